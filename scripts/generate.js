@@ -1,0 +1,106 @@
+// Compiles proto/ into src/wire/generated: static codecs, and one descriptor for the JSON bridge.
+const fs = require('node:fs');
+const os = require('node:os');
+const path = require('node:path');
+const { promisify } = require('node:util');
+const protobuf = require('protobufjs');
+const { pbjs } = require('protobufjs-cli');
+
+const protoDir = path.join(__dirname, '../proto');
+const outDir = path.join(__dirname, '../src/wire/generated');
+/** Which messages each codec module holds. Only `config` and `requests` load on the main path. */
+const modules = require('../proto/modules.json');
+
+const LEAN = ['create', 'verify', 'convert', 'delimited', 'typeurl', 'service'].map(
+  part => `--no-${part}`,
+);
+
+function* messagesOf(namespace) {
+  for (const nested of namespace.nestedArray) {
+    if (nested instanceof protobuf.Type) yield nested;
+    if (nested.nestedArray) yield* messagesOf(nested);
+  }
+}
+
+/** Takes the marker fields out of the schema, and returns what each message leaves unread. */
+function removeUnreadFields(root) {
+  const unreadByMessage = new Map();
+  for (const type of messagesOf(root)) {
+    const unread = { strict: type.options?.['(strict)'] === true, skipped: {}, rejected: {} };
+    const markers = type.fieldsArray.filter(field => field.type.startsWith('mesh.'));
+    for (const field of markers) {
+      const name = field.protoName ?? field.name;
+      (field.type === 'mesh.Rejected' ? unread.rejected : unread.skipped)[field.id] = name;
+      type.remove(field);
+    }
+    if (unread.strict || markers.length > 0) unreadByMessage.set(type.fullName, unread);
+  }
+  return unreadByMessage;
+}
+
+/** A copy of the schema with only the named messages and those they use. */
+function subset(schema, names) {
+  const root = protobuf.Root.fromJSON(schema).resolveAll();
+  const kept = new Set();
+  const keep = item => {
+    if (!item || kept.has(item)) return;
+    kept.add(item);
+    keep(item.parent);
+    for (const field of item.fieldsArray ?? []) keep(field.resolvedType);
+  };
+  for (const name of names) keep(root.lookupType(name));
+  const prune = namespace => {
+    for (const nested of [...(namespace.nestedArray ?? [])]) {
+      if (kept.has(nested)) prune(nested);
+      else namespace.remove(nested);
+    }
+  };
+  prune(root);
+  return root.toJSON();
+}
+
+async function writeCodec(name, { decode, encode }, schema, unreadByMessage, scratch) {
+  const schemaFile = path.join(scratch, `${name}.json`);
+  fs.writeFileSync(schemaFile, JSON.stringify(subset(schema, decode ?? encode)));
+  const file = path.join(outDir, `${name}.js`);
+  await promisify(pbjs.main)([
+    ...['--target', 'static-module', '--wrap', 'commonjs', '--dts'],
+    ...['--root', `xds-mesh/${name}`, '--out', file, ...LEAN],
+    ...(decode ? ['--no-encode', '--force-message'] : ['--no-decode']),
+    schemaFile,
+  ]);
+  const code = fs.readFileSync(file, 'utf8');
+  const tables = [...unreadByMessage]
+    .filter(([fullName]) => code.includes(`new $root${fullName}()`))
+    .map(([fullName, unread]) => `$root${fullName}.unread = ${JSON.stringify(unread)};\n`);
+  fs.appendFileSync(file, tables.join(''));
+}
+
+async function generate() {
+  const files = fs.readdirSync(protoDir).filter(file => file.endsWith('.proto'));
+  const root = protobuf.loadSync(files.map(file => path.join(protoDir, file)));
+  root.resolveAll();
+  fs.rmSync(outDir, { recursive: true, force: true });
+  fs.mkdirSync(outDir, { recursive: true });
+  const descriptor = JSON.stringify(JSON.stringify(root.toJSON()));
+  fs.writeFileSync(path.join(outDir, 'schema.js'), `exports.schema = JSON.parse(${descriptor});\n`);
+  fs.writeFileSync(
+    path.join(outDir, 'schema.d.ts'),
+    "export declare const schema: import('protobufjs').INamespace;\n",
+  );
+
+  const unreadByMessage = removeUnreadFields(root);
+  const scratch = fs.mkdtempSync(path.join(os.tmpdir(), 'xds-mesh-'));
+  try {
+    for (const [name, messages] of Object.entries(modules)) {
+      await writeCodec(name, messages, root.toJSON(), unreadByMessage, scratch);
+    }
+  } finally {
+    fs.rmSync(scratch, { recursive: true });
+  }
+}
+
+generate().catch(error => {
+  console.error(error);
+  process.exitCode = 1;
+});

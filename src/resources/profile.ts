@@ -1,0 +1,2 @@
+/** Whose defaults apply where gRPC and Envoy read the same resource differently. */
+export type Profile = 'grpc' | 'envoy';

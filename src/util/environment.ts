@@ -1,0 +1,9 @@
+import type { Clock, Random } from './clock';
+import type { Log } from './log';
+
+/** What every part of a client is given instead of reaching for globals. */
+export interface Environment {
+  readonly clock: Clock;
+  readonly random: Random;
+  readonly log: Log;
+}

@@ -1,0 +1,49 @@
+import { printable } from './text';
+
+/** The link of the chain at which something broke. */
+export type XdsErrorStage =
+  'bootstrap' | 'connection' | 'resource' | 'route' | 'endpoint' | 'identity' | 'policy';
+
+const STAGES = {
+  BOOTSTRAP_MISSING: 'bootstrap',
+  BOOTSTRAP_INVALID: 'bootstrap',
+  TARGET_INVALID: 'bootstrap',
+  SERVER_UNREACHABLE: 'connection',
+  STREAM_FAILED: 'connection',
+  CLIENT_CLOSED: 'connection',
+  UNSUPPORTED_VERSION: 'resource',
+  RESOURCE_INVALID: 'resource',
+  RESOURCE_NOT_FOUND: 'resource',
+  RESOURCE_REMOVED: 'resource',
+  RESOURCE_EXPIRED: 'resource',
+  RESOURCE_TIMEOUT: 'resource',
+  RESOURCE_UNAVAILABLE: 'resource',
+  WAIT_ABORTED: 'resource',
+  NO_VIRTUAL_HOST: 'route',
+  NO_ROUTE: 'route',
+  UNSUPPORTED_ACTION: 'route',
+  NO_ENDPOINTS: 'endpoint',
+  NO_HEALTHY_ENDPOINTS: 'endpoint',
+  ENDPOINTS_UNREACHABLE: 'endpoint',
+  DROPPED: 'policy',
+} as const satisfies Record<string, XdsErrorStage>;
+
+export type XdsErrorCode = keyof typeof STAGES;
+
+/** Every failure that xds-mesh reports. Branch on `code` or `stage`; the message is for people. */
+export class XdsError extends Error {
+  override readonly name = 'XdsError';
+  readonly code: XdsErrorCode;
+  readonly stage: XdsErrorStage;
+
+  constructor(code: XdsErrorCode, message: string, options?: { cause?: unknown }) {
+    super(printable(message), options);
+    this.code = code;
+    this.stage = STAGES[code];
+  }
+}
+
+/** The message of anything that was thrown. */
+export function messageOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}

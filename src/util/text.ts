@@ -1,0 +1,33 @@
+const MAX_QUOTED_LENGTH = 200;
+const MAX_LISTED = 10;
+
+/** Escapes what could forge a log line or steer a terminal: controls and direction overrides. */
+export function printable(text: string): string {
+  return text.replace(
+    // eslint-disable-next-line no-control-regex
+    /[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]/g,
+    character => `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`,
+  );
+}
+
+export function truncate(text: string, length: number): string {
+  return text.length > length
+    ? `${text.slice(0, length).replace(/[\ud800-\udbff]$/, '')}...`
+    : text;
+}
+
+/** Quotes text from a user or a control plane, cut to a length that suits a message. */
+export function quote(text: string): string {
+  return `"${printable(truncate(text, MAX_QUOTED_LENGTH))}"`;
+}
+
+/** Joins the first few items, and counts the rest. */
+export function listSome<T>(items: readonly T[], describe: (item: T) => string): string {
+  const listed = items.slice(0, MAX_LISTED).map(describe).join(', ');
+  return items.length > MAX_LISTED ? `${listed} and ${items.length - MAX_LISTED} more` : listed;
+}
+
+/** `edsClusterConfig` as an operator writes it: `eds_cluster_config`. */
+export function snakeCase(name: string): string {
+  return name.replace(/[A-Z]/g, letter => `_${letter.toLowerCase()}`);
+}
