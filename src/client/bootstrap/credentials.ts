@@ -1,0 +1,50 @@
+import type { ChannelCredentialsConfig } from '../../sources/server-config';
+import type { Log } from '../../util/log';
+import { listSome, quote } from '../../util/text';
+import { type Field, fold } from './field';
+
+type Reader = (config: Field, log: Log) => ChannelCredentialsConfig;
+
+const READERS = new Map<string, Reader>([
+  ['insecure', () => ({ type: 'insecure' })],
+  [
+    'tls',
+    (config, log) =>
+      (require('./tls-config') as typeof import('./tls-config')).readTlsConfig(config, log),
+  ],
+]);
+
+/** Takes the first type in `channel_creds` that we support (gRFC A27). */
+export function readChannelCredentials(field: Field, log: Log): ChannelCredentialsConfig {
+  const supported = `the supported types are ${[...READERS.keys()].join(' and ')}`;
+  const skipped: string[] = [];
+  for (const entry of field.list()) {
+    const type = entry.get('type');
+    const name = type.string();
+    if (!name) throw type.error('is required');
+    // Every other gRPC library would stop here, so a later entry is not what the author expects.
+    if (fold(name) === 'googledefault') {
+      throw type.error(`is google_default, which is not supported yet; ${supported}`);
+    }
+    const credentials = READERS.get(fold(name))?.(entry.get('config'), log);
+    if (credentials) {
+      if (skipped.length > 0) {
+        log.warn(
+          `bootstrap: ${field.path} uses ${credentials.type}, having skipped the unsupported ${listSome(skipped, quote)}`,
+        );
+      }
+      return credentials;
+    }
+    skipped.push(name);
+  }
+  throw field.error(
+    skipped.length > 0
+      ? `offers only ${listSome(skipped, quote)}; ${supported}`
+      : `is required, as in [{"type": "insecure"}]; ${supported}`,
+  );
+}
+
+/** To connect without the token that `call_creds` asks for would ignore a security setting. */
+export function refuseCallCredentials(field: Field): void {
+  if (field.list().length > 0) throw field.error('is not supported yet');
+}

@@ -1,0 +1,38 @@
+import type { Profile } from '../../resources/profile';
+import type { NodeIdentity, ServerConfig } from '../../sources/server-config';
+import type { Log } from '../../util/log';
+import type { Field } from './field';
+import { readNode } from './node';
+import { readServers } from './servers';
+
+/** What a client needs before it can ask a control plane for anything. */
+export interface Bootstrap {
+  readonly profile: Profile;
+  /** In order of preference. */
+  readonly servers: readonly [ServerConfig, ...ServerConfig[]];
+  readonly node: NodeIdentity;
+  /** The Listener's name for `xds:///name`, with `%s` where the name goes (gRFC A47). */
+  readonly listenerTemplate: string;
+}
+
+/** The format of gRFC A27. Unknown fields are ignored, as it requires. */
+export function readGrpcBootstrap(root: Field, log: Log): Bootstrap {
+  const serverList = root.get('xds_servers');
+  const [primary, ...fallbacks] = readServers(serverList, log);
+  if (!primary) throw serverList.error('must list at least one server');
+
+  const template = root.get('client_default_listener_resource_name_template');
+  const listenerTemplate = template.string() || '%s';
+  if (listenerTemplate.startsWith('xdstp:')) {
+    throw template.error('is an xdstp: name, and authorities are not supported yet');
+  }
+  const node = readNode(root.get('node'));
+
+  if (fallbacks.length > 0) {
+    log.warn('bootstrap: fallback is not supported yet, so only the first of xds_servers is used');
+  }
+  if (Object.keys(root.get('authorities').object()).length > 0) {
+    log.warn('bootstrap: authorities are not supported yet, so only xds_servers is used');
+  }
+  return { profile: 'grpc', servers: [primary, ...fallbacks], node, listenerTemplate };
+}
