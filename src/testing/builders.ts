@@ -1,0 +1,167 @@
+// Each builder returns fresh, plain proto-JSON in snake_case. Its last argument replaces fields of
+// that object, in either spelling; a field given as `undefined` is left out.
+import { quote, snakeCase } from '../util/text';
+import { checkTtl, type JsonResource, type Resource } from './resource';
+import * as types from './type-urls';
+
+// eslint-disable-next-line @typescript-eslint/no-explicit-any
+type Fields = Record<string, any>;
+
+/** `host:port`, or any object that has such an `address`. */
+export type Backend =
+  | string
+  | {
+      readonly address: string;
+      readonly weight?: number;
+      readonly health?: 'UNKNOWN' | 'HEALTHY' | 'UNHEALTHY' | 'DRAINING' | 'TIMEOUT' | 'DEGRADED';
+    };
+
+export interface Locality {
+  readonly backends: readonly Backend[];
+  readonly region?: string;
+  /** By default, a name that no other locality in the list has. */
+  readonly zone?: string;
+  readonly subZone?: string;
+  /** 0, the default, is the most preferred. */
+  readonly priority?: number;
+  /** 1 by default; `null` leaves it unset. */
+  readonly weight?: number | null;
+}
+
+/** A cluster's name, or weights by cluster name. */
+export type RouteTarget = string | Readonly<Record<string, number>>;
+
+function build<T extends Fields>(defaults: T, overrides: Fields = {}): T {
+  const fields = new Map(Object.entries(defaults));
+  for (const [key, value] of Object.entries(overrides)) fields.set(snakeCase(key), value);
+  return Object.fromEntries([...fields].filter(([, value]) => value !== undefined)) as T;
+}
+
+const overAds = (): Fields => ({ ads: {}, resource_api_version: 'V3' });
+
+/** The Listener, routes, cluster and endpoints, all called `name`, behind `xds:///name`. */
+export function service(
+  name: string,
+  backends: readonly (Backend | Locality)[],
+  overrides: { listener?: Fields; routes?: Fields; cluster?: Fields; endpoints?: Fields } = {},
+): [listener: JsonResource, routes: JsonResource, cluster: JsonResource, endpoints: JsonResource] {
+  return [
+    listener(name, overrides.listener),
+    routes(name, name, overrides.routes),
+    cluster(name, overrides.cluster),
+    endpoints(name, backends, overrides.endpoints),
+  ];
+}
+
+/**
+ * An API listener. `routes` names its route configuration (by default, `name`) or is one to inline;
+ * `connectionManager` replaces fields of its HTTP connection manager.
+ */
+export function listener(
+  name: string,
+  overrides: Fields & { routes?: string | JsonResource; connectionManager?: Fields } = {},
+): JsonResource {
+  const { routes: source = name, connectionManager, ...fields } = overrides;
+  const manager = {
+    '@type': types.CONNECTION_MANAGER,
+    ...(typeof source === 'string'
+      ? { rds: { config_source: overAds(), route_config_name: source } }
+      : { route_config: build(source, { '@type': undefined }) }),
+    http_filters: [{ name: 'router', typed_config: { '@type': types.ROUTER } }],
+  };
+  const api_listener = { api_listener: build(manager, connectionManager) };
+  return build({ '@type': types.LISTENER, name, api_listener }, fields);
+}
+
+/**
+ * A route configuration with one virtual host for every domain. `to` is a list made with `route()`,
+ * or where to send everything; `virtualHost` replaces fields of the virtual host.
+ */
+export function routes(
+  name: string,
+  to: RouteTarget | readonly Fields[] = name,
+  overrides: Fields & { virtualHost?: Fields } = {},
+): JsonResource {
+  const { virtualHost, ...fields } = overrides;
+  const list = Array.isArray(to) ? [...(to as Fields[])] : [route(to as RouteTarget)];
+  const host = build({ name, domains: ['*'], routes: list }, virtualHost);
+  return build({ '@type': types.ROUTES, name, virtual_hosts: [host] }, fields);
+}
+
+/** A route that takes every call unless given a `match`. `action` adds to its RouteAction. */
+export function route(to: RouteTarget, overrides: Fields & { action?: Fields } = {}): Fields {
+  const { action, ...fields } = overrides;
+  const target =
+    typeof to === 'string'
+      ? { cluster: to }
+      : {
+          weighted_clusters: {
+            clusters: Object.entries(to).map(([name, weight]) => ({ name, weight })),
+          },
+        };
+  return build({ match: { prefix: '' }, route: build(target, action) }, fields);
+}
+
+/** A round-robin cluster whose endpoints have the same name and come over ADS. */
+export function cluster(name: string, overrides?: Fields): JsonResource {
+  const eds_cluster_config = { eds_config: overAds() };
+  return build({ '@type': types.CLUSTER, name, type: 'EDS', eds_cluster_config }, overrides);
+}
+
+/** A cluster's endpoints. Backends that are listed outside any locality share the first. */
+export function endpoints(
+  name: string,
+  members: readonly (Backend | Locality)[],
+  overrides?: Fields,
+): JsonResource {
+  const localities = members.filter(isLocality);
+  const backends = members.filter((member): member is Backend => !isLocality(member));
+  if (backends.length > 0) localities.unshift({ backends });
+  return build(
+    { '@type': types.ENDPOINTS, cluster_name: name, endpoints: localities.map(localityEndpoints) },
+    overrides,
+  );
+}
+
+function isLocality(member: Backend | Locality): member is Locality {
+  return typeof member === 'object' && 'backends' in member;
+}
+
+function localityEndpoints(locality: Locality, index: number): Fields {
+  const { backends, region, zone = `zone-${index}`, subZone, priority, weight = 1 } = locality;
+  return build({
+    locality: build({ region, zone, sub_zone: subZone }),
+    priority,
+    load_balancing_weight: weight ?? undefined,
+    lb_endpoints: backends.map(lbEndpoint),
+  });
+}
+
+function lbEndpoint(backend: Backend): Fields {
+  const { address, weight, health }: Exclude<Backend, string> =
+    typeof backend === 'string' ? { address: backend } : backend;
+  const [, ipv6, host, port] = /^(?:\[(.+)\]|([^:]*)):(\d+)$/.exec(address) ?? [];
+  if (!port) {
+    throw new TypeError(`a backend's address is host:port, but got ${quote(String(address))}`);
+  }
+  return build({
+    endpoint: { address: { socket_address: { address: ipv6 ?? host, port_value: Number(port) } } },
+    health_status: health,
+    load_balancing_weight: weight,
+  });
+}
+
+/** The resource, or each of a list, with a time to live. Clients drop it unless it is renewed. */
+export function withTtl(resource: Resource, ttlMs: number): Resource;
+export function withTtl(resources: readonly Resource[], ttlMs: number): Resource[];
+export function withTtl(
+  input: Resource | readonly Resource[],
+  ttlMs: number,
+): Resource | Resource[] {
+  checkTtl(ttlMs);
+  if (Array.isArray(input)) return input.map((resource: Resource) => withTtl(resource, ttlMs));
+  const resource = input as Resource;
+  if (!('@type' in resource)) return { ...resource, ttlMs };
+  const inner: unknown = resource['@type'] === types.WRAPPER ? resource.resource : resource;
+  return { '@type': types.WRAPPER, ttl: `${(ttlMs / 1000).toFixed(3)}s`, resource: inner };
+}

@@ -1,0 +1,16 @@
+export {
+  cluster,
+  endpoints,
+  listener,
+  route,
+  routes,
+  service,
+  withTtl,
+  type Backend,
+  type Locality,
+  type RouteTarget,
+} from './builders';
+export { ControlPlane, type ControlPlaneOptions, type PushResult } from './control-plane';
+export { ManualClock } from './manual-clock';
+export type { JsonResource, RawResource, Resource } from './resource';
+export type { ClientReply, ClientRequest } from './protocol';

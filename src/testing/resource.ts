@@ -1,0 +1,86 @@
+import { createHash } from 'node:crypto';
+import { messageOf } from '../util/errors';
+import { quote } from '../util/text';
+import { encodeAny, typeOf } from '../wire/json';
+import { WRAPPER } from './type-urls';
+
+/** A resource in proto-JSON, with fields in snake_case or camelCase. */
+export interface JsonResource {
+  '@type': string;
+  // Tests reach into a resource to change it.
+  // eslint-disable-next-line @typescript-eslint/no-explicit-any
+  [field: string]: any;
+}
+
+/** Bytes that are served as they are: a type of your own, or a resource that is broken. */
+export interface RawResource {
+  typeUrl: string;
+  name: string;
+  bytes: Uint8Array;
+  ttlMs?: number;
+}
+
+export type Resource = JsonResource | RawResource;
+export type Nested<T> = T | readonly Nested<T>[];
+
+export interface ResourceKey {
+  typeUrl: string;
+  name: string;
+}
+
+/** A resource as the control plane holds it: encoded once, whatever the number of clients. */
+export interface Entry extends Readonly<RawResource> {
+  /** A digest of the content, so that it also means the same to another control plane. */
+  readonly version: string;
+}
+
+export function flatten<T>(items: readonly Nested<T>[]): T[] {
+  return (items as unknown[]).flat(Infinity) as T[];
+}
+
+export function keyOf(resource: Resource | ResourceKey): ResourceKey {
+  const fields = Object(resource) as Record<string, unknown>;
+  if (fields['@type'] === WRAPPER) return keyOf(fields.resource as Resource);
+  const typeUrl = fields['@type'] ?? fields.typeUrl;
+  if (typeof typeUrl !== 'string') {
+    throw new TypeError('a resource is an object with an "@type", or { typeUrl, name, bytes }');
+  }
+  const name = fields.name ?? fields.cluster_name ?? fields.clusterName;
+  if (typeof name !== 'string') throw new TypeError(`a ${quote(typeUrl)} resource has no name`);
+  return { typeUrl, name };
+}
+
+export function toEntry(resource: Resource): Entry {
+  const { typeUrl, name } = keyOf(resource);
+  try {
+    const { bytes, ttlMs } = contentOf(resource, typeUrl);
+    if (ttlMs !== undefined) checkTtl(ttlMs);
+    const version = createHash('sha256').update(`${ttlMs}:`).update(bytes).digest('hex');
+    return { typeUrl, name, bytes, ttlMs, version: version.slice(0, 16) };
+  } catch (cause) {
+    const kind = typeUrl.slice(typeUrl.lastIndexOf('.') + 1);
+    throw new TypeError(`cannot serve ${kind} ${quote(name)}: ${messageOf(cause)}`, { cause });
+  }
+}
+
+export function checkTtl(ttlMs: number): void {
+  if (!Number.isFinite(ttlMs) || ttlMs < 0) {
+    throw new RangeError('a TTL is a number of milliseconds, zero or more');
+  }
+}
+
+function contentOf(resource: Resource, typeUrl: string): { bytes: Uint8Array; ttlMs?: number } {
+  if (!('@type' in resource)) {
+    if (!(resource.bytes instanceof Uint8Array)) throw new Error('bytes must be a Uint8Array');
+    return { bytes: Buffer.from(resource.bytes), ttlMs: resource.ttlMs };
+  }
+  if (!typeOf(typeUrl)) {
+    throw new Error(`${quote(typeUrl)} is not a known type; pass { typeUrl, name, bytes }`);
+  }
+  if (resource['@type'] !== WRAPPER) return encodeAny(resource);
+  const { bytes } = encodeAny(resource.resource);
+  if (resource.ttl === undefined) return { bytes };
+  const seconds = /^(\d+(?:\.\d+)?)s$/.exec(String(resource.ttl))?.[1];
+  if (!seconds) throw new Error('ttl must be a duration such as "1.5s"');
+  return { bytes, ttlMs: Number(seconds) * 1000 };
+}

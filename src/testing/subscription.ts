@@ -1,0 +1,117 @@
+// What one stream wants of one type, and what it is owed. The rules are those of Envoy's
+// "xDS REST and gRPC protocol" page.
+import type { ClientRequest, Response } from './protocol';
+import type { Entry } from './resource';
+import type { ResourceTable } from './resource-table';
+
+export abstract class Subscription {
+  names = new Set<string>();
+  wildcard = false;
+  /** The nonce and version of the latest response; empty before the first. */
+  nonce = '';
+  version = '';
+
+  constructor(readonly table: ResourceTable) {}
+
+  /** Applies a request, and returns the response that it calls for, if any. */
+  abstract onRequest(request: ClientRequest): Response | undefined;
+
+  /** The response that tells of the named resources, which have just been set or removed. */
+  abstract onChange(names: readonly string[]): Response | undefined;
+
+  covers(name: string): boolean {
+    return this.wildcard || this.names.has(name);
+  }
+
+  heartbeat(): Response | undefined {
+    const entries = this.select(this.table.expiring);
+    return entries.length > 0 ? { entries, heartbeat: true } : undefined;
+  }
+
+  protected select(entries: ReadonlyMap<string, Entry>): Entry[] {
+    if (this.wildcard) return [...entries.values()];
+    return [...this.names].flatMap(name => entries.get(name) ?? []);
+  }
+}
+
+export class SotwSubscription extends Subscription {
+  private hasNamed = false;
+
+  onRequest({ names, nonce }: ClientRequest): Response | undefined {
+    // The client will repeat itself when it answers the response that this request crossed.
+    if (this.nonce && nonce !== this.nonce) return undefined;
+    // An empty list is a wildcard only until the stream has named something.
+    this.hasNamed ||= names.length > 0;
+    const wanted = new Set(names);
+    const wildcard = wanted.delete('*') || !this.hasNamed;
+    const grew =
+      (wildcard && !this.wildcard) || names.some(name => name !== '*' && !this.names.has(name));
+    this.names = wanted;
+    this.wildcard = wildcard;
+    return grew ? { entries: this.select(this.table.entries) } : undefined;
+  }
+
+  onChange(names: readonly string[]): Response | undefined {
+    if (!names.some(name => this.covers(name))) return undefined;
+    return { entries: this.select(this.table.entries) };
+  }
+}
+
+export class DeltaSubscription extends Subscription {
+  private started = false;
+
+  constructor(
+    table: ResourceTable,
+    private readonly reportMissing: boolean,
+  ) {
+    super(table);
+  }
+
+  onRequest({ subscribe, unsubscribe, initialVersions }: ClientRequest): Response | undefined {
+    const { entries } = this.table;
+    const first = !this.started;
+    this.started = true;
+    const held = new Map(first ? Object.entries(initialVersions) : []);
+    const owed = new Set<string>();
+    const removed = new Set<string>();
+
+    if (unsubscribe.includes('*')) this.wildcard = false;
+    for (const name of unsubscribe) {
+      // The client cannot tell whether the wildcard covers the name too, so it must be told.
+      if (this.names.delete(name) && this.wildcard) (entries.has(name) ? owed : removed).add(name);
+    }
+    const opensWildcard =
+      subscribe.includes('*') || (first && subscribe.length + unsubscribe.length === 0);
+    if (opensWildcard) {
+      this.wildcard = true;
+      for (const name of entries.keys()) owed.add(name);
+    }
+    for (const name of subscribe) {
+      if (name === '*') continue;
+      this.names.add(name);
+      if (entries.has(name)) owed.add(name);
+      else if (this.reportMissing) removed.add(name);
+    }
+    for (const [name, version] of held) {
+      const entry = entries.get(name);
+      if (entry?.version === version) owed.delete(name);
+      else if (!entry && this.covers(name)) removed.add(name);
+    }
+    // A wildcard is answered even with nothing, or the client would wait for its first response.
+    if (owed.size + removed.size === 0 && !opensWildcard) return undefined;
+    return this.describe([...owed, ...removed]);
+  }
+
+  onChange(names: readonly string[]): Response | undefined {
+    const covered = names.filter(name => this.covers(name));
+    return covered.length > 0 ? this.describe(covered) : undefined;
+  }
+
+  private describe(names: readonly string[]): Response {
+    const { entries } = this.table;
+    return {
+      entries: names.flatMap(name => entries.get(name) ?? []),
+      removed: names.filter(name => !entries.has(name)),
+    };
+  }
+}
