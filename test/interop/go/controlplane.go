@@ -1,0 +1,60 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"flag"
+	"fmt"
+	"net"
+	"os"
+
+	discovery "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	"github.com/envoyproxy/go-control-plane/pkg/cache/v3"
+	"github.com/envoyproxy/go-control-plane/pkg/server/v3"
+	"google.golang.org/grpc"
+)
+
+// runControlPlane serves go-control-plane's snapshot cache on loopback.
+func runControlPlane(args []string) error {
+	flags := flag.NewFlagSet("control-plane", flag.ExitOnError)
+	port := flags.Int("port", 0, "port on 127.0.0.1; 0 takes a free one")
+	node := flags.String("node", "interop", "the node id that snapshots are for")
+	ads := flags.Bool("ads", false, "answer only requests that name every resource of their type")
+	heartbeat := flags.Duration("heartbeat", 0, "interval between TTL heartbeats; 0 sends none")
+	if err := flags.Parse(args); err != nil {
+		return err
+	}
+
+	ctx := context.Background()
+	var snapshots cache.SnapshotCache
+	if *heartbeat > 0 {
+		snapshots = cache.NewSnapshotCacheWithHeartbeating(ctx, *ads, cache.IDHash{}, nil, *heartbeat)
+	} else {
+		snapshots = cache.NewSnapshotCache(*ads, cache.IDHash{}, nil)
+	}
+	grpcServer := grpc.NewServer()
+	xdsServer := server.NewServer(ctx, snapshots, reportTraffic)
+	discovery.RegisterAggregatedDiscoveryServiceServer(grpcServer, xdsServer)
+
+	listener, err := net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", *port))
+	if err != nil {
+		return err
+	}
+	go func() {
+		fmt.Fprintln(os.Stderr, "serving:", grpcServer.Serve(listener))
+		os.Exit(1)
+	}()
+
+	return serveCommands(map[string]handler{
+		"port": func(json.RawMessage) (any, error) {
+			return listener.Addr().(*net.TCPAddr).Port, nil
+		},
+		"snapshot": func(args json.RawMessage) (any, error) {
+			snapshot, err := parseSnapshot(args)
+			if err != nil {
+				return nil, err
+			}
+			return nil, snapshots.SetSnapshot(ctx, *node, snapshot)
+		},
+	})
+}

@@ -1,0 +1,87 @@
+'use strict';
+
+const { until } = require('../../support/caller');
+const { GoTool } = require('./go');
+
+const NODE_ID = 'interop';
+
+/** go-control-plane's snapshot cache and ADS server, in a process of its own. */
+class GoControlPlane {
+  /** What the running process has received and sent, in order; go/traffic.go has the fields. */
+  requests = [];
+  responses = [];
+  port = 0;
+  #flags;
+  #tool;
+  #version = 0;
+
+  constructor({ ads = false, heartbeatMs = 0 } = {}) {
+    this.#flags = [`-node=${NODE_ID}`, `-ads=${ads}`, `-heartbeat=${heartbeatMs}ms`];
+  }
+
+  /** Starts with no snapshot, on the same port as before if it has run already. */
+  async start() {
+    const requests = (this.requests = []);
+    const responses = (this.responses = []);
+    this.#tool = new GoTool('control-plane', [...this.#flags, `-port=${this.port}`])
+      .on('request', request => requests.push(request))
+      .on('response', response => responses.push(response));
+    this.port = await this.#tool.send('port');
+  }
+
+  /** `apiType` is `GRPC` or `DELTA_GRPC`. */
+  bootstrap(apiType = 'GRPC') {
+    const server = {
+      server_uri: `127.0.0.1:${this.port}`,
+      channel_creds: [{ type: 'insecure' }],
+      server_features: ['xds_v3'],
+      api_type: apiType,
+    };
+    return { xds_servers: [server], node: { id: NODE_ID } };
+  }
+
+  /**
+   * Replaces the whole configuration, and resolves with its version. `resources` is a nested list
+   * of proto-JSON resources with an `@type`, or of `{ resource, ttlMs }`.
+   */
+  async setSnapshot(resources, { version = `v${++this.#version}` } = {}) {
+    await this.#tool.send('snapshot', {
+      version,
+      resources: resources
+        .flat(Infinity)
+        .map(item => ('@type' in item ? { resource: item } : item)),
+    });
+    return version;
+  }
+
+  get nacks() {
+    return this.requests.filter(request => request.error !== null);
+  }
+
+  /** Resolves with the request that ACKs or NACKs the first response of this type and version. */
+  replyTo({ typeUrl }, version) {
+    const reply = () => {
+      const sent = this.responses.find(r => r.typeUrl === typeUrl && r.version === version);
+      return sent && this.requests.find(r => r.stream === sent.stream && r.nonce === sent.nonce);
+    };
+    return until(reply, `a reply to ${version} of ${typeUrl}`);
+  }
+
+  kill() {
+    return this.#tool.kill();
+  }
+
+  close() {
+    return this.#tool?.close();
+  }
+}
+
+/** Options: `ads` and `heartbeatMs`. */
+async function startGoControlPlane(t, options) {
+  const controlPlane = new GoControlPlane(options);
+  t.teardown(() => controlPlane.close());
+  await controlPlane.start();
+  return controlPlane;
+}
+
+module.exports = { startGoControlPlane };

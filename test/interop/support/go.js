@@ -1,0 +1,90 @@
+'use strict';
+
+const { spawn, spawnSync } = require('node:child_process');
+const { EventEmitter } = require('node:events');
+const path = require('node:path');
+const readline = require('node:readline');
+
+const MODULE = path.join(__dirname, '..');
+const BINARY = path.join(MODULE, 'bin', process.platform === 'win32' ? 'interop.exe' : 'interop');
+
+let built = false;
+
+/** Builds test/interop/go. Go itself skips the work when the binary is up to date. */
+function build() {
+  if (built) return;
+  const { error, status, stderr } = spawnSync('go', ['build', '-o', BINARY, './go'], {
+    cwd: MODULE,
+    encoding: 'utf8',
+  });
+  if (error?.code === 'ENOENT') {
+    throw new Error('The interop tests need Go 1.26 or later, and `go` is not on the PATH.');
+  }
+  if (error) throw error;
+  if (status !== 0) throw new Error(`Building test/interop/go failed:\n${stderr}`);
+  built = true;
+}
+
+/** One running tool of the Go program. Emits its events by name; see go/stdio.go. */
+class GoTool extends EventEmitter {
+  #child;
+  #ended;
+  #lastId = 0;
+  #waiting = new Map();
+
+  constructor(tool, flags = []) {
+    super();
+    build();
+    this.#child = spawn(BINARY, [tool, ...flags]);
+    let stderr = '';
+    this.#child.stderr.on('data', text => (stderr += text));
+    // Writing to a tool that has died is reported by `send`, with the tool's own words.
+    this.#child.stdin.on('error', () => {});
+    this.#ended = new Promise(resolve => {
+      this.#child.on('error', error => resolve(error.message));
+      this.#child.on('close', (code, signal) => resolve(`${signal ?? `code ${code}`} ${stderr}`));
+    });
+    readline.createInterface({ input: this.#child.stdout }).on('line', text => {
+      const { event, id, ...rest } = JSON.parse(text);
+      if (event) this.emit(event, rest);
+      else this.#waiting.get(id)(rest);
+    });
+  }
+
+  async send(command, args) {
+    const id = ++this.#lastId;
+    const { result, error } = await Promise.race([
+      new Promise(resolve => {
+        this.#waiting.set(id, resolve);
+        this.#child.stdin.write(`${JSON.stringify({ id, command, args })}\n`);
+      }),
+      this.#ended.then(how => ({ error: `the program ended with ${how}` })),
+    ]);
+    this.#waiting.delete(id);
+    if (error) throw new Error(`Go refused the command "${command}": ${error}`);
+    return result;
+  }
+
+  async close() {
+    this.#child.stdin.end();
+    await this.#ended;
+  }
+
+  /** Ends it as a crash would. */
+  async kill() {
+    this.#child.kill('SIGKILL');
+    await this.#ended;
+  }
+}
+
+// Run directly, it builds ahead of the tests, so that no test's timeout covers a first build.
+if (require.main === module) {
+  try {
+    build();
+  } catch (error) {
+    console.error(error.message);
+    process.exitCode = 1;
+  }
+}
+
+module.exports = { GoTool };
