@@ -18,6 +18,16 @@ const PROBLEMS: Readonly<Record<string, string>> = {
   TAG_RESOLVE_FAILED: 'this tag is not supported',
 };
 
+/** Pasted text that YAML would read as part of a key, so that the real key goes unnoticed. */
+function strayText(line: string): string | undefined {
+  if (/^ *\/[/*]/.test(line)) return 'comments in YAML start with "#"';
+  if (line.startsWith('```')) return 'remove the Markdown code fence';
+  if (/^[ -]*(?:\w+:)?[\u00a0\u2000-\u200b\u202f\u3000]/.test(line)) {
+    return 'this line has a no-break or other unusual space where YAML needs a plain one';
+  }
+  return undefined;
+}
+
 /** Stops at too deep a level before the composer, which recurses, can see it. */
 function* tokenize(text: string): Generator<CST.Token> {
   const parser = new Parser();
@@ -92,10 +102,8 @@ class ValueBuilder {
 
   private keyName(key: ParsedNode): string {
     if (!isScalar(key)) throw this.error(key, 'a key must be plain text');
-    // YAML would take the comment for part of the key, and the real key would go unnoticed.
-    if (key.type === 'PLAIN' && /^\/[/*]/.test(key.source)) {
-      throw this.error(key, 'comments in YAML start with "#"');
-    }
+    const stray = key.type === 'PLAIN' && strayText(key.source);
+    if (stray) throw this.error(key, stray);
     return key.source;
   }
 
@@ -110,7 +118,11 @@ export function parseYaml(text: string): unknown {
   let root: ParsedNode | undefined;
   for (const { errors, warnings, contents } of composer.compose(tokenize(text), true)) {
     const fault = errors[0] ?? warnings.find(({ code }) => code === 'TAG_RESOLVE_FAILED');
-    if (fault) throw errorAt(text, fault.pos[0], PROBLEMS[fault.code] ?? 'this is not valid YAML');
+    if (fault) {
+      const [offset] = fault.pos;
+      const problem = strayText(text.slice(offset)) ?? PROBLEMS[fault.code];
+      throw errorAt(text, offset, problem ?? 'this is not valid YAML');
+    }
     // Templates often leave a "---" with nothing after it.
     if (!contents || (isScalar(contents) && contents.value === null)) continue;
     if (root) throw errorAt(text, contents.range[0], 'a second YAML document starts here');
