@@ -4,6 +4,8 @@ import { DocumentError, errorAt } from './document';
 const MAX_DEPTH = 100;
 /** How many values and characters all aliases together may stand for. */
 const MAX_ALIASED_SIZE = 1_000_000;
+/** The library needs a hundred times the text's size in memory, which could end the process. */
+const MAX_TOKENS = 500_000;
 const TOO_DEEP = `nesting is deeper than the limit of ${MAX_DEPTH}`;
 
 /** The library's own messages may quote the text, which may hold a secret. */
@@ -28,10 +30,14 @@ function strayText(line: string): string | undefined {
   return undefined;
 }
 
-/** Stops at too deep a level before the composer, which recurses, can see it. */
+/** Applies the limits before the composer, which recurses, sees anything. */
 function* tokenize(text: string): Generator<CST.Token> {
   const parser = new Parser();
+  let count = 0;
   for (const lexeme of new Lexer().lex(text)) {
+    if (++count > MAX_TOKENS) {
+      throw new DocumentError(`is above the limit of ${MAX_TOKENS} YAML tokens; write it as JSON`);
+    }
     yield* parser.next(lexeme);
     // The stack also holds the document and the scalar being read.
     if (parser.stack.length > MAX_DEPTH + 2) throw errorAt(text, parser.offset, TOO_DEEP);
