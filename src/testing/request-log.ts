@@ -42,7 +42,7 @@ export class RequestLog {
     probe: (request: ClientRequest | undefined) => T | false | undefined,
     { signal }: WaitOptions = {},
   ): Promise<T> {
-    return new Promise((resolve, reject: (reason: unknown) => void) => {
+    return new Promise((resolve, reject) => {
       const onAbort = (): void => waiter.fail(signal?.reason);
       const leave = (): void => {
         this.waiters.delete(waiter);
@@ -61,7 +61,7 @@ export class RequestLog {
         },
         fail(reason) {
           leave();
-          reject(reason);
+          reject(reason as Error);
         },
       };
       signal?.throwIfAborted();
