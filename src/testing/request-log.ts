@@ -61,7 +61,7 @@ export class RequestLog {
         },
         fail(reason) {
           leave();
-          reject(reason as Error);
+          reject(reason instanceof Error ? reason : new Error(String(reason), { cause: reason }));
         },
       };
       signal?.throwIfAborted();

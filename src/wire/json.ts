@@ -1,7 +1,7 @@
 // Turns proto-JSON into the bytes that a control plane would send, so that JSON and gRPC share one
 // decoder. It uses reflection, which is slow to load: keep it off the main path.
 import { fromJson } from 'protobufjs/ext/protojson.js';
-import { Enum, Namespace, Root, Type, type Field, type NamespaceBase } from 'protobufjs/light';
+import { type Enum, Namespace, Root, Type, type Field, type NamespaceBase } from 'protobufjs/light';
 import { messageOf } from '../util/errors';
 import { listSome, printable, quote, snakeCase, truncate } from '../util/text';
 import { schema } from './generated/schema';
@@ -67,8 +67,8 @@ const fieldsByKey = new Map<Type, Map<string, Field>>();
 })(root);
 
 const child = (path: string, key: string): string => (path ? `${path}.${key}` : key);
-const isWellKnown = (type: Type): boolean => type.fullName.startsWith('.google.protobuf.');
-const isAny = (type: Type): boolean => type.fullName === '.google.protobuf.Any';
+const Any = root.lookupType('google.protobuf.Any');
+const isWellKnown = (type: Type): boolean => type.parent === Any.parent;
 
 function asObject(json: unknown, path: string): Record<string, unknown> {
   if (typeof json !== 'object' || json === null || Array.isArray(json)) {
@@ -93,7 +93,7 @@ function readAny(json: unknown, path: string, depth: number): EncodedAny {
 /** Walks the structure, to know the path of a fault; protobufjs reads the values. */
 function readMessage(type: Type, json: unknown, path: string, depth: number): object {
   if (depth > MAX_DEPTH) throw new JsonError(path, `is nested more than ${MAX_DEPTH} deep`);
-  if (isAny(type)) {
+  if (type === Any) {
     if (Object.keys(asObject(json, path)).length === 0) return {};
     const { typeUrl, bytes } = readAny(json, path, depth);
     return { type_url: typeUrl, value: bytes };
@@ -127,9 +127,10 @@ function readField(
   const type = field.resolvedType;
   // Only the presence of a marker field matters, and proto3 leaves a default value off the wire.
   if (field.type.startsWith('mesh.')) return isDefault(json) ? undefined : {};
+  // The commonest value needs no conversion, and fromJson() costs several times as much as this.
+  if (field.type === 'string' && !field.repeated && !field.map && isPlainText(json)) return json;
   if (!(type instanceof Type)) {
-    const values = type instanceof Enum ? ` (${listSome(Object.keys(type.values), String)})` : '';
-    const message = readValue(parent, { [field.name]: json }, path, values);
+    const message = readValue(parent, { [field.name]: json }, path, type);
     return Object.hasOwn(message, field.name) ? message[field.name] : undefined;
   }
   if (field.map) {
@@ -144,13 +145,24 @@ function readField(
   return Array.from(json, (item, i) => readMessage(type, item, `${path}[${i}]`, depth + 1));
 }
 
-function readValue(type: Type, json: unknown, path: string, note = ''): Record<string, unknown> {
+function readValue(
+  type: Type,
+  json: unknown,
+  path: string,
+  choices?: Enum | null,
+): Record<string, unknown> {
   try {
     return fromJson(type, json) as unknown as Record<string, unknown>;
   } catch (error) {
     const problem = messageOf(error).replace(/^\.[\w.]+: /, '');
+    const note = choices ? ` (${listSome(Object.keys(choices.values), String)})` : '';
     throw new JsonError(path, `is not valid: ${truncate(problem, MAX_DETAIL_LENGTH)}${note}`);
   }
+}
+
+/** Empty strings and surrogates have rules of their own, which are left to protobufjs. */
+function isPlainText(json: unknown): boolean {
+  return typeof json === 'string' && json !== '' && !/[\ud800-\udfff]/.test(json);
 }
 
 function isDefault(json: unknown): boolean {

@@ -24,6 +24,7 @@ function openStream(t, controlPlane, apiType) {
   const Response = root.lookupType(`${prefix}DiscoveryResponse`);
   const client = new grpc.Client(controlPlane.address, grpc.credentials.createInsecure(), {
     'grpc.use_local_subchannel_pool': 1,
+    'grpc.max_receive_message_length': -1,
   });
   const call = client.makeBidiStreamRequest(
     `${ADS}/${prefix || 'Stream'}AggregatedResources`,
