@@ -2,6 +2,9 @@ import { ChannelCredentials } from '@grpc/grpc-js';
 import type { Environment } from '../../util/environment';
 import type { ServerConfig } from '../server-config';
 
+/** A server's channel is replaced after a failure, and its last good files must outlive that. */
+const reloading = new WeakMap<ServerConfig['credentials'], ChannelCredentials>();
+
 /** The credentials for a management server. Files are read on connecting, so this can't fail. */
 export function createServerCredentials(
   { credentials }: ServerConfig,
@@ -12,7 +15,9 @@ export function createServerCredentials(
       return ChannelCredentials.createInsecure();
     case 'tls': {
       const { ReloadingTlsCredentials } = require('./tls') as typeof import('./tls');
-      return new ReloadingTlsCredentials(credentials, env);
+      const tls = reloading.get(credentials) ?? new ReloadingTlsCredentials(credentials, env);
+      reloading.set(credentials, tls);
+      return tls;
     }
   }
 }
