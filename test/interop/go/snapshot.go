@@ -3,8 +3,8 @@ package main
 import (
 	"encoding/json"
 	"fmt"
-	"time"
 
+	discovery "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
 	"github.com/envoyproxy/go-control-plane/pkg/cache/types"
 	"github.com/envoyproxy/go-control-plane/pkg/cache/v3"
 	"github.com/envoyproxy/go-control-plane/pkg/resource/v3"
@@ -12,15 +12,12 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 )
 
-// parseSnapshot reads {version, resources: [{resource, ttlMs}]}, each resource being an Any in
-// proto-JSON. Snapshot.Consistent is not called: it does not look inside API listeners.
+// parseSnapshot reads {version, resources}, each resource being an Any in proto-JSON.
+// Snapshot.Consistent is not called: it does not look inside API listeners.
 func parseSnapshot(text json.RawMessage) (*cache.Snapshot, error) {
 	var input struct {
 		Version   string
-		Resources []struct {
-			Resource json.RawMessage
-			TTLMs    int64
-		}
+		Resources []json.RawMessage
 	}
 	if err := json.Unmarshal(text, &input); err != nil {
 		return nil, err
@@ -33,20 +30,28 @@ func parseSnapshot(text json.RawMessage) (*cache.Snapshot, error) {
 		resource.EndpointType: nil,
 	}
 	for i, entry := range input.Resources {
-		var packed anypb.Any
-		if err := protojson.Unmarshal(entry.Resource, &packed); err != nil {
-			return nil, fmt.Errorf("resources[%d]: %w", i, err)
-		}
-		message, err := packed.UnmarshalNew()
+		typeURL, item, err := parseResource(entry)
 		if err != nil {
 			return nil, fmt.Errorf("resources[%d]: %w", i, err)
 		}
-		item := types.ResourceWithTTL{Resource: message}
-		if entry.TTLMs > 0 {
-			ttl := time.Duration(entry.TTLMs) * time.Millisecond
-			item.TTL = &ttl
-		}
-		byType[packed.TypeUrl] = append(byType[packed.TypeUrl], item)
+		byType[typeURL] = append(byType[typeURL], item)
 	}
 	return cache.NewSnapshotWithTTLs(input.Version, byType)
+}
+
+// parseResource takes a TTL from the discovery Resource that may be wrapped around the resource.
+func parseResource(text json.RawMessage) (typeURL string, item types.ResourceWithTTL, err error) {
+	packed := new(anypb.Any)
+	if err = protojson.Unmarshal(text, packed); err != nil {
+		return "", item, err
+	}
+	var wrapper discovery.Resource
+	if packed.UnmarshalTo(&wrapper) == nil {
+		packed = wrapper.Resource
+		if wrapper.Ttl != nil {
+			item.TTL = new(wrapper.Ttl.AsDuration())
+		}
+	}
+	item.Resource, err = packed.UnmarshalNew()
+	return packed.GetTypeUrl(), item, err
 }

@@ -42,15 +42,10 @@ class GoControlPlane {
 
   /**
    * Replaces the whole configuration, and resolves with its version. `resources` is a nested list
-   * of proto-JSON resources with an `@type`, or of `{ resource, ttlMs }`.
+   * of proto-JSON resources, as the builders of xds-mesh/testing make them.
    */
   async setSnapshot(resources, { version = `v${++this.#version}` } = {}) {
-    await this.#tool.send('snapshot', {
-      version,
-      resources: resources
-        .flat(Infinity)
-        .map(item => ('@type' in item ? { resource: item } : item)),
-    });
+    await this.#tool.send('snapshot', { version, resources: resources.flat(Infinity) });
     return version;
   }
 
