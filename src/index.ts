@@ -1,3 +1,22 @@
+export type { XdsDump } from './client/dump';
+export type { XdsClientOptions } from './client/options';
+export { XdsClient } from './client/xds-client';
+export { register, type RegisterOptions } from './resolver/register';
+export type { Cluster, Endpoint, Endpoints, Locality } from './resources/model/clusters';
+export type { Listener, Route, RouteConfiguration, VirtualHost } from './resources/model/routes';
+export type { ResolvedCluster, TargetSnapshot } from './resources/model/target';
+export {
+  defineResourceType,
+  type ResourceType,
+  type ResourceTypeDefinition,
+} from './resources/resource-type';
+export {
+  ClusterType,
+  EndpointsType,
+  ListenerType,
+  RouteConfigurationType,
+} from './resources/types';
 export type { Clock, Timer } from './util/clock';
 export { XdsError, type XdsErrorCode, type XdsErrorStage } from './util/errors';
 export type { Logger } from './util/log';
+export type { Watch } from './watchers/watch';

@@ -31,3 +31,13 @@ export function listSome<T>(items: readonly T[], describe: (item: T) => string):
 export function snakeCase(name: string): string {
   return name.replace(/[A-Z]/g, letter => `_${letter.toLowerCase()}`);
 }
+
+/** The socket's own error, without the wrapping and time stamps that grpc-js adds to it. */
+export function connectionFailure(details: string): string {
+  return truncate(details, 500)
+    .replace(/^No connection established\. Last error: /, '')
+    .replace(/\.? Resolution note: $/, '')
+    .replace(/^Error: /, '')
+    .replace(/ \(\d{4}-\d\d-\d\dT[\d:.]+Z\)/, '')
+    .trim();
+}

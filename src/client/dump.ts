@@ -1,0 +1,43 @@
+import { dumpTable, type TypeDump } from '../watchers/store/dump';
+import type { Mesh } from './mesh';
+
+/** Plain JSON. */
+export interface XdsDump {
+  /** Without its metadata, which may hold tokens. */
+  readonly node: {
+    readonly id: string;
+    readonly cluster: string;
+    readonly locality?: {
+      readonly region: string;
+      readonly zone: string;
+      readonly subZone: string;
+    };
+  };
+  readonly servers: readonly ServerDump[];
+}
+
+export interface ServerDump {
+  readonly uri: string;
+  readonly apiType: 'GRPC' | 'DELTA_GRPC';
+  /** `waiting` is the time between two streams. */
+  readonly state: 'idle' | 'connecting' | 'connected' | 'waiting' | 'closed';
+  readonly error?: string;
+  readonly types: readonly TypeDump[];
+}
+
+/** @internal */
+export function dumpMesh(mesh: Mesh): XdsDump {
+  const { id, cluster, locality } = mesh.bootstrap.node;
+  const dump: XdsDump = {
+    node: { id, cluster, locality },
+    servers: mesh.servers.map(({ config, stream, store }) => ({
+      uri: config.uri,
+      apiType: config.apiType,
+      state: stream.state,
+      error: stream.error?.message,
+      types: [...store.tables.values()].map(dumpTable),
+    })),
+  };
+  // A copy that is truly plain, and through which nothing in use can be changed.
+  return JSON.parse(JSON.stringify(dump)) as XdsDump;
+}

@@ -1,0 +1,99 @@
+import { toWireNode } from '../sources/node';
+import { holdProcess, systemClock, type Timer } from '../util/clock';
+import type { Environment } from '../util/environment';
+import { XdsError } from '../util/errors';
+import type { Log } from '../util/log';
+import { quote } from '../util/text';
+import { TimerQueue } from '../util/timer-queue';
+import { Target, type TargetObserver } from '../watchers/graph/target';
+import type { Resources } from '../watchers/store/store';
+import type { TargetHandle } from '../watchers/target-watch';
+import type { WatchOwner } from '../watchers/watch';
+import type { Bootstrap } from './bootstrap';
+import type { XdsClientOptions } from './options';
+import { Server } from './server';
+import { formatTargetName, listenerNameOf, type TargetName } from './target-name';
+
+const MAX_RESPONSE_BYTES = 256 * 1024 * 1024;
+
+/** The inside of an XdsClient, which adapters use too: its servers, targets and watches. */
+export class Mesh implements WatchOwner {
+  readonly env: Environment;
+  readonly servers: readonly [Server];
+  private readonly targets = new Map<string, Target>();
+  private readonly watches = new Set<{ close(): void }>();
+  private hold: Timer | undefined;
+  private closedError: XdsError | undefined;
+
+  constructor(
+    readonly bootstrap: Bootstrap,
+    options: XdsClientOptions,
+    readonly log: Log,
+  ) {
+    const { profile = bootstrap.profile, maxResponseBytes = MAX_RESPONSE_BYTES } = options;
+    const clock = new TimerQueue(options.clock ?? systemClock);
+    this.env = { clock, random: options.random ?? Math.random, log };
+    const settings = {
+      node: toWireNode(bootstrap.node, profile),
+      profile,
+      channelOptions: {
+        ...options.channelOptions,
+        'grpc.max_receive_message_length': maxResponseBytes,
+      },
+      env: this.env,
+    };
+    this.servers = [new Server(bootstrap.servers[0], settings)];
+  }
+
+  /** Throws once the client is closed. */
+  get resources(): Resources {
+    if (this.closedError) throw this.closedError;
+    return this.servers[0].store;
+  }
+
+  /** Joins the graph of a target, which all who dial it share. Throws an XdsError if it cannot. */
+  openTarget(name: TargetName, host: string, observer: TargetObserver): TargetHandle {
+    const { resources, targets } = this;
+    const listenerName = listenerNameOf(name, this.bootstrap);
+    const key = JSON.stringify([listenerName, host]);
+    const target = targets.get(key) ?? new Target(listenerName, host, resources, this.env.clock);
+    targets.set(key, target);
+    target.observers.add(observer);
+    return {
+      target,
+      explain: error => this.explain(name, error),
+      release: () => {
+        if (!target.observers.delete(observer) || target.observers.size > 0) return;
+        if (targets.delete(key)) target.close();
+      },
+    };
+  }
+
+  /** Adds what an operator needs to find the fault on the control plane. */
+  explain(name: TargetName, error: XdsError): XdsError {
+    const message = `${formatTargetName(name)}: ${error.message} (node id ${quote(this.bootstrap.node.id)})`;
+    return new XdsError(error.code, message, { cause: error });
+  }
+
+  opened(watch: { close(): void }): void {
+    this.watches.add(watch);
+    this.hold ??= holdProcess();
+  }
+
+  closed(watch: { close(): void }): void {
+    this.watches.delete(watch);
+    if (this.watches.size > 0) return;
+    this.hold?.cancel();
+    this.hold = undefined;
+  }
+
+  close(): void {
+    if (this.closedError) return;
+    this.closedError = new XdsError('CLIENT_CLOSED', 'The XdsClient is closed');
+    for (const watch of [...this.watches]) watch.close();
+    const targets = [...this.targets.values()];
+    this.targets.clear();
+    for (const target of targets) target.close(this.closedError);
+    for (const { store } of this.servers) store.close();
+  }
+}

@@ -1,0 +1,32 @@
+import type { ChannelOptions } from '@grpc/grpc-js';
+import type { Profile } from '../resources/profile';
+import { filters } from '../routing/filters';
+import { DiscoveryStream } from '../sources/grpc/discovery-stream';
+import { ServerChannel } from '../sources/grpc/server-channel';
+import type { ServerConfig } from '../sources/server-config';
+import type { Environment } from '../util/environment';
+import { Store } from '../watchers/store/store';
+import type { Node } from '../wire/requests';
+
+/** What all of a client's servers have in common. */
+export interface ServerSettings {
+  readonly node: Node;
+  readonly profile: Profile;
+  readonly channelOptions: ChannelOptions;
+  readonly env: Environment;
+}
+
+/** One management server: its stream, and the store of what it has sent. */
+export class Server {
+  readonly stream: DiscoveryStream;
+  readonly store: Store;
+
+  constructor(
+    readonly config: ServerConfig,
+    { node, profile, channelOptions, env }: ServerSettings,
+  ) {
+    const channel = new ServerChannel(config, channelOptions, env);
+    this.stream = new DiscoveryStream(channel, node, profile, env);
+    this.store = new Store(this.stream, { profile, features: config.features, filters }, env);
+  }
+}

@@ -1,0 +1,72 @@
+import type { TargetSnapshot } from '../resources/model/target';
+import type { ResourceType } from '../resources/resource-type';
+import { Log } from '../util/log';
+import { ResourceWatch } from '../watchers/resource-watch';
+import type { Watch } from '../watchers/watch';
+import { loadBootstrap } from './bootstrap';
+import type { XdsDump } from './dump';
+import { Mesh } from './mesh';
+import type { XdsClientOptions } from './options';
+
+/** A connection to an xDS control plane, and the resources that it has sent. */
+export class XdsClient {
+  readonly #mesh: Mesh;
+
+  /** Reads the bootstrap, and throws an `XdsError` if it is unusable. Connects on first use. */
+  constructor(options: XdsClientOptions = {}) {
+    const { profile, maxResponseBytes: limit } = options;
+    if (profile !== undefined && !['grpc', 'envoy'].includes(profile)) {
+      throw new TypeError('`profile` must be "grpc" or "envoy"');
+    }
+    if (limit !== undefined && !(Number.isSafeInteger(limit) && limit > 0)) {
+      throw new TypeError('`maxResponseBytes` must be a positive integer');
+    }
+    const log = new Log(options.logger);
+    this.#mesh = new Mesh(loadBootstrap(options.bootstrap, log), options, log);
+  }
+
+  /** @internal */
+  static meshOf(client: XdsClient): Mesh {
+    return client.#mesh;
+  }
+
+  /** Watches one resource, or with `'*'` all of its type. */
+  watch<T>(type: ResourceType<T>, name: string): Watch<T> {
+    if (typeof type?.decode !== 'function') {
+      throw new TypeError('`type` must be a resource type, such as ClusterType');
+    }
+    return new ResourceWatch(this.#mesh, this.#mesh.resources, type, nonEmpty(name));
+  }
+
+  /** Watches the routes, clusters and endpoints of `orders` or `xds:///orders` as one value. */
+  watchTarget(target: string): Watch<TargetSnapshot> {
+    const { watchTarget } = require('./ready') as typeof import('./ready');
+    return watchTarget(this.#mesh, nonEmpty(target));
+  }
+
+  /**
+   * Resolves once a target's configuration has all arrived. Rejects as soon as the target is known
+   * to be broken, but waits for an unreachable control plane until `signal` aborts.
+   */
+  async ready(target: string, options: { signal?: AbortSignal } = {}): Promise<TargetSnapshot> {
+    const { whenReady } = require('./ready') as typeof import('./ready');
+    return whenReady(this.#mesh, nonEmpty(target), options.signal);
+  }
+
+  /** The state of every server and resource, as plain JSON. */
+  dump(): XdsDump {
+    const { dumpMesh } = require('./dump') as typeof import('./dump');
+    return dumpMesh(this.#mesh);
+  }
+
+  /** Ends every watch and stream. New calls on channels that use this client fail. */
+  close(): Promise<void> {
+    this.#mesh.close();
+    return Promise.resolve();
+  }
+}
+
+function nonEmpty(name: string): string {
+  if (typeof name !== 'string' || !name) throw new TypeError('The name must be a non-empty string');
+  return name;
+}

@@ -1,0 +1,83 @@
+import type { Cluster, Endpoint } from '../resources/model/clusters';
+import type { Clock, Timer } from '../util/clock';
+import { messageOf } from '../util/errors';
+import { pace } from './pacer';
+import type { Connection, ConnectionListener, ConnectionState, Transport } from './transport';
+
+/** What the hosts of one cluster share. */
+export interface HostOwner<C extends Connection> {
+  readonly cluster: Cluster;
+  readonly transport: Transport<C>;
+  readonly clock: Clock;
+}
+
+export interface HostObserver<C extends Connection> {
+  hostChanged(host: Host<C>, previous: ConnectionState): void;
+}
+
+/** One endpoint and its connection. It lasts as long as its address is listed, wherever that is. */
+export class Host<C extends Connection = Connection> implements ConnectionListener {
+  state: ConnectionState = 'idle';
+  /** Why it last failed. */
+  failure = '';
+  activeCalls = 0;
+  connection: C | undefined;
+  observer: HostObserver<C> | undefined;
+  private timeout: Timer | undefined;
+
+  constructor(
+    public endpoint: Endpoint,
+    private readonly owner: HostOwner<C>,
+  ) {}
+
+  get address(): string {
+    return this.endpoint.address;
+  }
+
+  /** Starts connecting, if it is idle. */
+  connect(): void {
+    if (this.state !== 'idle') return;
+    this.become('connecting');
+    if (this.connection) this.connection.connect();
+    else pace(this);
+  }
+
+  /** Called by the pacer, perhaps after we have stopped wanting a connection. */
+  open(): void {
+    if (this.state !== 'connecting' || this.connection) return;
+    try {
+      this.connection = this.owner.transport.open(this.endpoint, this.owner.cluster, this);
+      this.connection.connect();
+    } catch (error) {
+      this.report('failed', messageOf(error));
+    }
+  }
+
+  disconnect(): void {
+    this.connection?.close();
+    this.connection = undefined;
+    this.become('idle');
+  }
+
+  report(state: ConnectionState, reason = ''): void {
+    if (state === 'failed') this.failure = reason;
+    // Otherwise calls would queue behind every attempt to reach an endpoint that is down.
+    if (this.state !== 'failed' || state === 'ready' || state === 'failed') this.become(state);
+    else if (state === 'idle') this.connection?.connect();
+  }
+
+  private become(state: ConnectionState): void {
+    const previous = this.state;
+    if (state === previous && state !== 'failed') return;
+    this.state = state;
+    this.timeout?.cancel();
+    this.timeout = state === 'connecting' ? this.startTimeout() : undefined;
+    this.observer?.hostChanged(this, previous);
+  }
+
+  /** grpc-js waits for ever on a peer that accepts the connection and says nothing. */
+  private startTimeout(): Timer {
+    const ms = this.owner.cluster.connectTimeoutMs;
+    return this.owner.clock.after(ms, () => this.report('failed', `no answer in ${ms / 1000} s`));
+  }
+}

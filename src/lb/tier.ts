@@ -1,0 +1,72 @@
+import type { Timer } from '../util/clock';
+import type { Environment } from '../util/environment';
+import { WeightedChoice } from '../util/weighted-choice';
+import type { ChangeListener, Group } from './group';
+import type { Host } from './host';
+import type { Connection, ConnectionState } from './transport';
+
+const FAILOVER_MS = 10_000;
+
+/** One priority: its localities, and the timer that limits how long calls wait for it (gRFC A56). */
+export class Tier<C extends Connection> {
+  groups: readonly Group<C>[] = [];
+  state: ConnectionState = 'idle';
+  /** Whether it has had its chance to connect since it was last usable. */
+  private givenUp = false;
+  private failover: Timer | undefined;
+  private choice: WeightedChoice<Group<C>> | undefined;
+  /** Whether any of its hosts may have a connection. */
+  private live = false;
+
+  constructor(
+    private readonly env: Environment,
+    private readonly listener: ChangeListener,
+  ) {}
+
+  /** Whether calls should use it, or wait for it, rather than go to a lower priority. */
+  get holdsCalls(): boolean {
+    return !this.givenUp;
+  }
+
+  setGroups(groups: readonly Group<C>[]): void {
+    this.groups = groups;
+    this.live = true;
+  }
+
+  /** Starts it if need be, and brings its state up to date. */
+  refresh(): void {
+    this.live = true;
+    for (const group of this.groups) group.start();
+    const ready = this.groups.filter(group => group.state === 'ready');
+    this.choice = new WeightedChoice(ready);
+    const connecting = this.groups.some(group => group.state === 'connecting');
+    this.state = ready.length > 0 ? 'ready' : connecting ? 'connecting' : 'failed';
+
+    if (this.state !== 'connecting') {
+      this.resetFailover(this.state === 'failed');
+    } else if (!this.givenUp) {
+      this.failover ??= this.env.clock.after(FAILOVER_MS, () => {
+        this.resetFailover(true);
+        this.listener.changed();
+      });
+    }
+  }
+
+  stop(): void {
+    this.resetFailover(false);
+    if (!this.live) return;
+    this.live = false;
+    this.state = 'idle';
+    for (const group of this.groups) group.stop();
+  }
+
+  pick(): Host<C> | undefined {
+    return this.choice?.choose(this.env.random)?.pick();
+  }
+
+  private resetFailover(givenUp: boolean): void {
+    this.givenUp = givenUp;
+    this.failover?.cancel();
+    this.failover = undefined;
+  }
+}

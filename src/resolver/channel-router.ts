@@ -1,0 +1,118 @@
+import { type ChannelOptions, connectivityState, type experimental } from '@grpc/grpc-js';
+import { type BalancerOwner, ClusterBalancer } from '../lb/cluster-balancer';
+import type { ConnectionListener } from '../lb/transport';
+import type { Cluster, Endpoint } from '../resources/model/clusters';
+import type { Random } from '../util/clock';
+import type { Environment } from '../util/environment';
+import type { ClusterCell } from '../watchers/graph/cluster-cell';
+import type { TargetHandle } from '../watchers/target-watch';
+import { type PickSource, XdsPicker } from './picker';
+import { Router } from './route-plan';
+import { SubchannelConnection } from './subchannel';
+
+type Balancer = ClusterBalancer<SubchannelConnection>;
+
+/** One active channel's side of a target: a balancer for each cluster in use, behind one picker. */
+export class ChannelRouter implements PickSource, BalancerOwner<SubchannelConnection> {
+  router: Router | undefined;
+  private readonly balancers = new Map<ClusterCell, Balancer>();
+  private readonly ready = new Set<Balancer>();
+  private readonly picker = new XdsPicker(this);
+  /** Set while a new state is due to be published. */
+  private changed: Balancer[] | undefined;
+  private probing: NodeJS.Immediate | undefined;
+  private closed = false;
+
+  constructor(
+    readonly handle: TargetHandle,
+    readonly env: Environment,
+    private readonly helper: experimental.ChannelControlHelper,
+    private readonly subchannelOptions: ChannelOptions,
+  ) {
+    this.targetChanged([]);
+  }
+
+  get random(): Random {
+    return this.env.random;
+  }
+
+  targetChanged(cells: readonly ClusterCell[]): void {
+    const { table } = this.handle.target;
+    if (table !== this.router?.table) {
+      this.router = table && Router.of(table);
+      for (const cell of this.balancers.keys()) {
+        if (table?.cells.get(cell.name) !== cell) this.retire(cell);
+      }
+    }
+    for (const cell of cells) this.balancers.get(cell)?.update(cell.resolved);
+    this.balancerChanged();
+  }
+
+  /** A cluster connects when it is first needed. */
+  balancerFor(cell: ClusterCell): Balancer {
+    let balancer = this.balancers.get(cell);
+    if (!balancer) {
+      this.balancers.set(cell, (balancer = new ClusterBalancer(this)));
+      balancer.update(cell.resolved);
+    }
+    return balancer;
+  }
+
+  open({ address }: Endpoint, _: Cluster, listener: ConnectionListener): SubchannelConnection {
+    return new SubchannelConnection(address, this.subchannelOptions, this.helper, listener);
+  }
+
+  balancerChanged(balancer?: Balancer): void {
+    if (!this.changed) process.nextTick(() => this.publish());
+    this.changed ??= [];
+    if (balancer) this.changed.push(balancer);
+  }
+
+  close(): void {
+    this.closed = true;
+    clearImmediate(this.probing);
+    for (const cell of this.balancers.keys()) this.retire(cell);
+  }
+
+  private retire(cell: ClusterCell): void {
+    const balancer = this.balancers.get(cell);
+    this.balancers.delete(cell);
+    balancer?.update(undefined);
+  }
+
+  /** Publishing also makes grpc-js pick again for every call that is waiting. */
+  private publish(): void {
+    // Reading a state can add to the list.
+    for (const balancer of this.changed ?? []) {
+      if (balancer.state === 'ready') this.ready.add(balancer);
+      else this.ready.delete(balancer);
+    }
+    this.changed = undefined;
+    if (this.closed) return;
+    const state = this.state();
+    if (state === connectivityState.CONNECTING) this.probing ??= setImmediate(() => this.probe());
+    this.helper.updateState(state, this.picker, null);
+  }
+
+  private state(): connectivityState {
+    if (this.ready.size > 0) return connectivityState.READY;
+    const { table, error } = this.handle.target;
+    if (error) return connectivityState.TRANSIENT_FAILURE;
+    if (!table || table.cells.size > this.balancers.size) return connectivityState.CONNECTING;
+    for (const { state } of this.balancers.values()) {
+      if (state !== 'failed') return connectivityState.CONNECTING;
+    }
+    return connectivityState.TRANSIENT_FAILURE;
+  }
+
+  /** Lets a channel become READY with no call to lead the way, by trying its clusters in turn. */
+  private probe(): void {
+    this.probing = undefined;
+    for (const [{ resolved }, { state }] of this.balancers) {
+      if (resolved && state !== 'failed') return;
+    }
+    for (const cell of this.router?.table.cells.values() ?? []) {
+      if (cell.resolved && this.balancerFor(cell).state !== 'failed') return;
+    }
+  }
+}

@@ -1,0 +1,71 @@
+import { experimental, Metadata, status } from '@grpc/grpc-js';
+import type { ClusterBalancer } from '../lb/cluster-balancer';
+import { Lease } from '../lb/lease';
+import type { Random } from '../util/clock';
+import { XdsError } from '../util/errors';
+import type { ClusterCell } from '../watchers/graph/cluster-cell';
+import type { TargetHandle } from '../watchers/target-watch';
+import { RoutedCall } from './call';
+import type { Router } from './route-plan';
+import type { SubchannelConnection } from './subchannel';
+
+const { COMPLETE, QUEUE, TRANSIENT_FAILURE, DROP } = experimental.PickResultType;
+const NOTHING = { subchannel: null, status: null, onCallStarted: null, onCallEnded: null };
+const WAIT: experimental.PickResult = { ...NOTHING, pickResultType: QUEUE };
+
+/** The live state of a channel, which one picker reads for as long as the channel is active. */
+export interface PickSource {
+  readonly handle: TargetHandle;
+  readonly router: Router | undefined;
+  readonly random: Random;
+  balancerFor(cell: ClusterCell): ClusterBalancer<SubchannelConnection>;
+}
+
+export class XdsPicker implements experimental.Picker {
+  constructor(private readonly source: PickSource) {}
+
+  pick({ metadata, extraPickInfo: call }: experimental.PickArgs): experimental.PickResult {
+    // grpc-js still picks for a call that was cancelled while its filters ran.
+    if (!(call instanceof RoutedCall) || call.ended) return refuse(DROP, 'The call has ended');
+    // A retry may be picked before the last attempt is reported as ended.
+    call.lease?.release();
+    const result = this.choose(call);
+    if (!result) return WAIT;
+    if (result instanceof Lease) {
+      call.lease = result;
+      call.admitted = false;
+      return {
+        pickResultType: COMPLETE,
+        subchannel: result.connection.subchannel,
+        status: null,
+        onCallStarted: null,
+        onCallEnded: () => result.release(),
+      };
+    }
+    if (!metadata.getOptions().waitForReady) call.admitted = false;
+    const { message } = this.source.handle.explain(result);
+    return refuse(result.stage === 'policy' ? DROP : TRANSIENT_FAILURE, message);
+  }
+
+  private choose(call: RoutedCall): Lease<SubchannelConnection> | XdsError | undefined {
+    const { source } = this;
+    const { router } = source;
+    const { target } = source.handle;
+    if (!router || target.paused) return target.error;
+    // A call that waits or retries keeps its cluster while the routes name it, and then follows them.
+    if (call.router !== router && !names(router, call.destination))
+      call.route(router, source.random);
+    const { destination } = call;
+    if (!destination || destination instanceof XdsError) return destination;
+    return destination.paused ? undefined : source.balancerFor(destination).pick(call);
+  }
+}
+
+function names({ table }: Router, destination: RoutedCall['destination']): boolean {
+  return destination !== undefined && table.cells.get(destination.name) === destination;
+}
+
+function refuse(type: experimental.PickResultType, details: string): experimental.PickResult {
+  const failure = { code: status.UNAVAILABLE, details, metadata: new Metadata() };
+  return { ...NOTHING, pickResultType: type, status: failure };
+}

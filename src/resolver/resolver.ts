@@ -1,0 +1,123 @@
+import { type ChannelOptions, experimental, Metadata, status } from '@grpc/grpc-js';
+import type { Mesh } from '../client/mesh';
+import { formatTargetName, type TargetName } from '../client/target-name';
+import { messageOf } from '../util/errors';
+import type { ClusterCell } from '../watchers/graph/cluster-cell';
+import type { TargetObserver } from '../watchers/graph/target';
+import type { TargetHandle } from '../watchers/target-watch';
+import { BALANCER_NAME, type BalancerHost, XdsBalancerConfig } from './balancer';
+import { RoutedCall } from './call';
+import { ChannelRouter } from './channel-router';
+import { leaseMesh, type MeshLease } from './clients';
+import type { Router } from './route-plan';
+
+/**
+ * One channel's resolver and config selector. grpc-js is given a config once each time the channel
+ * leaves idle. Later changes reach calls through the selector and the picker, which never change.
+ */
+export class XdsResolver
+  implements experimental.Resolver, experimental.ConfigSelector, TargetObserver, BalancerHost
+{
+  /** The client given to `register`, for the channels that are made from now on. */
+  static registered: Mesh | undefined;
+
+  private readonly registered = XdsResolver.registered;
+  private readonly name: TargetName;
+  private active: { lease: MeshLease; handle: TargetHandle } | undefined;
+  private channel: ChannelRouter | undefined;
+  /** For the call that wakes an idle channel, which needs a timeout before the routes are back. */
+  private lastRouter: Router | undefined;
+  /** Why the target could not be opened. */
+  private failure: string | undefined;
+
+  constructor(
+    target: experimental.GrpcUri,
+    private readonly listener: experimental.ResolverListener,
+    private readonly options: ChannelOptions,
+  ) {
+    this.name = nameOf(target);
+  }
+
+  /** grpc-js builds a URL from this, and a name may hold what no host can. */
+  static getDefaultAuthority(target: experimental.GrpcUri): string {
+    const host = target.path.slice(target.path.lastIndexOf('/') + 1);
+    if (/^[\w.~:[\]-]+$/.test(host) && URL.canParse(`http://${host}`)) return host;
+    return host.replace(/[^a-z\d-]/gi, '-').replace(/^(?=\d|$)/, 'xds-');
+  }
+
+  updateResolution(): void {
+    if (this.channel) return;
+    try {
+      this.active ??= this.activate();
+    } catch (error) {
+      this.failure = `${formatTargetName(this.name)}: ${messageOf(error)}`;
+    }
+    // grpc-js forbids an answer before this returns.
+    process.nextTick(() => this.targetChanged([]));
+  }
+
+  targetChanged(cells: readonly ClusterCell[]): void {
+    if (this.channel) return this.channel.targetChanged(cells);
+    const handle = this.active?.handle;
+    const { table, error } = handle?.target ?? {};
+    if (table) return this.configure();
+    const details = handle ? error && handle.explain(error).message : this.failure;
+    if (!details) return;
+    const failure = { code: status.UNAVAILABLE, details, metadata: new Metadata() };
+    this.listener({ ok: false, error: failure }, {}, { ok: false, error: failure }, '');
+  }
+
+  attach(helper: experimental.ChannelControlHelper): void {
+    if (!this.active) return;
+    const { handle, lease } = this.active;
+    this.channel ??= new ChannelRouter(handle, lease.mesh.env, helper, this.options);
+  }
+
+  invoke(method: string, metadata: Metadata): RoutedCall {
+    const call = new RoutedCall(method, metadata);
+    const router = this.channel?.router ?? this.lastRouter;
+    if (router) call.route(router, this.channel?.random ?? Math.random);
+    return call;
+  }
+
+  unref(): void {
+    // The selector holds nothing that the resolver does not.
+  }
+
+  /** Called when the channel closes and when it goes idle, which look the same. */
+  destroy(): void {
+    this.lastRouter = this.channel?.router ?? this.lastRouter;
+    this.channel?.close();
+    this.active?.handle.release();
+    this.active?.lease.release?.();
+    this.channel = this.active = this.failure = undefined;
+  }
+
+  private activate(): NonNullable<XdsResolver['active']> {
+    const lease = leaseMesh(this.registered, this.options);
+    const host = this.options['grpc.default_authority'] ?? this.name.name;
+    try {
+      return { lease, handle: lease.mesh.openTarget(this.name, host, this) };
+    } catch (error) {
+      lease.release?.();
+      throw error;
+    }
+  }
+
+  private configure(): void {
+    this.lastRouter = undefined;
+    const loadBalancingConfig = [{ [BALANCER_NAME]: new XdsBalancerConfig(this) }];
+    this.listener(
+      { ok: true, value: [] },
+      { [experimental.CHANNEL_ARGS_CONFIG_SELECTOR_KEY]: this },
+      { ok: true, value: { methodConfig: [], loadBalancingConfig } },
+      '',
+    );
+  }
+}
+
+/** grpc-js reads `xds://orders` as having no authority and the path `//orders`. */
+function nameOf({ authority = '', path }: experimental.GrpcUri): TargetName {
+  if (!authority && path.startsWith('//')) return { authority: path.slice(2), name: '' };
+  return { authority, name: authority ? path : path.replace(/^\//, '') };
+}

@@ -1,0 +1,61 @@
+import { type ChannelOptions, connectivityState, type experimental } from '@grpc/grpc-js';
+import type { Connection, ConnectionListener, ConnectionState } from '../lb/transport';
+import { parseAddress } from '../resources/address';
+import { connectionFailure } from '../util/text';
+
+const STATES: Record<connectivityState, ConnectionState> = {
+  [connectivityState.IDLE]: 'idle',
+  [connectivityState.CONNECTING]: 'connecting',
+  [connectivityState.READY]: 'ready',
+  [connectivityState.TRANSIENT_FAILURE]: 'failed',
+  [connectivityState.SHUTDOWN]: 'failed',
+};
+
+/** A subchannel gives its reason only as it fails, and may be pooled and found again later. */
+const lastFailures = new WeakMap<object, string>();
+
+/** The engine's connection, over a grpc-js subchannel. */
+export class SubchannelConnection implements Connection {
+  readonly subchannel: experimental.SubchannelInterface;
+
+  constructor(
+    address: string,
+    options: ChannelOptions,
+    private readonly helper: experimental.ChannelControlHelper,
+    private readonly listener: ConnectionListener,
+  ) {
+    this.subchannel = helper.createSubchannel(parseAddress(address), options);
+    this.subchannel.ref();
+    this.subchannel.addConnectivityStateListener(this.onState);
+    helper.addChannelzChild(this.subchannel.getChannelzRef());
+  }
+
+  connect(): void {
+    const state = this.subchannel.getConnectivityState();
+    // One from the pool may be in any state.
+    if (state === connectivityState.IDLE) this.subchannel.startConnecting();
+    else this.report(state);
+  }
+
+  close(): void {
+    this.subchannel.removeConnectivityStateListener(this.onState);
+    this.helper.removeChannelzChild(this.subchannel.getChannelzRef());
+    this.subchannel.unref();
+  }
+
+  private readonly onState: experimental.ConnectivityStateListener = (
+    real,
+    _,
+    state,
+    __,
+    error,
+  ) => {
+    if (error) lastFailures.set(real.getRealSubchannel(), connectionFailure(error));
+    this.report(state);
+  };
+
+  private report(state: connectivityState): void {
+    const reason = lastFailures.get(this.subchannel.getRealSubchannel());
+    this.listener.report(STATES[state], reason ?? 'the last attempt to connect failed');
+  }
+}

@@ -1,0 +1,79 @@
+// The contract between a source, which moves bytes, and the store, which knows what they mean.
+import type { XdsError } from '../util/errors';
+
+/** The name that subscribes to every resource of a type. */
+export const WILDCARD = '*';
+
+/** Somewhere that resources come from. */
+export interface Source {
+  /** For messages: who we asked. */
+  readonly description: string;
+  /** Starts serving one resource type. */
+  attach(inbox: Inbox): Feed;
+  close(): void;
+}
+
+/** The source's side of one resource type. */
+export interface Feed {
+  /** Whether subscribing always makes the server send the resource, even one it sent before. */
+  readonly answersEverySubscription: boolean;
+  /** `name` may be the wildcard. The inbox already shows the change. */
+  subscribe(name: string): void;
+  unsubscribe(name: string): void;
+  /** We let a resource expire, so our version no longer describes what we hold. */
+  lapsed(): void;
+  /** The server believes that we hold `name`, and we do not. */
+  refetch(name: string): void;
+}
+
+/** The store's side of one resource type. */
+export interface Inbox {
+  readonly typeUrl: string;
+  /** Of the last response that was accepted whole. */
+  readonly version: string;
+  readonly wildcard: boolean;
+  /** Whether anything at all is subscribed. */
+  readonly wanted: boolean;
+  /** The names subscribed to, besides the wildcard. */
+  names(): string[];
+  /** The version of every resource that we hold. */
+  heldVersions(): Map<string, string>;
+  /** The server must send `name` again; if it does not, it no longer has it. */
+  doubt(name: string): void;
+  /** Every current subscription has been sent on a connected stream. */
+  requested(): void;
+  /** Takes in a response, pausing after each resource. Returns the text of a NACK, if any. */
+  apply(update: Update): Generator<void, string | undefined>;
+  connected(): void;
+  /** Without an error, the stream ended normally and another will follow. */
+  disconnected(error?: XdsError): void;
+}
+
+/** One response. */
+export interface Update {
+  /** False for a Delta response, which lists changes only. */
+  readonly stateOfTheWorld: boolean;
+  readonly version: string;
+  /** An Error stands for an entry that could not be read at all. */
+  readonly resources: Iterable<Delivered | Error>;
+  readonly removed: readonly string[];
+  readonly errors: readonly ReportedError[];
+}
+
+export interface Delivered {
+  /** Empty if only the body can tell. */
+  readonly name: string;
+  readonly aliases: readonly string[];
+  readonly version: string;
+  readonly ttlMs: number | undefined;
+  /** Unset for a heartbeat. */
+  readonly body: { readonly typeUrl: string; readonly bytes: Buffer } | undefined;
+}
+
+/** The server's reason for not sending a resource (gRFC A88). */
+export interface ReportedError {
+  readonly name: string;
+  /** A gRPC status code. */
+  readonly code: number;
+  readonly message: string;
+}

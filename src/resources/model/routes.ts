@@ -1,0 +1,81 @@
+import type { PathMatcher, ValueMatcher } from './matchers';
+
+export interface Listener {
+  readonly name: string;
+  /** Unset for a Listener that a client cannot dial, such as a proxy's. */
+  readonly http: ConnectionManager | undefined;
+}
+
+export interface ConnectionManager {
+  /** The routes themselves, or the name of the RouteConfiguration that has them. */
+  readonly routes: RouteConfiguration | string;
+  /** In order, without the router that ends every chain. */
+  readonly filters: readonly HttpFilter[];
+  /** For routes that set no timeout of their own. Zero is none. */
+  readonly timeoutMs: number;
+}
+
+export interface FilterConfig {
+  /** The message name of the filter's configuration. */
+  readonly type: string;
+  readonly config: unknown;
+  readonly disabled: boolean;
+}
+
+export interface HttpFilter extends FilterConfig {
+  readonly name: string;
+}
+
+/** By filter name. The most specific level wins. */
+export type FilterOverrides = Readonly<Record<string, FilterConfig | undefined>>;
+
+export interface RouteConfiguration {
+  readonly name: string;
+  readonly virtualHosts: readonly VirtualHost[];
+  readonly ignorePort: boolean;
+  readonly filterOverrides: FilterOverrides;
+}
+
+export interface VirtualHost {
+  readonly name: string;
+  /** In lower case. */
+  readonly domains: readonly string[];
+  readonly routes: readonly Route[];
+  readonly filterOverrides: FilterOverrides;
+}
+
+export interface Route {
+  readonly name: string;
+  readonly match: RouteMatch;
+  readonly action: RouteAction;
+  readonly filterOverrides: FilterOverrides;
+}
+
+export interface RouteMatch {
+  readonly path: PathMatcher;
+  readonly headers: readonly ValueMatcher[];
+  readonly query: readonly ValueMatcher[];
+  /** Matches gRPC requests only. */
+  readonly grpcOnly: boolean;
+  /** The share of otherwise matching requests that it takes, from 0 to 1. */
+  readonly fraction: number;
+}
+
+export type RouteAction =
+  | ForwardAction
+  /** `field` holds an action that fails the calls that match, such as a redirect. */
+  | { readonly kind: 'unsupported'; readonly field: string };
+
+export interface ForwardAction {
+  readonly kind: 'forward';
+  /** At least one, each with a weight above zero. */
+  readonly clusters: readonly WeightedCluster[];
+  /** Zero is none. Unset leaves it to the connection manager. */
+  readonly timeoutMs: number | undefined;
+}
+
+export interface WeightedCluster {
+  readonly name: string;
+  readonly weight: number;
+  readonly filterOverrides: FilterOverrides;
+}

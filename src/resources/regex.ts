@@ -1,0 +1,38 @@
+import { LRUCache } from 'lru-cache';
+import { RE2JS } from 're2js';
+import type { Regex } from './model/matchers';
+
+const MAX_SOURCE_LENGTH = 10_000;
+const MAX_PROGRAM_SIZE = 10_000;
+
+class CompiledRegex implements Regex {
+  readonly #program: RE2JS;
+
+  constructor(readonly source: string) {
+    if (source.length > MAX_SOURCE_LENGTH) {
+      throw new Error(`it is longer than the limit of ${MAX_SOURCE_LENGTH} characters`);
+    }
+    this.#program = RE2JS.compile(source);
+    if (this.#program.programSize() > MAX_PROGRAM_SIZE) {
+      throw new Error(`it compiles to more than the limit of ${MAX_PROGRAM_SIZE} instructions`);
+    }
+  }
+
+  matches(text: string): boolean {
+    return this.#program.matches(text);
+  }
+}
+
+/** Weak, so that an update reuses the expressions in service but retired ones are not kept. */
+const compiled = new LRUCache<string, WeakRef<Regex>>({
+  max: 1024,
+  maxSize: 256 * 1024,
+  sizeCalculation: (_, source) => source.length + 1,
+});
+
+/** Throws if `source` is not valid RE2. */
+export function compileRegex(source: string): Regex {
+  let regex = compiled.get(source)?.deref();
+  if (!regex) compiled.set(source, new WeakRef((regex = new CompiledRegex(source))));
+  return regex;
+}

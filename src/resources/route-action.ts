@@ -1,0 +1,71 @@
+import type * as wire from '../wire/config';
+import { NO_OVERRIDES, validateOverrides } from './http-filters';
+import type { ForwardAction, RouteAction, WeightedCluster } from './model/routes';
+import type { Validation } from './validation';
+
+const ENVOY_TIMEOUT_MS = 15_000;
+export const MAX_TOTAL_WEIGHT = 2 ** 32 - 1;
+
+/** Undefined for a route that is passed over. */
+export function validateAction(message: wire.Route, check: Validation): RouteAction | undefined {
+  const { route } = message;
+  if (route) return check.within('route', () => validateForward(route, check));
+  // These fail only the calls that match them (gRFC A36).
+  if (message.redirect) return { kind: 'unsupported', field: 'redirect' };
+  if (message.directResponse) return { kind: 'unsupported', field: 'direct_response' };
+  if (message.filterAction) return { kind: 'unsupported', field: 'filter_action' };
+  if (message.nonForwardingAction) return { kind: 'unsupported', field: 'non_forwarding_action' };
+  return { kind: 'unsupported', field: 'an empty action' };
+}
+
+function validateForward(message: wire.RouteAction, check: Validation): ForwardAction | undefined {
+  const clusters = validateClusters(message, check);
+  return clusters && { kind: 'forward', clusters, timeoutMs: validateTimeout(message, check) };
+}
+
+function validateClusters(
+  { cluster, clusterHeader, weightedClusters }: wire.RouteAction,
+  check: Validation,
+): readonly WeightedCluster[] | undefined {
+  if (weightedClusters) {
+    return check.within('weighted_clusters', () => validateWeights(weightedClusters, check));
+  }
+  if (!clusterHeader) {
+    return [{ name: check.name('cluster', cluster), weight: 1, filterOverrides: NO_OVERRIDES }];
+  }
+  if (check.context.profile === 'envoy') check.reject('cluster_header', 'is not supported');
+  // gRPC passes over such a route (gRFC A28).
+  check.skip('cluster_header');
+  return undefined;
+}
+
+function validateWeights(
+  message: wire.WeightedCluster,
+  check: Validation,
+): readonly WeightedCluster[] {
+  const clusters = check.each('clusters', message.clusters, cluster => ({
+    name: check.name('name', cluster.name),
+    weight: cluster.weight?.value ?? 0,
+    filterOverrides: validateOverrides(cluster.typedPerFilterConfig, check),
+  }));
+  const total = clusters.reduce((sum, { weight }) => sum + weight, 0);
+  if (total === 0) check.reject('clusters', 'needs a cluster with a weight above zero');
+  if (total > MAX_TOTAL_WEIGHT) {
+    check.reject('clusters', `has weights that add up to more than ${MAX_TOTAL_WEIGHT}`);
+  }
+  return clusters.filter(({ weight }) => weight > 0);
+}
+
+function validateTimeout(message: wire.RouteAction, check: Validation): number | undefined {
+  const { maxStreamDuration: limits, timeout } = message;
+  // The header's cap takes precedence over the stream's (gRFC A31).
+  const streamMs =
+    check.duration('max_stream_duration.grpc_timeout_header_max', limits?.grpcTimeoutHeaderMax) ??
+    check.duration('max_stream_duration.max_stream_duration', limits?.maxStreamDuration);
+  if (check.context.profile === 'grpc') {
+    if (timeout) check.skip('timeout');
+    return streamMs;
+  }
+  const routeMs = check.duration('timeout', timeout) ?? ENVOY_TIMEOUT_MS;
+  return routeMs === 0 ? streamMs : Math.min(routeMs, streamMs || Infinity);
+}

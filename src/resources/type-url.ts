@@ -1,0 +1,12 @@
+import { quote } from '../util/text';
+
+/** Whether a type URL belongs to the retired v2 API. */
+export function isV2(typeUrl: string): boolean {
+  return /(?:^|\/)envoy\.(?:\w+\.)*v2(?:alpha\d*)?\./.test(typeUrl.slice(0, 300));
+}
+
+/** Words for a type URL that is not one we can use here. */
+export function wrongType(typeUrl: string, otherwise: string): string {
+  const problem = isV2(typeUrl) ? 'from the xDS v2 API; v3 is needed' : otherwise;
+  return `has type ${quote(typeUrl)}, ${problem}`;
+}

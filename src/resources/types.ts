@@ -1,0 +1,43 @@
+import * as wire from '../wire/config';
+import { readName } from '../wire/scan';
+import { validateCluster } from './cluster';
+import { validateEndpoints } from './endpoints';
+import { validateListener } from './listener';
+import type { Cluster, Endpoints } from './model/clusters';
+import type { Listener, RouteConfiguration } from './model/routes';
+import type { ResourceType } from './resource-type';
+import { validateRouteConfiguration } from './route-configuration';
+
+export const ListenerType: ResourceType<Listener> = {
+  typeUrl: 'type.googleapis.com/envoy.config.listener.v3.Listener',
+  label: 'Listener',
+  fullState: true,
+  nameOf: readName,
+  decode: validateListener,
+};
+
+export const RouteConfigurationType: ResourceType<RouteConfiguration> = {
+  typeUrl: 'type.googleapis.com/envoy.config.route.v3.RouteConfiguration',
+  label: 'RouteConfiguration',
+  fullState: false,
+  nameOf: readName,
+  decode: (bytes, check) =>
+    validateRouteConfiguration(check.decode(wire.route.RouteConfiguration, bytes), check),
+};
+
+export const ClusterType: ResourceType<Cluster> = {
+  typeUrl: 'type.googleapis.com/envoy.config.cluster.v3.Cluster',
+  label: 'Cluster',
+  fullState: true,
+  nameOf: readName,
+  decode: (bytes, check) => validateCluster(check.decode(wire.cluster.Cluster, bytes), check),
+};
+
+export const EndpointsType: ResourceType<Endpoints> = {
+  typeUrl: 'type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment',
+  label: 'ClusterLoadAssignment',
+  fullState: false,
+  nameOf: readName,
+  decode: (bytes, check) =>
+    validateEndpoints(check.decode(wire.endpoint.ClusterLoadAssignment, bytes), check),
+};

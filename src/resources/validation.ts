@@ -1,0 +1,121 @@
+import { messageOf } from '../util/errors';
+import type * as wire from '../wire/config';
+import { toMilliseconds } from '../wire/scalars';
+import { decode, type Decoder, reportUnread } from '../wire/unread';
+import type { ExtensionTable, FilterParser } from './extensions';
+import type { Profile } from './profile';
+import type { ServerFeatures } from './server-features';
+
+/** What a resource's meaning depends on, besides its bytes. */
+export interface ValidationContext {
+  readonly profile: Profile;
+  readonly features: ServerFeatures;
+  readonly filters: ExtensionTable<FilterParser>;
+}
+
+/** A resource is invalid. The message begins with the path of the field at fault. */
+export class FieldError extends Error {}
+
+const MAX_NESTING = 100;
+const MAX_SKIPPED = 100;
+const MAX_DURATION_MS = 315_576_000_000_000;
+const DENOMINATORS = [100, 10_000, 1_000_000];
+export const NONE: readonly never[] = Object.freeze([]);
+
+/** One resource being validated: it knows which field it is in, and what it has skipped. */
+export class Validation {
+  private readonly path: (string | number)[] = [];
+  /** The first path of each kind, keyed without its indices. */
+  private skippedByKind: Map<string, string> | undefined;
+
+  constructor(readonly context: ValidationContext) {}
+
+  get skipped(): readonly string[] {
+    return this.skippedByKind ? [...this.skippedByKind.values()] : NONE;
+  }
+
+  /** Runs `read` with `field` added to the path. */
+  within<T>(field: string | number, read: () => T): T {
+    this.path.push(field);
+    try {
+      if (this.path.length > MAX_NESTING) this.reject('', `is nested over ${MAX_NESTING} deep`);
+      return read();
+    } finally {
+      this.path.pop();
+    }
+  }
+
+  each<M, T>(
+    field: string,
+    items: readonly M[],
+    read: (item: M, index: number) => T,
+  ): readonly T[] {
+    if (items.length === 0) return NONE;
+    return this.within(field, () =>
+      items.map((item, index) => this.within(index, () => read(item, index))),
+    );
+  }
+
+  /** Fails the resource. An empty `field` means the one we are in. */
+  reject(field: string, problem: string): never {
+    throw new FieldError(`${this.pathTo(field) || 'it'} ${problem}`);
+  }
+
+  /** Notes a setting that has no effect here. */
+  skip(field: string): void {
+    const path = this.pathTo(field);
+    const kind = kindOfPath(path);
+    this.skippedByKind ??= new Map();
+    if (this.skippedByKind.size < MAX_SKIPPED && !this.skippedByKind.has(kind)) {
+      this.skippedByKind.set(kind, path);
+    }
+  }
+
+  /** Decodes a message, and skips or rejects the fields that our schema does not read. */
+  decode<M extends object>(decoder: Decoder<M>, bytes: Uint8Array): M {
+    let decoded;
+    try {
+      decoded = decode(decoder, bytes);
+    } catch (error) {
+      this.reject('', `is not a valid protobuf message (${messageOf(error)})`);
+    }
+    if (decoded.unread) reportUnread(decoded.message, this);
+    return decoded.message;
+  }
+
+  /** The name of another resource. */
+  name(field: string, name: string): string {
+    if (!name) this.reject(field, 'is required');
+    if (name === '*') this.reject(field, 'is "*", which would subscribe to everything');
+    return name;
+  }
+
+  /** In milliseconds. */
+  duration(field: string, duration: wire.Duration | null | undefined): number | undefined {
+    if (!duration) return undefined;
+    const ms = toMilliseconds(duration);
+    if (ms < 0 || duration.nanos < 0) this.reject(field, 'is negative');
+    if (ms > MAX_DURATION_MS || duration.nanos >= 1e9) this.reject(field, 'is out of range');
+    return ms;
+  }
+
+  /** From 0 to 1. An unset fraction is zero. */
+  fraction(field: string, fraction: wire.FractionalPercent | null | undefined): number {
+    if (!fraction) return 0;
+    const denominator = DENOMINATORS[fraction.denominator];
+    if (!denominator) this.reject(`${field}.denominator`, `is unknown (${fraction.denominator})`);
+    return Math.min(fraction.numerator / denominator, 1);
+  }
+
+  private pathTo(field: string): string {
+    const steps = field ? [...this.path, field] : this.path;
+    return steps
+      .map((step, i) => (typeof step === 'number' ? `[${step}]` : i ? `.${step}` : step))
+      .join('');
+  }
+}
+
+/** `routes[3].name` and `routes[4].name` are one kind of setting. */
+export function kindOfPath(path: string): string {
+  return path.replace(/\[\d+\]/g, '');
+}

@@ -1,0 +1,52 @@
+import type { PathMatcher, StringMatcher, ValueMatcher } from '../resources/model/matchers';
+import type { RouteMatch } from '../resources/model/routes';
+import type { Random } from '../util/clock';
+import type { RouteRequest } from './request';
+
+const INTEGER = /^[+-]?\d{1,30}$/;
+
+export function matchesString(matcher: StringMatcher | PathMatcher, text: string): boolean {
+  if (matcher.kind === 'regex') return matcher.regex.matches(text);
+  const { value } = matcher;
+  const subject = matcher.ignoreCase ? text.toLowerCase() : text;
+  switch (matcher.kind) {
+    case 'exact':
+      return subject === value;
+    case 'prefix':
+      return subject.startsWith(value);
+    case 'suffix':
+      return subject.endsWith(value);
+    case 'contains':
+      return subject.includes(value);
+    case 'segments':
+      return subject.startsWith(value) && (subject[value.length] ?? '/') === '/';
+  }
+}
+
+export function matchesValue(matcher: ValueMatcher, found: string | undefined): boolean {
+  const { test, invert } = matcher;
+  const value = found ?? (matcher.missingIsEmpty ? '' : undefined);
+  if (test.kind === 'present') return (test.present === (value !== undefined)) !== invert;
+  // A missing value fails every other test, inverted or not.
+  if (value === undefined) return false;
+  if (test.kind !== 'range') return matchesString(test, value) !== invert;
+  const number = INTEGER.test(value) ? BigInt(value) : undefined;
+  const inRange = number !== undefined && number >= BigInt(test.start) && number < BigInt(test.end);
+  return inRange !== invert;
+}
+
+/** Whether a request meets all of a route's conditions other than its path. */
+export function meetsConditions(match: RouteMatch, request: RouteRequest, random: Random): boolean {
+  for (const header of match.headers) {
+    if (!matchesValue(header, request.header(header.name))) return false;
+  }
+  for (const parameter of match.query) {
+    if (!matchesValue(parameter, request.queryParameter(parameter.name))) return false;
+  }
+  if (match.grpcOnly && !request.isGrpc) return false;
+  return match.fraction === 1 || random() < match.fraction;
+}
+
+export function isUnconditional({ headers, query, grpcOnly, fraction }: RouteMatch): boolean {
+  return headers.length + query.length === 0 && !grpcOnly && fraction === 1;
+}

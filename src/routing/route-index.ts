@@ -1,0 +1,84 @@
+import type { Route } from '../resources/model/routes';
+import type { Random } from '../util/clock';
+import { isUnconditional, matchesString, meetsConditions } from './match';
+import type { RouteRequest } from './request';
+
+/** Below this, trying each route in turn is as quick as an index, and takes no memory. */
+const MIN_INDEXED_ROUTES = 4;
+const MAX_REMEMBERED_PATHS = 2048;
+const MAX_REMEMBERED_PATH_LENGTH = 256;
+
+export interface RouteFinder {
+  /** The first route that matches. */
+  find(request: RouteRequest, random: Random): Route | undefined;
+}
+
+export function createRouteFinder(routes: readonly Route[]): RouteFinder {
+  return routes.length < MIN_INDEXED_ROUTES ? new RouteList(routes) : new RouteIndex(routes);
+}
+
+class RouteList implements RouteFinder {
+  constructor(private readonly routes: readonly Route[]) {}
+
+  find(request: RouteRequest, random: Random): Route | undefined {
+    for (const route of this.routes) {
+      const { match } = route;
+      if (matchesString(match.path, request.path) && meetsConditions(match, request, random)) {
+        return route;
+      }
+    }
+    return undefined;
+  }
+}
+
+/** Finds the routes for a path without looking at those for other paths, and remembers them. */
+class RouteIndex implements RouteFinder {
+  /** Route positions by their path or prefix, in lower case. */
+  private readonly byText = new Map<string, number[]>();
+  private readonly prefixLengths = new Set<number>();
+  private readonly regexes: number[] = [];
+  private readonly remembered = new Map<string, readonly Route[]>();
+
+  constructor(private readonly routes: readonly Route[]) {
+    routes.forEach(({ match: { path } }, position) => {
+      if (path.kind === 'regex') return void this.regexes.push(position);
+      const text = foldCase(path.value);
+      if (path.kind !== 'exact') this.prefixLengths.add(text.length);
+      const positions = this.byText.get(text);
+      if (positions) positions.push(position);
+      else this.byText.set(text, [position]);
+    });
+  }
+
+  find(request: RouteRequest, random: Random): Route | undefined {
+    for (const route of this.remembered.get(request.path) ?? this.routesFor(request.path)) {
+      if (meetsConditions(route.match, request, random)) return route;
+    }
+    return undefined;
+  }
+
+  /** Those whose path matches, in order, as far as the first that needs nothing else. */
+  private routesFor(path: string): readonly Route[] {
+    const text = foldCase(path);
+    const lengths = [...this.prefixLengths].filter(length => length < text.length);
+    const positions = [...lengths, text.length]
+      .flatMap(length => this.byText.get(text.slice(0, length)) ?? [])
+      .concat(this.regexes)
+      .sort((a, b) => a - b);
+    const found: Route[] = [];
+    for (const position of positions) {
+      const route = this.routes[position];
+      if (!route || !matchesString(route.match.path, path)) continue;
+      found.push(route);
+      if (isUnconditional(route.match)) break;
+    }
+    if (this.remembered.size >= MAX_REMEMBERED_PATHS) this.remembered.clear();
+    if (path.length <= MAX_REMEMBERED_PATH_LENGTH) this.remembered.set(path, found);
+    return found;
+  }
+}
+
+/** A final sigma is the one letter whose lower case depends on what follows, as a prefix's must not. */
+function foldCase(text: string): string {
+  return text.toLowerCase().replaceAll('ς', 'σ');
+}

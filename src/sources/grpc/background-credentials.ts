@@ -1,0 +1,51 @@
+import type { Socket } from 'node:net';
+import {
+  type CallCredentials,
+  ChannelCredentials,
+  type ChannelOptions,
+  type experimental,
+} from '@grpc/grpc-js';
+
+/**
+ * Credentials whose connections do not keep the process alive. grpc-js holds the process for as
+ * long as a stream is open and has no option against it, but it lets credentials see the socket.
+ */
+export class BackgroundCredentials extends ChannelCredentials {
+  private readonly sockets = new Set<Socket>();
+
+  constructor(private readonly inner: ChannelCredentials) {
+    super();
+  }
+
+  /** grpc-js has no way to give up on a handshake that is never answered. */
+  destroySockets(): void {
+    for (const socket of this.sockets) socket.destroy();
+  }
+
+  _isSecure(): boolean {
+    return this.inner._isSecure();
+  }
+
+  _equals(other: ChannelCredentials): boolean {
+    return this === other;
+  }
+
+  _createSecureConnector(
+    target: experimental.GrpcUri,
+    options: ChannelOptions,
+    callCredentials?: CallCredentials,
+  ): experimental.SecureConnector {
+    const connector = this.inner._createSecureConnector(target, options, callCredentials);
+    return {
+      connect: async socket => {
+        this.sockets.add(socket.unref().once('close', () => this.sockets.delete(socket)));
+        const result = await connector.connect(socket);
+        result.socket.unref().ref = () => result.socket;
+        return result;
+      },
+      waitForReady: () => connector.waitForReady(),
+      getCallCredentials: () => connector.getCallCredentials(),
+      destroy: () => connector.destroy(),
+    };
+  }
+}

@@ -1,0 +1,213 @@
+import type { Feed, Inbox, Source } from '../../resources/delivery';
+import type { Profile } from '../../resources/profile';
+import { isV2, wrongType } from '../../resources/type-url';
+import { Backoff, type BackoffPolicy } from '../../util/backoff';
+import type { Clock, Timer } from '../../util/clock';
+import type { Environment } from '../../util/environment';
+import { messageOf, XdsError } from '../../util/errors';
+import { runInSlices } from '../../util/slices';
+import type { Node } from '../../wire/requests';
+import { readDeltaResponse, readResponse, type Response } from '../responses';
+import { DeltaFeed } from './delta';
+import type { ServerChannel, Stream, StreamEnd } from './server-channel';
+import { StateOfTheWorldFeed } from './state-of-the-world';
+import { describeStreamEnd, isOversized } from './stream-errors';
+import type { Carrier, TypeFeed } from './type-feed';
+
+const ADS = '/envoy.service.discovery.v3.AggregatedDiscoveryService';
+const VARIANTS = {
+  GRPC: {
+    method: `${ADS}/StreamAggregatedResources`,
+    read: readResponse,
+    Feed: StateOfTheWorldFeed,
+  },
+  DELTA_GRPC: {
+    method: `${ADS}/DeltaAggregatedResources`,
+    read: readDeltaResponse,
+    Feed: DeltaFeed,
+  },
+};
+
+export const STREAM_BACKOFF: Record<Profile, BackoffPolicy> = {
+  grpc: { initialMs: 1000, maxMs: 120_000, multiplier: 1.6 },
+  envoy: { initialMs: 500, maxMs: 30_000, multiplier: 2 },
+};
+/** Between the starts of two streams, for a server that answers once and closes. */
+const MIN_GAP_MS = 500;
+/** A Delta server with no news says nothing, so a stream that lasts this long also counts as good. */
+const STABLE_MS = 30_000;
+const IDLE_MS = 30_000;
+
+export type StreamState = 'idle' | 'connecting' | 'connected' | 'waiting' | 'closed';
+
+/** Keeps an ADS stream open for as long as anything is subscribed (gRFC A57). */
+export class DiscoveryStream implements Source, Carrier {
+  state: StreamState = 'idle';
+  /** Why the last stream failed, until another connects. */
+  error: XdsError | undefined;
+  readonly description: string;
+  readonly clock: Clock;
+  private readonly variant: (typeof VARIANTS)[keyof typeof VARIANTS];
+  private readonly feeds = new Map<string, TypeFeed>();
+  private readonly backoff: Backoff;
+  private stream: Stream | undefined;
+  private startedAt = 0;
+  private sentNode = false;
+  private answered = false;
+  private flushing: NodeJS.Immediate | undefined;
+  private retryTimer: Timer | undefined;
+  private idleTimer: Timer | undefined;
+
+  constructor(
+    private readonly channel: ServerChannel,
+    private readonly node: Node,
+    profile: Profile,
+    private readonly env: Environment,
+  ) {
+    this.description = `the xDS server at ${channel.config.uri}`;
+    this.clock = env.clock;
+    this.variant = VARIANTS[channel.config.apiType];
+    this.backoff = new Backoff(STREAM_BACKOFF[profile], env.random);
+  }
+
+  attach(inbox: Inbox): Feed {
+    const feed = new this.variant.Feed(inbox, this);
+    this.feeds.set(inbox.typeUrl, feed);
+    const { error } = this;
+    if (error) queueMicrotask(() => this.error === error && inbox.disconnected(error));
+    return feed;
+  }
+
+  wake(): void {
+    if (this.state === 'idle') this.open();
+    // Everything that changes in one turn of the event loop goes out together.
+    else if (this.state !== 'closed') this.flushing ??= setImmediate(() => this.flush());
+  }
+
+  restart(): void {
+    this.stop('idle');
+    this.open();
+  }
+
+  send(encode: (node: Node | undefined) => Uint8Array): void {
+    this.stream?.write(encode(this.sentNode ? undefined : this.node));
+    this.sentNode = true;
+  }
+
+  close(): void {
+    this.stop('closed');
+    clearImmediate(this.flushing);
+    this.idleTimer?.cancel();
+    this.channel.disconnect();
+  }
+
+  private open(): void {
+    this.state = 'connecting';
+    this.startedAt = this.clock.now();
+    this.sentNode = false;
+    this.answered = false;
+    this.stream = this.channel.open(this.variant.method, {
+      opened: () => this.opened(),
+      received: bytes => this.received(bytes),
+      ended: end => this.ended(end),
+    });
+  }
+
+  private opened(): void {
+    this.env.log.trace?.(`Connected to ${this.description}`);
+    this.state = 'connected';
+    this.clearError();
+    this.stream?.read();
+    this.flush();
+  }
+
+  private flush(): void {
+    clearImmediate(this.flushing);
+    this.flushing = undefined;
+    const feeds = [...this.feeds.values()];
+    for (const feed of feeds) if (this.state === 'connected') feed.flush();
+    if (feeds.some(({ inbox }) => inbox.wanted)) {
+      this.idleTimer?.cancel();
+      this.idleTimer = undefined;
+    } else {
+      this.idleTimer ??= this.clock.after(IDLE_MS, () => this.goIdle());
+    }
+  }
+
+  private goIdle(): void {
+    this.idleTimer = undefined;
+    if ([...this.feeds.values()].some(({ inbox }) => inbox.wanted)) return;
+    this.stop('idle');
+    this.clearError();
+    this.backoff.reset();
+    this.channel.disconnect();
+  }
+
+  private received(bytes: Buffer): void {
+    const { stream, description, env } = this;
+    let response: Response;
+    try {
+      response = this.variant.read(bytes);
+    } catch (cause) {
+      // With no nonce there is no way to NACK it.
+      const problem = `A response from ${description} is unreadable: ${messageOf(cause)}`;
+      return this.retry(new XdsError('STREAM_FAILED', problem, { cause }));
+    }
+    const { typeUrl, nonce, version } = response;
+    const feed = this.feeds.get(typeUrl);
+    if (!feed?.started) {
+      if (!isV2(typeUrl)) return stream?.read();
+      const problem = `A response from ${description} ${wrongType(typeUrl, '')}`;
+      return this.retry(new XdsError('UNSUPPORTED_VERSION', problem));
+    }
+    this.answered = true;
+    feed.applying = true;
+    const isCurrent = (): boolean => this.stream === stream;
+    runInSlices(feed.inbox.apply(response), isCurrent, failure => {
+      if (!isCurrent()) return;
+      env.log.trace?.(`${failure ? `NACK (${failure})` : 'ACK'} of ${typeUrl} at "${version}"`);
+      feed.answer(nonce, version, failure);
+      this.wake();
+      stream?.read();
+    });
+  }
+
+  private ended(end: StreamEnd): void {
+    const wasGood = this.answered && !isOversized(end);
+    if (wasGood || (end.connected && this.clock.now() - this.startedAt >= STABLE_MS)) {
+      this.backoff.reset();
+    }
+    this.retry(wasGood ? undefined : describeStreamEnd(end, this.channel.config));
+  }
+
+  /** Opens another stream: after a backoff if this one failed, otherwise as soon as is polite. */
+  private retry(error: XdsError | undefined): void {
+    const { log } = this.env;
+    const delayMs = error ? this.backoff.next() : this.startedAt + MIN_GAP_MS - this.clock.now();
+    log.trace?.(`The stream to ${this.description} ended: ${error?.message ?? 'normally'}`);
+    this.stop('waiting');
+    if (delayMs > 0) this.retryTimer = this.clock.after(delayMs, () => this.open());
+    else this.open();
+    if (!error) return;
+    this.error = error;
+    log.warn(error.message);
+    for (const { inbox } of [...this.feeds.values()]) inbox.disconnected(error);
+  }
+
+  private stop(state: StreamState): void {
+    this.state = state;
+    this.stream?.cancel();
+    this.stream = undefined;
+    this.retryTimer?.cancel();
+    for (const feed of this.feeds.values()) {
+      feed.reset();
+      feed.inbox.disconnected();
+    }
+  }
+
+  private clearError(): void {
+    if (this.error?.code === 'SERVER_UNREACHABLE') this.env.log.forget(this.error.message);
+    this.error = undefined;
+    for (const { inbox } of this.feeds.values()) inbox.connected();
+  }
+}

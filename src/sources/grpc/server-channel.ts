@@ -1,0 +1,175 @@
+import { Channel, type ChannelOptions, connectivityState, Metadata, status } from '@grpc/grpc-js';
+import type { Timer } from '../../util/clock';
+import type { Environment } from '../../util/environment';
+import { messageOf } from '../../util/errors';
+import { asBuffer } from '../../wire/scalars';
+import { createServerCredentials } from '../credentials';
+import type { ServerConfig } from '../server-config';
+import { BackgroundCredentials } from './background-credentials';
+
+const CONNECT_TIMEOUT_MS = 20_000;
+/** A server that sends but never reads would otherwise grow our queue of answers without end. */
+const MAX_UNSENT_BYTES = 256 * 1024 * 1024;
+
+const DEFAULT_OPTIONS: ChannelOptions = {
+  // Go servers disconnect a client that pings more often than every five minutes.
+  'grpc.keepalive_time_ms': 5 * 60_000,
+  'grpc.keepalive_timeout_ms': 20_000,
+  'grpc-node.flow_control_window': 4 * 1024 * 1024,
+  'grpc.use_local_subchannel_pool': 1,
+  'grpc.enable_retries': 0,
+  'grpc.service_config_disable_resolution': 1,
+};
+
+export interface StreamEnd {
+  /** False if the server was never reached. */
+  readonly connected: boolean;
+  readonly code: status;
+  readonly details: string;
+}
+
+export interface StreamHandler {
+  /** The server is connected, and the stream can be written to. */
+  opened(): void;
+  /** One for each call of `read`. */
+  received(message: Buffer): void;
+  /** Not called after `cancel`. */
+  ended(end: StreamEnd): void;
+}
+
+/** The connection to one management server, shared by its streams. */
+export class ServerChannel {
+  private link: { channel: Channel; credentials: BackgroundCredentials } | undefined;
+  private readonly streams = new Set<Stream>();
+
+  constructor(
+    readonly config: ServerConfig,
+    private readonly options: ChannelOptions,
+    private readonly env: Environment,
+  ) {}
+
+  /** Makes one attempt at a stream. Backoff is the caller's, so no handler runs before it returns. */
+  open(method: string, handler: StreamHandler): Stream {
+    const stream = new Stream(handler, (failedToConnect: boolean) => {
+      this.streams.delete(stream);
+      // A failed channel would retry on its own schedule, beside ours.
+      if (failedToConnect && this.streams.size === 0) {
+        this.link?.credentials.destroySockets();
+        this.disconnect();
+      }
+    });
+    this.streams.add(stream);
+    stream.timeout = this.env.clock.after(CONNECT_TIMEOUT_MS, () => {
+      stream.fail(`no answer within ${CONNECT_TIMEOUT_MS / 1000} s`);
+    });
+    try {
+      this.link ??= this.connect();
+      stream.startWhenSettled(this.link.channel, method);
+    } catch (error) {
+      queueMicrotask(() => stream.fail(messageOf(error)));
+    }
+    return stream;
+  }
+
+  /** Closes the connection, unless a stream is using it. */
+  disconnect(): void {
+    if (this.streams.size > 0) return;
+    this.link?.channel.close();
+    this.link = undefined;
+  }
+
+  private connect(): NonNullable<ServerChannel['link']> {
+    const credentials = new BackgroundCredentials(createServerCredentials(this.config, this.env));
+    const options = { ...DEFAULT_OPTIONS, ...this.options };
+    return { channel: new Channel(this.config.uri, credentials, options), credentials };
+  }
+}
+
+/** A bidirectional stream of raw messages. */
+export class Stream {
+  timeout: Timer | undefined;
+  private call: ReturnType<Channel['createCall']> | undefined;
+  private connected = false;
+  private over = false;
+  /** grpc-js takes one message at a time. The first here is the one being written. */
+  private readonly unsent: Uint8Array[] = [];
+  private unsentBytes = 0;
+
+  constructor(
+    private readonly handler: StreamHandler,
+    private readonly onOver: (failedToConnect: boolean) => void,
+  ) {}
+
+  /** A call waiting on a connecting channel would keep the process alive, so we wait instead. */
+  startWhenSettled(channel: Channel, method: string): void {
+    const check = (): void => {
+      if (this.over) return;
+      const state = channel.getConnectivityState(true);
+      if (state === connectivityState.IDLE || state === connectivityState.CONNECTING) {
+        return channel.watchConnectivityState(state, Infinity, () => queueMicrotask(check));
+      }
+      // On a failed channel the call ends at once, which is the only way to learn the reason.
+      this.connected = state === connectivityState.READY;
+      this.start(channel, method);
+    };
+    queueMicrotask(check);
+  }
+
+  write(message: Uint8Array): void {
+    if (this.over) return;
+    this.unsentBytes += message.length;
+    if (this.unsentBytes > MAX_UNSENT_BYTES) {
+      queueMicrotask(() => this.fail('the server is not reading our requests'));
+    } else if (this.unsent.push(message) === 1) {
+      this.writeNext();
+    }
+  }
+
+  /** Asks for the next message. */
+  read(): void {
+    if (!this.over) this.call?.startRead();
+  }
+
+  cancel(): void {
+    this.finish(false);
+  }
+
+  fail(details: string, code = status.UNAVAILABLE): void {
+    if (this.finish(!this.connected))
+      this.handler.ended({ connected: this.connected, code, details });
+  }
+
+  private start(channel: Channel, method: string): void {
+    this.timeout?.cancel();
+    this.call = channel.createCall(method, Infinity, null, null, null);
+    this.call.start(new Metadata(), {
+      onReceiveMetadata: () => undefined,
+      onReceiveMessage: (message: Buffer) => {
+        if (!this.over) this.handler.received(message);
+      },
+      onReceiveStatus: ({ code, details }) => this.fail(details, code),
+    });
+    if (this.connected) this.handler.opened();
+    else this.call.startRead();
+  }
+
+  private writeNext(): void {
+    const message = this.unsent[0];
+    if (!message || this.over) return;
+    const callback = (): void => {
+      this.unsent.shift();
+      this.unsentBytes -= message.length;
+      this.writeNext();
+    };
+    this.call?.sendMessageWithContext({ callback }, asBuffer(message));
+  }
+
+  private finish(failedToConnect: boolean): boolean {
+    if (this.over) return false;
+    this.over = true;
+    this.timeout?.cancel();
+    this.call?.cancelWithStatus(status.CANCELLED, 'The client closed the stream');
+    this.onOver(failedToConnect);
+    return true;
+  }
+}

@@ -1,0 +1,92 @@
+import { WILDCARD } from '../../resources/delivery';
+import { encodeRequest } from '../../wire/requests';
+import { type Answer, TypeFeed } from './type-feed';
+
+/**
+ * State-of-the-World: every request lists every name. A wildcard is the empty list, because
+ * go-control-plane takes `*` as a name; named watches are then served from the wildcard.
+ */
+export class StateOfTheWorldFeed extends TypeFeed {
+  readonly answersEverySubscription = false;
+  private nonce = '';
+  private changed = false;
+  /** Whether the server's latest list from us was empty. */
+  private sentEmpty = false;
+  /** Leaves our version out of the next request, so that the server sends everything again. */
+  private wantsResend = false;
+  private resendOnNextStream = false;
+  private needsNewStream = false;
+
+  subscribe(name: string): void {
+    if (name === WILDCARD) {
+      // Once a stream has named a resource, its empty list means none; and what an earlier
+      // wildcard brought has been evicted, which the server cannot be told.
+      this.needsNewStream = this.started;
+      this.resendOnNextStream = true;
+    }
+    this.change(name);
+  }
+
+  unsubscribe(name: string): void {
+    this.change(name);
+  }
+
+  lapsed(): void {
+    this.resendOnNextStream = true;
+  }
+
+  refetch(): void {
+    this.wantsResend = true;
+  }
+
+  override reset(): void {
+    super.reset();
+    this.nonce = '';
+    this.needsNewStream = false;
+    this.wantsResend = false;
+  }
+
+  override flush(): void {
+    if (this.needsNewStream && this.inbox.wildcard) this.carrier.restart();
+    else super.flush();
+  }
+
+  protected hasChanges(): boolean {
+    return this.changed;
+  }
+
+  protected sendChanges(): void {
+    this.send(undefined);
+  }
+
+  protected sendAnswer({ nonce, errorDetail }: Answer): void {
+    const isFirst = !this.nonce;
+    if (isFirst && !this.needsNewStream) this.resendOnNextStream = false;
+    this.nonce = nonce;
+    // Istio ignores the names in a NACK, so any change is sent again after it.
+    const { changed } = this;
+    this.send(errorDetail);
+    if (errorDetail && changed) this.send(undefined);
+  }
+
+  private change(name: string): void {
+    if (name === WILDCARD || !this.inbox.wildcard) this.changed = true;
+    this.carrier.wake();
+  }
+
+  private send(errorDetail: Answer['errorDetail']): void {
+    const { inbox, nonce: responseNonce } = this;
+    const resourceNames = inbox.wildcard ? [] : inbox.names();
+    // Some servers go on sending everything after an empty list, and count it as delivered.
+    const leavesEmpty = this.sentEmpty && resourceNames.length > 0;
+    const resend = this.started ? this.wantsResend || leavesEmpty : this.resendOnNextStream;
+    const versionInfo = resend ? '' : inbox.version;
+    this.sentEmpty = resourceNames.length === 0;
+    this.changed = false;
+    this.wantsResend = false;
+    const { typeUrl } = inbox;
+    this.carrier.send(node =>
+      encodeRequest({ node, typeUrl, resourceNames, versionInfo, responseNonce, errorDetail }),
+    );
+  }
+}

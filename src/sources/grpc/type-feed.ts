@@ -1,0 +1,99 @@
+import { status } from '@grpc/grpc-js';
+import type { Feed, Inbox } from '../../resources/delivery';
+import type { Clock, Timer } from '../../util/clock';
+import type { Node } from '../../wire/requests';
+
+const FIRST_NACK_DELAY_MS = 50;
+const MAX_NACK_DELAY_MS = 2000;
+
+/** What a feed needs of the stream that carries it. */
+export interface Carrier {
+  readonly clock: Clock;
+  /** Asks for `flush` to be called soon, once the stream is open. */
+  wake(): void;
+  /** Ends the stream and opens another. */
+  restart(): void;
+  /** `encode` is given the node only for a stream's first request. */
+  send(encode: (node: Node | undefined) => Uint8Array): void;
+}
+
+export interface Answer {
+  readonly nonce: string;
+  /** Set for a NACK. */
+  readonly errorDetail: { readonly code: number; readonly message: string } | undefined;
+}
+
+/** One resource type on a discovery stream: what both variants of the protocol have in common. */
+export abstract class TypeFeed implements Feed {
+  abstract readonly answersEverySubscription: boolean;
+  /** Whether this stream has carried a request for the type. */
+  started = false;
+  /** Requests wait while a response is being applied, as they would carry a stale nonce. */
+  applying = false;
+  private lastNack: { key: string; delayMs: number } | undefined;
+  private heldBack: { answer: Answer; timer: Timer } | undefined;
+
+  constructor(
+    readonly inbox: Inbox,
+    protected readonly carrier: Carrier,
+  ) {}
+
+  abstract subscribe(name: string): void;
+  abstract unsubscribe(name: string): void;
+  abstract lapsed(): void;
+  abstract refetch(name: string): void;
+  protected abstract hasChanges(): boolean;
+  protected abstract sendChanges(): void;
+  protected abstract sendAnswer(answer: Answer): void;
+
+  /** Forgets all that belongs to one stream. */
+  reset(): void {
+    this.started = false;
+    this.applying = false;
+    this.takeHeldBack();
+  }
+
+  /** Sends what has changed in the subscription. */
+  flush(): void {
+    if (this.applying) return;
+    if (this.started ? this.hasChanges() : this.inbox.wanted) {
+      const answer = this.takeHeldBack();
+      if (answer) this.sendAnswer(answer);
+      this.sendChanges();
+      this.started = true;
+    }
+    this.inbox.requested();
+  }
+
+  /** ACKs a response, or NACKs it with `failure`. */
+  answer(nonce: string, version: string, failure: string | undefined): void {
+    this.applying = false;
+    this.takeHeldBack();
+    const errorDetail = failure ? { code: status.INVALID_ARGUMENT, message: failure } : undefined;
+    const answer = { nonce, errorDetail };
+    const delayMs = this.delayFor(failure && `${version} ${failure}`);
+    if (delayMs === 0) return this.sendAnswer(answer);
+    const timer = this.carrier.clock.after(delayMs, () => {
+      this.heldBack = undefined;
+      if (!this.applying) this.sendAnswer(answer);
+    });
+    this.heldBack = { answer, timer };
+  }
+
+  /** go-control-plane answers a NACK by sending the same response again at once, for ever. */
+  private delayFor(key: string | undefined): number {
+    const previous = this.lastNack?.key === key ? this.lastNack : undefined;
+    const delayMs = previous
+      ? Math.min(previous.delayMs * 2 || FIRST_NACK_DELAY_MS, MAX_NACK_DELAY_MS)
+      : 0;
+    this.lastNack = key ? { key, delayMs } : undefined;
+    return delayMs;
+  }
+
+  private takeHeldBack(): Answer | undefined {
+    const { heldBack } = this;
+    this.heldBack = undefined;
+    heldBack?.timer.cancel();
+    return heldBack?.answer;
+  }
+}

@@ -1,0 +1,23 @@
+import type { Profile } from '../resources/profile';
+import { VERSION } from '../util/version';
+import { type Node, toStruct } from '../wire/requests';
+import type { NodeIdentity } from './server-config';
+
+const FEATURES = [
+  'xds.config.supports-resource-ttl',
+  // Envoy's list of client features and its protocol page spell this one differently.
+  'xds.config.resource-in-sotw',
+  'xds.config.supports-resource-in-sotw',
+];
+const NO_OVERPROVISIONING = 'envoy.lb.does_not_support_overprovisioning';
+
+/** The `node` that opens every stream. */
+export function toWireNode(identity: NodeIdentity, profile: Profile): Node {
+  return {
+    ...identity,
+    metadata: identity.metadata && toStruct(identity.metadata),
+    userAgentName: 'xds-mesh',
+    userAgentVersion: VERSION,
+    clientFeatures: profile === 'grpc' ? [NO_OVERPROVISIONING, ...FEATURES] : FEATURES,
+  };
+}

@@ -1,0 +1,23 @@
+/** How long other work may be kept waiting. */
+const SLICE_MS = 8;
+const STEPS_BETWEEN_CHECKS = 16;
+
+/**
+ * Runs `steps` to its end, letting the event loop turn whenever it has taken a slice of time.
+ * A short job finishes before this returns. It stops for good once `wanted` is false.
+ */
+export function runInSlices<T>(
+  steps: Iterator<void, T>,
+  wanted: () => boolean,
+  done: (result: T) => void,
+): void {
+  const until = performance.now() + SLICE_MS;
+  for (let count = 1; wanted(); count++) {
+    const step = steps.next();
+    if (step.done) return done(step.value);
+    if (count % STEPS_BETWEEN_CHECKS === 0 && performance.now() > until) {
+      setImmediate(() => runInSlices(steps, wanted, done));
+      return;
+    }
+  }
+}

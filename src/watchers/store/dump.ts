@@ -1,0 +1,41 @@
+import type { ResourceStatus } from './entry';
+import type { Table } from './table';
+
+export interface TypeDump {
+  readonly typeUrl: string;
+  /** Of the last response that was accepted whole. */
+  readonly version: string;
+  readonly wildcard: boolean;
+  readonly resources: readonly ResourceDump[];
+}
+
+export interface ResourceDump {
+  readonly name: string;
+  readonly state: ResourceStatus;
+  /** Of the value in use. */
+  readonly version?: string;
+  readonly ttlMs?: number;
+  readonly expiresInMs?: number;
+  readonly error?: string;
+  /** The paths of settings that have no effect. */
+  readonly skipped?: readonly string[];
+  /** Left out for types from `defineResourceType`, whose values could hold anything. */
+  readonly value?: unknown;
+}
+
+/** @internal */
+export function dumpTable(table: Table<unknown>): TypeDump {
+  const { typeUrl, version, wildcard, type } = table;
+  const now = table.env.clock.now();
+  const resources = [...table.entries.values()].map(({ name, status, held, ownError }) => ({
+    name,
+    state: status,
+    version: held?.version,
+    ttlMs: held?.ttl?.ms,
+    expiresInMs: held?.ttl && Math.max(Math.round(held.ttl.expiresAt - now), 0),
+    error: ownError?.message,
+    skipped: held?.skipped.length ? held.skipped : undefined,
+    value: type.opaque ? undefined : held?.value,
+  }));
+  return { typeUrl, version, wildcard, resources };
+}

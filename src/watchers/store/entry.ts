@@ -1,0 +1,79 @@
+import type { Timer } from '../../util/clock';
+import type { XdsError } from '../../util/errors';
+
+/** What is known of one resource. With both fields set, the value is stale but still serves. */
+export interface ResourceState<T> {
+  readonly name: string;
+  readonly value: T | undefined;
+  readonly error: XdsError | undefined;
+}
+
+/** A new value, the loss of the value, or an error that leaves the value as it was. */
+export type Change = 'update' | 'remove' | 'error';
+
+export interface Subscriber<T> {
+  /** Called while a response is being applied. It may subscribe and unsubscribe, but not throw. */
+  changed(change: Change, resource: ResourceState<T>): void;
+}
+
+export interface Subscription<T> extends ResourceState<T> {
+  /** Itself and, for a wildcard, every resource that it covers. */
+  covered(): ResourceState<T>[];
+  cancel(): void;
+}
+
+/** The states of Envoy's client status API. */
+export type ResourceStatus =
+  'REQUESTED' | 'ACKED' | 'NACKED' | 'DOES_NOT_EXIST' | 'RECEIVED_ERROR' | 'TIMEOUT';
+
+/** An accepted resource. */
+export interface Held<T> {
+  readonly value: T;
+  /**
+   * Its bytes as a Latin-1 string. A view would pin the whole response, and a small Buffer pins
+   * the 8 kB pool that it was cut from.
+   */
+  readonly bytes: string;
+  readonly skipped: readonly string[];
+  version: string;
+  ttl: { readonly ms: number; readonly expiresAt: number } | undefined;
+}
+
+export class Entry<T> implements ResourceState<T> {
+  held: Held<T> | undefined;
+  status: ResourceStatus = 'REQUESTED';
+  /** What is wrong with this resource in particular. */
+  ownError: XdsError | undefined;
+  /** The last bytes that failed validation, so that a resend is not decoded or reported again. */
+  rejected: { readonly bytes: string; readonly problem: string } | undefined;
+  /** Unset while only a wildcard covers it. */
+  subscribers: Set<Subscriber<T>> | undefined;
+  /** The last response that mentioned it. */
+  seenIn = 0;
+  expiryTimer: Timer | undefined;
+  /** Runs while we wait for the server to send it. */
+  absenceTimer: Timer | undefined;
+
+  constructor(
+    readonly name: string,
+    private readonly table: { readonly connectionError: XdsError | undefined },
+  ) {}
+
+  get value(): T | undefined {
+    return this.held?.value;
+  }
+
+  get error(): XdsError | undefined {
+    return this.ownError ?? this.table.connectionError;
+  }
+
+  stopExpiry(): void {
+    this.expiryTimer?.cancel();
+    this.expiryTimer = undefined;
+  }
+
+  stopWaiting(): void {
+    this.absenceTimer?.cancel();
+    this.absenceTimer = undefined;
+  }
+}

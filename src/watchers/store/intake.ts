@@ -1,0 +1,210 @@
+import type { Delivered, ReportedError, Update } from '../../resources/delivery';
+import { wrongType } from '../../resources/type-url';
+import { FieldError, kindOfPath, Validation } from '../../resources/validation';
+import { messageOf } from '../../util/errors';
+import { listSome, printable, quote, truncate } from '../../util/text';
+import { typeNameOf } from '../../wire/scalars';
+import type { Entry, Held } from './entry';
+import type { Table } from './table';
+
+const NOT_FOUND = 5;
+const PERMISSION_DENIED = 7;
+/** Keeps a NACK far below the 4 MiB that servers accept. */
+const MAX_NACK_LENGTH = 100_000;
+const MAX_PROBLEM_LENGTH = 1000;
+
+type Body = NonNullable<Delivered['body']>;
+
+/** Applies one response to a table: its valid resources, even if others are not (gRFC A46). */
+export class Intake<T> {
+  private nack = '';
+  private unlistedFailures = 0;
+  private bodies = 0;
+  private heartbeats = 0;
+  private sawUnnamed = false;
+
+  constructor(
+    private readonly table: Table<T>,
+    private readonly update: Update,
+    private readonly id: number,
+  ) {}
+
+  *run(): Generator<void, string | undefined> {
+    const { table, update } = this;
+    let index = 0;
+    for (const resource of update.resources) {
+      if (resource instanceof Error) this.unnamed(index, resource);
+      else if (resource.body) this.take(resource, resource.body, index);
+      else this.renew(resource);
+      index++;
+      yield;
+    }
+    for (const error of update.errors) yield this.report(error);
+    for (const name of update.removed) yield this.remove(name);
+    if (this.listsEverything()) {
+      table.listedAt = update.version;
+      // Absence says nothing of a name never received: the response may predate our request.
+      for (const entry of table.entries.values()) {
+        if (entry.seenIn !== this.id && (entry.held ?? entry.rejected)) yield table.remove(entry);
+      }
+    }
+    if (this.unlistedFailures) return `${this.nack}; and ${this.unlistedFailures} more`;
+    if (this.nack) return this.nack;
+    if (this.bodies > 0 || this.heartbeats === 0) table.version = update.version;
+    return undefined;
+  }
+
+  private listsEverything(): boolean {
+    const { table, update } = this;
+    if (!update.stateOfTheWorld || !table.type.fullState || this.sawUnnamed) return false;
+    if (this.bodies > 0) return true;
+    // go-control-plane's heartbeats leave out whatever has no TTL, and may thus be empty.
+    return this.heartbeats === 0 && !(update.version && update.version === table.version);
+  }
+
+  private take(resource: Delivered, body: Body, index: number): void {
+    const { table } = this;
+    this.bodies++;
+    let name: string;
+    try {
+      name = resource.name || table.type.nameOf(body.bytes);
+      if (!name) throw new Error('it has no name');
+    } catch (error) {
+      return this.unnamed(index, error);
+    }
+    const entry = table.entryFor(name);
+    if (entry) this.store(entry, resource, body);
+    else this.overhear(name, resource, body);
+    for (const alias of resource.aliases) {
+      const aliased = alias === name ? undefined : table.entries.get(alias);
+      if (aliased) this.store(aliased, resource, body);
+    }
+  }
+
+  private store(entry: Entry<T>, resource: Delivered, body: Body): void {
+    if (!this.claim(entry, 'appears more than once in the response')) return;
+    const { table } = this;
+    const bytes = body.bytes.toString('latin1');
+    if (body.typeUrl !== table.typeUrl && typeNameOf(body.typeUrl) !== typeNameOf(table.typeUrl)) {
+      const problem = `it ${wrongType(body.typeUrl, `not ${table.type.label}`)}`;
+      return this.reject(entry, '', new FieldError(problem));
+    }
+    if (bytes && entry.rejected?.bytes === bytes) return this.refuse(entry, entry.rejected.problem);
+
+    let held = entry.held ?? table.recent?.get(entry.name);
+    try {
+      if (held?.bytes !== bytes) held = this.decode(entry.name, body.bytes, bytes);
+    } catch (error) {
+      return this.reject(entry, bytes, error);
+    }
+    held.version = resource.version;
+    held.ttl = this.ttlOf(resource);
+    table.accept(entry, held);
+  }
+
+  private decode(name: string, body: Buffer, bytes: string): Held<T> {
+    const { type, context, env } = this.table;
+    const check = new Validation(context);
+    const value = type.decode(body, check);
+    const { skipped } = check;
+    const news = skipped.filter(path => env.log.isNew(`${type.label} ${kindOfPath(path)}`));
+    if (news.length > 0) {
+      const settings = listSome(news, String);
+      env.log.warn(`${type.label} ${quote(name)} has settings that are skipped: ${settings}`);
+    }
+    return { value, bytes, skipped, version: '', ttl: undefined };
+  }
+
+  private reject(entry: Entry<T>, bytes: string, cause: unknown): void {
+    const { table } = this;
+    const problem = truncate(messageOf(cause), MAX_PROBLEM_LENGTH);
+    const text = `from ${table.origin} was rejected: ${problem}`;
+    const error = table.error('RESOURCE_INVALID', entry, text, cause);
+    table.fail(entry, 'NACKED', error, table.context.features.failOnDataErrors);
+    if (!entry.held) table.env.log.warn(error.message);
+    entry.rejected = { bytes, problem };
+    this.refuse(entry, problem);
+  }
+
+  /** A heartbeat renews the version that we hold, and no other. */
+  private renew(resource: Delivered): void {
+    const { table, update } = this;
+    this.heartbeats++;
+    const entry = table.entries.get(resource.name);
+    if (!entry) {
+      if (table.wildcard && update.stateOfTheWorld) table.feed.refetch(resource.name);
+      return;
+    }
+    entry.seenIn = this.id;
+    const { held } = entry;
+    if (!held) {
+      if (entry.ownError?.code === 'RESOURCE_EXPIRED') table.feed.refetch(entry.name);
+    } else if (
+      resource.version === held.version ||
+      (update.stateOfTheWorld && resource.version === table.version)
+    ) {
+      held.ttl = this.ttlOf(resource);
+      entry.stopWaiting();
+      table.hold(entry, held);
+    }
+  }
+
+  /** Keeps the memory of a dropped resource true while the server goes on sending it. */
+  private overhear(name: string, { version }: Delivered, body: Body): void {
+    const held = this.table.recent?.get(name);
+    if (held?.bytes === undefined) return;
+    if (held.bytes === body.bytes.toString('latin1')) held.version = version;
+    else this.table.recent?.forget(name);
+  }
+
+  private report({ name, code, message }: ReportedError): void {
+    const { table } = this;
+    const entry = name ? table.entryFor(name) : undefined;
+    if (!entry || !this.claim(entry, 'is both sent and reported as an error')) return;
+    const detail = ` (status ${code}: ${quote(message)})`;
+    if (code === NOT_FOUND) return table.remove(entry, detail);
+    const problem = `was withheld by ${table.origin}${detail}`;
+    const drop = code === PERMISSION_DENIED && table.context.features.failOnDataErrors;
+    table.fail(entry, 'RECEIVED_ERROR', table.error('RESOURCE_UNAVAILABLE', entry, problem), drop);
+  }
+
+  private remove(name: string): void {
+    const entry = this.table.entries.get(name);
+    this.table.recent?.forget(name);
+    if (entry?.seenIn === this.id) this.refuse(entry, 'it is both sent and removed');
+    else if (entry) this.table.remove(entry);
+  }
+
+  /** False, and a failure, if this response has already spoken of the entry. */
+  private claim(entry: Entry<T>, otherwise: string): boolean {
+    const isFirst = entry.seenIn !== this.id;
+    entry.seenIn = this.id;
+    if (!isFirst) this.refuse(entry, `it ${otherwise}`);
+    return isFirst;
+  }
+
+  private ttlOf({ ttlMs }: Delivered): Held<T>['ttl'] {
+    if (ttlMs === undefined) return undefined;
+    return { ms: ttlMs, expiresAt: this.table.env.clock.now() + ttlMs };
+  }
+
+  /** It might be any resource, so nothing may be deleted for being absent. */
+  private unnamed(index: number, error: unknown): void {
+    const { table } = this;
+    this.sawUnnamed = true;
+    // With no subscription there is nothing to refuse, and istiod crashes on such a NACK.
+    if (!table.wanted) return;
+    const failure = `resources[${index}] is unreadable: ${truncate(messageOf(error), 200)}`;
+    if (!this.nack) table.env.log.warn(`${table.type.label} from ${table.origin}: ${failure}`);
+    this.addFailure(failure);
+  }
+
+  private refuse({ name }: Entry<T>, problem: string): void {
+    this.addFailure(`${this.table.type.label} ${quote(name)}: ${problem}`);
+  }
+
+  private addFailure(failure: string): void {
+    if (this.nack.length > MAX_NACK_LENGTH) this.unlistedFailures++;
+    else this.nack += (this.nack ? '; ' : '') + printable(failure);
+  }
+}

@@ -1,0 +1,43 @@
+import type { Source } from '../../resources/delivery';
+import type { ResourceType } from '../../resources/resource-type';
+import type { ValidationContext } from '../../resources/validation';
+import type { Environment } from '../../util/environment';
+import type { Subscriber, Subscription } from './entry';
+import { Table } from './table';
+
+/** Where the warming graph and watches get their resources. */
+export interface Resources {
+  subscribe<T>(type: ResourceType<T>, name: string, subscriber: Subscriber<T>): Subscription<T>;
+}
+
+/** Everything that we hold from one source, in a table for each type. */
+export class Store implements Resources {
+  readonly tables = new Map<string, Table<unknown>>();
+
+  constructor(
+    private readonly source: Source,
+    private readonly context: ValidationContext,
+    private readonly env: Environment,
+  ) {}
+
+  subscribe<T>(type: ResourceType<T>, name: string, subscriber: Subscriber<T>): Subscription<T> {
+    return this.tableOf(type).subscribe(name, subscriber);
+  }
+
+  tableOf<T>(type: ResourceType<T>): Table<T> {
+    let table = this.tables.get(type.typeUrl);
+    if (!table) {
+      table = new Table<unknown>(type, this.source, this.context, this.env);
+      this.tables.set(type.typeUrl, table);
+    }
+    if (table.type !== type) {
+      throw new TypeError(`This client already has another resource type for ${type.typeUrl}`);
+    }
+    return table as Table<T>;
+  }
+
+  close(): void {
+    this.source.close();
+    for (const table of this.tables.values()) table.close();
+  }
+}

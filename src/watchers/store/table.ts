@@ -1,0 +1,329 @@
+import {
+  type Feed,
+  type Inbox,
+  type Source,
+  type Update,
+  WILDCARD,
+} from '../../resources/delivery';
+import type { ResourceType } from '../../resources/resource-type';
+import type { ValidationContext } from '../../resources/validation';
+import type { Environment } from '../../util/environment';
+import { XdsError, type XdsErrorCode } from '../../util/errors';
+import { quote } from '../../util/text';
+import { type Change, Entry, type Held, type ResourceStatus } from './entry';
+import type { ResourceState, Subscriber, Subscription } from './entry';
+import { Intake } from './intake';
+import type { RecentlyDropped } from './recent';
+
+const ABSENCE_MS = 15_000;
+const TRANSIENT_ABSENCE_MS = 30_000;
+/** How long the server has to send a resource afresh before its remembered value is served. */
+const HEAD_START_MS = 250;
+
+/** The resources of one type from one source: who wants them, what we hold, and for how long. */
+export class Table<T> implements Inbox {
+  readonly entries = new Map<string, Entry<T>>();
+  version = '';
+  /** The version of the last State-of-the-World response that listed every resource. */
+  listedAt: string | undefined;
+  connectionError: XdsError | undefined;
+  recent: RecentlyDropped<T> | undefined;
+  readonly feed: Feed;
+  /** Unset while there is no wildcard subscription. */
+  private everything: Set<Subscriber<T>> | undefined;
+  /** Entries whose absence timer starts with the next request. */
+  private readonly unrequested = new Set<Entry<T>>();
+  /** Names that lost their last subscriber in this tick, and may yet gain another. */
+  private readonly abandoned = new Set<string>();
+  private responses = 0;
+
+  constructor(
+    readonly type: ResourceType<T>,
+    private readonly source: Source,
+    readonly context: ValidationContext,
+    readonly env: Environment,
+  ) {
+    this.feed = source.attach(this);
+  }
+
+  get typeUrl(): string {
+    return this.type.typeUrl;
+  }
+
+  get wildcard(): boolean {
+    return this.everything !== undefined;
+  }
+
+  get wanted(): boolean {
+    return this.wildcard || this.entries.size > 0;
+  }
+
+  /** The subscriber hears of changes only; the subscription shows the present state. */
+  subscribe(name: string, subscriber: Subscriber<T>): Subscription<T> {
+    if (name === WILDCARD) {
+      const isFirst = !this.everything;
+      (this.everything ??= new Set()).add(subscriber);
+      if (isFirst) this.feed.subscribe(name);
+      return new Ticket(this, new Entry(name, this), subscriber);
+    }
+    const entry = this.entries.get(name) ?? this.addEntry(name);
+    const isFirst = !entry.subscribers;
+    (entry.subscribers ??= new Set()).add(subscriber);
+    if (isFirst) {
+      if (entry.status === 'REQUESTED') this.startWaiting(entry);
+      this.feed.subscribe(name);
+    }
+    return new Ticket(this, entry, subscriber);
+  }
+
+  unsubscribe(name: string, subscriber: Subscriber<T>): void {
+    const subscribers = name === WILDCARD ? this.everything : this.entries.get(name)?.subscribers;
+    if (!subscribers?.delete(subscriber) || subscribers.size > 0) return;
+    if (this.abandoned.size === 0) queueMicrotask(() => this.sweep());
+    this.abandoned.add(name);
+  }
+
+  /** The entry that a delivered resource belongs in, unless nobody asked for it. */
+  entryFor(name: string): Entry<T> | undefined {
+    return this.entries.get(name) ?? (this.wildcard ? this.addEntry(name) : undefined);
+  }
+
+  names(): string[] {
+    const names: string[] = [];
+    for (const entry of this.entries.values()) if (entry.subscribers) names.push(entry.name);
+    return names;
+  }
+
+  heldVersions(): Map<string, string> {
+    const versions = new Map<string, string>();
+    for (const { name, held } of this.entries.values()) if (held) versions.set(name, held.version);
+    return versions;
+  }
+
+  doubt(name: string): void {
+    const entry = this.entries.get(name);
+    if (entry) this.unrequested.add(entry);
+  }
+
+  requested(): void {
+    const { resourceTimerIsTransient } = this.context.features;
+    const waitMs = resourceTimerIsTransient ? TRANSIENT_ABSENCE_MS : ABSENCE_MS;
+    for (const entry of this.unrequested) {
+      entry.absenceTimer ??= this.env.clock.after(waitMs, () => this.giveUp(entry, waitMs));
+    }
+    this.unrequested.clear();
+  }
+
+  apply(update: Update): Generator<void, string | undefined> {
+    return new Intake(this, update, ++this.responses).run();
+  }
+
+  connected(): void {
+    this.connectionError = undefined;
+  }
+
+  disconnected(error?: XdsError): void {
+    this.unrequested.clear();
+    for (const entry of this.entries.values()) {
+      entry.stopWaiting();
+      if (entry.status === 'REQUESTED') this.unrequested.add(entry);
+    }
+    if (!error) return;
+    this.connectionError = error;
+    for (const entry of [...this.entries.values()]) {
+      this.revive(entry);
+      if (!entry.ownError) tell(entry.subscribers, 'error', entry);
+    }
+    tell(this.everything, 'error', new Entry(WILDCARD, this));
+  }
+
+  /** Serves `held`, and restarts its TTL. */
+  accept(entry: Entry<T>, held: Held<T>): void {
+    const isNew = entry.held !== held;
+    this.settle(entry, 'ACKED', undefined);
+    this.hold(entry, held);
+    if (isNew) this.notify('update', entry);
+  }
+
+  /** Records what is wrong with a resource. Its value goes only if `drop` is set. */
+  fail(entry: Entry<T>, status: ResourceStatus, error: XdsError, drop: boolean): void {
+    const loses = drop && entry.held !== undefined;
+    const isRepeat = entry.ownError?.message === error.message;
+    this.settle(entry, status, error);
+    if (drop) this.release(entry);
+    if (entry.held && !isRepeat) {
+      this.env.log.warn(`${error.message}; the last good version is still in use`);
+    }
+    if (loses || !isRepeat) this.notify(loses ? 'remove' : 'error', entry);
+    if (!entry.held && !entry.subscribers && status !== 'NACKED') this.evict(entry);
+  }
+
+  /** The server no longer has it, or never did. */
+  remove(entry: Entry<T>, detail = ''): void {
+    const { ignoreResourceDeletion, failOnDataErrors } = this.context.features;
+    if (entry.status === 'DOES_NOT_EXIST') return;
+    const error = entry.held
+      ? this.error('RESOURCE_REMOVED', entry, `was removed by ${this.origin}${detail}`)
+      : this.error('RESOURCE_NOT_FOUND', entry, `does not exist on ${this.origin}${detail}`);
+    this.fail(entry, 'DOES_NOT_EXIST', error, failOnDataErrors || !ignoreResourceDeletion);
+  }
+
+  /** Starts or cancels the TTL of the value that `entry` now holds. */
+  hold(entry: Entry<T>, held: Held<T>): void {
+    entry.held = held;
+    entry.stopExpiry();
+    const { ttl } = held;
+    if (!ttl) return;
+    const { clock } = this.env;
+    entry.expiryTimer = clock.after(ttl.expiresAt - clock.now(), () => {
+      const problem = `expired: ${this.origin} did not renew it within its TTL of ${ttl.ms / 1000} s`;
+      this.feed.lapsed();
+      this.fail(entry, 'DOES_NOT_EXIST', this.error('RESOURCE_EXPIRED', entry, problem), true);
+    });
+  }
+
+  get origin(): string {
+    return this.source.description;
+  }
+
+  error(code: XdsErrorCode, { name }: Entry<T>, problem: string, cause?: unknown): XdsError {
+    return new XdsError(code, `${this.type.label} ${quote(name)} ${problem}`, { cause });
+  }
+
+  close(): void {
+    for (const entry of this.entries.values()) this.evict(entry);
+    this.everything = undefined;
+    this.recent?.clear();
+  }
+
+  private addEntry(name: string): Entry<T> {
+    const entry = new Entry<T>(name, this);
+    this.entries.set(name, entry);
+    return entry;
+  }
+
+  private startWaiting(entry: Entry<T>): void {
+    this.unrequested.add(entry);
+    if (!this.recent?.get(entry.name)) return;
+    if (this.connectionError) this.revive(entry);
+    // With nothing held, the expiry timer is free to time the server's head start.
+    else entry.expiryTimer = this.env.clock.after(HEAD_START_MS, () => this.revive(entry));
+  }
+
+  private revive(entry: Entry<T>): void {
+    const held = entry.status === 'REQUESTED' ? this.recent?.get(entry.name) : undefined;
+    // A later full listing went by without it, so it may have been deleted meanwhile.
+    if (!held || held.version !== (this.listedAt ?? held.version)) return;
+    this.recent?.forget(entry.name);
+    entry.status = 'ACKED';
+    // Where the server is bound to answer, its silence will still mean that the resource is gone.
+    if (!this.feed.answersEverySubscription) this.settle(entry, 'ACKED', undefined);
+    this.hold(entry, held);
+    this.notify('update', entry);
+  }
+
+  private giveUp(entry: Entry<T>, waitedMs: number): void {
+    const silence = `was not sent by ${this.origin} within ${waitedMs / 1000} s`;
+    if (this.context.features.resourceTimerIsTransient) {
+      this.fail(entry, 'TIMEOUT', this.error('RESOURCE_TIMEOUT', entry, silence), false);
+    } else if (entry.held) {
+      this.remove(entry);
+    } else {
+      const problem =
+        `${silence}, so it does not exist. Check its name and the node id. A snapshot cache in ` +
+        'ADS mode also withholds resources until all of their type are requested';
+      this.fail(entry, 'DOES_NOT_EXIST', this.error('RESOURCE_NOT_FOUND', entry, problem), true);
+    }
+  }
+
+  private settle(entry: Entry<T>, status: ResourceStatus, error: XdsError | undefined): void {
+    entry.status = status;
+    entry.ownError = error;
+    entry.rejected = undefined;
+    entry.stopWaiting();
+    this.unrequested.delete(entry);
+    this.recent?.forget(entry.name);
+  }
+
+  private release(entry: Entry<T>): void {
+    entry.held = undefined;
+    entry.stopExpiry();
+  }
+
+  private evict(entry: Entry<T>): void {
+    entry.stopWaiting();
+    entry.stopExpiry();
+    this.unrequested.delete(entry);
+    this.entries.delete(entry.name);
+  }
+
+  private notify(change: Change, entry: Entry<T>): void {
+    tell(entry.subscribers, change, entry);
+    tell(this.everything, change, entry);
+  }
+
+  private sweep(): void {
+    for (const name of this.abandoned) {
+      const entry = this.entries.get(name);
+      if (name === WILDCARD && this.everything?.size === 0) {
+        this.everything = undefined;
+        for (const other of this.entries.values()) if (!other.subscribers) this.evict(other);
+        this.feed.unsubscribe(name);
+      } else if (entry?.subscribers?.size === 0) {
+        entry.subscribers = undefined;
+        if (!this.wildcard || !entry.held) this.drop(entry);
+        this.feed.unsubscribe(name);
+      }
+    }
+    this.abandoned.clear();
+  }
+
+  private drop(entry: Entry<T>): void {
+    this.evict(entry);
+    if (!entry.held || entry.status === 'DOES_NOT_EXIST') return;
+    const { RecentlyDropped } = require('./recent') as typeof import('./recent');
+    (this.recent ??= new RecentlyDropped(this.env.clock)).remember(entry.name, entry.held);
+  }
+}
+
+/** Those who subscribe during the calls are not told, and nor are those who have left. */
+function tell<T>(
+  subscribers: ReadonlySet<Subscriber<T>> | undefined,
+  change: Change,
+  resource: ResourceState<T>,
+): void {
+  if (!subscribers) return;
+  for (const subscriber of [...subscribers]) {
+    if (subscribers.has(subscriber)) subscriber.changed(change, resource);
+  }
+}
+
+class Ticket<T> implements Subscription<T> {
+  constructor(
+    private readonly table: Table<T>,
+    private readonly entry: Entry<T>,
+    private readonly subscriber: Subscriber<T>,
+  ) {}
+
+  get name(): string {
+    return this.entry.name;
+  }
+
+  get value(): T | undefined {
+    return this.entry.value;
+  }
+
+  get error(): XdsError | undefined {
+    return this.entry.error;
+  }
+
+  covered(): ResourceState<T>[] {
+    if (this.name !== WILDCARD) return [this.entry];
+    const others = [...this.table.entries.values()].filter(entry => entry.held ?? entry.rejected);
+    return [...others, this.entry];
+  }
+
+  cancel(): void {
+    this.table.unsubscribe(this.entry.name, this.subscriber);
+  }
+}

@@ -1,0 +1,47 @@
+// Reads parts of a message without decoding the rest.
+import { Reader } from 'protobufjs/minimal';
+
+const LENGTH_DELIMITED = 2;
+const NAME_TAG = (1 << 3) | LENGTH_DELIMITED;
+
+/** The string in field 1, which is where every Envoy resource keeps its name. */
+export function readName(bytes: Uint8Array): string {
+  const reader = Reader.create(bytes);
+  while (reader.pos < reader.len) {
+    const tag = reader.uint32();
+    if (tag === NAME_TAG) return reader.stringVerify();
+    reader.skipType(tag & 7);
+  }
+  return '';
+}
+
+/**
+ * Parts a repeated message field from the rest of its message, so that a very long list can be
+ * decoded a little at a time. Throws if the framing is broken.
+ */
+export function splitRepeated(
+  bytes: Buffer,
+  fieldNumber: number,
+): { rest: Buffer; items: Iterable<Buffer> } {
+  const wanted = (fieldNumber << 3) | LENGTH_DELIMITED;
+  const reader = Reader.create(bytes);
+  const bounds: number[] = [];
+  const others: Buffer[] = [];
+  let restStart = 0;
+  while (reader.pos < reader.len) {
+    const start = reader.pos;
+    const tag = reader.uint32();
+    if (tag !== wanted) {
+      reader.skipType(tag & 7);
+      continue;
+    }
+    if (restStart < start) others.push(bytes.subarray(restStart, start));
+    const length = reader.uint32();
+    bounds.push(reader.pos, (restStart = reader.skip(length).pos));
+  }
+  others.push(bytes.subarray(restStart));
+  function* items(): Iterable<Buffer> {
+    for (let i = 0; i < bounds.length; i += 2) yield bytes.subarray(bounds[i], bounds[i + 1]);
+  }
+  return { rest: Buffer.concat(others), items: items() };
+}
