@@ -206,3 +206,20 @@ for (const [shape, targets] of [
     t.strictSame(events, [['update orders'], ['update orders']]);
   });
 }
+
+t.test('among heartbeats, a real update and a real deletion still apply', async t => {
+  const { controlPlane, dial } = await startGoMesh(t, { heartbeatMs: 20 });
+  const [blue, green] = await startBackends(t, 'blue', 'green');
+  const temporary = withTtl(service('temporary', [blue]), TTL_MS);
+  await controlPlane.setSnapshot([service('orders', [blue]), temporary]);
+  const orders = dial('orders');
+  await orders.whoAnswers();
+  await until(() => controlPlane.responses.some(response => response.resources === 0));
+
+  await controlPlane.setSnapshot([service('orders', [green]), temporary]);
+  await t.resolves(orders.untilAnswers('green'));
+
+  // This response is as empty as the heartbeats around it. Only its version tells them apart.
+  await controlPlane.setSnapshot([temporary]);
+  t.equal((await orders.untilFails(/orders/)).code, status.UNAVAILABLE);
+});
