@@ -38,11 +38,11 @@ async function main() {
   });
   const whoami = promisify(orders.whoami).bind(orders);
 
-  console.log(await whoami('')); // blue
+  console.log(await whoami('hi')); // blue
   await controlPlane.push(endpoints('orders', [green]));
-  console.log(await whoami('')); // green
+  console.log(await whoami('hi')); // green
   await controlPlane.push(endpoints('orders', []));
-  console.log(await whoami('').catch(error => error.details)); // ...has no endpoints...
+  console.log(await whoami('hi').catch(error => error.details)); // ...has no endpoints...
 
   orders.close();
   await xds.close();

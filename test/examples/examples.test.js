@@ -1,0 +1,13 @@
+const { execFile } = require('node:child_process');
+const path = require('node:path');
+const { promisify } = require('node:util');
+const t = require('tap');
+
+async function run(name) {
+  const file = path.join(__dirname, '../../examples', name);
+  return (await promisify(execFile)(process.execPath, [file])).stdout;
+}
+
+t.test('the first example follows the control plane, and exits by itself', async t => {
+  t.match(await run('orders.js'), /^blue\ngreen\nxds:\/\/\/orders: .* has no endpoints/);
+});
