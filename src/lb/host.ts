@@ -45,6 +45,7 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
   /** Called by the pacer, perhaps after we have stopped wanting a connection. */
   open(): void {
     if (this.state !== 'connecting' || this.connection) return;
+    this.timeout = this.startTimeout();
     try {
       this.connection = this.owner.transport.open(this.endpoint, this.owner.cluster, this);
       this.connection.connect();
@@ -71,7 +72,8 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
     if (state === previous && state !== 'failed') return;
     this.state = state;
     this.timeout?.cancel();
-    this.timeout = state === 'connecting' ? this.startTimeout() : undefined;
+    // Waiting for the pacer does not count: a host that failed there would never be opened.
+    this.timeout = state === 'connecting' && this.connection ? this.startTimeout() : undefined;
     this.observer?.hostChanged(this, previous);
   }
 

@@ -13,6 +13,7 @@ export function validateAddress(
   if (protocol !== wire.core.SocketAddress.Protocol.TCP) {
     check.reject('socket_address.protocol', 'must be TCP');
   }
+  if (port === 0) check.reject('socket_address.port_value', 'is required');
   if (port > 65535) check.reject('socket_address.port_value', `is ${port}, above 65535`);
   if (isIPv4(address)) return `${address}:${port}`;
   if (!isIPv6(address)) {

@@ -58,7 +58,8 @@ function validatePriorities(
         check.reject('endpoints', `has priority ${priority} but no priority ${expected}`);
       }
       if (totalWeight(localities) > MAX_TOTAL_WEIGHT) {
-        check.reject('endpoints', `has weights at priority ${priority} above ${MAX_TOTAL_WEIGHT}`);
+        const problem = `has a total load_balancing_weight above ${MAX_TOTAL_WEIGHT}`;
+        check.reject('endpoints', `${problem} at priority ${priority}`);
       }
       return localities;
     });

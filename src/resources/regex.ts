@@ -4,6 +4,10 @@ import type { Regex } from './model/matchers';
 
 const MAX_SOURCE_LENGTH = 10_000;
 const MAX_PROGRAM_SIZE = 10_000;
+/** Ignoring case, a range is compiled one code point at a time: milliseconds for a wide one. */
+const MAX_WIDE_FOLDED_RANGES = 16;
+const IGNORES_CASE = /\(\?[a-zA-Z]*i/;
+const WIDE_RANGE_END = /-(?:\\x\{|[\u0100-\uffff])/g;
 
 class CompiledRegex implements Regex {
   readonly #program: RE2JS;
@@ -11,6 +15,11 @@ class CompiledRegex implements Regex {
   constructor(readonly source: string) {
     if (source.length > MAX_SOURCE_LENGTH) {
       throw new Error(`it is longer than the limit of ${MAX_SOURCE_LENGTH} characters`);
+    }
+    const wideRanges = IGNORES_CASE.test(source) ? (source.match(WIDE_RANGE_END)?.length ?? 0) : 0;
+    if (wideRanges > MAX_WIDE_FOLDED_RANGES) {
+      const limit = `the limit of ${MAX_WIDE_FOLDED_RANGES} Unicode ranges`;
+      throw new Error(`it ignores case in more than ${limit}`);
     }
     this.#program = RE2JS.compile(source);
     if (this.#program.programSize() > MAX_PROGRAM_SIZE) {

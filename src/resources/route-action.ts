@@ -30,12 +30,15 @@ function validateClusters(
   if (weightedClusters) {
     return check.within('weighted_clusters', () => validateWeights(weightedClusters, check));
   }
-  if (!clusterHeader) {
+  if (cluster) {
     return [{ name: check.name('cluster', cluster), weight: 1, filterOverrides: NO_OVERRIDES }];
   }
-  if (check.context.profile === 'envoy') check.reject('cluster_header', 'is not supported');
-  // gRPC passes over such a route (gRFC A28).
-  check.skip('cluster_header');
+  if (check.context.profile === 'envoy') {
+    if (clusterHeader) check.reject('cluster_header', 'is not supported');
+    check.reject('cluster', 'is required');
+  }
+  // gRPC passes over such a route, as its cluster may be chosen in a way yet to come (gRFC A28).
+  check.skip(clusterHeader ? 'cluster_header' : '');
   return undefined;
 }
 
