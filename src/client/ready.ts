@@ -21,7 +21,8 @@ export function whenReady(mesh: Mesh, text: string, signal?: AbortSignal): Promi
     const onAbort = (): void => {
       const problem = 'The wait was aborted before the control plane had sent everything';
       const aborted = new XdsError('WAIT_ABORTED', problem, { cause: signal?.reason });
-      fail(outage ?? mesh.explain(name, aborted));
+      const isConnected = mesh.servers.every(({ stream }) => stream.state === 'connected');
+      fail(outage && !isConnected ? outage : mesh.explain(name, aborted));
     };
     const fail = (error: XdsError): void => {
       reject(error);
@@ -33,8 +34,8 @@ export function whenReady(mesh: Mesh, text: string, signal?: AbortSignal): Promi
       closed: closed => {
         mesh.closed(closed);
         signal?.removeEventListener('abort', onAbort);
-        // No effect if we closed the watch ourselves, as the promise is settled by then.
-        reject(new XdsError('CLIENT_CLOSED', 'The XdsClient was closed'));
+        // Any other reason for the watch to end, or never to open, has settled the promise by then.
+        queueMicrotask(() => reject(new XdsError('CLIENT_CLOSED', 'The XdsClient was closed')));
       },
     });
     watch.on('error', error => (error.stage === 'connection' ? (outage = error) : fail(error)));

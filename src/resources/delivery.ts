@@ -20,7 +20,7 @@ export interface Feed {
   /** `name` may be the wildcard. The inbox already shows the change. */
   subscribe(name: string): void;
   unsubscribe(name: string): void;
-  /** We let a resource expire, so our version no longer describes what we hold. */
+  /** We let a resource go, so our version no longer describes what we hold. */
   lapsed(): void;
   /** The server believes that we hold `name`, and we do not. */
   refetch(name: string): void;

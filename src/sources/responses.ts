@@ -62,13 +62,14 @@ function* readEach(
 }
 
 function unwrap(resource: wire.Resource, version: string): Delivered {
+  const any = resource.resource;
   return {
     name: resource.name || (resource.resourceName?.name ?? ''),
     aliases: resource.aliases,
     version,
-    ttlMs: resource.ttl ? Math.max(toMilliseconds(resource.ttl), 0) : undefined,
-    // go-control-plane's heartbeats may carry an Any with a type and nothing in it.
-    body: resource.resource?.value.length ? bodyOf(resource.resource) : undefined,
+    ttlMs: resource.ttl ? toMilliseconds(resource.ttl) : undefined,
+    // A message with only default values has a type but no bytes, and is no heartbeat.
+    body: any && (any.type_url || any.value.length > 0) ? bodyOf(any) : undefined,
   };
 }
 

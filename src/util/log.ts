@@ -51,8 +51,8 @@ export class Log {
   private write(level: keyof Logger, message: string): void {
     const line = `xds-mesh: ${printable(message)}`;
     try {
-      if (this.logger[level]) this.logger[level](line);
-      else console.error(line);
+      const result: unknown = this.logger[level] ? this.logger[level](line) : console.error(line);
+      if (result instanceof Promise) result.catch(() => undefined);
     } catch {
       // There is nowhere left to report a logger's failure.
     }

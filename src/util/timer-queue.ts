@@ -36,11 +36,14 @@ export class TimerQueue implements Clock {
   private fire(armedFor: number): void {
     // A system timer may fire a fraction of a millisecond early.
     const now = Math.max(this.clock.now(), armedFor);
-    for (let due = this.heap.first; due && due.at <= now; due = this.heap.first) {
-      due.cancel();
-      due.callback();
+    try {
+      for (let due = this.heap.first; due && due.at <= now; due = this.heap.first) {
+        due.cancel();
+        due.callback();
+      }
+    } finally {
+      this.disarm();
+      this.arm();
     }
-    this.disarm();
-    this.arm();
   }
 }

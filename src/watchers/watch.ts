@@ -18,6 +18,9 @@ export interface WatchOwner {
   closed(watch: { close(): void }): void;
 }
 
+type EventName = keyof WatchEvents<unknown>;
+type Listener<T, E extends EventName> = EventEmitter.EventListener<WatchEvents<T>, E>;
+
 interface Reader<T> {
   /** The newest unread value of each name, so that a slow reader holds little and skips ahead. */
   readonly unread: Map<string, T>;
@@ -31,12 +34,49 @@ interface Reader<T> {
 export abstract class Watch<T> extends EventEmitter<WatchEvents<T>> implements AsyncIterable<T> {
   #owner: WatchOwner | undefined;
   #readers: Reader<T>[] | undefined;
+  #lastError: XdsError | undefined;
+  /** The guarded form of each listener, by which it is found again to be removed. */
+  readonly #guards = new WeakMap<object, unknown>();
 
   /** @internal */
   constructor(owner: WatchOwner) {
     super();
     this.#owner = owner;
     owner.opened(this);
+  }
+
+  override on<E extends EventName>(event: E, listener: Listener<T, E>, context?: unknown): this {
+    return super.on(event, this.#guard(listener), context);
+  }
+
+  override once<E extends EventName>(event: E, listener: Listener<T, E>, context?: unknown): this {
+    return super.once(event, this.#guard(listener), context);
+  }
+
+  override removeListener<E extends EventName>(
+    event: E,
+    listener?: Listener<T, E>,
+    context?: unknown,
+    once?: boolean,
+  ): this {
+    return super.removeListener(event, this.#guard(listener), context, once);
+  }
+
+  override addListener<E extends EventName>(
+    event: E,
+    listener: Listener<T, E>,
+    context?: unknown,
+  ): this {
+    return this.on(event, listener, context);
+  }
+
+  override off<E extends EventName>(
+    event: E,
+    listener?: Listener<T, E>,
+    context?: unknown,
+    once?: boolean,
+  ): this {
+    return this.removeListener(event, listener, context, once);
   }
 
   /** Ends the watch. No event follows. */
@@ -71,18 +111,21 @@ export abstract class Watch<T> extends EventEmitter<WatchEvents<T>> implements A
       reader.unread.set(name, value);
       reader.wake?.();
     }
-    this.#guard(() => this.emit('update', value, name));
+    this.emit('update', value, name);
   }
 
   /** @internal */
   protected announceRemoval(name: string): void {
     for (const reader of this.#readers ?? []) reader.unread.delete(name);
-    this.#guard(() => this.emit('remove', name));
+    this.emit('remove', name);
   }
 
   /** @internal */
   protected announceError(error: XdsError): void {
-    this.#guard(() => this.emit('error', error));
+    // Every failed retry of one outage carries the same error.
+    if (error === this.#lastError) return;
+    this.#lastError = error;
+    this.emit('error', error);
   }
 
   async *#read(reader: Reader<T>): AsyncGenerator<T, undefined> {
@@ -96,12 +139,24 @@ export abstract class Watch<T> extends EventEmitter<WatchEvents<T>> implements A
     }
   }
 
-  #guard(emit: () => void): void {
-    const owner = this.#owner;
-    try {
-      if (owner) emit();
-    } catch (error) {
-      owner?.log.warn(`A watch listener threw: ${messageOf(error)}`);
+  /** Wraps a listener so that its failure reaches the log, and not the listeners after it. */
+  #guard<L>(listener: L): L {
+    if (typeof listener !== 'function') return listener;
+    if (this.#guards.has(listener)) return this.#guards.get(listener) as L;
+    const ownerNow = (): WatchOwner | undefined => this.#owner;
+    function guarded(this: unknown, ...args: unknown[]): void {
+      const log = ownerNow()?.log;
+      if (!log) return;
+      const report = (error: unknown): void =>
+        log.warn(`A watch listener threw: ${messageOf(error)}`);
+      try {
+        const result: unknown = Reflect.apply(listener as () => unknown, this, args);
+        if (result instanceof Promise) result.catch(report);
+      } catch (error) {
+        report(error);
+      }
     }
+    this.#guards.set(listener, guarded).set(guarded, guarded);
+    return guarded as L;
   }
 }

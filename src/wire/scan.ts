@@ -2,6 +2,8 @@
 import { Reader } from 'protobufjs/minimal';
 
 const LENGTH_DELIMITED = 2;
+/** Two bytes make an empty entry, so a size limit alone would admit enough to exhaust the heap. */
+const MAX_FIELDS = 2_000_000;
 const NAME_TAG = (1 << 3) | LENGTH_DELIMITED;
 
 /** The string in field 1, which is where every Envoy resource keeps its name. */
@@ -28,7 +30,8 @@ export function splitRepeated(
   const bounds: number[] = [];
   const others: Buffer[] = [];
   let restStart = 0;
-  while (reader.pos < reader.len) {
+  for (let count = 1; reader.pos < reader.len; count++) {
+    if (count > MAX_FIELDS) throw new Error(`it has more than ${MAX_FIELDS} entries`);
     const start = reader.pos;
     const tag = reader.uint32();
     if (tag !== wanted) {

@@ -54,6 +54,10 @@ export class DiscoveryStream implements Source, Carrier {
   private startedAt = 0;
   private sentNode = false;
   private answered = false;
+  /** Set if the stream ended while a response was still being applied. */
+  private endedEarly: StreamEnd | undefined;
+  /** Outlives `error` until the server is seen to work, so that each retry is not news. */
+  private lastFailure: XdsError | undefined;
   private flushing: NodeJS.Immediate | undefined;
   private retryTimer: Timer | undefined;
   private idleTimer: Timer | undefined;
@@ -106,6 +110,7 @@ export class DiscoveryStream implements Source, Carrier {
     this.startedAt = this.clock.now();
     this.sentNode = false;
     this.answered = false;
+    this.endedEarly = undefined;
     this.stream = this.channel.open(this.variant.method, {
       opened: () => this.opened(),
       received: bytes => this.received(bytes),
@@ -139,6 +144,7 @@ export class DiscoveryStream implements Source, Carrier {
     if ([...this.feeds.values()].some(({ inbox }) => inbox.wanted)) return;
     this.stop('idle');
     this.clearError();
+    this.forgetFailure();
     this.backoff.reset();
     this.channel.disconnect();
   }
@@ -161,21 +167,29 @@ export class DiscoveryStream implements Source, Carrier {
       return this.retry(new XdsError('UNSUPPORTED_VERSION', problem));
     }
     this.answered = true;
+    this.forgetFailure();
     feed.applying = true;
     const isCurrent = (): boolean => this.stream === stream;
     runInSlices(feed.inbox.apply(response), isCurrent, failure => {
       if (!isCurrent()) return;
       env.log.trace?.(`${failure ? `NACK (${failure})` : 'ACK'} of ${typeUrl} at "${version}"`);
       feed.answer(nonce, version, failure);
+      if (this.endedEarly) return this.ended(this.endedEarly);
       this.wake();
       stream?.read();
     });
   }
 
   private ended(end: StreamEnd): void {
+    // A server that answers once and closes would otherwise never get a long response applied.
+    if ([...this.feeds.values()].some(feed => feed.applying)) {
+      this.endedEarly = end;
+      return;
+    }
     const wasGood = this.answered && !isOversized(end);
     if (wasGood || (end.connected && this.clock.now() - this.startedAt >= STABLE_MS)) {
       this.backoff.reset();
+      this.forgetFailure();
     }
     this.retry(wasGood ? undefined : describeStreamEnd(end, this.channel.config));
   }
@@ -189,9 +203,10 @@ export class DiscoveryStream implements Source, Carrier {
     if (delayMs > 0) this.retryTimer = this.clock.after(delayMs, () => this.open());
     else this.open();
     if (!error) return;
-    this.error = error;
-    log.warn(error.message);
-    for (const { inbox } of [...this.feeds.values()]) inbox.disconnected(error);
+    const failure = this.lastFailure?.message === error.message ? this.lastFailure : error;
+    this.error = this.lastFailure = failure;
+    log.warn(failure.message);
+    for (const { inbox } of [...this.feeds.values()]) inbox.disconnected(failure);
   }
 
   private stop(state: StreamState): void {
@@ -205,8 +220,13 @@ export class DiscoveryStream implements Source, Carrier {
     }
   }
 
+  private forgetFailure(): void {
+    if (this.lastFailure) this.env.log.forget(this.lastFailure.message);
+    this.lastFailure = undefined;
+  }
+
   private clearError(): void {
-    if (this.error?.code === 'SERVER_UNREACHABLE') this.env.log.forget(this.error.message);
+    if (this.error?.code === 'SERVER_UNREACHABLE') this.forgetFailure();
     this.error = undefined;
     for (const { inbox } of this.feeds.values()) inbox.connected();
   }

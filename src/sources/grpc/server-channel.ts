@@ -50,10 +50,10 @@ export class ServerChannel {
 
   /** Makes one attempt at a stream. Backoff is the caller's, so no handler runs before it returns. */
   open(method: string, handler: StreamHandler): Stream {
-    const stream = new Stream(handler, (failedToConnect: boolean) => {
+    const stream = new Stream(handler, neverConnected => {
       this.streams.delete(stream);
-      // A failed channel would retry on its own schedule, beside ours.
-      if (failedToConnect && this.streams.size === 0) {
+      // Left alone, the channel would go on trying on its own schedule, beside ours.
+      if (neverConnected && this.streams.size === 0) {
         this.link?.credentials.destroySockets();
         this.disconnect();
       }
@@ -97,7 +97,7 @@ export class Stream {
 
   constructor(
     private readonly handler: StreamHandler,
-    private readonly onOver: (failedToConnect: boolean) => void,
+    private readonly onOver: (neverConnected: boolean) => void,
   ) {}
 
   /** A call waiting on a connecting channel would keep the process alive, so we wait instead. */
@@ -131,16 +131,15 @@ export class Stream {
   }
 
   cancel(): void {
-    this.finish(false);
+    this.finish();
   }
 
   fail(details: string, code = status.UNAVAILABLE): void {
-    if (this.finish(!this.connected))
-      this.handler.ended({ connected: this.connected, code, details });
+    if (this.finish()) this.handler.ended({ connected: this.connected, code, details });
   }
 
   private start(channel: Channel, method: string): void {
-    this.timeout?.cancel();
+    if (this.connected) this.timeout?.cancel();
     this.call = channel.createCall(method, Infinity, null, null, null);
     this.call.start(new Metadata(), {
       onReceiveMetadata: () => undefined,
@@ -164,12 +163,12 @@ export class Stream {
     this.call?.sendMessageWithContext({ callback }, asBuffer(message));
   }
 
-  private finish(failedToConnect: boolean): boolean {
+  private finish(): boolean {
     if (this.over) return false;
     this.over = true;
     this.timeout?.cancel();
     this.call?.cancelWithStatus(status.CANCELLED, 'The client closed the stream');
-    this.onOver(failedToConnect);
+    this.onOver(!this.connected);
     return true;
   }
 }

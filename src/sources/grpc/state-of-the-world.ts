@@ -63,7 +63,9 @@ export class StateOfTheWorldFeed extends TypeFeed {
     const isFirst = !this.nonce;
     if (isFirst && !this.needsNewStream) this.resendOnNextStream = false;
     this.nonce = nonce;
-    // Istio ignores the names in a NACK, so any change is sent again after it.
+    // Istio crashes on a NACK for a type that we have left, or have not yet rejoined.
+    if (!this.inbox.wildcard && (this.sentEmpty || !this.inbox.wanted)) return this.send(undefined);
+    // It also ignores the names in a NACK, so any change is sent again after it.
     const { changed } = this;
     this.send(errorDetail);
     if (errorDetail && changed) this.send(undefined);

@@ -59,7 +59,7 @@ export abstract class TypeFeed implements Feed {
     if (this.started ? this.hasChanges() : this.inbox.wanted) {
       const answer = this.takeHeldBack();
       if (answer) this.sendAnswer(answer);
-      this.sendChanges();
+      if (!this.started || this.hasChanges()) this.sendChanges();
       this.started = true;
     }
     this.inbox.requested();

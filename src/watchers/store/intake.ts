@@ -2,13 +2,12 @@ import type { Delivered, ReportedError, Update } from '../../resources/delivery'
 import { wrongType } from '../../resources/type-url';
 import { FieldError, kindOfPath, Validation } from '../../resources/validation';
 import { messageOf } from '../../util/errors';
+import { statusName } from '../../util/status';
 import { listSome, printable, quote, truncate } from '../../util/text';
 import { typeNameOf } from '../../wire/scalars';
 import type { Entry, Held } from './entry';
 import type { Table } from './table';
 
-const NOT_FOUND = 5;
-const PERMISSION_DENIED = 7;
 /** Keeps a NACK far below the 4 MiB that servers accept. */
 const MAX_NACK_LENGTH = 100_000;
 const MAX_PROBLEM_LENGTH = 1000;
@@ -39,13 +38,16 @@ export class Intake<T> {
       index++;
       yield;
     }
-    for (const error of update.errors) yield this.report(error);
+    // In this order, so that a server may remove a resource and also say why.
     for (const name of update.removed) yield this.remove(name);
+    for (const error of update.errors) yield this.report(error);
     if (this.listsEverything()) {
       table.listedAt = update.version;
       // Absence says nothing of a name never received: the response may predate our request.
       for (const entry of table.entries.values()) {
-        if (entry.seenIn !== this.id && (entry.held ?? entry.rejected)) yield table.remove(entry);
+        if (entry.seenIn === this.id || !(entry.held ?? entry.rejected)) continue;
+        // A reported error explains the absence until the resource is sent again (gRFC A88).
+        if (entry.status !== 'RECEIVED_ERROR') yield table.remove(entry);
       }
     }
     if (this.unlistedFailures) return `${this.nack}; and ${this.unlistedFailures} more`;
@@ -59,7 +61,9 @@ export class Intake<T> {
     if (!update.stateOfTheWorld || !table.type.fullState || this.sawUnnamed) return false;
     if (this.bodies > 0) return true;
     // go-control-plane's heartbeats leave out whatever has no TTL, and may thus be empty.
-    return this.heartbeats === 0 && !(update.version && update.version === table.version);
+    const { version } = update;
+    const isRepeat = version !== '' && (version === table.version || version === table.listedAt);
+    return this.heartbeats === 0 && !isRepeat;
   }
 
   private take(resource: Delivered, body: Body, index: number): void {
@@ -89,6 +93,7 @@ export class Intake<T> {
       const problem = `it ${wrongType(body.typeUrl, `not ${table.type.label}`)}`;
       return this.reject(entry, '', new FieldError(problem));
     }
+    if (hasNegativeTtl(resource)) return this.reject(entry, '', new FieldError('ttl is negative'));
     if (bytes && entry.rejected?.bytes === bytes) return this.refuse(entry, entry.rejected.problem);
 
     let held = entry.held ?? table.recent?.get(entry.name);
@@ -136,6 +141,7 @@ export class Intake<T> {
       return;
     }
     entry.seenIn = this.id;
+    if (hasNegativeTtl(resource)) return this.object(entry, 'ttl is negative');
     const { held } = entry;
     if (!held) {
       if (entry.ownError?.code === 'RESOURCE_EXPIRED') table.feed.refetch(entry.name);
@@ -161,17 +167,18 @@ export class Intake<T> {
     const { table } = this;
     const entry = name ? table.entryFor(name) : undefined;
     if (!entry || !this.claim(entry, 'is both sent and reported as an error')) return;
-    const detail = ` (status ${code}: ${quote(message)})`;
-    if (code === NOT_FOUND) return table.remove(entry, detail);
+    const status = statusName(code);
+    const detail = ` (${status}: ${quote(message)})`;
+    if (status === 'NOT_FOUND') return table.remove(entry, detail);
     const problem = `was withheld by ${table.origin}${detail}`;
-    const drop = code === PERMISSION_DENIED && table.context.features.failOnDataErrors;
+    const drop = status === 'PERMISSION_DENIED' && table.context.features.failOnDataErrors;
     table.fail(entry, 'RECEIVED_ERROR', table.error('RESOURCE_UNAVAILABLE', entry, problem), drop);
   }
 
   private remove(name: string): void {
     const entry = this.table.entries.get(name);
     this.table.recent?.forget(name);
-    if (entry?.seenIn === this.id) this.refuse(entry, 'it is both sent and removed');
+    if (entry?.seenIn === this.id) this.object(entry, 'it is both sent and removed');
     else if (entry) this.table.remove(entry);
   }
 
@@ -179,7 +186,7 @@ export class Intake<T> {
   private claim(entry: Entry<T>, otherwise: string): boolean {
     const isFirst = entry.seenIn !== this.id;
     entry.seenIn = this.id;
-    if (!isFirst) this.refuse(entry, `it ${otherwise}`);
+    if (!isFirst) this.object(entry, `it ${otherwise}`);
     return isFirst;
   }
 
@@ -199,6 +206,13 @@ export class Intake<T> {
     this.addFailure(failure);
   }
 
+  /** A fault in the response, not in the resource, whose state it leaves alone. */
+  private object(entry: Entry<T>, problem: string): void {
+    const { type, origin, env } = this.table;
+    env.log.warn(`${type.label} ${quote(entry.name)} from ${origin}: ${problem}`);
+    this.refuse(entry, problem);
+  }
+
   private refuse({ name }: Entry<T>, problem: string): void {
     this.addFailure(`${this.table.type.label} ${quote(name)}: ${problem}`);
   }
@@ -207,4 +221,8 @@ export class Intake<T> {
     if (this.nack.length > MAX_NACK_LENGTH) this.unlistedFailures++;
     else this.nack += (this.nack ? '; ' : '') + printable(failure);
   }
+}
+
+function hasNegativeTtl({ ttlMs }: Delivered): boolean {
+  return ttlMs !== undefined && ttlMs < 0;
 }

@@ -140,6 +140,7 @@ export class Table<T> implements Inbox {
   /** Serves `held`, and restarts its TTL. */
   accept(entry: Entry<T>, held: Held<T>): void {
     const isNew = entry.held !== held;
+    if (entry.ownError) this.env.log.forget(entry.ownError.message);
     this.settle(entry, 'ACKED', undefined);
     this.hold(entry, held);
     if (isNew) this.notify('update', entry);
@@ -151,8 +152,10 @@ export class Table<T> implements Inbox {
     const isRepeat = entry.ownError?.message === error.message;
     this.settle(entry, status, error);
     if (drop) this.release(entry);
+    // Unless the server deleted it, the server believes that we still hold it.
+    if (loses && error.code !== 'RESOURCE_REMOVED') this.feed.lapsed();
     if (entry.held && !isRepeat) {
-      this.env.log.warn(`${error.message}; the last good version is still in use`);
+      this.env.log.warn(`${error.message}; the last good version is still in use`, error.message);
     }
     if (loses || !isRepeat) this.notify(loses ? 'remove' : 'error', entry);
     if (!entry.held && !entry.subscribers && status !== 'NACKED') this.evict(entry);
@@ -177,7 +180,6 @@ export class Table<T> implements Inbox {
     const { clock } = this.env;
     entry.expiryTimer = clock.after(ttl.expiresAt - clock.now(), () => {
       const problem = `expired: ${this.origin} did not renew it within its TTL of ${ttl.ms / 1000} s`;
-      this.feed.lapsed();
       this.fail(entry, 'DOES_NOT_EXIST', this.error('RESOURCE_EXPIRED', entry, problem), true);
     });
   }
