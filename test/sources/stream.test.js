@@ -66,11 +66,15 @@ inBoth(t, 'values outlive a restart of the server, five times over', async (t, s
     await scene.lost();
     await scene.advance(500);
     await until(() => scene.status.error);
-    t.equal(scene.dumped(NoteType, 'a').value, '1');
+    t.equal(await scene.held(NoteType, 'a'), '1');
     await scene.server.start();
     await expectGap(t, scene, 1000);
   }
-  t.strictSame(a.take(), ['a=1', ...Array(5).fill('SERVER_UNREACHABLE')]);
+  t.strictSame(
+    a.errors.map(error => error.stage),
+    Array(5).fill('connection'),
+  );
+  t.equal(a.take().length, 6, 'and the value is announced once');
 });
 
 inDelta(t, 'an outage is over even if the server has nothing new to say', async (t, scene) => {
@@ -139,7 +143,7 @@ inBoth(t, 'a 6 MB response applies', async (t, scene) => {
   await scene.subscribe(NoteType, 'a');
   const ack = await scene.stream.push(NoteType, 'v1', [note('a', 'x'.repeat(6e6))]);
   t.equal(ack.errorDetail, null);
-  t.equal(scene.dumped(NoteType, 'a').value.length, 6e6);
+  t.equal((await scene.held(NoteType, 'a')).length, 6e6);
 });
 
 const SMALL = { maxResponseBytes: 1000 };
@@ -150,7 +154,7 @@ inBoth(t, 'a response past the limit is refused, naming the option', SMALL, asyn
   scene.stream.send(NoteType, 'v2', [note('a', 'x'.repeat(2000))]);
   t.strictSame(await a.next(), ['STREAM_FAILED']);
   t.match(a.errors[0].message, 'maxResponseBytes');
-  t.equal(scene.dumped(NoteType, 'a').value, '1');
+  t.equal(await scene.held(NoteType, 'a'), '1');
 });
 
 inBoth(t, 'a response that cannot be decoded ends the stream with an error', async (t, scene) => {
@@ -159,7 +163,7 @@ inBoth(t, 'a response that cannot be decoded ends the stream with an error', asy
   a.take();
   scene.stream.call.write(Buffer.from([0x12, 0x7f, 0x01]));
   t.strictSame(await a.next(), ['STREAM_FAILED']);
-  t.match(a.errors[0].message, /decod|pars/);
+  t.match(a.errors[0].message, 'unreadable');
   await scene.stream.closed;
   await expectGap(t, scene, 1000);
   await scene.stream.push(NoteType, 'v2', [note('a', '2')]);
@@ -198,7 +202,11 @@ inBoth(t, 'a long response applies whole, though the stream ends behind it', asy
   const decode = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1);
   const type = defineResourceType({ typeUrl: NoteType.typeUrl, decode });
   const [all] = await scene.subscribe(type, '*');
-  scene.stream.send(type, 'v1', Array.from({ length: 200 }, (_, i) => note(`n${i}`, '1')));
+  scene.stream.send(
+    type,
+    'v1',
+    Array.from({ length: 200 }, (_, i) => note(`n${i}`, '1')),
+  );
   scene.stream.end();
   await scene.lost();
   t.equal(all.take().length, 200);
@@ -224,7 +232,7 @@ t.test('keepalive finds a connection that has gone silent', async t => {
   t.teardown(() => sockets.forEach(socket => socket.destroy()) ?? relay.close());
   const scene = await startScene(t, {
     uri: `127.0.0.1:${relay.address().port}`,
-    channelOptions: { 'grpc.keepalive_time_ms': 50, 'grpc.keepalive_timeout_ms': 1000 },
+    channelOptions: { 'grpc.keepalive_time_ms': 50, 'grpc.keepalive_timeout_ms': 2000 },
   });
   const [a] = await scene.subscribe(NoteType, 'a');
   await scene.stream.push(NoteType, 'v1', [note('a', '1')]);

@@ -102,6 +102,15 @@ class Scene {
     return resources.find(resource => resource.name === name);
   }
 
+  /** The value that a new watch of `name` would start with. */
+  async held(type, name) {
+    let held;
+    const watch = this.xds.watch(type, name).on('update', value => (held = value));
+    await turn();
+    watch.close();
+    return held;
+  }
+
   /** Waits until the client is between streams. */
   lost() {
     return until(() => this.status.state === 'waiting');
@@ -109,8 +118,10 @@ class Scene {
 
   /** Ends the stream, lets `delayMs` pass and waits for the next. */
   async reconnect(delayMs = 1000) {
+    const { streams } = this.server;
+    const count = streams.length;
     this.stream.end();
-    await this.lost();
+    await until(() => this.status.state === 'waiting' || streams.length > count);
     await this.advance(delayMs);
     this.stream = await this.server.nextStream();
     return this.stream;

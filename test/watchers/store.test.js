@@ -42,7 +42,7 @@ inBoth(t, 'going back to the last good value ends the error', async (t, scene) =
   a.take();
   await scene.stream.push(NoteType, 'v4', [note('a', 'bad')]);
   t.strictSame(a.take(), ['RESOURCE_INVALID'], 'and the fault is news if it comes back');
- t.equal(scene.warnings.length, 2);
+  t.equal(scene.warnings.length, 2);
 });
 
 inBoth(
@@ -52,7 +52,7 @@ inBoth(
     const a = await holdA(scene);
     await scene.stream.remove(NoteType, 'v2', ['a']);
     t.equal(a.take()[0], '-a');
-    t.equal(scene.dumped(NoteType, 'a').value, undefined);
+    t.equal(await scene.held(NoteType, 'a'), undefined);
     t.strictSame(await scene.watch(NoteType, 'a').next(), ['RESOURCE_REMOVED']);
     await scene.stream.push(NoteType, 'v3', [note('a', '1')]);
     t.strictSame(a.take(), ['a=1']);
@@ -120,7 +120,7 @@ inBoth(t, 'the 15 s start again on a new stream, for names with no answer', asyn
   const [held, bad, missing] = await scene.subscribe(MemoType, 'held', 'bad', 'missing');
   await scene.stream.push(MemoType, 'v1', [memo('held', '1'), memo('bad', 'bad')]);
   await scene.advance(14_000);
-  await (await scene.reconnect(5000)).next(MemoType);
+  await (await scene.reconnect(0)).next(MemoType);
   await scene.advance(14_999);
   t.strictSame(missing.take(), []);
   await scene.advance(1);
@@ -183,6 +183,16 @@ inDelta(t, 'a server may remove a resource and also say why', async (t, scene) =
   t.match(scene.dumped(NoteType, 'a').error, 'ask the owner');
 });
 
+inBoth(t, 'a message with nothing but defaults is a value, not a heartbeat', async (t, scene) => {
+  const type = defineResourceType({
+    typeUrl: NoteType.typeUrl,
+    decode: bytes => `${bytes.length}`,
+  });
+  const [a] = await scene.subscribe(type, 'a');
+  await scene.stream.push(type, 'v1', [note('a', '', { bytes: Buffer.alloc(0), wrapped: true })]);
+  t.strictSame(a.take(), ['a=0']);
+});
+
 const EVENTS = {
   deletion: stream => stream.remove(NoteType, 'v2', ['a']),
   NOT_FOUND: stream => stream.push(NoteType, 'v2', [], reported(status.NOT_FOUND)),
@@ -204,12 +214,12 @@ for (const [features, dropping] of [
     for (const [event, cause] of Object.entries(EVENTS)) {
       await cause(scene.stream);
       const drops = dropping.includes(event);
-      const { value, error } = scene.dumped(NoteType, 'a');
-      t.equal(value, drops ? undefined : '1', event);
+      const { error } = scene.dumped(NoteType, 'a');
+      t.equal(await scene.held(NoteType, 'a'), drops ? undefined : '1', event);
       t.ok(error, 'dump() has the reason');
       t.match(a.take()[0], drops ? /^-a$/ : /^RESOURCE_/, 'the watcher is told');
       await scene.stream.push(NoteType, 'v1', [note('a', '1')]);
-      t.has(scene.dumped(NoteType, 'a'), { value: '1', error: undefined });
+      t.has(scene.dumped(NoteType, 'a'), { state: 'ACKED', version: 'v1', error: undefined });
       a.take();
     }
   });
@@ -226,7 +236,7 @@ inSotw(t, 'a name with a standing error is not deleted by later absence', async 
   await holdA(scene);
   await EVENTS.UNAVAILABLE(scene.stream);
   await scene.stream.push(NoteType, 'v3', []);
-  t.equal(scene.dumped(NoteType, 'a').value, '1');
+  t.equal(await scene.held(NoteType, 'a'), '1');
 });
 
 inDelta(

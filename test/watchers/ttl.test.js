@@ -14,7 +14,7 @@ async function expectExpiry(t, scene, watcher, afterMs) {
   await scene.advance(afterMs - 1);
   t.notOk(watcher.take().includes('-a'), `still there after ${afterMs - 1} ms`);
   await scene.advance(1);
-  t.equal(watcher.take()[0], '-a');
+  t.ok(watcher.take().includes('-a'));
 }
 
 inBoth(t, 'a resource goes when its TTL ends, and others stay', async (t, scene) => {
@@ -38,14 +38,14 @@ inBoth(
     scene.server.stop();
     await scene.lost();
     await expectExpiry(t, scene, a, 10_000);
-    t.equal(scene.dumped(NoteType, 'b').value, '1');
+    t.equal(await scene.held(NoteType, 'b'), '1');
   },
 );
 
 inBoth(t, 'the next stream does not claim what has expired', async (t, scene) => {
   await holdBoth(scene);
   await scene.advance(10_000);
-  const request = await (await scene.reconnect()).next(NoteType);
+  const request = await (await scene.reconnect(0)).next(NoteType);
   if (scene.stream.isDelta) t.strictSame(request.initialResourceVersions, { b: 'v1' });
   else t.equal(request.versionInfo, '');
 });

@@ -74,6 +74,15 @@ t.test('events', async t => {
     t.match(scene.warnings.join(), 'rejected');
   });
 
+  inSotw(t, 'listeners can be removed, and get their context', async (t, scene) => {
+    const [{ watch }] = await scene.subscribe(NoteType, 'a');
+    const [kept, removed] = [[], []];
+    watch.addListener('update', Array.prototype.push, kept);
+    watch.on('update', Array.prototype.push, removed).off('update', Array.prototype.push, removed);
+    await scene.stream.push(NoteType, 'v1', [note('a', '1')]);
+    t.strictSame([kept, removed], [['1', 'a'], []]);
+  });
+
   const logger = { warn: () => JSON.parse('broken') };
   inSotw(t, 'an unheard error and a broken logger are harmless', { logger }, async (t, scene) => {
     scene.xds.watch(NoteType, 'a');
@@ -172,6 +181,10 @@ t.test('ready', async t => {
     await rejected;
   });
 
+  inSotw(t, 'rejects a malformed target with the reason', async (t, scene) => {
+    await t.rejects(scene.xds.ready('xds://orders'), { code: 'TARGET_INVALID' });
+  });
+
   inSotw(t, 'waits through an outage', async (t, scene) => {
     const ready = scene.xds.ready('orders');
     (await scene.server.nextStream()).end(status.UNAVAILABLE);
@@ -187,7 +200,7 @@ t.test('ready', async t => {
     const ready = scene.xds.ready('orders', { signal: controller.signal });
     await until(() => scene.status?.error);
     controller.abort();
-    await t.rejects(ready, { code: 'WAIT_ABORTED', message: /orders.*ECONNREFUSED/ });
+    await t.rejects(ready, { code: 'SERVER_UNREACHABLE', message: /orders.*ECONNREFUSED/ });
     await t.rejects(scene.xds.ready('orders', { signal: AbortSignal.abort() }), {
       code: 'WAIT_ABORTED',
     });
@@ -212,14 +225,18 @@ inBoth(t, 'dump() is plain JSON that shows versions, states and errors', async (
   t.match(scene.dumped(ClusterType, 'awaited'), { state: 'REQUESTED' });
 });
 
-inSotw(t, 'dump() survives any value that a custom type decodes', async (t, scene) => {
-  const value = { big: 1n, map: new Map([['k', 'v']]), bytes: Buffer.from('x') };
-  value.self = value;
-  const type = defineResourceType({ typeUrl: NoteType.typeUrl, decode: () => value });
-  await scene.subscribe(type, 'a');
-  await scene.stream.push(type, 'v1', [note('a', '1')]);
-  t.match(JSON.stringify(scene.xds.dump()), '"name":"a"');
-});
+inSotw(
+  t,
+  'dump() leaves out the values of custom types, which could hold anything',
+  async (t, scene) => {
+    const value = { big: 1n, map: new Map([['k', 'v']]), bytes: Buffer.from('x') };
+    value.self = value;
+    const type = defineResourceType({ typeUrl: NoteType.typeUrl, decode: () => value });
+    await scene.subscribe(type, 'a');
+    await scene.stream.push(type, 'v1', [note('a', '1')]);
+    t.strictSame(scene.dumped(type, 'a'), { name: 'a', state: 'ACKED', version: 'v1' });
+  },
+);
 
 inBoth(t, 'close() ends every watch, loop, wait, timer and stream', async (t, scene) => {
   const [a] = await scene.subscribe(NoteType, 'a', 'missing');
