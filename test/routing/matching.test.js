@@ -243,6 +243,23 @@ t.test('the most specific virtual host is chosen, in whatever order they are lis
   }
 });
 
+t.test(
+  'a virtual host is chosen by the default authority, and its port may be ignored',
+  async t => {
+    const { controlPlane, dial, backends } = await startTarget(t, ['blue']);
+    const virtualHost = { domains: ['shop.test'] };
+    await controlPlane.push(routes('orders', 'blue', { virtualHost }));
+    const caller = dial('orders', { channelOptions: { 'grpc.default_authority': 'shop.test:80' } });
+    t.match(await caller.failure(), { details: /No virtual host.*"shop.test:80"/ });
+
+    await controlPlane.push(
+      routes('orders', 'blue', { virtualHost, ignore_port_in_host_matching: true }),
+    );
+    await caller.untilAnswers('blue');
+    t.equal(backends[0].lastCall.authority, 'shop.test:80');
+  },
+);
+
 t.test('a route limits the deadline as gRFC A31 says', async t => {
   const { controlPlane, caller, setRoutes, backends } = await startTarget(t, ['blue']);
   const limit = (max_stream_duration, grpc_timeout_header_max) => ({
