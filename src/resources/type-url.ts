@@ -1,4 +1,9 @@
 import { quote } from '../util/text';
+import { typeNameOf } from '../wire/scalars';
+
+export function isSameType(a: string, b: string): boolean {
+  return a === b || typeNameOf(a) === typeNameOf(b);
+}
 
 /** Whether a type URL belongs to the retired v2 API. */
 export function isV2(typeUrl: string): boolean {

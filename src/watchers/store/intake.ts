@@ -1,10 +1,9 @@
 import type { Delivered, ReportedError, Update } from '../../resources/delivery';
-import { wrongType } from '../../resources/type-url';
+import { isSameType, wrongType } from '../../resources/type-url';
 import { FieldError, kindOfPath, Validation } from '../../resources/validation';
 import { messageOf } from '../../util/errors';
 import { statusName } from '../../util/status';
 import { listSome, printable, quote, truncate } from '../../util/text';
-import { typeNameOf } from '../../wire/scalars';
 import type { Entry, Held } from './entry';
 import type { Table } from './table';
 
@@ -89,7 +88,7 @@ export class Intake<T> {
     if (!this.claim(entry, 'appears more than once in the response')) return;
     const { table } = this;
     const bytes = body.bytes.toString('latin1');
-    if (body.typeUrl !== table.typeUrl && typeNameOf(body.typeUrl) !== typeNameOf(table.typeUrl)) {
+    if (!isSameType(body.typeUrl, table.typeUrl)) {
       const problem = `it ${wrongType(body.typeUrl, `not ${table.type.label}`)}`;
       return this.reject(entry, '', new FieldError(problem));
     }
