@@ -8,8 +8,8 @@ const { pbjs } = require('protobufjs-cli');
 
 const protoDir = path.join(__dirname, '../proto');
 const outDir = path.join(__dirname, '../src/wire/generated');
-/** Which messages each codec module holds. Only `config` and `requests` load on the main path. */
-const modules = require('../proto/modules.json');
+/** A file for each codec module lists its messages. Only `config` and `requests` load at start. */
+const modulesDir = path.join(protoDir, 'modules');
 
 const LEAN = ['create', 'verify', 'convert', 'delimited', 'typeurl', 'service'].map(
   part => `--no-${part}`,
@@ -92,7 +92,9 @@ async function generate() {
   const unreadByMessage = removeUnreadFields(root);
   const scratch = fs.mkdtempSync(path.join(os.tmpdir(), 'xds-mesh-'));
   try {
-    for (const [name, messages] of Object.entries(modules)) {
+    for (const file of fs.readdirSync(modulesDir)) {
+      const name = path.basename(file, '.json');
+      const messages = require(path.join(modulesDir, file));
       await writeCodec(name, messages, root.toJSON(), unreadByMessage, scratch);
     }
   } finally {

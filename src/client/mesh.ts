@@ -10,6 +10,7 @@ import type { Resources } from '../watchers/store/store';
 import type { TargetHandle } from '../watchers/target-watch';
 import type { WatchOwner } from '../watchers/watch';
 import type { Bootstrap } from './bootstrap';
+import { SharedClusterServices } from './cluster-services';
 import type { XdsClientOptions } from './options';
 import { Server } from './server';
 import { formatTargetName, listenerNameOf, type TargetName } from './target-name';
@@ -20,6 +21,7 @@ const MAX_RESPONSE_BYTES = 256 * 1024 * 1024;
 export class Mesh implements WatchOwner {
   readonly env: Environment;
   readonly servers: readonly [Server];
+  readonly services: SharedClusterServices;
   private readonly targets = new Map<string, Target>();
   private readonly watches = new Set<{ close(): void }>();
   private hold: Timer | undefined;
@@ -42,7 +44,8 @@ export class Mesh implements WatchOwner {
       },
       env: this.env,
     };
-    this.servers = [new Server(bootstrap.servers[0], settings)];
+    this.servers = [new Server(0, bootstrap.servers[0], settings)];
+    this.services = new SharedClusterServices();
   }
 
   /** Throws once the client is closed. */
@@ -56,7 +59,7 @@ export class Mesh implements WatchOwner {
     const { resources, targets } = this;
     const listenerName = listenerNameOf(name, this.bootstrap);
     const key = JSON.stringify([listenerName, host]);
-    const target = targets.get(key) ?? new Target(listenerName, host, resources, this.env.clock);
+    const target = targets.get(key) ?? new Target(listenerName, host, resources, this.env);
     targets.set(key, target);
     target.observers.add(observer);
     return {

@@ -22,11 +22,17 @@ export class Server {
   readonly store: Store;
 
   constructor(
+    /** Its place among the client's servers. */
+    readonly id: number,
     readonly config: ServerConfig,
     { node, profile, channelOptions, env }: ServerSettings,
   ) {
     const channel = new ServerChannel(config, channelOptions, env);
     this.stream = new DiscoveryStream(channel, node, profile, env);
-    this.store = new Store(this.stream, { profile, features: config.features, filters }, env);
+    this.store = new Store(
+      this.stream,
+      { profile, features: config.features, server: id, filters },
+      env,
+    );
   }
 }

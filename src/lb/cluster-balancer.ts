@@ -1,29 +1,27 @@
 import type { ResolvedCluster } from '../resources/model/target';
-import type { Environment } from '../util/environment';
+import { NONE } from '../resources/validation';
 import { XdsError } from '../util/errors';
-import { quote } from '../util/text';
+import { listSome, quote } from '../util/text';
 import type { ChangeListener } from './group';
-import { HostSet } from './host-set';
-import { Lease } from './lease';
+import type { Lease } from './lease';
+import { type Attempt, Member, type MemberOwner } from './member';
 import type { Tier } from './tier';
-import type { Connection, ConnectionState, Transport } from './transport';
+import type { Connection, ConnectionState } from './transport';
 
-/** One attempt at a request, which may be picked for many times while it waits. */
-export interface Attempt {
-  /** Set once it has passed the cluster's drops, so that waiting does not roll for them again. */
-  admitted: boolean;
-}
-
-export interface BalancerOwner<C extends Connection> extends Transport<C> {
-  readonly env: Environment;
+export interface BalancerOwner<C extends Connection> extends MemberOwner<C> {
   /** A request that was told to wait may now get an answer. Must not pick before returning. */
   balancerChanged(balancer: ClusterBalancer<C>): void;
 }
 
-/** The engine for one cluster: chooses a priority, and picks a host from it for each attempt. */
+/**
+ * The engine for one cluster that routes name. It chooses a priority, from an aggregate's members
+ * in turn, and picks a host there for each attempt.
+ */
 export class ClusterBalancer<C extends Connection> implements ChangeListener {
   private resolved: ResolvedCluster | undefined;
-  private hosts: HostSet<C> | undefined;
+  private members: readonly Member<C>[] = NONE;
+  /** Where requests go. If all have failed these are the last, which may still drop or find a host. */
+  private member: Member<C> | undefined;
   private tier: Tier<C> | undefined;
   private failure: XdsError | undefined;
   private stale = false;
@@ -35,14 +33,19 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     return this.failure ? 'failed' : (this.tier?.state ?? 'connecting');
   }
 
-  /** Unset means that the cluster is still on its way. */
+  /** Unset means that the cluster is still on its way, or that the balancer is done with. */
   update(resolved: ResolvedCluster | undefined): void {
     if (resolved === this.resolved) return;
     this.resolved = resolved;
-    const { owner } = this;
-    if (!resolved?.cluster) this.close();
-    else if (this.hosts) this.hosts.update(resolved.cluster, resolved.endpoints);
-    else this.hosts = new HostSet(resolved.cluster, resolved.endpoints, owner, owner.env, this);
+    const old = new Map(this.members.map(member => [member.name, member]));
+    this.members = leavesOf(resolved).flatMap(({ cluster, endpoints }) => {
+      if (!cluster || !endpoints) return [];
+      const member = old.get(cluster.name);
+      old.delete(cluster.name);
+      member?.update(cluster, endpoints);
+      return member ?? new Member(cluster, endpoints, this.owner, this);
+    });
+    for (const member of old.values()) member.close();
     this.changed();
   }
 
@@ -52,13 +55,28 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
    */
   pick(attempt: Attempt): Lease<C> | XdsError | undefined {
     if (this.stale) this.refresh();
-    if (this.hosts && !attempt.admitted) {
-      const dropped = this.rollDrops(this.hosts);
-      if (dropped) return dropped;
-      attempt.admitted = true;
+    const { member } = this;
+    if (!member) return this.failure;
+    const refusal = member.refusal(attempt);
+    if (refusal) return refusal;
+    let host;
+    try {
+      host = (attempt.affinity && member.forSession(attempt.affinity)) ?? this.tier?.pick(attempt);
+    } catch (error) {
+      // How a policy of the user's says that it has failed.
+      if (error instanceof XdsError) return error;
+      throw error;
     }
-    const host = this.tier?.pick();
-    return host?.connection ? new Lease(host, host.connection) : this.failure;
+    if (!host || host.state === 'failed') return this.failure;
+    host.connect();
+    return host.state === 'ready' && host.connection
+      ? member.lease(host, host.connection)
+      : undefined;
+  }
+
+  /** Has an idle policy connect, with no request to lead the way. */
+  wake(): void {
+    if (this.state === 'idle') for (const { policy } of this.tier?.groups ?? NONE) policy.wake?.();
   }
 
   changed(): void {
@@ -67,36 +85,43 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     this.owner.balancerChanged(this);
   }
 
-  close(): void {
-    this.hosts?.close();
-    this.hosts = undefined;
-  }
-
   /** Starting a priority can change its hosts' states at once, hence the loop. */
   private refresh(): void {
     while (this.stale) {
       this.stale = false;
-      this.tier = chooseTier(this.hosts?.tiers ?? []);
-      this.failure = this.tier ? undefined : (this.hosts?.failure() ?? this.resolved?.error);
+      const { members } = this;
+      const tiers = members.flatMap(member => member.tiers);
+      const usable = chooseTier(tiers);
+      this.tier = usable ?? tiers.at(-1);
+      this.member = members.find(m => this.tier && m.tiers.includes(this.tier)) ?? members.at(-1);
+      this.failure = usable ? undefined : this.describeFailure();
     }
   }
 
-  private rollDrops({ cluster, endpoints }: HostSet<C>): XdsError | undefined {
-    for (const { category, fraction } of endpoints.drops) {
-      if (this.owner.env.random() >= fraction) continue;
-      const problem = `Cluster ${quote(cluster.name)} dropped the call: the control plane's drop_overloads has category ${quote(category)}`;
-      return new XdsError('DROPPED', problem);
-    }
-    return undefined;
+  private describeFailure(): XdsError | undefined {
+    const { resolved, members } = this;
+    const byName = new Map(members.map(member => [member.name, member]));
+    const errors = leavesOf(resolved).flatMap(
+      ({ cluster, error }) => error ?? (cluster && byName.get(cluster.name)?.failure()) ?? [],
+    );
+    const [first] = errors;
+    if (!first || !resolved?.members) return first;
+    const reasons = listSome(errors, ({ message }) => `(${message})`);
+    const problem = `No member of aggregate cluster ${quote(resolved.name)} is usable: ${reasons}`;
+    return new XdsError(first.code, problem, { cause: first });
   }
 }
 
-/** The best priority that is ready or still has time to become so; else any that is connecting. */
+function leavesOf(resolved: ResolvedCluster | undefined): readonly ResolvedCluster[] {
+  return resolved ? (resolved.members ?? [resolved]) : NONE;
+}
+
+/** The best priority that is usable or still has time to become so; else any that is connecting. */
 function chooseTier<C extends Connection>(tiers: readonly Tier<C>[]): Tier<C> | undefined {
   for (const [index, tier] of tiers.entries()) {
     tier.refresh();
     if (!tier.holdsCalls) continue;
-    if (tier.state === 'ready') for (const lower of tiers.slice(index + 1)) lower.stop();
+    if (tier.state !== 'connecting') for (const lower of tiers.slice(index + 1)) lower.stop();
     return tier;
   }
   return tiers.find(tier => tier.state === 'connecting');

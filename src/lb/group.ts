@@ -1,5 +1,7 @@
+import type { Locality } from '../resources/model/clusters';
+import { NONE } from '../resources/validation';
 import type { Host, HostObserver } from './host';
-import type { Policy } from './policy';
+import type { PickRequest, Policy } from './policy';
 import type { Connection, ConnectionState } from './transport';
 
 export interface ChangeListener {
@@ -10,62 +12,61 @@ export interface ChangeListener {
 /** The hosts that one policy picks among: a locality's, or a whole priority's. */
 export class Group<C extends Connection> implements HostObserver<C> {
   weight = 1;
-  hosts: readonly Host<C>[] = [];
+  hosts: readonly Host<C>[] = NONE;
+  /** As of the last `refresh`. */
+  state: ConnectionState = 'idle';
   private started = false;
-  private readyCount = 0;
-  private failedCount = 0;
+  private readonly counts = { idle: 0, connecting: 0, ready: 0, failed: 0 };
   /** Rebuilt by the next pick, so that a burst of changes costs one pass. */
   private ready: readonly Host<C>[] | undefined;
 
   constructor(
     readonly key: string,
-    private readonly policy: Policy,
+    readonly policy: Policy,
     private readonly listener: ChangeListener,
   ) {}
 
-  get state(): ConnectionState {
-    if (this.readyCount > 0) return 'ready';
-    return this.failedCount < this.hosts.length ? 'connecting' : 'failed';
-  }
-
-  setHosts(hosts: readonly Host<C>[]): void {
-    this.hosts = hosts;
+  setHosts(listed: readonly Host<C>[], localities: readonly Locality[]): void {
+    const { counts, policy } = this;
+    this.hosts = policy.select?.(listed) ?? listed;
     this.ready = undefined;
-    this.readyCount = this.failedCount = 0;
-    for (const host of hosts) {
+    counts.idle = counts.connecting = counts.ready = counts.failed = 0;
+    for (const host of this.hosts) {
       host.observer = this;
-      this.count(host.state, 1);
+      counts[host.state]++;
     }
-    // The next `start` connects the newcomers.
+    policy.setHosts?.(this.hosts, localities);
+    // The next `refresh` connects the newcomers.
     this.started = false;
   }
 
-  start(): void {
-    if (this.started) return;
+  /** Starts it if need be, and brings its state up to date. */
+  refresh(): void {
+    const { counts, hosts, policy } = this;
+    if (!this.started && !policy.lazy) for (const host of hosts) host.connect();
     this.started = true;
-    for (const host of this.hosts) host.connect();
+    if (policy.state && hosts.length > 0) this.state = policy.state(counts);
+    else if (counts.ready > 0) this.state = 'ready';
+    else this.state = counts.failed < hosts.length ? 'connecting' : 'failed';
   }
 
   stop(): void {
     this.started = false;
-    for (const host of this.hosts) host.disconnect();
+    for (const host of this.hosts) if (!host.pinned) host.disconnect();
   }
 
-  pick(): Host<C> | undefined {
+  pick(request: PickRequest): Host<C> | undefined {
     this.ready ??= this.hosts.filter(host => host.state === 'ready');
-    return this.policy.pick(this.ready);
+    const canPick = (this.policy.lazy ? this.hosts : this.ready).length > 0;
+    return canPick ? this.policy.pick(this.ready, request) : undefined;
   }
 
   hostChanged(host: Host<C>, previous: ConnectionState): void {
-    this.count(previous, -1);
-    this.count(host.state, 1);
+    this.counts[previous]--;
+    this.counts[host.state]++;
     if (previous === 'ready' || host.state === 'ready') this.ready = undefined;
+    this.policy.hostChanged?.(host, previous);
     this.listener.changed();
-    if (this.started) host.connect();
-  }
-
-  private count(state: ConnectionState, step: number): void {
-    if (state === 'ready') this.readyCount += step;
-    else if (state === 'failed') this.failedCount += step;
+    if (this.started && !this.policy.lazy) host.connect();
   }
 }

@@ -1,19 +1,20 @@
-import { localityKey } from '../resources/endpoints';
+import { addressesOf, localityKey } from '../resources/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
+import { NONE } from '../resources/validation';
 import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
-import { XdsError } from '../util/errors';
-import { quote } from '../util/text';
 import { type ChangeListener, Group } from './group';
-import { Host, type HostOwner } from './host';
+import { Host, type HostObserver, type HostOwner } from './host';
 import { createPolicy } from './policies';
 import { Tier } from './tier';
 import type { Connection, Transport } from './transport';
 
 /** A cluster's endpoints, laid out in priorities and localities. Hosts that stay are left alone. */
-export class HostSet<C extends Connection> implements HostOwner<C> {
-  tiers: readonly Tier<C>[] = [];
-  private hosts = new Map<string, Host<C>>();
+export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver<C> {
+  tiers: readonly Tier<C>[] = NONE;
+  /** Those in no group too, which only sessions reach: draining, or outside the policy's subset. */
+  hosts = new Map<string, Host<C>>();
+  private byAddress: Map<string, Host<C>> | undefined;
 
   constructor(
     public cluster: Cluster,
@@ -30,93 +31,122 @@ export class HostSet<C extends Connection> implements HostOwner<C> {
   }
 
   update(cluster: Cluster, endpoints: Endpoints): void {
-    const samePolicy = JSON.stringify(cluster.policy) === JSON.stringify(this.cluster.policy);
-    const sameEndpoints = endpoints === this.endpoints;
+    const same = (field: keyof Cluster): boolean =>
+      JSON.stringify(cluster[field]) === JSON.stringify(this.cluster[field]);
+    const samePolicy = same('policy');
+    const sameHosts = endpoints === this.endpoints && same('affinityHealth');
     this.cluster = cluster;
     this.endpoints = endpoints;
-    if (!samePolicy || !sameEndpoints) this.layOut(samePolicy);
+    if (!samePolicy || !sameHosts) this.layOut(samePolicy);
+  }
+
+  /** The host that a session is tied to, if it can still take its calls (gRFC A55, A61). */
+  forSession(addresses: readonly string[]): Host<C> | undefined {
+    this.byAddress ??= new Map(
+      [...this.hosts.values()].flatMap(host => addressesOf(host.endpoint).map(at => [at, host])),
+    );
+    for (const address of addresses) {
+      const host = this.byAddress.get(address);
+      if (!host || host.state === 'failed') continue;
+      if (this.cluster.affinityHealth.includes(host.endpoint.health)) return host;
+    }
+    return undefined;
+  }
+
+  hostChanged(): void {
+    this.listener.changed();
   }
 
   close(): void {
-    for (const tier of this.tiers) tier.stop();
-  }
-
-  /** Why none of its hosts can take a call. */
-  failure(): XdsError {
-    const cluster = `Cluster ${quote(this.cluster.name)}`;
-    const assignment = `ClusterLoadAssignment ${quote(this.endpoints.name)}`;
-    const [host] = this.hosts.values();
-    if (host) {
-      const which =
-        this.hosts.size > 1 ? `any of its ${this.hosts.size} endpoints` : 'its endpoint';
-      const problem = `${cluster} cannot connect to ${which}. ${host.address}: ${host.failure}`;
-      return new XdsError('ENDPOINTS_UNREACHABLE', problem);
-    }
-    const listed = this.endpoints.priorities.flat().flatMap(({ endpoints }) => endpoints);
-    if (listed.length === 0) {
-      return new XdsError('NO_ENDPOINTS', `${cluster} has no endpoints: ${assignment} lists none`);
-    }
-    const marks = [...new Set(listed.map(({ health }) => health))].join(' or ');
-    const problem = `${cluster} has no healthy endpoints: ${assignment} marks all ${listed.length} ${marks}`;
-    return new XdsError('NO_HEALTHY_ENDPOINTS', problem);
+    for (const host of this.hosts.values()) discard(host);
+    this.retire(this.tiers, []);
   }
 
   private layOut(keepPolicies: boolean): void {
     const { hosts: oldHosts, tiers: oldTiers, cluster, env, listener } = this;
+    const oldGroups = oldTiers.map(({ groups }) => groups);
     this.hosts = new Map();
-    const hostFor = (endpoint: Endpoint): Host<C> => {
-      const host = oldHosts.get(endpoint.address) ?? new Host(endpoint, this);
-      host.endpoint = endpoint;
-      oldHosts.delete(endpoint.address);
-      this.hosts.set(endpoint.address, host);
-      return host;
-    };
+    this.byAddress = undefined;
     this.tiers = this.endpoints.priorities.map((localities, priority) => {
       const tier = oldTiers[priority] ?? new Tier<C>(env, listener);
-      const oldGroups = new Map(keepPolicies ? tier.groups.map(old => [old.key, old]) : []);
-      const groups = shares(localities, cluster).map(({ key, weight, endpoints }) => {
-        const group =
-          oldGroups.get(key) ?? new Group<C>(key, createPolicy(cluster.policy, env), listener);
-        group.weight = weight;
-        group.setHosts(endpoints.filter(isUsable).map(hostFor));
+      const kept = new Map(keepPolicies ? tier.groups.map(old => [old.key, old]) : []);
+      const groups = [...shares(localities, cluster)].map(([key, members]) => {
+        const group = kept.get(key) ?? this.createGroup(key);
+        group.weight = members[0]?.weight || 1;
+        const hosts = members.flatMap(locality => this.adopt(locality, oldHosts));
+        group.setHosts(hosts, localities);
         return group;
       });
       tier.setGroups(groups);
       return tier;
     });
-    for (const host of oldHosts.values()) {
-      host.observer = undefined;
-      host.disconnect();
+    for (const host of oldHosts.values()) discard(host);
+    for (const host of this.hosts.values()) {
+      const isUnused = host.observer === this && !host.pinned && isUsable(host.endpoint);
+      if (isUnused) host.disconnect();
     }
-    // Their hosts have been dealt with: some may have moved to a priority that remains.
-    for (const tier of oldTiers.slice(this.tiers.length)) {
-      tier.setGroups([]);
+    this.retire(oldTiers.slice(this.tiers.length), oldGroups.slice(0, this.tiers.length).flat());
+  }
+
+  /** Takes a locality's hosts from `oldHosts` or makes them, and returns those that policies get. */
+  private adopt(locality: Locality, oldHosts: Map<string, Host<C>>): Host<C>[] {
+    const keepsDraining = this.cluster.affinityHealth.includes('DRAINING');
+    const usable: Host<C>[] = [];
+    for (const endpoint of locality.endpoints) {
+      if (!isUsable(endpoint) && !(keepsDraining && endpoint.health === 'DRAINING')) continue;
+      const key = keyOf(endpoint);
+      const host = oldHosts.get(key) ?? new Host(endpoint, locality, this);
+      oldHosts.delete(key);
+      this.hosts.set(key, host);
+      host.endpoint = endpoint;
+      host.locality = locality;
+      host.observer = this;
+      if (isUsable(endpoint)) usable.push(host);
+    }
+    return usable;
+  }
+
+  private createGroup(key: string): Group<C> {
+    const { env, listener } = this;
+    const policy = createPolicy(this.cluster.policy, { ...env, changed: () => listener.changed() });
+    return new Group<C>(key, policy, listener);
+  }
+
+  /** Ends `tiers`, and those of `groups` that are out of use. Their hosts are dealt with apart. */
+  private retire(tiers: readonly Tier<C>[], groups: Group<C>[]): void {
+    const candidates = groups.concat(tiers.flatMap(tier => tier.groups));
+    for (const tier of tiers) {
+      tier.setGroups(NONE);
       tier.stop();
     }
+    const inUse = new Set(this.tiers.flatMap(tier => tier.groups));
+    for (const group of candidates) if (!inUse.has(group)) group.policy.close?.();
   }
 }
 
-interface Share {
-  readonly key: string;
-  readonly weight: number;
-  readonly endpoints: readonly Endpoint[];
-}
-
-/** How a priority's traffic is split before the policy picks. */
-function shares(localities: readonly Locality[], { policy }: Cluster): Share[] {
-  const weighted = policy.byLocality ? localities.filter(({ weight }) => weight > 0) : [];
-  if (weighted.length === 0) {
-    return [{ key: '', weight: 1, endpoints: localities.flatMap(({ endpoints }) => endpoints) }];
-  }
-  const byKey = new Map<string, Share>();
-  for (const locality of weighted) {
+/** The localities of a priority, by the group that they share: their own, or one for all. */
+function shares(localities: readonly Locality[], { policy }: Cluster): Map<string, Locality[]> {
+  const byKey = new Map<string, Locality[]>();
+  for (const locality of policy.byLocality ? localities : NONE) {
+    if (locality.weight === 0) continue;
     const key = localityKey(locality);
-    const endpoints = byKey.get(key)?.endpoints.concat(locality.endpoints) ?? locality.endpoints;
-    byKey.set(key, { key, weight: locality.weight, endpoints });
+    if (!byKey.get(key)?.push(locality)) byKey.set(key, [locality]);
   }
-  return [...byKey.values()];
+  return byKey.size > 0 ? byKey : byKey.set('', [...localities]);
+}
+
+/** An endpoint is its set of addresses, in whatever order (gRFC A61). */
+function keyOf(endpoint: Endpoint): string {
+  return endpoint.additionalAddresses.length
+    ? addressesOf(endpoint).sort().join()
+    : endpoint.address;
 }
 
 function isUsable({ health }: Endpoint): boolean {
   return health === 'HEALTHY' || health === 'UNKNOWN';
+}
+
+function discard<C extends Connection>(host: Host<C>): void {
+  host.observer = undefined;
+  host.disconnect();
 }

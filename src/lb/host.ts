@@ -1,4 +1,4 @@
-import type { Cluster, Endpoint } from '../resources/model/clusters';
+import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { Clock, Timer } from '../util/clock';
 import { messageOf } from '../util/errors';
 import { pace } from './pacer';
@@ -17,16 +17,21 @@ export interface HostObserver<C extends Connection> {
 
 /** One endpoint and its connection. It lasts as long as its address is listed, wherever that is. */
 export class Host<C extends Connection = Connection> implements ConnectionListener {
+  /** Its connection's state, except that it is `failed` while it is ejected. */
   state: ConnectionState = 'idle';
-  /** Why it last failed. */
-  failure = '';
+  /** Whether a session is tied to it, so that its connection outlasts its priority's use. */
+  pinned = false;
+  ejected = false;
   activeCalls = 0;
   connection: C | undefined;
   observer: HostObserver<C> | undefined;
+  private link: ConnectionState = 'idle';
+  private linkFailure = '';
   private timeout: Timer | undefined;
 
   constructor(
     public endpoint: Endpoint,
+    public locality: Locality,
     private readonly owner: HostOwner<C>,
   ) {}
 
@@ -34,9 +39,24 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
     return this.endpoint.address;
   }
 
+  get weight(): number {
+    return this.endpoint.weight;
+  }
+
+  /** Why it last failed. */
+  get failure(): string {
+    return this.ejected ? 'ejected by outlier detection' : this.linkFailure;
+  }
+
+  /** An ejected host keeps its connection, but is not picked. */
+  setEjected(ejected: boolean): void {
+    this.ejected = ejected;
+    this.publish();
+  }
+
   /** Starts connecting, if it is idle. */
   connect(): void {
-    if (this.state !== 'idle') return;
+    if (this.link !== 'idle') return;
     this.become('connecting');
     if (this.connection) this.connection.connect();
     else pace(this);
@@ -44,7 +64,7 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
 
   /** Called by the pacer, perhaps after we have stopped wanting a connection. */
   open(): void {
-    if (this.state !== 'connecting' || this.connection) return;
+    if (this.link !== 'connecting' || this.connection) return;
     this.timeout = this.startTimeout();
     try {
       this.connection = this.owner.transport.open(this.endpoint, this.owner.cluster, this);
@@ -61,19 +81,24 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
   }
 
   report(state: ConnectionState, reason = ''): void {
-    if (state === 'failed') this.failure = reason;
+    if (state === 'failed') this.linkFailure = reason;
     // Otherwise calls would queue behind every attempt to reach an endpoint that is down.
-    if (this.state !== 'failed' || state === 'ready' || state === 'failed') this.become(state);
+    if (this.link !== 'failed' || state === 'ready' || state === 'failed') this.become(state);
     else if (state === 'idle') this.connection?.connect();
   }
 
   private become(state: ConnectionState): void {
-    const previous = this.state;
-    if (state === previous && state !== 'failed') return;
-    this.state = state;
+    if (state === this.link && state !== 'failed') return;
+    this.link = state;
     this.timeout?.cancel();
     // Waiting for the pacer does not count: a host that failed there would never be opened.
     this.timeout = state === 'connecting' && this.connection ? this.startTimeout() : undefined;
+    this.publish();
+  }
+
+  private publish(): void {
+    const previous = this.state;
+    this.state = this.ejected ? 'failed' : this.link;
     this.observer?.hostChanged(this, previous);
   }
 

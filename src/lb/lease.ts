@@ -1,21 +1,55 @@
 import type { Host } from './host';
 import type { Connection } from './transport';
 
+export interface Trailers {
+  get(name: string): readonly (string | Buffer)[];
+}
+
+export type CallEnded = (ok: boolean, trailers: Trailers) => void;
+
+export interface CallObserver {
+  /** An attempt was sent to `host`. What this returns is called once, when that attempt ends. */
+  callStarted(host: Host): CallEnded | undefined;
+}
+
 /** One request's place on a host. It is counted from the pick, so that a burst is counted too. */
 export class Lease<C extends Connection> {
   private held = true;
+  private endings: (CallEnded | undefined)[] | undefined;
 
   constructor(
     readonly host: Host<C>,
     readonly connection: C,
+    private readonly requests: { active: number },
+    private readonly observers: readonly CallObserver[],
   ) {
     host.activeCalls++;
+    requests.active++;
   }
 
-  /** May be called any number of times. */
+  /** Whether `start` has anyone to tell. */
+  get observed(): boolean {
+    return this.observers.length > 0;
+  }
+
+  /** The request was sent. Not every lease gets that far, but one that does must be ended. */
+  start(): void {
+    this.endings = this.observers.map(observer => observer.callStarted(this.host));
+  }
+
+  end(ok: boolean, trailers: Trailers): void {
+    this.release();
+    const { endings } = this;
+    if (!endings) return;
+    this.endings = undefined;
+    for (const ended of endings) ended?.(ok, trailers);
+  }
+
+  /** Gives up the place. May be called any number of times, and before `end`. */
   release(): void {
     if (!this.held) return;
     this.held = false;
     this.host.activeCalls--;
+    this.requests.active--;
   }
 }

@@ -1,12 +1,55 @@
+import type { Locality } from '../resources/model/clusters';
+import type { HashPolicy } from '../resources/model/routes';
 import type { Environment } from '../util/environment';
 import type { Host } from './host';
+import type { CallObserver } from './lease';
+import type { ConnectionState } from './transport';
 
-/** Chooses among the hosts of one locality, or of one priority. */
-export interface Policy {
-  /** `ready` is never empty, and is the same array until it changes. */
-  pick<H extends Host>(ready: readonly H[]): H | undefined;
+/** What a policy may know of a request. */
+export interface PickRequest {
+  readonly path: string;
+  /** `name` is in lower case. */
+  header(name: string): string | undefined;
+  /** From its route. */
+  readonly hashPolicies: readonly HashPolicy[];
+  /** Random, and the same for every request on one channel. */
+  readonly channelId: number;
+  /** Where a policy keeps the hash, which must not change between picks. */
+  hash: bigint | undefined;
+}
+
+/** Chooses among the hosts of one locality, or of one priority. Only `pick` is required. */
+export interface Policy extends Partial<CallObserver> {
+  /**
+   * If set, hosts are not all connected from the start: the policy connects those it wants, and is
+   * asked to pick even when none is ready.
+   */
+  readonly lazy?: boolean;
+  /** Narrows the listed hosts to those that are used at all. */
+  select?<H extends Host>(hosts: readonly H[]): readonly H[];
+  /** The hosts, their weights or their order may have changed. `localities` are their priority's. */
+  setHosts?(hosts: readonly Host[], localities: readonly Locality[]): void;
+  hostChanged?(host: Host, previous: ConnectionState): void;
+  /**
+   * For a lazy policy, its state as a whole. It is asked only while its priority is in use, and
+   * may connect a host. `idle` means that it could serve, and has not been asked to.
+   */
+  state?(counts: Readonly<Record<ConnectionState, number>>): ConnectionState;
+  /** Asks an idle policy to connect, with no request to lead the way. */
+  wake?(): void;
+  /**
+   * `ready` is the same array until it changes. A host that is not ready is connected, and the
+   * request waits. With no host the request waits too, or fails if the policy's state is `failed`.
+   */
+  pick<H extends Host>(ready: readonly H[], request: PickRequest): H | undefined;
+  close?(): void;
+}
+
+export interface PolicyContext extends Environment {
+  /** Has the policy's state read again, and waiting requests picked again. */
+  changed(): void;
 }
 
 export interface PolicyType {
-  create(settings: unknown, env: Environment): Policy;
+  create(settings: unknown, context: PolicyContext): Policy;
 }

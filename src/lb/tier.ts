@@ -1,15 +1,18 @@
+import { NONE } from '../resources/validation';
 import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { WeightedChoice } from '../util/weighted-choice';
 import type { ChangeListener, Group } from './group';
 import type { Host } from './host';
+import type { PickRequest } from './policy';
 import type { Connection, ConnectionState } from './transport';
 
 const FAILOVER_MS = 10_000;
+const BEST_FIRST = ['ready', 'connecting', 'idle'] as const;
 
 /** One priority: its localities, and the timer that limits how long calls wait for it (gRFC A56). */
 export class Tier<C extends Connection> {
-  groups: readonly Group<C>[] = [];
+  groups: readonly Group<C>[] = NONE;
   state: ConnectionState = 'idle';
   /** Whether it has had its chance to connect since it was last usable. */
   private givenUp = false;
@@ -35,15 +38,16 @@ export class Tier<C extends Connection> {
 
   /** Starts it if need be, and brings its state up to date. */
   refresh(): void {
+    const { groups } = this;
     this.live = true;
-    for (const group of this.groups) group.start();
-    const ready = this.groups.filter(group => group.state === 'ready');
-    this.choice = new WeightedChoice(ready);
-    const connecting = this.groups.some(group => group.state === 'connecting');
-    this.state = ready.length > 0 ? 'ready' : connecting ? 'connecting' : 'failed';
+    for (const group of groups) group.refresh();
+    const state = BEST_FIRST.find(best => groups.some(group => group.state === best)) ?? 'failed';
+    this.state = state;
+    // An idle locality is waiting for a call, and would never get its share without one.
+    this.choice = new WeightedChoice(groups.filter(g => g.state === state || g.state === 'idle'));
 
-    if (this.state !== 'connecting') {
-      this.resetFailover(this.state === 'failed');
+    if (state !== 'connecting') {
+      this.resetFailover(state === 'failed');
     } else if (!this.givenUp) {
       this.failover ??= this.env.clock.after(FAILOVER_MS, () => {
         this.resetFailover(true);
@@ -60,8 +64,8 @@ export class Tier<C extends Connection> {
     for (const group of this.groups) group.stop();
   }
 
-  pick(): Host<C> | undefined {
-    return this.choice?.choose(this.env.random)?.pick();
+  pick(request: PickRequest): Host<C> | undefined {
+    return this.choice?.choose(this.env.random)?.pick(request);
   }
 
   private resetFailover(givenUp: boolean): void {

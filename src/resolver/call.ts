@@ -1,12 +1,14 @@
 import { type experimental, type Metadata, status, type StatusObject } from '@grpc/grpc-js';
-import type { Attempt } from '../lb/cluster-balancer';
 import type { Lease } from '../lb/lease';
+import type { Attempt } from '../lb/member';
+import type { HashPolicy } from '../resources/model/routes';
+import { NONE } from '../resources/validation';
 import type { RouteRequest } from '../routing/request';
 import type { Random } from '../util/clock';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
-import { PLAIN_METHOD, type Router } from './route-plan';
-import type { SubchannelConnection } from './subchannel';
+import { PLAIN_METHOD, type RoutePlan, type Router } from './route-plan';
+import type { GrpcConnection } from './connection';
 
 type CallConfig = ReturnType<experimental.ConfigSelector['invoke']>;
 type Outgoing = Parameters<experimental.Filter['sendMessage']>[0];
@@ -25,17 +27,25 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   /** The router that gave `destination`. */
   router: Router | undefined;
   destination: ClusterCell | XdsError | undefined;
+  plan: RoutePlan | undefined;
   admitted = false;
-  lease: Lease<SubchannelConnection> | undefined;
+  hash: bigint | undefined;
+  affinity: readonly string[] | undefined;
+  lease: Lease<GrpcConnection> | undefined;
   ended = false;
 
   constructor(
     readonly path: string,
     private readonly metadata: Metadata,
+    readonly channelId: number,
   ) {}
 
   get isGrpc(): boolean {
     return true;
+  }
+
+  get hashPolicies(): readonly HashPolicy[] {
+    return this.plan?.action.hashPolicies ?? NONE;
   }
 
   route(router: Router, random: Random): void {
@@ -46,6 +56,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
       this.destination = plan;
       return;
     }
+    this.plan = plan;
+    this.hash = undefined;
     this.methodConfig = plan.methodConfig;
     this.destination = router.table.cells.get(plan.clusters.choose(random)?.name ?? '');
   }

@@ -1,19 +1,22 @@
-import { type ChannelOptions, connectivityState, type experimental } from '@grpc/grpc-js';
+import { connectivityState } from '@grpc/grpc-js';
+import type { Mesh } from '../client/mesh';
 import { type BalancerOwner, ClusterBalancer } from '../lb/cluster-balancer';
+import type { ClusterServices } from '../lb/services';
 import type { ConnectionListener } from '../lb/transport';
 import type { Cluster, Endpoint } from '../resources/model/clusters';
 import type { Random } from '../util/clock';
 import type { Environment } from '../util/environment';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { TargetHandle } from '../watchers/target-watch';
+import type { GrpcChannel, GrpcConnection } from './connection';
 import { type PickSource, XdsPicker } from './picker';
 import { Router } from './route-plan';
 import { SubchannelConnection } from './subchannel';
 
-type Balancer = ClusterBalancer<SubchannelConnection>;
+type Balancer = ClusterBalancer<GrpcConnection>;
 
 /** One active channel's side of a target: a balancer for each cluster in use, behind one picker. */
-export class ChannelRouter implements PickSource, BalancerOwner<SubchannelConnection> {
+export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> {
   router: Router | undefined;
   private readonly balancers = new Map<ClusterCell, Balancer>();
   private readonly ready = new Set<Balancer>();
@@ -25,11 +28,18 @@ export class ChannelRouter implements PickSource, BalancerOwner<SubchannelConnec
 
   constructor(
     readonly handle: TargetHandle,
-    readonly env: Environment,
-    private readonly helper: experimental.ChannelControlHelper,
-    private readonly subchannelOptions: ChannelOptions,
+    private readonly mesh: Mesh,
+    readonly channel: GrpcChannel,
   ) {
     this.targetChanged([]);
+  }
+
+  get env(): Environment {
+    return this.mesh.env;
+  }
+
+  get services(): ClusterServices {
+    return this.mesh.services;
   }
 
   get random(): Random {
@@ -58,8 +68,12 @@ export class ChannelRouter implements PickSource, BalancerOwner<SubchannelConnec
     return balancer;
   }
 
-  open({ address }: Endpoint, _: Cluster, listener: ConnectionListener): SubchannelConnection {
-    return new SubchannelConnection(address, this.subchannelOptions, this.helper, listener);
+  open(endpoint: Endpoint, _: Cluster, listener: ConnectionListener): GrpcConnection {
+    if (endpoint.additionalAddresses.length === 0) {
+      return new SubchannelConnection(endpoint.address, this.channel, listener);
+    }
+    const { RacingConnection } = require('./racing') as typeof import('./racing');
+    return new RacingConnection(endpoint, this.channel, listener);
   }
 
   balancerChanged(balancer?: Balancer): void {
@@ -91,7 +105,7 @@ export class ChannelRouter implements PickSource, BalancerOwner<SubchannelConnec
     if (this.closed) return;
     const state = this.state();
     if (state === connectivityState.CONNECTING) this.probing ??= setImmediate(() => this.probe());
-    this.helper.updateState(state, this.picker, null);
+    this.channel.helper.updateState(state, this.picker, null);
   }
 
   private state(): connectivityState {
@@ -108,11 +122,13 @@ export class ChannelRouter implements PickSource, BalancerOwner<SubchannelConnec
   /** Lets a channel become READY with no call to lead the way, by trying its clusters in turn. */
   private probe(): void {
     this.probing = undefined;
+    if (this.ready.size > 0) return;
     for (const [{ resolved }, { state }] of this.balancers) {
-      if (resolved && state !== 'failed') return;
+      if (resolved && state === 'connecting') return;
     }
     for (const cell of this.router?.table.cells.values() ?? []) {
-      if (cell.resolved && this.balancerFor(cell).state !== 'failed') return;
+      const balancer = cell.resolved && this.balancerFor(cell);
+      if (balancer && balancer.state !== 'failed') return balancer.wake();
     }
   }
 }

@@ -6,8 +6,8 @@ import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { TargetHandle } from '../watchers/target-watch';
 import { RoutedCall } from './call';
+import type { GrpcChannel, GrpcConnection } from './connection';
 import type { Router } from './route-plan';
-import type { SubchannelConnection } from './subchannel';
 
 const { COMPLETE, QUEUE, TRANSIENT_FAILURE, DROP } = experimental.PickResultType;
 const NOTHING = { subchannel: null, status: null, onCallStarted: null, onCallEnded: null };
@@ -16,9 +16,10 @@ const WAIT: experimental.PickResult = { ...NOTHING, pickResultType: QUEUE };
 /** The live state of a channel, which one picker reads for as long as the channel is active. */
 export interface PickSource {
   readonly handle: TargetHandle;
+  readonly channel: GrpcChannel;
   readonly router: Router | undefined;
   readonly random: Random;
-  balancerFor(cell: ClusterCell): ClusterBalancer<SubchannelConnection>;
+  balancerFor(cell: ClusterCell): ClusterBalancer<GrpcConnection>;
 }
 
 export class XdsPicker implements experimental.Picker {
@@ -36,10 +37,10 @@ export class XdsPicker implements experimental.Picker {
       call.admitted = false;
       return {
         pickResultType: COMPLETE,
-        subchannel: result.connection.subchannel,
+        subchannel: this.subchannelFor(call, result),
         status: null,
-        onCallStarted: null,
-        onCallEnded: () => result.release(),
+        onCallStarted: result.observed ? () => result.start() : null,
+        onCallEnded: (code, _, trailers) => result.end(code === status.OK, trailers),
       };
     }
     if (!metadata.getOptions().waitForReady) call.admitted = false;
@@ -47,7 +48,17 @@ export class XdsPicker implements experimental.Picker {
     return refuse(result.stage === 'policy' ? DROP : TRANSIENT_FAILURE, message);
   }
 
-  private choose(call: RoutedCall): Lease<SubchannelConnection> | XdsError | undefined {
+  private subchannelFor(
+    { plan }: RoutedCall,
+    { connection: { subchannel }, host }: Lease<GrpcConnection>,
+  ): experimental.SubchannelInterface | null {
+    const { hostname } = host.endpoint;
+    if (!plan?.action.rewritesHost || !hostname || !subchannel) return subchannel;
+    const { withAuthority } = require('./authority') as typeof import('./authority');
+    return withAuthority(subchannel, this.source.channel.authority, hostname);
+  }
+
+  private choose(call: RoutedCall): Lease<GrpcConnection> | XdsError | undefined {
     const { source } = this;
     const { router } = source;
     const { target } = source.handle;

@@ -23,6 +23,7 @@ export class XdsResolver
 
   private readonly registered = XdsResolver.registered;
   private readonly name: TargetName;
+  private readonly authority: string;
   private active: { lease: MeshLease; handle: TargetHandle } | undefined;
   private channel: ChannelRouter | undefined;
   /** For the call that wakes an idle channel, which needs a timeout before the routes are back. */
@@ -36,6 +37,7 @@ export class XdsResolver
     private readonly options: ChannelOptions,
   ) {
     this.name = nameOf(target);
+    this.authority = options['grpc.default_authority'] ?? XdsResolver.getDefaultAuthority(target);
   }
 
   /** grpc-js builds a URL from this, and a name may hold what no host can. */
@@ -70,11 +72,12 @@ export class XdsResolver
   attach(helper: experimental.ChannelControlHelper): void {
     if (!this.active) return;
     const { handle, lease } = this.active;
-    this.channel ??= new ChannelRouter(handle, lease.mesh.env, helper, this.options);
+    const { options, authority } = this;
+    this.channel ??= new ChannelRouter(handle, lease.mesh, { helper, options, authority });
   }
 
-  invoke(method: string, metadata: Metadata): RoutedCall {
-    const call = new RoutedCall(method, metadata);
+  invoke(method: string, metadata: Metadata, channelId: number): RoutedCall {
+    const call = new RoutedCall(method, metadata, channelId);
     const router = this.channel?.router ?? this.lastRouter;
     if (router) call.route(router, this.channel?.random ?? Math.random);
     return call;

@@ -12,6 +12,7 @@ export const PLAIN_METHOD: MethodConfig = { name: [] };
 
 /** What grpc-js needs for the calls of one route, worked out by the first of them. */
 export interface RoutePlan {
+  readonly action: ForwardAction;
   readonly methodConfig: MethodConfig;
   readonly clusters: WeightedChoice<WeightedCluster>;
 }
@@ -46,6 +47,7 @@ export class Router {
 
   private plan(route: Route, action: ForwardAction): RoutePlan {
     const plan = {
+      action,
       methodConfig: methodConfigFor(action.timeoutMs ?? this.table.http.timeoutMs),
       clusters: new WeightedChoice(action.clusters),
     };

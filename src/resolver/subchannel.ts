@@ -1,29 +1,22 @@
-import { type ChannelOptions, connectivityState, type experimental } from '@grpc/grpc-js';
-import type { Connection, ConnectionListener, ConnectionState } from '../lb/transport';
+import { connectivityState, type experimental } from '@grpc/grpc-js';
+import type { ConnectionListener } from '../lb/transport';
 import { parseAddress } from '../resources/address';
 import { connectionFailure } from '../util/text';
-
-const STATES: Record<connectivityState, ConnectionState> = {
-  [connectivityState.IDLE]: 'idle',
-  [connectivityState.CONNECTING]: 'connecting',
-  [connectivityState.READY]: 'ready',
-  [connectivityState.TRANSIENT_FAILURE]: 'failed',
-  [connectivityState.SHUTDOWN]: 'failed',
-};
+import { type GrpcChannel, type GrpcConnection, STATES } from './connection';
 
 /** A subchannel gives its reason only as it fails, and may be pooled and found again later. */
 const lastFailures = new WeakMap<object, string>();
 
 /** The engine's connection, over a grpc-js subchannel. */
-export class SubchannelConnection implements Connection {
+export class SubchannelConnection implements GrpcConnection {
   readonly subchannel: experimental.SubchannelInterface;
 
   constructor(
     address: string,
-    options: ChannelOptions,
-    private readonly helper: experimental.ChannelControlHelper,
+    private readonly channel: GrpcChannel,
     private readonly listener: ConnectionListener,
   ) {
+    const { helper, options } = channel;
     this.subchannel = helper.createSubchannel(parseAddress(address), options);
     this.subchannel.ref();
     this.subchannel.addConnectivityStateListener(this.onState);
@@ -39,7 +32,7 @@ export class SubchannelConnection implements Connection {
 
   close(): void {
     this.subchannel.removeConnectivityStateListener(this.onState);
-    this.helper.removeChannelzChild(this.subchannel.getChannelzRef());
+    this.channel.helper.removeChannelzChild(this.subchannel.getChannelzRef());
     this.subchannel.unref();
   }
 

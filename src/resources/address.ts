@@ -3,11 +3,20 @@ import { quote } from '../util/text';
 import * as wire from '../wire/config';
 import type { Validation } from './validation';
 
+const UNIX = 'unix:';
+const HOST_NAME = /^[\w.-]{1,254}$/;
+
 /** An endpoint's address in one spelling, so that equal addresses are equal strings. */
 export function validateAddress(
   message: wire.Address | null | undefined,
+  hostNames: boolean,
   check: Validation,
 ): string {
+  if (message?.pipe) {
+    // Node cuts a longer path short, and would dial some other socket.
+    if (Buffer.byteLength(message.pipe.path) > 107) check.reject('pipe.path', 'is over 107 bytes');
+    return UNIX + (message.pipe.path || check.reject('pipe.path', 'is required'));
+  }
   if (!message?.socketAddress) check.reject('socket_address', 'is required');
   const { address, portValue: port, protocol } = message.socketAddress;
   if (protocol !== wire.core.SocketAddress.Protocol.TCP) {
@@ -15,17 +24,24 @@ export function validateAddress(
   }
   if (port === 0) check.reject('socket_address.port_value', 'is required');
   if (port > 65535) check.reject('socket_address.port_value', `is ${port}, above 65535`);
-  if (isIPv4(address)) return `${address}:${port}`;
-  if (!isIPv6(address)) {
-    check.reject('socket_address.address', `is ${quote(address)}, not an IP address`);
-  }
-  const [ip, zone] = address.split('%');
-  const shortest = new SocketAddress({ address: ip, family: 'ipv6' }).address;
+  if (isIPv4(address) || isIPv6(address)) return formatAddress(address, port);
+  // With a trailing dot it is the same name, and is not taken for a socket's path.
+  if (hostNames && HOST_NAME.test(address)) return `${address.replace(/^unix$/, '$&.')}:${port}`;
+  const wanted = hostNames ? 'a host name' : 'an IP address';
+  check.reject('socket_address.address', `is ${quote(address)}, not ${wanted}`);
+}
+
+export function formatAddress(ip: string, port: number): string {
+  if (!ip.includes(':')) return `${ip}:${port}`;
+  const [address, zone] = ip.split('%');
+  const shortest = new SocketAddress({ address, family: 'ipv6' }).address;
   return `[${shortest}${zone ? `%${zone}` : ''}]:${port}`;
 }
 
 /** The reverse of `validateAddress`, in the form that `net.connect` takes. */
-export function parseAddress(address: string): { host: string; port: number } {
+export function parseAddress(address: string): { host: string; port: number } | { path: string } {
+  // Envoy writes a socket in Linux's abstract namespace with a leading @.
+  if (address.startsWith(UNIX)) return { path: address.slice(UNIX.length).replace(/^@/, '\0') };
   const colon = address.lastIndexOf(':');
   const host = address.startsWith('[') ? address.slice(1, colon - 1) : address.slice(0, colon);
   return { host, port: Number(address.slice(colon + 1)) };

@@ -1,36 +1,65 @@
 import * as wire from '../wire/config';
 import { typeNameOf } from '../wire/scalars';
-import { validateConfigSource } from './config-source';
+import { validateDiscovery } from './discovery';
+import { healthOf } from './endpoints';
 import { validatePolicy } from './lb-policy';
-import type { Cluster, Discovery } from './model/clusters';
+import type { Cluster, Health, LoadReporting, PolicyConfig } from './model/clusters';
+import { validateOutlierDetection } from './outlier-detection';
 import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
-const { DiscoveryType } = wire.cluster.Cluster;
 const PLAINTEXT = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
-const CONNECT_TIMEOUT_MS = { grpc: 20_000, envoy: 5_000 };
+const GRPC_CONNECT_TIMEOUT_MS = 20_000;
+const ENVOY_CONNECT_TIMEOUT_MS = 5_000;
+const MAX_REQUESTS = 1024;
+const AFFINITY_HEALTH: readonly Health[] = ['UNKNOWN', 'HEALTHY'];
+/** An aggregate's members each use their own policy (gRFC A75). */
+const CLUSTER_PROVIDED: PolicyConfig = {
+  name: 'cluster_provided',
+  byLocality: false,
+  settings: undefined,
+};
 
 export function validateCluster(message: wire.Cluster, check: Validation): Cluster {
   validateTransportSocket(message, check);
+  const discovery = validateDiscovery(message, check);
+  const outliers = message.outlierDetection ?? undefined;
+  const limits = message.circuitBreakers?.thresholds.find(
+    ({ priority }) => priority === wire.core.RoutingPriority.DEFAULT,
+  );
   return {
     name: message.name,
-    discovery: validateDiscovery(message, check),
-    policy: validatePolicy(message, check),
-    connectTimeoutMs:
-      check.duration('connect_timeout', message.connectTimeout) ||
-      CONNECT_TIMEOUT_MS[check.context.profile],
+    discovery,
+    policy: discovery.kind === 'aggregate' ? CLUSTER_PROVIDED : validatePolicy(message, check),
+    connectTimeoutMs: validateConnectTimeout(message, check),
+    maxRequests: limits?.maxRequests?.value ?? MAX_REQUESTS,
+    outlierDetection:
+      outliers &&
+      check.within('outlier_detection', () => validateOutlierDetection(outliers, check)),
+    loadReporting: validateLoadReporting(message, check),
+    affinityHealth:
+      message.commonLbConfig?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
   };
 }
 
-function validateDiscovery(message: wire.Cluster, check: Validation): Discovery {
-  const { name, type, edsClusterConfig: eds } = message;
-  if (type !== DiscoveryType.EDS) {
-    check.reject('type', `is ${DiscoveryType[type] ?? type}, but only EDS is supported`);
-  }
-  validateConfigSource('eds_cluster_config.eds_config', eds?.edsConfig, check);
+/** Other gRPC clients do not read it, and a proxy's 0.25 s is too short for a busy process. */
+function validateConnectTimeout({ connectTimeout }: wire.Cluster, check: Validation): number {
+  const ms = check.duration('connect_timeout', connectTimeout);
+  if (check.context.profile === 'envoy') return ms || ENVOY_CONNECT_TIMEOUT_MS;
+  if (connectTimeout) check.skip('connect_timeout');
+  return GRPC_CONNECT_TIMEOUT_MS;
+}
+
+function validateLoadReporting(
+  message: wire.Cluster,
+  check: Validation,
+): LoadReporting | undefined {
+  if (!message.lrsServer) return undefined;
+  if (!message.lrsServer.self) check.reject('lrs_server', 'must be `self`');
   return {
-    kind: 'eds',
-    name: check.name('eds_cluster_config.service_name', eds?.serviceName || name),
+    server: check.context.server,
+    serviceName: message.edsClusterConfig?.serviceName ?? '',
+    metrics: message.lrsReportEndpointMetrics,
   };
 }
 

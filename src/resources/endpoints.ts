@@ -7,10 +7,12 @@ import type { Validation } from './validation';
 export function validateEndpoints(
   message: wire.ClusterLoadAssignment,
   check: Validation,
+  /** Whether addresses may be names for DNS to resolve. */
+  hostNames = false,
 ): Endpoints {
   return {
     name: message.clusterName,
-    priorities: validatePriorities(message.endpoints, check),
+    priorities: validatePriorities(message.endpoints, hostNames, check),
     drops: check.each('policy.drop_overloads', message.policy?.dropOverloads ?? [], drop => ({
       category: drop.category,
       fraction: check.fraction('drop_percentage', drop.dropPercentage),
@@ -24,6 +26,7 @@ export function localityKey({ region, zone, subZone }: Locality): string {
 
 function validatePriorities(
   messages: readonly wire.LocalityLbEndpoints[],
+  hostNames: boolean,
   check: Validation,
 ): Locality[][] {
   const isGrpc = check.context.profile === 'grpc';
@@ -38,7 +41,7 @@ function validatePriorities(
     // leave nothing to call, so then every locality is used.
     if (isGrpc && anyWeighted && weight === 0) return check.skip('');
     const { region = '', zone = '', subZone = '' } = message.locality ?? {};
-    const endpoints = validateLbEndpoints(message.lbEndpoints, seenAddresses, check);
+    const endpoints = validateLbEndpoints(message.lbEndpoints, hostNames, seenAddresses, check);
     const locality = { region, zone, subZone, weight, endpoints };
 
     const key = `${message.priority} ${localityKey(locality)}`;
@@ -67,16 +70,21 @@ function validatePriorities(
 
 function validateLbEndpoints(
   messages: readonly wire.LbEndpoint[],
+  hostNames: boolean,
   seenAddresses: Set<string>,
   check: Validation,
 ): Endpoint[] {
   const endpoints: Endpoint[] = [];
   check.each('lb_endpoints', messages, message => {
-    const endpoint = validateEndpoint(message, check);
-    if (!seenAddresses.has(endpoint.address)) endpoints.push(endpoint);
+    const endpoint = validateEndpoint(message, hostNames, check);
+    let repeated: string | undefined;
+    for (const address of addressesOf(endpoint)) {
+      if (seenAddresses.has(address)) repeated = address;
+      seenAddresses.add(address);
+    }
+    if (!repeated) endpoints.push(endpoint);
     else if (check.context.profile === 'envoy') check.skip('');
-    else check.reject('', `repeats the address ${endpoint.address}`);
-    seenAddresses.add(endpoint.address);
+    else check.reject('', `repeats the address ${repeated}`);
   });
   if (totalWeight(endpoints) > MAX_TOTAL_WEIGHT) {
     check.reject('lb_endpoints', `has weights that add up to more than ${MAX_TOTAL_WEIGHT}`);
@@ -85,17 +93,34 @@ function validateLbEndpoints(
   return endpoints.slice();
 }
 
-function validateEndpoint(message: wire.LbEndpoint, check: Validation): Endpoint {
+function validateEndpoint(
+  message: wire.LbEndpoint,
+  hostNames: boolean,
+  check: Validation,
+): Endpoint {
   const weight = message.loadBalancingWeight?.value ?? 1;
   if (weight === 0) check.reject('load_balancing_weight', 'must be at least 1');
+  const { address, additionalAddresses = [], hostname = '' } = message.endpoint ?? {};
   return {
-    address: check.within('endpoint.address', () =>
-      validateAddress(message.endpoint?.address, check),
+    address: check.within('endpoint.address', () => validateAddress(address, hostNames, check)),
+    additionalAddresses: check.each('endpoint.additional_addresses', additionalAddresses, other =>
+      check.within('address', () => validateAddress(other.address, false, check)),
     ),
+    // It may become an `:authority` header, so anything that could not be one is left out.
+    hostname: /^[\w.~:[\]%-]*$/.test(hostname) ? hostname : (check.skip('endpoint.hostname'), ''),
+    hashKey: message.metadata?.filterMetadata['envoy.lb']?.fields.hash_key?.stringValue ?? '',
     weight,
-    // A status newer than our schema is not one of the two that mean "use it".
-    health: (wire.core.HealthStatus[message.healthStatus] as Health | undefined) ?? 'UNHEALTHY',
+    health: healthOf(message.healthStatus),
   };
+}
+
+/** A status newer than our schema is not one of those that mean "use it". */
+export function healthOf(status: number): Health {
+  return (wire.core.HealthStatus[status] as Health | undefined) ?? 'UNHEALTHY';
+}
+
+export function addressesOf({ address, additionalAddresses }: Endpoint): string[] {
+  return [address, ...additionalAddresses];
 }
 
 function totalWeight(items: readonly { weight: number }[]): number {

@@ -30,6 +30,26 @@ class CompiledRegex implements Regex {
   matches(text: string): boolean {
     return this.#program.matches(text);
   }
+
+  replaceAll(text: string, substitution: string): string {
+    const matcher = this.#program.matcher(text);
+    const groups = this.#program.groupCount();
+    const expand = (_: string, next: string): string => {
+      if (next === '\\') return next;
+      return Number(next) <= groups ? (matcher.group(Number(next)) ?? '') : '';
+    };
+    let result = '';
+    let copied = -1;
+    while (matcher.find()) {
+      const [start, end] = [matcher.start(), matcher.end()];
+      // RE2 passes over an empty match that directly follows another match.
+      if (end === copied) continue;
+      result +=
+        text.slice(Math.max(copied, 0), start) + substitution.replace(/\\([\d\\])/g, expand);
+      copied = end;
+    }
+    return result + text.slice(Math.max(copied, 0));
+  }
 }
 
 /** Weak, so that an update reuses the expressions in service but retired ones are not kept. */

@@ -1,4 +1,5 @@
 import type * as wire from '../wire/config';
+import { validateHashPolicies } from './hash-policy';
 import { NO_OVERRIDES, validateOverrides } from './http-filters';
 import type { ForwardAction, RouteAction, WeightedCluster } from './model/routes';
 import type { Validation } from './validation';
@@ -20,7 +21,23 @@ export function validateAction(message: wire.Route, check: Validation): RouteAct
 
 function validateForward(message: wire.RouteAction, check: Validation): ForwardAction | undefined {
   const clusters = validateClusters(message, check);
-  return clusters && { kind: 'forward', clusters, timeoutMs: validateTimeout(message, check) };
+  if (!clusters) return undefined;
+  return {
+    kind: 'forward',
+    clusters,
+    timeoutMs: validateTimeout(message, check),
+    hashPolicies: validateHashPolicies(message.hashPolicy, check),
+    rewritesHost: validateHostRewrite(message, check),
+  };
+}
+
+/** The authority selects a backend's virtual host, so only a trusted server may set it (gRFC A81). */
+function validateHostRewrite({ autoHostRewrite }: wire.RouteAction, check: Validation): boolean {
+  if (!autoHostRewrite?.value) return false;
+  const { profile, features } = check.context;
+  if (profile === 'envoy' || features.trusted) return true;
+  check.skip('auto_host_rewrite');
+  return false;
 }
 
 function validateClusters(

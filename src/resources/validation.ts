@@ -10,6 +10,8 @@ import type { ServerFeatures } from './server-features';
 export interface ValidationContext {
   readonly profile: Profile;
   readonly features: ServerFeatures;
+  /** The server that sent it, by its place among the client's servers. */
+  readonly server: number;
   readonly filters: ExtensionTable<FilterParser>;
 }
 

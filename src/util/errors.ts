@@ -22,10 +22,13 @@ const STAGES = {
   NO_VIRTUAL_HOST: 'route',
   NO_ROUTE: 'route',
   UNSUPPORTED_ACTION: 'route',
+  DNS_FAILED: 'endpoint',
   NO_ENDPOINTS: 'endpoint',
   NO_HEALTHY_ENDPOINTS: 'endpoint',
   ENDPOINTS_UNREACHABLE: 'endpoint',
   DROPPED: 'policy',
+  CIRCUIT_OPEN: 'policy',
+  POLICY_FAILED: 'policy',
 } as const satisfies Record<string, XdsErrorStage>;
 
 export type XdsErrorCode = keyof typeof STAGES;

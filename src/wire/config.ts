@@ -2,6 +2,7 @@
 import { envoy, google } from './generated/config';
 
 export const Any = google.protobuf.Any;
+export const aggregate = envoy.extensions.clusters.aggregate.v3;
 export const cluster = envoy.config.cluster.v3;
 export const core = envoy.config.core.v3;
 export const discovery = envoy.service.discovery.v3;
@@ -21,12 +22,14 @@ export type Address = envoy.config.core.v3.Address;
 export type ConfigSource = envoy.config.core.v3.ConfigSource;
 export type Cluster = envoy.config.cluster.v3.Cluster;
 export type ClusterLoadAssignment = envoy.config.endpoint.v3.ClusterLoadAssignment;
+export type OutlierDetection = envoy.config.cluster.v3.OutlierDetection;
 export type LbEndpoint = envoy.config.endpoint.v3.LbEndpoint;
 export type LocalityLbEndpoints = envoy.config.endpoint.v3.LocalityLbEndpoints;
 
 export type HttpConnectionManager =
   envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager;
 export type HttpFilter = envoy.extensions.filters.network.http_connection_manager.v3.HttpFilter;
+export type HashPolicy = envoy.config.route.v3.RouteAction.HashPolicy;
 export type HeaderMatcher = envoy.config.route.v3.HeaderMatcher;
 export type QueryParameterMatcher = envoy.config.route.v3.QueryParameterMatcher;
 export type Route = envoy.config.route.v3.Route;

@@ -184,7 +184,11 @@ t.test('a failed priority that starts to hang does not take calls from a working
 t.test('a lone endpoint that never answers fails calls at the connect timeout', async t => {
   const silent = await startSilentListener(t);
   const overrides = { cluster: { connect_timeout: '2s' } };
-  const { caller, clock } = await startCluster(t, [silent], { manualClock: true, overrides });
+  const { caller, clock } = await startCluster(t, [silent], {
+    manualClock: true,
+    overrides,
+    profile: 'envoy',
+  });
   const call = caller.call();
   await until(() => silent.connections === 1);
   clock.advance(2_000);
@@ -195,7 +199,7 @@ t.test('an endpoint of a large cluster connects, however long it waited its turn
   const silent = await Promise.all(Array.from({ length: 200 }, () => startSilentListener(t)));
   const last = await startBackend(t, 'last');
   const overrides = { cluster: { connect_timeout: '0.001s' } };
-  const { caller } = await startCluster(t, [...silent, last], { overrides });
+  const { caller } = await startCluster(t, [...silent, last], { overrides, profile: 'envoy' });
   t.equal(await caller.whoAnswers({ waitForReady: true }), 'last');
 });
 

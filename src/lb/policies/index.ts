@@ -1,12 +1,11 @@
 import type { PolicyConfig } from '../../resources/model/clusters';
-import type { Environment } from '../../util/environment';
-import type { Policy, PolicyType } from '../policy';
+import type { Policy, PolicyContext, PolicyType } from '../policy';
 import { roundRobin } from './round-robin';
 
 const POLICIES = new Map<string, PolicyType>([['round_robin', roundRobin]]);
 
-export function createPolicy({ name, settings }: PolicyConfig, env: Environment): Policy {
+export function createPolicy({ name, settings }: PolicyConfig, context: PolicyContext): Policy {
   const type = POLICIES.get(name);
   if (!type) throw new Error(`There is no policy named ${name}`);
-  return type.create(settings, env);
+  return type.create(settings, context);
 }

@@ -3,10 +3,55 @@ export interface Cluster {
   readonly discovery: Discovery;
   readonly policy: PolicyConfig;
   readonly connectTimeoutMs: number;
+  /** The circuit breaker: how many calls may be in flight from one client. */
+  readonly maxRequests: number;
+  readonly outlierDetection: OutlierDetection | undefined;
+  readonly loadReporting: LoadReporting | undefined;
+  /** In which states an endpoint keeps the sessions that are tied to it. */
+  readonly affinityHealth: readonly Health[];
 }
 
 /** Where a cluster's endpoints come from. */
-export type Discovery = { readonly kind: 'eds'; readonly name: string };
+export type Discovery =
+  | { readonly kind: 'eds'; readonly name: string }
+  | { readonly kind: 'static'; readonly endpoints: Endpoints }
+  | DnsDiscovery
+  /** Other clusters, most preferred first. */
+  | { readonly kind: 'aggregate'; readonly clusters: readonly string[] };
+
+export interface DnsDiscovery {
+  /** A logical name is one endpoint with several addresses; a strict one, an endpoint for each. */
+  readonly kind: 'logical_dns' | 'strict_dns';
+  /** With host names in their addresses. */
+  readonly endpoints: Endpoints;
+  readonly family: 'all' | 'v4' | 'v6' | 'prefer_v4' | 'prefer_v6';
+  readonly refreshMs: number;
+}
+
+/** gRFC A50. Each `enforcing` is the chance, from 0 to 1, that a host that is found out is ejected. */
+export interface OutlierDetection {
+  readonly intervalMs: number;
+  readonly baseEjectionMs: number;
+  readonly maxEjectionMs: number;
+  readonly maxEjectionPercent: number;
+  readonly successRate: EjectionRule & { readonly stdevFactor: number };
+  readonly failurePercentage: EjectionRule & { readonly threshold: number };
+}
+
+export interface EjectionRule {
+  readonly enforcing: number;
+  readonly minimumHosts: number;
+  readonly requestVolume: number;
+}
+
+export interface LoadReporting {
+  /** The server that sent the cluster, by its place in `dump().servers`. */
+  readonly server: number;
+  /** Empty unless the cluster sets `service_name`. */
+  readonly serviceName: string;
+  /** Which of the backends' ORCA metrics to pass on (gRFC A85). */
+  readonly metrics: readonly string[];
+}
 
 export interface PolicyConfig {
   readonly name: string;
@@ -35,8 +80,14 @@ export interface Locality {
 export type Health = 'UNKNOWN' | 'HEALTHY' | 'UNHEALTHY' | 'DRAINING' | 'TIMEOUT' | 'DEGRADED';
 
 export interface Endpoint {
-  /** `10.0.0.1:80` or `[::1]:80`. */
+  /** `10.0.0.1:80`, `[::1]:80` or `unix:/run/orders.sock`. */
   readonly address: string;
+  /** Other ways to reach the same server. */
+  readonly additionalAddresses: readonly string[];
+  /** The authority for routes with `auto_host_rewrite`. It may be empty. */
+  readonly hostname: string;
+  /** Stands for the address in a hash ring, if it is not empty. */
+  readonly hashKey: string;
   readonly weight: number;
   readonly health: Health;
 }

@@ -3,6 +3,8 @@ export interface Regex {
   readonly source: string;
   /** Whether the whole of `text` matches. */
   matches(text: string): boolean;
+  /** Replaces every match within `text`. In `substitution`, `\1` stands for the first group. */
+  replaceAll(text: string, substitution: string): string;
 }
 
 export type StringMatcher =

@@ -1,4 +1,4 @@
-import type { PathMatcher, ValueMatcher } from './matchers';
+import type { PathMatcher, Regex, ValueMatcher } from './matchers';
 
 export interface Listener {
   readonly name: string;
@@ -72,7 +72,20 @@ export interface ForwardAction {
   readonly clusters: readonly WeightedCluster[];
   /** Zero is none. Unset leaves it to the connection manager. */
   readonly timeoutMs: number | undefined;
+  readonly hashPolicies: readonly HashPolicy[];
+  /** Whether a request's authority becomes its endpoint's `hostname`. */
+  readonly rewritesHost: boolean;
 }
+
+/** One part of a request's hash. After a `terminal` one, the rest count only if there is no hash yet. */
+export type HashPolicy = { readonly terminal: boolean } & (
+  | {
+      readonly kind: 'header';
+      readonly name: string;
+      readonly rewrite: { readonly regex: Regex; readonly substitution: string } | undefined;
+    }
+  | { readonly kind: 'channel' }
+);
 
 export interface WeightedCluster {
   readonly name: string;

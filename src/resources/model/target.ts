@@ -2,20 +2,17 @@ import type { XdsError } from '../../util/errors';
 import type { Cluster, Endpoints } from './clusters';
 import type { Listener, VirtualHost } from './routes';
 
-/** A cluster with its endpoints, or the reason that it cannot be used. */
-export type ResolvedCluster =
-  | {
-      readonly name: string;
-      readonly cluster: Cluster;
-      readonly endpoints: Endpoints;
-      readonly error?: undefined;
-    }
-  | {
-      readonly name: string;
-      readonly cluster?: undefined;
-      readonly endpoints?: undefined;
-      readonly error: XdsError;
-    };
+/** A cluster with its `endpoints`, an aggregate with its `members`, or an `error`. */
+export interface ResolvedCluster {
+  readonly name: string;
+  /** Set unless `error` is. */
+  readonly cluster?: Cluster;
+  readonly endpoints?: Endpoints;
+  /** Most preferred first, with nested aggregates flattened. */
+  readonly members?: readonly ResolvedCluster[];
+  /** Why it cannot be used. */
+  readonly error?: XdsError;
+}
 
 /** Everything that routes a target's calls, with nothing left to arrive. */
 export interface TargetSnapshot {

@@ -1,7 +1,7 @@
 import type { Listener, RouteConfiguration } from '../../resources/model/routes';
 import { ListenerType, RouteConfigurationType } from '../../resources/types';
 import { findVirtualHost } from '../../resources/virtual-hosts';
-import type { Clock } from '../../util/clock';
+import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { listSome, quote } from '../../util/text';
 import type { Subscriber, Subscription } from '../store/entry';
@@ -43,7 +43,7 @@ export class Target implements Subscriber<unknown>, CellOwner {
     /** What is matched against the virtual hosts' domains. */
     private readonly authority: string,
     readonly resources: Resources,
-    readonly clock: Clock,
+    readonly env: Environment,
   ) {
     this.listener = resources.subscribe(ListenerType, listenerName, this);
     this.touch();
@@ -139,7 +139,7 @@ export class Target implements Subscriber<unknown>, CellOwner {
       return;
     }
     if (error.code === 'RESOURCE_REMOVED')
-      this.grace ??= new Grace(this.clock, () => this.changed());
+      this.grace ??= new Grace(this.env.clock, () => this.changed());
     if (this.grace?.over === false) this.paused = true;
     else this.fail(error);
   }

@@ -1,0 +1,30 @@
+import type { Cluster, Endpoints } from '../resources/model/clusters';
+import { XdsError } from '../util/errors';
+import { quote } from '../util/text';
+import type { Host } from './host';
+
+/** Why a cluster can take no call. `hosts` are those that its policies pick among. */
+export function describeFailure(
+  cluster: Cluster,
+  endpoints: Endpoints,
+  hosts: readonly Host[],
+): XdsError {
+  const subject = `Cluster ${quote(cluster.name)}`;
+  const host = hosts.find(({ state }) => state === 'failed') ?? hosts[0];
+  if (host) {
+    const which = hosts.length > 1 ? `any of its ${hosts.length} endpoints` : 'its endpoint';
+    const problem = `${subject} cannot connect to ${which}. ${host.address}: ${host.failure}`;
+    return new XdsError('ENDPOINTS_UNREACHABLE', problem);
+  }
+  const list =
+    cluster.discovery.kind === 'eds'
+      ? `ClusterLoadAssignment ${quote(endpoints.name)}`
+      : 'its load_assignment';
+  const listed = endpoints.priorities.flat().flatMap(locality => locality.endpoints);
+  if (listed.length === 0) {
+    return new XdsError('NO_ENDPOINTS', `${subject} has no endpoints: ${list} lists none`);
+  }
+  const marks = [...new Set(listed.map(({ health }) => health))].join(' or ');
+  const problem = `${subject} has no healthy endpoints: ${list} marks all ${listed.length} ${marks}`;
+  return new XdsError('NO_HEALTHY_ENDPOINTS', problem);
+}

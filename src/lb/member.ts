@@ -1,0 +1,127 @@
+import type { Cluster, Endpoints } from '../resources/model/clusters';
+import { NONE } from '../resources/validation';
+import type { Environment } from '../util/environment';
+import { XdsError } from '../util/errors';
+import { quote } from '../util/text';
+import { describeFailure } from './failure';
+import { type ChangeListener, Group } from './group';
+import type { Host } from './host';
+import { HostSet } from './host-set';
+import { type CallObserver, Lease } from './lease';
+import type { OutlierDetector } from './outlier-detector';
+import type { PickRequest } from './policy';
+import type { ClusterServices, ClusterShare } from './services';
+import type { Tier } from './tier';
+import type { Connection, Transport } from './transport';
+
+/** One attempt at a request, which may be picked for many times while it waits. */
+export interface Attempt extends PickRequest {
+  /** Set once it has passed the cluster's drops, so that waiting does not roll for them again. */
+  admitted: boolean;
+  /** The addresses of the endpoint that its session is tied to. */
+  readonly affinity: readonly string[] | undefined;
+}
+
+export interface MemberOwner<C extends Connection> extends Transport<C> {
+  readonly env: Environment;
+  readonly services: ClusterServices;
+}
+
+/** A cluster that has endpoints, alone or in an aggregate: its hosts, limits and statistics. */
+export class Member<C extends Connection> {
+  private readonly set: HostSet<C>;
+  private share: ClusterShare;
+  private detector: OutlierDetector | undefined;
+  private observers: readonly CallObserver[] = NONE;
+
+  constructor(
+    cluster: Cluster,
+    endpoints: Endpoints,
+    private readonly owner: MemberOwner<C>,
+    listener: ChangeListener,
+  ) {
+    this.set = new HostSet(cluster, endpoints, owner, owner.env, listener);
+    this.share = owner.services.join(cluster);
+    this.observe(cluster);
+  }
+
+  get name(): string {
+    return this.set.cluster.name;
+  }
+
+  get tiers(): readonly Tier<C>[] {
+    return this.set.tiers;
+  }
+
+  update(cluster: Cluster, endpoints: Endpoints): void {
+    const { share, set } = this;
+    const isNew = cluster !== set.cluster;
+    set.update(cluster, endpoints);
+    if (isNew) {
+      // In this order, so that counts that both share are never let go.
+      this.share = this.owner.services.join(cluster);
+      share.close();
+    }
+    this.observe(cluster);
+  }
+
+  /** Applies the control plane's drops, and the circuit breaker. */
+  refusal(attempt: Attempt): XdsError | undefined {
+    const { cluster, endpoints } = this.set;
+    for (const { category, fraction } of attempt.admitted ? NONE : endpoints.drops) {
+      if (this.owner.env.random() >= fraction) continue;
+      this.share.load?.dropped(category);
+      const why = `the control plane's drop_overloads has category ${quote(category)}`;
+      return new XdsError('DROPPED', `Cluster ${quote(cluster.name)} dropped the call: ${why}`);
+    }
+    attempt.admitted = true;
+    if (this.share.requests.active < cluster.maxRequests) return undefined;
+    this.share.load?.dropped(undefined);
+    const limit = `circuit_breakers.thresholds.max_requests is ${cluster.maxRequests}`;
+    const problem = `Cluster ${quote(cluster.name)} has too many calls in flight: ${limit}`;
+    return new XdsError('CIRCUIT_OPEN', problem);
+  }
+
+  forSession(addresses: readonly string[]): Host<C> | undefined {
+    const host = this.set.forSession(addresses);
+    if (host) host.pinned = true;
+    return host;
+  }
+
+  lease(host: Host<C>, connection: C): Lease<C> {
+    return new Lease(host, connection, this.share.requests, this.observers);
+  }
+
+  failure(): XdsError {
+    const hosts = this.tiers.flatMap(tier => tier.groups.flatMap(group => group.hosts));
+    return describeFailure(this.set.cluster, this.set.endpoints, hosts);
+  }
+
+  close(): void {
+    this.set.close();
+    this.detector?.close();
+    this.share.close();
+  }
+
+  /** Settles who hears how calls end. Usually nobody does, and then a call pays nothing for it. */
+  private observe({ outlierDetection: config }: Cluster): void {
+    if (!config) {
+      this.detector?.close();
+      this.detector = undefined;
+    } else if (this.detector) {
+      this.detector.configure(config);
+    } else {
+      const { OutlierDetector } =
+        require('./outlier-detector') as typeof import('./outlier-detector');
+      this.detector = new OutlierDetector(config, () => this.set.hosts.values(), this.owner.env);
+    }
+    const policyListens = this.tiers.some(({ groups }) => groups[0]?.policy.callStarted);
+    const observers = [this.detector, this.share.load, policyListens ? toPolicy : undefined];
+    this.observers = observers.some(Boolean) ? observers.filter(o => o !== undefined) : NONE;
+  }
+}
+
+const toPolicy: CallObserver = {
+  callStarted: host =>
+    host.observer instanceof Group ? host.observer.policy.callStarted?.(host) : undefined,
+};

@@ -1,0 +1,36 @@
+import type * as wire from '../wire/config';
+import type { OutlierDetection } from './model/clusters';
+import type { Validation } from './validation';
+
+/** A shorter interval would do nothing but keep the event loop busy. */
+const MIN_INTERVAL_MS = 10;
+
+/** With the defaults of gRFC A50. Undefined if neither rule is enforced. */
+export function validateOutlierDetection(
+  message: wire.OutlierDetection,
+  check: Validation,
+): OutlierDetection | undefined {
+  const percent = (field: string, value: number): number =>
+    value > 100 ? check.reject(field, `is ${value}, above 100`) : value;
+  const { enforcingSuccessRate, enforcingFailurePercentage, failurePercentageThreshold } = message;
+  const config: OutlierDetection = {
+    intervalMs: Math.max(check.duration('interval', message.interval) ?? 10_000, MIN_INTERVAL_MS),
+    baseEjectionMs: check.duration('base_ejection_time', message.baseEjectionTime) ?? 30_000,
+    maxEjectionMs: check.duration('max_ejection_time', message.maxEjectionTime) ?? 300_000,
+    maxEjectionPercent: percent('max_ejection_percent', message.maxEjectionPercent?.value ?? 10),
+    successRate: {
+      enforcing: percent('enforcing_success_rate', enforcingSuccessRate?.value ?? 100) / 100,
+      minimumHosts: message.successRateMinimumHosts?.value ?? 5,
+      requestVolume: message.successRateRequestVolume?.value ?? 100,
+      stdevFactor: (message.successRateStdevFactor?.value ?? 1900) / 1000,
+    },
+    failurePercentage: {
+      enforcing:
+        percent('enforcing_failure_percentage', enforcingFailurePercentage?.value ?? 0) / 100,
+      minimumHosts: message.failurePercentageMinimumHosts?.value ?? 5,
+      requestVolume: message.failurePercentageRequestVolume?.value ?? 50,
+      threshold: percent('failure_percentage_threshold', failurePercentageThreshold?.value ?? 85),
+    },
+  };
+  return config.successRate.enforcing || config.failurePercentage.enforcing ? config : undefined;
+}

@@ -1,0 +1,95 @@
+import type { Cluster } from '../../resources/model/clusters';
+import type { ResolvedCluster } from '../../resources/model/target';
+import type { Environment } from '../../util/environment';
+import { XdsError } from '../../util/errors';
+import { quote } from '../../util/text';
+import type { Resources } from '../store/store';
+import { type CellOwner, ClusterCell } from './cluster-cell';
+
+const MAX_DEPTH = 16;
+
+/** The clusters beneath one aggregate, flattened depth first (gRFC A37). */
+export class Aggregate implements CellOwner {
+  readonly flattens = true;
+  private readonly cells = new Map<string, ClusterCell>();
+  /** The names that the newest tree reaches. */
+  private reached = new Set<string>();
+  /** The members in service, which stay until a changed tree is warm. */
+  private serving: readonly ClusterCell[] = [];
+
+  constructor(
+    private readonly root: ClusterCell,
+    private readonly owner: CellOwner,
+  ) {}
+
+  get resources(): Resources {
+    return this.owner.resources;
+  }
+
+  get env(): Environment {
+    return this.owner.env;
+  }
+
+  get paused(): boolean {
+    return this.serving.some(cell => cell.paused);
+  }
+
+  get lingering(): boolean {
+    return this.serving.some(cell => cell.lingering);
+  }
+
+  touch(): void {
+    this.owner.touch(this.root);
+  }
+
+  isWanted(cell: ClusterCell): boolean {
+    return this.reached.has(cell.name) && this.owner.isWanted(this.root);
+  }
+
+  /** Its members, or why it has none. Undefined while they are on their way. */
+  refresh(cluster: Cluster): readonly ResolvedCluster[] | XdsError | undefined {
+    const leaves: ClusterCell[] = [];
+    this.reached = new Set([cluster.name]);
+    const tooDeep = !this.walk(cluster, 1, leaves);
+    // Whether a removed member is still wanted is known only now.
+    for (const cell of this.cells.values()) cell.refresh();
+    const isWarm = leaves.every(cell => (this.serving.length > 0 ? cell.settled : cell.resolved));
+    if (isWarm || tooDeep) this.serving = tooDeep ? [] : leaves;
+    const kept = new Set(this.serving);
+    for (const [name, cell] of this.cells) {
+      if (!this.reached.has(name) && !kept.has(cell) && this.cells.delete(name)) cell.close();
+    }
+
+    const subject = `Aggregate cluster ${quote(cluster.name)}`;
+    if (tooDeep) {
+      return new XdsError('RESOURCE_INVALID', `${subject} is nested over ${MAX_DEPTH} deep`);
+    }
+    if (leaves.length === 0)
+      return new XdsError('NO_ENDPOINTS', `${subject} names only aggregates`);
+    const members = this.serving.flatMap(({ resolved }) => resolved ?? []);
+    if (members.length === 0) return undefined;
+    // Members that only lack the control plane leave the aggregate as unsettled as they are.
+    const outage = members.find(({ error }) => error?.stage === 'connection')?.error;
+    return outage && members.every(({ error }) => error) ? outage : members;
+  }
+
+  close(): void {
+    for (const cell of this.cells.values()) cell.close();
+  }
+
+  /** False if the tree is too deep. A cluster named twice counts where it comes first. */
+  private walk({ discovery }: Cluster, depth: number, leaves: ClusterCell[]): boolean {
+    if (depth >= MAX_DEPTH) return false;
+    for (const name of discovery.kind === 'aggregate' ? discovery.clusters : []) {
+      if (this.reached.has(name)) continue;
+      this.reached.add(name);
+      const cell = this.cells.get(name) ?? new ClusterCell(name, this);
+      this.cells.set(name, cell);
+      cell.refresh();
+      const cluster = cell.resolved?.cluster;
+      if (cluster?.discovery.kind !== 'aggregate') leaves.push(cell);
+      else if (!this.walk(cluster, depth + 1, leaves)) return false;
+    }
+    return true;
+  }
+}
