@@ -28,8 +28,14 @@ function write(id, code) {
   fs.writeFileSync(file, code);
 }
 
+/** Type declarations stay: they come from the slower `tsc`. */
+function removeOldCode() {
+  const files = fs.existsSync(dist) ? fs.readdirSync(dist, { recursive: true }) : [];
+  for (const file of files) if (file.endsWith('.js')) fs.rmSync(path.join(dist, file));
+}
+
 async function build() {
-  fs.rmSync(dist, { recursive: true, force: true });
+  removeOldCode();
   const { metafile } = await esbuild.build({
     ...bundled,
     entryPoints: [path.join(src, 'index.ts')],

@@ -24,9 +24,18 @@ export interface UnreadListener {
   reject(path: string, problem: string): void;
 }
 
+/** An empty message is two bytes on the wire and a hundred in memory, so bytes are no limit. */
+const MAX_FIELDS = 2_000_000;
+
 class WatchfulReader extends BufferReader {
   override discardUnknown = false;
   sawUnread = false;
+  private fields = 0;
+
+  override tag(): number {
+    if (++this.fields > MAX_FIELDS) throw new Error(`it is over the limit of ${MAX_FIELDS} fields`);
+    return super.tag();
+  }
 
   override skipType(wireType: number, depth?: number, fieldNumber?: number): Reader {
     this.sawUnread = true;

@@ -298,3 +298,13 @@ t.test('a setting that is skipped is warned of once, and listed in the dump', as
   t.same(resource(ClusterType, NAME).skipped ?? [], []);
   t.equal(await client.whoAnswers(NAME), 'blue');
 });
+
+t.test('a resource of millions of empty messages is refused before it fills the heap', async t => {
+  const { controlPlane, client } = await startServing(t);
+  const emptyHosts = Buffer.alloc(2 * 2_000_001, Buffer.from([0x12, 0]));
+  const bytes = Buffer.concat([encode([[1, NAME]]), emptyHosts]);
+  const { typeUrl } = RouteConfigurationType;
+  const { errorDetail } = await controlPlane.push({ typeUrl, name: NAME, bytes });
+  t.match(errorDetail.message, /limit of 2000000 fields/);
+  t.equal(await client.whoAnswers(NAME), 'blue');
+});
