@@ -1,0 +1,272 @@
+'use strict';
+
+const dns = require('node:dns');
+const { once } = require('node:events');
+const net = require('node:net');
+const t = require('tap');
+const { status } = require('@grpc/grpc-js');
+const { ClusterType, EndpointsType } = require('xds-mesh');
+const { cluster, endpoints, listener, route, routes } = require('xds-mesh/testing');
+const { refusingAddress, startBackend, startBackends } = require('../support/backend');
+const { startSilentListener } = require('../support/backend');
+const { until } = require('../support/caller');
+const { aggregate, edsCluster, inlineCluster } = require('../support/clusters');
+const { rawEndpoints, socketOf } = require('../support/clusters');
+const { startMesh, testBothVariants } = require('../support/mesh');
+const { scratch } = require('../support/scratch');
+
+/** Routes `xds:///orders` to the cluster `main`, which `resources` should have. */
+async function serve(t, options, ...resources) {
+  const mesh = await startMesh(t, options);
+  await mesh.controlPlane.push(listener('orders'), routes('orders', 'main'), resources);
+  return { ...mesh, caller: mesh.client('orders') };
+}
+
+/** Answers for names under `.test` from `records`, and leaves the rest to the system. */
+function fakeDns(t, records) {
+  const { lookup } = dns;
+  const asked = [];
+  t.teardown(() => (dns.lookup = lookup));
+  dns.lookup = (host, options, done) => {
+    if (!host.endsWith('.test')) return lookup(host, options, done);
+    asked.push(host);
+    if (records[host] === 'silence') return;
+    const found = (records[host] ?? []).map(address => ({ address, family: net.isIP(address) }));
+    const error = found.length ? null : Object.assign(new Error(host), { code: 'ENOTFOUND' });
+    setImmediate(done, error, found);
+  };
+  return asked;
+}
+
+/** Two backends on one port of two loopback addresses, as a DNS name with two records needs. */
+async function startTwins(t) {
+  const one = await startBackend(t, 'one');
+  const two = await startBackend(t, 'two', { host: '127.0.0.2' });
+  await two.stop();
+  two.port = one.port;
+  await two.start();
+  return [one, two];
+}
+
+testBothVariants(t, 'an aggregate fails over in order, and returns', async (t, apiType) => {
+  const [a, b, c] = await startBackends(t, 'a', 'b', 'c');
+  const { caller, xds } = await serve(
+    t,
+    { apiType },
+    aggregate('main', 'a', 'inner', 'a'),
+    aggregate('inner', 'b', 'main', 'c'),
+    edsCluster('a', [a]),
+    inlineCluster('b', 'STATIC', [b]),
+    edsCluster('c', [c]),
+  );
+  t.same(await caller.tally(10), { a: 10 });
+  t.same([b.connections, c.connections], [0, 0], 'unused members do not connect');
+  const { members } = (await xds.ready('orders')).clusters.get('main');
+  t.same(
+    members.map(({ name }) => name),
+    ['a', 'b', 'c'],
+    'repeats and cycles count once',
+  );
+  await a.stop();
+  await caller.untilAnswers('b');
+  await b.stop();
+  await caller.untilAnswers('c');
+  await a.start();
+  await caller.untilAnswers('a');
+  t.same(await caller.tally(10), { a: 10 });
+});
+
+t.test('an aggregate skips a missing member, and names every reason when all fail', async t => {
+  const blue = await startBackend(t, 'blue');
+  const options = { apiType: 'DELTA_GRPC', controlPlane: { reportMissing: true } };
+  const resources = [aggregate('main', 'ghost', 'blue'), edsCluster('blue', [blue])];
+  const { caller, controlPlane } = await serve(t, options, resources);
+  t.equal(await caller.whoAnswers(), 'blue');
+  await controlPlane.push(endpoints('blue', []));
+  const { details } = await caller.failure();
+  t.match(details, /aggregate cluster "main".*"ghost" does not exist.*"blue" has no endpoints/);
+});
+
+testBothVariants(t, 'an aggregate changes members under load', async (t, apiType) => {
+  const [a, b, c] = await startBackends(t, 'a', 'b', 'c');
+  const resources = [aggregate('main', 'a'), edsCluster('a', [a])];
+  const { caller, controlPlane } = await serve(t, { apiType }, resources);
+  const load = caller.startLoad();
+  await load.more(5, 'a');
+  await controlPlane.push(aggregate('main', 'late'));
+  await controlPlane.waitForSubscription(ClusterType, 'late');
+  await controlPlane.push(endpoints('a', [b]));
+  await load.more(5, 'b');
+  await controlPlane.remove(edsCluster('a', []));
+  await load.more(20, 'b');
+  await controlPlane.push(edsCluster('late', [c]));
+  await load.more(5, 'c');
+  t.same((await load.stop()).failures, [], 'the old member serves until the new one is warm');
+  await controlPlane.waitForUnsubscription(EndpointsType, 'a');
+});
+
+t.test('aggregates nest 16 deep and no deeper', async t => {
+  const blue = await startBackend(t, 'blue');
+  const chain = length =>
+    Array.from({ length }, (_, i) =>
+      aggregate(i ? `n${i}` : 'main', i + 1 < length ? `n${i + 1}` : 'leaf'),
+    );
+  const { caller, controlPlane } = await serve(t, {}, chain(15), edsCluster('leaf', [blue]));
+  t.equal(await caller.whoAnswers(), 'blue');
+  await controlPlane.push(chain(16));
+  t.equal((await caller.untilFails(/"main" is nested over 16 deep/)).code, status.UNAVAILABLE);
+  await controlPlane.push(aggregate('main', 'main'));
+  await caller.untilFails(/"main" names only aggregates/);
+  await controlPlane.push(aggregate('main', 'leaf'));
+  await caller.untilAnswers('blue');
+});
+
+testBothVariants(t, 'a cluster may change its type while it serves', async (t, apiType) => {
+  const [a, b, c] = await startBackends(t, 'a', 'b', 'c');
+  const { caller, controlPlane } = await serve(
+    t,
+    { apiType },
+    inlineCluster('main', 'STATIC', [a]),
+  );
+  const load = caller.startLoad();
+  await load.more(5, 'a');
+  await controlPlane.push(edsCluster('main', [b]));
+  await load.more(5, 'b');
+  await controlPlane.push(aggregate('main', 'c'), edsCluster('c', [c]));
+  await load.more(5, 'c');
+  await controlPlane.push(inlineCluster('main', 'LOGICAL_DNS', [`localhost:${a.port}`]));
+  await load.more(5, 'a');
+  t.same((await load.stop()).failures, []);
+});
+
+testBothVariants(
+  t,
+  'strict DNS follows its records, and outlasts an outage',
+  async (t, apiType) => {
+    const [one, two] = await startTwins(t);
+    const records = { 'orders.test': [one.host] };
+    const asked = fakeDns(t, records);
+    const main = inlineCluster('main', 'STRICT_DNS', [`orders.test:${one.port}`], {
+      dns_refresh_rate: '2s',
+    });
+    const { caller, clock, warnings } = await serve(t, { apiType, manualClock: true }, main);
+    t.same(await caller.tally(4), { one: 4 });
+    records['orders.test'] = [two.host, one.host];
+    clock.advance(2000);
+    await caller.untilAnswers('two');
+    t.same(await caller.tally(10), { one: 5, two: 5 });
+    t.equal(one.connections, 1);
+
+    delete records['orders.test'];
+    clock.advance(2000);
+    await until(() => warnings.some(line => /"orders.test" in DNS: ENOTFOUND/.test(line)));
+    t.same(await caller.tally(10), { one: 5, two: 5 });
+    caller.close();
+    clock.advance(60_000);
+    t.equal(asked.length, 3, 'a closed channel looks nothing up');
+  },
+);
+
+t.test('logical DNS uses one of its addresses, and moves on if that fails', async t => {
+  const [one, two] = await startTwins(t);
+  fakeDns(t, { 'orders.test': [one.host, two.host] });
+  const main = inlineCluster('main', 'LOGICAL_DNS', [`orders.test:${one.port}`]);
+  const { caller } = await serve(t, {}, main);
+  t.equal(Object.keys(await caller.tally(10)).length, 1);
+  await one.stop();
+  await caller.untilAnswers('two');
+  await one.start();
+  await two.stop();
+  await caller.untilAnswers('one');
+});
+
+t.test('a name that does not resolve, or is never answered, fails calls and says so', async t => {
+  const blue = await startBackend(t, 'blue');
+  const records = { 'slow.test': 'silence' };
+  const asked = fakeDns(t, records);
+  const at = name => inlineCluster('main', 'LOGICAL_DNS', [`${name}:${blue.port}`]);
+  const { caller, clock, controlPlane } = await serve(t, { manualClock: true }, at('orders.test'));
+  t.match((await caller.failure()).details, /"main" cannot resolve "orders.test".*ENOTFOUND/);
+  records['orders.test'] = [blue.host];
+  clock.advance(1000);
+  await caller.untilAnswers('blue');
+  await controlPlane.push(at('slow.test'));
+  await until(() => asked.includes('slow.test'));
+  t.equal(await caller.whoAnswers(), 'blue');
+  clock.advance(15_000);
+  await caller.untilFails(/"slow.test" in DNS: no answer in 15 s/);
+});
+
+testBothVariants(t, 'an endpoint may be a Unix socket', async (t, apiType) => {
+  const blue = await startBackend(t, 'blue');
+  const path = scratch(t)('blue.sock');
+  const server = net.createServer(socket => blue.accept(socket)).listen(path);
+  t.teardown(() => void server.close());
+  await once(server, 'listening');
+  const resources = [cluster('main'), rawEndpoints('main', { address: { pipe: { path } } })];
+  const { caller } = await serve(t, { apiType }, resources);
+  t.equal(await caller.whoAnswers(), 'blue');
+});
+
+testBothVariants(t, 'an endpoint with several addresses counts once', async (t, apiType) => {
+  const [a, b] = await startBackends(t, 'a', 'b');
+  const dead = [await refusingAddress(t), await startSilentListener(t)];
+  const endpoint = (first, ...others) => ({
+    address: socketOf(first),
+    additional_addresses: others.map(other => ({ address: socketOf(other) })),
+  });
+  const resources = [cluster('main'), rawEndpoints('main', endpoint(...dead, a), endpoint(b))];
+  const { caller, controlPlane } = await serve(t, { apiType }, resources);
+  await caller.untilAnswers(['a', 'b']);
+  await controlPlane.push(rawEndpoints('main', endpoint(b), endpoint(a, ...dead)));
+  t.same(await caller.tally(10), { a: 5, b: 5 });
+  t.equal(a.connections, 1, 'reordering its addresses keeps its connection');
+  const { errorDetail } = await controlPlane.push(
+    rawEndpoints('main', endpoint(a, b), endpoint(b)),
+  );
+  t.match(errorDetail.message, `lb_endpoints[1] repeats the address ${b.address}`);
+});
+
+t.test('an endpoint whose addresses all refuse fails calls with the reason', async t => {
+  const [first, second] = [await refusingAddress(t), await refusingAddress(t)];
+  const both = { address: socketOf(first), additional_addresses: [{ address: socketOf(second) }] };
+  const { caller } = await serve(t, {}, cluster('main'), rawEndpoints('main', both));
+  t.match((await caller.failure()).details, /"main" cannot connect.*ECONNREFUSED/);
+});
+
+t.test('only a trusted server can rewrite the authority', async t => {
+  const blue = await startBackend(t, 'blue');
+  const resources = [
+    routes('orders', [route('main', { action: { auto_host_rewrite: true } })]),
+    cluster('main'),
+    rawEndpoints('main', { address: socketOf(blue), hostname: 'blue.internal' }),
+  ];
+  const authorityWith = async (serverFeatures, apiType) => {
+    const { controlPlane, client } = await startMesh(t, { serverFeatures, apiType });
+    await controlPlane.push(listener('orders'), resources);
+    await client.whoAnswers('orders');
+    return blue.lastCall.authority;
+  };
+  t.equal(await authorityWith([]), 'orders');
+  t.equal(await authorityWith(['trusted_xds_server']), 'blue.internal');
+  t.equal(await authorityWith(['trusted_xds_server'], 'DELTA_GRPC'), 'blue.internal');
+});
+
+t.test('a cluster that cannot be used as written is rejected by field', async t => {
+  const blue = await startBackend(t, 'blue');
+  const { caller, controlPlane } = await serve(t, {}, inlineCluster('main', 'STATIC', [blue]));
+  await caller.whoAnswers();
+  for (const [resource, text] of [
+    [aggregate('main'), 'cluster_type.typed_config.clusters is empty'],
+    [inlineCluster('main', 'STATIC', ['db.test:80']), '"db.test", not an IP address'],
+    [inlineCluster('main', 'STRICT_DNS', ['a b:80']), '"a b", not a host name'],
+    [inlineCluster('main', 'LOGICAL_DNS', ['a.test:1', 'b.test:1']), 'one endpoint'],
+    [inlineCluster('main', 'ORIGINAL_DST', []), 'type is ORIGINAL_DST'],
+    [cluster('main', { type: undefined }), 'type must be EDS'],
+    [cluster('main', { lrs_server: { ads: {} } }), 'lrs_server must be `self`'],
+    [cluster('main', { outlier_detection: { max_ejection_percent: 101 } }), 'is 101, above 100'],
+  ]) {
+    t.match((await controlPlane.push(resource)).errorDetail?.message, text);
+  }
+  t.equal(await caller.whoAnswers(), 'blue');
+});
