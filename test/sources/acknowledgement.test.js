@@ -133,7 +133,6 @@ inBoth(t, 'a NACK of thousands of resources stays small enough to be read', asyn
   const resources = Array.from({ length: 3000 }, (_, i) => note(`n${i}`, 'bad'.repeat(1000)));
   const nack = await scene.stream.push(NoteType, 'v1', resources);
   t.ok(nack.errorDetail.message.length < 1024 * 1024, 'well under the 4 MiB that servers take');
-  
 });
 
 inBoth(t, 'a name sent twice is NACKed', async (t, scene) => {
