@@ -1,3 +1,4 @@
+import { createFilterTable } from '../routing/filters';
 import { toWireNode } from '../sources/node';
 import { holdProcess, systemClock, type Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
@@ -38,6 +39,7 @@ export class Mesh implements WatchOwner {
     const settings = {
       node: toWireNode(bootstrap.node, profile),
       profile,
+      filters: createFilterTable(options.skipFilters),
       channelOptions: {
         ...options.channelOptions,
         'grpc.max_receive_message_length': maxResponseBytes,

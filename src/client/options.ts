@@ -12,6 +12,8 @@ export interface XdsClientOptions {
   readonly logger?: Logger;
   /** The largest discovery response to accept. 256 MiB by default. */
   readonly maxResponseBytes?: number;
+  /** HTTP filters to skip as if they were optional, by the message name or type URL of their config. */
+  readonly skipFilters?: readonly string[];
   /** For the channel to the control plane, such as its keepalive. */
   readonly channelOptions?: ChannelOptions;
   /** For tests: runs TTLs, backoff and timeouts on a clock of your own. */

@@ -1,6 +1,6 @@
 import type { ChannelOptions } from '@grpc/grpc-js';
 import type { Profile } from '../resources/profile';
-import { filters } from '../routing/filters';
+import type { ValidationContext } from '../resources/validation';
 import { DiscoveryStream } from '../sources/grpc/discovery-stream';
 import { ServerChannel } from '../sources/grpc/server-channel';
 import type { ServerConfig } from '../sources/server-config';
@@ -12,6 +12,7 @@ import type { Node } from '../wire/requests';
 export interface ServerSettings {
   readonly node: Node;
   readonly profile: Profile;
+  readonly filters: ValidationContext['filters'];
   readonly channelOptions: ChannelOptions;
   readonly env: Environment;
 }
@@ -25,7 +26,7 @@ export class Server {
     /** Its place among the client's servers. */
     readonly id: number,
     readonly config: ServerConfig,
-    { node, profile, channelOptions, env }: ServerSettings,
+    { node, profile, filters, channelOptions, env }: ServerSettings,
   ) {
     const channel = new ServerChannel(config, channelOptions, env);
     this.stream = new DiscoveryStream(channel, node, profile, env);

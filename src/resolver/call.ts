@@ -3,15 +3,22 @@ import type { Lease } from '../lb/lease';
 import type { Attempt } from '../lb/member';
 import type { HashPolicy } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
+import type { Filter } from '../routing/filters/filter';
 import type { RouteRequest } from '../routing/request';
 import type { Random } from '../util/clock';
+import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
-import { PLAIN_METHOD, type RoutePlan, type Router } from './route-plan';
 import type { GrpcConnection } from './connection';
+import type { FilterRun } from './filter-run';
+import { PLAIN_METHOD } from './method-config';
+import type { RoutePlan, Router } from './route-plan';
+import type { WaitingRoom } from './waiting-room';
 
 type CallConfig = ReturnType<experimental.ConfigSelector['invoke']>;
 type Outgoing = Parameters<experimental.Filter['sendMessage']>[0];
+
+let lazyFilterRun: typeof import('./filter-run') | undefined;
 
 /**
  * One call's state. To cost a single allocation, it is at once the config that grpc-js asks for,
@@ -33,6 +40,11 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   affinity: readonly string[] | undefined;
   lease: Lease<GrpcConnection> | undefined;
   ended = false;
+  /** Set while the call waits for routes, without which its filters are not known. */
+  waitingRoom: WaitingRoom | undefined;
+  /** Settles when it may leave the waiting room. */
+  routed: Promise<void> | undefined;
+  private filterRun: FilterRun | undefined;
 
   constructor(
     readonly path: string,
@@ -48,18 +60,33 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     return this.plan?.action.hashPolicies ?? NONE;
   }
 
-  route(router: Router, random: Random): void {
+  get waitsForReady(): boolean {
+    return this.metadata.getOptions().waitForReady === true;
+  }
+
+  /** Routes the call for the first time, which settles its filters. */
+  begin(router: Router, env: Environment): void {
+    const filters = this.route(router, env.random);
+    if (filters.length === 0) return;
+    lazyFilterRun ??= require('./filter-run') as typeof import('./filter-run');
+    this.filterRun = new lazyFilterRun.FilterRun(this, filters, env);
+  }
+
+  /** Returns the filters that apply on the way to its new destination. */
+  route(router: Router, random: Random): readonly Filter[] {
     const plan = router.route(this, random);
     this.router = router;
     this.admitted = false;
     if (plan instanceof XdsError) {
       this.destination = plan;
-      return;
+      return NONE;
     }
     this.plan = plan;
     this.hash = undefined;
     this.methodConfig = plan.methodConfig;
-    this.destination = router.table.cells.get(plan.clusters.choose(random)?.name ?? '');
+    const cluster = plan.clusters.choose(this, random);
+    this.destination = router.table.cells.get(cluster?.name ?? '');
+    return cluster?.filters ?? NONE;
   }
 
   header(name: string): string | undefined {
@@ -79,10 +106,11 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   }
 
   sendMetadata(metadata: Promise<Metadata>): Promise<Metadata> {
-    return metadata;
+    return this.filterRun || this.routed ? this.afterFilters(metadata) : metadata;
   }
 
   receiveMetadata(metadata: Metadata): Metadata {
+    this.filterRun?.respond(metadata);
     return metadata;
   }
 
@@ -98,6 +126,16 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   receiveTrailers(trailers: StatusObject): StatusObject {
     this.ended = true;
     this.lease?.release();
+    this.waitingRoom?.leave(this);
+    this.filterRun?.end(trailers);
     return trailers;
+  }
+
+  private async afterFilters(metadata: Promise<Metadata>): Promise<Metadata> {
+    await this.routed;
+    const refusal = await this.filterRun?.start();
+    // eslint-disable-next-line @typescript-eslint/only-throw-error -- grpc-js takes it as the status.
+    if (refusal) throw refusal;
+    return metadata;
   }
 }

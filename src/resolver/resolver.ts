@@ -10,6 +10,7 @@ import { RoutedCall } from './call';
 import { ChannelRouter } from './channel-router';
 import { leaseMesh, type MeshLease } from './clients';
 import type { Router } from './route-plan';
+import type { WaitingRoom } from './waiting-room';
 
 /**
  * One channel's resolver and config selector. grpc-js is given a config once each time the channel
@@ -30,6 +31,7 @@ export class XdsResolver
   private lastRouter: Router | undefined;
   /** Why the target could not be opened. */
   private failure: string | undefined;
+  private waitingRoom: WaitingRoom | undefined;
 
   constructor(
     target: experimental.GrpcUri,
@@ -42,7 +44,7 @@ export class XdsResolver
 
   /** grpc-js builds a URL from this, and a name may hold what no host can. */
   static getDefaultAuthority(target: experimental.GrpcUri): string {
-    const host = target.path.slice(target.path.lastIndexOf('/') + 1);
+    const host = decode(target.path.slice(target.path.lastIndexOf('/') + 1));
     if (/^[\w.~:[\]-]+$/.test(host) && URL.canParse(`http://${host}`)) return host;
     return host.replace(/[^a-z\d-]/gi, '-').replace(/^(?=\d|$)/, 'xds-');
   }
@@ -59,7 +61,12 @@ export class XdsResolver
   }
 
   targetChanged(cells: readonly ClusterCell[]): void {
-    if (this.channel) return this.channel.targetChanged(cells);
+    if (this.channel) this.channel.targetChanged(cells);
+    else this.report();
+    this.admitWaiting();
+  }
+
+  private report(): void {
     const handle = this.active?.handle;
     const { table, error } = handle?.target ?? {};
     if (table) return this.configure();
@@ -74,12 +81,21 @@ export class XdsResolver
     const { handle, lease } = this.active;
     const { options, authority } = this;
     this.channel ??= new ChannelRouter(handle, lease.mesh, { helper, options, authority });
+    this.admitWaiting();
   }
 
   invoke(method: string, metadata: Metadata, channelId: number): RoutedCall {
     const call = new RoutedCall(method, metadata, channelId);
-    const router = this.channel?.router ?? this.lastRouter;
-    if (router) call.route(router, this.channel?.random ?? Math.random);
+    const { channel, lastRouter } = this;
+    if (channel?.router) {
+      call.begin(channel.router, channel.env);
+      return call;
+    }
+    if (lastRouter) call.route(lastRouter, Math.random);
+    if (call.waitsForReady || !this.isBroken()) {
+      const { WaitingRoom } = require('./waiting-room') as typeof import('./waiting-room');
+      (this.waitingRoom ??= new WaitingRoom()).enter(call);
+    }
     return call;
   }
 
@@ -94,6 +110,18 @@ export class XdsResolver
     this.active?.handle.release();
     this.active?.lease.release?.();
     this.channel = this.active = this.failure = undefined;
+    this.waitingRoom?.dismiss(() => true);
+  }
+
+  private isBroken(): boolean {
+    return this.failure !== undefined || this.active?.handle.target.error !== undefined;
+  }
+
+  private admitWaiting(): void {
+    const { channel, waitingRoom } = this;
+    if (channel?.router) waitingRoom?.admit(channel.router, channel.env);
+    // The picker gives these the reason.
+    else if (this.isBroken()) waitingRoom?.dismiss(call => !call.waitsForReady);
   }
 
   private activate(): NonNullable<XdsResolver['active']> {
@@ -122,5 +150,14 @@ export class XdsResolver
 /** grpc-js reads `xds://orders` as having no authority and the path `//orders`. */
 function nameOf({ authority = '', path }: experimental.GrpcUri): TargetName {
   if (!authority && path.startsWith('//')) return { authority: path.slice(2), name: '' };
-  return { authority, name: authority ? path : path.replace(/^\//, '') };
+  return { authority, name: decode(authority ? path : path.replace(/^\//, '')) };
+}
+
+/** A target is a URI, whose escapes grpc-js leaves in. A malformed one is taken as it stands. */
+function decode(text: string): string {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text;
+  }
 }

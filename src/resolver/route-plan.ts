@@ -1,20 +1,19 @@
 import type { MethodConfig } from '@grpc/grpc-js';
-import type { ForwardAction, Route, WeightedCluster } from '../resources/model/routes';
+import type { ForwardAction, Route } from '../resources/model/routes';
+import { ClusterChoice } from '../routing/cluster-choice';
 import type { RouteRequest } from '../routing/request';
 import { createRouteFinder, type RouteFinder } from '../routing/route-index';
-import { MAX_TIMEOUT_MS, type Random } from '../util/clock';
+import type { Random } from '../util/clock';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import { WeightedChoice } from '../util/weighted-choice';
 import type { RouteTable } from '../watchers/graph/route-table';
-
-export const PLAIN_METHOD: MethodConfig = { name: [] };
+import { methodConfigFor } from './method-config';
 
 /** What grpc-js needs for the calls of one route, worked out by the first of them. */
 export interface RoutePlan {
   readonly action: ForwardAction;
   readonly methodConfig: MethodConfig;
-  readonly clusters: WeightedChoice<WeightedCluster>;
+  readonly clusters: ClusterChoice;
 }
 
 const routers = new WeakMap<RouteTable, Router>();
@@ -46,10 +45,12 @@ export class Router {
   }
 
   private plan(route: Route, action: ForwardAction): RoutePlan {
+    const { http, virtualHost, routeConfiguration } = this.table;
+    const levels = [route, virtualHost, routeConfiguration].map(level => level.filterOverrides);
     const plan = {
       action,
-      methodConfig: methodConfigFor(action.timeoutMs ?? this.table.http.timeoutMs),
-      clusters: new WeightedChoice(action.clusters),
+      methodConfig: methodConfigFor(action.timeoutMs ?? http.timeoutMs, action.retry),
+      clusters: new ClusterChoice(action.clusters, http.filters, levels),
     };
     this.plans.set(route, plan);
     return plan;
@@ -59,11 +60,4 @@ export class Router {
     const { virtualHost, routeConfiguration } = this.table;
     return `virtual host ${quote(virtualHost.name)} in RouteConfiguration ${quote(routeConfiguration.name)}`;
   }
-}
-
-function methodConfigFor(timeoutMs: number): MethodConfig {
-  // grpc-js runs no timer past Node's longest, and throws on a deadline too far off to encode.
-  if (timeoutMs === 0 || timeoutMs > MAX_TIMEOUT_MS) return PLAIN_METHOD;
-  const timeout = { seconds: Math.floor(timeoutMs / 1000), nanos: (timeoutMs % 1000) * 1e6 };
-  return { name: [], timeout };
 }

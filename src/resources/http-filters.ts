@@ -1,14 +1,26 @@
 // HTTP filter chains and their per-route overrides (gRFC A39).
+import { messageOf } from '../util/errors';
 import { quote } from '../util/text';
 import * as wire from '../wire/config';
 import { typeNameOf } from '../wire/scalars';
+import { readName } from '../wire/scan';
+import type { FilterParser } from './extensions';
 import type { FilterConfig, FilterOverrides, HttpFilter } from './model/routes';
 import { wrongType } from './type-url';
 import { NONE, type Validation } from './validation';
 
 const ROUTER = 'envoy.extensions.filters.http.router.v3.Router';
 const FILTER_CONFIG = 'envoy.config.route.v3.FilterConfig';
+const TYPED_STRUCTS = ['xds.type.v3.TypedStruct', 'udpa.type.v1.TypedStruct'];
 export const NO_OVERRIDES: FilterOverrides = Object.freeze(Object.create(null) as FilterOverrides);
+
+export interface HttpFilterParser<Config = unknown> extends FilterParser<Config> {
+  /** Reads `typed_per_filter_config`. Unset if that takes the same message as a chain does. */
+  readonly override?: FilterParser<Config>;
+}
+
+/** What a filter table gives for a type that the user has asked to skip. */
+export const SKIPPED_FILTER: HttpFilterParser = { type: '', parse: () => undefined };
 
 export function validateFilterChain(
   messages: readonly wire.HttpFilter[],
@@ -21,15 +33,13 @@ export function validateFilterChain(
     if (!name) check.reject('name', 'is required');
     if (names.has(name)) check.reject('name', `repeats ${quote(name)}`);
     names.add(name);
-    const isRouter = typedConfig && typeNameOf(typedConfig.type_url) === ROUTER;
-    const filter = check.within('typed_config', () => {
-      if (!isRouter) return parseFilter(typedConfig, isOptional, disabled, check);
-      check.decode(wire.router.Router, typedConfig.value);
-      return undefined;
-    });
-    if (ended && (filter || isRouter)) check.reject('', 'follows the router, which must be last');
-    if (isRouter) ended = true;
-    if (filter) filters.push({ name, ...filter });
+    const filter = check.within('typed_config', () =>
+      parseFilter(typedConfig, 'chain', isOptional, check),
+    );
+    if (!filter) return;
+    if (ended) check.reject('', 'follows the router, which must be last');
+    if (filter.type === ROUTER) ended = true;
+    else filters.push({ name, ...filter, disabled });
   });
   if (!ended) check.reject('http_filters', 'must end with the router filter');
   return filters.length ? filters : NONE;
@@ -42,10 +52,14 @@ export function validateOverrides(
   let overrides: Record<string, FilterConfig> | undefined;
   for (const [name, any] of Object.entries(configs)) {
     const override = check.within(`typed_per_filter_config[${quote(name)}]`, () => {
-      if (typeNameOf(any.type_url) !== FILTER_CONFIG) return parseFilter(any, false, false, check);
+      if (typeNameOf(any.type_url) !== FILTER_CONFIG) {
+        return parseFilter(any, 'override', false, check);
+      }
       const { config, isOptional, disabled } = check.decode(wire.route.FilterConfig, any.value);
-      if (disabled) return { type: '', config: undefined, disabled };
-      return check.within('config', () => parseFilter(config, isOptional, false, check));
+      // To Envoy, an empty `config` turns on a filter that the chain has disabled.
+      const enables = check.context.profile === 'envoy' && config?.type_url === '';
+      if (disabled || enables) return { type: '', config: undefined, disabled };
+      return check.within('config', () => parseFilter(config, 'override', isOptional, check));
     });
     if (!override) continue;
     overrides ??= Object.create(null) as Record<string, FilterConfig>;
@@ -54,19 +68,50 @@ export function validateOverrides(
   return overrides ?? NO_OVERRIDES;
 }
 
-/** Undefined for an optional filter that we do not have. */
+const router: HttpFilterParser = {
+  type: ROUTER,
+  parse: (bytes, check) => void check.decode(wire.router.Router, bytes),
+};
+
+/** Undefined for a filter that is skipped: by the user, or as an optional one that we do not have. */
 function parseFilter(
   any: wire.Any | null | undefined,
+  place: 'chain' | 'override',
   optional: boolean,
-  disabled: boolean,
   check: Validation,
 ): FilterConfig | undefined {
-  const parser = any && check.context.filters.get(typeNameOf(any.type_url));
-  if (parser) return { type: parser.type, config: parser.parse(any.value, check), disabled };
-  if (optional) {
+  const isStruct = any && TYPED_STRUCTS.includes(typeNameOf(any.type_url));
+  const typeUrl = isStruct ? typeUrlInStruct(any.value, check) : (any?.type_url ?? '');
+  const type = typeNameOf(typeUrl);
+  const filter: HttpFilterParser | undefined =
+    type === ROUTER ? router : check.context.filters.get(type);
+  if (filter ? filter === SKIPPED_FILTER : optional) {
     check.skip('');
     return undefined;
   }
   if (!any) check.reject('', 'is required');
-  check.reject('', wrongType(any.type_url, 'which is not supported and not marked `is_optional`'));
+  if (!filter) {
+    check.reject('', wrongType(typeUrl, 'which is not supported and not marked `is_optional`'));
+  }
+  if (filter === router && place === 'override') {
+    check.reject('', 'configures the router, which takes no override');
+  }
+  const parser = place === 'override' ? (filter.override ?? filter) : filter;
+  if (parser.type !== type)
+    check.reject('', wrongType(typeUrl, `but here it needs ${parser.type}`));
+  let bytes = any.value;
+  if (isStruct) {
+    const { encodeFilterStruct } = require('./filter-struct') as typeof import('./filter-struct');
+    bytes = encodeFilterStruct(type, bytes, check);
+  }
+  return { type: filter.type, config: parser.parse(bytes, check), disabled: false };
+}
+
+/** It is the string in field 1, as a resource's name is. */
+function typeUrlInStruct(bytes: Uint8Array, check: Validation): string {
+  try {
+    return readName(bytes);
+  } catch (error) {
+    check.reject('', `is not a valid protobuf message (${messageOf(error)})`);
+  }
 }

@@ -1,16 +1,29 @@
+import { quote } from '../util/text';
 import type * as wire from '../wire/config';
 import { validateHashPolicies } from './hash-policy';
 import { NO_OVERRIDES, validateOverrides } from './http-filters';
-import type { ForwardAction, RouteAction, WeightedCluster } from './model/routes';
+import type { ForwardAction, RetryPolicy, RouteAction, WeightedCluster } from './model/routes';
+import { validateRetryPolicy } from './retry-policy';
 import type { Validation } from './validation';
 
 const ENVOY_TIMEOUT_MS = 15_000;
 export const MAX_TOTAL_WEIGHT = 2 ** 32 - 1;
 
+/** What a route takes from its virtual host and its route configuration. */
+export interface RouteScope {
+  readonly retry: RetryPolicy | undefined;
+  /** The names of the cluster specifier plugins, all of which are optional and unsupported. */
+  readonly plugins: ReadonlySet<string>;
+}
+
 /** Undefined for a route that is passed over. */
-export function validateAction(message: wire.Route, check: Validation): RouteAction | undefined {
+export function validateAction(
+  message: wire.Route,
+  scope: RouteScope,
+  check: Validation,
+): RouteAction | undefined {
   const { route } = message;
-  if (route) return check.within('route', () => validateForward(route, check));
+  if (route) return check.within('route', () => validateForward(route, scope, check));
   // These fail only the calls that match them (gRFC A36).
   if (message.redirect) return { kind: 'unsupported', field: 'redirect' };
   if (message.directResponse) return { kind: 'unsupported', field: 'direct_response' };
@@ -19,13 +32,18 @@ export function validateAction(message: wire.Route, check: Validation): RouteAct
   return { kind: 'unsupported', field: 'an empty action' };
 }
 
-function validateForward(message: wire.RouteAction, check: Validation): ForwardAction | undefined {
-  const clusters = validateClusters(message, check);
+function validateForward(
+  message: wire.RouteAction,
+  scope: RouteScope,
+  check: Validation,
+): ForwardAction | undefined {
+  const clusters = validateClusters(message, scope, check);
   if (!clusters) return undefined;
   return {
     kind: 'forward',
     clusters,
     timeoutMs: validateTimeout(message, check),
+    retry: message.retryPolicy ? validateRetryPolicy(message.retryPolicy, check) : scope.retry,
     hashPolicies: validateHashPolicies(message.hashPolicy, check),
     rewritesHost: validateHostRewrite(message, check),
   };
@@ -41,21 +59,31 @@ function validateHostRewrite({ autoHostRewrite }: wire.RouteAction, check: Valid
 }
 
 function validateClusters(
-  { cluster, clusterHeader, weightedClusters }: wire.RouteAction,
+  message: wire.RouteAction,
+  { plugins }: RouteScope,
   check: Validation,
 ): readonly WeightedCluster[] | undefined {
+  const { cluster, clusterHeader, weightedClusters } = message;
+  const { clusterSpecifierPlugin: plugin, inlineClusterSpecifierPlugin: inline } = message;
   if (weightedClusters) {
     return check.within('weighted_clusters', () => validateWeights(weightedClusters, check));
   }
   if (cluster) {
     return [{ name: check.name('cluster', cluster), weight: 1, filterOverrides: NO_OVERRIDES }];
   }
-  if (check.context.profile === 'envoy') {
-    if (clusterHeader) check.reject('cluster_header', 'is not supported');
-    check.reject('cluster', 'is required');
+  if (plugin && !plugins.has(plugin)) {
+    check.reject('cluster_specifier_plugin', `is ${quote(plugin)}, which is not declared`);
+  }
+  const field = plugin
+    ? 'cluster_specifier_plugin'
+    : inline
+      ? 'inline_cluster_specifier_plugin'
+      : clusterHeader && 'cluster_header';
+  if (check.context.profile === 'envoy' && !plugin && !inline?.isOptional) {
+    check.reject(field || 'cluster', field ? 'is not supported' : 'is required');
   }
   // gRPC passes over such a route, as its cluster may be chosen in a way yet to come (gRFC A28).
-  check.skip(clusterHeader ? 'cluster_header' : '');
+  check.skip(field);
   return undefined;
 }
 

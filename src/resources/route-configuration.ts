@@ -3,25 +3,44 @@ import type * as wire from '../wire/config';
 import { validateOverrides } from './http-filters';
 import { validateRouteMatch } from './matchers';
 import type { Route, RouteConfiguration, VirtualHost } from './model/routes';
-import { validateAction } from './route-action';
+import { validateRetryPolicy } from './retry-policy';
+import { type RouteScope, validateAction } from './route-action';
+import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
 export function validateRouteConfiguration(
   message: wire.RouteConfiguration,
   check: Validation,
 ): RouteConfiguration {
+  const plugins = validatePlugins(message, check);
   return {
     name: message.name,
     virtualHosts: check.each('virtual_hosts', message.virtualHosts, host =>
-      validateVirtualHost(host, check),
+      validateVirtualHost(host, plugins, check),
     ),
     ignorePort: message.ignorePortInHostMatching,
     filterOverrides: validateOverrides(message.typedPerFilterConfig, check),
   };
 }
 
-function validateVirtualHost(message: wire.VirtualHost, check: Validation): VirtualHost {
-  const routes = check.each('routes', message.routes, route => validateRoute(route, check));
+/** We have no plugins, so each must be optional. Routes that name one are passed over. */
+function validatePlugins(message: wire.RouteConfiguration, check: Validation): Set<string> {
+  const names = check.each('cluster_specifier_plugins', message.clusterSpecifierPlugins, plugin => {
+    if (plugin.isOptional) return plugin.extension?.name ?? '';
+    const typeUrl = plugin.extension?.typedConfig?.type_url ?? '';
+    check.reject('', wrongType(typeUrl, 'which is not supported and not marked `is_optional`'));
+  });
+  return new Set(names);
+}
+
+function validateVirtualHost(
+  message: wire.VirtualHost,
+  plugins: RouteScope['plugins'],
+  check: Validation,
+): VirtualHost {
+  const retry = message.retryPolicy ? validateRetryPolicy(message.retryPolicy, check) : undefined;
+  const scope = { retry, plugins };
+  const routes = check.each('routes', message.routes, route => validateRoute(route, scope, check));
   return {
     name: message.name,
     domains: check.each('domains', message.domains, domain => validateDomain(domain, check)),
@@ -39,10 +58,14 @@ function validateDomain(domain: string, check: Validation): string {
 }
 
 /** Undefined for a route that is passed over. */
-function validateRoute(message: wire.Route, check: Validation): Route | undefined {
+function validateRoute(
+  message: wire.Route,
+  scope: RouteScope,
+  check: Validation,
+): Route | undefined {
   const wireMatch = message.match ?? check.reject('match', 'is required');
   const match = check.within('match', () => validateRouteMatch(wireMatch, check));
-  const action = validateAction(message, check);
+  const action = validateAction(message, scope, check);
   const filterOverrides = validateOverrides(message.typedPerFilterConfig, check);
   return action && { name: message.name, match, action, filterOverrides };
 }

@@ -32,6 +32,7 @@ export type HttpFilter = envoy.extensions.filters.network.http_connection_manage
 export type HashPolicy = envoy.config.route.v3.RouteAction.HashPolicy;
 export type HeaderMatcher = envoy.config.route.v3.HeaderMatcher;
 export type QueryParameterMatcher = envoy.config.route.v3.QueryParameterMatcher;
+export type RetryPolicy = envoy.config.route.v3.RetryPolicy;
 export type Route = envoy.config.route.v3.Route;
 export type RouteAction = envoy.config.route.v3.RouteAction;
 export type RouteConfiguration = envoy.config.route.v3.RouteConfiguration;

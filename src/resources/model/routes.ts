@@ -16,7 +16,7 @@ export interface ConnectionManager {
 }
 
 export interface FilterConfig {
-  /** The message name of the filter's configuration. */
+  /** The message name of the filter's configuration in a chain. Empty if it is only turned on or off. */
   readonly type: string;
   readonly config: unknown;
   readonly disabled: boolean;
@@ -72,9 +72,21 @@ export interface ForwardAction {
   readonly clusters: readonly WeightedCluster[];
   /** Zero is none. Unset leaves it to the connection manager. */
   readonly timeoutMs: number | undefined;
+  /** The route's own, or else its virtual host's. */
+  readonly retry: RetryPolicy | undefined;
   readonly hashPolicies: readonly HashPolicy[];
   /** Whether a request's authority becomes its endpoint's `hostname`. */
   readonly rewritesHost: boolean;
+}
+
+export interface RetryPolicy {
+  /** How many attempts may follow the first. */
+  readonly retries: number;
+  /** The gRPC statuses that are retried. */
+  readonly grpcCodes: readonly number[];
+  /** The wait doubles with each retry, from the base to the maximum. */
+  readonly baseBackoffMs: number;
+  readonly maxBackoffMs: number;
 }
 
 /** One part of a request's hash. After a `terminal` one, the rest count only if there is no hash yet. */

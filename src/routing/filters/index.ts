@@ -1,6 +1,37 @@
 import type { ExtensionTable, FilterParser } from '../../resources/extensions';
+import { SKIPPED_FILTER } from '../../resources/http-filters';
+import { typeNameOf } from '../../wire/scalars';
+import type { FilterDefinition } from './filter';
+
+const fault = (): FilterDefinition => (require('./fault') as typeof import('./fault')).fault;
+const session = (): FilterDefinition =>
+  (require('./session') as typeof import('./session')).session;
 
 /** The HTTP filters that we have, besides the router. Each loads when a resource first names it. */
-const LOADERS = new Map<string, () => FilterParser>([]);
+const LOADERS = new Map([
+  ['envoy.extensions.filters.http.fault.v3.HTTPFault', fault],
+  ['envoy.extensions.filters.http.stateful_session.v3.StatefulSession', session],
+  ['envoy.extensions.filters.http.stateful_session.v3.StatefulSessionPerRoute', session],
+]);
 
-export const filters: ExtensionTable<FilterParser> = { get: type => LOADERS.get(type)?.() };
+export function findFilter(type: string): FilterDefinition | undefined {
+  return LOADERS.get(type)?.();
+}
+
+/** The table for one client's validators. `skipFilters` has message names or type URLs. */
+export function createFilterTable(skipFilters: unknown = []): ExtensionTable<FilterParser> {
+  if (!Array.isArray(skipFilters) || !skipFilters.every(isTypeName)) {
+    throw new TypeError('`skipFilters` must be an array of message names or type URLs');
+  }
+  const skipped = new Set(skipFilters.map(typeNameOf));
+  return {
+    get(type) {
+      const filter = findFilter(type);
+      return skipped.has(type) || skipped.has(filter?.type ?? type) ? SKIPPED_FILTER : filter;
+    },
+  };
+}
+
+function isTypeName(name: unknown): name is string {
+  return typeof name === 'string' && typeNameOf(name) !== '';
+}

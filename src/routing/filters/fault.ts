@@ -1,0 +1,141 @@
+// Fault injection (gRFC A33).
+import type { Validation } from '../../resources/validation';
+import { holdProcess } from '../../util/clock';
+import { statusName } from '../../util/status';
+import type * as wire from '../../wire/config';
+import { envoy } from '../../wire/generated/fault';
+import type { RouteRequest } from '../request';
+import type { Exchange, FilterDefinition, Refusal } from './filter';
+
+const { HTTPFault } = envoy.extensions.filters.http.fault.v3;
+const DELAY_HEADER = 'x-envoy-fault-delay-request';
+const ABORT_HEADER = 'x-envoy-fault-abort-request';
+const GRPC_ABORT_HEADER = 'x-envoy-fault-abort-grpc-request';
+const UNKNOWN = 2;
+const LAST_GRPC_STATUS = 16;
+
+/** What to inject, and into which share of requests. */
+interface Fault<T> {
+  readonly value: T | 'header';
+  /** From 0 to 1. */
+  readonly fraction: number;
+  /** What a percentage header is a share of. */
+  readonly denominator: number;
+}
+
+interface FaultConfig {
+  /** In milliseconds. */
+  readonly delay: Fault<number> | undefined;
+  readonly abort: Fault<Refusal> | undefined;
+  readonly maxActive: number | undefined;
+}
+
+/** The limit is on the whole process, across clients and channels. */
+let activeFaults = 0;
+
+export const fault: FilterDefinition<FaultConfig> = {
+  type: 'envoy.extensions.filters.http.fault.v3.HTTPFault',
+  parse(bytes, check) {
+    const { delay, abort, maxActiveFaults } = check.decode(HTTPFault, bytes);
+    const delayMs = delay?.headerDelay
+      ? 'header'
+      : check.duration('delay.fixed_delay', delay?.fixedDelay);
+    const refusal = abort?.headerAbort ? 'header' : abortWith(abort?.httpStatus, abort?.grpcStatus);
+    if (abort && !refusal) check.skip('abort');
+    return {
+      delay: faultOf('delay', delayMs, delay?.percentage, check),
+      abort: faultOf('abort', refusal, abort?.percentage, check),
+      maxActive: maxActiveFaults?.value,
+    };
+  },
+  create: config =>
+    (config.delay ?? config.abort) && { onRequest: exchange => inject(config, exchange) },
+};
+
+function faultOf<T>(
+  field: string,
+  value: T | 'header' | undefined,
+  percentage: wire.FractionalPercent | null | undefined,
+  check: Validation,
+): Fault<T> | undefined {
+  if (!value) return undefined;
+  const fraction = check.fraction(`${field}.percentage`, percentage);
+  return { value, fraction, denominator: 100 ** ((percentage?.denominator ?? 0) + 1) };
+}
+
+/** Undefined if there is no status, or an HTTP one that no response can have. */
+function abortWith(
+  httpStatus: number | null | undefined,
+  grpcStatus: number | null | undefined,
+): Refusal | undefined {
+  const message = (status: string): string => `Aborted by fault injection, with ${status}`;
+  if (httpStatus != null) {
+    if (httpStatus < 200 || httpStatus >= 600) return undefined;
+    return { httpStatus, message: message(`HTTP status ${httpStatus}`) };
+  }
+  if (grpcStatus == null) return undefined;
+  const code = grpcStatus > LAST_GRPC_STATUS ? UNKNOWN : grpcStatus;
+  return { grpcStatus: code, message: message(statusName(code)) };
+}
+
+function inject(
+  { delay, abort, maxActive = Infinity }: FaultConfig,
+  exchange: Exchange,
+): Refusal | undefined | Promise<Refusal | undefined> {
+  if (activeFaults >= maxActive) return undefined;
+  const delayMs = draw(delay, exchange, DELAY_HEADER, delayInHeaders);
+  const refusal = draw(abort, exchange, ABORT_HEADER, abortInHeaders);
+  return delayMs ? wait(delayMs, exchange).then(() => refusal) : refusal;
+}
+
+/** Every percentage is applied here. A delay and an abort are drawn independently. */
+function draw<T>(
+  fault: Fault<T> | undefined,
+  { request, env }: Exchange,
+  header: string,
+  fromHeaders: (request: RouteRequest) => T | undefined,
+): T | undefined {
+  if (!fault) return undefined;
+  if (fault.value !== 'header') return env.random() < fault.fraction ? fault.value : undefined;
+  const value = fromHeaders(request);
+  // A header can lower the configured share, and never raise it.
+  const asked = (numberIn(request, `${header}-percentage`) ?? Infinity) / fault.denominator;
+  return value && env.random() < Math.min(asked, fault.fraction) ? value : undefined;
+}
+
+function delayInHeaders(request: RouteRequest): number | undefined {
+  return numberIn(request, DELAY_HEADER);
+}
+
+function abortInHeaders(request: RouteRequest): Refusal | undefined {
+  return (
+    abortWith(numberIn(request, ABORT_HEADER), undefined) ??
+    abortWith(undefined, numberIn(request, GRPC_ABORT_HEADER))
+  );
+}
+
+/** An invalid header is ignored. Of repeated ones the last counts, as in grpc-go. */
+function numberIn(request: RouteRequest, name: string): number | undefined {
+  const values = request.header(name) ?? '';
+  const last = values.slice(values.lastIndexOf(',') + 1).trim();
+  return /^\d{1,15}$/.test(last) ? Number(last) : undefined;
+}
+
+/** Resolves after the delay, or as soon as the request ends. */
+function wait(delayMs: number, exchange: Exchange): Promise<void> {
+  return new Promise(resolve => {
+    let waiting = true;
+    const finish = (): void => {
+      if (!waiting) return;
+      waiting = false;
+      activeFaults--;
+      timer.cancel();
+      hold.cancel();
+      resolve();
+    };
+    activeFaults++;
+    const hold = holdProcess();
+    const timer = exchange.env.clock.after(delayMs, finish);
+    exchange.onEnd(finish);
+  });
+}

@@ -1,0 +1,45 @@
+// The contract between HTTP filters and the adapters that run them. It knows no transport.
+import type { HttpFilterParser } from '../../resources/http-filters';
+import type { Environment } from '../../util/environment';
+import type { RouteRequest } from '../request';
+
+export interface FilterDefinition<Config = unknown> extends HttpFilterParser<Config> {
+  /** Called once for each route that uses `config`. Undefined if the filter would do nothing. */
+  create(config: Config): Filter | undefined;
+}
+
+/** Serves every request of its routes, so it keeps no state for any one of them. */
+export interface Filter {
+  /** The one of a route's weighted clusters that the request is tied to. Asked before `onRequest`. */
+  pinCluster?(request: RouteRequest, clusters: { has(name: string): boolean }): string | undefined;
+  /** Runs once, before the first attempt. A promise holds the request back. */
+  onRequest?(exchange: Exchange): Refusal | undefined | Promise<Refusal | undefined>;
+  /** Runs once, if an endpoint answers, before the caller sees the response's headers. */
+  onResponse?(exchange: Exchange, response: Response): void;
+}
+
+/** One request on its way through the filters. */
+export interface Exchange {
+  readonly request: RouteRequest;
+  readonly env: Environment;
+  /** Asks for the endpoint that has one of these addresses, for as long as it is usable. */
+  preferEndpoint(addresses: readonly string[]): void;
+  /** `listener` is called when the request ends, however it does. */
+  onEnd(listener: () => void): void;
+}
+
+export interface Response {
+  /** As the route names it. */
+  readonly cluster: string;
+  /** Those of the endpoint that answered, with the one that was used first. */
+  readonly addresses: readonly string[];
+  /** `value` must be printable ASCII. */
+  addHeader(name: string, value: string): void;
+}
+
+/** Ends a request unsent. At least one status is set; an adapter derives the other if it needs it. */
+export interface Refusal {
+  readonly httpStatus?: number;
+  readonly grpcStatus?: number;
+  readonly message: string;
+}
