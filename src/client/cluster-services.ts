@@ -1,24 +1,53 @@
 import type { ClusterServices, ClusterShare } from '../lb/services';
 import type { Cluster } from '../resources/model/clusters';
+import type { LoadReporter } from '../telemetry/load-reporter';
+import type { Server } from './server';
 
 interface Counter {
   active: number;
   users: number;
 }
 
-/** Counts calls by cluster and EDS name, whichever channel makes them (gRFC A32). */
+/** Counts calls by cluster and EDS name, whichever channel makes them (gRFC A27, A32). */
 export class SharedClusterServices implements ClusterServices {
   private readonly counters = new Map<string, Counter>();
   /** Counters that had calls in flight when their last user left, and must be found again. */
   private readonly draining = new Set<string>();
   private sweepAt = 0;
+  /** By server. */
+  private readonly reporters = new Map<number, LoadReporter>();
+  private closed = false;
 
-  join({ name, discovery }: Cluster): ClusterShare {
+  constructor(private readonly serverAt: (id: number) => Server | undefined) {}
+
+  join({ name, discovery, loadReporting }: Cluster): ClusterShare {
     const key = JSON.stringify([name, discovery.kind === 'eds' ? discovery.name : '']);
     const requests = this.counters.get(key) ?? { active: 0, users: 0 };
     this.counters.set(key, requests);
     requests.users++;
-    return { requests, load: undefined, close: () => this.leave(key, requests) };
+    const load =
+      loadReporting && this.reporterTo(loadReporting.server)?.store.join(name, loadReporting);
+    const close = (): void => {
+      load?.close();
+      this.leave(key, requests);
+    };
+    return { requests, load, close };
+  }
+
+  close(): void {
+    this.closed = true;
+    for (const reporter of this.reporters.values()) reporter.close();
+  }
+
+  private reporterTo(id: number): LoadReporter | undefined {
+    const server = this.closed ? undefined : this.serverAt(id);
+    if (server && !this.reporters.has(id)) {
+      const { LoadReporter } =
+        require('../telemetry/load-reporter') as typeof import('../telemetry/load-reporter');
+      const { node, profile, env } = server.settings;
+      this.reporters.set(id, new LoadReporter(server.channel, node, profile, env));
+    }
+    return this.reporters.get(id);
   }
 
   private leave(key: string, counter: Counter): void {

@@ -47,7 +47,7 @@ export class Mesh implements WatchOwner {
       env: this.env,
     };
     this.servers = [new Server(0, bootstrap.servers[0], settings)];
-    this.services = new SharedClusterServices();
+    this.services = new SharedClusterServices(id => this.servers[id]);
   }
 
   /** Throws once the client is closed. */
@@ -99,6 +99,7 @@ export class Mesh implements WatchOwner {
     const targets = [...this.targets.values()];
     this.targets.clear();
     for (const target of targets) target.close(this.closedError);
+    this.services.close();
     for (const { store } of this.servers) store.close();
   }
 }

@@ -19,6 +19,7 @@ export interface ServerSettings {
 
 /** One management server: its stream, and the store of what it has sent. */
 export class Server {
+  readonly channel: ServerChannel;
   readonly stream: DiscoveryStream;
   readonly store: Store;
 
@@ -26,10 +27,11 @@ export class Server {
     /** Its place among the client's servers. */
     readonly id: number,
     readonly config: ServerConfig,
-    { node, profile, filters, channelOptions, env }: ServerSettings,
+    readonly settings: ServerSettings,
   ) {
-    const channel = new ServerChannel(config, channelOptions, env);
-    this.stream = new DiscoveryStream(channel, node, profile, env);
+    const { node, profile, filters, channelOptions, env } = settings;
+    this.channel = new ServerChannel(config, channelOptions, env);
+    this.stream = new DiscoveryStream(this.channel, node, profile, env);
     this.store = new Store(
       this.stream,
       { profile, features: config.features, server: id, filters },

@@ -1,5 +1,7 @@
 // All that the engine knows of gRPC or HTTP.
 import type { Cluster, Endpoint } from '../resources/model/clusters';
+import type { Environment } from '../util/environment';
+import type { LoadReport } from './load-report';
 
 /** `failed` lasts until the endpoint is `ready` again, however often it is retried meanwhile. */
 export type ConnectionState = 'idle' | 'connecting' | 'ready' | 'failed';
@@ -9,6 +11,17 @@ export interface Connection {
   connect(): void;
   /** Requests in flight may finish. Nothing is reported afterwards. */
   close(): void;
+  /**
+   * Asks a ready endpoint for its load at an interval, until the returned function is called. That
+   * must happen once it is no longer ready.
+   */
+  watchLoad?(watcher: LoadWatcher): () => void;
+}
+
+export interface LoadWatcher {
+  readonly intervalMs: number;
+  readonly env: Environment;
+  reported(report: LoadReport): void;
 }
 
 export interface ConnectionListener {

@@ -1,5 +1,5 @@
 import { connectivityState, experimental, Metadata } from '@grpc/grpc-js';
-import type { ConnectionListener } from '../lb/transport';
+import type { ConnectionListener, LoadWatcher } from '../lb/transport';
 import { parseAddress } from '../resources/address';
 import { addressesOf } from '../resources/endpoints';
 import type { Endpoint } from '../resources/model/clusters';
@@ -12,7 +12,11 @@ export class RacingConnection implements GrpcConnection {
   private readonly leaf: experimental.LeafLoadBalancer;
   private closed = false;
 
-  constructor(endpoint: Endpoint, channel: GrpcChannel, listener: ConnectionListener) {
+  constructor(
+    endpoint: Endpoint,
+    private readonly channel: GrpcChannel,
+    listener: ConnectionListener,
+  ) {
     const helper = experimental.createChildChannelControlHelper(channel.helper, {
       updateState: (state, picker, error) => {
         if (this.closed) return;
@@ -35,6 +39,11 @@ export class RacingConnection implements GrpcConnection {
 
   connect(): void {
     if (this.leaf.getConnectivityState() === connectivityState.IDLE) this.leaf.startConnecting();
+  }
+
+  watchLoad(watcher: LoadWatcher): () => void {
+    const { watchLoad } = require('./load-stream') as typeof import('./load-stream');
+    return watchLoad(this.subchannel, this.channel.authority, watcher);
   }
 
   close(): void {

@@ -1,5 +1,5 @@
 import { connectivityState, type experimental } from '@grpc/grpc-js';
-import type { ConnectionListener } from '../lb/transport';
+import type { ConnectionListener, LoadWatcher } from '../lb/transport';
 import { parseAddress } from '../resources/address';
 import { connectionFailure } from '../util/text';
 import { type GrpcChannel, type GrpcConnection, STATES } from './connection';
@@ -28,6 +28,11 @@ export class SubchannelConnection implements GrpcConnection {
     // One from the pool may be in any state.
     if (state === connectivityState.IDLE) this.subchannel.startConnecting();
     else this.report(state);
+  }
+
+  watchLoad(watcher: LoadWatcher): () => void {
+    const { watchLoad } = require('./load-stream') as typeof import('./load-stream');
+    return watchLoad(this.subchannel, this.channel.authority, watcher);
   }
 
   close(): void {

@@ -17,12 +17,14 @@ export function listen(
   credentials: ServerCredentials,
   apiTypes: readonly ApiType[] | undefined,
   onCall: (call: Call, apiType: ApiType) => void,
+  addServices: (server: Server) => void,
 ): Promise<{ server: Server; port: number }> {
   const server = new Server({ 'grpc.max_receive_message_length': -1 });
   for (const [path, apiType] of METHODS) {
     if (apiTypes && !apiTypes.includes(apiType)) continue;
     server.register(path, (call: Call) => onCall(call, apiType), toBuffer, toBuffer, 'bidi');
   }
+  addServices(server);
   return new Promise((resolve, reject) => {
     server.bindAsync(address, credentials, (cause, port) => {
       if (!cause) return resolve({ server, port });

@@ -3,6 +3,7 @@ import { ServerCredentials, status, type Server } from '@grpc/grpc-js';
 import { systemClock, type Clock, type Timer } from '../util/clock';
 import { listen } from './ads-server';
 import { DiscoveryStream, type StreamHost } from './discovery-stream';
+import { LoadSink } from './load-sink';
 import type { ApiType, ClientReply, ClientRequest, ErrorDetail } from './protocol';
 import { Publisher, type Sent } from './publisher';
 import { RequestLog, type WaitOptions } from './request-log';
@@ -48,6 +49,8 @@ type RequestFilter = (request: ClientRequest) => unknown;
  * to it has sent an ACK or a NACK, or has disconnected.
  */
 export class ControlPlane {
+  /** The load reports of clusters that have an `lrs_server`. */
+  readonly load = new LoadSink();
   private readonly publisher = new Publisher();
   private readonly log = new RequestLog();
   private server: Server | undefined;
@@ -170,7 +173,7 @@ export class ControlPlane {
     return this.log.until(request => (request && matches(request) ? request : undefined), options);
   }
 
-  /** Ends every open stream with a status, and goes on listening. */
+  /** Ends every discovery stream with a status, and goes on listening. */
   endStreams(code: status = status.UNAVAILABLE, details = 'the stream was ended by a test'): void {
     for (const stream of this.publisher.streams) stream.end(code, details);
   }
@@ -187,8 +190,15 @@ export class ControlPlane {
       this.shutDown();
       const { credentials = ServerCredentials.createInsecure(), apiTypes, path } = this.options;
       const host = this.streamHost();
-      const { server, port } = await listen(this.address, credentials, apiTypes, (call, apiType) =>
-        this.publisher.streams.add(new DiscoveryStream(++this.streamsOpened, apiType, call, host)),
+      const { server, port } = await listen(
+        this.address,
+        credentials,
+        apiTypes,
+        (call, apiType) =>
+          this.publisher.streams.add(
+            new DiscoveryStream(++this.streamsOpened, apiType, call, host),
+          ),
+        server => this.load.serveOn(server),
       );
       this.server = server;
       if (!path) this.boundPort = port;

@@ -11,6 +11,7 @@ export {
   type RouteTarget,
 } from './builders';
 export { ControlPlane, type ControlPlaneOptions, type PushResult } from './control-plane';
+export type { ClusterLoadReport } from './load-sink';
 export { ManualClock } from './manual-clock';
 export type { JsonResource, RawResource, Resource } from './resource';
 export type { ClientReply, ClientRequest } from './protocol';
