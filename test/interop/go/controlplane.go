@@ -9,6 +9,7 @@ import (
 	"os"
 
 	discovery "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	lrs "github.com/envoyproxy/go-control-plane/envoy/service/load_stats/v3"
 	"github.com/envoyproxy/go-control-plane/pkg/cache/v3"
 	"github.com/envoyproxy/go-control-plane/pkg/server/v3"
 	"google.golang.org/grpc"
@@ -35,6 +36,7 @@ func runControlPlane(args []string) error {
 	grpcServer := grpc.NewServer()
 	xdsServer := server.NewServer(ctx, snapshots, reportTraffic)
 	discovery.RegisterAggregatedDiscoveryServiceServer(grpcServer, xdsServer)
+	lrs.RegisterLoadReportingServiceServer(grpcServer, loadSink{})
 
 	listener, err := net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", *port))
 	if err != nil {

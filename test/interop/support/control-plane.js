@@ -10,6 +10,8 @@ class GoControlPlane {
   /** What the running process has received and sent, in order; go/traffic.go has the fields. */
   requests = [];
   responses = [];
+  /** Every LoadStatsRequest, in proto-JSON. */
+  loadReports = [];
   port = 0;
   #flags;
   #tool;
@@ -24,6 +26,7 @@ class GoControlPlane {
     const requests = (this.requests = []);
     const responses = (this.responses = []);
     this.#tool = new GoTool('control-plane', [...this.#flags, `-port=${this.port}`])
+      .on('load', ({ request }) => this.loadReports.push(request))
       .on('request', request => requests.push(request))
       .on('response', response => responses.push(response));
     this.port = await this.#tool.send('port');
