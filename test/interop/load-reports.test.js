@@ -43,10 +43,22 @@ testBothVariants(t, "Envoy's Go bindings read every count as we meant it", async
 
   const sent = succeeded + 5;
   t.strictSame(counts(), { succeeded, failed: 5, dropped });
-  t.equal(total(localities(), load => load.totalIssuedRequests), sent);
-  t.equal(total(localities(), load => load.cpuUtilization?.totalMetricValue), sent / 2);
-  t.equal(total(localities(), load => load.loadMetricStats?.[0].totalMetricValue), sent * 2);
-  t.equal(total(clusters(), stats => stats.droppedRequests?.[0].droppedCount), dropped);
+  t.equal(
+    total(localities(), load => load.totalIssuedRequests),
+    sent,
+  );
+  t.equal(
+    total(localities(), load => load.cpuUtilization?.totalMetricValue),
+    sent / 2,
+  );
+  t.equal(
+    total(localities(), load => load.loadMetricStats?.[0].totalMetricValue),
+    sent * 2,
+  );
+  t.equal(
+    total(clusters(), stats => stats.droppedRequests?.[0].droppedCount),
+    dropped,
+  );
   t.strictSame(localities()[0].locality, locality);
   t.match(clusters()[0], { clusterName: 'orders', loadReportInterval: /^[\d.]+s$/ });
   t.ok(loadReports[0].node.clientFeatures.includes('envoy.lrs.supports_send_all_clusters'));

@@ -83,26 +83,30 @@ t.test("drops are reported by category, and the circuit breaker's in the total",
   t.strictSame([report.dropped, report.drops], [30, { shed }]);
 });
 
-testBothVariants(t, 'a call that outlives its cluster is reported to its end', async (t, apiType) => {
-  const [blue, green] = await startBackends(t, 'blue', 'green');
-  const mesh = await startReporting(t, [blue], {}, apiType);
-  const { controlPlane, client, sink, nextReport, advanceUntil } = mesh;
-  blue.hold();
-  const call = client.call('orders');
-  await until(() => blue.heldCalls === 1);
-  t.match((await nextReport()).localities, [{ issued: 1, inProgress: 1, succeeded: 0 }]);
+testBothVariants(
+  t,
+  'a call that outlives its cluster is reported to its end',
+  async (t, apiType) => {
+    const [blue, green] = await startBackends(t, 'blue', 'green');
+    const mesh = await startReporting(t, [blue], {}, apiType);
+    const { controlPlane, client, sink, nextReport, advanceUntil } = mesh;
+    blue.hold();
+    const call = client.call('orders');
+    await until(() => blue.heldCalls === 1);
+    t.match((await nextReport()).localities, [{ issued: 1, inProgress: 1, succeeded: 0 }]);
 
-  await controlPlane.push(cluster('next'), endpoints('next', [green]), routes('orders', 'next'));
-  await controlPlane.waitForUnsubscription(ClusterType, 'orders');
-  await controlPlane.remove(cluster('orders'));
-  t.match((await nextReport()).localities, [{ issued: 0, inProgress: 1, succeeded: 0 }]);
-  blue.release();
-  await call;
+    await controlPlane.push(cluster('next'), endpoints('next', [green]), routes('orders', 'next'));
+    await controlPlane.waitForUnsubscription(ClusterType, 'orders');
+    await controlPlane.remove(cluster('orders'));
+    t.match((await nextReport()).localities, [{ issued: 0, inProgress: 1, succeeded: 0 }]);
+    blue.release();
+    await call;
 
-  t.match((await nextReport()).localities, [{ issued: 0, inProgress: 0, succeeded: 1 }]);
-  await advanceUntil(() => sink.streamCount === 0);
-  t.strictSame(sink.totals('orders'), { issued: 1, succeeded: 1, failed: 0, dropped: 0 });
-});
+    t.match((await nextReport()).localities, [{ issued: 0, inProgress: 0, succeeded: 1 }]);
+    await advanceUntil(() => sink.streamCount === 0);
+    t.strictSame(sink.totals('orders'), { issued: 1, succeeded: 1, failed: 0, dropped: 0 });
+  },
+);
 
 testBothVariants(t, 'counts add up exactly while the configuration churns', async (t, apiType) => {
   const [blue, green] = await startBackends(t, 'blue', 'green');
@@ -148,23 +152,27 @@ t.test('calls made while the control plane is down are reported when it is back'
   t.ok(sink.reports[1].intervalMs >= 5000, 'the interval is the time that the counts cover');
 });
 
-testBothVariants(t, 'discovery reopens while the load-report stream lives on', async (t, apiType) => {
-  const [blue, green] = await startBackends(t, 'blue', 'green');
-  const mesh = await startReporting(t, [blue], {}, apiType);
-  const { controlPlane, client, sink, nextReport, advanceUntil } = mesh;
-  await client.call('orders');
-  await nextReport();
+testBothVariants(
+  t,
+  'discovery reopens while the load-report stream lives on',
+  async (t, apiType) => {
+    const [blue, green] = await startBackends(t, 'blue', 'green');
+    const mesh = await startReporting(t, [blue], {}, apiType);
+    const { controlPlane, client, sink, nextReport, advanceUntil } = mesh;
+    await client.call('orders');
+    await nextReport();
 
-  controlPlane.endStreams();
-  await advanceUntil(() => controlPlane.requests.some(({ stream }) => stream === 2));
-  await controlPlane.push(endpoints('orders', [green]));
-  await client.untilAnswers('orders', 'green');
+    controlPlane.endStreams();
+    await advanceUntil(() => controlPlane.requests.some(({ stream }) => stream === 2));
+    await controlPlane.push(endpoints('orders', [green]));
+    await client.untilAnswers('orders', 'green');
 
-  const made = blue.calls.length + green.calls.length;
-  await advanceUntil(() => sink.totals('orders').succeeded >= made);
-  t.equal(sink.totals('orders').succeeded, made);
-  t.equal(sink.streamCount, 1);
-});
+    const made = blue.calls.length + green.calls.length;
+    await advanceUntil(() => sink.totals('orders').succeeded >= made);
+    t.equal(sink.totals('orders').succeeded, made);
+    t.equal(sink.streamCount, 1);
+  },
+);
 
 t.test('a stream that ends 1,000 times leaves one timer, and discovery alone', async t => {
   const blue = await startBackend(t, 'blue');
@@ -212,7 +220,11 @@ t.test('a cluster is reported only once the server asks for it', async t => {
 t.test('an interval that is tiny, zero or negative does not spin the process', async t => {
   const blue = await startBackend(t, 'blue');
   blue.hold();
-  for (const [asked, used] of [[0.001, 100], [0, 1000], [-5000, 1000]]) {
+  for (const [asked, used] of [
+    [0.001, 100],
+    [0, 1000],
+    [-5000, 1000],
+  ]) {
     const { client, sink, advanceUntil } = await startReporting(t, [blue]);
     sink.ask({ intervalMs: asked });
     void client.call('orders');
@@ -267,7 +279,10 @@ t.test('reporting is loaded only when asked for, and lets the process exit', asy
       console.log(String(error ?? reply), Object.keys(require.cache).some(f => /load-report/.test(f)));
     });
     process.stdin.resume();`;
-  const env = { ...process.env, GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(controlPlane.bootstrap()) };
+  const env = {
+    ...process.env,
+    GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(controlPlane.bootstrap()),
+  };
   const run = async (name, ready) => {
     const options = { env, cwd: __dirname, timeout: PATIENCE_MS };
     const running = promisify(execFile)(process.execPath, ['-e', script, name], options);
