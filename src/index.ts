@@ -1,6 +1,13 @@
 export type { XdsDump } from './client/dump';
 export type { XdsClientOptions } from './client/options';
 export { XdsClient } from './client/xds-client';
+export {
+  type CustomPolicy,
+  type PolicyDefinition,
+  type PolicyEndpoint,
+  type PolicyRequest,
+  registerPolicy,
+} from './lb/policies/registry';
 export { register, type RegisterOptions } from './resolver/register';
 export type { Cluster, Endpoint, Endpoints, Locality } from './resources/model/clusters';
 export type { Listener, Route, RouteConfiguration, VirtualHost } from './resources/model/routes';

@@ -1,4 +1,5 @@
 import type { ChannelOptions } from '@grpc/grpc-js';
+import { policies } from '../lb/policies';
 import type { Profile } from '../resources/profile';
 import type { ValidationContext } from '../resources/validation';
 import { DiscoveryStream } from '../sources/grpc/discovery-stream';
@@ -34,7 +35,7 @@ export class Server {
     this.stream = new DiscoveryStream(this.channel, node, profile, env);
     this.store = new Store(
       this.stream,
-      { profile, features: config.features, server: id, filters },
+      { profile, features: config.features, server: id, filters, policies },
       env,
     );
   }

@@ -28,7 +28,7 @@ export class Group<C extends Connection> implements HostObserver<C> {
 
   setHosts(listed: readonly Host<C>[], localities: readonly Locality[]): void {
     const { counts, policy } = this;
-    this.hosts = policy.select?.(listed) ?? listed;
+    this.hosts = policy.select?.(listed, localities) ?? listed;
     this.ready = undefined;
     counts.idle = counts.connecting = counts.ready = counts.failed = 0;
     for (const host of this.hosts) {

@@ -1,6 +1,8 @@
 import type { Locality } from '../resources/model/clusters';
 import type { HashPolicy } from '../resources/model/routes';
+import type { Validation } from '../resources/validation';
 import type { Environment } from '../util/environment';
+import type * as wire from '../wire/config';
 import type { Host } from './host';
 import type { CallObserver } from './lease';
 import type { ConnectionState } from './transport';
@@ -26,7 +28,7 @@ export interface Policy extends Partial<CallObserver> {
    */
   readonly lazy?: boolean;
   /** Narrows the listed hosts to those that are used at all. */
-  select?<H extends Host>(hosts: readonly H[]): readonly H[];
+  select?<H extends Host>(hosts: readonly H[], localities: readonly Locality[]): readonly H[];
   /** The hosts, their weights or their order may have changed. `localities` are their priority's. */
   setHosts?(hosts: readonly Host[], localities: readonly Locality[]): void;
   hostChanged?(host: Host, previous: ConnectionState): void;
@@ -50,6 +52,13 @@ export interface PolicyContext extends Environment {
   changed(): void;
 }
 
-export interface PolicyType {
-  create(settings: unknown, context: PolicyContext): Policy;
+/** Settings are plain data: they are compared as JSON, and shown in `dump()`. */
+export interface PolicyType<Settings = unknown> {
+  /** Reads its own message, from a `load_balancing_policy` list. */
+  parse(bytes: Uint8Array, check: Validation): Settings;
+  /** Reads a cluster whose `lb_policy` is this policy's name in capitals. */
+  parseFields?(cluster: wire.Cluster, check: Validation): Settings;
+  /** Whether the settings ask for a locality to be chosen first, as `wrr_locality` does. */
+  byLocality?(settings: Settings): boolean;
+  create(settings: Settings, context: PolicyContext): Policy;
 }

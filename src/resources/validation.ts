@@ -3,6 +3,7 @@ import type * as wire from '../wire/config';
 import { toMilliseconds } from '../wire/scalars';
 import { decode, type Decoder, reportUnread } from '../wire/unread';
 import type { ExtensionTable, FilterParser } from './extensions';
+import type { PolicyTable } from './lb-policy';
 import type { Profile } from './profile';
 import type { ServerFeatures } from './server-features';
 
@@ -12,6 +13,7 @@ export interface ValidationContext {
   readonly features: ServerFeatures;
   /** The server that sent it, by its place among the client's servers. */
   readonly server: number;
+  readonly policies: PolicyTable;
   readonly filters: ExtensionTable<FilterParser>;
 }
 

@@ -22,6 +22,7 @@ export type Address = envoy.config.core.v3.Address;
 export type ConfigSource = envoy.config.core.v3.ConfigSource;
 export type Cluster = envoy.config.cluster.v3.Cluster;
 export type ClusterLoadAssignment = envoy.config.endpoint.v3.ClusterLoadAssignment;
+export type LoadBalancingPolicy = envoy.config.cluster.v3.LoadBalancingPolicy;
 export type OutlierDetection = envoy.config.cluster.v3.OutlierDetection;
 export type LbEndpoint = envoy.config.endpoint.v3.LbEndpoint;
 export type LocalityLbEndpoints = envoy.config.endpoint.v3.LocalityLbEndpoints;

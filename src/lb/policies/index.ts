@@ -1,11 +1,55 @@
+import type { PolicyTable } from '../../resources/lb-policy';
 import type { PolicyConfig } from '../../resources/model/clusters';
 import type { Policy, PolicyContext, PolicyType } from '../policy';
 import { roundRobin } from './round-robin';
 
-const POLICIES = new Map<string, PolicyType>([['round_robin', roundRobin]]);
+/**
+ * By the name of its package in `envoy.extensions.load_balancing_policies`: each policy's message,
+ * and how to load it.
+ */
+export const BUILT_IN = new Map<string, readonly [message: string, load: () => PolicyType]>([
+  ['round_robin', ['RoundRobin', () => roundRobin]],
+  [
+    'least_request',
+    [
+      'LeastRequest',
+      () => (require('./least-request') as typeof import('./least-request')).leastRequest,
+    ],
+  ],
+  ['maglev', ['Maglev', () => (require('./maglev') as typeof import('./maglev')).maglev]],
+  [
+    'pick_first',
+    ['PickFirst', () => (require('./pick-first') as typeof import('./pick-first')).pickFirst],
+  ],
+  ['random', ['Random', () => (require('./random') as typeof import('./random')).random]],
+  [
+    'random_subsetting',
+    [
+      'RandomSubsetting',
+      () =>
+        (require('./random-subsetting') as typeof import('./random-subsetting')).randomSubsetting,
+    ],
+  ],
+  [
+    'ring_hash',
+    ['RingHash', () => (require('./ring-hash') as typeof import('./ring-hash')).ringHash],
+  ],
+]);
+
+export const policies: PolicyTable = {
+  fromList: (list, check) => (require('./list') as typeof import('./list')).parseList(list, check),
+  fromFields(name, cluster, check) {
+    const type = BUILT_IN.get(name)?.[1]();
+    return type?.parseFields && configOf(name, type, type.parseFields(cluster, check));
+  },
+};
+
+export function configOf(name: string, type: PolicyType, settings: unknown): PolicyConfig {
+  return { name, byLocality: type.byLocality?.(settings) ?? false, settings };
+}
 
 export function createPolicy({ name, settings }: PolicyConfig, context: PolicyContext): Policy {
-  const type = POLICIES.get(name);
-  if (!type) throw new Error(`There is no policy named ${name}`);
-  return type.create(settings, context);
+  const type = BUILT_IN.get(name)?.[1]();
+  if (type) return type.create(settings, context);
+  return (require('./custom') as typeof import('./custom')).createCustom(name, settings, context);
 }

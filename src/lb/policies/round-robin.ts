@@ -1,5 +1,13 @@
+import { weighsLocalities } from '../../resources/lb-policy';
+import type { Validation } from '../../resources/validation';
 import type { Host } from '../host';
 import type { Policy, PolicyType } from '../policy';
+import type { SlowStartMessage } from './slow-start';
+import type { Weighting } from './weighting';
+
+interface Settings extends Weighting {
+  readonly byLocality: boolean;
+}
 
 class RoundRobin implements Policy {
   /** It starts anywhere, so that a fleet of new clients does not all call the first host. */
@@ -12,6 +20,37 @@ class RoundRobin implements Policy {
   }
 }
 
-export const roundRobin: PolicyType = {
-  create: (_, { random }) => new RoundRobin(Math.floor(random() * 2 ** 30)),
+function settingsOf(
+  message: SlowStartMessage | null | undefined,
+  byLocality: boolean,
+  check: Validation,
+): Settings {
+  const slowStart = message
+    ? (require('./slow-start') as typeof import('./slow-start')).parseSlowStart(message, check)
+    : undefined;
+  // gRPC's round robin takes no notice of endpoint weights (gRFC A27).
+  return { byLocality, endpointWeights: check.context.profile === 'envoy', slowStart };
+}
+
+export const roundRobin: PolicyType<Settings> = {
+  parse(bytes, check) {
+    const messages = require('./messages') as typeof import('./messages');
+    const { slowStartConfig, localityLbConfig } = check.decode(messages.RoundRobin, bytes);
+    return settingsOf(slowStartConfig, Boolean(localityLbConfig?.localityWeightedLbConfig), check);
+  },
+  parseFields: (cluster, check) =>
+    check.within('round_robin_lb_config', () =>
+      settingsOf(
+        cluster.roundRobinLbConfig?.slowStartConfig,
+        weighsLocalities(cluster, check),
+        check,
+      ),
+    ),
+  byLocality: settings => settings.byLocality,
+  create(settings, context) {
+    const even = new RoundRobin(Math.floor(context.random() * 2 ** 30));
+    if (!settings.endpointWeights && !settings.slowStart) return even;
+    const { withWeights } = require('./weighting') as typeof import('./weighting');
+    return withWeights(even, settings, context);
+  },
 };

@@ -1,0 +1,101 @@
+import { weighsLocalities } from '../../resources/lb-policy';
+import type { Validation } from '../../resources/validation';
+import type { Random } from '../../util/clock';
+import type { Host } from '../host';
+import type { Policy, PolicyType } from '../policy';
+import { LeastRequest } from './messages';
+import { parseSlowStart, type SlowStartMessage } from './slow-start';
+import { type Weighting, withWeights } from './weighting';
+
+interface Settings extends Weighting {
+  readonly byLocality: boolean;
+  readonly choiceCount: number | 'all';
+  readonly bias: number;
+}
+
+/** What the policy's own message and `least_request_lb_config` have in common. */
+interface Message {
+  readonly choiceCount?: { readonly value: number } | null;
+  readonly activeRequestBias?: { readonly defaultValue: number } | null;
+  readonly slowStartConfig?: SlowStartMessage | null;
+}
+
+/** More choices are accepted, and count as this many (gRFC A48). */
+const MAX_CHOICES = 10;
+
+function settingsOf(message: Message, byLocality: boolean, check: Validation): Settings {
+  const count = message.choiceCount?.value ?? 2;
+  if (count < 2) check.reject('choice_count', `is ${count}, but must be at least 2`);
+  const bias = message.activeRequestBias?.defaultValue ?? 1;
+  if (!(bias >= 0 && bias < Infinity)) {
+    check.reject(
+      'active_request_bias.default_value',
+      `is ${bias}, but must be finite and 0 or more`,
+    );
+  }
+  return {
+    byLocality,
+    choiceCount: Math.min(count, MAX_CHOICES),
+    bias,
+    endpointWeights: check.context.profile === 'envoy',
+    slowStart: parseSlowStart(message.slowStartConfig, check),
+  };
+}
+
+/** Samples `choiceCount` hosts and takes the one with the fewest calls in flight (gRFC A48). */
+function sampling(choiceCount: number, random: Random): Policy {
+  return {
+    pick<H extends Host>(ready: readonly H[]) {
+      let best: H | undefined;
+      for (let i = 0; i < choiceCount; i++) {
+        const host = ready[Math.floor(random() * ready.length)];
+        if (host && (!best || host.activeCalls < best.activeCalls)) best = host;
+      }
+      return best;
+    },
+  };
+}
+
+/** Looks at every host. Each of those that tie has the same chance. */
+function scanning(random: Random): Policy {
+  return {
+    pick<H extends Host>(ready: readonly H[]) {
+      let best: H | undefined;
+      let ties = 0;
+      for (const host of ready) {
+        if (best && host.activeCalls > best.activeCalls) continue;
+        ties = host.activeCalls === best?.activeCalls ? ties + 1 : 1;
+        if (ties === 1 || random() * ties < 1) best = host;
+      }
+      return best;
+    },
+  };
+}
+
+export const leastRequest: PolicyType<Settings> = {
+  parse(bytes, check) {
+    const message = check.decode(LeastRequest, bytes);
+    const { selectionMethod: method, localityLbConfig } = message;
+    if (!(method in LeastRequest.SelectionMethod)) {
+      check.reject('selection_method', `is unknown (${method})`);
+    }
+    const settings = settingsOf(
+      message,
+      Boolean(localityLbConfig?.localityWeightedLbConfig),
+      check,
+    );
+    const scans = method === LeastRequest.SelectionMethod.FULL_SCAN;
+    return scans ? { ...settings, choiceCount: 'all' } : settings;
+  },
+  parseFields: (cluster, check) =>
+    check.within('least_request_lb_config', () =>
+      settingsOf(cluster.leastRequestLbConfig ?? {}, weighsLocalities(cluster, check), check),
+    ),
+  byLocality: settings => settings.byLocality,
+  create(settings, context) {
+    const { choiceCount, endpointWeights, slowStart, bias } = settings;
+    const { random } = context;
+    const even = choiceCount === 'all' ? scanning(random) : sampling(choiceCount, random);
+    return endpointWeights || slowStart ? withWeights(even, settings, context, bias) : even;
+  },
+};

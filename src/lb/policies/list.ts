@@ -1,0 +1,62 @@
+import type { PolicyConfig } from '../../resources/model/clusters';
+import type { Validation } from '../../resources/validation';
+import { listSome, quote } from '../../util/text';
+import type * as wire from '../../wire/config';
+import { typeNameOf } from '../../wire/scalars';
+import { BUILT_IN, configOf } from '.';
+import { WrrLocality } from './messages';
+
+const PACKAGE = 'envoy.extensions.load_balancing_policies';
+/** The two have the same fields. */
+const TYPED_STRUCTS = ['xds.type.v3.TypedStruct', 'udpa.type.v1.TypedStruct'];
+const MAX_DEPTH = 16;
+
+/** How many lists deep each validation is. */
+const depths = new WeakMap<Validation, number>();
+
+/** Takes the first policy that we support. If that one is invalid, so is the list (gRFC A52). */
+export function parseList(
+  list: wire.LoadBalancingPolicy | null | undefined,
+  check: Validation,
+): PolicyConfig {
+  if (!list) check.reject('', 'is required');
+  const depth = depths.get(check) ?? 0;
+  if (depth >= MAX_DEPTH) check.reject('', `is nested over the limit of ${MAX_DEPTH} policies`);
+  depths.set(check, depth + 1);
+  try {
+    const passedOver: string[] = [];
+    for (const [index, { typedExtensionConfig }] of list.policies.entries()) {
+      const any = typedExtensionConfig?.typedConfig;
+      const field = `policies[${index}].typed_extension_config.typed_config`;
+      const result = any ? check.within(field, () => parseEntry(any, check)) : '';
+      if (typeof result !== 'string') return result;
+      passedOver.push(result);
+    }
+    if (passedOver.length === 0) check.reject('policies', 'is empty');
+    const names = listSome(passedOver, name => quote(name));
+    return check.reject('policies', `has no policy that is built in or registered: ${names}`);
+  } finally {
+    depths.set(check, depth);
+  }
+}
+
+/** The policy, or its name if we do not support it. */
+function parseEntry(any: wire.Any, check: Validation): PolicyConfig | string {
+  const typeName = typeNameOf(any.type_url);
+  if (typeName === `${PACKAGE}.wrr_locality.v3.WrrLocality`) {
+    const { endpointPickingPolicy } = check.decode(WrrLocality, any.value);
+    const child = check.within('endpoint_picking_policy', () =>
+      parseList(endpointPickingPolicy, check),
+    );
+    return { ...child, byLocality: true };
+  }
+  if (TYPED_STRUCTS.includes(typeName)) {
+    return (require('./custom') as typeof import('./custom')).parseCustom(any.value, check);
+  }
+  for (const [name, [message, load]] of BUILT_IN) {
+    if (typeName !== `${PACKAGE}.${name}.v3.${message}`) continue;
+    const type = load();
+    return configOf(name, type, type.parse(any.value, check));
+  }
+  return typeName;
+}
