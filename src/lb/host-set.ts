@@ -1,3 +1,4 @@
+import { isDeepStrictEqual } from 'node:util';
 import { addressesOf, localityKey } from '../resources/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
 import { NONE } from '../resources/validation';
@@ -32,7 +33,7 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
 
   update(cluster: Cluster, endpoints: Endpoints): void {
     const same = (field: keyof Cluster): boolean =>
-      JSON.stringify(cluster[field]) === JSON.stringify(this.cluster[field]);
+      isDeepStrictEqual(cluster[field], this.cluster[field]);
     const samePolicy = same('policy');
     const sameHosts = endpoints === this.endpoints && same('affinityHealth');
     this.cluster = cluster;

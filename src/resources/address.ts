@@ -13,8 +13,9 @@ export function validateAddress(
   check: Validation,
 ): string {
   if (message?.pipe) {
-    // Node cuts a longer path short, and would dial some other socket.
+    // Node cuts a path short at 107 bytes or at a NUL, and would dial some other socket.
     if (Buffer.byteLength(message.pipe.path) > 107) check.reject('pipe.path', 'is over 107 bytes');
+    if (message.pipe.path.includes('\0')) check.reject('pipe.path', 'contains a NUL');
     return UNIX + (message.pipe.path || check.reject('pipe.path', 'is required'));
   }
   if (!message?.socketAddress) check.reject('socket_address', 'is required');

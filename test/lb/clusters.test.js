@@ -6,7 +6,7 @@ const net = require('node:net');
 const t = require('tap');
 const { status } = require('@grpc/grpc-js');
 const { ClusterType, EndpointsType } = require('xds-mesh');
-const { cluster, endpoints, listener, route, routes } = require('xds-mesh/testing');
+const { cluster, endpoints, listener, route, routes, withTtl } = require('xds-mesh/testing');
 const { refusingAddress, startBackend, startBackends } = require('../support/backend');
 const { startSilentListener } = require('../support/backend');
 const { until } = require('../support/caller');
@@ -139,6 +139,78 @@ testBothVariants(t, 'a cluster may change its type while it serves', async (t, a
   t.same((await load.stop()).failures, []);
 });
 
+const renamed = service_name =>
+  cluster('main', { eds_cluster_config: { eds_config: { ads: {} }, service_name } });
+
+testBothVariants(t, 'old endpoints are followed until the new are warm', async (t, apiType) => {
+  const [a, b, c] = await startBackends(t, 'a', 'b', 'c');
+  const { caller, controlPlane } = await serve(t, { apiType }, edsCluster('main', [a]));
+  const load = caller.startLoad();
+  await load.more(5, 'a');
+  await controlPlane.push(renamed('late'));
+  await controlPlane.waitForSubscription(EndpointsType, 'late');
+  await controlPlane.push(endpoints('main', [b]));
+  await load.more(5, 'b');
+  await controlPlane.remove(endpoints('main', []));
+  await load.more(20, 'b');
+  await controlPlane.push(endpoints('late', [c]));
+  await load.more(5, 'c');
+  t.same((await load.stop()).failures, []);
+  await controlPlane.waitForUnsubscription(EndpointsType, 'main');
+});
+
+for (const [title, change] of [
+  ['has new ones on their way', plane => plane.push(renamed('late'))],
+  ['is becoming an aggregate', plane => plane.push(aggregate('main', 'x'), cluster('x'))],
+  [
+    'was removed and is being replaced',
+    async plane => {
+      await plane.push(routes('orders', 'x'));
+      await plane.remove(cluster('main'));
+    },
+  ],
+]) {
+  t.test(`endpoints expire even if their cluster ${title}`, async t => {
+    const blue = await startBackend(t, 'blue');
+    const options = { apiType: 'DELTA_GRPC', manualClock: true };
+    const { caller, clock, controlPlane } = await serve(t, options, cluster('main'));
+    await controlPlane.push(withTtl(endpoints('main', [blue]), 5000));
+    await caller.whoAnswers();
+    await change(controlPlane);
+    t.equal(await caller.whoAnswers(), 'blue');
+    clock.advance(5000);
+    await until(async () => !(await caller.call({ timeoutMs: 100 })).name, 'a call to miss blue');
+    await controlPlane.push(endpoints('late', [blue]), edsCluster('x', [blue]));
+    await caller.untilAnswers('blue');
+  });
+}
+
+testBothVariants(t, 'aggregates come and go at any depth without a gap', async (t, apiType) => {
+  const [a, b, c, spare] = await startBackends(t, 'a', 'b', 'c', 'spare');
+  const resources = [
+    aggregate('main', 'a', 'spare'),
+    edsCluster('a', [a]),
+    edsCluster('spare', [spare]),
+  ];
+  const { caller, controlPlane } = await serve(t, { apiType, manualClock: true }, resources);
+  const load = caller.startLoad();
+  await load.more(5, 'a');
+  await controlPlane.push(aggregate('a', 'b'));
+  await controlPlane.waitForSubscription(ClusterType, 'b');
+  await load.more(20, 'a');
+  await controlPlane.push(edsCluster('b', [b]));
+  await load.more(5, 'b');
+  await controlPlane.waitForUnsubscription(EndpointsType, 'a');
+  await controlPlane.push(renamed('late'));
+  await controlPlane.remove(cluster('b'));
+  await load.more(20, 'b');
+  await controlPlane.push(endpoints('late', [c]));
+  await load.more(5, 'c');
+  const { failures, answers } = await load.stop();
+  t.same([failures, answers.spare], [[], undefined]);
+  await controlPlane.waitForUnsubscription(ClusterType, 'spare');
+});
+
 testBothVariants(
   t,
   'strict DNS follows its records, and outlasts an outage',
@@ -166,6 +238,20 @@ testBothVariants(
     t.equal(asked.length, 3, 'a closed channel looks nothing up');
   },
 );
+
+t.test('a DNS cluster that is edited during an outage keeps its last answer', async t => {
+  const blue = await startBackend(t, 'blue');
+  const records = { 'orders.test': [blue.host] };
+  fakeDns(t, records);
+  const every = dns_refresh_rate =>
+    inlineCluster('main', 'STRICT_DNS', [`orders.test:${blue.port}`], { dns_refresh_rate });
+  const { caller, controlPlane, warnings } = await serve(t, { manualClock: true }, every('2s'));
+  await caller.whoAnswers();
+  delete records['orders.test'];
+  await controlPlane.push(every('3s'));
+  await until(() => warnings.some(line => /ENOTFOUND/.test(line)));
+  t.same(await caller.tally(20), { blue: 20 });
+});
 
 t.test('logical DNS uses one of its addresses, and moves on if that fails', async t => {
   const [one, two] = await startTwins(t);
@@ -256,11 +342,14 @@ t.test('a cluster that cannot be used as written is rejected by field', async t 
   const blue = await startBackend(t, 'blue');
   const { caller, controlPlane } = await serve(t, {}, inlineCluster('main', 'STATIC', [blue]));
   await caller.whoAnswers();
+  const lb_endpoints = [{ endpoint: { address: { pipe: { path: `${scratch(t)('a')}\0b` } } } }];
+  const nul = { cluster_name: 'main', endpoints: [{ lb_endpoints }] };
   for (const [resource, text] of [
     [aggregate('main'), 'cluster_type.typed_config.clusters is empty'],
     [inlineCluster('main', 'STATIC', ['db.test:80']), '"db.test", not an IP address'],
     [inlineCluster('main', 'STRICT_DNS', ['a b:80']), '"a b", not a host name'],
     [inlineCluster('main', 'LOGICAL_DNS', ['a.test:1', 'b.test:1']), 'one endpoint'],
+    [cluster('main', { type: 'STATIC', load_assignment: nul }), 'pipe.path contains a NUL'],
     [inlineCluster('main', 'ORIGINAL_DST', []), 'type is ORIGINAL_DST'],
     [cluster('main', { type: undefined }), 'type must be EDS'],
     [cluster('main', { lrs_server: { ads: {} } }), 'lrs_server must be `self`'],

@@ -10,12 +10,11 @@ const MAX_DEPTH = 16;
 
 /** The clusters beneath one aggregate, flattened depth first (gRFC A37). */
 export class Aggregate implements CellOwner {
-  readonly flattens = true;
   private readonly cells = new Map<string, ClusterCell>();
   /** The names that the newest tree reaches. */
   private reached = new Set<string>();
   /** The members in service, which stay until a changed tree is warm. */
-  private serving: readonly ClusterCell[] = [];
+  private serving = new Set<ClusterCell>();
 
   constructor(
     private readonly root: ClusterCell,
@@ -31,11 +30,11 @@ export class Aggregate implements CellOwner {
   }
 
   get paused(): boolean {
-    return this.serving.some(cell => cell.paused);
+    return [...this.serving].some(cell => cell.paused);
   }
 
   get lingering(): boolean {
-    return this.serving.some(cell => cell.lingering);
+    return [...this.cells.values()].some(cell => cell.lingering);
   }
 
   touch(): void {
@@ -43,30 +42,35 @@ export class Aggregate implements CellOwner {
   }
 
   isWanted(cell: ClusterCell): boolean {
-    return this.reached.has(cell.name) && this.owner.isWanted(this.root);
+    return this.reached.has(cell.name) && this.root.wants(this);
+  }
+
+  isLeaf(cell: ClusterCell): boolean {
+    return this.serving.has(cell);
   }
 
   /** Its members, or why it has none. Undefined while they are on their way. */
-  refresh(cluster: Cluster): readonly ResolvedCluster[] | XdsError | undefined {
+  refresh({ name, discovery }: Cluster): readonly ResolvedCluster[] | XdsError | undefined {
     const leaves: ClusterCell[] = [];
-    this.reached = new Set([cluster.name]);
-    const tooDeep = !this.walk(cluster, 1, leaves);
-    // Whether a removed member is still wanted is known only now.
-    for (const cell of this.cells.values()) cell.refresh();
-    const isWarm = leaves.every(cell => (this.serving.length > 0 ? cell.settled : cell.resolved));
-    if (isWarm || tooDeep) this.serving = tooDeep ? [] : leaves;
-    const kept = new Set(this.serving);
-    for (const [name, cell] of this.cells) {
-      if (!this.reached.has(name) && !kept.has(cell) && this.cells.delete(name)) cell.close();
+    this.reached = new Set([name]);
+    const tooDeep = !this.walk(discovery.kind === 'aggregate' ? discovery.clusters : [], 1, leaves);
+    const isWarm = leaves.every(cell => (this.serving.size > 0 ? cell.settled : cell.resolved));
+    if (isWarm || tooDeep) this.serving = new Set(tooDeep ? [] : leaves);
+    for (const cell of this.cells.values()) {
+      // Whether it is still wanted, and still a leaf, is known only now.
+      if (this.reached.has(cell.name) || this.serving.has(cell)) cell.refresh();
+      else if (this.cells.delete(cell.name)) cell.close();
     }
 
-    const subject = `Aggregate cluster ${quote(cluster.name)}`;
+    const subject = `Aggregate cluster ${quote(name)}`;
     if (tooDeep) {
       return new XdsError('RESOURCE_INVALID', `${subject} is nested over ${MAX_DEPTH} deep`);
     }
     if (leaves.length === 0)
       return new XdsError('NO_ENDPOINTS', `${subject} names only aggregates`);
-    const members = this.serving.flatMap(({ resolved }) => resolved ?? []);
+    const members = [...this.serving].flatMap(({ resolved }) =>
+      resolved && !resolved.members ? resolved : [],
+    );
     if (members.length === 0) return undefined;
     // Members that only lack the control plane leave the aggregate as unsettled as they are.
     const outage = members.find(({ error }) => error?.stage === 'connection')?.error;
@@ -78,17 +82,17 @@ export class Aggregate implements CellOwner {
   }
 
   /** False if the tree is too deep. A cluster named twice counts where it comes first. */
-  private walk({ discovery }: Cluster, depth: number, leaves: ClusterCell[]): boolean {
+  private walk(names: readonly string[], depth: number, leaves: ClusterCell[]): boolean {
     if (depth >= MAX_DEPTH) return false;
-    for (const name of discovery.kind === 'aggregate' ? discovery.clusters : []) {
+    for (const name of names) {
       if (this.reached.has(name)) continue;
       this.reached.add(name);
       const cell = this.cells.get(name) ?? new ClusterCell(name, this);
       this.cells.set(name, cell);
       cell.refresh();
-      const cluster = cell.resolved?.cluster;
-      if (cluster?.discovery.kind !== 'aggregate') leaves.push(cell);
-      else if (!this.walk(cluster, depth + 1, leaves)) return false;
+      const { branches } = cell;
+      if (!branches) leaves.push(cell);
+      else if (!this.walk(branches, depth + 1, leaves)) return false;
     }
     return true;
   }

@@ -1,30 +1,24 @@
-import type { Cluster, Discovery, Endpoints } from '../../resources/model/clusters';
+import type { Cluster } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
-import { ClusterType, EndpointsType } from '../../resources/types';
+import { ClusterType } from '../../resources/types';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import type { Subscriber, Subscription } from '../store/entry';
 import type { Resources } from '../store/store';
 import type { Aggregate } from './aggregate';
+import { ClusterSource, type Found } from './cluster-source';
 import { Grace } from './grace';
 
 /** What a cell needs of its target, or of the aggregate above it. */
 export interface CellOwner {
   readonly resources: Resources;
   readonly env: Environment;
-  /** Set if the owner finds an aggregate's members itself. */
-  readonly flattens?: boolean;
+  /** Whether calls go to the cell. Set only by an aggregate, which flattens those beneath it. */
+  isLeaf?(cell: ClusterCell): boolean;
   /** Asks for `refresh` to be called soon. */
   touch(cell: ClusterCell): void;
   /** Whether the newest routes name the cell, rather than only those that they will replace. */
   isWanted(cell: ClusterCell): boolean;
-}
-
-/** EDS or DNS. */
-interface EndpointSource {
-  readonly value: Endpoints | undefined;
-  readonly error: XdsError | undefined;
-  cancel(): void;
 }
 
 /** One cluster of one target. It outlives route tables, so its changes touch nothing else. */
@@ -34,10 +28,9 @@ export class ClusterCell implements Subscriber<unknown> {
   /** It was removed a moment ago, and calls wait to see whether the routes follow. */
   paused = false;
   private readonly cluster: Subscription<Cluster>;
-  private source: EndpointSource | undefined;
-  /** What `source` was opened for, so that a changed cluster can keep it. */
-  private sourceKey: string | undefined;
-  private aggregate: Aggregate | undefined;
+  private serving: ClusterSource | undefined;
+  /** Set while a cluster that has changed its type or its source of endpoints is warming. */
+  private next: ClusterSource | undefined;
   private grace: Grace | undefined;
 
   constructor(
@@ -55,7 +48,20 @@ export class ClusterCell implements Subscriber<unknown> {
 
   /** Whether it is serving something that was removed. */
   get lingering(): boolean {
-    return this.grace !== undefined || this.aggregate?.lingering === true;
+    return this.grace !== undefined || this.serving?.aggregate?.lingering === true;
+  }
+
+  /** The names beneath it, if it is an aggregate or is becoming one. */
+  get branches(): readonly string[] | undefined {
+    for (const cluster of [this.next?.cluster, this.resolved?.cluster]) {
+      if (cluster?.discovery.kind === 'aggregate') return cluster.discovery.clusters;
+    }
+    return undefined;
+  }
+
+  /** Whether the newest routes and the newest version of the cluster lead to `aggregate`. */
+  wants(aggregate: Aggregate): boolean {
+    return (this.next ?? this.serving)?.aggregate === aggregate && this.owner.isWanted(this);
   }
 
   changed(): void {
@@ -66,18 +72,20 @@ export class ClusterCell implements Subscriber<unknown> {
   refresh(): boolean {
     const { resolved, paused } = this;
     const cluster = this.cluster.value;
-    const found = cluster ? this.resolve(cluster) : this.cluster.error;
-    const error = found instanceof XdsError ? found : undefined;
+    this.follow(cluster);
+    const found = this.read();
+    const sourceError = found instanceof XdsError ? found : undefined;
+    const error = (cluster ? undefined : this.cluster.error) ?? sourceError;
 
-    this.paused = this.aggregate?.paused ?? false;
-    if (error?.code !== 'RESOURCE_REMOVED') this.endGrace();
-    if (found instanceof XdsError) {
-      if (!this.ridesOut(found)) this.fail(found);
-    } else if (found) {
-      if (!resolved || !isSame(resolved, found)) this.resolved = found;
-    } else if (resolved?.error && cluster) {
-      // The cluster is back, and its endpoints are on their way.
-      this.resolved = undefined;
+    this.paused = this.serving?.aggregate?.paused ?? false;
+    if (!isRemoval(error)) this.endGrace();
+    if (error && !(isRemoval(error) && this.canServe(found) && this.ridesOutRemoval())) {
+      this.fail(error);
+    } else if (!found) {
+      // A cluster that is back has no error, though its endpoints are still on their way.
+      if (cluster) this.resolved = undefined;
+    } else if (!(found instanceof XdsError) && !(resolved && isSame(resolved, found))) {
+      this.resolved = found;
     }
     return resolved !== this.resolved || paused !== this.paused;
   }
@@ -85,59 +93,60 @@ export class ClusterCell implements Subscriber<unknown> {
   close(): void {
     this.cluster.cancel();
     this.follow(undefined);
+    this.serve(undefined);
     this.endGrace();
   }
 
-  /** Undefined while something is on its way. */
-  private resolve(cluster: Cluster): ResolvedCluster | XdsError | undefined {
-    const { name } = this;
-    const { discovery } = cluster;
-    this.follow(cluster);
-    if (discovery.kind === 'aggregate') {
-      const members = this.aggregate ? this.aggregate.refresh(cluster) : [];
-      return members instanceof XdsError ? members : members && { name, cluster, members };
-    }
-    const endpoints = discovery.kind === 'static' ? discovery.endpoints : this.source?.value;
-    return endpoints ? { name, cluster, endpoints } : this.source?.error;
+  /** Subscribes to what `cluster` depends on, besides what is serving. */
+  private follow(cluster: Cluster | undefined): void {
+    const { next, serving } = this;
+    if (cluster && next?.adopt(cluster)) return;
+    const isNew = cluster && !serving?.adopt(cluster);
+    this.next = isNew ? new ClusterSource(cluster, this, this.owner, serving) : undefined;
+    next?.close();
+  }
+
+  /** The old source serves, and is kept up to date, until the next is warm or the old has lapsed. */
+  private read(): Found {
+    const { next } = this;
+    const old = this.serving?.read();
+    if (!next) return old;
+    const found = next.read();
+    // A member that becomes an aggregate is warm once its own members have taken its place.
+    const isWarm =
+      found instanceof XdsError
+        ? found.stage !== 'connection'
+        : found && !(found.members && this.owner.isLeaf?.(this));
+    if (!isWarm && this.canServe(old)) return old;
+    this.next = undefined;
+    this.serve(next);
+    return found;
+  }
+
+  /** Endpoints that were removed may be used a little longer, but not those that expired. */
+  private canServe(found: Found): boolean {
+    if (!found || !this.resolved?.cluster) return false;
+    return !(found instanceof XdsError) || isRemoval(found);
+  }
+
+  private serve(source: ClusterSource | undefined): void {
+    this.serving?.close();
+    this.serving = source;
   }
 
   private fail(error: XdsError): void {
     this.endGrace();
-    if (!this.cluster.value) this.follow(undefined);
+    this.paused = false;
+    if (!this.cluster.value) this.serve(undefined);
     if (this.resolved?.error?.message !== error.message) this.resolved = { name: this.name, error };
   }
 
-  /** Whether to go on with what is serving in spite of `error`. */
-  private ridesOut(error: XdsError): boolean {
-    if (!this.resolved?.cluster) return false;
-    if (error.stage === 'connection') return true;
-    if (error.code !== 'RESOURCE_REMOVED') return false;
+  private ridesOutRemoval(): boolean {
     this.grace ??= new Grace(this.owner.env.clock, () => this.changed());
-    // A make-before-break server removes it once the new routes are ACKed, not once they are warm.
-    if (!this.owner.isWanted(this)) return true;
+    // A make-before-break server removes it once its successor is ACKed, not once that is warm.
+    if (this.next || !this.owner.isWanted(this)) return true;
     this.paused = !this.grace.over;
     return this.paused;
-  }
-
-  /** Subscribes to what `cluster` depends on, and to nothing else. */
-  private follow(cluster: Cluster | undefined): void {
-    const { name, owner } = this;
-    const discovery = cluster?.discovery;
-    const key = discovery && keyOf(discovery);
-    if (key === this.sourceKey) return;
-    this.sourceKey = key;
-    this.source?.cancel();
-    this.aggregate?.close();
-    this.source = this.aggregate = undefined;
-    if (discovery?.kind === 'eds') {
-      this.source = owner.resources.subscribe(EndpointsType, discovery.name, this);
-    } else if (discovery?.kind === 'aggregate' && !owner.flattens) {
-      const { Aggregate } = require('./aggregate') as typeof import('./aggregate');
-      this.aggregate = new Aggregate(this, owner);
-    } else if (discovery && 'family' in discovery) {
-      const { DnsEndpoints } = require('./dns') as typeof import('./dns');
-      this.source = new DnsEndpoints(name, discovery, owner.env, () => this.changed());
-    }
   }
 
   private endGrace(): void {
@@ -146,9 +155,8 @@ export class ClusterCell implements Subscriber<unknown> {
   }
 }
 
-function keyOf(discovery: Discovery): string {
-  if ('family' in discovery) return JSON.stringify(discovery);
-  return discovery.kind === 'eds' ? `eds ${discovery.name}` : discovery.kind;
+function isRemoval(error: XdsError | undefined): boolean {
+  return error?.code === 'RESOURCE_REMOVED';
 }
 
 function isSame(a: ResolvedCluster, b: ResolvedCluster): boolean {

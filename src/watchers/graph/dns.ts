@@ -34,10 +34,15 @@ export class DnsEndpoints {
     private readonly discovery: DnsDiscovery,
     private readonly env: Environment,
     private readonly changed: () => void,
+    /** Of the cluster's last version, whose answers must outlast a failure too. */
+    previous: DnsEndpoints | undefined,
   ) {
+    const known = previous?.discovery.family === discovery.family ? previous.lookups : undefined;
     for (const { address } of discovery.endpoints.priorities.flat().flatMap(l => l.endpoints)) {
       const name = nameIn(address);
-      if (name) this.lookups.set(name.host, { addresses: [], problem: undefined });
+      if (!name) continue;
+      const addresses = known?.get(name.host)?.addresses ?? [];
+      this.lookups.set(name.host, { addresses, problem: undefined });
     }
     this.unanswered = this.lookups.size;
     if (this.unanswered === 0) this.value = discovery.endpoints;

@@ -1,0 +1,74 @@
+import type { Cluster, Discovery, Endpoints } from '../../resources/model/clusters';
+import type { ResolvedCluster } from '../../resources/model/target';
+import { EndpointsType } from '../../resources/types';
+import { XdsError } from '../../util/errors';
+import type { Aggregate } from './aggregate';
+import type { CellOwner, ClusterCell } from './cluster-cell';
+import type { DnsEndpoints } from './dns';
+
+/** Undefined while something is on its way. */
+export type Found = ResolvedCluster | XdsError | undefined;
+
+/** EDS or DNS. */
+interface EndpointSource {
+  readonly value: Endpoints | undefined;
+  readonly error: XdsError | undefined;
+  cancel(): void;
+}
+
+/** One version of a cluster, and the subscriptions that its endpoints or members come from. */
+export class ClusterSource {
+  readonly aggregate: Aggregate | undefined;
+  private readonly endpoints: EndpointSource | undefined;
+  private readonly dns: DnsEndpoints | undefined;
+
+  constructor(
+    public cluster: Cluster,
+    private readonly cell: ClusterCell,
+    owner: CellOwner,
+    previous: ClusterSource | undefined,
+  ) {
+    const { discovery } = cluster;
+    if (discovery.kind === 'eds') {
+      this.endpoints = owner.resources.subscribe(EndpointsType, discovery.name, cell);
+    } else if (discovery.kind === 'aggregate' && !owner.isLeaf) {
+      const { Aggregate } = require('./aggregate') as typeof import('./aggregate');
+      this.aggregate = new Aggregate(cell, owner);
+    } else if ('family' in discovery) {
+      const { DnsEndpoints } = require('./dns') as typeof import('./dns');
+      const changed = (): void => cell.changed();
+      this.dns = new DnsEndpoints(cell.name, discovery, owner.env, changed, previous?.dns);
+      this.endpoints = this.dns;
+    }
+  }
+
+  /** Moves on to `cluster`, unless that needs other subscriptions. */
+  adopt(cluster: Cluster): boolean {
+    const fits =
+      cluster === this.cluster || keyOf(cluster.discovery) === keyOf(this.cluster.discovery);
+    if (fits) this.cluster = cluster;
+    return fits;
+  }
+
+  read(): Found {
+    const { cluster } = this;
+    const { name } = this.cell;
+    const { discovery } = cluster;
+    if (discovery.kind === 'aggregate') {
+      const members = this.aggregate ? this.aggregate.refresh(cluster) : [];
+      return members instanceof XdsError ? members : members && { name, cluster, members };
+    }
+    const endpoints = discovery.kind === 'static' ? discovery.endpoints : this.endpoints?.value;
+    return endpoints ? { name, cluster, endpoints } : this.endpoints?.error;
+  }
+
+  close(): void {
+    this.endpoints?.cancel();
+    this.aggregate?.close();
+  }
+}
+
+function keyOf(discovery: Discovery): string {
+  if ('family' in discovery) return JSON.stringify(discovery);
+  return discovery.kind === 'eds' ? `eds ${discovery.name}` : discovery.kind;
+}
