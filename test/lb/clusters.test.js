@@ -185,6 +185,20 @@ for (const [title, change] of [
   });
 }
 
+t.test('routes expire even if their Listener has moved on to others', async t => {
+  const blue = await startBackend(t, 'blue');
+  const options = { apiType: 'DELTA_GRPC', manualClock: true };
+  const { caller, clock, controlPlane } = await serve(t, options, edsCluster('main', [blue]));
+  await controlPlane.push(withTtl(routes('orders', 'main'), 5000));
+  await caller.whoAnswers();
+  await controlPlane.push(listener('orders', { routes: 'late' }));
+  t.equal(await caller.whoAnswers(), 'blue');
+  clock.advance(5000);
+  await until(async () => !(await caller.call({ timeoutMs: 100 })).name, 'a call to miss blue');
+  await controlPlane.push(routes('late', 'main'));
+  await caller.untilAnswers('blue');
+});
+
 testBothVariants(t, 'aggregates come and go at any depth without a gap', async (t, apiType) => {
   const [a, b, c, spare] = await startBackends(t, 'a', 'b', 'c', 'spare');
   const resources = [

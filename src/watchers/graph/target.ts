@@ -29,6 +29,8 @@ export class Target implements Subscriber<unknown>, CellOwner {
   readonly observers = new Set<TargetObserver>();
   private readonly listener: Subscription<Listener>;
   private routes: Subscription<RouteConfiguration> | undefined;
+  /** The routes that `table` was made from, whose TTL holds even once the Listener has left them. */
+  private servedRoutes: Subscription<RouteConfiguration> | undefined;
   private warming: { table: RouteTable; unsettled: Set<ClusterCell> } | undefined;
   /** The Listener has moved on to routes that have not arrived. */
   private awaitingRoutes = false;
@@ -84,6 +86,9 @@ export class Target implements Subscriber<unknown>, CellOwner {
     const { table, error, paused } = this;
     if (this.routesTouched) {
       this.routesTouched = false;
+      if (this.servedRoutes?.error?.code === 'RESOURCE_EXPIRED' && !this.servedRoutes.value) {
+        this.replace(undefined, this.warming?.table);
+      }
       this.resolveRoutes();
       for (const cell of this.table?.cells.values() ?? []) if (cell.lingering) touched.add(cell);
     }
@@ -154,6 +159,7 @@ export class Target implements Subscriber<unknown>, CellOwner {
   private replace(serving: RouteTable | undefined, next: RouteTable | undefined): void {
     const retired = [this.table, this.warming?.table].filter(old => old !== serving);
     this.table = serving;
+    this.holdRoutes(typeof serving?.http.routes === 'string' ? serving.http.routes : undefined);
     this.warming = next && {
       table: next,
       unsettled: new Set([...next.cells.values()].filter(cell => !cell.settled)),
@@ -171,6 +177,16 @@ export class Target implements Subscriber<unknown>, CellOwner {
     if (this.routes?.name === name) return;
     this.routes?.cancel();
     this.routes = name ? this.resources.subscribe(RouteConfigurationType, name, this) : undefined;
+  }
+
+  private holdRoutes(name: string | undefined): void {
+    if (this.servedRoutes?.name === name) return;
+    this.servedRoutes?.cancel();
+    // A subscriber of its own, since it is often on the same resource as `routes`.
+    const subscriber = { changed: () => this.changed() };
+    this.servedRoutes = name
+      ? this.resources.subscribe(RouteConfigurationType, name, subscriber)
+      : undefined;
   }
 
   private endGrace(): void {
