@@ -9,8 +9,8 @@ const FRAMING_BYTES = 4;
 /** Delta: requests carry changes only, and each resource has a version of its own. */
 export class DeltaFeed extends TypeFeed {
   readonly answersEverySubscription = true;
-  private readonly added = new Set<string>();
-  private readonly dropped = new Set<string>();
+  protected readonly added = new Set<string>();
+  protected readonly dropped = new Set<string>();
 
   subscribe(name: string): void {
     // A pending unsubscription stands: we evicted the resource, and need it sent again.
@@ -78,7 +78,7 @@ export class DeltaFeed extends TypeFeed {
     for (const names of batches(later)) this.send({ resourceNamesSubscribe: names });
   }
 
-  private send(request: DeltaDiscoveryRequest): void {
+  protected send(request: DeltaDiscoveryRequest): void {
     const { typeUrl } = this.inbox;
     this.carrier.send(node => encodeDeltaRequest({ node, typeUrl, ...request }));
   }

@@ -1,3 +1,4 @@
+import { status } from '@grpc/grpc-js';
 import type { Feed, Inbox, Source } from '../../resources/delivery';
 import type { Profile } from '../../resources/profile';
 import { isV2, wrongType } from '../../resources/type-url';
@@ -75,11 +76,15 @@ export class DiscoveryStream implements Source, Carrier {
   }
 
   attach(inbox: Inbox): Feed {
-    const feed = new this.variant.Feed(inbox, this);
+    const istio =
+      this.node.metadata?.fields?.GENERATOR && (require('./istio') as typeof import('./istio'));
+    const feed =
+      (this.isDelta ? istio?.deltaFeedFor(inbox, this) : undefined) ??
+      new this.variant.Feed(inbox, this);
     this.feeds.set(inbox.typeUrl, feed);
     const { error } = this;
     if (error) queueMicrotask(() => this.error === error && inbox.disconnected(error));
-    return feed;
+    return istio ? istio.withPortCheck(feed, this.env.log) : feed;
   }
 
   wake(): void {
@@ -103,6 +108,10 @@ export class DiscoveryStream implements Source, Carrier {
     clearImmediate(this.flushing);
     this.idleTimer?.cancel();
     this.channel.disconnect();
+  }
+
+  private get isDelta(): boolean {
+    return this.variant === VARIANTS.DELTA_GRPC;
   }
 
   private open(): void {
@@ -169,6 +178,7 @@ export class DiscoveryStream implements Source, Carrier {
     this.answered = true;
     this.forgetFailure();
     feed.applying = true;
+    feed.received?.(response);
     const isCurrent = (): boolean => this.stream === stream;
     runInSlices(feed.inbox.apply(response), isCurrent, failure => {
       if (!isCurrent()) return;
@@ -186,8 +196,9 @@ export class DiscoveryStream implements Source, Carrier {
       this.endedEarly = end;
       return;
     }
-    const wasGood = this.answered && !isOversized(end);
-    if (wasGood || (end.connected && this.clock.now() - this.startedAt >= STABLE_MS)) {
+    const wasStable = end.connected && this.clock.now() - this.startedAt >= STABLE_MS;
+    const wasGood = this.answered ? !isOversized(end) : this.isDelta && wasStable && isRoutine(end);
+    if (wasGood || wasStable) {
       this.backoff.reset();
       this.forgetFailure();
     }
@@ -230,4 +241,15 @@ export class DiscoveryStream implements Source, Carrier {
     this.error = undefined;
     for (const { inbox } of this.feeds.values()) inbox.connected();
   }
+}
+
+/**
+ * Whether a stream ended with no complaint from the server. grpc-js does not report a GOAWAY, only
+ * the closing that follows it; if the server has really gone, the next stream says so.
+ */
+function isRoutine({ code, details }: StreamEnd): boolean {
+  return (
+    code === status.OK ||
+    /^(Connection dropped|Call cancelled|Received RST_STREAM with code 0\b)/.test(details)
+  );
 }

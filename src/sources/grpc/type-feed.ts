@@ -1,5 +1,5 @@
 import { status } from '@grpc/grpc-js';
-import type { Feed, Inbox } from '../../resources/delivery';
+import type { Feed, Inbox, Update } from '../../resources/delivery';
 import type { Clock, Timer } from '../../util/clock';
 import type { Node } from '../../wire/requests';
 
@@ -45,6 +45,9 @@ export abstract class TypeFeed implements Feed {
   protected abstract hasChanges(): boolean;
   protected abstract sendChanges(): void;
   protected abstract sendAnswer(answer: Answer): void;
+
+  /** Sees each response before it is applied. */
+  received?(update: Update): void;
 
   /** Forgets all that belongs to one stream. */
   reset(): void {
