@@ -10,6 +10,15 @@ import { roundRobin } from './round-robin';
 export const BUILT_IN = new Map<string, readonly [message: string, load: () => PolicyType]>([
   ['round_robin', ['RoundRobin', () => roundRobin]],
   [
+    'client_side_weighted_round_robin',
+    [
+      'ClientSideWeightedRoundRobin',
+      () =>
+        (require('./weighted-round-robin') as typeof import('./weighted-round-robin'))
+          .weightedRoundRobin,
+    ],
+  ],
+  [
     'least_request',
     [
       'LeastRequest',
