@@ -1,5 +1,6 @@
 import { createFilterTable } from '../routing/filters';
 import { toWireNode } from '../sources/node';
+import type { ServerConfig } from '../sources/server-config';
 import { holdProcess, systemClock, type Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
@@ -12,6 +13,7 @@ import type { TargetHandle } from '../watchers/target-watch';
 import type { WatchOwner } from '../watchers/watch';
 import type { Bootstrap } from './bootstrap';
 import { SharedClusterServices } from './cluster-services';
+import type { Federation } from './federation';
 import type { XdsClientOptions } from './options';
 import { Server } from './server';
 import { formatTargetName, listenerNameOf, type TargetName } from './target-name';
@@ -21,8 +23,12 @@ const MAX_RESPONSE_BYTES = 256 * 1024 * 1024;
 /** The inside of an XdsClient, which adapters use too: its servers, targets and watches. */
 export class Mesh implements WatchOwner {
   readonly env: Environment;
-  readonly servers: readonly [Server];
+  /** One for each distinct config, at the index of its `id`. None connects until it is needed. */
+  readonly servers: readonly Server[];
   readonly services: SharedClusterServices;
+  /** Unset with one server and no authorities. */
+  private readonly federation: Federation | undefined;
+  private readonly shared: Resources;
   private readonly targets = new Map<string, Target>();
   private readonly watches = new Set<{ close(): void }>();
   private hold: Timer | undefined;
@@ -46,14 +52,25 @@ export class Mesh implements WatchOwner {
       },
       env: this.env,
     };
-    this.servers = [new Server(0, bootstrap.servers[0], settings)];
+    const servers: Server[] = [];
+    this.servers = servers;
+    const addServer = (config: ServerConfig): Server => {
+      const server = new Server(servers.length, config, settings);
+      servers.push(server);
+      return server;
+    };
+    if (bootstrap.servers.length > 1 || bootstrap.authorities) {
+      const { Federation } = require('./federation') as typeof import('./federation');
+      this.federation = new Federation(bootstrap, addServer, this.env);
+    }
+    this.shared = this.federation?.newScope() ?? addServer(bootstrap.servers[0]).store;
     this.services = new SharedClusterServices(id => this.servers[id]);
   }
 
-  /** Throws once the client is closed. */
+  /** For all that belongs to no target. Throws once the client is closed. */
   get resources(): Resources {
     if (this.closedError) throw this.closedError;
-    return this.servers[0].store;
+    return this.shared;
   }
 
   /** Joins the graph of a target, which all who dial it share. Throws an XdsError if it cannot. */
@@ -61,7 +78,9 @@ export class Mesh implements WatchOwner {
     const { resources, targets } = this;
     const listenerName = listenerNameOf(name, this.bootstrap);
     const key = JSON.stringify([listenerName, host]);
-    const target = targets.get(key) ?? new Target(listenerName, host, resources, this.env);
+    const target =
+      targets.get(key) ??
+      new Target(listenerName, host, this.federation?.newScope() ?? resources, this.env);
     targets.set(key, target);
     target.observers.add(observer);
     return {
@@ -101,5 +120,6 @@ export class Mesh implements WatchOwner {
     for (const target of targets) target.close(this.closedError);
     this.services.close();
     for (const { store } of this.servers) store.close();
+    this.federation?.close();
   }
 }

@@ -1,3 +1,4 @@
+import { fillTemplate, isXdstp, percentDecode } from '../resources/xdstp';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import type { Bootstrap } from './bootstrap';
@@ -20,7 +21,10 @@ export function formatTargetName({ authority, name }: TargetName): string {
 
 /** The name of the Listener that a target stands for. */
 export function listenerNameOf({ authority, name }: TargetName, bootstrap: Bootstrap): string {
-  if (authority) {
+  const template = authority
+    ? bootstrap.authorities?.get(percentDecode(authority))?.listenerTemplate
+    : bootstrap.listenerTemplate;
+  if (template === undefined) {
     const advice = name ? '' : `. Did you mean xds:///${authority}, with three slashes?`;
     const problem = `${quote(authority)} was read as an authority, and the bootstrap has no such authority`;
     throw new XdsError('TARGET_INVALID', problem + advice);
@@ -28,5 +32,6 @@ export function listenerNameOf({ authority, name }: TargetName, bootstrap: Boots
   if (!name || name === '*') {
     throw new XdsError('TARGET_INVALID', 'A target must name one Listener, as in xds:///orders');
   }
-  return bootstrap.listenerTemplate.replaceAll('%s', () => name);
+  // A target is a URI, so what it has escaped already is not escaped twice.
+  return fillTemplate(template, isXdstp(template) ? percentDecode(name) : name);
 }

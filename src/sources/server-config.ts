@@ -3,6 +3,8 @@ import type { ServerFeatures } from '../resources/server-features';
 /** How the connection to a management server is secured. */
 export type ChannelCredentialsConfig =
   | { readonly type: 'insecure' }
+  /** TLS with the system's roots, and a token from Google's Application Default Credentials. */
+  | { readonly type: 'google_default' }
   | {
       readonly type: 'tls';
       /** Unset means the system's roots. */
@@ -17,6 +19,8 @@ export interface ServerConfig {
   readonly uri: string;
   readonly apiType: 'GRPC' | 'DELTA_GRPC';
   readonly credentials: ChannelCredentialsConfig;
+  /** Unset if there are none. Never set with `insecure` credentials. */
+  readonly callCredentials?: readonly { readonly type: 'jwt_token_file'; readonly path: string }[];
   readonly features: ServerFeatures;
 }
 

@@ -1,6 +1,6 @@
 // JSON as people write it: with comments and trailing commas. This checks the grammar, so that an
 // error has a line and quotes nothing, and leaves building the value to JSON.parse.
-import { errorAt } from './document';
+import { errorAt, MAX_JSON_DEPTH } from './document';
 
 const SPACE = /\s+/y;
 const LITERAL = /(?:true|false|null|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?)(?![\w.])/y;
@@ -35,7 +35,9 @@ export function skipBlanks(text: string, offset: number): number {
  */
 export function startsAsJson(text: string, first: number): boolean {
   let at = first;
-  while (text[at] === '{' || text[at] === '[') at = skipBlanks(text, at + 1);
+  for (let depth = 0; depth <= MAX_JSON_DEPTH && /[{[]/.test(text.charAt(at)); depth++) {
+    at = skipBlanks(text, at + 1);
+  }
   return at > first && !/[A-Za-z_'@]/.test(text.charAt(at));
 }
 
@@ -78,6 +80,9 @@ export function parseCommentedJson(text: string): unknown {
         take(at + 1);
       }
       if (text[at] === '{' || text[at] === '[') {
+        if (closers.length === MAX_JSON_DEPTH) {
+          throw errorAt(text, at, `this is nested deeper than the limit of ${MAX_JSON_DEPTH}`);
+        }
         closers.push(text[at] === '{' ? '}' : ']');
         take(at + 1);
         continue;

@@ -14,11 +14,27 @@ export function errorAt(text: string, offset: number, problem: string): Document
   );
 }
 
+export const MAX_JSON_DEPTH = 100;
+
+/** JSON.parse has no limit of its own, and takes seconds over megabytes of open brackets. */
+function nestsTooDeep(json: string): boolean {
+  let depth = 0;
+  let inString = false;
+  for (let at = 0; at < json.length && depth <= MAX_JSON_DEPTH; at++) {
+    const character = json[at];
+    if (character === '"') inString = !inString;
+    else if (inString) at += character === '\\' ? 1 : 0;
+    else if (character === '[' || character === '{') depth++;
+    else if (character === ']' || character === '}') depth--;
+  }
+  return depth > MAX_JSON_DEPTH;
+}
+
 /** Reads JSON, JSON with comments and trailing commas, or YAML. The content tells which. */
 export function parseDocument(source: string): unknown {
   const text = source.replace(/^\ufeff+/, '');
   try {
-    return JSON.parse(text);
+    if (!nestsTooDeep(text)) return JSON.parse(text);
   } catch {
     // The slower readers below either accept the text or say on which line it is wrong.
   }

@@ -12,6 +12,7 @@ const STAGES = {
   STREAM_FAILED: 'connection',
   CLIENT_CLOSED: 'connection',
   UNSUPPORTED_VERSION: 'resource',
+  AUTHORITY_UNKNOWN: 'resource',
   RESOURCE_INVALID: 'resource',
   RESOURCE_NOT_FOUND: 'resource',
   RESOURCE_REMOVED: 'resource',

@@ -148,8 +148,7 @@ t.test('the node and its parts are optional, and later features are let through'
 
 t.test('a setting that is passed over gets a warning', async t => {
   const cases = [
-    [{ xds_servers: [SERVER, SERVER] }, /only the first of xds_servers/],
-    [{ ...withServer(), authorities: { a: {} } }, /authorities are not supported/],
+    [withServer({ call_creds: [{ type: 'sts' }] }), /call_creds\[0] is skipped: "sts"/],
     [withServer({ channel_creds: [{ type: 'mtls' }, { type: 'insecure' }] }), /insecure.*"mtls"/],
     [withTls({ ca_file: 'ca.pem' }), /unknown "ca_file".*ca_certificate_file/],
   ];
@@ -267,18 +266,40 @@ const MISTAKES = [
   [withServer({ api_type: 'REST' }), /api_type is "REST"/],
   [withServer({ channel_creds: [] }), /channel_creds is required.*insecure and tls/],
   [withServer({ channel_creds: [{ type: 'alts' }] }), /only "alts".*insecure and tls/],
+  [withServer({ call_creds: [{ type: 'jwt_token_file' }] }), /config.jwt_token_file is required/],
   [
-    withServer({ channel_creds: [{ type: 'google_default' }, { type: 'insecure' }] }),
-    /channel_creds\[0].type is google_default, which is not supported/,
+    withServer({ call_creds: [{ type: 'jwt_token_file', config: { jwt_token_file: 'a' } }] }),
+    /call_creds\[0] would send its token in plaintext/,
   ],
-  [withServer({ call_creds: [{ type: 'jwt_token_file' }] }), /call_creds is not supported/],
+  [
+    withServer({
+      call_creds: [{ type: 'jwt_token_file', config: { jwt_token_file: `eyJa.b.${SECRET}` } }],
+    }),
+    /must be a file's path, not the token/,
+  ],
   [withTls({ certificate_file: 'a.pem' }), /both certificate_file and private_key_file/],
   [withTls({ private_key_file: `-----BEGIN ${SECRET}` }), /private_key_file must be a file's path/],
   [withTls({ refresh_interval: '10m' }), /config.refresh_interval must be seconds/],
   [withTls({ spiffe_trust_bundle_map_file: 'a' }), /spiffe_trust_bundle_map_file is not supported/],
+  ['['.repeat(15_000_000), /line 1, column 101: this is nested deeper than the limit of 100/],
+  [`{"a": ${'['.repeat(100)}${']'.repeat(100)}}`, /nested deeper than the limit of 100/],
   [withNode({ id: 7 }), /node.id must be a string; put it in quotes/],
   [withNode({ metadata: nested(31) }), /node.metadata is nested deeper than the limit of 30/],
-  [{ ...withServer(), client_default_listener_resource_name_template: 'xdstp://a/%s' }, /xdstp/],
+  [
+    {
+      ...withServer(),
+      authorities: { a: { client_listener_resource_name_template: 'xdstp://b/%s' } },
+    },
+    /authorities\["a"].client_listener_resource_name_template must start with "xdstp:..a."/,
+  ],
+  [
+    { ...withServer(), authorities: { a: { fallback_on_reachability_only: 'yes' } } },
+    /must be true or false/,
+  ],
+  [
+    { ...withServer(), authorities: { a: { xds_servers: [{}] } } },
+    /authorities\["a"].xds_servers\[0].server_uri is required/,
+  ],
 ];
 
 t.test('a mistake is named by its file and its line or field, and fails calls so', async t => {
@@ -316,6 +337,14 @@ t.test('a path that is not a readable text file is refused without waiting', asy
     execFileSync('mkfifo', [file('pipe')]);
     t.match(refusal(file('pipe')).message, /not a regular file/);
   }
+});
+
+t.test('brackets in strings and comments do not count as nesting', async t => {
+  const id = `"${'['.repeat(200)}`;
+  const text = JSON.stringify(withNode({ id }));
+  const file = scratch(t);
+  t.equal(read(file('plain.json', text)).node.id, id);
+  t.equal(read(file('commented.json', `// ${'{'.repeat(200)}\n${text}`)).node.id, id);
 });
 
 t.test('an object that JSON could not hold is refused', async t => {

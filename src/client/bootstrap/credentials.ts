@@ -12,20 +12,17 @@ const READERS = new Map<string, Reader>([
     (config, log) =>
       (require('./tls-config') as typeof import('./tls-config')).readTlsConfig(config, log),
   ],
+  ['googledefault', () => ({ type: 'google_default' })],
 ]);
 
 /** Takes the first type in `channel_creds` that we support (gRFC A27). */
 export function readChannelCredentials(field: Field, log: Log): ChannelCredentialsConfig {
-  const supported = `the supported types are ${[...READERS.keys()].join(' and ')}`;
+  const supported = 'the supported types are google_default, insecure and tls';
   const skipped: string[] = [];
   for (const entry of field.list()) {
     const type = entry.get('type');
     const name = type.string();
     if (!name) throw type.error('is required');
-    // Every other gRPC library would stop here, so a later entry is not what the author expects.
-    if (fold(name) === 'googledefault') {
-      throw type.error(`is google_default, which is not supported yet; ${supported}`);
-    }
     const credentials = READERS.get(fold(name))?.(entry.get('config'), log);
     if (credentials) {
       if (skipped.length > 0) {
@@ -42,9 +39,4 @@ export function readChannelCredentials(field: Field, log: Log): ChannelCredentia
       ? `offers only ${listSome(skipped, quote)}; ${supported}`
       : `is required, as in [{"type": "insecure"}]; ${supported}`,
   );
-}
-
-/** To connect without the token that `call_creds` asks for would ignore a security setting. */
-export function refuseCallCredentials(field: Field): void {
-  if (field.list().length > 0) throw field.error('is not supported yet');
 }

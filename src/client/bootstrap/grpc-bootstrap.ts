@@ -1,6 +1,7 @@
 import type { Profile } from '../../resources/profile';
 import type { NodeIdentity, ServerConfig } from '../../sources/server-config';
 import type { Log } from '../../util/log';
+import type { AuthorityConfig } from './authorities';
 import type { Field } from './field';
 import { readNode } from './node';
 import { readServers } from './servers';
@@ -13,6 +14,8 @@ export interface Bootstrap {
   readonly node: NodeIdentity;
   /** The Listener's name for `xds:///name`, with `%s` where the name goes (gRFC A47). */
   readonly listenerTemplate: string;
+  /** Unset if there are none. */
+  readonly authorities?: ReadonlyMap<string, AuthorityConfig>;
 }
 
 /** The format of gRFC A27. Unknown fields are ignored, as it requires. */
@@ -23,16 +26,12 @@ export function readGrpcBootstrap(root: Field, log: Log): Bootstrap {
 
   const template = root.get('client_default_listener_resource_name_template');
   const listenerTemplate = template.string() || '%s';
-  if (listenerTemplate.startsWith('xdstp:')) {
-    throw template.error('is an xdstp: name, and authorities are not supported yet');
-  }
   const node = readNode(root.get('node'));
 
-  if (fallbacks.length > 0) {
-    log.warn('bootstrap: fallback is not supported yet, so only the first of xds_servers is used');
-  }
-  if (Object.keys(root.get('authorities').object()).length > 0) {
-    log.warn('bootstrap: authorities are not supported yet, so only xds_servers is used');
-  }
-  return { profile: 'grpc', servers: [primary, ...fallbacks], node, listenerTemplate };
+  const listed = root.get('authorities');
+  const authorities =
+    Object.keys(listed.object()).length > 0
+      ? (require('./authorities') as typeof import('./authorities')).readAuthorities(listed, log)
+      : undefined;
+  return { profile: 'grpc', servers: [primary, ...fallbacks], node, listenerTemplate, authorities };
 }

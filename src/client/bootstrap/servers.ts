@@ -3,7 +3,7 @@ import type { ServerConfig } from '../../sources/server-config';
 import { XdsError } from '../../util/errors';
 import type { Log } from '../../util/log';
 import { quote } from '../../util/text';
-import { readChannelCredentials, refuseCallCredentials } from './credentials';
+import { readChannelCredentials } from './credentials';
 import { type Field, fold } from './field';
 import { readServerUri } from './server-uri';
 
@@ -46,12 +46,16 @@ function readFeatures(field: Field): ServerFeatures {
 /** An `xds_servers` list, in order of preference. */
 export function readServers(field: Field, log: Log): ServerConfig[] {
   return field.list().map(server => {
-    refuseCallCredentials(server.get('call_creds'));
-    return {
+    const config: ServerConfig = {
       uri: readServerUri(server.get('server_uri')),
       apiType: readApiType(server.get('api_type')),
       credentials: readChannelCredentials(server.get('channel_creds'), log),
       features: readFeatures(server.get('server_features')),
     };
+    const calls = server.get('call_creds');
+    if (calls.list().length === 0) return config;
+    const { readCallCredentials } =
+      require('./call-credentials') as typeof import('./call-credentials');
+    return { ...config, callCredentials: readCallCredentials(calls, config.credentials, log) };
   });
 }

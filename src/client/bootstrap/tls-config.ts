@@ -8,7 +8,7 @@ const DEFAULT_REFRESH_INTERVAL_MS = 600_000;
 const KNOWN = ['ca_certificate_file', 'certificate_file', 'private_key_file', 'refresh_interval'];
 
 /** Made absolute, so that the process may change directory between reads. */
-function readPath(field: Field): string | undefined {
+export function readPath(field: Field): string | undefined {
   const path = field.string();
   // Paths appear in errors, so a key pasted here must stop before it gets that far.
   if (/-----BEGIN|\n./.test(path)) throw field.error("must be a file's path, not its content");

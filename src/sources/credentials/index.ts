@@ -1,9 +1,17 @@
 import { ChannelCredentials } from '@grpc/grpc-js';
 import type { Environment } from '../../util/environment';
 import type { ServerConfig } from '../server-config';
+import type { Authorizer } from './authorizer';
 
 /** A server's channel is replaced after a failure, and its last good files must outlive that. */
 const reloading = new WeakMap<ServerConfig['credentials'], ChannelCredentials>();
+
+/** Unset for a server that is sent no token. Throws if an optional package is missing. */
+export function createAuthorizer(config: ServerConfig, env: Environment): Authorizer | undefined {
+  if (!config.callCredentials && config.credentials.type !== 'google_default') return undefined;
+  const { Authorizer } = require('./authorizer') as typeof import('./authorizer');
+  return new Authorizer(config, env);
+}
 
 /** The credentials for a management server. Files are read on connecting, so this can't fail. */
 export function createServerCredentials(
@@ -13,6 +21,8 @@ export function createServerCredentials(
   switch (credentials.type) {
     case 'insecure':
       return ChannelCredentials.createInsecure();
+    case 'google_default':
+      return ChannelCredentials.createSsl();
     case 'tls': {
       const { ReloadingTlsCredentials } = require('./tls') as typeof import('./tls');
       const tls = reloading.get(credentials) ?? new ReloadingTlsCredentials(credentials, env);

@@ -3,7 +3,9 @@ import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
 import { asBuffer } from '../../wire/scalars';
-import { createServerCredentials } from '../credentials';
+import { createAuthorizer, createServerCredentials } from '../credentials';
+import type { Authorization, Authorizer } from '../credentials/authorizer';
+import type { TokenError } from '../credentials/token-source';
 import type { ServerConfig } from '../server-config';
 import { BackgroundCredentials } from './background-credentials';
 
@@ -40,6 +42,7 @@ export interface StreamHandler {
 /** The connection to one management server, shared by its streams. */
 export class ServerChannel {
   private link: { channel: Channel; credentials: BackgroundCredentials } | undefined;
+  private authorizer: Authorizer | undefined;
   private readonly streams = new Set<Stream>();
 
   constructor(
@@ -63,8 +66,9 @@ export class ServerChannel {
       stream.fail(`no answer within ${CONNECT_TIMEOUT_MS / 1000} s`);
     });
     try {
+      this.authorizer ??= createAuthorizer(this.config, this.env);
       this.link ??= this.connect();
-      stream.startWhenSettled(this.link.channel, method);
+      stream.startWhenSettled(this.link.channel, method, this.authorizer);
     } catch (error) {
       queueMicrotask(() => stream.fail(messageOf(error)));
     }
@@ -101,7 +105,7 @@ export class Stream {
   ) {}
 
   /** A call waiting on a connecting channel would keep the process alive, so we wait instead. */
-  startWhenSettled(channel: Channel, method: string): void {
+  startWhenSettled(channel: Channel, method: string, authorizer: Authorizer | undefined): void {
     const check = (): void => {
       if (this.over) return;
       const state = channel.getConnectivityState(true);
@@ -110,7 +114,13 @@ export class Stream {
       }
       // On a failed channel the call ends at once, which is the only way to learn the reason.
       this.connected = state === connectivityState.READY;
-      this.start(channel, method);
+      if (!authorizer || !this.connected) return this.start(channel, method);
+      authorizer.authorize().then(
+        authorization => {
+          if (!this.over) this.start(channel, method, authorization);
+        },
+        ({ message, code }: TokenError) => this.fail(message, code),
+      );
     };
     queueMicrotask(check);
   }
@@ -138,15 +148,16 @@ export class Stream {
     if (this.finish()) this.handler.ended({ connected: this.connected, code, details });
   }
 
-  private start(channel: Channel, method: string): void {
+  private start(channel: Channel, method: string, authorization?: Authorization): void {
     if (this.connected) this.timeout?.cancel();
     this.call = channel.createCall(method, Infinity, null, null, null);
-    this.call.start(new Metadata(), {
+    this.call.start(authorization?.metadata ?? new Metadata(), {
       onReceiveMetadata: () => undefined,
       onReceiveMessage: (message: Buffer) => {
         if (!this.over) this.handler.received(message);
       },
-      onReceiveStatus: ({ code, details }) => this.fail(details, code),
+      onReceiveStatus: ({ code, details }) =>
+        this.fail(authorization?.redact(details) ?? details, code),
     });
     if (this.connected) this.handler.opened();
     else this.call.startRead();

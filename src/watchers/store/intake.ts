@@ -1,6 +1,7 @@
 import type { Delivered, ReportedError, Update } from '../../resources/delivery';
 import { isSameType, wrongType } from '../../resources/type-url';
 import { FieldError, kindOfPath, Validation } from '../../resources/validation';
+import { canonicalName } from '../../resources/xdstp';
 import { messageOf } from '../../util/errors';
 import { statusName } from '../../util/status';
 import { listSome, printable, quote, truncate } from '../../util/text';
@@ -38,7 +39,7 @@ export class Intake<T> {
       yield;
     }
     // In this order, so that a server may remove a resource and also say why.
-    for (const name of update.removed) yield this.remove(name);
+    for (const name of update.removed) yield this.remove(canonicalName(name));
     for (const error of update.errors) yield this.report(error);
     if (this.listsEverything()) {
       table.listedAt = update.version;
@@ -49,6 +50,7 @@ export class Intake<T> {
         if (entry.status !== 'RECEIVED_ERROR') yield table.remove(entry);
       }
     }
+    table.applied();
     if (this.unlistedFailures) return `${this.nack}; and ${this.unlistedFailures} more`;
     if (this.nack) return this.nack;
     if (this.bodies > 0 || this.heartbeats === 0) table.version = update.version;
@@ -70,7 +72,7 @@ export class Intake<T> {
     this.bodies++;
     let name: string;
     try {
-      name = resource.name || table.type.nameOf(body.bytes);
+      name = canonicalName(resource.name || table.type.nameOf(body.bytes));
       if (!name) throw new Error('it has no name');
     } catch (error) {
       return this.unnamed(index, error);
@@ -78,7 +80,8 @@ export class Intake<T> {
     const entry = table.entryFor(name);
     if (entry) this.store(entry, resource, body);
     else this.overhear(name, resource, body);
-    for (const alias of resource.aliases) {
+    for (const spelling of resource.aliases) {
+      const alias = canonicalName(spelling);
       const aliased = alias === name ? undefined : table.entries.get(alias);
       if (aliased) this.store(aliased, resource, body);
     }
@@ -134,7 +137,7 @@ export class Intake<T> {
   private renew(resource: Delivered): void {
     const { table, update } = this;
     this.heartbeats++;
-    const entry = table.entries.get(resource.name);
+    const entry = table.entries.get(canonicalName(resource.name));
     if (!entry) {
       if (table.wildcard && update.stateOfTheWorld) table.feed.refetch(resource.name);
       return;
@@ -164,7 +167,7 @@ export class Intake<T> {
 
   private report({ name, code, message }: ReportedError): void {
     const { table } = this;
-    const entry = name ? table.entryFor(name) : undefined;
+    const entry = name ? table.entryFor(canonicalName(name)) : undefined;
     if (!entry || !this.claim(entry, 'is both sent and reported as an error')) return;
     const status = statusName(code);
     const detail = ` (${status}: ${quote(message)})`;

@@ -1,9 +1,10 @@
 import type { Source } from '../../resources/delivery';
 import type { ResourceType } from '../../resources/resource-type';
 import type { ValidationContext } from '../../resources/validation';
+import { isXdstp } from '../../resources/xdstp';
 import type { Environment } from '../../util/environment';
 import type { Subscriber, Subscription } from './entry';
-import { Table } from './table';
+import { type Monitor, Table } from './table';
 
 /** Where the warming graph and watches get their resources. */
 export interface Resources {
@@ -13,6 +14,8 @@ export interface Resources {
 /** Everything that we hold from one source, in a table for each type. */
 export class Store implements Resources {
   readonly tables = new Map<string, Table<unknown>>();
+  /** Set before the first subscription, if at all. */
+  monitor: Monitor | undefined;
 
   constructor(
     private readonly source: Source,
@@ -20,14 +23,22 @@ export class Store implements Resources {
     private readonly env: Environment,
   ) {}
 
+  get origin(): string {
+    return this.source.description;
+  }
+
+  /** For a client with no authorities. One that has any routes each name to a table itself. */
   subscribe<T>(type: ResourceType<T>, name: string, subscriber: Subscriber<T>): Subscription<T> {
+    if (isXdstp(name)) {
+      return (require('./unlisted') as typeof import('./unlisted')).unlistedAuthority(type, name);
+    }
     return this.tableOf(type).subscribe(name, subscriber);
   }
 
   tableOf<T>(type: ResourceType<T>): Table<T> {
     let table = this.tables.get(type.typeUrl);
     if (!table) {
-      table = new Table<unknown>(type, this.source, this.context, this.env);
+      table = new Table<unknown>(type, this.source, this.context, this.env, this.monitor);
       this.tables.set(type.typeUrl, table);
     }
     if (table.type !== type) {

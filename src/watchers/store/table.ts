@@ -7,18 +7,27 @@ import {
 } from '../../resources/delivery';
 import type { ResourceType } from '../../resources/resource-type';
 import type { ValidationContext } from '../../resources/validation';
+import { canonicalName } from '../../resources/xdstp';
 import type { Environment } from '../../util/environment';
 import { XdsError, type XdsErrorCode } from '../../util/errors';
 import { quote } from '../../util/text';
 import { type Change, Entry, type Held, type ResourceStatus } from './entry';
-import type { ResourceState, Subscriber, Subscription } from './entry';
+import type { ResourceState, Subscriber } from './entry';
 import { Intake } from './intake';
 import type { RecentlyDropped } from './recent';
+import { Ticket } from './ticket';
 
 const ABSENCE_MS = 15_000;
 const TRANSIENT_ABSENCE_MS = 30_000;
 /** How long the server has to send a resource afresh before its remembered value is served. */
 const HEAD_START_MS = 250;
+
+/** Hears how a source is faring. Each of the source's tables reports the same events. */
+export interface Monitor {
+  connected(): void;
+  disconnected(error: XdsError | undefined): void;
+  answered(typeUrl: string, firstForWildcard: boolean): void;
+}
 
 /** The resources of one type from one source: who wants them, what we hold, and for how long. */
 export class Table<T> implements Inbox {
@@ -28,6 +37,8 @@ export class Table<T> implements Inbox {
   listedAt: string | undefined;
   connectionError: XdsError | undefined;
   recent: RecentlyDropped<T> | undefined;
+  /** Whether a response has been applied since the wildcard subscription began. */
+  wildcardAnswered = false;
   readonly feed: Feed;
   /** Unset while there is no wildcard subscription. */
   private everything: Set<Subscriber<T>> | undefined;
@@ -42,6 +53,7 @@ export class Table<T> implements Inbox {
     private readonly source: Source,
     readonly context: ValidationContext,
     readonly env: Environment,
+    private readonly monitor?: Monitor,
   ) {
     this.feed = source.attach(this);
   }
@@ -59,12 +71,13 @@ export class Table<T> implements Inbox {
   }
 
   /** The subscriber hears of changes only; the subscription shows the present state. */
-  subscribe(name: string, subscriber: Subscriber<T>): Subscription<T> {
+  subscribe(asked: string, subscriber: Subscriber<T>): Ticket<T> {
+    const name = canonicalName(asked);
     if (name === WILDCARD) {
       const isFirst = !this.everything;
       (this.everything ??= new Set()).add(subscriber);
       if (isFirst) this.feed.subscribe(name);
-      return new Ticket(this, new Entry(name, this), subscriber);
+      return new Ticket(name, this, new Entry(name, this), subscriber);
     }
     const entry = this.entries.get(name) ?? this.addEntry(name);
     const isFirst = !entry.subscribers;
@@ -73,7 +86,7 @@ export class Table<T> implements Inbox {
       if (entry.status === 'REQUESTED') this.startWaiting(entry);
       this.feed.subscribe(name);
     }
-    return new Ticket(this, entry, subscriber);
+    return new Ticket(asked, this, entry, subscriber);
   }
 
   unsubscribe(name: string, subscriber: Subscriber<T>): void {
@@ -118,11 +131,20 @@ export class Table<T> implements Inbox {
     return new Intake(this, update, ++this.responses).run();
   }
 
+  /** A response has been taken in whole. */
+  applied(): void {
+    const firstForWildcard = this.wildcard && !this.wildcardAnswered;
+    this.wildcardAnswered = this.wildcard;
+    this.monitor?.answered(this.typeUrl, firstForWildcard);
+  }
+
   connected(): void {
     this.connectionError = undefined;
+    this.monitor?.connected();
   }
 
   disconnected(error?: XdsError): void {
+    this.monitor?.disconnected(error);
     this.unrequested.clear();
     for (const entry of this.entries.values()) {
       entry.stopWaiting();
@@ -269,6 +291,7 @@ export class Table<T> implements Inbox {
       const entry = this.entries.get(name);
       if (name === WILDCARD && this.everything?.size === 0) {
         this.everything = undefined;
+        this.wildcardAnswered = false;
         for (const other of this.entries.values()) if (!other.subscribers) this.evict(other);
         this.feed.unsubscribe(name);
       } else if (entry?.subscribers?.size === 0) {
@@ -297,35 +320,5 @@ function tell<T>(
   if (!subscribers) return;
   for (const subscriber of [...subscribers]) {
     if (subscribers.has(subscriber)) subscriber.changed(change, resource);
-  }
-}
-
-class Ticket<T> implements Subscription<T> {
-  constructor(
-    private readonly table: Table<T>,
-    private readonly entry: Entry<T>,
-    private readonly subscriber: Subscriber<T>,
-  ) {}
-
-  get name(): string {
-    return this.entry.name;
-  }
-
-  get value(): T | undefined {
-    return this.entry.value;
-  }
-
-  get error(): XdsError | undefined {
-    return this.entry.error;
-  }
-
-  covered(): ResourceState<T>[] {
-    if (this.name !== WILDCARD) return [this.entry];
-    const others = [...this.table.entries.values()].filter(entry => entry.held ?? entry.rejected);
-    return [...others, this.entry];
-  }
-
-  cancel(): void {
-    this.table.unsubscribe(this.entry.name, this.subscriber);
   }
 }

@@ -1,0 +1,33 @@
+import type { ChannelCredentialsConfig, ServerConfig } from '../../sources/server-config';
+import type { Log } from '../../util/log';
+import { quote } from '../../util/text';
+import { type Field, fold } from './field';
+import { readPath } from './tls-config';
+
+/** Takes every type in `call_creds` that we support, and passes over the rest (gRFC A97). */
+export function readCallCredentials(
+  field: Field,
+  channel: ChannelCredentialsConfig,
+  log: Log,
+): ServerConfig['callCredentials'] {
+  const found = field.list().flatMap(entry => {
+    const type = entry.get('type');
+    if (!type.string()) throw type.error('is required');
+    if (fold(type.string()) !== 'jwttokenfile') {
+      log.warn(`bootstrap: ${entry.path} is skipped: ${quote(type.string())} is not supported`);
+      return [];
+    }
+    const file = entry.get('config').get('jwt_token_file');
+    // Paths appear in errors. Every JWT starts with the Base64 of `{"`.
+    if (/^\s*(Bearer\s+)?eyJ[\w-]*\.[\w-]+\./i.test(file.string())) {
+      throw file.error("must be a file's path, not the token");
+    }
+    const path = readPath(file);
+    if (!path) throw file.error('is required');
+    if (channel.type === 'insecure') {
+      throw entry.error('would send its token in plaintext; use tls in channel_creds');
+    }
+    return { type: 'jwt_token_file' as const, path };
+  });
+  return found.length > 0 ? found : undefined;
+}
