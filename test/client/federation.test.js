@@ -285,7 +285,7 @@ t.test('a returning server does not bring back what it sent before the outage', 
   await restart(0);
   // The primary answers for another type first.
   await planes[0].push(listener(other));
-  await once(xds.watch(ListenerType, other), 'update');
+  await new Promise(resolve => xds.watch(ListenerType, other).on('update', resolve));
   await planes[0].push(eds(name, 'new'));
   clock.advance(5000);
   await until(() => seen.includes('new'));
