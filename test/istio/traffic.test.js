@@ -182,3 +182,13 @@ testBothVariants(
     t.equal(backends[0].connections, 0);
   },
 );
+
+t.test('a change to ISTIO_MUTUAL leaves the last good cluster serving, and warns', async t => {
+  const { caller, service, istiod, warnings } = await startOrders(t, 'GRPC', ['v1']);
+  await caller.whoAnswers();
+  service.policy = { mutualTls: true };
+  istiod.push();
+  await until(() => istiod.nacks[0]);
+  t.match(warnings.at(-1), /transport_socket.*the last good version is still in use/);
+  t.equal(await caller.whoAnswers(), 'v1');
+});
