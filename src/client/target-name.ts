@@ -1,4 +1,4 @@
-import { fillTemplate, isXdstp, percentDecode } from '../resources/xdstp';
+import { fillTemplate, percentDecode } from '../resources/xdstp';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import type { Bootstrap } from './bootstrap';
@@ -9,10 +9,10 @@ export interface TargetName {
   readonly name: string;
 }
 
-/** Takes a whole `xds:` URI, or the name alone. */
+/** Takes a whole `xds:` URI, whose escapes are decoded, or the name alone. */
 export function parseTargetName(text: string): TargetName {
-  const [, authority = '', name = text] = /^xds:(?:\/\/([^/]*))?\/?(.*)$/s.exec(text) ?? [];
-  return { authority, name };
+  const [, authority = '', path] = /^xds:(?:\/\/([^/]*))?\/?(.*)$/s.exec(text) ?? [];
+  return { authority, name: path === undefined ? text : percentDecode(path) };
 }
 
 export function formatTargetName({ authority, name }: TargetName): string {
@@ -32,6 +32,5 @@ export function listenerNameOf({ authority, name }: TargetName, bootstrap: Boots
   if (!name || name === '*') {
     throw new XdsError('TARGET_INVALID', 'A target must name one Listener, as in xds:///orders');
   }
-  // A target is a URI, so what it has escaped already is not escaped twice.
-  return fillTemplate(template, isXdstp(template) ? percentDecode(name) : name);
+  return fillTemplate(template, name);
 }

@@ -1,6 +1,7 @@
 import { type ChannelOptions, experimental, Metadata, status } from '@grpc/grpc-js';
 import type { Mesh } from '../client/mesh';
 import { formatTargetName, type TargetName } from '../client/target-name';
+import { percentDecode } from '../resources/xdstp';
 import { messageOf } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { TargetObserver } from '../watchers/graph/target';
@@ -44,7 +45,7 @@ export class XdsResolver
 
   /** grpc-js builds a URL from this, and a name may hold what no host can. */
   static getDefaultAuthority(target: experimental.GrpcUri): string {
-    const host = decode(target.path.slice(target.path.lastIndexOf('/') + 1));
+    const host = percentDecode(target.path.slice(target.path.lastIndexOf('/') + 1));
     if (/^[\w.~:[\]-]+$/.test(host) && URL.canParse(`http://${host}`)) return host;
     return host.replace(/[^a-z\d-]/gi, '-').replace(/^(?=\d|$)/, 'xds-');
   }
@@ -150,14 +151,5 @@ export class XdsResolver
 /** grpc-js reads `xds://orders` as having no authority and the path `//orders`. */
 function nameOf({ authority = '', path }: experimental.GrpcUri): TargetName {
   if (!authority && path.startsWith('//')) return { authority: path.slice(2), name: '' };
-  return { authority, name: decode(authority ? path : path.replace(/^\//, '')) };
-}
-
-/** A target is a URI, whose escapes grpc-js leaves in. A malformed one is taken as it stands. */
-function decode(text: string): string {
-  try {
-    return decodeURIComponent(text);
-  } catch {
-    return text;
-  }
+  return { authority, name: percentDecode(authority ? path : path.replace(/^\//, '')) };
 }
