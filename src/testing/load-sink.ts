@@ -68,6 +68,11 @@ interface WireCluster {
   upstreamLocalityStats: WireLocality[];
 }
 
+interface WireRequest {
+  node: object | null;
+  clusterStats: WireCluster[];
+}
+
 const Node = root.lookupType('envoy.config.core.v3.Node');
 const Request = root.lookupType('envoy.service.load_stats.v3.LoadStatsRequest');
 const Response = root.lookupType('envoy.service.load_stats.v3.LoadStatsResponse');
@@ -115,12 +120,9 @@ export class LoadSink {
     let node: Record<string, unknown> | undefined;
     call.on('cancelled', () => this.calls.delete(call));
     call.on('data', (bytes: Buffer) => {
-      let request;
+      let request: WireRequest;
       try {
-        request = Request.decode(bytes) as unknown as {
-          node: object | null;
-          clusterStats: WireCluster[];
-        };
+        request = Request.decode(bytes) as unknown as WireRequest;
       } catch {
         return this.end(call, status.INVALID_ARGUMENT, 'the request is not a LoadStatsRequest');
       }

@@ -6,7 +6,7 @@ const grpc = require('@grpc/grpc-js');
 const { Reader } = require('protobufjs');
 const t = require('tap');
 const { cluster, endpoints, service } = require('xds-mesh/testing');
-const { DEFAULT_PATH, startBackends } = require('../support/backend');
+const { DEFAULT_PATH, refusingAddress, startBackends } = require('../support/backend');
 const { PATIENCE_MS, until } = require('../support/caller');
 const { startMesh, testBothVariants } = require('../support/mesh');
 const { orcaReport, reportLoad } = require('../support/orca');
@@ -223,6 +223,18 @@ testBothVariants(t, 'out-of-band streams follow the configuration', async (t, ap
   await until(() => green.streams.size === 0);
   await controlPlane.push(cluster('orders', weighted({})));
   await until(() => blue.streams.size === 0);
+});
+
+t.test('an endpoint with several addresses reports on the one that connects', async t => {
+  const blue = await startStreamingBackend(t, 'blue', { qps: 300, cpu: 1 });
+  const green = await startStreamingBackend(t, 'green', { qps: 100, cpu: 1 });
+  const { controlPlane, untilShares } = await startWeighted(t, [green], OUT_OF_BAND);
+  const assignment = endpoints('orders', [await refusingAddress(t), blue, green]);
+  const listed = assignment.endpoints[0].lb_endpoints;
+  listed[0].endpoint.additional_addresses = [listed.splice(1, 1)[0].endpoint];
+  await controlPlane.push(assignment);
+  await untilShares({ blue: 30, green: 10 });
+  t.equal(blue.streams.size, 1);
 });
 
 t.test('a backend with no out-of-band service still serves, with one warning', async t => {
