@@ -36,7 +36,8 @@ async function load(): Promise<void> {
   try {
     // The package has a CommonJS build, but types only for its ES module.
     const xxhash = require('xxhash-wasm') as () => Promise<XXHashAPI>;
-    hasher = (await xxhash()).h64;
+    const api = await xxhash();
+    hasher = (text, seed) => api.h64(text, seed);
   } catch (cause) {
     const problem = `Ring hash and Maglev need WebAssembly, which failed: ${messageOf(cause)}`;
     hasher = new XdsError('POLICY_FAILED', problem, { cause });
@@ -109,6 +110,8 @@ export class HashingPolicy implements Policy {
   }
 
   wake(): void {
+    // A request may be waiting for the hash, and will lead the way. Otherwise we are asked again.
+    if (!hasher) return;
     this.members.find(({ host }) => host.state === 'idle')?.host.connect();
   }
 

@@ -14,6 +14,9 @@ const MAX_DEPTH = 16;
 /** How many lists deep each validation is. */
 const depths = new WeakMap<Validation, number>();
 
+/** Reported from the outermost list: the innermost's path would fill the NACK by itself. */
+class TooDeep extends Error {}
+
 /** Takes the first policy that we support. If that one is invalid, so is the list (gRFC A52). */
 export function parseList(
   list: wire.LoadBalancingPolicy | null | undefined,
@@ -21,7 +24,7 @@ export function parseList(
 ): PolicyConfig {
   if (!list) check.reject('', 'is required');
   const depth = depths.get(check) ?? 0;
-  if (depth >= MAX_DEPTH) check.reject('', `is nested over the limit of ${MAX_DEPTH} policies`);
+  if (depth >= MAX_DEPTH) throw new TooDeep();
   depths.set(check, depth + 1);
   try {
     const passedOver: string[] = [];
@@ -35,6 +38,9 @@ export function parseList(
     if (passedOver.length === 0) check.reject('policies', 'is empty');
     const names = listSome(passedOver, name => quote(name));
     return check.reject('policies', `has no policy that is built in or registered: ${names}`);
+  } catch (error) {
+    if (depth > 0 || !(error instanceof TooDeep)) throw error;
+    return check.reject('', `is nested over the limit of ${MAX_DEPTH} policies`);
   } finally {
     depths.set(check, depth);
   }
