@@ -16,6 +16,12 @@ export function truncate(text: string, length: number): string {
     : text;
 }
 
+/** For a field's path and its problem, where both ends matter. */
+export function truncateMiddle(text: string, length: number): string {
+  if (text.length <= length) return text;
+  return truncate(text, length / 2) + text.slice(-length / 2).replace(/^[\udc00-\udfff]/, '');
+}
+
 /** Quotes text from a user or a control plane, cut to a length that suits a message. */
 export function quote(text: string): string {
   return `"${printable(truncate(text, MAX_QUOTED_LENGTH))}"`;

@@ -97,7 +97,7 @@ export class Stream {
   private over = false;
   /** grpc-js takes one message at a time. The first here is the one being written. */
   private readonly unsent: Uint8Array[] = [];
-  private unsentBytes = 0;
+  unsentBytes = 0;
 
   constructor(
     private readonly handler: StreamHandler,

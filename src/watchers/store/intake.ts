@@ -4,7 +4,7 @@ import { FieldError, kindOfPath, Validation } from '../../resources/validation';
 import { canonicalName } from '../../resources/xdstp';
 import { messageOf } from '../../util/errors';
 import { statusName } from '../../util/status';
-import { listSome, printable, quote, truncate } from '../../util/text';
+import { listSome, printable, quote, truncate, truncateMiddle } from '../../util/text';
 import type { Entry, Held } from './entry';
 import type { Table } from './table';
 
@@ -124,7 +124,7 @@ export class Intake<T> {
 
   private reject(entry: Entry<T>, bytes: string, cause: unknown): void {
     const { table } = this;
-    const problem = truncate(messageOf(cause), MAX_PROBLEM_LENGTH);
+    const problem = truncateMiddle(messageOf(cause), MAX_PROBLEM_LENGTH);
     const text = `from ${table.origin} was rejected: ${problem}`;
     const error = table.error('RESOURCE_INVALID', entry, text, cause);
     table.fail(entry, 'NACKED', error, table.context.features.failOnDataErrors);
