@@ -116,7 +116,7 @@ export class LoadReporter {
     const { stream, store } = this;
     this.reportedAt = this.env.clock.now();
     // Counts are safe in the store, but would be lost with the stream if they queued in it.
-    if (stream?.['unsentBytes'] === 0) {
+    if (stream?.unsentBytes === 0) {
       if (store.empty) return this.stop('idle');
       const clusterStats = store.take(demand.isWanted);
       const isEmpty = clusterStats.length === 0;
