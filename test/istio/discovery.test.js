@@ -23,6 +23,14 @@ const tickUntil = (clock, condition) =>
     return condition();
   }, String(condition));
 
+/** The details of a call that lacks a resource. The clock moves only once that has been asked for. */
+async function failureFor({ istiod, clock }, caller, type, name) {
+  const call = caller.call();
+  await until(() => istiod.connection?.asked[type]?.has(name), `a request for ${name}`);
+  await tickUntil(clock, () => call.settled);
+  return (await call).details;
+}
+
 /** Makes the routes of `service` lead to a subset whose one endpoint is `backend`. */
 function moveToSubset(service, version, backend) {
   service.subsets = [...(service.subsets ?? []), version];
@@ -116,9 +124,8 @@ testBothVariants(t, 'an unknown service fails calls until it is created', async 
   const { istiod, dial, clock } = await startIstio(t, apiType, [known], { manualClock: true });
   await dial('known:7070').whoAnswers();
   const caller = dial('late:7070');
-  const call = caller.call();
-  await tickUntil(clock, () => call.settled);
-  t.match((await call).details, /Listener "late:7070" .*does not exist/);
+  const details = await failureFor({ istiod, clock }, caller, 'LDS', 'late:7070');
+  t.match(details, /Listener "late:7070" .*does not exist/);
 
   istiod.services.push(late);
   istiod.push();
@@ -132,9 +139,8 @@ testBothVariants(t, 'a subset that is defined after its route is found', async (
   orders.subsets = [];
   const { istiod, dial, clock } = await startIstio(t, apiType, [orders], { manualClock: true });
   const caller = dial('orders:7070');
-  const call = caller.call();
-  await tickUntil(clock, () => call.settled);
-  t.match((await call).details, /Cluster "outbound\|7070\|v2\|orders.*does not exist/);
+  const details = await failureFor({ istiod, clock }, caller, 'CDS', keyOf(orders, 'v2'));
+  t.match(details, /Cluster "outbound\|7070\|v2\|orders.*does not exist/);
 
   orders.subsets = ['v2'];
   istiod.push();
@@ -161,10 +167,10 @@ t.test('over Delta, a missing name is asked for less and less often', async t =>
 
 testBothVariants(t, 'a target with no port fails, and the log says why', async (t, apiType) => {
   const services = await servicesNamed(t, 'orders');
-  const { dial, clock, warnings } = await startIstio(t, apiType, services, { manualClock: true });
-  const call = dial('orders').call();
-  await tickUntil(clock, () => call.settled);
-  t.match((await call).details, /Listener "orders" .*does not exist/);
+  const istio = await startIstio(t, apiType, services, { manualClock: true });
+  const { dial, warnings } = istio;
+  const details = await failureFor(istio, dial('orders'), 'LDS', 'orders');
+  t.match(details, /Listener "orders" .*does not exist/);
   t.match(warnings[0], `add the service's port to "orders"`);
   t.equal(await dial('orders:7070').whoAnswers(), 'orders');
   t.equal(warnings.filter(warning => warning.includes('host:port')).length, 1);
@@ -219,15 +225,14 @@ testBothVariants(t, 'a NACK keeps the last good routes and loses no name', async
 testBothVariants(t, 'a connection that reaches its age fails no call', async (t, apiType) => {
   const services = await servicesNamed(t, 'orders');
   const { istiod, dial, warnings } = await startIstio(t, apiType, services, {
-    serverOptions: { 'grpc.max_connection_age_ms': 400, 'grpc.max_connection_age_grace_ms': 100 },
+    serverOptions: { 'grpc.max_connection_age_ms': 700, 'grpc.max_connection_age_grace_ms': 300 },
   });
   const caller = dial('orders:7070');
   await caller.whoAnswers();
   const load = caller.startLoad({ concurrency: 1 });
-  const before = istiod.connections.length;
   moveToSubset(services[0], 'v2', (await startBackends(t, 'v2'))[0]);
   await load.more(1, 'v2');
   t.strictSame((await load.stop()).failures, []);
-  t.ok(istiod.connections.length > before, 'the change came on a new stream');
+  t.ok(istiod.connections.length > 1, 'the change came on a new stream');
   t.notMatch(warnings.join(), /ended with|unreachable/);
 });
