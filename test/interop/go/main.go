@@ -9,6 +9,8 @@ import (
 )
 
 var tools = map[string]func(args []string) error{
+	"backends":      runBackends,
+	"client":        runClient,
 	"control-plane": runControlPlane,
 	"describe":      runDescribe,
 }

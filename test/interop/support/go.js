@@ -32,10 +32,10 @@ class GoTool extends EventEmitter {
   #lastId = 0;
   #waiting = new Map();
 
-  constructor(tool, flags = []) {
+  constructor(tool, flags = [], env = {}) {
     super();
     build();
-    this.#child = spawn(BINARY, [tool, ...flags]);
+    this.#child = spawn(BINARY, [tool, ...flags], { env: { ...process.env, ...env } });
     let stderr = '';
     this.#child.stderr.on('data', text => (stderr += text));
     // Writing to a tool that has died is reported by `send`, with the tool's own words.
