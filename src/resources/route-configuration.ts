@@ -19,6 +19,7 @@ export function validateRouteConfiguration(
       validateVirtualHost(host, plugins, check),
     ),
     ignorePort: message.ignorePortInHostMatching,
+    ignoreCase: ignoresCase(check),
     filterOverrides: validateOverrides(message.typedPerFilterConfig, check),
   };
 }
@@ -54,7 +55,12 @@ function validateDomain(domain: string, check: Validation): string {
   if (domain.includes('*') && !domain.startsWith('*') && !domain.endsWith('*')) {
     check.reject('', `is ${quote(domain)}, but a wildcard must come first or last`);
   }
-  return domain.toLowerCase();
+  return ignoresCase(check) ? domain.toLowerCase() : domain;
+}
+
+/** Envoy compares domains in any case, and grpc-go exactly. */
+function ignoresCase(check: Validation): boolean {
+  return check.context.profile === 'envoy';
 }
 
 /** Undefined for a route that is passed over. */

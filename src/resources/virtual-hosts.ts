@@ -13,7 +13,8 @@ export function findVirtualHost(
   routes: RouteConfiguration,
   authority: string,
 ): VirtualHost | undefined {
-  const host = (routes.ignorePort ? authority.replace(/:\d+$/, '') : authority).toLowerCase();
+  const name = routes.ignorePort ? authority.replace(/:\d+$/, '') : authority;
+  const host = routes.ignoreCase ? name.toLowerCase() : name;
   const index = indexes.get(routes) ?? indexDomains(routes);
   // Several targets may share a long list; a lone virtual host is not worth the memory.
   if (routes.virtualHosts.length > 1) indexes.set(routes, index);

@@ -212,12 +212,12 @@ t.test('the most specific virtual host is chosen, in whatever order they are lis
     longPrefix: 'api.shop.*',
     suffix: '*.test',
     longSuffix: '*.shop.test',
-    exact: 'API.shop.test',
+    exact: 'api.shop.test',
     port: 'api.shop.test:8080',
   };
   const expected = {
     'api.shop.test': 'exact',
-    'Api.Shop.Test': 'exact',
+    'Api.Shop.Test': 'any',
     'api.shop.test:8080': 'port',
     'www.shop.test': 'longSuffix',
     'api.other.test': 'suffix',
@@ -241,6 +241,18 @@ t.test('the most specific virtual host is chosen, in whatever order they are lis
       t.equal(await client.whoAnswers(name), host, name);
     }
   }
+});
+
+t.test('under the envoy profile, domains match in any case', async t => {
+  const { controlPlane, client } = await startMesh(t, { profile: 'envoy' });
+  const [blue] = await startBackends(t, 'blue');
+  await controlPlane.push(
+    listener('Api.shop', { routes: 'shared' }),
+    routes('shared', 'blue', { virtualHost: { domains: ['api.SHOP'] } }),
+    cluster('blue'),
+    endpoints('blue', [blue]),
+  );
+  t.equal(await client.whoAnswers('Api.shop'), 'blue');
 });
 
 t.test(

@@ -33,6 +33,8 @@ export interface RouteConfiguration {
   readonly name: string;
   readonly virtualHosts: readonly VirtualHost[];
   readonly ignorePort: boolean;
+  /** If so, the domains are in lower case. */
+  readonly ignoreCase: boolean;
   readonly filterOverrides: FilterOverrides;
 }
 
