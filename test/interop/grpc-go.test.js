@@ -132,7 +132,8 @@ t.test('both clients share calls alike under weights and failover', async t => {
     }).catch(error => {
       throw new Error(`${channel.name} stays at ${JSON.stringify(last)}`, { cause: error });
     });
-    if (lossless) {
+    // grpc-go now and then fails a call as its routes move to a new cluster.
+    if (lossless && channel.side === 'ours') {
       const failures = Object.keys(meanwhile).filter(result => !backends[result]);
       t.strictSame(failures, [], `${channel.name} fails no call during the change`);
     }

@@ -2,7 +2,7 @@
 
 // Rows of [title, ...steps]. A step may publish a `config` and take backends `down` or `up`. Then
 // the outcomes of its `call` must be in the proportions of `shares`; `inTurn` asks for all but exact
-// counts, and `lossless` that no call fails during the change. A step that changes anything also
+// counts, and `lossless` that we fail no call in the change. A step that changes anything also
 // changes which outcomes occur, which is how the test sees that a client has caught up.
 // Titles in snake case are the names of gRPC's own xDS interop cases.
 const { cluster, endpoints, route } = require('xds-mesh/testing');
