@@ -16,7 +16,7 @@ export class SharedClusterServices implements ClusterServices {
   private sweepAt = 0;
   /** By server. */
   private readonly reporters = new Map<number, LoadReporter>();
-  private closed = false;
+  private closed: Promise<unknown> | undefined;
 
   constructor(private readonly serverAt: (id: number) => Server | undefined) {}
 
@@ -34,9 +34,9 @@ export class SharedClusterServices implements ClusterServices {
     return { requests, load, close };
   }
 
-  close(): void {
-    this.closed = true;
-    for (const reporter of this.reporters.values()) reporter.close();
+  /** Resolves when the last load reports have gone, however often it is called. */
+  async close(): Promise<void> {
+    await (this.closed ??= Promise.all([...this.reporters.values()].map(each => each.close())));
   }
 
   private reporterTo(id: number): LoadReporter | undefined {

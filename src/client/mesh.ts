@@ -118,7 +118,7 @@ export class Mesh implements WatchOwner {
     const targets = [...this.targets.values()];
     this.targets.clear();
     for (const target of targets) target.close(this.closedError);
-    this.services.close();
+    void this.services.close();
     for (const { store } of this.servers) store.close();
     this.federation?.close();
   }

@@ -59,10 +59,13 @@ export class XdsClient {
     return dumpMesh(this.#mesh);
   }
 
-  /** Ends every watch and stream. New calls on channels that use this client fail. */
+  /**
+   * Ends every watch and stream. New calls on channels that use this client fail. Resolves once any
+   * last load report is sent, or after about a second.
+   */
   close(): Promise<void> {
     this.#mesh.close();
-    return Promise.resolve();
+    return this.#mesh.services.close();
   }
 }
 

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { status } from '@grpc/grpc-js';
 import type { Profile } from '../resources/profile';
 import { STREAM_BACKOFF } from '../sources/grpc/discovery-stream';
@@ -17,6 +18,9 @@ const SEND_ALL_CLUSTERS = 'envoy.lrs.supports_send_all_clusters';
 const MIN_INTERVAL_MS = 100;
 /** For an interval that is unset, zero or negative. */
 const DEFAULT_INTERVAL_MS = 1000;
+/** A server may throw away what it has not read when a stream is cancelled, so it gets this long. */
+const LINGER_MS = 100;
+const MAX_CLOSE_MS = 1000;
 
 /** What the server last asked for on this stream. */
 interface Demand {
@@ -49,7 +53,21 @@ export class LoadReporter {
     this.store = new LoadStore(env, () => this.wake());
   }
 
-  close(): void {
+  /** Sends a last report, if the server is listening and there is anything to tell it. */
+  async close(): Promise<void> {
+    const { stream, demand } = this;
+    this.state = 'closed';
+    this.timer?.cancel();
+    const clusterStats = demand ? this.store.take(demand.isWanted) : [];
+    if (stream && clusterStats.length > 0) {
+      stream.write(LoadStatsRequest.encode({ clusterStats }).finish());
+      // In real time: these timers must hold the process, and a test's clock may never move.
+      for (let waitedMs = 0; this.stream && waitedMs < MAX_CLOSE_MS; waitedMs += LINGER_MS) {
+        const wasWritten = stream.unsentBytes === 0;
+        await sleep(LINGER_MS);
+        if (wasWritten) break;
+      }
+    }
     this.stop('closed');
   }
 
@@ -78,6 +96,7 @@ export class LoadReporter {
   }
 
   private received(bytes: Buffer): void {
+    if (this.state === 'closed') return;
     let response: LoadStatsResponse;
     try {
       response = LoadStatsResponse.decode(bytes);
@@ -129,6 +148,7 @@ export class LoadReporter {
   }
 
   private ended({ connected, code, details }: StreamEnd): void {
+    if (this.state === 'closed') return this.dropStream();
     // The discovery stream tells of an unreachable server, and any server may end a good stream.
     if (!connected || this.demand) return this.retry(undefined);
     const advice =

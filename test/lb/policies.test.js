@@ -292,6 +292,8 @@ t.test(
         builtIn(name),
       ),
       builtIn('ring_hash', { hash_function: 'XX_HASH' }),
+      builtIn('client_side_weighted_round_robin'),
+      byLocality(builtIn('client_side_weighted_round_robin', { enable_oob_load_report: true })),
       byLocality(builtIn('maglev')),
       subset(1),
       custom('test.First'),

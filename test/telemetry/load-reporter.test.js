@@ -30,7 +30,7 @@ async function startReporter(t, onCall) {
   t.teardown(() => reporter.close());
   const load = reporter.store.join('orders', { serviceName: '', metrics: [] });
   const unsentDrops = () => reporter.store.take(() => true)[0]?.totalDroppedRequests ?? 0;
-  return { clock, warnings, load, unsentDrops };
+  return { clock, warnings, reporter, load, unsentDrops };
 }
 
 t.test('a server with no load reporting service is named in a warning', async t => {
@@ -52,20 +52,27 @@ t.test('unreadable responses cause one warning, and lose no count', async t => {
   t.equal(unsentDrops(), 1);
 });
 
-t.test('counts do not queue in a stream that the server is not reading', async t => {
-  let asked = false;
-  const { clock, load, unsentDrops } = await startReporter(t, call => {
-    call.write(ASK_FOR_ALL, () => (asked = true));
-  });
-  await until(() => asked);
-  const category = 'x'.repeat(1_000_000);
-  for (let i = 0; i < 40; i++) {
-    load.dropped(category);
-    clock.advance(1000);
-    await new Promise(setImmediate);
-  }
-  t.ok(unsentDrops() > 30);
-});
+t.test(
+  'counts do not queue in a stream that the server is not reading, and close() gives up on it',
+  async t => {
+    let asked = false;
+    const { clock, reporter, load, unsentDrops } = await startReporter(t, call => {
+      call.write(ASK_FOR_ALL, () => (asked = true));
+    });
+    await until(() => asked);
+    const category = 'x'.repeat(1_000_000);
+    for (let i = 0; i < 40; i++) {
+      load.dropped(category);
+      clock.advance(1000);
+      await new Promise(setImmediate);
+    }
+    t.ok(unsentDrops() > 30);
+
+    load.dropped('shed');
+    await reporter.close();
+    t.equal(clock.pending, 0);
+  },
+);
 
 t.test('counts that nobody collects are bounded', async t => {
   const { warnings, load, unsentDrops } = await startReporter(t, () => {});

@@ -201,6 +201,36 @@ t.test('a stream that ends 1,000 times leaves one timer, and discovery alone', a
   t.equal(clock.pending, 0, 'close() leaves no timer');
 });
 
+testBothVariants(t, 'close() sends the counts since the last report, once', async (t, apiType) => {
+  const blue = await startBackend(t, 'blue');
+  const { xds, client, clock, sink, advanceUntil } = await startReporting(t, [blue], {}, apiType);
+  await client.tally('orders', 2);
+  await advanceUntil(() => sink.reports.length > 0);
+  await client.tally('orders', 3);
+
+  const closing = xds.close();
+  sink.ask({ intervalMs: 100 });
+  await Promise.all([closing, xds.close()]);
+
+  await until(() => sink.streamCount === 0);
+  t.strictSame(sink.totals('orders'), { issued: 5, succeeded: 5, failed: 0, dropped: 0 });
+  t.equal(clock.pending, 0);
+});
+
+t.test('a stream that ends during close() is not reopened', async t => {
+  const blue = await startBackend(t, 'blue');
+  const { xds, client, clock, sink, advanceUntil, warnings } = await startReporting(t, [blue]);
+  await client.tally('orders', 1);
+  await advanceUntil(() => sink.reports.length > 0);
+  await client.tally('orders', 1);
+
+  const closing = xds.close();
+  sink.endStreams();
+  await closing;
+
+  t.strictSame([clock.pending, warnings], [0, []]);
+});
+
 t.test('a cluster is reported only once the server asks for it', async t => {
   const blue = await startBackend(t, 'blue');
   const { controlPlane, client, sink, advanceUntil } = await startReporting(t, [blue]);

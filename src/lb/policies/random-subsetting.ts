@@ -9,7 +9,6 @@ import { RandomSubsetting } from './messages';
 
 interface Settings {
   readonly size: number;
-
   readonly child: PolicyConfig;
 }
 
