@@ -20,9 +20,9 @@ t.test('both spellings of a field give the same protobuf bytes', async t => {
 
 t.test('a field that we do not read is sent empty, unless it has a default value', async t => {
   for (const value of [{ anything: [1] }, {}, [{}], 'text', 7, true]) {
-    t.equal(hex({ outlier_detection: value }), '9a0100');
+    t.equal(hex({ cleanup_interval: value }), 'a20100');
   }
-  for (const value of [false, 0, '', [], null]) t.equal(hex({ outlierDetection: value }), '');
+  for (const value of [false, 0, '', [], null]) t.equal(hex({ cleanupInterval: value }), '');
 });
 
 t.test('an Any of a foreign type keeps its type URL, and loses its body', async t => {
