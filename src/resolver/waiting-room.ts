@@ -3,6 +3,9 @@ import type { Environment } from '../util/environment';
 import type { RoutedCall } from './call';
 import type { Router } from './route-plan';
 
+/** Never seen, since the call has its status already. */
+const ENDED = new Error('The call has ended');
+
 /**
  * Holds the calls that start while a channel has no routes, as when it wakes from idle. grpc-js runs
  * a call's filters before its first pick, so a call that waited in the picker would miss them.
@@ -14,7 +17,10 @@ export class WaitingRoom {
   enter(call: RoutedCall): void {
     this.hold ??= holdProcess();
     call.waitingRoom = this;
-    call.routed = new Promise(resolve => this.calls.set(call, resolve));
+    call.routed = new Promise((resolve, reject) => {
+      // grpc-js would go on to queue an ended call for a pick, which holds it and the process.
+      this.calls.set(call, () => (call.ended ? reject(ENDED) : resolve()));
+    });
   }
 
   leave(call: RoutedCall): void {

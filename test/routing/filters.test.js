@@ -398,3 +398,27 @@ t.test('closing a channel ends the calls that wait for its Listener', async t =>
   caller.client.close();
   t.equal((await waiting).code, status.UNAVAILABLE);
 });
+
+t.test('a call that gives up waiting for its Listener lets the process exit', async t => {
+  const script = `
+    const { XdsClient, register } = require('xds-mesh');
+    const { ControlPlane, listener, service } = require('xds-mesh/testing');
+    const { createCaller, until } = require('../support/caller');
+    ControlPlane.start().then(async controlPlane => {
+      await controlPlane.push(service('orders', []));
+      register({ client: new XdsClient({ bootstrap: controlPlane.bootstrap() }) });
+      const channelOptions = { 'grpc.client_idle_timeout_ms': 1000 };
+      const caller = createCaller({ teardown() {} }, 'xds:///orders', { channelOptions });
+      await caller.failure();
+      await controlPlane.remove(listener('orders'));
+      await caller.untilFails(/Listener/);
+      await until(() => caller.state === 'IDLE');
+      await controlPlane.close();
+      const { code } = await caller.call({ waitForReady: true, timeoutMs: 50 });
+      await new Promise(setImmediate);
+      console.log(code + ' held: ' + process.getActiveResourcesInfo().includes('Timeout'));
+    });`;
+  const options = { cwd: __dirname, timeout: 20_000 };
+  const { stdout } = await promisify(execFile)(process.execPath, ['-e', script], options);
+  t.equal(stdout, `${status.DEADLINE_EXCEEDED} held: false\n`);
+});
