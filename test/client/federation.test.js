@@ -304,3 +304,18 @@ t.test('a resource that expires during an outage is fetched from the fallback', 
   await until(() => seen.length === 2);
   t.strictSame(seen, ['first', 'second']);
 });
+
+testBothVariants(t, 'a past outage is not held against an idle server', async (t, apiType) => {
+  const { planes, xds, clock, warnings, server, retryUntil, dial } = await start(t, apiType, 2);
+  const [blue] = await startBackends(t, 'blue');
+  await planes[1].push(service('orders', [blue]));
+  await Promise.all(planes.map(plane => plane.stop()));
+  const watch = xds.watch(ClusterType, 'early');
+  await once(watch, 'error');
+  watch.close();
+  await retryUntil(() => (clock.advance(1000), [0, 1].every(i => server(i).state === 'idle')));
+
+  await planes[1].restart();
+  t.equal(await dial('xds:///orders').whoAnswers(), 'blue');
+  t.equal(warnings.filter(text => text.includes('Falling back')).length, 2, 'both are logged');
+});

@@ -53,7 +53,7 @@ export class Chain implements LeaseOwner {
     this.heard();
     if (this.leases.size > 0) return;
     for (const { observers } of this.upstreams) observers.delete(this);
-    this.active = 0;
+    this.activate(0);
     this.outage = undefined;
   }
 
@@ -108,15 +108,15 @@ export class Chain implements LeaseOwner {
 
   private activate(index: number): void {
     this.active = index;
+    for (const left of this.upstreams.slice(index + 1)) this.scope.log.forget(fallingBackTo(left));
     for (const lease of this.leases) lease.resubscribe();
   }
 
   private announce(before: number): void {
     const { log } = this.scope;
-    const [from, to] = [before, this.active].map(index => this.upstreams[index]?.store.origin);
-    if (this.active > before) return log.warn(`Falling back to ${to}`);
-    log.forget(`Falling back to ${from}`);
-    log.trace?.(`Returning from ${from} to ${to}`);
+    const [from, to] = [before, this.active].map(index => this.upstreams[index]);
+    if (this.active > before) log.warn(fallingBackTo(to));
+    else log.trace?.(`Returning from ${from?.store.origin} to ${to?.store.origin}`);
   }
 
   private describeOutage(): XdsError | undefined {
@@ -142,4 +142,8 @@ export class Chain implements LeaseOwner {
     for (const lease of this.leases) if (test(lease)) return true;
     return false;
   }
+}
+
+function fallingBackTo(upstream: Upstream | undefined): string {
+  return `Falling back to ${upstream?.store.origin}`;
 }

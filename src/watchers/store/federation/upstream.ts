@@ -29,6 +29,8 @@ export class Upstream implements Monitor {
 
   connected(): void {
     if (!this.refreshed) return;
+    // Nothing is asked of it, so it cannot answer. The next subscriber finds out afresh.
+    if (![...this.store.tables.values()].some(table => table.wanted)) this.become(undefined);
     this.quiet ??= this.clock.after(QUIET_MS, () => {
       this.quiet = this.refreshed = undefined;
       this.become(undefined);
