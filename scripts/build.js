@@ -1,5 +1,6 @@
 // Compiles src/ into dist/, one file per source file, except that everything the main entry loads
-// at once goes into a single core.js: opening dozens of files would dominate start-up.
+// at once goes into a single core.js: opening dozens of files would dominate start-up. That
+// includes protobufjs's reader and writer, which are 15 files of their own.
 const fs = require('node:fs');
 const path = require('node:path');
 const esbuild = require('esbuild');
@@ -10,17 +11,22 @@ const common = { platform: 'node', format: 'cjs', target: 'node20', logLevel: 'w
 
 const idOf = file => path.relative(src, path.resolve(file)).replaceAll(path.sep, '/').slice(0, -3);
 
-/** A `require()` of one of our own modules is a lazy load, so it stays out of the core. */
-const keepLazyModulesOut = {
-  name: 'keep-lazy-modules-out',
+const isOurs = file => !path.relative(src, path.resolve(file)).startsWith('..');
+
+const decideWhatIsInCore = {
+  name: 'decide-what-is-in-core',
   setup(build) {
-    build.onResolve({ filter: /^\./ }, ({ kind, resolveDir, path: specifier }) => {
+    build.onResolve({ filter: /./ }, ({ kind, resolveDir, path: specifier }) => {
+      if (specifier === 'long') return { path: path.join(src, 'wire/long.ts') };
+      if (specifier === 'protobufjs/minimal' || !isOurs(resolveDir)) return undefined;
+      if (!specifier.startsWith('.')) return { external: true, path: specifier };
+      // A `require()` of one of our own modules is a lazy load.
       if (kind !== 'require-call') return undefined;
       return { external: true, path: `./${idOf(path.join(resolveDir, `${specifier}.js`))}.js` };
     });
   },
 };
-const bundled = { ...common, bundle: true, packages: 'external', plugins: [keepLazyModulesOut] };
+const bundled = { ...common, bundle: true, plugins: [decideWhatIsInCore] };
 
 function write(id, code) {
   const file = path.join(dist, `${id}.js`);
@@ -43,7 +49,7 @@ async function build() {
     metafile: true,
     write: false,
   });
-  const coreIds = new Set(Object.keys(metafile.inputs).map(idOf));
+  const coreIds = new Set(Object.keys(metafile.inputs).filter(isOurs).map(idOf));
   await esbuild.build({
     ...bundled,
     stdin: {
@@ -52,7 +58,10 @@ async function build() {
     },
     banner: { js: "'use strict';" },
     outfile: path.join(dist, 'core.js'),
+    minifySyntax: true,
   });
+  const licence = path.join(path.dirname(require.resolve('protobufjs')), 'LICENSE');
+  fs.copyFileSync(licence, path.join(dist, 'core.protobufjs.LICENSE'));
 
   // Lazy modules and other entries reach the core's modules at their usual paths.
   for (const id of coreIds) {

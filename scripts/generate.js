@@ -5,6 +5,7 @@ const path = require('node:path');
 const { promisify } = require('node:util');
 const protobuf = require('protobufjs');
 const { pbjs } = require('protobufjs-cli');
+const { writeModule } = require('./codec');
 
 const protoDir = path.join(__dirname, '../proto');
 const outDir = path.join(__dirname, '../src/wire/generated');
@@ -26,14 +27,13 @@ function* messagesOf(namespace) {
 function removeUnreadFields(root) {
   const unreadByMessage = new Map();
   for (const type of messagesOf(root)) {
-    const unread = { strict: type.options?.['(strict)'] === true, skipped: {}, rejected: {} };
-    const markers = type.fieldsArray.filter(field => field.type.startsWith('mesh.'));
-    for (const field of markers) {
-      const name = field.protoName ?? field.name;
-      (field.type === 'mesh.Rejected' ? unread.rejected : unread.skipped)[field.id] = name;
+    let unread = type.options?.['(strict)'] === true ? '!' : '';
+    for (const field of type.fieldsArray.filter(({ type }) => type.startsWith('mesh.'))) {
+      const mark = field.type === 'mesh.Rejected' ? '!' : '=';
+      unread += ` ${field.id}${mark}${field.protoName ?? field.name}`;
       type.remove(field);
     }
-    if (unread.strict || markers.length > 0) unreadByMessage.set(type.fullName, unread);
+    unreadByMessage.set(type.fullName, unread && `${unread} `);
   }
   return unreadByMessage;
 }
@@ -56,24 +56,22 @@ function subset(schema, names) {
     }
   };
   prune(root);
-  return root.toJSON();
+  return root;
 }
 
 async function writeCodec(name, { decode, encode }, schema, unreadByMessage, scratch) {
   const schemaFile = path.join(scratch, `${name}.json`);
-  fs.writeFileSync(schemaFile, JSON.stringify(subset(schema, decode ?? encode)));
+  const root = subset(schema, decode ?? encode);
+  fs.writeFileSync(schemaFile, JSON.stringify(root.toJSON()));
   const file = path.join(outDir, `${name}.js`);
   await promisify(pbjs.main)([
     ...['--target', 'static-module', '--wrap', 'commonjs', '--dts'],
-    ...['--root', `xds-mesh/${name}`, '--out', file, ...LEAN],
+    ...['--out', file, ...LEAN],
     ...(decode ? ['--no-encode', '--force-message'] : ['--no-decode']),
     schemaFile,
   ]);
-  const code = fs.readFileSync(file, 'utf8');
-  const tables = [...unreadByMessage]
-    .filter(([fullName]) => code.includes(`new $root${fullName}()`))
-    .map(([fullName, unread]) => `$root${fullName}.unread = ${JSON.stringify(unread)};\n`);
-  fs.appendFileSync(file, tables.join(''));
+  // pbjs's declarations are kept, and its code is replaced.
+  fs.writeFileSync(file, writeModule(root, decode && (type => unreadByMessage.get(type.fullName))));
 }
 
 async function generate() {

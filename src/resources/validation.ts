@@ -1,7 +1,7 @@
 import { messageOf } from '../util/errors';
 import type * as wire from '../wire/config';
-import { toMilliseconds } from '../wire/scalars';
-import { decode, type Decoder, reportUnread } from '../wire/unread';
+import { MessageReader } from '../wire/runtime';
+import { asBuffer, toMilliseconds } from '../wire/scalars';
 import type { ExtensionTable, FilterParser } from './extensions';
 import type { PolicyTable } from './lb-policy';
 import type { Profile } from './profile';
@@ -76,15 +76,19 @@ export class Validation {
   }
 
   /** Decodes a message, and skips or rejects the fields that our schema does not read. */
-  decode<M extends object>(decoder: Decoder<M>, bytes: Uint8Array): M {
-    let decoded;
+  decode<M>(decoder: { decode(reader: MessageReader): M }, bytes: Uint8Array): M {
+    const reader = new MessageReader(asBuffer(bytes));
+    let message;
     try {
-      decoded = decode(decoder, bytes);
+      message = decoder.decode(reader);
     } catch (error) {
       this.reject('', `is not a valid protobuf message (${messageOf(error)})`);
     }
-    if (decoded.unread) reportUnread(decoded.message, this);
-    return decoded.message;
+    for (const { path, problem } of reader.unread ?? NONE) {
+      if (problem) this.reject(path, problem);
+      this.skip(path);
+    }
+    return message;
   }
 
   /** The name of another resource. */

@@ -1,14 +1,13 @@
 // Reads parts of a message without decoding the rest.
-import { Reader } from 'protobufjs/minimal';
+import { MAX_FIELDS, MessageReader } from './runtime';
+import { asBuffer } from './scalars';
 
 const LENGTH_DELIMITED = 2;
-/** Two bytes make an empty entry, so a size limit alone would admit enough to exhaust the heap. */
-const MAX_FIELDS = 2_000_000;
 const NAME_TAG = (1 << 3) | LENGTH_DELIMITED;
 
 /** The string in field 1, which is where every Envoy resource keeps its name. */
 export function readName(bytes: Uint8Array): string {
-  const reader = Reader.create(bytes);
+  const reader = new MessageReader(asBuffer(bytes));
   while (reader.pos < reader.len) {
     const tag = reader.uint32();
     if (tag === NAME_TAG) return reader.stringVerify();
@@ -26,7 +25,7 @@ export function splitRepeated(
   fieldNumber: number,
 ): { rest: Buffer; items: Iterable<Buffer> } {
   const wanted = (fieldNumber << 3) | LENGTH_DELIMITED;
-  const reader = Reader.create(bytes);
+  const reader = new MessageReader(bytes);
   const bounds: number[] = [];
   const others: Buffer[] = [];
   let restStart = 0;
