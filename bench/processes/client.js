@@ -1,0 +1,150 @@
+// The process under test. Its argument says which library, if any, it registers.
+const { setImmediate: nextTurn, setTimeout: pause } = require('node:timers/promises');
+const grpc = require('@grpc/grpc-js');
+const { serve } = require('../support/worker');
+
+const PATH = '/bench.Service/Call';
+const REQUEST = Buffer.from('request');
+const PATIENCE_MS = 120_000;
+const contender = process.argv[2];
+
+const mesh = contender === 'xds-mesh' ? require('xds-mesh') : undefined;
+const xds = mesh && new mesh.XdsClient();
+mesh?.register({ client: xds });
+if (contender === 'grpc-js-xds') require('@grpc/grpc-js-xds').register();
+
+const channels = new Map();
+let load;
+let updates = 0;
+
+function call(target, path) {
+  if (!channels.has(target)) {
+    const options = { 'grpc.enable_http_proxy': 0 };
+    channels.set(target, new grpc.Client(target, grpc.credentials.createInsecure(), options));
+  }
+  return new Promise((resolve, reject) => {
+    const done = (error, answer) => (error ? reject(error) : resolve(answer));
+    channels.get(target).makeUnaryRequest(path ?? PATH, bytes => bytes, String, REQUEST, done);
+  });
+}
+
+function cpu() {
+  const { user, system } = process.cpuUsage();
+  return (user + system) / 1000;
+}
+
+async function until(condition, what) {
+  const deadline = performance.now() + PATIENCE_MS;
+  while (!(await condition())) {
+    if (performance.now() > deadline) throw new Error(`Gave up waiting for ${what}`);
+  }
+}
+
+const inParallel = (count, work) => Promise.all(Array.from({ length: count }, work));
+
+serve({
+  /** Makes the `[target, path]` calls all at once, and gives their answers. */
+  callEach: calls => Promise.all(calls.map(([target, path]) => call(target, path))),
+
+  /** Calls until each of `addresses` has answered. */
+  async reach(target, addresses, path) {
+    const missing = new Set(addresses);
+    await until(async () => {
+      missing.delete(await call(target, path));
+      return missing.size === 0;
+    }, 'every backend to answer');
+  },
+
+  /** In microseconds. */
+  async cpuPerCall(target, path, count, expected) {
+    const before = cpu();
+    let left = count;
+    await inParallel(10, async () => {
+      while (left-- > 0) {
+        if ((await call(target, path)) !== expected) throw new Error('The wrong backend answered');
+      }
+    });
+    return ((cpu() - before) * 1000) / count;
+  },
+
+  startLoad(target, concurrency) {
+    const state = { failures: 0, answers: new Set(), stopped: false, longestStall: 0 };
+    const deadline = performance.now() + PATIENCE_MS;
+    let last = performance.now();
+    const ticker = setInterval(() => {
+      state.longestStall = Math.max(state.longestStall, performance.now() - last);
+      last = performance.now();
+    }, 1);
+    const done = inParallel(concurrency, async () => {
+      while (!state.stopped && performance.now() < deadline) {
+        await call(target).then(
+          answer => state.answers.add(answer),
+          () => (state.failures++, pause(1)),
+        );
+      }
+    });
+    load = { state, done: done.then(() => clearInterval(ticker)) };
+  },
+
+  loadReaches: address =>
+    until(() => pause(20).then(() => load.state.answers.has(address)), address),
+
+  async stopLoad() {
+    await pause(5);
+    load.state.stopped = true;
+    await load.done;
+    return { failures: load.state.failures, longestStall: load.state.longestStall };
+  },
+
+  closeChannels() {
+    for (const channel of channels.values()) channel.close();
+    channels.clear();
+  },
+
+  /** CPU time so far, once 50 ms have passed in which next to none was used. */
+  async cpuWhenIdle() {
+    await until(async () => {
+      const before = cpu();
+      await pause(50);
+      return cpu() - before < 1;
+    }, 'the process to fall idle');
+    return cpu();
+  },
+
+  /** What survives a full collection, on the heap and in buffers. */
+  async heap() {
+    for (let i = 0; i < 3; i++) {
+      await pause(20);
+      globalThis.gc();
+    }
+    const { heapUsed, arrayBuffers } = process.memoryUsage();
+    return heapUsed + arrayBuffers;
+  },
+
+  /**
+   * Watches the clusters `prefix0` to `prefix<count - 1>`, by name or by wildcard, and gives the
+   * time until all have arrived. Names are added 500 a turn, or this loop would be the stall.
+   */
+  async watchClusters(prefix, count, wildcard) {
+    const start = performance.now();
+    const goal = updates + count;
+    const onUpdate = (_, name) => name.startsWith(prefix) && updates++;
+    if (wildcard) xds.watch(mesh.ClusterType, '*').on('update', onUpdate);
+    for (let i = 0; i < count && !wildcard; i++) {
+      xds.watch(mesh.ClusterType, prefix + i).on('update', onUpdate);
+      if (i % 500 === 499) await nextTurn();
+    }
+    await until(() => pause(2).then(() => updates >= goal), `${count} clusters`);
+    return performance.now() - start;
+  },
+
+  updates: () => updates,
+
+  /** How many routes, clusters and endpoints a target has, once all have arrived. */
+  async ready(name) {
+    const { virtualHost, clusters } = await xds.ready(name);
+    const localities = [...clusters.values()].flatMap(({ endpoints }) => endpoints.priorities[0]);
+    const endpoints = localities.reduce((sum, locality) => sum + locality.endpoints.length, 0);
+    return { routes: virtualHost.routes.length, clusters: clusters.size, endpoints };
+  },
+});

@@ -1,0 +1,62 @@
+const assert = require('node:assert/strict');
+const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing');
+const { INCUMBENT, OURS, PLAIN, Rig, median, medianOf, range } = require('../support/rig');
+
+const PATH = '/bench.Service/Call';
+const TARGET = 'xds:///orders';
+
+/** 85% exact paths, and 5% each prefixes, regexes and header conditions. None matches PATH. */
+function otherMatch(i) {
+  if (i % 20 === 0) return { prefix: `/bench.Service${i}/` };
+  if (i % 20 === 1) return { safe_regex: { regex: `/bench\\.Service${i}/Get[A-Z].*` } };
+  if (i % 20 > 2) return { path: `/bench.Service/Method${i}` };
+  return { prefix: '/', headers: [{ name: 'x-tenant', string_match: { exact: `tenant-${i}` } }] };
+}
+
+/** Short batches in turn, so that a slow spell of the machine falls on all alike. */
+function cpuPerCall(metric, routeCount, { contenders, size }) {
+  return Rig.run(async rig => {
+    const [address, other] = await rig.backends.open(2);
+    const list = range(routeCount - 1, i => route('other', { match: otherMatch(i) }));
+    await rig.plane.push(
+      service('orders', [address]),
+      cluster('other'),
+      endpoints('other', [other]),
+    );
+    await rig.plane.push(routes('orders', [...list, route('orders', { match: { path: PATH } })]));
+    const runs = [];
+    for (const contender of contenders(OURS, PLAIN, INCUMBENT)) {
+      const client = await rig.client(contender);
+      const target = contender === PLAIN ? address : TARGET;
+      const batch = count => client.cpuPerCall(target, PATH, count, address);
+      await batch(size(8000, 10));
+      runs.push({ contender, batch, results: [] });
+    }
+    for (let i = 0; i < size(15, 1); i++) {
+      for (const { batch, results } of runs) results.push(await batch(size(800, 10)));
+    }
+    return runs.map(({ contender, results }) => [metric, contender, median(results)]);
+  });
+}
+
+exports.oneRoute = run => cpuPerCall('callOneRoute', 1, run);
+exports.manyRoutes = run => cpuPerCall('callManyRoutes', run.size(1000, 21), run);
+
+exports.flip = ({ each, size }) =>
+  each([OURS, INCUMBENT], async (rig, contender) => {
+    const [first, ...addresses] = await rig.backends.open(size(60, 3));
+    const clusters = addresses.map((at, i) => [cluster(`c${i}`), endpoints(`c${i}`, [at])]);
+    await rig.plane.push(service('orders', [first]), clusters);
+    const client = await rig.client(contender);
+    await client.cpuPerCall(TARGET, PATH, size(3000, 10), first);
+    await rig.plane.warmUp(size(300, 1));
+    await client.startLoad(TARGET, 1);
+    const ms = await medianOf(addresses.length, async i => {
+      const pushedAt = await rig.plane.push(routes('orders', `c${i}`));
+      await client.loadReaches(addresses[i]);
+      return (await rig.backends.firstCallAt(addresses[i])) - pushedAt;
+    });
+    const { failures } = await client.stopLoad();
+    if (contender === OURS) assert.equal(failures, 0);
+    return { flipTime: ms, flipFailures: failures };
+  });

@@ -1,0 +1,68 @@
+// The processes of one round: a control plane, backends, and a client for each contender.
+const { startWorker } = require('./worker');
+
+const OURS = 'xds-mesh';
+const INCUMBENT = 'grpc-js-xds';
+const PLAIN = 'plain';
+
+class Rig {
+  #workers = [];
+
+  static async run(body) {
+    const rig = new Rig();
+    try {
+      rig.backends = rig.#start('backends.js');
+      rig.plane = rig.#start('control-plane.js');
+      await rig.plane.start();
+      return await body(rig);
+    } finally {
+      await Promise.all(rig.#workers.map(worker => worker.stop()));
+    }
+  }
+
+  async env(apiType) {
+    const bootstrap = await this.plane.bootstrap(apiType);
+    // The incumbent needs a locality.
+    bootstrap.node.locality = {};
+    return {
+      GRPC_XDS_BOOTSTRAP: undefined,
+      GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(bootstrap),
+      // Loading certificates would slow every start alike, and flatter the ratio.
+      NODE_EXTRA_CA_CERTS: undefined,
+    };
+  }
+
+  async client(contender, apiType) {
+    const env = await this.env(apiType);
+    return this.#start('client.js', { args: [contender], env, execArgv: ['--expose-gc'] });
+  }
+
+  #start(name, options) {
+    const worker = startWorker(name, options);
+    this.#workers.push(worker);
+    return worker;
+  }
+}
+
+const range = (length, make = i => i) => Array.from({ length }, (_, i) => make(i));
+
+function median(values) {
+  const sorted = [...values].sort((a, b) => a - b);
+  return (sorted[sorted.length >> 1] + sorted[(sorted.length - 1) >> 1]) / 2;
+}
+
+/** Runs `measure` several times, one after another, and gives the median. */
+async function medianOf(count, measure) {
+  const values = [];
+  for (let i = 0; i < count; i++) values.push(await measure(i));
+  return median(values);
+}
+
+/** The client's CPU time from the start of `change` until it has nothing left to do, in ms. */
+async function cpuFor(client, change) {
+  const before = await client.cpuWhenIdle();
+  await change();
+  return (await client.cpuWhenIdle()) - before;
+}
+
+module.exports = { INCUMBENT, OURS, PLAIN, Rig, cpuFor, median, medianOf, range };
