@@ -40,43 +40,67 @@ function removeOldCode() {
   for (const file of files) if (file.endsWith('.js')) fs.rmSync(path.join(dist, file));
 }
 
+/** The names that each of the given source files exports. */
+async function exportsOf(files) {
+  const { metafile } = await esbuild.build({
+    ...common,
+    entryPoints: files,
+    outbase: src,
+    outdir: src,
+    format: 'esm',
+    logLevel: 'error',
+    metafile: true,
+    write: false,
+  });
+  return new Map(Object.entries(metafile.outputs).map(([file, out]) => [idOf(file), out.exports]));
+}
+
+/** The core exports a function for each module, so that only those asked for are put together. */
+function coreEntry(modules) {
+  const entries = [...modules].filter(([, names]) => names.length > 0);
+  const imports = entries.map(([id], i) => `import * as m${i} from './${id}';`);
+  const members = entries.map(
+    ([id, names], i) => `'${id}': () => ({ ${names.map(name => `${name}: m${i}.${name}`)} })`,
+  );
+  return `${imports.join('\n')}\nmodule.exports = { ${members.join(',\n')} };`;
+}
+
 async function build() {
   removeOldCode();
   const { metafile } = await esbuild.build({
     ...bundled,
     entryPoints: [path.join(src, 'index.ts')],
-    format: 'esm',
     metafile: true,
     write: false,
   });
-  const coreIds = new Set(Object.keys(metafile.inputs).filter(isOurs).map(idOf));
+  const isShared = file => isOurs(file) && idOf(file) !== 'wire/long';
+  const core = await exportsOf(Object.keys(metafile.inputs).filter(isShared));
   await esbuild.build({
     ...bundled,
-    stdin: {
-      contents: [...coreIds].map(id => `export * as '${id}' from './${id}';`).join('\n'),
-      resolveDir: src,
-    },
+    stdin: { contents: coreEntry(core), resolveDir: src },
     banner: { js: "'use strict';" },
     outfile: path.join(dist, 'core.js'),
+    // Less text is parsed sooner. Names are kept, for stack traces and profiles.
     minifySyntax: true,
+    minifyWhitespace: true,
+    lineLimit: 200,
   });
   const licence = path.join(path.dirname(require.resolve('protobufjs')), 'LICENSE');
   fs.copyFileSync(licence, path.join(dist, 'core.protobufjs.LICENSE'));
 
   // Lazy modules and other entries reach the core's modules at their usual paths.
-  for (const id of coreIds) {
-    const core = `${'../'.repeat(id.split('/').length - 1) || './'}core.js`;
-    write(id, `module.exports = require('${core}')['${id}'];\n`);
+  for (const id of core.keys()) {
+    const file = `${'../'.repeat(id.split('/').length - 1) || './'}core.js`;
+    write(id, `module.exports = require('${file}')['${id}']();\n`);
   }
   // ESM finds a CommonJS module's names by reading its text, so they are spelt out.
-  const names = Object.values(metafile.outputs)[0].exports;
   write(
     'index',
     [
       "'use strict';",
       "Object.defineProperty(exports, '__esModule', { value: true });",
-      "const { index } = require('./core.js');",
-      ...names.map(name => `exports.${name} = index.${name};`),
+      "const index = require('./core.js').index();",
+      ...core.get('index').map(name => `exports.${name} = index.${name};`),
       '',
     ].join('\n'),
   );
@@ -84,7 +108,7 @@ async function build() {
   const others = fs
     .readdirSync(src, { recursive: true })
     .map(file => path.join(src, file))
-    .filter(file => /(?<!\.d)\.[jt]s$/.test(file) && !coreIds.has(idOf(file)));
+    .filter(file => /(?<!\.d)\.[jt]s$/.test(file) && !core.has(idOf(file)));
   await esbuild.build({ ...common, entryPoints: others, outbase: src, outdir: dist });
 }
 

@@ -1,12 +1,14 @@
 import type { TargetSnapshot } from '../resources/model/target';
 import type { ResourceType } from '../resources/resource-type';
 import { Log } from '../util/log';
-import { ResourceWatch } from '../watchers/resource-watch';
 import type { Watch } from '../watchers/watch';
 import { loadBootstrap } from './bootstrap';
 import type { XdsDump } from './dump';
 import { Mesh } from './mesh';
 import type { XdsClientOptions } from './options';
+
+/** Kept, since `watch` may be called a great many times. */
+let resourceWatch: typeof import('../watchers/resource-watch') | undefined;
 
 /** A connection to an xDS control plane, and the resources that it has sent. */
 export class XdsClient {
@@ -35,6 +37,8 @@ export class XdsClient {
     if (typeof type?.decode !== 'function') {
       throw new TypeError('`type` must be a resource type, such as ClusterType');
     }
+    const { ResourceWatch } = (resourceWatch ??=
+      require('../watchers/resource-watch') as typeof import('../watchers/resource-watch'));
     return new ResourceWatch(this.#mesh, this.#mesh.resources, type, nonEmpty(name));
   }
 

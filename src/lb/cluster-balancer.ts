@@ -1,5 +1,6 @@
 import type { ResolvedCluster } from '../resources/model/target';
 import { NONE } from '../resources/validation';
+import { trimmed } from '../util/arrays';
 import { XdsError } from '../util/errors';
 import { listSome, quote } from '../util/text';
 import type { ChangeListener } from './group';
@@ -38,13 +39,14 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     if (resolved === this.resolved) return;
     this.resolved = resolved;
     const old = new Map(this.members.map(member => [member.name, member]));
-    this.members = leavesOf(resolved).flatMap(({ cluster, endpoints }) => {
+    const members = leavesOf(resolved).flatMap(({ cluster, endpoints }) => {
       if (!cluster || !endpoints) return [];
       const member = old.get(cluster.name);
       old.delete(cluster.name);
       member?.update(cluster, endpoints);
       return member ?? new Member(cluster, endpoints, this.owner, this);
     });
+    this.members = trimmed(members);
     for (const member of old.values()) member.close();
     this.changed();
   }

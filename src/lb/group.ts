@@ -1,5 +1,6 @@
 import type { Locality } from '../resources/model/clusters';
 import { NONE } from '../resources/validation';
+import { trimmed } from '../util/arrays';
 import type { Host, HostObserver } from './host';
 import type { PickRequest, Policy } from './policy';
 import type { Connection, ConnectionState } from './transport';
@@ -28,7 +29,7 @@ export class Group<C extends Connection> implements HostObserver<C> {
 
   setHosts(listed: readonly Host<C>[], localities: readonly Locality[]): void {
     const { counts, policy } = this;
-    this.hosts = policy.select?.(listed, localities) ?? listed;
+    this.hosts = trimmed(policy.select?.(listed, localities) ?? listed);
     this.ready = undefined;
     counts.idle = counts.connecting = counts.ready = counts.failed = 0;
     for (const host of this.hosts) {
@@ -56,7 +57,10 @@ export class Group<C extends Connection> implements HostObserver<C> {
   }
 
   pick(request: PickRequest): Host<C> | undefined {
-    this.ready ??= this.hosts.filter(host => host.state === 'ready');
+    this.ready ??=
+      this.counts.ready === this.hosts.length
+        ? this.hosts
+        : this.hosts.filter(host => host.state === 'ready');
     const canPick = (this.policy.lazy ? this.hosts : this.ready).length > 0;
     return canPick ? this.policy.pick(this.ready, request) : undefined;
   }

@@ -45,6 +45,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   /** Settles when it may leave the waiting room. */
   routed: Promise<void> | undefined;
   private filterRun: FilterRun | undefined;
+  private lastHeader: string | undefined;
+  private lastValue: string | undefined;
 
   constructor(
     readonly path: string,
@@ -89,7 +91,16 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     return cluster?.filters ?? NONE;
   }
 
+  /** Routes in a row often test the same header. */
   header(name: string): string | undefined {
+    if (name !== this.lastHeader) {
+      this.lastHeader = name;
+      this.lastValue = this.readHeader(name);
+    }
+    return this.lastValue;
+  }
+
+  private readHeader(name: string): string | undefined {
     // Binary headers are not matched, and the content type is not set until later (gRFC A28).
     if (name.endsWith('-bin')) return undefined;
     if (name === 'content-type') return 'application/grpc';

@@ -1,3 +1,4 @@
+import { trimmed } from '../util/arrays';
 import * as wire from '../wire/config';
 import { validateAddress } from './address';
 import type { Endpoint, Endpoints, Health, Locality } from './model/clusters';
@@ -89,8 +90,7 @@ function validateLbEndpoints(
   if (totalWeight(endpoints) > MAX_TOTAL_WEIGHT) {
     check.reject('lb_endpoints', `has weights that add up to more than ${MAX_TOTAL_WEIGHT}`);
   }
-  // A pushed-to array has room to spare, which would be kept for as long as the resource.
-  return endpoints.slice();
+  return trimmed(endpoints);
 }
 
 function validateEndpoint(

@@ -1,3 +1,4 @@
+import { trimmed } from '../util/arrays';
 import { quote } from '../util/text';
 import type * as wire from '../wire/config';
 import { validateOverrides } from './http-filters';
@@ -45,7 +46,7 @@ function validateVirtualHost(
   return {
     name: message.name,
     domains: check.each('domains', message.domains, domain => validateDomain(domain, check)),
-    routes: routes.filter(route => route !== undefined),
+    routes: trimmed(routes.filter(route => route !== undefined)),
     filterOverrides: validateOverrides(message.typedPerFilterConfig, check),
   };
 }

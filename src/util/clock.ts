@@ -16,8 +16,13 @@ export type Random = () => number;
 /** Node runs a longer timeout at once. */
 export const MAX_TIMEOUT_MS = 2 ** 31 - 1;
 
+/** In milliseconds. `performance.now()` would do, but its first use loads a dozen of Node's modules. */
+export function monotonicNow(): number {
+  return process.uptime() * 1000;
+}
+
 export const systemClock: Clock = {
-  now: () => performance.now(),
+  now: monotonicNow,
   after(delayMs, callback) {
     let timeout: NodeJS.Timeout;
     const wait = (remaining: number): void => {

@@ -1,3 +1,5 @@
+import { monotonicNow } from './clock';
+
 /** How long other work may be kept waiting. */
 const SLICE_MS = 8;
 const STEPS_BETWEEN_CHECKS = 16;
@@ -11,11 +13,11 @@ export function runInSlices<T>(
   wanted: () => boolean,
   done: (result: T) => void,
 ): void {
-  const until = performance.now() + SLICE_MS;
+  const until = monotonicNow() + SLICE_MS;
   for (let count = 1; wanted(); count++) {
     const step = steps.next();
     if (step.done) return done(step.value);
-    if (count % STEPS_BETWEEN_CHECKS === 0 && performance.now() > until) {
+    if (count % STEPS_BETWEEN_CHECKS === 0 && monotonicNow() > until) {
       setImmediate(() => runInSlices(steps, wanted, done));
       return;
     }

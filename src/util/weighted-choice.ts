@@ -1,11 +1,14 @@
+import { trimmed } from './arrays';
 import type { Random } from './clock';
 
 /** Draws items in proportion to their weights, in O(log n). */
 export class WeightedChoice<T extends { readonly weight: number }> {
+  private readonly items: readonly T[];
   private readonly runningTotals: number[];
   private total = 0;
 
-  constructor(private readonly items: readonly T[]) {
+  constructor(items: readonly T[]) {
+    this.items = trimmed(items);
     this.runningTotals = items.map(({ weight }) => (this.total += weight));
   }
 

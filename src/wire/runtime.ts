@@ -1,4 +1,5 @@
 // What the generated codecs run on. This is the main path's only import of protobufjs.
+import { isUtf8 } from 'node:buffer';
 import { BufferReader, Writer } from 'protobufjs/minimal';
 import { quote } from '../util/text';
 import { asBuffer } from './scalars';
@@ -34,6 +35,19 @@ export class MessageReader extends BufferReader {
   field(): number {
     if (++this.fields > MAX_FIELDS) throw new Error(`it is over the limit of ${MAX_FIELDS} fields`);
     return this.tag();
+  }
+
+  /** protobufjs's builds short strings piece by piece, and decodes long ones with a TextDecoder. */
+  override stringVerify(): string {
+    const end = this.size() + this.pos;
+    if (end > this.len) throw new RangeError('a string runs past the end of its message');
+    const bytes = this.buf as Buffer;
+    const text = bytes.toString(undefined, this.pos, end);
+    if (text.includes('\ufffd') && !isUtf8(bytes.subarray(this.pos, end))) {
+      throw new Error('a string is not valid UTF-8');
+    }
+    this.pos = end;
+    return text;
   }
 
   /** A message that appears twice is merged into `earlier`. `index` is -1 unless it is in a list. */

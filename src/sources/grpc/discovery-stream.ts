@@ -180,13 +180,19 @@ export class DiscoveryStream implements Source, Carrier {
     feed.applying = true;
     feed.received?.(response);
     const isCurrent = (): boolean => this.stream === stream;
-    runInSlices(feed.inbox.apply(response), isCurrent, failure => {
+    const answer = (failure: string | undefined): void => {
+      // What the response has led us to ask for goes first: calls may be waiting on it.
+      if (isCurrent() && this.flushing) this.flush();
       if (!isCurrent()) return;
       env.log.trace?.(`${failure ? `NACK (${failure})` : 'ACK'} of ${typeUrl} at "${version}"`);
       feed.answer(nonce, version, failure);
       if (this.endedEarly) return this.ended(this.endedEarly);
       this.wake();
       stream?.read();
+    };
+    // The graph takes in a response's changes in a microtask, which runs just ahead of this one.
+    runInSlices(feed.inbox.apply(response), isCurrent, failure => {
+      queueMicrotask(() => answer(failure));
     });
   }
 

@@ -9,23 +9,25 @@ const KEEP_MS = 60_000;
  * that we still hold them, and will not send them again if they are watched again.
  */
 export class RecentlyDropped<T> {
-  private readonly cache = new LRUCache<string, { held: Held<T>; timer: Timer }>({
+  private readonly cache = new LRUCache<string, { held: Held<T>; until: number }>({
     max: 256,
     maxSize: 16 * 1024 * 1024,
     sizeCalculation: ({ held }) => held.bytes.length + 1,
-    dispose: ({ timer }) => timer.cancel(),
   });
+  private timer: Timer | undefined;
 
   constructor(private readonly clock: Clock) {}
 
   remember(name: string, held: Held<T>): void {
-    const keepMs = Math.min(KEEP_MS, (held.ttl?.expiresAt ?? Infinity) - this.clock.now());
-    const timer = this.clock.after(keepMs, () => this.forget(name));
-    if (!this.cache.set(name, { held, timer }).has(name)) timer.cancel();
+    const until = Math.min(this.clock.now() + KEEP_MS, held.ttl?.expiresAt ?? Infinity);
+    this.cache.set(name, { held, until });
+    this.timer?.cancel();
+    this.timer = this.clock.after(KEEP_MS, () => this.clear());
   }
 
   get(name: string): Held<T> | undefined {
-    return this.cache.get(name)?.held;
+    const kept = this.cache.get(name);
+    return kept && kept.until > this.clock.now() ? kept.held : undefined;
   }
 
   forget(name: string): void {
@@ -33,6 +35,7 @@ export class RecentlyDropped<T> {
   }
 
   clear(): void {
+    this.timer?.cancel();
     this.cache.clear();
   }
 }
