@@ -5,8 +5,7 @@ import type { HashPolicy } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
 import type { Filter } from '../routing/filters/filter';
 import type { RouteRequest } from '../routing/request';
-import type { Random } from '../util/clock';
-import type { Environment } from '../util/environment';
+import type { Chance, Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { GrpcConnection } from './connection';
@@ -68,15 +67,15 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
 
   /** Routes the call for the first time, which settles its filters. */
   begin(router: Router, env: Environment): void {
-    const filters = this.route(router, env.random);
+    const filters = this.route(router, env);
     if (filters.length === 0) return;
     lazyFilterRun ??= require('./filter-run') as typeof import('./filter-run');
     this.filterRun = new lazyFilterRun.FilterRun(this, filters, env);
   }
 
   /** Returns the filters that apply on the way to its new destination. */
-  route(router: Router, random: Random): readonly Filter[] {
-    const plan = router.route(this, random);
+  route(router: Router, chance: Chance): readonly Filter[] {
+    const plan = router.route(this, chance);
     this.router = router;
     this.admitted = false;
     if (plan instanceof XdsError) {
@@ -86,7 +85,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     this.plan = plan;
     this.hash = undefined;
     this.methodConfig = plan.methodConfig;
-    const cluster = plan.clusters.choose(this, random);
+    const cluster = plan.clusters.choose(this, chance.random);
     this.destination = router.table.cells.get(cluster?.name ?? '');
     return cluster?.filters ?? NONE;
   }

@@ -4,7 +4,6 @@ import { type BalancerOwner, ClusterBalancer } from '../lb/cluster-balancer';
 import type { ClusterServices } from '../lb/services';
 import type { ConnectionListener } from '../lb/transport';
 import type { Cluster, Endpoint } from '../resources/model/clusters';
-import type { Random } from '../util/clock';
 import type { Environment } from '../util/environment';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { TargetHandle } from '../watchers/target-watch';
@@ -40,10 +39,6 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
 
   get services(): ClusterServices {
     return this.mesh.services;
-  }
-
-  get random(): Random {
-    return this.env.random;
   }
 
   targetChanged(cells: readonly ClusterCell[]): void {

@@ -1,7 +1,7 @@
 import { experimental, Metadata, status } from '@grpc/grpc-js';
 import type { ClusterBalancer } from '../lb/cluster-balancer';
 import { Lease } from '../lb/lease';
-import type { Random } from '../util/clock';
+import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { TargetHandle } from '../watchers/target-watch';
@@ -18,7 +18,7 @@ export interface PickSource {
   readonly handle: TargetHandle;
   readonly channel: GrpcChannel;
   readonly router: Router | undefined;
-  readonly random: Random;
+  readonly env: Environment;
   balancerFor(cell: ClusterCell): ClusterBalancer<GrpcConnection>;
 }
 
@@ -64,8 +64,7 @@ export class XdsPicker implements experimental.Picker {
     const { target } = source.handle;
     if (!router || target.paused) return target.error;
     // A call that waits or retries keeps its cluster while the routes name it, and then follows them.
-    if (call.router !== router && !names(router, call.destination))
-      call.route(router, source.random);
+    if (call.router !== router && !names(router, call.destination)) call.route(router, source.env);
     const { destination } = call;
     if (!destination || destination instanceof XdsError) return destination;
     return destination.paused ? undefined : source.balancerFor(destination).pick(call);

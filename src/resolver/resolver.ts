@@ -92,7 +92,7 @@ export class XdsResolver
       call.begin(channel.router, channel.env);
       return call;
     }
-    if (lastRouter) call.route(lastRouter, Math.random);
+    if (lastRouter) call.route(lastRouter, { random: Math.random });
     if (call.waitsForReady || !this.isBroken()) {
       const { WaitingRoom } = require('./waiting-room') as typeof import('./waiting-room');
       (this.waitingRoom ??= new WaitingRoom()).enter(call);

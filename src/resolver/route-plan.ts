@@ -3,7 +3,7 @@ import type { ForwardAction, Route } from '../resources/model/routes';
 import { ClusterChoice } from '../routing/cluster-choice';
 import type { RouteRequest } from '../routing/request';
 import { createRouteFinder, type RouteFinder } from '../routing/route-index';
-import type { Random } from '../util/clock';
+import type { Chance } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import type { RouteTable } from '../watchers/graph/route-table';
@@ -33,8 +33,8 @@ export class Router {
     return router;
   }
 
-  route(request: RouteRequest, random: Random): RoutePlan | XdsError {
-    const route = this.finder.find(request, random);
+  route(request: RouteRequest, chance: Chance): RoutePlan | XdsError {
+    const route = this.finder.find(request, chance);
     if (!route) {
       return new XdsError('NO_ROUTE', `No route of ${this.where()} matches ${quote(request.path)}`);
     }

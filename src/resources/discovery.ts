@@ -37,13 +37,13 @@ export function validateDiscovery(message: wire.Cluster, check: Validation): Dis
 function validateEds(message: wire.Cluster, check: Validation): Discovery {
   const { name, edsClusterConfig: eds } = message;
   if (message.loadAssignment) check.skip('load_assignment');
-  validateConfigSource('eds_cluster_config.eds_config', eds?.edsConfig, check);
+  const source = validateConfigSource('eds_cluster_config.eds_config', eds?.edsConfig, check);
   const field = 'eds_cluster_config.service_name';
   // An xdstp name includes its resource type, so it cannot also name the endpoints (gRFC A47).
   if (name.startsWith('xdstp:') && !eds?.serviceName) {
     check.reject(field, 'is required for an xdstp cluster');
   }
-  return { kind: 'eds', name: check.name(field, eds?.serviceName || name) };
+  return { kind: 'eds', name: check.name(field, eds?.serviceName || name), source };
 }
 
 function validateAggregate(any: wire.Any | null | undefined, check: Validation): Discovery {

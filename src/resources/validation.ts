@@ -4,6 +4,7 @@ import { MessageReader } from '../wire/runtime';
 import { asBuffer, toMilliseconds } from '../wire/scalars';
 import type { ExtensionTable, FilterParser } from './extensions';
 import type { PolicyTable } from './lb-policy';
+import type { ConfigSource } from './model/config-source';
 import type { Profile } from './profile';
 import type { ServerFeatures } from './server-features';
 
@@ -13,6 +14,8 @@ export interface ValidationContext {
   readonly features: ServerFeatures;
   /** The server that sent it, by its place among the client's servers. */
   readonly server: number;
+  /** What `self` means in it. Unset for the client's ADS server. */
+  readonly source?: ConfigSource;
   readonly policies: PolicyTable;
   readonly filters: ExtensionTable<FilterParser>;
 }

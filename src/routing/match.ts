@@ -1,6 +1,6 @@
 import type { PathMatcher, StringMatcher, ValueMatcher } from '../resources/model/matchers';
 import type { RouteMatch } from '../resources/model/routes';
-import type { Random } from '../util/clock';
+import type { Chance } from '../util/environment';
 import type { RouteRequest } from './request';
 
 const INTEGER = /^[+-]?\d{1,30}$/;
@@ -36,7 +36,7 @@ export function matchesValue(matcher: ValueMatcher, found: string | undefined): 
 }
 
 /** Whether a request meets all of a route's conditions other than its path. */
-export function meetsConditions(match: RouteMatch, request: RouteRequest, random: Random): boolean {
+export function meetsConditions(match: RouteMatch, request: RouteRequest, chance: Chance): boolean {
   for (const header of match.headers) {
     if (!matchesValue(header, request.header(header.name))) return false;
   }
@@ -44,7 +44,7 @@ export function meetsConditions(match: RouteMatch, request: RouteRequest, random
     if (!matchesValue(parameter, request.queryParameter(parameter.name))) return false;
   }
   if (match.grpcOnly && !request.isGrpc) return false;
-  return match.fraction === 1 || random() < match.fraction;
+  return match.fraction === 1 || chance.random() < match.fraction;
 }
 
 export function isUnconditional({ headers, query, grpcOnly, fraction }: RouteMatch): boolean {

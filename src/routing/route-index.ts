@@ -1,5 +1,5 @@
 import type { Route } from '../resources/model/routes';
-import type { Random } from '../util/clock';
+import type { Chance } from '../util/environment';
 import { isUnconditional, matchesString, meetsConditions } from './match';
 import type { RouteRequest } from './request';
 
@@ -10,7 +10,7 @@ const MAX_REMEMBERED_PATH_LENGTH = 256;
 
 export interface RouteFinder {
   /** The first route that matches. */
-  find(request: RouteRequest, random: Random): Route | undefined;
+  find(request: RouteRequest, chance: Chance): Route | undefined;
 }
 
 export function createRouteFinder(routes: readonly Route[]): RouteFinder {
@@ -20,10 +20,10 @@ export function createRouteFinder(routes: readonly Route[]): RouteFinder {
 class RouteList implements RouteFinder {
   constructor(private readonly routes: readonly Route[]) {}
 
-  find(request: RouteRequest, random: Random): Route | undefined {
+  find(request: RouteRequest, chance: Chance): Route | undefined {
     for (const route of this.routes) {
       const { match } = route;
-      if (matchesString(match.path, request.path) && meetsConditions(match, request, random)) {
+      if (matchesString(match.path, request.path) && meetsConditions(match, request, chance)) {
         return route;
       }
     }
@@ -50,9 +50,9 @@ class RouteIndex implements RouteFinder {
     });
   }
 
-  find(request: RouteRequest, random: Random): Route | undefined {
+  find(request: RouteRequest, chance: Chance): Route | undefined {
     for (const route of this.remembered.get(request.path) ?? this.routesFor(request.path)) {
-      if (meetsConditions(route.match, request, random)) return route;
+      if (meetsConditions(route.match, request, chance)) return route;
     }
     return undefined;
   }

@@ -7,3 +7,6 @@ export interface Environment {
   readonly random: Random;
   readonly log: Log;
 }
+
+/** What decides a fraction of requests. */
+export type Chance = Pick<Environment, 'random'>;

@@ -1,3 +1,5 @@
+import type { ConfigSource } from './config-source';
+
 export interface Cluster {
   readonly name: string;
   readonly discovery: Discovery;
@@ -13,7 +15,7 @@ export interface Cluster {
 
 /** Where a cluster's endpoints come from. */
 export type Discovery =
-  | { readonly kind: 'eds'; readonly name: string }
+  | { readonly kind: 'eds'; readonly name: string; readonly source?: ConfigSource }
   | { readonly kind: 'static'; readonly endpoints: Endpoints }
   | DnsDiscovery
   /** Other clusters, most preferred first. */

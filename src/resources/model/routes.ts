@@ -1,3 +1,4 @@
+import type { ConfigSource } from './config-source';
 import type { PathMatcher, Regex, ValueMatcher } from './matchers';
 
 export interface Listener {
@@ -9,6 +10,7 @@ export interface Listener {
 export interface ConnectionManager {
   /** The routes themselves, or the name of the RouteConfiguration that has them. */
   readonly routes: RouteConfiguration | string;
+  readonly routesSource?: ConfigSource;
   /** In order, without the router that ends every chain. */
   readonly filters: readonly HttpFilter[];
   /** For routes that set no timeout of their own. Zero is none. */

@@ -30,7 +30,12 @@ export class ClusterSource {
   ) {
     const { discovery } = cluster;
     if (discovery.kind === 'eds') {
-      this.endpoints = owner.resources.subscribe(EndpointsType, discovery.name, cell);
+      this.endpoints = owner.resources.subscribe(
+        EndpointsType,
+        discovery.name,
+        cell,
+        discovery.source,
+      );
     } else if (discovery.kind === 'aggregate' && !owner.isLeaf) {
       const { Aggregate } = require('./aggregate') as typeof import('./aggregate');
       this.aggregate = new Aggregate(cell, owner);
@@ -70,5 +75,7 @@ export class ClusterSource {
 
 function keyOf(discovery: Discovery): string {
   if ('family' in discovery) return JSON.stringify(discovery);
-  return discovery.kind === 'eds' ? `eds ${discovery.name}` : discovery.kind;
+  return discovery.kind === 'eds'
+    ? `eds ${discovery.source?.key} ${discovery.name}`
+    : discovery.kind;
 }

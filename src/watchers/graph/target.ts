@@ -1,5 +1,5 @@
-import type { Listener, RouteConfiguration } from '../../resources/model/routes';
-import { ListenerType, RouteConfigurationType } from '../../resources/types';
+import type { ConnectionManager, Listener, RouteConfiguration } from '../../resources/model/routes';
+import { ListenerType } from '../../resources/types';
 import { findVirtualHost } from '../../resources/virtual-hosts';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
@@ -9,6 +9,7 @@ import type { Resources } from '../store/store';
 import { type CellOwner, ClusterCell } from './cluster-cell';
 import { Grace } from './grace';
 import type { RouteTable } from './route-table';
+import { followRoutes, type RoutesLink } from './routes-link';
 
 export interface TargetObserver {
   /** `cells` have changed in place. The table, the error or `paused` may have changed too. */
@@ -28,9 +29,9 @@ export class Target implements Subscriber<unknown>, CellOwner {
   paused = false;
   readonly observers = new Set<TargetObserver>();
   private readonly listener: Subscription<Listener>;
-  private routes: Subscription<RouteConfiguration> | undefined;
+  private routes: RoutesLink | undefined;
   /** The routes that `table` was made from, whose TTL holds even once the Listener has left them. */
-  private servedRoutes: Subscription<RouteConfiguration> | undefined;
+  private servedRoutes: RoutesLink | undefined;
   private warming: { table: RouteTable; unsettled: Set<ClusterCell> } | undefined;
   /** The Listener has moved on to routes that have not arrived. */
   private awaitingRoutes = false;
@@ -109,7 +110,7 @@ export class Target implements Subscriber<unknown>, CellOwner {
   private resolveRoutes(): void {
     const listener = this.listener.value;
     const http = listener?.http;
-    this.followRoutes(typeof http?.routes === 'string' ? http.routes : undefined);
+    this.followRoutes(http);
     const routeConfiguration = typeof http?.routes === 'object' ? http.routes : this.routes?.value;
     const missing = routeConfiguration ? undefined : this.routes?.error;
     if (missing?.code !== 'RESOURCE_REMOVED') this.endGrace();
@@ -159,7 +160,7 @@ export class Target implements Subscriber<unknown>, CellOwner {
   private replace(serving: RouteTable | undefined, next: RouteTable | undefined): void {
     const retired = [this.table, this.warming?.table].filter(old => old !== serving);
     this.table = serving;
-    this.holdRoutes(typeof serving?.http.routes === 'string' ? serving.http.routes : undefined);
+    this.holdRoutes(serving?.http);
     this.warming = next && {
       table: next,
       unsettled: new Set([...next.cells.values()].filter(cell => !cell.settled)),
@@ -173,20 +174,12 @@ export class Target implements Subscriber<unknown>, CellOwner {
     return this.table?.cells.get(name) ?? this.warming?.table.cells.get(name);
   }
 
-  private followRoutes(name: string | undefined): void {
-    if (this.routes?.name === name) return;
-    this.routes?.cancel();
-    this.routes = name ? this.resources.subscribe(RouteConfigurationType, name, this) : undefined;
+  private followRoutes(http: ConnectionManager | undefined): void {
+    this.routes = followRoutes(this.routes, http, this.resources, this);
   }
 
-  private holdRoutes(name: string | undefined): void {
-    if (this.servedRoutes?.name === name) return;
-    this.servedRoutes?.cancel();
-    // A subscriber of its own, since it is often on the same resource as `routes`.
-    const subscriber = { changed: () => this.changed() };
-    this.servedRoutes = name
-      ? this.resources.subscribe(RouteConfigurationType, name, subscriber)
-      : undefined;
+  private holdRoutes(http: ConnectionManager | undefined): void {
+    this.servedRoutes = followRoutes(this.servedRoutes, http, this.resources, this);
   }
 
   private endGrace(): void {

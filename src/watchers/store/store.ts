@@ -1,4 +1,5 @@
 import type { Source } from '../../resources/delivery';
+import type { ConfigSource } from '../../resources/model/config-source';
 import type { ResourceType } from '../../resources/resource-type';
 import type { ValidationContext } from '../../resources/validation';
 import { isXdstp } from '../../resources/xdstp';
@@ -8,7 +9,13 @@ import { type Monitor, Table } from './table';
 
 /** Where the warming graph and watches get their resources. */
 export interface Resources {
-  subscribe<T>(type: ResourceType<T>, name: string, subscriber: Subscriber<T>): Subscription<T>;
+  /** Without a `source`, the bootstrap says where a resource of this type comes from. */
+  subscribe<T>(
+    type: ResourceType<T>,
+    name: string,
+    subscriber: Subscriber<T>,
+    source?: ConfigSource,
+  ): Subscription<T>;
 }
 
 /** Everything that we hold from one source, in a table for each type. */

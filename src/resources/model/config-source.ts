@@ -1,0 +1,53 @@
+/** Where a resource comes from. Where there is none, it comes from the client's ADS server. */
+export class ConfigSource {
+  /** Private, so that the tokens and keys in it are never printed. */
+  readonly #transport: Transport;
+
+  /** @internal */
+  constructor(
+    transport: Transport,
+    /** For people. It holds no secret. */
+    readonly description: string,
+    /** How long to wait for its first answer under the profile `envoy`. Zero is for ever. */
+    readonly initialFetchTimeoutMs: number,
+  ) {
+    this.#transport = transport;
+  }
+
+  /** @internal */
+  get transport(): Transport {
+    return this.#transport;
+  }
+
+  /** @internal Equal for sources that are the same. It may hold secrets. */
+  get key(): string {
+    return JSON.stringify(this.#transport);
+  }
+}
+
+/** @internal Plain JSON. */
+export type Transport =
+  | { readonly kind: 'ads' }
+  | { readonly kind: 'file'; readonly path: string; readonly watchedDirectory: string | undefined }
+  | ApiTransport;
+
+/** @internal Each resource type's own service. */
+export interface ApiTransport {
+  readonly kind: 'GRPC' | 'DELTA_GRPC' | 'REST';
+  /** At least one. After a failure, the next is tried. */
+  readonly servers: readonly ServerRef[];
+  /** For REST. */
+  readonly refreshMs: number;
+  readonly requestTimeoutMs: number;
+}
+
+/** @internal A management server, as a resource or an Envoy bootstrap names it. */
+export type ServerRef = { readonly metadata: readonly (readonly [string, string])[] } & (
+  | { readonly cluster: string; readonly authority: string }
+  | { readonly targetUri: string; readonly tls: GoogleTls | undefined }
+);
+
+/** @internal Each part is a file's path or PEM text. With no roots, the system's are used. */
+export type GoogleTls = Readonly<
+  Partial<Record<'roots' | 'key' | 'chain', { readonly file: string } | { readonly pem: string }>>
+>;
