@@ -162,6 +162,15 @@ export function withTtl(
   if (Array.isArray(input)) return input.map((resource: Resource) => withTtl(resource, ttlMs));
   const resource = input as Resource;
   if (!('@type' in resource)) return { ...resource, ttlMs };
-  const inner: unknown = resource['@type'] === types.WRAPPER ? resource.resource : resource;
-  return { '@type': types.WRAPPER, ttl: `${(ttlMs / 1000).toFixed(3)}s`, resource: inner };
+  return { ...enveloped(resource), ttl: `${(ttlMs / 1000).toFixed(3)}s` };
+}
+
+/** The resource under a name that its body does not hold, and the aliases that also reach it. */
+export function withName(resource: Resource, name: string, aliases?: readonly string[]): Resource {
+  const base = '@type' in resource ? enveloped(resource) : resource;
+  return { ...base, name, ...(aliases && { aliases: [...aliases] }) };
+}
+
+function enveloped(resource: JsonResource): JsonResource {
+  return resource['@type'] === types.WRAPPER ? resource : { '@type': types.WRAPPER, resource };
 }

@@ -1,13 +1,25 @@
+import type { Server as HttpServer } from 'node:http';
+import type { AddressInfo } from 'node:net';
 import { resolve } from 'node:path';
 import { ServerCredentials, status, type Server } from '@grpc/grpc-js';
 import { systemClock, type Clock, type Timer } from '../util/clock';
-import { listen } from './ads-server';
 import { DiscoveryStream, type StreamHost } from './discovery-stream';
+import { envoyBootstrap, type EnvoyBootstrap, type EnvoyBootstrapOptions } from './envoy-bootstrap';
+import { listen } from './grpc-server';
 import { LoadSink } from './load-sink';
-import type { ApiType, ClientReply, ClientRequest, ErrorDetail } from './protocol';
+import type { ClientReply, ClientRequest, ErrorDetail, Variant } from './protocol';
 import { Publisher, type Sent } from './publisher';
 import { RequestLog, type WaitOptions } from './request-log';
-import { flatten, keyOf, toEntry, type Nested, type Resource, type ResourceKey } from './resource';
+import {
+  flatten,
+  keyOf,
+  toEntry,
+  type Entry,
+  type Nested,
+  type Resource,
+  type ResourceKey,
+} from './resource';
+import { listenForPolls } from './rest-server';
 
 export interface ControlPlaneOptions {
   /** A port on 127.0.0.1. By default, any that is free. */
@@ -21,13 +33,15 @@ export interface ControlPlaneOptions {
   /** Renews every TTL at this interval. Off by default. */
   heartbeatMs?: number;
   /** The variants to serve; both by default. The other is answered with UNIMPLEMENTED. */
-  apiTypes?: readonly ApiType[];
+  apiTypes?: readonly Variant[];
+  /** Also answers REST polls, in plain HTTP on `restPort`. Off by default. */
+  rest?: boolean;
   /** Tells a Delta client at once when a name it asks for does not exist. Off by default. */
   reportMissing?: boolean;
 }
 
 export interface BootstrapOptions {
-  apiType?: ApiType;
+  apiType?: Variant;
   serverFeatures?: readonly string[];
   channelCreds?: readonly object[];
   node?: object;
@@ -54,6 +68,8 @@ export class ControlPlane {
   private readonly publisher = new Publisher();
   private readonly log = new RequestLog();
   private server: Server | undefined;
+  private restServer: HttpServer | undefined;
+  private boundRestPort = 0;
   /** Stops and restarts run one after another. */
   private lifecycle: Promise<unknown> = Promise.resolve();
   private heartbeats: Timer | undefined;
@@ -88,6 +104,11 @@ export class ControlPlane {
     return this.boundPort;
   }
 
+  /** The port on 127.0.0.1 that answers REST polls; 0 without the `rest` option. */
+  get restPort(): number {
+    return this.boundRestPort;
+  }
+
   /** How many streams are open. */
   get streamCount(): number {
     return this.publisher.streams.size;
@@ -110,9 +131,15 @@ export class ControlPlane {
     return { xds_servers: [server], node: node ?? { id: 'test-node' } };
   }
 
+  /** An Envoy bootstrap that points here, through the static clusters `xds` and `xds-rest`. */
+  envoyBootstrap(options: EnvoyBootstrapOptions = {}): EnvoyBootstrap {
+    const path = this.options.path && resolve(this.options.path);
+    return envoyBootstrap({ path, port: this.port, restPort: this.restPort }, options);
+  }
+
   /** Adds or replaces resources, and sends them even if unchanged. If one is malformed, none is. */
   async push(...resources: Nested<Resource>[]): Promise<PushResult> {
-    return resultOf(this.publisher.set(flatten(resources).map(toEntry)));
+    return resultOf(this.publisher.set(this.entriesOf(resources)));
   }
 
   /** Removes resources, given whole or as `{ typeUrl, name }`. */
@@ -122,7 +149,7 @@ export class ControlPlane {
 
   /** Serves these resources and no others. Sends what is new or changed, then the removals. */
   async replace(...resources: Nested<Resource>[]): Promise<PushResult> {
-    return resultOf(this.publisher.replace(flatten(resources).map(toEntry)));
+    return resultOf(this.publisher.replace(this.entriesOf(resources)));
   }
 
   /** Renews every TTL once, now. */
@@ -194,14 +221,15 @@ export class ControlPlane {
         this.address,
         credentials,
         apiTypes,
-        (call, apiType) =>
-          this.publisher.streams.add(
-            new DiscoveryStream(++this.streamsOpened, apiType, call, host),
-          ),
+        (call, method) =>
+          this.publisher.streams.add(new DiscoveryStream(++this.streamsOpened, method, call, host)),
         server => this.load.serveOn(server),
       );
       this.server = server;
       if (!path) this.boundPort = port;
+      if (!this.options.rest) return;
+      this.restServer = await listenForPolls(this.boundRestPort, host);
+      this.boundRestPort = (this.restServer.address() as AddressInfo).port;
     });
   }
 
@@ -223,6 +251,12 @@ export class ControlPlane {
     for (const stream of this.publisher.streams) stream.forget();
     this.server?.forceShutdown();
     this.server = undefined;
+    this.restServer?.close().closeAllConnections();
+    this.restServer = undefined;
+  }
+
+  private entriesOf(resources: readonly Nested<Resource>[]): Entry[] {
+    return flatten(resources).map(resource => toEntry(resource, this.options.rest ?? false));
   }
 
   private streamHost(): StreamHost {

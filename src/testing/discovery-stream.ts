@@ -3,15 +3,22 @@ import { messageOf } from '../util/errors';
 import {
   decodeRequest,
   encodeResponse,
-  type ApiType,
   type ClientReply,
   type ClientRequest,
   type Response,
+  type Variant,
 } from './protocol';
 import type { ResourceTable } from './resource-table';
+import { typeFor, type Service } from './services';
 import { DeltaSubscription, SotwSubscription, type Subscription } from './subscription';
 
 export type Call = ServerDuplexStream<Buffer, Uint8Array>;
+
+export interface Method {
+  readonly service: Service;
+  readonly name: string;
+  readonly apiType: Variant;
+}
 
 export interface StreamHost {
   readonly reportMissing: boolean;
@@ -35,7 +42,7 @@ export class DiscoveryStream {
 
   constructor(
     private readonly id: number,
-    private readonly apiType: ApiType,
+    private readonly method: Method,
     private readonly call: Call,
     private readonly host: StreamHost,
   ) {
@@ -51,7 +58,7 @@ export class DiscoveryStream {
     // A heartbeat must repeat the version that this client has, whatever changed for others.
     if (!response.heartbeat) subscription.version = String(revision);
     const { nonce, version } = subscription;
-    this.call.write(encodeResponse(this.apiType, { typeUrl, version, nonce }, response));
+    this.call.write(encodeResponse(this.method.apiType, { typeUrl, version, nonce }, response));
     return this.responses;
   }
 
@@ -81,8 +88,9 @@ export class DiscoveryStream {
     if (this.closed) return;
     let request: ClientRequest;
     try {
-      request = decodeRequest(this.apiType, this.id, bytes);
-      if (!request.typeUrl) throw new Error('type_url is required');
+      const { apiType, name, service } = this.method;
+      const decoded = decodeRequest({ apiType, method: name, stream: this.id }, bytes);
+      request = { ...decoded, typeUrl: typeFor(service, decoded.typeUrl) };
     } catch (error) {
       this.end(status.INVALID_ARGUMENT, `bad discovery request: ${messageOf(error)}`);
       return;
@@ -109,7 +117,7 @@ export class DiscoveryStream {
     if (!subscription) {
       const table = this.host.table(typeUrl);
       subscription =
-        this.apiType === 'GRPC'
+        this.method.apiType === 'GRPC'
           ? new SotwSubscription(table)
           : new DeltaSubscription(table, this.host.reportMissing);
       this.subscriptions.set(typeUrl, subscription);

@@ -5,6 +5,7 @@ export {
   route,
   routes,
   service,
+  withName,
   withTtl,
   type Backend,
   type Locality,

@@ -4,7 +4,8 @@ import { root } from '../wire/json';
 import type { Entry } from './resource';
 import { WRAPPER } from './type-urls';
 
-export type ApiType = 'GRPC' | 'DELTA_GRPC';
+export type Variant = 'GRPC' | 'DELTA_GRPC';
+export type ApiType = Variant | 'REST';
 
 export interface ErrorDetail {
   readonly code: number;
@@ -13,9 +14,11 @@ export interface ErrorDetail {
 
 /** A discovery request of either variant. Fields of the other variant are empty. */
 export interface ClientRequest {
-  /** Which stream it came on, counting from 1. */
+  /** Which stream it came on, counting from 1; 0 for REST. */
   readonly stream: number;
   readonly apiType: ApiType;
+  /** Such as `StreamAggregatedResources`, `DeltaClusters` or `/v3/discovery:routes`. */
+  readonly method: string;
   readonly typeUrl: string;
   /** The node in camelCase proto-JSON, if this request carried it. */
   readonly node?: Readonly<Record<string, unknown>>;
@@ -41,6 +44,8 @@ export interface ClientReply {
 export interface Response {
   readonly entries: readonly Entry[];
   readonly removed?: readonly string[];
+  /** Hosts that were asked for on demand and do not exist, which are sent without bodies. */
+  readonly unknown?: readonly string[];
   /** Sends names, versions and TTLs without bodies. */
   readonly heartbeat?: boolean;
 }
@@ -68,12 +73,15 @@ const MESSAGES = {
   },
 };
 
-export function decodeRequest(apiType: ApiType, stream: number, bytes: Buffer): ClientRequest {
-  const request = MESSAGES[apiType].request.decode(bytes) as unknown as WireRequest;
+export function decodeRequest(
+  origin: Pick<ClientRequest, 'stream' | 'apiType' | 'method'>,
+  bytes: Uint8Array,
+): ClientRequest {
+  const variant = origin.apiType === 'REST' ? 'GRPC' : origin.apiType;
+  const request = MESSAGES[variant].request.decode(bytes) as unknown as WireRequest;
   const { node, errorDetail } = request;
   return {
-    stream,
-    apiType,
+    ...origin,
     typeUrl: request.typeUrl,
     ...(node && { node: toJson(Node, node) as Record<string, unknown> }),
     nonce: request.responseNonce,
@@ -89,11 +97,12 @@ export function decodeRequest(apiType: ApiType, stream: number, bytes: Buffer): 
 const anyOf = ({ typeUrl, bytes }: Entry): object => ({ type_url: typeUrl, value: bytes });
 
 function wrap(entry: Entry, version: string, heartbeat = false): object {
-  const { name, ttlMs } = entry;
+  const { name, aliases, ttlMs } = entry;
   const wholeMs = Math.round(ttlMs ?? 0);
   const ttl = { seconds: Math.floor(wholeMs / 1000), nanos: (wholeMs % 1000) * 1e6 };
   return {
     name,
+    aliases,
     version,
     resource: heartbeat ? undefined : anyOf(entry),
     ttl: ttlMs === undefined ? undefined : ttl,
@@ -101,19 +110,20 @@ function wrap(entry: Entry, version: string, heartbeat = false): object {
 }
 
 export function encodeResponse(
-  apiType: ApiType,
+  apiType: Variant,
   { typeUrl, version, nonce }: { typeUrl: string; version: string; nonce: string },
-  { entries, removed, heartbeat }: Response,
+  { entries, removed, unknown = [], heartbeat }: Response,
 ): Uint8Array {
   const { response } = MESSAGES[apiType];
   if (apiType === 'DELTA_GRPC') {
     const resources = entries.map(entry => wrap(entry, entry.version, heartbeat));
+    for (const name of unknown) resources.push({ name, aliases: [name] });
     return response
       .encode({ typeUrl, nonce, systemVersionInfo: version, resources, removedResources: removed })
       .finish();
   }
   const resources = entries.map(entry =>
-    entry.ttlMs === undefined
+    entry.ttlMs === undefined && !entry.enveloped
       ? anyOf(entry)
       : { type_url: WRAPPER, value: Wrapper.encode(wrap(entry, version, heartbeat)).finish() },
   );

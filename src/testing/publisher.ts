@@ -3,13 +3,24 @@ import type { Response } from './protocol';
 import type { Entry, ResourceKey } from './resource';
 import { ResourceTable } from './resource-table';
 import type { Subscription } from './subscription';
-import { CLUSTER, ENDPOINTS, LISTENER, ROUTES } from './type-urls';
+import {
+  CLUSTER,
+  ENDPOINTS,
+  LB_ENDPOINT,
+  LB_ENDPOINT_COLLECTION,
+  LISTENER,
+  ROUTES,
+  SCOPE,
+  VIRTUAL_HOST,
+} from './type-urls';
 
 // Make before break: a resource is sent before what refers to it, and removed after.
 // Types that are not listed, such as secrets, are what these refer to.
-const ADDING_ORDER = [CLUSTER, ENDPOINTS, LISTENER, ROUTES];
+const UPSTREAM = [CLUSTER, ENDPOINTS, LB_ENDPOINT, LB_ENDPOINT_COLLECTION];
+const ROUTING = [LISTENER, SCOPE, ROUTES, VIRTUAL_HOST];
+const ADDING_ORDER = [...UPSTREAM, ...ROUTING];
 const addingRank = (typeUrl: string): number => ADDING_ORDER.indexOf(typeUrl);
-const REMOVING_ORDER = [LISTENER, ROUTES, CLUSTER, ENDPOINTS];
+const REMOVING_ORDER = [...ROUTING, ...UPSTREAM];
 const removingRank = (typeUrl: string): number =>
   REMOVING_ORDER.includes(typeUrl) ? REMOVING_ORDER.indexOf(typeUrl) : REMOVING_ORDER.length;
 

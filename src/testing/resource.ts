@@ -2,7 +2,9 @@ import { createHash } from 'node:crypto';
 import { messageOf } from '../util/errors';
 import { quote } from '../util/text';
 import { encodeAny, typeOf } from '../wire/json';
-import { WRAPPER } from './type-urls';
+import { LB_ENDPOINT, LB_ENDPOINT_COLLECTION, WRAPPER } from './type-urls';
+
+const NAMELESS = [LB_ENDPOINT, LB_ENDPOINT_COLLECTION];
 
 /** A resource in proto-JSON, with fields in snake_case or camelCase. */
 export interface JsonResource {
@@ -18,6 +20,7 @@ export interface RawResource {
   name: string;
   bytes: Uint8Array;
   ttlMs?: number;
+  aliases?: readonly string[];
 }
 
 export type Resource = JsonResource | RawResource;
@@ -32,6 +35,11 @@ export interface ResourceKey {
 export interface Entry extends Readonly<RawResource> {
   /** A digest of the content, so that it also means the same to another control plane. */
   readonly version: string;
+  readonly aliases: readonly string[];
+  /** Whether its body may not tell its name, so that State of the World needs the envelope. */
+  readonly enveloped: boolean;
+  /** The text that REST serves. */
+  readonly json?: string;
 }
 
 export function flatten<T>(items: readonly Nested<T>[]): T[] {
@@ -40,7 +48,10 @@ export function flatten<T>(items: readonly Nested<T>[]): T[] {
 
 export function keyOf(resource: Resource | ResourceKey): ResourceKey {
   const fields = Object(resource) as Record<string, unknown>;
-  if (fields['@type'] === WRAPPER) return keyOf(fields.resource as Resource);
+  if (fields['@type'] === WRAPPER) {
+    const inner = fields.resource as Resource;
+    return keyOf(fields.name === undefined ? inner : ({ ...inner, name: fields.name } as Resource));
+  }
   const typeUrl = fields['@type'] ?? fields.typeUrl;
   if (typeof typeUrl !== 'string') {
     throw new TypeError('a resource is an object with an "@type", or { typeUrl, name, bytes }');
@@ -50,13 +61,23 @@ export function keyOf(resource: Resource | ResourceKey): ResourceKey {
   return { typeUrl, name };
 }
 
-export function toEntry(resource: Resource): Entry {
+export function toEntry(resource: Resource, keepJson: boolean): Entry {
   const { typeUrl, name } = keyOf(resource);
   try {
     const { bytes, ttlMs } = contentOf(resource, typeUrl);
     if (ttlMs !== undefined) checkTtl(ttlMs);
-    const version = createHash('sha256').update(`${ttlMs}:`).update(bytes).digest('hex');
-    return { typeUrl, name, bytes, ttlMs, version: version.slice(0, 16) };
+    const aliases = [...((resource.aliases ?? []) as readonly string[])];
+    const digest = createHash('sha256')
+      .update(JSON.stringify([ttlMs, aliases]))
+      .update(bytes);
+    const version = digest.digest('hex').slice(0, 16);
+    const entry = { typeUrl, name, bytes, ttlMs, aliases, version };
+    if (!('@type' in resource)) return { ...entry, enveloped: NAMELESS.includes(typeUrl) };
+    const enveloped = resource['@type'] === WRAPPER && resource.name !== undefined;
+    const json = keepJson
+      ? JSON.stringify(resource['@type'] === WRAPPER ? { ...resource, name } : resource)
+      : undefined;
+    return { ...entry, enveloped, json };
   } catch (cause) {
     const kind = typeUrl.slice(typeUrl.lastIndexOf('.') + 1);
     throw new TypeError(`cannot serve ${kind} ${quote(name)}: ${messageOf(cause)}`, { cause });

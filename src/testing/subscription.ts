@@ -3,6 +3,15 @@
 import type { ClientRequest, Response } from './protocol';
 import type { Entry } from './resource';
 import type { ResourceTable } from './resource-table';
+import { VIRTUAL_HOST } from './type-urls';
+
+/** The glob collection that a name is in: `a/b/c?x=1` is in `a/b/*?x=1` (xRFC TP1). */
+function globOf(name: string): string {
+  const query = name.includes('?') ? name.indexOf('?') : name.length;
+  return `${name.slice(0, name.lastIndexOf('/', query) + 1)}*${name.slice(query)}`;
+}
+
+const isGlob = (name: string): boolean => name.includes('/*') && globOf(name) === name;
 
 export abstract class Subscription {
   names = new Set<string>();
@@ -59,12 +68,27 @@ export class SotwSubscription extends Subscription {
 
 export class DeltaSubscription extends Subscription {
   private started = false;
+  /** With no names, a VHDS client gets the hosts that have no aliases, and asks for the rest. */
+  private baseHostsOnly = false;
+  /** What was sent with aliases, which are forgotten by the time that its removal is announced. */
+  private readonly aliased = new Map<string, readonly string[]>();
 
   constructor(
     table: ResourceTable,
     private readonly reportMissing: boolean,
   ) {
     super(table);
+  }
+
+  override covers(name: string): boolean {
+    if (this.names.has(name) || (name.includes('/') && this.names.has(globOf(name)))) return true;
+    const aliases = this.table.entries.get(name)?.aliases ?? this.aliased.get(name) ?? [];
+    if (aliases.some(alias => this.names.has(alias))) return true;
+    return this.wildcard && !(this.baseHostsOnly && aliases.length > 0);
+  }
+
+  protected override select(entries: ReadonlyMap<string, Entry>): Entry[] {
+    return [...entries.values()].filter(({ name }) => this.covers(name));
   }
 
   onRequest({ subscribe, unsubscribe, initialVersions }: ClientRequest): Response | undefined {
@@ -74,6 +98,8 @@ export class DeltaSubscription extends Subscription {
     const held = new Map(first ? Object.entries(initialVersions) : []);
     const owed = new Set<string>();
     const removed = new Set<string>();
+    const unknown: string[] = [];
+    const onDemand = this.table.typeUrl === VIRTUAL_HOST;
 
     if (unsubscribe.includes('*')) this.wildcard = false;
     for (const name of unsubscribe) {
@@ -84,13 +110,20 @@ export class DeltaSubscription extends Subscription {
       subscribe.includes('*') || (first && subscribe.length + unsubscribe.length === 0);
     if (opensWildcard) {
       this.wildcard = true;
-      for (const name of entries.keys()) owed.add(name);
+      this.baseHostsOnly = onDemand && !subscribe.includes('*');
+      for (const { name } of this.select(entries)) owed.add(name);
     }
     for (const name of subscribe) {
       if (name === '*') continue;
       this.names.add(name);
-      if (entries.has(name)) owed.add(name);
-      else if (this.reportMissing) removed.add(name);
+      const found = isGlob(name)
+        ? [...entries.values()].filter(entry => globOf(entry.name) === name)
+        : [this.table.find(name) ?? []].flat();
+      for (const entry of found) owed.add(entry.name);
+      if (found.length > 0) continue;
+      if (onDemand) unknown.push(name);
+      // An empty collection is always reported, since silence would leave its cluster warming.
+      else if (this.reportMissing || isGlob(name)) removed.add(name);
     }
     for (const [name, version] of held) {
       const entry = entries.get(name);
@@ -98,8 +131,8 @@ export class DeltaSubscription extends Subscription {
       else if (!entry && this.covers(name)) removed.add(name);
     }
     // A wildcard is answered even with nothing, or the client would wait for its first response.
-    if (owed.size + removed.size === 0 && !opensWildcard) return undefined;
-    return this.describe([...owed, ...removed]);
+    if (owed.size + removed.size + unknown.length === 0 && !opensWildcard) return undefined;
+    return { ...this.describe([...owed, ...removed]), unknown };
   }
 
   onChange(names: readonly string[]): Response | undefined {
@@ -109,6 +142,11 @@ export class DeltaSubscription extends Subscription {
 
   private describe(names: readonly string[]): Response {
     const { entries } = this.table;
+    for (const name of names) {
+      const aliases = entries.get(name)?.aliases;
+      if (aliases?.length) this.aliased.set(name, aliases);
+      else this.aliased.delete(name);
+    }
     return {
       entries: names.flatMap(name => entries.get(name) ?? []),
       removed: names.filter(name => !entries.has(name)),

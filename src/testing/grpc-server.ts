@@ -1,12 +1,13 @@
 import { Server, type ServerCredentials } from '@grpc/grpc-js';
-import type { Call } from './discovery-stream';
+import type { Call, Method } from './discovery-stream';
 import type { ApiType } from './protocol';
+import { ADS, SERVICES } from './services';
 
-const ADS = '/envoy.service.discovery.v3.AggregatedDiscoveryService';
-const METHODS: readonly (readonly [path: string, apiType: ApiType])[] = [
-  [`${ADS}/StreamAggregatedResources`, 'GRPC'],
-  [`${ADS}/DeltaAggregatedResources`, 'DELTA_GRPC'],
-];
+const METHODS: readonly Method[] = [ADS, ...SERVICES].flatMap(service => {
+  const delta: Method = { service, name: `Delta${service.stem}`, apiType: 'DELTA_GRPC' };
+  if (service !== ADS && !service.rest) return [delta];
+  return [delta, { service, name: `Stream${service.stem}`, apiType: 'GRPC' }];
+});
 
 const toBuffer = (bytes: Uint8Array): Buffer =>
   Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength);
@@ -16,13 +17,14 @@ export function listen(
   address: string,
   credentials: ServerCredentials,
   apiTypes: readonly ApiType[] | undefined,
-  onCall: (call: Call, apiType: ApiType) => void,
+  onCall: (call: Call, method: Method) => void,
   addServices: (server: Server) => void,
 ): Promise<{ server: Server; port: number }> {
   const server = new Server({ 'grpc.max_receive_message_length': -1 });
-  for (const [path, apiType] of METHODS) {
-    if (apiTypes && !apiTypes.includes(apiType)) continue;
-    server.register(path, (call: Call) => onCall(call, apiType), toBuffer, toBuffer, 'bidi');
+  for (const method of METHODS) {
+    if (apiTypes && !apiTypes.includes(method.apiType)) continue;
+    const path = `/${method.service.name}/${method.name}`;
+    server.register(path, (call: Call) => onCall(call, method), toBuffer, toBuffer, 'bidi');
   }
   addServices(server);
   return new Promise((resolve, reject) => {
