@@ -2,6 +2,7 @@ import type { Profile } from '../../resources/profile';
 import type { NodeIdentity, ServerConfig } from '../../sources/server-config';
 import type { Log } from '../../util/log';
 import type { AuthorityConfig } from './authorities';
+import type { EnvoyConfig } from './envoy-config';
 import type { Field } from './field';
 import { readNode } from './node';
 import { readServers } from './servers';
@@ -16,6 +17,8 @@ export interface Bootstrap {
   readonly listenerTemplate: string;
   /** Unset if there are none. */
   readonly authorities?: ReadonlyMap<string, AuthorityConfig>;
+  /** Set for a bootstrap in Envoy's format. */
+  readonly envoy?: EnvoyConfig;
 }
 
 /** The format of gRFC A27. Unknown fields are ignored, as it requires. */

@@ -1,0 +1,35 @@
+import type { ConfigSource } from '../../resources/model/config-source';
+
+/** What an Envoy bootstrap has besides a node and ADS servers. */
+export interface EnvoyConfig {
+  /** Encoded messages, by name. None is validated until it is needed. */
+  readonly staticClusters: ReadonlyMap<string, Uint8Array>;
+  readonly staticListeners: ReadonlyMap<string, Uint8Array>;
+  readonly staticSecrets: ReadonlyMap<string, Uint8Array>;
+  /** The static resources that could not be encoded, and so are not in those maps. */
+  readonly unreadable: readonly UnreadableResource[];
+  /** Unset if there are no dynamic Listeners. */
+  readonly lds?: ConfigSource;
+  /** Unset if there are no dynamic Clusters. */
+  readonly cds?: ConfigSource;
+  /** `ads_config`, whose servers are the bootstrap's `servers`. */
+  readonly ads?: ConfigSource;
+  /** Later layers win. */
+  readonly runtimeLayers: readonly RuntimeLayer[];
+  /** The paths of the settings that have no effect, but for those that the validators find. */
+  readonly skipped: readonly string[];
+}
+
+export interface UnreadableResource {
+  readonly label: 'Listener' | 'Cluster' | 'Secret';
+  readonly name: string;
+  /** It begins with the path of the field at fault. */
+  readonly problem: string;
+}
+
+export type RuntimeLayer =
+  | { readonly name: string; readonly values: Readonly<Record<string, unknown>> }
+  | {
+      readonly name: string;
+      readonly rtds: { readonly name: string; readonly source: ConfigSource | undefined };
+    };
