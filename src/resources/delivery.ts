@@ -66,6 +66,8 @@ export interface Delivered {
   readonly aliases: readonly string[];
   readonly version: string;
   readonly ttlMs: number | undefined;
+  /** Why its JSON could not be turned into bytes. The body is then empty. */
+  readonly invalid?: Error;
   /** Unset for a heartbeat. */
   readonly body: { readonly typeUrl: string; readonly bytes: Buffer } | undefined;
 }

@@ -1,3 +1,5 @@
+import type { YamlLimits } from './yaml-document';
+
 /** Text that can't be read. The message completes "the file ..." and never quotes the content. */
 export class DocumentError extends Error {}
 
@@ -31,7 +33,7 @@ function nestsTooDeep(json: string): boolean {
 }
 
 /** Reads JSON, JSON with comments and trailing commas, or YAML. The content tells which. */
-export function parseDocument(source: string): unknown {
+export function parseDocument(source: string, yamlLimits?: YamlLimits): unknown {
   const text = source.replace(/^\ufeff+/, '');
   try {
     if (!nestsTooDeep(text)) return JSON.parse(text);
@@ -43,5 +45,8 @@ export function parseDocument(source: string): unknown {
   const first = json.skipBlanks(lines, 0);
   if (first === lines.length) throw new DocumentError('is empty');
   if (json.startsAsJson(lines, first)) return json.parseCommentedJson(lines);
-  return (require('./yaml-document') as typeof import('./yaml-document')).parseYaml(lines);
+  return (require('./yaml-document') as typeof import('./yaml-document')).parseYaml(
+    lines,
+    yamlLimits,
+  );
 }

@@ -10,6 +10,7 @@ const STAGES = {
   TARGET_INVALID: 'bootstrap',
   SERVER_UNREACHABLE: 'connection',
   STREAM_FAILED: 'connection',
+  FILE_UNUSABLE: 'connection',
   CLIENT_CLOSED: 'connection',
   UNSUPPORTED_VERSION: 'resource',
   AUTHORITY_UNKNOWN: 'resource',

@@ -34,8 +34,12 @@ export function decodeText(bytes: Buffer): string {
   return text.replace(/^\ufeff+/, '');
 }
 
-/** Reads a regular file. A system error becomes the `cause` of the `DocumentError` it throws. */
 export function readTextFile(path: string, maxBytes: number): string {
+  return decodeText(readRegularFile(path, maxBytes));
+}
+
+/** A system error becomes the `cause` of the `DocumentError` that this throws. */
+export function readRegularFile(path: string, maxBytes: number): Buffer {
   let descriptor: number | undefined;
   try {
     // A blocking open of a pipe would wait for a writer, and stop the whole process meanwhile.
@@ -44,7 +48,7 @@ export function readTextFile(path: string, maxBytes: number): string {
     if (stats.isDirectory()) throw new DocumentError('is a directory');
     if (!stats.isFile()) throw new DocumentError('is a pipe or device, not a regular file');
     checkSize(stats.size, maxBytes);
-    return decodeText(readFileSync(descriptor));
+    return readFileSync(descriptor);
   } catch (cause) {
     if (cause instanceof DocumentError) throw cause;
     const { code = 'unknown error' } = cause as NodeJS.ErrnoException;

@@ -2,11 +2,18 @@ import { Composer, type CST, isAlias, isMap, isScalar, Lexer, type ParsedNode, P
 import { DocumentError, errorAt } from './document';
 
 const MAX_DEPTH = 100;
-/** How many values and characters all aliases together may stand for. */
-const MAX_ALIASED_SIZE = 1_000_000;
-/** The library needs a hundred times the text's size in memory, which could end the process. */
-const MAX_TOKENS = 500_000;
 const TOO_DEEP = `nesting is deeper than the limit of ${MAX_DEPTH}`;
+
+export interface YamlLimits {
+  /** The library needs a hundred times the text's size in memory, which could end the process. */
+  readonly tokens: number;
+  /** How many values and characters all aliases together may stand for. */
+  readonly aliasedSize: number;
+}
+
+const DEFAULT_LIMITS: YamlLimits = { tokens: 500_000, aliasedSize: 1_000_000 };
+/** Envoy leaves out a key with this tag, which gives anchors somewhere to be defined. */
+const IGNORE = '!ignore';
 
 /** The library's own messages may quote the text, which may hold a secret. */
 const PROBLEMS: Readonly<Record<string, string>> = {
@@ -31,12 +38,12 @@ function strayText(line: string): string | undefined {
 }
 
 /** Applies the limits before the composer, which recurses, sees anything. */
-function* tokenize(text: string): Generator<CST.Token> {
+function* tokenize(text: string, maxTokens: number): Generator<CST.Token> {
   const parser = new Parser();
   let count = 0;
   for (const lexeme of new Lexer().lex(text)) {
-    if (++count > MAX_TOKENS) {
-      throw new DocumentError(`is above the limit of ${MAX_TOKENS} YAML tokens; write it as JSON`);
+    if (++count > maxTokens) {
+      throw new DocumentError(`is above the limit of ${maxTokens} YAML tokens; write it as JSON`);
     }
     yield* parser.next(lexeme);
     // The stack also holds the document and the scalar being read.
@@ -57,7 +64,10 @@ class ValueBuilder {
   private readonly anchors = new Map<string, Built>();
   private aliasedSize = 0;
 
-  constructor(private readonly text: string) {}
+  constructor(
+    private readonly text: string,
+    private readonly maxAliasedSize: number,
+  ) {}
 
   build(node: ParsedNode | null): Built {
     const built: Built = { value: null, size: 1, depth: 0 };
@@ -66,8 +76,8 @@ class ValueBuilder {
       const target = this.anchors.get(node.source);
       if (!target) throw this.error(node, 'this alias has no complete anchor before it');
       this.aliasedSize += target.size;
-      if (this.aliasedSize <= MAX_ALIASED_SIZE) return target;
-      throw this.error(node, `aliases expand past the limit of ${MAX_ALIASED_SIZE} characters`);
+      if (this.aliasedSize <= this.maxAliasedSize) return target;
+      throw this.error(node, `aliases expand past the limit of ${this.maxAliasedSize} characters`);
     }
     const child = (item: ParsedNode | null): unknown => {
       const { value, size, depth } = this.build(item);
@@ -88,6 +98,7 @@ class ValueBuilder {
         built.size += name.length;
         if (entries.has(name)) throw this.error(key, 'this key appears twice');
         if (name === '<<') inherited.push(child(value));
+        else if (key.tag === IGNORE) child(value);
         else entries.set(name, child(value));
       }
       for (const base of inherited.flat()) {
@@ -119,10 +130,18 @@ class ValueBuilder {
 }
 
 /** Reads one YAML document into JSON values. Aliased values are shared, not copied. */
-export function parseYaml(text: string): unknown {
-  const composer = new Composer({ schema: 'core', resolveKnownTags: false, uniqueKeys: false });
+export function parseYaml(text: string, limits = DEFAULT_LIMITS): unknown {
+  const composer = new Composer({
+    schema: 'core',
+    resolveKnownTags: false,
+    uniqueKeys: false,
+    customTags: [{ tag: IGNORE, resolve: name => name }],
+  });
   let root: ParsedNode | undefined;
-  for (const { errors, warnings, contents } of composer.compose(tokenize(text), true)) {
+  for (const { errors, warnings, contents } of composer.compose(
+    tokenize(text, limits.tokens),
+    true,
+  )) {
     const fault = errors[0] ?? warnings.find(({ code }) => code === 'TAG_RESOLVE_FAILED');
     if (fault) {
       const [offset] = fault.pos;
@@ -135,5 +154,5 @@ export function parseYaml(text: string): unknown {
     root = contents;
   }
   if (!root) throw new DocumentError('is empty');
-  return new ValueBuilder(text).build(root).value;
+  return new ValueBuilder(text, limits.aliasedSize).build(root).value;
 }

@@ -1,10 +1,13 @@
 // Turns proto-JSON into the bytes that a control plane would send, so that JSON and gRPC share one
 // decoder. It uses reflection, which is slow to load: keep it off the main path.
+import { LRUCache } from 'lru-cache';
 import { fromJson } from 'protobufjs/ext/protojson.js';
 import { type Enum, Namespace, Root, Type, type Field, type NamespaceBase } from 'protobufjs/light';
 import { messageOf } from '../util/errors';
+import { didYouMean, nearest } from '../util/spelling';
 import { listSome, printable, quote, snakeCase, truncate } from '../util/text';
 import { schema } from './generated/schema';
+import { isObject, misfit, spellsDefault, tidyScalar, tidyWellKnown } from './json-values';
 
 const MAX_DEPTH = 100;
 const MAX_DETAIL_LENGTH = 300;
@@ -31,15 +34,26 @@ export class JsonError extends Error {
   }
 }
 
+/**
+ * Reads JSON as people write it: enums in any case, one item in place of a list, and fields that
+ * the schema lacks. Such a field is still an error in a strict message, or if it looks like a slip.
+ */
+export interface Lenient {
+  /** Hears of each field that the schema lacks. Marker fields are left to the decoders. */
+  onSkipped(path: string, suggestion?: string): void;
+  /** If set, it hears of each faulty field, which is left out, in place of the first being thrown. */
+  onError?(error: JsonError): void;
+}
+
 /** Encodes a message of the schema, named in full: `envoy.config.cluster.v3.Cluster`. */
-export function encodeJson(typeName: string, json: unknown): Uint8Array {
+export function encodeJson(typeName: string, json: unknown, lenient?: Lenient): Uint8Array {
   const type = root.lookupType(typeName);
-  return type.encode(readMessage(type, json, '', 0)).finish();
+  return type.encode(readMessage(type, json, '', 0, lenient)).finish();
 }
 
 /** Encodes an object that has an `@type`. A type outside the schema gets an empty body. */
-export function encodeAny(json: unknown): EncodedAny {
-  return readAny(json, '', 0);
+export function encodeAny(json: unknown, lenient?: Lenient): EncodedAny {
+  return readAny(json, '', 0, lenient);
 }
 
 /** The message that a type URL names, if the schema has it. */
@@ -71,78 +85,145 @@ const Any = root.lookupType('google.protobuf.Any');
 const isWellKnown = (type: Type): boolean => type.parent === Any.parent;
 
 function asObject(json: unknown, path: string): Record<string, unknown> {
-  if (typeof json !== 'object' || json === null || Array.isArray(json)) {
-    throw new JsonError(path, 'must be an object');
-  }
-  return json as Record<string, unknown>;
+  if (!isObject(json)) throw new JsonError(path, 'must be an object');
+  return json;
 }
 
-function readAny(json: unknown, path: string, depth: number): EncodedAny {
+function readAny(json: unknown, path: string, depth: number, lenient?: Lenient): EncodedAny {
   const { '@type': typeUrl, ...body } = asObject(json, path);
   if (typeof typeUrl !== 'string' || !typeUrl) {
     throw new JsonError(child(path, '@type'), 'must be a type URL');
   }
   const type = typeOf(typeUrl);
-  if (!type) return { typeUrl, bytes: NO_BYTES };
+  if (!type) {
+    const meant = lenient && typeMeantBy(typeUrl);
+    if (!meant) return { typeUrl, bytes: NO_BYTES };
+    throw new JsonError(child(path, '@type'), `is not a known type${didYouMean(meant)}`);
+  }
   const message = isWellKnown(type)
-    ? readMessage(type, body.value, child(path, 'value'), depth + 1)
-    : readMessage(type, body, path, depth + 1);
+    ? readMessage(type, body.value, child(path, 'value'), depth + 1, lenient)
+    : readMessage(type, body, path, depth + 1, lenient);
   return { typeUrl, bytes: type.encode(message).finish() };
 }
 
+/** The search takes milliseconds, and a foreign type tends to come once for each route. */
+const typesMeant = new LRUCache<string, string>({ max: 200 });
+
+function typeMeantBy(typeUrl: string): string {
+  const name = truncate(typeUrl.slice(typeUrl.lastIndexOf('/') + 1), MAX_DETAIL_LENGTH);
+  let meant = typesMeant.get(name);
+  if (meant === undefined) {
+    const near = nearest(name, typesByName.keys());
+    typesMeant.set(name, (meant = near?.isSlip ? near.name : ''));
+  }
+  return meant;
+}
+
 /** Walks the structure, to know the path of a fault; protobufjs reads the values. */
-function readMessage(type: Type, json: unknown, path: string, depth: number): object {
+function readMessage(
+  type: Type,
+  json: unknown,
+  path: string,
+  depth: number,
+  lenient?: Lenient,
+): object {
   if (depth > MAX_DEPTH) throw new JsonError(path, `is nested more than ${MAX_DEPTH} deep`);
   if (type === Any) {
     if (Object.keys(asObject(json, path)).length === 0) return {};
-    const { typeUrl, bytes } = readAny(json, path, depth);
+    const { typeUrl, bytes } = readAny(json, path, depth, lenient);
     return { type_url: typeUrl, value: bytes };
   }
-  if (isWellKnown(type)) return readValue(type, json, path);
+  if (isWellKnown(type)) {
+    if (!lenient) return readValue(type, json, path);
+    try {
+      return fromJson(type, tidyWellKnown(type, json));
+    } catch {
+      throw new JsonError(path, misfit(type, json));
+    }
+  }
 
   const message: Record<string, unknown> = {};
   const keysSeen = new Map<object, string>();
   for (const [key, value] of Object.entries(asObject(json, path))) {
     if (value === undefined) continue;
     const at = child(path, key);
-    const field = fieldsByKey.get(type)?.get(key);
-    if (!field) throw new JsonError(at, `is not a known field of ${type.name}${hint(type, key)}`);
-    if (value === null) continue;
-    const rival = keysSeen.get(field.partOf ?? field);
-    if (rival) throw new JsonError(at, `cannot be set together with ${rival}`);
-    keysSeen.set(field.partOf ?? field, key);
-    const read = readField(type, field, value, at, depth);
-    if (read !== undefined) message[field.name] = read;
+    try {
+      const field = fieldsByKey.get(type)?.get(key);
+      if (!field) passOver(type, key, at, lenient);
+      if (!field || value === null) continue;
+      const rival = keysSeen.get(field.partOf ?? field);
+      if (rival) throw new JsonError(at, `cannot be set together with ${rival}`);
+      keysSeen.set(field.partOf ?? field, key);
+      const read = readField(type, field, value, at, depth, lenient);
+      if (read !== undefined) message[field.name] = read;
+    } catch (error) {
+      if (!lenient?.onError || !(error instanceof JsonError)) throw error;
+      lenient.onError(error);
+    }
   }
   return message;
+}
+
+/** Reports a field that the schema lacks, or throws if it may not be ignored. */
+function passOver(type: Type, key: string, path: string, lenient?: Lenient): void {
+  const near = nearest(
+    key,
+    type.fieldsArray.map(({ name, protoName }) => protoName ?? snakeCase(name)),
+  );
+  if (!lenient || near?.isSlip || type.options?.['(strict)'] === true) {
+    throw new JsonError(path, `is not a known field of ${type.name}${didYouMean(near?.name)}`);
+  }
+  lenient.onSkipped(printable(truncate(path, MAX_DETAIL_LENGTH)), near?.name);
 }
 
 function readField(
   parent: Type,
   field: Field,
-  json: unknown,
+  given: unknown,
   path: string,
   depth: number,
+  lenient?: Lenient,
 ): unknown {
   const type = field.resolvedType;
   // Only the presence of a marker field matters, and proto3 leaves a default value off the wire.
-  if (field.type.startsWith('mesh.')) return isDefault(json) ? undefined : {};
+  if (field.type.startsWith('mesh.')) {
+    return isDefault(given) || (lenient && spellsDefault(field, given)) ? undefined : {};
+  }
   // The commonest value needs no conversion, and fromJson() costs several times as much as this.
-  if (field.type === 'string' && !field.repeated && !field.map && isPlainText(json)) return json;
+  if (field.type === 'string' && !field.repeated && !field.map && isPlainText(given)) return given;
+  const json = lenient && field.repeated && !Array.isArray(given) ? [given] : given;
   if (!(type instanceof Type)) {
+    if (lenient && !field.map) return readScalars(parent, field, json, path);
     const message = readValue(parent, { [field.name]: json }, path, type);
     return Object.hasOwn(message, field.name) ? message[field.name] : undefined;
   }
   if (field.map) {
     const map = Object.create(null) as Record<string, object>;
     for (const [key, value] of Object.entries(asObject(json, path))) {
-      map[key] = readMessage(type, value, `${path}[${quote(key)}]`, depth + 1);
+      map[key] = readMessage(type, value, `${path}[${quote(key)}]`, depth + 1, lenient);
     }
     return map;
   }
-  if (!field.repeated) return readMessage(type, json, path, depth + 1);
+  if (!field.repeated) return readMessage(type, json, path, depth + 1, lenient);
   if (!Array.isArray(json)) throw new JsonError(path, 'must be an array');
-  return Array.from(json, (item, i) => readMessage(type, item, `${path}[${i}]`, depth + 1));
+  return Array.from(json, (item, i) =>
+    readMessage(type, item, `${path}[${i}]`, depth + 1, lenient),
+  );
+}
+
+/** Leniently, and item by item, so that a fault has its index. */
+function readScalars(parent: Type, field: Field, json: unknown, path: string): unknown {
+  const read = (item: unknown, at: string): unknown => {
+    const value = tidyScalar(field, item);
+    try {
+      const message = fromJson(parent, { [field.name]: field.repeated ? [value] : value });
+      return Object.getOwnPropertyDescriptor(message, field.name)?.value;
+    } catch {
+      throw new JsonError(at, misfit(field, item));
+    }
+  };
+  if (!field.repeated) return read(json, path);
+  return (json as unknown[]).flatMap((item, i) => read(item, `${path}[${i}]`));
 }
 
 function readValue(
@@ -167,11 +248,4 @@ function isPlainText(json: unknown): boolean {
 
 function isDefault(json: unknown): boolean {
   return !json || (Array.isArray(json) && json.length === 0);
-}
-
-/** Points to the field that a key differs from only in letter case or separators. */
-function hint(type: Type, key: string): string {
-  const letters = key.replace(/[_-]/g, '').toLowerCase();
-  const field = type.fieldsArray.find(({ name }) => name.toLowerCase() === letters);
-  return field ? `; did you mean ${snakeCase(field.name)}?` : '';
 }

@@ -90,6 +90,7 @@ export class Intake<T> {
   private store(entry: Entry<T>, resource: Delivered, body: Body): void {
     if (!this.claim(entry, 'appears more than once in the response')) return;
     const { table } = this;
+    if (resource.invalid) return this.reject(entry, '', resource.invalid);
     const bytes = body.bytes.toString('latin1');
     if (!isSameType(body.typeUrl, table.typeUrl)) {
       const problem = `it ${wrongType(body.typeUrl, `not ${table.type.label}`)}`;

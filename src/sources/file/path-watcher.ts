@@ -1,0 +1,93 @@
+import { type FSWatcher, statSync, watch } from 'node:fs';
+import { basename, dirname } from 'node:path';
+import { systemClock, type Timer } from '../../util/clock';
+
+/** An editor moves the old file away, and then writes the new one. */
+const SETTLE_MS = 50;
+/** For what raises no event here: a network mount, a link's distant target, a new directory. */
+const POLL_MS = 1000;
+
+export interface Stamp {
+  /** Changes when another file takes the path, whether by a move or through a link. */
+  readonly identity: string;
+  readonly content: string;
+}
+
+export function stampOf(path: string): Stamp {
+  try {
+    const { dev, ino, birthtimeNs, mtimeNs, size } = statSync(path, { bigint: true });
+    // An inode's number may be reused at once, so its time of birth counts too.
+    return { identity: `${dev}:${ino}:${birthtimeNs}`, content: `${mtimeNs}:${size}` };
+  } catch (error) {
+    return { identity: String((error as NodeJS.ErrnoException).code), content: '' };
+  }
+}
+
+/**
+ * Says when a path is worth another look, and never keeps the process alive. It watches a
+ * directory, since a watch on the file would stay with the one that was replaced. Its timers pace
+ * the file system, so they do not use the client's clock.
+ */
+export class PathWatcher {
+  /** Whether the file itself was touched a moment ago, and may be half written. */
+  writing = false;
+  private watcher: FSWatcher | undefined;
+  private watchedIdentity = '';
+  private poll: Timer | undefined;
+  private settle: Timer | undefined;
+  private moved = false;
+
+  constructor(
+    private readonly path: string,
+    private readonly watchedDirectory: string | undefined,
+    /** `moved` is true after a move that calls for a reload whatever the file's stamp. */
+    private readonly look: (moved: boolean) => void,
+  ) {
+    this.arm();
+  }
+
+  close(): void {
+    this.watcher?.close();
+    this.poll?.cancel();
+    this.settle?.cancel();
+  }
+
+  private arm(): void {
+    this.poll = systemClock.after(POLL_MS, () => {
+      this.arm();
+      if (!this.settle) this.lookSoon();
+    });
+    const directory = this.watchedDirectory ?? dirname(this.path);
+    const { identity } = stampOf(directory);
+    if (this.watcher && identity === this.watchedIdentity) return;
+    this.watcher?.close();
+    this.watcher = undefined;
+    this.watchedIdentity = identity;
+    try {
+      this.watcher = watch(directory, { persistent: false }, (event, name) =>
+        this.heard(event, name),
+      );
+      this.watcher.on('error', () => (this.watchedIdentity = ''));
+    } catch {
+      // The directory is missing, or the system is out of watches. Polling goes on.
+    }
+  }
+
+  private heard(event: string, name: string | null): void {
+    const isOurs = name === basename(this.path);
+    if (event === 'rename' && (isOurs || this.watchedDirectory !== undefined)) this.moved = true;
+    if (event === 'change' && isOurs) this.writing = true;
+    // Only a write puts the look off: a busy directory must not starve it.
+    if (event === 'change' ? isOurs : !this.settle) this.lookSoon();
+  }
+
+  private lookSoon(): void {
+    this.settle?.cancel();
+    this.settle = systemClock.after(SETTLE_MS, () => {
+      const { moved } = this;
+      this.settle = undefined;
+      this.moved = this.writing = false;
+      this.look(moved);
+    });
+  }
+}

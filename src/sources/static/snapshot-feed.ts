@@ -1,0 +1,147 @@
+import {
+  type Delivered,
+  type Feed,
+  type Inbox,
+  type ReportedError,
+  WILDCARD,
+} from '../../resources/delivery';
+import { canonicalName } from '../../resources/xdstp';
+import type { XdsError } from '../../util/errors';
+import type { Log } from '../../util/log';
+import { runInSlices } from '../../util/slices';
+import { listSome, quote } from '../../util/text';
+import type { Snapshot } from './snapshot';
+
+const NOT_FOUND = 5;
+
+/** A source that has all its resources at hand. */
+export interface Holder {
+  readonly description: string;
+  readonly closed: boolean;
+  /** The last good snapshot, and what has gone wrong since. */
+  current(): { readonly snapshot?: Snapshot; readonly error?: XdsError };
+  /** Whether a resource is for a subscriber to this type to accept or reject. */
+  concerns(resource: Delivered, typeUrl: string): boolean;
+  /** Why a snapshot that has been read is of no use for this type, if it is not. */
+  objection?(snapshot: Snapshot, typeUrl: string): XdsError | undefined;
+}
+
+/** Serves one type from a holder's snapshots. A new subscription costs only its own resource. */
+export class SnapshotFeed implements Feed {
+  readonly answersEverySubscription = true;
+  private readonly asked = new Set<string>();
+  private seen: Snapshot | undefined;
+  private served: Snapshot | undefined;
+  private objection: XdsError | undefined;
+  private reported: XdsError | undefined;
+  private busy = false;
+  private stale = false;
+
+  constructor(
+    private readonly inbox: Inbox,
+    private readonly holder: Holder,
+    private readonly log: Log,
+  ) {}
+
+  subscribe(name: string): void {
+    this.asked.add(name);
+    this.wake();
+  }
+
+  unsubscribe(name: string): void {
+    this.asked.delete(name);
+  }
+
+  lapsed(): void {}
+
+  refetch(): void {}
+
+  /** Delivers whatever is new, but never inside the caller's `subscribe`. */
+  wake(): void {
+    this.stale = true;
+    if (this.busy) return;
+    this.busy = true;
+    queueMicrotask(() =>
+      runInSlices(
+        this.work(),
+        () => !this.holder.closed,
+        () => undefined,
+      ),
+    );
+  }
+
+  private *work(): Generator<void, void> {
+    const { inbox, holder } = this;
+    while (this.stale) {
+      const { snapshot, error } = holder.current();
+      this.stale = false;
+      const before = this.served;
+      if (snapshot && snapshot !== this.seen) {
+        yield* snapshot.read();
+        this.seen = snapshot;
+        this.objection = holder.objection?.(snapshot, inbox.typeUrl);
+        if (!this.objection) this.served = snapshot;
+      }
+      const fault = error ?? this.objection;
+      const asked = [...this.asked];
+      this.asked.clear();
+      if (!fault && (this.reported || !before)) inbox.connected();
+      const { served } = this;
+      if (served && (served !== before || asked.includes(WILDCARD))) yield* this.sendAll(served);
+      else if (served && asked.length > 0) yield* this.sendSome(served, asked);
+      if (fault && fault !== this.reported) inbox.disconnected(fault);
+      this.reported = fault;
+    }
+    this.busy = false;
+  }
+
+  private *sendAll(snapshot: Snapshot): Generator<void, void> {
+    const { inbox, holder } = this;
+    const resources = snapshot.items.filter(
+      item => item instanceof Error || holder.concerns(item, inbox.typeUrl),
+    );
+    const held = inbox.heldVersions();
+    const absent = inbox.names().filter(name => this.find(snapshot, name).length === 0);
+    const errors = this.explain(
+      snapshot,
+      absent.filter(name => !held.has(name)),
+    );
+    // The store would take an empty list at an unchanged version for a heartbeat.
+    const version = resources.length > 0 ? snapshot.version : '';
+    yield* inbox.apply({ stateOfTheWorld: true, version, resources, removed: [], errors });
+
+    // As on a stream, leaving out routes or endpoints does not delete them.
+    const stillHeld = absent.length > 0 ? inbox.heldVersions() : undefined;
+    const kept = absent.filter(name => stillHeld?.has(name));
+    if (kept.length === 0) return;
+    this.log.warn(
+      `${holder.description} no longer has ${listSome(kept, quote)}; the last good version is still in use`,
+    );
+  }
+
+  private *sendSome(snapshot: Snapshot, names: readonly string[]): Generator<void, void> {
+    const { inbox } = this;
+    const absent = names.filter(name => this.find(snapshot, name).length === 0);
+    // The wildcard has brought them already, and sending them again would restart their TTLs.
+    const found = inbox.wildcard ? [] : names.flatMap(name => this.find(snapshot, name));
+    yield* inbox.apply({
+      stateOfTheWorld: false,
+      version: inbox.version,
+      resources: new Set(found),
+      removed: [],
+      errors: this.explain(snapshot, absent),
+    });
+  }
+
+  private find(snapshot: Snapshot, name: string): Delivered[] {
+    return snapshot.named(name).filter(item => this.holder.concerns(item, this.inbox.typeUrl));
+  }
+
+  /** Nothing more is on its way, so a subscriber need not wait to learn that a name is absent. */
+  private explain({ errors }: Snapshot, names: readonly string[]): ReportedError[] {
+    const given = new Map(errors.map(error => [canonicalName(error.name), error]));
+    return names.map(
+      name => given.get(name) ?? { name, code: NOT_FOUND, message: 'it lists no such name' },
+    );
+  }
+}

@@ -1,0 +1,50 @@
+import type { Delivered, ReportedError } from '../../resources/delivery';
+import { canonicalName } from '../../resources/xdstp';
+import { readName } from '../../wire/scan';
+
+type Item = Delivered | Error;
+
+/** Every resource that a local source has at one time. They are read once, when first needed. */
+export class Snapshot {
+  readonly items: Item[] = [];
+  private readonly byName = new Map<string, Delivered[]>();
+  private readonly unread: Iterator<Item>;
+
+  constructor(
+    readonly version: string,
+    resources: Iterable<Item>,
+    readonly errors: readonly ReportedError[] = [],
+  ) {
+    this.unread = resources[Symbol.iterator]();
+  }
+
+  /** Pauses after each resource. Several readers may take turns. */
+  *read(): Generator<void, void> {
+    for (let next = this.unread.next(); !next.done; next = this.unread.next()) {
+      const item = next.value;
+      this.items.push(item);
+      if (!(item instanceof Error)) {
+        for (const name of new Set([nameOf(item), ...item.aliases].map(canonicalName))) {
+          const namesakes = this.byName.get(name);
+          if (namesakes) namesakes.push(item);
+          else this.byName.set(name, [item]);
+        }
+      }
+      yield;
+    }
+  }
+
+  /** Of any type, once `read` has finished. */
+  named(name: string): readonly Delivered[] {
+    return this.byName.get(name) ?? [];
+  }
+}
+
+/** Empty if the body is unreadable, which the store will report. */
+export function nameOf({ name, body }: Pick<Delivered, 'name' | 'body'>): string {
+  try {
+    return name || (body ? readName(body.bytes) : '');
+  } catch {
+    return '';
+  }
+}
