@@ -38,7 +38,7 @@ function readField(field) {
   if (field.map) {
     if (field.keyType !== 'string') throw new Error(`${field.fullName}: map keys must be strings`);
     const value = isMessage(field)
-      ? `${tagOf(2, LENGTH_DELIMITED)}, (r, end) => ${nameOf(field.resolvedType)}(r, end)`
+      ? `${tagOf(2, LENGTH_DELIMITED)}, ${nameOf(field.resolvedType)}`
       : `${tagOf(2, wireTypeOf(field))}, r => ${readScalar(field)}, ${zeroOf(field)}`;
     return on(
       LENGTH_DELIMITED,
@@ -84,8 +84,10 @@ function writeField(field) {
   }
   if (field.repeated)
     return `for (const item of ${value} ?? []) ${writeValue(field, field.id, 'item')};`;
-  // Outside a oneof, a scalar at its default is left off the wire.
-  const isSet = field.partOf ? `${value} != null` : value;
+  // Outside a oneof, a scalar at its default is left off the wire. NaN and -0 are not defaults.
+  let isSet = value;
+  if (field.partOf) isSet = `${value} != null`;
+  else if (['double', 'float'].includes(field.type)) isSet = `!Object.is(${value} ?? 0, 0)`;
   return `if (${isSet}) ${writeValue(field, field.id, value)};`;
 }
 

@@ -79,7 +79,7 @@ export class MessageReader extends BufferReader {
       else if (zero !== undefined) value = read(this, this.len);
       else {
         const entryEnd = this.enter();
-        value = read(this, this.len);
+        value = read(this, this.len, value);
         this.leave(entryEnd);
       }
     }
@@ -115,8 +115,10 @@ export class MessageReader extends BufferReader {
     const unknown = isUnsafe ? 'is an unknown field that is not safe to skip' : undefined;
     const problem = rejected ? 'is not supported' : unknown;
     const unread = (this.unread ??= []);
+    // A path has a step for each level, so fewer deep ones are kept.
+    const limit = MAX_SKIPPED / Math.max(1, this.depth / 4);
     // One rejection is enough, and must be kept however many fields were skipped before it.
-    if (unread.length < MAX_SKIPPED || (problem && !unread.at(-1)?.problem)) {
+    if (unread.length < limit || (problem && !unread.at(-1)?.problem)) {
       unread.push({ path: name ?? rejected ?? `#${number}`, problem });
     }
   }

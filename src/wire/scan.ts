@@ -8,12 +8,19 @@ const NAME_TAG = (1 << 3) | LENGTH_DELIMITED;
 /** The string in field 1, which is where every Envoy resource keeps its name. */
 export function readName(bytes: Uint8Array): string {
   const reader = new MessageReader(asBuffer(bytes));
-  while (reader.pos < reader.len) {
-    const tag = reader.uint32();
-    if (tag === NAME_TAG) return reader.stringVerify();
-    reader.skipType(tag & 7);
+  let name = '';
+  try {
+    // Of two names the last counts, as it does for the decoder.
+    while (reader.pos < reader.len) {
+      const tag = reader.field();
+      if (tag === NAME_TAG) name = reader.stringVerify();
+      else reader.skipType(tag & 7);
+    }
+  } catch (error) {
+    // The decoder will meet the same fault, and can then report it under the name.
+    if (!name) throw error;
   }
-  return '';
+  return name;
 }
 
 /**
@@ -32,13 +39,13 @@ export function splitRepeated(
   for (let count = 1; reader.pos < reader.len; count++) {
     if (count > MAX_FIELDS) throw new Error(`it has more than ${MAX_FIELDS} entries`);
     const start = reader.pos;
-    const tag = reader.uint32();
+    const tag = reader.tag();
     if (tag !== wanted) {
       reader.skipType(tag & 7);
       continue;
     }
     if (restStart < start) others.push(bytes.subarray(restStart, start));
-    const length = reader.uint32();
+    const length = reader.size();
     bounds.push(reader.pos, (restStart = reader.skip(length).pos));
   }
   others.push(bytes.subarray(restStart));
