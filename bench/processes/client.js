@@ -46,11 +46,13 @@ serve({
   /** Makes the `[target, path]` calls all at once, and gives their answers. */
   callEach: calls => Promise.all(calls.map(([target, path]) => call(target, path))),
 
-  /** Calls until each of `addresses` has answered. */
+  /** Calls until each of `addresses` has answered, and throws if any other does. */
   async reach(target, addresses, path) {
     const missing = new Set(addresses);
     await until(async () => {
-      missing.delete(await call(target, path));
+      const answer = await call(target, path);
+      if (!addresses.includes(answer)) throw new Error('The wrong backend answered');
+      missing.delete(answer);
       return missing.size === 0;
     }, 'every backend to answer');
   },
