@@ -135,7 +135,7 @@ export function parseYaml(text: string, limits = DEFAULT_LIMITS): unknown {
     schema: 'core',
     resolveKnownTags: false,
     uniqueKeys: false,
-    customTags: [{ tag: IGNORE, resolve: name => name }],
+    customTags: [{ tag: IGNORE, resolve: (name: string) => name }],
   });
   let root: ParsedNode | undefined;
   for (const { errors, warnings, contents } of composer.compose(
