@@ -9,6 +9,7 @@ export {
   registerPolicy,
 } from './lb/policies/registry';
 export { register, type RegisterOptions } from './resolver/register';
+export { LbEndpointCollectionType, LbEndpointType } from './resources/leds-types';
 export type { Cluster, Endpoint, Endpoints, Locality } from './resources/model/clusters';
 export type { Listener, Route, RouteConfiguration, VirtualHost } from './resources/model/routes';
 export type { ResolvedCluster, TargetSnapshot } from './resources/model/target';

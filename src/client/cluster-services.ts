@@ -5,6 +5,7 @@ import type { Server } from './server';
 
 interface Counter {
   active: number;
+  pending: number;
   users: number;
 }
 
@@ -22,7 +23,7 @@ export class SharedClusterServices implements ClusterServices {
 
   join({ name, discovery, loadReporting }: Cluster): ClusterShare {
     const key = JSON.stringify([name, discovery.kind === 'eds' ? discovery.name : '']);
-    const requests = this.counters.get(key) ?? { active: 0, users: 0 };
+    const requests = this.counters.get(key) ?? { active: 0, pending: 0, users: 0 };
     this.counters.set(key, requests);
     requests.users++;
     const load =

@@ -3,9 +3,10 @@ import { NONE } from '../resources/validation';
 import { trimmed } from '../util/arrays';
 import { XdsError } from '../util/errors';
 import { listSome, quote } from '../util/text';
+import { WeightedChoice } from '../util/weighted-choice';
 import type { ChangeListener } from './group';
 import type { Lease } from './lease';
-import { type Attempt, Member, type MemberOwner } from './member';
+import { type Attempt, Member, type MemberOwner, stopWaiting } from './member';
 import type { Tier } from './tier';
 import type { Connection, ConnectionState } from './transport';
 
@@ -24,6 +25,8 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
   /** Where requests go. If all have failed these are the last, which may still drop or find a host. */
   private member: Member<C> | undefined;
   private tier: Tier<C> | undefined;
+  /** Set while `tier` is short of healthy hosts, and shares requests with lower priorities. */
+  private spill: WeightedChoice<Share<C>> | undefined;
   private failure: XdsError | undefined;
   private stale = false;
 
@@ -57,23 +60,26 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
    */
   pick(attempt: Attempt): Lease<C> | XdsError | undefined {
     if (this.stale) this.refresh();
-    const { member } = this;
+    stopWaiting(attempt);
+    const share = this.spill?.choose(this.owner.env.random);
+    const member = share?.member ?? this.member;
+    const tier = share?.tier ?? this.tier;
     if (!member) return this.failure;
     const refusal = member.refusal(attempt);
     if (refusal) return refusal;
     let host;
     try {
-      host = (attempt.affinity && member.forSession(attempt.affinity)) ?? this.tier?.pick(attempt);
+      host = (attempt.affinity && member.forSession(attempt.affinity)) ?? tier?.pick(attempt);
     } catch (error) {
       // How a policy of the user's says that it has failed.
       if (error instanceof XdsError) return error;
       throw error;
     }
-    if (!host || host.state === 'failed') return this.failure;
+    if (!host || host.state === 'failed') return this.failure ?? member.wait(attempt);
     host.connect();
     return host.state === 'ready' && host.connection
       ? member.lease(host, host.connection)
-      : undefined;
+      : member.wait(attempt);
   }
 
   /** Has an idle policy connect, with no request to lead the way. */
@@ -92,11 +98,12 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     while (this.stale) {
       this.stale = false;
       const { members } = this;
-      const tiers = members.flatMap(member => member.tiers);
-      const usable = chooseTier(tiers);
-      this.tier = usable ?? tiers.at(-1);
-      this.member = members.find(m => this.tier && m.tiers.includes(this.tier)) ?? members.at(-1);
-      this.failure = usable ? undefined : this.describeFailure();
+      const shares = chooseShares(members);
+      const [best] = shares;
+      this.member = best?.member ?? members.at(-1);
+      this.tier = best?.tier ?? this.member?.tiers.at(-1);
+      this.spill = shares.length > 1 ? new WeightedChoice(shares) : undefined;
+      this.failure = best ? undefined : this.describeFailure();
     }
   }
 
@@ -118,13 +125,34 @@ function leavesOf(resolved: ResolvedCluster | undefined): readonly ResolvedClust
   return resolved ? (resolved.members ?? [resolved]) : NONE;
 }
 
-/** The best priority that is usable or still has time to become so; else any that is connecting. */
-function chooseTier<C extends Connection>(tiers: readonly Tier<C>[]): Tier<C> | undefined {
-  for (const [index, tier] of tiers.entries()) {
+/** A priority that is in use, and its share of requests. */
+interface Share<C extends Connection> {
+  readonly member: Member<C>;
+  readonly tier: Tier<C>;
+  readonly weight: number;
+}
+
+/**
+ * The best priorities that are usable or still have time to become so, as many as it takes to carry
+ * every request; under the profile `grpc` that is one. Failing those, any that is connecting.
+ */
+function chooseShares<C extends Connection>(members: readonly Member<C>[]): Share<C>[] {
+  const all = members.flatMap(member => member.tiers.map(tier => ({ member, tier, weight: 1 })));
+  const chosen: Share<C>[] = [];
+  let left = 1;
+  for (const [index, share] of all.entries()) {
+    const { tier } = share;
     tier.refresh();
     if (!tier.holdsCalls) continue;
-    if (tier.state !== 'connecting') for (const lower of tiers.slice(index + 1)) lower.stop();
-    return tier;
+    share.weight = Math.min(tier.capacity, left);
+    chosen.push(share);
+    // Shares that should add up to 1 may miss it by a rounding.
+    if ((left -= share.weight) > 1e-9) continue;
+    if (tier.state !== 'connecting') for (const lower of all.slice(index + 1)) lower.tier.stop();
+    break;
   }
-  return tiers.find(tier => tier.state === 'connecting');
+  if (chosen.length === 0) return all.filter(({ tier }) => tier.state === 'connecting').slice(0, 1);
+  const usable = chosen.filter(({ tier }) => tier.state !== 'connecting');
+  // What spills does not wait for a lower priority to connect, but nor does all go there meanwhile.
+  return usable[0] === chosen[0] ? usable : chosen.slice(0, 1);
 }

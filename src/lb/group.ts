@@ -12,7 +12,9 @@ export interface ChangeListener {
 
 /** The hosts that one policy picks among: a locality's, or a whole priority's. */
 export class Group<C extends Connection> implements HostObserver<C> {
-  weight = 1;
+  fullWeight = 1;
+  /** It keeps its full weight while this times its share of hosts that are up is 1 or more. */
+  headroom = Infinity;
   hosts: readonly Host<C>[] = NONE;
   /** As of the last `refresh`. */
   state: ConnectionState = 'idle';
@@ -26,6 +28,15 @@ export class Group<C extends Connection> implements HostObserver<C> {
     readonly policy: Policy,
     private readonly listener: ChangeListener,
   ) {}
+
+  /** How many of its hosts have not failed. */
+  get up(): number {
+    return this.hosts.length - this.counts.failed;
+  }
+
+  get weight(): number {
+    return this.fullWeight * capacity(this.headroom, this.up, this.hosts.length);
+  }
 
   setHosts(listed: readonly Host<C>[], localities: readonly Locality[]): void {
     const { counts, policy } = this;
@@ -73,4 +84,9 @@ export class Group<C extends Connection> implements HostObserver<C> {
     this.listener.changed();
     if (this.started && !this.policy.lazy) host.connect();
   }
+}
+
+/** From 0 to 1. With endless headroom it is 1, whatever is up. */
+export function capacity(headroom: number, up: number, hosts: number): number {
+  return headroom === Infinity ? 1 : Math.min((headroom * up) / (hosts || 1), 1);
 }

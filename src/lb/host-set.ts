@@ -6,6 +6,7 @@ import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { type ChangeListener, Group } from './group';
 import { Host, type HostObserver, type HostOwner } from './host';
+import type { Level } from './levels';
 import { createPolicy } from './policies';
 import { Tier } from './tier';
 import type { Connection, Transport } from './transport';
@@ -35,7 +36,8 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     const same = (field: keyof Cluster): boolean =>
       isDeepStrictEqual(cluster[field], this.cluster[field]);
     const samePolicy = same('policy');
-    const sameHosts = endpoints === this.endpoints && same('affinityHealth');
+    const sameHosts =
+      endpoints === this.endpoints && same('affinityHealth') && same('panicThreshold');
     this.cluster = cluster;
     this.endpoints = endpoints;
     if (!samePolicy || !sameHosts) this.layOut(samePolicy);
@@ -68,17 +70,18 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     const oldGroups = oldTiers.map(({ groups }) => groups);
     this.hosts = new Map();
     this.byAddress = undefined;
-    this.tiers = this.endpoints.priorities.map((localities, priority) => {
+    this.tiers = this.levels().map(({ localities, headroom }, priority) => {
       const tier = oldTiers[priority] ?? new Tier<C>(env, listener);
       const kept = new Map(keepPolicies ? tier.groups.map(old => [old.key, old]) : []);
       const groups = [...shares(localities, cluster)].map(([key, members]) => {
         const group = kept.get(key) ?? this.createGroup(key);
-        group.weight = members[0]?.weight || 1;
+        group.fullWeight = members[0]?.weight || 1;
+        group.headroom = (key && members[0]?.headroom) || Infinity;
         const hosts = members.flatMap(locality => this.adopt(locality, oldHosts));
         group.setHosts(hosts, localities);
         return group;
       });
-      tier.setGroups(groups);
+      tier.setGroups(groups, headroom);
       return tier;
     });
     for (const host of oldHosts.values()) discard(host);
@@ -87,6 +90,15 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
       if (isUnused) host.disconnect();
     }
     this.retire(oldTiers.slice(this.tiers.length), oldGroups.slice(0, this.tiers.length).flat());
+  }
+
+  private levels(): readonly Level[] {
+    const { panicThreshold } = this.cluster;
+    if (panicThreshold === undefined) {
+      return this.endpoints.priorities.map(localities => ({ localities, headroom: Infinity }));
+    }
+    const { planLevels } = require('./levels') as typeof import('./levels');
+    return planLevels(this.endpoints, panicThreshold);
   }
 
   /** Takes a locality's hosts from `oldHosts` or makes them, and returns those that policies get. */
@@ -117,7 +129,7 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
   private retire(tiers: readonly Tier<C>[], groups: Group<C>[]): void {
     const candidates = groups.concat(tiers.flatMap(tier => tier.groups));
     for (const tier of tiers) {
-      tier.setGroups(NONE);
+      tier.setGroups(NONE, 0);
       tier.stop();
     }
     const inUse = new Set(this.tiers.flatMap(tier => tier.groups));
@@ -126,11 +138,15 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
 }
 
 /** The localities of a priority, by the group that they share: their own, or one for all. */
-function shares(localities: readonly Locality[], { policy }: Cluster): Map<string, Locality[]> {
-  const byKey = new Map<string, Locality[]>();
+function shares<L extends Locality>(
+  localities: readonly L[],
+  { policy }: Cluster,
+): Map<string, L[]> {
+  const byKey = new Map<string, L[]>();
   for (const locality of policy.byLocality ? localities : NONE) {
     if (locality.weight === 0) continue;
-    const key = localityKey(locality);
+    // The empty key is for a group of all.
+    const key = localityKey(locality) || 'unnamed';
     if (!byKey.get(key)?.push(locality)) byKey.set(key, [locality]);
   }
   return byKey.size > 0 ? byKey : byKey.set('', [...localities]);

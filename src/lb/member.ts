@@ -20,6 +20,15 @@ export interface Attempt extends PickRequest {
   admitted: boolean;
   /** The addresses of the endpoint that its session is tied to. */
   readonly affinity: readonly string[] | undefined;
+  /** Set while it is counted as waiting for a connection. */
+  waitingIn?: { pending: number } | undefined;
+}
+
+/** An adapter calls this when a request ends, in case that was while it waited. */
+export function stopWaiting(attempt: Attempt): void {
+  if (!attempt.waitingIn) return;
+  attempt.waitingIn.pending--;
+  attempt.waitingIn = undefined;
 }
 
 export interface MemberOwner<C extends Connection> extends Transport<C> {
@@ -76,10 +85,18 @@ export class Member<C extends Connection> {
     }
     attempt.admitted = true;
     if (this.share.requests.active < cluster.maxRequests) return undefined;
-    this.share.load?.dropped(undefined);
-    const limit = `circuit_breakers.thresholds.max_requests is ${cluster.maxRequests}`;
-    const problem = `Cluster ${quote(cluster.name)} has too many calls in flight: ${limit}`;
-    return new XdsError('CIRCUIT_OPEN', problem);
+    return this.overflow('in flight', 'max_requests', cluster.maxRequests);
+  }
+
+  /** Lets an attempt wait for a connection, unless too many do. */
+  wait(attempt: Attempt): XdsError | undefined {
+    const limit = this.set.cluster.maxPendingRequests;
+    const { requests } = this.share;
+    if (limit === undefined) return undefined;
+    if (requests.pending >= limit) return this.overflow('waiting', 'max_pending_requests', limit);
+    requests.pending++;
+    attempt.waitingIn = requests;
+    return undefined;
   }
 
   forSession(addresses: readonly string[]): Host<C> | undefined {
@@ -101,6 +118,15 @@ export class Member<C extends Connection> {
     this.set.close();
     this.detector?.close();
     this.share.close();
+  }
+
+  private overflow(state: string, field: string, limit: number): XdsError {
+    this.share.load?.dropped(undefined);
+    const why = `circuit_breakers.thresholds.${field} is ${limit}`;
+    return new XdsError(
+      'CIRCUIT_OPEN',
+      `Cluster ${quote(this.name)} has too many calls ${state}: ${why}`,
+    );
   }
 
   /** Settles who hears how calls end. Usually nobody does, and then a call pays nothing for it. */

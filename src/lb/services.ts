@@ -8,8 +8,8 @@ export interface ClusterServices {
 }
 
 export interface ClusterShare {
-  /** The calls in flight, which the circuit breaker limits. */
-  readonly requests: { active: number };
+  /** The calls in flight and those waiting for a connection, which the circuit breaker limits. */
+  readonly requests: { active: number; pending: number };
   /** Unset unless the cluster asks for load reports. */
   readonly load: LoadRecorder | undefined;
   /** Calls in flight may still end afterwards. */

@@ -2,7 +2,7 @@ import { NONE } from '../resources/validation';
 import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { WeightedChoice } from '../util/weighted-choice';
-import type { ChangeListener, Group } from './group';
+import { capacity, type ChangeListener, type Group } from './group';
 import type { Host } from './host';
 import type { PickRequest } from './policy';
 import type { Connection, ConnectionState } from './transport';
@@ -16,6 +16,7 @@ export class Tier<C extends Connection> {
   state: ConnectionState = 'idle';
   /** Whether it has had its chance to connect since it was last usable. */
   private givenUp = false;
+  private headroom = Infinity;
   private failover: Timer | undefined;
   private choice: WeightedChoice<Group<C>> | undefined;
   /** Whether any of its hosts may have a connection. */
@@ -31,7 +32,19 @@ export class Tier<C extends Connection> {
     return !this.givenUp;
   }
 
-  setGroups(groups: readonly Group<C>[]): void {
+  /** The share of all calls that it can take, from 0 to 1. The rest spill to lower priorities. */
+  get capacity(): number {
+    let up = 0;
+    let hosts = 0;
+    for (const group of this.groups) {
+      up += group.up;
+      hosts += group.hosts.length;
+    }
+    return capacity(this.headroom, up, hosts);
+  }
+
+  setGroups(groups: readonly Group<C>[], headroom: number): void {
+    this.headroom = headroom;
     this.groups = groups;
     this.live = true;
   }

@@ -1,6 +1,6 @@
 import { type experimental, type Metadata, status, type StatusObject } from '@grpc/grpc-js';
 import type { Lease } from '../lb/lease';
-import type { Attempt } from '../lb/member';
+import { type Attempt, stopWaiting } from '../lb/member';
 import type { HashPolicy } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
 import type { Filter } from '../routing/filters/filter';
@@ -38,6 +38,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   hash: bigint | undefined;
   affinity: readonly string[] | undefined;
   lease: Lease<GrpcConnection> | undefined;
+  waitingIn: Attempt['waitingIn'];
   ended = false;
   /** Set while the call waits for routes, without which its filters are not known. */
   waitingRoom: WaitingRoom | undefined;
@@ -136,6 +137,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   receiveTrailers(trailers: StatusObject): StatusObject {
     this.ended = true;
     this.lease?.release();
+    stopWaiting(this);
     this.waitingRoom?.leave(this);
     this.filterRun?.end(trailers);
     return trailers;

@@ -1,7 +1,7 @@
 import * as wire from '../wire/config';
 import { typeNameOf } from '../wire/scalars';
 import { validateDiscovery } from './discovery';
-import { healthOf } from './endpoints';
+import { envoyOnly, healthOf } from './endpoints';
 import { validatePolicy } from './lb-policy';
 import type { Cluster, Health, LoadReporting, PolicyConfig } from './model/clusters';
 import { validateOutlierDetection } from './outlier-detection';
@@ -12,6 +12,7 @@ const PLAINTEXT = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
 const GRPC_CONNECT_TIMEOUT_MS = 20_000;
 const ENVOY_CONNECT_TIMEOUT_MS = 5_000;
 const MAX_REQUESTS = 1024;
+const PANIC_PERCENT = 50;
 const AFFINITY_HEALTH: readonly Health[] = ['UNKNOWN', 'HEALTHY'];
 /** An aggregate's members each use their own policy (gRFC A75). */
 const CLUSTER_PROVIDED: PolicyConfig = {
@@ -33,6 +34,13 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
     policy: discovery.kind === 'aggregate' ? CLUSTER_PROVIDED : validatePolicy(message, check),
     connectTimeoutMs: validateConnectTimeout(message, check),
     maxRequests: limits?.maxRequests?.value ?? MAX_REQUESTS,
+    maxPendingRequests: envoyOnly(
+      'circuit_breakers.thresholds.max_pending_requests',
+      limits?.maxPendingRequests,
+      MAX_REQUESTS,
+      check,
+    ),
+    panicThreshold: validatePanicThreshold(message, check),
     outlierDetection:
       outliers &&
       check.within('outlier_detection', () => validateOutlierDetection(outliers, check)),
@@ -40,6 +48,17 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
     affinityHealth:
       message.commonLbConfig?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
   };
+}
+
+function validatePanicThreshold(
+  { commonLbConfig }: wire.Cluster,
+  check: Validation,
+): number | undefined {
+  const field = 'common_lb_config.healthy_panic_threshold';
+  const percent = envoyOnly(field, commonLbConfig?.healthyPanicThreshold, PANIC_PERCENT, check);
+  if (percent === undefined) return undefined;
+  if (!(percent >= 0 && percent <= 100)) check.reject(field, `is ${percent}, not from 0 to 100`);
+  return percent / 100;
 }
 
 /** Other gRPC clients do not read it, and a proxy's 0.25 s is too short for a busy process. */

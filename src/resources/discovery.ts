@@ -93,7 +93,10 @@ function validateAssignment(
     // STATIC is the default, so this is what a forgotten `type` looks like.
     if (edsClusterConfig) check.reject('type', 'must be EDS, since eds_cluster_config is set');
     if (hostNames) check.reject('load_assignment', 'is required');
-    return { name, priorities: [], drops: [] };
+    return { name, priorities: [], drops: [], overprovisioning: 1 };
+  }
+  if (loadAssignment.endpoints.some(locality => locality.ledsClusterLocalityConfig)) {
+    check.reject('load_assignment', 'has leds_cluster_locality_config, which only EDS may have');
   }
   return check.within('load_assignment', () => validateEndpoints(loadAssignment, check, hostNames));
 }

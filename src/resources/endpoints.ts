@@ -1,9 +1,12 @@
 import { trimmed } from '../util/arrays';
 import * as wire from '../wire/config';
 import { validateAddress } from './address';
-import type { Endpoint, Endpoints, Health, Locality } from './model/clusters';
+import { validateConfigSource } from './config-source';
+import type { Endpoint, Endpoints, Health, LedsConfig, Locality } from './model/clusters';
 import { MAX_TOTAL_WEIGHT } from './route-action';
 import type { Validation } from './validation';
+
+const OVERPROVISIONING_PERCENT = 140;
 
 export function validateEndpoints(
   message: wire.ClusterLoadAssignment,
@@ -18,7 +21,30 @@ export function validateEndpoints(
       category: drop.category,
       fraction: check.fraction('drop_percentage', drop.dropPercentage),
     })),
+    overprovisioning: validateOverprovisioning(message, check),
   };
+}
+
+function validateOverprovisioning(
+  { policy }: wire.ClusterLoadAssignment,
+  check: Validation,
+): number {
+  const field = 'policy.overprovisioning_factor';
+  const percent = envoyOnly(field, policy?.overprovisioningFactor, OVERPROVISIONING_PERCENT, check);
+  if (percent === 0) check.reject(field, 'must be above zero');
+  return (percent ?? 100) / 100;
+}
+
+/** A setting that gRPC does not read. Undefined under its profile. */
+export function envoyOnly(
+  field: string,
+  setting: { readonly value: number } | null | undefined,
+  fallback: number,
+  check: Validation,
+): number | undefined {
+  if (check.context.profile === 'envoy') return setting?.value ?? fallback;
+  if (setting) check.skip(field);
+  return undefined;
 }
 
 export function localityKey({ region, zone, subZone }: Locality): string {
@@ -42,8 +68,12 @@ function validatePriorities(
     // leave nothing to call, so then every locality is used.
     if (isGrpc && anyWeighted && weight === 0) return check.skip('');
     const { region = '', zone = '', subZone = '' } = message.locality ?? {};
-    const endpoints = validateLbEndpoints(message.lbEndpoints, hostNames, seenAddresses, check);
-    const locality = { region, zone, subZone, weight, endpoints };
+    const leds = validateLeds(message, check);
+    const listed = leds ? [] : message.lbEndpoints;
+    const endpoints = validateLbEndpoints(listed, hostNames, seenAddresses, check);
+    const locality: Locality = leds
+      ? { region, zone, subZone, weight, endpoints, leds }
+      : { region, zone, subZone, weight, endpoints };
 
     const key = `${message.priority} ${localityKey(locality)}`;
     if (isGrpc && anyWeighted && seenLocalities.has(key)) {
@@ -67,6 +97,19 @@ function validatePriorities(
       }
       return localities;
     });
+}
+
+function validateLeds(
+  message: wire.LocalityLbEndpoints,
+  check: Validation,
+): LedsConfig | undefined {
+  const config = message.ledsClusterLocalityConfig;
+  if (!config) return undefined;
+  if (message.lbEndpoints.length > 0) check.skip('lb_endpoints');
+  return check.within('leds_cluster_locality_config', () => ({
+    name: check.name('leds_collection_name', config.ledsCollectionName),
+    source: validateConfigSource('leds_config', config.ledsConfig, check),
+  }));
 }
 
 function validateLbEndpoints(
@@ -93,7 +136,7 @@ function validateLbEndpoints(
   return trimmed(endpoints);
 }
 
-function validateEndpoint(
+export function validateEndpoint(
   message: wire.LbEndpoint,
   hostNames: boolean,
   check: Validation,

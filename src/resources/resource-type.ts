@@ -12,6 +12,8 @@ export interface ResourceType<T> {
   readonly label: string;
   /** @internal */
   readonly fullState: boolean;
+  /** @internal Whether a name that ends in `/*` stands for a collection of them. */
+  readonly hasGlobs?: boolean;
   /** @internal Its values are kept out of dumps. */
   readonly opaque?: boolean;
   /** @internal */

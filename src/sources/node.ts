@@ -8,6 +8,7 @@ const FEATURES = [
   // Envoy's list of client features and its protocol page spell this one differently.
   'xds.config.resource-in-sotw',
   'xds.config.supports-resource-in-sotw',
+  'xds.endpoint.supports_lb_endpoint_collection',
 ];
 const NO_OVERPROVISIONING = 'envoy.lb.does_not_support_overprovisioning';
 

@@ -7,6 +7,13 @@ export interface Cluster {
   readonly connectTimeoutMs: number;
   /** The circuit breaker: how many calls may be in flight from one client. */
   readonly maxRequests: number;
+  /** How many may wait for a connection. Unset is no limit. */
+  readonly maxPendingRequests: number | undefined;
+  /**
+   * Below this share of healthy endpoints, from 0 to 1, all are used. Unset under the profile
+   * `grpc`, which has no panic, and sends each call to the best priority that is usable at all.
+   */
+  readonly panicThreshold: number | undefined;
   readonly outlierDetection: OutlierDetection | undefined;
   readonly loadReporting: LoadReporting | undefined;
   /** In which states an endpoint keeps the sessions that are tied to it. */
@@ -69,6 +76,8 @@ export interface Endpoints {
   /** Most preferred first. */
   readonly priorities: readonly (readonly Locality[])[];
   readonly drops: readonly Drop[];
+  /** A priority or locality takes its full share while this times its healthy share is 1 or more. */
+  readonly overprovisioning: number;
 }
 
 export interface Locality {
@@ -77,6 +86,14 @@ export interface Locality {
   readonly subZone: string;
   readonly weight: number;
   readonly endpoints: readonly Endpoint[];
+  /** Set if its endpoints come in resources of their own. A target has them filled in. */
+  readonly leds?: LedsConfig;
+}
+
+export interface LedsConfig {
+  /** A glob of LbEndpoints if it ends in `/*`, and otherwise an LbEndpointCollection. */
+  readonly name: string;
+  readonly source: ConfigSource | undefined;
 }
 
 export type Health = 'UNKNOWN' | 'HEALTHY' | 'UNHEALTHY' | 'DRAINING' | 'TIMEOUT' | 'DEGRADED';

@@ -5,6 +5,7 @@ import { XdsError } from '../../util/errors';
 import type { Aggregate } from './aggregate';
 import type { CellOwner, ClusterCell } from './cluster-cell';
 import type { DnsEndpoints } from './dns';
+import type { LedsEndpoints } from './leds';
 
 /** Undefined while something is on its way. */
 export type Found = ResolvedCluster | XdsError | undefined;
@@ -21,11 +22,14 @@ export class ClusterSource {
   readonly aggregate: Aggregate | undefined;
   private readonly endpoints: EndpointSource | undefined;
   private readonly dns: DnsEndpoints | undefined;
+  private leds: LedsEndpoints | undefined;
+  /** The last assignment before any needed LEDS. */
+  private plain: Endpoints | undefined;
 
   constructor(
     public cluster: Cluster,
     private readonly cell: ClusterCell,
-    owner: CellOwner,
+    private readonly owner: CellOwner,
     previous: ClusterSource | undefined,
   ) {
     const { discovery } = cluster;
@@ -63,12 +67,29 @@ export class ClusterSource {
       const members = this.aggregate ? this.aggregate.refresh(cluster) : [];
       return members instanceof XdsError ? members : members && { name, cluster, members };
     }
-    const endpoints = discovery.kind === 'static' ? discovery.endpoints : this.endpoints?.value;
-    return endpoints ? { name, cluster, endpoints } : this.endpoints?.error;
+    const listed = discovery.kind === 'static' ? discovery.endpoints : this.endpoints?.value;
+    if (!listed) {
+      this.leds?.cancel();
+      this.leds = this.plain = undefined;
+      return this.endpoints?.error;
+    }
+    const endpoints = this.withLeds(listed);
+    return endpoints instanceof XdsError ? endpoints : endpoints && { name, cluster, endpoints };
+  }
+
+  private withLeds(listed: Endpoints): Endpoints | XdsError | undefined {
+    if (!this.leds) {
+      if (!listed.priorities.some(each => each.some(({ leds }) => leds)))
+        return (this.plain = listed);
+      const { LedsEndpoints } = require('./leds') as typeof import('./leds');
+      this.leds = new LedsEndpoints(this.owner.resources, this.cell, this.plain);
+    }
+    return this.leds.fill(listed);
   }
 
   close(): void {
     this.endpoints?.cancel();
+    this.leds?.cancel();
     this.aggregate?.close();
   }
 }

@@ -13,6 +13,7 @@ import { XdsError, type XdsErrorCode } from '../../util/errors';
 import { quote } from '../../util/text';
 import { type Change, Entry, type Held, type ResourceStatus } from './entry';
 import type { ResourceState, Subscriber } from './entry';
+import type { Globs } from './globs';
 import { Intake } from './intake';
 import type { RecentlyDropped } from './recent';
 import { Ticket } from './ticket';
@@ -40,6 +41,7 @@ export class Table<T> implements Inbox {
   /** Whether a response has been applied since the wildcard subscription began. */
   wildcardAnswered = false;
   readonly feed: Feed;
+  readonly globs: Globs<T> | undefined;
   /** Unset while there is no wildcard subscription. */
   private everything: Set<Subscriber<T>> | undefined;
   /** Entries whose absence timer starts with the next request. */
@@ -55,6 +57,9 @@ export class Table<T> implements Inbox {
     readonly env: Environment,
     private readonly monitor?: Monitor,
   ) {
+    if (type.hasGlobs) {
+      this.globs = new (require('./globs') as typeof import('./globs')).Globs(this.entries);
+    }
     this.feed = source.attach(this);
   }
 
@@ -98,7 +103,9 @@ export class Table<T> implements Inbox {
 
   /** The entry that a delivered resource belongs in, unless nobody asked for it. */
   entryFor(name: string): Entry<T> | undefined {
-    return this.entries.get(name) ?? (this.wildcard ? this.addEntry(name) : undefined);
+    const glob = this.globs?.over(name);
+    if (glob) this.settle(glob, 'ACKED', undefined);
+    return this.entries.get(name) ?? (this.wildcard || glob ? this.addEntry(name) : undefined);
   }
 
   names(): string[] {
@@ -223,6 +230,7 @@ export class Table<T> implements Inbox {
   private addEntry(name: string): Entry<T> {
     const entry = new Entry<T>(name, this);
     this.entries.set(name, entry);
+    this.globs?.add(entry);
     return entry;
   }
 
@@ -279,10 +287,15 @@ export class Table<T> implements Inbox {
     entry.stopExpiry();
     this.unrequested.delete(entry);
     this.entries.delete(entry.name);
+    this.globs?.delete(entry);
+    for (const member of this.globs?.membersOf(entry.name) ?? []) {
+      if (!member.subscribers && !this.wildcard) this.evict(member);
+    }
   }
 
   private notify(change: Change, entry: Entry<T>): void {
     tell(entry.subscribers, change, entry);
+    tell(this.globs?.over(entry.name)?.subscribers, change, entry);
     tell(this.everything, change, entry);
   }
 
@@ -296,7 +309,7 @@ export class Table<T> implements Inbox {
         this.feed.unsubscribe(name);
       } else if (entry?.subscribers?.size === 0) {
         entry.subscribers = undefined;
-        if (!this.wildcard || !entry.held) this.drop(entry);
+        if (!(this.wildcard || this.globs?.over(name)) || !entry.held) this.drop(entry);
         this.feed.unsubscribe(name);
       }
     }

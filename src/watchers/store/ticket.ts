@@ -32,7 +32,9 @@ export class Ticket<T> implements Subscription<T> {
   }
 
   covered(): Entry<T>[] {
-    if (this.name !== WILDCARD) return [this.entry];
+    if (this.name !== WILDCARD) {
+      return [...(this.table.globs?.membersOf(this.entry.name) ?? []), this.entry];
+    }
     const others = [...this.table.entries.values()].filter(entry => entry.held ?? entry.rejected);
     return [...others, this.entry];
   }
