@@ -46,6 +46,6 @@ exports.regexes = ({ each, size }) =>
       return { regexHeap: ((await client.heap()) - before) / 1e6, regexUpdates: n };
     } catch (error) {
       if (contender === OURS || !error.crashed) throw error;
-      return { regexUpdates: n };
+      return { regexUpdates: n - 1 };
     }
   });

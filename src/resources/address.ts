@@ -32,6 +32,14 @@ export function validateAddress(
   check.reject('socket_address.address', `is ${quote(address)}, not ${wanted}`);
 }
 
+/** A short cut for nearly every address, since a cluster may have many thousands. */
+export function plainIpv4(message: wire.Address | null | undefined): string | undefined {
+  const socket = message?.pipe ? undefined : message?.socketAddress;
+  if (socket?.protocol !== wire.core.SocketAddress.Protocol.TCP) return undefined;
+  const { address, portValue: port } = socket;
+  return port > 0 && port <= 65535 && isIPv4(address) ? `${address}:${port}` : undefined;
+}
+
 export function formatAddress(ip: string, port: number): string {
   if (!ip.includes(':')) return `${ip}:${port}`;
   const [address, zone] = ip.split('%');

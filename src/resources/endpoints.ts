@@ -1,10 +1,10 @@
 import { trimmed } from '../util/arrays';
 import * as wire from '../wire/config';
-import { validateAddress } from './address';
+import { plainIpv4, validateAddress } from './address';
 import { validateConfigSource } from './config-source';
 import type { Endpoint, Endpoints, Health, LedsConfig, Locality } from './model/clusters';
 import { MAX_TOTAL_WEIGHT } from './route-action';
-import type { Validation } from './validation';
+import { NONE, type Validation } from './validation';
 
 const OVERPROVISIONING_PERCENT = 140;
 
@@ -123,8 +123,7 @@ function validateLbEndpoints(
     const endpoint = validateEndpoint(message, hostNames, check);
     let repeated: string | undefined;
     for (const address of addressesOf(endpoint)) {
-      if (seenAddresses.has(address)) repeated = address;
-      seenAddresses.add(address);
+      if (seenAddresses.size === seenAddresses.add(address).size) repeated = address;
     }
     if (!repeated) endpoints.push(endpoint);
     else if (check.context.profile === 'envoy') check.skip('');
@@ -143,14 +142,19 @@ export function validateEndpoint(
 ): Endpoint {
   const weight = message.loadBalancingWeight?.value ?? 1;
   if (weight === 0) check.reject('load_balancing_weight', 'must be at least 1');
-  const { address, additionalAddresses = [], hostname = '' } = message.endpoint ?? {};
+  const { address, additionalAddresses = NONE, hostname = '' } = message.endpoint ?? {};
   return {
-    address: check.within('endpoint.address', () => validateAddress(address, hostNames, check)),
+    address:
+      plainIpv4(address) ??
+      check.within('endpoint.address', () => validateAddress(address, hostNames, check)),
     additionalAddresses: check.each('endpoint.additional_addresses', additionalAddresses, other =>
       check.within('address', () => validateAddress(other.address, false, check)),
     ),
     // It may become an `:authority` header, so anything that could not be one is left out.
-    hostname: /^[\w.~:[\]%-]*$/.test(hostname) ? hostname : (check.skip('endpoint.hostname'), ''),
+    hostname:
+      !hostname || /^[\w.~:[\]%-]*$/.test(hostname)
+        ? hostname
+        : (check.skip('endpoint.hostname'), ''),
     hashKey: message.metadata?.filterMetadata['envoy.lb']?.fields.hash_key?.stringValue ?? '',
     weight,
     health: healthOf(message.healthStatus),
@@ -163,7 +167,7 @@ export function healthOf(status: number): Health {
 }
 
 export function addressesOf({ address, additionalAddresses }: Endpoint): string[] {
-  return [address, ...additionalAddresses];
+  return additionalAddresses.length > 0 ? [address, ...additionalAddresses] : [address];
 }
 
 function totalWeight(items: readonly { weight: number }[]): number {

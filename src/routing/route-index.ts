@@ -1,4 +1,5 @@
 import type { Route } from '../resources/model/routes';
+import { NONE } from '../resources/validation';
 import type { Chance } from '../util/environment';
 import { isUnconditional, matchesString, meetsConditions } from './match';
 import type { RouteRequest } from './request';
@@ -31,13 +32,44 @@ class RouteList implements RouteFinder {
   }
 }
 
+/** Routes in a row. If each needs an exact value of one header, it is looked up, not tried in turn. */
+class Step {
+  private readonly header: string | undefined;
+  private readonly byValue = new Map<string | undefined, Route[]>();
+
+  constructor(first: Route) {
+    this.header = exactHeaderOf(first)?.name;
+    this.add(first);
+  }
+
+  /** False if the route does not belong with the others. */
+  add(route: Route): boolean {
+    const { name, value } = exactHeaderOf(route) ?? {};
+    if (name !== this.header) return false;
+    if (!this.byValue.get(value)?.push(route)) this.byValue.set(value, [route]);
+    return true;
+  }
+
+  routesFor(request: RouteRequest): readonly Route[] {
+    return this.byValue.get(this.header && request.header(this.header)) ?? NONE;
+  }
+}
+
+function exactHeaderOf({ match }: Route): { name: string; value: string } | undefined {
+  for (const { name, test, invert, missingIsEmpty } of match.headers) {
+    const isExact = test.kind === 'exact' && !test.ignoreCase && !invert && !missingIsEmpty;
+    if (isExact) return { name, value: test.value };
+  }
+  return undefined;
+}
+
 /** Finds the routes for a path without looking at those for other paths, and remembers them. */
 class RouteIndex implements RouteFinder {
   /** Route positions by their path or prefix, in lower case. */
   private readonly byText = new Map<string, number[]>();
   private readonly prefixLengths = new Set<number>();
   private readonly regexes: number[] = [];
-  private readonly remembered = new Map<string, readonly Route[]>();
+  private readonly remembered = new Map<string, readonly Step[]>();
 
   constructor(private readonly routes: readonly Route[]) {
     routes.forEach(({ match: { path } }, position) => {
@@ -51,25 +83,27 @@ class RouteIndex implements RouteFinder {
   }
 
   find(request: RouteRequest, chance: Chance): Route | undefined {
-    for (const route of this.remembered.get(request.path) ?? this.routesFor(request.path)) {
-      if (meetsConditions(route.match, request, chance)) return route;
+    for (const step of this.remembered.get(request.path) ?? this.stepsFor(request.path)) {
+      for (const route of step.routesFor(request)) {
+        if (meetsConditions(route.match, request, chance)) return route;
+      }
     }
     return undefined;
   }
 
   /** Those whose path matches, in order, as far as the first that needs nothing else. */
-  private routesFor(path: string): readonly Route[] {
+  private stepsFor(path: string): readonly Step[] {
     const text = foldCase(path);
     const lengths = [...this.prefixLengths].filter(length => length < text.length);
     const positions = [...lengths, text.length]
       .flatMap(length => this.byText.get(text.slice(0, length)) ?? [])
       .concat(this.regexes)
       .sort((a, b) => a - b);
-    const found: Route[] = [];
+    const found: Step[] = [];
     for (const position of positions) {
       const route = this.routes[position];
       if (!route || !matchesString(route.match.path, path)) continue;
-      found.push(route);
+      if (!found.at(-1)?.add(route)) found.push(new Step(route));
       if (isUnconditional(route.match)) break;
     }
     if (this.remembered.size >= MAX_REMEMBERED_PATHS) this.remembered.clear();
