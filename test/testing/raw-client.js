@@ -18,7 +18,7 @@ function summarize(entry) {
   };
 }
 
-function openStream(t, controlPlane, apiType) {
+function openStream(t, controlPlane, apiType, path) {
   const prefix = apiType === 'GRPC' ? '' : 'Delta';
   const Request = root.lookupType(`${prefix}DiscoveryRequest`);
   const Response = root.lookupType(`${prefix}DiscoveryResponse`);
@@ -27,7 +27,7 @@ function openStream(t, controlPlane, apiType) {
     'grpc.max_receive_message_length': -1,
   });
   const call = client.makeBidiStreamRequest(
-    `${ADS}/${prefix || 'Stream'}AggregatedResources`,
+    path ?? `${ADS}/${prefix || 'Stream'}AggregatedResources`,
     request => (Buffer.isBuffer(request) ? request : Request.encode(request).finish()),
     bytes => Response.decode(bytes),
   );

@@ -5,20 +5,30 @@ const { GoTool } = require('./go');
 
 const NODE_ID = 'interop';
 
-/** go-control-plane's snapshot cache and ADS server, in a process of its own. */
+/** go-control-plane's snapshot cache and server, in a process of its own. */
 class GoControlPlane {
   /** What the running process has received and sent, in order; go/traffic.go has the fields. */
   requests = [];
   responses = [];
   /** Every LoadStatsRequest, in proto-JSON. */
   loadReports = [];
+  /** The path of each gRPC stream, and `{ path, status }` for each REST poll. */
+  methods = [];
+  polls = [];
   port = 0;
+  /** A new one at each start. */
+  restPort = 0;
   #flags;
   #tool;
   #version = 0;
 
-  constructor({ ads = false, heartbeatMs = 0 } = {}) {
-    this.#flags = [`-node=${NODE_ID}`, `-ads=${ads}`, `-heartbeat=${heartbeatMs}ms`];
+  constructor({ ads = false, heartbeatMs = 0, deltaTtls = false } = {}) {
+    this.#flags = [
+      `-node=${NODE_ID}`,
+      `-ads=${ads}`,
+      `-heartbeat=${heartbeatMs}ms`,
+      `-delta-ttls=${deltaTtls}`,
+    ];
   }
 
   /** Starts with no snapshot, on the same port as before if it has run already. */
@@ -27,9 +37,12 @@ class GoControlPlane {
     const responses = (this.responses = []);
     this.#tool = new GoTool('control-plane', [...this.#flags, `-port=${this.port}`])
       .on('load', ({ request }) => this.loadReports.push(request))
+      .on('method', ({ path }) => this.methods.push(path))
+      .on('poll', poll => this.polls.push(poll))
       .on('request', request => requests.push(request))
       .on('response', response => responses.push(response));
     this.port = await this.#tool.send('port');
+    this.restPort = await this.#tool.send('restPort');
   }
 
   /** `apiType` is `GRPC` or `DELTA_GRPC`. */
@@ -50,6 +63,11 @@ class GoControlPlane {
   async setSnapshot(resources, { version = `v${++this.#version}` } = {}) {
     await this.#tool.send('snapshot', { version, resources: resources.flat(Infinity) });
     return version;
+  }
+
+  /** A DiscoveryResponse in proto-JSON, as Go's protobuf library encodes it. */
+  async encode(response) {
+    return Buffer.from(await this.#tool.send('encode', response), 'base64');
   }
 
   get nacks() {
@@ -74,7 +92,7 @@ class GoControlPlane {
   }
 }
 
-/** Options: `ads` and `heartbeatMs`. */
+/** Options: `ads`, `heartbeatMs` and `deltaTtls`. */
 async function startGoControlPlane(t, options) {
   const controlPlane = new GoControlPlane(options);
   t.teardown(() => controlPlane.close());
@@ -82,4 +100,4 @@ async function startGoControlPlane(t, options) {
   return controlPlane;
 }
 
-module.exports = { startGoControlPlane };
+module.exports = { NODE_ID, startGoControlPlane };

@@ -2,7 +2,9 @@
 
 const { XdsClient, register } = require('xds-mesh');
 const { createCaller } = require('../../support/caller');
-const { startGoControlPlane } = require('./control-plane');
+const envoy = require('../../support/envoy');
+const { scratch } = require('../../support/scratch');
+const { NODE_ID, startGoControlPlane } = require('./control-plane');
 
 /**
  * Starts go-control-plane and registers an `XdsClient` of it. Everything closes with the test.
@@ -42,4 +44,25 @@ async function startGoMesh(t, { apiType, clock, ...serverOptions } = {}) {
   return { controlPlane, xds, warnings, dial, dumped, record };
 }
 
-module.exports = { startGoMesh };
+/**
+ * The same for an Envoy bootstrap in YAML, once the control plane holds `resources`. Listeners and
+ * Clusters come `via` ADS by default, and `runtime` is the bootstrap's `layered_runtime`.
+ */
+async function startGoEnvoyMesh(t, options) {
+  const { resources, apiType = 'GRPC', via = 'ADS', runtime, clock, ...serverOptions } = options;
+  const controlPlane = await startGoControlPlane(t, serverOptions);
+  await controlPlane.setSnapshot(resources);
+  const bootstrap = {
+    node: { id: NODE_ID, cluster: 'test' },
+    static_resources: { clusters: envoy.managementClusters(controlPlane).map(envoy.inline) },
+    dynamic_resources: {
+      ads_config: via === 'ADS' ? envoy.apiSource(apiType) : undefined,
+      lds_config: envoy.configSource(via),
+      cds_config: envoy.configSource(via),
+    },
+    layered_runtime: runtime,
+  };
+  return { controlPlane, ...envoy.startEnvoyClient(t, scratch(t), bootstrap, { clock }) };
+}
+
+module.exports = { startGoEnvoyMesh, startGoMesh };
