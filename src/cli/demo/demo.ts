@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { register, XdsClient } from '../../index';
 import { cluster, ControlPlane, endpoints, listener, routes, withTtl } from '../../testing';
-import type { ApiType } from '../../testing/protocol';
+import type { Variant } from '../../testing/protocol';
 import { Screen } from './screen';
 import { startBackend, Traffic, type Tally } from './traffic';
 
@@ -23,7 +23,7 @@ interface Stage {
 }
 
 /** Rejects if a call that should succeed fails, or if the mesh does not do as it was told. */
-export async function runDemo(apiType: ApiType, out: NodeJS.WriteStream): Promise<void> {
+export async function runDemo(apiType: Variant, out: NodeJS.WriteStream): Promise<void> {
   const signal = AbortSignal.timeout(TIME_LIMIT_MS);
   const cleanUps: (() => unknown)[] = [];
   try {
