@@ -1,27 +1,10 @@
-import type { PathMatcher, StringMatcher, ValueMatcher } from '../resources/model/matchers';
+import type { ValueMatcher } from '../resources/model/matchers';
 import type { RouteMatch } from '../resources/model/routes';
+import { matchesString } from '../resources/string-match';
 import type { Chance } from '../util/environment';
 import type { RouteRequest } from './request';
 
 const INTEGER = /^[+-]?\d{1,30}$/;
-
-export function matchesString(matcher: StringMatcher | PathMatcher, text: string): boolean {
-  if (matcher.kind === 'regex') return matcher.regex.matches(text);
-  const { value } = matcher;
-  const subject = matcher.ignoreCase ? text.toLowerCase() : text;
-  switch (matcher.kind) {
-    case 'exact':
-      return subject === value;
-    case 'prefix':
-      return subject.startsWith(value);
-    case 'suffix':
-      return subject.endsWith(value);
-    case 'contains':
-      return subject.includes(value);
-    case 'segments':
-      return subject.startsWith(value) && (subject[value.length] ?? '/') === '/';
-  }
-}
 
 export function matchesValue(matcher: ValueMatcher, found: string | undefined): boolean {
   const { test, invert } = matcher;

@@ -1,7 +1,8 @@
 import type { Route } from '../resources/model/routes';
+import { matchesString } from '../resources/string-match';
 import { NONE } from '../resources/validation';
 import type { Chance } from '../util/environment';
-import { isUnconditional, matchesString, meetsConditions } from './match';
+import { isUnconditional, meetsConditions } from './match';
 import type { RouteRequest } from './request';
 
 /** Below this, trying each route in turn is as quick as an index, and takes no memory. */

@@ -1,4 +1,7 @@
+import type { DnsDiscovery } from '../resources/model/clusters';
+import type { UpstreamTls } from '../resources/model/tls';
 import type { ServerFeatures } from '../resources/server-features';
+import type { Secret } from '../util/secret';
 
 /** How the connection to a management server is secured. */
 export type ChannelCredentialsConfig =
@@ -11,12 +14,29 @@ export type ChannelCredentialsConfig =
       readonly caFile?: string;
       readonly identity?: { readonly certificateFile: string; readonly keyFile: string };
       readonly refreshIntervalMs: number;
+    }
+  | {
+      readonly type: 'tls_context';
+      readonly tls: UpstreamTls;
+      /** gRPC checks the certificate against the target's host. Envoy checks `tls.trust.names`. */
+      readonly verifiesTarget: boolean;
     };
+
+/** The endpoints of a management server that is a static cluster. */
+export interface ServerCluster {
+  /** At least one, in order of preference, spelt as an endpoint's are. */
+  readonly addresses: readonly string[];
+  readonly family: DnsDiscovery['family'];
+  readonly authority: string;
+}
 
 /** One management server. It is plain data, so equal configs have equal JSON. */
 export interface ServerConfig {
-  /** A target that grpc-js can dial. */
+  /** A target that grpc-js can dial. With `cluster`, it is only for people. */
   readonly uri: string;
+  readonly cluster?: ServerCluster;
+  /** Headers for every stream, with names in lower case. Unset if there are none. */
+  readonly metadata?: readonly (readonly [name: string, value: Secret])[];
   readonly apiType: 'GRPC' | 'DELTA_GRPC';
   readonly credentials: ChannelCredentialsConfig;
   /** Unset if there are none. Never set with `insecure` credentials. */

@@ -1,6 +1,7 @@
 import type { Profile } from '../../resources/profile';
 import type { NodeIdentity, ServerConfig } from '../../sources/server-config';
 import type { Log } from '../../util/log';
+import type { AllowedService } from './allowed-services';
 import type { AuthorityConfig } from './authorities';
 import type { EnvoyConfig } from './envoy-config';
 import type { Field } from './field';
@@ -17,6 +18,8 @@ export interface Bootstrap {
   readonly listenerTemplate: string;
   /** Unset if there are none. */
   readonly authorities?: ReadonlyMap<string, AuthorityConfig>;
+  /** The targets that any control plane may name. */
+  readonly allowedServices?: ReadonlyMap<string, AllowedService>;
   /** Set for a bootstrap in Envoy's format. */
   readonly envoy?: EnvoyConfig;
 }
@@ -36,5 +39,19 @@ export function readGrpcBootstrap(root: Field, log: Log): Bootstrap {
     Object.keys(listed.object()).length > 0
       ? (require('./authorities') as typeof import('./authorities')).readAuthorities(listed, log)
       : undefined;
-  return { profile: 'grpc', servers: [primary, ...fallbacks], node, listenerTemplate, authorities };
+  const allowed = root.get('allowed_grpc_services');
+  const allowedServices = allowed.isSet
+    ? (require('./allowed-services') as typeof import('./allowed-services')).readAllowedServices(
+        allowed,
+        log,
+      )
+    : undefined;
+  return {
+    profile: 'grpc',
+    servers: [primary, ...fallbacks],
+    node,
+    listenerTemplate,
+    authorities,
+    allowedServices,
+  };
 }

@@ -12,24 +12,35 @@ export interface Authorization {
   redact(text: string): string;
 }
 
-/** The call credentials of one management server. */
+/** Hiding a value as short as "1" would garble the server's words, and protect nothing. */
+const MIN_SECRET_LENGTH = 4;
+
+/** The call credentials and initial metadata of one management server. */
 export class Authorizer {
   private readonly sources: TokenSource[];
+  private readonly initial: NonNullable<ServerConfig['metadata']>;
 
-  constructor({ credentials, callCredentials = [] }: ServerConfig, env: Environment) {
+  constructor(
+    { credentials, callCredentials = [], metadata = [] }: ServerConfig,
+    env: Environment,
+  ) {
+    this.initial = metadata;
     this.sources = callCredentials.map(({ path }) => new JwtTokenFile(path, env));
     if (credentials.type === 'google_default') this.sources.unshift(new GoogleDefault());
   }
 
   /** Rejects with a TokenError. */
   async authorize(): Promise<Authorization> {
-    const headers: Header[] = [];
+    const initial = this.initial.map(([name, value]): Header => [name, value.reveal()]);
+    const headers = [...initial];
     for (const source of this.sources) headers.push(...(await source.headers()));
     const metadata = new Metadata();
     try {
       // Node's HTTP/2 refuses to repeat `authorization`, so repeats are joined as HTTP allows.
-      for (const [name, value] of headers)
-        metadata.set(name, [...metadata.get(name), value].join());
+      for (const [name, value] of headers) {
+        if (name.endsWith('-bin')) metadata.add(name, Buffer.from(value));
+        else metadata.set(name, [...metadata.get(name), value].join());
+      }
     } catch {
       // grpc-js's own message quotes the value.
       throw new TokenError(
@@ -40,7 +51,10 @@ export class Authorizer {
     const tokens = headers
       .filter(([name]) => name.toLowerCase() === 'authorization')
       .map(([, value]) => value.replace(/^Bearer /i, ''))
-      .filter(Boolean);
+      .concat(initial.map(([, value]) => value).filter(({ length }) => length >= MIN_SECRET_LENGTH))
+      .filter(Boolean)
+      // One value may be a part of another.
+      .sort((a, b) => b.length - a.length);
     return {
       metadata,
       redact: text => tokens.reduce((rest, token) => rest.replaceAll(token, '[token]'), text),

@@ -6,9 +6,10 @@ import type { Authorizer } from './authorizer';
 /** A server's channel is replaced after a failure, and its last good files must outlive that. */
 const reloading = new WeakMap<ServerConfig['credentials'], ChannelCredentials>();
 
-/** Unset for a server that is sent no token. Throws if an optional package is missing. */
+/** Unset for a server that is sent no token or metadata. Throws if an optional package is missing. */
 export function createAuthorizer(config: ServerConfig, env: Environment): Authorizer | undefined {
-  if (!config.callCredentials && config.credentials.type !== 'google_default') return undefined;
+  const { callCredentials, metadata, credentials } = config;
+  if (!callCredentials && !metadata && credentials.type !== 'google_default') return undefined;
   const { Authorizer } = require('./authorizer') as typeof import('./authorizer');
   return new Authorizer(config, env);
 }
@@ -23,6 +24,10 @@ export function createServerCredentials(
       return ChannelCredentials.createInsecure();
     case 'google_default':
       return ChannelCredentials.createSsl();
+    case 'tls_context': {
+      const { TlsContextCredentials } = require('./tls-context') as typeof import('./tls-context');
+      return new TlsContextCredentials(credentials, env.log);
+    }
     case 'tls': {
       const { ReloadingTlsCredentials } = require('./tls') as typeof import('./tls');
       const tls = reloading.get(credentials) ?? new ReloadingTlsCredentials(credentials, env);

@@ -5,11 +5,20 @@ import { MIB, readTextFile } from '../../util/text-file';
 
 const MAX_PEM_BYTES = 16 * MIB;
 
-function readPem<T>(field: string, path: string, parse: (text: string) => T): T {
+/** A file or inline text, and the setting that gave it. */
+export type PemInput = { readonly field: string } & (
+  { readonly path: string } | { readonly text: string }
+);
+
+function describe(input: PemInput): string {
+  return 'path' in input ? `${input.field} ${quote(input.path)}` : `${input.field} (inline)`;
+}
+
+function readPem<T>(input: PemInput, parse: (text: string) => T): T {
   try {
-    return parse(readTextFile(path, MAX_PEM_BYTES));
+    return parse('path' in input ? readTextFile(input.path, MAX_PEM_BYTES) : input.text);
   } catch (cause) {
-    throw new Error(`${field} ${quote(path)} ${messageOf(cause)}`, { cause });
+    throw new Error(`${describe(input)} ${messageOf(cause)}`, { cause });
   }
 }
 
@@ -43,8 +52,8 @@ function parseKey(text: string): KeyObject {
   }
 }
 
-export function readRoots(path: string): Buffer {
-  return readPem('ca_certificate_file', path, text => {
+export function loadRoots(input: PemInput): Buffer {
+  return readPem(input, text => {
     parseCertificates(text);
     // The text itself, because it may carry trust settings that a parsed certificate has lost.
     return Buffer.from(text);
@@ -52,16 +61,14 @@ export function readRoots(path: string): Buffer {
 }
 
 /** Reads a certificate chain and its key, which a rotation in progress may leave unrelated. */
-export function readIdentity(
-  certificateFile: string,
-  keyFile: string,
+export function loadIdentity(
+  chainInput: PemInput,
+  keyInput: PemInput,
 ): { chain: Buffer; key: Buffer } {
-  const chain = readPem('certificate_file', certificateFile, parseCertificates);
-  const key = readPem('private_key_file', keyFile, parseKey);
+  const chain = readPem(chainInput, parseCertificates);
+  const key = readPem(keyInput, parseKey);
   if (!chain[0].checkPrivateKey(key)) {
-    throw new Error(
-      `private_key_file ${quote(keyFile)} does not match certificate_file ${quote(certificateFile)}`,
-    );
+    throw new Error(`${describe(keyInput)} does not match ${describe(chainInput)}`);
   }
   return {
     chain: Buffer.from(chain.map(certificate => certificate.toString()).join('')),

@@ -3,7 +3,7 @@ import type { experimental } from '@grpc/grpc-js';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
 import type { ChannelCredentialsConfig } from '../server-config';
-import { readIdentity, readRoots } from './pem-files';
+import { loadIdentity, loadRoots } from './pem-files';
 
 type TlsConfig = Extract<ChannelCredentialsConfig, { type: 'tls' }>;
 
@@ -57,8 +57,14 @@ export class ReloadingTlsCredentials extends ChannelCredentials {
       return this.lastGood.credentials;
     }
     try {
-      const roots = caFile === undefined ? null : readRoots(caFile);
-      const own = identity && readIdentity(identity.certificateFile, identity.keyFile);
+      const roots =
+        caFile === undefined ? null : loadRoots({ field: 'ca_certificate_file', path: caFile });
+      const own =
+        identity &&
+        loadIdentity(
+          { field: 'certificate_file', path: identity.certificateFile },
+          { field: 'private_key_file', path: identity.keyFile },
+        );
       const credentials = ChannelCredentials.createSsl(roots, own?.key, own?.chain);
       this.lastGood = { credentials, readAt: clock.now() };
       if (this.warning) log.forget(this.warning);

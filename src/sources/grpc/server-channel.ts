@@ -44,6 +44,7 @@ export class ServerChannel {
   private link: { channel: Channel; credentials: BackgroundCredentials } | undefined;
   private authorizer: Authorizer | undefined;
   private readonly streams = new Set<Stream>();
+  private turn = 0;
 
   constructor(
     readonly config: ServerConfig,
@@ -56,7 +57,8 @@ export class ServerChannel {
     const stream = new Stream(handler, neverConnected => {
       this.streams.delete(stream);
       // Left alone, the channel would go on trying on its own schedule, beside ours.
-      if (neverConnected && this.streams.size === 0) {
+      // A cluster's next stream starts with its next endpoint, in case this one is at fault.
+      if ((neverConnected || this.config.cluster) && this.streams.size === 0) {
         this.link?.credentials.destroySockets();
         this.disconnect();
       }
@@ -84,8 +86,15 @@ export class ServerChannel {
 
   private connect(): NonNullable<ServerChannel['link']> {
     const credentials = new BackgroundCredentials(createServerCredentials(this.config, this.env));
-    const options = { ...DEFAULT_OPTIONS, ...this.options };
-    return { channel: new Channel(this.config.uri, credentials, options), credentials };
+    const { uri, cluster } = this.config;
+    const target =
+      cluster &&
+      (require('./cluster-target') as typeof import('./cluster-target')).clusterTarget(
+        cluster,
+        this.turn++,
+      );
+    const options = { ...DEFAULT_OPTIONS, ...this.options, ...target?.options };
+    return { channel: new Channel(target?.uri ?? uri, credentials, options), credentials };
   }
 }
 

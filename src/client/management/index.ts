@@ -1,0 +1,41 @@
+// From a management server's name in a config source to what it takes to connect to it.
+import type { ApiTransport, ServerRef } from '../../resources/model/config-source';
+import type { Profile } from '../../resources/profile';
+import type { ServerFeatures } from '../../resources/server-features';
+import type { ServerConfig } from '../../sources/server-config';
+import type { AllowedService } from '../bootstrap/allowed-services';
+import { resolveTarget } from './google-grpc';
+import { readMetadata } from './metadata';
+import { resolveCluster, type StaticResources } from './static-cluster';
+
+export { httpOptionsFor } from './http-options';
+
+/** The parts of a bootstrap that say which servers there are. */
+interface KnownServers {
+  readonly profile: Profile;
+  readonly envoy?: StaticResources;
+  readonly allowedServices?: ReadonlyMap<string, AllowedService>;
+}
+
+/**
+ * `features` are those of the server that names this one. Reads no file and opens no connection.
+ * Throws an Error that names the problem.
+ */
+export function resolveServer(
+  ref: ServerRef,
+  apiType: ApiTransport['kind'],
+  bootstrap: KnownServers,
+  features: ServerFeatures,
+): ServerConfig {
+  const trusted = features.trusted || bootstrap.profile === 'envoy';
+  const server: Omit<ServerConfig, 'apiType' | 'features'> =
+    'cluster' in ref
+      ? resolveCluster(ref, bootstrap.envoy, features)
+      : resolveTarget(ref, bootstrap.allowedServices, trusted);
+  const metadata = readMetadata(ref);
+  const sendsToken = server.callCredentials || server.credentials.type === 'google_default';
+  if (sendsToken && metadata?.some(([name]) => name === 'authorization')) {
+    throw new Error("initial_metadata sets authorization, as the bootstrap's credentials do");
+  }
+  return { ...server, apiType: apiType === 'REST' ? 'GRPC' : apiType, metadata, features };
+}

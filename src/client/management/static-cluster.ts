@@ -1,0 +1,135 @@
+// A management server that is one of an Envoy bootstrap's static clusters.
+import { isIP } from 'node:net';
+import { policies } from '../../lb/policies';
+import { parseAddress } from '../../resources/address';
+import { validateDiscovery } from '../../resources/discovery';
+import type { Endpoint } from '../../resources/model/clusters';
+import type { UpstreamTls } from '../../resources/model/tls';
+import type { ServerFeatures } from '../../resources/server-features';
+import { UPSTREAM_TLS, validateUpstreamTls } from '../../resources/tls';
+import type { TlsScope } from '../../resources/tls-secrets';
+import { wrongType } from '../../resources/type-url';
+import { Validation } from '../../resources/validation';
+import type { ChannelCredentialsConfig, ServerConfig } from '../../sources/server-config';
+import { listSome, printable, quote } from '../../util/text';
+import * as wire from '../../wire/config';
+import { typeNameOf } from '../../wire/scalars';
+import type { EnvoyConfig } from '../bootstrap/envoy-config';
+
+export type StaticResources = Pick<EnvoyConfig, 'staticClusters' | 'staticSecrets' | 'unreadable'>;
+
+const PLAINTEXT = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
+const AUTHORITY = /^(?:[\w.~-]{1,255}|\[[\da-f:.]{2,45}\])(?::\d{1,5})?$/i;
+const { STATIC, STRICT_DNS, LOGICAL_DNS } = wire.cluster.Cluster.DiscoveryType;
+
+function problemWith(
+  label: string,
+  name: string,
+  resources: StaticResources | undefined,
+): string | undefined {
+  return resources?.unreadable.find(each => each.label === label && each.name === name)?.problem;
+}
+
+export function resolveCluster(
+  { cluster: name, authority }: { readonly cluster: string; readonly authority: string },
+  resources: StaticResources | undefined,
+  features: ServerFeatures,
+): Pick<ServerConfig, 'uri' | 'credentials' | 'cluster'> {
+  const bytes = resources?.staticClusters.get(name);
+  if (!bytes) {
+    const problem = problemWith('Cluster', name, resources);
+    if (problem) throw new Error(`the static cluster ${quote(name)} is invalid: ${problem}`);
+    const known = listSome([...(resources?.staticClusters.keys() ?? [])], quote) || 'none';
+    throw new Error(`${quote(name)} is not a static cluster of the bootstrap, which has ${known}`);
+  }
+  if (authority && !AUTHORITY.test(authority)) {
+    throw new Error('envoy_grpc.authority must be a host, with or without a port');
+  }
+  const filters = { get: () => undefined };
+  const check: Validation = new Validation({
+    profile: 'envoy',
+    features,
+    server: 0,
+    policies,
+    filters,
+  });
+  return check.within(`static_resources.clusters[${quote(name)}]`, () => {
+    const message = check.decode(wire.cluster.Cluster, bytes);
+    // Any other kind would need a management server in order to find one.
+    const isDirect =
+      !message.clusterType && [STATIC, STRICT_DNS, LOGICAL_DNS].includes(message.type);
+    const discovery = isDirect ? validateDiscovery(message, check) : undefined;
+    if (!discovery || !('endpoints' in discovery)) {
+      check.reject('type', 'must be STATIC, STRICT_DNS or LOGICAL_DNS for a management server');
+    }
+    const endpoints = discovery.endpoints.priorities
+      .flat()
+      .flatMap(locality => locality.endpoints)
+      .filter(({ health }) => ['UNKNOWN', 'HEALTHY', 'DEGRADED'].includes(health));
+    const addresses = endpoints.flatMap(each => [each.address, ...each.additionalAddresses]);
+    if (addresses.length === 0) check.reject('load_assignment', 'has no healthy endpoint');
+    return {
+      uri: listSome(addresses, printable),
+      credentials: readCredentials(message, endpoints, resources, check),
+      cluster: {
+        addresses,
+        family: 'family' in discovery ? discovery.family : 'all',
+        // Envoy sends the cluster's name, but not every name can be an authority.
+        authority:
+          authority || ([name, ...addresses].find(text => AUTHORITY.test(text)) ?? 'localhost'),
+      },
+    };
+  });
+}
+
+function readCredentials(
+  { transportSocket }: wire.Cluster,
+  endpoints: readonly Endpoint[],
+  resources: StaticResources | undefined,
+  check: Validation,
+): ChannelCredentialsConfig {
+  const any = transportSocket?.typedConfig;
+  if (!transportSocket || typeNameOf(any?.type_url ?? '') === PLAINTEXT)
+    return { type: 'insecure' };
+  return check.within('transport_socket.typed_config', () => {
+    if (!any) check.reject('', 'is required');
+    if (typeNameOf(any.type_url) !== UPSTREAM_TLS) {
+      check.reject('', wrongType(any.type_url, 'but must be an UpstreamTlsContext'));
+    }
+    const scope: TlsScope = {
+      secrets: resources?.staticSecrets,
+      problemWith: secret => problemWith('Secret', secret, resources),
+    };
+    const tls = validateUpstreamTls(any.value, scope, check);
+    return { type: 'tls_context', tls: settleNames(tls, endpoints, check), verifiesTarget: false };
+  });
+}
+
+function hostNameOf({ hostname, address }: Endpoint): string {
+  const place = parseAddress(address);
+  return hostname || ('host' in place && !isIP(place.host) ? place.host : '');
+}
+
+/** Works out the name to send and the names to accept, which are the same for every endpoint. */
+function settleNames(
+  tls: UpstreamTls,
+  endpoints: readonly Endpoint[],
+  check: Validation,
+): UpstreamTls {
+  const hosts = new Set(
+    endpoints.map(endpoint => (tls.sniFromHost && hostNameOf(endpoint)) || tls.sni),
+  );
+  if (hosts.size > 1) check.reject('auto_host_sni', 'needs all endpoints to have one host name');
+  const [sni = ''] = hosts;
+  const { roots, names } = tls.trust;
+  // Anyone can get a certificate from the system's roots, so they alone prove nothing.
+  const verifiesSni = tls.verifiesSni || (roots.kind === 'system' && names.length === 0);
+  if (!verifiesSni) return { ...tls, sni };
+  if (!sni) check.reject('sni', "is required, as the name to find in the server's certificate");
+  const matcher = { kind: 'exact', value: sni, ignoreCase: false } as const;
+  return {
+    ...tls,
+    sni,
+    trust: { roots, names: [{ type: isIP(sni) ? 'IP_ADDRESS' : 'DNS', matcher }] },
+  };
+}

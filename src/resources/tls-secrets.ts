@@ -1,0 +1,93 @@
+// Where certificates and keys come from. No error here quotes what could be one.
+import { resolve } from 'node:path';
+import { messageOf } from '../util/errors';
+import { Secret } from '../util/secret';
+import { quote } from '../util/text';
+import { decodeText } from '../util/text-file';
+import { asBuffer } from '../wire/scalars';
+import * as wire from '../wire/tls';
+import type { Identity, Pem, ProviderRef } from './model/tls';
+import type { Validation } from './validation';
+
+/** What a TLS context may refer to by name. */
+export interface TlsScope {
+  /** The bootstrap's static secrets, as encoded Secret messages. */
+  readonly secrets?: ReadonlyMap<string, Uint8Array>;
+  /** Why a secret that the bootstrap lists is not among them. */
+  readonly problemWith?: (secret: string) => string | undefined;
+  /** The certificate providers that can be used here. */
+  readonly providers?: { has(instance: string): boolean };
+}
+
+/** Paths appear in errors, so a key pasted in place of one must stop before it gets that far. */
+export function looksLikePem(path: string): boolean {
+  return /-----BEGIN|^LS0tLS1CRUdJT|\n./.test(path);
+}
+
+export function validatePem(
+  field: string,
+  source: wire.DataSource | null | undefined,
+  check: Validation,
+): Pem {
+  const { filename, environmentVariable: variable, inlineBytes, inlineString } = source ?? {};
+  const local = filename || variable;
+  if (local) {
+    const path = `${field}.${filename ? 'filename' : 'environment_variable'}`;
+    const { profile, features } = check.context;
+    if (profile === 'grpc' && !features.trusted) check.reject(path, 'needs trusted_xds_server');
+    if (looksLikePem(local)) check.reject(path, 'holds PEM text, which goes in inline_string');
+    // Absolute, so that the process may change directory between reads.
+    if (filename) return { kind: 'file', path: resolve(filename) };
+    const text = Object.hasOwn(process.env, local) && process.env[local];
+    if (!text) check.reject(path, `names ${quote(local)}, which is not set`);
+    return { kind: 'inline', text: new Secret(text) };
+  }
+  if (inlineString) return { kind: 'inline', text: new Secret(inlineString) };
+  if (!inlineBytes?.length) check.reject(field, source ? 'is empty' : 'is required');
+  try {
+    return { kind: 'inline', text: new Secret(decodeText(asBuffer(inlineBytes))) };
+  } catch (error) {
+    check.reject(`${field}.inline_bytes`, `must be PEM, but ${messageOf(error)}`);
+  }
+}
+
+export function validateCertificate(message: wire.TlsCertificate, check: Validation): Identity {
+  return {
+    kind: 'pem',
+    chain: validatePem('certificate_chain', message.certificateChain, check),
+    key: validatePem('private_key', message.privateKey, check),
+  };
+}
+
+export function validateProvider(
+  field: string,
+  { instanceName, certificateName }: { instanceName: string; certificateName: string },
+  scope: TlsScope,
+  check: Validation,
+): ProviderRef {
+  if (!scope.providers) check.reject(field, 'is not supported here');
+  if (!scope.providers.has(instanceName)) {
+    const problem = `is ${quote(instanceName)}, which is not in the bootstrap's certificate_providers`;
+    check.reject(`${field}.instance_name`, problem);
+  }
+  return { kind: 'provider', instance: instanceName, certificate: certificateName };
+}
+
+/** Runs `read` on the static secret that `reference` names. */
+export function withSecret<T>(
+  { name, sdsConfig }: wire.SdsSecretConfig,
+  scope: TlsScope,
+  check: Validation,
+  read: (secret: wire.Secret) => T,
+): T {
+  if (sdsConfig) {
+    check.reject('sds_config', 'is not supported; use files, or static_resources.secrets');
+  }
+  const bytes = scope.secrets?.get(name);
+  if (!bytes) {
+    const problem = scope.problemWith?.(name);
+    const why = problem ? `is invalid: ${problem}` : 'is not in static_resources.secrets';
+    check.reject('name', `is ${quote(name)}, which ${why}`);
+  }
+  return check.within(`secrets[${quote(name)}]`, () => read(check.decode(wire.Secret, bytes)));
+}

@@ -1,0 +1,33 @@
+import type { SanMatcher } from '../resources/model/tls';
+import { matchesString } from '../resources/string-match';
+import { listSome, quote } from '../util/text';
+import { type AltName, readAltNames } from './alt-names';
+
+/** A certificate's `*` stands for one whole label, and only the first (gRFC A29). */
+function coversHost(pattern: string, host: string): boolean {
+  const normalize = (text: string): string => text.toLowerCase().replace(/\.$/, '');
+  const [name, wanted] = [normalize(pattern), normalize(host)];
+  if (name === wanted) return true;
+  const dot = wanted.indexOf('.');
+  return dot > 0 && name === `*${wanted.slice(dot)}`;
+}
+
+function matchesName({ type, oid, matcher }: SanMatcher, name: AltName): boolean {
+  if ((type && type !== name.type) || oid !== name.oid || !name.value) return false;
+  if (name.type === 'DNS' && matcher.kind === 'exact') return coversHost(name.value, matcher.value);
+  return matchesString(matcher, name.value);
+}
+
+/** Why a certificate, in DER, is not one that `matchers` accept. With none, any is accepted. */
+export function checkPeerNames(
+  certificate: Buffer,
+  matchers: readonly SanMatcher[],
+): Error | undefined {
+  if (matchers.length === 0) return undefined;
+  const names = readAltNames(certificate);
+  if (matchers.some(matcher => names.some(name => matchesName(matcher, name)))) return undefined;
+  const found = listSome(names, ({ type, value }) => `${type} ${quote(value)}`) || 'none';
+  return new Error(
+    `the peer's certificate has no accepted subject alternative name; it has ${found}`,
+  );
+}
