@@ -1,7 +1,8 @@
 import type { ClusterServices, ClusterShare } from '../lb/services';
 import type { Cluster } from '../resources/model/clusters';
+import type { Link } from '../sources/grpc/discovery-stream';
 import type { LoadReporter } from '../telemetry/load-reporter';
-import type { Server } from './server';
+import type { ServerSettings } from './server';
 
 interface Counter {
   active: number;
@@ -19,7 +20,10 @@ export class SharedClusterServices implements ClusterServices {
   private readonly reporters = new Map<number, LoadReporter>();
   private closed: Promise<unknown> | undefined;
 
-  constructor(private readonly serverAt: (id: number) => Server | undefined) {}
+  constructor(
+    private readonly settings: ServerSettings,
+    private readonly linkTo: (server: number) => Link | undefined,
+  ) {}
 
   join({ name, discovery, loadReporting }: Cluster): ClusterShare {
     const key = JSON.stringify([name, discovery.kind === 'eds' ? discovery.name : '']);
@@ -40,13 +44,19 @@ export class SharedClusterServices implements ClusterServices {
     await (this.closed ??= Promise.all([...this.reporters.values()].map(each => each.close())));
   }
 
+  /** Sends a last report to a server that is no longer a source of anything. */
+  retire(server: number): void {
+    void this.reporters.get(server)?.close();
+    this.reporters.delete(server);
+  }
+
   private reporterTo(id: number): LoadReporter | undefined {
-    const server = this.closed ? undefined : this.serverAt(id);
-    if (server && !this.reporters.has(id)) {
+    const link = this.closed ? undefined : this.linkTo(id);
+    if (link && !this.reporters.has(id)) {
       const { LoadReporter } =
         require('../telemetry/load-reporter') as typeof import('../telemetry/load-reporter');
-      const { node, profile, env } = server.settings;
-      this.reporters.set(id, new LoadReporter(server.channel, node, profile, env));
+      const { node, profile, env } = this.settings;
+      this.reporters.set(id, new LoadReporter(link, node, profile, env));
     }
     return this.reporters.get(id);
   }

@@ -13,7 +13,19 @@ export interface XdsDump {
       readonly subZone: string;
     };
   };
+  /** The bootstrap's ADS servers. */
   readonly servers: readonly ServerDump[];
+  /** Every other source that is in use. */
+  readonly sources: readonly SourceDump[];
+}
+
+export interface SourceDump {
+  readonly id: number;
+  readonly kind: 'static' | 'file' | 'REST' | 'GRPC' | 'DELTA_GRPC';
+  readonly description: string;
+  /** Why it cannot be read or reached. */
+  readonly error?: string;
+  readonly types: readonly TypeDump[];
 }
 
 export interface ServerDump {
@@ -35,6 +47,13 @@ export function dumpMesh(mesh: Mesh): XdsDump {
       apiType: config.apiType,
       state: stream.state,
       error: stream.error?.message,
+      types: [...store.tables.values()].map(dumpTable),
+    })),
+    sources: [...(mesh.sources?.open.values() ?? [])].map(({ id, kind, store }) => ({
+      id,
+      kind,
+      description: store.origin,
+      error: store.error?.message,
       types: [...store.tables.values()].map(dumpTable),
     })),
   };

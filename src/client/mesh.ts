@@ -1,3 +1,5 @@
+import type { Source } from '../resources/delivery';
+import { isXdstp } from '../resources/xdstp';
 import { createFilterTable } from '../routing/filters';
 import { toWireNode } from '../sources/node';
 import type { ServerConfig } from '../sources/server-config';
@@ -8,14 +10,15 @@ import type { Log } from '../util/log';
 import { quote } from '../util/text';
 import { TimerQueue } from '../util/timer-queue';
 import { Target, type TargetObserver } from '../watchers/graph/target';
-import type { Resources } from '../watchers/store/store';
+import type { Resources, Store } from '../watchers/store/store';
 import type { TargetHandle } from '../watchers/target-watch';
 import type { WatchOwner } from '../watchers/watch';
 import type { Bootstrap } from './bootstrap';
 import { SharedClusterServices } from './cluster-services';
+import type { ConfigSources } from './config-sources';
 import type { Federation } from './federation';
 import type { XdsClientOptions } from './options';
-import { Server } from './server';
+import { Server, type ServerSettings } from './server';
 import { formatTargetName, listenerNameOf, type TargetName } from './target-name';
 
 const MAX_RESPONSE_BYTES = 256 * 1024 * 1024;
@@ -25,6 +28,9 @@ export class Mesh implements WatchOwner {
   readonly env: Environment;
   /** One for each distinct config, at the index of its `id`. None connects until it is needed. */
   readonly servers: readonly Server[];
+  readonly settings: ServerSettings;
+  /** Unset until something comes from anywhere but ADS. */
+  sources: ConfigSources | undefined;
   readonly services: SharedClusterServices;
   /** Unset with one server and no authorities. */
   private readonly federation: Federation | undefined;
@@ -42,16 +48,24 @@ export class Mesh implements WatchOwner {
     const { profile = bootstrap.profile, maxResponseBytes = MAX_RESPONSE_BYTES } = options;
     const clock = new TimerQueue(options.clock ?? systemClock);
     this.env = { clock, random: options.random ?? Math.random, log };
-    const settings = {
+    const settings: ServerSettings = {
       node: toWireNode(bootstrap.node, profile),
       profile,
       filters: createFilterTable(options.skipFilters),
+      admit: (transport, features) =>
+        (require('./admission') as typeof import('./admission')).admitSource(
+          transport,
+          bootstrap,
+          features,
+        ),
+      maxResponseBytes,
       channelOptions: {
         ...options.channelOptions,
         'grpc.max_receive_message_length': maxResponseBytes,
       },
       env: this.env,
     };
+    this.settings = settings;
     const servers: Server[] = [];
     this.servers = servers;
     const addServer = (config: ServerConfig): Server => {
@@ -63,8 +77,14 @@ export class Mesh implements WatchOwner {
       const { Federation } = require('./federation') as typeof import('./federation');
       this.federation = new Federation(bootstrap, addServer, this.env);
     }
-    this.shared = this.federation?.newScope() ?? addServer(bootstrap.servers[0]).store;
-    this.services = new SharedClusterServices(id => this.servers[id]);
+    const [primary] = bootstrap.servers;
+    this.services = new SharedClusterServices(
+      settings,
+      id => servers[id]?.channel ?? this.sources?.linkOf(id),
+    );
+    this.shared = this.dispatch(
+      this.federation?.newScope() ?? (primary && addServer(primary).store),
+    );
   }
 
   /** For all that belongs to no target. Throws once the client is closed. */
@@ -73,14 +93,27 @@ export class Mesh implements WatchOwner {
     return this.shared;
   }
 
+  /** For the user's own watches, which follow a resource to the source that it is in use from. */
+  get watched(): Resources {
+    const { resources } = this;
+    return {
+      subscribe: (type, name, subscriber) =>
+        resources.subscribe(type, name, subscriber, this.sources?.sourceOf(type, name)),
+    };
+  }
+
+  /** A store of resources that the bootstrap holds. It is closed with the client. */
+  storeFor(source: Source): Store {
+    return this.loadSources().addStatic(source);
+  }
+
   /** Joins the graph of a target, which all who dial it share. Throws an XdsError if it cannot. */
   openTarget(name: TargetName, host: string, observer: TargetObserver): TargetHandle {
     const { resources, targets } = this;
     const listenerName = listenerNameOf(name, this.bootstrap);
     const key = JSON.stringify([listenerName, host]);
     const target =
-      targets.get(key) ??
-      new Target(listenerName, host, this.federation?.newScope() ?? resources, this.env);
+      targets.get(key) ?? new Target(listenerName, host, this.newScope() ?? resources, this.env);
     targets.set(key, target);
     target.observers.add(observer);
     return {
@@ -120,6 +153,35 @@ export class Mesh implements WatchOwner {
     for (const target of targets) target.close(this.closedError);
     void this.services.close();
     for (const { store } of this.servers) store.close();
+    this.sources?.close();
     this.federation?.close();
+  }
+
+  private newScope(): Resources | undefined {
+    return this.federation && this.dispatch(this.federation.newScope());
+  }
+
+  /** Sends each subscription to its own source, or else to `ads`. */
+  private dispatch(ads: Resources | undefined): Resources {
+    const lacksAuthorities = !this.federation && this.bootstrap.profile === 'grpc';
+    return {
+      subscribe: (type, name, subscriber, source) => {
+        if (source && source.transport.kind !== 'ads') {
+          return this.loadSources().subscribe(type, name, subscriber, source);
+        }
+        if (ads && !(lacksAuthorities && isXdstp(name))) {
+          return ads.subscribe(type, name, subscriber, source);
+        }
+        const failed =
+          require('../watchers/store/unlisted') as typeof import('../watchers/store/unlisted');
+        return ads ? failed.unlistedAuthority(type, name) : failed.withoutAds(type, name);
+      },
+    };
+  }
+
+  private loadSources(): ConfigSources {
+    return (this.sources ??= new (
+      require('./config-sources') as typeof import('./config-sources')
+    ).ConfigSources(this));
   }
 }

@@ -21,9 +21,9 @@ export function whenReady(mesh: Mesh, text: string, signal?: AbortSignal): Promi
     const onAbort = (): void => {
       const problem = 'The wait was aborted before the control plane had sent everything';
       const aborted = new XdsError('WAIT_ABORTED', problem, { cause: signal?.reason });
-      const isConnected = mesh.servers.every(({ stream }) =>
-        ['connected', 'idle'].includes(stream.state),
-      );
+      const isConnected =
+        !mesh.sources?.failing &&
+        mesh.servers.every(({ stream }) => ['connected', 'idle'].includes(stream.state));
       fail(outage && !isConnected ? outage : mesh.explain(name, aborted));
     };
     const fail = (error: XdsError): void => {

@@ -1,5 +1,7 @@
 import type { ChannelOptions } from '@grpc/grpc-js';
 import { policies } from '../lb/policies';
+import type { ConfigSource } from '../resources/model/config-source';
+import type { ServerFeatures } from '../resources/server-features';
 import type { Profile } from '../resources/profile';
 import type { ValidationContext } from '../resources/validation';
 import { DiscoveryStream } from '../sources/grpc/discovery-stream';
@@ -14,8 +16,19 @@ export interface ServerSettings {
   readonly node: Node;
   readonly profile: Profile;
   readonly filters: ValidationContext['filters'];
+  readonly admit: NonNullable<ValidationContext['admit']>;
+  readonly maxResponseBytes: number;
   readonly channelOptions: ChannelOptions;
   readonly env: Environment;
+}
+
+export function contextOf(
+  { profile, filters, admit }: ServerSettings,
+  features: ServerFeatures,
+  server: number | undefined,
+  source?: ConfigSource,
+): ValidationContext {
+  return { profile, features, server, source, admit, filters, policies };
 }
 
 /** One management server: its stream, and the store of what it has sent. */
@@ -30,13 +43,9 @@ export class Server {
     readonly config: ServerConfig,
     readonly settings: ServerSettings,
   ) {
-    const { node, profile, filters, channelOptions, env } = settings;
+    const { node, profile, channelOptions, env } = settings;
     this.channel = new ServerChannel(config, channelOptions, env);
     this.stream = new DiscoveryStream(this.channel, node, profile, env);
-    this.store = new Store(
-      this.stream,
-      { profile, features: config.features, server: id, filters, policies },
-      env,
-    );
+    this.store = new Store(this.stream, contextOf(settings, config.features, id), env);
   }
 }

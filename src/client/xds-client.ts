@@ -39,7 +39,7 @@ export class XdsClient {
     }
     const { ResourceWatch } = (resourceWatch ??=
       require('../watchers/resource-watch') as typeof import('../watchers/resource-watch'));
-    return new ResourceWatch(this.#mesh, this.#mesh.resources, type, nonEmpty(name));
+    return new ResourceWatch(this.#mesh, this.#mesh.watched, type, nonEmpty(name));
   }
 
   /** Watches the routes, clusters and endpoints of `orders` or `xds:///orders` as one value. */

@@ -75,8 +75,10 @@ function validateLoadReporting(
 ): LoadReporting | undefined {
   if (!message.lrsServer) return undefined;
   if (!message.lrsServer.self) check.reject('lrs_server', 'must be `self`');
+  const { server } = check.context;
+  if (server === undefined) return void check.skip('lrs_server');
   return {
-    server: check.context.server,
+    server,
     serviceName: message.edsClusterConfig?.serviceName ?? '',
     metrics: message.lrsReportEndpointMetrics,
   };

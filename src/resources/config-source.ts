@@ -2,16 +2,25 @@ import * as wire from '../wire/config';
 import type { ConfigSource } from './model/config-source';
 import type { Validation } from './validation';
 
-/** A control plane may point only at itself, so that it cannot make us read files or dial out. */
+/** Undefined for the client's ADS server. */
 export function validateConfigSource(
   field: string,
   source: wire.ConfigSource | null | undefined,
   check: Validation,
 ): ConfigSource | undefined {
   if (!source) check.reject(field, 'is required');
-  if (!source.ads && !source.self) check.reject(field, 'must be `ads` or `self`');
-  if (source.resourceApiVersion === wire.core.ApiVersion.V2) {
-    check.reject(`${field}.resource_api_version`, 'is V2; v3 is needed');
-  }
-  return source.self ? check.context.source : undefined;
+  const isPlain =
+    !source.initialFetchTimeout && source.resourceApiVersion !== wire.core.ApiVersion.V2;
+  if (isPlain && source.ads) return undefined;
+  if (isPlain && source.self) return check.context.source;
+  return check.within(field, () => describeSource(source, check));
+}
+
+/** An encoded ConfigSource message, such as a bootstrap's `lds_config`. Even ADS gets a value. */
+export function readConfigSource(bytes: Uint8Array, check: Validation): ConfigSource {
+  return describeSource(check.decode(wire.core.ConfigSource, bytes), check);
+}
+
+function describeSource(source: wire.ConfigSource, check: Validation): ConfigSource {
+  return (require('./transports') as typeof import('./transports')).describeSource(source, check);
 }

@@ -14,6 +14,8 @@ export interface ResourceType<T> {
   readonly fullState: boolean;
   /** @internal Whether a name that ends in `/*` stands for a collection of them. */
   readonly hasGlobs?: boolean;
+  /** @internal Envoy keeps using one that a Delta response removes, while anything names it. */
+  readonly outlivesRemoval?: boolean;
   /** @internal Its values are kept out of dumps. */
   readonly opaque?: boolean;
   /** @internal */

@@ -20,6 +20,7 @@ export const RouteConfigurationType: ResourceType<RouteConfiguration> = {
   typeUrl: 'type.googleapis.com/envoy.config.route.v3.RouteConfiguration',
   label: 'RouteConfiguration',
   fullState: false,
+  outlivesRemoval: true,
   nameOf: readName,
   decode: (bytes, check) =>
     validateRouteConfiguration(check.decode(wire.route.RouteConfiguration, bytes), check),
@@ -37,6 +38,7 @@ export const EndpointsType: ResourceType<Endpoints> = {
   typeUrl: 'type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment',
   label: 'ClusterLoadAssignment',
   fullState: false,
+  outlivesRemoval: true,
   nameOf: readName,
   decode: (bytes, check) =>
     validateEndpoints(check.decode(wire.endpoint.ClusterLoadAssignment, bytes), check),

@@ -4,7 +4,7 @@ import { MessageReader } from '../wire/runtime';
 import { asBuffer, toMilliseconds } from '../wire/scalars';
 import type { ExtensionTable, FilterParser } from './extensions';
 import type { PolicyTable } from './lb-policy';
-import type { ConfigSource } from './model/config-source';
+import type { ConfigSource, Transport } from './model/config-source';
 import type { Profile } from './profile';
 import type { ServerFeatures } from './server-features';
 
@@ -12,10 +12,12 @@ import type { ServerFeatures } from './server-features';
 export interface ValidationContext {
   readonly profile: Profile;
   readonly features: ServerFeatures;
-  /** The server that sent it, by its place among the client's servers. */
-  readonly server: number;
+  /** The id of the gRPC server that sent it. Unset if it came some other way. */
+  readonly server: number | undefined;
   /** What `self` means in it. Unset for the client's ADS server. */
   readonly source?: ConfigSource;
+  /** Throws if it may not name that source. Unset where resources are checked but never used. */
+  readonly admit?: (transport: Transport, features: ServerFeatures) => void;
   readonly policies: PolicyTable;
   readonly filters: ExtensionTable<FilterParser>;
 }

@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { status } from '@grpc/grpc-js';
 import type { Profile } from '../resources/profile';
-import { STREAM_BACKOFF } from '../sources/grpc/discovery-stream';
-import type { ServerChannel, Stream, StreamEnd } from '../sources/grpc/server-channel';
+import { type Link, STREAM_BACKOFF } from '../sources/grpc/discovery-stream';
+import type { Stream, StreamEnd } from '../sources/grpc/server-channel';
 import { Backoff } from '../util/backoff';
 import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
@@ -43,7 +43,7 @@ export class LoadReporter {
   private lastWasEmpty = false;
 
   constructor(
-    private readonly channel: ServerChannel,
+    private readonly channel: Link,
     private readonly node: Node,
     profile: Profile,
     private readonly env: Environment,

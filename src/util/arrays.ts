@@ -2,3 +2,9 @@
 export function trimmed<T>(items: readonly T[]): T[] {
   return items.slice();
 }
+
+/** For a list that a validator has already found not to be empty. */
+export function atLeastOne<T>(items: readonly T[]): readonly [T, ...T[]] {
+  if (items.length === 0) throw new RangeError('The list is empty');
+  return items as [T, ...T[]];
+}

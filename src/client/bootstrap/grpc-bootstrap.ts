@@ -12,7 +12,7 @@ import { readServers } from './servers';
 export interface Bootstrap {
   readonly profile: Profile;
   /** In order of preference. */
-  readonly servers: readonly [ServerConfig, ...ServerConfig[]];
+  readonly servers: readonly ServerConfig[];
   readonly node: NodeIdentity;
   /** The Listener's name for `xds:///name`, with `%s` where the name goes (gRFC A47). */
   readonly listenerTemplate: string;

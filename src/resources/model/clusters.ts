@@ -54,7 +54,7 @@ export interface EjectionRule {
 }
 
 export interface LoadReporting {
-  /** The server that sent the cluster, by its place in `dump().servers`. */
+  /** The server that sent the cluster, by its place in `dump().servers` or `id` in `sources`. */
   readonly server: number;
   /** Empty unless the cluster sets `service_name`. */
   readonly serviceName: string;

@@ -1,7 +1,14 @@
+import type { ServerFeatures } from '../server-features';
+
+/** @internal Envoy's default. */
+export const INITIAL_FETCH_TIMEOUT_MS = 15_000;
+
 /** Where a resource comes from. Where there is none, it comes from the client's ADS server. */
 export class ConfigSource {
   /** Private, so that the tokens and keys in it are never printed. */
   readonly #transport: Transport;
+  readonly #features: ServerFeatures | undefined;
+  #key: string | undefined;
 
   /** @internal */
   constructor(
@@ -10,8 +17,10 @@ export class ConfigSource {
     readonly description: string,
     /** How long to wait for its first answer under the profile `envoy`. Zero is for ever. */
     readonly initialFetchTimeoutMs: number,
+    features?: ServerFeatures,
   ) {
     this.#transport = transport;
+    this.#features = features;
   }
 
   /** @internal */
@@ -19,9 +28,14 @@ export class ConfigSource {
     return this.#transport;
   }
 
+  /** @internal Of the server that named it: it is believed as far as that one is, and no further. */
+  get features(): ServerFeatures | undefined {
+    return this.#features;
+  }
+
   /** @internal Equal for sources that are the same. It may hold secrets. */
   get key(): string {
-    return JSON.stringify(this.#transport);
+    return (this.#key ??= JSON.stringify([this.#transport, this.#features]));
   }
 }
 

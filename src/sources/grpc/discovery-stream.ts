@@ -41,12 +41,17 @@ const IDLE_MS = 30_000;
 
 export type StreamState = 'idle' | 'connecting' | 'connected' | 'waiting' | 'closed';
 
-/** Keeps an ADS stream open for as long as anything is subscribed (gRFC A57). */
+/** The way to a server, or to one of a list of servers. */
+export interface Link extends Pick<ServerChannel, 'config' | 'open' | 'disconnect'> {
+  /** Moves on to the next server after a failure. False once each has failed in turn. */
+  rotate?(hadWorked: boolean): boolean;
+}
+
+/** Keeps a discovery stream open for as long as anything is subscribed (gRFC A57). */
 export class DiscoveryStream implements Source, Carrier {
   state: StreamState = 'idle';
   /** Why the last stream failed, until another connects. */
   error: XdsError | undefined;
-  readonly description: string;
   readonly clock: Clock;
   private readonly variant: (typeof VARIANTS)[keyof typeof VARIANTS];
   private readonly feeds = new Map<string, TypeFeed>();
@@ -55,6 +60,8 @@ export class DiscoveryStream implements Source, Carrier {
   private startedAt = 0;
   private sentNode = false;
   private answered = false;
+  /** Whether the server has been seen to work since the last failure. */
+  private worked = false;
   /** Set if the stream ended while a response was still being applied. */
   private endedEarly: StreamEnd | undefined;
   /** Outlives `error` until the server is seen to work, so that each retry is not news. */
@@ -64,15 +71,20 @@ export class DiscoveryStream implements Source, Carrier {
   private idleTimer: Timer | undefined;
 
   constructor(
-    private readonly channel: ServerChannel,
+    private readonly channel: Link,
     private readonly node: Node,
     profile: Profile,
     private readonly env: Environment,
+    /** Of one type's own service. Unset for ADS. */
+    private readonly method?: string,
   ) {
-    this.description = `the xDS server at ${channel.config.uri}`;
     this.clock = env.clock;
     this.variant = VARIANTS[channel.config.apiType];
     this.backoff = new Backoff(STREAM_BACKOFF[profile], env.random);
+  }
+
+  get description(): string {
+    return `the xDS server at ${this.channel.config.uri}`;
   }
 
   attach(inbox: Inbox): Feed {
@@ -120,7 +132,7 @@ export class DiscoveryStream implements Source, Carrier {
     this.sentNode = false;
     this.answered = false;
     this.endedEarly = undefined;
-    this.stream = this.channel.open(this.variant.method, {
+    this.stream = this.channel.open(this.method ?? this.variant.method, {
       opened: () => this.opened(),
       received: bytes => this.received(bytes),
       ended: end => this.ended(end),
@@ -168,7 +180,9 @@ export class DiscoveryStream implements Source, Carrier {
       const problem = `A response from ${description} is unreadable: ${messageOf(cause)}`;
       return this.retry(new XdsError('STREAM_FAILED', problem, { cause }));
     }
-    const { typeUrl, nonce, version } = response;
+    const { nonce, version } = response;
+    // On a type's own service, the type is implicit.
+    const typeUrl = response.typeUrl || (this.method && [...this.feeds.keys()][0]) || '';
     const feed = this.feeds.get(typeUrl);
     if (!feed?.started) {
       if (!isV2(typeUrl)) return stream?.read();
@@ -205,18 +219,28 @@ export class DiscoveryStream implements Source, Carrier {
     const wasStable = end.connected && this.clock.now() - this.startedAt >= STABLE_MS;
     const wasGood = this.answered ? !isOversized(end) : this.isDelta && wasStable && isRoutine(end);
     if (wasGood || wasStable) {
+      this.worked = true;
       this.backoff.reset();
       this.forgetFailure();
     }
-    this.retry(wasGood ? undefined : describeStreamEnd(end, this.channel.config));
+    this.retry(wasGood ? undefined : describeStreamEnd(end, this.channel.config, this.method));
   }
 
   /** Opens another stream: after a backoff if this one failed, otherwise as soon as is polite. */
   private retry(error: XdsError | undefined): void {
     const { log } = this.env;
-    const delayMs = error ? this.backoff.next() : this.startedAt + MIN_GAP_MS - this.clock.now();
     log.trace?.(`The stream to ${this.description} ended: ${error?.message ?? 'normally'}`);
     this.stop('waiting');
+    if (error && this.channel.rotate?.(this.worked)) {
+      // Watchers hear of a failure only once every server has been tried.
+      log.warn(error.message);
+      this.worked = false;
+      if (this.answered) this.retryTimer = this.clock.after(MIN_GAP_MS, () => this.open());
+      else this.open();
+      return;
+    }
+    if (error) this.worked = false;
+    const delayMs = error ? this.backoff.next() : this.startedAt + MIN_GAP_MS - this.clock.now();
     if (delayMs > 0) this.retryTimer = this.clock.after(delayMs, () => this.open());
     else this.open();
     if (!error) return;

@@ -12,18 +12,22 @@ export function isOversized({ code, details }: StreamEnd): boolean {
 }
 
 /** Says why a discovery stream failed, and what to check. */
-export function describeStreamEnd(end: StreamEnd, { uri, apiType }: ServerConfig): XdsError {
+export function describeStreamEnd(
+  end: StreamEnd,
+  { uri, apiType }: ServerConfig,
+  method?: string,
+): XdsError {
   if (!end.connected) {
     return new XdsError(
       'SERVER_UNREACHABLE',
       `The xDS server at ${uri} is unreachable: ${connectionFailure(end.details)}. Check that it ` +
-        'is running, and `server_uri` and `channel_creds` in the bootstrap',
+        'is running, and its address and credentials (`server_uri` and `channel_creds` in a gRPC bootstrap)',
     );
   }
   let advice = '';
   if (end.code === status.UNIMPLEMENTED) {
     const other = apiType === 'GRPC' ? 'DELTA_GRPC' : 'GRPC';
-    advice = `. It may not serve ${apiType}: try "api_type": "${other}". The v3 API is needed`;
+    advice = `. It may not serve ${method ?? apiType}: try "api_type": "${other}". The v3 API is needed`;
   } else if (isOversized(end)) {
     advice = '. The `maxResponseBytes` option sets that limit';
   }

@@ -53,6 +53,8 @@ export class Entry<T> implements ResourceState<T> {
   expiryTimer: Timer | undefined;
   /** Runs while we wait for the server to send it. */
   absenceTimer: Timer | undefined;
+  /** Envoy's `initial_fetch_timeout`, which takes the place of that wait until the first answer. */
+  deadline: { readonly at: number; readonly timer: Timer | undefined } | undefined;
 
   constructor(
     readonly name: string,
@@ -70,6 +72,11 @@ export class Entry<T> implements ResourceState<T> {
   stopExpiry(): void {
     this.expiryTimer?.cancel();
     this.expiryTimer = undefined;
+  }
+
+  stopDeadline(): void {
+    this.deadline?.timer?.cancel();
+    this.deadline = undefined;
   }
 
   stopWaiting(): void {

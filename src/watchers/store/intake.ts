@@ -153,6 +153,7 @@ export class Intake<T> {
       (update.stateOfTheWorld && resource.version === table.version)
     ) {
       held.ttl = this.ttlOf(resource);
+      entry.stopDeadline();
       entry.stopWaiting();
       table.hold(entry, held);
     }
@@ -179,10 +180,12 @@ export class Intake<T> {
   }
 
   private remove(name: string): void {
-    const entry = this.table.entries.get(name);
+    const { entries, type, context } = this.table;
+    const entry = entries.get(name);
+    const keep = context.profile === 'envoy' && type.outlivesRemoval && !!entry?.subscribers;
     this.table.recent?.forget(name);
     if (entry?.seenIn === this.id) this.object(entry, 'it is both sent and removed');
-    else if (entry) this.table.remove(entry);
+    else if (entry) this.table.remove(entry, '', keep);
   }
 
   /** False, and a failure, if this response has already spoken of the entry. */

@@ -1,9 +1,9 @@
 import type { Source } from '../../resources/delivery';
-import type { ConfigSource } from '../../resources/model/config-source';
+import { type ConfigSource, INITIAL_FETCH_TIMEOUT_MS } from '../../resources/model/config-source';
 import type { ResourceType } from '../../resources/resource-type';
 import type { ValidationContext } from '../../resources/validation';
-import { isXdstp } from '../../resources/xdstp';
 import type { Environment } from '../../util/environment';
+import type { XdsError } from '../../util/errors';
 import type { Subscriber, Subscription } from './entry';
 import { type Monitor, Table } from './table';
 
@@ -23,6 +23,8 @@ export class Store implements Resources {
   readonly tables = new Map<string, Table<unknown>>();
   /** Set before the first subscription, if at all. */
   monitor: Monitor | undefined;
+  /** Called when the last subscriber has left. */
+  onUnused: (() => void) | undefined;
 
   constructor(
     private readonly source: Source,
@@ -34,18 +36,33 @@ export class Store implements Resources {
     return this.source.description;
   }
 
-  /** For a client with no authorities. One that has any routes each name to a table itself. */
-  subscribe<T>(type: ResourceType<T>, name: string, subscriber: Subscriber<T>): Subscription<T> {
-    if (isXdstp(name)) {
-      return (require('./unlisted') as typeof import('./unlisted')).unlistedAuthority(type, name);
-    }
-    return this.tableOf(type).subscribe(name, subscriber);
+  /** Why the source cannot be read or reached. */
+  get error(): XdsError | undefined {
+    return [...this.tables.values()].find(table => table.connectionError)?.connectionError;
+  }
+
+  /** `source` says only how long to wait. */
+  subscribe<T>(
+    type: ResourceType<T>,
+    name: string,
+    subscriber: Subscriber<T>,
+    source?: ConfigSource,
+  ): Subscription<T> {
+    const timeoutMs = source?.initialFetchTimeoutMs ?? INITIAL_FETCH_TIMEOUT_MS;
+    return this.tableOf(type).subscribe(
+      name,
+      subscriber,
+      this.context.profile === 'envoy' ? timeoutMs : undefined,
+    );
   }
 
   tableOf<T>(type: ResourceType<T>): Table<T> {
     let table = this.tables.get(type.typeUrl);
     if (!table) {
       table = new Table<unknown>(type, this.source, this.context, this.env, this.monitor);
+      table.onUnwanted = () => {
+        if (![...this.tables.values()].some(each => each.wanted)) this.onUnused?.();
+      };
       this.tables.set(type.typeUrl, table);
     }
     if (table.type !== type) {

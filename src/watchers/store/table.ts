@@ -40,6 +40,7 @@ export class Table<T> implements Inbox {
   recent: RecentlyDropped<T> | undefined;
   /** Whether a response has been applied since the wildcard subscription began. */
   wildcardAnswered = false;
+  onUnwanted: (() => void) | undefined;
   readonly feed: Feed;
   readonly globs: Globs<T> | undefined;
   /** Unset while there is no wildcard subscription. */
@@ -75,8 +76,11 @@ export class Table<T> implements Inbox {
     return this.wildcard || this.entries.size > 0;
   }
 
-  /** The subscriber hears of changes only; the subscription shows the present state. */
-  subscribe(asked: string, subscriber: Subscriber<T>): Ticket<T> {
+  /**
+   * The subscriber hears of changes only; the subscription shows the present state. `timeoutMs`
+   * bounds the wait for a first answer, connected or not, and zero means for ever.
+   */
+  subscribe(asked: string, subscriber: Subscriber<T>, timeoutMs?: number): Ticket<T> {
     const name = canonicalName(asked);
     if (name === WILDCARD) {
       const isFirst = !this.everything;
@@ -87,6 +91,7 @@ export class Table<T> implements Inbox {
     const entry = this.entries.get(name) ?? this.addEntry(name);
     const isFirst = !entry.subscribers;
     (entry.subscribers ??= new Set()).add(subscriber);
+    if (timeoutMs !== undefined && entry.status === 'REQUESTED') this.limitWait(entry, timeoutMs);
     if (isFirst) {
       if (entry.status === 'REQUESTED') this.startWaiting(entry);
       this.feed.subscribe(name);
@@ -129,6 +134,7 @@ export class Table<T> implements Inbox {
     const { resourceTimerIsTransient } = this.context.features;
     const waitMs = resourceTimerIsTransient ? TRANSIENT_ABSENCE_MS : ABSENCE_MS;
     for (const entry of this.unrequested) {
+      if (entry.deadline) continue;
       entry.absenceTimer ??= this.env.clock.after(waitMs, () => this.giveUp(entry, waitMs));
     }
     this.unrequested.clear();
@@ -191,13 +197,18 @@ export class Table<T> implements Inbox {
   }
 
   /** The server no longer has it, or never did. */
-  remove(entry: Entry<T>, detail = ''): void {
+  remove(entry: Entry<T>, detail = '', keep = false): void {
     const { ignoreResourceDeletion, failOnDataErrors } = this.context.features;
     if (entry.status === 'DOES_NOT_EXIST') return;
     const error = entry.held
       ? this.error('RESOURCE_REMOVED', entry, `was removed by ${this.origin}${detail}`)
       : this.error('RESOURCE_NOT_FOUND', entry, `does not exist on ${this.origin}${detail}`);
-    this.fail(entry, 'DOES_NOT_EXIST', error, failOnDataErrors || !ignoreResourceDeletion);
+    this.fail(
+      entry,
+      'DOES_NOT_EXIST',
+      error,
+      failOnDataErrors || !(ignoreResourceDeletion || keep),
+    );
   }
 
   /** Starts or cancels the TTL of the value that `entry` now holds. */
@@ -242,6 +253,26 @@ export class Table<T> implements Inbox {
     else entry.expiryTimer = this.env.clock.after(HEAD_START_MS, () => this.revive(entry));
   }
 
+  /** Of several subscribers' limits, the first to pass ends the wait for all. */
+  private limitWait(entry: Entry<T>, timeoutMs: number): void {
+    const { clock } = this.env;
+    const at = timeoutMs ? clock.now() + timeoutMs : Infinity;
+    if (entry.deadline && entry.deadline.at <= at) return;
+    const expire = (): void => {
+      entry.deadline = undefined;
+      const isAsked = !this.unrequested.has(entry) && !this.connectionError;
+      if (isAsked) return this.giveUp(entry, timeoutMs);
+      if (entry.held) return;
+      const cause = this.connectionError;
+      const problem =
+        `did not come from ${this.origin} within the initial_fetch_timeout of ` +
+        `${timeoutMs / 1000} s${cause ? `. ${cause.message}` : ''}`;
+      this.fail(entry, 'TIMEOUT', this.error('RESOURCE_TIMEOUT', entry, problem, cause), false);
+    };
+    entry.stopDeadline();
+    entry.deadline = { at, timer: timeoutMs ? clock.after(timeoutMs, expire) : undefined };
+  }
+
   private revive(entry: Entry<T>): void {
     const held = entry.status === 'REQUESTED' ? this.recent?.get(entry.name) : undefined;
     // A later full listing went by without it, so it may have been deleted meanwhile.
@@ -272,6 +303,7 @@ export class Table<T> implements Inbox {
     entry.status = status;
     entry.ownError = error;
     entry.rejected = undefined;
+    entry.stopDeadline();
     entry.stopWaiting();
     this.unrequested.delete(entry);
     this.recent?.forget(entry.name);
@@ -283,6 +315,7 @@ export class Table<T> implements Inbox {
   }
 
   private evict(entry: Entry<T>): void {
+    entry.stopDeadline();
     entry.stopWaiting();
     entry.stopExpiry();
     this.unrequested.delete(entry);
@@ -314,6 +347,7 @@ export class Table<T> implements Inbox {
       }
     }
     this.abandoned.clear();
+    if (!this.wanted) this.onUnwanted?.();
   }
 
   private drop(entry: Entry<T>): void {

@@ -1,0 +1,158 @@
+// Config sources other than plain `ads` and `self`.
+import { messageOf } from '../util/errors';
+import { listSome, quote } from '../util/text';
+import * as wire from '../wire/config';
+import type { envoy } from '../wire/generated/config';
+import { asBuffer } from '../wire/scalars';
+import {
+  type ApiTransport,
+  ConfigSource,
+  type GoogleTls,
+  INITIAL_FETCH_TIMEOUT_MS,
+  type ServerRef,
+  type Transport,
+} from './model/config-source';
+import type { Validation } from './validation';
+
+type Message<M> = M | null | undefined;
+type ApiConfigSource = envoy.config.core.v3.ApiConfigSource;
+type GrpcService = envoy.config.core.v3.GrpcService;
+
+const { ApiType } = wire.core.ApiConfigSource;
+const ADS: Transport = { kind: 'ads' };
+const REQUEST_TIMEOUT_MS = 1000;
+const MIN_REFRESH_MS = 20;
+const MAX_SERVERS = 100;
+
+export function describeSource(message: wire.ConfigSource, check: Validation): ConfigSource {
+  const { source: parent, features, profile, admit } = check.context;
+  if (message.resourceApiVersion === wire.core.ApiVersion.V2) {
+    check.reject('resource_api_version', 'is V2; v3 is needed');
+  }
+  if (message.initialFetchTimeout && profile !== 'envoy') check.skip('initial_fetch_timeout');
+  const transport = message.self ? (parent?.transport ?? ADS) : validateTransport(message, check);
+  if (!message.self && transport.kind !== 'ads') {
+    try {
+      admit?.(transport, features);
+    } catch (error) {
+      check.reject('', `cannot be used: ${messageOf(error)}`);
+    }
+  }
+  const timeoutMs = check.duration('initial_fetch_timeout', message.initialFetchTimeout);
+  const waitMs = timeoutMs ?? INITIAL_FETCH_TIMEOUT_MS;
+  const inherited = transport.kind === 'ads' ? undefined : features;
+  return new ConfigSource(transport, describe(transport), waitMs, inherited);
+}
+
+function validateTransport(message: wire.ConfigSource, check: Validation): Transport {
+  const { ads, path, pathConfigSource: file, apiConfigSource: api } = message;
+  if (ads) return ADS;
+  if (api) return check.within('api_config_source', () => validateApiConfigSource(api, check));
+  if (file) {
+    const { watchedDirectory: directory } = file;
+    return {
+      kind: 'file',
+      path: validatePath('path_config_source.path', file.path, check),
+      watchedDirectory: directory
+        ? validatePath('path_config_source.watched_directory.path', directory.path, check)
+        : undefined,
+    };
+  }
+  if (path == null) {
+    check.reject('', 'needs `ads`, `self`, `api_config_source` or `path_config_source`');
+  }
+  return { kind: 'file', path: validatePath('path', path, check), watchedDirectory: undefined };
+}
+
+function validatePath(field: string, path: string, check: Validation): string {
+  if (!path) check.reject(field, 'is required');
+  if (path.includes('\0')) check.reject(field, 'has a NUL character');
+  return path;
+}
+
+export function validateApiConfigSource(message: ApiConfigSource, check: Validation): ApiTransport {
+  const { apiType, clusterNames, grpcServices } = message;
+  if (message.transportApiVersion === wire.core.ApiVersion.V2) {
+    check.reject('transport_api_version', 'is V2; v3 is needed');
+  }
+  const kind = ApiType[apiType];
+  if (kind !== 'GRPC' && kind !== 'DELTA_GRPC' && kind !== 'REST') {
+    const actual = apiType ? (kind ?? apiType) : 'not set';
+    check.reject('api_type', `is ${actual}; it must be GRPC, DELTA_GRPC or REST`);
+  }
+  const [used, other, count, otherCount] =
+    kind === 'REST'
+      ? (['cluster_names', 'grpc_services', clusterNames.length, grpcServices.length] as const)
+      : (['grpc_services', 'cluster_names', grpcServices.length, clusterNames.length] as const);
+  if (otherCount > 0) check.reject(other, `does not go with ${kind}, which takes ${used}`);
+  if (count === 0) check.reject(used, `is required for ${kind}`);
+  if (count > MAX_SERVERS) check.reject(used, `is over the limit of ${MAX_SERVERS} servers`);
+
+  if (kind !== 'REST') {
+    if (message.refreshDelay) check.skip('refresh_delay');
+    if (message.requestTimeout) check.skip('request_timeout');
+    const servers = check.each(used, grpcServices, service => validateGrpcService(service, check));
+    return { kind, servers, refreshMs: 0, requestTimeoutMs: 0 };
+  }
+  const refreshMs =
+    check.duration('refresh_delay', message.refreshDelay) ??
+    check.reject('refresh_delay', 'is required for REST');
+  const requestTimeoutMs =
+    check.duration('request_timeout', message.requestTimeout) ?? REQUEST_TIMEOUT_MS;
+  if (requestTimeoutMs === 0) check.reject('request_timeout', 'must be above zero');
+  const servers = check.each(used, clusterNames, cluster => ({
+    cluster: cluster || check.reject('', 'is empty'),
+    authority: '',
+    metadata: [],
+  }));
+  return { kind, servers, refreshMs: Math.max(refreshMs, MIN_REFRESH_MS), requestTimeoutMs };
+}
+
+export function validateGrpcService(message: GrpcService, check: Validation): ServerRef {
+  const { envoyGrpc, googleGrpc } = message;
+  const metadata = check.each('initial_metadata', message.initialMetadata, ({ key, value }) => {
+    if (!/^[\w.-]+$/.test(key)) check.reject('key', `is not a valid metadata key: ${quote(key)}`);
+    // The value is not quoted, as it is often a token.
+    if (!/^[ -~]*$/.test(value)) check.reject('value', 'must be printable ASCII');
+    return [key.toLowerCase(), value] as const;
+  });
+  if (envoyGrpc) {
+    const cluster = envoyGrpc.clusterName || check.reject('envoy_grpc.cluster_name', 'is required');
+    return { cluster, authority: envoyGrpc.authority, metadata };
+  }
+  if (!googleGrpc) check.reject('', 'needs `envoy_grpc` or `google_grpc`');
+  const targetUri = googleGrpc.targetUri || check.reject('google_grpc.target_uri', 'is required');
+  const tls = check.within('google_grpc.channel_credentials', (): GoogleTls | undefined => {
+    if (!googleGrpc.channelCredentials) return undefined;
+    const ssl =
+      googleGrpc.channelCredentials.sslCredentials ?? check.reject('', 'needs `ssl_credentials`');
+    return {
+      roots: validatePem('ssl_credentials.root_certs', ssl.rootCerts, check),
+      key: validatePem('ssl_credentials.private_key', ssl.privateKey, check),
+      chain: validatePem('ssl_credentials.cert_chain', ssl.certChain, check),
+    };
+  });
+  return { targetUri, tls, metadata };
+}
+
+function validatePem(
+  field: string,
+  data: Message<envoy.config.core.v3.DataSource>,
+  check: Validation,
+): GoogleTls['roots'] {
+  if (!data) return undefined;
+  if (data.watchedDirectory) check.skip(`${field}.watched_directory`);
+  if (data.filename) return { file: validatePath(`${field}.filename`, data.filename, check) };
+  const pem = data.inlineBytes ? asBuffer(data.inlineBytes).toString() : data.inlineString;
+  if (!pem) check.reject(field, 'needs `filename`, `inline_string` or `inline_bytes`');
+  return { pem };
+}
+
+function describe(transport: Transport): string {
+  if (transport.kind === 'ads') return 'ADS';
+  if (transport.kind === 'file') return `the file ${quote(transport.path)}`;
+  const servers = listSome(transport.servers, server =>
+    'cluster' in server ? `cluster ${quote(server.cluster)}` : quote(server.targetUri),
+  );
+  return `the ${transport.kind} server at ${servers}`;
+}
