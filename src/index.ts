@@ -1,5 +1,6 @@
 export type { XdsDump } from './client/dump';
 export type { XdsClientOptions } from './client/options';
+export type { RuntimeFlags } from './client/runtime-flags';
 export { XdsClient } from './client/xds-client';
 export {
   type CustomPolicy,
@@ -11,7 +12,9 @@ export {
 export { register, type RegisterOptions } from './resolver/register';
 export { LbEndpointCollectionType, LbEndpointType } from './resources/leds-types';
 export type { Cluster, Endpoint, Endpoints, Locality } from './resources/model/clusters';
+export type { ExtensionConfig } from './resources/model/extensions';
 export type { Listener, Route, RouteConfiguration, VirtualHost } from './resources/model/routes';
+export type { RuntimeLayer, RuntimeValue } from './resources/model/runtime';
 export type { ResolvedCluster, TargetSnapshot } from './resources/model/target';
 export {
   defineResourceType,
@@ -21,8 +24,10 @@ export {
 export {
   ClusterType,
   EndpointsType,
+  ExtensionConfigType,
   ListenerType,
   RouteConfigurationType,
+  RuntimeType,
 } from './resources/types';
 export type { Clock, Timer } from './util/clock';
 export { XdsError, type XdsErrorCode, type XdsErrorStage } from './util/errors';

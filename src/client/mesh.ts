@@ -18,6 +18,7 @@ import { SharedClusterServices } from './cluster-services';
 import type { ConfigSources } from './config-sources';
 import type { Federation } from './federation';
 import type { XdsClientOptions } from './options';
+import type { LayeredRuntime } from './runtime';
 import { Server, type ServerSettings } from './server';
 import { formatTargetName, listenerNameOf, type TargetName } from './target-name';
 
@@ -32,6 +33,7 @@ export class Mesh implements WatchOwner {
   /** Unset until something comes from anywhere but ADS. */
   sources: ConfigSources | undefined;
   readonly services: SharedClusterServices;
+  readonly runtime: LayeredRuntime | undefined;
   /** Unset with one server and no authorities. */
   private readonly federation: Federation | undefined;
   private readonly shared: Resources;
@@ -47,7 +49,11 @@ export class Mesh implements WatchOwner {
   ) {
     const { profile = bootstrap.profile, maxResponseBytes = MAX_RESPONSE_BYTES } = options;
     const clock = new TimerQueue(options.clock ?? systemClock);
-    this.env = { clock, random: options.random ?? Math.random, log };
+    if (bootstrap.envoy?.runtimeLayers.length) {
+      const { LayeredRuntime } = require('./runtime') as typeof import('./runtime');
+      this.runtime = new LayeredRuntime(bootstrap.envoy.runtimeLayers, this);
+    }
+    this.env = { clock, random: options.random ?? Math.random, log, runtime: this.runtime };
     const settings: ServerSettings = {
       node: toWireNode(bootstrap.node, profile),
       profile,
@@ -151,6 +157,7 @@ export class Mesh implements WatchOwner {
     const targets = [...this.targets.values()];
     this.targets.clear();
     for (const target of targets) target.close(this.closedError);
+    this.runtime?.close();
     void this.services.close();
     for (const { store } of this.servers) store.close();
     this.sources?.close();

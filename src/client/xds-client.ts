@@ -6,6 +6,7 @@ import { loadBootstrap } from './bootstrap';
 import type { XdsDump } from './dump';
 import { Mesh } from './mesh';
 import type { XdsClientOptions } from './options';
+import type { RuntimeFlags } from './runtime-flags';
 
 /** Kept, since `watch` may be called a great many times. */
 let resourceWatch: typeof import('../watchers/resource-watch') | undefined;
@@ -13,6 +14,7 @@ let resourceWatch: typeof import('../watchers/resource-watch') | undefined;
 /** A connection to an xDS control plane, and the resources that it has sent. */
 export class XdsClient {
   readonly #mesh: Mesh;
+  #flags: RuntimeFlags | undefined;
 
   /** Reads the bootstrap, and throws an `XdsError` if it is unusable. Connects on first use. */
   constructor(options: XdsClientOptions = {}) {
@@ -30,6 +32,13 @@ export class XdsClient {
   /** @internal */
   static meshOf(client: XdsClient): Mesh {
     return client.#mesh;
+  }
+
+  /** The values of the bootstrap's runtime layers, to use as feature flags. */
+  get runtime(): RuntimeFlags {
+    return (this.#flags ??= (
+      require('./runtime-flags') as typeof import('./runtime-flags')
+    ).createFlags(this.#mesh));
   }
 
   /** Watches one resource, or with `'*'` all of its type. */

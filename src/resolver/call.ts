@@ -86,7 +86,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     this.plan = plan;
     this.hash = undefined;
     this.methodConfig = plan.methodConfig;
-    const cluster = plan.clusters.choose(this, chance.random);
+    const cluster = plan.clusters.choose(this, chance);
     this.destination = router.table.cells.get(cluster?.name ?? '');
     return cluster?.filters ?? NONE;
   }

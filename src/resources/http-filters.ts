@@ -9,7 +9,7 @@ import type { FilterConfig, FilterOverrides, HttpFilter } from './model/routes';
 import { wrongType } from './type-url';
 import { NONE, type Validation } from './validation';
 
-const ROUTER = 'envoy.extensions.filters.http.router.v3.Router';
+export const ROUTER = 'envoy.extensions.filters.http.router.v3.Router';
 const FILTER_CONFIG = 'envoy.config.route.v3.FilterConfig';
 const TYPED_STRUCTS = ['xds.type.v3.TypedStruct', 'udpa.type.v1.TypedStruct'];
 export const NO_OVERRIDES: FilterOverrides = Object.freeze(Object.create(null) as FilterOverrides);
@@ -22,6 +22,9 @@ export interface HttpFilterParser<Config = unknown> extends FilterParser<Config>
 /** What a filter table gives for a type that the user has asked to skip. */
 export const SKIPPED_FILTER: HttpFilterParser = { type: '', parse: () => undefined };
 
+export const ecds = (): typeof import('./extension-config') =>
+  require('./extension-config') as typeof import('./extension-config');
+
 export function validateFilterChain(
   messages: readonly wire.HttpFilter[],
   check: Validation,
@@ -29,17 +32,18 @@ export function validateFilterChain(
   const names = new Set<string>();
   const filters: HttpFilter[] = [];
   let ended = false;
-  check.each('http_filters', messages, ({ name, typedConfig, isOptional, disabled }) => {
+  check.each('http_filters', messages, message => {
+    const { name, typedConfig, configDiscovery, isOptional, disabled } = message;
     if (!name) check.reject('name', 'is required');
     if (names.has(name)) check.reject('name', `repeats ${quote(name)}`);
     names.add(name);
-    const filter = check.within('typed_config', () =>
-      parseFilter(typedConfig, 'chain', isOptional, check),
-    );
+    const filter = configDiscovery
+      ? ecds().validateDiscoveredFilter(message, configDiscovery, check)
+      : check.within('typed_config', () => parseFilter(typedConfig, 'chain', isOptional, check));
     if (!filter) return;
     if (ended) check.reject('', 'follows the router, which must be last');
-    if (filter.type === ROUTER) ended = true;
-    else filters.push({ name, ...filter, disabled });
+    ended = filter.type === ROUTER;
+    if (!ended || configDiscovery) filters.push({ name, ...filter, disabled });
   });
   if (!ended) check.reject('http_filters', 'must end with the router filter');
   return filters.length ? filters : NONE;
@@ -74,17 +78,15 @@ const router: HttpFilterParser = {
 };
 
 /** Undefined for a filter that is skipped: by the user, or as an optional one that we do not have. */
-function parseFilter(
+export function parseFilter(
   any: wire.Any | null | undefined,
   place: 'chain' | 'override',
   optional: boolean,
   check: Validation,
 ): FilterConfig | undefined {
-  const isStruct = any && TYPED_STRUCTS.includes(typeNameOf(any.type_url));
-  const typeUrl = isStruct ? typeUrlInStruct(any.value, check) : (any?.type_url ?? '');
+  const typeUrl = any ? filterTypeUrl(any, check) : '';
   const type = typeNameOf(typeUrl);
-  const filter: HttpFilterParser | undefined =
-    type === ROUTER ? router : check.context.filters.get(type);
+  const filter = findParser(type, check);
   if (filter ? filter === SKIPPED_FILTER : optional) {
     check.skip('');
     return undefined;
@@ -100,17 +102,24 @@ function parseFilter(
   if (parser.type !== type)
     check.reject('', wrongType(typeUrl, `but here it needs ${parser.type}`));
   let bytes = any.value;
-  if (isStruct) {
+  if (isStruct(any)) {
     const { encodeFilterStruct } = require('./filter-struct') as typeof import('./filter-struct');
     bytes = encodeFilterStruct(type, bytes, check);
   }
   return { type: filter.type, config: parser.parse(bytes, check), disabled: false };
 }
 
-/** It is the string in field 1, as a resource's name is. */
-function typeUrlInStruct(bytes: Uint8Array, check: Validation): string {
+export function findParser(type: string, check: Validation): HttpFilterParser | undefined {
+  return type === ROUTER ? router : check.context.filters.get(type);
+}
+
+const isStruct = (any: wire.Any): boolean => TYPED_STRUCTS.includes(typeNameOf(any.type_url));
+
+/** In a TypedStruct it is the string in field 1, as a resource's name is. */
+export function filterTypeUrl(any: wire.Any, check: Validation): string {
+  if (!isStruct(any)) return any.type_url;
   try {
-    return readName(bytes);
+    return readName(any.value);
   } catch (error) {
     check.reject('', `is not a valid protobuf message (${messageOf(error)})`);
   }

@@ -17,6 +17,7 @@ export function validateRouteMatch(message: wire.RouteMatch, check: Validation):
     fraction: runtimeFraction
       ? check.fraction('runtime_fraction.default_value', runtimeFraction.defaultValue)
       : 1,
+    ...(runtimeFraction?.runtimeKey && { fractionKey: runtimeFraction.runtimeKey }),
   };
 }
 

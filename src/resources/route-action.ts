@@ -7,6 +7,8 @@ import { validateRetryPolicy } from './retry-policy';
 import type { Validation } from './validation';
 
 const ENVOY_TIMEOUT_MS = 15_000;
+/** It is repeated for each cluster. */
+const MAX_KEY_PREFIX = 1024;
 export const MAX_TOTAL_WEIGHT = 2 ** 32 - 1;
 
 /** What a route takes from its virtual host and its route configuration. */
@@ -91,9 +93,14 @@ function validateWeights(
   message: wire.WeightedCluster,
   check: Validation,
 ): readonly WeightedCluster[] {
+  const prefix = message.runtimeKeyPrefix;
+  if (prefix.length > MAX_KEY_PREFIX) {
+    check.reject('runtime_key_prefix', `is over the limit of ${MAX_KEY_PREFIX} characters`);
+  }
   const clusters = check.each('clusters', message.clusters, cluster => ({
     name: check.name('name', cluster.name),
     weight: cluster.weight?.value ?? 0,
+    ...(prefix && { weightKey: `${prefix}.${cluster.name}` }),
     filterOverrides: validateOverrides(cluster.typedPerFilterConfig, check),
   }));
   const total = clusters.reduce((sum, { weight }) => sum + weight, 0);
@@ -101,6 +108,8 @@ function validateWeights(
   if (total > MAX_TOTAL_WEIGHT) {
     check.reject('clusters', `has weights that add up to more than ${MAX_TOTAL_WEIGHT}`);
   }
+  // The runtime may give weight to a cluster that has none, so it must be warm too.
+  if (prefix && check.context.profile === 'envoy') return clusters;
   return clusters.filter(({ weight }) => weight > 0);
 }
 

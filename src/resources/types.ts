@@ -2,9 +2,12 @@ import * as wire from '../wire/config';
 import { readName } from '../wire/scan';
 import { validateCluster } from './cluster';
 import { validateEndpoints } from './endpoints';
+import { ecds } from './http-filters';
 import { validateListener } from './listener';
 import type { Cluster, Endpoints } from './model/clusters';
+import type { ExtensionConfig } from './model/extensions';
 import type { Listener, RouteConfiguration } from './model/routes';
+import type { RuntimeLayer } from './model/runtime';
 import type { ResourceType } from './resource-type';
 import { validateRouteConfiguration } from './route-configuration';
 
@@ -24,6 +27,23 @@ export const RouteConfigurationType: ResourceType<RouteConfiguration> = {
   nameOf: readName,
   decode: (bytes, check) =>
     validateRouteConfiguration(check.decode(wire.route.RouteConfiguration, bytes), check),
+};
+
+export const ExtensionConfigType: ResourceType<ExtensionConfig> = {
+  typeUrl: 'type.googleapis.com/envoy.config.core.v3.TypedExtensionConfig',
+  label: 'TypedExtensionConfig',
+  fullState: false,
+  nameOf: readName,
+  decode: (bytes, check) => ecds().validateExtensionConfig(bytes, check),
+};
+
+export const RuntimeType: ResourceType<RuntimeLayer> = {
+  typeUrl: 'type.googleapis.com/envoy.service.runtime.v3.Runtime',
+  label: 'Runtime',
+  fullState: false,
+  nameOf: readName,
+  decode: (bytes, check) =>
+    (require('./runtime') as typeof import('./runtime')).validateRuntime(bytes, check),
 };
 
 export const ClusterType: ResourceType<Cluster> = {

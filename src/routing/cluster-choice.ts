@@ -1,6 +1,6 @@
 import type { FilterOverrides, HttpFilter, WeightedCluster } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
-import type { Random } from '../util/clock';
+import type { Chance, RuntimeSnapshot } from '../util/environment';
 import { WeightedChoice } from '../util/weighted-choice';
 import { activeFilters } from './filters/chain';
 import type { Filter } from './filters/filter';
@@ -15,25 +15,23 @@ export interface ChosenCluster {
 
 /** Chooses among one route's clusters: by weight, unless a session is tied to one (gRFC A60). */
 export class ClusterChoice {
-  private readonly clusters: readonly ChosenCluster[];
-  private readonly weighted: WeightedChoice<ChosenCluster>;
+  private clusters: readonly ChosenCluster[] = NONE;
+  private weighted: WeightedChoice<ChosenCluster> | undefined;
   private byName: Map<string, ChosenCluster> | undefined;
+  /** What the weights and filters were worked out from. */
+  private runtime: RuntimeSnapshot | undefined;
 
   /** `levels` has the overrides of the route and of what holds it, most specific first. */
   constructor(
-    clusters: readonly WeightedCluster[],
-    chain: readonly HttpFilter[],
-    levels: readonly FilterOverrides[],
-  ) {
-    this.clusters = clusters.map(({ name, weight, filterOverrides }) => {
-      const filters = activeFilters(chain, [filterOverrides, ...levels]);
-      return { name, weight, filters: filters.length ? filters : NONE };
-    });
-    this.weighted = new WeightedChoice(this.clusters);
-  }
+    private readonly configured: readonly WeightedCluster[],
+    private readonly chain: readonly HttpFilter[],
+    private readonly levels: readonly FilterOverrides[],
+  ) {}
 
-  choose(request: RouteRequest, random: Random): ChosenCluster | undefined {
-    const drawn = this.weighted.choose(random);
+  choose(request: RouteRequest, chance: Chance): ChosenCluster | undefined {
+    const runtime = chance.runtime?.snapshot;
+    if (!this.weighted || runtime !== this.runtime) this.weighted = this.prepare(runtime);
+    const drawn = this.weighted.choose(chance.random);
     if (!drawn || drawn.filters === NONE || this.clusters.length === 1) return drawn;
     for (const filter of drawn.filters) {
       if (!filter.pinCluster) continue;
@@ -42,5 +40,21 @@ export class ClusterChoice {
       if (pinned !== undefined) return pinned === drawn.name ? drawn : this.byName.get(pinned);
     }
     return drawn;
+  }
+
+  private prepare(runtime: RuntimeSnapshot | undefined): WeightedChoice<ChosenCluster> {
+    const overridden = ({ weight, weightKey }: WeightedCluster): number =>
+      (weightKey ? runtime?.integer(weightKey) : undefined) ?? weight;
+    // Overrides that leave no cluster with any weight are ignored.
+    const usable = this.configured.some(overridden);
+    this.clusters = this.configured.flatMap(cluster => {
+      const weight = usable ? overridden(cluster) : cluster.weight;
+      if (weight === 0) return [];
+      const filters = activeFilters(this.chain, [cluster.filterOverrides, ...this.levels], runtime);
+      return { name: cluster.name, weight, filters: filters.length ? filters : NONE };
+    });
+    this.runtime = runtime;
+    this.byName = undefined;
+    return new WeightedChoice(this.clusters);
   }
 }

@@ -27,9 +27,12 @@ export function meetsConditions(match: RouteMatch, request: RouteRequest, chance
     if (!matchesValue(parameter, request.queryParameter(parameter.name))) return false;
   }
   if (match.grpcOnly && !request.isGrpc) return false;
-  return match.fraction === 1 || chance.random() < match.fraction;
+  const key = match.fractionKey;
+  const fraction = (key ? chance.runtime?.snapshot.fraction(key) : undefined) ?? match.fraction;
+  return fraction === 1 || chance.random() < fraction;
 }
 
-export function isUnconditional({ headers, query, grpcOnly, fraction }: RouteMatch): boolean {
-  return headers.length + query.length === 0 && !grpcOnly && fraction === 1;
+export function isUnconditional(match: RouteMatch): boolean {
+  const { headers, query, grpcOnly, fraction, fractionKey } = match;
+  return headers.length + query.length === 0 && !grpcOnly && fraction === 1 && !fractionKey;
 }

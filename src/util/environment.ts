@@ -6,7 +6,26 @@ export interface Environment {
   readonly clock: Clock;
   readonly random: Random;
   readonly log: Log;
+  /** Unset if the bootstrap has no runtime layers. */
+  readonly runtime?: Runtime;
 }
 
 /** What decides a fraction of requests. */
-export type Chance = Pick<Environment, 'random'>;
+export type Chance = Pick<Environment, 'random' | 'runtime'>;
+
+/** Settings that a control plane can override by key, without sending the resource that has them. */
+export interface Runtime {
+  /** Replaced on every change, so whatever is worked out from it can be kept until then. */
+  readonly snapshot: RuntimeSnapshot;
+  /** Whether every layer has had its first answer, or has been waited for long enough. */
+  readonly settled: boolean;
+  /** Starts fetching the layers. Calls `listener` after each change, until it is cancelled. */
+  follow(listener: () => void): { cancel(): void };
+}
+
+/** Each gives undefined if the key is not set to a value of its kind. */
+export interface RuntimeSnapshot {
+  integer(key: string): number | undefined;
+  /** From 0 to 1. */
+  fraction(key: string): number | undefined;
+}

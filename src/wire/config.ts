@@ -20,6 +20,7 @@ export type StringMatcher = envoy.type.matcher.v3.StringMatcher;
 
 export type Address = envoy.config.core.v3.Address;
 export type ConfigSource = envoy.config.core.v3.ConfigSource;
+export type ExtensionConfigSource = envoy.config.core.v3.ExtensionConfigSource;
 export type Cluster = envoy.config.cluster.v3.Cluster;
 export type ClusterLoadAssignment = envoy.config.endpoint.v3.ClusterLoadAssignment;
 export type LoadBalancingPolicy = envoy.config.cluster.v3.LoadBalancingPolicy;

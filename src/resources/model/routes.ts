@@ -1,10 +1,13 @@
 import type { ConfigSource } from './config-source';
+import type { ExtensionSource } from './extensions';
 import type { PathMatcher, Regex, ValueMatcher } from './matchers';
 
 export interface Listener {
   readonly name: string;
   /** Unset for a Listener that a client cannot dial, such as a proxy's. */
   readonly http: ConnectionManager | undefined;
+  /** Set if its connection manager comes by ECDS. Only a target's Listener then has `http`. */
+  readonly discovery?: ExtensionSource;
 }
 
 export interface ConnectionManager {
@@ -26,6 +29,10 @@ export interface FilterConfig {
 
 export interface HttpFilter extends FilterConfig {
   readonly name: string;
+  /** Set if its configuration comes by ECDS. Only a target's Listener has that filled in. */
+  readonly discovery?: ExtensionSource;
+  /** Why it has no configuration, which fails the calls that reach it. */
+  readonly problem?: string;
 }
 
 /** By filter name. The most specific level wins. */
@@ -63,6 +70,8 @@ export interface RouteMatch {
   readonly grpcOnly: boolean;
   /** The share of otherwise matching requests that it takes, from 0 to 1. */
   readonly fraction: number;
+  /** The runtime key that overrides `fraction`. */
+  readonly fractionKey?: string;
 }
 
 export type RouteAction =
@@ -72,7 +81,7 @@ export type RouteAction =
 
 export interface ForwardAction {
   readonly kind: 'forward';
-  /** At least one, each with a weight above zero. */
+  /** At least one has a weight above zero. One that has none has a `weightKey`. */
   readonly clusters: readonly WeightedCluster[];
   /** Zero is none. Unset leaves it to the connection manager. */
   readonly timeoutMs: number | undefined;
@@ -106,5 +115,7 @@ export type HashPolicy = { readonly terminal: boolean } & (
 export interface WeightedCluster {
   readonly name: string;
   readonly weight: number;
+  /** The runtime key that overrides `weight`. */
+  readonly weightKey?: string;
   readonly filterOverrides: FilterOverrides;
 }

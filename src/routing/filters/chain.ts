@@ -1,18 +1,26 @@
 import type { FilterOverrides, HttpFilter } from '../../resources/model/routes';
+import type { RuntimeSnapshot } from '../../util/environment';
 import type { Filter } from './filter';
 import { findFilter } from './index';
+
+const UNAVAILABLE = 14;
 
 /** The filters that have work to do under these overrides, which are listed most specific first. */
 export function activeFilters(
   chain: readonly HttpFilter[],
   levels: readonly FilterOverrides[],
+  runtime: RuntimeSnapshot | undefined,
 ): readonly Filter[] {
   return chain.flatMap(filter => {
+    const { type, problem } = filter;
     // Routes are validated apart from the chain, so an override may be for another type of filter.
     const override = levels
       .map(level => level[filter.name])
-      .find(found => found && (found.type === filter.type || found.type === ''));
+      .find(found => found && (problem || found.type === type || found.type === ''));
     if ((override ?? filter).disabled) return [];
-    return findFilter(filter.type)?.create((override?.type ? override : filter).config) ?? [];
+    if (problem) {
+      return { onRequest: () => ({ httpStatus: 500, grpcStatus: UNAVAILABLE, message: problem }) };
+    }
+    return findFilter(type)?.create((override?.type ? override : filter).config, runtime) ?? [];
   });
 }

@@ -1,6 +1,7 @@
 // Fault injection (gRFC A33).
 import type { Validation } from '../../resources/validation';
 import { holdProcess } from '../../util/clock';
+import type { RuntimeSnapshot } from '../../util/environment';
 import { statusName } from '../../util/status';
 import type * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/fault';
@@ -28,7 +29,12 @@ interface FaultConfig {
   readonly delay: Fault<number> | undefined;
   readonly abort: Fault<Refusal> | undefined;
   readonly maxActive: number | undefined;
+  /** The runtime keys that override these. */
+  readonly keys: Readonly<Record<Setting, string>>;
 }
+
+type Setting = 'delayShare' | 'delayMs' | 'abortShare' | 'httpStatus' | 'grpcStatus' | 'maxActive';
+type Overrides = Readonly<Record<Setting, number | undefined>>;
 
 /** The limit is on the whole process, across clients and channels. */
 let activeFaults = 0;
@@ -36,7 +42,8 @@ let activeFaults = 0;
 export const fault: FilterDefinition<FaultConfig> = {
   type: 'envoy.extensions.filters.http.fault.v3.HTTPFault',
   parse(bytes, check) {
-    const { delay, abort, maxActiveFaults } = check.decode(HTTPFault, bytes);
+    const message = check.decode(HTTPFault, bytes);
+    const { delay, abort, maxActiveFaults } = message;
     const delayMs = delay?.headerDelay
       ? 'header'
       : check.duration('delay.fixed_delay', delay?.fixedDelay);
@@ -46,11 +53,36 @@ export const fault: FilterDefinition<FaultConfig> = {
       delay: faultOf('delay', delayMs, delay?.percentage, check),
       abort: faultOf('abort', refusal, abort?.percentage, check),
       maxActive: maxActiveFaults?.value,
+      keys: {
+        delayShare: message.delayPercentRuntime || 'fault.http.delay.fixed_delay_percent',
+        delayMs: message.delayDurationRuntime || 'fault.http.delay.fixed_duration_ms',
+        abortShare: message.abortPercentRuntime || 'fault.http.abort.abort_percent',
+        httpStatus: message.abortHttpStatusRuntime || 'fault.http.abort.http_status',
+        grpcStatus: message.abortGrpcStatusRuntime || 'fault.http.abort.grpc_status',
+        maxActive: message.maxActiveFaultsRuntime || 'fault.http.max_active_faults',
+      },
     };
   },
-  create: config =>
-    (config.delay ?? config.abort) && { onRequest: exchange => inject(config, exchange) },
+  create(config, runtime) {
+    const { delay, abort, keys } = config;
+    const overrides = overridesIn(runtime, keys);
+    const delays = delay && (overrides.delayShare ?? delay.fraction) > 0;
+    const aborts = abort && (overrides.abortShare ?? abort.fraction) > 0;
+    if (!delays && !aborts) return undefined;
+    return { onRequest: exchange => inject(config, overrides, exchange) };
+  },
 };
+
+function overridesIn(runtime: RuntimeSnapshot | undefined, keys: FaultConfig['keys']): Overrides {
+  return {
+    delayShare: runtime?.fraction(keys.delayShare),
+    delayMs: runtime?.integer(keys.delayMs),
+    abortShare: runtime?.fraction(keys.abortShare),
+    httpStatus: runtime?.integer(keys.httpStatus),
+    grpcStatus: runtime?.integer(keys.grpcStatus),
+    maxActive: runtime?.integer(keys.maxActive),
+  };
+}
 
 function faultOf<T>(
   field: string,
@@ -80,27 +112,41 @@ function abortWith(
 
 function inject(
   { delay, abort, maxActive = Infinity }: FaultConfig,
+  overrides: Overrides,
   exchange: Exchange,
 ): Refusal | undefined | Promise<Refusal | undefined> {
-  if (activeFaults >= maxActive) return undefined;
-  const delayMs = draw(delay, exchange, DELAY_HEADER, delayInHeaders);
-  const refusal = draw(abort, exchange, ABORT_HEADER, abortInHeaders);
+  if (activeFaults >= (overrides.maxActive ?? maxActive)) return undefined;
+  const drawnMs = draw(delay, overrides.delayShare, exchange, DELAY_HEADER, delayInHeaders);
+  const drawn = draw(abort, overrides.abortShare, exchange, ABORT_HEADER, abortInHeaders);
+  const delayMs = drawnMs && (overrides.delayMs ?? drawnMs);
+  const refusal = drawn && withStatus(drawn, overrides);
   return delayMs ? wait(delayMs, exchange).then(() => refusal) : refusal;
+}
+
+/** As in Envoy, a key replaces a status of its own kind, and no other. */
+function withStatus(refusal: Refusal, { httpStatus, grpcStatus }: Overrides): Refusal {
+  const isHttp = refusal.httpStatus !== undefined;
+  return (isHttp ? abortWith(httpStatus, undefined) : abortWith(undefined, grpcStatus)) ?? refusal;
 }
 
 /** Every percentage is applied here. A delay and an abort are drawn independently. */
 function draw<T>(
   fault: Fault<T> | undefined,
+  runtimeShare: number | undefined,
   { request, env }: Exchange,
   header: string,
   fromHeaders: (request: RouteRequest) => T | undefined,
 ): T | undefined {
   if (!fault) return undefined;
-  if (fault.value !== 'header') return env.random() < fault.fraction ? fault.value : undefined;
+  if (fault.value !== 'header') {
+    return env.random() < (runtimeShare ?? fault.fraction) ? fault.value : undefined;
+  }
   const value = fromHeaders(request);
-  // A header can lower the configured share, and never raise it.
+  // A header can lower the configured share, and never raise it. The runtime overrides both.
   const asked = (numberIn(request, `${header}-percentage`) ?? Infinity) / fault.denominator;
-  return value && env.random() < Math.min(asked, fault.fraction) ? value : undefined;
+  return value && env.random() < (runtimeShare ?? Math.min(asked, fault.fraction))
+    ? value
+    : undefined;
 }
 
 function delayInHeaders(request: RouteRequest): number | undefined {

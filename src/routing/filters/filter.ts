@@ -1,11 +1,14 @@
 // The contract between HTTP filters and the adapters that run them. It knows no transport.
 import type { HttpFilterParser } from '../../resources/http-filters';
-import type { Environment } from '../../util/environment';
+import type { Environment, RuntimeSnapshot } from '../../util/environment';
 import type { RouteRequest } from '../request';
 
 export interface FilterDefinition<Config = unknown> extends HttpFilterParser<Config> {
-  /** Called once for each route that uses `config`. Undefined if the filter would do nothing. */
-  create(config: Config): Filter | undefined;
+  /**
+   * Called for each route that uses `config`, and again if the runtime changes. Undefined if the
+   * filter would do nothing.
+   */
+  create(config: Config, runtime: RuntimeSnapshot | undefined): Filter | undefined;
 }
 
 /** Serves every request of its routes, so it keeps no state for any one of them. */

@@ -1,12 +1,12 @@
-import type { ConnectionManager, Listener, RouteConfiguration } from '../../resources/model/routes';
-import { ListenerType } from '../../resources/types';
+import type { ConnectionManager, RouteConfiguration } from '../../resources/model/routes';
 import { findVirtualHost } from '../../resources/virtual-hosts';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { listSome, quote } from '../../util/text';
-import type { Subscriber, Subscription } from '../store/entry';
+import type { Subscriber } from '../store/entry';
 import type { Resources } from '../store/store';
 import { type CellOwner, ClusterCell } from './cluster-cell';
+import { followListener, type ListenerLink } from './extensions';
 import { Grace } from './grace';
 import type { RouteTable } from './route-table';
 import { followRoutes, type RoutesLink } from './routes-link';
@@ -28,7 +28,7 @@ export class Target implements Subscriber<unknown>, CellOwner {
   /** The routes were removed a moment ago, and calls wait to see whether the Listener follows. */
   paused = false;
   readonly observers = new Set<TargetObserver>();
-  private readonly listener: Subscription<Listener>;
+  private readonly listener: ListenerLink;
   private routes: RoutesLink | undefined;
   /** The routes that `table` was made from, whose TTL holds even once the Listener has left them. */
   private servedRoutes: RoutesLink | undefined;
@@ -48,7 +48,7 @@ export class Target implements Subscriber<unknown>, CellOwner {
     readonly resources: Resources,
     readonly env: Environment,
   ) {
-    this.listener = resources.subscribe(ListenerType, listenerName, this);
+    this.listener = followListener(listenerName, this);
     this.touch();
   }
 

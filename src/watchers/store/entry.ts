@@ -14,6 +14,8 @@ export type Change = 'update' | 'remove' | 'error';
 export interface Subscriber<T> {
   /** Called while a response is being applied. It may subscribe and unsubscribe, but not throw. */
   changed(change: Change, resource: ResourceState<T>): void;
+  /** Why a value that is valid in itself must be rejected for this subscriber's sake. */
+  objection?(value: T): string | undefined;
 }
 
 export interface Subscription<T> extends ResourceState<T> {

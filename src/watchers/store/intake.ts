@@ -105,6 +105,11 @@ export class Intake<T> {
     } catch (error) {
       return this.reject(entry, bytes, error);
     }
+    for (const subscriber of entry.subscribers ?? []) {
+      const objection = subscriber.objection?.(held.value);
+      // These bytes are not remembered as bad, since they may suit the next subscriber.
+      if (objection) return this.reject(entry, '', new FieldError(objection));
+    }
     held.version = resource.version;
     held.ttl = this.ttlOf(resource);
     table.accept(entry, held);

@@ -99,7 +99,8 @@ export class Lease<T> implements Subscription<T> {
       } else if (!tickets.has(index)) {
         const changed: Subscriber<T>['changed'] = (change, entry) =>
           this.heard(index, change, entry as Entry<T>);
-        tickets.set(index, store.tableOf(this.type).subscribe(this.name, { changed }));
+        const objection = (value: T): string | undefined => this.subscriber.objection?.(value);
+        tickets.set(index, store.tableOf(this.type).subscribe(this.name, { changed, objection }));
       }
     });
   }
