@@ -105,6 +105,7 @@ export class LayeredRuntime implements Runtime {
       this.snapshot = this.merge();
       this.tellSoon();
     };
+    // The store has such a limit under the profile `envoy` alone.
     const waitMs = source?.initialFetchTimeoutMs ?? INITIAL_FETCH_TIMEOUT_MS;
     if (waitMs > 0) layer.timer = env.clock.after(waitMs, settle);
     layer.subscription = resources.subscribe(RuntimeType, name, { changed }, source);

@@ -20,17 +20,26 @@ export class ClusterChoice {
   private byName: Map<string, ChosenCluster> | undefined;
   /** What the weights and filters were worked out from. */
   private runtime: RuntimeSnapshot | undefined;
+  private discovered: ReadonlyMap<string, HttpFilter> | undefined;
+  private readonly latest: HttpFilter['latest'];
 
   /** `levels` has the overrides of the route and of what holds it, most specific first. */
   constructor(
     private readonly configured: readonly WeightedCluster[],
     private readonly chain: readonly HttpFilter[],
     private readonly levels: readonly FilterOverrides[],
-  ) {}
+  ) {
+    this.latest = chain.find(filter => filter.latest)?.latest;
+  }
 
   choose(request: RouteRequest, chance: Chance): ChosenCluster | undefined {
     const runtime = chance.runtime?.snapshot;
-    if (!this.weighted || runtime !== this.runtime) this.weighted = this.prepare(runtime);
+    const discovered = this.latest?.();
+    if (!this.weighted || runtime !== this.runtime || discovered !== this.discovered) {
+      this.runtime = runtime;
+      this.discovered = discovered;
+      this.weighted = this.prepare();
+    }
     const drawn = this.weighted.choose(chance.random);
     if (!drawn || drawn.filters === NONE || this.clusters.length === 1) return drawn;
     for (const filter of drawn.filters) {
@@ -42,7 +51,12 @@ export class ClusterChoice {
     return drawn;
   }
 
-  private prepare(runtime: RuntimeSnapshot | undefined): WeightedChoice<ChosenCluster> {
+  private prepare(): WeightedChoice<ChosenCluster> {
+    const { runtime, discovered } = this;
+    const chain = this.chain.map(filter => {
+      const now = filter.latest && discovered?.get(filter.name);
+      return now ? { ...now, disabled: filter.disabled } : filter;
+    });
     const overridden = ({ weight, weightKey }: WeightedCluster): number =>
       (weightKey ? runtime?.integer(weightKey) : undefined) ?? weight;
     // Overrides that leave no cluster with any weight are ignored.
@@ -50,10 +64,9 @@ export class ClusterChoice {
     this.clusters = this.configured.flatMap(cluster => {
       const weight = usable ? overridden(cluster) : cluster.weight;
       if (weight === 0) return [];
-      const filters = activeFilters(this.chain, [cluster.filterOverrides, ...this.levels], runtime);
+      const filters = activeFilters(chain, [cluster.filterOverrides, ...this.levels], runtime);
       return { name: cluster.name, weight, filters: filters.length ? filters : NONE };
     });
-    this.runtime = runtime;
     this.byName = undefined;
     return new WeightedChoice(this.clusters);
   }

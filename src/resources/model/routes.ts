@@ -33,6 +33,11 @@ export interface HttpFilter extends FilterConfig {
   readonly discovery?: ExtensionSource;
   /** Why it has no configuration, which fails the calls that reach it. */
   readonly problem?: string;
+  /**
+   * @internal The target's discovered filters as they are now, by name. Routes may serve on while
+   * newer ones warm, and a config's change or expiry must not wait for that.
+   */
+  readonly latest?: () => ReadonlyMap<string, HttpFilter>;
 }
 
 /** By filter name. The most specific level wins. */

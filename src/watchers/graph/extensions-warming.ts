@@ -11,7 +11,7 @@ import type { ListenerLink, ListenerOwner } from './extensions';
 
 export function warmListener(plain: ListenerLink, owner: ListenerOwner): ListenerLink {
   // A connection manager that was discovered may have filters to discover in turn.
-  const link = new Completion(new Completion(plain, MANAGER, owner), FILTERS, owner);
+  const link = new Completion(new Completion(plain, MANAGER, owner), filterGaps(), owner);
   return owner.env.runtime ? afterRuntime(link, owner.env.runtime, owner) : link;
 }
 
@@ -55,19 +55,26 @@ const MANAGER: Gaps = {
   },
 };
 
-const FILTERS: Gaps = {
-  find: ({ http }) => http?.filters.flatMap(filter => filter.discovery ?? []) ?? [],
-  fill(listener, configs) {
-    if (!listener.http) return listener;
-    const filters = listener.http.filters.flatMap((filter): HttpFilter | [] => {
-      const config = configs.get(filter.name);
-      if (!config) return filter;
-      if (config instanceof XdsError) return { ...filter, problem: config.message };
-      return config.filter ? { ...filter, ...config.filter, disabled: filter.disabled } : [];
-    });
-    return { ...listener, http: { ...listener.http, filters } };
-  },
-};
+/** One for each target, since it remembers what it last filled in. */
+function filterGaps(): Gaps {
+  let newest: ReadonlyMap<string, HttpFilter>;
+  const latest = (): typeof newest => newest;
+  return {
+    find: ({ http }) => http?.filters.flatMap(filter => filter.discovery ?? []) ?? [],
+    fill(listener, configs) {
+      if (!listener.http) return listener;
+      const filters = listener.http.filters.map((filter): HttpFilter => {
+        const config = configs.get(filter.name);
+        if (!config) return filter;
+        if (config instanceof XdsError) return { ...filter, latest, problem: config.message };
+        // One that is skipped keeps its empty type, and so does nothing.
+        return { ...filter, ...config.filter, latest, disabled: filter.disabled };
+      });
+      newest = new Map(filters.filter(each => each.latest).map(each => [each.name, each]));
+      return { ...listener, http: { ...listener.http, filters } };
+    },
+  };
+}
 
 /**
  * Fills the gaps of the Listeners that `inner` gives. While a new one waits for its configurations,
