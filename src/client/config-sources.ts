@@ -19,7 +19,7 @@ import type { Mesh } from './mesh';
 import { contextOf } from './server';
 
 /** For what the bootstrap itself holds or names. */
-const BOOTSTRAP_FEATURES: ServerFeatures = {
+export const BOOTSTRAP_FEATURES: ServerFeatures = {
   ignoreResourceDeletion: false,
   failOnDataErrors: false,
   resourceTimerIsTransient: false,

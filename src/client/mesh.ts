@@ -91,6 +91,10 @@ export class Mesh implements WatchOwner {
     this.shared = this.dispatch(
       this.federation?.newScope() ?? (primary && addServer(primary).store),
     );
+    if (bootstrap.envoy) {
+      const { EnvoyResources } = require('./envoy/resources') as typeof import('./envoy/resources');
+      this.shared = new EnvoyResources(bootstrap.envoy, this.shared, this);
+    }
   }
 
   /** For all that belongs to no target. Throws once the client is closed. */
@@ -165,6 +169,8 @@ export class Mesh implements WatchOwner {
   }
 
   private newScope(): Resources | undefined {
+    // Envoy's targets share one set of subscriptions, and so fall back together.
+    if (this.bootstrap.envoy) return undefined;
     return this.federation && this.dispatch(this.federation.newScope());
   }
 

@@ -6,7 +6,16 @@ import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
 export function validateListener(bytes: Uint8Array, check: Validation): Listener {
-  const { name, apiListener } = check.decode(wire.listener.Listener, bytes);
+  const message = check.decode(wire.listener.Listener, bytes);
+  const { name, apiListener } = message;
+  if (!apiListener && check.context.profile === 'envoy') {
+    const { validateSocketListener } =
+      require('./socket-listener') as typeof import('./socket-listener');
+    return validateSocketListener(message, bytes, check);
+  }
+  if (message.filterChains.length > 0) check.skip('filter_chains');
+  if (message.defaultFilterChain) check.skip('default_filter_chain');
+  if (message.listenerFilters.length > 0) check.skip('listener_filters');
   if (!apiListener) return { name, http: undefined };
   const http = check.within('api_listener.api_listener', () => {
     const any = apiListener.apiListener ?? check.reject('', 'is required');

@@ -28,6 +28,8 @@ export type OutlierDetection = envoy.config.cluster.v3.OutlierDetection;
 export type LbEndpoint = envoy.config.endpoint.v3.LbEndpoint;
 export type LocalityLbEndpoints = envoy.config.endpoint.v3.LocalityLbEndpoints;
 
+export type Listener = envoy.config.listener.v3.Listener;
+export type FilterChain = envoy.config.listener.v3.FilterChain;
 export type HttpConnectionManager =
   envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager;
 export type HttpFilter = envoy.extensions.filters.network.http_connection_manager.v3.HttpFilter;

@@ -254,7 +254,7 @@ const MISTAKES = [
   [{ xds_servers: SERVER }, /xds_servers must be a list/],
   [{ xds_servers: [SECRET] }, /xds_servers\[0] must be an object/],
   [{ ...withServer(), xdsServers: [] }, /xds_servers is set twice/],
-  [{ node: {}, dynamic_resources: { ads_config: {} } }, /Envoy's format/],
+  [{ node: {}, dynamic_resources: { ads_config: {} } }, /ads_config.api_type is not set/],
   [withServer({ server_uri: null }), /xds_servers\[0].server_uri is required/],
   [withServer({ server_uri: 'xds:///mesh' }), /server_uri cannot be an xds: target/],
   [withServer({ server_uri: 'https://localhost:1' }), /without https:\/\//],

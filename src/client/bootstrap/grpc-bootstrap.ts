@@ -11,7 +11,7 @@ import { readServers } from './servers';
 /** What a client needs before it can ask a control plane for anything. */
 export interface Bootstrap {
   readonly profile: Profile;
-  /** In order of preference. */
+  /** In order of preference. An Envoy bootstrap may have none. */
   readonly servers: readonly ServerConfig[];
   readonly node: NodeIdentity;
   /** The Listener's name for `xds:///name`, with `%s` where the name goes (gRFC A47). */

@@ -9,20 +9,18 @@ import { type Bootstrap, readGrpcBootstrap } from './grpc-bootstrap';
 export type { Bootstrap };
 
 const MAX_BOOTSTRAP_BYTES = 16 * MIB;
+const ENVOY_FIELDS = ['static_resources', 'dynamic_resources', 'layered_runtime', 'admin'];
 
 function interpret(document: unknown, log: Log): Bootstrap {
   if (!isObject(document)) {
     const hint = typeof document === 'string' ? "; a file's path goes in GRPC_XDS_BOOTSTRAP" : '';
-    throw new DocumentError(`must be a JSON or YAML object with xds_servers${hint}`);
+    throw new DocumentError(`must be a JSON or YAML object, in gRPC's format or Envoy's${hint}`);
   }
   const root = new Field(document);
-  if (
-    !root.get('xds_servers').isSet &&
-    (root.get('dynamic_resources').isSet || root.get('static_resources').isSet)
-  ) {
-    throw new DocumentError(
-      "is in Envoy's format, which is not supported yet; write a gRPC bootstrap, with xds_servers",
-    );
+  if (!root.get('xds_servers').isSet && ENVOY_FIELDS.some(name => root.get(name).isSet)) {
+    const { readEnvoyBootstrap } =
+      require('./envoy-bootstrap') as typeof import('./envoy-bootstrap');
+    return readEnvoyBootstrap(root, log);
   }
   return readGrpcBootstrap(root, log);
 }

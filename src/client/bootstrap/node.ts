@@ -5,8 +5,8 @@ import type { Field } from './field';
 /** Each level is three nested messages on the wire, and protobuf parsers stop at 100. */
 const MAX_METADATA_DEPTH = 30;
 
-/** Copies the metadata, so that later changes to a caller's object don't reach the server. */
-function readMetadata(field: Field): Record<string, unknown> {
+/** A copy, so that later changes to a caller's object have no effect. */
+export function readJsonObject(field: Field): Record<string, unknown> {
   const copyObject = (object: object, depth: number, topKey?: string): Record<string, unknown> =>
     Object.fromEntries(
       Object.entries(object)
@@ -42,6 +42,6 @@ export function readNode(node: Field): NodeIdentity {
         subZone: locality.get('sub_zone').string(),
       },
     }),
-    ...(metadata.isSet && { metadata: readMetadata(metadata) }),
+    ...(metadata.isSet && { metadata: readJsonObject(metadata) }),
   };
 }

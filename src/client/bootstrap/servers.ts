@@ -18,15 +18,15 @@ function toApiType(name: string, refuse: (problem: string) => Error): ApiType | 
 }
 
 /** The variable wins, because a mesh's agent often writes the file. */
-function readApiType(field: Field): ApiType {
-  return (
-    toApiType(
-      process.env.XDS_MESH_API_TYPE ?? '',
-      problem => new XdsError('BOOTSTRAP_INVALID', `XDS_MESH_API_TYPE ${problem}`),
-    ) ??
-    toApiType(field.string(), problem => field.error(problem)) ??
-    'GRPC'
+export function apiTypeOverride(): ApiType | undefined {
+  return toApiType(
+    process.env.XDS_MESH_API_TYPE ?? '',
+    problem => new XdsError('BOOTSTRAP_INVALID', `XDS_MESH_API_TYPE ${problem}`),
   );
+}
+
+function readApiType(field: Field): ApiType {
+  return apiTypeOverride() ?? toApiType(field.string(), problem => field.error(problem)) ?? 'GRPC';
 }
 
 function readFeatures(field: Field): ServerFeatures {

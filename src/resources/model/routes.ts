@@ -4,10 +4,12 @@ import type { PathMatcher, Regex, ValueMatcher } from './matchers';
 
 export interface Listener {
   readonly name: string;
-  /** Unset for a Listener that a client cannot dial, such as a proxy's. */
+  /** Unset for a Listener that a client cannot dial, such as a TCP proxy. */
   readonly http: ConnectionManager | undefined;
   /** Set if its connection manager comes by ECDS. Only a target's Listener then has `http`. */
   readonly discovery?: ExtensionSource;
+  /** Why `http` is unset, if its filter chains were read. */
+  readonly unusable?: string;
 }
 
 export interface ConnectionManager {

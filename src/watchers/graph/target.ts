@@ -119,7 +119,7 @@ export class Target implements Subscriber<unknown>, CellOwner {
 
     if (!listener) return this.fail(this.listener.error ?? this.error);
     if (!http) {
-      const problem = `Listener ${quote(listener.name)} has no api_listener, so it cannot be dialled`;
+      const problem = `Listener ${quote(listener.name)} ${listener.unusable ?? 'has no api_listener'}, so it cannot be dialled`;
       return this.fail(new XdsError('NO_ROUTE', problem));
     }
     if (!routeConfiguration) return this.lackRoutes(missing);

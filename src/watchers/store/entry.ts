@@ -1,3 +1,4 @@
+import type { ValidationContext } from '../../resources/validation';
 import type { Timer } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
 
@@ -14,6 +15,10 @@ export type Change = 'update' | 'remove' | 'error';
 export interface Subscriber<T> {
   /** Called while a response is being applied. It may subscribe and unsubscribe, but not throw. */
   changed(change: Change, resource: ResourceState<T>): void;
+  /** For a wildcard: a resource has new bytes, which may not be valid and must not be kept. */
+  delivered?(name: string, bytes: Uint8Array, context: ValidationContext): void;
+  /** For a wildcard: a response has been taken in whole, even an empty one. */
+  listed?(): void;
   /** Why a value that is valid in itself must be rejected for this subscriber's sake. */
   objection?(value: T): string | undefined;
 }

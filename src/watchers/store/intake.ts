@@ -98,6 +98,7 @@ export class Intake<T> {
     }
     if (hasNegativeTtl(resource)) return this.reject(entry, '', new FieldError('ttl is negative'));
     if (bytes && entry.rejected?.bytes === bytes) return this.refuse(entry, entry.rejected.problem);
+    if (entry.rejected || entry.held?.bytes !== bytes) table.delivered(entry, body.bytes);
 
     let held = entry.held ?? table.recent?.get(entry.name);
     try {

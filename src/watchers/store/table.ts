@@ -149,6 +149,12 @@ export class Table<T> implements Inbox {
     const firstForWildcard = this.wildcard && !this.wildcardAnswered;
     this.wildcardAnswered = this.wildcard;
     this.monitor?.answered(this.typeUrl, firstForWildcard);
+    for (const subscriber of this.everything ?? []) subscriber.listed?.();
+  }
+
+  delivered({ name }: Entry<T>, bytes: Uint8Array): void {
+    for (const subscriber of this.everything ?? [])
+      subscriber.delivered?.(name, bytes, this.context);
   }
 
   connected(): void {

@@ -100,7 +100,11 @@ export class Lease<T> implements Subscription<T> {
         const changed: Subscriber<T>['changed'] = (change, entry) =>
           this.heard(index, change, entry as Entry<T>);
         const objection = (value: T): string | undefined => this.subscriber.objection?.(value);
-        tickets.set(index, store.tableOf(this.type).subscribe(this.name, { changed, objection }));
+        const delivered: Subscriber<T>['delivered'] = (...resource) =>
+          this.subscriber.delivered?.(...resource);
+        const listed = (): void => (index === this.shown ? this.subscriber.listed?.() : undefined);
+        const relay = { changed, objection, delivered, listed };
+        tickets.set(index, store.tableOf(this.type).subscribe(this.name, relay));
       }
     });
   }

@@ -1,0 +1,75 @@
+// What a resource names. It is read from the bytes, by field number, because the validators keep
+// nothing of a resource that they reject, or of a filter chain that no call uses.
+import { CONNECTION_MANAGER } from '../../resources/connection-manager';
+import type { ResourceType } from '../../resources/resource-type';
+import {
+  ClusterType,
+  EndpointsType,
+  ExtensionConfigType,
+  ListenerType,
+  RouteConfigurationType,
+} from '../../resources/types';
+import { fieldsAt, stringAt } from '../../wire/fields';
+import { typeNameOf } from '../../wire/scalars';
+
+export interface Dependency {
+  readonly type: ResourceType<unknown>;
+  readonly name: string;
+  /** An encoded ConfigSource. */
+  readonly source: Uint8Array | undefined;
+}
+
+type Finder = (bytes: Uint8Array) => Dependency[];
+
+/** Each row finds one kind of dependency in one type of resource. */
+const FINDERS: readonly (readonly [ResourceType<unknown>, Finder])[] = [
+  [ListenerType, bytes => managersOf(bytes).flatMap(routesOf)],
+  [ListenerType, bytes => managersOf(bytes).flatMap(m => discoveredOf(fieldsAt(m, 5)))],
+  [ListenerType, bytes => discoveredOf([...networkFiltersOf(bytes), ...fieldsAt(bytes, 9)])],
+  [ClusterType, endpointsOf],
+];
+
+export function dependenciesOf(type: ResourceType<unknown>, bytes: Uint8Array): Dependency[] {
+  return FINDERS.flatMap(([parent, find]) => (parent === type ? find(bytes) : []));
+}
+
+/** `filter_chains[].filters[]` and `default_filter_chain.filters[]`. */
+function networkFiltersOf(listener: Uint8Array): Buffer[] {
+  return [...fieldsAt(listener, 3, 3), ...fieldsAt(listener, 25, 3)];
+}
+
+/** In `api_listener.api_listener`, and in each network filter's `typed_config`. */
+function managersOf(listener: Uint8Array): Buffer[] {
+  return [...fieldsAt(listener, 19, 1), ...networkFiltersOf(listener).flatMap(f => fieldsAt(f, 4))]
+    .filter(any => typeNameOf(stringAt(any, 1)) === CONNECTION_MANAGER)
+    .flatMap(any => fieldsAt(any, 2));
+}
+
+/** `rds`: `route_config_name` from `config_source`. */
+function routesOf(manager: Uint8Array): Dependency[] {
+  return fieldsAt(manager, 3).map(rds => ({
+    type: RouteConfigurationType,
+    name: stringAt(rds, 2),
+    source: fieldsAt(rds, 1).at(-1),
+  }));
+}
+
+/** An HTTP, network or listener filter's `name`, from `config_discovery.config_source`. */
+function discoveredOf(filters: readonly Uint8Array[]): Dependency[] {
+  return filters.flatMap(filter =>
+    fieldsAt(filter, 5, 1).map(source => ({
+      type: ExtensionConfigType,
+      name: stringAt(filter, 1),
+      source,
+    })),
+  );
+}
+
+/** `eds_cluster_config`: `service_name`, or else the cluster's, from `eds_config`. */
+function endpointsOf(cluster: Uint8Array): Dependency[] {
+  return fieldsAt(cluster, 3).map(eds => ({
+    type: EndpointsType,
+    name: stringAt(eds, 2) || stringAt(cluster, 1),
+    source: fieldsAt(eds, 1).at(-1),
+  }));
+}
