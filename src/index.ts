@@ -15,7 +15,9 @@ export type { Cluster, Endpoint, Endpoints, Locality } from './resources/model/c
 export type { ExtensionConfig } from './resources/model/extensions';
 export type { Listener, Route, RouteConfiguration, VirtualHost } from './resources/model/routes';
 export type { RuntimeLayer, RuntimeValue } from './resources/model/runtime';
-export type { ResolvedCluster, TargetSnapshot } from './resources/model/target';
+export type { ScopedRouteConfiguration } from './resources/model/scopes';
+export type { ResolvedCluster, ResolvedScope, TargetSnapshot } from './resources/model/target';
+export { ScopedRouteConfigurationType, VirtualHostType } from './resources/on-demand-types';
 export {
   defineResourceType,
   type ResourceType,

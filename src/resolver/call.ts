@@ -10,6 +10,7 @@ import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { GrpcConnection } from './connection';
 import type { FilterRun } from './filter-run';
+import type { LateTimeout } from './late-timeout';
 import { PLAIN_METHOD } from './method-config';
 import type { RoutePlan, Router } from './route-plan';
 import type { WaitingRoom } from './waiting-room';
@@ -44,6 +45,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   waitingRoom: WaitingRoom | undefined;
   /** Settles when it may leave the waiting room. */
   routed: Promise<void> | undefined;
+  /** Set if it learnt of its route's timeout too late to tell grpc-js. */
+  timeout: LateTimeout | undefined;
   private filterRun: FilterRun | undefined;
   private lastHeader: string | undefined;
   private lastValue: string | undefined;
@@ -66,12 +69,16 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     return this.metadata.getOptions().waitForReady === true;
   }
 
-  /** Routes the call for the first time, which settles its filters. */
-  begin(router: Router, env: Environment): void {
+  /**
+   * Routes the call for the first time, which settles its filters. False if it is to wait for
+   * routes that have a place for it.
+   */
+  begin(router: Router, env: Environment): boolean {
     const filters = this.route(router, env);
-    if (filters.length === 0) return;
+    if (filters.length === 0) return !(this.destination instanceof XdsError && this.waitsForReady);
     lazyFilterRun ??= require('./filter-run') as typeof import('./filter-run');
     this.filterRun = new lazyFilterRun.FilterRun(this, filters, env);
+    return true;
   }
 
   /** Returns the filters that apply on the way to its new destination. */
@@ -100,12 +107,16 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     return this.lastValue;
   }
 
-  private readHeader(name: string): string | undefined {
+  firstHeader(name: string): string | undefined {
+    return this.readHeader(name, true);
+  }
+
+  private readHeader(name: string, firstOnly = false): string | undefined {
     // Binary headers are not matched, and the content type is not set until later (gRFC A28).
     if (name.endsWith('-bin')) return undefined;
     if (name === 'content-type') return 'application/grpc';
     const values = this.metadata.get(name);
-    return values.length > 1 ? values.join(',') : (values[0] as string | undefined);
+    return values.length > 1 && !firstOnly ? values.join(',') : (values[0] as string | undefined);
   }
 
   queryParameter(): undefined {
@@ -138,6 +149,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     this.ended = true;
     this.lease?.release();
     stopWaiting(this);
+    this.timeout?.cancel();
     this.waitingRoom?.leave(this);
     this.filterRun?.end(trailers);
     return trailers;
@@ -145,7 +157,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
 
   private async afterFilters(metadata: Promise<Metadata>): Promise<Metadata> {
     await this.routed;
-    const refusal = await this.filterRun?.start();
+    const run = this.filterRun?.start();
+    const refusal = await (run && this.timeout ? Promise.race([run, this.timeout.expiry]) : run);
     // eslint-disable-next-line @typescript-eslint/only-throw-error -- grpc-js takes it as the status.
     if (refusal) throw refusal;
     return metadata;

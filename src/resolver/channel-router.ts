@@ -6,6 +6,8 @@ import type { ConnectionListener } from '../lb/transport';
 import type { Cluster, Endpoint } from '../resources/model/clusters';
 import type { Environment } from '../util/environment';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
+import type { KeyedRequest } from '../watchers/graph/scope-key';
+import type { Scopes } from '../watchers/graph/scopes';
 import type { TargetHandle } from '../watchers/target-watch';
 import type { GrpcChannel, GrpcConnection } from './connection';
 import { type PickSource, XdsPicker } from './picker';
@@ -16,6 +18,7 @@ type Balancer = ClusterBalancer<GrpcConnection>;
 
 /** One active channel's side of a target: a balancer for each cluster in use, behind one picker. */
 export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> {
+  /** Unset with no routes, and with scoped ones. */
   router: Router | undefined;
   private readonly balancers = new Map<ClusterCell, Balancer>();
   private readonly ready = new Set<Balancer>();
@@ -23,6 +26,7 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
   /** Set while a new state is due to be published. */
   private changed: Balancer[] | undefined;
   private probing: NodeJS.Immediate | undefined;
+  private scopes: Scopes | undefined;
   private closed = false;
 
   constructor(
@@ -42,15 +46,25 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
   }
 
   targetChanged(cells: readonly ClusterCell[]): void {
-    const { table } = this.handle.target;
-    if (table !== this.router?.table) {
+    const { target } = this.handle;
+    const { table, scopes } = target;
+    if (table !== this.router?.table || scopes !== this.scopes) {
       this.router = table && Router.of(table);
-      for (const cell of this.balancers.keys()) {
-        if (table?.cells.get(cell.name) !== cell) this.retire(cell);
-      }
+      this.scopes = scopes;
+      for (const cell of this.balancers.keys()) if (!target.serves(cell)) this.retire(cell);
     }
-    for (const cell of cells) this.balancers.get(cell)?.update(cell.resolved);
+    for (const cell of cells) {
+      if (target.serves(cell)) this.balancers.get(cell)?.update(cell.resolved);
+      else this.retire(cell);
+    }
     this.balancerChanged();
+  }
+
+  /** Undefined while the call has no routes. */
+  routerFor(call: KeyedRequest): Router | undefined {
+    if (this.router) return this.router;
+    const { table } = this.handle.target.routingFor(call);
+    return table && Router.of(table);
   }
 
   /** A cluster connects when it is first needed. */
@@ -105,9 +119,14 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
 
   private state(): connectivityState {
     if (this.ready.size > 0) return connectivityState.READY;
-    const { table, error } = this.handle.target;
+    const { table, scopes, error } = this.handle.target;
     if (error) return connectivityState.TRANSIENT_FAILURE;
-    if (!table || table.cells.size > this.balancers.size) return connectivityState.CONNECTING;
+    const cells = (table ?? scopes)?.cells;
+    if (!cells || cells.size > this.balancers.size || scopes?.settled === false) {
+      return connectivityState.CONNECTING;
+    }
+    // There is nothing to connect to until a call says which scope it wants.
+    if (cells.size === 0 && scopes?.hasDormant) return connectivityState.READY;
     for (const { state } of this.balancers.values()) {
       if (state !== 'failed') return connectivityState.CONNECTING;
     }
@@ -121,7 +140,7 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
     for (const [{ resolved }, { state }] of this.balancers) {
       if (resolved && state === 'connecting') return;
     }
-    for (const cell of this.router?.table.cells.values() ?? []) {
+    for (const cell of (this.router?.table ?? this.scopes)?.cells.values() ?? []) {
       const balancer = cell.resolved && this.balancerFor(cell);
       if (balancer && balancer.state !== 'failed') return balancer.wake();
     }

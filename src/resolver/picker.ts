@@ -7,7 +7,7 @@ import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { TargetHandle } from '../watchers/target-watch';
 import { RoutedCall } from './call';
 import type { GrpcChannel, GrpcConnection } from './connection';
-import type { Router } from './route-plan';
+import { Router } from './route-plan';
 
 const { COMPLETE, QUEUE, TRANSIENT_FAILURE, DROP } = experimental.PickResultType;
 const NOTHING = { subchannel: null, status: null, onCallStarted: null, onCallEnded: null };
@@ -30,14 +30,17 @@ export class XdsPicker implements experimental.Picker {
     if (!(call instanceof RoutedCall) || call.ended) return refuse(DROP, 'The call has ended');
     // A retry may be picked before the last attempt is reported as ended.
     call.lease?.release();
+    if (call.timeout?.status)
+      return { ...NOTHING, pickResultType: DROP, status: call.timeout.status };
     const result = this.choose(call);
     if (!result) return WAIT;
     if (result instanceof Lease) {
       call.lease = result;
       call.admitted = false;
+      const subchannel = this.subchannelFor(call, result);
       return {
         pickResultType: COMPLETE,
-        subchannel: this.subchannelFor(call, result),
+        subchannel: subchannel && call.timeout ? call.timeout.limit(subchannel) : subchannel,
         status: null,
         onCallStarted: result.observed ? () => result.start() : null,
         onCallEnded: (code, _, trailers) => result.end(code === status.OK, trailers),
@@ -60,9 +63,9 @@ export class XdsPicker implements experimental.Picker {
 
   private choose(call: RoutedCall): Lease<GrpcConnection> | XdsError | undefined {
     const { source } = this;
-    const { router } = source;
-    const { target } = source.handle;
-    if (!router || target.paused) return target.error;
+    const { table, paused, error } = source.handle.target.routingFor(call);
+    const router = source.router ?? (table && Router.of(table));
+    if (!router || paused) return error;
     // A call that waits or retries keeps its cluster while the routes name it, and then follows them.
     if (call.router !== router && !names(router, call.destination)) call.route(router, source.env);
     const { destination } = call;

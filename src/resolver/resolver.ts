@@ -69,8 +69,8 @@ export class XdsResolver
 
   private report(): void {
     const handle = this.active?.handle;
-    const { table, error } = handle?.target ?? {};
-    if (table) return this.configure();
+    const { table, scopes, error } = handle?.target ?? {};
+    if (table ?? scopes) return this.configure();
     const details = handle ? error && handle.explain(error).message : this.failure;
     if (!details) return;
     const failure = { code: status.UNAVAILABLE, details, metadata: new Metadata() };
@@ -88,12 +88,10 @@ export class XdsResolver
   invoke(method: string, metadata: Metadata, channelId: number): RoutedCall {
     const call = new RoutedCall(method, metadata, channelId);
     const { channel, lastRouter } = this;
-    if (channel?.router) {
-      call.begin(channel.router, channel.env);
-      return call;
-    }
+    const router = channel?.routerFor(call);
+    if (channel && router && call.begin(router, channel.env)) return call;
     if (lastRouter) call.route(lastRouter, { random: Math.random });
-    if (call.waitsForReady || !this.isBroken()) {
+    if (call.waitsForReady || !this.isBroken(call)) {
       const { WaitingRoom } = require('./waiting-room') as typeof import('./waiting-room');
       (this.waitingRoom ??= new WaitingRoom()).enter(call);
     }
@@ -114,15 +112,17 @@ export class XdsResolver
     this.waitingRoom?.dismiss(() => true);
   }
 
-  private isBroken(): boolean {
-    return this.failure !== undefined || this.active?.handle.target.error !== undefined;
+  private isBroken(call: RoutedCall): boolean {
+    return (
+      this.failure !== undefined || this.active?.handle.target.routingFor(call).error !== undefined
+    );
   }
 
   private admitWaiting(): void {
     const { channel, waitingRoom } = this;
-    if (channel?.router) waitingRoom?.admit(channel.router, channel.env);
+    if (channel) waitingRoom?.admit(channel);
     // The picker gives these the reason.
-    else if (this.isBroken()) waitingRoom?.dismiss(call => !call.waitsForReady);
+    waitingRoom?.dismiss(call => !call.waitsForReady && this.isBroken(call));
   }
 
   private activate(): NonNullable<XdsResolver['active']> {

@@ -12,6 +12,8 @@ import { methodConfigFor } from './method-config';
 /** What grpc-js needs for the calls of one route, worked out by the first of them. */
 export interface RoutePlan {
   readonly action: ForwardAction;
+  /** Zero is none. */
+  readonly timeoutMs: number;
   readonly methodConfig: MethodConfig;
   readonly clusters: ClusterChoice;
 }
@@ -47,9 +49,11 @@ export class Router {
   private plan(route: Route, action: ForwardAction): RoutePlan {
     const { http, virtualHost, routeConfiguration } = this.table;
     const levels = [route, virtualHost, routeConfiguration].map(level => level.filterOverrides);
+    const timeoutMs = action.timeoutMs ?? http.timeoutMs;
     const plan = {
       action,
-      methodConfig: methodConfigFor(action.timeoutMs ?? http.timeoutMs, action.retry),
+      timeoutMs,
+      methodConfig: methodConfigFor(timeoutMs, action.retry),
       clusters: new ClusterChoice(action.clusters, http.filters, levels),
     };
     this.plans.set(route, plan);

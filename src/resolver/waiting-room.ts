@@ -1,14 +1,15 @@
 import { holdProcess, type Timer } from '../util/clock';
-import type { Environment } from '../util/environment';
 import type { RoutedCall } from './call';
-import type { Router } from './route-plan';
+import type { ChannelRouter } from './channel-router';
+import { LateTimeout } from './late-timeout';
 
 /** Never seen, since the call has its status already. */
 const ENDED = new Error('The call has ended');
 
 /**
- * Holds the calls that start while a channel has no routes, as when it wakes from idle. grpc-js runs
- * a call's filters before its first pick, so a call that waited in the picker would miss them.
+ * Holds the calls that start with no route, as when a channel wakes from idle or a scope is loaded
+ * on demand. grpc-js runs a call's filters and reads its retry policy before its first pick, so a
+ * call that waited in the picker would miss them.
  */
 export class WaitingRoom {
   private readonly calls = new Map<RoutedCall, () => void>();
@@ -32,9 +33,13 @@ export class WaitingRoom {
     this.hold = undefined;
   }
 
-  admit(router: Router, env: Environment): void {
+  admit(channel: ChannelRouter): void {
     for (const call of this.calls.keys()) {
-      call.begin(router, env);
+      const router = channel.routerFor(call);
+      if (!router || !call.begin(router, channel.env)) continue;
+      if (call.plan && call.methodConfig.timeout) {
+        call.timeout = new LateTimeout(call.plan.timeoutMs, () => channel.balancerChanged());
+      }
       this.leave(call);
     }
   }

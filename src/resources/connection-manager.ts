@@ -19,16 +19,25 @@ export function validateConnectionManager(bytes: Uint8Array, check: Validation):
 }
 
 function validateRoutes(
-  { rds, routeConfig }: wire.HttpConnectionManager,
+  { rds, routeConfig, scopedRoutes }: wire.HttpConnectionManager,
   check: Validation,
-): Pick<ConnectionManager, 'routes' | 'routesSource'> {
+): Pick<ConnectionManager, 'routes' | 'routesSource' | 'scoped'> {
+  if (scopedRoutes) {
+    if (rds ?? routeConfig) {
+      check.reject('scoped_routes', 'cannot be set together with `rds` or `route_config`');
+    }
+    const { validateScopedRoutes } = require('./scoped-routes') as typeof import('./scoped-routes');
+    return {
+      scoped: check.within('scoped_routes', () => validateScopedRoutes(scopedRoutes, check)),
+    };
+  }
   if (routeConfig) {
     const routes = check.within('route_config', () =>
       validateRouteConfiguration(routeConfig, check),
     );
     return { routes };
   }
-  if (!rds) check.reject('', 'needs `rds` or `route_config`');
+  if (!rds) check.reject('', 'needs `rds`, `route_config` or `scoped_routes`');
   const routesSource = validateConfigSource('rds.config_source', rds.configSource, check);
   return { routes: check.name('rds.route_config_name', rds.routeConfigName), routesSource };
 }

@@ -18,6 +18,10 @@ export interface ResourceType<T> {
   readonly outlivesRemoval?: boolean;
   /** @internal Its values are kept out of dumps. */
   readonly opaque?: boolean;
+  /** @internal A resource with no body does not exist, and is never a heartbeat. */
+  readonly bodilessIsAbsent?: boolean;
+  /** @internal What no two resources from one source may share. */
+  keyOf?(value: T): string;
   /** @internal */
   nameOf(bytes: Uint8Array): string;
   /** @internal The bytes are a view of a whole response, and must not be kept. */

@@ -1,6 +1,7 @@
 import { trimmed } from '../util/arrays';
 import { quote } from '../util/text';
-import type * as wire from '../wire/config';
+import * as wire from '../wire/config';
+import { validateConfigSource } from './config-source';
 import { validateOverrides } from './http-filters';
 import { validateRouteMatch } from './matchers';
 import type { Route, RouteConfiguration, VirtualHost } from './model/routes';
@@ -19,10 +20,32 @@ export function validateRouteConfiguration(
     virtualHosts: check.each('virtual_hosts', message.virtualHosts, host =>
       validateVirtualHost(host, plugins, check),
     ),
+    ...(message.vhds && { vhds: validateVhds(message, check) }),
     ignorePort: message.ignorePortInHostMatching,
     ignoreCase: ignoresCase(check),
     filterOverrides: validateOverrides(message.typedPerFilterConfig, check),
   };
+}
+
+/** One that came by itself. Its routes cannot be checked against the plugins, which are not known. */
+export function decodeVirtualHost(bytes: Uint8Array, check: Validation): VirtualHost {
+  const message = check.decode(wire.route.VirtualHost, bytes);
+  const plugins = new Set(message.routes.map(({ route }) => route?.clusterSpecifierPlugin ?? ''));
+  return validateVirtualHost(message, plugins, check);
+}
+
+function validateVhds(
+  { name, vhds }: wire.RouteConfiguration,
+  check: Validation,
+): RouteConfiguration['vhds'] {
+  if (!name) check.reject('name', 'is required with `vhds`');
+  const source = validateConfigSource('vhds.config_source', vhds?.configSource, check);
+  const kind = source?.transport.kind ?? 'ads';
+  if (kind === 'ads' ? check.context.adsIsDelta === false : kind !== 'DELTA_GRPC') {
+    const actual = kind === 'ads' ? 'the ADS stream, whose api_type is GRPC' : `a ${kind} source`;
+    check.reject('vhds.config_source', `is ${actual}, but VHDS works only over DELTA_GRPC`);
+  }
+  return { source };
 }
 
 /** We have no plugins, so each must be optional. Routes that name one are passed over. */

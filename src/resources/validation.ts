@@ -18,6 +18,8 @@ export interface ValidationContext {
   readonly source?: ConfigSource;
   /** Throws if it may not name that source. Unset where resources are checked but never used. */
   readonly admit?: (transport: Transport, features: ServerFeatures) => void;
+  /** Set only for a resource that came over ADS. */
+  readonly adsIsDelta?: boolean;
   readonly policies: PolicyTable;
   readonly filters: ExtensionTable<FilterParser>;
 }

@@ -23,6 +23,7 @@ const STAGES = {
   RESOURCE_TIMEOUT: 'resource',
   RESOURCE_UNAVAILABLE: 'resource',
   WAIT_ABORTED: 'resource',
+  NO_SCOPE: 'route',
   NO_VIRTUAL_HOST: 'route',
   NO_ROUTE: 'route',
   UNSUPPORTED_ACTION: 'route',

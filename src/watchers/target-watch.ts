@@ -1,5 +1,5 @@
 import type { TargetSnapshot } from '../resources/model/target';
-import type { XdsError } from '../util/errors';
+import { XdsError } from '../util/errors';
 import type { ClusterCell } from './graph/cluster-cell';
 import { snapshotOf } from './graph/route-table';
 import type { Target, TargetObserver } from './graph/target';
@@ -33,17 +33,20 @@ export class TargetWatch extends Watch<TargetSnapshot> implements TargetObserver
   }
 
   targetChanged(): void {
-    const { table, error } = this.#handle.target;
-    const snapshot = table && snapshotOf(this.#name, table);
+    const { table, scopes } = this.#handle.target;
+    const found = table ? snapshotOf(this.#name, table) : scopes?.snapshot(this.#name);
+    const snapshot = found instanceof XdsError ? undefined : found;
+    const error = found instanceof XdsError ? found : this.#handle.target.error;
+    const isWarming = (table ?? scopes) !== undefined && (!error || error.stage === 'connection');
     if (snapshot && !isSame(snapshot, this.#snapshot)) {
       this.#snapshot = snapshot;
       this.announce(snapshot, this.#name);
-    } else if (!table && this.#snapshot) {
+    } else if (!isWarming && this.#snapshot) {
       this.#snapshot = undefined;
       this.announceRemoval(this.#name);
     }
     const problem = snapshot ? undefined : (error ?? firstUnreachable(table?.cells.values()));
-    if (problem === this.#error) return;
+    if (problem === this.#error || (scopes && problem?.message === this.#error?.message)) return;
     this.#error = problem;
     if (problem) this.announceError(this.#handle.explain(problem));
   }
@@ -59,6 +62,12 @@ export class TargetWatch extends Watch<TargetSnapshot> implements TargetObserver
 
 function isSame(a: TargetSnapshot, b: TargetSnapshot | undefined): boolean {
   if (a.listener !== b?.listener || a.virtualHost !== b.virtualHost) return false;
+  if (a.scopes?.size !== b.scopes?.size || a.clusters.size !== b.clusters.size) return false;
+  for (const [name, { scope, virtualHost, error }] of a.scopes ?? []) {
+    const old = b.scopes?.get(name);
+    if (old?.scope !== scope || old.virtualHost !== virtualHost) return false;
+    if (old.error?.message !== error?.message) return false;
+  }
   return [...a.clusters].every(([name, resolved]) => b.clusters.get(name) === resolved);
 }
 

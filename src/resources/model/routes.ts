@@ -1,6 +1,7 @@
 import type { ConfigSource } from './config-source';
 import type { ExtensionSource } from './extensions';
 import type { PathMatcher, Regex, ValueMatcher } from './matchers';
+import type { ScopedRoutes } from './scopes';
 
 export interface Listener {
   readonly name: string;
@@ -13,8 +14,9 @@ export interface Listener {
 }
 
 export interface ConnectionManager {
-  /** The routes themselves, or the name of the RouteConfiguration that has them. */
-  readonly routes: RouteConfiguration | string;
+  /** The routes themselves, or the name of the RouteConfiguration that has them. Unset if `scoped`. */
+  readonly routes?: RouteConfiguration | string;
+  readonly scoped?: ScopedRoutes;
   readonly routesSource?: ConfigSource;
   /** In order, without the router that ends every chain. */
   readonly filters: readonly HttpFilter[];
@@ -48,6 +50,8 @@ export type FilterOverrides = Readonly<Record<string, FilterConfig | undefined>>
 export interface RouteConfiguration {
   readonly name: string;
   readonly virtualHosts: readonly VirtualHost[];
+  /** Set if a host that none of them covers is asked for on demand. */
+  readonly vhds?: { readonly source: ConfigSource | undefined };
   readonly ignorePort: boolean;
   /** If so, the domains are in lower case. */
   readonly ignoreCase: boolean;

@@ -1,29 +1,37 @@
 import type { ConfigSource } from '../../resources/model/config-source';
-import type { ConnectionManager, RouteConfiguration } from '../../resources/model/routes';
-import { RouteConfigurationType } from '../../resources/types';
+import type { ResourceType } from '../../resources/resource-type';
 import type { XdsError } from '../../util/errors';
 import type { Subscriber, Subscription } from '../store/entry';
 import type { Resources } from '../store/store';
 
-/** A subscription to the routes that a connection manager names. Two may be on the same routes. */
-export class RoutesLink implements Subscriber<RouteConfiguration> {
-  private readonly subscription: Subscription<RouteConfiguration>;
+interface LinkOwner {
+  readonly resources: Resources;
+  changed(): void;
+}
+
+/** A subscription to routes or to a virtual host. One owner may have two on the same resource. */
+export class Link<T> implements Subscriber<T> {
+  private readonly subscription: Subscription<T>;
 
   constructor(
+    type: ResourceType<T>,
     readonly name: string,
     readonly source: ConfigSource | undefined,
-    resources: Resources,
-    private readonly owner: { changed(): void },
+    private readonly owner: LinkOwner,
   ) {
-    this.subscription = resources.subscribe(RouteConfigurationType, name, this, source);
+    this.subscription = owner.resources.subscribe(type, name, this, source);
   }
 
-  get value(): RouteConfiguration | undefined {
+  get value(): T | undefined {
     return this.subscription.value;
   }
 
   get error(): XdsError | undefined {
     return this.subscription.error;
+  }
+
+  get expired(): boolean {
+    return !this.value && this.error?.code === 'RESOURCE_EXPIRED';
   }
 
   changed(): void {
@@ -35,15 +43,14 @@ export class RoutesLink implements Subscriber<RouteConfiguration> {
   }
 }
 
-/** `link` if it is still the one that `http` needs, and otherwise its successor, if any. */
-export function followRoutes(
-  link: RoutesLink | undefined,
-  http: ConnectionManager | undefined,
-  resources: Resources,
-  owner: { changed(): void },
-): RoutesLink | undefined {
-  const name = typeof http?.routes === 'string' ? http.routes : undefined;
-  if (link?.name === name && link?.source?.key === http?.routesSource?.key) return link;
+/** `link` if it is still the one that is `wanted`, and otherwise its successor, if any. */
+export function relink<T>(
+  link: Link<T> | undefined,
+  type: ResourceType<T>,
+  wanted: { readonly name: string; readonly source: ConfigSource | undefined } | undefined,
+  owner: LinkOwner,
+): Link<T> | undefined {
+  if (link?.name === wanted?.name && link?.source?.key === wanted?.source?.key) return link;
   link?.cancel();
-  return name ? new RoutesLink(name, http?.routesSource, resources, owner) : undefined;
+  return wanted && new Link(type, wanted.name, wanted.source, owner);
 }

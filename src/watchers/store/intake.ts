@@ -1,10 +1,16 @@
 import type { Delivered, ReportedError, Update } from '../../resources/delivery';
 import { isSameType, wrongType } from '../../resources/type-url';
-import { FieldError, kindOfPath, Validation } from '../../resources/validation';
+import {
+  FieldError,
+  kindOfPath,
+  Validation,
+  type ValidationContext,
+} from '../../resources/validation';
 import { canonicalName } from '../../resources/xdstp';
 import { messageOf } from '../../util/errors';
 import { statusName } from '../../util/status';
 import { listSome, printable, quote, truncate, truncateMiddle } from '../../util/text';
+import type { Aliases } from './aliases';
 import type { Entry, Held } from './entry';
 import type { Table } from './table';
 
@@ -14,6 +20,9 @@ const MAX_PROBLEM_LENGTH = 1000;
 
 type Body = NonNullable<Delivered['body']>;
 
+/** Unset until some resource has come under an alias. */
+let lazyAliases: typeof import('./aliases') | undefined;
+
 /** Applies one response to a table: its valid resources, even if others are not (gRFC A46). */
 export class Intake<T> {
   private nack = '';
@@ -21,6 +30,11 @@ export class Intake<T> {
   private bodies = 0;
   private heartbeats = 0;
   private sawUnnamed = false;
+  private context: ValidationContext | undefined;
+  /** Valid values of a type with unique keys, which wait until the whole response has been read. */
+  private offered: Map<Entry<T>, Held<T>> | undefined;
+  /** What the response says by real name. It reaches the aliases that it does not itself mention. */
+  private readonly byRealName: [Entry<T>, Delivered][] = [];
 
   constructor(
     private readonly table: Table<T>,
@@ -34,10 +48,28 @@ export class Intake<T> {
     for (const resource of update.resources) {
       if (resource instanceof Error) this.unnamed(index, resource);
       else if (resource.body) this.take(resource, resource.body, index);
-      else this.renew(resource);
+      else if (table.type.bodilessIsAbsent) this.disown(resource);
+      else this.heartbeat(resource);
       index++;
       yield;
     }
+    for (const [entry, resource] of this.byRealName) yield this.passOn(entry, resource);
+    if (table.type.keyOf) {
+      this.acceptOffered();
+      // With no pause, so that nobody sees a key that is on its way from one resource to another.
+      Array.from(this.removeAbsent());
+    } else {
+      yield* this.removeAbsent();
+    }
+    table.applied();
+    if (this.unlistedFailures) return `${this.nack}; and ${this.unlistedFailures} more`;
+    if (this.nack) return this.nack;
+    if (this.bodies > 0 || this.heartbeats === 0) table.version = update.version;
+    return undefined;
+  }
+
+  private *removeAbsent(): Generator<void> {
+    const { table, update } = this;
     // In this order, so that a server may remove a resource and also say why.
     for (const name of update.removed) yield this.remove(canonicalName(name));
     for (const error of update.errors) yield this.report(error);
@@ -50,11 +82,6 @@ export class Intake<T> {
         if (entry.status !== 'RECEIVED_ERROR') yield table.remove(entry);
       }
     }
-    table.applied();
-    if (this.unlistedFailures) return `${this.nack}; and ${this.unlistedFailures} more`;
-    if (this.nack) return this.nack;
-    if (this.bodies > 0 || this.heartbeats === 0) table.version = update.version;
-    return undefined;
   }
 
   private listsEverything(): boolean {
@@ -80,10 +107,56 @@ export class Intake<T> {
     const entry = table.entryFor(name);
     if (entry) this.store(entry, resource, body);
     else this.overhear(name, resource, body);
+    if (entry) this.aliases?.unbind(entry);
+    for (const holder of this.aliases?.holders(name) ?? [])
+      this.byRealName.push([holder, resource]);
     for (const spelling of resource.aliases) {
       const alias = canonicalName(spelling);
       const aliased = alias === name ? undefined : table.entries.get(alias);
-      if (aliased) this.store(aliased, resource, body);
+      if (!aliased) continue;
+      lazyAliases ??= require('./aliases') as typeof import('./aliases');
+      this.aliases?.bind(aliased, name);
+      this.store(aliased, resource, body);
+    }
+  }
+
+  private get aliases(): Aliases<T> | undefined {
+    return lazyAliases?.Aliases.of(this.table);
+  }
+
+  private passOn(entry: Entry<T>, resource: Delivered): void {
+    if (entry.seenIn === this.id) return;
+    if (resource.body) this.store(entry, resource, resource.body);
+    else if (this.table.type.bodilessIsAbsent) this.table.remove(entry);
+    else this.renew(entry, resource);
+  }
+
+  /** The server's way of saying that it knows no such virtual host. */
+  private disown(resource: Delivered): void {
+    const name = canonicalName(resource.name);
+    const named = [name, ...resource.aliases].map(n => this.table.entries.get(canonicalName(n)));
+    this.table.recent?.forget(name);
+    for (const entry of [...named, ...(this.aliases?.holders(name) ?? [])]) {
+      if (entry) this.byRealName.push([entry, resource]);
+    }
+  }
+
+  private acceptOffered(): void {
+    const { table, offered } = this;
+    if (!offered) return;
+    const removed = new Set(this.update.removed.map(canonicalName));
+    const listsEverything = this.listsEverything();
+    const { findConflicts } = require('./unique-keys') as typeof import('./unique-keys');
+    const conflicts = findConflicts(
+      table,
+      offered,
+      ({ name, seenIn }) => seenIn !== this.id && (listsEverything || removed.has(name)),
+    );
+    for (const [entry, held] of offered) {
+      const owner = conflicts.get(entry);
+      if (owner === undefined) table.accept(entry, held);
+      // Its bytes are not remembered, since they are good once the other has gone.
+      else this.reject(entry, '', new FieldError(`key conflicts with that of ${quote(owner)}`));
     }
   }
 
@@ -113,12 +186,15 @@ export class Intake<T> {
     }
     held.version = resource.version;
     held.ttl = this.ttlOf(resource);
-    table.accept(entry, held);
+    if (table.type.keyOf) (this.offered ??= new Map()).set(entry, held);
+    else table.accept(entry, held);
   }
 
   private decode(name: string, body: Buffer, bytes: string): Held<T> {
     const { type, context, env } = this.table;
-    const check = new Validation(context);
+    const isAds = context.server !== undefined && !context.source;
+    this.context ??= isAds ? { ...context, adsIsDelta: !this.update.stateOfTheWorld } : context;
+    const check = new Validation(this.context);
     const value = type.decode(body, check);
     const { skipped } = check;
     const news = skipped.filter(path => env.log.isNew(`${type.label} ${kindOfPath(path)}`));
@@ -140,15 +216,20 @@ export class Intake<T> {
     this.refuse(entry, problem);
   }
 
-  /** A heartbeat renews the version that we hold, and no other. */
-  private renew(resource: Delivered): void {
+  private heartbeat(resource: Delivered): void {
     const { table, update } = this;
     this.heartbeats++;
-    const entry = table.entries.get(canonicalName(resource.name));
-    if (!entry) {
-      if (table.wildcard && update.stateOfTheWorld) table.feed.refetch(resource.name);
-      return;
-    }
+    const name = canonicalName(resource.name);
+    const entry = table.entries.get(name);
+    if (entry) this.renew(entry, resource);
+    else if (table.wildcard && update.stateOfTheWorld) table.feed.refetch(resource.name);
+    for (const holder of this.aliases?.holders(name) ?? [])
+      this.byRealName.push([holder, resource]);
+  }
+
+  /** A heartbeat renews the version that we hold, and no other. */
+  private renew(entry: Entry<T>, resource: Delivered): void {
+    const { table, update } = this;
     entry.seenIn = this.id;
     if (hasNegativeTtl(resource)) return this.object(entry, 'ttl is negative');
     const { held } = entry;
@@ -188,10 +269,15 @@ export class Intake<T> {
   private remove(name: string): void {
     const { entries, type, context } = this.table;
     const entry = entries.get(name);
-    const keep = context.profile === 'envoy' && type.outlivesRemoval && !!entry?.subscribers;
+    const outlives = context.profile === 'envoy' && type.outlivesRemoval;
+    const keep = outlives && !!entry?.subscribers;
     this.table.recent?.forget(name);
     if (entry?.seenIn === this.id) this.object(entry, 'it is both sent and removed');
     else if (entry) this.table.remove(entry, '', keep);
+    // An alias that this response has given to another resource stays.
+    for (const holder of this.aliases?.holders(name) ?? []) {
+      if (holder.seenIn !== this.id) this.table.remove(holder, '', outlives);
+    }
   }
 
   /** False, and a failure, if this response has already spoken of the entry. */
