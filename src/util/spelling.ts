@@ -10,8 +10,11 @@ export interface Nearest {
 const fold = (name: string): string => name.replace(/[\s_-]/g, '').toLowerCase();
 const withoutDigits = (name: string): string => name.replace(/\d/g, '');
 
-/** Insertions, deletions, replacements and swaps of neighbours. */
-function distance(a: string, b: string): number {
+/** Insertions, deletions, replacements and swaps of neighbours. It gives up at `limit`. */
+function distance(first: string, second: string, limit: number): number {
+  let shared = 0;
+  while (shared < first.length && first[shared] === second[shared]) shared++;
+  const [a, b] = [first.slice(shared), second.slice(shared)];
   let older: number[] = [];
   let previous = Array.from({ length: b.length + 1 }, (_, j) => j);
   for (let i = 1; i <= a.length; i++) {
@@ -25,6 +28,7 @@ function distance(a: string, b: string): number {
         swapped ? (older[j - 2] ?? Infinity) + 1 : Infinity,
       );
     }
+    if (Math.min(...row) >= limit) return limit;
     [older, previous] = [previous, row];
   }
   return previous[b.length] ?? Infinity;
@@ -39,7 +43,7 @@ export function nearest(written: string, names: Iterable<string>): Nearest | und
   for (const name of names) {
     const other = fold(name);
     if (Math.abs(other.length - word.length) >= least) continue;
-    const edits = distance(word, other);
+    const edits = distance(word, other, least);
     if (edits < least) [best, least] = [name, edits];
   }
   if (best === undefined) return undefined;

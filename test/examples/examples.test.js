@@ -11,3 +11,10 @@ async function run(name) {
 t.test('the first example follows the control plane, and exits by itself', async t => {
   t.match(await run('orders.js'), /^blue\ngreen\nxds:\/\/\/orders: .* has no endpoints/);
 });
+
+t.test('a service is routed from a YAML file with no server, and follows an edit', async t => {
+  t.equal(
+    await run('no-server/main.js'),
+    'plain call: blue\ncanary call: green\nplain call, after the edit: green\n',
+  );
+});

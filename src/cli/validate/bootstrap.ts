@@ -1,0 +1,129 @@
+import { admitSource } from '../../client/admission';
+import { type Bootstrap, loadBootstrap } from '../../client/bootstrap';
+import { Field, fold, isObject } from '../../client/bootstrap/field';
+import { ClusterType, ListenerType } from '../../resources/types';
+import type { ValidationContext } from '../../resources/validation';
+import { DocumentError } from '../../util/document';
+import { messageOf } from '../../util/errors';
+import { Log } from '../../util/log';
+import { didYouMean, nearest } from '../../util/spelling';
+import { quote } from '../../util/text';
+import { reportUnreadFields } from './grpc-fields';
+import { routesIn } from './limitations';
+import type { Report } from './report';
+import { ResourceChecker } from './resources';
+
+const ENVOY_KEYS = ['static_resources', 'dynamic_resources', 'layered_runtime', 'admin'];
+const KEYS = [...ENVOY_KEYS, 'xds_servers', 'node', 'authorities'];
+
+/** A file with none of a bootstrap's fields, however they are spelt, is taken for a resource file. */
+export function isBootstrap(document: unknown): document is Record<string, unknown> {
+  if (!isObject(document) || 'resources' in document) return false;
+  return Object.keys(document).some(key => nearest(key, KEYS)?.isSlip);
+}
+
+export function checkBootstrap(
+  file: string,
+  document: Record<string, unknown>,
+  report: Report,
+  context: ValidationContext,
+): void {
+  const bootstrap = load(file, report);
+  const keys = Object.keys(document);
+  const isEnvoy = bootstrap
+    ? bootstrap.envoy !== undefined
+    : !keys.some(key => fold(key) === 'xdsservers') &&
+      keys.some(key => nearest(key, ENVOY_KEYS)?.isSlip);
+  report.content = isEnvoy ? 'Envoy bootstrap' : 'gRPC bootstrap';
+  if (!isEnvoy) return reportUnreadFields(document, report);
+
+  for (const path of bootstrap?.envoy?.skipped ?? []) {
+    if (!/^static_resources\.(listeners|clusters)\[/.test(path)) report.skip(path);
+  }
+  for (const { label, name, problem } of bootstrap?.envoy?.unreadable ?? []) {
+    if (label === 'Secret') report.errors.add(`Secret ${quote(name)}: ${problem}`);
+  }
+  try {
+    checkStaticResources(new Field(document), bootstrap, report, context);
+  } catch (error) {
+    // The lists themselves are malformed, which loading has reported.
+    if (bootstrap || !(error instanceof DocumentError)) throw error;
+  }
+}
+
+/** By its path, so that the limits on a bootstrap's size apply. */
+function load(file: string, report: Report): Bootstrap | undefined {
+  const warn = (line: string): void => {
+    if (!line.includes('settings that are skipped'))
+      report.warnings.add(line.replace(/^xds-mesh: /, ''));
+  };
+  try {
+    return loadBootstrap(file, new Log({ warn }));
+  } catch (error) {
+    const problem = messageOf(error).replace(/^.*?\(from the bootstrap option\) /, 'the file ');
+    report.errors.add(problem.replace(/^the file cannot be used: /, ''));
+    return undefined;
+  }
+}
+
+function checkStaticResources(
+  root: Field,
+  bootstrap: Bootstrap | undefined,
+  report: Report,
+  base: ValidationContext,
+): void {
+  const statics = root.get('static_resources');
+  // Found in the text, so that they are known even if the bootstrap as a whole is refused.
+  const managers = new Set(managersIn(root.value));
+  const context: ValidationContext = {
+    ...base,
+    admit: bootstrap && ((transport, features) => admitSource(transport, bootstrap, features)),
+  };
+  const checker = new ResourceChecker(report, context);
+
+  const routed = new Map<string, string>();
+  for (const item of statics.get('listeners').list()) {
+    // Envoy lets a static Listener go without a name.
+    const json = { ...item.object(), '@type': ListenerType.typeUrl };
+    const listener = checker.checkJson(item.path, json, { mayBeUnnamed: true });
+    for (const { action } of routesIn(ListenerType, listener)) {
+      if (action.kind === 'forward')
+        for (const { name } of action.clusters) routed.set(name, item.path);
+    }
+  }
+
+  const clusters = statics.get('clusters').list();
+  const names = new Set<string>();
+  for (const item of clusters) {
+    const name = item.get('name').string();
+    names.add(name);
+    // A management server's cluster has rules of its own, which admitting it has applied.
+    checker.checkJson(
+      item.path,
+      { ...item.object(), '@type': ClusterType.typeUrl },
+      {
+        syntaxOnly: managers.has(name) && !routed.has(name),
+      },
+    );
+  }
+
+  if (!bootstrap || bootstrap.envoy?.cds) return;
+  for (const [name, path] of routed) {
+    if (names.has(name)) continue;
+    const meant = names.size <= 1000 ? nearest(name, names)?.name : undefined;
+    report.errors.add(
+      `${path} routes to ${quote(name)}, which is not a static cluster, and there is no cds_config${didYouMean(meant && quote(meant))}`,
+    );
+  }
+}
+
+/** The clusters that config sources name as their servers. */
+function* managersIn(json: unknown, inSource = false): Iterable<string> {
+  if (typeof json !== 'object' || json === null) return;
+  for (const [key, value] of Object.entries<unknown>(json as Record<string, unknown>)) {
+    const name = fold(key);
+    if (inSource && /^clusternames?$/.test(name))
+      yield* [value].flat().filter(item => typeof item === 'string');
+    else yield* managersIn(value, inSource || name === 'apiconfigsource' || name === 'adsconfig');
+  }
+}

@@ -1,0 +1,59 @@
+import { policies } from '../../lb/policies';
+import type { Profile } from '../../resources/profile';
+import type { ValidationContext } from '../../resources/validation';
+import { createFilterTable } from '../../routing/filters';
+import { isBinary, MAX_FILE_BYTES, parseBinary, parseText } from '../../sources/file/format';
+import { DocumentError } from '../../util/document';
+import { messageOf } from '../../util/errors';
+import { readRegularFile } from '../../util/text-file';
+import { checkBootstrap, isBootstrap } from './bootstrap';
+import { Report } from './report';
+import { ResourceChecker } from './resources';
+
+export interface ValidateOptions {
+  readonly profile: Profile;
+  readonly skipFilter?: readonly string[];
+}
+
+/** Reads the given files and no others, and opens no connection. True if none has an error. */
+export function validateFiles(
+  files: readonly string[],
+  options: ValidateOptions,
+  output: NodeJS.WritableStream,
+): boolean {
+  const context: ValidationContext = {
+    profile: options.profile,
+    features: {
+      ignoreResourceDeletion: false,
+      failOnDataErrors: false,
+      resourceTimerIsTransient: false,
+      trusted: true,
+    },
+    server: undefined,
+    policies,
+    filters: createFilterTable(options.skipFilter),
+  };
+  let passed = true;
+  for (const file of files) {
+    const report = new Report();
+    try {
+      checkFile(file, report, context);
+    } catch (error) {
+      report.errors.add(
+        error instanceof DocumentError ? `the file ${error.message}` : messageOf(error),
+      );
+    }
+    output.write(report.format(file));
+    passed &&= report.errors.size === 0;
+  }
+  return passed;
+}
+
+function checkFile(file: string, report: Report, context: ValidationContext): void {
+  const bytes = readRegularFile(file, MAX_FILE_BYTES);
+  const checker = new ResourceChecker(report, context);
+  if (isBinary(file)) return checker.checkBinary(parseBinary(bytes));
+  const document = parseText(file, bytes);
+  if (isBootstrap(document)) checkBootstrap(file, document, report, context);
+  else checker.checkDocument(document);
+}

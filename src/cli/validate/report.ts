@@ -1,0 +1,48 @@
+import { kindOfPath } from '../../resources/validation';
+import { didYouMean } from '../../util/spelling';
+import { printable, truncateMiddle } from '../../util/text';
+
+const MAX_LINE_LENGTH = 1000;
+
+export const plural = (count: number, noun: string): string =>
+  `${count} ${noun}${count === 1 ? '' : 's'}`;
+
+/** What was found in one file. */
+export class Report {
+  /** What the file turned out to be. */
+  content = '';
+  readonly errors = new Set<string>();
+  readonly warnings = new Set<string>();
+  /** By kind, so that a setting on a thousand routes takes one line. */
+  private readonly skipped = new Map<string, { first: string; paths: Set<string> }>();
+
+  skip(path: string, note = ''): void {
+    const kind = kindOfPath(path);
+    const entry = this.skipped.get(kind) ?? { first: path + note, paths: new Set() };
+    this.skipped.set(kind, entry);
+    entry.paths.add(path);
+  }
+
+  unknown(path: string, suggestion?: string): void {
+    this.skip(path, ` is not a known field${didYouMean(suggestion)}`);
+  }
+
+  format(file: string): string {
+    const { errors, warnings, skipped, content } = this;
+    const outcome = errors.size > 0 ? plural(errors.size, 'error') : 'ok';
+    const details = [content, skipped.size > 0 && `${plural(skipped.size, 'setting')} skipped`]
+      .filter(Boolean)
+      .join(', ');
+    return [
+      ...[...skipped.values()].map(
+        ({ first, paths }) =>
+          `skipped: ${first}${paths.size > 1 ? ` (and ${paths.size - 1} more like it)` : ''}`,
+      ),
+      ...[...warnings].map(text => `warning: ${text}`),
+      ...[...errors].map(text => `error: ${text}`),
+      details ? `${outcome} (${details})` : outcome,
+    ]
+      .map(line => `${printable(`${file}: ${truncateMiddle(line, MAX_LINE_LENGTH)}`)}\n`)
+      .join('');
+  }
+}
