@@ -10,7 +10,7 @@ const MAX_ENTRIES = 100;
 const RESERVED =
   /^(grpc-.*|__proto__|host|te|connection|keep-alive|proxy-connection|transfer-encoding|upgrade|http2-settings|accept-encoding|content-(type|length|encoding)|user-agent)$/;
 
-/** Checks `initial_metadata`. No error quotes a value, or a key that may have one run into it. */
+/** The `initial_metadata` to send. Its characters are already checked. No error quotes a value. */
 export function readMetadata(ref: ServerRef): ServerConfig['metadata'] {
   if (ref.metadata.length === 0) return undefined;
   const size = ref.metadata.reduce((sum, [key, value]) => sum + key.length + value.length, 0);
@@ -19,15 +19,12 @@ export function readMetadata(ref: ServerRef): ServerConfig['metadata'] {
       `initial_metadata is over the limit of ${MAX_ENTRIES} entries or ${MAX_BYTES / 1024} KiB`,
     );
   }
-  return ref.metadata.map(([key, text], index) => {
+  return ref.metadata.map(([name, text], index) => {
     const refuse = (problem: string): Error => new Error(`initial_metadata[${index}].${problem}`);
-    if (!/^[\w.-]+$/.test(key)) throw refuse('key must be letters, digits, "_", "-" and "."');
-    const name = key.toLowerCase();
     if (RESERVED.test(name)) throw refuse(`key is ${quote(name)}, which is reserved`);
     if (name.endsWith('-bin')) return [name, new Secret(text)];
-    // A YAML block leaves a line break at the end, and HTTP/2 allows no space there.
+    // HTTP/2 allows no space at either end.
     const value = text.trim();
-    if (/[^ -~]/.test(value)) throw refuse('value must be printable ASCII, on one line');
     if ('cluster' in ref && /%[A-Z_]{3,}[%(]/.test(value)) {
       throw refuse('value has a %COMMAND% for Envoy to fill in, which is not supported');
     }
