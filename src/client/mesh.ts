@@ -17,6 +17,7 @@ import type { Bootstrap } from './bootstrap';
 import { SharedClusterServices } from './cluster-services';
 import type { ConfigSources } from './config-sources';
 import type { Federation } from './federation';
+import type { Followers } from './followers';
 import type { XdsClientOptions } from './options';
 import type { LayeredRuntime } from './runtime';
 import { Server, type ServerSettings } from './server';
@@ -39,6 +40,7 @@ export class Mesh implements WatchOwner {
   private readonly shared: Resources;
   private readonly targets = new Map<string, Target>();
   private readonly watches = new Set<{ close(): void }>();
+  private followers: Followers | undefined;
   private hold: Timer | undefined;
   private closedError: XdsError | undefined;
 
@@ -105,11 +107,15 @@ export class Mesh implements WatchOwner {
 
   /** For the user's own watches, which follow a resource to the source that it is in use from. */
   get watched(): Resources {
-    const { resources } = this;
-    return {
-      subscribe: (type, name, subscriber) =>
-        resources.subscribe(type, name, subscriber, this.sources?.sourceOf(type, name)),
-    };
+    const { resources, bootstrap, servers } = this;
+    const mayNameSources =
+      bootstrap.envoy ??
+      bootstrap.allowedServices ??
+      servers.some(({ config }) => config.features.trusted);
+    if (!mayNameSources) return resources;
+    return (this.followers ??= new (
+      require('./followers') as typeof import('./followers')
+    ).Followers(resources, (type, name) => this.sources?.sourceOf(type, name)));
   }
 
   /** A store of resources that the bootstrap holds. It is closed with the client. */
@@ -179,6 +185,7 @@ export class Mesh implements WatchOwner {
     const lacksAuthorities = !this.federation && this.bootstrap.profile === 'grpc';
     return {
       subscribe: (type, name, subscriber, source) => {
+        this.followers?.saw(type, name, subscriber, source);
         if (source && source.transport.kind !== 'ads') {
           return this.loadSources().subscribe(type, name, subscriber, source);
         }

@@ -40,7 +40,7 @@ export function describeSource(message: wire.ConfigSource, check: Validation): C
   }
   const timeoutMs = check.duration('initial_fetch_timeout', message.initialFetchTimeout);
   const waitMs = timeoutMs ?? INITIAL_FETCH_TIMEOUT_MS;
-  const inherited = transport.kind === 'ads' ? undefined : features;
+  const inherited = message.self ? parent?.features : features;
   return new ConfigSource(transport, describe(transport), waitMs, inherited);
 }
 
