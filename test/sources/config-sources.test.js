@@ -176,8 +176,6 @@ testBothVariants(t, 'grpc_services take turns, and fail only together', async (t
   const [first, second] = [await startControlPlane(t), await startControlPlane(t)];
   await first.push(endpoints('orders', [await startBackend(t, 'first')]));
   await second.push(endpoints('orders', [await startBackend(t, 'second')]));
-  // Both count their versions from the same start.
-  await first.push(endpoints('orders', [await startBackend(t, 'first')]));
   await first.stop();
   await controlPlane.push(
     listener('orders'),

@@ -231,15 +231,18 @@ export class DiscoveryStream implements Source, Carrier {
     const { log } = this.env;
     log.trace?.(`The stream to ${this.description} ended: ${error?.message ?? 'normally'}`);
     this.stop('waiting');
-    if (error && this.channel.rotate?.(this.worked)) {
+    const { config } = this.channel;
+    const hasUntried = error && this.channel.rotate?.(this.worked);
+    // One server's version may mean something else to the next.
+    if (this.channel.config !== config) for (const feed of this.feeds.values()) feed.lapsed();
+    if (error) this.worked = false;
+    if (hasUntried) {
       // Watchers hear of a failure only once every server has been tried.
       log.warn(error.message);
-      this.worked = false;
       if (this.answered) this.retryTimer = this.clock.after(MIN_GAP_MS, () => this.open());
       else this.open();
       return;
     }
-    if (error) this.worked = false;
     const delayMs = error ? this.backoff.next() : this.startedAt + MIN_GAP_MS - this.clock.now();
     if (delayMs > 0) this.retryTimer = this.clock.after(delayMs, () => this.open());
     else this.open();

@@ -167,6 +167,8 @@ export class Poller implements Feed {
     lastErrors.set(server, error);
     this.env.log.warn(error.message);
     this.server = servers[servers.indexOf(server) + 1] ?? servers[0];
+    // One server's version may mean something else to the next.
+    if (this.server !== server) this.resends++;
     // Watchers hear of it only once every server has been tried.
     if (++this.failures % servers.length !== 0) return this.poll();
     this.rest();
