@@ -166,6 +166,8 @@ export class Intake<T> {
     if (resource.invalid) return this.reject(entry, '', resource.invalid);
     const bytes = body.bytes.toString('latin1');
     if (!isSameType(body.typeUrl, table.typeUrl)) {
+      // A response that is about something else says nothing of what it leaves out.
+      this.sawUnnamed = true;
       const problem = `it ${wrongType(body.typeUrl, `not ${table.type.label}`)}`;
       return this.reject(entry, '', new FieldError(problem));
     }
