@@ -216,10 +216,10 @@ testBothVariants(
     await controlPlane.push(listener('orders', { routes: 'blue' }));
     const load = orders.startLoad(as('one'));
     await load.more(5, 'blue');
-    await accept(controlPlane, scopedListener());
-    await controlPlane.waitForSubscription(ScopedRouteConfigurationType, '*');
+    await accept(controlPlane, scope('a', 'one', 'soon'), scopedListener());
+    await controlPlane.waitForSubscription(RouteConfigurationType, 'soon');
     await load.more(10, 'blue');
-    await accept(controlPlane, scope('a', 'one', 'green'));
+    await accept(controlPlane, routes('soon', 'green'));
     await load.more(10, 'green');
     await controlPlane.waitForUnsubscription(ClusterType, 'blue');
 

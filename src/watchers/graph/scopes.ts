@@ -68,6 +68,7 @@ export class Scopes {
     const graph = this.byKey.get(JSON.stringify(key));
     if (graph?.active === false) graph.activate();
     if (graph) return graph;
+    if (this.byKey.size === 0) return this.noScope('there are none');
     const headers = listSome([...new Set(fragments.map(({ header }) => header))], quote);
     return this.noScope(`none of the ${this.byKey.size} has the key that it gives in ${headers}`);
   }
