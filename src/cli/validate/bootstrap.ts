@@ -54,7 +54,8 @@ export function checkBootstrap(
 /** By its path, so that the limits on a bootstrap's size apply. */
 function load(file: string, report: Report): Bootstrap | undefined {
   const warn = (line: string): void => {
-    if (!line.includes('settings that are skipped'))
+    // These are reported one by one instead.
+    if (!/settings that are skipped|bootstrap: a \w+ cannot be used/.test(line))
       report.warnings.add(line.replace(/^xds-mesh: /, ''));
   };
   try {

@@ -27,7 +27,7 @@ export class ThoroughValidation extends Validation {
   ): readonly T[] {
     return super
       .each(field, items, (item, index) => this.attempt(() => read(item, index)))
-      .flat(1) as T[];
+      .flatMap(result => result);
   }
 
   override decode<M>(decoder: { decode(reader: MessageReader): M }, bytes: Uint8Array): M {
