@@ -33,6 +33,9 @@ export function validateDiscoveredFilter(
       const problem = 'which is not supported and not marked `is_optional`';
       check.reject('type_urls[0]', wrongType(message.typeUrls[0] ?? '', problem));
     }
+    if (types.includes(CONNECTION_MANAGER)) {
+      check.reject('type_urls', 'has the connection manager, which is not an HTTP filter');
+    }
     const isRouter = types.includes(ROUTER);
     if (isRouter && types.some(type => type !== ROUTER)) {
       check.reject('type_urls', 'mixes the router, which must be last, with other filters');
@@ -57,14 +60,12 @@ export function validateDiscoveredManager(
 
 /** Why the filter that `wanted` describes cannot take this configuration, if it cannot. */
 export function misfit(
-  { type, http, unsupported }: ExtensionConfig,
+  { type, unsupported }: ExtensionConfig,
   wanted: Pick<ExtensionSource, 'types' | 'optional'>,
 ): string | undefined {
   if (!wanted.types.includes(type)) {
     return wrongType(type, `but the filter's \`type_urls\` allow ${listSome(wanted.types, quote)}`);
   }
-  // Only an HTTP filter lists more than one type.
-  if (http && wanted.types.length > 1) return wrongType(type, 'which is not an HTTP filter');
   return unsupported && !wanted.optional
     ? wrongType(type, 'which is not supported and not marked `is_optional`')
     : undefined;

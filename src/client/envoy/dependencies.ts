@@ -17,6 +17,8 @@ export interface Dependency {
   readonly name: string;
   /** An encoded ConfigSource. */
   readonly source: Uint8Array | undefined;
+  /** For a filter's config, the message names that it may have. */
+  readonly types?: readonly string[];
 }
 
 type Finder = (bytes: Uint8Array) => Dependency[];
@@ -24,8 +26,10 @@ type Finder = (bytes: Uint8Array) => Dependency[];
 /** Each row finds one kind of dependency in one type of resource. */
 const FINDERS: readonly (readonly [ResourceType<unknown>, Finder])[] = [
   [ListenerType, bytes => managersOf(bytes).flatMap(routesOf)],
-  [ListenerType, bytes => managersOf(bytes).flatMap(m => discoveredOf(fieldsAt(m, 5)))],
+  [ListenerType, bytes => managersOf(bytes).flatMap(httpFiltersOf)],
   [ListenerType, bytes => discoveredOf([...networkFiltersOf(bytes), ...fieldsAt(bytes, 9)])],
+  [ExtensionConfigType, bytes => managersIn(fieldsAt(bytes, 2)).flatMap(routesOf)],
+  [ExtensionConfigType, bytes => managersIn(fieldsAt(bytes, 2)).flatMap(httpFiltersOf)],
   [ClusterType, endpointsOf],
 ];
 
@@ -40,7 +44,12 @@ function networkFiltersOf(listener: Uint8Array): Buffer[] {
 
 /** In `api_listener.api_listener`, and in each network filter's `typed_config`. */
 function managersOf(listener: Uint8Array): Buffer[] {
-  return [...fieldsAt(listener, 19, 1), ...networkFiltersOf(listener).flatMap(f => fieldsAt(f, 4))]
+  const configs = networkFiltersOf(listener).flatMap(filter => fieldsAt(filter, 4));
+  return managersIn([...fieldsAt(listener, 19, 1), ...configs]);
+}
+
+function managersIn(anys: readonly Buffer[]): Buffer[] {
+  return anys
     .filter(any => typeNameOf(stringAt(any, 1)) === CONNECTION_MANAGER)
     .flatMap(any => fieldsAt(any, 2));
 }
@@ -54,6 +63,11 @@ function routesOf(manager: Uint8Array): Dependency[] {
   }));
 }
 
+/** `http_filters[]`. */
+function httpFiltersOf(manager: Uint8Array): Dependency[] {
+  return discoveredOf(fieldsAt(manager, 5));
+}
+
 /** An HTTP, network or listener filter's `name`, from `config_discovery.config_source`. */
 function discoveredOf(filters: readonly Uint8Array[]): Dependency[] {
   return filters.flatMap(filter =>
@@ -61,6 +75,7 @@ function discoveredOf(filters: readonly Uint8Array[]): Dependency[] {
       type: ExtensionConfigType,
       name: stringAt(filter, 1),
       source,
+      types: fieldsAt(filter, 5, 4).map(url => typeNameOf(url.toString())),
     })),
   );
 }

@@ -1,7 +1,10 @@
 import { readConfigSource } from '../../resources/config-source';
 import { WILDCARD } from '../../resources/delivery';
+import { misfit } from '../../resources/extension-config';
 import type { ConfigSource } from '../../resources/model/config-source';
+import type { ExtensionConfig } from '../../resources/model/extensions';
 import type { ResourceType } from '../../resources/resource-type';
+import { ExtensionConfigType, ListenerType } from '../../resources/types';
 import { FieldError, Validation, type ValidationContext } from '../../resources/validation';
 import type { Change, ResourceState, Subscriber } from '../../watchers/store/entry';
 import type { Resources } from '../../watchers/store/store';
@@ -20,6 +23,10 @@ interface Hold {
 export class Prefetch implements Subscriber<unknown> {
   /** By the name of the resource that needs them. */
   private readonly holds = new Map<string, Hold[]>();
+  /** Follows what discovered connection managers name in turn. */
+  private configs: Prefetch | undefined;
+  /** How many holds there are on each filter's config. */
+  private readonly configHolds = new Map<string, number>();
 
   constructor(
     private readonly type: ResourceType<unknown>,
@@ -42,7 +49,7 @@ export class Prefetch implements Subscriber<unknown> {
   }
 
   private hold(dependency: Dependency, context: ValidationContext): Hold | undefined {
-    const { type, name } = dependency;
+    const { type, name, types } = dependency;
     if (!name || name === WILDCARD || !dependency.source) return undefined;
     let source: ConfigSource | undefined;
     try {
@@ -52,7 +59,40 @@ export class Prefetch implements Subscriber<unknown> {
       if (error instanceof FieldError) return undefined;
       throw error;
     }
+    // A config of the wrong type is rejected even before a call needs it.
+    const objection = (config: unknown): string | undefined => {
+      const problem = types && misfit(config as ExtensionConfig, { types, optional: true });
+      return problem && `typed_config ${problem}`;
+    };
     // A subscriber of its own, since two resources may name the same one.
-    return this.resources.subscribe(type, name, { changed: () => undefined }, source);
+    if (type !== ExtensionConfigType || this.type !== ListenerType) {
+      return this.resources.subscribe(type, name, { changed: () => undefined, objection }, source);
+    }
+    return this.holdConfig(name, source, objection);
+  }
+
+  private holdConfig(
+    name: string,
+    source: ConfigSource | undefined,
+    objection: Subscriber<unknown>['objection'],
+  ): Hold {
+    const { resources, configHolds } = this;
+    const configs = (this.configs ??= new Prefetch(ExtensionConfigType, resources));
+    const subscriber: Subscriber<unknown> = {
+      changed: (...change) => configs.changed(...change),
+      delivered: (...delivery) => configs.delivered(...delivery),
+      objection,
+    };
+    const subscription = resources.subscribe(ExtensionConfigType, name, subscriber, source);
+    configHolds.set(name, (configHolds.get(name) ?? 0) + 1);
+    return {
+      cancel() {
+        subscription.cancel();
+        const left = (configHolds.get(name) ?? 1) - 1;
+        if (left > 0) return void configHolds.set(name, left);
+        configHolds.delete(name);
+        configs.release(name);
+      },
+    };
   }
 }
