@@ -1,10 +1,9 @@
 import type { ConfigSource } from '../resources/model/config-source';
 import type { RuntimeLayer, RuntimeValue } from '../resources/model/runtime';
-import { flattenLayer, fractionOf, integerOf } from '../resources/runtime';
+import { fractionOf, integerOf } from '../resources/runtime';
 import { RuntimeType } from '../resources/types';
 import type { Timer } from '../util/clock';
 import type { Environment, Runtime, RuntimeSnapshot } from '../util/environment';
-import { messageOf, XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import type { Subscription } from '../watchers/store/entry';
 import type { Resources } from '../watchers/store/store';
@@ -54,7 +53,7 @@ export class LayeredRuntime implements Runtime {
     private readonly client: { readonly resources: Resources; readonly env: Environment },
   ) {
     this.layers = configs.map(config =>
-      'rtds' in config ? { values: undefined, rtds: config.rtds } : { values: readStatic(config) },
+      'rtds' in config ? { values: undefined, rtds: config.rtds } : { values: config.values },
     );
     this.awaited = new Set(this.layers.filter(layer => layer.rtds));
     this.snapshot = this.merge();
@@ -124,14 +123,5 @@ export class LayeredRuntime implements Runtime {
       this.due = false;
       for (const listener of [...this.listeners]) if (this.listeners.has(listener)) listener();
     });
-  }
-}
-
-function readStatic({ name, values }: { name: string; values: object }): Values {
-  try {
-    return flattenLayer('static_layer', values);
-  } catch (cause) {
-    const problem = `The bootstrap's runtime layer ${quote(name)} is invalid: ${messageOf(cause)}`;
-    throw new XdsError('BOOTSTRAP_INVALID', problem, { cause });
   }
 }

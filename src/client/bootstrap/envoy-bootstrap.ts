@@ -1,3 +1,5 @@
+import { flattenLayer } from '../../resources/runtime';
+import { messageOf } from '../../util/errors';
 import type { Log } from '../../util/log';
 import { listSome } from '../../util/text';
 import type { RuntimeLayer } from './envoy-config';
@@ -45,6 +47,15 @@ export function readEnvoyBootstrap(root: Field, log: Log): Bootstrap {
   return { ...base, servers: sources.servers, envoy };
 }
 
+function readStaticLayer(field: Field): ReturnType<typeof flattenLayer> {
+  const layer = readJsonObject(field);
+  try {
+    return flattenLayer('its value', layer);
+  } catch (error) {
+    throw field.error(`is not a valid layer: ${messageOf(error)}`);
+  }
+}
+
 function readRuntimeLayers(field: Field, sources: SourceReader, reading: Reading): RuntimeLayer[] {
   const names = new Set<string>();
   const layers = reading.only(field, 'layers').get('layers').list();
@@ -58,7 +69,7 @@ function readRuntimeLayers(field: Field, sources: SourceReader, reading: Reading
     const values = layer.get('static_layer');
     const rtds = layer.get('rtds_layer');
     if (values.isSet && rtds.isSet) throw rtds.error('cannot be set together with static_layer');
-    if (values.isSet) return [{ name, values: readJsonObject(values) }];
+    if (values.isSet) return [{ name, values: readStaticLayer(values) }];
     if (!rtds.isSet) return [];
     reading.only(rtds, 'name', 'rtds_config');
     const resource = rtds.get('name').string();

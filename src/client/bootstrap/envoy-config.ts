@@ -1,4 +1,5 @@
 import type { ConfigSource } from '../../resources/model/config-source';
+import type { RuntimeLayer as Layer } from '../../resources/model/runtime';
 
 /** What an Envoy bootstrap has besides a node and ADS servers. */
 export interface EnvoyConfig {
@@ -28,7 +29,7 @@ export interface UnreadableResource {
 }
 
 export type RuntimeLayer =
-  | { readonly name: string; readonly values: Readonly<Record<string, unknown>> }
+  | { readonly name: string; readonly values: Layer['values'] }
   | {
       readonly name: string;
       readonly rtds: { readonly name: string; readonly source: ConfigSource | undefined };

@@ -15,7 +15,7 @@ export type Change = 'update' | 'remove' | 'error';
 export interface Subscriber<T> {
   /** Called while a response is being applied. It may subscribe and unsubscribe, but not throw. */
   changed(change: Change, resource: ResourceState<T>): void;
-  /** For a wildcard: a resource has new bytes, which may not be valid and must not be kept. */
+  /** A resource has new bytes, which may not be valid and must not be kept. */
   delivered?(name: string, bytes: Uint8Array, context: ValidationContext): void;
   /** For a wildcard: a response has been taken in whole, even an empty one. */
   listed?(): void;

@@ -152,9 +152,9 @@ export class Table<T> implements Inbox {
     for (const subscriber of this.everything ?? []) subscriber.listed?.();
   }
 
-  delivered({ name }: Entry<T>, bytes: Uint8Array): void {
-    for (const subscriber of this.everything ?? [])
-      subscriber.delivered?.(name, bytes, this.context);
+  delivered({ name, subscribers }: Entry<T>, bytes: Uint8Array): void {
+    for (const each of this.everything ?? []) each.delivered?.(name, bytes, this.context);
+    for (const each of subscribers ?? []) each.delivered?.(name, bytes, this.context);
   }
 
   connected(): void {
