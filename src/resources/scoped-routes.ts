@@ -50,9 +50,10 @@ function validateFragment(builder: WireFragment, check: Validation): KeyFragment
     if (!element.separator) check.reject('element.separator', 'is required');
     return { header, separator, element: { key: element.key, separator: element.separator } };
   }
-  if (typeof index !== 'number') check.reject('', 'needs `index` or `element`');
-  if (index > 0 && !separator) check.reject('index', 'must be 0 with no `element_separator`');
-  return { header, separator, element: index };
+  // With no separator the whole header is the fragment, so there is nothing to choose.
+  if (separator && typeof index !== 'number') check.reject('', 'needs `index` or `element`');
+  if (index && !separator) check.reject('index', 'must be 0 with no `element_separator`');
+  return { header, separator, element: index ?? 0 };
 }
 
 function validateList(

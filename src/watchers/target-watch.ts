@@ -46,7 +46,7 @@ export class TargetWatch extends Watch<TargetSnapshot> implements TargetObserver
       this.announceRemoval(this.#name);
     }
     const problem = snapshot ? undefined : (error ?? firstUnreachable(table?.cells.values()));
-    if (problem === this.#error || (scopes && problem?.message === this.#error?.message)) return;
+    if (problem === this.#error || isRepeat(problem, this.#error)) return;
     this.#error = problem;
     if (problem) this.announceError(this.#handle.explain(problem));
   }
@@ -69,6 +69,11 @@ function isSame(a: TargetSnapshot, b: TargetSnapshot | undefined): boolean {
     if (old.error?.message !== error?.message) return false;
   }
   return [...a.clusters].every(([name, resolved]) => b.clusters.get(name) === resolved);
+}
+
+/** The graph words some errors afresh each time it looks. An outage is reported at every attempt. */
+function isRepeat(error: XdsError | undefined, last: XdsError | undefined): boolean {
+  return error?.stage !== 'connection' && error?.message === last?.message;
 }
 
 function firstUnreachable(cells: Iterable<ClusterCell> = []): XdsError | undefined {

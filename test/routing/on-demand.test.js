@@ -83,7 +83,7 @@ t.test('a key is built from elements of several headers', async t => {
   const extractors = [
     { name: 'x-a', element_separator: ';', element: { key: 'vip', separator: '=' } },
     { name: 'x-b', element_separator: ',', index: 1 },
-    { name: ':authority', index: 0 },
+    { name: ':authority' },
   ];
   const list = [
     scopeFields('a', ['1=2', 'y', 'orders'], 'blue'),
@@ -102,7 +102,7 @@ t.test('a key is built from elements of several headers', async t => {
     [{ list: [scopeFields('a', [], 'blue')] }, 'key.fragments is required'],
     [{ list: [scopeFields('a', 'one', '')] }, 'route_configuration_name is required'],
     [{ extractors: [] }, 'scope_key_builder.fragments is required'],
-    [{ extractors: [{ name: 'x' }] }, 'needs `index` or `element`'],
+    [{ extractors: [{ name: 'x', element_separator: ';' }] }, 'needs `index` or `element`'],
     [{ extractors: [{ name: 'x', index: 1 }] }, 'index must be 0'],
   ]) {
     t.match((await controlPlane.push(scopedListener(options))).errorDetail?.message, problem);

@@ -89,7 +89,9 @@ export abstract class RouteGraph implements Routing, CellOwner {
     const routeConfiguration = typeof routes === 'object' ? routes : this.routes?.value;
     if (!routeConfiguration) return this.lack(this.routes?.error);
     const virtualHost = this.chooseHost(routeConfiguration);
-    if (!virtualHost && this.host && !this.host.value) return this.lack(this.host.error);
+    if (!virtualHost && this.host && !this.host.value) {
+      return this.lack(hostMissing(routeConfiguration, this.authority, this.host.error));
+    }
     this.endGrace();
     if (!virtualHost) {
       return this.fail(noVirtualHost(routeConfiguration, this.authority, this.host?.value));
@@ -218,6 +220,16 @@ export abstract class RouteGraph implements Routing, CellOwner {
     this.grace?.cancel();
     this.grace = undefined;
   }
+}
+
+function hostMissing(
+  { name }: RouteConfiguration,
+  authority: string,
+  cause: XdsError | undefined,
+): XdsError | undefined {
+  if (cause?.stage !== 'resource') return cause;
+  const problem = `No virtual host of RouteConfiguration ${quote(name)} matches ${quote(authority)}`;
+  return new XdsError(cause.code, `${problem}: ${cause.message}`, { cause });
 }
 
 function noVirtualHost(
