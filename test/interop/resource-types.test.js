@@ -18,6 +18,8 @@ const { startBackends } = require('../support/backend');
 const { until } = require('../support/caller');
 const { configSource, socketListener, staticCluster } = require('../support/envoy');
 const { testBothVariants } = require('../support/mesh');
+const { openStream } = require('../testing/raw-client');
+const { NODE_ID, startGoControlPlane } = require('./support/control-plane');
 const { startGoEnvoyMesh } = require('./support/mesh');
 
 const typed = (name, fields) => ({ '@type': `type.googleapis.com/envoy.${name}`, ...fields });
@@ -143,7 +145,9 @@ const scoped = via =>
       rds: undefined,
       scoped_routes: {
         name: 'tenants',
-        scope_key_builder: { fragments: [{ header_value_extractor: { name: 'x-tenant' } }] },
+        scope_key_builder: {
+          fragments: [{ header_value_extractor: { name: 'x-tenant', index: 0 } }],
+        },
         rds_config_source: configSource('ADS'),
         scoped_rds: { scoped_rds_config_source: configSource(via) },
       },
@@ -200,12 +204,18 @@ testOver(DELTA_WAYS, 'a virtual host is fetched by its alias', async (t, { apiTy
   const orders = dial('orders');
   t.equal(await orders.whoAnswers(), 'blue');
   const unknown = await dial('nowhere').failure();
-  t.match(unknown.details, /virtual host/i, 'an answer without a body fails the call');
+  t.match(
+    unknown.details,
+    /main\/nowhere.*does not exist/,
+    'an answer without a body fails the call',
+  );
 
   await set(config(host('green')));
   await orders.untilAnswers('green');
   await set(config());
-  await orders.untilFails(/virtual host/i);
+  await orders.untilFails(/main\/orders.*was removed/);
+  await set(config(withTtl(host('blue'), 100)));
+  await orders.untilFails(/main\/orders.*expired/);
   t.strictSame(controlPlane.nacks, []);
 });
 
@@ -233,7 +243,8 @@ testOver(DELTA_WAYS, "one endpoint's change is one small message", async (t, { a
     }),
     backends.map(member),
   ];
-  const { controlPlane, dial, set, warnings } = await start(t, config(a, b), { apiType });
+  const clock = new ManualClock();
+  const { controlPlane, dial, set, warnings } = await start(t, config(a, b), { apiType, clock });
   const orders = dial('orders');
   await orders.untilAnswers(['a', 'b']);
 
@@ -244,4 +255,58 @@ testOver(DELTA_WAYS, "one endpoint's change is one small message", async (t, { a
   t.match(sent.at(-1), { resources: 1, removed: [`${collection}/a`] });
   t.equal(b.connections, 1, 'the endpoint that stays keeps its connection');
   t.strictSame(warnings, []);
+
+  await set([config(b, c), withTtl(member(a), 60_000)]);
+  await orders.untilAnswers('a');
+  clock.advance(60_000);
+  await until(async () => !(await orders.tally(20)).a, 'the endpoint to expire');
+  t.strictSame(Object.keys(await orders.tally(20)).sort(), ['b', 'c']);
+});
+
+t.test('an extension config and a scope expire with their TTLs', async t => {
+  const clock = new ManualClock();
+  const chaos = {
+    name: 'chaos',
+    config_discovery: {
+      config_source: configSource('ADS'),
+      type_urls: [fault()['@type']],
+      default_config: fault(),
+    },
+  };
+  const tenants = scoped('ADS');
+  tenants.filter_chains[0].filters[0].typed_config.http_filters.unshift(chaos);
+  const config = { name: 'chaos', typed_config: abort(status.ABORTED) };
+  const { controlPlane, dial } = await start(
+    t,
+    [
+      tenants,
+      routes('blue'),
+      withTtl(typed('config.core.v3.TypedExtensionConfig', config), 30_000),
+      withTtl(scope('a', 'blue'), 60_000),
+    ],
+    { clock },
+  );
+  const orders = dial('orders');
+  t.equal((await orders.call(as('a'))).code, status.ABORTED);
+  await controlPlane.kill();
+  clock.advance(30_000);
+  // The default config takes over.
+  await orders.untilAnswers('blue', as('a'));
+  clock.advance(30_000);
+  await orders.untilFails(/No scope/, as('a'));
+});
+
+testBothVariants(t, 'the Go program serves secrets on their own service', async (t, apiType) => {
+  const controlPlane = await startGoControlPlane(t);
+  const secret = typed('extensions.transport_sockets.tls.v3.Secret', { name: 'roots' });
+  await controlPlane.setSnapshot([secret]);
+  const method = apiType === 'GRPC' ? 'StreamSecrets' : 'DeltaSecrets';
+  const path = `/envoy.service.secret.v3.SecretDiscoveryService/${method}`;
+  const stream = openStream(t, { address: `127.0.0.1:${controlPlane.port}` }, apiType, path);
+  stream.send({
+    node: { id: NODE_ID },
+    resourceNames: ['roots'],
+    resourceNamesSubscribe: ['roots'],
+  });
+  t.hasStrict(await stream.next(), { typeUrl: secret['@type'], names: ['roots'] });
 });
