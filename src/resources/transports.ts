@@ -111,7 +111,7 @@ export function validateApiConfigSource(message: ApiConfigSource, check: Validat
 export function validateGrpcService(message: GrpcService, check: Validation): ServerRef {
   const { envoyGrpc, googleGrpc } = message;
   const metadata = check.each('initial_metadata', message.initialMetadata, ({ key, value }) => {
-    if (!/^[\w.-]+$/.test(key)) check.reject('key', `is not a valid metadata key: ${quote(key)}`);
+    if (!/^[\w.-]+$/.test(key)) check.reject('key', `is not a valid metadata key`);
     // The value is not quoted, as it is often a token.
     if (!/^[ -~]*$/.test(value)) check.reject('value', 'must be printable ASCII');
     return [key.toLowerCase(), value] as const;
