@@ -1,16 +1,16 @@
 // Turns proto-JSON into the bytes that a control plane would send, so that JSON and gRPC share one
 // decoder. It uses reflection, which is slow to load: keep it off the main path.
-import { LRUCache } from 'lru-cache';
 import { fromJson } from 'protobufjs/ext/protojson.js';
 import { type Enum, Namespace, Root, Type, type Field, type NamespaceBase } from 'protobufjs/light';
 import { messageOf } from '../util/errors';
-import { didYouMean, nearest } from '../util/spelling';
+import { didYouMean, type Nearest, nearest } from '../util/spelling';
 import { listSome, printable, quote, snakeCase, truncate } from '../util/text';
 import { schema } from './generated/schema';
 import { isObject, misfit, spellsDefault, tidyScalar, tidyWellKnown } from './json-values';
 
 const MAX_DEPTH = 100;
 const MAX_DETAIL_LENGTH = 300;
+const MAX_UNKNOWN_NAMES = 1000;
 const NO_BYTES = new Uint8Array(0);
 
 /** Every message of proto/, with the fields that the static decoders leave unread. */
@@ -96,27 +96,15 @@ function readAny(json: unknown, path: string, depth: number, lenient?: Lenient):
   }
   const type = typeOf(typeUrl);
   if (!type) {
-    const meant = lenient && typeMeantBy(typeUrl);
-    if (!meant) return { typeUrl, bytes: NO_BYTES };
-    throw new JsonError(child(path, '@type'), `is not a known type${didYouMean(meant)}`);
+    const name = typeUrl.slice(typeUrl.lastIndexOf('/') + 1);
+    const meant = lenient && search(Any, name, path, lenient);
+    if (!meant?.isSlip) return { typeUrl, bytes: NO_BYTES };
+    throw new JsonError(child(path, '@type'), `is not a known type${didYouMean(meant.name)}`);
   }
   const message = isWellKnown(type)
     ? readMessage(type, body.value, child(path, 'value'), depth + 1, lenient)
     : readMessage(type, body, path, depth + 1, lenient);
   return { typeUrl, bytes: type.encode(message).finish() };
-}
-
-/** The search takes milliseconds, and a foreign type tends to come once for each route. */
-const typesMeant = new LRUCache<string, string>({ max: 200 });
-
-function typeMeantBy(typeUrl: string): string {
-  const name = truncate(typeUrl.slice(typeUrl.lastIndexOf('/') + 1), MAX_DETAIL_LENGTH);
-  let meant = typesMeant.get(name);
-  if (meant === undefined) {
-    const near = nearest(name, typesByName.keys());
-    typesMeant.set(name, (meant = near?.isSlip ? near.name : ''));
-  }
-  return meant;
 }
 
 /** Walks the structure, to know the path of a fault; protobufjs reads the values. */
@@ -164,12 +152,26 @@ function readMessage(
   return message;
 }
 
+/** What each lenient reading has looked for, since a search costs far more than a field. */
+const searches = new WeakMap<Lenient, Map<string, Nearest | undefined>>();
+
+/** The nearest name among a message's fields or, for Any, among the types. */
+function search(type: Type, name: string, path: string, lenient?: Lenient): Nearest | undefined {
+  const made = (lenient && searches.get(lenient)) ?? new Map<string, Nearest | undefined>();
+  if (lenient) searches.set(lenient, made);
+  const key = `${type.fullName} ${name}`;
+  if (made.has(key)) return made.get(key);
+  if (made.size >= MAX_UNKNOWN_NAMES) {
+    throw new JsonError(path, `is past the limit of ${MAX_UNKNOWN_NAMES} unknown fields and types`);
+  }
+  const fields = type.fieldsArray.map(field => field.protoName ?? snakeCase(field.name));
+  made.set(key, nearest(name, type === Any ? typesByName.keys() : fields));
+  return made.get(key);
+}
+
 /** Reports a field that the schema lacks, or throws if it may not be ignored. */
 function passOver(type: Type, key: string, path: string, lenient?: Lenient): void {
-  const near = nearest(
-    key,
-    type.fieldsArray.map(({ name, protoName }) => protoName ?? snakeCase(name)),
-  );
+  const near = search(type, key, path, lenient);
   if (!lenient || near?.isSlip || type.options?.['(strict)'] === true) {
     throw new JsonError(path, `is not a known field of ${type.name}${didYouMean(near?.name)}`);
   }

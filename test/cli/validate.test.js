@@ -114,6 +114,14 @@ t.test('skipped settings are listed once for each kind, and do not fail the file
   ]);
 });
 
+t.test("a slip in an Envoy bootstrap's own fields gets the nearest name", async t => {
+  const { stdout } = await check(t, {
+    'inner.yaml': { dynamic_resources: { lds_confg: { path: 'lds.yaml' } } },
+    'outer.yaml': { static_resourcs: {} },
+  });
+  t.match(stdout, /lds_confg.*did you mean lds_config[^]*static_resourcs.*mean static_resources/);
+});
+
 t.test('--skip-filter waives a filter, as skipFilters does', async t => {
   const files = { 'f.yaml': { resources: [withLua] } };
   t.match(await check(t, files), { code: 1, stdout: /http_filters\[0].*Lua.*\n.*: 1 error/ });

@@ -126,6 +126,7 @@ t.test('a bad file keeps the last good data, and says why', async t => {
     fs.renameSync(at('next'), file);
   };
   const content = text => () => moveIn(file, text);
+  const junk = Object.fromEntries(Array.from({ length: 1001 }, (_, i) => [`junk_${i}`, 1]));
   const faults = [
     [content(json(fixed('a', 2)).slice(0, -20)), /has an error at line 1/],
     [content(''), /is empty/],
@@ -134,6 +135,7 @@ t.test('a bad file keeps the last good data, and says why', async t => {
     [content(json(endpoints('a', []))), /has no resource of type ".*\.Cluster"/],
     [content(json(fixed('a', 2, { lb_polcy: 'RANDOM' }))), /Cluster "a".*did you mean lb_policy\?/],
     [content(json(fixed('a', 2, { '@type': `${ClusterType.typeUrl}s` }))), /@type is not a known/],
+    [content(json(fixed('a', 2, junk))), /limit of 1000 unknown fields/],
     [content(json(fixed(7, 2))), /resources\[0].*put it in quotes/],
     [replace(next => fs.writeFileSync(next, '') ?? fs.truncateSync(next, 2 ** 28 + 1)), /256 MiB/],
     ...(process.platform === 'win32'

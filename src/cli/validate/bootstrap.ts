@@ -37,6 +37,11 @@ export function checkBootstrap(
   report.content = isEnvoy ? 'Envoy bootstrap' : 'gRPC bootstrap';
   if (!isEnvoy) return reportUnreadFields(document, report);
 
+  // A bootstrap that is refused lists nothing as skipped, though a slip may be the very cause.
+  for (const key of bootstrap ? [] : keys) {
+    const meant = nearest(key, KEYS)?.name;
+    if (meant && fold(meant) !== fold(key)) report.unknown(key, meant);
+  }
   for (const path of bootstrap?.envoy?.skipped ?? []) {
     if (!/^static_resources\.(listeners|clusters)\[/.test(path)) report.skip(path);
   }

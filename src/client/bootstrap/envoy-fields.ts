@@ -1,4 +1,5 @@
 import { DocumentError } from '../../util/document';
+import { nearest } from '../../util/spelling';
 import { truncate } from '../../util/text';
 import { encodeJson, JsonError } from '../../wire/json';
 import { type Field, fold } from './field';
@@ -12,7 +13,7 @@ export class Reading {
     const folded = known.map(fold);
     for (const [key, value] of Object.entries(field.object())) {
       if (value === undefined || value === null || folded.includes(fold(key))) continue;
-      this.skip(join(field.path, key));
+      this.skip(join(field.path, key), nearest(key, known)?.name);
     }
     return field;
   }
