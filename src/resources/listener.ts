@@ -5,10 +5,14 @@ import type { Listener } from './model/routes';
 import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
+/** Under the profile `grpc`, nothing in these is a reason for a client to reject a Listener. */
+const SOCKET_FIELDS = /^(filter_chains|default_filter_chain|listener_filters)/;
+
 export function validateListener(bytes: Uint8Array, check: Validation): Listener {
-  const message = check.decode(wire.listener.Listener, bytes);
+  const isEnvoy = check.context.profile === 'envoy';
+  const message = check.decode(wire.listener.Listener, bytes, isEnvoy ? undefined : SOCKET_FIELDS);
   const { name, apiListener } = message;
-  if (!apiListener && check.context.profile === 'envoy') {
+  if (!apiListener && isEnvoy) {
     const { validateSocketListener } =
       require('./socket-listener') as typeof import('./socket-listener');
     return validateSocketListener(message, bytes, check);

@@ -82,8 +82,11 @@ export class Validation {
     }
   }
 
-  /** Decodes a message, and skips or rejects the fields that our schema does not read. */
-  decode<M>(decoder: { decode(reader: MessageReader): M }, bytes: Uint8Array): M {
+  /**
+   * Decodes a message, and skips or rejects the fields that our schema does not read, but for
+   * those whose paths match `unused`.
+   */
+  decode<M>(decoder: { decode(reader: MessageReader): M }, bytes: Uint8Array, unused?: RegExp): M {
     const reader = new MessageReader(asBuffer(bytes));
     let message;
     try {
@@ -92,6 +95,7 @@ export class Validation {
       this.reject('', `is not a valid protobuf message (${messageOf(error)})`);
     }
     for (const { path, problem } of reader.unread ?? NONE) {
+      if (unused?.test(path)) continue;
       if (problem) this.reject(path, problem);
       this.skip(path);
     }

@@ -24,18 +24,25 @@ export function stringAt(bytes: Uint8Array, ...path: number[]): string {
   );
 }
 
+export function flagAt(bytes: Uint8Array, number: number): boolean {
+  return scan(asBuffer(bytes), number << 3, reader => reader.bool()).at(-1) ?? false;
+}
+
 function fieldsOf(message: Buffer, number: number): Buffer[] {
+  return scan(message, (number << 3) | LENGTH_DELIMITED, reader => {
+    const length = reader.uint32();
+    return message.subarray(reader.pos, reader.skip(length).pos);
+  });
+}
+
+function scan<T>(message: Buffer, wanted: number, read: (reader: MessageReader) => T): T[] {
   const reader = new MessageReader(message);
-  const found: Buffer[] = [];
+  const found: T[] = [];
   try {
     for (let count = 0; reader.pos < reader.len && count < MAX_FIELDS; count++) {
       const tag = reader.uint32();
-      if (tag === ((number << 3) | LENGTH_DELIMITED)) {
-        const length = reader.uint32();
-        found.push(message.subarray(reader.pos, reader.skip(length).pos));
-      } else {
-        reader.skipType(tag & 7);
-      }
+      if (tag === wanted) found.push(read(reader));
+      else reader.skipType(tag & 7);
     }
   } catch {
     // Saying what is wrong with it is the decoder's job.

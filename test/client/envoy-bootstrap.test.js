@@ -2,6 +2,7 @@
 
 const { execFile } = require('node:child_process');
 const { promisify } = require('node:util');
+const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const YAML = require('yaml');
 const xdsMesh = require('xds-mesh');
@@ -15,11 +16,12 @@ const {
   staticCluster,
   TCP_PROXY,
 } = require('../support/proxy');
+const { createAuthority } = require('../support/certificates');
 const { startMesh, testBothVariants } = require('../support/mesh');
 const { scratch, setEnv } = require('../support/scratch');
 
 const { ClusterType, EndpointsType, ListenerType, RouteConfigurationType } = xdsMesh;
-const { XdsClient, register } = xdsMesh;
+const { ExtensionConfigType, ScopedRouteConfigurationType, XdsClient, register } = xdsMesh;
 const { ControlPlane, ManualClock, cluster, endpoints, routes } = testing;
 
 const RBAC = 'envoy.extensions.filters.network.rbac.v3.RBAC';
@@ -163,6 +165,78 @@ testBothVariants(t, 'static resources hide dynamic ones', async (t, apiType) => 
   t.same(seen.sort(), ['green eds', 'pool static', 'xds static']);
 });
 
+testBothVariants(
+  t,
+  'scopes and discovered managers have their routes asked for',
+  async (t, api) => {
+    const { controlPlane, dial } = await startAds(t, api);
+    const blue = await startBackend(t, 'blue');
+    const scope = (name, on_demand) => ({
+      '@type': ScopedRouteConfigurationType.typeUrl,
+      name,
+      on_demand,
+      route_configuration_name: name,
+      key: { fragments: [{ string_key: name }] },
+    });
+    const scoped = (name, scopes) => {
+      const scoped_routes = {
+        name,
+        scope_key_builder: { fragments: [{ header_value_extractor: { name: 'x', index: 0 } }] },
+        rds_config_source: { ads: {} },
+        ...scopes,
+      };
+      return proxyListener(name, [
+        chain('', { connectionManager: { rds: undefined, scoped_routes } }),
+      ]);
+    };
+    const managers = ['used', 'idle'].flatMap(name => {
+      const { typed_config } = chain(name).filters[0];
+      const config_discovery = { config_source: { ads: {} }, type_urls: [typed_config['@type']] };
+      return [
+        proxyListener(name, [{ filters: [{ name, config_discovery }] }]),
+        { '@type': ExtensionConfigType.typeUrl, name, typed_config },
+      ];
+    });
+    const srds = scoped('srds', { scoped_rds: { scoped_rds_config_source: { ads: {} } } });
+    const scoped_route_configurations = [scope('listed'), scope('later', true)].map(bare);
+    await controlPlane.push(
+      managers,
+      [routes('used', 'blue'), cluster('blue'), endpoints('blue', [blue])],
+      [srds, scope('eager'), scope('lazy', true)],
+      scoped('list', { scoped_route_configurations_list: { scoped_route_configurations } }),
+    );
+    t.equal(await dial('used').whoAnswers(), 'blue');
+    await subscribed(controlPlane, RouteConfigurationType, ['eager', 'idle', 'listed', 'used']);
+    await controlPlane.remove(srds);
+    await subscribed(controlPlane, RouteConfigurationType, ['idle', 'listed', 'used']);
+  },
+);
+
+t.test("the management server's cluster may use TLS, though a target's may not", async t => {
+  const authority = createAuthority();
+  const { key, cert } = authority.issue({ dns: ['xds.test'] });
+  const pair = { private_key: Buffer.from(key), cert_chain: Buffer.from(cert) };
+  const credentials = grpc.ServerCredentials.createSsl(null, [pair]);
+  const controlPlane = await ControlPlane.start({ credentials });
+  t.teardown(() => controlPlane.close());
+  await controlPlane.push(
+    testing.service('orders', [await startBackend(t, 'blue')]),
+    proxyListener('direct', [chain(inline('xds'))]),
+  );
+  const bootstrap = adsBootstrap(controlPlane, 'GRPC');
+  const common_tls_context = {
+    validation_context: { trusted_ca: { inline_string: authority.cert } },
+  };
+  bootstrap.static_resources.clusters[0].transport_socket = {
+    name: 'tls',
+    typed_config: { ...TLS.typed_config, sni: 'xds.test', common_tls_context },
+  };
+  const { dial, warnings } = start(t, bootstrap);
+  t.equal(await dial('orders').whoAnswers(), 'blue');
+  t.notMatch(warnings.join(), /rejected/);
+  t.match((await dial('direct').failure()).details, /Cluster "xds" .*transport_socket/);
+});
+
 t.test('each kind of static Listener serves, or fails alone and says why', async t => {
   const [blue, green] = await startBackends(t, 'blue', 'green');
   const [toBlue, toGreen] = [chain(inline('blue')), chain(inline('green'))];
@@ -213,7 +287,10 @@ t.test('under the grpc profile a socket Listener is accepted and unused', async 
   const { controlPlane, client } = await startMesh(t);
   const failure = client.failure('ingress');
   await controlPlane.waitForSubscription(ListenerType, 'ingress');
-  const listener = proxyListener('ingress', [chain('web', { ahead: [filter(RBAC)] })]);
+  const grpc_services = [{ google_grpc: { target_uri: 'a', call_credentials: [{}] } }];
+  const config_source = { api_config_source: { api_type: 'GRPC', grpc_services } };
+  const ahead = [filter(RBAC), { name: 'g', config_discovery: { config_source } }];
+  const listener = proxyListener('ingress', [chain('web', { ahead })]);
   t.equal((await controlPlane.push(listener)).errorDetail, undefined);
   t.match((await failure).details, /has no api_listener/);
 });

@@ -59,7 +59,10 @@ export class Catalog {
     if (!source) return;
     const prefetch = new Prefetch(type, this.dynamic);
     const subscriber: Subscriber<unknown> = {
-      changed: (change, resource) => prefetch.changed(change, resource),
+      changed: (change, resource) => {
+        this.listing.changed();
+        prefetch.changed(change, resource);
+      },
       delivered: (name, bytes, context) => prefetch.delivered(name, bytes, context),
       listed: () => this.listing.listed(),
     };

@@ -1,6 +1,9 @@
 // What a resource names. It is read from the bytes, by field number, because the validators keep
 // nothing of a resource that they reject, or of a filter chain that no call uses.
 import { CONNECTION_MANAGER } from '../../resources/connection-manager';
+import { WILDCARD } from '../../resources/delivery';
+import type { ScopedRouteConfiguration } from '../../resources/model/scopes';
+import { ScopedRouteConfigurationType } from '../../resources/on-demand-types';
 import type { ResourceType } from '../../resources/resource-type';
 import {
   ClusterType,
@@ -9,7 +12,7 @@ import {
   ListenerType,
   RouteConfigurationType,
 } from '../../resources/types';
-import { fieldsAt, stringAt } from '../../wire/fields';
+import { fieldsAt, flagAt, stringAt } from '../../wire/fields';
 import { typeNameOf } from '../../wire/scalars';
 
 export interface Dependency {
@@ -19,6 +22,8 @@ export interface Dependency {
   readonly source: Uint8Array | undefined;
   /** For a filter's config, the message names that it may have. */
   readonly types?: readonly string[];
+  /** For a wildcard, what each of its values names in turn. */
+  readonly next?: (value: unknown) => Dependency[];
 }
 
 type Finder = (bytes: Uint8Array) => Dependency[];
@@ -26,9 +31,11 @@ type Finder = (bytes: Uint8Array) => Dependency[];
 /** Each row finds one kind of dependency in one type of resource. */
 const FINDERS: readonly (readonly [ResourceType<unknown>, Finder])[] = [
   [ListenerType, bytes => managersOf(bytes).flatMap(routesOf)],
+  [ListenerType, bytes => managersOf(bytes).flatMap(scopesOf)],
   [ListenerType, bytes => managersOf(bytes).flatMap(httpFiltersOf)],
   [ListenerType, bytes => discoveredOf([...networkFiltersOf(bytes), ...fieldsAt(bytes, 9)])],
   [ExtensionConfigType, bytes => managersIn(fieldsAt(bytes, 2)).flatMap(routesOf)],
+  [ExtensionConfigType, bytes => managersIn(fieldsAt(bytes, 2)).flatMap(scopesOf)],
   [ExtensionConfigType, bytes => managersIn(fieldsAt(bytes, 2)).flatMap(httpFiltersOf)],
   [ClusterType, endpointsOf],
 ];
@@ -61,6 +68,26 @@ function routesOf(manager: Uint8Array): Dependency[] {
     name: stringAt(rds, 2),
     source: fieldsAt(rds, 1).at(-1),
   }));
+}
+
+/** `scoped_routes`: all of `scoped_rds`, and the routes of each scope that is not `on_demand`. */
+function scopesOf(manager: Uint8Array): Dependency[] {
+  const source = fieldsAt(manager, 31, 3).at(-1);
+  const routes = (name: string): Dependency => ({ type: RouteConfigurationType, name, source });
+  const next = (value: unknown): Dependency[] => {
+    const scope = value as ScopedRouteConfiguration;
+    return typeof scope.routes === 'string' && !scope.onDemand ? [routes(scope.routes)] : [];
+  };
+  const listed = fieldsAt(manager, 31, 4, 1).filter(scope => !flagAt(scope, 4));
+  return [
+    ...listed.map(scope => routes(stringAt(scope, 2))),
+    ...fieldsAt(manager, 31, 5, 1).map(scopesSource => ({
+      type: ScopedRouteConfigurationType,
+      name: WILDCARD,
+      source: scopesSource,
+      next,
+    })),
+  ];
 }
 
 /** `http_filters[]`. */

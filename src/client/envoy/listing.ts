@@ -14,10 +14,14 @@ export class Listing {
     private readonly names: () => string[],
   ) {}
 
+  /** One of the resources has come or gone. */
+  changed(): void {
+    this.offer = undefined;
+  }
+
   /** A response to the wildcard has been taken in, so what we lack does not exist. */
   listed(): void {
     this.complete = true;
-    this.offer = undefined;
     for (const seeker of [...this.seekers]) if (this.seekers.has(seeker)) seeker.review();
   }
 

@@ -34,13 +34,17 @@ export class Prefetch implements Subscriber<unknown> {
   ) {}
 
   delivered(name: string, bytes: Uint8Array, context: ValidationContext): void {
-    const holds = dependenciesOf(this.type, bytes).flatMap(each => this.hold(each, context) ?? []);
-    this.release(name);
-    if (holds.length > 0) this.holds.set(name, holds);
+    this.set(name, dependenciesOf(this.type, bytes), context);
   }
 
   changed(_: Change, { name, value, error }: ResourceState<unknown>): void {
     if (value === undefined && (!error || GONE.includes(error.code))) this.release(name);
+  }
+
+  private set(name: string, dependencies: Dependency[], context: ValidationContext): void {
+    const holds = dependencies.flatMap(each => this.hold(each, context) ?? []);
+    this.release(name);
+    if (holds.length > 0) this.holds.set(name, holds);
   }
 
   private release(name: string): void {
@@ -49,8 +53,8 @@ export class Prefetch implements Subscriber<unknown> {
   }
 
   private hold(dependency: Dependency, context: ValidationContext): Hold | undefined {
-    const { type, name, types } = dependency;
-    if (!name || name === WILDCARD || !dependency.source) return undefined;
+    const { type, name, types, next } = dependency;
+    if (!name || (name === WILDCARD && !next) || !dependency.source) return undefined;
     let source: ConfigSource | undefined;
     try {
       source = readConfigSource(dependency.source, new Validation(context));
@@ -59,6 +63,7 @@ export class Prefetch implements Subscriber<unknown> {
       if (error instanceof FieldError) return undefined;
       throw error;
     }
+    if (next) return this.holdAll(type, source, next, context);
     // A config of the wrong type is rejected even before a call needs it.
     const objection = (config: unknown): string | undefined => {
       const problem = types && misfit(config as ExtensionConfig, { types, optional: true });
@@ -69,6 +74,28 @@ export class Prefetch implements Subscriber<unknown> {
       return this.resources.subscribe(type, name, { changed: () => undefined, objection }, source);
     }
     return this.holdConfig(name, source, objection);
+  }
+
+  /** It follows values and not bytes, since the wildcard may have been answered already. */
+  private holdAll(
+    type: ResourceType<unknown>,
+    source: ConfigSource | undefined,
+    next: NonNullable<Dependency['next']>,
+    context: ValidationContext,
+  ): Hold {
+    const inner = new Prefetch(type, this.resources);
+    const changed: Subscriber<unknown>['changed'] = (change, resource) => {
+      if (resource.value === undefined) inner.changed(change, resource);
+      else inner.set(resource.name, next(resource.value), context);
+    };
+    const subscription = this.resources.subscribe(type, WILDCARD, { changed }, source);
+    for (const resource of subscription.covered()) changed('update', resource);
+    return {
+      cancel() {
+        subscription.cancel();
+        for (const name of inner.holds.keys()) inner.release(name);
+      },
+    };
   }
 
   private holdConfig(
