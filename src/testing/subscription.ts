@@ -70,7 +70,7 @@ export class DeltaSubscription extends Subscription {
   private started = false;
   /** With no names, a VHDS client gets the hosts that have no aliases, and asks for the rest. */
   private baseHostsOnly = false;
-  /** What was sent with aliases, which are forgotten by the time that its removal is announced. */
+  /** The aliases of what was sent, which the table has lost by the time a removal is announced. */
   private readonly aliased = new Map<string, readonly string[]>();
 
   constructor(
@@ -82,9 +82,9 @@ export class DeltaSubscription extends Subscription {
 
   override covers(name: string): boolean {
     if (this.names.has(name) || (name.includes('/') && this.names.has(globOf(name)))) return true;
-    const aliases = this.table.entries.get(name)?.aliases ?? this.aliased.get(name) ?? [];
-    if (aliases.some(alias => this.names.has(alias))) return true;
-    return this.wildcard && !(this.baseHostsOnly && aliases.length > 0);
+    const aliases = this.table.entries.get(name)?.aliases ?? this.aliased.get(name);
+    if (aliases?.some(alias => this.names.has(alias))) return true;
+    return this.wildcard && (!this.baseHostsOnly || aliases?.length === 0);
   }
 
   protected override select(entries: ReadonlyMap<string, Entry>): Entry[] {
@@ -128,7 +128,7 @@ export class DeltaSubscription extends Subscription {
     for (const [name, version] of held) {
       const entry = entries.get(name);
       if (entry?.version === version) owed.delete(name);
-      else if (!entry && this.covers(name)) removed.add(name);
+      else if (!entry && (this.wildcard || this.covers(name))) removed.add(name);
     }
     // A wildcard is answered even with nothing, or the client would wait for its first response.
     if (owed.size + removed.size + unknown.length === 0 && !opensWildcard) return undefined;
@@ -144,7 +144,7 @@ export class DeltaSubscription extends Subscription {
     const { entries } = this.table;
     for (const name of names) {
       const aliases = entries.get(name)?.aliases;
-      if (aliases?.length) this.aliased.set(name, aliases);
+      if (aliases && (aliases.length > 0 || this.baseHostsOnly)) this.aliased.set(name, aliases);
       else this.aliased.delete(name);
     }
     return {

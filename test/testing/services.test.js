@@ -81,6 +81,11 @@ t.test('a virtual host with aliases waits to be asked for', async t => {
   const stream = openStream(t, controlPlane, 'DELTA_GRPC');
   t.strictSame(changesOf(await stream.ask({ typeUrl: VHDS })), [[['main/base'], []]]);
 
+  const signal = AbortSignal.timeout(1);
+  await t.rejects(controlPlane.waitForSubscription(VHDS, 'main/unknown', { signal }));
+  const removal = controlPlane.remove(host('main/base'));
+  t.strictSame(await sentFor(stream, removal), [[[], ['main/base']]]);
+
   const resourceNamesSubscribe = ['main/orders', 'main/unknown'];
   const [{ resources }] = await stream.ask({ typeUrl: VHDS, resourceNamesSubscribe });
   t.strictSame(
