@@ -16,8 +16,11 @@ const isOurs = file => !path.relative(src, path.resolve(file)).startsWith('..');
 const decideWhatIsInCore = {
   name: 'decide-what-is-in-core',
   setup(build) {
+    build.onLoad({ filter: /./, namespace: 'unused' }, () => ({ contents: '' }));
     build.onResolve({ filter: /./ }, ({ kind, resolveDir, path: specifier }) => {
       if (specifier === 'long') return { path: path.join(src, 'wire/long.ts') };
+      // protobufjs's RPC support, which its reader and writer do not use.
+      if (specifier === './rpc' && !isOurs(resolveDir)) return { path: 'rpc', namespace: 'unused' };
       if (specifier === 'protobufjs/minimal' || !isOurs(resolveDir)) return undefined;
       if (!specifier.startsWith('.')) return { external: true, path: specifier };
       // A `require()` of one of our own modules is a lazy load.

@@ -6,7 +6,9 @@ const { Enum, Type, types } = require('protobufjs');
 const LENGTH_DELIMITED = 2;
 const json = JSON.stringify;
 const snakeName = field => field.protoName ?? field.name;
-const nameOf = type => type.fullName.replaceAll('.', '_');
+const numbers = new Map();
+const numberOf = key => numbers.get(key) ?? numbers.set(key, numbers.size).get(key);
+const nameOf = type => `${type.name}$${numberOf(type.fullName)}`;
 const isMessage = field => field.resolvedType instanceof Type;
 const scalarOf = field => (field.resolvedType instanceof Enum ? 'int32' : field.type);
 const wireTypeOf = field => types.basic[scalarOf(field)] ?? LENGTH_DELIMITED;
@@ -96,23 +98,50 @@ function encoder(type) {
   return `function ${nameOf(type)}(m, w) {\n  ${fields.map(writeField).join('\n  ')}\n  return w;\n}`;
 }
 
-/** `unreadOf(type)` gives what `skipField` is told of a message. Without it, encoders are written. */
-function writeModule(root, unreadOf) {
-  const functions = [];
+const HELPERS = 'append, choose, decoder, encoder, enumOf, NO_BYTES, NO_ENTRIES, NO_ITEMS';
+const IMPORT = `import { ${HELPERS} } from '../runtime';`;
+
+function* messagesOf(namespace) {
+  for (const nested of namespace.nestedArray) {
+    if (nested instanceof Type) yield nested;
+    if (nested.nestedArray) yield* messagesOf(nested);
+  }
+}
+
+/** The module's exports: its namespaces, with `method` on each message. */
+function namespaces(root, method) {
   const describe = item => {
     if (item instanceof Enum) return `enumOf(${json(item.values)})`;
     const members = item.nestedArray.map(nested => `${nested.name}: ${describe(nested)}`);
-    if (item instanceof Type) {
-      functions.push(unreadOf ? decoder(item, unreadOf(item)) : encoder(item));
-      members.push(
-        unreadOf ? `decode: decoder(${nameOf(item)})` : `encode: encoder(${nameOf(item)})`,
-      );
-    }
+    if (item instanceof Type) members.push(`${method}: ${method}r(${nameOf(item)})`);
     return `{ ${members.join(', ')} }`;
   };
-  const exports = root.nestedArray.map(item => `export const ${item.name} = ${describe(item)};`);
-  const helpers = 'append, choose, decoder, encoder, enumOf, NO_BYTES, NO_ENTRIES, NO_ITEMS';
-  return [`import { ${helpers} } from '../runtime';`, ...functions, ...exports, ''].join('\n');
+  return root.nestedArray.map(item => `export const ${item.name} = ${describe(item)};`);
 }
 
-module.exports = { writeModule };
+/** Gives the code by module name. */
+function writeEncoders(name, root) {
+  return { [name]: [IMPORT, ...[...messagesOf(root)].map(encoder), ...namespaces(root, 'encode')] };
+}
+
+/**
+ * Gives the code by module name. `unreadOf(type)` is what `skipField` is told of a message. If
+ * `common` lists messages, the others are decoded by a second module that loads on first use.
+ */
+function writeDecoders(name, root, unreadOf, common) {
+  const messages = [...messagesOf(root)];
+  const all = messages.map(type => decoder(type, unreadOf(type)));
+  if (!common) return { [name]: [IMPORT, ...all, ...namespaces(root, 'decode')] };
+  const kept = new Set(common.map(message => root.lookupType(message)));
+  const functions = messages.map((type, i) =>
+    kept.has(type) ? all[i] : `const ${nameOf(type)} = rare(${i});`,
+  );
+  const rare = `let loaded;
+const rare = i => (r, end, m) => (loaded ??= require('./${name}-rare').decoders)[i](r, end, m);`;
+  return {
+    [name]: [IMPORT, rare, ...functions, ...namespaces(root, 'decode')],
+    [`${name}-rare`]: [IMPORT, ...all, `export const decoders = [${messages.map(nameOf)}];`],
+  };
+}
+
+module.exports = { messagesOf, writeDecoders, writeEncoders };

@@ -5,7 +5,7 @@ const path = require('node:path');
 const { promisify } = require('node:util');
 const protobuf = require('protobufjs');
 const { pbjs } = require('protobufjs-cli');
-const { writeModule } = require('./codec');
+const { messagesOf, writeDecoders, writeEncoders } = require('./codec');
 
 const protoDir = path.join(__dirname, '../proto');
 const outDir = path.join(__dirname, '../src/wire/generated');
@@ -15,13 +15,6 @@ const modulesDir = path.join(protoDir, 'modules');
 const LEAN = ['create', 'verify', 'convert', 'delimited', 'typeurl', 'service'].map(
   part => `--no-${part}`,
 );
-
-function* messagesOf(namespace) {
-  for (const nested of namespace.nestedArray) {
-    if (nested instanceof protobuf.Type) yield nested;
-    if (nested.nestedArray) yield* messagesOf(nested);
-  }
-}
 
 /** Takes the marker fields out of the schema, and returns what each message leaves unread. */
 function removeUnreadFields(root) {
@@ -59,7 +52,7 @@ function subset(schema, names) {
   return root;
 }
 
-async function writeCodec(name, { decode, encode }, schema, unreadByMessage, scratch) {
+async function writeCodec(name, { decode, encode, common }, schema, unreadByMessage, scratch) {
   const schemaFile = path.join(scratch, `${name}.json`);
   const root = subset(schema, decode ?? encode);
   fs.writeFileSync(schemaFile, JSON.stringify(root.toJSON()));
@@ -71,7 +64,11 @@ async function writeCodec(name, { decode, encode }, schema, unreadByMessage, scr
     schemaFile,
   ]);
   // pbjs's declarations are kept, and its code is replaced.
-  fs.writeFileSync(file, writeModule(root, decode && (type => unreadByMessage.get(type.fullName))));
+  const unreadOf = type => unreadByMessage.get(type.fullName);
+  const modules = decode ? writeDecoders(name, root, unreadOf, common) : writeEncoders(name, root);
+  for (const [module, lines] of Object.entries(modules)) {
+    fs.writeFileSync(path.join(outDir, `${module}.js`), `${lines.join('\n')}\n`);
+  }
 }
 
 async function generate() {

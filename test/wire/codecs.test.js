@@ -151,6 +151,7 @@ for (const file of fs.readdirSync(MODULES)) {
   const name = path.basename(file, '.json');
   const generated = require(`../../dist/wire/generated/${name}`);
   for (const [direction, names] of Object.entries(require(path.join(MODULES, file)))) {
+    if (direction === 'common') continue;
     t.test(`the messages of ${name} ${direction} as protobufjs's do`, async t => {
       for (const type of typesUnder(names)) {
         const steps = type.fullName.slice(1).split('.');
