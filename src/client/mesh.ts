@@ -1,6 +1,7 @@
 import type { Source } from '../resources/delivery';
 import { isXdstp } from '../resources/xdstp';
 import { createFilterTable } from '../routing/filters';
+import type { Certificates } from '../security/certificates';
 import { toWireNode } from '../sources/node';
 import type { ServerConfig } from '../sources/server-config';
 import { holdProcess, systemClock, type Timer } from '../util/clock';
@@ -22,6 +23,7 @@ import type { XdsClientOptions } from './options';
 import type { LayeredRuntime } from './runtime';
 import { Server, type ServerSettings } from './server';
 import { formatTargetName, listenerNameOf, type TargetName } from './target-name';
+import { tlsScopeOf } from './tls-scope';
 
 const MAX_RESPONSE_BYTES = 256 * 1024 * 1024;
 
@@ -41,6 +43,7 @@ export class Mesh implements WatchOwner {
   private readonly targets = new Map<string, Target>();
   private readonly watches = new Set<{ close(): void }>();
   private followers: Followers | undefined;
+  private loadedCertificates: Certificates | undefined;
   private hold: Timer | undefined;
   private closedError: XdsError | undefined;
 
@@ -66,6 +69,7 @@ export class Mesh implements WatchOwner {
           bootstrap,
           features,
         ),
+      tls: tlsScopeOf(bootstrap),
       maxResponseBytes,
       channelOptions: {
         ...options.channelOptions,
@@ -118,6 +122,13 @@ export class Mesh implements WatchOwner {
     ).Followers(resources, (type, name) => this.sources?.sourceOf(type, name)));
   }
 
+  /** The certificates of all that this client secures. */
+  get certificates(): Certificates {
+    return (this.loadedCertificates ??= new (
+      require('../security/certificates') as typeof import('../security/certificates')
+    ).Certificates(this.settings.tls, this.shared, this.env));
+  }
+
   /** A store of resources that the bootstrap holds. It is closed with the client. */
   storeFor(source: Source): Store {
     return this.loadSources().addStatic(source);
@@ -168,6 +179,7 @@ export class Mesh implements WatchOwner {
     this.targets.clear();
     for (const target of targets) target.close(this.closedError);
     this.runtime?.close();
+    this.loadedCertificates?.close();
     void this.services.close();
     for (const { store } of this.servers) store.close();
     this.sources?.close();

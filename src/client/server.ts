@@ -17,18 +17,19 @@ export interface ServerSettings {
   readonly profile: Profile;
   readonly filters: ValidationContext['filters'];
   readonly admit: NonNullable<ValidationContext['admit']>;
+  readonly tls: ValidationContext['tls'];
   readonly maxResponseBytes: number;
   readonly channelOptions: ChannelOptions;
   readonly env: Environment;
 }
 
 export function contextOf(
-  { profile, filters, admit }: ServerSettings,
+  { profile, filters, admit, tls }: ServerSettings,
   features: ServerFeatures,
   server: number | undefined,
   source?: ConfigSource,
 ): ValidationContext {
-  return { profile, features, server, source, admit, filters, policies };
+  return { profile, features, server, source, admit, tls, filters, policies };
 }
 
 /** One management server: its stream, and the store of what it has sent. */

@@ -6,7 +6,8 @@ import { quote } from '../util/text';
 import { decodeText } from '../util/text-file';
 import { asBuffer } from '../wire/scalars';
 import * as wire from '../wire/tls';
-import type { Identity, Pem, ProviderRef } from './model/tls';
+import { validateConfigSource } from './config-source';
+import type { KeyPair, Pem, ProviderConfig, ProviderRef, SecretRef } from './model/tls';
 import type { Validation } from './validation';
 
 /** What a TLS context may refer to by name. */
@@ -16,7 +17,10 @@ export interface TlsScope {
   /** Why a secret that the bootstrap lists is not among them. */
   readonly problemWith?: (secret: string) => string | undefined;
   /** The certificate providers that can be used here. */
-  readonly providers?: { has(instance: string): boolean };
+  readonly providers?: ReadonlyMap<string, ProviderConfig>;
+  readonly allowsSds?: boolean;
+  /** A resource is checked apart from its bootstrap, so any provider or static secret may exist. */
+  readonly isUnknown?: boolean;
 }
 
 /** Paths appear in errors, so a key pasted in place of one must stop before it gets that far. */
@@ -51,7 +55,7 @@ export function validatePem(
   }
 }
 
-export function validateCertificate(message: wire.TlsCertificate, check: Validation): Identity {
+export function validateCertificate(message: wire.TlsCertificate, check: Validation): KeyPair {
   return {
     kind: 'pem',
     chain: validatePem('certificate_chain', message.certificateChain, check),
@@ -65,24 +69,33 @@ export function validateProvider(
   scope: TlsScope,
   check: Validation,
 ): ProviderRef {
-  if (!scope.providers) check.reject(field, 'is not supported here');
-  if (!scope.providers.has(instanceName)) {
-    const problem = `is ${quote(instanceName)}, which is not in the bootstrap's certificate_providers`;
+  if (!scope.providers && !scope.allowsSds) check.reject(field, 'is not supported here');
+  const provider = scope.providers?.get(instanceName);
+  if (!provider?.files && !scope.isUnknown) {
+    const why = provider
+      ? `whose plugin ${quote(provider.plugin)} is not supported; only file_watcher is`
+      : "which is not in the bootstrap's certificate_providers";
+    const problem = `is ${quote(instanceName)}, ${why}`;
     check.reject(`${field}.instance_name`, problem);
   }
   return { kind: 'provider', instance: instanceName, certificate: certificateName };
 }
 
-/** Runs `read` on the static secret that `reference` names. */
+/** Runs `read` on the static secret that `reference` names, unless it is to come by SDS. */
 export function withSecret<T>(
   { name, sdsConfig }: wire.SdsSecretConfig,
   scope: TlsScope,
   check: Validation,
   read: (secret: wire.Secret) => T,
-): T {
+): T | SecretRef {
   if (sdsConfig) {
-    check.reject('sds_config', 'is not supported; use files, or static_resources.secrets');
+    if (!scope.allowsSds) {
+      check.reject('sds_config', 'is not supported here; use files, or static_resources.secrets');
+    }
+    const source = validateConfigSource('sds_config', sdsConfig, check);
+    return { kind: 'sds', name: check.name('name', name), source };
   }
+  if (scope.isUnknown) return { kind: 'sds', name: check.name('name', name), source: undefined };
   const bytes = scope.secrets?.get(name);
   if (!bytes) {
     const problem = scope.problemWith?.(name);

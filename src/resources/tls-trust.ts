@@ -1,19 +1,12 @@
 // Which peers a TLS context believes.
 import type * as wire from '../wire/tls';
 import { validateString } from './matchers';
-import type { Roots, SanMatcher, Trust } from './model/tls';
+import type { FixedRoots, SanMatcher, SecretRef, Trust, TrustPart } from './model/tls';
 import { type TlsScope, validatePem, validateProvider, withSecret } from './tls-secrets';
 import type { Validation } from './validation';
 
 /** By the number of `san_type`. */
 const SAN_TYPES = [undefined, 'EMAIL', 'DNS', 'URI', 'IP_ADDRESS', 'OTHER_NAME'] as const;
-
-/** One validation context. A combined context has several. */
-interface Part {
-  readonly roots: Roots | undefined;
-  readonly typed?: readonly SanMatcher[];
-  readonly plain?: readonly SanMatcher[];
-}
 
 /** Unset if the context says nothing about its peer. */
 export function validateTrust(
@@ -29,18 +22,19 @@ export function validateTrust(
     : readParts('validation_context', message.validationContext, message);
   if (!combined && parts.length === 0) return undefined;
 
-  // Envoy merges them as protobuf does: the last roots win, and lists are joined.
-  const roots = parts.findLast(part => part.roots)?.roots;
+  const fixed = parts.filter((part): part is TrustPart => !('kind' in part));
+  const dynamic = parts.find(part => 'kind' in part);
+  if (dynamic) return { roots: { ...dynamic, defaults: fixed }, names: [] };
+  const { roots, names } = mergeTrust(fixed);
   if (!roots) check.reject('', 'has no trusted_ca, so the peer could not be verified');
-  const typed = parts.flatMap(part => part.typed ?? []);
-  return { roots, names: typed.length > 0 ? typed : parts.flatMap(part => part.plain ?? []) };
+  return { roots, names };
 
   function readParts(
     field: string,
     inline: wire.ValidationContext | null | undefined,
     others: NonNullable<typeof combined> | wire.CommonTlsContext,
-  ): Part[] {
-    const found: Part[] = [];
+  ): (TrustPart | SecretRef)[] {
+    const found: (TrustPart | SecretRef)[] = [];
     const provider = others.validationContextCertificateProviderInstance;
     if (provider) {
       const path = 'validation_context_certificate_provider_instance';
@@ -63,7 +57,23 @@ export function validateTrust(
   }
 }
 
-function validatePart(message: wire.ValidationContext, scope: TlsScope, check: Validation): Part {
+/** Envoy merges them as protobuf does: the last roots win, and lists are joined. */
+export function mergeTrust(parts: readonly TrustPart[]): {
+  roots: FixedRoots | undefined;
+  names: readonly SanMatcher[];
+} {
+  const typed = parts.flatMap(part => part.typed ?? []);
+  return {
+    roots: parts.findLast(part => part.roots)?.roots,
+    names: typed.length > 0 ? typed : parts.flatMap(part => part.plain ?? []),
+  };
+}
+
+export function validatePart(
+  message: wire.ValidationContext,
+  scope: TlsScope,
+  check: Validation,
+): TrustPart {
   if (message.requireSignedCertificateTimestamp?.value) {
     check.reject('require_signed_certificate_timestamp', 'is not supported');
   }
@@ -87,7 +97,7 @@ function validateRoots(
   message: wire.ValidationContext,
   scope: TlsScope,
   check: Validation,
-): Roots | undefined {
+): FixedRoots | undefined {
   const provider = message.caCertificateProviderInstance;
   if (provider) return validateProvider('ca_certificate_provider_instance', provider, scope, check);
   if (message.trustedCa) return validatePem('trusted_ca', message.trustedCa, check);

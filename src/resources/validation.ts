@@ -7,6 +7,7 @@ import type { PolicyTable } from './lb-policy';
 import type { ConfigSource, Transport } from './model/config-source';
 import type { Profile } from './profile';
 import type { ServerFeatures } from './server-features';
+import type { TlsScope } from './tls-secrets';
 
 /** What a resource's meaning depends on, besides its bytes. */
 export interface ValidationContext {
@@ -20,6 +21,7 @@ export interface ValidationContext {
   readonly admit?: (transport: Transport, features: ServerFeatures) => void;
   /** Set only for a resource that came over ADS. */
   readonly adsIsDelta?: boolean;
+  readonly tls: TlsScope;
   readonly policies: PolicyTable;
   readonly filters: ExtensionTable<FilterParser>;
 }

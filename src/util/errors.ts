@@ -31,6 +31,8 @@ const STAGES = {
   NO_ENDPOINTS: 'endpoint',
   NO_HEALTHY_ENDPOINTS: 'endpoint',
   ENDPOINTS_UNREACHABLE: 'endpoint',
+  CERTIFICATE_UNAVAILABLE: 'identity',
+  HANDSHAKE_FAILED: 'identity',
   DROPPED: 'policy',
   CIRCUIT_OPEN: 'policy',
   POLICY_FAILED: 'policy',

@@ -1,6 +1,7 @@
 import { admitSource } from '../../client/admission';
 import { type Bootstrap, loadBootstrap } from '../../client/bootstrap';
 import { Field, fold, isObject } from '../../client/bootstrap/field';
+import { tlsScopeOf } from '../../client/tls-scope';
 import { ClusterType, ListenerType } from '../../resources/types';
 import type { ValidationContext } from '../../resources/validation';
 import { DocumentError } from '../../util/document';
@@ -83,6 +84,7 @@ function checkStaticResources(
   const managers = new Set(managersIn(root.value));
   const context: ValidationContext = {
     ...base,
+    tls: bootstrap ? tlsScopeOf(bootstrap) : base.tls,
     admit: bootstrap && ((transport, features) => admitSource(transport, bootstrap, features)),
   };
   const checker = new ResourceChecker(report, context);

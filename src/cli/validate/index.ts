@@ -30,6 +30,7 @@ export function validateFiles(
       trusted: true,
     },
     server: undefined,
+    tls: { allowsSds: true, isUnknown: true },
     policies,
     filters: createFilterTable(options.skipFilter),
   };

@@ -64,6 +64,7 @@ export class SourceReader {
       profile: 'envoy',
       features: BOOTSTRAP_FEATURES,
       server: undefined,
+      tls: {},
       policies,
       filters: createFilterTable(),
     });

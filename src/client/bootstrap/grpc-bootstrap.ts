@@ -1,3 +1,4 @@
+import type { ProviderConfig } from '../../resources/model/tls';
 import type { Profile } from '../../resources/profile';
 import type { NodeIdentity, ServerConfig } from '../../sources/server-config';
 import type { Log } from '../../util/log';
@@ -20,6 +21,10 @@ export interface Bootstrap {
   readonly authorities?: ReadonlyMap<string, AuthorityConfig>;
   /** The targets that any control plane may name. */
   readonly allowedServices?: ReadonlyMap<string, AllowedService>;
+  /** By instance name (gRFC A29). */
+  readonly certificateProviders?: ReadonlyMap<string, ProviderConfig>;
+  /** The Listener's name for a server, with `%s` where its address goes (gRFC A36). */
+  readonly serverListenerTemplate?: string;
   /** Set for a bootstrap in Envoy's format. */
   readonly envoy?: EnvoyConfig;
 }
@@ -46,6 +51,12 @@ export function readGrpcBootstrap(root: Field, log: Log): Bootstrap {
         log,
       )
     : undefined;
+  const providers = root.get('certificate_providers');
+  const certificateProviders = providers.isSet
+    ? (
+        require('./certificate-providers') as typeof import('./certificate-providers')
+      ).readCertificateProviders(providers, log)
+    : undefined;
   return {
     profile: 'grpc',
     servers: [primary, ...fallbacks],
@@ -53,5 +64,8 @@ export function readGrpcBootstrap(root: Field, log: Log): Bootstrap {
     listenerTemplate,
     authorities,
     allowedServices,
+    certificateProviders,
+    serverListenerTemplate:
+      root.get('server_listener_resource_name_template').string() || undefined,
   };
 }

@@ -1,11 +1,18 @@
 import { resolve } from 'node:path';
+import type { WatchedFiles } from '../../resources/model/tls';
 import type { ChannelCredentialsConfig } from '../../sources/server-config';
 import type { Log } from '../../util/log';
 import { listSome, quote } from '../../util/text';
 import { type Field, fold } from './field';
 
 const DEFAULT_REFRESH_INTERVAL_MS = 600_000;
-const KNOWN = ['ca_certificate_file', 'certificate_file', 'private_key_file', 'refresh_interval'];
+const KNOWN = [
+  'ca_certificate_file',
+  'certificate_file',
+  'private_key_file',
+  'spiffe_trust_bundle_map_file',
+  'refresh_interval',
+];
 
 /** Made absolute, so that the process may change directory between reads. */
 export function readPath(field: Field): string | undefined {
@@ -28,7 +35,10 @@ export function readTlsConfig(config: Field, log: Log): ChannelCredentialsConfig
   // It would replace the CA file (gRFC A87), so ignoring it would trust other servers.
   const trustBundle = config.get('spiffe_trust_bundle_map_file');
   if (trustBundle.string()) throw trustBundle.error('is not supported; use ca_certificate_file');
+  return { type: 'tls', ...readWatchedFiles(config, log) };
+}
 
+export function readWatchedFiles(config: Field, log: Log): WatchedFiles {
   // Unknown fields are allowed, but a misspelt CA file means trusting the system's roots instead.
   const known = KNOWN.map(fold);
   const unknown = Object.keys(config.object()).filter(key => !known.includes(fold(key)));
@@ -45,8 +55,8 @@ export function readTlsConfig(config: Field, log: Log): ChannelCredentialsConfig
     throw config.error('must set both certificate_file and private_key_file, or neither');
   }
   return {
-    type: 'tls',
     caFile,
+    bundleMapFile: readPath(config.get('spiffe_trust_bundle_map_file')),
     identity: certificateFile && keyFile ? { certificateFile, keyFile } : undefined,
     refreshIntervalMs: readInterval(config.get('refresh_interval')),
   };

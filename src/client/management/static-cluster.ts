@@ -50,6 +50,7 @@ export function resolveCluster(
     profile: 'envoy',
     features,
     server: 0,
+    tls: {},
     policies,
     filters,
   });

@@ -1,4 +1,5 @@
 import type { Secret } from '../../util/secret';
+import type { ConfigSource } from './config-source';
 import type { StringMatcher } from './matchers';
 
 /** Certificates or a key, in PEM. */
@@ -13,10 +14,48 @@ export interface ProviderRef {
   readonly certificate: string;
 }
 
-export type Identity =
-  { readonly kind: 'pem'; readonly chain: Pem; readonly key: Pem } | ProviderRef;
+/** The settings of a `file_watcher` provider, and of `tls` channel credentials (gRFC A65). */
+export interface WatchedFiles {
+  readonly caFile?: string;
+  /** Replaces `caFile` (gRFC A87). */
+  readonly bundleMapFile?: string;
+  readonly identity?: { readonly certificateFile: string; readonly keyFile: string };
+  readonly refreshIntervalMs: number;
+}
 
-export type Roots = Pem | ProviderRef | { readonly kind: 'system' };
+export interface ProviderConfig {
+  readonly plugin: string;
+  /** Unset for any plugin but `file_watcher`. */
+  readonly files: WatchedFiles | undefined;
+}
+
+/** A secret that comes by SDS. */
+export interface SecretRef {
+  readonly kind: 'sds';
+  readonly name: string;
+  /** Unset for the client's ADS server. */
+  readonly source: ConfigSource | undefined;
+}
+
+export interface KeyPair {
+  readonly kind: 'pem';
+  readonly chain: Pem;
+  readonly key: Pem;
+}
+
+export type Identity = KeyPair | ProviderRef | SecretRef;
+
+export type FixedRoots = Pem | ProviderRef | { readonly kind: 'system' };
+
+/** One validation context. A combined context has several. */
+export interface TrustPart {
+  readonly roots: FixedRoots | undefined;
+  readonly typed?: readonly SanMatcher[];
+  readonly plain?: readonly SanMatcher[];
+}
+
+/** A validation context that comes by SDS is merged over `defaults`. */
+export type Roots = FixedRoots | (SecretRef & { readonly defaults: readonly TrustPart[] });
 
 export type SanType = 'EMAIL' | 'DNS' | 'URI' | 'IP_ADDRESS' | 'OTHER_NAME';
 
@@ -32,7 +71,10 @@ export interface SanMatcher {
 /** Which peers are believed. */
 export interface Trust {
   readonly roots: Roots;
-  /** One must match. If there are none, any certificate from the roots will do. */
+  /**
+   * One must match, if there are any. Empty where `roots` come by SDS, since the list is then
+   * known only with the secret, and `TlsMaterial.checkPeer` applies it.
+   */
   readonly names: readonly SanMatcher[];
 }
 

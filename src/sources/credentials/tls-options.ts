@@ -12,7 +12,7 @@ const input = (field: string, pem: Pem): PemInput =>
   pem.kind === 'file' ? { field, path: pem.path } : { field, text: pem.text.reveal() };
 
 function load({ trust: { roots }, identity, minVersion, maxVersion }: UpstreamTls): SecureContext {
-  if (roots.kind === 'provider' || identity?.kind === 'provider') {
+  if (roots.kind === 'provider' || roots.kind === 'sds' || (identity && identity.kind !== 'pem')) {
     throw new Error('a certificate provider cannot secure a management server');
   }
   const own =

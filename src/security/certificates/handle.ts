@@ -1,0 +1,33 @@
+import type { DetailedPeerCertificate, SecureContext, SecureContextOptions } from 'node:tls';
+import type { XdsError } from '../../util/errors';
+
+export type TlsSide = 'client' | 'server';
+
+/** One user's hold on the certificates of a TLS context. Equal contexts share what is behind it. */
+export interface TlsHandle {
+  /** Settles once every part has been read or is known to be missing. Never rejects. */
+  ready(): Promise<void>;
+  /**
+   * For one new connection: the same object until something rotates. `CERTIFICATE_UNAVAILABLE` if
+   * a part is missing, expired or removed.
+   */
+  current(): TlsMaterial | XdsError;
+  close(): void;
+}
+
+export interface TlsMaterial {
+  /** Our certificate, the roots and the TLS versions. ALPN and SNI are the caller's. */
+  readonly context: SecureContext;
+  /** What `context` was made from. It holds the key, so it is not enumerable. */
+  readonly options: SecureContextOptions;
+  /**
+   * Must be called on every peer certificate, after OpenSSL has verified its chain against
+   * `context`. Pass `getPeerCertificate(true)`, and do not resume sessions, which have no chain.
+   *
+   * It ties a peer's trust domain to that domain's roots in a SPIFFE bundle map. Where the
+   * validation context comes by SDS, it also applies the SAN matchers: the secret's joined to the
+   * default context's, of which any one may match. `Trust.names` is then empty, so a caller always
+   * checks both this and `Trust.names`, and need not know where the context came from.
+   */
+  checkPeer(peer: DetailedPeerCertificate): Error | undefined;
+}
