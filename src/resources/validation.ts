@@ -37,6 +37,8 @@ export const NONE: readonly never[] = Object.freeze([]);
 
 /** One resource being validated: it knows which field it is in, and what it has skipped. */
 export class Validation {
+  /** Whose HTTP filters are being read. The validator of a server's Listener sets it. */
+  side: 'client' | 'server' = 'client';
   private readonly path: (string | number)[] = [];
   /** The first path of each kind, keyed without its indices. */
   private skippedByKind: Map<string, string> | undefined;

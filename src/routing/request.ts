@@ -3,7 +3,26 @@ export interface RouteRequest {
   /** Without the query. */
   readonly path: string;
   readonly isGrpc: boolean;
+  /** Set on a server. */
+  readonly peer?: Peer;
   /** `name` is in lower case. Repeated headers are joined with commas. */
   header(name: string): string | undefined;
   queryParameter(name: string): string | undefined;
+}
+
+/** The other end of a connection to a server. One object serves all of the connection's requests. */
+export interface Peer {
+  readonly remoteAddress: string;
+  readonly remotePort: number;
+  readonly localAddress: string;
+  readonly localPort: number;
+  /** Whether the connection uses TLS. */
+  readonly secure: boolean;
+  /** From SNI, or empty. */
+  readonly serverName: string;
+  /**
+   * The verified certificate's URI SANs, or else its DNS SANs, or else its subject in RFC 2253
+   * form. Empty with no client certificate.
+   */
+  readonly principals: readonly string[];
 }
