@@ -4,7 +4,15 @@ import * as wire from '../wire/config';
 import { typeNameOf } from '../wire/scalars';
 import { validateConfigSource } from './config-source';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
-import { filterTypeUrl, findParser, parseFilter, ROUTER, SKIPPED_FILTER } from './http-filters';
+import {
+  filterTypeUrl,
+  findChainParser,
+  findParser,
+  parseFilter,
+  ROUTER,
+  SKIPPED_FILTER,
+  unsupportedFilter,
+} from './http-filters';
 import type { ExtensionConfig, ExtensionSource } from './model/extensions';
 import type { HttpFilter } from './model/routes';
 import { wrongType } from './type-url';
@@ -27,11 +35,10 @@ export function validateDiscoveredFilter(
   check.name('name', name);
   return check.within('config_discovery', () => {
     const types = validateTypes(message, check);
-    const parsers = types.map(type => findParser(type, check));
+    const parsers = check.each('type_urls', types, type => findChainParser(type, check));
     if (parsers.every(parser => !parser || parser === SKIPPED_FILTER)) {
       if (isOptional || parsers.includes(SKIPPED_FILTER)) return void check.skip('');
-      const problem = 'which is not supported and not marked `is_optional`';
-      check.reject('type_urls[0]', wrongType(message.typeUrls[0] ?? '', problem));
+      check.reject('type_urls[0]', unsupportedFilter(message.typeUrls[0] ?? '', check));
     }
     if (types.includes(CONNECTION_MANAGER)) {
       check.reject('type_urls', 'has the connection manager, which is not an HTTP filter');
@@ -40,7 +47,9 @@ export function validateDiscoveredFilter(
     if (isRouter && types.some(type => type !== ROUTER)) {
       check.reject('type_urls', 'mixes the router, which must be last, with other filters');
     }
-    const discovery = validateSource({ name, types, optional: isOptional }, message, check);
+    // A filter of the other side would be found when its configuration came, and must not run.
+    const usable = types.filter((type, i) => parsers[i] ?? !findParser(type, check));
+    const discovery = validateSource({ name, types: usable, optional: isOptional }, message, check);
     return { name, type: isRouter ? ROUTER : '', config: undefined, disabled, discovery };
   });
 }
@@ -100,6 +109,6 @@ function validateConfig(name: string, any: wire.Any, check: Validation): Extensi
     return { name, type: CONNECTION_MANAGER, http: validateConnectionManager(any.value, check) };
   }
   const type = typeNameOf(filterTypeUrl(any, check));
-  const filter = parseFilter(any, 'chain', true, check);
+  const filter = parseFilter(any, 'discovered', true, check);
   return findParser(type, check) ? { name, type, filter } : { name, type, unsupported: true };
 }

@@ -10,6 +10,7 @@ import { wrongType } from './type-url';
 import { NONE, type Validation } from './validation';
 
 export const ROUTER = 'envoy.extensions.filters.http.router.v3.Router';
+export const RBAC = 'envoy.extensions.filters.http.rbac.v3.RBAC';
 const FILTER_CONFIG = 'envoy.config.route.v3.FilterConfig';
 const TYPED_STRUCTS = ['xds.type.v3.TypedStruct', 'udpa.type.v1.TypedStruct'];
 export const NO_OVERRIDES: FilterOverrides = Object.freeze(Object.create(null) as FilterOverrides);
@@ -77,23 +78,26 @@ const router: HttpFilterParser = {
   parse: (bytes, check) => void check.decode(wire.router.Router, bytes),
 };
 
-/** Undefined for a filter that is skipped: by the user, or as an optional one that we do not have. */
+/**
+ * Undefined for a filter that is skipped: by the user, or as an optional one that we do not have.
+ * An override or a discovered configuration may serve either side, so only a chain's is checked.
+ */
 export function parseFilter(
   any: wire.Any | null | undefined,
-  place: 'chain' | 'override',
+  place: 'chain' | 'override' | 'discovered',
   optional: boolean,
   check: Validation,
 ): FilterConfig | undefined {
   const typeUrl = any ? filterTypeUrl(any, check) : '';
   const type = typeNameOf(typeUrl);
-  const filter = findParser(type, check);
+  const filter = place === 'chain' ? findChainParser(type, check) : findParser(type, check);
   if (filter ? filter === SKIPPED_FILTER : optional) {
     check.skip('');
     return undefined;
   }
   if (!any) check.reject('', 'is required');
   if (!filter) {
-    check.reject('', wrongType(typeUrl, 'which is not supported and not marked `is_optional`'));
+    check.reject('', unsupportedFilter(typeUrl, check));
   }
   if (filter === router && place === 'override') {
     check.reject('', 'configures the router, which takes no override');
@@ -111,6 +115,32 @@ export function parseFilter(
 
 export function findParser(type: string, check: Validation): HttpFilterParser | undefined {
   return type === ROUTER ? router : check.context.filters.get(type);
+}
+
+/** Clients and servers each have their own filters, and do not know the other's (gRFC A39). */
+export function findChainParser(type: string, check: Validation): HttpFilterParser | undefined {
+  const parser = findParser(type, check);
+  const isServer = check.side === 'server';
+  if (parser === SKIPPED_FILTER) {
+    // One client may serve both sides, and a waiver meant for a target must not open a server.
+    if (isServer && type === RBAC)
+      check.reject('', 'is RBAC, which `skipFilters` cannot waive on a server');
+    return parser;
+  }
+  if (!parser || parser === router || isServer === (parser.type === RBAC)) return parser;
+  // Envoy would enforce it, optional or not.
+  if (!isServer && check.context.profile === 'envoy') {
+    check.reject(
+      '',
+      wrongType(type, 'which only a server runs; list it in `skipFilters` to go without it'),
+    );
+  }
+  return undefined;
+}
+
+export function unsupportedFilter(typeUrl: string, check: Validation): string {
+  const where = findParser(typeNameOf(typeUrl), check) ? ` on a ${check.side}` : '';
+  return wrongType(typeUrl, `which is not supported${where} and not marked \`is_optional\``);
 }
 
 const isStruct = (any: wire.Any): boolean => TYPED_STRUCTS.includes(typeNameOf(any.type_url));

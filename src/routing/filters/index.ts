@@ -1,17 +1,20 @@
 import type { ExtensionTable, FilterParser } from '../../resources/extensions';
-import { SKIPPED_FILTER } from '../../resources/http-filters';
+import { RBAC, SKIPPED_FILTER } from '../../resources/http-filters';
 import { typeNameOf } from '../../wire/scalars';
 import type { FilterDefinition } from './filter';
 
 const fault = (): FilterDefinition => (require('./fault') as typeof import('./fault')).fault;
 const session = (): FilterDefinition =>
   (require('./session') as typeof import('./session')).session;
+const rbac = (): FilterDefinition => (require('./rbac') as typeof import('./rbac')).rbac;
 
 /** The HTTP filters that we have, besides the router. Each loads when a resource first names it. */
 const LOADERS = new Map([
   ['envoy.extensions.filters.http.fault.v3.HTTPFault', fault],
   ['envoy.extensions.filters.http.stateful_session.v3.StatefulSession', session],
   ['envoy.extensions.filters.http.stateful_session.v3.StatefulSessionPerRoute', session],
+  [RBAC, rbac],
+  [`${RBAC}PerRoute`, rbac],
 ]);
 
 export function findFilter(type: string): FilterDefinition | undefined {
