@@ -9,6 +9,7 @@ export {
   type PolicyRequest,
   registerPolicy,
 } from './lb/policies/registry';
+export { XdsChannelCredentials } from './resolver/credentials';
 export { register, type RegisterOptions } from './resolver/register';
 export { LbEndpointCollectionType, LbEndpointType } from './resources/leds-types';
 export type { Cluster, Endpoint, Endpoints, Locality } from './resources/model/clusters';

@@ -1,5 +1,5 @@
 import type { Cluster, Endpoints } from '../resources/model/clusters';
-import { XdsError } from '../util/errors';
+import { messageOf, XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import type { Host } from './host';
 
@@ -13,8 +13,11 @@ export function describeFailure(
   const host = hosts.find(({ state }) => state === 'failed') ?? hosts[0];
   if (host) {
     const which = hosts.length > 1 ? `any of its ${hosts.length} endpoints` : 'its endpoint';
-    const problem = `${subject} cannot connect to ${which}. ${host.address}: ${host.failure}`;
-    return new XdsError('ENDPOINTS_UNREACHABLE', problem);
+    const { address, failure } = host;
+    const code = failure instanceof XdsError ? failure.code : 'ENDPOINTS_UNREACHABLE';
+    const verb = failure instanceof XdsError ? 'connect securely' : 'connect';
+    const problem = `${subject} cannot ${verb} to ${which}. ${address}: ${messageOf(failure)}`;
+    return new XdsError(code, problem);
   }
   const list =
     cluster.discovery.kind === 'eds'

@@ -37,7 +37,10 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
       isDeepStrictEqual(cluster[field], this.cluster[field]);
     const samePolicy = same('policy');
     const sameHosts =
-      endpoints === this.endpoints && same('affinityHealth') && same('panicThreshold');
+      endpoints === this.endpoints &&
+      same('affinityHealth') &&
+      same('panicThreshold') &&
+      cluster.security === this.cluster.security;
     this.cluster = cluster;
     this.endpoints = endpoints;
     if (!samePolicy || !sameHosts) this.layOut(samePolicy);
@@ -107,7 +110,7 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     const usable: Host<C>[] = [];
     for (const endpoint of locality.endpoints) {
       if (!isUsable(endpoint) && !(keepsDraining && endpoint.health === 'DRAINING')) continue;
-      const key = keyOf(endpoint);
+      const key = keyOf(endpoint) + tlsKeyOf(this.cluster, endpoint, locality);
       const host = oldHosts.get(key) ?? new Host(endpoint, locality, this);
       oldHosts.delete(key);
       this.hosts.set(key, host);
@@ -157,6 +160,15 @@ function keyOf(endpoint: Endpoint): string {
   return endpoint.additionalAddresses.length
     ? addressesOf(endpoint).sort().join()
     : endpoint.address;
+}
+
+/** Other TLS settings make another host, so that no connection outlives those it was made under. */
+function tlsKeyOf({ security }: Cluster, endpoint: Endpoint, locality: Locality): string {
+  if (!security) return '';
+  const { tlsFor } =
+    require('../resources/socket-match') as typeof import('../resources/socket-match');
+  const tls = tlsFor(security, endpoint, locality);
+  return tls ? ` ${tls.key}` : '';
 }
 
 function isUsable({ health }: Endpoint): boolean {

@@ -1,6 +1,6 @@
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { Clock, Timer } from '../util/clock';
-import { messageOf } from '../util/errors';
+import { messageOf, XdsError } from '../util/errors';
 import { pace } from './pacer';
 import type { Connection, ConnectionListener, ConnectionState, Transport } from './transport';
 
@@ -15,7 +15,7 @@ export interface HostObserver<C extends Connection> {
   hostChanged(host: Host<C>, previous: ConnectionState): void;
 }
 
-/** One endpoint and its connection. It lasts as long as its address is listed, wherever that is. */
+/** One endpoint and its connection. It lasts while its address is listed with the same TLS. */
 export class Host<C extends Connection = Connection> implements ConnectionListener {
   /** Its connection's state, except that it is `failed` while it is ejected. */
   state: ConnectionState = 'idle';
@@ -26,7 +26,7 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
   connection: C | undefined;
   observer: HostObserver<C> | undefined;
   private link: ConnectionState = 'idle';
-  private linkFailure = '';
+  private linkFailure: string | XdsError = '';
   private timeout: Timer | undefined;
 
   constructor(
@@ -44,7 +44,7 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
   }
 
   /** Why it last failed. */
-  get failure(): string {
+  get failure(): string | XdsError {
     return this.ejected ? 'ejected by outlier detection' : this.linkFailure;
   }
 
@@ -67,10 +67,15 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
     if (this.link !== 'connecting' || this.connection) return;
     this.timeout = this.startTimeout();
     try {
-      this.connection = this.owner.transport.open(this.endpoint, this.owner.cluster, this);
+      this.connection = this.owner.transport.open(
+        this.endpoint,
+        this.owner.cluster,
+        this,
+        this.locality,
+      );
       this.connection.connect();
     } catch (error) {
-      this.report('failed', messageOf(error));
+      this.report('failed', error instanceof XdsError ? error : messageOf(error));
     }
   }
 
@@ -80,7 +85,7 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
     this.become('idle');
   }
 
-  report(state: ConnectionState, reason = ''): void {
+  report(state: ConnectionState, reason: string | XdsError = ''): void {
     if (state === 'failed') this.linkFailure = reason;
     // Otherwise calls would queue behind every attempt to reach an endpoint that is down.
     if (this.link !== 'failed' || state === 'ready' || state === 'failed') this.become(state);
@@ -105,6 +110,8 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
   /** grpc-js waits for ever on a peer that accepts the connection and says nothing. */
   private startTimeout(): Timer {
     const ms = this.owner.cluster.connectTimeoutMs;
-    return this.owner.clock.after(ms, () => this.report('failed', `no answer in ${ms / 1000} s`));
+    return this.owner.clock.after(ms, () =>
+      this.report('failed', this.connection?.obstacle ?? `no answer in ${ms / 1000} s`),
+    );
   }
 }

@@ -1,12 +1,15 @@
 // All that the engine knows of gRPC or HTTP.
-import type { Cluster, Endpoint } from '../resources/model/clusters';
+import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { Environment } from '../util/environment';
+import type { XdsError } from '../util/errors';
 import type { LoadReport } from './load-report';
 
 /** `failed` lasts until the endpoint is `ready` again, however often it is retried meanwhile. */
 export type ConnectionState = 'idle' | 'connecting' | 'ready' | 'failed';
 
 export interface Connection {
+  /** Set while it is held up by something other than the endpoint. */
+  readonly obstacle?: XdsError | undefined;
   /** Connects if it is idle. */
   connect(): void;
   /** Requests in flight may finish. Nothing is reported afterwards. */
@@ -26,9 +29,9 @@ export interface LoadWatcher {
 
 export interface ConnectionListener {
   /** `idle` means that it needs `connect`: it was lost, or its backoff is over. */
-  report(state: ConnectionState, reason?: string): void;
+  report(state: ConnectionState, reason?: string | XdsError): void;
 }
 
 export interface Transport<C extends Connection> {
-  open(endpoint: Endpoint, cluster: Cluster, listener: ConnectionListener): C;
+  open(endpoint: Endpoint, cluster: Cluster, listener: ConnectionListener, locality: Locality): C;
 }

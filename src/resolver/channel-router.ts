@@ -3,16 +3,16 @@ import type { Mesh } from '../client/mesh';
 import { type BalancerOwner, ClusterBalancer } from '../lb/cluster-balancer';
 import type { ClusterServices } from '../lb/services';
 import type { ConnectionListener } from '../lb/transport';
-import type { Cluster, Endpoint } from '../resources/model/clusters';
+import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { Environment } from '../util/environment';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { KeyedRequest } from '../watchers/graph/scope-key';
 import type { Scopes } from '../watchers/graph/scopes';
 import type { TargetHandle } from '../watchers/target-watch';
 import type { GrpcChannel, GrpcConnection } from './connection';
+import { openConnection } from './open';
 import { type PickSource, XdsPicker } from './picker';
 import { Router } from './route-plan';
-import { SubchannelConnection } from './subchannel';
 
 type Balancer = ClusterBalancer<GrpcConnection>;
 
@@ -77,12 +77,24 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
     return balancer;
   }
 
-  open(endpoint: Endpoint, _: Cluster, listener: ConnectionListener): GrpcConnection {
-    if (endpoint.additionalAddresses.length === 0) {
-      return new SubchannelConnection(endpoint.address, this.channel, listener);
-    }
-    const { RacingConnection } = require('./racing') as typeof import('./racing');
-    return new RacingConnection(endpoint, this.channel, listener);
+  open(
+    endpoint: Endpoint,
+    cluster: Cluster,
+    listener: ConnectionListener,
+    locality: Locality,
+  ): GrpcConnection {
+    const { mesh, channel } = this;
+    const { security } = cluster;
+    const tls =
+      security &&
+      (require('../resources/socket-match') as typeof import('../resources/socket-match')).tlsFor(
+        security,
+        endpoint,
+        locality,
+      );
+    if (!tls) return openConnection(endpoint, channel, listener);
+    const { openSecurely } = require('./tls/connection') as typeof import('./tls/connection');
+    return openSecurely(endpoint, cluster, tls, { mesh, channel }, listener);
   }
 
   balancerChanged(balancer?: Balancer): void {

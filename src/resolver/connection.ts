@@ -1,5 +1,5 @@
 import { type ChannelOptions, connectivityState, type experimental } from '@grpc/grpc-js';
-import type { Connection, ConnectionState } from '../lb/transport';
+import type { Connection, ConnectionState, LoadWatcher } from '../lb/transport';
 
 /** What connections need of the user's channel. */
 export interface GrpcChannel {
@@ -13,6 +13,7 @@ export interface GrpcChannel {
 export interface GrpcConnection extends Connection {
   /** Set at least while it is ready. */
   readonly subchannel: experimental.SubchannelInterface | null;
+  watchLoad(watcher: LoadWatcher): () => void;
 }
 
 export const STATES: Record<connectivityState, ConnectionState> = {

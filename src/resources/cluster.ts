@@ -1,14 +1,17 @@
 import * as wire from '../wire/config';
-import { typeNameOf } from '../wire/scalars';
 import { validateDiscovery } from './discovery';
 import { envoyOnly, healthOf } from './endpoints';
 import { validatePolicy } from './lb-policy';
-import type { Cluster, Health, LoadReporting, PolicyConfig } from './model/clusters';
+import type {
+  Cluster,
+  ClusterSecurity,
+  Health,
+  LoadReporting,
+  PolicyConfig,
+} from './model/clusters';
 import { validateOutlierDetection } from './outlier-detection';
-import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
-const PLAINTEXT = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
 const GRPC_CONNECT_TIMEOUT_MS = 20_000;
 const ENVOY_CONNECT_TIMEOUT_MS = 5_000;
 const MAX_REQUESTS = 1024;
@@ -22,8 +25,13 @@ const CLUSTER_PROVIDED: PolicyConfig = {
 };
 
 export function validateCluster(message: wire.Cluster, check: Validation): Cluster {
-  validateTransportSocket(message, check);
+  const security = validateSecurity(message, check);
   const discovery = validateDiscovery(message, check);
+  // Members use their own settings (gRFC A75), so this one could leave them in plaintext.
+  if (security && discovery.kind === 'aggregate') {
+    const field = security.tls ? 'transport_socket' : 'transport_socket_matches';
+    check.reject(field, 'asks for TLS, which an aggregate must leave to its members');
+  }
   const outliers = message.outlierDetection ?? undefined;
   const limits = message.circuitBreakers?.thresholds.find(
     ({ priority }) => priority === wire.core.RoutingPriority.DEFAULT,
@@ -47,6 +55,7 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
     loadReporting: validateLoadReporting(message, check),
     affinityHealth:
       message.commonLbConfig?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
+    ...(security && { security }),
   };
 }
 
@@ -84,9 +93,8 @@ function validateLoadReporting(
   };
 }
 
-/** A cluster that asks for anything but plaintext must never be served in plaintext. */
-function validateTransportSocket({ transportSocket }: wire.Cluster, check: Validation): void {
-  const typeUrl = transportSocket?.typedConfig?.type_url ?? '';
-  if (!transportSocket || typeNameOf(typeUrl) === PLAINTEXT) return;
-  check.reject('transport_socket', wrongType(typeUrl, 'but TLS to endpoints is not supported'));
+function validateSecurity(message: wire.Cluster, check: Validation): ClusterSecurity | undefined {
+  if (!message.transportSocket && message.transportSocketMatches.length === 0) return undefined;
+  const sockets = require('./transport-socket') as typeof import('./transport-socket');
+  return sockets.validateSecurity(message, check);
 }

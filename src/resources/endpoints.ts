@@ -71,9 +71,8 @@ function validatePriorities(
     const leds = validateLeds(message, check);
     const listed = leds ? [] : message.lbEndpoints;
     const endpoints = validateLbEndpoints(listed, hostNames, seenAddresses, check);
-    const locality: Locality = leds
-      ? { region, zone, subZone, weight, endpoints, leds }
-      : { region, zone, subZone, weight, endpoints };
+    const plain = { region, zone, subZone, weight, endpoints };
+    const locality = labelled<Locality>(leds ? { ...plain, leds } : plain, message.metadata, check);
 
     const key = `${message.priority} ${localityKey(locality)}`;
     if (isGrpc && anyWeighted && seenLocalities.has(key)) {
@@ -143,7 +142,7 @@ export function validateEndpoint(
   const weight = message.loadBalancingWeight?.value ?? 1;
   if (weight === 0) check.reject('load_balancing_weight', 'must be at least 1');
   const { address, additionalAddresses = NONE, hostname = '' } = message.endpoint ?? {};
-  return {
+  const endpoint: Endpoint = {
     address:
       plainIpv4(address) ??
       check.within('endpoint.address', () => validateAddress(address, hostNames, check)),
@@ -159,6 +158,15 @@ export function validateEndpoint(
     weight,
     health: healthOf(message.healthStatus),
   };
+  return labelled(endpoint, message.metadata, check);
+}
+
+/** Adds what a cluster's `transport_socket_matches` select by, if there is any. */
+function labelled<T>(value: T, metadata: wire.LbEndpoint['metadata'], check: Validation): T {
+  const labels = metadata?.filterMetadata['envoy.transport_socket_match'];
+  if (!labels) return value;
+  const { validateLabels } = require('./socket-match') as typeof import('./socket-match');
+  return { ...value, socketLabels: validateLabels('metadata', labels, check) };
 }
 
 /** A status newer than our schema is not one of those that mean "use it". */

@@ -27,7 +27,13 @@ export function checkPeerNames(
   const names = readAltNames(certificate);
   if (matchers.some(matcher => names.some(name => matchesName(matcher, name)))) return undefined;
   const found = listSome(names, ({ type, value }) => `${type} ${quote(value)}`) || 'none';
+  const expected = listSome(matchers, describeMatcher);
   return new Error(
-    `the peer's certificate has no accepted subject alternative name; it has ${found}`,
+    `the peer's certificate has no accepted subject alternative name; it has ${found}; expected ${expected}`,
   );
+}
+
+function describeMatcher({ type, matcher }: SanMatcher): string {
+  const text = quote(matcher.kind === 'regex' ? matcher.regex.source : matcher.value);
+  return [type, matcher.kind !== 'exact' && matcher.kind, text].filter(Boolean).join(' ');
 }

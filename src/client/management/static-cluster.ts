@@ -84,11 +84,14 @@ export function resolveCluster(
 }
 
 function readCredentials(
-  { transportSocket }: wire.Cluster,
+  { transportSocket, transportSocketMatches }: wire.Cluster,
   endpoints: readonly Endpoint[],
   resources: StaticResources | undefined,
   check: Validation,
 ): ChannelCredentialsConfig {
+  if (transportSocketMatches.length > 0) {
+    check.reject('transport_socket_matches', 'is not supported for a management server');
+  }
   const any = transportSocket?.typedConfig;
   if (!transportSocket || typeNameOf(any?.type_url ?? '') === PLAINTEXT)
     return { type: 'insecure' };

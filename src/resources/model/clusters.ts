@@ -1,4 +1,5 @@
 import type { ConfigSource } from './config-source';
+import type { UpstreamTls } from './tls';
 
 export interface Cluster {
   readonly name: string;
@@ -18,7 +19,23 @@ export interface Cluster {
   readonly loadReporting: LoadReporting | undefined;
   /** In which states an endpoint keeps the sessions that are tied to it. */
   readonly affinityHealth: readonly Health[];
+  /** Unset if it asks for no TLS. */
+  readonly security?: ClusterSecurity;
 }
+
+/** Wherever `tls` is unset, the channel's fallback credentials apply. */
+export interface ClusterSecurity {
+  /** For the endpoints that none of `matches` selects. */
+  readonly tls: UpstreamTls | undefined;
+  readonly matches: readonly {
+    readonly name: string;
+    readonly labels: Labels;
+    readonly tls: UpstreamTls | undefined;
+  }[];
+}
+
+/** Metadata under `envoy.transport_socket_match`. Each value is JSON text. */
+export type Labels = Readonly<Record<string, string>>;
 
 /** Where a cluster's endpoints come from. */
 export type Discovery =
@@ -88,6 +105,7 @@ export interface Locality {
   readonly endpoints: readonly Endpoint[];
   /** Set if its endpoints come in resources of their own. A target has them filled in. */
   readonly leds?: LedsConfig;
+  readonly socketLabels?: Labels;
 }
 
 export interface LedsConfig {
@@ -109,6 +127,7 @@ export interface Endpoint {
   readonly hashKey: string;
   readonly weight: number;
   readonly health: Health;
+  readonly socketLabels?: Labels;
 }
 
 export interface Drop {
