@@ -59,6 +59,7 @@ export class Mesh implements WatchOwner {
       this.runtime = new LayeredRuntime(bootstrap.envoy.runtimeLayers, this);
     }
     this.env = { clock, random: options.random ?? Math.random, log, runtime: this.runtime };
+    const variants = new Set(bootstrap.servers.map(({ apiType }) => apiType));
     const settings: ServerSettings = {
       node: toWireNode(bootstrap.node, profile),
       profile,
@@ -70,6 +71,7 @@ export class Mesh implements WatchOwner {
           features,
         ),
       tls: tlsScopeOf(bootstrap),
+      adsIsDelta: variants.size === 1 && !bootstrap.authorities ? !variants.has('GRPC') : undefined,
       maxResponseBytes,
       channelOptions: {
         ...options.channelOptions,

@@ -18,18 +18,20 @@ export interface ServerSettings {
   readonly filters: ValidationContext['filters'];
   readonly admit: NonNullable<ValidationContext['admit']>;
   readonly tls: ValidationContext['tls'];
+  /** Unset if there is no ADS server, or if it depends on which one a name goes to. */
+  readonly adsIsDelta: boolean | undefined;
   readonly maxResponseBytes: number;
   readonly channelOptions: ChannelOptions;
   readonly env: Environment;
 }
 
 export function contextOf(
-  { profile, filters, admit, tls }: ServerSettings,
+  { profile, filters, admit, tls, adsIsDelta }: ServerSettings,
   features: ServerFeatures,
   server: number | undefined,
   source?: ConfigSource,
 ): ValidationContext {
-  return { profile, features, server, source, admit, tls, filters, policies };
+  return { profile, features, server, source, admit, tls, adsIsDelta, filters, policies };
 }
 
 /** One management server: its stream, and the store of what it has sent. */

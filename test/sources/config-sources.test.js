@@ -87,6 +87,43 @@ function writeResources(t, ...resources) {
   return path.join(fs.realpathSync(directory), 'resources.json');
 }
 
+t.test('routes from a file cannot ask for VHDS over a State-of-the-World ADS', async t => {
+  const controlPlane = await startControlPlane(t);
+  const file = writeResources(t, { ...routes('orders'), vhds: { config_source: { ads: {} } } });
+  await controlPlane.push(rdsFrom('orders', { path_config_source: { path: file } }));
+  const { xds } = startClient(t, controlPlane.envoyBootstrap({ apiType: 'GRPC' }));
+  await t.rejects(xds.ready('orders'), /VHDS works only over DELTA_GRPC/);
+});
+
+t.test('an allowed server is as confined as the one that named it', async t => {
+  const file = { path_config_source: { path: writeResources(t) } };
+  const stranger = await startControlPlane(t);
+  const nested = [
+    [file, /names a local file/],
+    [grpcSource('DELTA_GRPC', stranger.address), /not in the bootstrap's allowed_grpc_services/],
+  ];
+  for (const [leds_config, problem] of nested) {
+    const [ads, allowed] = await Promise.all([startControlPlane(t), startControlPlane(t)]);
+    const leds_cluster_locality_config = { leds_config, leds_collection_name: 'orders/*' };
+    await allowed.push({
+      ...endpoints('orders', []),
+      endpoints: [{ locality: {}, load_balancing_weight: 1, leds_cluster_locality_config }],
+    });
+    await ads.push(edsFrom('orders', grpcSource('GRPC', allowed.address)));
+    const { xds, warnings } = startClient(t, {
+      xds_servers: [{ server_uri: ads.address, ...INSECURE }],
+      allowed_grpc_services: { [allowed.address]: INSECURE },
+    });
+    await ads.push(listener('orders', { routes: 'orders' }), routes('orders'));
+    await t.rejects(xds.ready('orders'));
+    t.match(warnings.join(), problem);
+    t.same(
+      xds.dump().sources.filter(({ kind }) => kind !== 'GRPC'),
+      [],
+    );
+  }
+});
+
 t.test('one target mixes ADS, both per-type variants and a file', async t => {
   const { controlPlane, client, xds } = await startMesh(t, { serverFeatures: TRUSTED });
   const other = await startControlPlane(t);

@@ -3,6 +3,7 @@
 const { execFile } = require('node:child_process');
 const { once } = require('node:events');
 const { createServer } = require('node:http');
+const https = require('node:https');
 const { promisify } = require('node:util');
 const { HttpResponse, http } = require('msw');
 const { setupServer } = require('msw/node');
@@ -10,6 +11,7 @@ const t = require('tap');
 const { ClusterType, EndpointsType, XdsClient } = require('xds-mesh');
 const { ManualClock, cluster, endpoints } = require('xds-mesh/testing');
 const { until } = require('../support/caller');
+const { createAuthority } = require('../support/certificates');
 
 /** With `random` at a half, the wait between polls. */
 const PERIOD_MS = 1500;
@@ -255,6 +257,79 @@ t.test('a response that is cut short is not applied', async t => {
   t.teardown(() => xds.close());
   const [error] = await once(xds.watch(ClusterType, 'orders'), 'error');
   t.equal(error.stage, 'connection');
+});
+
+t.test('a client that its logger closes polls no more', async t => {
+  const logger = { warn: () => void xds.close() };
+  const { answers, polls, xds, clock, watch, rest, tick } = startPolling(t, { logger });
+  await once(watch, 'update');
+  const [poller] = XdsClient.meshOf(xds).sources.open.get(rest().id).source.pollers;
+  answers.clusters = () => new HttpResponse(null, { status: 503 });
+  await tick();
+  await until(() => polls.clusters.length === 2 && poller.state !== 'polling');
+  clock.advance(PERIOD_MS);
+  t.equal(poller.state, 'closed');
+});
+
+t.test('over TLS, the server is verified and is shown the client certificate', async t => {
+  const authority = createAuthority();
+  const own = authority.issue({ commonName: 'poller' });
+  const pollOnce = async (t, identity) => {
+    const seen = [];
+    const server = https.createServer(
+      { ...identity, ca: authority.cert, requestCert: true },
+      ({ socket }, response) => {
+        seen.push([socket.servername, socket.getPeerCertificate().subject.CN]);
+        response.end(JSON.stringify({ resources: [cluster('orders')] }));
+      },
+    );
+    await once(server.listen(0, '127.0.0.1'), 'listening');
+    t.teardown(() => server.close().closeAllConnections());
+    const bootstrap = bootstrapFor([server.address().port]);
+    bootstrap.static_resources.clusters[0].transport_socket = {
+      name: 'envoy.transport_sockets.tls',
+      typed_config: {
+        '@type': 'type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext',
+        sni: 'xds.test',
+        common_tls_context: {
+          tls_certificates: [
+            {
+              certificate_chain: { inline_string: own.cert },
+              private_key: { inline_string: own.key },
+            },
+          ],
+          validation_context: {
+            trusted_ca: { inline_string: authority.cert },
+            match_typed_subject_alt_names: [{ san_type: 'DNS', matcher: { exact: 'xds.test' } }],
+          },
+        },
+      },
+    };
+    const xds = new XdsClient({ bootstrap, logger: { warn() {} } });
+    t.teardown(() => xds.close());
+    const error = await once(xds.watch(ClusterType, 'orders'), 'update').then(
+      () => undefined,
+      fault => fault,
+    );
+    return { seen, error };
+  };
+
+  t.test('the right server', async t => {
+    const { seen, error } = await pollOnce(t, authority.issue({ dns: ['xds.test'] }));
+    t.equal(error, undefined);
+    t.same(seen[0], ['xds.test', 'poller']);
+  });
+  const impostors = {
+    'another name': authority.issue({ dns: ['other.test'] }),
+    'another authority': createAuthority().issue({ dns: ['xds.test'] }),
+  };
+  for (const [title, identity] of Object.entries(impostors)) {
+    t.test(title, async t => {
+      const { seen, error } = await pollOnce(t, identity);
+      t.match(error, { code: 'SERVER_UNREACHABLE', message: /certificate/ });
+      t.same(seen, []);
+    });
+  }
 });
 
 t.test('neither a poll in flight nor the wait for the next keeps the process alive', async t => {

@@ -166,6 +166,8 @@ export class Poller implements Feed {
     const error = last?.message === message ? last : new XdsError(code, message);
     lastErrors.set(server, error);
     this.env.log.warn(error.message);
+    // The logger is the user's, and may have closed the client.
+    if (this.state === 'closed') return;
     this.server = servers[servers.indexOf(server) + 1] ?? servers[0];
     // One server's version may mean something else to the next.
     if (this.server !== server) this.resends++;
