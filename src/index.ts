@@ -17,6 +17,7 @@ export type { ExtensionConfig } from './resources/model/extensions';
 export type { Listener, Route, RouteConfiguration, VirtualHost } from './resources/model/routes';
 export type { RuntimeLayer, RuntimeValue } from './resources/model/runtime';
 export type { ScopedRouteConfiguration } from './resources/model/scopes';
+export type { Secret, SecretData } from './resources/model/secret';
 export type { ResolvedCluster, ResolvedScope, TargetSnapshot } from './resources/model/target';
 export { ScopedRouteConfigurationType, VirtualHostType } from './resources/on-demand-types';
 export {
@@ -31,6 +32,7 @@ export {
   ListenerType,
   RouteConfigurationType,
   RuntimeType,
+  SecretType,
 } from './resources/types';
 export type { Clock, Timer } from './util/clock';
 export { XdsError, type XdsErrorCode, type XdsErrorStage } from './util/errors';

@@ -7,6 +7,7 @@ import type { ServerConfig } from '../sources/server-config';
 import { holdProcess, systemClock, type Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
+import { INSPECT } from '../util/inspect';
 import type { Log } from '../util/log';
 import { quote } from '../util/text';
 import { TimerQueue } from '../util/timer-queue';
@@ -128,7 +129,11 @@ export class Mesh implements WatchOwner {
   get certificates(): Certificates {
     return (this.loadedCertificates ??= new (
       require('../security/certificates') as typeof import('../security/certificates')
-    ).Certificates(this.settings.tls, this.shared, this.env));
+    ).Certificates({
+      providers: this.bootstrap.certificateProviders,
+      secrets: this.shared,
+      env: this.env,
+    }));
   }
 
   /** A store of resources that the bootstrap holds. It is closed with the client. */
@@ -186,6 +191,11 @@ export class Mesh implements WatchOwner {
     for (const { store } of this.servers) store.close();
     this.sources?.close();
     this.federation?.close();
+  }
+
+  /** A bootstrap may hold keys. */
+  [INSPECT](): string {
+    return '[Mesh]';
   }
 
   private newScope(): Resources | undefined {

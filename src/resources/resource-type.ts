@@ -18,6 +18,8 @@ export interface ResourceType<T> {
   readonly outlivesRemoval?: boolean;
   /** @internal Its values are kept out of dumps. */
   readonly opaque?: boolean;
+  /** @internal It is kept neither after its removal nor after its last subscriber has left. */
+  readonly isSecret?: boolean;
   /** @internal A resource with no body does not exist, and is never a heartbeat. */
   readonly bodilessIsAbsent?: boolean;
   /** @internal What no two resources from one source may share. */

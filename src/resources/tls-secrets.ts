@@ -8,7 +8,10 @@ import { asBuffer } from '../wire/scalars';
 import * as wire from '../wire/tls';
 import { validateConfigSource } from './config-source';
 import type { KeyPair, Pem, ProviderConfig, ProviderRef, SecretRef } from './model/tls';
+import { parseKeyPair, parseRoots, type PemText } from './pem';
 import type { Validation } from './validation';
+
+const MAX_REMEMBERED = 100;
 
 /** What a TLS context may refer to by name. */
 export interface TlsScope {
@@ -55,12 +58,45 @@ export function validatePem(
   }
 }
 
+/** Fingerprints of inline PEM that has passed, which many clusters may repeat. */
+const sound = new Set<string>();
+
+/** Inline PEM can't get better, so a resource with bad PEM is rejected and the last good one kept. */
+function checkInline(
+  pems: Record<string, Pem>,
+  check: Validation,
+  parse: (...texts: PemText[]) => unknown,
+): void {
+  const texts: PemText[] = [];
+  let key = '';
+  for (const [label, pem] of Object.entries(pems)) {
+    if (pem.kind === 'file') return;
+    texts.push({ label, text: pem.text.reveal() });
+    key += pem.text.fingerprint;
+  }
+  // A management server's certificates are checked on connecting.
+  if (!check.context.tls.allowsSds || sound.has(key)) return;
+  try {
+    parse(...texts);
+  } catch (error) {
+    const [, field = '', problem = ''] = /^(\S+) (.*)/s.exec(messageOf(error)) ?? [];
+    check.reject(field, problem);
+  }
+  if (sound.size >= MAX_REMEMBERED) sound.clear();
+  sound.add(key);
+}
+
 export function validateCertificate(message: wire.TlsCertificate, check: Validation): KeyPair {
-  return {
-    kind: 'pem',
-    chain: validatePem('certificate_chain', message.certificateChain, check),
-    key: validatePem('private_key', message.privateKey, check),
-  };
+  const chain = validatePem('certificate_chain', message.certificateChain, check);
+  const key = validatePem('private_key', message.privateKey, check);
+  checkInline({ certificate_chain: chain, private_key: key }, check, parseKeyPair);
+  return { kind: 'pem', chain, key };
+}
+
+export function validateTrustedCa(source: wire.DataSource, check: Validation): Pem {
+  const roots = validatePem('trusted_ca', source, check);
+  checkInline({ trusted_ca: roots }, check, parseRoots);
+  return roots;
 }
 
 export function validateProvider(

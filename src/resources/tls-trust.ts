@@ -2,7 +2,7 @@
 import type * as wire from '../wire/tls';
 import { validateString } from './matchers';
 import type { FixedRoots, SanMatcher, SecretRef, Trust, TrustPart } from './model/tls';
-import { type TlsScope, validatePem, validateProvider, withSecret } from './tls-secrets';
+import { type TlsScope, validateProvider, validateTrustedCa, withSecret } from './tls-secrets';
 import type { Validation } from './validation';
 
 /** By the number of `san_type`. */
@@ -100,7 +100,7 @@ function validateRoots(
 ): FixedRoots | undefined {
   const provider = message.caCertificateProviderInstance;
   if (provider) return validateProvider('ca_certificate_provider_instance', provider, scope, check);
-  if (message.trustedCa) return validatePem('trusted_ca', message.trustedCa, check);
+  if (message.trustedCa) return validateTrustedCa(message.trustedCa, check);
   return message.systemRootCerts ? { kind: 'system' } : undefined;
 }
 

@@ -50,6 +50,10 @@ export function validateDownstreamTls(
   }
   const { identity, ...common } = validateCommon(message.commonTlsContext, scope, check);
   if (!identity) check.reject('common_tls_context', 'has no certificate to serve');
+  // Anyone can get a certificate from the system's roots (gRFC A82).
+  if (common.trust?.roots.kind === 'system') {
+    check.reject('common_tls_context', 'has system_root_certs, which a server cannot trust');
+  }
   const requiresClientCertificate = message.requireClientCertificate?.value ?? false;
   if (requiresClientCertificate && !common.trust) {
     check.reject('require_client_certificate', 'needs a validation context');

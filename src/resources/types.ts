@@ -8,6 +8,7 @@ import type { Cluster, Endpoints } from './model/clusters';
 import type { ExtensionConfig } from './model/extensions';
 import type { Listener, RouteConfiguration } from './model/routes';
 import type { RuntimeLayer } from './model/runtime';
+import type { Secret } from './model/secret';
 import type { ResourceType } from './resource-type';
 import { validateRouteConfiguration } from './route-configuration';
 
@@ -44,6 +45,17 @@ export const RuntimeType: ResourceType<RuntimeLayer> = {
   nameOf: readName,
   decode: (bytes, check) =>
     (require('./runtime') as typeof import('./runtime')).validateRuntime(bytes, check),
+};
+
+export const SecretType: ResourceType<Secret> = {
+  typeUrl: 'type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.Secret',
+  label: 'Secret',
+  fullState: false,
+  opaque: true,
+  isSecret: true,
+  nameOf: readName,
+  decode: (bytes, check) =>
+    (require('./secret') as typeof import('./secret')).validateSecret(bytes, check),
 };
 
 export const ClusterType: ResourceType<Cluster> = {

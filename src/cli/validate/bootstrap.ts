@@ -2,7 +2,7 @@ import { admitSource } from '../../client/admission';
 import { type Bootstrap, loadBootstrap } from '../../client/bootstrap';
 import { Field, fold, isObject } from '../../client/bootstrap/field';
 import { tlsScopeOf } from '../../client/tls-scope';
-import { ClusterType, ListenerType } from '../../resources/types';
+import { ClusterType, ListenerType, SecretType } from '../../resources/types';
 import type { ValidationContext } from '../../resources/validation';
 import { DocumentError } from '../../util/document';
 import { messageOf } from '../../util/errors';
@@ -44,10 +44,7 @@ export function checkBootstrap(
     if (meant && fold(meant) !== fold(key)) report.unknown(key, meant);
   }
   for (const path of bootstrap?.envoy?.skipped ?? []) {
-    if (!/^static_resources\.(listeners|clusters)\[/.test(path)) report.skip(path);
-  }
-  for (const { label, name, problem } of bootstrap?.envoy?.unreadable ?? []) {
-    if (label === 'Secret') report.errors.add(`Secret ${quote(name)}: ${problem}`);
+    if (!/^static_resources\.(listeners|clusters|secrets)\[/.test(path)) report.skip(path);
   }
   try {
     checkStaticResources(new Field(document), bootstrap, report, context);
@@ -88,6 +85,10 @@ function checkStaticResources(
     admit: bootstrap && ((transport, features) => admitSource(transport, bootstrap, features)),
   };
   const checker = new ResourceChecker(report, context);
+
+  for (const item of statics.get('secrets').list()) {
+    checker.checkJson(item.path, { ...item.object(), '@type': SecretType.typeUrl });
+  }
 
   const routed = new Map<string, string>();
   for (const item of statics.get('listeners').list()) {

@@ -11,16 +11,14 @@ interface Shape {
 
 const leaves = (...names: string[]): Shape => Object.fromEntries(names.map(name => [name, null]));
 
+const FILES = leaves(
+  'ca_certificate_file',
+  'certificate_file',
+  'private_key_file',
+  'refresh_interval',
+);
 const CREDENTIALS: Shape = {
-  channel_creds: {
-    type: null,
-    config: leaves(
-      'ca_certificate_file',
-      'certificate_file',
-      'private_key_file',
-      'refresh_interval',
-    ),
-  },
+  channel_creds: { type: null, config: FILES },
   call_creds: { type: null, config: leaves('jwt_token_file') },
 };
 const SERVER: Shape = { ...CREDENTIALS, ...leaves('server_uri', 'server_features', 'api_type') };
@@ -34,7 +32,11 @@ const BOOTSTRAP: Shape = {
     },
   },
   allowed_grpc_services: { '*': CREDENTIALS },
+  certificate_providers: {
+    '*': { plugin_name: null, config: { ...FILES, spiffe_trust_bundle_map_file: null } },
+  },
   client_default_listener_resource_name_template: null,
+  server_listener_resource_name_template: null,
 };
 
 export function reportUnreadFields(

@@ -11,6 +11,7 @@ import {
   ExtensionConfigType,
   ListenerType,
   RouteConfigurationType,
+  SecretType,
 } from '../../resources/types';
 import { fieldsAt, flagAt, stringAt } from '../../wire/fields';
 import { typeNameOf } from '../../wire/scalars';
@@ -38,6 +39,8 @@ const FINDERS: readonly (readonly [ResourceType<unknown>, Finder])[] = [
   [ExtensionConfigType, bytes => managersIn(fieldsAt(bytes, 2)).flatMap(scopesOf)],
   [ExtensionConfigType, bytes => managersIn(fieldsAt(bytes, 2)).flatMap(httpFiltersOf)],
   [ClusterType, endpointsOf],
+  [ClusterType, bytes => secretsOf([...fieldsAt(bytes, 24), ...fieldsAt(bytes, 43, 3)])],
+  [ListenerType, bytes => secretsOf([...fieldsAt(bytes, 3, 6), ...fieldsAt(bytes, 25, 6)])],
 ];
 
 export function dependenciesOf(type: ResourceType<unknown>, bytes: Uint8Array): Dependency[] {
@@ -114,4 +117,22 @@ function endpointsOf(cluster: Uint8Array): Dependency[] {
     name: stringAt(eds, 2) || stringAt(cluster, 1),
     source: fieldsAt(eds, 1).at(-1),
   }));
+}
+
+/**
+ * The `SdsSecretConfig`s of each transport socket's `common_tls_context`. Only those that come by
+ * `ads` or `self`: no other source withholds secrets, so we need not hold keys that nothing uses.
+ */
+function secretsOf(sockets: readonly Uint8Array[]): Dependency[] {
+  return sockets
+    .flatMap(socket => fieldsAt(socket, 3))
+    .filter(any => /\.tls\.v3\.(Up|Down)streamTlsContext$/.test(stringAt(any, 1)))
+    .flatMap(any => fieldsAt(any, 2, 1))
+    .flatMap(common => [...fieldsAt(common, 6), ...fieldsAt(common, 7), ...fieldsAt(common, 8, 2)])
+    .filter(config => fieldsAt(config, 2, 3).length + fieldsAt(config, 2, 5).length > 0)
+    .map(config => ({
+      type: SecretType,
+      name: stringAt(config, 1),
+      source: fieldsAt(config, 2).at(-1),
+    }));
 }

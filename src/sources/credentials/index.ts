@@ -3,9 +3,6 @@ import type { Environment } from '../../util/environment';
 import type { ServerConfig } from '../server-config';
 import type { Authorizer } from './authorizer';
 
-/** A server's channel is replaced after a failure, and its last good files must outlive that. */
-const reloading = new WeakMap<ServerConfig['credentials'], ChannelCredentials>();
-
 /** Unset for a server that is sent no token or metadata. Throws if an optional package is missing. */
 export function createAuthorizer(config: ServerConfig, env: Environment): Authorizer | undefined {
   const { callCredentials, metadata, credentials } = config;
@@ -30,9 +27,7 @@ export function createServerCredentials(
     }
     case 'tls': {
       const { ReloadingTlsCredentials } = require('./tls') as typeof import('./tls');
-      const tls = reloading.get(credentials) ?? new ReloadingTlsCredentials(credentials, env);
-      reloading.set(credentials, tls);
-      return tls;
+      return new ReloadingTlsCredentials(credentials, env);
     }
   }
 }

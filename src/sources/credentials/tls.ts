@@ -1,20 +1,13 @@
 import { CallCredentials, ChannelCredentials, type ChannelOptions } from '@grpc/grpc-js';
 import type { experimental } from '@grpc/grpc-js';
+import { readWatchedKeyPair, readWatchedRoots } from '../../security/certificates/parts';
 import type { Environment } from '../../util/environment';
-import { messageOf } from '../../util/errors';
 import type { ChannelCredentialsConfig } from '../server-config';
-import { loadIdentity, loadRoots } from './pem-files';
 
 type TlsConfig = Extract<ChannelCredentialsConfig, { type: 'tls' }>;
 
-/**
- * TLS from files that are replaced while we run (gRFC A65). Only a handshake uses them, so they
- * are read again by the first connection after each interval, and no timer is needed.
- */
+/** TLS from files that are replaced while we run (gRFC A65). */
 export class ReloadingTlsCredentials extends ChannelCredentials {
-  private lastGood: { credentials: ChannelCredentials; readAt: number } | undefined;
-  private warning: string | undefined;
-
   constructor(
     private readonly config: TlsConfig,
     private readonly env: Environment,
@@ -51,29 +44,10 @@ export class ReloadingTlsCredentials extends ChannelCredentials {
   }
 
   private current(): ChannelCredentials {
-    const { clock, log } = this.env;
-    const { caFile, identity, refreshIntervalMs } = this.config;
-    if (this.lastGood && clock.now() - this.lastGood.readAt < refreshIntervalMs) {
-      return this.lastGood.credentials;
-    }
-    try {
-      const roots =
-        caFile === undefined ? null : loadRoots({ field: 'ca_certificate_file', path: caFile });
-      const own =
-        identity &&
-        loadIdentity(
-          { field: 'certificate_file', path: identity.certificateFile },
-          { field: 'private_key_file', path: identity.keyFile },
-        );
-      const credentials = ChannelCredentials.createSsl(roots, own?.key, own?.chain);
-      this.lastGood = { credentials, readAt: clock.now() };
-      if (this.warning) log.forget(this.warning);
-    } catch (error) {
-      if (!this.lastGood) throw error;
-      // `readAt` stays as it is, so the next connection tries the files again.
-      this.warning = `keeping the last good TLS files for the control plane: ${messageOf(error)}`;
-      log.warn(this.warning);
-    }
-    return this.lastGood.credentials;
+    const { config, env } = this;
+    const reader = { now: env.clock.now(), log: env.log, isControlPlane: true };
+    const ca = readWatchedRoots(config, reader)?.ca;
+    const own = readWatchedKeyPair(config, reader)?.reveal();
+    return ChannelCredentials.createSsl(ca, own?.key, own?.cert);
   }
 }

@@ -19,7 +19,7 @@ export interface ResourceDump {
   readonly error?: string;
   /** The paths of settings that have no effect. */
   readonly skipped?: readonly string[];
-  /** Left out for types from `defineResourceType`, whose values could hold anything. */
+  /** Left out for secrets, and for types from `defineResourceType`, whose values could hold anything. */
   readonly value?: unknown;
 }
 

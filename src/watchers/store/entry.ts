@@ -1,6 +1,7 @@
 import type { ValidationContext } from '../../resources/validation';
 import type { Timer } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
+import { INSPECT } from '../../util/inspect';
 
 /** What is known of one resource. With both fields set, the value is stale but still serves. */
 export interface ResourceState<T> {
@@ -74,6 +75,11 @@ export class Entry<T> implements ResourceState<T> {
 
   get error(): XdsError | undefined {
     return this.ownError ?? this.table.connectionError;
+  }
+
+  /** A resource's bytes may hold a key. */
+  [INSPECT](): string {
+    return `[Entry ${this.status}]`;
   }
 
   stopExpiry(): void {

@@ -4,6 +4,7 @@ import type { ResourceType } from '../../resources/resource-type';
 import type { ValidationContext } from '../../resources/validation';
 import type { Environment } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
+import { INSPECT } from '../../util/inspect';
 import type { Subscriber, Subscription } from './entry';
 import { type Monitor, Table } from './table';
 
@@ -69,6 +70,11 @@ export class Store implements Resources {
       throw new TypeError(`This client already has another resource type for ${type.typeUrl}`);
     }
     return table as Table<T>;
+  }
+
+  /** What its source has read may hold keys. */
+  [INSPECT](): string {
+    return '[Store]';
   }
 
   close(): void {

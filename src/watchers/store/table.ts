@@ -10,6 +10,7 @@ import type { ValidationContext } from '../../resources/validation';
 import { canonicalName } from '../../resources/xdstp';
 import type { Environment } from '../../util/environment';
 import { XdsError, type XdsErrorCode } from '../../util/errors';
+import { INSPECT } from '../../util/inspect';
 import { quote } from '../../util/text';
 import { type Change, Entry, type Held, type ResourceStatus } from './entry';
 import type { ResourceState, Subscriber } from './entry';
@@ -213,7 +214,7 @@ export class Table<T> implements Inbox {
       entry,
       'DOES_NOT_EXIST',
       error,
-      failOnDataErrors || !(ignoreResourceDeletion || keep),
+      failOnDataErrors || !!this.type.isSecret || !(ignoreResourceDeletion || keep),
     );
   }
 
@@ -242,6 +243,11 @@ export class Table<T> implements Inbox {
     for (const entry of this.entries.values()) this.evict(entry);
     this.everything = undefined;
     this.recent?.clear();
+  }
+
+  /** The bytes that it keeps may hold keys. */
+  [INSPECT](): string {
+    return `[Table ${this.type.label}]`;
   }
 
   private addEntry(name: string): Entry<T> {
@@ -359,6 +365,7 @@ export class Table<T> implements Inbox {
   private drop(entry: Entry<T>): void {
     this.evict(entry);
     if (!entry.held || entry.status === 'DOES_NOT_EXIST') return;
+    if (this.type.isSecret) return;
     const { RecentlyDropped } = require('./recent') as typeof import('./recent');
     (this.recent ??= new RecentlyDropped(this.env.clock)).remember(entry.name, entry.held);
   }
