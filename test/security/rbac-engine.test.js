@@ -1,0 +1,264 @@
+'use strict';
+
+// The filter with no transport, which allows callers that loopback cannot provide.
+const { BlockList } = require('node:net');
+const t = require('tap');
+const { ManualClock } = require('xds-mesh/testing');
+const { Validation } = require('../../dist/resources/validation');
+const { rbac } = require('../../dist/routing/filters/rbac');
+const { Log } = require('../../dist/util/log');
+const { encodeJson } = require('../../dist/wire/json');
+const { seededRandom } = require('../support/mesh');
+const { ANY, allow, cidr, deny, header, named, path, policy } = require('./rbac-configs');
+
+const PEER = {
+  remoteAddress: '10.1.2.3',
+  remotePort: 40000,
+  localAddress: '10.9.9.9',
+  localPort: 443,
+  secure: true,
+  serverName: '',
+  principals: ['spiffe://shop/web'],
+};
+
+const parse = (bytes, profile = 'grpc') => rbac.parse(bytes, new Validation({ profile }));
+
+function start(config, profile) {
+  const lines = [];
+  const env = { clock: new ManualClock(), log: new Log({ warn: line => lines.push(line) }) };
+  const filter = rbac.create(parse(encodeJson(rbac.type, config), profile));
+  const allows = (peer, path = '/a.A/Get', headers = {}) =>
+    !filter.onRequest({
+      env,
+      request: { path, peer, isGrpc: true, header: name => headers[name] },
+    });
+  return { ...env, lines, allows };
+}
+
+const ADDRESSES = [
+  '10.1.2.3',
+  '10.1.3.3',
+  '192.168.0.1',
+  '::ffff:10.1.2.3',
+  '::1',
+  '2001:db8::7',
+  '2001:db8:8000:0:1:2:3:4',
+  'fe80::1%eth0',
+  '',
+];
+const RANGES = [
+  ['10.1.2.0', 24],
+  ['10.1.2.200', 23],
+  ['10.1.2.3', 32],
+  ['0.0.0.0', 0],
+  ['::', 0],
+  ['::1', 128],
+  ['2001:db8::', 32],
+  ['2001:db8::', 33],
+  ['fe80::', 10],
+];
+const NAMES = ['spiffe://shop/web', 'spiffe://shop/Web2', 'db.shop', ''];
+const PATHS = ['/a.A/Get', '/a.A/GetAll', '/b.B/get'];
+const VALUES = ['admin', 'Admin', 'admin,guest'];
+
+/** Reads the configuration as gRFC A41 words it, afresh for each request. */
+function model(rule, call) {
+  const { peer, headers } = call;
+  const [[kind, value]] = Object.entries(rule);
+  const text = ({ ignore_case, ...matcher }, given) => {
+    const [[how, wanted]] = Object.entries(matcher);
+    const plain = how === 'safe_regex' ? wanted.regex : wanted.replaceAll('.', '\\.');
+    const pattern = { prefix: `${plain}.*`, suffix: `.*${plain}`, contains: `.*${plain}.*` }[how];
+    return new RegExp(`^(?:${pattern ?? plain})$`, ignore_case ? 'i' : '').test(given);
+  };
+  const within = given => {
+    const address = given.replace(/^::ffff:|%.*/, '');
+    const [family, wanted] = [address, value.address_prefix].map(ip =>
+      ip.includes(':') ? 'ipv6' : 'ipv4',
+    );
+    const list = new BlockList();
+    list.addSubnet(value.address_prefix, value.prefix_len, wanted);
+    return family === wanted && list.check(address, family);
+  };
+  const members = value.rules ?? value.ids;
+  if (kind.startsWith('and_')) return members.every(member => model(member, call));
+  if (kind.startsWith('or_')) return members.some(member => model(member, call));
+  if (kind.startsWith('not_')) return !model(value, call);
+  if (kind.endsWith('_ip'))
+    return within(kind === 'destination_ip' ? peer.localAddress : peer.remoteAddress);
+  return {
+    any: () => true,
+    metadata: () => value.invert,
+    url_path: () => text(value.path, call.path),
+    destination_port: () => peer.localPort === value,
+    destination_port_range: () => value.start <= peer.localPort && peer.localPort < value.end,
+    authenticated() {
+      const names = peer.principals.length ? peer.principals : [''];
+      return (
+        peer.secure && names.some(name => !value.principal_name || text(value.principal_name, name))
+      );
+    },
+    header() {
+      const given = headers[value.name.toLowerCase()];
+      if (given === undefined) return value.present_match === value.invert_match;
+      return (value.present_match ?? text(value.string_match, given)) !== value.invert_match;
+    },
+  }[kind]();
+}
+
+t.test('random rules decide as a naive reading of them does', t => {
+  const random = seededRandom(41);
+  const pick = items => items[Math.floor(random() * items.length)];
+  const flip = () => random() < 0.5;
+  const some = make => Array.from({ length: pick([1, 1, 2, 3]) }, make);
+  const text = samples => {
+    const sample = pick(samples);
+    if (!sample) return { exact: '' };
+    if (random() < 0.2)
+      return { safe_regex: { regex: `${sample.slice(0, -1)}${pick(['', '.', '.*'])}` } };
+    const parts = {
+      exact: sample,
+      prefix: sample.slice(0, -1),
+      suffix: sample.slice(-3),
+      contains: sample.slice(1, 4),
+    };
+    const how = pick(Object.keys(parts));
+    return { [how]: parts[how], ignore_case: flip() };
+  };
+  const shared = [
+    () => ANY,
+    () => ({ metadata: { invert: flip() } }),
+    () => path(text(PATHS)),
+    () => ({
+      header: { name: pick(['x-a', 'X-B']), string_match: text(VALUES), invert_match: flip() },
+    }),
+    () => ({ header: { name: 'x-a', present_match: flip(), invert_match: flip() } }),
+  ];
+  const tree = (word, leaves, depth = 3) => {
+    const next = () => tree(word, leaves, depth - 1);
+    if (depth === 0 || flip()) return pick([...shared, ...leaves])();
+    const kind = pick(['and', 'or', 'not']);
+    return kind === 'not'
+      ? { [`not_${word}`]: next() }
+      : { [`${kind}_${word}s`]: { [`${word}s`]: some(next) } };
+  };
+  const permission = () =>
+    tree('rule', [
+      () => ({ destination_ip: cidr(...pick(RANGES)) }),
+      () => ({ destination_port: pick([80, 81]) }),
+      () => ({ destination_port_range: { start: pick([79, 80]), end: pick([81, 82]) } }),
+    ]);
+  const principal = () =>
+    tree('id', [
+      () => named(flip() ? text(NAMES) : undefined),
+      () => named(text(NAMES)),
+      () => ({ [pick(['source_ip', 'remote_ip', 'direct_remote_ip'])]: cidr(...pick(RANGES)) }),
+    ]);
+
+  const counts = { true: 0, false: 0 };
+  for (let round = 0; round < 300; round++) {
+    const policies = some(() => policy(some(permission), some(principal)));
+    const rules = pick([allow, deny])({ ...policies });
+    const { allows } = start({ rules });
+    const peers = Array.from({ length: 4 }, () => ({
+      remoteAddress: pick(ADDRESSES),
+      localAddress: pick(ADDRESSES),
+      localPort: pick([79, 80, 81, 82]),
+      secure: random() < 0.8,
+      principals: some(() => pick(NAMES)).filter(Boolean),
+    }));
+    for (let i = 0; i < 30; i++) {
+      const headers = { 'x-a': pick([...VALUES, undefined]), 'x-b': pick([...VALUES, undefined]) };
+      const call = { peer: pick(peers), path: pick(PATHS), headers };
+      const matches = policies.some(lists =>
+        Object.values(lists).every(list => list.some(rule => model(rule, call))),
+      );
+      const expected = matches === (rules.action === 'ALLOW');
+      counts[expected]++;
+      if (allows(call.peer, call.path, headers) !== expected) {
+        t.fail(`expected ${expected} for ${JSON.stringify({ call, rules })}`);
+        return t.end();
+      }
+    }
+  }
+  t.ok(counts.true > 2000 && counts.false > 2000, 'both answers are common');
+  t.end();
+});
+
+t.test('paths past those that a connection remembers are judged all the same', async t => {
+  const { allows } = start({ rules: deny({ p: policy(path({ suffix: '7' })) }) });
+  const paths = Array.from({ length: 300 }, (_, i) => `/${'a'.repeat(i)}/${i}`);
+  t.same(
+    paths.filter(path => !allows(PEER, path)),
+    paths.filter(path => path.endsWith('7')),
+  );
+});
+
+t.test('an IPv4-mapped range is an IPv4 range', async t => {
+  const { allows } = start({
+    rules: deny({ p: policy(ANY, { remote_ip: cidr('::ffff:10.1.0.0', 112) }) }),
+  });
+  const addresses = ['10.1.2.3', '::ffff:a01:203', '10.2.0.0'];
+  t.same(
+    addresses.map(remoteAddress => allows({ ...PEER, remoteAddress })),
+    [false, false, true],
+  );
+});
+
+t.test('the server name is empty for gRPC, and is the SNI for Envoy', async t => {
+  const rules = allow({ p: policy({ requested_server_name: { exact: 'shop' } }) });
+  const peer = { ...PEER, serverName: 'shop' };
+  t.notOk(start({ rules }, 'grpc').allows(peer));
+  t.ok(start({ rules }, 'envoy').allows(peer));
+  t.notOk(start({ rules }, 'envoy').allows(PEER));
+});
+
+t.test('a request with no known caller is denied', async t => {
+  t.notOk(start({ rules: allow({ p: policy() }) }).allows(undefined));
+});
+
+t.test('a field newer than the schema is rejected at every level', async t => {
+  const inside = (number, bytes) => [(number << 3) | 2, bytes.length, ...bytes];
+  const FIELD_99 = [0x98, 0x06, 1];
+  // The filter, its rules, a policy, a permission, a set, a path, a principal, `authenticated`.
+  for (const numbers of [
+    [],
+    [1],
+    [1, 2, 2],
+    [1, 2, 2, 1],
+    [1, 2, 2, 1, 1],
+    [1, 2, 2, 1, 10],
+    [1, 2, 2, 2],
+    [1, 2, 2, 2, 4],
+  ]) {
+    const bytes = Buffer.from(
+      numbers.reduceRight((body, number) => inside(number, body), FIELD_99),
+    );
+    t.throws(() => parse(bytes), /#99 is an unknown field that is not safe to skip/);
+  }
+});
+
+t.test('a flood of denials gives few lines, and pushes out no other warning', async t => {
+  const { allows, lines, clock, log } = start({
+    rules: deny({ guests: policy(header('x-role', 'guest')) }),
+  });
+  const call = (name, path) => allows({ ...PEER, principals: [name] }, path, { 'x-role': 'guest' });
+  log.warn('something else');
+  lines.length = 0;
+  for (let i = 0; i < 2000; i++) call('busy', `/a.A/${i}`);
+  call('quiet\n', '/a.A/Get');
+  t.same(lines, [
+    'xds-mesh: RBAC denied "/a.A/0" from "busy" at 10.1.2.3: it matches the DENY policy "guests"',
+    'xds-mesh: RBAC denied "/a.A/Get" from "quiet\\u000a" at 10.1.2.3: it matches the DENY policy "guests"',
+  ]);
+  await clock.advance(60_000);
+  t.equal(lines[2], 'xds-mesh: RBAC denied 1999 more requests in the last minute');
+
+  lines.length = 0;
+  for (let minute = 0; minute < 30; minute++) {
+    for (let i = 0; i < 200; i++) call(`caller ${minute} ${i}`);
+    await clock.advance(60_000);
+  }
+  log.warn('something else');
+  t.equal(lines.length, 30 * 51);
+});
