@@ -212,30 +212,33 @@ testBothVariants(
   },
 );
 
-t.test("the management server's cluster may use TLS, though a target's may not", async t => {
-  const authority = createAuthority();
-  const { key, cert } = authority.issue({ dns: ['xds.test'] });
-  const pair = { private_key: Buffer.from(key), cert_chain: Buffer.from(cert) };
-  const credentials = grpc.ServerCredentials.createSsl(null, [pair]);
-  const controlPlane = await ControlPlane.start({ credentials });
-  t.teardown(() => controlPlane.close());
-  await controlPlane.push(
-    testing.service('orders', [await startBackend(t, 'blue')]),
-    proxyListener('direct', [chain(inline('xds'))]),
-  );
-  const bootstrap = adsBootstrap(controlPlane, 'GRPC');
-  const common_tls_context = {
-    validation_context: { trusted_ca: { inline_string: authority.cert } },
-  };
-  bootstrap.static_resources.clusters[0].transport_socket = {
-    name: 'tls',
-    typed_config: { ...TLS.typed_config, sni: 'xds.test', common_tls_context },
-  };
-  const { dial, warnings } = start(t, bootstrap);
-  t.equal(await dial('orders').whoAnswers(), 'blue');
-  t.notMatch(warnings.join(), /rejected/);
-  t.match((await dial('direct').failure()).details, /Cluster "xds" .*transport_socket/);
-});
+t.test(
+  "the management server's cluster may use TLS, which a target gets only with xDS credentials",
+  async t => {
+    const authority = createAuthority();
+    const { key, cert } = authority.issue({ dns: ['xds.test'] });
+    const pair = { private_key: Buffer.from(key), cert_chain: Buffer.from(cert) };
+    const credentials = grpc.ServerCredentials.createSsl(null, [pair]);
+    const controlPlane = await ControlPlane.start({ credentials });
+    t.teardown(() => controlPlane.close());
+    await controlPlane.push(
+      testing.service('orders', [await startBackend(t, 'blue')]),
+      proxyListener('direct', [chain(inline('xds'))]),
+    );
+    const bootstrap = adsBootstrap(controlPlane, 'GRPC');
+    const common_tls_context = {
+      validation_context: { trusted_ca: { inline_string: authority.cert } },
+    };
+    bootstrap.static_resources.clusters[0].transport_socket = {
+      name: 'tls',
+      typed_config: { ...TLS.typed_config, sni: 'xds.test', common_tls_context },
+    };
+    const { dial, warnings } = start(t, bootstrap);
+    t.equal(await dial('orders').whoAnswers(), 'blue');
+    t.notMatch(warnings.join(), /rejected/);
+    t.match((await dial('direct').failure()).details, /Cluster "xds" .*XdsChannelCredentials/);
+  },
+);
 
 t.test('each kind of static Listener serves, or fails alone and says why', async t => {
   const [blue, green] = await startBackends(t, 'blue', 'green');

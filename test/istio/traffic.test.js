@@ -1,12 +1,16 @@
 'use strict';
 
-const { status } = require('@grpc/grpc-js');
+const grpc = require('@grpc/grpc-js');
 const t = require('tap');
-const { DEFAULT_PATH, startBackends } = require('../support/backend');
+const { XdsChannelCredentials } = require('xds-mesh');
+const { DEFAULT_PATH, startBackend, startBackends } = require('../support/backend');
 const { until } = require('../support/caller');
+const { createAuthority } = require('../support/certificates');
 const { startIstio } = require('../support/istio');
 const { testBothVariants } = require('../support/mesh');
+const { scratch } = require('../support/scratch');
 
+const { status } = grpc;
 const ALWAYS = { numerator: 1_000_000, denominator: 'MILLION' };
 const when = (name, exact) => ({ headers: [{ name, string_match: { exact } }] });
 
@@ -169,26 +173,52 @@ testBothVariants(t, 'calls leave the nearest zone only while it is down', async 
 
 testBothVariants(
   t,
-  'ISTIO_MUTUAL is rejected, and never served in plaintext',
+  "ISTIO_MUTUAL uses the agent's files, and checks the service account",
   async (t, apiType) => {
-    const { caller, backends, istiod } = await startOrders(t, apiType, ['v1'], {
-      policy: { mutualTls: true },
+    const ca = createAuthority();
+    const accountOf = name => ca.issue({ uri: [`spiffe://cluster.local/ns/shop/sa/${name}`] });
+    const { cert, key } = accountOf('orders');
+    const pairs = [{ cert_chain: Buffer.from(cert), private_key: Buffer.from(key) }];
+    const backend = await startBackend(t, 'v1', {
+      credentials: grpc.ServerCredentials.createSsl(Buffer.from(ca.cert), pairs, true),
     });
+    const file = scratch(t);
+    const own = accountOf('web');
+    const edit = bootstrap =>
+      Object.assign(bootstrap.certificate_providers.default.config, {
+        certificate_file: file('cert-chain.pem', own.cert),
+        private_key_file: file('key.pem', own.key),
+        ca_certificate_file: file('root-cert.pem', ca.cert),
+      });
+    const settings = { port: 7070, endpoints: [{ backend }], policy: { mutualTls: true } };
+    const services = ['orders', 'billing'].map(name => ({ name, ...settings }));
+    const { dial, istiod } = await startIstio(t, apiType, services, { edit });
+    const credentials = new XdsChannelCredentials(grpc.credentials.createInsecure());
+    t.equal(await dial('orders:7070', { credentials }).whoAnswers(), 'v1');
     t.match(
-      (await caller.failure()).details,
-      /transport_socket.*TLS to endpoints is not supported/,
+      (await dial('billing:7070', { credentials }).failure()).details,
+      /it has URI ".*sa.orders"; expected ".*sa.billing"/,
     );
-    t.match(await until(() => istiod.nacks[0]), 'transport_socket');
-    t.equal(backends[0].connections, 0);
+    t.strictSame(istiod.nacks, []);
   },
 );
 
-t.test('a change to ISTIO_MUTUAL leaves the last good cluster serving, and warns', async t => {
-  const { caller, service, istiod, warnings } = await startOrders(t, 'GRPC', ['v1']);
-  await caller.whoAnswers();
-  service.policy = { mutualTls: true };
-  istiod.push();
-  await until(() => istiod.nacks[0]);
-  t.match(warnings.at(-1), /transport_socket.*the last good version is still in use/);
-  t.equal(await caller.whoAnswers(), 'v1');
-});
+t.test(
+  'ISTIO_MUTUAL with no certificate provider leaves the last good cluster serving',
+  async t => {
+    const edit = bootstrap => delete bootstrap.certificate_providers;
+    const { caller, service, istiod, warnings } = await startOrders(
+      t,
+      'GRPC',
+      ['v1'],
+      {},
+      { edit },
+    );
+    await caller.whoAnswers();
+    service.policy = { mutualTls: true };
+    istiod.push();
+    await until(() => istiod.nacks[0]);
+    t.match(warnings.at(-1), /transport_socket.*the last good version is still in use/);
+    t.equal(await caller.whoAnswers(), 'v1');
+  },
+);
