@@ -128,7 +128,7 @@ export class Mesh implements WatchOwner {
   /** The certificates of all that this client secures. */
   get certificates(): Certificates {
     return (this.loadedCertificates ??= new (
-      require('../security/certificates') as typeof import('../security/certificates')
+      require('../security/certificates/index') as typeof import('../security/certificates/index')
     ).Certificates({
       providers: this.bootstrap.certificateProviders,
       secrets: this.shared,
