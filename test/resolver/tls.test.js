@@ -6,6 +6,7 @@ const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { XdsChannelCredentials } = require('xds-mesh');
 const { cluster, endpoints, listener, route, routes, service } = require('xds-mesh/testing');
+const { SESSION, listenerWith, sessionState, typed: filter } = require('../routing/filter-configs');
 const { refusingAddress, startBackend } = require('../support/backend');
 const { until } = require('../support/caller');
 const { createAuthority, DAY_MS } = require('../support/certificates');
@@ -227,6 +228,30 @@ testBothVariants(
     await push(cluster('orders', { transport_socket: socket() }));
     await until(() => (sweepPool(caller), !held()), 'the secret to be unsubscribed');
     t.equal(await caller.whoAnswers(), 'blue');
+  },
+);
+
+testBothVariants(
+  t,
+  'new trust applies to a session at once, and a call in flight finishes',
+  async (t, apiType) => {
+    const { push, dial } = await start(t, { apiType });
+    const backend = await startSecure(t, 'blue');
+    const sessions = {
+      name: 'session',
+      typed_config: filter(SESSION, sessionState({ name: 's' })),
+    };
+    await push(listenerWith(sessions), secured('orders', [backend]).slice(1));
+    const metadata = { cookie: `s=${Buffer.from(`${backend.address};orders`).toString('base64')}` };
+    const caller = dial('orders');
+    backend.hold();
+    const inFlight = caller.whoAnswers({ metadata });
+    await until(() => backend.heldCalls === 1);
+    await push(cluster('orders', { transport_socket: socket({ roots: stranger }) }));
+    t.match((await caller.failure({ metadata })).details, 'not from a trusted CA');
+    backend.release();
+    t.equal(await inFlight, 'blue');
+    t.equal(backend.calls.length, 1);
   },
 );
 

@@ -35,7 +35,7 @@ class Connection {
   constructor(istiod, call, apiType) {
     Object.assign(this, { istiod, call, isDelta: apiType === 'DELTA_GRPC' });
     call.on('error', () => {}).on('end', () => call.end());
-    call.on('data', bytes => this.#receive(decodeRequest(apiType, 0, bytes)));
+    call.on('data', bytes => this.#receive(decodeRequest({ apiType, stream: 0 }, bytes)));
   }
 
   /** Sends `names` whether or not they have changed. */

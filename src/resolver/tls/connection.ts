@@ -58,7 +58,7 @@ export function openSecurely(
     return new TlsConnection(endpoint, SharedTls.hold(mesh, wanted), channel, listener);
   }
   const advice = 'pass XdsChannelCredentials to the channel';
-  if (mesh.bootstrap.profile === 'envoy') {
+  if (mesh.settings.profile === 'envoy') {
     throw new XdsError('CERTIFICATE_UNAVAILABLE', `the cluster asks for TLS; ${advice}`);
   }
   // A channel opts in to the control plane's security (gRFC A29).
