@@ -259,6 +259,10 @@ export class Table<T> implements Inbox {
 
   private startWaiting(entry: Entry<T>): void {
     this.unrequested.add(entry);
+    // Secrets are not remembered, and the server may believe that we still hold this one.
+    if (this.type.isSecret && this.version && !this.feed.answersEverySubscription) {
+      this.feed.refetch(entry.name);
+    }
     if (!this.recent?.get(entry.name)) return;
     if (this.connectionError) this.revive(entry);
     // With nothing held, the expiry timer is free to time the server's head start.
@@ -365,7 +369,7 @@ export class Table<T> implements Inbox {
   private drop(entry: Entry<T>): void {
     this.evict(entry);
     if (!entry.held || entry.status === 'DOES_NOT_EXIST') return;
-    if (this.type.isSecret) return;
+    if (this.type.isSecret) return this.feed.lapsed();
     const { RecentlyDropped } = require('./recent') as typeof import('./recent');
     (this.recent ??= new RecentlyDropped(this.env.clock)).remember(entry.name, entry.held);
   }
