@@ -24,6 +24,8 @@ export interface Feed {
   lapsed(): void;
   /** The server believes that we hold `name`, and we do not. */
   refetch(name: string): void;
+  /** Leaves a name and asks for it again, for a server that sends only what is newly named. */
+  rejoin?(name: string): void;
 }
 
 /** The store's side of one resource type. */

@@ -231,7 +231,7 @@ t.test('a SPIFFE bundle map ties each trust domain to its own roots', async t =>
     [ca.issue({ uri: ['spiffe://third.test/a'] }), both, /not in the SPIFFE bundle map/],
     [ca.issue({ uri: [ORDERS, `${ORDERS}2`] }), both, /has 2 URI names/],
     [ca.issue({ uri: ['spiffe://shop.test/a/../b'] }), both, /is not a SPIFFE ID/],
-    [ca.issue({ uri: [ORDERS] }), {}, /unable to verify/],
+    [ca.issue({ uri: [ORDERS] }), {}, /not from a trusted CA/],
     [
       ca.issue({ uri: [ORDERS] }),
       { ...both, bad: { keys: [{ use: 'x509-svid' }] } },
@@ -301,7 +301,7 @@ t.test('SAN matchers from SDS are enforced, joined to the default ones', async t
     [
       { trusted_ca: inline(ca.cert) },
       { trusted_ca: inline(createAuthority().cert) },
-      /unable to verify/,
+      /not from a trusted CA/,
     ],
   ]) {
     const { first } = await start(t, fromSds(ADS, defaults), {
@@ -385,7 +385,10 @@ testBothVariants(
     t.same(keys.secrets.get('hmac').bytes(), bytes);
     for (let round = 0; round < 2; round++) {
       const watch = xds.watch(SecretType, 'token');
-      const [token] = await once(watch, 'update');
+      let token;
+      watch.on('update', value => (token = value));
+      // The second time, the server never hears that the first watch has ended.
+      await until(() => token ?? void clock.advance(round ? 2 : 0));
       t.equal(token.secret.text(), 'abc123');
       watch.close();
       await Promise.resolve();
@@ -454,4 +457,23 @@ t.test('a process that has used a provider exits by itself', async t => {
     timeout: 15_000,
   });
   t.equal(stdout, 'v1\n');
+});
+
+t.test('the examples of docs/certificates.md are valid', async t => {
+  const page = fs.readFileSync(path.join(__dirname, '../../docs/certificates.md'), 'utf8');
+  const run = async (...args) =>
+    (await promisify(execFile)(process.execPath, args, { cwd: __dirname })).stdout;
+  const { dir } = mount(t);
+  const bootstraps = [...page.matchAll(/```yaml\n(.*?)```/gs)].map(([, text], index) => {
+    fs.writeFileSync(path.join(dir, `${index}.yaml`), text);
+    return path.join(dir, `${index}.yaml`);
+  });
+  const report = await run(
+    path.join(__dirname, '../../dist/cli/main.js'),
+    'validate',
+    ...bootstraps,
+  );
+  t.match(report, /gRPC bootstrap.*Envoy bootstrap/s);
+  t.notMatch(report, /skipped|unknown/);
+  t.equal(await run('-e', /```js\n(.*?)```/s.exec(page)[1]), 'abc123\n');
 });

@@ -16,6 +16,8 @@ export class StateOfTheWorldFeed extends TypeFeed {
   private wantsResend = false;
   private resendOnNextStream = false;
   private needsNewStream = false;
+  /** Left out of one request, ahead of the next. */
+  private readonly rejoining = new Set<string>();
 
   subscribe(name: string): void {
     if (name === WILDCARD) {
@@ -39,8 +41,15 @@ export class StateOfTheWorldFeed extends TypeFeed {
     this.wantsResend = true;
   }
 
+  rejoin(name: string): void {
+    if (!this.started || this.inbox.wildcard) return;
+    this.rejoining.add(name);
+    this.change(name);
+  }
+
   override reset(): void {
     super.reset();
+    this.rejoining.clear();
     this.nonce = '';
     this.needsNewStream = false;
     this.wantsResend = false;
@@ -78,7 +87,9 @@ export class StateOfTheWorldFeed extends TypeFeed {
 
   private send(errorDetail: Answer['errorDetail']): void {
     const { inbox, nonce: responseNonce } = this;
-    const resourceNames = inbox.wildcard ? [] : inbox.names();
+    const { rejoining } = this;
+    let resourceNames = inbox.wildcard ? [] : inbox.names();
+    if (rejoining.size > 0) resourceNames = resourceNames.filter(name => !rejoining.has(name));
     // Some servers go on sending everything after an empty list, and count it as delivered.
     const leavesEmpty = this.sentEmpty && resourceNames.length > 0;
     const resend = this.started ? this.wantsResend || leavesEmpty : this.resendOnNextStream;
@@ -90,5 +101,9 @@ export class StateOfTheWorldFeed extends TypeFeed {
     this.carrier.send(node =>
       encodeRequest({ node, typeUrl, resourceNames, versionInfo, responseNonce, errorDetail }),
     );
+    if (rejoining.size === 0) return;
+    rejoining.clear();
+    this.wantsResend = true;
+    this.send(undefined);
   }
 }

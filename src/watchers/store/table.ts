@@ -51,6 +51,7 @@ export class Table<T> implements Inbox {
   /** Names that lost their last subscriber in this tick, and may yet gain another. */
   private readonly abandoned = new Set<string>();
   private responses = 0;
+  private forgotSecret = false;
 
   constructor(
     readonly type: ResourceType<T>,
@@ -259,9 +260,11 @@ export class Table<T> implements Inbox {
 
   private startWaiting(entry: Entry<T>): void {
     this.unrequested.add(entry);
-    // Secrets are not remembered, and the server may believe that we still hold this one.
-    if (this.type.isSecret && this.version && !this.feed.answersEverySubscription) {
-      this.feed.refetch(entry.name);
+    if (this.forgotSecret) {
+      // The server may have missed that we left it, and believe that we still hold it.
+      entry.expiryTimer = this.env.clock.after(HEAD_START_MS, () => {
+        if (entry.status === 'REQUESTED') this.feed.rejoin?.(entry.name);
+      });
     }
     if (!this.recent?.get(entry.name)) return;
     if (this.connectionError) this.revive(entry);
@@ -369,7 +372,10 @@ export class Table<T> implements Inbox {
   private drop(entry: Entry<T>): void {
     this.evict(entry);
     if (!entry.held || entry.status === 'DOES_NOT_EXIST') return;
-    if (this.type.isSecret) return this.feed.lapsed();
+    if (this.type.isSecret) {
+      this.forgotSecret = true;
+      return this.feed.lapsed();
+    }
     const { RecentlyDropped } = require('./recent') as typeof import('./recent');
     (this.recent ??= new RecentlyDropped(this.env.clock)).remember(entry.name, entry.held);
   }
