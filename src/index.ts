@@ -34,6 +34,9 @@ export {
   RuntimeType,
   SecretType,
 } from './resources/types';
+export { XdsServerCredentials } from './server/credentials';
+export { getPeerIdentity, type PeerIdentity } from './server/identity';
+export { XdsServer, type XdsServerEvents, type XdsServerOptions } from './server/xds-server';
 export type { Clock, Timer } from './util/clock';
 export { XdsError, type XdsErrorCode, type XdsErrorStage } from './util/errors';
 export type { Logger } from './util/log';

@@ -73,6 +73,7 @@ export class Mesh implements WatchOwner {
         ),
       tls: tlsScopeOf(bootstrap),
       adsIsDelta: variants.size === 1 && !bootstrap.authorities ? !variants.has('GRPC') : undefined,
+      serverListenerTemplate: bootstrap.serverListenerTemplate,
       maxResponseBytes,
       channelOptions: {
         ...options.channelOptions,

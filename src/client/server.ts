@@ -20,18 +20,30 @@ export interface ServerSettings {
   readonly tls: ValidationContext['tls'];
   /** Unset if there is no ADS server, or if it depends on which one a name goes to. */
   readonly adsIsDelta: boolean | undefined;
+  readonly serverListenerTemplate?: string;
   readonly maxResponseBytes: number;
   readonly channelOptions: ChannelOptions;
   readonly env: Environment;
 }
 
 export function contextOf(
-  { profile, filters, admit, tls, adsIsDelta }: ServerSettings,
+  { profile, filters, admit, tls, adsIsDelta, serverListenerTemplate }: ServerSettings,
   features: ServerFeatures,
   server: number | undefined,
   source?: ConfigSource,
 ): ValidationContext {
-  return { profile, features, server, source, admit, tls, adsIsDelta, filters, policies };
+  return {
+    profile,
+    features,
+    server,
+    source,
+    admit,
+    tls,
+    adsIsDelta,
+    filters,
+    policies,
+    serverListenerTemplate,
+  };
 }
 
 /** One management server: its stream, and the store of what it has sent. */

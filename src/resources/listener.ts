@@ -1,17 +1,30 @@
 import * as wire from '../wire/config';
+import { fieldsAt } from '../wire/fields';
 import { typeNameOf } from '../wire/scalars';
+import { readName } from '../wire/scan';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
 import type { Listener } from './model/routes';
 import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
+const API_LISTENER = 19;
 /** Under the profile `grpc`, nothing in these is a reason for a client to reject a Listener. */
-const SOCKET_FIELDS = /^(filter_chains|default_filter_chain|listener_filters)/;
+const SOCKET_FIELDS = /^(filter_chains|default_filter_chain|listener_filters|address)/;
+/** Nor are these under the profile `envoy`, since a call comes by no connection. */
+const CONNECTION_FIELDS = /^address|^[^.]+\.(filter_chain_match|transport_socket)/;
 
 export function validateListener(bytes: Uint8Array, check: Validation): Listener {
   const isEnvoy = check.context.profile === 'envoy';
-  const message = check.decode(wire.listener.Listener, bytes, isEnvoy ? undefined : SOCKET_FIELDS);
+  const unused = isEnvoy ? CONNECTION_FIELDS : SOCKET_FIELDS;
+  if (isForServer(bytes, check.context.serverListenerTemplate)) {
+    const { validateServerListener } =
+      require('./server-listener') as typeof import('./server-listener');
+    return validateServerListener(bytes, check);
+  }
+  const message = check.decode(wire.listener.Listener, bytes, unused);
   const { name, apiListener } = message;
+  if (message.address) check.skip('address');
+  if (message.useOriginalDst) check.skip('use_original_dst');
   if (!apiListener && isEnvoy) {
     const { validateSocketListener } =
       require('./socket-listener') as typeof import('./socket-listener');
@@ -29,4 +42,12 @@ export function validateListener(bytes: Uint8Array, check: Validation): Listener
     return validateConnectionManager(any.value, check);
   });
   return { name, http };
+}
+
+/** The name tells a server's Listener from a proxy's, which may hold what a server must reject. */
+function isForServer(bytes: Uint8Array, template: string | undefined): boolean {
+  if (template === undefined || fieldsAt(bytes, API_LISTENER).length > 0) return false;
+  // An xdstp name's parameters may come in any order.
+  const [prefix = ''] = template.split(template.startsWith('xdstp:') ? /%s|\?/ : '%s');
+  return readName(bytes).startsWith(prefix);
 }

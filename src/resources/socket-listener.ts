@@ -32,6 +32,9 @@ export function validateSocketListener(
     const unusable = candidates.length > 0 ? ambiguity(candidates) : lackOfManager(chains, check);
     return { name, http: undefined, unusable };
   }
+  if (chosen.isSelective) check.skip(`${chosen.path}.filter_chain_match`);
+  if (chosen.message.transportSocket) check.skip(`${chosen.path}.transport_socket`);
+  if (chosen.message.useProxyProto) check.skip(`${chosen.path}.use_proxy_proto`);
   check.each('listener_filters', message.listenerFilters, filter => {
     if (INSPECTORS.test(filterTypesOf(filter)[0] ?? filter.name)) check.skip('');
     else validateUnknownFilter(filter, check);

@@ -22,6 +22,8 @@ export interface ValidationContext {
   /** Set only for a resource that came over ADS. */
   readonly adsIsDelta?: boolean;
   readonly tls: TlsScope;
+  /** Which Listeners are a server's, by name. */
+  readonly serverListenerTemplate?: string;
   readonly policies: PolicyTable;
   readonly filters: ExtensionTable<FilterParser>;
 }

@@ -37,6 +37,8 @@ function build<T extends Fields>(defaults: T, overrides: Fields = {}): T {
   return Object.fromEntries([...fields].filter(([, value]) => value !== undefined)) as T;
 }
 
+export const SERVER_LISTENER_TEMPLATE = 'grpc/server?xds.resource.listening_address=%s';
+
 const overAds = (): Fields => ({ ads: {}, resource_api_version: 'V3' });
 
 /** The Listener, routes, cluster and endpoints, all called `name`, behind `xds:///name`. */
@@ -62,15 +64,67 @@ export function listener(
   overrides: Fields & { routes?: string | JsonResource; connectionManager?: Fields } = {},
 ): JsonResource {
   const { routes: source = name, connectionManager, ...fields } = overrides;
-  const manager = {
+  const api_listener = { api_listener: build(managerOf(source), connectionManager) };
+  return build({ '@type': types.LISTENER, name, api_listener }, fields);
+}
+
+/**
+ * The Listener of an `XdsServer` that is bound to `address`, with one filter chain that serves every
+ * call. It is named as the template of `ControlPlane.bootstrap()` names it.
+ *
+ * `tls` is a DownstreamTlsContext, `filters` are HTTP filters to put before the router, `routes`
+ * names a route configuration or is one to inline, and `chain` replaces fields of the filter chain.
+ */
+export function serverListener(
+  address: string,
+  overrides: Fields & {
+    tls?: Fields;
+    filters?: readonly Fields[];
+    routes?: string | JsonResource;
+    connectionManager?: Fields;
+    chain?: Fields;
+  } = {},
+): JsonResource {
+  const { tls, filters = [], routes: source, connectionManager, chain, ...fields } = overrides;
+  const manager = build(managerOf(source ?? serverRoutes('inbound'), filters), connectionManager);
+  const defaults = {
+    filters: [{ name: 'http', typed_config: manager }],
+    transport_socket: tls && {
+      name: 'envoy.transport_sockets.tls',
+      typed_config: { '@type': types.DOWNSTREAM_TLS, ...tls },
+    },
+  };
+  return build(
+    {
+      '@type': types.LISTENER,
+      name: SERVER_LISTENER_TEMPLATE.replace('%s', () => address),
+      address: socketAddress(address),
+      filter_chains: [build(defaults, chain)],
+    },
+    fields,
+  );
+}
+
+/** A server's route configuration. Each route takes every call unless given a `match`. */
+export function serverRoutes(
+  name: string,
+  list: readonly Fields[] = [{}],
+  overrides?: Fields & { virtualHost?: Fields },
+): JsonResource {
+  const served = list.map(each =>
+    build({ match: { prefix: '' }, non_forwarding_action: {} }, each),
+  );
+  return routes(name, served, overrides);
+}
+
+function managerOf(source: string | JsonResource, filters: readonly Fields[] = []): Fields {
+  return {
     '@type': types.CONNECTION_MANAGER,
     ...(typeof source === 'string'
       ? { rds: { config_source: overAds(), route_config_name: source } }
       : { route_config: build(source, { '@type': undefined }) }),
-    http_filters: [{ name: 'router', typed_config: { '@type': types.ROUTER } }],
+    http_filters: [...filters, { name: 'router', typed_config: { '@type': types.ROUTER } }],
   };
-  const api_listener = { api_listener: build(manager, connectionManager) };
-  return build({ '@type': types.LISTENER, name, api_listener }, fields);
 }
 
 /**
@@ -140,15 +194,19 @@ function localityEndpoints(locality: Locality, index: number): Fields {
 function lbEndpoint(backend: Backend): Fields {
   const { address, weight, health }: Exclude<Backend, string> =
     typeof backend === 'string' ? { address: backend } : backend;
+  return build({
+    endpoint: { address: socketAddress(address) },
+    health_status: health,
+    load_balancing_weight: weight,
+  });
+}
+
+function socketAddress(address: string): Fields {
   const [, ipv6, host, port] = /^(?:\[(.+)\]|([^:]*)):(\d+)$/.exec(address) ?? [];
   if (!port) {
     throw new TypeError(`a backend's address is host:port, but got ${quote(String(address))}`);
   }
-  return build({
-    endpoint: { address: { socket_address: { address: ipv6 ?? host, port_value: Number(port) } } },
-    health_status: health,
-    load_balancing_weight: weight,
-  });
+  return { socket_address: { address: ipv6 ?? host, port_value: Number(port) } };
 }
 
 /** The resource, or each of a list, with a time to live. Clients drop it unless it is renewed. */

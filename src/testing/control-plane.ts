@@ -3,6 +3,7 @@ import type { AddressInfo } from 'node:net';
 import { resolve } from 'node:path';
 import { ServerCredentials, status, type Server } from '@grpc/grpc-js';
 import { systemClock, type Clock, type Timer } from '../util/clock';
+import { SERVER_LISTENER_TEMPLATE } from './builders';
 import { DiscoveryStream, type StreamHost } from './discovery-stream';
 import { envoyBootstrap, type EnvoyBootstrap, type EnvoyBootstrapOptions } from './envoy-bootstrap';
 import { listen } from './grpc-server';
@@ -120,7 +121,11 @@ export class ControlPlane {
   }
 
   /** A gRPC bootstrap that points here, for `new XdsClient({ bootstrap })`. */
-  bootstrap(options: BootstrapOptions = {}): { xds_servers: object[]; node: object } {
+  bootstrap(options: BootstrapOptions = {}): {
+    xds_servers: object[];
+    node: object;
+    server_listener_resource_name_template: string;
+  } {
     const { apiType, serverFeatures = [], channelCreds = [{ type: 'insecure' }], node } = options;
     const server = {
       server_uri: this.address,
@@ -128,7 +133,11 @@ export class ControlPlane {
       server_features: [...serverFeatures],
       ...(apiType && { api_type: apiType }),
     };
-    return { xds_servers: [server], node: node ?? { id: 'test-node' } };
+    return {
+      xds_servers: [server],
+      node: node ?? { id: 'test-node' },
+      server_listener_resource_name_template: SERVER_LISTENER_TEMPLATE,
+    };
   }
 
   /** An Envoy bootstrap that points here, through the static clusters `xds` and `xds-rest`. */

@@ -4,6 +4,8 @@ export {
   listener,
   route,
   routes,
+  serverListener,
+  serverRoutes,
   service,
   withName,
   withTtl,

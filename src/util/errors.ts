@@ -22,6 +22,7 @@ const STAGES = {
   RESOURCE_EXPIRED: 'resource',
   RESOURCE_TIMEOUT: 'resource',
   RESOURCE_UNAVAILABLE: 'resource',
+  LISTENER_MISMATCH: 'resource',
   WAIT_ABORTED: 'resource',
   NO_SCOPE: 'route',
   NO_VIRTUAL_HOST: 'route',

@@ -2,6 +2,7 @@ import type { ConfigSource } from './config-source';
 import type { ExtensionSource } from './extensions';
 import type { PathMatcher, Regex, ValueMatcher } from './matchers';
 import type { ScopedRoutes } from './scopes';
+import type { ServerListener } from './server';
 
 export interface Listener {
   readonly name: string;
@@ -11,6 +12,8 @@ export interface Listener {
   readonly discovery?: ExtensionSource;
   /** Why `http` is unset, if its filter chains were read. */
   readonly unusable?: string;
+  /** @internal Set for the Listener of an `XdsServer`. */
+  readonly server?: ServerListener;
 }
 
 export interface ConnectionManager {

@@ -1,0 +1,63 @@
+import type { IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
+import type { Exchange } from '../routing/filters/filter';
+import type { Peer, RouteRequest } from '../routing/request';
+import type { Environment } from '../util/environment';
+
+/** A call that has reached a server, as routes and filters see it (gRFC A41). */
+export class InboundCall implements RouteRequest, Exchange {
+  readonly path: string;
+  readonly authority: string;
+
+  constructor(
+    readonly stream: ServerHttp2Stream,
+    private readonly headers: IncomingHttpHeaders,
+    private readonly rawHeaders: readonly string[],
+    readonly peer: Peer,
+    readonly env: Environment,
+  ) {
+    const target = headers[':path'] ?? '';
+    const query = target.indexOf('?');
+    this.path = query < 0 ? target : target.slice(0, query);
+    // Policy and handler must see one and the same authority. Node itself resets a stream that
+    // repeats either header, or has `connection`.
+    if (headers.host !== undefined) {
+      headers[':authority'] ??= headers.host;
+      delete headers.host;
+    }
+    this.authority = headers[':authority'] ?? '';
+  }
+
+  get request(): RouteRequest {
+    return this;
+  }
+
+  get isGrpc(): boolean {
+    return this.headers['content-type']?.startsWith('application/grpc') === true;
+  }
+
+  header(name: string): string | undefined {
+    if (name === 'host' || name === ':authority') return this.authority;
+    if (name === 'te' || this.headers[name] === undefined) return undefined;
+    // Node drops the repeats of some headers, and puts a space between those of others.
+    const raw = this.rawHeaders;
+    let joined: string | undefined;
+    for (let i = 0; i < raw.length; i += 2) {
+      if (raw[i] === name) joined = joined === undefined ? raw[i + 1] : `${joined},${raw[i + 1]}`;
+    }
+    return joined;
+  }
+
+  /** A gRPC method has no query. */
+  queryParameter(): undefined {
+    return undefined;
+  }
+
+  preferEndpoint(): void {
+    // A server has no endpoints to choose among.
+  }
+
+  onEnd(listener: () => void): void {
+    if (this.stream.destroyed) listener();
+    else this.stream.once('close', listener);
+  }
+}

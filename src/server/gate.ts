@@ -1,0 +1,89 @@
+// Where connections enter grpc-js, and where each call is judged before grpc-js sees it.
+import type { ConnectionInjector, Server, ServerCredentials } from '@grpc/grpc-js';
+import type { Http2Server, IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
+import type { Socket } from 'node:net';
+import { statusOf } from '../resolver/filter-run';
+import type { Refusal } from '../routing/filters/filter';
+import type { Peer } from '../routing/request';
+import type { Environment } from '../util/environment';
+import { messageOf } from '../util/errors';
+import { InboundCall } from './call';
+import type { Connection } from './connection';
+import type { LiveChain } from './generation';
+import { peerOf } from './peer';
+import { NOT_SERVED, type Verdict } from './router';
+
+type StreamListener = (stream: ServerHttp2Stream, headers: IncomingHttpHeaders) => void;
+
+/**
+ * An interceptor would cost each call several objects, run only for methods that exist, and not see
+ * the headers as they were sent. So this takes the place of grpc-js's listener for new streams.
+ */
+export function openGate(
+  server: Server,
+  credentials: ServerCredentials,
+  find: (socket: Socket) => Connection | undefined,
+  env: Environment,
+): ConnectionInjector {
+  const injector = server.createConnectionInjector(credentials);
+  const { http2Servers } = server as unknown as { http2Servers?: Map<Http2Server, unknown> };
+  const http2 = [...(http2Servers?.keys() ?? [])].at(-1);
+  const [serve, ...others] = (http2?.listeners('stream') ?? []) as StreamListener[];
+  if (!http2 || !serve || others.length > 0) {
+    injector.destroy();
+    throw new Error('XdsServer does not work with this version of @grpc/grpc-js');
+  }
+  const callers = new WeakMap<object, { chain: LiveChain; peer: Peer }>();
+  const broken = (error: unknown): Refusal => {
+    env.log.warn(`A call was refused, because a filter failed: ${messageOf(error)}`);
+    return NOT_SERVED;
+  };
+
+  http2.on('session', session => {
+    const { socket } = session;
+    const connection = find(socket);
+    if (!connection) return session.destroy();
+    callers.set(session, { chain: connection.chain, peer: peerOf(socket, connection.ends) });
+    connection.established(session);
+  });
+  http2.removeAllListeners('stream');
+  http2.on(
+    'stream',
+    (stream: ServerHttp2Stream, headers: IncomingHttpHeaders, _: number, raw?: string[]) => {
+      const caller = stream.session && callers.get(stream.session);
+      const router = caller?.chain.router;
+      if (!router || !raw) return refuse(stream, NOT_SERVED);
+      let verdict: Verdict;
+      try {
+        verdict = router.judge(new InboundCall(stream, headers, raw, caller.peer, env));
+      } catch (error) {
+        verdict = broken(error);
+      }
+      if (!verdict) return serve(stream, headers);
+      if (!(verdict instanceof Promise)) return refuse(stream, verdict);
+      stream.on('error', ignore);
+      void verdict.catch(broken).then(refusal => {
+        if (refusal) refuse(stream, refusal);
+        else if (!stream.destroyed && !stream.closed) serve(stream, headers);
+      });
+    },
+  );
+  return injector;
+}
+
+const ignore = (): void => undefined;
+
+function refuse(stream: ServerHttp2Stream, refusal: Refusal): void {
+  stream.on('error', ignore);
+  if (stream.destroyed || stream.closed) return;
+  const { code, details } = statusOf(refusal);
+  stream.respond(
+    {
+      ':status': 200,
+      'content-type': 'application/grpc',
+      'grpc-status': code,
+      'grpc-message': encodeURI(details),
+    },
+    { endStream: true },
+  );
+}

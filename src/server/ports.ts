@@ -1,0 +1,156 @@
+// The inside of an XdsServer, which loads when the first one is made.
+import { type Server, ServerCredentials, status, Metadata, type StatusObject } from '@grpc/grpc-js';
+import { EventEmitter } from 'node:events';
+import { isIPv4, isIPv6 } from 'node:net';
+import type { Mesh } from '../client/mesh';
+import { XdsClient } from '../client/xds-client';
+import { leaseMesh } from '../resolver/clients';
+import { XdsResolver } from '../resolver/resolver';
+import { formatAddress } from '../resources/address';
+import { XdsError } from '../util/errors';
+import { quote } from '../util/text';
+import { Port, type PortOwner } from './port';
+import type { XdsServerOptions } from './xds-server';
+
+type BindCallback = (error: Error | null, port: number) => void;
+type StateListener = (state: StatusObject) => void;
+
+const DRAIN_GRACE_MS = 600_000;
+
+function parse(address: string): { host: string; port: number } | undefined {
+  const [, v6 = '', v4 = '', port] = /^(?:\[(.+)\]|([^:]+)):(\d{1,5})$/.exec(address) ?? [];
+  const isValid = (isIPv6(v6) || isIPv4(v4)) && Number(port) <= 65535;
+  return isValid ? { host: v6 || v4, port: Number(port) } : undefined;
+}
+
+function checkGrace(name: string, ms: unknown): number {
+  if (typeof ms === 'number' && ms >= 0) return ms;
+  throw new TypeError(`\`${name}\` must be a number of milliseconds, zero or more`);
+}
+
+export class Ports implements PortOwner {
+  readonly events = new EventEmitter();
+  readonly mesh: Mesh;
+  readonly template: string;
+  readonly drainGraceMs: number;
+  /** `waiting` has the callbacks of `bindAsync`, until the port serves. */
+  private readonly bound = new Map<
+    Port,
+    { waiting: BindCallback[]; listeners: Set<StateListener> }
+  >();
+  /** These include unbound ones that still have connections. */
+  private readonly live = new Set<Port>();
+  private release: (() => void) | undefined;
+  private isShutDown = false;
+
+  constructor(
+    readonly server: Server,
+    options: XdsServerOptions,
+  ) {
+    const { client, drainGraceTimeMs = DRAIN_GRACE_MS } = options;
+    this.drainGraceMs = checkGrace('drainGraceTimeMs', drainGraceTimeMs);
+    if (client !== undefined && !(client instanceof XdsClient)) {
+      throw new TypeError('`client` must be an XdsClient');
+    }
+    const lease = client
+      ? { mesh: XdsClient.meshOf(client) }
+      : leaseMesh(XdsResolver.registered, options);
+    this.mesh = lease.mesh;
+    this.release = lease.release;
+    const template = this.mesh.bootstrap.serverListenerTemplate;
+    if (!template) {
+      this.release?.();
+      const problem = 'An XdsServer needs server_listener_resource_name_template in the bootstrap';
+      throw new XdsError('BOOTSTRAP_INVALID', problem);
+    }
+    this.template = template;
+  }
+
+  bind(address: string, credentials: ServerCredentials, callback: BindCallback): void {
+    if (this.isShutDown) throw new Error('bindAsync called after shutdown');
+    if (!(credentials instanceof ServerCredentials)) {
+      throw new TypeError('creds must be a ServerCredentials object');
+    }
+    if (typeof callback !== 'function') throw new TypeError('callback must be a function');
+    const parsed = parse(address);
+    if (!parsed) {
+      throw new TypeError(`An XdsServer binds to IP:port, but got ${quote(String(address))}`);
+    }
+    const existing = parsed.port === 0 ? undefined : this.find(address);
+    if (existing) {
+      if (!credentials._equals(existing.credentials)) {
+        const error = new Error(`${address} already bound with incompatible credentials`);
+        process.nextTick(callback, error, 0);
+      } else if (existing.isServing) process.nextTick(callback, null, existing.port);
+      else this.bound.get(existing)?.waiting.push(callback);
+      return;
+    }
+    const port = new Port(parsed.host, parsed.port, credentials, this);
+    this.bound.set(port, { waiting: [callback], listeners: new Set() });
+    this.live.add(port);
+    void port.finished.then(() => this.live.delete(port));
+    port.listen(error => this.remove(port, 0, error));
+  }
+
+  unbind(address: string): void {
+    const port = this.find(address);
+    if (port) this.remove(port, this.drainGraceMs);
+  }
+
+  drain(address: string, graceMs: number): void {
+    this.find(address)?.drain(checkGrace('graceTimeMs', graceMs));
+  }
+
+  listenersOf(address: string): Set<StateListener> | undefined {
+    const port = this.find(address);
+    return port && this.bound.get(port)?.listeners;
+  }
+
+  /** Resolves once every connection has closed. */
+  async shutDown(graceMs: number): Promise<void> {
+    this.isShutDown = true;
+    const ports = [...this.live];
+    for (const port of ports) this.remove(port, graceMs);
+    await Promise.all(ports.map(port => port.finished));
+    this.release?.();
+    this.release = undefined;
+  }
+
+  /** The user's code runs on a tick of its own, so that what it throws or does finds us in order. */
+  stateChanged(port: Port, error: XdsError | undefined): void {
+    const entry = this.bound.get(port);
+    if (!entry) return;
+    const { address } = port;
+    if (!error || error.code === 'CLIENT_CLOSED') {
+      for (const callback of entry.waiting.splice(0)) {
+        process.nextTick(callback, error ?? null, error ? 0 : port.port);
+      }
+    }
+    process.nextTick(() => {
+      if (error) this.events.emit('notServing', address, error);
+      else this.events.emit('serving', address);
+      const code = error ? status.UNAVAILABLE : status.OK;
+      for (const listener of [...entry.listeners]) {
+        listener({ code, details: error?.message ?? 'Serving', metadata: new Metadata() });
+      }
+    });
+  }
+
+  private find(address: string): Port | undefined {
+    const parsed = parse(address);
+    const wanted = parsed && formatAddress(parsed.host, parsed.port);
+    return [...this.bound.keys()].find(port => port.address === wanted);
+  }
+
+  private remove(port: Port, graceMs: number, error?: Error): void {
+    for (const callback of this.bound.get(port)?.waiting ?? []) {
+      process.nextTick(
+        callback,
+        error ?? new Error(`${port.address} was unbound before it served`),
+        0,
+      );
+    }
+    this.bound.delete(port);
+    port.unbind(graceMs);
+  }
+}
