@@ -13,8 +13,8 @@ const certificate = key => ({
 
 function validate(common, rest, extra = []) {
   const bytes = encodeJson(TYPE, { common_tls_context: common, ...rest });
-  const check = new Validation({ profile: 'grpc', features: { trusted: false } });
-  const scope = { providers: new Set(['mesh']) };
+  const scope = { providers: new Map([['mesh', { plugin: 'file_watcher', files: {} }]]) };
+  const check = new Validation({ profile: 'grpc', features: { trusted: false }, tls: scope });
   return validateDownstreamTls(Buffer.concat([bytes, Buffer.from(extra)]), scope, check);
 }
 
@@ -41,6 +41,8 @@ t.test("a server's context names its providers, and refuses what would weaken it
   t.throws(() => validate({}), /no certificate to serve/);
   t.throws(() => validate(own, mutual), /needs a validation context/);
   t.throws(() => validate({ ...own, ...roots('other') }), /not in the bootstrap's/);
+  const system = { validation_context: { system_root_certs: {} } };
+  t.throws(() => validate({ ...own, ...system }), /system_root_certs, which a server cannot/);
   t.throws(() => validate(own, { require_sni: true }), /require_sni/);
   t.throws(() => validate(own, {}, [0xf8, 0x01, 1]), /#31 is an unknown field/);
   t.throws(() => validate(certificate({ filename: 'key.pem' })), /needs trusted_xds_server/);

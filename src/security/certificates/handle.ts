@@ -20,6 +20,8 @@ export interface TlsMaterial {
   readonly context: SecureContext;
   /** What `context` was made from. It holds the key, so it is not enumerable. */
   readonly options: SecureContextOptions;
+  /** Whether `checkPeer` applies SAN matchers, which a peer with no certificate must not evade. */
+  readonly checksNames: boolean;
   /**
    * Must be called on every peer certificate, after OpenSSL has verified its chain against
    * `context`. Pass `getPeerCertificate(true)`, and do not resume sessions, which have no chain.

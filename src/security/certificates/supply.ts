@@ -266,5 +266,6 @@ function createMaterial(
       return new Error(`the peer's certificate is unreadable: ${messageOf(cause)}`, { cause });
     }
   };
-  return Object.defineProperty({ context, options, checkPeer }, 'options', { enumerable: false });
+  const material = { context, options, checksNames: names.length > 0, checkPeer };
+  return Object.defineProperty(material, 'options', { enumerable: false });
 }
