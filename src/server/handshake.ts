@@ -78,7 +78,7 @@ export class Handshaker {
     const certificate = certificateOf(socket);
     if (!certificate) {
       // SAN matchers would be no barrier if a peer could pass them by sending nothing.
-      const isNeeded = requiresClientCertificate || trust.names.length > 0;
+      const isNeeded = requiresClientCertificate || trust.names.length > 0 || material.checksNames;
       return isNeeded ? 'the peer sent no certificate' : undefined;
     }
     if (!socket.authorized) return untrusted(socket.authorizationError);
