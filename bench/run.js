@@ -13,6 +13,7 @@ const SCENARIOS = {
   ...require('./scenarios/changes'),
   ...require('./scenarios/memory'),
   ...require('./scenarios/scale'),
+  ...require('./scenarios/server'),
 };
 
 /** What a scenario is told of the round. */

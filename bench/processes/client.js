@@ -1,11 +1,11 @@
 // The process under test. Its argument says which library, if any, it registers.
 const { setImmediate: nextTurn, setTimeout: pause } = require('node:timers/promises');
 const grpc = require('@grpc/grpc-js');
+const { PATIENCE_MS, cpu, cpuWhenIdle, heap, until } = require('../support/meter');
 const { serve } = require('../support/worker');
 
 const PATH = '/bench.Service/Call';
 const REQUEST = Buffer.from('request');
-const PATIENCE_MS = 120_000;
 const contender = process.argv[2];
 
 const mesh = contender === 'xds-mesh' ? require('xds-mesh') : undefined;
@@ -26,18 +26,6 @@ function call(target, path) {
     const done = (error, answer) => (error ? reject(error) : resolve(answer));
     channels.get(target).makeUnaryRequest(path ?? PATH, bytes => bytes, String, REQUEST, done);
   });
-}
-
-function cpu() {
-  const { user, system } = process.cpuUsage();
-  return (user + system) / 1000;
-}
-
-async function until(condition, what) {
-  const deadline = performance.now() + PATIENCE_MS;
-  while (!(await condition())) {
-    if (performance.now() > deadline) throw new Error(`Gave up waiting for ${what}`);
-  }
 }
 
 const inParallel = (count, work) => Promise.all(Array.from({ length: count }, work));
@@ -103,25 +91,8 @@ serve({
     channels.clear();
   },
 
-  /** CPU time so far, once 50 ms have passed in which next to none was used. */
-  async cpuWhenIdle() {
-    await until(async () => {
-      const before = cpu();
-      await pause(50);
-      return cpu() - before < 1;
-    }, 'the process to fall idle');
-    return cpu();
-  },
-
-  /** What survives a full collection, on the heap and in buffers. */
-  async heap() {
-    for (let i = 0; i < 3; i++) {
-      await pause(20);
-      globalThis.gc();
-    }
-    const { heapUsed, arrayBuffers } = process.memoryUsage();
-    return heapUsed + arrayBuffers;
-  },
+  cpuWhenIdle,
+  heap,
 
   /**
    * Watches the clusters `prefix0` to `prefix<count - 1>`, by name or by wildcard, and gives the

@@ -3,7 +3,7 @@ const { INCUMBENT, OURS, PLAIN } = require('./rig');
 
 const COLOURS = { [PLAIN]: '#9aa5b1', [INCUMBENT]: '#d9822b', [OURS]: '#1f6fb2' };
 const NAMES = { [PLAIN]: 'plain grpc-js', [INCUMBENT]: '@grpc/grpc-js-xds', [OURS]: 'xds-mesh' };
-const [WIDTH, LEFT, LONGEST_BAR, BAR] = [780, 290, 400, 14];
+const [WIDTH, LEFT, LONGEST_BAR, BAR] = [820, 330, 400, 14];
 
 /** An SVG of the costs that were measured for both libraries, each row to a scale of its own. */
 function drawChart(rows) {

@@ -33,6 +33,8 @@ exports.METRICS = {
   watchHeap: ['Heap for a watched, unused cluster', ' kB', atMost(1.5)],
   stallByName: ['Loading 100,000 by name: longest stall', '% of load', atMost(10)],
   stallByWildcard: ['Loading 100,000 by wildcard: longest stall', '% of load', atMost(10)],
+  serverCpu: ['Server CPU per call, mTLS and 100 RBAC rules', ' µs', timesPlain(1.1)],
+  connectionHeap: ['Server heap growth over 10,000 connections', ' MB', atMost(2)],
   ...growth('routes', 'routes'),
   ...growth('endpoints', 'endpoints'),
   ...growth('clusters', 'clusters'),

@@ -11,8 +11,8 @@ class Rig {
   static async run(body) {
     const rig = new Rig();
     try {
-      rig.backends = rig.#start('backends.js');
-      rig.plane = rig.#start('control-plane.js');
+      rig.backends = rig.start('backends.js');
+      rig.plane = rig.start('control-plane.js');
       await rig.plane.start();
       return await body(rig);
     } finally {
@@ -20,8 +20,8 @@ class Rig {
     }
   }
 
-  async env(apiType) {
-    const bootstrap = await this.plane.bootstrap(apiType);
+  async env(apiType, more) {
+    const bootstrap = { ...(await this.plane.bootstrap(apiType)), ...more };
     // The incumbent needs a locality.
     bootstrap.node.locality = {};
     return {
@@ -34,10 +34,10 @@ class Rig {
 
   async client(contender, apiType) {
     const env = await this.env(apiType);
-    return this.#start('client.js', { args: [contender], env, execArgv: ['--expose-gc'] });
+    return this.start('client.js', { args: [contender], env, execArgv: ['--expose-gc'] });
   }
 
-  #start(name, options) {
+  start(name, options) {
     const worker = startWorker(name, options);
     this.#workers.push(worker);
     return worker;

@@ -11,6 +11,6 @@ t.test('every benchmark scenario reaches the right backends, at a tiny size', as
   const { stderr } = await promisify(execFile)(process.execPath, [program, '--tiny']);
   t.same(
     [...stderr.matchAll(/(\w+) passed/g)].map(([, name]) => name).join(),
-    'start,oneRoute,manyRoutes,flip,endpoint,clusters,channels,regexes,delta,growth',
+    'start,oneRoute,manyRoutes,flip,endpoint,clusters,channels,regexes,delta,growth,server',
   );
 });

@@ -1,0 +1,39 @@
+// What a process under test measures of itself.
+const { setTimeout: pause } = require('node:timers/promises');
+
+const PATIENCE_MS = 120_000;
+
+/** In milliseconds, on all threads. */
+function cpu() {
+  const { user, system } = process.cpuUsage();
+  return (user + system) / 1000;
+}
+
+async function until(condition, what) {
+  const deadline = performance.now() + PATIENCE_MS;
+  while (!(await condition())) {
+    if (performance.now() > deadline) throw new Error(`Gave up waiting for ${what}`);
+  }
+}
+
+/** CPU time so far, once 50 ms have passed in which next to none was used. */
+async function cpuWhenIdle() {
+  await until(async () => {
+    const before = cpu();
+    await pause(50);
+    return cpu() - before < 1;
+  }, 'the process to fall idle');
+  return cpu();
+}
+
+/** What survives a full collection, on the heap and in buffers. */
+async function heap() {
+  for (let i = 0; i < 3; i++) {
+    await pause(20);
+    globalThis.gc();
+  }
+  const { heapUsed, arrayBuffers } = process.memoryUsage();
+  return heapUsed + arrayBuffers;
+}
+
+module.exports = { PATIENCE_MS, cpu, cpuWhenIdle, heap, until };
