@@ -25,7 +25,11 @@ const decideWhatIsInCore = {
       if (!specifier.startsWith('.')) return { external: true, path: specifier };
       // A `require()` of one of our own modules is a lazy load.
       if (kind !== 'require-call') return undefined;
-      return { external: true, path: `./${idOf(path.join(resolveDir, `${specifier}.js`))}.js` };
+      const file = ['.ts', '.js', '/index.ts']
+        .map(ending => path.join(resolveDir, specifier + ending))
+        .find(fs.existsSync);
+      if (!file) throw new Error(`There is no module ${specifier}`);
+      return { external: true, path: `./${idOf(file)}.js` };
     });
   },
 };
