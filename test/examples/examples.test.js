@@ -18,3 +18,11 @@ t.test('a service is routed from a YAML file with no server, and follows an edit
     'plain call: blue\ncanary call: green\nplain call, after the edit: green\n',
   );
 });
+
+t.test('the mutual TLS example lets one workload in, and logs why it denies another', async t => {
+  t.match((await run('mtls.js')).trim().split('\n'), [
+    '[web] hello, spiffe://shop/web',
+    /^\[orders\] .*RBAC denied .* "spiffe:\/\/shop\/ads".*no ALLOW policy/,
+    '[ads] 7 PERMISSION_DENIED: Access denied',
+  ]);
+});
