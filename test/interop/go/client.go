@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
+	xdscreds "google.golang.org/grpc/credentials/xds"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	_ "google.golang.org/grpc/xds"
@@ -33,9 +34,21 @@ var quickReconnect = grpc.ConnectParams{
 func runClient([]string) error {
 	channels := map[string]*grpc.ClientConn{}
 	return serveCommands(map[string]handler{
-		"dial": withArgs(func(args struct{ Target string }) (any, error) {
+		"dial": withArgs(func(args struct {
+			Target         string
+			Authority      string
+			XdsCredentials bool
+		}) (any, error) {
+			credentials := insecure.NewCredentials()
+			if args.XdsCredentials {
+				var err error
+				credentials, err = xdscreds.NewClientCredentials(xdscreds.ClientOptions{FallbackCreds: credentials})
+				if err != nil {
+					return nil, err
+				}
+			}
 			channel, err := grpc.NewClient(args.Target, grpc.WithNoProxy(), grpc.WithConnectParams(quickReconnect),
-				grpc.WithTransportCredentials(insecure.NewCredentials()))
+				grpc.WithTransportCredentials(credentials), grpc.WithAuthority(args.Authority))
 			channels[args.Target] = channel
 			return nil, err
 		}),

@@ -24,6 +24,7 @@ func runControlPlane(args []string) error {
 	ads := flags.Bool("ads", false, "answer only requests that name every resource of their type")
 	heartbeat := flags.Duration("heartbeat", 0, "interval between TTL heartbeats; 0 sends none")
 	deltaTTLs := flags.Bool("delta-ttls", false, "send the TTLs of runtime layers over Delta too")
+	socket := flags.String("socket", "", "path of a Unix socket to serve gRPC on as well")
 	if err := flags.Parse(args); err != nil {
 		return err
 	}
@@ -53,6 +54,16 @@ func runControlPlane(args []string) error {
 		fmt.Fprintln(os.Stderr, "serving:", grpcServer.Serve(listener))
 		os.Exit(1)
 	}()
+	if *socket != "" {
+		unixListener, err := net.Listen("unix", *socket)
+		if err != nil {
+			return err
+		}
+		go func() {
+			fmt.Fprintln(os.Stderr, "serving the socket:", grpcServer.Serve(unixListener))
+			os.Exit(1)
+		}()
+	}
 	restListener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return err

@@ -22,12 +22,13 @@ class GoControlPlane {
   #tool;
   #version = 0;
 
-  constructor({ ads = false, heartbeatMs = 0, deltaTtls = false } = {}) {
+  constructor({ ads = false, heartbeatMs = 0, deltaTtls = false, socket = '' } = {}) {
     this.#flags = [
       `-node=${NODE_ID}`,
       `-ads=${ads}`,
       `-heartbeat=${heartbeatMs}ms`,
       `-delta-ttls=${deltaTtls}`,
+      `-socket=${socket}`,
     ];
   }
 
@@ -92,7 +93,7 @@ class GoControlPlane {
   }
 }
 
-/** Options: `ads`, `heartbeatMs` and `deltaTtls`. */
+/** Options: `ads`, `heartbeatMs`, `deltaTtls`, and `socket`, the path of a Unix socket. */
 async function startGoControlPlane(t, options) {
   const controlPlane = new GoControlPlane(options);
   t.teardown(() => controlPlane.close());
