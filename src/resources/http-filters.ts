@@ -121,12 +121,12 @@ export function findParser(type: string, check: Validation): HttpFilterParser | 
 export function findChainParser(type: string, check: Validation): HttpFilterParser | undefined {
   const parser = findParser(type, check);
   const isServer = check.side === 'server';
-  if (parser === SKIPPED_FILTER) {
-    // One client may serve both sides, and a waiver meant for a target must not open a server.
-    if (isServer && type === RBAC)
-      check.reject('', 'is RBAC, which `skipFilters` cannot waive on a server');
-    return parser;
+  // One client may serve both sides, and a waiver meant for a target must not open a server.
+  // Skipping the filter skips its overrides, so theirs is the one type to ask about.
+  if (isServer && type === RBAC && findParser(`${RBAC}PerRoute`, check) === SKIPPED_FILTER) {
+    check.reject('', 'is RBAC, which `skipFilters` cannot waive on a server');
   }
+  if (parser === SKIPPED_FILTER) return parser;
   if (!parser || parser === router || isServer === (parser.type === RBAC)) return parser;
   // Envoy would enforce it, optional or not.
   if (!isServer && check.context.profile === 'envoy') {

@@ -1,10 +1,10 @@
 // Authorization on a server (gRFC A41).
 import { RBAC } from '../../resources/http-filters';
 import type { Validation } from '../../resources/validation';
-import { DenialLog } from '../../security/rbac/denial-log';
-import { Engine } from '../../security/rbac/engine';
-import type { RuleSet } from '../../security/rbac/model';
-import { validateRuleSet } from '../../security/rbac/validate';
+import { DenialLog } from '../rbac/denial-log';
+import { Engine } from '../rbac/engine';
+import type { RuleSet } from '../rbac/model';
+import { validateRuleSet } from '../rbac/validate';
 import { envoy } from '../../wire/generated/rbac';
 import type { Exchange, Filter, FilterDefinition, Refusal } from './filter';
 

@@ -1,8 +1,8 @@
 // Finds the policy that a request matches. Tests of the connection are answered once for each
 // connection and tests of the path once for each of its methods, which leaves only the headers.
 import { matchesString } from '../../resources/string-match';
-import { matchesValue } from '../../routing/match';
-import type { Peer, RouteRequest } from '../../routing/request';
+import { matchesValue } from '../match';
+import type { Peer, RouteRequest } from '../request';
 import { addressBits } from './address-bits';
 import type { Policy, Rule } from './model';
 import { type Answers, narrowPolicies } from './narrow';

@@ -1,5 +1,5 @@
 // Logs denials at a bounded rate, since callers decide how many there are.
-import type { Peer } from '../../routing/request';
+import type { Peer } from '../request';
 import type { Environment } from '../../util/environment';
 import type { Log } from '../../util/log';
 import { listSome, quote } from '../../util/text';

@@ -3,7 +3,7 @@ import { validateHeader, validateString } from '../../resources/matchers';
 import type { StringMatcher } from '../../resources/model/matchers';
 import { matchesString } from '../../resources/string-match';
 import type { Validation } from '../../resources/validation';
-import { matchesValue } from '../../routing/match';
+import { matchesValue } from '../match';
 import { quote } from '../../util/text';
 import type * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/rbac';
