@@ -94,6 +94,10 @@ function validateLoadReporting(
 }
 
 function validateSecurity(message: wire.Cluster, check: Validation): ClusterSecurity | undefined {
+  if (message.upstreamHttpProtocolOptions) check.skip('upstream_http_protocol_options');
+  if (Object.keys(message.typedExtensionProtocolOptions).length > 0) {
+    check.skip('typed_extension_protocol_options');
+  }
   if (!message.transportSocket && message.transportSocketMatches.length === 0) return undefined;
   const sockets = require('./transport-socket') as typeof import('./transport-socket');
   return sockets.validateSecurity(message, check);

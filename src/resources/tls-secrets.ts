@@ -28,7 +28,7 @@ export interface TlsScope {
 
 /** Paths appear in errors, so a key pasted in place of one must stop before it gets that far. */
 export function looksLikePem(path: string): boolean {
-  return /-----BEGIN|^LS0tLS1CRUdJT|\n./.test(path);
+  return /-----BEGIN|^LS0tLS1CRUdJT|\n.|^M[C-I][A-Za-z\d+/]{60,}={0,2}\s*$/.test(path);
 }
 
 export function validatePem(

@@ -77,6 +77,7 @@ export function validatePart(
   if (message.requireSignedCertificateTimestamp?.value) {
     check.reject('require_signed_certificate_timestamp', 'is not supported');
   }
+  if (message.maxVerifyDepth) check.reject('max_verify_depth', 'is not supported');
   if (message.allowExpiredCertificate)
     check.reject('allow_expired_certificate', 'is not supported');
   if (Number(message.trustChainVerification) !== 0) {

@@ -1,6 +1,7 @@
 // How a cluster secures its connections. What asks for anything but plaintext never gets plaintext.
 import type * as wire from '../wire/config';
 import { typeNameOf } from '../wire/scalars';
+import { HttpProtocolOptions } from '../wire/tls';
 import type { ClusterSecurity } from './model/clusters';
 import type { UpstreamTls } from './model/tls';
 import { validateLabels } from './socket-match';
@@ -9,14 +10,16 @@ import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
 const PLAINTEXT = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
+const HTTP_OPTIONS = 'envoy.extensions.upstreams.http.v3.HttpProtocolOptions';
 /** Each endpoint is compared with each. */
 const MAX_MATCHES = 256;
 
 /** Unset if every connection is in plaintext. */
 export function validateSecurity(
-  { transportSocket, transportSocketMatches }: wire.Cluster,
+  message: wire.Cluster,
   check: Validation,
 ): ClusterSecurity | undefined {
+  const { transportSocket, transportSocketMatches } = message;
   if (transportSocketMatches.length > MAX_MATCHES) {
     check.reject('transport_socket_matches', `is over the limit of ${MAX_MATCHES} entries`);
   }
@@ -26,7 +29,30 @@ export function validateSecurity(
     labels: entry.match ? validateLabels('match', entry.match, check) : {},
     tls: validateSocket(entry.transportSocket, check),
   }));
-  return tls || matches.some(match => match.tls) ? { tls, matches } : undefined;
+  if (!tls && !matches.some(match => match.tls)) return undefined;
+  refuseAuthorityCheck(message, check);
+  return { tls, matches };
+}
+
+/** Envoy can check a server's name against each request's authority. Skipped, any name would do. */
+function refuseAuthorityCheck(message: wire.Cluster, check: Validation): void {
+  const refuse = (options: {
+    upstreamHttpProtocolOptions?: { autoSanValidation: boolean } | null;
+  }): void => {
+    if (!options.upstreamHttpProtocolOptions?.autoSanValidation) return;
+    check.reject(
+      'upstream_http_protocol_options.auto_san_validation',
+      'is not supported; use SAN matchers or auto_sni_san_validation',
+    );
+  };
+  refuse(message);
+  for (const any of Object.values(message.typedExtensionProtocolOptions)) {
+    if (typeNameOf(any.type_url) !== HTTP_OPTIONS) continue;
+    // The whole of it has been reported as skipped.
+    check.within('typed_extension_protocol_options', () =>
+      refuse(check.decode(HttpProtocolOptions, any.value, /^/)),
+    );
+  }
 }
 
 function validateSocket(

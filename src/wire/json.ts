@@ -172,7 +172,10 @@ function search(type: Type, name: string, path: string, lenient?: Lenient): Near
 /** Reports a field that the schema lacks, or throws if it may not be ignored. */
 function passOver(type: Type, key: string, path: string, lenient?: Lenient): void {
   const near = search(type, key, path, lenient);
-  if (!lenient || near?.isSlip || type.options?.['(strict)'] === true) {
+  // Such as the v2 API's `tls_context`: to skip it would leave the connection in plaintext.
+  const asksForTls =
+    /^(Cluster|FilterChain)$/.test(type.name) && /tls|ssl|transport_?socket/i.test(key);
+  if (!lenient || near?.isSlip || asksForTls || type.options?.['(strict)'] === true) {
     throw new JsonError(path, `is not a known field of ${type.name}${didYouMean(near?.name)}`);
   }
   lenient.onSkipped(printable(truncate(path, MAX_DETAIL_LENGTH)), near?.name);

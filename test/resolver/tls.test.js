@@ -1,10 +1,14 @@
 'use strict';
 
+const fs = require('node:fs');
+const net = require('node:net');
+const path = require('node:path');
 const tls = require('node:tls');
+const { once } = require('node:events');
 const { inspect } = require('node:util');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
-const { XdsChannelCredentials } = require('xds-mesh');
+const { ClusterType, XdsChannelCredentials, XdsClient } = require('xds-mesh');
 const { cluster, endpoints, listener, route, routes, service } = require('xds-mesh/testing');
 const { SESSION, listenerWith, sessionState, typed: filter } = require('../routing/filter-configs');
 const { refusingAddress, startBackend } = require('../support/backend');
@@ -468,4 +472,57 @@ t.test('TLS that must be rejected leaves a plaintext cluster serving as it was',
     t.equal(await caller.whoAnswers(), 'plain');
   }
   t.match(warnings[0], 'the last good version is still in use');
+});
+
+t.test('a file that asks for a check we cannot make is rejected, and shows no key', async t => {
+  const file = path.join(t.testdir(), 'clusters.json');
+  const options = { upstream_http_protocol_options: { auto_san_validation: true } };
+  const extension = typed('extensions.upstreams.http.v3.HttpProtocolOptions', options);
+  const transport_socket = socket();
+  const bareKey = ours.key.split('\n').slice(1, -2).join('');
+  const keyIn = private_key => ({
+    transport_socket: socket({ common: { tls_certificates: [{ ...pair(ours), private_key }] } }),
+  });
+  for (const [fields, text] of [
+    [{ tls_context: { sni: 'a.test' } }, 'tls_context is not a known field'],
+    [{ transport_socket, ...options }, 'auto_san_validation is not supported'],
+    [
+      { transport_socket, typed_extension_protocol_options: { http: extension } },
+      'auto_san_validation is not supported',
+    ],
+    [{ transport_socket: socket({ trust: { max_verify_depth: 0 } }) }, 'max_verify_depth is not'],
+    [keyIn({ filename: bareKey }), 'filename holds PEM text'],
+    [keyIn({ environment_variable: bareKey }), 'environment_variable holds PEM text'],
+  ]) {
+    const resources = [{ '@type': ClusterType.typeUrl, name: 'orders', ...fields }];
+    fs.writeFileSync(file, JSON.stringify({ resources }));
+    const cds_config = { path_config_source: { path: file } };
+    const xds = new XdsClient({
+      bootstrap: { node: { id: 'a', cluster: 'b' }, dynamic_resources: { cds_config } },
+      logger: { warn() {} },
+    });
+    const outcome = await once(xds.watch(ClusterType, 'orders'), 'update').then(
+      () => 'accepted',
+      error => error.message,
+    );
+    await xds.close();
+    t.match(outcome, text);
+    t.notMatch(outcome, bareKey.slice(40, 60));
+  }
+});
+
+t.test('a handshake that gets no answer ends when its channel has closed', async t => {
+  const { push, dial } = await start(t);
+  const server = net.createServer().listen(0, '127.0.0.1');
+  t.teardown(() => server.close());
+  await once(server, 'listening');
+  await push(secured('orders', [`127.0.0.1:${server.address().port}`]));
+  const caller = dial('orders');
+  caller.channel.getConnectivityState(true);
+  const [peer] = await once(server, 'connection');
+  t.teardown(() => peer.destroy());
+  await once(peer, 'data');
+  caller.close();
+  await until(() => (sweepPool(caller), peer.closed), 'the socket to close');
+  t.ok(peer.closed);
 });

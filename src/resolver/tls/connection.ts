@@ -20,10 +20,10 @@ const takesTls = new WeakMap<GrpcChannel, boolean>();
  */
 function hasXdsCredentials(channel: GrpcChannel, { address }: Endpoint): boolean {
   if (!takesTls.has(channel)) {
-    takesTls.set(channel, false);
+    let isTaken = false;
     const probe: ConnectorSource = {
       createConnector() {
-        takesTls.set(channel, true);
+        isTaken = true;
         return {
           waitForReady: () => Promise.resolve(),
           connect: () => Promise.reject(new Error('this subchannel is not for use')),
@@ -34,6 +34,8 @@ function hasXdsCredentials(channel: GrpcChannel, { address }: Endpoint): boolean
     };
     const options = { [TLS_OPTION]: probe, 'grpc.enable_channelz': 0 };
     channel.helper.createSubchannel(parseAddress(address), options);
+    // Only now: a probe that threw must not be remembered as leave to use the fallback.
+    takesTls.set(channel, isTaken);
   }
   return takesTls.get(channel) === true;
 }

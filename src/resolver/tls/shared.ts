@@ -1,3 +1,4 @@
+import type { Socket } from 'node:net';
 import type { CallCredentials, experimental } from '@grpc/grpc-js';
 import type { Mesh } from '../../client/mesh';
 import type { EndpointTls } from '../../resources/socket-match';
@@ -55,6 +56,8 @@ export class SharedTls implements ConnectorSource {
 
   createConnector(callCredentials: CallCredentials): experimental.SecureConnector {
     let held = true;
+    /** grpc-js would leave it open for as long as the server says nothing. */
+    let shaking: Socket | undefined;
     this.#holders++;
     return {
       waitForReady: async () => {
@@ -63,15 +66,22 @@ export class SharedTls implements ConnectorSource {
         this.material();
       },
       connect: async socket => {
-        const secured = await handshake(socket, this.material(), this.wanted).catch(
-          (error: unknown) => Promise.reject(handshakeFailed(error, this.wanted)),
-        );
-        return { socket: secured, secure: true };
+        if (!held) throw new Error('the connection is no longer wanted');
+        const material = this.material();
+        shaking = socket;
+        try {
+          return { socket: await handshake(socket, material, this.wanted), secure: true };
+        } catch (error) {
+          throw handshakeFailed(error, this.wanted);
+        } finally {
+          shaking = undefined;
+        }
       },
       getCallCredentials: () => callCredentials,
       destroy: () => {
         if (held) this.release();
         held = false;
+        shaking?.destroy();
       },
     };
   }
