@@ -11,8 +11,7 @@ const BY_SERVER = { result: 'UNAVAILABLE', control: { identity: 'alice' } };
 
 const WRONG_CA = byClient(/unknown authority/, /unable to (verify|get)|signature/i);
 const WRONG_SAN = byClient(/do not match any of the accepted SANs/, /subject alternative name/);
-// xds-mesh does not serve a certificate that is out of date, so then no client sees one.
-const outOfDate = ours => ({ ...byClient(/expired or is not yet valid/, ours), onlyFrom: 'go' });
+const outOfDate = ours => byClient(/expired or is not yet valid/, ours);
 
 const ORDERS = { exact: spiffe('orders') };
 const serving = (identity, options) => ({ identity, ...options });
@@ -73,7 +72,8 @@ const REFUSED = [
     expecting({ exact: 'orders.shop.test' }),
     WRONG_SAN,
   ],
-  ['an expired server', serving('expired'), CLIENT, outOfDate(/expired/)],
+  // xds-mesh hangs up instead of serving an expired certificate, so no client sees that one.
+  ['an expired server', serving('expired'), CLIENT, { ...outOfDate(/expired/), onlyFrom: 'go' }],
   ['an expired client', SERVER, as('expired'), BY_SERVER],
   ['a server that is not yet valid', serving('early'), CLIENT, outOfDate(/not valid yet/)],
   ['a client that is not yet valid', SERVER, as('early'), BY_SERVER],
