@@ -102,6 +102,25 @@ t.test('an optional client certificate is still verified, and names its caller',
   t.equal(await attempt(as({ commonName: 'a,b', organization: 'Shop' })), 'CN=a\\,b,O=Shop');
 });
 
+t.test('SAN matchers, even from SDS, cannot be passed by sending no certificate', async t => {
+  const { controlPlane, serve, attempt } = await start(t);
+  const names = { match_subject_alt_names: [{ exact: WEB }] };
+  await controlPlane.push({
+    '@type': 'type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.Secret',
+    name: 'roots',
+    validation_context: { trusted_ca: { inline_string: ca.cert }, ...names },
+  });
+  const common_tls_context = {
+    tls_certificate_provider_instance: { instance_name: 'default' },
+    validation_context_sds_secret_config: { name: 'roots', sds_config: { ads: {} } },
+  };
+  for (const tls of [{ common_tls_context }, mtls(names, false)]) {
+    await serve({ tls });
+    t.equal(await attempt(web), WEB);
+    t.equal(await attempt(as()), 'closed');
+  }
+});
+
 t.test('rotation reaches new connections, and no session is resumed', async t => {
   const { serve, address, install, clock } = await start(t);
   await serve({ tls: mtls() });
