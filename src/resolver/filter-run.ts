@@ -65,7 +65,7 @@ export class FilterRun implements Exchange {
   }
 }
 
-export function statusOf({ grpcStatus, httpStatus = 0, message }: Refusal): StatusObject {
+function statusOf({ grpcStatus, httpStatus = 0, message }: Refusal): StatusObject {
   const code = grpcStatus ?? STATUS_BY_HTTP.get(httpStatus) ?? status.UNKNOWN;
   return { code, details: message, metadata: new Metadata() };
 }

@@ -1,4 +1,5 @@
 import { experimental } from '@grpc/grpc-js';
+import { registration } from '../client/leases';
 import { XdsClient } from '../client/xds-client';
 import { BALANCER_NAME, XdsBalancer, XdsBalancerConfig } from './balancer';
 import { XdsResolver } from './resolver';
@@ -13,7 +14,7 @@ export function register({ client }: RegisterOptions = {}): void {
   if (!experimental.CHANNEL_ARGS_CONFIG_SELECTOR_KEY) {
     throw new Error('xds-mesh needs @grpc/grpc-js 1.14; an older version is installed');
   }
-  XdsResolver.registered = client && XdsClient.meshOf(client);
+  registration.mesh = client && XdsClient.meshOf(client);
   experimental.registerResolver('xds', XdsResolver);
   experimental.registerLoadBalancerType(BALANCER_NAME, XdsBalancer, XdsBalancerConfig);
 }

@@ -1,5 +1,5 @@
 import { type ChannelOptions, experimental, Metadata, status } from '@grpc/grpc-js';
-import type { Mesh } from '../client/mesh';
+import { leaseMesh, type MeshLease, registration } from '../client/leases';
 import { formatTargetName, type TargetName } from '../client/target-name';
 import { percentDecode } from '../resources/xdstp';
 import { messageOf } from '../util/errors';
@@ -9,7 +9,6 @@ import type { TargetHandle } from '../watchers/target-watch';
 import { BALANCER_NAME, type BalancerHost, XdsBalancerConfig } from './balancer';
 import { RoutedCall } from './call';
 import { ChannelRouter } from './channel-router';
-import { leaseMesh, type MeshLease } from './clients';
 import type { Router } from './route-plan';
 import type { WaitingRoom } from './waiting-room';
 
@@ -20,10 +19,7 @@ import type { WaitingRoom } from './waiting-room';
 export class XdsResolver
   implements experimental.Resolver, experimental.ConfigSelector, TargetObserver, BalancerHost
 {
-  /** The client given to `register`, for the channels that are made from now on. */
-  static registered: Mesh | undefined;
-
-  private readonly registered = XdsResolver.registered;
+  private readonly registered = registration.mesh;
   private readonly name: TargetName;
   private readonly authority: string;
   private active: { lease: MeshLease; handle: TargetHandle } | undefined;

@@ -1,8 +1,12 @@
 // Where connections enter grpc-js, and where each call is judged before grpc-js sees it.
-import type { ConnectionInjector, Server, ServerCredentials } from '@grpc/grpc-js';
+import {
+  type ConnectionInjector,
+  type Server,
+  type ServerCredentials,
+  status,
+} from '@grpc/grpc-js';
 import type { Http2Server, IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
 import type { Socket } from 'node:net';
-import { statusOf } from '../resolver/filter-run';
 import type { Refusal } from '../routing/filters/filter';
 import type { Peer } from '../routing/request';
 import type { Environment } from '../util/environment';
@@ -76,13 +80,12 @@ const ignore = (): void => undefined;
 function refuse(stream: ServerHttp2Stream, refusal: Refusal): void {
   stream.on('error', ignore);
   if (stream.destroyed || stream.closed) return;
-  const { code, details } = statusOf(refusal);
   stream.respond(
     {
       ':status': 200,
       'content-type': 'application/grpc',
-      'grpc-status': code,
-      'grpc-message': encodeURI(details),
+      'grpc-status': refusal.grpcStatus ?? status.UNKNOWN,
+      'grpc-message': encodeURI(refusal.message),
     },
     { endStream: true },
   );

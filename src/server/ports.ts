@@ -2,10 +2,9 @@
 import { type Server, ServerCredentials, status, Metadata, type StatusObject } from '@grpc/grpc-js';
 import { EventEmitter } from 'node:events';
 import { isIPv4, isIPv6 } from 'node:net';
+import { leaseMesh, registration } from '../client/leases';
 import type { Mesh } from '../client/mesh';
 import { XdsClient } from '../client/xds-client';
-import { leaseMesh } from '../resolver/clients';
-import { XdsResolver } from '../resolver/resolver';
 import { formatAddress } from '../resources/address';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
@@ -54,7 +53,7 @@ export class Ports implements PortOwner {
     }
     const lease = client
       ? { mesh: XdsClient.meshOf(client) }
-      : leaseMesh(XdsResolver.registered, options);
+      : leaseMesh(registration.mesh, options);
     this.mesh = lease.mesh;
     this.release = lease.release;
     const template = this.mesh.bootstrap.serverListenerTemplate;

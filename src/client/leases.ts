@@ -1,11 +1,14 @@
-// Which client a channel uses.
+// Which client a channel or a server uses.
 import type { ChannelOptions } from '@grpc/grpc-js';
-import { loadBootstrap, parseBootstrap } from '../client/bootstrap';
-import { Mesh } from '../client/mesh';
+import { loadBootstrap, parseBootstrap } from './bootstrap';
+import { Mesh } from './mesh';
 import { Log } from '../util/log';
 
 /** Tests written for `@grpc/grpc-js-xds` pass their bootstrap in this channel option. */
 export const BOOTSTRAP_OPTION = 'grpc.TEST_ONLY_DO_NOT_USE_IN_PROD.xds_bootstrap_config';
+
+/** The client that was given to `register()`. */
+export const registration: { mesh?: Mesh } = {};
 
 let fromEnvironment: Mesh | undefined;
 const fromOption = new Map<string, { mesh: Mesh; channels: number }>();
