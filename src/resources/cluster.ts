@@ -25,6 +25,10 @@ const CLUSTER_PROVIDED: PolicyConfig = {
 };
 
 export function validateCluster(message: wire.Cluster, check: Validation): Cluster {
+  // Envoy's API reserves this number, so the schema cannot name it.
+  if (check.skipped.includes('#11')) {
+    check.reject('#11', 'is `tls_context` of the v2 API; v3 needs `transport_socket`');
+  }
   const security = validateSecurity(message, check);
   const discovery = validateDiscovery(message, check);
   // Members use their own settings (gRFC A75), so this one could leave them in plaintext.

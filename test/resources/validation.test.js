@@ -308,3 +308,17 @@ t.test('a resource of millions of empty messages is refused before it fills the 
   t.match(errorDetail.message, /limit of 2000000 fields/);
   t.equal(await client.whoAnswers(NAME), 'blue');
 });
+
+t.test("a cluster with the v2 API's TLS field is not served in plaintext", async t => {
+  const { controlPlane } = await startServing(t);
+  const bytes = encode([
+    [1, NAME],
+    [11, [[2, 'orders.test']]],
+  ]);
+  const { errorDetail } = await controlPlane.push({
+    typeUrl: ClusterType.typeUrl,
+    name: NAME,
+    bytes,
+  });
+  t.match(errorDetail?.message, /`tls_context` of the v2 API/);
+});
