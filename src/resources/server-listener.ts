@@ -15,6 +15,7 @@ import type { Validation } from './validation';
 
 const DOWNSTREAM_TLS = 'envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext';
 const RAW_BUFFER = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
+const NETWORK_RBAC = 'envoy.extensions.filters.network.rbac.v3.RBAC';
 const HANDSHAKE_TIMEOUT_MS = 10_000;
 /** Fields that the schema skips, though they would change which chain a connection gets. */
 const OTHER_CHOOSERS = { filter_chain_matcher: 32, fcds_config: 36 };
@@ -43,6 +44,10 @@ function validateChain(chain: Chain, matches: MatchReader, check: Validation): S
     const names = new Set<string>();
     check.each('filters', message.filters, filter => {
       if (filter.configDiscovery) check.reject('config_discovery', UNSUPPORTED);
+      // One client may serve both sides, and a waiver meant for a target must not open a server.
+      if (filterTypesOf(filter).includes(NETWORK_RBAC)) {
+        check.reject('typed_config', `is network RBAC, which ${UNSUPPORTED} and cannot be waived`);
+      }
       if (names.has(filter.name)) check.reject('name', `repeats ${quote(filter.name)}`);
       names.add(filter.name);
     });

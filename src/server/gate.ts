@@ -1,10 +1,5 @@
 // Where connections enter grpc-js, and where each call is judged before grpc-js sees it.
-import {
-  type ConnectionInjector,
-  type Server,
-  type ServerCredentials,
-  status,
-} from '@grpc/grpc-js';
+import { type ConnectionInjector, Server, type ServerCredentials, status } from '@grpc/grpc-js';
 import type { Http2Server, IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
 import type { Socket } from 'node:net';
 import type { Refusal } from '../routing/filters/filter';
@@ -19,6 +14,9 @@ import { NOT_SERVED, type Verdict } from './router';
 
 type StreamListener = (stream: ServerHttp2Stream, headers: IncomingHttpHeaders) => void;
 
+/** grpc-js runs a handler for any method, so a rule that lets GET through would open them all. */
+const NOT_POST: Refusal = { grpcStatus: status.INTERNAL, message: 'A gRPC call must use POST' };
+
 /**
  * An interceptor would cost each call several objects, run only for methods that exist, and not see
  * the headers as they were sent. So this takes the place of grpc-js's listener for new streams.
@@ -29,7 +27,7 @@ export function openGate(
   find: (socket: Socket) => Connection | undefined,
   env: Environment,
 ): ConnectionInjector {
-  const injector = server.createConnectionInjector(credentials);
+  const injector = Server.prototype.createConnectionInjector.call(server, credentials);
   const { http2Servers } = server as unknown as { http2Servers?: Map<Http2Server, unknown> };
   const http2 = [...(http2Servers?.keys() ?? [])].at(-1);
   const [serve, ...others] = (http2?.listeners('stream') ?? []) as StreamListener[];
@@ -54,6 +52,7 @@ export function openGate(
   http2.on(
     'stream',
     (stream: ServerHttp2Stream, headers: IncomingHttpHeaders, _: number, raw?: string[]) => {
+      if (headers[':method'] !== 'POST') return refuse(stream, NOT_POST, 405);
       const caller = stream.session && callers.get(stream.session);
       const router = caller?.chain.router;
       if (!router || !raw) return refuse(stream, NOT_SERVED);
@@ -77,12 +76,12 @@ export function openGate(
 
 const ignore = (): void => undefined;
 
-function refuse(stream: ServerHttp2Stream, refusal: Refusal): void {
+function refuse(stream: ServerHttp2Stream, refusal: Refusal, httpStatus = 200): void {
   stream.on('error', ignore);
   if (stream.destroyed || stream.closed) return;
   stream.respond(
     {
-      ':status': 200,
+      ':status': httpStatus,
       'content-type': 'application/grpc',
       'grpc-status': refusal.grpcStatus ?? status.UNKNOWN,
       'grpc-message': encodeURI(refusal.message),

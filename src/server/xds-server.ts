@@ -50,6 +50,11 @@ export class XdsServer extends Server {
     // grpc-js's own would throw, as it does not know of our sockets.
   }
 
+  /** Always throws: an injected connection has no Listener, so no rule would guard its calls. */
+  override createConnectionInjector(): never {
+    throw new Error('An XdsServer takes connections only on the ports given to bindAsync');
+  }
+
   override unbind(address: string): void {
     this.#ports.unbind(address);
   }
