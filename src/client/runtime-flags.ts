@@ -21,6 +21,7 @@ export interface RuntimeFlags {
   ready(): Promise<void>;
 }
 
+/** @internal */
 export function createFlags(mesh: Mesh): RuntimeFlags {
   const runtime = mesh.runtime ?? new LayeredRuntime([], mesh);
   runtime.start();

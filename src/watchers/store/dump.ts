@@ -1,4 +1,4 @@
-import type { ResourceStatus } from './entry';
+import type { ResourceStatus } from './status';
 import type { Table } from './table';
 
 export interface TypeDump {

@@ -2,6 +2,7 @@ import type { ValidationContext } from '../../resources/validation';
 import type { Timer } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
+import type { ResourceStatus } from './status';
 
 /** What is known of one resource. With both fields set, the value is stale but still serves. */
 export interface ResourceState<T> {
@@ -29,10 +30,6 @@ export interface Subscription<T> extends ResourceState<T> {
   covered(): ResourceState<T>[];
   cancel(): void;
 }
-
-/** The states of Envoy's client status API. */
-export type ResourceStatus =
-  'REQUESTED' | 'ACKED' | 'NACKED' | 'DOES_NOT_EXIST' | 'RECEIVED_ERROR' | 'TIMEOUT';
 
 /** An accepted resource. */
 export interface Held<T> {

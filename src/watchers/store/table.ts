@@ -12,11 +12,12 @@ import type { Environment } from '../../util/environment';
 import { XdsError, type XdsErrorCode } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
 import { quote } from '../../util/text';
-import { type Change, Entry, type Held, type ResourceStatus } from './entry';
+import { type Change, Entry, type Held } from './entry';
 import type { ResourceState, Subscriber } from './entry';
 import type { Globs } from './globs';
 import { Intake } from './intake';
 import type { RecentlyDropped } from './recent';
+import type { ResourceStatus } from './status';
 import { Ticket } from './ticket';
 
 const ABSENCE_MS = 15_000;
