@@ -5,6 +5,7 @@ const path = require('node:path');
 const { promisify } = require('node:util');
 const protobuf = require('protobufjs');
 const { pbjs } = require('protobufjs-cli');
+const ts = require('typescript');
 const { messagesOf, writeDecoders, writeEncoders } = require('./codec');
 
 const protoDir = path.join(__dirname, '../proto');
@@ -12,6 +13,7 @@ const outDir = path.join(__dirname, '../src/wire/generated');
 /** A file for each codec module lists its messages. Only `config` and `requests` load at start. */
 const modulesDir = path.join(protoDir, 'modules');
 
+const MAX_ATTEMPTS = 10;
 const LEAN = ['create', 'verify', 'convert', 'delimited', 'typeurl', 'service'].map(
   part => `--no-${part}`,
 );
@@ -52,12 +54,28 @@ function subset(schema, names) {
   return root;
 }
 
+/**
+ * pbjs reads the declarations from a child process that gives up when its pipe is full, as it can
+ * be on a busy machine. pbjs then writes what it has and reports success.
+ */
+async function writeDeclarations(file, root, args) {
+  const declarations = file.replace(/js$/, 'd.ts');
+  for (let attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
+    await promisify(pbjs.main)(args);
+    const text = fs.readFileSync(declarations, 'utf8');
+    const { parseDiagnostics } = ts.createSourceFile(declarations, text, ts.ScriptTarget.Latest);
+    const hasAll = root.nestedArray.every(({ name }) => text.includes(`export namespace ${name} `));
+    if (hasAll && parseDiagnostics.length === 0) return;
+  }
+  throw new Error(`pbjs cut ${declarations} short ${MAX_ATTEMPTS} times`);
+}
+
 async function writeCodec(name, { decode, encode, common }, schema, unreadByMessage, scratch) {
   const schemaFile = path.join(scratch, `${name}.json`);
   const root = subset(schema, decode ?? encode);
   fs.writeFileSync(schemaFile, JSON.stringify(root.toJSON()));
   const file = path.join(outDir, `${name}.js`);
-  await promisify(pbjs.main)([
+  await writeDeclarations(file, root, [
     ...['--target', 'static-module', '--wrap', 'commonjs', '--dts'],
     ...['--out', file, ...LEAN],
     ...(decode ? ['--no-encode', '--force-message'] : ['--no-decode']),
