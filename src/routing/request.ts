@@ -3,8 +3,10 @@ export interface RouteRequest {
   /** Without the query. */
   readonly path: string;
   readonly isGrpc: boolean;
-  /** Set on a server. */
-  readonly peer?: Peer;
+  /** Set on a server and on a gateway. */
+  readonly peer?: Peer | undefined;
+  /** On a gateway, the caller's address after `x-forwarded-for` and the trusted hops. */
+  readonly clientAddress?: string | undefined;
   /** `name` is in lower case. Repeated headers are joined with commas. */
   header(name: string): string | undefined;
   queryParameter(name: string): string | undefined;

@@ -28,15 +28,19 @@ const STAGES = {
   NO_VIRTUAL_HOST: 'route',
   NO_ROUTE: 'route',
   UNSUPPORTED_ACTION: 'route',
+  REQUEST_INVALID: 'route',
   DNS_FAILED: 'endpoint',
   NO_ENDPOINTS: 'endpoint',
   NO_HEALTHY_ENDPOINTS: 'endpoint',
   ENDPOINTS_UNREACHABLE: 'endpoint',
+  UPSTREAM_FAILED: 'endpoint',
+  UPSTREAM_TIMEOUT: 'endpoint',
   CERTIFICATE_UNAVAILABLE: 'identity',
   HANDSHAKE_FAILED: 'identity',
   DROPPED: 'policy',
   CIRCUIT_OPEN: 'policy',
   POLICY_FAILED: 'policy',
+  FILTER_FAILED: 'policy',
 } as const satisfies Record<string, XdsErrorStage>;
 
 export type XdsErrorCode = keyof typeof STAGES;

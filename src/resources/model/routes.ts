@@ -1,6 +1,10 @@
 import type { ConfigSource } from './config-source';
 import type { ExtensionSource } from './extensions';
+import type { HttpForward, HttpRoute, HttpRouteConfiguration } from './http';
+import type { HttpVirtualHost, HttpWeightedCluster } from './http';
+import type { HttpSettings } from './http-settings';
 import type { PathMatcher, Regex, ValueMatcher } from './matchers';
+import type { RateLimitRule } from './rate-limits';
 import type { ScopedRoutes } from './scopes';
 import type { ServerListener } from './server';
 
@@ -25,6 +29,8 @@ export interface ConnectionManager {
   readonly filters: readonly HttpFilter[];
   /** For routes that set no timeout of their own. Zero is none. */
   readonly timeoutMs: number;
+  /** @internal Unset if all are at their defaults. */
+  readonly settings?: HttpSettings;
 }
 
 export interface FilterConfig {
@@ -58,6 +64,8 @@ export interface RouteConfiguration {
   readonly ignorePort: boolean;
   /** If so, the domains are in lower case. */
   readonly ignoreCase: boolean;
+  /** @internal */
+  readonly http?: HttpRouteConfiguration;
   readonly filterOverrides: FilterOverrides;
 }
 
@@ -66,6 +74,10 @@ export interface VirtualHost {
   /** In lower case. */
   readonly domains: readonly string[];
   readonly routes: readonly Route[];
+  /** @internal */
+  readonly http?: HttpVirtualHost;
+  /** @internal */
+  readonly rateLimits?: readonly RateLimitRule[];
   readonly filterOverrides: FilterOverrides;
 }
 
@@ -73,6 +85,8 @@ export interface Route {
   readonly name: string;
   readonly match: RouteMatch;
   readonly action: RouteAction;
+  /** @internal */
+  readonly http?: HttpRoute;
   readonly filterOverrides: FilterOverrides;
 }
 
@@ -104,6 +118,14 @@ export interface ForwardAction {
   readonly hashPolicies: readonly HashPolicy[];
   /** Whether a request's authority becomes its endpoint's `hostname`. */
   readonly rewritesHost: boolean;
+  /** Set, with no `clusters`, if a request names its cluster in this header. */
+  readonly clusterHeader?: string;
+  /** @internal */
+  readonly http?: HttpForward;
+  /** @internal */
+  readonly rateLimits?: readonly RateLimitRule[];
+  /** @internal Whether the virtual host's rate limits apply as well as the route's own. */
+  readonly includesHostRateLimits?: boolean;
 }
 
 export interface RetryPolicy {
@@ -131,5 +153,7 @@ export interface WeightedCluster {
   readonly weight: number;
   /** The runtime key that overrides `weight`. */
   readonly weightKey?: string;
+  /** @internal */
+  readonly http?: HttpWeightedCluster;
   readonly filterOverrides: FilterOverrides;
 }

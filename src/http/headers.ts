@@ -1,0 +1,48 @@
+/** The headers of a request or a response, in order. Every name is given and kept in lower case. */
+export class HeaderList {
+  /** `flat` alternates names and values, as undici and node:http take them. */
+  constructor(readonly flat: string[] = []) {}
+
+  /** Repeated headers are joined with commas. */
+  get(name: string): string | undefined {
+    const { flat } = this;
+    let joined: string | undefined;
+    for (let i = 0; i < flat.length; i += 2) {
+      if (flat[i] === name)
+        joined = joined === undefined ? flat[i + 1] : `${joined},${flat[i + 1]}`;
+    }
+    return joined;
+  }
+
+  all(name: string): string[] {
+    return this.flat.filter((_, i) => i % 2 === 1 && this.flat[i - 1] === name);
+  }
+
+  add(name: string, value: string): void {
+    this.flat.push(name, value);
+  }
+
+  set(name: string, value: string): void {
+    this.remove(name);
+    this.add(name, value);
+  }
+
+  remove(name: string): void {
+    this.removeWhere(other => other === name);
+  }
+
+  removeWhere(unwanted: (name: string) => boolean): void {
+    const { flat } = this;
+    let kept = 0;
+    for (let i = 0; i < flat.length; i += 2) {
+      if (unwanted(flat[i] as string)) continue;
+      flat[kept++] = flat[i] as string;
+      flat[kept++] = flat[i + 1] as string;
+    }
+    flat.length = kept;
+  }
+
+  copy(): HeaderList {
+    return new HeaderList([...this.flat]);
+  }
+}

@@ -1,0 +1,69 @@
+import type { Dispatcher } from 'undici';
+import type { Peer, RouteRequest } from '../routing/request';
+import type { HeaderList } from './headers';
+
+export type RequestBody = Dispatcher.DispatchOptions['body'];
+
+/** One HTTP request, from a dispatcher or a gateway. It is edited in place on its way. */
+export class HttpRequest implements RouteRequest {
+  /** Without the query. */
+  path: string;
+  /** With its `?`, or empty. */
+  search: string;
+  scheme = 'http';
+  /** The protocol that it asks to upgrade to. */
+  upgrade: string | undefined;
+  /** Set on a gateway. */
+  peer: Peer | undefined;
+  clientAddress: string | undefined;
+  /** Whether its `x-envoy-*` headers are believed. A process trusts its own requests. */
+  internal = true;
+
+  /** `headers` has neither `host` nor any that belongs to one connection. */
+  constructor(
+    public method: string,
+    public authority: string,
+    target: string,
+    readonly headers: HeaderList,
+    readonly body: RequestBody,
+  ) {
+    const mark = target.indexOf('?');
+    this.path = mark < 0 ? target : target.slice(0, mark);
+    this.search = mark < 0 ? '' : target.slice(mark);
+  }
+
+  get isGrpc(): boolean {
+    return /^application\/grpc($|\+)/.test(this.headers.get('content-type') ?? '');
+  }
+
+  header(name: string): string | undefined {
+    switch (name) {
+      case ':method':
+        return this.method;
+      case ':authority':
+      case 'host':
+        return this.authority;
+      case ':path':
+        return this.path + this.search;
+      case ':scheme':
+        return this.scheme;
+      case 'upgrade':
+        return this.upgrade;
+      default:
+        return this.headers.get(name);
+    }
+  }
+
+  firstHeader(name: string): string | undefined {
+    return this.headers.all(name)[0] ?? this.header(name);
+  }
+
+  /** The first value, as it was sent: Envoy's matchers do not decode it. */
+  queryParameter(name: string): string | undefined {
+    for (const pair of this.search.slice(1).split('&')) {
+      if (pair === name) return '';
+      if (pair.startsWith(name) && pair[name.length] === '=') return pair.slice(name.length + 1);
+    }
+    return undefined;
+  }
+}

@@ -1,0 +1,157 @@
+// The parts of routes that only HTTP requests use. gRPC clients ignore them, and so do our gRPC calls.
+import type { Regex, ValueMatcher } from './matchers';
+
+export interface Substitution {
+  readonly regex: Regex;
+  readonly substitution: string;
+}
+
+/** Literal text, or one of Envoy's `%COMMAND(argument)%` operators. */
+export type ValuePart = string | { readonly command: string; readonly argument: string };
+
+export interface HeaderAddition {
+  /** In lower case. */
+  readonly name: string;
+  readonly value: readonly ValuePart[];
+  readonly action: 'append' | 'add_if_absent' | 'overwrite' | 'overwrite_if_present';
+  readonly keepEmpty: boolean;
+}
+
+/** Removals come first. */
+export interface HeaderEdits {
+  readonly remove: readonly string[];
+  readonly add: readonly HeaderAddition[];
+}
+
+/** What a route configuration, a virtual host, a route and a weighted cluster may each set. */
+export interface HttpLevel {
+  readonly requestHeaders?: HeaderEdits;
+  readonly responseHeaders?: HeaderEdits;
+  /** The most specific level that has any is used alone. */
+  readonly mirrors?: readonly Mirror[];
+  /** How much of a request's body is kept for retries and mirrors. */
+  readonly bufferLimitBytes?: number;
+  /**
+   * Why a setting at this level cannot be honoured, which fails the HTTP requests that reach it.
+   * Set only under the profile `grpc`, where it must not cost gRPC calls their routes.
+   */
+  readonly problem?: string;
+}
+
+export interface HttpRouteConfiguration extends HttpLevel {
+  readonly mostSpecificEditWins?: boolean;
+  /** Stripped from a gateway's external requests. */
+  readonly internalOnlyHeaders?: readonly string[];
+  readonly ignorePathParameters?: boolean;
+}
+
+export interface HttpVirtualHost extends HttpLevel {
+  readonly attemptCountInRequest?: boolean;
+  readonly attemptCountInResponse?: boolean;
+  readonly timeoutRetryHeader?: boolean;
+}
+
+export interface HttpWeightedCluster extends HttpLevel {
+  readonly hostRewrite?: string;
+}
+
+export interface HttpForward {
+  /** Until the whole response has come, over all attempts. Zero is none. Unset is Envoy's 15 s. */
+  readonly timeoutMs?: number;
+  /** Zero is none. Unset leaves it to the connection manager. */
+  readonly idleTimeoutMs?: number;
+  /** Zero is none. Unset leaves it to the connection manager. */
+  readonly maxStreamMs?: number;
+  /** The route's own, or else its virtual host's. */
+  readonly retry?: HttpRetry;
+  readonly pathRewrite?: PathRewrite;
+  readonly hostRewrite?: HostRewrite;
+  readonly appendForwardedHost?: boolean;
+  /** All of the route's, if it has one that gRPC does not read. */
+  readonly hashPolicies?: readonly HttpHashPolicy[];
+  /** Whether each upgrade, by its name in lower case, is allowed. */
+  readonly upgrades?: ReadonlyMap<string, boolean>;
+  /** Unset is 503. */
+  readonly clusterNotFoundStatus?: number;
+}
+
+export type PathRewrite =
+  | { readonly kind: 'prefix'; readonly prefix: string }
+  | ({ readonly kind: 'regex' } & Substitution);
+
+export type HostRewrite =
+  | { readonly kind: 'literal'; readonly host: string }
+  | { readonly kind: 'header'; readonly name: string }
+  | { readonly kind: 'endpoint' }
+  | ({ readonly kind: 'path' } & Substitution);
+
+export type HttpHashPolicy = { readonly terminal: boolean } & (
+  | { readonly kind: 'header'; readonly name: string; readonly rewrite: Substitution | undefined }
+  | { readonly kind: 'channel' | 'source_ip' }
+  | { readonly kind: 'query'; readonly name: string }
+  | {
+      readonly kind: 'cookie';
+      readonly name: string;
+      /** If set, a request without the cookie is given one. Zero makes a session cookie. */
+      readonly ttlMs: number | undefined;
+      readonly path: string;
+      readonly attributes: readonly (readonly [name: string, value: string])[];
+    }
+);
+
+export interface HttpRetry {
+  readonly retries: number;
+  /** The words of `retry_on`, such as `5xx` and `unavailable`. */
+  readonly conditions: readonly string[];
+  readonly statuses: readonly number[];
+  readonly responseHeaders: readonly ValueMatcher[];
+  readonly requestHeaders: readonly ValueMatcher[];
+  /** Zero is none. */
+  readonly perTryMs: number;
+  readonly perTryIdleMs: number;
+  readonly baseBackoffMs: number;
+  readonly maxBackoffMs: number;
+  /** How many times to pick again while the host is one already tried. Zero allows the same host. */
+  readonly repicks: number;
+  readonly rateLimitedBackoff?: {
+    readonly headers: readonly { readonly name: string; readonly format: 'seconds' | 'unix' }[];
+    readonly maxMs: number;
+  };
+}
+
+export interface Mirror {
+  /** One of these two is set. */
+  readonly cluster?: string;
+  readonly clusterHeader?: string;
+  readonly fraction: number;
+  readonly fractionKey?: string;
+  /** Whether `-shadow` is added to the host. */
+  readonly marksHost: boolean;
+  readonly hostRewrite?: string;
+  readonly requestHeaders?: HeaderEdits;
+}
+
+/** What an HTTP request does on a route whose `action` forwards no gRPC call. */
+export type HttpAction = Redirect | DirectResponse;
+
+export interface Redirect {
+  readonly kind: 'redirect';
+  readonly status: number;
+  readonly scheme?: string;
+  readonly host?: string;
+  readonly port?: number;
+  /** Replaces the whole path. Not set together with `pathRewrite`. */
+  readonly path?: string;
+  readonly pathRewrite?: PathRewrite;
+  readonly stripQuery: boolean;
+}
+
+export interface DirectResponse {
+  readonly kind: 'direct_response';
+  readonly status: number;
+  readonly body: Uint8Array;
+}
+
+export interface HttpRoute extends HttpLevel {
+  readonly action?: HttpAction;
+}
