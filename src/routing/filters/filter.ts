@@ -1,9 +1,13 @@
 // The contract between HTTP filters and the adapters that run them. It knows no transport.
 import type { HttpFilterParser } from '../../resources/http-filters';
+import type { Route, VirtualHost } from '../../resources/model/routes';
 import type { Environment, RuntimeSnapshot } from '../../util/environment';
+import type { XdsError } from '../../util/errors';
 import type { RouteRequest } from '../request';
 
 export interface FilterDefinition<Config = unknown> extends HttpFilterParser<Config> {
+  /** gRPC channels and servers don't run it. */
+  readonly httpOnly?: true;
   /**
    * Called for each route that uses `config`, and again if the runtime changes. Undefined if the
    * filter would do nothing.
@@ -25,10 +29,27 @@ export interface Filter {
 export interface Exchange {
   readonly request: RouteRequest;
   readonly env: Environment;
+  /** Where the request is going. `cluster` is empty if it is answered here. */
+  readonly route?:
+    | { readonly route: Route; readonly virtualHost: VirtualHost; readonly cluster: string }
+    | undefined;
+  /** Set where requests arrive on sockets: in a gateway, and in a server. */
+  readonly caller?: Caller | undefined;
+  /** Adds a value to what is sent on. `name` is in lower case, and both are valid in a header. */
+  addRequestHeader?(name: string, value: string, overwrite?: boolean): void;
+  /** Likewise for whatever response the caller gets, local ones included. */
+  addResponseHeader?(name: string, value: string, overwrite?: boolean): void;
   /** Asks for the endpoint that has one of these addresses, for as long as it is usable. */
   preferEndpoint(addresses: readonly string[]): void;
   /** `listener` is called when the request ends, however it does. */
   onEnd(listener: () => void): void;
+}
+
+export interface Caller {
+  /** The IP address that is trusted to be the caller's, with no port. */
+  readonly address: string | undefined;
+  /** The same object for all requests of one connection. */
+  readonly connection: object | undefined;
 }
 
 export interface Response {
@@ -45,4 +66,12 @@ export interface Refusal {
   readonly httpStatus?: number;
   readonly grpcStatus?: number;
   readonly message: string;
+  readonly headers?: readonly (readonly [string, string])[];
+  /** For HTTP. Unset is Envoy's for that filter, or none. */
+  readonly body?: string;
+  /**
+   * Set for a fault, as against a policy's answer. A dispatcher rejects with it, and a gateway
+   * answers `httpStatus` with no detail.
+   */
+  readonly error?: XdsError;
 }
