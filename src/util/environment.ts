@@ -8,6 +8,23 @@ export interface Environment {
   readonly log: Log;
   /** Unset if the bootstrap has no runtime layers. */
   readonly runtime?: Runtime;
+  /** The `cluster` of the bootstrap's node. */
+  readonly localCluster?: string;
+  /** How filters call out. Loads on first use. */
+  readonly remote?: () => RemoteServices;
+}
+
+/** The gRPC services that filters name. */
+export interface RemoteServices {
+  /**
+   * Makes one unary call, with no retry. `done` is called once, perhaps at once, unless the
+   * function that is returned is called first. A `timeoutMs` of zero is none.
+   */
+  call(
+    service: { readonly description: string },
+    request: { readonly method: string; readonly message: Uint8Array; readonly timeoutMs: number },
+    done: (answer: Uint8Array | Error) => void,
+  ): () => void;
 }
 
 /** What decides a fraction of requests. */

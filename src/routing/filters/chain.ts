@@ -10,6 +10,7 @@ export function activeFilters(
   chain: readonly HttpFilter[],
   levels: readonly FilterOverrides[],
   runtime: RuntimeSnapshot | undefined,
+  protocol: 'grpc' | 'http' = 'grpc',
 ): readonly Filter[] {
   return chain.flatMap(filter => {
     const { type, problem } = filter;
@@ -21,6 +22,8 @@ export function activeFilters(
     if (problem) {
       return { onRequest: () => ({ httpStatus: 500, grpcStatus: UNAVAILABLE, message: problem }) };
     }
-    return findFilter(type)?.create((override?.type ? override : filter).config, runtime) ?? [];
+    const definition = findFilter(type);
+    if (definition?.httpOnly && protocol === 'grpc') return [];
+    return definition?.create((override?.type ? override : filter).config, runtime, filter) ?? [];
   });
 }

@@ -1,6 +1,6 @@
 // The contract between HTTP filters and the adapters that run them. It knows no transport.
 import type { HttpFilterParser } from '../../resources/http-filters';
-import type { Route, VirtualHost } from '../../resources/model/routes';
+import type { HttpFilter, Route, VirtualHost } from '../../resources/model/routes';
 import type { Environment, RuntimeSnapshot } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
 import type { RouteRequest } from '../request';
@@ -10,9 +10,13 @@ export interface FilterDefinition<Config = unknown> extends HttpFilterParser<Con
   readonly httpOnly?: true;
   /**
    * Called for each route that uses `config`, and again if the runtime changes. Undefined if the
-   * filter would do nothing.
+   * filter would do nothing. `inChain` has the configuration that `config` overrides, if it does.
    */
-  create(config: Config, runtime: RuntimeSnapshot | undefined): Filter | undefined;
+  create(
+    config: Config,
+    runtime: RuntimeSnapshot | undefined,
+    inChain: HttpFilter,
+  ): Filter | undefined;
 }
 
 /** Serves every request of its routes, so it keeps no state for any one of them. */
@@ -33,8 +37,6 @@ export interface Exchange {
   readonly route?:
     | { readonly route: Route; readonly virtualHost: VirtualHost; readonly cluster: string }
     | undefined;
-  /** Set where requests arrive on sockets: in a gateway, and in a server. */
-  readonly caller?: Caller | undefined;
   /** Adds a value to what is sent on. `name` is in lower case, and both are valid in a header. */
   addRequestHeader?(name: string, value: string, overwrite?: boolean): void;
   /** Likewise for whatever response the caller gets, local ones included. */
@@ -43,13 +45,6 @@ export interface Exchange {
   preferEndpoint(addresses: readonly string[]): void;
   /** `listener` is called when the request ends, however it does. */
   onEnd(listener: () => void): void;
-}
-
-export interface Caller {
-  /** The IP address that is trusted to be the caller's, with no port. */
-  readonly address: string | undefined;
-  /** The same object for all requests of one connection. */
-  readonly connection: object | undefined;
 }
 
 export interface Response {
