@@ -7,6 +7,7 @@ import type { ServerSettings } from './server';
 interface Counter {
   active: number;
   pending: number;
+  retries: number;
   users: number;
 }
 
@@ -27,7 +28,7 @@ export class SharedClusterServices implements ClusterServices {
 
   join({ name, discovery, loadReporting }: Cluster): ClusterShare {
     const key = JSON.stringify([name, discovery.kind === 'eds' ? discovery.name : '']);
-    const requests = this.counters.get(key) ?? { active: 0, pending: 0, users: 0 };
+    const requests = this.counters.get(key) ?? { active: 0, pending: 0, retries: 0, users: 0 };
     this.counters.set(key, requests);
     requests.users++;
     const load =

@@ -13,6 +13,8 @@ import type { Connection, ConnectionState } from './transport';
 export interface BalancerOwner<C extends Connection> extends MemberOwner<C> {
   /** A request that was told to wait may now get an answer. Must not pick before returning. */
   balancerChanged(balancer: ClusterBalancer<C>): void;
+  /** Whether all the connections that this member may have are in use, so that requests wait. */
+  isSaturated?(member: string): boolean;
 }
 
 /**
@@ -67,6 +69,7 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     if (!member) return this.failure;
     const refusal = member.refusal(attempt);
     if (refusal) return refusal;
+    if (this.owner.isSaturated?.(member.name)) return member.wait(attempt);
     let host;
     try {
       host = (attempt.affinity && member.forSession(attempt.affinity)) ?? tier?.pick(attempt);

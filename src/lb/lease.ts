@@ -5,7 +5,11 @@ export interface Trailers {
   get(name: string): readonly (string | Buffer)[];
 }
 
-export type CallEnded = (ok: boolean, trailers: Trailers) => void;
+/** How an HTTP attempt ended: its status, or a failed connection, a reset or a timeout. */
+export type Outcome = number | 'local_failure';
+
+/** `outcome` is unset for a gRPC call, and for a request that its caller gave up. */
+export type CallEnded = (ok: boolean, trailers: Trailers, outcome?: Outcome) => void;
 
 export interface CallObserver {
   /** An attempt was sent to `host`. What this returns is called once, when that attempt ends. */
@@ -14,6 +18,8 @@ export interface CallObserver {
 
 /** One request's place on a host. It is counted from the pick, so that a burst is counted too. */
 export class Lease<C extends Connection> {
+  /** Told when the place is given up. */
+  onRelease: (() => void) | undefined;
   private held = true;
   private endings: (CallEnded | undefined)[] | undefined;
 
@@ -37,12 +43,13 @@ export class Lease<C extends Connection> {
     this.endings = this.observers.map(observer => observer.callStarted(this.host));
   }
 
-  end(ok: boolean, trailers: Trailers): void {
+  /** For HTTP, `trailers` should fall back on the response's headers, where load is reported too. */
+  end(ok: boolean, trailers: Trailers, outcome?: Outcome): void {
     this.release();
     const { endings } = this;
     if (!endings) return;
     this.endings = undefined;
-    for (const ended of endings) ended?.(ok, trailers);
+    for (const ended of endings) ended?.(ok, trailers, outcome);
   }
 
   /** Gives up the place. May be called any number of times, and before `end`. */
@@ -51,5 +58,6 @@ export class Lease<C extends Connection> {
     this.held = false;
     this.host.activeCalls--;
     this.requests.active--;
+    this.onRelease?.();
   }
 }

@@ -3,13 +3,13 @@ import type { Cluster } from '../resources/model/clusters';
 import type { CallObserver } from './lease';
 
 export interface ClusterServices {
-  /** Must be closed. `cluster` is not an aggregate. */
+  /** Must be closed. */
   join(cluster: Cluster): ClusterShare;
 }
 
 export interface ClusterShare {
-  /** The calls in flight and those waiting for a connection, which the circuit breaker limits. */
-  readonly requests: { active: number; pending: number };
+  /** What the circuit breaker limits: calls in flight, those waiting to connect, and retries. */
+  readonly requests: { active: number; pending: number; retries: number };
   /** Unset unless the cluster asks for load reports. */
   readonly load: LoadRecorder | undefined;
   /** Calls in flight may still end afterwards. */

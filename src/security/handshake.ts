@@ -17,6 +17,7 @@ export function handshake(
   socket: Socket,
   material: TlsMaterial,
   { serverName, names }: ExpectedServer,
+  alpn: readonly string[] = ['h2'],
 ): Promise<TLSSocket> {
   return new Promise((resolve, reject) => {
     const secured = connect({
@@ -24,7 +25,7 @@ export function handshake(
       secureContext: material.context,
       // SNI cannot be an address (RFC 6066, 3).
       servername: isIP(serverName) ? '' : serverName,
-      ALPNProtocols: ['h2'],
+      ALPNProtocols: [...alpn],
       // Explicit, so that NODE_TLS_REJECT_UNAUTHORIZED cannot turn it off.
       rejectUnauthorized: true,
       checkServerIdentity: (_, peer) => {
@@ -37,7 +38,7 @@ export function handshake(
       },
     });
     secured.once('secureConnect', () => resolve(secured));
-    // It stays, for an error that comes before HTTP/2 has begun to listen.
+    // It stays, for an error that comes before HTTP has begun to listen.
     secured.on('error', reject);
     secured.once('close', () => reject(new Error('the connection closed')));
   });

@@ -21,6 +21,31 @@ export interface Cluster {
   readonly affinityHealth: readonly Health[];
   /** Unset if it asks for no TLS. */
   readonly security?: ClusterSecurity;
+  /** Unset if it sets nothing that only HTTP requests use. */
+  readonly http?: ClusterHttp;
+}
+
+/** What is unset has Envoy's default. */
+export interface ClusterHttp {
+  readonly protocol?: HttpProtocol;
+  readonly connectTimeoutMs?: number;
+  readonly maxConnections?: number;
+  readonly maxPendingRequests?: number;
+  readonly maxRetries?: number;
+  /** In place of `maxRetries`: a share, from 0 to 1, of the requests that are under way. */
+  readonly retryBudget?: { readonly share: number; readonly minimum: number };
+  readonly outlierDetection?: OutlierDetection;
+  /** Why it can take no HTTP request. Only the profile `grpc` accepts such a cluster. */
+  readonly problem?: string;
+}
+
+export interface HttpProtocol {
+  /** `auto` is whichever the TLS handshake agrees on. */
+  readonly version: 'http1' | 'http2' | 'auto';
+  /** Zero is never. */
+  readonly idleTimeoutMs?: number | undefined;
+  readonly maxRequestsPerConnection?: number | undefined;
+  readonly maxConcurrentStreams?: number | undefined;
 }
 
 /** Wherever `tls` is unset, the channel's fallback credentials apply. */
@@ -62,6 +87,23 @@ export interface OutlierDetection {
   readonly maxEjectionPercent: number;
   readonly successRate: EjectionRule & { readonly stdevFactor: number };
   readonly failurePercentage: EjectionRule & { readonly threshold: number };
+  /** Set only for HTTP requests, whose hosts are ejected by Envoy's rules. */
+  readonly http?: HttpEjection;
+}
+
+export interface HttpEjection {
+  readonly serverErrors: StreakRule;
+  readonly gatewayFailures: StreakRule;
+  /** Set if failed connections, resets and timeouts are counted apart from the server's answers. */
+  readonly localFailures: StreakRule | undefined;
+  /** Whether one host may be ejected even if that is over `maxEjectionPercent`. */
+  readonly alwaysEjectOne: boolean;
+}
+
+export interface StreakRule {
+  /** How many failures in a row eject a host. Zero is never. */
+  readonly length: number;
+  readonly enforcing: number;
 }
 
 export interface EjectionRule {

@@ -1,0 +1,50 @@
+import type { Socket } from 'node:net';
+import type { Dispatcher } from 'undici';
+
+export interface Outgoing {
+  readonly method: string;
+  readonly path: string;
+  /** Names and values in turn, `host` among them. */
+  readonly headers: string[];
+  readonly body?: Dispatcher.DispatchOptions['body'] | undefined;
+  readonly upgrade?: string | undefined;
+}
+
+/** Rejects with a connect failure. `versions` are the ALPN names of those that may be spoken. */
+export type Connect = (versions: readonly string[]) => Promise<Socket>;
+
+/** The connections to one endpoint, in one protocol. */
+export interface Sender {
+  /** Whether requests are known to share connections. */
+  readonly multiplexes: boolean;
+  dispatch(request: Outgoing, handler: Dispatcher.DispatchHandler): void;
+  /** Resolves when the requests in flight have ended. Never rejects. */
+  close(): Promise<void>;
+  destroy(error: Error): void;
+}
+
+/** The senders that are out of use, and still finishing their requests. */
+export class Senders {
+  private readonly draining = new Map<Sender, { done: Promise<void>; abort: AbortController }>();
+
+  /** `abort` stops the connections that it is still making. */
+  drain(sender: Sender, abort: AbortController): Promise<void> {
+    const done = sender.close().then(() => {
+      abort.abort();
+      this.draining.delete(sender);
+    });
+    this.draining.set(sender, { done, abort });
+    return done;
+  }
+
+  async drained(): Promise<void> {
+    await Promise.all([...this.draining.values()].map(({ done }) => done));
+  }
+
+  destroy(error: Error): void {
+    for (const [sender, { abort }] of this.draining) {
+      sender.destroy(error);
+      abort.abort(error);
+    }
+  }
+}

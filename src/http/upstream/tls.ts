@@ -1,0 +1,104 @@
+import type { Socket } from 'node:net';
+import type { Mesh } from '../../client/mesh';
+import type { Cluster, ClusterSecurity, Endpoint, Locality } from '../../resources/model/clusters';
+import { type EndpointTls, tlsFor } from '../../resources/socket-match';
+import type { TlsHandle, TlsMaterial } from '../../security/certificates/handle';
+import { handshake } from '../../security/handshake';
+import { describeHandshake } from '../../security/handshake-failure';
+import { messageOf, XdsError } from '../../util/errors';
+import { quote } from '../../util/text';
+import type { Dial, Dialer } from './dialer';
+
+const HTTP_VERSIONS = ['h2', 'http/1.1'];
+
+interface Destination {
+  readonly cluster: Cluster;
+  readonly security: ClusterSecurity;
+  readonly endpoint: Endpoint;
+  readonly locality: Locality;
+}
+
+/** Adds the TLS that the cluster asks for, unless a transport socket match exempts the endpoint. */
+export function secure(plain: Dialer, mesh: Mesh, to: Destination): Dialer {
+  const wanted = tlsFor(to.security, to.endpoint, to.locality);
+  if (!wanted) return plain;
+  if (wanted.tls.trust.roots.kind === 'system' && wanted.names.length === 0) {
+    mesh.env.log.warn(
+      `Cluster ${quote(to.cluster.name)} trusts the system's roots and names no server, so any ` +
+        'public certificate will do. Set match_typed_subject_alt_names or auto_sni_san_validation',
+    );
+  }
+  return new TlsDialer(plain, wanted, mesh.certificates.open(wanted.tls, 'client'));
+}
+
+class TlsDialer implements Dialer {
+  readonly scheme = 'https';
+  #used: TlsMaterial | undefined;
+  #credentials = {};
+  readonly #handle: TlsHandle;
+
+  constructor(
+    private readonly plain: Dialer,
+    private readonly wanted: EndpointTls,
+    handle: TlsHandle,
+  ) {
+    this.#handle = handle;
+  }
+
+  /** While certificates are missing, the connections that were made with the last ones stay. */
+  get credentials(): object {
+    const material = this.#used && this.#handle.current();
+    if (material && !(material instanceof XdsError)) this.use(material);
+    return this.#credentials;
+  }
+
+  async dial(dial: Dial): Promise<Socket> {
+    const { signal, versions } = dial;
+    // With nothing to shake hands with, the endpoint is not even dialled.
+    const material = await this.material(signal);
+    this.use(material);
+    const socket = await this.plain.dial(dial);
+    const stop = (): void => void socket.destroy();
+    signal.addEventListener('abort', stop);
+    try {
+      signal.throwIfAborted();
+      return await handshake(socket, material, this.wanted, this.alpn(versions));
+    } catch (cause) {
+      stop();
+      signal.throwIfAborted();
+      const problem = `TLS handshake failed: ${describeHandshake(cause, this.wanted)}`;
+      throw new XdsError('HANDSHAKE_FAILED', problem, { cause });
+    } finally {
+      signal.removeEventListener('abort', stop);
+    }
+  }
+
+  close(): void {
+    this.#handle.close();
+    this.plain.close();
+  }
+
+  private use(material: TlsMaterial): void {
+    if (this.#used && this.#used !== material) this.#credentials = {};
+    this.#used = material;
+  }
+
+  private async material(signal: AbortSignal): Promise<TlsMaterial> {
+    const isReady = await new Promise<boolean>(resolve => {
+      signal.addEventListener('abort', () => resolve(false));
+      void this.#handle.ready().then(() => resolve(true));
+    });
+    const material = isReady ? this.#handle.current() : undefined;
+    if (material && !(material instanceof XdsError)) return material;
+    const why = material ? messageOf(material) : 'they have not arrived yet';
+    throw new XdsError('CERTIFICATE_UNAVAILABLE', `TLS certificates are unavailable: ${why}`);
+  }
+
+  /** The cluster's own list, without a version of HTTP that we would not go on to speak. */
+  private alpn(versions: readonly string[]): readonly string[] {
+    const listed = this.wanted.tls.alpn.filter(
+      name => versions.includes(name) || !HTTP_VERSIONS.includes(name),
+    );
+    return listed.length > 0 ? listed : versions;
+  }
+}
