@@ -1,7 +1,7 @@
 import type { Transport } from '../resources/model/config-source';
 import type { ServerFeatures } from '../resources/server-features';
 import type { Bootstrap } from './bootstrap';
-import { resolveServer } from './management';
+import { resolveServer, resolveService } from './management';
 
 /**
  * Throws unless a server with `features` may send us to `transport`, and we know how to get there.
@@ -22,6 +22,8 @@ export function admitSource(
         "server's `server_features`",
     );
   }
-  for (const server of transport.servers)
-    resolveServer(server, transport.kind, bootstrap, features);
+  for (const server of transport.servers) {
+    if (transport.forFilter) resolveService(server, bootstrap, features);
+    else resolveServer(server, transport.kind, bootstrap, features);
+  }
 }

@@ -45,7 +45,11 @@ export class Validation {
   /** The first path of each kind, keyed without its indices. */
   private skippedByKind: Map<string, string> | undefined;
 
-  constructor(readonly context: ValidationContext) {}
+  constructor(
+    readonly context: ValidationContext,
+    /** The resource's name, for state that outlives its versions. */
+    readonly resource = '',
+  ) {}
 
   get skipped(): readonly string[] {
     return this.skippedByKind ? [...this.skippedByKind.values()] : NONE;

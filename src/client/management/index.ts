@@ -6,7 +6,7 @@ import type { ServerConfig } from '../../sources/server-config';
 import type { AllowedService } from '../bootstrap/allowed-services';
 import { resolveTarget } from './google-grpc';
 import { readMetadata } from './metadata';
-import { resolveCluster, type StaticResources } from './static-cluster';
+import { authorityOf, resolveCluster, type StaticResources } from './static-cluster';
 
 export { httpOptionsFor } from './http-options';
 
@@ -38,4 +38,19 @@ export function resolveServer(
     throw new Error("initial_metadata sets authorization, as the bootstrap's credentials do");
   }
   return { ...server, apiType: apiType === 'REST' ? 'GRPC' : apiType, metadata, features };
+}
+
+/**
+ * The same for a filter's service, whose cluster may come by CDS. The cluster then has the
+ * credentials, and `uri` is the authority to send.
+ */
+export function resolveService(
+  ref: ServerRef,
+  bootstrap: KnownServers,
+  features: ServerFeatures,
+): ServerConfig {
+  if (!('cluster' in ref)) return resolveServer(ref, 'GRPC', bootstrap, features);
+  const uri = authorityOf(ref.cluster, ref.authority);
+  const metadata = readMetadata(ref);
+  return { uri, credentials: { type: 'insecure' }, apiType: 'GRPC', metadata, features };
 }

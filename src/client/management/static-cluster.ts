@@ -30,6 +30,18 @@ function problemWith(
   return resources?.unreadable.find(each => each.label === label && each.name === name)?.problem;
 }
 
+function checkAuthority(authority: string): void {
+  if (authority && !AUTHORITY.test(authority)) {
+    throw new Error('envoy_grpc.authority must be a host, with or without a port');
+  }
+}
+
+/** For a cluster whose endpoints are not known yet. */
+export function authorityOf(cluster: string, authority: string): string {
+  checkAuthority(authority);
+  return authority || (AUTHORITY.test(cluster) ? cluster : 'localhost');
+}
+
 export function resolveCluster(
   { cluster: name, authority }: { readonly cluster: string; readonly authority: string },
   resources: StaticResources | undefined,
@@ -42,9 +54,7 @@ export function resolveCluster(
     const known = listSome([...(resources?.staticClusters.keys() ?? [])], quote) || 'none';
     throw new Error(`${quote(name)} is not a static cluster of the bootstrap, which has ${known}`);
   }
-  if (authority && !AUTHORITY.test(authority)) {
-    throw new Error('envoy_grpc.authority must be a host, with or without a port');
-  }
+  checkAuthority(authority);
   const filters = { get: () => undefined };
   const check: Validation = new Validation({
     profile: 'envoy',

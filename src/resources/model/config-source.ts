@@ -50,6 +50,8 @@ export interface ApiTransport {
   readonly kind: 'GRPC' | 'DELTA_GRPC' | 'REST';
   /** At least one. After a failure, the next is tried. */
   readonly servers: readonly ServerRef[];
+  /** Set for the service that a filter calls, whose cluster need not be a static one. */
+  readonly forFilter?: true;
   /** For REST. */
   readonly refreshMs: number;
   readonly requestTimeoutMs: number;

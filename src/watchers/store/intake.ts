@@ -196,7 +196,7 @@ export class Intake<T> {
     const { type, context, env } = this.table;
     const isAds = context.server !== undefined && !context.source;
     this.context ??= isAds ? { ...context, adsIsDelta: !this.update.stateOfTheWorld } : context;
-    const check = new Validation(this.context);
+    const check = new Validation(this.context, name);
     const value = type.decode(body, check);
     const { skipped } = check;
     const news = skipped.filter(path => env.log.isNew(`${type.label} ${kindOfPath(path)}`));

@@ -1,0 +1,154 @@
+// Calls from filters to the gRPC services that they name.
+import type { ApiTransport, ConfigSource } from '../resources/model/config-source';
+import { atLeastOne } from '../util/arrays';
+import { createAuthorizer } from '../sources/credentials';
+import type { Authorizer } from '../sources/credentials/authorizer';
+import { type Clock, holdProcess, type Timer } from '../util/clock';
+import type { RemoteServices } from '../util/environment';
+import { messageOf } from '../util/errors';
+import { BOOTSTRAP_FEATURES } from './config-sources';
+import { resolveService } from './management';
+import type { Mesh } from './mesh';
+import { ServiceCall } from './rate-limit-call';
+import type { ServiceConnection } from './rate-limit-connection';
+import { ClusterUpstream, TargetUpstream } from './rate-limit-upstream';
+import type { Upstream, UpstreamOwner } from './rate-limit-upstream';
+
+type Request = Parameters<RemoteServices['call']>[1];
+type Done = Parameters<RemoteServices['call']>[2];
+
+/** Waiting for a connection or for an answer. */
+const MAX_CALLS = 4096;
+/** A service's first calls also find its cluster and connect, which Envoy does ahead of them. */
+const WARM_UP_MS = 1000;
+const IDLE_MS = 10 * 60_000;
+
+/** Equal references share a service, which lasts until it has been idle for a while. */
+export class FilterServices implements RemoteServices {
+  private readonly services = new Map<string, Service>();
+
+  constructor(private readonly mesh: Mesh) {}
+
+  call(source: ConfigSource, request: Request, done: Done): () => void {
+    const { key } = source;
+    let service = this.services.get(key);
+    try {
+      if (!service) {
+        service = new Service(source, this.mesh, () => this.services.delete(key));
+        this.services.set(key, service);
+      }
+    } catch (error) {
+      done(new Error(messageOf(error)));
+      return () => undefined;
+    }
+    return service.call(request, done);
+  }
+
+  close(): void {
+    for (const service of this.services.values()) service.close();
+  }
+}
+
+class Service implements UpstreamOwner {
+  readonly clock: Clock;
+  readonly dormant = new Set<ServiceConnection>();
+  private readonly upstream: Upstream;
+  private readonly authorizer: Authorizer | undefined;
+  private readonly calls = new Set<ServiceCall>();
+  private readonly waiting = new Set<ServiceCall>();
+  /** Zero once it has answered. */
+  private warmAt: number;
+  private used = true;
+  private due = false;
+  private idleTimer: Timer | undefined;
+  /** The request that is held back may have nothing else to keep the process alive. */
+  private hold: Timer | undefined;
+
+  constructor(
+    source: ConfigSource,
+    readonly mesh: Mesh,
+    private readonly closed: () => void,
+  ) {
+    // Throws once the client is closed.
+    void mesh.resources;
+    const [ref] = atLeastOne((source.transport as ApiTransport).servers);
+    const config = resolveService(ref, mesh.bootstrap, source.features ?? BOOTSTRAP_FEATURES);
+    this.clock = mesh.env.clock;
+    this.authorizer = createAuthorizer(config, mesh.env);
+    this.upstream =
+      'cluster' in ref
+        ? new ClusterUpstream(ref.cluster, config.uri, this)
+        : new TargetUpstream(config, this);
+    this.warmAt = this.clock.now() + WARM_UP_MS;
+    this.closeIfIdle();
+  }
+
+  call({ method, message, timeoutMs }: Request, done: Done): () => void {
+    this.used = true;
+    if (this.calls.size >= MAX_CALLS) {
+      done(new Error(`it has not answered the last ${MAX_CALLS} calls`));
+      return () => undefined;
+    }
+    const call: ServiceCall = new ServiceCall(method, message, answer => {
+      this.forget(call);
+      if (answer instanceof Uint8Array) this.warmAt = 0;
+      if (answer) done(answer);
+    });
+    this.calls.add(call);
+    this.hold ??= holdProcess();
+    if (timeoutMs > 0) {
+      const waitMs = Math.ceil(Math.max(timeoutMs, this.warmAt - this.clock.now()));
+      // Timers run before sockets are read, so after a busy spell the answer may be there already.
+      call.timer = this.clock.after(waitMs, () =>
+        setImmediate(() => call.end(new Error(`no answer in ${waitMs} ms`))),
+      );
+    }
+    for (const connection of this.dormant) connection.connect();
+    if (this.authorizer) void this.authorize(call, this.authorizer);
+    else this.send(call);
+    return () => call.end();
+  }
+
+  changed(): void {
+    if (this.due) return;
+    this.due = true;
+    queueMicrotask(() => {
+      this.due = false;
+      for (const call of this.waiting) if (call.send(this.upstream)) this.waiting.delete(call);
+    });
+  }
+
+  close(): void {
+    this.closed();
+    this.idleTimer?.cancel();
+    for (const call of this.calls) call.end(new Error('the XdsClient is closed'));
+    this.upstream.close();
+  }
+
+  private async authorize(call: ServiceCall, authorizer: Authorizer): Promise<void> {
+    try {
+      call.authorization = await authorizer.authorize();
+    } catch (error) {
+      call.end(new Error(messageOf(error)));
+    }
+    this.send(call);
+  }
+
+  private send(call: ServiceCall): void {
+    if (!call.send(this.upstream)) this.waiting.add(call);
+  }
+
+  private forget(call: ServiceCall): void {
+    this.calls.delete(call);
+    this.waiting.delete(call);
+    if (this.calls.size > 0) return;
+    this.hold?.cancel();
+    this.hold = undefined;
+  }
+
+  private closeIfIdle(): void {
+    if (!this.used && this.calls.size === 0) return this.close();
+    this.used = false;
+    this.idleTimer = this.clock.after(IDLE_MS, () => this.closeIfIdle());
+  }
+}
