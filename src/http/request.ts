@@ -7,10 +7,12 @@ export type RequestBody = Dispatcher.DispatchOptions['body'];
 /** One HTTP request, from a dispatcher or a gateway. It is edited in place on its way. */
 export class HttpRequest implements RouteRequest {
   /** Without the query. */
-  path: string;
+  path = '';
   /** With its `?`, or empty. */
-  search: string;
+  search = '';
   scheme = 'http';
+  /** As the caller speaks it, in Envoy's spelling: `HTTP/1.0`, `HTTP/1.1` or `HTTP/2`. */
+  protocol = 'HTTP/1.1';
   /** The protocol that it asks to upgrade to. */
   upgrade: string | undefined;
   /** Set on a gateway. */
@@ -27,9 +29,21 @@ export class HttpRequest implements RouteRequest {
     readonly headers: HeaderList,
     readonly body: RequestBody,
   ) {
+    this.setTarget(target);
+  }
+
+  /** `target` is a path, with or without a query. */
+  setTarget(target: string): void {
     const mark = target.indexOf('?');
     this.path = mark < 0 ? target : target.slice(0, mark);
     this.search = mark < 0 ? '' : target.slice(mark);
+  }
+
+  /** It has headers of its own, and shares the body. */
+  copy(): HttpRequest {
+    const headers = this.headers.copy();
+    const copy = new HttpRequest(this.method, this.authority, '', headers, this.body);
+    return Object.assign(copy, this, { headers });
   }
 
   get isGrpc(): boolean {

@@ -9,6 +9,7 @@ import type { RouteRequest } from './request';
 export interface ChosenCluster {
   readonly name: string;
   readonly weight: number;
+  readonly configured: WeightedCluster;
   /** Those that have work to do for its requests. Usually there are none. */
   readonly filters: readonly Filter[];
 }
@@ -28,6 +29,7 @@ export class ClusterChoice {
     private readonly configured: readonly WeightedCluster[],
     private readonly chain: readonly HttpFilter[],
     private readonly levels: readonly FilterOverrides[],
+    private readonly forHttp = false,
   ) {
     this.latest = chain.find(filter => filter.latest)?.latest;
   }
@@ -65,7 +67,7 @@ export class ClusterChoice {
       const weight = usable ? overridden(cluster) : cluster.weight;
       if (weight === 0) return [];
       const filters = activeFilters(chain, [cluster.filterOverrides, ...this.levels], runtime);
-      return { name: cluster.name, weight, filters: filters.length ? filters : NONE };
+      return { name: cluster.name, weight, configured: cluster, filters: filters.length ? filters : NONE };
     });
     this.byName = undefined;
     return new WeightedChoice(this.clusters);

@@ -12,6 +12,7 @@ const { HTTPFault } = envoy.extensions.filters.http.fault.v3;
 const DELAY_HEADER = 'x-envoy-fault-delay-request';
 const ABORT_HEADER = 'x-envoy-fault-abort-request';
 const GRPC_ABORT_HEADER = 'x-envoy-fault-abort-grpc-request';
+const ABORT_BODY = 'fault filter abort';
 const UNKNOWN = 2;
 const LAST_GRPC_STATUS = 16;
 
@@ -103,11 +104,11 @@ function abortWith(
   const message = (status: string): string => `Aborted by fault injection, with ${status}`;
   if (httpStatus != null) {
     if (httpStatus < 200 || httpStatus >= 600) return undefined;
-    return { httpStatus, message: message(`HTTP status ${httpStatus}`) };
+    return { httpStatus, body: ABORT_BODY, message: message(`HTTP status ${httpStatus}`) };
   }
   if (grpcStatus == null) return undefined;
   const code = grpcStatus > LAST_GRPC_STATUS ? UNKNOWN : grpcStatus;
-  return { grpcStatus: code, message: message(statusName(code)) };
+  return { grpcStatus: code, body: ABORT_BODY, message: message(statusName(code)) };
 }
 
 function inject(

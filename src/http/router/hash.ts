@@ -1,0 +1,100 @@
+// A request's hash for ring hash and Maglev, equal to Envoy's for the same request.
+import { randomBytes } from 'node:crypto';
+import type { XXHashAPI } from 'xxhash-wasm' with { 'resolution-mode': 'import' };
+import type { HttpHashPolicy } from '../../resources/model/http';
+import type { HttpRequest } from '../request';
+
+type CookiePolicy = Extract<HttpHashPolicy, { kind: 'cookie' }>;
+
+let xxhash: XXHashAPI | undefined;
+let loading: Promise<void> | undefined;
+let loaded = false;
+
+/** What to wait for before the first hash: WebAssembly compiles only asynchronously. */
+export function hashLoading(): Promise<void> | undefined {
+  return loaded ? undefined : (loading ??= load());
+}
+
+async function load(): Promise<void> {
+  try {
+    xxhash = await (require('xxhash-wasm') as () => Promise<XXHashAPI>)();
+  } catch {
+    // A policy that needs the hash meets the same failure, and reports it.
+  }
+  loaded = true;
+}
+
+/**
+ * Undefined if no policy applies. `self` stands for this process where it is the caller.
+ * `setCookie` is given each cookie that had to be made up.
+ */
+export function hashRequest(
+  policies: readonly HttpHashPolicy[],
+  request: HttpRequest,
+  self: string,
+  setCookie: (header: string) => void,
+): bigint | undefined {
+  if (!xxhash) return undefined;
+  let result: bigint | undefined;
+  for (const policy of policies) {
+    let hash: bigint | undefined;
+    for (const value of valuesOf(policy, request, self, setCookie)) {
+      hash = xxhash.h64Raw(Buffer.from(value, 'latin1'), hash);
+    }
+    if (hash !== undefined) {
+      result = (result ? BigInt.asUintN(64, result << 1n) | (result >> 63n) : 0n) ^ hash;
+    }
+    if (policy.terminal && result !== undefined) break;
+  }
+  return result;
+}
+
+function valuesOf(
+  policy: HttpHashPolicy,
+  request: HttpRequest,
+  self: string,
+  setCookie: (header: string) => void,
+): string[] {
+  switch (policy.kind) {
+    case 'header': {
+      const { name, rewrite } = policy;
+      const repeated = request.headers.all(name);
+      const values = repeated.length > 0 ? repeated : listOf(request.header(name));
+      return values.map(text => rewrite?.regex.replaceAll(text, rewrite.substitution) ?? text).sort();
+    }
+    case 'query':
+      return listOf(request.queryParameter(policy.name));
+    case 'cookie':
+      return listOf(readCookie(request, policy.name) || newCookie(policy, setCookie));
+    case 'source_ip':
+      return [request.clientAddress ?? request.peer?.remoteAddress ?? self];
+    case 'channel':
+      return request.peer ? [] : [self];
+  }
+}
+
+function listOf(value: string | undefined): string[] {
+  return value === undefined ? [] : [value];
+}
+
+function readCookie(request: HttpRequest, name: string): string | undefined {
+  for (const pair of request.headers.all('cookie').join(';').split(';')) {
+    const text = pair.trimStart();
+    if (text.startsWith(`${name}=`)) return text.slice(name.length + 1).replace(/^"(.*)"$/, '$1');
+  }
+  return undefined;
+}
+
+function newCookie(
+  { name, ttlMs, path, attributes }: CookiePolicy,
+  setCookie: (header: string) => void,
+): string | undefined {
+  if (ttlMs === undefined) return undefined;
+  const value = randomBytes(8).toString('hex');
+  const parts = [`${name}="${value}"`];
+  if (ttlMs > 0) parts.push(`Max-Age=${Math.ceil(ttlMs / 1000)}`);
+  if (path) parts.push(`Path=${path}`);
+  for (const [key, text] of attributes) parts.push(text ? `${key}=${text}` : key);
+  setCookie([...parts, 'HttpOnly'].join('; '));
+  return value;
+}

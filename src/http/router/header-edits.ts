@@ -1,0 +1,47 @@
+import type { HeaderEdits } from '../../resources/model/http';
+import type { HeaderList } from '../headers';
+import { evaluate, type Facts } from './header-values';
+
+/** Envoy keeps each of these as one line, and many servers would read only the first of two. */
+const SINGLE_LINE = new Set([
+  'content-type',
+  'user-agent',
+  'via',
+  'x-forwarded-for',
+  'x-forwarded-host',
+  'x-forwarded-port',
+  'x-forwarded-proto',
+  'x-request-id',
+]);
+
+/**
+ * Applies each level in turn. Within one, as in Envoy, removals come first, values and conditions
+ * see none of the level's own additions, and overwrites come before appends.
+ */
+export function applyEdits(
+  levels: readonly HeaderEdits[],
+  headers: HeaderList,
+  facts: Facts,
+): void {
+  for (const { remove, add } of levels) {
+    for (const name of remove) headers.remove(name);
+    const overwrites: [string, string][] = [];
+    const appends: [string, string][] = [];
+    for (const { name, value: parts, action, keepEmpty } of add) {
+      if (action === 'add_if_absent' && headers.get(name) !== undefined) continue;
+      if (action === 'overwrite_if_present' && headers.get(name) === undefined) continue;
+      const value = evaluate(parts, facts);
+      if (value === '' && !keepEmpty) continue;
+      const isAppend = action === 'append' || action === 'add_if_absent';
+      (isAppend ? appends : overwrites).push([name, value]);
+    }
+    for (const [name, value] of overwrites) headers.set(name, value);
+    for (const [name, value] of appends) append(headers, name, value);
+  }
+}
+
+export function append(headers: HeaderList, name: string, value: string): void {
+  const before = SINGLE_LINE.has(name) ? headers.get(name) : undefined;
+  if (before) headers.set(name, `${before},${value}`);
+  else headers.add(name, value);
+}

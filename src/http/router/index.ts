@@ -1,0 +1,52 @@
+import type { Mesh } from '../../client/mesh';
+import type { HttpRequest } from '../request';
+import type { Flow, ResponseSink } from '../response';
+import { HttpTargets } from '../targets';
+import { Upstreams } from '../upstream';
+import { Passage, type RouterContext } from './passage';
+
+const MAX_RETRY_BODY_BYTES = 1024 * 1024;
+
+export interface RouterOptions {
+  listener?: string;
+  maxHosts?: number;
+  maxRetryBodyBytes?: number;
+}
+
+/** Routes HTTP requests as Envoy does, for a dispatcher or a gateway. */
+export class HttpRouter {
+  readonly targets: HttpTargets;
+  private readonly context: RouterContext;
+
+  constructor(mesh: Mesh, options: RouterOptions) {
+    this.targets = new HttpTargets(mesh, options);
+    this.context = {
+      env: mesh.env,
+      targets: this.targets,
+      upstreams: new Upstreams(mesh),
+      maxBodyBytes: options.maxRetryBodyBytes ?? MAX_RETRY_BODY_BYTES,
+      id: String(mesh.env.random()),
+    };
+  }
+
+  /**
+   * Never throws. The sink may be called before it returns. Redirects, direct responses and
+   * filters' refusals arrive as ordinary responses.
+   */
+  send(request: HttpRequest, sink: ResponseSink): Flow {
+    const passage = new Passage(this.context, request, sink);
+    passage.begin();
+    return passage;
+  }
+
+  close(): Promise<void> {
+    this.targets.close();
+    return this.context.upstreams.close();
+  }
+
+  destroy(error: Error): Promise<void> {
+    const destroyed = this.context.upstreams.destroy(error);
+    this.targets.close();
+    return destroyed;
+  }
+}

@@ -1,0 +1,171 @@
+import type { ConnectionManager } from '../../resources/model/routes';
+import { NONE } from '../../resources/validation';
+import type { Exchange, Filter, Refusal } from '../../routing/filters/filter';
+import type { Environment } from '../../util/environment';
+import { XdsError } from '../../util/errors';
+import { forward } from '../forward';
+import type { HttpRequest } from '../request';
+import type { Failure, Flow, ResponseSink } from '../response';
+import type { Found, HttpTargets } from '../targets';
+import type { Upstreams } from '../upstream';
+import { findDestination, noRoute, type Destination } from './destination';
+import { whyNoUpgrade, whyUnforwardable } from './destination';
+import { FilterRun } from './filter-run';
+import { RoutedForwarding } from './forwarding';
+import { hashLoading } from './hash';
+import { actionResponse, refusalResponse } from './local-response';
+import { unroutedChoice } from './plan';
+import { Reply } from './reply';
+
+/** What all the requests of one router share. */
+export interface RouterContext {
+  readonly env: Environment;
+  readonly targets: HttpTargets;
+  readonly upstreams: Upstreams;
+  readonly maxBodyBytes: number;
+  /** Random. It is hashed where a policy asks who the caller is, and that is this process. */
+  readonly id: string;
+}
+
+/** One request, from finding its table until it is answered here or handed to `forward`. */
+export class Passage implements Flow {
+  private readonly reply: Reply;
+  private stopWaiting: (() => void) | undefined;
+  private forwarded: Flow | undefined;
+  private paused = false;
+  private aborted: Error | undefined;
+
+  constructor(
+    private readonly context: RouterContext,
+    private readonly request: HttpRequest,
+    sink: ResponseSink,
+  ) {
+    this.reply = new Reply(request, sink, this, context.env.log);
+  }
+
+  begin(): void {
+    try {
+      const cancel = this.context.targets.find(this.request, found => this.onTable(found));
+      this.stopWaiting ??= cancel;
+    } catch (error) {
+      this.reply.crash(error);
+    }
+  }
+
+  pause(): void {
+    this.paused = true;
+    this.forwarded?.pause();
+  }
+
+  resume(): void {
+    this.paused = false;
+    this.forwarded?.resume();
+  }
+
+  abort(reason: Error): void {
+    if (this.aborted) return;
+    this.aborted = reason;
+    this.reply.finish();
+    this.stopWaiting?.();
+    this.forwarded?.abort(reason);
+  }
+
+  private onTable(found: Found | XdsError): void {
+    this.stopWaiting = undefined;
+    if (this.reply.over) return;
+    try {
+      if (found instanceof XdsError) this.withoutTable(found);
+      else this.route(found);
+    } catch (error) {
+      this.reply.crash(error);
+    }
+  }
+
+  private withoutTable(error: XdsError): void {
+    const { reply } = this;
+    if (error.code === 'REQUEST_INVALID') return reply.fail({ error, status: 400 });
+    if (error.stage !== 'route') return reply.fail({ error, status: 503 });
+    const failure = { error, status: 404 };
+    if (!this.request.peer) return reply.fail(failure);
+    // A caller whom RBAC denies must not learn which hosts exist.
+    this.stopWaiting = this.context.targets.manager(http => {
+      if (http instanceof XdsError) reply.fail(failure);
+      else this.guard(() => this.withoutRoute(http, failure));
+    });
+  }
+
+  private withoutRoute(http: ConnectionManager, failure: Failure): void {
+    const filters = unroutedChoice(http).choose(this.request, this.context.env)?.filters ?? NONE;
+    this.filter(filters, undefined, () => this.reply.fail(failure));
+  }
+
+  private route(found: Found): void {
+    const { request, reply } = this;
+    const { http, virtualHost, routeConfiguration } = found.table;
+    if (!request.internal) {
+      const names = routeConfiguration.http?.internalOnlyHeaders;
+      if (names) request.headers.removeWhere(name => names.includes(name));
+    }
+    const destination = findDestination(found, request, this.context.env);
+    const plan = destination?.plan;
+    // As in Envoy, the edits of a route that forwards go on local replies too.
+    if (plan?.route.action.kind === 'forward') reply.plan = plan;
+    const refused = whyNoUpgrade(found, plan, request);
+    if (refused) return reply.fail(refused);
+    if (!destination) return this.withoutRoute(http, noRoute(found, request));
+    const { cluster, filters } = destination;
+    reply.cluster = cluster;
+    if (filters.length === 0) return this.act(destination);
+    const route = { route: destination.plan.route, virtualHost, cluster };
+    this.filter(filters, route, () => this.act(destination));
+  }
+
+  private filter(filters: readonly Filter[], route: Exchange['route'], next: () => void): void {
+    const { reply } = this;
+    reply.filters = new FilterRun(this.request, filters, this.context.env, route);
+    const proceed = (refusal: Refusal | undefined): void => {
+      if (!refusal) next();
+      else if (refusal.error) reply.fail({ error: refusal.error, status: refusal.httpStatus ?? 500 });
+      else reply.local(refusalResponse(refusal));
+    };
+    const outcome = reply.filters.start();
+    if (outcome instanceof Promise) this.after(outcome, proceed);
+    else proceed(outcome);
+  }
+
+  private act(destination: Destination): void {
+    const { context, request, reply } = this;
+    const { plan } = destination;
+    const action = plan.route.http?.action;
+    if (action && !plan.problem) {
+      reply.plan = plan;
+      return reply.local(actionResponse(action, request, plan.route.match.path));
+    }
+    const failure = whyUnforwardable(destination, request);
+    if (failure) return reply.fail(failure);
+    const loading = plan.hashPolicies.length > 0 && hashLoading();
+    if (loading) return this.after(loading, () => this.act(destination));
+
+    const forwarding = new RoutedForwarding(context, request, destination, reply);
+    const error = forwarding.prepare();
+    if (error) return reply.fail({ error, status: 400 });
+    this.forwarded = forward(forwarding, context.upstreams, context.env, reply);
+    if (this.aborted) this.forwarded.abort(this.aborted);
+    else if (this.paused) this.forwarded.pause();
+  }
+
+  private after<T>(promise: Promise<T>, next: (value: T) => void): void {
+    promise.then(
+      value => this.guard(() => next(value)),
+      (error: unknown) => this.reply.crash(error),
+    );
+  }
+
+  private guard(step: () => void): void {
+    try {
+      if (!this.reply.over) step();
+    } catch (error) {
+      this.reply.crash(error);
+    }
+  }
+}

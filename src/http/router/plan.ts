@@ -1,0 +1,133 @@
+// What is worked out once for each route of a table, by the first request to take it.
+import type { HeaderEdits, HttpForward, HttpHashPolicy } from '../../resources/model/http';
+import type { HttpLevel, Mirror } from '../../resources/model/http';
+import type { ConnectionManager, Route, WeightedCluster } from '../../resources/model/routes';
+import { NONE } from '../../resources/validation';
+import { ClusterChoice } from '../../routing/cluster-choice';
+import type { RouteRequest } from '../../routing/request';
+import { createRouteFinder, type RouteFinder } from '../../routing/route-index';
+import type { Chance } from '../../util/environment';
+import { quote } from '../../util/text';
+import type { RouteTable } from '../../watchers/graph/route-table';
+
+/** Stands in where a route lists no clusters, since its filters run all the same. */
+const NO_CLUSTER: readonly WeightedCluster[] = [{ name: '', weight: 1, filterOverrides: {} }];
+const DEFAULTS: HttpForward = {};
+
+/** What happens to the requests of one route that go to one of its clusters. */
+export interface Plan {
+  readonly table: RouteTable;
+  readonly route: Route;
+  readonly settings: HttpForward;
+  readonly problem: string | undefined;
+  /** In the order in which they are applied. */
+  readonly requestEdits: readonly HeaderEdits[];
+  readonly responseEdits: readonly HeaderEdits[];
+  /** The weighted cluster's own. */
+  readonly hostRewrite: string | undefined;
+  readonly changesRequest: boolean;
+  readonly mirrors: readonly Mirror[];
+  readonly hashPolicies: readonly HttpHashPolicy[];
+  readonly bufferLimitBytes: number | undefined;
+}
+
+export class RoutePlans {
+  readonly clusters: ClusterChoice;
+  private readonly plans = new Map<WeightedCluster, Plan>();
+
+  constructor(
+    private readonly table: RouteTable,
+    private readonly route: Route,
+  ) {
+    const { action } = route;
+    const { http, virtualHost, routeConfiguration } = table;
+    const levels = [route, virtualHost, routeConfiguration].map(level => level.filterOverrides);
+    const listed = action.kind === 'forward' && action.clusters.length > 0;
+    const clusters = listed ? action.clusters : NO_CLUSTER;
+    this.clusters = new ClusterChoice(clusters, http.filters, levels, true);
+  }
+
+  planFor(cluster: WeightedCluster): Plan {
+    let plan = this.plans.get(cluster);
+    if (!plan) this.plans.set(cluster, (plan = createPlan(this.table, this.route, cluster)));
+    return plan;
+  }
+}
+
+function createPlan(table: RouteTable, route: Route, cluster: WeightedCluster): Plan {
+  const { virtualHost, routeConfiguration } = table;
+  const action = route.action.kind === 'forward' ? route.action : undefined;
+  const settings = action?.http ?? DEFAULTS;
+  const outer: (HttpLevel | undefined)[] = [route.http, virtualHost.http, routeConfiguration.http];
+  const levels = [cluster.http, ...outer];
+  // The last edit wins. Envoy applies a weighted cluster's first, whichever way the rest go.
+  const reversed = routeConfiguration.http?.mostSpecificEditWins;
+  const ordered = reversed ? [cluster.http, ...outer.toReversed()] : levels;
+  const requestEdits = ordered.flatMap(level => level?.requestHeaders ?? []);
+  const hostRewrite = cluster.http?.hostRewrite;
+  return {
+    table,
+    route,
+    settings,
+    problem: levels.find(level => level?.problem)?.problem,
+    requestEdits,
+    responseEdits: ordered.flatMap(level => level?.responseHeaders ?? []),
+    hostRewrite,
+    changesRequest:
+      requestEdits.length > 0 || !!(hostRewrite ?? settings.hostRewrite ?? settings.pathRewrite),
+    mirrors: levels.find(level => level?.mirrors?.length)?.mirrors ?? NONE,
+    hashPolicies: settings.hashPolicies ?? action?.hashPolicies ?? NONE,
+    bufferLimitBytes: levels.find(level => level?.bufferLimitBytes !== undefined)?.bufferLimitBytes,
+  };
+}
+
+const tables = new WeakMap<RouteTable, TablePlans>();
+
+export class TablePlans {
+  private readonly finder: RouteFinder;
+  private readonly routes = new Map<Route, RoutePlans>();
+
+  private constructor(private readonly table: RouteTable) {
+    this.finder = createRouteFinder(table.virtualHost.routes);
+  }
+
+  static of(table: RouteTable): TablePlans {
+    let plans = tables.get(table);
+    if (!plans) tables.set(table, (plans = new TablePlans(table)));
+    return plans;
+  }
+
+  find(request: RouteRequest, chance: Chance): RoutePlans | undefined {
+    const { table } = this;
+    const bare = table.routeConfiguration.http?.ignorePathParameters;
+    const route = this.finder.find(bare ? withoutPathParameters(request) : request, chance);
+    if (!route) return undefined;
+    let plans = this.routes.get(route);
+    if (!plans) this.routes.set(route, (plans = new RoutePlans(table, route)));
+    return plans;
+  }
+}
+
+function withoutPathParameters(request: RouteRequest): RouteRequest {
+  const end = request.path.indexOf(';');
+  if (end < 0) return request;
+  return {
+    path: request.path.slice(0, end),
+    isGrpc: request.isGrpc,
+    header: name => request.header(name),
+    queryParameter: name => request.queryParameter(name),
+  };
+}
+
+const unrouted = new WeakMap<ConnectionManager, ClusterChoice>();
+
+/** The filters of requests that match no route. As in Envoy, no override reaches them. */
+export function unroutedChoice(http: ConnectionManager): ClusterChoice {
+  let choice = unrouted.get(http);
+  if (!choice) unrouted.set(http, (choice = new ClusterChoice(NO_CLUSTER, http.filters, [], true)));
+  return choice;
+}
+
+export function describeTable({ virtualHost, routeConfiguration }: RouteTable): string {
+  return `virtual host ${quote(virtualHost.name)} in RouteConfiguration ${quote(routeConfiguration.name)}`;
+}

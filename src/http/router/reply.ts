@@ -1,0 +1,142 @@
+import type { Duplex } from 'node:stream';
+import type { Host } from '../../lb/host';
+import { messageOf, XdsError } from '../../util/errors';
+import type { Log } from '../../util/log';
+import { HeaderList } from '../headers';
+import type { HttpRequest } from '../request';
+import type { Failure, Flow, ResponseSink } from '../response';
+import type { FilterRun } from './filter-run';
+import { applyEdits } from './header-edits';
+import { framed, type LocalResponse } from './local-response';
+import type { Plan } from './plan';
+
+/** The way back to the caller. It edits the response, and survives a sink that throws. */
+export class Reply implements ResponseSink {
+  /** Set if the route's response edits apply. */
+  plan: Plan | undefined;
+  cluster = '';
+  filters: FilterRun | undefined;
+  host: Host | undefined;
+  /** From hash policies. */
+  cookies: string[] | undefined;
+  /** Whether the sink has heard the last of it. */
+  over = false;
+  private started = false;
+
+  constructor(
+    /** As it was sent on, once it has been. */
+    public request: HttpRequest,
+    private readonly sink: ResponseSink,
+    private readonly flow: Flow,
+    private readonly log: Log,
+  ) {}
+
+  start(status: number, headers: HeaderList, statusText?: string): void {
+    if (this.over) return;
+    try {
+      this.edit(status, headers);
+      this.started = true;
+      this.sink.start(status, headers, statusText);
+    } catch (error) {
+      this.crash(error);
+    }
+  }
+
+  data(chunk: Buffer): void {
+    if (this.over) return;
+    try {
+      this.sink.data(chunk);
+    } catch (error) {
+      this.crash(error);
+    }
+  }
+
+  end(trailers: HeaderList | undefined): void {
+    if (!this.finish()) return;
+    try {
+      this.sink.end(trailers);
+    } catch (error) {
+      this.report(error);
+    }
+  }
+
+  upgrade(status: number, headers: HeaderList, socket: Duplex): void {
+    if (!this.finish()) return void socket.destroy();
+    try {
+      this.edit(status, headers);
+      this.sink.upgrade(status, headers, socket);
+    } catch (error) {
+      socket.destroy();
+      this.report(error);
+    }
+  }
+
+  fail(failure: Failure): void {
+    if (!this.finish()) return;
+    this.tell(this.started ? failure : this.edited(failure));
+  }
+
+  /** Answers in place of an endpoint. */
+  local(response: LocalResponse): void {
+    if (this.over) return;
+    this.edit(response.status, response.headers);
+    const { status, headers, body } = framed(response, this.request);
+    this.started = true;
+    this.sink.start(status, headers);
+    if (body.length > 0) this.data(body);
+    this.end(undefined);
+  }
+
+  /** Something threw where nothing should: the request fails, and the process carries on. */
+  crash(cause: unknown): void {
+    if (!this.finish()) return this.report(cause);
+    const problem = `Handling the request failed: ${messageOf(cause)}`;
+    const error = new XdsError('FILTER_FAILED', problem, { cause });
+    this.flow.abort(error);
+    this.tell({ error, status: 500 });
+  }
+
+  /** False if it was over already. */
+  finish(): boolean {
+    if (this.over) return false;
+    this.over = true;
+    try {
+      this.filters?.end();
+    } catch (error) {
+      this.report(error);
+    }
+    return true;
+  }
+
+  private edited(failure: Failure): Failure {
+    const headers = failure.headers ?? new HeaderList();
+    try {
+      this.edit(failure.status, headers);
+    } catch (error) {
+      this.report(error);
+    }
+    return { ...failure, headers };
+  }
+
+  private edit(status: number, response: HeaderList): void {
+    const { request, plan, cluster, host } = this;
+    if (host && this.cookies) for (const cookie of this.cookies) response.add('set-cookie', cookie);
+    if (plan && plan.responseEdits.length > 0) {
+      const facts = { request, plan, cluster, address: host?.address, status, response };
+      applyEdits(plan.responseEdits, response, facts);
+    }
+    this.filters?.respond(response, cluster, host);
+  }
+
+  private tell(failure: Failure): void {
+    try {
+      this.sink.fail(failure);
+    } catch (error) {
+      this.report(error);
+    }
+  }
+
+  private report(error: unknown): void {
+    this.log.warn(`The handler of an HTTP response threw: ${messageOf(error)}`);
+  }
+}
