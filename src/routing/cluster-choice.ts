@@ -29,7 +29,7 @@ export class ClusterChoice {
     private readonly configured: readonly WeightedCluster[],
     private readonly chain: readonly HttpFilter[],
     private readonly levels: readonly FilterOverrides[],
-    private readonly forHttp = false,
+    private readonly protocol: 'grpc' | 'http' = 'grpc',
   ) {
     this.latest = chain.find(filter => filter.latest)?.latest;
   }
@@ -66,8 +66,14 @@ export class ClusterChoice {
     this.clusters = this.configured.flatMap(cluster => {
       const weight = usable ? overridden(cluster) : cluster.weight;
       if (weight === 0) return [];
-      const filters = activeFilters(chain, [cluster.filterOverrides, ...this.levels], runtime);
-      return { name: cluster.name, weight, configured: cluster, filters: filters.length ? filters : NONE };
+      const levels = [cluster.filterOverrides, ...this.levels];
+      const filters = activeFilters(chain, levels, runtime, this.protocol);
+      return {
+        name: cluster.name,
+        weight,
+        configured: cluster,
+        filters: filters.length ? filters : NONE,
+      };
     });
     this.byName = undefined;
     return new WeightedChoice(this.clusters);

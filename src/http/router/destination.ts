@@ -64,7 +64,8 @@ export function whyNoUpgrade(
 ): Failure | undefined {
   if (upgrade === undefined) return undefined;
   const name = upgrade.toLowerCase();
-  const listed = plan?.settings.upgrades?.get(name) ?? found.table.http.settings?.upgrades?.get(name);
+  const listed =
+    plan?.settings.upgrades?.get(name) ?? found.table.http.settings?.upgrades?.get(name);
   if (listed ?? !peer) return undefined;
   const problem = `An upgrade to ${quote(upgrade)} is not enabled in the \`upgrade_configs\` of the route or its connection manager`;
   return { error: found.explain(new XdsError('UNSUPPORTED_ACTION', problem)), status: 403 };

@@ -1,6 +1,6 @@
 import type { Host } from '../../lb/host';
 import { addressesOf } from '../../resources/endpoints';
-import type { Caller, Exchange, Filter, Refusal, Response } from '../../routing/filters/filter';
+import type { Exchange, Filter, Refusal, Response } from '../../routing/filters/filter';
 import type { Environment } from '../../util/environment';
 import type { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
@@ -10,7 +10,6 @@ type Outcome = Refusal | undefined;
 
 /** Takes one HTTP request through the filters of its route. */
 export class FilterRun implements Exchange {
-  readonly caller: Caller | undefined;
   affinity: readonly string[] | undefined;
   private readonly responseHeaders: [name: string, value: string, overwrite: boolean][] = [];
   private readonly endListeners: (() => void)[] = [];
@@ -21,10 +20,7 @@ export class FilterRun implements Exchange {
     private readonly filters: readonly Filter[],
     readonly env: Environment,
     readonly route: Exchange['route'],
-  ) {
-    const { peer, clientAddress } = request;
-    this.caller = peer && { address: clientAddress ?? peer.remoteAddress, connection: peer };
-  }
+  ) {}
 
   addRequestHeader(name: string, value: string, overwrite = false): void {
     if (overwrite) this.request.headers.set(name, value);

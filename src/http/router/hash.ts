@@ -60,7 +60,9 @@ function valuesOf(
       const { name, rewrite } = policy;
       const repeated = request.headers.all(name);
       const values = repeated.length > 0 ? repeated : listOf(request.header(name));
-      return values.map(text => rewrite?.regex.replaceAll(text, rewrite.substitution) ?? text).sort();
+      return values
+        .map(text => rewrite?.regex.replaceAll(text, rewrite.substitution) ?? text)
+        .sort();
     }
     case 'query':
       return listOf(request.queryParameter(policy.name));

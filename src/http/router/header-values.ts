@@ -26,7 +26,9 @@ export function evaluate(parts: readonly ValuePart[], facts: Facts): string {
   let value = '';
   for (const part of parts) {
     value +=
-      typeof part === 'string' ? bytesOf(part) : (operate(part.command, part.argument, facts) ?? '');
+      typeof part === 'string'
+        ? bytesOf(part)
+        : (operate(part.command, part.argument, facts) ?? '');
   }
   return value.replace(NOT_IN_A_HEADER, '');
 }

@@ -125,7 +125,8 @@ export class Passage implements Flow {
     reply.filters = new FilterRun(this.request, filters, this.context.env, route);
     const proceed = (refusal: Refusal | undefined): void => {
       if (!refusal) next();
-      else if (refusal.error) reply.fail({ error: refusal.error, status: refusal.httpStatus ?? 500 });
+      else if (refusal.error)
+        reply.fail({ error: refusal.error, status: refusal.httpStatus ?? 500 });
       else reply.local(refusalResponse(refusal));
     };
     const outcome = reply.filters.start();

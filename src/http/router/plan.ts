@@ -44,7 +44,7 @@ export class RoutePlans {
     const levels = [route, virtualHost, routeConfiguration].map(level => level.filterOverrides);
     const listed = action.kind === 'forward' && action.clusters.length > 0;
     const clusters = listed ? action.clusters : NO_CLUSTER;
-    this.clusters = new ClusterChoice(clusters, http.filters, levels, true);
+    this.clusters = new ClusterChoice(clusters, http.filters, levels, 'http');
   }
 
   planFor(cluster: WeightedCluster): Plan {
@@ -124,7 +124,8 @@ const unrouted = new WeakMap<ConnectionManager, ClusterChoice>();
 /** The filters of requests that match no route. As in Envoy, no override reaches them. */
 export function unroutedChoice(http: ConnectionManager): ClusterChoice {
   let choice = unrouted.get(http);
-  if (!choice) unrouted.set(http, (choice = new ClusterChoice(NO_CLUSTER, http.filters, [], true)));
+  if (!choice)
+    unrouted.set(http, (choice = new ClusterChoice(NO_CLUSTER, http.filters, [], 'http')));
   return choice;
 }
 
