@@ -5,6 +5,8 @@ import type { HeaderList } from './headers';
 
 /** Exactly one of `upgrade`, `end` and `fail` comes last, unless the flow is aborted first. */
 export interface ResponseSink {
+  /** A 1xx response, such as early hints. Any number may come before `start`. */
+  inform?(status: number, headers: HeaderList): void;
   start(status: number, headers: HeaderList, statusText?: string): void;
   data(chunk: Buffer): void;
   end(trailers: HeaderList | undefined): void;

@@ -1,0 +1,81 @@
+// One way to read a body that can be read only once, be it a stream or an iterable.
+import { finished, type Readable } from 'node:stream';
+
+export type OneShotBody = Readable | Iterable<unknown> | AsyncIterable<unknown>;
+
+export interface BodyReceiver {
+  /** Returns whether it wants more. */
+  received(chunk: unknown): boolean;
+  ended(): void;
+  failed(error: unknown): void;
+}
+
+export interface BodySource {
+  /** Reads until the receiver has had enough. */
+  resume(): void;
+  close(): void;
+}
+
+export function isOneShot(body: unknown): body is OneShotBody {
+  if (typeof body !== 'object' || body === null || ArrayBuffer.isView(body)) return false;
+  if (isStream(body) || Symbol.asyncIterator in body) return true;
+  return Symbol.iterator in body && !isFormData(body);
+}
+
+export function isFormData(body: object): body is Iterable<[string, string | { size: number }]> {
+  return Symbol.toStringTag in body && body[Symbol.toStringTag] === 'FormData';
+}
+
+function isStream(body: object): body is Readable {
+  return 'pipe' in body && 'on' in body;
+}
+
+export function openSource(body: OneShotBody, receiver: BodyReceiver): BodySource {
+  return isStream(body) ? streamSource(body, receiver) : iterableSource(body, receiver);
+}
+
+function streamSource(stream: Readable, receiver: BodyReceiver): BodySource {
+  const onData = (chunk: unknown): void => {
+    if (!receiver.received(chunk)) stream.pause();
+  };
+  // Its listeners stay, so that an error after `close` is not thrown at the process.
+  finished(stream, { writable: false }, error =>
+    error ? receiver.failed(error) : receiver.ended(),
+  );
+  stream.on('data', onData);
+  return {
+    resume: () => void stream.resume(),
+    close() {
+      stream.off('data', onData);
+      // Destroying a server's request would take with it the socket that the response needs.
+      if ('httpVersion' in stream && 'method' in stream && stream.method) stream.resume();
+      else if (typeof stream.destroy === 'function') stream.destroy();
+    },
+  };
+}
+
+function iterableSource(
+  body: Iterable<unknown> | AsyncIterable<unknown>,
+  receiver: BodyReceiver,
+): BodySource {
+  let iterator: Iterator<unknown> | AsyncIterator<unknown> | undefined;
+  let reading = false;
+  const read = async (): Promise<void> => {
+    reading = true;
+    iterator ??=
+      Symbol.asyncIterator in body ? body[Symbol.asyncIterator]() : body[Symbol.iterator]();
+    for (;;) {
+      const step = await iterator.next();
+      if (step.done) return receiver.ended();
+      if (!receiver.received(step.value)) break;
+    }
+    reading = false;
+  };
+  const close = async (): Promise<void> => void (await iterator?.return?.());
+  return {
+    resume() {
+      if (!reading) read().catch((error: unknown) => receiver.failed(error));
+    },
+    close: () => void close().catch(() => undefined),
+  };
+}

@@ -1,0 +1,67 @@
+// The headers that Envoy's router adds to each attempt, and to the response.
+import type { Host } from '../../lb/host';
+import type { HeaderList } from '../headers';
+import type { Forwarding } from './forwarding';
+
+export interface AttemptFacts {
+  /** From 1. */
+  readonly attempts: number;
+  readonly followsTimeout: boolean;
+}
+
+export function suppressesHeaders({ table }: Forwarding): boolean {
+  const { settings } = table.http;
+  return !!settings && 'suppressEnvoyHeaders' in settings && settings.suppressEnvoyHeaders === true;
+}
+
+/** A flat list, with `host`. */
+export function attemptHeaders(
+  forwarding: Forwarding,
+  host: Host,
+  { attempts, followsTimeout }: AttemptFacts,
+  expectedMs: number,
+): string[] {
+  const { request, settings, table } = forwarding;
+  const options = table.virtualHost.http;
+  const headers = request.headers.copy();
+  const hostname = settings.hostRewrite?.kind === 'endpoint' && host.endpoint.hostname;
+  if (hostname && settings.appendForwardedHost) {
+    const earlier = headers.get('x-forwarded-host');
+    if (earlier?.split(',').pop()?.trim() !== request.authority) {
+      headers.set(
+        'x-forwarded-host',
+        earlier ? `${earlier},${request.authority}` : request.authority,
+      );
+    }
+  }
+  if (expectedMs > 0 && !suppressesHeaders(forwarding)) {
+    replace(headers, 'x-envoy-expected-rq-timeout-ms', `${expectedMs}`);
+  }
+  if (options?.attemptCountInRequest) headers.set('x-envoy-attempt-count', `${attempts}`);
+  if (options?.timeoutRetryHeader && attempts > 1) {
+    headers.set('x-envoy-is-timeout-retry', `${followsTimeout}`);
+  }
+  headers.add('host', hostname || request.authority);
+  return headers.flat;
+}
+
+/** `serviceMs` is negative if there is none to tell. */
+export function markResponse(
+  forwarding: Forwarding,
+  headers: HeaderList,
+  attempts: number,
+  serviceMs: number,
+): void {
+  if (serviceMs >= 0 && !suppressesHeaders(forwarding)) {
+    replace(headers, 'x-envoy-upstream-service-time', `${Math.floor(serviceMs)}`);
+  }
+  if (attempts > 0 && forwarding.table.virtualHost.http?.attemptCountInResponse) {
+    headers.set('x-envoy-attempt-count', `${attempts}`);
+  }
+}
+
+/** Cheaper than `set` for a header that is seldom there. */
+function replace(headers: HeaderList, name: string, value: string): void {
+  if (headers.flat.includes(name)) headers.remove(name);
+  headers.add(name, value);
+}

@@ -1,0 +1,35 @@
+import type { Host } from '../../lb/host';
+import type { HttpRequest } from '../request';
+import type { HttpAttempt } from '../upstream';
+import type { Forwarding } from './forwarding';
+import type { Retries } from './retries';
+
+const NONE: readonly never[] = [];
+
+/** What a cluster's balancer is told of one attempt. */
+export class Pick implements HttpAttempt {
+  readonly path: string;
+  readonly hashPolicies = NONE;
+  readonly channelId = 0;
+  hash: bigint | undefined;
+  admitted: boolean;
+  readonly affinity: readonly string[] | undefined;
+  readonly avoid: readonly Host[] | undefined;
+  readonly repicks: number;
+  private readonly request: HttpRequest;
+
+  /** As in Envoy, a retry is not dropped, and leaves the endpoint that its session is tied to. */
+  constructor(forwarding: Forwarding, retry: Retries | undefined) {
+    this.request = forwarding.request;
+    this.path = forwarding.request.path;
+    this.hash = forwarding.hash;
+    this.admitted = retry !== undefined;
+    this.affinity = retry ? undefined : forwarding.affinity;
+    this.avoid = retry?.tried;
+    this.repicks = retry?.policy.repicks ?? 0;
+  }
+
+  header(name: string): string | undefined {
+    return this.request.header(name);
+  }
+}

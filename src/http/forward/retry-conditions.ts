@@ -1,0 +1,74 @@
+// Whether the outcome of an attempt is one that a policy retries.
+import type { HttpRetry } from '../../resources/model/http';
+import { matchesValue } from '../../routing/match';
+import type { HeaderList } from '../headers';
+import type { HttpRequest } from '../request';
+
+/** How an attempt ended without a response. */
+export type Loss = 'connect_failure' | 'unsent' | 'refused_stream' | 'reset' | 'timeout';
+
+const GRPC_CONDITIONS = new Map([
+  ['1', 'cancelled'],
+  ['4', 'deadline-exceeded'],
+  ['8', 'resource-exhausted'],
+  ['13', 'internal'],
+  ['14', 'unavailable'],
+]);
+
+export function coversRequest(policy: HttpRetry, request: HttpRequest): boolean {
+  const { retries, conditions, requestHeaders } = policy;
+  if (retries === 0 || conditions.length === 0) return false;
+  return (
+    requestHeaders.length === 0 ||
+    requestHeaders.some(matcher => matchesValue(matcher, request.header(matcher.name)))
+  );
+}
+
+export function coversLoss({ conditions }: HttpRetry, loss: Loss): boolean {
+  return conditions.some(condition => {
+    switch (condition) {
+      case '5xx':
+      case 'gateway-error':
+      case 'reset':
+        return true;
+      case 'reset-before-request':
+        return loss === 'connect_failure' || loss === 'unsent';
+      case 'connect-failure':
+        return loss === 'connect_failure';
+      case 'refused-stream':
+        return loss === 'refused_stream';
+      default:
+        return false;
+    }
+  });
+}
+
+export function coversResponse(policy: HttpRetry, status: number, headers: HeaderList): boolean {
+  const { conditions } = policy;
+  // Another proxy's rate limit is retried only by name, whatever its status.
+  if (headers.get('x-envoy-ratelimited') !== undefined) {
+    return conditions.includes('envoy-ratelimited');
+  }
+  const grpcCondition = GRPC_CONDITIONS.get(headers.get('grpc-status') ?? '');
+  return conditions.some(condition => {
+    switch (condition) {
+      case '5xx':
+        return status >= 500 && status < 600;
+      case 'gateway-error':
+        return status >= 502 && status <= 504;
+      case 'retriable-4xx':
+        return status === 409;
+      case 'retriable-status-codes':
+        return policy.statuses.includes(status);
+      case 'retriable-headers':
+        return policy.responseHeaders.some(matcher =>
+          matchesValue(
+            matcher,
+            matcher.name === ':status' ? `${status}` : headers.get(matcher.name),
+          ),
+        );
+      default:
+        return condition === grpcCondition;
+    }
+  });
+}

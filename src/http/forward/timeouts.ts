@@ -1,0 +1,158 @@
+import type { HttpForward } from '../../resources/model/http';
+import type { HttpSettings } from '../../resources/model/http-settings';
+import type { Clock } from '../../util/clock';
+import { Alarm } from './alarm';
+
+export type TimeoutKind = 'route' | 'per_try' | 'per_try_idle' | 'idle' | 'max_stream';
+
+export interface TimeoutListener {
+  timedOut(kind: TimeoutKind, limitMs: number): void;
+}
+
+const ROUTE_MS = 15_000;
+const STREAM_IDLE_MS = 300_000;
+/** How often a tunnel is looked at within its idle timeout. */
+const TUNNEL_CHECKS = 10;
+
+/** All of a request's timeouts, on one alarm. A limit of zero is none. */
+export class Timeouts extends Alarm {
+  private readonly routeMs: number;
+  private readonly perTryMs: number;
+  private readonly perTryIdleMs: number;
+  private readonly idleMs: number;
+  private readonly maxStreamMs: number;
+  // When each began to count, or Infinity while it does not.
+  private startedAt: number;
+  private activeAt: number;
+  private completedAt = Infinity;
+  private triedAt = Infinity;
+  private heardAt = Infinity;
+  private awaitsHeaders = false;
+  private sending = false;
+  private tunnel: { readonly bytes: () => number; seen: number } | undefined = undefined;
+
+  constructor(
+    clock: Clock,
+    route: HttpForward,
+    manager: HttpSettings | undefined,
+    managerMaxStreamMs: number,
+    private readonly listener: TimeoutListener,
+  ) {
+    super(clock);
+    this.routeMs = route.timeoutMs ?? ROUTE_MS;
+    const perTryMs = route.retry?.perTryMs ?? 0;
+    this.perTryMs = this.routeMs > 0 && perTryMs >= this.routeMs ? 0 : perTryMs;
+    this.perTryIdleMs = route.retry?.perTryIdleMs ?? 0;
+    this.idleMs = route.idleTimeoutMs ?? manager?.streamIdleMs ?? STREAM_IDLE_MS;
+    this.maxStreamMs = route.maxStreamMs ?? managerMaxStreamMs;
+    this.startedAt = this.activeAt = clock.now();
+  }
+
+  get requestIsComplete(): boolean {
+    return this.completedAt !== Infinity;
+  }
+
+  start(requestIsComplete: boolean): void {
+    if (requestIsComplete) this.completedAt = this.startedAt;
+    this.arm(this.startedAt);
+  }
+
+  /** How long an endpoint has to answer, or zero if there is no limit. */
+  expectedMs(isRetry: boolean): number {
+    const { routeMs, perTryMs } = this;
+    if (routeMs === 0) return perTryMs;
+    const spent = isRetry && this.requestIsComplete ? this.clock.now() - this.completedAt : 0;
+    return Math.ceil(Math.max(1, Math.min(perTryMs || routeMs, routeMs - spent)));
+  }
+
+  requestData(): void {
+    this.activeAt = this.clock.now();
+  }
+
+  /** The route's and the attempt's timeouts wait for this, so that a slow upload is not cut off. */
+  requestCompleted(): void {
+    const now = (this.completedAt = this.activeAt = this.clock.now());
+    if (this.sending) this.startTry(now);
+    this.arm(now);
+  }
+
+  /** An attempt has its connection. */
+  attemptSent(): void {
+    this.sending = this.awaitsHeaders = true;
+    if (this.perTryMs + this.perTryIdleMs === 0 || !this.requestIsComplete) return;
+    const now = this.clock.now();
+    this.startTry(now);
+    this.arm(now);
+  }
+
+  attemptEnded(): void {
+    this.sending = this.awaitsHeaders = false;
+    this.triedAt = this.heardAt = Infinity;
+  }
+
+  /** Gives the time since the request was complete, which is negative if it is not. */
+  responseStarted(): number {
+    this.awaitsHeaders = false;
+    this.triedAt = Infinity;
+    this.responseData();
+    return this.activeAt - this.completedAt;
+  }
+
+  responseData(): void {
+    this.activeAt = this.clock.now();
+    if (this.heardAt !== Infinity) this.heardAt = this.activeAt;
+  }
+
+  /** Only the stream's own timeouts go on. Its bytes don't pass through us, so they are counted. */
+  upgraded(bytes: (() => number) | undefined): void {
+    this.attemptEnded();
+    this.completedAt = Infinity;
+    if (bytes) this.tunnel = { bytes, seen: bytes() };
+    else this.activeAt = Infinity;
+    this.arm(this.clock.now());
+  }
+
+  stop(): void {
+    this.clear();
+  }
+
+  protected ring(now: number): void {
+    const { tunnel, listener } = this;
+    if (tunnel && tunnel.seen !== tunnel.bytes()) {
+      tunnel.seen = tunnel.bytes();
+      this.activeAt = now;
+    }
+    if (due(this.completedAt, this.routeMs) <= now) return listener.timedOut('route', this.routeMs);
+    if (due(this.activeAt, this.idleMs) <= now) return listener.timedOut('idle', this.idleMs);
+    if (due(this.startedAt, this.maxStreamMs) <= now) {
+      return listener.timedOut('max_stream', this.maxStreamMs);
+    }
+    const late = due(this.triedAt, this.perTryMs) <= now;
+    const silent = due(this.heardAt, this.perTryIdleMs) <= now;
+    if (late || silent) this.attemptEnded();
+    this.arm(now);
+    if (late) listener.timedOut('per_try', this.perTryMs);
+    else if (silent) listener.timedOut('per_try_idle', this.perTryIdleMs);
+  }
+
+  private startTry(now: number): void {
+    this.heardAt = now;
+    if (this.awaitsHeaders) this.triedAt = now;
+  }
+
+  private arm(now: number): void {
+    const first = Math.min(
+      due(this.completedAt, this.routeMs),
+      due(this.triedAt, this.perTryMs),
+      due(this.heardAt, this.perTryIdleMs),
+      due(this.activeAt, this.idleMs),
+      due(this.startedAt, this.maxStreamMs),
+      this.tunnel ? due(now, this.idleMs / TUNNEL_CHECKS) : Infinity,
+    );
+    this.ringBy(first, now);
+  }
+}
+
+function due(since: number, limitMs: number): number {
+  return limitMs > 0 ? since + limitMs : Infinity;
+}

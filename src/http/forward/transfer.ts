@@ -1,0 +1,305 @@
+import { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
+import type { Lease } from '../../lb/lease';
+import { holdProcess, type Timer } from '../../util/clock';
+import type { Environment } from '../../util/environment';
+import { XdsError } from '../../util/errors';
+import { HeaderList } from '../headers';
+import type { RequestBody } from '../request';
+import type { Failure, Flow, ResponseSink } from '../response';
+import type { ClusterRef, HttpConnection, Upstreams } from '../upstream';
+import { Attempt, type AttemptListener } from './attempt';
+import { type BodyListener, sizeOf, StreamedBody } from './body';
+import { isOneShot } from './body-source';
+import { type Controls, takeControls } from './controls';
+import { attemptHeaders, markResponse } from './envoy-headers';
+import { attemptFailure, describe, invalidRequest, pickFailure } from './failures';
+import { type Setback, timeoutError } from './failures';
+import type { Forwarding } from './forwarding';
+import { Pick } from './pick';
+import { Retries } from './retries';
+import { coversLoss, coversRequest, coversResponse } from './retry-conditions';
+import { type TimeoutKind, type TimeoutListener, Timeouts } from './timeouts';
+
+/** Whoever wants the request too, once its body is whole. */
+export interface Copies {
+  send(body: RequestBody, timeoutMs: number | undefined): void;
+  abort(reason: Error): void;
+}
+
+/** Routes that keep naming a retired cluster must not hold the event loop. */
+const MAX_REROUTES = 16;
+
+/** One request, from its first attempt to the end of its response. */
+export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutListener {
+  attempts = 0;
+  followsTimeout = false;
+  private stage: 'trying' | 'responding' | 'done' = 'trying';
+  private cluster: ClusterRef;
+  private attempt: Attempt | undefined = undefined;
+  private tunnel: Duplex | undefined = undefined;
+  /** Cancels a wait for an endpoint, for new routes or for a backoff. */
+  private cancelWait: (() => void) | undefined = undefined;
+  /** Counts the ends of waits, which tells whether one ended before it returned. */
+  private waits = 0;
+  private hold: Timer | undefined = undefined;
+  private reroutes = 0;
+  private paused = false;
+  /** Whether any attempt got as far as sending. */
+  private touched = false;
+  private readonly controls: Controls;
+  private readonly timeouts: Timeouts;
+  private readonly retries: Retries | undefined;
+  private readonly stream: StreamedBody | undefined;
+
+  constructor(
+    private readonly forwarding: Forwarding,
+    private readonly upstreams: Upstreams,
+    private readonly env: Environment,
+    private readonly sink: ResponseSink,
+    private readonly copies: Copies | undefined,
+  ) {
+    const { request, table } = forwarding;
+    this.cluster = forwarding.cluster;
+    const controls = (this.controls = takeControls(request, forwarding.settings));
+    this.timeouts = new Timeouts(
+      env.clock,
+      controls,
+      table.http.settings,
+      table.http.timeoutMs,
+      this,
+    );
+    const { retry } = controls;
+    this.retries =
+      retry && coversRequest(retry, request) ? new Retries(retry, env.random) : undefined;
+    const limitBytes = this.retries || copies ? forwarding.bufferLimitBytes : 0;
+    const { body } = request;
+    this.stream = isOneShot(body) ? new StreamedBody(body, limitBytes, this) : undefined;
+  }
+
+  start(): void {
+    const { stream, copies, forwarding } = this;
+    this.timeouts.start(!stream);
+    stream?.start();
+    if (this.stage === 'trying') this.acquire();
+    if (copies && !stream && sizeOf(forwarding.request.body) <= forwarding.bufferLimitBytes) {
+      copies.send(forwarding.request.body, this.controls.timeoutMs);
+    }
+  }
+
+  pause(): void {
+    this.paused = true;
+    if (this.stage === 'responding') this.attempt?.pause();
+  }
+
+  resume(): void {
+    this.paused = false;
+    if (this.stage === 'responding') this.attempt?.resume();
+  }
+
+  abort(reason: Error): void {
+    if (this.stage === 'done') return;
+    this.finish(reason);
+    this.copies?.abort(reason);
+  }
+
+  sent(): void {
+    this.touched = true;
+    this.timeouts.attemptSent();
+  }
+
+  informed(status: number, headers: HeaderList): void {
+    this.sink.inform?.(status, headers);
+  }
+
+  responded(attempt: Attempt, status: number, headers: HeaderList, text: string | undefined): void {
+    const { retries } = this;
+    if (retries && coversResponse(retries.policy, status, headers)) {
+      if (this.retry(retries, false, headers)) return;
+    }
+    this.accept(attempt, headers);
+    if (this.paused) attempt.pause();
+    this.sink.start(status, headers, text);
+  }
+
+  upgraded(attempt: Attempt, status: number, headers: HeaderList, socket: Duplex): void {
+    this.accept(attempt, headers);
+    this.stage = 'done';
+    this.tunnel = socket;
+    this.stream?.close();
+    this.timeouts.upgraded(
+      socket instanceof Socket ? () => socket.bytesRead + socket.bytesWritten : undefined,
+    );
+    socket.once('close', () => {
+      this.timeouts.stop();
+      attempt.end(false);
+    });
+    this.sink.upgrade(status, headers, socket);
+  }
+
+  data(chunk: Buffer): void {
+    this.timeouts.responseData();
+    this.sink.data(chunk);
+  }
+
+  completed(trailers: HeaderList | undefined): void {
+    this.finish();
+    this.sink.end(trailers);
+  }
+
+  lost(attempt: Attempt, error: Error): void {
+    if (this.tunnel) return;
+    const setback = attemptFailure(error, attempt.sent, this.description);
+    attempt.end(setback.loss !== undefined);
+    this.setBack(setback);
+  }
+
+  bodyData(): void {
+    this.timeouts.requestData();
+  }
+
+  bodyEnded(): void {
+    this.timeouts.requestCompleted();
+    const whole = this.copies && this.stream?.whole();
+    if (whole) this.copies?.send(whole, this.controls.timeoutMs);
+  }
+
+  bodyFailed(error: unknown): void {
+    this.fail(invalidRequest("the request's body could not be read", error));
+  }
+
+  timedOut(kind: TimeoutKind, limitMs: number): void {
+    if (this.tunnel) return void this.tunnel.destroy();
+    const error = timeoutError(kind, limitMs, this.description);
+    if (kind === 'idle' || kind === 'max_stream') {
+      return this.fail({ error, status: this.timeouts.requestIsComplete ? 504 : 408 });
+    }
+    // An endpoint that has answered may be waiting for a slow reader.
+    this.attempt?.abandon(this.stage === 'trying', error);
+    const status = this.controls.quietTimeout ? 204 : 504;
+    this.setBack(kind === 'route' ? { error, status } : { error, status, loss: 'timeout' });
+  }
+
+  private get description(): string {
+    return describe(this.cluster.name, this.attempt?.lease.host.address);
+  }
+
+  private acquire(): void {
+    const pick = new Pick(this.forwarding, this.attempts > 0 ? this.retries : undefined);
+    const { waits } = this;
+    const cancel = this.upstreams.acquire(this.cluster, pick, result => {
+      this.endWait();
+      if (result === 'retired') return this.reroute();
+      if (!(result instanceof XdsError)) return this.send(result);
+      const setback = pickFailure(result, this.controls.clusterNotFoundStatus);
+      if (setback.loss) this.attempts++;
+      this.setBack(setback);
+    });
+    if (cancel && waits === this.waits) this.wait(cancel);
+  }
+
+  private reroute(): void {
+    if (++this.reroutes > MAX_REROUTES) {
+      const error = new XdsError('RESOURCE_REMOVED', `cluster "${this.cluster.name}" was removed`);
+      return this.fail({ error, status: 503 });
+    }
+    const { waits } = this;
+    const cancel = this.forwarding.reroute(result => {
+      this.endWait();
+      if (result instanceof XdsError) {
+        return this.fail({ error: result, status: result.stage === 'route' ? 404 : 503 });
+      }
+      this.cluster = result;
+      this.acquire();
+    });
+    if (cancel && waits === this.waits) this.wait(cancel);
+  }
+
+  private send(lease: Lease<HttpConnection>): void {
+    const { forwarding, stream } = this;
+    const { method, path, search, body, upgrade } = forwarding.request;
+    const expectedMs = this.timeouts.expectedMs(this.attempts++ > 0);
+    const headers = attemptHeaders(forwarding, lease.host, this, expectedMs);
+    const attempt = (this.attempt = new Attempt(lease, this));
+    const options = { method, path: path + search, headers, body: stream?.lend() ?? body, upgrade };
+    try {
+      lease.connection.dispatch(options, attempt);
+    } catch (error) {
+      attempt.onResponseError(undefined, error instanceof Error ? error : new Error(String(error)));
+    }
+  }
+
+  /** This attempt's response is the caller's, so there will be no other. */
+  private accept(attempt: Attempt, headers: HeaderList): void {
+    this.stage = 'responding';
+    this.retries?.release();
+    markResponse(this.forwarding, headers, this.attempts, this.timeouts.responseStarted());
+    if (!this.copies) this.stream?.stopKeeping();
+    this.forwarding.answered(attempt.lease.host);
+  }
+
+  private setBack(setback: Setback): void {
+    const { retries } = this;
+    const { loss } = setback;
+    if (this.stage === 'trying' && retries && loss && coversLoss(retries.policy, loss)) {
+      if (this.retry(retries, loss === 'timeout', undefined)) return;
+    }
+    this.fail(setback);
+  }
+
+  /** Gives up the current attempt for another, if the body and the budget allow one. */
+  private retry(retries: Retries, timedOut: boolean, response: HeaderList | undefined): boolean {
+    const { stream, attempt, forwarding } = this;
+    const replayable = stream
+      ? stream.replayable
+      : !this.touched || sizeOf(forwarding.request.body) <= forwarding.bufferLimitBytes;
+    if (!replayable || !retries.take(this.upstreams, this.cluster, attempt?.lease.host))
+      return false;
+    this.attempt = undefined;
+    this.followsTimeout = timedOut;
+    attempt?.abandon(false);
+    stream?.recall();
+    this.timeouts.attemptEnded();
+    const backoff = this.env.clock.after(retries.delayMs(response), () => {
+      this.endWait();
+      this.acquire();
+    });
+    this.wait(() => backoff.cancel());
+    return true;
+  }
+
+  /** No socket is at work for the request meanwhile, so nothing else keeps the process alive. */
+  private wait(cancel: () => void): void {
+    this.hold = holdProcess();
+    this.cancelWait = cancel;
+  }
+
+  private endWait(): void {
+    this.waits++;
+    this.hold?.cancel();
+    this.hold = this.cancelWait = undefined;
+  }
+
+  private fail({ error, status, headers = new HeaderList() }: Failure): void {
+    if (this.stage === 'done') return;
+    const answered = this.stage === 'responding';
+    this.finish(error);
+    markResponse(this.forwarding, headers, this.attempts, -1);
+    if (status === 204 && !answered) {
+      this.sink.start(status, headers);
+      this.sink.end(undefined);
+    } else {
+      this.sink.fail({ error: this.forwarding.explain(error), status, headers });
+    }
+  }
+
+  private finish(reason?: Error): void {
+    this.stage = 'done';
+    this.timeouts.stop();
+    this.cancelWait?.();
+    this.endWait();
+    this.retries?.release();
+    this.attempt?.abandon(false, reason);
+    this.stream?.close();
+  }
+}
