@@ -142,8 +142,11 @@ export class Mesh implements WatchOwner {
     return this.loadSources().addStatic(source);
   }
 
-  /** Joins the graph of a target, which all who dial it share. Throws an XdsError if it cannot. */
-  openTarget(name: TargetName, host: string, observer: TargetObserver): TargetHandle {
+  /**
+   * Joins the graph of a target, which all who dial it share. With no `host`, the graph stops at
+   * the routes. Throws an XdsError if it cannot.
+   */
+  openTarget(name: TargetName, host: string | undefined, observer: TargetObserver): TargetHandle {
     const { resources, targets } = this;
     const listenerName = listenerNameOf(name, this.bootstrap);
     const key = JSON.stringify([listenerName, host]);

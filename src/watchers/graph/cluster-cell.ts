@@ -46,6 +46,11 @@ export class ClusterCell implements Subscriber<unknown> {
     return this.resolved !== undefined && this.resolved.error?.stage !== 'connection';
   }
 
+  /** Whether the Cluster has arrived, though its endpoints may not have. */
+  get exists(): boolean {
+    return this.cluster.value !== undefined;
+  }
+
   /** Whether it is serving something that was removed. */
   get lingering(): boolean {
     return this.grace !== undefined || this.serving?.aggregate?.lingering === true;

@@ -13,6 +13,8 @@ import { Grace } from './grace';
 import type { RouteTable, Routing } from './route-table';
 import { type Link, relink } from './routes-link';
 
+const NO_HOST: VirtualHost = { name: '', domains: [], routes: [], filterOverrides: {} };
+
 /**
  * Warms one set of routes for one host: virtual host, clusters, endpoints (gRFC A74). Resources may
  * arrive in any order. A new table replaces a serving one only once each of its clusters is settled.
@@ -37,8 +39,11 @@ export abstract class RouteGraph implements Routing, CellOwner {
   private closed = false;
 
   constructor(
-    /** What is matched against the virtual hosts' domains. */
-    readonly authority: string,
+    /**
+     * What is matched against the virtual hosts' domains. Without one, the graph stops at the
+     * routes, and its tables have an empty virtual host.
+     */
+    readonly authority: string | undefined,
     readonly resources: Resources,
     readonly env: Environment,
   ) {}
@@ -51,6 +56,11 @@ export abstract class RouteGraph implements Routing, CellOwner {
   /** Whether calls have somewhere to go while a new table warms. */
   protected get serving(): boolean {
     return this.table !== undefined;
+  }
+
+  /** Whether its table serves only until routes that have yet to arrive take over. */
+  get outgoing(): boolean {
+    return this.awaitingRoutes;
   }
 
   changed(): void {
@@ -66,9 +76,7 @@ export abstract class RouteGraph implements Routing, CellOwner {
   }
 
   isWanted(cell: ClusterCell): boolean {
-    return (
-      !this.awaitingRoutes && (this.warming?.table ?? this.table)?.cells.has(cell.name) === true
-    );
+    return !this.outgoing && (this.warming?.table ?? this.table)?.cells.has(cell.name) === true;
   }
 
   /** Lets go of every subscription. */
@@ -88,13 +96,14 @@ export abstract class RouteGraph implements Routing, CellOwner {
     this.awaitingRoutes = this.paused = false;
     const routeConfiguration = typeof routes === 'object' ? routes : this.routes?.value;
     if (!routeConfiguration) return this.lack(this.routes?.error);
+    const { authority = '' } = this;
     const virtualHost = this.chooseHost(routeConfiguration);
     if (!virtualHost && this.host && !this.host.value) {
-      return this.lack(hostMissing(routeConfiguration, this.authority, this.host.error));
+      return this.lack(hostMissing(routeConfiguration, authority, this.host.error));
     }
     this.endGrace();
     if (!virtualHost) {
-      return this.fail(noVirtualHost(routeConfiguration, this.authority, this.host?.value));
+      return this.fail(noVirtualHost(routeConfiguration, authority, this.host?.value));
     }
 
     this.error = undefined;
@@ -156,6 +165,7 @@ export abstract class RouteGraph implements Routing, CellOwner {
 
   /** As in Envoy, a host is asked for only if no inline one covers it, and then takes precedence. */
   private chooseHost(routes: RouteConfiguration): VirtualHost | undefined {
+    if (this.authority === undefined) return NO_HOST;
     const inline = findVirtualHost(routes, this.authority);
     const { vhds } = routes;
     if (!vhds && !this.host) return inline;

@@ -39,8 +39,8 @@ export class ScopeGraph extends RouteGraph {
     return [...table.cells.values()].every(cell => cell.settled);
   }
 
-  override isWanted(cell: ClusterCell): boolean {
-    return !this.owner.superseded && super.isWanted(cell);
+  override get outgoing(): boolean {
+    return this.owner.superseded || super.outgoing;
   }
 
   update(scope: ScopedRouteConfiguration, context: ScopeContext): void {

@@ -11,7 +11,7 @@ export interface KeyedRequest {
 export function readFragment(
   { header, separator, element }: KeyFragment,
   request: KeyedRequest,
-  authority: string,
+  authority: string | undefined,
 ): string | undefined {
   const value = readHeader(header, request, authority);
   if (value === undefined) return undefined;
@@ -28,7 +28,11 @@ export function readFragment(
   return undefined;
 }
 
-function readHeader(name: string, request: KeyedRequest, authority: string): string | undefined {
-  if (name === ':authority' || name === 'host') return authority;
+function readHeader(
+  name: string,
+  request: KeyedRequest,
+  authority: string | undefined,
+): string | undefined {
+  if (name === ':authority' || name === 'host') return authority ?? request.firstHeader('host');
   return name === ':path' ? request.path : request.firstHeader(name);
 }

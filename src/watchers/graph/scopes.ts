@@ -37,7 +37,12 @@ export class Scopes {
     return this.context !== undefined;
   }
 
-  /** Why it is not. */
+  /** The connection manager that they serve under. */
+  get http(): ConnectionManager | undefined {
+    return this.context?.http;
+  }
+
+  /** Why they are not known. */
   get error(): XdsError | undefined {
     return this.listed ? undefined : this.list?.error;
   }

@@ -30,7 +30,12 @@ export class Target extends RouteGraph implements Subscriber<unknown> {
   private newestScopes: Scopes | undefined;
   private announcedScopes: Scopes | undefined;
 
-  constructor(listenerName: string, authority: string, resources: Resources, env: Environment) {
+  constructor(
+    listenerName: string,
+    authority: string | undefined,
+    resources: Resources,
+    env: Environment,
+  ) {
     super(authority, resources, env);
     this.listener = followListener(listenerName, this);
     this.touch();

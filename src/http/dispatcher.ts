@@ -1,0 +1,141 @@
+import { Agent, Dispatcher, errors } from 'undici';
+import { leaseMesh, registration } from '../client/leases';
+import { XdsClient } from '../client/xds-client';
+import { Delivery } from './dispatcher/delivery';
+import { InFlight } from './dispatcher/in-flight';
+import { MeshHosts } from './dispatcher/mesh-hosts';
+import { toRequest } from './dispatcher/options';
+import { HttpRouter } from './router';
+import { checkTargetOptions } from './targets';
+
+export interface MeshDispatcherOptions {
+  /** By default, the one given to `register()`, or else one made from the environment's bootstrap. */
+  readonly client?: XdsClient;
+  /** The one Listener that routes every host. By default, a URL's host and port name its Listener. */
+  readonly listener?: string;
+  /**
+   * Which hosts of `http:` URLs are in the mesh: names such as `orders`, `orders:8080` and
+   * `*.svc.cluster.local`, or a function of the host and any port. By default, all are. An `https:`
+   * URL never is, since a cluster might send it unencrypted.
+   */
+  readonly hosts?: readonly string[] | ((host: string) => boolean);
+  /** Takes all other requests, and is not closed with this one. By default, a new undici `Agent`. */
+  readonly fallback?: Dispatcher;
+  /** How many idle hosts stay subscribed. 10,000 by default. */
+  readonly maxHosts?: number;
+  /** How much of a request's body is kept for retries and mirrors. 1 MiB by default. */
+  readonly maxRetryBodyBytes?: number;
+}
+
+/** An undici dispatcher that routes requests by xDS: `fetch('http://orders/', { dispatcher })`. */
+export class MeshDispatcher extends Dispatcher {
+  // `compose()` calls methods through a Proxy, which `#private` members do not allow.
+  private readonly options: MeshDispatcherOptions;
+  private readonly hosts: MeshHosts;
+  private readonly agent = new Agent();
+  private readonly inFlight = new InFlight();
+  private router: HttpRouter | undefined;
+  private closing: Promise<void> | undefined;
+  private destroying: Promise<void> | undefined;
+
+  /** Connects to nothing until the first request. */
+  constructor(options: MeshDispatcherOptions = {}) {
+    super();
+    const { client, fallback, maxRetryBodyBytes: bytes = 0 } = options;
+    checkTargetOptions(options);
+    if (client !== undefined && !(client instanceof XdsClient)) {
+      throw new TypeError('`client` must be an XdsClient');
+    }
+    if (fallback !== undefined && typeof fallback?.dispatch !== 'function') {
+      throw new TypeError('`fallback` must be an undici dispatcher');
+    }
+    if (!Number.isSafeInteger(bytes) || bytes < 0) {
+      throw new TypeError('`maxRetryBodyBytes` must be an integer, zero or more');
+    }
+    this.options = { ...options };
+    this.hosts = new MeshHosts(options.hosts);
+  }
+
+  get closed(): boolean {
+    return this.closing !== undefined || this.destroyed;
+  }
+
+  get destroyed(): boolean {
+    return this.destroying !== undefined;
+  }
+
+  /** @internal undici's WebSocket takes its limits on messages from its dispatcher. */
+  get webSocketOptions(): unknown {
+    return Reflect.get(this.agent, 'webSocketOptions');
+  }
+
+  /** @internal As does its EventSource. */
+  get eventSourceOptions(): unknown {
+    return Reflect.get(this.agent, 'eventSourceOptions');
+  }
+
+  /** Reports every failure to `handler`, and never asks the caller to wait for `drain`. */
+  override dispatch(
+    options: Dispatcher.DispatchOptions,
+    handler: Dispatcher.DispatchHandler,
+  ): boolean {
+    if (!handler || typeof handler !== 'object') {
+      throw new errors.InvalidArgumentError('handler must be an object');
+    }
+    const delivery = new Delivery(handler, this.inFlight);
+    try {
+      if (this.destroying) throw new errors.ClientDestroyedError();
+      if (this.closing) throw new errors.ClientClosedError();
+      const host = this.hosts.hostOf(options.origin);
+      if (host === undefined) (this.options.fallback ?? this.agent).dispatch(options, handler);
+      else delivery.send(toRequest(host, options), (this.router ??= this.createRouter()));
+    } catch (error) {
+      delivery.abort(error as Error);
+    }
+    return true;
+  }
+
+  /** Takes no more requests, waits for those in flight, and then frees all that it holds. */
+  override close(): Promise<void>;
+  override close(callback: () => void): void;
+  override close(callback?: () => void): Promise<void> | void {
+    this.closing ??= this.destroying ?? this.drain();
+    return settle(this.closing, callback);
+  }
+
+  /** Fails the requests in flight with `error`, and frees all that it holds. */
+  override destroy(error?: Error | null): Promise<void>;
+  override destroy(callback: () => void): void;
+  override destroy(error: Error | null, callback: () => void): void;
+  override destroy(
+    first?: Error | null | (() => void),
+    callback?: () => void,
+  ): Promise<void> | void {
+    if (typeof first === 'function') return this.destroy(null, first);
+    if (!this.destroying) {
+      const error = first ?? new errors.ClientDestroyedError();
+      // Set first, since a handler may answer its failure with another request.
+      this.destroying = Promise.resolve().then(async () => {
+        await Promise.all([this.router?.destroy(error), this.agent.destroy(error)]);
+      });
+      this.inFlight.abort(error);
+    }
+    return settle(this.destroying, callback);
+  }
+
+  private async drain(): Promise<void> {
+    await Promise.all([this.inFlight.drained(), this.agent.close()]);
+    await (this.destroying ?? this.router?.close());
+  }
+
+  private createRouter(): HttpRouter {
+    const { client } = this.options;
+    const { mesh } = leaseMesh(client ? XdsClient.meshOf(client) : registration.mesh, {});
+    return new HttpRouter(mesh, this.options);
+  }
+}
+
+function settle(done: Promise<void>, callback?: (error?: unknown) => void): Promise<void> | void {
+  if (!callback) return done;
+  done.then(() => callback(null), callback);
+}

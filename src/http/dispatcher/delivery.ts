@@ -1,0 +1,158 @@
+import { STATUS_CODES } from 'node:http';
+import { type Duplex, Readable } from 'node:stream';
+import { type Dispatcher, errors } from 'undici';
+import type { HeaderList } from '../headers';
+import type { HttpRequest } from '../request';
+import type { Failure, Flow, ResponseSink } from '../response';
+import type { HttpRouter } from '../router';
+import type { InFlight } from './in-flight';
+
+/** Hands one response to an undici handler of either kind, and is that handler's controller. */
+export class Delivery implements ResponseSink, Dispatcher.DispatchController {
+  aborted = false;
+  paused = false;
+  reason: Error | null = null;
+  rawHeaders: Buffer[] | null = null;
+  rawTrailers: Buffer[] | null = null;
+  /** As undici tells them apart. */
+  private readonly isNew: boolean;
+  private flow: Flow | undefined;
+  private upload: Readable | undefined;
+  private wantsUpgrade = false;
+  private done = false;
+
+  constructor(
+    private readonly handler: Dispatcher.DispatchHandler,
+    private readonly inFlight: InFlight,
+  ) {
+    this.isNew = handler.onRequestStart !== undefined;
+  }
+
+  /** The handler is started first, so that it can abort a request that is waiting for its routes. */
+  send(request: HttpRequest, router: HttpRouter): void {
+    const { handler } = this;
+    this.inFlight.add(this);
+    this.wantsUpgrade = request.upgrade !== undefined;
+    if (request.body instanceof Readable) {
+      this.upload = request.body.on('error', error => this.abort(error));
+    }
+    if (this.isNew) handler.onRequestStart?.(this, {});
+    else handler.onConnect?.(reason => this.abort(reason));
+    if (this.done) return;
+    const flow = (this.flow = router.send(request, this));
+    if (this.reason) flow.abort(this.reason);
+    else if (this.paused) flow.pause();
+  }
+
+  pause(): void {
+    this.paused = true;
+    if (!this.done) this.flow?.pause();
+  }
+
+  resume(): void {
+    if (!this.paused) return;
+    this.paused = false;
+    if (!this.done) this.flow?.resume();
+  }
+
+  abort(reason: Error | undefined): void {
+    if (this.done) return;
+    this.aborted = true;
+    this.reason = reason ?? new errors.RequestAbortedError();
+    this.finish();
+    this.flow?.abort(this.reason);
+    this.report(this.reason);
+  }
+
+  start(status: number, headers: HeaderList, statusText = STATUS_CODES[status] ?? ''): void {
+    if (this.done) return;
+    const { handler } = this;
+    try {
+      if (this.wantsUpgrade && !handler.onHeaders && !handler.onResponseStart) {
+        throw new errors.SocketError(`bad upgrade: the answer was ${status}`);
+      }
+      handler.onResponseStarted?.();
+      const raw = (this.rawHeaders = toRaw(headers));
+      if (this.isNew) handler.onResponseStart?.(this, status, toObject(headers), statusText);
+      else if (handler.onHeaders?.(status, raw, () => this.resume(), statusText) === false)
+        this.pause();
+    } catch (error) {
+      this.abort(error as Error);
+    }
+  }
+
+  data(chunk: Buffer): void {
+    if (this.done) return;
+    try {
+      if (this.isNew) this.handler.onResponseData?.(this, chunk);
+      else if (this.handler.onData?.(chunk) === false) this.pause();
+    } catch (error) {
+      this.abort(error as Error);
+    }
+  }
+
+  end(trailers: HeaderList | undefined): void {
+    if (this.done) return;
+    this.finish();
+    try {
+      const raw = (this.rawTrailers = trailers ? toRaw(trailers) : []);
+      if (this.isNew) this.handler.onResponseEnd?.(this, trailers ? toObject(trailers) : {});
+      else this.handler.onComplete?.(raw as unknown as string[]);
+    } catch (error) {
+      this.report(error as Error);
+    }
+  }
+
+  upgrade(status: number, headers: HeaderList, socket: Duplex): void {
+    if (this.done) return void socket.destroy();
+    this.finish();
+    try {
+      const raw = (this.rawHeaders = toRaw(headers));
+      if (this.isNew) this.handler.onRequestUpgrade?.(this, status, toObject(headers), socket);
+      else this.handler.onUpgrade?.(status, raw, socket);
+    } catch (error) {
+      socket.destroy();
+      this.report(error as Error);
+    }
+  }
+
+  fail({ error }: Failure): void {
+    if (this.done) return;
+    this.finish();
+    this.report(error);
+  }
+
+  private finish(): void {
+    this.done = true;
+    this.inFlight.delete(this);
+  }
+
+  private report(error: Error): void {
+    this.upload?.destroy();
+    try {
+      if (this.isNew) this.handler.onResponseError?.(this, error);
+      else this.handler.onError?.(error);
+    } catch (thrown) {
+      // The caller's own fault, which must not unwind through other requests' state.
+      process.nextTick(() => {
+        throw thrown;
+      });
+    }
+  }
+}
+
+function toRaw({ flat }: HeaderList): Buffer[] {
+  return flat.map(text => Buffer.from(text, 'latin1'));
+}
+
+function toObject({ flat }: HeaderList): Record<string, string | string[]> {
+  const object: Record<string, string | string[]> = {};
+  for (let i = 0; i < flat.length; i += 2) {
+    const name = flat[i] as string;
+    const value = flat[i + 1] as string;
+    const known = Object.hasOwn(object, name) ? object[name] : undefined;
+    if (Array.isArray(known)) known.push(value);
+    else if (name !== '__proto__') object[name] = known === undefined ? value : [known, value];
+  }
+  return object;
+}

@@ -1,0 +1,107 @@
+// From undici's dispatch options to our request. What undici would refuse is refused here, so that
+// a caller's mistake is never counted against an endpoint.
+import { stringify } from 'node:querystring';
+import { type Dispatcher, errors } from 'undici';
+import { quote } from '../../util/text';
+import { HeaderList } from '../headers';
+import { HttpRequest } from '../request';
+import { toBody } from './body';
+
+const TOKEN = /^[\w!#$%&'*+.^`|~-]+$/;
+const NOT_IN_VALUE = /[^\t\x20-\x7e\x80-\xff]/;
+const PATH = /^\/[\x21-\xff]*$/;
+
+class OutboundRequest extends HttpRequest {
+  /** The URL's host, if a `host` header has taken its place. It still names the Listener. */
+  dialled: string | undefined;
+}
+
+export function toRequest(host: string, options: Dispatcher.DispatchOptions): HttpRequest {
+  const { method, path, query, upgrade } = options;
+  if (typeof method !== 'string' || !TOKEN.test(method)) throw invalid('invalid request method');
+  if (method === 'CONNECT') throw new errors.NotSupportedError('CONNECT is not routed by the mesh');
+  if (typeof path !== 'string' || !PATH.test(path)) throw invalid('invalid request path');
+  if (upgrade && (typeof upgrade !== 'string' || NOT_IN_VALUE.test(upgrade))) {
+    throw invalid('invalid upgrade header');
+  }
+  const headers = toHeaders(options.headers);
+  const authority = headers.get('host');
+  if (authority !== undefined) headers.remove('host');
+  const body = toBody(options.body, headers);
+  const target = query ? withQuery(path, query) : path;
+  const request = new OutboundRequest(method, authority ?? host, target, headers, body);
+  if (request.authority !== host) request.dialled = host;
+  if (upgrade) request.upgrade = upgrade;
+  return request;
+}
+
+function withQuery(path: string, query: NonNullable<Dispatcher.DispatchOptions['query']>): string {
+  if (/[?#]/.test(path)) throw invalid('query cannot be given with a path that has "?" or "#"');
+  const text = stringify(query);
+  return text ? `${path}?${text}` : path;
+}
+
+function toHeaders(given: unknown): HeaderList {
+  const headers = new HeaderList();
+  if (given == null) return headers;
+  if (typeof given !== 'object') throw invalid('headers must be an object or an array');
+  if (Array.isArray(given) && !Array.isArray(given[0])) {
+    if (given.length % 2 !== 0) throw invalid('headers array must be even');
+    for (let i = 0; i < given.length; i += 2) add(headers, given[i], given[i + 1]);
+  } else if (isIterable(given)) {
+    for (const pair of given) {
+      if (!Array.isArray(pair) || pair.length !== 2) {
+        throw invalid('headers must be in key-value pair format');
+      }
+      add(headers, pair[0], pair[1]);
+    }
+  } else {
+    for (const name of Object.keys(given))
+      add(headers, name, (given as Record<string, unknown>)[name]);
+  }
+  return headers;
+}
+
+/** An iterator that was put on `Object.prototype` does not count. */
+function isIterable(value: object): value is Iterable<unknown> {
+  if (!(Symbol.iterator in value)) return false;
+  return Object.hasOwn(value, Symbol.iterator) || Object.getPrototypeOf(value) !== Object.prototype;
+}
+
+function add(headers: HeaderList, key: unknown, value: unknown): void {
+  if (value === undefined) return;
+  if (typeof key !== 'string' || !TOKEN.test(key)) throw invalid('invalid header key');
+  const name = key.toLowerCase();
+  if (!Array.isArray(value)) addOne(headers, name, value);
+  else for (const each of value) addOne(headers, name, each);
+}
+
+function addOne(headers: HeaderList, name: string, given: unknown): void {
+  if (given !== null && typeof given === 'object') throw invalidHeader(name);
+  const value = typeof given === 'string' ? given : `${(given as number | null) ?? ''}`;
+  if (NOT_IN_VALUE.test(value)) throw invalidHeader(name);
+  switch (name) {
+    case 'connection':
+      // The connection is the mesh's, and shared with other requests.
+      return;
+    case 'keep-alive':
+    case 'transfer-encoding':
+    case 'upgrade':
+      throw invalidHeader(name);
+    case 'expect':
+      throw new errors.NotSupportedError('expect header not supported');
+    case 'content-length':
+    case 'host':
+      if (headers.get(name) !== undefined) throw invalid(`duplicate ${name} header`);
+      if (name !== 'host' && !/^\d+$/.test(value)) throw invalidHeader(name);
+  }
+  headers.add(name, value);
+}
+
+function invalidHeader(name: string): Error {
+  return invalid(`invalid ${quote(name)} header`);
+}
+
+function invalid(problem: string): Error {
+  return new errors.InvalidArgumentError(problem);
+}

@@ -1,0 +1,1 @@
+export { MeshDispatcher, type MeshDispatcherOptions } from './dispatcher';
