@@ -62,10 +62,14 @@ function readField(field) {
 function decoder(type, unread) {
   const fields = type.fieldsArray.map(field => `${field.name}: ${defaultOf(field)}`);
   const oneofs = type.oneofsArray.map(oneof => `${oneof.name}: undefined`);
+  const read = type.fieldsArray.filter(({ name }) => name !== 'deferred');
+  const other = type.fields.deferred
+    ? `m.deferred = r.deferField(tag, ${json(unread)}, m.deferred)`
+    : `r.skipField(tag, ${json(unread)})`;
   return `function ${nameOf(type)}(r, end, m = { ${[...fields, ...oneofs].join(', ')} }) {
   while (r.pos < end) { const tag = r.field(); switch (tag) {
-    ${type.fieldsArray.map(readField).join('\n    ')}
-    default: r.skipField(tag, ${json(unread)});
+    ${read.map(readField).join('\n    ')}
+    default: ${other};
   } }
   return m;
 }`;

@@ -18,15 +18,27 @@ const LEAN = ['create', 'verify', 'convert', 'delimited', 'typeurl', 'service'].
   part => `--no-${part}`,
 );
 
-/** Takes the marker fields out of the schema, and returns what each message leaves unread. */
-function removeUnreadFields(root) {
+/** The highest field number, which Envoy does not use. */
+const DEFERRED_ID = 2 ** 29 - 1;
+const deferralOf = ({ options }) => (options?.['(http)'] ? '+' : options?.['(deferred)'] && '*');
+const markerOf = ({ type }) => ({ 'mesh.Rejected': '!', 'mesh.Skipped': '=' })[type];
+
+/**
+ * Takes the marker fields out of the schema, and returns what each message leaves unread. A message
+ * that has deferred fields keeps either those alone, or the others and a place for their bytes.
+ */
+function removeUnreadFields(root, keepsDeferred) {
   const unreadByMessage = new Map();
   for (const type of messagesOf(root)) {
     let unread = type.options?.['(strict)'] === true ? '!' : '';
-    for (const field of type.fieldsArray.filter(({ type }) => type.startsWith('mesh.'))) {
-      const mark = field.type === 'mesh.Rejected' ? '!' : '=';
-      unread += ` ${field.id}${mark}${field.protoName ?? field.name}`;
-      type.remove(field);
+    const defers = type.fieldsArray.some(deferralOf);
+    for (const field of [...type.fieldsArray]) {
+      const mark = (!keepsDeferred && deferralOf(field)) || markerOf(field);
+      if (mark) unread += ` ${field.id}${mark}${field.protoName ?? field.name}`;
+      if (mark || (keepsDeferred && defers && !deferralOf(field))) type.remove(field);
+    }
+    if (defers && !keepsDeferred) {
+      type.add(new protobuf.Field('deferred', DEFERRED_ID, 'bytes', 'repeated'));
     }
     unreadByMessage.set(type.fullName, unread && `${unread} `);
   }
@@ -91,7 +103,8 @@ async function writeCodec(name, { decode, encode, common }, schema, unreadByMess
 
 async function generate() {
   const files = fs.readdirSync(protoDir).filter(file => file.endsWith('.proto'));
-  const root = protobuf.loadSync(files.map(file => path.join(protoDir, file)));
+  const paths = files.map(file => path.join(protoDir, file));
+  const root = protobuf.loadSync(paths);
   root.resolveAll();
   fs.rmSync(outDir, { recursive: true, force: true });
   fs.mkdirSync(outDir, { recursive: true });
@@ -102,13 +115,18 @@ async function generate() {
     "export declare const schema: import('protobufjs').INamespace;\n",
   );
 
-  const unreadByMessage = removeUnreadFields(root);
+  const [first, second] = [false, true].map(keepsDeferred => {
+    const copy = protobuf.loadSync(paths).resolveAll();
+    const unreadByMessage = removeUnreadFields(copy, keepsDeferred);
+    return { schema: copy.toJSON(), unreadByMessage };
+  });
   const scratch = fs.mkdtempSync(path.join(os.tmpdir(), 'xds-mesh-'));
   try {
     for (const file of fs.readdirSync(modulesDir)) {
       const name = path.basename(file, '.json');
       const messages = require(path.join(modulesDir, file));
-      await writeCodec(name, messages, root.toJSON(), unreadByMessage, scratch);
+      const { schema, unreadByMessage } = messages.deferred ? second : first;
+      await writeCodec(name, messages, schema, unreadByMessage, scratch);
     }
   } finally {
     fs.rmSync(scratch, { recursive: true });

@@ -41,8 +41,15 @@ export class Router {
       return new XdsError('NO_ROUTE', `No route of ${this.where()} matches ${quote(request.path)}`);
     }
     const { action } = route;
-    if (action.kind === 'forward') return this.plans.get(route) ?? this.plan(route, action);
-    const problem = `The route of ${this.where()} that matches ${quote(request.path)} has ${action.field}, not \`route\`, so it forwards nothing`;
+    if (action.kind === 'forward' && !action.clusterHeader) {
+      return this.plans.get(route) ?? this.plan(route, action);
+    }
+    const field = action.kind === 'forward' ? 'cluster_header' : action.field;
+    const why =
+      action.kind === 'forward' || route.match.withoutTls
+        ? 'which only HTTP requests can follow'
+        : 'not `route`, so it forwards nothing';
+    const problem = `The route of ${this.where()} that matches ${quote(request.path)} has ${field}, ${why}`;
     return new XdsError('UNSUPPORTED_ACTION', problem);
   }
 

@@ -14,7 +14,7 @@ export function validateHashPolicies(
   return policies.length > 0 ? policies.filter(policy => policy !== undefined) : NONE;
 }
 
-function validatePolicy(
+export function validatePolicy(
   { header, filterState, terminal }: wire.HashPolicy,
   check: Validation,
 ): HashPolicy | undefined {

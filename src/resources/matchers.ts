@@ -26,7 +26,12 @@ function validatePath(message: wire.RouteMatch, check: Validation): PathMatcher 
   const ignoreCase = message.caseSensitive?.value === false;
   if (path != null) return text('exact', path, ignoreCase);
   if (prefix != null) return text('prefix', prefix, ignoreCase);
-  if (pathSeparatedPrefix != null) return text('segments', pathSeparatedPrefix, ignoreCase);
+  if (pathSeparatedPrefix != null) {
+    if (check.context.profile === 'envoy' && !/^[^?#]+[^?#/]$/.test(pathSeparatedPrefix)) {
+      check.reject('path_separated_prefix', 'must be a path with no query and no final slash');
+    }
+    return text('segments', pathSeparatedPrefix, ignoreCase);
+  }
   if (safeRegex) return { kind: 'regex', regex: validateRegex('safe_regex', safeRegex, check) };
   check.reject('', 'needs one of `prefix`, `path`, `safe_regex` and `path_separated_prefix`');
 }
@@ -62,7 +67,7 @@ function validateHeaderTest(message: wire.HeaderMatcher, check: Validation): Val
   check.reject('', 'needs a condition, such as `string_match` or `present_match`');
 }
 
-function validateQueryParameter(
+export function validateQueryParameter(
   { name, stringMatch, presentMatch }: wire.QueryParameterMatcher,
   check: Validation,
 ): ValueMatcher {

@@ -1,9 +1,10 @@
 import type * as wire from '../wire/config';
+import { FOR_GRPC } from '../wire/runtime';
 import type { RetryPolicy } from './model/routes';
 import type { Validation } from './validation';
 
 const BASE_BACKOFF_MS = 25;
-const GRPC_CODES = new Map([
+export const GRPC_CODES = new Map([
   ['cancelled', 1],
   ['deadline-exceeded', 4],
   ['resource-exhausted', 8],
@@ -24,12 +25,12 @@ export function validateRetryPolicy(
     const backoff = check.within('retry_back_off', () => validateBackoff(message, check));
     const conditions = new Set(message.retryOn.split(',').map(text => text.trim().toLowerCase()));
     const grpcCodes = [...GRPC_CODES].flatMap(([name, code]) => (conditions.has(name) ? code : []));
-    if (grpcCodes.length === 0 && message.retryOn) check.skip('retry_on');
+    if (grpcCodes.length === 0 && message.retryOn) check.skip(`retry_on${FOR_GRPC}`);
     return retries > 0 && grpcCodes.length > 0 ? { retries, grpcCodes, ...backoff } : undefined;
   });
 }
 
-function validateBackoff(
+export function validateBackoff(
   { retryBackOff: backoff }: wire.RetryPolicy,
   check: Validation,
 ): Pick<RetryPolicy, 'baseBackoffMs' | 'maxBackoffMs'> {

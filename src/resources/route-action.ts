@@ -1,19 +1,29 @@
 import { quote } from '../util/text';
 import type * as wire from '../wire/config';
+import { FOR_GRPC } from '../wire/runtime';
 import { validateHashPolicies } from './hash-policy';
 import { NO_OVERRIDES, validateOverrides } from './http-filters';
+import type { HttpRetry } from './model/http';
 import type { ForwardAction, RetryPolicy, RouteAction, WeightedCluster } from './model/routes';
 import { validateRetryPolicy } from './retry-policy';
-import type { Validation } from './validation';
+import { NONE, type Validation } from './validation';
 
 const ENVOY_TIMEOUT_MS = 15_000;
 /** It is repeated for each cluster. */
 const MAX_KEY_PREFIX = 1024;
 export const MAX_TOTAL_WEIGHT = 2 ** 32 - 1;
 
+/** The validators of what only HTTP requests use, which most gRPC users never load. */
+export const httpRoutes = (): typeof import('./http/routes') =>
+  (loaded ??= require('./http/routes') as typeof import('./http/routes'));
+let loaded: typeof import('./http/routes') | undefined;
+
 /** What a route takes from its virtual host and its route configuration. */
 export interface RouteScope {
   readonly retry: RetryPolicy | undefined;
+  readonly httpRetry: HttpRetry | undefined;
+  /** Of a direct response. Unset is Envoy's default. */
+  readonly maxBodyBytes: number | undefined;
   /** The names of the cluster specifier plugins, all of which are optional and unsupported. */
   readonly plugins: ReadonlySet<string>;
 }
@@ -56,7 +66,7 @@ function validateHostRewrite({ autoHostRewrite }: wire.RouteAction, check: Valid
   if (!autoHostRewrite?.value) return false;
   const { profile, features } = check.context;
   if (profile === 'envoy' || features.trusted) return true;
-  check.skip('auto_host_rewrite');
+  check.skip(`auto_host_rewrite${FOR_GRPC}`);
   return false;
 }
 
@@ -76,11 +86,11 @@ function validateClusters(
   if (plugin && !plugins.has(plugin)) {
     check.reject('cluster_specifier_plugin', `is ${quote(plugin)}, which is not declared`);
   }
-  const field = plugin
-    ? 'cluster_specifier_plugin'
-    : inline
-      ? 'inline_cluster_specifier_plugin'
-      : clusterHeader && 'cluster_header';
+  if (clusterHeader && !plugin && !inline) {
+    check.skip(`cluster_header${FOR_GRPC}`);
+    return NONE;
+  }
+  const field = plugin ? 'cluster_specifier_plugin' : inline ? 'inline_cluster_specifier_plugin' : '';
   if (check.context.profile === 'envoy' && !plugin && !inline?.isOptional) {
     check.reject(field || 'cluster', field ? 'is not supported' : 'is required');
   }
@@ -101,6 +111,7 @@ function validateWeights(
     name: check.name('name', cluster.name),
     weight: cluster.weight?.value ?? 0,
     ...(prefix && { weightKey: `${prefix}.${cluster.name}` }),
+    ...(cluster.deferred.length > 0 && { http: httpRoutes().validateWeighted(cluster, check) }),
     filterOverrides: validateOverrides(cluster.typedPerFilterConfig, check),
   }));
   const total = clusters.reduce((sum, { weight }) => sum + weight, 0);
@@ -120,7 +131,7 @@ function validateTimeout(message: wire.RouteAction, check: Validation): number |
     check.duration('max_stream_duration.grpc_timeout_header_max', limits?.grpcTimeoutHeaderMax) ??
     check.duration('max_stream_duration.max_stream_duration', limits?.maxStreamDuration);
   if (check.context.profile === 'grpc') {
-    if (timeout) check.skip('timeout');
+    if (timeout) check.skip(`timeout${FOR_GRPC}`);
     return streamMs;
   }
   const routeMs = check.duration('timeout', timeout) ?? ENVOY_TIMEOUT_MS;

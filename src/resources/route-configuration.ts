@@ -6,7 +6,7 @@ import { validateOverrides } from './http-filters';
 import { validateRouteMatch } from './matchers';
 import type { Route, RouteConfiguration, VirtualHost } from './model/routes';
 import { validateRetryPolicy } from './retry-policy';
-import { type RouteScope, validateAction } from './route-action';
+import { httpRoutes, type RouteScope, validateAction } from './route-action';
 import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
@@ -15,23 +15,26 @@ export function validateRouteConfiguration(
   check: Validation,
 ): RouteConfiguration {
   const plugins = validatePlugins(message, check);
+  const { http, maxBodyBytes } =
+    message.deferred.length > 0 ? httpRoutes().validateConfiguration(message, check) : {};
   return {
     name: message.name,
     virtualHosts: check.each('virtual_hosts', message.virtualHosts, host =>
-      validateVirtualHost(host, plugins, check),
+      validateVirtualHost(host, { plugins, maxBodyBytes }, check),
     ),
     ...(message.vhds && { vhds: validateVhds(message, check) }),
     ignorePort: message.ignorePortInHostMatching,
     ignoreCase: ignoresCase(check),
+    ...(http && { http }),
     filterOverrides: validateOverrides(message.typedPerFilterConfig, check),
   };
 }
 
-/** One that came by itself. Its routes cannot be checked against the plugins, which are not known. */
+/** One that came by itself. Its routes cannot be checked against its configuration's plugins or limits. */
 export function decodeVirtualHost(bytes: Uint8Array, check: Validation): VirtualHost {
   const message = check.decode(wire.route.VirtualHost, bytes);
   const plugins = new Set(message.routes.map(({ route }) => route?.clusterSpecifierPlugin ?? ''));
-  return validateVirtualHost(message, plugins, check);
+  return validateVirtualHost(message, { plugins, maxBodyBytes: Infinity }, check);
 }
 
 function validateVhds(
@@ -60,16 +63,20 @@ function validatePlugins(message: wire.RouteConfiguration, check: Validation): S
 
 function validateVirtualHost(
   message: wire.VirtualHost,
-  plugins: RouteScope['plugins'],
+  outer: Pick<RouteScope, 'plugins' | 'maxBodyBytes'>,
   check: Validation,
 ): VirtualHost {
   const retry = message.retryPolicy ? validateRetryPolicy(message.retryPolicy, check) : undefined;
-  const scope = { retry, plugins };
-  const routes = check.each('routes', message.routes, route => validateRoute(route, scope, check));
+  const { httpRetry, settings } =
+    message.deferred.length > 0 || message.retryPolicy ? httpRoutes().validateHost(message, check) : {};
+  const scope = { retry, httpRetry, ...outer };
+  let routes = check.each('routes', message.routes, route => validateRoute(route, scope, check));
+  if (message.requireTls) routes = [httpRoutes().tlsRedirect(message.requireTls, check), ...routes];
   return {
     name: message.name,
     domains: check.each('domains', message.domains, domain => validateDomain(domain, check)),
     routes: trimmed(routes.filter(route => route !== undefined)),
+    ...settings,
     filterOverrides: validateOverrides(message.typedPerFilterConfig, check),
   };
 }
@@ -97,5 +104,20 @@ function validateRoute(
   const match = check.within('match', () => validateRouteMatch(wireMatch, check));
   const action = validateAction(message, scope, check);
   const filterOverrides = validateOverrides(message.typedPerFilterConfig, check);
-  return action && { name: message.name, match, action, filterOverrides };
+  if (!action) return undefined;
+  const route = { name: message.name, match, action, filterOverrides };
+  return concernsHttp(message, scope) ? httpRoutes().extendRoute(route, message, scope, check) : route;
+}
+
+function concernsHttp(message: wire.Route, scope: RouteScope): boolean {
+  const { route } = message;
+  if (message.deferred.length > 0) return true;
+  if (!route) return Boolean(message.redirect ?? message.directResponse);
+  return (
+    route.deferred.length > 0 ||
+    route.clusterHeader !== '' ||
+    route.hashPolicy.some(policy => policy.deferred.length > 0) ||
+    Boolean(route.timeout ?? route.maxStreamDuration ?? route.autoHostRewrite) ||
+    Boolean(route.retryPolicy ?? scope.httpRetry)
+  );
 }

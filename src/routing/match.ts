@@ -27,12 +27,23 @@ export function meetsConditions(match: RouteMatch, request: RouteRequest, chance
     if (!matchesValue(parameter, request.queryParameter(parameter.name))) return false;
   }
   if (match.grpcOnly && !request.isGrpc) return false;
+  if (match.httpOnly && request.scheme === undefined) return false;
+  if (match.withoutTls && meetsTlsRequirement(match.withoutTls, request)) return false;
   const key = match.fractionKey;
   const fraction = (key ? chance.runtime?.snapshot.fraction(key) : undefined) ?? match.fraction;
   return fraction === 1 || chance.random() < fraction;
 }
 
+/** A gRPC call never does: which credentials will carry it is not known here. */
+function meetsTlsRequirement(from: 'all' | 'external', request: RouteRequest): boolean {
+  if (request.scheme === undefined) return false;
+  if (from === 'external' && request.internal) return true;
+  // A gateway has set this header, or kept that of a proxy that it trusts.
+  return (request.peer ? request.header('x-forwarded-proto') : request.scheme) === 'https';
+}
+
 export function isUnconditional(match: RouteMatch): boolean {
   const { headers, query, grpcOnly, fraction, fractionKey } = match;
+  if (match.httpOnly || match.withoutTls) return false;
   return headers.length + query.length === 0 && !grpcOnly && fraction === 1 && !fractionKey;
 }

@@ -3,6 +3,10 @@ export interface RouteRequest {
   /** Without the query. */
   readonly path: string;
   readonly isGrpc: boolean;
+  /** Set for an HTTP request, and not for a call of a gRPC channel or server. */
+  readonly scheme?: string;
+  /** Whether an HTTP request comes from inside the mesh. */
+  readonly internal?: boolean;
   /** Set on a server and on a gateway. */
   readonly peer?: Peer | undefined;
   /** On a gateway, the caller's address after `x-forwarded-for` and the trusted hops. */

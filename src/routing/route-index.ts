@@ -11,8 +11,8 @@ const MAX_REMEMBERED_PATHS = 2048;
 const MAX_REMEMBERED_PATH_LENGTH = 256;
 
 export interface RouteFinder {
-  /** The first route that matches. */
-  find(request: RouteRequest, chance: Chance): Route | undefined;
+  /** The first route that matches. `path` is what path matchers see, if not all of the request's. */
+  find(request: RouteRequest, chance: Chance, path?: string): Route | undefined;
 }
 
 export function createRouteFinder(routes: readonly Route[]): RouteFinder {
@@ -22,10 +22,10 @@ export function createRouteFinder(routes: readonly Route[]): RouteFinder {
 class RouteList implements RouteFinder {
   constructor(private readonly routes: readonly Route[]) {}
 
-  find(request: RouteRequest, chance: Chance): Route | undefined {
+  find(request: RouteRequest, chance: Chance, path = request.path): Route | undefined {
     for (const route of this.routes) {
       const { match } = route;
-      if (matchesString(match.path, request.path) && meetsConditions(match, request, chance)) {
+      if (matchesString(match.path, path) && meetsConditions(match, request, chance)) {
         return route;
       }
     }
@@ -83,8 +83,8 @@ class RouteIndex implements RouteFinder {
     });
   }
 
-  find(request: RouteRequest, chance: Chance): Route | undefined {
-    for (const step of this.remembered.get(request.path) ?? this.stepsFor(request.path)) {
+  find(request: RouteRequest, chance: Chance, path = request.path): Route | undefined {
+    for (const step of this.remembered.get(path) ?? this.stepsFor(path)) {
       for (const route of step.routesFor(request)) {
         if (meetsConditions(route.match, request, chance)) return route;
       }

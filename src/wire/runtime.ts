@@ -9,6 +9,8 @@ const MAX_DEPTH = 100;
 export const MAX_FIELDS = 2_000_000;
 const MAX_SKIPPED = 100_000;
 const KEY_TAG = 10;
+/** Follows the path of a skipped setting that HTTP requests do use. */
+export const FOR_GRPC = ' (for gRPC calls)';
 
 /** The defaults of absent fields, which every message shares. */
 export const NO_ITEMS: readonly never[] = Object.freeze([]);
@@ -31,9 +33,11 @@ export class MessageReader extends BufferReader {
   unread: UnreadField[] | undefined;
   private depth = 0;
   private fields = 0;
+  private fieldStart = 0;
 
   field(): number {
     if (++this.fields > MAX_FIELDS) throw new Error(`it is over the limit of ${MAX_FIELDS} fields`);
+    this.fieldStart = this.pos;
     return this.tag();
   }
 
@@ -114,12 +118,29 @@ export class MessageReader extends BufferReader {
     const isUnsafe = !name && markers.startsWith('!');
     const unknown = isUnsafe ? 'is an unknown field that is not safe to skip' : undefined;
     const problem = rejected ? 'is not supported' : unknown;
+    this.note(name ?? rejected ?? `#${number}`, problem);
+  }
+
+  /** As `skipField`, but keeps the bytes of one marked ` 5*name`, or ` 5+name` if only HTTP uses it. */
+  deferField(tag: number, markers: string, kept: Uint8Array[]): Uint8Array[] {
+    const number = tag >>> 3;
+    const httpOnly = marked(markers, ` ${number}+`);
+    if (!httpOnly && !marked(markers, ` ${number}*`)) {
+      this.skipField(tag, markers);
+      return kept;
+    }
+    this.skipType(tag & 7, this.depth, number);
+    if (httpOnly) this.note(httpOnly + FOR_GRPC, undefined);
+    return append(kept, this.buf.subarray(this.fieldStart, this.pos));
+  }
+
+  private note(path: string, problem: string | undefined): void {
     const unread = (this.unread ??= []);
     // A path has a step for each level, so fewer deep ones are kept.
     const limit = MAX_SKIPPED / Math.max(1, this.depth / 4);
     // One rejection is enough, and must be kept however many fields were skipped before it.
     if (unread.length < limit || (problem && !unread.at(-1)?.problem)) {
-      unread.push({ path: name ?? rejected ?? `#${number}`, problem });
+      unread.push({ path, problem });
     }
   }
 

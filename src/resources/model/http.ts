@@ -1,5 +1,5 @@
 // The parts of routes that only HTTP requests use. gRPC clients ignore them, and so do our gRPC calls.
-import type { Regex, ValueMatcher } from './matchers';
+import type { Regex, StringMatcher, ValueMatcher } from './matchers';
 
 export interface Substitution {
   readonly regex: Regex;
@@ -7,7 +7,9 @@ export interface Substitution {
 }
 
 /** Literal text, or one of Envoy's `%COMMAND(argument)%` operators. */
-export type ValuePart = string | { readonly command: string; readonly argument: string };
+export type ValuePart =
+  | string
+  | { readonly command: string; readonly argument: string; readonly maxLength?: number };
 
 export interface HeaderAddition {
   /** In lower case. */
@@ -49,6 +51,7 @@ export interface HttpVirtualHost extends HttpLevel {
   readonly attemptCountInRequest?: boolean;
   readonly attemptCountInResponse?: boolean;
   readonly timeoutRetryHeader?: boolean;
+  readonly cors?: CorsPolicy;
 }
 
 export interface HttpWeightedCluster extends HttpLevel {
@@ -73,6 +76,7 @@ export interface HttpForward {
   readonly upgrades?: ReadonlyMap<string, boolean>;
   /** Unset is 503. */
   readonly clusterNotFoundStatus?: number;
+  readonly cors?: CorsPolicy;
 }
 
 export type PathRewrite =
@@ -154,4 +158,19 @@ export interface DirectResponse {
 
 export interface HttpRoute extends HttpLevel {
   readonly action?: HttpAction;
+}
+
+/** What one leaves unset is taken from the policy of a less specific level. */
+export interface CorsPolicy {
+  readonly origins?: readonly StringMatcher[];
+  readonly methods?: string;
+  readonly headers?: string;
+  readonly exposedHeaders?: string;
+  readonly maxAge?: string;
+  readonly credentials?: boolean;
+  readonly privateNetwork?: boolean;
+  readonly forwardsOtherPreflights?: boolean;
+  /** The share of requests that it applies to. Only the most specific policy's counts. */
+  readonly fraction: number;
+  readonly fractionKey?: string;
 }

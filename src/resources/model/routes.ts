@@ -100,6 +100,10 @@ export interface RouteMatch {
   readonly fraction: number;
   /** The runtime key that overrides `fraction`. */
   readonly fractionKey?: string;
+  /** Set if gRPC calls pass over the route. */
+  readonly httpOnly?: boolean;
+  /** Set if it takes only what `require_tls` turns away: any request without TLS, or an external one. */
+  readonly withoutTls?: 'all' | 'external';
 }
 
 export type RouteAction =

@@ -1,0 +1,91 @@
+import { quote } from '../../util/text';
+import type * as main from '../../wire/config';
+import * as wire from '../../wire/http-routes';
+import { typeNameOf } from '../../wire/scalars';
+import { validateHeader } from '../matchers';
+import type { HttpRetry } from '../model/http';
+import { GRPC_CODES, validateBackoff } from '../retry-policy';
+import type { Validation } from '../validation';
+import { decodeDeferred, fromEnum } from './reading';
+import { headerToRead } from './text';
+
+const CONDITIONS = new Set([
+  '5xx',
+  'gateway-error',
+  'reset',
+  'reset-before-request',
+  'connect-failure',
+  'envoy-ratelimited',
+  'retriable-4xx',
+  'refused-stream',
+  'retriable-status-codes',
+  'retriable-headers',
+  'http3-post-connect-failure',
+  ...GRPC_CODES.keys(),
+]);
+const PREVIOUS_HOSTS = [
+  'envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate',
+  'envoy.retry_host_predicates.previous_hosts',
+];
+/** Picking is synchronous, so a control plane must not be able to ask for it without end. */
+const MAX_REPICKS = 100;
+const RESET_FORMATS = ['seconds', 'unix'] as const;
+const MAX_RATE_LIMITED_MS = 300_000;
+
+/** One with no conditions still counts: it may time each attempt, and a request may bring its own. */
+export function validateHttpRetry(outer: main.RetryPolicy, check: Validation): HttpRetry {
+  return check.within('retry_policy', () => {
+    const message = decodeDeferred(wire.route.RetryPolicy, outer, check);
+    const { retriableHeaders, retriableRequestHeaders, rateLimitedRetryBackOff: limited } = message;
+    const matcher = (header: main.HeaderMatcher) => validateHeader(header, check);
+    return {
+      retries: outer.numRetries?.value ?? 1,
+      conditions: validateConditions(outer.retryOn, check),
+      statuses: message.retriableStatusCodes,
+      responseHeaders: check.each('retriable_headers', retriableHeaders, matcher),
+      requestHeaders: check.each('retriable_request_headers', retriableRequestHeaders, matcher),
+      perTryMs: check.duration('per_try_timeout', message.perTryTimeout) ?? 0,
+      perTryIdleMs: check.duration('per_try_idle_timeout', message.perTryIdleTimeout) ?? 0,
+      ...validateBackoff(outer, check),
+      repicks: validateRepicks(message, check),
+      ...(limited && {
+        rateLimitedBackoff: check.within('rate_limited_retry_back_off', () =>
+          validateRateLimited(limited, check),
+        ),
+      }),
+    };
+  });
+}
+
+/** Envoy passes over a word that it does not know, and one in another case. */
+function validateConditions(retryOn: string, check: Validation): readonly string[] {
+  const words = [...new Set(retryOn.split(',').map(word => word.trim()))];
+  const unknown = words.find(word => word && !CONDITIONS.has(word));
+  if (unknown) check.skip(`retry_on[${quote(unknown)}]`);
+  return words.filter(word => CONDITIONS.has(word));
+}
+
+function validateRepicks(message: wire.RetryPolicy, check: Validation): number {
+  const avoids = check.each('retry_host_predicate', message.retryHostPredicate, predicate => {
+    const kind = typeNameOf(predicate.typedConfig?.type_url ?? '') || predicate.name;
+    if (!PREVIOUS_HOSTS.includes(kind)) check.skip('');
+    return PREVIOUS_HOSTS.includes(kind);
+  });
+  const attempts = Number(message.hostSelectionRetryMaxAttempts.toString());
+  if (attempts < 0) check.reject('host_selection_retry_max_attempts', 'is negative');
+  return avoids.includes(true) ? Math.min(attempts || 1, MAX_REPICKS) : 0;
+}
+
+function validateRateLimited(
+  { resetHeaders, maxInterval }: NonNullable<wire.RetryPolicy['rateLimitedRetryBackOff']>,
+  check: Validation,
+): NonNullable<HttpRetry['rateLimitedBackoff']> {
+  if (resetHeaders.length === 0) check.reject('reset_headers', 'is required');
+  const maxMs = check.duration('max_interval', maxInterval) ?? MAX_RATE_LIMITED_MS;
+  if (maxMs === 0) check.reject('max_interval', 'must be above zero');
+  const headers = check.each('reset_headers', resetHeaders, ({ name, format }) => ({
+    name: headerToRead('name', name, check),
+    format: fromEnum('format', format, RESET_FORMATS, check),
+  }));
+  return { headers, maxMs };
+}
