@@ -21,6 +21,7 @@ import type { ConfigSources } from './config-sources';
 import type { Federation } from './federation';
 import type { Followers } from './followers';
 import type { XdsClientOptions } from './options';
+import type { FilterServices } from './rate-limit-services';
 import type { LayeredRuntime } from './runtime';
 import { Server, type ServerSettings } from './server';
 import { formatTargetName, listenerNameOf, type TargetName } from './target-name';
@@ -45,6 +46,7 @@ export class Mesh implements WatchOwner {
   private readonly watches = new Set<{ close(): void }>();
   private followers: Followers | undefined;
   private loadedCertificates: Certificates | undefined;
+  private remote: FilterServices | undefined;
   private hold: Timer | undefined;
   private closedError: XdsError | undefined;
 
@@ -59,7 +61,17 @@ export class Mesh implements WatchOwner {
       const { LayeredRuntime } = require('./runtime') as typeof import('./runtime');
       this.runtime = new LayeredRuntime(bootstrap.envoy.runtimeLayers, this);
     }
-    this.env = { clock, random: options.random ?? Math.random, log, runtime: this.runtime };
+    this.env = {
+      clock,
+      random: options.random ?? Math.random,
+      log,
+      runtime: this.runtime,
+      localCluster: bootstrap.node.cluster,
+      remote: () =>
+        (this.remote ??= new (
+          require('./rate-limit-services') as typeof import('./rate-limit-services')
+        ).FilterServices(this)),
+    };
     const variants = new Set(bootstrap.servers.map(({ apiType }) => apiType));
     const settings: ServerSettings = {
       node: toWireNode(bootstrap.node, profile),
@@ -189,6 +201,7 @@ export class Mesh implements WatchOwner {
     const targets = [...this.targets.values()];
     this.targets.clear();
     for (const target of targets) target.close(this.closedError);
+    this.remote?.close();
     this.runtime?.close();
     this.loadedCertificates?.close();
     void this.services.close();

@@ -1,4 +1,4 @@
-import { STATUS_CODES } from 'node:http';
+import { IncomingMessage, STATUS_CODES } from 'node:http';
 import { type Duplex, Readable } from 'node:stream';
 import { type Dispatcher, errors } from 'undici';
 import type { HeaderList } from '../headers';
@@ -62,6 +62,19 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
     this.finish();
     this.flow?.abort(this.reason);
     this.report(this.reason);
+  }
+
+  inform(status: number, headers: HeaderList): void {
+    if (this.done) return;
+    const { handler } = this;
+    const text = STATUS_CODES[status] ?? '';
+    try {
+      const raw = (this.rawHeaders = toRaw(headers));
+      if (this.isNew) handler.onResponseStart?.(this, status, toObject(headers), text);
+      else handler.onHeaders?.(status, raw, () => this.resume(), text);
+    } catch (error) {
+      this.abort(error as Error);
+    }
   }
 
   start(status: number, headers: HeaderList, statusText = STATUS_CODES[status] ?? ''): void {
@@ -128,7 +141,8 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
   }
 
   private report(error: Error): void {
-    this.upload?.destroy();
+    // A server's request would take with it the socket that its response needs.
+    if (!(this.upload instanceof IncomingMessage)) this.upload?.destroy();
     try {
       if (this.isNew) this.handler.onResponseError?.(this, error);
       else this.handler.onError?.(error);

@@ -96,12 +96,21 @@ function notFound(name: string, problem: string): XdsError {
   );
 }
 
+/** It retires once it has given its error, so that nothing is kept for it. */
 function failed(name: string, error: XdsError): ClusterRef {
-  return {
+  const ref = {
     name,
     resolved: { name, error },
     paused: false,
     retired: false,
-    subscribe: () => () => {},
+    subscribe(listener: () => void): () => void {
+      let isCancelled = false;
+      queueMicrotask(() => {
+        ref.retired = true;
+        if (!isCancelled) listener();
+      });
+      return () => void (isCancelled = true);
+    },
   };
+  return ref;
 }
