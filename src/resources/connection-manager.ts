@@ -11,11 +11,29 @@ export const CONNECTION_MANAGER =
 export function validateConnectionManager(bytes: Uint8Array, check: Validation): ConnectionManager {
   const message = check.decode(wire.connectionManager.HttpConnectionManager, bytes);
   const timeout = message.commonHttpProtocolOptions?.maxStreamDuration;
-  return {
-    ...validateRoutes(message, check),
-    filters: validateFilterChain(message.httpFilters, check),
+  const routes = validateRoutes(message, check);
+  const chain = validateFilterChain(message.httpFilters, check);
+  const manager = {
+    ...routes,
+    filters: chain.filters,
     timeoutMs: check.duration('common_http_protocol_options.max_stream_duration', timeout) ?? 0,
   };
+  if (!chain.unenforced && !chain.suppressEnvoyHeaders && !hasSettings(message, check)) return manager;
+  const { validateSettings } = require('./http/settings') as typeof import('./http/settings');
+  const settings = validateSettings(message, bytes, chain, check);
+  return settings ? { ...manager, settings } : manager;
+}
+
+/** What is skipped counts too, since a gateway cannot go without some of it. */
+function hasSettings(message: wire.HttpConnectionManager, check: Validation): boolean {
+  const { statPrefix, rds, routeConfig, scopedRoutes, httpFilters, ...others } = message;
+  const { commonHttpProtocolOptions: common, upgradeConfigs, ...scalars } = others;
+  return (
+    check.skipped.length > 0 ||
+    upgradeConfigs.length > 0 ||
+    Boolean(common?.headersWithUnderscoresAction) ||
+    Object.values(scalars).some(Boolean)
+  );
 }
 
 function validateRoutes(

@@ -5,6 +5,7 @@ import * as wire from '../wire/config';
 import { typeNameOf } from '../wire/scalars';
 import { readName } from '../wire/scan';
 import type { FilterParser } from './extensions';
+import { isForProxy } from './gateways';
 import type { FilterConfig, FilterOverrides, HttpFilter } from './model/routes';
 import { wrongType } from './type-url';
 import { NONE, type Validation } from './validation';
@@ -18,6 +19,8 @@ export const NO_OVERRIDES: FilterOverrides = Object.freeze(Object.create(null) a
 export interface HttpFilterParser<Config = unknown> extends FilterParser<Config> {
   /** Reads `typed_per_filter_config`. Unset if that takes the same message as a chain does. */
   readonly override?: FilterParser<Config>;
+  /** Clients and servers both run it. */
+  readonly bothSides?: true;
 }
 
 /** What a filter table gives for a type that the user has asked to skip. */
@@ -26,10 +29,19 @@ export const SKIPPED_FILTER: HttpFilterParser = { type: '', parse: () => undefin
 export const ecds = (): typeof import('./extension-config') =>
   require('./extension-config') as typeof import('./extension-config');
 
+export interface FilterChain {
+  readonly filters: readonly HttpFilter[];
+  /** Set if an RBAC filter was left out, which a client may do and a gateway may not. */
+  readonly unenforced: string | undefined;
+  readonly suppressEnvoyHeaders: boolean;
+}
+
 export function validateFilterChain(
   messages: readonly wire.HttpFilter[],
   check: Validation,
-): readonly HttpFilter[] {
+): FilterChain {
+  let unenforced: string | undefined;
+  let suppressEnvoyHeaders = false;
   const names = new Set<string>();
   const filters: HttpFilter[] = [];
   let ended = false;
@@ -38,16 +50,28 @@ export function validateFilterChain(
     if (!name) check.reject('name', 'is required');
     if (names.has(name)) check.reject('name', `repeats ${quote(name)}`);
     names.add(name);
-    const filter = configDiscovery
+    let filter = configDiscovery
       ? ecds().validateDiscoveredFilter(message, configDiscovery, check)
       : check.within('typed_config', () => parseFilter(typedConfig, 'chain', isOptional, check));
+    if (check.side !== 'server' && mayBeRbac(message, check)) {
+      const { keepRbac } = require('./http/gateway-rbac') as typeof import('./http/gateway-rbac');
+      const kept = keepRbac(message, filter, ended, check);
+      if (typeof kept === 'string') unenforced ??= `its RBAC filter ${quote(name)} ${kept}`;
+      else filter = kept;
+    }
     if (!filter) return;
     if (ended) check.reject('', 'follows the router, which must be last');
     ended = filter.type === ROUTER;
+    suppressEnvoyHeaders = ended && filter.config === true;
     if (!ended || configDiscovery) filters.push({ name, ...filter, disabled });
   });
   if (!ended) check.reject('http_filters', 'must end with the router filter');
-  return filters.length ? filters : NONE;
+  return { filters: filters.length ? filters : NONE, unenforced, suppressEnvoyHeaders };
+}
+
+function mayBeRbac({ typedConfig, configDiscovery }: wire.HttpFilter, check: Validation): boolean {
+  const urls = configDiscovery?.typeUrls ?? (typedConfig ? [filterTypeUrl(typedConfig, check)] : []);
+  return urls.some(url => typeNameOf(url) === RBAC);
 }
 
 export function validateOverrides(
@@ -75,7 +99,7 @@ export function validateOverrides(
 
 const router: HttpFilterParser = {
   type: ROUTER,
-  parse: (bytes, check) => void check.decode(wire.router.Router, bytes),
+  parse: (bytes, check) => check.decode(wire.router.Router, bytes).suppressEnvoyHeaders || undefined,
 };
 
 /**
@@ -126,16 +150,10 @@ export function findChainParser(type: string, check: Validation): HttpFilterPars
   if (isServer && type === RBAC && findParser(`${RBAC}PerRoute`, check) === SKIPPED_FILTER) {
     check.reject('', 'is RBAC, which `skipFilters` cannot waive on a server');
   }
-  if (parser === SKIPPED_FILTER) return parser;
+  if (parser === SKIPPED_FILTER || parser?.bothSides) return parser;
   if (!parser || parser === router || isServer === (parser.type === RBAC)) return parser;
-  // Envoy would enforce it, optional or not.
-  if (!isServer && check.context.profile === 'envoy') {
-    check.reject(
-      '',
-      wrongType(type, 'which only a server runs; list it in `skipFilters` to go without it'),
-    );
-  }
-  return undefined;
+  // A proxy's Listener may have both kinds.
+  return isForProxy(check) ? parser : undefined;
 }
 
 export function unsupportedFilter(typeUrl: string, check: Validation): string {

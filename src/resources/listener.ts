@@ -3,6 +3,7 @@ import { fieldsAt } from '../wire/fields';
 import { typeNameOf } from '../wire/scalars';
 import { readName } from '../wire/scan';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
+import { isForProxy, noteGateway } from './gateways';
 import type { Listener } from './model/routes';
 import { wrongType } from './type-url';
 import type { Validation } from './validation';
@@ -14,7 +15,8 @@ const SOCKET_FIELDS = /^(filter_chains|default_filter_chain|listener_filters|add
 const CONNECTION_FIELDS = /^address|^[^.]+\.(filter_chain_match|transport_socket)/;
 
 export function validateListener(bytes: Uint8Array, check: Validation): Listener {
-  const isEnvoy = check.context.profile === 'envoy';
+  noteGateway(bytes, check);
+  const isEnvoy = isForProxy(check);
   const unused = isEnvoy ? CONNECTION_FIELDS : SOCKET_FIELDS;
   if (isForServer(bytes, check.context.serverListenerTemplate)) {
     const { validateServerListener } =

@@ -9,6 +9,7 @@ import {
   validateHttpChain,
   validateUnknownFilter,
 } from './filter-chains';
+import { demandsOf } from './http/connection-demands';
 import type { Listener } from './model/routes';
 import { isV2, wrongType } from './type-url';
 import type { Validation } from './validation';
@@ -39,7 +40,11 @@ export function validateSocketListener(
     if (INSPECTORS.test(filterTypesOf(filter)[0] ?? filter.name)) check.skip('');
     else validateUnknownFilter(filter, check);
   });
-  return { name, ...validateHttpChain(chosen, check) };
+  const { http, discovery } = validateHttpChain(chosen, check);
+  const connection = demandsOf(message, bytes, chains.length, chosen, check);
+  if (!connection) return discovery ? { name, http, discovery } : { name, http };
+  if (discovery) return { name, http, discovery: { ...discovery, connection } };
+  return { name, http: http && { ...http, settings: { ...http.settings, connection } } };
 }
 
 /** The only one, or else the one that Envoy gives a connection that nothing singles out. */

@@ -1,4 +1,5 @@
 import type { ConfigSource } from './config-source';
+import type { ConnectionDemands } from './http-settings';
 import type { ConnectionManager, FilterConfig } from './routes';
 
 /** The configuration of a filter, sent apart from its Listener (ECDS). */
@@ -26,4 +27,6 @@ export interface ExtensionSource {
   readonly warms: boolean;
   /** Whether a configuration that is not supported is skipped. */
   readonly optional: boolean;
+  /** @internal For a connection manager, what its Listener asks of a gateway's connections. */
+  readonly connection?: ConnectionDemands;
 }

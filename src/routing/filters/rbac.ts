@@ -1,18 +1,33 @@
-// Authorization on a server (gRFC A41).
+// Authorization on a server (gRFC A41) and on a gateway.
 import { RBAC } from '../../resources/http-filters';
 import type { Validation } from '../../resources/validation';
+import { XdsError } from '../../util/errors';
 import { DenialLog } from '../rbac/denial-log';
 import { Engine } from '../rbac/engine';
 import type { RuleSet } from '../rbac/model';
 import { validateRuleSet } from '../rbac/validate';
+import type { Peer } from '../request';
 import { envoy } from '../../wire/generated/rbac';
 import type { Exchange, Filter, FilterDefinition, Refusal } from './filter';
 
 const messages = envoy.extensions.filters.http.rbac.v3;
 /** The same whatever the cause, so that a caller learns nothing of the rules. */
-const DENIED: Refusal = { httpStatus: 403, grpcStatus: 7, message: 'Access denied' };
+const DENIED: Refusal = { httpStatus: 403, grpcStatus: 7, message: 'Access denied', body: 'RBAC: access denied' };
+
+const NO_CALLER =
+  "The Listener has an RBAC filter, which only a server or a gateway runs; list it in `skipFilters` to go without it";
+const UNENFORCEABLE: Refusal = {
+  httpStatus: 500,
+  grpcStatus: 14,
+  message: NO_CALLER,
+  get error() {
+    return new XdsError('FILTER_FAILED', NO_CALLER);
+  },
+};
 
 interface RbacConfig {
+  /** Whether the process's own requests, which have no caller to judge, may go without it. */
+  readonly waivable: boolean;
   readonly rules: RuleSet | undefined;
   readonly shadowRules: RuleSet | undefined;
 }
@@ -48,18 +63,22 @@ function validate(
   const read = (field: string, rules?: envoy.config.rbac.v3.RBAC | null): RuleSet | undefined =>
     rules ? check.within(field, () => validateRuleSet(rules, check)) : undefined;
   return {
+    // Envoy would enforce it, optional or not.
+    waivable: check.context.profile === 'grpc',
     rules: read('rules', message?.rules),
     shadowRules: read('shadow_rules', message?.shadowRules),
   };
 }
 
-function createFilter({ rules, shadowRules }: RbacConfig): Filter {
+function createFilter({ rules, shadowRules, waivable }: RbacConfig): Filter {
   const enforce = rules && judge(rules, denials);
   const rehearse = shadowRules && judge(shadowRules, shadowDenials);
   return {
     onRequest(exchange) {
-      rehearse?.(exchange);
-      return enforce?.(exchange);
+      const { peer } = exchange.request;
+      if (!peer) return waivable || !enforce ? undefined : UNENFORCEABLE;
+      rehearse?.(exchange, peer);
+      return enforce?.(exchange, peer);
     },
   };
 }
@@ -67,11 +86,14 @@ function createFilter({ rules, shadowRules }: RbacConfig): Filter {
 function judge(
   { action, policies }: RuleSet,
   log: DenialLog,
-): (exchange: Exchange) => Refusal | undefined {
-  const engine = new Engine(policies);
-  return ({ request, env }) => {
-    const { peer } = request;
-    if (!peer) return DENIED;
+): (exchange: Exchange, peer: Peer) => Refusal | undefined {
+  let onServer: Engine | undefined;
+  let onGateway: Engine | undefined;
+  return ({ request, env }, peer) => {
+    const engine =
+      request.clientAddress === undefined
+        ? (onServer ??= new Engine(policies, false))
+        : (onGateway ??= new Engine(policies, true));
     const policy = engine.match(request, peer);
     if (action === 'allow' ? policy : !policy) return undefined;
     log.add(env, peer, request.path, policy);

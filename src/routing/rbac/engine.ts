@@ -20,8 +20,10 @@ export class Engine {
   private readonly policies: readonly Policy[];
   private readonly connections = new WeakMap<Peer, Connection>();
 
-  constructor(policies: readonly Policy[]) {
-    this.policies = narrowPolicies(policies, () => undefined);
+  constructor(policies: readonly Policy[], isGateway: boolean) {
+    this.policies = narrowPolicies(policies, ({ kind }) =>
+      kind === 'gateway' ? isGateway : undefined,
+    );
   }
 
   /** The first policy that matches, if any does. */
@@ -69,6 +71,8 @@ function about(peer: Peer): Answers {
         return peer.localPort >= test.start && peer.localPort < test.end;
       case 'serverName':
         return matchesString(test.name, peer.serverName);
+      case 'gateway':
+      case 'clientIp':
       case 'path':
       case 'header':
         return undefined;
@@ -83,6 +87,8 @@ function holds(rule: Rule, request: RouteRequest): boolean {
       return matchesValue(rule.header, request.header(rule.header.name));
     case 'path':
       return matchesString(rule.path, request.path);
+    case 'clientIp':
+      return addressBits(request.clientAddress ?? '').startsWith(rule.prefix);
     case 'not':
       return !holds(rule.rule, request);
     case 'and':

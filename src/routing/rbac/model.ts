@@ -11,6 +11,10 @@ export type PeerTest =
 
 export type Test =
   | PeerTest
+  /** Whether a gateway is asking. It knows things about a request that a server does not. */
+  | { readonly kind: 'gateway' }
+  /** The caller's address after the trusted hops. */
+  | { readonly kind: 'clientIp'; readonly prefix: string }
   | { readonly kind: 'path'; readonly path: StringMatcher }
   | { readonly kind: 'header'; readonly header: ValueMatcher };
 

@@ -1,4 +1,5 @@
 // RBAC rules, from the wire to plain values (gRFC A41).
+import { isForProxy } from '../../resources/gateways';
 import { validateHeader, validateString } from '../../resources/matchers';
 import type { StringMatcher } from '../../resources/model/matchers';
 import { matchesString } from '../../resources/string-match';
@@ -24,7 +25,6 @@ const HOP_BY_HOP = [
   'proxy-connection',
   'te',
   'transfer-encoding',
-  'upgrade',
 ];
 
 /** Undefined for rules that decide nothing. */
@@ -78,8 +78,8 @@ function permission(message: Permission, check: Validation, depth: number): Rule
     const name = text('requested_server_name', requestedServerName, check);
     if (check.context.profile === 'envoy') return { kind: 'serverName', name };
     // gRPC takes the name to be empty, whatever the caller sent.
-    check.skip('requested_server_name');
-    return matchesString(name, '');
+    if (!isForProxy(check)) check.skip('requested_server_name');
+    return onGateway({ kind: 'serverName', name }, matchesString(name, ''));
   }
   return common(message, check);
 }
@@ -96,10 +96,13 @@ function principal(message: Principal, check: Validation, depth: number): Rule {
       name: name && text('authenticated.principal_name', name, check),
     };
   }
-  // These are one address, since every setting that could tell them apart is rejected.
   if (sourceIp) return ipRange('remoteIp', 'source_ip', sourceIp, check);
   if (directRemoteIp) return ipRange('remoteIp', 'direct_remote_ip', directRemoteIp, check);
-  if (remoteIp) return ipRange('remoteIp', 'remote_ip', remoteIp, check);
+  if (remoteIp) {
+    // A server rejects every setting that could tell this address from the socket's.
+    const range = ipRange('remoteIp', 'remote_ip', remoteIp, check);
+    return onGateway({ kind: 'clientIp', prefix: range.prefix }, range);
+  }
   return common(message, check);
 }
 
@@ -121,8 +124,20 @@ function headerRule(message: wire.HeaderMatcher, check: Validation): Rule {
   if (name === ':scheme' || name.startsWith('grpc-')) {
     check.reject('name', `is ${quote(message.name)}, which a policy may not match`);
   }
+  if (name === 'upgrade') return onGateway({ kind: 'header', header }, matchesValue(header, undefined));
   if (HOP_BY_HOP.includes(name)) return matchesValue(header, undefined);
   return { kind: 'header', header: name === 'host' ? { ...header, name: ':authority' } : header };
+}
+
+function onGateway(rule: Rule, otherwise: Rule): Rule {
+  const gateway: Rule = { kind: 'gateway' };
+  return {
+    kind: 'or',
+    rules: [
+      { kind: 'and', rules: [gateway, rule] },
+      { kind: 'and', rules: [{ kind: 'not', rule: gateway }, otherwise] },
+    ],
+  };
 }
 
 function ipRange(
@@ -130,7 +145,7 @@ function ipRange(
   field: string,
   { addressPrefix, prefixLen }: envoy.config.core.v3.CidrRange,
   check: Validation,
-): Rule {
+): Rule & { readonly prefix: string } {
   const length = prefixLen?.value ?? 0;
   const prefix = rangeBits(addressPrefix, length);
   if (!prefix) check.reject(field, `is ${quote(`${addressPrefix}/${length}`)}, not an IP range`);

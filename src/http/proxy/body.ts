@@ -1,0 +1,59 @@
+import type { IncomingMessage, Server, ServerResponse } from 'node:http';
+import type { Socket } from 'node:net';
+import { Readable } from 'node:stream';
+
+export function hasBody({ headers }: IncomingMessage): boolean {
+  return headers['transfer-encoding'] !== undefined || Number(headers['content-length']) > 0;
+}
+
+export function serverOf(socket: Socket): Server | undefined {
+  return (socket as { server?: Server }).server;
+}
+
+/**
+ * A request's body, read only as it is asked for. Destroying it spares the caller's connection,
+ * which still has an answer to carry.
+ */
+export class IncomingBody extends Readable {
+  private started = false;
+
+  constructor(
+    private readonly req: IncomingMessage,
+    private readonly res: ServerResponse,
+  ) {
+    super();
+    // Whoever destroys it with an error has that error already.
+    this.on('error', () => undefined);
+  }
+
+  override _read(): void {
+    const { req, res } = this;
+    if (!this.started) {
+      this.started = true;
+      if (!res.headersSent && awaitsContinue(req)) res.writeContinue();
+      req.on('data', this.onData).once('end', this.onEnd);
+    }
+    req.resume();
+  }
+
+  override _destroy(error: Error | null, done: (error: Error | null) => void): void {
+    // The rest is discarded, so that the connection's next request can be read.
+    this.req.off('data', this.onData).off('end', this.onEnd).resume();
+    done(error);
+  }
+
+  private readonly onData = (chunk: Buffer): void => {
+    if (!this.push(chunk)) this.req.pause();
+  };
+
+  private readonly onEnd = (): void => void this.push(null);
+}
+
+/** Node sends `100 Continue` itself unless the server has a `checkContinue` listener. */
+function awaitsContinue({ headers, httpVersionMinor, socket }: IncomingMessage): boolean {
+  return (
+    headers.expect !== undefined &&
+    httpVersionMinor === 1 &&
+    Boolean(serverOf(socket)?.listenerCount('checkContinue'))
+  );
+}

@@ -1,0 +1,91 @@
+// Who is calling, and how far to believe them: `x-forwarded-*`, `x-request-id` and `x-envoy-*`.
+import { randomUUID } from 'node:crypto';
+import { isIP, type Socket } from 'node:net';
+import type { GatewaySettings } from '../../resources/model/http-settings';
+import { endsOf, peerOf } from '../../routing/peer';
+import { addressBits, rangeBits } from '../../routing/rbac/address-bits';
+import type { Peer } from '../../routing/request';
+import type { HeaderList } from '../headers';
+import type { HttpRequest } from '../request';
+
+const XFF = 'x-forwarded-for';
+const PROTO = 'x-forwarded-proto';
+const PORT = 'x-forwarded-port';
+const UNIX_SOCKET = { remoteAddress: '', remotePort: 0, localAddress: '', localPort: 0 };
+
+const peers = new WeakMap<Socket, Peer>();
+const prefixes = new WeakMap<object, readonly string[]>();
+
+/** Undefined if the connection has gone, and taken its addresses with it. */
+export function callerOf(socket: Socket): Peer | undefined {
+  let peer = peers.get(socket);
+  if (peer) return peer;
+  const ends = endsOf(socket) ?? (socket.destroyed || socket.localAddress ? undefined : UNIX_SOCKET);
+  if (ends) peers.set(socket, (peer = peerOf(socket, ends)));
+  return peer;
+}
+
+/** Sets who the request is from, and edits the headers that say so. */
+export function identify(request: HttpRequest, peer: Peer, settings: GatewaySettings): void {
+  const { headers } = request;
+  const { useRemoteAddress, trustedHops = 0 } = settings;
+  const chain = headers.get(XFF);
+  // Envoy believes the header by default, which lets a direct caller claim any address.
+  const isBehindProxy = trustedHops > 0 || useRemoteAddress === false;
+  const claimed = isBehindProxy
+    ? addressFromEnd(chain, useRemoteAddress ? trustedHops - 1 : trustedHops)
+    : undefined;
+  const isFirstHand = useRemoteAddress
+    ? chain === undefined
+    : claimed !== undefined && !chain?.includes(',') && isInternal(claimed, settings);
+  request.peer = peer;
+  request.clientAddress = claimed ?? peer.remoteAddress;
+  request.internal = isFirstHand && isInternal(peer.remoteAddress, settings);
+
+  if (useRemoteAddress && !settings.skipXffAppend) {
+    // The header must not end with the caller's own claim, even if its socket has no address.
+    const address = peer.remoteAddress || '127.0.0.1';
+    headers.set(XFF, chain ? `${chain},${address}` : address);
+  }
+  const scheme = peer.secure ? 'https' : 'http';
+  const keepOrSet = (name: string, value: string): void => {
+    if (!isBehindProxy || headers.get(name) === undefined) headers.set(name, value);
+  };
+  keepOrSet(PROTO, scheme);
+  if (settings.appendsPort) keepOrSet(PORT, String(peer.localPort));
+  const proto = isBehindProxy ? headers.get(PROTO)?.toLowerCase() : scheme;
+  request.scheme = proto === 'http' || proto === 'https' ? proto : scheme;
+
+  const isEdge = useRemoteAddress === true && !request.internal;
+  if (request.internal) headers.set('x-envoy-internal', 'true');
+  else headers.removeWhere(isControlHeader);
+  if (isEdge && request.clientAddress) headers.add('x-envoy-external-address', request.clientAddress);
+  if (!settings.skipsRequestId) setRequestId(headers, isEdge && !settings.keepsExternalRequestId);
+}
+
+const isControlHeader = (name: string): boolean => name.startsWith('x-envoy-');
+
+function setRequestId(headers: HeaderList, replace: boolean): void {
+  if (replace || !headers.get('x-request-id')) headers.set('x-request-id', randomUUID());
+}
+
+function addressFromEnd(chain: string | undefined, skipped: number): string | undefined {
+  const address = chain
+    ?.split(',')
+    .at(-1 - skipped)
+    ?.trim();
+  return address && isIP(address) ? address : undefined;
+}
+
+function isInternal(address: string, settings: GatewaySettings): boolean {
+  if (!address) return settings.internalUnixSockets ?? false;
+  const { internalRanges: ranges } = settings;
+  if (!ranges?.length) return false;
+  let known = prefixes.get(ranges);
+  if (!known) {
+    known = ranges.flatMap(range => rangeBits(range.address, range.length) ?? []);
+    prefixes.set(ranges, known);
+  }
+  const bits = addressBits(address);
+  return known.some(prefix => bits.startsWith(prefix));
+}

@@ -1,0 +1,62 @@
+// `x-forwarded-client-cert`, which tells a backend whose certificate the gateway verified.
+import { createHash, X509Certificate } from 'node:crypto';
+import type { Socket } from 'node:net';
+import type { PeerCertificate, TLSSocket } from 'node:tls';
+import type { GatewaySettings } from '../../resources/model/http-settings';
+import { certificateOf, subjectOf } from '../../routing/peer';
+import type { Peer } from '../../routing/request';
+import { readAltNames } from '../../security/alt-names';
+import type { HeaderList } from '../headers';
+
+const XFCC = 'x-forwarded-client-cert';
+
+const described = new WeakMap<Socket, { settings: GatewaySettings; text: string }>();
+
+export function forwardClientCert(
+  headers: HeaderList,
+  socket: Socket,
+  peer: Peer,
+  settings: GatewaySettings,
+): void {
+  const { clientCert: mode = 'sanitize' } = settings;
+  if (mode === 'alwaysForward') return;
+  if (mode === 'sanitize' || peer.principals.length === 0) return headers.remove(XFCC);
+  if (mode === 'forward') return;
+  let known = described.get(socket);
+  if (known?.settings !== settings) {
+    known = { settings, text: describe(socket as TLSSocket, settings) };
+    described.set(socket, known);
+  }
+  const earlier = mode === 'append' && headers.get(XFCC);
+  headers.set(XFCC, earlier ? `${earlier},${known.text}` : known.text);
+}
+
+function describe(socket: TLSSocket, { clientCertDetails: wanted }: GatewaySettings): string {
+  const der = certificateOf(socket)?.raw;
+  if (!der) return '';
+  const own = (socket.getCertificate() as Partial<PeerCertificate> | null)?.raw;
+  const parts = own ? names('By', own, 'URI') : [];
+  parts.push(`Hash=${createHash('sha256').update(der).digest('hex')}`);
+  if (wanted?.cert) parts.push(`Cert="${encodeURIComponent(new X509Certificate(der).toString())}"`);
+  // RFC 2253 has already escaped its quotes.
+  if (wanted?.subject) parts.push(`Subject="${ascii(subjectOf(der))}"`);
+  if (wanted?.uri) {
+    const uris = names('URI', der, 'URI');
+    parts.push(...(uris.length > 0 ? uris : ['URI=']));
+  }
+  if (wanted?.dns) parts.push(...names('DNS', der, 'DNS'));
+  return parts.join(';');
+}
+
+/** A name with a separator in it is quoted, so that it cannot pass for another field. */
+function names(key: string, der: Buffer, kind: string): string[] {
+  return readAltNames(der)
+    .filter(({ type }) => type === kind)
+    .map(({ value }) => `${key}=${ascii(/[,;="\\]/.test(value) ? JSON.stringify(value) : value)}`);
+}
+
+function ascii(text: string): string {
+  return text.replace(/[^ -~]+/g, run =>
+    Buffer.from(run).toString('hex').toUpperCase().replace(/../g, '\\$&'),
+  );
+}

@@ -1,0 +1,25 @@
+// Headers that concern one connection, and so are not passed on (RFC 9110, section 7.6.1).
+import type { HeaderList } from '../headers';
+
+const ALWAYS = new Set([
+  'connection',
+  'keep-alive',
+  'proxy-connection',
+  'te',
+  'transfer-encoding',
+  'upgrade',
+]);
+
+/** The members of a comma-separated header, in lower case. */
+export function tokensOf(value: string | undefined): string[] {
+  return value ? value.split(',').map(token => token.trim().toLowerCase()) : [];
+}
+
+/** Returns the names that `Connection` listed. */
+export function removeHopByHop(headers: HeaderList): ReadonlySet<string> {
+  const connection = headers.get('connection');
+  const isUsual = connection === undefined || connection === 'keep-alive';
+  const named = isUsual ? ALWAYS : new Set(tokensOf(connection));
+  headers.removeWhere(name => ALWAYS.has(name) || named.has(name));
+  return named;
+}

@@ -1,0 +1,116 @@
+// From what node:http parsed to a request that is safe to route.
+import type { IncomingMessage } from 'node:http';
+import type { GatewaySettings } from '../../resources/model/http-settings';
+import type { Peer } from '../../routing/request';
+import { quote } from '../../util/text';
+import { HeaderList } from '../headers';
+import { HttpRequest, type RequestBody } from '../request';
+import type { Failure } from '../response';
+import { identify } from './caller';
+import { forwardClientCert } from './client-cert';
+import { removeHopByHop, tokensOf } from './hop-by-hop';
+import { normalizePath } from './path';
+import { invalid, redirected } from './rejection';
+
+const ABSOLUTE = /^https?:\/\/([^/?]*)\/?(.*)$/is;
+const AUTHORITY = /^(\[[\da-f:.]+\]|[\w.~-]+)(?::(\d{1,5}))?$/i;
+/** Naming one of these in `Connection` would remove what a proxy in front of us said. */
+const PROTECTED = ['x-forwarded-for', 'x-forwarded-host', 'x-forwarded-proto'];
+/** We answer `expect` ourselves, and cannot send a request's trailers. */
+const isConsumed = (name: string): boolean =>
+  name === 'host' || name === 'expect' || name === 'trailer';
+
+/** Express takes the path that a handler is mounted under off `url`. */
+type Mounted = IncomingMessage & { baseUrl?: string; originalUrl?: string };
+
+export function readRequest(
+  req: Mounted,
+  body: RequestBody,
+  peer: Peer,
+  settings: GatewaySettings,
+): HttpRequest | Failure {
+  if (req.httpVersionMajor !== 1) return invalid(`uses HTTP/${req.httpVersion}, not HTTP/1`, 505);
+  const headers = readHeaders(req, settings);
+  if (!(headers instanceof HeaderList)) return headers;
+
+  const given = (req.baseUrl ? req.originalUrl : req.url) ?? '';
+  if (given.includes('#')) return invalid(`has a fragment in ${quote(given)}`);
+  const absolute = given.startsWith('/') ? null : ABSOLUTE.exec(given);
+  const target = absolute ? `/${absolute[2]}` : given;
+  if (!target.startsWith('/')) return invalid(`is for ${quote(given)}, which is not a path`, 404);
+  const host = absolute?.[1] ?? req.headers.host;
+  const authority = readAuthority(host ?? '', peer, settings);
+  if (!authority) return invalid(`has the host ${quote(host ?? '')}, which is not valid`);
+
+  const request = new HttpRequest(req.method ?? 'GET', authority, target, headers, body);
+  if (req.httpVersionMinor === 0) request.protocol = 'HTTP/1.0';
+  const verdict = normalizePath(request.path, settings);
+  if ('problem' in verdict) {
+    return invalid(`is for ${quote(request.path)}, which has ${verdict.problem}`);
+  }
+  if (verdict.redirect) return redirected(verdict.path + request.search);
+  if (req.baseUrl && verdict.path !== request.path && leaves(req.baseUrl, verdict.path, settings)) {
+    return invalid(`is for ${quote(request.path)}, which leads out of ${quote(req.baseUrl)}`);
+  }
+  request.path = verdict.path;
+
+  identify(request, peer, settings);
+  forwardClientCert(headers, req.socket, peer, settings);
+  if (settings.via) appendVia(headers, settings.via);
+  return request;
+}
+
+export function appendVia(headers: HeaderList, via: string): void {
+  headers.set('via', [...headers.all('via'), via].join(', '));
+}
+
+function leaves(mount: string, path: string, settings: GatewaySettings): boolean {
+  const base = normalizePath(mount, settings);
+  return 'problem' in base || !`${path}/`.startsWith(`${base.path}/`);
+}
+
+/** Reads `headers`, not `rawHeaders`, where middleware has changed it: a filter may be handled there. */
+function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderList | Failure {
+  const { rawHeaders } = req;
+  const { underscores = 'allow', maxHeaderBytes = Infinity } = settings;
+  let size = req.url?.length ?? 0;
+  let hosts = 0;
+  for (let i = 0; i < rawHeaders.length; i += 2) {
+    const name = rawHeaders[i] as string;
+    size += name.length + (rawHeaders[i + 1] as string).length;
+    if (name.length === 4 && name.toLowerCase() === 'host') hosts++;
+  }
+  if (hosts > 1) return invalid('has more than one Host header');
+  if (size > maxHeaderBytes) return invalid('has headers over `max_request_headers_kb`', 431);
+
+  const headers = new HeaderList();
+  for (const [key, value] of Object.entries(req.headers)) {
+    const name = key.toLowerCase();
+    if (value === undefined || isConsumed(name)) continue;
+    if (underscores !== 'allow' && name.includes('_')) {
+      if (underscores === 'drop') continue;
+      return invalid(`has the header ${quote(name)}, and underscores are rejected`);
+    }
+    if (Array.isArray(value)) for (const each of value) headers.add(name, each);
+    else headers.add(name, String(value));
+  }
+  const coding = req.headers['transfer-encoding'];
+  if (coding !== undefined && coding.toLowerCase() !== 'chunked') {
+    return invalid(`has the transfer encoding ${quote(coding)}`, 501);
+  }
+  const takesTrailers = tokensOf(headers.get('te')).includes('trailers');
+  const named = removeHopByHop(headers);
+  const stolen = PROTECTED.find(name => named.has(name));
+  if (stolen) return invalid(`names ${stolen} in its Connection header`);
+  if (takesTrailers) headers.add('te', 'trailers');
+  return headers;
+}
+
+function readAuthority(host: string, peer: Peer, settings: GatewaySettings): string | undefined {
+  const [, given, port] = AUTHORITY.exec(host) ?? [];
+  if (!given) return undefined;
+  const { stripPort, stripTrailingDot } = settings;
+  const name = stripTrailingDot && given.endsWith('.') ? given.slice(0, -1) : given;
+  const strips = stripPort === 'any' || (stripPort === 'matching' && Number(port) === peer.localPort);
+  return port === undefined || strips ? name : `${name}:${port}`;
+}

@@ -1,0 +1,104 @@
+import type { IncomingMessage, ServerResponse } from 'node:http';
+import type { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
+import { listenerNameOf, parseTargetName } from '../../client/target-name';
+import { XdsClient } from '../../client/xds-client';
+import { expectGateway } from '../../resources/gateways';
+import type { XdsError } from '../../util/errors';
+import { HttpRouter } from '../router';
+import { type Gateway, ProxyExchange } from './exchange';
+import { tokensOf } from './hop-by-hop';
+import { createReporter } from './report';
+import { declineUpgrade, responseOn } from './tunnel';
+
+export interface ProxyHandlerOptions {
+  /** The Listener whose routes, filters and settings serve every request. */
+  readonly listener: string;
+  /** By default the handler makes a client of its own, and closes it when it is closed. */
+  readonly client?: XdsClient;
+  /** For the handler's own client: a file's path, or its content. By default the environment names it. */
+  readonly bootstrap?: string | object;
+  /** For the handler's own client: what your application handles, by the message name of its config. */
+  readonly skipFilters?: readonly string[];
+  /** Told why a request was refused or failed, which its caller is not. By default that is logged. */
+  readonly onError?: (error: XdsError, req: IncomingMessage) => unknown;
+  /** How many hosts are remembered. 10,000 by default. */
+  readonly maxHosts?: number;
+  /** The largest request body that is kept for a retry. 1 MiB by default. */
+  readonly maxRetryBodyBytes?: number;
+}
+
+export interface ProxyHandler {
+  (req: IncomingMessage, res: ServerResponse): void;
+  /** For the server's `upgrade` event. */
+  readonly upgrade: (req: IncomingMessage, socket: Duplex, head: Buffer) => void;
+  /** Ends upgraded connections and answers new requests with 503. Resolves once the rest have ended. */
+  readonly close: () => Promise<void>;
+}
+
+/** A request handler for node:http, Express or Fastify that proxies as one Listener says to. */
+export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
+  checkOptions(options);
+  const { bootstrap, skipFilters } = options;
+  const client =
+    options.client ??
+    new XdsClient({ ...(bootstrap && { bootstrap }), ...(skipFilters && { skipFilters }) });
+  const mesh = XdsClient.meshOf(client);
+  const name = parseTargetName(options.listener);
+  let router: HttpRouter;
+  try {
+    expectGateway(mesh.settings, listenerNameOf(name, mesh.bootstrap));
+    router = new HttpRouter(mesh, options);
+  } catch (error) {
+    if (!options.client) void client.close();
+    throw error;
+  }
+  const gateway = {
+    router,
+    clock: mesh.env.clock,
+    tunnels: new Set<Duplex>() as Gateway['tunnels'],
+    explain: (error: XdsError) => mesh.explain(name, error),
+    report: createReporter(mesh.env, options.onError),
+  };
+
+  const handle = (req: IncomingMessage, res: ServerResponse): void =>
+    new ProxyExchange(gateway, req, res).run();
+
+  const upgrade = (req: IncomingMessage, duplex: Duplex, head: Buffer): void => {
+    const socket = duplex as Socket;
+    // Clients offer h2c on ordinary requests. A tunnel for it would carry requests that no rule sees.
+    if (tokensOf(req.headers.upgrade).includes('h2c')) return declineUpgrade(req, socket, head);
+    // Node no longer listens for this socket's errors, or for its end.
+    socket.on('error', () => undefined);
+    const res = responseOn(req, socket);
+    if (!res) return void socket.destroy();
+    socket.once('end', () => res.socket?.destroy());
+    new ProxyExchange(gateway, req, res, head).run();
+  };
+
+  let closing: Promise<void> | undefined;
+  const shutDown = async (): Promise<void> => {
+    const { tunnels } = gateway;
+    gateway.tunnels = undefined;
+    tunnels?.forEach(socket => socket.destroy());
+    await router.close();
+    if (!options.client) await client.close();
+  };
+  return Object.assign(handle, { upgrade, close: () => (closing ??= shutDown()) });
+}
+
+function checkOptions(options: Partial<ProxyHandlerOptions> | undefined): void {
+  const { listener, client, bootstrap, skipFilters, onError } = options ?? {};
+  if (typeof listener !== 'string' || !listener) {
+    throw new TypeError('`listener` must be the name of a Listener');
+  }
+  if (client !== undefined && !(client instanceof XdsClient)) {
+    throw new TypeError('`client` must be an XdsClient');
+  }
+  if (client && (bootstrap ?? skipFilters)) {
+    throw new TypeError('With `client`, give `bootstrap` and `skipFilters` to that XdsClient');
+  }
+  if (onError !== undefined && typeof onError !== 'function') {
+    throw new TypeError('`onError` must be a function');
+  }
+}

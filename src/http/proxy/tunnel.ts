@@ -1,0 +1,74 @@
+// Upgraded connections, and the requests that ask for them.
+import { type IncomingMessage, ServerResponse, validateHeaderName } from 'node:http';
+import { validateHeaderValue } from 'node:http';
+import type { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
+import type { Clock, Timer } from '../../util/clock';
+import type { HeaderList } from '../headers';
+import { serverOf } from './body';
+
+/** Node gives an upgrade no response object, but most that are refused need an ordinary answer. */
+export function responseOn(req: IncomingMessage, socket: Socket): ServerResponse | undefined {
+  const res = new ServerResponse(req);
+  res.shouldKeepAlive = false;
+  try {
+    res.assignSocket(socket);
+  } catch {
+    // It was pipelined behind a request that is still being answered.
+    return undefined;
+  }
+  socket.on('drain', () => res.emit('drain'));
+  res.once('finish', () => socket.destroySoon());
+  return res;
+}
+
+/**
+ * Gives the connection back to its server, with the request as it would be had it asked for no
+ * upgrade. Node has stopped parsing it, body and all.
+ */
+export function declineUpgrade(req: IncomingMessage, socket: Socket, head: Buffer): void {
+  const server = serverOf(socket);
+  if (!server) return void socket.destroy();
+  const { rawHeaders: raw } = req;
+  const fields = raw.filter((_, i) => raw[i - (i % 2)]?.toLowerCase() !== 'upgrade');
+  const text = headOf(`${req.method} ${req.url} HTTP/${req.httpVersion}`, fields);
+  socket.unshift(Buffer.concat([text, head]));
+  server.emit('encrypted' in socket ? 'secureConnection' : 'connection', socket);
+}
+
+/** Throws if a header is not valid. */
+export function switchingProtocols({ flat }: HeaderList): Buffer {
+  flat.forEach((text, i) => (i % 2 ? validateHeaderValue('value', text) : validateHeaderName(text)));
+  return headOf('HTTP/1.1 101 Switching Protocols', flat);
+}
+
+function headOf(line: string, flat: readonly string[]): Buffer {
+  const fields = flat.map((text, i) => (i % 2 ? `${text}\r\n` : `${text}: `)).join('');
+  return Buffer.from(`${line}\r\n${fields}\r\n`, 'latin1');
+}
+
+/** Joins two connections until either closes, or neither has sent anything for `idleMs`. */
+export function splice(caller: Duplex, backend: Duplex, idleMs: number, clock: Clock): void {
+  let lastActive = clock.now();
+  let timer: Timer | undefined;
+  const watch = (): void => {
+    const left = lastActive + idleMs - clock.now();
+    if (left > 0) return void (timer = clock.after(left, watch));
+    caller.destroy();
+    backend.destroy();
+  };
+  if (idleMs > 0) watch();
+  const join = (from: Duplex, to: Duplex): void => {
+    const onClose = (): void => {
+      // What was sent before a clean end is still delivered.
+      if (from.readableEnded && !to.writableFinished) to.once('finish', () => to.destroy());
+      else to.destroy();
+      if (to.destroyed) timer?.cancel();
+    };
+    from.on('error', () => to.destroy()).once('close', onClose);
+    from.on('data', () => (lastActive = clock.now())).pipe(to);
+    if (from.destroyed) onClose();
+  };
+  join(caller, backend);
+  join(backend, caller);
+}
