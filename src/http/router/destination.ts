@@ -47,7 +47,7 @@ export function whyUnforwardable(
   const { action } = plan.route;
   const route = `The route of ${describeTable(plan.table)} that matches ${quote(request.path)}`;
   if (plan.problem || action.kind !== 'forward') {
-    const why = plan.problem ?? `it has ${action.kind === 'forward' ? '' : action.field}`;
+    const why = action.kind === 'forward' ? plan.problem : (plan.problem ?? `it has ${action.field}`);
     const error = new XdsError('UNSUPPORTED_ACTION', `${route} cannot forward HTTP: ${why}`);
     return { error: found.explain(error), status: 500 };
   }
@@ -59,13 +59,13 @@ export function whyUnforwardable(
 /** A gateway allows only the upgrades that are listed. A process's own need only not be turned off. */
 export function whyNoUpgrade(
   found: Found,
-  plan: Plan | undefined,
+  plan: Plan,
   { upgrade, peer }: HttpRequest,
 ): Failure | undefined {
   if (upgrade === undefined) return undefined;
   const name = upgrade.toLowerCase();
   const listed =
-    plan?.settings.upgrades?.get(name) ?? found.table.http.settings?.upgrades?.get(name);
+    plan.settings.upgrades?.get(name) ?? found.table.http.settings?.upgrades?.get(name);
   if (listed ?? !peer) return undefined;
   const problem = `An upgrade to ${quote(upgrade)} is not enabled in the \`upgrade_configs\` of the route or its connection manager`;
   return { error: found.explain(new XdsError('UNSUPPORTED_ACTION', problem)), status: 403 };

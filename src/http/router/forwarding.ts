@@ -4,6 +4,7 @@ import { NONE } from '../../resources/validation';
 import { XdsError } from '../../util/errors';
 import type { RouteTable } from '../../watchers/graph/route-table';
 import type { Forwarding } from '../forward';
+import { takeControls } from '../forward/controls';
 import type { HttpRequest } from '../request';
 import type { Found } from '../targets';
 import type { ClusterRef } from '../upstream';
@@ -34,7 +35,7 @@ export class RoutedForwarding implements Forwarding {
   ) {
     const { found, plan, cluster } = destination;
     this.request = plan.changesRequest ? original.copy() : original;
-    this.cluster = this.clusterNamed(found, cluster);
+    this.cluster = found.cluster(cluster);
     this.table = plan.table;
     this.settings = plan.settings;
     this.bufferLimitBytes = Math.min(plan.bufferLimitBytes ?? Infinity, context.maxBodyBytes);
@@ -53,8 +54,7 @@ export class RoutedForwarding implements Forwarding {
       this.hash = hashRequest(plan.hashPolicies, request, context.id, setCookie);
     }
     if (plan.mirrors.length > 0) {
-      const named = (name: string): ClusterRef => this.clusterNamed(found, name);
-      this.mirrors = chooseMirrors(request, plan, context.env, named);
+      this.mirrors = chooseMirrors(request, plan, context.env, found);
     }
     return undefined;
   }
@@ -84,13 +84,11 @@ export class RoutedForwarding implements Forwarding {
     const request = original.copy();
     const error = editRequest(request, plan, cluster);
     if (error) return found.explain(error);
+    takeControls(request, plan.settings);
     this.request = reply.request = request;
     reply.plan = plan;
     reply.cluster = cluster;
-    return this.clusterNamed(found, cluster);
+    return found.cluster(cluster);
   }
 
-  private clusterNamed(found: Found, name: string): ClusterRef {
-    return found.table.cells.has(name) ? found.cluster(name) : this.context.targets.cluster(name);
-  }
 }

@@ -4,6 +4,8 @@ import { evaluate, type Facts } from './header-values';
 
 /** Envoy keeps each of these as one line, and many servers would read only the first of two. */
 const SINGLE_LINE = new Set([
+  'accept',
+  'authorization',
   'content-type',
   'user-agent',
   'via',

@@ -25,16 +25,14 @@ let ownHostname: string | undefined;
 export function evaluate(parts: readonly ValuePart[], facts: Facts): string {
   let value = '';
   for (const part of parts) {
-    value +=
-      typeof part === 'string'
-        ? bytesOf(part)
-        : (operate(part.command, part.argument, facts) ?? '');
+    if (typeof part === 'string') value += part;
+    else value += String(operate(part.command, part.argument, facts) ?? '').slice(0, part.maxLength);
   }
   return value.replace(NOT_IN_A_HEADER, '');
 }
 
 /** Node holds a header as one character for each byte, and configuration is UTF-8. */
-export function bytesOf(text: string): string {
+function bytesOf(text: string): string {
   return NOT_ASCII.test(text) ? Buffer.from(text).toString('latin1') : text;
 }
 
@@ -85,7 +83,7 @@ function operate(command: string, argument: string, facts: Facts): string | numb
 
 /** `a?b` names header `a`, or else `b`. */
 function either<T>(argument: string, read: (name: string) => T | undefined): T | undefined {
-  const [main = '', alternative] = argument.toLowerCase().split('?');
+  const [main = '', alternative] = argument.split('?');
   return read(main) ?? (alternative ? read(alternative) : undefined);
 }
 

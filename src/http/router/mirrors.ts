@@ -1,7 +1,7 @@
 import type { Chance } from '../../util/environment';
 import type { Forwarding } from '../forward';
 import type { HttpRequest } from '../request';
-import type { ClusterRef } from '../upstream';
+import type { Found } from '../targets';
 import { applyEdits } from './header-edits';
 import type { Plan } from './plan';
 
@@ -10,7 +10,7 @@ export function chooseMirrors(
   original: HttpRequest,
   plan: Plan,
   chance: Chance,
-  clusterNamed: (name: string) => ClusterRef,
+  found: Found,
 ): Forwarding['mirrors'] {
   if (original.upgrade !== undefined) return [];
   // One draw serves all, as in Envoy, so a smaller share is a part of each larger one.
@@ -24,7 +24,7 @@ export function chooseMirrors(
     if (requestHeaders) applyEdits([requestHeaders], request.headers, { request, plan, cluster });
     if (mirror.hostRewrite) request.authority = mirror.hostRewrite;
     else if (mirror.marksHost) request.authority = shadowOf(request.authority);
-    return { cluster: clusterNamed(cluster), request };
+    return { cluster: found.cluster(cluster), request };
   });
 }
 

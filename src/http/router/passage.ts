@@ -102,21 +102,21 @@ export class Passage implements Flow {
   private route(found: Found): void {
     const { request, reply } = this;
     const { http, virtualHost, routeConfiguration } = found.table;
+    reply.hold(found);
     if (!request.internal) {
       const names = routeConfiguration.http?.internalOnlyHeaders;
       if (names) request.headers.removeWhere(name => names.includes(name));
     }
     const destination = findDestination(found, request, this.context.env);
-    const plan = destination?.plan;
+    if (!destination) return this.withoutRoute(http, noRoute(found, request));
+    const { plan, cluster, filters } = destination;
     // As in Envoy, the edits of a route that forwards go on local replies too.
-    if (plan?.route.action.kind === 'forward') reply.plan = plan;
+    if (plan.route.action.kind === 'forward') reply.plan = plan;
+    reply.cluster = cluster;
     const refused = whyNoUpgrade(found, plan, request);
     if (refused) return reply.fail(refused);
-    if (!destination) return this.withoutRoute(http, noRoute(found, request));
-    const { cluster, filters } = destination;
-    reply.cluster = cluster;
     if (filters.length === 0) return this.act(destination);
-    const route = { route: destination.plan.route, virtualHost, cluster };
+    const route = { route: plan.route, virtualHost, cluster };
     this.filter(filters, route, () => this.act(destination));
   }
 

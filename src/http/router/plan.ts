@@ -99,24 +99,14 @@ export class TablePlans {
 
   find(request: RouteRequest, chance: Chance): RoutePlans | undefined {
     const { table } = this;
-    const bare = table.routeConfiguration.http?.ignorePathParameters;
-    const route = this.finder.find(bare ? withoutPathParameters(request) : request, chance);
+    const { path } = request;
+    const end = table.routeConfiguration.http?.ignorePathParameters ? path.indexOf(';') : -1;
+    const route = this.finder.find(request, chance, end < 0 ? path : path.slice(0, end));
     if (!route) return undefined;
     let plans = this.routes.get(route);
     if (!plans) this.routes.set(route, (plans = new RoutePlans(table, route)));
     return plans;
   }
-}
-
-function withoutPathParameters(request: RouteRequest): RouteRequest {
-  const end = request.path.indexOf(';');
-  if (end < 0) return request;
-  return {
-    path: request.path.slice(0, end),
-    isGrpc: request.isGrpc,
-    header: name => request.header(name),
-    queryParameter: name => request.queryParameter(name),
-  };
 }
 
 const unrouted = new WeakMap<ConnectionManager, ClusterChoice>();

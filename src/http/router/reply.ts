@@ -5,6 +5,7 @@ import type { Log } from '../../util/log';
 import { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
+import type { Found } from '../targets';
 import type { FilterRun } from './filter-run';
 import { applyEdits } from './header-edits';
 import { framed, type LocalResponse } from './local-response';
@@ -22,6 +23,7 @@ export class Reply implements ResponseSink {
   /** Whether the sink has heard the last of it. */
   over = false;
   private started = false;
+  private held: Found | undefined;
 
   constructor(
     /** As it was sent on, once it has been. */
@@ -30,6 +32,21 @@ export class Reply implements ResponseSink {
     private readonly flow: Flow,
     private readonly log: Log,
   ) {}
+
+  /** Keeps the request's host subscribed until it is over. */
+  hold(found: Found): void {
+    this.held = found;
+    found.hold();
+  }
+
+  inform(status: number, headers: HeaderList): void {
+    if (this.over) return;
+    try {
+      this.sink.inform?.(status, headers);
+    } catch (error) {
+      this.crash(error);
+    }
+  }
 
   start(status: number, headers: HeaderList, statusText?: string): void {
     if (this.over) return;
@@ -61,7 +78,10 @@ export class Reply implements ResponseSink {
   }
 
   upgrade(status: number, headers: HeaderList, socket: Duplex): void {
-    if (!this.finish()) return void socket.destroy();
+    if (this.over) return void socket.destroy();
+    this.over = true;
+    if (socket.closed) this.release();
+    else socket.once('close', () => this.release());
     try {
       this.edit(status, headers);
       this.sink.upgrade(status, headers, socket);
@@ -100,12 +120,17 @@ export class Reply implements ResponseSink {
   finish(): boolean {
     if (this.over) return false;
     this.over = true;
+    this.release();
+    return true;
+  }
+
+  private release(): void {
     try {
+      this.held?.release();
       this.filters?.end();
     } catch (error) {
       this.report(error);
     }
-    return true;
   }
 
   private edited(failure: Failure): Failure {

@@ -36,6 +36,8 @@ export function editRequest(
 
   if (!pathRewrite) return undefined;
   const rewritten = rewrittenPath(path, pathRewrite, plan.route.match.path);
+  // As in Envoy, a rewrite that leaves nothing at all is no rewrite.
+  if (rewritten + search === '') return undefined;
   // Rewriting `/files` to `/public/` must not turn `/files../key` into `/public/../key`.
   if (countDotSegments(rewritten) > countDotSegments(path)) {
     return invalid(`the path ${quote(rewritten)}, which climbs out of its directory`);
