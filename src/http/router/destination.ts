@@ -47,7 +47,8 @@ export function whyUnforwardable(
   const { action } = plan.route;
   const route = `The route of ${describeTable(plan.table)} that matches ${quote(request.path)}`;
   if (plan.problem || action.kind !== 'forward') {
-    const why = action.kind === 'forward' ? plan.problem : (plan.problem ?? `it has ${action.field}`);
+    const why =
+      action.kind === 'forward' ? plan.problem : (plan.problem ?? `it has ${action.field}`);
     const error = new XdsError('UNSUPPORTED_ACTION', `${route} cannot forward HTTP: ${why}`);
     return { error: found.explain(error), status: 500 };
   }

@@ -90,5 +90,4 @@ export class RoutedForwarding implements Forwarding {
     reply.cluster = cluster;
     return found.cluster(cluster);
   }
-
 }

@@ -26,7 +26,8 @@ export function evaluate(parts: readonly ValuePart[], facts: Facts): string {
   let value = '';
   for (const part of parts) {
     if (typeof part === 'string') value += part;
-    else value += String(operate(part.command, part.argument, facts) ?? '').slice(0, part.maxLength);
+    else
+      value += String(operate(part.command, part.argument, facts) ?? '').slice(0, part.maxLength);
   }
   return value.replace(NOT_IN_A_HEADER, '');
 }
