@@ -1,1 +1,2 @@
 export { MeshDispatcher, type MeshDispatcherOptions } from './dispatcher';
+export { createProxyHandler, type ProxyHandler, type ProxyHandlerOptions } from './proxy';

@@ -51,7 +51,12 @@ const MANAGER: Gaps = {
   find: ({ discovery }) => (discovery ? [discovery] : []),
   fill(listener, configs) {
     const [config] = configs.values();
-    return config instanceof XdsError ? config : { ...listener, http: config?.http };
+    if (config instanceof XdsError) return config;
+    // What the Listener demands of a connection holds whichever manager it is given.
+    const connection = listener.discovery?.connection;
+    const http = config?.http;
+    if (!http || !connection) return { ...listener, http };
+    return { ...listener, http: { ...http, settings: { ...http.settings, connection } } };
   },
 };
 
