@@ -1,6 +1,7 @@
 // What a backend says of its own load, in ORCA's format (gRFC A51).
 import { OrcaLoadReport } from '../wire/load';
-import type { Trailers } from './lease';
+import type { Outcome, Trailers } from './lease';
+import { parseLoadHeader } from './load-header';
 
 /** As the backend sent it: any number may be negative, infinite or NaN. */
 export type LoadReport = OrcaLoadReport;
@@ -25,10 +26,19 @@ export function decodeLoadReport(bytes: Uint8Array): LoadReport | undefined {
   }
 }
 
-export function loadReportIn(trailers: Trailers): LoadReport | undefined {
+export function loadReportIn(trailers: Trailers, outcome?: Outcome): LoadReport | undefined {
   const [value] = trailers.get(TRAILER);
-  if (value === undefined) return undefined;
+  if (value === undefined) return outcome === undefined ? undefined : httpReportIn(trailers);
   return decodeLoadReport(typeof value === 'string' ? Buffer.from(value, 'base64') : value);
+}
+
+/** The forms that only HTTP backends use. */
+function httpReportIn(headers: Trailers): LoadReport | undefined {
+  const [json] = headers.get('endpoint-load-metrics-json');
+  const text = json ? `JSON ${String(json)}` : headers.get('endpoint-load-metrics').join();
+  if (text.startsWith('BIN ')) return decodeLoadReport(Buffer.from(text.slice(4), 'base64'));
+  const report = text ? decodeLoadReport(new Uint8Array()) : undefined;
+  return report && parseLoadHeader(text, report);
 }
 
 /** Reads `cpu_utilization`, `named_metrics.queue` and the like (gRFC A114). */

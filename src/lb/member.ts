@@ -136,11 +136,16 @@ export class Member<C extends Connection> {
       this.detector = undefined;
     } else if (this.detector) {
       this.detector.configure(config);
+    } else if (config.http) {
+      const { HttpOutlierDetector } =
+        require('./http-outliers') as typeof import('./http-outliers');
+      this.detector = new HttpOutlierDetector(config, this.set, this.owner.env);
     } else {
       const { OutlierDetector } =
         require('./outlier-detector') as typeof import('./outlier-detector');
       this.detector = new OutlierDetector(config, () => this.set.hosts.values(), this.owner.env);
     }
+    this.detector?.hostsChanged();
     const policyListens = this.tiers.some(({ groups }) => groups[0]?.policy.callStarted);
     const observers = [this.detector, this.share.load, policyListens ? toPolicy : undefined];
     this.observers = observers.some(Boolean) ? observers.filter(o => o !== undefined) : NONE;

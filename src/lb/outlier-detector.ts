@@ -9,9 +9,12 @@ interface Tally {
   failures: number;
   /** Grows with each ejection and shrinks with each clean interval. It scales the ejection time. */
   multiplier: number;
+  ejected: boolean;
   ejectedAt: number;
   readonly count: CallEnded;
 }
+
+type Enforced = Pick<EjectionRule, 'enforcing'>;
 
 /** Ejects, for a growing time, hosts that fail more than their peers or than a limit (gRFC A50). */
 export class OutlierDetector implements CallObserver {
@@ -20,9 +23,9 @@ export class OutlierDetector implements CallObserver {
   private timer: Timer | undefined;
 
   constructor(
-    private config: OutlierDetection,
-    private readonly hosts: () => Iterable<Host>,
-    private readonly env: Environment,
+    protected config: OutlierDetection,
+    protected readonly hosts: () => Iterable<Host>,
+    protected readonly env: Environment,
   ) {
     this.intervalStart = env.clock.now();
     this.configure(config);
@@ -40,6 +43,11 @@ export class OutlierDetector implements CallObserver {
     });
   }
 
+  /** The cluster's endpoints or settings may have changed. */
+  hostsChanged(): void {
+    // Each host's ejection stands by itself.
+  }
+
   callStarted(host: Host): CallEnded {
     return this.tallyOf(host).count;
   }
@@ -49,21 +57,37 @@ export class OutlierDetector implements CallObserver {
     for (const host of this.hosts()) if (host.ejected) host.setEjected(false);
   }
 
-  private sweep(): void {
-    const { baseEjectionMs, maxEjectionMs, maxEjectionPercent, successRate, failurePercentage } =
-      this.config;
-    const now = this.intervalStart;
-    const hosts = [...this.hosts()];
-    let ejected = hosts.filter(host => host.ejected).length;
-    const eject = (host: Host, { enforcing }: EjectionRule): void => {
-      if (host.ejected || (100 * ejected) / hosts.length >= maxEjectionPercent) return;
-      if (this.env.random() >= enforcing) return;
+  /** Whether there is room to eject one more of `total` hosts. */
+  protected hasRoom(ejected: number, total: number): boolean {
+    return (100 * ejected) / total < this.config.maxEjectionPercent;
+  }
+
+  /** Brings hosts into line with their tallies. */
+  protected apply(hosts: readonly Host[]): void {
+    for (const host of hosts) {
+      if (host.ejected !== this.tallyOf(host).ejected) host.setEjected(!host.ejected);
+    }
+  }
+
+  /** A function that ejects one of `hosts` by a chance, if there is room. `apply` must follow. */
+  protected ejector(hosts: readonly Host[], now: number): (host: Host, rule: Enforced) => void {
+    let ejected = hosts.filter(host => this.tallyOf(host).ejected).length;
+    return (host, { enforcing }) => {
       const tally = this.tallyOf(host);
+      if (tally.ejected || !this.hasRoom(ejected, hosts.length)) return;
+      if (this.env.random() >= enforcing) return;
+      tally.ejected = true;
       tally.ejectedAt = now;
       tally.multiplier++;
       ejected++;
-      host.setEjected(true);
     };
+  }
+
+  private sweep(): void {
+    const { baseEjectionMs, maxEjectionMs, successRate, failurePercentage } = this.config;
+    const now = this.intervalStart;
+    const hosts = [...this.hosts()];
+    const eject = this.ejector(hosts, now);
 
     const rates = this.successRates(hosts, successRate);
     const mean = average([...rates.values()]);
@@ -86,9 +110,10 @@ export class OutlierDetector implements CallObserver {
         baseEjectionMs * tally.multiplier,
         Math.max(baseEjectionMs, maxEjectionMs),
       );
-      if (!host.ejected) tally.multiplier = Math.max(tally.multiplier - 1, 0);
-      else if (now > tally.ejectedAt && now >= tally.ejectedAt + ms) host.setEjected(false);
+      if (!tally.ejected) tally.multiplier = Math.max(tally.multiplier - 1, 0);
+      else if (now > tally.ejectedAt && now >= tally.ejectedAt + ms) tally.ejected = false;
     }
+    this.apply(hosts);
   }
 
   /** Of the hosts with enough calls to judge. Empty if there are too few of those. */
@@ -103,11 +128,11 @@ export class OutlierDetector implements CallObserver {
     return rates;
   }
 
-  private tallyOf(host: Host): Tally {
+  protected tallyOf(host: Host): Tally {
     const known = this.tallies.get(host);
     if (known) return known;
     const count = (ok: boolean): void => void (ok ? tally.successes++ : tally.failures++);
-    const tally: Tally = { successes: 0, failures: 0, multiplier: 0, ejectedAt: 0, count };
+    const tally: Tally = { successes: 0, failures: 0, multiplier: 0, ejected: false, ejectedAt: 0, count };
     this.tallies.set(host, tally);
     return tally;
   }

@@ -40,27 +40,47 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
   const limits = message.circuitBreakers?.thresholds.find(
     ({ priority }) => priority === wire.core.RoutingPriority.DEFAULT,
   );
+  const ejection =
+    outliers && check.within('outlier_detection', () => validateOutlierDetection(outliers, check));
+  const http = hasHttpSettings(message)
+    ? (require('./cluster-http') as typeof import('./cluster-http')).validateClusterHttp(
+        message,
+        { limits, ejection },
+        check,
+      )
+    : undefined;
   return {
     name: message.name,
     discovery,
     policy: discovery.kind === 'aggregate' ? CLUSTER_PROVIDED : validatePolicy(message, check),
     connectTimeoutMs: validateConnectTimeout(message, check),
     maxRequests: limits?.maxRequests?.value ?? MAX_REQUESTS,
-    maxPendingRequests: envoyOnly(
-      'circuit_breakers.thresholds.max_pending_requests',
-      limits?.maxPendingRequests,
-      MAX_REQUESTS,
-      check,
-    ),
+    maxPendingRequests:
+      check.context.profile === 'envoy'
+        ? (limits?.maxPendingRequests?.value ?? MAX_REQUESTS)
+        : undefined,
     panicThreshold: validatePanicThreshold(message, check),
     outlierDetection:
-      outliers &&
-      check.within('outlier_detection', () => validateOutlierDetection(outliers, check)),
+      ejection?.successRate.enforcing || ejection?.failurePercentage.enforcing
+        ? ejection
+        : undefined,
     loadReporting: validateLoadReporting(message, check),
     affinityHealth:
       message.commonLbConfig?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
     ...(security && { security }),
+    ...(http && { http }),
   };
+}
+
+function hasHttpSettings(message: wire.Cluster): boolean {
+  return Boolean(
+    message.circuitBreakers ??
+      message.outlierDetection ??
+      message.http2ProtocolOptions ??
+      message.commonHttpProtocolOptions ??
+      message.maxRequestsPerConnection ??
+      Object.keys(message.typedExtensionProtocolOptions).length,
+  );
 }
 
 function validatePanicThreshold(
@@ -99,9 +119,6 @@ function validateLoadReporting(
 
 function validateSecurity(message: wire.Cluster, check: Validation): ClusterSecurity | undefined {
   if (message.upstreamHttpProtocolOptions) check.skip('upstream_http_protocol_options');
-  if (Object.keys(message.typedExtensionProtocolOptions).length > 0) {
-    check.skip('typed_extension_protocol_options');
-  }
   if (!message.transportSocket && message.transportSocketMatches.length === 0) return undefined;
   const sockets = require('./transport-socket') as typeof import('./transport-socket');
   return sockets.validateSecurity(message, check);

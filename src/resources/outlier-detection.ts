@@ -5,15 +5,15 @@ import type { Validation } from './validation';
 /** A shorter interval would do nothing but keep the event loop busy. */
 const MIN_INTERVAL_MS = 10;
 
-/** With the defaults of gRFC A50. Undefined if neither rule is enforced. */
+/** With the defaults of gRFC A50. */
 export function validateOutlierDetection(
   message: wire.OutlierDetection,
   check: Validation,
-): OutlierDetection | undefined {
+): OutlierDetection {
   const percent = (field: string, value: number): number =>
     value > 100 ? check.reject(field, `is ${value}, above 100`) : value;
   const { enforcingSuccessRate, enforcingFailurePercentage, failurePercentageThreshold } = message;
-  const config: OutlierDetection = {
+  return {
     intervalMs: Math.max(check.duration('interval', message.interval) ?? 10_000, MIN_INTERVAL_MS),
     baseEjectionMs: check.duration('base_ejection_time', message.baseEjectionTime) ?? 30_000,
     maxEjectionMs: check.duration('max_ejection_time', message.maxEjectionTime) ?? 300_000,
@@ -32,5 +32,4 @@ export function validateOutlierDetection(
       threshold: percent('failure_percentage_threshold', failurePercentageThreshold?.value ?? 85),
     },
   };
-  return config.successRate.enforcing || config.failurePercentage.enforcing ? config : undefined;
 }

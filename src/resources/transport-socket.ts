@@ -1,7 +1,7 @@
 // How a cluster secures its connections. What asks for anything but plaintext never gets plaintext.
 import type * as wire from '../wire/config';
 import { typeNameOf } from '../wire/scalars';
-import { HttpProtocolOptions } from '../wire/tls';
+import { decodeHttpOptions, HTTP_OPTIONS } from './cluster-http';
 import type { ClusterSecurity } from './model/clusters';
 import type { UpstreamTls } from './model/tls';
 import { validateLabels } from './socket-match';
@@ -10,7 +10,6 @@ import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
 const PLAINTEXT = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
-const HTTP_OPTIONS = 'envoy.extensions.upstreams.http.v3.HttpProtocolOptions';
 /** Each endpoint is compared with each. */
 const MAX_MATCHES = 256;
 
@@ -48,9 +47,9 @@ function refuseAuthorityCheck(message: wire.Cluster, check: Validation): void {
   refuse(message);
   for (const any of Object.values(message.typedExtensionProtocolOptions)) {
     if (typeNameOf(any.type_url) !== HTTP_OPTIONS) continue;
-    // The whole of it has been reported as skipped.
+    // What it skips is reported where the rest of it is read.
     check.within('typed_extension_protocol_options', () =>
-      refuse(check.decode(HttpProtocolOptions, any.value, /^/)),
+      refuse(decodeHttpOptions(any.value, check, /^/)),
     );
   }
 }

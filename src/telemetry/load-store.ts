@@ -100,9 +100,9 @@ export class LoadStore {
       this.unreported++;
     }
     load.started();
-    return (ok, trailers) => {
+    return (ok, trailers, outcome) => {
       load.ended(ok);
-      const report = filter && loadReportIn(trailers);
+      const report = filter && loadReportIn(trailers, outcome);
       if (report) this.unreported += load.addMetrics(report, filter);
     };
   }

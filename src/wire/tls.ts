@@ -3,7 +3,6 @@ import { envoy } from './generated/tls';
 
 export const { CommonTlsContext, UpstreamTlsContext, DownstreamTlsContext, Secret } =
   envoy.extensions.transport_sockets.tls.v3;
-export const { HttpProtocolOptions } = envoy.extensions.upstreams.http.v3;
 
 export type CommonTlsContext = envoy.extensions.transport_sockets.tls.v3.CommonTlsContext;
 export type DataSource = envoy.config.core.v3.DataSource;

@@ -1,17 +1,17 @@
 import { setMaxListeners } from 'node:events';
-import type { Socket } from 'node:net';
 import type { Dispatcher } from 'undici';
 import type { Connection, ConnectionListener } from '../../lb/transport';
-import type { Endpoint, Locality } from '../../resources/model/clusters';
-import { Backoff } from '../../util/backoff';
-import { holdProcess, type Timer } from '../../util/clock';
+import type { Endpoint, HttpProtocol, Locality } from '../../resources/model/clusters';
+import { holdProcess } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Dialer, DialerFactory } from './dialer';
 import { cannotConnect } from './failures';
 import { Http1Sender } from './http1';
 import type { Leaf, PoolSettings } from './leaf';
-import type { Connect, Outgoing, Sender, Senders } from './sender';
+import { isSocket, openLink } from './link';
+import { Prober } from './prober';
+import type { Connect, Link, Outgoing, Sender, Senders } from './sender';
 
 export interface ConnectionOwner {
   readonly env: Environment;
@@ -27,10 +27,6 @@ interface Current {
   readonly abort: AbortController;
 }
 
-/** Short, because an endpoint that is back gets no request until a probe has found that out. */
-const PROBING = { initialMs: 100, maxMs: 2000, multiplier: 1.6 };
-const VERSIONS = { http1: ['http/1.1'], http2: ['h2'], auto: ['h2', 'http/1.1'] };
-
 /** Those that were down when the engine let go of them, and must not come back as usable. */
 const leftDown = new WeakSet<Endpoint>();
 
@@ -42,8 +38,7 @@ export class HttpConnection implements Connection {
   private dialer: Dialer | undefined;
   private current: Current | undefined;
   private draining: Promise<unknown> | undefined;
-  /** Set while it is down. */
-  private probing: { backoff: Backoff; abort: AbortController; timer?: Timer } | undefined;
+  private prober: Prober | undefined;
   private closed = false;
 
   constructor(
@@ -69,15 +64,15 @@ export class HttpConnection implements Connection {
   }
 
   connect(): void {
-    if (this.probing) return;
-    if (leftDown.delete(this.endpoint)) this.probe(0);
+    if (this.prober?.isRunning) return;
+    if (leftDown.delete(this.endpoint)) this.probe('now');
     else this.listener.report('ready');
   }
 
   close(): void {
     this.closed = true;
-    if (this.probing) leftDown.add(this.endpoint);
-    this.stopProbing();
+    if (this.prober?.isRunning) leftDown.add(this.endpoint);
+    this.prober?.stop();
     this.release();
   }
 
@@ -102,86 +97,75 @@ export class HttpConnection implements Connection {
     const dialer = this.openDialer();
     const abort = new AbortController();
     setMaxListeners(0, abort.signal);
-    const connect: Connect = async versions => {
-      const hold = holdProcess();
-      try {
-        return (await this.dial(dialer, versions, abort.signal)).ref();
-      } catch (error) {
-        if (!abort.signal.aborted) this.failed(error);
-        throw cannotConnect(this.leaf.cluster.name, this.endpoint.address, error);
-      } finally {
-        hold.cancel();
-      }
-    };
-    const sender = this.createSender(settings, dialer, connect);
+    const connect = ((version: HttpProtocol['version']) =>
+      this.openForRequests(dialer, version, abort.signal)) as Connect;
+    const { address } = this.endpoint;
+    const sender =
+      settings.version === 'http1'
+        ? new Http1Sender(address, settings, () => connect('http1'))
+        : new (require('./http2/sender') as typeof import('./http2/sender')).Http2Sender(
+            { address, scheme: dialer.scheme, settings, connect },
+            this.owner.env.clock,
+          );
     this.current = { sender, settings, credentials: dialer.credentials, abort };
     return sender;
-  }
-
-  private createSender(settings: PoolSettings, _: Dialer, connect: Connect): Sender {
-    return new Http1Sender(this.endpoint.address, settings, connect);
   }
 
   private openDialer(): Dialer {
     return (this.dialer ??= this.owner.dialerFor(this.endpoint, this.leaf.cluster, this.locality));
   }
 
-  private async dial(
+  private open(dialer: Dialer, version: HttpProtocol['version'], wanted: AbortSignal): Promise<Link> {
+    const timeoutMs = this.leaf.cluster.connectTimeoutMs;
+    return openLink(dialer, { version, timeoutMs, wanted }, this.owner.env.clock);
+  }
+
+  private async openForRequests(
     dialer: Dialer,
-    versions: readonly string[],
+    version: HttpProtocol['version'],
     wanted: AbortSignal,
-  ): Promise<Socket> {
-    const ms = this.leaf.cluster.connectTimeoutMs;
-    const abort = new AbortController();
-    const unwanted = (): void => abort.abort(wanted.reason);
-    const timer = this.owner.env.clock.after(ms, () =>
-      abort.abort(new Error(`no answer in ${ms / 1000} s`)),
-    );
-    wanted.addEventListener('abort', unwanted);
+  ): Promise<Link> {
+    const fail = (error: unknown): XdsError => {
+      if (!wanted.aborted) this.failed(error);
+      return cannotConnect(this.leaf.cluster.name, this.endpoint.address, error);
+    };
+    const hold = holdProcess();
     try {
-      wanted.throwIfAborted();
-      return await dialer.dial({ versions, signal: abort.signal });
+      const link = await this.open(dialer, version, wanted);
+      if (dialer.refusal && isSocket(link)) {
+        // Before undici's own listener, which fails the request.
+        link.once('error', error => {
+          const refusal = link.bytesRead === 0 && dialer.refusal?.(error);
+          if (refusal) fail(refusal);
+        });
+      }
+      return link;
+    } catch (error) {
+      throw fail(error);
     } finally {
-      timer.cancel();
-      wanted.removeEventListener('abort', unwanted);
+      hold.cancel();
     }
   }
 
   private failed(error: unknown): void {
     if (this.closed) return;
-    if (!this.probing) this.probe();
+    this.probe('soon');
     this.listener.report('failed', error instanceof XdsError ? error : messageOf(error));
   }
 
-  private probe(delayMs?: number): void {
-    const { clock, random } = this.owner.env;
-    const probing = (this.probing ??= {
-      backoff: new Backoff(PROBING, random),
-      abort: new AbortController(),
-    });
-    const { signal } = probing.abort;
-    const run = (): void => {
-      this.dial(this.openDialer(), VERSIONS[this.leaf.settings.version], signal).then(
-        socket => {
-          socket.destroySoon();
-          if (signal.aborted) return;
-          this.stopProbing();
+  private probe(when: 'now' | 'soon'): void {
+    this.prober ??= new Prober(
+      {
+        open: wanted => this.open(this.openDialer(), this.leaf.settings.version, wanted),
+        failed: error => this.failed(error),
+        recovered: () => {
+          // It may have come back speaking another version.
+          if (this.current?.settings.version === 'auto') this.drain();
           this.listener.report('ready');
         },
-        (error: unknown) => {
-          if (signal.aborted) return;
-          this.probe();
-          this.failed(error);
-        },
-      );
-    };
-    if (delayMs === 0) run();
-    else probing.timer = clock.after(probing.backoff.next(), run);
-  }
-
-  private stopProbing(): void {
-    this.probing?.timer?.cancel();
-    this.probing?.abort.abort();
-    this.probing = undefined;
+      },
+      this.owner.env,
+    );
+    this.prober.start(when);
   }
 }

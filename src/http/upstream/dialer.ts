@@ -3,6 +3,7 @@ import type { Socket } from 'node:net';
 import type { Mesh } from '../../client/mesh';
 import { addressesOf } from '../../resources/endpoints';
 import type { Cluster, Endpoint, Locality } from '../../resources/model/clusters';
+import type { XdsError } from '../../util/errors';
 import { connectToAny } from './tcp';
 
 export interface Dial {
@@ -21,6 +22,8 @@ export interface Dialer {
    * `error`. It does not keep the process alive.
    */
   dial(dial: Dial): Promise<Socket>;
+  /** Why the server turned us away, if that is what a new socket's `error` means. */
+  refusal?(error: Error): XdsError | undefined;
   close(): void;
 }
 

@@ -1,11 +1,12 @@
 import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 
-const unsent = new WeakSet<Error>();
+const unsent = new WeakMap<Error, XdsError>();
 
-/** If `error` means that nothing of the request was sent, the XdsError that says why. */
+/** If `error` means that nothing of the request reached the server, the XdsError that says why.
+ * If the server refused our certificate, the request may have been written all the same. */
 export function connectFailure(error: Error): XdsError | undefined {
-  return error instanceof XdsError && unsent.has(error) ? error : undefined;
+  return unsent.get(error);
 }
 
 /** `cause` is an XdsError if the fault is one of identity. */
@@ -14,6 +15,8 @@ export function cannotConnect(cluster: string, address: string, cause: unknown):
   const verb = isIdentity ? 'connect securely' : 'connect';
   const problem = `Cluster ${quote(cluster)} cannot ${verb} to ${address}: ${messageOf(cause)}`;
   const error = new XdsError(isIdentity ? cause.code : 'ENDPOINTS_UNREACHABLE', problem, { cause });
-  unsent.add(error);
+  unsent.set(error, error);
+  // A socket's own error is what reaches the request that was written to it.
+  if (isIdentity && cause.cause instanceof Error) unsent.set(cause.cause, error);
   return error;
 }

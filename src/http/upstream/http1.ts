@@ -2,29 +2,25 @@ import type { Socket } from 'node:net';
 import { type Dispatcher, Pool } from 'undici';
 import { MAX_TIMEOUT_MS } from '../../util/clock';
 import type { PoolSettings } from './leaf';
-import type { Connect, Outgoing, Sender } from './sender';
+import type { Outgoing, Sender } from './sender';
 
 /** Envoy's limit on a response's headers. */
-const MAX_HEADER_BYTES = 60 * 1024;
-const VERSIONS = ['http/1.1'];
+export const MAX_HEADER_BYTES = 60 * 1024;
 
 /** HTTP/1.1, on an undici pool. */
 export class Http1Sender implements Sender {
   readonly multiplexes = false;
   private readonly pool: Pool;
 
-  /** `spare` is a connection that has been made already. */
-  constructor(address: string, settings: PoolSettings, connect: Connect, spare?: Socket) {
+  constructor(address: string, settings: PoolSettings, connect: () => Promise<Socket>) {
     const { maxConnections, maxRequestsPerConnection, idleTimeoutMs } = settings;
     const idleMs = Math.min(Math.ceil(idleTimeoutMs || Infinity), MAX_TIMEOUT_MS);
     // The origin is only a label. With `https`, undici would reconnect whenever `host` changes.
     const origin = `http://${address}`;
     this.pool = new Pool(/^[\d.:]+$/.test(address) ? origin : 'http://localhost', {
       connect: (_, callback) => {
-        const socket = spare && !spare.destroyed ? Promise.resolve(spare) : connect(VERSIONS);
-        spare = undefined;
-        socket.then(
-          connected => callback(null, connected),
+        connect().then(
+          socket => callback(null, socket.ref()),
           (error: Error) => callback(error, null),
         );
       },

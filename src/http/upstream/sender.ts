@@ -1,5 +1,7 @@
+import type { ClientHttp2Session } from 'node:http2';
 import type { Socket } from 'node:net';
 import type { Dispatcher } from 'undici';
+import type { HttpProtocol } from '../../resources/model/clusters';
 
 export interface Outgoing {
   readonly method: string;
@@ -10,8 +12,14 @@ export interface Outgoing {
   readonly upgrade?: string | undefined;
 }
 
-/** Rejects with a connect failure. `versions` are the ALPN names of those that may be spoken. */
-export type Connect = (versions: readonly string[]) => Promise<Socket>;
+/** A socket to speak HTTP/1.1 on, or a session whose server has sent its settings. */
+export type Link = Socket | ClientHttp2Session;
+
+/** Rejects with a connect failure. */
+export interface Connect {
+  (version: 'http1'): Promise<Socket>;
+  (version: HttpProtocol['version']): Promise<Link>;
+}
 
 /** The connections to one endpoint, in one protocol. */
 export interface Sender {

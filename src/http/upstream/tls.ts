@@ -4,12 +4,15 @@ import type { Cluster, ClusterSecurity, Endpoint, Locality } from '../../resourc
 import { type EndpointTls, tlsFor } from '../../resources/socket-match';
 import type { TlsHandle, TlsMaterial } from '../../security/certificates/handle';
 import { handshake } from '../../security/handshake';
-import { describeHandshake } from '../../security/handshake-failure';
+import { describeAlert, describeHandshake } from '../../security/handshake-failure';
+import type { Clock } from '../../util/clock';
 import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { Dial, Dialer } from './dialer';
 
 const HTTP_VERSIONS = ['h2', 'http/1.1'];
+/** Looking for new certificates costs too much to do for every request. */
+const ROTATION_CHECK_MS = 1000;
 
 interface Destination {
   readonly cluster: Cluster;
@@ -28,25 +31,30 @@ export function secure(plain: Dialer, mesh: Mesh, to: Destination): Dialer {
         'public certificate will do. Set match_typed_subject_alt_names or auto_sni_san_validation',
     );
   }
-  return new TlsDialer(plain, wanted, mesh.certificates.open(wanted.tls, 'client'));
+  return new TlsDialer(plain, wanted, mesh.certificates.open(wanted.tls, 'client'), mesh.env.clock);
 }
 
 class TlsDialer implements Dialer {
   readonly scheme = 'https';
   #used: TlsMaterial | undefined;
   #credentials = {};
+  #checkAt = -Infinity;
   readonly #handle: TlsHandle;
 
   constructor(
     private readonly plain: Dialer,
     private readonly wanted: EndpointTls,
     handle: TlsHandle,
+    private readonly clock: Clock,
   ) {
     this.#handle = handle;
   }
 
   /** While certificates are missing, the connections that were made with the last ones stay. */
   get credentials(): object {
+    const now = this.clock.now();
+    if (now < this.#checkAt) return this.#credentials;
+    this.#checkAt = now + ROTATION_CHECK_MS;
     const material = this.#used && this.#handle.current();
     if (material && !(material instanceof XdsError)) this.use(material);
     return this.#credentials;
@@ -71,6 +79,13 @@ class TlsDialer implements Dialer {
     } finally {
       signal.removeEventListener('abort', stop);
     }
+  }
+
+  /** In TLS 1.3 our side of the handshake is over before the server has judged our certificate. */
+  refusal(cause: Error): XdsError | undefined {
+    const alert = describeAlert(cause.message, this.wanted);
+    if (!alert) return undefined;
+    return new XdsError('HANDSHAKE_FAILED', `TLS handshake failed: ${alert}`, { cause });
   }
 
   close(): void {

@@ -1,6 +1,7 @@
 // A cluster as the engine should see it for HTTP requests, which get Envoy's rules under any profile.
 import type { Cluster } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
+import type { Profile } from '../../resources/profile';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 
@@ -10,10 +11,10 @@ const MAX_PENDING_REQUESTS = 1024;
 /** The engine tells by identity whether a cluster has changed. */
 const views = new WeakMap<Cluster, Cluster>();
 
-export function httpView(resolved: ResolvedCluster): ResolvedCluster {
+export function httpView(resolved: ResolvedCluster, profile: Profile): ResolvedCluster {
   const { name, cluster, members } = resolved;
   if (!cluster) return resolved;
-  if (members) return { ...resolved, members: members.map(httpView) };
+  if (members) return { ...resolved, members: members.map(each => httpView(each, profile)) };
   const { http } = cluster;
   if (http?.problem) {
     const problem = `Cluster ${quote(name)} cannot take HTTP requests: ${http.problem}`;
@@ -21,11 +22,8 @@ export function httpView(resolved: ResolvedCluster): ResolvedCluster {
   }
   const view = views.get(cluster) ?? {
     ...cluster,
-    connectTimeoutMs:
-      http?.connectTimeoutMs ??
-      (cluster.panicThreshold === undefined ? CONNECT_TIMEOUT_MS : cluster.connectTimeoutMs),
-    maxPendingRequests:
-      http?.maxPendingRequests ?? cluster.maxPendingRequests ?? MAX_PENDING_REQUESTS,
+    connectTimeoutMs: profile === 'envoy' ? cluster.connectTimeoutMs : CONNECT_TIMEOUT_MS,
+    maxPendingRequests: http?.maxPendingRequests ?? MAX_PENDING_REQUESTS,
     outlierDetection: http?.outlierDetection,
   };
   views.set(cluster, view);

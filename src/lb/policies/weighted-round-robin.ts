@@ -46,8 +46,8 @@ class WeightedRoundRobin implements Policy {
       random,
     );
     if (settings.outOfBandMs !== undefined) return;
-    this.callStarted = host => (_, trailers) => {
-      const report = loadReportIn(trailers);
+    this.callStarted = host => (_, trailers, outcome) => {
+      const report = loadReportIn(trailers, outcome);
       if (report) this.reported.record(host, report);
     };
   }

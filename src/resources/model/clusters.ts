@@ -28,13 +28,12 @@ export interface Cluster {
 /** What is unset has Envoy's default. */
 export interface ClusterHttp {
   readonly protocol?: HttpProtocol;
-  readonly connectTimeoutMs?: number;
-  readonly maxConnections?: number;
-  readonly maxPendingRequests?: number;
-  readonly maxRetries?: number;
+  readonly maxConnections?: number | undefined;
+  readonly maxPendingRequests?: number | undefined;
+  readonly maxRetries?: number | undefined;
   /** In place of `maxRetries`: a share, from 0 to 1, of the requests that are under way. */
-  readonly retryBudget?: { readonly share: number; readonly minimum: number };
-  readonly outlierDetection?: OutlierDetection;
+  readonly retryBudget?: { readonly share: number; readonly minimum: number } | undefined;
+  readonly outlierDetection?: OutlierDetection | undefined;
   /** Why it can take no HTTP request. Only the profile `grpc` accepts such a cluster. */
   readonly problem?: string;
 }

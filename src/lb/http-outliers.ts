@@ -1,0 +1,105 @@
+import type { Cluster, Endpoints, OutlierDetection, StreakRule } from '../resources/model/clusters';
+import type { Environment } from '../util/environment';
+import type { Host } from './host';
+import type { CallEnded, Outcome } from './lease';
+import { OutlierDetector } from './outlier-detector';
+
+interface Watched {
+  readonly cluster: Cluster;
+  readonly endpoints: Endpoints;
+  readonly hosts: ReadonlyMap<string, Host>;
+  readonly tiers: readonly { readonly groups: readonly { readonly hosts: readonly Host[] }[] }[];
+}
+
+type Kind = 'serverErrors' | 'gatewayFailures' | 'localFailures';
+type Streaks = Record<Kind, number> & { readonly ended: CallEnded };
+
+/** Outlier detection as Envoy does it, which also ejects a host at once for failures in a row. */
+export class HttpOutlierDetector extends OutlierDetector {
+  private readonly streaks = new WeakMap<Host, Streaks>();
+  private closed = false;
+
+  constructor(
+    config: OutlierDetection,
+    private readonly watched: Watched,
+    env: Environment,
+  ) {
+    super(config, () => watched.hosts.values(), env);
+  }
+
+  override hostsChanged(): void {
+    this.apply([...this.hosts()]);
+  }
+
+  override callStarted(host: Host): CallEnded {
+    let streaks = this.streaks.get(host);
+    if (!streaks) {
+      const ended: CallEnded = (_, __, outcome) => {
+        if (outcome !== undefined && !this.closed) this.record(host, created, outcome);
+      };
+      const created = { serverErrors: 0, gatewayFailures: 0, localFailures: 0, ended };
+      this.streaks.set(host, (streaks = created));
+    }
+    return streaks.ended;
+  }
+
+  override close(): void {
+    this.closed = true;
+    super.close();
+  }
+
+  protected override hasRoom(ejected: number, total: number): boolean {
+    const { http, maxEjectionPercent } = this.config;
+    if (ejected === 0 && http?.alwaysEjectOne) return true;
+    return (100 * (ejected + 1)) / total <= maxEjectionPercent;
+  }
+
+  /** A priority in panic has too few hosts left, with nowhere to spill, and so uses them all. */
+  protected override apply(hosts: readonly Host[]): void {
+    const { cluster, endpoints, tiers } = this.watched;
+    const levels = tiers.map(({ groups }) => {
+      const members = groups.flatMap(group => group.hosts);
+      const left = members.filter(host => !this.tallyOf(host).ejected).length;
+      return { members, share: left / (members.length || 1) };
+    });
+    const isShort = levels.reduce((sum, { share }) => sum + share, 0) * endpoints.overprovisioning < 1;
+    const panicking = levels.filter(({ share }) => isShort && share < (cluster.panicThreshold ?? 0));
+    const spared = new Set(panicking.flatMap(({ members }) => members));
+    for (const host of spared) if (host.ejected) host.setEjected(false);
+    super.apply(hosts.filter(host => !spared.has(host)));
+  }
+
+  private record(host: Host, streaks: Streaks, outcome: Outcome): void {
+    const rules = this.config.http;
+    const tally = this.tallyOf(host);
+    if (!rules) return;
+    const step = (kind: Kind, rule: StreakRule, failed: boolean): void => {
+      // A host comes back from ejection with a clean slate.
+      streaks[kind] = failed && !tally.ejected ? streaks[kind] + 1 : 0;
+      if (rule.length === 0 || streaks[kind] < rule.length) return;
+      streaks[kind] = 0;
+      if (rule.enforcing > 0) this.eject(host, streaks, rule);
+    };
+    const isLocal = outcome === 'local_failure';
+    if (rules.localFailures) {
+      step('localFailures', rules.localFailures, isLocal);
+      if (isLocal) return;
+    }
+    const status = isLocal ? 503 : outcome;
+    const failed = status >= 500 && status < 600;
+    if (failed) tally.failures++;
+    else tally.successes++;
+    step('gatewayFailures', rules.gatewayFailures, status >= 502 && status <= 504);
+    step('serverErrors', rules.serverErrors, failed);
+  }
+
+  private eject(host: Host, streaks: Streaks, rule: StreakRule): void {
+    const hosts = [...this.hosts()];
+    // It may have been removed while the request was in flight.
+    if (!hosts.includes(host)) return;
+    this.ejector(hosts, this.env.clock.now())(host, rule);
+    if (!this.tallyOf(host).ejected) return;
+    streaks.serverErrors = streaks.gatewayFailures = streaks.localFailures = 0;
+    this.apply(hosts);
+  }
+}
