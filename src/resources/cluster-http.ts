@@ -63,7 +63,7 @@ function validateProtocol(message: wire.Cluster, check: Validation): HttpProtoco
   if (protocol && http2) check.skip('http2_protocol_options');
   if (protocol && common) check.skip('common_http_protocol_options');
   const followsDownstream =
-    message.protocolSelection === wire.Cluster.ClusterProtocolSelection.USE_DOWNSTREAM_PROTOCOL;
+    message.protocolSelection === wire.cluster.Cluster.ClusterProtocolSelection.USE_DOWNSTREAM_PROTOCOL;
   protocol ??= protocolOf(http2 && !followsDownstream ? 'http2' : 'http1', http2, common, check);
   const perConnection =
     protocol.maxRequestsPerConnection ?? message.maxRequestsPerConnection?.value;
@@ -89,14 +89,13 @@ function protocolOf(
 ): HttpProtocol {
   const field = 'common_http_protocol_options';
   if (common?.maxStreamDuration) check.skip(`${field}.max_stream_duration`);
+  if (common?.headersWithUnderscoresAction) check.skip(`${field}.headers_with_underscores_action`);
   const maxConcurrentStreams = http2?.maxConcurrentStreams?.value;
   if (maxConcurrentStreams === 0) {
     check.reject('http2_protocol_options.max_concurrent_streams', 'is 0, but must be at least 1');
   }
   return {
     version,
-    idleTimeoutMs: check.duration(`${field}.idle_timeout`, common?.idleTimeout),
-    maxRequestsPerConnection: common?.maxRequestsPerConnection?.value,
     maxConcurrentStreams,
   };
 }
