@@ -90,7 +90,11 @@ function validateClusters(
     check.skip(`cluster_header${FOR_GRPC}`);
     return NONE;
   }
-  const field = plugin ? 'cluster_specifier_plugin' : inline ? 'inline_cluster_specifier_plugin' : '';
+  const field = plugin
+    ? 'cluster_specifier_plugin'
+    : inline
+      ? 'inline_cluster_specifier_plugin'
+      : '';
   if (check.context.profile === 'envoy' && !plugin && !inline?.isOptional) {
     check.reject(field || 'cluster', field ? 'is not supported' : 'is required');
   }

@@ -68,7 +68,9 @@ function validateVirtualHost(
 ): VirtualHost {
   const retry = message.retryPolicy ? validateRetryPolicy(message.retryPolicy, check) : undefined;
   const { httpRetry, settings } =
-    message.deferred.length > 0 || message.retryPolicy ? httpRoutes().validateHost(message, check) : {};
+    message.deferred.length > 0 || message.retryPolicy
+      ? httpRoutes().validateHost(message, check)
+      : {};
   const scope = { retry, httpRetry, ...outer };
   let routes = check.each('routes', message.routes, route => validateRoute(route, scope, check));
   if (message.requireTls) routes = [httpRoutes().tlsRedirect(message.requireTls, check), ...routes];
@@ -106,7 +108,9 @@ function validateRoute(
   const filterOverrides = validateOverrides(message.typedPerFilterConfig, check);
   if (!action) return undefined;
   const route = { name: message.name, match, action, filterOverrides };
-  return concernsHttp(message, scope) ? httpRoutes().extendRoute(route, message, scope, check) : route;
+  return concernsHttp(message, scope)
+    ? httpRoutes().extendRoute(route, message, scope, check)
+    : route;
 }
 
 function concernsHttp(message: wire.Route, scope: RouteScope): boolean {

@@ -71,6 +71,7 @@ class RouteIndex implements RouteFinder {
   private readonly prefixLengths = new Set<number>();
   private readonly regexes: number[] = [];
   private readonly remembered = new Map<string, readonly Step[]>();
+  private readonly byStem = new Map<string, readonly Step[]>();
 
   constructor(private readonly routes: readonly Route[]) {
     routes.forEach(({ match: { path } }, position) => {
@@ -92,25 +93,48 @@ class RouteIndex implements RouteFinder {
     return undefined;
   }
 
-  /** Those whose path matches, in order, as far as the first that needs nothing else. */
   private stepsFor(path: string): readonly Step[] {
     const text = foldCase(path);
     const lengths = [...this.prefixLengths].filter(length => length < text.length);
-    const positions = [...lengths, text.length]
-      .flatMap(length => this.byText.get(text.slice(0, length)) ?? [])
-      .concat(this.regexes)
-      .sort((a, b) => a - b);
+    const known = [...lengths, text.length].filter(length =>
+      this.byText.has(text.slice(0, length)),
+    );
+    // HTTP paths hold ids and seldom repeat, but only a regex looks further than the longest of these.
+    const longest = known.reduce((a, b) => Math.max(a, b), 0);
+    const sharesStem = this.regexes.length === 0 && text.length === path.length;
+    const stem = path.slice(0, longest) + boundaryOf(path[longest]);
+    let steps = sharesStem ? this.byStem.get(stem) : undefined;
+    if (!steps) {
+      const positions = known.flatMap(length => this.byText.get(text.slice(0, length)) ?? []);
+      steps = this.stepsAmong(positions.concat(this.regexes), path);
+      if (sharesStem) remember(this.byStem, stem, steps);
+    }
+    remember(this.remembered, path, steps);
+    return steps;
+  }
+
+  /** Those whose path matches, in order, as far as the first that needs nothing else. */
+  private stepsAmong(positions: number[], path: string): readonly Step[] {
     const found: Step[] = [];
-    for (const position of positions) {
+    for (const position of positions.sort((a, b) => a - b)) {
       const route = this.routes[position];
       if (!route || !matchesString(route.match.path, path)) continue;
       if (!found.at(-1)?.add(route)) found.push(new Step(route));
       if (isUnconditional(route.match)) break;
     }
-    if (this.remembered.size >= MAX_REMEMBERED_PATHS) this.remembered.clear();
-    if (path.length <= MAX_REMEMBERED_PATH_LENGTH) this.remembered.set(path, found);
     return found;
   }
+}
+
+/** All that a matcher may ask of what follows its text: is it the end, a slash, or anything else? */
+function boundaryOf(next: string | undefined): string {
+  if (next === undefined) return '$';
+  return next === '/' ? '/' : '*';
+}
+
+function remember(cache: Map<string, readonly Step[]>, key: string, steps: readonly Step[]): void {
+  if (cache.size >= MAX_REMEMBERED_PATHS) cache.clear();
+  if (key.length <= MAX_REMEMBERED_PATH_LENGTH) cache.set(key, steps);
 }
 
 /** A final sigma is the one letter whose lower case depends on what follows, as a prefix's must not. */

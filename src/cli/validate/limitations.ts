@@ -16,9 +16,13 @@ export function routesIn(type: ResourceType<unknown>, value: unknown): Route[] {
 export function limitationOf(type: ResourceType<unknown>, value: unknown): string | undefined {
   const unusable = type === ListenerType && (value as Listener | undefined)?.unusable;
   if (unusable) return `cannot be a target: it ${unusable}`;
-  const fields = routesIn(type, value).flatMap(({ action }) =>
-    action.kind === 'unsupported' ? [action.field] : [],
+  const fields = routesIn(type, value).flatMap(({ action, match }) =>
+    action.kind === 'unsupported'
+      ? [action.field]
+      : action.clusterHeader && !match.httpOnly
+        ? ['cluster_header']
+        : [],
   );
   if (fields.length === 0) return undefined;
-  return `has routes with ${listSome([...new Set(fields)], String)}, so calls that match them fail`;
+  return `has routes with ${listSome([...new Set(fields)], String)}, so gRPC calls that match them fail`;
 }

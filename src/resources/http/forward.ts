@@ -44,7 +44,10 @@ export function validateHttpForward(
   });
 }
 
-function validateUpgrades({ upgradeConfigs }: wire.RouteAction, check: Validation): Upgrades | undefined {
+function validateUpgrades(
+  { upgradeConfigs }: wire.RouteAction,
+  check: Validation,
+): Upgrades | undefined {
   if (upgradeConfigs.length === 0) return undefined;
   const upgrades = new Upgrades();
   check.each('upgrade_configs', upgradeConfigs, ({ upgradeType, enabled }) => {

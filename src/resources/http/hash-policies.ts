@@ -13,7 +13,11 @@ export function validateHttpHashPolicies(
 ): readonly HttpHashPolicy[] | undefined {
   if (messages.every(({ deferred }) => deferred.length === 0)) return undefined;
   return check
-    .each('hash_policy', messages, outer => validatePolicy(outer, check) ?? validateOwn(outer, check))
+    .each(
+      'hash_policy',
+      messages,
+      outer => validatePolicy(outer, check) ?? validateOwn(outer, check),
+    )
     .filter(policy => policy !== undefined);
 }
 

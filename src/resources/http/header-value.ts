@@ -31,9 +31,14 @@ export function parseHeaderValue(value: string, check: Validation): readonly Val
   const parts: ValuePart[] = [];
   let literal = '';
   let position = 0;
-  for (const { 0: whole, 1: command, 2: argument = '', 3: length, index } of text.matchAll(PERCENT)) {
+  for (const { 0: whole, 1: command, 2: argument = '', 3: length, index } of text.matchAll(
+    PERCENT,
+  )) {
     if (whole === '%') {
-      check.reject(FIELD, `has a "%" at offset ${index} that begins no operator; write "%%" for one`);
+      check.reject(
+        FIELD,
+        `has a "%" at offset ${index} that begins no operator; write "%%" for one`,
+      );
     }
     literal += text.slice(position, index) + (command ? '' : '%');
     position = index + whole.length;

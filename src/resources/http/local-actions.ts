@@ -50,7 +50,8 @@ export function tlsRedirect(requirement: number, check: Validation): Route {
   if (check.context.profile === 'grpc' || check.side === 'server') {
     check.reject('require_tls', 'is not supported');
   }
-  if (requirement !== 1 && requirement !== 2) check.reject('require_tls', `is unknown (${requirement})`);
+  if (requirement !== 1 && requirement !== 2)
+    check.reject('require_tls', `is unknown (${requirement})`);
   return {
     name: '',
     match: {
@@ -72,7 +73,10 @@ function validateRedirect(outer: Deferring, check: Validation): Redirect {
   const { httpsRedirect, schemeRedirect: scheme, portRedirect: port, pathRedirect: path } = message;
   const { prefixRewrite, regexRewrite } = message;
   atMostOne({ https_redirect: httpsRedirect, scheme_redirect: scheme }, check);
-  atMostOne({ path_redirect: path, prefix_rewrite: prefixRewrite, regex_rewrite: regexRewrite }, check);
+  atMostOne(
+    { path_redirect: path, prefix_rewrite: prefixRewrite, regex_rewrite: regexRewrite },
+    check,
+  );
   if (scheme && !SCHEME.test(scheme)) check.reject('scheme_redirect', 'is not a valid scheme');
   if (port > 65_535) check.reject('port_redirect', `is ${port}, above 65535`);
   return {
@@ -89,11 +93,16 @@ function validateRedirect(outer: Deferring, check: Validation): Redirect {
   };
 }
 
-function validateDirectResponse(outer: Deferring, limit: number, check: Validation): DirectResponse {
+function validateDirectResponse(
+  outer: Deferring,
+  limit: number,
+  check: Validation,
+): DirectResponse {
   const { status, body } = decodeDeferred(wire.route.DirectResponseAction, outer, check);
   if (status < 200 || status > 599) check.reject('status', `is ${status}, not from 200 to 599`);
   // Either would let a control plane publish what is on this machine.
-  if (body?.filename != null) check.reject('body.filename', 'is not supported; give the body inline');
+  if (body?.filename != null)
+    check.reject('body.filename', 'is not supported; give the body inline');
   if (body?.environmentVariable != null) {
     check.reject('body.environment_variable', 'is not supported; give the body inline');
   }

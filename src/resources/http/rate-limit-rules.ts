@@ -71,7 +71,9 @@ function validateMatchAction(
     const field = byHeader ? 'headers' : 'query_parameters';
     const matchers = byHeader
       ? check.each(field, byHeader.headers, header => validateHeader(header, check))
-      : check.each(field, byQuery?.queryParameters ?? [], one => validateQueryParameter(one, check));
+      : check.each(field, byQuery?.queryParameters ?? [], one =>
+          validateQueryParameter(one, check),
+        );
     if (matchers.length === 0) check.reject(field, 'is required');
     return {
       kind,

@@ -46,7 +46,12 @@ export function unlessEmpty<T extends object>(value: T): T | undefined {
 }
 
 /** `values` has a meaning for each number of an enum. */
-export function fromEnum<T>(field: string, number: number, values: readonly T[], check: Validation): T {
+export function fromEnum<T>(
+  field: string,
+  number: number,
+  values: readonly T[],
+  check: Validation,
+): T {
   return values[number] ?? check.reject(field, `is unknown (${number})`);
 }
 

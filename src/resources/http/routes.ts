@@ -83,8 +83,10 @@ export function extendRoute(
   outerCheck: Validation,
 ): Route {
   const { route: forward } = outer;
-  const limits = tolerantly(outerCheck, check =>
-    forward && check.within('route', () => validateLimitRules('RouteAction', forward, check)),
+  const limits = tolerantly(
+    outerCheck,
+    check =>
+      forward && check.within('route', () => validateLimitRules('RouteAction', forward, check)),
   );
   const { value, problem = limits.problem } = tolerantly(outerCheck, check => {
     const message = decodeDeferred(wire.route.Route, outer, check);
@@ -105,7 +107,8 @@ export function extendRoute(
     const clusterHeader = action.clusters.length ? undefined : forward?.clusterHeader.toLowerCase();
     action = { ...action, ...defined({ clusterHeader, http: value?.http }), ...limits.value };
     // gRPC passes over such a route (gRFC A28).
-    if (clusterHeader && outerCheck.context.profile === 'grpc') match = { ...match, httpOnly: true };
+    if (clusterHeader && outerCheck.context.profile === 'grpc')
+      match = { ...match, httpOnly: true };
   }
   return { ...route, match, action, ...(http && { http }) };
 }

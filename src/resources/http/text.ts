@@ -10,7 +10,8 @@ const MAX_BYTES = 16_384;
 
 export function token(field: string, text: string, check: Validation): string {
   if (!text) check.reject(field, 'is required');
-  if (!TOKEN.test(text)) check.reject(field, `is ${quote(text)}, which is not a valid name in HTTP`);
+  if (!TOKEN.test(text))
+    check.reject(field, `is ${quote(text)}, which is not a valid name in HTTP`);
   return bytesOf(field, text, check);
 }
 

@@ -8,8 +8,7 @@ export interface Substitution {
 
 /** Literal text, or one of Envoy's `%COMMAND(argument)%` operators. */
 export type ValuePart =
-  | string
-  | { readonly command: string; readonly argument: string; readonly maxLength?: number };
+  string | { readonly command: string; readonly argument: string; readonly maxLength?: number };
 
 export interface HeaderAddition {
   /** In lower case. */

@@ -27,12 +27,17 @@ export const cors: FilterDefinition<Config> = {
   override: {
     type: `${PACKAGE}.CorsPolicy`,
     parse: (bytes, outer) =>
-      tolerantly(outer, check => validateCorsPolicy(check.decode(wire.cors.CorsPolicy, bytes), check)),
+      tolerantly(outer, check =>
+        validateCorsPolicy(check.decode(wire.cors.CorsPolicy, bytes), check),
+      ),
   },
   create(_config, runtime, _inChain, overrides) {
     const problem = overrides.find(override => override.problem)?.problem;
     if (!problem) return new Cors(merge(overrides.map(({ value }) => value)), runtime);
-    const error = new XdsError('UNSUPPORTED_ACTION', `The route's CorsPolicy cannot be used: ${problem}`);
+    const error = new XdsError(
+      'UNSUPPORTED_ACTION',
+      `The route's CorsPolicy cannot be used: ${problem}`,
+    );
     return { onRequest: () => ({ httpStatus: 500, message: error.message, error }) };
   },
 };
@@ -52,25 +57,29 @@ class Cors implements Filter {
   ) {}
 
   onRequest(exchange: Exchange): Refusal | undefined {
-    const { request, route } = exchange;
+    const { request, route: { route, virtualHost } = {} } = exchange;
     const origin = request.header('origin');
-    if (!origin || !route) return undefined;
-    const policy = this.policy ?? legacyPolicy(route);
+    if (!origin || route?.action.kind !== 'forward') return undefined;
+    // The `cors` fields count only where no level has an override.
+    const policy = this.policy ?? merge([route.action.http?.cors, virtualHost?.http?.cors]);
     if (!policy || !this.applies(policy, exchange)) return undefined;
 
     // To Envoy, a matcher that accepts the text `*` accepts every origin.
-    const allowed = policy.origins?.some(one => matchesString(one, '*') || matchesString(one, origin));
+    const allowed = policy.origins?.some(
+      one => matchesString(one, '*') || matchesString(one, origin),
+    );
+    const answers = isPreflight(request) && (allowed || policy.forwardsOtherPreflights === false);
     const add = (name: string, value: string | undefined): void => {
-      if (allowed && value) exchange.addResponseHeader?.(`access-control-${name}`, value, true);
+      if (value !== undefined) exchange.addResponseHeader?.(`access-control-${name}`, value, true);
     };
-    add('allow-origin', origin);
-    if (policy.credentials) add('allow-credentials', 'true');
-    add('expose-headers', policy.exposedHeaders);
-    if (!isPreflight(request) || (!allowed && policy.forwardsOtherPreflights !== false)) {
-      return undefined;
+    if (allowed) {
+      add('allow-origin', origin);
+      add('expose-headers', policy.exposedHeaders);
     }
+    if (policy.credentials && (allowed || answers)) add('allow-credentials', 'true');
+    if (!answers) return undefined;
 
-    const asked = (name: string) => request.header(`access-control-request-${name}`);
+    const asked = (name: string) => request.header(`access-control-request-${name}`) ?? '';
     add('allow-methods', policy.methods === '*' ? asked('method') : policy.methods);
     add('allow-headers', policy.headers === '*' ? asked('headers') : policy.headers);
     add('max-age', policy.maxAge);
@@ -86,12 +95,8 @@ class Cors implements Filter {
   }
 }
 
-/** The `cors` fields count only where no level has an override. */
-function legacyPolicy({ route, virtualHost }: NonNullable<Exchange['route']>): CorsPolicy | undefined {
-  if (route.action.kind !== 'forward') return undefined;
-  return merge([route.action.http?.cors, virtualHost.http?.cors]);
-}
-
 function isPreflight(request: RouteRequest): boolean {
-  return request.header(':method') === 'OPTIONS' && !!request.header('access-control-request-method');
+  return (
+    request.header(':method') === 'OPTIONS' && !!request.header('access-control-request-method')
+  );
 }
