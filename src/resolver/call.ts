@@ -77,7 +77,10 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     const filters = this.route(router, env);
     if (filters.length === 0) return !(this.destination instanceof XdsError && this.waitsForReady);
     lazyFilterRun ??= require('./filter-run') as typeof import('./filter-run');
-    this.filterRun = new lazyFilterRun.FilterRun(this, filters, env);
+    const { virtualHost } = router.table;
+    const route = this.plan?.route;
+    const where = route && { route, virtualHost, cluster: this.destination?.name ?? '' };
+    this.filterRun = new lazyFilterRun.FilterRun(this, filters, env, where);
     return true;
   }
 
@@ -105,6 +108,12 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
       this.lastValue = this.readHeader(name);
     }
     return this.lastValue;
+  }
+
+  /** For a filter that adds to it, before the call is sent. */
+  editMetadata(): Metadata {
+    this.lastHeader = undefined;
+    return this.metadata;
   }
 
   firstHeader(name: string): string | undefined {

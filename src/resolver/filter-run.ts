@@ -1,38 +1,39 @@
-import { Metadata, status, type StatusObject } from '@grpc/grpc-js';
+import { Metadata, type StatusObject } from '@grpc/grpc-js';
 import { addressesOf } from '../resources/endpoints';
 import type { Exchange, Filter, Refusal, Response } from '../routing/filters/filter';
+import { fitsMetadata, grpcStatusOf, joined } from '../routing/filters/grpc';
 import type { Environment } from '../util/environment';
 import type { RoutedCall } from './call';
-
-/** gRPC's standard reading of an HTTP status. Any other is UNKNOWN. */
-const STATUS_BY_HTTP = new Map([
-  [400, status.INTERNAL],
-  [401, status.UNAUTHENTICATED],
-  [403, status.PERMISSION_DENIED],
-  [404, status.UNIMPLEMENTED],
-  [429, status.UNAVAILABLE],
-  [502, status.UNAVAILABLE],
-  [503, status.UNAVAILABLE],
-  [504, status.UNAVAILABLE],
-]);
 
 /** Takes one gRPC call through the HTTP filters of its route. */
 export class FilterRun implements Exchange {
   private readonly endListeners: (() => void)[] = [];
   private answered = false;
+  /** Emptied once they are on the response's headers or, if it has none, its trailers. */
+  private readonly responseHeaders: [name: string, value: string, overwrite?: boolean][] = [];
 
   constructor(
     readonly request: RoutedCall,
     private readonly filters: readonly Filter[],
     readonly env: Environment,
+    readonly route: Exchange['route'],
   ) {}
+
+  addRequestHeader(name: string, value: string, overwrite?: boolean): void {
+    addTo(this.request.editMetadata(), name, value, overwrite);
+  }
+
+  addResponseHeader(name: string, value: string, overwrite = false): void {
+    this.responseHeaders.push([name, value, overwrite]);
+  }
 
   preferEndpoint(addresses: readonly string[]): void {
     this.request.affinity = addresses;
   }
 
   onEnd(listener: () => void): void {
-    this.endListeners.push(listener);
+    if (this.request.ended) listener();
+    else this.endListeners.push(listener);
   }
 
   /** Resolves with the status to end the call with, if it is not to be sent. */
@@ -40,12 +41,15 @@ export class FilterRun implements Exchange {
     for (const filter of this.filters) {
       if (this.request.ended) break;
       const refusal = await filter.onRequest?.(this);
-      if (refusal) return statusOf(refusal);
+      if (!refusal) continue;
+      for (const [name, value] of refusal.headers ?? []) this.addResponseHeader(name, value);
+      return { code: grpcStatusOf(refusal), details: refusal.message, metadata: new Metadata() };
     }
     return undefined;
   }
 
   respond(headers: Metadata): void {
+    this.addHeaders(headers);
     const { lease, destination } = this.request;
     if (this.answered || !lease || !destination) return;
     this.answered = true;
@@ -61,11 +65,17 @@ export class FilterRun implements Exchange {
   end({ metadata }: StatusObject): void {
     // Only a response that is all trailers has a content type in them. A local failure has none.
     if (metadata.get('content-type').length > 0) this.respond(metadata);
+    this.addHeaders(metadata);
     for (const listener of this.endListeners) listener();
+  }
+
+  private addHeaders(metadata: Metadata): void {
+    for (const header of this.responseHeaders.splice(0)) addTo(metadata, ...header);
   }
 }
 
-function statusOf({ grpcStatus, httpStatus = 0, message }: Refusal): StatusObject {
-  const code = grpcStatus ?? STATUS_BY_HTTP.get(httpStatus) ?? status.UNKNOWN;
-  return { code, details: message, metadata: new Metadata() };
+function addTo(metadata: Metadata, name: string, value: string, overwrite?: boolean): void {
+  if (!fitsMetadata(name, value)) return;
+  const old = metadata.get(name);
+  metadata.set(name, joined(old.length > 0 ? old.join() : undefined, value, overwrite));
 }

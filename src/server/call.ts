@@ -1,17 +1,22 @@
-import type { IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
+import type { IncomingHttpHeaders, OutgoingHttpHeaders, ServerHttp2Stream } from 'node:http2';
 import type { Exchange } from '../routing/filters/filter';
+import { fitsMetadata, joined } from '../routing/filters/grpc';
 import type { Peer, RouteRequest } from '../routing/request';
 import type { Environment } from '../util/environment';
+
+type Added = readonly [name: string, value: string, overwrite: boolean | undefined];
 
 /** A call that has reached a server, as routes and filters see it (gRFC A41). */
 export class InboundCall implements RouteRequest, Exchange {
   readonly path: string;
   readonly authority: string;
+  route: Exchange['route'];
+  private responseHeaders: Added[] | undefined;
 
   constructor(
     readonly stream: ServerHttp2Stream,
     private readonly headers: IncomingHttpHeaders,
-    private readonly rawHeaders: readonly string[],
+    private rawHeaders: readonly string[],
     readonly peer: Peer,
     readonly env: Environment,
   ) {
@@ -45,6 +50,35 @@ export class InboundCall implements RouteRequest, Exchange {
       if (raw[i] === name) joined = joined === undefined ? raw[i + 1] : `${joined},${raw[i + 1]}`;
     }
     return joined;
+  }
+
+  firstHeader(name: string): string | undefined {
+    const at = this.rawHeaders.findIndex((text, i) => i % 2 === 0 && text === name);
+    return at < 0 || name === 'host' ? this.header(name) : this.rawHeaders[at + 1];
+  }
+
+  addRequestHeader(name: string, value: string, overwrite?: boolean): void {
+    if (!fitsMetadata(name, value)) return;
+    const text = joined(this.header(name), value, overwrite);
+    this.headers[name] = text;
+    const others = this.rawHeaders.filter((_, i, raw) => raw[i - (i % 2)] !== name);
+    this.rawHeaders = [...others, name, text];
+  }
+
+  /** grpc-js has no hook for this but an interceptor, which every call would pay for. */
+  addResponseHeader(name: string, value: string, overwrite?: boolean): void {
+    if (!fitsMetadata(name, value)) return;
+    if (this.responseHeaders) return void this.responseHeaders.push([name, value, overwrite]);
+    const added: Added[] = [[name, value, overwrite]];
+    this.responseHeaders = added;
+    const respond = this.stream.respond.bind(this.stream);
+    this.stream.respond = (given, options) => {
+      const headers = Object.assign(Object.create(null), given) as OutgoingHttpHeaders;
+      for (const [key, text, replaces] of added) {
+        headers[key] = joined(headers[key]?.toString(), text, replaces);
+      }
+      respond(headers, options);
+    };
   }
 
   /** A gRPC method has no query. */

@@ -3,6 +3,7 @@ import { type ConnectionInjector, Server, type ServerCredentials, status } from 
 import type { Http2Server, IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
 import type { Socket } from 'node:net';
 import type { Refusal } from '../routing/filters/filter';
+import { grpcStatusOf } from '../routing/filters/grpc';
 import type { Peer } from '../routing/request';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
@@ -83,7 +84,7 @@ function refuse(stream: ServerHttp2Stream, refusal: Refusal, httpStatus = 200): 
     {
       ':status': httpStatus,
       'content-type': 'application/grpc',
-      'grpc-status': refusal.grpcStatus ?? status.UNKNOWN,
+      'grpc-status': grpcStatusOf(refusal),
       'grpc-message': encodeURI(refusal.message),
     },
     { endStream: true },

@@ -48,7 +48,9 @@ export class Router {
       call.env.log.warn(`A call was refused: ${routes} has no ${what}`, `${routes} ${!host}`);
       return NOT_SERVED;
     }
-    return run(this.plans.get(route) ?? this.plan(route, host), 0, call, route);
+    const filters = this.plans.get(route) ?? this.plan(route, host);
+    if (filters.length > 0) call.route = { route, virtualHost: host, cluster: '' };
+    return run(filters, 0, call, route);
   }
 
   private finderOf(host: VirtualHost): RouteFinder {
@@ -70,9 +72,16 @@ function run(filters: readonly Filter[], from: number, call: InboundCall, route:
   for (let i = from; i < filters.length; i++) {
     const verdict = filters[i]?.onRequest?.(call);
     if (verdict instanceof Promise) {
-      return verdict.then(refusal => refusal ?? run(filters, i + 1, call, route));
+      return verdict.then(refusal =>
+        refusal ? withHeaders(refusal, call) : run(filters, i + 1, call, route),
+      );
     }
-    if (verdict) return verdict;
+    if (verdict) return withHeaders(verdict, call);
   }
   return isServed(route) ? undefined : NOT_SERVED;
+}
+
+function withHeaders(refusal: Refusal, call: InboundCall): Refusal {
+  for (const [name, value] of refusal.headers ?? []) call.addResponseHeader(name, value);
+  return refusal;
 }

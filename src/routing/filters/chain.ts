@@ -24,6 +24,10 @@ export function activeFilters(
     }
     const definition = findFilter(type);
     if (definition?.httpOnly && protocol === 'grpc') return [];
-    return definition?.create((override?.type ? override : filter).config, runtime, filter) ?? [];
+    const overrides = levels
+      .map(level => level[filter.name])
+      .flatMap(found => (found?.type === type ? [found.config] : []));
+    const { config } = override?.type ? override : filter;
+    return definition?.create(config, runtime, filter, overrides) ?? [];
   });
 }

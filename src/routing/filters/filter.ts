@@ -10,12 +10,14 @@ export interface FilterDefinition<Config = unknown> extends HttpFilterParser<Con
   readonly httpOnly?: true;
   /**
    * Called for each route that uses `config`, and again if the runtime changes. Undefined if the
-   * filter would do nothing. `inChain` has the configuration that `config` overrides, if it does.
+   * filter would do nothing. `inChain` has the configuration that `config` overrides, if it does,
+   * and `overrides` those of every level, most specific first.
    */
   create(
     config: Config,
     runtime: RuntimeSnapshot | undefined,
     inChain: HttpFilter,
+    overrides: readonly Config[],
   ): Filter | undefined;
 }
 

@@ -7,6 +7,11 @@ const fault = (): FilterDefinition => (require('./fault') as typeof import('./fa
 const session = (): FilterDefinition =>
   (require('./session') as typeof import('./session')).session;
 const rbac = (): FilterDefinition => (require('./rbac') as typeof import('./rbac')).rbac;
+const cors = (): FilterDefinition => (require('./cors') as typeof import('./cors')).cors;
+const localRateLimit = (): FilterDefinition =>
+  (require('../rate-limit/local') as typeof import('../rate-limit/local')).localRateLimit;
+const globalRateLimit = (): FilterDefinition =>
+  (require('../rate-limit/global') as typeof import('../rate-limit/global')).globalRateLimit;
 
 /** The HTTP filters that we have, besides the router. Each loads when a resource first names it. */
 const LOADERS = new Map([
@@ -15,6 +20,11 @@ const LOADERS = new Map([
   ['envoy.extensions.filters.http.stateful_session.v3.StatefulSessionPerRoute', session],
   [RBAC, rbac],
   [`${RBAC}PerRoute`, rbac],
+  ['envoy.extensions.filters.http.cors.v3.Cors', cors],
+  ['envoy.extensions.filters.http.cors.v3.CorsPolicy', cors],
+  ['envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit', localRateLimit],
+  ['envoy.extensions.filters.http.ratelimit.v3.RateLimit', globalRateLimit],
+  ['envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute', globalRateLimit],
 ]);
 
 export function findFilter(type: string): FilterDefinition | undefined {

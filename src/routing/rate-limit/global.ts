@@ -1,0 +1,121 @@
+// The global rate limit, which asks a Rate Limit Service about each request.
+import type { RateLimitRule } from '../../resources/model/rate-limits';
+import { NONE } from '../../resources/validation';
+import type { Environment } from '../../util/environment';
+import { printable, truncate } from '../../util/text';
+import { envoy } from '../../wire/generated/rate-limit-requests';
+import type { Exchange, FilterDefinition, Refusal } from '../filters/filter';
+import type { RouteRequest } from '../request';
+import { type Answer, readAnswer, reportOf, secondsToWait } from './answer';
+import { describe, type Descriptor, rulesFor } from './descriptors';
+import type { GlobalConfig, GlobalOverride } from './global-config';
+import { parseGlobal, parseGlobalOverride } from './global-config';
+import { type Header, withAdditions, addRetryAfter } from './headers';
+import { draw } from './settings';
+
+const type = 'envoy.extensions.filters.http.ratelimit.v3.RateLimit';
+const method = '/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit';
+const MAX_MESSAGE_LENGTH = 500;
+const WARN_EVERY_MS = 60_000;
+
+export const globalRateLimit: FilterDefinition<GlobalOverride> = {
+  type,
+  bothSides: true,
+  parse: parseGlobal,
+  override: { type: `${type}PerRoute`, parse: parseGlobalOverride },
+  create({ domain, rules, hostRules }, _, inChain) {
+    const base = inChain.config as GlobalConfig;
+    const config = {
+      ...base,
+      domain: domain || base.domain,
+      rules: rules.length > 0 ? rules : base.rules,
+      hostRules,
+    };
+    return { onRequest: exchange => check(config, exchange) };
+  },
+};
+
+function check(config: GlobalConfig, exchange: Exchange): Promise<Refusal | undefined> | undefined {
+  const { request, route, env } = exchange;
+  // As in Envoy, a redirect or a direct response is not counted.
+  if (route?.route.http?.action || !draw(config.enabled, env)) return undefined;
+  if (config.requestType === (isInternal(request) ? 'external' : 'internal')) return undefined;
+  const rules = rulesFor(config, route).filter(rule => isOn(rule, env));
+  const descriptors = describe(rules, exchange);
+  if (descriptors.length === 0) return undefined;
+  return ask(config, descriptors, exchange).then(bytes => {
+    if (!bytes) return { httpStatus: config.errorStatus, message: 'The request has ended' };
+    const answer = bytes instanceof Error ? bytes : readAnswer(bytes);
+    return answer instanceof Error ? fail(config, answer, exchange) : obey(config, answer, exchange);
+  });
+}
+
+/** A gateway knows whom it trusts, a process trusts itself, and a server trusts no caller. */
+function isInternal(request: RouteRequest & { readonly internal?: boolean }): boolean {
+  return request.internal ?? !request.peer;
+}
+
+function isOn({ disableKey }: RateLimitRule, env: Environment): boolean {
+  return !disableKey || draw({ fraction: 1, key: `ratelimit.${disableKey}.http_filter_enabled` }, env);
+}
+
+/** Resolves with nothing if the request ends first. */
+function ask(
+  { domain, service, timeoutMs }: GlobalConfig,
+  descriptors: readonly Descriptor[],
+  exchange: Exchange,
+): Promise<Uint8Array | Error | undefined> {
+  const message = envoy.service.ratelimit.v3.RateLimitRequest.encode({
+    domain,
+    descriptors: descriptors.map(({ entries, hits }) => ({
+      entries: [...entries],
+      hitsAddend: hits === undefined ? null : { value: hits },
+    })),
+  }).finish();
+  return new Promise(resolve => {
+    const services = exchange.env.remote?.();
+    if (!services) return resolve(new Error('this client calls no services'));
+    const cancel = services.call(service, { method, message, timeoutMs }, resolve);
+    exchange.onEnd(() => {
+      cancel();
+      resolve(undefined);
+    });
+  });
+}
+
+function fail(config: GlobalConfig, error: Error, { env, request }: Exchange): Refusal | undefined {
+  const { description } = config.service;
+  const isDenied = draw(config.denied, env);
+  const problem = printable(`${description} failed: ${error.message}`);
+  const period = Math.floor(env.clock.now() / WARN_EVERY_MS);
+  const effect = isDenied ? 'Requests are refused' : 'Requests go unlimited';
+  env.log.warn(`${problem}. ${effect}`, `${description} ${period}`);
+  if (!isDenied) return undefined;
+  // A caller from outside learns nothing of the inside.
+  const message = request.peer ? 'rate_limiter_error' : problem;
+  return { httpStatus: config.errorStatus, message, body: '' };
+}
+
+function obey(config: GlobalConfig, answer: Answer, exchange: Exchange): Refusal | undefined {
+  const { env } = exchange;
+  const { overLimit, body } = answer;
+  if (answer.trimmed) {
+    env.log.warn(`${config.service.description} sent headers that are unsafe or too large to add`);
+  }
+  const headers: Header[] = [
+    ...answer.responseHeaders,
+    ...(config.reportsLimit ? reportOf(answer) : NONE),
+  ];
+  if (overLimit && config.marksLimited) headers.push(['x-envoy-ratelimited', 'true']);
+  if (overLimit && draw(config.enforced, env)) {
+    const { refusal } = config;
+    const all = withAdditions(headers, config.responseHeaders);
+    const seconds = config.sendsRetryAfter ? secondsToWait(answer) : undefined;
+    if (seconds !== undefined) addRetryAfter(all, refusal, seconds);
+    const message = printable(truncate(body, MAX_MESSAGE_LENGTH)) || refusal.message;
+    return { ...refusal, message, body, headers: all };
+  }
+  for (const [name, value] of answer.requestHeaders) exchange.addRequestHeader?.(name, value);
+  for (const [name, value] of headers) exchange.addResponseHeader?.(name, value);
+  return undefined;
+}
