@@ -54,7 +54,10 @@ function safeHeaders(headers: Response['requestHeadersToAdd']): Header[] {
     .map(({ key, value }): Header => [key.toLowerCase(), value])
     .filter(([name, value]) => isSafeHeader(name, value))
     .map(([name, value]): Header => [name, value.trim()])
-    .filter(([name, value], i) => i < MAX_HEADERS && (size += name.length + value.length) <= MAX_HEADER_BYTES);
+    .filter(
+      ([name, value], i) =>
+        i < MAX_HEADERS && (size += name.length + value.length) <= MAX_HEADER_BYTES,
+    );
 }
 
 const resetOf = ({ durationUntilReset }: Status): number =>
@@ -84,5 +87,7 @@ export function reportOf({ statuses }: Answer): Header[] {
 /** Undefined if no descriptor is over its limit. */
 export function secondsToWait({ statuses }: Answer): number | undefined {
   const over = statuses.filter(({ code }) => code === RateLimitResponse.Code.OVER_LIMIT);
-  return over.length > 0 ? over.reduce((most, each) => Math.max(most, resetOf(each)), 0) : undefined;
+  return over.length > 0
+    ? over.reduce((most, each) => Math.max(most, resetOf(each)), 0)
+    : undefined;
 }

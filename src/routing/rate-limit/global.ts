@@ -46,7 +46,9 @@ function check(config: GlobalConfig, exchange: Exchange): Promise<Refusal | unde
   return ask(config, descriptors, exchange).then(bytes => {
     if (!bytes) return { httpStatus: config.errorStatus, message: 'The request has ended' };
     const answer = bytes instanceof Error ? bytes : readAnswer(bytes);
-    return answer instanceof Error ? fail(config, answer, exchange) : obey(config, answer, exchange);
+    return answer instanceof Error
+      ? fail(config, answer, exchange)
+      : obey(config, answer, exchange);
   });
 }
 
@@ -56,7 +58,9 @@ function isInternal(request: RouteRequest & { readonly internal?: boolean }): bo
 }
 
 function isOn({ disableKey }: RateLimitRule, env: Environment): boolean {
-  return !disableKey || draw({ fraction: 1, key: `ratelimit.${disableKey}.http_filter_enabled` }, env);
+  return (
+    !disableKey || draw({ fraction: 1, key: `ratelimit.${disableKey}.http_filter_enabled` }, env)
+  );
 }
 
 /** Resolves with nothing if the request ends first. */

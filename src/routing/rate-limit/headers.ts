@@ -58,7 +58,10 @@ export function addRetryAfter(headers: Header[], { httpStatus }: Refusal, second
 }
 
 function textOf({ value }: HeaderAddition): string {
-  return value.filter(part => typeof part === 'string').join('').trim();
+  return value
+    .filter(part => typeof part === 'string')
+    .join('')
+    .trim();
 }
 
 function overwrites({ action }: HeaderAddition): boolean {

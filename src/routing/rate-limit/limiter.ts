@@ -90,6 +90,8 @@ export class Limiter {
 function covers(pattern: readonly Entry[], entries: readonly Entry[]): boolean {
   return (
     pattern.length === entries.length &&
-    pattern.every(({ key, value }, i) => key === entries[i]?.key && (!value || value === entries[i].value))
+    pattern.every(
+      ({ key, value }, i) => key === entries[i]?.key && (!value || value === entries[i].value),
+    )
   );
 }

@@ -35,7 +35,8 @@ export interface LocalConfig extends RuleChoice {
 
 export function parseLocal(bytes: Uint8Array, isOverride: boolean, check: Validation): LocalConfig {
   const message = check.decode(LocalRateLimit, bytes);
-  if (isOverride && !message.tokenBucket) check.reject('token_bucket', 'is required in an override');
+  if (isOverride && !message.tokenBucket)
+    check.reject('token_bucket', 'is required in an override');
   const limits = validateLimits(message, check);
   const identity = JSON.stringify([check.resource, isOverride, limits, [...limits.exact.values()]]);
   const status = validateStatus('status', message.status, 400, check);
@@ -52,7 +53,11 @@ export function parseLocal(bytes: Uint8Array, isOverride: boolean, check: Valida
       ...overLimit(status, message.rateLimitedAsResourceExhausted, 'local_rate_limited'),
       body: 'local_rate_limited',
     },
-    responseHeaders: validateAdditions('response_headers_to_add', message.responseHeadersToAdd, check),
+    responseHeaders: validateAdditions(
+      'response_headers_to_add',
+      message.responseHeadersToAdd,
+      check,
+    ),
     requestHeaders: validateAdditions(
       'request_headers_to_add_when_not_enforced',
       message.requestHeadersToAddWhenNotEnforced,
@@ -95,7 +100,10 @@ function validateLimits(message: Message, check: Validation): Limits {
   };
 }
 
-function validateBucket(bucket: Message['tokenBucket'], check: Validation): BucketConfig | undefined {
+function validateBucket(
+  bucket: Message['tokenBucket'],
+  check: Validation,
+): BucketConfig | undefined {
   if (!bucket) return undefined;
   const { maxTokens } = bucket;
   const tokensPerFill = bucket.tokensPerFill?.value ?? 1;

@@ -60,6 +60,10 @@ export function validateStatus(
   return code < least ? undefined : code;
 }
 
-export function overLimit(httpStatus = 429, asResourceExhausted: boolean, message: string): Refusal {
+export function overLimit(
+  httpStatus = 429,
+  asResourceExhausted: boolean,
+  message: string,
+): Refusal {
   return { httpStatus, message, ...(asResourceExhausted && { grpcStatus: RESOURCE_EXHAUSTED }) };
 }
