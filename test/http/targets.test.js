@@ -315,3 +315,34 @@ t.test('SRDS: the host can be the key, and a Listener can move to scopes and bac
   await answers('blue');
   await subscribed(ClusterType, 'blue');
 });
+
+testBothVariants(
+  t,
+  'no request fails while routes and clusters are replaced under load',
+  async (t, apiType) => {
+    const { controlPlane, whoAnswers, blue, green } = await start(t, { apiType });
+    const version = (i, backend) => [
+      listener('edge', { routes: `r${i >> 1}` }),
+      routes(`r${i >> 1}`, `c${i}`),
+      cluster(`c${i}`),
+      endpoints(`c${i}`, [backend]),
+    ];
+    await controlPlane.replace(version(0, blue));
+    const latest = [];
+    const failures = [];
+    let running = true;
+    const callers = ['a', 'b', 'c'].map(async (name, i) => {
+      while (running)
+        latest[i] = await whoAnswers(`http://${name}`).catch(({ cause }) => failures.push(cause));
+    });
+    t.teardown(() => (running = false));
+    for (let i = 0; i < 8; i++) {
+      const backend = i % 2 ? green : blue;
+      await controlPlane.replace(version(i, backend));
+      await until(() => callers.every((_, i) => latest[i] === backend.name));
+    }
+    running = false;
+    await Promise.all(callers);
+    t.same(failures, []);
+  },
+);

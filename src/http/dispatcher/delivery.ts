@@ -5,6 +5,7 @@ import type { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
 import type { HttpRouter } from '../router';
+import { toObject, toRaw } from './handler-headers';
 import type { InFlight } from './in-flight';
 
 /** Hands one response to an undici handler of either kind, and is that handler's controller. */
@@ -12,10 +13,10 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
   aborted = false;
   paused = false;
   reason: Error | null = null;
-  rawHeaders: Buffer[] | null = null;
-  rawTrailers: Buffer[] | null = null;
   /** As undici tells them apart. */
   private readonly isNew: boolean;
+  private headers: HeaderList | undefined;
+  private trailers: HeaderList | undefined;
   private flow: Flow | undefined;
   private upload: Readable | undefined;
   private wantsUpgrade = false;
@@ -26,6 +27,14 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
     private readonly inFlight: InFlight,
   ) {
     this.isNew = handler.onRequestStart !== undefined;
+  }
+
+  get rawHeaders(): Buffer[] | null {
+    return this.headers ? toRaw(this.headers) : null;
+  }
+
+  get rawTrailers(): Buffer[] | null {
+    return this.trailers ? toRaw(this.trailers) : null;
   }
 
   /** The handler is started first, so that it can abort a request that is waiting for its routes. */
@@ -69,9 +78,9 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
     const { handler } = this;
     const text = STATUS_CODES[status] ?? '';
     try {
-      const raw = (this.rawHeaders = toRaw(headers));
+      this.headers = headers;
       if (this.isNew) handler.onResponseStart?.(this, status, toObject(headers), text);
-      else handler.onHeaders?.(status, raw, () => this.resume(), text);
+      else handler.onHeaders?.(status, toRaw(headers), () => this.resume(), text);
     } catch (error) {
       this.abort(error as Error);
     }
@@ -81,13 +90,16 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
     if (this.done) return;
     const { handler } = this;
     try {
+      // A handler that takes only an upgrade would otherwise wait for ever.
       if (this.wantsUpgrade && !handler.onHeaders && !handler.onResponseStart) {
-        throw new errors.SocketError(`bad upgrade: the answer was ${status}`);
+        throw new errors.SocketError('bad upgrade');
       }
       handler.onResponseStarted?.();
-      const raw = (this.rawHeaders = toRaw(headers));
+      this.headers = headers;
       if (this.isNew) handler.onResponseStart?.(this, status, toObject(headers), statusText);
-      else if (handler.onHeaders?.(status, raw, () => this.resume(), statusText) === false)
+      else if (
+        handler.onHeaders?.(status, toRaw(headers), () => this.resume(), statusText) === false
+      )
         this.pause();
     } catch (error) {
       this.abort(error as Error);
@@ -108,9 +120,9 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
     if (this.done) return;
     this.finish();
     try {
-      const raw = (this.rawTrailers = trailers ? toRaw(trailers) : []);
+      this.trailers = trailers;
       if (this.isNew) this.handler.onResponseEnd?.(this, trailers ? toObject(trailers) : {});
-      else this.handler.onComplete?.(raw as unknown as string[]);
+      else this.handler.onComplete?.((this.rawTrailers ?? []) as unknown as string[]);
     } catch (error) {
       this.report(error as Error);
     }
@@ -120,9 +132,9 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
     if (this.done) return void socket.destroy();
     this.finish();
     try {
-      const raw = (this.rawHeaders = toRaw(headers));
+      this.headers = headers;
       if (this.isNew) this.handler.onRequestUpgrade?.(this, status, toObject(headers), socket);
-      else this.handler.onUpgrade?.(status, raw, socket);
+      else this.handler.onUpgrade?.(status, toRaw(headers), socket);
     } catch (error) {
       socket.destroy();
       this.report(error as Error);
@@ -153,20 +165,4 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
       });
     }
   }
-}
-
-function toRaw({ flat }: HeaderList): Buffer[] {
-  return flat.map(text => Buffer.from(text, 'latin1'));
-}
-
-function toObject({ flat }: HeaderList): Record<string, string | string[]> {
-  const object: Record<string, string | string[]> = {};
-  for (let i = 0; i < flat.length; i += 2) {
-    const name = flat[i] as string;
-    const value = flat[i + 1] as string;
-    const known = Object.hasOwn(object, name) ? object[name] : undefined;
-    if (Array.isArray(known)) known.push(value);
-    else if (name !== '__proto__') object[name] = known === undefined ? value : [known, value];
-  }
-  return object;
 }

@@ -78,13 +78,15 @@ export class NamedClusters implements ClusterHolder {
   private dismiss({ cluster, timer }: Candidate): void {
     timer.cancel();
     const { name } = cluster;
-    if (this.known.has(name)) return;
-    // Its requests fail first, or they would ask again and push out another. Not at once, because
-    // the cache is in the middle of a change.
-    queueMicrotask(() => {
-      if (this.known.has(name) || this.unknown.has(name)) return;
+    const unlessHeld = (step: () => void): void =>
+      queueMicrotask(() => {
+        if (!this.known.has(name) && !this.unknown.has(name)) step();
+      });
+    // Not at once, since the cache is in the middle of a change. Its requests hear that it has
+    // failed before it retires, or they would ask for it again and push out another.
+    unlessHeld(() => {
       cluster.stopWaiting(notFound(name, `is one of over ${MAX_UNKNOWN} that have not been sent`));
-      this.pool?.release(cluster, this);
+      unlessHeld(() => this.pool?.release(cluster, this));
     });
   }
 }
