@@ -98,15 +98,18 @@ t.test('each append action does what it says, after the removals', async t => {
   ]);
   const names = ['x-gone', 'x-again', 'user-agent', 'x-kept', 'x-set', 'x-changed'];
   const { seen, headers } = await send('/', { headers: names.flatMap(name => [name, 'old']) });
-  t.same(Object.fromEntries(Object.entries(seen.headers).filter(([n]) => /^(x-(?!envoy)|u)/.test(n))), {
-    'x-again': 'new',
-    'user-agent': 'old,new',
-    'x-kept': 'old',
-    'x-added': 'new',
-    'x-set': 'new',
-    'x-changed': 'new',
-    'x-empty': '',
-  });
+  t.same(
+    Object.fromEntries(Object.entries(seen.headers).filter(([n]) => /^(x-(?!envoy)|u)/.test(n))),
+    {
+      'x-again': 'new',
+      'user-agent': 'old,new',
+      'x-kept': 'old',
+      'x-added': 'new',
+      'x-set': 'new',
+      'x-changed': 'new',
+      'x-empty': '',
+    },
+  );
   t.notOk(headers['x-backend']);
 });
 

@@ -25,7 +25,10 @@ t.test("a fault's abort is an ordinary response, with the route's edits", async 
       { match: { path: '/moved' }, redirect: { path_redirect: '/' }, typed_per_filter_config },
       route('green'),
     ],
-    { filters: [faults()], config: { response_headers_to_add: [add('x-code', '%RESPONSE_CODE%')] } },
+    {
+      filters: [faults()],
+      config: { response_headers_to_add: [add('x-code', '%RESPONSE_CODE%')] },
+    },
   );
   const aborted = { status: 503, text: 'fault filter abort' };
   t.has(await send('/broken'), { ...aborted, headers: { 'x-code': '503' } });
@@ -129,6 +132,28 @@ t.test("a gateway's own failures get the route's response edits", async t => {
   const config = { response_headers_to_add: [add('x-code', '%RESPONSE_CODE%')] };
   const { ask } = await startGateway(t, list, { config });
   t.has(await ask('/'), { status: 503, headers: { 'x-code': '503' } });
+});
+
+t.test('a handler that throws fails its own request, and no other', async t => {
+  const list = [{ match: { path: '/local' }, direct_response: { status: 200 } }, route('blue')];
+  const { dispatcher, who } = await startRouted(t, list);
+  for (const path of ['/local', '/sent']) {
+    const thrown = new Error('from the handler');
+    const error = await new Promise(resolve =>
+      dispatcher.dispatch(
+        { origin: 'http://orders', path, method: 'GET' },
+        {
+          onRequestStart() {},
+          onResponseStart() {
+            throw thrown;
+          },
+          onResponseError: (_, reason) => resolve(reason),
+        },
+      ),
+    );
+    t.equal(error, thrown);
+  }
+  t.equal(await who('/'), 'blue');
 });
 
 /** `ask(path, headers)` goes through a gateway in front of `startRouted`'s mesh. */

@@ -3,6 +3,7 @@
 const t = require('tap');
 const { route, routes } = require('xds-mesh/testing');
 const { listenerWith } = require('../routing/filter-configs');
+const { deny, path, policy, rbac } = require('../routing/rbac-configs');
 const { until } = require('../support/caller');
 const { add, startRouted } = require('./routed');
 
@@ -152,11 +153,14 @@ t.test('a hash cookie is made for a request that lacks it, and leads back', asyn
   }
 });
 
-t.test("a source IP hash keeps a process's requests together, and `terminal` ends the list", async t => {
-  const bySource = { connection_properties: { source_ip: true }, terminal: true };
-  const { who } = await hashed(t, bySource, { query_parameter: { name: 'user' } });
-  t.equal(new Set(await times(32, i => who(`/?user=${i}`))).size, 1);
-});
+t.test(
+  "a source IP hash keeps a process's requests together, and `terminal` ends the list",
+  async t => {
+    const bySource = { connection_properties: { source_ip: true }, terminal: true };
+    const { who } = await hashed(t, bySource, { query_parameter: { name: 'user' } });
+    t.equal(new Set(await times(32, i => who(`/?user=${i}`))).size, 1);
+  },
+);
 
 t.test("a process's own upgrades are allowed unless a route turns them off", async t => {
   const action = { upgrade_configs: [{ upgrade_type: 'websocket', enabled: false }] };
@@ -166,7 +170,8 @@ t.test("a process's own upgrades are allowed unless a route turns them off", asy
   blue.server.on('upgrade', (_, socket) =>
     socket.write('HTTP/1.1 101 OK\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n'),
   );
-  const upgrade = path => dispatcher.upgrade({ origin: 'http://orders', path, protocol: 'WebSocket' });
+  const upgrade = path =>
+    dispatcher.upgrade({ origin: 'http://orders', path, protocol: 'WebSocket' });
   const { socket, headers } = await upgrade('/on');
   socket.on('error', () => {}).destroy();
   t.equal(headers['x-edited'], 'yes');
@@ -184,4 +189,19 @@ t.test("a Listener's path normalisation comes before a dispatcher's routes", asy
   const { send, failure } = await startRouted(t, list, { listener });
   t.has((await send('/a/..//admin//x?b=//')).seen, { backend: 'green', url: '/admin/x?b=//' });
   t.match(await failure('http://orders/admin%2Fx'), { code: 'REQUEST_INVALID' });
+});
+
+t.test("a dispatcher's paths are sent as they are if the Listener does not mind", async t => {
+  const { send } = await startRouted(t, [route('blue')]);
+  t.equal((await send('/@scope%2Fname//a')).seen.url, '/@scope%2Fname//a');
+});
+
+t.test("no spelling of a dispatcher's path slips past an RBAC rule", async t => {
+  const filters = [rbac({ rules: deny({ admin: policy(path({ prefix: '/a/admin' })) }) })];
+  const { send, blue } = await startRouted(t, [route('blue')], { filters });
+  t.equal((await send('/a/admin')).status, 403);
+  for (const spelling of ['/a//admin', '/a%2Fadmin', '/a/%61dmin']) {
+    await t.rejects(send(spelling), { code: 'REQUEST_INVALID' }, spelling);
+  }
+  t.same(blue.requests, []);
 });

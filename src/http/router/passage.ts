@@ -13,6 +13,7 @@ import { whyNoUpgrade, whyUnforwardable } from './destination';
 import { FilterRun } from './filter-run';
 import { RoutedForwarding } from './forwarding';
 import { hashLoading } from './hash';
+import { admit } from './listener-settings';
 import { actionResponse, refusalResponse } from './local-response';
 import { unroutedChoice } from './plan';
 import { Reply } from './reply';
@@ -101,12 +102,10 @@ export class Passage implements Flow {
 
   private route(found: Found): void {
     const { request, reply } = this;
-    const { http, virtualHost, routeConfiguration } = found.table;
+    const { http, virtualHost } = found.table;
     reply.hold(found);
-    if (!request.internal) {
-      const names = routeConfiguration.http?.internalOnlyHeaders;
-      if (names) request.headers.removeWhere(name => names.includes(name));
-    }
+    const answer = admit(found, request);
+    if (answer) return 'error' in answer ? reply.fail(answer) : reply.local(answer);
     const destination = findDestination(found, request, this.context.env);
     if (!destination) return this.withoutRoute(http, noRoute(found, request));
     const { plan, cluster, filters } = destination;

@@ -1,0 +1,46 @@
+// What a connection manager does with a request before any route sees it.
+import { RBAC } from '../../resources/http-filters';
+import { XdsError } from '../../util/errors';
+import { quote } from '../../util/text';
+import { HeaderList } from '../headers';
+import { normalizePath } from '../proxy/path';
+import type { HttpRequest } from '../request';
+import type { Failure } from '../response';
+import type { Found } from '../targets';
+import type { LocalResponse } from './local-response';
+
+/** Gives the request's answer if it is to go no further. */
+export function admit(found: Found, request: HttpRequest): Failure | LocalResponse | undefined {
+  const { listener, http, routeConfiguration } = found.table;
+  if (http.settings?.problem) {
+    const problem = `Listener ${quote(listener.name)} cannot route HTTP: ${http.settings.problem}`;
+    return { error: found.explain(new XdsError('RESOURCE_INVALID', problem)), status: 500 };
+  }
+  const internalOnly = request.internal ? undefined : routeConfiguration.http?.internalOnlyHeaders;
+  if (internalOnly) request.headers.removeWhere(name => internalOnly.includes(name));
+  // A gateway has cleaned the path already, and doing so twice would decode it twice.
+  return request.peer ? undefined : cleanPath(found, request);
+}
+
+/** A process's own paths are left alone, unless the Listener normalises paths or has RBAC. */
+function cleanPath(found: Found, request: HttpRequest): Failure | LocalResponse | undefined {
+  const { settings, filters } = found.table.http;
+  const asked = settings?.gateway;
+  const normalizes =
+    asked && (asked.normalize || asked.mergeSlashes || (asked.escapedSlashes ?? 'keep') !== 'keep');
+  const hasRbac = filters.some(filter => filter.type === RBAC);
+  if (!normalizes && !hasRbac) return undefined;
+  const verdict = normalizePath(request.path, {
+    normalize: asked?.normalize ?? false,
+    mergeSlashes: asked?.mergeSlashes ?? false,
+    escapedSlashes: asked?.escapedSlashes ?? (hasRbac ? 'reject' : 'keep'),
+  });
+  if ('problem' in verdict) {
+    const problem = `The request is for ${quote(request.path)}, which has ${verdict.problem}`;
+    return { error: found.explain(new XdsError('REQUEST_INVALID', problem)), status: 400 };
+  }
+  request.path = verdict.path;
+  if (!verdict.redirect) return undefined;
+  const headers = new HeaderList(['location', verdict.path + request.search]);
+  return { status: 307, headers, body: Buffer.alloc(0) };
+}
