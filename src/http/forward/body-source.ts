@@ -18,12 +18,7 @@ export interface BodySource {
 
 export function isOneShot(body: unknown): body is OneShotBody {
   if (typeof body !== 'object' || body === null || ArrayBuffer.isView(body)) return false;
-  if (isStream(body) || Symbol.asyncIterator in body) return true;
-  return Symbol.iterator in body && !isFormData(body);
-}
-
-export function isFormData(body: object): body is Iterable<[string, string | { size: number }]> {
-  return Symbol.toStringTag in body && body[Symbol.toStringTag] === 'FormData';
+  return isStream(body) || Symbol.asyncIterator in body || Symbol.iterator in body;
 }
 
 function isStream(body: object): body is Readable {

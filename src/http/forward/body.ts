@@ -1,6 +1,5 @@
 import type { RequestBody } from '../request';
-import { type BodyReceiver, type BodySource, type OneShotBody } from './body-source';
-import { isFormData, openSource } from './body-source';
+import { type BodyReceiver, type BodySource, type OneShotBody, openSource } from './body-source';
 
 /** Enough that a small request is complete, and so is timed, even while it has no connection. */
 const READ_AHEAD_BYTES = 64 * 1024;
@@ -13,13 +12,10 @@ export interface BodyListener {
   bodyFailed(error: unknown): void;
 }
 
-/** The size of a body that its caller holds whole. A form's leaves out its boundaries. */
-export function sizeOf(body: unknown): number {
+/** The size of a body that its caller holds whole. */
+export function sizeOf(body: RequestBody): number {
   if (typeof body === 'string') return Buffer.byteLength(body);
-  if (typeof body !== 'object' || body === null) return 0;
-  if ('byteLength' in body) return Number(body.byteLength);
-  if (!isFormData(body)) return 'size' in body ? Number(body.size) : 0;
-  return [...body].reduce((sum, [name, value]) => sum + sizeOf(name) + sizeOf(value), 0);
+  return ArrayBuffer.isView(body) ? body.byteLength : 0;
 }
 
 /** Lends a one-shot body to one attempt after another, keeping what was sent up to a limit. */

@@ -82,9 +82,9 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     this.timeouts.start(!stream);
     stream?.start();
     if (this.stage === 'trying') this.acquire();
-    if (copies && !stream && sizeOf(forwarding.request.body) <= forwarding.bufferLimitBytes) {
-      copies.send(forwarding.request.body, this.controls.timeoutMs);
-    }
+    if (!copies || stream || this.stage === 'done') return;
+    const { body } = forwarding.request;
+    if (sizeOf(body) <= forwarding.bufferLimitBytes) copies.send(body, this.controls.timeoutMs);
   }
 
   pause(): void {
