@@ -20,7 +20,7 @@ async function startOrders(t, options = {}) {
   const mesh = await startHttpMesh(t, { profile: 'envoy', ...rest });
   const waiting = [];
   const backend = await startHttpBackend(t, 'blue', (req, res) => waiting.push({ req, res }));
-  await mesh.controlPlane.set([
+  await mesh.controlPlane.push([
     listener('orders', { connectionManager: manager }),
     routes('orders', [route('orders', { action, ...fields })], { virtualHost }),
     cluster('orders', clusterFields),

@@ -9,9 +9,8 @@ export interface AttemptFacts {
   readonly followsTimeout: boolean;
 }
 
-export function suppressesHeaders({ table }: Forwarding): boolean {
-  const { settings } = table.http;
-  return !!settings && 'suppressEnvoyHeaders' in settings && settings.suppressEnvoyHeaders === true;
+function suppressesHeaders({ table }: Forwarding): boolean {
+  return table.http.settings?.suppressEnvoyHeaders === true;
 }
 
 /** A flat list, with `host`. */

@@ -208,6 +208,6 @@ t.test('auto_host_rewrite names the endpoint', async t => {
   script(backend);
   const named = endpoints('orders', [backend]);
   named.endpoints[0].lb_endpoints[0].endpoint.hostname = 'blue.internal';
-  await controlPlane.set(named);
+  await controlPlane.push(named);
   t.has((await echo(URL)).headers, { host: 'blue.internal', 'x-forwarded-host': 'orders' });
 });
