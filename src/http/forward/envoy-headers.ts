@@ -33,6 +33,9 @@ export function attemptHeaders(
       );
     }
   }
+  if (hostname && !suppressesHeaders(forwarding)) {
+    headers.set('x-envoy-original-host', request.authority);
+  }
   if (expectedMs > 0 && !suppressesHeaders(forwarding)) {
     replace(headers, 'x-envoy-expected-rq-timeout-ms', `${expectedMs}`);
   }

@@ -1,7 +1,6 @@
 import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import type { Lease } from '../../lb/lease';
-import { holdProcess, type Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { HeaderList } from '../headers';
@@ -20,6 +19,7 @@ import { Pick } from './pick';
 import { Retries } from './retries';
 import { coversLoss, coversRequest, coversResponse } from './retry-conditions';
 import { type TimeoutKind, type TimeoutListener, Timeouts } from './timeouts';
+import { Wait } from './wait';
 
 /** Whoever wants the request too, once its body is whole. */
 export interface Copies {
@@ -38,11 +38,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   private cluster: ClusterRef;
   private attempt: Attempt | undefined = undefined;
   private tunnel: Duplex | undefined = undefined;
-  /** Cancels a wait for an endpoint, for new routes or for a backoff. */
-  private cancelWait: (() => void) | undefined = undefined;
-  /** Counts the ends of waits, which tells whether one ended before it returned. */
-  private waits = 0;
-  private hold: Timer | undefined = undefined;
+  private readonly wait = new Wait();
   private reroutes = 0;
   private paused = false;
   /** Whether any attempt got as far as sending. */
@@ -186,16 +182,16 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
 
   private acquire(): void {
     const pick = new Pick(this.forwarding, this.attempts > 0 ? this.retries : undefined);
-    const { waits } = this;
+    const { turn } = this.wait;
     const cancel = this.upstreams.acquire(this.cluster, pick, result => {
-      this.endWait();
+      this.wait.end();
       if (result === 'retired') return this.reroute();
       if (!(result instanceof XdsError)) return this.send(result);
       const setback = pickFailure(result, this.controls.clusterNotFoundStatus);
       if (setback.loss) this.attempts++;
       this.setBack(setback);
     });
-    if (cancel && waits === this.waits) this.wait(cancel);
+    this.wait.begin(turn, cancel);
   }
 
   private reroute(): void {
@@ -203,16 +199,16 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
       const error = new XdsError('RESOURCE_REMOVED', `cluster "${this.cluster.name}" was removed`);
       return this.fail({ error, status: 503 });
     }
-    const { waits } = this;
+    const { turn } = this.wait;
     const cancel = this.forwarding.reroute(result => {
-      this.endWait();
+      this.wait.end();
       if (result instanceof XdsError) {
         return this.fail({ error: result, status: result.stage === 'route' ? 404 : 503 });
       }
       this.cluster = result;
       this.acquire();
     });
-    if (cancel && waits === this.waits) this.wait(cancel);
+    this.wait.begin(turn, cancel);
   }
 
   private send(lease: Lease<HttpConnection>): void {
@@ -261,23 +257,11 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     stream?.recall();
     this.timeouts.attemptEnded();
     const backoff = this.env.clock.after(retries.delayMs(response), () => {
-      this.endWait();
+      this.wait.end();
       this.acquire();
     });
-    this.wait(() => backoff.cancel());
+    this.wait.begin(this.wait.turn, () => backoff.cancel());
     return true;
-  }
-
-  /** No socket is at work for the request meanwhile, so nothing else keeps the process alive. */
-  private wait(cancel: () => void): void {
-    this.hold = holdProcess();
-    this.cancelWait = cancel;
-  }
-
-  private endWait(): void {
-    this.waits++;
-    this.hold?.cancel();
-    this.hold = this.cancelWait = undefined;
   }
 
   private fail({ error, status, headers = new HeaderList() }: Failure): void {
@@ -296,8 +280,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   private finish(reason?: Error): void {
     this.stage = 'done';
     this.timeouts.stop();
-    this.cancelWait?.();
-    this.endWait();
+    this.wait.cancel();
     this.retries?.release();
     this.attempt?.abandon(false, reason);
     this.stream?.close();

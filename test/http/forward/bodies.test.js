@@ -209,5 +209,9 @@ t.test('auto_host_rewrite names the endpoint', async t => {
   const named = endpoints('orders', [backend]);
   named.endpoints[0].lb_endpoints[0].endpoint.hostname = 'blue.internal';
   await controlPlane.push(named);
-  t.has((await echo(URL)).headers, { host: 'blue.internal', 'x-forwarded-host': 'orders' });
+  t.has((await echo(URL)).headers, {
+    host: 'blue.internal',
+    'x-forwarded-host': 'orders',
+    'x-envoy-original-host': 'orders',
+  });
 });
