@@ -4,6 +4,8 @@ import type { ValueMatcher } from '../../resources/model/matchers';
 import type { HttpRequest } from '../request';
 
 export interface Controls extends HttpForward {
+  /** Takes the place of the route's timeout. Zero is none. */
+  readonly askedTimeoutMs?: number | undefined;
   /** Whether a timeout is answered with 204 instead of a failure. */
   readonly quietTimeout?: boolean;
 }
@@ -54,10 +56,9 @@ function readControls({ headers }: HttpRequest, settings: HttpForward): Controls
   const words = (name: string): string[] => headers.get(name)?.match(/[^\s,]+/g) ?? [];
   const number = (name: string): number | undefined => wholeNumber(headers.get(name));
   const policy = settings.retry ?? NO_POLICY;
-  const timeoutMs = number('x-envoy-upstream-rq-timeout-ms');
   return {
     ...settings,
-    ...(timeoutMs === undefined ? {} : { timeoutMs }),
+    askedTimeoutMs: number('x-envoy-upstream-rq-timeout-ms'),
     quietTimeout: headers.get('x-envoy-upstream-rq-timeout-alt-response') !== undefined,
     retry: {
       ...policy,

@@ -26,7 +26,7 @@ export class Mirrors implements Copies {
     private readonly env: Environment,
   ) {}
 
-  send(body: RequestBody, timeoutMs: number | undefined): void {
+  send(body: RequestBody, timeoutMs: number): void {
     const { original, upstreams } = this;
     const held = HELD.get(upstreams) ?? { bytes: 0 };
     HELD.set(upstreams, held);
@@ -41,12 +41,14 @@ export class Mirrors implements Copies {
       };
       const { method, authority, path, search, headers } = request;
       const copy = new HttpRequest(method, authority, path + search, headers, body);
+      // Envoy marks a copy as its own request. Its control headers are still not obeyed.
+      headers.set('x-envoy-internal', 'true');
       copy.internal = false;
       const forwarding: Forwarding = {
         request: copy,
         cluster,
         table: original.table,
-        settings: timeoutMs === undefined ? {} : { timeoutMs },
+        settings: { timeoutMs },
         bufferLimitBytes: 0,
         mirrors: [],
         hash: undefined,

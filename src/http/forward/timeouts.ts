@@ -1,7 +1,7 @@
-import type { HttpForward } from '../../resources/model/http';
 import type { HttpSettings } from '../../resources/model/http-settings';
 import type { Clock } from '../../util/clock';
 import { Alarm } from './alarm';
+import type { Controls } from './controls';
 
 export type TimeoutKind = 'route' | 'per_try' | 'per_try_idle' | 'idle' | 'max_stream';
 
@@ -16,7 +16,7 @@ const TUNNEL_CHECKS = 10;
 
 /** All of a request's timeouts, on one alarm. A limit of zero is none. */
 export class Timeouts extends Alarm {
-  private readonly routeMs: number;
+  readonly routeMs: number;
   private readonly perTryMs: number;
   private readonly perTryIdleMs: number;
   private readonly idleMs: number;
@@ -33,13 +33,15 @@ export class Timeouts extends Alarm {
 
   constructor(
     clock: Clock,
-    route: HttpForward,
+    route: Controls,
     manager: HttpSettings | undefined,
     managerMaxStreamMs: number,
     private readonly listener: TimeoutListener,
   ) {
     super(clock);
-    this.routeMs = route.timeoutMs ?? ROUTE_MS;
+    // In Envoy, a route that sets `max_stream_duration` has no `timeout`.
+    const ownMs = route.maxStreamMs === undefined ? (route.timeoutMs ?? ROUTE_MS) : 0;
+    this.routeMs = route.askedTimeoutMs ?? ownMs;
     const perTryMs = route.retry?.perTryMs ?? 0;
     this.perTryMs = this.routeMs > 0 && perTryMs >= this.routeMs ? 0 : perTryMs;
     this.perTryIdleMs = route.retry?.perTryIdleMs ?? 0;
@@ -107,9 +109,10 @@ export class Timeouts extends Alarm {
   upgraded(bytes: (() => number) | undefined): void {
     this.attemptEnded();
     this.completedAt = Infinity;
-    if (bytes) this.tunnel = { bytes, seen: bytes() };
-    else this.activeAt = Infinity;
-    this.arm(this.clock.now());
+    const now = this.clock.now();
+    this.tunnel = bytes && { bytes, seen: bytes() };
+    this.activeAt = bytes ? now : Infinity;
+    this.arm(now);
   }
 
   stop(): void {

@@ -23,7 +23,7 @@ import { Wait } from './wait';
 
 /** Whoever wants the request too, once its body is whole. */
 export interface Copies {
-  send(body: RequestBody, timeoutMs: number | undefined): void;
+  send(body: RequestBody, timeoutMs: number): void;
   abort(reason: Error): void;
 }
 
@@ -80,7 +80,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     if (this.stage === 'trying') this.acquire();
     if (!copies || stream || this.stage === 'done') return;
     const { body } = forwarding.request;
-    if (sizeOf(body) <= forwarding.bufferLimitBytes) copies.send(body, this.controls.timeoutMs);
+    if (sizeOf(body) <= forwarding.bufferLimitBytes) copies.send(body, this.timeouts.routeMs);
   }
 
   pause(): void {
@@ -113,13 +113,13 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     if (retries && coversResponse(retries.policy, status, headers)) {
       if (this.retry(retries, false, headers)) return;
     }
-    this.accept(attempt, headers);
+    this.accept(attempt, headers, this.timeouts.responseStarted());
     if (this.paused) attempt.pause();
     this.sink.start(status, headers, text);
   }
 
   upgraded(attempt: Attempt, status: number, headers: HeaderList, socket: Duplex): void {
-    this.accept(attempt, headers);
+    this.accept(attempt, headers, -1);
     this.stage = 'done';
     this.tunnel = socket;
     this.stream?.close();
@@ -157,7 +157,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   bodyEnded(): void {
     this.timeouts.requestCompleted();
     const whole = this.copies && this.stream?.whole();
-    if (whole) this.copies?.send(whole, this.controls.timeoutMs);
+    if (whole) this.copies?.send(whole, this.timeouts.routeMs);
   }
 
   bodyFailed(error: unknown): void {
@@ -226,10 +226,10 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   }
 
   /** This attempt's response is the caller's, so there will be no other. */
-  private accept(attempt: Attempt, headers: HeaderList): void {
+  private accept(attempt: Attempt, headers: HeaderList, serviceMs: number): void {
     this.stage = 'responding';
     this.retries?.release();
-    markResponse(this.forwarding, headers, this.attempts, this.timeouts.responseStarted());
+    markResponse(this.forwarding, headers, this.attempts, serviceMs);
     if (!this.copies) this.stream?.stopKeeping();
     this.forwarding.answered(attempt.lease.host);
   }

@@ -96,8 +96,8 @@ for (const [name, options] of Object.entries({
   });
 }
 
-t.test('max_stream_duration ends a stream however busy it is', async t => {
-  const action = { timeout: '0s', max_stream_duration: { max_stream_duration: '4s' } };
+t.test('max_stream_duration replaces the route’s timeout, and ends even a busy stream', async t => {
+  const action = { timeout: '1s', max_stream_duration: { max_stream_duration: '4s' } };
   const { clock, held, send } = await start(t, { action });
   const sent = send();
   const { res } = await held();
