@@ -336,6 +336,10 @@ t.test('a client goes without RBAC only where that was asked for', async t => {
   };
   t.match(await answer(rbac(DENY_ALL)), /RBAC.*not supported on a client/);
   t.equal(await answer(optional), 'accepted');
-  t.match(await answer(optional, { profile: 'envoy' }), /only a server runs.*skipFilters/);
   t.equal(await answer(optional, { profile: 'envoy', skipFilters: [TYPE] }), 'accepted');
+
+  const { controlPlane, client } = await startMesh(t, { profile: 'envoy' });
+  const [, ...rest] = service('orders', [await startBackend(t, 'blue')]);
+  await controlPlane.push([listenerWith(optional), ...rest]);
+  t.match((await client.failure('orders')).details, /only a server or a gateway runs.*skipFilters/);
 });

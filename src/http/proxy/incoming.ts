@@ -69,7 +69,7 @@ function leaves(mount: string, path: string, settings: GatewaySettings): boolean
   return 'problem' in base || !`${path}/`.startsWith(`${base.path}/`);
 }
 
-/** Reads `headers`, not `rawHeaders`, where middleware has changed it: a filter may be handled there. */
+/** From `headers` and not `rawHeaders`, so that what middleware judged or set is what is sent. */
 function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderList | Failure {
   const { rawHeaders } = req;
   const { underscores = 'allow', maxHeaderBytes = Infinity } = settings;
@@ -84,9 +84,10 @@ function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderLis
   if (size > maxHeaderBytes) return invalid('has headers over `max_request_headers_kb`', 431);
 
   const headers = new HeaderList();
-  for (const [key, value] of Object.entries(req.headers)) {
+  for (const [key, joined] of Object.entries(req.headers)) {
     const name = key.toLowerCase();
-    if (value === undefined || isConsumed(name)) continue;
+    if (joined === undefined || isConsumed(name)) continue;
+    const value = typeof joined === 'string' ? linesOf(req, name, joined) : joined;
     if (underscores !== 'allow' && name.includes('_')) {
       if (underscores === 'drop') continue;
       return invalid(`has the header ${quote(name)}, and underscores are rejected`);
@@ -104,6 +105,12 @@ function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderLis
   if (stolen) return invalid(`names ${stolen} in its Connection header`);
   if (takesTrailers) headers.add('te', 'trailers');
   return headers;
+}
+
+/** Undoes Node's joining of a repeated header. */
+function linesOf(req: IncomingMessage, name: string, joined: string): string | string[] {
+  const lines = joined.includes(', ') ? req.headersDistinct[name] : undefined;
+  return lines?.join(', ') === joined ? lines : joined;
 }
 
 function readAuthority(host: string, peer: Peer, settings: GatewaySettings): string | undefined {

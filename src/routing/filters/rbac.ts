@@ -8,7 +8,7 @@ import type { RuleSet } from '../rbac/model';
 import { validateRuleSet } from '../rbac/validate';
 import type { Peer } from '../request';
 import { envoy } from '../../wire/generated/rbac';
-import type { Exchange, Filter, FilterDefinition, Refusal } from './filter';
+import type { Exchange, FilterDefinition, Refusal } from './filter';
 
 const messages = envoy.extensions.filters.http.rbac.v3;
 /** The same whatever the cause, so that a caller learns nothing of the rules. */
@@ -32,10 +32,12 @@ interface RbacConfig {
   readonly shadowRules: RuleSet | undefined;
 }
 
+type Judge = (exchange: Exchange, peer: Peer) => Refusal | undefined;
+
 const denials = new DenialLog('RBAC denied');
 const shadowDenials = new DenialLog('RBAC shadow rules would have denied');
 /** Routes that share a configuration share what has been worked out for each connection. */
-const filters = new WeakMap<RbacConfig, Filter>();
+const judges = new WeakMap<RbacConfig, Judge>();
 
 export const rbac: FilterDefinition<RbacConfig> = {
   type: RBAC,
@@ -48,11 +50,18 @@ export const rbac: FilterDefinition<RbacConfig> = {
       return check.within('rbac', () => validate(message, check));
     },
   },
-  create(config) {
+  create(config, _runtime, { config: inChain, discovery }) {
     if (!config.rules && !config.shadowRules) return undefined;
-    const filter = filters.get(config) ?? createFilter(config);
-    filters.set(config, filter);
-    return filter;
+    const decide = judges.get(config) ?? createJudge(config);
+    judges.set(config, decide);
+    const waivable = (inChain as RbacConfig).waivable && discovery?.optional !== false;
+    const withoutCaller = waivable || !config.rules ? undefined : UNENFORCEABLE;
+    return {
+      onRequest(exchange) {
+        const { peer } = exchange.request;
+        return peer ? decide(exchange, peer) : withoutCaller;
+      },
+    };
   },
 };
 
@@ -70,23 +79,16 @@ function validate(
   };
 }
 
-function createFilter({ rules, shadowRules, waivable }: RbacConfig): Filter {
+function createJudge({ rules, shadowRules }: RbacConfig): Judge {
   const enforce = rules && judge(rules, denials);
   const rehearse = shadowRules && judge(shadowRules, shadowDenials);
-  return {
-    onRequest(exchange) {
-      const { peer } = exchange.request;
-      if (!peer) return waivable || !enforce ? undefined : UNENFORCEABLE;
-      rehearse?.(exchange, peer);
-      return enforce?.(exchange, peer);
-    },
+  return (exchange, peer) => {
+    rehearse?.(exchange, peer);
+    return enforce?.(exchange, peer);
   };
 }
 
-function judge(
-  { action, policies }: RuleSet,
-  log: DenialLog,
-): (exchange: Exchange, peer: Peer) => Refusal | undefined {
+function judge({ action, policies }: RuleSet, log: DenialLog): Judge {
   let onServer: Engine | undefined;
   let onGateway: Engine | undefined;
   return ({ request, env }, peer) => {

@@ -11,6 +11,10 @@ import { type Answers, narrowPolicies } from './narrow';
 const MAX_METHODS = 64;
 const MAX_METHOD_LENGTH = 256;
 
+interface GatewayRequest extends RouteRequest {
+  readonly headers: { all(name: string): readonly string[] };
+}
+
 interface Connection {
   readonly policies: readonly Policy[];
   readonly byMethod: Map<string, readonly Policy[]>;
@@ -75,6 +79,7 @@ function about(peer: Peer): Answers {
       case 'clientIp':
       case 'path':
       case 'header':
+      case 'headerLine':
         return undefined;
     }
   };
@@ -85,6 +90,12 @@ function holds(rule: Rule, request: RouteRequest): boolean {
   switch (rule.kind) {
     case 'header':
       return matchesValue(rule.header, request.header(rule.header.name));
+    case 'headerLine': {
+      const { header } = rule;
+      const lines = (request as GatewayRequest).headers.all(header.name);
+      if (lines.length > 1) return lines.some(line => matchesValue(header, line));
+      return matchesValue(header, request.header(header.name));
+    }
     case 'path':
       return matchesString(rule.path, request.path);
     case 'clientIp':

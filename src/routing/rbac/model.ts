@@ -16,7 +16,8 @@ export type Test =
   /** The caller's address after the trusted hops. */
   | { readonly kind: 'clientIp'; readonly prefix: string }
   | { readonly kind: 'path'; readonly path: StringMatcher }
-  | { readonly kind: 'header'; readonly header: ValueMatcher };
+  /** `header` is of a repeated header's joined value, and `headerLine` of any one of its lines. */
+  | { readonly kind: 'header' | 'headerLine'; readonly header: ValueMatcher };
 
 /** Permissions and principals alike. */
 export type Rule =

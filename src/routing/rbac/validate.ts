@@ -126,7 +126,9 @@ function headerRule(message: wire.HeaderMatcher, check: Validation): Rule {
   }
   if (name === 'upgrade') return onGateway({ kind: 'header', header }, matchesValue(header, undefined));
   if (HOP_BY_HOP.includes(name)) return matchesValue(header, undefined);
-  return { kind: 'header', header: name === 'host' ? { ...header, name: ':authority' } : header };
+  if (name === 'host') return { kind: 'header', header: { ...header, name: ':authority' } };
+  // As in Envoy, a second line must not hide the first from a gateway's rule.
+  return onGateway({ kind: 'headerLine', header }, { kind: 'header', header });
 }
 
 function onGateway(rule: Rule, otherwise: Rule): Rule {
