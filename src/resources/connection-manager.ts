@@ -18,7 +18,8 @@ export function validateConnectionManager(bytes: Uint8Array, check: Validation):
     filters: chain.filters,
     timeoutMs: check.duration('common_http_protocol_options.max_stream_duration', timeout) ?? 0,
   };
-  if (!chain.unenforced && !chain.suppressEnvoyHeaders && !hasSettings(message, check)) return manager;
+  if (!chain.unenforced && !chain.suppressEnvoyHeaders && !hasSettings(message, check))
+    return manager;
   const { validateSettings } = require('./http/settings') as typeof import('./http/settings');
   const settings = validateSettings(message, bytes, chain, check);
   return settings ? { ...manager, settings } : manager;

@@ -70,7 +70,8 @@ export function validateFilterChain(
 }
 
 function mayBeRbac({ typedConfig, configDiscovery }: wire.HttpFilter, check: Validation): boolean {
-  const urls = configDiscovery?.typeUrls ?? (typedConfig ? [filterTypeUrl(typedConfig, check)] : []);
+  const urls =
+    configDiscovery?.typeUrls ?? (typedConfig ? [filterTypeUrl(typedConfig, check)] : []);
   return urls.some(url => typeNameOf(url) === RBAC);
 }
 
@@ -99,7 +100,8 @@ export function validateOverrides(
 
 const router: HttpFilterParser = {
   type: ROUTER,
-  parse: (bytes, check) => check.decode(wire.router.Router, bytes).suppressEnvoyHeaders || undefined,
+  parse: (bytes, check) =>
+    check.decode(wire.router.Router, bytes).suppressEnvoyHeaders || undefined,
 };
 
 /**

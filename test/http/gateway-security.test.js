@@ -67,14 +67,20 @@ t.test('a path is made plain if the Listener says so, and is otherwise refused',
 });
 
 t.test('no spelling of a denied path reaches the backend', async t => {
-  const piece = fc.constantFrom(...'/ / // \\ %2f %5C /.. /%2e%2e /. /admin /admin/ /%61dmin /a'.split(' '));
+  const piece = fc.constantFrom(
+    ...'/ / // \\ %2f %5C /.. /%2e%2e /. /admin /admin/ /%61dmin /a'.split(' '),
+  );
   const paths = fc.sample(fc.array(piece, { maxLength: 5 }), { seed: 1, numRuns: 150 });
   for (const settings of [{}, CLEAN]) {
     const gateway = await startGateway(t, { ...settings, filters: [deny({ permission: ADMIN })] });
     const statuses = new Set();
     for (const path of paths) statuses.add(await gateway.statusOf(`/${path.join('').slice(1)}`));
-    const read = url => new URL(decodeURIComponent(url).replace(/[/\\]+/g, '/'), 'http://a').pathname;
-    t.same(gateway.backend.requests.filter(({ url }) => read(url).startsWith('/admin/')), []);
+    const read = url =>
+      new URL(decodeURIComponent(url).replace(/[/\\]+/g, '/'), 'http://a').pathname;
+    t.same(
+      gateway.backend.requests.filter(({ url }) => read(url).startsWith('/admin/')),
+      [],
+    );
     t.ok(statuses.has(200) && statuses.has(403));
   }
 });
@@ -111,7 +117,11 @@ t.test('an edge gateway records the caller, and trusts only internal addresses',
 t.test('behind a proxy, `remote_ip` is the client and `direct_remote_ip` the proxy', async t => {
   const from = chain => ({ headers: { 'x-forwarded-for': chain } });
   const start = principal =>
-    startGateway(t, { use_remote_address: true, xff_num_trusted_hops: 1, filters: [deny({ principal })] });
+    startGateway(t, {
+      use_remote_address: true,
+      xff_num_trusted_hops: 1,
+      filters: [deny({ principal })],
+    });
   const { statusOf, headersSeen } = await start({ remote_ip: range('10.0.0.0', 8) });
   t.equal(await statusOf('/', from('192.0.2.1, 10.0.0.1')), 403);
   t.equal(await statusOf('/', from('10.0.0.1, 192.0.2.1')), 200);
@@ -166,10 +176,18 @@ t.test('RBAC is enforced under either profile, optional or not', async t => {
 
 t.test('RBAC sees upgrades, each line of a header, and the overrides of routes', async t => {
   const header = (name, exact) => ({ header: { name, string_match: { exact } } });
-  const permission = { or_rules: { rules: [header('upgrade', 'websocket'), header('x-role', 'bot')] } };
+  const permission = {
+    or_rules: { rules: [header('upgrade', 'websocket'), header('x-role', 'bot')] },
+  };
   const off = { typed_per_filter_config: { rbac: typed(`${RBAC}PerRoute`) } };
-  const table = routes('edge', [route('edge', { match: { path: '/open' }, ...off }), route('edge')]);
-  const settings = { filters: [deny({ permission })], upgrade_configs: [{ upgrade_type: 'websocket' }] };
+  const table = routes('edge', [
+    route('edge', { match: { path: '/open' }, ...off }),
+    route('edge'),
+  ]);
+  const settings = {
+    filters: [deny({ permission })],
+    upgrade_configs: [{ upgrade_type: 'websocket' }],
+  };
   const { statusOf } = await startGateway(t, settings, { routes: table });
   t.equal(await statusOf('/', { headers: { connection: 'upgrade', upgrade: 'websocket' } }), 403);
   const headers = { 'x-role': ['user', 'bot'] };
@@ -178,40 +196,54 @@ t.test('RBAC sees upgrades, each line of a header, and the overrides of routes',
 });
 
 t.test('a Listener that gRPC took first is enforced by a gateway, or not served', async t => {
-  const broken = { ...deny({ is_optional: true }), typed_config: typed(RBAC, { rules: { policies: { p: {} } } }) };
+  const broken = {
+    ...deny({ is_optional: true }),
+    typed_config: typed(RBAC, { rules: { policies: { p: {} } } }),
+  };
   for (const [settings, status, cause] of [
     [{ filters: [deny({ is_optional: true })] }, 403],
     [{ filters: [broken] }, 503, /RBAC filter "rbac" is invalid.*permissions/],
     [{ via: 'a\r\nx-admin: 1' }, 503, /via is .*not a header's value/],
     [{ internal_address_config: { cidr_ranges: [range('ten', 8)] } }, 503, /not an IP range/],
-    [{ upgrade_configs: [{ upgrade_type: 'a', filters: [deny()] }] }, 503, /filters is not supported/],
+    [
+      { upgrade_configs: [{ upgrade_type: 'a', filters: [deny()] }] },
+      503,
+      /filters is not supported/,
+    ],
   ]) {
     const { controlPlane, client, xds } = await startMesh(t);
     const [, ...rest] = service('edge', [await startBackend(t, 'blue')]);
     await controlPlane.push([edge(settings), ...rest]);
     t.equal(await client.whoAnswers('edge'), 'blue');
     const errors = [];
-    const handler = createProxyHandler({ listener: 'edge', client: xds, onError: e => errors.push(e) });
+    const handler = createProxyHandler({
+      listener: 'edge',
+      client: xds,
+      onError: e => errors.push(e),
+    });
     t.teardown(handler.close);
     t.equal((await request(await listen(t, http.createServer(handler)), '/')).status, status);
     if (cause) t.match(errors[0].message, cause);
   }
 });
 
-t.test("gRPC does not go without RBAC because a gateway shares its Listener", async t => {
+t.test('gRPC does not go without RBAC because a gateway shares its Listener', async t => {
   const { statusOf, client } = await startGateway(t, { filters: [deny()] });
   t.equal(await statusOf('/'), 403);
   t.match((await client.failure('edge')).details, /only a server or a gateway runs/);
 });
 
-t.test('under the profile `envoy` a bad setting is rejected, and the last good one serves', async t => {
-  const { statusOf, controlPlane } = await startGateway(t, {}, { profile: 'envoy' });
-  t.equal(await statusOf('/'), 200);
-  await controlPlane.waitForSubscription(ListenerType, 'edge');
-  const { errorDetail } = await controlPlane.push(edge({ request_timeout: '-1s' }));
-  t.match(errorDetail?.message, 'request_timeout is negative');
-  t.equal(await statusOf('/'), 200);
-});
+t.test(
+  'under the profile `envoy` a bad setting is rejected, and the last good one serves',
+  async t => {
+    const { statusOf, controlPlane } = await startGateway(t, {}, { profile: 'envoy' });
+    t.equal(await statusOf('/'), 200);
+    await controlPlane.waitForSubscription(ListenerType, 'edge');
+    const { errorDetail } = await controlPlane.push(edge({ request_timeout: '-1s' }));
+    t.match(errorDetail?.message, 'request_timeout is negative');
+    t.equal(await statusOf('/'), 200);
+  },
+);
 
 t.test('a filter that cannot be applied needs a waiver, and RBAC takes none', async t => {
   const typed_config = typed('xds.type.v3.TypedStruct', { type_url: `type.googleapis.com/${JWT}` });
@@ -219,7 +251,10 @@ t.test('a filter that cannot be applied needs a waiver, and RBAC takes none', as
   const strict = await startGateway(t, { filters: [jwt] });
   t.equal(await strict.statusOf('/'), 503);
   t.match(strict.errors[0].message, /JwtAuthentication/);
-  t.equal(await (await startGateway(t, { filters: [{ ...jwt, is_optional: true }] })).statusOf('/'), 200);
+  t.equal(
+    await (await startGateway(t, { filters: [{ ...jwt, is_optional: true }] })).statusOf('/'),
+    200,
+  );
 
   const bootstrap = strict.controlPlane.bootstrap();
   const own = createProxyHandler({ listener: 'edge', bootstrap, skipFilters: [JWT] });
@@ -235,7 +270,11 @@ const chainOf = (settings, fields) => ({
   filters: [{ name: 'http', typed_config: edge(settings).api_listener.api_listener }],
   ...fields,
 });
-const socketListener = (...filter_chains) => ({ ...edge(), api_listener: undefined, filter_chains });
+const socketListener = (...filter_chains) => ({
+  ...edge(),
+  api_listener: undefined,
+  filter_chains,
+});
 const mutual = {
   transport_socket: { name: 'tls', typed_config: typed(TLS, { require_client_certificate: true }) },
 };
@@ -276,7 +315,12 @@ t.test('where TLS is handled, callers need it, and their certificates count', as
   const listener = socketListener(chainOf(settings, mutual));
   const { send, handler } = await startGateway(t, listener, { serve, skipFilters: [TLS] });
   const as = (issuer, name, headers = FORGED) =>
-    send('/', { transport: https, ca, headers, ...issuer?.issue({ uri: [`spiffe://shop/${name}`] }) });
+    send('/', {
+      transport: https,
+      ca,
+      headers,
+      ...issuer?.issue({ uri: [`spiffe://shop/${name}`] }),
+    });
 
   const { headers } = (await as(authority, 'web')).seen;
   t.equal(headers['x-forwarded-proto'], 'https');

@@ -85,7 +85,9 @@ t.test('with `checkContinue`, a body is asked for only if it has somewhere to go
 });
 
 t.test('a caller is told the status, and the operator the cause', async t => {
-  const table = routes('edge', [route('edge', { match: { prefix: '/a' }, action: { timeout: '5s' } })]);
+  const table = routes('edge', [
+    route('edge', { match: { prefix: '/a' }, action: { timeout: '5s' } }),
+  ]);
   const gateway = await startGateway(t, {}, { routes: table, manualClock: true });
   const { send, errors, backend, clock, controlPlane } = gateway;
   t.match(await send('/b'), { status: 404, body: /^$/ });
@@ -134,7 +136,11 @@ t.test('a caller that disconnects frees the backend, for pipelined requests too'
   backend.handler = () => {};
   const get = 'GET / HTTP/1.1\r\nhost: a\r\n\r\n';
   const upload = 'PUT / HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\npart';
-  for (const [bytes, count] of [[get + get, 2], [upload, 1], [UPGRADE, 1]]) {
+  for (const [bytes, count] of [
+    [get + get, 2],
+    [upload, 1],
+    [UPGRADE, 1],
+  ]) {
     const waiting = [];
     backend.handler = req => waiting.push(req.socket);
     const socket = connect(bytes);
@@ -154,7 +160,10 @@ t.test('a reader that stalls holds the writer back, in both directions', async t
   const [upload, download] = await held(backend);
   download.write('x');
   const [response] = await once(req, 'response');
-  for (const [writer, reader] of [[req, upload], [download, response]]) {
+  for (const [writer, reader] of [
+    [req, upload],
+    [download, response],
+  ]) {
     let written = 0;
     let read = 0;
     let lead = 0;
@@ -217,7 +226,19 @@ t.test('an offer of h2c is declined, and the request is served', async t => {
   const { send } = await startGateway(t);
   const headers = { connection: 'Upgrade, HTTP2-Settings', upgrade: 'h2c', 'http2-settings': 'AA' };
   const { seen } = await send('/', { method: 'POST', headers, body: 'hello' });
-  t.same([seen.body, seen.headers.upgrade, seen.headers['http2-settings']], ['hello', undefined, undefined]);
+  t.same(
+    [seen.body, seen.headers.upgrade, seen.headers['http2-settings']],
+    ['hello', undefined, undefined],
+  );
+});
+
+t.test('an upgrade that is pipelined behind another request ends the connection', async t => {
+  const { connect, backend, statusOf } = await startGateway(t, WEBSOCKETS);
+  backend.handler = (req, res, echo) => req.url === '/slow' || echo();
+  for (const upgrade of [UPGRADE, UPGRADE.replace('websocket', 'h2c')]) {
+    await once(connect(`GET /slow HTTP/1.1\r\nhost: a\r\n\r\n${upgrade}`).resume(), 'close');
+  }
+  t.equal(await statusOf('/'), 200);
 });
 
 t.test('Express mounts it under a path, and its middleware counts', async t => {

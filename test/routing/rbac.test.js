@@ -3,8 +3,9 @@
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { ListenerType, XdsClient, XdsServer, XdsServerCredentials } = require('xds-mesh');
-const { ControlPlane } = require('xds-mesh/testing');
+const { ControlPlane, service } = require('xds-mesh/testing');
 const { ROUTER, abort, accept, listenerWith, typed, wrapped } = require('./filter-configs');
+const { startBackend } = require('../support/backend');
 const { createCaller, until } = require('../support/caller');
 const { createAuthority } = require('../support/certificates');
 const { startMesh } = require('../support/mesh');

@@ -10,18 +10,27 @@ const { startHttpBackend } = require('./http');
 const { startMesh } = require('./mesh');
 
 const typed = (name, fields) => ({ '@type': `type.googleapis.com/${name}`, ...fields });
-const ROUTER = { name: 'router', typed_config: typed('envoy.extensions.filters.http.router.v3.Router') };
+const ROUTER = {
+  name: 'router',
+  typed_config: typed('envoy.extensions.filters.http.router.v3.Router'),
+};
 const RBAC = 'envoy.extensions.filters.http.rbac.v3.RBAC';
 
 /** The Listener `edge`, with these settings and with `filters` ahead of its router. */
 function edge({ filters = [], ...settings } = {}) {
-  return listener('edge', { connectionManager: { http_filters: [...filters, ROUTER], ...settings } });
+  return listener('edge', {
+    connectionManager: { http_filters: [...filters, ROUTER], ...settings },
+  });
 }
 
 /** An RBAC filter that denies whatever matches. */
 function deny({ permission = { any: true }, principal = { any: true }, ...fields } = {}) {
   const policies = { rule: { permissions: [permission], principals: [principal] } };
-  return { name: 'rbac', typed_config: typed(RBAC, { rules: { action: 'DENY', policies } }), ...fields };
+  return {
+    name: 'rbac',
+    typed_config: typed(RBAC, { rules: { action: 'DENY', policies } }),
+    ...fields,
+  };
 }
 
 async function listen(t, server) {

@@ -20,7 +20,8 @@ const prefixes = new WeakMap<object, readonly string[]>();
 export function callerOf(socket: Socket): Peer | undefined {
   let peer = peers.get(socket);
   if (peer) return peer;
-  const ends = endsOf(socket) ?? (socket.destroyed || socket.localAddress ? undefined : UNIX_SOCKET);
+  const ends =
+    endsOf(socket) ?? (socket.destroyed || socket.localAddress ? undefined : UNIX_SOCKET);
   if (ends) peers.set(socket, (peer = peerOf(socket, ends)));
   return peer;
 }
@@ -59,7 +60,8 @@ export function identify(request: HttpRequest, peer: Peer, settings: GatewaySett
   const isEdge = useRemoteAddress === true && !request.internal;
   if (request.internal) headers.set('x-envoy-internal', 'true');
   else headers.removeWhere(isControlHeader);
-  if (isEdge && request.clientAddress) headers.add('x-envoy-external-address', request.clientAddress);
+  if (isEdge && request.clientAddress)
+    headers.add('x-envoy-external-address', request.clientAddress);
   if (!settings.skipsRequestId) setRequestId(headers, isEdge && !settings.keepsExternalRequestId);
 }
 

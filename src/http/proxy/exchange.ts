@@ -71,7 +71,10 @@ export class ProxyExchange implements ResponseSink {
     if (!peer) return void req.socket.destroy();
     this.siblings.add(this);
     if (!gateway.tunnels) {
-      return this.fail({ status: 503, error: new XdsError('CLIENT_CLOSED', 'The gateway is closed') });
+      return this.fail({
+        status: 503,
+        error: new XdsError('CLIENT_CLOSED', 'The gateway is closed'),
+      });
     }
     this.stopWaiting = gateway.router.targets.manager(http => {
       this.stopWaiting = undefined;
@@ -199,7 +202,8 @@ export class ProxyExchange implements ResponseSink {
     if (res.getHeaderNames().length === 0) return void res.writeHead(status, headers.flat);
     // Once middleware has set a header, some versions of Node keep only the last of a repeated one.
     const pairs = pairsOf(headers);
-    for (const [name] of pairs) if (name !== 'set-cookie' && name !== 'vary') res.removeHeader(name);
+    for (const [name] of pairs)
+      if (name !== 'set-cookie' && name !== 'vary') res.removeHeader(name);
     for (const [name, value] of pairs) res.appendHeader(name, value);
     res.writeHead(status);
   }
@@ -238,7 +242,10 @@ function refusalOf(settings: HttpSettings, peer: Peer): Failure | undefined {
   const { connection } = settings;
   const problem = settings.problem ?? settings.gatewayProblem ?? connection?.problem;
   if (problem) {
-    const error = new XdsError('RESOURCE_INVALID', `A gateway cannot serve the Listener: ${problem}`);
+    const error = new XdsError(
+      'RESOURCE_INVALID',
+      `A gateway cannot serve the Listener: ${problem}`,
+    );
     return { status: 503, error };
   }
   if (!connection?.tls) return undefined;

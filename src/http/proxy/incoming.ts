@@ -118,6 +118,7 @@ function readAuthority(host: string, peer: Peer, settings: GatewaySettings): str
   if (!given) return undefined;
   const { stripPort, stripTrailingDot } = settings;
   const name = stripTrailingDot && given.endsWith('.') ? given.slice(0, -1) : given;
-  const strips = stripPort === 'any' || (stripPort === 'matching' && Number(port) === peer.localPort);
+  const strips =
+    stripPort === 'any' || (stripPort === 'matching' && Number(port) === peer.localPort);
   return port === undefined || strips ? name : `${name}:${port}`;
 }

@@ -9,7 +9,7 @@ import { HttpRouter } from '../router';
 import { type Gateway, ProxyExchange } from './exchange';
 import { tokensOf } from './hop-by-hop';
 import { createReporter } from './report';
-import { declineUpgrade, responseOn } from './tunnel';
+import { attend, declineUpgrade, responseOn } from './tunnel';
 
 export interface ProxyHandlerOptions {
   /** The Listener whose routes, filters and settings serve every request. */
@@ -66,13 +66,16 @@ export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
 
   const upgrade = (req: IncomingMessage, duplex: Duplex, head: Buffer): void => {
     const socket = duplex as Socket;
-    // Clients offer h2c on ordinary requests. A tunnel for it would carry requests that no rule sees.
-    if (tokensOf(req.headers.upgrade).includes('h2c')) return declineUpgrade(req, socket, head);
-    // Node no longer listens for this socket's errors, or for its end.
+    // Node no longer listens for this socket's errors.
     socket.on('error', () => undefined);
     const res = responseOn(req, socket);
     if (!res) return void socket.destroy();
-    socket.once('end', () => res.socket?.destroy());
+    // Clients offer h2c on ordinary requests. A tunnel for it would carry requests that no rule sees.
+    if (tokensOf(req.headers.upgrade).includes('h2c')) {
+      res.detachSocket(socket);
+      return declineUpgrade(req, socket, head);
+    }
+    attend(res, socket);
     new ProxyExchange(gateway, req, res, head).run();
   };
 

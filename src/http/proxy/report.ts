@@ -36,7 +36,8 @@ export function createReporter(
       clock.after(PERIOD_MS, () => {
         periods.delete(code);
         const { unlogged } = period;
-        if (unlogged > 0) write(`The gateway failed ${unlogged} more with ${code} in the last minute`);
+        if (unlogged > 0)
+          write(`The gateway failed ${unlogged} more with ${code} in the last minute`);
       });
     }
     if (period.logged.size >= MAX_LINES_PER_CODE || period.logged.has(message)) {

@@ -17,9 +17,15 @@ export function responseOn(req: IncomingMessage, socket: Socket): ServerResponse
     // It was pipelined behind a request that is still being answered.
     return undefined;
   }
-  socket.on('drain', () => res.emit('drain'));
-  res.once('finish', () => socket.destroySoon());
   return res;
+}
+
+/** Does for the response what its server would have done. */
+export function attend(res: ServerResponse, socket: Socket): void {
+  socket.on('drain', () => res.emit('drain'));
+  // Once upgraded, the socket is no longer the response's, and may stay half open.
+  socket.once('end', () => res.socket?.destroy());
+  res.once('finish', () => socket.destroySoon());
 }
 
 /**
@@ -31,6 +37,8 @@ export function declineUpgrade(req: IncomingMessage, socket: Socket, head: Buffe
   if (!server) return void socket.destroy();
   const { rawHeaders: raw } = req;
   const fields = raw.filter((_, i) => raw[i - (i % 2)]?.toLowerCase() !== 'upgrade');
+  // Each return leaves listeners on the socket, so this request is its last.
+  fields.unshift('connection', 'close');
   const text = headOf(`${req.method} ${req.url} HTTP/${req.httpVersion}`, fields);
   socket.unshift(Buffer.concat([text, head]));
   server.emit('encrypted' in socket ? 'secureConnection' : 'connection', socket);
@@ -38,7 +46,9 @@ export function declineUpgrade(req: IncomingMessage, socket: Socket, head: Buffe
 
 /** Throws if a header is not valid. */
 export function switchingProtocols({ flat }: HeaderList): Buffer {
-  flat.forEach((text, i) => (i % 2 ? validateHeaderValue('value', text) : validateHeaderName(text)));
+  flat.forEach((text, i) =>
+    i % 2 ? validateHeaderValue('value', text) : validateHeaderName(text),
+  );
   return headOf('HTTP/1.1 101 Switching Protocols', flat);
 }
 

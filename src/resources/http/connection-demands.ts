@@ -30,7 +30,9 @@ export function demandsOf(
     (filterTypesOf(filter)[0] ?? filter.name).includes('.proxy_protocol'),
   );
   if (readsProxyProtocol || message.useProxyProto?.value) {
-    return { problem: "it takes callers' addresses from the PROXY protocol, which is not supported" };
+    return {
+      problem: "it takes callers' addresses from the PROXY protocol, which is not supported",
+    };
   }
   if (!message.transportSocket) return undefined;
   const any = message.transportSocket.typedConfig;

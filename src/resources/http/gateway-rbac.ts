@@ -26,7 +26,8 @@ export function keepRbac(
   // A gRPC client skips an optional one unread (gRFC A39), so no fault in it may reject the Listener.
   if (followsRouter) return 'follows the router';
   try {
-    const read = (): FilterConfig | undefined => parseFilter(typedConfig, 'discovered', false, check);
+    const read = (): FilterConfig | undefined =>
+      parseFilter(typedConfig, 'discovered', false, check);
     return check.within('typed_config', read) ?? 'is skipped';
   } catch (error) {
     if (!(error instanceof FieldError)) throw error;

@@ -27,7 +27,8 @@ export function validateSettings(
 ): HttpSettings | undefined {
   const { side, context } = check;
   // gRFC A41.
-  if (!isForProxy(check) && message.xffNumTrustedHops) check.reject('xff_num_trusted_hops', 'is not supported');
+  if (!isForProxy(check) && message.xffNumTrustedHops)
+    check.reject('xff_num_trusted_hops', 'is not supported');
   if (side === 'server') return skipAll(message, check);
   const guard = Object.entries(GUARDS).find(([, number]) => fieldsAt(bytes, number).length > 0);
   const gatewayProblem = unenforced ?? (guard && `${guard[0]} is not supported`);
@@ -71,7 +72,9 @@ function validateGateway(message: Manager, check: Validation): GatewaySettings {
   const choice = <const T>(field: string, number: number, values: readonly T[]): T =>
     number in values ? (values[number] as T) : check.reject(field, `is unknown (${number})`);
   const headerValue = (field: string, value: string): string =>
-    /[^\t -~]/.test(value) ? check.reject(field, `is ${quote(value)}, not a header's value`) : value;
+    /[^\t -~]/.test(value)
+      ? check.reject(field, `is ${quote(value)}, not a header's value`)
+      : value;
   const { stripAnyHostPort: anyPort, stripMatchingHostPort: matchingPort } = message;
   if (anyPort && matchingPort) {
     check.reject('strip_any_host_port', 'cannot be set together with `strip_matching_host_port`');

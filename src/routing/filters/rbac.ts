@@ -12,10 +12,15 @@ import type { Exchange, FilterDefinition, Refusal } from './filter';
 
 const messages = envoy.extensions.filters.http.rbac.v3;
 /** The same whatever the cause, so that a caller learns nothing of the rules. */
-const DENIED: Refusal = { httpStatus: 403, grpcStatus: 7, message: 'Access denied', body: 'RBAC: access denied' };
+const DENIED: Refusal = {
+  httpStatus: 403,
+  grpcStatus: 7,
+  message: 'Access denied',
+  body: 'RBAC: access denied',
+};
 
 const NO_CALLER =
-  "The Listener has an RBAC filter, which only a server or a gateway runs; list it in `skipFilters` to go without it";
+  'The Listener has an RBAC filter, which only a server or a gateway runs; list it in `skipFilters` to go without it';
 const UNENFORCEABLE: Refusal = {
   httpStatus: 500,
   grpcStatus: 14,

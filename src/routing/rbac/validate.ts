@@ -19,13 +19,7 @@ const { Action } = envoy.config.rbac.v3.RBAC;
 const MAX_DEPTH = 32;
 const MAX_PORT = 65535;
 /** These concern one hop and not the request, so a policy never sees them. */
-const HOP_BY_HOP = [
-  'connection',
-  'keep-alive',
-  'proxy-connection',
-  'te',
-  'transfer-encoding',
-];
+const HOP_BY_HOP = ['connection', 'keep-alive', 'proxy-connection', 'te', 'transfer-encoding'];
 
 /** Undefined for rules that decide nothing. */
 export function validateRuleSet(
@@ -124,7 +118,8 @@ function headerRule(message: wire.HeaderMatcher, check: Validation): Rule {
   if (name === ':scheme' || name.startsWith('grpc-')) {
     check.reject('name', `is ${quote(message.name)}, which a policy may not match`);
   }
-  if (name === 'upgrade') return onGateway({ kind: 'header', header }, matchesValue(header, undefined));
+  if (name === 'upgrade')
+    return onGateway({ kind: 'header', header }, matchesValue(header, undefined));
   if (HOP_BY_HOP.includes(name)) return matchesValue(header, undefined);
   if (name === 'host') return { kind: 'header', header: { ...header, name: ':authority' } };
   // As in Envoy, a second line must not hide the first from a gateway's rule.
