@@ -11,6 +11,7 @@ import { methodConfigFor } from './method-config';
 
 /** What grpc-js needs for the calls of one route, worked out by the first of them. */
 export interface RoutePlan {
+  readonly route: Route;
   readonly action: ForwardAction;
   /** Zero is none. */
   readonly timeoutMs: number;
@@ -58,6 +59,7 @@ export class Router {
     const levels = [route, virtualHost, routeConfiguration].map(level => level.filterOverrides);
     const timeoutMs = action.timeoutMs ?? http.timeoutMs;
     const plan = {
+      route,
       action,
       timeoutMs,
       methodConfig: methodConfigFor(timeoutMs, action.retry),
