@@ -7,7 +7,7 @@ import type { HttpRequest } from './request';
 import { type Found, HostRoutes } from './targets/host-routes';
 import { ListenerRoutes, type TargetSource } from './targets/listener-routes';
 import { NamedClusters } from './targets/named-clusters';
-import { type Pending, wait } from './targets/waiting';
+import { Pending, wait } from './targets/waiting';
 import type { ClusterRef } from './upstream';
 
 export type { Found, TargetSource };
@@ -64,14 +64,14 @@ export class HttpTargets {
    */
   find(request: Request, done: (found: Found | XdsError) => void): (() => void) | undefined {
     const found = this.look(request);
-    if (!(found instanceof HostRoutes)) return void done(found);
+    if (!(found instanceof Pending)) return void done(found);
     return wait(this.source.env.clock, found, () => this.look(request), done);
   }
 
   /** The settings of the one Listener, which a gateway needs before it knows the host. */
   manager(done: (http: ConnectionManager | XdsError) => void): (() => void) | undefined {
     const http = this.lookForManager();
-    if (!(http instanceof ListenerRoutes)) return void done(http);
+    if (!(http instanceof Pending)) return void done(http);
     return wait(this.source.env.clock, http, () => this.lookForManager(), done);
   }
 
