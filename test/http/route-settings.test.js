@@ -26,6 +26,16 @@ async function serve(t, backend, configuration, options) {
   return mesh;
 }
 
+// This comes first, before any other test has loaded them.
+t.test('the validators of HTTP settings load only once a route has one', async t => {
+  const isLoaded = () => Object.keys(require.cache).some(file => file.endsWith('http-routes.js'));
+  const mesh = await serve(t, await startBackend(t, 'blue'), one());
+  await mesh.client.whoAnswers('orders');
+  t.notOk(isLoaded());
+  await mesh.controlPlane.push(action({ prefix_rewrite: '/' }));
+  t.ok(isLoaded());
+});
+
 /** Each row is a resource, then what must be said of it. */
 const INVALID = [
   [adds('x', 'a\r\nx-admin: 1'), 'request_headers_to_add[0].header.value has a line break'],

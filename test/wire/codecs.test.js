@@ -4,7 +4,7 @@
 const assert = require('node:assert/strict');
 const fs = require('node:fs');
 const path = require('node:path');
-const { Field, Type, Writer } = require('protobufjs');
+const { Field, Root, Type, Writer } = require('protobufjs');
 const t = require('tap');
 const { root } = require('../../dist/wire/json');
 const { MessageReader } = require('../../dist/wire/runtime');
@@ -34,13 +34,20 @@ SCALARS.float = SCALARS.double;
 const FILLER = 2 ** 28;
 const fieldsOf = type => type.fieldsArray.filter(({ id }) => id !== FILLER);
 const isMarker = field => field.type.startsWith('mesh.');
+const isDeferred = ({ options }) => Boolean(options?.['(http)'] ?? options?.['(deferred)']);
 const isMessage = field => field.resolvedType instanceof Type;
 
-/** The named messages and all that they use, less the marker fields, which no codec has. */
-function typesUnder(names) {
-  const types = new Set(names.map(name => root.lookupType(name)));
+/**
+ * The named messages and all that they use, less the marker fields, which no codec has. Of a
+ * message with deferred fields, a codec has either those or the others.
+ */
+function typesUnder(names, deferred = false) {
+  const schema = Root.fromJSON(root.toJSON()).resolveAll();
+  const types = new Set(names.map(name => schema.lookupType(name)));
   for (const type of types) {
-    for (const field of type.fieldsArray.filter(isMarker)) type.remove(field);
+    const isSplit = type.fieldsArray.some(isDeferred);
+    const isUnread = field => isMarker(field) || (isSplit && isDeferred(field) !== deferred);
+    for (const field of type.fieldsArray.filter(isUnread)) type.remove(field);
     if (type.fieldsArray.length === 0) type.add(new Field('filler', FILLER, 'bool'));
     for (const field of type.fieldsArray.filter(isMessage)) types.add(field.resolvedType);
   }
@@ -150,10 +157,11 @@ const CHECKS = {
 for (const file of fs.readdirSync(MODULES)) {
   const name = path.basename(file, '.json');
   const generated = require(`../../dist/wire/generated/${name}`);
-  for (const [direction, names] of Object.entries(require(path.join(MODULES, file)))) {
+  const { deferred, ...lists } = require(path.join(MODULES, file));
+  for (const [direction, names] of Object.entries(lists)) {
     if (direction === 'common') continue;
     t.test(`the messages of ${name} ${direction} as protobufjs's do`, async t => {
-      for (const type of typesUnder(names)) {
+      for (const type of typesUnder(names, deferred)) {
         const steps = type.fullName.slice(1).split('.');
         const codec = steps.reduce((namespace, step) => namespace[step], generated);
         t.doesNotThrow(() => {
