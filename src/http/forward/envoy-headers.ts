@@ -54,7 +54,8 @@ export function markResponse(
   attempts: number,
   serviceMs: number,
 ): void {
-  if (serviceMs >= 0 && !suppressesHeaders(forwarding)) {
+  // To Envoy, a request for an upgrade is never complete.
+  if (serviceMs >= 0 && !forwarding.request.upgrade && !suppressesHeaders(forwarding)) {
     replace(headers, 'x-envoy-upstream-service-time', `${Math.floor(serviceMs)}`);
   }
   if (attempts > 0 && forwarding.table.virtualHost.http?.attemptCountInResponse) {

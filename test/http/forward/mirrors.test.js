@@ -31,7 +31,7 @@ t.test('a mirror gets one copy of a request, however often that is retried', asy
     method: 'PUT',
     url: '/a?b',
     body: 'hello',
-    headers: { host: 'orders-shadow' },
+    headers: { host: 'orders-shadow', 'x-envoy-internal': 'true' },
   });
 });
 

@@ -130,7 +130,10 @@ t.test('refused-stream retries a stream that an HTTP/2 server refuses', async t 
   const server = http2.createServer().on('stream', stream => {
     stream.on('error', () => {});
     if (++streams === 1) stream.close(http2.constants.NGHTTP2_REFUSED_STREAM);
-    else stream.respond({ ':status': 204 }, { endStream: true });
+    else {
+      stream.respond();
+      stream.pipe(stream);
+    }
   });
   await once(server.listen(0, '127.0.0.1'), 'listening');
   t.teardown(() => void server.close());
@@ -139,7 +142,7 @@ t.test('refused-stream retries a stream that an HTTP/2 server refuses', async t 
     cluster: { http2_protocol_options: {} },
     backends: () => [`127.0.0.1:${server.address().port}`],
   });
-  t.equal((await send()).status, 204);
+  t.equal(await (await send({ method: 'POST', body: 'again' })).text(), 'again');
   t.equal(streams, 2);
 });
 
