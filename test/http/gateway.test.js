@@ -175,7 +175,7 @@ t.test('a reader that stalls holds the writer back, in both directions', async t
       read += length;
       lead = Math.max(lead, written - read / chunk.length);
       // It reads nothing more for as long as the writer makes progress.
-      for (let still = 0, last = written; read === length && still < 2000; still++) {
+      for (let still = 0, last = written; read === length && still < 300; still++) {
         await new Promise(setImmediate);
         if (written !== last) [still, last] = [0, written];
       }

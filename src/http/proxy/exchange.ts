@@ -129,6 +129,7 @@ export class ProxyExchange implements ResponseSink {
     const protocol = headers.get('upgrade') ?? req.headers.upgrade ?? '';
     removeHopByHop(headers);
     headers.flat.push('connection', 'upgrade', 'upgrade', protocol);
+    if (!headers.get('date')) headers.add('date', new Date().toUTCString());
     this.sign(headers);
     try {
       if (this.over || !head || !tunnels) throw new Error('nothing is waiting for an upgrade');
@@ -153,11 +154,12 @@ export class ProxyExchange implements ResponseSink {
     this.gateway.report(error, req);
     // Ending it cleanly would pass part of a response off as the whole.
     if (res.headersSent) return void res.destroy();
-    const text = status === 404 || status < 400 ? '' : (STATUS_CODES[status] ?? '');
+    const isSilent = error.stage === 'route' || error.stage === 'resource';
+    const text = isSilent ? '' : (STATUS_CODES[status] ?? '');
     removeHopByHop(headers);
-    headers.set('content-length', String(text.length));
+    if (text || req.method !== 'HEAD') headers.set('content-length', String(text.length));
     if (text) headers.set('content-type', 'text/plain');
-    if (status === 408) res.shouldKeepAlive = false;
+    if (status === 400 || status === 408) res.shouldKeepAlive = false;
     try {
       this.writeHead(status, headers);
       res.end(text);
@@ -180,7 +182,10 @@ export class ProxyExchange implements ResponseSink {
     const request = readRequest(req, this.body ?? null, peer, this.settings);
     if (!(request instanceof HttpRequest)) return this.fail(request);
     if (this.head) request.upgrade = req.headers.upgrade;
-    if (this.settings.echoesRequestId) this.requestId = request.headers.get('x-request-id');
+    const isTraced = request.internal && request.headers.get('x-envoy-force-trace') !== undefined;
+    if (this.settings.echoesRequestId || isTraced) {
+      this.requestId = request.headers.get('x-request-id');
+    }
     this.limitUpload();
     this.flow = gateway.router.send(request, this);
     if (this.over) this.flow.abort(new Error('The request is over'));

@@ -8,10 +8,11 @@ export type PathVerdict =
   /** What the path has, to follow "has". */
   | { readonly problem: string };
 
-const SUSPECT = /[%\\]|\/[./]|[^!-~]/;
+const SUSPECT = /[%\\"<>^`{|}]|\/[./]|[^!-~]/;
 const ESCAPE = /%([0-9a-f]{2})/gi;
 const BROKEN_ESCAPE = /%(?![0-9a-f]{2})/i;
 const ESCAPED_SLASH = /%2f|%5c/gi;
+const UNSAFE = /["<>^`{|}]/g;
 const UNRESERVED = /[\w.~-]/;
 /** No encoder escapes a letter or a digit, so whoever does is hiding it. */
 const ESCAPED_ALPHANUMERIC = /%(3\d|[46][1-9a-f]|[57][\da])/i;
@@ -41,7 +42,7 @@ export function normalizePath(given: string, settings: PathSettings): PathVerdic
     return { problem: 'an escaped slash, which `path_with_escaped_slashes_action` does not allow' };
   }
   if (escapedSlashes !== 'keep') path = unescaped;
-  if (normalize) path = removeDotSegments(path.replaceAll('\\', '/'));
+  if (normalize) path = removeDotSegments(path.replaceAll('\\', '/').replace(UNSAFE, encodeURI));
   if (mergeSlashes) path = path.replace(/\/{2,}/g, '/');
 
   if (path.includes('\\')) return { problem: 'a backslash, and `normalize_path` is not set' };
