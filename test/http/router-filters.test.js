@@ -37,6 +37,38 @@ t.test("a fault's abort is an ordinary response, with the route's edits", async 
   t.same(blue.requests, []);
 });
 
+for (const profile of ['envoy', 'grpc']) {
+  t.test(`a fault is narrowed by cluster, header and calling node (${profile})`, async t => {
+    const filters = [
+      faults({
+        abort: { http_status: 500, percentage: ALWAYS },
+        upstream_cluster: 'green',
+        headers: [{ name: 'x-test', string_match: { exact: 'yes' } }],
+        downstream_nodes: ['canary'],
+      }),
+    ];
+    const list = [route('green', { match: { path: '/green' } }), route('blue')];
+    const { send } = await startRouted(t, list, { filters, profile });
+    const status = async (path, test, node) =>
+      (await send(path, { headers: { 'x-test': test, 'x-envoy-downstream-service-node': node } }))
+        .status;
+    t.equal(await status('/green', 'yes', 'canary'), 500);
+    t.equal(await status('/blue', 'yes', 'canary'), 200);
+    t.equal(await status('/green', 'no', 'canary'), 200);
+    t.equal(await status('/green', 'yes', 'other'), 200);
+  });
+}
+
+t.test(
+  "a fault's invalid matcher fails HTTP requests, and gRPC still takes the Listener",
+  async t => {
+    const headers = [{ name: 'x-test', string_match: { safe_regex: { regex: '(' } } }];
+    const filters = [faults({ abort: { http_status: 500, percentage: ALWAYS }, headers })];
+    const { failure } = await startRouted(t, [route('blue')], { filters, profile: 'grpc' });
+    t.match(await failure('http://orders/'), { code: 'FILTER_FAILED', message: /headers\[0\]/ });
+  },
+);
+
 t.test('a delay holds a request back, and one that is aborted gives up its place', async t => {
   const delay = { header_delay: {}, percentage: ALWAYS };
   const abort = { header_abort: {}, percentage: ALWAYS };

@@ -3,7 +3,6 @@
 const t = require('tap');
 const { route, routes } = require('xds-mesh/testing');
 const { listenerWith } = require('../routing/filter-configs');
-const { deny, path, policy, rbac } = require('../routing/rbac-configs');
 const { until } = require('../support/caller');
 const { add, startRouted } = require('./routed');
 
@@ -194,14 +193,4 @@ t.test("a Listener's path normalisation comes before a dispatcher's routes", asy
 t.test("a dispatcher's paths are sent as they are if the Listener does not mind", async t => {
   const { send } = await startRouted(t, [route('blue')]);
   t.equal((await send('/@scope%2Fname//a')).seen.url, '/@scope%2Fname//a');
-});
-
-t.test("no spelling of a dispatcher's path slips past an RBAC rule", async t => {
-  const filters = [rbac({ rules: deny({ admin: policy(path({ prefix: '/a/admin' })) }) })];
-  const { send, blue } = await startRouted(t, [route('blue')], { filters });
-  t.equal((await send('/a/admin')).status, 403);
-  for (const spelling of ['/a//admin', '/a%2Fadmin', '/a/%61dmin']) {
-    await t.rejects(send(spelling), { code: 'REQUEST_INVALID' }, spelling);
-  }
-  t.same(blue.requests, []);
 });

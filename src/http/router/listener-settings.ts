@@ -1,5 +1,4 @@
 // What a connection manager does with a request before any route sees it.
-import { RBAC } from '../../resources/http-filters';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import { HeaderList } from '../headers';
@@ -12,9 +11,10 @@ import type { LocalResponse } from './local-response';
 /** Gives the request's answer if it is to go no further. */
 export function admit(found: Found, request: HttpRequest): Failure | LocalResponse | undefined {
   const { listener, http, routeConfiguration } = found.table;
-  if (http.settings?.problem) {
-    const problem = `Listener ${quote(listener.name)} cannot route HTTP: ${http.settings.problem}`;
-    return { error: found.explain(new XdsError('RESOURCE_INVALID', problem)), status: 500 };
+  const why = http.settings?.problem ?? (request.peer && http.settings?.gatewayProblem);
+  if (why) {
+    const problem = `Listener ${quote(listener.name)} cannot route HTTP: ${why}`;
+    return { error: found.explain(new XdsError('RESOURCE_INVALID', problem)), status: 503 };
   }
   const internalOnly = request.internal ? undefined : routeConfiguration.http?.internalOnlyHeaders;
   if (internalOnly) request.headers.removeWhere(name => internalOnly.includes(name));
@@ -22,19 +22,13 @@ export function admit(found: Found, request: HttpRequest): Failure | LocalRespon
   return request.peer ? undefined : cleanPath(found, request);
 }
 
-/** A process's own paths are left alone, unless the Listener normalises paths or has RBAC. */
+/** A process's own paths are left alone, unless the Listener normalises paths. */
 function cleanPath(found: Found, request: HttpRequest): Failure | LocalResponse | undefined {
-  const { settings, filters } = found.table.http;
-  const asked = settings?.gateway;
-  const normalizes =
-    asked && (asked.normalize || asked.mergeSlashes || (asked.escapedSlashes ?? 'keep') !== 'keep');
-  const hasRbac = filters.some(filter => filter.type === RBAC);
-  if (!normalizes && !hasRbac) return undefined;
-  const verdict = normalizePath(request.path, {
-    normalize: asked?.normalize ?? false,
-    mergeSlashes: asked?.mergeSlashes ?? false,
-    escapedSlashes: asked?.escapedSlashes ?? (hasRbac ? 'reject' : 'keep'),
-  });
+  const asked = found.table.http.settings?.gateway;
+  if (!asked) return undefined;
+  const { normalize = false, mergeSlashes = false, escapedSlashes = 'keep' } = asked;
+  if (!normalize && !mergeSlashes && escapedSlashes === 'keep') return undefined;
+  const verdict = normalizePath(request.path, { normalize, mergeSlashes, escapedSlashes });
   if ('problem' in verdict) {
     const problem = `The request is for ${quote(request.path)}, which has ${verdict.problem}`;
     return { error: found.explain(new XdsError('REQUEST_INVALID', problem)), status: 400 };

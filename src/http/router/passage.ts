@@ -138,7 +138,8 @@ export class Passage implements Flow {
     const { plan } = destination;
     const action = plan.route.http?.action;
     if (action && !plan.problem) {
-      reply.plan = plan;
+      // Envoy edits no headers of the redirect that `require_tls` makes.
+      if (!plan.route.match.withoutTls) reply.plan = plan;
       return reply.local(actionResponse(action, request, plan.route.match.path));
     }
     const failure = whyUnforwardable(destination, request);

@@ -2,10 +2,12 @@
 import type { Validation } from '../../resources/validation';
 import { holdProcess } from '../../util/clock';
 import type { RuntimeSnapshot } from '../../util/environment';
+import { XdsError } from '../../util/errors';
 import { statusName } from '../../util/status';
 import type * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/fault';
 import type { RouteRequest } from '../request';
+import type { FaultScope } from './fault-scope';
 import type { Exchange, FilterDefinition, Refusal } from './filter';
 
 const { HTTPFault } = envoy.extensions.filters.http.fault.v3;
@@ -30,12 +32,17 @@ interface FaultConfig {
   readonly delay: Fault<number> | undefined;
   readonly abort: Fault<Refusal> | undefined;
   readonly maxActive: number | undefined;
+  /** The HTTP requests that it is for, or why that cannot be told. Unset is all. */
+  readonly scope: FaultScope | string | undefined;
   /** The runtime keys that override these. */
   readonly keys: Readonly<Record<Setting, string>>;
 }
 
 type Setting = 'delayShare' | 'delayMs' | 'abortShare' | 'httpStatus' | 'grpcStatus' | 'maxActive';
 type Overrides = Readonly<Record<Setting, number | undefined>>;
+
+const scopes = (): typeof import('./fault-scope') =>
+  require('./fault-scope') as typeof import('./fault-scope');
 
 /** The limit is on the whole process, across clients and channels. */
 let activeFaults = 0;
@@ -54,6 +61,7 @@ export const fault: FilterDefinition<FaultConfig> = {
       delay: faultOf('delay', delayMs, delay?.percentage, check),
       abort: faultOf('abort', refusal, abort?.percentage, check),
       maxActive: maxActiveFaults?.value,
+      scope: message.deferred.length > 0 ? scopes().validateScope(message, check) : undefined,
       keys: {
         delayShare: message.delayPercentRuntime || 'fault.http.delay.fixed_delay_percent',
         delayMs: message.delayDurationRuntime || 'fault.http.delay.fixed_duration_ms',
@@ -65,14 +73,28 @@ export const fault: FilterDefinition<FaultConfig> = {
     };
   },
   create(config, runtime) {
-    const { delay, abort, keys } = config;
+    const { delay, abort, keys, scope } = config;
     const overrides = overridesIn(runtime, keys);
     const delays = delay && (overrides.delayShare ?? delay.fraction) > 0;
     const aborts = abort && (overrides.abortShare ?? abort.fraction) > 0;
     if (!delays && !aborts) return undefined;
-    return { onRequest: exchange => inject(config, overrides, exchange) };
+    const covers = scope && scopes().covers;
+    return {
+      onRequest(exchange) {
+        if (covers && exchange.request.scheme !== undefined) {
+          if (typeof scope === 'string') return unusable(scope);
+          if (!covers(scope, exchange)) return undefined;
+        }
+        return inject(config, overrides, exchange);
+      },
+    };
   },
 };
+
+function unusable(problem: string): Refusal {
+  const message = `The fault filter cannot tell which HTTP requests it is for: ${problem}`;
+  return { httpStatus: 500, message, error: new XdsError('FILTER_FAILED', message) };
+}
 
 function overridesIn(runtime: RuntimeSnapshot | undefined, keys: FaultConfig['keys']): Overrides {
   return {
