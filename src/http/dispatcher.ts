@@ -66,12 +66,12 @@ export class MeshDispatcher extends Dispatcher {
 
   /** @internal undici's WebSocket takes its limits on messages from its dispatcher. */
   get webSocketOptions(): unknown {
-    return Reflect.get(this.agent, 'webSocketOptions');
+    return (this.agent as { webSocketOptions?: unknown }).webSocketOptions;
   }
 
   /** @internal As does its EventSource. */
   get eventSourceOptions(): unknown {
-    return Reflect.get(this.agent, 'eventSourceOptions');
+    return (this.agent as { eventSourceOptions?: unknown }).eventSourceOptions;
   }
 
   /** Reports every failure to `handler`, and never asks the caller to wait for `drain`. */
