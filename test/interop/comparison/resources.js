@@ -99,7 +99,7 @@ function listeners() {
       chain(optional(OTHER), optional(OTHER), ROUTER),
       /repeats/,
     ],
-    ['an unknown filter', chain(OTHER, ROUTER), /LocalRateLimit/],
+    ['an unknown filter', chain(OTHER, ROUTER), /Lua/],
     ['an unknown optional filter', chain(optional(OTHER), ROUTER), ACK],
     ['an unknown optional filter after the router', chain(ROUTER, optional(OTHER)), ACK],
     ['only an unknown optional filter', chain(optional(OTHER)), /router/],
@@ -271,8 +271,8 @@ function routeConfigurations() {
     ['an invalid hash regex', rewrite('('), /regex/],
     ['a fault override', override(abort(14)), ACK],
     ['a wrapped fault override', override(filterConfig({ config: abort(14) })), ACK],
-    ['an unknown override', override(UNKNOWN), /LocalRateLimit/],
-    ['a wrapped unknown override', override(filterConfig({ config: UNKNOWN })), /LocalRateLimit/],
+    ['an unknown override', override(UNKNOWN), /Lua/],
+    ['a wrapped unknown override', override(filterConfig({ config: UNKNOWN })), /Lua/],
     [
       'an optional unknown override',
       override(filterConfig({ config: UNKNOWN, is_optional: true })),
@@ -283,7 +283,7 @@ function routeConfigurations() {
     [
       'an unknown override on the virtual host',
       host({ typed_per_filter_config: { filter: UNKNOWN } }),
-      /LocalRateLimit/,
+      /Lua/,
     ],
     [
       'an unknown override on a weighted cluster',
@@ -294,7 +294,7 @@ function routeConfigurations() {
           },
         },
       }),
-      /LocalRateLimit/,
+      /Lua/,
     ],
   ];
 }

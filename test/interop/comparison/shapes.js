@@ -14,7 +14,7 @@ const socket = (address, port_value, more) => ({
 
 const ROUTER = { name: 'router', typed_config: extension('filters.http.router.v3.Router') };
 /** A filter that neither client has. */
-const UNKNOWN = extension('filters.http.local_ratelimit.v3.LocalRateLimit', { stat_prefix: 'x' });
+const UNKNOWN = extension('filters.http.lua.v3.Lua', { stat_prefix: 'x' });
 const fault = fields => extension('filters.http.fault.v3.HTTPFault', fields);
 const abort = (grpc_status, share = 100) =>
   fault({ abort: { grpc_status, percentage: percent(share) } });

@@ -13,6 +13,7 @@ var tools = map[string]func(args []string) error{
 	"client":        runClient,
 	"control-plane": runControlPlane,
 	"describe":      runDescribe,
+	"rate-limiter":  runRateLimiter,
 	"server":        runServer,
 }
 
