@@ -1,8 +1,8 @@
 // Calls from filters to the gRPC services that they name.
 import type { ApiTransport, ConfigSource } from '../resources/model/config-source';
-import { atLeastOne } from '../util/arrays';
 import { createAuthorizer } from '../sources/credentials';
 import type { Authorizer } from '../sources/credentials/authorizer';
+import { atLeastOne } from '../util/arrays';
 import { type Clock, holdProcess, type Timer } from '../util/clock';
 import type { RemoteServices } from '../util/environment';
 import { messageOf } from '../util/errors';

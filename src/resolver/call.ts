@@ -78,7 +78,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     if (filters.length === 0) return !(this.destination instanceof XdsError && this.waitsForReady);
     lazyFilterRun ??= require('./filter-run') as typeof import('./filter-run');
     const { virtualHost } = router.table;
-    const route = virtualHost.routes.find(({ action }) => action === this.plan?.action);
+    const route = this.plan?.route;
     const where = route && { route, virtualHost, cluster: this.destination?.name ?? '' };
     this.filterRun = new lazyFilterRun.FilterRun(this, filters, env, where);
     return true;

@@ -17,7 +17,10 @@ async function start(t, backend, hits) {
   t.teardown(() => limiter.close());
   const port = await limiter.send('start', 4);
   const mesh = await startGoMesh(t);
-  const filter = shared({ failure_mode_deny: true, enable_x_ratelimit_headers: 'DRAFT_VERSION_03' });
+  const filter = shared({
+    failure_mode_deny: true,
+    enable_x_ratelimit_headers: 'DRAFT_VERSION_03',
+  });
   const rate_limits = [{ ...rule(byHeader('user')), hits_addend: hits && { number: hits } }];
   await mesh.controlPlane.setSnapshot([
     listenerWith(limit(filter)),

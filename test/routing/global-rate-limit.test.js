@@ -8,7 +8,14 @@ const { ServerCredentials, status } = require('@grpc/grpc-js');
 const t = require('tap');
 const { ListenerType, XdsClient } = require('xds-mesh');
 const { MeshDispatcher, createProxyHandler } = require('xds-mesh/http');
-const { cluster, endpoints, route, routes, serverListener, serverRoutes } = require('xds-mesh/testing');
+const {
+  cluster,
+  endpoints,
+  route,
+  routes,
+  serverListener,
+  serverRoutes,
+} = require('xds-mesh/testing');
 const { startBackend } = require('../support/backend');
 const { until } = require('../support/caller');
 const { createAuthority } = require('../support/certificates');
@@ -46,29 +53,35 @@ async function start(t, fields, options = {}) {
   return { ...mesh, backend, limiter, asked, statusOf };
 }
 
-t.test("descriptors come from a route's actions, and one with a part missing is left out", async t => {
-  const paid = { descriptor_value: 'paid', headers: [{ name: 'x-paid', present_match: true }] };
-  const query = { query_parameter_name: 'q', descriptor_key: 'q' };
-  const list = [
-    ruled('/', [
-      rule(byHeader('user'), { destination_cluster: {} }),
-      { ...rule(byHeader('team', { skip_if_absent: true }), key('k')), hits_addend: { number: 3 } },
-      rule({ header_value_match: paid }),
-      rule({ query_parameters: query }),
-      rule({ remote_address: {} }),
-      { ...rule(key('later')), stage: 1 },
-    ]),
-  ];
-  const { asked, limiter } = await start(t, {}, { list });
-  t.same(await asked('/'), ['generic_key=k*3']);
-  t.same(await asked('/?q=tea', { 'x-user': 'ann', 'x-team': 'red', 'x-paid': '1' }), [
-    'user=ann,destination_cluster=orders',
-    'team=red,generic_key=k*3',
-    'header_match=paid',
-    'q=tea',
-  ]);
-  t.match(limiter.requests, [{ domain: 'shop', authority: 'rls' }]);
-});
+t.test(
+  "descriptors come from a route's actions, and one with a part missing is left out",
+  async t => {
+    const paid = { descriptor_value: 'paid', headers: [{ name: 'x-paid', present_match: true }] };
+    const query = { query_parameter_name: 'q', descriptor_key: 'q' };
+    const list = [
+      ruled('/', [
+        rule(byHeader('user'), { destination_cluster: {} }),
+        {
+          ...rule(byHeader('team', { skip_if_absent: true }), key('k')),
+          hits_addend: { number: 3 },
+        },
+        rule({ header_value_match: paid }),
+        rule({ query_parameters: query }),
+        rule({ remote_address: {} }),
+        { ...rule(key('later')), stage: 1 },
+      ]),
+    ];
+    const { asked, limiter } = await start(t, {}, { list });
+    t.same(await asked('/'), ['generic_key=k*3']);
+    t.same(await asked('/?q=tea', { 'x-user': 'ann', 'x-team': 'red', 'x-paid': '1' }), [
+      'user=ann,destination_cluster=orders',
+      'team=red,generic_key=k*3',
+      'header_match=paid',
+      'q=tea',
+    ]);
+    t.match(limiter.requests, [{ domain: 'shop', authority: 'rls' }]);
+  },
+);
 
 t.test("a route's rules replace its virtual host's, unless an override says otherwise", async t => {
   const own = [rule(key('own'))];
@@ -99,7 +112,12 @@ t.test("a request over the limit gets the service's headers and body, and is not
     enable_retry_after_header: true,
     response_headers_to_add: [adding('x-why', 'quota')],
   });
-  const state = (code, limitRemaining, seconds, currentLimit) => ({ code, limitRemaining, currentLimit, durationUntilReset: { seconds } });
+  const state = (code, limitRemaining, seconds, currentLimit) => ({
+    code,
+    limitRemaining,
+    currentLimit,
+    durationUntilReset: { seconds },
+  });
   limiter.answer = {
     ...OVER,
     rawBody: Buffer.from('{"wait":true}'),
@@ -124,41 +142,51 @@ t.test("a request over the limit gets the service's headers and body, and is not
   t.equal(backend.requests.length, 0);
 });
 
-t.test('the service can add headers, but none that splits, frames or redirects a message', async t => {
-  const { fetch, limiter, warnings } = await start(t, {});
-  const headers = [
-    ['x-ok', 'yes'],
-    ['x-split', 'a\r\nx-evil: 1'],
-    ['x-evil: 1\r\nx', 'b'],
-    ['content-length', '1'],
-    ['transfer-encoding', 'chunked'],
-    ['host', 'elsewhere'],
-    [':path', '/admin'],
-    ['x-huge', 'x'.repeat(20_000)],
-  ].map(([name, value]) => ({ key: name, value }));
-  limiter.answer = { overallCode: 'OK', requestHeadersToAdd: headers, responseHeadersToAdd: headers };
-  const response = await fetch(URL);
-  const seen = await response.json();
-  t.has(seen, { url: '/', headers: { host: 'orders', 'x-ok': 'yes' } });
-  t.equal(response.headers.get('x-ok'), 'yes');
-  t.notMatch(JSON.stringify([seen.headers, [...response.headers]]), /x-split|x-evil|x-huge/);
-  t.match(warnings.join(), /sent headers that are unsafe/);
-});
+t.test(
+  'the service can add headers, but none that splits, frames or redirects a message',
+  async t => {
+    const { fetch, limiter, warnings } = await start(t, {});
+    const headers = [
+      ['x-ok', 'yes'],
+      ['x-split', 'a\r\nx-evil: 1'],
+      ['x-evil: 1\r\nx', 'b'],
+      ['content-length', '1'],
+      ['transfer-encoding', 'chunked'],
+      ['host', 'elsewhere'],
+      [':path', '/admin'],
+      ['x-huge', 'x'.repeat(20_000)],
+    ].map(([name, value]) => ({ key: name, value }));
+    limiter.answer = {
+      overallCode: 'OK',
+      requestHeadersToAdd: headers,
+      responseHeadersToAdd: headers,
+    };
+    const response = await fetch(URL);
+    const seen = await response.json();
+    t.has(seen, { url: '/', headers: { host: 'orders', 'x-ok': 'yes' } });
+    t.equal(response.headers.get('x-ok'), 'yes');
+    t.notMatch(JSON.stringify([seen.headers, [...response.headers]]), /x-split|x-evil|x-huge/);
+    t.match(warnings.join(), /sent headers that are unsafe/);
+  },
+);
 
-t.test('a failing service lets requests through, or under failure_mode_deny refuses them', async t => {
-  const failure = Object.assign(new Error('no store'), { code: status.INTERNAL });
-  for (const [fields, expected] of [
-    [{}, 200],
-    [{ failure_mode_deny: true }, 500],
-    [{ failure_mode_deny: true, status_on_error: { code: 'ServiceUnavailable' } }, 503],
-  ]) {
-    const { limiter, statusOf, warnings } = await start(t, fields);
-    for (limiter.answer of [failure, Buffer.from([0xff]), Buffer.alloc(300_000)]) {
-      t.equal(await statusOf(), expected);
+t.test(
+  'a failing service lets requests through, or under failure_mode_deny refuses them',
+  async t => {
+    const failure = Object.assign(new Error('no store'), { code: status.INTERNAL });
+    for (const [fields, expected] of [
+      [{}, 200],
+      [{ failure_mode_deny: true }, 500],
+      [{ failure_mode_deny: true, status_on_error: { code: 'ServiceUnavailable' } }, 503],
+    ]) {
+      const { limiter, statusOf, warnings } = await start(t, fields);
+      for (limiter.answer of [failure, Buffer.from([0xff]), Buffer.alloc(300_000)]) {
+        t.equal(await statusOf(), expected);
+      }
+      t.match(warnings, [/service at cluster "rls" failed: INTERNAL: no store/]);
     }
-    t.match(warnings, [/service at cluster "rls" failed: INTERNAL: no store/]);
-  }
-});
+  },
+);
 
 t.test('once it is warm, a silent service is given 20 ms, and its call is cancelled', async t => {
   const fields = { timeout: undefined, failure_mode_deny: true };
@@ -187,10 +215,15 @@ t.test('a request that is aborted takes its question back', async t => {
 
 const atTarget = ({ address }) => serviceAt({ google_grpc: { target_uri: address } });
 
-for (const [kind, where] of [['cluster', () => ({})], ['target', atTarget]]) {
+for (const [kind, where] of [
+  ['cluster', () => ({})],
+  ['target', atTarget],
+]) {
   t.test(`a ${kind} that is down fails requests at once, and is used when it is back`, async t => {
     const fields = limiter => ({ ...where(limiter), timeout: '0s', failure_mode_deny: true });
-    const { limiter, statusOf, warnings } = await start(t, fields, { serverFeatures: ['trusted_xds_server'] });
+    const { limiter, statusOf, warnings } = await start(t, fields, {
+      serverFeatures: ['trusted_xds_server'],
+    });
     limiter.stop();
     t.same([await statusOf(), await statusOf()], [500, 500]);
     t.match(warnings.join(), /ECONNREFUSED/);
@@ -211,7 +244,10 @@ t.test("the service is reached with its cluster's TLS, and must have the right n
   const authority = createAuthority();
   const { cert, key: secret } = authority.issue({ dns: ['rls.test'] });
   const pair = { cert_chain: Buffer.from(cert), private_key: Buffer.from(secret) };
-  for (const [name, expected] of [['rls.test', 200], ['other.test', 500]]) {
+  for (const [name, expected] of [
+    ['rls.test', 200],
+    ['other.test', 500],
+  ]) {
     const validation_context = {
       trusted_ca: { inline_string: authority.cert },
       match_typed_subject_alt_names: [{ san_type: 'DNS', matcher: { exact: name } }],
@@ -219,11 +255,18 @@ t.test("the service is reached with its cluster's TLS, and must have the right n
     const typed_config = typed('envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext', {
       common_tls_context: { validation_context },
     });
-    const { controlPlane } = await start(t, { failure_mode_deny: true }, {
-      credentials: ServerCredentials.createSsl(null, [pair]),
-      clusterFields: { transport_socket: { name: 'tls', typed_config } },
+    const { controlPlane } = await start(
+      t,
+      { failure_mode_deny: true },
+      {
+        credentials: ServerCredentials.createSsl(null, [pair]),
+        clusterFields: { transport_socket: { name: 'tls', typed_config } },
+      },
+    );
+    const client = new XdsClient({
+      bootstrap: controlPlane.envoyBootstrap(),
+      logger: { warn() {} },
     });
-    const client = new XdsClient({ bootstrap: controlPlane.envoyBootstrap(), logger: { warn() {} } });
     const dispatcher = new MeshDispatcher({ client });
     t.teardown(() => dispatcher.destroy().then(() => client.close()));
     t.equal((await fetch(URL, { dispatcher })).status, expected, name);
@@ -255,14 +298,19 @@ t.test("the service's token is sent to it, and shown to nobody", async t => {
   await statusOf();
   t.equal(limiter.requests[0].metadata['x-token'], 'open-sesame');
   t.match(warnings, [/bad \[token\]/]);
-  const listener = await new Promise(resolve => xds.watch(ListenerType, 'orders').on('update', resolve));
+  const listener = await new Promise(resolve =>
+    xds.watch(ListenerType, 'orders').on('update', resolve),
+  );
   t.notMatch(inspect([listener, xds.dump()], { depth: null }), /open-sesame/);
 });
 
 t.test('a gRPC call is limited on its channel', async t => {
   const fields = { rate_limited_as_resource_exhausted: true, failure_mode_deny: true };
   const { client, limiter, backend } = await start(t, fields, { start: startBackend });
-  const requestHeadersToAdd = [{ key: 'x-tier', value: 'gold' }, { key: 'x-bin', value: 'text' }];
+  const requestHeadersToAdd = [
+    { key: 'x-tier', value: 'gold' },
+    { key: 'x-bin', value: 'text' },
+  ];
   limiter.answer = { overallCode: 'OK', requestHeadersToAdd };
   t.equal(await client.whoAnswers('orders'), 'blue');
   t.equal(backend.lastCall.metadata['x-tier'], 'gold');
@@ -272,11 +320,17 @@ t.test('a gRPC call is limited on its channel', async t => {
     trailers: { 'x-envoy-ratelimited': 'true' },
   });
   limiter.answer = new Error('broken');
-  t.match(await client.failure('orders'), { code: status.UNKNOWN, details: /cluster "rls" failed/ });
+  t.match(await client.failure('orders'), {
+    code: status.UNKNOWN,
+    details: /cluster "rls" failed/,
+  });
 });
 
 const BY_ADDRESS = {
-  rate_limits: [rule({ remote_address: {} }), rule({ masked_remote_address: { v4_prefix_mask_len: 7, v6_prefix_mask_len: 44 } })],
+  rate_limits: [
+    rule({ remote_address: {} }),
+    rule({ masked_remote_address: { v4_prefix_mask_len: 7, v6_prefix_mask_len: 44 } }),
+  ],
 };
 
 t.test('a server limits by its callers, and keeps its faults to itself', async t => {
@@ -288,9 +342,15 @@ t.test('a server limits by its callers, and keeps its faults to itself', async t
   await accept(mesh.controlPlane, serverListener(port.address, { filters, routes: table }));
   await port.bound;
   const caller = port.dial();
-  mesh.limiter.answer = { overallCode: 'OK', requestHeadersToAdd: [{ key: 'x-tier', value: 'gold' }] };
+  mesh.limiter.answer = {
+    overallCode: 'OK',
+    requestHeadersToAdd: [{ key: 'x-tier', value: 'gold' }],
+  };
   await caller.whoAnswers();
-  t.same(mesh.limiter.requests[0].descriptors, ['remote_address=127.0.0.1', 'masked_remote_address=126.0.0.0/7']);
+  t.same(mesh.limiter.requests[0].descriptors, [
+    'remote_address=127.0.0.1',
+    'masked_remote_address=126.0.0.0/7',
+  ]);
   t.same(calls[0].call.metadata.get('x-tier'), ['gold']);
   mesh.limiter.answer = { ...OVER, rawBody: Buffer.from('slow down') };
   t.match(await caller.failure(), { code: status.UNAVAILABLE, details: 'slow down' });
@@ -299,32 +359,50 @@ t.test('a server limits by its callers, and keeps its faults to itself', async t
   t.equal(calls.length, 1);
 });
 
-t.test('a gateway limits by the address that it trusts, and keeps its faults to itself', async t => {
-  const { xds, limiter } = await start(t, { failure_mode_deny: true }, { host: BY_ADDRESS });
-  const handler = createProxyHandler({ client: xds, listener: 'orders' });
-  const server = http.createServer(handler).listen(0, '127.0.0.1');
-  t.teardown(() => (server.close().closeAllConnections(), handler.close()));
-  await once(server, 'listening');
-  const headers = { 'x-forwarded-for': '2001:DB8:abcd::1' };
-  const send = () => fetch(`http://127.0.0.1:${server.address().port}/`, { headers });
-  limiter.answer = OVER;
-  t.equal((await send()).status, 429);
-  t.same(limiter.requests[0].descriptors, ['remote_address=2001:db8:abcd::1', 'masked_remote_address=2001:db8:abc0::/44']);
-  limiter.answer = new Error('broken');
-  const response = await send();
-  t.same([response.status, await response.text()], [500, '']);
-});
+t.test(
+  'a gateway limits by the address that it trusts, and keeps its faults to itself',
+  async t => {
+    const { xds, limiter, controlPlane } = await start(t, {}, { host: BY_ADDRESS });
+    const behindProxy = listenerWith(limit(shared({ failure_mode_deny: true })));
+    behindProxy.api_listener.api_listener.use_remote_address = false;
+    await controlPlane.push(behindProxy);
+    const handler = createProxyHandler({ client: xds, listener: 'orders' });
+    const server = http.createServer(handler).listen(0, '127.0.0.1');
+    t.teardown(() => (server.close().closeAllConnections(), handler.close()));
+    await once(server, 'listening');
+    const headers = { 'x-forwarded-for': '2001:DB8:abcd::1' };
+    const send = () => fetch(`http://127.0.0.1:${server.address().port}/`, { headers });
+    limiter.answer = OVER;
+    t.equal((await send()).status, 429);
+    t.same(limiter.requests[0].descriptors, [
+      'remote_address=2001:db8:abcd::1',
+      'masked_remote_address=2001:db8:abc0::/44',
+    ]);
+    limiter.answer = new Error('broken');
+    const response = await send();
+    t.same([response.status, await response.text()], [500, '']);
+  },
+);
 
-t.test('a process waits for the answer, and is not kept alive by the service, up or down', async t => {
-  const { controlPlane, limiter } = await start(t, { failure_mode_deny: true });
-  limiter.answer = OVER;
-  const script = `
+t.test(
+  'a process waits for the answer, and is not kept alive by the service, up or down',
+  async t => {
+    const { controlPlane, limiter } = await start(t, { failure_mode_deny: true });
+    limiter.answer = OVER;
+    const script = `
     const dispatcher = new (require('xds-mesh/http').MeshDispatcher)();
     fetch('${URL}', { dispatcher }).then(response => console.log(response.status));`;
-  const env = { GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(controlPlane.bootstrap()) };
-  const run = async () =>
-    (await promisify(execFile)(process.execPath, ['-e', script], { env, cwd: __dirname, timeout: 20_000 })).stdout;
-  t.equal(await run(), '429\n');
-  limiter.stop();
-  t.equal(await run(), '500\n');
-});
+    const env = { GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(controlPlane.bootstrap()) };
+    const run = async () =>
+      (
+        await promisify(execFile)(process.execPath, ['-e', script], {
+          env,
+          cwd: __dirname,
+          timeout: 20_000,
+        })
+      ).stdout;
+    t.equal(await run(), '429\n');
+    limiter.stop();
+    t.equal(await run(), '500\n');
+  },
+);

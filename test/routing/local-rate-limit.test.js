@@ -65,7 +65,10 @@ t.test('a refusal has the configured status and headers, and says when to come b
   });
   t.match(warnings.join(), /skipped: .*response_headers_to_add\[1\]/);
 
-  for (const [code, expected] of [['ServiceUnavailable', 503], ['OK', 429]]) {
+  for (const [code, expected] of [
+    ['ServiceUnavailable', 503],
+    ['OK', 429],
+  ]) {
     const { statuses } = await start(t, local(0, { status: { code } }));
     t.same(await statuses('/'), [expected]);
   }
@@ -81,7 +84,10 @@ t.test('a limit does nothing until it is enabled, and only marks until it is enf
 });
 
 t.test('descriptors have buckets of their own, and a wildcard keeps only so many', async t => {
-  const entry = (value, tokens) => ({ entries: [{ key: 'user', value }], token_bucket: bucket(tokens) });
+  const entry = (value, tokens) => ({
+    entries: [{ key: 'user', value }],
+    token_bucket: bucket(tokens),
+  });
   const config = local(1, {
     descriptors: [entry('vip', 2), entry('', 1)],
     always_consume_default_token_bucket: false,
@@ -107,7 +113,9 @@ t.test('each route that overrides has its own bucket, which updates do not refil
     const filters = [{ ...limit(local(1)), name: 'off', disabled: true }, limit(config)];
     const added = { match: { prefix }, direct_response: { status: 204 }, ...overriding(local(9)) };
     await accept(controlPlane, listenerWith(...filters), routes('orders', [added, ...routeList]));
-    await until(async () => (await fetch(`http://orders${prefix}`).catch(() => {}))?.status === 204);
+    await until(
+      async () => (await fetch(`http://orders${prefix}`).catch(() => {}))?.status === 204,
+    );
   };
   await update('/new', list, local(1));
   t.same(await statuses('/a', '/b', '/c'), [429, 429, 429]);
@@ -119,13 +127,17 @@ t.test('gRPC channels to one target share a bucket', async t => {
   const fields = { response_headers_to_add: [adding('x-why', 'quota')] };
   const { dial } = await start(t, local(1, fields), { start: startBackend });
   t.equal(await dial('orders').whoAnswers(), 'blue');
-  t.match(await dial('orders').failure(), { code: status.UNAVAILABLE, trailers: { 'x-why': 'quota' } });
+  t.match(await dial('orders').failure(), {
+    code: status.UNAVAILABLE,
+    trailers: { 'x-why': 'quota' },
+  });
 });
 
 t.test('the runtime turns a limit on and off, and does not refill it', async t => {
   const { controlPlane } = await startHttpMesh(t);
   const backend = await startBackend(t, 'blue');
-  const layer = values => typed('envoy.service.runtime.v3.Runtime', { name: 'live', layer: values });
+  const layer = values =>
+    typed('envoy.service.runtime.v3.Runtime', { name: 'live', layer: values });
   const config = local(1, {
     filter_enabled: { default_value: {}, runtime_key: 'on' },
     rate_limited_as_resource_exhausted: true,
@@ -133,7 +145,9 @@ t.test('the runtime turns a limit on and off, and does not refill it', async t =
   const [, ...rest] = service('orders', [backend]);
   await controlPlane.push(listenerWith(limit(config)), ...rest, layer({ on: 100 }));
   const layers = [{ name: 'live', rtds_layer: { name: 'live', rtds_config: { ads: {} } } }];
-  const xds = new XdsClient({ bootstrap: { ...controlPlane.envoyBootstrap(), layered_runtime: { layers } } });
+  const xds = new XdsClient({
+    bootstrap: { ...controlPlane.envoyBootstrap(), layered_runtime: { layers } },
+  });
   t.teardown(() => xds.close());
   register({ client: xds });
   const caller = createCaller(t, 'xds:///orders');
@@ -156,7 +170,10 @@ t.test('a server limits each connection apart, and tells callers what is left', 
   await port.bound;
   for (const caller of [port.dial(), port.dial()]) {
     t.equal(await caller.whoAnswers(), 'anonymous');
-    t.match(await caller.failure(), { code: status.UNAVAILABLE, trailers: { 'x-ratelimit-remaining': '0' } });
+    t.match(await caller.failure(), {
+      code: status.UNAVAILABLE,
+      trailers: { 'x-ratelimit-remaining': '0' },
+    });
   }
   t.equal(calls.length, 2);
 });
