@@ -36,7 +36,10 @@ export class Http1Sender implements Sender {
   }
 
   dispatch(request: Outgoing, handler: Dispatcher.DispatchHandler): void {
-    this.pool.dispatch(request as Dispatcher.DispatchOptions, handler);
+    const { method, path, headers, body, upgrade } = request;
+    // The server name is never used, but without one undici works one out for every request.
+    const options = { method, path, headers, body, upgrade, servername: 'unused' };
+    this.pool.dispatch(options as Dispatcher.DispatchOptions, handler);
   }
 
   close(): Promise<void> {
