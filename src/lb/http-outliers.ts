@@ -62,8 +62,11 @@ export class HttpOutlierDetector extends OutlierDetector {
       const left = members.filter(host => !this.tallyOf(host).ejected).length;
       return { members, share: left / (members.length || 1) };
     });
-    const isShort = levels.reduce((sum, { share }) => sum + share, 0) * endpoints.overprovisioning < 1;
-    const panicking = levels.filter(({ share }) => isShort && share < (cluster.panicThreshold ?? 0));
+    const isShort =
+      levels.reduce((sum, { share }) => sum + share, 0) * endpoints.overprovisioning < 1;
+    const panicking = levels.filter(
+      ({ share }) => isShort && share < (cluster.panicThreshold ?? 0),
+    );
     const spared = new Set(panicking.flatMap(({ members }) => members));
     for (const host of spared) if (host.ejected) host.setEjected(false);
     super.apply(hosts.filter(host => !spared.has(host)));

@@ -41,7 +41,10 @@ function fromJson(text: string): [string, unknown][] | undefined {
   try {
     return Object.entries(JSON.parse(text) as object).flatMap<[string, unknown]>(([name, value]) =>
       MAPS.has(name)
-        ? Object.entries(value as object).map(([key, each]): [string, unknown] => [`${name}.${key}`, each])
+        ? Object.entries(value as object).map(([key, each]): [string, unknown] => [
+            `${name}.${key}`,
+            each,
+          ])
         : [[name, value]],
     );
   } catch {

@@ -132,7 +132,14 @@ export class OutlierDetector implements CallObserver {
     const known = this.tallies.get(host);
     if (known) return known;
     const count = (ok: boolean): void => void (ok ? tally.successes++ : tally.failures++);
-    const tally: Tally = { successes: 0, failures: 0, multiplier: 0, ejected: false, ejectedAt: 0, count };
+    const tally: Tally = {
+      successes: 0,
+      failures: 0,
+      multiplier: 0,
+      ejected: false,
+      ejectedAt: 0,
+      count,
+    };
     this.tallies.set(host, tally);
     return tally;
   }

@@ -63,7 +63,8 @@ function validateProtocol(message: wire.Cluster, check: Validation): HttpProtoco
   if (protocol && http2) check.skip('http2_protocol_options');
   if (protocol && common) check.skip('common_http_protocol_options');
   const followsDownstream =
-    message.protocolSelection === wire.cluster.Cluster.ClusterProtocolSelection.USE_DOWNSTREAM_PROTOCOL;
+    message.protocolSelection ===
+    wire.cluster.Cluster.ClusterProtocolSelection.USE_DOWNSTREAM_PROTOCOL;
   protocol ??= protocolOf(http2 && !followsDownstream ? 'http2' : 'http1', http2, common, check);
   const perConnection =
     protocol.maxRequestsPerConnection ?? message.maxRequestsPerConnection?.value;

@@ -75,11 +75,11 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
 function hasHttpSettings(message: wire.Cluster): boolean {
   return Boolean(
     message.circuitBreakers ??
-      message.outlierDetection ??
-      message.http2ProtocolOptions ??
-      message.commonHttpProtocolOptions ??
-      message.maxRequestsPerConnection ??
-      Object.keys(message.typedExtensionProtocolOptions).length,
+    message.outlierDetection ??
+    message.http2ProtocolOptions ??
+    message.commonHttpProtocolOptions ??
+    message.maxRequestsPerConnection ??
+    Object.keys(message.typedExtensionProtocolOptions).length,
   );
 }
 

@@ -115,7 +115,11 @@ export class HttpConnection implements Connection {
     return (this.dialer ??= this.owner.dialerFor(this.endpoint, this.leaf.cluster, this.locality));
   }
 
-  private open(dialer: Dialer, version: HttpProtocol['version'], wanted: AbortSignal): Promise<Link> {
+  private open(
+    dialer: Dialer,
+    version: HttpProtocol['version'],
+    wanted: AbortSignal,
+  ): Promise<Link> {
     const timeoutMs = this.leaf.cluster.connectTimeoutMs;
     return openLink(dialer, { version, timeoutMs, wanted }, this.owner.env.clock);
   }
@@ -136,7 +140,10 @@ export class HttpConnection implements Connection {
         // Before undici's own listener, which fails the request.
         link.once('error', error => {
           const refusal = link.bytesRead === 0 && dialer.refusal?.(error);
-          if (refusal) fail(refusal);
+          if (!refusal) return;
+          fail(refusal);
+          // Or the request would hear only of the hang-up that follows.
+          link.destroy();
         });
       }
       return link;

@@ -11,9 +11,11 @@ export const MAX_HEADER_BYTES = 60 * 1024;
 export class Http1Sender implements Sender {
   readonly multiplexes = false;
   private readonly pool: Pool;
+  private readonly neverReuses: boolean;
 
   constructor(address: string, settings: PoolSettings, connect: () => Promise<Socket>) {
     const { maxConnections, maxRequestsPerConnection, idleTimeoutMs } = settings;
+    this.neverReuses = maxRequestsPerConnection === 1;
     const idleMs = Math.min(Math.ceil(idleTimeoutMs || Infinity), MAX_TIMEOUT_MS);
     // The origin is only a label. With `https`, undici would reconnect whenever `host` changes.
     const origin = `http://${address}`;
@@ -29,7 +31,8 @@ export class Http1Sender implements Sender {
       // The route's timeouts are the only ones.
       headersTimeout: 0,
       bodyTimeout: 0,
-      ...(maxRequestsPerConnection && { maxRequestsPerClient: maxRequestsPerConnection }),
+      // undici sends one more than it is told, and takes zero for no limit.
+      ...(maxRequestsPerConnection && { maxRequestsPerClient: maxRequestsPerConnection - 1 }),
       // Otherwise undici's few seconds, which seldom race with a server that closes unannounced.
       ...(idleTimeoutMs !== undefined && { keepAliveTimeout: idleMs, keepAliveMaxTimeout: idleMs }),
     });
@@ -37,8 +40,10 @@ export class Http1Sender implements Sender {
 
   dispatch(request: Outgoing, handler: Dispatcher.DispatchHandler): void {
     const { method, path, headers, body, upgrade } = request;
+    // Left to itself, undici closes the connection after a HEAD.
+    const reset = this.neverReuses || (method === 'HEAD' && !upgrade ? false : undefined);
     // The server name is never used, but without one undici works one out for every request.
-    const options = { method, path, headers, body, upgrade, servername: 'unused' };
+    const options = { method, path, headers, body, upgrade, reset, servername: 'unused' };
     this.pool.dispatch(options as Dispatcher.DispatchOptions, handler);
   }
 

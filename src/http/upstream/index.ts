@@ -23,7 +23,14 @@ export class Upstreams {
   ) {
     const { env, services } = mesh;
     const unused = (name: string): void => void this.byName.delete(name);
-    this.owner = { env, services, profile: mesh.settings.profile, dialerFor, senders: new Senders(), unused };
+    this.owner = {
+      env,
+      services,
+      profile: mesh.settings.profile,
+      dialerFor,
+      senders: new Senders(),
+      unused,
+    };
   }
 
   /**

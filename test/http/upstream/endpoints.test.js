@@ -13,7 +13,9 @@ const { scratch } = require('../../support/scratch');
 const { ORDERS, hold, serve, start, startHttpBackends, typed } = support;
 const policy = (name, type, fields) => {
   const typed_config = typed(`extensions.load_balancing_policies.${name}.v3.${type}`, fields);
-  return { load_balancing_policy: { policies: [{ typed_extension_config: { name, typed_config } }] } };
+  return {
+    load_balancing_policy: { policies: [{ typed_extension_config: { name, typed_config } }] },
+  };
 };
 const POLICIES = {
   'round robin': {},
@@ -51,9 +53,8 @@ t.test('an endpoint that stays keeps its connection, and one that goes finishes 
 t.test('a cluster that no route names any more loses its connections', async t => {
   const [blue, green] = await startHttpBackends(t, 'blue', 'green');
   const { push, untilAnswers } = await start(t);
-  const never = { common_http_protocol_options: { idle_timeout: '0s' } };
-  blue.server.keepAliveTimeout = 0;
-  await push(service('orders', [blue], { cluster: never }), edsCluster('next', [green]));
+  blue.server.keepAliveTimeout = 600_000;
+  await push(service('orders', [blue]), edsCluster('next', [green]));
   await untilAnswers(ORDERS, 'blue');
   await push(routes('orders', 'next'));
   await untilAnswers(ORDERS, 'green');
@@ -86,7 +87,10 @@ t.test('an endpoint that was down is used again once a probe reaches it', async 
   blue.close();
   const { push, failure, untilAnswers } = await start(t);
   await push(service('orders', [blue]));
-  const expected = { code: 'ENDPOINTS_UNREACHABLE', message: /"orders" cannot connect.*ECONNREFUSED/ };
+  const expected = {
+    code: 'ENDPOINTS_UNREACHABLE',
+    message: /"orders" cannot connect.*ECONNREFUSED/,
+  };
   t.match(await failure(ORDERS), expected);
   t.match(await failure(ORDERS), expected);
   await once(blue.server.listen(blue.port, '127.0.0.1'), 'listening');

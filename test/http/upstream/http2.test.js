@@ -147,7 +147,10 @@ t.test('a server that does not speak HTTP/2 counts as unreachable', async t => {
 });
 
 t.test('a connection is closed once it has been idle for idle_timeout', async t => {
-  const fields = { http2_protocol_options: {}, common_http_protocol_options: { idle_timeout: '9s' } };
+  const fields = {
+    http2_protocol_options: {},
+    common_http_protocol_options: { idle_timeout: '9s' },
+  };
   const { outcome, next, backend, clock } = await startH2(t, { fields, manualClock: true });
   const sent = outcome();
   const stream = await next();

@@ -88,7 +88,9 @@ for (const [version, protocol] of Object.entries({ 'HTTP/1.1': {}, 'HTTP/2': H2 
       plaintext: [plain, {}, /may be serving plaintext/],
       down: [await refusingAddress(t), {}, /ECONNREFUSED/, 'ENDPOINTS_UNREACHABLE'],
     };
-    for (const [name, [backend, tls, message, code = 'HANDSHAKE_FAILED']] of Object.entries(cases)) {
+    for (const [name, [backend, tls, message, code = 'HANDSHAKE_FAILED']] of Object.entries(
+      cases,
+    )) {
       await push(service(name, [backend], { cluster: { ...secured(tls), ...protocol } }));
       for (const time of ['at first', 'again']) {
         t.match(await failure(`http://${name}/`), { code, message }, `${name} ${time}`);

@@ -53,7 +53,11 @@ export class StreamExchange implements Dispatcher.DispatchController {
     try {
       if (!this.over) this.open(session, scheme);
     } catch (cause) {
-      this.abort(cause instanceof TypeError ? new errors.InvalidArgumentError(cause.message) : asError(cause));
+      this.abort(
+        cause instanceof TypeError
+          ? new errors.InvalidArgumentError(cause.message)
+          : asError(cause),
+      );
     }
     if (this.stream) this.stream.once('close', closed);
     else closed();

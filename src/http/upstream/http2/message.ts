@@ -19,7 +19,10 @@ const CONNECTION_FIELDS = new Set([
 /** RFC 6455, 1.3. */
 const WEBSOCKET_GUID = '258EAFA5-E914-47DA-95CA-C5AB0DC85B11';
 
-export function requestFields({ method, path, headers, upgrade }: Outgoing, scheme: string): Fields {
+export function requestFields(
+  { method, path, headers, upgrade }: Outgoing,
+  scheme: string,
+): Fields {
   const fields = Object.create(null) as Fields;
   // An upgrade becomes an extended CONNECT (RFC 8441).
   fields[':method'] = upgrade ? 'CONNECT' : method;

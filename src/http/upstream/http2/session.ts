@@ -42,8 +42,9 @@ export function openSession(
     };
     // Later errors reach the requests through their streams.
     session.on('error', () => undefined);
-    // Node only half-closes it, and a server that never closes its half would keep it for ever.
-    session.once('close', () => socket.destroy());
+    // Node only half-closes it, and says nothing of the session's end until the rest has closed.
+    socket.once('finish', () => socket.destroy());
+    socket.on('error', () => socket.destroy());
     session.once('error', broken).once('close', broken);
     session.once('remoteSettings', () => {
       if (session.destroyed) return;
