@@ -97,6 +97,8 @@ function protocolOf(
   }
   return {
     version,
+    idleTimeoutMs: check.duration(`${field}.idle_timeout`, common?.idleTimeout),
+    maxRequestsPerConnection: common?.maxRequestsPerConnection?.value,
     maxConcurrentStreams,
   };
 }

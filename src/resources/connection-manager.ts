@@ -10,7 +10,12 @@ export const CONNECTION_MANAGER =
 
 export function validateConnectionManager(bytes: Uint8Array, check: Validation): ConnectionManager {
   const message = check.decode(wire.connectionManager.HttpConnectionManager, bytes);
-  const timeout = message.commonHttpProtocolOptions?.maxStreamDuration;
+  const common = message.commonHttpProtocolOptions;
+  const timeout = common?.maxStreamDuration;
+  if (common?.idleTimeout) check.skip('common_http_protocol_options.idle_timeout');
+  if (common?.maxRequestsPerConnection) {
+    check.skip('common_http_protocol_options.max_requests_per_connection');
+  }
   const routes = validateRoutes(message, check);
   const chain = validateFilterChain(message.httpFilters, check);
   const manager = {
