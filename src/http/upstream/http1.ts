@@ -44,7 +44,7 @@ export class Http1Sender implements Sender {
     const reset = this.neverReuses || (method === 'HEAD' && !upgrade ? false : undefined);
     // The server name is never used, but without one undici works one out for every request.
     const options = { method, path, headers, body, upgrade, reset, servername: 'unused' };
-    this.pool.dispatch(options as Dispatcher.DispatchOptions, handler);
+    this.pool.dispatch(options, handler);
   }
 
   close(): Promise<void> {
