@@ -14,6 +14,7 @@ const SCENARIOS = {
   ...require('./scenarios/memory'),
   ...require('./scenarios/scale'),
   ...require('./scenarios/server'),
+  ...require('./scenarios/http'),
 };
 
 /** What a scenario is told of the round. */
@@ -53,7 +54,7 @@ async function main() {
   if (!(Number.isInteger(rounds) && rounds > 0)) throw new Error('--rounds takes a count');
   const names = options.only?.split(',') ?? Object.keys(SCENARIOS);
   if (!names.every(name => Object.hasOwn(SCENARIOS, name))) {
-    throw new Error(`The scenarios are ${Object.keys(SCENARIOS).join(', ')}`);
+    throw new Error(`The scenarios are ${Object.keys(SCENARIOS).join(', ')}; sidecar needs Linux and ENVOY_BIN`);
   }
   if (options.write && (options.only || options.tiny || options['without-incumbent'])) {
     throw new Error('--write needs a whole run');

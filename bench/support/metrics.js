@@ -3,6 +3,8 @@ const { INCUMBENT, OURS, PLAIN } = require('./rig');
 
 const goal = (judge, suffix, comparison, bound) => ({ judge, suffix, comparison, bound });
 const timesPlain = bound => goal(of => of[OURS] / of[PLAIN], '× plain', '≤', bound);
+const ofPlain = bound => goal(of => of[OURS] / of[PLAIN], '× plain', '≥', bound);
+const timesSidecar = bound => goal(of => of[OURS] / of[PLAIN], '× sidecar', '≤', bound);
 const timesLess = bound => goal(of => of[INCUMBENT] / of[OURS], '× less', '≥', bound);
 const atMost = bound => goal(of => of[OURS], '', '≤', bound);
 const overPlain = bound => goal(of => of[OURS] - of[PLAIN], ' MB over plain', '≤', bound);
@@ -35,6 +37,11 @@ exports.METRICS = {
   stallByWildcard: ['Loading 100,000 by wildcard: longest stall', '% of load', atMost(10)],
   serverCpu: ['Server CPU per call, mTLS and 100 RBAC rules', ' µs', timesPlain(1.1)],
   connectionHeap: ['Server heap growth over 10,000 connections', ' MB', atMost(2)],
+  httpOneRoute: ['HTTP requests a second, 1 route', '', ofPlain(0.9)],
+  httpManyRoutes: ['HTTP requests a second, last of 1,000 routes', '', ofPlain(0.9)],
+  sidecarLatency: ['HTTP median latency; plain is through Envoy', ' µs', timesSidecar(1)],
+  sidecarCpu: ['HTTP CPU per request; plain includes Envoy', ' µs', timesSidecar(1)],
+  bodyGrowth: ['Gateway peak memory: 1 GiB body over 128 MiB', ' MB', atMost(32)],
   ...growth('routes', 'routes'),
   ...growth('endpoints', 'endpoints'),
   ...growth('clusters', 'clusters'),

@@ -43,7 +43,7 @@ function toRows(results) {
 
 function toTable(rows) {
   const lines = [
-    ['Scenario', 'Plain grpc-js', 'grpc-js-xds', 'xds-mesh', 'Ratio', 'Goal'],
+    ['Scenario', 'Plain', 'grpc-js-xds', 'xds-mesh', 'Ratio', 'Goal'],
     Array(6).fill('---'),
     ...rows.map(({ label, figures, ratio, goal }) => [
       label,

@@ -48,7 +48,7 @@ t.test('wrong usage exits with 2, and says why on stderr', async t => {
 });
 
 for (const [variant, demo] of Object.entries(demos)) {
-  t.test(`the demo shows a canary, an outage and a TTL over ${variant}`, async t => {
+  t.test(`the demo shows a canary, an outage, a TTL and HTTP over ${variant}`, async t => {
     const { code, stdout, stderr } = await demo;
     t.same([code, stderr], [0, '']);
     t.match(stdout.replaceAll('\n', ' '), variant);
@@ -61,6 +61,8 @@ for (const [variant, demo] of Object.entries(demos)) {
     for (const label of ['0/100', 'stopped', 'restarted']) t.same(served(label), ['v2'], label);
     t.same(served('renewed'), ['v3']);
     t.same(served('lapsed'), ['failed']);
+    t.same(served('HTTP'), ['v1', 'v2']);
+    t.same(served('gRPC'), ['v2']);
     t.match(stdout, /\d+ calls to xds:\/\/\/orders from start to finish, 0 failed/);
   });
 }

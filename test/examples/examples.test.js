@@ -26,3 +26,17 @@ t.test('the mutual TLS example lets one workload in, and logs why it denies anot
     '[ads] 7 PERMISSION_DENIED: Access denied',
   ]);
 });
+
+t.test('fetch follows routes and a rewrite, and says when there is no route', async t => {
+  t.match(await run('fetch.js'), /^blue \/items\ngreen \/items\n.*no route/i);
+});
+
+t.test('the gateway example rewrites, redirects and limits', async t => {
+  t.strictSame((await run('gateway.js')).trim().split('\n'), [
+    '/api/items: 200 orders got /items from 127.0.0.1',
+    '/old: 200 orders got /items from 127.0.0.1',
+    '/report: 200 orders got /report from 127.0.0.1',
+    '/report: 429 local_rate_limited',
+    '/other: 404',
+  ]);
+});

@@ -9,8 +9,10 @@ t.setTimeout(300_000);
 t.test('every benchmark scenario reaches the right backends, at a tiny size', async t => {
   const program = require.resolve('../../bench/run');
   const { stderr } = await promisify(execFile)(process.execPath, [program, '--tiny']);
+  const sidecar = process.env.ENVOY_BIN && process.platform === 'linux';
   t.same(
     [...stderr.matchAll(/(\w+) passed/g)].map(([, name]) => name).join(),
-    'start,oneRoute,manyRoutes,flip,endpoint,clusters,channels,regexes,delta,growth,server',
+    'start,oneRoute,manyRoutes,flip,endpoint,clusters,channels,regexes,delta,growth,server,' +
+`httpOneRoute,httpManyRoutes,${sidecar ? 'sidecar,' : ''}largeBody`,
   );
 });

@@ -1,15 +1,20 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { MeshDispatcher } from '../../http';
 import { register, XdsClient } from '../../index';
 import { cluster, ControlPlane, endpoints, listener, routes, withTtl } from '../../testing';
 import type { Variant } from '../../testing/protocol';
+import { grpcCaller, startGrpcBackend } from './grpc';
+import { httpCaller, startHttpBackend } from './http';
 import { Screen } from './screen';
-import { startBackend, Traffic, type Tally } from './traffic';
+import { Traffic, type Caller, type Tally } from './traffic';
 
 /** With the deadline of a call in flight and start-up, this keeps the demo under 20 s. */
-const TIME_LIMIT_MS = 16_000;
+const TIME_LIMIT_MS = 16_500;
 const FRAME_MS = 50;
 const TTL_MS = 1500;
 const HEARTBEAT_MS = 300;
+/** Enough for an even split to show on a slow machine. */
+const MIN_REQUESTS = 40;
 const VERSIONS = ['v1', 'v2', 'v3'];
 const CANARY = ['v1', 'v2'];
 
@@ -18,8 +23,9 @@ interface Stage {
   readonly xds: XdsClient;
   readonly screen: Screen;
   readonly signal: AbortSignal;
-  /** Starts calls to a target. They are stopped when the demo ends. */
-  dial(name: string): Traffic;
+  readonly dispatcher: MeshDispatcher;
+  /** Starts calls. They are stopped when the demo ends. */
+  dial(caller: Caller): Traffic;
 }
 
 /** Rejects if a call that should succeed fails, or if the mesh does not do as it was told. */
@@ -32,9 +38,14 @@ export async function runDemo(apiType: Variant, out: NodeJS.WriteStream): Promis
     // Closing it releases any push that still waits for a reply.
     signal.addEventListener('abort', () => void controlPlane.close());
     for (const version of VERSIONS) {
-      const backend = await startBackend(version);
+      const backend = await startGrpcBackend(version);
       cleanUps.push(() => backend.close());
       await controlPlane.push(cluster(version), endpoints(version, [backend]));
+    }
+    for (const version of CANARY) {
+      const backend = await startHttpBackend(version);
+      cleanUps.push(() => backend.close());
+      await controlPlane.push(cluster(`web-${version}`), endpoints(`web-${version}`, [backend]));
     }
     const xds = new XdsClient({
       bootstrap: controlPlane.bootstrap({ apiType, node: { id: 'demo' } }),
@@ -43,19 +54,21 @@ export async function runDemo(apiType: Variant, out: NodeJS.WriteStream): Promis
     });
     cleanUps.push(() => xds.close());
     register({ client: xds });
+    const dispatcher = new MeshDispatcher({ client: xds });
+    cleanUps.push(() => dispatcher.destroy());
 
     const screen = new Screen(out);
     const variant = apiType === 'GRPC' ? 'State of the World' : 'Delta';
     screen.paragraph(
-      `Real gRPC calls to backends v1, v2 and v3, routed with no sidecar by a control plane on ` +
-        `${controlPlane.address} (ADS, ${variant}).`,
+      `Real gRPC calls and HTTP requests to backends v1, v2 and v3, routed with no sidecar by a ` +
+        `control plane on ${controlPlane.address} (ADS, ${variant}).`,
     );
-    const dial = (name: string): Traffic => {
-      const traffic = new Traffic(`xds:///${name}`);
+    const dial = (caller: Caller): Traffic => {
+      const traffic = new Traffic(caller);
       cleanUps.push(() => traffic.stop());
       return traffic;
     };
-    await perform({ controlPlane, xds, screen, signal, dial });
+    await perform({ controlPlane, xds, screen, signal, dispatcher, dial });
   } catch (cause) {
     if (!signal.aborted) throw cause;
     throw new Error(`the demo did not finish within ${TIME_LIMIT_MS / 1000} s`, { cause });
@@ -67,10 +80,11 @@ export async function runDemo(apiType: Variant, out: NodeJS.WriteStream): Promis
 async function perform(stage: Stage): Promise<void> {
   const { controlPlane, screen } = stage;
   await controlPlane.push(listener('orders'), routes('orders', 'v1'));
-  const orders = stage.dial('orders');
+  const orders = stage.dial(grpcCaller('xds:///orders'));
   await canary(stage, orders);
   await outage(stage, orders);
   await temporaryRoute(stage);
+  await web(stage, orders);
   await orders.stop();
 
   const { calls, failed, firstFailure } = orders.total;
@@ -112,7 +126,7 @@ async function temporaryRoute(stage: Stage): Promise<void> {
   screen.heading(`3. A temporary route: xds:///preview goes to v3, with a ${seconds(TTL_MS)} TTL`);
   controlPlane.setHeartbeats(HEARTBEAT_MS);
   await controlPlane.push(listener('preview'), withTtl(routes('preview', 'v3'), TTL_MS));
-  const preview = stage.dial('preview');
+  const preview = stage.dial(grpcCaller('xds:///preview'));
   await show(stage, 'renewed', ['v3'], preview, after(TTL_MS + HEARTBEAT_MS));
 
   controlPlane.setHeartbeats(undefined);
@@ -129,6 +143,20 @@ async function temporaryRoute(stage: Stage): Promise<void> {
   if (lapsed.answers.size > 0) throw new Error('xds:///preview answered after its route lapsed');
   screen.note(`As intended, calls fail from ${seconds(at - lastRenewal)} after the last renewal:`);
   screen.note(String(message));
+}
+
+async function web(stage: Stage, orders: Traffic): Promise<void> {
+  const { controlPlane, screen } = stage;
+  screen.heading("4. HTTP beside gRPC: the same client splits fetch('http://shop/') evenly");
+  await controlPlane.push(listener('shop'), routes('shop', { 'web-v1': 1, 'web-v2': 1 }));
+  const shop = stage.dial(httpCaller('http://shop/', stage.dispatcher));
+  const meanwhile = orders.count();
+  const shown = after(1200);
+  await show(stage, 'HTTP', CANARY, shop, () => shown() && shop.total.calls >= MIN_REQUESTS);
+  screen.finish('gRPC', CANARY, meanwhile);
+  await shop.stop();
+  const { firstFailure } = shop.total;
+  if (firstFailure) throw new Error(`a request to http://shop/ failed: ${firstFailure.message}`);
 }
 
 /** Counts calls on one row until `done`. */
