@@ -1,11 +1,13 @@
 'use strict';
 
 const http = require('node:http');
+const os = require('node:os');
 const { until } = require('../../support/caller');
 const { headersOf } = require('./backends');
 
 const PATIENCE_MS = 5000;
 const UUID = /\b[\da-f]{8}-[\da-f]{4}-4[\da-f]{3}-[\da-f]{4}-[\da-f]{12}\b/g;
+const OWN_ADDRESSES = new Set(Object.values(os.networkInterfaces()).flatMap(list => list.map(each => each.address)));
 
 /** Resolves with the response. After an upgrade, the body is the echo of a message. */
 function send(port, { method, path, body, chunked }, headers) {
@@ -37,12 +39,15 @@ function send(port, { method, path, body, chunked }, headers) {
   }).finally(() => agent.destroy());
 }
 
-/** Masks what differs from one run to the next, even through one proxy. */
+/** Masks what depends on the run or the machine. */
 function steady(name, value, given) {
   if (name === 'date' || name === 'x-envoy-upstream-service-time') return '<time>';
   // It is what is left of the timeout.
   if (name === 'x-envoy-expected-rq-timeout-ms') return `${Math.ceil(value / 1000)} s`;
-  if (name === 'set-cookie') return value.replace(/^sticky="\w+"/, 'sticky=<random>');
+  // Envoy names a caller on loopback by another of the machine's addresses.
+  if (name === 'x-forwarded-for') {
+    return value.replace(/[^, ]+/g, hop => (OWN_ADDRESSES.has(hop) ? '<this machine>' : hop));
+  }
   return value.replace(UUID, id => (id === given ? id : '<uuid>'));
 }
 
