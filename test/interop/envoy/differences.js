@@ -1,8 +1,29 @@
 'use strict';
 
+const { STATUS_CODES } = require('node:http');
+
+const AMBIGUOUS_PATH = /^[^?]*(\/(\.|%2e){1,2}([/;?]|$)|\/\/|\\|%2f|%5c|%[46][1-9a-f])/i;
+const BODY = /^response (body|header content-length)$/;
+
 /** The only differences that pass, by their names in docs/envoy-differences.md. */
 const ALLOWED = {
-  '`server`': ({ what, envoy }) => what === 'response header server' && envoy === 'envoy',
+  'The `server` header': ({ what, envoy, ours }) =>
+    what === 'response header server' && envoy === 'envoy' && ours === 'xds-mesh',
+
+  'Untrusted `x-envoy-*` headers': ({ what, envoy, ours }, { request }) => {
+    const [, name] = /^request \d header (x-envoy-.*)/.exec(what) ?? [];
+    return ours === undefined && envoy === request.headers[name];
+  },
+
+  'Ambiguous paths': (_, { envoy, ours }) =>
+    AMBIGUOUS_PATH.test(envoy['request 1 path']) &&
+    ours['response status'] === 400 &&
+    ours.arrivals === 0,
+
+  'The text of a failure': ({ what }, { envoy, ours }) =>
+    BODY.test(what) &&
+    /^(upstream |no healthy upstream|stream timeout|downstream duration)/.test(envoy['response body']) &&
+    ours['response body'] === STATUS_CODES[envoy['response status']],
 };
 
 /** Node says outright that a connection stays open, which HTTP/1.1 implies and Envoy leaves unsaid. */
@@ -11,11 +32,15 @@ const isImplied = ({ what, envoy, ours }) =>
   ((what.endsWith('header connection') && ours === 'keep-alive') ||
     (what === 'response header keep-alive' && ours === 'timeout=5'));
 
+/** How a body that isn't there would have been framed. */
+const framesNothing = ({ what }, { method }, { 'response body': body }) =>
+  method === 'HEAD' && what === 'response header transfer-encoding' && body === '';
+
 /** Each has `what`, the two values, and the name under which it is `allowed`, if it is. */
 function differences(envoy, ours, request) {
   return [...new Set([...Object.keys(envoy), ...Object.keys(ours)])]
     .map(what => ({ what, envoy: envoy[what], ours: ours[what] }))
-    .filter(each => each.envoy !== each.ours && !isImplied(each))
+    .filter(each => each.envoy !== each.ours && !isImplied(each) && !framesNothing(each, request, envoy))
     .map(each => ({
       ...each,
       allowed: Object.keys(ALLOWED).find(name => ALLOWED[name](each, { envoy, ours, request })),

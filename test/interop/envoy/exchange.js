@@ -39,9 +39,10 @@ function send(port, { method, path, body, chunked }, headers) {
   }).finally(() => agent.destroy());
 }
 
-/** Masks what depends on the run or the machine. */
+/** Masks what depends on the run or the machine, and letter case that means nothing. */
 function steady(name, value, given) {
   if (name === 'date' || name === 'x-envoy-upstream-service-time') return '<time>';
+  if (name === 'connection') return value.toLowerCase();
   // It is what is left of the timeout.
   if (name === 'x-envoy-expected-rq-timeout-ms') return `${Math.ceil(value / 1000)} s`;
   // Envoy names a caller on loopback by another of the machine's addresses.

@@ -124,6 +124,8 @@ const fault = fields => per('fault', 'fault.v3.HTTPFault', fields);
 const abort = (fields, share = 100) => ({ abort: { ...fields, percentage: percent(share) } });
 
 exports.faults = {
+  // Only an internal caller may ask for a fault.
+  manager: { use_remote_address: true, internal_address_config: { cidr_ranges: [range('127.0.0.0', 8)] } },
   filters: [filter('fault', 'fault.v3.HTTPFault')],
   routes: [
     on('/abort', 'a', fault(abort({ http_status: 418 }))),

@@ -156,8 +156,9 @@ const clean = { normalize_path: true, merge_slashes: true };
 const escaped = action => ({ ...clean, path_with_escaped_slashes_action: action });
 
 exports.rawPaths = cleaning({}, { 200: [...DOTS, ...SLASHES, ...ESCAPED, '/%61dmin'] });
+exports.mergedSlashes = cleaning({ merge_slashes: true }, { 200: ['//admin', '/x//y'] });
 exports.cleanPaths = cleaning(escaped('KEEP_UNCHANGED'), {
-  200: [...DOTS, ...SLASHES, ...ESCAPED, '/%61dmin', '/a%20b%7e%zz', '/x/..;/admin', '/a"b{c}|'],
+  200: [...DOTS, ...SLASHES, ...ESCAPED, '/%61dmin', '/a%20b%7e', '/a%zz', '/x/..;/admin', '/a"b{c}|'],
   400: ['/a%00b', '/a#fragment'],
 });
 exports.rejectedSlashes = cleaning(escaped('REJECT_REQUEST'), { 200: ['/x?a=%2F'], 400: ESCAPED });
