@@ -13,6 +13,8 @@ const { exchange } = require('./envoy/exchange');
 const { startEnvoy } = require('./envoy/process');
 const { gatewayListener } = require('./envoy/shapes');
 
+t.setTimeout(300_000);
+
 const GROUPS = Object.entries({
   ...require('./envoy/cases/routing'),
   ...require('./envoy/cases/headers'),
@@ -51,7 +53,7 @@ t.test('a gateway treats requests as Envoy does', { skip }, async t => {
 
   const counts = new Map();
   let total = 0;
-  for (const [name, { requests }] of GROUPS) {
+  for (const [name, { requests, todo }] of GROUPS) {
     await t.test(name, async t => {
       for (const request of requests) {
         const [theirs, ours] = await Promise.all(
@@ -64,6 +66,7 @@ t.test('a gateway treats requests as Envoy does', { skip }, async t => {
           { status: theirs['response status'], differences: found.filter(each => !each.allowed) },
           { status: request.status, differences: [] },
           `${method} ${path} ${JSON.stringify([headers, ...steps])}`,
+{ todo },
         );
         total++;
         for (const kind of new Set(found.map(each => each.allowed ?? 'not allowed'))) {

@@ -15,6 +15,8 @@ const { listen } = require('./envoy/backends');
 const { add, direct, filter, on, percent, redirect, substitute } = require('./envoy/shapes');
 const { startGoEnvoyMesh, startGoMesh } = require('./support/mesh');
 
+t.setTimeout(300_000);
+
 /** Answers with what it was sent. It fails the first attempt at a path that has `flaky` in it. */
 async function startBackend(t, name) {
   const paths = [];

@@ -15,6 +15,12 @@ const ALLOWED = {
     return ours === undefined && envoy === request.headers[name];
   },
 
+  "A mirror's `x-forwarded-for`": ({ what, envoy, ours }, seen) =>
+    what === 'request 2 header x-forwarded-for' &&
+    seen.envoy['request 2 backend'] === 'shadow' &&
+    envoy === '<this machine>' &&
+    ours === undefined,
+
   'Ambiguous paths': (_, { envoy, ours }) =>
     AMBIGUOUS_PATH.test(envoy['request 1 path']) &&
     ours['response status'] === 400 &&

@@ -53,7 +53,7 @@ const policy = (permission, principal = any) => ({ permissions: [permission], pr
 const range = (address_prefix, prefix_len) => ({ address_prefix, prefix_len });
 
 exports.rbac = {
-  manager: { normalize_path: true, merge_slashes: true, path_with_escaped_slashes_action: 'UNESCAPE_AND_FORWARD' },
+  manager: { use_remote_address: false, normalize_path: true, merge_slashes: true, path_with_escaped_slashes_action: 'UNESCAPE_AND_FORWARD' },
   host: { response_headers_to_add: [add('x-host', 'yes')] },
   filters: [
     filter('deny', 'rbac.v3.RBAC', {

@@ -135,6 +135,7 @@ exports.rewrites = {
 };
 
 exports.localAnswers = {
+  manager: { use_remote_address: false },
   host: { response_headers_to_add: [add('x-host', 'yes')] },
   routes: [
     redirect('/host', { host_redirect: 'new.test' }),
