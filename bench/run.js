@@ -54,7 +54,9 @@ async function main() {
   if (!(Number.isInteger(rounds) && rounds > 0)) throw new Error('--rounds takes a count');
   const names = options.only?.split(',') ?? Object.keys(SCENARIOS);
   if (!names.every(name => Object.hasOwn(SCENARIOS, name))) {
-    throw new Error(`The scenarios are ${Object.keys(SCENARIOS).join(', ')}; sidecar needs Linux and ENVOY_BIN`);
+    throw new Error(
+      `The scenarios are ${Object.keys(SCENARIOS).join(', ')}; sidecar needs Linux and ENVOY_BIN`,
+    );
   }
   if (options.write && (options.only || options.tiny || options['without-incumbent'])) {
     throw new Error('--write needs a whole run');

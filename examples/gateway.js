@@ -25,7 +25,10 @@ const oncePerMinute = {
 };
 const table = routes('edge', [
   route('orders', { match: { prefix: '/api/' }, action: { prefix_rewrite: '/' } }),
-  route('orders', { match: { path: '/report' }, typed_per_filter_config: { limit: oncePerMinute } }),
+  route('orders', {
+    match: { path: '/report' },
+    typed_per_filter_config: { limit: oncePerMinute },
+  }),
   { match: { path: '/old' }, redirect: { path_redirect: '/api/items' } },
 ]);
 

@@ -25,8 +25,14 @@ function throughput(metric, routeCount, { contenders, size }) {
   return Rig.run(async rig => {
     const [address, other] = await rig.start('http-backend.js').open(2);
     const list = range(routeCount - 1, i => route('other', { match: otherMatch(i) }));
-    await rig.plane.push(service('orders', [address]), cluster('other'), endpoints('other', [other]));
-    await rig.plane.push(routes('orders', [...list, route('orders', { match: { prefix: '/orders/' } })]));
+    await rig.plane.push(
+      service('orders', [address]),
+      cluster('other'),
+      endpoints('other', [other]),
+    );
+    await rig.plane.push(
+      routes('orders', [...list, route('orders', { match: { prefix: '/orders/' } })]),
+    );
     const runs = [];
     for (const contender of contenders(OURS, PLAIN)) {
       const client = await startClient(rig, contender === PLAIN && address);

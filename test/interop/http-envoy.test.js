@@ -48,7 +48,8 @@ t.test('a gateway treats requests as Envoy does', { skip }, async t => {
   const envoy = await startEnvoy(bootstrapOf(GROUPS));
   t.teardown(envoy.stop);
   const ports = {};
-  for (const group of GROUPS) ports[group[0]] = await startGateway(t, bootstrapOf([group]), group[0]);
+  for (const group of GROUPS)
+    ports[group[0]] = await startGateway(t, bootstrapOf([group]), group[0]);
   await backends.closeDead();
 
   const counts = new Map();
@@ -66,7 +67,7 @@ t.test('a gateway treats requests as Envoy does', { skip }, async t => {
           { status: theirs['response status'], differences: found.filter(each => !each.allowed) },
           { status: request.status, differences: [] },
           `${method} ${path} ${JSON.stringify([headers, ...steps])}`,
-{ todo },
+          { todo },
         );
         total++;
         for (const kind of new Set(found.map(each => each.allowed ?? 'not allowed'))) {

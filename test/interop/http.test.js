@@ -51,7 +51,10 @@ testBothVariants(t, 'fetch gets rewrites, edits, retries and mirrors', async (t,
   ]);
   await controlPlane.setSnapshot([listener('orders'), table, [blue, shadow].map(clusterOf)]);
 
-  t.hasStrict(await echo('/v1/items?x=1'), { url: '/items?x=1', headers: { host: 'inner', 'x-via': 'mesh' } });
+  t.hasStrict(await echo('/v1/items?x=1'), {
+    url: '/items?x=1',
+    headers: { host: 'inner', 'x-via': 'mesh' },
+  });
   t.equal((await echo('/old')).url, '/new');
   t.equal(await (await get('/health')).text(), 'fine');
   t.equal((await get('/flaky')).status, 200);
@@ -63,63 +66,94 @@ testBothVariants(t, 'fetch gets rewrites, edits, retries and mirrors', async (t,
   t.strictSame([controlPlane.nacks, warnings], [[], []]);
 });
 
-testBothVariants(t, 'fetch moves between clusters under load, and none fails', async (t, apiType) => {
-  const { controlPlane, echo } = await startFetching(t, apiType);
-  for (const name of ['a', 'b', 'c', 'd']) {
-    const backend = await startBackend(t, name);
-    await controlPlane.setSnapshot([listener('orders'), routes('orders', name), clusterOf(backend)]);
-    const moved = () => until(async () => (await echo('/')).name === name);
-    await t.resolves(Promise.all([moved(), moved(), moved(), moved()]), name);
-  }
-});
+testBothVariants(
+  t,
+  'fetch moves between clusters under load, and none fails',
+  async (t, apiType) => {
+    const { controlPlane, echo } = await startFetching(t, apiType);
+    for (const name of ['a', 'b', 'c', 'd']) {
+      const backend = await startBackend(t, name);
+      await controlPlane.setSnapshot([
+        listener('orders'),
+        routes('orders', name),
+        clusterOf(backend),
+      ]);
+      const moved = () => until(async () => (await echo('/')).name === name);
+      await t.resolves(Promise.all([moved(), moved(), moved(), moved()]), name);
+    }
+  },
+);
 
-testBothVariants(t, 'fetch outlives the control plane, and follows its return', async (t, apiType) => {
-  const { controlPlane, echo } = await startFetching(t, apiType);
-  await controlPlane.setSnapshot(service('orders', [await startBackend(t, 'blue')]));
-  t.equal((await echo('/')).name, 'blue');
-  await controlPlane.kill();
-  t.equal((await echo('/')).name, 'blue');
-  await controlPlane.start();
-  await controlPlane.setSnapshot(service('orders', [await startBackend(t, 'green')]));
-  await until(async () => (await echo('/')).name === 'green');
-});
+testBothVariants(
+  t,
+  'fetch outlives the control plane, and follows its return',
+  async (t, apiType) => {
+    const { controlPlane, echo } = await startFetching(t, apiType);
+    await controlPlane.setSnapshot(service('orders', [await startBackend(t, 'blue')]));
+    t.equal((await echo('/')).name, 'blue');
+    await controlPlane.kill();
+    t.equal((await echo('/')).name, 'blue');
+    await controlPlane.start();
+    await controlPlane.setSnapshot(service('orders', [await startBackend(t, 'green')]));
+    await until(async () => (await echo('/')).name === 'green');
+  },
+);
 
-testBothVariants(t, "a gateway follows an Envoy's Listener, and keeps it after a NACK", async (t, apiType) => {
-  const [blue, green] = [await startBackend(t, 'blue'), await startBackend(t, 'green')];
-  const always = { default_value: percent(100) };
-  const limit = filter('limit', 'local_ratelimit.v3.LocalRateLimit', {
-    stat_prefix: 'edge',
-    token_bucket: { max_tokens: 1, fill_interval: '3600s' },
-    filter_enabled: always,
-    filter_enforced: always,
-  });
-  const snapshot = (to, { filters = [], edits } = {}) => {
-    const http_filters = [...filters, filter('router', 'router.v3.Router')];
-    const connectionManager = { use_remote_address: true, normalize_path: true, http_filters };
-    return [
-      socketListener('edge', { connectionManager }),
-      routes('edge', [on('/api', to, { request_headers_to_add: edits })]),
-      [blue, green].map(clusterOf),
-    ];
-  };
-  const { controlPlane, xds } = await startGoEnvoyMesh(t, { apiType, resources: snapshot('blue') });
-  const proxy = createProxyHandler({ client: xds, listener: 'edge' });
-  t.teardown(() => proxy.close());
-  const origin = `http://127.0.0.1:${await listen(t, http.createServer(proxy))}`;
-  const get = async path => {
-    const { statusCode, body } = await request(origin, { path, reset: true });
-    return { status: statusCode, ...(statusCode === 200 ? await body.json() : await body.dump()) };
-  };
+testBothVariants(
+  t,
+  "a gateway follows an Envoy's Listener, and keeps it after a NACK",
+  async (t, apiType) => {
+    const [blue, green] = [await startBackend(t, 'blue'), await startBackend(t, 'green')];
+    const always = { default_value: percent(100) };
+    const limit = filter('limit', 'local_ratelimit.v3.LocalRateLimit', {
+      stat_prefix: 'edge',
+      token_bucket: { max_tokens: 1, fill_interval: '3600s' },
+      filter_enabled: always,
+      filter_enforced: always,
+    });
+    const snapshot = (to, { filters = [], edits } = {}) => {
+      const http_filters = [...filters, filter('router', 'router.v3.Router')];
+      const connectionManager = { use_remote_address: true, normalize_path: true, http_filters };
+      return [
+        socketListener('edge', { connectionManager }),
+        routes('edge', [on('/api', to, { request_headers_to_add: edits })]),
+        [blue, green].map(clusterOf),
+      ];
+    };
+    const { controlPlane, xds } = await startGoEnvoyMesh(t, {
+      apiType,
+      resources: snapshot('blue'),
+    });
+    const proxy = createProxyHandler({ client: xds, listener: 'edge' });
+    t.teardown(() => proxy.close());
+    const origin = `http://127.0.0.1:${await listen(t, http.createServer(proxy))}`;
+    const get = async path => {
+      const { statusCode, body } = await request(origin, { path, reset: true });
+      return {
+        status: statusCode,
+        ...(statusCode === 200 ? await body.json() : await body.dump()),
+      };
+    };
 
-  t.hasStrict(await get('/x/../api'), { name: 'blue', url: '/api', headers: { 'x-forwarded-for': '127.0.0.1' } });
-  t.equal((await get('/api/../x')).status, 404);
+    t.hasStrict(await get('/x/../api'), {
+      name: 'blue',
+      url: '/api',
+      headers: { 'x-forwarded-for': '127.0.0.1' },
+    });
+    t.equal((await get('/api/../x')).status, 404);
 
-  const bad = await controlPlane.setSnapshot(snapshot('green', { edits: [add('x-a', '1\r\nx-b: 2')] }));
-  t.match((await controlPlane.replyTo(RouteConfigurationType, bad)).error, /request_headers_to_add/);
-  t.equal((await get('/api')).name, 'blue');
+    const bad = await controlPlane.setSnapshot(
+      snapshot('green', { edits: [add('x-a', '1\r\nx-b: 2')] }),
+    );
+    t.match(
+      (await controlPlane.replyTo(RouteConfigurationType, bad)).error,
+      /request_headers_to_add/,
+    );
+    t.equal((await get('/api')).name, 'blue');
 
-  await controlPlane.setSnapshot(snapshot('green'));
-  await until(async () => (await get('/api')).name === 'green');
-  await controlPlane.setSnapshot(snapshot('green', { filters: [limit] }));
-  await until(async () => (await get('/api')).status === 429);
-});
+    await controlPlane.setSnapshot(snapshot('green'));
+    await until(async () => (await get('/api')).name === 'green');
+    await controlPlane.setSnapshot(snapshot('green', { filters: [limit] }));
+    await until(async () => (await get('/api')).status === 429);
+  },
+);

@@ -20,7 +20,9 @@ export async function startGrpcBackend(name: string): Promise<Backend> {
 
 export function grpcCaller(target: string): Caller {
   // A retry could hide a failure.
-  const client = new grpc.Client(target, grpc.credentials.createInsecure(), { 'grpc.enable_retries': 0 });
+  const client = new grpc.Client(target, grpc.credentials.createInsecure(), {
+    'grpc.enable_retries': 0,
+  });
   return {
     call: () =>
       new Promise(resolve => {

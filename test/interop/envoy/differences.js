@@ -28,7 +28,9 @@ const ALLOWED = {
 
   'The text of a failure': ({ what }, { envoy, ours }) =>
     BODY.test(what) &&
-    /^(upstream |no healthy upstream|stream timeout|downstream duration)/.test(envoy['response body']) &&
+    /^(upstream |no healthy upstream|stream timeout|downstream duration)/.test(
+      envoy['response body'],
+    ) &&
     ours['response body'] === STATUS_CODES[envoy['response status']],
 };
 
@@ -46,7 +48,9 @@ const framesNothing = ({ what }, { method }, { 'response body': body }) =>
 function differences(envoy, ours, request) {
   return [...new Set([...Object.keys(envoy), ...Object.keys(ours)])]
     .map(what => ({ what, envoy: envoy[what], ours: ours[what] }))
-    .filter(each => each.envoy !== each.ours && !isImplied(each) && !framesNothing(each, request, envoy))
+    .filter(
+      each => each.envoy !== each.ours && !isImplied(each) && !framesNothing(each, request, envoy),
+    )
     .map(each => ({
       ...each,
       allowed: Object.keys(ALLOWED).find(name => ALLOWED[name](each, { envoy, ours, request })),

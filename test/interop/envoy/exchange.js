@@ -7,7 +7,9 @@ const { headersOf } = require('./backends');
 
 const PATIENCE_MS = 5000;
 const UUID = /\b[\da-f]{8}-[\da-f]{4}-4[\da-f]{3}-[\da-f]{4}-[\da-f]{12}\b/g;
-const OWN_ADDRESSES = new Set(Object.values(os.networkInterfaces()).flatMap(list => list.map(each => each.address)));
+const OWN_ADDRESSES = new Set(
+  Object.values(os.networkInterfaces()).flatMap(list => list.map(each => each.address)),
+);
 
 /** Resolves with the response. After an upgrade, the body is the echo of a message. */
 function send(port, { method, path, body, chunked }, headers) {

@@ -39,7 +39,8 @@ async function startEnvoy(bootstrap) {
       if (ended) throw new Error(`Envoy did not start: ${log}`);
       return fs.existsSync(adminFile) && fs.readFileSync(adminFile, 'utf8');
     }, "Envoy's admin address");
-    const get = async page => (await request(`http://${admin}${page}`, { reset: true })).body.json();
+    const get = async page =>
+      (await request(`http://${admin}${page}`, { reset: true })).body.json();
     await until(async () => (await get('/server_info')).state === 'LIVE', 'Envoy to be live');
     const { listener_statuses: listeners } = await get('/listeners?format=json');
     const ports = Object.fromEntries(

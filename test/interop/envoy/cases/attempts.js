@@ -20,7 +20,9 @@ exports.retries = {
     retrying('/reset', 'reset'),
     retrying('/connect', 'connect-failure'),
     retrying('/codes', 'retriable-status-codes', { retriable_status_codes: [418] }),
-    retrying('/headers', 'retriable-headers', { retriable_headers: [header('x-again', { exact: '1' })] }),
+    retrying('/headers', 'retriable-headers', {
+      retriable_headers: [header('x-again', { exact: '1' })],
+    }),
     retrying('/safe', '5xx', { retriable_request_headers: [header(':method', { exact: 'GET' })] }),
     retrying('/grpc', 'unavailable'),
     retrying('/limited', 'envoy-ratelimited'),

@@ -23,7 +23,11 @@ exports.cors = {
     allow_credentials: true,
   }),
   routes: [
-    on('/open', 'a', cors({ allow_origin_string_match: [{ exact: '*' }], allow_methods: '*', allow_headers: '*' })),
+    on(
+      '/open',
+      'a',
+      cors({ allow_origin_string_match: [{ exact: '*' }], allow_methods: '*', allow_headers: '*' }),
+    ),
     on('/partial', 'a', cors({ max_age: '5', allow_private_network_access: true })),
     on('/closed', 'a', cors({ forward_not_matching_preflights: false })),
     on('/off', 'a', cors({ filter_enabled: { default_value: percent(0) } })),
@@ -49,11 +53,19 @@ exports.cors = {
 
 const any = { any: true };
 const under = prefix => ({ url_path: { path: { prefix } } });
-const policy = (permission, principal = any) => ({ permissions: [permission], principals: [principal] });
+const policy = (permission, principal = any) => ({
+  permissions: [permission],
+  principals: [principal],
+});
 const range = (address_prefix, prefix_len) => ({ address_prefix, prefix_len });
 
 exports.rbac = {
-  manager: { use_remote_address: false, normalize_path: true, merge_slashes: true, path_with_escaped_slashes_action: 'UNESCAPE_AND_FORWARD' },
+  manager: {
+    use_remote_address: false,
+    normalize_path: true,
+    merge_slashes: true,
+    path_with_escaped_slashes_action: 'UNESCAPE_AND_FORWARD',
+  },
   host: { response_headers_to_add: [add('x-host', 'yes')] },
   filters: [
     filter('deny', 'rbac.v3.RBAC', {
@@ -65,7 +77,9 @@ exports.rbac = {
           public: policy(under('/public/')),
           exact: policy({ url_path: { path: { exact: '/exact' } } }),
           admin: policy(under('/admin'), { header: header('x-role', { exact: 'admin' }) }),
-          read: policy({ and_rules: { rules: [under('/read'), { header: header(':method', { exact: 'GET' }) }] } }),
+          read: policy({
+            and_rules: { rules: [under('/read'), { header: header(':method', { exact: 'GET' }) }] },
+          }),
           near: policy(under('/near'), { direct_remote_ip: range('127.0.0.0', 8) }),
           far: policy(under('/far'), { remote_ip: range('203.0.113.0', 24) }),
           known: policy(under('/known'), { authenticated: {} }),
@@ -73,11 +87,23 @@ exports.rbac = {
       },
     }),
   ],
-  routes: [on('/free', 'b', per('allow', 'rbac.v3.RBACPerRoute')), direct('/direct', 200, 'hello'), on({ safe_regex: { regex: '/[^u].*' } })],
+  routes: [
+    on('/free', 'b', per('allow', 'rbac.v3.RBACPerRoute')),
+    direct('/direct', 200, 'hello'),
+    on({ safe_regex: { regex: '/[^u].*' } }),
+  ],
   requests: [
     ...['/public/x', '/exact?x=1', '/read', '/near', '/free'].map(line => ask(line, 200)),
-    ...['/admin', 'DELETE /read', '/far', '/known', '/direct', '/unrouted', '/public/secret'].map(line => ask(line, 403)),
-    ...['/public/../admin', '/public/%2e%2e/admin', '/public/..%2Fadmin', '/public//secret', '/public/%73ecret'].map(line => ask(line, 403)),
+    ...['/admin', 'DELETE /read', '/far', '/known', '/direct', '/unrouted', '/public/secret'].map(
+      line => ask(line, 403),
+    ),
+    ...[
+      '/public/../admin',
+      '/public/%2e%2e/admin',
+      '/public/..%2Fadmin',
+      '/public//secret',
+      '/public/%73ecret',
+    ].map(line => ask(line, 403)),
     ask('/admin', 200, { 'x-role': 'admin' }),
     ask('/admin', 200, { 'x-role': ['admin', 'guest'] }),
     ask('/far', 200, { 'x-forwarded-for': '203.0.113.7' }),
@@ -89,20 +115,41 @@ const bucket = max_tokens => ({ max_tokens, tokens_per_fill: 1, fill_interval: '
 const all = { default_value: percent(100) };
 const LIMIT = 'local_ratelimit.v3.LocalRateLimit';
 const limit = fields =>
-  per('limit', LIMIT, { stat_prefix: 'limit', token_bucket: bucket(1), filter_enabled: all, filter_enforced: all, ...fields });
+  per('limit', LIMIT, {
+    stat_prefix: 'limit',
+    token_bucket: bucket(1),
+    filter_enabled: all,
+    filter_enforced: all,
+    ...fields,
+  });
 const inTurn = (path, statuses, headers) => statuses.map(status => ask(path, status, headers));
 
 exports.localRateLimit = {
   filters: [filter('limit', LIMIT, { stat_prefix: 'limit' })],
   routes: [
     on('/two', 'a', limit({ token_bucket: bucket(2) })),
-    on('/custom', 'a', limit({ status: { code: 503 }, response_headers_to_add: [add('x-limited', 'yes')] })),
-    on('/watched', 'a', limit({ filter_enforced: undefined, request_headers_to_add_when_not_enforced: [add('x-over', 'yes')] })),
+    on(
+      '/custom',
+      'a',
+      limit({ status: { code: 503 }, response_headers_to_add: [add('x-limited', 'yes')] }),
+    ),
+    on(
+      '/watched',
+      'a',
+      limit({
+        filter_enforced: undefined,
+        request_headers_to_add_when_not_enforced: [add('x-over', 'yes')],
+      }),
+    ),
     on('/disabled', 'a', limit({ filter_enabled: undefined })),
     on('/told', 'a', limit({ enable_x_ratelimit_headers: 'DRAFT_VERSION_03' })),
     on(
       '/plans',
-      { rate_limits: [{ actions: [{ request_headers: { header_name: 'x-plan', descriptor_key: 'plan' } }] }] },
+      {
+        rate_limits: [
+          { actions: [{ request_headers: { header_name: 'x-plan', descriptor_key: 'plan' } }] },
+        ],
+      },
       limit({
         token_bucket: bucket(3),
         descriptors: [{ entries: [{ key: 'plan', value: 'free' }], token_bucket: bucket(1) }],
@@ -125,13 +172,20 @@ const abort = (fields, share = 100) => ({ abort: { ...fields, percentage: percen
 
 exports.faults = {
   // Only an internal caller may ask for a fault.
-  manager: { use_remote_address: true, internal_address_config: { cidr_ranges: [range('127.0.0.0', 8)] } },
+  manager: {
+    use_remote_address: true,
+    internal_address_config: { cidr_ranges: [range('127.0.0.0', 8)] },
+  },
   filters: [filter('fault', 'fault.v3.HTTPFault')],
   routes: [
     on('/abort', 'a', fault(abort({ http_status: 418 }))),
     on('/never', 'a', fault(abort({ http_status: 418 }, 0))),
     on('/grpc', 'a', fault(abort({ grpc_status: 14 }))),
-    on('/some', 'a', fault({ ...abort({ http_status: 500 }), headers: [header('x-v', { exact: '1' })] })),
+    on(
+      '/some',
+      'a',
+      fault({ ...abort({ http_status: 500 }), headers: [header('x-v', { exact: '1' })] }),
+    ),
     on('/other', 'a', fault({ ...abort({ http_status: 500 }), upstream_cluster: 'b' })),
     on('/asked', 'a', fault(abort({ header_abort: {} }))),
     on('/delay', 'a', fault({ delay: { fixed_delay: '0.02s', percentage: percent(100) } })),

@@ -32,7 +32,12 @@ const levels = table => ({
     ),
     on('/', 'a', level('route', ['x-route'])),
   ],
-  requests: [ask('/', 200), ask('/', 200, given, answering(given)), ask('/weighted', 200), ask('/dead', 503)],
+  requests: [
+    ask('/', 200),
+    ask('/', 200, given, answering(given)),
+    ask('/weighted', 200),
+    ask('/dead', 503),
+  ],
 });
 
 exports.editOrder = levels();
@@ -44,9 +49,17 @@ const editing = (prefix, edits, action) =>
 exports.editValues = {
   routes: [
     editing('/exists', [add('x-last', 'new', 'OVERWRITE_IF_EXISTS')]),
-    editing('/empty', [add('x-dropped', ''), add('x-kept', '', undefined, { keep_empty_value: true })]),
+    editing('/empty', [
+      add('x-dropped', ''),
+      add('x-kept', '', undefined, { keep_empty_value: true }),
+    ]),
     editing('/old', [add('x-last', 'new', undefined, { append: false })]),
-    editing('/twice', [add('x-last', '1', 'OVERWRITE_IF_EXISTS_OR_ADD'), add('x-last', '2', 'OVERWRITE_IF_EXISTS_OR_ADD'), add('x-first', '1', 'ADD_IF_ABSENT'), add('x-first', '2', 'ADD_IF_ABSENT')]),
+    editing('/twice', [
+      add('x-last', '1', 'OVERWRITE_IF_EXISTS_OR_ADD'),
+      add('x-last', '2', 'OVERWRITE_IF_EXISTS_OR_ADD'),
+      add('x-first', '1', 'ADD_IF_ABSENT'),
+      add('x-first', '2', 'ADD_IF_ABSENT'),
+    ]),
     editing('/cookies', [add('set-cookie', 'b=2')]),
     editing('/format', [
       add('x-percent', '100%%'),
@@ -114,7 +127,11 @@ const trust = (manager, { retried = false, router } = {}) => ({
     ask('/', 200, { 'x-forwarded-for': '203.0.113.7' }),
     ask('/', 200, { 'x-forwarded-for': '203.0.113.7, 10.0.0.1', 'x-request-id': ID }),
     ask('/', 200, { 'x-forwarded-for': '10.0.0.1', 'x-private': '1' }),
-    ask('/', 200, { 'x-forwarded-proto': 'https', 'x-forwarded-port': '443', 'x-forwarded-host': 'x.test' }),
+    ask('/', 200, {
+      'x-forwarded-proto': 'https',
+      'x-forwarded-port': '443',
+      'x-forwarded-host': 'x.test',
+    }),
     ask('/', 200, { 'x-request-id': ID, 'x-forwarded-client-cert': 'URI=spiffe://forged' }),
     ask('/', 200, { 'x-envoy-external-address': '203.0.113.9' }),
     ask('/', retried ? 200 : 500, CONTROL, { steps: [500] }),
@@ -163,7 +180,16 @@ const escaped = action => ({ ...clean, path_with_escaped_slashes_action: action 
 exports.rawPaths = cleaning({}, { 200: [...DOTS, ...SLASHES, ...ESCAPED, '/%61dmin'] });
 exports.mergedSlashes = cleaning({ merge_slashes: true }, { 200: ['//admin', '/x//y'] });
 exports.cleanPaths = cleaning(escaped('KEEP_UNCHANGED'), {
-  200: [...DOTS, ...SLASHES, ...ESCAPED, '/%61dmin', '/a%20b%7e', '/a%zz', '/x/..;/admin', '/a"b{c}|'],
+  200: [
+    ...DOTS,
+    ...SLASHES,
+    ...ESCAPED,
+    '/%61dmin',
+    '/a%20b%7e',
+    '/a%zz',
+    '/x/..;/admin',
+    '/a"b{c}|',
+  ],
   400: ['/a%00b', '/a#fragment'],
 });
 exports.rejectedSlashes = cleaning(escaped('REJECT_REQUEST'), { 200: ['/x?a=%2F'], 400: ESCAPED });

@@ -54,9 +54,17 @@ exports.matchers = {
     on('/'),
   ],
   requests: [
-    ...['exact', 'case', 'suffix', 'contains', 'regex', 'not', 'empty', 'present', 'absent'].flatMap(
-      name => [{ 'x-v': 'one' }, { 'x-v': 'two' }, {}].map(v => ask(`/${name}`, 200, v)),
-    ),
+    ...[
+      'exact',
+      'case',
+      'suffix',
+      'contains',
+      'regex',
+      'not',
+      'empty',
+      'present',
+      'absent',
+    ].flatMap(name => [{ 'x-v': 'one' }, { 'x-v': 'two' }, {}].map(v => ask(`/${name}`, 200, v))),
     ask('/joined', 200, { 'x-v': ['one', 'two'] }),
     ask('/present', 200, { 'x-v': '' }),
     ...['-5', '+9', '10', '1.5', 'x'].map(v => ask('/range', 200, { 'x-v': v })),
@@ -151,7 +159,9 @@ exports.localAnswers = {
     direct('/gone', 410),
     direct('/created', 201, 'made'),
     direct('/json', 418, '{}', {
-      response_headers_to_add: [add('content-type', 'application/json', 'OVERWRITE_IF_EXISTS_OR_ADD')],
+      response_headers_to_add: [
+        add('content-type', 'application/json', 'OVERWRITE_IF_EXISTS_OR_ADD'),
+      ],
     }),
   ],
   requests: [
