@@ -1,6 +1,6 @@
 import { bitsOf } from '../resources/filter-chain-match';
 import type { ChainMatch, ServerChain, ServerListener } from '../resources/model/server';
-import type { Ends } from './peer';
+import type { Ends } from '../routing/peer';
 
 const NO_MATCH = -1;
 

@@ -2,7 +2,7 @@ import type { ServerHttp2Session } from 'node:http2';
 import type { Socket } from 'node:net';
 import type { Clock, Timer } from '../util/clock';
 import type { LiveChain } from './generation';
-import type { Ends } from './peer';
+import type { Ends } from '../routing/peer';
 
 /** One accepted socket, from before its handshake until it closes. */
 export class Connection {

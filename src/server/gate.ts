@@ -10,7 +10,7 @@ import { messageOf } from '../util/errors';
 import { InboundCall } from './call';
 import type { Connection } from './connection';
 import type { LiveChain } from './generation';
-import { peerOf } from './peer';
+import { peerOf } from '../routing/peer';
 import { NOT_SERVED, type Verdict } from './router';
 
 type StreamListener = (stream: ServerHttp2Stream, headers: IncomingHttpHeaders) => void;

@@ -6,7 +6,7 @@ import type { TlsHandle, TlsMaterial } from '../security/certificates/handle';
 import { checkPeerNames } from '../security/peer-names';
 import { MAX_TIMEOUT_MS } from '../util/clock';
 import { messageOf, XdsError } from '../util/errors';
-import { certificateOf } from './peer';
+import { certificateOf } from '../routing/peer';
 
 export interface HandshakeOwner {
   /** The peer has passed every check. */

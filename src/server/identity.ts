@@ -14,8 +14,8 @@ export function getPeerIdentity(call: {
 }): PeerIdentity | undefined {
   const certificate = call.getAuthContext()?.sslPeerCertificate;
   return (
-    certificate && (peers ??= require('./peer') as typeof import('./peer')).identityOf(certificate)
+    certificate && (peers ??= require('../routing/peer') as typeof import('../routing/peer')).identityOf(certificate)
   );
 }
 
-let peers: typeof import('./peer') | undefined;
+let peers: typeof import('../routing/peer') | undefined;

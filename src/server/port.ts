@@ -10,7 +10,7 @@ import { Connection } from './connection';
 import { XdsServerCredentials } from './credentials';
 import { openGate } from './gate';
 import { type ListenerOwner, ListenerWatch } from './listener-watch';
-import { type Ends, endsOf } from './peer';
+import { type Ends, endsOf } from '../routing/peer';
 
 /** Peers can make a reason differ each time, so only so many are logged in a minute. */
 const WARNINGS_PER_MINUTE = 20;

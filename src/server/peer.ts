@@ -1,1 +1,0 @@
-export { certificateOf, type Ends, endsOf, identityOf, peerOf } from '../routing/peer';
