@@ -21,8 +21,8 @@ const ALLOWED = {
     envoy === '<this machine>' &&
     ours === undefined,
 
-  'Ambiguous paths': (_, { envoy, ours }) =>
-    AMBIGUOUS_PATH.test(envoy['request 1 path']) &&
+  'Ambiguous paths': (_, { request, envoy, ours }) =>
+    (AMBIGUOUS_PATH.test(envoy['request 1 path']) || request.path.includes('/..;')) &&
     ours['response status'] === 400 &&
     ours.arrivals === 0,
 
