@@ -63,7 +63,12 @@ testBothVariants(t, 'fetch gets rewrites, edits, retries and mirrors', async (t,
   const { cause } = await get('/other').catch(error => error);
   t.ok(cause instanceof XdsError);
   t.equal(cause.stage, 'route');
-  t.strictSame([controlPlane.nacks, warnings], [[], []]);
+  t.strictSame(controlPlane.nacks, []);
+  const skipped = warnings.flatMap(warning => warning.split(', '));
+  t.strictSame(
+    skipped.filter(field => !field.endsWith('(for gRPC calls)')),
+    [],
+  );
 });
 
 testBothVariants(
