@@ -48,12 +48,12 @@ export class ProxyExchange implements ResponseSink {
   private paused = false;
   private over = false;
 
-  /** `head` is set for an upgrade, to what was read after the request. */
+  /** `head` is set for an upgrade, and gives what was read after the request. */
   constructor(
     private readonly gateway: Gateway,
     private readonly req: IncomingMessage,
     private readonly res: ServerResponse,
-    private readonly head?: Buffer,
+    private readonly head?: () => Buffer,
   ) {
     this.siblings = unfinished.get(req.socket) ?? ProxyExchange.watch(req.socket);
   }
@@ -142,7 +142,8 @@ export class ProxyExchange implements ResponseSink {
     res.detachSocket(socket);
     tunnels.add(socket);
     socket.once('close', () => tunnels.delete(socket));
-    if (head.length > 0) backend.write(head);
+    const early = head();
+    if (early.length > 0) backend.write(early);
     splice(socket, backend, this.idleMs, gateway.clock);
   }
 

@@ -15,11 +15,15 @@ export function tokensOf(value: string | undefined): string[] {
   return value ? value.split(',').map(token => token.trim().toLowerCase()) : [];
 }
 
-/** Returns the names that `Connection` listed. */
-export function removeHopByHop(headers: HeaderList): ReadonlySet<string> {
+/** Returns the names that `Connection` listed. It can remove only those that its sender wrote. */
+export function removeHopByHop(
+  headers: HeaderList,
+  isSenders?: (name: string) => boolean,
+): ReadonlySet<string> {
   const connection = headers.get('connection');
   const isUsual = connection === undefined || connection === 'keep-alive';
   const named = isUsual ? ALWAYS : new Set(tokensOf(connection));
-  headers.removeWhere(name => ALWAYS.has(name) || named.has(name));
+  const unwanted = isUsual || !isSenders ? named : new Set([...named].filter(isSenders));
+  headers.removeWhere(name => ALWAYS.has(name) || unwanted.has(name));
   return named;
 }

@@ -100,11 +100,20 @@ function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderLis
     return invalid(`has the transfer encoding ${quote(coding)}`, 501);
   }
   const takesTrailers = tokensOf(headers.get('te')).includes('trailers');
-  const named = removeHopByHop(headers);
+  const named = removeHopByHop(headers, name => isAsSent(req, name));
   const stolen = PROTECTED.find(name => named.has(name));
   if (stolen) return invalid(`names ${stolen} in its Connection header`);
   if (takesTrailers) headers.add('te', 'trailers');
   return headers;
+}
+
+/** False if middleware has set the header to something else. */
+function isAsSent({ headers, headersDistinct }: IncomingMessage, name: string): boolean {
+  const lines = headersDistinct[name];
+  if (!lines) return false;
+  // Node joins the lines of most headers, and keeps only the first of some.
+  const value = [headers[name]].flat().join(', ');
+  return value === lines[0] || value === lines.join(name === 'cookie' ? '; ' : ', ');
 }
 
 /** Undoes Node's joining of a repeated header. */

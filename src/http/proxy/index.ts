@@ -9,7 +9,7 @@ import { HttpRouter } from '../router';
 import { type Gateway, ProxyExchange } from './exchange';
 import { tokensOf } from './hop-by-hop';
 import { createReporter } from './report';
-import { attend, declineUpgrade, responseOn } from './tunnel';
+import { attend, declineUpgrade, readEarly, responseOn } from './tunnel';
 
 export interface ProxyHandlerOptions {
   /** The Listener whose routes, filters and settings serve every request. */
@@ -76,7 +76,7 @@ export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
       return declineUpgrade(req, socket, head);
     }
     attend(res, socket);
-    new ProxyExchange(gateway, req, res, head).run();
+    new ProxyExchange(gateway, req, res, readEarly(socket, head)).run();
   };
 
   let closing: Promise<void> | undefined;

@@ -7,6 +7,8 @@ import type { Clock, Timer } from '../../util/clock';
 import type { HeaderList } from '../headers';
 import { serverOf } from './body';
 
+const MAX_EARLY_BYTES = 64 * 1024;
+
 /** Node gives an upgrade no response object, but most that are refused need an ordinary answer. */
 export function responseOn(req: IncomingMessage, socket: Socket): ServerResponse | undefined {
   const res = new ServerResponse(req);
@@ -26,6 +28,24 @@ export function attend(res: ServerResponse, socket: Socket): void {
   // Once upgraded, the socket is no longer the response's, and may stay half open.
   socket.once('end', () => res.socket?.destroy());
   res.once('finish', () => socket.destroySoon());
+}
+
+/**
+ * Reads what a caller sends before its upgrade is answered, since its leaving would go unnoticed
+ * behind unread bytes. Returns a function that stops, and gives `head` with all that followed.
+ */
+export function readEarly(socket: Socket, head: Buffer): () => Buffer {
+  const chunks = [head];
+  let size = 0;
+  const keep = (chunk: Buffer): void => {
+    chunks.push(chunk);
+    if ((size += chunk.length) > MAX_EARLY_BYTES) socket.pause();
+  };
+  socket.on('data', keep);
+  return () => {
+    socket.off('data', keep).pause();
+    return Buffer.concat(chunks.splice(0));
+  };
 }
 
 /**

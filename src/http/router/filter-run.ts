@@ -50,6 +50,15 @@ export class FilterRun implements Exchange {
     return undefined;
   }
 
+  /** For a request that has been through another route's filters, and so is counted already. */
+  recheck(): Outcome {
+    for (const filter of this.filters) {
+      const refusal = filter.onReroute?.(this);
+      if (refusal) return refusal;
+    }
+    return undefined;
+  }
+
   /** `host` is unset if no endpoint answered. */
   respond(headers: HeaderList, cluster: string, host: Host | undefined): void {
     if (host) {

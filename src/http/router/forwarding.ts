@@ -8,8 +8,11 @@ import { takeControls } from '../forward/controls';
 import type { HttpRequest } from '../request';
 import type { Found } from '../targets';
 import type { ClusterRef } from '../upstream';
-import { findDestination, noRoute, whyUnforwardable, type Destination } from './destination';
+import { findDestination, noRoute, type Destination } from './destination';
+import { whyNoUpgrade, whyUnforwardable } from './destination';
+import { FilterRun } from './filter-run';
 import { hashRequest } from './hash';
+import { admit } from './listener-settings';
 import { chooseMirrors } from './mirrors';
 import type { RouterContext } from './passage';
 import type { Reply } from './reply';
@@ -65,7 +68,15 @@ export class RoutedForwarding implements Forwarding {
 
   reroute(done: (cluster: ClusterRef | XdsError) => void): (() => void) | undefined {
     return this.context.targets.find(this.original, found => {
-      done(found instanceof XdsError ? found : this.follow(found));
+      if (found instanceof XdsError) return done(found);
+      let cluster: ClusterRef | undefined;
+      try {
+        cluster = this.follow(found);
+      } catch (error) {
+        this.reply.crash(error);
+      }
+      // The caller has its answer, so this error only ends the transfer.
+      done(cluster ?? new XdsError('NO_ROUTE', 'The new route does not forward the request'));
     });
   }
 
@@ -73,21 +84,35 @@ export class RoutedForwarding implements Forwarding {
     return this.destination.found.explain(error);
   }
 
-  /** The request takes the new route's edits, since those of the old were meant for another cluster. */
-  private follow(found: Found): ClusterRef | XdsError {
+  /**
+   * The request takes the new route's rules and edits, since those of the old were meant for
+   * another cluster. Gives no cluster if it has been answered instead.
+   */
+  private follow(found: Found): ClusterRef | undefined {
     const { original, reply } = this;
-    const destination = findDestination(found, original, this.context.env);
-    if (!destination) return noRoute(found, original).error;
+    const { env } = this.context;
+    reply.plan = undefined;
+    const answer = admit(found, original);
+    if (answer) return void ('error' in answer ? reply.fail(answer) : reply.local(answer));
+    const destination = findDestination(found, original, env);
+    if (!destination) return void reply.fail(noRoute(found, original));
+    const { plan, cluster, filters } = destination;
+    const { route } = plan;
+    if (route.action.kind === 'forward') reply.plan = plan;
+    reply.cluster = cluster;
+    const noUpgrade = whyNoUpgrade(found, plan, original);
+    if (noUpgrade) return void reply.fail(noUpgrade);
+    const place = { route, virtualHost: found.table.virtualHost, cluster };
+    const refusal = new FilterRun(original, filters, env, place).recheck();
+    if (refusal) return void reply.refuse(refusal);
+    if (reply.answerByRoute(plan, original)) return undefined;
     const failure = whyUnforwardable(destination, original);
-    if (failure) return failure.error;
-    const { plan, cluster } = destination;
+    if (failure) return void reply.fail(failure);
     const request = original.copy();
     const error = editRequest(request, plan, cluster);
-    if (error) return found.explain(error);
+    if (error) return void reply.fail({ error: found.explain(error), status: 400 });
     takeControls(request, plan.settings);
     this.request = reply.request = request;
-    reply.plan = plan;
-    reply.cluster = cluster;
     return found.cluster(cluster);
   }
 }

@@ -14,7 +14,6 @@ import { FilterRun } from './filter-run';
 import { RoutedForwarding } from './forwarding';
 import { hashLoading } from './hash';
 import { admit } from './listener-settings';
-import { actionResponse, refusalResponse } from './local-response';
 import { unroutedChoice } from './plan';
 import { Reply } from './reply';
 
@@ -123,10 +122,8 @@ export class Passage implements Flow {
     const { reply } = this;
     reply.filters = new FilterRun(this.request, filters, this.context.env, route);
     const proceed = (refusal: Refusal | undefined): void => {
-      if (!refusal) next();
-      else if (refusal.error)
-        reply.fail({ error: refusal.error, status: refusal.httpStatus ?? 500 });
-      else reply.local(refusalResponse(refusal));
+      if (refusal) reply.refuse(refusal);
+      else next();
     };
     const outcome = reply.filters.start();
     if (outcome instanceof Promise) this.after(outcome, proceed);
@@ -136,12 +133,7 @@ export class Passage implements Flow {
   private act(destination: Destination): void {
     const { context, request, reply } = this;
     const { plan } = destination;
-    const action = plan.route.http?.action;
-    if (action && !plan.problem) {
-      // Envoy edits no headers of the redirect that `require_tls` makes.
-      if (!plan.route.match.withoutTls) reply.plan = plan;
-      return reply.local(actionResponse(action, request, plan.route.match.path));
-    }
+    if (reply.answerByRoute(plan, request)) return;
     const failure = whyUnforwardable(destination, request);
     if (failure) return reply.fail(failure);
     const loading = plan.hashPolicies.length > 0 && hashLoading();

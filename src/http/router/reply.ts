@@ -1,5 +1,6 @@
 import type { Duplex } from 'node:stream';
 import type { Host } from '../../lb/host';
+import type { Refusal } from '../../routing/filters/filter';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Log } from '../../util/log';
 import { HeaderList } from '../headers';
@@ -8,7 +9,7 @@ import type { Failure, Flow, ResponseSink } from '../response';
 import type { Found } from '../targets';
 import type { FilterRun } from './filter-run';
 import { applyEdits } from './header-edits';
-import { framed, type LocalResponse } from './local-response';
+import { actionResponse, framed, refusalResponse, type LocalResponse } from './local-response';
 import type { Plan } from './plan';
 
 /** The way back to the caller. It edits the response, and survives a sink that throws. */
@@ -105,6 +106,21 @@ export class Reply implements ResponseSink {
     this.sink.start(status, headers);
     if (body.length > 0) this.data(body);
     this.end(undefined);
+  }
+
+  /** False unless the route is a redirect or a direct response. */
+  answerByRoute(plan: Plan, request: HttpRequest): boolean {
+    const { http, match } = plan.route;
+    if (!http?.action || plan.problem) return false;
+    // Envoy edits no headers of the redirect that `require_tls` makes.
+    if (!match.withoutTls) this.plan = plan;
+    this.local(actionResponse(http.action, request, match.path));
+    return true;
+  }
+
+  refuse(refusal: Refusal): void {
+    if (refusal.error) this.fail({ error: refusal.error, status: refusal.httpStatus ?? 500 });
+    else this.local(refusalResponse(refusal));
   }
 
   /** Something threw where nothing should: the request fails, and the process carries on. */

@@ -1,6 +1,6 @@
 import type { FilterOverrides, HttpFilter } from '../../resources/model/routes';
 import type { RuntimeSnapshot } from '../../util/environment';
-import type { Filter } from './filter';
+import type { Filter, Refusal } from './filter';
 import { findFilter } from './index';
 
 const UNAVAILABLE = 14;
@@ -20,7 +20,12 @@ export function activeFilters(
       .find(found => found && (problem || found.type === type || found.type === ''));
     if ((override ?? filter).disabled) return [];
     if (problem) {
-      return { onRequest: () => ({ httpStatus: 500, grpcStatus: UNAVAILABLE, message: problem }) };
+      const refuse = (): Refusal => ({
+        httpStatus: 500,
+        grpcStatus: UNAVAILABLE,
+        message: problem,
+      });
+      return { onRequest: refuse, onReroute: refuse };
     }
     const definition = findFilter(type);
     if (definition?.httpOnly && protocol === 'grpc') return [];

@@ -27,6 +27,8 @@ export interface Filter {
   pinCluster?(request: RouteRequest, clusters: { has(name: string): boolean }): string | undefined;
   /** Runs once, before the first attempt. A promise holds the request back. */
   onRequest?(exchange: Exchange): Refusal | undefined | Promise<Refusal | undefined>;
+  /** Runs in its place for an HTTP request that comes from a route whose cluster was retired. */
+  onReroute?(exchange: Exchange): Refusal | undefined;
   /** Runs once, if an endpoint answers, before the caller sees the response's headers. */
   onResponse?(exchange: Exchange, response: Response): void;
 }

@@ -61,12 +61,11 @@ export const rbac: FilterDefinition<RbacConfig> = {
     judges.set(config, decide);
     const waivable = (inChain as RbacConfig).waivable && discovery?.optional !== false;
     const withoutCaller = waivable || !config.rules ? undefined : UNENFORCEABLE;
-    return {
-      onRequest(exchange) {
-        const { peer } = exchange.request;
-        return peer ? decide(exchange, peer) : withoutCaller;
-      },
+    const authorize = (exchange: Exchange): Refusal | undefined => {
+      const { peer } = exchange.request;
+      return peer ? decide(exchange, peer) : withoutCaller;
     };
+    return { onRequest: authorize, onReroute: authorize };
   },
 };
 

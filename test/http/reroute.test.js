@@ -1,0 +1,60 @@
+'use strict';
+
+const t = require('tap');
+const { cluster, endpoints, route, routes } = require('xds-mesh/testing');
+const { until } = require('../support/caller');
+const { deny, RBAC, startGateway, typed } = require('../support/gateway');
+const { startHttpBackend } = require('../support/http');
+
+const OPEN = { typed_per_filter_config: { rbac: typed(`${RBAC}PerRoute`) } };
+const tag = value => ({ request_headers_to_add: [{ header: { key: 'x-route', value } }] });
+
+/** A request is retried once its route has become `next`, and its cluster has been let go. */
+async function retryAfterChange(t, next, init) {
+  const retry_policy = { retry_on: '5xx', retry_back_off: { base_interval: '0.001s' } };
+  const first = route('edge', { action: { retry_policy }, ...OPEN, ...tag('old') });
+  const settings = { filters: [deny()], upgrade_configs: [{ upgrade_type: 'websocket' }] };
+  const options = { profile: 'envoy', routes: routes('edge', [first]) };
+  const { backend, controlPlane, send } = await startGateway(t, settings, options);
+  const green = await startHttpBackend(t, 'green');
+  let held;
+  backend.handler = (req, res, echo) => (req.url === '/held' ? (held = res) : echo());
+  const answer = send('/held', init);
+  await until(() => held, 'the first attempt');
+
+  const probe = route('green', { match: { path: '/probe' }, ...OPEN });
+  const table = routes('edge', [probe, ...next]);
+  await controlPlane.push([table, cluster('green'), endpoints('green', [green])]);
+  await until(async () => (await send('/probe')).seen?.backend === 'green', 'the new routes');
+  held.writeHead(503).end();
+  return { ...(await answer), arrived: green.requests.filter(({ url }) => url === '/held') };
+}
+
+t.test('a retry whose cluster is retired takes the new route, with its edits alone', async t => {
+  const next = [route('green', { ...OPEN, ...tag('new') })];
+  const { seen } = await retryAfterChange(t, next, { method: 'POST', body: 'whole' });
+  t.same([seen.backend, seen.headers['x-route'], seen.body], ['green', 'new', 'whole']);
+});
+
+t.test('it is judged by the RBAC rules of the new route', async t => {
+  const { status, arrived } = await retryAfterChange(t, [route('green')]);
+  t.same([status, arrived], [403, []]);
+});
+
+t.test('it is not upgraded if the new route forbids that', async t => {
+  const action = { upgrade_configs: [{ upgrade_type: 'websocket', enabled: false }] };
+  const headers = { connection: 'upgrade', upgrade: 'websocket' };
+  const next = [route('green', { action, ...OPEN })];
+  const { status, arrived } = await retryAfterChange(t, next, { headers });
+  t.same([status, arrived], [403, []]);
+});
+
+t.test('it gets the answer of a new route that does not forward', async t => {
+  const direct_response = { status: 410, body: { inline_string: 'gone' } };
+  const next = [{ match: { prefix: '/' }, direct_response, ...OPEN }];
+  t.match(await retryAfterChange(t, next), { status: 410, body: 'gone' });
+});
+
+t.test('it gets 404 if no route matches any more', async t => {
+  t.equal((await retryAfterChange(t, [])).status, 404);
+});
