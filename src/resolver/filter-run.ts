@@ -1,6 +1,6 @@
 import { Metadata, type StatusObject } from '@grpc/grpc-js';
 import { addressesOf } from '../resources/endpoints';
-import type { Exchange, Filter, Refusal, Response } from '../routing/filters/filter';
+import type { Exchange, Filter, Response } from '../routing/filters/filter';
 import { fitsMetadata, grpcStatusOf, joined } from '../routing/filters/grpc';
 import type { Environment } from '../util/environment';
 import type { RoutedCall } from './call';
