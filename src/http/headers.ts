@@ -43,6 +43,6 @@ export class HeaderList {
   }
 
   copy(): HeaderList {
-    return new HeaderList([...this.flat]);
+    return new HeaderList(this.flat.slice());
   }
 }

@@ -13,6 +13,7 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
   aborted = false;
   paused = false;
   reason: Error | null = null;
+  place = -1;
   /** As undici tells them apart. */
   private readonly isNew: boolean;
   private headers: HeaderList | undefined;

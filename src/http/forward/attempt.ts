@@ -1,11 +1,8 @@
 import type { Duplex } from 'node:stream';
-import type { Dispatcher } from 'undici';
 import type { Lease, Trailers } from '../../lb/lease';
-import type { HeaderList } from '../headers';
-import type { HttpConnection } from '../upstream';
-import { listHeaders, listTrailers, type ParsedHeaders } from './response-headers';
-
-type Controller = Dispatcher.DispatchController;
+import { HeaderList } from '../headers';
+import type { Controller, HttpConnection, ResponseHandler } from '../upstream';
+import { endToEnd } from './response-headers';
 
 export interface AttemptListener {
   sent(): void;
@@ -30,11 +27,12 @@ const GRPC_FAULTS = new Map([
 const NO_TRAILERS: Trailers = { get: () => [] };
 
 /** One try on one endpoint. It ends its lease once, and its listener hears nothing after that. */
-export class Attempt implements Dispatcher.DispatchHandler {
+export class Attempt implements ResponseHandler {
   private controller: Controller | undefined = undefined;
   private over = false;
   private status: number | undefined = undefined;
-  private headers: ParsedHeaders | undefined = undefined;
+  /** As the endpoint sent them, before any route's edits. Kept only if the lease is observed. */
+  private headers: HeaderList | undefined = undefined;
 
   constructor(
     readonly lease: Lease<HttpConnection>,
@@ -63,13 +61,13 @@ export class Attempt implements Dispatcher.DispatchHandler {
     this.controller?.abort(reason ?? abandoned());
   }
 
-  end(blamed: boolean, trailers?: ParsedHeaders): void {
+  end(blamed: boolean, trailers?: HeaderList): void {
     if (this.over) return;
     this.over = true;
     const { lease, headers } = this;
     if (!lease.observed) return lease.release();
-    const grpcStatus = trailers?.['grpc-status'] ?? headers?.['grpc-status'];
-    const status = (typeof grpcStatus === 'string' && GRPC_FAULTS.get(grpcStatus)) || this.status;
+    const grpcStatus = trailers?.get('grpc-status') ?? headers?.get('grpc-status');
+    const status = (grpcStatus !== undefined && GRPC_FAULTS.get(grpcStatus)) || this.status;
     if (blamed) lease.end(false, NO_TRAILERS, 'local_failure');
     else lease.end((status ?? 0) < 500, loadReportsIn(headers, trailers), status);
   }
@@ -81,34 +79,38 @@ export class Attempt implements Dispatcher.DispatchHandler {
     this.listener.sent();
   }
 
-  onResponseStart(_: Controller, status: number, headers: ParsedHeaders, text?: string): void {
+  onResponseStart(status: number, flat: string[], text: string): void {
     if (this.over) return;
-    if (status < 200) return this.listener.informed(status, listHeaders(headers));
-    this.status = status;
-    this.headers = headers;
-    this.listener.responded(this, status, listHeaders(headers), text);
+    if (status < 200) return this.listener.informed(status, endToEnd(flat));
+    this.note(status, flat);
+    this.listener.responded(this, status, endToEnd(flat), text);
   }
 
-  onRequestUpgrade(_: Controller, status: number, headers: ParsedHeaders, socket: Duplex): void {
+  onRequestUpgrade(status: number, flat: string[], socket: Duplex): void {
     if (this.over) return void socket.destroy();
-    this.status = status;
-    this.headers = headers;
+    this.note(status, flat);
     this.controller = undefined;
-    this.listener.upgraded(this, status, listHeaders(headers, true), socket);
+    this.listener.upgraded(this, status, new HeaderList(flat), socket);
   }
 
-  onResponseData(_: Controller, chunk: Buffer): void {
+  onResponseData(chunk: Buffer): void {
     if (!this.over) this.listener.data(chunk);
   }
 
-  onResponseEnd(_: Controller, trailers: ParsedHeaders): void {
+  onResponseEnd(flat: string[] | undefined): void {
     if (this.over) return;
+    const trailers = flat && endToEnd(flat);
     this.end(false, trailers);
-    this.listener.completed(listTrailers(trailers));
+    this.listener.completed(trailers);
   }
 
-  onResponseError(_: Controller | undefined, error: Error): void {
+  onResponseError(error: Error): void {
     if (!this.over) this.listener.lost(this, error);
+  }
+
+  private note(status: number, flat: string[]): void {
+    this.status = status;
+    if (this.lease.observed) this.headers = new HeaderList(flat.slice());
   }
 }
 
@@ -117,10 +119,11 @@ function abandoned(): Error {
 }
 
 /** An HTTP endpoint may report its load in its headers, since few can send trailers. */
-function loadReportsIn(headers?: ParsedHeaders, trailers?: ParsedHeaders): Trailers {
+function loadReportsIn(headers?: HeaderList, trailers?: HeaderList): Trailers {
   return {
     get(name) {
-      const values = [trailers?.[name] ?? headers?.[name] ?? []].flat();
+      const source = trailers?.get(name) === undefined ? headers : trailers;
+      const values = source?.all(name) ?? [];
       return name.endsWith('-bin') ? values.map(value => Buffer.from(value, 'base64')) : values;
     },
   };

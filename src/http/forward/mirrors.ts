@@ -18,7 +18,7 @@ const ignore = (): void => undefined;
 
 /** The copies of one request. They go once its body is whole, and nobody waits for their answers. */
 export class Mirrors implements Copies {
-  private readonly flows: Flow[] = [];
+  private readonly flows: Pick<Flow, 'abort'>[] = [];
 
   constructor(
     private readonly original: Forwarding,
@@ -34,10 +34,8 @@ export class Mirrors implements Copies {
     for (const { cluster, request } of original.mirrors) {
       if (held.bytes + bytes > MAX_HELD_BYTES) return;
       held.bytes += bytes;
-      let holding = true;
       const release = (): void => {
-        if (holding) held.bytes -= bytes;
-        holding = false;
+        if (upstreams.background.delete(flow)) held.bytes -= bytes;
       };
       const { method, authority, path, search, headers } = request;
       const copy = new HttpRequest(method, authority, path + search, headers, body);
@@ -65,14 +63,14 @@ export class Mirrors implements Copies {
         fail: release,
       };
       const transfer = new Transfer(forwarding, upstreams, this.env, sink, undefined);
-      this.flows.push({
-        pause: ignore,
-        resume: ignore,
-        abort(reason) {
+      const flow = {
+        abort(reason: Error): void {
           transfer.abort(reason);
           release();
         },
-      });
+      };
+      this.flows.push(flow);
+      upstreams.background.add(flow);
       transfer.start();
     }
   }

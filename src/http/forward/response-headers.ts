@@ -1,32 +1,27 @@
 import { HeaderList } from '../headers';
 
-export type ParsedHeaders = Readonly<Record<string, string | string[] | undefined>>;
-
-/** Without those that belong to the endpoint's connection, unless that is being handed over. */
-export function listHeaders(parsed: ParsedHeaders, upgraded = false): HeaderList {
-  const flat: string[] = [];
-  for (const name in parsed) {
-    const value = parsed[name];
-    if (value === undefined || (isHopByHop(name) && !upgraded)) continue;
-    if (typeof value === 'string') flat.push(name, value);
-    else for (const each of value) flat.push(name, each);
+/** Takes over `flat`, and leaves out the headers that belong to the endpoint's connection. */
+export function endToEnd(flat: string[]): HeaderList {
+  let named: string | undefined;
+  let kept = 0;
+  for (let i = 0; i < flat.length; i += 2) {
+    const name = flat[i] as string;
+    const value = flat[i + 1] as string;
+    if (!isHopByHop(name)) {
+      flat[kept++] = name;
+      flat[kept++] = value;
+    } else if (name === 'connection' && value !== 'keep-alive') {
+      named = `${named ?? ''},${value}`;
+    }
   }
+  // Setting the length costs more, and frees the room that added headers would use.
+  while (flat.length > kept) flat.pop();
   const headers = new HeaderList(flat);
-  const { connection } = parsed;
-  if (connection !== undefined && connection !== 'keep-alive' && !upgraded) {
-    const named = new Set(
-      String(connection)
-        .toLowerCase()
-        .match(/[^\s,]+/g),
-    );
-    headers.removeWhere(name => named.has(name));
+  if (named !== undefined) {
+    const names = new Set(named.toLowerCase().match(/[^\s,]+/g));
+    headers.removeWhere(name => names.has(name));
   }
   return headers;
-}
-
-export function listTrailers(parsed: ParsedHeaders): HeaderList | undefined {
-  for (const _ in parsed) return listHeaders(parsed);
-  return undefined;
 }
 
 function isHopByHop(name: string): boolean {

@@ -221,7 +221,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     try {
       lease.connection.dispatch(options, attempt);
     } catch (error) {
-      attempt.onResponseError(undefined, error instanceof Error ? error : new Error(String(error)));
+      attempt.onResponseError(error instanceof Error ? error : new Error(String(error)));
     }
   }
 

@@ -1,5 +1,4 @@
 import { setMaxListeners } from 'node:events';
-import type { Dispatcher } from 'undici';
 import type { Connection, ConnectionListener } from '../../lb/transport';
 import type { Endpoint, HttpProtocol, Locality } from '../../resources/model/clusters';
 import { holdProcess } from '../../util/clock';
@@ -11,7 +10,7 @@ import { Http1Sender } from './http1';
 import type { Leaf, PoolSettings } from './leaf';
 import { isSocket, openLink } from './link';
 import { Prober } from './prober';
-import type { Connect, Link, Outgoing, Sender, Senders } from './sender';
+import type { Connect, Link, Outgoing, ResponseHandler, Sender, Senders } from './sender';
 
 export interface ConnectionOwner {
   readonly env: Environment;
@@ -53,8 +52,7 @@ export class HttpConnection implements Connection {
     return this.current?.sender.multiplexes ?? this.leaf.settings.version === 'http2';
   }
 
-  /** `handler` is of undici's new kind. */
-  dispatch(request: Outgoing, handler: Dispatcher.DispatchHandler): void {
+  dispatch(request: Outgoing, handler: ResponseHandler): void {
     const { current } = this;
     const isCurrent =
       current?.settings === this.leaf.settings && current.credentials === this.dialer?.credentials;

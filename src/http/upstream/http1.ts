@@ -1,8 +1,9 @@
 import type { Socket } from 'node:net';
-import { type Dispatcher, Pool } from 'undici';
+import { Pool } from 'undici';
 import { MAX_TIMEOUT_MS } from '../../util/clock';
 import type { PoolSettings } from './leaf';
-import type { Outgoing, Sender } from './sender';
+import { HeaderDecoder, RawHandler } from './raw-handler';
+import type { Outgoing, ResponseHandler, Sender } from './sender';
 
 /** Envoy's limit on a response's headers. */
 export const MAX_HEADER_BYTES = 60 * 1024;
@@ -11,6 +12,7 @@ export const MAX_HEADER_BYTES = 60 * 1024;
 export class Http1Sender implements Sender {
   readonly multiplexes = false;
   private readonly pool: Pool;
+  private readonly decoder = new HeaderDecoder();
   private readonly neverReuses: boolean;
 
   constructor(address: string, settings: PoolSettings, connect: () => Promise<Socket>) {
@@ -38,13 +40,13 @@ export class Http1Sender implements Sender {
     });
   }
 
-  dispatch(request: Outgoing, handler: Dispatcher.DispatchHandler): void {
+  dispatch(request: Outgoing, handler: ResponseHandler): void {
     const { method, path, headers, body, upgrade } = request;
     // Left to itself, undici closes the connection after a HEAD.
     const reset = this.neverReuses || (method === 'HEAD' && !upgrade ? false : undefined);
     // The server name is never used, but without one undici works one out for every request.
     const options = { method, path, headers, body, upgrade, reset, servername: 'unused' };
-    this.pool.dispatch(options, handler);
+    this.pool.dispatch(options, new RawHandler(handler, this.decoder));
   }
 
   close(): Promise<void> {

@@ -2,6 +2,7 @@
 import type { Mesh } from '../../client/mesh';
 import type { Lease } from '../../lb/lease';
 import { XdsError } from '../../util/errors';
+import type { Flow } from '../response';
 import type { HttpConnection } from './connection';
 import { type DialerFactory, dialersOf } from './dialer';
 import { reserveRetry } from './retries';
@@ -10,9 +11,12 @@ import { type ClusterRef, type HttpAttempt, Upstream, type UpstreamOwner } from 
 
 export type { HttpConnection } from './connection';
 export { connectFailure } from './failures';
+export type { Controller, ResponseHandler } from './sender';
 export type { ClusterRef, HttpAttempt } from './upstream';
 
 export class Upstreams {
+  /** Requests that nobody waits for, such as mirrors. Closing aborts them. */
+  readonly background = new Set<Pick<Flow, 'abort'>>();
   private readonly byName = new Map<string, Upstream>();
   private readonly owner: UpstreamOwner;
   private closed: XdsError | undefined;
@@ -72,6 +76,7 @@ export class Upstreams {
 
   private stop(error: XdsError): void {
     this.closed ??= error;
+    for (const request of this.background) request.abort(error);
     for (const upstream of this.byName.values()) upstream.close(this.closed);
   }
 }

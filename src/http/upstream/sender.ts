@@ -1,5 +1,6 @@
 import type { ClientHttp2Session } from 'node:http2';
 import type { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
 import type { Dispatcher } from 'undici';
 import type { HttpProtocol } from '../../resources/model/clusters';
 
@@ -10,6 +11,24 @@ export interface Outgoing {
   readonly headers: string[];
   readonly body?: Dispatcher.DispatchOptions['body'] | undefined;
   readonly upgrade?: string | undefined;
+}
+
+export interface Controller {
+  pause(): void;
+  resume(): void;
+  abort(reason: Error): void;
+}
+
+/** Headers and trailers are names, in lower case, and values in turn. The handler may edit them. */
+export interface ResponseHandler {
+  /** The request has its connection. It may fail without ever having one. */
+  onRequestStart(controller: Controller): void;
+  /** Also called for each 1xx response. */
+  onResponseStart(status: number, headers: string[], text: string): void;
+  onRequestUpgrade(status: number, headers: string[], socket: Duplex): void;
+  onResponseData(chunk: Buffer): void;
+  onResponseEnd(trailers: string[] | undefined): void;
+  onResponseError(error: Error): void;
 }
 
 /** A socket to speak HTTP/1.1 on, or a session whose server has sent its settings. */
@@ -25,7 +44,7 @@ export interface Connect {
 export interface Sender {
   /** Whether requests are known to share connections. */
   readonly multiplexes: boolean;
-  dispatch(request: Outgoing, handler: Dispatcher.DispatchHandler): void;
+  dispatch(request: Outgoing, handler: ResponseHandler): void;
   /** Resolves when the requests in flight have ended. Never rejects. */
   close(): Promise<void>;
   destroy(error: Error): void;

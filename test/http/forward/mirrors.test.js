@@ -94,3 +94,15 @@ t.test('an abort ends the mirrors too, and an unfinished body is never mirrored'
     ['GET'],
   );
 });
+
+t.test('closing does not wait for a mirror’s answer', async t => {
+  const { backend, dispatcher, shadow, whoAnswers } = await startMirrored(t, silent, {
+    action: { timeout: '0s' },
+  });
+  script(backend);
+  await whoAnswers(URL);
+  await until(() => shadow.requests.length === 1);
+  await dispatcher.close();
+  await until(() => shadow.sockets.size === 0);
+  t.equal(shadow.requests.length, 1);
+});

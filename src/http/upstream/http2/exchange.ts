@@ -5,29 +5,22 @@ import {
   type IncomingHttpHeaders,
 } from 'node:http2';
 import { Readable } from 'node:stream';
-import { type Dispatcher, errors } from 'undici';
+import { errors } from 'undici';
 import { messageOf } from '../../../util/errors';
-import type { Outgoing } from '../sender';
+import type { Controller, Outgoing, ResponseHandler } from '../sender';
 import {
   addUpgradeFields,
   type Fields,
+  flatten,
   type Payload,
   payloadOf,
   requestFields,
-  withoutStatus,
 } from './message';
 
-type Handler = Dispatcher.DispatchHandler;
-
-/** For a request that was never started, to which undici gives no controller either. */
-export function fail(handler: Handler, error: Error): void {
-  handler.onResponseError?.(undefined as never, error);
-}
-
-/** One request on one stream. It calls its handler as undici would. */
-export class StreamExchange implements Dispatcher.DispatchController {
-  paused = false;
-  reason: Error | null = null;
+/** One request on one stream. */
+export class StreamExchange implements Controller {
+  private paused = false;
+  private reason: Error | null = null;
   private stream: ClientHttp2Stream | undefined;
   /** Unlike `close`, it resets the stream without first ending the body as if that were whole. */
   private cancel: AbortController | undefined;
@@ -36,20 +29,16 @@ export class StreamExchange implements Dispatcher.DispatchController {
   private over = false;
   /** Set once the response has begun: how much of its body is to come, or NaN. */
   private bytesLeft: number | undefined;
-  private trailers: IncomingHttpHeaders = {};
+  private trailers: string[] | undefined;
 
   constructor(
     private readonly request: Outgoing,
-    private readonly handler: Handler,
+    private readonly handler: ResponseHandler,
   ) {}
-
-  get aborted(): boolean {
-    return this.reason !== null;
-  }
 
   /** Calls `closed` once the stream has closed, or if there will be none. */
   start(session: ClientHttp2Session, scheme: string, closed: () => void): void {
-    this.guard(() => this.handler.onRequestStart?.(this, undefined));
+    this.guard(() => this.handler.onRequestStart(this));
     try {
       if (!this.over) this.open(session, scheme);
     } catch (cause) {
@@ -77,7 +66,7 @@ export class StreamExchange implements Dispatcher.DispatchController {
     if (this.over) return;
     this.reason = reason;
     this.finish();
-    this.handler.onResponseError?.(this, reason);
+    this.handler.onResponseError(reason);
   }
 
   private open(session: ClientHttp2Session, scheme: string): void {
@@ -98,7 +87,7 @@ export class StreamExchange implements Dispatcher.DispatchController {
       if (!this.over) this.abort(cutShort());
     });
     stream.on('headers', (headers: IncomingHttpHeaders) => this.guard(() => this.begin(headers)));
-    stream.on('trailers', (trailers: IncomingHttpHeaders) => (this.trailers = trailers));
+    stream.on('trailers', (trailers: IncomingHttpHeaders) => (this.trailers = flatten(trailers)));
     stream.on('response', headers => this.guard(() => this.respond(stream, headers, fields)));
     if (payload) this.write(stream, payload);
   }
@@ -116,23 +105,23 @@ export class StreamExchange implements Dispatcher.DispatchController {
   }
 
   private begin(headers: IncomingHttpHeaders): void {
-    this.handler.onResponseStart?.(this, Number(headers[':status']), withoutStatus(headers), '');
+    this.handler.onResponseStart(Number(headers[':status']), flatten(headers), '');
   }
 
   private respond(stream: ClientHttp2Stream, headers: IncomingHttpHeaders, sent: Fields): void {
     const status = Number(headers[':status']);
     if (sent[':method'] === 'CONNECT' && status >= 200 && status < 300) {
-      const answer = withoutStatus(headers);
+      const answer = { ...headers };
       if (this.request.upgrade) addUpgradeFields(answer, sent);
       this.over = true;
-      this.handler.onRequestUpgrade?.(this, this.request.upgrade ? 101 : status, answer, stream);
+      this.handler.onRequestUpgrade(this.request.upgrade ? 101 : status, flatten(answer), stream);
       return;
     }
     const hasBody = sent[':method'] !== 'HEAD' && status !== 204 && status !== 304;
     this.bytesLeft = hasBody ? Number(headers['content-length']) : NaN;
     stream.on('data', (chunk: Buffer) => {
       this.bytesLeft = (this.bytesLeft ?? NaN) - chunk.length;
-      this.guard(() => this.handler.onResponseData?.(this, chunk));
+      this.guard(() => this.handler.onResponseData(chunk));
     });
     stream.on('end', () => this.guard(() => this.end(stream)));
     if (this.paused) stream.pause();
@@ -143,7 +132,7 @@ export class StreamExchange implements Dispatcher.DispatchController {
   private end(stream: ClientHttp2Stream): void {
     if (stream.rstCode || (this.bytesLeft ?? 0) > 0) return this.abort(cutShort());
     this.finish();
-    this.handler.onResponseEnd?.(this, this.trailers);
+    this.handler.onResponseEnd(this.trailers);
   }
 
   /** A response may be whole before the request is, and then the rest of that is not wanted. */

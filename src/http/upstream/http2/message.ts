@@ -67,10 +67,16 @@ function bytesOf(body: unknown): Uint8Array | undefined {
   return Buffer.from(body.buffer, body.byteOffset, body.byteLength);
 }
 
-export function withoutStatus(received: IncomingHttpHeaders): IncomingHttpHeaders {
-  const headers = Object.create(null) as IncomingHttpHeaders;
-  for (const name in received) if (name !== ':status') headers[name] = received[name];
-  return headers;
+/** Names and values in turn, without the status. */
+export function flatten(received: IncomingHttpHeaders): string[] {
+  const flat: string[] = [];
+  for (const name in received) {
+    const value = received[name];
+    if (name === ':status' || value === undefined) continue;
+    if (typeof value === 'string') flat.push(name, value);
+    else for (const each of value) flat.push(name, each);
+  }
+  return flat;
 }
 
 /** Makes the answer to an extended CONNECT into the one that HTTP/1.1 would have given. */

@@ -2,13 +2,12 @@
 // and answers a graceful GOAWAY by failing one request in flight and sending the others again.
 import type { ClientHttp2Session } from 'node:http2';
 import type { Socket } from 'node:net';
-import type { Dispatcher } from 'undici';
 import type { Clock, Timer } from '../../../util/clock';
 import { Http1Sender } from '../http1';
 import type { PoolSettings } from '../leaf';
 import { isSocket } from '../link';
-import type { Connect, Link, Outgoing, Sender } from '../sender';
-import { fail, StreamExchange } from './exchange';
+import type { Connect, Link, Outgoing, ResponseHandler, Sender } from '../sender';
+import { StreamExchange } from './exchange';
 
 export interface Destination {
   readonly address: string;
@@ -26,7 +25,7 @@ interface Pooled {
   idle: Timer | undefined;
 }
 
-type Queued = readonly [Outgoing, Dispatcher.DispatchHandler];
+type Queued = readonly [Outgoing, ResponseHandler];
 
 /** Envoy's defaults. The last leaves stream ids to spare. */
 const IDLE_MS = 3_600_000;
@@ -54,7 +53,7 @@ export class Http2Sender implements Sender {
     return this.to.settings.version === 'http2' || this.agreed === 'http2';
   }
 
-  dispatch(request: Outgoing, handler: Dispatcher.DispatchHandler): void {
+  dispatch(request: Outgoing, handler: ResponseHandler): void {
     // Few servers take upgrades over HTTP/2.
     const prefersHttp1 = request.upgrade && this.to.settings.version === 'auto';
     if (prefersHttp1 || this.agreed === 'http1') return this.fallback().dispatch(request, handler);
@@ -146,7 +145,7 @@ export class Http2Sender implements Sender {
     readSettings();
   }
 
-  private send(pooled: Pooled, request: Outgoing, handler: Dispatcher.DispatchHandler): void {
+  private send(pooled: Pooled, request: Outgoing, handler: ResponseHandler): void {
     pooled.left--;
     if (pooled.active++ === 0) {
       pooled.idle?.cancel();
@@ -170,7 +169,7 @@ export class Http2Sender implements Sender {
   private failQueue(error: Error): void {
     const queued = [...this.queue];
     this.queue.clear();
-    for (const [, handler] of queued) fail(handler, error);
+    for (const [, handler] of queued) handler.onResponseError(error);
     this.flush();
   }
 

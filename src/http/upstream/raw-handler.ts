@@ -1,0 +1,86 @@
+import type { Duplex } from 'node:stream';
+import type { Dispatcher } from 'undici';
+import type { Controller, ResponseHandler } from './sender';
+
+/** Longer text is cheaper to decode than to compare. */
+const MAX_COMPARED_BYTES = 64;
+
+/** Decodes one endpoint's headers, most of which are the same from one response to the next. */
+export class HeaderDecoder {
+  private readonly lastSent: string[] = [];
+  private readonly lastDecoded: string[] = [];
+
+  /** Names and values in turn, with names in lower case. */
+  decode(raw: readonly Buffer[]): string[] {
+    const { lastSent, lastDecoded } = this;
+    for (let i = 0; i < raw.length; i++) {
+      const bytes = raw[i] as Buffer;
+      if (spells(bytes, lastSent[i])) continue;
+      const text = (lastSent[i] = bytes.toString('latin1'));
+      lastDecoded[i] = i % 2 === 0 ? text.toLowerCase() : text;
+    }
+    return lastDecoded.slice(0, raw.length);
+  }
+}
+
+function spells(bytes: Buffer, text: string | undefined): boolean {
+  const { length } = bytes;
+  if (text?.length !== length || length > MAX_COMPARED_BYTES) return false;
+  for (let i = 0; i < length; i++) if (bytes[i] !== text.charCodeAt(i)) return false;
+  return true;
+}
+
+/** A handler of undici's old kind. For one of the new kind, undici parses headers into an object. */
+export class RawHandler implements Dispatcher.DispatchHandler, Controller {
+  private paused = false;
+  private stop: ((reason: Error) => void) | undefined = undefined;
+  private proceed: (() => void) | undefined = undefined;
+
+  constructor(
+    private readonly handler: ResponseHandler,
+    private readonly decoder: HeaderDecoder,
+  ) {}
+
+  pause(): void {
+    this.paused = true;
+  }
+
+  resume(): void {
+    if (!this.paused) return;
+    this.paused = false;
+    this.proceed?.();
+  }
+
+  abort(reason: Error): void {
+    this.stop?.(reason);
+  }
+
+  onConnect(abort: (reason: Error) => void): void {
+    this.stop = abort;
+    this.handler.onRequestStart(this);
+  }
+
+  onHeaders(status: number, raw: Buffer[], resume: () => void, text: string): boolean {
+    this.proceed = resume;
+    this.handler.onResponseStart(status, this.decoder.decode(raw), text);
+    return !this.paused;
+  }
+
+  onUpgrade(status: number, raw: Buffer[] | string[] | null, socket: Duplex): void {
+    this.handler.onRequestUpgrade(status, this.decoder.decode((raw ?? []) as Buffer[]), socket);
+  }
+
+  onData(chunk: Buffer): boolean {
+    this.handler.onResponseData(chunk);
+    return !this.paused;
+  }
+
+  /** Trailers are Buffers, whatever undici's types say. */
+  onComplete(raw: readonly unknown[] | null): void {
+    this.handler.onResponseEnd(raw?.length ? this.decoder.decode(raw as Buffer[]) : undefined);
+  }
+
+  onError(error: Error): void {
+    this.handler.onResponseError(error);
+  }
+}
