@@ -18,10 +18,22 @@ export function matchesValue(matcher: ValueMatcher, found: string | undefined): 
   return inRange !== invert;
 }
 
+/** As in Envoy, any line of a repeated HTTP header may match, and an inverted test needs none to. */
+export function matchesHeader(
+  matcher: ValueMatcher,
+  request: Pick<RouteRequest, 'header' | 'headers'>,
+): boolean {
+  const joined = request.header(matcher.name);
+  const lines = joined?.includes(',') ? request.headers?.all(matcher.name) : undefined;
+  if (!lines || lines.length < 2) return matchesValue(matcher, joined);
+  const matches = (line: string): boolean => matchesValue(matcher, line);
+  return matcher.invert ? lines.every(matches) : lines.some(matches);
+}
+
 /** Whether a request meets all of a route's conditions other than its path. */
 export function meetsConditions(match: RouteMatch, request: RouteRequest, chance: Chance): boolean {
   for (const header of match.headers) {
-    if (!matchesValue(header, request.header(header.name))) return false;
+    if (!matchesHeader(header, request)) return false;
   }
   for (const parameter of match.query) {
     if (!matchesValue(parameter, request.queryParameter(parameter.name))) return false;

@@ -13,6 +13,8 @@ export interface RouteRequest {
   readonly clientAddress?: string | undefined;
   /** `name` is in lower case. Repeated headers are joined with commas. */
   header(name: string): string | undefined;
+  /** Set for an HTTP request, whose matchers take each line of a repeated header by itself. */
+  readonly headers?: { all(name: string): readonly string[] };
   queryParameter(name: string): string | undefined;
 }
 

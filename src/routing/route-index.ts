@@ -36,6 +36,7 @@ class RouteList implements RouteFinder {
 /** Routes in a row. If each needs an exact value of one header, it is looked up, not tried in turn. */
 class Step {
   private readonly header: string | undefined;
+  private readonly all: Route[] = [];
   private readonly byValue = new Map<string | undefined, Route[]>();
 
   constructor(first: Route) {
@@ -47,12 +48,16 @@ class Step {
   add(route: Route): boolean {
     const { name, value } = exactHeaderOf(route) ?? {};
     if (name !== this.header) return false;
+    this.all.push(route);
     if (!this.byValue.get(value)?.push(route)) this.byValue.set(value, [route]);
     return true;
   }
 
   routesFor(request: RouteRequest): readonly Route[] {
-    return this.byValue.get(this.header && request.header(this.header)) ?? NONE;
+    const value = this.header && request.header(this.header);
+    // It may have come on several lines, each of which can match.
+    if (request.headers && value?.includes(',')) return this.all;
+    return this.byValue.get(value) ?? NONE;
   }
 }
 

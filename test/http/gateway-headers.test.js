@@ -21,8 +21,8 @@ t.test('a caller cannot remove what middleware set by naming it in Connection', 
   }
 });
 
-t.test('a route sees the lines of a repeated header joined with bare commas', async t => {
-  const headers = [{ name: 'x-v', string_match: { exact: 'one,two' } }];
+t.test('a route matches each line of a repeated header by itself', async t => {
+  const headers = [{ name: 'x-v', string_match: { exact: 'two' } }];
   const table = routes('edge', [route('edge', { match: { prefix: '/', headers } })]);
   const { statusOf } = await startGateway(t, {}, { routes: table });
   t.equal(await statusOf('/', { headers: { 'x-v': ['one', 'two'] } }), 200);

@@ -86,11 +86,15 @@ t.test('no spelling of a denied path reaches the backend', async t => {
   }
 });
 
-t.test('by default nothing that a caller says of itself is believed', async t => {
+t.test('at the edge nothing that a caller says of itself is believed', async t => {
   const ranges = { internal_address_config: { cidr_ranges: [range('0.0.0.0', 0)] } };
   const principal = { not_id: { remote_ip: range('10.0.0.0', 8) } };
   const filters = [deny({ permission: ADMIN, principal })];
-  const { headersSeen, statusOf } = await startGateway(t, { ...ranges, filters });
+  const { headersSeen, statusOf } = await startGateway(t, {
+    ...ranges,
+    use_remote_address: true,
+    filters,
+  });
   const seen = await headersSeen(FORGED);
   t.equal(seen['x-forwarded-proto'], 'http');
   for (const name of ['x-envoy-internal', 'x-envoy-original-path', 'x-forwarded-client-cert']) {

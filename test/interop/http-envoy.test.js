@@ -54,7 +54,7 @@ t.test('a gateway treats requests as Envoy does', { skip }, async t => {
 
   const counts = new Map();
   let total = 0;
-  for (const [name, { requests, todo }] of GROUPS) {
+  for (const [name, { requests }] of GROUPS) {
     await t.test(name, async t => {
       for (const request of requests) {
         const [theirs, ours] = await Promise.all(
@@ -67,7 +67,6 @@ t.test('a gateway treats requests as Envoy does', { skip }, async t => {
           { status: theirs['response status'], differences: found.filter(each => !each.allowed) },
           { status: request.status, differences: [] },
           `${method} ${path} ${JSON.stringify([headers, ...steps])}`,
-          { todo },
         );
         total++;
         for (const kind of new Set(found.map(each => each.allowed ?? 'not allowed'))) {

@@ -31,8 +31,7 @@ export function identify(request: HttpRequest, peer: Peer, settings: GatewaySett
   const { headers } = request;
   const { useRemoteAddress, trustedHops = 0 } = settings;
   const chain = headers.get(XFF);
-  // Envoy believes the header by default, which lets a direct caller claim any address.
-  const isBehindProxy = trustedHops > 0 || useRemoteAddress === false;
+  const isBehindProxy = trustedHops > 0 || !useRemoteAddress;
   const claimed = isBehindProxy
     ? addressFromEnd(chain, useRemoteAddress ? trustedHops - 1 : trustedHops)
     : undefined;

@@ -8,6 +8,10 @@ import type { HeaderList } from '../headers';
 import { serverOf } from './body';
 
 const MAX_EARLY_BYTES = 64 * 1024;
+/** How many Node keeps by default. */
+const MAX_HEADERS = 1000;
+
+const returned = new WeakSet<Socket>();
 
 /** Node gives an upgrade no response object, but most that are refused need an ordinary answer. */
 export function responseOn(req: IncomingMessage, socket: Socket): ServerResponse | undefined {
@@ -57,8 +61,11 @@ export function declineUpgrade(req: IncomingMessage, socket: Socket, head: Buffe
   if (!server) return void socket.destroy();
   const { rawHeaders: raw } = req;
   const fields = raw.filter((_, i) => raw[i - (i % 2)]?.toLowerCase() !== 'upgrade');
-  // Each return leaves listeners on the socket, so this request is its last.
-  fields.unshift('connection', 'close');
+  // Each return leaves listeners on the socket, so the second is its last. So is one whose headers
+  // Node may have cut short, since a body that lost its length would be read as the next request.
+  const mayBeCut = raw.length / 2 >= (server.maxHeadersCount || MAX_HEADERS);
+  if (mayBeCut || returned.has(socket)) fields.unshift('connection', 'close');
+  returned.add(socket);
   const text = headOf(`${req.method} ${req.url} HTTP/${req.httpVersion}`, fields);
   socket.unshift(Buffer.concat([text, head]));
   server.emit('encrypted' in socket ? 'secureConnection' : 'connection', socket);

@@ -1,4 +1,5 @@
 import type { Mesh } from '../../client/mesh';
+import { expectHttp } from '../../resources/gateways';
 import type { HttpRequest } from '../request';
 import type { Flow, ResponseSink } from '../response';
 import { HttpTargets } from '../targets';
@@ -20,6 +21,7 @@ export class HttpRouter {
 
   constructor(mesh: Mesh, options: RouterOptions) {
     this.targets = new HttpTargets(mesh, options);
+    expectHttp(mesh.settings);
     this.context = {
       env: mesh.env,
       targets: this.targets,

@@ -5,7 +5,7 @@ import type { ValueMatcher } from '../../resources/model/matchers';
 import type { Validation } from '../../resources/validation';
 import type * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/fault-scope';
-import { matchesValue } from '../match';
+import { matchesHeader } from '../match';
 import type { Exchange } from './filter';
 
 const { HTTPFault } = envoy.extensions.filters.http.fault.v3;
@@ -39,5 +39,5 @@ export function covers({ cluster, nodes, headers }: FaultScope, exchange: Exchan
   if (cluster && cluster !== route?.cluster) return false;
   const node = request.header('x-envoy-downstream-service-node');
   if (nodes.length > 0 && (node === undefined || !nodes.includes(node))) return false;
-  return headers.every(header => matchesValue(header, request.header(header.name)));
+  return headers.every(header => matchesHeader(header, request));
 }

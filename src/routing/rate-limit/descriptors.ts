@@ -3,7 +3,7 @@ import { isIPv4, isIPv6, SocketAddress } from 'node:net';
 import type { RateLimitAction, RateLimitRule } from '../../resources/model/rate-limits';
 import { NONE } from '../../resources/validation';
 import type { Exchange } from '../filters/filter';
-import { matchesValue } from '../match';
+import { matchesHeader, matchesValue } from '../match';
 import type { RouteRequest } from '../request';
 
 export interface Entry {
@@ -70,9 +70,11 @@ function entryOf(action: RateLimitAction, { request, route, env }: Exchange): En
       return entry(action.key, request.queryParameter(action.name));
     case 'header_match':
     case 'query_match': {
-      const read = (name: string): string | undefined =>
-        action.kind === 'header_match' ? request.header(name) : request.queryParameter(name);
-      const matches = action.matchers.every(matcher => matchesValue(matcher, read(matcher.name)));
+      const matches = action.matchers.every(matcher =>
+        action.kind === 'header_match'
+          ? matchesHeader(matcher, request)
+          : matchesValue(matcher, request.queryParameter(matcher.name)),
+      );
       return matches === action.expectMatch ? entry(action.key, action.value) : undefined;
     }
   }

@@ -1,7 +1,7 @@
 // Finds the policy that a request matches. Tests of the connection are answered once for each
 // connection and tests of the path once for each of its methods, which leaves only the headers.
 import { matchesString } from '../../resources/string-match';
-import { matchesValue } from '../match';
+import { matchesHeader, matchesValue } from '../match';
 import type { Peer, RouteRequest } from '../request';
 import { addressBits } from './address-bits';
 import type { Policy, Rule } from './model';
@@ -10,10 +10,6 @@ import { type Answers, narrowPolicies } from './narrow';
 /** Callers choose their paths, so what is kept for them has a limit. Past it, tests run each time. */
 const MAX_METHODS = 64;
 const MAX_METHOD_LENGTH = 256;
-
-interface GatewayRequest extends RouteRequest {
-  readonly headers: { all(name: string): readonly string[] };
-}
 
 interface Connection {
   readonly policies: readonly Policy[];
@@ -90,12 +86,8 @@ function holds(rule: Rule, request: RouteRequest): boolean {
   switch (rule.kind) {
     case 'header':
       return matchesValue(rule.header, request.header(rule.header.name));
-    case 'headerLine': {
-      const { header } = rule;
-      const lines = (request as GatewayRequest).headers.all(header.name);
-      if (lines.length > 1) return lines.some(line => matchesValue(header, line));
-      return matchesValue(header, request.header(header.name));
-    }
+    case 'headerLine':
+      return matchesHeader(rule.header, request);
     case 'path':
       return matchesString(rule.path, request.path);
     case 'clientIp':

@@ -144,11 +144,7 @@ const edge = { use_remote_address: true };
 
 exports.behindProxy = trust({ use_remote_address: false });
 exports.behindInternalProxy = trust({ use_remote_address: false, internal_address_config });
-exports.unstatedTrust = {
-  todo: 'departs from Envoy: with use_remote_address unset, we trust no forwarding header',
-  routes: [on('/')],
-  requests: [ask('/', 200, { 'x-forwarded-proto': 'https' })],
-};
+exports.unstatedTrust = trust({});
 exports.edge = trust(edge);
 exports.edgeWithHops = trust({ ...edge, xff_num_trusted_hops: 1 });
 exports.internalEdge = trust({ ...edge, internal_address_config }, { retried: true });

@@ -65,6 +65,10 @@ exports.matchers = {
       'present',
       'absent',
     ].flatMap(name => [{ 'x-v': 'one' }, { 'x-v': 'two' }, {}].map(v => ask(`/${name}`, 200, v))),
+    ...['/joined', '/exact', '/not', '/regex'].map(path =>
+      ask(path, 200, { 'x-v': ['two', 'one'] }),
+    ),
+    ask('/not', 200, { 'x-v': ['two', 'three'] }),
     ask('/joined', 200, { 'x-v': ['one', 'two'] }),
     ask('/present', 200, { 'x-v': '' }),
     ...['-5', '+9', '10', '1.5', 'x'].map(v => ask('/range', 200, { 'x-v': v })),
