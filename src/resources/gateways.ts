@@ -1,4 +1,5 @@
 // A gateway's Listener may hold what only a proxy can use, and a gRPC client would have to reject.
+import { FOR_GRPC } from '../wire/runtime';
 import { readName } from '../wire/scan';
 import type { Validation, ValidationContext } from './validation';
 
@@ -15,9 +16,11 @@ export function expectHttp({ filters }: Pick<ValidationContext, 'filters'>): voi
   httpClients.add(filters);
 }
 
-/** Whether the client has a dispatcher or a gateway. */
-export function servesHttp({ filters }: Pick<ValidationContext, 'filters'>): boolean {
-  return httpClients.has(filters);
+/** The skipped settings, but for those that the client's dispatchers or gateways do use. */
+export function worthWarning({ context, skipped }: Validation): readonly string[] {
+  return httpClients.has(context.filters)
+    ? skipped.filter(path => !path.endsWith(FOR_GRPC))
+    : skipped;
 }
 
 /** Notes whether the Listener that `check` is about to read is a gateway's. */

@@ -54,3 +54,12 @@ t.test('a caller that sends early bytes and leaves frees its pending upgrade', a
   caller.end('three');
   t.equal(await text(far), 'one,two,three', 'one that stays loses none of them');
 });
+
+t.test('header edits that a gateway applies are not warned of as skipped', async t => {
+  const { controlPlane, headersSeen, warnings } = await startGateway(t);
+  await headersSeen();
+  const request_headers_to_add = [{ header: { key: 'x-added', value: 'yes' } }];
+  await controlPlane.push([routes('edge', [route('edge', { request_headers_to_add })])]);
+  await until(async () => (await headersSeen())['x-added']);
+  t.notMatch(warnings.join('\n'), /request_headers_to_add/);
+});

@@ -1,4 +1,4 @@
-import { servesHttp } from '../../resources/gateways';
+import { worthWarning } from '../../resources/gateways';
 import type { Delivered, ReportedError, Update } from '../../resources/delivery';
 import { isSameType, wrongType } from '../../resources/type-url';
 import {
@@ -11,7 +11,6 @@ import { canonicalName } from '../../resources/xdstp';
 import { messageOf } from '../../util/errors';
 import { statusName } from '../../util/status';
 import { listSome, printable, quote, truncate, truncateMiddle } from '../../util/text';
-import { FOR_GRPC } from '../../wire/runtime';
 import type { Aliases } from './aliases';
 import type { Entry, Held } from './entry';
 import type { Table } from './table';
@@ -201,8 +200,9 @@ export class Intake<T> {
     const check = new Validation(this.context, name);
     const value = type.decode(body, check);
     const { skipped } = check;
-    const unused = servesHttp(context) ? skipped.filter(path => !path.endsWith(FOR_GRPC)) : skipped;
-    const news = unused.filter(path => env.log.isNew(`${type.label} ${kindOfPath(path)}`));
+    const news = worthWarning(check).filter(path =>
+      env.log.isNew(`${type.label} ${kindOfPath(path)}`),
+    );
     if (news.length > 0) {
       const settings = listSome(news, String);
       env.log.warn(`${type.label} ${quote(name)} has settings that are skipped: ${settings}`);

@@ -41,8 +41,12 @@ const isImplied = ({ what, envoy, ours }) =>
     (what === 'response header keep-alive' && ours === 'timeout=5'));
 
 /** How a body that isn't there would have been framed. */
-const framesNothing = ({ what }, { method }, { 'response body': body }) =>
-  method === 'HEAD' && what === 'response header transfer-encoding' && body === '';
+const framesNothing = ({ what, envoy, ours }, { method }, { 'response body': body }) =>
+  (method === 'HEAD' && what === 'response header transfer-encoding' && body === '') ||
+  (method === 'OPTIONS' &&
+    what === 'request 1 header content-length' &&
+    envoy === '0' &&
+    ours === undefined);
 
 /** Each has `what`, the two values, and the name under which it is `allowed`, if it is. */
 function differences(envoy, ours, request) {
