@@ -21,12 +21,14 @@ const PEER = {
   principals: ['spiffe://shop/web'],
 };
 
-const parse = (bytes, profile = 'grpc') => rbac.parse(bytes, new Validation({ profile }));
+const parse = (bytes, profile = 'grpc') =>
+  rbac.parse(bytes, Object.assign(new Validation({ profile }), { side: 'server' }));
 
 function start(config, profile) {
   const lines = [];
   const env = { clock: new ManualClock(), log: new Log({ warn: line => lines.push(line) }) };
-  const filter = rbac.create(parse(encodeJson(rbac.type, config), profile));
+  const parsed = parse(encodeJson(rbac.type, config), profile);
+  const filter = rbac.create(parsed, undefined, { config: parsed });
   const allows = (peer, path = '/a.A/Get', headers = {}) =>
     !filter.onRequest({
       env,

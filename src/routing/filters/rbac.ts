@@ -76,8 +76,8 @@ function validate(
   const read = (field: string, rules?: envoy.config.rbac.v3.RBAC | null): RuleSet | undefined =>
     rules ? check.within(field, () => validateRuleSet(rules, check)) : undefined;
   return {
-    // Envoy would enforce it, optional or not.
-    waivable: check.context.profile === 'grpc',
+    // Envoy would enforce it, optional or not. A server never goes without it.
+    waivable: check.context.profile === 'grpc' && check.side !== 'server',
     rules: read('rules', message?.rules),
     shadowRules: read('shadow_rules', message?.shadowRules),
   };
