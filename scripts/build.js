@@ -116,7 +116,16 @@ async function build() {
     .readdirSync(src, { recursive: true })
     .map(file => path.join(src, file))
     .filter(file => /(?<!\.d)\.[jt]s$/.test(file) && !core.has(idOf(file)));
-  await esbuild.build({ ...common, entryPoints: others, outbase: src, outdir: dist });
+  const unbundled = { ...common, outbase: src, outdir: dist };
+  const servesHttp = file => /^http\/(?!index$)/.test(idOf(file));
+  await esbuild.build({ ...unbundled, entryPoints: others.filter(file => !servesHttp(file)) });
+  // esbuild exports through getters, which each request would call dozens of times. These modules
+  // export plain values instead, and so must never reassign an export.
+  await esbuild.build({
+    ...unbundled,
+    entryPoints: others.filter(servesHttp),
+    footer: { js: 'module.exports = { ...module.exports };' },
+  });
 }
 
 build().catch(error => {
