@@ -1,6 +1,6 @@
 // Whether the outcome of an attempt is one that a policy retries.
 import type { HttpRetry } from '../../resources/model/http';
-import { matchesValue } from '../../routing/match';
+import { matchesHeader } from '../../routing/match';
 import type { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
 
@@ -19,8 +19,7 @@ export function coversRequest(policy: HttpRetry, request: HttpRequest): boolean 
   const { retries, conditions, requestHeaders } = policy;
   if (retries === 0 || conditions.length === 0) return false;
   return (
-    requestHeaders.length === 0 ||
-    requestHeaders.some(matcher => matchesValue(matcher, request.header(matcher.name)))
+    requestHeaders.length === 0 || requestHeaders.some(matcher => matchesHeader(matcher, request))
   );
 }
 
@@ -62,10 +61,10 @@ export function coversResponse(policy: HttpRetry, status: number, headers: Heade
         return policy.statuses.includes(status);
       case 'retriable-headers':
         return policy.responseHeaders.some(matcher =>
-          matchesValue(
-            matcher,
-            matcher.name === ':status' ? `${status}` : headers.get(matcher.name),
-          ),
+          matchesHeader(matcher, {
+            headers,
+            header: name => (name === ':status' ? `${status}` : headers.get(name)),
+          }),
         );
       default:
         return condition === grpcCondition;

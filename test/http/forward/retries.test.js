@@ -44,7 +44,14 @@ t.test('each condition retries what it names, and nothing else', async t => {
     ['envoy-ratelimited', [limited], [429, 503]],
     ['retriable-4xx', [409], [400, 429]],
     ['retriable-status-codes', [418], [409, 503, reset]],
-    ['retriable-headers', [[200, { 'x-again': 'yes' }]], [[200, { 'x-again': 'no' }], 418]],
+    [
+      'retriable-headers',
+      [
+        [200, { 'x-again': 'yes' }],
+        [200, { 'x-again': ['no', 'yes'] }],
+      ],
+      [[200, { 'x-again': 'no' }], 418],
+    ],
     ['cancelled', [grpc(1)], [grpc(0), grpc(14)], 'grpc-'],
     ['deadline-exceeded', [grpc(4)], [grpc(1)], 'grpc-'],
     ['resource-exhausted', [grpc(8)], [grpc(4)], 'grpc-'],
