@@ -1,6 +1,5 @@
 // Writes the static code for a set of messages, over src/wire/runtime.ts. It has the shape of
-// pbjs's, whose type declarations describe it, at a tenth of the size: parsing pbjs's own took
-// longer than everything else at start-up.
+// pbjs's at a tenth of the size: parsing pbjs's would take longer than all else at start-up.
 const { Enum, Type, types } = require('protobufjs');
 
 const LENGTH_DELIMITED = 2;

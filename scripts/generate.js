@@ -1,22 +1,14 @@
 // Compiles proto/ into src/wire/generated: static codecs, and one descriptor for the JSON bridge.
 const fs = require('node:fs');
-const os = require('node:os');
 const path = require('node:path');
-const { promisify } = require('node:util');
 const protobuf = require('protobufjs');
-const { pbjs } = require('protobufjs-cli');
-const ts = require('typescript');
 const { messagesOf, writeDecoders, writeEncoders } = require('./codec');
+const { writeDeclarations } = require('./declarations');
 
 const protoDir = path.join(__dirname, '../proto');
 const outDir = path.join(__dirname, '../src/wire/generated');
 /** A file for each codec module lists its messages. Only `config` and `requests` load at start. */
 const modulesDir = path.join(protoDir, 'modules');
-
-const MAX_ATTEMPTS = 10;
-const LEAN = ['create', 'verify', 'convert', 'delimited', 'typeurl', 'service'].map(
-  part => `--no-${part}`,
-);
 
 /** The highest field number, which Envoy does not use. */
 const DEFERRED_ID = 2 ** 29 - 1;
@@ -66,42 +58,16 @@ function subset(schema, names) {
   return root;
 }
 
-/**
- * pbjs reads the declarations from a child process that gives up when its pipe is full, as it can
- * be on a busy machine. pbjs then writes what it has and reports success.
- */
-async function writeDeclarations(file, root, args) {
-  const declarations = file.replace(/js$/, 'd.ts');
-  for (let attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
-    await promisify(pbjs.main)(args);
-    const text = fs.readFileSync(declarations, 'utf8');
-    const { parseDiagnostics } = ts.createSourceFile(declarations, text, ts.ScriptTarget.Latest);
-    const hasAll = root.nestedArray.every(({ name }) => text.includes(`export namespace ${name} `));
-    if (hasAll && parseDiagnostics.length === 0) return;
-  }
-  throw new Error(`pbjs cut ${declarations} short ${MAX_ATTEMPTS} times`);
-}
-
-async function writeCodec(name, { decode, encode, common }, schema, unreadByMessage, scratch) {
-  const schemaFile = path.join(scratch, `${name}.json`);
+function writeCodec(name, { decode, encode, common }, schema, unreadByMessage) {
   const root = subset(schema, decode ?? encode);
-  fs.writeFileSync(schemaFile, JSON.stringify(root.toJSON()));
-  const file = path.join(outDir, `${name}.js`);
-  await writeDeclarations(file, root, [
-    ...['--target', 'static-module', '--wrap', 'commonjs', '--dts'],
-    ...['--out', file, ...LEAN],
-    ...(decode ? ['--no-encode', '--force-message'] : ['--no-decode']),
-    schemaFile,
-  ]);
-  // pbjs's declarations are kept, and its code is replaced.
+  const write = (file, lines) => fs.writeFileSync(path.join(outDir, file), `${lines.join('\n')}\n`);
+  write(`${name}.d.ts`, writeDeclarations(root, decode ? 'decode' : 'encode'));
   const unreadOf = type => unreadByMessage.get(type.fullName);
   const modules = decode ? writeDecoders(name, root, unreadOf, common) : writeEncoders(name, root);
-  for (const [module, lines] of Object.entries(modules)) {
-    fs.writeFileSync(path.join(outDir, `${module}.js`), `${lines.join('\n')}\n`);
-  }
+  for (const [module, lines] of Object.entries(modules)) write(`${module}.js`, lines);
 }
 
-async function generate() {
+function generate() {
   const files = fs.readdirSync(protoDir).filter(file => file.endsWith('.proto'));
   const paths = files.map(file => path.join(protoDir, file));
   const root = protobuf.loadSync(paths);
@@ -120,20 +86,11 @@ async function generate() {
     const unreadByMessage = removeUnreadFields(copy, keepsDeferred);
     return { schema: copy.toJSON(), unreadByMessage };
   });
-  const scratch = fs.mkdtempSync(path.join(os.tmpdir(), 'xds-mesh-'));
-  try {
-    for (const file of fs.readdirSync(modulesDir)) {
-      const name = path.basename(file, '.json');
-      const messages = require(path.join(modulesDir, file));
-      const { schema, unreadByMessage } = messages.deferred ? second : first;
-      await writeCodec(name, messages, schema, unreadByMessage, scratch);
-    }
-  } finally {
-    fs.rmSync(scratch, { recursive: true });
+  for (const file of fs.readdirSync(modulesDir)) {
+    const messages = require(path.join(modulesDir, file));
+    const { schema, unreadByMessage } = messages.deferred ? second : first;
+    writeCodec(path.basename(file, '.json'), messages, schema, unreadByMessage);
   }
 }
 
-generate().catch(error => {
-  console.error(error);
-  process.exitCode = 1;
-});
+generate();

@@ -15,21 +15,21 @@ export class InboundCall implements RouteRequest, Exchange {
 
   constructor(
     readonly stream: ServerHttp2Stream,
-    private readonly headers: IncomingHttpHeaders,
+    private readonly received: IncomingHttpHeaders,
     private rawHeaders: readonly string[],
     readonly peer: Peer,
     readonly env: Environment,
   ) {
-    const target = headers[':path'] ?? '';
+    const target = received[':path'] ?? '';
     const query = target.indexOf('?');
     this.path = query < 0 ? target : target.slice(0, query);
     // Policy and handler must see one and the same authority. Node itself resets a stream that
     // repeats either header, or has `connection`.
-    if (headers.host !== undefined) {
-      headers[':authority'] ??= headers.host;
-      delete headers.host;
+    if (received.host !== undefined) {
+      received[':authority'] ??= received.host;
+      delete received.host;
     }
-    this.authority = headers[':authority'] ?? '';
+    this.authority = received[':authority'] ?? '';
   }
 
   get request(): RouteRequest {
@@ -37,12 +37,12 @@ export class InboundCall implements RouteRequest, Exchange {
   }
 
   get isGrpc(): boolean {
-    return this.headers['content-type']?.startsWith('application/grpc') === true;
+    return this.received['content-type']?.startsWith('application/grpc') === true;
   }
 
   header(name: string): string | undefined {
     if (name === 'host' || name === ':authority') return this.authority;
-    if (name === 'te' || this.headers[name] === undefined) return undefined;
+    if (name === 'te' || this.received[name] === undefined) return undefined;
     // Node drops the repeats of some headers, and puts a space between those of others.
     const raw = this.rawHeaders;
     let joined: string | undefined;
@@ -60,7 +60,7 @@ export class InboundCall implements RouteRequest, Exchange {
   addRequestHeader(name: string, value: string, overwrite?: boolean): void {
     if (!fitsMetadata(name, value)) return;
     const text = joined(this.header(name), value, overwrite);
-    this.headers[name] = text;
+    this.received[name] = text;
     const others = this.rawHeaders.filter((_, i, raw) => raw[i - (i % 2)] !== name);
     this.rawHeaders = [...others, name, text];
   }
