@@ -1,0 +1,52 @@
+import { XdsClient } from '../client/xds-client';
+import { XdsError } from '../util/errors';
+import type { Terminal } from './terminal';
+
+export interface ConnectOptions {
+  readonly bootstrap?: string;
+  /** In milliseconds. */
+  readonly timeout: number;
+  readonly skipFilter?: readonly string[];
+  readonly json?: boolean;
+}
+
+/**
+ * Runs `work` with a client, which is closed afterwards. `signal` aborts at the timeout. Throws an
+ * XdsError if the bootstrap is unusable.
+ */
+export async function withClient<T>(
+  options: ConnectOptions,
+  terminal: Terminal,
+  work: (xds: XdsClient, signal: AbortSignal) => Promise<T>,
+): Promise<T> {
+  const xds = createClient(options, terminal);
+  const deadline = new AbortController();
+  // Unlike that of AbortSignal.timeout, this timer keeps the process alive.
+  const timer = setTimeout(() => deadline.abort(), options.timeout);
+  try {
+    return await work(xds, deadline.signal);
+  } finally {
+    clearTimeout(timer);
+    await xds.close();
+  }
+}
+
+function createClient({ bootstrap, skipFilter }: ConnectOptions, terminal: Terminal): XdsClient {
+  let isReadingBootstrap = true;
+  // Later warnings are of faults that the command itself reports.
+  const warn = (line: string): void => {
+    if (isReadingBootstrap) terminal.note(line);
+  };
+  try {
+    return new XdsClient({ bootstrap, skipFilters: skipFilter, logger: { warn } });
+  } catch (error) {
+    if (!(error instanceof XdsError)) throw error;
+    const message = error.message
+      .replace('the bootstrap option', '--bootstrap')
+      .replace('parse it and pass the object', 'use GRPC_XDS_BOOTSTRAP_CONFIG')
+      .replace('no bootstrap: set', 'no bootstrap: pass --bootstrap FILE, or set');
+    throw new XdsError(error.code, message, { cause: error });
+  } finally {
+    isReadingBootstrap = false;
+  }
+}
