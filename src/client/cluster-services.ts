@@ -1,4 +1,5 @@
-import type { ClusterServices, ClusterShare } from '../lb/services';
+import type { Host } from '../lb/host';
+import type { ClusterMonitor, ClusterServices, ClusterShare, ClusterUser } from '../lb/services';
 import type { Cluster } from '../resources/model/clusters';
 import type { Link } from '../sources/grpc/discovery-stream';
 import type { LoadReporter } from '../telemetry/load-reporter';
@@ -19,6 +20,9 @@ export class SharedClusterServices implements ClusterServices {
   private sweepAt = 0;
   /** By server. */
   private readonly reporters = new Map<number, LoadReporter>();
+  /** By cluster name. */
+  private readonly users = new Map<string, Map<ClusterShare, ClusterUser>>();
+  private currentMonitor: ClusterMonitor | undefined;
   private closed: Promise<unknown> | undefined;
 
   constructor(
@@ -26,7 +30,22 @@ export class SharedClusterServices implements ClusterServices {
     private readonly linkTo: (server: number) => Link | undefined,
   ) {}
 
-  join({ name, discovery, loadReporting }: Cluster): ClusterShare {
+  get monitor(): ClusterMonitor | undefined {
+    return this.currentMonitor;
+  }
+
+  set monitor(monitor: ClusterMonitor | undefined) {
+    this.currentMonitor = monitor;
+    for (const users of this.users.values())
+      for (const user of users.values()) user.monitorChanged();
+  }
+
+  /** An address comes once for each channel or dispatcher that uses the cluster. */
+  *hostsOf(name: string): Iterable<Host> {
+    for (const user of this.users.get(name)?.values() ?? []) yield* user.hosts();
+  }
+
+  join({ name, discovery, loadReporting }: Cluster, user?: ClusterUser): ClusterShare {
     const key = JSON.stringify([name, discovery.kind === 'eds' ? discovery.name : '']);
     const requests = this.counters.get(key) ?? { active: 0, pending: 0, retries: 0, users: 0 };
     this.counters.set(key, requests);
@@ -36,8 +55,13 @@ export class SharedClusterServices implements ClusterServices {
     const close = (): void => {
       load?.close();
       this.leave(key, requests);
+      const users = this.users.get(name);
+      if (users?.delete(share) && users.size === 0) this.users.delete(name);
     };
-    return { requests, load, close };
+    const share = { requests, load, close };
+    if (user && !this.users.get(name)?.set(share, user))
+      this.users.set(name, new Map([[share, user]]));
+    return share;
   }
 
   /** Resolves when the last load reports have gone, however often it is called. */

@@ -15,6 +15,12 @@ export interface HostObserver<C extends Connection> {
   hostChanged(host: Host<C>, previous: ConnectionState): void;
 }
 
+/** What active health checks say of a host. */
+export interface HostCheck {
+  /** Set while they fail. */
+  readonly failure: string | undefined;
+}
+
 /** One endpoint and its connection. It lasts while its address is listed with the same TLS. */
 export class Host<C extends Connection = Connection> implements ConnectionListener {
   /** Its connection's state, except that it is `failed` while it is ejected. */
@@ -23,6 +29,10 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
   pinned = false;
   ejected = false;
   activeCalls = 0;
+  /** How many requests it has been given. */
+  requests = 0;
+  /** Unset unless its cluster has active health checks. */
+  check: HostCheck | undefined;
   connection: C | undefined;
   observer: HostObserver<C> | undefined;
   private link: ConnectionState = 'idle';
@@ -41,6 +51,10 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
 
   get weight(): number {
     return this.endpoint.weight;
+  }
+
+  get failingChecks(): boolean {
+    return this.check?.failure !== undefined;
   }
 
   /** Why it last failed. */

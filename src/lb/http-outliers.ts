@@ -3,6 +3,7 @@ import type { Environment } from '../util/environment';
 import type { Host } from './host';
 import type { CallEnded, Outcome } from './lease';
 import { OutlierDetector } from './outlier-detector';
+import type { EjectionReason } from './services';
 
 interface Watched {
   readonly cluster: Cluster;
@@ -14,6 +15,12 @@ interface Watched {
 type Kind = 'serverErrors' | 'gatewayFailures' | 'localFailures';
 type Streaks = Record<Kind, number> & { readonly ended: CallEnded };
 
+const REASONS: Record<Kind, EjectionReason> = {
+  serverErrors: 'consecutive_5xx',
+  gatewayFailures: 'consecutive_gateway_failure',
+  localFailures: 'consecutive_local_origin_failure',
+};
+
 /** Outlier detection as Envoy does it, which also ejects a host at once for failures in a row. */
 export class HttpOutlierDetector extends OutlierDetector {
   private readonly streaks = new WeakMap<Host, Streaks>();
@@ -23,8 +30,9 @@ export class HttpOutlierDetector extends OutlierDetector {
     config: OutlierDetection,
     private readonly watched: Watched,
     env: Environment,
+    onEjected: (reason: EjectionReason) => void,
   ) {
-    super(config, () => watched.hosts.values(), env);
+    super(config, () => watched.hosts.values(), env, onEjected);
   }
 
   override hostsChanged(): void {
@@ -81,7 +89,7 @@ export class HttpOutlierDetector extends OutlierDetector {
       streaks[kind] = failed && !tally.ejected ? streaks[kind] + 1 : 0;
       if (rule.length === 0 || streaks[kind] < rule.length) return;
       streaks[kind] = 0;
-      if (rule.enforcing > 0) this.eject(host, streaks, rule);
+      if (rule.enforcing > 0) this.eject(host, streaks, rule, REASONS[kind]);
     };
     const isLocal = outcome === 'local_failure';
     if (rules.localFailures) {
@@ -96,11 +104,11 @@ export class HttpOutlierDetector extends OutlierDetector {
     step('serverErrors', rules.serverErrors, failed);
   }
 
-  private eject(host: Host, streaks: Streaks, rule: StreakRule): void {
+  private eject(host: Host, streaks: Streaks, rule: StreakRule, reason: EjectionReason): void {
     const hosts = [...this.hosts()];
     // It may have been removed while the request was in flight.
     if (!hosts.includes(host)) return;
-    this.ejector(hosts, this.env.clock.now())(host, rule);
+    this.ejector(hosts, this.env.clock.now())(host, rule, reason);
     if (!this.tallyOf(host).ejected) return;
     streaks.serverErrors = streaks.gatewayFailures = streaks.localFailures = 0;
     this.apply(hosts);

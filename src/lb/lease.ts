@@ -5,10 +5,10 @@ export interface Trailers {
   get(name: string): readonly (string | Buffer)[];
 }
 
-/** How an HTTP attempt ended: its status, or a failed connection, a reset or a timeout. */
+/** How an attempt ended: its gRPC code (below 100) or HTTP status, or a failed connection, a reset or a timeout. */
 export type Outcome = number | 'local_failure';
 
-/** `outcome` is unset for a gRPC call, and for a request that its caller gave up. */
+/** `outcome` is unset for an HTTP request that its caller gave up. */
 export type CallEnded = (ok: boolean, trailers: Trailers, outcome?: Outcome) => void;
 
 export interface CallObserver {
@@ -30,6 +30,7 @@ export class Lease<C extends Connection> {
     private readonly observers: readonly CallObserver[],
   ) {
     host.activeCalls++;
+    host.requests++;
     requests.active++;
   }
 

@@ -10,7 +10,7 @@ import { HostSet } from './host-set';
 import { type CallObserver, Lease } from './lease';
 import type { OutlierDetector } from './outlier-detector';
 import type { PickRequest } from './policy';
-import type { ClusterServices, ClusterShare } from './services';
+import type { ClusterServices, ClusterShare, ClusterUser, EjectionReason } from './services';
 import type { Tier } from './tier';
 import type { Connection, Transport } from './transport';
 
@@ -37,7 +37,7 @@ export interface MemberOwner<C extends Connection> extends Transport<C> {
 }
 
 /** A cluster that has endpoints, alone or in an aggregate: its hosts, limits and statistics. */
-export class Member<C extends Connection> {
+export class Member<C extends Connection> implements ClusterUser {
   private readonly set: HostSet<C>;
   private share: ClusterShare;
   private detector: OutlierDetector | undefined;
@@ -50,7 +50,7 @@ export class Member<C extends Connection> {
     listener: ChangeListener,
   ) {
     this.set = new HostSet(cluster, endpoints, owner, owner.env, listener);
-    this.share = owner.services.join(cluster);
+    this.share = owner.services.join(cluster, this);
     this.observe(cluster);
   }
 
@@ -62,13 +62,21 @@ export class Member<C extends Connection> {
     return this.set.tiers;
   }
 
+  hosts(): Iterable<Host<C>> {
+    return this.set.hosts.values();
+  }
+
+  monitorChanged(): void {
+    this.observe(this.set.cluster);
+  }
+
   update(cluster: Cluster, endpoints: Endpoints): void {
     const { share, set } = this;
     const isNew = cluster !== set.cluster;
     set.update(cluster, endpoints);
     if (isNew) {
       // In this order, so that counts that both share are never let go.
-      this.share = this.owner.services.join(cluster);
+      this.share = this.owner.services.join(cluster, this);
       share.close();
     }
     this.observe(cluster);
@@ -80,6 +88,7 @@ export class Member<C extends Connection> {
     for (const { category, fraction } of attempt.admitted ? NONE : endpoints.drops) {
       if (this.owner.env.random() >= fraction) continue;
       this.share.load?.dropped(category);
+      this.owner.services.monitor?.refused(cluster.name, 'DROPPED');
       const why = `the control plane's drop_overloads has category ${quote(category)}`;
       return new XdsError('DROPPED', `Cluster ${quote(cluster.name)} dropped the call: ${why}`);
     }
@@ -122,6 +131,7 @@ export class Member<C extends Connection> {
 
   private overflow(state: string, field: string, limit: number): XdsError {
     this.share.load?.dropped(undefined);
+    this.owner.services.monitor?.refused(this.name, 'CIRCUIT_OPEN');
     const why = `circuit_breakers.thresholds.${field} is ${limit}`;
     return new XdsError(
       'CIRCUIT_OPEN',
@@ -131,6 +141,8 @@ export class Member<C extends Connection> {
 
   /** Settles who hears how calls end. Usually nobody does, and then a call pays nothing for it. */
   private observe({ outlierDetection: config }: Cluster): void {
+    const { env, services } = this.owner;
+    const ejected = (reason: EjectionReason): void => services.monitor?.ejected(this.name, reason);
     if (!config) {
       this.detector?.close();
       this.detector = undefined;
@@ -139,15 +151,20 @@ export class Member<C extends Connection> {
     } else if (config.http) {
       const { HttpOutlierDetector } =
         require('./http-outliers') as typeof import('./http-outliers');
-      this.detector = new HttpOutlierDetector(config, this.set, this.owner.env);
+      this.detector = new HttpOutlierDetector(config, this.set, env, ejected);
     } else {
       const { OutlierDetector } =
         require('./outlier-detector') as typeof import('./outlier-detector');
-      this.detector = new OutlierDetector(config, () => this.set.hosts.values(), this.owner.env);
+      this.detector = new OutlierDetector(config, () => this.hosts(), env, ejected);
     }
     this.detector?.hostsChanged();
     const policyListens = this.tiers.some(({ groups }) => groups[0]?.policy.callStarted);
-    const observers = [this.detector, this.share.load, policyListens ? toPolicy : undefined];
+    const observers = [
+      this.detector,
+      this.share.load,
+      services.monitor?.forCluster(this.name),
+      policyListens ? toPolicy : undefined,
+    ];
     this.observers = observers.some(Boolean) ? observers.filter(o => o !== undefined) : NONE;
   }
 }

@@ -3,6 +3,7 @@ import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import type { Host } from './host';
 import type { CallEnded, CallObserver } from './lease';
+import type { EjectionReason } from './services';
 
 interface Tally {
   successes: number;
@@ -26,6 +27,7 @@ export class OutlierDetector implements CallObserver {
     protected config: OutlierDetection,
     protected readonly hosts: () => Iterable<Host>,
     protected readonly env: Environment,
+    private readonly onEjected: (reason: EjectionReason) => void,
   ) {
     this.intervalStart = env.clock.now();
     this.configure(config);
@@ -70,9 +72,12 @@ export class OutlierDetector implements CallObserver {
   }
 
   /** A function that ejects one of `hosts` by a chance, if there is room. `apply` must follow. */
-  protected ejector(hosts: readonly Host[], now: number): (host: Host, rule: Enforced) => void {
+  protected ejector(
+    hosts: readonly Host[],
+    now: number,
+  ): (host: Host, rule: Enforced, reason: EjectionReason) => void {
     let ejected = hosts.filter(host => this.tallyOf(host).ejected).length;
-    return (host, { enforcing }) => {
+    return (host, { enforcing }, reason) => {
       const tally = this.tallyOf(host);
       if (tally.ejected || !this.hasRoom(ejected, hosts.length)) return;
       if (this.env.random() >= enforcing) return;
@@ -80,6 +85,7 @@ export class OutlierDetector implements CallObserver {
       tally.ejectedAt = now;
       tally.multiplier++;
       ejected++;
+      this.onEjected(reason);
     };
   }
 
@@ -94,12 +100,12 @@ export class OutlierDetector implements CallObserver {
     const deviation = Math.sqrt(average([...rates.values()].map(rate => (rate - mean) ** 2)));
     // Rounding must not put equal hosts below their own mean.
     const floor = mean - deviation * successRate.stdevFactor - 1e-9;
-    for (const [host, rate] of rates) if (rate < floor) eject(host, successRate);
+    for (const [host, rate] of rates) if (rate < floor) eject(host, successRate, 'success_rate');
 
     for (const host of this.successRates(hosts, failurePercentage).keys()) {
       const { successes, failures } = this.tallyOf(host);
       if (100 * failures > failurePercentage.threshold * (successes + failures)) {
-        eject(host, failurePercentage);
+        eject(host, failurePercentage, 'failure_percentage');
       }
     }
 

@@ -167,6 +167,7 @@ export class Upstream implements BalancerOwner<HttpConnection> {
     for (let left = Math.min(repicks, MAX_REPICKS); left > 0; left--) {
       if (!(result instanceof Lease) || !avoid?.includes(result.host)) break;
       result.release();
+      result.host.requests--;
       if (attempt.hash !== undefined) attempt.hash = BigInt.asUintN(64, attempt.hash + HASH_STEP);
       result = this.balancer.pick(attempt);
     }
