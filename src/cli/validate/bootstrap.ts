@@ -14,8 +14,16 @@ import { routesIn } from './limitations';
 import type { Report } from './report';
 import { ResourceChecker } from './resources';
 
-const ENVOY_KEYS = ['static_resources', 'dynamic_resources', 'layered_runtime', 'admin'];
+const ENVOY_KEYS = [
+  'static_resources',
+  'dynamic_resources',
+  'layered_runtime',
+  'hds_config',
+  'stats_sinks',
+  'admin',
+];
 const KEYS = [...ENVOY_KEYS, 'xds_servers', 'node', 'authorities'];
+const SOURCE_KEYS = ['apiconfigsource', 'adsconfig', 'hdsconfig', 'statssinks'];
 
 /** A file with none of a bootstrap's fields, however they are spelt, is taken for a resource file. */
 export function isBootstrap(document: unknown): document is Record<string, unknown> {
@@ -126,13 +134,13 @@ function checkStaticResources(
   }
 }
 
-/** The clusters that config sources name as their servers. */
+/** The clusters that config sources, `hds_config` and stats sinks name as their servers. */
 function* managersIn(json: unknown, inSource = false): Iterable<string> {
   if (typeof json !== 'object' || json === null) return;
   for (const [key, value] of Object.entries<unknown>(json as Record<string, unknown>)) {
     const name = fold(key);
     if (inSource && /^clusternames?$/.test(name))
       yield* [value].flat().filter(item => typeof item === 'string');
-    else yield* managersIn(value, inSource || name === 'apiconfigsource' || name === 'adsconfig');
+    else yield* managersIn(value, inSource || SOURCE_KEYS.includes(name));
   }
 }

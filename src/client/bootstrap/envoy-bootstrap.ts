@@ -6,6 +6,7 @@ import type { RuntimeLayer } from './envoy-config';
 import { Reading } from './envoy-fields';
 import { SourceReader } from './envoy-sources';
 import { readStaticResources } from './envoy-static';
+import { readMetricsSinks } from './envoy-stats';
 import { refuseV2 } from './envoy-v2';
 import type { Field } from './field';
 import type { Bootstrap } from './grpc-bootstrap';
@@ -15,7 +16,16 @@ import { readJsonObject, readNode } from './node';
 export function readEnvoyBootstrap(root: Field, log: Log): Bootstrap {
   refuseV2(root);
   const reading = new Reading();
-  reading.only(root, 'node', 'static_resources', 'dynamic_resources', 'layered_runtime');
+  reading.only(
+    root,
+    'node',
+    'static_resources',
+    'dynamic_resources',
+    'layered_runtime',
+    'hds_config',
+    'stats_sinks',
+    'stats_flush_interval',
+  );
   const node = readNode(reading.only(root.get('node'), 'id', 'cluster', 'locality', 'metadata'));
   const statics = readStaticResources(root.get('static_resources'), reading);
   const { skipped } = reading;
@@ -24,7 +34,7 @@ export function readEnvoyBootstrap(root: Field, log: Log): Bootstrap {
     servers: [],
     node,
     listenerTemplate: '%s',
-    envoy: { ...statics, runtimeLayers: [], skipped },
+    envoy: { ...statics, runtimeLayers: [], metricsSinks: [], skipped },
   } satisfies Bootstrap;
 
   const dynamic = root.get('dynamic_resources');
@@ -36,6 +46,8 @@ export function readEnvoyBootstrap(root: Field, log: Log): Bootstrap {
     lds: sources.read(dynamic.get('lds_config')),
     cds: sources.read(dynamic.get('cds_config')),
     runtimeLayers: readRuntimeLayers(root.get('layered_runtime'), sources, reading),
+    hds: sources.readHds(root.get('hds_config')),
+    metricsSinks: readMetricsSinks(root, sources, reading),
   };
 
   if (skipped.length > 0) {

@@ -1,5 +1,6 @@
 import type { ConfigSource } from '../../resources/model/config-source';
 import type { RuntimeLayer as Layer } from '../../resources/model/runtime';
+import type { ServerConfig } from '../../sources/server-config';
 
 /** What an Envoy bootstrap has besides a node and ADS servers. */
 export interface EnvoyConfig {
@@ -17,8 +18,23 @@ export interface EnvoyConfig {
   readonly ads?: ConfigSource;
   /** Later layers win. */
   readonly runtimeLayers: readonly RuntimeLayer[];
+  /** The servers of `hds_config`, in order of preference. Unset if there is none. */
+  readonly hds?: readonly ServerConfig[];
+  /** Those of `stats_sinks` that name a Metrics Service. */
+  readonly metricsSinks: readonly MetricsSinkConfig[];
   /** The paths of the settings that have no effect, but for those that the validators find. */
   readonly skipped: readonly string[];
+}
+
+export interface MetricsSinkConfig {
+  readonly server: ServerConfig;
+  /** `stats_flush_interval`, which is the same for every sink. */
+  readonly flushIntervalMs: number;
+  readonly countersAsDeltas: boolean;
+  readonly tagsAsLabels: boolean;
+  readonly histogramMode: 'SUMMARY_AND_HISTOGRAM' | 'SUMMARY' | 'HISTOGRAM';
+  /** The most families in one message. Zero is no limit. */
+  readonly batchSize: number;
 }
 
 export interface UnreadableResource {

@@ -2,21 +2,25 @@ import { policies } from '../../lb/policies';
 import { readConfigSource } from '../../resources/config-source';
 import {
   type ApiTransport,
+  type ServerRef,
   ConfigSource,
   INITIAL_FETCH_TIMEOUT_MS,
 } from '../../resources/model/config-source';
-import { validateApiConfigSource } from '../../resources/transports';
+import { validateApiConfigSource, validateGrpcService } from '../../resources/transports';
 import { FieldError, Validation } from '../../resources/validation';
 import { createFilterTable } from '../../routing/filters';
 import type { ServerConfig } from '../../sources/server-config';
 import { messageOf } from '../../util/errors';
 import * as wire from '../../wire/config';
+import { google } from '../../wire/generated/config';
 import { BOOTSTRAP_FEATURES } from '../config-sources';
 import { resolveServer } from '../management';
 import { type Reading, Unreadable } from './envoy-fields';
 import type { Field } from './field';
 import type { Bootstrap } from './grpc-bootstrap';
 import { apiTypeOverride } from './servers';
+
+const CORE = 'envoy.config.core.v3';
 
 /** Reads the config sources of an Envoy bootstrap, and makes sure that each can be dialled. */
 export class SourceReader {
@@ -31,9 +35,7 @@ export class SourceReader {
     private readonly reading: Reading,
   ) {
     if (!adsConfig.isSet) return;
-    const transport = this.validate('ApiConfigSource', adsConfig, (bytes, check) =>
-      validateApiConfigSource(check.decode(wire.core.ApiConfigSource, bytes), check),
-    );
+    const transport = this.readApi(adsConfig);
     if (transport.kind === 'REST') {
       throw adsConfig.get('api_type').error('is REST; ADS needs GRPC or DELTA_GRPC');
     }
@@ -44,7 +46,7 @@ export class SourceReader {
   /** Undefined if `field` is not set. */
   read(field: Field): ConfigSource | undefined {
     if (!field.isSet) return undefined;
-    const source = this.validate('ConfigSource', field, readConfigSource) ?? this.ads;
+    const source = this.validate(`${CORE}.ConfigSource`, field, readConfigSource) ?? this.ads;
     if (!source || (source.transport.kind === 'ads' && !this.ads)) {
       throw field.error('uses ADS, which needs dynamic_resources.ads_config');
     }
@@ -53,12 +55,44 @@ export class SourceReader {
     return source;
   }
 
+  /** The servers of `hds_config`, if it is set. */
+  readHds(field: Field): ServerConfig[] | undefined {
+    if (!field.isSet) return undefined;
+    const transport = this.readApi(field);
+    // Envoy takes either gRPC type: the service has only one variant.
+    if (transport.kind === 'REST') throw field.get('api_type').error('is REST; HDS needs GRPC');
+    return this.resolve(field, transport, 'GRPC');
+  }
+
+  /** A `GrpcService`, which must be set. */
+  readService(field: Field): ServerConfig {
+    if (!field.isSet) throw field.error('is required');
+    const server = this.validate(`${CORE}.GrpcService`, field, (bytes, check) =>
+      validateGrpcService(check.decode(wire.core.GrpcService, bytes), check),
+    );
+    return this.resolveOne(field, server, 'GRPC');
+  }
+
+  /** In milliseconds. Undefined if `field` is not set. */
+  readDuration(field: Field): number | undefined {
+    if (!field.isSet) return undefined;
+    return this.validate('google.protobuf.Duration', field, (bytes, check) =>
+      check.duration('', check.decode(google.protobuf.Duration, bytes)),
+    );
+  }
+
+  private readApi(field: Field): ApiTransport {
+    return this.validate(`${CORE}.ApiConfigSource`, field, (bytes, check) =>
+      validateApiConfigSource(check.decode(wire.core.ApiConfigSource, bytes), check),
+    );
+  }
+
   private validate<T>(
-    message: string,
+    typeName: string,
     field: Field,
     read: (bytes: Uint8Array, check: Validation) => T,
   ): T {
-    const bytes = this.reading.encode(`envoy.config.core.v3.${message}`, field);
+    const bytes = this.reading.encode(typeName, field);
     if (bytes instanceof Unreadable) throw bytes.toError();
     const check = new Validation({
       profile: 'envoy',
@@ -82,16 +116,22 @@ export class SourceReader {
     { servers }: ApiTransport,
     apiType: ServerConfig['apiType'],
   ): ServerConfig[] {
-    return servers.map(server => {
-      const fault = this.bootstrap.envoy?.unreadable.find(
-        ({ label, name }) => label === 'Cluster' && 'cluster' in server && name === server.cluster,
-      );
-      if (fault) throw new Unreadable(fault.problem).toError();
-      try {
-        return resolveServer(server, apiType, this.bootstrap, BOOTSTRAP_FEATURES);
-      } catch (error) {
-        throw field.error(`has an unusable server: ${messageOf(error)}`);
-      }
-    });
+    return servers.map(server => this.resolveOne(field, server, apiType));
+  }
+
+  private resolveOne(
+    field: Field,
+    server: ServerRef,
+    apiType: ServerConfig['apiType'],
+  ): ServerConfig {
+    const fault = this.bootstrap.envoy?.unreadable.find(
+      ({ label, name }) => label === 'Cluster' && 'cluster' in server && name === server.cluster,
+    );
+    if (fault) throw new Unreadable(fault.problem).toError();
+    try {
+      return resolveServer(server, apiType, this.bootstrap, BOOTSTRAP_FEATURES);
+    } catch (error) {
+      throw field.error(`has an unusable server: ${messageOf(error)}`);
+    }
   }
 }

@@ -9,7 +9,14 @@ import { type Bootstrap, readGrpcBootstrap } from './grpc-bootstrap';
 export type { Bootstrap };
 
 const MAX_BOOTSTRAP_BYTES = 16 * MIB;
-const ENVOY_FIELDS = ['static_resources', 'dynamic_resources', 'layered_runtime', 'admin'];
+const ENVOY_FIELDS = [
+  'static_resources',
+  'dynamic_resources',
+  'layered_runtime',
+  'hds_config',
+  'stats_sinks',
+  'admin',
+];
 
 function interpret(document: unknown, log: Log): Bootstrap {
   if (!isObject(document)) {
