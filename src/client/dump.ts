@@ -1,5 +1,10 @@
 import { dumpTable, type TypeDump } from '../watchers/store/dump';
+import { dumpClusters } from './dump/clusters';
+import { dumpTargets } from './dump/targets';
+import type { ClusterDump, TargetDump } from './dump/types';
 import type { Mesh } from './mesh';
+
+export type * from './dump/types';
 
 /** Plain JSON. */
 export interface XdsDump {
@@ -17,6 +22,10 @@ export interface XdsDump {
   readonly servers: readonly ServerDump[];
   /** Every other source that is in use. */
   readonly sources: readonly SourceDump[];
+  /** Every target that a channel, dispatcher, gateway or watch is using. */
+  readonly targets: readonly TargetDump[];
+  /** Every cluster that those targets use, with the members of aggregates. */
+  readonly clusters: readonly ClusterDump[];
 }
 
 export interface SourceDump {
@@ -37,8 +46,9 @@ export interface ServerDump {
   readonly types: readonly TypeDump[];
 }
 
-/** @internal */
-export function dumpMesh(mesh: Mesh): XdsDump {
+/** @internal Without `values`, resources are listed with their state alone. */
+export function dumpMesh(mesh: Mesh, { values = true } = {}): XdsDump {
+  const { targets, cells } = dumpTargets(mesh['targets'].values(), mesh.env);
   const { id, cluster, locality } = mesh.bootstrap.node;
   const dump: XdsDump = {
     node: { id, cluster, locality },
@@ -47,15 +57,17 @@ export function dumpMesh(mesh: Mesh): XdsDump {
       apiType: config.apiType,
       state: stream.state,
       error: stream.error?.message,
-      types: [...store.tables.values()].map(dumpTable),
+      types: [...store.tables.values()].map(table => dumpTable(table, values)),
     })),
     sources: [...(mesh.sources?.open.values() ?? [])].map(({ id, kind, store }) => ({
       id,
       kind,
       description: store.origin,
       error: store.error?.message,
-      types: [...store.tables.values()].map(dumpTable),
+      types: [...store.tables.values()].map(table => dumpTable(table, values)),
     })),
+    targets,
+    clusters: dumpClusters(cells),
   };
   // A copy that is truly plain, and through which nothing in use can be changed.
   return JSON.parse(JSON.stringify(dump)) as XdsDump;

@@ -5,6 +5,7 @@ import { Grace } from '../../watchers/graph/grace';
 import type { RouteGraph } from '../../watchers/graph/route-graph';
 import type { RouteTable } from '../../watchers/graph/route-table';
 import { type Link, relink } from '../../watchers/graph/routes-link';
+import type { TargetUse } from '../../watchers/graph/target';
 import type { Resources } from '../../watchers/store/store';
 import type { ClusterRef } from '../upstream';
 import { matchHost, noVirtualHost } from './domains';
@@ -90,6 +91,10 @@ export class HostRoutes extends Pending implements TableUser {
 
   explain(error: XdsError): XdsError {
     return this.listener.explain(error);
+  }
+
+  inUse(): TargetUse['hosts'][number] {
+    return { name: this.name, graph: this.graph, table: this.served?.table, error: this.error };
   }
 
   /** All the changes of one response are taken together. */

@@ -4,10 +4,11 @@ import type { Environment } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
 import type { RouteGraph } from '../../watchers/graph/route-graph';
 import type { RouteTable } from '../../watchers/graph/route-table';
-import type { Target, TargetObserver } from '../../watchers/graph/target';
+import type { Target, TargetObserver, TargetUse } from '../../watchers/graph/target';
 import type { Resources } from '../../watchers/store/store';
 import type { TargetHandle } from '../../watchers/target-watch';
 import { ClusterPool } from './cluster-pool';
+import type { HostRoutes } from './host-routes';
 import { SharedTable } from './shared-table';
 import { Pending } from './waiting';
 
@@ -22,7 +23,7 @@ export interface TargetSource {
 /** One Listener, followed as far as its routes. Its hosts share their tables and clusters. */
 export class ListenerRoutes extends Pending implements TargetObserver {
   readonly target: Target;
-  readonly hosts = new Set<{ refresh(): void; close(): void }>();
+  readonly hosts = new Set<HostRoutes>();
   private readonly handle: TargetHandle;
   private readonly clusters: ClusterPool;
   private readonly tables = new WeakMap<RouteTable, Map<VirtualHost, SharedTable>>();
@@ -65,6 +66,11 @@ export class ListenerRoutes extends Pending implements TargetObserver {
   targetChanged(): void {
     for (const host of [...this.hosts]) host.refresh();
     this.wake();
+  }
+
+  inUse(): TargetUse {
+    const hosts = [...this.hosts];
+    return { hosts: hosts.map(host => host.inUse()), named: hosts[0]?.named ?? [] };
   }
 
   close(): void {

@@ -3,6 +3,7 @@ import { WILDCARD } from '../../resources/delivery';
 import type { Timer } from '../../util/clock';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
+import type { ClusterCell } from '../../watchers/graph/cluster-cell';
 import type { ClusterRef } from '../upstream';
 import { type ClusterHolder, ClusterPool, type HeldCluster } from './cluster-pool';
 import type { TargetSource } from './listener-routes';
@@ -50,6 +51,11 @@ export class NamedClusters implements ClusterHolder {
       if (error instanceof XdsError) return failed(name, error);
       throw error;
     }
+  }
+
+  /** Those that exist. The names of the rest are whatever callers sent. */
+  *[Symbol.iterator](): Iterator<ClusterCell> {
+    for (const { cell } of this.known.values()) yield cell;
   }
 
   clusterChanged(cluster: HeldCluster): void {

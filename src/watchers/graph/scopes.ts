@@ -52,6 +52,10 @@ export class Scopes {
     return this.listed && this.unsettled.size === 0;
   }
 
+  get graphs(): Iterable<ScopeGraph> {
+    return this.byKey.values();
+  }
+
   /** Whether a request could yet start to fetch a scope's routes. */
   get hasDormant(): boolean {
     for (const graph of this.byKey.values()) if (!graph.active) return true;

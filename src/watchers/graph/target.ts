@@ -18,12 +18,25 @@ export interface TargetObserver {
    * `paused` may have changed too.
    */
   targetChanged(cells: readonly ClusterCell[]): void;
+  /** For dumps, from one who takes the graph on from the routes for itself. */
+  inUse?(): TargetUse;
+}
+
+export interface TargetUse {
+  readonly hosts: readonly (Omit<Routing, 'paused'> & {
+    readonly name: string;
+    readonly graph: RouteGraph;
+  })[];
+  /** The clusters that requests have named. */
+  readonly named: Iterable<ClusterCell>;
 }
 
 /** The warming graph of one Listener and one host. It serves one table, or one for each scope. */
 export class Target extends RouteGraph implements Subscriber<unknown> {
   /** Set, in place of `table`, while scoped routes serve. */
   scopes: Scopes | undefined;
+  /** As it was first dialled. */
+  name: string | undefined;
   readonly observers = new Set<TargetObserver>();
   private readonly listener: ListenerLink;
   /** The scopes of the newest Listener, which may still be warming. */
@@ -31,7 +44,7 @@ export class Target extends RouteGraph implements Subscriber<unknown> {
   private announcedScopes: Scopes | undefined;
 
   constructor(
-    listenerName: string,
+    readonly listenerName: string,
     authority: string | undefined,
     resources: Resources,
     env: Environment,

@@ -14,6 +14,8 @@ export interface ResourceDump {
   readonly state: ResourceStatus;
   /** Of the value in use. */
   readonly version?: string;
+  /** Of the update that was rejected, while the state is `NACKED`. */
+  readonly rejectedVersion?: string;
   readonly ttlMs?: number;
   readonly expiresInMs?: number;
   readonly error?: string;
@@ -24,7 +26,7 @@ export interface ResourceDump {
 }
 
 /** @internal */
-export function dumpTable(table: Table<unknown>): TypeDump {
+export function dumpTable(table: Table<unknown>, values: boolean): TypeDump {
   const { typeUrl, version, wildcard, type } = table;
   const now = table.env.clock.now();
   const resources = [...table.entries.values()].map(({ name, status, held, ownError }) => ({
@@ -35,7 +37,7 @@ export function dumpTable(table: Table<unknown>): TypeDump {
     expiresInMs: held?.ttl && Math.max(Math.round(held.ttl.expiresAt - now), 0),
     error: ownError?.message,
     skipped: held?.skipped.length ? held.skipped : undefined,
-    value: type.opaque ? undefined : held?.value,
+    value: values && !type.opaque ? held?.value : undefined,
   }));
   return { typeUrl, version, wildcard, resources };
 }

@@ -1,0 +1,60 @@
+import type { Host } from '../../lb/host';
+import type { ResolvedCluster } from '../../resources/model/target';
+import { messageOf } from '../../util/errors';
+import type { ClusterCell } from '../../watchers/graph/cluster-cell';
+import { dumpError } from './error';
+import { endpointShares, type LiveHosts } from './shares';
+import type { ClusterDump, EndpointDump } from './types';
+
+const BEST_FIRST = ['ready', 'connecting', 'failed', 'idle'] as const;
+
+/** Each name once, though every target has a cell of its own. One that can serve is preferred. */
+export function dumpClusters(cells: Iterable<ClusterCell>, liveHosts?: LiveHosts): ClusterDump[] {
+  const byName = new Map<string, ResolvedCluster>();
+  for (const { name, resolved = { name } } of cells) {
+    for (const each of [resolved, ...(resolved.members ?? [])]) {
+      const known = byName.get(each.name);
+      if (!known || rank(each) > rank(known)) byName.set(each.name, each);
+    }
+  }
+  return [...byName.values()].map(resolved => dumpCluster(resolved, liveHosts));
+}
+
+function rank({ cluster, error }: ResolvedCluster): number {
+  return cluster ? 2 : Number(error !== undefined);
+}
+
+function dumpCluster(resolved: ResolvedCluster, liveHosts: LiveHosts | undefined): ClusterDump {
+  const { name, cluster, members, error } = resolved;
+  return {
+    name,
+    kind: cluster?.discovery.kind ?? '',
+    policy: cluster && !members ? cluster.policy.name : '',
+    endpointsName: cluster?.discovery.kind === 'eds' ? cluster.discovery.name : undefined,
+    members: members?.map(member => member.name),
+    error: dumpError(error),
+    endpoints: endpointShares(resolved, liveHosts).map(
+      ({ cluster: member, endpoint, locality: { region, zone, subZone }, ...rest }) => ({
+        address: endpoint.address,
+        member: members && member,
+        priority: rest.priority,
+        locality: subZone ? `${region}/${zone}/${subZone}` : zone ? `${region}/${zone}` : region,
+        weight: endpoint.weight,
+        health: endpoint.health,
+        share: rest.share,
+        ...dumpHosts(rest.hosts),
+      }),
+    ),
+  };
+}
+
+function dumpHosts(hosts: readonly Host[]): Partial<EndpointDump> | undefined {
+  if (hosts.length === 0) return undefined;
+  const failure = hosts.find(({ state }) => state === 'failed')?.failure;
+  return {
+    connection: BEST_FIRST.find(best => hosts.some(({ state }) => state === best)),
+    ejected: hosts.some(({ ejected }) => ejected),
+    failure: failure ? messageOf(failure) : undefined,
+    activeRequests: hosts.reduce((total, { activeCalls }) => total + activeCalls, 0),
+  };
+}

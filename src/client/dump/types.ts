@@ -1,0 +1,77 @@
+import type { Health } from '../../resources/model/clusters';
+import type { XdsErrorCode, XdsErrorStage } from '../../util/errors';
+
+export interface ErrorDump {
+  readonly code: XdsErrorCode;
+  readonly stage: XdsErrorStage;
+  readonly message: string;
+}
+
+export interface TargetDump {
+  readonly name: string;
+  readonly listener: string;
+  /** What is matched against virtual hosts. It is `*` for a Listener that serves many hosts. */
+  readonly host: string;
+  /** A target is `ready` once its routes serve and each of its clusters has a value or an error. */
+  readonly state: 'warming' | 'ready' | 'broken';
+  readonly error?: ErrorDump;
+  /** The routes that serve: one table, or one for each scope and virtual host that is in use. */
+  readonly tables: readonly TableDump[];
+}
+
+export interface TableDump {
+  readonly scope?: string;
+  readonly routeConfiguration: string;
+  /** Whether the routes came within the Listener or the scope, and not as a resource. */
+  readonly inline: boolean;
+  readonly virtualHost: string;
+  readonly routes: readonly RouteDump[];
+}
+
+export interface RouteDump {
+  readonly name: string;
+  /** One line of text. */
+  readonly match: string;
+  /** What it does in place of forwarding to `clusters`, or else empty. */
+  readonly action: string;
+  /** Each `share` is of the route's requests, from 0 to 1. */
+  readonly clusters: readonly { readonly name: string; readonly share: number }[];
+}
+
+export interface ClusterDump {
+  readonly name: string;
+  /** `eds`, `static`, `logical_dns`, `strict_dns` or `aggregate`. Empty while it is unusable. */
+  readonly kind: string;
+  /** Empty for an aggregate, and while it is unusable. */
+  readonly policy: string;
+  /** The name of its ClusterLoadAssignment. */
+  readonly endpointsName?: string;
+  /** An aggregate's clusters, most preferred first, with nested aggregates flattened. */
+  readonly members?: readonly string[];
+  readonly error?: ErrorDump;
+  /** An aggregate lists those of all its members. */
+  readonly endpoints: readonly EndpointDump[];
+}
+
+/** From `connection` on, fields are set only while some channel or dispatcher holds the endpoint. */
+export interface EndpointDump {
+  readonly address: string;
+  /** In an aggregate, the cluster that it belongs to. */
+  readonly member?: string;
+  readonly priority: number;
+  /** `region/zone/sub_zone`, without empty parts at the end. */
+  readonly locality: string;
+  readonly weight: number;
+  /** As the control plane gives it. */
+  readonly health: Health;
+  /** The expected share of the cluster's requests, from 0 to 1. Drops take theirs first. */
+  readonly share: number;
+  /** The best of its connections. */
+  readonly connection?: 'idle' | 'connecting' | 'ready' | 'failed';
+  readonly ejected?: boolean;
+  readonly failingChecks?: boolean;
+  readonly failure?: string;
+  readonly activeRequests?: number;
+  /** So far. */
+  readonly requests?: number;
+}
