@@ -67,7 +67,7 @@ export function dumpMesh(mesh: Mesh, { values = true } = {}): XdsDump {
       types: [...store.tables.values()].map(table => dumpTable(table, values)),
     })),
     targets,
-    clusters: dumpClusters(cells),
+    clusters: dumpClusters(cells, name => mesh.services.hostsOf(name)),
   };
   // A copy that is truly plain, and through which nothing in use can be changed.
   return JSON.parse(JSON.stringify(dump)) as XdsDump;

@@ -54,7 +54,9 @@ function dumpHosts(hosts: readonly Host[]): Partial<EndpointDump> | undefined {
   return {
     connection: BEST_FIRST.find(best => hosts.some(({ state }) => state === best)),
     ejected: hosts.some(({ ejected }) => ejected),
+    failingChecks: hosts.some(({ failingChecks }) => failingChecks),
     failure: failure ? messageOf(failure) : undefined,
     activeRequests: hosts.reduce((total, { activeCalls }) => total + activeCalls, 0),
+    requests: hosts.reduce((total, { requests }) => total + requests, 0),
   };
 }

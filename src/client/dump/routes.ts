@@ -1,4 +1,5 @@
 import type { Route, WeightedCluster } from '../../resources/model/routes';
+import { describeMatch } from '../../routing/describe';
 import type { RuntimeSnapshot } from '../../util/environment';
 import type { RouteDump } from './types';
 
@@ -6,7 +7,7 @@ export function dumpRoute(route: Route, runtime: RuntimeSnapshot | undefined): R
   const { name, match, action } = route;
   return {
     name,
-    match: match.path.kind === 'regex' ? match.path.regex.source : match.path.value,
+    match: describeMatch(match),
     action: describeAction(route),
     clusters: action.kind === 'forward' ? clusterShares(action.clusters, runtime) : [],
   };
