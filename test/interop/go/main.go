@@ -11,10 +11,12 @@ import (
 var tools = map[string]func(args []string) error{
 	"backends":      runBackends,
 	"client":        runClient,
+	"collector":     runCollector,
 	"control-plane": runControlPlane,
 	"describe":      runDescribe,
 	"rate-limiter":  runRateLimiter,
 	"server":        runServer,
+	"status-client": runStatusClient,
 }
 
 func main() {
