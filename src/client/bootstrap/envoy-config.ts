@@ -32,7 +32,6 @@ export interface MetricsSinkConfig {
   readonly flushIntervalMs: number;
   readonly countersAsDeltas: boolean;
   readonly tagsAsLabels: boolean;
-  readonly histogramMode: 'SUMMARY_AND_HISTOGRAM' | 'SUMMARY' | 'HISTOGRAM';
   /** The most families in one message. Zero is no limit. */
   readonly batchSize: number;
 }

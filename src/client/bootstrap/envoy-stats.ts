@@ -50,12 +50,14 @@ export function readMetricsSinks(
     const version = config.get('transport_api_version');
     if (readEnum(version, ['AUTO', 'V2', 'V3']) === 'V2')
       throw version.error('is V2; v3 is needed');
+    // Summaries are never sent.
+    const mode = config.get('histogram_emit_mode');
+    if (mode.isSet && readEnum(mode, HISTOGRAM_MODES) !== 'HISTOGRAM') reading.skip(mode.path);
     return {
       server: sources.readService(config.get('grpc_service')),
       flushIntervalMs,
       countersAsDeltas: readBoolean(config.get('report_counters_as_deltas')),
       tagsAsLabels: readBoolean(config.get('emit_tags_as_labels')),
-      histogramMode: readEnum(config.get('histogram_emit_mode'), HISTOGRAM_MODES),
       batchSize: readCount(config.get('batch_size')),
     };
   });
