@@ -4,6 +4,7 @@ import { createFilterTable } from '../routing/filters';
 import type { Certificates } from '../security/certificates';
 import { toWireNode } from '../sources/node';
 import type { ServerConfig } from '../sources/server-config';
+import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
 import { holdProcess, systemClock, type Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
@@ -22,6 +23,7 @@ import type { Federation } from './federation';
 import type { Followers } from './followers';
 import type { XdsClientOptions } from './options';
 import type { FilterServices } from './rate-limit-services';
+import type { Reporting } from './reporting';
 import type { LayeredRuntime } from './runtime';
 import { Server, type ServerSettings } from './server';
 import { formatTargetName, listenerNameOf, type TargetName } from './target-name';
@@ -42,11 +44,12 @@ export class Mesh implements WatchOwner {
   /** Unset with one server and no authorities. */
   private readonly federation: Federation | undefined;
   private readonly shared: Resources;
-  private readonly targets = new Map<string, Target>();
+  readonly targets = new Map<string, Target>();
   private readonly watches = new Set<{ close(): void }>();
   private followers: Followers | undefined;
   private loadedCertificates: Certificates | undefined;
   private remote: FilterServices | undefined;
+  private loadedReporting: Reporting | undefined;
   private hold: Timer | undefined;
   private closedError: XdsError | undefined;
 
@@ -117,6 +120,23 @@ export class Mesh implements WatchOwner {
       const { EnvoyResources } = require('./envoy/resources') as typeof import('./envoy/resources');
       this.shared = new EnvoyResources(bootstrap.envoy, this.shared, this);
     }
+    if (options.meterProvider !== undefined) this.meterWith(options.meterProvider);
+    for (const sink of bootstrap.envoy?.metricsSinks ?? []) this.reporting.streamTo(sink);
+  }
+
+  /** Events and metrics, which cost nothing until this is first read. */
+  get reporting(): Reporting {
+    return (this.env.reporter = this.loadedReporting ??=
+      new (require('./reporting') as typeof import('./reporting')).Reporting(this));
+  }
+
+  /** Does nothing if it already records with `provider`, or is closed. */
+  meterWith(provider: MeterProviderLike): void {
+    if (!this.closedError) this.reporting.meterWith(provider);
+  }
+
+  get isClosed(): boolean {
+    return this.closedError !== undefined;
   }
 
   /** For all that belongs to no target. Throws once the client is closed. */
@@ -194,9 +214,15 @@ export class Mesh implements WatchOwner {
     this.hold = undefined;
   }
 
+  /** Resolves once the last reports of a closed client have gone. */
+  async drained(): Promise<void> {
+    await Promise.all([this.services.close(), this.loadedReporting?.close()]);
+  }
+
   close(): void {
     if (this.closedError) return;
     this.closedError = new XdsError('CLIENT_CLOSED', 'The XdsClient is closed');
+    void this.loadedReporting?.close();
     for (const watch of [...this.watches]) watch.close();
     const targets = [...this.targets.values()];
     this.targets.clear();

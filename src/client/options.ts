@@ -1,5 +1,6 @@
 import type { ChannelOptions } from '@grpc/grpc-js';
 import type { Profile } from '../resources/profile';
+import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
 import type { Clock } from '../util/clock';
 import type { Logger } from '../util/log';
 
@@ -10,6 +11,8 @@ export interface XdsClientOptions {
   readonly profile?: Profile;
   /** Receives warnings, which otherwise go to stderr. */
   readonly logger?: Logger;
+  /** An OpenTelemetry `MeterProvider` to record metrics with. */
+  readonly meterProvider?: MeterProviderLike;
   /** The largest discovery response to accept. 256 MiB by default. */
   readonly maxResponseBytes?: number;
   /** HTTP filters to skip as if they were optional, by the message name or type URL of their config. */

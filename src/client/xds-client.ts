@@ -4,9 +4,12 @@ import { Log } from '../util/log';
 import type { Watch } from '../watchers/watch';
 import { loadBootstrap } from './bootstrap';
 import type { XdsDump } from './dump';
+import type { XdsClientEvents } from './events';
 import { Mesh } from './mesh';
 import type { XdsClientOptions } from './options';
 import type { RuntimeFlags } from './runtime-flags';
+
+type Listener<E extends keyof XdsClientEvents> = (event: XdsClientEvents[E]) => unknown;
 
 /** Kept, since `watch` may be called a great many times. */
 let resourceWatch: typeof import('../watchers/resource-watch') | undefined;
@@ -24,6 +27,10 @@ export class XdsClient {
     }
     if (limit !== undefined && !(Number.isSafeInteger(limit) && limit > 0)) {
       throw new TypeError('`maxResponseBytes` must be a positive integer');
+    }
+    const { meterProvider } = options;
+    if (meterProvider !== undefined && typeof meterProvider?.getMeter !== 'function') {
+      throw new TypeError('`meterProvider` must be an OpenTelemetry MeterProvider');
     }
     const log = new Log(options.logger);
     this.#mesh = new Mesh(loadBootstrap(options.bootstrap, log), options, log);
@@ -66,6 +73,24 @@ export class XdsClient {
     return whenReady(this.#mesh, nonEmpty(target), options.signal);
   }
 
+  /** Listens for an event. That neither connects the client nor keeps the process alive. */
+  on<E extends keyof XdsClientEvents>(event: E, listener: Listener<E>): this {
+    this.#mesh.reporting.events.add(event, listener, false);
+    return this;
+  }
+
+  /** Listens for the next event of a kind. */
+  once<E extends keyof XdsClientEvents>(event: E, listener: Listener<E>): this {
+    this.#mesh.reporting.events.add(event, listener, true);
+    return this;
+  }
+
+  /** Removes a listener that `on` or `once` added. */
+  off<E extends keyof XdsClientEvents>(event: E, listener: Listener<E>): this {
+    this.#mesh.reporting.events.remove(event, listener);
+    return this;
+  }
+
   /** The state of every server and resource, as plain JSON. */
   dump(): XdsDump {
     const { dumpMesh } = require('./dump') as typeof import('./dump');
@@ -74,11 +99,11 @@ export class XdsClient {
 
   /**
    * Ends every watch and stream. New calls on channels that use this client fail. Resolves once any
-   * last load report is sent, or after about a second.
+   * last load report and metrics are sent, or after about a second.
    */
   close(): Promise<void> {
     this.#mesh.close();
-    return this.#mesh.services.close();
+    return this.#mesh.drained();
   }
 }
 

@@ -47,6 +47,10 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   routed: Promise<void> | undefined;
   /** Set if it learnt of its route's timeout too late to tell grpc-js. */
   timeout: LateTimeout | undefined;
+  /** Whether an attempt has been sent. Kept only while attempts are observed. */
+  sent = false;
+  /** Set while its last pick stands refused. A call that waits for ready may yet be picked again. */
+  reportRefusal: (() => void) | undefined;
   private filterRun: FilterRun | undefined;
   private lastHeader: string | undefined;
   private lastValue: string | undefined;
@@ -157,6 +161,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   receiveTrailers(trailers: StatusObject): StatusObject {
     this.ended = true;
     this.lease?.release();
+    this.reportRefusal?.();
     stopWaiting(this);
     this.timeout?.cancel();
     this.waitingRoom?.leave(this);

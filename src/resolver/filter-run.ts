@@ -42,6 +42,10 @@ export class FilterRun implements Exchange {
       if (this.request.ended) break;
       const refusal = await filter.onRequest?.(this);
       if (!refusal) continue;
+      this.env.reporter?.refused(
+        this.route?.cluster ?? '',
+        refusal.error?.code ?? 'FILTER_REFUSED',
+      );
       for (const [name, value] of refusal.headers ?? []) this.addResponseHeader(name, value);
       return { code: grpcStatusOf(refusal), details: refusal.message, metadata: new Metadata() };
     }

@@ -33,6 +33,7 @@ export class XdsPicker implements experimental.Picker {
     if (call.timeout?.status)
       return { ...NOTHING, pickResultType: DROP, status: call.timeout.status };
     const result = this.choose(call);
+    call.reportRefusal = undefined;
     if (!result) return WAIT;
     if (result instanceof Lease) {
       call.lease = result;
@@ -42,13 +43,25 @@ export class XdsPicker implements experimental.Picker {
         pickResultType: COMPLETE,
         subchannel: subchannel && call.timeout ? call.timeout.limit(subchannel) : subchannel,
         status: null,
-        onCallStarted: result.observed ? () => result.start() : null,
-        onCallEnded: (code, _, trailers) => result.end(code === status.OK, trailers),
+        onCallStarted: result.observed ? () => this.started(call, result) : null,
+        onCallEnded: (code, _, trailers) => result.end(code === status.OK, trailers, code),
       };
     }
     if (!metadata.getOptions().waitForReady) call.admitted = false;
+    const { reporter } = this.source.env;
+    if (reporter) {
+      const { destination } = call;
+      const cluster = destination instanceof XdsError ? '' : (destination?.name ?? '');
+      call.reportRefusal = () => reporter.refused(cluster, result.code);
+    }
     const { message } = this.source.handle.explain(result);
     return refuse(result.stage === 'policy' ? DROP : TRANSIENT_FAILURE, message);
+  }
+
+  private started(call: RoutedCall, lease: Lease<GrpcConnection>): void {
+    if (call.sent) this.source.env.reporter?.retried(call.destination?.name ?? '');
+    call.sent = true;
+    lease.start();
   }
 
   private subchannelFor(

@@ -8,6 +8,8 @@ export const WILDCARD = '*';
 export interface Source {
   /** For messages: who we asked. */
   readonly description: string;
+  /** Of an ADS server. */
+  readonly uri?: string;
   /** Starts serving one resource type. */
   attach(inbox: Inbox): Feed;
   close(): void;

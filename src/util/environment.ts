@@ -1,4 +1,5 @@
 import type { Clock, Random } from './clock';
+import type { XdsError } from './errors';
 import type { Log } from './log';
 
 /** What every part of a client is given instead of reaching for globals. */
@@ -12,6 +13,25 @@ export interface Environment {
   readonly localCluster?: string;
   /** How filters call out. Loads on first use. */
   readonly remote?: () => RemoteServices;
+  /** Unset until the client's events are listened to, or its metrics are wanted. */
+  reporter?: Reporter;
+}
+
+/** Hears what an operator may want to know. Each `server` is the name of a store. */
+export interface Reporter {
+  /** A server has started to work or, with an error, has stopped. */
+  connection(server: string, error: XdsError | undefined): void;
+  /** A response has been taken in whole, and is refused if there is a `nack`. */
+  response(
+    server: string,
+    typeUrl: string,
+    outcome: { version: string; valid: number; invalid: number; nack: string | undefined },
+  ): void;
+  expired(server: string, typeUrl: string, name: string, error: XdsError): void;
+  /** An attempt that is not its request's first has been sent. */
+  retried(cluster: string): void;
+  /** A request has failed by our own decision. `cluster` is empty if it got as far as none. */
+  refused(cluster: string, reason: XdsError['code'] | 'FILTER_REFUSED'): void;
 }
 
 /** The gRPC services that filters name. */

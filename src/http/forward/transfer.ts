@@ -214,6 +214,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   private send(lease: Lease<HttpConnection>): void {
     const { forwarding, stream } = this;
     const { method, path, search, body, upgrade } = forwarding.request;
+    if (this.attempts > 0) this.env.reporter?.retried(this.cluster.name);
     const expectedMs = this.timeouts.expectedMs(this.attempts++ > 0);
     const headers = attemptHeaders(forwarding, lease.host, this, expectedMs);
     const attempt = (this.attempt = new Attempt(lease, this));

@@ -40,7 +40,7 @@ export class Passage implements Flow {
     private readonly request: HttpRequest,
     sink: ResponseSink,
   ) {
-    this.reply = new Reply(request, sink, this, context.env.log);
+    this.reply = new Reply(request, sink, this, context.env);
   }
 
   begin(): void {

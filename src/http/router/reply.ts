@@ -1,8 +1,8 @@
 import type { Duplex } from 'node:stream';
 import type { Host } from '../../lb/host';
 import type { Refusal } from '../../routing/filters/filter';
+import type { Environment, Reporter } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
-import type { Log } from '../../util/log';
 import { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
@@ -31,7 +31,7 @@ export class Reply implements ResponseSink {
     public request: HttpRequest,
     private readonly sink: ResponseSink,
     private readonly flow: Flow,
-    private readonly log: Log,
+    private readonly env: Environment,
   ) {}
 
   /** Keeps the request's host subscribed until it is over. */
@@ -94,6 +94,8 @@ export class Reply implements ResponseSink {
 
   fail(failure: Failure): void {
     if (!this.finish()) return;
+    const { code } = failure.error;
+    if (code !== 'UPSTREAM_FAILED' && code !== 'UPSTREAM_TIMEOUT') this.countRefusal(code);
     this.tell(this.started ? failure : this.edited(failure));
   }
 
@@ -119,8 +121,12 @@ export class Reply implements ResponseSink {
   }
 
   refuse(refusal: Refusal): void {
-    if (refusal.error) this.fail({ error: refusal.error, status: refusal.httpStatus ?? 500 });
-    else this.local(refusalResponse(refusal));
+    const { error } = refusal;
+    if (error) return this.fail({ error, status: refusal.httpStatus ?? 500 });
+    const response = refusalResponse(refusal);
+    // A filter may also answer in good faith, as to a CORS preflight.
+    if (!this.over && (refusal.httpStatus ?? 500) >= 400) this.countRefusal('FILTER_REFUSED');
+    this.local(response);
   }
 
   /** Something threw where nothing should: the request fails, and the process carries on. */
@@ -138,6 +144,13 @@ export class Reply implements ResponseSink {
     this.over = true;
     this.release();
     return true;
+  }
+
+  /** A cluster that a header names is the caller's to invent, so it is left out. */
+  private countRefusal(reason: Parameters<Reporter['refused']>[1]): void {
+    const action = this.plan?.route.action;
+    const isNamed = action?.kind === 'forward' && !action.clusterHeader;
+    this.env.reporter?.refused(isNamed ? this.cluster : '', reason);
   }
 
   private release(): void {
@@ -178,6 +191,6 @@ export class Reply implements ResponseSink {
   }
 
   private report(error: unknown): void {
-    this.log.warn(`The handler of an HTTP response threw: ${messageOf(error)}`);
+    this.env.log.warn(`The handler of an HTTP response threw: ${messageOf(error)}`);
   }
 }

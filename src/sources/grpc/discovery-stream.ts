@@ -87,6 +87,10 @@ export class DiscoveryStream implements Source, Carrier {
     return `the xDS server at ${this.channel.config.uri}`;
   }
 
+  get uri(): string {
+    return this.channel.config.uri;
+  }
+
   attach(inbox: Inbox): Feed {
     const istio =
       this.node.metadata?.fields?.GENERATOR && (require('./istio') as typeof import('./istio'));

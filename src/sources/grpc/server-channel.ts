@@ -105,7 +105,7 @@ export class Stream {
   private connected = false;
   private over = false;
   /** grpc-js takes one message at a time. The first here is the one being written. */
-  private readonly unsent: Uint8Array[] = [];
+  private readonly unsent: { message: Uint8Array; written: (() => void) | undefined }[] = [];
   unsentBytes = 0;
 
   constructor(
@@ -134,12 +134,13 @@ export class Stream {
     queueMicrotask(check);
   }
 
-  write(message: Uint8Array): void {
+  /** `written` is called once the connection has taken the message, unless the stream is over. */
+  write(message: Uint8Array, written?: () => void): void {
     if (this.over) return;
     this.unsentBytes += message.length;
     if (this.unsentBytes > MAX_UNSENT_BYTES) {
       queueMicrotask(() => this.fail('the server is not reading our requests'));
-    } else if (this.unsent.push(message) === 1) {
+    } else if (this.unsent.push({ message, written }) === 1) {
       this.writeNext();
     }
   }
@@ -173,12 +174,13 @@ export class Stream {
   }
 
   private writeNext(): void {
-    const message = this.unsent[0];
+    const { message, written } = this.unsent[0] ?? {};
     if (!message || this.over) return;
     const callback = (): void => {
       this.unsent.shift();
       this.unsentBytes -= message.length;
       this.writeNext();
+      if (!this.over) written?.();
     };
     this.call?.sendMessageWithContext({ callback }, asBuffer(message));
   }

@@ -41,6 +41,8 @@ export interface Held<T> {
   readonly bytes: string;
   readonly skipped: readonly string[];
   version: string;
+  /** When it was last delivered, by `Date.now()`. */
+  updatedAt: number;
   ttl: { readonly ms: number; readonly expiresAt: number } | undefined;
 }
 
@@ -50,7 +52,14 @@ export class Entry<T> implements ResourceState<T> {
   /** What is wrong with this resource in particular. */
   ownError: XdsError | undefined;
   /** The last bytes that failed validation, so that a resend is not decoded or reported again. */
-  rejected: { readonly bytes: string; readonly problem: string } | undefined;
+  rejected:
+    | {
+        readonly bytes: string;
+        readonly problem: string;
+        readonly version: string;
+        readonly at: number;
+      }
+    | undefined;
   /** Unset while only a wildcard covers it. */
   subscribers: Set<Subscriber<T>> | undefined;
   /** The last response that mentioned it. */

@@ -29,6 +29,10 @@ export class Intake<T> {
   private nack = '';
   private unlistedFailures = 0;
   private bodies = 0;
+  private valid = 0;
+  private invalid = 0;
+  /** One for all of the response's resources. */
+  private readonly at = Date.now();
   private heartbeats = 0;
   private sawUnnamed = false;
   private context: ValidationContext | undefined;
@@ -63,10 +67,13 @@ export class Intake<T> {
       yield* this.removeAbsent();
     }
     table.applied();
-    if (this.unlistedFailures) return `${this.nack}; and ${this.unlistedFailures} more`;
-    if (this.nack) return this.nack;
-    if (this.bodies > 0 || this.heartbeats === 0) table.version = update.version;
-    return undefined;
+    const { valid, invalid, unlistedFailures: more } = this;
+    const { version } = update;
+    const nack = more ? `${this.nack}; and ${more} more` : this.nack || undefined;
+    if (!nack && (this.bodies > 0 || this.heartbeats === 0)) table.version = version;
+    const outcome = { version, valid, invalid, nack };
+    table.env.reporter?.response(table.standing.server, table.typeUrl, outcome);
+    return nack;
   }
 
   private *removeAbsent(): Generator<void> {
@@ -155,42 +162,53 @@ export class Intake<T> {
     );
     for (const [entry, held] of offered) {
       const owner = conflicts.get(entry);
-      if (owner === undefined) table.accept(entry, held);
+      if (owner === undefined) this.accept(entry, held);
       // Its bytes are not remembered, since they are good once the other has gone.
-      else this.reject(entry, '', new FieldError(`key conflicts with that of ${quote(owner)}`));
+      else
+        this.reject(entry, held, '', new FieldError(`key conflicts with that of ${quote(owner)}`));
     }
   }
 
   private store(entry: Entry<T>, resource: Delivered, body: Body): void {
     if (!this.claim(entry, 'appears more than once in the response')) return;
     const { table } = this;
-    if (resource.invalid) return this.reject(entry, '', resource.invalid);
+    if (resource.invalid) return this.reject(entry, resource, '', resource.invalid);
     const bytes = body.bytes.toString('latin1');
     if (!isSameType(body.typeUrl, table.typeUrl)) {
       // A response that is about something else says nothing of what it leaves out.
       this.sawUnnamed = true;
       const problem = `it ${wrongType(body.typeUrl, `not ${table.type.label}`)}`;
-      return this.reject(entry, '', new FieldError(problem));
+      return this.reject(entry, resource, '', new FieldError(problem));
     }
-    if (hasNegativeTtl(resource)) return this.reject(entry, '', new FieldError('ttl is negative'));
-    if (bytes && entry.rejected?.bytes === bytes) return this.refuse(entry, entry.rejected.problem);
+    if (hasNegativeTtl(resource))
+      return this.reject(entry, resource, '', new FieldError('ttl is negative'));
+    if (bytes && entry.rejected?.bytes === bytes) {
+      entry.rejected = { ...entry.rejected, version: resource.version, at: this.at };
+      return this.refuse(entry, entry.rejected.problem);
+    }
     if (entry.rejected || entry.held?.bytes !== bytes) table.delivered(entry, body.bytes);
 
     let held = entry.held ?? table.recent?.get(entry.name);
     try {
       if (held?.bytes !== bytes) held = this.decode(entry.name, body.bytes, bytes);
     } catch (error) {
-      return this.reject(entry, bytes, error);
+      return this.reject(entry, resource, bytes, error);
     }
     for (const subscriber of entry.subscribers ?? []) {
       const objection = subscriber.objection?.(held.value);
       // These bytes are not remembered as bad, since they may suit the next subscriber.
-      if (objection) return this.reject(entry, '', new FieldError(objection));
+      if (objection) return this.reject(entry, resource, '', new FieldError(objection));
     }
     held.version = resource.version;
+    held.updatedAt = this.at;
     held.ttl = this.ttlOf(resource);
     if (table.type.keyOf) (this.offered ??= new Map()).set(entry, held);
-    else table.accept(entry, held);
+    else this.accept(entry, held);
+  }
+
+  private accept(entry: Entry<T>, held: Held<T>): void {
+    this.valid++;
+    this.table.accept(entry, held);
   }
 
   private decode(name: string, body: Buffer, bytes: string): Held<T> {
@@ -207,17 +225,22 @@ export class Intake<T> {
       const settings = listSome(news, String);
       env.log.warn(`${type.label} ${quote(name)} has settings that are skipped: ${settings}`);
     }
-    return { value, bytes, skipped, version: '', ttl: undefined };
+    return { value, bytes, skipped, version: '', updatedAt: this.at, ttl: undefined };
   }
 
-  private reject(entry: Entry<T>, bytes: string, cause: unknown): void {
+  private reject(
+    entry: Entry<T>,
+    { version }: { version: string },
+    bytes: string,
+    cause: unknown,
+  ): void {
     const { table } = this;
     const problem = truncateMiddle(messageOf(cause), MAX_PROBLEM_LENGTH);
     const text = `from ${table.origin} was rejected: ${problem}`;
     const error = table.error('RESOURCE_INVALID', entry, text, cause);
     table.fail(entry, 'NACKED', error, table.context.features.failOnDataErrors);
     if (!entry.held) table.env.log.warn(error.message);
-    entry.rejected = { bytes, problem };
+    entry.rejected = { bytes, problem, version, at: this.at };
     this.refuse(entry, problem);
   }
 
@@ -321,6 +344,7 @@ export class Intake<T> {
   }
 
   private addFailure(failure: string): void {
+    this.invalid++;
     if (this.nack.length > MAX_NACK_LENGTH) this.unlistedFailures++;
     else this.nack += (this.nack ? '; ' : '') + printable(failure);
   }

@@ -6,6 +6,7 @@ import type { Environment } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
 import type { Subscriber, Subscription } from './entry';
+import { Standing } from './standing';
 import { type Monitor, Table } from './table';
 
 /** Where the warming graph and watches get their resources. */
@@ -26,12 +27,16 @@ export class Store implements Resources {
   monitor: Monitor | undefined;
   /** Called when the last subscriber has left. */
   onUnused: (() => void) | undefined;
+  readonly standing: Standing;
 
   constructor(
     private readonly source: Source,
     private readonly context: ValidationContext,
     private readonly env: Environment,
-  ) {}
+  ) {
+    const isStatic = context.server === undefined && !context.source;
+    this.standing = new Standing(source, isStatic, this, env);
+  }
 
   get origin(): string {
     return this.source.description;
@@ -60,7 +65,14 @@ export class Store implements Resources {
   tableOf<T>(type: ResourceType<T>): Table<T> {
     let table = this.tables.get(type.typeUrl);
     if (!table) {
-      table = new Table<unknown>(type, this.source, this.context, this.env, this.monitor);
+      table = new Table<unknown>(
+        type,
+        this.source,
+        this.context,
+        this.env,
+        this.standing,
+        this.monitor,
+      );
       table.onUnwanted = () => {
         if (![...this.tables.values()].some(each => each.wanted)) this.onUnused?.();
       };
@@ -79,6 +91,7 @@ export class Store implements Resources {
 
   close(): void {
     this.source.close();
+    this.standing.disconnected(undefined);
     for (const table of this.tables.values()) table.close();
   }
 }

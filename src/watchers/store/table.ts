@@ -17,6 +17,7 @@ import type { ResourceState, Subscriber } from './entry';
 import type { Globs } from './globs';
 import { Intake } from './intake';
 import type { RecentlyDropped } from './recent';
+import type { Standing } from './standing';
 import type { ResourceStatus } from './status';
 import { Ticket } from './ticket';
 
@@ -59,6 +60,7 @@ export class Table<T> implements Inbox {
     private readonly source: Source,
     readonly context: ValidationContext,
     readonly env: Environment,
+    readonly standing: Standing,
     private readonly monitor?: Monitor,
   ) {
     if (type.hasGlobs) {
@@ -151,6 +153,7 @@ export class Table<T> implements Inbox {
   applied(): void {
     const firstForWildcard = this.wildcard && !this.wildcardAnswered;
     this.wildcardAnswered = this.wildcard;
+    this.standing.answered();
     this.monitor?.answered(this.typeUrl, firstForWildcard);
     for (const subscriber of this.everything ?? []) subscriber.listed?.();
   }
@@ -162,10 +165,12 @@ export class Table<T> implements Inbox {
 
   connected(): void {
     this.connectionError = undefined;
+    if (this.wanted) this.standing.connected();
     this.monitor?.connected();
   }
 
   disconnected(error?: XdsError): void {
+    this.standing.disconnected(error);
     this.monitor?.disconnected(error);
     this.unrequested.clear();
     for (const entry of this.entries.values()) {
@@ -229,7 +234,9 @@ export class Table<T> implements Inbox {
     const { clock } = this.env;
     entry.expiryTimer = clock.after(ttl.expiresAt - clock.now(), () => {
       const problem = `expired: ${this.origin} did not renew it within its TTL of ${ttl.ms / 1000} s`;
-      this.fail(entry, 'DOES_NOT_EXIST', this.error('RESOURCE_EXPIRED', entry, problem), true);
+      const error = this.error('RESOURCE_EXPIRED', entry, problem);
+      this.env.reporter?.expired(this.standing.server, this.typeUrl, entry.name, error);
+      this.fail(entry, 'DOES_NOT_EXIST', error, true);
     });
   }
 

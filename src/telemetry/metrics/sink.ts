@@ -1,0 +1,136 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { ServerChannel, Stream, StreamEnd } from '../../sources/grpc/server-channel';
+import { Backoff } from '../../util/backoff';
+import type { Timer } from '../../util/clock';
+import type { Environment } from '../../util/environment';
+import { statusName } from '../../util/status';
+import { truncate } from '../../util/text';
+import { type MetricFamily, StreamMetricsMessage } from '../../wire/metrics';
+import type { Node } from '../../wire/requests';
+import type { ClientMetrics } from './client-metrics';
+import { Families, type FamilyOptions } from './families';
+
+const METHOD = '/envoy.service.metrics.v3.MetricsService/StreamMetrics';
+const BACKOFF = { initialMs: 500, maxMs: 30_000, multiplier: 2 };
+const MIN_INTERVAL_MS = 100;
+/** Keeps a message far below the 4 MiB that servers accept, and quick to encode. */
+const MAX_BATCH = 500;
+/** A server never answers, so a stream that lasts this long is taken to be good. */
+const STABLE_MS = 30_000;
+/** A server may throw away what it has not read when a stream is cancelled, so it gets this long. */
+const LINGER_MS = 100;
+const MAX_CLOSE_MS = 1000;
+
+interface SinkOptions extends FamilyOptions {
+  readonly flushIntervalMs: number;
+  /** The most families in one message. Zero leaves it to us. */
+  readonly batchSize: number;
+}
+
+/** Streams metrics to Envoy's Metrics Service. It holds one message at most, however slow that is. */
+export class MetricsSink {
+  private readonly families: Families;
+  private readonly backoff: Backoff;
+  private readonly description: string;
+  private stream: Stream | undefined;
+  /** Unset until the stream can be written to. */
+  private openedAt: number | undefined;
+  private identified = false;
+  /** What is left of the flush that is under way. */
+  private rest: Iterator<MetricFamily, void> | undefined;
+  private retryAt = -Infinity;
+  private timer: Timer | undefined;
+
+  constructor(
+    private readonly channel: ServerChannel,
+    private readonly options: SinkOptions,
+    metrics: ClientMetrics,
+    private readonly node: Node,
+    private readonly env: Environment,
+  ) {
+    this.families = new Families(metrics, options);
+    this.backoff = new Backoff(BACKOFF, env.random);
+    this.description = `The stream to the metrics service at ${channel.config.uri}`;
+    this.schedule();
+  }
+
+  /** Flushes once more, if the server is listening. */
+  async close(): Promise<void> {
+    this.timer?.cancel();
+    if (this.openedAt !== undefined) this.flush();
+    // In real time: these timers must hold the process, and a test's clock may never move.
+    for (let ms = 0; this.openedAt !== undefined && ms < MAX_CLOSE_MS; ms += LINGER_MS) {
+      const wasWritten = !this.rest;
+      await sleep(LINGER_MS);
+      if (wasWritten) break;
+    }
+    this.stream?.cancel();
+    this.channel.disconnect();
+  }
+
+  private schedule(): void {
+    const { clock, log } = this.env;
+    this.timer = clock.after(Math.max(this.options.flushIntervalMs, MIN_INTERVAL_MS), () => {
+      this.schedule();
+      if (this.openedAt === undefined) return this.open();
+      if (clock.now() - this.openedAt >= STABLE_MS) {
+        this.backoff.reset();
+        log.forget(this.description);
+      }
+      this.flush();
+    });
+  }
+
+  private open(): void {
+    const { clock } = this.env;
+    if (this.stream || clock.now() < this.retryAt) return;
+    this.stream = this.channel.open(METHOD, {
+      opened: () => {
+        this.openedAt = clock.now();
+        this.stream?.read();
+        this.flush();
+      },
+      received: () => this.stream?.read(),
+      ended: end => this.ended(end),
+    });
+  }
+
+  /** A flush that finds the last one unfinished is left out. Its counts go with the next. */
+  private flush(): void {
+    if (this.rest) return;
+    this.rest = this.families.take();
+    this.writeBatch(this.rest);
+  }
+
+  private writeBatch(rest: Iterator<MetricFamily, void>): void {
+    if (rest !== this.rest) return;
+    const limit = Math.min(this.options.batchSize || MAX_BATCH, MAX_BATCH);
+    const envoyMetrics: MetricFamily[] = [];
+    while (envoyMetrics.length < limit) {
+      const next = rest.next();
+      if (next.done) break;
+      envoyMetrics.push(next.value);
+    }
+    if (envoyMetrics.length === 0 && this.identified) {
+      this.rest = undefined;
+      return;
+    }
+    const identifier = this.identified ? undefined : { node: this.node };
+    this.identified = true;
+    const message = StreamMetricsMessage.encode({ identifier, envoyMetrics }).finish();
+    this.stream?.write(message, () => this.writeBatch(rest));
+  }
+
+  private ended({ connected, code, details }: StreamEnd): void {
+    this.stream = this.openedAt = this.rest = undefined;
+    this.identified = false;
+    this.retryAt = this.env.clock.now() + this.backoff.next();
+    const status = statusName(code);
+    if (status === 'OK') return;
+    const problem = connected ? `ended with ${status}` : 'could not be opened';
+    this.env.log.warn(
+      `${this.description} ${problem}: ${truncate(details, 500)}`,
+      this.description,
+    );
+  }
+}
