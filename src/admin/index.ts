@@ -1,0 +1,1 @@
+export { type AdminHandler, type AdminOptions, createAdminHandler } from './handler';

@@ -1,0 +1,32 @@
+// All that the handler knows of a client.
+import { dumpMesh, type XdsDump } from '../client/dump';
+import { leaseMesh, registration } from '../client/leases';
+import type { Mesh } from '../client/mesh';
+import { watchTarget } from '../client/ready';
+import { XdsClient } from '../client/xds-client';
+import type { TargetSnapshot } from '../resources/model/target';
+import type { Watch } from '../watchers/watch';
+
+export interface Subject {
+  /** Throws once the client is closed. */
+  assertOpen(): void;
+  dump(): XdsDump;
+  /** A watch that does not keep the process alive. */
+  watchTarget(target: string): Watch<TargetSnapshot>;
+}
+
+const subjects = new WeakMap<Mesh, Subject>();
+
+/** With no client, the one that channels use now. Throws an XdsError if that has no bootstrap. */
+export function subjectOf(client: XdsClient | undefined): Subject {
+  const { mesh } = leaseMesh(client ? XdsClient.meshOf(client) : registration.mesh, {});
+  const ignore = (): void => undefined;
+  const subject = subjects.get(mesh) ?? {
+    assertOpen: () => void mesh.resources,
+    dump: () => dumpMesh(mesh),
+    watchTarget: target =>
+      watchTarget(mesh, target, { log: mesh.log, opened: ignore, closed: ignore }),
+  };
+  subjects.set(mesh, subject);
+  return subject;
+}
