@@ -1,7 +1,9 @@
 import { dumpTable, type TypeDump } from '../watchers/store/dump';
+import type { Store } from '../watchers/store/store';
 import { dumpClusters } from './dump/clusters';
-import { dumpTargets } from './dump/targets';
+import { targetSteps } from './dump/targets';
 import type { ClusterDump, TargetDump } from './dump/types';
+import { printableValue } from './dump/values';
 import type { Mesh } from './mesh';
 
 export type * from './dump/types';
@@ -48,27 +50,44 @@ export interface ServerDump {
 
 /** @internal Without `values`, resources are listed with their state alone. */
 export function dumpMesh(mesh: Mesh, { values = true } = {}): XdsDump {
-  const { targets, cells } = dumpTargets(mesh['targets'].values(), mesh.env);
-  const { id, cluster, locality } = mesh.bootstrap.node;
-  const dump: XdsDump = {
-    node: { id, cluster, locality },
-    servers: mesh.servers.map(({ config, stream, store }) => ({
-      uri: config.uri,
-      apiType: config.apiType,
-      state: stream.state,
-      error: stream.error?.message,
-      types: [...store.tables.values()].map(table => dumpTable(table, values)),
-    })),
-    sources: [...(mesh.sources?.open.values() ?? [])].map(({ id, kind, store }) => ({
-      id,
-      kind,
-      description: store.origin,
-      error: store.error?.message,
-      types: [...store.tables.values()].map(table => dumpTable(table, values)),
-    })),
-    targets,
-    clusters: dumpClusters(cells, name => mesh.services.hostsOf(name)),
-  };
   // A copy that is truly plain, and through which nothing in use can be changed.
-  return JSON.parse(JSON.stringify(dump)) as XdsDump;
+  return JSON.parse(JSON.stringify(finish(dumpSteps(mesh, { values })))) as XdsDump;
+}
+
+/** @internal */
+export function dumpTargets(mesh: Mesh): TargetDump[] {
+  return finish(targetSteps(mesh.targets.values(), mesh.env)).targets;
+}
+
+/** @internal Yields after each resource, target and cluster. The result is for serializing. */
+export function* dumpSteps(mesh: Mesh, { values }: { values: boolean }): Generator<void, XdsDump> {
+  function* typesOf(store: Store): Generator<void, TypeDump[]> {
+    const types: TypeDump[] = [];
+    for (const table of [...store.tables.values()]) {
+      types.push(yield* dumpTable(table, values ? printableValue : undefined));
+    }
+    return types;
+  }
+
+  const servers: ServerDump[] = [];
+  for (const { config, stream, store } of mesh.servers) {
+    const { uri, apiType } = config;
+    const error = stream.error?.message;
+    servers.push({ uri, apiType, state: stream.state, error, types: yield* typesOf(store) });
+  }
+  const sources: SourceDump[] = [];
+  for (const { id, kind, store } of [...(mesh.sources?.open.values() ?? [])]) {
+    const error = store.error?.message;
+    sources.push({ id, kind, description: store.origin, error, types: yield* typesOf(store) });
+  }
+  const { targets, cells } = yield* targetSteps(mesh.targets.values(), mesh.env);
+  const clusters = yield* dumpClusters(cells, name => mesh.services.hostsOf(name));
+  const { id, cluster, locality } = mesh.bootstrap.node;
+  return { node: { id, cluster, locality }, servers, sources, targets, clusters };
+}
+
+function finish<T>(steps: Generator<void, T>): T {
+  let step = steps.next();
+  while (!step.done) step = steps.next();
+  return step.value;
 }

@@ -13,6 +13,10 @@ export const registration: { mesh?: Mesh } = {};
 let fromEnvironment: Mesh | undefined;
 const fromOption = new Map<string, { mesh: Mesh; channels: number }>();
 
+/** Weak, since being reported on must not keep a client alive. */
+const leased = new Set<WeakRef<Mesh>>();
+const noted = new WeakSet<Mesh>();
+
 export interface MeshLease {
   readonly mesh: Mesh;
   readonly release?: () => void;
@@ -22,12 +26,27 @@ export interface MeshLease {
 export function leaseMesh(registered: Mesh | undefined, options: ChannelOptions): MeshLease {
   const text: unknown = options[BOOTSTRAP_OPTION];
   if (typeof text === 'string' && text) return leaseForOption(text);
-  if (registered) return { mesh: registered };
+  if (registered) return { mesh: note(registered) };
   if (!fromEnvironment) {
     const log = new Log();
     fromEnvironment = new Mesh(loadBootstrap(undefined, log), {}, log);
   }
   return { mesh: fromEnvironment };
+}
+
+/** The open clients that are registered, or that a channel, server or dispatcher has used. */
+export function meshesInUse(): Mesh[] {
+  const all = [registration.mesh, fromEnvironment, ...[...leased].map(ref => ref.deref())];
+  for (const { mesh } of fromOption.values()) all.push(mesh);
+  return [...new Set(all)].filter((mesh): mesh is Mesh => mesh?.isClosed === false);
+}
+
+function note(mesh: Mesh): Mesh {
+  if (noted.has(mesh)) return mesh;
+  for (const ref of leased) if (ref.deref()?.isClosed !== false) leased.delete(ref);
+  noted.add(mesh);
+  leased.add(new WeakRef(mesh));
+  return mesh;
 }
 
 function leaseForOption(text: string): MeshLease {

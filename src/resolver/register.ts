@@ -1,5 +1,5 @@
 import { experimental } from '@grpc/grpc-js';
-import { registration } from '../client/leases';
+import { meshesInUse, registration } from '../client/leases';
 import { XdsClient } from '../client/xds-client';
 import { BALANCER_NAME, XdsBalancer, XdsBalancerConfig } from './balancer';
 import { XdsResolver } from './resolver';
@@ -9,6 +9,8 @@ export interface RegisterOptions {
   readonly client?: XdsClient;
 }
 
+let servesStatus = false;
+
 /** Teaches grpc-js the `xds:` scheme. Call it before making the channels that it is to apply to. */
 export function register({ client }: RegisterOptions = {}): void {
   if (!experimental.CHANNEL_ARGS_CONFIG_SELECTOR_KEY) {
@@ -17,4 +19,21 @@ export function register({ client }: RegisterOptions = {}): void {
   registration.mesh = client && XdsClient.meshOf(client);
   experimental.registerResolver('xds', XdsResolver);
   experimental.registerLoadBalancerType(BALANCER_NAME, XdsBalancer, XdsBalancerConfig);
+  // A service that was registered twice would make `addAdminServicesToServer` throw.
+  if (!servesStatus) registerClientStatus();
+  servesStatus = true;
+}
+
+function registerClientStatus(): void {
+  const csds = (): typeof import('../telemetry/csds/service') =>
+    require('../telemetry/csds/service') as typeof import('../telemetry/csds/service');
+  experimental.registerAdminService(
+    () => csds().definition,
+    () =>
+      csds().createHandlers(() =>
+        meshesInUse().map(
+          (require('../client/dump/client-scopes') as typeof import('../client/dump/client-scopes')).clientStatus,
+        ),
+      ),
+  );
 }

@@ -52,7 +52,7 @@ export class Ports implements PortOwner {
       throw new TypeError('`client` must be an XdsClient');
     }
     const lease = client
-      ? { mesh: XdsClient.meshOf(client) }
+      ? leaseMesh(XdsClient.meshOf(client), {})
       : leaseMesh(registration.mesh, options);
     this.mesh = lease.mesh;
     this.release = lease.release;

@@ -9,7 +9,7 @@ import type { ClusterDump, EndpointDump } from './types';
 const BEST_FIRST = ['ready', 'connecting', 'failed', 'idle'] as const;
 
 /** Each name once, though every target has a cell of its own. One that can serve is preferred. */
-export function dumpClusters(cells: Iterable<ClusterCell>, liveHosts?: LiveHosts): ClusterDump[] {
+export function* dumpClusters(cells: Iterable<ClusterCell>, liveHosts: LiveHosts): Generator<void, ClusterDump[]> {
   const byName = new Map<string, ResolvedCluster>();
   for (const { name, resolved = { name } } of cells) {
     for (const each of [resolved, ...(resolved.members ?? [])]) {
@@ -17,14 +17,16 @@ export function dumpClusters(cells: Iterable<ClusterCell>, liveHosts?: LiveHosts
       if (!known || rank(each) > rank(known)) byName.set(each.name, each);
     }
   }
-  return [...byName.values()].map(resolved => dumpCluster(resolved, liveHosts));
+  const clusters: ClusterDump[] = [];
+  for (const resolved of byName.values()) yield void clusters.push(dumpCluster(resolved, liveHosts));
+  return clusters;
 }
 
 function rank({ cluster, error }: ResolvedCluster): number {
   return cluster ? 2 : Number(error !== undefined);
 }
 
-function dumpCluster(resolved: ResolvedCluster, liveHosts: LiveHosts | undefined): ClusterDump {
+function dumpCluster(resolved: ResolvedCluster, liveHosts: LiveHosts): ClusterDump {
   const { name, cluster, members, error } = resolved;
   return {
     name,

@@ -13,13 +13,14 @@ import type { TableDump, TargetDump } from './types';
 type Use = TargetUse['hosts'][number];
 
 /** The targets, and the cells of every cluster that they use. */
-export function dumpTargets(
+export function* targetSteps(
   all: Iterable<Target>,
   env: Environment,
-): { targets: TargetDump[]; cells: Set<ClusterCell> } {
+): Generator<void, { targets: TargetDump[]; cells: Set<ClusterCell> }> {
   const cells = new Set<ClusterCell>();
   const named = new Set<Iterable<ClusterCell>>();
-  const targets = [...all].map((target): TargetDump => {
+  const targets: TargetDump[] = [];
+  for (const target of [...all]) {
     const uses = usesOf(target, named);
     const tables = distinctTables(uses);
     const own = tables.flatMap(({ table }) => [...table.cells.values()]);
@@ -27,20 +28,21 @@ export function dumpTargets(
     const hosts = new Set(uses.map(({ name }) => name));
     const { listenerName } = target;
     const name = target.name ?? target.authority ?? listenerName;
-    return {
+    targets.push({
       name,
       listener: listenerName,
       host: target.authority ?? (hosts.size === 1 && hosts.has(name) ? name : '*'),
       ...stateOf(target, uses, own),
       tables: tables.map(({ graph, table }) => dumpTable(graph, table, env)),
-    };
-  });
+    });
+    yield;
+  }
   for (const list of named) for (const cell of list) cells.add(cell);
   return { targets, cells };
 }
 
 /** For HTTP, the hosts that were asked for. Otherwise the target, or its scopes that are loaded. */
-function usesOf(target: Target, named: Set<Iterable<ClusterCell>>): Use[] {
+export function usesOf(target: Target, named: Set<Iterable<ClusterCell>>): Use[] {
   const { authority: name, scopes, observers } = target;
   if (name !== undefined) {
     const graphs = scopes ? [...scopes.graphs].filter(({ active }) => active) : [target];
@@ -55,7 +57,7 @@ function usesOf(target: Target, named: Set<Iterable<ClusterCell>>): Use[] {
 }
 
 /** A gateway's many hosts share a few virtual hosts. */
-function distinctTables(uses: readonly Use[]): { graph: RouteGraph; table: RouteTable }[] {
+export function distinctTables(uses: readonly Use[]): { graph: RouteGraph; table: RouteTable }[] {
   const seen = new Map<RouteGraph, Set<VirtualHost>>();
   return uses.flatMap(({ graph, table }) => {
     const hosts = seen.get(graph) ?? new Set();

@@ -21,23 +21,34 @@ export interface ResourceDump {
   readonly error?: string;
   /** The paths of settings that have no effect. */
   readonly skipped?: readonly string[];
-  /** Left out for secrets, and for types from `defineResourceType`, whose values could hold anything. */
+  /**
+   * With `[redacted]` in place of what could be a token. Left out for secrets, and for types from
+   * `defineResourceType`, whose values could hold anything.
+   */
   readonly value?: unknown;
 }
 
-/** @internal */
-export function dumpTable(table: Table<unknown>, values: boolean): TypeDump {
+/** @internal Yields after each resource. Without `show`, values are left out. */
+export function* dumpTable(
+  table: Table<unknown>,
+  show: ((value: unknown) => unknown) | undefined,
+): Generator<void, TypeDump> {
   const { typeUrl, version, wildcard, type } = table;
   const now = table.env.clock.now();
-  const resources = [...table.entries.values()].map(({ name, status, held, ownError }) => ({
-    name,
-    state: status,
-    version: held?.version,
-    ttlMs: held?.ttl?.ms,
-    expiresInMs: held?.ttl && Math.max(Math.round(held.ttl.expiresAt - now), 0),
-    error: ownError?.message,
-    skipped: held?.skipped.length ? held.skipped : undefined,
-    value: values && !type.opaque ? held?.value : undefined,
-  }));
+  const resources: ResourceDump[] = [];
+  for (const { name, status, held, rejected, ownError } of [...table.entries.values()]) {
+    resources.push({
+      name,
+      state: status,
+      version: held?.version,
+      rejectedVersion: status === 'NACKED' ? rejected?.version : undefined,
+      ttlMs: held?.ttl?.ms,
+      expiresInMs: held?.ttl && Math.max(Math.round(held.ttl.expiresAt - now), 0),
+      error: ownError?.message,
+      skipped: held?.skipped.length ? held.skipped : undefined,
+      value: held && !type.opaque ? show?.(held.value) : undefined,
+    });
+    yield;
+  }
   return { typeUrl, version, wildcard, resources };
 }

@@ -1,0 +1,120 @@
+// Takes keys and tokens out of a resource's bytes. Text is kept only where the schema says what it
+// is, so that a field or an extension that we do not know can give nothing away.
+import { type Field, Type } from 'protobufjs/light';
+import { namesCredential } from '../../routing/describe';
+import { typeOf } from '../../wire/json';
+import { type Frame, framesOf, lengthDelimited, textAt } from './frames';
+import { REDACTED, scrub } from './text';
+
+const MAX_DEPTH = 100;
+const MAX_UNKNOWN_DEPTH = 8;
+const EMPTY = Buffer.alloc(0);
+const MARK = Buffer.from(REDACTED);
+const STRING_VALUE = 3;
+const DOUBLE_TAG = 9;
+
+/** Fields, as `Message.field`, in which all text is secret. */
+const SECRET = /^(HeaderValue\.value|DataSource\.inlineString|Payload\.text|TypedStruct\.value)$/;
+/** Messages whose first field names a header or the like, and whose others say what it holds. */
+const NAMED = /^(HeaderMatcher|QueryParameterMatcher|Entry|CookieAttribute)$/;
+/** The metadata that chooses endpoints. Any other namespace could hold anything. */
+const PUBLIC_METADATA = new Set(['envoy.lb', 'envoy.transport_socket_match']);
+/** Text that the schema knows only by name, and that names statistics or runtime keys. */
+const LABEL = /(^s|S)tat(Prefix|Name)$|^observabilityName$|^runtimeKey$/;
+const CERTIFICATE = /-----BEGIN CERTIFICATE-----[\w+/=\s]*-----END CERTIFICATE-----/g;
+
+/** The bytes themselves if there is nothing to hide, and none if the type is not in our schema. */
+export function redact(typeUrl: string, bytes: Buffer): Buffer {
+  return redactPacked(typeUrl, bytes, 0);
+}
+
+function redactPacked(typeUrl: string, bytes: Buffer, depth: number): Buffer {
+  const type = typeOf(typeUrl);
+  // A bare string or Struct is the configuration of something that we know nothing of.
+  return type ? redactMessage(type, bytes, type.fullName.startsWith('.google.'), depth) : EMPTY;
+}
+
+/** If it is `secret`, so is all the text within it. */
+function redactMessage(type: Type, bytes: Buffer, secret: boolean, depth: number): Buffer {
+  const frames = depth < MAX_DEPTH ? framesOf(bytes) : undefined;
+  if (!frames) return EMPTY;
+  if (type.fullName === '.google.protobuf.Any') {
+    const typeUrl = textAt(frames, 1);
+    return rewrite(bytes, frames, (number, body) => {
+      if (number === 1) return body;
+      return number === 2 && !secret ? redactPacked(typeUrl, body, depth + 1) : EMPTY;
+    });
+  }
+  const guarded = NAMED.test(type.name) && namesCredential(textAt(frames, 1));
+  return rewrite(bytes, frames, (number, body) => {
+    const field = type.fieldsById[number];
+    if (!field) return keepNumbers(body);
+    const hide = secret || (guarded && number !== 1) || SECRET.test(`${type.name}.${field.name}`);
+    return field.map ? redactEntry(field, body, hide, depth) : redactValue(field, body, hide, depth);
+  });
+}
+
+function redactEntry(field: Field, bytes: Buffer, secret: boolean, depth: number): Buffer {
+  const frames = framesOf(bytes);
+  if (!frames) return EMPTY;
+  const key = textAt(frames, 1);
+  const isStruct = field.parent?.name === 'Struct';
+  const hide = secret || (field.name === 'filterMetadata' && !PUBLIC_METADATA.has(key));
+  return rewrite(bytes, frames, (number, body) => {
+    if (number !== 2) return number === 1 ? body : EMPTY;
+    if (isStruct && namesCredential(key)) return lengthDelimited(STRING_VALUE, MARK);
+    return redactValue(field, body, hide, depth);
+  });
+}
+
+function redactValue(field: Field, body: Buffer, secret: boolean, depth: number): Buffer {
+  const { resolvedType: type, name, parent } = field;
+  if (type instanceof Type) {
+    if (!type.fullName.startsWith('.mesh.')) return redactMessage(type, body, secret, depth + 1);
+    if (secret || parent?.name === 'HeaderValue' || parent?.name === 'TlsCertificate') return EMPTY;
+    return LABEL.test(name) ? body : keepNumbers(body);
+  }
+  if (field.type !== 'string' && field.type !== 'bytes') return field.repeated ? body : EMPTY;
+  if (body.length === 0) return body;
+  const text = body.toString('latin1');
+  if (parent?.name === 'DataSource' && isCertificates(text)) return body;
+  if (secret || field.type === 'bytes') return MARK;
+  const scrubbed = scrub(text);
+  return scrubbed === text ? body : Buffer.from(scrub(body.toString()));
+}
+
+/** Certificates are public, but a file of them may have its key in it too. */
+function isCertificates(text: string): boolean {
+  return text.includes('-----') && text.replace(CERTIFICATE, '').trim() === '';
+}
+
+/** Of a field that the schema does not describe: a duration, a flag or a limit is kept. */
+function keepNumbers(body: Buffer): Buffer {
+  return isNumbers(body, 0) ? body : EMPTY;
+}
+
+function isNumbers(bytes: Buffer, depth: number): boolean {
+  if (bytes.length === 0) return true;
+  // Text can happen to be a well-formed message.
+  if (depth > MAX_UNKNOWN_DEPTH || bytes.every(isText)) return false;
+  if (bytes.length === 9 && bytes[0] === DOUBLE_TAG) return !bytes.subarray(1).every(isText);
+  const isNumber = ({ number, raw, body }: Frame): boolean =>
+    number < 32 && (body ? isNumbers(body, depth + 1) : (raw.readUInt8() & 7) === 0);
+  return framesOf(bytes)?.every(isNumber) ?? false;
+}
+
+function isText(byte: number): boolean {
+  return byte >= 0x20 || byte === 0x09 || byte === 0x0a || byte === 0x0d;
+}
+
+function rewrite(
+  bytes: Buffer,
+  frames: readonly Frame[],
+  edit: (number: number, body: Buffer) => Buffer,
+): Buffer {
+  const parts = frames.map(({ number, raw, body }) => {
+    const edited = body?.length ? edit(number, body) : body;
+    return edited && edited !== body ? lengthDelimited(number, edited) : raw;
+  });
+  return parts.every((part, index) => part === frames[index]?.raw) ? bytes : Buffer.concat(parts);
+}
