@@ -9,7 +9,7 @@ import type { Failure } from '../response';
 import { identify } from './caller';
 import { forwardClientCert } from './client-cert';
 import { removeHopByHop, tokensOf } from './hop-by-hop';
-import { normalizePath } from './path';
+import { normalizePath } from '../../routing/path';
 import { invalid, redirected } from './rejection';
 
 const ABSOLUTE = /^https?:\/\/([^/?]*)\/?(.*)$/is;

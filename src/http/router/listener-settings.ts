@@ -2,7 +2,7 @@
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import { HeaderList } from '../headers';
-import { normalizePath } from '../proxy/path';
+import { normalizePath } from '../../routing/path';
 import type { HttpRequest } from '../request';
 import type { Failure } from '../response';
 import type { Found } from '../targets';

@@ -8,7 +8,7 @@ import type * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/fault';
 import type { RouteRequest } from '../request';
 import type { FaultScope } from './fault-scope';
-import type { Exchange, FilterDefinition, Refusal } from './filter';
+import type { Exchange, FilterDefinition, Forecast, Refusal } from './filter';
 
 const { HTTPFault } = envoy.extensions.filters.http.fault.v3;
 const DELAY_HEADER = 'x-envoy-fault-delay-request';
@@ -87,6 +87,13 @@ export const fault: FilterDefinition<FaultConfig> = {
         }
         return inject(config, overrides, exchange);
       },
+      foresee(exchange) {
+        if (covers && exchange.request.scheme !== undefined) {
+          if (typeof scope === 'string') return { refusal: { value: unusable(scope), share: 1 } };
+          if (!covers(scope, exchange)) return {};
+        }
+        return forecast(config, overrides, exchange.request);
+      },
     };
   },
 };
@@ -152,7 +159,17 @@ function withStatus(refusal: Refusal, { httpStatus, grpcStatus }: Overrides): Re
   return (isHttp ? abortWith(httpStatus, undefined) : abortWith(undefined, grpcStatus)) ?? refusal;
 }
 
-/** Every percentage is applied here. A delay and an abort are drawn independently. */
+function forecast(config: FaultConfig, overrides: Overrides, request: RouteRequest): Forecast {
+  if (activeFaults >= (overrides.maxActive ?? config.maxActive ?? Infinity)) return {};
+  const delay = odds(config.delay, overrides.delayShare, request, DELAY_HEADER, delayInHeaders);
+  const abort = odds(config.abort, overrides.abortShare, request, ABORT_HEADER, abortInHeaders);
+  return {
+    delayMs: delay && { ...delay, value: overrides.delayMs ?? delay.value },
+    refusal: abort && { ...abort, value: withStatus(abort.value, overrides) },
+  };
+}
+
+/** A delay and an abort are drawn independently. */
 function draw<T>(
   fault: Fault<T> | undefined,
   runtimeShare: number | undefined,
@@ -160,16 +177,25 @@ function draw<T>(
   header: string,
   fromHeaders: (request: RouteRequest) => T | undefined,
 ): T | undefined {
+  const found = odds(fault, runtimeShare, request, header, fromHeaders);
+  return found && env.random() < found.share ? found.value : undefined;
+}
+
+/** Every percentage is applied here. */
+function odds<T>(
+  fault: Fault<T> | undefined,
+  runtimeShare: number | undefined,
+  request: RouteRequest,
+  header: string,
+  fromHeaders: (request: RouteRequest) => T | undefined,
+): { value: T; share: number } | undefined {
   if (!fault) return undefined;
-  if (fault.value !== 'header') {
-    return env.random() < (runtimeShare ?? fault.fraction) ? fault.value : undefined;
-  }
+  if (fault.value !== 'header')
+    return { value: fault.value, share: runtimeShare ?? fault.fraction };
   const value = fromHeaders(request);
   // A header can lower the configured share, and never raise it. The runtime overrides both.
   const asked = (numberIn(request, `${header}-percentage`) ?? Infinity) / fault.denominator;
-  return value && env.random() < (runtimeShare ?? Math.min(asked, fault.fraction))
-    ? value
-    : undefined;
+  return value ? { value, share: runtimeShare ?? Math.min(asked, fault.fraction) } : undefined;
 }
 
 function delayInHeaders(request: RouteRequest): number | undefined {

@@ -29,8 +29,16 @@ export interface Filter {
   onRequest?(exchange: Exchange): Refusal | undefined | Promise<Refusal | undefined>;
   /** Runs in its place for an HTTP request that comes from a route whose cluster was retired. */
   onReroute?(exchange: Exchange): Refusal | undefined;
+  /** What `onRequest` would do, with nothing drawn, counted or sent. */
+  foresee?(exchange: Exchange): Forecast;
   /** Runs once, if an endpoint answers, before the caller sees the response's headers. */
   onResponse?(exchange: Exchange, response: Response): void;
+}
+
+/** Each `share` is of the requests that are like this one, from 0 to 1. */
+export interface Forecast {
+  readonly refusal?: { readonly value: Refusal; readonly share: number } | undefined;
+  readonly delayMs?: { readonly value: number; readonly share: number } | undefined;
 }
 
 /** One request on its way through the filters. */

@@ -1,7 +1,7 @@
 // Routes, RBAC and the backend must all read a path the same way. One that could be read in two
 // ways is made plain if the Listener asks for that, and is otherwise refused: rewriting it unasked
 // would take it past whatever judged it before us, such as the host application's middleware.
-import type { PathSettings } from '../../resources/model/http-settings';
+import type { PathSettings } from '../resources/model/http-settings';
 
 export type PathVerdict =
   | { readonly path: string; readonly redirect: boolean }

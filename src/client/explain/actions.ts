@@ -1,0 +1,88 @@
+// What a route does with the requests that it takes.
+import type { Redirect } from '../../resources/model/http';
+import type { Route, WeightedCluster } from '../../resources/model/routes';
+import { percent } from '../../routing/describe';
+import type { RuntimeSnapshot } from '../../util/environment';
+import { XdsError } from '../../util/errors';
+import { listSome, quote } from '../../util/text';
+import type { ExplainedRequest } from './request';
+import type { Table } from './walk';
+
+export interface Destination {
+  readonly cluster: WeightedCluster;
+  /** Of the route's requests. */
+  readonly share: number;
+}
+
+export interface Outcome {
+  readonly text: string;
+  /** Empty if the route answers by itself, or fails. */
+  readonly destinations: readonly Destination[];
+  readonly error?: XdsError;
+}
+
+/** `subject` names the route, to begin a sentence. */
+export function outcomeOf(
+  route: Route,
+  subject: string,
+  table: Table,
+  request: ExplainedRequest,
+  runtime: RuntimeSnapshot | undefined,
+): Outcome {
+  const { action, http } = route;
+  const isHttp = request.protocol === 'http';
+  const fails = (why: string, code: 'NO_ROUTE' | 'UNSUPPORTED_ACTION' = 'UNSUPPORTED_ACTION') => ({
+    text: why,
+    destinations: [],
+    error: new XdsError(code, `${subject} ${why}`),
+  });
+  const problem = http?.problem ?? table.virtualHost.http?.problem;
+  const unusable = isHttp && (problem ?? table.routeConfiguration.http?.problem);
+  if (unusable) return fails(`cannot forward HTTP: ${unusable}`);
+  if (action.kind !== 'forward') {
+    const local = http?.action;
+    if (!isHttp) return fails(`has ${action.field}, which forwards no gRPC call`);
+    if (!local) return fails(`has ${action.field}, which forwards no request`);
+    const text = local.kind === 'redirect' ? describeRedirect(local) : 'answers by itself';
+    return { text: `${text}, with status ${local.status}`, destinations: [] };
+  }
+  if (action.clusterHeader) {
+    if (!isHttp) return fails('has cluster_header, which only HTTP requests can follow');
+    const source = `the header ${quote(action.clusterHeader)}`;
+    const name = request.firstHeader(action.clusterHeader);
+    if (!name)
+      return fails(`takes its cluster from ${source}, which the request lacks`, 'NO_ROUTE');
+    if (name === '*') return fails(`finds no cluster's name in ${source}`, 'NO_ROUTE');
+    const cluster = { name, weight: 1, filterOverrides: {} };
+    return { text: `to ${quote(name)}, from ${source}`, destinations: [{ cluster, share: 1 }] };
+  }
+  const destinations = weigh(action.clusters, runtime);
+  const list = listSome(destinations, ({ cluster, share }) =>
+    share < 1 ? `${quote(cluster.name)} ${percent(share)}` : quote(cluster.name),
+  );
+  return { text: `to ${list}`, destinations };
+}
+
+/** Runtime overrides that leave no cluster with any weight are ignored. */
+function weigh(
+  clusters: readonly WeightedCluster[],
+  runtime: RuntimeSnapshot | undefined,
+): Destination[] {
+  const overridden = ({ weight, weightKey }: WeightedCluster): number =>
+    (weightKey ? runtime?.integer(weightKey) : undefined) ?? weight;
+  const weightOf = clusters.some(overridden) ? overridden : (each: WeightedCluster) => each.weight;
+  const total = clusters.reduce((sum, cluster) => sum + weightOf(cluster), 0);
+  return clusters.filter(weightOf).map(cluster => ({ cluster, share: weightOf(cluster) / total }));
+}
+
+/** Without any query, which may hold a token. */
+function describeRedirect({ scheme, host, port, path, pathRewrite }: Redirect): string {
+  const changes = [
+    scheme && `scheme ${quote(scheme)}`,
+    host && `host ${quote(host)}`,
+    port && `port ${port}`,
+    path && `path ${quote(path.replace(/\?.*/s, ''))}`,
+    pathRewrite && 'a rewritten path',
+  ].filter(Boolean);
+  return changes.length > 0 ? `redirects to ${changes.join(', ')}` : 'redirects';
+}

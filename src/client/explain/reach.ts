@@ -1,0 +1,70 @@
+// Which endpoints of one cluster can be reached: by its certificates, live connections and probes.
+import type { Host } from '../../lb/host';
+import { planLevels } from '../../lb/levels';
+import type { Cluster, Endpoint, Endpoints, Locality } from '../../resources/model/clusters';
+import type { UpstreamTls } from '../../resources/model/tls';
+import { tlsFor } from '../../resources/socket-match';
+import type { Reach } from './probe';
+import type { Surroundings } from './walk';
+
+/** An endpoint that the control plane's health marks allow requests to. */
+export interface Candidate {
+  readonly endpoint: Endpoint;
+  readonly tls: UpstreamTls | undefined;
+  reach: Reach;
+  /** Whether `reach` comes from this process's own connections. */
+  readonly isLive: boolean;
+  wasProbed?: boolean;
+}
+
+export async function surveyEndpoints(
+  cluster: Cluster,
+  endpoints: Endpoints,
+  { hostsOf, checkCertificates, prober }: Surroundings,
+): Promise<Candidate[]> {
+  const live = new Map<string, Host[]>();
+  for (const host of hostsOf(cluster.name)) {
+    if (!live.get(host.address)?.push(host)) live.set(host.address, [host]);
+  }
+  const candidates = usableLocalities(cluster, endpoints).flatMap(locality =>
+    locality.endpoints
+      .filter(({ health }) => health === 'HEALTHY' || health === 'UNKNOWN')
+      .map((endpoint): Candidate => {
+        const reach = reachOf(live.get(endpoint.address) ?? []);
+        const tls = cluster.security && tlsFor(cluster.security, endpoint, locality)?.tls;
+        return { endpoint, tls, reach, isLive: reach !== undefined };
+      }),
+  );
+  const unknown = (): Candidate[] => candidates.filter(({ reach }) => !reach);
+
+  const contexts = [...new Set(unknown().flatMap(({ tls }) => tls ?? []))];
+  const problems = new Map(
+    await Promise.all(contexts.map(async tls => [tls, await checkCertificates(tls)] as const)),
+  );
+  for (const candidate of unknown()) {
+    const failure = candidate.tls && problems.get(candidate.tls);
+    if (failure) candidate.reach = { failure };
+  }
+
+  // One live connection shows that the cluster serves, and then nothing need be disturbed.
+  if (!prober || candidates.some(({ reach }) => reach === 'up')) return candidates;
+  await Promise.all(
+    prober.sample(unknown()).map(async candidate => {
+      candidate.reach = await prober.reach(candidate.endpoint, cluster.connectTimeoutMs);
+      candidate.wasProbed = candidate.reach !== undefined;
+    }),
+  );
+  return candidates;
+}
+
+function usableLocalities({ panicThreshold }: Cluster, endpoints: Endpoints): readonly Locality[] {
+  if (panicThreshold === undefined) return endpoints.priorities.flat();
+  return planLevels(endpoints, panicThreshold).flatMap(level => level.localities);
+}
+
+/** An HTTP host counts as ready before it has ever been dialled, so it must also have been used. */
+function reachOf(hosts: readonly Host[]): Reach {
+  if (hosts.some(({ state, requests }) => state === 'ready' && requests > 0)) return 'up';
+  const failed = hosts.find(({ state }) => state === 'failed');
+  return failed && { failure: failed.failure };
+}
