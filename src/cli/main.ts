@@ -1,34 +1,139 @@
 #!/usr/bin/env node
 import { Command, CommanderError, Option } from 'commander';
-import { messageOf } from '../util/errors';
+import { messageOf, XdsError } from '../util/errors';
 import { printable } from '../util/text';
 import { VERSION } from '../util/version';
+import {
+  collect,
+  parseDumpUrl,
+  parseHeaders,
+  parsePort,
+  parseTarget,
+  parseTimeout,
+  withoutCredentials,
+} from './arguments';
+import type { ConnectOptions } from './connect';
+import type { ServeOptions } from './serve';
+import { Terminal } from './terminal';
 import type { ValidateOptions } from './validate';
 
 const FAILURE = 1;
 const WRONG_USAGE = 2;
+const TARGET = 'a name such as orders, or xds:///orders';
+
+const terminal = new Terminal();
+let wantsJson = false;
+
+const examples = (...lines: string[]): string =>
+  `\nExample${lines.length > 1 ? 's' : ''}:\n${lines.map(line => `  $ xds-mesh ${line}`).join('\n')}`;
+
+function conclude(isFine: boolean): void {
+  if (!isFine) process.exitCode = FAILURE;
+}
+
+const skipFilter = (): Option =>
+  new Option(
+    '--skip-filter <type>',
+    "a filter's type to go without, as in the client's `skipFilters`; may be repeated",
+  ).argParser(collect);
 
 // Each command loads its own code, so that --help needs neither grpc-js nor the schema.
 const program = new Command('xds-mesh')
   .description('Join an xDS service mesh from Node with no sidecar.')
   .version(VERSION)
   .showHelpAfterError('Run "xds-mesh --help" for usage.')
-  .configureOutput({ outputError: (text, write) => write(text.replace(/[^\n]+/g, printable)) })
+  .configureOutput({
+    outputError: (text, write) => write(withoutCredentials(text).replace(/[^\n]+/g, printable)),
+  })
   .exitOverride()
-  .addHelpText('after', '\nExamples:\n  $ xds-mesh demo\n  $ xds-mesh validate envoy.yaml');
+  .hook('preAction', (_, command) => void (wantsJson = command.opts().json === true))
+  .addHelpText(
+    'after',
+    examples('demo', 'explain orders --bootstrap bootstrap.json', 'validate envoy.yaml') +
+      '\n\nExit codes: 0 fine, 1 broken, 2 wrong usage.',
+  );
+
+function connecting(name: string): Command {
+  return program
+    .command(name)
+    .option(
+      '--bootstrap <file>',
+      'a gRPC or Envoy bootstrap (default: $GRPC_XDS_BOOTSTRAP or $GRPC_XDS_BOOTSTRAP_CONFIG)',
+    )
+    .addOption(
+      new Option('--timeout <time>', 'how long to wait for an answer, such as 5s or 500ms')
+        .argParser(parseTimeout)
+        // Longer than the 15 seconds after which a resource counts as missing.
+        .default(20_000, '20s'),
+    )
+    .addOption(skipFilter());
+}
+
+connecting('dump')
+  .summary('draw the Listener, Route, Cluster and Endpoint tree')
+  .description(
+    'Draws what the control plane sends, with versions, ACK state, TTLs and skipped settings. ' +
+      'Exits with 1 if any of it is broken, rejected or missing.',
+  )
+  .argument('[target]', `${TARGET} (default: every Listener)`, parseTarget)
+  .addOption(
+    new Option('--from <url>', "read a running process's admin handler instead").conflicts([
+      'bootstrap',
+      'skipFilter',
+    ]),
+  )
+  .option('--json', 'print the dump as JSON')
+  .addHelpText(
+    'after',
+    examples('dump orders --bootstrap bootstrap.json', 'dump --from http://127.0.0.1:9901'),
+  )
+  .action(
+    async (
+      target: string | undefined,
+      options: ConnectOptions & { from?: string },
+      command: Command,
+    ) => {
+      const from =
+        options.from === undefined
+          ? undefined
+          : (parseDumpUrl(options.from) ??
+            command.error(
+              'error: --from takes an http or https URL, with any password percent-encoded',
+            ));
+      const { runDump } = require('./dump') as typeof import('./dump');
+      conclude(await runDump(target, { ...options, from }, terminal));
+    },
+  );
+
+connecting('watch')
+  .summary('print what changes, as it changes')
+  .description(
+    "Prints a target's routes, clusters and endpoints, and then each change, rejection, expiry " +
+      'and lost connection, until Ctrl-C. Exits with 1 if no control plane answers in time.',
+  )
+  .argument('<target>', TARGET, parseTarget)
+  .option('--json', 'print each change as a line of JSON')
+  .addHelpText('after', examples('watch orders --bootstrap bootstrap.json'))
+  .action(async (target: string, options: ConnectOptions) => {
+    const { runWatch } = require('./watch') as typeof import('./watch');
+    await runWatch(target, options, terminal);
+  });
 
 program
-  .command('demo')
-  .summary('watch real calls follow a canary, an outage and a TTL')
+  .command('serve')
+  .summary('run a development control plane from a file')
   .description(
-    'Starts a control plane and three backends on loopback, and sends real gRPC calls through ' +
-      'xds:///. Ends within 20 seconds. Exits with 1 if a call that should succeed fails.',
+    'Serves a file of resources on 127.0.0.1, over State of the World and Delta, and reloads it ' +
+      "when it changes. Prints a bootstrap, and each client's ACKs and NACKs, until Ctrl-C.",
   )
-  .option('--delta', 'use Delta xDS instead of State of the World')
-  .addHelpText('after', '\nExample:\n  $ xds-mesh demo --delta')
-  .action(async ({ delta }: { delta?: boolean }) => {
-    const { runDemo } = require('./demo/demo') as typeof import('./demo/demo');
-    await runDemo(delta ? 'DELTA_GRPC' : 'GRPC', process.stdout);
+  .argument('<file>', 'a resource file as for validate, or an Envoy bootstrap')
+  .option('--port <port>', 'the port, or 0 for any that is free', parsePort, 18000)
+  .option('--delta', 'print a bootstrap that uses Delta xDS')
+  .option('--json', 'print each event as a line of JSON')
+  .addHelpText('after', examples('serve mesh.yaml'))
+  .action(async (file: string, options: ServeOptions) => {
+    const { runServe } = require('./serve') as typeof import('./serve');
+    await runServe(file, options, terminal);
   });
 
 program
@@ -45,29 +150,44 @@ program
       .choices(['envoy', 'grpc'])
       .default('envoy'),
   )
-  .option(
-    '--skip-filter <type>',
-    "a filter's type to go without, as in the client's `skipFilters`; may be repeated",
-    (type, earlier: string[] = []) => [...earlier, type],
-  )
-  .addHelpText('after', '\nExample:\n  $ xds-mesh validate envoy.yaml clusters.yaml')
+  .addOption(skipFilter())
+  .addHelpText('after', examples('validate envoy.yaml clusters.yaml'))
   .action((files: string[], options: ValidateOptions) => {
     const { validateFiles } = require('./validate') as typeof import('./validate');
-    if (!validateFiles(files, options, process.stdout)) process.exitCode = FAILURE;
+    conclude(validateFiles(files, options, process.stdout));
+  });
+
+program
+  .command('demo')
+  .summary('watch real calls follow a canary, an outage and a TTL')
+  .description(
+    'Starts a control plane and three backends on loopback, and sends real gRPC calls through ' +
+      'xds:///. Ends within 20 seconds. Exits with 1 if a call that should succeed fails.',
+  )
+  .option('--delta', 'use Delta xDS instead of State of the World')
+  .addHelpText('after', examples('demo --delta'))
+  .action(async ({ delta }: { delta?: boolean }) => {
+    const { runDemo } = require('./demo/demo') as typeof import('./demo/demo');
+    await runDemo(delta ? 'DELTA_GRPC' : 'GRPC', process.stdout);
   });
 
 // A reader such as `head` may leave early.
 process.stdout.on('error', (error: NodeJS.ErrnoException) => {
   if (error.code === 'EPIPE') process.exit();
-  console.error(`xds-mesh: cannot write the output: ${printable(error.message)}`);
+  terminal.note(`xds-mesh: cannot write the output: ${error.message}`);
   process.exit(FAILURE);
 });
+process.stderr.on('error', () => undefined);
 
 program.parseAsync().catch((error: unknown) => {
   if (error instanceof CommanderError) {
     process.exitCode = error.exitCode === 0 ? 0 : WRONG_USAGE;
     return;
   }
-  console.error(`xds-mesh: ${printable(messageOf(error))}`);
   process.exitCode = FAILURE;
+  const message = messageOf(error);
+  terminal.note(`xds-mesh: ${message}`);
+  if (!wantsJson) return;
+  const { code, stage } = error instanceof XdsError ? error : ({} as Partial<XdsError>);
+  terminal.json({ error: { code, stage, message } }, { oneLine: true });
 });

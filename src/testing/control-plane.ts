@@ -4,7 +4,7 @@ import { resolve } from 'node:path';
 import { ServerCredentials, status, type Server } from '@grpc/grpc-js';
 import { systemClock, type Clock, type Timer } from '../util/clock';
 import { SERVER_LISTENER_TEMPLATE } from './builders';
-import { DiscoveryStream, type StreamHost } from './discovery-stream';
+import { DiscoveryStream, type StreamHost, type StreamObserver } from './discovery-stream';
 import { envoyBootstrap, type EnvoyBootstrap, type EnvoyBootstrapOptions } from './envoy-bootstrap';
 import { listen } from './grpc-server';
 import { LoadSink } from './load-sink';
@@ -39,6 +39,8 @@ export interface ControlPlaneOptions {
   rest?: boolean;
   /** Tells a Delta client at once when a name it asks for does not exist. Off by default. */
   reportMissing?: boolean;
+  /** @internal */
+  observer?: StreamObserver;
 }
 
 export interface BootstrapOptions {
@@ -271,6 +273,7 @@ export class ControlPlane {
   private streamHost(): StreamHost {
     return {
       reportMissing: this.options.reportMissing ?? false,
+      observer: this.options.observer,
       table: typeUrl => this.publisher.table(typeUrl),
       onRequest: request => this.log.add(request),
       onClose: stream => {

@@ -20,7 +20,15 @@ export interface Method {
   readonly apiType: Variant;
 }
 
+/** Hears all that is said on the streams. */
+export interface StreamObserver {
+  requested(request: ClientRequest): void;
+  responded(stream: number, nonce: string, version: string, response: Response): void;
+  closed(stream: number): void;
+}
+
 export interface StreamHost {
+  readonly observer?: StreamObserver;
   readonly reportMissing: boolean;
   table(typeUrl: string): ResourceTable;
   onRequest(request: ClientRequest): void;
@@ -59,6 +67,7 @@ export class DiscoveryStream {
     if (!response.heartbeat) subscription.version = String(revision);
     const { nonce, version } = subscription;
     this.call.write(encodeResponse(this.method.apiType, { typeUrl, version, nonce }, response));
+    this.host.observer?.responded(this.id, nonce, version, response);
     return this.responses;
   }
 
@@ -81,6 +90,7 @@ export class DiscoveryStream {
     this.closed = true;
     for (const { resolve } of this.awaited) resolve(undefined);
     this.awaited.clear();
+    this.host.observer?.closed(this.id);
     this.host.onClose(this);
   }
 
@@ -96,6 +106,7 @@ export class DiscoveryStream {
       return;
     }
     const subscription = this.subscriptionTo(request.typeUrl);
+    this.host.observer?.requested(request);
     this.settleReplies(request);
     const response = subscription.onRequest(request);
     if (response) this.send(subscription, response);

@@ -1,0 +1,54 @@
+import { InvalidArgumentError } from 'commander';
+
+const UNIT_MS: Readonly<Record<string, number>> = { ms: 1, s: 1000, m: 60_000 };
+const MAX_TIMEOUT_MS = 24 * 3_600_000;
+
+/** Seconds, unless a unit says otherwise. */
+export function parseTimeout(text: string): number {
+  const [, amount, unit = 's'] = /^(\d+(?:\.\d+)?|\.\d+)(ms|s|m)?$/.exec(text.toLowerCase()) ?? [];
+  const ms = Number(amount) * (UNIT_MS[unit] ?? NaN);
+  if (ms > 0 && ms <= MAX_TIMEOUT_MS) return Math.ceil(ms);
+  throw new InvalidArgumentError('Give a time above zero and up to a day, such as 5s or 500ms.');
+}
+
+export function parsePort(text: string): number {
+  if (/^\d{1,5}$/.test(text) && Number(text) <= 65535) return Number(text);
+  throw new InvalidArgumentError('Give a port up to 65535, or 0 for any that is free.');
+}
+
+export function parseTarget(text: string): string {
+  if (!text) throw new InvalidArgumentError('Give a name, such as orders or xds:///orders.');
+  if (!/^https?:\/\//i.test(text)) return text;
+  throw new InvalidArgumentError(
+    "A target is a name, such as orders. An admin handler's URL goes after dump --from.",
+  );
+}
+
+export const collect = (item: string, earlier: string[] = []): string[] => [...earlier, item];
+
+/** Unset if one is not `name:value`. The values of a repeated name are joined, as HTTP joins them. */
+export function parseHeaders(lines: readonly string[]): Record<string, string> | undefined {
+  const headers = new Map<string, string>();
+  for (const line of lines) {
+    const [, written, value] = /^\s*(:?[\w!#$%&'*+.^`|~-]+)\s*:(.*)$/.exec(line) ?? [];
+    if (written === undefined || value === undefined) return undefined;
+    const name = written.toLowerCase();
+    headers.set(name, [headers.get(name) ?? [], value.trim()].flat().join(','));
+  }
+  return Object.fromEntries(headers);
+}
+
+/** The address of the dump, given that or the admin handler's. Unset if it is no HTTP URL. */
+export function parseDumpUrl(text: string): URL | undefined {
+  const whole = text.includes('://') ? text : `http://${text}`;
+  const url = URL.canParse(whole) ? new URL(whole) : undefined;
+  // A password with a bare `/`, `?` or `#` would be taken for a port and a path, and printed.
+  if (!url || !/^https?:$/.test(url.protocol) || /[/?#].*@/.test(whole.replace('://', '')))
+    return undefined;
+  url.pathname = `${url.pathname.replace(/(\/config_dump)?\/*$/, '')}/config_dump`;
+  return url;
+}
+
+/** A usage error quotes the argument, which may be a URL with a password or a token. */
+export const withoutCredentials = (text: string): string =>
+  text.replace(/:\/\/.*@/g, '://').replace(/(:\/\/[^\s?]*)\?[^\s']*/g, '$1');

@@ -1,0 +1,47 @@
+import type { XdsDump } from '../../client/dump';
+import { parseTargetName } from '../../client/target-name';
+import { listSome, quote } from '../../util/text';
+import { type ConnectOptions, withClient } from '../connect';
+import type { Terminal } from '../terminal';
+import { seconds } from '../words';
+import { fetchDump } from './fetch';
+import { gather } from './gather';
+import { Tree } from './tree';
+
+export interface DumpOptions extends ConnectOptions {
+  readonly from?: URL;
+}
+
+/** True if nothing in the dump is broken or still awaited. */
+export async function runDump(
+  target: string | undefined,
+  options: DumpOptions,
+  terminal: Terminal,
+): Promise<boolean> {
+  const { from, timeout, json } = options;
+  const { dump, isComplete } = from
+    ? {
+        dump: only(target, await terminal.waiting(`Reading ${from.host}`, fetchDump(from, timeout))),
+        isComplete: true,
+      }
+    : await withClient(options, terminal, (xds, signal) =>
+        terminal.waiting('Waiting for the control plane', gather(xds, target, signal)),
+      );
+  const tree = new Tree(dump, target === undefined);
+  if (json) terminal.json(dump);
+  else tree.print(terminal);
+  if (!isComplete) {
+    const advice = target === undefined ? '. Some control planes list nothing: name a target' : '';
+    terminal.note(`xds-mesh: not everything arrived within ${seconds(timeout)}${advice}`);
+  }
+  return isComplete && tree.isFine;
+}
+
+function only(target: string | undefined, dump: XdsDump): XdsDump {
+  if (target === undefined) return dump;
+  const wanted = parseTargetName(target).name;
+  const targets = dump.targets.filter(({ name, listener }) => [name, listener].includes(wanted));
+  if (targets.length > 0) return { ...dump, targets };
+  const others = listSome(dump.targets, ({ name }) => quote(name)) || 'none';
+  throw new Error(`the process is not using the target ${quote(wanted)}; it uses ${others}`);
+}

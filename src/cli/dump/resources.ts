@@ -1,0 +1,36 @@
+import type { XdsDump } from '../../client/dump';
+import type { ResourceDump } from '../../watchers/store/dump';
+import { kindOf } from '../words';
+
+export interface Found extends ResourceDump {
+  /** Such as `Cluster`. */
+  readonly kind: string;
+}
+
+/** A dump's resources, whichever server or source they came from. */
+export class ResourceIndex {
+  private readonly found = new Map<string, Found>();
+
+  constructor({ servers, sources }: XdsDump) {
+    for (const { types } of [...servers, ...sources]) {
+      for (const { typeUrl, resources } of types) {
+        const kind = kindOf(typeUrl);
+        for (const resource of resources) {
+          const key = `${kind} ${resource.name}`;
+          const earlier = this.found.get(key);
+          // A server that has been given up for a fallback still lists what it was asked for.
+          if (!earlier || (earlier.state === 'REQUESTED' && earlier.version === undefined))
+            this.found.set(key, { ...resource, kind });
+        }
+      }
+    }
+  }
+
+  get(kind: string, name: string): Found | undefined {
+    return this.found.get(`${kind} ${name}`);
+  }
+
+  all(): Found[] {
+    return [...this.found.values()];
+  }
+}

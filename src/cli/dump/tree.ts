@@ -1,0 +1,167 @@
+import type { ClusterDump, TargetDump, XdsDump } from '../../client/dump';
+import type { EndpointDump, RouteDump, TableDump } from '../../client/dump/types';
+import { listSome, quote } from '../../util/text';
+import { bad, bold, dim, good, type Part, type Terminal, warn } from '../terminal';
+import { percent, plural, seconds, variantOf } from '../words';
+import { type Found, ResourceIndex } from './resources';
+
+interface Branch {
+  readonly parts: Part[];
+  readonly children?: Branch[];
+}
+
+/** Aggregates come flattened, so only a foreign dump could nest deeper. */
+const MAX_CLUSTER_DEPTH = 16;
+
+/** A dump as a tree, and whether all is well in it. */
+export class Tree {
+  isFine = true;
+  private readonly roots: Branch[];
+  private readonly index: ResourceIndex;
+  private readonly clusters: Map<string, ClusterDump>;
+  private readonly drawn = new Set<Found | ClusterDump>();
+  private readonly told = new Set<string>();
+
+  /** With `whole`, resources that no target uses are listed too. */
+  constructor(dump: XdsDump, whole: boolean) {
+    this.index = new ResourceIndex(dump);
+    this.clusters = new Map(dump.clusters.map(cluster => [cluster.name, cluster]));
+    this.roots = [this.node(dump), ...dump.targets.map(target => this.target(target))];
+    if (!whole) return;
+    const others = this.index.all().filter(found => !this.drawn.has(found));
+    const children = others.map(({ kind, name }) => this.resource(kind, name));
+    if (children.length > 0) this.roots.push({ parts: [bold('Other resources')], children });
+    else if (dump.targets.length === 0) this.roots.push({ parts: ['No resources.'] });
+  }
+
+  print(terminal: Terminal): void {
+    const draw = ({ parts, children = [] }: Branch, lead: string, indent: string): void => {
+      terminal.line(lead && dim(lead), ...parts);
+      children.forEach((child, index) => {
+        const isLast = index === children.length - 1;
+        draw(child, indent + (isLast ? '└─ ' : '├─ '), indent + (isLast ? '   ' : '│  '));
+      });
+    };
+    this.roots.forEach((root, index) => {
+      if (index > 0) terminal.line();
+      draw(root, '', '');
+    });
+  }
+
+  private node({ node, servers, sources }: XdsDump): Branch {
+    const children = [
+      ...servers.map(({ uri, apiType, state, error }) => ({
+        parts: [
+          `Server ${uri}  `,
+          dim(`${variantOf(apiType)}  `),
+          state === 'connected' ? good(state) : error ? bad('unreachable') : warn(state),
+        ],
+        children: state === 'connected' ? [] : this.fault(error),
+      })),
+      ...sources.map(({ description, error }) => ({
+        parts: [`Source ${description}`],
+        children: this.fault(error),
+      })),
+    ];
+    return { parts: ['Node ', bold(quote(node.id))], children };
+  }
+
+  private target({ name, listener, host, state, error, tables }: TargetDump): Branch {
+    if (state !== 'ready') this.isFine = false;
+    const paint = state === 'ready' ? good : state === 'broken' ? bad : warn;
+    const below = tables.map(table => this.table(table));
+    return {
+      parts: ['Target ', bold(name), host !== name && ` for host ${host}`, '  ', paint(state)],
+      children: [this.resource('Listener', listener, below), ...this.fault(error?.message)],
+    };
+  }
+
+  private table({ scope, routeConfiguration, inline, virtualHost, routes }: TableDump): Branch {
+    const host = {
+      parts: ['VirtualHost ', bold(virtualHost)],
+      children: routes.map(route => this.route(route)),
+    };
+    const table = inline ? host : this.resource('RouteConfiguration', routeConfiguration, [host]);
+    return scope === undefined ? table : this.resource('ScopedRouteConfiguration', scope, [table]);
+  }
+
+  private route({ name, match, action, clusters }: RouteDump): Branch {
+    return {
+      parts: ['Route ', name && bold(`${name} `), match, action && ` → ${action}`],
+      children: clusters.map(each => this.cluster(each.name, `${percent(each.share)} `)),
+    };
+  }
+
+  private cluster(name: string, lead: string, depth = 0): Branch {
+    const cluster = this.clusters.get(name);
+    if (!cluster || this.drawn.has(cluster) || depth > MAX_CLUSTER_DEPTH)
+      return { parts: [lead, 'Cluster ', bold(name), cluster && dim('  as above')] };
+    this.drawn.add(cluster);
+    const { kind, policy, endpointsName, members, endpoints, error } = cluster;
+    let below = members
+      ? members.map(member => this.cluster(member, '', depth + 1))
+      : endpoints.map(endpointOf);
+    if (endpointsName !== undefined)
+      below = [this.resource('ClusterLoadAssignment', endpointsName, below)];
+    const { parts, children = [] } = this.resource('Cluster', name, below);
+    // An aggregate may do without a member.
+    const isStarved = depth === 0 && kind && !error && !endpoints.some(({ share }) => share > 0);
+    const problem = isStarved ? 'no endpoint can take requests' : error?.message;
+    return {
+      parts: [lead, ...parts, kind && dim(`  ${[kind, policy].filter(Boolean).join(', ')}`)],
+      children: [...children, ...this.fault(problem)],
+    };
+  }
+
+  private resource(kind: string, name: string, below: Branch[] = []): Branch {
+    const found = this.index.get(kind, name);
+    const parts = [`${kind} `, bold(name)];
+    if (!found) return { parts, children: below };
+    this.drawn.add(found);
+    const { state, version, rejectedVersion, ttlMs, expiresInMs = 0, error, skipped } = found;
+    const isFaulty = state !== 'ACKED' && state !== 'REQUESTED';
+    if (isFaulty) this.isFine = false;
+    parts.push(
+      '  ',
+      isFaulty ? bad(state) : state === 'ACKED' ? good(state) : warn(state),
+      rejectedVersion && ` version ${rejectedVersion}`,
+      version && dim(`${isFaulty ? ', using' : ''} version ${version}`),
+      ttlMs !== undefined && dim(`, TTL ${seconds(ttlMs)} (${seconds(expiresInMs)} left)`),
+    );
+    const notes = skipped ? [{ parts: [warn('skipped'), `: ${listSome(skipped, String)}`] }] : [];
+    return { parts, children: [...this.fault(error, isFaulty), ...notes, ...below] };
+  }
+
+  /** A fault shows at each link that it breaks, and is told at the first unless `always`. */
+  private fault(message: string | undefined, always = false): Branch[] {
+    if (!message) return [];
+    this.isFine = false;
+    if (this.told.has(message) && !always) return [];
+    this.told.add(message);
+    return [{ parts: [bad('error'), `: ${message}`] }];
+  }
+}
+
+function endpointOf(endpoint: EndpointDump): Branch {
+  const { address, share, health, weight, priority, locality, connection, requests } = endpoint;
+  const details = [
+    locality,
+    priority > 0 && `priority ${priority}`,
+    weight !== 1 && `weight ${weight}`,
+    connection && `connection ${connection}`,
+    requests !== undefined && plural(requests, 'request'),
+  ].filter(Boolean);
+  const troubles = [
+    health !== 'HEALTHY' && health !== 'UNKNOWN' && health,
+    endpoint.ejected && 'ejected',
+    endpoint.failingChecks && 'failing health checks',
+    endpoint.failure,
+  ].filter(Boolean);
+  return {
+    parts: [
+      `${percent(share)} ${address}`,
+      details.length > 0 && dim(`  ${details.join(', ')}`),
+      troubles.length > 0 && warn(`  ${troubles.join(', ')}`),
+    ],
+  };
+}

@@ -1,0 +1,121 @@
+import type { XdsDump } from '../../client/dump';
+import { ResourceIndex } from '../dump/resources';
+import { percent } from '../words';
+
+/** One thing that can change, and how it stands. */
+export interface Fact {
+  readonly kind: 'connection' | 'target' | 'route' | 'cluster' | 'endpoint' | 'resource';
+  readonly name: string;
+  readonly state: string;
+  readonly isFault: boolean;
+  /** What is compared, if not `state`. */
+  readonly content?: string;
+}
+
+export interface Change {
+  readonly kind: Fact['kind'];
+  readonly name: string;
+  readonly change: 'added' | 'changed' | 'removed';
+  readonly was?: string;
+  readonly now?: string;
+  readonly fault: boolean;
+}
+
+/** By kind and name. */
+export type Facts = ReadonlyMap<string, Fact>;
+
+const keyOf = ({ kind, name }: Pick<Fact, 'kind' | 'name'>): string => `${kind} ${name}`;
+
+export function factsOf(dump: XdsDump, earlier: Facts): Facts {
+  const all = [...connections(dump, earlier), ...resources(dump), ...graph(dump)];
+  return new Map(all.map(fact => [keyOf(fact), fact]));
+}
+
+export function* changesBetween(before: Facts, after: Facts): Iterable<Change> {
+  for (const [key, { kind, name, state, content, isFault }] of after) {
+    const old = before.get(key);
+    if (old && (old.content ?? old.state) === (content ?? state)) continue;
+    const change = old ? 'changed' : 'added';
+    yield { kind, name, change, was: old?.state, now: state, fault: isFault };
+  }
+  for (const [key, { kind, name, state }] of before) {
+    if (!after.has(key)) yield { kind, name, change: 'removed', was: state, fault: false };
+  }
+}
+
+function* connections({ servers, sources }: XdsDump, earlier: Facts): Iterable<Fact> {
+  const kind = 'connection';
+  for (const { uri: name, state, error } of servers) {
+    const last = earlier.get(keyOf({ kind, name }));
+    if (error) yield { kind, name, state: `down: ${error}`, content: 'down', isFault: true };
+    else if (state === 'connected') yield { kind, name, state, isFault: false };
+    // The moment between two streams is no news.
+    else if (last) yield last;
+  }
+  for (const { kind: transport, description: name, error } of sources) {
+    if (transport !== 'static')
+      yield { kind, name, state: error ? `down: ${error}` : 'in use', isFault: !!error };
+  }
+}
+
+function* resources(dump: XdsDump): Iterable<Fact> {
+  const index = new ResourceIndex(dump);
+  // With an Envoy bootstrap the client also holds every other Listener and Cluster.
+  const used = [
+    ...dump.targets.flatMap(({ listener, tables }) => [
+      index.get('Listener', listener),
+      ...tables.map(({ inline, routeConfiguration }) =>
+        inline ? undefined : index.get('RouteConfiguration', routeConfiguration),
+      ),
+    ]),
+    ...dump.clusters.flatMap(({ name, endpointsName }) => [
+      index.get('Cluster', name),
+      index.get('ClusterLoadAssignment', endpointsName ?? ''),
+    ]),
+  ];
+  const relevant = new Set(used);
+  for (const found of index.all()) {
+    const { kind, name, state, version, rejectedVersion, error, value } = found;
+    const isFault = state !== 'ACKED';
+    // A fault elsewhere may be in what the target is about to use.
+    if (state === 'REQUESTED' || !(isFault || relevant.has(found))) continue;
+    const about = isFault ? rejectedVersion : version;
+    yield {
+      kind: 'resource',
+      name: `${kind} ${name}`,
+      state: `${state}${about ? ` version ${about}` : ''}${error ? `: ${error}` : ''}`,
+      // State of the World gives a new version to resources that have not changed.
+      content: JSON.stringify([state, error, value ?? version]),
+      isFault,
+    };
+  }
+}
+
+function* graph({ targets, clusters }: XdsDump): Iterable<Fact> {
+  const seen = new Map<string, number>();
+  for (const { scope, routes } of targets.flatMap(({ tables }) => tables)) {
+    for (const { match, action, clusters: to } of routes) {
+      const label = scope === undefined ? match : `${match} in scope ${scope}`;
+      const count = (seen.get(label) ?? 0) + 1;
+      seen.set(label, count);
+      const state = action || to.map(({ name, share }) => `${name} ${percent(share)}`).join(', ');
+      const name = count > 1 ? `${label} (${count})` : label;
+      yield { kind: 'route', name, state, isFault: false };
+    }
+  }
+  for (const { name, kind, policy, members, error, endpoints } of clusters) {
+    if (!kind && !error) continue;
+    const state = error?.message ?? `${kind}, ${members ? members.join(' then ') : policy}`;
+    yield { kind: 'cluster', name, state, isFault: !!error };
+    for (const { address, health, weight, priority, locality } of members ? [] : endpoints) {
+      const details = [`health ${health}`, `weight ${weight}`, `priority ${priority}`, locality];
+      const state = details.filter(Boolean).join(', ');
+      yield { kind: 'endpoint', name: `${name} ${address}`, state, isFault: false };
+    }
+  }
+  for (const { name, state, error } of targets) {
+    if (state === 'warming') continue;
+    const text = error ? `${state}: ${error.message}` : state;
+    yield { kind: 'target', name, state: text, isFault: state === 'broken' };
+  }
+}
