@@ -1,7 +1,15 @@
 import type { Host } from '../lb/host';
-import type { ClusterMonitor, ClusterServices, ClusterShare, ClusterUser } from '../lb/services';
+import type {
+  ClusterMonitor,
+  ClusterServices,
+  ClusterShare,
+  ClusterUser,
+  HealthService,
+} from '../lb/services';
 import type { Cluster } from '../resources/model/clusters';
+import type { Certificates } from '../security/certificates';
 import type { Link } from '../sources/grpc/discovery-stream';
+import type { HealthRegistry } from '../telemetry/health/registry';
 import type { LoadReporter } from '../telemetry/load-reporter';
 import type { ServerSettings } from './server';
 
@@ -23,12 +31,27 @@ export class SharedClusterServices implements ClusterServices {
   /** By cluster name. */
   private readonly users = new Map<string, Map<ClusterShare, ClusterUser>>();
   private currentMonitor: ClusterMonitor | undefined;
+  private registry: HealthRegistry | undefined;
   private closed: Promise<unknown> | undefined;
 
   constructor(
     private readonly settings: ServerSettings,
     private readonly linkTo: (server: number) => Link | undefined,
+    private readonly certificates?: () => Certificates,
   ) {}
+
+  get health(): HealthService {
+    const { HealthRegistry } =
+      require('../telemetry/health/registry') as typeof import('../telemetry/health/registry');
+    const { certificates } = this;
+    return (this.registry ??= new HealthRegistry({
+      env: this.settings.env,
+      get certificates() {
+        if (!certificates) throw new Error('there are no TLS certificates to check it with');
+        return certificates();
+      },
+    }));
+  }
 
   get monitor(): ClusterMonitor | undefined {
     return this.currentMonitor;
@@ -66,6 +89,7 @@ export class SharedClusterServices implements ClusterServices {
 
   /** Resolves when the last load reports have gone, however often it is called. */
   async close(): Promise<void> {
+    this.registry?.close();
     await (this.closed ??= Promise.all([...this.reporters.values()].map(each => each.close())));
   }
 

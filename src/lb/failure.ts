@@ -3,13 +3,19 @@ import { messageOf, XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import type { Host } from './host';
 
-/** Why a cluster can take no call. `hosts` are those that its policies pick among. */
+/** Why a cluster can take no call. `hosts` are those that its policies pick among, out of `all`. */
 export function describeFailure(
   cluster: Cluster,
   endpoints: Endpoints,
   hosts: readonly Host[],
+  all: readonly Host[],
 ): XdsError {
   const subject = `Cluster ${quote(cluster.name)}`;
+  const failing = all.filter(({ failingChecks }) => failingChecks);
+  const [sick] = failing;
+  const checks = sick
+    ? `health checks failed for ${failing.length} of ${all.length}. ${sick.address}: ${sick.check?.failure}`
+    : '';
   const host = hosts.find(({ state }) => state === 'failed') ?? hosts[0];
   if (host) {
     const which = hosts.length > 1 ? `any of its ${hosts.length} endpoints` : 'its endpoint';
@@ -17,8 +23,10 @@ export function describeFailure(
     const code = failure instanceof XdsError ? failure.code : 'ENDPOINTS_UNREACHABLE';
     const verb = failure instanceof XdsError ? 'connect securely' : 'connect';
     const problem = `${subject} cannot ${verb} to ${which}. ${address}: ${messageOf(failure)}`;
-    return new XdsError(code, problem);
+    return new XdsError(code, sick ? `${problem}; and ${checks}` : problem);
   }
+  if (sick)
+    return new XdsError('NO_HEALTHY_ENDPOINTS', `${subject} has no healthy endpoints: ${checks}`);
   const list =
     cluster.discovery.kind === 'eds'
       ? `ClusterLoadAssignment ${quote(endpoints.name)}`

@@ -4,27 +4,32 @@ import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/
 import { NONE } from '../resources/validation';
 import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
+import type { CheckedHosts } from './checked-hosts';
 import { type ChangeListener, Group } from './group';
 import { Host, type HostObserver, type HostOwner } from './host';
 import type { Level } from './levels';
 import { createPolicy } from './policies';
+import type { ClusterServices } from './services';
 import { Tier } from './tier';
 import type { Connection, Transport } from './transport';
 
 /** A cluster's endpoints, laid out in priorities and localities. Hosts that stay are left alone. */
 export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver<C> {
   tiers: readonly Tier<C>[] = NONE;
-  /** Those in no group too, which only sessions reach: draining, or outside the policy's subset. */
+  /** Those in no group too, which only sessions reach: draining, or outside the policy's subset. Those that fail their health checks are kept here as well. */
   hosts = new Map<string, Host<C>>();
+  /** Unset unless the cluster has active health checks. */
+  checks: CheckedHosts | undefined;
   private byAddress: Map<string, Host<C>> | undefined;
 
   constructor(
     public cluster: Cluster,
     public endpoints: Endpoints,
-    readonly transport: Transport<C>,
+    readonly transport: Transport<C> & { readonly services: ClusterServices },
     private readonly env: Environment,
     private readonly listener: ChangeListener,
   ) {
+    this.followChecks();
     this.layOut(false);
   }
 
@@ -40,9 +45,11 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
       endpoints === this.endpoints &&
       same('affinityHealth') &&
       same('panicThreshold') &&
-      cluster.security === this.cluster.security;
+      cluster.security === this.cluster.security &&
+      cluster.healthChecks === this.cluster.healthChecks;
     this.cluster = cluster;
     this.endpoints = endpoints;
+    if (!sameHosts) this.followChecks();
     if (!samePolicy || !sameHosts) this.layOut(samePolicy);
   }
 
@@ -53,10 +60,15 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     );
     for (const address of addresses) {
       const host = this.byAddress.get(address);
-      if (!host || host.state === 'failed') continue;
+      if (!host || host.state === 'failed' || host.failingChecks) continue;
       if (this.cluster.affinityHealth.includes(host.endpoint.health)) return host;
     }
     return undefined;
+  }
+
+  /** Its key in `hosts`. */
+  keyOf(endpoint: Endpoint, locality: Locality): string {
+    return keyOf(endpoint) + tlsKeyOf(this.cluster, endpoint, locality);
   }
 
   hostChanged(): void {
@@ -64,8 +76,25 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
   }
 
   close(): void {
+    this.checks?.close();
     for (const host of this.hosts.values()) discard(host);
     this.retire(this.tiers, []);
+  }
+
+  /** What the health checks say of an endpoint has changed. */
+  verdictsChanged(): void {
+    this.layOut(true);
+    this.listener.changed();
+  }
+
+  private followChecks(): void {
+    if (this.cluster.healthChecks) {
+      const { CheckedHosts } = require('./checked-hosts') as typeof import('./checked-hosts');
+      (this.checks ??= new CheckedHosts(this, this.transport.services.health)).update();
+    } else {
+      this.checks?.close();
+      this.checks = undefined;
+    }
   }
 
   private layOut(keepPolicies: boolean): void {
@@ -87,6 +116,9 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
       tier.setGroups(groups, headroom);
       return tier;
     });
+    for (const { key, endpoint, locality } of this.checks?.failing() ?? NONE) {
+      if (!this.hosts.has(key)) this.keep(key, endpoint, locality, oldHosts);
+    }
     for (const host of oldHosts.values()) discard(host);
     for (const host of this.hosts.values()) {
       const isUnused = host.observer === this && !host.pinned && isUsable(host.endpoint);
@@ -97,11 +129,12 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
 
   private levels(): readonly Level[] {
     const { panicThreshold } = this.cluster;
+    const endpoints = this.checks?.judged() ?? this.endpoints;
     if (panicThreshold === undefined) {
-      return this.endpoints.priorities.map(localities => ({ localities, headroom: Infinity }));
+      return endpoints.priorities.map(localities => ({ localities, headroom: Infinity }));
     }
     const { planLevels } = require('./levels') as typeof import('./levels');
-    return planLevels(this.endpoints, panicThreshold);
+    return planLevels(endpoints, panicThreshold);
   }
 
   /** Takes a locality's hosts from `oldHosts` or makes them, and returns those that policies get. */
@@ -110,16 +143,28 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     const usable: Host<C>[] = [];
     for (const endpoint of locality.endpoints) {
       if (!isUsable(endpoint) && !(keepsDraining && endpoint.health === 'DRAINING')) continue;
-      const key = keyOf(endpoint) + tlsKeyOf(this.cluster, endpoint, locality);
-      const host = oldHosts.get(key) ?? new Host(endpoint, locality, this);
-      oldHosts.delete(key);
-      this.hosts.set(key, host);
-      host.endpoint = endpoint;
-      host.locality = locality;
-      host.observer = this;
+      const host = this.keep(this.keyOf(endpoint, locality), endpoint, locality, oldHosts);
       if (isUsable(endpoint)) usable.push(host);
     }
     return usable;
+  }
+
+  private keep(
+    key: string,
+    endpoint: Endpoint,
+    locality: Locality,
+    oldHosts: Map<string, Host<C>>,
+  ): Host<C> {
+    const host = oldHosts.get(key) ?? new Host(endpoint, locality, this);
+    oldHosts.delete(key);
+    this.hosts.set(key, host);
+    host.endpoint = endpoint;
+    host.locality = locality;
+    host.observer = this;
+    const { check } = host;
+    host.check = this.checks?.of(key);
+    if (host.check !== check) host.publish();
+    return host;
   }
 
   private createGroup(key: string): Group<C> {

@@ -19,11 +19,13 @@ export interface HostObserver<C extends Connection> {
 export interface HostCheck {
   /** Set while they fail. */
   readonly failure: string | undefined;
+  /** Until they first say, it gets no request. */
+  readonly pending: boolean;
 }
 
 /** One endpoint and its connection. It lasts while its address is listed with the same TLS. */
 export class Host<C extends Connection = Connection> implements ConnectionListener {
-  /** Its connection's state, except that it is `failed` while it is ejected. */
+  /** Its connection's state, except that it is `failed` while it is ejected, and `connecting` until its first health check. */
   state: ConnectionState = 'idle';
   /** Whether a session is tied to it, so that its connection outlasts its priority's use. */
   pinned = false;
@@ -59,7 +61,9 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
 
   /** Why it last failed. */
   get failure(): string | XdsError {
-    return this.ejected ? 'ejected by outlier detection' : this.linkFailure;
+    if (this.ejected) return 'ejected by outlier detection';
+    const failure = this.link === 'failed' ? undefined : this.check?.failure;
+    return failure === undefined ? this.linkFailure : `health check failed: ${failure}`;
   }
 
   /** An ejected host keeps its connection, but is not picked. */
@@ -115,9 +119,11 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
     this.publish();
   }
 
-  private publish(): void {
+  /** Brings `state` up to date, and tells its observer. */
+  publish(): void {
     const previous = this.state;
-    this.state = this.ejected ? 'failed' : this.link;
+    const isHeld = this.check?.pending && this.link === 'ready';
+    this.state = this.ejected ? 'failed' : isHeld ? 'connecting' : this.link;
     this.observer?.hostChanged(this, previous);
   }
 

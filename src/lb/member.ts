@@ -93,6 +93,7 @@ export class Member<C extends Connection> implements ClusterUser {
       return new XdsError('DROPPED', `Cluster ${quote(cluster.name)} dropped the call: ${why}`);
     }
     attempt.admitted = true;
+    this.set.checks?.used();
     if (this.share.requests.active < cluster.maxRequests) return undefined;
     return this.overflow('in flight', 'max_requests', cluster.maxRequests);
   }
@@ -120,7 +121,7 @@ export class Member<C extends Connection> implements ClusterUser {
 
   failure(): XdsError {
     const hosts = this.tiers.flatMap(tier => tier.groups.flatMap(group => group.hosts));
-    return describeFailure(this.set.cluster, this.set.endpoints, hosts);
+    return describeFailure(this.set.cluster, this.set.endpoints, hosts, [...this.hosts()]);
   }
 
   close(): void {
@@ -158,8 +159,11 @@ export class Member<C extends Connection> implements ClusterUser {
       this.detector = new OutlierDetector(config, () => this.hosts(), env, ejected);
     }
     this.detector?.hostsChanged();
+    const { checks } = this.set;
+    if (checks) checks.detector = this.detector;
     const policyListens = this.tiers.some(({ groups }) => groups[0]?.policy.callStarted);
     const observers = [
+      checks,
       this.detector,
       this.share.load,
       services.monitor?.forCluster(this.name),

@@ -54,6 +54,15 @@ export class OutlierDetector implements CallObserver {
     return this.tallyOf(host).count;
   }
 
+  /** Ends a host's ejection early. */
+  pardon(host: Host): void {
+    const tally = this.tallies.get(host);
+    if (!tally?.ejected) return;
+    tally.ejected = false;
+    tally.successes = tally.failures = 0;
+    this.apply([...this.hosts()]);
+  }
+
   close(): void {
     this.timer?.cancel();
     for (const host of this.hosts()) if (host.ejected) host.setEjected(false);

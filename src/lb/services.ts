@@ -1,13 +1,44 @@
 // What a cluster's balancers share, across all the channels of one client.
-import type { Cluster } from '../resources/model/clusters';
+import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { Host } from './host';
 import type { CallObserver } from './lease';
 
 export interface ClusterServices {
   /** Unset unless metrics are wanted. */
   readonly monitor?: ClusterMonitor | undefined;
+  /** Loads on first use. */
+  readonly health: HealthService;
   /** Must be closed. */
   join(cluster: Cluster, user?: ClusterUser): ClusterShare;
+}
+
+/** Runs active health checks, once for an endpoint however many watch it. */
+export interface HealthService {
+  /** For a cluster that has checks. Must be closed. */
+  join(cluster: Cluster): ClusterHealth;
+}
+
+export interface ClusterHealth {
+  /** Must be closed. `listener` is called after each probe, and never at once. */
+  watch(endpoint: Endpoint, locality: Locality, listener: (passed: boolean) => void): HealthWatch;
+  /** The cluster has had a request, so `no_traffic_interval` no longer applies. */
+  used(): void;
+  close(): void;
+}
+
+export interface HealthWatch {
+  /** Unset before the first result. The same object until something changes. */
+  readonly verdict: Verdict | undefined;
+  /** The endpoint has asked, in answer to a request, to be sent no more. */
+  exclude(): void;
+  close(): void;
+}
+
+export interface Verdict {
+  /** One that is `DRAINING` has asked to be left out, and is not used even in a panic. */
+  readonly health: 'HEALTHY' | 'DEGRADED' | 'UNHEALTHY' | 'TIMEOUT' | 'DRAINING';
+  /** Why, unless it is healthy or degraded. It quotes no header or body. */
+  readonly failure?: string;
 }
 
 /** One balancer's use of a cluster that has endpoints. */

@@ -49,6 +49,7 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
         check,
       )
     : undefined;
+  const healthChecks = validateChecks(message, discovery, check);
   return {
     name: message.name,
     discovery,
@@ -69,7 +70,19 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
       message.commonLbConfig?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
     ...(security && { security }),
     ...(http && { http }),
+    ...(healthChecks && { healthChecks }),
   };
+}
+
+function validateChecks(
+  message: wire.Cluster,
+  { kind }: Cluster['discovery'],
+  check: Validation,
+): Cluster['healthChecks'] {
+  if (message.deferred.length === 0) return undefined;
+  if (kind === 'aggregate') return void check.skip('health_checks');
+  const health = require('./health/index') as typeof import('./health/index');
+  return health.validateClusterChecks(message, check);
 }
 
 function hasHttpSettings(message: wire.Cluster): boolean {

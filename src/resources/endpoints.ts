@@ -158,7 +158,20 @@ export function validateEndpoint(
     weight,
     health: healthOf(message.healthStatus),
   };
-  return labelled(endpoint, message.metadata, check);
+  return labelled(withChecks(endpoint, message.endpoint, check), message.metadata, check);
+}
+
+function withChecks(
+  endpoint: Endpoint,
+  message: wire.LbEndpoint['endpoint'],
+  check: Validation,
+): Endpoint {
+  if (!message?.deferred.length) return endpoint;
+  const health = require('./health/index') as typeof import('./health/index');
+  const healthChecks = check.within('endpoint', () =>
+    health.validateEndpointChecks(message, check),
+  );
+  return healthChecks ? { ...endpoint, healthChecks } : endpoint;
 }
 
 /** Adds what a cluster's `transport_socket_matches` select by, if there is any. */

@@ -1,4 +1,5 @@
 import type { ConfigSource } from './config-source';
+import type { ClusterChecks, EndpointChecks } from './health-checks';
 import type { UpstreamTls } from './tls';
 
 export interface Cluster {
@@ -23,6 +24,8 @@ export interface Cluster {
   readonly security?: ClusterSecurity;
   /** Unset if it sets nothing that only HTTP requests use. */
   readonly http?: ClusterHttp;
+  /** Unset if it has no active health checks. */
+  readonly healthChecks?: ClusterChecks;
 }
 
 /** What is unset has Envoy's default. */
@@ -168,6 +171,7 @@ export interface Endpoint {
   readonly hashKey: string;
   readonly weight: number;
   readonly health: Health;
+  readonly healthChecks?: EndpointChecks;
   readonly socketLabels?: Labels;
 }
 

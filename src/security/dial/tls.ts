@@ -1,11 +1,12 @@
 import type { Socket } from 'node:net';
-import type { Mesh } from '../../client/mesh';
 import type { Cluster, ClusterSecurity, Endpoint, Locality } from '../../resources/model/clusters';
 import { type EndpointTls, tlsFor } from '../../resources/socket-match';
-import type { TlsHandle, TlsMaterial } from '../../security/certificates/handle';
-import { handshake } from '../../security/handshake';
-import { describeAlert, describeHandshake } from '../../security/handshake-failure';
+import type { Certificates } from '../certificates';
+import type { TlsHandle, TlsMaterial } from '../certificates/handle';
+import { handshake } from '../handshake';
+import { describeAlert, describeHandshake } from '../handshake-failure';
 import type { Clock } from '../../util/clock';
+import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { Dial, Dialer } from './dialer';
@@ -14,24 +15,34 @@ const HTTP_VERSIONS = ['h2', 'http/1.1'];
 /** Looking for new certificates costs too much to do for every request. */
 const ROTATION_CHECK_MS = 1000;
 
+export interface TlsOwner {
+  readonly env: Environment;
+  readonly certificates: Certificates;
+}
+
 interface Destination {
-  readonly cluster: Cluster;
+  readonly cluster: Pick<Cluster, 'name'>;
   readonly security: ClusterSecurity;
   readonly endpoint: Endpoint;
   readonly locality: Locality;
 }
 
 /** Adds the TLS that the cluster asks for, unless a transport socket match exempts the endpoint. */
-export function secure(plain: Dialer, mesh: Mesh, to: Destination): Dialer {
+export function secure(plain: Dialer, owner: TlsOwner, to: Destination): Dialer {
   const wanted = tlsFor(to.security, to.endpoint, to.locality);
   if (!wanted) return plain;
   if (wanted.tls.trust.roots.kind === 'system' && wanted.names.length === 0) {
-    mesh.env.log.warn(
+    owner.env.log.warn(
       `Cluster ${quote(to.cluster.name)} trusts the system's roots and names no server, so any ` +
         'public certificate will do. Set match_typed_subject_alt_names or auto_sni_san_validation',
     );
   }
-  return new TlsDialer(plain, wanted, mesh.certificates.open(wanted.tls, 'client'), mesh.env.clock);
+  return new TlsDialer(
+    plain,
+    wanted,
+    owner.certificates.open(wanted.tls, 'client'),
+    owner.env.clock,
+  );
 }
 
 class TlsDialer implements Dialer {
@@ -61,7 +72,7 @@ class TlsDialer implements Dialer {
   }
 
   async dial(dial: Dial): Promise<Socket> {
-    const { signal, versions } = dial;
+    const { signal, versions, alpn = this.alpn(versions) } = dial;
     // With nothing to shake hands with, the endpoint is not even dialled.
     const material = await this.material(signal);
     this.use(material);
@@ -70,7 +81,7 @@ class TlsDialer implements Dialer {
     signal.addEventListener('abort', stop);
     try {
       signal.throwIfAborted();
-      return await handshake(socket, material, this.wanted, this.alpn(versions));
+      return await handshake(socket, material, this.wanted, alpn);
     } catch (cause) {
       stop();
       signal.throwIfAborted();
@@ -111,6 +122,7 @@ class TlsDialer implements Dialer {
 
   /** The cluster's own list, without a version of HTTP that we would not go on to speak. */
   private alpn(versions: readonly string[]): readonly string[] {
+    if (versions.length === 0) return this.wanted.tls.alpn;
     const listed = this.wanted.tls.alpn.filter(
       name => versions.includes(name) || !HTTP_VERSIONS.includes(name),
     );

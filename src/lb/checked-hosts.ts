@@ -1,0 +1,181 @@
+import type { Cluster, Endpoint, Endpoints, Health, Locality } from '../resources/model/clusters';
+import type { Host, HostCheck } from './host';
+import type { CallEnded, CallObserver } from './lease';
+import type { OutlierDetector } from './outlier-detector';
+import type { ClusterHealth, HealthService, HealthWatch, Verdict } from './services';
+
+interface Owner {
+  readonly cluster: Cluster;
+  readonly endpoints: Endpoints;
+  readonly hosts: ReadonlyMap<string, Host>;
+  keyOf(endpoint: Endpoint, locality: Locality): string;
+  verdictsChanged(): void;
+}
+
+interface Listed {
+  readonly key: string;
+  readonly endpoint: Endpoint;
+  readonly locality: Locality;
+}
+
+const HEALTHY: Verdict = { health: 'HEALTHY' };
+const IMMEDIATE_FAIL = 'x-envoy-immediate-health-check-fail';
+
+class Entry implements HostCheck {
+  readonly watch: HealthWatch;
+  verdict: Verdict | undefined;
+
+  constructor(
+    readonly listed: Listed,
+    health: ClusterHealth,
+    /** It stands until the checks have one of their own. */
+    inherited: Verdict | undefined,
+    probed: (entry: Entry, passed: boolean) => void,
+  ) {
+    this.watch = health.watch(listed.endpoint, listed.locality, passed => probed(this, passed));
+    this.verdict = this.watch.verdict ?? inherited;
+  }
+
+  get failure(): string | undefined {
+    return this.verdict?.failure;
+  }
+
+  get pending(): boolean {
+    return !this.verdict;
+  }
+
+  readonly callEnded: CallEnded = (_, trailers) => {
+    if (trailers.get(IMMEDIATE_FAIL).length > 0) this.watch.exclude();
+  };
+}
+
+/**
+ * What active health checks say of one balancer's endpoints. It is laid over what the control plane
+ * says of them, so that priorities, localities and panic treat both alike.
+ */
+export class CheckedHosts implements CallObserver {
+  detector: OutlierDetector | undefined;
+  private entries = new Map<string, Entry>();
+  private byEndpoint = new Map<Endpoint, Entry>();
+  private health: ClusterHealth | undefined;
+  private isUsed = false;
+  /** Those whose verdicts have yet to be taken up, which happens as the hosts are laid out. */
+  private readonly moved = new Set<Entry>();
+  private layOut: NodeJS.Immediate | undefined;
+
+  constructor(
+    private readonly owner: Owner,
+    private readonly service: HealthService,
+  ) {}
+
+  /** Follows the owner's cluster and endpoints. Its hosts must be laid out afterwards. */
+  update(): void {
+    const { owner, entries: old, health: oldHealth } = this;
+    const health = (this.health = this.service.join(owner.cluster));
+    if (this.isUsed) health.used();
+    this.moved.clear();
+    this.entries = new Map();
+    this.byEndpoint = new Map();
+    for (const locality of owner.endpoints.priorities.flat()) {
+      for (const endpoint of locality.endpoints) {
+        if (endpoint.healthChecks?.disabled) continue;
+        const key = owner.keyOf(endpoint, locality);
+        // A host that was serving before it had checks does not stop to wait for them.
+        const inherited = old.has(key)
+          ? old.get(key)?.verdict
+          : owner.hosts.has(key)
+            ? HEALTHY
+            : undefined;
+        const entry =
+          this.entries.get(key) ??
+          new Entry({ key, endpoint, locality }, health, inherited, this.probed);
+        this.entries.set(key, entry);
+        this.byEndpoint.set(endpoint, entry);
+      }
+    }
+    // Only now, so that the checks of an endpoint that stays are never let go.
+    for (const { watch } of old.values()) watch.close();
+    oldHealth?.close();
+  }
+
+  of(key: string): HostCheck | undefined {
+    return this.entries.get(key);
+  }
+
+  /** The owner's endpoints, each with the worse of its two healths. */
+  judged(): Endpoints {
+    const { endpoints } = this.owner;
+    const priorities = endpoints.priorities.map(localities =>
+      localities.map(locality => ({
+        ...locality,
+        endpoints: locality.endpoints.map(each => this.judge(each)),
+      })),
+    );
+    return { ...endpoints, priorities };
+  }
+
+  *failing(): Iterable<Listed> {
+    for (const { listed, failure } of this.entries.values()) {
+      if (failure !== undefined) yield { ...listed, endpoint: this.judge(listed.endpoint) };
+    }
+  }
+
+  used(): void {
+    if (this.isUsed) return;
+    this.isUsed = true;
+    this.health?.used();
+  }
+
+  callStarted({ check }: Host): CallEnded | undefined {
+    return check instanceof Entry ? check.callEnded : undefined;
+  }
+
+  close(): void {
+    clearImmediate(this.layOut);
+    for (const { watch } of this.entries.values()) watch.close();
+    this.health?.close();
+    this.health = undefined;
+  }
+
+  private judge(endpoint: Endpoint): Endpoint {
+    const checked = this.byEndpoint.get(endpoint)?.verdict?.health ?? 'HEALTHY';
+    const health = worse(endpoint.health, checked, this.owner.cluster);
+    return health === endpoint.health ? endpoint : { ...endpoint, health };
+  }
+
+  private readonly probed = (entry: Entry, passed: boolean): void => {
+    const { owner } = this;
+    const { verdict: previous } = entry;
+    const { verdict = previous } = entry.watch;
+    const host = owner.hosts.get(entry.listed.key);
+    if (host && passed && !verdict?.failure && owner.cluster.healthChecks?.endsEjections) {
+      this.detector?.pardon(host);
+    }
+    if (verdict === previous) return;
+    if (verdict?.health !== (previous ?? HEALTHY).health) return this.layOutSoon(entry);
+    entry.verdict = verdict;
+    host?.publish();
+  };
+
+  /** A burst of changes costs one pass over the endpoints. */
+  private layOutSoon(entry: Entry): void {
+    this.moved.add(entry);
+    this.layOut ??= setImmediate(() => {
+      this.layOut = undefined;
+      const moved = [...this.moved];
+      this.moved.clear();
+      for (const each of moved) each.verdict = each.watch.verdict ?? each.verdict;
+      this.owner.verdictsChanged();
+      for (const { listed } of moved) this.owner.hosts.get(listed.key)?.publish();
+      this.detector?.hostsChanged();
+    });
+  }
+}
+
+function worse(listed: Health, checked: Health, { panicThreshold }: Cluster): Health {
+  if (checked === 'HEALTHY' || listed === 'DRAINING') return listed;
+  if (checked !== 'DEGRADED') return checked;
+  // The profile `grpc` has no level for degraded endpoints, and would never use one.
+  const isUsable = listed === 'HEALTHY' || listed === 'UNKNOWN';
+  return isUsable && panicThreshold !== undefined ? checked : listed;
+}
