@@ -8,7 +8,7 @@ export function describeFailure(
   cluster: Cluster,
   endpoints: Endpoints,
   hosts: readonly Host[],
-  all: readonly Host[],
+  all: readonly Host[] = hosts,
 ): XdsError {
   const subject = `Cluster ${quote(cluster.name)}`;
   const failing = all.filter(({ failingChecks }) => failingChecks);
