@@ -72,8 +72,25 @@ function coreEntry(modules) {
   return `${imports.join('\n')}\nmodule.exports = { ${members.join(',\n')} };`;
 }
 
+/** The admin page's script and style become strings in a module, so that serving it reads no file. */
+async function buildAdminPage() {
+  const bundle = async name => {
+    const { outputFiles } = await esbuild.build({
+      entryPoints: [path.join(src, 'admin/browser', name)],
+      bundle: true,
+      minify: true,
+      logLevel: 'warning',
+      write: false,
+    });
+    return JSON.stringify(outputFiles[0].text);
+  };
+  const [script, style] = await Promise.all([bundle('main.ts'), bundle('page.css')]);
+  write('admin/assets', `exports.script = ${script};\nexports.style = ${style};\n`);
+}
+
 async function build() {
   removeOldCode();
+  await buildAdminPage();
   const { metafile } = await esbuild.build({
     ...bundled,
     entryPoints: [path.join(src, 'index.ts')],
@@ -115,7 +132,8 @@ async function build() {
   const others = fs
     .readdirSync(src, { recursive: true })
     .map(file => path.join(src, file))
-    .filter(file => /(?<!\.d)\.[jt]s$/.test(file) && !core.has(idOf(file)));
+    .filter(file => /(?<!\.d)\.[jt]s$/.test(file) && !core.has(idOf(file)))
+    .filter(file => !idOf(file).startsWith('admin/browser/'));
   const unbundled = { ...common, outbase: src, outdir: dist };
   const servesHttp = file => /^http\/(?!index$)/.test(idOf(file));
   await esbuild.build({ ...unbundled, entryPoints: others.filter(file => !servesHttp(file)) });

@@ -1,0 +1,3 @@
+// scripts/build.js makes this module from the files in browser/.
+export const script: string;
+export const style: string;

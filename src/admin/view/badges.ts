@@ -1,0 +1,60 @@
+// The words and the severity that the page gives each state.
+import type { ClusterDump, ServerDump } from '../../client/dump';
+import type { ResourceDump } from '../../watchers/store/dump';
+import type { Badge } from './model';
+
+export type EndpointDump = ClusterDump['endpoints'][number];
+
+export const good = (text: string): Badge => ({ tone: 'good', text });
+export const quiet = (text: string): Badge => ({ tone: 'quiet', text });
+export const warning = (text: string): Badge => ({ tone: 'warning', text });
+export const bad = (text: string): Badge => ({ tone: 'bad', text });
+
+export const isTrouble = (badge: Badge | undefined): badge is Badge =>
+  badge?.tone === 'bad' || badge?.tone === 'warning';
+
+export function serverBadge({ state, error }: ServerDump): Badge {
+  if (state === 'closed') return bad('closed');
+  if (state === 'connected') return good('connected');
+  return error ? bad('unreachable') : quiet(state === 'waiting' ? 'reconnecting' : state);
+}
+
+/** Nothing for a resource that is as it should be. Trouble is milder while a good value serves. */
+export function resourceBadge({ state, version, error }: ResourceDump): Badge | undefined {
+  const trouble = version === undefined ? bad : warning;
+  switch (state) {
+    case 'ACKED':
+      return error ? trouble('error') : undefined;
+    case 'REQUESTED':
+      return error ? trouble('unavailable') : quiet('waiting');
+    case 'NACKED':
+      return trouble('update rejected');
+    case 'DOES_NOT_EXIST':
+      return trouble('missing');
+    case 'RECEIVED_ERROR':
+      return trouble('server error');
+    case 'TIMEOUT':
+      return trouble('timed out');
+  }
+}
+
+export function endpointBadge({ ejected, failingChecks, connection, health }: EndpointDump): Badge {
+  if (ejected) return bad('ejected');
+  if (failingChecks) return bad('failing checks');
+  if (connection === 'failed') return bad('unreachable');
+  if (health === 'UNHEALTHY' || health === 'TIMEOUT') return bad('unhealthy');
+  if (health === 'DEGRADED') return warning('degraded');
+  if (health === 'DRAINING') return quiet('draining');
+  return connection === 'ready' ? good('ready') : quiet(connection ?? 'not in use');
+}
+
+export const isUsable = (endpoint: EndpointDump): boolean =>
+  endpoint.health !== 'DRAINING' && endpointBadge(endpoint).tone !== 'bad';
+
+export function clusterBadge({ error, endpoints }: ClusterDump): Badge | undefined {
+  if (error) return bad('broken');
+  if (endpoints.length === 0) return undefined;
+  const usable = endpoints.filter(isUsable).length;
+  const hasTrouble = endpoints.some(endpoint => isTrouble(endpointBadge(endpoint)));
+  return (usable === 0 ? bad : hasTrouble ? warning : good)(`${usable} of ${endpoints.length} up`);
+}

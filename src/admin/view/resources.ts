@@ -1,0 +1,42 @@
+import type { XdsDump } from '../../client/dump';
+import type { ResourceDump } from '../../watchers/store/dump';
+import { isTrouble, resourceBadge } from './badges';
+
+/** A resource, and where it came from. */
+export interface Held {
+  /** The last part of its type's name, such as `Cluster`. */
+  readonly type: string;
+  readonly source: string;
+  readonly resource: ResourceDump;
+}
+
+/** By type, then by name. */
+export type ResourceIndex = ReadonlyMap<string, ReadonlyMap<string, Held>>;
+
+export const LISTENER = 'Listener';
+export const ROUTES = 'RouteConfiguration';
+export const CLUSTER = 'Cluster';
+export const ENDPOINTS = 'ClusterLoadAssignment';
+
+export const hasTrouble = (held: Held | undefined): boolean =>
+  held !== undefined && isTrouble(resourceBadge(held.resource));
+
+export function* indexResources({ servers, sources }: XdsDump): Generator<void, ResourceIndex> {
+  const index = new Map<string, Map<string, Held>>();
+  for (const origin of [...servers, ...sources]) {
+    const source = 'uri' in origin ? origin.uri : origin.description;
+    for (const { typeUrl, resources } of origin.types) {
+      const type = typeUrl.slice(typeUrl.lastIndexOf('.') + 1);
+      const byName = index.get(type) ?? new Map<string, Held>();
+      index.set(type, byName);
+      for (const resource of resources) {
+        yield;
+        const earlier = byName.get(resource.name)?.resource;
+        // With fallback servers, a name is asked of several, and the first that has a value serves.
+        if (earlier && (earlier.version !== undefined || resource.version === undefined)) continue;
+        byName.set(resource.name, { type, source, resource });
+      }
+    }
+  }
+  return index;
+}
