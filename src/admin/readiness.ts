@@ -1,8 +1,11 @@
+import type { TargetDump } from '../client/dump';
 import type { TargetSnapshot } from '../resources/model/target';
 import { messageOf } from '../util/errors';
 import { quote } from '../util/text';
 import type { Watch } from '../watchers/watch';
 import type { Subject } from './subject';
+
+const waitingFor = (name: string): string => `${quote(name)} is waiting for its configuration`;
 
 /** Keeps one target subscribed, and knows at any moment why it could not serve. */
 class RequiredTarget {
@@ -10,7 +13,7 @@ class RequiredTarget {
   readonly watch: Watch<TargetSnapshot> | undefined;
 
   constructor(subject: Subject, name: string) {
-    const waiting = `${quote(name)} is waiting for its configuration`;
+    const waiting = waitingFor(name);
     let serving = false;
     this.reason = waiting;
     try {
@@ -36,24 +39,39 @@ class RequiredTarget {
   }
 }
 
-export class Readiness {
-  private subject: Subject | undefined;
-  private required: RequiredTarget[] = [];
+/**
+ * With no list to go by, one target that serves is enough. A host with no route counts for nothing,
+ * since any caller of a gateway could name one.
+ */
+function reasonsAmong(targets: readonly TargetDump[]): string[] {
+  if (targets.some(({ state }) => state === 'ready')) return [];
+  return targets
+    .filter(({ error }) => error?.stage !== 'route')
+    .map(({ name, error }) => (error ? `${quote(name)}: ${error.message}` : waitingFor(name)));
+}
 
-  constructor(private readonly targets: readonly string[]) {}
+export class Readiness {
+  private readonly required: readonly RequiredTarget[];
+
+  constructor(
+    private readonly subject: Subject,
+    targets: readonly string[],
+  ) {
+    this.required = targets.map(name => new RequiredTarget(subject, name));
+  }
 
   /** Why the process should get no traffic; nothing, if it is ready. */
-  reasons(subject: Subject): string[] {
+  reasons(inUse?: readonly TargetDump[]): string[] {
     try {
-      subject.assertOpen();
+      this.subject.assertOpen();
     } catch (error) {
       return [messageOf(error)];
     }
-    if (subject !== this.subject) {
-      for (const { watch } of this.required) watch?.close();
-      this.required = this.targets.map(name => new RequiredTarget(subject, name));
-      this.subject = subject;
-    }
+    if (this.required.length === 0) return reasonsAmong(inUse ?? this.subject.targets());
     return this.required.flatMap(({ reason }) => reason ?? []);
+  }
+
+  close(): void {
+    for (const { watch } of this.required) watch?.close();
   }
 }

@@ -1,5 +1,5 @@
 // All that the handler knows of a client.
-import { dumpMesh, type XdsDump } from '../client/dump';
+import { dumpSteps, dumpTargets, type TargetDump, type XdsDump } from '../client/dump';
 import { leaseMesh, registration } from '../client/leases';
 import type { Mesh } from '../client/mesh';
 import { watchTarget } from '../client/ready';
@@ -10,20 +10,25 @@ import type { Watch } from '../watchers/watch';
 export interface Subject {
   /** Throws once the client is closed. */
   assertOpen(): void;
-  dump(): XdsDump;
+  /** `dump()`, a little at a time. */
+  dumpSteps(options: { values: boolean }): Generator<void, XdsDump>;
+  targets(): readonly TargetDump[];
   /** A watch that does not keep the process alive. */
   watchTarget(target: string): Watch<TargetSnapshot>;
 }
 
 const subjects = new WeakMap<Mesh, Subject>();
 
+export const isRegistered = (): boolean => registration.mesh !== undefined;
+
 /** With no client, the one that channels use now. Throws an XdsError if that has no bootstrap. */
 export function subjectOf(client: XdsClient | undefined): Subject {
   const { mesh } = leaseMesh(client ? XdsClient.meshOf(client) : registration.mesh, {});
   const ignore = (): void => undefined;
-  const subject = subjects.get(mesh) ?? {
+  const subject: Subject = subjects.get(mesh) ?? {
     assertOpen: () => void mesh.resources,
-    dump: () => dumpMesh(mesh),
+    dumpSteps: options => dumpSteps(mesh, options),
+    targets: () => dumpTargets(mesh),
     watchTarget: target =>
       watchTarget(mesh, target, { log: mesh.log, opened: ignore, closed: ignore }),
   };

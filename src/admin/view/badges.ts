@@ -1,9 +1,7 @@
 // The words and the severity that the page gives each state.
-import type { ClusterDump, ServerDump } from '../../client/dump';
+import type { ClusterDump, EndpointDump, ServerDump } from '../../client/dump';
 import type { ResourceDump } from '../../watchers/store/dump';
 import type { Badge } from './model';
-
-export type EndpointDump = ClusterDump['endpoints'][number];
 
 export const good = (text: string): Badge => ({ tone: 'good', text });
 export const quiet = (text: string): Badge => ({ tone: 'quiet', text });
@@ -51,9 +49,9 @@ export function endpointBadge({ ejected, failingChecks, connection, health }: En
 export const isUsable = (endpoint: EndpointDump): boolean =>
   endpoint.health !== 'DRAINING' && endpointBadge(endpoint).tone !== 'bad';
 
-export function clusterBadge({ error, endpoints }: ClusterDump): Badge | undefined {
-  if (error) return bad('broken');
-  if (endpoints.length === 0) return undefined;
+export function clusterBadge({ error, kind, endpoints }: ClusterDump): Badge {
+  if (error) return error.stage === 'connection' ? quiet('warming') : bad('broken');
+  if (endpoints.length === 0) return kind ? bad('no endpoints') : quiet('warming');
   const usable = endpoints.filter(isUsable).length;
   const hasTrouble = endpoints.some(endpoint => isTrouble(endpointBadge(endpoint)));
   return (usable === 0 ? bad : hasTrouble ? warning : good)(`${usable} of ${endpoints.length} up`);

@@ -1,6 +1,6 @@
 // The details of a selected card.
+import type { EndpointDump } from '../../client/dump';
 import { listSome } from '../../util/text';
-import type { EndpointDump } from './badges';
 import type { ClusterNode, ListenerNode, RouteNode } from './graph';
 import type { Fact } from './model';
 import type { Held } from './resources';

@@ -1,5 +1,5 @@
 // Joins a dump's targets, clusters and resources into paths, which are what is searched and paged.
-import type { ClusterDump, TargetDump, XdsDump } from '../../client/dump';
+import type { ClusterDump, RouteDump, TableDump, TargetDump, XdsDump } from '../../client/dump';
 import { printable } from '../../util/text';
 import { clusterBadge, isTrouble } from './badges';
 import { type Counts, sum } from './rates';
@@ -12,8 +12,6 @@ import {
   type ResourceIndex,
   ROUTES,
 } from './resources';
-
-type TableDump = TargetDump['tables'][number];
 
 interface GraphNode {
   readonly name: string;
@@ -30,7 +28,7 @@ export interface ListenerNode extends GraphNode {
 
 export interface RouteNode extends GraphNode {
   readonly table: TableDump;
-  readonly route: TableDump['routes'][number];
+  readonly route: RouteDump;
   readonly position: number;
 }
 
@@ -38,7 +36,7 @@ export interface ClusterNode extends GraphNode {
   /** Unset for a cluster that no target uses. */
   readonly cluster?: ClusterDump;
   readonly endpointRates?: ReadonlyMap<string, number>;
-  rate?: number;
+  readonly rate?: number;
   /** How many paths lead to it. */
   uses: number;
 }
@@ -53,6 +51,7 @@ export interface Path {
 }
 
 export interface Graph {
+  readonly targetCount: number;
   readonly paths: readonly Path[];
   readonly clusters: ReadonlyMap<string, ClusterNode>;
 }
@@ -80,16 +79,12 @@ function* clusterNodes(
   const nodes = new Map<string, ClusterNode>();
   for (const cluster of dump.clusters) {
     yield;
-    const { name, endpointsName = '', endpoints } = cluster;
+    const { name, endpointsName = '', endpoints, members } = cluster;
     const held = [index.get(CLUSTER)?.get(name), index.get(ENDPOINTS)?.get(endpointsName)];
-    const addresses = endpoints.map(({ address }) => address);
+    const addresses = members ? [] : endpoints.map(({ address }) => address);
     const endpointRates = rates?.get(name);
     const node = nodeOf(name, held, addresses, isTrouble(clusterBadge(cluster)));
     nodes.set(name, { ...node, cluster, endpointRates, rate: rates && sum(endpointRates?.values()), uses: 0 });
-  }
-  for (const node of rates ? nodes.values() : []) {
-    const members = node.cluster?.members;
-    if (members) node.rate = sum(members.map(name => sum(rates?.get(name)?.values())));
   }
   for (const [name, held] of index.get(CLUSTER) ?? []) {
     yield;
@@ -112,8 +107,13 @@ export function* buildGraph(
     return node;
   };
   const unusedListeners = new Map(index.get(LISTENER));
+  const seen = new Set<string>();
   for (const target of dump.targets) {
     yield;
+    // A dispatcher and a watch of one name are two targets with the same routes.
+    const key = JSON.stringify([target.name, target.listener, target.host]);
+    if (seen.has(key)) continue;
+    seen.add(key);
     unusedListeners.delete(target.listener);
     const held = [index.get(LISTENER)?.get(target.listener)];
     const listener = { ...nodeOf(target.name, held, [target.host], !!target.error), target };
@@ -141,5 +141,5 @@ export function* buildGraph(
     paths.push({ listener: nodeOf(name, [held]) });
   }
   for (const cluster of clusters.values()) if (cluster.uses === 0) paths.push({ cluster });
-  return { paths, clusters };
+  return { paths, clusters, targetCount: seen.size };
 }

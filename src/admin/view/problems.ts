@@ -37,8 +37,8 @@ export function* findProblems(dump: XdsDump, index: ResourceIndex): Generator<vo
       });
     }
   }
-  for (const { name, error } of dump.targets) {
-    if (!error) continue;
+  for (const { name, state, error } of dump.targets) {
+    if (!error || state !== 'broken') continue;
     const subject = `Target ${name}`;
     problems.push({ badge: bad('broken'), subject, message: error.message, search: searchFor(name) });
   }

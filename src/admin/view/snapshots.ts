@@ -1,3 +1,4 @@
+import type { TargetDump } from '../../client/dump';
 import { monotonicNow } from '../../util/clock';
 import { inSlices } from '../slices';
 import type { Subject } from '../subject';
@@ -22,6 +23,7 @@ export interface Snapshot {
   readonly totals: Totals;
   readonly problems: readonly Problem[];
   readonly graph: Graph;
+  readonly targets: readonly TargetDump[];
 }
 
 /** Reads a client for all the pages that are open, no more often than its size allows. */
@@ -34,7 +36,7 @@ export class Snapshots {
     this.meter = new RateMeter();
   }, FORGET_MS).unref();
 
-  constructor(readonly subject: Subject) {}
+  constructor(private readonly subject: Subject) {}
 
   get(): Promise<Snapshot> {
     this.forget.refresh();
@@ -52,7 +54,7 @@ export class Snapshots {
     const rates = yield* this.meter.read(dump.clusters, takenAt);
     const index = yield* indexResources(dump);
     const graph = yield* buildGraph(dump, index, rates);
-    const totals = { targets: dump.targets.length, clusters: graph.clusters.size, endpoints: 0, usableEndpoints: 0, rate: rates && 0 };
+    const totals = { targets: graph.targetCount, clusters: graph.clusters.size, endpoints: 0, usableEndpoints: 0, rate: rates && 0 };
     for (const { name, endpoints, members } of dump.clusters) {
       yield;
       if (members) continue;
@@ -73,6 +75,6 @@ export class Snapshots {
       })),
     ];
     const problems = yield* findProblems(dump, index);
-    return { takenAt, nodeId: dump.node.id, sources, totals, problems, graph };
+    return { takenAt, nodeId: dump.node.id, sources, totals, problems, graph, targets: dump.targets };
   }
 }
