@@ -2,13 +2,14 @@
 import type { ChannelOptions } from '@grpc/grpc-js';
 import { loadBootstrap, parseBootstrap } from './bootstrap';
 import { Mesh } from './mesh';
+import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
 import { Log } from '../util/log';
 
 /** Tests written for `@grpc/grpc-js-xds` pass their bootstrap in this channel option. */
 export const BOOTSTRAP_OPTION = 'grpc.TEST_ONLY_DO_NOT_USE_IN_PROD.xds_bootstrap_config';
 
-/** The client that was given to `register()`. */
-export const registration: { mesh?: Mesh } = {};
+/** What was given to `register()`. */
+export const registration: { mesh?: Mesh; meterProvider?: MeterProviderLike } = {};
 
 let fromEnvironment: Mesh | undefined;
 const fromOption = new Map<string, { mesh: Mesh; channels: number }>();
@@ -31,6 +32,7 @@ export function leaseMesh(registered: Mesh | undefined, options: ChannelOptions)
     const log = new Log();
     fromEnvironment = new Mesh(loadBootstrap(undefined, log), {}, log);
   }
+  fromEnvironment.meterWith(registration.meterProvider);
   return { mesh: fromEnvironment };
 }
 
@@ -57,6 +59,7 @@ function leaseForOption(text: string): MeshLease {
     fromOption.set(text, (shared = { mesh: new Mesh(bootstrap, {}, log), channels: 0 }));
   }
   const entry = shared;
+  entry.mesh.meterWith(registration.meterProvider);
   entry.channels++;
   const release = (): void => {
     if (--entry.channels > 0) return;

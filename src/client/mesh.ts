@@ -120,7 +120,7 @@ export class Mesh implements WatchOwner {
       const { EnvoyResources } = require('./envoy/resources') as typeof import('./envoy/resources');
       this.shared = new EnvoyResources(bootstrap.envoy, this.shared, this);
     }
-    if (options.meterProvider !== undefined) this.meterWith(options.meterProvider);
+    this.meterWith(options.meterProvider);
     for (const sink of bootstrap.envoy?.metricsSinks ?? []) this.reporting.streamTo(sink);
   }
 
@@ -131,8 +131,8 @@ export class Mesh implements WatchOwner {
   }
 
   /** Does nothing if it already records with `provider`, or is closed. */
-  meterWith(provider: MeterProviderLike): void {
-    if (!this.closedError) this.reporting.meterWith(provider);
+  meterWith(provider: MeterProviderLike | undefined): void {
+    if (provider && !this.closedError) this.reporting.meterWith(provider);
   }
 
   get isClosed(): boolean {
@@ -185,6 +185,7 @@ export class Mesh implements WatchOwner {
     const target =
       targets.get(key) ?? new Target(listenerName, host, this.newScope() ?? resources, this.env);
     targets.set(key, target);
+    target.name ??= name.authority ? formatTargetName(name) : name.name;
     target.observers.add(observer);
     return {
       target,

@@ -24,3 +24,10 @@ export interface XdsClientOptions {
   /** For tests: the source of weighted choices and jitter, uniform in [0, 1). */
   readonly random?: () => number;
 }
+
+/** @internal */
+export function checkMeterProvider(provider: MeterProviderLike | undefined): void {
+  if (provider !== undefined && typeof provider?.getMeter !== 'function') {
+    throw new TypeError('`meterProvider` must be an OpenTelemetry MeterProvider');
+  }
+}

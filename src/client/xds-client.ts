@@ -6,7 +6,7 @@ import { loadBootstrap } from './bootstrap';
 import type { XdsDump } from './dump';
 import type { XdsClientEvents } from './events';
 import { Mesh } from './mesh';
-import type { XdsClientOptions } from './options';
+import { checkMeterProvider, type XdsClientOptions } from './options';
 import type { RuntimeFlags } from './runtime-flags';
 
 type Listener<E extends keyof XdsClientEvents> = (event: XdsClientEvents[E]) => unknown;
@@ -28,10 +28,7 @@ export class XdsClient {
     if (limit !== undefined && !(Number.isSafeInteger(limit) && limit > 0)) {
       throw new TypeError('`maxResponseBytes` must be a positive integer');
     }
-    const { meterProvider } = options;
-    if (meterProvider !== undefined && typeof meterProvider?.getMeter !== 'function') {
-      throw new TypeError('`meterProvider` must be an OpenTelemetry MeterProvider');
-    }
+    checkMeterProvider(options.meterProvider);
     const log = new Log(options.logger);
     this.#mesh = new Mesh(loadBootstrap(options.bootstrap, log), options, log);
   }
