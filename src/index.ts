@@ -1,5 +1,6 @@
 export type { XdsDump } from './client/dump';
 export type { XdsClientEvents } from './client/events';
+export type { ExplainOptions, Explanation } from './client/explain';
 export type { XdsClientOptions } from './client/options';
 export type { RuntimeFlags } from './client/runtime-flags';
 export { XdsClient } from './client/xds-client';

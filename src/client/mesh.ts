@@ -112,6 +112,7 @@ export class Mesh implements WatchOwner {
     this.services = new SharedClusterServices(
       settings,
       id => servers[id]?.channel ?? this.sources?.linkOf(id),
+      () => this.certificates,
     );
     this.shared = this.dispatch(
       this.federation?.newScope() ?? (primary && addServer(primary).store),

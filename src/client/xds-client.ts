@@ -5,6 +5,7 @@ import type { Watch } from '../watchers/watch';
 import { loadBootstrap } from './bootstrap';
 import type { XdsDump } from './dump';
 import type { XdsClientEvents } from './events';
+import type { ExplainOptions, Explanation } from './explain';
 import { Mesh } from './mesh';
 import { checkMeterProvider, type XdsClientOptions } from './options';
 import type { RuntimeFlags } from './runtime-flags';
@@ -68,6 +69,12 @@ export class XdsClient {
   async ready(target: string, options: { signal?: AbortSignal } = {}): Promise<TargetSnapshot> {
     const { whenReady } = require('./ready') as typeof import('./ready');
     return whenReady(this.#mesh, nonEmpty(target), options.signal);
+  }
+
+  /** Where a request to `target` would go, or else the first link of the chain that is broken. */
+  async explain(target: string, options?: ExplainOptions): Promise<Explanation> {
+    const { explain } = require('./explain') as typeof import('./explain');
+    return explain(this.#mesh, nonEmpty(target), options);
   }
 
   /** Listens for an event. That neither connects the client nor keeps the process alive. */
