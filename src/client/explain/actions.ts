@@ -5,6 +5,7 @@ import { percent } from '../../routing/describe';
 import type { RuntimeSnapshot } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { listSome, quote } from '../../util/text';
+import { clusterShares } from '../dump/routes';
 import type { ExplainedRequest } from './request';
 import type { Table } from './walk';
 
@@ -56,23 +57,14 @@ export function outcomeOf(
     const cluster = { name, weight: 1, filterOverrides: {} };
     return { text: `to ${quote(name)}, from ${source}`, destinations: [{ cluster, share: 1 }] };
   }
-  const destinations = weigh(action.clusters, runtime);
+  const shares = clusterShares(action.clusters, runtime);
+  const destinations = action.clusters
+    .map((cluster, index) => ({ cluster, share: shares[index]?.share ?? 0 }))
+    .filter(({ share }) => share > 0);
   const list = listSome(destinations, ({ cluster, share }) =>
     share < 1 ? `${quote(cluster.name)} ${percent(share)}` : quote(cluster.name),
   );
   return { text: `to ${list}`, destinations };
-}
-
-/** Runtime overrides that leave no cluster with any weight are ignored. */
-function weigh(
-  clusters: readonly WeightedCluster[],
-  runtime: RuntimeSnapshot | undefined,
-): Destination[] {
-  const overridden = ({ weight, weightKey }: WeightedCluster): number =>
-    (weightKey ? runtime?.integer(weightKey) : undefined) ?? weight;
-  const weightOf = clusters.some(overridden) ? overridden : (each: WeightedCluster) => each.weight;
-  const total = clusters.reduce((sum, cluster) => sum + weightOf(cluster), 0);
-  return clusters.filter(weightOf).map(cluster => ({ cluster, share: weightOf(cluster) / total }));
 }
 
 /** Without any query, which may hold a token. */
