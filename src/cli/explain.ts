@@ -1,0 +1,110 @@
+import { explainBootstrap } from '../client/explain';
+import type { ExplainedCluster, ExplainedLink } from '../client/explain/types';
+import type { ExplainOptions, Explanation } from '../client/explain/types';
+import { percent } from '../routing/describe';
+import { XdsError } from '../util/errors';
+import { type ConnectOptions, withClient } from './connect';
+import { bad, bold, dim, good, type Part, type Terminal, warn } from './terminal';
+
+type Options = ConnectOptions & Pick<ExplainOptions, 'path' | 'headers' | 'method' | 'probe'>;
+
+const MAX_ENDPOINTS = 10;
+const MARKS: Record<ExplainedLink['state'], Part> = {
+  ok: good('ok     '),
+  warning: warn('warning'),
+  broken: bad('BROKEN '),
+  unchecked: dim('-      '),
+};
+const NAME_WIDTH = 12;
+const UNDER_SUMMARY = ' '.repeat(11 + NAME_WIDTH);
+
+/** Resolves to whether the request would get through. */
+export async function runExplain(
+  target: string,
+  options: Options,
+  terminal: Terminal,
+): Promise<boolean> {
+  const { path, headers, method, probe, timeout: timeoutMs } = options;
+  const asked = { path, headers, method, probe, timeoutMs };
+  const explanation = await withClient(options, terminal, xds =>
+    terminal.waiting('Following the chain', xds.explain(target, asked)),
+  ).catch((error: unknown) => {
+    if (error instanceof XdsError) return explainBootstrap(error, target, asked);
+    throw error;
+  });
+  if (options.json) terminal.json(explanation);
+  else print(explanation, terminal);
+  return !explanation.broken;
+}
+
+/** The verdict comes last, where the eye lands. */
+function print(explanation: Explanation, out: Terminal): void {
+  const { target, request, links, clusters, omitted, broken } = explanation;
+  const kind = request.protocol === 'grpc' ? 'gRPC' : request.method;
+  out.line(bold(target), `  ${kind} ${request.path}`);
+  out.line();
+  for (const { name, state, summary, notes } of links) {
+    const text = name === broken?.link ? broken.code : summary;
+    const label = text ? name.padEnd(NAME_WIDTH) : name;
+    out.line('  ', MARKS[state], '  ', state === 'unchecked' ? dim(label) : label, text);
+    for (const note of notes) out.line(UNDER_SUMMARY, state === 'ok' ? dim(note) : note);
+  }
+  printRoutes(explanation, out);
+  if (clusters.length > 0) heading('Clusters', out);
+  for (const cluster of clusters) printCluster(cluster, out);
+  printOmitted(omitted.clusters, 'clusters', out);
+  out.line();
+  if (!broken) {
+    const warned = links.filter(({ state }) => state === 'warning').map(({ name }) => name);
+    const caveat = warned.length > 0 && warn(` See the warnings at: ${warned.join(', ')}.`);
+    return out.line(good('No link is broken.'), caveat);
+  }
+  const part = broken.share < 1 - 1e-9 ? `, for ${percent(broken.share)} of requests` : '';
+  out.line(bad(`Broken at ${broken.link}${part}: `), broken.message);
+  out.line(bold('Next: '), broken.check);
+}
+
+function printRoutes({ routes, passedOver, omitted }: Explanation, out: Terminal): void {
+  const rows = [...routes, ...passedOver].sort((a, b) => a.index - b.index);
+  if (rows.length > 0) heading('Routes', out);
+  for (const row of rows) {
+    const title = `#${row.index} ${row.name && `${row.name}: `}${row.match}`;
+    if ('why' in row) out.line(dim(`${column('no')}${title} (${row.why})`));
+    else out.line(bold(column(percent(row.share))), title, ' -> ', bold(row.action));
+  }
+  printOmitted(omitted.passedOver, 'routes that do not match', out);
+  printOmitted(omitted.routes, 'routes that take a fraction', out);
+}
+
+function printCluster(cluster: ExplainedCluster, out: Terminal): void {
+  const { name, share, error, endpoints, omittedEndpoints } = cluster;
+  out.line(bold(column(percent(share))), bold(name), error && bad(`  ${error.code}`));
+  const shown = endpoints.slice(0, MAX_ENDPOINTS);
+  const width = Math.max(...shown.map(({ address }) => address.length));
+  for (const { address, share, state, failure, member, priority, locality, health } of shown) {
+    const isMarked = health !== 'HEALTHY' && health !== 'UNKNOWN';
+    const place = [member, locality.replace(/^\/+/, ''), priority > 0 && `priority ${priority}`];
+    out.line(
+      `${column('')}${percent(share).padStart(6)}  ${address.padEnd(width)}  `,
+      state === 'up' && good('up'),
+      state === 'down' && bad(`down: ${failure}`),
+      state === 'unknown' && dim('not tried'),
+      isMarked && warn(`  ${health}`),
+      place.some(Boolean) && dim(`  ${place.filter(Boolean).join(', ')}`),
+    );
+  }
+  printOmitted(endpoints.length - shown.length + omittedEndpoints, 'endpoints', out);
+}
+
+function heading(text: string, out: Terminal): void {
+  out.line();
+  out.line(bold(text));
+}
+
+function printOmitted(count: number, what: string, out: Terminal): void {
+  if (count > 0) out.line(dim(`${column('')}and ${count} more ${what}`));
+}
+
+function column(text: string): string {
+  return `${text.padStart(7)}  `;
+}
