@@ -39,7 +39,8 @@ function registerClientStatus(): void {
     () =>
       csds().createHandlers(() =>
         meshesInUse().map(
-          (require('../client/dump/client-scopes') as typeof import('../client/dump/client-scopes')).clientStatus,
+          (require('../client/dump/client-scopes') as typeof import('../client/dump/client-scopes'))
+            .clientStatus,
         ),
       ),
   );

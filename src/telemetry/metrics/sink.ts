@@ -115,7 +115,8 @@ export class MetricsSink {
       this.rest = undefined;
       return;
     }
-    const identifier = this.identified ? undefined : { node: this.node };
+    // The node's metadata is for the control plane, and may hold tokens.
+    const identifier = this.identified ? undefined : { node: { ...this.node, metadata: null } };
     this.identified = true;
     const message = StreamMetricsMessage.encode({ identifier, envoyMetrics }).finish();
     this.stream?.write(message, () => this.writeBatch(rest));
