@@ -28,11 +28,13 @@ export function* targetSteps(
     const hosts = new Set(uses.map(({ name }) => name));
     const { listenerName } = target;
     const name = target.name ?? target.authority ?? listenerName;
+    const host = target.authority ?? (hosts.size === 1 && hosts.has(name) ? name : '*');
     targets.push({
       name,
       listener: listenerName,
-      host: target.authority ?? (hosts.size === 1 && hosts.has(name) ? name : '*'),
-      ...stateOf(target, uses, own),
+      host,
+      // Callers choose a gateway's hosts, and one that has no routes is no fault of the Listener.
+      ...stateOf(target, host === '*' ? [] : uses, own),
       tables: tables.map(({ graph, table }) => dumpTable(graph, table, env)),
     });
     yield;

@@ -10,7 +10,6 @@ const MAX_DEPTH = 100;
 const MAX_UNKNOWN_DEPTH = 8;
 const EMPTY = Buffer.alloc(0);
 const MARK = Buffer.from(REDACTED);
-const STRING_VALUE = 3;
 const DOUBLE_TAG = 9;
 
 /** Fields, as `Message.field`, in which all text is secret. */
@@ -58,11 +57,12 @@ function redactEntry(field: Field, bytes: Buffer, secret: boolean, depth: number
   const frames = framesOf(bytes);
   if (!frames) return EMPTY;
   const key = textAt(frames, 1);
-  const isStruct = field.parent?.name === 'Struct';
-  const hide = secret || (field.name === 'filterMetadata' && !PUBLIC_METADATA.has(key));
+  const hide =
+    secret ||
+    (field.name === 'filterMetadata' && !PUBLIC_METADATA.has(key)) ||
+    (field.parent?.name === 'Struct' && key !== 'hash_key' && namesCredential(key));
   return rewrite(bytes, frames, (number, body) => {
     if (number !== 2) return number === 1 ? body : EMPTY;
-    if (isStruct && namesCredential(key)) return lengthDelimited(STRING_VALUE, MARK);
     return redactValue(field, body, hide, depth);
   });
 }

@@ -17,10 +17,5 @@ export function withoutText(json: unknown): unknown {
   if (typeof json === 'string') return REDACTED;
   if (Array.isArray(json)) return json.map(withoutText);
   if (!json || typeof json !== 'object') return json;
-  return Object.fromEntries(
-    Object.entries(json).map(([key, value]) => [
-      key,
-      namesCredential(key) ? REDACTED : withoutText(value),
-    ]),
-  );
+  return Object.fromEntries(Object.entries(json).map(([key, value]) => [key, withoutText(value)]));
 }
