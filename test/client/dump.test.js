@@ -63,7 +63,11 @@ t.test("a dispatcher's hosts share a table for each virtual host", async t => {
   const blue = await startHttpBackend(t, 'blue');
   const virtual_hosts = [
     { name: 'shops', domains: ['*.shop'], routes: [route('blue')] },
-    { name: 'named', domains: ['named'], routes: [{ ...route('x'), route: { cluster_header: 'to' } }] },
+    {
+      name: 'named',
+      domains: ['named'],
+      routes: [{ ...route('x'), route: { cluster_header: 'to' } }],
+    },
   ];
   await mesh.controlPlane.push(
     [listener('edge'), routes('edge', [], { virtual_hosts })],
@@ -121,14 +125,24 @@ t.test('each scope has its table, and an aggregate lists its members', async t =
   await xds.ready('shop');
   const { targets, clusters } = xds.dump();
   t.match(targets[0].tables, [{ scope: 'a' }, { scope: 'b' }]);
-  t.same(clusters.map(({ name }) => name), ['both', 'first', 'second']);
+  t.same(
+    clusters.map(({ name }) => name),
+    ['both', 'first', 'second'],
+  );
   t.match(clusters[0], { kind: 'aggregate', members: ['first', 'second'] });
   t.same(sharesOf(clusters[0]), [0.7, 0, 0.3]);
 });
 
 // Each case has its profile, its localities by backend number, and the shares.
 const LAYOUTS = {
-  'locality weights': ['grpc', [{ weight: 3, of: [0, 1] }, { weight: 1, of: [2] }], [0.375, 0.375, 0.25]],
+  'locality weights': [
+    'grpc',
+    [
+      { weight: 3, of: [0, 1] },
+      { weight: 1, of: [2] },
+    ],
+    [0.375, 0.375, 0.25],
+  ],
   'a lower priority': ['grpc', [{ of: [0, 1] }, { priority: 1, of: [2] }], [0.5, 0.5, 0]],
   'endpoint weights under grpc': ['grpc', [{ of: [[0, { weight: 3 }], 1] }], [0.5, 0.5]],
   'endpoint weights under envoy': ['envoy', [{ of: [[0, { weight: 3 }], 1] }], [0.75, 0.25]],
@@ -137,7 +151,11 @@ const LAYOUTS = {
     [{ of: [0, [1, { health: 'UNHEALTHY' }]] }, { priority: 1, of: [2] }],
     [0.7, 0, 0.3],
   ],
-  panic: ['envoy', [{ of: [0, 1, 2].map(n => [n, { health: 'UNHEALTHY' }]) }], [0.3333, 0.3333, 0.3333]],
+  panic: [
+    'envoy',
+    [{ of: [0, 1, 2].map(n => [n, { health: 'UNHEALTHY' }]) }],
+    [0.3333, 0.3333, 0.3333],
+  ],
 };
 
 for (const [what, [profile, layout, expected]] of Object.entries(LAYOUTS)) {

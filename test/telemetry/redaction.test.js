@@ -77,7 +77,10 @@ function assertHidden(t, output, what) {
 }
 
 const CASES = {
-  "a cluster's key": [ClusterType, cluster('x', { transport_socket: socket('UpstreamTlsContext') })],
+  "a cluster's key": [
+    ClusterType,
+    cluster('x', { transport_socket: socket('UpstreamTlsContext') }),
+  ],
   'a key in transport_socket_matches': [
     ClusterType,
     cluster('x', {

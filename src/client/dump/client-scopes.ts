@@ -113,7 +113,8 @@ class Trail {
   }
 
   private manager(http: Pick<ConnectionManager, 'routes' | 'filters'> | undefined): void {
-    for (const { discovery } of http?.filters ?? []) this.take(ExtensionConfigType, discovery?.name);
+    for (const { discovery } of http?.filters ?? [])
+      this.take(ExtensionConfigType, discovery?.name);
     this.routes(http?.routes);
   }
 

@@ -9,7 +9,10 @@ import type { ClusterDump, EndpointDump } from './types';
 const BEST_FIRST = ['ready', 'connecting', 'failed', 'idle'] as const;
 
 /** Each name once, though every target has a cell of its own. One that can serve is preferred. */
-export function* dumpClusters(cells: Iterable<ClusterCell>, liveHosts: LiveHosts): Generator<void, ClusterDump[]> {
+export function* dumpClusters(
+  cells: Iterable<ClusterCell>,
+  liveHosts: LiveHosts,
+): Generator<void, ClusterDump[]> {
   const byName = new Map<string, ResolvedCluster>();
   for (const { name, resolved = { name } } of cells) {
     for (const each of [resolved, ...(resolved.members ?? [])]) {
@@ -18,7 +21,8 @@ export function* dumpClusters(cells: Iterable<ClusterCell>, liveHosts: LiveHosts
     }
   }
   const clusters: ClusterDump[] = [];
-  for (const resolved of byName.values()) yield void clusters.push(dumpCluster(resolved, liveHosts));
+  for (const resolved of byName.values())
+    yield void clusters.push(dumpCluster(resolved, liveHosts));
   return clusters;
 }
 

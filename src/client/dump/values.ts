@@ -26,7 +26,9 @@ function hide(this: Record<string, unknown>, key: string, value: unknown): unkno
   // A layer of runtime settings.
   if (key === 'values' && value && !Array.isArray(value)) {
     const entries = Object.entries<unknown>(value as Record<string, unknown>);
-    return Object.fromEntries(entries.map(([k, v]) => [k, namesCredential(k) ? withoutText(v) : v]));
+    return Object.fromEntries(
+      entries.map(([k, v]) => [k, namesCredential(k) ? withoutText(v) : v]),
+    );
   }
   return typeof value === 'string' ? scrub(value) : value;
 }

@@ -49,7 +49,9 @@ function redactMessage(type: Type, bytes: Buffer, secret: boolean, depth: number
     const field = type.fieldsById[number];
     if (!field) return keepNumbers(body);
     const hide = secret || (guarded && number !== 1) || SECRET.test(`${type.name}.${field.name}`);
-    return field.map ? redactEntry(field, body, hide, depth) : redactValue(field, body, hide, depth);
+    return field.map
+      ? redactEntry(field, body, hide, depth)
+      : redactValue(field, body, hide, depth);
   });
 }
 

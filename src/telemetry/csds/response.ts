@@ -69,7 +69,8 @@ function describe({ table, entry, isStatic }: StoredResource, withContents: bool
     typeUrl,
     name,
     versionInfo: held?.version,
-    xdsConfig: held && withContents ? { type_url: typeUrl, value: contents(held.bytes) } : undefined,
+    xdsConfig:
+      held && withContents ? { type_url: typeUrl, value: contents(held.bytes) } : undefined,
     lastUpdated: held && toTimestamp(held.updatedAt),
     clientStatus: STATUS[status],
     errorState: ownError && {

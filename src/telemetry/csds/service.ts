@@ -29,7 +29,9 @@ export const definition: ServiceDefinition = {
   StreamClientStatus: method('StreamClientStatus', true),
 };
 
-export function createHandlers(clients: () => Iterable<ClientStatus>): UntypedServiceImplementation {
+export function createHandlers(
+  clients: () => Iterable<ClientStatus>,
+): UntypedServiceImplementation {
   function* steps(request: Buffer, done: sendUnaryData<Buffer>): Generator<void> {
     if (fieldsAt(request, NODE_MATCHERS).length > 0) {
       const details = 'node_matchers are not supported: this process reports only on itself';
@@ -44,8 +46,16 @@ export function createHandlers(clients: () => Iterable<ClientStatus>): UntypedSe
     }
     done(null, response);
   }
-  const answer = (call: { cancelled: boolean }, request: Buffer, done: sendUnaryData<Buffer>): void =>
-    runInSlices(steps(request, done), () => !call.cancelled, () => undefined);
+  const answer = (
+    call: { cancelled: boolean },
+    request: Buffer,
+    done: sendUnaryData<Buffer>,
+  ): void =>
+    runInSlices(
+      steps(request, done),
+      () => !call.cancelled,
+      () => undefined,
+    );
 
   return {
     FetchClientStatus: (call: ServerUnaryCall<Buffer, Buffer>, done: sendUnaryData<Buffer>) =>
