@@ -46,6 +46,7 @@ export class Mesh implements WatchOwner {
   private readonly shared: Resources;
   readonly targets = new Map<string, Target>();
   private readonly watches = new Set<{ close(): void }>();
+  private readonly hds: { close(): void } | undefined;
   private followers: Followers | undefined;
   private loadedCertificates: Certificates | undefined;
   private remote: FilterServices | undefined;
@@ -123,6 +124,9 @@ export class Mesh implements WatchOwner {
     }
     this.meterWith(options.meterProvider);
     for (const sink of bootstrap.envoy?.metricsSinks ?? []) this.reporting.streamTo(sink);
+    if (bootstrap.envoy?.hds) {
+      this.hds = (require('./hds') as typeof import('./hds')).startHds(bootstrap.envoy.hds, this);
+    }
   }
 
   /** Events and metrics, which cost nothing until this is first read. */
@@ -229,6 +233,7 @@ export class Mesh implements WatchOwner {
     const targets = [...this.targets.values()];
     this.targets.clear();
     for (const target of targets) target.close(this.closedError);
+    this.hds?.close();
     this.remote?.close();
     this.runtime?.close();
     this.loadedCertificates?.close();

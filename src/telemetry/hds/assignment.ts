@@ -1,0 +1,94 @@
+import { tlsFor } from '../../resources/socket-match';
+import type { TlsOwner } from '../../security/dial/tls';
+import { type EndpointHealth, type HealthReport, HealthStatus } from '../../wire/hds';
+import type { Schedule } from '../health/check-loop';
+import { asMatched, type Checked, HealthChecker } from '../health/checker';
+import { RationedPacer } from './rationed-pacer';
+import type { AssignedCluster, AssignedEndpoint } from './specifier';
+
+/** The endpoints that a Health Discovery Service has assigned, and their checkers. */
+export class Assignment {
+  private clusters: readonly AssignedCluster[] = [];
+  /** An endpoint that is not probed has none. */
+  private checkers = new Map<AssignedEndpoint, HealthChecker>();
+  private byKey = new Map<string, HealthChecker>();
+  private readonly schedule: Schedule;
+
+  constructor(private readonly owner: TlsOwner) {
+    // The traffic is other clients', so `no_traffic_interval` would be wrong.
+    this.schedule = { pacer: new RationedPacer(owner.env), hasTraffic: true, isAwaited: false };
+  }
+
+  /** What the checks ask for while every endpoint is healthy. */
+  get probesPerSecond(): number {
+    let total = 0;
+    for (const { checks, localities } of this.clusters) {
+      const rate = checks.reduce((sum, { intervals }) => sum + 1000 / intervals.healthyMs, 0);
+      for (const { endpoints } of localities) total += rate * endpoints.length;
+    }
+    return total;
+  }
+
+  /** An endpoint whose probes stay the same keeps its state, its schedule and its connection. */
+  replace(clusters: readonly AssignedCluster[]): void {
+    const checkers = new Map<AssignedEndpoint, HealthChecker>();
+    const byKey = new Map<string, HealthChecker>();
+    for (const cluster of clusters) {
+      const { checks, localities } = cluster;
+      for (const locality of checks.length > 0 ? localities : []) {
+        for (const endpoint of locality.endpoints) {
+          if (endpoint.healthChecks?.disabled) continue;
+          const checked = { cluster, checks, endpoint, locality };
+          const key = keyOf(checked);
+          const checker =
+            byKey.get(key) ??
+            this.byKey.get(key) ??
+            new HealthChecker(checked, this.schedule, this.owner, () => undefined);
+          byKey.set(key, checker);
+          checkers.set(endpoint, checker);
+        }
+      }
+    }
+    for (const [key, checker] of this.byKey) if (!byKey.has(key)) checker.close();
+    this.clusters = clusters;
+    this.checkers = checkers;
+    this.byKey = byKey;
+  }
+
+  report(): HealthReport {
+    // Deprecated, but older servers read nothing else.
+    const flat: EndpointHealth[] = [];
+    const clusterEndpointsHealth = this.clusters.map(({ name, localities }) => ({
+      clusterName: name,
+      localityEndpointsHealth: localities.map(({ region, zone, subZone, endpoints }) => ({
+        locality: { region, zone, subZone },
+        endpointsHealth: endpoints.map(endpoint => {
+          const healthStatus = statusOf(this.checkers.get(endpoint));
+          const health = { endpoint: { address: endpoint.reportedAs }, healthStatus };
+          flat.push(health);
+          return health;
+        }),
+      })),
+    }));
+    return { endpointsHealth: flat, clusterEndpointsHealth };
+  }
+}
+
+function statusOf(checker: HealthChecker | undefined): EndpointHealth['healthStatus'] {
+  if (!checker) return HealthStatus.UNKNOWN;
+  // As in Envoy, it is unhealthy until it has passed: to a server, UNKNOWN means usable.
+  const health = checker.verdict?.health ?? 'UNHEALTHY';
+  return HealthStatus[health === 'DRAINING' ? 'UNHEALTHY' : health];
+}
+
+/** Equal when the probes would be. The locality plays no part, so an endpoint may move. */
+function keyOf(checked: Checked): string {
+  const { cluster, checks, endpoint } = checked;
+  const settings = checks.map(check => {
+    const matched = asMatched(checked, check);
+    const tls = cluster.security && tlsFor(cluster.security, matched.endpoint, matched.locality);
+    return [check.key.value, tls?.key];
+  });
+  const { address, additionalAddresses, healthChecks } = endpoint;
+  return JSON.stringify([cluster.name, address, additionalAddresses, healthChecks, settings]);
+}

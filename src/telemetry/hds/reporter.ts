@@ -1,0 +1,167 @@
+import { status } from '@grpc/grpc-js';
+import { FieldError, Validation, type ValidationContext } from '../../resources/validation';
+import { type Link, STREAM_BACKOFF } from '../../sources/grpc/discovery-stream';
+import type { Stream, StreamEnd } from '../../sources/grpc/server-channel';
+import { Backoff } from '../../util/backoff';
+import type { Timer } from '../../util/clock';
+import type { Environment } from '../../util/environment';
+import { messageOf } from '../../util/errors';
+import { connectionFailure, listSome, truncate } from '../../util/text';
+import { Capability, ClientMessage } from '../../wire/hds';
+import type { Node } from '../../wire/requests';
+import type { Assignment } from './assignment';
+import { excessOf } from './rationed-pacer';
+import { validateSpecifier } from './specifier';
+
+const METHOD = '/envoy.service.health.v3.HealthDiscoveryService/StreamHealthCheck';
+/** The protocol has no value for gRPC, whose checks are run all the same. */
+const PROTOCOLS = [Capability.Protocol.HTTP, Capability.Protocol.TCP];
+/** Specifiers are read no faster than this, however fast they are sent. */
+const READ_GAP_MS = 10;
+/** Probing outlasts a stream, so that a reconnection loses no state, but not for ever. */
+const ABANDON_MS = 5 * 60_000;
+const REJECTION = 'hds rejection';
+
+/** Keeps a Health Discovery stream open, and reports on whatever the server last assigned. */
+export class HealthReporter {
+  private readonly backoff: Backoff;
+  private stream: Stream | undefined;
+  /** Of the last good specifier. Unset while nothing is assigned. */
+  private intervalMs: number | undefined;
+  private accepted: Buffer | undefined;
+  /** Set once this stream has had a specifier. */
+  private reportedAt: number | undefined;
+  private rejection: string | undefined;
+  /** For the next report while there is a stream, and otherwise for the next stream. */
+  private timer: Timer | undefined;
+  private nextRead: Timer | undefined;
+  private abandonment: Timer | undefined;
+
+  constructor(
+    private readonly link: Link,
+    private readonly node: Node,
+    private readonly assignment: Assignment,
+    private readonly context: ValidationContext,
+    private readonly env: Environment,
+  ) {
+    this.backoff = new Backoff(STREAM_BACKOFF.envoy, env.random);
+    this.open();
+  }
+
+  close(): void {
+    this.dropStream();
+    this.abandon();
+    this.link.disconnect();
+  }
+
+  private get subject(): string {
+    return `The HDS server at ${this.link.config.uri}`;
+  }
+
+  private open(): void {
+    this.stream = this.link.open(METHOD, {
+      opened: () => {
+        const capability = { healthCheckProtocols: PROTOCOLS };
+        const healthCheckRequest = { node: this.node, capability };
+        this.stream?.write(ClientMessage.encode({ healthCheckRequest }).finish());
+        this.stream?.read();
+      },
+      received: bytes => this.received(bytes),
+      ended: end => this.ended(end),
+    });
+  }
+
+  private received(bytes: Buffer): void {
+    const { clock, log } = this.env;
+    const startedAt = clock.now();
+    log.forget(this.subject);
+    try {
+      if (!this.accepted?.equals(bytes)) this.accept(bytes);
+      this.rejection = undefined;
+    } catch (error) {
+      this.reject(error);
+    }
+    // A logger may have closed the client.
+    if (!this.stream) return;
+    this.abandonment?.cancel();
+    this.abandonment = undefined;
+    // A server that sends large specifiers without end gets at most a fifth of the process's time.
+    const gapMs = Math.max(READ_GAP_MS, 4 * (clock.now() - startedAt));
+    this.nextRead = clock.after(gapMs, () => this.stream?.read());
+    this.reportedAt ??= clock.now();
+    this.schedule(this.reportedAt);
+  }
+
+  private accept(bytes: Buffer): void {
+    const check = new Validation(this.context);
+    const { clusters, intervalMs } = validateSpecifier(bytes, check);
+    this.assignment.replace(clusters);
+    this.intervalMs = intervalMs;
+    this.accepted = bytes;
+    const { log } = this.env;
+    const excess = excessOf(this.assignment.probesPerSecond);
+    if (excess) log.warn(`${this.subject} ${excess}`);
+    if (check.skipped.length > 0) {
+      log.warn(
+        `${this.subject} sent settings that are skipped: ${listSome(check.skipped, String)}`,
+      );
+    }
+  }
+
+  /** The protocol has no NACK, so the log is the only place to say why. */
+  private reject(error: unknown): void {
+    const problem = error instanceof FieldError ? error.message : `it failed: ${messageOf(error)}`;
+    const outcome = this.accepted ? 'the last good one stays in use' : 'nothing is checked';
+    if (problem !== this.rejection) this.env.log.forget(REJECTION);
+    this.rejection = problem;
+    this.env.log.warn(
+      `${this.subject} sent a specifier that cannot be used, so ${outcome}: ${truncate(problem, 1000)}`,
+      REJECTION,
+    );
+  }
+
+  /** Counts from the last report, so that a stream of specifiers does not put off the next. */
+  private schedule(reportedAt: number): void {
+    const { clock } = this.env;
+    this.timer?.cancel();
+    if (this.intervalMs === undefined) return;
+    this.timer = clock.after(Math.max(reportedAt + this.intervalMs - clock.now(), 0), () => {
+      // Each report is whole, so one that would have to queue is left out.
+      if (this.stream?.unsentBytes === 0) {
+        const endpointHealthResponse = this.assignment.report();
+        this.stream.write(ClientMessage.encode({ endpointHealthResponse }).finish());
+        this.backoff.reset();
+      }
+      this.schedule((this.reportedAt = clock.now()));
+    });
+  }
+
+  private ended({ connected, code, details }: StreamEnd): void {
+    const { clock, log } = this.env;
+    const { subject } = this;
+    const hadWorked = this.reportedAt !== undefined;
+    this.dropStream();
+    const hasAnother = this.link.rotate?.(hadWorked) && !hadWorked;
+    this.timer = clock.after(hasAnother ? 0 : this.backoff.next(), () => this.open());
+    this.abandonment ??= clock.after(ABANDON_MS, () => this.abandon());
+    // Any server may end a good stream, but this code is also ours for a message that is too large.
+    if (hadWorked && code !== status.RESOURCE_EXHAUSTED) return;
+    const problem = connected
+      ? `ended the stream with ${status[code] ?? code}: ${truncate(details, 500)}`
+      : `cannot be reached: ${connectionFailure(details)}`;
+    log.warn(`${subject} ${problem}`, subject);
+  }
+
+  private abandon(): void {
+    this.abandonment?.cancel();
+    this.assignment.replace([]);
+    this.accepted = this.intervalMs = undefined;
+  }
+
+  private dropStream(): void {
+    this.timer?.cancel();
+    this.nextRead?.cancel();
+    this.stream?.cancel();
+    this.stream = this.reportedAt = undefined;
+  }
+}
