@@ -31,7 +31,7 @@ export class Tree {
     const others = this.index.all().filter(found => !this.drawn.has(found));
     const children = others.map(({ kind, name }) => this.resource(kind, name));
     if (children.length > 0) this.roots.push({ parts: [bold('Other resources')], children });
-    else if (dump.targets.length === 0) this.roots.push({ parts: ['No resources.'] });
+    else if (dump.targets.length === 0 && this.isFine) this.roots.push({ parts: ['No resources.'] });
   }
 
   print(terminal: Terminal): void {

@@ -6,9 +6,9 @@ import { bad, bold, dim, good, type Terminal, warn } from '../terminal';
 import { clockTime, seconds } from '../words';
 import { type Change, changesBetween, type Facts, factsOf } from './facts';
 
-/** For what raises no event, such as a connection that is back. */
+/** For what raises no event, such as a rejected resource that is mended. */
 const POLL_MS = 250;
-/** Looking takes at most this share of the time, however large the mesh. */
+/** Polling takes at most this share of the time, however large the mesh. */
 const MAX_LOAD = 0.05;
 const MARKS = { added: good('+'), changed: warn('~'), removed: warn('-') };
 
@@ -22,6 +22,7 @@ export function runWatch(
   return withClient(options, terminal, async (xds, signal) => {
     let facts: Facts = new Map();
     let timer: NodeJS.Timeout | undefined;
+    let isOver = false;
     let onAnswer = (): void => undefined;
     const answered = new Promise<void>((resolve, reject) => {
       onAnswer = resolve;
@@ -30,7 +31,7 @@ export function runWatch(
     });
     const lookIn = (ms: number): void => {
       clearTimeout(timer);
-      timer = setTimeout(look, ms);
+      if (!isOver) timer = setTimeout(look, ms);
     };
     const look = (): void => {
       const start = performance.now();
@@ -43,11 +44,13 @@ export function runWatch(
     };
     const lookSoon = (): void => lookIn(0);
     xds.watchTarget(target).on('update', lookSoon).on('remove', lookSoon).on('error', lookSoon);
+    xds.on('connection', lookSoon).on('nack', lookSoon).on('expiry', lookSoon);
     lookSoon();
     try {
       await terminal.waiting('Waiting for the control plane', Promise.race([answered, interrupted]));
       await interrupted;
     } finally {
+      isOver = true;
       clearTimeout(timer);
     }
   });
