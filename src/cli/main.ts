@@ -69,6 +69,31 @@ function connecting(name: string): Command {
     .addOption(skipFilter());
 }
 
+connecting('explain')
+  .summary('show where a request would go, or the first broken link')
+  .description(
+    'Walks the chain from the bootstrap to the endpoints. Shows the route that wins, why earlier ' +
+      'ones did not, and the clusters and endpoints with their shares. Exits with 1, and says ' +
+      'what to check, if a link is broken.',
+  )
+  .argument('<target>', `${TARGET}, or a URL such as http://orders/items`)
+  .option('--path <path>', "the request's path")
+  .option('--header <name:value>', 'a header of the request; may be repeated', collect)
+  .option('--method <method>', 'explain an HTTP request with this method')
+  .option('--no-probe', 'open no test connections to endpoints')
+  .option('--json', 'print the explanation as JSON')
+  .addHelpText('after', examples('explain orders --path /shop.Orders/Get --header x-canary:1'))
+  .action(
+    async (target: string, options: ConnectOptions & { header?: string[] }, command: Command) => {
+      if (!target) command.error('error: the target is empty');
+      // The header is not quoted, since it may hold a token.
+      const headers =
+        parseHeaders(options.header ?? []) ?? command.error('error: --header takes name:value');
+      const { runExplain } = require('./explain') as typeof import('./explain');
+      conclude(await runExplain(target, { ...options, headers }, terminal));
+    },
+  );
+
 connecting('dump')
   .summary('draw the Listener, Route, Cluster and Endpoint tree')
   .description(
@@ -151,10 +176,11 @@ program
       .default('envoy'),
   )
   .addOption(skipFilter())
+  .option('--json', 'print the findings as JSON')
   .addHelpText('after', examples('validate envoy.yaml clusters.yaml'))
   .action((files: string[], options: ValidateOptions) => {
     const { validateFiles } = require('./validate') as typeof import('./validate');
-    conclude(validateFiles(files, options, process.stdout));
+    conclude(validateFiles(files, options, terminal));
   });
 
 program
@@ -165,10 +191,19 @@ program
       'xds:///. Ends within 20 seconds. Exits with 1 if a call that should succeed fails.',
   )
   .option('--delta', 'use Delta xDS instead of State of the World')
-  .addHelpText('after', examples('demo --delta'))
-  .action(async ({ delta }: { delta?: boolean }) => {
+  .option('--ui', 'serve the admin page on loopback, and keep running until Ctrl-C')
+  .option('--port <port>', "the page's port (default: any that is free)", parsePort)
+  .addHelpText('after', examples('demo --delta', 'demo --ui'))
+  .action(async (options: { delta?: boolean; ui?: boolean; port?: number }, command: Command) => {
+    const { delta, ui, port } = options;
+    const apiType = delta ? 'DELTA_GRPC' : 'GRPC';
+    if (ui) {
+      const { runDemoUi } = require('./demo/ui') as typeof import('./demo/ui');
+      return runDemoUi(apiType, { port: port ?? 0 }, process.stdout);
+    }
+    if (port !== undefined) command.error('error: --port needs --ui');
     const { runDemo } = require('./demo/demo') as typeof import('./demo/demo');
-    await runDemo(delta ? 'DELTA_GRPC' : 'GRPC', process.stdout);
+    await runDemo(apiType, process.stdout);
   });
 
 // A reader such as `head` may leave early.

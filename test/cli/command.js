@@ -64,6 +64,10 @@ async function serving(t, resources, { apiType, ...options } = {}) {
   return { controlPlane, at: ['--bootstrap', file] };
 }
 
-const jsonLines = text => text.trimEnd().split('\n').map(line => JSON.parse(line));
+const jsonLines = text =>
+  text
+    .trimEnd()
+    .split('\n')
+    .map(line => JSON.parse(line));
 
 module.exports = { jsonLines, run, serving, start };

@@ -3,7 +3,15 @@ const http = require('node:http');
 const t = require('tap');
 const { XdsClient } = require('xds-mesh');
 const { createAdminHandler } = require('xds-mesh/admin');
-const { cluster, endpoints, listener, route, routes, service, withTtl } = require('xds-mesh/testing');
+const {
+  cluster,
+  endpoints,
+  listener,
+  route,
+  routes,
+  service,
+  withTtl,
+} = require('xds-mesh/testing');
 const { scratch } = require('../support/scratch');
 const { run, serving } = require('./command');
 
@@ -83,7 +91,8 @@ t.test('whatever is broken is named, and exits with 1', async t => {
   ]);
   t.match(await run(t, ['dump', 'rejected', ...at]), {
     code: 1,
-    stdout: /ClusterLoadAssignment rejected {2}NACKED version 1\n.*error: .*lb_endpoints\[1\]/,
+    stdout:
+      /has faults[^]*ClusterLoadAssignment rejected {2}NACKED version 1\n.*error: .*lb_endpoints\[1\]/,
   });
   t.match(await run(t, ['dump', 'drained', ...at]), { code: 1, stdout: /error: no endpoint can/ });
   t.match(await run(t, ['dump', 'absent', '--timeout', '1.5s', ...at]), {

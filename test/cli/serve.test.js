@@ -90,7 +90,7 @@ t.test('TTLs are renewed unannounced, and --json holds no escape code or token',
   const { server, xds } = await serve(t, file, ['--json'], { id, metadata: { token: 'hunter2' } });
   await next(xds.watch(ClusterType, 'a'), 'update');
   const left = () => xds.dump().servers[0].types[0].resources[0].expiresInMs;
-  for (let renewals = 0, last = left(); renewals < 2; ) {
+  for (let renewals = 0, last = left(); renewals < 2;) {
     await new Promise(resolve => setTimeout(resolve, 20));
     const now = left();
     if (now === undefined) throw new Error('it expired');

@@ -205,3 +205,19 @@ t.test("the manual's examples print what it says", async t => {
   t.match(await validate(root, '--help'), { code: 0, stdout: '$ xds-mesh validate envoy.yaml' });
   t.match(await validate(root), { code: 2, stderr: 'missing required argument' });
 });
+
+t.test('--json gives the findings of all files as one document', async t => {
+  const files = {
+    'good.yaml': { resources: [cluster('a', { alt_stat_name: 'a' })] },
+    'bad.yaml': { resources: [cluster('b', { conect_timeout: '1s' })] },
+  };
+  const { code, stdout } = await check(t, files, '--json');
+  t.equal(code, 1);
+  t.match(JSON.parse(stdout), {
+    ok: false,
+    files: [
+      { file: 'good.yaml', ok: true, skipped: ['resources[0].alt_stat_name'] },
+      { file: 'bad.yaml', ok: false, errors: [/did you mean connect_timeout/] },
+    ],
+  });
+});

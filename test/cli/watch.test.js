@@ -16,7 +16,10 @@ for (const apiType of ['GRPC', 'DELTA_GRPC']) {
       await change();
       for (const pattern of patterns) t.ok(await watch.sees(pattern), String(pattern));
     };
-    const push = (...resources) => () => controlPlane.push(resources);
+    const push =
+      (...resources) =>
+      () =>
+        controlPlane.push(resources);
     await watch.sees(/\+ target orders: ready/);
 
     await after(

@@ -18,7 +18,7 @@ export async function gather(
   const listeners = target === undefined ? new EveryListener(xds) : undefined;
   if (target !== undefined) xds.watchTarget(target);
   // A large response is taken in slices, so one look could fall between two of its resources.
-  for (let calmLooks = 0, pause = LOOK_MS; ; ) {
+  for (let calmLooks = 0, pause = LOOK_MS; ;) {
     await sleep(pause, undefined, { signal }).catch(() => undefined);
     const start = performance.now();
     const dump = xds.dump();
@@ -93,7 +93,8 @@ class EveryListener {
       if (this.opened.has(key)) continue;
       this.opened.add(key);
       const observer = { targetChanged: () => undefined };
-      XdsClient.meshOf(this.xds).openTarget({ authority: '', name }, host, observer);
+      const mesh = XdsClient.meshOf(this.xds);
+      mesh.openTarget({ authority: '', name }, host, observer).target.name = name;
     }
   }
 

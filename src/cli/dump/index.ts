@@ -21,7 +21,10 @@ export async function runDump(
   const { from, timeout, json } = options;
   const { dump, isComplete } = from
     ? {
-        dump: only(target, await terminal.waiting(`Reading ${from.host}`, fetchDump(from, timeout))),
+        dump: only(
+          target,
+          await terminal.waiting(`Reading ${from.host}`, fetchDump(from, timeout)),
+        ),
         isComplete: true,
       }
     : await withClient(options, terminal, (xds, signal) =>

@@ -15,23 +15,33 @@ const MAX_CLUSTER_DEPTH = 16;
 
 /** A dump as a tree, and whether all is well in it. */
 export class Tree {
-  isFine = true;
+  private faults = 0;
   private readonly roots: Branch[];
   private readonly index: ResourceIndex;
   private readonly clusters: Map<string, ClusterDump>;
   private readonly drawn = new Set<Found | ClusterDump>();
+  /** The names of ClusterLoadAssignments, by their errors. */
+  private readonly brokenEndpoints = new Map<string | undefined, string>();
+  private readonly faulty = new Set<string>();
   private readonly told = new Set<string>();
 
   /** With `whole`, resources that no target uses are listed too. */
   constructor(dump: XdsDump, whole: boolean) {
     this.index = new ResourceIndex(dump);
     this.clusters = new Map(dump.clusters.map(cluster => [cluster.name, cluster]));
+    for (const { kind, name, error } of this.index.all())
+      if (error && kind === 'ClusterLoadAssignment') this.brokenEndpoints.set(error, name);
     this.roots = [this.node(dump), ...dump.targets.map(target => this.target(target))];
     if (!whole) return;
     const others = this.index.all().filter(found => !this.drawn.has(found));
     const children = others.map(({ kind, name }) => this.resource(kind, name));
     if (children.length > 0) this.roots.push({ parts: [bold('Other resources')], children });
-    else if (dump.targets.length === 0 && this.isFine) this.roots.push({ parts: ['No resources.'] });
+    else if (dump.targets.length === 0 && this.isFine)
+      this.roots.push({ parts: ['No resources.'] });
+  }
+
+  get isFine(): boolean {
+    return this.faults === 0;
   }
 
   print(terminal: Terminal): void {
@@ -67,12 +77,15 @@ export class Tree {
   }
 
   private target({ name, listener, host, state, error, tables }: TargetDump): Branch {
-    if (state !== 'ready') this.isFine = false;
+    if (state !== 'ready') this.faults++;
     const paint = state === 'ready' ? good : state === 'broken' ? bad : warn;
+    const before = this.faults;
     const below = tables.map(table => this.table(table));
+    const root = this.resource('Listener', listener, below);
+    const status = state === 'ready' && this.faults > before ? warn('has faults') : paint(state);
     return {
-      parts: ['Target ', bold(name), host !== name && ` for host ${host}`, '  ', paint(state)],
-      children: [this.resource('Listener', listener, below), ...this.fault(error?.message)],
+      parts: ['Target ', bold(name), host !== name && ` for host ${host}`, '  ', status],
+      children: [root, ...this.fault(error?.message)],
     };
   }
 
@@ -94,10 +107,15 @@ export class Tree {
 
   private cluster(name: string, lead: string, depth = 0): Branch {
     const cluster = this.clusters.get(name);
-    if (!cluster || this.drawn.has(cluster) || depth > MAX_CLUSTER_DEPTH)
+    if (!cluster || this.drawn.has(cluster) || depth > MAX_CLUSTER_DEPTH) {
+      if (this.faulty.has(name)) this.faults++;
       return { parts: [lead, 'Cluster ', bold(name), cluster && dim('  as above')] };
+    }
     this.drawn.add(cluster);
-    const { kind, policy, endpointsName, members, endpoints, error } = cluster;
+    const before = this.faults;
+    const { kind, policy, members, endpoints, error } = cluster;
+    // A broken cluster does not name its endpoints, but may carry their error.
+    const endpointsName = cluster.endpointsName ?? this.brokenEndpoints.get(error?.message);
     let below = members
       ? members.map(member => this.cluster(member, '', depth + 1))
       : endpoints.map(endpointOf);
@@ -106,10 +124,13 @@ export class Tree {
     const { parts, children = [] } = this.resource('Cluster', name, below);
     // An aggregate may do without a member.
     const isStarved = depth === 0 && kind && !error && !endpoints.some(({ share }) => share > 0);
-    const problem = isStarved ? 'no endpoint can take requests' : error?.message;
+    const problem = isStarved
+      ? this.fault('no endpoint can take requests', true)
+      : this.fault(error?.message);
+    if (this.faults > before) this.faulty.add(name);
     return {
       parts: [lead, ...parts, kind && dim(`  ${[kind, policy].filter(Boolean).join(', ')}`)],
-      children: [...children, ...this.fault(problem)],
+      children: [...children, ...problem],
     };
   }
 
@@ -120,7 +141,7 @@ export class Tree {
     this.drawn.add(found);
     const { state, version, rejectedVersion, ttlMs, expiresInMs = 0, error, skipped } = found;
     const isFaulty = state !== 'ACKED' && state !== 'REQUESTED';
-    if (isFaulty) this.isFine = false;
+    if (isFaulty) this.faults++;
     parts.push(
       '  ',
       isFaulty ? bad(state) : state === 'ACKED' ? good(state) : warn(state),
@@ -135,7 +156,7 @@ export class Tree {
   /** A fault shows at each link that it breaks, and is told at the first unless `always`. */
   private fault(message: string | undefined, always = false): Branch[] {
     if (!message) return [];
-    this.isFine = false;
+    this.faults++;
     if (this.told.has(message) && !always) return [];
     this.told.add(message);
     return [{ parts: [bad('error'), `: ${message}`] }];

@@ -43,9 +43,10 @@ export function loadResources(file: string): Loaded {
   });
   const items = isBinary(file)
     ? [...parseBinary(bytes).resources].map((item, i): Placed => [`resources[${i}]`, item])
-    : itemsOf(parseText(file, bytes), lenient('')).map(
-        ([at, json]): Placed => [at, readJsonResource(json, '', lenient(`${at}.`))],
-      );
+    : itemsOf(parseText(file, bytes), lenient('')).map(([at, json]): Placed => [
+        at,
+        readJsonResource(json, '', lenient(`${at}.`)),
+      ]);
 
   const resources = new Map<string, RawResource>();
   for (const [at, item] of items) {

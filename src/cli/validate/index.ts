@@ -6,6 +6,7 @@ import { isBinary, MAX_FILE_BYTES, parseBinary, parseText } from '../../sources/
 import { DocumentError } from '../../util/document';
 import { messageOf } from '../../util/errors';
 import { readRegularFile } from '../../util/text-file';
+import type { Terminal } from '../terminal';
 import { checkBootstrap, isBootstrap } from './bootstrap';
 import { Report } from './report';
 import { ResourceChecker } from './resources';
@@ -13,13 +14,14 @@ import { ResourceChecker } from './resources';
 export interface ValidateOptions {
   readonly profile: Profile;
   readonly skipFilter?: readonly string[];
+  readonly json?: boolean;
 }
 
 /** Reads the given files and no others, and opens no connection. True if none has an error. */
 export function validateFiles(
   files: readonly string[],
   options: ValidateOptions,
-  output: NodeJS.WritableStream,
+  terminal: Terminal,
 ): boolean {
   const context: ValidationContext = {
     profile: options.profile,
@@ -34,6 +36,7 @@ export function validateFiles(
     policies,
     filters: createFilterTable(options.skipFilter),
   };
+  const summaries: object[] = [];
   let passed = true;
   for (const file of files) {
     const report = new Report();
@@ -44,9 +47,11 @@ export function validateFiles(
         error instanceof DocumentError ? `the file ${error.message}` : messageOf(error),
       );
     }
-    output.write(report.format(file));
+    if (options.json) summaries.push(report.summarize(file));
+    else for (const line of report.format(file)) terminal.line(line);
     passed &&= report.errors.size === 0;
   }
+  if (options.json) terminal.json({ ok: passed, files: summaries });
   return passed;
 }
 

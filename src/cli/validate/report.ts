@@ -1,11 +1,11 @@
 import { kindOfPath } from '../../resources/validation';
 import { didYouMean } from '../../util/spelling';
-import { printable, truncateMiddle } from '../../util/text';
+import { truncateMiddle } from '../../util/text';
+import { plural } from '../words';
 
 const MAX_LINE_LENGTH = 1000;
 
-export const plural = (count: number, noun: string): string =>
-  `${count} ${noun}${count === 1 ? '' : 's'}`;
+export { plural };
 
 /** What was found in one file. */
 export class Report {
@@ -27,7 +27,19 @@ export class Report {
     this.skip(path, ` is not a known field${didYouMean(suggestion)}`);
   }
 
-  format(file: string): string {
+  summarize(file: string): object {
+    const { content, errors, warnings, skipped } = this;
+    return {
+      file,
+      ok: errors.size === 0,
+      content,
+      errors: [...errors],
+      warnings: [...warnings],
+      skipped: [...skipped.values()].flatMap(({ paths }) => [...paths]),
+    };
+  }
+
+  format(file: string): string[] {
     const { errors, warnings, skipped, content } = this;
     const outcome = errors.size > 0 ? plural(errors.size, 'error') : 'ok';
     const details = [content, skipped.size > 0 && `${plural(skipped.size, 'setting')} skipped`]
@@ -41,8 +53,6 @@ export class Report {
       ...[...warnings].map(text => `warning: ${text}`),
       ...[...errors].map(text => `error: ${text}`),
       details ? `${outcome} (${details})` : outcome,
-    ]
-      .map(line => `${printable(`${file}: ${truncateMiddle(line, MAX_LINE_LENGTH)}`)}\n`)
-      .join('');
+    ].map(line => `${file}: ${truncateMiddle(line, MAX_LINE_LENGTH)}`);
   }
 }

@@ -47,7 +47,10 @@ export function runWatch(
     xds.on('connection', lookSoon).on('nack', lookSoon).on('expiry', lookSoon);
     lookSoon();
     try {
-      await terminal.waiting('Waiting for the control plane', Promise.race([answered, interrupted]));
+      await terminal.waiting(
+        'Waiting for the control plane',
+        Promise.race([answered, interrupted]),
+      );
       await interrupted;
     } finally {
       isOver = true;
