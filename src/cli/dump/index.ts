@@ -34,7 +34,8 @@ export async function runDump(
   if (json) terminal.json(dump);
   else tree.print(terminal);
   if (!isComplete) {
-    const advice = target === undefined ? '. Some control planes list nothing: name a target' : '';
+    const advice =
+      dump.targets.length === 0 ? '. Some control planes list nothing: name a target' : '';
     terminal.note(`xds-mesh: not everything arrived within ${seconds(timeout)}${advice}`);
   }
   return isComplete && tree.isFine;
