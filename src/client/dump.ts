@@ -1,6 +1,7 @@
 import { dumpTable, type TypeDump } from '../watchers/store/dump';
 import type { Store } from '../watchers/store/store';
 import { dumpClusters } from './dump/clusters';
+import { toPlain } from './dump/plain';
 import { targetSteps } from './dump/targets';
 import type { ClusterDump, TargetDump } from './dump/types';
 import { printableValue } from './dump/values';
@@ -51,7 +52,7 @@ export interface ServerDump {
 /** @internal Without `values`, resources are listed with their state alone. */
 export function dumpMesh(mesh: Mesh, { values = true } = {}): XdsDump {
   // A copy that is truly plain, and through which nothing in use can be changed.
-  return JSON.parse(JSON.stringify(finish(dumpSteps(mesh, { values })))) as XdsDump;
+  return toPlain(finish(dumpSteps(mesh, { values }))) as XdsDump;
 }
 
 /** @internal */

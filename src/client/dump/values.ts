@@ -3,24 +3,25 @@
 import { BUILT_IN } from '../../lb/policies';
 import { namesCredential } from '../../routing/describe';
 import { REDACTED, scrub, withoutText } from '../../telemetry/csds/text';
+import { toPlain } from './plain';
 
 /** A copy that is plain JSON, and holds no token. */
 export function printableValue(value: unknown): unknown {
-  return JSON.parse(JSON.stringify(value, hide));
+  return toPlain(value, hide);
 }
 
-function hide(this: Record<string, unknown>, key: string, value: unknown): unknown {
-  if (value === undefined) return value;
-  if (this[key] instanceof Uint8Array) return REDACTED;
+function hide(owner: Record<string, unknown>, key: string, value: unknown): unknown {
+  if (value instanceof Uint8Array) return REDACTED;
   // A header to add.
-  if (key === 'value' && 'keepEmpty' in this) return REDACTED;
+  if (key === 'value' && 'keepEmpty' in owner) return REDACTED;
   // An entry of a rate limit's descriptor.
-  if (key === 'value' && typeof this.key === 'string' && namesCredential(this.key)) return REDACTED;
-  if (key === 'test' && namesCredential(String(this.name))) {
+  if (key === 'value' && typeof owner.key === 'string' && namesCredential(owner.key))
+    return REDACTED;
+  if (key === 'test' && namesCredential(String(owner.name))) {
     const { kind } = value as { kind: string };
     return kind === 'present' ? value : { kind, value: REDACTED };
   }
-  if (key === 'settings' && 'byLocality' in this && !BUILT_IN.has(String(this.name))) {
+  if (key === 'settings' && 'byLocality' in owner && !BUILT_IN.has(String(owner.name))) {
     return withoutText(value);
   }
   // A layer of runtime settings.

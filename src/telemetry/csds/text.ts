@@ -5,6 +5,7 @@ export const REDACTED = '[redacted]';
 /** Takes out what gives itself away in any text: a private key, and the credentials of a URL. */
 export function scrub(text: string): string {
   if (text.includes('PRIVATE KEY-----')) return REDACTED;
+  if (!/[@=]/.test(text)) return text;
   return text
     .replace(/\/\/[^/\s]*@/g, `//${REDACTED}@`)
     .replace(/([?&])([^=?&#\s]+)=[^?&#\s]+/g, (all, mark: string, name: string) =>
