@@ -48,7 +48,12 @@ export function createAdminHandler({ client, targets = [] }: AdminOptions = {}):
   };
 }
 
-function send(response: ServerResponse, status: number, body: string, headers?: OutgoingHttpHeaders): void {
+function send(
+  response: ServerResponse,
+  status: number,
+  body: string,
+  headers?: OutgoingHttpHeaders,
+): void {
   const length = { 'content-length': Buffer.byteLength(body) };
   response.writeHead(status, { ...HEADERS, ...length, ...headers }).end(body);
 }
@@ -76,11 +81,18 @@ class Admin {
     }
     const { route, parameters } = parseRequest(request);
     if (!route) {
-      return send(response, 404, 'Not found. The paths under this handler are /, /ready and /config_dump.\n');
+      return send(
+        response,
+        404,
+        'Not found. The paths under this handler are /, /ready and /config_dump.\n',
+      );
     }
     if (route === 'page') {
       const { html, policy } = require('./page') as typeof import('./page');
-      return send(response, 200, html, { 'content-type': 'text/html; charset=utf-8', 'content-security-policy': policy });
+      return send(response, 200, html, {
+        'content-type': 'text/html; charset=utf-8',
+        'content-security-policy': policy,
+      });
     }
     // A new watch tells what the client already holds in a microtask.
     const followed = await Promise.resolve(this.follow());

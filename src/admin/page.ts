@@ -1,7 +1,8 @@
 import { createHash } from 'node:crypto';
 import { script, style } from './assets';
 
-const hashOf = (text: string): string => `'sha256-${createHash('sha256').update(text).digest('base64')}'`;
+const hashOf = (text: string): string =>
+  `'sha256-${createHash('sha256').update(text).digest('base64')}'`;
 
 /** The page may run its own script and ask its own origin for views, and nothing else. */
 export const policy = [

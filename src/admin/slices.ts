@@ -10,6 +10,10 @@ export function inSlices<T>(steps: Generator<void, T>): Promise<T> {
         reject(error instanceof Error ? error : new Error(String(error)));
       }
     }
-    runInSlices(guarded(), () => true, () => undefined);
+    runInSlices(
+      guarded(),
+      () => true,
+      () => undefined,
+    );
   });
 }

@@ -20,7 +20,10 @@ function manyClusters(count) {
   const names = Array.from({ length: count }, (_, i) => `c${i}`);
   return [
     listener('big'),
-    routes('big', names.map(name => route(name, { match: { prefix: `/${name}/` } }))),
+    routes(
+      'big',
+      names.map(name => route(name, { match: { prefix: `/${name}/` } })),
+    ),
     names.map((name, i) => [cluster(name), endpoints(name, [`127.0.0.1:${20_000 + i}`])]),
   ];
 }

@@ -22,7 +22,11 @@ const SVG_TAGS = ['svg', 'path'];
 const NOT_ATTRIBUTES = ['key', 'onclick', 'oninput', 'vars'];
 const keys = new WeakMap<Node, string>();
 
-export const h = (tag: string, props: Props = {}, ...children: Child[]): Described => ({ tag, props, children });
+export const h = (tag: string, props: Props = {}, ...children: Child[]): Described => ({
+  tag,
+  props,
+  children,
+});
 
 function create(child: Described | string): ChildNode {
   if (typeof child === 'string') return document.createTextNode(child);
@@ -40,7 +44,8 @@ function update(element: HTMLElement | SVGElement, { tag, props, children }: Des
   for (const name of element.getAttributeNames()) {
     if (!(name in props) && name !== 'style') element.removeAttribute(name);
   }
-  for (const [name, value] of Object.entries(props.vars ?? {})) element.style.setProperty(name, value);
+  for (const [name, value] of Object.entries(props.vars ?? {}))
+    element.style.setProperty(name, value);
   element.onclick = props.onclick ?? null;
   element.oninput = props.oninput ?? null;
   // The edges are drawn afterwards, once the cards can be measured.
@@ -51,7 +56,8 @@ export function patch(parent: Element, children: readonly Child[]): void {
   const wanted = new Map<string, Described | string>();
   children.forEach((child, position) => {
     if (!child) return;
-    const key = typeof child === 'string' ? `${position}` : `${child.tag} ${child.props.key ?? position}`;
+    const key =
+      typeof child === 'string' ? `${position}` : `${child.tag} ${child.props.key ?? position}`;
     wanted.set(wanted.has(key) ? `${key} ${position}` : key, child);
   });
   const kept = new Map<string, ChildNode>();

@@ -10,7 +10,8 @@ export function drawEdges(cards: readonly Card[]): void {
   const canvas = document.getElementById('edges');
   if (!canvas) return;
   const origin = canvas.getBoundingClientRect();
-  const boxOf = ({ key }: Card): DOMRect => document.getElementById(key)?.getBoundingClientRect() ?? origin;
+  const boxOf = ({ key }: Card): DOMRect =>
+    document.getElementById(key)?.getBoundingClientRect() ?? origin;
   const edges = flatten(cards).flatMap(parent =>
     (parent.children ?? []).map(child => {
       const [from, to] = [boxOf(parent), boxOf(child)];

@@ -6,20 +6,24 @@ const SIGNS: Record<Tone, string> = { good: '✓', quiet: '○', warning: '▲',
 
 export const count = (value: number): string => value.toLocaleString('en');
 
-export const plural = (value: number, noun: string): string => `${count(value)} ${noun}${value === 1 ? '' : 's'}`;
+export const plural = (value: number, noun: string): string =>
+  `${count(value)} ${noun}${value === 1 ? '' : 's'}`;
 
 export function percent(share: number): string {
   if (share > 0 && share < 0.01) return '<1%';
   return share > 0.99 && share < 1 ? '>99%' : `${Math.round(share * 100)}%`;
 }
 
-export const rate = (value: number): string => (value > 0 && value < 10 ? value.toFixed(1) : count(Math.round(value)));
+export const rate = (value: number): string =>
+  value > 0 && value < 10 ? value.toFixed(1) : count(Math.round(value));
 
 export function duration(ms: number): string {
   const seconds = Math.max(Math.ceil(ms / 1000), 0);
   if (seconds < 60) return `${seconds} s`;
   const minutes = Math.floor(seconds / 60);
-  return minutes < 60 ? `${minutes} min ${seconds % 60} s` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  return minutes < 60
+    ? `${minutes} min ${seconds % 60} s`
+    : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
 
 export const badge = ({ tone, text }: Badge): Described =>

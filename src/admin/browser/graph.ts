@@ -8,7 +8,8 @@ const COLUMNS = ['Listener', 'Route', 'Cluster', 'Endpoint'];
 export const toneOf = ({ badges }: Card): string =>
   ['bad', 'warning'].find(tone => badges.some(each => each.tone === tone)) ?? '';
 
-export const flatten = (cards: readonly Card[] = []): Card[] => cards.flatMap(card => [card, ...flatten(card.children)]);
+export const flatten = (cards: readonly Card[] = []): Card[] =>
+  cards.flatMap(card => [card, ...flatten(card.children)]);
 
 export function marks(card: Card, state: State): Described[] {
   // A view that is no longer renewed says nothing of what has expired since.
@@ -21,15 +22,24 @@ export function marks(card: Card, state: State): Described[] {
   ];
 }
 
-function shares({ share, observed }: Card): Child {
+function shares({ kind, share, observed }: Card): Child {
   if (share === undefined) return undefined;
   const vars = { '--share': String(share), '--observed': String(observed ?? 0) };
   return h(
     'span',
     { class: 'shares', vars },
     h('span', { class: 'bars', 'aria-hidden': 'true' }),
-    h('span', { class: 'configured' }, h('b', {}, percent(share)), ' set'),
-    observed !== undefined && h('span', { class: 'observed' }, h('b', {}, percent(observed)), ' seen'),
+    h(
+      'span',
+      { class: 'configured' },
+      h('b', {}, percent(share)),
+      kind === 'Endpoint' ? ' expected' : ' set',
+    ),
+    h(
+      'span',
+      { class: 'observed' },
+      ...(observed === undefined ? [] : [h('b', {}, percent(observed)), ' seen']),
+    ),
   );
 }
 
@@ -68,12 +78,21 @@ function more({ key, more = 0 }: Card, state: State): Child {
   const rest = more > 0 ? ` (search for the other ${count(more)})` : '';
   const onclick = (): void => state.ask({ expanded: isExpanded ? '' : key });
   const text = isExpanded ? `Show fewer${rest}` : `${count(more)} more`;
-  return h('li', { key: 'more' }, h('button', { class: 'link', 'aria-expanded': String(isExpanded), onclick }, text));
+  return h(
+    'li',
+    { key: 'more' },
+    h('button', { class: 'link', 'aria-expanded': String(isExpanded), onclick }, text),
+  );
 }
 
 function branch(card: Card, state: State): Described {
   const children = (card.children ?? []).map(child => branch(child, state));
-  return h('li', { key: card.key }, face(card, state), children.length > 0 && h('ul', {}, ...children, more(card, state)));
+  return h(
+    'li',
+    { key: card.key },
+    face(card, state),
+    children.length > 0 && h('ul', {}, ...children, more(card, state)),
+  );
 }
 
 export function graph(view: View, state: State): Described {
@@ -88,7 +107,11 @@ export function graph(view: View, state: State): Described {
     h(
       'div',
       { class: 'graph' },
-      h('div', { class: 'columns', 'aria-hidden': 'true' }, ...COLUMNS.map(name => h('span', {}, name))),
+      h(
+        'div',
+        { class: 'columns', 'aria-hidden': 'true' },
+        ...COLUMNS.map(name => h('span', {}, name)),
+      ),
       h('svg', { id: 'edges', 'aria-hidden': 'true' }),
       h('ul', { class: 'trees' }, ...view.cards.map(card => branch(card, state))),
     ),

@@ -7,7 +7,9 @@ import { ageOf, type State } from './state';
 
 function header(state: State): Described {
   const { view, failure, paused } = state;
-  const readiness = view?.ready ? badge({ tone: 'good', text: 'Ready' }) : badge({ tone: 'bad', text: 'Not ready' });
+  const readiness = view?.ready
+    ? badge({ tone: 'good', text: 'Ready' })
+    : badge({ tone: 'bad', text: 'Not ready' });
   const age = ageOf(state);
   const freshness = paused || failure || age > 3000 ? `As of ${duration(age)} ago` : 'Live';
   return h(
@@ -18,7 +20,11 @@ function header(state: State): Described {
     h('span', { role: 'status' }, view && !failure && readiness),
     h('span', { class: 'freshness' }, view && freshness),
     h('button', { class: 'control', onclick: state.togglePause }, paused ? 'Resume' : 'Pause'),
-    h('a', { href: `${location.origin}${location.pathname.replace(/\/?$/, '/')}config_dump` }, 'config_dump'),
+    h(
+      'a',
+      { href: `${location.origin}${location.pathname.replace(/\/?$/, '/')}config_dump` },
+      'config_dump',
+    ),
   );
 }
 
@@ -26,7 +32,13 @@ function summary({ sources, totals }: View): Described {
   const tile = (label: string, value: string, note?: string): Described =>
     h('div', { class: 'tile' }, h('dt', {}, label), h('dd', {}, h('b', {}, value), note));
   const planes = sources.map(source =>
-    h('dd', {}, badge(source.badge), h('span', { class: 'title', title: source.name }, source.name), source.kind),
+    h(
+      'dd',
+      {},
+      badge(source.badge),
+      h('span', { class: 'title', title: source.name }, source.name),
+      source.kind,
+    ),
   );
   return h(
     'dl',
@@ -35,7 +47,7 @@ function summary({ sources, totals }: View): Described {
     tile('Targets', count(totals.targets)),
     tile('Clusters', count(totals.clusters)),
     tile('Endpoints up', count(totals.usableEndpoints), ` of ${count(totals.endpoints)}`),
-    tile('Requests', totals.rate === undefined ? '–' : rate(totals.rate), ' a second'),
+    tile('Requests a second', totals.rate === undefined ? '–' : rate(totals.rate)),
   );
 }
 
@@ -51,9 +63,20 @@ function problems(view: View, state: State): Described {
   return h(
     'section',
     { class: 'problems', 'aria-label': 'Problems' },
-    h('h2', { 'aria-live': 'polite' }, view.problemCount > 0 ? plural(view.problemCount, 'problem') : badge({ tone: 'good', text: 'No problems' })),
+    h(
+      'h2',
+      { 'aria-live': 'polite' },
+      view.problemCount > 0
+        ? plural(view.problemCount, 'problem')
+        : badge({ tone: 'good', text: 'No problems' }),
+    ),
     view.problemCount > 0 &&
-      h('ul', { tabindex: '0' }, ...view.problems.map(row), rest > 0 && h('li', { key: 'rest' }, `and ${count(rest)} more`)),
+      h(
+        'ul',
+        { tabindex: '0' },
+        ...view.problems.map(row),
+        rest > 0 && h('li', { key: 'rest' }, `and ${count(rest)} more`),
+      ),
   );
 }
 
@@ -77,8 +100,21 @@ function toolbar({ page, pages, paths }: View, { query, ask }: State): Described
       placeholder: 'Search names and addresses  ( / )',
       oninput: ({ target }) => ask({ search: (target as HTMLInputElement).value, page: 0 }),
     }),
-    h('button', { class: 'control', 'aria-pressed': String(query.onlyProblems), onclick: () => ask({ onlyProblems: !query.onlyProblems, page: 0 }) }, 'Only problems'),
-    h('span', { class: 'paths' }, plural(paths, 'path'), pages > 1 && ` · page ${count(page + 1)} of ${count(pages)}`),
+    h(
+      'button',
+      {
+        class: 'control',
+        'aria-pressed': String(query.onlyProblems),
+        onclick: () => ask({ onlyProblems: !query.onlyProblems, page: 0 }),
+      },
+      'Only problems',
+    ),
+    h(
+      'span',
+      { class: 'paths' },
+      plural(paths, 'path'),
+      pages > 1 && ` · page ${count(page + 1)} of ${count(pages)}`,
+    ),
     pages > 1 && turn('Previous', page - 1),
     pages > 1 && turn('Next', page + 1),
   );
@@ -89,12 +125,22 @@ function details(view: View, state: State): Child {
   const card = flatten(view.cards).find(({ key }) => key === state.query.selected);
   const facts = (card?.facts ?? []).map(([label, value]) =>
     // Each resource's facts open with its type.
-    h('div', { class: /^(Listener|Route|Cluster)/.test(label) ? 'resource' : '' }, h('dt', {}, label), h('dd', {}, value)),
+    h(
+      'div',
+      { class: /^(Listener|Route|Cluster)/.test(label) ? 'resource' : '' },
+      h('dt', {}, label),
+      h('dd', {}, value),
+    ),
   );
   return h(
     'aside',
     { 'aria-label': 'Details' },
-    h('div', { class: 'line' }, h('h2', {}, card?.kind ?? 'Details'), h('button', { class: 'control', onclick: () => closeDetails(state) }, 'Close')),
+    h(
+      'div',
+      { class: 'line' },
+      h('h2', {}, card?.kind ?? 'Details'),
+      h('button', { class: 'control', onclick: () => closeDetails(state) }, 'Close'),
+    ),
     card ? h('h3', {}, card.title) : h('p', {}, 'What you selected is no longer in view.'),
     card && h('div', { class: 'badges' }, ...marks(card, state)),
     h('dl', {}, ...facts),
@@ -103,10 +149,18 @@ function details(view: View, state: State): Child {
 
 export function layout(state: State): Child[] {
   const { view, failure } = state;
-  const legend = '“Set” is the configured share, which is also a line’s width. “Seen” is the share of the last few seconds’ requests. Arrow keys move between cards, and Enter shows details.';
+  const legend =
+    '“Set” and “expected” are the shares that the configuration gives, and a line’s width. “Seen” is the share of the last few seconds’ requests. Arrow keys move between cards, and Enter shows details.';
   return [
     header(state),
-    failure && h('p', { class: 'failure', role: 'alert' }, h('b', {}, failure), view && ' What follows is its last known state.', ' Trying again every second.'),
+    failure &&
+      h(
+        'p',
+        { class: 'failure', role: 'alert' },
+        h('b', {}, failure),
+        view && ' What follows is its last known state.',
+        ' Trying again every second.',
+      ),
     view &&
       h(
         'main',
@@ -116,7 +170,13 @@ export function layout(state: State): Child[] {
           { class: 'content' },
           summary(view),
           problems(view, state),
-          h('section', { 'aria-label': 'Graph' }, toolbar(view, state), graph(view, state), h('p', { class: 'legend' }, legend)),
+          h(
+            'section',
+            { 'aria-label': 'Graph' },
+            toolbar(view, state),
+            graph(view, state),
+            h('p', { class: 'legend' }, legend),
+          ),
         ),
         details(view, state),
       ),

@@ -22,7 +22,9 @@ function savedQuery(): Query {
 }
 
 const encode = (query: Query): string =>
-  new URLSearchParams(Object.entries(query).flatMap(([name, value]) => (value ? [[name, String(value)]] : []))).toString();
+  new URLSearchParams(
+    Object.entries(query).flatMap(([name, value]) => (value ? [[name, String(value)]] : [])),
+  ).toString();
 
 const state: State = {
   query: savedQuery(),
@@ -63,7 +65,9 @@ async function fetchView(query: Query): Promise<View | string> {
     const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     const type = response.headers.get('content-type') ?? '';
     if (response.ok && type.startsWith('application/json')) return (await response.json()) as View;
-    const reason = type.startsWith('text/plain') ? (await response.text()).trim().slice(0, 500) : 'no view';
+    const reason = type.startsWith('text/plain')
+      ? (await response.text()).trim().slice(0, 500)
+      : 'no view';
     return `The process answered with status ${response.status}: ${reason.replace(/\.?$/, '.')}`;
   } catch {
     return 'The process is not answering.';

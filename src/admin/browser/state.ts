@@ -13,4 +13,5 @@ export interface State {
   togglePause: () => void;
 }
 
-export const ageOf = ({ view, receivedAt }: State): number => performance.now() - receivedAt + (view?.ageMs ?? 0);
+export const ageOf = ({ view, receivedAt }: State): number =>
+  performance.now() - receivedAt + (view?.ageMs ?? 0);

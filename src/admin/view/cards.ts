@@ -2,7 +2,14 @@
 import { createHash } from 'node:crypto';
 import { bad, clusterBadge, endpointBadge, good, isTrouble, quiet, resourceBadge } from './badges';
 import { clusterFacts, endpointFacts, listenerFacts, routeFacts } from './facts';
-import { type ClusterNode, type Graph, type ListenerNode, type Path, type RouteNode, searchable } from './graph';
+import {
+  type ClusterNode,
+  type Graph,
+  type ListenerNode,
+  type Path,
+  type RouteNode,
+  searchable,
+} from './graph';
 import type { Card, Query } from './model';
 import { ENDPOINTS, type Held } from './resources';
 
@@ -13,7 +20,8 @@ const TARGET_BADGES = { ready: good('ready'), warming: quiet('warming'), broken:
 const keyOf = (...parts: unknown[]): string =>
   createHash('sha256').update(JSON.stringify(parts)).digest('hex').slice(0, 16);
 
-const joined = (...parts: (string | false | undefined)[]): string => parts.filter(Boolean).join(' · ');
+const joined = (...parts: (string | false | undefined)[]): string =>
+  parts.filter(Boolean).join(' · ');
 
 function groupBy<K>(paths: readonly Path[], keyFor: (path: Path) => K): [K, Path[]][] {
   const groups = new Map<K, Path[]>();
@@ -27,7 +35,9 @@ function marks(held: readonly Held[]): Pick<Card, 'badges' | 'ttls'> {
   return {
     badges: held.flatMap(({ type, resource }) => {
       const badge = resourceBadge(resource);
-      const skipped = resource.skipped ? [quiet(`${prefix(type)}${resource.skipped.length} skipped`)] : [];
+      const skipped = resource.skipped
+        ? [quiet(`${prefix(type)}${resource.skipped.length} skipped`)]
+        : [];
       return badge ? [{ ...badge, text: prefix(type) + badge.text }, ...skipped] : skipped;
     }),
     ttls: held.flatMap(({ type, resource: { expiresInMs } }) =>
@@ -75,14 +85,21 @@ export class Cards {
   private route(parent: string, node: RouteNode | undefined, paths: readonly Path[]): Card {
     const key = keyOf(parent, node?.table.scope, node?.position);
     const rate = node && this.rateOf(node);
-    const children = paths.flatMap(path => (path.cluster ? [this.cluster(key, path.cluster, path, rate)] : []));
+    const children = paths.flatMap(path =>
+      path.cluster ? [this.cluster(key, path.cluster, path, rate)] : [],
+    );
     if (!node) return placeholder(key, 'Route', 'No route in use', children);
     const { route, table, position } = node;
     return {
       key,
       kind: 'Route',
       title: route.match,
-      subtitle: joined(`#${position + 1} in ${table.routeConfiguration || 'the Listener'}`, table.scope, route.name, route.action),
+      subtitle: joined(
+        `#${position + 1} in ${table.routeConfiguration || 'the Listener'}`,
+        table.scope,
+        route.name,
+        route.action,
+      ),
       ...marks(node.held),
       rate,
       children,
@@ -103,7 +120,12 @@ export class Cards {
     return total;
   }
 
-  private cluster(parent: string, node: ClusterNode, { share, via }: Path, routeRate?: number): Card {
+  private cluster(
+    parent: string,
+    node: ClusterNode,
+    { share, via }: Path,
+    routeRate?: number,
+  ): Card {
     const { name, cluster, rate } = node;
     const key = keyOf(parent, via, name);
     const { badges, ttls } = marks(node.held);
@@ -131,7 +153,9 @@ export class Cards {
     const limit = parent === this.query.expanded ? ENDPOINTS_SHOWN_EXPANDED : ENDPOINTS_SHOWN;
     if (shown.length > ENDPOINTS_SHOWN) {
       const { needle } = this;
-      const found = needle ? shown.filter(({ address }) => searchable([address]).includes(needle)) : [];
+      const found = needle
+        ? shown.filter(({ address }) => searchable([address]).includes(needle))
+        : [];
       const troubled = shown.filter(endpoint => isTrouble(endpointBadge(endpoint)));
       shown = [...new Set([found, troubled, shown].flatMap(list => list.slice(0, limit)))];
     }

@@ -84,7 +84,13 @@ function* clusterNodes(
     const addresses = members ? [] : endpoints.map(({ address }) => address);
     const endpointRates = rates?.get(name);
     const node = nodeOf(name, held, addresses, isTrouble(clusterBadge(cluster)));
-    nodes.set(name, { ...node, cluster, endpointRates, rate: rates && sum(endpointRates?.values()), uses: 0 });
+    nodes.set(name, {
+      ...node,
+      cluster,
+      endpointRates,
+      rate: rates && sum(endpointRates?.values()),
+      uses: 0,
+    });
   }
   for (const [name, held] of index.get(CLUSTER) ?? []) {
     yield;
@@ -122,7 +128,12 @@ export function* buildGraph(
       const routes = table.inline ? undefined : index.get(ROUTES)?.get(table.routeConfiguration);
       for (const [position, each] of table.routes.entries()) {
         yield;
-        const route = { ...nodeOf(each.name, [routes], [each.match]), table, route: each, position };
+        const route = {
+          ...nodeOf(each.name, [routes], [each.match]),
+          table,
+          route: each,
+          position,
+        };
         if (each.clusters.length === 0) paths.push({ listener, route });
         for (const { name, share } of each.clusters) {
           yield;

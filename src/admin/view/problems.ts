@@ -1,5 +1,5 @@
 import type { XdsDump } from '../../client/dump';
-import { listSome, printable } from '../../util/text';
+import { listSome, printable, quote } from '../../util/text';
 import { bad, clusterBadge, endpointBadge, isTrouble, resourceBadge, serverBadge } from './badges';
 import type { Problem } from './model';
 import { CLUSTER, ENDPOINTS, LISTENER, type ResourceIndex, ROUTES } from './resources';
@@ -29,10 +29,13 @@ export function* findProblems(dump: XdsDump, index: ResourceIndex): Generator<vo
       const badge = resourceBadge(resource);
       if (!isTrouble(badge)) continue;
       const kept = resource.version === undefined ? '' : ' The last good value is still in use.';
+      const error = resource.error?.replace(/\.?$/, '.') ?? '';
+      // The message runs on from the subject, so it need not name the resource again.
+      const named = `${type} ${quote(name)} `;
       problems.push({
         badge,
         subject: `${type} ${name}`,
-        message: (resource.error?.replace(/\.?$/, '.') ?? '') + kept,
+        message: (error.startsWith(named) ? error.slice(named.length) : error) + kept,
         search: DRAWN.includes(type) ? searchFor(name) : undefined,
       });
     }
@@ -40,14 +43,20 @@ export function* findProblems(dump: XdsDump, index: ResourceIndex): Generator<vo
   for (const { name, state, error } of dump.targets) {
     if (!error || state !== 'broken') continue;
     const subject = `Target ${name}`;
-    problems.push({ badge: bad('broken'), subject, message: error.message, search: searchFor(name) });
+    problems.push({
+      badge: bad('broken'),
+      subject,
+      message: error.message,
+      search: searchFor(name),
+    });
   }
   for (const cluster of dump.clusters) {
     yield;
     const badge = clusterBadge(cluster);
     if (!isTrouble(badge)) continue;
     const down = cluster.endpoints.filter(each => endpointBadge(each).tone !== 'good');
-    const listed = badge.tone === 'bad' ? down : down.filter(each => isTrouble(endpointBadge(each)));
+    const listed =
+      badge.tone === 'bad' ? down : down.filter(each => isTrouble(endpointBadge(each)));
     problems.push({
       badge,
       subject: `Cluster ${cluster.name}`,

@@ -54,7 +54,13 @@ export class Snapshots {
     const rates = yield* this.meter.read(dump.clusters, takenAt);
     const index = yield* indexResources(dump);
     const graph = yield* buildGraph(dump, index, rates);
-    const totals = { targets: graph.targetCount, clusters: graph.clusters.size, endpoints: 0, usableEndpoints: 0, rate: rates && 0 };
+    const totals = {
+      targets: graph.targetCount,
+      clusters: graph.clusters.size,
+      endpoints: 0,
+      usableEndpoints: 0,
+      rate: rates && 0,
+    };
     for (const { name, endpoints, members } of dump.clusters) {
       yield;
       if (members) continue;
@@ -75,6 +81,14 @@ export class Snapshots {
       })),
     ];
     const problems = yield* findProblems(dump, index);
-    return { takenAt, nodeId: dump.node.id, sources, totals, problems, graph, targets: dump.targets };
+    return {
+      takenAt,
+      nodeId: dump.node.id,
+      sources,
+      totals,
+      problems,
+      graph,
+      targets: dump.targets,
+    };
   }
 }

@@ -22,7 +22,11 @@ export function parseQuery(parameters: URLSearchParams): Query {
 }
 
 /** The order is the configuration's, unless that could leave a problem for a later page. */
-function* findPaths(all: readonly Path[], needle: string, onlyProblems: boolean): Generator<void, Path[]> {
+function* findPaths(
+  all: readonly Path[],
+  needle: string,
+  onlyProblems: boolean,
+): Generator<void, Path[]> {
   const found: Path[] = [];
   const troubled: Path[] = [];
   const fine: Path[] = [];
@@ -38,19 +42,32 @@ function* findPaths(all: readonly Path[], needle: string, onlyProblems: boolean)
 }
 
 /** `unready` is what `/ready` would say. */
-export function* viewOf(snapshot: Snapshot, query: Query, unready: readonly string[]): Generator<void, View> {
+export function* viewOf(
+  snapshot: Snapshot,
+  query: Query,
+  unready: readonly string[],
+): Generator<void, View> {
   const { graph, nodeId, totals, sources, problems } = snapshot;
-  const needle = query.search.trim().toLowerCase().replace(/^"(.+)"$/, '\n$1\n');
+  const needle = query.search
+    .trim()
+    .toLowerCase()
+    .replace(/^"(.+)"$/, '\n$1\n');
   const paths = yield* findPaths(graph.paths, needle, query.onlyProblems);
   const pages = Math.max(Math.ceil(paths.length / PATHS_PER_PAGE), 1);
   const page = Math.min(query.page, pages - 1);
   const shown = paths.slice(page * PATHS_PER_PAGE, (page + 1) * PATHS_PER_PAGE);
-  const first = unready.map((message): Problem => ({ badge: bad('not ready'), subject: 'This process', message }));
+  const first = unready.map((message): Problem => ({
+    badge: bad('not ready'),
+    subject: 'This process',
+    message,
+  }));
   return {
     nodeId,
     ready: unready.length === 0,
     ageMs: Math.round(monotonicNow() - snapshot.takenAt),
-    sources: sources.filter(({ badge }, i) => i < MAX_SOURCES || isTrouble(badge)).slice(0, 2 * MAX_SOURCES),
+    sources: sources
+      .filter(({ badge }, i) => i < MAX_SOURCES || isTrouble(badge))
+      .slice(0, 2 * MAX_SOURCES),
     totals,
     problems: first.concat(problems).slice(0, MAX_PROBLEMS),
     problemCount: first.length + problems.length,

@@ -6,8 +6,13 @@ import { fetch, type Dispatcher } from 'undici';
 import { DEADLINE_MS, type Backend, type Caller } from './traffic';
 
 /** A server on loopback that answers every request with its name, and with 503 while it is failing. */
-export async function startHttpBackend(name: string, isFailing = (): boolean => false): Promise<Backend> {
-  const server = createServer((_request, response) => response.writeHead(isFailing() ? 503 : 200).end(name));
+export async function startHttpBackend(
+  name: string,
+  isFailing = (): boolean => false,
+): Promise<Backend> {
+  const server = createServer((_request, response) =>
+    response.writeHead(isFailing() ? 503 : 200).end(name),
+  );
   await once(server.listen(0, '127.0.0.1'), 'listening');
   const { port } = server.address() as AddressInfo;
   return { address: `127.0.0.1:${port}`, close: () => server.close().closeAllConnections() };

@@ -1,5 +1,13 @@
 // What `demo --ui` shows, round and round.
-import { cluster, type ControlPlane, endpoints, listener, route, routes, withTtl } from '../../testing';
+import {
+  cluster,
+  type ControlPlane,
+  endpoints,
+  listener,
+  route,
+  routes,
+  withTtl,
+} from '../../testing';
 import { startGrpcBackend } from './grpc';
 import { startHttpBackend } from './http';
 import type { Backend } from './traffic';
@@ -32,7 +40,10 @@ export async function setScenes(controlPlane: ControlPlane, cleanUps: CleanUps):
   let isFailing = false;
   const v1 = zones(await kept(startGrpcBackend('v1')), await kept(startGrpcBackend('v1')));
   const v2 = zones(await kept(startGrpcBackend('v2')));
-  const web = zones(await kept(startHttpBackend('web')), await kept(startHttpBackend('web', () => isFailing)));
+  const web = zones(
+    await kept(startHttpBackend('web')),
+    await kept(startHttpBackend('web', () => isFailing)),
+  );
   const assets = zones(await kept(startHttpBackend('assets')));
 
   const split = (percent: number): Promise<unknown> =>
@@ -41,7 +52,10 @@ export async function setScenes(controlPlane: ControlPlane, cleanUps: CleanUps):
   await split(10);
   await controlPlane.push(
     [listener('orders'), listener('shop')],
-    withTtl(routes('shop', [route('assets', { match: { prefix: '/assets/' } }), route('web')]), TTL_MS),
+    withTtl(
+      routes('shop', [route('assets', { match: { prefix: '/assets/' } }), route('web')]),
+      TTL_MS,
+    ),
     [cluster('orders-v1'), endpoints('orders-v1', v1)],
     [cluster('orders-v2'), endpoints('orders-v2', v2)],
     [cluster('web', { outlier_detection: OUTLIER_DETECTION }), endpoints('web', web)],
@@ -62,7 +76,10 @@ export async function setScenes(controlPlane: ControlPlane, cleanUps: CleanUps):
         return controlPlane.push(endpoints('orders-v2', v2));
       },
     ],
-    ['The control plane stops. Traffic goes on, and the process stays ready.', () => controlPlane.stop()],
+    [
+      'The control plane stops. Traffic goes on, and the process stays ready.',
+      () => controlPlane.stop(),
+    ],
     ['The control plane is back.', () => controlPlane.restart()],
   ];
 }

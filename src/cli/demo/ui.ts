@@ -19,7 +19,11 @@ import { Traffic } from './traffic';
 const SCENE_MS = 7000;
 
 /** Runs until the process is interrupted. */
-export async function runDemoUi(apiType: Variant, { port }: { port: number }, out: NodeJS.WriteStream): Promise<void> {
+export async function runDemoUi(
+  apiType: Variant,
+  { port }: { port: number },
+  out: NodeJS.WriteStream,
+): Promise<void> {
   const interrupted = untilInterrupted();
   const stopping = new AbortController();
   const cleanUps: CleanUps = [];
@@ -39,7 +43,9 @@ export async function runDemoUi(apiType: Variant, { port }: { port: number }, ou
 
     const server = createServer(createAdminHandler({ client, targets: ['orders'] }));
     await once(server.listen(port, '127.0.0.1'), 'listening').catch((cause: unknown) => {
-      throw new Error(`cannot serve the page: ${messageOf(cause)}. Choose another --port.`, { cause });
+      throw new Error(`cannot serve the page: ${messageOf(cause)}. Choose another --port.`, {
+        cause,
+      });
     });
     cleanUps.push(() => server.close().closeAllConnections());
     for (const caller of [grpcCaller('xds:///orders'), httpCaller('http://shop/', dispatcher)]) {
