@@ -42,7 +42,7 @@ function withFilter(name, type, fields) {
 }
 
 t.test('a control plane that refuses connections breaks the connection', async t => {
-  const address = await refusingAddress(t);
+  const { address } = await refusingAddress(t);
   const explanation = await clientOf(t, address).explain('orders');
   const message = new RegExp(`${address}.*ECONNREFUSED`);
   assertBroken(t, explanation, 'connection', 'SERVER_UNREACHABLE', message);
@@ -111,7 +111,7 @@ t.test('no endpoints, none healthy and all refusing are told apart', async t => 
   const [a, b] = [await refusingAddress(t), await refusingAddress(t)];
   await controlPlane.push(
     service('empty', []),
-    service('sick', [{ address: a, health: 'UNHEALTHY' }]),
+    service('sick', [{ address: a.address, health: 'UNHEALTHY' }]),
     service('down', [a, b]),
   );
   for (const [name, code, message] of [

@@ -8,9 +8,10 @@ const { listener, route, routes, service, withName } = require('xds-mesh/testing
 const { refusingAddress, startBackend } = require('../support/backend');
 const { until } = require('../support/caller');
 const { edsCluster } = require('../support/clusters');
-const { inline } = require('../support/envoy');
+const { inline, socketListener, startEnvoyClient, staticCluster } = require('../support/envoy');
 const { startHttpBackend, startHttpMesh } = require('../support/http');
 const { startMesh, testBothVariants } = require('../support/mesh');
+const { scratch } = require('../support/scratch');
 
 const header = (name, exact) => ({ prefix: '', headers: [{ name, string_match: { exact } }] });
 const sharesOf = list => Object.fromEntries(list.map(each => [each.name, each.share]));
@@ -182,6 +183,22 @@ t.test('scopes and on-demand virtual hosts are followed', async t => {
   const headers = { 'x-tenant': 'b', host: 'absent' };
   const { broken } = await xds.explain('edge', { method: 'GET', headers });
   t.match(broken, { code: 'NO_VIRTUAL_HOST', message: '"absent"' });
+});
+
+t.test("an Envoy bootstrap's static resources and runtime overrides are explained", async t => {
+  const backend = await startBackend(t, 'any');
+  const runtime_fraction = { default_value: { numerator: 1 }, runtime_key: 'canary' };
+  const list = [route('green', { match: { prefix: '', runtime_fraction } }), route('blue')];
+  const { xds } = startEnvoyClient(t, scratch(t), {
+    layered_runtime: { layers: [{ name: 'base', static_layer: { canary: 25 } }] },
+    static_resources: {
+      listeners: [inline(socketListener('edge', { routes: routes('edge', list) }))],
+      clusters: ['blue', 'green'].map(name => inline(staticCluster(name, [backend]))),
+    },
+  });
+  const { links, clusters } = await xds.explain('edge', { method: 'GET' });
+  t.strictSame([...new Set(links.map(({ state }) => state))], ['ok']);
+  t.strictSame(sharesOf(clusters), { blue: 0.75, green: 0.25 });
 });
 
 t.test('no token that a route or the request holds is repeated', async t => {

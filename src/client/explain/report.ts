@@ -97,7 +97,7 @@ export class Report {
   private link(name: LinkName): ExplainedLink {
     const [fault, ...others] = new Set(this.faults.get(name)?.map(({ error }) => error.message));
     const summary = fault ?? this.summaries.get(name);
-    const warnings = [...(this.warnings.get(name) ?? [])];
+    const warnings = [...(this.warnings.get(name) ?? [])].filter(text => !fault?.includes(text));
     const all = [...others, ...warnings, ...(this.notes.get(name) ?? [])];
     const notes = all.slice(0, MAX_NOTES).map(printable);
     if (all.length > MAX_NOTES) notes.push(`and ${all.length - MAX_NOTES} more`);

@@ -62,13 +62,15 @@ export class ResourceChain {
     const held = all.filter(({ entry }) => entry.held);
     const stores = [...new Set(all.map(({ store }) => store))];
     const inUse = stores.filter(store => !store.error);
-    report.checked('connection', listSome(inUse, store => store.origin) || 'none at present');
+    const origins = listSome(inUse, store => store.origin);
+    if (origins) report.checked('connection', origins);
     for (const store of this.stores()) {
+      // Any ADS server counts, since one that is down is why a fallback is in use.
       const isAds = this.mesh.servers.some(server => server.store === store);
       if (!store.error || !(isAds || stores.includes(store))) continue;
-      const stale = held.some(each => each.store === store);
-      if (stale) report.warn('connection', `${store.error.message}. What it last sent is in use`);
-      else if (inUse.length > 0) report.warn('connection', store.error.message);
+      const isStale = held.some(each => each.store === store);
+      const { message } = store.error;
+      report.warn('connection', isStale ? `${message}. What it last sent is in use` : message);
     }
     if (held.length === 0) return;
     report.checked('version', describeVersions(held));
