@@ -8,6 +8,7 @@ import { XdsError } from '../../util/errors';
 import { listSome, quote } from '../../util/text';
 import type { Entry } from '../../watchers/store/entry';
 import type { Store } from '../../watchers/store/store';
+import { FOR_GRPC } from '../../wire/runtime';
 import type { Mesh } from '../mesh';
 import { ADVICE } from './advice';
 import { count, type Report } from './report';
@@ -95,8 +96,10 @@ export class ResourceChain {
       );
       report.note('version', `${subject} expires in ${seconds} s unless it is renewed`);
     }
-    if (held.skipped.length > 0) {
-      report.note('ack', `${subject} has skipped settings: ${listSome(held.skipped, String)}`);
+    const isHttp = report.request.protocol === 'http';
+    const skipped = held.skipped.filter(path => !(isHttp && path.endsWith(FOR_GRPC)));
+    if (skipped.length > 0) {
+      report.note('ack', `${subject} has skipped settings: ${listSome(skipped, String)}`);
     }
   }
 
