@@ -230,7 +230,9 @@ t.test('failing handshakes break the identity, and the key stays out of it', asy
     ],
     validation_context: { trusted_ca: { inline_string: ca.cert } },
   });
-  await controlPlane.push(service('orders', [await startBackend(t, 'plain')], { cluster: secured }));
+  await controlPlane.push(
+    service('orders', [await startBackend(t, 'plain')], { cluster: secured }),
+  );
   t.match(linkOf(await xds.explain('orders'), 'identity').summary, 'no handshake was tried');
   const credentials = new XdsChannelCredentials(grpc.credentials.createInsecure());
   await dial('orders', { credentials }).failure();

@@ -14,6 +14,8 @@ import { ADVICE } from './advice';
 import { count, type Report } from './report';
 
 interface Sighting<T = unknown> {
+  /** Its type. */
+  readonly label: string;
   /** Its type and name. */
   readonly subject: string;
   readonly entry: Entry<T>;
@@ -62,7 +64,7 @@ export class ResourceChain {
     const all = [...this.seen.values()];
     const held = all.filter(({ entry }) => entry.held);
     const stores = [...new Set(all.map(({ store }) => store))];
-    const inUse = stores.filter(store => !store.error);
+    const inUse = stores.filter(store => store.error?.stage !== 'connection');
     const origins = listSome(inUse, store => store.origin);
     if (origins) report.checked('connection', origins);
     for (const store of this.stores()) {
@@ -70,16 +72,13 @@ export class ResourceChain {
       const isAds = this.mesh.servers.some(server => server.store === store);
       if (!store.error || !(isAds || stores.includes(store))) continue;
       const isStale = held.some(each => each.store === store);
-      const { message } = store.error;
-      report.warn('connection', isStale ? `${message}. What it last sent is in use` : message);
+      const { code, message } = store.error;
+      report.warn(ADVICE[code][0], isStale ? `${message}. What it last sent is in use` : message);
     }
     if (held.length === 0) return;
     report.checked('version', describeVersions(held));
     report.checked('ack', `${count(held.length, 'resource')} accepted`);
-    report.checked(
-      'references',
-      listSome(held, ({ subject }) => subject),
-    );
+    report.checked('references', describeReferences(held));
     for (const sighting of held) this.noteOn(sighting, report);
   }
 
@@ -109,7 +108,7 @@ export class ResourceChain {
     const sightings = this.stores().flatMap(store =>
       [...store.tables.values()].flatMap(table => {
         const entry = table.type === type ? table.entries.get(name) : undefined;
-        return entry ? { subject, entry, store } : [];
+        return entry ? { label: type.label, subject, entry, store } : [];
       }),
     );
     const best = sightings.find(({ entry }) => entry.held) ?? sightings.at(-1);
@@ -123,12 +122,31 @@ export class ResourceChain {
   }
 }
 
-function describeVersions(held: readonly Sighting[]): string {
-  const versions = new Set(held.map(({ entry }) => entry.held?.version ?? ''));
-  const [only = ''] = versions;
-  if (versions.size === 1) return only ? `all at ${quote(only)}` : 'none is given';
-  return listSome(
-    held,
-    ({ subject, entry }) => `${subject} at ${quote(entry.held?.version ?? '')}`,
+function describeReferences(held: readonly Sighting[]): string {
+  return byType(held, (label, all) =>
+    all.length > 1 ? count(all.length, label) : all[0]?.subject,
   );
+}
+
+function describeVersions(held: readonly Sighting[]): string {
+  const versionsOf = (all: readonly Sighting[]): string[] => [
+    ...new Set(all.map(({ entry }) => entry.held?.version ?? '')),
+  ];
+  const [first, ...others] = versionsOf(held);
+  if (others.length === 0) return first ? `all at ${quote(first)}` : 'none is given';
+  return byType(held, (label, all) => `${label} at ${listSome(versionsOf(all), quote)}`);
+}
+
+function byType(
+  held: readonly Sighting[],
+  describe: (label: string, all: readonly Sighting[]) => string | undefined,
+): string {
+  return [...new Set(held.map(({ label }) => label))]
+    .map(type =>
+      describe(
+        type,
+        held.filter(({ label }) => label === type),
+      ),
+    )
+    .join(', ');
 }
