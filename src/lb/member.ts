@@ -88,7 +88,6 @@ export class Member<C extends Connection> implements ClusterUser {
     for (const { category, fraction } of attempt.admitted ? NONE : endpoints.drops) {
       if (this.owner.env.random() >= fraction) continue;
       this.share.load?.dropped(category);
-      this.owner.services.monitor?.refused(cluster.name, 'DROPPED');
       const why = `the control plane's drop_overloads has category ${quote(category)}`;
       return new XdsError('DROPPED', `Cluster ${quote(cluster.name)} dropped the call: ${why}`);
     }
@@ -132,7 +131,6 @@ export class Member<C extends Connection> implements ClusterUser {
 
   private overflow(state: string, field: string, limit: number): XdsError {
     this.share.load?.dropped(undefined);
-    this.owner.services.monitor?.refused(this.name, 'CIRCUIT_OPEN');
     const why = `circuit_breakers.thresholds.${field} is ${limit}`;
     return new XdsError(
       'CIRCUIT_OPEN',

@@ -1,6 +1,7 @@
 // What a health check sends, and what it takes for a healthy answer.
 import { quote } from '../../util/text';
 import * as wire from '../../wire/health-checks';
+import { toNumber } from '../../wire/scalars';
 import { validateAdditions } from '../http/header-edits';
 import { hostText, pathText, token } from '../http/text';
 import { validateString } from '../matchers';
@@ -54,7 +55,7 @@ function validateHttp(message: wire.HttpHealthCheck, check: Validation): HttpPro
   }
   if (!message.path) check.reject('path', 'is required');
   const expected = validateRanges('expected_statuses', message.expectedStatuses, check);
-  const searched = Number(message.responseBufferSize?.value ?? SEARCHED_BYTES);
+  const searched = toNumber(message.responseBufferSize?.value ?? SEARCHED_BYTES);
   return {
     kind: 'http',
     version: codec === HTTP2 ? 'http2' : 'http1',
@@ -81,7 +82,7 @@ function validateRanges(
   check: Validation,
 ): readonly StatusRange[] {
   return check.each(field, ranges, range => {
-    const [start, end] = [Number(range.start), Number(range.end)];
+    const [start, end] = [toNumber(range.start), toNumber(range.end)];
     if (start < 100 || start >= end || end > 600) {
       check.reject('', `is [${start}, ${end}), which is not a range within [100, 600)`);
     }
