@@ -37,7 +37,7 @@ export class SharedClusterServices implements ClusterServices {
   constructor(
     private readonly settings: ServerSettings,
     private readonly linkTo: (server: number) => Link | undefined,
-    private readonly certificates?: () => Certificates,
+    private readonly certificates: () => Certificates,
   ) {}
 
   get health(): HealthService {
@@ -47,7 +47,6 @@ export class SharedClusterServices implements ClusterServices {
     return (this.registry ??= new HealthRegistry({
       env: this.settings.env,
       get certificates() {
-        if (!certificates) throw new Error('there are no TLS certificates to check it with');
         return certificates();
       },
     }));

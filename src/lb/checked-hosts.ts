@@ -1,10 +1,12 @@
 import type { Cluster, Endpoint, Endpoints, Health, Locality } from '../resources/model/clusters';
+import type { Clock, Timer } from '../util/clock';
 import type { Host, HostCheck } from './host';
 import type { CallEnded, CallObserver } from './lease';
 import type { OutlierDetector } from './outlier-detector';
 import type { ClusterHealth, HealthService, HealthWatch, Verdict } from './services';
 
 interface Owner {
+  readonly clock: Clock;
   readonly cluster: Cluster;
   readonly endpoints: Endpoints;
   readonly hosts: ReadonlyMap<string, Host>;
@@ -19,6 +21,9 @@ interface Listed {
 }
 
 const HEALTHY: Verdict = { health: 'HEALTHY' };
+/** A large cluster rests between passes, or each endpoint that failed in turn would cost one. */
+const LARGE = 200;
+const REST_MS_EACH = 0.05;
 const IMMEDIATE_FAIL = 'x-envoy-immediate-health-check-fail';
 
 class Entry implements HostCheck {
@@ -61,7 +66,8 @@ export class CheckedHosts implements CallObserver {
   private isUsed = false;
   /** Those whose verdicts have yet to be taken up, which happens as the hosts are laid out. */
   private readonly moved = new Set<Entry>();
-  private layOut: NodeJS.Immediate | undefined;
+  private due: Timer | undefined;
+  private restsUntil = -Infinity;
 
   constructor(
     private readonly owner: Owner,
@@ -131,7 +137,7 @@ export class CheckedHosts implements CallObserver {
   }
 
   close(): void {
-    clearImmediate(this.layOut);
+    this.due?.cancel();
     for (const { watch } of this.entries.values()) watch.close();
     this.health?.close();
     this.health = undefined;
@@ -160,16 +166,26 @@ export class CheckedHosts implements CallObserver {
   /** A burst of changes costs one pass over the endpoints. */
   private layOutSoon(entry: Entry): void {
     this.moved.add(entry);
-    this.layOut ??= setImmediate(() => {
-      this.layOut = undefined;
-      const moved = [...this.moved];
-      this.moved.clear();
-      for (const each of moved) each.verdict = each.watch.verdict ?? each.verdict;
-      this.owner.verdictsChanged();
-      for (const { listed } of moved) this.owner.hosts.get(listed.key)?.publish();
-      this.detector?.hostsChanged();
-    });
+    if (this.due) return;
+    const { clock } = this.owner;
+    const waitMs = this.restsUntil - clock.now();
+    const immediate = waitMs > 0 ? undefined : setImmediate(this.layOut);
+    this.due = immediate
+      ? { cancel: () => clearImmediate(immediate) }
+      : clock.after(waitMs, this.layOut);
   }
+
+  private readonly layOut = (): void => {
+    const { owner, entries } = this;
+    const moved = [...this.moved];
+    this.moved.clear();
+    this.due = undefined;
+    for (const entry of moved) entry.verdict = entry.watch.verdict ?? entry.verdict;
+    owner.verdictsChanged();
+    for (const { listed } of moved) owner.hosts.get(listed.key)?.publish();
+    this.detector?.hostsChanged();
+    if (entries.size > LARGE) this.restsUntil = owner.clock.now() + entries.size * REST_MS_EACH;
+  };
 }
 
 function worse(listed: Health, checked: Health, { panicThreshold }: Cluster): Health {

@@ -57,9 +57,7 @@ export type EjectionReason =
 /** Hears what happens in every cluster. An aggregate's events come under its members' names. */
 export interface ClusterMonitor {
   forCluster(name: string): CallObserver;
-  retried?(name: string): void;
   ejected(name: string, reason: EjectionReason): void;
-  refused?(name: string, code: 'DROPPED' | 'CIRCUIT_OPEN'): void;
 }
 
 export interface ClusterShare {

@@ -142,7 +142,7 @@ t.test('it takes unhealthy_threshold timeouts to fail an endpoint', async t => {
   const server = await startChecked(t, 'health');
   const mesh = await checking(t, server, HTTP);
   await mesh.verdict();
-  server.health = () => {};
+  server.healthz = () => {};
   for (const expected of ['passes', 'no answer in 1 s']) {
     await mesh.nextProbe(server, 10_000);
     mesh.clock.advance(1000);
@@ -262,7 +262,7 @@ t.test("checks use the cluster's TLS, and never plaintext in its place", async t
     http2.createSecureServer(options, (req, res) => {
       if (req.url === '/healthz')
         seen.push([req.socket.alpnProtocol, req.socket.getPeerCertificate().subjectaltname]);
-      res.setHeader('x-backend', 'passes').end();
+      res.writeHead(200, { 'x-backend': 'passes' }).end();
     }),
   );
   const verdict = async (backend, checks, cluster) => {

@@ -69,7 +69,7 @@ t.test('thresholds and intervals follow each result', async t => {
     [503, 10, 'b'],
   ];
   for (const [status, seconds, expected] of steps) {
-    a.health = status;
+    a.healthz = status;
     await mesh.nextProbe(a, seconds * 1000);
     t.equal(await mesh.answering(), expected, `${status} after ${seconds} s`);
   }
@@ -109,10 +109,10 @@ t.test('panic counts the marks of the control plane and failing checks together'
     await start(t, [a, b, marked], [check()], { cluster: { common_lb_config: {} } }),
   );
   t.equal(await mesh.answering(), 'a,b');
-  b.health = 503;
+  b.healthz = 503;
   await mesh.nextProbe(b, 10_000);
   t.equal(await mesh.answering(), 'a,b,c');
-  b.health = (_, res) => res.writeHead(503, LEAVE).end();
+  b.healthz = (_, res) => res.writeHead(503, LEAVE).end();
   await mesh.nextProbe(b, 10_000);
   t.equal(await mesh.answering(), 'a', 'one that asks to leave counts neither way');
 });
@@ -128,13 +128,13 @@ for (const profile of ['grpc', 'envoy']) {
     const layout = { endpoints: [level(0, near, nearHealth), level(1, far, farHealth)] };
     const mesh = await start(t, [], [check()], { profile, endpoints: layout });
     t.equal(await mesh.client.whoAnswers('orders'), 'near');
-    nearHealth.health = 503;
+    nearHealth.healthz = 503;
     await mesh.nextProbe(nearHealth, 10_000);
     t.same(await mesh.client.tally('orders', 4), { far: 4 });
-    farHealth.health = 503;
+    farHealth.healthz = 503;
     await mesh.nextProbe(farHealth, 10_000);
     t.match((await mesh.client.call('orders')).details, 'health checks failed for 2 of 2');
-    nearHealth.health = 200;
+    nearHealth.healthz = 200;
     await mesh.nextProbe(nearHealth, 10_000);
     await mesh.nextProbe(nearHealth, 10_000);
     t.same(await mesh.client.tally('orders', 4), { near: 4 });
@@ -150,7 +150,7 @@ t.test('a degraded endpoint is used only when the others are too few', async t =
   const roomy = { policy: { overprovisioning_factor: 200 } };
   const mesh = await warm(await start(t, [a, weak], [check()], { endpoints: roomy }));
   t.equal(await mesh.answering(), 'a');
-  a.health = 503;
+  a.healthz = 503;
   await mesh.nextProbe(a, 10_000);
   t.equal(await mesh.answering(), 'weak');
 });
@@ -205,12 +205,14 @@ t.test('a session leaves an endpoint that fails its checks', async t => {
     { name: 'session', typed_config: session },
     { name: 'router', typed_config: typed('filters.http.router.v3.Router') },
   ];
-  await mesh.controlPlane.push(service('orders', [], { listener: { http_filters } })[0]);
+  await mesh.controlPlane.push(
+    service('orders', [], { listener: { connectionManager: { http_filters } } })[0],
+  );
   await warm(mesh);
   const [a] = backends;
   const tied = { headers: { cookie: `to=${Buffer.from(a.address).toString('base64')}` } };
   for (let i = 0; i < 2; i++) t.equal(await mesh.whoAnswers(URL, tied), 'a');
-  a.health = 503;
+  a.healthz = 503;
   await mesh.nextProbe(a, 10_000);
   t.equal(await mesh.whoAnswers(URL, tied), 'b');
 });

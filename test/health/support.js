@@ -20,16 +20,16 @@ function check(fields = HTTP) {
   };
 }
 
-/** An HTTP backend that answers `/healthz` with its `health`: a status, or a handler. */
-async function startChecked(t, name, health = 200) {
+/** An HTTP backend that answers `/healthz` with its `healthz`: a status, or a handler. */
+async function startChecked(t, name, healthz = 200) {
   const backend = await startHttpBackend(t, name, (req, res, echo) => {
     if (!req.url.startsWith('/healthz')) return backend.answer ? backend.answer(req, res) : echo();
     backend.probes.push(req);
-    if (typeof backend.health === 'function') backend.health(req, res);
-    else res.writeHead(backend.health).end();
+    if (typeof backend.healthz === 'function') backend.healthz(req, res);
+    else res.writeHead(backend.healthz).end();
   });
   backend.server.keepAliveTimeout = 0;
-  return Object.assign(backend, { health, probes: [] });
+  return Object.assign(backend, { healthz, probes: [] });
 }
 
 /** Has a server of any kind listen on loopback, or on `path`, until the test ends. */

@@ -18,8 +18,6 @@ export class ClientMetrics {
   readonly monitor: ClusterMonitor = {
     forCluster: name => this.observerOf(name),
     ejected: (name, reason) => this.instruments.ejections.with(name, reason).add(1),
-    retried: () => undefined,
-    refused: () => undefined,
   };
   /** Cluster names by EDS name. Kept for a moment, since resources tend to expire together. */
   private owners: Map<string, string[]> | undefined;
