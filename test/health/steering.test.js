@@ -142,6 +142,18 @@ for (const profile of ['grpc', 'envoy']) {
   });
 }
 
+for (const lb_policy of ['RING_HASH', 'MAGLEV', 'LEAST_REQUEST', 'RANDOM']) {
+  t.test(`${lb_policy} avoids an endpoint that fails, and uses it once it passes`, async t => {
+    const [a, b] = await Promise.all([startChecked(t, 'a', 503), startChecked(t, 'b')]);
+    const checks = [check({ ...HTTP, healthy_threshold: 1 })];
+    const mesh = await start(t, [a, b], checks, { cluster: { lb_policy } });
+    t.equal(await mesh.answering(), 'b');
+    [a.healthz, b.healthz] = [200, 503];
+    await mesh.nextProbe(a, 10_000);
+    t.equal(await mesh.answering(), 'a');
+  });
+}
+
 t.test('a degraded endpoint is used only when the others are too few', async t => {
   const a = await startChecked(t, 'a');
   const weak = await startChecked(t, 'weak', (_, res) =>
