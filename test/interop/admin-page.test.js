@@ -40,6 +40,7 @@ t.teardown(() => browser?.close());
 async function open(t, url) {
   const page = await browser.newPage({ viewport: { width: 1360, height: 700 } });
   t.teardown(() => page.close());
+  page.setDefaultTimeout(90_000);
   const errors = [];
   const requests = [];
   page.on('pageerror', error => errors.push(error.message));
@@ -202,8 +203,7 @@ t.test(
     let output = '';
     demo.stdout.on('data', chunk => (output += chunk));
     const [url] = await until(() => /http:\/\/127\.0\.0\.1:\d+\//.exec(output));
-    const { page, shows } = await open(t, url);
-    page.setDefaultTimeout(90_000);
+    const { shows } = await open(t, url);
     await shows('.card.cluster', /orders-v2.*\d+% seen/);
     await shows('.card.endpoint', 'ejected');
     demo.kill('SIGINT');

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import type { TargetDump } from '../../client/dump';
 import { monotonicNow } from '../../util/clock';
 import { inSlices } from '../slices';
@@ -13,6 +14,8 @@ const MIN_AGE_MS = 500;
 /** A snapshot is reused for this many times as long as it took, which bounds the page's cost. */
 const REUSE_FACTOR = 20;
 const MAX_AGE_MS = 10_000;
+/** A busy process may take long over a snapshot, and must not seem to have stopped answering. */
+const PATIENCE_MS = 1000;
 /** The memory is given back once no page has asked for this long. */
 const FORGET_MS = 30_000;
 
@@ -29,10 +32,11 @@ export interface Snapshot {
 /** Reads a client for all the pages that are open, no more often than its size allows. */
 export class Snapshots {
   private latest: Promise<Snapshot> | undefined;
+  private finished: Snapshot | undefined;
   private staleAt = 0;
   private meter = new RateMeter();
   private readonly forget = setTimeout(() => {
-    this.latest = undefined;
+    this.latest = this.finished = undefined;
     this.meter = new RateMeter();
   }, FORGET_MS).unref();
 
@@ -40,6 +44,12 @@ export class Snapshots {
 
   get(): Promise<Snapshot> {
     this.forget.refresh();
+    const { finished } = this;
+    const newest = this.newest();
+    return finished ? Promise.race([newest, sleep(PATIENCE_MS, finished, { ref: false })]) : newest;
+  }
+
+  private newest(): Promise<Snapshot> {
     const start = monotonicNow();
     if (this.latest && start < this.staleAt) return this.latest;
     this.staleAt = Infinity;
@@ -81,14 +91,8 @@ export class Snapshots {
       })),
     ];
     const problems = yield* findProblems(dump, index);
-    return {
-      takenAt,
-      nodeId: dump.node.id,
-      sources,
-      totals,
-      problems,
-      graph,
-      targets: dump.targets,
-    };
+    const { node, targets } = dump;
+    this.finished = { takenAt, nodeId: node.id, sources, totals, problems, graph, targets };
+    return this.finished;
   }
 }
