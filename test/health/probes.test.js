@@ -6,6 +6,7 @@ const http2 = require('node:http2');
 const net = require('node:net');
 const { tmpdir } = require('node:os');
 const { join } = require('node:path');
+const tls = require('node:tls');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { refusingAddress } = require('../support/backend');
@@ -292,4 +293,14 @@ t.test("checks use the cluster's TLS, and never plaintext in its place", async t
   const matched = check({ ...HTTP, transport_socket_match_criteria: { probe: true } });
   t.match(await verdict(plain, [matched], { transport_socket_matches }), REFUSED);
   t.same(plain.requests, []);
+
+  await t.test('closing the client just as a handshake ends does not crash Node', async t => {
+    const cluster = { transport_socket: socket(NAME) };
+    const mesh = await start(t, [secure.address], [h2], { cluster });
+    const { connect } = tls;
+    t.capture(tls, 'connect', options =>
+      connect(options).once('secureConnect', () => mesh.xds.close()),
+    );
+    t.match(await mesh.failure(URL), { code: 'CLIENT_CLOSED' });
+  });
 });

@@ -77,11 +77,15 @@ class TlsDialer implements Dialer {
     const material = await this.material(signal);
     this.use(material);
     const socket = await this.plain.dial(dial);
-    const stop = (): void => void socket.destroy();
+    // Not at once: we may be inside the handshake's own callback, and Node frees the TLS state that
+    // is in use there, and crashes, if this socket and then the secure one are both destroyed.
+    const stop = (): void => void setImmediate(() => socket.destroy());
     signal.addEventListener('abort', stop);
     try {
       signal.throwIfAborted();
-      return await handshake(socket, material, this.wanted, alpn);
+      const secured = await handshake(socket, material, this.wanted, alpn);
+      signal.throwIfAborted();
+      return secured;
     } catch (cause) {
       stop();
       signal.throwIfAborted();
