@@ -1,6 +1,7 @@
 import { InvalidArgumentError } from 'commander';
 
 const UNIT_MS: Readonly<Record<string, number>> = { ms: 1, s: 1000, m: 60_000 };
+const HTTP_URL = /^https?:\/\//i;
 const MAX_TIMEOUT_MS = 24 * 3_600_000;
 
 /** Seconds, unless a unit says otherwise. */
@@ -18,11 +19,20 @@ export function parsePort(text: string): number {
 
 export function parseTarget(text: string): string {
   if (!text) throw new InvalidArgumentError('Give a name, such as orders or xds:///orders.');
-  if (!/^https?:\/\//i.test(text)) return text;
-  throw new InvalidArgumentError(
-    "A target is a name, such as orders. An admin handler's URL goes after dump --from.",
-  );
+  if (HTTP_URL.test(text)) {
+    throw new InvalidArgumentError(
+      "A target is a name, such as orders. An admin handler's URL goes after dump --from.",
+    );
+  }
+  // It would be printed, and sent to the control plane, as part of a Listener's name.
+  if (/:\/\/[^/]*:[^/]*@/.test(text)) {
+    throw new InvalidArgumentError('A target cannot hold a password.');
+  }
+  return text;
 }
+
+export const parseTargetOrUrl = (text: string): string =>
+  HTTP_URL.test(text) ? text : parseTarget(text);
 
 export const collect = (item: string, earlier: string[] = []): string[] => [...earlier, item];
 
@@ -49,6 +59,9 @@ export function parseDumpUrl(text: string): URL | undefined {
   return url;
 }
 
-/** A usage error quotes the argument, which may be a URL with a password or a token. */
+/** A usage error quotes the argument, which may be a header, or a URL with a password or token. */
 export const withoutCredentials = (text: string): string =>
-  text.replace(/:\/\/.*@/g, '://').replace(/(:\/\/[^\s?]*)\?[^\s']*/g, '$1');
+  text
+    .replace(/(unknown option '(?:--[\w-]+(?==)|-\w)).*'/s, "$1'")
+    .replace(/:\/\/.*@/g, '://')
+    .replace(/(:\/\/[^\s?]*)\?[^\s']*/g, '$1');

@@ -1,4 +1,5 @@
 import { explainBootstrap } from '../client/explain';
+import { ExplainedRequest } from '../client/explain/request';
 import type { ExplainedCluster, ExplainedLink } from '../client/explain/types';
 import type { ExplainOptions, Explanation } from '../client/explain/types';
 import { percent } from '../routing/describe';
@@ -17,6 +18,17 @@ const MARKS: Record<ExplainedLink['state'], Part> = {
 };
 const NAME_WIDTH = 12;
 const UNDER_SUMMARY = ' '.repeat(11 + NAME_WIDTH);
+
+/** Why there can be no such request, in the command line's terms. */
+export function faultOfRequest(target: string, options: Options): string | undefined {
+  try {
+    new ExplainedRequest(target, options);
+    return undefined;
+  } catch (error) {
+    if (!(error instanceof TypeError)) throw error;
+    return error.message.replace(/^`(\w+)`/, '--$1').replace(/^The /, 'the ');
+  }
+}
 
 /** Resolves to whether the request would get through. */
 export async function runExplain(

@@ -9,6 +9,7 @@ import {
   parseHeaders,
   parsePort,
   parseTarget,
+  parseTargetOrUrl,
   parseTimeout,
   withoutCredentials,
 } from './arguments';
@@ -76,7 +77,7 @@ connecting('explain')
       'ones did not, and the clusters and endpoints with their shares. Exits with 1, and says ' +
       'what to check, if a link is broken.',
   )
-  .argument('<target>', `${TARGET}, or a URL such as http://orders/items`)
+  .argument('<target>', `${TARGET}, or a URL such as http://orders/items`, parseTargetOrUrl)
   .option('--path <path>', "the request's path")
   .option('--header <name:value>', 'a header of the request; may be repeated', collect)
   .option('--method <method>', 'explain an HTTP request with this method')
@@ -85,11 +86,12 @@ connecting('explain')
   .addHelpText('after', examples('explain orders --path /shop.Orders/Get --header x-canary:1'))
   .action(
     async (target: string, options: ConnectOptions & { header?: string[] }, command: Command) => {
-      if (!target) command.error('error: the target is empty');
       // The header is not quoted, since it may hold a token.
       const headers =
         parseHeaders(options.header ?? []) ?? command.error('error: --header takes name:value');
-      const { runExplain } = require('./explain') as typeof import('./explain');
+      const { faultOfRequest, runExplain } = require('./explain') as typeof import('./explain');
+      const fault = faultOfRequest(target, { ...options, headers });
+      if (fault) command.error(`error: ${fault}`);
       conclude(await runExplain(target, { ...options, headers }, terminal));
     },
   );

@@ -7,9 +7,6 @@ export const kindOf = (typeUrl: string): string => typeUrl.slice(typeUrl.lastInd
 export const variantOf = (apiType: string): string =>
   apiType === 'DELTA_GRPC' ? 'Delta' : 'State of the World';
 
-/** To three significant figures, so that a small share never reads as none. */
-export const percent = (share: number): string => `${Number((share * 100).toPrecision(3))}%`;
-
 export const seconds = (ms: number): string => `${Number((ms / 1000).toFixed(ms < 1000 ? 3 : 1))}s`;
 
 /** The local time of day. */

@@ -31,9 +31,7 @@ export class Reporting implements Reporter {
     const { MetricsSink } =
       require('../telemetry/metrics/sink') as typeof import('../telemetry/metrics/sink');
     const { node, channelOptions, env } = this.mesh.settings;
-    // grpc-js calls a message written as soon as it has buffered it, even with retries off.
-    const options = { ...channelOptions, 'grpc.per_rpc_retry_buffer_size': 0 };
-    const channel = new ServerChannel(config.server, options, env);
+    const channel = new ServerChannel(config.server, channelOptions, env);
     this.exporters.set(config, new MetricsSink(channel, config, this.loadMetrics(), node, env));
   }
 

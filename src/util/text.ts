@@ -1,11 +1,11 @@
 const MAX_QUOTED_LENGTH = 200;
 const MAX_LISTED = 10;
 
-/** Escapes what could forge a log line or steer a terminal: controls and direction overrides. */
+/** Escapes what could forge a log line or steer a terminal: controls and direction marks. */
 export function printable(text: string): string {
   return text.replace(
     // eslint-disable-next-line no-control-regex
-    /[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]/g,
+    /[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]/g,
     character => `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`,
   );
 }

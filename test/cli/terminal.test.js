@@ -26,9 +26,26 @@ t.test('a bad argument exits with 2', async t => {
     [['dump', '--from', 'http://', '--bootstrap', 'b.json'], 'cannot be used with'],
     [['serve', 'mesh.yaml', '--port', '65536'], 'up to 65535'],
     [['explain', 'orders', '--header', 'x-canary'], 'name:value'],
+    [['explain', ''], 'Give a name'],
+    [['explain', 'orders', '--path', 'items'], '--path must start with a slash'],
+    [['explain', 'orders', '--method', 'GET /'], '--method must be an HTTP method'],
+    [['explain', 'http://orders:port/'], 'not a valid URL'],
     [['demo', '--port', '0'], 'needs --ui'],
   ]) {
     t.match(await run(t, args), { code: 2, stdout: /^$/, stderr: reason });
+  }
+});
+
+t.test('a usage error does not repeat a password or a token', async t => {
+  for (const [args, reason] of [
+    [['explain', 'orders', '--heade=authorization:Bearer hunter2'], "unknown option '--heade'"],
+    [['explain', 'orders', '-Hauthorization:hunter2'], "unknown option '-H'"],
+    [['explain', 'grpc://me:hunter2@orders'], 'cannot hold a password'],
+    [['dump', 'xds://me:hunter2@mesh/orders'], 'cannot hold a password'],
+  ]) {
+    const result = await run(t, args);
+    t.match(result, { code: 2, stdout: /^$/, stderr: reason });
+    t.notMatch(result.stderr, 'hunter2');
   }
 });
 

@@ -330,3 +330,23 @@ t.test('nothing is loaded for metrics or events until they are asked for', async
   const { stdout } = await promisify(execFile)(process.execPath, args, { cwd: __dirname });
   t.same(JSON.parse(stdout), [[], ['reporting']]);
 });
+
+t.test("a password in a source's address reaches no attribute", async t => {
+  const { meterProvider, all, read } = startSdk(t);
+  const { controlPlane, xds, warnings } = await startMesh(t, { meterProvider });
+  const target_uri = `me:hunter2@${controlPlane.address}`;
+  const grpc_services = [{ google_grpc: { target_uri, stat_prefix: 'eds' } }];
+  const eds_config = { api_config_source: { api_type: 'GRPC', grpc_services } };
+  await controlPlane.push(
+    service('orders', [], { cluster: { eds_cluster_config: { eds_config } } }),
+  );
+  xds.watchTarget('orders').on('error', () => {});
+  await until(async () => Object.keys(await read('grpc.xds_client.resource_updates_invalid'))[0]);
+  t.notMatch(JSON.stringify([await all(), xds.dump(), warnings]), 'hunter2');
+
+  for (const server_uri of [target_uri, `dns:///${target_uri}`, `dns://me:hunter2@127.0.0.1/a`]) {
+    const bootstrap = { xds_servers: [{ server_uri, channel_creds: [{ type: 'insecure' }] }] };
+    const error = t.throws(() => new XdsClient({ bootstrap, meterProvider }), /server_uri/);
+    t.notMatch(error.message, 'hunter2');
+  }
+});

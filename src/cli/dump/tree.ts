@@ -1,8 +1,9 @@
 import type { ClusterDump, TargetDump, XdsDump } from '../../client/dump';
 import type { EndpointDump, RouteDump, TableDump } from '../../client/dump/types';
+import { percent } from '../../routing/describe';
 import { listSome, quote } from '../../util/text';
 import { bad, bold, dim, good, type Part, type Terminal, warn } from '../terminal';
-import { percent, plural, seconds, variantOf } from '../words';
+import { plural, seconds, variantOf } from '../words';
 import { type Found, ResourceIndex } from './resources';
 
 interface Branch {

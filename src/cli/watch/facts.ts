@@ -1,6 +1,6 @@
 import type { XdsDump } from '../../client/dump';
+import { percent } from '../../routing/describe';
 import { ResourceIndex } from '../dump/resources';
-import { percent } from '../words';
 
 /** One thing that can change, and how it stands. */
 export interface Fact {

@@ -23,6 +23,9 @@ const DEFAULT_OPTIONS: ChannelOptions = {
   'grpc.service_config_disable_resolution': 1,
 };
 
+/** grpc-js calls a message written once it is in the retry buffer, even with retries off. */
+const UNBUFFERED: ChannelOptions = { 'grpc.per_rpc_retry_buffer_size': 0 };
+
 export interface StreamEnd {
   /** False if the server was never reached. */
   readonly connected: boolean;
@@ -93,7 +96,7 @@ export class ServerChannel {
         cluster,
         this.turn++,
       );
-    const options = { ...DEFAULT_OPTIONS, ...this.options, ...target?.options };
+    const options = { ...DEFAULT_OPTIONS, ...this.options, ...target?.options, ...UNBUFFERED };
     return { channel: new Channel(target?.uri ?? uri, credentials, options), credentials };
   }
 }

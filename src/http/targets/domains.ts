@@ -1,1 +1,0 @@
-export { matchHost, noVirtualHost } from '../../routing/domains';
