@@ -68,7 +68,7 @@ export function endpointShares(resolved: ResolvedCluster, liveHosts?: LiveHosts)
   });
 }
 
-function byAddress(hosts: Iterable<Host> = []): Map<string, Host[]> {
+export function byAddress(hosts: Iterable<Host> = []): Map<string, Host[]> {
   const found = new Map<string, Host[]>();
   for (const host of hosts) {
     if (!found.get(host.address)?.push(host)) found.set(host.address, [host]);
@@ -76,7 +76,23 @@ function byAddress(hosts: Iterable<Host> = []): Map<string, Host[]> {
   return found;
 }
 
-function levelsOf({ cluster: { panicThreshold }, endpoints }: Leaf): Level[] {
+/** As the engine sees them: one that fails its health checks counts as marked unhealthy. */
+export function withChecks(
+  endpoints: Endpoints,
+  hosts: ReadonlyMap<string, readonly Host[]>,
+): Endpoints {
+  const judge = (endpoint: Endpoint): Endpoint =>
+    endpoint.health !== 'DRAINING' && hosts.get(endpoint.address)?.some(host => host.failingChecks)
+      ? { ...endpoint, health: 'UNHEALTHY' }
+      : endpoint;
+  const priorities = endpoints.priorities.map(localities =>
+    localities.map(locality => ({ ...locality, endpoints: locality.endpoints.map(judge) })),
+  );
+  return { ...endpoints, priorities };
+}
+
+function levelsOf({ cluster: { panicThreshold }, endpoints: listed, hosts }: Leaf): Level[] {
+  const endpoints = withChecks(listed, hosts);
   return panicThreshold === undefined
     ? endpoints.priorities.map(localities => ({ localities, headroom: Infinity }))
     : planLevels(endpoints, panicThreshold);

@@ -68,7 +68,14 @@ function whyUnreachable(
   endpoints: Endpoints,
   candidates: readonly Candidate[],
 ): XdsError | undefined {
-  if (candidates.length === 0) return describeFailure(cluster, endpoints, []);
+  if (candidates.every(({ isShunned }) => isShunned)) {
+    return describeFailure(
+      cluster,
+      endpoints,
+      [],
+      candidates.flatMap(({ sick }) => sick ?? []),
+    );
+  }
   const down = candidates.flatMap(({ endpoint: { address }, reach }) =>
     typeof reach === 'object' ? { address, failure: reach.failure } : [],
   );
@@ -114,7 +121,14 @@ function refusalOf(leaf: ResolvedCluster, around: Surroundings): XdsError | unde
 function warnOf({ resolved, candidates, error }: Leaf, isUsed: boolean, report: Report): void {
   if (error) return report.warn('endpoints', error.message);
   const subject = `Cluster ${quote(resolved.name)}`;
-  for (const { endpoint, reach } of candidates) {
+  for (const { endpoint, reach, sick, isShunned } of candidates) {
+    if (sick && !isShunned) {
+      const why = `so few are healthy that it is used all the same (${sick.check?.failure})`;
+      report.warn(
+        'endpoints',
+        `${subject} has ${endpoint.address} failing its health check, but ${why}`,
+      );
+    }
     if (typeof reach !== 'object') continue;
     const link = reach.failure instanceof XdsError ? 'identity' : 'endpoints';
     report.warn(link, `${subject} cannot use ${endpoint.address}: ${messageOf(reach.failure)}`);
@@ -139,10 +153,10 @@ function listEndpoints(
   const failed = new Set(leaves.filter(leaf => leaf.error).map(leaf => leaf.resolved.name));
   // Shares need only a host's address and state, so a probe's finding can stand in for one.
   const hostsOf = (name: string): Host[] =>
-    [...(byName.get(name) ?? [])].flatMap(([address, { reach, isLive }]) => {
-      if (failed.has(name) || typeof reach === 'object')
-        return { address, state: 'failed' } as Host;
-      return isLive ? ({ address, state: 'ready' } as Host) : [];
+    [...(byName.get(name) ?? [])].map(([address, { reach, isLive, sick }]) => {
+      const hasFailed = failed.has(name) || typeof reach === 'object';
+      const state = hasFailed ? 'failed' : isLive ? 'ready' : 'idle';
+      return { address, state, failingChecks: sick !== undefined } as Host;
     });
   const isDown = ({ state }: ExplainedEndpoint): number => Number(state === 'down');
   return endpointShares(resolved, hostsOf)

@@ -4,6 +4,7 @@ import { planLevels } from '../../lb/levels';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../../resources/model/clusters';
 import type { UpstreamTls } from '../../resources/model/tls';
 import { tlsFor } from '../../resources/socket-match';
+import { byAddress, withChecks } from '../dump/shares';
 import type { Reach } from './probe';
 import type { Surroundings } from './walk';
 
@@ -14,6 +15,10 @@ export interface Candidate {
   reach: Reach;
   /** Whether `reach` comes from this process's own connections. */
   readonly isLive: boolean;
+  /** A host of it that fails its active health checks. */
+  readonly sick: Host | undefined;
+  /** Whether that keeps requests from it, which in a panic it does not. */
+  readonly isShunned: boolean;
   wasProbed?: boolean;
 }
 
@@ -22,18 +27,18 @@ export async function surveyEndpoints(
   endpoints: Endpoints,
   { hostsOf, checkCertificates, prober }: Surroundings,
 ): Promise<Candidate[]> {
-  const live = new Map<string, Host[]>();
-  for (const host of hostsOf(cluster.name)) {
-    if (!live.get(host.address)?.push(host)) live.set(host.address, [host]);
-  }
-  const candidates = usableLocalities(cluster, endpoints).flatMap(locality =>
-    locality.endpoints
-      .filter(({ health }) => health === 'HEALTHY' || health === 'UNKNOWN')
-      .map((endpoint): Candidate => {
-        const reach = reachOf(live.get(endpoint.address) ?? []);
-        const tls = cluster.security && tlsFor(cluster.security, endpoint, locality)?.tls;
-        return { endpoint, tls, reach, isLive: reach !== undefined };
-      }),
+  const live = byAddress(hostsOf(cluster.name));
+  const usable = usableEndpoints(cluster, withChecks(endpoints, live));
+  const candidates = [...new Map([...usableEndpoints(cluster, endpoints), ...usable])].flatMap(
+    ([address, [endpoint, locality]]): Candidate | [] => {
+      const hosts = live.get(address) ?? [];
+      const sick = hosts.find(({ failingChecks }) => failingChecks);
+      const isShunned = !usable.has(address);
+      if (isShunned && !sick) return [];
+      const reach = sick && isShunned ? { failure: sick.failure } : reachOf(hosts);
+      const tls = cluster.security && tlsFor(cluster.security, endpoint, locality)?.tls;
+      return { endpoint, tls, reach, isLive: reach !== undefined, sick, isShunned };
+    },
   );
   const unknown = (): Candidate[] => candidates.filter(({ reach }) => !reach);
 
@@ -55,6 +60,21 @@ export async function surveyEndpoints(
     }),
   );
   return candidates;
+}
+
+/** By address. */
+function usableEndpoints(
+  cluster: Cluster,
+  endpoints: Endpoints,
+): Map<string, [Endpoint, Locality]> {
+  const usable = new Map<string, [Endpoint, Locality]>();
+  for (const locality of usableLocalities(cluster, endpoints)) {
+    for (const endpoint of locality.endpoints) {
+      const { address, health } = endpoint;
+      if (health === 'HEALTHY' || health === 'UNKNOWN') usable.set(address, [endpoint, locality]);
+    }
+  }
+  return usable;
 }
 
 function usableLocalities({ panicThreshold }: Cluster, endpoints: Endpoints): readonly Locality[] {
