@@ -15,7 +15,7 @@ const tagOf = (id, wireType) => ((id << 3) | wireType) >>> 0;
 
 function zeroOf(field) {
   if (isMessage(field)) return 'null';
-  return { string: '""', bytes: 'NO_BYTES', bool: 'false' }[field.type] ?? '0';
+  return { string: '""', bytes: 'NO_BYTES', bool: 'false', fixed64: '0n' }[field.type] ?? '0';
 }
 
 function defaultOf(field) {
@@ -25,6 +25,8 @@ function defaultOf(field) {
 }
 
 function readScalar(field) {
+  // A fixed64 is a pattern of bits, which a number would round.
+  if (field.type === 'fixed64') return 'BigInt(r.fixed32()) | (BigInt(r.fixed32()) << 32n)';
   return field.type === 'string' ? 'r.stringVerify()' : `r.${scalarOf(field)}()`;
 }
 
@@ -76,6 +78,9 @@ function decoder(type, unread) {
 
 function writeValue(field, id, value) {
   const start = `w.uint32(${tagOf(id, wireTypeOf(field))})`;
+  if (field.type === 'fixed64') {
+    return `${start}.fixed32(Number(${value} & 0xffffffffn)).fixed32(Number(${value} >> 32n))`;
+  }
   if (!isMessage(field)) return `${start}.${scalarOf(field)}(${value})`;
   return `${nameOf(field.resolvedType)}(${value}, ${start}.fork()).ldelim()`;
 }

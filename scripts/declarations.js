@@ -2,7 +2,7 @@
 // as it is decoded, and its `$Properties`, in which every field may be left out, to encode.
 const { Enum, Type, types } = require('protobufjs');
 
-const SCALARS = { string: 'string', bytes: 'Uint8Array', bool: 'boolean' };
+const SCALARS = { string: 'string', bytes: 'Uint8Array', bool: 'boolean', fixed64: 'bigint' };
 
 function typeOf(field, suffix) {
   const { resolvedType, type } = field;

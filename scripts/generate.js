@@ -67,9 +67,19 @@ function writeCodec(name, { decode, encode, common }, schema, unreadByMessage) {
   for (const [module, lines] of Object.entries(modules)) write(`${module}.js`, lines);
 }
 
+function protosIn(dir) {
+  const files = fs.readdirSync(dir).filter(file => file.endsWith('.proto'));
+  return files.map(file => path.join(dir, file));
+}
+
+function prepare(paths, keepsDeferred) {
+  const copy = protobuf.loadSync(paths).resolveAll();
+  const unreadByMessage = removeUnreadFields(copy, keepsDeferred);
+  return { schema: copy.toJSON(), unreadByMessage };
+}
+
 function generate() {
-  const files = fs.readdirSync(protoDir).filter(file => file.endsWith('.proto'));
-  const paths = files.map(file => path.join(protoDir, file));
+  const paths = protosIn(protoDir);
   const root = protobuf.loadSync(paths);
   root.resolveAll();
   fs.rmSync(outDir, { recursive: true, force: true });
@@ -81,14 +91,12 @@ function generate() {
     "export declare const schema: import('protobufjs').INamespace;\n",
   );
 
-  const [first, second] = [false, true].map(keepsDeferred => {
-    const copy = protobuf.loadSync(paths).resolveAll();
-    const unreadByMessage = removeUnreadFields(copy, keepsDeferred);
-    return { schema: copy.toJSON(), unreadByMessage };
-  });
+  const [first, second] = [false, true].map(keepsDeferred => prepare(paths, keepsDeferred));
+  const linkerd = prepare(protosIn(path.join(protoDir, 'linkerd')), false);
   for (const file of fs.readdirSync(modulesDir)) {
     const messages = require(path.join(modulesDir, file));
-    const { schema, unreadByMessage } = messages.deferred ? second : first;
+    const xds = messages.deferred ? second : first;
+    const { schema, unreadByMessage } = file.startsWith('linkerd-') ? linkerd : xds;
     writeCodec(path.basename(file, '.json'), messages, schema, unreadByMessage);
   }
 }
