@@ -1,4 +1,5 @@
 import { Channel, type ChannelOptions, connectivityState, Metadata, status } from '@grpc/grpc-js';
+import type { ChannelCredentials } from '@grpc/grpc-js';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
@@ -48,11 +49,14 @@ export class ServerChannel {
   private authorizer: Authorizer | undefined;
   private readonly streams = new Set<Stream>();
   private turn = 0;
+  private retired = false;
 
   constructor(
     readonly config: ServerConfig,
     private readonly options: ChannelOptions,
     private readonly env: Environment,
+    /** In place of those that `config` describes. */
+    private readonly credentials?: ChannelCredentials,
   ) {}
 
   /** Makes one attempt at a stream. Backoff is the caller's, so no handler runs before it returns. */
@@ -65,6 +69,7 @@ export class ServerChannel {
         this.link?.credentials.destroySockets();
         this.disconnect();
       }
+      if (this.retired) this.disconnect();
     });
     this.streams.add(stream);
     stream.timeout = this.env.clock.after(CONNECT_TIMEOUT_MS, () => {
@@ -87,8 +92,16 @@ export class ServerChannel {
     this.link = undefined;
   }
 
+  /** Closes the connection as soon as no stream is using it. */
+  retire(): void {
+    this.retired = true;
+    this.disconnect();
+  }
+
   private connect(): NonNullable<ServerChannel['link']> {
-    const credentials = new BackgroundCredentials(createServerCredentials(this.config, this.env));
+    const credentials = new BackgroundCredentials(
+      this.credentials ?? createServerCredentials(this.config, this.env),
+    );
     const { uri, cluster } = this.config;
     const target =
       cluster &&
@@ -146,6 +159,11 @@ export class Stream {
     } else if (this.unsent.push({ message, written }) === 1) {
       this.writeNext();
     }
+  }
+
+  /** Ends our side of a stream that has had one `write`. */
+  halfClose(): void {
+    if (!this.over) this.call?.halfClose();
   }
 
   /** Asks for the next message. */

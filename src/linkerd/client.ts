@@ -1,0 +1,85 @@
+import type { XdsDump } from '../client/dump';
+import type { XdsClientEvents } from '../client/events';
+import type { ExplainOptions, Explanation } from '../client/explain';
+import { bindMesh } from '../client/mesh-of';
+import { checkMeterProvider } from '../client/options';
+import { watchTarget, whenReady } from '../client/ready';
+import type { TargetSnapshot } from '../resources/model/target';
+import type { Watch } from '../watchers/watch';
+import { readConfig } from './config';
+import { bindContext } from './context';
+import { LinkerdMesh } from './mesh';
+import type { LinkerdClientOptions } from './options';
+
+/** `nack` is a message that could not be used. Linkerd's controllers cannot be told so. */
+export type LinkerdClientEvents = Pick<XdsClientEvents, 'connection' | 'nack'>;
+
+type Listener<E extends keyof LinkerdClientEvents> = (event: XdsClientEvents[E]) => unknown;
+
+/** A workload's place in a Linkerd mesh: its identity, and what the controllers have sent it. */
+export class LinkerdClient {
+  readonly #mesh: LinkerdMesh;
+  #closing: Promise<unknown> | undefined;
+
+  /** Reads the options and the `LINKERD2_PROXY_*` variables. Throws an `XdsError` if they are unusable. */
+  constructor(options: LinkerdClientOptions = {}) {
+    checkMeterProvider(options.meterProvider);
+    this.#mesh = new LinkerdMesh(readConfig(options), options);
+    bindMesh(this, this.#mesh);
+    bindContext(this, this.#mesh.context);
+  }
+
+  /** Watches the routes, backends and endpoints of `host:port` or `linkerd:///host:port`. */
+  watchTarget(target: string): Watch<TargetSnapshot> {
+    return watchTarget(this.#mesh, nonEmpty(target));
+  }
+
+  /**
+   * Resolves once a target's routes and endpoints have arrived. Rejects as soon as the target is
+   * known to be broken, but waits for an unreachable controller until `signal` aborts.
+   */
+  async ready(target: string, options: { signal?: AbortSignal } = {}): Promise<TargetSnapshot> {
+    return whenReady(this.#mesh, nonEmpty(target), options.signal);
+  }
+
+  /** Where a request to `target` would go, or else the first link of the chain that is broken. */
+  async explain(target: string, options?: ExplainOptions): Promise<Explanation> {
+    const { explain } = require('../client/explain') as typeof import('../client/explain');
+    return explain(this.#mesh, nonEmpty(target), options);
+  }
+
+  /** Listens for an event. That neither connects the client nor keeps the process alive. */
+  on<E extends keyof LinkerdClientEvents>(event: E, listener: Listener<E>): this {
+    this.#mesh.reporting.events.add(event, listener, false);
+    return this;
+  }
+
+  /** Listens for the next event of a kind. */
+  once<E extends keyof LinkerdClientEvents>(event: E, listener: Listener<E>): this {
+    this.#mesh.reporting.events.add(event, listener, true);
+    return this;
+  }
+
+  /** Removes a listener that `on` or `once` added. */
+  off<E extends keyof LinkerdClientEvents>(event: E, listener: Listener<E>): this {
+    this.#mesh.reporting.events.remove(event, listener);
+    return this;
+  }
+
+  /** The state of the controllers, the identity, every target and every served port, as plain JSON. */
+  dump(): XdsDump {
+    const { dumpMesh } = require('../client/dump') as typeof import('../client/dump');
+    return dumpMesh(this.#mesh);
+  }
+
+  /** Ends every watch and stream. New calls through this client fail. */
+  async close(): Promise<void> {
+    this.#mesh.close();
+    await (this.#closing ??= Promise.all([this.#mesh.context.close(), this.#mesh.drained()]));
+  }
+}
+
+function nonEmpty(name: string): string {
+  if (typeof name !== 'string' || !name) throw new TypeError('The name must be a non-empty string');
+  return name;
+}

@@ -1,0 +1,196 @@
+import { isIP } from 'node:net';
+import { parseRoots } from '../resources/pem';
+import { messageOf, XdsError } from '../util/errors';
+import { quote } from '../util/text';
+import type { DefaultPolicy, LinkerdClientOptions, LinkerdSettings } from './options';
+import { formatHostPort, type HostPort, Setting } from './setting';
+
+export type { DefaultPolicy, HostPort };
+export type ControllerName = 'destination' | 'policy' | 'identity';
+
+export interface ControllerConfig {
+  /** `host:port` */
+  readonly address: string;
+  /** Its TLS identity. Unset is plaintext, which only loopback may use. */
+  readonly name: string | undefined;
+}
+
+export interface IdentityConfig {
+  readonly name: string;
+  readonly tokenFile: string;
+  /** PEM text. */
+  readonly trustAnchors: string;
+  readonly minRefreshMs: number;
+  readonly maxRefreshMs: number;
+}
+
+export interface LinkerdConfig {
+  /** One that has no address is never contacted. */
+  readonly controllers: Readonly<Record<ControllerName, ControllerConfig | undefined>>;
+  /** PEM text. Set if any controller has a name, or there is an identity. */
+  readonly trustAnchors: string | undefined;
+  /** Set if, and only if, the identity controller is. */
+  readonly identity: IdentityConfig | undefined;
+  /** The destination API's `context_token`. It may be empty. */
+  readonly contextToken: string;
+  /** Names us in both policy APIs. Empty only with no policy controller. */
+  readonly workload: string;
+  /** After each, a stream is opened afresh. Zero is never. */
+  readonly streams: {
+    readonly initialTimeoutMs: number;
+    readonly idleTimeoutMs: number;
+    readonly lifetimeMs: number;
+  };
+  readonly inbound: {
+    readonly listenAddress: HostPort | undefined;
+    readonly defaultPolicy: DefaultPolicy;
+    /** Each is `ip/prefix`. */
+    readonly clusterNetworks: readonly string[];
+  };
+  /** Unset if nobody may tap. */
+  readonly tap: { readonly name: string; readonly listenAddress: HostPort } | undefined;
+}
+
+const VARIABLES: Readonly<Record<keyof LinkerdSettings, string>> = {
+  destinationAddress: 'DESTINATION_SVC_ADDR',
+  destinationName: 'DESTINATION_SVC_NAME',
+  destinationContext: 'DESTINATION_CONTEXT',
+  policyAddress: 'POLICY_SVC_ADDR',
+  policyName: 'POLICY_SVC_NAME',
+  policyWorkload: 'POLICY_WORKLOAD',
+  clusterNetworks: 'POLICY_CLUSTER_NETWORKS',
+  identityAddress: 'IDENTITY_SVC_ADDR',
+  identityName: 'IDENTITY_SVC_NAME',
+  localName: 'IDENTITY_LOCAL_NAME',
+  tokenFile: 'IDENTITY_TOKEN_FILE',
+  trustAnchors: 'IDENTITY_TRUST_ANCHORS',
+  minRefresh: 'IDENTITY_MIN_REFRESH',
+  maxRefresh: 'IDENTITY_MAX_REFRESH',
+  streamInitialTimeout: 'CONTROL_STREAM_INITIAL_TIMEOUT',
+  streamIdleTimeout: 'CONTROL_STREAM_IDLE_TIMEOUT',
+  streamLifetime: 'CONTROL_STREAM_LIFETIME',
+  inboundListenAddress: 'INBOUND_LISTEN_ADDR',
+  inboundDefaultPolicy: 'INBOUND_DEFAULT_POLICY',
+  controlListenAddress: 'CONTROL_LISTEN_ADDR',
+  tapName: 'TAP_SVC_NAME',
+};
+
+const DEFAULT_POLICIES: readonly DefaultPolicy[] = [
+  'all-unauthenticated',
+  'all-authenticated',
+  'cluster-unauthenticated',
+  'cluster-authenticated',
+  'deny',
+  'audit',
+];
+
+type Read = (option: keyof LinkerdSettings) => Setting;
+
+export function variableOf(option: keyof LinkerdSettings): string {
+  return `LINKERD2_PROXY_${VARIABLES[option]}`;
+}
+
+/** Options override variables. Throws an XdsError that names the setting at fault. */
+export function readConfig(
+  options: LinkerdClientOptions,
+  env = options.env ?? process.env,
+): LinkerdConfig {
+  const read: Read = option =>
+    new Setting(option, options[option], variableOf(option), env[variableOf(option)]);
+  const controllers = {
+    destination: readController(read, 'destination'),
+    policy: readController(read, 'policy'),
+    identity: readController(read, 'identity'),
+  };
+  if (!Object.values(controllers).some(Boolean)) {
+    const problem = `No Linkerd controller has an address: set ${read('destinationAddress').names}`;
+    throw new XdsError('BOOTSTRAP_MISSING', problem);
+  }
+  const workload = read('policyWorkload');
+  if (controllers.policy) workload.required('the policy controller has an address');
+  const trustAnchors = readTrustAnchors(read('trustAnchors'));
+  return {
+    controllers,
+    trustAnchors,
+    identity: controllers.identity && readIdentity(read),
+    contextToken: read('destinationContext').token(),
+    workload: workload.token(),
+    streams: {
+      initialTimeoutMs: read('streamInitialTimeout').duration(3000),
+      idleTimeoutMs: read('streamIdleTimeout').duration(5 * 60_000),
+      lifetimeMs: read('streamLifetime').duration(60 * 60_000),
+    },
+    inbound: readInbound(read),
+    tap: readTap(read),
+  };
+}
+
+function readController(read: Read, kind: ControllerName): ControllerConfig | undefined {
+  if (!read(`${kind}Address`).isSet) return undefined;
+  const address = read(`${kind}Address`).address();
+  const name = read(`${kind}Name`);
+  if (!isLoopback(address.host)) name.required(`the ${kind} controller is not on loopback`);
+  if (name.isSet) read('trustAnchors').required(`the ${kind} controller is reached over TLS`);
+  return { address: formatHostPort(address), name: name.identity() || undefined };
+}
+
+function isLoopback(host: string): boolean {
+  return isIP(host) === 4 ? host.startsWith('127.') : /^(::1|localhost\.?)$/i.test(host);
+}
+
+function readTrustAnchors(setting: Setting): string | undefined {
+  if (!setting.isSet) return undefined;
+  // A YAML block that was indented too far is still the certificate that was meant.
+  const text = `${setting.text().replace(/^[ \t]+|\r/gm, '')}\n`;
+  try {
+    parseRoots({ label: 'must be PEM text, not a path, and', text });
+  } catch (error) {
+    throw setting.invalid(messageOf(error));
+  }
+  return text;
+}
+
+function readIdentity(read: Read): IdentityConfig {
+  const reason = 'the identity controller has an address';
+  const minRefreshMs = read('minRefresh').duration(10_000);
+  const maxRefreshMs = read('maxRefresh').duration(24 * 3_600_000);
+  if (minRefreshMs === 0) throw read('minRefresh').invalid('must be above zero');
+  if (minRefreshMs > maxRefreshMs) {
+    throw read('minRefresh').invalid(`is longer than ${variableOf('maxRefresh')}`);
+  }
+  return {
+    name: read('localName').required(reason).identity(),
+    tokenFile: read('tokenFile').required(reason).text(),
+    trustAnchors: readTrustAnchors(read('trustAnchors').required(reason)) ?? '',
+    minRefreshMs,
+    maxRefreshMs,
+  };
+}
+
+function readInbound(read: Read): LinkerdConfig['inbound'] {
+  const policy = read('inboundDefaultPolicy');
+  const wanted = policy.text() || 'all-unauthenticated';
+  const defaultPolicy = DEFAULT_POLICIES.find(name => name === wanted);
+  if (!defaultPolicy) {
+    throw policy.invalid(`is ${quote(wanted)}, not one of ${DEFAULT_POLICIES.join(', ')}`);
+  }
+  const networks = read('clusterNetworks');
+  if (wanted.startsWith('cluster-')) networks.required(`the default policy is ${wanted}`);
+  const clusterNetworks = networks.list();
+  for (const network of clusterNetworks) {
+    const [, ip = '', prefix] = /^([^/%]+)\/(\d{1,3})$/.exec(network) ?? [];
+    if (!isIP(ip) || Number(prefix) > (isIP(ip) === 4 ? 32 : 128)) {
+      throw networks.invalid(`has ${quote(network)}, which is not a network like 10.0.0.0/8`);
+    }
+  }
+  const listenAddress = read('inboundListenAddress').listenAddress();
+  return { listenAddress, defaultPolicy, clusterNetworks };
+}
+
+function readTap(read: Read): LinkerdConfig['tap'] {
+  const name = read('tapName').identity();
+  if (!name) return undefined;
+  read('identityAddress').required('tap is served only over mutual TLS');
+  const listenAddress = read('controlListenAddress').listenAddress();
+  return { name, listenAddress: listenAddress ?? { host: '0.0.0.0', port: 4190 } };
+}

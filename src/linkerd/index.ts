@@ -1,0 +1,2 @@
+export { LinkerdClient, type LinkerdClientEvents } from './client';
+export type { LinkerdClientOptions } from './options';
