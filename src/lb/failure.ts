@@ -16,7 +16,13 @@ export function describeFailure(
   const checks = sick
     ? `health checks failed for ${failing.length} of ${all.length}. ${sick.address}: ${sick.check?.failure}`
     : '';
-  const host = hosts.find(({ state }) => state === 'failed') ?? hosts[0];
+  const host =
+    hosts.find(({ state, ejection }) => state === 'failed' && !ejection) ?? hosts[0];
+  if (host && hosts.every(({ ejection }) => ejection)) {
+    const which = hosts.length > 1 ? `all ${hosts.length} of its endpoints` : 'its only endpoint';
+    const problem = `${subject} has ejected ${which}. ${host.address}: ${host.ejection}`;
+    return new XdsError('NO_HEALTHY_ENDPOINTS', problem);
+  }
   if (host) {
     const which = hosts.length > 1 ? `any of its ${hosts.length} endpoints` : 'its endpoint';
     const { address, failure } = host;

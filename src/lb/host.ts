@@ -30,6 +30,8 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
   /** Whether a session is tied to it, so that its connection outlasts its priority's use. */
   pinned = false;
   ejected = false;
+  /** Why, if its policy ejected it. */
+  ejection: string | undefined;
   activeCalls = 0;
   /** How many requests it has been given. */
   requests = 0;
@@ -61,14 +63,15 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
 
   /** Why it last failed. */
   get failure(): string | XdsError {
-    if (this.ejected) return 'ejected by outlier detection';
+    if (this.ejected) return this.ejection ?? 'ejected by outlier detection';
     const failure = this.link === 'failed' ? undefined : this.check?.failure;
     return failure === undefined ? this.linkFailure : `health check failed: ${failure}`;
   }
 
   /** An ejected host keeps its connection, but is not picked. */
-  setEjected(ejected: boolean): void {
+  setEjected(ejected: boolean, why?: string): void {
     this.ejected = ejected;
+    this.ejection = why;
     this.publish();
   }
 

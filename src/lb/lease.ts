@@ -16,10 +16,20 @@ export interface CallObserver {
   callStarted(host: Host): CallEnded | undefined;
 }
 
+/** Follows one lease from its pick. One that has `started` is `ended`, before or after its release. */
+export interface LeaseWatcher {
+  started(): void;
+  /** Some of the response's body has come. May be called any number of times. */
+  answered(): void;
+  ended: CallEnded;
+  released(): void;
+}
+
 /** One request's place on a host. It is counted from the pick, so that a burst is counted too. */
 export class Lease<C extends Connection> {
   /** Told when the place is given up. */
   onRelease: (() => void) | undefined;
+  watcher: LeaseWatcher | undefined;
   private held = true;
   private endings: (CallEnded | undefined)[] | undefined;
 
@@ -36,17 +46,21 @@ export class Lease<C extends Connection> {
 
   /** Whether `start` has anyone to tell. */
   get observed(): boolean {
-    return this.observers.length > 0;
+    return this.observers.length > 0 || this.watcher !== undefined;
   }
 
   /** The request was sent. Not every lease gets that far, but one that does must be ended. */
   start(): void {
+    this.watcher?.started();
+    if (this.observers.length === 0) return;
     this.endings = this.observers.map(observer => observer.callStarted(this.host));
   }
 
   /** For HTTP, `trailers` should fall back on the response's headers, where load is reported too. */
   end(ok: boolean, trailers: Trailers, outcome?: Outcome): void {
     this.release();
+    this.watcher?.ended(ok, trailers, outcome);
+    this.watcher = undefined;
     const { endings } = this;
     if (!endings) return;
     this.endings = undefined;
@@ -59,6 +73,7 @@ export class Lease<C extends Connection> {
     this.held = false;
     this.host.activeCalls--;
     this.requests.active--;
+    this.watcher?.released();
     this.onRelease?.();
   }
 }

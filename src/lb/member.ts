@@ -115,7 +115,9 @@ export class Member<C extends Connection> implements ClusterUser {
   }
 
   lease(host: Host<C>, connection: C): Lease<C> {
-    return new Lease(host, connection, this.share.requests, this.observers);
+    const lease = new Lease(host, connection, this.share.requests, this.observers);
+    if (host.observer instanceof Group) lease.watcher = host.observer.policy.leased?.(host);
+    return lease;
   }
 
   failure(): XdsError {

@@ -4,7 +4,7 @@ import type { Validation } from '../resources/validation';
 import type { Environment } from '../util/environment';
 import type * as wire from '../wire/config';
 import type { Host } from './host';
-import type { CallObserver } from './lease';
+import type { CallObserver, LeaseWatcher } from './lease';
 import type { ConnectionState } from './transport';
 
 /** What a policy may know of a request. */
@@ -44,6 +44,8 @@ export interface Policy extends Partial<CallObserver> {
    * request waits. With no host the request waits too, or fails if the policy's state is `failed`.
    */
   pick<H extends Host>(ready: readonly H[], request: PickRequest): H | undefined;
+  /** A host has been leased, in the same turn as it was picked. */
+  leased?(host: Host): LeaseWatcher | undefined;
   close?(): void;
 }
 

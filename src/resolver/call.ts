@@ -154,6 +154,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   }
 
   receiveMessage(message: Promise<Buffer>): Promise<Buffer> {
+    this.lease?.watcher?.answered();
     return message;
   }
 

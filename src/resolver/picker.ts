@@ -69,6 +69,11 @@ export class XdsPicker implements experimental.Picker {
     { connection: { subchannel }, host }: Lease<GrpcConnection>,
   ): experimental.SubchannelInterface | null {
     const { hostname } = host.endpoint;
+    const { tap } = this.source.env;
+    if (tap?.active && subchannel) {
+      const { tapped } = require('./tapped') as typeof import('./tapped');
+      subchannel = tapped(subchannel, tap, host.endpoint, plan?.route);
+    }
     if (!plan?.action.rewritesHost || !hostname || !subchannel) return subchannel;
     const { withAuthority } = require('./authority') as typeof import('./authority');
     return withAuthority(subchannel, this.source.channel.authority, hostname);

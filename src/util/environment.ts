@@ -1,6 +1,7 @@
 import type { Clock, Random } from './clock';
 import type { XdsError } from './errors';
 import type { Log } from './log';
+import type { AttemptTap } from './tap';
 
 /** What every part of a client is given instead of reaching for globals. */
 export interface Environment {
@@ -15,6 +16,8 @@ export interface Environment {
   readonly remote?: () => RemoteServices;
   /** Unset until the client's events are listened to, or its metrics are wanted. */
   reporter?: Reporter;
+  /** Unset unless the client can be tapped. */
+  tap?: AttemptTap;
 }
 
 /** Hears what an operator may want to know. Each `server` is the name of a store. */

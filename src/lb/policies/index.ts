@@ -45,6 +45,9 @@ export const BUILT_IN = new Map<string, readonly [message: string, load: () => P
   ],
 ]);
 
+/** Policies that no xDS resource can name. The entry point that uses one adds it. */
+export const PRIVATE = new Map<string, Pick<PolicyType, 'create'>>();
+
 export const policies: PolicyTable = {
   fromList: (list, check) => (require('./list') as typeof import('./list')).parseList(list, check),
   fromFields(name, cluster, check) {
@@ -58,7 +61,7 @@ export function configOf(name: string, type: PolicyType, settings: unknown): Pol
 }
 
 export function createPolicy({ name, settings }: PolicyConfig, context: PolicyContext): Policy {
-  const type = BUILT_IN.get(name)?.[1]();
+  const type = BUILT_IN.get(name)?.[1]() ?? PRIVATE.get(name);
   if (type) return type.create(settings, context);
   return (require('./custom') as typeof import('./custom')).createCustom(name, settings, context);
 }

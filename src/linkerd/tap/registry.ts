@@ -1,5 +1,6 @@
-/** Names and values, in order. A value may repeat under one name. Asked for only if a tap wants them. */
-export type TapHeaders = () => Iterable<readonly [name: string, value: string | Uint8Array]>;
+import type { TapHeaders, TappedExchange } from '../../util/tap';
+
+export type { TapHeaders, TapOutcome, TappedExchange } from '../../util/tap';
 
 export type TapLabels = Readonly<Record<string, string>>;
 
@@ -22,21 +23,6 @@ export interface TapRequest {
   /** Any query is cut off before it is matched or shown. */
   readonly path: string;
   readonly headers: TapHeaders;
-}
-
-export interface TapOutcome {
-  readonly grpcStatus?: number | undefined;
-  /** The HTTP/2 error code, if the exchange was cut short. */
-  readonly resetCode?: number | undefined;
-  readonly trailers?: TapHeaders | undefined;
-}
-
-/** One request that is being tapped. It must be ended, and ignores whatever it is told after that. */
-export interface TappedExchange {
-  response(status: number, headers: TapHeaders): void;
-  /** This many more bytes of the response's body have passed. */
-  data(bytes: number): void;
-  end(outcome: TapOutcome): void;
 }
 
 export interface Tap {
