@@ -209,6 +209,7 @@ function keyOf(endpoint: Endpoint): string {
 
 /** Other TLS settings make another host, so that no connection outlives those it was made under. */
 function tlsKeyOf({ security }: Cluster, endpoint: Endpoint, locality: Locality): string {
+  if (endpoint.peer) return ` ${endpoint.peer.key}`;
   if (!security) return '';
   const { tlsFor } =
     require('../resources/socket-match') as typeof import('../resources/socket-match');

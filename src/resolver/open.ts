@@ -8,6 +8,10 @@ export function openConnection(
   channel: GrpcChannel,
   listener: ConnectionListener,
 ): GrpcConnection {
+  if (endpoint.peer) {
+    const { PeerConnection } = require('./tls/peer') as typeof import('./tls/peer');
+    return new PeerConnection(endpoint.peer, channel, listener);
+  }
   if (endpoint.additionalAddresses.length === 0) {
     return new SubchannelConnection(endpoint.address, channel, listener);
   }

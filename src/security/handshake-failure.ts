@@ -1,11 +1,15 @@
 // Why a client's handshake failed, in words that say what to check.
-import type { EndpointTls } from '../resources/socket-match';
 import { messageOf } from '../util/errors';
+
+/** `identity` is set if we had a certificate to present. */
+export interface Attempted {
+  readonly tls: { readonly identity: unknown };
+}
 
 const UNTRUSTED = /^(UNABLE_TO_(GET|VERIFY)|SELF_SIGNED|DEPTH_ZERO|CERT_SIGNATURE|CERT_UNTRUSTED)/;
 const NOT_TLS = /WRONG_VERSION_NUMBER|PACKET_LENGTH_TOO_LONG|UNKNOWN_PROTOCOL/;
 
-export function describeHandshake(error: unknown, wanted: EndpointTls): string {
+export function describeHandshake(error: unknown, wanted: Attempted): string {
   const { code = '', reason } = error as { code?: string; reason?: string };
   const text = messageOf(error);
   if (UNTRUSTED.test(code)) return `the server's certificate is not from a trusted CA (${text})`;
@@ -20,7 +24,7 @@ export function describeHandshake(error: unknown, wanted: EndpointTls): string {
 }
 
 /** Unset unless `text` tells of an alert from the server. */
-export function describeAlert(text: string, wanted: EndpointTls): string | undefined {
+export function describeAlert(text: string, wanted: Attempted): string | undefined {
   const alert = /(?:tlsv1\d?|sslv3|ssl\/tls) alert ([a-z ]+)/.exec(text)?.[1];
   if (!alert) return undefined;
   const said = `TLS alert "${alert}"`;
@@ -34,7 +38,7 @@ export function describeAlert(text: string, wanted: EndpointTls): string | undef
 }
 
 /** Why a server may have hung up without saying. */
-export function suspect({ tls }: EndpointTls): string {
+export function suspect({ tls }: Attempted): string {
   return tls.identity
     ? 'it may have refused our client certificate'
     : 'it may require a client certificate, and the cluster configures none';

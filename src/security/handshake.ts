@@ -15,7 +15,7 @@ export interface ExpectedServer {
 /** A client's handshake. It offers no session to resume, as Node would then skip the checks. */
 export function handshake(
   socket: Socket,
-  material: TlsMaterial,
+  material: Pick<TlsMaterial, 'context' | 'checkPeer'>,
   { serverName, names }: ExpectedServer,
   alpn: readonly string[] = ['h2'],
 ): Promise<TLSSocket> {
@@ -37,9 +37,21 @@ export function handshake(
         }
       },
     });
-    secured.once('secureConnect', () => resolve(secured));
+    let failure: Error | undefined;
+    // Not at once, or callers would go on inside the handshake's own callback. Node frees the TLS
+    // state that is in use there, and crashes, if both sockets are then destroyed.
+    const settle = (error?: Error): void => {
+      failure ??= error;
+      setImmediate(() => (failure ? reject(failure) : resolve(secured)));
+    };
+    secured.once('secureConnect', () => settle());
     // It stays, for an error that comes before HTTP has begun to listen.
-    secured.on('error', reject);
-    secured.once('close', () => reject(new Error('the connection closed')));
+    secured.on('error', settle);
+    secured.once('close', () => settle(new Error('the connection closed')));
   });
+}
+
+/** Ends a socket that may be shaking hands. Not at once: we may be inside the handshake's callback. */
+export function abandon(socket: Socket): void {
+  setImmediate(() => socket.destroy());
 }

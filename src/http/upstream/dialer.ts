@@ -8,9 +8,14 @@ export type { Dialer };
 /** Called when an endpoint is first sent a request. */
 export type DialerFactory = (endpoint: Endpoint, cluster: Cluster, locality: Locality) => Dialer;
 
-/** Plaintext or TLS, as the cluster says. */
+/** Plaintext or TLS, as the endpoint or its cluster says. */
 export function dialersOf(mesh: Mesh): DialerFactory {
   return (endpoint, cluster, locality) => {
+    if (endpoint.peer) {
+      const { peerDialer } =
+        require('../../security/dial/peer') as typeof import('../../security/dial/peer');
+      return peerDialer(endpoint.peer, mesh.env.clock);
+    }
     const plain = plainDialer(addressesOf(endpoint), mesh.env.clock);
     if (!cluster.security) return plain;
     const { secure } =

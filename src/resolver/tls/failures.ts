@@ -1,7 +1,6 @@
 // Why a TLS connection failed. grpc-js passes on only the text of an error, so its first words say
 // what kind it is.
-import type { EndpointTls } from '../../resources/socket-match';
-import { describeAlert, describeHandshake, suspect } from '../../security/handshake-failure';
+import { type Attempted, describeAlert, describeHandshake, suspect } from '../../security/handshake-failure';
 import { XdsError } from '../../util/errors';
 
 const HANDSHAKE = 'TLS handshake failed: ';
@@ -13,12 +12,12 @@ export function unavailable(error: XdsError): Error {
   return new Error(UNAVAILABLE + error.message);
 }
 
-export function handshakeFailed(error: unknown, wanted: EndpointTls): Error {
+export function handshakeFailed(error: unknown, wanted: Attempted): Error {
   return new Error(HANDSHAKE + describeHandshake(error, wanted));
 }
 
 /** An XdsError if the fault is one of identity, and otherwise `reason` as it is. */
-export function explainFailure(reason: string, wanted: EndpointTls): XdsError | string {
+export function explainFailure(reason: string, wanted: Attempted): XdsError | string {
   if (reason.startsWith(UNAVAILABLE)) return new XdsError('CERTIFICATE_UNAVAILABLE', reason);
   if (reason.startsWith(HANDSHAKE)) return new XdsError('HANDSHAKE_FAILED', reason);
   // In TLS 1.3 our side of the handshake is over before the server has judged our certificate.

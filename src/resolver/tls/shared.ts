@@ -3,7 +3,7 @@ import type { CallCredentials, experimental } from '@grpc/grpc-js';
 import type { Mesh } from '../../client/mesh';
 import type { EndpointTls } from '../../resources/socket-match';
 import type { TlsHandle, TlsMaterial } from '../../security/certificates/handle';
-import { handshake } from '../../security/handshake';
+import { abandon, handshake } from '../../security/handshake';
 import { XdsError } from '../../util/errors';
 import type { ConnectorSource } from '../credentials';
 import { handshakeFailed, unavailable } from './failures';
@@ -81,7 +81,7 @@ export class SharedTls implements ConnectorSource {
       destroy: () => {
         if (held) this.release();
         held = false;
-        shaking?.destroy();
+        if (shaking) abandon(shaking);
       },
     };
   }

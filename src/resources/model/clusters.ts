@@ -1,5 +1,6 @@
 import type { ConfigSource } from './config-source';
 import type { ClusterChecks, EndpointChecks } from './health-checks';
+import type { MeshedPeer } from './peer';
 import type { UpstreamTls } from './tls';
 
 export interface Cluster {
@@ -173,6 +174,8 @@ export interface Endpoint {
   readonly health: Health;
   readonly healthChecks?: EndpointChecks;
   readonly socketLabels?: Labels;
+  /** @internal Set if it must be called over mutual TLS, whatever its cluster or channel says. */
+  readonly peer?: MeshedPeer;
 }
 
 export interface Drop {

@@ -3,7 +3,7 @@ import type { Cluster, ClusterSecurity, Endpoint, Locality } from '../../resourc
 import { type EndpointTls, tlsFor } from '../../resources/socket-match';
 import type { Certificates } from '../certificates';
 import type { TlsHandle, TlsMaterial } from '../certificates/handle';
-import { handshake } from '../handshake';
+import { abandon, handshake } from '../handshake';
 import { describeAlert, describeHandshake } from '../handshake-failure';
 import type { Clock } from '../../util/clock';
 import type { Environment } from '../../util/environment';
@@ -77,9 +77,7 @@ class TlsDialer implements Dialer {
     const material = await this.material(signal);
     this.use(material);
     const socket = await this.plain.dial(dial);
-    // Not at once: we may be inside the handshake's own callback, and Node frees the TLS state that
-    // is in use there, and crashes, if this socket and then the secure one are both destroyed.
-    const stop = (): void => void setImmediate(() => socket.destroy());
+    const stop = (): void => abandon(socket);
     signal.addEventListener('abort', stop);
     try {
       signal.throwIfAborted();

@@ -1,0 +1,151 @@
+// How a meshed pod is called: mutual TLS and, on a sidecar's inbound port, the transport header.
+import type { Socket } from 'node:net';
+import type { SecureContext, TLSSocket } from 'node:tls';
+import type { IssuedCertificate, MeshedPeer } from '../resources/model/peer';
+import { handshake } from '../security/handshake';
+import { describeHandshake } from '../security/handshake-failure';
+import { XdsError } from '../util/errors';
+import { quote } from '../util/text';
+import type { Credentials } from './identity';
+import { canonicalName, type IdentityName, isDnsName, otherHolder } from './identity/names';
+import { encodeHeader, HEADER_ALPN, type TransportHeader } from './transport-header';
+
+/** What discovery says of a meshed endpoint. Zero and the empty string are unset. */
+export interface PeerHints {
+  readonly identity: IdentityName;
+  readonly serverName?: string | undefined;
+  /** Of `opaque_transport`. */
+  readonly inboundPort?: number | undefined;
+  /** Whether the protocol hint is `opaque`. */
+  readonly opaque?: boolean | undefined;
+  readonly authorityOverride?: string | undefined;
+}
+
+interface Own extends IssuedCertificate {
+  current(): Credentials | XdsError;
+}
+
+interface Server {
+  readonly identity: IdentityName;
+  readonly serverName: string;
+  readonly alpn: readonly string[];
+}
+
+const NO_IDENTITY: Own = {
+  isSettled: true,
+  settled: () => Promise.resolve(),
+  current: () =>
+    new XdsError(
+      'CERTIFICATE_UNAVAILABLE',
+      'the endpoint is meshed, and this client has no identity to call it with; set ' +
+        'LINKERD2_PROXY_IDENTITY_SVC_ADDR and the other identity variables',
+    ),
+  onChange: () => () => undefined,
+};
+
+/** Two clients in one process must not share a connection. */
+const serials = new WeakMap<Own, number>();
+let lastSerial = 0;
+
+/** A handshake with a server that must prove `identity`. Rejects with HANDSHAKE_FAILED. */
+export async function shakeHands(
+  socket: Socket,
+  { context, hasCertificate }: { context: SecureContext; hasCertificate: boolean },
+  { identity, serverName, alpn }: Server,
+): Promise<TLSSocket> {
+  const checkPeer = ({ raw }: { raw: Buffer }): Error | undefined => {
+    const holder = otherHolder(raw, identity);
+    return holder ? new Error(`the server's certificate is for ${holder}`) : undefined;
+  };
+  try {
+    return await handshake(socket, { context, checkPeer }, { serverName, names: [] }, alpn);
+  } catch (cause) {
+    const why = describeHandshake(cause, { tls: { identity: hasCertificate } });
+    const problem = `TLS handshake failed: expected the identity ${quote(identity.name)}, but ${why}`;
+    throw new XdsError('HANDSHAKE_FAILED', problem, { cause });
+  }
+}
+
+class Peer implements MeshedPeer {
+  readonly key: string;
+  readonly identity: string;
+  readonly #own: Own;
+
+  constructor(
+    readonly address: string,
+    private readonly server: Server,
+    private readonly header: (TransportHeader & { readonly opaque: boolean }) | undefined,
+    own: Own,
+  ) {
+    if (!serials.has(own)) serials.set(own, ++lastSerial);
+    this.#own = own;
+    this.identity = server.identity.name;
+    this.key = JSON.stringify([serials.get(own), address, server, header]);
+  }
+
+  get certificate(): Own {
+    return this.#own;
+  }
+
+  async secure(socket: Socket, protocol: 'http1' | 'http2'): Promise<Socket> {
+    const { header, server } = this;
+    const own = this.#own.current();
+    if (own instanceof XdsError) throw own;
+    const secured = await shakeHands(socket, { context: own.context, hasCertificate: true }, server);
+    if (!header || secured.alpnProtocol !== HEADER_ALPN) return secured;
+    const bytes = encodeHeader({ ...header, protocol: header.opaque ? undefined : protocol });
+    // Node aborts the process if HTTP/2 takes over a socket that has a write pending.
+    const failure = await new Promise<Error | null | undefined>(resolve => {
+      secured.once('error', resolve);
+      secured.write(bytes, error => setImmediate(resolve, error));
+    });
+    if (!failure && !secured.destroyed) return secured;
+    const cause = failure ?? new Error('the connection closed');
+    const why = describeHandshake(cause, { tls: { identity: true } });
+    throw new XdsError('HANDSHAKE_FAILED', `TLS handshake failed: ${why}`, { cause });
+  }
+
+  toJSON(): object {
+    const { identity, address, server, header } = this;
+    return { identity, serverName: server.serverName, address, transportHeader: header };
+  }
+}
+
+function checkPort(field: string, port: number): number {
+  if (Number.isInteger(port) && port > 0 && port <= 65535) return port;
+  throw new Error(`${field} has the port ${port}, which is not from 1 to 65535`);
+}
+
+function checkName(field: string, name: string): string {
+  if (isDnsName(name)) return canonicalName(name);
+  throw new Error(`${field} is ${quote(name)}, not a DNS name`);
+}
+
+/** The service behind a multicluster gateway. Like a sidecar, we name none that has no port. */
+function gatewayTarget(authority: string): { name: string; port: number } | undefined {
+  const [, host, port] = /^(.*):(\d+)$/.exec(authority) ?? [];
+  if (host === undefined) return undefined;
+  const field = 'authority_override';
+  return { name: checkName(field, host), port: checkPort(field, Number(port)) };
+}
+
+/** For the `peer` of an endpoint that has an identity. Throws if the hints can't be followed. */
+export function peerOf(address: string, hints: PeerHints, own: Own | undefined): MeshedPeer {
+  const { inboundPort, authorityOverride, opaque = false } = hints;
+  const { kind, name } = hints.identity;
+  if (!name) throw new Error('tls_identity names no identity');
+  const identity = { kind, name: kind === 'dns' ? checkName('tls_identity', name) : name };
+  if (kind === 'uri' && !hints.serverName) {
+    throw new Error('tls_identity.server_name is required with a URI identity');
+  }
+  const serverName = checkName('tls_identity.server_name', hints.serverName || name);
+  const colon = address.lastIndexOf(':');
+  const port = Number(address.slice(colon + 1));
+  const header =
+    inboundPort || authorityOverride
+      ? { port, name: '', ...gatewayTarget(authorityOverride ?? ''), opaque }
+      : undefined;
+  const dialled = inboundPort ? checkPort('opaque_transport', inboundPort) : port;
+  const server = { identity, serverName, alpn: header ? [HEADER_ALPN] : [] };
+  return new Peer(`${address.slice(0, colon)}:${dialled}`, server, header, own ?? NO_IDENTITY);
+}
