@@ -1,7 +1,8 @@
 import { messageOf } from '../../util/errors';
 import { quote, truncate } from '../../util/text';
 import { MIB, readTextFile } from '../../util/text-file';
-import { Reader, Writer } from 'protobufjs/minimal';
+import { io as answers } from '../../wire/generated/linkerd-identity';
+import { io as requests } from '../../wire/generated/linkerd-requests';
 import type { Issued } from './verify';
 
 export interface Certifier {
@@ -29,22 +30,29 @@ function withoutToken(text: string, token: string): string {
   );
 }
 
-/** One `Certify` call. What it throws holds nothing of the token, and so has no `cause`. */
+/** One `Certify` call. What it throws holds nothing of the token. */
 export async function certify(
   controller: Certifier,
   { name, tokenFile }: { readonly name: string; readonly tokenFile: string },
   csr: Uint8Array,
 ): Promise<Issued> {
   const token = readToken(tokenFile);
-  const request = Writer.create().uint32(10).string(name).uint32(18).string(token).uint32(26).bytes(csr).finish();
+  const request = requests.linkerd.proxy.identity.CertifyRequest.encode({
+    identity: name,
+    token: Buffer.from(token),
+    certificateSigningRequest: csr,
+  }).finish();
   const answer = await controller.call(METHOD, request).catch((error: unknown) => {
     throw new Error(withoutToken(messageOf(error), token));
   });
-  const chain: Uint8Array[] = [];
-  for (const reader = Reader.create(answer); reader.pos < reader.len; ) {
-    const tag = reader.uint32();
-    if (tag === 10 || tag === 18) chain.push(reader.bytes());
-    else reader.skipType(tag & 7);
+  try {
+    const { leafCertificate, intermediateCertificates, validUntil } =
+      answers.linkerd.proxy.identity.CertifyResponse.decode(answer);
+    return {
+      chain: [leafCertificate, ...intermediateCertificates],
+      validUntil: validUntil ? Number(validUntil.seconds) * 1000 : undefined,
+    };
+  } catch (cause) {
+    throw new Error(`the answer cannot be decoded (${messageOf(cause)})`, { cause });
   }
-  return { chain, validUntil: undefined };
 }
