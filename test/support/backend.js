@@ -204,6 +204,7 @@ async function refusingAddress(t) {
 
 module.exports = {
   DEFAULT_PATH,
+  Port,
   refusingAddress,
   startBackend,
   startBackends,

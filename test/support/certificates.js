@@ -89,6 +89,7 @@ const KEY_TYPES = {
  * @property {Date | number} [notAfter] Default: tomorrow.
  * @property {('server' | 'client')[]} [purposes] Default: both.
  * @property {'ec' | 'rsa'} [keyType] Default: ec, which is much quicker to make.
+ * @property {Buffer} [publicKey] Certify this key (SPKI, DER), and make none.
  */
 
 /** Makes a key and its certificate. With no `issuer`, it signs its own. */
@@ -101,11 +102,13 @@ function certify(options, isAuthority, issuer) {
     purposes = ['server', 'client'],
     keyType = 'ec',
   } = options;
-  const { publicKey, privateKey } = crypto.generateKeyPairSync(keyType, {
-    ...KEY_TYPES[keyType].options,
-    publicKeyEncoding: { type: 'spki', format: 'der' },
-    privateKeyEncoding: { type: 'pkcs8', format: 'pem' },
-  });
+  const { publicKey, privateKey } = options.publicKey
+    ? options
+    : crypto.generateKeyPairSync(keyType, {
+        ...KEY_TYPES[keyType].options,
+        publicKeyEncoding: { type: 'spki', format: 'der' },
+        privateKeyEncoding: { type: 'pkcs8', format: 'pem' },
+      });
   const subject = {
     name: distinguishedName(commonName, organization),
     key: privateKey,
@@ -166,4 +169,4 @@ function authority(options, issuer) {
  */
 const createAuthority = options => authority(options);
 
-module.exports = { createAuthority, DAY_MS };
+module.exports = { addressBytes, createAuthority, DAY_MS };
