@@ -3,6 +3,7 @@ import type { Lease, Trailers } from '../../lb/lease';
 import { HeaderList } from '../headers';
 import type { Controller, HttpConnection, ResponseHandler } from '../upstream';
 import { endToEnd } from './response-headers';
+import type { TappedAttempt } from './tapped';
 
 export interface AttemptListener {
   sent(): void;
@@ -28,6 +29,8 @@ const NO_TRAILERS: Trailers = { get: () => [] };
 
 /** One try on one endpoint. It ends its lease once, and its listener hears nothing after that. */
 export class Attempt implements ResponseHandler {
+  /** Set only while somebody taps it. */
+  tap: TappedAttempt | undefined = undefined;
   private controller: Controller | undefined = undefined;
   private over = false;
   private status: number | undefined = undefined;
@@ -64,6 +67,7 @@ export class Attempt implements ResponseHandler {
   end(blamed: boolean, trailers?: HeaderList): void {
     if (this.over) return;
     this.over = true;
+    this.tap?.ended(blamed);
     const { lease, headers } = this;
     if (!lease.observed) return lease.release();
     const grpcStatus = trailers?.get('grpc-status') ?? headers?.get('grpc-status');
@@ -94,12 +98,16 @@ export class Attempt implements ResponseHandler {
   }
 
   onResponseData(chunk: Buffer): void {
-    if (!this.over) this.listener.data(chunk);
+    if (this.over) return;
+    this.lease.watcher?.answered();
+    this.tap?.data(chunk.length);
+    this.listener.data(chunk);
   }
 
   onResponseEnd(flat: string[] | undefined): void {
     if (this.over) return;
     const trailers = flat && endToEnd(flat);
+    this.tap?.completed(trailers);
     this.end(false, trailers);
     this.listener.completed(trailers);
   }
@@ -110,6 +118,7 @@ export class Attempt implements ResponseHandler {
 
   private note(status: number, flat: string[]): void {
     this.status = status;
+    this.tap?.responded(status, flat);
     if (this.lease.observed) this.headers = new HeaderList(flat.slice());
   }
 }

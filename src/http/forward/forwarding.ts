@@ -11,6 +11,8 @@ export interface Forwarding {
   readonly request: HttpRequest;
   readonly cluster: ClusterRef;
   readonly table: RouteTable;
+  /** For a tap. A mirror has none. */
+  readonly route?: object;
   readonly settings: HttpForward;
   /** How much of the body is kept for retries and mirrors. */
   readonly bufferLimitBytes: number;

@@ -218,6 +218,10 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     const expectedMs = this.timeouts.expectedMs(this.attempts++ > 0);
     const headers = attemptHeaders(forwarding, lease.host, this, expectedMs);
     const attempt = (this.attempt = new Attempt(lease, this));
+    if (this.env.tap?.active) {
+      const { TappedAttempt } = require('./tapped') as typeof import('./tapped');
+      attempt.tap = TappedAttempt.begin(this.env.tap, forwarding, lease.host.endpoint, headers);
+    }
     const options = { method, path: path + search, headers, body: stream?.lend() ?? body, upgrade };
     try {
       lease.connection.dispatch(options, attempt);

@@ -45,6 +45,10 @@ export class RoutedForwarding implements Forwarding {
     this.affinity = reply.filters?.affinity;
   }
 
+  get route(): object {
+    return this.destination.plan.route;
+  }
+
   /** Gives an error if the route's rewrites cannot be applied to this request. */
   prepare(): XdsError | undefined {
     const { request, context, reply } = this;

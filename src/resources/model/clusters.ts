@@ -172,6 +172,8 @@ export interface Endpoint {
   readonly hashKey: string;
   readonly weight: number;
   readonly health: Health;
+  /** What Linkerd says of it: its pod, zone and so on. @internal */
+  readonly labels?: Readonly<Record<string, string>>;
   readonly healthChecks?: EndpointChecks;
   readonly socketLabels?: Labels;
   /** @internal Set if it must be called over mutual TLS, whatever its cluster or channel says. */

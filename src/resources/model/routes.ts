@@ -83,6 +83,8 @@ export interface VirtualHost {
 
 export interface Route {
   readonly name: string;
+  /** What a Linkerd tap shows and matches. @internal */
+  readonly labels?: Readonly<Record<string, string>>;
   readonly match: RouteMatch;
   readonly action: RouteAction;
   /** @internal */
