@@ -4,7 +4,8 @@ import { messageOf } from '../util/errors';
 import type { LinkerdClient } from './client';
 import type { ControllerName, LinkerdConfig } from './config';
 import { Controller } from './controller';
-import { controllerTls, type Presented } from './controller-tls';
+import { controllerTls } from './controller-tls';
+import { Identity } from './identity';
 import { TapRegistry } from './tap/registry';
 
 const contexts = new WeakMap<LinkerdClient | Mesh, LinkerdContext>();
@@ -13,7 +14,7 @@ const contexts = new WeakMap<LinkerdClient | Mesh, LinkerdContext>();
 export class LinkerdContext {
   readonly taps = new TapRegistry();
   /** Unset if the identity controller has no address. */
-  readonly identity: undefined;
+  readonly identity: Identity | undefined;
   readonly dumps = new Map<string, () => unknown>();
   closed = false;
   private readonly controllers = new Map<ControllerName, Controller>();
@@ -23,12 +24,19 @@ export class LinkerdContext {
     readonly config: LinkerdConfig,
     readonly env: Environment,
   ) {
+    const issuer = (): Controller => this.controllers.get('identity') as Controller;
+    const identity = (this.identity =
+      config.identity && new Identity(config.identity, issuer, env));
+    if (identity) this.addDump('identity', () => identity.describe());
+    const { trustAnchors = '' } = config;
     for (const kind of ['destination', 'policy', 'identity'] as const) {
       const controller = config.controllers[kind];
       if (!controller) continue;
       const { name } = controller;
-      const own = (): Presented | undefined => (kind === 'identity' ? undefined : this.presented());
-      const tls = name ? controllerTls(name, config.trustAnchors ?? '', own) : undefined;
+      const issuesIdentity = kind === 'identity';
+      const tls = name
+        ? controllerTls({ name, trustAnchors, identity, issuesIdentity })
+        : undefined;
       this.controllers.set(kind, new Controller(kind, controller, config.streams, env, tls));
     }
   }
@@ -55,6 +63,7 @@ export class LinkerdContext {
 
   async close(): Promise<void> {
     this.closed = true;
+    this.identity?.close();
     const closing = [...this.closers].map(async close => close());
     this.closers.clear();
     for (const controller of this.controllers.values()) controller.close();
@@ -62,11 +71,6 @@ export class LinkerdContext {
       if (outcome.status === 'rejected')
         this.env.log.warn(`Closing the LinkerdClient: ${messageOf(outcome.reason)}`);
     }
-  }
-
-  /** Our certificate, if we have one that is valid. */
-  private presented(): Presented | undefined {
-    return undefined;
   }
 }
 

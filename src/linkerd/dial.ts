@@ -91,7 +91,11 @@ class Peer implements MeshedPeer {
     const { header, server } = this;
     const own = this.#own.current();
     if (own instanceof XdsError) throw own;
-    const secured = await shakeHands(socket, { context: own.context, hasCertificate: true }, server);
+    const secured = await shakeHands(
+      socket,
+      { context: own.context, hasCertificate: true },
+      server,
+    );
     if (!header || secured.alpnProtocol !== HEADER_ALPN) return secured;
     const bytes = encodeHeader({ ...header, protocol: header.opaque ? undefined : protocol });
     // Node aborts the process if HTTP/2 takes over a socket that has a write pending.

@@ -1,9 +1,10 @@
 // What a caller says first on a sidecar's inbound port: which of the pod's ports it is for.
 import type { Duplex } from 'node:stream';
-import { Reader, Writer } from 'protobufjs/minimal';
 import type { Clock } from '../util/clock';
 import { messageOf } from '../util/errors';
 import { quote } from '../util/text';
+import { transport as sent } from '../wire/generated/linkerd-requests';
+import { transport as received } from '../wire/generated/linkerd-transport-header';
 import { isDnsName } from './identity/names';
 
 export interface TransportHeader {
@@ -22,48 +23,21 @@ const MESSAGE_START = PREFACE.length + 4;
 /** One with the longest name there can be takes under 300. */
 const MAX_MESSAGE_BYTES = 16 * 1024;
 const TIMEOUT_MS = 10_000;
-/** Each is a field's number and its wire type. */
-const TAG = { port: 0x08, name: 0x12, protocol: 0x1a, http1: 0x0a, http2: 0x12 };
 
 export function encodeHeader({ port, name, protocol }: TransportHeader): Buffer {
-  const writer = Writer.create().uint32(TAG.port).int32(port);
-  if (name) writer.uint32(TAG.name).string(name);
-  if (protocol) writer.uint32(TAG.protocol).bytes(Buffer.from([TAG[protocol], 0]));
-  const message = writer.finish();
+  const sessionProtocol = protocol ? { [protocol]: {} } : null;
+  const fields = { port, name: name || null, sessionProtocol };
+  const message = sent.l5d.io.TransportHeader.encode(fields).finish();
   const length = Buffer.alloc(4);
   length.writeUInt32BE(message.length);
   return Buffer.concat([PREFACE, length, message]);
 }
 
-/** Calls `read` for each field, and skips those for which it returns false. */
-function readFields(bytes: Uint8Array, read: (tag: number, reader: Reader) => boolean): void {
-  const reader = Reader.create(bytes);
-  while (reader.pos < reader.len) {
-    const tag = reader.uint32();
-    if (tag >>> 3 === 0) throw new Error('a field has the number 0');
-    if (!read(tag, reader)) reader.skipType(tag & 7);
-  }
-}
-
 function decode(message: Uint8Array): TransportHeader {
-  let port = 0;
-  let name = '';
-  let protocol: TransportHeader['protocol'];
-  const readProtocol = (tag: number): boolean => {
-    if (tag === TAG.http1) protocol = 'http1';
-    if (tag === TAG.http2) protocol = 'http2';
-    return false;
-  };
-  readFields(message, (tag, reader) => {
-    if (tag === TAG.port) port = reader.int32();
-    else if (tag === TAG.name) name = Buffer.from(reader.bytes()).toString();
-    else if (tag === TAG.protocol) readFields(reader.bytes(), readProtocol);
-    else return false;
-    return true;
-  });
+  const { port, name, sessionProtocol } = received.l5d.io.TransportHeader.decode(message);
   if (port < 1 || port > 65535) throw new Error(`its port is ${port}`);
   if (name && !isDnsName(name)) throw new Error(`its name, ${quote(name)}, is not a DNS name`);
-  return { port, name, protocol };
+  return { port, name, protocol: sessionProtocol?.kind };
 }
 
 /**

@@ -15,7 +15,9 @@ export function parseAnchors(pem: string): Anchors {
     .map(line => `${line.trim()}\n`)
     .join('');
   const ca = parseRoots({ label: 'the text of the trust anchors', text });
-  const blocks = text.match(/-----BEGIN (?:TRUSTED |X509 )?CERTIFICATE-----[^-]+-----END [^-]+-----/g);
+  const blocks = text.match(
+    /-----BEGIN (?:TRUSTED |X509 )?CERTIFICATE-----[^-]+-----END [^-]+-----/g,
+  );
   return { ca, certificates: (blocks ?? []).map(block => new X509Certificate(block)) };
 }
 

@@ -3,6 +3,7 @@ import { quote, truncate } from '../../util/text';
 import { MIB, readTextFile } from '../../util/text-file';
 import { io as answers } from '../../wire/generated/linkerd-identity';
 import { io as requests } from '../../wire/generated/linkerd-requests';
+import { toNumber } from '../../wire/scalars';
 import type { Issued } from './verify';
 
 export interface Certifier {
@@ -50,7 +51,7 @@ export async function certify(
       answers.linkerd.proxy.identity.CertifyResponse.decode(answer);
     return {
       chain: [leafCertificate, ...intermediateCertificates],
-      validUntil: validUntil ? Number(validUntil.seconds) * 1000 : undefined,
+      validUntil: validUntil ? toNumber(validUntil.seconds) * 1000 : undefined,
     };
   } catch (cause) {
     throw new Error(`the answer cannot be decoded (${messageOf(cause)})`, { cause });

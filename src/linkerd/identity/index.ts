@@ -144,7 +144,10 @@ export class Identity implements IssuedCertificate {
       if (this.#closed) return;
       this.#failure = messageOf(error);
       const verb = this.#end ? 'renew the' : 'get a';
-      log.warn(`Could not ${verb} certificate for ${quote(this.name)}: ${this.#failure}`, this.#failure);
+      log.warn(
+        `Could not ${verb} certificate for ${quote(this.name)}: ${this.#failure}`,
+        this.#failure,
+      );
     }
     if (this.#closed) return;
     this.#next = clock.after(this.delayMs(), () => void this.renew());

@@ -50,7 +50,9 @@ export function verify(
   ours: { readonly name: string; readonly key: Secret; readonly anchors: Anchors },
 ): OwnCertificate {
   if (chain.length > MAX_CHAIN) {
-    throw new Error(`the answer holds ${chain.length} certificates, above the limit of ${MAX_CHAIN}`);
+    throw new Error(
+      `the answer holds ${chain.length} certificates, above the limit of ${MAX_CHAIN}`,
+    );
   }
   const [leaf, ...others] = chain.map(parse);
   if (!leaf) throw new Error('the answer holds no certificate');
@@ -64,7 +66,9 @@ export function verify(
     throw new Error(`${subject} expired at ${new Date(expiresAt).toJSON()}`);
   }
   if (startsAt > Date.now()) {
-    throw new Error(`${subject} is not valid until ${new Date(startsAt).toJSON()}; check the clocks`);
+    throw new Error(
+      `${subject} is not valid until ${new Date(startsAt).toJSON()}; check the clocks`,
+    );
   }
   const own = parseKeyPair(
     { label: 'the certificate that was issued', text: path.slice(0, -1).join('') },

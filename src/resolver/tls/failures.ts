@@ -1,6 +1,11 @@
 // Why a TLS connection failed. grpc-js passes on only the text of an error, so its first words say
 // what kind it is.
-import { type Attempted, describeAlert, describeHandshake, suspect } from '../../security/handshake-failure';
+import {
+  type Attempted,
+  describeAlert,
+  describeHandshake,
+  suspect,
+} from '../../security/handshake-failure';
 import { XdsError } from '../../util/errors';
 
 const HANDSHAKE = 'TLS handshake failed: ';
