@@ -23,6 +23,10 @@ export class FilterRun implements Exchange {
     addTo(this.request.editMetadata(), name, value, overwrite);
   }
 
+  removeRequestHeader(name: string): void {
+    if (fitsMetadata(name, '')) this.request.editMetadata().remove(name);
+  }
+
   addResponseHeader(name: string, value: string, overwrite = false): void {
     this.responseHeaders.push([name, value, overwrite]);
   }
@@ -61,7 +65,8 @@ export class FilterRun implements Exchange {
     const response: Response = {
       cluster: destination.name,
       addresses: addressesOf(lease.host.endpoint).sort((a, b) => +(b === used) - +(a === used)),
-      addHeader: (name, value) => headers.add(name, value),
+      addHeader: (name, value) => void (fitsMetadata(name, value) && headers.add(name, value)),
+      removeHeader: name => void (fitsMetadata(name, '') && headers.remove(name)),
     };
     for (const filter of this.filters.toReversed()) filter.onResponse?.(this, response);
   }

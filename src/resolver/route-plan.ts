@@ -58,12 +58,13 @@ export class Router {
     const { http, virtualHost, routeConfiguration } = this.table;
     const levels = [route, virtualHost, routeConfiguration].map(level => level.filterOverrides);
     const timeoutMs = action.timeoutMs ?? http.timeoutMs;
+    const cells = action.skipsEmpty ? this.table.cells : undefined;
     const plan = {
       route,
       action,
       timeoutMs,
       methodConfig: methodConfigFor(timeoutMs, action.retry),
-      clusters: new ClusterChoice(action.clusters, http.filters, levels),
+      clusters: new ClusterChoice(action.clusters, http.filters, levels, 'grpc', cells),
     };
     this.plans.set(route, plan);
     return plan;

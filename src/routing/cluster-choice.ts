@@ -1,4 +1,5 @@
 import type { FilterOverrides, HttpFilter, WeightedCluster } from '../resources/model/routes';
+import type { ResolvedCluster } from '../resources/model/target';
 import { NONE } from '../resources/validation';
 import type { Chance, RuntimeSnapshot } from '../util/environment';
 import { WeightedChoice } from '../util/weighted-choice';
@@ -14,6 +15,8 @@ export interface ChosenCluster {
   readonly filters: readonly Filter[];
 }
 
+type Cells = ReadonlyMap<string, { readonly resolved: ResolvedCluster | undefined }>;
+
 /** Chooses among one route's clusters: by weight, unless a session is tied to one (gRFC A60). */
 export class ClusterChoice {
   private clusters: readonly ChosenCluster[] = NONE;
@@ -24,12 +27,16 @@ export class ClusterChoice {
   private discovered: ReadonlyMap<string, HttpFilter> | undefined;
   private readonly latest: HttpFilter['latest'];
 
-  /** `levels` has the overrides of the route and of what holds it, most specific first. */
+  /**
+   * `levels` has the overrides of the route and of what holds it, most specific first. `cells` is
+   * set for a route that passes over empty clusters.
+   */
   constructor(
     private readonly configured: readonly WeightedCluster[],
     private readonly chain: readonly HttpFilter[],
     private readonly levels: readonly FilterOverrides[],
     private readonly protocol: 'grpc' | 'http' = 'grpc',
+    private readonly cells?: Cells,
   ) {
     this.latest = chain.find(filter => filter.latest)?.latest;
   }
@@ -43,6 +50,11 @@ export class ClusterChoice {
       this.weighted = this.prepare();
     }
     const drawn = this.weighted.choose(chance.random);
+    if (drawn && this.cells && isEmpty(drawn, this.cells)) {
+      const others = this.clusters.filter(cluster => !isEmpty(cluster, this.cells));
+      const weighted = others.filter(({ weight }) => weight > 0);
+      return new WeightedChoice(weighted).choose(chance.random) ?? others[0] ?? drawn;
+    }
     if (!drawn || drawn.filters === NONE || this.clusters.length === 1) return drawn;
     for (const filter of drawn.filters) {
       if (!filter.pinCluster) continue;
@@ -65,7 +77,7 @@ export class ClusterChoice {
     const usable = this.configured.some(overridden);
     this.clusters = this.configured.flatMap(cluster => {
       const weight = usable ? overridden(cluster) : cluster.weight;
-      if (weight === 0) return [];
+      if (weight === 0 && !this.cells) return [];
       const levels = [cluster.filterOverrides, ...this.levels];
       const filters = activeFilters(chain, levels, runtime, this.protocol);
       return {
@@ -76,6 +88,14 @@ export class ClusterChoice {
       };
     });
     this.byName = undefined;
-    return new WeightedChoice(this.clusters);
+    return new WeightedChoice(this.clusters.filter(({ weight }) => weight > 0));
   }
+}
+
+/** One that is still on its way is waited for. */
+function isEmpty({ name }: ChosenCluster, cells: Cells | undefined): boolean {
+  const resolved = cells?.get(name)?.resolved;
+  if (!resolved) return false;
+  const localities = resolved.endpoints?.priorities ?? NONE;
+  return !localities.some(tier => tier.some(({ endpoints }) => endpoints.length > 0));
 }

@@ -23,6 +23,7 @@ export function describeMatch(match: RouteMatch): string {
     describePath(path),
     listSome(headers, header => describeValue('header', header)),
     listSome(query, parameter => describeValue('query', parameter)),
+    match.conditions && listSome(match.conditions, ({ description }) => description),
     match.grpcOnly && 'gRPC only',
     match.httpOnly && 'HTTP only',
     withoutTls && (withoutTls === 'all' ? 'without TLS' : 'external and without TLS'),

@@ -38,6 +38,7 @@ export function meetsConditions(match: RouteMatch, request: RouteRequest, chance
   for (const parameter of match.query) {
     if (!matchesValue(parameter, request.queryParameter(parameter.name))) return false;
   }
+  if (match.conditions?.some(condition => !condition.matches(request))) return false;
   if (match.grpcOnly && !request.isGrpc) return false;
   if (match.httpOnly && request.scheme === undefined) return false;
   if (match.withoutTls && meetsTlsRequirement(match.withoutTls, request)) return false;
@@ -56,6 +57,6 @@ function meetsTlsRequirement(from: 'all' | 'external', request: RouteRequest): b
 
 export function isUnconditional(match: RouteMatch): boolean {
   const { headers, query, grpcOnly, fraction, fractionKey } = match;
-  if (match.httpOnly || match.withoutTls) return false;
+  if (match.httpOnly || match.withoutTls || match.conditions) return false;
   return headers.length + query.length === 0 && !grpcOnly && fraction === 1 && !fractionKey;
 }

@@ -43,6 +43,10 @@ const GRPC_WORD = /^(cancelled|deadline-exceeded|internal|resource-exhausted|una
 /** Removes the control headers from `request`, and gives `settings` as they change them. */
 export function takeControls(request: HttpRequest, settings: HttpForward): Controls {
   const { flat } = request.headers;
+  if (settings.plain) {
+    request.headers.remove('expect');
+    return settings;
+  }
   for (let i = 0; i < flat.length; i += 2) {
     if (!CONSUMED.has(flat[i] as string)) continue;
     const controls = request.internal ? readControls(request, settings) : settings;

@@ -9,8 +9,8 @@ export interface AttemptFacts {
   readonly followsTimeout: boolean;
 }
 
-function suppressesHeaders({ table }: Forwarding): boolean {
-  return table.http.settings?.suppressEnvoyHeaders === true;
+function suppressesHeaders({ table, settings }: Forwarding): boolean {
+  return settings.plain === true || table.http.settings?.suppressEnvoyHeaders === true;
 }
 
 /** A flat list, with `host`. */

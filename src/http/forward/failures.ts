@@ -1,9 +1,9 @@
 // Why a request has no response, and the status that Envoy gives for it.
+import type { Loss } from '../../resources/model/http';
 import { messageOf, XdsError } from '../../util/errors';
 import { HeaderList } from '../headers';
 import type { Failure } from '../response';
 import { connectFailure } from '../upstream';
-import type { Loss } from './retry-conditions';
 import type { TimeoutKind } from './timeouts';
 
 /** `loss` is unset if the endpoint is not to blame, so that another attempt would do no better. */
@@ -19,6 +19,7 @@ const INVALID_REQUEST = new Set([
 
 const TIMEOUTS: Record<TimeoutKind, string> = {
   route: "did not finish within the route's timeout",
+  answer: "was not answered within the route's timeout",
   per_try: 'was not answered within the per_try_timeout',
   per_try_idle: 'was silent for the per_try_idle_timeout',
   idle: 'was silent for the idle timeout',

@@ -1,6 +1,6 @@
 import type { Host } from '../../lb/host';
 import type { HttpRetry } from '../../resources/model/http';
-import type { Random } from '../../util/clock';
+import type { Environment } from '../../util/environment';
 import type { HeaderList } from '../headers';
 import { wholeNumber } from './controls';
 
@@ -18,15 +18,30 @@ export class Retries {
 
   constructor(
     readonly policy: HttpRetry,
-    private readonly random: Random,
+    private readonly env: Environment,
   ) {}
+
+  /** Whether the attempt under way can be followed by no other. */
+  get exhausted(): boolean {
+    return this.used >= this.policy.retries;
+  }
+
+  /** The request has ended in a way that asks for no retry. */
+  unneeded(): void {
+    this.policy.rules?.budget?.earn(this.env.clock.now());
+  }
 
   /** Takes a retry, if the policy and the budget both have one. It is held until `release`. */
   take<Key>(budget: RetryBudget<Key>, key: Key, failed: Host | undefined): boolean {
     this.release();
-    if (this.used >= this.policy.retries) return false;
-    this.giveBack = budget.reserveRetry(key);
-    if (!this.giveBack) return false;
+    if (this.exhausted) return false;
+    const { rules } = this.policy;
+    if (rules) {
+      if (rules.budget?.spend(this.env.clock.now()) === false) return false;
+    } else {
+      this.giveBack = budget.reserveRetry(key);
+      if (!this.giveBack) return false;
+    }
     this.used++;
     if (failed && this.policy.repicks > 0 && !this.tried.includes(failed)) this.tried.push(failed);
     return true;
@@ -39,10 +54,12 @@ export class Retries {
 
   /** Up to half as long again as the response asks, or else anywhere below a doubling ceiling. */
   delayMs(response: HeaderList | undefined): number {
+    const { random } = this.env;
+    if (this.policy.rules) return this.policy.rules.delayMs(this.used, random);
     const asked = response && this.askedMs(response);
-    if (asked) return asked * (1 + this.random() / 2);
+    if (asked) return asked * (1 + random() / 2);
     const { baseBackoffMs, maxBackoffMs } = this.policy;
-    return this.random() * Math.min(baseBackoffMs * 2 ** Math.min(this.used - 1, 64), maxBackoffMs);
+    return random() * Math.min(baseBackoffMs * 2 ** Math.min(this.used - 1, 64), maxBackoffMs);
   }
 
   private askedMs(response: HeaderList): number | undefined {

@@ -1,11 +1,8 @@
 // Whether the outcome of an attempt is one that a policy retries.
-import type { HttpRetry } from '../../resources/model/http';
+import type { HttpRetry, Loss } from '../../resources/model/http';
 import { matchesHeader } from '../../routing/match';
 import type { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
-
-/** How an attempt ended without a response. */
-export type Loss = 'connect_failure' | 'unsent' | 'refused_stream' | 'reset' | 'timeout';
 
 const GRPC_CONDITIONS = new Map([
   ['1', 'cancelled'],
@@ -17,13 +14,15 @@ const GRPC_CONDITIONS = new Map([
 
 export function coversRequest(policy: HttpRetry, request: HttpRequest): boolean {
   const { retries, conditions, requestHeaders } = policy;
+  if (policy.rules) return retries > 0;
   if (retries === 0 || conditions.length === 0) return false;
   return (
     requestHeaders.length === 0 || requestHeaders.some(matcher => matchesHeader(matcher, request))
   );
 }
 
-export function coversLoss({ conditions }: HttpRetry, loss: Loss): boolean {
+export function coversLoss({ conditions, rules }: HttpRetry, loss: Loss): boolean {
+  if (rules) return rules.coversLoss(loss);
   return conditions.some(condition => {
     switch (condition) {
       case '5xx':
@@ -43,7 +42,8 @@ export function coversLoss({ conditions }: HttpRetry, loss: Loss): boolean {
 }
 
 export function coversResponse(policy: HttpRetry, status: number, headers: HeaderList): boolean {
-  const { conditions } = policy;
+  const { conditions, rules } = policy;
+  if (rules) return rules.coversResponse(status, headers.get('grpc-status'));
   // Another proxy's rate limit is retried only by name, whatever its status.
   if (headers.get('x-envoy-ratelimited') !== undefined) {
     return conditions.includes('envoy-ratelimited');

@@ -3,7 +3,7 @@ import type { Clock } from '../../util/clock';
 import { Alarm } from './alarm';
 import type { Controls } from './controls';
 
-export type TimeoutKind = 'route' | 'per_try' | 'per_try_idle' | 'idle' | 'max_stream';
+export type TimeoutKind = 'route' | 'answer' | 'per_try' | 'per_try_idle' | 'idle' | 'max_stream';
 
 export interface TimeoutListener {
   timedOut(kind: TimeoutKind, limitMs: number): void;
@@ -17,7 +17,8 @@ const TUNNEL_CHECKS = 10;
 /** All of a request's timeouts, on one alarm. A limit of zero is none. */
 export class Timeouts extends Alarm {
   readonly routeMs: number;
-  private readonly perTryMs: number;
+  private answerMs: number;
+  private perTryMs: number;
   private readonly perTryIdleMs: number;
   private readonly idleMs: number;
   private readonly maxStreamMs: number;
@@ -41,11 +42,12 @@ export class Timeouts extends Alarm {
     super(clock);
     // In Envoy, a route that sets `max_stream_duration` has no `timeout`.
     const ownMs = route.maxStreamMs === undefined ? (route.timeoutMs ?? ROUTE_MS) : 0;
-    this.routeMs = route.askedTimeoutMs ?? ownMs;
+    this.routeMs = route.plain ? (route.timeoutMs ?? 0) : (route.askedTimeoutMs ?? ownMs);
+    this.answerMs = route.answerTimeoutMs ?? 0;
     const perTryMs = route.retry?.perTryMs ?? 0;
     this.perTryMs = this.routeMs > 0 && perTryMs >= this.routeMs ? 0 : perTryMs;
     this.perTryIdleMs = route.retry?.perTryIdleMs ?? 0;
-    this.idleMs = route.idleTimeoutMs ?? manager?.streamIdleMs ?? STREAM_IDLE_MS;
+    this.idleMs = route.idleTimeoutMs ?? manager?.streamIdleMs ?? (route.plain ? 0 : STREAM_IDLE_MS);
     this.maxStreamMs = route.maxStreamMs ?? managerMaxStreamMs;
     this.startedAt = this.activeAt = clock.now();
   }
@@ -87,6 +89,11 @@ export class Timeouts extends Alarm {
     this.arm(now);
   }
 
+  /** The attempts to come have no timeout of their own. */
+  liftPerTry(): void {
+    this.perTryMs = 0;
+  }
+
   attemptEnded(): void {
     this.sending = this.awaitsHeaders = false;
     this.triedAt = this.heardAt = Infinity;
@@ -95,6 +102,7 @@ export class Timeouts extends Alarm {
   /** Gives the time since the request was complete, which is negative if it is not. */
   responseStarted(): number {
     this.awaitsHeaders = false;
+    this.answerMs = 0;
     this.triedAt = Infinity;
     this.responseData();
     return this.activeAt - this.completedAt;
@@ -108,6 +116,7 @@ export class Timeouts extends Alarm {
   /** Only the stream's own timeouts go on. Its bytes don't pass through us, so they are counted. */
   upgraded(bytes: (() => number) | undefined): void {
     this.attemptEnded();
+    this.answerMs = 0;
     this.completedAt = Infinity;
     const now = this.clock.now();
     this.tunnel = bytes && { bytes, seen: bytes() };
@@ -130,6 +139,7 @@ export class Timeouts extends Alarm {
     if (due(this.startedAt, this.maxStreamMs) <= now) {
       return listener.timedOut('max_stream', this.maxStreamMs);
     }
+    if (due(this.startedAt, this.answerMs) <= now) return listener.timedOut('answer', this.answerMs);
     const late = due(this.triedAt, this.perTryMs) <= now;
     const silent = due(this.heardAt, this.perTryIdleMs) <= now;
     if (late || silent) this.attemptEnded();
@@ -150,6 +160,7 @@ export class Timeouts extends Alarm {
       due(this.heardAt, this.perTryIdleMs),
       due(this.activeAt, this.idleMs),
       due(this.startedAt, this.maxStreamMs),
+      due(this.startedAt, this.answerMs),
       this.tunnel ? due(now, this.idleMs / TUNNEL_CHECKS) : Infinity,
     );
     this.ringBy(first, now);

@@ -67,7 +67,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     );
     const { retry } = controls;
     this.retries =
-      retry && coversRequest(retry, request) ? new Retries(retry, env.random) : undefined;
+      retry && coversRequest(retry, request) ? new Retries(retry, env) : undefined;
     const limitBytes = this.retries || copies ? forwarding.bufferLimitBytes : 0;
     const { body } = request;
     this.stream = isOneShot(body) ? new StreamedBody(body, limitBytes, this) : undefined;
@@ -110,8 +110,10 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
 
   responded(attempt: Attempt, status: number, headers: HeaderList, text: string | undefined): void {
     const { retries } = this;
-    if (retries && coversResponse(retries.policy, status, headers)) {
-      if (this.retry(retries, false, headers)) return;
+    if (retries) {
+      const tooEarly = retries.policy.rules && !this.timeouts.requestIsComplete;
+      if (tooEarly || !coversResponse(retries.policy, status, headers)) retries.unneeded();
+      else if (this.retry(retries, false, headers)) return;
     }
     this.accept(attempt, headers, this.timeouts.responseStarted());
     if (this.paused) attempt.pause();
@@ -168,12 +170,14 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     if (this.tunnel) return void this.tunnel.destroy();
     const error = timeoutError(kind, limitMs, this.description);
     if (kind === 'idle' || kind === 'max_stream') {
-      return this.fail({ error, status: this.timeouts.requestIsComplete ? 504 : 408 });
+      const ours = this.timeouts.requestIsComplete || this.controls.plain;
+      return this.fail({ error, status: ours ? 504 : 408 });
     }
     // An endpoint that has answered may be waiting for a slow reader.
     this.attempt?.abandon(this.stage === 'trying', error);
     const status = this.controls.quietTimeout ? 204 : 504;
-    this.setBack(kind === 'route' ? { error, status } : { error, status, loss: 'timeout' });
+    const isFinal = kind === 'route' || kind === 'answer';
+    this.setBack(isFinal ? { error, status } : { error, status, loss: 'timeout' });
   }
 
   private get description(): string {
@@ -242,8 +246,9 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   private setBack(setback: Setback): void {
     const { retries } = this;
     const { loss } = setback;
-    if (this.stage === 'trying' && retries && loss && coversLoss(retries.policy, loss)) {
-      if (this.retry(retries, loss === 'timeout', undefined)) return;
+    if (this.stage === 'trying' && retries && loss) {
+      if (!coversLoss(retries.policy, loss)) retries.unneeded();
+      else if (this.retry(retries, loss === 'timeout', undefined)) return;
     }
     this.fail(setback);
   }
@@ -261,6 +266,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     attempt?.abandon(false);
     stream?.recall();
     this.timeouts.attemptEnded();
+    if (retries.policy.rules && retries.exhausted) this.timeouts.liftPerTry();
     const backoff = this.env.clock.after(retries.delayMs(response), () => {
       this.wait.end();
       this.acquire();

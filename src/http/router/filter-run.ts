@@ -27,6 +27,10 @@ export class FilterRun implements Exchange {
     else append(this.request.headers, name, value);
   }
 
+  removeRequestHeader(name: string): void {
+    this.request.headers.remove(name);
+  }
+
   addResponseHeader(name: string, value: string, overwrite = false): void {
     this.responseHeaders.push([name, value, overwrite]);
   }
@@ -66,6 +70,7 @@ export class FilterRun implements Exchange {
         cluster,
         addresses: addressesOf(host.endpoint),
         addHeader: (name, value) => headers.add(name, value),
+        removeHeader: name => headers.remove(name),
       };
       for (const filter of this.filters.toReversed()) filter.onResponse?.(this, response);
     }

@@ -44,7 +44,8 @@ export class RoutePlans {
     const levels = [route, virtualHost, routeConfiguration].map(level => level.filterOverrides);
     const listed = action.kind === 'forward' && action.clusters.length > 0;
     const clusters = listed ? action.clusters : NO_CLUSTER;
-    this.clusters = new ClusterChoice(clusters, http.filters, levels, 'http');
+    const cells = listed && action.skipsEmpty ? table.cells : undefined;
+    this.clusters = new ClusterChoice(clusters, http.filters, levels, 'http', cells);
   }
 
   planFor(cluster: WeightedCluster): Plan {

@@ -58,6 +58,13 @@ export interface HttpWeightedCluster extends HttpLevel {
 }
 
 export interface HttpForward {
+  /**
+   * Set for a route that is not Envoy's. No `x-envoy-*` header is added or obeyed, a timeout that
+   * is unset is none, and each one that runs out gives 504.
+   */
+  readonly plain?: boolean;
+  /** From the request's start until its response's headers, over all attempts. Zero is none. */
+  readonly answerTimeoutMs?: number;
   /** Until the whole response has come, over all attempts. Zero is none. Unset is Envoy's 15 s. */
   readonly timeoutMs?: number;
   /** Zero is none. Unset leaves it to the connection manager. */
@@ -120,7 +127,25 @@ export interface HttpRetry {
     readonly headers: readonly { readonly name: string; readonly format: 'seconds' | 'unix' }[];
     readonly maxMs: number;
   };
+  /**
+   * In place of Envoy's conditions, backoff and limit for each cluster. With these, the last attempt
+   * has no `perTryMs`, and a response that comes before the request has ended is not retried.
+   */
+  readonly rules?: RetryRules;
 }
+
+export interface RetryRules {
+  coversResponse(status: number, grpcStatus: string | undefined): boolean;
+  coversLoss(loss: Loss): boolean;
+  /** `retry` counts from 1. */
+  delayMs(retry: number, random: () => number): number;
+  /** Earned by requests that need no retry, and spent by retries. */
+  readonly budget?: { earn(now: number): void; spend(now: number): boolean };
+}
+
+/** How an attempt ended without a response. `fail_fast` is a cluster that stayed unready too long. */
+export type Loss =
+  'connect_failure' | 'unsent' | 'refused_stream' | 'reset' | 'timeout' | 'fail_fast';
 
 export interface Mirror {
   /** One of these two is set. */

@@ -51,6 +51,8 @@ export interface HttpFilter extends FilterConfig {
    * newer ones warm, and a config's change or expiry must not wait for that.
    */
   readonly latest?: () => ReadonlyMap<string, HttpFilter>;
+  /** @internal The `FilterDefinition` of a filter that no xDS resource can name. */
+  readonly definition?: () => unknown;
 }
 
 /** By filter name. The most specific level wins. */
@@ -106,6 +108,15 @@ export interface RouteMatch {
   readonly httpOnly?: boolean;
   /** Set if it takes only what `require_tls` turns away: any request without TLS, or an external one. */
   readonly withoutTls?: 'all' | 'external';
+  /** @internal What else a request must meet, that none of the above can say. */
+  readonly conditions?: readonly RouteCondition[];
+}
+
+/** @internal */
+export interface RouteCondition {
+  /** For people, such as `method is GET`. */
+  readonly description: string;
+  matches(request: { readonly path: string; header(name: string): string | undefined }): boolean;
 }
 
 export type RouteAction =
@@ -126,6 +137,11 @@ export interface ForwardAction {
   readonly rewritesHost: boolean;
   /** Set, with no `clusters`, if a request names its cluster in this header. */
   readonly clusterHeader?: string;
+  /**
+   * @internal Set if a cluster with no endpoints is passed over while another has some. If none
+   * with a weight has, the first without a weight that does is used.
+   */
+  readonly skipsEmpty?: boolean;
   /** @internal */
   readonly http?: HttpForward;
   /** @internal */

@@ -21,6 +21,9 @@ export interface FilterDefinition<Config = unknown> extends HttpFilterParser<Con
   ): Filter | undefined;
 }
 
+/** What running a filter needs of its definition. */
+export type Runnable<Config = unknown> = Pick<FilterDefinition<Config>, 'httpOnly' | 'create'>;
+
 /** Serves every request of its routes, so it keeps no state for any one of them. */
 export interface Filter {
   /** The one of a route's weighted clusters that the request is tied to. Asked before `onRequest`. */
@@ -51,6 +54,7 @@ export interface Exchange {
     | undefined;
   /** Adds a value to what is sent on. `name` is in lower case, and both are valid in a header. */
   addRequestHeader?(name: string, value: string, overwrite?: boolean): void;
+  removeRequestHeader?(name: string): void;
   /** Likewise for whatever response the caller gets, local ones included. */
   addResponseHeader?(name: string, value: string, overwrite?: boolean): void;
   /** Asks for the endpoint that has one of these addresses, for as long as it is usable. */
@@ -66,6 +70,7 @@ export interface Response {
   readonly addresses: readonly string[];
   /** `value` must be printable ASCII. */
   addHeader(name: string, value: string): void;
+  removeHeader(name: string): void;
 }
 
 /** Ends a request unsent. At least one status is set; an adapter derives the other if it needs it. */

@@ -1,0 +1,152 @@
+// Linkerd's backends as our clusters.
+import { isDeepStrictEqual } from 'node:util';
+import type { Cluster, Endpoint } from '../../resources/model/clusters';
+import type { Validation } from '../../resources/validation';
+import { messageOf } from '../../util/errors';
+import { type BalancerSettings, type FailureAccrual, peakEwmaPolicy } from '../balancing';
+import { toEndpoint } from '../destination/endpoint';
+import { readBackoff } from './limits';
+import type * as wire from './wire';
+
+export interface Backend {
+  readonly cluster: Cluster;
+  /** `none` has no endpoints: a filter answers whatever is routed to it. */
+  readonly source:
+    | { readonly kind: 'get'; readonly path: string }
+    | { readonly kind: 'fixed'; readonly endpoint: Endpoint }
+    | { readonly kind: 'none' };
+}
+
+/** What a policy's protocol sets for all of its backends. */
+export interface Shared {
+  readonly http2?: boolean;
+  readonly failureAccrual?: FailureAccrual | undefined;
+}
+
+interface Settings extends Shared {
+  readonly load?: Partial<BalancerSettings> | undefined;
+  readonly failFastMs?: number | undefined;
+}
+
+const CONNECT_TIMEOUT_MS = 1000;
+const FAIL_FAST_MS = 3000;
+const PENALTY_MS = 5000;
+const MAX_RETRY_AFTER_MS = 300_000;
+
+/** One target's clusters. */
+export class Backends {
+  readonly clusters = new Map<string, Backend>();
+  private readonly variants = new Map<string, { name: string; definition: unknown }[]>();
+
+  constructor(private readonly target: string) {}
+
+  /** Each of these gives its cluster's name. */
+  get(path: string, settings: Settings = {}): string {
+    return this.add(path, { kind: 'get', path }, settings);
+  }
+
+  none(): string {
+    return this.add('no backend', { kind: 'none' }, {});
+  }
+
+  fixed(
+    field: string,
+    address: NonNullable<wire.Backend['forward']>,
+    check: Validation,
+    settings: Settings = {},
+  ): string {
+    let endpoint;
+    try {
+      endpoint = toEndpoint(address);
+    } catch (error) {
+      check.reject(field, `is not a usable endpoint: ${messageOf(error)}`);
+    }
+    return this.add(endpoint.address, { kind: 'fixed', endpoint }, settings);
+  }
+
+  /** Undefined for a backend that the controller found invalid. */
+  read(message: wire.Backend, shared: Shared, check: Validation): string | undefined {
+    const { forward, balancer, queue } = message;
+    const failFastMs = check.duration('queue.failfast_timeout', queue?.failfastTimeout);
+    if (forward) return this.fixed('forward', forward, check, { http2: !!shared.http2, failFastMs });
+    if (!balancer) return undefined;
+    const path = balancer.discovery?.dst?.path;
+    if (!path) check.reject('balancer.discovery.dst.path', 'is required');
+    const load = check.within('balancer', () => readLoad(balancer, check));
+    return this.get(path, { ...shared, load, failFastMs });
+  }
+
+  /** A balancer is shared by name, and another target may reach the same backend by other rules. */
+  private add(label: string, source: Backend['source'], settings: Settings): string {
+    const variants = this.variants.get(label) ?? [];
+    this.variants.set(label, variants);
+    const definition = [source, settings];
+    const known = variants.find(each => isDeepStrictEqual(each.definition, definition));
+    if (known) return known.name;
+    const base = label === this.target ? label : `${label} for ${this.target}`;
+    const name = variants.length === 0 ? base : `${base} (${variants.length + 1})`;
+    variants.push({ name, definition });
+    this.clusters.set(name, { cluster: clusterOf(name, settings), source });
+    return name;
+  }
+}
+
+function clusterOf(name: string, { load, failureAccrual, http2, failFastMs }: Settings): Cluster {
+  return {
+    name,
+    discovery: { kind: 'eds', name },
+    policy: peakEwmaPolicy({ ...load, ...(failureAccrual && { failureAccrual }) }),
+    connectTimeoutMs: CONNECT_TIMEOUT_MS,
+    failFastMs: failFastMs ?? FAIL_FAST_MS,
+    maxRequests: Number.MAX_SAFE_INTEGER,
+    maxPendingRequests: undefined,
+    panicThreshold: undefined,
+    outlierDetection: undefined,
+    loadReporting: undefined,
+    affinityHealth: [],
+    ...(http2 && { http: { protocol: { version: 'http2' } } }),
+  };
+}
+
+function readLoad(
+  { peakEwma, penaltyPeakEwma: penalized }: NonNullable<wire.Backend['balancer']>,
+  check: Validation,
+): Partial<BalancerSettings> {
+  const load = penalized ?? peakEwma;
+  return check.within(penalized ? 'penalty_peak_ewma' : 'peak_ewma', () => {
+    const defaultRttMs = check.duration('default_rtt', load?.defaultRtt);
+    const decayMs = check.duration('decay', load?.decay);
+    if (penalized?.penaltyDecay) check.skip('penalty_decay');
+    const penalty = penalized && {
+      penaltyMs: check.duration('penalty', penalized.penalty) ?? PENALTY_MS,
+      maxRetryAfterMs: check.duration('max_retry_after', penalized.maxRetryAfter) ?? MAX_RETRY_AFTER_MS,
+    };
+    return {
+      ...(defaultRttMs && { defaultRttMs }),
+      ...(decayMs && { decayMs }),
+      ...(penalty && { penalty }),
+    };
+  });
+}
+
+export function readAccrual(
+  message: wire.Maybe<wire.FailureAccrual>,
+  check: Validation,
+): FailureAccrual | undefined {
+  const { unified, consecutiveFailures: consecutive } = message ?? {};
+  const rule = unified ?? consecutive;
+  if (!rule) return undefined;
+  return check.within(`failure_accrual.${unified ? 'unified' : 'consecutive_failures'}`, () => {
+    const given = rule.backoff ?? check.reject('backoff', 'is required');
+    const backoff = { ...readBackoff(given, check), respectRetryAfter: given.respectRetryAfterHint };
+    if (!unified) return { maxFailures: consecutive?.maxFailures ?? 0, backoff };
+    const { successRateThreshold: threshold, minRequests } = unified;
+    if (!(threshold >= 0 && threshold <= 1)) {
+      check.reject('success_rate_threshold', `is ${threshold}, not from 0 to 1`);
+    }
+    const windowMs = check.duration('decay', unified.decay) ?? 10_000;
+    if (windowMs === 0 && threshold > 0) check.reject('decay', 'is zero');
+    const successRate = { threshold, windowMs, minRequests };
+    return { maxFailures: unified.maxConsecutiveFailures, successRate, backoff };
+  });
+}

@@ -1,0 +1,112 @@
+// Runs a route's steps as one HTTP filter, which both adapters and `explain` know how to use.
+import type { FilterOverrides, HttpFilter } from '../../resources/model/routes';
+import type { Exchange, Filter, Refusal, Runnable } from '../../routing/filters/filter';
+import { XdsError } from '../../util/errors';
+import { quote } from '../../util/text';
+import { searchOf } from './conditions';
+import type { HeaderStep } from './header-steps';
+import { locationOf, type Redirect } from './redirect';
+import { type Failure, fault, type Step } from './steps';
+
+interface Config {
+  /** The target's. */
+  readonly name: string;
+  readonly steps: readonly Step[];
+  /** How much of the path the route's prefix covers. Unset if it does not match by prefix. */
+  readonly prefixLength?: number | undefined;
+}
+
+const NAME = 'linkerd.route';
+const UNKNOWN = 2;
+
+const definition: Runnable<Config | undefined> = { create: config => config && create(config) };
+
+export const ROUTE_FILTER: HttpFilter = {
+  name: NAME,
+  type: NAME,
+  config: undefined,
+  disabled: false,
+  definition: () => definition,
+};
+
+export function overridesFor(config: Config): FilterOverrides {
+  return config.steps.length > 0 ? { [NAME]: { type: NAME, config, disabled: false } } : {};
+}
+
+function create(config: Config): Filter {
+  const { steps } = config;
+  // A response meets its backend's filters before its route's, but each list is in its own order.
+  const responseEdits = steps.flatMap(step => (step.kind === 'response' ? step.edits : []));
+  const run = (exchange: Exchange, again: boolean): Refusal | undefined => {
+    for (const step of steps) {
+      if (step.kind === 'request') edit(exchange, step.edits, again);
+      if (step.kind === 'fail' && exchange.env.random() >= step.share) continue;
+      const refusal = refusalOf(step, config, exchange);
+      if (refusal) return refusal;
+    }
+    return undefined;
+  };
+  return {
+    onRequest: exchange => run(exchange, false),
+    onReroute: exchange => run(exchange, true),
+    foresee(exchange) {
+      for (const step of steps) {
+        const share = step.kind === 'fail' ? step.share : 1;
+        const value = share > 0 && refusalOf(step, config, exchange);
+        if (value) return { refusal: { value, share } };
+      }
+      return {};
+    },
+    onResponse(_, response) {
+      for (const { kind, name, value } of responseEdits) {
+        if (kind !== 'add') response.removeHeader(name);
+        if (kind !== 'remove') response.addHeader(name, value);
+      }
+    },
+  };
+}
+
+/** A request that is routed `again` may have had the same additions from its last route. */
+function edit(exchange: Exchange, edits: readonly HeaderStep[], again: boolean): void {
+  for (const { kind, name, value } of edits) {
+    if (kind === 'remove') exchange.removeRequestHeader?.(name);
+    else if (kind === 'set' || !again || !exchange.request.headers?.all(name).includes(value)) {
+      exchange.addRequestHeader?.(name, value, kind === 'set');
+    }
+  }
+}
+
+function refusalOf(step: Step, config: Config, exchange: Exchange): Refusal | undefined {
+  if (step.kind === 'fail') return failWith(step, config, exchange);
+  return step.kind === 'redirect' ? redirectTo(step.redirect, config, exchange) : undefined;
+}
+
+function failWith(failure: Failure, { name }: Config, { request }: Exchange): Refusal {
+  const { httpStatus, grpcStatus, message, code } = failure;
+  if (!code) return { httpStatus, grpcStatus, message, body: message };
+  const error = new XdsError(code, `${message}, for ${quote(request.path)} at ${quote(name)}`);
+  return { httpStatus, grpcStatus, message: error.message, error };
+}
+
+function redirectTo(redirect: Redirect, config: Config, exchange: Exchange): Refusal | undefined {
+  const { request } = exchange;
+  const { prefixLength } = config;
+  if (redirect.prefix !== undefined && prefixLength === undefined) {
+    const problem = 'The redirect replaces a prefix, but its route does not match by prefix';
+    return failWith(fault('UNSUPPORTED_ACTION', 500, problem), config, exchange);
+  }
+  const from = {
+    scheme: request.scheme ?? 'http',
+    authority: request.header(':authority') ?? config.name,
+    path: request.path,
+    search: searchOf(request.header(':path')),
+  };
+  const location = locationOf(redirect, from, prefixLength ?? 0);
+  if (location === undefined) return undefined;
+  return {
+    httpStatus: redirect.status,
+    grpcStatus: UNKNOWN,
+    message: `The route redirects with status ${redirect.status}`,
+    headers: [['location', location]],
+  };
+}

@@ -1,0 +1,177 @@
+// Linkerd takes the best match of all, and our router the first. These sort one into the other.
+import { token } from '../../resources/http/text';
+import type { PathMatcher, ValueMatcher } from '../../resources/model/matchers';
+import type { RouteCondition, RouteMatch } from '../../resources/model/routes';
+import { NONE, type Validation } from '../../resources/validation';
+import { quote } from '../../util/text';
+import { asBuffer } from '../../wire/scalars';
+import { readMethod, readRegex } from './check';
+import { methodIs, readHost, readQuery } from './conditions';
+import type * as wire from './wire';
+
+interface AnyRoute {
+  readonly hosts: readonly wire.HostMatch[];
+  readonly rules: readonly { readonly matches: readonly (wire.HttpMatch | wire.GrpcMatch)[] }[];
+}
+
+export interface Ranked<T> {
+  readonly match: RouteMatch;
+  readonly value: T;
+  /** How much of the path the match's prefix covers. Unset if it is not by prefix. */
+  readonly prefixLength?: number | undefined;
+}
+
+interface Candidate {
+  readonly match: RouteMatch;
+  /** Compared from the left, and the higher wins. */
+  readonly rank: readonly number[];
+  readonly prefixLength?: number;
+}
+
+/** Each host of a route is tried with each match, so a small message can ask for a great many. */
+const MAX_MATCHES = 100_000;
+/** The rank of a path that is matched from end to end, which no shorter prefix can reach. */
+const WHOLE = Number.MAX_SAFE_INTEGER;
+const ANY_PATH: PathMatcher = { kind: 'prefix', value: '', ignoreCase: false };
+
+export const ANY_REQUEST: RouteMatch = {
+  path: ANY_PATH,
+  headers: NONE,
+  query: NONE,
+  grpcOnly: false,
+  fraction: 1,
+};
+
+/**
+ * The rules' matches in an order in which the first to match is the one Linkerd would choose.
+ * `read` is called once for each rule. `authority` is for requests that have no `:authority`.
+ */
+export function rankRoutes<T, R extends AnyRoute = AnyRoute>(
+  routes: readonly R[],
+  kind: 'http' | 'grpc',
+  check: Validation,
+  read: (rule: R['rules'][number], route: R) => T,
+  authority = '',
+): Ranked<T>[] {
+  const all: (Candidate & Ranked<T>)[] = [];
+  check.each('routes', routes, route => {
+    const hosts = check.each('hosts', route.hosts, host => readHost(host, authority, check));
+    check.each('rules', route.rules, rule => {
+      const value = read(rule, route);
+      const candidates = readMatches(rule.matches, kind, check);
+      if (all.length + candidates.length * hosts.length > MAX_MATCHES) {
+        check.reject('', `takes the routes over the limit of ${MAX_MATCHES} matches`);
+      }
+      for (const host of hosts.length > 0 ? hosts : [undefined]) {
+        for (const candidate of candidates) {
+          const match = withConditions(candidate.match, host ? [host.condition] : NONE);
+          const rank = [...(host?.rank ?? [0, 0]), ...candidate.rank];
+          all.push({ ...candidate, match, rank, value });
+        }
+      }
+    });
+  });
+  const ranked = kind === 'http' ? withWholePrefixes(all) : all;
+  // The sort is stable, so ties go to the earliest.
+  return ranked
+    .sort((a, b) => compare(b.rank, a.rank))
+    .map(({ match, value, prefixLength }) => ({ match, value, prefixLength }));
+}
+
+/** A prefix that is all of a path ties with an exact or regex match, so it is listed with those too. */
+function withWholePrefixes<C extends Candidate>(all: C[]): C[] {
+  if (all.every(({ prefixLength }) => prefixLength !== undefined)) return all;
+  return all.flatMap(candidate => {
+    const { match, rank, prefixLength } = candidate;
+    if (!prefixLength || match.path.kind === 'regex') return candidate;
+    const path = { kind: 'exact', value: match.path.value || '/', ignoreCase: false } as const;
+    return [{ ...candidate, match: { ...match, path }, rank: rank.with(2, WHOLE) }, candidate];
+  });
+}
+
+function readMatches(
+  matches: AnyRoute['rules'][number]['matches'],
+  kind: 'http' | 'grpc',
+  check: Validation,
+): readonly Candidate[] {
+  if (matches.length === 0) {
+    const match = ANY_REQUEST;
+    return [kind === 'http' ? { match, rank: [1], prefixLength: 1 } : { match, rank: [] }];
+  }
+  return check.each('matches', matches, match =>
+    kind === 'http' ? readHttp(match as wire.HttpMatch, check) : readGrpc(match, check),
+  );
+}
+
+function readHttp(message: wire.HttpMatch, check: Validation): Candidate {
+  const headers = check.each('headers', message.headers, header => readHeader(header, check));
+  const query = check.each('query_params', message.queryParams, each => readQuery(each, check));
+  const method = message.method ? [methodIs(readMethod(message.method, check))] : NONE;
+  const { path, prefixLength } = readPath(message.path, check);
+  return {
+    match: withConditions({ ...ANY_REQUEST, path, headers }, [...method, ...query]),
+    rank: [prefixLength ?? WHOLE, headers.length, query.length, method.length],
+    ...(prefixLength !== undefined && { prefixLength }),
+  };
+}
+
+function readPath(
+  message: wire.HttpMatch['path'],
+  check: Validation,
+): { path: PathMatcher; prefixLength?: number } {
+  if (!message || message.prefix === '/') return { path: ANY_PATH, prefixLength: 1 };
+  if (message.kind === 'exact') {
+    return { path: { kind: 'exact', value: message.exact ?? '', ignoreCase: false } };
+  }
+  if (message.kind === 'regex') {
+    return { path: { kind: 'regex', regex: readRegex('path.regex', message.regex ?? '', check) } };
+  }
+  const prefix = message.prefix ?? check.reject('path', 'has none of exact, prefix and regex');
+  let prefixLength = prefix.length;
+  while (prefix[prefixLength - 1] === '/') prefixLength--;
+  const value = prefix.slice(0, prefixLength);
+  return { path: { kind: 'segments', value, ignoreCase: false }, prefixLength };
+}
+
+function readGrpc(message: wire.GrpcMatch, check: Validation): Candidate {
+  const { service, method } = message.rpc ?? check.reject('rpc', 'is required');
+  const headers = check.each('headers', message.headers, header => readHeader(header, check));
+  const value = service ? `/${service}/${method}` : '/';
+  const path = { kind: service && method ? 'segments' : 'prefix', value, ignoreCase: false } as const;
+  const conditions = [methodIs('POST')];
+  if (!service) {
+    conditions.push({
+      description: method ? `gRPC method is ${quote(method)}` : 'any gRPC method',
+      matches(request) {
+        const called = request.path.split('/', 3)[2];
+        return method ? called === method : called !== undefined;
+      },
+    });
+  }
+  return {
+    match: { ...ANY_REQUEST, path, headers, conditions },
+    rank: [service.length, method.length, headers.length],
+  };
+}
+
+function readHeader(message: wire.HeaderMatch, check: Validation): ValueMatcher {
+  const name = token('name', message.name, check).toLowerCase();
+  if (!message.value) check.reject('', 'has neither exact nor regex');
+  const test: ValueMatcher['test'] = message.exact
+    ? { kind: 'exact', value: asBuffer(message.exact).toString('latin1'), ignoreCase: false }
+    : { kind: 'regex', regex: readRegex('regex', message.regex ?? '', check) };
+  return { name, test, invert: false, missingIsEmpty: false };
+}
+
+function withConditions(match: RouteMatch, more: readonly RouteCondition[]): RouteMatch {
+  if (more.length === 0) return match;
+  return { ...match, conditions: [...more, ...(match.conditions ?? NONE)] };
+}
+
+function compare(a: readonly number[], b: readonly number[]): number {
+  for (let i = 0; i < Math.max(a.length, b.length); i++) {
+    const difference = (a[i] ?? 0) - (b[i] ?? 0);
+    if (difference !== 0) return difference;
+  }
+  return 0;
+}

@@ -1,0 +1,144 @@
+// An outbound policy's routes.
+import { isDeepStrictEqual } from 'node:util';
+import type { Route } from '../../resources/model/routes';
+import { NONE, type Validation } from '../../resources/validation';
+import { isUnconditional } from '../../routing/match';
+import { type Backends, readAccrual, type Shared } from './backends';
+import { nameOf } from './check';
+import { NO_LIMITS, readLimits } from './limits';
+import { ANY_REQUEST, rankRoutes } from './match';
+import { type Choice, failingRule, routeOf, type Rule } from './rule';
+import { fault, readSteps, type Step, type WireFilter } from './steps';
+import type * as wire from './wire';
+
+interface Routes {
+  readonly routes: readonly (wire.HttpRoute | wire.GrpcRoute)[];
+  readonly failureAccrual?: wire.Maybe<wire.FailureAccrual>;
+}
+
+interface RouteBackend {
+  readonly backend?: wire.Maybe<wire.Backend>;
+  readonly filters: readonly WireFilter[];
+}
+
+const NO_ROUTE = fault('NO_ROUTE', 404, 'No route of the outbound policy matches');
+const NO_BACKEND = fault('UNSUPPORTED_ACTION', 500, 'The route has no backend');
+const INVALID_BACKEND = fault('UNSUPPORTED_ACTION', 500, "The route's backend is invalid");
+
+export class PolicyReader {
+  constructor(
+    private readonly target: string,
+    private readonly backends: Backends,
+    private readonly check: Validation,
+  ) {}
+
+  read({ protocol }: wire.Policy): Route[] {
+    const { check } = this;
+    return check.within('protocol', () => {
+      const { detect, http1, http2, grpc, opaque, tls } = protocol ?? {};
+      if (http1) return this.routes('http1', http1, false);
+      if (http2) return this.routes('http2', http2, true);
+      if (grpc) return this.routes('grpc', grpc, true);
+      if (opaque) return check.within('opaque', () => this.opaque(opaque.routes));
+      if (tls) check.reject('tls', "routes an application's own TLS, which is not supported");
+      if (!detect) return check.reject('', 'is required');
+      return check.within('detect', () => {
+        const first = detect.http1 ?? check.reject('http1', 'is required');
+        const second = detect.http2 ?? check.reject('http2', 'is required');
+        const same = (key: keyof Routes): boolean => isDeepStrictEqual(first[key], second[key]);
+        if (same('routes') && same('failureAccrual')) return this.routes('http2', second, false);
+        // A dispatcher speaks HTTP/1.1 unless it is told otherwise, and a gRPC channel HTTP/2.
+        const forHttp = this.routes('http1', first, false);
+        return [
+          ...forHttp.map(route => ({ ...route, match: { ...route.match, httpOnly: true } })),
+          ...this.routes('http2', second, false),
+        ];
+      });
+    });
+  }
+
+  private routes(field: 'http1' | 'http2' | 'grpc', message: Routes, http2: boolean): Route[] {
+    const { check, target } = this;
+    return check.within(field, () => {
+      const shared = { http2, failureAccrual: readAccrual(message.failureAccrual, check) };
+      const read = (rule: wire.HttpRule | wire.GrpcRule, route: Routes['routes'][number]): Rule => ({
+        name: nameOf(route.metadata),
+        limits: readLimits(rule, check),
+        ...this.distribution(rule, shared),
+      });
+      const kind = field === 'grpc' ? 'grpc' : 'http';
+      const routes = rankRoutes(message.routes, kind, check, read, target).map(each =>
+        routeOf(target, each.match, each.value, each.prefixLength),
+      );
+      const coversAll = routes.some(
+        ({ match }) => match.path === ANY_REQUEST.path && isUnconditional(match),
+      );
+      return coversAll ? routes : [...routes, this.noRoute()];
+    });
+  }
+
+  /** Nothing of a request is read, so the first rule takes them all. */
+  private opaque(routes: readonly wire.OpaqueRoute[]): Route[] {
+    const [route] = routes;
+    const rule = route?.rules[0];
+    if (!rule) return [this.noRoute()];
+    if (routes.length > 1) this.check.skip('routes[1]');
+    if (route.rules.length > 1) this.check.skip('routes[0].rules[1]');
+    const chosen = this.check.within('routes[0].rules[0]', () => this.distribution(rule, {}));
+    const name = nameOf(route.metadata);
+    return [routeOf(this.target, ANY_REQUEST, { name, limits: NO_LIMITS, ...chosen })];
+  }
+
+  private noRoute(): Route {
+    return routeOf(this.target, ANY_REQUEST, failingRule('no route', NO_ROUTE, this.backends));
+  }
+
+  private distribution(
+    rule: wire.HttpRule | wire.GrpcRule | wire.OpaqueRule,
+    shared: Shared,
+  ): Pick<Rule, 'choices' | 'skipsEmpty'> {
+    const { check } = this;
+    const steps = readSteps(rule.filters, check);
+    const { firstAvailable, randomAvailable, kind } = rule.backends ?? {};
+    if (!kind) check.reject('backends', 'is required');
+    const ordered: readonly RouteBackend[] = firstAvailable?.backends ?? NONE;
+    const weighted: readonly { backend?: wire.Maybe<RouteBackend>; weight: number }[] =
+      randomAvailable?.backends ?? NONE;
+    const choices = [
+      ...check.each('backends.first_available.backends', ordered, (backend, index) =>
+        this.choice(backend, index === 0 ? 1 : 0, steps, shared),
+      ),
+      ...check
+        .each('backends.random_available.backends', weighted, ({ backend, weight }) => {
+          if (!backend) return check.reject('backend', 'is required');
+          if (weight === 0) return [];
+          return check.within('backend', () => [this.choice(backend, weight, steps, shared)]);
+        })
+        .flat(),
+    ];
+    if (choices.length > 0) return { choices, skipsEmpty: true };
+    const none = { cluster: this.backends.none(), weight: 1, steps: [...steps, NO_BACKEND] };
+    return { choices: [none], skipsEmpty: false };
+  }
+
+  private choice(
+    { backend, filters }: RouteBackend,
+    weight: number,
+    outer: readonly Step[],
+    shared: Shared,
+  ): Choice {
+    const { check, backends } = this;
+    if (!backend) return check.reject('backend', 'is required');
+    const cluster = check.within('backend', () => backends.read(backend, shared, check));
+    const own = readSteps(filters, check);
+    // A request meets its route's filters first, and a response its backend's.
+    const isForResponse = (step: Step): boolean => step.kind === 'response';
+    const steps = [
+      ...outer.filter(step => !isForResponse(step)),
+      ...own,
+      ...outer.filter(isForResponse),
+    ];
+    if (cluster !== undefined) return { cluster, weight, steps };
+    return { cluster: backends.none(), weight, steps: [...steps, INVALID_BACKEND] };
+  }
+}

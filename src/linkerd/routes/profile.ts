@@ -1,0 +1,148 @@
+// A service profile's routes and splits.
+import type { Route, RouteCondition, RouteMatch } from '../../resources/model/routes';
+import { NONE, type Validation } from '../../resources/validation';
+import { listSome, quote } from '../../util/text';
+import type { Backends } from './backends';
+import { RetryBudget } from './budget';
+import { readMethod, readRegex, readStatus } from './check';
+import { methodIs } from './conditions';
+import { httpRetry, type Limits, NO_LIMITS, skipForGrpc } from './limits';
+import { ANY_REQUEST } from './match';
+import { type Choice, routeOf } from './rule';
+import type * as wire from './wire';
+
+const MAX_BODY_BYTES = 64 * 1024;
+const MAX_RATIO = 1000;
+/** UNKNOWN, DEADLINE_EXCEEDED, PERMISSION_DENIED, INTERNAL, UNAVAILABLE and DATA_LOSS. */
+const GRPC_FAILURES = new Set(['2', '4', '7', '13', '14', '15']);
+
+/** A profile is translated again when its target's policy changes, which must not refill these. */
+const budgets = new WeakMap<object, RetryBudget>();
+
+export function readProfile(
+  target: string,
+  profile: wire.Profile | undefined,
+  backends: Backends,
+  check: Validation,
+): Route[] {
+  if (profile) prepareBudget(profile, check);
+  const choices = readChoices(target, profile, backends, check);
+  const route = (name: string, match: RouteMatch, limits: Limits): Route =>
+    routeOf(target, match, { name, choices, limits, skipsEmpty: true });
+  const listed = !profile || profile.opaqueProtocol ? NONE : profile.routes;
+  const routes = check.each('routes', listed, message => {
+    const condition = message.condition ?? check.reject('condition', 'is required');
+    const test = check.within('condition', () => readCondition(condition, check));
+    const limits = readLimits(message, profile?.retryBudget, check);
+    return route(message.metricsLabels['route'] ?? '', { ...ANY_REQUEST, conditions: [test] }, limits);
+  });
+  return [...routes, route('default', ANY_REQUEST, NO_LIMITS)];
+}
+
+function readChoices(
+  target: string,
+  profile: wire.Profile | undefined,
+  backends: Backends,
+  check: Validation,
+): Choice[] {
+  const only = (cluster: string): Choice[] => [{ cluster, weight: 1, steps: NONE }];
+  if (profile?.endpoint) return only(backends.fixed('endpoint', profile.endpoint, check));
+  const split = check.each('dst_overrides', profile?.dstOverrides ?? NONE, ({ authority, weight }) => {
+    if (weight === 0) return [];
+    if (!authority) check.reject('authority', 'is required');
+    // The controller writes these with a trailing dot, and refuses one in a `Get`.
+    const path = authority.replace(/\.(?=(:\d+)?$)/, '');
+    return [{ cluster: backends.get(path), weight, steps: NONE }];
+  });
+  const choices = split.flat();
+  return choices.length > 0 ? choices : only(backends.get(serviceOf(target, profile)));
+}
+
+/** A target that is an IP address, which `Get` refuses, has its Service's name from its profile. */
+function serviceOf(target: string, profile: wire.Profile | undefined): string {
+  const address = /^(?:[\d.]+|\[.*\])(:\d+)?$/.exec(target);
+  const name = profile?.fullyQualifiedName;
+  return address && name ? name + (address[1] ?? '') : target;
+}
+
+function readCondition(message: wire.RequestMatch, check: Validation): RouteCondition {
+  const { all, any, not, path, method } = message;
+  if (method) return methodIs(readMethod(method, check));
+  if (path) {
+    const regex = readRegex('path.regex', path.regex.trim(), check);
+    const description = `path matches ${quote(regex.source)}`;
+    return { description, matches: request => regex.matches(request.path) };
+  }
+  if (not) {
+    const inner = check.within('not', () => readCondition(not, check));
+    return { description: `not ${inner.description}`, matches: request => !inner.matches(request) };
+  }
+  const kind = all ? 'all' : 'any';
+  const { matches } = all ?? any ?? check.reject('', 'is empty');
+  const parts = check.each(`${kind}.matches`, matches, each => readCondition(each, check));
+  return {
+    description: `${kind} of (${listSome(parts, part => part.description)})`,
+    matches: all
+      ? request => parts.every(part => part.matches(request))
+      : request => parts.some(part => part.matches(request)),
+  };
+}
+
+function readLimits(
+  route: wire.ProfileRoute,
+  given: wire.Profile['retryBudget'],
+  check: Validation,
+): Limits {
+  const timeoutMs = check.duration('timeout', route.timeout) ?? 0;
+  const limits = { timeoutMs, retry: undefined, http: { plain: true, answerTimeoutMs: timeoutMs } };
+  const classes = check.each('response_classes', route.responseClasses, ({ condition, isFailure }) => {
+    if (!condition) return check.reject('condition', 'is required');
+    return { isFailure, matches: check.within('condition', () => readClass(condition, check)) };
+  });
+  if (!route.isRetryable) return limits;
+  const budget = given && budgets.get(given);
+  if (!budget) {
+    check.skip('is_retryable (with no retry_budget)');
+    return limits;
+  }
+  // grpc-js's retry loop has no budget, and without one nothing would bound these retries.
+  skipForGrpc('is_retryable', check);
+  const retry = httpRetry(Number.MAX_SAFE_INTEGER, 0, {
+    coversResponse: (status, grpcStatus) =>
+      classes.find(({ matches }) => matches(status))?.isFailure ??
+      (grpcStatus === undefined ? status >= 500 && status < 600 : GRPC_FAILURES.has(grpcStatus)),
+    coversLoss: () => false,
+    delayMs: () => 0,
+    budget,
+  });
+  return { ...limits, http: { ...limits.http, retry }, bufferLimitBytes: MAX_BODY_BYTES };
+}
+
+function readClass(message: wire.ResponseMatch, check: Validation): (status: number) => boolean {
+  const { all, any, not, status: range } = message;
+  if (range) {
+    // A range with one end is that one status.
+    const min = readStatus('status.min', range.min || range.max, check, 100);
+    const max = readStatus('status.max', range.max || range.min, check, min);
+    return status => status >= min && status <= max;
+  }
+  if (not) {
+    const inner = check.within('not', () => readClass(not, check));
+    return status => !inner(status);
+  }
+  const { matches } = all ?? any ?? check.reject('', 'is empty');
+  const parts = check.each(`${all ? 'all' : 'any'}.matches`, matches, each => readClass(each, check));
+  if (all && parts.length > 0) return status => parts.every(part => part(status));
+  return status => parts.some(part => part(status));
+}
+
+function prepareBudget({ retryBudget: given, routes }: wire.Profile, check: Validation): void {
+  if (!given || budgets.has(given) || !routes.some(route => route.isRetryable)) return;
+  const { retryRatio: ratio, minRetriesPerSecond } = given;
+  if (!(ratio >= 0 && ratio <= MAX_RATIO)) {
+    check.reject('retry_budget.retry_ratio', `is ${ratio}, not from 0 to ${MAX_RATIO}`);
+  }
+  const ttlMs = check.duration('retry_budget.ttl', given.ttl) ?? 0;
+  if (ttlMs < 1000 || ttlMs > 60_000) check.reject('retry_budget.ttl', 'is not from 1 s to 60 s');
+  budgets.set(given, new RetryBudget(ratio, minRetriesPerSecond, ttlMs));
+}
