@@ -97,7 +97,7 @@ function clusterOf(name: string, { load, failureAccrual, http2, failFastMs }: Se
     discovery: { kind: 'eds', name },
     policy: peakEwmaPolicy({ ...load, ...(failureAccrual && { failureAccrual }) }),
     connectTimeoutMs: CONNECT_TIMEOUT_MS,
-    failFastMs: failFastMs ?? FAIL_FAST_MS,
+    ...(failFastMs !== 0 && { failFastMs: failFastMs ?? FAIL_FAST_MS }),
     maxRequests: Number.MAX_SAFE_INTEGER,
     maxPendingRequests: undefined,
     panicThreshold: undefined,

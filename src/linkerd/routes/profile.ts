@@ -34,7 +34,8 @@ export function readProfile(
     const condition = message.condition ?? check.reject('condition', 'is required');
     const test = check.within('condition', () => readCondition(condition, check));
     const limits = readLimits(message, profile?.retryBudget, check);
-    return route(message.metricsLabels['route'] ?? '', { ...ANY_REQUEST, conditions: [test] }, limits);
+    const labels = message.metricsLabels;
+    return { ...route(labels['route'] ?? '', { ...ANY_REQUEST, conditions: [test] }, limits), labels };
   });
   return [...routes, route('default', ANY_REQUEST, NO_LIMITS)];
 }
@@ -50,7 +51,7 @@ function readChoices(
   const split = check.each('dst_overrides', profile?.dstOverrides ?? NONE, ({ authority, weight }) => {
     if (weight === 0) return [];
     if (!authority) check.reject('authority', 'is required');
-    // The controller writes these with a trailing dot, and refuses one in a `Get`.
+    // A profile's author may end a name with a dot, which `Get` refuses.
     const path = authority.replace(/\.(?=(:\d+)?$)/, '');
     return [{ cluster: backends.get(path), weight, steps: NONE }];
   });

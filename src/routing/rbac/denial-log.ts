@@ -8,6 +8,9 @@ import type { Policy } from './model';
 const PERIOD_MS = 60_000;
 const MAX_LINES = 50;
 
+/** The policy that denied, or undefined if none allowed, or else the reason in words. */
+type Reason = Policy | string | undefined;
+
 interface Period {
   /** Each caller and policy gets one line, so that a busy caller does not hide the others. */
   readonly logged: Set<string>;
@@ -20,10 +23,10 @@ export class DenialLog {
   /** `verdict` begins each line. */
   constructor(private readonly verdict: string) {}
 
-  /** `policy` is the one that denied, or undefined if none allowed. */
-  add(env: Environment, peer: Peer, path: string, policy: Policy | undefined): void {
+  add(env: Environment, peer: Peer, path: string, policy: Reason): void {
     const period = this.periods.get(env.log) ?? this.begin(env);
-    const key = JSON.stringify([policy?.name, peer.principals[0] ?? peer.remoteAddress]);
+    const name = typeof policy === 'string' ? policy : policy?.name;
+    const key = JSON.stringify([name, peer.principals[0] ?? peer.remoteAddress]);
     const isDue = period.logged.size < MAX_LINES && !period.logged.has(key);
     if (!isDue) {
       period.unlogged++;
@@ -34,13 +37,14 @@ export class DenialLog {
     write(env.log, this.describe(peer, path, policy));
   }
 
-  private describe(peer: Peer, path: string, policy: Policy | undefined): string {
+  private describe(peer: Peer, path: string, policy: Reason): string {
     const anonymous = peer.secure ? 'a caller with no certificate' : 'a plaintext caller';
     const caller = listSome(peer.principals, quote) || anonymous;
     const address = peer.remoteAddress && ` at ${peer.remoteAddress}`;
-    const why = policy
-      ? `it matches the DENY policy ${quote(policy.name)}`
-      : 'no ALLOW policy matches it';
+    const why =
+      typeof policy === 'object'
+        ? `it matches the DENY policy ${quote(policy.name)}`
+        : (policy ?? 'no ALLOW policy matches it');
     return `${this.verdict} ${quote(path)} from ${caller}${address}: ${why}`;
   }
 
