@@ -4,7 +4,6 @@ import type { Cluster, Endpoint } from '../../resources/model/clusters';
 import type { Validation } from '../../resources/validation';
 import { messageOf } from '../../util/errors';
 import { type BalancerSettings, type FailureAccrual, peakEwmaPolicy } from '../balancing';
-import { toEndpoint } from '../destination/endpoint';
 import { readBackoff } from './limits';
 import type * as wire from './wire';
 
@@ -16,6 +15,9 @@ export interface Backend {
     | { readonly kind: 'fixed'; readonly endpoint: Endpoint }
     | { readonly kind: 'none' };
 }
+
+/** Throws if the address cannot be used. */
+export type ToEndpoint = (address: NonNullable<wire.Backend['forward']>) => Endpoint;
 
 /** What a policy's protocol sets for all of its backends. */
 export interface Shared {
@@ -38,7 +40,7 @@ export class Backends {
   readonly clusters = new Map<string, Backend>();
   private readonly variants = new Map<string, { name: string; definition: unknown }[]>();
 
-  constructor(private readonly target: string) {}
+  constructor(private readonly target: string, private readonly toEndpoint: ToEndpoint) {}
 
   /** Each of these gives its cluster's name. */
   get(path: string, settings: Settings = {}): string {
@@ -57,7 +59,7 @@ export class Backends {
   ): string {
     let endpoint;
     try {
-      endpoint = toEndpoint(address);
+      endpoint = this.toEndpoint(address);
     } catch (error) {
       check.reject(field, `is not a usable endpoint: ${messageOf(error)}`);
     }

@@ -1,6 +1,6 @@
 // Service profiles and outbound policies, as the routes and clusters that our adapters run.
 import type { ConnectionManager, VirtualHost } from '../../resources/model/routes';
-import { type Backend, Backends } from './backends';
+import { type Backend, Backends, type ToEndpoint } from './backends';
 import { newCheck } from './check';
 import { ROUTE_FILTER } from './filter';
 import { PolicyReader } from './policy';
@@ -14,6 +14,7 @@ export interface Discovered {
   readonly name: string;
   readonly profile?: wire.Profile | undefined;
   readonly policy?: wire.Policy | undefined;
+  readonly toEndpoint: ToEndpoint;
 }
 
 export interface Translation {
@@ -27,9 +28,9 @@ export interface Translation {
 const MANAGER: ConnectionManager = { filters: [ROUTE_FILTER], timeoutMs: 0 };
 
 /** Throws an error that begins with the field at fault, if what would serve cannot be used. */
-export function translate({ name, profile, policy }: Discovered): Translation {
+export function translate({ name, profile, policy, toEndpoint }: Discovered): Translation {
   const check = newCheck();
-  const backends = new Backends(name);
+  const backends = new Backends(name, toEndpoint);
   const routes =
     policy && !displacesPolicy(profile)
       ? new PolicyReader(name, backends, check).read(policy)
