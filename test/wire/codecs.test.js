@@ -9,6 +9,7 @@ const t = require('tap');
 const { root } = require('../../dist/wire/json');
 const { MessageReader } = require('../../dist/wire/runtime');
 const { readName, splitRepeated } = require('../../dist/wire/scan');
+const { root: linkerdRoot } = require('../support/linkerd/wire');
 const { seededRandom } = require('../support/mesh');
 
 const MODULES = path.join(__dirname, '../../proto/modules');
@@ -29,6 +30,7 @@ const SCALARS = {
   64: () => (random() < 0.5 ? below(2 ** 53) : { low: bits(), high: bits() }),
 };
 SCALARS.float = SCALARS.double;
+SCALARS.fixed64 = () => (BigInt(bits() >>> 0) << 32n) | BigInt(bits() >>> 0);
 
 // In a message with no fields, protobufjs mistakes the tag of an unknown field for its number.
 const FILLER = 2 ** 28;
@@ -41,8 +43,8 @@ const isMessage = field => field.resolvedType instanceof Type;
  * The named messages and all that they use, less the marker fields, which no codec has. Of a
  * message with deferred fields, a codec has either those or the others.
  */
-function typesUnder(names, deferred = false) {
-  const schema = Root.fromJSON(root.toJSON()).resolveAll();
+function typesUnder(source, names, deferred = false) {
+  const schema = Root.fromJSON(source.toJSON()).resolveAll();
   const types = new Set(names.map(name => schema.lookupType(name)));
   for (const type of types) {
     const isSplit = type.fieldsArray.some(isDeferred);
@@ -62,12 +64,20 @@ function randomMessage(type, depth = 0) {
     if (field.partOf) chosen.add(field.partOf);
     const value = isMessage(field)
       ? () => randomMessage(field.resolvedType, depth + 1)
-      : SCALARS[field.resolvedType ? 32 : field.type.replace(/\D+(?=\d)/, '')];
+      : SCALARS[field.resolvedType ? 32 : field.type.replace(/^(?!fixed64)\D+(?=\d)/, '')];
     if (field.map)
       message[field.name] = Object.fromEntries(some(() => [SCALARS.string(), value()]));
     else message[field.name] = field.repeated ? some(value) : value();
   }
   return message;
+}
+
+/** Our codecs take a fixed64 as a bigint, and protobufjs takes it as text. */
+function withoutBigints(value) {
+  if (typeof value === 'bigint') return String(value);
+  if (Array.isArray(value)) return value.map(withoutBigints);
+  if (typeof value !== 'object' || Buffer.isBuffer(value)) return value;
+  return Object.fromEntries(Object.entries(value).map(([key, v]) => [key, withoutBigints(v)]));
 }
 
 /** What a message says, in a form that does not depend on who decoded it. */
@@ -116,7 +126,7 @@ function strayField(type) {
 }
 
 function* variantsOf(type) {
-  const encode = () => type.encode(randomMessage(type)).finish();
+  const encode = () => type.encode(withoutBigints(randomMessage(type))).finish();
   const bytes = encode();
   yield bytes;
   yield Buffer.concat([bytes, encode()]);
@@ -147,8 +157,8 @@ const CHECKS = {
   },
   encode(type, codec) {
     const message = randomMessage(type);
-    const [ours, theirs] = [codec, type].map(encoder =>
-      plain(type, type.decode(encoder.encode(message).finish())),
+    const [ours, theirs] = [codec.encode(message), type.encode(withoutBigints(message))].map(
+      writer => plain(type, type.decode(writer.finish())),
     );
     assert.deepEqual(ours, theirs);
   },
@@ -161,7 +171,11 @@ for (const file of fs.readdirSync(MODULES)) {
   for (const [direction, names] of Object.entries(lists)) {
     if (direction === 'common') continue;
     t.test(`the messages of ${name} ${direction} as protobufjs's do`, async t => {
-      for (const type of typesUnder(names, deferred)) {
+      for (const type of typesUnder(
+        name.startsWith('linkerd-') ? linkerdRoot : root,
+        names,
+        deferred,
+      )) {
         const steps = type.fullName.slice(1).split('.');
         const codec = steps.reduce((namespace, step) => namespace[step], generated);
         t.doesNotThrow(() => {

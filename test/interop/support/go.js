@@ -5,37 +5,39 @@ const { EventEmitter } = require('node:events');
 const path = require('node:path');
 const readline = require('node:readline');
 
-const MODULE = path.join(__dirname, '..');
-const BINARY = path.join(MODULE, 'bin', process.platform === 'win32' ? 'interop.exe' : 'interop');
+const INTEROP = path.join(__dirname, '..');
+/** The Go module of each program. Its source is in `go/` there. */
+const MODULES = { interop: INTEROP, linkerd: path.join(INTEROP, 'linkerd') };
 
-let built = false;
+const built = new Set();
 
-/** Builds test/interop/go. Go itself skips the work when the binary is up to date. */
-function build() {
-  if (built) return;
-  const { error, status, stderr } = spawnSync('go', ['build', '-o', BINARY, './go'], {
-    cwd: MODULE,
+/** Gives the program's path. Go itself skips the work when the binary is up to date. */
+function build(program) {
+  const binary = path.join(INTEROP, 'bin', program + (process.platform === 'win32' ? '.exe' : ''));
+  if (built.has(program)) return binary;
+  const { error, status, stderr } = spawnSync('go', ['build', '-o', binary, './go'], {
+    cwd: MODULES[program],
     encoding: 'utf8',
   });
   if (error?.code === 'ENOENT') {
     throw new Error('The interop tests need Go 1.26 or later, and `go` is not on the PATH.');
   }
   if (error) throw error;
-  if (status !== 0) throw new Error(`Building test/interop/go failed:\n${stderr}`);
-  built = true;
+  if (status !== 0) throw new Error(`Building the Go program "${program}" failed:\n${stderr}`);
+  built.add(program);
+  return binary;
 }
 
-/** One running tool of the Go program. Emits its events by name; see go/stdio.go. */
+/** One running tool of a Go program. Emits its events by name; see go/stdio.go. */
 class GoTool extends EventEmitter {
   #child;
   #ended;
   #lastId = 0;
   #waiting = new Map();
 
-  constructor(tool, flags = [], env = {}) {
+  constructor(tool, flags = [], env = {}, program = 'interop') {
     super();
-    build();
-    this.#child = spawn(BINARY, [tool, ...flags], { env: { ...process.env, ...env } });
+    this.#child = spawn(build(program), [tool, ...flags], { env: { ...process.env, ...env } });
     let stderr = '';
     this.#child.stderr.on('data', text => (stderr += text));
     // Writing to a tool that has died is reported by `send`, with the tool's own words.
@@ -80,7 +82,7 @@ class GoTool extends EventEmitter {
 // Run directly, it builds ahead of the tests, so that no test's timeout covers a first build.
 if (require.main === module) {
   try {
-    build();
+    Object.keys(MODULES).forEach(build);
   } catch (error) {
     console.error(error.message);
     process.exitCode = 1;

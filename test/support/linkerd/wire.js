@@ -72,5 +72,6 @@ module.exports = {
   encode,
   frame,
   onFrames,
+  root,
   transportHeader,
 };
