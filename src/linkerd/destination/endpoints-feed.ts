@@ -1,0 +1,133 @@
+import { isDeepStrictEqual } from 'node:util';
+import { status } from '@grpc/grpc-js';
+import type { Endpoint, Endpoints } from '../../resources/model/clusters';
+import type { Timer } from '../../util/clock';
+import { messageOf, type XdsError } from '../../util/errors';
+import { listSome } from '../../util/text';
+import { io } from '../../wire/generated/linkerd-destination';
+import type { UnreadField } from '../../wire/runtime';
+import type { Controller } from '../controller';
+import { addressOf, endpointsOf, toEndpoint } from './endpoint';
+import { type Api, decode, Feed } from './feed';
+import { Slot } from './slot';
+
+const { Update } = io.linkerd.proxy.destination;
+
+/** The controller says nothing about a Service that has no endpoints. */
+const SILENCE_MS = 3000;
+const MAX_ENDPOINTS = 100_000;
+
+const GET: Api = {
+  label: 'endpoints',
+  method: '/io.linkerd.proxy.destination.Destination/Get',
+  messageType: 'io.linkerd.proxy.destination.Update',
+  finalCodes: [status.INVALID_ARGUMENT, status.FAILED_PRECONDITION],
+};
+
+/** The endpoints of one `Get` path, which every target that leads to it shares. */
+export class EndpointsFeed extends Feed {
+  readonly slot: Slot<Endpoints>;
+  private endpoints = new Map<string, Endpoint>();
+  private value: Endpoints | undefined;
+  /** Whether this stream has yet to say what the whole set is. */
+  private isFresh = true;
+  private silence: Timer | undefined;
+
+  constructor(path: string, controller: Controller, request: Uint8Array, onUnused: () => void) {
+    super(GET, path, controller, request);
+    this.slot = new Slot(path, onUnused);
+  }
+
+  override opened(): void {
+    this.isFresh = true;
+    this.silence ??= this.controller.env.clock.after(SILENCE_MS, () => {
+      this.silence = this.failure = undefined;
+      if (!this.value && !this.rejection) this.publish();
+      this.changed();
+    });
+    super.opened();
+  }
+
+  override failed(error: XdsError, code: status, final: boolean): void {
+    this.endSilence();
+    super.failed(error, code, final);
+  }
+
+  override close(): void {
+    this.endSilence();
+    super.close();
+  }
+
+  protected changed(): void {
+    this.slot.set(this.value, this.error);
+  }
+
+  protected take(bytes: Buffer): void {
+    const { message, unread } = decode(Update, bytes);
+    if (message.update === 'add' && message.add) {
+      this.add(message.add, unread);
+    } else if (message.update === 'remove' && message.remove) {
+      if (this.isFresh) return;
+      const addresses = message.remove.addrs.map(addressOf);
+      if (addresses.filter(address => this.endpoints.delete(address)).length > 0) this.publish();
+    } else if (message.update === 'noEndpoints') {
+      this.isFresh = false;
+      this.endSilence();
+      if (this.value && this.endpoints.size === 0) return;
+      this.endpoints.clear();
+      this.publish();
+    } else {
+      throw new Error('the update is of no known kind');
+    }
+  }
+
+  /** Later updates build on this one, so an unusable endpoint does not hold up the others. */
+  private add(
+    set: io.linkerd.proxy.destination.WeightedAddrSet,
+    unread: readonly UnreadField[],
+  ): void {
+    const unsafe = new Map<number, string>();
+    for (const { path, problem } of unread) {
+      if (problem) unsafe.set(Number(/^add\.addrs\[(\d+)/.exec(path)?.[1]), `${path} ${problem}`);
+    }
+    const next = new Map(this.isFresh ? [] : this.endpoints);
+    const problems: string[] = [];
+    let differs = !this.value;
+    for (const [i, weighted] of set.addrs.entries()) {
+      let old: Endpoint | undefined;
+      try {
+        old = this.endpoints.get(addressOf(weighted.addr));
+        if (old) next.set(old.address, old);
+        if (unsafe.has(i)) throw new Error(unsafe.get(i));
+        const endpoint = toEndpoint(weighted, set.metricLabels);
+        if (isDeepStrictEqual(endpoint, old)) continue;
+        next.set(endpoint.address, endpoint);
+        differs = true;
+      } catch (error) {
+        problems.push(unsafe.get(i) ?? `add.addrs[${i}]: ${messageOf(error)}`);
+      }
+    }
+    if (next.size > MAX_ENDPOINTS) {
+      throw new Error(`${next.size} endpoints are over the limit of ${MAX_ENDPOINTS}`);
+    }
+    if (problems.length === 0 || problems.length < set.addrs.length) {
+      differs ||= next.size !== this.endpoints.size;
+      this.endpoints = next;
+      this.isFresh = false;
+      this.endSilence();
+      this.skip(unread.flatMap(f => (f.problem ? [] : f.path.replace(/\[\d+\]/g, '[]'))));
+      if (differs) this.publish();
+    }
+    if (problems.length > 0) throw new Error(listSome(problems, String));
+  }
+
+  private publish(): void {
+    this.version++;
+    this.value = endpointsOf(this.name, [...this.endpoints.values()]);
+  }
+
+  private endSilence(): void {
+    this.silence?.cancel();
+    this.silence = undefined;
+  }
+}

@@ -1,0 +1,117 @@
+import { status } from '@grpc/grpc-js';
+import { messageOf, XdsError } from '../../util/errors';
+import { listSome, quote, truncate } from '../../util/text';
+import { MessageReader, type UnreadField } from '../../wire/runtime';
+import type { Controller, WatchHandler } from '../controller';
+
+/** One of the three streams that discovery uses. */
+export interface Api {
+  /** What people call its messages. */
+  readonly label: string;
+  readonly method: string;
+  readonly messageType: string;
+  readonly finalCodes: readonly status[];
+}
+
+export const NAME_FORM = '<service>.<namespace>.svc.<cluster domain>:<port>';
+
+/** What one stream has said about one name, and what is wrong with it. */
+export abstract class Feed implements WatchHandler {
+  /** How many messages have changed it. */
+  version = 0;
+  /** Why the stream is down. */
+  failure: XdsError | undefined;
+  /** Whether the stream is down for good. */
+  final = false;
+  /** Why its last message was not used. */
+  rejection: XdsError | undefined;
+  skipped: readonly string[] = [];
+  private readonly watch: { cancel(): void };
+
+  constructor(
+    readonly api: Api,
+    readonly name: string,
+    readonly controller: Controller,
+    request: Uint8Array,
+  ) {
+    this.watch = controller.watch(api.method, request, this, api.finalCodes);
+  }
+
+  get error(): XdsError | undefined {
+    return this.rejection ?? this.failure;
+  }
+
+  get subject(): string {
+    return `${this.api.label} of ${quote(this.name)}`;
+  }
+
+  opened(): void {
+    if (this.failure?.code !== 'SERVER_UNREACHABLE') return;
+    this.failure = undefined;
+    this.changed();
+  }
+
+  message(bytes: Buffer): void {
+    const { log, reporter } = this.controller.env;
+    this.failure = this.rejection = undefined;
+    let nack: string | undefined;
+    try {
+      this.take(bytes);
+    } catch (cause) {
+      nack = `Cannot use the ${this.subject} from ${this.controller.description}: ${truncate(messageOf(cause), 1000)}`;
+      this.rejection = new XdsError('RESOURCE_INVALID', nack, { cause });
+      log.warn(nack);
+    }
+    const outcome = { version: String(this.version), valid: +!nack, invalid: +!!nack, nack };
+    reporter?.response(this.controller.config.address, this.api.messageType, outcome);
+    this.changed();
+  }
+
+  failed(error: XdsError, code: status, final: boolean): void {
+    this.final = final;
+    this.failure = reword(error, code);
+    this.changed();
+  }
+
+  close(): void {
+    this.watch.cancel();
+  }
+
+  /** Throws if it cannot use the message. */
+  protected abstract take(bytes: Buffer): void;
+  protected abstract changed(): void;
+
+  /** Notes, and reports once, the settings that have no effect. */
+  skip(paths: Iterable<string>): void {
+    this.skipped = [...new Set(paths)];
+    if (this.skipped.length === 0) return;
+    const list = listSome(this.skipped, String);
+    this.controller.env.log.warn(`Skipped in the ${this.subject}: ${list}`, list);
+  }
+}
+
+export function decode<M>(
+  codec: { decode(reader: MessageReader): M },
+  bytes: Buffer,
+): { message: M; unread: readonly UnreadField[] } {
+  const reader = new MessageReader(bytes);
+  try {
+    return { message: codec.decode(reader), unread: reader.unread ?? [] };
+  } catch (cause) {
+    throw new Error(`the message cannot be decoded (${messageOf(cause)})`, { cause });
+  }
+}
+
+/** Some statuses are about the name, not about the controller. */
+function reword(cause: XdsError, code: status): XdsError {
+  if (code === status.NOT_FOUND) {
+    return new XdsError('RESOURCE_NOT_FOUND', `There is no such Service: ${cause.message}`, {
+      cause,
+    });
+  }
+  if (code === status.FAILED_PRECONDITION) {
+    return new XdsError('RESOURCE_UNAVAILABLE', cause.message, { cause });
+  }
+  if (code !== status.INVALID_ARGUMENT) return cause;
+  return new XdsError('TARGET_INVALID', `${cause.message}. Write it as ${NAME_FORM}`, { cause });
+}

@@ -1,0 +1,67 @@
+import type { ResourceType } from '../../resources/resource-type';
+import { ClusterType, EndpointsType, ListenerType } from '../../resources/types';
+import { XdsError } from '../../util/errors';
+import type { Subscriber, Subscription } from '../../watchers/store/entry';
+import type { Resources } from '../../watchers/store/store';
+import type { LinkerdContext } from '../context';
+import type { Controller } from '../controller';
+import { EndpointsFeed } from './endpoints-feed';
+import type { Feed } from './feed';
+import { destinationRequest } from './requests';
+import { Service } from './service';
+import { Slot } from './slot';
+
+/** The streams of every target in use. Each is shared, and closed when its last user leaves. */
+export class Discovery {
+  readonly services = new Map<string, Service>();
+  readonly endpoints = new Map<string, EndpointsFeed>();
+
+  constructor(
+    private readonly controller: Controller,
+    private readonly context: LinkerdContext,
+  ) {}
+
+  get feeds(): Feed[] {
+    return [...[...this.services.values()].flatMap(s => s.feeds), ...this.endpoints.values()];
+  }
+
+  /** One graph's resources. Its clusters are those of the one Listener that it asks for. */
+  newScope(): Resources {
+    let service: Service | undefined;
+    const slotOf = (type: ResourceType<unknown>, name: string): Slot<unknown> => {
+      if (type === ListenerType) return (service = this.service(name)).listener;
+      if (type === ClusterType && service) return service.cluster(name);
+      if (type === EndpointsType) return this.endpointsOf(name).slot;
+      const slot = new Slot(name, () => undefined);
+      slot.set(undefined, new XdsError('NO_SOURCE', `Linkerd has no ${type.label}`));
+      return slot;
+    };
+    return {
+      subscribe: <T>(type: ResourceType<T>, name: string, subscriber: Subscriber<T>) =>
+        slotOf(type, name).subscribe(subscriber) as Subscription<T>,
+    };
+  }
+
+  private service(name: string): Service {
+    const known = this.services.get(name);
+    if (known) return known;
+    const service = new Service(name, this.controller, this.context, () => {
+      this.services.delete(name);
+      service.close();
+    });
+    this.services.set(name, service);
+    return service;
+  }
+
+  private endpointsOf(path: string): EndpointsFeed {
+    const known = this.endpoints.get(path);
+    if (known) return known;
+    const request = destinationRequest(path, this.context.config.contextToken);
+    const feed = new EndpointsFeed(path, this.controller, request, () => {
+      this.endpoints.delete(path);
+      feed.close();
+    });
+    this.endpoints.set(path, feed);
+    return feed;
+  }
+}

@@ -1,0 +1,157 @@
+import { isDeepStrictEqual } from 'node:util';
+import { status } from '@grpc/grpc-js';
+import type { Cluster } from '../../resources/model/clusters';
+import type { Listener, VirtualHost } from '../../resources/model/routes';
+import { messageOf, XdsError } from '../../util/errors';
+import { quote } from '../../util/text';
+import { io as destination } from '../../wire/generated/linkerd-destination';
+import { io as outbound } from '../../wire/generated/linkerd-outbound';
+import type { LinkerdContext } from '../context';
+import type { Controller } from '../controller';
+import { type Backend, translate } from '../routes';
+import { endpointsOf } from './endpoint';
+import type { Api, Feed } from './feed';
+import { LatestFeed } from './latest-feed';
+import { destinationRequest, policyRequest } from './requests';
+import { Slot } from './slot';
+
+type Profile = destination.linkerd.proxy.destination.DestinationProfile;
+type Policy = outbound.linkerd.proxy.outbound.OutboundPolicy;
+
+const FINAL = [status.INVALID_ARGUMENT, status.FAILED_PRECONDITION, status.UNIMPLEMENTED];
+
+const GET_PROFILE: Api = {
+  label: 'profile',
+  method: '/io.linkerd.proxy.destination.Destination/GetProfile',
+  messageType: 'io.linkerd.proxy.destination.DestinationProfile',
+  finalCodes: FINAL,
+};
+
+const WATCH_POLICY: Api = {
+  label: 'outbound policy',
+  method: '/io.linkerd.proxy.outbound.OutboundPolicies/Watch',
+  messageType: 'io.linkerd.proxy.outbound.OutboundPolicy',
+  finalCodes: [...FINAL, status.NOT_FOUND],
+};
+
+/** One `host:port`: its profile and outbound policy, translated into a Listener and its clusters. */
+export class Service {
+  readonly listener: Slot<Listener>;
+  readonly profile: LatestFeed<Profile>;
+  readonly policy: LatestFeed<Policy> | undefined;
+  /** Those that the graph holds. One that the routes have left serves until its successor is warm. */
+  private readonly clusters = new Map<string, Slot<Cluster>>();
+  private backends: ReadonlyMap<string, Backend> = new Map();
+  private served: { profile: Profile | undefined; policy: Policy | undefined } | undefined;
+  private untranslatable: XdsError | undefined;
+
+  constructor(
+    readonly name: string,
+    controller: Controller,
+    context: LinkerdContext,
+    onUnused: () => void,
+  ) {
+    const { contextToken, workload } = context.config;
+    const changed = (): void => this.refresh();
+    const policies = context.controller('policy');
+    this.listener = new Slot(name, onUnused);
+    // Each is judged alone, so that neither is blamed for the other, or hidden by it.
+    this.profile = new LatestFeed(
+      GET_PROFILE,
+      name,
+      controller,
+      destinationRequest(name, contextToken),
+      destination.linkerd.proxy.destination.DestinationProfile,
+      { changed, accept: profile => translate({ name, profile }).skipped },
+    );
+    this.policy =
+      policies &&
+      new LatestFeed(
+        WATCH_POLICY,
+        name,
+        policies,
+        policyRequest(name, workload),
+        outbound.linkerd.proxy.outbound.OutboundPolicy,
+        { changed, accept: policy => translate({ name, policy }).skipped },
+      );
+  }
+
+  get feeds(): Feed[] {
+    return this.policy ? [this.profile, this.policy] : [this.profile];
+  }
+
+  /** Whether the profile displaces any outbound policy. */
+  get isProfileInForce(): boolean {
+    const { routes = [], dstOverrides = [] } = this.profile.value ?? {};
+    return routes.length > 0 || dstOverrides.length > 0;
+  }
+
+  cluster(name: string): Slot<Cluster> {
+    let slot = this.clusters.get(name);
+    if (!slot) {
+      this.clusters.set(name, (slot = new Slot(name, () => this.clusters.delete(name))));
+      this.fill(slot);
+    }
+    return slot;
+  }
+
+  close(): void {
+    for (const feed of this.feeds) feed.close();
+  }
+
+  private refresh(): void {
+    const { listener, served } = this;
+    const needed = this.policy && !this.isProfileInForce ? [this.policy] : [];
+    const awaited = [this.profile, ...needed].filter(feed => !feed.settled);
+    if (awaited.length > 0) {
+      return listener.set(listener.value, awaited.find(feed => feed.error)?.error);
+    }
+    const profile = this.profile.value;
+    const isGone = this.policy?.failure?.code === 'RESOURCE_NOT_FOUND';
+    const policy = isGone ? undefined : needed[0]?.value;
+    if (!served || served.profile !== profile || served.policy !== policy) {
+      this.served = { profile, policy };
+      this.publish(profile, policy);
+    }
+    listener.set(listener.value, this.untranslatable);
+  }
+
+  private publish(profile: Profile | undefined, policy: Policy | undefined): void {
+    const { name, listener } = this;
+    try {
+      const { virtualHost, clusters } = translate({ name, profile, policy });
+      this.untranslatable = undefined;
+      this.backends = clusters;
+      for (const slot of this.clusters.values()) this.fill(slot);
+      listener.set(listenerOf(name, virtualHost));
+    } catch (cause) {
+      const problem = `Cannot route to ${quote(name)}: ${messageOf(cause)}`;
+      this.untranslatable = new XdsError('RESOURCE_INVALID', problem, { cause });
+      this.profile.controller.env.log.warn(problem);
+    }
+  }
+
+  private fill(slot: Slot<Cluster>): void {
+    const backend = this.backends.get(slot.name);
+    if (backend) {
+      const cluster = clusterOf(backend);
+      if (!isDeepStrictEqual(cluster, slot.value)) slot.set(cluster);
+    } else if (!slot.value) {
+      const problem = `${quote(this.name)} has no backend ${quote(slot.name)}`;
+      slot.set(undefined, new XdsError('RESOURCE_NOT_FOUND', problem));
+    }
+  }
+}
+
+function clusterOf({ cluster, source }: Backend): Cluster {
+  if (source.kind === 'get') return { ...cluster, discovery: { kind: 'eds', name: source.path } };
+  const endpoints = endpointsOf(cluster.name, [source.endpoint]);
+  return { ...cluster, discovery: { kind: 'static', endpoints } };
+}
+
+/** The target has chosen the routes, whatever a request's `host` header says. */
+function listenerOf(name: string, host: VirtualHost): Listener {
+  const virtualHosts = [{ ...host, domains: ['*'] }];
+  const routes = { name, virtualHosts, ignorePort: false, ignoreCase: true, filterOverrides: {} };
+  return { name, http: { routes, filters: [], timeoutMs: 0 } };
+}
