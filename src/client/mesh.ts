@@ -19,6 +19,7 @@ import type { WatchOwner } from '../watchers/watch';
 import type { Bootstrap } from './bootstrap';
 import { SharedClusterServices } from './cluster-services';
 import type { ConfigSources } from './config-sources';
+import type { Dialect } from './dialect';
 import type { Federation } from './federation';
 import type { Followers } from './followers';
 import type { XdsClientOptions } from './options';
@@ -40,6 +41,8 @@ export class Mesh implements WatchOwner {
   /** Unset until something comes from anywhere but ADS. */
   sources: ConfigSources | undefined;
   readonly services: SharedClusterServices;
+  /** Set if its resources are translated from another protocol. */
+  dialect: Dialect | undefined;
   readonly runtime: LayeredRuntime | undefined;
   /** Unset with one server and no authorities. */
   private readonly federation: Federation | undefined;
@@ -140,6 +143,10 @@ export class Mesh implements WatchOwner {
     if (provider && !this.closedError) this.reporting.meterWith(provider);
   }
 
+  get clientName(): string {
+    return 'XdsClient';
+  }
+
   get isClosed(): boolean {
     return this.closedError !== undefined;
   }
@@ -202,6 +209,14 @@ export class Mesh implements WatchOwner {
     };
   }
 
+  /** Whether no server or source that is in use is out of reach. */
+  get isConnected(): boolean {
+    return (
+      !this.sources?.failing &&
+      this.servers.every(({ stream }) => ['connected', 'idle'].includes(stream.state))
+    );
+  }
+
   /** Adds what an operator needs to find the fault on the control plane. */
   explain(name: TargetName, error: XdsError): XdsError {
     const message = `${formatTargetName(name)}: ${error.message} (node id ${quote(this.bootstrap.node.id)})`;
@@ -227,7 +242,7 @@ export class Mesh implements WatchOwner {
 
   close(): void {
     if (this.closedError) return;
-    this.closedError = new XdsError('CLIENT_CLOSED', 'The XdsClient is closed');
+    this.closedError = new XdsError('CLIENT_CLOSED', `The ${this.clientName} is closed`);
     void this.loadedReporting?.close();
     for (const watch of [...this.watches]) watch.close();
     const targets = [...this.targets.values()];
@@ -248,7 +263,7 @@ export class Mesh implements WatchOwner {
     return '[Mesh]';
   }
 
-  private newScope(): Resources | undefined {
+  protected newScope(): Resources | undefined {
     // Envoy's targets share one set of subscriptions, and so fall back together.
     if (this.bootstrap.envoy) return undefined;
     return this.federation && this.dispatch(this.federation.newScope());

@@ -21,10 +21,7 @@ export function whenReady(mesh: Mesh, text: string, signal?: AbortSignal): Promi
     const onAbort = (): void => {
       const problem = 'The wait was aborted before the control plane had sent everything';
       const aborted = new XdsError('WAIT_ABORTED', problem, { cause: signal?.reason });
-      const isConnected =
-        !mesh.sources?.failing &&
-        mesh.servers.every(({ stream }) => ['connected', 'idle'].includes(stream.state));
-      fail(outage && !isConnected ? outage : mesh.explain(name, aborted));
+      fail(outage && !mesh.isConnected ? outage : mesh.explain(name, aborted));
     };
     const fail = (error: XdsError): void => {
       reject(error);
@@ -37,7 +34,7 @@ export function whenReady(mesh: Mesh, text: string, signal?: AbortSignal): Promi
         mesh.closed(closed);
         signal?.removeEventListener('abort', onAbort);
         // Any other reason for the watch to end, or never to open, has settled the promise by then.
-        queueMicrotask(() => reject(new XdsError('CLIENT_CLOSED', 'The XdsClient was closed')));
+        queueMicrotask(() => reject(new XdsError('CLIENT_CLOSED', `The ${mesh.clientName} was closed`)));
       },
     });
     watch.on('error', error => (error.stage === 'connection' ? (outage = error) : fail(error)));

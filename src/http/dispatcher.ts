@@ -1,6 +1,6 @@
 import { Agent, Dispatcher, errors } from 'undici';
 import { leaseMesh, registration } from '../client/leases';
-import { XdsClient } from '../client/xds-client';
+import { type MeshClient, meshOf } from '../client/mesh-of';
 import { Delivery } from './dispatcher/delivery';
 import { InFlight } from './dispatcher/in-flight';
 import { MeshHosts } from './dispatcher/mesh-hosts';
@@ -9,8 +9,8 @@ import { HttpRouter } from './router';
 import { checkTargetOptions } from './targets';
 
 export interface MeshDispatcherOptions {
-  /** By default, the one given to `register()`, or else one made from the environment's bootstrap. */
-  readonly client?: XdsClient;
+  /** An XdsClient or a LinkerdClient. By default, the one given to `register()`, or else one made from the environment's bootstrap. */
+  readonly client?: MeshClient;
   /** The one Listener that routes every host. By default, a URL's host and port name its Listener. */
   readonly listener?: string;
   /**
@@ -43,9 +43,7 @@ export class MeshDispatcher extends Dispatcher {
     super();
     const { client, fallback, maxRetryBodyBytes: bytes = 0 } = options;
     checkTargetOptions(options);
-    if (client !== undefined && !(client instanceof XdsClient)) {
-      throw new TypeError('`client` must be an XdsClient');
-    }
+    if (client !== undefined) meshOf(client);
     if (fallback !== undefined && typeof fallback?.dispatch !== 'function') {
       throw new TypeError('`fallback` must be an undici dispatcher');
     }
@@ -130,7 +128,8 @@ export class MeshDispatcher extends Dispatcher {
 
   private createRouter(): HttpRouter {
     const { client } = this.options;
-    const { mesh } = leaseMesh(client ? XdsClient.meshOf(client) : registration.mesh, {});
+    const given = client ? meshOf(client) : registration.mesh;
+    const mesh = given?.dialect ? given : leaseMesh(given, {}).mesh;
     return new HttpRouter(mesh, this.options);
   }
 }

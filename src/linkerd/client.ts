@@ -10,6 +10,7 @@ import { readConfig } from './config';
 import { bindContext } from './context';
 import { LinkerdMesh } from './mesh';
 import type { LinkerdClientOptions } from './options';
+import { withoutScheme } from './target-name';
 
 /** `nack` is a message that could not be used. Linkerd's controllers cannot be told so. */
 export type LinkerdClientEvents = Pick<XdsClientEvents, 'connection' | 'nack'>;
@@ -31,7 +32,7 @@ export class LinkerdClient {
 
   /** Watches the routes, backends and endpoints of `host:port` or `linkerd:///host:port`. */
   watchTarget(target: string): Watch<TargetSnapshot> {
-    return watchTarget(this.#mesh, nonEmpty(target));
+    return watchTarget(this.#mesh, nameOf(target));
   }
 
   /**
@@ -39,13 +40,13 @@ export class LinkerdClient {
    * known to be broken, but waits for an unreachable controller until `signal` aborts.
    */
   async ready(target: string, options: { signal?: AbortSignal } = {}): Promise<TargetSnapshot> {
-    return whenReady(this.#mesh, nonEmpty(target), options.signal);
+    return whenReady(this.#mesh, nameOf(target), options.signal);
   }
 
   /** Where a request to `target` would go, or else the first link of the chain that is broken. */
   async explain(target: string, options?: ExplainOptions): Promise<Explanation> {
     const { explain } = require('../client/explain') as typeof import('../client/explain');
-    return explain(this.#mesh, nonEmpty(target), options);
+    return explain(this.#mesh, nameOf(target), options);
   }
 
   /** Listens for an event. That neither connects the client nor keeps the process alive. */
@@ -79,7 +80,7 @@ export class LinkerdClient {
   }
 }
 
-function nonEmpty(name: string): string {
+function nameOf(name: string): string {
   if (typeof name !== 'string' || !name) throw new TypeError('The name must be a non-empty string');
-  return name;
+  return withoutScheme(name);
 }

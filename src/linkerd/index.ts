@@ -1,2 +1,3 @@
 export { LinkerdClient, type LinkerdClientEvents } from './client';
 export type { LinkerdClientOptions } from './options';
+export { register, type RegisterOptions } from './register';

@@ -51,7 +51,7 @@ export class XdsResolver
     try {
       this.active ??= this.activate();
     } catch (error) {
-      this.failure = `${formatTargetName(this.name)}: ${messageOf(error)}`;
+      this.failure = `${this.format(this.name)}: ${messageOf(error)}`;
     }
     // grpc-js forbids an answer before this returns.
     process.nextTick(() => this.targetChanged([]));
@@ -108,6 +108,14 @@ export class XdsResolver
     this.waitingRoom?.dismiss(() => true);
   }
 
+  protected lease(): MeshLease {
+    return leaseMesh(this.registered, this.options);
+  }
+
+  protected format(name: TargetName): string {
+    return formatTargetName(name);
+  }
+
   private isBroken(call: RoutedCall): boolean {
     return (
       this.failure !== undefined || this.active?.handle.target.routingFor(call).error !== undefined
@@ -122,7 +130,7 @@ export class XdsResolver
   }
 
   private activate(): NonNullable<XdsResolver['active']> {
-    const lease = leaseMesh(this.registered, this.options);
+    const lease = this.lease();
     const host = this.options['grpc.default_authority'] ?? this.name.name;
     try {
       return { lease, handle: lease.mesh.openTarget(this.name, host, this) };

@@ -1,0 +1,61 @@
+import type { Endpoint, Endpoints } from '../../resources/model/clusters';
+import type { io } from '../../wire/generated/linkerd-destination';
+import { peerOf } from '../dial';
+import type { Identity } from '../identity';
+
+type WeightedAddr = io.linkerd.proxy.destination.WeightedAddr;
+type Labels = Readonly<Record<string, string>>;
+
+/** Throws unless it has an IP address and a port. */
+export function addressOf(address: WeightedAddr['addr']): string {
+  const { ip, port = 0 } = address ?? {};
+  if (port < 1 || port > 65_535) throw new Error(`its port is ${port}, not from 1 to 65535`);
+  const bytes = Buffer.alloc(16);
+  if (ip?.ip === 'ipv4') {
+    bytes.writeUInt32BE(ip.ipv4 ?? 0);
+    return `${bytes.subarray(0, 4).join('.')}:${port}`;
+  }
+  if (!ip?.ipv6) throw new Error('it has no IP address');
+  bytes.writeBigUInt64BE(BigInt(ip.ipv6.first), 0);
+  bytes.writeBigUInt64BE(BigInt(ip.ipv6.last), 8);
+  const groups = bytes.toString('hex').replace(/.{4}(?!$)/g, '$&:');
+  return `${new URL(`http://[${groups}]`).hostname}:${port}`;
+}
+
+/** Throws if it cannot be called as discovery asks. As in a sidecar, its weight is not used. */
+export function toEndpoint(
+  weighted: WeightedAddr,
+  own: Identity | undefined,
+  setLabels?: Labels,
+): Endpoint {
+  const { tlsIdentity: tls, protocolHint: hint } = weighted;
+  const address = addressOf(weighted.addr);
+  const endpoint: Endpoint = {
+    address,
+    additionalAddresses: [],
+    hostname: '',
+    hashKey: '',
+    weight: 1,
+    health: 'HEALTHY',
+    labels: { ...setLabels, ...weighted.metricLabels },
+  };
+  if (!tls) return endpoint;
+  const identity =
+    tls.strategy === 'uriLikeIdentity'
+      ? ({ kind: 'uri', name: tls.uriLikeIdentity?.uri ?? '' } as const)
+      : ({ kind: 'dns', name: tls.dnsLikeIdentity?.name ?? '' } as const);
+  const hints = {
+    identity,
+    serverName: tls.serverName?.name,
+    inboundPort: hint?.opaqueTransport?.inboundPort,
+    opaque: hint?.protocol === 'opaque',
+    authorityOverride: weighted.authorityOverride?.authorityOverride,
+  };
+  return { ...endpoint, peer: peerOf(address, hints, own) };
+}
+
+/** The controller has already chosen by topology, so all are in one locality. */
+export function endpointsOf(name: string, endpoints: readonly Endpoint[]): Endpoints {
+  const locality = { region: '', zone: '', subZone: '', weight: 1, endpoints };
+  return { name, priorities: [[locality]], drops: [], overprovisioning: 1.4 };
+}

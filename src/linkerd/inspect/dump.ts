@@ -1,0 +1,60 @@
+import type { ServerDump, XdsDump } from '../../client/dump';
+import type { ResourceDump, TypeDump } from '../../watchers/store/dump';
+import type { LinkerdConfig } from '../config';
+import type { Controller } from '../controller';
+import type { Feed } from '../destination/feed';
+import type { LinkerdMesh } from '../mesh';
+import { reword } from './words';
+
+/** Adds the controllers, their streams, the identity and the served ports. */
+export function completeDump({ context, discovery }: LinkerdMesh, dump: XdsDump): XdsDump {
+  const feeds = discovery?.feeds ?? [];
+  const parts = [...context.dumps].map(([key, describe]) => [key, describe()] as const);
+  const inOurWords = <T extends { readonly error?: string | undefined }>(item: T): T =>
+    item.error ? { ...item, error: reword(item.error) } : item;
+  return {
+    ...dump,
+    node: { id: workloadOf(context.config), cluster: '' },
+    servers: context.allControllers.map(controller => dumpController(controller, feeds)),
+    targets: dump.targets.map(inOurWords),
+    clusters: dump.clusters.map(inOurWords),
+    linkerd: Object.fromEntries(parts),
+  };
+}
+
+export function workloadOf({ identity, workload, contextToken }: LinkerdConfig): string {
+  return identity?.name ?? (workload || contextToken || 'anonymous');
+}
+
+function dumpController(controller: Controller, feeds: readonly Feed[]): ServerDump {
+  const byType = new Map<string, ResourceDump[]>();
+  for (const feed of feeds) {
+    if (feed.controller !== controller) continue;
+    const { messageType } = feed.api;
+    if (!byType.get(messageType)?.push(dumpFeed(feed))) byType.set(messageType, [dumpFeed(feed)]);
+  }
+  const types = [...byType].map(
+    ([typeUrl, resources]): TypeDump => ({ typeUrl, version: '', wildcard: false, resources }),
+  );
+  const { kind, config, state, error } = controller;
+  return {
+    uri: config.address,
+    controller: kind,
+    apiType: 'GRPC',
+    state,
+    error: error?.message,
+    types,
+  };
+}
+
+function dumpFeed({ name, version, rejection, fault, final, skipped }: Feed): ResourceDump {
+  const isAbsent = final || fault?.code === 'RESOURCE_NOT_FOUND';
+  const unheard = isAbsent ? 'DOES_NOT_EXIST' : 'REQUESTED';
+  return {
+    name,
+    state: rejection ? 'NACKED' : version > 0 ? 'ACKED' : unheard,
+    version: version > 0 ? String(version) : undefined,
+    error: fault?.message,
+    skipped: skipped.length > 0 ? skipped : undefined,
+  };
+}

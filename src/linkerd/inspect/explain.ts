@@ -1,0 +1,171 @@
+import { ADVICE as XDS_ADVICE } from '../../client/explain/advice';
+import { ExplainedGraph } from '../../client/explain/graph';
+import { Patience } from '../../client/explain/patience';
+import { Prober } from '../../client/explain/probe';
+import { count, type Fault, Report } from '../../client/explain/report';
+import { ExplainedRequest } from '../../client/explain/request';
+import type { ExplainOptions, Explanation, LinkName } from '../../client/explain/types';
+import { walk } from '../../client/explain/walk';
+import { XdsError } from '../../util/errors';
+import { listSome, quote } from '../../util/text';
+import type { Feed } from '../destination/feed';
+import type { Service } from '../destination/service';
+import type { LinkerdMesh } from '../mesh';
+import { canonicalName, withoutScheme } from '../target-name';
+import { ADVICE } from './advice';
+import { workloadOf } from './dump';
+import { reword } from './words';
+
+const TIMEOUT_MS = 20_000;
+
+/** Rejects only if the arguments make no sense. */
+export async function explain(
+  mesh: LinkerdMesh,
+  target: string,
+  options: ExplainOptions = {},
+): Promise<Explanation> {
+  const { timeoutMs = TIMEOUT_MS, signal, probe = true } = options;
+  if (typeof timeoutMs !== 'number' || !(timeoutMs >= 0)) {
+    throw new TypeError('`timeoutMs` must be a number of milliseconds');
+  }
+  const report = new Report(new ExplainedRequest(target, options));
+  report.checked('bootstrap', `Linkerd, as ${quote(workloadOf(mesh.context.config))}`);
+  const patience = new Patience(timeoutMs, signal);
+  const watch = { close: patience.end };
+  let graph: ExplainedGraph | undefined;
+  try {
+    graph = new ExplainedGraph(mesh, report.request, patience);
+    mesh.opened(watch);
+    await follow(mesh, graph, probe ? new Prober(patience) : undefined, report);
+  } catch (error) {
+    if (!(error instanceof XdsError)) throw error;
+    report.fail({ error, share: 1 });
+  } finally {
+    patience.end();
+    graph?.close();
+    mesh.closed(watch);
+  }
+  return finish(report);
+}
+
+/** For when there can be no client. */
+export function explainSettings(
+  error: XdsError,
+  target: string,
+  options: ExplainOptions,
+): Explanation {
+  const report = new Report(new ExplainedRequest(withoutScheme(target), options));
+  report.fail({ error, share: 1 });
+  return finish(report);
+}
+
+async function follow(
+  mesh: LinkerdMesh,
+  graph: ExplainedGraph,
+  prober: Prober | undefined,
+  report: Report,
+): Promise<void> {
+  const { discovery, env, context } = mesh;
+  const service = discovery?.services.get(canonicalName(report.request.name));
+  const feeds = new Set(service?.feeds);
+  const endpointsOf = (cluster: string): Feed[] => {
+    const feed = discovery?.endpoints.get(service?.pathOf(cluster) ?? '');
+    return feed ? [feed] : [];
+  };
+  const table = await graph.table();
+  if (!table || table instanceof XdsError) {
+    const awaited = service?.awaited ?? [];
+    const culprit = awaited.find(feed => feed.error === table) ?? awaited[0];
+    report.fail(faultOf(table ?? whyPending(awaited), culprit));
+  } else {
+    const clusters = async (names: readonly string[]): ReturnType<typeof graph.clusters> => {
+      const resolved = await graph.clusters(names, name => whyPending(endpointsOf(name)));
+      for (const feed of names.flatMap(endpointsOf)) feeds.add(feed);
+      return resolved;
+    };
+    const hostsOf: typeof mesh.services.hostsOf = name => mesh.services.hostsOf(name);
+    const checkCertificates = (): Promise<undefined> => Promise.resolve(undefined);
+    await walk(table, { env, prober, hostsOf, checkCertificates, clusters }, report);
+    if (service) report.checked('references', sourceOfRoutes(service));
+  }
+  reportFeeds([...feeds], report);
+  const { error } = context.identity?.describe() ?? {};
+  if (error) report.warn('identity', `The last request for a certificate failed: ${error}`);
+}
+
+/** The policy controller's faults, and failed handshakes, are told apart from those of discovery. */
+function faultOf(error: XdsError, feed: Feed | undefined): Fault {
+  if (error.message.includes('TLS handshake failed: ')) {
+    return { error, share: 1, link: 'identity', check: ADVICE.HANDSHAKE_FAILED };
+  }
+  return { error, share: 1, link: linkOf(error, feed) };
+}
+
+function linkOf({ code }: XdsError, feed: Feed | undefined): LinkName {
+  return feed?.controller.kind === 'policy' ? 'policy' : XDS_ADVICE[code][0];
+}
+
+function whyPending(feeds: readonly Feed[]): XdsError {
+  const silent = feeds.find(({ controller }) => controller.state !== 'connected');
+  if (silent) {
+    const problem = `No answer had come from ${silent.controller.description} when the wait ended`;
+    return new XdsError('SERVER_UNREACHABLE', problem);
+  }
+  const what = listSome(feeds, feed => `the ${feed.subject} from ${feed.controller.description}`);
+  return new XdsError('WAIT_ABORTED', `The wait ended before ${what || 'the routes'} had arrived`);
+}
+
+function sourceOfRoutes(service: Service): string {
+  if (service.isProfileInForce) return 'a ServiceProfile, which displaces any outbound policy';
+  return service.policyInForce ? 'the outbound policy' : 'no profile or policy has routes';
+}
+
+function reportFeeds(feeds: readonly Feed[], report: Report): void {
+  const controllers = [...new Set(feeds.map(feed => feed.controller))];
+  const connected = controllers.filter(({ state }) => state === 'connected');
+  if (connected.length > 0) {
+    report.checked(
+      'connection',
+      listSome(connected, ({ description }) => description),
+    );
+  }
+  const held = feeds.filter(({ version }) => version > 0);
+  if (held.length > 0) {
+    report.checked('version', "Linkerd's messages have none");
+    report.checked('ack', `the messages of ${count(held.length, 'stream')} are in use`);
+  }
+  for (const feed of feeds) {
+    const { version, fault = feed.controller.error, skipped, subject } = feed;
+    if (fault) {
+      const stale = version > 0 ? '. The last good one is in use' : '';
+      report.warn(linkOf(fault, feed), version > 0 ? `${fault.message}${stale}` : fault.message);
+    }
+    if (skipped.length > 0) {
+      report.note('ack', `Skipped in the ${subject}: ${listSome(skipped, String)}`);
+    }
+  }
+}
+
+function finish(report: Report): Explanation {
+  const { broken, links, clusters, target, ...rest } = report.finish();
+  const isGeneral = broken?.check === (broken && XDS_ADVICE[broken.code][1]);
+  return {
+    target: target.replace(/^xds:/, 'linkerd:'),
+    ...rest,
+    ...(broken && {
+      broken: {
+        ...broken,
+        message: reword(broken.message),
+        check: (isGeneral ? ADVICE[broken.code] : undefined) ?? broken.check,
+      },
+    }),
+    links: links.map(link => ({
+      ...link,
+      summary: reword(link.summary),
+      notes: link.notes.map(reword),
+    })),
+    clusters: clusters.map(({ error, ...cluster }) =>
+      error ? { ...cluster, error: { ...error, message: reword(error.message) } } : cluster,
+    ),
+  };
+}
