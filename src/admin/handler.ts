@@ -1,6 +1,6 @@
 import type { IncomingMessage, OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { pipeline } from 'node:stream/promises';
-import { XdsClient } from '../client/xds-client';
+import { type MeshClient, meshOf } from '../client/mesh-of';
 import { messageOf } from '../util/errors';
 import { printable } from '../util/text';
 import { jsonChunks } from './json';
@@ -12,7 +12,7 @@ import type { Snapshots } from './view/snapshots';
 
 export interface AdminOptions {
   /** By default, the client given to `register()`, or else the one that the environment names. */
-  readonly client?: XdsClient;
+  readonly client?: MeshClient;
   /** What `/ready` waits for, such as `orders`. They stay subscribed until the client closes. */
   readonly targets?: readonly string[];
 }
@@ -33,9 +33,7 @@ const HEADERS = {
  * changes nothing, and checks nobody's identity: keep it off public ports.
  */
 export function createAdminHandler({ client, targets = [] }: AdminOptions = {}): AdminHandler {
-  if (client !== undefined && !(client instanceof XdsClient)) {
-    throw new TypeError('`client` must be an XdsClient');
-  }
+  if (client !== undefined) meshOf(client);
   if (!Array.isArray(targets) || !targets.every(name => typeof name === 'string' && name)) {
     throw new TypeError('`targets` must be an array of non-empty strings');
   }
@@ -68,7 +66,7 @@ class Admin {
   private followed: Followed | undefined;
 
   constructor(
-    private readonly client: XdsClient | undefined,
+    private readonly client: MeshClient | undefined,
     private readonly targets: readonly string[],
   ) {
     // The environment's client waits for the first request, in case `register()` is yet to name one.

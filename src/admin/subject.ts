@@ -2,8 +2,8 @@
 import { dumpSteps, dumpTargets, type TargetDump, type XdsDump } from '../client/dump';
 import { leaseMesh, registration } from '../client/leases';
 import type { Mesh } from '../client/mesh';
+import { type MeshClient, meshOf } from '../client/mesh-of';
 import { watchTarget } from '../client/ready';
-import { XdsClient } from '../client/xds-client';
 import type { TargetSnapshot } from '../resources/model/target';
 import type { Watch } from '../watchers/watch';
 
@@ -22,8 +22,9 @@ const subjects = new WeakMap<Mesh, Subject>();
 export const isRegistered = (): boolean => registration.mesh !== undefined;
 
 /** With no client, the one that channels use now. Throws an XdsError if that has no bootstrap. */
-export function subjectOf(client: XdsClient | undefined): Subject {
-  const { mesh } = leaseMesh(client ? XdsClient.meshOf(client) : registration.mesh, {});
+export function subjectOf(client: MeshClient | undefined): Subject {
+  const given = client ? meshOf(client) : registration.mesh;
+  const mesh = given?.dialect ? given : leaseMesh(given, {}).mesh;
   const ignore = (): void => undefined;
   const subject: Subject = subjects.get(mesh) ?? {
     assertOpen: () => void mesh.resources,

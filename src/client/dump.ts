@@ -3,7 +3,7 @@ import type { Store } from '../watchers/store/store';
 import { dumpClusters } from './dump/clusters';
 import { toPlain } from './dump/plain';
 import { targetSteps } from './dump/targets';
-import type { ClusterDump, TargetDump } from './dump/types';
+import type { ClusterDump, LinkerdDump, TargetDump } from './dump/types';
 import { printableValue } from './dump/values';
 import type { Mesh } from './mesh';
 
@@ -29,6 +29,8 @@ export interface XdsDump {
   readonly targets: readonly TargetDump[];
   /** Every cluster that those targets use, with the members of aggregates. */
   readonly clusters: readonly ClusterDump[];
+  /** Set by a `LinkerdClient`, whose `servers` are its controllers. */
+  readonly linkerd?: LinkerdDump;
 }
 
 export interface SourceDump {
@@ -42,6 +44,8 @@ export interface SourceDump {
 
 export interface ServerDump {
   readonly uri: string;
+  /** Which of Linkerd's controllers it is. */
+  readonly controller?: 'destination' | 'policy' | 'identity';
   readonly apiType: 'GRPC' | 'DELTA_GRPC';
   /** `waiting` is the time between two streams. */
   readonly state: 'idle' | 'connecting' | 'connected' | 'waiting' | 'closed';
@@ -84,7 +88,8 @@ export function* dumpSteps(mesh: Mesh, { values }: { values: boolean }): Generat
   const { targets, cells } = yield* targetSteps(mesh.targets.values(), mesh.env);
   const clusters = yield* dumpClusters(cells, name => mesh.services.hostsOf(name));
   const { id, cluster, locality } = mesh.bootstrap.node;
-  return { node: { id, cluster, locality }, servers, sources, targets, clusters };
+  const dump = { node: { id, cluster, locality }, servers, sources, targets, clusters };
+  return mesh.dialect?.dump(dump) ?? dump;
 }
 
 function finish<T>(steps: Generator<void, T>): T {

@@ -45,7 +45,7 @@ export class LinkerdClient {
 
   /** Where a request to `target` would go, or else the first link of the chain that is broken. */
   async explain(target: string, options?: ExplainOptions): Promise<Explanation> {
-    const { explain } = require('../client/explain') as typeof import('../client/explain');
+    const { explain } = require('./inspect/explain') as typeof import('./inspect/explain');
     return explain(this.#mesh, nameOf(target), options);
   }
 

@@ -9,7 +9,6 @@ import type { TargetHandle } from '../watchers/target-watch';
 import { type LinkerdConfig, variableOf } from './config';
 import { bindContext, LinkerdContext } from './context';
 import { Discovery } from './destination';
-import { linkerdDialect } from './inspect';
 import { reword } from './inspect/words';
 import type { LinkerdClientOptions } from './options';
 import { canonicalName } from './target-name';
@@ -35,7 +34,10 @@ export class LinkerdMesh extends Mesh {
     bindContext(this, this.context);
     const destination = this.context.controller('destination');
     this.discovery = destination && new Discovery(destination, this.context);
-    this.dialect = linkerdDialect(this);
+    this.dialect = {
+      dump: dump =>
+        (require('./inspect/dump') as typeof import('./inspect/dump')).completeDump(this, dump),
+    };
     this.meterWith(meterProvider);
   }
 

@@ -12,7 +12,7 @@ export function withoutScheme(target: string): string {
 
 /** `host:port` as the controllers take it: in lower case, with no trailing dot, and 80 by default. */
 export function canonicalName({ authority, name }: TargetName): string {
-  const text = name.toLowerCase();
+  const text = withoutScheme(name).toLowerCase();
   const address = parseHostPort(text) ?? parseHostPort(`${text}:80`);
   if (authority || !address?.port || address.host.length > MAX_HOST_LENGTH) {
     const problem = `${quote(authority || name)} is not a target. Write linkerd:///${NAME_FORM}, with three slashes`;

@@ -75,3 +75,16 @@ export interface EndpointDump {
   /** So far. */
   readonly requests?: number;
 }
+
+export interface LinkerdDump {
+  /** Unset if the identity controller has no address. */
+  readonly identity?: {
+    readonly name: string;
+    readonly state: 'pending' | 'ready' | 'failed' | 'expired' | 'closed';
+    readonly expiresAt?: string;
+    /** Why the last request for a certificate failed. */
+    readonly error?: string;
+  };
+  /** The ports that are served, each with the policy in force. */
+  readonly inbound?: readonly { readonly port: number; readonly error?: string }[];
+}

@@ -2,7 +2,7 @@ import { connect, type Socket } from 'node:net';
 import { parseAddress } from '../../resources/address';
 import { addressesOf } from '../../resources/endpoints';
 import type { Endpoint } from '../../resources/model/clusters';
-import { messageOf } from '../../util/errors';
+import { messageOf, XdsError } from '../../util/errors';
 import type { Patience } from './patience';
 
 const MAX_PER_CLUSTER = 16;
@@ -13,7 +13,7 @@ const MAX_WAIT_MS = 3000;
 /** Undefined if nothing is known. */
 export type Reach = 'up' | { readonly failure: string | Error } | undefined;
 
-/** Opens a bounded number of connections, sends nothing on them, and closes them. */
+/** Opens a bounded number of connections, sends no request on them, and closes them. */
 export class Prober {
   private left = MAX_IN_ALL;
 
@@ -31,23 +31,32 @@ export class Prober {
   async reach(endpoint: Endpoint, connectTimeoutMs: number): Promise<Reach> {
     const waitMs = Math.min(connectTimeoutMs, MAX_WAIT_MS);
     const sockets: Socket[] = [];
-    const attempts = addressesOf(endpoint)
+    const { peer } = endpoint;
+    const attempts = (peer ? [peer.address] : addressesOf(endpoint))
       .slice(0, MAX_ADDRESSES)
       .map(
         address =>
           new Promise((resolve, reject) => {
             const socket = connect({ ...parseAddress(address), timeout: waitMs });
             sockets.push(socket);
-            socket.once('connect', resolve).on('error', reject);
+            socket.on('error', reject).once('connect', () => {
+              if (!peer) return resolve(socket);
+              peer.secure(socket, 'http2').then(secured => {
+                resolve(secured.on('error', reject));
+              }, reject);
+            });
             socket.once('timeout', () => reject(new Error(`no answer in ${waitMs / 1000} s`)));
           }),
       );
     const reach = await this.patience.within(
       Promise.any(attempts).then<Reach, Reach>(
         () => 'up',
-        (all: AggregateError) => ({ failure: messageOf(all.errors[0]) }),
+        (all: AggregateError) => ({
+ failure: all.errors[0] instanceof XdsError ? all.errors[0] : messageOf(all.errors[0]) }),
       ),
     );
+    // Node may crash if a socket is destroyed inside its handshake's own callback.
+    if (peer) await new Promise(resolve => setImmediate(resolve));
     for (const socket of sockets) socket.destroy();
     return reach;
   }

@@ -4,6 +4,7 @@ import { planLevels } from '../../lb/levels';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../../resources/model/clusters';
 import type { UpstreamTls } from '../../resources/model/tls';
 import { tlsFor } from '../../resources/socket-match';
+import { XdsError } from '../../util/errors';
 import { byAddress, withChecks } from '../dump/shares';
 import type { Reach } from './probe';
 import type { Surroundings } from './walk';
@@ -49,6 +50,13 @@ export async function surveyEndpoints(
   for (const candidate of unknown()) {
     const failure = candidate.tls && problems.get(candidate.tls);
     if (failure) candidate.reach = { failure };
+  }
+
+  for (const candidate of unknown()) {
+    const own = candidate.endpoint.peer?.certificate;
+    if (own && !own.isSettled) await own.settled();
+    const failure = own?.current();
+    if (failure instanceof XdsError) candidate.reach = { failure };
   }
 
   // One live connection shows that the cluster serves, and then nothing need be disturbed.

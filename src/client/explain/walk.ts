@@ -139,11 +139,13 @@ function summarize(candidates: readonly Candidate[], report: Report): void {
     `${up.length} up of ${total}${untried ? `; ${untried} not tried` : ''}`,
   );
   if (candidates.length === 0) return;
-  const secured = candidates.filter(({ tls }) => tls);
+  const secured = candidates.filter(({ tls, endpoint }) => tls ?? endpoint.peer);
   if (secured.length === 0) return report.checked('identity', 'no cluster asks for TLS');
   const isProven = secured.some(({ reach, isLive }) => isLive && reach === 'up');
   if (isProven) report.checked('identity', 'TLS is asked for, and this process is connected');
-  else if (secured.some(({ isLive }) => !isLive)) {
+  else if (secured.some(({ endpoint, reach }) => endpoint.peer && reach === 'up')) {
+    report.checked('identity', 'a handshake proved the identity that discovery gave');
+  } else if (secured.some(({ isLive }) => !isLive)) {
     report.checked('identity', 'the certificates are at hand; no handshake was tried');
   }
 }

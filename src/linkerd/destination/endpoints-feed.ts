@@ -6,9 +6,11 @@ import { messageOf, type XdsError } from '../../util/errors';
 import { listSome } from '../../util/text';
 import { io } from '../../wire/generated/linkerd-destination';
 import type { UnreadField } from '../../wire/runtime';
+import type { LinkerdContext } from '../context';
 import type { Controller } from '../controller';
 import { addressOf, endpointsOf, toEndpoint } from './endpoint';
 import { type Api, decode, Feed } from './feed';
+import { destinationRequest } from './requests';
 import { Slot } from './slot';
 
 const { Update } = io.linkerd.proxy.destination;
@@ -33,8 +35,13 @@ export class EndpointsFeed extends Feed {
   private isFresh = true;
   private silence: Timer | undefined;
 
-  constructor(path: string, controller: Controller, request: Uint8Array, onUnused: () => void) {
-    super(GET, path, controller, request);
+  constructor(
+    path: string,
+    controller: Controller,
+    private readonly context: LinkerdContext,
+    onUnused: () => void,
+  ) {
+    super(GET, path, controller, destinationRequest(path, context.config.contextToken));
     this.slot = new Slot(path, onUnused);
   }
 
@@ -99,7 +106,7 @@ export class EndpointsFeed extends Feed {
         old = this.endpoints.get(addressOf(weighted.addr));
         if (old) next.set(old.address, old);
         if (unsafe.has(i)) throw new Error(unsafe.get(i));
-        const endpoint = toEndpoint(weighted, set.metricLabels);
+        const endpoint = toEndpoint(weighted, this.context.identity, set.metricLabels);
         if (isDeepStrictEqual(endpoint, old)) continue;
         next.set(endpoint.address, endpoint);
         differs = true;

@@ -23,6 +23,8 @@ export abstract class Feed implements WatchHandler {
   failure: XdsError | undefined;
   /** Whether the stream is down for good. */
   final = false;
+  /** Whether the controller has said that it has nothing of this kind, for good. */
+  isDeclined = false;
   /** Why its last message was not used. */
   rejection: XdsError | undefined;
   skipped: readonly string[] = [];
@@ -39,6 +41,12 @@ export abstract class Feed implements WatchHandler {
 
   get error(): XdsError | undefined {
     return this.rejection ?? this.failure;
+  }
+
+  /** What is wrong with this name in particular. That a controller has nothing for it is no fault. */
+  get fault(): XdsError | undefined {
+    const isOwn = this.failure?.code !== 'SERVER_UNREACHABLE' && !this.isDeclined;
+    return this.rejection ?? (isOwn ? this.failure : undefined);
   }
 
   get subject(): string {
@@ -69,7 +77,10 @@ export abstract class Feed implements WatchHandler {
 
   failed(error: XdsError, code: status, final: boolean): void {
     this.final = final;
+    this.isDeclined = final && (code === status.NOT_FOUND || code === status.UNIMPLEMENTED);
     this.failure = reword(error, code);
+    const { fault } = this;
+    if (fault && (final || this.version > 0)) this.controller.env.log.warn(fault.message);
     this.changed();
   }
 
@@ -82,7 +93,7 @@ export abstract class Feed implements WatchHandler {
   protected abstract changed(): void;
 
   /** Notes, and reports once, the settings that have no effect. */
-  skip(paths: Iterable<string>): void {
+  protected skip(paths: Iterable<string>): void {
     this.skipped = [...new Set(paths)];
     if (this.skipped.length === 0) return;
     const list = listSome(this.skipped, String);

@@ -7,7 +7,6 @@ import type { LinkerdContext } from '../context';
 import type { Controller } from '../controller';
 import { EndpointsFeed } from './endpoints-feed';
 import type { Feed } from './feed';
-import { destinationRequest } from './requests';
 import { Service } from './service';
 import { Slot } from './slot';
 
@@ -56,8 +55,7 @@ export class Discovery {
   private endpointsOf(path: string): EndpointsFeed {
     const known = this.endpoints.get(path);
     if (known) return known;
-    const request = destinationRequest(path, this.context.config.contextToken);
-    const feed = new EndpointsFeed(path, this.controller, request, () => {
+    const feed = new EndpointsFeed(path, this.controller, this.context, () => {
       this.endpoints.delete(path);
       feed.close();
     });

@@ -9,7 +9,7 @@ import { io as outbound } from '../../wire/generated/linkerd-outbound';
 import type { LinkerdContext } from '../context';
 import type { Controller } from '../controller';
 import { type Backend, translate } from '../routes';
-import { endpointsOf } from './endpoint';
+import { endpointsOf, toEndpoint } from './endpoint';
 import type { Api, Feed } from './feed';
 import { LatestFeed } from './latest-feed';
 import { destinationRequest, policyRequest } from './requests';
@@ -48,7 +48,7 @@ export class Service {
   constructor(
     readonly name: string,
     controller: Controller,
-    context: LinkerdContext,
+    private readonly context: LinkerdContext,
     onUnused: () => void,
   ) {
     const { contextToken, workload } = context.config;
@@ -62,7 +62,7 @@ export class Service {
       controller,
       destinationRequest(name, contextToken),
       destination.linkerd.proxy.destination.DestinationProfile,
-      { changed, accept: profile => translate({ name, profile }).skipped },
+      { changed, accept: profile => this.translate(profile, undefined).skipped },
     );
     this.policy =
       policies &&
@@ -72,7 +72,7 @@ export class Service {
         policies,
         policyRequest(name, workload),
         outbound.linkerd.proxy.outbound.OutboundPolicy,
-        { changed, accept: policy => translate({ name, policy }).skipped },
+        { changed, accept: policy => this.translate(undefined, policy).skipped },
       );
   }
 
@@ -84,6 +84,22 @@ export class Service {
   get isProfileInForce(): boolean {
     const { routes = [], dstOverrides = [] } = this.profile.value ?? {};
     return routes.length > 0 || dstOverrides.length > 0;
+  }
+
+  get policyInForce(): Policy | undefined {
+    return this.isProfileInForce || this.policy?.isDeclined ? undefined : this.policy?.value;
+  }
+
+  /** The streams that must answer before the routes are known. */
+  get awaited(): Feed[] {
+    const needed = this.policy && !this.isProfileInForce ? [this.policy] : [];
+    return [this.profile, ...needed].filter(feed => !feed.settled);
+  }
+
+  /** The `Get` path of one of its backends, if it has one. */
+  pathOf(cluster: string): string | undefined {
+    const discovery = this.clusters.get(cluster)?.value?.discovery;
+    return discovery?.kind === 'eds' ? discovery.name : undefined;
   }
 
   cluster(name: string): Slot<Cluster> {
@@ -100,15 +116,11 @@ export class Service {
   }
 
   private refresh(): void {
-    const { listener, served } = this;
-    const needed = this.policy && !this.isProfileInForce ? [this.policy] : [];
-    const awaited = [this.profile, ...needed].filter(feed => !feed.settled);
+    const { listener, served, awaited, policyInForce: policy } = this;
     if (awaited.length > 0) {
       return listener.set(listener.value, awaited.find(feed => feed.error)?.error);
     }
     const profile = this.profile.value;
-    const isGone = this.policy?.failure?.code === 'RESOURCE_NOT_FOUND';
-    const policy = isGone ? undefined : needed[0]?.value;
     if (!served || served.profile !== profile || served.policy !== policy) {
       this.served = { profile, policy };
       this.publish(profile, policy);
@@ -116,10 +128,23 @@ export class Service {
     listener.set(listener.value, this.untranslatable);
   }
 
+  private translate(
+    profile: Profile | undefined,
+    policy: Policy | undefined,
+  ): ReturnType<typeof translate> {
+    const { name, context } = this;
+    return translate({
+      name,
+      profile,
+      policy,
+      toEndpoint: address => toEndpoint(address, context.identity),
+    });
+  }
+
   private publish(profile: Profile | undefined, policy: Policy | undefined): void {
     const { name, listener } = this;
     try {
-      const { virtualHost, clusters } = translate({ name, profile, policy });
+      const { virtualHost, clusters } = this.translate(profile, policy);
       this.untranslatable = undefined;
       this.backends = clusters;
       for (const slot of this.clusters.values()) this.fill(slot);
