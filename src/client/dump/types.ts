@@ -86,5 +86,14 @@ export interface LinkerdDump {
     readonly error?: string;
   };
   /** The ports that are served, each with the policy in force. */
-  readonly inbound?: readonly { readonly port: number; readonly error?: string }[];
+  readonly inbound?: readonly {
+    readonly port: number;
+    readonly policy: string;
+    readonly protocol: string;
+    /** Unset with no policy controller. */
+    readonly state?: 'default' | 'current' | 'stale' | 'rejected';
+    readonly error?: ErrorDump;
+    readonly skipped?: readonly string[];
+    readonly connections: number;
+  }[];
 }

@@ -1,14 +1,14 @@
 import { isDeepStrictEqual } from 'node:util';
 import { status } from '@grpc/grpc-js';
 import type { Cluster } from '../../resources/model/clusters';
-import type { Listener, VirtualHost } from '../../resources/model/routes';
+import type { ConnectionManager, Listener, VirtualHost } from '../../resources/model/routes';
 import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import { io as destination } from '../../wire/generated/linkerd-destination';
 import { io as outbound } from '../../wire/generated/linkerd-outbound';
 import type { LinkerdContext } from '../context';
 import type { Controller } from '../controller';
-import { type Backend, translate } from '../routes';
+import { type Backend, displacesPolicy, translate } from '../routes';
 import { endpointsOf, toEndpoint } from './endpoint';
 import type { Api, Feed } from './feed';
 import { LatestFeed } from './latest-feed';
@@ -82,8 +82,7 @@ export class Service {
 
   /** Whether the profile displaces any outbound policy. */
   get isProfileInForce(): boolean {
-    const { routes = [], dstOverrides = [] } = this.profile.value ?? {};
-    return routes.length > 0 || dstOverrides.length > 0;
+    return displacesPolicy(this.profile.value);
   }
 
   get policyInForce(): Policy | undefined {
@@ -144,11 +143,11 @@ export class Service {
   private publish(profile: Profile | undefined, policy: Policy | undefined): void {
     const { name, listener } = this;
     try {
-      const { virtualHost, clusters } = this.translate(profile, policy);
+      const { virtualHost, manager, clusters } = this.translate(profile, policy);
       this.untranslatable = undefined;
       this.backends = clusters;
       for (const slot of this.clusters.values()) this.fill(slot);
-      listener.set(listenerOf(name, virtualHost));
+      listener.set(listenerOf(name, virtualHost, manager));
     } catch (cause) {
       const problem = `Cannot route to ${quote(name)}: ${messageOf(cause)}`;
       this.untranslatable = new XdsError('RESOURCE_INVALID', problem, { cause });
@@ -170,13 +169,12 @@ export class Service {
 
 function clusterOf({ cluster, source }: Backend): Cluster {
   if (source.kind === 'get') return { ...cluster, discovery: { kind: 'eds', name: source.path } };
-  const endpoints = endpointsOf(cluster.name, [source.endpoint]);
+  const endpoints = endpointsOf(cluster.name, source.kind === 'fixed' ? [source.endpoint] : []);
   return { ...cluster, discovery: { kind: 'static', endpoints } };
 }
 
-/** The target has chosen the routes, whatever a request's `host` header says. */
-function listenerOf(name: string, host: VirtualHost): Listener {
-  const virtualHosts = [{ ...host, domains: ['*'] }];
+function listenerOf(name: string, host: VirtualHost, manager: ConnectionManager): Listener {
+  const virtualHosts = [host];
   const routes = { name, virtualHosts, ignorePort: false, ignoreCase: true, filterOverrides: {} };
-  return { name, http: { routes, filters: [], timeoutMs: 0 } };
+  return { name, http: { ...manager, routes } };
 }

@@ -10,8 +10,8 @@ import { reword } from './words';
 export function completeDump({ context, discovery }: LinkerdMesh, dump: XdsDump): XdsDump {
   const feeds = discovery?.feeds ?? [];
   const parts = [...context.dumps].map(([key, describe]) => [key, describe()] as const);
-  const inOurWords = <T extends { readonly error?: string | undefined }>(item: T): T =>
-    item.error ? { ...item, error: reword(item.error) } : item;
+  const inOurWords = <T extends { readonly error?: { readonly message: string } }>(item: T): T =>
+    item.error ? { ...item, error: { ...item.error, message: reword(item.error.message) } } : item;
   return {
     ...dump,
     node: { id: workloadOf(context.config), cluster: '' },

@@ -43,7 +43,7 @@ export function translate({ name, profile, policy, toEndpoint }: Discovered): Tr
   };
 }
 
-function displacesPolicy(profile: wire.Profile | undefined): boolean {
+export function displacesPolicy(profile: wire.Profile | undefined): boolean {
   if (!profile) return false;
   const { endpoint, routes, dstOverrides } = profile;
   return !!endpoint || routes.length > 0 || dstOverrides.some(({ weight }) => weight > 0);
