@@ -1,0 +1,100 @@
+import { normalizePath } from '../../routing/path';
+import type { RouteRequest } from '../../routing/request';
+import type { PathSettings } from '../../resources/model/http-settings';
+import type { HeaderEdits } from './policy';
+
+export const CLIENT_ID = 'l5d-client-id';
+const ABSOLUTE_FORM = /^https?:\/\/([\w.:[\]-]*)(?=[/?]|$)/i;
+const AS_SENT = {} as PathSettings;
+
+/** A request as routes see it, whichever version of HTTP carried it. */
+export class InboundRequest implements RouteRequest {
+  readonly scheme = 'http';
+  readonly authority: string;
+  readonly path: string;
+  /** With its question mark. */
+  readonly query: string;
+  /** Set if a handler might read the path or the host otherwise than the routes do. */
+  readonly ambiguity: string | undefined;
+  /** The headers that differ from what the caller sent. */
+  readonly edited = new Set<string>();
+
+  /** `raw` holds names and values in turn. */
+  constructor(
+    readonly method: string,
+    target: string,
+    public raw: string[],
+  ) {
+    const absolute = target.startsWith('/') ? null : ABSOLUTE_FORM.exec(target);
+    const rest = absolute ? target.slice(absolute[0].length).replace(/^(?!\/)/, '/') : target;
+    const mark = rest.indexOf('?');
+    const path = mark < 0 ? rest : rest.slice(0, mark);
+    this.query = mark < 0 ? '' : rest.slice(mark);
+    const hosts = [...this.all(':authority'), ...this.all('host')];
+    this.authority = absolute?.[1] ?? hosts[0] ?? '';
+    const verdict = normalizePath(path, AS_SENT);
+    this.path = 'path' in verdict ? verdict.path : path;
+    if ('problem' in verdict) this.ambiguity = 'its path can be read in more than one way';
+    else if (!path.startsWith('/') || rest.includes('#')) this.ambiguity = 'its target is not a path';
+    else if (hosts.some(host => host !== this.authority)) this.ambiguity = 'it names two hosts';
+  }
+
+  get isGrpc(): boolean {
+    return this.header('content-type')?.startsWith('application/grpc') === true;
+  }
+
+  get headers(): this {
+    return this;
+  }
+
+  all(name: string): string[] {
+    const { raw } = this;
+    const values = [];
+    for (let i = 0; i < raw.length; i += 2) {
+      const key = raw[i];
+      if (key?.length === name.length && key.toLowerCase() === name) values.push(raw[i + 1] ?? '');
+    }
+    return values;
+  }
+
+  header(name: string): string | undefined {
+    if (name === ':method') return this.method;
+    if (name === ':authority' || name === 'host') return this.authority;
+    if (name === ':path') return this.path + this.query;
+    const values = this.all(name);
+    return values.length > 0 ? values.join(',') : undefined;
+  }
+
+  queryParameter(name: string): string | undefined {
+    return new URLSearchParams(this.query).get(name) ?? undefined;
+  }
+
+  /** With no `value`, removes the header. */
+  set(name: string, value?: string): void {
+    if (this.all(name).length > 0) {
+      this.raw = this.raw.filter((_, i, raw) => raw[i - (i % 2)]?.toLowerCase() !== name);
+      this.edited.add(name);
+    }
+    if (value !== undefined) this.add(name, value);
+  }
+
+  edit({ add, set, remove }: HeaderEdits): void {
+    for (const [name, value] of add) this.add(name, value);
+    for (const [name, value] of set) this.set(name, value);
+    for (const name of remove) this.set(name);
+  }
+
+  /** Makes the edits to the object that Node parsed the headers into. */
+  writeTo(headers: Record<string, unknown>): void {
+    for (const name of this.edited) {
+      const values = this.all(name);
+      if (values.length > 0) headers[name] = values.join(name === 'cookie' ? '; ' : ', ');
+      else delete headers[name];
+    }
+  }
+
+  private add(name: string, value: string): void {
+    this.raw.push(name, value);
+    this.edited.add(name);
+  }
+}
