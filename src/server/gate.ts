@@ -16,26 +16,36 @@ import { NOT_SERVED, type Verdict } from './router';
 type StreamListener = (stream: ServerHttp2Stream, headers: IncomingHttpHeaders) => void;
 
 /** grpc-js runs a handler for any method, so a rule that lets GET through would open them all. */
-const NOT_POST: Refusal = { grpcStatus: status.INTERNAL, message: 'A gRPC call must use POST' };
+export const NOT_POST: Refusal = { grpcStatus: status.INTERNAL, message: 'A gRPC call must use POST' };
 
 /**
  * An interceptor would cost each call several objects, run only for methods that exist, and not see
- * the headers as they were sent. So this takes the place of grpc-js's listener for new streams.
+ * the headers as they were sent. So this removes grpc-js's listener for new streams, and gives it
+ * to the caller as `serve`.
  */
-export function openGate(
+export function takeStreams(
   server: Server,
   credentials: ServerCredentials,
-  find: (socket: Socket) => Connection | undefined,
-  env: Environment,
-): ConnectionInjector {
+): { injector: ConnectionInjector; http2: Http2Server; serve: StreamListener } {
   const injector = Server.prototype.createConnectionInjector.call(server, credentials);
   const { http2Servers } = server as unknown as { http2Servers?: Map<Http2Server, unknown> };
   const http2 = [...(http2Servers?.keys() ?? [])].at(-1);
   const [serve, ...others] = (http2?.listeners('stream') ?? []) as StreamListener[];
   if (!http2 || !serve || others.length > 0) {
     injector.destroy();
-    throw new Error('XdsServer does not work with this version of @grpc/grpc-js');
+    throw new Error("xds-mesh's servers do not work with this version of @grpc/grpc-js");
   }
+  http2.removeAllListeners('stream');
+  return { injector, http2, serve };
+}
+
+export function openGate(
+  server: Server,
+  credentials: ServerCredentials,
+  find: (socket: Socket) => Connection | undefined,
+  env: Environment,
+): ConnectionInjector {
+  const { injector, http2, serve } = takeStreams(server, credentials);
   const callers = new WeakMap<object, { chain: LiveChain; peer: Peer }>();
   const broken = (error: unknown): Refusal => {
     env.log.warn(`A call was refused, because a filter failed: ${messageOf(error)}`);
@@ -49,7 +59,6 @@ export function openGate(
     callers.set(session, { chain: connection.chain, peer: peerOf(socket, connection.ends) });
     connection.established(session);
   });
-  http2.removeAllListeners('stream');
   http2.on(
     'stream',
     (stream: ServerHttp2Stream, headers: IncomingHttpHeaders, _: number, raw?: string[]) => {
@@ -77,7 +86,7 @@ export function openGate(
 
 const ignore = (): void => undefined;
 
-function refuse(stream: ServerHttp2Stream, refusal: Refusal, httpStatus = 200): void {
+export function refuse(stream: ServerHttp2Stream, refusal: Refusal, httpStatus = 200): void {
   stream.on('error', ignore);
   if (stream.destroyed || stream.closed) return;
   stream.respond(

@@ -7,7 +7,6 @@ import { Duplex } from 'node:stream';
 import type { Peer } from '../../routing/request';
 import type { InboundRequest } from './request';
 
-export const ORIGINAL_PROTOCOL = 'l5d-orig-proto';
 const MAX_IDLE_PIPES = 64;
 /** Generous, since it is the application that writes them. */
 const MAX_RESPONSE_HEADER_BYTES = 2 ** 20;
@@ -52,6 +51,7 @@ class Pipe extends Duplex {
     clearTimeout(this.idle);
     process.nextTick(() => {
       this.other.push(null);
+      this.other.read(0);
       this._read();
     });
     done(error);
@@ -90,7 +90,7 @@ export class Bridge extends Agent {
   }
 
   /** Throws if HTTP/1.1 can't express the request. */
-  carry(stream: ServerHttp2Stream, inbound: InboundRequest, path: string, echo?: string): void {
+  carry(stream: ServerHttp2Stream, inbound: InboundRequest, path: string): void {
     const headers = requestHeaders(inbound, !stream.endAfterHeaders);
     const { method } = inbound;
     const maxHeaderSize = MAX_RESPONSE_HEADER_BYTES;
@@ -108,7 +108,7 @@ export class Bridge extends Agent {
       try {
         const head = { ...endToEnd(response.headers), ':status': response.statusCode };
         const waitForTrailers = response.headers['transfer-encoding'] !== undefined;
-        stream.respond(echo ? { ...head, [ORIGINAL_PROTOCOL]: echo } : head, { waitForTrailers });
+        stream.respond(head, { waitForTrailers });
       } catch (error) {
         return fail(error);
       }

@@ -55,6 +55,7 @@ export type Filter =
 export interface PolicyRoute {
   /** For the log, such as `HTTPRoute "books"`. */
   readonly name: string;
+  readonly labels: Readonly<Record<string, string>>;
   readonly authorizations: readonly Authorization[];
 }
 
@@ -77,6 +78,9 @@ export interface PortPolicy {
   /** For the log, such as `Server "web"`. */
   readonly name: string;
   readonly protocol: string;
+  readonly labels: Readonly<Record<string, string>>;
+  /** The local addresses that may be called, as `addressBits` gives them. Empty is all. */
+  readonly addresses: readonly string[];
   readonly authorizations: readonly Authorization[];
   /** Best match first. Unset if callers are judged by the connection, not by the request. */
   readonly rules: readonly Rule[] | undefined;

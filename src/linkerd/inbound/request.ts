@@ -1,7 +1,7 @@
 import { normalizePath } from '../../routing/path';
 import type { RouteRequest } from '../../routing/request';
 import type { PathSettings } from '../../resources/model/http-settings';
-import type { HeaderEdits } from './policy';
+import type { HeaderEdits, PolicyRoute } from './policy';
 
 export const CLIENT_ID = 'l5d-client-id';
 const ABSOLUTE_FORM = /^https?:\/\/([\w.:[\]-]*)(?=[/?]|$)/i;
@@ -18,6 +18,8 @@ export class InboundRequest implements RouteRequest {
   readonly ambiguity: string | undefined;
   /** The headers that differ from what the caller sent. */
   readonly edited = new Set<string>();
+  /** Set once it has matched one. */
+  route: PolicyRoute | undefined;
 
   /** `raw` holds names and values in turn. */
   constructor(

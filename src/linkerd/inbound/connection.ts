@@ -1,0 +1,87 @@
+import type { ServerHttp2Session } from 'node:http2';
+import type { Socket } from 'node:net';
+import type { PeerCertificate, TLSSocket } from 'node:tls';
+import { certificateOf, type Ends, endsOf } from '../../routing/peer';
+import { addressBits } from '../../routing/rbac/address-bits';
+import { DenialLog } from '../../routing/rbac/denial-log';
+import type { Timer } from '../../util/clock';
+import type { Environment } from '../../util/environment';
+import type { TlsAcceptor } from './accept';
+import type { Caller } from './policy';
+import type { InboundRequest } from './request';
+
+/** For the handshake, the transport header and the first bytes of HTTP together. */
+export const OPENING_TIMEOUT_MS = 10_000;
+
+const refusals = new DenialLog('The Linkerd server closed');
+
+/** By the socket that a request has, or the certificate that a gRPC call has. */
+export const identities = new WeakMap<object | PeerCertificate, string | undefined>();
+
+/** One accepted socket, from its first byte until it closes. */
+export class Connection {
+  caller: Caller;
+  session: ServerHttp2Session | undefined;
+  /** The request that took it out of HTTP. */
+  upgrade: InboundRequest | undefined;
+  /** What it has yet to do before it is served. */
+  awaited: string | undefined = 'send its first bytes';
+  private readonly timer: Timer;
+
+  /** Undefined if the socket has already gone. */
+  static of(socket: Socket, env: Environment): Connection | undefined {
+    socket.on('error', () => socket.destroy());
+    const ends = endsOf(socket);
+    if (ends) return new Connection(socket, ends, env);
+    socket.destroy();
+    return undefined;
+  }
+
+  private constructor(
+    /** The TLS socket, once there is one. */
+    public socket: Socket,
+    ends: Ends,
+    private readonly env: Environment,
+  ) {
+    const peer = { ...ends, secure: false, serverName: '', principals: [] };
+    this.caller = { peer, identity: undefined, bits: addressBits(ends.remoteAddress) };
+    this.timer = env.clock.after(OPENING_TIMEOUT_MS, () =>
+      this.refuse(`it did not ${this.awaited} within ${OPENING_TIMEOUT_MS / 1000} s`),
+    );
+    socket.once('close', () => this.timer.cancel());
+  }
+
+  secure(acceptor: TlsAcceptor, done: (socket: TLSSocket) => void): void {
+    this.awaited = 'finish its TLS handshake';
+    acceptor.accept(this.socket, {
+      failed: reason => reason && this.refuse(`its TLS handshake failed: ${reason}`),
+      secured: (socket, identity) => {
+        const principals = identity === undefined ? [] : [identity];
+        const peer = { ...this.caller.peer, secure: true, principals };
+        this.socket = socket;
+        this.caller = { ...this.caller, peer, identity };
+        this.awaited = 'send its first bytes';
+        identities.set(socket, identity);
+        const certificate = certificateOf(socket);
+        if (certificate) identities.set(certificate, identity);
+        done(socket);
+      },
+    });
+  }
+
+  established(): void {
+    this.awaited = undefined;
+    this.timer.cancel();
+  }
+
+  refuse(why: string): void {
+    const { peer } = this.caller;
+    refusals.add(this.env, peer, `port ${peer.localPort}`, why);
+    this.destroy();
+  }
+
+  destroy(): void {
+    this.session?.destroy();
+    this.socket.destroy();
+  }
+}

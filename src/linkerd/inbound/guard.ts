@@ -1,0 +1,158 @@
+// Judges connections and requests by a port's policy of the moment.
+import { status } from '@grpc/grpc-js';
+import { isDeepStrictEqual } from 'node:util';
+import { matchesString } from '../../resources/string-match';
+import { isUnconditional, meetsConditions } from '../../routing/match';
+import { addressBits } from '../../routing/rbac/address-bits';
+import { DenialLog } from '../../routing/rbac/denial-log';
+import type { Environment } from '../../util/environment';
+import { messageOf } from '../../util/errors';
+import { Limiter } from './limiter';
+import { accessOf, type Answer, type Caller, type PortPolicy } from './policy';
+import type { Redirect, Rule } from './policy';
+import { CLIENT_ID, type InboundRequest } from './request';
+
+const answer = (httpStatus: number, grpcStatus: number, message: string): Answer => ({
+  httpStatus,
+  grpcStatus,
+  message,
+});
+
+// None of these says anything of the rules.
+export const BAD_REQUEST = answer(400, status.INTERNAL, 'The request is malformed');
+const DENIED = answer(403, status.PERMISSION_DENIED, 'The request is not authorized');
+const NO_ROUTE = answer(404, status.NOT_FOUND, 'No route matches the request');
+const LIMITED = answer(429, status.RESOURCE_EXHAUSTED, 'Too many requests');
+const BROKEN = answer(500, status.INTERNAL, 'The request could not be judged');
+
+const denials = new DenialLog('Linkerd policy refused');
+const audits = new DenialLog('Linkerd policy, in audit mode, let through');
+
+export class Guard {
+  private limiter: Limiter | undefined;
+
+  constructor(
+    private readonly port: number,
+    public policy: PortPolicy,
+    private readonly env: Environment,
+  ) {}
+
+  update(policy: PortPolicy): void {
+    this.policy = policy;
+    const { rateLimit } = policy;
+    // A change to something else must not fill the buckets.
+    if (isDeepStrictEqual(rateLimit, this.limiter?.limit)) return;
+    this.limiter = rateLimit && new Limiter(rateLimit, this.env.clock.now());
+  }
+
+  /** Whether a connection may be open. `upgrade` is the request that took it out of HTTP. */
+  admits(caller: Caller, upgrade?: InboundRequest): boolean {
+    const { addresses, rules } = this.policy;
+    if (addresses.length > 0 && !addresses.includes(addressBits(caller.peer.localAddress))) {
+      this.log(denials, caller, 'a connection', 'does not list the address that was called');
+      return false;
+    }
+    if (!rules) return this.authorizes(caller, 'a connection');
+    return !upgrade || !('httpStatus' in this.route(rules, upgrade, caller));
+  }
+
+  /** Undefined if the request, whose headers this edits, may go to its handler. */
+  judge(request: InboundRequest, caller: Caller): Answer | undefined {
+    try {
+      request.set(CLIENT_ID, caller.identity);
+      const { rules } = this.policy;
+      if (!rules) return undefined;
+      const rule = this.route(rules, request, caller);
+      if ('httpStatus' in rule) return rule;
+      return this.filter(rule, request, caller) ?? this.limit(request, caller);
+    } catch (error) {
+      this.log(denials, caller, request.path, `could not be applied: ${messageOf(error)}`);
+      return BROKEN;
+    }
+  }
+
+  private route(rules: readonly Rule[], request: InboundRequest, caller: Caller): Rule | Answer {
+    const { path, ambiguity } = request;
+    if (ambiguity && !this.treatsAllAlike(rules, caller)) {
+      this.log(denials, caller, path, `has routes that differ for this caller, and ${ambiguity}`);
+      return BAD_REQUEST;
+    }
+    const rule = ambiguity
+      ? rules.find(matchesAll)
+      : rules.find(
+          ({ match }) =>
+            matchesString(match.path, path) && meetsConditions(match, request, this.env),
+        );
+    if (!rule) {
+      this.log(denials, caller, path, 'has no route that matches');
+      return NO_ROUTE;
+    }
+    request.route = rule.route;
+    return this.authorizes(caller, path, rule) ? rule : DENIED;
+  }
+
+  /** If so, there is nothing to slip past, and a path such as `/a%2Fb` is the handler's to read. */
+  private treatsAllAlike(rules: readonly Rule[], caller: Caller): boolean {
+    const fallback = rules.find(matchesAll);
+    if (!fallback) return false;
+    const isDenied = ({ route }: Rule): boolean => accessOf(caller, this.policy, route) === 'denied';
+    return isDenied(fallback) || rules.every(rule => rule.filters.length === 0 && !isDenied(rule));
+  }
+
+  private authorizes(caller: Caller, what: string, rule?: Rule): boolean {
+    const access = accessOf(caller, this.policy, rule?.route);
+    if (access === 'allowed') return true;
+    const why = `has no authorization for it${rule ? ` on ${rule.route.name}` : ''}`;
+    this.log(access === 'audited' ? audits : denials, caller, what, why);
+    return access === 'audited';
+  }
+
+  private filter({ filters }: Rule, request: InboundRequest, caller: Caller): Answer | undefined {
+    for (const filter of filters) {
+      if (filter.kind === 'redirect') {
+        const location = locationOf(filter, request);
+        if (location) return { ...answer(filter.status, status.NOT_FOUND, 'Redirected'), location };
+      } else if (filter.kind === 'headers') {
+        request.edit(filter);
+        request.set(CLIENT_ID, caller.identity);
+      } else if (this.env.random() < filter.share) {
+        return filter.answer;
+      }
+    }
+    return undefined;
+  }
+
+  private limit({ path }: InboundRequest, caller: Caller): Answer | undefined {
+    const { limiter } = this;
+    const exceeded = limiter?.exceeded(caller.identity, this.env.clock.now());
+    if (!limiter || !exceeded) return undefined;
+    this.log(denials, caller, path, `is over the ${exceeded} limit of ${limiter.limit.name}`);
+    return LIMITED;
+  }
+
+  private log(log: DenialLog, { peer }: Caller, what: string, why: string): void {
+    log.add(this.env, peer, what, `${this.policy.name} on port ${this.port} ${why}`);
+  }
+}
+
+function matchesAll({ match }: Rule): boolean {
+  const { path } = match;
+  return isUnconditional(match) && path.kind === 'prefix' && path.value.length <= 1;
+}
+
+/** Undefined if the request is for that place already, where a redirect would loop. */
+function locationOf(redirect: Redirect, request: InboundRequest): string | undefined {
+  const [, givenHost = '', givenPort = ''] = /^(.*?)(?::(\d*))?$/s.exec(request.authority) ?? [];
+  const scheme = redirect.scheme || request.scheme;
+  const port = redirect.port || (redirect.scheme || redirect.host ? 0 : Number(givenPort));
+  const isUsual = port === 0 || port === (scheme === 'https' ? 443 : 80);
+  const given = request.path + request.query;
+  let path = given;
+  if (redirect.path) {
+    const { text, length } = redirect.path;
+    path = length === undefined ? text : text.replace(/\/$/, '') + given.slice(length);
+    if (!path.startsWith('/')) path = `/${path}`;
+  }
+  const location = `${scheme}://${redirect.host || givenHost}${isUsual ? '' : `:${port}`}${path}`;
+  return location === `${request.scheme}://${request.authority}${given}` ? undefined : location;
+}
