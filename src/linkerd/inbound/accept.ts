@@ -1,12 +1,13 @@
 // The server's side of mesh TLS, with whatever certificate the identity holds at the time.
 import { constants } from 'node:crypto';
 import type { Socket } from 'node:net';
-import { createServer, type SecureContextOptions, type Server, type TLSSocket } from 'node:tls';
+import { createServer, type Server, type TLSSocket } from 'node:tls';
 import { certificateOf } from '../../routing/peer';
-import { readAltNames } from '../../security/alt-names';
+import type { TlsMaterial } from '../../security/certificates/handle';
 import { MAX_TIMEOUT_MS } from '../../util/clock';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Identity } from '../identity';
+import { identityOf } from '../identity/names';
 
 export interface AcceptSettings {
   readonly requiresCertificate: boolean;
@@ -51,19 +52,16 @@ export class TlsAcceptor {
     return this.owners.get((socket as unknown as { _parent: object })._parent);
   }
 
-  private serverFor({ key, cert }: SecureContextOptions): Server {
+  private serverFor({ options }: TlsMaterial): Server {
     const { requiresCertificate, alpn } = this.settings;
     const server = createServer({
-      key,
-      cert,
-      ca: this.identity.trustAnchors,
-      minVersion: 'TLSv1.3',
+      ...options,
       ...(alpn && { ALPNProtocols: [alpn] }),
       requestCert: true,
       // Checked below, where a missing certificate can be told from a bad one.
       rejectUnauthorized: false,
       // A resumed session has no chain to check. Node keeps no sessions, so this ends resumption.
-      secureOptions: constants.SSL_OP_NO_TICKET,
+      secureOptions: (options.secureOptions ?? 0) | constants.SSL_OP_NO_TICKET,
       handshakeTimeout: MAX_TIMEOUT_MS,
     });
     server.on('tlsClientError', (error: Error & { code?: string; reason?: string }, socket) => {
@@ -94,7 +92,7 @@ function untrusted(reason: unknown): string {
 
 /** A name that could not be a header's value is no identity. */
 export function nameIn(certificate: Buffer): string | undefined {
-  const name = readAltNames(certificate).find(({ type }) => type === 'DNS' || type === 'URI');
+  const name = identityOf(certificate);
   if (!name || !/^[!-~]+$/.test(name.value)) return undefined;
   return name.type === 'DNS' ? dnsName(name.value) : name.value;
 }

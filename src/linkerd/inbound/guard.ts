@@ -29,10 +29,11 @@ const denials = new DenialLog('Linkerd policy refused');
 const audits = new DenialLog('Linkerd policy, in audit mode, let through');
 
 export class Guard {
+  /** For the log. */
+  port = 0;
   private limiter: Limiter | undefined;
 
   constructor(
-    private readonly port: number,
     public policy: PortPolicy,
     private readonly env: Environment,
   ) {}
@@ -96,7 +97,8 @@ export class Guard {
     const fallback = rules.find(matchesAll);
     if (!fallback) return false;
     const isDenied = ({ route }: Rule): boolean => accessOf(caller, this.policy, route) === 'denied';
-    return isDenied(fallback) || rules.every(rule => rule.filters.length === 0 && !isDenied(rule));
+    const hasOwnFilters = ({ filters }: Rule): boolean => filters.length > 0 && filters !== fallback.filters;
+    return isDenied(fallback) || rules.every(rule => !isDenied(rule) && !hasOwnFilters(rule));
   }
 
   private authorizes(caller: Caller, what: string, rule?: Rule): boolean {
