@@ -8,7 +8,7 @@ const net = require('node:net');
 const grpc = require('@grpc/grpc-js');
 const { LinkerdClient, getCallerIdentity, serve } = require('xds-mesh/linkerd');
 const L = require('./linkerd');
-const { until } = require('./mesh');
+const { until } = require('./caller');
 
 const ORDERS = L.identityOf('orders');
 const same = bytes => bytes;

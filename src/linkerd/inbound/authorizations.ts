@@ -1,4 +1,4 @@
-// Authorizations, from the wire. Each throws on what it can't enforce.
+import type { Validation } from '../../resources/validation';
 import { addressBits, rangeBits } from '../../routing/rbac/address-bits';
 import type { io } from '../../wire/generated/linkerd-inbound';
 import { dnsName } from './accept';
@@ -6,42 +6,41 @@ import { type Authorization, isUri } from './policy';
 
 type Address = io.linkerd.proxy.net.IPAddress | null | undefined;
 
-function textOf(address: Address): string {
+function textOf(address: Address, check: Validation): string {
   const { ipv4, ipv6 } = address ?? {};
   if (ipv4 != null) return [24, 16, 8, 0].map(shift => (ipv4 >>> shift) & 255).join('.');
-  if (!ipv6) throw new Error('an address is missing');
+  if (!ipv6) return check.reject('', 'has no address');
   const hex = ((ipv6.first << 64n) | ipv6.last).toString(16).padStart(32, '0');
   return hex.replace(/.{4}(?!$)/g, '$&:');
 }
 
-export const bitsOf = (address: Address): string => addressBits(textOf(address));
+export const addressBitsOf = (address: Address, check: Validation): string => addressBits(textOf(address, check));
 
-function rangeOf(network: io.linkerd.proxy.net.IPNetwork | null | undefined): string {
-  const [address, length] = [textOf(network?.ip), network?.prefixLen ?? 0];
-  const range = rangeBits(address, length);
-  if (range === undefined) throw new Error(`${address}/${length} is not a network`);
-  return range;
+function rangeOf(network: io.linkerd.proxy.net.IPNetwork | null | undefined, check: Validation): string {
+  const [address, length] = [textOf(network?.ip, check), network?.prefixLen ?? 0];
+  return rangeBits(address, length) ?? check.reject('', `is ${address}/${length}, not a network`);
 }
 
 export const identityOf = ({ name }: { name: string }): string => (isUri(name) ? name : dnsName(name));
 
-function callersOf(authentication: io.linkerd.proxy.inbound.Authz['authentication']): Authorization['callers'] {
+function callersOf(authentication: io.linkerd.proxy.inbound.Authz['authentication'], check: Validation): Authorization['callers'] {
   if (authentication?.unauthenticated) return 'any';
   const { unauthenticated, identities: named } = authentication?.meshTLS ?? {};
   if (unauthenticated) return 'tls';
-  if (!named) throw new Error('an authorization does not say how callers are authenticated');
+  if (!named) return check.reject('authentication', 'does not say whom it permits');
   return {
     identities: new Set(named.identities.map(identityOf)),
     suffixes: named.suffixes.map(({ parts }) => (parts.length > 0 ? `.${dnsName(parts.join('.'))}` : '')),
   };
 }
 
-export function authorizationOf(authz: io.linkerd.proxy.inbound.Authz): Authorization {
-  const { metadata, labels } = authz;
-  const byDefault = metadata ? metadata.default : labels.kind === 'default' && labels.name;
-  return {
-    isAudit: byDefault === 'audit',
-    networks: authz.networks.map(({ net, except }) => ({ range: rangeOf(net), except: except.map(rangeOf) })),
-    callers: callersOf(authz.authentication),
-  };
+export function readAuthorizations(list: readonly io.linkerd.proxy.inbound.Authz[], check: Validation): readonly Authorization[] {
+  return check.each('authorizations', list, ({ metadata, labels, networks, authentication }) => ({
+    isAudit: (metadata ? metadata.default : labels.kind === 'default' && labels.name) === 'audit',
+    networks: check.each('networks', networks, ({ net, except }) => ({
+      range: check.within('net', () => rangeOf(net, check)),
+      except: check.each('except', except, network => rangeOf(network, check)),
+    })),
+    callers: callersOf(authentication, check),
+  }));
 }

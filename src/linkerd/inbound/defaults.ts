@@ -1,6 +1,7 @@
 // The policies that no controller sends.
 import { rangeBits } from '../../routing/rbac/address-bits';
 import type { LinkerdConfig } from '../config';
+import { ANY_REQUEST } from '../routes/match';
 import type { Authorization, PortPolicy, Rule } from './policy';
 
 const networksOf = (networks: readonly string[]): Authorization['networks'] =>
@@ -17,13 +18,7 @@ export const LOOPBACK: Authorization = {
 };
 
 export const EVERY_REQUEST: Rule = {
-  match: {
-    path: { kind: 'prefix', value: '', ignoreCase: false },
-    headers: [],
-    query: [],
-    grpcOnly: false,
-    fraction: 1,
-  },
+  match: ANY_REQUEST,
   route: { name: 'the default route', labels: {}, authorizations: [] },
   filters: [],
 };

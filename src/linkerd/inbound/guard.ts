@@ -7,9 +7,10 @@ import { addressBits } from '../../routing/rbac/address-bits';
 import { DenialLog } from '../../routing/rbac/denial-log';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
+import { locationOf } from '../routes/redirect';
 import { Limiter } from './limiter';
 import { accessOf, type Answer, type Caller, type PortPolicy } from './policy';
-import type { Redirect, Rule } from './policy';
+import type { Rule } from './policy';
 import { CLIENT_ID, type InboundRequest } from './request';
 
 const answer = (httpStatus: number, grpcStatus: number, message: string): Answer => ({
@@ -109,16 +110,17 @@ export class Guard {
     return access === 'audited';
   }
 
-  private filter({ filters }: Rule, request: InboundRequest, caller: Caller): Answer | undefined {
+  private filter({ filters, prefixLength = 0 }: Rule, request: InboundRequest, caller: Caller): Answer | undefined {
     for (const filter of filters) {
       if (filter.kind === 'redirect') {
-        const location = locationOf(filter, request);
-        if (location) return { ...answer(filter.status, status.NOT_FOUND, 'Redirected'), location };
-      } else if (filter.kind === 'headers') {
-        request.edit(filter);
+        const { scheme, authority, path, query: search } = request;
+ const location = locationOf(filter.redirect, { scheme, authority, path, search }, prefixLength);
+        if (location) return { ...answer(filter.redirect.status, status.NOT_FOUND, 'Redirected'), location };
+      } else if (filter.kind === 'request') {
+        request.edit(filter.edits);
         request.set(CLIENT_ID, caller.identity);
-      } else if (this.env.random() < filter.share) {
-        return filter.answer;
+      } else if (filter.kind === 'fail' && this.env.random() < filter.share) {
+        return filter;
       }
     }
     return undefined;
@@ -140,21 +142,4 @@ export class Guard {
 function matchesAll({ match }: Rule): boolean {
   const { path } = match;
   return isUnconditional(match) && path.kind === 'prefix' && path.value.length <= 1;
-}
-
-/** Undefined if the request is for that place already, where a redirect would loop. */
-function locationOf(redirect: Redirect, request: InboundRequest): string | undefined {
-  const [, givenHost = '', givenPort = ''] = /^(.*?)(?::(\d*))?$/s.exec(request.authority) ?? [];
-  const scheme = redirect.scheme || request.scheme;
-  const port = redirect.port || (redirect.scheme || redirect.host ? 0 : Number(givenPort));
-  const isUsual = port === 0 || port === (scheme === 'https' ? 443 : 80);
-  const given = request.path + request.query;
-  let path = given;
-  if (redirect.path) {
-    const { text, length } = redirect.path;
-    path = length === undefined ? text : text.replace(/\/$/, '') + given.slice(length);
-    if (!path.startsWith('/')) path = `/${path}`;
-  }
-  const location = `${scheme}://${redirect.host || givenHost}${isUsual ? '' : `:${port}`}${path}`;
-  return location === `${request.scheme}://${request.authority}${given}` ? undefined : location;
 }

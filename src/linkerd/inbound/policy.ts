@@ -1,6 +1,7 @@
 // A port's policy, and who it lets in.
 import type { RouteMatch } from '../../resources/model/routes';
 import type { Peer } from '../../routing/request';
+import type { Step } from '../routes/steps';
 
 /** The other end of one connection. */
 export interface Caller {
@@ -30,28 +31,6 @@ export interface Answer {
   readonly location?: string;
 }
 
-export type Header = readonly [name: string, value: string];
-
-export interface HeaderEdits {
-  readonly add: readonly Header[];
-  readonly set: readonly Header[];
-  readonly remove: readonly string[];
-}
-
-export interface Redirect {
-  readonly status: number;
-  readonly scheme: string;
-  readonly host: string;
-  readonly port: number;
-  /** `text` takes the place of the first `length` characters, or else of the path and the query. */
-  readonly path: { readonly text: string; readonly length?: number } | undefined;
-}
-
-export type Filter =
-  | ({ readonly kind: 'headers' } & HeaderEdits)
-  | ({ readonly kind: 'redirect' } & Redirect)
-  | { readonly kind: 'fail'; readonly share: number; readonly answer: Answer };
-
 export interface PolicyRoute {
   /** For the log, such as `HTTPRoute "books"`. */
   readonly name: string;
@@ -62,7 +41,9 @@ export interface PolicyRoute {
 export interface Rule {
   readonly match: RouteMatch;
   readonly route: PolicyRoute;
-  readonly filters: readonly Filter[];
+  readonly filters: readonly Step[];
+  /** How much of the path a redirect's prefix replaces. */
+  readonly prefixLength?: number | undefined;
 }
 
 /** Requests a second. Zero is no limit. */

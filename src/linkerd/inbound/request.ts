@@ -1,7 +1,8 @@
 import { normalizePath } from '../../routing/path';
 import type { RouteRequest } from '../../routing/request';
 import type { PathSettings } from '../../resources/model/http-settings';
-import type { HeaderEdits, PolicyRoute } from './policy';
+import type { HeaderStep } from '../routes/header-steps';
+import type { PolicyRoute } from './policy';
 
 export const CLIENT_ID = 'l5d-client-id';
 const ABSOLUTE_FORM = /^https?:\/\/([\w.:[\]-]*)(?=[/?]|$)/i;
@@ -80,10 +81,11 @@ export class InboundRequest implements RouteRequest {
     if (value !== undefined) this.add(name, value);
   }
 
-  edit({ add, set, remove }: HeaderEdits): void {
-    for (const [name, value] of add) this.add(name, value);
-    for (const [name, value] of set) this.set(name, value);
-    for (const name of remove) this.set(name);
+  edit(steps: readonly HeaderStep[]): void {
+    for (const { kind, name, value } of steps) {
+      if (kind === 'add') this.add(name, value);
+      else this.set(name, kind === 'set' ? value : undefined);
+    }
   }
 
   /** Makes the edits to the object that Node parsed the headers into. */

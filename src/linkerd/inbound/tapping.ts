@@ -2,8 +2,10 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import type { ServerHttp2Stream } from 'node:http2';
 import type { TapHeaders, TappedExchange, TapRequest } from '../tap/registry';
-import type { Caller, Header, PortPolicy } from './policy';
+import type { Caller, PortPolicy } from './policy';
 import type { InboundRequest } from './request';
+
+type Header = readonly [name: string, value: string];
 
 const CANCEL = 8;
 

@@ -1,0 +1,73 @@
+import type { Validation } from '../../resources/validation';
+import { quote } from '../../util/text';
+import { io } from '../../wire/generated/linkerd-inbound';
+import { newCheck } from '../routes/check';
+import { rankRoutes } from '../routes/match';
+import { readSteps } from '../routes/steps';
+import { addressBitsOf, identityOf, readAuthorizations } from './authorizations';
+import { EVERY_REQUEST } from './defaults';
+import type { PolicyRoute, PortPolicy, RateLimit, Rule } from './policy';
+
+type Route = io.linkerd.proxy.inbound.HttpRoute | io.linkerd.proxy.inbound.GrpcRoute;
+type Labels = PortPolicy['labels'];
+type Maybe<T> = T | null | undefined;
+
+/** Throws, naming the field, if any of the policy can't be enforced. */
+export function decodePolicy(bytes: Buffer): { policy: PortPolicy; skipped: readonly string[] } {
+  const check = newCheck();
+  const server = check.decode(io.linkerd.proxy.inbound.Server, bytes);
+  const { kind, detect, http1, http2, grpc } = server.protocol ?? {};
+  const protocol = kind ?? check.reject('protocol', 'is required');
+  const http = http1 ?? http2;
+  const routes = detect?.httpRoutes ?? (http ?? grpc)?.routes;
+  const policy: PortPolicy = {
+    name: nameOf(server.labels, 'policy'),
+    protocol,
+    labels: server.labels,
+    addresses: check.each('server_ips', server.serverIps, ip => addressBitsOf(ip, check)),
+    authorizations: readAuthorizations(server.authorizations, check),
+    rules: routes && check.within(`protocol.${protocol}`, () => readRules(routes, grpc ? 'grpc' : 'http', check)),
+    rateLimit: readRateLimit(detect?.httpLocalRateLimit ?? http?.localRateLimit),
+  };
+  return { policy, skipped: check.skipped };
+}
+
+function labelsOf(metadata: Maybe<io.linkerd.proxy.meta.Metadata>): Labels {
+  const { group = '', kind = 'default', name = metadata?.default ?? '' } = metadata?.resource ?? {};
+  return { group, kind, name };
+}
+
+function nameOf({ kind, name = '' }: Labels, noun: string): string {
+  const isResource = kind !== 'default' && /^[a-z]{1,64}$/i.test(kind ?? '');
+  const what = kind === 'server' ? 'Server' : kind;
+  return `${isResource ? what : `the default ${noun}`} ${quote(name)}`;
+}
+
+function readRules(routes: readonly Route[], kind: 'http' | 'grpc', check: Validation): Rule[] {
+  // As in a sidecar, which takes this for a controller that knows nothing of routes.
+  if (routes.length === 0) return [EVERY_REQUEST];
+  const read = check.each('routes', routes, message => {
+    const labels = labelsOf(message.metadata);
+    const authorizations = readAuthorizations(message.authorizations, check);
+    const route: PolicyRoute = { name: nameOf(labels, 'route'), labels, authorizations };
+    return { hosts: message.hosts, rules: message.rules, route };
+  });
+  const ranked = rankRoutes(read, kind, check, (rule, { route }) => ({
+    route,
+    filters: readSteps(rule.filters, check),
+  }));
+  return ranked.map(({ value, ...rest }) => ({ ...rest, ...value }));
+}
+
+function readRateLimit(message: Maybe<io.linkerd.proxy.inbound.HttpLocalRateLimit>): RateLimit | undefined {
+  if (!message) return undefined;
+  return {
+    name: nameOf(labelsOf(message.metadata), 'rate limit'),
+    total: message.total?.requestsPerSecond ?? 0,
+    identity: message.identity?.requestsPerSecond ?? 0,
+    overrides: message.overrides.map(({ limit, clients }) => ({
+      rate: limit?.requestsPerSecond ?? 0,
+      identities: clients?.identities.map(identityOf) ?? [],
+    })),
+  };
+}
