@@ -16,7 +16,10 @@ import { NOT_SERVED, type Verdict } from './router';
 type StreamListener = (stream: ServerHttp2Stream, headers: IncomingHttpHeaders) => void;
 
 /** grpc-js runs a handler for any method, so a rule that lets GET through would open them all. */
-export const NOT_POST: Refusal = { grpcStatus: status.INTERNAL, message: 'A gRPC call must use POST' };
+export const NOT_POST: Refusal = {
+  grpcStatus: status.INTERNAL,
+  message: 'A gRPC call must use POST',
+};
 
 /**
  * An interceptor would cost each call several objects, run only for methods that exist, and not see

@@ -8,7 +8,18 @@ const { getCallerIdentity, serve } = require('xds-mesh/linkerd');
 const { ManualClock } = require('xds-mesh/testing');
 const { createAuthority } = require('../support/certificates');
 const L = require('../support/linkerd');
-const { ORDERS, call, get, grpcReporter, received, reporter, send, startPod, text, until } = require('../support/linkerd-server');
+const {
+  ORDERS,
+  call,
+  get,
+  grpcReporter,
+  received,
+  reporter,
+  send,
+  startPod,
+  text,
+  until,
+} = require('../support/linkerd-server');
 
 const WEB = L.identityOf('web');
 const WAYS = [
@@ -21,7 +32,10 @@ const WAYS = [
 t.test("an HTTP handler sees the certificate's identity, and never a forged one", async t => {
   const pod = await startPod(t);
   for (const [how, identity] of WAYS) {
-    const one = await pod.exchange(get('/', 'L5D-Client-ID: forged\r\nl5d-client-id: forged\r\n'), how);
+    const one = await pod.exchange(
+      get('/', 'L5D-Client-ID: forged\r\nl5d-client-id: forged\r\n'),
+      how,
+    );
     const two = await send(await pod.connect(how), '/', { 'l5d-client-id': 'forged' });
     for (const seen of [JSON.parse(one.split('\r\n\r\n')[1]), two.seen()]) {
       t.equal(seen.identity, identity, JSON.stringify(how));
@@ -41,37 +55,48 @@ t.test("a gRPC handler sees the certificate's identity, and never a forged one",
   }
 });
 
-t.test('HTTP/1 that a sidecar carried as HTTP/2 arrives whole, and its version is echoed', async t => {
-  const pod = await startPod(t);
-  const session = await pod.connect();
-  const body = 'x'.repeat(1_000_000);
-  const headers = { 'l5d-orig-proto': 'HTTP/1.0; absolute-form', cookie: ['a=1', 'b=2'] };
-  const answers = await Promise.all([1, 2, 3].map(() => send(session, '/a?b', headers, body)));
-  for (const answer of answers) {
-    t.equal(answer.headers['l5d-orig-proto'], 'HTTP/1.0');
-    const seen = answer.seen();
-    t.ok(seen.body === body);
-    t.match(seen, { url: '/a?b', headers: { host: 'orders', cookie: 'a=1; b=2' } });
-    t.notOk('l5d-orig-proto' in seen.headers);
-  }
-  t.match(await send(session, '/', { ':method': 'HEAD' }), { status: 200, body: /^$/ });
-});
+t.test(
+  'HTTP/1 that a sidecar carried as HTTP/2 arrives whole, and its version is echoed',
+  async t => {
+    const pod = await startPod(t);
+    const session = await pod.connect();
+    const body = 'x'.repeat(1_000_000);
+    const headers = { 'l5d-orig-proto': 'HTTP/1.0; absolute-form', cookie: ['a=1', 'b=2'] };
+    const answers = await Promise.all([1, 2, 3].map(() => send(session, '/a?b', headers, body)));
+    for (const answer of answers) {
+      t.equal(answer.headers['l5d-orig-proto'], 'HTTP/1.0');
+      const seen = answer.seen();
+      t.ok(seen.body === body);
+      t.match(seen, { url: '/a?b', headers: { host: 'orders', cookie: 'a=1; b=2' } });
+      t.notOk('l5d-orig-proto' in seen.headers);
+    }
+    const empty = session.request({ ':method': 'POST' }, { endStream: true });
+    t.equal(JSON.parse(await text(empty)).headers['content-length'], '0');
+    t.match(await send(session, '/', { ':method': 'HEAD' }), { status: 200, body: /^$/ });
+  },
+);
 
-t.test('a request that comes in one piece with its header, or a byte at a time, is read', async t => {
-  const pod = await startPod(t);
-  const body = 'x'.repeat(300_000);
-  const post = get('/', `Content-Length: ${body.length}\r\n`).replace('GET', 'POST') + body;
-  const header = Buffer.concat([L.transportHeader({ port: pod.port }), Buffer.from(post)]);
-  t.ok((await received(await pod.dial({ header }))).includes(body));
-  const socket = await pod.dial({ via: 'tls' });
-  const answer = received(socket);
-  for (const byte of get('/').replace('GET', 'PUT')) await new Promise(done => socket.write(byte, done));
-  t.match(await answer, /^HTTP\/1.1 200/);
-});
+t.test(
+  'a request that comes in one piece with its header, or a byte at a time, is read',
+  async t => {
+    const pod = await startPod(t);
+    const body = 'x'.repeat(300_000);
+    const post = get('/', `Content-Length: ${body.length}\r\n`).replace('GET', 'POST') + body;
+    const header = Buffer.concat([L.transportHeader({ port: pod.port }), Buffer.from(post)]);
+    t.ok((await received(await pod.dial({ header }))).includes(body));
+    const socket = await pod.dial({ via: 'tls' });
+    const answer = received(socket);
+    for (const byte of get('/').replace('GET', 'PUT'))
+      await new Promise(done => socket.write(byte, done));
+    t.match(await answer, /^HTTP\/1.1 200/);
+  },
+);
 
 t.test('Express and Fastify serve both versions of HTTP', async t => {
   const express = require('express')();
-  express.get('/', (request, response) => response.json({ id: getCallerIdentity(request), ip: request.ip }));
+  express.get('/', (request, response) =>
+    response.json({ id: getCallerIdentity(request), ip: request.ip }),
+  );
   const fastify = require('fastify')();
   fastify.get('/', async request => ({ id: getCallerIdentity(request), ip: request.ip }));
   await fastify.ready();
@@ -110,7 +135,10 @@ t.test('an upgrade is authorized, and closed when it no longer is', async t => {
     socket.write(`HTTP/1.1 101 Switching Protocols\r\n\r\n${getCallerIdentity(request)}`);
     socket.pipe(socket);
   });
-  const pod = await startPod(t, { server, policy: { authorizations: [L.authz({ identities: [WEB] })] } });
+  const pod = await startPod(t, {
+    server,
+    policy: { authorizations: [L.authz({ identities: [WEB] })] },
+  });
   const upgrade = 'GET / HTTP/1.1\r\nHost: orders\r\nConnection: upgrade\r\nUpgrade: echo\r\n\r\n';
   t.match(await pod.exchange(upgrade, { as: 'cart' }), /^HTTP\/1.1 403/);
   const socket = await pod.dial();
@@ -129,11 +157,17 @@ t.test('a bad connection to the inbound port is closed alone, and the log says w
   const cases = [
     [{ as: null }, /sent no certificate/],
     [createAuthority().issue({ dns: [WEB] }), /certificate is not trusted/],
-    [pod.linkerd.credentials(WEB, { notBefore: 0, notAfter: Date.now() - 5000 }), /caller's certificate has expired/],
+    [
+      pod.linkerd.credentials(WEB, { notBefore: 0, notAfter: Date.now() - 5000 }),
+      /caller's certificate has expired/,
+    ],
     [{ header: null }, /did not offer the protocol/],
     [{ header: Buffer.from('nonsense') }, /does not begin with a transport header/],
     [{ header: huge }, /above the limit/],
-    [{ header: { port: pod.linkerd.ports.policy.address.split(':')[1] * 1 } }, /which is not served/],
+    [
+      { header: { port: pod.linkerd.ports.policy.address.split(':')[1] * 1 } },
+      /which is not served/,
+    ],
     [{ header: { port: pod.port, name: 'other.example' } }, /not a gateway/],
   ];
   for (const [how, reason] of cases) {
@@ -170,7 +204,12 @@ t.test('a renewed certificate is served, and an expired one fails closed and say
   const pod = await startPod(t, { clock, before: ({ issuer }) => (issuer.lifetimeMs = 100_000) });
   const expiry = () => pod.client.dump().linkerd.identity.expiresAt;
   const served = async () => {
-    const to = { host: '127.0.0.1', port: pod.port, servername: ORDERS, ca: pod.linkerd.trustAnchors };
+    const to = {
+      host: '127.0.0.1',
+      port: pod.port,
+      servername: ORDERS,
+      ca: pod.linkerd.trustAnchors,
+    };
     const socket = require('node:tls').connect(to);
     await once(socket, 'secureConnect');
     const end = new Date(socket.getPeerCertificate().valid_to).toJSON();
@@ -199,7 +238,9 @@ t.test('servers share the inbound port, which closes with the last of them', asy
   await until(() => pod.linkerd.inbound.openCount(second.port) === 0, 'the watch to end');
   t.equal((await send(await pod.connect())).status, 200);
   await new Promise(resolve => pod.server.close(resolve));
-  await t.rejects(once(net.connect(second.inboundPort, '127.0.0.1'), 'connect'), { code: 'ECONNREFUSED' });
+  await t.rejects(once(net.connect(second.inboundPort, '127.0.0.1'), 'connect'), {
+    code: 'ECONNREFUSED',
+  });
 });
 
 t.test('closing lets the requests in flight finish', async t => {
@@ -221,7 +262,10 @@ t.test('closing lets the requests in flight finish', async t => {
 t.test('serve refuses what it cannot protect, and can be tried again on a free port', async t => {
   const pod = await startPod(t);
   const at = port => ({ port, host: '127.0.0.1' });
-  await t.rejects(serve(pod.client, () => {}, at(0)), /must be a Server/);
+  await t.rejects(
+    serve(pod.client, () => {}, at(0)),
+    /must be a Server/,
+  );
   await t.rejects(serve(pod.client, pod.server, at(0)), /is listening/);
   await t.rejects(serve(pod.client, reporter(), { ...at(0), allowLoopback: 'false' }), /boolean/);
   const server = reporter();

@@ -3,7 +3,15 @@
 const t = require('tap');
 const { ManualClock } = require('xds-mesh/testing');
 const L = require('../support/linkerd');
-const { call, get, grpcReporter, received, send, startPod, until } = require('../support/linkerd-server');
+const {
+  call,
+  get,
+  grpcReporter,
+  received,
+  send,
+  startPod,
+  until,
+} = require('../support/linkerd-server');
 
 const [WEB, ADMIN] = [L.identityOf('web'), L.identityOf('admin')];
 const ANYONE = [L.authz()];
@@ -36,34 +44,46 @@ t.test('the default policy applies until the controller has answered', async t =
   }
 });
 
-t.test('an authorization needs both its network and its authentication, on open connections too', async t => {
-  const pod = await startPod(t);
-  const spiffe = 'spiffe://example.org/a.cluster.local';
-  const ways = [{}, { as: L.identityOf('web', 'workshop') }, { as: spiffe }, { via: 'tls', as: null }, { via: 'plain' }];
-  const sessions = await Promise.all(ways.map(pod.connect));
-  const cases = [
-    [L.authz(), 'yyyyy'],
-    [L.authz({ networks: [] }), '-----'],
-    [L.authz({ networks: ['10.0.0.0/8', '::/0'] }), '-----'],
-    [L.authz({ networks: ['127.0.0.0/8'], except: ['127.0.0.0/31'] }), '-----'],
-    [L.authz({ networks: ['127.0.0.0/8'], except: ['127.0.0.2/31'] }), 'yyyyy'],
-    [L.authz({ identities: [WEB] }), 'y----'],
-    [L.authz({ identities: [WEB], networks: ['10.0.0.0/8'] }), '-----'],
-    [L.authz({ identities: [spiffe] }), '--y--'],
-    [L.authz({ suffixes: [WEB.replace('web.', '')] }), 'y----'],
-    [L.authz({ suffixes: ['cluster.local'] }), 'yy---'],
-    [L.authz({ suffixes: [''] }), 'yy---'],
-    [{ ...L.authz(), authentication: { meshTLS: { unauthenticated: {} } } }, 'yyyy-'],
-  ];
-  for (const [authorization, expected] of cases) {
-    await pod.setPolicy({ authorizations: [authorization] });
-    const statuses = await Promise.all(sessions.map(each => statusOf(each)));
-    t.equal(statuses.map(status => ({ 200: 'y', 403: '-' })[status]).join(''), expected);
-  }
-});
+t.test(
+  'an authorization needs both its network and its authentication, on open connections too',
+  async t => {
+    const pod = await startPod(t);
+    const spiffe = 'spiffe://example.org/a.cluster.local';
+    const ways = [
+      {},
+      { as: L.identityOf('web', 'workshop') },
+      { as: spiffe },
+      { via: 'tls', as: null },
+      { via: 'plain' },
+    ];
+    const sessions = await Promise.all(ways.map(pod.connect));
+    const cases = [
+      [L.authz(), 'yyyyy'],
+      [L.authz({ networks: [] }), '-----'],
+      [L.authz({ networks: ['10.0.0.0/8', '::/0'] }), '-----'],
+      [L.authz({ networks: ['127.0.0.0/8'], except: ['127.0.0.0/31'] }), '-----'],
+      [L.authz({ networks: ['127.0.0.0/8'], except: ['127.0.0.2/31'] }), 'yyyyy'],
+      [L.authz({ identities: [WEB] }), 'y----'],
+      [L.authz({ identities: [WEB], networks: ['10.0.0.0/8'] }), '-----'],
+      [L.authz({ identities: [spiffe] }), '--y--'],
+      [L.authz({ suffixes: [WEB.replace('web.', '')] }), 'y----'],
+      [L.authz({ suffixes: ['cluster.local'] }), 'yy---'],
+      [L.authz({ suffixes: [''] }), 'yy---'],
+      [{ ...L.authz(), authentication: { meshTLS: { unauthenticated: {} } } }, 'yyyy-'],
+    ];
+    for (const [authorization, expected] of cases) {
+      await pod.setPolicy({ authorizations: [authorization] });
+      const statuses = await Promise.all(sessions.map(each => statusOf(each)));
+      t.equal(statuses.map(status => ({ 200: 'y', 403: '-' })[status]).join(''), expected);
+    }
+  },
+);
 
 t.test("the best route's authorizations decide, and only the log names it", async t => {
-  const routes = [route('shop', under('/shop'), ANYONE), route('secret', under('/shop/admin'), only(ADMIN))];
+  const routes = [
+    route('shop', under('/shop'), ANYONE),
+    route('secret', under('/shop/admin'), only(ADMIN)),
+  ];
   const pod = await startPod(t, { policy: { routes } });
   const session = await pod.connect();
   t.equal(await statusOf(session, '/shop/administer'), 200);
@@ -72,7 +92,10 @@ t.test("the best route's authorizations decide, and only the log names it", asyn
   const denied = await pod.exchange(get('/shop/admin/x?token=hidden'));
   t.match(denied, /^HTTP\/1.1 403/);
   t.notMatch(denied, /secret|v1|admin/);
-  t.match(pod.warnings.at(-1), /"\/shop\/admin\/x" from "web\.shop.*"v1" on port \d+ .* HTTPRoute "secret"/);
+  t.match(
+    pod.warnings.at(-1),
+    /"\/shop\/admin\/x" from "web\.shop.*"v1" on port \d+ .* HTTPRoute "secret"/,
+  );
   t.match(await pod.exchange(get('/shop/admin', 'Expect: 100-continue\r\n')), 'HTTP/1.1 403');
 });
 
@@ -95,28 +118,51 @@ t.test('routes match by host, method, header and query', async t => {
 });
 
 t.test("no spelling of a path slips past a route's authorization", async t => {
-  const routes = [route('all', under('/'), [...ANYONE]), route('admin', under('/admin'), only(ADMIN))];
+  const routes = [
+    route('all', under('/'), [...ANYONE]),
+    route('admin', under('/admin'), only(ADMIN)),
+  ];
   const pod = await startPod(t, { policy: { routes } });
   const session = await pod.connect();
-  const paths = ['/x/../admin', '/x/%2e%2E/admin', '/./admin', '//admin', '/admin%2Fx', '/%61dmin', '/x\\..\\admin', '/admin#x', '/x/..;/admin'];
+  const paths = [
+    '/x/../admin',
+    '/x/%2e%2E/admin',
+    '/./admin',
+    '//admin',
+    '/admin%2Fx',
+    '/%61dmin',
+    '/x\\..\\admin',
+    '/admin#x',
+    '/x/..;/admin',
+  ];
   for (const path of paths) {
     t.match(await pod.exchange(get(path)), /^HTTP\/1.1 400/, path);
     t.equal(await statusOf(session, path), 400);
   }
   t.match(await pod.exchange(get('http://orders/admin')), /^HTTP\/1.1 403/);
   t.match(await pod.exchange(get('http://user@orders/admin')), /^HTTP\/1.1 400/);
+  t.equal(await statusOf(session, '/', { ':method': 'delete' }), 400, 'nor of a method');
   const admin = await pod.connect({ as: 'admin' });
-  t.equal((await send(admin, '/a%2Fb')).seen().url, '/a%2Fb', 'unless every route lets the caller in');
+  t.equal(
+    (await send(admin, '/a%2Fb')).seen().url,
+    '/a%2Fb',
+    'unless every route lets the caller in',
+  );
 });
 
 t.test('gRPC routes authorize by method, and refuse with gRPC statuses', async t => {
   const rpc = method => ({ rpc: { service: 'shop.Orders', method } });
   const failure = { failureInjector: { code: 14, message: 'Out to lunch' } };
-  const routes = [route('get', rpc('Get'), ANYONE), route('delete', rpc('Delete'), only(ADMIN)), route('x', rpc('Fail'), ANYONE, [failure])];
+  const routes = [
+    route('get', rpc('Get'), ANYONE),
+    route('delete', rpc('Delete'), only(ADMIN)),
+    route('x', rpc('Fail'), ANYONE, [failure]),
+  ];
   const pod = await startPod(t, { server: grpcReporter(), policy: { protocol: 'grpc', routes } });
   const session = await pod.connect();
   const codes = [];
-  for (const method of ['Get', 'Delete', 'Other', 'Fail']) codes.push((await call(session, method)).code);
+  for (const method of ['Get', 'Delete', 'Other', 'Fail'])
+    codes.push((await call(session, method)).code);
   t.same(codes, [0, 7, 5, 14]);
   t.equal((await call(await pod.connect({ as: 'admin' }), 'Delete')).code, 0);
   t.not((await call(session, 'Get', { ':method': 'PUT' })).code, 0);
@@ -157,7 +203,8 @@ t.test('audit mode lets in and logs those whom it would deny, once each', async 
   const audit = { ...L.authz(), metadata: L.byDefault('audit') };
   const pod = await startPod(t, { policy: { authorizations: [audit, ...only(WEB)] } });
   const [web, cart] = [await pod.connect(), await pod.connect({ as: 'cart' })];
-  for (let i = 0; i < 5; i++) t.same([await statusOf(web), await statusOf(cart, `/${i}`)], [200, 200]);
+  for (let i = 0; i < 5; i++)
+    t.same([await statusOf(web), await statusOf(cart, `/${i}`)], [200, 200]);
   t.equal(pod.warnings.length, 1);
   t.match(pod.warnings[0], /audit mode.* from "cart\.shop/);
 });
@@ -173,7 +220,12 @@ t.test('filters edit headers, redirect and fail, but only after authorization', 
     route('edit', under('/edit'), [], [{ requestHeaderModifier }]),
     route('move', under('/old'), [], [{ redirect }]),
     route('fail', under('/fail'), [], [{ failureInjector: { status: 503 } }]),
-    route('never', under('/never'), [], [{ failureInjector: { status: 503, ratio: { denominator: 1 } } }]),
+    route(
+      'never',
+      under('/never'),
+      [],
+      [{ failureInjector: { status: 503, ratio: { denominator: 1 } } }],
+    ),
   ];
   const pod = await startPod(t, { policy: { routes, authorizations: only(WEB) } });
   const session = await pod.connect();
@@ -183,7 +235,10 @@ t.test('filters edit headers, redirect and fail, but only after authorization', 
     t.has(headers, { a: '1, 2', b: 'new', 'l5d-client-id': WEB });
     t.notOk('c' in headers);
   }
-  t.has((await send(session, '/old/x?y')).headers, { ':status': 302, location: 'https://orders/new/x?y' });
+  t.has((await send(session, '/old/x?y', { ':authority': 'orders' })).headers, {
+    ':status': 302,
+    location: 'https://orders/new/x?y',
+  });
   t.same([await statusOf(session, '/fail'), await statusOf(session, '/never')], [503, 200]);
   t.equal(await statusOf(await pod.connect({ as: 'cart' }), '/old'), 403);
 });
@@ -200,7 +255,11 @@ t.test('rate limits hold for each identity, for overrides and in total', async t
     return 5 - statuses.filter(status => status === 429).length;
   };
   t.same([await passed(), await passed({ as: 'cart' }), await passed({ as: 'admin' })], [2, 2, 3]);
-  t.same([await passed({ via: 'plain' }), await passed({ via: 'tls', as: null })], [2, 0], 'the anonymous share');
+  t.same(
+    [await passed({ via: 'plain' }), await passed({ via: 'tls', as: null })],
+    [2, 0],
+    'the anonymous share',
+  );
   await pod.setPolicy(policy);
   t.equal(await passed(), 0, 'another change does not fill the buckets');
   clock.advance(500);
@@ -210,7 +269,9 @@ t.test('rate limits hold for each identity, for overrides and in total', async t
 });
 
 t.test('an opaque port authorizes connections, and closes those that are revoked', async t => {
-  const pod = await startPod(t, { policy: { protocol: 'opaque', authorizations: only(WEB, ADMIN) } });
+  const pod = await startPod(t, {
+    policy: { protocol: 'opaque', authorizations: only(WEB, ADMIN) },
+  });
   t.equal(await pod.exchange(get('/'), { as: 'cart' }), '');
   const [web, admin] = [await pod.dial(), await pod.connect({ as: 'admin' })];
   web.write('GET / HTTP/1.1\r\nHost: orders\r\n\r\n');

@@ -34,7 +34,8 @@ function grpcReporter() {
     const seen = { identity: getCallerIdentity(call), headers: call.metadata.getMap() };
     reply(null, Buffer.from(JSON.stringify(seen)));
   };
-  for (const name of ['Get', 'Delete']) server.register(`/shop.Orders/${name}`, handle, same, same, 'unary');
+  for (const name of ['Get', 'Delete'])
+    server.register(`/shop.Orders/${name}`, handle, same, same, 'unary');
   return server;
 }
 
@@ -61,7 +62,17 @@ async function call(session, method = 'Get', headers = {}) {
 }
 
 /** `policy` is what `L.server` takes, or null for a silent controller. */
-async function startPod(t, { server = reporter(), policy = { authorizations: [L.authz()] }, env, clock, before, ...options } = {}) {
+async function startPod(
+  t,
+  {
+    server = reporter(),
+    policy = { authorizations: [L.authz()] },
+    env,
+    clock,
+    before,
+    ...options
+  } = {},
+) {
   const linkerd = await L.startLinkerd(t);
   before?.(linkerd);
   const warnings = [];
@@ -70,7 +81,12 @@ async function startPod(t, { server = reporter(), policy = { authorizations: [L.
     logger: { warn: line => warnings.push(line) },
     clock,
   });
-  const served = await serve(client, server, { port: 0, host: '127.0.0.1', allowLoopback: false, ...options });
+  const served = await serve(client, server, {
+    port: 0,
+    host: '127.0.0.1',
+    allowLoopback: false,
+    ...options,
+  });
   t.teardown(() => served.close({ graceMs: 0 }).then(() => client.close()));
   const { port, inboundPort } = served;
   let version = 0;
@@ -85,16 +101,25 @@ async function startPod(t, { server = reporter(), policy = { authorizations: [L.
     },
     /** `via` is 'header', 'tls' or 'plain'. `as` is an account, an identity, or null. */
     async dial({ via = 'header', as = 'web', header = { port }, ...more } = {}) {
-      const from = { identity: ORDERS, as: as && (as.includes('.') ? as : L.identityOf(as)), ...more };
+      const from = {
+        identity: ORDERS,
+        as: as && (as.includes('.') ? as : L.identityOf(as)),
+        ...more,
+      };
       let socket;
       if (via === 'plain') await once((socket = net.connect(port, '127.0.0.1')), 'connect');
-      else socket = await linkerd.dial(via === 'tls' ? { ...from, port } : { ...from, port: inboundPort, header });
+      else
+        socket = await linkerd.dial(
+          via === 'tls' ? { ...from, port } : { ...from, port: inboundPort, header },
+        );
       t.teardown(() => socket.destroy());
       return socket.on('error', () => {});
     },
     async connect(how) {
       const socket = await pod.dial(how);
-      return http2.connect('http://orders', { createConnection: () => socket }).on('error', () => {});
+      return http2
+        .connect('http://orders', { createConnection: () => socket })
+        .on('error', () => {});
     },
     /** Sends text, and gives all that comes back before the connection closes. */
     async exchange(request, how) {
@@ -113,9 +138,23 @@ async function startPod(t, { server = reporter(), policy = { authorizations: [L.
 function received(socket) {
   let all = '';
   socket.on('data', chunk => (all += chunk));
-  return new Promise(resolve => (socket.destroyed ? resolve(all) : socket.on('close', () => resolve(all))));
+  return new Promise(resolve =>
+    socket.destroyed ? resolve(all) : socket.on('close', () => resolve(all)),
+  );
 }
 
-const get = (target, lines = '') => `GET ${target} HTTP/1.1\r\nHost: orders\r\nConnection: close\r\n${lines}\r\n`;
+const get = (target, lines = '') =>
+  `GET ${target} HTTP/1.1\r\nHost: orders\r\nConnection: close\r\n${lines}\r\n`;
 
-module.exports = { ORDERS, call, get, grpcReporter, received, reporter, send, startPod, text, until };
+module.exports = {
+  ORDERS,
+  call,
+  get,
+  grpcReporter,
+  received,
+  reporter,
+  send,
+  startPod,
+  text,
+  until,
+};

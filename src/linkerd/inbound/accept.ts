@@ -18,7 +18,10 @@ export interface AcceptSettings {
 export interface AcceptOwner {
   /** `identity` is the first DNS or URI name of the peer's verified certificate. */
   secured(socket: TLSSocket, identity: string | undefined): void;
-  /** The socket has been closed. There is no `reason` if the peer just went away. */
+  /**
+   * The socket has been closed, and must be left alone: Node crashes if it is destroyed again from
+   * inside the handshake. There is no `reason` if the peer just went away.
+   */
   failed(reason: string | undefined): void;
 }
 
@@ -26,7 +29,7 @@ export interface AcceptOwner {
 export class TlsAcceptor {
   private latest: { credentials: object; server: Server } | undefined;
   private readonly owners = new WeakMap<object, AcceptOwner>();
-  
+
   constructor(
     private readonly identity: Identity,
     private readonly settings: AcceptSettings,
@@ -91,7 +94,7 @@ function untrusted(reason: unknown): string {
 }
 
 /** A name that could not be a header's value is no identity. */
-export function nameIn(certificate: Buffer): string | undefined {
+function nameIn(certificate: Buffer): string | undefined {
   const name = identityOf(certificate);
   if (!name || !/^[!-~]+$/.test(name.value)) return undefined;
   return name.type === 'DNS' ? dnsName(name.value) : name.value;

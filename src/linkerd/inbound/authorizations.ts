@@ -14,27 +14,40 @@ function textOf(address: Address, check: Validation): string {
   return hex.replace(/.{4}(?!$)/g, '$&:');
 }
 
-export const addressBitsOf = (address: Address, check: Validation): string => addressBits(textOf(address, check));
+export const addressBitsOf = (address: Address, check: Validation): string =>
+  addressBits(textOf(address, check));
 
-function rangeOf(network: io.linkerd.proxy.net.IPNetwork | null | undefined, check: Validation): string {
+function rangeOf(
+  network: io.linkerd.proxy.net.IPNetwork | null | undefined,
+  check: Validation,
+): string {
   const [address, length] = [textOf(network?.ip, check), network?.prefixLen ?? 0];
   return rangeBits(address, length) ?? check.reject('', `is ${address}/${length}, not a network`);
 }
 
-export const identityOf = ({ name }: { name: string }): string => (isUri(name) ? name : dnsName(name));
+export const identityOf = ({ name }: { name: string }): string =>
+  isUri(name) ? name : dnsName(name);
 
-function callersOf(authentication: io.linkerd.proxy.inbound.Authz['authentication'], check: Validation): Authorization['callers'] {
+function callersOf(
+  authentication: io.linkerd.proxy.inbound.Authz['authentication'],
+  check: Validation,
+): Authorization['callers'] {
   if (authentication?.unauthenticated) return 'any';
   const { unauthenticated, identities: named } = authentication?.meshTLS ?? {};
   if (unauthenticated) return 'tls';
   if (!named) return check.reject('authentication', 'does not say whom it permits');
   return {
     identities: new Set(named.identities.map(identityOf)),
-    suffixes: named.suffixes.map(({ parts }) => (parts.length > 0 ? `.${dnsName(parts.join('.'))}` : '')),
+    suffixes: named.suffixes.map(({ parts }) =>
+      parts.length > 0 ? `.${dnsName(parts.join('.'))}` : '',
+    ),
   };
 }
 
-export function readAuthorizations(list: readonly io.linkerd.proxy.inbound.Authz[], check: Validation): readonly Authorization[] {
+export function readAuthorizations(
+  list: readonly io.linkerd.proxy.inbound.Authz[],
+  check: Validation,
+): readonly Authorization[] {
   return check.each('authorizations', list, ({ metadata, labels, networks, authentication }) => ({
     isAudit: (metadata ? metadata.default : labels.kind === 'default' && labels.name) === 'audit',
     networks: check.each('networks', networks, ({ net, except }) => ({

@@ -10,6 +10,8 @@ import type { InboundRequest } from './request';
 const MAX_IDLE_PIPES = 64;
 /** Generous, since it is the application that writes them. */
 const MAX_RESPONSE_HEADER_BYTES = 2 ** 20;
+/** For any other method, Node announces a chunked body unless it is given a length. */
+const BODILESS = new Set(['GET', 'HEAD', 'DELETE', 'OPTIONS', 'TRACE']);
 const HOP_BY_HOP = new Set([
   'connection',
   'http2-settings',
@@ -85,7 +87,9 @@ export class Bridge extends Agent {
     far.other = near;
     const { remoteAddress, remotePort, localAddress, localPort } = this.peer;
     const address = (): object => ({ address: localAddress, port: localPort });
-    this.connect(Object.assign(far, { remoteAddress, remotePort, localAddress, localPort, address }));
+    this.connect(
+      Object.assign(far, { remoteAddress, remotePort, localAddress, localPort, address }),
+    );
     return near;
   }
 
@@ -144,14 +148,15 @@ function requestHeaders(inbound: InboundRequest, hasBody: boolean): string[] {
   const headers = ['host', authority];
   for (let i = 0; i < raw.length; i += 2) {
     const name = raw[i] ?? '';
-    if (name.startsWith(':') || name === 'host' || name === 'cookie' || HOP_BY_HOP.has(name)) continue;
+    if (name.startsWith(':') || name === 'host' || name === 'cookie' || HOP_BY_HOP.has(name))
+      continue;
     headers.push(name, raw[i + 1] ?? '');
   }
   const cookies = inbound.all('cookie');
   if (cookies.length > 0) headers.push('cookie', cookies.join('; '));
-  if (hasBody && inbound.header('content-length') === undefined) {
-    headers.push('transfer-encoding', 'chunked');
-  }
+  if (inbound.header('content-length') !== undefined) return headers;
+  if (hasBody) headers.push('transfer-encoding', 'chunked');
+  else if (!BODILESS.has(inbound.method)) headers.push('content-length', '0');
   return headers;
 }
 

@@ -1,6 +1,6 @@
 import type { ServerHttp2Session } from 'node:http2';
 import type { Socket } from 'node:net';
-import type { PeerCertificate, TLSSocket } from 'node:tls';
+import type { TLSSocket } from 'node:tls';
 import { certificateOf, type Ends, endsOf } from '../../routing/peer';
 import { addressBits } from '../../routing/rbac/address-bits';
 import { DenialLog } from '../../routing/rbac/denial-log';
@@ -11,12 +11,12 @@ import type { Caller } from './policy';
 import type { InboundRequest } from './request';
 
 /** For the handshake, the transport header and the first bytes of HTTP together. */
-export const OPENING_TIMEOUT_MS = 10_000;
+const OPENING_TIMEOUT_MS = 10_000;
 
 const refusals = new DenialLog('The Linkerd server closed');
 
 /** By the socket that a request has, or the certificate that a gRPC call has. */
-export const identities = new WeakMap<object | PeerCertificate, string | undefined>();
+export const identities = new WeakMap<object, string | undefined>();
 
 /** One accepted socket, from its first byte until it closes. */
 export class Connection {
@@ -54,7 +54,7 @@ export class Connection {
   secure(acceptor: TlsAcceptor, done: (socket: TLSSocket) => void): void {
     this.awaited = 'finish its TLS handshake';
     acceptor.accept(this.socket, {
-      failed: reason => reason && this.refuse(`its TLS handshake failed: ${reason}`),
+      failed: reason => reason && this.report(`its TLS handshake failed: ${reason}`),
       secured: (socket, identity) => {
         const principals = identity === undefined ? [] : [identity];
         const peer = { ...this.caller.peer, secure: true, principals };
@@ -75,9 +75,13 @@ export class Connection {
   }
 
   refuse(why: string): void {
+    this.report(why);
+    this.destroy();
+  }
+
+  private report(why: string): void {
     const { peer } = this.caller;
     refusals.add(this.env, peer, `port ${peer.localPort}`, why);
-    this.destroy();
   }
 
   destroy(): void {

@@ -26,7 +26,9 @@ export function decodePolicy(bytes: Buffer): { policy: PortPolicy; skipped: read
     labels: server.labels,
     addresses: check.each('server_ips', server.serverIps, ip => addressBitsOf(ip, check)),
     authorizations: readAuthorizations(server.authorizations, check),
-    rules: routes && check.within(`protocol.${protocol}`, () => readRules(routes, grpc ? 'grpc' : 'http', check)),
+    rules:
+      routes &&
+      check.within(`protocol.${protocol}`, () => readRules(routes, grpc ? 'grpc' : 'http', check)),
     rateLimit: readRateLimit(detect?.httpLocalRateLimit ?? http?.localRateLimit),
   };
   return { policy, skipped: check.skipped };
@@ -59,7 +61,9 @@ function readRules(routes: readonly Route[], kind: 'http' | 'grpc', check: Valid
   return ranked.map(({ value, ...rest }) => ({ ...rest, ...value }));
 }
 
-function readRateLimit(message: Maybe<io.linkerd.proxy.inbound.HttpLocalRateLimit>): RateLimit | undefined {
+function readRateLimit(
+  message: Maybe<io.linkerd.proxy.inbound.HttpLocalRateLimit>,
+): RateLimit | undefined {
   if (!message) return undefined;
   return {
     name: nameOf(labelsOf(message.metadata), 'rate limit'),

@@ -97,8 +97,10 @@ export class Guard {
   private treatsAllAlike(rules: readonly Rule[], caller: Caller): boolean {
     const fallback = rules.find(matchesAll);
     if (!fallback) return false;
-    const isDenied = ({ route }: Rule): boolean => accessOf(caller, this.policy, route) === 'denied';
-    const hasOwnFilters = ({ filters }: Rule): boolean => filters.length > 0 && filters !== fallback.filters;
+    const isDenied = ({ route }: Rule): boolean =>
+      accessOf(caller, this.policy, route) === 'denied';
+    const hasOwnFilters = ({ filters }: Rule): boolean =>
+      filters.length > 0 && filters !== fallback.filters;
     return isDenied(fallback) || rules.every(rule => !isDenied(rule) && !hasOwnFilters(rule));
   }
 
@@ -110,12 +112,21 @@ export class Guard {
     return access === 'audited';
   }
 
-  private filter({ filters, prefixLength = 0 }: Rule, request: InboundRequest, caller: Caller): Answer | undefined {
+  private filter(
+    { filters, prefixLength = 0 }: Rule,
+    request: InboundRequest,
+    caller: Caller,
+  ): Answer | undefined {
     for (const filter of filters) {
       if (filter.kind === 'redirect') {
         const { scheme, authority, path, query: search } = request;
- const location = locationOf(filter.redirect, { scheme, authority, path, search }, prefixLength);
-        if (location) return { ...answer(filter.redirect.status, status.NOT_FOUND, 'Redirected'), location };
+        const location = locationOf(
+          filter.redirect,
+          { scheme, authority, path, search },
+          prefixLength,
+        );
+        if (location)
+          return { ...answer(filter.redirect.status, status.NOT_FOUND, 'Redirected'), location };
       } else if (filter.kind === 'request') {
         request.edit(filter.edits);
         request.set(CLIENT_ID, caller.identity);

@@ -44,7 +44,8 @@ export function httpApplication(server: Server, port: Gatekeeper): Application {
   const http2 = createServer({ settings: { maxConcurrentStreams: MAX_CONCURRENT_STREAMS } });
   const inject = judgeStreams(http2, port, (stream, headers, request, connection) => {
     const path = headers[':path'];
-    if (!path || request.method === 'CONNECT') return BAD_REQUEST;
+    // Node would send `delete`, which no route for DELETE has matched, in capitals.
+    if (!path || /^CONNECT$|[a-z]/.test(request.method)) return BAD_REQUEST;
     try {
       (bridges.get(connection) ?? bridgeOf(connection)).carry(stream, request, path);
       return undefined;

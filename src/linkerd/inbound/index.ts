@@ -51,7 +51,8 @@ export async function serve(
  * Undefined if the caller has none, or did not come through `serve`.
  */
 export function getCallerIdentity(
-  request: { getAuthContext(): { sslPeerCertificate?: PeerCertificate } | null } | { socket: object },
+  request:
+    { getAuthContext(): { sslPeerCertificate?: PeerCertificate } | null } | { socket: object },
 ): string | undefined {
   const key = 'socket' in request ? request.socket : request.getAuthContext()?.sslPeerCertificate;
   return key && ports?.identities.get(key);

@@ -51,7 +51,9 @@ export class Port implements Gatekeeper {
       throw error;
     }
     this.guard.port = (listener.address() as AddressInfo).port;
-    listener.on('error', error => this.context.env.log.warn(`Port ${this.number}: ${error.message}`));
+    listener.on('error', error =>
+      this.context.env.log.warn(`Port ${this.number}: ${error.message}`),
+    );
     this.watch = new PolicyWatch(this.context, this.number, allowsLoopback, this.apply);
   }
 
@@ -101,6 +103,12 @@ export class Port implements Gatekeeper {
       queueMicrotask(() => void this.closing?.then(() => timer.cancel()));
     }
     return (this.closing ??= this.drain());
+  }
+
+  /** Closes, and leaves the server fit to be served again. */
+  async abandon(): Promise<void> {
+    await this.close(0);
+    this.application.release();
   }
 
   private async drain(): Promise<void> {

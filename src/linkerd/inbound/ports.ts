@@ -29,7 +29,9 @@ function adapt(server: GrpcServer | HttpServer, port: Gatekeeper): Application {
     throw new TypeError('`server` must be a Server of @grpc/grpc-js or of node:http');
   }
   if (server.listening || taken.has(server)) {
-    throw new TypeError('`server` is listening, or has been served before: `serve` makes it listen');
+    throw new TypeError(
+      '`server` is listening, or has been served before: `serve` makes it listen',
+    );
   }
   taken.add(server);
   const application = httpApplication(server, port);
@@ -48,9 +50,14 @@ class Ports {
     const { context } = this;
     const { host, allowLoopback = true } = options;
     if (!Number.isInteger(options.port)) throw new TypeError('`port` must be a whole number');
-    if (typeof allowLoopback !== 'boolean') throw new TypeError('`allowLoopback` must be a boolean');
+    if (typeof allowLoopback !== 'boolean')
+      throw new TypeError('`allowLoopback` must be a boolean');
     this.checkOpen();
-    const port: Port = new Port(context, gatekeeper => adapt(server, gatekeeper), () => this.remove(port));
+    const port: Port = new Port(
+      context,
+      gatekeeper => adapt(server, gatekeeper),
+      () => this.remove(port),
+    );
     await port.listen(options.port, host, allowLoopback);
     let inboundPort;
     try {
@@ -61,7 +68,7 @@ class Ports {
       inboundPort = await this.openShared()?.listening;
       this.checkOpen();
     } catch (error) {
-      await port.close(0);
+      await port.abandon();
       throw error;
     }
     const forget = context.onClose(() => port.close());

@@ -38,7 +38,8 @@ export class InboundRequest implements RouteRequest {
     const verdict = normalizePath(path, AS_SENT);
     this.path = 'path' in verdict ? verdict.path : path;
     if ('problem' in verdict) this.ambiguity = 'its path can be read in more than one way';
-    else if (!path.startsWith('/') || rest.includes('#')) this.ambiguity = 'its target is not a path';
+    else if (!path.startsWith('/') || rest.includes('#'))
+      this.ambiguity = 'its target is not a path';
     else if (hosts.some(host => host !== this.authority)) this.ambiguity = 'it names two hosts';
   }
 

@@ -15,7 +15,10 @@ export function tapRequestOf(
   port: number,
   { labels }: PortPolicy,
 ): TapRequest {
-  const source = { tls: peer.secure ? 'true' : 'no_identity', ...(identity && { client_id: identity }) };
+  const source = {
+    tls: peer.secure ? 'true' : 'no_identity',
+    ...(identity && { client_id: identity }),
+  };
   const server = Object.entries(labels).map(([key, value]): Header => [`srv_${key}`, value]);
   return {
     direction: 'inbound',
@@ -67,7 +70,9 @@ export function tapStream(stream: ServerHttp2Stream, tap: TappedExchange): void 
   countBytes(stream, tap);
   stream.once('close', () => {
     const { sentHeaders, sentTrailers, rstCode } = stream;
-    const code = (sentTrailers ?? (sentHeaders as OutgoingHttpHeaders | undefined))?.['grpc-status'];
+    const code = (sentTrailers ?? (sentHeaders as OutgoingHttpHeaders | undefined))?.[
+      'grpc-status'
+    ];
     tap.end({
       grpcStatus: code === undefined ? undefined : Number(code),
       resetCode: rstCode || (sentHeaders ? undefined : CANCEL),

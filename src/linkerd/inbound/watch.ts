@@ -99,7 +99,9 @@ export class PolicyWatch {
       const { policy, skipped } = decodePolicy(bytes);
       this.skipped = skipped;
       if (skipped.length > 0) {
-        log.warn(`The policy of port ${this.port} has settings that are skipped: ${listSome(skipped, String)}`);
+        log.warn(
+          `The policy of port ${this.port} has settings that are skipped: ${listSome(skipped, String)}`,
+        );
       }
       if (!this.allowsLoopback) return policy;
       return { ...policy, authorizations: [...policy.authorizations, LOOPBACK] };
