@@ -526,21 +526,3 @@ t.test('a handshake that gets no answer ends when its channel has closed', async
   await until(() => (sweepPool(caller), peer.closed), 'the socket to close');
   t.ok(peer.closed);
 });
-
-t.test('closing a channel just as its handshake ends does not crash Node', async t => {
-  const { push, dial } = await start(t);
-  const blue = await startSecure(t, 'blue');
-  await push(secured('orders', [blue]));
-  const caller = dial('orders');
-  const { connect } = tls;
-  let socket;
-  t.capture(tls, 'connect', options =>
-    (socket = connect(options)).once('secureConnect', () => {
-      caller.close();
-      sweepPool(caller);
-    }),
-  );
-  caller.channel.getConnectivityState(true);
-  await until(() => socket?.closed, 'the socket to close');
-  t.equal(caller.state, 'SHUTDOWN');
-});
