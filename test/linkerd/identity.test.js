@@ -113,13 +113,28 @@ t.test('the first certificate is retried with backoff', async t => {
 
 t.test('a failed renewal leaves the certificate in use until it expires', async t => {
   const linkerd = await startLinkerd(t);
-  const { reaches, attemptAfter, warnings } = join(t, linkerd);
+  const { reaches, attemptAfter, warnings } = join(t, linkerd, { IDENTITY_MIN_REFRESH: '20h' });
   await reaches('ready');
   linkerd.issuer.failure = UNAVAILABLE;
-  t.match(await attemptAfter(17 * HOUR_MS), { state: 'ready', error: /not ready/ });
-  t.match(await attemptAfter(7 * HOUR_MS), { state: 'expired' });
+  t.match(await attemptAfter(20 * HOUR_MS), { state: 'ready', error: /not ready/ });
+  t.match(await attemptAfter(4 * HOUR_MS), { state: 'expired' });
   t.match(warnings.join('\n'), /Mutual TLS has stopped: our certificate .* expired at .*not ready/);
 });
+
+t.test(
+  'a certificate that expired while the machine slept is not used, and is renewed',
+  async t => {
+    const linkerd = await startLinkerd(t);
+    linkerd.issuer.lifetimeMs = HOUR_MS;
+    const { reaches, status, attemptAfter } = join(t, linkerd);
+    await reaches('ready');
+    linkerd.issuer.lifetimeMs = 5 * HOUR_MS;
+    const { now } = Date;
+    t.capture(Date, 'now', () => now() + 2 * HOUR_MS);
+    t.equal(status().state, 'expired');
+    t.match(await attemptAfter(0), { state: 'ready' });
+  },
+);
 
 t.test('a token or trust anchors work as people save them', async t => {
   const linkerd = await startLinkerd(t);

@@ -1,6 +1,8 @@
 'use strict';
 
+const { execFile } = require('node:child_process');
 const tls = require('node:tls');
+const { promisify } = require('node:util');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { request } = require('undici');
@@ -9,8 +11,14 @@ const { MeshDispatcher } = require('xds-mesh/http');
 const { LinkerdClient, register } = require('xds-mesh/linkerd');
 const { ManualClock } = require('xds-mesh/testing');
 const { createCaller, until } = require('../support/caller');
-const { createAuthority, DAY_MS } = require('../support/certificates');
-const { endpoint, identityOf, startLinkerd, TRANSPORT_ALPN } = require('../support/linkerd');
+const { createAuthority } = require('../support/certificates');
+const {
+  endpoint,
+  identityOf,
+  outboundPolicy,
+  startLinkerd,
+  TRANSPORT_ALPN,
+} = require('../support/linkerd');
 
 const PATH = 'orders.shop.svc.cluster.local:8080';
 const [WEB, ORDERS] = [identityOf('web'), identityOf('orders')];
@@ -67,6 +75,23 @@ t.test('a meshed pod is called as its hints say', async t => {
   }
 });
 
+t.test('HTTP/2 requests follow the transport header too', async t => {
+  const { linkerd, backend } = await start(t);
+  const { metadata, protocol } = outboundPolicy(PATH);
+  linkerd.outbound.set(PATH, { metadata, protocol: { http2: protocol.detect.http2 } });
+  t.equal(await join(t, linkerd).get(), 'blue');
+  t.has(backend.lastCall, { httpVersion: '2.0', clientId: WEB, header: { protocol: 'http2' } });
+});
+
+t.test('no header is sent to a port that did not agree to one', async t => {
+  const { linkerd, backend } = await start(t, {
+    describe: (_, { port }) => endpoint({ port: 1, inboundPort: port, identity: ORDERS }),
+  });
+  const { caller, get } = join(t, linkerd);
+  t.same([await caller.whoAnswers(), await get()], ['blue', 'blue']);
+  t.has(backend.lastCall, { secure: true, alpn: false });
+});
+
 t.test('a multicluster gateway is told the name and port of the service', async t => {
   const name = 'orders.shop.svc.east.local';
   const describe = each => ({ ...each, authorityOverride: { authorityOverride: `${name}:80` } });
@@ -113,6 +138,19 @@ t.test('a pod that cannot prove its identity is sent nothing', async t => {
       t.same(backend.calls, []);
     });
   }
+});
+
+t.test('a pod that refuses our certificate fails calls at the identity stage', async t => {
+  const { linkerd, backend } = await start(t);
+  const picky = tls.createServer({
+    ...linkerd.credentials(ORDERS),
+    ca: createAuthority().cert,
+    requestCert: true,
+    ALPNProtocols: [TRANSPORT_ALPN],
+  });
+  backend.inbound.accept = socket => picky.emit('connection', socket);
+  const { caller } = join(t, linkerd);
+  t.match((await caller.failure()).details, /TLS handshake failed.*refused our client certificate/);
 });
 
 t.test('neither plaintext nor TLS 1.2 is used in place of TLS 1.3', async t => {
@@ -178,6 +216,7 @@ t.test('calls wait two seconds for the first certificate', async t => {
 
 t.test('renewal fails no call, and reaches new connections', async t => {
   const { linkerd, backend } = await start(t);
+  linkerd.issuer.lifetimeMs = HOUR_MS;
   const seen = [];
   const { connect } = tls;
   t.capture(tls, 'connect', options => {
@@ -189,8 +228,8 @@ t.test('renewal fails no call, and reaches new connections', async t => {
   const { caller, get, identity } = join(t, linkerd, { variables });
   await Promise.all([caller.whoAnswers(), get()]);
   const load = caller.startLoad();
-  linkerd.issuer.lifetimeMs = 3 * DAY_MS;
-  const isRenewed = date => Date.parse(date) > Date.now() + 2 * DAY_MS;
+  linkerd.issuer.lifetimeMs = 3 * HOUR_MS;
+  const isRenewed = date => Date.parse(date) > Date.now() + 2 * HOUR_MS;
   await until(async () => (await get()) && isRenewed(identity().expiresAt));
   await Promise.all([get(), load.more(20)]);
   t.same((await load.stop()).failures, []);
@@ -201,24 +240,27 @@ t.test('renewal fails no call, and reaches new connections', async t => {
   t.same(seen.map(isRenewed), [true]);
 });
 
-t.test('once our certificate has expired, calls fail and say so until there is another', async t => {
-  const { linkerd, backend } = await start(t);
-  linkerd.issuer.lifetimeMs = 60_000;
-  const clock = new ManualClock();
-  const { caller, get, bothFail, identity } = join(t, linkerd, { clock });
-  await Promise.all([caller.whoAnswers(), get()]);
-  linkerd.issuer.failure = { code: 14, details: 'the issuer is not ready' };
-  clock.advance(45_000);
-  await until(() => identity().error);
-  clock.advance(15_000);
-  await bothFail('CERTIFICATE_UNAVAILABLE', /our certificate for "web\..* expired at /);
-  t.equal(backend.calls.length, 2, 'not even over the connections that were open');
+t.test(
+  'once our certificate has expired, calls fail and say so until there is another',
+  async t => {
+    const { linkerd, backend } = await start(t);
+    linkerd.issuer.lifetimeMs = 60_000;
+    const clock = new ManualClock();
+    const { caller, get, bothFail, identity } = join(t, linkerd, { clock });
+    await Promise.all([caller.whoAnswers(), get()]);
+    linkerd.issuer.failure = { code: 14, details: 'the issuer is not ready' };
+    clock.advance(45_000);
+    await until(() => identity().error);
+    clock.advance(15_000);
+    await bothFail('CERTIFICATE_UNAVAILABLE', /our certificate for "web\..* expired at /);
+    t.equal(backend.calls.length, 2, 'not even over the connections that were open');
 
-  linkerd.issuer.failure = undefined;
-  await until(() => (clock.advance(20), identity().state === 'ready'));
-  await caller.untilAnswers('blue');
-  t.equal(await until(() => (clock.advance(20), get().catch(() => false))), 'blue');
-});
+    linkerd.issuer.failure = undefined;
+    await until(() => (clock.advance(20), identity().state === 'ready'));
+    await caller.untilAnswers('blue');
+    t.equal(await until(() => (clock.advance(20), get().catch(() => false))), 'blue');
+  },
+);
 
 t.test('an endpoint whose identity or hints change gets new connections', async t => {
   const { linkerd, backend } = await start(t, { describe: (_, { port }) => endpoint({ port }) });
@@ -281,4 +323,18 @@ t.test('closing everything just as a handshake ends does not crash Node', async 
   mesh = join(t, linkerd);
   await mesh.get().catch(() => undefined);
   t.equal(backend.inbound.connections, 2);
+});
+
+t.test('a program waits for its certificate, and ends when its calls have', async t => {
+  const { linkerd } = await start(t);
+  const program = `
+    const { MeshDispatcher } = require('xds-mesh/http');
+    const { LinkerdClient } = require('xds-mesh/linkerd');
+    const dispatcher = new MeshDispatcher({ client: new LinkerdClient() });
+    require('undici').request('http://${PATH}/', { dispatcher })
+      .then(({ body }) => body.text())
+      .then(console.log);`;
+  const options = { env: linkerd.env(), cwd: __dirname, timeout: 30_000 };
+  const { stdout, stderr } = await promisify(execFile)(process.execPath, ['-e', program], options);
+  t.same({ stdout, stderr }, { stdout: 'blue\n', stderr: '' });
 });

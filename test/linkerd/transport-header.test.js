@@ -31,7 +31,10 @@ async function listen(t) {
 
 t.test('a header has the bytes that a sidecar expects', async t => {
   t.same(encodeHeader({ port: 8080, name: '', protocol: 'http2' }), HTTP2_8080);
-  t.same(encodeHeader({ port: 80, name: '', protocol: 'http1' }), prefaced('00000006 0850 1a020a00'));
+  t.same(
+    encodeHeader({ port: 80, name: '', protocol: 'http1' }),
+    prefaced('00000006 0850 1a020a00'),
+  );
   t.same(encodeHeader({ port: 80, name: 'a.b' }), prefaced('00000007 0850 1203612e62'));
 });
 
@@ -51,7 +54,11 @@ t.test('any header reads back as written, and not before its last byte', async t
     );
   };
   t.doesNotThrow(() => fc.assert(fc.property(headers, fc.nat(), readsBack), SEEDED));
-  t.equal(parseHeader(prefaced('00000004 0850 4801')).header.port, 80, 'a new field is passed over');
+  t.equal(
+    parseHeader(prefaced('00000004 0850 4801')).header.port,
+    80,
+    'a new field is passed over',
+  );
 });
 
 t.test('what follows a header is left to be read, however the two are split', async t => {
