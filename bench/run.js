@@ -15,6 +15,7 @@ const SCENARIOS = {
   ...require('./scenarios/scale'),
   ...require('./scenarios/server'),
   ...require('./scenarios/http'),
+  ...require('./scenarios/linkerd'),
 };
 
 /** What a scenario is told of the round. */

@@ -3,6 +3,8 @@
 const { once } = require('node:events');
 const http2 = require('node:http2');
 const net = require('node:net');
+const { setTimeout: pause } = require('node:timers/promises');
+const { until } = require('../support/meter');
 const { now, serve } = require('../support/worker');
 
 let connections = 0;
@@ -30,5 +32,6 @@ async function listen() {
 serve({
   open: count => Promise.all(Array.from({ length: count }, listen)),
   connections: () => connections,
+  connected: count => until(() => pause(5).then(() => connections >= count), `${count} connections`),
   firstCallAt: address => firstCalls.get(address),
 });

@@ -11,6 +11,7 @@ const contender = process.argv[2];
 const mesh = contender === 'xds-mesh' ? require('xds-mesh') : undefined;
 const xds = mesh && new mesh.XdsClient();
 mesh?.register({ client: xds });
+if (contender === 'linkerd') require('xds-mesh/linkerd').register();
 if (contender === 'grpc-js-xds') require('@grpc/grpc-js-xds').register();
 
 const channels = new Map();
@@ -45,13 +46,14 @@ serve({
     }, 'every backend to answer');
   },
 
-  /** In microseconds. */
+  /** In microseconds. `expected` is the address that should answer, or a list of them. */
   async cpuPerCall(target, path, count, expected) {
+    const allowed = new Set([expected].flat());
     const before = cpu();
     let left = count;
     await inParallel(10, async () => {
       while (left-- > 0) {
-        if ((await call(target, path)) !== expected) throw new Error('The wrong backend answered');
+        if (!allowed.has(await call(target, path))) throw new Error('The wrong backend answered');
       }
     });
     return ((cpu() - before) * 1000) / count;

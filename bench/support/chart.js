@@ -5,7 +5,7 @@ const COLOURS = { [PLAIN]: '#9aa5b1', [INCUMBENT]: '#d9822b', [OURS]: '#1f6fb2' 
 const NAMES = { [PLAIN]: 'plain grpc-js', [INCUMBENT]: '@grpc/grpc-js-xds', [OURS]: 'xds-mesh' };
 const [WIDTH, LEFT, LONGEST_BAR, BAR] = [820, 330, 400, 14];
 /** The legend names gRPC libraries, and a longer bar of throughput would be the better one. */
-const HTTP = /^HTTP /;
+const UNCHARTED = /^(HTTP|Linkerd) /;
 
 /** An SVG of the costs that were measured for both libraries, each row to a scale of its own. */
 function drawChart(rows) {
@@ -15,7 +15,7 @@ function drawChart(rows) {
   });
   shapes.push('<text x="16" y="24" font-weight="bold">Shorter is better</text>');
   let y = 46;
-  for (const { label, unit, figures } of rows.filter(row => row.ratio && !HTTP.test(row.label))) {
+  for (const { label, unit, figures } of rows.filter(row => row.ratio && !UNCHARTED.test(row.label))) {
     const bars = CONTENDERS.filter(contender => figures[contender].text);
     const longest = Math.max(...bars.map(contender => figures[contender].value));
     const middle = y + (bars.length * BAR) / 2 + 4;

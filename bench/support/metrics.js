@@ -5,6 +5,7 @@ const goal = (judge, suffix, comparison, bound) => ({ judge, suffix, comparison,
 const timesPlain = bound => goal(of => of[OURS] / of[PLAIN], '× plain', '≤', bound);
 const ofPlain = bound => goal(of => of[OURS] / of[PLAIN], '× plain', '≥', bound);
 const timesSidecar = bound => goal(of => of[OURS] / of[PLAIN], '× sidecar', '≤', bound);
+const timesXds = bound => goal(of => of[OURS] / of[PLAIN], '× xDS', '≤', bound);
 const timesLess = bound => goal(of => of[INCUMBENT] / of[OURS], '× less', '≥', bound);
 const atMost = bound => goal(of => of[OURS], '', '≤', bound);
 const overPlain = bound => goal(of => of[OURS] - of[PLAIN], ' MB over plain', '≤', bound);
@@ -42,6 +43,8 @@ exports.METRICS = {
   sidecarLatency: ['HTTP median latency; plain is through Envoy', ' µs', timesSidecar(1)],
   sidecarCpu: ['HTTP CPU per request; plain includes Envoy', ' µs', timesSidecar(1)],
   bodyGrowth: ['Gateway peak memory: 1 GiB body over 128 MiB', ' MB', atMost(32)],
+  linkerdCall: ['Linkerd CPU per call; plain is our xDS path', ' µs', timesXds(1.1)],
+  linkerdReconnects: ['Linkerd: needless reconnects, 1 of 1,000 replaced', '', atMost(0)],
   ...growth('routes', 'routes'),
   ...growth('endpoints', 'endpoints'),
   ...growth('clusters', 'clusters'),
