@@ -56,7 +56,10 @@ async function start(t, protocol, count, { load, failureAccrual } = {}) {
     backends.push(backend);
   }
   const setPolicy = accrual => {
-    const backends = { firstAvailable: { backends: [L.balanced(ORDERS, load)] } };
+    const balanced = L.balanced(ORDERS, load);
+    // Otherwise a call would wait for an ejected endpoint to return.
+    balanced.backend.queue.failfastTimeout = L.duration(0);
+    const backends = { firstAvailable: { backends: [balanced] } };
     const rules = [{ matches: [{ path: { prefix: '/' } }], backends }];
     const routes = [{ metadata: L.byDefault('http'), rules }];
     linkerd.outbound.set(ORDERS, L.outboundPolicy(ORDERS, { routes, failureAccrual: accrual }));

@@ -25,7 +25,7 @@ async function start(t, { variables, clock } = {}) {
     ...variables,
   });
   const warnings = [];
-  const logger = { warn: text => warnings.push(text), info() {}, debug() {}, error() {} };
+  const logger = { warn: text => warnings.push(text) };
   const client = new LinkerdClient({ env, clock, logger });
   const dispatcher = new MeshDispatcher({ client });
   t.teardown(() => Promise.all([dispatcher.destroy(), client.close()]));
