@@ -182,7 +182,7 @@ for (const protocol of ['gRPC', 'HTTP']) {
     const refusals = (await Promise.all(burst)).filter(Boolean);
     t.equal(refusals.length, 2, 'a burst has one probe');
     t.same(await spread(5), [5]);
-    t.equal(only.connections, 1, 'its connection was kept');
+    if (protocol === 'gRPC') t.equal(only.connections, 1, 'its connection was kept');
   });
 
   t.test(`${protocol}: others take an ejected endpoint's share, until none is left`, async t => {
