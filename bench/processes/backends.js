@@ -32,6 +32,7 @@ async function listen() {
 serve({
   open: count => Promise.all(Array.from({ length: count }, listen)),
   connections: () => connections,
-  connected: count => until(() => pause(5).then(() => connections >= count), `${count} connections`),
+  connected: count =>
+    until(() => pause(5).then(() => connections >= count), `${count} connections`),
   firstCallAt: address => firstCalls.get(address),
 });

@@ -19,7 +19,8 @@ exports.linkerdCall = ({ contenders, size }) =>
     await rig.plane.push(service('orders', addresses));
     const runs = [];
     for (const contender of contenders(OURS, PLAIN)) {
-      const client = contender === OURS ? (await join(rig, addresses)).client : await rig.client(OURS);
+      const client =
+        contender === OURS ? (await join(rig, addresses)).client : await rig.client(OURS);
       const target = contender === OURS ? TARGET : 'xds:///orders';
       const batch = count => client.cpuPerCall(target, undefined, count, addresses);
       await batch(size(8000, 10));

@@ -15,7 +15,9 @@ function drawChart(rows) {
   });
   shapes.push('<text x="16" y="24" font-weight="bold">Shorter is better</text>');
   let y = 46;
-  for (const { label, unit, figures } of rows.filter(row => row.ratio && !UNCHARTED.test(row.label))) {
+  for (const { label, unit, figures } of rows.filter(
+    row => row.ratio && !UNCHARTED.test(row.label),
+  )) {
     const bars = CONTENDERS.filter(contender => figures[contender].text);
     const longest = Math.max(...bars.map(contender => figures[contender].value));
     const middle = y + (bars.length * BAR) / 2 + 4;

@@ -16,8 +16,7 @@ export function describeFailure(
   const checks = sick
     ? `health checks failed for ${failing.length} of ${all.length}. ${sick.address}: ${sick.check?.failure}`
     : '';
-  const host =
-    hosts.find(({ state, ejection }) => state === 'failed' && !ejection) ?? hosts[0];
+  const host = hosts.find(({ state, ejection }) => state === 'failed' && !ejection) ?? hosts[0];
   if (host && hosts.every(({ ejection }) => ejection)) {
     const which = hosts.length > 1 ? `all ${hosts.length} of its endpoints` : 'its only endpoint';
     const problem = `${subject} has ejected ${which}. ${host.address}: ${host.ejection}`;

@@ -28,6 +28,9 @@ export class LinkerdClient {
     this.#mesh = new LinkerdMesh(readConfig(options), options);
     bindMesh(this, this.#mesh);
     bindContext(this, this.#mesh.context);
+    if (this.#mesh.context.config.tap) {
+      (require('./tap') as typeof import('./tap')).startTap(this.#mesh.context);
+    }
   }
 
   /** Watches the routes, backends and endpoints of `host:port` or `linkerd:///host:port`. */

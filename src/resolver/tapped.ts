@@ -13,7 +13,13 @@ export function tapped(
   route: SentAttempt['route'],
 ): Subchannel {
   const real = subchannel.getRealSubchannel();
-  const createCall: RealSubchannel['createCall'] = (metadata, authority, path, listener, ...rest) => {
+  const createCall: RealSubchannel['createCall'] = (
+    metadata,
+    authority,
+    path,
+    listener,
+    ...rest
+  ) => {
     const headers = headersOf(metadata);
     const sent = { endpoint, route, method: 'POST', scheme: 'http', authority, path, headers };
     const exchange = tap.begin(sent);

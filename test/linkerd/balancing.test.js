@@ -190,7 +190,10 @@ for (const protocol of ['gRPC', 'HTTP']) {
     const { linkerd, backends, call, spread, send, setPolicy } = mesh;
     backends[0].answer = 'failure';
     await send(backends[0], 2);
-    linkerd.setEndpoints(ORDERS, [...backends, await linkerd.startBackend('new', { mode: 'unmeshed' })]);
+    linkerd.setEndpoints(ORDERS, [
+      ...backends,
+      await linkerd.startBackend('new', { mode: 'unmeshed' }),
+    ]);
     t.equal((await spread(30))[0], 0);
     linkerd.setEndpoints(ORDERS, backends);
     for (const backend of backends) backend.answer = 'failure';
@@ -237,7 +240,9 @@ for (const protocol of ['gRPC', 'HTTP']) {
   });
 
   t.test(`${protocol}: unified accrual ejects below a success rate, 429s included`, async t => {
-    const { clock, backends, call, spread } = await start(t, protocol, 1, { failureAccrual: unified });
+    const { clock, backends, call, spread } = await start(t, protocol, 1, {
+      failureAccrual: unified,
+    });
     const [only] = backends;
     clock.advance(10_000);
     only.answer = 'limited';

@@ -45,7 +45,8 @@ async function start(t, { variables, clock } = {}) {
 }
 
 const inits = ({ events }) => events.flatMap(({ http }) => http.requestInit ?? []);
-const shown = ({ headers }) => Object.fromEntries(headers.map(({ name, value }) => [name, `${value}`]));
+const shown = ({ headers }) =>
+  Object.fromEntries(headers.map(({ name, value }) => [name, `${value}`]));
 
 t.test('a gRPC call gives three events, and the tap ends at its limit', async t => {
   const { client, backend, tap, state } = await start(t);
@@ -69,7 +70,11 @@ t.test('a gRPC call gives three events, and the tap ends at its limit', async t 
     destination: { ip: L.ip('127.0.0.1'), port: backend.port },
     destinationMeta: { labels: { pod: 'blue-1', tls: 'true', server_id: backend.identity } },
   });
-  t.match(init.requestInit, { method: { registered: 'POST' }, authority: ORDERS, path: '/shop.Orders/Get' });
+  t.match(init.requestInit, {
+    method: { registered: 'POST' },
+    authority: ORDERS,
+    path: '/shop.Orders/Get',
+  });
   t.notOk(init.requestInit.headers, 'headers were not asked for');
   t.equal(response.responseInit.httpStatus, 200);
   t.match(end.responseEnd, { responseBytes: '9', eos: { grpcStatusCode: 0 } });
@@ -85,7 +90,9 @@ t.test('headers are shown when asked for, without credentials', async t => {
   const secrets = ['authorization', 'cookie', 'x-api-key', 'x-amz-security-token'];
   const headers = Object.fromEntries(secrets.map(name => [name, 'hunter2']));
   register({ client });
-  await createCaller(t, `linkerd:///${ORDERS}`).whoAnswers({ metadata: { ...headers, 'x-tenant': 'a' } });
+  await createCaller(t, `linkerd:///${ORDERS}`).whoAnswers({
+    metadata: { ...headers, 'x-tenant': 'a' },
+  });
   backend.handler = (_, response) => {
     const location = 'https://me:hunter2@shop/next?code=hunter2';
     response.writeHead(201, { 'Set-Cookie': 'hunter2', location }).end('made');
@@ -100,7 +107,10 @@ t.test('headers are shown when asked for, without credentials', async t => {
   const [init, response, end] = tapped.events.slice(3).map(({ http }) => http);
   t.equal(init.requestInit.path, '/orders');
   t.equal(response.responseInit.httpStatus, 201);
-  t.match(shown(response.responseInit.headers), { 'set-cookie': '[redacted]', location: /^https:..shop.next$/ });
+  t.match(shown(response.responseInit.headers), {
+    'set-cookie': '[redacted]',
+    location: /^https:..shop.next$/,
+  });
   t.equal(end.responseEnd.responseBytes, '4');
   t.same(end.responseEnd.eos, {});
   t.equal(backend.lastCall.headers.authorization, 'hunter2', 'the request itself is untouched');
@@ -167,7 +177,11 @@ t.test('each kind of match selects its requests', async t => {
   await get('/end');
   for (const [i, [match, paths]] of cases.entries()) {
     await until(() => inits(taps[i]).at(-1)?.path === '/end');
-    t.same(inits(taps[i]).map(init => init.path), [...paths, '/end'], JSON.stringify(match));
+    t.same(
+      inits(taps[i]).map(init => init.path),
+      [...paths, '/end'],
+      JSON.stringify(match),
+    );
   }
 });
 
@@ -187,7 +201,8 @@ t.test('a bad request is refused with its reason', async t => {
     [Buffer.from('08011202' + '7801', 'hex'), 'not safe to skip'],
     [Buffer.from('12ff', 'hex'), 'cannot be decoded'],
   ];
-  for (const [query, details] of cases) t.match(await (await tap(query)).ended, { code: 3, details });
+  for (const [query, details] of cases)
+    t.match(await (await tap(query)).ended, { code: 3, details });
   const large = { match: { http: { path: { exact: 'a'.repeat(70_000) } } } };
   t.match(await (await tap(large)).ended, { code: 8 });
   t.equal(state().taps, 0);
@@ -201,7 +216,10 @@ t.test('only the tap identity may tap', async t => {
   t.match(state().lastFailure, 'Refused tap.shop.');
 
   const { cert, key } = (await L.startLinkerd(t)).credentials(L.TAP_IDENTITY);
-  for (const [dial, reason] of [[{ as: null }, 'no certificate'], [{ cert, key }, 'not trusted']]) {
+  for (const [dial, reason] of [
+    [{ as: null }, 'no certificate'],
+    [{ cert, key }, 'not trusted'],
+  ]) {
     const refused = await tap({}, dial);
     t.same(await refused.ended, {});
     t.match(state().lastFailure, reason);

@@ -23,6 +23,8 @@ export function withoutQuery(target: string): string {
 function shownValue(name: string, value: string | Uint8Array): Uint8Array {
   if (CREDENTIAL.test(name)) return REDACTED;
   const text = typeof value === 'string' ? value : Buffer.from(value).toString('latin1');
-  const safe = LOCATOR.test(name) ? withoutQuery(text).replace(/^([\w+.-]*:?\/\/)[^/]*@/, '$1') : text;
+  const safe = LOCATOR.test(name)
+    ? withoutQuery(text).replace(/^([\w+.-]*:?\/\/)[^/]*@/, '$1')
+    : text;
   return Buffer.from(safe, 'latin1');
 }

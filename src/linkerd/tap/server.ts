@@ -1,0 +1,139 @@
+import { type AddressInfo, createServer, type Socket } from 'node:net';
+import * as grpc from '@grpc/grpc-js';
+import type { Clock } from '../../util/clock';
+import type { Environment } from '../../util/environment';
+import { messageOf } from '../../util/errors';
+import { printable } from '../../util/text';
+import type { LinkerdConfig } from '../config';
+import type { Identity } from '../identity';
+import { asHttp2, dnsName, TlsAcceptor } from '../inbound/accept';
+import { formatHostPort } from '../setting';
+import { parseQuery } from './match';
+import type { TapRegistry } from './registry';
+import { TapSession } from './session';
+
+type Call = grpc.ServerWritableStream<Buffer, Buffer>;
+
+const OBSERVE = '/io.linkerd.proxy.tap.Tap/Observe';
+const MAX_TAPS = 100;
+const MAX_CONNECTIONS = 256;
+const MAX_REQUEST_BYTES = 64 * 1024;
+/** How long a connection may last without showing the tap identity. */
+const STRANGER_MS = 10_000;
+
+/** Serves `Observe` to one identity. It does not keep the process alive. */
+export class TapServer {
+  readonly clock: Clock;
+  /** How many events slow tappers have missed. */
+  dropped = 0;
+  private readonly listener = createServer({
+    noDelay: true,
+    keepAlive: true,
+    keepAliveInitialDelay: 10_000,
+  });
+  private readonly acceptor: TlsAcceptor;
+  private readonly sockets = new Set<Socket>();
+  private readonly forTapper = injectorFor(call => this.observe(call));
+  private readonly forStrangers = injectorFor(call =>
+    refuse(call, grpc.status.UNAUTHENTICATED, 'Only the tap identity may tap'),
+  );
+  private calls = 0;
+  private nextBase = 0;
+  private failure: string | undefined;
+
+  constructor(
+    private readonly settings: NonNullable<LinkerdConfig['tap']>,
+    identity: Identity,
+    readonly taps: TapRegistry,
+    env: Environment,
+  ) {
+    this.clock = env.clock;
+    this.acceptor = new TlsAcceptor(identity, { requiresCertificate: true });
+    this.listener.maxConnections = MAX_CONNECTIONS;
+    this.listener.on('connection', socket => this.accept(socket));
+    this.listener.on('error', error => {
+      const address = formatHostPort(settings.listenAddress);
+      this.failure = `Tap cannot listen on ${address}: ${messageOf(error)}`;
+      env.log.warn(this.failure);
+    });
+    this.listener.listen({ ...settings.listenAddress, exclusive: true }).unref();
+  }
+
+  describe(): object {
+    const bound = this.listener.address() as AddressInfo | null;
+    return {
+      tapper: this.settings.name,
+      ...(bound && { address: formatHostPort({ host: bound.address, port: bound.port }) }),
+      taps: this.calls,
+      droppedEvents: this.dropped,
+      ...(this.failure && { lastFailure: this.failure }),
+    };
+  }
+
+  close(): Promise<unknown> {
+    this.forTapper.destroy();
+    this.forStrangers.destroy();
+    for (const socket of this.sockets) socket.destroy();
+    return new Promise(resolve => this.listener.close(resolve));
+  }
+
+  private accept(socket: Socket): void {
+    const timer = this.clock.after(STRANGER_MS, () => socket.destroy());
+    this.sockets.add(socket.unref());
+    socket.on('error', () => socket.destroy());
+    socket.on('close', () => {
+      timer.cancel();
+      this.sockets.delete(socket);
+    });
+    this.acceptor.accept(socket, {
+      secured: (secure, identity) => {
+        const isTapper = identity === dnsName(this.settings.name);
+        if (isTapper) timer.cancel();
+        else
+          this.failure = printable(
+            `Refused ${identity ?? 'a certificate with no name'}, which is not the tap identity`,
+          );
+        (isTapper ? this.forTapper : this.forStrangers).injectConnection(asHttp2(secure));
+      },
+      failed: reason => {
+        if (reason) this.failure = printable(`A handshake failed: ${reason}`);
+      },
+    });
+  }
+
+  private observe(call: Call): void {
+    if (call.cancelled) return;
+    if (this.calls >= MAX_TAPS) {
+      return refuse(call, grpc.status.RESOURCE_EXHAUSTED, `The limit of ${MAX_TAPS} taps are open`);
+    }
+    let query;
+    try {
+      query = parseQuery(call.request);
+    } catch (error) {
+      return refuse(call, grpc.status.INVALID_ARGUMENT, messageOf(error));
+    }
+    const session = new TapSession(this.nextBase++ >>> 0, query, call, this);
+    this.calls++;
+    // grpc-js emits this however the call ends.
+    call.once('cancelled', () => {
+      this.calls--;
+      session.close();
+    });
+    call.sendMetadata(new grpc.Metadata());
+  }
+}
+
+function injectorFor(handle: (call: Call) => void): grpc.ConnectionInjector {
+  const server = new grpc.Server({
+    'grpc.enable_channelz': 0,
+    'grpc.max_receive_message_length': MAX_REQUEST_BYTES,
+    'grpc.max_concurrent_streams': 2 * MAX_TAPS,
+  });
+  const asIs = (bytes: Buffer): Buffer => bytes;
+  server.register(OBSERVE, handle, asIs, asIs, 'serverStream');
+  return server.createConnectionInjector(grpc.ServerCredentials.createInsecure());
+}
+
+function refuse(call: Call, code: grpc.status, details: string): void {
+  call.emit('error', { code, details });
+}
