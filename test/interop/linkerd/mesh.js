@@ -1,0 +1,119 @@
+'use strict';
+
+const { once } = require('node:events');
+const http = require('node:http');
+const net = require('node:net');
+const grpc = require('@grpc/grpc-js');
+const { MeshDispatcher } = require('xds-mesh/http');
+const { LinkerdClient, getCallerIdentity, register, serve } = require('xds-mesh/linkerd');
+const { DEFAULT_PATH } = require('../../support/backend');
+const { createCaller } = require('../../support/caller');
+const L = require('../../support/linkerd');
+const { scratch } = require('../../support/scratch');
+const { GoTool } = require('../support/go');
+
+/** The builders' objects in protobuf's JSON, which differs only in durations and bytes. */
+function toProtoJson(value) {
+  if (Buffer.isBuffer(value)) return value.toString('base64');
+  if (Array.isArray(value)) return value.map(toProtoJson);
+  if (typeof value !== 'object') return value;
+  if ('nanos' in value) return `${value.seconds + value.nanos / 1e9}s`;
+  return Object.fromEntries(Object.entries(value).map(([key, v]) => [key, toProtoJson(v)]));
+}
+
+async function freePort() {
+  const server = net.createServer();
+  await once(server.listen(0, '127.0.0.1'), 'listening');
+  const { port } = server.address();
+  await once(server.close(), 'close');
+  return port;
+}
+
+/** Servers that answer with the identity of whoever called. */
+const APPLICATIONS = {
+  http: () =>
+    http.createServer((request, response) => response.end(getCallerIdentity(request) ?? 'nobody')),
+  grpc() {
+    const server = new grpc.Server();
+    const answer = (call, reply) => reply(null, getCallerIdentity(call) ?? 'nobody');
+    server.register(DEFAULT_PATH, answer, Buffer.from, String, 'unary');
+    return server;
+  },
+};
+
+/** Starts the Go side. `seen` collects its events by name. */
+async function startGoMesh(t) {
+  const go = new GoTool('mesh', [], {}, 'linkerd');
+  t.teardown(() => go.close());
+  const seen = { request: [], call: [], refusal: [], tap: [], 'tap-end': [] };
+  for (const name of Object.keys(seen)) go.on(name, event => seen[name].push(event));
+  const { ports, trustAnchors } = await go.send('controllers', L.CONTROLLER_NAMES);
+  const file = scratch(t);
+  const set = (topic, key, message) =>
+    go.send('set', { topic, key: String(key), message: toProtoJson(message) });
+
+  /** A Node pod, set up by variables alone. */
+  async function startPod(account, { token = `token of ${L.identityOf(account)}` } = {}) {
+    const identity = L.identityOf(account);
+    const tapPort = await freePort();
+    const variables = {
+      DESTINATION_CONTEXT: JSON.stringify({ ns: 'shop', nodeName: 'node-1', pod: `${account}-1` }),
+      POLICY_WORKLOAD: JSON.stringify({ ns: 'shop', pod: `${account}-1` }),
+      IDENTITY_TRUST_ANCHORS: trustAnchors,
+      IDENTITY_LOCAL_NAME: identity,
+      IDENTITY_TOKEN_FILE: file(account, token),
+      INBOUND_LISTEN_ADDR: '127.0.0.1:0',
+      INBOUND_DEFAULT_POLICY: 'deny',
+      CONTROL_LISTEN_ADDR: `127.0.0.1:${tapPort}`,
+      TAP_SVC_NAME: L.TAP_IDENTITY,
+    };
+    for (const [controller, name] of Object.entries(L.CONTROLLER_NAMES)) {
+      variables[`${controller.toUpperCase()}_SVC_ADDR`] = `127.0.0.1:${ports[controller]}`;
+      variables[`${controller.toUpperCase()}_SVC_NAME`] = name;
+    }
+    const entries = Object.entries(variables).map(([name, v]) => [`LINKERD2_PROXY_${name}`, v]);
+    const client = new LinkerdClient({ env: Object.fromEntries(entries), logger: { warn() {} } });
+    const dispatcher = new MeshDispatcher({ client });
+    t.teardown(() => Promise.all([dispatcher.destroy(), client.close()]));
+    return {
+      client,
+      identity,
+      channel(target) {
+        register({ client });
+        return createCaller(t, `linkerd:///${target}`);
+      },
+      async get(url) {
+        const response = await fetch(url, { dispatcher });
+        return { status: response.status, body: await response.text() };
+      },
+      async serve(kind, policy) {
+        const options = { port: 0, host: '127.0.0.1', allowLoopback: false };
+        const served = await serve(client, APPLICATIONS[kind](), options);
+        t.teardown(() => served.close({ graceMs: 0 }));
+        await set('inbound', served.port, policy);
+        await served.ready();
+        return { identity, port: served.port, inboundPort: served.inboundPort };
+      },
+      tap: (request, as = L.TAP_IDENTITY) =>
+        go.send('tap', { port: tapPort, identity, as, request }),
+    };
+  }
+
+  return {
+    seen,
+    set,
+    startPod,
+    call: args => go.send('call', { authority: 'orders.shop', path: DEFAULT_PATH, ...args }),
+    async startBackend(name, identity = L.identityOf('orders')) {
+      return { identity, ...(await go.send('backend', { name, identity })) };
+    },
+    /** A Service with its default profile and policy. */
+    async addService(path, pods) {
+      await set('profiles', path, L.profile({ fullyQualifiedName: path.split(':')[0] }));
+      await set('outbound', path, L.outboundPolicy(path));
+      await set('destination', path, L.add(pods));
+    },
+  };
+}
+
+module.exports = { startGoMesh };
