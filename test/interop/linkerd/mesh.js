@@ -36,7 +36,7 @@ const APPLICATIONS = {
   grpc() {
     const server = new grpc.Server();
     const answer = (call, reply) => reply(null, getCallerIdentity(call) ?? 'nobody');
-    server.register(DEFAULT_PATH, answer, Buffer.from, String, 'unary');
+    server.register(DEFAULT_PATH, answer, Buffer.from, Buffer.from, 'unary');
     return server;
   },
 };
