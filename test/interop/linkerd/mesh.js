@@ -1,13 +1,12 @@
 'use strict';
 
-const { once } = require('node:events');
 const http = require('node:http');
-const net = require('node:net');
+const { text } = require('node:stream/consumers');
 const grpc = require('@grpc/grpc-js');
 const { MeshDispatcher } = require('xds-mesh/http');
 const { LinkerdClient, getCallerIdentity, register, serve } = require('xds-mesh/linkerd');
 const { DEFAULT_PATH } = require('../../support/backend');
-const { createCaller } = require('../../support/caller');
+const { createCaller, until } = require('../../support/caller');
 const L = require('../../support/linkerd');
 const { scratch } = require('../../support/scratch');
 const { GoTool } = require('../support/go');
@@ -21,21 +20,15 @@ function toProtoJson(value) {
   return Object.fromEntries(Object.entries(value).map(([key, v]) => [key, toProtoJson(v)]));
 }
 
-async function freePort() {
-  const server = net.createServer();
-  await once(server.listen(0, '127.0.0.1'), 'listening');
-  const { port } = server.address();
-  await once(server.close(), 'close');
-  return port;
-}
-
-/** Servers that answer with the identity of whoever called. */
+/** Servers that answer with the identity of whoever called, and then the request's body. */
 const APPLICATIONS = {
   http: () =>
-    http.createServer((request, response) => response.end(getCallerIdentity(request) ?? 'nobody')),
+    http.createServer(async (request, response) => {
+      response.end(`${getCallerIdentity(request)}${await text(request)}`);
+    }),
   grpc() {
     const server = new grpc.Server();
-    const answer = (call, reply) => reply(null, getCallerIdentity(call) ?? 'nobody');
+    const answer = (call, reply) => reply(null, `${getCallerIdentity(call)}${call.request}`);
     server.register(DEFAULT_PATH, answer, Buffer.from, Buffer.from, 'unary');
     return server;
   },
@@ -55,7 +48,6 @@ async function startGoMesh(t) {
   /** A Node pod, set up by variables alone. */
   async function startPod(account, { token = `token of ${L.identityOf(account)}` } = {}) {
     const identity = L.identityOf(account);
-    const tapPort = await freePort();
     const variables = {
       DESTINATION_CONTEXT: JSON.stringify({ ns: 'shop', nodeName: 'node-1', pod: `${account}-1` }),
       POLICY_WORKLOAD: JSON.stringify({ ns: 'shop', pod: `${account}-1` }),
@@ -64,7 +56,7 @@ async function startGoMesh(t) {
       IDENTITY_TOKEN_FILE: file(account, token),
       INBOUND_LISTEN_ADDR: '127.0.0.1:0',
       INBOUND_DEFAULT_POLICY: 'deny',
-      CONTROL_LISTEN_ADDR: `127.0.0.1:${tapPort}`,
+      CONTROL_LISTEN_ADDR: '127.0.0.1:0',
       TAP_SVC_NAME: L.TAP_IDENTITY,
     };
     for (const [controller, name] of Object.entries(L.CONTROLLER_NAMES)) {
@@ -94,8 +86,10 @@ async function startGoMesh(t) {
         await served.ready();
         return { identity, port: served.port, inboundPort: served.inboundPort };
       },
-      tap: (request, as = L.TAP_IDENTITY) =>
-        go.send('tap', { port: tapPort, identity, as, request }),
+      async tap(request, as = L.TAP_IDENTITY) {
+        const address = await until(() => client.dump().linkerd.tap.address);
+        await go.send('tap', { port: Number(address.split(':')[1]), identity, as, request });
+      },
     };
   }
 

@@ -214,6 +214,54 @@ t.test("a sidecar's calls are judged by its certificate, however they are carrie
   }
 });
 
+t.test("bodies larger than HTTP/2's windows pass whole, both ways", async t => {
+  const mesh = await startGoMesh(t);
+  const orders = await mesh.startPod('orders');
+  const rpcs = await orders.serve('grpc', allowing(WEB));
+  const pages = await orders.serve('http', allowing(WEB));
+  const body = Array.from({ length: 200_000 }, (_, i) => i).join();
+
+  for (const protocol of ['grpc', 'http1', 'http2', 'orig-proto']) {
+    const reply = await mesh.call({
+      ...(protocol === 'grpc' ? rpcs : pages),
+      protocol,
+      as: WEB,
+      body,
+    });
+    t.ok(reply.body === WEB + body, protocol);
+  }
+});
+
+t.test("a sidecar's request is routed, then authorized, then limited", async t => {
+  const mesh = await startGoMesh(t);
+  const orders = await mesh.startPod('orders');
+  const route = (prefix, settings) => ({
+    metadata: L.resource('HTTPRoute', prefix.slice(1)),
+    rules: [{ matches: [{ path: { prefix } }] }],
+    authorizations: [L.authz(settings)],
+  });
+  const routes = [
+    route('/shop', { suffixes: ['shop.serviceaccount.identity.linkerd.cluster.local'] }),
+    route('/remote', { networks: ['0.0.0.0/0'], except: ['127.0.0.0/8'] }),
+  ];
+  const pod = await orders.serve('http', L.server({ routes }));
+  const statusOf = async (path, as = WEB) =>
+    (await mesh.call({ ...pod, protocol: 'orig-proto', path, as })).status;
+
+  t.equal(await statusOf('/shop/cart'), 200);
+  t.equal(await statusOf('/shopping'), 404);
+  t.equal(await statusOf('/shop/cart', L.identityOf('web', 'workshop')), 403);
+  t.equal(await statusOf('/remote'), 403);
+
+  const rateLimit = {
+    metadata: L.resource('HTTPLocalRateLimitPolicy', 'slow'),
+    total: { requestsPerSecond: 1 },
+  };
+  await mesh.set('inbound', pod.port, L.server({ routes, rateLimit }));
+  await until(async () => (await statusOf('/shop')) === 429);
+  t.equal(await statusOf('/remote'), 403);
+});
+
 t.test('only the tap identity may tap', async t => {
   const mesh = await startGoMesh(t);
   const orders = await mesh.startPod('orders');

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/linkerd/linkerd2-proxy-api/go/tap"
@@ -63,8 +64,8 @@ func (ca *authority) channel(to route, authority string) (*grpc.ClientConn, erro
 type callArgs struct {
 	route
 	// grpc, http1, http2, or orig-proto: HTTP/1.1 carried as HTTP/2.
-	Protocol, Authority, Path string
-	Headers                   map[string]string
+	Protocol, Authority, Path, Body string
+	Headers                         map[string]string
 }
 
 // call makes one request on a connection of its own.
@@ -81,7 +82,7 @@ func (ca *authority) call(args callArgs) (any, error) {
 	defer channel.Close()
 	var body string
 	ctx = metadata.NewOutgoingContext(ctx, metadata.New(args.Headers))
-	err = channel.Invoke(ctx, args.Path, "", &body, grpc.ForceCodecV2(textCodec{}))
+	err = channel.Invoke(ctx, args.Path, args.Body, &body, grpc.ForceCodecV2(textCodec{}))
 	return object{"status": status.Code(err).String(), "body": body}, nil
 }
 
@@ -97,7 +98,11 @@ func (ca *authority) callHTTP(ctx context.Context, args callArgs) (any, error) {
 		return ca.dial(ctx, args.route, version)
 	}
 	defer transport.CloseIdleConnections()
-	request, err := http.NewRequestWithContext(ctx, "GET", "http://"+args.Authority+args.Path, nil)
+	method := "GET"
+	if args.Body != "" {
+		method = "POST"
+	}
+	request, err := http.NewRequestWithContext(ctx, method, "http://"+args.Authority+args.Path, strings.NewReader(args.Body))
 	if err != nil {
 		return nil, err
 	}
