@@ -4,6 +4,7 @@ import { trimmed } from '../util/arrays';
 import { XdsError } from '../util/errors';
 import { listSome, quote } from '../util/text';
 import { WeightedChoice } from '../util/weighted-choice';
+import type { FailFast } from './fail-fast';
 import type { ChangeListener } from './group';
 import type { Lease } from './lease';
 import { type Attempt, Member, type MemberOwner, stopWaiting } from './member';
@@ -30,6 +31,9 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
   /** Set while `tier` is short of healthy hosts, and shares requests with lower priorities. */
   private spill: WeightedChoice<Share<C>> | undefined;
   private failure: XdsError | undefined;
+  private failFast: FailFast | undefined;
+  /** Whether any priority was in use, or on its way to it, when they were last looked at. */
+  private usable = false;
   private stale = false;
 
   constructor(private readonly owner: BalancerOwner<C>) {}
@@ -53,6 +57,7 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     });
     this.members = trimmed(members);
     for (const member of old.values()) member.close();
+    this.updateFailFast(resolved);
     this.changed();
   }
 
@@ -61,6 +66,15 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
    * "wait". An error at the `policy` stage is a refusal, which must not be waited out or retried.
    */
   pick(attempt: Attempt): Lease<C> | XdsError | undefined {
+    const result = this.pickNow(attempt);
+    const { failFast } = this;
+    if (!failFast) return result;
+    if (!result || result instanceof XdsError) return failFast.judge(result);
+    failFast.reset();
+    return result;
+  }
+
+  private pickNow(attempt: Attempt): Lease<C> | XdsError | undefined {
     if (this.stale) this.refresh();
     stopWaiting(attempt);
     const share = this.spill?.choose(this.owner.env.random);
@@ -106,7 +120,27 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
       this.member = best?.member ?? members.at(-1);
       this.tier = best?.tier ?? this.member?.tiers.at(-1);
       this.spill = shares.length > 1 ? new WeightedChoice(shares) : undefined;
+      const wasUsable = this.usable;
+      this.usable = best !== undefined;
+      if (best && (!wasUsable || best.tier.state === 'ready')) this.failFast?.reset();
       this.failure = best ? undefined : this.describeFailure();
+    }
+  }
+
+  private updateFailFast(resolved: ResolvedCluster | undefined): void {
+    const limitMs = resolved?.cluster?.failFastMs;
+    if (!resolved || !limitMs) {
+      this.failFast?.reset();
+      this.failFast = undefined;
+    } else if (this.failFast) {
+      this.failFast.limitMs = limitMs;
+    } else {
+      const { FailFast } = require('./fail-fast') as typeof import('./fail-fast');
+      const localities = resolved.endpoints?.priorities.flat() ?? NONE;
+      const isEmpty = localities.every(({ endpoints }) => endpoints.length === 0);
+      const { owner } = this;
+      const expired = (): void => owner.balancerChanged(this);
+      this.failFast = new FailFast(resolved.name, limitMs, isEmpty, owner.env.clock, expired);
     }
   }
 

@@ -55,6 +55,10 @@ export class XdsPicker implements experimental.Picker {
       call.reportRefusal = () => reporter.refused(cluster, result.code);
     }
     const { message } = this.source.handle.explain(result);
+    const cell = call.destination instanceof XdsError ? undefined : call.destination;
+    if (result.stage === 'endpoint' && cell?.resolved?.cluster?.failFastMs) {
+      return refuse(TRANSIENT_FAILURE, message, status.DEADLINE_EXCEEDED);
+    }
     return refuse(result.stage === 'policy' ? DROP : TRANSIENT_FAILURE, message);
   }
 
@@ -96,7 +100,11 @@ function names({ table }: Router, destination: RoutedCall['destination']): boole
   return destination !== undefined && table.cells.get(destination.name) === destination;
 }
 
-function refuse(type: experimental.PickResultType, details: string): experimental.PickResult {
-  const failure = { code: status.UNAVAILABLE, details, metadata: new Metadata() };
+function refuse(
+  type: experimental.PickResultType,
+  details: string,
+  code = status.UNAVAILABLE,
+): experimental.PickResult {
+  const failure = { code, details, metadata: new Metadata() };
   return { ...NOTHING, pickResultType: type, status: failure };
 }

@@ -8,6 +8,8 @@ export interface Cluster {
   readonly discovery: Discovery;
   readonly policy: PolicyConfig;
   readonly connectTimeoutMs: number;
+  /** @internal Set if requests wait this long for a ready endpoint, and then fail as timed out. */
+  readonly failFastMs?: number;
   /** The circuit breaker: how many calls may be in flight from one client. */
   readonly maxRequests: number;
   /** How many may wait for a connection. Unset is no limit. */
