@@ -191,7 +191,10 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
       this.wait.end();
       if (result === 'retired') return this.reroute();
       if (!(result instanceof XdsError)) return this.send(result);
-      const setback = pickFailure(result, this.controls.clusterNotFoundStatus);
+      const failsFast = result.stage === 'endpoint' && this.cluster.resolved?.cluster?.failFastMs;
+      const setback: Setback = failsFast
+        ? { error: result, status: 504, loss: 'fail_fast' }
+        : pickFailure(result, this.controls.clusterNotFoundStatus);
       if (setback.loss) this.attempts++;
       this.setBack(setback);
     });
