@@ -93,9 +93,9 @@ export class ClusterChoice {
 }
 
 /** One that is still on its way is waited for. */
-function isEmpty({ name }: ChosenCluster, cells: Cells | undefined): boolean {
+function isEmpty({ name, configured }: ChosenCluster, cells: Cells | undefined): boolean {
   const resolved = cells?.get(name)?.resolved;
-  if (!resolved) return false;
+  if (!resolved || configured.neverSkipped) return false;
   const localities = resolved.endpoints?.priorities ?? NONE;
   return !localities.some(tier => tier.some(({ endpoints }) => endpoints.length > 0));
 }

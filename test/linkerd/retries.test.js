@@ -191,7 +191,9 @@ t.test('requests wait for an endpoint until the fail-fast timeout', async t => {
   const cluster = async () => [...(await client.ready(ORDERS)).clusters.values()][0];
   const empty = async () => {
     linkerd.setEndpoints(ORDERS, []);
-    await until(async () => (await cluster()).endpoints.priorities.flat().every(each => !each.endpoints.length));
+    await until(async () =>
+      (await cluster()).endpoints.priorities.flat().every(each => !each.endpoints.length),
+    );
   };
   await Promise.all([who(), grpc.whoAnswers()]);
   await empty();

@@ -45,7 +45,10 @@ t.test('an exact host outranks a suffix, which outranks any path', async t => {
     route([when('path', { path: { exact: '/a' } })]),
     route([rule('other')], [{ exact: 'example.test' }]),
     route([rule('suffix')], [suffix]),
-    route([when('exact', { path: { prefix: '/b' } })], [{ exact: 'ORDERS.shop.svc.cluster.local' }]),
+    route(
+      [when('exact', { path: { prefix: '/b' } })],
+      [{ exact: 'ORDERS.shop.svc.cluster.local' }],
+    ),
   ];
   const names = ['path', 'other', 'suffix', 'exact'];
   const { who, grpc } = await startRouting(t, names, { policy: { routes } });
@@ -151,7 +154,7 @@ t.test('failures are injected at their ratio, and explained', async t => {
   const { grpc, client } = await startRouting(t, ['blue'], { policy });
   t.match(await grpc.failure({ path: '/a/All' }), { code: status.ABORTED, details: 'on purpose' });
   t.strictSame(await grpc.tally(20, { path: '/a/None' }), { blue: 20 });
-  t.hasOwnPropsOnly(await grpc.tally(60, { path: '/a/Half' }), ['blue', 'ABORTED']);
+  t.strictSame(Object.keys(await grpc.tally(60, { path: '/a/Half' })).sort(), ['ABORTED', 'blue']);
   t.match(JSON.stringify(await client.explain(ORDERS, { path: '/a/Half' })), 'refuses 50%');
 });
 
@@ -165,7 +168,8 @@ t.test('an invalid backend keeps its weight and answers 500', async t => {
   const rules = only(rule({ randomAvailable: { backends } }));
   const { send, grpc } = await startRouting(t, ['blue', 'green'], rules);
   const seen = new Set();
-  for (let i = 0; i < 40; i++) await send().then(({ status, text }) => seen.add(`${status} ${text}`));
+  for (let i = 0; i < 40; i++)
+    await send().then(({ status, text }) => seen.add(`${status} ${text}`));
   t.strictSame([...seen].sort(), ['200 blue', '500 Service not found']);
   t.strictSame(Object.keys(await grpc.tally(40)).sort(), ['INTERNAL', 'blue']);
 });
@@ -194,7 +198,9 @@ t.test('an opaque policy forwards everything to its backend, or forbids it', asy
   const backend = { backend: { forward: backends.blue.endpoint } };
   const opaque = filters => ({
     protocol: {
-      opaque: { routes: [{ rules: [rule({ firstAvailable: { backends: [backend] } }, { filters })] }] },
+      opaque: {
+        routes: [{ rules: [rule({ firstAvailable: { backends: [backend] } }, { filters })] }],
+      },
     },
   });
   setPolicy(opaque([]));
@@ -227,11 +233,24 @@ t.test('a bad policy is refused by its field, and the last good one serves', asy
     [{ matches: [{ path: { regex: '(?=a)' } }] }, 'matches[0].path.regex is not a usable RE2'],
     [{ matches: [{ headers: [header('a b', '')] }] }, 'matches[0].headers[0].name'],
     [edits({ set: L.headers({ a: '1\r\nb: 2' }) }), 'set.headers[0].value has a line break'],
-    [edits({ add: L.headers({ 'Content-Length': '1' }) }), 'add.headers[0].name is "content-length"'],
+    [
+      edits({ add: L.headers({ 'Content-Length': '1' }) }),
+      'add.headers[0].name is "content-length"',
+    ],
     [{ filters: [{ redirect: { host: 'a\r\nb' } }] }, 'filters[0].redirect.host'],
-    [{ filters: [{ failureInjector: { status: 500, ratio: {} } }] }, 'failure_injector.ratio is 0/0'],
+    [
+      { filters: [{ failureInjector: { status: 500, ratio: {} } }] },
+      'failure_injector.ratio is 0/0',
+    ],
     [{ timeouts: { idle: { seconds: -1 } } }, 'rules[0].timeouts.idle is negative'],
     [{ retry: { maxRetries: 1 } }, 'routes[0].rules[0].retry.conditions is required'],
+    [
+      {
+        matches: Array(400).fill({}),
+        backends: { firstAvailable: { backends: Array(400).fill({ backend: {} }) } },
+      },
+      'routes have over the limit of 100000 pairs',
+    ],
     [{ backends: undefined }, 'rules[0].backends is required'],
   ];
   for (const [fields, problem] of cases) {

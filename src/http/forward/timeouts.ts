@@ -47,7 +47,8 @@ export class Timeouts extends Alarm {
     const perTryMs = route.retry?.perTryMs ?? 0;
     this.perTryMs = this.routeMs > 0 && perTryMs >= this.routeMs ? 0 : perTryMs;
     this.perTryIdleMs = route.retry?.perTryIdleMs ?? 0;
-    this.idleMs = route.idleTimeoutMs ?? manager?.streamIdleMs ?? (route.plain ? 0 : STREAM_IDLE_MS);
+    this.idleMs =
+      route.idleTimeoutMs ?? manager?.streamIdleMs ?? (route.plain ? 0 : STREAM_IDLE_MS);
     this.maxStreamMs = route.maxStreamMs ?? managerMaxStreamMs;
     this.startedAt = this.activeAt = clock.now();
   }
@@ -139,7 +140,8 @@ export class Timeouts extends Alarm {
     if (due(this.startedAt, this.maxStreamMs) <= now) {
       return listener.timedOut('max_stream', this.maxStreamMs);
     }
-    if (due(this.startedAt, this.answerMs) <= now) return listener.timedOut('answer', this.answerMs);
+    if (due(this.startedAt, this.answerMs) <= now)
+      return listener.timedOut('answer', this.answerMs);
     const late = due(this.triedAt, this.perTryMs) <= now;
     const silent = due(this.heardAt, this.perTryIdleMs) <= now;
     if (late || silent) this.attemptEnded();

@@ -66,8 +66,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
       this,
     );
     const { retry } = controls;
-    this.retries =
-      retry && coversRequest(retry, request) ? new Retries(retry, env) : undefined;
+    this.retries = retry && coversRequest(retry, request) ? new Retries(retry, env) : undefined;
     const limitBytes = this.retries || copies ? forwarding.bufferLimitBytes : 0;
     const { body } = request;
     this.stream = isOneShot(body) ? new StreamedBody(body, limitBytes, this) : undefined;

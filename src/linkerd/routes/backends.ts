@@ -1,8 +1,9 @@
 // Linkerd's backends as our clusters.
 import { isDeepStrictEqual } from 'node:util';
 import type { Cluster, Endpoint } from '../../resources/model/clusters';
-import type { Validation } from '../../resources/validation';
+import { FieldError, type Validation } from '../../resources/validation';
 import { messageOf } from '../../util/errors';
+import { quote } from '../../util/text';
 import { type BalancerSettings, type FailureAccrual, peakEwmaPolicy } from '../balancing';
 import { readBackoff } from './limits';
 import type * as wire from './wire';
@@ -32,6 +33,7 @@ interface Settings extends Shared {
 
 const CONNECT_TIMEOUT_MS = 1000;
 const FAIL_FAST_MS = 3000;
+const MAX_VARIANTS = 100;
 const PENALTY_MS = 5000;
 const MAX_RETRY_AFTER_MS = 300_000;
 
@@ -40,7 +42,10 @@ export class Backends {
   readonly clusters = new Map<string, Backend>();
   private readonly variants = new Map<string, { name: string; definition: unknown }[]>();
 
-  constructor(private readonly target: string, private readonly toEndpoint: ToEndpoint) {}
+  constructor(
+    private readonly target: string,
+    private readonly toEndpoint: ToEndpoint,
+  ) {}
 
   /** Each of these gives its cluster's name. */
   get(path: string, settings: Settings = {}): string {
@@ -70,7 +75,8 @@ export class Backends {
   read(message: wire.Backend, shared: Shared, check: Validation): string | undefined {
     const { forward, balancer, queue } = message;
     const failFastMs = check.duration('queue.failfast_timeout', queue?.failfastTimeout);
-    if (forward) return this.fixed('forward', forward, check, { http2: !!shared.http2, failFastMs });
+    if (forward)
+      return this.fixed('forward', forward, check, { http2: !!shared.http2, failFastMs });
     if (!balancer) return undefined;
     const path = balancer.discovery?.dst?.path;
     if (!path) check.reject('balancer.discovery.dst.path', 'is required');
@@ -85,6 +91,9 @@ export class Backends {
     const definition = [source, settings];
     const known = variants.find(each => isDeepStrictEqual(each.definition, definition));
     if (known) return known.name;
+    if (variants.length >= MAX_VARIANTS) {
+      throw new FieldError(`backend ${quote(label)} has over ${MAX_VARIANTS} different settings`);
+    }
     const base = label === this.target ? label : `${label} for ${this.target}`;
     const name = variants.length === 0 ? base : `${base} (${variants.length + 1})`;
     variants.push({ name, definition });
@@ -121,7 +130,8 @@ function readLoad(
     if (penalized?.penaltyDecay) check.skip('penalty_decay');
     const penalty = penalized && {
       penaltyMs: check.duration('penalty', penalized.penalty) ?? PENALTY_MS,
-      maxRetryAfterMs: check.duration('max_retry_after', penalized.maxRetryAfter) ?? MAX_RETRY_AFTER_MS,
+      maxRetryAfterMs:
+        check.duration('max_retry_after', penalized.maxRetryAfter) ?? MAX_RETRY_AFTER_MS,
     };
     return {
       ...(defaultRttMs && { defaultRttMs }),
@@ -140,7 +150,10 @@ export function readAccrual(
   if (!rule) return undefined;
   return check.within(`failure_accrual.${unified ? 'unified' : 'consecutive_failures'}`, () => {
     const given = rule.backoff ?? check.reject('backoff', 'is required');
-    const backoff = { ...readBackoff(given, check), respectRetryAfter: given.respectRetryAfterHint };
+    const backoff = {
+      ...readBackoff(given, check),
+      respectRetryAfter: given.respectRetryAfterHint,
+    };
     if (!unified) return { maxFailures: consecutive?.maxFailures ?? 0, backoff };
     const { successRateThreshold: threshold, minRequests } = unified;
     if (!(threshold >= 0 && threshold <= 1)) {

@@ -23,7 +23,11 @@ export interface RankedHost {
 }
 
 /** `authority` stands for that of a request that has none, as a gRPC channel's call does not. */
-export function readHost(message: wire.HostMatch, authority: string, check: Validation): RankedHost {
+export function readHost(
+  message: wire.HostMatch,
+  authority: string,
+  check: Validation,
+): RankedHost {
   if (!message.match) check.reject('', 'has neither exact nor suffix');
   const isExact = message.match === 'exact';
   const labels = message.suffix?.reverseLabels.toReversed() ?? [];

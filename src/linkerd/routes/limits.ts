@@ -83,7 +83,9 @@ function readRetry(
     check.reject('', `is from ${start} to ${end}, which is no range of HTTP statuses`);
   });
   if (retries === 0) return undefined;
-  const grpcCodes: number[] = isHttp ? [] : GRPC_CODES.flatMap(([key, code]) => (conditions[key] ? code : []));
+  const grpcCodes: number[] = isHttp
+    ? []
+    : GRPC_CODES.flatMap(([key, code]) => (conditions[key] ? code : []));
   const { minMs, maxMs, jitter } = backoff;
   const http = httpRetry(retries, perTryMs, {
     coversResponse: (status, grpcStatus) =>

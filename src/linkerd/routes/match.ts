@@ -137,7 +137,11 @@ function readGrpc(message: wire.GrpcMatch, check: Validation): Candidate {
   const { service, method } = message.rpc ?? check.reject('rpc', 'is required');
   const headers = check.each('headers', message.headers, header => readHeader(header, check));
   const value = service ? `/${service}/${method}` : '/';
-  const path = { kind: service && method ? 'segments' : 'prefix', value, ignoreCase: false } as const;
+  const path = {
+    kind: service && method ? 'segments' : 'prefix',
+    value,
+    ignoreCase: false,
+  } as const;
   const conditions = [methodIs('POST')];
   if (!service) {
     conditions.push({

@@ -7,7 +7,7 @@ import { type Backends, readAccrual, type Shared } from './backends';
 import { nameOf } from './check';
 import { NO_LIMITS, readLimits } from './limits';
 import { ANY_REQUEST, rankRoutes } from './match';
-import { type Choice, failingRule, routeOf, type Rule } from './rule';
+import { checkChoices, type Choice, failingRule, routeOf, type Rule } from './rule';
 import { fault, readSteps, type Step, type WireFilter } from './steps';
 import type * as wire from './wire';
 
@@ -61,15 +61,21 @@ export class PolicyReader {
     const { check, target } = this;
     return check.within(field, () => {
       const shared = { http2, failureAccrual: readAccrual(message.failureAccrual, check) };
-      const read = (rule: wire.HttpRule | wire.GrpcRule, route: Routes['routes'][number]): Rule => ({
+      const read = (
+        rule: wire.HttpRule | wire.GrpcRule,
+        route: Routes['routes'][number],
+      ): Rule => ({
         name: nameOf(route.metadata),
         limits: readLimits(rule, check),
         ...this.distribution(rule, shared),
       });
       const kind = field === 'grpc' ? 'grpc' : 'http';
-      const routes = rankRoutes(message.routes, kind, check, read, target).map(each =>
-        routeOf(target, each.match, each.value, each.prefixLength),
+      const ranked = rankRoutes(message.routes, kind, check, read, target);
+      checkChoices(
+        ranked.reduce((sum, { value }) => sum + value.choices.length, 0),
+        check,
       );
+      const routes = ranked.map(each => routeOf(target, each.match, each.value, each.prefixLength));
       const coversAll = routes.some(
         ({ match }) => match.path === ANY_REQUEST.path && isUnconditional(match),
       );
@@ -139,6 +145,11 @@ export class PolicyReader {
       ...outer.filter(isForResponse),
     ];
     if (cluster !== undefined) return { cluster, weight, steps };
-    return { cluster: backends.none(), weight, steps: [...steps, INVALID_BACKEND] };
+    return {
+      cluster: backends.none(),
+      weight,
+      steps: [...steps, INVALID_BACKEND],
+      isInvalid: true,
+    };
   }
 }

@@ -8,7 +8,7 @@ import { readMethod, readRegex, readStatus } from './check';
 import { methodIs } from './conditions';
 import { httpRetry, type Limits, NO_LIMITS, skipForGrpc } from './limits';
 import { ANY_REQUEST } from './match';
-import { type Choice, routeOf } from './rule';
+import { checkChoices, type Choice, routeOf } from './rule';
 import type * as wire from './wire';
 
 const MAX_BODY_BYTES = 64 * 1024;
@@ -30,12 +30,16 @@ export function readProfile(
   const route = (name: string, match: RouteMatch, limits: Limits): Route =>
     routeOf(target, match, { name, choices, limits, skipsEmpty: true });
   const listed = !profile || profile.opaqueProtocol ? NONE : profile.routes;
+  checkChoices(listed.length * choices.length, check);
   const routes = check.each('routes', listed, message => {
     const condition = message.condition ?? check.reject('condition', 'is required');
     const test = check.within('condition', () => readCondition(condition, check));
     const limits = readLimits(message, profile?.retryBudget, check);
     const labels = message.metricsLabels;
-    return { ...route(labels['route'] ?? '', { ...ANY_REQUEST, conditions: [test] }, limits), labels };
+    return {
+      ...route(labels['route'] ?? '', { ...ANY_REQUEST, conditions: [test] }, limits),
+      labels,
+    };
   });
   return [...routes, route('default', ANY_REQUEST, NO_LIMITS)];
 }
@@ -48,13 +52,17 @@ function readChoices(
 ): Choice[] {
   const only = (cluster: string): Choice[] => [{ cluster, weight: 1, steps: NONE }];
   if (profile?.endpoint) return only(backends.fixed('endpoint', profile.endpoint, check));
-  const split = check.each('dst_overrides', profile?.dstOverrides ?? NONE, ({ authority, weight }) => {
-    if (weight === 0) return [];
-    if (!authority) check.reject('authority', 'is required');
-    // A profile's author may end a name with a dot, which `Get` refuses.
-    const path = authority.replace(/\.(?=(:\d+)?$)/, '');
-    return [{ cluster: backends.get(path), weight, steps: NONE }];
-  });
+  const split = check.each(
+    'dst_overrides',
+    profile?.dstOverrides ?? NONE,
+    ({ authority, weight }) => {
+      if (weight === 0) return [];
+      if (!authority) check.reject('authority', 'is required');
+      // A profile's author may end a name with a dot, which `Get` refuses.
+      const path = authority.replace(/\.(?=(:\d+)?$)/, '');
+      return [{ cluster: backends.get(path), weight, steps: NONE }];
+    },
+  );
   const choices = split.flat();
   return choices.length > 0 ? choices : only(backends.get(serviceOf(target, profile)));
 }
@@ -96,10 +104,14 @@ function readLimits(
 ): Limits {
   const timeoutMs = check.duration('timeout', route.timeout) ?? 0;
   const limits = { timeoutMs, retry: undefined, http: { plain: true, answerTimeoutMs: timeoutMs } };
-  const classes = check.each('response_classes', route.responseClasses, ({ condition, isFailure }) => {
-    if (!condition) return check.reject('condition', 'is required');
-    return { isFailure, matches: check.within('condition', () => readClass(condition, check)) };
-  });
+  const classes = check.each(
+    'response_classes',
+    route.responseClasses,
+    ({ condition, isFailure }) => {
+      if (!condition) return check.reject('condition', 'is required');
+      return { isFailure, matches: check.within('condition', () => readClass(condition, check)) };
+    },
+  );
   if (!route.isRetryable) return limits;
   const budget = given && budgets.get(given);
   if (!budget) {
@@ -132,7 +144,9 @@ function readClass(message: wire.ResponseMatch, check: Validation): (status: num
     return status => !inner(status);
   }
   const { matches } = all ?? any ?? check.reject('', 'is empty');
-  const parts = check.each(`${all ? 'all' : 'any'}.matches`, matches, each => readClass(each, check));
+  const parts = check.each(`${all ? 'all' : 'any'}.matches`, matches, each =>
+    readClass(each, check),
+  );
   if (all && parts.length > 0) return status => parts.every(part => part(status));
   return status => parts.some(part => part(status));
 }

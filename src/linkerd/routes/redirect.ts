@@ -59,7 +59,8 @@ export function locationOf(
   if (redirect.prefix !== undefined) {
     const rest = from.path.slice(prefixLength);
     const tail = rest === '' || rest.startsWith('/') ? rest : `/${rest}`;
-    const head = tail && redirect.prefix.endsWith('/') ? redirect.prefix.slice(0, -1) : redirect.prefix;
+    const head =
+      tail && redirect.prefix.endsWith('/') ? redirect.prefix.slice(0, -1) : redirect.prefix;
     target = head + tail + from.search;
   }
   const location = `${scheme}://${authorityOf(redirect, scheme, from.authority)}${target}`;

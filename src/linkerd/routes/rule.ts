@@ -1,6 +1,6 @@
 // What profiles and policies have in common: requests that match go to backends, within limits.
 import type { Route, RouteMatch } from '../../resources/model/routes';
-import { NONE } from '../../resources/validation';
+import { NONE, type Validation } from '../../resources/validation';
 import type { Backends } from './backends';
 import { overridesFor } from './filter';
 import { type Limits, NO_LIMITS } from './limits';
@@ -12,6 +12,7 @@ export interface Choice {
   readonly weight: number;
   /** The rule's, and then the backend's own. */
   readonly steps: readonly Step[];
+  readonly isInvalid?: boolean;
 }
 
 export interface Rule {
@@ -22,16 +23,30 @@ export interface Rule {
   readonly skipsEmpty: boolean;
 }
 
+const MAX_CHOICES = 100_000;
+
+/** Every match gets its own list of backends, so a small message can ask for a great many. */
+export function checkChoices(count: number, check: Validation): void {
+  if (count <= MAX_CHOICES) return;
+  check.reject('routes', `have over the limit of ${MAX_CHOICES} pairs of a match and a backend`);
+}
+
 export function failingRule(name: string, failure: Failure, backends: Backends): Rule {
   const choices = [{ cluster: backends.none(), weight: 1, steps: [failure] }];
   return { name, choices, limits: NO_LIMITS, skipsEmpty: false };
 }
 
-export function routeOf(target: string, match: RouteMatch, rule: Rule, prefixLength?: number): Route {
+export function routeOf(
+  target: string,
+  match: RouteMatch,
+  rule: Rule,
+  prefixLength?: number,
+): Route {
   const { timeoutMs, retry, http, bufferLimitBytes } = rule.limits;
-  const clusters = rule.choices.map(({ cluster, weight, steps }) => ({
+  const clusters = rule.choices.map(({ cluster, weight, steps, isInvalid }) => ({
     name: cluster,
     weight,
+    ...(isInvalid && { neverSkipped: true }),
     filterOverrides: overridesFor({ name: target, steps, prefixLength }),
   }));
   return {

@@ -31,6 +31,7 @@ export type WireFilter = Partial<
   readonly failureInjector?: (wire.HttpRule | wire.GrpcRule)['filters'][number]['failureInjector'];
 };
 
+const MAX_FILTERS = 100;
 const MAX_MESSAGE_LENGTH = 1000;
 const GRPC = { NOT_FOUND: 5, PERMISSION_DENIED: 7, INTERNAL: 13, UNAVAILABLE: 14, LAST: 16 };
 
@@ -40,6 +41,7 @@ export function fault(code: XdsErrorCode, httpStatus: 404 | 500 | 502, message: 
 }
 
 export function readSteps(filters: readonly WireFilter[], check: Validation): readonly Step[] {
+  if (filters.length > MAX_FILTERS) check.reject('filters', `are over the limit of ${MAX_FILTERS}`);
   return check.each('filters', filters, (filter): Step => {
     const { requestHeaderModifier: request, responseHeaderModifier: response } = filter;
     const { redirect, failureInjector } = filter;
@@ -48,17 +50,26 @@ export function readSteps(filters: readonly WireFilter[], check: Validation): re
       return { kind: 'request', edits };
     }
     if (response) {
-      const edits = check.within('response_header_modifier', () => readHeaderSteps(response, check));
+      const edits = check.within('response_header_modifier', () =>
+        readHeaderSteps(response, check),
+      );
       return { kind: 'response', edits };
     }
     if (redirect) {
-      return { kind: 'redirect', redirect: check.within('redirect', () => readRedirect(redirect, check)) };
+      return {
+        kind: 'redirect',
+        redirect: check.within('redirect', () => readRedirect(redirect, check)),
+      };
     }
     if (failureInjector) {
       return check.within('failure_injector', () => readFailure(failureInjector, check));
     }
     if (filter.invalid) {
-      return fault('UNSUPPORTED_ACTION', 502, `The route is invalid: ${text(filter.invalid.message)}`);
+      return fault(
+        'UNSUPPORTED_ACTION',
+        502,
+        `The route is invalid: ${text(filter.invalid.message)}`,
+      );
     }
     if (!filter.forbidden) check.reject('', 'is of no known kind');
     const message = 'The route is forbidden';

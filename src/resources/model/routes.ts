@@ -175,6 +175,8 @@ export interface WeightedCluster {
   readonly weight: number;
   /** The runtime key that overrides `weight`. */
   readonly weightKey?: string;
+  /** @internal Set if it keeps its share under `skipsEmpty`, because a filter answers for it. */
+  readonly neverSkipped?: boolean;
   /** @internal */
   readonly http?: HttpWeightedCluster;
   readonly filterOverrides: FilterOverrides;
