@@ -2,6 +2,7 @@
 
 const { once } = require('node:events');
 const http = require('node:http');
+const http2 = require('node:http2');
 const net = require('node:net');
 const t = require('tap');
 const { getCallerIdentity, serve } = require('xds-mesh/linkerd');
@@ -128,6 +129,23 @@ t.test('a request or a response that is cut short over HTTP/2 never passes for w
   t.match(await send(session), { body: 'all', trailers: { sum: '1' } });
   server.once('request', (_, response) => response.writeHead(413).end('early'));
   t.match(await send(session, '/', {}, 'x'.repeat(1_000_000)), { status: 413, body: 'early' });
+});
+
+t.test('callers that hang up in the middle of a request leave no connection behind', async t => {
+  const server = reporter();
+  const pod = await startPod(t, { server });
+  for (const [how] of WAYS) {
+    const [one, two] = [await pod.dial(how), await pod.dial(how)];
+    one.resume().write('POST / HTTP/1.1\r\nHost: orders\r\nContent-Length: 9\r\n\r\nhalf');
+    await once(server, 'request');
+    const session = http2.connect('http://orders', { createConnection: () => two });
+    const stream = session.on('error', () => {}).request({ ':method': 'POST' });
+    stream.on('error', () => {}).write('half');
+    await once(server, 'request');
+    t.equal(pod.state().connections, 2);
+    for (const socket of [one, two]) socket.end();
+    await until(() => pod.state().connections === 0, 'both to close');
+  }
 });
 
 t.test('an upgrade is authorized, and closed when it no longer is', async t => {

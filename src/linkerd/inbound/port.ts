@@ -148,6 +148,8 @@ export class Port implements Gatekeeper {
     if (protocol === 'tls') return connection.refuse('it began TLS inside the TLS of the mesh');
     if (!this.guard.admits(connection.caller)) return connection.destroy();
     connection.established();
+    // As Node's own servers have it. Its HTTP/2 would never notice a caller that has hung up.
+    connection.socket.allowHalfOpen = protocol === 'http1';
     try {
       this.application.serve(connection, protocol);
     } catch (error) {
