@@ -5,6 +5,7 @@ const http = require('node:http');
 const { PassThrough, Readable } = require('node:stream');
 const { status } = require('@grpc/grpc-js');
 const t = require('tap');
+const { ManualClock } = require('xds-mesh/testing');
 const { until } = require('../support/caller');
 const L = require('../support/linkerd');
 const routing = require('../support/linkerd-routing');
@@ -39,6 +40,18 @@ t.test('no x-envoy header is added or obeyed', async t => {
   const envoy = all => Object.keys(all).filter(name => name.startsWith('x-envoy'));
   t.strictSame(envoy(backend.lastCall.headers), ['x-envoy-retry-on'], "the caller's own passes");
   t.strictSame([response.status, attempts(), envoy(response.headers)], [500, 1, []]);
+});
+
+t.test('a route with no timeout waits for as long as it takes', async t => {
+  const clock = new ManualClock();
+  const { who, answer } = await start(t, { clock });
+  let held;
+  answer((_, response) => (held = response));
+  const reply = who();
+  await until(() => held);
+  clock.advance(600_000);
+  held.end('at last');
+  t.equal(await reply, 'at last');
 });
 
 t.test('listed statuses are retried, within the limits of count and body', async t => {
@@ -146,6 +159,26 @@ t.test('profile retries spend what other requests have earned, and no more', asy
   answer(500);
   t.strictSame([(await send()).status, attempts()], [500, 4]);
   t.strictSame([(await send()).status, attempts()], [500, 1]);
+});
+
+t.test("a budget's reserve comes back as its window moves on", async t => {
+  const clock = new ManualClock();
+  const retryBudget = { retryRatio: 0, minRetriesPerSecond: 2, ttl: L.duration(2000) };
+  const profile = { routes: [retryable(ANY)], retryBudget };
+  const { send, answer, attempts } = await start(t, { profile, clock });
+  answer(500);
+  const attemptsAfter = async ms => {
+    clock.advance(ms);
+    let ended = false;
+    const sent = send().finally(() => (ended = true));
+    // Even a retry with no backoff waits for the clock to tick.
+    await until(() => (clock.advance(0), ended));
+    await sent;
+    return attempts();
+  };
+  t.equal(await attemptsAfter(0), 5);
+  t.equal(await attemptsAfter(1999), 1);
+  t.equal(await attemptsAfter(1), 5);
 });
 
 t.test('a request that is answered before it has ended is not retried', async t => {

@@ -18,7 +18,7 @@ const rule = (to, fields) => ({
 const route = (rules, hosts) => ({ metadata: L.resource('HTTPRoute', 'orders'), hosts, rules });
 
 /** Starts a Service with one backend for each name. `policy` and `profile` are those of `orders`. */
-async function startRouting(t, names, { policy, profile } = {}) {
+async function startRouting(t, names, { policy, profile, clock } = {}) {
   const linkerd = await L.startLinkerd(t, { tls: false });
   const backends = {};
   for (const name of names) {
@@ -33,6 +33,7 @@ async function startRouting(t, names, { policy, profile } = {}) {
   const warnings = [];
   const client = new LinkerdClient({
     env: linkerd.env({ controllers: ['destination', 'policy'] }),
+    clock,
     logger: { warn: message => warnings.push(message) },
   });
   register({ client });
