@@ -1,5 +1,7 @@
 import { XdsClient } from '../client/xds-client';
+import type { LinkerdClient } from '../linkerd/client';
 import { XdsError } from '../util/errors';
+import { isLinkerd } from './linkerd';
 import type { Terminal } from './terminal';
 
 export interface ConnectOptions {
@@ -8,18 +10,22 @@ export interface ConnectOptions {
   readonly timeout: number;
   readonly skipFilter?: readonly string[];
   readonly json?: boolean;
+  readonly linkerd?: boolean;
 }
+
+export type Client = XdsClient | LinkerdClient;
 
 /**
  * Runs `work` with a client, which is closed afterwards. `signal` aborts at the timeout. Throws an
  * XdsError if the bootstrap is unusable.
  */
 export async function withClient<T>(
+  target: string | undefined,
   options: ConnectOptions,
   terminal: Terminal,
-  work: (xds: XdsClient, signal: AbortSignal) => Promise<T>,
+  work: (xds: Client, signal: AbortSignal) => Promise<T>,
 ): Promise<T> {
-  const xds = createClient(options, terminal);
+  const xds = isLinkerd(target, options) ? createLinkerd() : createClient(options, terminal);
   const deadline = new AbortController();
   // Unlike that of AbortSignal.timeout, this timer keeps the process alive.
   const timer = setTimeout(() => deadline.abort(), options.timeout);
@@ -29,6 +35,12 @@ export async function withClient<T>(
     clearTimeout(timer);
     await xds.close();
   }
+}
+
+function createLinkerd(): LinkerdClient {
+  const { LinkerdClient } = require('../linkerd/client') as typeof import('../linkerd/client');
+  // The command itself reports the faults that would be warned of.
+  return new LinkerdClient({ logger: { warn: () => undefined } });
 }
 
 function createClient({ bootstrap, skipFilter }: ConnectOptions, terminal: Terminal): XdsClient {

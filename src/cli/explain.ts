@@ -5,6 +5,7 @@ import type { ExplainOptions, Explanation } from '../client/explain/types';
 import { percent } from '../routing/describe';
 import { XdsError } from '../util/errors';
 import { type ConnectOptions, withClient } from './connect';
+import { isLinkerd } from './linkerd';
 import { bad, bold, dim, good, type Part, type Terminal, warn } from './terminal';
 
 type Options = ConnectOptions & Pick<ExplainOptions, 'path' | 'headers' | 'method' | 'probe'>;
@@ -38,11 +39,14 @@ export async function runExplain(
 ): Promise<boolean> {
   const { path, headers, method, probe, timeout: timeoutMs } = options;
   const asked = { path, headers, method, probe, timeoutMs };
-  const explanation = await withClient(options, terminal, xds =>
+  const explanation = await withClient(target, options, terminal, xds =>
     terminal.waiting('Following the chain', xds.explain(target, asked)),
   ).catch((error: unknown) => {
-    if (error instanceof XdsError) return explainBootstrap(error, target, asked);
-    throw error;
+    if (!(error instanceof XdsError)) throw error;
+    if (!isLinkerd(target, options)) return explainBootstrap(error, target, asked);
+    return (
+      require('../linkerd/inspect/explain') as typeof import('../linkerd/inspect/explain')
+    ).explainSettings(error, target, asked);
   });
   if (options.json) terminal.json(explanation);
   else print(explanation, terminal);
@@ -62,7 +66,7 @@ function print(explanation: Explanation, out: Terminal): void {
     for (const note of notes) out.line(UNDER_SUMMARY, state === 'ok' ? dim(note) : note);
   }
   printRoutes(explanation, out);
-  if (clusters.length > 0) heading('Clusters', out);
+  if (clusters.length > 0) heading(target.startsWith('linkerd:') ? 'Backends' : 'Clusters', out);
   for (const cluster of clusters) printCluster(cluster, out);
   printOmitted(omitted.clusters, 'clusters', out);
   out.line();

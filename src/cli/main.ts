@@ -20,7 +20,7 @@ import type { ValidateOptions } from './validate';
 
 const FAILURE = 1;
 const WRONG_USAGE = 2;
-const TARGET = 'a name such as orders, or xds:///orders';
+const TARGET = 'a name such as orders, xds:///orders, or linkerd:///host:port';
 
 const terminal = new Terminal();
 let wantsJson = false;
@@ -60,6 +60,12 @@ function connecting(name: string): Command {
     .option(
       '--bootstrap <file>',
       'a gRPC or Envoy bootstrap (default: $GRPC_XDS_BOOTSTRAP or $GRPC_XDS_BOOTSTRAP_CONFIG)',
+    )
+    .addOption(
+      new Option(
+        '--linkerd',
+        'ask Linkerd, as the LINKERD2_PROXY_* variables say (default: for a linkerd:/// target)',
+      ).conflicts(['bootstrap', 'skipFilter']),
     )
     .addOption(
       new Option('--timeout <time>', 'how long to wait for an answer, such as 5s or 500ms')

@@ -1,8 +1,14 @@
-import type { Badge, Tone } from '../view/model';
+import type { Badge, Tone, View } from '../view/model';
 import { type Described, h } from './dom';
 
 /** A shape for each tone, so that none rests on colour alone. */
 const SIGNS: Record<Tone, string> = { good: '✓', quiet: '○', warning: '▲', bad: '✕' };
+
+const LINKERD_KINDS: Readonly<Record<string, string>> = { Listener: 'Target', Cluster: 'Backend' };
+
+/** What a kind of card is called. */
+export const kindName = (kind: string, { linkerd }: View): string =>
+  (linkerd && LINKERD_KINDS[kind]) ?? kind;
 
 export const count = (value: number): string => value.toLocaleString('en');
 

@@ -1,6 +1,6 @@
 import type { Card, View } from '../view/model';
 import { type Child, type Described, h } from './dom';
-import { badge, count, duration, percent, rate } from './format';
+import { badge, count, duration, percent, rate, kindName } from './format';
 import { ageOf, type State } from './state';
 
 const COLUMNS = ['Listener', 'Route', 'Cluster', 'Endpoint'];
@@ -110,7 +110,7 @@ export function graph(view: View, state: State): Described {
       h(
         'div',
         { class: 'columns', 'aria-hidden': 'true' },
-        ...COLUMNS.map(name => h('span', {}, name)),
+        ...COLUMNS.map(name => h('span', {}, kindName(name, view))),
       ),
       h('svg', { id: 'edges', 'aria-hidden': 'true' }),
       h('ul', { class: 'trees' }, ...view.cards.map(card => branch(card, state))),

@@ -1,6 +1,6 @@
 import type { Problem, View } from '../view/model';
 import { type Child, type Described, h } from './dom';
-import { badge, count, duration, plural, rate } from './format';
+import { badge, count, duration, plural, rate, kindName } from './format';
 import { flatten, graph, marks } from './graph';
 import { closeDetails } from './keys';
 import { ageOf, type State } from './state';
@@ -16,7 +16,7 @@ function header(state: State): Described {
     'header',
     {},
     h('h1', {}, 'xds-mesh'),
-    view && h('span', { class: 'node', title: 'Node id' }, view.nodeId),
+    view && h('span', { class: 'node', title: view.linkerd ? 'Workload' : 'Node id' }, view.nodeId),
     h('span', { role: 'status' }, view && !failure && readiness),
     h('span', { class: 'freshness' }, view && freshness),
     h('button', { class: 'control', onclick: state.togglePause }, paused ? 'Resume' : 'Pause'),
@@ -127,7 +127,7 @@ function details(view: View, state: State): Child {
     // Each resource's facts open with its type.
     h(
       'div',
-      { class: /^(Listener|Route|Cluster)/.test(label) ? 'resource' : '' },
+      { class: /^(Listener|Route|Cluster|Profile|OutboundPolicy|Endpoints)/.test(label) ? 'resource' : '' },
       h('dt', {}, label),
       h('dd', {}, value),
     ),
@@ -138,7 +138,7 @@ function details(view: View, state: State): Child {
     h(
       'div',
       { class: 'line' },
-      h('h2', {}, card?.kind ?? 'Details'),
+      h('h2', {}, card ? kindName(card.kind, view) : 'Details'),
       h('button', { class: 'control', onclick: () => closeDetails(state) }, 'Close'),
     ),
     card ? h('h3', {}, card.title) : h('p', {}, 'What you selected is no longer in view.'),

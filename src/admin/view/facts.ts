@@ -1,9 +1,12 @@
 // The details of a selected card.
 import type { EndpointDump } from '../../client/dump';
+import { LINKERD_STATES } from '../../client/dump/linkerd';
 import { listSome } from '../../util/text';
 import type { ClusterNode, ListenerNode, RouteNode } from './graph';
 import type { Fact } from './model';
-import type { Held } from './resources';
+import { type Held, LINKERD_ENDPOINTS, LINKERD_ROUTES } from './resources';
+
+const LINKERD_TYPES = [...LINKERD_ROUTES, LINKERD_ENDPOINTS];
 
 type Row = readonly [label: string, value: string | number | false | undefined];
 
@@ -12,7 +15,7 @@ const known = (rows: readonly Row[]): Fact[] =>
 
 const heldRows = ({ type, source, resource }: Held): Row[] => [
   [type, resource.name],
-  ['State', resource.state],
+  ['State', LINKERD_TYPES.includes(type) ? LINKERD_STATES.get(resource.state) : resource.state],
   ['Version in use', resource.version],
   ['Rejected version', resource.rejectedVersion],
   ['Error', resource.error],

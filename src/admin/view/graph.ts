@@ -8,7 +8,7 @@ import {
   ENDPOINTS,
   hasTrouble,
   type Held,
-  LISTENER,
+  LINKERD_ENDPOINTS, LINKERD_ROUTES, LISTENER,
   type ResourceIndex,
   ROUTES,
 } from './resources';
@@ -80,7 +80,7 @@ function* clusterNodes(
   for (const cluster of dump.clusters) {
     yield;
     const { name, endpointsName = '', endpoints, members } = cluster;
-    const held = [index.get(CLUSTER)?.get(name), index.get(ENDPOINTS)?.get(endpointsName)];
+    const held = [index.get(CLUSTER)?.get(name), index.get(ENDPOINTS)?.get(endpointsName), index.get(LINKERD_ENDPOINTS)?.get(endpointsName)];
     const addresses = members ? [] : endpoints.map(({ address }) => address);
     const endpointRates = rates?.get(name);
     const node = nodeOf(name, held, addresses, isTrouble(clusterBadge(cluster)));
@@ -121,7 +121,7 @@ export function* buildGraph(
     if (seen.has(key)) continue;
     seen.add(key);
     unusedListeners.delete(target.listener);
-    const held = [index.get(LISTENER)?.get(target.listener)];
+    const held = [LISTENER, ...LINKERD_ROUTES].map(type => index.get(type)?.get(target.listener));
     const listener = { ...nodeOf(target.name, held, [target.host], !!target.error), target };
     const before = paths.length;
     for (const table of target.tables) {

@@ -66,6 +66,8 @@ export interface Totals {
 
 export interface View {
   readonly nodeId: string;
+  /** Set if the page is to use Linkerd's words. */
+  readonly linkerd?: true;
   readonly ready: boolean;
   /** How long ago the client's state was read. TTLs count from then. */
   readonly ageMs: number;

@@ -1,4 +1,5 @@
 import type { XdsDump } from '../../client/dump';
+import { linkerdStates } from '../../client/dump/linkerd';
 import { listSome, printable, quote } from '../../util/text';
 import { bad, clusterBadge, endpointBadge, isTrouble, resourceBadge, serverBadge } from './badges';
 import type { Problem } from './model';
@@ -17,8 +18,12 @@ export function* findProblems(dump: XdsDump, index: ResourceIndex): Generator<vo
   const problems: Problem[] = [];
   for (const server of dump.servers) {
     const badge = serverBadge(server);
-    const subject = `Control plane ${server.uri}`;
+    const subject = server.controller
+ ? `The ${server.controller} controller at ${server.uri}` : `Control plane ${server.uri}`;
     if (isTrouble(badge)) problems.push({ badge, subject, message: server.error ?? '' });
+  }
+  for (const { subject, error } of linkerdStates(dump)) {
+    if (error) problems.push({ badge: bad('failing'), subject, message: error });
   }
   for (const { description, error } of dump.sources) {
     if (error) problems.push({ badge: bad('failing'), subject: description, message: error });
@@ -59,7 +64,7 @@ export function* findProblems(dump: XdsDump, index: ResourceIndex): Generator<vo
       badge.tone === 'bad' ? down : down.filter(each => isTrouble(endpointBadge(each)));
     problems.push({
       badge,
-      subject: `Cluster ${cluster.name}`,
+      subject: `${dump.linkerd ? 'Backend' : 'Cluster'} ${cluster.name}`,
       message:
         cluster.error?.message ??
         listSome(listed, each => `${each.address} (${endpointBadge(each).text})`),

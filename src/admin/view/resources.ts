@@ -17,6 +17,8 @@ export const LISTENER = 'Listener';
 export const ROUTES = 'RouteConfiguration';
 export const CLUSTER = 'Cluster';
 export const ENDPOINTS = 'ClusterLoadAssignment';
+export const LINKERD_ROUTES = ['Profile', 'OutboundPolicy'];
+export const LINKERD_ENDPOINTS = 'Endpoints';
 
 export const hasTrouble = (held: Held | undefined): boolean =>
   held !== undefined && isTrouble(resourceBadge(held.resource));

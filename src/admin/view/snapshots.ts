@@ -1,4 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { linkerdStates } from '../../client/dump/linkerd';
 import type { TargetDump } from '../../client/dump';
 import { monotonicNow } from '../../util/clock';
 import { inSlices } from '../slices';
@@ -22,6 +23,7 @@ const FORGET_MS = 30_000;
 export interface Snapshot {
   readonly takenAt: number;
   readonly nodeId: string;
+  readonly linkerd: true | undefined;
   readonly sources: readonly SourceView[];
   readonly totals: Totals;
   readonly problems: readonly Problem[];
@@ -81,8 +83,13 @@ export class Snapshots {
     const sources = [
       ...dump.servers.map(server => ({
         name: server.uri,
-        kind: server.apiType === 'GRPC' ? 'ADS' : 'Delta ADS',
+        kind: server.controller ?? (server.apiType === 'GRPC' ? 'ADS' : 'Delta ADS'),
         badge: serverBadge(server),
+      })),
+      ...linkerdStates(dump).map(({ subject, state, error }) => ({
+        name: subject,
+        kind: 'Linkerd',
+        badge: error ? bad(state) : good(state),
       })),
       ...dump.sources.map(({ description, kind, error }) => ({
         name: description,
@@ -92,7 +99,7 @@ export class Snapshots {
     ];
     const problems = yield* findProblems(dump, index);
     const { node, targets } = dump;
-    this.finished = { takenAt, nodeId: node.id, sources, totals, problems, graph, targets };
+    this.finished = { takenAt, nodeId: node.id, linkerd: dump.linkerd && true, sources, totals, problems, graph, targets };
     return this.finished;
   }
 }

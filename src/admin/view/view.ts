@@ -63,6 +63,7 @@ export function* viewOf(
   }));
   return {
     nodeId,
+    linkerd: snapshot.linkerd,
     ready: unready.length === 0,
     ageMs: Math.round(monotonicNow() - snapshot.takenAt),
     sources: sources

@@ -6,16 +6,20 @@ import type { Listener, RouteConfiguration } from '../../resources/model/routes'
 import { ListenerType, RouteConfigurationType } from '../../resources/types';
 import { percentDecode } from '../../resources/xdstp';
 import type { XdsError } from '../../util/errors';
+import type { Client } from '../connect';
 
 const LOOK_MS = 50;
 
 /** Unset `target` stands for every Listener. The dump is as far as it got if `signal` aborts. */
 export async function gather(
-  xds: XdsClient,
+  xds: Client,
   target: string | undefined,
   signal: AbortSignal,
 ): Promise<{ dump: XdsDump; isComplete: boolean }> {
-  const listeners = target === undefined ? new EveryListener(xds) : undefined;
+  if (target === undefined && !(xds instanceof XdsClient)) {
+    throw new Error('Linkerd cannot list its targets: name one, or use --from');
+  }
+  const listeners = xds instanceof XdsClient && target === undefined ? new EveryListener(xds) : undefined;
   if (target !== undefined) xds.watchTarget(target);
   // A large response is taken in slices, so one look could fall between two of its resources.
   for (let calmLooks = 0, pause = LOOK_MS; ;) {
@@ -26,6 +30,7 @@ export async function gather(
     const isCalm =
       isCutOff(dump) ||
       (dump.targets.every(({ state }) => state !== 'warming') &&
+        dump.linkerd?.identity?.state !== 'pending' &&
         (listeners?.hasSettled(dump) ?? true));
     calmLooks = isCalm ? calmLooks + 1 : 0;
     if (calmLooks > 1 || signal.aborted) return { dump, isComplete: isCalm };

@@ -27,7 +27,7 @@ export async function runDump(
         ),
         isComplete: true,
       }
-    : await withClient(options, terminal, (xds, signal) =>
+    : await withClient(target, options, terminal, (xds, signal) =>
         terminal.waiting('Waiting for the control plane', gather(xds, target, signal)),
       );
   const tree = new Tree(dump, target === undefined);
@@ -43,7 +43,7 @@ export async function runDump(
 
 function only(target: string | undefined, dump: XdsDump): XdsDump {
   if (target === undefined) return dump;
-  const wanted = parseTargetName(target).name;
+  const wanted = parseTargetName(target.replace(/^linkerd:\//, 'xds:/')).name;
   const targets = dump.targets.filter(({ name, listener }) => [name, listener].includes(wanted));
   if (targets.length > 0) return { ...dump, targets };
   const others = listSome(dump.targets, ({ name }) => quote(name)) || 'none';

@@ -40,6 +40,10 @@ const ENDPOINT: Shape = {
 };
 const DUMP: Shape = {
   node: { id: 'string' },
+  'linkerd?': {
+    'identity?': { name: 'string', state: 'string', 'error?': 'string' },
+    'inbound?': [{ port: 'number', policy: 'string', 'error?': { message: 'string' } }],
+  },
   servers: [
     { uri: 'string', apiType: 'string', state: 'string', 'error?': 'string', types: [TYPE] },
   ],

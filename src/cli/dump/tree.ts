@@ -1,4 +1,5 @@
 import type { ClusterDump, TargetDump, XdsDump } from '../../client/dump';
+import { LINKERD_STATES, linkerdStates } from '../../client/dump/linkerd';
 import type { EndpointDump, RouteDump, TableDump } from '../../client/dump/types';
 import { percent } from '../../routing/describe';
 import { listSome, quote } from '../../util/text';
@@ -25,13 +26,20 @@ export class Tree {
   private readonly brokenEndpoints = new Map<string | undefined, string>();
   private readonly faulty = new Set<string>();
   private readonly told = new Set<string>();
+  private readonly isLinkerd: boolean;
+  /** What a cluster and its list of endpoints are called. */
+  private readonly words: { cluster: string; endpoints: string };
 
   /** With `whole`, resources that no target uses are listed too. */
   constructor(dump: XdsDump, whole: boolean) {
+    this.isLinkerd = dump.linkerd !== undefined;
+    this.words = this.isLinkerd
+      ? { cluster: 'Backend', endpoints: 'Endpoints' }
+      : { cluster: 'Cluster', endpoints: 'ClusterLoadAssignment' };
     this.index = new ResourceIndex(dump);
     this.clusters = new Map(dump.clusters.map(cluster => [cluster.name, cluster]));
     for (const { kind, name, error } of this.index.all())
-      if (error && kind === 'ClusterLoadAssignment') this.brokenEndpoints.set(error, name);
+      if (error && kind === this.words.endpoints) this.brokenEndpoints.set(error, name);
     this.roots = [this.node(dump), ...dump.targets.map(target => this.target(target))];
     if (!whole) return;
     const others = this.index.all().filter(found => !this.drawn.has(found));
@@ -59,12 +67,13 @@ export class Tree {
     });
   }
 
-  private node({ node, servers, sources }: XdsDump): Branch {
+  private node(dump: XdsDump): Branch {
+    const { node, servers, sources } = dump;
     const children = [
-      ...servers.map(({ uri, apiType, state, error }) => ({
+      ...servers.map(({ uri, controller, apiType, state, error }) => ({
         parts: [
-          `Server ${uri}  `,
-          dim(`${variantOf(apiType)}  `),
+          `${controller ? 'Controller' : 'Server'} ${uri}  `,
+          dim(`${controller ?? variantOf(apiType)}  `),
           state === 'connected' ? good(state) : error ? bad('unreachable') : warn(state),
         ],
         children: state === 'connected' ? [] : this.fault(error),
@@ -73,21 +82,34 @@ export class Tree {
         parts: [`Source ${description}`],
         children: this.fault(error),
       })),
+      ...linkerdStates(dump).map(({ subject, state, error }) => ({
+        parts: [`${subject}  `, error ? bad(state) : good(state)],
+        children: this.fault(error),
+      })),
     ];
-    return { parts: ['Node ', bold(quote(node.id))], children };
+    return { parts: [this.isLinkerd ? 'Workload ' : 'Node ', bold(quote(node.id))], children };
   }
 
   private target({ name, listener, host, state, error, tables }: TargetDump): Branch {
     if (state !== 'ready') this.faults++;
     const paint = state === 'ready' ? good : state === 'broken' ? bad : warn;
     const before = this.faults;
-    const below = tables.map(table => this.table(table));
-    const root = this.resource('Listener', listener, below);
+    const roots = this.isLinkerd
+      ? this.service(listener, tables)
+      : [this.resource('Listener', listener, tables.map(table => this.table(table)))];
     const status = state === 'ready' && this.faults > before ? warn('has faults') : paint(state);
     return {
       parts: ['Target ', bold(name), host !== name && ` for host ${host}`, '  ', status],
-      children: [root, ...this.fault(error?.message)],
+      children: [...roots, ...this.fault(error?.message)],
     };
+  }
+
+  private service(name: string, tables: readonly TableDump[]): Branch[] {
+    const streams = ['Profile', 'OutboundPolicy'].filter(kind => this.index.get(kind, name));
+    return [
+      ...streams.map(kind => this.resource(kind, name)),
+      ...tables.flatMap(({ routes }) => routes.map(route => this.route(route))),
+    ];
   }
 
   private table({ scope, routeConfiguration, inline, virtualHost, routes }: TableDump): Branch {
@@ -110,7 +132,7 @@ export class Tree {
     const cluster = this.clusters.get(name);
     if (!cluster || this.drawn.has(cluster) || depth > MAX_CLUSTER_DEPTH) {
       if (this.faulty.has(name)) this.faults++;
-      return { parts: [lead, 'Cluster ', bold(name), cluster && dim('  as above')] };
+      return { parts: [lead, `${this.words.cluster} `, bold(name), cluster && dim('  as above')] };
     }
     this.drawn.add(cluster);
     const before = this.faults;
@@ -121,8 +143,8 @@ export class Tree {
       ? members.map(member => this.cluster(member, '', depth + 1))
       : endpoints.map(endpointOf);
     if (endpointsName !== undefined)
-      below = [this.resource('ClusterLoadAssignment', endpointsName, below)];
-    const { parts, children = [] } = this.resource('Cluster', name, below);
+      below = [this.resource(this.words.endpoints, endpointsName, below)];
+    const { parts, children = [] } = this.resource(this.words.cluster, name, below);
     // An aggregate may do without a member.
     const isStarved = depth === 0 && kind && !error && !endpoints.some(({ share }) => share > 0);
     const problem = isStarved
@@ -130,7 +152,7 @@ export class Tree {
       : this.fault(error?.message);
     if (this.faults > before) this.faulty.add(name);
     return {
-      parts: [lead, ...parts, kind && dim(`  ${[kind, policy].filter(Boolean).join(', ')}`)],
+      parts: [lead, ...parts, kind && dim(`  ${[!this.isLinkerd && kind, policy].filter(Boolean).join(', ')}`)],
       children: [...children, ...problem],
     };
   }
@@ -143,9 +165,10 @@ export class Tree {
     const { state, version, rejectedVersion, ttlMs, expiresInMs = 0, error, skipped } = found;
     const isFaulty = state !== 'ACKED' && state !== 'REQUESTED';
     if (isFaulty) this.faults++;
+    const shown = (this.isLinkerd ? LINKERD_STATES.get(state) : undefined) ?? state;
     parts.push(
       '  ',
-      isFaulty ? bad(state) : state === 'ACKED' ? good(state) : warn(state),
+      isFaulty ? bad(shown) : state === 'ACKED' ? good(shown) : warn(shown),
       rejectedVersion && ` version ${rejectedVersion}`,
       version && dim(`${isFaulty ? ', using' : ''} version ${version}`),
       ttlMs !== undefined && dim(`, TTL ${seconds(ttlMs)} (${seconds(expiresInMs)} left)`),

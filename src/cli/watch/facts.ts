@@ -1,4 +1,5 @@
 import type { XdsDump } from '../../client/dump';
+import { LINKERD_STATES, linkerdStates } from '../../client/dump/linkerd';
 import { percent } from '../../routing/describe';
 import { ResourceIndex } from '../dump/resources';
 
@@ -28,6 +29,10 @@ const keyOf = ({ kind, name }: Pick<Fact, 'kind' | 'name'>): string => `${kind} 
 
 export function factsOf(dump: XdsDump, earlier: Facts): Facts {
   const all = [...connections(dump, earlier), ...resources(dump), ...graph(dump)];
+  for (const { subject: name, state, error } of linkerdStates(dump)) {
+    const text = error ? `${state}: ${error}` : state;
+    all.push({ kind: 'resource', name, state: text, isFault: !!error });
+  }
   return new Map(all.map(fact => [keyOf(fact), fact]));
 }
 
@@ -78,12 +83,13 @@ function* resources(dump: XdsDump): Iterable<Fact> {
     const { kind, name, state, version, rejectedVersion, error, value } = found;
     const isFault = state !== 'ACKED';
     // A fault elsewhere may be in what the target is about to use.
-    if (state === 'REQUESTED' || !(isFault || relevant.has(found))) continue;
+    if (state === 'REQUESTED' || !(isFault || relevant.has(found) || dump.linkerd)) continue;
+    const shown = (dump.linkerd && LINKERD_STATES.get(state)) ?? state;
     const about = isFault ? rejectedVersion : version;
     yield {
       kind: 'resource',
       name: `${kind} ${name}`,
-      state: `${state}${about ? ` version ${about}` : ''}${error ? `: ${error}` : ''}`,
+      state: `${shown}${about ? ` version ${about}` : ''}${error ? `: ${error}` : ''}`,
       // State of the World gives a new version to resources that have not changed.
       content: JSON.stringify([state, error, value ?? version]),
       isFault,

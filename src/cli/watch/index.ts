@@ -1,4 +1,5 @@
 import type { XdsDump } from '../../client/dump';
+import { meshOf } from '../../client/mesh-of';
 import { XdsError } from '../../util/errors';
 import { type ConnectOptions, withClient } from '../connect';
 import { untilInterrupted } from '../interrupt';
@@ -19,7 +20,7 @@ export function runWatch(
   terminal: Terminal,
 ): Promise<void> {
   const interrupted = untilInterrupted();
-  return withClient(options, terminal, async (xds, signal) => {
+  return withClient(target, options, terminal, async (xds, signal) => {
     let facts: Facts = new Map();
     let timer: NodeJS.Timeout | undefined;
     let isOver = false;
@@ -44,7 +45,8 @@ export function runWatch(
     };
     const lookSoon = (): void => lookIn(0);
     xds.watchTarget(target).on('update', lookSoon).on('remove', lookSoon).on('error', lookSoon);
-    xds.on('connection', lookSoon).on('nack', lookSoon).on('expiry', lookSoon);
+    const { events } = meshOf(xds).reporting;
+    for (const event of ['connection', 'nack', 'expiry'] as const) events.add(event, lookSoon, false);
     lookSoon();
     try {
       await terminal.waiting(

@@ -22,7 +22,7 @@ const MAX_ENDPOINTS = 100_000;
 const GET: Api = {
   label: 'endpoints',
   method: '/io.linkerd.proxy.destination.Destination/Get',
-  messageType: 'io.linkerd.proxy.destination.Update',
+  messageType: 'linkerd.Endpoints',
   finalCodes: [status.INVALID_ARGUMENT, status.FAILED_PRECONDITION],
 };
 

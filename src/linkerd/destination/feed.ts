@@ -9,6 +9,7 @@ export interface Api {
   /** What people call its messages. */
   readonly label: string;
   readonly method: string;
+  /** Stands for a type URL in dumps, events and metrics. */
   readonly messageType: string;
   readonly finalCodes: readonly status[];
 }

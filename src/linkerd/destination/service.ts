@@ -23,14 +23,14 @@ const FINAL = [status.INVALID_ARGUMENT, status.FAILED_PRECONDITION, status.UNIMP
 const GET_PROFILE: Api = {
   label: 'profile',
   method: '/io.linkerd.proxy.destination.Destination/GetProfile',
-  messageType: 'io.linkerd.proxy.destination.DestinationProfile',
+  messageType: 'linkerd.Profile',
   finalCodes: FINAL,
 };
 
 const WATCH_POLICY: Api = {
   label: 'outbound policy',
   method: '/io.linkerd.proxy.outbound.OutboundPolicies/Watch',
-  messageType: 'io.linkerd.proxy.outbound.OutboundPolicy',
+  messageType: 'linkerd.OutboundPolicy',
   finalCodes: [...FINAL, status.NOT_FOUND],
 };
 

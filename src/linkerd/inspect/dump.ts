@@ -16,8 +16,15 @@ export function completeDump({ context, discovery }: LinkerdMesh, dump: XdsDump)
     ...dump,
     node: { id: workloadOf(context.config), cluster: '' },
     servers: context.allControllers.map(controller => dumpController(controller, feeds)),
-    targets: dump.targets.map(inOurWords),
-    clusters: dump.clusters.map(inOurWords),
+    targets: dump.targets.map(target => ({
+      ...inOurWords(target),
+      // There is no Listener for the routes to be part of.
+      tables: target.tables.map(table => ({ ...table, inline: false })),
+    })),
+    clusters: dump.clusters.map(cluster => ({
+      ...inOurWords(cluster),
+      kind: cluster.kind === 'eds' ? 'discovered' : cluster.kind,
+    })),
     linkerd: Object.fromEntries(parts),
   };
 }
@@ -29,7 +36,7 @@ export function workloadOf({ identity, workload, contextToken }: LinkerdConfig):
 function dumpController(controller: Controller, feeds: readonly Feed[]): ServerDump {
   const byType = new Map<string, ResourceDump[]>();
   for (const feed of feeds) {
-    if (feed.controller !== controller) continue;
+    if (feed.controller !== controller || feed.isDeclined) continue;
     const { messageType } = feed.api;
     if (!byType.get(messageType)?.push(dumpFeed(feed))) byType.set(messageType, [dumpFeed(feed)]);
   }
@@ -49,7 +56,7 @@ function dumpController(controller: Controller, feeds: readonly Feed[]): ServerD
 
 function dumpFeed({ name, version, rejection, fault, final, skipped }: Feed): ResourceDump {
   const isAbsent = final || fault?.code === 'RESOURCE_NOT_FOUND';
-  const unheard = isAbsent ? 'DOES_NOT_EXIST' : 'REQUESTED';
+  const unheard = isAbsent && fault ? 'DOES_NOT_EXIST' : 'REQUESTED';
   return {
     name,
     state: rejection ? 'NACKED' : version > 0 ? 'ACKED' : unheard,
