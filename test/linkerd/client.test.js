@@ -105,7 +105,6 @@ t.test('the commands take Linkerd targets', async t => {
   const dumped = await run(t, ['dump', target], { env });
   t.match(dumped, { code: 0, stdout: /Identity web\.shop.* ready until[^]*Backend orders/ });
   t.notMatch(dumped.stdout, XDS_WORDS);
-  t.comment(dumped.stdout);
   const unset = await run(t, ['explain', target]);
   t.match(unset, { code: 1, stdout: /Broken at bootstrap: .*DESTINATION_SVC_ADDR/ });
   const watching = start(t, ['watch', target], { env });
@@ -126,7 +125,7 @@ t.test('the admin handler shows a LinkerdClient, and each kind of fault', async 
   const { url } = await serve(t, createAdminHandler({ client, targets: [`linkerd:///${ORDERS}`] }));
   const get = async path => (await fetch(url + path)).json();
   t.match(await get('/config_dump'), { linkerd: { identity: { state: 'failed' } } });
-  const view = await get('/view');
+  const view = await get('/?view');
   t.match(view, { linkerd: true, ready: true, cards: [{ title: ORDERS }] });
   t.match(view.problems, [
     { subject: /^Identity web/, message: /token is stale/ },

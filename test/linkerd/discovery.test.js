@@ -179,11 +179,12 @@ t.test('a pod is dialled by the endpoint in its profile, with no policy', async 
   t.match(linkerd.outbound.requests[0], { addr: { ip: { ipv4: 0x7f000001 }, port: 8080 } });
 });
 
-t.test("one endpoint's change among 1,000 reconnects no other", async t => {
+t.test("one endpoint's change among 1,000 leaves the others as they were", async t => {
   const { linkerd, client } = await startClient(t);
   const blue = await linkerd.startBackend('blue');
-  // The pods differ in their application port, and all are reached through one inbound port.
-  const pod = port => ({ ...blue.endpoint, addr: L.tcpAddress({ port }) });
+  // One server stands in for every pod, as a gateway would.
+  const authorityOverride = { authorityOverride: ORDERS };
+  const pod = port => ({ ...blue.endpoint, authorityOverride, addr: L.tcpAddress({ port }) });
   const pods = Array.from({ length: 1000 }, (_, i) => pod(1 + i));
   linkerd.setEndpoints(ORDERS, pods);
   const seen = follow(t, client);
@@ -213,7 +214,7 @@ t.test('meshed connections survive changes to other endpoints, and a new stream'
   await caller.untilAnswers(['green']);
   linkerd.destination.push(ORDERS, L.remove([green]));
   await caller.untilAnswers(['blue']);
-  t.equal(blue.connections.length ?? blue.connections, 1);
+  t.equal(blue.connections, 1);
 });
 
 t.test('a closed client fails calls, and says so', async t => {

@@ -53,9 +53,7 @@ export async function surveyEndpoints(
   }
 
   for (const candidate of unknown()) {
-    const own = candidate.endpoint.peer?.certificate;
-    if (own && !own.isSettled) await own.settled();
-    const failure = own?.current();
+    const failure = candidate.endpoint.peer?.certificate.current();
     if (failure instanceof XdsError) candidate.reach = { failure };
   }
 

@@ -122,7 +122,9 @@ export class EndpointsFeed extends Feed {
       this.endpoints = next;
       this.isFresh = false;
       this.endSilence();
-      this.skip(unread.flatMap(f => (f.problem ? [] : f.path.replace(/\[\d+\]/g, '[]'))));
+      const skipped = unread.flatMap(f => (f.problem ? [] : f.path.replace(/\[\d+\]/g, '[]')));
+      if (set.addrs.some(({ http2 }) => http2)) skipped.push('add.addrs[].http2');
+      this.skip(skipped);
       if (differs) this.publish();
     }
     if (problems.length > 0) throw new Error(listSome(problems, String));

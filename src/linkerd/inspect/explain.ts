@@ -36,6 +36,8 @@ export async function explain(
   try {
     graph = new ExplainedGraph(mesh, report.request, patience);
     mesh.opened(watch);
+    const { identity } = mesh.context;
+    if (identity && !identity.isSettled) await patience.within(identity.settled());
     await follow(mesh, graph, probe ? new Prober(patience) : undefined, report);
   } catch (error) {
     if (!(error instanceof XdsError)) throw error;
