@@ -2,4 +2,3 @@
 export function isLinkerd(target: string | undefined, options: { linkerd?: boolean }): boolean {
   return options.linkerd === true || /^linkerd:\//.test(target ?? '');
 }
-

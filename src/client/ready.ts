@@ -34,7 +34,9 @@ export function whenReady(mesh: Mesh, text: string, signal?: AbortSignal): Promi
         mesh.closed(closed);
         signal?.removeEventListener('abort', onAbort);
         // Any other reason for the watch to end, or never to open, has settled the promise by then.
-        queueMicrotask(() => reject(new XdsError('CLIENT_CLOSED', `The ${mesh.clientName} was closed`)));
+        queueMicrotask(() =>
+          reject(new XdsError('CLIENT_CLOSED', `The ${mesh.clientName} was closed`)),
+        );
       },
     });
     watch.on('error', error => (error.stage === 'connection' ? (outage = error) : fail(error)));

@@ -192,9 +192,15 @@ t.test("one endpoint's change among 1,000 leaves the others as they were", async
   t.teardown(() => dispatcher.close());
   for (let i = 0; i < 20; i++) await (await fetch(`http://${ORDERS}/`, { dispatcher })).text();
   const requestsOf = () =>
-    client.dump().clusters[0].endpoints.flatMap(({ address, requests }) => (requests ? { address, requests } : []));
+    client
+      .dump()
+      .clusters[0].endpoints.flatMap(({ address, requests }) =>
+        requests ? { address, requests } : [],
+      );
   const [before, used] = [new Set(seen.endpoints), requestsOf()];
-  const unused = pods.findIndex((_, i) => !used.some(each => each.address === `127.0.0.1:${i + 1}`));
+  const unused = pods.findIndex(
+    (_, i) => !used.some(each => each.address === `127.0.0.1:${i + 1}`),
+  );
 
   linkerd.setEndpoints(ORDERS, pods.with(unused, pod(2000)));
   await until(() => seen.addresses.endsWith(':2000') && seen.endpoints.length === 1000);
@@ -220,6 +226,9 @@ t.test('meshed connections survive changes to other endpoints, and a new stream'
 t.test('a closed client fails calls, and says so', async t => {
   const { client } = await startClient(t, PLAIN);
   await client.close();
-  t.match((await createCaller(t, `linkerd:///${ORDERS}`).failure()).details, 'LinkerdClient is closed');
+  t.match(
+    (await createCaller(t, `linkerd:///${ORDERS}`).failure()).details,
+    'LinkerdClient is closed',
+  );
   await t.rejects(client.ready(ORDERS), { code: 'CLIENT_CLOSED' });
 });

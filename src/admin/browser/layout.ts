@@ -127,7 +127,11 @@ function details(view: View, state: State): Child {
     // Each resource's facts open with its type.
     h(
       'div',
-      { class: /^(Listener|Route|Cluster|Profile|OutboundPolicy|Endpoints)/.test(label) ? 'resource' : '' },
+      {
+        class: /^(Listener|Route|Cluster|Profile|OutboundPolicy|Endpoints)/.test(label)
+          ? 'resource'
+          : '',
+      },
       h('dt', {}, label),
       h('dd', {}, value),
     ),

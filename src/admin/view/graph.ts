@@ -8,7 +8,9 @@ import {
   ENDPOINTS,
   hasTrouble,
   type Held,
-  LINKERD_ENDPOINTS, LINKERD_ROUTES, LISTENER,
+  LINKERD_ENDPOINTS,
+  LINKERD_ROUTES,
+  LISTENER,
   type ResourceIndex,
   ROUTES,
 } from './resources';
@@ -80,7 +82,11 @@ function* clusterNodes(
   for (const cluster of dump.clusters) {
     yield;
     const { name, endpointsName = '', endpoints, members } = cluster;
-    const held = [index.get(CLUSTER)?.get(name), index.get(ENDPOINTS)?.get(endpointsName), index.get(LINKERD_ENDPOINTS)?.get(endpointsName)];
+    const held = [
+      index.get(CLUSTER)?.get(name),
+      index.get(ENDPOINTS)?.get(endpointsName),
+      index.get(LINKERD_ENDPOINTS)?.get(endpointsName),
+    ];
     const addresses = members ? [] : endpoints.map(({ address }) => address);
     const endpointRates = rates?.get(name);
     const node = nodeOf(name, held, addresses, isTrouble(clusterBadge(cluster)));

@@ -19,7 +19,8 @@ export function* findProblems(dump: XdsDump, index: ResourceIndex): Generator<vo
   for (const server of dump.servers) {
     const badge = serverBadge(server);
     const subject = server.controller
- ? `The ${server.controller} controller at ${server.uri}` : `Control plane ${server.uri}`;
+      ? `The ${server.controller} controller at ${server.uri}`
+      : `Control plane ${server.uri}`;
     if (isTrouble(badge)) problems.push({ badge, subject, message: server.error ?? '' });
   }
   for (const { subject, error } of linkerdStates(dump)) {

@@ -99,7 +99,16 @@ export class Snapshots {
     ];
     const problems = yield* findProblems(dump, index);
     const { node, targets } = dump;
-    this.finished = { takenAt, nodeId: node.id, linkerd: dump.linkerd && true, sources, totals, problems, graph, targets };
+    this.finished = {
+      takenAt,
+      nodeId: node.id,
+      linkerd: dump.linkerd && true,
+      sources,
+      totals,
+      problems,
+      graph,
+      targets,
+    };
     return this.finished;
   }
 }

@@ -19,7 +19,8 @@ export async function gather(
   if (target === undefined && !(xds instanceof XdsClient)) {
     throw new Error('Linkerd cannot list its targets: name one, or use --from');
   }
-  const listeners = xds instanceof XdsClient && target === undefined ? new EveryListener(xds) : undefined;
+  const listeners =
+    xds instanceof XdsClient && target === undefined ? new EveryListener(xds) : undefined;
   if (target !== undefined) xds.watchTarget(target);
   // A large response is taken in slices, so one look could fall between two of its resources.
   for (let calmLooks = 0, pause = LOOK_MS; ;) {

@@ -96,7 +96,13 @@ export class Tree {
     const before = this.faults;
     const roots = this.isLinkerd
       ? this.service(listener, tables)
-      : [this.resource('Listener', listener, tables.map(table => this.table(table)))];
+      : [
+          this.resource(
+            'Listener',
+            listener,
+            tables.map(table => this.table(table)),
+          ),
+        ];
     const status = state === 'ready' && this.faults > before ? warn('has faults') : paint(state);
     return {
       parts: ['Target ', bold(name), host !== name && ` for host ${host}`, '  ', status],
@@ -152,7 +158,11 @@ export class Tree {
       : this.fault(error?.message);
     if (this.faults > before) this.faulty.add(name);
     return {
-      parts: [lead, ...parts, kind && dim(`  ${[!this.isLinkerd && kind, policy].filter(Boolean).join(', ')}`)],
+      parts: [
+        lead,
+        ...parts,
+        kind && dim(`  ${[!this.isLinkerd && kind, policy].filter(Boolean).join(', ')}`),
+      ],
       children: [...children, ...problem],
     };
   }

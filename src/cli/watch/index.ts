@@ -46,7 +46,8 @@ export function runWatch(
     const lookSoon = (): void => lookIn(0);
     xds.watchTarget(target).on('update', lookSoon).on('remove', lookSoon).on('error', lookSoon);
     const { events } = meshOf(xds).reporting;
-    for (const event of ['connection', 'nack', 'expiry'] as const) events.add(event, lookSoon, false);
+    for (const event of ['connection', 'nack', 'expiry'] as const)
+      events.add(event, lookSoon, false);
     lookSoon();
     try {
       await terminal.waiting(

@@ -32,27 +32,26 @@ export class Prober {
     const waitMs = Math.min(connectTimeoutMs, MAX_WAIT_MS);
     const sockets: Socket[] = [];
     const { peer } = endpoint;
-    const attempts = (peer ? [peer.address] : addressesOf(endpoint))
-      .slice(0, MAX_ADDRESSES)
-      .map(
-        address =>
-          new Promise((resolve, reject) => {
-            const socket = connect({ ...parseAddress(address), timeout: waitMs });
-            sockets.push(socket);
-            socket.on('error', reject).once('connect', () => {
-              if (!peer) return resolve(socket);
-              peer.secure(socket, 'http2').then(secured => {
-                resolve(secured.on('error', reject));
-              }, reject);
-            });
-            socket.once('timeout', () => reject(new Error(`no answer in ${waitMs / 1000} s`)));
-          }),
-      );
+    const attempts = (peer ? [peer.address] : addressesOf(endpoint)).slice(0, MAX_ADDRESSES).map(
+      address =>
+        new Promise((resolve, reject) => {
+          const socket = connect({ ...parseAddress(address), timeout: waitMs });
+          sockets.push(socket);
+          socket.on('error', reject).once('connect', () => {
+            if (!peer) return resolve(socket);
+            peer.secure(socket, 'http2').then(secured => {
+              resolve(secured.on('error', reject));
+            }, reject);
+          });
+          socket.once('timeout', () => reject(new Error(`no answer in ${waitMs / 1000} s`)));
+        }),
+    );
     const reach = await this.patience.within(
       Promise.any(attempts).then<Reach, Reach>(
         () => 'up',
         (all: AggregateError) => ({
- failure: all.errors[0] instanceof XdsError ? all.errors[0] : messageOf(all.errors[0]) }),
+          failure: all.errors[0] instanceof XdsError ? all.errors[0] : messageOf(all.errors[0]),
+        }),
       ),
     );
     // Node may crash if a socket is destroyed inside its handshake's own callback.

@@ -40,9 +40,12 @@ function dumpController(controller: Controller, feeds: readonly Feed[]): ServerD
     const { messageType } = feed.api;
     if (!byType.get(messageType)?.push(dumpFeed(feed))) byType.set(messageType, [dumpFeed(feed)]);
   }
-  const types = [...byType].map(
-    ([typeUrl, resources]): TypeDump => ({ typeUrl, version: '', wildcard: false, resources }),
-  );
+  const types = [...byType].map(([typeUrl, resources]): TypeDump => ({
+    typeUrl,
+    version: '',
+    wildcard: false,
+    resources,
+  }));
   const { kind, config, state, error } = controller;
   return {
     uri: config.address,
