@@ -1,12 +1,14 @@
 'use strict';
 
 const { once } = require('node:events');
+const http = require('node:http');
 const net = require('node:net');
 const tls = require('node:tls');
+const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { request } = require('undici');
 const { MeshDispatcher } = require('xds-mesh/http');
-const { LinkerdClient, register } = require('xds-mesh/linkerd');
+const { LinkerdClient, register, serve } = require('xds-mesh/linkerd');
 const { ManualClock } = require('xds-mesh/testing');
 const { createCaller, until } = require('../support/caller');
 const L = require('../support/linkerd');
@@ -130,6 +132,65 @@ t.test('a request that is given up ends with a reset and no response', async t =
   await Promise.all([fetching, tapped.ended]);
   const rest = tapped.events.slice(2).map(({ http }) => http.responseEnd?.eos);
   t.same(rest, [{ resetErrorCode: 8 }, { resetErrorCode: 8 }]);
+});
+
+t.test('requests that come in are tapped, with their caller, denied ones too', async t => {
+  const { linkerd, client, get, tap } = await start(t);
+  const rpc = new grpc.Server();
+  const asIs = bytes => bytes;
+  rpc.register('/a.B/C', (_, done) => done(null, Buffer.from('hello')), asIs, asIs, 'unary');
+  const web = http.createServer((_, response) => response.end('hello'));
+  const allowed = L.server({ authorizations: [L.authz({ identities: [WEB] })] });
+  const ports = [];
+  for (const server of [rpc, web]) {
+    const served = await serve(client, server, {
+      host: '127.0.0.1',
+      port: 0,
+      allowLoopback: false,
+    });
+    linkerd.inbound.set(served.port, allowed);
+    await served.ready();
+    ports.push(served.port);
+  }
+  const match = { source: { netmask: { ip: L.ip('127.0.0.0'), mask: 8 } } };
+  const tapped = await tap({ limit: 3, match, ...WITH_HEADERS });
+  await get('/outbound');
+  const self = 'web.shop.svc.cluster.local:80';
+  linkerd.setEndpoints(self, [{ port: ports[0], identity: WEB }]);
+  register({ client });
+  const metadata = { authorization: 'hunter2' };
+  await createCaller(t, `linkerd:///${self}`).whoAnswers({ path: '/a.B/C', metadata });
+  await until(() => tapped.events.length === 3);
+  for (const as of [WEB, L.identityOf('stranger')]) {
+    const connection = await linkerd.dial({ port: ports[1], identity: WEB, as });
+    const sent = http.get({ path: '/page?key=hunter2', createConnection: () => connection });
+    const [response] = await once(sent, 'response');
+    await once(response.resume(), 'end');
+    connection.destroy();
+  }
+  t.match(await tapped.ended, { code: 0 });
+
+  t.match(tapped.events[0], {
+    proxyDirection: 'INBOUND',
+    source: { ip: L.ip('127.0.0.1') },
+    sourceMeta: { labels: { tls: 'true', client_id: WEB } },
+    destination: { port: ports[0] },
+  });
+  const all = kind => tapped.events.flatMap(event => event.http[kind] ?? []);
+  t.same(
+    all('requestInit').map(({ path }) => path),
+    ['/a.B/C', '/page', '/page'],
+  );
+  t.equal(shown(all('requestInit')[0].headers).authorization, '[redacted]');
+  t.same(
+    all('responseInit').map(({ httpStatus }) => httpStatus),
+    [200, 200, 403],
+  );
+  t.match(all('responseEnd'), [
+    { responseBytes: '10', eos: { grpcStatusCode: 0 } },
+    { responseBytes: '5' },
+    {},
+  ]);
 });
 
 t.test('each kind of match selects its requests', async t => {
