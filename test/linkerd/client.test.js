@@ -1,10 +1,13 @@
 'use strict';
 
 const { execFile } = require('node:child_process');
+const { readFileSync } = require('node:fs');
+const path = require('node:path');
 const { promisify } = require('node:util');
 const t = require('tap');
 const { createAdminHandler } = require('xds-mesh/admin');
 const { LinkerdClient } = require('xds-mesh/linkerd');
+const yaml = require('yaml');
 const { run, start } = require('../cli/command');
 const { serve } = require('../support/admin');
 const { until } = require('../support/caller');
@@ -123,7 +126,7 @@ t.test('the admin handler shows a LinkerdClient, and each kind of fault', async 
   linkerd.outbound.push(ORDERS, Buffer.from([10, 9]));
   await until(() => JSON.stringify(client.dump()).includes('NACKED'));
   const { url } = await serve(t, createAdminHandler({ client, targets: [`linkerd:///${ORDERS}`] }));
-  const get = async path => (await fetch(url + path)).json();
+  const get = async page => (await fetch(url + page)).json();
   t.match(await get('/config_dump'), { linkerd: { identity: { state: 'failed' } } });
   const view = await get('/?view');
   t.match(view, { linkerd: true, ready: true, cards: [{ title: ORDERS }] });
@@ -133,4 +136,24 @@ t.test('the admin handler shows a LinkerdClient, and each kind of fault', async 
   ]);
   const dumped = await run(t, ['dump', '--from', url, `linkerd:///${ORDERS}`]);
   t.match(dumped, { code: 1, stdout: /OutboundPolicy orders.* rejected/ });
+});
+
+t.test("the manual's pod has usable settings", async t => {
+  const page = readFileSync(path.join(__dirname, '../../docs/linkerd.md'), 'utf8');
+  const [container] = yaml.parse(/```yaml\n([^]*?)```/.exec(page)[1]).spec.containers;
+  const linkerd = await L.startLinkerd(t);
+  const values = container.env.map(({ name, value = linkerd.trustAnchors }) => [
+    name,
+    value.replace(/\$\((POD|NS|NODE_NAME)\)/g, 'shop'),
+  ]);
+  const client = new LinkerdClient({
+    env: Object.fromEntries(values),
+    destinationAddress: linkerd.ports.destination.address,
+    policyAddress: linkerd.ports.policy.address,
+    identityAddress: linkerd.ports.identity.address,
+    tokenFile: linkerd.tokenFile,
+  });
+  t.teardown(() => client.close());
+  linkerd.setEndpoints(ORDERS, [await linkerd.startBackend('blue')]);
+  t.equal((await client.explain(ORDERS)).broken, undefined);
 });

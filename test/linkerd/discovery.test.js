@@ -232,3 +232,25 @@ t.test('a closed client fails calls, and says so', async t => {
   );
   await t.rejects(client.ready(ORDERS), { code: 'CLIENT_CLOSED' });
 });
+
+t.test(
+  'a dispatcher keeps streams for at most `maxHosts` hosts, and names what is missing',
+  async t => {
+    const { linkerd, client } = await startClient(t, PLAIN);
+    const dispatcher = new MeshDispatcher({ client, maxHosts: 2 });
+    t.teardown(() => dispatcher.close());
+    const hosts = [0, 1, 2, 3, 4].map(i => `s${i}.shop.svc.cluster.local:80`);
+    for (const host of hosts) {
+      const { cause } = await fetch(`http://${host}/`, { dispatcher }).catch(error => error);
+      t.match(cause, {
+        code: 'RESOURCE_NOT_FOUND',
+        message: `linkerd:///${host}: There is no such`,
+      });
+    }
+    await until(() => hosts.map(host => linkerd.profiles.openCount(host)).join('') === '00011');
+    t.same(
+      client.dump().servers[0].types.map(({ resources }) => resources.length),
+      [2, 2],
+    );
+  },
+);
