@@ -55,7 +55,9 @@ export class Group<C extends Connection> implements HostObserver<C> {
   /** Starts it if need be, and brings its state up to date. */
   refresh(): void {
     const { counts, hosts, policy } = this;
-    if (!this.started && !policy.lazy) for (const host of hosts) host.connect();
+    if (!this.started && !policy.lazy) {
+      for (const host of hosts) if (host.state !== 'ready') host.connect();
+    }
     this.started = true;
     if (policy.state && hosts.length > 0) this.state = policy.state(counts);
     else if (counts.ready > 0) this.state = 'ready';

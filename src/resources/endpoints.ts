@@ -8,15 +8,18 @@ import { NONE, type Validation } from './validation';
 
 const OVERPROVISIONING_PERCENT = 140;
 
+type ReadEndpoint = (message: wire.LbEndpoint) => Endpoint;
+
 export function validateEndpoints(
   message: wire.ClusterLoadAssignment,
   check: Validation,
   /** Whether addresses may be names for DNS to resolve. */
   hostNames = false,
+  read: ReadEndpoint = endpoint => validateEndpoint(endpoint, hostNames, check),
 ): Endpoints {
   return {
     name: message.clusterName,
-    priorities: validatePriorities(message.endpoints, hostNames, check),
+    priorities: validatePriorities(message.endpoints, read, check),
     drops: check.each('policy.drop_overloads', message.policy?.dropOverloads ?? [], drop => ({
       category: drop.category,
       fraction: check.fraction('drop_percentage', drop.dropPercentage),
@@ -53,7 +56,7 @@ export function localityKey({ region, zone, subZone }: Locality): string {
 
 function validatePriorities(
   messages: readonly wire.LocalityLbEndpoints[],
-  hostNames: boolean,
+  read: ReadEndpoint,
   check: Validation,
 ): Locality[][] {
   const isGrpc = check.context.profile === 'grpc';
@@ -70,7 +73,7 @@ function validatePriorities(
     const { region = '', zone = '', subZone = '' } = message.locality ?? {};
     const leds = validateLeds(message, check);
     const listed = leds ? [] : message.lbEndpoints;
-    const endpoints = validateLbEndpoints(listed, hostNames, seenAddresses, check);
+    const endpoints = validateLbEndpoints(listed, read, seenAddresses, check);
     const plain = { region, zone, subZone, weight, endpoints };
     const locality = labelled<Locality>(leds ? { ...plain, leds } : plain, message.metadata, check);
 
@@ -113,13 +116,13 @@ function validateLeds(
 
 function validateLbEndpoints(
   messages: readonly wire.LbEndpoint[],
-  hostNames: boolean,
+  read: ReadEndpoint,
   seenAddresses: Set<string>,
   check: Validation,
 ): Endpoint[] {
   const endpoints: Endpoint[] = [];
   check.each('lb_endpoints', messages, message => {
-    const endpoint = validateEndpoint(message, hostNames, check);
+    const endpoint = read(message);
     let repeated: string | undefined;
     for (const address of addressesOf(endpoint)) {
       if (seenAddresses.size === seenAddresses.add(address).size) repeated = address;

@@ -1,4 +1,5 @@
 import * as wire from '../wire/config';
+import { asBuffer } from '../wire/scalars';
 import { readName } from '../wire/scan';
 import { validateCluster } from './cluster';
 import { validateEndpoints } from './endpoints';
@@ -11,6 +12,9 @@ import type { RuntimeLayer } from './model/runtime';
 import type { Secret } from './model/secret';
 import type { ResourceType } from './resource-type';
 import { validateRouteConfiguration } from './route-configuration';
+
+/** About 150 plain endpoints. */
+const LARGE_ASSIGNMENT_BYTES = 4096;
 
 export const ListenerType: ResourceType<Listener> = {
   typeUrl: 'type.googleapis.com/envoy.config.listener.v3.Listener',
@@ -72,6 +76,11 @@ export const EndpointsType: ResourceType<Endpoints> = {
   fullState: false,
   outlivesRemoval: true,
   nameOf: readName,
-  decode: (bytes, check) =>
-    validateEndpoints(check.decode(wire.endpoint.ClusterLoadAssignment, bytes), check),
+  decode(bytes, check) {
+    if (bytes.length < LARGE_ASSIGNMENT_BYTES) {
+      return validateEndpoints(check.decode(wire.endpoint.ClusterLoadAssignment, bytes), check);
+    }
+    const large = require('./known-endpoints') as typeof import('./known-endpoints');
+    return large.decodeLargeAssignment(asBuffer(bytes), check);
+  },
 };

@@ -41,6 +41,10 @@ export const NONE: readonly never[] = Object.freeze([]);
 export class Validation {
   /** Whose HTTP filters are being read. The validator of a server's Listener sets it. */
   side: 'client' | 'server' = 'client';
+  /** The value in use, if this is a new version of a resource. */
+  previous: unknown;
+  /** How many settings have been skipped, of whatever kinds. */
+  skips = 0;
   private readonly path: (string | number)[] = [];
   /** The first path of each kind, keyed without its indices. */
   private skippedByKind: Map<string, string> | undefined;
@@ -84,6 +88,7 @@ export class Validation {
 
   /** Notes a setting that has no effect here. */
   skip(field: string): void {
+    this.skips++;
     const path = this.pathTo(field);
     const kind = kindOfPath(path);
     this.skippedByKind ??= new Map();
@@ -96,8 +101,12 @@ export class Validation {
    * Decodes a message, and skips or rejects the fields that our schema does not read, but for
    * those whose paths match `unused`.
    */
-  decode<M>(decoder: { decode(reader: MessageReader): M }, bytes: Uint8Array, unused?: RegExp): M {
-    const reader = new MessageReader(asBuffer(bytes));
+  decode<M>(
+    decoder: { decode(reader: MessageReader): M },
+    input: Uint8Array | MessageReader,
+    unused?: RegExp,
+  ): M {
+    const reader = input instanceof MessageReader ? input : new MessageReader(asBuffer(input));
     let message;
     try {
       message = decoder.decode(reader);

@@ -19,7 +19,7 @@ export const NO_ENTRIES: Readonly<Record<string, never>> = Object.freeze(
 );
 export const NO_BYTES = Buffer.alloc(0);
 
-type Read<M> = (reader: MessageReader, end: number, message?: M) => M;
+export type Read<M> = (reader: MessageReader, end: number, message?: M) => M;
 
 /** A field that was on the wire but has no decoder. */
 export interface UnreadField {
@@ -32,7 +32,9 @@ export interface UnreadField {
 export class MessageReader extends BufferReader {
   unread: UnreadField[] | undefined;
   private depth = 0;
-  private fields = 0;
+  protected fields = 0;
+  /** Counts those past the limit of `unread` too. */
+  protected unreadFields = 0;
   private fieldStart = 0;
 
   field(): number {
@@ -135,6 +137,7 @@ export class MessageReader extends BufferReader {
   }
 
   private note(path: string, problem: string | undefined): void {
+    this.unreadFields++;
     const unread = (this.unread ??= []);
     // A path has a step for each level, so fewer deep ones are kept.
     const limit = MAX_SKIPPED / Math.max(1, this.depth / 4);

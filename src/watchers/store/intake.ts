@@ -190,7 +190,7 @@ export class Intake<T> {
 
     let held = entry.held ?? table.recent?.get(entry.name);
     try {
-      if (held?.bytes !== bytes) held = this.decode(entry.name, body.bytes, bytes);
+      if (held?.bytes !== bytes) held = this.decode(entry, body.bytes, bytes);
     } catch (error) {
       return this.reject(entry, resource, bytes, error);
     }
@@ -211,11 +211,12 @@ export class Intake<T> {
     this.table.accept(entry, held);
   }
 
-  private decode(name: string, body: Buffer, bytes: string): Held<T> {
+  private decode({ name, held }: Entry<T>, body: Buffer, bytes: string): Held<T> {
     const { type, context, env } = this.table;
     const isAds = context.server !== undefined && !context.source;
     this.context ??= isAds ? { ...context, adsIsDelta: !this.update.stateOfTheWorld } : context;
     const check = new Validation(this.context, name);
+    check.previous = held?.value;
     const value = type.decode(body, check);
     const { skipped } = check;
     const news = worthWarning(check).filter(path =>
