@@ -18,7 +18,7 @@ const WEB = L.identityOf('web');
 const WITH_HEADERS = { extract: { http: { headers: {} } } };
 
 async function start(t, { variables, clock } = {}) {
-  const linkerd = await L.startLinkerd(t);
+  const linkerd = await L.startLinkerd(t, { tls: false });
   const backend = await linkerd.startBackend('blue');
   linkerd.setEndpoints(ORDERS, [{ ...backend.endpoint, metricLabels: { pod: 'blue-1' } }]);
   const env = linkerd.env({
