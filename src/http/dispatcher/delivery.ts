@@ -5,7 +5,7 @@ import type { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
 import type { HttpRouter } from '../router';
-import { toObject, toRaw } from './handler-headers';
+import { toObject, toRaw, toRawFor } from './handler-headers';
 import type { InFlight } from './in-flight';
 
 /** Hands one response to an undici handler of either kind, and is that handler's controller. */
@@ -99,7 +99,8 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
       this.headers = headers;
       if (this.isNew) handler.onResponseStart?.(this, status, toObject(headers), statusText);
       else if (
-        handler.onHeaders?.(status, toRaw(headers), () => this.resume(), statusText) === false
+        handler.onHeaders?.(status, toRawFor(handler, headers), () => this.resume(), statusText) ===
+        false
       )
         this.pause();
     } catch (error) {

@@ -1,9 +1,19 @@
 // A response's headers, in the forms that undici's handlers take.
+import { AsyncResource } from 'node:async_hooks';
 import type { HeaderList } from '../headers';
 
 /** The last headers that were encoded. Most of one response's are the same in the next. */
 const lastText: string[] = [];
 const lastRaw: Buffer[] = [];
+
+/**
+ * For a handler of the old kind. Those behind undici's `request`, `stream` and `pipeline` take text
+ * as well as Buffers, which saves encoding each header for them to decode again.
+ */
+export function toRawFor(handler: object, headers: HeaderList): Buffer[] {
+  const takesText = handler instanceof AsyncResource && 'responseHeaders' in handler;
+  return takesText ? (headers.flat as unknown as Buffer[]) : toRaw(headers);
+}
 
 export function toRaw({ flat }: HeaderList): Buffer[] {
   for (let i = 0; i < flat.length; i++) {
