@@ -5,7 +5,7 @@ const http2 = require('node:http2');
 const tls = require('node:tls');
 const { Port } = require('../backend');
 const { endpoint } = require('./messages');
-const { peerName, plain, readBytes } = require('./sockets');
+const { asHttp2, peerName, readBytes } = require('./sockets');
 const { HEADER_PREFACE, TRANSPORT_ALPN, decode, frame } = require('./wire');
 
 const TLS_HANDSHAKE = 0x16;
@@ -132,7 +132,7 @@ class MeshedBackend {
         this.#answer(request, response, { ...peer, body: Buffer.concat(chunks) }),
       );
     });
-    server.emit('connection', plain(socket));
+    server.emit('connection', protocol === 'http2' ? asHttp2(socket) : socket);
   }
 
   #answer(request, response, known) {

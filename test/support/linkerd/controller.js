@@ -4,7 +4,7 @@ const http2 = require('node:http2');
 const tls = require('node:tls');
 const { Port } = require('../backend');
 const { until } = require('../caller');
-const { peerName, plain } = require('./sockets');
+const { asHttp2, peerName } = require('./sockets');
 const { decode, encode, frame, onFrames } = require('./wire');
 
 const UNIMPLEMENTED = 12;
@@ -128,7 +128,7 @@ class ControllerPort extends Port {
     if (!secure) return;
     const options = { ...secure, requestCert: true, rejectUnauthorized: false };
     this.#tls = tls.createServer(options, socket => {
-      this.#serve(plain(socket), { clientId: peerName(socket), servername: socket.servername });
+      this.#serve(asHttp2(socket), { clientId: peerName(socket), servername: socket.servername });
     });
   }
 

@@ -1,23 +1,13 @@
 'use strict';
 
 const { once } = require('node:events');
-const { Duplex } = require('node:stream');
 const tls = require('node:tls');
 const { TRANSPORT_ALPN, transportHeader } = require('./wire');
 
-/** Hides that a socket is TLS: Node's HTTP/2 refuses one that negotiated no `h2`. */
-function plain(socket) {
-  const stream = new Duplex({
-    read: () => socket.resume(),
-    write: (chunk, _, done) => socket.write(chunk, done),
-    final: done => socket.end(done),
-    destroy: (error, done) => done((socket.destroy(), error)),
-  });
-  socket.on('data', chunk => stream.push(chunk) || socket.pause());
-  socket.on('end', () => stream.push(null));
-  socket.on('close', () => stream.destroy());
-  for (const each of [socket, stream]) each.on('error', () => {});
-  return stream;
+/** Node's HTTP/2 server refuses a TLS socket that negotiated no `h2`, and sidecars never do. */
+function asHttp2(socket) {
+  if (socket.encrypted) socket.alpnProtocol = 'h2';
+  return socket.on('error', () => {});
 }
 
 /** The name in a peer's certificate, if it sent one that is trusted. */
@@ -38,7 +28,7 @@ async function readBytes(socket, count) {
 }
 
 /**
- * Connects as a sidecar does, and gives a stream for the `createConnection` of http or http2.
+ * Connects as a sidecar does, and gives a socket for the `createConnection` of http or http2.
  * `header` is `{ port, name, protocol }`, or bytes; without it no ALPN is offered.
  */
 async function dialAsSidecar({ host = '127.0.0.1', port, identity, ca, cert, key, header }) {
@@ -47,12 +37,12 @@ async function dialAsSidecar({ host = '127.0.0.1', port, identity, ca, cert, key
     ALPNProtocols: header && [TRANSPORT_ALPN],
   });
   await once(socket, 'secureConnect');
-  const stream = Object.assign(plain(socket), { alpn: socket.alpnProtocol });
-  if (header && stream.alpn) {
+  socket.on('error', () => {});
+  if (header && socket.alpnProtocol) {
     const bytes = Buffer.isBuffer(header) ? header : transportHeader(header);
     await new Promise(resolve => socket.write(bytes, resolve));
   }
-  return stream;
+  return socket;
 }
 
-module.exports = { dialAsSidecar, peerName, plain, readBytes };
+module.exports = { asHttp2, dialAsSidecar, peerName, readBytes };
