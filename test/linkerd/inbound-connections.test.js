@@ -291,3 +291,31 @@ t.test('serve refuses what it cannot protect, and can be tried again on a free p
   const { port } = await serve(pod.client, server, at(0));
   t.equal((await send(await pod.connect({ header: { port } }))).seen().identity, WEB);
 });
+
+t.test('a URI in a certificate cannot pass for a DNS identity, or the reverse', async t => {
+  const SPIFFE = 'spiffe://shop/web';
+  const policy = { authorizations: [L.authz({ identities: [WEB, SPIFFE], suffixes: [''] })] };
+  const pod = await startPod(t, { policy });
+  const statusWith = async names =>
+    (await send(await pod.connect({ as: null, ...pod.linkerd.authority.issue(names) }))).status;
+  t.equal(await statusWith({ dns: [WEB] }), 200);
+  t.equal(await statusWith({ uri: [SPIFFE] }), 200);
+  t.equal(await statusWith({ uri: [WEB] }), 403);
+  t.equal(await statusWith({ dns: [SPIFFE] }), 403);
+});
+
+t.test('idle connections are probed, so that a pod that vanishes leaves none behind', async t => {
+  const pod = await startPod(t);
+  const probed = new Set();
+  const { setKeepAlive } = net.Socket.prototype;
+  t.teardown(() => void (net.Socket.prototype.setKeepAlive = setKeepAlive));
+  net.Socket.prototype.setKeepAlive = function (isOn, delayMs) {
+    if (isOn && delayMs === 10_000) probed.add(this.localPort);
+    return setKeepAlive.call(this, isOn, delayMs);
+  };
+  for (const [how] of WAYS) {
+    probed.clear();
+    await send(await pod.connect(how));
+    t.same([...probed], [how.via === 'header' ? pod.served.inboundPort : pod.port]);
+  }
+});

@@ -283,3 +283,79 @@ t.test('an opaque port authorizes connections, and closes those that are revoked
   await received(web);
   t.equal(await statusOf(admin), 200);
 });
+
+t.test('an escape cannot borrow an open route on the way to a guarded handler', async t => {
+  const open = ['/a-b', '/a_b', '/a.b', '/a~b'];
+  const routes = [
+    route('rest', under('/'), only(ADMIN)),
+    ...open.map(exact => route('open', { path: { exact } }, ANYONE)),
+  ];
+  const pod = await startPod(t, { policy: { routes } });
+  const [web, admin] = [await pod.connect(), await pod.connect({ as: 'admin' })];
+  for (const path of open) {
+    // Express gives this to its handler for `/:id`, and not to the one for `path`.
+    const escaped = `/a%${path.charCodeAt(2).toString(16)}b`;
+    t.equal(await statusOf(web, path), 200);
+    t.equal(await statusOf(web, escaped), 403, escaped);
+    t.match(await pod.exchange(get(escaped)), /^HTTP\/1.1 403/);
+    t.equal((await send(admin, escaped)).seen().url, escaped);
+  }
+  await pod.setPolicy({
+    routes: [route('rest', under('/'), ANYONE), route('admin', under('/a-b'), only(ADMIN))],
+  });
+  t.equal(await statusOf(web, '/a%2Db'), 400);
+  t.equal(await statusOf(web, '/%7Eme'), 200, 'an escape that changes no route is let through');
+});
+
+t.test("no spelling of a host slips past a route's authorization", async t => {
+  const routes = [
+    route('all', under('/'), ANYONE),
+    { ...route('admin', under('/'), only(ADMIN)), hosts: [{ exact: 'admin' }] },
+  ];
+  const pod = await startPod(t, { policy: { routes } });
+  const cases = {
+    200: ['orders', 'orders_1.shop.:80', '[::1]:80', '10.0.0.1'],
+    403: ['admin', 'ADMIN.:80', 'admin:'],
+    400: ['admin:x', 'admin:80:80', 'me@admin', 'admin/', 'admin,orders', '%61dmin', 'admin#'],
+  };
+  for (const [status, hosts] of Object.entries(cases)) {
+    for (const host of hosts) {
+      const answer = await pod.exchange(get('/').replace('orders', host));
+      t.equal(answer.split(' ')[1], status, host);
+    }
+  }
+});
+
+t.test("a policy's `server_ips` are the only addresses that may be called", async t => {
+  const pod = await startPod(t);
+  const listing = async (name, ...serverIps) => {
+    pod.linkerd.inbound.set(pod.port, { ...L.server({ name, authorizations: ANYONE }), serverIps });
+    await until(() => pod.state().policy.includes(name));
+  };
+  const ways = [{ via: 'header' }, { via: 'tls' }, { via: 'plain' }];
+  await listing('here', L.ip('fd00::1'), L.ip('127.0.0.1'));
+  for (const how of ways) t.match(await pod.exchange(get('/'), how), /^HTTP\/1.1 200/);
+  const session = await pod.connect();
+  t.equal(await statusOf(session), 200);
+
+  await listing('elsewhere', L.ip('10.0.0.1'));
+  await until(() => session.destroyed, 'the open connection to close');
+  for (const how of ways) t.equal(await pod.exchange(get('/'), how), '');
+  await pod.logged(/does not list the address that was called/);
+
+  await listing('unusable', {});
+  t.match(pod.state().error.message, 'server_ips[0]');
+  t.match(await pod.exchange(get('/')), /^HTTP\/1.1 403/);
+});
+
+t.test('a request that `checkContinue` passes on is filtered and counted once', async t => {
+  const tag = { requestHeaderModifier: { add: L.headers({ tag: 'a' }) } };
+  const routes = [route('all', under('/'), ANYONE, [tag])];
+  const policy = { routes, rateLimit: { total: { requestsPerSecond: 2 } } };
+  const pod = await startPod(t, { policy, clock: new ManualClock() });
+  pod.server.on('checkContinue', (...given) => pod.server.emit('request', ...given));
+  const expecting = get('/', 'Expect: 100-continue\r\n');
+  t.match(await pod.exchange(expecting), '"tag":"a"');
+  t.match(await pod.exchange(expecting), /^HTTP\/1.1 200/);
+  t.match(await pod.exchange(expecting), /^HTTP\/1.1 429/);
+});

@@ -8,6 +8,7 @@ import { MAX_TIMEOUT_MS } from '../../util/clock';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Identity } from '../identity';
 import { identityOf } from '../identity/names';
+import { isUri } from './policy';
 
 export interface AcceptSettings {
   readonly requiresCertificate: boolean;
@@ -93,10 +94,11 @@ function untrusted(reason: unknown): string {
   return `the caller's certificate ${problem} (${code})`;
 }
 
-/** A name that could not be a header's value is no identity. */
+/** A name that could not be a header's value, or could pass for the other kind, is no identity. */
 function nameIn(certificate: Buffer): string | undefined {
   const name = identityOf(certificate);
   if (!name || !/^[!-~]+$/.test(name.value)) return undefined;
+  if (isUri(name.value) !== (name.type === 'URI')) return undefined;
   return name.type === 'DNS' ? dnsName(name.value) : name.value;
 }
 

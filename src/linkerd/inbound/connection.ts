@@ -12,6 +12,8 @@ import type { InboundRequest } from './request';
 
 /** For the handshake, the transport header and the first bytes of HTTP together. */
 const OPENING_TIMEOUT_MS = 10_000;
+/** A pod that vanishes sends no FIN, and nothing else would close its idle HTTP/2 connections. */
+const KEEPALIVE_MS = 10_000;
 
 const refusals = new DenialLog('The Linkerd server closed');
 
@@ -48,7 +50,7 @@ export class Connection {
     this.timer = env.clock.after(OPENING_TIMEOUT_MS, () =>
       this.refuse(`it did not ${this.awaited} within ${OPENING_TIMEOUT_MS / 1000} s`),
     );
-    socket.once('close', () => this.timer.cancel());
+    socket.setKeepAlive(true, KEEPALIVE_MS).once('close', () => this.timer.cancel());
   }
 
   secure(acceptor: TlsAcceptor, done: (socket: TLSSocket) => void): void {

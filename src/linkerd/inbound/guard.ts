@@ -74,17 +74,23 @@ export class Guard {
   }
 
   private route(rules: readonly Rule[], request: InboundRequest, caller: Caller): Rule | Answer {
-    const { path, ambiguity } = request;
+    const { path, pathAsSent } = request;
+    const ruleFor = (spelling: string): Rule | undefined =>
+      rules.find(
+        ({ match }) =>
+          matchesString(match.path, spelling) && meetsConditions(match, request, this.env),
+      );
+    let { ambiguity } = request;
+    const best = ambiguity ? undefined : ruleFor(path);
+    // Some routers undo an escape before they match, and others after.
+    if (!ambiguity && pathAsSent !== path && ruleFor(pathAsSent) !== best) {
+      ambiguity = 'an escape in its path decides between them';
+    }
     if (ambiguity && !this.treatsAllAlike(rules, caller)) {
       this.log(denials, caller, path, `has routes that differ for this caller, and ${ambiguity}`);
       return BAD_REQUEST;
     }
-    const rule = ambiguity
-      ? rules.find(matchesAll)
-      : rules.find(
-          ({ match }) =>
-            matchesString(match.path, path) && meetsConditions(match, request, this.env),
-        );
+    const rule = ambiguity ? rules.find(matchesAll) : best;
     if (!rule) {
       this.log(denials, caller, path, 'has no route that matches');
       return NO_ROUTE;

@@ -30,6 +30,8 @@ export function httpApplication(server: Server, port: Gatekeeper): Application {
   const close = server.close.bind(server);
   const connections = new WeakMap<object, Connection>();
   const bridges = new WeakMap<Connection, Bridge>();
+  /** Those admitted by another event, whose listener may well emit `request` for them. */
+  const admitted = new WeakSet<IncomingMessage>();
 
   function bridgeOf(connection: Connection): Bridge {
     const bridge = new Bridge(connection.caller.peer, pipe => {
@@ -92,7 +94,12 @@ export function httpApplication(server: Server, port: Gatekeeper): Application {
   server.emit = (event: string, ...given: unknown[]): boolean => {
     if (event === 'connection') port.accept(given[0] as Socket);
     else if (!REQUEST_EVENTS.has(event)) return emit(event, ...given);
-    else if (admits(given[0] as IncomingMessage, given[1] as Duplex)) return emit(event, ...given);
+    else {
+      const [message, reply] = given as [IncomingMessage, Duplex];
+      if (!admitted.has(message) && !admits(message, reply)) return true;
+      if (event !== 'request') admitted.add(message);
+      return emit(event, ...given);
+    }
     return true;
   };
   server.close = callback => {

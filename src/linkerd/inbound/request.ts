@@ -6,13 +6,16 @@ import type { PolicyRoute } from './policy';
 
 export const CLIENT_ID = 'l5d-client-id';
 const ABSOLUTE_FORM = /^https?:\/\/([\w.:[\]-]*)(?=[/?]|$)/i;
+const AUTHORITY = /^(?:[\w.~-]*|\[[\da-f:.]+\])(?::\d*)?$/i;
 const AS_SENT = {} as PathSettings;
 
 /** A request as routes see it, whichever version of HTTP carried it. */
 export class InboundRequest implements RouteRequest {
   readonly scheme = 'http';
   readonly authority: string;
+  /** With `-`, `.`, `_` and `~` unescaped. */
   readonly path: string;
+  readonly pathAsSent: string;
   /** With its question mark. */
   readonly query: string;
   /** Set if a handler might read the path or the host otherwise than the routes do. */
@@ -35,12 +38,14 @@ export class InboundRequest implements RouteRequest {
     this.query = mark < 0 ? '' : rest.slice(mark);
     const hosts = [...this.all(':authority'), ...this.all('host')];
     this.authority = absolute?.[1] ?? hosts[0] ?? '';
+    this.pathAsSent = path;
     const verdict = normalizePath(path, AS_SENT);
     this.path = 'path' in verdict ? verdict.path : path;
     if ('problem' in verdict) this.ambiguity = 'its path can be read in more than one way';
     else if (!path.startsWith('/') || rest.includes('#'))
       this.ambiguity = 'its target is not a path';
     else if (hosts.some(host => host !== this.authority)) this.ambiguity = 'it names two hosts';
+    else if (!AUTHORITY.test(this.authority)) this.ambiguity = 'its host is malformed';
   }
 
   get isGrpc(): boolean {
