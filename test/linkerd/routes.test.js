@@ -171,7 +171,7 @@ t.test('an invalid backend keeps its weight and answers 500', async t => {
   for (let i = 0; i < 40; i++)
     await send().then(({ status, text }) => seen.add(`${status} ${text}`));
   t.strictSame([...seen].sort(), ['200 blue', '500 Service not found']);
-  t.strictSame(Object.keys(await grpc.tally(40)).sort(), ['INTERNAL', 'blue']);
+  t.strictSame(Object.keys(await grpc.tally(40)).sort(), ['FAILED_PRECONDITION', 'blue']);
 });
 
 t.test('a backend with no endpoints gives way to the others', async t => {
@@ -258,4 +258,19 @@ t.test('a bad policy is refused by its field, and the last good one serves', asy
     await until(() => warnings.some(warning => warning.includes(problem)), problem);
     t.equal(await who(), 'blue', problem);
   }
+});
+
+t.test("a gRPC call gets a sidecar's status from an HTTPRoute's failure or redirect", async t => {
+  const answers = (prefix, filter) =>
+    rule('blue', { matches: [{ path: { prefix } }], filters: [filter] });
+  const rules = only(
+    answers('/fail', { failureInjector: { status: 503, message: 'on purpose' } }),
+    answers('/moved', { redirect: { host: 'example.test' } }),
+  );
+  const { grpc } = await startRouting(t, ['blue'], rules);
+  t.match(await grpc.failure({ path: '/fail/Get' }), {
+    code: status.FAILED_PRECONDITION,
+    details: 'on purpose',
+  });
+  t.equal((await grpc.failure({ path: '/moved/Get' })).code, status.NOT_FOUND);
 });

@@ -17,7 +17,8 @@ interface Config {
 }
 
 const NAME = 'linkerd.route';
-const UNKNOWN = 2;
+/** What a sidecar gives a gRPC call that is redirected. */
+const NOT_FOUND = 5;
 
 const definition: Runnable<Config | undefined> = { create: config => config && create(config) };
 
@@ -105,7 +106,7 @@ function redirectTo(redirect: Redirect, config: Config, exchange: Exchange): Ref
   if (location === undefined) return undefined;
   return {
     httpStatus: redirect.status,
-    grpcStatus: UNKNOWN,
+    grpcStatus: NOT_FOUND,
     message: `The route redirects with status ${redirect.status}`,
     headers: [['location', location]],
   };

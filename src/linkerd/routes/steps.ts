@@ -33,7 +33,14 @@ export type WireFilter = Partial<
 
 const MAX_FILTERS = 100;
 const MAX_MESSAGE_LENGTH = 1000;
-const GRPC = { NOT_FOUND: 5, PERMISSION_DENIED: 7, INTERNAL: 13, UNAVAILABLE: 14, LAST: 16 };
+const GRPC = {
+  NOT_FOUND: 5,
+  PERMISSION_DENIED: 7,
+  FAILED_PRECONDITION: 9,
+  INTERNAL: 13,
+  UNAVAILABLE: 14,
+  LAST: 16,
+};
 
 export function fault(code: XdsErrorCode, httpStatus: 404 | 500 | 502, message: string): Failure {
   const grpcStatus = { 404: GRPC.NOT_FOUND, 500: GRPC.INTERNAL, 502: GRPC.UNAVAILABLE }[httpStatus];
@@ -84,9 +91,9 @@ function readFailure(
   const share = readRatio(message.ratio, check);
   const common = { kind: 'fail', message: text(message.message), share } as const;
   if ('status' in message) {
-    // The sidecar answers a gRPC call that an HTTP route fails with INTERNAL, whatever the status.
+    // What a caller's sidecar gives a gRPC call that an HTTP route fails, whatever the status.
     const httpStatus = readStatus('status', message.status, check);
-    return { ...common, httpStatus, grpcStatus: GRPC.INTERNAL };
+    return { ...common, httpStatus, grpcStatus: GRPC.FAILED_PRECONDITION };
   }
   const { code } = message;
   if (code < 1 || code > GRPC.LAST) check.reject('code', `is ${code}, not a gRPC failure`);
