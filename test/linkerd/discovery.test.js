@@ -3,6 +3,7 @@
 const { status } = require('@grpc/grpc-js');
 const t = require('tap');
 const { MeshDispatcher } = require('xds-mesh/http');
+const { LinkerdClient } = require('xds-mesh/linkerd');
 const { ManualClock } = require('xds-mesh/testing');
 const { createCaller, until } = require('../support/caller');
 const L = require('../support/linkerd');
@@ -254,3 +255,28 @@ t.test(
     );
   },
 );
+
+t.test('a known endpoint that gains an unusable identity stops being called', async t => {
+  const { linkerd, client } = await startClient(t);
+  const meshed = L.endpoint({ ...at(3), identity: L.identityOf('orders') });
+  linkerd.destination.set(ORDERS, L.add([at(1), at(2), meshed]));
+  const seen = follow(t, client);
+  await until(() => seen.addresses);
+  const spoilt = port => ({ ...L.endpoint(at(port)), tlsIdentity: {} });
+  linkerd.destination.push(ORDERS, L.add([spoilt(1)]));
+  await until(() => seen.addresses === '127.0.0.1:2 127.0.0.1:3');
+  linkerd.destination.push(ORDERS, L.add([spoilt(2), spoilt(3), at(4)]));
+  await until(() => seen.addresses === '127.0.0.1:3 127.0.0.1:4');
+  t.ok(seen.endpoints[0].peer, 'one that was meshed stays as it was');
+});
+
+t.test("the process's own slow start does not use up the wait for a certificate", async t => {
+  const clock = new ManualClock();
+  const linkerd = await L.startLinkerd(t, { tls: false });
+  linkerd.setEndpoints(ORDERS, [await linkerd.startBackend('blue')]);
+  const client = new LinkerdClient({ env: linkerd.env(), clock });
+  const dispatcher = new MeshDispatcher({ client });
+  t.teardown(() => dispatcher.destroy().then(() => client.close()));
+  clock.advance(5000);
+  t.equal(await (await fetch(`http://${ORDERS}/`, { dispatcher })).text(), 'blue');
+});

@@ -99,6 +99,7 @@ export class EndpointsFeed extends Feed {
     }
     const next = new Map(this.isFresh ? [] : this.endpoints);
     const problems: string[] = [];
+    const withdrawn: string[] = [];
     let differs = !this.value;
     for (const [i, weighted] of set.addrs.entries()) {
       let old: Endpoint | undefined;
@@ -111,6 +112,11 @@ export class EndpointsFeed extends Feed {
         next.set(endpoint.address, endpoint);
         differs = true;
       } catch (error) {
+        // It has been meshed, and so must not stay as it was, in plaintext.
+        if (old && !old.peer && weighted.tlsIdentity) {
+          next.delete(old.address);
+          withdrawn.push(old.address);
+        }
         problems.push(unsafe.get(i) ?? `add.addrs[${i}]: ${messageOf(error)}`);
       }
     }
@@ -125,7 +131,10 @@ export class EndpointsFeed extends Feed {
       const skipped = unread.flatMap(f => (f.problem ? [] : f.path.replace(/\[\d+\]/g, '[]')));
       if (set.addrs.some(({ http2 }) => http2)) skipped.push('add.addrs[].http2');
       this.skip(skipped);
-      if (differs) this.publish();
+      if (differs || withdrawn.length > 0) this.publish();
+    } else if (withdrawn.length > 0) {
+      for (const address of withdrawn) this.endpoints.delete(address);
+      this.publish();
     }
     if (problems.length > 0) throw new Error(listSome(problems, String));
   }

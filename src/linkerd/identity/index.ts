@@ -29,7 +29,7 @@ export interface IdentityDump {
   readonly error?: string | undefined;
 }
 
-/** How long a call waits for the first certificate: less than it waits for a ready endpoint. */
+/** How long calls wait for the first certificate, once it has been asked for. */
 const FIRST_WAIT_MS = 2000;
 /** The share of a certificate's remaining life after which the next is asked for. */
 const RENEW_AFTER = 0.7;
@@ -64,8 +64,6 @@ export class Identity implements IssuedCertificate {
     this.#anchors = parseAnchors(settings.trustAnchors);
     const maxMs = Math.max(settings.minRefreshMs, FIRST_RETRY_MS);
     this.#backoff = new Backoff({ initialMs: FIRST_RETRY_MS, maxMs, multiplier: 2 }, env.random);
-    const wait = env.clock.after(FIRST_WAIT_MS, () => this.isSettled || this.changed());
-    void this.settled().then(() => wait.cancel());
     queueMicrotask(() => void this.renew());
   }
 
@@ -82,6 +80,7 @@ export class Identity implements IssuedCertificate {
   }
 
   settled(): Promise<void> {
+    if (this.isSettled) return Promise.resolve();
     return (this.#settling ??= new Promise(resolve => {
       const stop = this.onChange(() => (stop(), resolve()));
     }));
@@ -160,6 +159,11 @@ export class Identity implements IssuedCertificate {
     const { createRequest } = require('./request') as typeof import('./request');
     const { key, csr } = (this.#request ??= await createRequest(name));
     if (this.#closed) return;
+    if (!this.isSettled) {
+      // Not from the start: a process that is short of CPU spends that long loading its code.
+      const wait = clock.after(FIRST_WAIT_MS, () => this.isSettled || this.changed());
+      void this.settled().then(() => wait.cancel());
+    }
     const issued = await certify(this.controller(), this.settings, csr);
     if (this.#closed) return;
     const own = verify(issued, { name, key, anchors: this.#anchors });
