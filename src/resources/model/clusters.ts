@@ -12,22 +12,25 @@ export interface Cluster {
   readonly failFastMs?: number;
   /** The circuit breaker: how many calls may be in flight from one client. */
   readonly maxRequests: number;
-  /** How many may wait for a connection. Unset is no limit. */
+  /** @internal How many may wait for a connection. Unset is no limit. */
   readonly maxPendingRequests: number | undefined;
   /**
    * Below this share of healthy endpoints, from 0 to 1, all are used. Unset under the profile
    * `grpc`, which has no panic, and sends each call to the best priority that is usable at all.
+   * @internal
    */
   readonly panicThreshold: number | undefined;
+  /** @internal */
   readonly outlierDetection: OutlierDetection | undefined;
+  /** @internal */
   readonly loadReporting: LoadReporting | undefined;
-  /** In which states an endpoint keeps the sessions that are tied to it. */
+  /** @internal In which states an endpoint keeps the sessions that are tied to it. */
   readonly affinityHealth: readonly Health[];
-  /** Unset if it asks for no TLS. */
+  /** @internal Unset if it asks for no TLS. */
   readonly security?: ClusterSecurity;
-  /** Unset if it sets nothing that only HTTP requests use. */
+  /** @internal Unset if it sets nothing that only HTTP requests use. */
   readonly http?: ClusterHttp;
-  /** Unset if it has no active health checks. */
+  /** @internal Unset if it has no active health checks. */
   readonly healthChecks?: ClusterChecks;
 }
 
@@ -69,7 +72,12 @@ export type Labels = Readonly<Record<string, string>>;
 
 /** Where a cluster's endpoints come from. */
 export type Discovery =
-  | { readonly kind: 'eds'; readonly name: string; readonly source?: ConfigSource }
+  | {
+      readonly kind: 'eds';
+      readonly name: string;
+      /** @internal */
+      readonly source?: ConfigSource;
+    }
   | { readonly kind: 'static'; readonly endpoints: Endpoints }
   | DnsDiscovery
   /** Other clusters, most preferred first. */
@@ -128,9 +136,12 @@ export interface LoadReporting {
 
 export interface PolicyConfig {
   readonly name: string;
-  /** Whether a locality is chosen by weight first, and the policy then picks within it. */
+  /**
+   * Whether a locality is chosen by weight first, and the policy then picks within it.
+   * @internal
+   */
   readonly byLocality: boolean;
-  /** Plain data, read by the policy. */
+  /** @internal Plain data, read by the policy. */
   readonly settings: unknown;
 }
 
@@ -150,8 +161,9 @@ export interface Locality {
   readonly subZone: string;
   readonly weight: number;
   readonly endpoints: readonly Endpoint[];
-  /** Set if its endpoints come in resources of their own. A target has them filled in. */
+  /** @internal Set if its endpoints come in resources of their own. A target has them filled in. */
   readonly leds?: LedsConfig;
+  /** @internal */
   readonly socketLabels?: Labels;
 }
 
@@ -176,7 +188,9 @@ export interface Endpoint {
   readonly health: Health;
   /** What Linkerd says of it: its pod, zone and so on. @internal */
   readonly labels?: Readonly<Record<string, string>>;
+  /** @internal */
   readonly healthChecks?: EndpointChecks;
+  /** @internal */
   readonly socketLabels?: Labels;
   /** @internal Set if it must be called over mutual TLS, whatever its cluster or channel says. */
   readonly peer?: MeshedPeer;

@@ -3,7 +3,10 @@ export interface Regex {
   readonly source: string;
   /** Whether the whole of `text` matches. */
   matches(text: string): boolean;
-  /** Replaces every match within `text`. In `substitution`, `\1` stands for the first group. */
+  /**
+   * Replaces every match within `text`. In `substitution`, `\1` stands for the first group.
+   * @internal
+   */
   replaceAll(text: string, substitution: string): string;
 }
 

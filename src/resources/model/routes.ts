@@ -12,7 +12,10 @@ export interface Listener {
   readonly name: string;
   /** Unset for a Listener that a client cannot dial, such as a TCP proxy. */
   readonly http: ConnectionManager | undefined;
-  /** Set if its connection manager comes by ECDS. Only a target's Listener then has `http`. */
+  /**
+   * Set if its connection manager comes by ECDS. Only a target's Listener then has `http`.
+   * @internal
+   */
   readonly discovery?: ExtensionSource;
   /** Why `http` is unset, if its filter chains were read. */
   readonly unusable?: string;
@@ -21,9 +24,11 @@ export interface Listener {
 }
 
 export interface ConnectionManager {
-  /** The routes themselves, or the name of the RouteConfiguration that has them. Unset if `scoped`. */
+  /** The routes themselves, or the name of the RouteConfiguration that has them. Unset with scopes. */
   readonly routes?: RouteConfiguration | string;
+  /** @internal */
   readonly scoped?: ScopedRoutes;
+  /** @internal */
   readonly routesSource?: ConfigSource;
   /** In order, without the router that ends every chain. */
   readonly filters: readonly HttpFilter[];
@@ -42,9 +47,12 @@ export interface FilterConfig {
 
 export interface HttpFilter extends FilterConfig {
   readonly name: string;
-  /** Set if its configuration comes by ECDS. Only a target's Listener has that filled in. */
+  /**
+   * Set if its configuration comes by ECDS. Only a target's Listener has that filled in.
+   * @internal
+   */
   readonly discovery?: ExtensionSource;
-  /** Why it has no configuration, which fails the calls that reach it. */
+  /** @internal Why it has no configuration, which fails the calls that reach it. */
   readonly problem?: string;
   /**
    * @internal The target's discovered filters as they are now, by name. Routes may serve on while
@@ -61,13 +69,14 @@ export type FilterOverrides = Readonly<Record<string, FilterConfig | undefined>>
 export interface RouteConfiguration {
   readonly name: string;
   readonly virtualHosts: readonly VirtualHost[];
-  /** Set if a host that none of them covers is asked for on demand. */
+  /** @internal Set if a host that none of them covers is asked for on demand. */
   readonly vhds?: { readonly source: ConfigSource | undefined };
   readonly ignorePort: boolean;
-  /** If so, the domains are in lower case. */
+  /** @internal If so, the domains are in lower case. */
   readonly ignoreCase: boolean;
   /** @internal */
   readonly http?: HttpRouteConfiguration;
+  /** @internal */
   readonly filterOverrides: FilterOverrides;
 }
 
@@ -80,6 +89,7 @@ export interface VirtualHost {
   readonly http?: HttpVirtualHost;
   /** @internal */
   readonly rateLimits?: readonly RateLimitRule[];
+  /** @internal */
   readonly filterOverrides: FilterOverrides;
 }
 
@@ -91,6 +101,7 @@ export interface Route {
   readonly action: RouteAction;
   /** @internal */
   readonly http?: HttpRoute;
+  /** @internal */
   readonly filterOverrides: FilterOverrides;
 }
 
@@ -104,9 +115,12 @@ export interface RouteMatch {
   readonly fraction: number;
   /** The runtime key that overrides `fraction`. */
   readonly fractionKey?: string;
-  /** Set if gRPC calls pass over the route. */
+  /** @internal Set if gRPC calls pass over the route. */
   readonly httpOnly?: boolean;
-  /** Set if it takes only what `require_tls` turns away: any request without TLS, or an external one. */
+  /**
+   * Set if it takes only what `require_tls` turns away: any request without TLS, or an external one.
+   * @internal
+   */
   readonly withoutTls?: 'all' | 'external';
   /** @internal What else a request must meet, that none of the above can say. */
   readonly conditions?: readonly RouteCondition[];
@@ -132,6 +146,7 @@ export interface ForwardAction {
   readonly timeoutMs: number | undefined;
   /** The route's own, or else its virtual host's. */
   readonly retry: RetryPolicy | undefined;
+  /** @internal */
   readonly hashPolicies: readonly HashPolicy[];
   /** Whether a request's authority becomes its endpoint's `hostname`. */
   readonly rewritesHost: boolean;
@@ -179,5 +194,6 @@ export interface WeightedCluster {
   readonly neverSkipped?: boolean;
   /** @internal */
   readonly http?: HttpWeightedCluster;
+  /** @internal */
   readonly filterOverrides: FilterOverrides;
 }
