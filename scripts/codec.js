@@ -30,18 +30,18 @@ function readScalar(field) {
   return field.type === 'string' ? 'r.stringVerify()' : `r.${scalarOf(field)}()`;
 }
 
-/** The `case`s that read one field. */
-function readField(field) {
+/** The `case`s that read one field. `readerOf(type)` is the code for a message's reader. */
+function readField(field, readerOf) {
   const { id, name, partOf } = field;
   const target = `m.${name}`;
   const on = (wireType, statement) => `case ${tagOf(id, wireType)}: ${statement}; break;`;
   const nested = (...more) =>
-    `r.nested(${[nameOf(field.resolvedType), json(snakeName(field)), ...more].join(', ')})`;
+    `r.nested(${[readerOf(field.resolvedType), json(snakeName(field)), ...more].join(', ')})`;
 
   if (field.map) {
     if (field.keyType !== 'string') throw new Error(`${field.fullName}: map keys must be strings`);
     const value = isMessage(field)
-      ? `${tagOf(2, LENGTH_DELIMITED)}, ${nameOf(field.resolvedType)}`
+      ? `${tagOf(2, LENGTH_DELIMITED)}, ${readerOf(field.resolvedType)}`
       : `${tagOf(2, wireTypeOf(field))}, r => ${readScalar(field)}, ${zeroOf(field)}`;
     return on(
       LENGTH_DELIMITED,
@@ -60,7 +60,7 @@ function readField(field) {
   return on(wireTypeOf(field), `${choose}${target} = ${value}`);
 }
 
-function decoder(type, unread) {
+function decoder(type, unread, readerOf = nameOf) {
   const fields = type.fieldsArray.map(field => `${field.name}: ${defaultOf(field)}`);
   const oneofs = type.oneofsArray.map(oneof => `${oneof.name}: undefined`);
   const read = type.fieldsArray.filter(({ name }) => name !== 'deferred');
@@ -69,7 +69,7 @@ function decoder(type, unread) {
     : `r.skipField(tag, ${json(unread)})`;
   return `function ${nameOf(type)}(r, end, m = { ${[...fields, ...oneofs].join(', ')} }) {
   while (r.pos < end) { const tag = r.field(); switch (tag) {
-    ${read.map(readField).join('\n    ')}
+    ${read.map(field => readField(field, readerOf)).join('\n    ')}
     default: ${other};
   } }
   return m;
@@ -117,11 +117,11 @@ function* messagesOf(namespace) {
 }
 
 /** The module's exports: its namespaces, with `method` on each message. */
-function namespaces(root, method) {
+function namespaces(root, method, methodOf = type => `${method}r(${nameOf(type)})`) {
   const describe = item => {
     if (item instanceof Enum) return `enumOf(${json(item.values)})`;
     const members = item.nestedArray.map(nested => `${nested.name}: ${describe(nested)}`);
-    if (item instanceof Type) members.push(`${method}: ${method}r(${nameOf(item)})`);
+    if (item instanceof Type) members.push(`${method}: ${methodOf(item)}`);
     return `{ ${members.join(', ')} }`;
   };
   return root.nestedArray.map(item => `export const ${item.name} = ${describe(item)};`);
@@ -141,13 +141,15 @@ function writeDecoders(name, root, unreadOf, common) {
   const all = messages.map(type => decoder(type, unreadOf(type)));
   if (!common) return { [name]: [IMPORT, ...all, ...namespaces(root, 'decode')] };
   const kept = new Set(common.map(message => root.lookupType(message)));
-  const functions = messages.map((type, i) =>
-    kept.has(type) ? all[i] : `const ${nameOf(type)} = rare(${i});`,
-  );
+  const readerOf = type => (kept.has(type) ? nameOf(type) : `rare(${messages.indexOf(type)})`);
+  const decodeOf = type =>
+    kept.has(type) ? `decoder(${nameOf(type)})` : `later(${messages.indexOf(type)})`;
   const rare = `let loaded;
-const rare = i => (r, end, m) => (loaded ??= require('./${name}-rare').decoders)[i](r, end, m);`;
+const rare = i => (loaded ??= require('./${name}-rare').decoders)[i];
+const later = i => input => decoder(rare(i))(input);`;
+  const functions = [...kept].map(type => decoder(type, unreadOf(type), readerOf));
   return {
-    [name]: [IMPORT, rare, ...functions, ...namespaces(root, 'decode')],
+    [name]: [IMPORT, rare, ...functions, ...namespaces(root, 'decode', decodeOf)],
     [`${name}-rare`]: [IMPORT, ...all, `export const decoders = [${messages.map(nameOf)}];`],
   };
 }

@@ -4,6 +4,7 @@ import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/
 import { NONE } from '../resources/validation';
 import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
+import { lazy } from '../util/lazy';
 import type { CheckedHosts } from './checked-hosts';
 import { type ChangeListener, Group } from './group';
 import { Host, type HostObserver, type HostOwner } from './host';
@@ -12,6 +13,10 @@ import { createPolicy } from './policies';
 import type { ClusterServices } from './services';
 import { Tier } from './tier';
 import type { Connection, Transport } from './transport';
+
+const socketMatch = lazy(
+  () => require('../resources/socket-match') as typeof import('../resources/socket-match'),
+);
 
 /** A cluster's endpoints, laid out in priorities and localities. Hosts that stay are left alone. */
 export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver<C> {
@@ -211,9 +216,7 @@ function keyOf(endpoint: Endpoint): string {
 function tlsKeyOf({ security }: Cluster, endpoint: Endpoint, locality: Locality): string {
   if (endpoint.peer) return ` ${endpoint.peer.key}`;
   if (!security) return '';
-  const { tlsFor } =
-    require('../resources/socket-match') as typeof import('../resources/socket-match');
-  const tls = tlsFor(security, endpoint, locality);
+  const tls = socketMatch().tlsFor(security, endpoint, locality);
   return tls ? ` ${tls.key}` : '';
 }
 

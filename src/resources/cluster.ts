@@ -9,7 +9,6 @@ import type {
   LoadReporting,
   PolicyConfig,
 } from './model/clusters';
-import { validateOutlierDetection } from './outlier-detection';
 import type { Validation } from './validation';
 
 const GRPC_CONNECT_TIMEOUT_MS = 20_000;
@@ -36,12 +35,10 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
     const field = security.tls ? 'transport_socket' : 'transport_socket_matches';
     check.reject(field, 'asks for TLS, which an aggregate must leave to its members');
   }
-  const outliers = message.outlierDetection ?? undefined;
   const limits = message.circuitBreakers?.thresholds.find(
     ({ priority }) => priority === wire.core.RoutingPriority.DEFAULT,
   );
-  const ejection =
-    outliers && check.within('outlier_detection', () => validateOutlierDetection(outliers, check));
+  const ejection = validateEjection(message, check);
   const http = hasHttpSettings(message)
     ? (require('./cluster-http') as typeof import('./cluster-http')).validateClusterHttp(
         message,
@@ -72,6 +69,15 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
     ...(http && { http }),
     ...(healthChecks && { healthChecks }),
   };
+}
+
+function validateEjection(
+  { outlierDetection: message }: wire.Cluster,
+  check: Validation,
+): Cluster['outlierDetection'] {
+  if (!message) return undefined;
+  const outliers = require('./outlier-detection') as typeof import('./outlier-detection');
+  return check.within('outlier_detection', () => outliers.validateOutlierDetection(message, check));
 }
 
 function validateChecks(

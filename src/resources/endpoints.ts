@@ -1,4 +1,5 @@
 import { trimmed } from '../util/arrays';
+import { lazy } from '../util/lazy';
 import * as wire from '../wire/config';
 import { plainIpv4, validateAddress } from './address';
 import { validateConfigSource } from './config-source';
@@ -7,6 +8,9 @@ import { MAX_TOTAL_WEIGHT } from './route-action';
 import { NONE, type Validation } from './validation';
 
 const OVERPROVISIONING_PERCENT = 140;
+
+const checks = lazy(() => require('./health/index') as typeof import('./health/index'));
+const socketMatch = lazy(() => require('./socket-match') as typeof import('./socket-match'));
 
 type ReadEndpoint = (message: wire.LbEndpoint) => Endpoint;
 
@@ -170,9 +174,8 @@ function withChecks(
   check: Validation,
 ): Endpoint {
   if (!message?.deferred.length) return endpoint;
-  const health = require('./health/index') as typeof import('./health/index');
   const healthChecks = check.within('endpoint', () =>
-    health.validateEndpointChecks(message, check),
+    checks().validateEndpointChecks(message, check),
   );
   return healthChecks ? { ...endpoint, healthChecks } : endpoint;
 }
@@ -181,8 +184,7 @@ function withChecks(
 function labelled<T>(value: T, metadata: wire.LbEndpoint['metadata'], check: Validation): T {
   const labels = metadata?.filterMetadata['envoy.transport_socket_match'];
   if (!labels) return value;
-  const { validateLabels } = require('./socket-match') as typeof import('./socket-match');
-  return { ...value, socketLabels: validateLabels('metadata', labels, check) };
+  return { ...value, socketLabels: socketMatch().validateLabels('metadata', labels, check) };
 }
 
 /** A status newer than our schema is not one of those that mean "use it". */

@@ -1,7 +1,7 @@
 import type * as wire from '../wire/config';
 import { validateRegex } from './matchers';
 import type { HashPolicy } from './model/routes';
-import { NONE, type Validation } from './validation';
+import type { Validation } from './validation';
 
 const CHANNEL_ID = 'io.grpc.channel_id';
 
@@ -11,7 +11,7 @@ export function validateHashPolicies(
   check: Validation,
 ): readonly HashPolicy[] {
   const policies = check.each('hash_policy', messages, message => validatePolicy(message, check));
-  return policies.length > 0 ? policies.filter(policy => policy !== undefined) : NONE;
+  return policies.filter(policy => policy !== undefined);
 }
 
 export function validatePolicy(

@@ -1,11 +1,10 @@
+import { lazy } from '../util/lazy';
 import { quote } from '../util/text';
 import type * as wire from '../wire/config';
 import { FOR_GRPC } from '../wire/runtime';
-import { validateHashPolicies } from './hash-policy';
 import { NO_OVERRIDES, validateOverrides } from './http-filters';
 import type { HttpRetry } from './model/http';
 import type { ForwardAction, RetryPolicy, RouteAction, WeightedCluster } from './model/routes';
-import { validateRetryPolicy } from './retry-policy';
 import { NONE, type Validation } from './validation';
 
 const ENVOY_TIMEOUT_MS = 15_000;
@@ -14,9 +13,9 @@ const MAX_KEY_PREFIX = 1024;
 export const MAX_TOTAL_WEIGHT = 2 ** 32 - 1;
 
 /** The validators of what only HTTP requests use, which most gRPC users never load. */
-export const httpRoutes = (): typeof import('./http/routes') =>
-  (loaded ??= require('./http/routes') as typeof import('./http/routes'));
-let loaded: typeof import('./http/routes') | undefined;
+export const httpRoutes = lazy(() => require('./http/routes') as typeof import('./http/routes'));
+export const retries = lazy(() => require('./retry-policy') as typeof import('./retry-policy'));
+const hashes = lazy(() => require('./hash-policy') as typeof import('./hash-policy'));
 
 /** What a route takes from its virtual host and its route configuration. */
 export interface RouteScope {
@@ -55,8 +54,13 @@ function validateForward(
     kind: 'forward',
     clusters,
     timeoutMs: validateTimeout(message, check),
-    retry: message.retryPolicy ? validateRetryPolicy(message.retryPolicy, check) : scope.retry,
-    hashPolicies: validateHashPolicies(message.hashPolicy, check),
+    retry: message.retryPolicy
+      ? retries().validateRetryPolicy(message.retryPolicy, check)
+      : scope.retry,
+    hashPolicies:
+      message.hashPolicy.length > 0
+        ? hashes().validateHashPolicies(message.hashPolicy, check)
+        : NONE,
     rewritesHost: validateHostRewrite(message, check),
   };
 }

@@ -3,10 +3,9 @@ import { quote } from '../util/text';
 import * as wire from '../wire/config';
 import { validateConfigSource } from './config-source';
 import { validateOverrides } from './http-filters';
-import { validateRouteMatch } from './matchers';
 import type { Route, RouteConfiguration, VirtualHost } from './model/routes';
-import { validateRetryPolicy } from './retry-policy';
-import { httpRoutes, type RouteScope, validateAction } from './route-action';
+import { httpRoutes, retries, type RouteScope, validateAction } from './route-action';
+import { validateRouteMatch } from './route-match';
 import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
@@ -66,7 +65,9 @@ function validateVirtualHost(
   outer: Pick<RouteScope, 'plugins' | 'maxBodyBytes'>,
   check: Validation,
 ): VirtualHost {
-  const retry = message.retryPolicy ? validateRetryPolicy(message.retryPolicy, check) : undefined;
+  const retry = message.retryPolicy
+    ? retries().validateRetryPolicy(message.retryPolicy, check)
+    : undefined;
   const { httpRetry, settings } =
     message.deferred.length > 0 || message.retryPolicy
       ? httpRoutes().validateHost(message, check)

@@ -17,3 +17,11 @@ export function matchesString(matcher: StringMatcher | PathMatcher, text: string
       return subject.startsWith(value) && (subject[value.length] ?? '/') === '/';
   }
 }
+
+export function textMatcher<Kind>(
+  kind: Kind,
+  value: string,
+  ignoreCase: boolean,
+): { kind: Kind; value: string; ignoreCase: boolean } {
+  return { kind, value: ignoreCase ? value.toLowerCase() : value, ignoreCase };
+}
