@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"time"
 
 	lrs "github.com/envoyproxy/go-control-plane/envoy/service/load_stats/v3"
 	"github.com/envoyproxy/go-control-plane/pkg/cache/v3"
@@ -24,6 +25,7 @@ func runControlPlane(args []string) error {
 	ads := flags.Bool("ads", false, "answer only requests that name every resource of their type")
 	heartbeat := flags.Duration("heartbeat", 0, "interval between TTL heartbeats; 0 sends none")
 	deltaTTLs := flags.Bool("delta-ttls", false, "send the TTLs of runtime layers over Delta too")
+	loadInterval := flags.Duration("load-interval", 100*time.Millisecond, "interval between load reports")
 	socket := flags.String("socket", "", "path of a Unix socket to serve gRPC on as well")
 	if err := flags.Parse(args); err != nil {
 		return err
@@ -44,7 +46,7 @@ func runControlPlane(args []string) error {
 	grpcServer := grpc.NewServer(grpc.StreamInterceptor(reportMethod))
 	xdsServer := server.NewServer(ctx, custom, reportTraffic)
 	registerDiscovery(grpcServer, xdsServer)
-	lrs.RegisterLoadReportingServiceServer(grpcServer, loadSink{})
+	lrs.RegisterLoadReportingServiceServer(grpcServer, loadSink{*loadInterval})
 
 	listener, err := net.Listen("tcp", fmt.Sprintf("127.0.0.1:%d", *port))
 	if err != nil {
@@ -80,7 +82,8 @@ func runControlPlane(args []string) error {
 		"restPort": func(json.RawMessage) (any, error) {
 			return restListener.Addr().(*net.TCPAddr).Port, nil
 		},
-		"encode": encodeResponse,
+		"encode":     encodeResponse,
+		"decodeLoad": withArgs(decodeLoad),
 		"snapshot": func(args json.RawMessage) (any, error) {
 			next, err := parseConfiguration(args)
 			if err != nil {

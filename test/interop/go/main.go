@@ -14,6 +14,7 @@ var tools = map[string]func(args []string) error{
 	"collector":     runCollector,
 	"control-plane": runControlPlane,
 	"describe":      runDescribe,
+	"fleet":         runFleet,
 	"rate-limiter":  runRateLimiter,
 	"server":        runServer,
 	"status-client": runStatusClient,

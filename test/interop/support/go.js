@@ -72,9 +72,13 @@ class GoTool extends EventEmitter {
     await this.#ended;
   }
 
+  signal(name) {
+    this.#child.kill(name);
+  }
+
   /** Ends it as a crash would. */
   async kill() {
-    this.#child.kill('SIGKILL');
+    this.signal('SIGKILL');
     await this.#ended;
   }
 }
