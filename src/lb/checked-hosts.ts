@@ -1,4 +1,5 @@
-import type { Cluster, Endpoint, Endpoints, Health, Locality } from '../resources/model/clusters';
+import { isUsable } from '../resources/endpoints';
+import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
 import type { Clock, Timer } from '../util/clock';
 import type { Host, HostCheck } from './host';
 import type { CallEnded, CallObserver } from './lease';
@@ -110,14 +111,7 @@ export class CheckedHosts implements CallObserver {
 
   /** The owner's endpoints, each with the worse of its two healths. */
   judged(): Endpoints {
-    const { endpoints } = this.owner;
-    const priorities = endpoints.priorities.map(localities =>
-      localities.map(locality => ({
-        ...locality,
-        endpoints: locality.endpoints.map(each => this.judge(each)),
-      })),
-    );
-    return { ...endpoints, priorities };
+    return mapEndpoints(this.owner.endpoints, each => this.judge(each));
   }
 
   *failing(): Iterable<Listed> {
@@ -144,9 +138,7 @@ export class CheckedHosts implements CallObserver {
   }
 
   private judge(endpoint: Endpoint): Endpoint {
-    const checked = this.byEndpoint.get(endpoint)?.verdict?.health ?? 'HEALTHY';
-    const health = worse(endpoint.health, checked, this.owner.cluster);
-    return health === endpoint.health ? endpoint : { ...endpoint, health };
+    return withVerdict(endpoint, this.byEndpoint.get(endpoint)?.verdict, this.owner.cluster);
   }
 
   private readonly probed = (entry: Entry, passed: boolean): void => {
@@ -188,10 +180,26 @@ export class CheckedHosts implements CallObserver {
   };
 }
 
-function worse(listed: Health, checked: Health, { panicThreshold }: Cluster): Health {
-  if (checked === 'HEALTHY' || listed === 'DRAINING') return listed;
-  if (checked !== 'DEGRADED') return checked;
+/** The endpoint with the worse of two healths: the control plane's, and that of its checks. */
+export function withVerdict(
+  endpoint: Endpoint,
+  verdict: Verdict | undefined,
+  { panicThreshold }: Cluster,
+): Endpoint {
+  const { health } = verdict ?? HEALTHY;
+  if (health === 'HEALTHY' || health === endpoint.health || endpoint.health === 'DRAINING')
+    return endpoint;
   // The profile `grpc` has no level for degraded endpoints, and would never use one.
-  const isUsable = listed === 'HEALTHY' || listed === 'UNKNOWN';
-  return isUsable && panicThreshold !== undefined ? checked : listed;
+  const canDegrade = isUsable(endpoint) && panicThreshold !== undefined;
+  return health !== 'DEGRADED' || canDegrade ? { ...endpoint, health } : endpoint;
+}
+
+export function mapEndpoints(
+  endpoints: Endpoints,
+  change: (endpoint: Endpoint) => Endpoint,
+): Endpoints {
+  const priorities = endpoints.priorities.map(localities =>
+    localities.map(locality => ({ ...locality, endpoints: locality.endpoints.map(change) })),
+  );
+  return { ...endpoints, priorities };
 }

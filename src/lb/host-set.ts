@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from 'node:util';
-import { addressesOf, localityKey } from '../resources/endpoints';
+import { addressesOf, isUsable, localityKey } from '../resources/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
 import { NONE } from '../resources/validation';
 import type { Clock } from '../util/clock';
@@ -218,10 +218,6 @@ function tlsKeyOf({ security }: Cluster, endpoint: Endpoint, locality: Locality)
   if (!security) return '';
   const tls = socketMatch().tlsFor(security, endpoint, locality);
   return tls ? ` ${tls.key}` : '';
-}
-
-function isUsable({ health }: Endpoint): boolean {
-  return health === 'HEALTHY' || health === 'UNKNOWN';
 }
 
 function discard<C extends Connection>(host: Host<C>): void {

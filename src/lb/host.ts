@@ -2,6 +2,7 @@ import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { Clock, Timer } from '../util/clock';
 import { messageOf, XdsError } from '../util/errors';
 import { pace } from './pacer';
+import type { Verdict } from './services';
 import type { Connection, ConnectionListener, ConnectionState, Transport } from './transport';
 
 /** What the hosts of one cluster share. */
@@ -17,6 +18,8 @@ export interface HostObserver<C extends Connection> {
 
 /** What active health checks say of a host. */
 export interface HostCheck {
+  /** Unset until they first say. */
+  readonly verdict: Verdict | undefined;
   /** Set while they fail. */
   readonly failure: string | undefined;
   /** Until they first say, it gets no request. */

@@ -192,6 +192,11 @@ export function healthOf(status: number): Health {
   return (wire.core.HealthStatus[status] as Health | undefined) ?? 'UNHEALTHY';
 }
 
+/** Whether its health lets it take new requests. */
+export function isUsable({ health }: Endpoint): boolean {
+  return health === 'HEALTHY' || health === 'UNKNOWN';
+}
+
 export function addressesOf({ address, additionalAddresses }: Endpoint): string[] {
   return additionalAddresses.length > 0 ? [address, ...additionalAddresses] : [address];
 }

@@ -3,7 +3,7 @@
 const { status } = require('@grpc/grpc-js');
 const t = require('tap');
 const { service } = require('xds-mesh/testing');
-const { URL, start, startChecked } = require('../health/support');
+const { URL, settle, start, startChecked } = require('../health/support');
 const { startBackends } = require('../support/backend');
 const { until } = require('../support/caller');
 const { startMesh } = require('../support/mesh');
@@ -59,6 +59,45 @@ t.test(
     t.match(clusters[0].endpoints, [{ state: 'up', share: 1 }]);
   },
 );
+
+t.test(
+  'an endpoint that its health check calls degraded has no share while others suffice',
+  async t => {
+    const good = await startChecked(t, 'good');
+    const weak = await startChecked(t, 'weak', (_, res) =>
+      res.setHeader('x-envoy-degraded', '1').end(),
+    );
+    const roomy = { policy: { overprovisioning_factor: 200 } };
+    const mesh = await start(t, [good, weak], undefined, { endpoints: roomy });
+    await mesh.whoAnswers(URL);
+    await until(() => weak.probes.length > 0);
+    await settle();
+    t.equal(await mesh.answering(), 'good');
+    const shares = [
+      { address: good.address, share: 1 },
+      { address: weak.address, share: 0 },
+    ];
+    t.match(mesh.xds.dump().clusters[0].endpoints, shares);
+    t.match((await mesh.xds.explain(URL)).clusters[0].endpoints, shares);
+  },
+);
+
+t.test('an endpoint that asks to be left out has no share, even in a panic', async t => {
+  const bad = await startChecked(t, 'bad', 503);
+  const leaving = await startChecked(t, 'leaving', (_, res) =>
+    res.writeHead(503, { 'x-envoy-immediate-health-check-fail': 'true' }).end(),
+  );
+  const common_lb_config = { healthy_panic_threshold: { value: 50 } };
+  const mesh = await start(t, [bad, leaving], undefined, { cluster: { common_lb_config } });
+  await mesh.whoAnswers(URL);
+  await until(() => mesh.isFailing(bad) && mesh.isFailing(leaving));
+  t.equal(await mesh.answering(), 'bad');
+  t.match(mesh.xds.dump().clusters[0].endpoints, [{ share: 1 }, { share: 0 }]);
+  t.match((await mesh.xds.explain(URL)).clusters[0].endpoints, [
+    { address: leaving.address, share: 0 },
+    { address: bad.address, share: 1 },
+  ]);
+});
 
 t.test('a cluster whose endpoints all fail their health checks breaks the chain', async t => {
   const bad = await startChecked(t, 'bad', 503);

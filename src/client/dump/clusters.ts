@@ -1,4 +1,5 @@
 import type { Host } from '../../lb/host';
+import type { Locality } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
 import { messageOf } from '../../util/errors';
 import type { ClusterCell } from '../../watchers/graph/cluster-cell';
@@ -40,11 +41,11 @@ function dumpCluster(resolved: ResolvedCluster, liveHosts: LiveHosts): ClusterDu
     members: members?.map(member => member.name),
     error: dumpError(error),
     endpoints: endpointShares(resolved, liveHosts).map(
-      ({ cluster: member, endpoint, locality: { region, zone, subZone }, ...rest }) => ({
+      ({ cluster: member, endpoint, locality, ...rest }) => ({
         address: endpoint.address,
         member: members && member,
         priority: rest.priority,
-        locality: subZone ? `${region}/${zone}/${subZone}` : zone ? `${region}/${zone}` : region,
+        locality: localityName(locality),
         weight: endpoint.weight,
         health: endpoint.health,
         share: rest.share,
@@ -65,4 +66,9 @@ function dumpHosts(hosts: readonly Host[]): Partial<EndpointDump> | undefined {
     activeRequests: hosts.reduce((total, { activeCalls }) => total + activeCalls, 0),
     requests: hosts.reduce((total, { requests }) => total + requests, 0),
   };
+}
+
+/** `region/zone/sub_zone`, as far as it goes. */
+export function localityName({ region, zone, subZone }: Locality): string {
+  return subZone ? `${region}/${zone}/${subZone}` : zone ? `${region}/${zone}` : region;
 }

@@ -1,7 +1,9 @@
 // Where a cluster's requests are expected to go. It follows the engine's rules, and picks nothing.
+import { mapEndpoints, withVerdict } from '../../lb/checked-hosts';
 import { capacity } from '../../lb/group';
-import type { Host } from '../../lb/host';
+import type { Host, HostCheck } from '../../lb/host';
 import { type Level, planLevels } from '../../lb/levels';
+import { isUsable } from '../../resources/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../../resources/model/clusters';
 import type { PolicyConfig } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
@@ -76,23 +78,25 @@ export function byAddress(hosts: Iterable<Host> = []): Map<string, Host[]> {
   return found;
 }
 
-/** As the engine sees them: one that fails its health checks counts as marked unhealthy. */
+/** What the checks say of one endpoint's hosts. They share a checker, but one may lag. */
+export function checkOf(hosts: readonly Host[] = []): HostCheck | undefined {
+  return hosts.find(({ check }) => check?.verdict && check.verdict.health !== 'HEALTHY')?.check;
+}
+
+/** As the engine sees them, with their health checks laid over the control plane's marks. */
 export function withChecks(
+  cluster: Cluster,
   endpoints: Endpoints,
   hosts: ReadonlyMap<string, readonly Host[]>,
 ): Endpoints {
-  const judge = (endpoint: Endpoint): Endpoint =>
-    endpoint.health !== 'DRAINING' && hosts.get(endpoint.address)?.some(host => host.failingChecks)
-      ? { ...endpoint, health: 'UNHEALTHY' }
-      : endpoint;
-  const priorities = endpoints.priorities.map(localities =>
-    localities.map(locality => ({ ...locality, endpoints: locality.endpoints.map(judge) })),
+  return mapEndpoints(endpoints, each =>
+    withVerdict(each, checkOf(hosts.get(each.address))?.verdict, cluster),
   );
-  return { ...endpoints, priorities };
 }
 
-function levelsOf({ cluster: { panicThreshold }, endpoints: listed, hosts }: Leaf): Level[] {
-  const endpoints = withChecks(listed, hosts);
+function levelsOf({ cluster, endpoints: listed, hosts }: Leaf): Level[] {
+  const { panicThreshold } = cluster;
+  const endpoints = withChecks(cluster, listed, hosts);
   return panicThreshold === undefined
     ? endpoints.priorities.map(localities => ({ localities, headroom: Infinity }))
     : planLevels(endpoints, panicThreshold);
@@ -131,12 +135,10 @@ function poolOf({ cluster, hosts }: Leaf, localities: readonly Locality[]): Pool
   const combines = draws && localityWeights !== false && localities.some(l => l.weight > 0);
   const usable = localities.flatMap(locality => {
     const scale = combines ? locality.weight / sum(locality.endpoints, e => e.weight) : 1;
-    return locality.endpoints
-      .filter(({ health }) => health === 'HEALTHY' || health === 'UNKNOWN')
-      .map(endpoint => ({
-        endpoint,
-        weight: (draws || endpointWeights ? endpoint.weight * scale : 1) || Number.EPSILON,
-      }));
+    return locality.endpoints.filter(isUsable).map(endpoint => ({
+      endpoint,
+      weight: (draws || endpointWeights ? endpoint.weight * scale : 1) || Number.EPSILON,
+    }));
   });
   const held = (endpoint: Endpoint): readonly Host[] => hosts.get(endpoint.address) ?? [];
   let up = usable.filter(({ endpoint }) => !isDown(held(endpoint)));

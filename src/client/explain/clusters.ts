@@ -6,6 +6,7 @@ import type { ResolvedCluster } from '../../resources/model/target';
 import { percent } from '../../routing/describe';
 import { messageOf, XdsError } from '../../util/errors';
 import { listSome, printable, quote } from '../../util/text';
+import { localityName } from '../dump/clusters';
 import { endpointShares } from '../dump/shares';
 import { type Candidate, surveyEndpoints } from './reach';
 import type { Report } from './report';
@@ -151,12 +152,12 @@ function listEndpoints(
     ]),
   );
   const failed = new Set(leaves.filter(leaf => leaf.error).map(leaf => leaf.resolved.name));
-  // Shares need only a host's address and state, so a probe's finding can stand in for one.
+  // Shares need only a host's address, state and check, so a probe's finding can stand in for one.
   const hostsOf = (name: string): Host[] =>
-    [...(byName.get(name) ?? [])].map(([address, { reach, isLive, sick }]) => {
+    [...(byName.get(name) ?? [])].map(([address, { reach, isLive, check }]) => {
       const hasFailed = failed.has(name) || typeof reach === 'object';
       const state = hasFailed ? 'failed' : isLive ? 'ready' : 'idle';
-      return { address, state, failingChecks: sick !== undefined } as Host;
+      return { address, state, check } as Host;
     });
   const isDown = ({ state }: ExplainedEndpoint): number => Number(state === 'down');
   return endpointShares(resolved, hostsOf)
@@ -167,7 +168,7 @@ function listEndpoints(
         address,
         member: resolved.members && cluster,
         priority,
-        locality: [locality.region, locality.zone, locality.subZone].join('/').replace(/\/+$/, ''),
+        locality: localityName(locality),
         health,
         share: share * clusterShare,
         state: typeof reach === 'object' ? 'down' : (reach ?? 'unknown'),

@@ -1,11 +1,12 @@
 // Which endpoints of one cluster can be reached: by its certificates, live connections and probes.
-import type { Host } from '../../lb/host';
+import type { Host, HostCheck } from '../../lb/host';
 import { planLevels } from '../../lb/levels';
+import { isUsable } from '../../resources/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../../resources/model/clusters';
 import type { UpstreamTls } from '../../resources/model/tls';
 import { tlsFor } from '../../resources/socket-match';
 import { XdsError } from '../../util/errors';
-import { byAddress, withChecks } from '../dump/shares';
+import { byAddress, checkOf, withChecks } from '../dump/shares';
 import type { Reach } from './probe';
 import type { Surroundings } from './walk';
 
@@ -16,6 +17,8 @@ export interface Candidate {
   reach: Reach;
   /** Whether `reach` comes from this process's own connections. */
   readonly isLive: boolean;
+  /** Set if its active health checks fail, or call it degraded. */
+  readonly check: HostCheck | undefined;
   /** A host of it that fails its active health checks. */
   readonly sick: Host | undefined;
   /** Whether that keeps requests from it, which in a panic it does not. */
@@ -29,7 +32,7 @@ export async function surveyEndpoints(
   { hostsOf, checkCertificates, prober }: Surroundings,
 ): Promise<Candidate[]> {
   const live = byAddress(hostsOf(cluster.name));
-  const usable = usableEndpoints(cluster, withChecks(endpoints, live));
+  const usable = usableEndpoints(cluster, withChecks(cluster, endpoints, live));
   const candidates = [...new Map([...usableEndpoints(cluster, endpoints), ...usable])].flatMap(
     ([address, [endpoint, locality]]): Candidate | [] => {
       const hosts = live.get(address) ?? [];
@@ -38,7 +41,15 @@ export async function surveyEndpoints(
       if (isShunned && !sick) return [];
       const reach = sick && isShunned ? { failure: sick.failure } : reachOf(hosts);
       const tls = cluster.security && tlsFor(cluster.security, endpoint, locality)?.tls;
-      return { endpoint, tls, reach, isLive: reach !== undefined, sick, isShunned };
+      return {
+        endpoint,
+        tls,
+        reach,
+        isLive: reach !== undefined,
+        check: checkOf(hosts),
+        sick,
+        isShunned,
+      };
     },
   );
   const unknown = (): Candidate[] => candidates.filter(({ reach }) => !reach);
@@ -76,8 +87,7 @@ function usableEndpoints(
   const usable = new Map<string, [Endpoint, Locality]>();
   for (const locality of usableLocalities(cluster, endpoints)) {
     for (const endpoint of locality.endpoints) {
-      const { address, health } = endpoint;
-      if (health === 'HEALTHY' || health === 'UNKNOWN') usable.set(address, [endpoint, locality]);
+      if (isUsable(endpoint)) usable.set(endpoint.address, [endpoint, locality]);
     }
   }
   return usable;

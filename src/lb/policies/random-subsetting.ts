@@ -1,4 +1,5 @@
 import { createHash } from 'node:crypto';
+import { isUsable } from '../../resources/endpoints';
 import type { Endpoint, Locality, PolicyConfig } from '../../resources/model/clusters';
 import type { Clock } from '../../util/clock';
 import type { Host } from '../host';
@@ -44,7 +45,7 @@ function usableEndpoints(localities: readonly Locality[]): Endpoint[] {
   const weighted = localities.filter(({ weight }) => weight > 0);
   return (weighted.length > 0 ? weighted : localities)
     .flatMap(({ endpoints }) => endpoints)
-    .filter(({ health }) => health === 'HEALTHY' || health === 'UNKNOWN');
+    .filter(isUsable);
 }
 
 /** Localities each have a policy, and must agree on one subset: they share their client's seed. */
