@@ -6,7 +6,7 @@ import { XdsError } from '../../util/errors';
 import { HeaderList } from '../headers';
 import type { RequestBody } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
-import type { ClusterRef, HttpConnection, Upstreams } from '../upstream';
+import { type ClusterRef, type HttpConnection, TurnedAway, type Upstreams } from '../upstream';
 import { Attempt, type AttemptListener } from './attempt';
 import { type BodyListener, sizeOf, StreamedBody } from './body';
 import { isOneShot } from './body-source';
@@ -29,6 +29,9 @@ export interface Copies {
 
 /** Routes that keep naming a retired cluster must not hold the event loop. */
 const MAX_REROUTES = 16;
+/** For requests that cross a GOAWAY, which need no retry policy. */
+const MAX_RESENDS = 3;
+const MAX_RESEND_BYTES = 64 * 1024;
 
 /** One request, from its first attempt to the end of its response. */
 export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutListener {
@@ -40,6 +43,9 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   private tunnel: Duplex | undefined = undefined;
   private readonly wait = new Wait();
   private reroutes = 0;
+  private resends = 0;
+  /** The current attempt's. */
+  private headers: string[] = [];
   private paused = false;
   /** Whether any attempt got as far as sending. */
   private touched = false;
@@ -67,7 +73,8 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     );
     const { retry } = controls;
     this.retries = retry && coversRequest(retry, request) ? new Retries(retry, env) : undefined;
-    const limitBytes = this.retries || copies ? forwarding.bufferLimitBytes : 0;
+    const wantedBytes = this.retries || copies ? Infinity : MAX_RESEND_BYTES;
+    const limitBytes = Math.min(wantedBytes, forwarding.bufferLimitBytes);
     const { body } = request;
     this.stream = isOneShot(body) ? new StreamedBody(body, limitBytes, this) : undefined;
   }
@@ -146,6 +153,10 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
 
   lost(attempt: Attempt, error: Error): void {
     if (this.tunnel) return;
+    const mayResend = this.stage === 'trying' && this.stream?.replayable !== false;
+    if (error instanceof TurnedAway && mayResend && this.resends++ < MAX_RESENDS) {
+      return this.dispatch(attempt);
+    }
     const setback = attemptFailure(error, attempt.sent, this.description);
     attempt.end(setback.loss !== undefined);
     this.setBack(setback);
@@ -219,18 +230,25 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
 
   private send(lease: Lease<HttpConnection>): void {
     const { forwarding, stream } = this;
-    const { method, path, search, body, upgrade } = forwarding.request;
     if (this.attempts > 0) this.env.reporter?.retried(this.cluster.name);
     const expectedMs = this.timeouts.expectedMs(this.attempts++ > 0);
-    const headers = attemptHeaders(forwarding, lease.host, this, expectedMs);
+    const headers = (this.headers = attemptHeaders(forwarding, lease.host, this, expectedMs));
     const attempt = (this.attempt = new Attempt(lease, this));
     if (this.env.tap?.active) {
       const { TappedAttempt } = require('./tapped') as typeof import('./tapped');
       attempt.tap = TappedAttempt.begin(this.env.tap, forwarding, lease.host.endpoint, headers);
     }
+    if (stream && !this.retries && !this.copies && !lease.connection.multiplexes)
+      stream.stopKeeping();
+    this.dispatch(attempt);
+  }
+
+  private dispatch(attempt: Attempt): void {
+    const { headers, stream } = this;
+    const { method, path, search, body, upgrade } = this.forwarding.request;
     const options = { method, path: path + search, headers, body: stream?.lend() ?? body, upgrade };
     try {
-      lease.connection.dispatch(options, attempt);
+      attempt.lease.connection.dispatch(options, attempt);
     } catch (error) {
       attempt.onResponseError(error instanceof Error ? error : new Error(String(error)));
     }

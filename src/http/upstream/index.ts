@@ -11,6 +11,7 @@ import { type ClusterRef, type HttpAttempt, Upstream, type UpstreamOwner } from 
 
 export type { HttpConnection } from './connection';
 export { connectFailure } from './failures';
+export { TurnedAway } from './turned-away';
 export type { Controller, ResponseHandler } from './sender';
 export type { ClusterRef, HttpAttempt } from './upstream';
 

@@ -8,6 +8,7 @@ import { Readable } from 'node:stream';
 import { errors } from 'undici';
 import { messageOf } from '../../../util/errors';
 import type { Controller, Outgoing, ResponseHandler } from '../sender';
+import { TurnedAway } from '../turned-away';
 import {
   addUpgradeFields,
   type Fields,
@@ -82,7 +83,10 @@ export class StreamExchange implements Controller {
     const signal = this.cancel?.signal;
     const stream = session.request(fields, signal ? { endStream, signal } : { endStream });
     this.stream = stream;
-    stream.on('error', (error: Error) => this.abort(error));
+    stream.on('error', (error: Error) => {
+      const crossed = session.closed && stream.rstCode === constants.NGHTTP2_REFUSED_STREAM;
+      this.abort(crossed ? new TurnedAway(error) : error);
+    });
     stream.on('close', () => {
       if (!this.over) this.abort(cutShort());
     });
