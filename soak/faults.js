@@ -18,7 +18,8 @@ const replied = (mesh, ...reply) =>
 const CHANGES = {
   async roll(mesh, service, pick) {
     const pool = service[pick(['main', 'canary'])];
-    for (const index of pick([[0], [1], [0, 1]])) pool.backends[index] = await mesh.addBackend(pool);
+    for (const index of pick([[0], [1], [0, 1]]))
+      pool.backends[index] = await mesh.addBackend(pool);
   },
   async flip(mesh, service, pick) {
     service[pick(['main', 'canary'])] = await mesh.addPool(service.protocol, pick(POLICIES));

@@ -36,7 +36,14 @@ class Ledger {
    * lost report into proto-JSON.
    */
   async audit(client, made, decode) {
-    const result = { reported: 0, resent: 0, lostCalls: 0, lostReports: 0, brokenStreams: 0, problems: [] };
+    const result = {
+      reported: 0,
+      resent: 0,
+      lostCalls: 0,
+      lostReports: 0,
+      brokenStreams: 0,
+      problems: [],
+    };
     const counts = new Map([...made.keys()].map(cluster => [cluster, [0, 0, 0]]));
     const add = (total, { clusterStats = [] }) => {
       for (const { clusterName, upstreamLocalityStats = [] } of clusterStats) {
@@ -76,7 +83,8 @@ class Ledger {
   }
 
   #stream(label) {
-    if (!this.#streams.has(label)) this.#streams.set(label, { written: [], read: [], broken: false });
+    if (!this.#streams.has(label))
+      this.#streams.set(label, { written: [], read: [], broken: false });
     return this.#streams.get(label);
   }
 }

@@ -63,7 +63,12 @@ class Mesh {
     const name = `backend-${++this.#lastId}`;
     const { authority } = this.#identity;
     const pair = authority.issue({ uri: [spiffe(identity)] });
-    const port = await this.#fleet.send('start', { name, protocol, roots: authority.cert, ...pair });
+    const port = await this.#fleet.send('start', {
+      name,
+      protocol,
+      roots: authority.cert,
+      ...pair,
+    });
     const backend = { name, address: `127.0.0.1:${port}`, authority };
     this.#backends.add(backend);
     this.clusterOf.set(name, cluster);

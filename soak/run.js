@@ -44,7 +44,9 @@ function* shuffled(kinds, pick) {
 async function soak(mesh, { seconds, seed, faultsPerMinute }, log) {
   const faults = new Map(Object.keys(FAULTS).map(name => [name, 0]));
   const quota =
- seconds >= FULL.seconds ? { calls: FULL.calls, faults: FULL.faults } : { calls: 1, faults: faults.size };
+    seconds >= FULL.seconds
+      ? { calls: FULL.calls, faults: FULL.faults }
+      : { calls: 1, faults: faults.size };
   const bad = { failed: 0, wrong: 0 };
   let [during, count] = ['Start', 0];
   await mesh.start(CALLS_PER_SECOND, (kind, text) => {

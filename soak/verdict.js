@@ -77,7 +77,9 @@ function table(rows) {
   const all = [['Figure', 'Result'], ...rows];
   const [left, right] = [0, 1].map(column => Math.max(...all.map(row => row[column].length)));
   all.splice(1, 0, ['-'.repeat(left), `${'-'.repeat(right - 1)}:`]);
-  return all.map(([name, value]) => `| ${name.padEnd(left)} | ${value.padStart(right)} |`).join('\n');
+  return all
+    .map(([name, value]) => `| ${name.padEnd(left)} | ${value.padStart(right)} |`)
+    .join('\n');
 }
 
 module.exports = { judge, leaks, table };

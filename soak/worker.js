@@ -47,7 +47,8 @@ function tapLoadReports() {
 /** Node's own lists of handles leave out those that don't keep the process alive. */
 const descriptors = () => fs.readdirSync('/dev/fd');
 const countSockets = () =>
-  descriptors().filter(fd => fs.statSync(`/dev/fd/${fd}`, { throwIfNoEntry: false })?.isSocket()).length;
+  descriptors().filter(fd => fs.statSync(`/dev/fd/${fd}`, { throwIfNoEntry: false })?.isSocket())
+    .length;
 
 const socketsAtStart = countSockets();
 tapLoadReports();
