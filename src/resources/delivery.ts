@@ -42,6 +42,8 @@ export interface Inbox {
   names(): string[];
   /** The version of every resource that we hold. */
   heldVersions(): Map<string, string>;
+  /** The server is told which version we hold, so from now on its silence means that it agrees. */
+  trust(name: string): void;
   /** The server must send `name` again; if it does not, it no longer has it. */
   doubt(name: string): void;
   /** Every current subscription has been sent on a connected stream. */

@@ -1,4 +1,5 @@
 const t = require('tap');
+const { status } = require('@grpc/grpc-js');
 const { inBoth, inDelta, inSotw, until } = require('../support/scripted-client');
 const { MemoType, NoteType, memo, note, ttl } = require('../support/scripted-resources');
 
@@ -101,6 +102,22 @@ inBoth(t, 'a remembered value is not served once the server has deleted it', asy
   await scene.advance(15_000);
   t.notOk(b.take().includes('b=1'));
   t.equal(await scene.held(NoteType, 'b'), undefined);
+});
+
+inBoth(t, 'a value recalled in an outage stays if the server has no news', async (t, scene) => {
+  const [, first] = await scene.subscribe(NoteType, 'a', 'b');
+  await scene.stream.push(NoteType, 'v1', [note('a', '1'), note('b', '1')]);
+  first.close();
+  await scene.reconnect();
+  scene.stream.end(status.UNAVAILABLE);
+  await scene.lost();
+  const b = scene.watch(NoteType, 'b');
+  await scene.advance(1000);
+  scene.stream = await scene.server.nextStream();
+  await scene.stream.next(NoteType);
+  await scene.advance(60_000);
+  t.strictSame(b.take(), ['b=1', 'STREAM_FAILED']);
+  t.equal(await scene.held(NoteType, 'b'), '1');
 });
 
 inBoth(t, 'a remembered value is not served past its TTL', async (t, scene) => {

@@ -71,8 +71,12 @@ export class DeltaFeed extends TypeFeed {
       const fits = size <= MAX_REQUEST_BYTES || first.length === 0;
       if (named.has(name)) (fits ? first : later).push(name);
       if (version === undefined) continue;
-      if (fits) initialResourceVersions[name] = version;
-      else inbox.doubt(name);
+      if (fits) {
+        initialResourceVersions[name] = version;
+        inbox.trust(name);
+      } else {
+        inbox.doubt(name);
+      }
     }
     this.send({ resourceNamesSubscribe: first, initialResourceVersions });
     for (const names of batches(later)) this.send({ resourceNamesSubscribe: names });

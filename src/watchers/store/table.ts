@@ -130,6 +130,12 @@ export class Table<T> implements Inbox {
     return versions;
   }
 
+  trust(name: string): void {
+    const entry = this.entries.get(name);
+    entry?.stopDeadline();
+    if (entry) this.unrequested.delete(entry);
+  }
+
   doubt(name: string): void {
     const entry = this.entries.get(name);
     if (entry) this.unrequested.add(entry);
@@ -175,6 +181,7 @@ export class Table<T> implements Inbox {
     this.unrequested.clear();
     for (const entry of this.entries.values()) {
       entry.stopWaiting();
+      if (entry.held) entry.stopDeadline();
       if (entry.status === 'REQUESTED') this.unrequested.add(entry);
     }
     if (!error) return;
