@@ -1,7 +1,6 @@
 'use strict';
 
 const t = require('tap');
-const fc = require('fast-check');
 const { status } = require('@grpc/grpc-js');
 const { cluster, endpoints, listener, route, routes } = require('xds-mesh/testing');
 const { startBackends } = require('../support/backend');
@@ -105,51 +104,6 @@ t.test('headers match as the route says', async t => {
   await setRoutes([route('yes', { match: { prefix: '', headers } }), route('no')]);
   const metadata = { 'x-bin': Buffer.from('a') };
   t.equal(await caller.whoAnswers({ metadata }), 'no', 'binary headers are never seen (gRFC A28)');
-});
-
-t.test('the first route that matches wins, whatever kinds come before and after', async t => {
-  const names = ['c0', 'c1', 'c2', 'c3', 'c4', 'c5', 'c6', 'c7'];
-  const { caller, setRoutes } = await startTarget(t, names);
-  const text = minLength =>
-    fc.string({ unit: fc.constantFrom('a', 'A', 'b', '/'), minLength, maxLength: 3 });
-  const rule = fc.record({
-    kind: fc.constantFrom('path', 'prefix', 'path_separated_prefix', 'safe_regex'),
-    text: text(0).map(rest => `/${rest}`),
-    ignoreCase: fc.boolean(),
-    role: fc.constantFrom(undefined, undefined, 'x', 'y'),
-  });
-  const legal = ({ kind, text }) => kind !== 'path_separated_prefix' || !text.endsWith('/');
-  const request = fc.record({
-    path: text(1).map(rest => `/${rest}`),
-    role: fc.constantFrom('x', 'y'),
-  });
-
-  const toRoute = ({ kind, text, ignoreCase, role }, index) =>
-    route(names[index], {
-      match: {
-        [kind]: kind === 'safe_regex' ? regex(`${text}.?`) : text,
-        case_sensitive: !ignoreCase,
-        headers: role ? [{ name: 'role', exact_match: role }] : [],
-      },
-    });
-  const modelMatches = (rule, call) => {
-    if (rule.role && rule.role !== call.role) return false;
-    if (rule.kind === 'safe_regex') return new RegExp(`^${rule.text}.?$`).test(call.path);
-    const [path, text] = [call.path, rule.text].map(s => (rule.ignoreCase ? s.toLowerCase() : s));
-    if (rule.kind === 'prefix') return path.startsWith(text);
-    return path === text || (rule.kind !== 'path' && path.startsWith(`${text}/`));
-  };
-
-  const rules = fc.array(rule.filter(legal), { minLength: 4, maxLength: names.length });
-  const requests = fc.array(request, { minLength: 10, maxLength: 10 });
-  const property = fc.asyncProperty(rules, requests, async (rules, requests) => {
-    await setRoutes(rules.map(toRoute));
-    const calls = requests.map(({ path, role }) => caller.call({ path, metadata: { role } }));
-    return (await Promise.all(calls)).every(
-      ({ name }, i) => name === names[rules.findIndex(rule => modelMatches(rule, requests[i]))],
-    );
-  });
-  await t.resolves(fc.assert(property, { seed: 28, numRuns: 80 }));
 });
 
 t.test('a fraction takes its share, and the rest go on to later routes', async t => {

@@ -1,0 +1,92 @@
+// Plays a sequence over both variants of the protocol, which must show a user the same.
+const assert = require('node:assert/strict');
+const { INVALID, KINDS, NAMES, kindOf } = require('./resources');
+const { Run } = require('./run');
+
+/** Once the server is back and has every resource, valid and with no TTL, nothing excuses a difference. */
+const MENDING = [
+  ['recover'],
+  ['set', ...NAMES.map(name => [name, KINDS[kindOf(name)].labels[0]])],
+  ['wait', 120_000],
+];
+
+/**
+ * Where the protocols themselves differ. Each is given the steps so far, and a resource that the two
+ * variants no longer agree on: its changes, and its entry in each model.
+ */
+const DIFFERENCES = {
+  // State of the World cannot remove routes or endpoints, or say that a name has never existed.
+  removal: ({ changes }) => changes.some(([, label]) => !label),
+  absence: ({ saysAbsent, world, delta }) =>
+    saysAbsent && world?.state === 'pending' && delta?.state === 'missing',
+  // It resends a resource along with its neighbours and on each new stream, which restarts a TTL.
+  ttl: ({ changes }) => changes.some(([, , ttlMs]) => ttlMs),
+  // A wildcard needs a new stream, on which the 15 s start again, and names cannot be added to it.
+  wildcard: ({ steps, world, delta }) =>
+    steps.some(([, what]) => what === 'wildcard') && !world?.label && !delta?.label,
+  // A full listing outdates what is remembered of resources that it leaves out. Delta has none.
+  memory: ({ world, delta, isConnected }) =>
+    !isConnected && world?.state === 'pending' && delta?.label !== undefined,
+  // The last good value is the last that was sent, and only Delta names a resource under a wildcard.
+  invalid: ({ steps, changes }) =>
+    steps.some(([, what]) => what === 'wildcard') && changes.some(([, label]) => label === INVALID),
+};
+
+async function play(transport, { steps, ...server }, isDelta) {
+  const run = new Run(transport, { ...server, isDelta });
+  const history = [];
+  try {
+    await run.start();
+    for (const step of [...steps, ...MENDING]) {
+      if (step === MENDING[0]) run.checkServing();
+      const seen = await run.play(step);
+      const entries = new Map();
+      for (const { name, state, label } of run.cache.entries.values()) {
+        entries.set(name, { state, label });
+      }
+      history.push({ seen, entries, isConnected: Boolean(run.server.stream) });
+    }
+  } catch (error) {
+    await run.xds.close();
+    await transport.drained();
+    error.message = `${isDelta ? 'Delta' : 'SotW'}, step ${history.length}: ${error.message}`;
+    throw error;
+  }
+  await run.close();
+  return history;
+}
+
+/** Adds to `counts` the steps played, those on which the variants agreed, and why they parted. */
+async function checkSequence(transport, sequence, counts) {
+  const world = await play(transport, sequence, false);
+  const delta = await play(transport, sequence, true);
+  assert.equal(world.at(-1).seen, delta.at(-1).seen, 'the variants end up apart');
+  counts.add('steps', sequence.steps.length);
+  for (const index of sequence.steps.keys()) {
+    const [a, b] = [world[index], delta[index]];
+    const apart = NAMES.filter(name => {
+      const [x, y] = [a.entries.get(name), b.entries.get(name)];
+      return x?.state !== y?.state || x?.label !== y?.label;
+    });
+    if (apart.length === 0 && a.seen === b.seen) {
+      counts.add('agreed');
+      continue;
+    }
+    const steps = sequence.steps.slice(0, index + 1);
+    const changes = steps.flatMap(([action, ...rest]) => (action === 'set' ? rest : []));
+    const facts = (apart.length > 0 ? apart : NAMES).map(name => ({
+      steps,
+      saysAbsent: sequence.saysAbsent,
+      isConnected: a.isConnected && b.isConnected,
+      changes: changes.filter(change => change[0] === name),
+      world: a.entries.get(name),
+      delta: b.entries.get(name),
+    }));
+    const why = Object.keys(DIFFERENCES).find(key => facts.some(DIFFERENCES[key]));
+    assert.ok(why, `step ${index}, [${apart}]: SotW shows "${a.seen}", and Delta "${b.seen}"`);
+    counts.add(why);
+    return;
+  }
+}
+
+module.exports = { checkSequence };

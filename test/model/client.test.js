@@ -1,0 +1,18 @@
+'use strict';
+
+const t = require('tap');
+const { checkSequence } = require('./agreement');
+const { check, checkInMemory } = require('./check');
+const { sequence } = require('./sequences');
+const { OnSockets } = require('./transports');
+
+t.test('any sequence of events leaves a client as the model says', async t => {
+  const { steps, agreed } = await checkInMemory('client');
+  t.ok(agreed > steps / 3, `the two variants were compared on ${agreed} of ${steps} steps`);
+});
+
+t.test('and does so on real sockets', async t => {
+  const transport = await new OnSockets().start();
+  t.teardown(() => transport.stop());
+  await t.resolves(check(sequence, 6, (each, counts) => checkSequence(transport, each, counts)));
+});
