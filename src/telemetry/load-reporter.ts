@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { status } from '@grpc/grpc-js';
 import type { Profile } from '../resources/profile';
 import { type Link, STREAM_BACKOFF } from '../sources/grpc/discovery-stream';
@@ -11,6 +10,7 @@ import { truncate } from '../util/text';
 import { LoadStatsRequest, LoadStatsResponse } from '../wire/load';
 import type { Node } from '../wire/requests';
 import { toMilliseconds } from '../wire/scalars';
+import { linger } from './linger';
 import { LoadStore } from './load-store';
 
 const METHOD = '/envoy.service.load_stats.v3.LoadReportingService/StreamLoadStats';
@@ -18,9 +18,6 @@ const SEND_ALL_CLUSTERS = 'envoy.lrs.supports_send_all_clusters';
 const MIN_INTERVAL_MS = 100;
 /** For an interval that is unset, zero or negative. */
 const DEFAULT_INTERVAL_MS = 1000;
-/** A server may throw away what it has not read when a stream is cancelled, so it gets this long. */
-const LINGER_MS = 100;
-const MAX_CLOSE_MS = 1000;
 
 /** What the server last asked for on this stream. */
 interface Demand {
@@ -61,12 +58,10 @@ export class LoadReporter {
     const clusterStats = demand ? this.store.take(demand.isWanted) : [];
     if (stream && clusterStats.length > 0) {
       stream.write(LoadStatsRequest.encode({ clusterStats }).finish());
-      // In real time: these timers must hold the process, and a test's clock may never move.
-      for (let waitedMs = 0; this.stream && waitedMs < MAX_CLOSE_MS; waitedMs += LINGER_MS) {
-        const wasWritten = stream.unsentBytes === 0;
-        await sleep(LINGER_MS);
-        if (wasWritten) break;
-      }
+      await linger(
+        () => this.stream !== undefined,
+        () => stream.unsentBytes === 0,
+      );
     }
     this.stop('closed');
   }

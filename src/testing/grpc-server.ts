@@ -1,4 +1,5 @@
 import { Server, type ServerCredentials } from '@grpc/grpc-js';
+import { asBuffer } from '../wire/scalars';
 import type { Call, Method } from './discovery-stream';
 import type { ApiType } from './protocol';
 import { ADS, SERVICES } from './services';
@@ -8,9 +9,6 @@ const METHODS: readonly Method[] = [ADS, ...SERVICES].flatMap(service => {
   if (service !== ADS && !service.rest) return [delta];
   return [delta, { service, name: `Stream${service.stem}`, apiType: 'GRPC' }];
 });
-
-const toBuffer = (bytes: Uint8Array): Buffer =>
-  Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength);
 
 /** Listens for discovery streams, which carry undecoded messages. */
 export function listen(
@@ -24,7 +22,7 @@ export function listen(
   for (const method of METHODS) {
     if (apiTypes && !apiTypes.includes(method.apiType)) continue;
     const path = `/${method.service.name}/${method.name}`;
-    server.register(path, (call: Call) => onCall(call, method), toBuffer, toBuffer, 'bidi');
+    server.register(path, (call: Call) => onCall(call, method), asBuffer, asBuffer, 'bidi');
   }
   addServices(server);
   return new Promise((resolve, reject) => {

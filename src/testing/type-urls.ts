@@ -17,5 +17,4 @@ export const CONNECTION_MANAGER = envoy(
   'extensions.filters.network.http_connection_manager.v3.HttpConnectionManager',
 );
 export const ROUTER = envoy('extensions.filters.http.router.v3.Router');
-export const DOWNSTREAM_TLS =
-  'type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext';
+export const DOWNSTREAM_TLS = envoy('extensions.transport_sockets.tls.v3.DownstreamTlsContext');

@@ -4,6 +4,7 @@ import type { ResourceStatus } from '../../watchers/store/status';
 import type { Table } from '../../watchers/store/table';
 import { envoy } from '../../wire/generated/client-status';
 import { type Node, toStruct } from '../../wire/requests';
+import { asBuffer } from '../../wire/scalars';
 import { redact } from './redact';
 import { withoutText } from './text';
 
@@ -53,8 +54,7 @@ export function* encodeStatus(
       config.push({ node, clientScope, genericXdsConfigs });
     }
   }
-  const bytes = envoy.service.status.v3.ClientStatusResponse.encode({ config }).finish();
-  return Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
+  return asBuffer(envoy.service.status.v3.ClientStatusResponse.encode({ config }).finish());
 }
 
 function describe({ table, entry, isStatic }: StoredResource, withContents: boolean): Resource {

@@ -1,12 +1,10 @@
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
-import { ProbePacer } from '../health/pacer';
+import { ProbePacer, type Task } from '../health/pacer';
 
 const PROBES_PER_SECOND = 1000;
 const BURST = 100;
 const TICK_MS = 10;
-
-type Task = Parameters<ProbePacer['add']>[0];
 
 /** Also limits how many probes begin in a second, whatever intervals their checks ask for. */
 export class RationedPacer extends ProbePacer {

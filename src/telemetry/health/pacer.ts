@@ -5,7 +5,7 @@ const SLOTS = 64;
 const HOLD_MS = 100;
 
 /** Is given a function to call when it has finished. */
-type Task = (done: () => void) => void;
+export type Task = (done: () => void) => void;
 
 /** Limits how many of a cluster's probes begin at once. They begin in the order they were due. */
 export class ProbePacer {

@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import type { ServerChannel, Stream, StreamEnd } from '../../sources/grpc/server-channel';
 import { Backoff } from '../../util/backoff';
 import type { Timer } from '../../util/clock';
@@ -7,6 +6,7 @@ import { statusName } from '../../util/status';
 import { truncate } from '../../util/text';
 import { type MetricFamily, StreamMetricsMessage } from '../../wire/metrics';
 import type { Node } from '../../wire/requests';
+import { linger } from '../linger';
 import type { ClientMetrics } from './client-metrics';
 import { Families, type FamilyOptions } from './families';
 
@@ -17,9 +17,6 @@ const MIN_INTERVAL_MS = 100;
 const MAX_BATCH = 500;
 /** A server never answers, so a stream that lasts this long is taken to be good. */
 const STABLE_MS = 30_000;
-/** A server may throw away what it has not read when a stream is cancelled, so it gets this long. */
-const LINGER_MS = 100;
-const MAX_CLOSE_MS = 1000;
 
 interface SinkOptions extends FamilyOptions {
   readonly flushIntervalMs: number;
@@ -58,12 +55,10 @@ export class MetricsSink {
   async close(): Promise<void> {
     this.timer?.cancel();
     if (this.openedAt !== undefined) this.flush();
-    // In real time: these timers must hold the process, and a test's clock may never move.
-    for (let ms = 0; this.openedAt !== undefined && ms < MAX_CLOSE_MS; ms += LINGER_MS) {
-      const wasWritten = !this.rest;
-      await sleep(LINGER_MS);
-      if (wasWritten) break;
-    }
+    await linger(
+      () => this.openedAt !== undefined,
+      () => !this.rest,
+    );
     this.stream?.cancel();
     this.channel.disconnect();
   }
