@@ -1,3 +1,12 @@
+/** They concern one connection in any version of HTTP (RFC 9110, section 7.6.1). */
+export const CONNECTION_HEADERS = [
+  'connection',
+  'keep-alive',
+  'proxy-connection',
+  'transfer-encoding',
+  'upgrade',
+] as const;
+
 /** The headers of a request or a response, in order. Every name is given and kept in lower case. */
 export class HeaderList {
   /** `flat` alternates names and values, as undici and node:http take them. */
@@ -16,6 +25,13 @@ export class HeaderList {
 
   all(name: string): string[] {
     return this.flat.filter((_, i) => i % 2 === 1 && this.flat[i - 1] === name);
+  }
+
+  pairs(): [name: string, value: string][] {
+    const { flat } = this;
+    const pairs: [string, string][] = [];
+    for (let i = 0; i < flat.length; i += 2) pairs.push([flat[i] as string, flat[i + 1] as string]);
+    return pairs;
   }
 
   add(name: string, value: string): void {

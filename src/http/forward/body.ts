@@ -1,4 +1,5 @@
 import type { RequestBody } from '../request';
+import { bytesOf } from '../bytes';
 import { type BodyReceiver, type BodySource, type OneShotBody, openSource } from './body-source';
 
 /** Enough that a small request is complete, and so is timed, even while it has no connection. */
@@ -146,12 +147,4 @@ export class StreamedBody implements BodyReceiver {
     this.wake?.();
     this.wake = undefined;
   }
-}
-
-function bytesOf(chunk: unknown): Uint8Array | undefined {
-  if (typeof chunk === 'string') return Buffer.from(chunk);
-  if (!ArrayBuffer.isView(chunk)) return undefined;
-  return Buffer.isBuffer(chunk)
-    ? chunk
-    : Buffer.from(chunk.buffer, chunk.byteOffset, chunk.byteLength);
 }

@@ -24,6 +24,7 @@ export function endToEnd(flat: string[]): HeaderList {
   return headers;
 }
 
+/** `CONNECTION_HEADERS`, spelt out, since this runs for every header of every response. */
 function isHopByHop(name: string): boolean {
   return (
     name === 'connection' ||

@@ -46,5 +46,5 @@ export class TappedAttempt {
 }
 
 function pairsOf(flat: readonly string[]): TapHeaders {
-  return () => flat.flatMap((name, i) => (i % 2 ? [] : [[name, flat[i + 1] ?? ''] as const]));
+  return () => new HeaderList(flat as string[]).pairs();
 }

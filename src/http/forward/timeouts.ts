@@ -10,7 +10,7 @@ export interface TimeoutListener {
 }
 
 const ROUTE_MS = 15_000;
-const STREAM_IDLE_MS = 300_000;
+export const STREAM_IDLE_MS = 300_000;
 /** How often a tunnel is looked at within its idle timeout. */
 const TUNNEL_CHECKS = 10;
 

@@ -2,11 +2,12 @@
 import { type IncomingMessage, type ServerResponse, STATUS_CODES } from 'node:http';
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
-import type { GatewaySettings, HttpSettings } from '../../resources/model/http-settings';
+import type { GatewaySettings } from '../../resources/model/http-settings';
 import type { ConnectionManager } from '../../resources/model/routes';
 import type { Peer } from '../../routing/request';
 import type { Clock, Timer } from '../../util/clock';
 import { messageOf, XdsError } from '../../util/errors';
+import { STREAM_IDLE_MS } from '../forward/timeouts';
 import { HeaderList } from '../headers';
 import { HttpRequest } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
@@ -15,11 +16,11 @@ import { hasBody, IncomingBody } from './body';
 import { callerOf } from './caller';
 import { removeHopByHop } from './hop-by-hop';
 import { appendVia, readRequest } from './incoming';
-import { invalid } from './rejection';
-import { splice, switchingProtocols } from './tunnel';
+import { invalid, refusalOf } from './rejection';
+import { splice } from './tunnel';
+import { switchingProtocols } from './upgrade';
 
 const DEFAULTS: GatewaySettings = {};
-const STREAM_IDLE_MS = 300_000;
 const CONSUMED =
   'has a body that was read before it reached the gateway; put the handler ahead of any body parser';
 
@@ -114,7 +115,7 @@ export class ProxyExchange implements ResponseSink {
   end(trailers: HeaderList | undefined): void {
     if (this.over) return;
     try {
-      if (trailers) this.res.addTrailers(pairsOf(trailers));
+      if (trailers) this.res.addTrailers(trailers.pairs());
     } catch (cause) {
       return this.unusable(cause);
     }
@@ -207,7 +208,7 @@ export class ProxyExchange implements ResponseSink {
     this.sign(headers);
     if (res.getHeaderNames().length === 0) return void res.writeHead(status, headers.flat);
     // Once middleware has set a header, some versions of Node keep only the last of a repeated one.
-    const pairs = pairsOf(headers);
+    const pairs = headers.pairs();
     for (const [name] of pairs)
       if (name !== 'set-cookie' && name !== 'vary') res.removeHeader(name);
     for (const [name, value] of pairs) res.appendHeader(name, value);
@@ -241,28 +242,4 @@ export class ProxyExchange implements ResponseSink {
     this.timer?.cancel();
     this.body?.destroy();
   }
-}
-
-/** Why this Listener may not serve this caller, if it may not. */
-function refusalOf(settings: HttpSettings, peer: Peer): Failure | undefined {
-  const { connection } = settings;
-  const problem = settings.problem ?? settings.gatewayProblem ?? connection?.problem;
-  if (problem) {
-    const error = new XdsError(
-      'RESOURCE_INVALID',
-      `A gateway cannot serve the Listener: ${problem}`,
-    );
-    return { status: 503, error };
-  }
-  if (!connection?.tls) return undefined;
-  if (!peer.secure) return invalid('came without TLS, which the Listener requires', 403);
-  return connection.tls === 'mutual' && peer.principals.length === 0
-    ? invalid('came without a verified client certificate, which the Listener requires', 403)
-    : undefined;
-}
-
-function pairsOf({ flat }: HeaderList): [string, string][] {
-  const pairs: [string, string][] = [];
-  for (let i = 0; i < flat.length; i += 2) pairs.push([flat[i] as string, flat[i + 1] as string]);
-  return pairs;
 }

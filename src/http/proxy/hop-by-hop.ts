@@ -1,14 +1,7 @@
 // Headers that concern one connection, and so are not passed on (RFC 9110, section 7.6.1).
-import type { HeaderList } from '../headers';
+import { CONNECTION_HEADERS, type HeaderList } from '../headers';
 
-const ALWAYS = new Set([
-  'connection',
-  'keep-alive',
-  'proxy-connection',
-  'te',
-  'transfer-encoding',
-  'upgrade',
-]);
+const ALWAYS = new Set([...CONNECTION_HEADERS, 'te']);
 
 /** The members of a comma-separated header, in lower case. */
 export function tokensOf(value: string | undefined): string[] {

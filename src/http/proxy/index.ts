@@ -9,7 +9,7 @@ import { HttpRouter } from '../router';
 import { type Gateway, ProxyExchange } from './exchange';
 import { tokensOf } from './hop-by-hop';
 import { createReporter } from './report';
-import { attend, declineUpgrade, readEarly, responseOn } from './tunnel';
+import { attend, declineUpgrade, readEarly, responseOn } from './upgrade';
 
 export interface ProxyHandlerOptions {
   /** The Listener whose routes, filters and settings serve every request. */

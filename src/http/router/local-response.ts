@@ -2,6 +2,7 @@
 import type { HttpAction, Redirect } from '../../resources/model/http';
 import type { PathMatcher } from '../../resources/model/matchers';
 import type { Refusal } from '../../routing/filters/filter';
+import { grpcStatusOf } from '../../routing/filters/grpc';
 import { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
 import { asTarget, rewrittenPath } from './rewrite';
@@ -16,17 +17,6 @@ export interface LocalResponse {
 
 const EMPTY = Buffer.alloc(0);
 const DEFAULT_PORTS: Readonly<Record<string, string | undefined>> = { http: ':80', https: ':443' };
-const GRPC_UNKNOWN = 2;
-const GRPC_STATUS_BY_HTTP = new Map([
-  [400, 13],
-  [401, 16],
-  [403, 7],
-  [404, 12],
-  [429, 14],
-  [502, 14],
-  [503, 14],
-  [504, 14],
-]);
 
 export function actionResponse(
   action: HttpAction,
@@ -59,7 +49,7 @@ export function refusalResponse(refusal: Refusal): LocalResponse {
 export function framed(response: LocalResponse, request: HttpRequest): LocalResponse {
   const { status, headers, body } = response;
   if (request.isGrpc) {
-    const code = response.grpcStatus ?? GRPC_STATUS_BY_HTTP.get(status) ?? GRPC_UNKNOWN;
+    const code = grpcStatusOf({ grpcStatus: response.grpcStatus, httpStatus: status });
     headers.set('content-type', 'application/grpc');
     headers.set('grpc-status', String(code));
     const message = body.toString().replace(/[^ -$&-~]+/g, encodeURIComponent);

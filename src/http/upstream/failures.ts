@@ -3,8 +3,10 @@ import { quote } from '../../util/text';
 
 const unsent = new WeakMap<Error, XdsError>();
 
-/** If `error` means that nothing of the request reached the server, the XdsError that says why.
- * If the server refused our certificate, the request may have been written all the same. */
+/**
+ * If `error` means that nothing of the request reached the server, the XdsError that says why.
+ * If the server refused our certificate, the request may have been written all the same.
+ */
 export function connectFailure(error: Error): XdsError | undefined {
   return unsent.get(error);
 }

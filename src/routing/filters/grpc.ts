@@ -16,7 +16,10 @@ const STATUS_BY_HTTP = new Map([
 /** Those that gRPC itself owns, and binary ones. */
 const NOT_METADATA = /^grpc-|^content-type$|^__proto__$|-bin$|[^\w.-]/;
 
-export function grpcStatusOf({ grpcStatus, httpStatus = 0 }: Refusal): number {
+export function grpcStatusOf({
+  grpcStatus,
+  httpStatus = 0,
+}: Pick<Refusal, 'grpcStatus' | 'httpStatus'>): number {
   return grpcStatus ?? STATUS_BY_HTTP.get(httpStatus) ?? UNKNOWN;
 }
 

@@ -2,20 +2,15 @@
 import { createHash } from 'node:crypto';
 import type { IncomingHttpHeaders } from 'node:http2';
 import { Response } from 'undici';
+import { bytesOf } from '../../bytes';
+import { CONNECTION_HEADERS } from '../../headers';
 import type { Outgoing } from '../sender';
 
 export type Fields = Record<string, string>;
 export type Payload = Uint8Array | Iterable<unknown> | AsyncIterable<unknown> | undefined;
 
 /** HTTP/2 forbids them (RFC 9113, 8.2.2). */
-const CONNECTION_FIELDS = new Set([
-  'connection',
-  'http2-settings',
-  'keep-alive',
-  'proxy-connection',
-  'transfer-encoding',
-  'upgrade',
-]);
+const CONNECTION_FIELDS = new Set([...CONNECTION_HEADERS, 'http2-settings']);
 /** RFC 6455, 1.3. */
 const WEBSOCKET_GUID = '258EAFA5-E914-47DA-95CA-C5AB0DC85B11';
 
@@ -46,7 +41,7 @@ export function requestFields(
 /** Adds to `fields` what the body tells of itself. */
 export function payloadOf(body: unknown, fields: Fields): Payload {
   if (body === null || body === undefined) return undefined;
-  const bytes = bytesOf(body);
+  const bytes = body instanceof ArrayBuffer ? Buffer.from(body) : bytesOf(body);
   if (bytes) {
     if (bytes.length === 0) return undefined;
     fields['content-length'] ??= String(bytes.length);
@@ -58,13 +53,6 @@ export function payloadOf(body: unknown, fields: Fields): Payload {
   const type = encoded.headers.get('content-type');
   if (type) fields['content-type'] ??= type;
   return encoded.body ?? undefined;
-}
-
-function bytesOf(body: unknown): Uint8Array | undefined {
-  if (typeof body === 'string') return Buffer.from(body);
-  if (body instanceof ArrayBuffer) return Buffer.from(body);
-  if (!ArrayBuffer.isView(body)) return undefined;
-  return Buffer.from(body.buffer, body.byteOffset, body.byteLength);
 }
 
 /** Names and values in turn, without the status. */
