@@ -1,37 +1,21 @@
-import { setTimeout as sleep } from 'node:timers/promises';
-import { MeshDispatcher } from '../../http';
-import { register, XdsClient } from '../../index';
-import { cluster, ControlPlane, endpoints, listener, routes, withTtl } from '../../testing';
+import { cluster, ControlPlane, endpoints } from '../../testing';
 import type { Variant } from '../../testing/protocol';
-import { grpcCaller, startGrpcBackend } from './grpc';
-import { httpCaller, startHttpBackend } from './http';
+import { variantOf } from '../words';
+import { CANARY, perform } from './acts';
+import { type CleanUps, joinMesh } from './client';
+import { startGrpcBackend } from './grpc';
+import { startHttpBackend } from './http';
 import { Screen } from './screen';
-import { Traffic, type Caller, type Tally } from './traffic';
+import { type Caller, Traffic } from './traffic';
 
 /** With the deadline of a call in flight and start-up, this keeps the demo under 20 s. */
 const TIME_LIMIT_MS = 16_500;
-const FRAME_MS = 50;
-const TTL_MS = 1500;
-const HEARTBEAT_MS = 300;
-/** Enough for an even split to show on a slow machine. */
-const MIN_REQUESTS = 40;
 const VERSIONS = ['v1', 'v2', 'v3'];
-const CANARY = ['v1', 'v2'];
-
-interface Stage {
-  readonly controlPlane: ControlPlane;
-  readonly xds: XdsClient;
-  readonly screen: Screen;
-  readonly signal: AbortSignal;
-  readonly dispatcher: MeshDispatcher;
-  /** Starts calls. They are stopped when the demo ends. */
-  dial(caller: Caller): Traffic;
-}
 
 /** Rejects if a call that should succeed fails, or if the mesh does not do as it was told. */
 export async function runDemo(apiType: Variant, out: NodeJS.WriteStream): Promise<void> {
   const signal = AbortSignal.timeout(TIME_LIMIT_MS);
-  const cleanUps: (() => unknown)[] = [];
+  const cleanUps: CleanUps = [];
   try {
     const controlPlane = await ControlPlane.start();
     cleanUps.push(() => controlPlane.close());
@@ -47,21 +31,12 @@ export async function runDemo(apiType: Variant, out: NodeJS.WriteStream): Promis
       cleanUps.push(() => backend.close());
       await controlPlane.push(cluster(`web-${version}`), endpoints(`web-${version}`, [backend]));
     }
-    const xds = new XdsClient({
-      bootstrap: controlPlane.bootstrap({ apiType, node: { id: 'demo' } }),
-      // The outage and the expiry are meant, and their warnings would break up the rows.
-      logger: { warn: () => undefined },
-    });
-    cleanUps.push(() => xds.close());
-    register({ client: xds });
-    const dispatcher = new MeshDispatcher({ client: xds });
-    cleanUps.push(() => dispatcher.destroy());
+    const { xds, dispatcher } = joinMesh(controlPlane, apiType, cleanUps);
 
     const screen = new Screen(out);
-    const variant = apiType === 'GRPC' ? 'State of the World' : 'Delta';
     screen.paragraph(
       `Real gRPC calls and HTTP requests to backends v1, v2 and v3, routed with no sidecar by a ` +
-        `control plane on ${controlPlane.address} (ADS, ${variant}).`,
+        `control plane on ${controlPlane.address} (ADS, ${variantOf(apiType)}).`,
     );
     const dial = (caller: Caller): Traffic => {
       const traffic = new Traffic(caller);
@@ -76,110 +51,3 @@ export async function runDemo(apiType: Variant, out: NodeJS.WriteStream): Promis
     for (const cleanUp of cleanUps.reverse()) await cleanUp();
   }
 }
-
-async function perform(stage: Stage): Promise<void> {
-  const { controlPlane, screen } = stage;
-  await controlPlane.push(listener('orders'), routes('orders', 'v1'));
-  const orders = stage.dial(grpcCaller('xds:///orders'));
-  await canary(stage, orders);
-  await outage(stage, orders);
-  await temporaryRoute(stage);
-  await web(stage, orders);
-  await orders.stop();
-
-  const { calls, failed, firstFailure } = orders.total;
-  screen.heading(`${calls} calls to xds:///orders from start to finish, ${failed} failed.`);
-  if (firstFailure) throw new Error(`a call to xds:///orders failed: ${firstFailure.message}`);
-}
-
-async function canary(stage: Stage, orders: Traffic): Promise<void> {
-  stage.screen.heading('1. A canary: xds:///orders moves from v1 to v2');
-  for (const [v1, v2, durationMs] of [
-    [100, 0, 1200],
-    [90, 10, 2000],
-    [0, 100, 1200],
-  ] as const) {
-    const weights = Object.entries({ v1, v2 }).filter(([, weight]) => weight > 0);
-    await stage.controlPlane.push(routes('orders', Object.fromEntries(weights)));
-    // An ACK does not wait for the clusters that the new routes name; a snapshot does.
-    for (;;) {
-      const { clusters } = await stage.xds.ready('orders', { signal: stage.signal });
-      if (clusters.size === weights.length && weights.every(([name]) => clusters.has(name))) break;
-      await sleep(5, undefined, { signal: stage.signal });
-    }
-    await show(stage, `${v1}/${v2}`, CANARY, orders, after(durationMs));
-  }
-}
-
-async function outage(stage: Stage, orders: Traffic): Promise<void> {
-  const { controlPlane, screen } = stage;
-  screen.heading('2. An outage: the control plane stops, and the last routes keep serving');
-  await controlPlane.stop();
-  await show(stage, 'stopped', CANARY, orders, after(1800));
-  await controlPlane.restart();
-  const shown = after(800);
-  await show(stage, 'restarted', CANARY, orders, () => shown() && controlPlane.streamCount > 0);
-}
-
-async function temporaryRoute(stage: Stage): Promise<void> {
-  const { controlPlane, screen } = stage;
-  screen.heading(`3. A temporary route: xds:///preview goes to v3, with a ${seconds(TTL_MS)} TTL`);
-  controlPlane.setHeartbeats(HEARTBEAT_MS);
-  await controlPlane.push(listener('preview'), withTtl(routes('preview', 'v3'), TTL_MS));
-  const preview = stage.dial(grpcCaller('xds:///preview'));
-  await show(stage, 'renewed', ['v3'], preview, after(TTL_MS + HEARTBEAT_MS));
-
-  controlPlane.setHeartbeats(undefined);
-  const lastRenewal = performance.now();
-  await controlPlane.heartbeat();
-  await show(stage, 'not renewed', ['v3'], preview, () => preview.total.failed > 0);
-  const { at = 0, message } = preview.total.firstFailure ?? {};
-  // Timers may fire a millisecond or two early.
-  if (at - lastRenewal < TTL_MS - 5) {
-    throw new Error(`a call to xds:///preview failed before its route had lapsed: ${message}`);
-  }
-  const lapsed = await show(stage, 'lapsed', ['v3'], preview, after(600));
-  await preview.stop();
-  if (lapsed.answers.size > 0) throw new Error('xds:///preview answered after its route lapsed');
-  screen.note(`As intended, calls fail from ${seconds(at - lastRenewal)} after the last renewal:`);
-  screen.note(String(message));
-}
-
-async function web(stage: Stage, orders: Traffic): Promise<void> {
-  const { controlPlane, screen } = stage;
-  screen.heading("4. HTTP beside gRPC: the same client splits fetch('http://shop/') evenly");
-  await controlPlane.push(listener('shop'), routes('shop', { 'web-v1': 1, 'web-v2': 1 }));
-  const shop = stage.dial(httpCaller('http://shop/', stage.dispatcher));
-  const meanwhile = orders.count();
-  const shown = after(1200);
-  await show(stage, 'HTTP', CANARY, shop, () => shown() && shop.total.calls >= MIN_REQUESTS);
-  screen.finish('gRPC', CANARY, meanwhile);
-  await shop.stop();
-  const { firstFailure } = shop.total;
-  if (firstFailure) throw new Error(`a request to http://shop/ failed: ${firstFailure.message}`);
-}
-
-/** Counts calls on one row until `done`. */
-async function show(
-  { screen, signal }: Stage,
-  label: string,
-  backends: readonly string[],
-  traffic: Traffic,
-  done: () => boolean,
-): Promise<Tally> {
-  const tally = traffic.count();
-  while (!done() && !signal.aborted) {
-    screen.update(label, backends, tally);
-    await sleep(FRAME_MS);
-  }
-  screen.finish(label, backends, tally);
-  signal.throwIfAborted();
-  return tally;
-}
-
-function after(durationMs: number): () => boolean {
-  const end = performance.now() + durationMs;
-  return () => performance.now() >= end;
-}
-
-const seconds = (ms: number): string => `${(ms / 1000).toFixed(1)} s`;

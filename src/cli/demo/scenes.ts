@@ -8,6 +8,7 @@ import {
   routes,
   withTtl,
 } from '../../testing';
+import type { CleanUps } from './client';
 import { startGrpcBackend } from './grpc';
 import { startHttpBackend } from './http';
 import type { Backend } from './traffic';
@@ -25,7 +26,6 @@ const OUTLIER_DETECTION = {
   enforcing_failure_percentage: 100,
 };
 
-export type CleanUps = (() => unknown)[];
 export type Scene = readonly [caption: string, start: () => unknown];
 
 /** Starts the backends, and gives the control plane its first configuration. */

@@ -4,15 +4,14 @@ import { createServer } from 'node:http';
 import type { AddressInfo } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { createAdminHandler } from '../../admin';
-import { MeshDispatcher } from '../../http';
-import { register, XdsClient } from '../../index';
 import { ControlPlane } from '../../testing';
 import type { Variant } from '../../testing/protocol';
 import { messageOf } from '../../util/errors';
 import { untilInterrupted } from '../interrupt';
+import { type CleanUps, joinMesh } from './client';
 import { grpcCaller } from './grpc';
 import { httpCaller } from './http';
-import { type CleanUps, type Scene, setScenes } from './scenes';
+import { type Scene, setScenes } from './scenes';
 import { Screen } from './screen';
 import { Traffic } from './traffic';
 
@@ -31,15 +30,7 @@ export async function runDemoUi(
     const controlPlane = await ControlPlane.start();
     cleanUps.push(() => controlPlane.close());
     const scenes = await setScenes(controlPlane, cleanUps);
-    const client = new XdsClient({
-      bootstrap: controlPlane.bootstrap({ apiType, node: { id: 'demo' } }),
-      // The faults are meant, and the page shows them.
-      logger: { warn: () => undefined },
-    });
-    cleanUps.push(() => client.close());
-    register({ client });
-    const dispatcher = new MeshDispatcher({ client });
-    cleanUps.push(() => dispatcher.destroy());
+    const { xds: client, dispatcher } = joinMesh(controlPlane, apiType, cleanUps);
 
     const server = createServer(createAdminHandler({ client, targets: ['orders'] }));
     await once(server.listen(port, '127.0.0.1'), 'listening').catch((cause: unknown) => {

@@ -11,6 +11,7 @@ import { nameOf } from '../../sources/static/snapshot';
 import { quote } from '../../util/text';
 import type { Lenient } from '../../wire/json';
 import { typeNameOf } from '../../wire/scalars';
+import { kindOf } from '../words';
 import { limitationOf } from './limitations';
 import { plural, type Report } from './report';
 import { ThoroughValidation } from './thorough';
@@ -72,7 +73,7 @@ export class ResourceChecker {
     const resource = item instanceof Error ? undefined : item;
     const name = resource ? nameOf(resource) : '';
     const typeName = typeNameOf(resource?.body?.typeUrl ?? '');
-    const label = typeName.slice(typeName.lastIndexOf('.') + 1) || 'resource';
+    const label = kindOf(typeName) || 'resource';
     const subject = name ? `${label} ${quote(name)}: ` : '';
     const fail = (problem: string): undefined => {
       const rest = problem.startsWith('it ') ? problem.slice(2) : `.${problem}`;
