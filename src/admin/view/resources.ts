@@ -1,4 +1,5 @@
 import type { XdsDump } from '../../client/dump';
+import { supersedes } from '../../client/dump/standing';
 import type { ResourceDump } from '../../watchers/store/dump';
 import { isTrouble, resourceBadge } from './badges';
 
@@ -33,9 +34,7 @@ export function* indexResources({ servers, sources }: XdsDump): Generator<void, 
       index.set(type, byName);
       for (const resource of resources) {
         yield;
-        const earlier = byName.get(resource.name)?.resource;
-        // With fallback servers, a name is asked of several, and the first that has a value serves.
-        if (earlier && (earlier.version !== undefined || resource.version === undefined)) continue;
+        if (!supersedes(resource, byName.get(resource.name)?.resource)) continue;
         byName.set(resource.name, { type, source, resource });
       }
     }

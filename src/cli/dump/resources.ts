@@ -1,4 +1,5 @@
 import type { XdsDump } from '../../client/dump';
+import { supersedes } from '../../client/dump/standing';
 import type { ResourceDump } from '../../watchers/store/dump';
 import { kindOf } from '../words';
 
@@ -17,10 +18,7 @@ export class ResourceIndex {
         const kind = kindOf(typeUrl);
         for (const resource of resources) {
           const key = `${kind} ${resource.name}`;
-          const earlier = this.found.get(key);
-          // A server that has been given up for a fallback still lists what it was asked for.
-          if (!earlier || (earlier.state === 'REQUESTED' && earlier.version === undefined))
-            this.found.set(key, { ...resource, kind });
+          if (supersedes(resource, this.found.get(key))) this.found.set(key, { ...resource, kind });
         }
       }
     }
