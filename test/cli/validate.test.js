@@ -195,9 +195,9 @@ t.test('bootstraps are checked whole, without a connection to their servers', as
 });
 
 t.test("the manual's examples print what it says", async t => {
-  const manual = fs.readFileSync(path.join(root, 'docs/validate.md'), 'utf8').replaceAll('\r', '');
+  const manual = fs.readFileSync(path.join(root, 'docs/cli.md'), 'utf8').replaceAll('\r', '');
   const [, yaml] = /```yaml\n(.*?)```/s.exec(manual);
-  const [, output] = /```text\n(.*?)```/s.exec(manual);
+  const [, output] = /```text\n(clusters.yaml.*?)```/s.exec(manual);
   t.equal((await check(t, { 'clusters.yaml': yaml })).stdout, output);
   t.match(await validate(path.join(root, 'examples/no-server'), 'bootstrap.yaml', 'mesh.yaml'), {
     code: 0,
