@@ -11,6 +11,8 @@ const t = require('tap');
 const manifest = require('xds-mesh/package.json');
 const { service } = require('xds-mesh/testing');
 const { startBackend } = require('../support/backend');
+const { startHttpBackend } = require('../support/http');
+const { startLinkerd } = require('../support/linkerd');
 const { startGoControlPlane } = require('./support/control-plane');
 
 const ROOT = path.join(__dirname, '../..');
@@ -18,7 +20,22 @@ const INSTALL_MS = 240_000;
 /** Shorter than the client's idle timers, so a process that waits for one of those fails. */
 const EXIT_MS = 14_000;
 
-t.setTimeout(3 * INSTALL_MS);
+/** The Node executables that run what is installed, oldest first. `.ci/run` names two. */
+const NODES = process.env.TEST_NODES?.split(path.delimiter) ?? [process.execPath];
+const [OLDEST_GRPC_JS] = manifest.peerDependencies['@grpc/grpc-js'].match(/\d+\.\d+\.\d+/);
+
+/** Each program in fixtures/app that is also bundled: what it does, and what it prints. */
+const PROGRAMS = {
+  'commonjs.cjs': ['routes a gRPC call', 'blue\n'],
+  'http.cjs': [
+    'serves fetch, a gateway and the admin page',
+    'fetch red\ngateway red\nadmin connected\npage true\n',
+  ],
+  'linkerd.cjs': ['calls a Linkerd pod over mutual TLS', 'pod pod ready\n'],
+  'testing.cjs': ['runs a control plane and an XdsServer', 'green\n'],
+};
+
+t.setTimeout(5 * INSTALL_MS);
 
 // Outside the repository, where its node_modules cannot stand in for a missing dependency.
 const scratch = fs.mkdtempSync(path.join(os.tmpdir(), 'xds-mesh-install-'));
@@ -61,91 +78,139 @@ async function copyRepository(name) {
   return copy;
 }
 
-/** Each resolves with what to give `npm install`. */
-const SOURCES = {
-  async 'a tarball'() {
-    const copy = await copyRepository('packed');
-    fs.symlinkSync(path.join(ROOT, 'node_modules'), path.join(copy, 'node_modules'), 'junction');
-    await run(copy, ['npm', 'pack']);
-    return path.join(copy, `${manifest.name}-${manifest.version}.tgz`);
-  },
-  async 'a git URL'() {
-    return `git+${pathToFileURL(await copyRepository('cloned'))}`;
-  },
-};
+/** Makes `node` the one that npm, npx and the installed command run on. */
+const pathWith = node => ({ PATH: `${path.dirname(node)}${path.delimiter}${userEnv.PATH}` });
 
-for (const [source, prepare] of Object.entries(SOURCES)) {
-  t.test(`installed from ${source}`, { timeout: 2 * INSTALL_MS }, async t => {
-    const app = fs.mkdtempSync(path.join(scratch, 'app-'));
-    fs.cpSync(path.join(__dirname, 'fixtures/app'), app, { recursive: true });
-    fs.writeFileSync(path.join(app, 'package.json'), '{ "private": true }\n');
-    const flags = ['--prefer-offline', '--no-audit', '--no-fund'];
-    await run(app, ['npm', 'install', ...flags, await prepare()]);
+/** Resolves with the folder of a new app. */
+async function install(args, env) {
+  const app = fs.mkdtempSync(path.join(scratch, 'app-'));
+  fs.cpSync(path.join(__dirname, 'fixtures/app'), app, { recursive: true });
+  fs.writeFileSync(path.join(app, 'package.json'), '{ "private": true }\n');
+  const quiet = ['--prefer-offline', '--no-audit', '--no-fund'];
+  await run(app, ['npm', 'install', ...quiet, ...args], { env });
+  return app;
+}
 
-    const controlPlane = await startGoControlPlane(t);
-    await controlPlane.setSnapshot(service('orders', [await startBackend(t, 'blue')]));
-    const env = {
-      GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(controlPlane.bootstrap()),
-      // A proxy that npm needs must not be given loopback calls.
-      grpc_proxy: '',
-      https_proxy: '',
-      http_proxy: '',
-    };
-    const node = (args, cwd = app) =>
-      run(cwd, [process.execPath, ...args], { env, timeout: EXIT_MS });
-    const routed = { stdout: 'blue\n', stderr: '' };
+/** Starts all that the programs call, and resolves with the variables that lead them to it. */
+async function startMeshes(t) {
+  const controlPlane = await startGoControlPlane(t);
+  await controlPlane.setSnapshot([
+    service('orders', [await startBackend(t, 'blue')]),
+    service('shop', [await startHttpBackend(t, 'red')]),
+  ]);
+  const linkerd = await startLinkerd(t);
+  const pod = await linkerd.startBackend('pod');
+  linkerd.setEndpoints('orders.shop.svc.cluster.local:8080', [pod.endpoint]);
+  return {
+    GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(controlPlane.bootstrap()),
+    ...linkerd.env(),
+    // A proxy that npm needs must not be given loopback calls.
+    grpc_proxy: '',
+    https_proxy: '',
+    http_proxy: '',
+  };
+}
 
-    t.test('it routes a call from CommonJS, and lets the process exit', async t => {
-      t.strictSame(await node(['commonjs.cjs']), routed);
+async function compileTypes(app) {
+  fs.copyFileSync(path.join(app, 'types.mts'), path.join(app, 'types.cts'));
+  const { stdout } = await run(app, [
+    ...[process.execPath, require.resolve('typescript/bin/tsc'), '--noEmit', '--strict'],
+    ...['--exactOptionalPropertyTypes', '--skipLibCheck', 'false'],
+    ...['--module', 'node16', '--target', 'es2022', '--lib', 'es2022', '--types', 'node'],
+    ...['types.mts', 'types.cts'],
+  ]);
+  return stdout;
+}
+
+const printed = stdout => ({ stdout, stderr: '' });
+
+t.test('installed from a tarball', { timeout: 3 * INSTALL_MS }, async t => {
+  const copy = await copyRepository('packed');
+  fs.symlinkSync(path.join(ROOT, 'node_modules'), path.join(copy, 'node_modules'), 'junction');
+  await run(copy, ['npm', 'pack']);
+  const tarball = path.join(copy, `${manifest.name}-${manifest.version}.tgz`);
+  // npm then refuses any dependency that does not support the oldest Node.
+  const app = await install(
+    ['--engine-strict', tarball, `@grpc/grpc-js@${OLDEST_GRPC_JS}`],
+    pathWith(NODES[0]),
+  );
+  const variables = await startMeshes(t);
+  const bundles = fs.mkdtempSync(path.join(scratch, 'bundles-'));
+
+  await t.test(
+    'its types compile strictly from CommonJS and ESM, with no optional peer',
+    async t => {
+      const isInstalled = name => fs.existsSync(path.join(app, 'node_modules', name));
+      t.strictSame(Object.keys(manifest.peerDependenciesMeta).filter(isInstalled), []);
+      t.equal(await compileTypes(app), '');
+    },
+  );
+
+  await t.test('esbuild bundles every entry without a warning', async t => {
+    const { warnings } = await esbuild.build({
+      entryPoints: Object.keys(PROGRAMS).map(program => path.join(app, program)),
+      outdir: bundles,
+      outExtension: { '.js': '.cjs' },
+      bundle: true,
+      minify: true,
+      platform: 'node',
     });
+    t.strictSame(warnings, []);
+  });
 
-    t.test('it routes a call from ESM, and lets the process exit', async t => {
-      t.strictSame(await node(['esm.mjs']), routed);
-    });
+  for (const executable of NODES) {
+    const env = { ...variables, ...pathWith(executable) };
+    const node = (args, cwd = app) => run(cwd, [executable, ...args], { env, timeout: EXIT_MS });
+    const npx = (...args) =>
+      run(app, ['npx', '--no', 'xds-mesh', ...args], { env, timeout: 60_000 });
+    const on = `on Node ${(await node(['--version'])).stdout.trim()}`;
 
-    t.test('xds-mesh/register routes a program that does not know of it', async t => {
-      t.strictSame(await node(['-r', 'xds-mesh/register', 'unaware.cjs']), routed);
-      t.strictSame(await node(['--import', 'xds-mesh/register', 'unaware.cjs']), routed);
-    });
-
-    t.test('it routes a call from a bundle, far from any node_modules', async t => {
-      const elsewhere = fs.mkdtempSync(path.join(scratch, 'bundle-'));
-      const { warnings } = await esbuild.build({
-        entryPoints: [path.join(app, 'commonjs.cjs')],
-        outfile: path.join(elsewhere, 'bundle.cjs'),
-        bundle: true,
-        minify: true,
-        platform: 'node',
+    for (const [program, [promise, output]] of Object.entries(PROGRAMS)) {
+      await t.test(`${on}, it ${promise}, and lets the process exit`, async t => {
+        t.strictSame(await node([program]), printed(output));
+        t.strictSame(
+          await node([program], bundles),
+          printed(output),
+          'bundled, with no node_modules',
+        );
       });
-      t.strictSame(warnings, []);
-      t.strictSame(await node(['bundle.cjs'], elsewhere), routed);
+    }
+
+    await t.test(`${on}, it routes a call from ESM`, async t => {
+      t.strictSame(await node(['esm.mjs']), printed('blue\n'));
     });
 
-    t.test('ESM can import by name all that each entry exports', async t => {
+    await t.test(`${on}, xds-mesh/register routes a program that does not know of it`, async t => {
+      for (const flag of ['-r', '--import']) {
+        t.strictSame(await node([flag, 'xds-mesh/register', 'unaware.cjs']), printed('blue\n'));
+      }
+    });
+
+    await t.test(`${on}, ESM can import by name all that each entry exports`, async t => {
       const entries = Object.keys(manifest.exports)
         .filter(entry => !entry.endsWith('.json'))
         .map(entry => path.posix.join(manifest.name, entry));
-      t.strictSame(await node(['named-exports.mjs', ...entries]), { stdout: '', stderr: '' });
+      t.strictSame(await node(['named-exports.mjs', ...entries]), printed(''));
     });
 
-    t.test('its types compile under strict settings, from CommonJS and ESM', async t => {
-      fs.copyFileSync(path.join(app, 'types.mts'), path.join(app, 'types.cts'));
-      const { stdout } = await run(app, [
-        ...[process.execPath, require.resolve('typescript/bin/tsc'), '--noEmit', '--strict'],
-        ...['--module', 'node16', '--target', 'es2022', '--lib', 'es2022', '--types', 'node'],
-        ...['types.mts', 'types.cts'],
-      ]);
-      t.equal(stdout, '');
-    });
-
-    t.test('npx xds-mesh demo runs to its end', async t => {
-      const { stdout, stderr } = await run(app, ['npx', '--no', 'xds-mesh', 'demo'], {
-        env,
-        timeout: 60_000,
-      });
+    await t.test(`${on}, the command explains a target and runs its demo`, async t => {
+      const explained = JSON.parse((await npx('explain', 'orders', '--json')).stdout);
+      t.match(explained.clusters, [{ name: 'orders', endpoints: [{ state: 'up' }] }]);
+      const { stdout, stderr } = await npx('demo');
       t.match(stdout, /canary/i);
       t.match(stdout, /TTL/);
       t.equal(stderr, '');
     });
-  });
-}
+  }
+});
+
+t.test('installed from a git URL, it builds itself', { timeout: 2 * INSTALL_MS }, async t => {
+  const app = await install([`git+${pathToFileURL(await copyRepository('cloned'))}`]);
+  const options = { env: await startMeshes(t), timeout: EXIT_MS };
+  for (const [program, [promise, output]] of Object.entries(PROGRAMS)) {
+    t.strictSame(await run(app, [process.execPath, program], options), printed(output), promise);
+  }
+  t.equal(await compileTypes(app), '');
+  const { stdout } = await run(app, ['npx', '--no', '--', 'xds-mesh', '--version']);
+  t.equal(stdout, `${manifest.version}\n`);
+});
