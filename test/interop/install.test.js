@@ -17,7 +17,7 @@ const { startGoControlPlane } = require('./support/control-plane');
 
 const ROOT = path.join(__dirname, '../..');
 const INSTALL_MS = 240_000;
-/** Shorter than the client's idle timers, so a process that waits for one of those fails. */
+/** From a program's last output. Shorter than the client's idle timers, so a wait for one fails. */
 const EXIT_MS = 14_000;
 
 /** The Node executables that run what is installed, oldest first. `.ci/run` names two. */
@@ -54,12 +54,21 @@ const userEnv = {
 };
 
 /** Resolves with `{ stdout, stderr }` once the command has exited by itself, with status 0. */
-async function run(cwd, [command, ...args], { env, timeout = INSTALL_MS } = {}) {
+async function run(cwd, [command, ...args], { env, exitMs } = {}) {
+  const options = { cwd, env: { ...userEnv, ...env }, timeout: INSTALL_MS };
+  const running = promisify(execFile)(command, args, options);
+  let lingering;
+  running.child.stdout.on('data', () => {
+    clearTimeout(lingering);
+    if (exitMs) lingering = setTimeout(() => running.child.kill(), exitMs);
+  });
   try {
-    return await promisify(execFile)(command, args, { cwd, env: { ...userEnv, ...env }, timeout });
+    return await running;
   } catch (cause) {
     const problem = cause.killed ? `${command} ${args.join(' ')} did not exit` : cause.message;
     throw new Error(`${problem}\n${cause.stdout}`, { cause });
+  } finally {
+    clearTimeout(lingering);
   }
 }
 
@@ -160,9 +169,8 @@ t.test('installed from a tarball', { timeout: 3 * INSTALL_MS }, async t => {
 
   for (const executable of NODES) {
     const env = { ...variables, ...pathWith(executable) };
-    const node = (args, cwd = app) => run(cwd, [executable, ...args], { env, timeout: EXIT_MS });
-    const npx = (...args) =>
-      run(app, ['npx', '--no', 'xds-mesh', ...args], { env, timeout: 60_000 });
+    const node = (args, cwd = app) => run(cwd, [executable, ...args], { env, exitMs: EXIT_MS });
+    const npx = (...args) => run(app, ['npx', '--no', 'xds-mesh', ...args], { env });
     const on = `on Node ${(await node(['--version'])).stdout.trim()}`;
 
     for (const [program, [promise, output]] of Object.entries(PROGRAMS)) {
@@ -206,7 +214,7 @@ t.test('installed from a tarball', { timeout: 3 * INSTALL_MS }, async t => {
 
 t.test('installed from a git URL, it builds itself', { timeout: 2 * INSTALL_MS }, async t => {
   const app = await install([`git+${pathToFileURL(await copyRepository('cloned'))}`]);
-  const options = { env: await startMeshes(t), timeout: EXIT_MS };
+  const options = { env: await startMeshes(t), exitMs: EXIT_MS };
   for (const [program, [promise, output]] of Object.entries(PROGRAMS)) {
     t.strictSame(await run(app, [process.execPath, program], options), printed(output), promise);
   }
