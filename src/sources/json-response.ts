@@ -2,12 +2,14 @@
 import type { Delivered } from '../resources/delivery';
 import { isSameType, isV2, wrongType } from '../resources/type-url';
 import { kindOfPath } from '../resources/validation';
+import { DocumentError, MAX_JSON_DEPTH, nestsTooDeep } from '../util/document';
 import type { Log } from '../util/log';
 import { didYouMean } from '../util/spelling';
 import { quote } from '../util/text';
 import * as wire from '../wire/config';
 import { encodeAny, encodeJson, JsonError, type Lenient, typeOf } from '../wire/json';
 import { isObject } from '../wire/json-values';
+import { MAX_FIELDS } from '../wire/runtime';
 import { asBuffer, toMilliseconds } from '../wire/scalars';
 import { readResponse, type Response } from './responses';
 
@@ -18,6 +20,18 @@ const UNUSED = /^(canary|control_?plane|cache_?control|metadata)$/i;
 const NO_BYTES = Buffer.alloc(0);
 
 const text = (json: unknown): string => (typeof json === 'string' ? json : '');
+
+/** Strict JSON, within the same limits as a file. */
+export function parseResponseJson(body: string): unknown {
+  let problem = `is nested deeper than the limit of ${MAX_JSON_DEPTH}`;
+  try {
+    if (!nestsTooDeep(body)) return JSON.parse(body);
+  } catch (error) {
+    // The parser's own message quotes the text, which may hold a secret.
+    problem = error instanceof DocumentError ? error.message : 'is not valid JSON';
+  }
+  throw new Error(`the response ${problem}`);
+}
 
 /** Throws if the envelope is unreadable. A resource that cannot be encoded fails alone. */
 export function readDiscoveryJson(json: unknown, log: Log): Response {
@@ -49,6 +63,9 @@ export function readEnvelope(
   const { resources, ...rest } = json;
   const items = isObject(resources) ? [resources] : (resources ?? []);
   if (!Array.isArray(items)) throw new JsonError('resources', 'must be a list');
+  if (items.length > MAX_FIELDS) {
+    throw new JsonError('resources', `has more than ${MAX_FIELDS} entries`);
+  }
   const bytes = encodeJson(RESPONSE, envelopeFields(rest), lenient);
   return { response: readResponse(asBuffer(bytes)), items };
 }

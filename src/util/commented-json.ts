@@ -1,10 +1,11 @@
 // JSON as people write it: with comments and trailing commas. This checks the grammar, so that an
 // error has a line and quotes nothing, and leaves building the value to JSON.parse.
-import { errorAt, MAX_JSON_DEPTH } from './document';
+import { checkJsonValues, errorAt, MAX_JSON_DEPTH } from './document';
 
 const SPACE = /\s+/y;
 const LITERAL = /(?:true|false|null|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?)(?![\w.])/y;
 const ESCAPE = /\\(?:["\\/bfnrt]|u[\da-fA-F]{4})/y;
+const TOKENS_IN_CHUNK = 4096;
 
 /** Where a match at `offset` ends, or 0. */
 function matchEnd(pattern: RegExp, text: string, offset: number): number {
@@ -55,11 +56,15 @@ function stringEnd(text: string, start: number): number {
 }
 
 export function parseCommentedJson(text: string): unknown {
+  const chunks: string[] = [];
   const tokens: string[] = [];
   const closers: string[] = [];
+  let values = 0;
   let at = skipBlanks(text, 0);
 
   const take = (end: number): void => {
+    // Kept apart, tokens take many times the memory of their text.
+    if (tokens.length === TOKENS_IN_CHUNK) chunks.push(tokens.splice(0).join(''));
     tokens.push(text.slice(at, end));
     at = skipBlanks(text, end);
   };
@@ -73,6 +78,7 @@ export function parseCommentedJson(text: string): unknown {
   do {
     // Here an item starts, unless its container is empty or ends with a comma.
     if (closers.length === 0 || text[at] !== closers.at(-1)) {
+      checkJsonValues(++values);
       if (closers.at(-1) === '}') {
         if (text[at] !== '"') throw expected('a quoted key or "}"');
         take(stringEnd(text, at));
@@ -104,5 +110,5 @@ export function parseCommentedJson(text: string): unknown {
   } while (closers.length > 0);
 
   if (at < text.length) throw expected('nothing after the closing bracket');
-  return JSON.parse(tokens.join(''));
+  return JSON.parse(chunks.concat(tokens).join(''));
 }

@@ -17,17 +17,36 @@ export function errorAt(text: string, offset: number, problem: string): Document
 }
 
 export const MAX_JSON_DEPTH = 100;
+/** `{},` is three bytes of text and sixty of memory, so a size in bytes is no limit. */
+const MAX_JSON_VALUES = 5_000_000;
 
-/** JSON.parse has no limit of its own, and takes seconds over megabytes of open brackets. */
-function nestsTooDeep(json: string): boolean {
+export function checkJsonValues(count: number): void {
+  if (count > MAX_JSON_VALUES) {
+    throw new DocumentError(`is above the limit of ${MAX_JSON_VALUES} JSON values`);
+  }
+}
+
+/**
+ * JSON.parse has no limits of its own: it takes seconds over megabytes of open brackets, and ends
+ * the process if the heap fills. This throws if there are too many values.
+ */
+export function nestsTooDeep(json: string): boolean {
   let depth = 0;
+  let values = 1;
+  let opened = false;
   let inString = false;
   for (let at = 0; at < json.length && depth <= MAX_JSON_DEPTH; at++) {
-    const character = json[at];
-    if (character === '"') inString = !inString;
-    else if (inString) at += character === '\\' ? 1 : 0;
-    else if (character === '[' || character === '{') depth++;
-    else if (character === ']' || character === '}') depth--;
+    const character = json.charAt(at);
+    if (inString) {
+      if (character === '\\') at++;
+      else inString = character !== '"';
+    } else if (character > ' ') {
+      const closes = character === ']' || character === '}';
+      if (character === ',' || (opened && !closes)) checkJsonValues(++values);
+      opened = character === '[' || character === '{';
+      inString = character === '"';
+      depth += Number(opened) - Number(closes);
+    }
   }
   return depth > MAX_JSON_DEPTH;
 }
@@ -35,8 +54,9 @@ function nestsTooDeep(json: string): boolean {
 /** Reads JSON, JSON with comments and trailing commas, or YAML. The content tells which. */
 export function parseDocument(source: string, yamlLimits?: YamlLimits): unknown {
   const text = source.replace(/^\ufeff+/, '');
+  const isTooDeep = nestsTooDeep(text);
   try {
-    if (!nestsTooDeep(text)) return JSON.parse(text);
+    if (!isTooDeep) return JSON.parse(text);
   } catch {
     // The slower readers below either accept the text or say on which line it is wrong.
   }

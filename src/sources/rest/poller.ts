@@ -5,7 +5,7 @@ import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import { runInSlices } from '../../util/slices';
 import { truncate } from '../../util/text';
-import { readDiscoveryJson } from '../json-response';
+import { parseResponseJson, readDiscoveryJson } from '../json-response';
 import type { Response } from '../responses';
 import { type Limits, type Outcome, post, type RestServer } from './post';
 
@@ -122,13 +122,7 @@ export class Poller implements Feed {
     // The decoder drops a byte order mark.
     const text = new TextDecoder().decode(body);
     if (!text.trim()) throw new Error('the response is empty');
-    let json: unknown;
-    try {
-      json = JSON.parse(text);
-    } catch {
-      // The parser's message quotes the text, which may hold a secret.
-      throw new Error('the response is not valid JSON');
-    }
+    const json = parseResponseJson(text);
     const response = readDiscoveryJson(json, this.env.log);
     const { typeUrl } = this.inbox;
     if (response.typeUrl && !isSameType(response.typeUrl, typeUrl)) {
