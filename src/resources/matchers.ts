@@ -65,7 +65,7 @@ export function validateString(message: wire.StringMatcher, check: Validation): 
 export function validateRegex(field: string, message: wire.RegexMatcher, check: Validation): Regex {
   const { compileRegex } = require('./regex') as typeof import('./regex');
   try {
-    return compileRegex(message.regex);
+    return compileRegex(message.regex, check);
   } catch (error) {
     const why = truncate(messageOf(error), 200);
     check.reject(`${field}.regex`, `${quote(message.regex)} is not a usable RE2 regex: ${why}`);

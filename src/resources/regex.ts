@@ -1,9 +1,12 @@
 import { LRUCache } from 'lru-cache';
 import { RE2JS } from 're2js';
 import type { Regex } from './model/matchers';
+import type { Validation } from './validation';
 
 const MAX_SOURCE_LENGTH = 10_000;
 const MAX_PROGRAM_SIZE = 10_000;
+/** Seventy bytes of source can compile to most of a megabyte. */
+const MAX_RESOURCE_PROGRAM_SIZE = 1_000_000;
 /** Ignoring case, a range is compiled one code point at a time: milliseconds for a wide one. */
 const MAX_WIDE_FOLDED_RANGES = 16;
 const IGNORES_CASE = /\(\?[a-zA-Z]*i/;
@@ -22,9 +25,10 @@ class CompiledRegex implements Regex {
       throw new Error(`it ignores case in more than ${limit}`);
     }
     this.#program = RE2JS.compile(source);
-    if (this.#program.programSize() > MAX_PROGRAM_SIZE) {
-      throw new Error(`it compiles to more than the limit of ${MAX_PROGRAM_SIZE} instructions`);
-    }
+  }
+
+  get size(): number {
+    return this.#program.programSize();
   }
 
   matches(text: string): boolean {
@@ -53,15 +57,33 @@ class CompiledRegex implements Regex {
 }
 
 /** Weak, so that an update reuses the expressions in service but retired ones are not kept. */
-const compiled = new LRUCache<string, WeakRef<Regex>>({
+const compiled = new LRUCache<string, WeakRef<CompiledRegex>>({
   max: 1024,
   maxSize: 256 * 1024,
   sizeCalculation: (_, source) => source.length + 1,
 });
 
-/** Throws if `source` is not valid RE2. */
-export function compileRegex(source: string): Regex {
-  let regex = compiled.get(source)?.deref();
-  if (!regex) compiled.set(source, new WeakRef((regex = new CompiledRegex(source))));
+/** The expressions of each resource being validated, and their size in all. */
+const tallies = new WeakMap<Validation, { size: number; known: Map<string, CompiledRegex> }>();
+
+/** Throws if `source` is not valid RE2, or is past a limit. */
+export function compileRegex(source: string, { outermost }: Validation): Regex {
+  const tally = tallies.get(outermost) ?? { size: 0, known: new Map<string, CompiledRegex>() };
+  tallies.set(outermost, tally);
+  let regex = tally.known.get(source);
+  // Some faults are only reported, and validation goes on: it must not go on compiling.
+  if (!regex && tally.size <= MAX_RESOURCE_PROGRAM_SIZE) {
+    regex = compiled.get(source)?.deref() ?? new CompiledRegex(source);
+    compiled.set(source, new WeakRef(regex));
+    tally.size += regex.size;
+    tally.known.set(source, regex);
+  }
+  if (regex && regex.size > MAX_PROGRAM_SIZE) {
+    throw new Error(`it compiles to more than the limit of ${MAX_PROGRAM_SIZE} instructions`);
+  }
+  if (!regex || tally.size > MAX_RESOURCE_PROGRAM_SIZE) {
+    const limit = `the limit of ${MAX_RESOURCE_PROGRAM_SIZE} instructions`;
+    throw new Error(`it takes the resource's expressions over ${limit} in all`);
+  }
   return regex;
 }

@@ -45,6 +45,8 @@ export class Validation {
   previous: unknown;
   /** How many settings have been skipped, of whatever kinds. */
   skips = 0;
+  /** That of the whole resource, if this one reads a part of it. */
+  outermost: Validation = this;
   private readonly path: (string | number)[] = [];
   /** The first path of each kind, keyed without its indices. */
   private skippedByKind: Map<string, string> | undefined;

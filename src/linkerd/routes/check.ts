@@ -15,7 +15,7 @@ export function newCheck(): Validation {
 
 export function readRegex(field: string, source: string, check: Validation): Regex {
   try {
-    return compileRegex(source);
+    return compileRegex(source, check);
   } catch (error) {
     return check.reject(field, `is not a usable RE2 expression: ${messageOf(error)}`);
   }

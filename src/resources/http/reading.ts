@@ -23,6 +23,7 @@ export function tolerantly<T>(
 ): { value?: T; problem?: string } {
   if (check.context.profile === 'envoy' && check.side === 'client') return { value: read(check) };
   const inner = new Validation(check.context);
+  inner.outermost = check.outermost;
   try {
     return { value: read(inner) };
   } catch (error) {
