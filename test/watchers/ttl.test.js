@@ -136,6 +136,22 @@ inSotw(t, 'a server that sends no versions can still delete everything', async (
   t.strictSame(a.take().slice(0, 2), ['a=1', '-a']);
 });
 
+inSotw(
+  t,
+  'a heartbeat fetches what expired under a wildcard and is named since',
+  async (t, scene) => {
+    await scene.subscribe(NoteType, '*');
+    await scene.stream.push(NoteType, 'v1', [note('a', '1', ttl(10))]);
+    await scene.advance(10_000);
+    scene.watch(NoteType, 'a');
+    for (const waitMs of [0, 15_000]) {
+      await scene.advance(waitMs);
+      const ack = await scene.stream.push(NoteType, 'v1', [heartbeat('a', 10)]);
+      t.equal(ack.versionInfo, '', `it asks for everything again, ${waitMs} ms into the watch`);
+    }
+  },
+);
+
 inSotw(t, 'a heartbeat among full resources counts as present', async (t, scene) => {
   const [a, b] = await holdBoth(scene);
   await scene.stream.push(NoteType, 'v1', [heartbeat('a', 10), note('b', '1')]);

@@ -263,7 +263,11 @@ export class Intake<T> {
     if (hasNegativeTtl(resource)) return this.object(entry, 'ttl is negative');
     const { held } = entry;
     if (!held) {
-      if (entry.ownError?.code === 'RESOURCE_EXPIRED') table.feed.refetch(entry.name);
+      // It may also have expired before this watch began. Delta would have sent it again for that.
+      const isOwed = update.stateOfTheWorld
+        ? entry.status !== 'NACKED' && entry.status !== 'RECEIVED_ERROR'
+        : entry.ownError?.code === 'RESOURCE_EXPIRED';
+      if (isOwed) table.feed.refetch(entry.name);
     } else if (
       resource.version === held.version ||
       (update.stateOfTheWorld && resource.version === table.version)
