@@ -21,15 +21,16 @@ const DIFFERENCES = {
     saysAbsent && world?.state === 'pending' && delta?.state === 'missing',
   // It resends a resource along with its neighbours and on each new stream, which restarts a TTL.
   ttl: ({ changes }) => changes.some(([, , ttlMs]) => ttlMs),
-  // A wildcard needs a new stream, on which the 15 s start again, and names cannot be added to it.
-  wildcard: ({ steps, world, delta }) =>
-    steps.some(([, what]) => what === 'wildcard') && !world?.label && !delta?.label,
   // A full listing outdates what is remembered of resources that it leaves out. Delta has none.
-  memory: ({ world, delta, isConnected }) =>
-    !isConnected && world?.state === 'pending' && delta?.label !== undefined,
-  // The last good value is the last that was sent, and only Delta names a resource under a wildcard.
-  invalid: ({ steps, changes }) =>
-    steps.some(([, what]) => what === 'wildcard') && changes.some(([, label]) => label === INVALID),
+  memory: ({ world, delta, connected }) =>
+    connected < 2 && world?.state === 'pending' && delta?.label !== undefined,
+  // Its wildcard needs a new stream, on which the 15 s and the gap between streams start again. Nor
+  // can a name be added to it, so the server does not repeat a resource that was refused.
+  wildcard: ({ steps, changes, world, delta, connected }) =>
+    steps.some(([, what]) => what === 'wildcard') &&
+    (connected === 1 ||
+      (!world?.label && !delta?.label) ||
+      changes.some(([, label]) => label === INVALID)),
 };
 
 async function play(transport, { steps, ...server }, isDelta) {
@@ -77,7 +78,7 @@ async function checkSequence(transport, sequence, counts) {
     const facts = (apart.length > 0 ? apart : NAMES).map(name => ({
       steps,
       saysAbsent: sequence.saysAbsent,
-      isConnected: a.isConnected && b.isConnected,
+      connected: a.isConnected + b.isConnected,
       changes: changes.filter(change => change[0] === name),
       world: a.entries.get(name),
       delta: b.entries.get(name),

@@ -3,6 +3,9 @@
 //   MODEL_RUNS=100000 MODEL_SEED=2 node test/model/in-memory.js client|routes
 const { check, setting } = require('./check');
 
+// Errors are routine here, and only their messages are printed.
+Error.stackTraceLimit = 0;
+
 const SUBJECTS = {
   client() {
     const { checkSequence } = require('./agreement');

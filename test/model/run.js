@@ -114,7 +114,16 @@ class Run {
   async #heartbeat() {
     for (const kind of this.order) {
       const response = this.server.stream?.heartbeat(kind);
-      if (response) await this.#send(response);
+      if (!response) continue;
+      await this.#send(response);
+      await this.#answer();
+      // A heartbeat for what the client lacks makes it ask again, which Delta can do only by name.
+      const { entries, named, wildcards, isDelta } = this.cache;
+      for (const { name } of response.resources) {
+        const canAsk = named.has(name) || (wildcards.has(kind) && !isDelta);
+        if (!canAsk || this.server.world.get(name).label === INVALID) continue;
+        assert.ok(entries.get(name)?.label, `${name} has heartbeats, and is not fetched again`);
+      }
     }
   }
 

@@ -7,10 +7,14 @@ const weighted = (...pairs) =>
 const oneOf = list => fc.constantFrom(...list);
 
 const valid = name => KINDS[kindOf(name)].labels.map(label => [name, label]);
+const withTtl = arbitrary =>
+  fc.tuple(arbitrary, oneOf([200, 5000, 20_000])).map(([resource, ttlMs]) => [...resource, ttlMs]);
+const atStart = name =>
+  weighted([9, oneOf(valid(name))], [1, withTtl(oneOf(valid(name)))], [1, fc.constant(undefined)]);
 const good = oneOf(NAMES.flatMap(valid));
 const change = weighted(
   [5, good],
-  [3, fc.tuple(good, oneOf([200, 5000, 20_000])).map(([resource, ttlMs]) => [...resource, ttlMs])],
+  [3, withTtl(good)],
   [2, oneOf(NAMES.map(name => [name, INVALID]))],
   [3, oneOf(NAMES.map(name => [name]))],
 );
@@ -21,7 +25,7 @@ const toggles = (what, names) => oneOf(names.map(name => ['toggle', what, name])
 const step = weighted(
   [10, fc.array(change, { minLength: 1, maxLength: 3 }).map(changes => ['set', ...changes])],
   [6, oneOf([1, 249, 250, 1000, 4000, 5000, 14_999, 15_000, 60_000].map(ms => ['wait', ms]))],
-  [2, fc.constant(['heartbeat'])],
+  [3, fc.constant(['heartbeat'])],
   [4, toggles('target', KINDS.listener.names)],
   [3, toggles('resource', NAMES)],
   [1, toggles('wildcard', ['listener', 'cluster'])],
@@ -35,7 +39,7 @@ const sequence = fc
   .record({
     saysAbsent: fc.boolean(),
     order: fc.shuffledSubarray(Object.keys(KINDS), { minLength: 4 }),
-    world: fc.tuple(...NAMES.map(name => fc.option(oneOf(valid(name)), { freq: 6 }))),
+    world: fc.tuple(...NAMES.map(atStart)),
     steps: fc.array(step, { maxLength: 30, size: 'max' }),
   })
   .map(({ world, steps, ...server }) => ({
