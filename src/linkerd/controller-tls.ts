@@ -7,7 +7,7 @@ import type { ControllerTls } from './controller';
 import { shakeHands } from './dial';
 import type { Credentials, Identity } from './identity';
 import { linkerdContexts, parseAnchors } from './identity/anchors';
-import { canonicalName } from './identity/names';
+import { canonicalDnsName } from './identity/names';
 
 interface Settings {
   /** The controller's identity, which is also sent as SNI. */
@@ -72,7 +72,7 @@ class ControllerCredentials extends ChannelCredentials {
   }
 
   private secure(socket: Socket): Promise<Socket> {
-    const name = canonicalName(this.settings.name);
+    const name = canonicalDnsName(this.settings.name);
     const own = this.own();
     this.#used = { own };
     const { context } =

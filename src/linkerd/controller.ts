@@ -4,11 +4,13 @@ import type { ServerConfig } from '../sources/server-config';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { connectionFailure, truncate } from '../util/text';
-import { type ControllerConfig, type ControllerName, type LinkerdConfig } from './config';
-import { variableOf } from './config';
+import {
+  type ControllerConfig,
+  type ControllerName,
+  type LinkerdConfig,
+  variableOf,
+} from './config';
 import { ControllerWatch, type WatchHandler } from './controller-watch';
-
-export type { WatchHandler };
 
 const CALL_TIMEOUT_MS = 10_000;
 const MAX_MESSAGE_BYTES = 64 * 1024 * 1024;
@@ -18,17 +20,6 @@ const FINAL_CODES: readonly status[] = [status.INVALID_ARGUMENT, status.FAILED_P
 export interface ControllerTls {
   /** Another object once we have another certificate to present. */
   credentials(): ChannelCredentials;
-}
-
-/** What `call` rejects with. */
-export class ControllerError extends XdsError {
-  constructor(
-    { code, message }: XdsError,
-    /** The call's gRPC status. */
-    readonly status: status,
-  ) {
-    super(code, message);
-  }
 }
 
 /** One of Linkerd's controllers. It connects on first use, and never keeps the process alive. */
@@ -81,18 +72,18 @@ export class Controller {
     return user;
   }
 
-  /** One attempt at a unary call, for ten seconds at most. Rejects with a ControllerError. */
+  /** One attempt at a unary call, for ten seconds at most. Rejects with an XdsError. */
   call(method: string, request: Uint8Array): Promise<Buffer> {
     return new Promise((resolve, reject) => {
       const closed = new XdsError('CLIENT_CLOSED', 'The LinkerdClient is closed');
-      if (this.closed) return reject(new ControllerError(closed, status.CANCELLED));
+      if (this.closed) return reject(closed);
       let answer: Buffer | undefined;
       const finish = (error: XdsError, code: status): void => {
         this.users.delete(user);
         timer.cancel();
         stream.cancel();
         if (answer && code === status.OK) resolve(answer);
-        else reject(new ControllerError(error, code));
+        else reject(error);
       };
       const stream = this.attempt(method, request, {
         message: bytes => (answer ??= bytes),

@@ -7,7 +7,7 @@ import { describeHandshake } from '../security/handshake-failure';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import type { Credentials } from './identity';
-import { canonicalName, type IdentityName, isDnsName, otherHolder } from './identity/names';
+import { canonicalDnsName, type IdentityName, isDnsName, otherHolder } from './identity/names';
 import { encodeHeader, HEADER_ALPN, type TransportHeader } from './transport-header';
 
 /** What discovery says of a meshed endpoint. Zero and the empty string are unset. */
@@ -121,7 +121,7 @@ function checkPort(field: string, port: number): number {
 }
 
 function checkName(field: string, name: string): string {
-  if (isDnsName(name)) return canonicalName(name);
+  if (isDnsName(name)) return canonicalDnsName(name);
   throw new Error(`${field} is ${quote(name)}, not a DNS name`);
 }
 

@@ -7,7 +7,7 @@ export type Verdict = 'success' | 'limited' | 'failure' | 'none';
 const CANCELLED = 1;
 const RESOURCE_EXHAUSTED = 8;
 /** UNKNOWN, DEADLINE_EXCEEDED, PERMISSION_DENIED, INTERNAL, UNAVAILABLE and DATA_LOSS. */
-const GRPC_FAILURES = new Set([2, 4, 7, 13, 14, 15]);
+export const GRPC_FAILURES = new Set([2, 4, 7, 13, 14, 15]);
 
 export function verdictOf(outcome: Outcome | undefined, trailers: Trailers): Verdict {
   if (outcome === undefined || outcome === CANCELLED) return 'none';

@@ -2,6 +2,7 @@ import type { Endpoint, Endpoints } from '../../resources/model/clusters';
 import type { io } from '../../wire/generated/linkerd-destination';
 import { peerOf } from '../dial';
 import type { Identity } from '../identity';
+import { ipText } from '../ip-text';
 
 type WeightedAddr = io.linkerd.proxy.destination.WeightedAddr;
 type Labels = Readonly<Record<string, string>>;
@@ -10,16 +11,9 @@ type Labels = Readonly<Record<string, string>>;
 export function addressOf(address: WeightedAddr['addr']): string {
   const { ip, port = 0 } = address ?? {};
   if (port < 1 || port > 65_535) throw new Error(`its port is ${port}, not from 1 to 65535`);
-  const bytes = Buffer.alloc(16);
-  if (ip?.ip === 'ipv4') {
-    bytes.writeUInt32BE(ip.ipv4 ?? 0);
-    return `${bytes.subarray(0, 4).join('.')}:${port}`;
-  }
-  if (!ip?.ipv6) throw new Error('it has no IP address');
-  bytes.writeBigUInt64BE(BigInt(ip.ipv6.first), 0);
-  bytes.writeBigUInt64BE(BigInt(ip.ipv6.last), 8);
-  const groups = bytes.toString('hex').replace(/.{4}(?!$)/g, '$&:');
-  return `${new URL(`http://[${groups}]`).hostname}:${port}`;
+  const text = ipText(ip);
+  if (!text) throw new Error('it has no IP address');
+  return `${text.includes(':') ? new URL(`http://[${text}]`).hostname : text}:${port}`;
 }
 
 /** Throws if it cannot be called as discovery asks. As in a sidecar, its weight is not used. */

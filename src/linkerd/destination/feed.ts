@@ -2,7 +2,8 @@ import { status } from '@grpc/grpc-js';
 import { messageOf, XdsError } from '../../util/errors';
 import { listSome, quote, truncate } from '../../util/text';
 import { MessageReader, type UnreadField } from '../../wire/runtime';
-import type { Controller, WatchHandler } from '../controller';
+import type { Controller } from '../controller';
+import type { WatchHandler } from '../controller-watch';
 
 /** One of the three streams that discovery uses. */
 export interface Api {

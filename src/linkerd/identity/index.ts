@@ -5,19 +5,11 @@ import { holdProcess, type Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
+import type { IdentityConfig } from '../config';
 import { type Anchors, linkerdContexts, parseAnchors } from './anchors';
 import { type Certifier, certify } from './certify';
 import type { SigningRequest } from './request';
 import { verify } from './verify';
-
-export interface IdentitySettings {
-  readonly name: string;
-  readonly tokenFile: string;
-  /** In PEM. */
-  readonly trustAnchors: string;
-  readonly minRefreshMs: number;
-  readonly maxRefreshMs: number;
-}
 
 export type Credentials = TlsMaterial;
 
@@ -55,7 +47,7 @@ export class Identity implements IssuedCertificate {
   #closed = false;
 
   constructor(
-    private readonly settings: IdentitySettings,
+    private readonly settings: IdentityConfig,
     private readonly controller: () => Certifier,
     private readonly env: Environment,
   ) {

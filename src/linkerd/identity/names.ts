@@ -11,7 +11,7 @@ export function isDnsName(text: string): boolean {
 }
 
 /** One spelling for each DNS name. */
-export function canonicalName(name: string): string {
+export function canonicalDnsName(name: string): string {
   return name.toLowerCase().replace(/\.$/, '');
 }
 
@@ -29,7 +29,7 @@ export function otherHolder(certificate: Buffer, { kind, name }: IdentityName): 
   const found = identitiesOf(certificate);
   const matches = ({ type, value }: AltName): boolean =>
     kind === 'dns'
-      ? type === 'DNS' && canonicalName(value) === canonicalName(name)
+      ? type === 'DNS' && canonicalDnsName(value) === canonicalDnsName(name)
       : type === 'URI' && value === name;
   if (found.some(matches)) return undefined;
   return listSome(found, ({ value }) => quote(value)) || 'no DNS or URI name';

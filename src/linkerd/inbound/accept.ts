@@ -7,7 +7,7 @@ import type { TlsMaterial } from '../../security/certificates/handle';
 import { MAX_TIMEOUT_MS } from '../../util/clock';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Identity } from '../identity';
-import { identityOf } from '../identity/names';
+import { canonicalDnsName, identityOf } from '../identity/names';
 import { isUri } from './policy';
 
 export interface AcceptSettings {
@@ -99,10 +99,8 @@ function nameIn(certificate: Buffer): string | undefined {
   const name = identityOf(certificate);
   if (!name || !/^[!-~]+$/.test(name.value)) return undefined;
   if (isUri(name.value) !== (name.type === 'URI')) return undefined;
-  return name.type === 'DNS' ? dnsName(name.value) : name.value;
+  return name.type === 'DNS' ? canonicalDnsName(name.value) : name.value;
 }
-
-export const dnsName = (name: string): string => name.toLowerCase().replace(/\.$/, '');
 
 /** Node's HTTP/2 server turns away a TLS socket that did not negotiate `h2`, and sidecars never do. */
 export function asHttp2<S extends Socket>(socket: S): S {

@@ -1,17 +1,14 @@
 import type { Validation } from '../../resources/validation';
 import { addressBits, rangeBits } from '../../routing/rbac/address-bits';
 import type { io } from '../../wire/generated/linkerd-inbound';
-import { dnsName } from './accept';
+import { canonicalDnsName } from '../identity/names';
+import { ipText } from '../ip-text';
 import { type Authorization, isUri } from './policy';
 
 type Address = io.linkerd.proxy.net.IPAddress | null | undefined;
 
 function textOf(address: Address, check: Validation): string {
-  const { ipv4, ipv6 } = address ?? {};
-  if (ipv4 != null) return [24, 16, 8, 0].map(shift => (ipv4 >>> shift) & 255).join('.');
-  if (!ipv6) return check.reject('', 'has no address');
-  const hex = ((ipv6.first << 64n) | ipv6.last).toString(16).padStart(32, '0');
-  return hex.replace(/.{4}(?!$)/g, '$&:');
+  return ipText(address) ?? check.reject('', 'has no address');
 }
 
 export const addressBitsOf = (address: Address, check: Validation): string =>
@@ -26,7 +23,7 @@ function rangeOf(
 }
 
 export const identityOf = ({ name }: { name: string }): string =>
-  isUri(name) ? name : dnsName(name);
+  isUri(name) ? name : canonicalDnsName(name);
 
 function callersOf(
   authentication: io.linkerd.proxy.inbound.Authz['authentication'],
@@ -39,7 +36,7 @@ function callersOf(
   return {
     identities: new Set(named.identities.map(identityOf)),
     suffixes: named.suffixes.map(({ parts }) =>
-      parts.length > 0 ? `.${dnsName(parts.join('.'))}` : '',
+      parts.length > 0 ? `.${canonicalDnsName(parts.join('.'))}` : '',
     ),
   };
 }

@@ -4,6 +4,7 @@
 import { Agent, type IncomingHttpHeaders, type OutgoingHttpHeaders, request } from 'node:http';
 import type { ServerHttp2Stream } from 'node:http2';
 import { Duplex } from 'node:stream';
+import { CONNECTION_HEADERS } from '../../http/headers';
 import type { Peer } from '../../routing/request';
 import type { InboundRequest } from './request';
 
@@ -12,15 +13,7 @@ const MAX_IDLE_PIPES = 64;
 const MAX_RESPONSE_HEADER_BYTES = 2 ** 20;
 /** For any other method, Node announces a chunked body unless it is given a length. */
 const BODILESS = new Set(['GET', 'HEAD', 'DELETE', 'OPTIONS', 'TRACE']);
-const HOP_BY_HOP = new Set([
-  'connection',
-  'http2-settings',
-  'keep-alive',
-  'proxy-connection',
-  'te',
-  'transfer-encoding',
-  'upgrade',
-]);
+const HOP_BY_HOP = new Set([...CONNECTION_HEADERS, 'http2-settings', 'te']);
 
 /** One end of a connection in memory, with as much of a socket as HTTP and frameworks use. */
 class Pipe extends Duplex {

@@ -2,6 +2,7 @@
 import type { Route, RouteCondition, RouteMatch } from '../../resources/model/routes';
 import { NONE, type Validation } from '../../resources/validation';
 import { listSome, quote } from '../../util/text';
+import { GRPC_FAILURES } from '../balancing/verdict';
 import type { Backends } from './backends';
 import { RetryBudget } from './budget';
 import { readMethod, readRegex, readStatus } from './check';
@@ -13,8 +14,7 @@ import type * as wire from './wire';
 
 const MAX_BODY_BYTES = 64 * 1024;
 const MAX_RATIO = 1000;
-/** UNKNOWN, DEADLINE_EXCEEDED, PERMISSION_DENIED, INTERNAL, UNAVAILABLE and DATA_LOSS. */
-const GRPC_FAILURES = new Set(['2', '4', '7', '13', '14', '15']);
+const FAILURES = new Set([...GRPC_FAILURES].map(String));
 
 /** A profile is translated again when its target's policy changes, which must not refill these. */
 const budgets = new WeakMap<object, RetryBudget>();
@@ -123,7 +123,7 @@ function readLimits(
   const retry = httpRetry(Number.MAX_SAFE_INTEGER, 0, {
     coversResponse: (status, grpcStatus) =>
       classes.find(({ matches }) => matches(status))?.isFailure ??
-      (grpcStatus === undefined ? status >= 500 && status < 600 : GRPC_FAILURES.has(grpcStatus)),
+      (grpcStatus === undefined ? status >= 500 && status < 600 : FAILURES.has(grpcStatus)),
     coversLoss: () => false,
     delayMs: () => 0,
     budget,

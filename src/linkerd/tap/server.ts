@@ -6,7 +6,8 @@ import { messageOf } from '../../util/errors';
 import { printable } from '../../util/text';
 import type { LinkerdConfig } from '../config';
 import type { Identity } from '../identity';
-import { asHttp2, dnsName, TlsAcceptor } from '../inbound/accept';
+import { canonicalDnsName } from '../identity/names';
+import { asHttp2, TlsAcceptor } from '../inbound/accept';
 import { formatHostPort } from '../setting';
 import { parseQuery } from './match';
 import type { TapRegistry } from './registry';
@@ -87,7 +88,7 @@ export class TapServer {
     });
     this.acceptor.accept(socket, {
       secured: (secure, identity) => {
-        const isTapper = identity === dnsName(this.settings.name);
+        const isTapper = identity === canonicalDnsName(this.settings.name);
         if (isTapper) timer.cancel();
         else
           this.failure = printable(
