@@ -1,6 +1,3 @@
-export const plural = (count: number, noun: string): string =>
-  `${count} ${noun}${count === 1 ? '' : 's'}`;
-
 /** `Cluster`, for `type.googleapis.com/envoy.config.cluster.v3.Cluster`. */
 export const kindOf = (typeUrl: string): string => typeUrl.slice(typeUrl.lastIndexOf('.') + 1);
 

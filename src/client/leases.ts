@@ -6,7 +6,7 @@ import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
 import { Log } from '../util/log';
 
 /** Tests written for `@grpc/grpc-js-xds` pass their bootstrap in this channel option. */
-export const BOOTSTRAP_OPTION = 'grpc.TEST_ONLY_DO_NOT_USE_IN_PROD.xds_bootstrap_config';
+const BOOTSTRAP_OPTION = 'grpc.TEST_ONLY_DO_NOT_USE_IN_PROD.xds_bootstrap_config';
 
 /** What was given to `register()`. */
 export const registration: { mesh?: Mesh; meterProvider?: MeterProviderLike } = {};

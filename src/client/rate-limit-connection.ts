@@ -1,22 +1,15 @@
-import type { Socket } from 'node:net';
 import {
-  type CallCredentials,
   Channel,
-  ChannelCredentials,
+  type ChannelCredentials,
   type ChannelOptions,
   connectivityState,
-  credentials,
-  type experimental,
   Metadata,
   status,
   type StatusObject,
 } from '@grpc/grpc-js';
 import type { Connection, ConnectionListener } from '../lb/transport';
-import type { TlsHandle } from '../security/certificates/handle';
-import { type ExpectedServer, handshake } from '../security/handshake';
 import { BackgroundCredentials } from '../sources/grpc/background-credentials';
 import type { Clock, Timer } from '../util/clock';
-import { messageOf, XdsError } from '../util/errors';
 import { connectionFailure } from '../util/text';
 import { asBuffer } from '../wire/scalars';
 
@@ -146,48 +139,5 @@ export class ServiceConnection implements Connection {
     this.timer?.cancel();
     this.link?.channel.close();
     this.link = undefined;
-  }
-}
-
-/** TLS as a cluster asks for it. */
-export class ClusterCredentials extends ChannelCredentials {
-  readonly #certificates: TlsHandle;
-
-  constructor(
-    certificates: TlsHandle,
-    private readonly expected: ExpectedServer,
-  ) {
-    super();
-    this.#certificates = certificates;
-  }
-
-  _isSecure(): boolean {
-    return true;
-  }
-
-  _equals(other: ChannelCredentials): boolean {
-    return this === other;
-  }
-
-  _createSecureConnector(
-    _target: experimental.GrpcUri,
-    _options: ChannelOptions,
-    callCredentials?: CallCredentials,
-  ): experimental.SecureConnector {
-    return {
-      waitForReady: () => this.#certificates.ready(),
-      connect: async (socket: Socket) => {
-        try {
-          const material = this.#certificates.current();
-          if (material instanceof XdsError) throw material;
-          return { socket: await handshake(socket, material, this.expected), secure: true };
-        } catch (cause) {
-          socket.destroy();
-          throw new Error(`TLS failed: ${messageOf(cause)}`, { cause });
-        }
-      },
-      getCallCredentials: () => callCredentials ?? credentials.createEmpty(),
-      destroy: () => undefined,
-    };
   }
 }

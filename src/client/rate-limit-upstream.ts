@@ -8,6 +8,7 @@ import type { ConnectionListener, ConnectionState } from '../lb/transport';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import { tlsFor } from '../resources/socket-match';
 import { createServerCredentials } from '../sources/credentials';
+import { ClusterCredentials } from '../sources/credentials/cluster';
 import { clusterTarget } from '../sources/grpc/cluster-target';
 import type { ServerConfig } from '../sources/server-config';
 import type { Environment } from '../util/environment';
@@ -15,7 +16,7 @@ import { messageOf, type XdsError } from '../util/errors';
 import { type CellOwner, ClusterCell } from '../watchers/graph/cluster-cell';
 import type { Resources } from '../watchers/store/store';
 import type { Mesh } from './mesh';
-import { ClusterCredentials, type DialOwner, ServiceConnection } from './rate-limit-connection';
+import { type DialOwner, ServiceConnection } from './rate-limit-connection';
 
 const CONNECT_TIMEOUT_MS = 5000;
 

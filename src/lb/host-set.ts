@@ -1,10 +1,9 @@
 import { isDeepStrictEqual } from 'node:util';
-import { addressesOf, isUsable, localityKey } from '../resources/endpoints';
+import { addressesOf, isUsable, localityKey, socketMatch } from '../resources/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
 import { NONE } from '../resources/validation';
 import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
-import { lazy } from '../util/lazy';
 import type { CheckedHosts } from './checked-hosts';
 import { type ChangeListener, Group } from './group';
 import { Host, type HostObserver, type HostOwner } from './host';
@@ -13,10 +12,6 @@ import { createPolicy } from './policies';
 import type { ClusterServices } from './services';
 import { Tier } from './tier';
 import type { Connection, Transport } from './transport';
-
-const socketMatch = lazy(
-  () => require('../resources/socket-match') as typeof import('../resources/socket-match'),
-);
 
 /** A cluster's endpoints, laid out in priorities and localities. Hosts that stay are left alone. */
 export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver<C> {

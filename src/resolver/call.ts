@@ -7,6 +7,7 @@ import type { Filter } from '../routing/filters/filter';
 import type { RouteRequest } from '../routing/request';
 import type { Chance, Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
+import { lazy } from '../util/lazy';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { GrpcConnection } from './connection';
 import type { FilterRun } from './filter-run';
@@ -18,7 +19,7 @@ import type { WaitingRoom } from './waiting-room';
 type CallConfig = ReturnType<experimental.ConfigSelector['invoke']>;
 type Outgoing = Parameters<experimental.Filter['sendMessage']>[0];
 
-let lazyFilterRun: typeof import('./filter-run') | undefined;
+const filterRuns = lazy(() => require('./filter-run') as typeof import('./filter-run'));
 
 /**
  * One call's state. To cost a single allocation, it is at once the config that grpc-js asks for,
@@ -80,11 +81,10 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   begin(router: Router, env: Environment): boolean {
     const filters = this.route(router, env);
     if (filters.length === 0) return !(this.destination instanceof XdsError && this.waitsForReady);
-    lazyFilterRun ??= require('./filter-run') as typeof import('./filter-run');
     const { virtualHost } = router.table;
     const route = this.plan?.route;
     const where = route && { route, virtualHost, cluster: this.destination?.name ?? '' };
-    this.filterRun = new lazyFilterRun.FilterRun(this, filters, env, where);
+    this.filterRun = new (filterRuns().FilterRun)(this, filters, env, where);
     return true;
   }
 

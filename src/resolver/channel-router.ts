@@ -3,6 +3,7 @@ import type { Mesh } from '../client/mesh';
 import { type BalancerOwner, ClusterBalancer } from '../lb/cluster-balancer';
 import type { ClusterServices } from '../lb/services';
 import type { ConnectionListener } from '../lb/transport';
+import { socketMatch } from '../resources/endpoints';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { Environment } from '../util/environment';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
@@ -85,13 +86,7 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
   ): GrpcConnection {
     const { mesh, channel } = this;
     const { security } = cluster;
-    const tls =
-      security &&
-      (require('../resources/socket-match') as typeof import('../resources/socket-match')).tlsFor(
-        security,
-        endpoint,
-        locality,
-      );
+    const tls = security && socketMatch().tlsFor(security, endpoint, locality);
     if (!tls) return openConnection(endpoint, channel, listener);
     const { openSecurely } = require('./tls/connection') as typeof import('./tls/connection');
     return openSecurely(endpoint, cluster, tls, { mesh, channel }, listener);

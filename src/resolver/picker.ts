@@ -3,11 +3,15 @@ import type { ClusterBalancer } from '../lb/cluster-balancer';
 import { Lease } from '../lb/lease';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
+import { lazy } from '../util/lazy';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { TargetHandle } from '../watchers/target-watch';
 import { RoutedCall } from './call';
 import type { GrpcChannel, GrpcConnection } from './connection';
 import { Router } from './route-plan';
+
+const taps = lazy(() => require('./tapped') as typeof import('./tapped'));
+const authorities = lazy(() => require('./authority') as typeof import('./authority'));
 
 const { COMPLETE, QUEUE, TRANSIENT_FAILURE, DROP } = experimental.PickResultType;
 const NOTHING = { subchannel: null, status: null, onCallStarted: null, onCallEnded: null };
@@ -75,12 +79,10 @@ export class XdsPicker implements experimental.Picker {
     const { hostname } = host.endpoint;
     const { tap } = this.source.env;
     if (tap?.active && subchannel) {
-      const { tapped } = require('./tapped') as typeof import('./tapped');
-      subchannel = tapped(subchannel, tap, host.endpoint, plan?.route);
+      subchannel = taps().tapped(subchannel, tap, host.endpoint, plan?.route);
     }
     if (!plan?.action.rewritesHost || !hostname || !subchannel) return subchannel;
-    const { withAuthority } = require('./authority') as typeof import('./authority');
-    return withAuthority(subchannel, this.source.channel.authority, hostname);
+    return authorities().withAuthority(subchannel, this.source.channel.authority, hostname);
   }
 
   private choose(call: RoutedCall): Lease<GrpcConnection> | XdsError | undefined {

@@ -10,7 +10,7 @@ import { NONE, type Validation } from './validation';
 const OVERPROVISIONING_PERCENT = 140;
 
 const checks = lazy(() => require('./health/index') as typeof import('./health/index'));
-const socketMatch = lazy(() => require('./socket-match') as typeof import('./socket-match'));
+export const socketMatch = lazy(() => require('./socket-match') as typeof import('./socket-match'));
 
 type ReadEndpoint = (message: wire.LbEndpoint) => Endpoint;
 

@@ -1,5 +1,6 @@
 // Which connections a server's filter chain takes (gRFC A36).
-import { isIP, isIPv4 } from 'node:net';
+import { isIP } from 'node:net';
+import { bitsOf, FAMILY_LENGTH } from '../util/ip-bits';
 import { quote } from '../util/text';
 import type * as wire from '../wire/config';
 import type { ChainMatch } from './model/server';
@@ -9,21 +10,6 @@ type Message = NonNullable<wire.FilterChain['filterChainMatch']>;
 
 const SOURCE_TYPES = ['any', 'local', 'external'] as const;
 const MAX_COMBINATIONS = 100_000;
-
-/** An IP address as its family's digit and then its bits, so that a range is a prefix of it. */
-export function bitsOf(ip: string): string {
-  const binary = (value: number, width: number): string => value.toString(2).padStart(width, '0');
-  const part = (text: string): string =>
-    text.includes('.')
-      ? text.replace(/(\d+)\.?/g, (_, byte: string) => binary(Number(byte), 8))
-      : binary(parseInt(text, 16), 16);
-  if (isIPv4(ip)) return `4${part(ip)}`;
-  const [head = '', tail = ''] = ip
-    .replace(/%.*/, '')
-    .split('::')
-    .map(half => half.split(':').filter(Boolean).map(part).join(''));
-  return `6${head.padEnd(128 - tail.length, '0')}${tail}`;
-}
 
 /** Reads the matches of one Listener, of which no two may describe the same connection equally well. */
 export class MatchReader {
@@ -68,7 +54,7 @@ export class MatchReader {
   private ranges(field: string, ranges: Message['prefixRanges'] = []): readonly string[] {
     return this.check.each(field, ranges, ({ addressPrefix: ip, prefixLen }) => {
       if (!isIP(ip)) this.check.reject('address_prefix', `is ${quote(ip)}, not an IP address`);
-      return bitsOf(ip).slice(0, 1 + (prefixLen?.value ?? 0));
+      return bitsOf(ip).slice(0, FAMILY_LENGTH + (prefixLen?.value ?? 0));
     });
   }
 

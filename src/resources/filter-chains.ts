@@ -7,10 +7,9 @@ import { CONNECTION_MANAGER, validateConnectionManager } from './connection-mana
 import { validateDiscoveredManager } from './extension-config';
 import { SKIPPED_FILTER } from './http-filters';
 import type { ConnectionManager, Listener } from './model/routes';
-import { wrongType } from './type-url';
+import { TYPED_STRUCTS, wrongType } from './type-url';
 import type { Validation } from './validation';
 
-const TYPED_STRUCTS = ['xds.type.v3.TypedStruct', 'udpa.type.v1.TypedStruct'];
 const FILTER_CHAINS = 3;
 const FILTER_CHAIN_MATCH = 1;
 

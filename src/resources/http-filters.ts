@@ -7,13 +7,12 @@ import { readName } from '../wire/scan';
 import type { FilterParser } from './extensions';
 import { isForProxy } from './gateways';
 import type { FilterConfig, FilterOverrides, HttpFilter } from './model/routes';
-import { wrongType } from './type-url';
+import { TYPED_STRUCTS, wrongType } from './type-url';
 import { NONE, type Validation } from './validation';
 
 export const ROUTER = 'envoy.extensions.filters.http.router.v3.Router';
 export const RBAC = 'envoy.extensions.filters.http.rbac.v3.RBAC';
 const FILTER_CONFIG = 'envoy.config.route.v3.FilterConfig';
-const TYPED_STRUCTS = ['xds.type.v3.TypedStruct', 'udpa.type.v1.TypedStruct'];
 export const NO_OVERRIDES: FilterOverrides = Object.freeze(Object.create(null) as FilterOverrides);
 
 export interface HttpFilterParser<Config = unknown> extends FilterParser<Config> {

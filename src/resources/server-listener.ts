@@ -10,11 +10,9 @@ import { type Chain, chainsOf, filterTypesOf, validateHttpChain } from './filter
 import type { Listener } from './model/routes';
 import type { ServerChain } from './model/server';
 import type { DownstreamTls } from './model/tls';
-import { wrongType } from './type-url';
+import { DOWNSTREAM_TLS, RAW_BUFFER, wrongType } from './type-url';
 import type { Validation } from './validation';
 
-const DOWNSTREAM_TLS = 'envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext';
-const RAW_BUFFER = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
 const NETWORK_RBAC = 'envoy.extensions.filters.network.rbac.v3.RBAC';
 const HANDSHAKE_TIMEOUT_MS = 10_000;
 /** Fields that the schema skips, though they would change which chain a connection gets. */

@@ -1,6 +1,11 @@
 import { quote } from '../util/text';
 import { typeNameOf } from '../wire/scalars';
 
+export const DOWNSTREAM_TLS = 'envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext';
+export const RAW_BUFFER = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
+/** They carry any message as JSON. */
+export const TYPED_STRUCTS = ['xds.type.v3.TypedStruct', 'udpa.type.v1.TypedStruct'];
+
 export function isSameType(a: string, b: string): boolean {
   return a === b || typeNameOf(a) === typeNameOf(b);
 }

@@ -33,7 +33,7 @@ export function describeMatch(match: RouteMatch): string {
     .join(', ');
 }
 
-export function describePath(path: PathMatcher): string {
+function describePath(path: PathMatcher): string {
   if (path.kind === 'regex') return `path matches ${quote(path.regex.source)}`;
   if (path.kind === 'prefix' && path.value === '') return 'any path';
   return `${PATH_WORDS[path.kind]} ${quote(path.value)}${path.ignoreCase ? ' in any case' : ''}`;

@@ -1,6 +1,6 @@
-import { bitsOf } from '../resources/filter-chain-match';
 import type { ChainMatch, ServerChain, ServerListener } from '../resources/model/server';
 import type { Ends } from '../routing/peer';
+import { bitsOf } from '../util/ip-bits';
 
 const NO_MATCH = -1;
 

@@ -1,4 +1,7 @@
 import type { PeerCertificate } from 'node:tls';
+import { lazy } from '../util/lazy';
+
+const peers = lazy(() => require('../routing/peer') as typeof import('../routing/peer'));
 
 /** Who a caller's verified certificate says it is. */
 export interface PeerIdentity {
@@ -13,9 +16,5 @@ export function getPeerIdentity(call: {
   getAuthContext(): { sslPeerCertificate?: PeerCertificate } | null;
 }): PeerIdentity | undefined {
   const certificate = call.getAuthContext()?.sslPeerCertificate;
-  return (
-    certificate && (peers ??= require('../routing/peer') as typeof import('../routing/peer')).identityOf(certificate)
-  );
+  return certificate && peers().identityOf(certificate);
 }
-
-let peers: typeof import('../routing/peer') | undefined;

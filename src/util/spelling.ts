@@ -1,3 +1,5 @@
+import { fold } from './text';
+
 /** Longer than any name in the schema, and it bounds the cost of a comparison. */
 const MAX_LENGTH = 200;
 
@@ -7,7 +9,6 @@ export interface Nearest {
   readonly isSlip: boolean;
 }
 
-const fold = (name: string): string => name.replace(/[\s_-]/g, '').toLowerCase();
 const withoutDigits = (name: string): string => name.replace(/\d/g, '');
 
 /** Insertions, deletions, replacements and swaps of neighbours. It gives up at `limit`. */

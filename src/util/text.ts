@@ -47,3 +47,12 @@ export function connectionFailure(details: string): string {
     .replace(/ \(\d{4}-\d\d-\d\dT[\d:.]+Z\)/, '')
     .trim();
 }
+
+/** What is left of a key or an enum value once its spelling is set aside. */
+export function fold(name: string): string {
+  return name.replace(/[\s_-]/g, '').toLowerCase();
+}
+
+export function plural(count: number, noun: string): string {
+  return `${count} ${noun}${count === 1 ? '' : 's'}`;
+}

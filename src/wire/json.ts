@@ -7,6 +7,7 @@ import { didYouMean, type Nearest, nearest } from '../util/spelling';
 import { listSome, printable, quote, snakeCase, truncate } from '../util/text';
 import { schema } from './generated/schema';
 import { isObject, misfit, spellsDefault, tidyScalar, tidyWellKnown } from './json-values';
+import { typeNameOf } from './scalars';
 
 const MAX_DEPTH = 100;
 const MAX_DETAIL_LENGTH = 300;
@@ -58,7 +59,7 @@ export function encodeAny(json: unknown, lenient?: Lenient): EncodedAny {
 
 /** The message that a type URL names, if the schema has it. */
 export function typeOf(typeUrl: string): Type | undefined {
-  return typesByName.get(typeUrl.slice(typeUrl.lastIndexOf('/') + 1));
+  return typesByName.get(typeNameOf(typeUrl));
 }
 
 // Root.lookup() also accepts partial names, which would give a foreign type one of our messages.
@@ -96,7 +97,7 @@ function readAny(json: unknown, path: string, depth: number, lenient?: Lenient):
   }
   const type = typeOf(typeUrl);
   if (!type) {
-    const name = typeUrl.slice(typeUrl.lastIndexOf('/') + 1);
+    const name = typeNameOf(typeUrl);
     const meant = lenient && search(Any, name, path, lenient);
     if (!meant?.isSlip) return { typeUrl, bytes: NO_BYTES };
     throw new JsonError(child(path, '@type'), `is not a known type${didYouMean(meant.name)}`);

@@ -1,6 +1,6 @@
 // What the tree needs of a dump that came over the network. Other fields pass unchecked, so that
 // a newer process can be read.
-import { isObject } from '../../client/bootstrap/field';
+import { isObject } from '../../util/objects';
 
 /** A field whose name ends in `?` is optional. */
 type Shape = 'string' | 'number' | readonly [Shape] | { readonly [field: string]: Shape };

@@ -2,9 +2,9 @@ import type { ClusterDump, TargetDump, XdsDump } from '../../client/dump';
 import { LINKERD_STATES, linkerdStates } from '../../client/dump/linkerd';
 import type { EndpointDump, RouteDump, TableDump } from '../../client/dump/types';
 import { percent } from '../../routing/describe';
-import { listSome, quote } from '../../util/text';
+import { listSome, plural, quote } from '../../util/text';
 import { bad, bold, dim, good, type Part, type Terminal, warn } from '../terminal';
-import { plural, seconds, variantOf } from '../words';
+import { seconds, variantOf } from '../words';
 import { type Found, ResourceIndex } from './resources';
 
 interface Branch {

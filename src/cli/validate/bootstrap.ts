@@ -1,14 +1,15 @@
 import { admitSource } from '../../client/admission';
 import { type Bootstrap, loadBootstrap } from '../../client/bootstrap';
-import { Field, fold, isObject } from '../../client/bootstrap/field';
+import { Field } from '../../client/bootstrap/field';
 import { tlsScopeOf } from '../../client/tls-scope';
 import { ClusterType, ListenerType, SecretType } from '../../resources/types';
 import type { ValidationContext } from '../../resources/validation';
 import { DocumentError } from '../../util/document';
 import { messageOf } from '../../util/errors';
 import { Log } from '../../util/log';
+import { isObject } from '../../util/objects';
 import { didYouMean, nearest } from '../../util/spelling';
-import { quote } from '../../util/text';
+import { fold, quote } from '../../util/text';
 import { reportUnreadFields } from './grpc-fields';
 import { routesIn } from './limitations';
 import type { Report } from './report';

@@ -1,7 +1,8 @@
 // A client must ignore the fields of a gRPC bootstrap that it does not know (gRFC A27), so a
 // misspelt one would never come to light.
-import { fold, isObject } from '../../client/bootstrap/field';
+import { isObject } from '../../util/objects';
 import { nearest } from '../../util/spelling';
+import { fold } from '../../util/text';
 import type { Report } from './report';
 
 /** The fields that are read, of an object or of each item of a list. `*` stands for any name. */

@@ -1,7 +1,6 @@
 import { kindOfPath } from '../../resources/validation';
 import { didYouMean } from '../../util/spelling';
-import { truncateMiddle } from '../../util/text';
-import { plural } from '../words';
+import { plural, truncateMiddle } from '../../util/text';
 
 const MAX_LINE_LENGTH = 1000;
 

@@ -1,7 +1,7 @@
 import type { ChannelCredentialsConfig, ServerConfig } from '../../sources/server-config';
 import type { Log } from '../../util/log';
-import { quote } from '../../util/text';
-import { type Field, fold } from './field';
+import { fold, quote } from '../../util/text';
+import type { Field } from './field';
 import { readPath } from './tls-config';
 
 /** Takes every type in `call_creds` that we support, and passes over the rest (gRFC A97). */

@@ -1,7 +1,7 @@
 import type { ChannelCredentialsConfig } from '../../sources/server-config';
 import type { Log } from '../../util/log';
-import { listSome, quote } from '../../util/text';
-import { type Field, fold } from './field';
+import { fold, listSome, quote } from '../../util/text';
+import type { Field } from './field';
 
 type Reader = (config: Field, log: Log) => ChannelCredentialsConfig;
 

@@ -1,8 +1,8 @@
 import { DocumentError } from '../../util/document';
 import { nearest } from '../../util/spelling';
-import { truncate } from '../../util/text';
+import { fold, truncate } from '../../util/text';
 import { encodeJson, JsonError } from '../../wire/json';
-import { type Field, fold } from './field';
+import type { Field } from './field';
 
 /** Reads the parts of an Envoy bootstrap, and keeps the paths of those that have no effect. */
 export class Reading {

@@ -1,7 +1,7 @@
-import { quote } from '../../util/text';
+import { fold, quote } from '../../util/text';
 import type { EnvoyConfig, UnreadableResource } from './envoy-config';
 import { type Reading, Unreadable } from './envoy-fields';
-import { type Field, fold } from './field';
+import type { Field } from './field';
 
 const TYPE_NAMES = {
   Listener: 'envoy.config.listener.v3.Listener',

@@ -1,7 +1,9 @@
+import { isObject } from '../../util/objects';
+import { fold } from '../../util/text';
 import type { MetricsSinkConfig } from './envoy-config';
 import type { Reading } from './envoy-fields';
 import type { SourceReader } from './envoy-sources';
-import { type Field, fold, isObject } from './field';
+import type { Field } from './field';
 
 const SINK_NAME = 'envoy.stat_sinks.metrics_service';
 const SINK_TYPE = 'envoy.config.metrics.v3.MetricsServiceConfig';

@@ -1,7 +1,9 @@
 // Recognises the retired v2 API. Its fields are unknown to our schema, and skipping one such as
 // `tls_context` would change a bootstrap's meaning.
 import { isV2 } from '../../resources/type-url';
-import { type Field, fold, isObject } from './field';
+import { isObject } from '../../util/objects';
+import { fold } from '../../util/text';
+import type { Field } from './field';
 
 const PROBLEM = 'is from the xDS v2 API; v3 is needed';
 

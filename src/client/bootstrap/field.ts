@@ -1,14 +1,6 @@
 import { DocumentError } from '../../util/document';
-import { quote } from '../../util/text';
-
-/** What is left of a key or an enum value once its spelling is set aside. */
-export function fold(name: string): string {
-  return name.replace(/[\s_-]/g, '').toLowerCase();
-}
-
-export function isObject(value: unknown): value is Record<string, unknown> {
-  return typeof value === 'object' && value !== null && !Array.isArray(value);
-}
+import { isObject } from '../../util/objects';
+import { fold, quote } from '../../util/text';
 
 /** A place in the bootstrap. It may be unset, and its errors name its path but not its value. */
 export class Field {

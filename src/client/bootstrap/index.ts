@@ -1,9 +1,10 @@
 import { DocumentError, parseDocument } from '../../util/document';
 import { XdsError } from '../../util/errors';
 import type { Log } from '../../util/log';
+import { isObject } from '../../util/objects';
 import { quote } from '../../util/text';
 import { checkSize, MIB, readTextFile } from '../../util/text-file';
-import { Field, isObject } from './field';
+import { Field } from './field';
 import { type Bootstrap, readGrpcBootstrap } from './grpc-bootstrap';
 
 export type { Bootstrap };

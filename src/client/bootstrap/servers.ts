@@ -2,9 +2,9 @@ import type { ServerFeatures } from '../../resources/server-features';
 import type { ServerConfig } from '../../sources/server-config';
 import { XdsError } from '../../util/errors';
 import type { Log } from '../../util/log';
-import { quote } from '../../util/text';
+import { fold, quote } from '../../util/text';
 import { readChannelCredentials } from './credentials';
-import { type Field, fold } from './field';
+import type { Field } from './field';
 import { readServerUri } from './server-uri';
 
 type ApiType = ServerConfig['apiType'];

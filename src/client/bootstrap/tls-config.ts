@@ -2,8 +2,8 @@ import { resolve } from 'node:path';
 import type { WatchedFiles } from '../../resources/model/tls';
 import type { ChannelCredentialsConfig } from '../../sources/server-config';
 import type { Log } from '../../util/log';
-import { listSome, quote } from '../../util/text';
-import { type Field, fold } from './field';
+import { fold, listSome, quote } from '../../util/text';
+import type { Field } from './field';
 
 const DEFAULT_REFRESH_INTERVAL_MS = 600_000;
 const KNOWN = [

@@ -105,7 +105,3 @@ export class Report {
     return { name, state: fault ? 'broken' : unbroken, summary: printable(summary ?? ''), notes };
   }
 }
-
-export function count(number: number, noun: string): string {
-  return `${number} ${noun}${number === 1 ? '' : 's'}`;
-}

@@ -5,13 +5,13 @@ import type { ResourceType } from '../../resources/resource-type';
 import { ClusterType, EndpointsType } from '../../resources/types';
 import { ListenerType, RouteConfigurationType } from '../../resources/types';
 import { XdsError } from '../../util/errors';
-import { listSome, quote } from '../../util/text';
+import { listSome, plural, quote } from '../../util/text';
 import type { Entry } from '../../watchers/store/entry';
 import type { Store } from '../../watchers/store/store';
 import { FOR_GRPC } from '../../wire/runtime';
 import type { Mesh } from '../mesh';
 import { ADVICE } from './advice';
-import { count, type Report } from './report';
+import type { Report } from './report';
 
 interface Sighting<T = unknown> {
   /** Its type. */
@@ -77,7 +77,7 @@ export class ResourceChain {
     }
     if (held.length === 0) return;
     report.checked('version', describeVersions(held));
-    report.checked('ack', `${count(held.length, 'resource')} accepted`);
+    report.checked('ack', `${plural(held.length, 'resource')} accepted`);
     report.checked('references', describeReferences(held));
     for (const sighting of held) this.noteOn(sighting, report);
   }
@@ -124,7 +124,7 @@ export class ResourceChain {
 
 function describeReferences(held: readonly Sighting[]): string {
   return byType(held, (label, all) =>
-    all.length > 1 ? count(all.length, label) : all[0]?.subject,
+    all.length > 1 ? plural(all.length, label) : all[0]?.subject,
   );
 }
 

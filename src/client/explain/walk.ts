@@ -6,14 +6,14 @@ import { describeMatch, percent } from '../../routing/describe';
 import { normalizePath } from '../../routing/path';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
-import { quote } from '../../util/text';
+import { plural, quote } from '../../util/text';
 import type { RouteTable } from '../../watchers/graph/route-table';
 import { outcomeOf } from './actions';
 import { explainCluster } from './clusters';
 import { checkFilters } from './filters';
 import type { Prober } from './probe';
 import type { Candidate } from './reach';
-import { count, type Fault, type Report } from './report';
+import type { Fault, Report } from './report';
 import { tryRoutes } from './routes';
 
 export type Table = Pick<RouteTable, 'listener' | 'http' | 'routeConfiguration' | 'virtualHost'>;
@@ -133,7 +133,7 @@ function noRoute(where: string, share: number, { request }: Report): Fault {
 function summarize(candidates: readonly Candidate[], report: Report): void {
   const up = candidates.filter(({ reach }) => reach === 'up');
   const untried = candidates.filter(({ reach }) => !reach).length;
-  const total = count(candidates.length, 'usable endpoint');
+  const total = plural(candidates.length, 'usable endpoint');
   report.checked(
     'endpoints',
     `${up.length} up of ${total}${untried ? `; ${untried} not tried` : ''}`,

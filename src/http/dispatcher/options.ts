@@ -2,13 +2,12 @@
 // a caller's mistake is never counted against an endpoint.
 import { stringify } from 'node:querystring';
 import { type Dispatcher, errors } from 'undici';
+import { NOT_IN_VALUE, TOKEN } from '../../util/http-syntax';
 import { quote } from '../../util/text';
 import { HeaderList } from '../headers';
 import { HttpRequest } from '../request';
 import { toBody } from './body';
 
-const TOKEN = /^[\w!#$%&'*+.^`|~-]+$/;
-const NOT_IN_VALUE = /[^\t\x20-\x7e\x80-\xff]/;
 const PATH = /^\/[\x21-\xff]*$/;
 
 class OutboundRequest extends HttpRequest {

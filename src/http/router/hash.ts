@@ -1,28 +1,10 @@
 // A request's hash for ring hash and Maglev, equal to Envoy's for the same request.
 import { randomBytes } from 'node:crypto';
-import type { XXHashAPI } from 'xxhash-wasm' with { 'resolution-mode': 'import' };
+import { combineHashes, xxhash } from '../../lb/policies/xxhash';
 import type { HttpHashPolicy } from '../../resources/model/http';
 import type { HttpRequest } from '../request';
 
 type CookiePolicy = Extract<HttpHashPolicy, { kind: 'cookie' }>;
-
-let xxhash: XXHashAPI | undefined;
-let loading: Promise<void> | undefined;
-let loaded = false;
-
-/** What to wait for before the first hash: WebAssembly compiles only asynchronously. */
-export function hashLoading(): Promise<void> | undefined {
-  return loaded ? undefined : (loading ??= load());
-}
-
-async function load(): Promise<void> {
-  try {
-    xxhash = await (require('xxhash-wasm') as () => Promise<XXHashAPI>)();
-  } catch {
-    // A policy that needs the hash meets the same failure, and reports it.
-  }
-  loaded = true;
-}
 
 /**
  * Undefined if no policy applies. `self` stands for this process where it is the caller.
@@ -34,16 +16,16 @@ export function hashRequest(
   self: string,
   setCookie: (header: string) => void,
 ): bigint | undefined {
-  if (!xxhash) return undefined;
+  const hasher = xxhash();
+  // A policy that needs the hash meets the same failure, and reports it.
+  if (!hasher || hasher instanceof Error) return undefined;
   let result: bigint | undefined;
   for (const policy of policies) {
     let hash: bigint | undefined;
     for (const value of valuesOf(policy, request, self, setCookie)) {
-      hash = xxhash.h64Raw(Buffer.from(value, 'latin1'), hash);
+      hash = hasher.hashBytes(Buffer.from(value, 'latin1'), hash);
     }
-    if (hash !== undefined) {
-      result = (result ? BigInt.asUintN(64, result << 1n) | (result >> 63n) : 0n) ^ hash;
-    }
+    if (hash !== undefined) result = combineHashes(result, hash);
     if (policy.terminal && result !== undefined) break;
   }
   return result;

@@ -1,3 +1,4 @@
+import { loadXxhash } from '../../lb/policies/xxhash';
 import type { ConnectionManager } from '../../resources/model/routes';
 import { NONE } from '../../resources/validation';
 import type { Exchange, Filter, Refusal } from '../../routing/filters/filter';
@@ -12,7 +13,6 @@ import { findDestination, noRoute, type Destination } from './destination';
 import { whyNoUpgrade, whyUnforwardable } from './destination';
 import { FilterRun } from './filter-run';
 import { RoutedForwarding } from './forwarding';
-import { hashLoading } from './hash';
 import { admit } from './listener-settings';
 import { unroutedChoice } from './plan';
 import { Reply } from './reply';
@@ -136,7 +136,7 @@ export class Passage implements Flow {
     if (reply.answerByRoute(plan, request)) return;
     const failure = whyUnforwardable(destination, request);
     if (failure) return reply.fail(failure);
-    const loading = plan.hashPolicies.length > 0 && hashLoading();
+    const loading = plan.hashPolicies.length > 0 && loadXxhash();
     if (loading) return this.after(loading, () => this.act(destination));
 
     const forwarding = new RoutedForwarding(context, request, destination, reply);

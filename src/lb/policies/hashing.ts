@@ -1,15 +1,15 @@
 // What ring hash and Maglev share: the request's hash, and connecting only where requests lead.
-import type { XXHashAPI } from 'xxhash-wasm' with { 'resolution-mode': 'import' };
 import type { Locality } from '../../resources/model/clusters';
 import { NONE } from '../../resources/validation';
 import type { Random } from '../../util/clock';
-import { messageOf, XdsError } from '../../util/errors';
+import { XdsError } from '../../util/errors';
 import type { Host } from '../host';
 import type { PickRequest, Policy, PolicyContext } from '../policy';
 import type { ConnectionState } from '../transport';
 import { combinedWeights } from './combined-weights';
+import { combineHashes, type Hasher, loadXxhash, xxhash } from './xxhash';
 
-export type Hash = XXHashAPI['h64'];
+export type Hash = Hasher['hash'];
 
 export interface HashedHost {
   readonly key: string;
@@ -28,22 +28,6 @@ export type TableBuilder = (hosts: readonly HashedHost[], hash: Hash) => HashTab
 /** How many slots of failed hosts a request passes. It covers the whole of the largest ring. */
 const MAX_WALK = 4097;
 
-/** Unset until WebAssembly has compiled it, which it does only asynchronously. */
-let hasher: Hash | XdsError | undefined;
-let loading: Promise<void> | undefined;
-
-async function load(): Promise<void> {
-  try {
-    // The package has a CommonJS build, but types only for its ES module.
-    const xxhash = require('xxhash-wasm') as () => Promise<XXHashAPI>;
-    const api = await xxhash();
-    hasher = (text, seed) => api.h64(text, seed);
-  } catch (cause) {
-    const problem = `Ring hash and Maglev need WebAssembly, which failed: ${messageOf(cause)}`;
-    hasher = new XdsError('POLICY_FAILED', problem, { cause });
-  }
-}
-
 /** The route's hash policies, combined as gRFC A42 says. If none applies, any hash will do. */
 function hashOf(request: PickRequest, hash: Hash, random: Random): bigint {
   let result: bigint | undefined;
@@ -57,10 +41,7 @@ function hashOf(request: PickRequest, hash: Hash, random: Random): bigint {
       if (text !== undefined && rewrite)
         text = rewrite.regex.replaceAll(text, rewrite.substitution);
     }
-    if (text !== undefined) {
-      const rotated = result ? BigInt.asUintN(64, result << 1n) | (result >> 63n) : 0n;
-      result = rotated ^ hash(text);
-    }
+    if (text !== undefined) result = combineHashes(result, hash(text));
     if (policy.terminal && result !== undefined) break;
   }
   return result ?? hash(String(random()));
@@ -78,8 +59,7 @@ export class HashingPolicy implements Policy {
     private readonly localityWeights: boolean,
     private readonly context: PolicyContext,
   ) {
-    if (hasher) return;
-    void (loading ??= load()).then(() => {
+    void loadXxhash()?.then(() => {
       if (!this.closed) context.changed();
     });
   }
@@ -111,17 +91,20 @@ export class HashingPolicy implements Policy {
 
   wake(): void {
     // A request may be waiting for the hash, and will lead the way. Otherwise we are asked again.
-    if (!hasher) return;
+    if (!xxhash()) return;
     this.members.find(({ host }) => host.state === 'idle')?.host.connect();
   }
 
   pick<H extends Host>(ready: readonly H[], request: PickRequest): H | undefined {
+    const hasher = xxhash();
     if (!hasher) return undefined;
     if (hasher instanceof XdsError) throw hasher;
     const { members } = this;
-    const table = (this.table ??= this.build(members, hasher));
+    const table = (this.table ??= this.build(members, hasher.hash));
     const { slots } = table;
-    const first = table.slotOf((request.hash ??= hashOf(request, hasher, this.context.random)));
+    const first = table.slotOf(
+      (request.hash ??= hashOf(request, hasher.hash, this.context.random)),
+    );
     for (let step = 0; step < Math.min(slots.length, MAX_WALK); step++) {
       const host = members[slots[(first + step) % slots.length] ?? 0]?.host;
       if (host?.state !== 'failed') return host as H | undefined;

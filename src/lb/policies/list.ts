@@ -1,4 +1,5 @@
 import type { PolicyConfig } from '../../resources/model/clusters';
+import { TYPED_STRUCTS } from '../../resources/type-url';
 import type { Validation } from '../../resources/validation';
 import { listSome, quote } from '../../util/text';
 import type * as wire from '../../wire/config';
@@ -7,8 +8,6 @@ import { BUILT_IN, configOf } from '.';
 import { WrrLocality } from './messages';
 
 const PACKAGE = 'envoy.extensions.load_balancing_policies';
-/** The two have the same fields. */
-const TYPED_STRUCTS = ['xds.type.v3.TypedStruct', 'udpa.type.v1.TypedStruct'];
 const MAX_DEPTH = 16;
 
 /** How many lists deep each validation is. */

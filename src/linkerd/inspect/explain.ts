@@ -2,12 +2,12 @@ import { ADVICE as XDS_ADVICE } from '../../client/explain/advice';
 import { ExplainedGraph } from '../../client/explain/graph';
 import { Patience } from '../../client/explain/patience';
 import { Prober } from '../../client/explain/probe';
-import { count, type Fault, Report } from '../../client/explain/report';
+import { type Fault, Report } from '../../client/explain/report';
 import { ExplainedRequest } from '../../client/explain/request';
 import type { ExplainOptions, Explanation, LinkName } from '../../client/explain/types';
 import { walk } from '../../client/explain/walk';
 import { XdsError } from '../../util/errors';
-import { listSome, quote } from '../../util/text';
+import { listSome, plural, quote } from '../../util/text';
 import type { Feed } from '../destination/feed';
 import type { Service } from '../destination/service';
 import type { LinkerdMesh } from '../mesh';
@@ -134,7 +134,7 @@ function reportFeeds(feeds: readonly Feed[], report: Report): void {
   const held = feeds.filter(({ version }) => version > 0);
   if (held.length > 0) {
     report.checked('version', "Linkerd's messages have none");
-    report.checked('ack', `the messages of ${count(held.length, 'stream')} are in use`);
+    report.checked('ack', `the messages of ${plural(held.length, 'stream')} are in use`);
   }
   for (const feed of feeds) {
     const { version, fault = feed.controller.error, skipped, subject } = feed;

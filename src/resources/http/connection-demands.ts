@@ -6,10 +6,9 @@ import { typeNameOf } from '../../wire/scalars';
 import { type Chain, filterTypesOf } from '../filter-chains';
 import { SKIPPED_FILTER } from '../http-filters';
 import type { ConnectionDemands } from '../model/http-settings';
+import { DOWNSTREAM_TLS, RAW_BUFFER } from '../type-url';
 import type { Validation } from '../validation';
 
-const DOWNSTREAM_TLS = 'envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext';
-const RAW_BUFFER = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
 const FILTER_CHAIN_MATCHER = 32;
 const FCDS_CONFIG = 36;
 const REQUIRE_CLIENT_CERTIFICATE = 2;

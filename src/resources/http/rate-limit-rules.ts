@@ -4,7 +4,7 @@ import type { RateLimitAction, RateLimitRule } from '../model/rate-limits';
 import type { Validation } from '../validation';
 import { headerToRead } from './text';
 
-const MAX_STAGE = 10;
+export const MAX_STAGE = 10;
 const MAX_HITS = 1_000_000_000;
 
 /** Reads the field `rate_limits`, of a route, a virtual host or a filter. */

@@ -1,9 +1,8 @@
 // Text from configuration that ends up in an HTTP message. No error quotes a value: it may be a token.
+import { NOT_IN_VALUE, TOKEN } from '../../util/http-syntax';
 import { quote } from '../../util/text';
 import type { Validation } from '../validation';
 
-const TOKEN = /^[\w!#$%&'*+.^`|~-]+$/;
-const NOT_IN_VALUE = /[^\t -~\x80-\xff]/;
 const NOT_IN_PATH = /[^!-~\x80-\xff]/;
 const NOT_IN_HOST = /[^\w.~!$&'()*+,;=:%[\]-]/;
 const MAX_BYTES = 16_384;

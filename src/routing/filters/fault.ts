@@ -3,6 +3,7 @@ import type { Validation } from '../../resources/validation';
 import { holdProcess } from '../../util/clock';
 import type { RuntimeSnapshot } from '../../util/environment';
 import { XdsError } from '../../util/errors';
+import { lazy } from '../../util/lazy';
 import { statusName } from '../../util/status';
 import type * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/fault';
@@ -41,8 +42,7 @@ interface FaultConfig {
 type Setting = 'delayShare' | 'delayMs' | 'abortShare' | 'httpStatus' | 'grpcStatus' | 'maxActive';
 type Overrides = Readonly<Record<Setting, number | undefined>>;
 
-const scopes = (): typeof import('./fault-scope') =>
-  require('./fault-scope') as typeof import('./fault-scope');
+const scopes = lazy(() => require('./fault-scope') as typeof import('./fault-scope'));
 
 /** The limit is on the whole process, across clients and channels. */
 let activeFaults = 0;

@@ -1,6 +1,7 @@
 // Cookie session affinity (gRFCs A55, A60 and A61).
 import { wrongType } from '../../resources/type-url';
 import type { Validation } from '../../resources/validation';
+import { TOKEN } from '../../util/http-syntax';
 import { quote } from '../../util/text';
 import { envoy } from '../../wire/generated/session';
 import { typeNameOf } from '../../wire/scalars';
@@ -14,8 +15,6 @@ type StatefulSession = envoy.extensions.filters.http.stateful_session.v3.Statefu
 
 const TYPE = 'envoy.extensions.filters.http.stateful_session.v3.StatefulSession';
 const COOKIE_STATE = 'envoy.extensions.http.stateful_session.cookie.v3.CookieBasedSessionState';
-/** RFC 6265, section 4.1.1. */
-const TOKEN = /^[\w!#$%&'*+.^`|~-]+$/;
 const ATTRIBUTE_VALUE = /^[ -:<-~]*$/;
 
 interface Cookie {

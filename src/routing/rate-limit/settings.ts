@@ -1,4 +1,5 @@
 // What the local and the global filter have in common.
+import { MAX_STAGE } from '../../resources/http/rate-limit-rules';
 import type { Validation } from '../../resources/validation';
 import type { Environment } from '../../util/environment';
 import type { envoy } from '../../wire/generated/config';
@@ -7,7 +8,6 @@ import type { RuleChoice } from './descriptors';
 
 type Message<M> = M | null | undefined;
 
-const MAX_STAGE = 10;
 const RESOURCE_EXHAUSTED = 8;
 const HOST_RULES = ['unless_route', 'include', 'ignore'] as const;
 

@@ -18,7 +18,7 @@ export interface Authorities {
   readonly bundles?: BundleMap;
 }
 
-export const SYSTEM_ROOTS: Authorities = {};
+const SYSTEM_ROOTS: Authorities = {};
 
 const certificates = new WeakMap<object, Reloading<OwnCertificate>>();
 const authorities = new WeakMap<object, Reloading<Authorities>>();

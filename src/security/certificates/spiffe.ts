@@ -2,6 +2,7 @@
 import { X509Certificate } from 'node:crypto';
 import type { DetailedPeerCertificate } from 'node:tls';
 import { parseDocument } from '../../util/document';
+import { isObject } from '../../util/objects';
 import { quote } from '../../util/text';
 import { readAltNames } from '../alt-names';
 
@@ -12,10 +13,6 @@ const TRUST_DOMAIN = /^[a-z0-9._-]{1,255}$/;
 const SPIFFE_ID = /^spiffe:\/\/([a-z0-9._-]{1,255})(?:\/(?!\.\.?(?:\/|$))[\w.-]+)+$/;
 const MAX_ID_LENGTH = 2048;
 const MAX_CHAIN_LENGTH = 16;
-
-function isObject(value: unknown): value is Record<string, unknown> {
-  return typeof value === 'object' && value !== null && !Array.isArray(value);
-}
 
 function parseKey(key: unknown, path: string): X509Certificate[] {
   if (!isObject(key) || typeof key.use !== 'string') throw new Error(`has no ${path}.use`);
