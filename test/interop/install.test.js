@@ -87,7 +87,7 @@ async function copyRepository(name) {
   return copy;
 }
 
-/** Makes `node` the one that npm, npx and the installed command run on. */
+/** Makes `node` the one that npm and the installed command run on. */
 const pathWith = node => ({ PATH: `${path.dirname(node)}${path.delimiter}${userEnv.PATH}` });
 
 /** Resolves with the folder of a new app. */
@@ -170,7 +170,8 @@ t.test('installed from a tarball', { timeout: 3 * INSTALL_MS }, async t => {
   for (const executable of NODES) {
     const env = { ...variables, ...pathWith(executable) };
     const node = (args, cwd = app) => run(cwd, [executable, ...args], { env, exitMs: EXIT_MS });
-    const npx = (...args) => run(app, ['npx', '--no', 'xds-mesh', ...args], { env });
+    const command = (...args) =>
+      run(app, [path.join(app, 'node_modules/.bin/xds-mesh'), ...args], { env });
     const on = `on Node ${(await node(['--version'])).stdout.trim()}`;
 
     for (const [program, [promise, output]] of Object.entries(PROGRAMS)) {
@@ -202,9 +203,9 @@ t.test('installed from a tarball', { timeout: 3 * INSTALL_MS }, async t => {
     });
 
     await t.test(`${on}, the command explains a target and runs its demo`, async t => {
-      const explained = JSON.parse((await npx('explain', 'orders', '--json')).stdout);
+      const explained = JSON.parse((await command('explain', 'orders', '--json')).stdout);
       t.match(explained.clusters, [{ name: 'orders', endpoints: [{ state: 'up' }] }]);
-      const { stdout, stderr } = await npx('demo');
+      const { stdout, stderr } = await command('demo');
       t.match(stdout, /canary/i);
       t.match(stdout, /TTL/);
       t.equal(stderr, '');
