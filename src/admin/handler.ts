@@ -69,7 +69,8 @@ class Admin {
     private readonly client: MeshClient | undefined,
     private readonly targets: readonly string[],
   ) {
-    // The environment's client waits for the first request, in case `register()` is yet to name one.
+    // The environment's client waits for the first request, in case `register()` is yet to name
+    // one.
     if (client ?? isRegistered()) this.follow();
   }
 

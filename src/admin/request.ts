@@ -1,13 +1,13 @@
 import type { IncomingMessage } from 'node:http';
 
-export interface AdminRequest {
+interface AdminRequest {
   readonly route: 'ready' | 'config_dump' | 'page' | 'view' | undefined;
   readonly parameters: URLSearchParams;
 }
 
 /**
- * Only Express says where a handler is mounted, so elsewhere the end of the path decides. A probe of
- * a misspelt `/ready` must fail, so a path with no final slash is the page only to a browser.
+ * Only Express says where a handler is mounted, so elsewhere the end of the path decides. A probe
+ * of a misspelt `/ready` must fail, so a path with no final slash is the page only to a browser.
  */
 export function parseRequest(request: IncomingMessage & { baseUrl?: string }): AdminRequest {
   const [path = '', ...query] = (request.url ?? '').split('?');

@@ -36,7 +36,9 @@ export const parseTargetOrUrl = (text: string): string =>
 
 export const collect = (item: string, earlier: string[] = []): string[] => [...earlier, item];
 
-/** Unset if one is not `name:value`. The values of a repeated name are joined, as HTTP joins them. */
+/**
+ * Unset if one is not `name:value`. The values of a repeated name are joined, as HTTP joins them.
+ */
 export function parseHeaders(lines: readonly string[]): Record<string, string> | undefined {
   const headers = new Map<string, string>();
   for (const line of lines) {

@@ -8,7 +8,7 @@ const STYLES = {
   warn: [33, 39],
 } as const;
 
-export type Style = keyof typeof STYLES;
+type Style = keyof typeof STYLES;
 
 /** A piece of a line. One that is false or unset is left out. */
 export type Part = string | { readonly style: Style; readonly text: string } | false | undefined;

@@ -16,7 +16,9 @@ export interface ResponseSink {
   fail(failure: Failure): void;
 }
 
-/** The mesh has no response to give. A dispatcher rejects with `error`; a gateway answers `status`. */
+/**
+ * The mesh has no response to give. A dispatcher rejects with `error`; a gateway answers `status`.
+ */
 export interface Failure {
   readonly error: XdsError;
   /** What Envoy would answer. */

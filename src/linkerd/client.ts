@@ -22,7 +22,10 @@ export class LinkerdClient {
   readonly #mesh: LinkerdMesh;
   #closing: Promise<unknown> | undefined;
 
-  /** Reads the options and the `LINKERD2_PROXY_*` variables. Throws an `XdsError` if they are unusable. */
+  /**
+   * Reads the options and the `LINKERD2_PROXY_*` variables. Throws an `XdsError` if they are
+   * unusable.
+   */
   constructor(options: LinkerdClientOptions = {}) {
     checkMeterProvider(options.meterProvider);
     this.#mesh = new LinkerdMesh(readConfig(options), options);
@@ -70,7 +73,9 @@ export class LinkerdClient {
     return this;
   }
 
-  /** The state of the controllers, the identity, every target and every served port, as plain JSON. */
+  /**
+   * The state of the controllers, the identity, every target and every served port, as plain JSON.
+   */
   dump(): XdsDump {
     const { dumpMesh } = require('../client/dump') as typeof import('../client/dump');
     return dumpMesh(this.#mesh);

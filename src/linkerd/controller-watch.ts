@@ -12,7 +12,10 @@ export interface WatchHandler {
   /** A stream has begun, the first or a later one. */
   opened?(): void;
   message(bytes: Buffer): void;
-  /** Unless it is `final`, another stream follows. One that ends with OK after a message is no failure. */
+  /**
+   * Unless it is `final`, another stream follows. One that ends with OK after a message is no
+   * failure.
+   */
   failed(error: XdsError, code: status, final: boolean): void;
 }
 

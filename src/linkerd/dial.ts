@@ -11,7 +11,7 @@ import { canonicalDnsName, type IdentityName, isDnsName, otherHolder } from './i
 import { encodeHeader, HEADER_ALPN, type TransportHeader } from './transport-header';
 
 /** What discovery says of a meshed endpoint. Zero and the empty string are unset. */
-export interface PeerHints {
+interface PeerHints {
   readonly identity: IdentityName;
   readonly serverName?: string | undefined;
   /** Of `opaque_transport`. */

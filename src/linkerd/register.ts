@@ -26,7 +26,9 @@ class LinkerdResolver extends XdsResolver {
   }
 }
 
-/** Teaches grpc-js the `linkerd:` scheme. Call it before making the channels that it is to apply to. */
+/**
+ * Teaches grpc-js the `linkerd:` scheme. Call it before making the channels that it is to apply to.
+ */
 export function register({ client }: RegisterOptions = {}): void {
   if (!experimental.CHANNEL_ARGS_CONFIG_SELECTOR_KEY) {
     throw new Error('xds-mesh needs @grpc/grpc-js 1.14; an older version is installed');

@@ -10,7 +10,9 @@ export function withoutScheme(target: string): string {
   return target.replace(/^linkerd:\/\/\//, '');
 }
 
-/** `host:port` as the controllers take it: in lower case, with no trailing dot, and 80 by default. */
+/**
+ * `host:port` as the controllers take it: in lower case, with no trailing dot, and 80 by default.
+ */
 export function canonicalName({ authority, name }: TargetName): string {
   const text = withoutScheme(name).toLowerCase();
   const address = parseHostPort(text) ?? parseHostPort(`${text}:80`);

@@ -117,7 +117,9 @@ export class LoadReporter {
     this.schedule(this.demand);
   }
 
-  /** Counts from the last report, so that a server that repeats itself does not put off the next. */
+  /**
+   * Counts from the last report, so that a server that repeats itself does not put off the next.
+   */
   private schedule(demand: Demand): void {
     const { clock } = this.env;
     const delayMs = this.reportedAt + demand.intervalMs - clock.now();

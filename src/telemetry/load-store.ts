@@ -8,7 +8,9 @@ import type { Environment } from '../util/environment';
 import { type ClusterStats, toDuration } from '../wire/load';
 import { LocalityLoad, type MetricFilter, toMetricFilter } from './locality-load';
 
-/** New localities, drop categories and metrics between two reports. Only an outage gathers so many. */
+/**
+ * New localities, drop categories and metrics between two reports. Only an outage gathers so many.
+ */
 const MAX_UNREPORTED = 100_000;
 
 interface ClusterLoad {

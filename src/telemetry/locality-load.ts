@@ -12,7 +12,9 @@ interface Sum {
   totalMetricValue: number;
 }
 
-/** Which of the backends' metrics are passed on. Names that we do not know are ignored (gRFC A85). */
+/**
+ * Which of the backends' metrics are passed on. Names that we do not know are ignored (gRFC A85).
+ */
 export interface MetricFilter {
   readonly utilizations: readonly Utilization[];
   readonly names: ReadonlySet<string>;

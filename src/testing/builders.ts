@@ -69,8 +69,8 @@ export function listener(
 }
 
 /**
- * The Listener of an `XdsServer` that is bound to `address`, with one filter chain that serves every
- * call. It is named as the template of `ControlPlane.bootstrap()` names it.
+ * The Listener of an `XdsServer` that is bound to `address`, with one filter chain that serves
+ * every call. It is named as the template of `ControlPlane.bootstrap()` names it.
  *
  * `tls` is a DownstreamTlsContext, `filters` are HTTP filters to put before the router, `routes`
  * names a route configuration or is one to inline, and `chain` replaces fields of the filter chain.

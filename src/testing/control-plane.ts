@@ -117,7 +117,9 @@ export class ControlPlane {
     return this.publisher.streams.size;
   }
 
-  /** The latest requests, oldest first: at most 1,000, with at most a million names between them. */
+  /**
+   * The latest requests, oldest first: at most 1,000, with at most a million names between them.
+   */
   get requests(): ClientRequest[] {
     return [...this.log.requests];
   }

@@ -1,7 +1,7 @@
 // Describes elements, and changes the live ones to match. An element whose key stays is kept, and
 // with it the focus, the scroll position and any selected text. Strings only ever become text.
 
-export interface Props {
+interface Props {
   readonly key?: string;
   readonly onclick?: () => void;
   readonly oninput?: (event: Event) => void;

@@ -107,7 +107,9 @@ export class Cards {
     };
   }
 
-  /** Requests are counted by cluster, so a route's are known only if it has its clusters to itself. */
+  /**
+   * Requests are counted by cluster, so a route's are known only if it has its clusters to itself.
+   */
   private rateOf({ route }: RouteNode): number | undefined {
     let total: number | undefined;
     for (const { name } of route.clusters) {

@@ -13,7 +13,9 @@ function searchFor(name: string): string {
   return text.length > MAX_SEARCH_LENGTH ? text.slice(0, MAX_SEARCH_LENGTH) : `"${text}"`;
 }
 
-/** The worst first, and otherwise in the order of the chain, so that a cause precedes its effects. */
+/**
+ * The worst first, and otherwise in the order of the chain, so that a cause precedes its effects.
+ */
 export function* findProblems(dump: XdsDump, index: ResourceIndex): Generator<void, Problem[]> {
   const problems: Problem[] = [];
   for (const server of dump.servers) {

@@ -1,4 +1,5 @@
-// The demo's gRPC backends and callers: ordinary grpc-js, which knows nothing of xDS but the target.
+// The demo's gRPC backends and callers: ordinary grpc-js, which knows nothing of xDS but the
+// target.
 import { promisify } from 'node:util';
 import * as grpc from '@grpc/grpc-js';
 import { DEADLINE_MS, type Backend, type Caller } from './traffic';

@@ -5,7 +5,9 @@ import type { AddressInfo } from 'node:net';
 import { fetch, type Dispatcher } from 'undici';
 import { DEADLINE_MS, type Backend, type Caller } from './traffic';
 
-/** A server on loopback that answers every request with its name, and with 503 while it is failing. */
+/**
+ * A server on loopback that answers every request with its name, and with 503 while it is failing.
+ */
 export async function startHttpBackend(
   name: string,
   isFailing = (): boolean => false,

@@ -8,7 +8,7 @@ import { fetchDump } from './fetch';
 import { gather } from './gather';
 import { Tree } from './tree';
 
-export interface DumpOptions extends ConnectOptions {
+interface DumpOptions extends ConnectOptions {
   readonly from?: URL;
 }
 

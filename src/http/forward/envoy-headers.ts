@@ -3,7 +3,7 @@ import type { Host } from '../../lb/host';
 import type { HeaderList } from '../headers';
 import type { Forwarding } from './forwarding';
 
-export interface AttemptFacts {
+interface AttemptFacts {
   /** From 1. */
   readonly attempts: number;
   readonly followsTimeout: boolean;

@@ -8,7 +8,9 @@ import { Transfer } from './transfer';
 
 export type { Forwarding } from './forwarding';
 
-/** Sends a request to its cluster, as often as its policy allows. The sink may be called at once. */
+/**
+ * Sends a request to its cluster, as often as its policy allows. The sink may be called at once.
+ */
 export function forward(
   forwarding: Forwarding,
   upstreams: Upstreams,

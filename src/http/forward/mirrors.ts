@@ -16,7 +16,9 @@ const HELD = new WeakMap<Upstreams, { bytes: number }>();
 
 const ignore = (): void => undefined;
 
-/** The copies of one request. They go once its body is whole, and nobody waits for their answers. */
+/**
+ * The copies of one request. They go once its body is whole, and nobody waits for their answers.
+ */
 export class Mirrors implements Copies {
   private readonly flows: Pick<Flow, 'abort'>[] = [];
 

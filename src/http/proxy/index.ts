@@ -16,11 +16,18 @@ export interface ProxyHandlerOptions {
   readonly listener: string;
   /** By default the handler makes a client of its own, and closes it when it is closed. */
   readonly client?: XdsClient;
-  /** For the handler's own client: a file's path, or its content. By default the environment names it. */
+  /**
+   * For the handler's own client: a file's path, or its content. By default the environment names
+   * it.
+   */
   readonly bootstrap?: string | object;
-  /** For the handler's own client: what your application handles, by the message name of its config. */
+  /**
+   * For the handler's own client: what your application handles, by the message name of its config.
+   */
   readonly skipFilters?: readonly string[];
-  /** Told why a request was refused or failed, which its caller is not. By default that is logged. */
+  /**
+   * Told why a request was refused or failed, which its caller is not. By default that is logged.
+   */
   readonly onError?: (error: XdsError, req: IncomingMessage) => unknown;
   /** How many hosts are remembered. 10,000 by default. */
   readonly maxHosts?: number;
@@ -32,7 +39,9 @@ export interface ProxyHandler {
   (req: IncomingMessage, res: ServerResponse): void;
   /** For the server's `upgrade` event. */
   readonly upgrade: (req: IncomingMessage, socket: Duplex, head: Buffer) => void;
-  /** Ends upgraded connections and answers new requests with 503. Resolves once the rest have ended. */
+  /**
+   * Ends upgraded connections and answers new requests with 503. Resolves once the rest have ended.
+   */
   readonly close: () => Promise<void>;
 }
 
@@ -70,7 +79,8 @@ export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
     socket.on('error', () => undefined);
     const res = responseOn(req, socket);
     if (!res) return void socket.destroy();
-    // Clients offer h2c on ordinary requests. A tunnel for it would carry requests that no rule sees.
+    // Clients offer h2c on ordinary requests. A tunnel for it would carry requests that no rule
+    // sees.
     if (tokensOf(req.headers.upgrade).includes('h2c')) {
       res.detachSocket(socket);
       return declineUpgrade(req, socket, head);

@@ -2,7 +2,7 @@ import type { IncomingMessage } from 'node:http';
 import type { Environment } from '../../util/environment';
 import { messageOf, type XdsError } from '../../util/errors';
 
-export type ErrorListener = (error: XdsError, req: IncomingMessage) => unknown;
+type ErrorListener = (error: XdsError, req: IncomingMessage) => unknown;
 
 const PERIOD_MS = 60_000;
 const MAX_LINES_PER_CODE = 5;

@@ -57,7 +57,9 @@ export function whyUnforwardable(
   return { error: found.explain(new XdsError('NO_ROUTE', problem)), status };
 }
 
-/** A gateway allows only the upgrades that are listed. A process's own need only not be turned off. */
+/**
+ * A gateway allows only the upgrades that are listed. A process's own need only not be turned off.
+ */
 export function whyNoUpgrade(
   found: Found,
   plan: Plan,

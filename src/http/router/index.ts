@@ -8,7 +8,7 @@ import { Passage, type RouterContext } from './passage';
 
 const MAX_RETRY_BODY_BYTES = 1024 * 1024;
 
-export interface RouterOptions {
+interface RouterOptions {
   listener?: string;
   maxHosts?: number;
   maxRetryBodyBytes?: number;

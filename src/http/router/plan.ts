@@ -31,7 +31,7 @@ export interface Plan {
   readonly bufferLimitBytes: number | undefined;
 }
 
-export class RoutePlans {
+class RoutePlans {
   readonly clusters: ClusterChoice;
   private readonly plans = new Map<WeightedCluster, Plan>();
 

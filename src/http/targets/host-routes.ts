@@ -129,7 +129,9 @@ export class HostRoutes extends Pending implements TableUser {
     else this.use(serving, table);
   }
 
-  /** As in Envoy, a host is asked for only if no inline one covers it, and then takes precedence. */
+  /**
+   * As in Envoy, a host is asked for only if no inline one covers it, and then takes precedence.
+   */
   private choose(routes: RouteConfiguration): VirtualHost | undefined {
     const inline = matchHost(routes, this.name);
     const { vhds } = routes;

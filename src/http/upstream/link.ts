@@ -4,7 +4,7 @@ import type { Clock } from '../../util/clock';
 import type { Dialer } from './dialer';
 import type { Link } from './sender';
 
-export interface LinkRequest {
+interface LinkRequest {
   readonly version: HttpProtocol['version'];
   readonly timeoutMs: number;
   /** Aborted once the link is no longer wanted. */

@@ -3,7 +3,7 @@ import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import type { Link } from './sender';
 
-export interface Probed {
+interface Probed {
   open(wanted: AbortSignal): Promise<Link>;
   failed(error: unknown): void;
   recovered(): void;

@@ -1,4 +1,5 @@
-// A cluster as the engine should see it for HTTP requests, which get Envoy's rules under any profile.
+// A cluster as the engine should see it for HTTP requests, which get Envoy's rules under any
+// profile.
 import type { Cluster } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
 import type { Profile } from '../../resources/profile';

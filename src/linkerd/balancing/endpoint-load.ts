@@ -4,7 +4,9 @@ import type { Breaker } from './breaker';
 import type { BalancerSettings } from './settings';
 import { retryAfterMs, verdictOf } from './verdict';
 
-/** One endpoint's latency, as a moving average that jumps to any peak, and its unanswered requests. */
+/**
+ * One endpoint's latency, as a moving average that jumps to any peak, and its unanswered requests.
+ */
 export class EndpointLoad {
   pending = 0;
   private rttMs: number;
@@ -19,7 +21,9 @@ export class EndpointLoad {
     this.updatedAt = clock.now();
   }
 
-  /** Looking counts as a latency of zero, so an endpoint that is passed over is tried again in time. */
+  /**
+   * Looking counts as a latency of zero, so an endpoint that is passed over is tried again in time.
+   */
   cost(now: number): number {
     this.observe(0, now);
     return this.rttMs * (this.pending + 1);
@@ -32,7 +36,9 @@ export class EndpointLoad {
   }
 }
 
-/** One request. Its latency runs to the first of its response's body, so a long stream is not slow. */
+/**
+ * One request. Its latency runs to the first of its response's body, so a long stream is not slow.
+ */
 export class Flight implements LeaseWatcher {
   private readonly pickedAt: number;
   private readonly turn: number;

@@ -6,7 +6,9 @@ import { Breaker } from './breaker';
 import { EndpointLoad, Flight } from './endpoint-load';
 import type { BalancerSettings } from './settings';
 
-/** Takes the cheaper of two endpoints chosen at random. Like Linkerd's proxy, it ignores weights. */
+/**
+ * Takes the cheaper of two endpoints chosen at random. Like Linkerd's proxy, it ignores weights.
+ */
 export class PeakEwma implements Policy {
   private loads = new Map<Host, EndpointLoad>();
 

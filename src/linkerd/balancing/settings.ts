@@ -1,4 +1,6 @@
-/** How one backend is balanced. Plain data: it is compared on every update, and shown in `dump()`. */
+/**
+ * How one backend is balanced. Plain data: it is compared on every update, and shown in `dump()`.
+ */
 export interface BalancerSettings {
   /** The latency assumed of an endpoint that has not answered yet. */
   readonly defaultRttMs: number;

@@ -45,7 +45,9 @@ export abstract class Feed implements WatchHandler {
     return this.rejection ?? this.failure;
   }
 
-  /** What is wrong with this name in particular. That a controller has nothing for it is no fault. */
+  /**
+   * What is wrong with this name in particular. That a controller has nothing for it is no fault.
+   */
   get fault(): XdsError | undefined {
     const isOwn = this.failure?.code !== 'SERVER_UNREACHABLE' && !this.isDeclined;
     return this.rejection ?? (isOwn ? this.failure : undefined);

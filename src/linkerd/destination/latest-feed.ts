@@ -2,7 +2,7 @@ import type { MessageReader } from '../../wire/runtime';
 import type { Controller } from '../controller';
 import { type Api, decode, Feed } from './feed';
 
-export interface LatestOwner<M> {
+interface LatestOwner<M> {
   /** Throws if the message is unusable. Returns the settings in it that have no effect. */
   accept(message: M): readonly string[];
   changed(): void;

@@ -34,12 +34,16 @@ const WATCH_POLICY: Api = {
   finalCodes: [...FINAL, status.NOT_FOUND],
 };
 
-/** One `host:port`: its profile and outbound policy, translated into a Listener and its clusters. */
+/**
+ * One `host:port`: its profile and outbound policy, translated into a Listener and its clusters.
+ */
 export class Service {
   readonly listener: Slot<Listener>;
   readonly profile: LatestFeed<Profile>;
   readonly policy: LatestFeed<Policy> | undefined;
-  /** Those that the graph holds. One that the routes have left serves until its successor is warm. */
+  /**
+   * Those that the graph holds. One that the routes have left serves until its successor is warm.
+   */
   private readonly clusters = new Map<string, Slot<Cluster>>();
   private backends: ReadonlyMap<string, Backend> = new Map();
   private served: { profile: Profile | undefined; policy: Policy | undefined } | undefined;

@@ -13,7 +13,7 @@ import { verify } from './verify';
 
 export type Credentials = TlsMaterial;
 
-export interface IdentityDump {
+interface IdentityDump {
   readonly name: string;
   readonly state: 'pending' | 'ready' | 'failed' | 'expired' | 'closed';
   readonly expiresAt?: string | undefined;
@@ -27,7 +27,9 @@ const FIRST_WAIT_MS = 2000;
 const RENEW_AFTER = 0.7;
 const FIRST_RETRY_MS = 100;
 
-/** This workload's key and certificate. It asks for one at once, and renews it until it is closed. */
+/**
+ * This workload's key and certificate. It asks for one at once, and renews it until it is closed.
+ */
 export class Identity implements IssuedCertificate {
   readonly name: string;
   readonly trustAnchors: string;

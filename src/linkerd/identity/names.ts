@@ -24,7 +24,10 @@ export function identityOf(certificate: Buffer): AltName | undefined {
   return identitiesOf(certificate)[0];
 }
 
-/** Unset if a certificate is for exactly `expected`, and otherwise whom it is for. A `*` is no wildcard. */
+/**
+ * Unset if a certificate is for exactly `expected`, and otherwise whom it is for. A `*` is no
+ * wildcard.
+ */
 export function otherHolder(certificate: Buffer, { kind, name }: IdentityName): string | undefined {
   const found = identitiesOf(certificate);
   const matches = ({ type, value }: AltName): boolean =>

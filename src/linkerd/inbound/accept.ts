@@ -10,13 +10,13 @@ import type { Identity } from '../identity';
 import { canonicalDnsName, identityOf } from '../identity/names';
 import { isUri } from './policy';
 
-export interface AcceptSettings {
+interface AcceptSettings {
   readonly requiresCertificate: boolean;
   /** Without it, whatever the peer offers is ignored. */
   readonly alpn?: string;
 }
 
-export interface AcceptOwner {
+interface AcceptOwner {
   /** `identity` is the first DNS or URI name of the peer's verified certificate. */
   secured(socket: TLSSocket, identity: string | undefined): void;
   /**
@@ -102,7 +102,9 @@ function nameIn(certificate: Buffer): string | undefined {
   return name.type === 'DNS' ? canonicalDnsName(name.value) : name.value;
 }
 
-/** Node's HTTP/2 server turns away a TLS socket that did not negotiate `h2`, and sidecars never do. */
+/**
+ * Node's HTTP/2 server turns away a TLS socket that did not negotiate `h2`, and sidecars never do.
+ */
 export function asHttp2<S extends Socket>(socket: S): S {
   if ('alpnProtocol' in socket) socket.alpnProtocol = 'h2';
   return socket;

@@ -12,7 +12,9 @@ function protocolOf(start: Buffer): Protocol | undefined {
   return length === HTTP2_PREFACE.length ? 'http2' : undefined;
 }
 
-/** Looks at a socket's first bytes, and leaves them to be read. Closes one that ends before that. */
+/**
+ * Looks at a socket's first bytes, and leaves them to be read. Closes one that ends before that.
+ */
 export function detect(socket: Socket, done: (protocol: Protocol) => void): void {
   let start: Buffer = Buffer.alloc(0);
   const ended = (): void => void socket.destroy();

@@ -24,7 +24,8 @@ export function grpcApplication(server: Server, port: Gatekeeper): Application {
       if (protocol === 'http2') inject(connection);
       else connection.refuse('it spoke HTTP/1 to a gRPC server');
     },
-    // grpc-js goes on knowing of the sessions, so that its own shutdown waits for them or ends them.
+    // grpc-js goes on knowing of the sessions, so that its own shutdown waits for them or ends
+    // them.
     close: () => void listener.close(),
     release: () => injector.destroy(),
   };

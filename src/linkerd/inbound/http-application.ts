@@ -22,8 +22,8 @@ const REQUEST_EVENTS = new Set<unknown>([
 const MAX_CONCURRENT_STREAMS = 1000;
 
 /**
- * The server listens for itself, so its timeouts, limits and `address()` work as ever. Its `emit` is
- * replaced, which puts the policy before all listeners, however late they are added.
+ * The server listens for itself, so its timeouts, limits and `address()` work as ever. Its `emit`
+ * is replaced, which puts the policy before all listeners, however late they are added.
  */
 export function httpApplication(server: Server, port: Gatekeeper): Application {
   const emit = server.emit.bind(server) as (event: string, ...given: unknown[]) => boolean;
@@ -76,7 +76,8 @@ export function httpApplication(server: Server, port: Gatekeeper): Application {
       else connection.upgrade = new InboundRequest(method, url, rawHeaders);
     }
     if (answer || request.edited.size === 0) return !answer;
-    // Node builds these from as many raw headers as it parsed, so they are read before that changes.
+    // Node builds these from as many raw headers as it parsed, so they are read before that
+    // changes.
     const { headersDistinct } = message;
     request.writeTo(headers);
     for (const name of request.edited) {

@@ -25,7 +25,9 @@ export class Limiter {
     }
   }
 
-  /** Counts a request, and names the limit that it is over. Callers with no identity count as one. */
+  /**
+   * Counts a request, and names the limit that it is over. Callers with no identity count as one.
+   */
   exceeded(identity: string | undefined, now: number): string | undefined {
     if (this.total?.take(1, now) === false) return 'total';
     if (identity !== undefined && this.overrides.has(identity)) {

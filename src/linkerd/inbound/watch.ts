@@ -45,7 +45,9 @@ export class PolicyWatch {
     return `inbound policy ${this.port}`;
   }
 
-  /** Resolves once the controller has given a policy that can be used, or at once if there is none. */
+  /**
+   * Resolves once the controller has given a policy that can be used, or at once if there is none.
+   */
   ready(signal?: AbortSignal): Promise<void> {
     return new Promise((resolve, reject) => {
       const hold = holdProcess();

@@ -16,7 +16,7 @@ export function methodIs(method: string): RouteCondition {
   };
 }
 
-export interface RankedHost {
+interface RankedHost {
   /** Any exact name outranks any suffix, and a longer one a shorter. */
   readonly rank: readonly [kind: number, length: number];
   readonly condition: RouteCondition;

@@ -4,7 +4,9 @@ import { quote } from '../../util/text';
 import { asBuffer } from '../../wire/scalars';
 import type * as wire from './wire';
 
-/** `name` is in lower case, and `value` has a character for each byte. It is empty for a removal. */
+/**
+ * `name` is in lower case, and `value` has a character for each byte. It is empty for a removal.
+ */
 export interface HeaderStep {
   readonly kind: 'add' | 'set' | 'remove';
   readonly name: string;

@@ -9,7 +9,7 @@ import type * as wire from './wire';
 
 export type { Backend } from './backends';
 
-export interface Discovered {
+interface Discovered {
   /** The target, as `host:port`. */
   readonly name: string;
   readonly profile?: wire.Profile | undefined;
@@ -17,7 +17,7 @@ export interface Discovered {
   readonly toEndpoint: ToEndpoint;
 }
 
-export interface Translation {
+interface Translation {
   readonly virtualHost: VirtualHost;
   /** For the Listener, which adds the routes to it. */
   readonly manager: ConnectionManager;

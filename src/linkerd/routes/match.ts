@@ -14,7 +14,7 @@ interface AnyRoute {
   readonly rules: readonly { readonly matches: readonly (wire.HttpMatch | wire.GrpcMatch)[] }[];
 }
 
-export interface Ranked<T> {
+interface Ranked<T> {
   readonly match: RouteMatch;
   readonly value: T;
   /** How much of the path the match's prefix covers. Unset if it is not by prefix. */
@@ -78,7 +78,9 @@ export function rankRoutes<T, R extends AnyRoute = AnyRoute>(
     .map(({ match, value, prefixLength }) => ({ match, value, prefixLength }));
 }
 
-/** A prefix that is all of a path ties with an exact or regex match, so it is listed with those too. */
+/**
+ * A prefix that is all of a path ties with an exact or regex match, so it is listed with those too.
+ */
 function withWholePrefixes<C extends Candidate>(all: C[]): C[] {
   if (all.every(({ prefixLength }) => prefixLength !== undefined)) return all;
   return all.flatMap(candidate => {

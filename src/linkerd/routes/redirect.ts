@@ -15,7 +15,7 @@ export interface Redirect {
   readonly prefix: string | undefined;
 }
 
-export interface Origin {
+interface Origin {
   readonly scheme: string;
   readonly authority: string;
   readonly path: string;

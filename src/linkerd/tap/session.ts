@@ -16,7 +16,7 @@ const { HttpMethod, Scheme } = io.linkerd.proxy.http_types;
 const MAX_BUFFERED = 400;
 
 /** The tapper's stream, in object mode. */
-export interface EventSink {
+interface EventSink {
   readonly writableLength: number;
   write(event: Buffer): unknown;
   end(): unknown;

@@ -24,7 +24,7 @@ export interface AssignedCluster {
   readonly localities: readonly AssignedLocality[];
 }
 
-export interface AssignedLocality extends Locality {
+interface AssignedLocality extends Locality {
   readonly endpoints: readonly AssignedEndpoint[];
 }
 
@@ -33,7 +33,7 @@ export interface AssignedEndpoint extends Endpoint {
   readonly reportedAs: config.Address | null | undefined;
 }
 
-export interface Specifier {
+interface Specifier {
   readonly clusters: readonly AssignedCluster[];
   readonly intervalMs: number;
 }

@@ -75,7 +75,9 @@ class ClusterCheckers implements Schedule {
   }
 }
 
-/** One checker for each endpoint of each cluster in use, whichever of a client's balancers use it. */
+/**
+ * One checker for each endpoint of each cluster in use, whichever of a client's balancers use it.
+ */
 export class HealthRegistry implements HealthService {
   private readonly clusters = new Map<string, ClusterCheckers>();
 

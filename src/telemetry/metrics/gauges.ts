@@ -5,7 +5,7 @@ import type { Store } from '../../watchers/store/store';
 import { CONNECTED, type Definition, EVERY_TARGET, RESOURCES, typeName } from './definitions';
 import { Instrument, type Series } from './instrument';
 
-export interface Gauge {
+interface Gauge {
   readonly definition: Definition;
   read(stores: readonly Store[]): Iterable<Series>;
 }

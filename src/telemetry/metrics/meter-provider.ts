@@ -9,9 +9,7 @@ interface InstrumentOptions {
   advice?: { explicitBucketBoundaries?: number[] };
 }
 
-export type GaugeCallback = (result: {
-  observe(value: number, attributes?: Attributes): void;
-}) => void;
+type GaugeCallback = (result: { observe(value: number, attributes?: Attributes): void }) => void;
 
 export interface MeterLike {
   createCounter(

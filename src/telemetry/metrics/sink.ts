@@ -24,7 +24,9 @@ interface SinkOptions extends FamilyOptions {
   readonly batchSize: number;
 }
 
-/** Streams metrics to Envoy's Metrics Service. It holds one message at most, however slow that is. */
+/**
+ * Streams metrics to Envoy's Metrics Service. It holds one message at most, however slow that is.
+ */
 export class MetricsSink {
   private readonly families: Families;
   private readonly backoff: Backoff;

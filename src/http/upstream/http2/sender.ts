@@ -32,7 +32,9 @@ const IDLE_MS = 3_600_000;
 const MAX_STREAMS = 1024;
 const MAX_REQUESTS = 2 ** 29;
 
-/** Opens another session only when the others are full. With `auto` it may fall back on HTTP/1.1. */
+/**
+ * Opens another session only when the others are full. With `auto` it may fall back on HTTP/1.1.
+ */
 export class Http2Sender implements Sender {
   private readonly sessions = new Set<Pooled>();
   private readonly queue = new Set<Queued>();
