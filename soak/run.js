@@ -81,9 +81,11 @@ async function soak(mesh, { seconds, seed, faultsPerMinute }, log) {
   during = 'End';
   await caughtUp(mesh);
   const result = { seconds: elapsed(), faults, bad, quota };
-  await mesh.each(client => client.close());
+  const unclosed = [];
+  await mesh.each(client => client.close().catch(error => unclosed.push(error.message)));
   await until(() => mesh.ledger.backlog === 0, 'the last load reports');
-  return judge(mesh, result);
+  const { rows, problems } = await judge(mesh, result);
+  return { rows, problems: [...unclosed, ...problems] };
 }
 
 const overtime = seconds => 1.25 * seconds + 120;

@@ -107,10 +107,12 @@ const commands = {
     await until(() => ended === started, 'the last calls');
     await close();
     await client.close();
-    await until(() => countSockets() === socketsAtStart, 'every socket to close');
   },
   /** From here on, only something that the library left behind can keep the process alive. */
-  leave: () => void process.channel.unref(),
+  async leave() {
+    await until(() => countSockets() === socketsAtStart, 'every socket to close');
+    process.channel.unref();
+  },
 };
 
 process.on('message', async ({ id, command, args }) => {
