@@ -36,8 +36,14 @@ export class BackgroundCredentials extends ChannelCredentials {
     callCredentials?: CallCredentials,
   ): experimental.SecureConnector {
     const connector = this.inner._createSecureConnector(target, options, callCredentials);
+    let destroyed = false;
     return {
       connect: async socket => {
+        // A subchannel that was let go during its backoff still dials, and nothing would close it.
+        if (destroyed) {
+          socket.destroy();
+          throw new Error('the connection is no longer wanted');
+        }
         this.sockets.add(socket.unref().once('close', () => this.sockets.delete(socket)));
         const result = await connector.connect(socket);
         result.socket.unref().ref = () => result.socket;
@@ -45,7 +51,10 @@ export class BackgroundCredentials extends ChannelCredentials {
       },
       waitForReady: () => connector.waitForReady(),
       getCallCredentials: () => connector.getCallCredentials(),
-      destroy: () => connector.destroy(),
+      destroy: () => {
+        destroyed = true;
+        connector.destroy();
+      },
     };
   }
 }
