@@ -6,7 +6,8 @@ import { resolveServer, resolveService } from './management';
 /**
  * Throws unless a server with `features` may send us to `transport`, and we know how to get there.
  * A gRPC bootstrap lists whom the client talks to, so its control plane can make it neither read a
- * file nor dial another server (gRFC A47), unless it is trusted (A81) or the target is allowed (A102).
+ * file nor dial another server (gRFC A47), unless it is trusted (A81) or the target is allowed
+ * (A102).
  */
 export function admitSource(
   transport: Transport,

@@ -24,7 +24,9 @@ export interface XdsClientEvents {
 type Name = keyof XdsClientEvents;
 type Listener = (event: never) => unknown;
 
-/** @internal Calls each listener outside the work that caused the event, and survives its faults. */
+/**
+ * @internal Calls each listener outside the work that caused the event, and survives its faults.
+ */
 export class ClientEvents {
   private readonly listeners = new Map<Name, Set<{ listener: Listener; once: boolean }>>([
     ['connection', new Set()],

@@ -23,7 +23,9 @@ export interface MeshLease {
   readonly release?: () => void;
 }
 
-/** Throws an XdsError if there is no usable bootstrap. That is not remembered, so it can be fixed. */
+/**
+ * Throws an XdsError if there is no usable bootstrap. That is not remembered, so it can be fixed.
+ */
 export function leaseMesh(registered: Mesh | undefined, options: ChannelOptions): MeshLease {
   const text: unknown = options[BOOTSTRAP_OPTION];
   if (typeof text === 'string' && text) return leaseForOption(text);

@@ -6,7 +6,10 @@ export type MeshClient = Pick<XdsClient, 'watchTarget' | 'ready' | 'explain' | '
 
 const others = new WeakMap<object, Mesh>();
 
-/** @internal Lets a client of another kind be given wherever a client is taken, without being imported there. */
+/**
+ * @internal Lets a client of another kind be given wherever a client is taken, without being
+ * imported there.
+ */
 export function bindMesh(client: object, mesh: Mesh): void {
   others.set(client, mesh);
 }

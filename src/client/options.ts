@@ -15,7 +15,9 @@ export interface XdsClientOptions {
   readonly meterProvider?: MeterProviderLike;
   /** The largest discovery response to accept. 256 MiB by default. */
   readonly maxResponseBytes?: number;
-  /** HTTP filters to skip as if they were optional, by the message name or type URL of their config. */
+  /**
+   * HTTP filters to skip as if they were optional, by the message name or type URL of their config.
+   */
   readonly skipFilters?: readonly string[];
   /** For the channel to the control plane, such as its keepalive. */
   readonly channelOptions?: ChannelOptions;

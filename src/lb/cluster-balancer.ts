@@ -25,7 +25,9 @@ export interface BalancerOwner<C extends Connection> extends MemberOwner<C> {
 export class ClusterBalancer<C extends Connection> implements ChangeListener {
   private resolved: ResolvedCluster | undefined;
   private members: readonly Member<C>[] = NONE;
-  /** Where requests go. If all have failed these are the last, which may still drop or find a host. */
+  /**
+   * Where requests go. If all have failed these are the last, which may still drop or find a host.
+   */
   private member: Member<C> | undefined;
   private tier: Tier<C> | undefined;
   /** Set while `tier` is short of healthy hosts, and shares requests with lower priorities. */

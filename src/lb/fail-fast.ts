@@ -9,7 +9,9 @@ import { quote } from '../util/text';
 export class FailFast {
   private timer: Timer | undefined;
 
-  /** `expired` is set for a cluster that is empty from the start, and has been waited for already. */
+  /**
+   * `expired` is set for a cluster that is empty from the start, and has been waited for already.
+   */
   constructor(
     private readonly cluster: string,
     public limitMs: number,

@@ -16,7 +16,7 @@ import type { Connection, Transport } from './transport';
 /** A cluster's endpoints, laid out in priorities and localities. Hosts that stay are left alone. */
 export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver<C> {
   tiers: readonly Tier<C>[] = NONE;
-  /** Those in no group too, which only sessions reach: draining, or outside the policy's subset. Those that fail their health checks are kept here as well. */
+  /** Those in no group too: draining, outside the policy's subset, or failing their checks. */
   hosts = new Map<string, Host<C>>();
   /** Unset unless the cluster has active health checks. */
   checks: CheckedHosts | undefined;
@@ -137,7 +137,9 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     return planLevels(endpoints, panicThreshold);
   }
 
-  /** Takes a locality's hosts from `oldHosts` or makes them, and returns those that policies get. */
+  /**
+   * Takes a locality's hosts from `oldHosts` or makes them, and returns those that policies get.
+   */
   private adopt(locality: Locality, oldHosts: Map<string, Host<C>>): Host<C>[] {
     const keepsDraining = this.cluster.affinityHealth.includes('DRAINING');
     const usable: Host<C>[] = [];

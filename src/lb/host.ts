@@ -28,7 +28,10 @@ export interface HostCheck {
 
 /** One endpoint and its connection. It lasts while its address is listed with the same TLS. */
 export class Host<C extends Connection = Connection> implements ConnectionListener {
-  /** Its connection's state, except that it is `failed` while it is ejected, and `connecting` until its first health check. */
+  /**
+   * Its connection's state, except that it is `failed` while it is ejected, and `connecting` until
+   * its first health check.
+   */
   state: ConnectionState = 'idle';
   /** Whether a session is tied to it, so that its connection outlasts its priority's use. */
   pinned = false;

@@ -5,7 +5,10 @@ export interface Trailers {
   get(name: string): readonly (string | Buffer)[];
 }
 
-/** How an attempt ended: its gRPC code (below 100) or HTTP status, or a failed connection, a reset or a timeout. */
+/**
+ * How an attempt ended: its gRPC code (below 100) or HTTP status, or a failed connection, a reset
+ * or a timeout.
+ */
 export type Outcome = number | 'local_failure';
 
 /** `outcome` is unset for an HTTP request that its caller gave up. */
@@ -16,7 +19,9 @@ export interface CallObserver {
   callStarted(host: Host): CallEnded | undefined;
 }
 
-/** Follows one lease from its pick. One that has `started` is `ended`, before or after its release. */
+/**
+ * Follows one lease from its pick. One that has `started` is `ended`, before or after its release.
+ */
 export interface LeaseWatcher {
   started(): void;
   /** Some of the response's body has come. May be called any number of times. */
@@ -56,7 +61,9 @@ export class Lease<C extends Connection> {
     this.endings = this.observers.map(observer => observer.callStarted(this.host));
   }
 
-  /** For HTTP, `trailers` should fall back on the response's headers, where load is reported too. */
+  /**
+   * For HTTP, `trailers` should fall back on the response's headers, where load is reported too.
+   */
   end(ok: boolean, trailers: Trailers, outcome?: Outcome): void {
     this.release();
     this.watcher?.ended(ok, trailers, outcome);

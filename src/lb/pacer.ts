@@ -9,7 +9,9 @@ let waiting: Paced[] = [];
 let done = 0;
 let budget = PER_TURN;
 
-/** Calls `open` now if this turn of the event loop has room for it, and otherwise in a later one. */
+/**
+ * Calls `open` now if this turn of the event loop has room for it, and otherwise in a later one.
+ */
 export function pace(item: Paced): void {
   if (budget === PER_TURN) setImmediate(nextTurn);
   if (budget-- > 0) item.open();

@@ -29,7 +29,9 @@ export interface Policy extends Partial<CallObserver> {
   readonly lazy?: boolean;
   /** Narrows the listed hosts to those that are used at all. */
   select?<H extends Host>(hosts: readonly H[], localities: readonly Locality[]): readonly H[];
-  /** The hosts, their weights or their order may have changed. `localities` are their priority's. */
+  /**
+   * The hosts, their weights or their order may have changed. `localities` are their priority's.
+   */
   setHosts?(hosts: readonly Host[], localities: readonly Locality[]): void;
   hostChanged?(host: Host, previous: ConnectionState): void;
   /**

@@ -10,7 +10,9 @@ import type { Connection, ConnectionState } from './transport';
 const FAILOVER_MS = 10_000;
 const BEST_FIRST = ['ready', 'connecting', 'idle'] as const;
 
-/** One priority: its localities, and the timer that limits how long calls wait for it (gRFC A56). */
+/**
+ * One priority: its localities, and the timer that limits how long calls wait for it (gRFC A56).
+ */
 export class Tier<C extends Connection> {
   groups: readonly Group<C>[] = NONE;
   state: ConnectionState = 'idle';

@@ -26,7 +26,9 @@ const filterRuns = lazy(() => require('./filter-run') as typeof import('./filter
  * the information that it hands to each pick, and the filter that hears of the call's end.
  */
 export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest, Attempt {
-  /** Always OK: grpc-js would replace the reason for any other status, so the picker fails calls. */
+  /**
+   * Always OK: grpc-js would replace the reason for any other status, so the picker fails calls.
+   */
   readonly status = status.OK;
   methodConfig = PLAIN_METHOD;
   /** Typed as strings, but passed on as it is. */
@@ -50,7 +52,9 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   timeout: LateTimeout | undefined;
   /** Whether an attempt has been sent. Kept only while attempts are observed. */
   sent = false;
-  /** Set while its last pick stands refused. A call that waits for ready may yet be picked again. */
+  /**
+   * Set while its last pick stands refused. A call that waits for ready may yet be picked again.
+   */
   reportRefusal: (() => void) | undefined;
   private filterRun: FilterRun | undefined;
   private lastHeader: string | undefined;

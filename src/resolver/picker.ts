@@ -90,7 +90,8 @@ export class XdsPicker implements experimental.Picker {
     const { table, paused, error } = source.handle.target.routingFor(call);
     const router = source.router ?? (table && Router.of(table));
     if (!router || paused) return error;
-    // A call that waits or retries keeps its cluster while the routes name it, and then follows them.
+    // A call that waits or retries keeps its cluster while the routes name it, and then follows
+    // them.
     if (call.router !== router && !names(router, call.destination)) call.route(router, source.env);
     const { destination } = call;
     if (!destination || destination instanceof XdsError) return destination;

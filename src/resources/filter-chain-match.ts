@@ -11,11 +11,15 @@ type Message = NonNullable<wire.FilterChain['filterChainMatch']>;
 const SOURCE_TYPES = ['any', 'local', 'external'] as const;
 const MAX_COMBINATIONS = 100_000;
 
-/** Reads the matches of one Listener, of which no two may describe the same connection equally well. */
+/**
+ * Reads the matches of one Listener, of which no two may describe the same connection equally well.
+ */
 export class MatchReader {
   /** The chain that has each combination of single values. */
   private readonly owners = new Map<string, string>();
-  /** Each value is replaced by a number, so that a long one is not copied into every combination. */
+  /**
+   * Each value is replaced by a number, so that a long one is not copied into every combination.
+   */
   private readonly ids = new Map<string | number, number>();
 
   constructor(private readonly check: Validation) {}

@@ -65,7 +65,9 @@ function validateForward(
   };
 }
 
-/** The authority selects a backend's virtual host, so only a trusted server may set it (gRFC A81). */
+/**
+ * The authority selects a backend's virtual host, so only a trusted server may set it (gRFC A81).
+ */
 function validateHostRewrite({ autoHostRewrite }: wire.RouteAction, check: Validation): boolean {
   if (!autoHostRewrite?.value) return false;
   const { profile, features } = check.context;

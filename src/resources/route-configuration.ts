@@ -29,7 +29,10 @@ export function validateRouteConfiguration(
   };
 }
 
-/** One that came by itself. Its routes cannot be checked against its configuration's plugins or limits. */
+/**
+ * One that came by itself. Its routes cannot be checked against its configuration's plugins or
+ * limits.
+ */
 export function decodeVirtualHost(bytes: Uint8Array, check: Validation): VirtualHost {
   const message = check.decode(wire.route.VirtualHost, bytes);
   const plugins = new Set(message.routes.map(({ route }) => route?.clusterSpecifierPlugin ?? ''));

@@ -14,7 +14,9 @@ import type { Listener } from './model/routes';
 import { isV2, wrongType } from './type-url';
 import type { Validation } from './validation';
 
-/** Listener filters that only learn about a caller's connection, by message name or by their own. */
+/**
+ * Listener filters that only learn about a caller's connection, by message name or by their own.
+ */
 const INSPECTORS =
   /^envoy\.(extensions\.)?filters\.listener\.(tls_inspector|http_inspector|original_dst|proxy_protocol)(\.v3\.\w+)?$/;
 

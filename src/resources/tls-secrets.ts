@@ -61,7 +61,9 @@ export function validatePem(
 /** Fingerprints of inline PEM that has passed, which many clusters may repeat. */
 const sound = new Set<string>();
 
-/** Inline PEM can't get better, so a resource with bad PEM is rejected and the last good one kept. */
+/**
+ * Inline PEM can't get better, so a resource with bad PEM is rejected and the last good one kept.
+ */
 function checkInline(
   pems: Record<string, Pem>,
   check: Validation,

@@ -18,7 +18,9 @@ export function matchesValue(matcher: ValueMatcher, found: string | undefined): 
   return inRange !== invert;
 }
 
-/** As in Envoy, any line of a repeated HTTP header may match, and an inverted test needs none to. */
+/**
+ * As in Envoy, any line of a repeated HTTP header may match, and an inverted test needs none to.
+ */
 export function matchesHeader(
   matcher: ValueMatcher,
   request: Pick<RouteRequest, 'header' | 'headers'>,

@@ -18,7 +18,9 @@ export interface RouteRequest {
   queryParameter(name: string): string | undefined;
 }
 
-/** The other end of a connection to a server. One object serves all of the connection's requests. */
+/**
+ * The other end of a connection to a server. One object serves all of the connection's requests.
+ */
 export interface Peer {
   readonly remoteAddress: string;
   readonly remotePort: number;

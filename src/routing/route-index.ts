@@ -11,7 +11,9 @@ const MAX_REMEMBERED_PATHS = 2048;
 const MAX_REMEMBERED_PATH_LENGTH = 256;
 
 export interface RouteFinder {
-  /** The first route that matches. `path` is what path matchers see, if not all of the request's. */
+  /**
+   * The first route that matches. `path` is what path matchers see, if not all of the request's.
+   */
   find(request: RouteRequest, chance: Chance, path?: string): Route | undefined;
 }
 
@@ -33,7 +35,9 @@ class RouteList implements RouteFinder {
   }
 }
 
-/** Routes in a row. If each needs an exact value of one header, it is looked up, not tried in turn. */
+/**
+ * Routes in a row. If each needs an exact value of one header, it is looked up, not tried in turn.
+ */
 class Step {
   private readonly header: string | undefined;
   private readonly all: Route[] = [];
@@ -104,7 +108,8 @@ class RouteIndex implements RouteFinder {
     const known = [...lengths, text.length].filter(length =>
       this.byText.has(text.slice(0, length)),
     );
-    // HTTP paths hold ids and seldom repeat, but only a regex looks further than the longest of these.
+    // HTTP paths hold ids and seldom repeat, but only a regex looks further than the longest of
+    // these.
     const longest = known.reduce((a, b) => Math.max(a, b), 0);
     const sharesStem = this.regexes.length === 0 && text.length === path.length;
     const stem = path.slice(0, longest) + boundaryOf(path[longest]);
@@ -131,7 +136,9 @@ class RouteIndex implements RouteFinder {
   }
 }
 
-/** All that a matcher may ask of what follows its text: is it the end, a slash, or anything else? */
+/**
+ * All that a matcher may ask of what follows its text: is it the end, a slash, or anything else?
+ */
 function boundaryOf(next: string | undefined): string {
   if (next === undefined) return '$';
   return next === '/' ? '/' : '*';
@@ -142,7 +149,9 @@ function remember(cache: Map<string, readonly Step[]>, key: string, steps: reado
   if (key.length <= MAX_REMEMBERED_PATH_LENGTH) cache.set(key, steps);
 }
 
-/** A final sigma is the one letter whose lower case depends on what follows, as a prefix's must not. */
+/**
+ * A final sigma is the one letter whose lower case depends on what follows, as a prefix's must not.
+ */
 function foldCase(text: string): string {
   return text.toLowerCase().replaceAll('ς', 'σ');
 }

@@ -51,7 +51,9 @@ export function handshake(
   });
 }
 
-/** Ends a socket that may be shaking hands. Not at once: we may be inside the handshake's callback. */
+/**
+ * Ends a socket that may be shaking hands. Not at once: we may be inside the handshake's callback.
+ */
 export function abandon(socket: Socket): void {
   setImmediate(() => socket.destroy());
 }

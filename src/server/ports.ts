@@ -115,7 +115,9 @@ export class Ports implements PortOwner {
     this.release = undefined;
   }
 
-  /** The user's code runs on a tick of its own, so that what it throws or does finds us in order. */
+  /**
+   * The user's code runs on a tick of its own, so that what it throws or does finds us in order.
+   */
   stateChanged(port: Port, error: XdsError | undefined): void {
     const entry = this.bound.get(port);
     if (!entry) return;

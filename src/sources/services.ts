@@ -1,6 +1,8 @@
 import type { ApiTransport } from '../resources/model/config-source';
 
-/** By message name: the service, the stem of its methods' names, and its REST path if it has one. */
+/**
+ * By message name: the service, the stem of its methods' names, and its REST path if it has one.
+ */
 const SERVICES: Readonly<Record<string, readonly [string, string, string?]>> = {
   'config.listener.v3.Listener': ['listener.v3.Listener', 'Listeners', 'listeners'],
   'config.route.v3.RouteConfiguration': ['route.v3.Route', 'Routes', 'routes'],

@@ -16,7 +16,9 @@ export type Random = () => number;
 /** Node runs a longer timeout at once. */
 export const MAX_TIMEOUT_MS = 2 ** 31 - 1;
 
-/** In milliseconds. `performance.now()` would do, but its first use loads a dozen of Node's modules. */
+/**
+ * In milliseconds. `performance.now()` would do, but its first use loads a dozen of Node's modules.
+ */
 export function monotonicNow(): number {
   return process.uptime() * 1000;
 }

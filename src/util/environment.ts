@@ -53,7 +53,9 @@ export interface RemoteServices {
 /** What decides a fraction of requests. */
 export type Chance = Pick<Environment, 'random' | 'runtime'>;
 
-/** Settings that a control plane can override by key, without sending the resource that has them. */
+/**
+ * Settings that a control plane can override by key, without sending the resource that has them.
+ */
 export interface Runtime {
   /** Replaced on every change, so whatever is worked out from it can be kept until then. */
   readonly snapshot: RuntimeSnapshot;

@@ -1,4 +1,7 @@
-/** Names and values, in order. A value may repeat under one name. Asked for only if a tap wants them. */
+/**
+ * Names and values, in order. A value may repeat under one name. Asked for only if a tap wants
+ * them.
+ */
 export type TapHeaders = () => Iterable<readonly [name: string, value: string | Uint8Array]>;
 
 export interface TapOutcome {
@@ -8,7 +11,9 @@ export interface TapOutcome {
   readonly trailers?: TapHeaders | undefined;
 }
 
-/** One request that is being tapped. It must be ended, and ignores whatever it is told after that. */
+/**
+ * One request that is being tapped. It must be ended, and ignores whatever it is told after that.
+ */
 export interface TappedExchange {
   response(status: number, headers: TapHeaders): void;
   /** This many more bytes of the response's body have passed. */

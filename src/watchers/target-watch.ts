@@ -71,7 +71,9 @@ function isSame(a: TargetSnapshot, b: TargetSnapshot | undefined): boolean {
   return [...a.clusters].every(([name, resolved]) => b.clusters.get(name) === resolved);
 }
 
-/** The graph words some errors afresh each time it looks. An outage is reported at every attempt. */
+/**
+ * The graph words some errors afresh each time it looks. An outage is reported at every attempt.
+ */
 function isRepeat(error: XdsError | undefined, last: XdsError | undefined): boolean {
   return error?.stage !== 'connection' && error?.message === last?.message;
 }

@@ -1,9 +1,12 @@
 // The ways in which people, and Envoy's own parser, depart from proto-JSON in a single value.
 import { Enum, type Field, type Type } from 'protobufjs/light';
+import { isObject } from '../util/objects';
 import { didYouMean, nearest } from '../util/spelling';
 import { listSome, quote } from '../util/text';
 
-/** A marker field has no type, so these are the names of the zero values of the enums among them. */
+/**
+ * A marker field has no type, so these are the names of the zero values of the enums among them.
+ */
 const ZERO_BY_FIELD: Readonly<Record<string, string>> = {
   cluster_not_found_response_code: 'SERVICE_UNAVAILABLE',
   codec_type: 'AUTO',
@@ -33,9 +36,6 @@ const EXPECTED: Readonly<Record<string, string>> = {
   Duration: 'a duration in seconds, such as "5s" or "0.25s"',
   Struct: 'an object',
 };
-
-export const isObject = (json: unknown): json is Record<string, unknown> =>
-  typeof json === 'object' && json !== null && !Array.isArray(json);
 
 /** Whether text given for a marker field spells the value that it would have anyway. */
 export function spellsDefault(field: Field, json: unknown): boolean {

@@ -3,10 +3,11 @@
 import { fromJson } from 'protobufjs/ext/protojson.js';
 import { type Enum, Namespace, Root, Type, type Field, type NamespaceBase } from 'protobufjs/light';
 import { messageOf } from '../util/errors';
+import { isObject } from '../util/objects';
 import { didYouMean, type Nearest, nearest } from '../util/spelling';
 import { listSome, printable, quote, snakeCase, truncate } from '../util/text';
 import { schema } from './generated/schema';
-import { isObject, misfit, spellsDefault, tidyScalar, tidyWellKnown } from './json-values';
+import { misfit, spellsDefault, tidyScalar, tidyWellKnown } from './json-values';
 import { typeNameOf } from './scalars';
 
 const MAX_DEPTH = 100;
@@ -42,7 +43,9 @@ export class JsonError extends Error {
 export interface Lenient {
   /** Hears of each field that the schema lacks. Marker fields are left to the decoders. */
   onSkipped(path: string, suggestion?: string): void;
-  /** If set, it hears of each faulty field, which is left out, in place of the first being thrown. */
+  /**
+   * If set, it hears of each faulty field, which is left out, in place of the first being thrown.
+   */
   onError?(error: JsonError): void;
 }
 

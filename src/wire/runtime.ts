@@ -56,7 +56,9 @@ export class MessageReader extends BufferReader {
     return text;
   }
 
-  /** A message that appears twice is merged into `earlier`. `index` is -1 unless it is in a list. */
+  /**
+   * A message that appears twice is merged into `earlier`. `index` is -1 unless it is in a list.
+   */
   nested<M>(read: Read<M>, name: string, index: number, earlier?: M | null): M {
     const before = this.unread?.length ?? 0;
     const outer = this.enter();
@@ -123,7 +125,9 @@ export class MessageReader extends BufferReader {
     this.note(name ?? rejected ?? `#${number}`, problem);
   }
 
-  /** As `skipField`, but keeps the bytes of one marked ` 5*name`, or ` 5+name` if only HTTP uses it. */
+  /**
+   * As `skipField`, but keeps the bytes of one marked ` 5*name`, or ` 5+name` if only HTTP uses it.
+   */
   deferField(tag: number, markers: string, kept: Uint8Array[]): Uint8Array[] {
     const number = tag >>> 3;
     const httpOnly = marked(markers, ` ${number}+`);

@@ -53,7 +53,9 @@ export interface ClusterDump {
   readonly endpoints: readonly EndpointDump[];
 }
 
-/** From `connection` on, fields are set only while some channel or dispatcher holds the endpoint. */
+/**
+ * From `connection` on, fields are set only while some channel or dispatcher holds the endpoint.
+ */
 export interface EndpointDump {
   readonly address: string;
   /** In an aggregate, the cluster that it belongs to. */

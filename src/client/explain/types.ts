@@ -27,7 +27,9 @@ export type LinkName =
   | 'identity'
   | 'policy';
 
-/** Plain JSON. Every `share` is of all requests like this one, from 0 to 1. Texts are for people. */
+/**
+ * Plain JSON. Every `share` is of all requests like this one, from 0 to 1. Texts are for people.
+ */
 export interface Explanation {
   readonly target: string;
   /** Its path is without the query, and its headers are left out: either may hold a token. */

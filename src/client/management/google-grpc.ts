@@ -54,7 +54,9 @@ function readTarget(target: string): string {
   }
 }
 
-/** A server that is not `trusted` chooses among the `allowed` targets, and never the credentials. */
+/**
+ * A server that is not `trusted` chooses among the `allowed` targets, and never the credentials.
+ */
 export function resolveTarget(
   { targetUri, tls }: { readonly targetUri: string; readonly tls: GoogleTls | undefined },
   allowed: ReadonlyMap<string, AllowedService> | undefined,

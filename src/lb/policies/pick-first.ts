@@ -10,7 +10,9 @@ import { PickFirst } from './messages';
 /** How long a host has to itself before the next is tried as well (gRFC A61). */
 const HEAD_START_MS = 250;
 
-/** Sends everything to the first host that connects, for as long as it stays connected (gRFC A62). */
+/**
+ * Sends everything to the first host that connects, for as long as it stays connected (gRFC A62).
+ */
 class FirstToConnect implements Policy {
   readonly lazy = true;
   private order: readonly Host[] = NONE;

@@ -13,7 +13,9 @@ interface Settings {
   readonly child: PolicyConfig;
 }
 
-/** Rendezvous hashing (gRFC A68): one endpoint coming or going changes at most one of the subset. */
+/**
+ * Rendezvous hashing (gRFC A68): one endpoint coming or going changes at most one of the subset.
+ */
 class Subsetter {
   private readonly byPriority = new WeakMap<readonly Locality[], Map<number, Set<Endpoint>>>();
 
@@ -35,7 +37,9 @@ class Subsetter {
     return subset;
   }
 
-  /** The seed is private, so the hash need not be other clients' XXH64, which loads asynchronously. */
+  /**
+   * The seed is private, so the hash need not be other clients' XXH64, which loads asynchronously.
+   */
   private rankOf({ address }: Endpoint): number {
     return createHash('sha256').update(`${this.seed} ${address}`).digest().readUIntBE(0, 6);
   }

@@ -2,7 +2,9 @@ import { weighsLocalities } from '../../resources/lb-policy';
 import type { PolicyType } from '../policy';
 import { Random } from './messages';
 
-/** Any ready host, each as likely as the next. Envoy's takes no notice of endpoint weights either. */
+/**
+ * Any ready host, each as likely as the next. Envoy's takes no notice of endpoint weights either.
+ */
 export const random: PolicyType<{ readonly byLocality: boolean }> = {
   parse: (bytes, check) => ({
     byLocality: Boolean(check.decode(Random, bytes).localityLbConfig?.localityWeightedLbConfig),

@@ -23,7 +23,8 @@ export function keepRbac(
       : 'was left out when a client read the Listener, before there was a gateway';
   }
   if (parsed) return isOptional ? parsed : { ...parsed, config: required(parsed.config) };
-  // A gRPC client skips an optional one unread (gRFC A39), so no fault in it may reject the Listener.
+  // A gRPC client skips an optional one unread (gRFC A39), so no fault in it may reject the
+  // Listener.
   if (followsRouter) return 'follows the router';
   try {
     const read = (): FilterConfig | undefined =>

@@ -32,7 +32,9 @@ const MAX_REPICKS = 100;
 const RESET_FORMATS = ['seconds', 'unix'] as const;
 const MAX_RATE_LIMITED_MS = 300_000;
 
-/** One with no conditions still counts: it may time each attempt, and a request may bring its own. */
+/**
+ * One with no conditions still counts: it may time each attempt, and a request may bring its own.
+ */
 export function validateHttpRetry(outer: main.RetryPolicy, check: Validation): HttpRetry {
   return check.within('retry_policy', () => {
     const message = decodeDeferred(wire.route.RetryPolicy, outer, check);

@@ -1,4 +1,5 @@
-// Text from configuration that ends up in an HTTP message. No error quotes a value: it may be a token.
+// Text from configuration that ends up in an HTTP message. No error quotes a value: it may be a
+// token.
 import { NOT_IN_VALUE, TOKEN } from '../../util/http-syntax';
 import { quote } from '../../util/text';
 import type { Validation } from '../validation';

@@ -92,7 +92,9 @@ export interface DnsDiscovery {
   readonly refreshMs: number;
 }
 
-/** gRFC A50. Each `enforcing` is the chance, from 0 to 1, that a host that is found out is ejected. */
+/**
+ * gRFC A50. Each `enforcing` is the chance, from 0 to 1, that a host that is found out is ejected.
+ */
 export interface OutlierDetection {
   readonly intervalMs: number;
   readonly baseEjectionMs: number;
@@ -151,7 +153,9 @@ export interface Endpoints {
   /** Most preferred first. */
   readonly priorities: readonly (readonly Locality[])[];
   readonly drops: readonly Drop[];
-  /** A priority or locality takes its full share while this times its healthy share is 1 or more. */
+  /**
+   * A priority or locality takes its full share while this times its healthy share is 1 or more.
+   */
   readonly overprovisioning: number;
 }
 

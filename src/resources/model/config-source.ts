@@ -28,7 +28,9 @@ export class ConfigSource {
     return this.#transport;
   }
 
-  /** @internal Of the server that named it: it is believed as far as that one is, and no further. */
+  /**
+   * @internal Of the server that named it: it is believed as far as that one is, and no further.
+   */
   get features(): ServerFeatures | undefined {
     return this.#features;
   }

@@ -1,4 +1,6 @@
-/** What a connection manager sets for HTTP requests alone. Whatever is unset has Envoy's default. */
+/**
+ * What a connection manager sets for HTTP requests alone. Whatever is unset has Envoy's default.
+ */
 export interface HttpSettings {
   /** Zero is none. Unset is 5 minutes. */
   readonly streamIdleMs?: number;

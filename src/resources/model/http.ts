@@ -1,4 +1,5 @@
-// The parts of routes that only HTTP requests use. gRPC clients ignore them, and so do our gRPC calls.
+// The parts of routes that only HTTP requests use. gRPC clients ignore them, and so do our gRPC
+// calls.
 import type { Regex, StringMatcher, ValueMatcher } from './matchers';
 
 export interface Substitution {
@@ -121,15 +122,18 @@ export interface HttpRetry {
   readonly perTryIdleMs: number;
   readonly baseBackoffMs: number;
   readonly maxBackoffMs: number;
-  /** How many times to pick again while the host is one already tried. Zero allows the same host. */
+  /**
+   * How many times to pick again while the host is one already tried. Zero allows the same host.
+   */
   readonly repicks: number;
   readonly rateLimitedBackoff?: {
     readonly headers: readonly { readonly name: string; readonly format: 'seconds' | 'unix' }[];
     readonly maxMs: number;
   };
   /**
-   * In place of Envoy's conditions, backoff and limit for each cluster. With these, the last attempt
-   * has no `perTryMs`, and a response that comes before the request has ended is not retried.
+   * In place of Envoy's conditions, backoff and limit for each cluster. With these, the last
+   * attempt has no `perTryMs`, and a response that comes before the request has ended is not
+   * retried.
    */
   readonly rules?: RetryRules;
 }
@@ -143,7 +147,9 @@ export interface RetryRules {
   readonly budget?: { earn(now: number): void; spend(now: number): boolean };
 }
 
-/** How an attempt ended without a response. `fail_fast` is a cluster that stayed unready too long. */
+/**
+ * How an attempt ended without a response. `fail_fast` is a cluster that stayed unready too long.
+ */
 export type Loss =
   'connect_failure' | 'unsent' | 'refused_stream' | 'reset' | 'timeout' | 'fail_fast';
 

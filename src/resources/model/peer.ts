@@ -22,6 +22,8 @@ export interface MeshedPeer {
   /** What to dial, which may be another port than the endpoint's. */
   readonly address: string;
   readonly certificate: IssuedCertificate;
-  /** Makes a new socket ready for `protocol`, or rejects with an XdsError. The caller then ends it. */
+  /**
+   * Makes a new socket ready for `protocol`, or rejects with an XdsError. The caller then ends it.
+   */
   secure(socket: Socket, protocol: 'http1' | 'http2'): Promise<Socket>;
 }

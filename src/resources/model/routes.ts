@@ -24,7 +24,9 @@ export interface Listener {
 }
 
 export interface ConnectionManager {
-  /** The routes themselves, or the name of the RouteConfiguration that has them. Unset with scopes. */
+  /**
+   * The routes themselves, or the name of the RouteConfiguration that has them. Unset with scopes.
+   */
   readonly routes?: RouteConfiguration | string;
   /** @internal */
   readonly scoped?: ScopedRoutes;
@@ -39,7 +41,10 @@ export interface ConnectionManager {
 }
 
 export interface FilterConfig {
-  /** The message name of the filter's configuration in a chain. Empty if it is only turned on or off. */
+  /**
+   * The message name of the filter's configuration in a chain. Empty if it is only turned on or
+   * off.
+   */
   readonly type: string;
   readonly config: unknown;
   readonly disabled: boolean;
@@ -118,7 +123,8 @@ export interface RouteMatch {
   /** @internal Set if gRPC calls pass over the route. */
   readonly httpOnly?: boolean;
   /**
-   * Set if it takes only what `require_tls` turns away: any request without TLS, or an external one.
+   * Set if it takes only what `require_tls` turns away: any request without TLS, or an external
+   * one.
    * @internal
    */
   readonly withoutTls?: 'all' | 'external';
@@ -175,7 +181,10 @@ export interface RetryPolicy {
   readonly maxBackoffMs: number;
 }
 
-/** One part of a request's hash. After a `terminal` one, the rest count only if there is no hash yet. */
+/**
+ * One part of a request's hash. After a `terminal` one, the rest count only if there is no hash
+ * yet.
+ */
 export type HashPolicy = { readonly terminal: boolean } & (
   | {
       readonly kind: 'header';

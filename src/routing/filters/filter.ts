@@ -26,7 +26,9 @@ export type Runnable<Config = unknown> = Pick<FilterDefinition<Config>, 'httpOnl
 
 /** Serves every request of its routes, so it keeps no state for any one of them. */
 export interface Filter {
-  /** The one of a route's weighted clusters that the request is tied to. Asked before `onRequest`. */
+  /**
+   * The one of a route's weighted clusters that the request is tied to. Asked before `onRequest`.
+   */
   pinCluster?(request: RouteRequest, clusters: { has(name: string): boolean }): string | undefined;
   /** Runs once, before the first attempt. A promise holds the request back. */
   onRequest?(exchange: Exchange): Refusal | undefined | Promise<Refusal | undefined>;
@@ -73,7 +75,9 @@ export interface Response {
   removeHeader(name: string): void;
 }
 
-/** Ends a request unsent. At least one status is set; an adapter derives the other if it needs it. */
+/**
+ * Ends a request unsent. At least one status is set; an adapter derives the other if it needs it.
+ */
 export interface Refusal {
   readonly httpStatus?: number;
   readonly grpcStatus?: number;

@@ -1,4 +1,5 @@
-// Which requests share a limiter. They are kept by name, so that they outlive a resource's versions.
+// Which requests share a limiter. They are kept by name, so that they outlive a resource's
+// versions.
 import type { FilterOverrides, Route } from '../../resources/model/routes';
 import type { Regex } from '../../resources/model/matchers';
 import type { Exchange } from '../filters/filter';

@@ -7,7 +7,9 @@ import { addressBits } from './address-bits';
 import type { Policy, Rule } from './model';
 import { type Answers, narrowPolicies } from './narrow';
 
-/** Callers choose their paths, so what is kept for them has a limit. Past it, tests run each time. */
+/**
+ * Callers choose their paths, so what is kept for them has a limit. Past it, tests run each time.
+ */
 const MAX_METHODS = 64;
 const MAX_METHOD_LENGTH = 256;
 

@@ -52,7 +52,9 @@ function hasSigned(issuer: X509Certificate, subject: X509Certificate): boolean {
   return isCurrent && issuer.ca && subject.checkIssued(issuer) && subject.verify(issuer.publicKey);
 }
 
-/** Node links a peer's chain by names alone, which the peer chooses, so each signature is checked. */
+/**
+ * Node links a peer's chain by names alone, which the peer chooses, so each signature is checked.
+ */
 function leadsTo(roots: readonly X509Certificate[], peer: DetailedPeerCertificate): boolean {
   let subject = new X509Certificate(peer.raw);
   if (subject.ca) return false;
@@ -67,7 +69,9 @@ function leadsTo(roots: readonly X509Certificate[], peer: DetailedPeerCertificat
   return false;
 }
 
-/** OpenSSL is given the roots of all domains at once, so it would let one vouch for another's peer. */
+/**
+ * OpenSSL is given the roots of all domains at once, so it would let one vouch for another's peer.
+ */
 export function checkTrustDomain(
   peer: DetailedPeerCertificate,
   bundles: BundleMap,

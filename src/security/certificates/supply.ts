@@ -60,7 +60,9 @@ interface Believed {
   readonly names: readonly SanMatcher[];
 }
 
-/** With no validation context nobody is trusted, where Node's default would be the system's roots. */
+/**
+ * With no validation context nobody is trusted, where Node's default would be the system's roots.
+ */
 const NOBODY: Authorities = { ca: Buffer.alloc(0) };
 
 /** A resumed session shows no chain, and would outlive the roots that it was verified against. */

@@ -5,7 +5,10 @@ import type { XdsError } from '../../util/errors';
 import { connectToAny } from './tcp';
 
 export interface Dial {
-  /** The ALPN names of the HTTP versions that may be spoken, most preferred first. Empty if it is not for HTTP. */
+  /**
+   * The ALPN names of the HTTP versions that may be spoken, most preferred first. Empty if it is
+   * not for HTTP.
+   */
   readonly versions: readonly string[];
   /** What to offer, whatever the versions and the cluster's own list. */
   readonly alpn?: readonly string[] | undefined;

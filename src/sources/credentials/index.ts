@@ -3,7 +3,9 @@ import type { Environment } from '../../util/environment';
 import type { ServerConfig } from '../server-config';
 import type { Authorizer } from './authorizer';
 
-/** Unset for a server that is sent no token or metadata. Throws if an optional package is missing. */
+/**
+ * Unset for a server that is sent no token or metadata. Throws if an optional package is missing.
+ */
 export function createAuthorizer(config: ServerConfig, env: Environment): Authorizer | undefined {
   const { callCredentials, metadata, credentials } = config;
   if (!callCredentials && !metadata && credentials.type !== 'google_default') return undefined;

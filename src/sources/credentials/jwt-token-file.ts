@@ -22,7 +22,9 @@ function expiryOf(token: string): number | undefined {
   }
 }
 
-/** A token in a file that something else renews (gRFC A97). It is read only when a stream starts. */
+/**
+ * A token in a file that something else renews (gRFC A97). It is read only when a stream starts.
+ */
 export class JwtTokenFile implements TokenSource {
   private cached: { token: string; expiresAt: number } | undefined;
   private failure: { error: TokenError; retryAt: number } | undefined;

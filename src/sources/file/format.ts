@@ -1,9 +1,9 @@
 // A resource file holds one DiscoveryResponse, as it does for Envoy.
 import { DocumentError, parseDocument } from '../../util/document';
 import { messageOf } from '../../util/errors';
+import { isObject } from '../../util/objects';
 import { didYouMean, nearest } from '../../util/spelling';
 import { decodeText, MIB } from '../../util/text-file';
-import { isObject } from '../../wire/json-values';
 import { readResponse, type Response } from '../responses';
 
 export const MAX_FILE_BYTES = 256 * MIB;

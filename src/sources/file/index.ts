@@ -78,7 +78,8 @@ export class FileSource implements Source, Holder {
     const before = this.stamp;
     const now = (this.stamp = stampOf(this.path));
     const isWritten = now.content !== before?.content;
-    // Some faults, such as a lack of descriptors or of permission, pass without a trace on the file.
+    // Some faults, such as a lack of descriptors or of permission, pass without a trace on the
+    // file.
     const mayHavePassed = this.error?.cause !== undefined;
     if (moved || now.identity !== before?.identity || mayHavePassed || (isWritten && this.error)) {
       this.load();

@@ -35,7 +35,9 @@ export const STREAM_BACKOFF: Record<Profile, BackoffPolicy> = {
 };
 /** Between the starts of two streams, for a server that answers once and closes. */
 const MIN_GAP_MS = 500;
-/** A Delta server with no news says nothing, so a stream that lasts this long also counts as good. */
+/**
+ * A Delta server with no news says nothing, so a stream that lasts this long also counts as good.
+ */
 const STABLE_MS = 30_000;
 const IDLE_MS = 30_000;
 

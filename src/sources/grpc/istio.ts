@@ -8,7 +8,9 @@ import type { Carrier, TypeFeed } from './type-feed';
 
 const LISTENER = 'type.googleapis.com/envoy.config.listener.v3.Listener';
 const CLUSTER = 'type.googleapis.com/envoy.config.cluster.v3.Cluster';
-/** istiod answers only a request that changes its watch. This name is never in it, so always does. */
+/**
+ * istiod answers only a request that changes its watch. This name is never in it, so always does.
+ */
 const PLACEHOLDER = 'xds-mesh.invalid:1';
 const FIRST_RETRY_MS = 1000;
 const MAX_RETRY_MS = 30_000;

@@ -59,7 +59,9 @@ export class ServerChannel {
     private readonly credentials?: ChannelCredentials,
   ) {}
 
-  /** Makes one attempt at a stream. Backoff is the caller's, so no handler runs before it returns. */
+  /**
+   * Makes one attempt at a stream. Backoff is the caller's, so no handler runs before it returns.
+   */
   open(method: string, handler: StreamHandler): Stream {
     const stream = new Stream(handler, neverConnected => {
       this.streams.delete(stream);

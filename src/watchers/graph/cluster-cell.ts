@@ -111,7 +111,9 @@ export class ClusterCell implements Subscriber<unknown> {
     next?.close();
   }
 
-  /** The old source serves, and is kept up to date, until the next is warm or the old has lapsed. */
+  /**
+   * The old source serves, and is kept up to date, until the next is warm or the old has lapsed.
+   */
   private read(): Found {
     const { next } = this;
     const old = this.serving?.read();

@@ -7,7 +7,9 @@ import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 
-/** The system resolver cannot be cancelled or given a timeout, so we stop waiting for it instead. */
+/**
+ * The system resolver cannot be cancelled or given a timeout, so we stop waiting for it instead.
+ */
 const PATIENCE_MS = 15_000;
 const RETRY_MS = 1000;
 

@@ -16,7 +16,9 @@ export interface ListenerOwner {
   changed(): void;
 }
 
-/** A Listener that is ready for calls: the runtime has loaded, and its filters have their configs. */
+/**
+ * A Listener that is ready for calls: the runtime has loaded, and its filters have their configs.
+ */
 export function followListener(name: string, owner: ListenerOwner): ListenerLink {
   const plain = owner.resources.subscribe(ListenerType, name, owner);
   let link: ListenerLink = plain;

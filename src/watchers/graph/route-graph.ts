@@ -17,7 +17,8 @@ const NO_HOST: VirtualHost = { name: '', domains: [], routes: [], filterOverride
 
 /**
  * Warms one set of routes for one host: virtual host, clusters, endpoints (gRFC A74). Resources may
- * arrive in any order. A new table replaces a serving one only once each of its clusters is settled.
+ * arrive in any order. A new table replaces a serving one only once each of its clusters is
+ * settled.
  */
 export abstract class RouteGraph implements Routing, CellOwner {
   table: RouteTable | undefined;
@@ -163,7 +164,9 @@ export abstract class RouteGraph implements Routing, CellOwner {
     this.flushed(changed, table !== this.table || error !== this.error || paused !== this.paused);
   }
 
-  /** As in Envoy, a host is asked for only if no inline one covers it, and then takes precedence. */
+  /**
+   * As in Envoy, a host is asked for only if no inline one covers it, and then takes precedence.
+   */
   private chooseHost(routes: RouteConfiguration): VirtualHost | undefined {
     if (this.authority === undefined) return NO_HOST;
     const inline = findVirtualHost(routes, this.authority);

@@ -17,7 +17,9 @@ interface ScopeOwner {
   scopeChanged(graph: ScopeGraph, cells: readonly ClusterCell[]): void;
 }
 
-/** The routes of one key. It outlives the scopes that have the key, so a change of them is warmed. */
+/**
+ * The routes of one key. It outlives the scopes that have the key, so a change of them is warmed.
+ */
 export class ScopeGraph extends RouteGraph {
   /** False until an on-demand scope is first used. */
   active = false;

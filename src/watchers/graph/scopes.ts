@@ -133,7 +133,9 @@ export class Scopes {
     return changes && [...changes];
   }
 
-  /** Undefined while a scope that is not on demand is on its way, and an error if none can serve. */
+  /**
+   * Undefined while a scope that is not on demand is on its way, and an error if none can serve.
+   */
   snapshot(name: string): TargetSnapshot | XdsError | undefined {
     if (!this.context) return undefined;
     const scopes = new Map<string, ResolvedScope>();

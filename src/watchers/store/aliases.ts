@@ -3,7 +3,9 @@ import type { Table } from './table';
 
 const indexes = new WeakMap<object, unknown>();
 
-/** Which entries of a table hold a resource under an alias. A server speaks of it by its real name. */
+/**
+ * Which entries of a table hold a resource under an alias. A server speaks of it by its real name.
+ */
 export class Aliases<T> {
   private readonly byRealName = new Map<string, Set<Entry<T>>>();
   private readonly realNames = new Map<Entry<T>, string>();

@@ -38,7 +38,9 @@ export class Intake<T> {
   private context: ValidationContext | undefined;
   /** Valid values of a type with unique keys, which wait until the whole response has been read. */
   private offered: Map<Entry<T>, Held<T>> | undefined;
-  /** What the response says by real name. It reaches the aliases that it does not itself mention. */
+  /**
+   * What the response says by real name. It reaches the aliases that it does not itself mention.
+   */
   private readonly byRealName: [Entry<T>, Delivered][] = [];
 
   constructor(

@@ -3,10 +3,14 @@ import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
 
-/** A Delta server with no news says nothing, so a stream that lasts this long also counts as good. */
+/**
+ * A Delta server with no news says nothing, so a stream that lasts this long also counts as good.
+ */
 const STABLE_MS = 30_000;
 
-/** Whether a store's source works, over all its tables and however often it is retried (gRFC A78). */
+/**
+ * Whether a store's source works, over all its tables and however often it is retried (gRFC A78).
+ */
 export class Standing {
   /** Unset until the source has been tried. */
   works: boolean | undefined;
