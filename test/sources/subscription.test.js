@@ -104,21 +104,23 @@ inBoth(t, 'a remembered value is not served once the server has deleted it', asy
   t.equal(await scene.held(NoteType, 'b'), undefined);
 });
 
-inBoth(t, 'a value recalled in an outage stays if the server has no news', async (t, scene) => {
-  const [, first] = await scene.subscribe(NoteType, 'a', 'b');
-  await scene.stream.push(NoteType, 'v1', [note('a', '1'), note('b', '1')]);
-  first.close();
-  await scene.reconnect();
-  scene.stream.end(status.UNAVAILABLE);
-  await scene.lost();
-  const b = scene.watch(NoteType, 'b');
-  await scene.advance(1000);
-  scene.stream = await scene.server.nextStream();
-  await scene.stream.next(NoteType);
-  await scene.advance(60_000);
-  t.strictSame(b.take(), ['b=1', 'STREAM_FAILED']);
-  t.equal(await scene.held(NoteType, 'b'), '1');
-});
+for (const profile of ['grpc', 'envoy']) {
+  inBoth(t, `a value recalled in an outage stays (${profile})`, { profile }, async (t, scene) => {
+    const [, first] = await scene.subscribe(NoteType, 'a', 'b');
+    await scene.stream.push(NoteType, 'v1', [note('a', '1'), note('b', '1')]);
+    first.close();
+    await scene.reconnect();
+    scene.stream.end(status.UNAVAILABLE);
+    await scene.lost();
+    const b = scene.watch(NoteType, 'b');
+    await scene.advance(1000);
+    scene.stream = await scene.server.nextStream();
+    await scene.stream.next(NoteType);
+    await scene.advance(60_000);
+    t.strictSame(b.take(), ['b=1', 'STREAM_FAILED']);
+    t.equal(await scene.held(NoteType, 'b'), '1');
+  });
+}
 
 inBoth(t, 'a remembered value is not served past its TTL', async (t, scene) => {
   const b = await dropAndRewatch(scene, ttl(2), 1900);
