@@ -33,14 +33,14 @@ const DIFFERENCES = {
       changes.some(([, label]) => label === INVALID)),
 };
 
-async function play(transport, { steps, ...server }, isDelta) {
+async function play(transport, { steps, mends, ...server }, isDelta) {
   const run = new Run(transport, { ...server, isDelta });
   const history = [];
   try {
     await run.start();
-    for (const step of [...steps, ...MENDING]) {
-      if (step === MENDING[0]) run.checkServing();
+    for (const step of mends ? [...steps, ...MENDING] : steps) {
       const seen = await run.play(step);
+      if (step === steps.at(-1)) run.checkServing();
       const entries = new Map();
       for (const { name, state, label } of run.cache.entries.values()) {
         entries.set(name, { state, label });
@@ -61,7 +61,8 @@ async function play(transport, { steps, ...server }, isDelta) {
 async function checkSequence(transport, sequence, counts) {
   const world = await play(transport, sequence, false);
   const delta = await play(transport, sequence, true);
-  assert.equal(world.at(-1).seen, delta.at(-1).seen, 'the variants end up apart');
+  if (sequence.mends)
+    assert.equal(world.at(-1).seen, delta.at(-1).seen, 'the variants end up apart');
   counts.add('steps', sequence.steps.length);
   for (const index of sequence.steps.keys()) {
     const [a, b] = [world[index], delta[index]];

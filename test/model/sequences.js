@@ -38,6 +38,8 @@ const step = weighted(
 const sequence = fc
   .record({
     saysAbsent: fc.boolean(),
+    // The others are closed in the midst of things, with their timers running.
+    mends: oneOf([false, false, true]),
     order: fc.shuffledSubarray(Object.keys(KINDS), { minLength: 4 }),
     world: fc.tuple(...NAMES.map(atStart)),
     steps: fc.array(step, { maxLength: 30, size: 'max' }),
