@@ -5,7 +5,7 @@ import type { Badge } from './model';
 
 export const good = (text: string): Badge => ({ tone: 'good', text });
 export const quiet = (text: string): Badge => ({ tone: 'quiet', text });
-export const warning = (text: string): Badge => ({ tone: 'warning', text });
+const warning = (text: string): Badge => ({ tone: 'warning', text });
 export const bad = (text: string): Badge => ({ tone: 'bad', text });
 
 export const isTrouble = (badge: Badge | undefined): badge is Badge =>

@@ -26,7 +26,9 @@ const ENVOY_KEYS = [
 const KEYS = [...ENVOY_KEYS, 'xds_servers', 'node', 'authorities'];
 const SOURCE_KEYS = ['apiconfigsource', 'adsconfig', 'hdsconfig', 'statssinks'];
 
-/** A file with none of a bootstrap's fields, however they are spelt, is taken for a resource file. */
+/**
+ * A file with none of a bootstrap's fields, however they are spelt, is taken for a resource file.
+ */
 export function isBootstrap(document: unknown): document is Record<string, unknown> {
   if (!isObject(document) || 'resources' in document) return false;
   return Object.keys(document).some(key => nearest(key, KEYS)?.isSlip);

@@ -95,7 +95,9 @@ async function follow(
   if (error) report.warn('identity', `The last request for a certificate failed: ${error}`);
 }
 
-/** The policy controller's faults, and failed handshakes, are told apart from those of discovery. */
+/**
+ * The policy controller's faults, and failed handshakes, are told apart from those of discovery.
+ */
 function faultOf(error: XdsError, feed: Feed | undefined): Fault {
   if (error.message.includes('TLS handshake failed: ')) {
     return { error, share: 1, link: 'identity', check: ADVICE.HANDSHAKE_FAILED };
