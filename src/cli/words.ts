@@ -1,6 +1,3 @@
-/** `Cluster`, for `type.googleapis.com/envoy.config.cluster.v3.Cluster`. */
-export const kindOf = (typeUrl: string): string => typeUrl.slice(typeUrl.lastIndexOf('.') + 1);
-
 export const variantOf = (apiType: string): string =>
   apiType === 'DELTA_GRPC' ? 'Delta' : 'State of the World';
 

@@ -1,4 +1,5 @@
 import { XdsError } from '../util/errors';
+import { kindOf } from '../util/text';
 import { readName } from '../wire/scan';
 import { isV2, wrongType } from './type-url';
 import type { Validation } from './validation';
@@ -55,7 +56,7 @@ export function defineResourceType<T>(definition: ResourceTypeDefinition<T>): Re
   }
   return {
     typeUrl,
-    label: typeUrl.slice(typeUrl.lastIndexOf('.') + 1),
+    label: kindOf(typeUrl),
     fullState,
     opaque: true,
     nameOf: name ?? readName,

@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto';
 import { messageOf } from '../util/errors';
-import { quote } from '../util/text';
+import { kindOf, quote } from '../util/text';
 import { encodeAny, typeOf } from '../wire/json';
 import { LB_ENDPOINT, LB_ENDPOINT_COLLECTION, WRAPPER } from './type-urls';
 
@@ -79,7 +79,7 @@ export function toEntry(resource: Resource, keepJson: boolean): Entry {
       : undefined;
     return { ...entry, enveloped, json };
   } catch (cause) {
-    const kind = typeUrl.slice(typeUrl.lastIndexOf('.') + 1);
+    const kind = kindOf(typeUrl);
     throw new TypeError(`cannot serve ${kind} ${quote(name)}: ${messageOf(cause)}`, { cause });
   }
 }

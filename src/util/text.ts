@@ -56,3 +56,8 @@ export function fold(name: string): string {
 export function plural(count: number, noun: string): string {
   return `${count} ${noun}${count === 1 ? '' : 's'}`;
 }
+
+/** `Cluster`, for `type.googleapis.com/envoy.config.cluster.v3.Cluster`. */
+export function kindOf(typeUrl: string): string {
+  return typeUrl.slice(typeUrl.lastIndexOf('.') + 1);
+}

@@ -1,5 +1,6 @@
 import type { XdsDump } from '../../client/dump';
 import { supersedes } from '../../client/dump/standing';
+import { kindOf } from '../../util/text';
 import type { ResourceDump } from '../../watchers/store/dump';
 import { isTrouble, resourceBadge } from './badges';
 
@@ -29,7 +30,7 @@ export function* indexResources({ servers, sources }: XdsDump): Generator<void, 
   for (const origin of [...servers, ...sources]) {
     const source = 'uri' in origin ? origin.uri : origin.description;
     for (const { typeUrl, resources } of origin.types) {
-      const type = typeUrl.slice(typeUrl.lastIndexOf('.') + 1);
+      const type = kindOf(typeUrl);
       const byName = index.get(type) ?? new Map<string, Held>();
       index.set(type, byName);
       for (const resource of resources) {

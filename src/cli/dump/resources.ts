@@ -1,7 +1,7 @@
 import type { XdsDump } from '../../client/dump';
 import { supersedes } from '../../client/dump/standing';
+import { kindOf } from '../../util/text';
 import type { ResourceDump } from '../../watchers/store/dump';
-import { kindOf } from '../words';
 
 export interface Found extends ResourceDump {
   /** Such as `Cluster`. */

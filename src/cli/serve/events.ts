@@ -1,6 +1,6 @@
-import { listSome, plural, quote, truncateMiddle } from '../../util/text';
+import { kindOf, listSome, plural, quote, truncateMiddle } from '../../util/text';
 import { bad, bold, dim, good, type Part, type Terminal, warn } from '../terminal';
-import { clockTime, kindOf, variantOf } from '../words';
+import { clockTime, variantOf } from '../words';
 
 const MAX_MESSAGE_LENGTH = 2000;
 

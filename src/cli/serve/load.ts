@@ -13,12 +13,11 @@ import type { RawResource } from '../../testing/resource';
 import { CLUSTER, LISTENER, SECRET } from '../../testing/type-urls';
 import { DocumentError } from '../../util/document';
 import { didYouMean } from '../../util/spelling';
-import { quote } from '../../util/text';
+import { kindOf, quote } from '../../util/text';
 import { readRegularFile } from '../../util/text-file';
 import type { Lenient } from '../../wire/json';
 import { typeNameOf } from '../../wire/scalars';
 import { isBootstrap } from '../validate/bootstrap';
-import { kindOf } from '../words';
 
 export interface Loaded {
   /** By a label such as `Cluster "orders"`. */
