@@ -1,7 +1,7 @@
 'use strict';
 
 // Each fault takes the mesh and `pick`, a seeded choice from a list, and ends once the clients have
-// come through it. How long one lasts is counted in calls, so a slow machine only takes longer.
+// come through it. They wait on conditions, so a slow machine only takes longer.
 const { setTimeout: sleep } = require('node:timers/promises');
 const { endpoints } = require('xds-mesh/testing');
 const { REFRESH_MS } = require('./identity');
@@ -9,6 +9,8 @@ const { BAD_UPDATES } = require('./resources');
 const { until } = require('./wait');
 
 const POLICIES = ['ROUND_ROBIN', 'LEAST_REQUEST', 'RING_HASH'];
+/** A resource that is not sent within 15 s counts as missing, so a freeze must end well before. */
+const FREEZES_MS = [200, 1000, 3000];
 
 const endure = (mesh, calls) => mesh.each(client => client.makeCalls(calls));
 const replied = (mesh, ...reply) =>
@@ -73,7 +75,7 @@ const FAULTS = {
     await prepare(mesh, pick);
     await mesh.publish();
     mesh.controlPlane.signal('SIGSTOP');
-    await endure(mesh, pick([100, 500, 1500]));
+    await sleep(pick(FREEZES_MS));
     mesh.controlPlane.signal('SIGCONT');
     await mesh.settle();
   },
