@@ -10,7 +10,7 @@ import { NamedClusters } from './targets/named-clusters';
 import { Pending, wait } from './targets/waiting';
 import type { ClusterRef } from './upstream';
 
-export type { Found, TargetSource };
+export type { Found };
 
 const MAX_HOSTS = 10_000;
 /** The longest DNS name, and a port. */

@@ -4,7 +4,7 @@ import type { Environment } from '../../util/environment';
 import type { HeaderList } from '../headers';
 import { wholeNumber } from './controls';
 
-export interface RetryBudget<Key> {
+interface RetryBudget<Key> {
   /** The function that gives the place back, or undefined if there is none. */
   reserveRetry(key: Key): (() => void) | undefined;
 }

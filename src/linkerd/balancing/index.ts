@@ -3,7 +3,7 @@ import type { PolicyConfig } from '../../resources/model/clusters';
 import { PeakEwma } from './peak-ewma';
 import type { BalancerSettings } from './settings';
 
-export type { BalancerSettings, FailureAccrual, Penalty, SuccessRate } from './settings';
+export type { BalancerSettings, FailureAccrual } from './settings';
 
 /** With a slash, which the name of no policy of the user's has. */
 const NAME = 'linkerd/peak_ewma';

@@ -80,7 +80,7 @@ function admits({ networks, callers }: Authorization, { peer, identity, bits }: 
   return !isUri(identity) && callers.suffixes.some(suffix => `.${identity}`.endsWith(suffix));
 }
 
-export type Access = 'allowed' | 'audited' | 'denied';
+type Access = 'allowed' | 'audited' | 'denied';
 
 export function accessOf(caller: Caller, policy: PortPolicy, route?: PolicyRoute): Access {
   let access: Access = 'denied';

@@ -12,7 +12,7 @@ export interface Limits {
   readonly bufferLimitBytes?: number;
 }
 
-export interface Backoff {
+interface Backoff {
   readonly minMs: number;
   readonly maxMs: number;
   readonly jitter: number;

@@ -1,6 +1,6 @@
 import type { TapHeaders, TappedExchange } from '../../util/tap';
 
-export type { TapHeaders, TapOutcome, TappedExchange } from '../../util/tap';
+export type { TapHeaders, TappedExchange } from '../../util/tap';
 
 export type TapLabels = Readonly<Record<string, string>>;
 

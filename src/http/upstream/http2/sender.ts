@@ -9,7 +9,7 @@ import { isSocket } from '../link';
 import type { Connect, Link, Outgoing, ResponseHandler, Sender } from '../sender';
 import { StreamExchange } from './exchange';
 
-export interface Destination {
+interface Destination {
   readonly address: string;
   readonly scheme: string;
   readonly settings: PoolSettings;
