@@ -9,6 +9,9 @@ const src = path.join(__dirname, '../src');
 const dist = path.join(__dirname, '../dist');
 const common = { platform: 'node', format: 'cjs', target: 'node20', logLevel: 'warning' };
 
+/** The parts of protobufjs that its reader and writer do not use. */
+const FOR_RPC = ['./rpc', './aspromise', './eventemitter'];
+
 const idOf = file => path.relative(src, path.resolve(file)).replaceAll(path.sep, '/').slice(0, -3);
 
 const isOurs = file => !path.relative(src, path.resolve(file)).startsWith('..');
@@ -19,8 +22,9 @@ const decideWhatIsInCore = {
     build.onLoad({ filter: /./, namespace: 'unused' }, () => ({ contents: '' }));
     build.onResolve({ filter: /./ }, ({ kind, resolveDir, path: specifier }) => {
       if (specifier === 'long') return { path: path.join(src, 'wire/long.ts') };
-      // protobufjs's RPC support, which its reader and writer do not use.
-      if (specifier === './rpc' && !isOurs(resolveDir)) return { path: 'rpc', namespace: 'unused' };
+      if (FOR_RPC.includes(specifier) && !isOurs(resolveDir)) {
+        return { path: specifier, namespace: 'unused' };
+      }
       if (specifier === 'protobufjs/minimal' || !isOurs(resolveDir)) return undefined;
       if (!specifier.startsWith('.')) return { external: true, path: specifier };
       // A `require()` of one of our own modules is a lazy load.

@@ -9,9 +9,12 @@ import { HttpRouter } from './router';
 import { checkTargetOptions } from './targets';
 
 export interface MeshDispatcherOptions {
-  /** An XdsClient or a LinkerdClient. By default, the one given to `register()`, or else one made from the environment's bootstrap. */
+  /**
+   * An XdsClient or a LinkerdClient. By default, the one given to `register()`, or else one made
+   * from the environment's bootstrap.
+   */
   readonly client?: MeshClient;
-  /** The one Listener that routes every host. By default, a URL's host and port name its Listener. */
+  /** The one Listener that routes every host. By default, a URL's host and port name it. */
   readonly listener?: string;
   /**
    * Which hosts of `http:` URLs are in the mesh: names such as `orders`, `orders:8080` and
@@ -19,7 +22,7 @@ export interface MeshDispatcherOptions {
    * URL never is, since a cluster might send it unencrypted.
    */
   readonly hosts?: readonly string[] | ((host: string) => boolean);
-  /** Takes all other requests, and is not closed with this one. By default, a new undici `Agent`. */
+  /** Takes all other requests, and is not closed with this one. By default, a new `Agent`. */
   readonly fallback?: Dispatcher;
   /** How many idle hosts stay subscribed. 10,000 by default. */
   readonly maxHosts?: number;

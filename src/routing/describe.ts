@@ -4,7 +4,8 @@ import type { RouteMatch } from '../resources/model/routes';
 import { listSome, printable, quote, truncate } from '../util/text';
 
 /** Headers and parameters whose expected value would be a credential. */
-const CREDENTIAL = /authoriz|cookie|token|secret|passw|credential|jwt|signature|(^|[-_]|api)key$/i;
+const CREDENTIAL =
+  /auth(?!ority)|cookie|token|secret|passw|credential|session|signature|assertion|jwt|csrf|xsrf|(^|[-_]|api)key/i;
 const PATH_WORDS = { exact: 'path', prefix: 'prefix', segments: 'path under' };
 const VALUE_WORDS = {
   exact: ['is', 'is not'],

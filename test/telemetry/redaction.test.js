@@ -179,6 +179,8 @@ const CASES = {
     matching({
       headers: [
         { name: 'Authorization', string_match: { exact: TOKEN } },
+        { name: 'x-auth', string_match: { exact: TOKEN } },
+        { name: 'X-Session-Id', string_match: { exact: TOKEN } },
         { name: 'x-api-key', safe_regex_match: { regex: TOKEN } },
       ],
       query_parameters: [{ name: 'access_token', string_match: { prefix: TOKEN } }],

@@ -39,7 +39,7 @@ async function* chunksOf(blob: Blob): AsyncGenerator<Uint8Array> {
   yield* blob.stream() as AsyncIterable<Uint8Array>;
 }
 
-/** As multipart/form-data. Unlike `new Response(form)`, this gives a length without reading files. */
+/** As multipart/form-data. Unlike `new Response(form)`, it gives a length and reads no file. */
 function encodeForm(form: Form): Blob {
   const boundary = `form-${randomUUID()}`;
   const parts: (string | Blob)[] = [];

@@ -38,7 +38,7 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
     return this.trailers ? toRaw(this.trailers) : null;
   }
 
-  /** The handler is started first, so that it can abort a request that is waiting for its routes. */
+  /** The handler is started first, so that it can abort a request that waits for routes. */
   send(request: HttpRequest, router: HttpRouter): void {
     const { handler } = this;
     this.inFlight.add(this);

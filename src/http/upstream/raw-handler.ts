@@ -30,7 +30,7 @@ function spells(bytes: Buffer, text: string | undefined): boolean {
   return true;
 }
 
-/** A handler of undici's old kind. For one of the new kind, undici parses headers into an object. */
+/** A handler of undici's old kind. For the new kind, undici parses headers into an object. */
 export class RawHandler implements Dispatcher.DispatchHandler, Controller {
   private paused = false;
   private stop: ((reason: Error) => void) | undefined = undefined;

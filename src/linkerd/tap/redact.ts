@@ -1,7 +1,6 @@
+import { namesCredential } from '../../routing/describe';
 import type { TapHeaders } from './registry';
 
-const CREDENTIAL =
-  /auth(?!ority)|cookie|token|secret|passw|credential|session|signature|assertion|jwt|csrf|xsrf|(api|[-_])key/;
 /** Their values are URLs, whose user part and query may hold a credential. */
 const LOCATOR = /^referer$|(location|ur[il]|path)$/;
 const REDACTED = Buffer.from('[redacted]');
@@ -21,7 +20,7 @@ export function withoutQuery(target: string): string {
 }
 
 function shownValue(name: string, value: string | Uint8Array): Uint8Array {
-  if (CREDENTIAL.test(name)) return REDACTED;
+  if (namesCredential(name)) return REDACTED;
   const text = typeof value === 'string' ? value : Buffer.from(value).toString('latin1');
   const safe = LOCATOR.test(name)
     ? withoutQuery(text).replace(/^([\w+.-]*:?\/\/)[^/]*@/, '$1')
