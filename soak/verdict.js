@@ -4,6 +4,8 @@
 const MIB = 2 ** 20;
 /** How far each may rise and still be flat. */
 const SLACK = { heap: 1.5 * MIB, handles: 20 };
+/** A short run ends while V8 is still adding bytecode and feedback to the heap. */
+const WARM_UP = { seconds: 600, slack: { ...SLACK, heap: 4 * MIB } };
 
 const count = value => value.toLocaleString('en-US');
 const mebibytes = bytes => `${(bytes / MIB).toFixed(1)} MiB`;
@@ -19,8 +21,9 @@ function floors(samples, key) {
   return [lowest(samples.slice(quarter, 2 * quarter)), lowest(samples.slice(-quarter))];
 }
 
-function leaks({ name, samples }) {
-  return Object.entries(SLACK).flatMap(([key, slack]) => {
+function leaks({ name, samples }, seconds) {
+  const slacks = seconds < WARM_UP.seconds ? WARM_UP.slack : SLACK;
+  return Object.entries(slacks).flatMap(([key, slack]) => {
     const [early, late] = floors(samples, key);
     return late - early > slack ? [`The ${key} of ${name} grew from ${early} to ${late}`] : [];
   });
@@ -66,7 +69,7 @@ async function judge(mesh, { seconds, faults, bad, quota }) {
     ...Object.keys(quota)
       .filter(key => done[key] < quota[key])
       .map(key => `There was time for only ${done[key]} of ${quota[key]} ${key}`),
-    ...clients.flatMap(leaks),
+    ...clients.flatMap(client => leaks(client, seconds)),
     ...audits.flatMap(result => result.problems),
   ];
   return { rows, problems };

@@ -55,7 +55,7 @@ t.test('the soak notices a miscounted call, and a second lost report', async t =
 
 t.test('the soak tells a leak from a spike', async t => {
   const run = sample =>
-    leaks({ name: 'a', samples: Array.from({ length: 40 }, (_, i) => sample(i)) });
+    leaks({ name: 'a', samples: Array.from({ length: 40 }, (_, i) => sample(i)) }, 1200);
   t.strictSame(
     run(i => ({ heap: i % 3 ? 1e7 : 9e7, handles: i % 3 ? 30 : 90 })),
     [],
