@@ -22,8 +22,11 @@ const DIFFERENCES = {
   // It resends a resource along with its neighbours and on each new stream, which restarts a TTL.
   ttl: ({ changes }) => changes.some(([, , ttlMs]) => ttlMs),
   // A full listing outdates what is remembered of resources that it leaves out. Delta has none.
-  memory: ({ world, delta, connected }) =>
-    connected < 2 && world?.state === 'pending' && delta?.label !== undefined,
+  // So in an outage only Delta may recall a value, which it keeps if the next one is invalid.
+  memory: ({ steps, world, delta }) =>
+    steps.some(([action]) => action === 'disconnect') &&
+    ['pending', 'invalid'].includes(world?.state) &&
+    delta?.label !== undefined,
   // Its wildcard needs a new stream, on which the 15 s and the gap between streams start again. Nor
   // can a name be added to it, so the server does not repeat a resource that was refused.
   wildcard: ({ steps, changes, world, delta, connected }) =>
