@@ -80,8 +80,10 @@ const commands = {
   },
   moved: () =>
     Promise.all([...lanes].map(([key, lane]) => until(() => lane.hasMoved, `${key} to move`))),
-  start() {
+  async start() {
     const turns = [...lanes];
+    // One at a time, so that loading code and a burst of handshakes don't share one connect timeout.
+    for (const turn of [...turns, ...turns]) await call(turn);
     const since = performance.now();
     pacer = setInterval(() => {
       const due = ((performance.now() - since) / 1000) * rate;
