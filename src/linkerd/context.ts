@@ -64,7 +64,7 @@ export class LinkerdContext {
   async close(): Promise<void> {
     this.closed = true;
     this.identity?.close();
-    const closing = [...this.closers].map(async close => close());
+    const closing = [...this.closers].map(close => new Promise(resolve => resolve(close())));
     this.closers.clear();
     for (const controller of this.controllers.values()) controller.close();
     for (const outcome of await Promise.allSettled(closing)) {

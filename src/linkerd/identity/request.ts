@@ -24,7 +24,7 @@ export async function createRequest(name: string): Promise<SigningRequest> {
       signingAlgorithm: ALGORITHM,
       extensions: [new SubjectAlternativeNameExtension([{ type: 'dns', value: name }])],
     },
-    webcrypto as never,
+    webcrypto,
   );
   const key = KeyObject.from(keys.privateKey).export({ type: 'pkcs8', format: 'pem' });
   return { key: new Secret(key.toString()), csr: Buffer.from(request.rawData) };

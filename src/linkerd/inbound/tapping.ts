@@ -70,9 +70,7 @@ export function tapStream(stream: ServerHttp2Stream, tap: TappedExchange): void 
   countBytes(stream, tap);
   stream.once('close', () => {
     const { sentHeaders, sentTrailers, rstCode } = stream;
-    const code = (sentTrailers ?? (sentHeaders as OutgoingHttpHeaders | undefined))?.[
-      'grpc-status'
-    ];
+    const code = (sentTrailers ?? sentHeaders)?.['grpc-status'];
     tap.end({
       grpcStatus: code === undefined ? undefined : Number(code),
       resetCode: rstCode || (sentHeaders ? undefined : CANCEL),

@@ -185,5 +185,8 @@ t.test('requests are reported to the control plane, with 5xx as errors', async t
   await tally(2);
   await until(() => controlPlane.load.streamCount === 1);
   await until(() => controlPlane.load.reports.length > 0 || clock.advance(100));
-  t.match(controlPlane.load.reports[0], { cluster: 'orders', localities: [{ issued: 5, succeeded: 3, failed: 2 }] });
+  t.match(controlPlane.load.reports[0], {
+    cluster: 'orders',
+    localities: [{ issued: 5, succeeded: 3, failed: 2 }],
+  });
 });
