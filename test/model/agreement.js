@@ -22,10 +22,11 @@ const DIFFERENCES = {
   // It resends a resource along with its neighbours and on each new stream, which restarts a TTL.
   ttl: ({ changes }) => changes.some(([, , ttlMs]) => ttlMs),
   // A full listing outdates what is remembered of resources that it leaves out. Delta has none.
-  // So in an outage only Delta may recall a value, which it keeps if the next one is invalid.
+  // So in an outage only Delta may recall a value, which it keeps if the next one is invalid, and
+  // only Delta then asks for what that value names.
   memory: ({ steps, world, delta }) =>
     steps.some(([action]) => action === 'disconnect') &&
-    ['pending', 'invalid'].includes(world?.state) &&
+    ['pending', 'invalid', undefined].includes(world?.state) &&
     delta?.label !== undefined,
   // Its wildcard needs a new stream, on which the 15 s and the gap between streams start again. Nor
   // can a name be added to it, so the server does not repeat a resource that was refused.
