@@ -3,9 +3,8 @@ import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { Mesh } from '../mesh';
 import { listenerNameOf } from '../target-name';
-import { ExplainedGraph } from './graph';
-import { Patience } from './patience';
-import { Prober } from './probe';
+import { inquire, type Inquiry } from './inquiry';
+import type { Patience } from './patience';
 import { Report } from './report';
 import { ExplainedRequest } from './request';
 import { ResourceChain } from './resources';
@@ -13,9 +12,6 @@ import type { ExplainOptions, Explanation } from './types';
 import { walk } from './walk';
 
 export type { ExplainOptions, Explanation };
-
-/** Longer than the 15 s after which a resource is known to be missing. */
-const TIMEOUT_MS = 20_000;
 
 /**
  * Rejects only if the arguments make no sense.
@@ -26,28 +22,9 @@ export async function explain(
   target: string,
   options: ExplainOptions = {},
 ): Promise<Explanation> {
-  const { timeoutMs = TIMEOUT_MS, signal, probe = true } = options;
-  if (typeof timeoutMs !== 'number' || !(timeoutMs >= 0)) {
-    throw new TypeError('`timeoutMs` must be a number of milliseconds');
-  }
-  const report = new Report(new ExplainedRequest(target, options));
   const { node, envoy } = mesh.bootstrap;
-  report.checked('bootstrap', `${envoy ? 'Envoy' : 'gRPC'} format, node id ${quote(node.id)}`);
-  const patience = new Patience(timeoutMs, signal);
-  const watch = { close: patience.end };
-  let graph: ExplainedGraph | undefined;
-  try {
-    graph = new ExplainedGraph(mesh, report.request, patience);
-    mesh.opened(watch);
-    await follow(mesh, graph, patience, probe, report);
-  } catch (error) {
-    if (!(error instanceof XdsError)) throw error;
-    report.fail({ error, share: 1 });
-  } finally {
-    patience.end();
-    graph?.close();
-    mesh.closed(watch);
-  }
+  const setup = `${envoy ? 'Envoy' : 'gRPC'} format, node id ${quote(node.id)}`;
+  const report = await inquire(mesh, target, options, setup, inquiry => follow(mesh, inquiry));
   return report.finish();
 }
 
@@ -65,13 +42,7 @@ export function explainBootstrap(
   return report.finish();
 }
 
-async function follow(
-  mesh: Mesh,
-  graph: ExplainedGraph,
-  patience: Patience,
-  probe: boolean,
-  report: Report,
-): Promise<void> {
+async function follow(mesh: Mesh, { graph, patience, prober, report }: Inquiry): Promise<void> {
   const { env } = mesh;
   const following = env.runtime?.follow(patience.wake);
   try {
@@ -91,7 +62,7 @@ async function follow(
         table,
         {
           env,
-          prober: probe ? new Prober(patience) : undefined,
+          prober,
           hostsOf: name => mesh.services.hostsOf(name),
           checkCertificates: tls => checkCertificates(mesh, tls, patience),
           clusters: async names => {

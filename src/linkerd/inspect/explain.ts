@@ -1,7 +1,5 @@
 import { ADVICE as XDS_ADVICE } from '../../client/explain/advice';
-import { ExplainedGraph } from '../../client/explain/graph';
-import { Patience } from '../../client/explain/patience';
-import { Prober } from '../../client/explain/probe';
+import { inquire, type Inquiry } from '../../client/explain/inquiry';
 import { type Fault, Report } from '../../client/explain/report';
 import { ExplainedRequest } from '../../client/explain/request';
 import type { ExplainOptions, Explanation, LinkName } from '../../client/explain/types';
@@ -16,37 +14,14 @@ import { ADVICE } from './advice';
 import { workloadOf } from './dump';
 import { reword } from './words';
 
-const TIMEOUT_MS = 20_000;
-
 /** Rejects only if the arguments make no sense. */
 export async function explain(
   mesh: LinkerdMesh,
   target: string,
   options: ExplainOptions = {},
 ): Promise<Explanation> {
-  const { timeoutMs = TIMEOUT_MS, signal, probe = true } = options;
-  if (typeof timeoutMs !== 'number' || !(timeoutMs >= 0)) {
-    throw new TypeError('`timeoutMs` must be a number of milliseconds');
-  }
-  const report = new Report(new ExplainedRequest(target, options));
-  report.checked('bootstrap', `Linkerd, as ${quote(workloadOf(mesh.context.config))}`);
-  const patience = new Patience(timeoutMs, signal);
-  const watch = { close: patience.end };
-  let graph: ExplainedGraph | undefined;
-  try {
-    graph = new ExplainedGraph(mesh, report.request, patience);
-    mesh.opened(watch);
-    const { identity } = mesh.context;
-    if (identity && !identity.isSettled) await patience.within(identity.settled());
-    await follow(mesh, graph, probe ? new Prober(patience) : undefined, report);
-  } catch (error) {
-    if (!(error instanceof XdsError)) throw error;
-    report.fail({ error, share: 1 });
-  } finally {
-    patience.end();
-    graph?.close();
-    mesh.closed(watch);
-  }
+  const setup = `Linkerd, as ${quote(workloadOf(mesh.context.config))}`;
+  const report = await inquire(mesh, target, options, setup, inquiry => follow(mesh, inquiry));
   return finish(report);
 }
 
@@ -63,11 +38,11 @@ export function explainSettings(
 
 async function follow(
   mesh: LinkerdMesh,
-  graph: ExplainedGraph,
-  prober: Prober | undefined,
-  report: Report,
+  { graph, patience, prober, report }: Inquiry,
 ): Promise<void> {
-  const { discovery, env, context } = mesh;
+  const { identity } = mesh.context;
+  if (identity && !identity.isSettled) await patience.within(identity.settled());
+  const { discovery, env } = mesh;
   const service = discovery?.services.get(canonicalName(report.request.name));
   const feeds = new Set(service?.feeds);
   const endpointsOf = (cluster: string): Feed[] => {
@@ -91,7 +66,7 @@ async function follow(
     if (service) report.checked('references', sourceOfRoutes(service));
   }
   reportFeeds([...feeds], report);
-  const { error } = context.identity?.describe() ?? {};
+  const { error } = identity?.describe() ?? {};
   if (error) report.warn('identity', `The last request for a certificate failed: ${error}`);
 }
 
