@@ -32,6 +32,7 @@ export class Attempt implements ResponseHandler {
   /** Set only while somebody taps it. */
   tap: TappedAttempt | undefined = undefined;
   private controller: Controller | undefined = undefined;
+  private withdraw: (() => void) | undefined = undefined;
   private over = false;
   private status: number | undefined = undefined;
   /** As the endpoint sent them, before any route's edits. Kept only if the lease is observed. */
@@ -67,6 +68,7 @@ export class Attempt implements ResponseHandler {
   end(blamed: boolean, trailers?: HeaderList): void {
     if (this.over) return;
     this.over = true;
+    this.withdraw?.();
     this.tap?.ended(blamed);
     const { lease, headers } = this;
     if (!lease.observed) return lease.release();
@@ -74,6 +76,10 @@ export class Attempt implements ResponseHandler {
     const status = (grpcStatus !== undefined && GRPC_FAULTS.get(grpcStatus)) || this.status;
     if (blamed) lease.end(false, NO_TRAILERS, 'local_failure');
     else lease.end((status ?? 0) < 500, loadReportsIn(headers, trailers), status);
+  }
+
+  onRequestQueued(withdraw: () => void): void {
+    this.withdraw = withdraw;
   }
 
   onRequestStart(controller: Controller): void {

@@ -21,6 +21,8 @@ export interface Controller {
 
 /** Headers and trailers are names, in lower case, and values in turn. The handler may edit them. */
 export interface ResponseHandler {
+  /** The request has to wait for a connection. After `withdraw`, it is not sent. */
+  onRequestQueued?(withdraw: () => void): void;
   /** The request has its connection. It may fail without ever having one. */
   onRequestStart(controller: Controller): void;
   /** Also called for each 1xx response. */

@@ -83,3 +83,12 @@ t.test('a refusal on a connection that stays open is left to the retry policy', 
   await t.rejects(post('once'), { code: 'UPSTREAM_FAILED' });
   t.equal(seen.streams, 1);
 });
+
+t.test('a request that the server has begun to answer is never sent again', async t => {
+  const { seen, post } = await start(t, stream => {
+    stream.additionalHeaders({ ':status': 103 });
+    return notFirst(stream);
+  });
+  await t.rejects(post('once'), { code: 'UPSTREAM_FAILED' });
+  t.equal(seen.streams, 1);
+});

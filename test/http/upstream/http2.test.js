@@ -58,6 +58,20 @@ t.test('a second connection opens when the first has all the streams it allows',
   t.equal(backend.connections, 2);
 });
 
+t.test('a request that gives up waiting for a stream leaves nothing behind', async t => {
+  const [blue] = await startHttpBackends(t, 'blue');
+  const { fetch, backend, push } = await startH2(t, { settings: { maxConcurrentStreams: 0 } });
+  const caller = new AbortController();
+  const refused = t.rejects(fetch(ORDERS, { signal: caller.signal }), { name: 'AbortError' });
+  const [session] = await once(backend.server, 'session');
+  await once(session, 'localSettings');
+  caller.abort();
+  await refused;
+  await push(endpoints('orders', [blue]));
+  await until(() => backend.sockets.size === 0);
+  t.equal(backend.connections, 1);
+});
+
 t.test('requests in flight outlast a GOAWAY and the removal of their endpoint', async t => {
   const [blue] = await startHttpBackends(t, 'blue');
   const { outcome, next, backend, push, untilAnswers } = await startH2(t);

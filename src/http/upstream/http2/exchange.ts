@@ -28,6 +28,8 @@ export class StreamExchange implements Controller {
   private upload: Readable | undefined;
   /** Whether the handler has heard the last of it. */
   private over = false;
+  /** Whether the server has sent any headers, and so has read the request, whatever it says later. */
+  private heard = false;
   /** Set once the response has begun: how much of its body is to come, or NaN. */
   private bytesLeft: number | undefined;
   private trailers: string[] | undefined;
@@ -85,7 +87,7 @@ export class StreamExchange implements Controller {
     this.stream = stream;
     stream.on('error', (error: Error) => {
       const crossed = session.closed && stream.rstCode === constants.NGHTTP2_REFUSED_STREAM;
-      this.abort(crossed ? new TurnedAway(error) : error);
+      this.abort(crossed && !this.heard ? new TurnedAway(error) : error);
     });
     stream.on('close', () => {
       if (!this.over) this.abort(cutShort());
@@ -109,6 +111,7 @@ export class StreamExchange implements Controller {
   }
 
   private begin(headers: IncomingHttpHeaders): void {
+    this.heard = true;
     this.handler.onResponseStart(Number(headers[':status']), flatten(headers), '');
   }
 

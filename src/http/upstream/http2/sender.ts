@@ -61,7 +61,11 @@ export class Http2Sender implements Sender {
     if (prefersHttp1 || this.agreed === 'http1') return this.fallback().dispatch(request, handler);
     const pooled = this.queue.size === 0 ? this.withRoom() : undefined;
     if (pooled) return this.send(pooled, request, handler);
-    this.queue.add([request, handler]);
+    const queued: Queued = [request, handler];
+    this.queue.add(queued);
+    handler.onRequestQueued?.(() => {
+      if (this.queue.delete(queued) && this.closing) queueMicrotask(() => this.flush());
+    });
     this.flush();
   }
 
@@ -122,7 +126,8 @@ export class Http2Sender implements Sender {
     this.isConnecting = false;
     this.agreed = isSocket(link) ? 'http1' : 'http2';
     if (isSocket(link)) {
-      this.spare = link;
+      if (this.queue.size > 0) this.spare = link;
+      else link.destroy();
       return this.flush();
     }
     const { maxRequestsPerConnection: left = MAX_REQUESTS, maxConcurrentStreams = MAX_STREAMS } =
