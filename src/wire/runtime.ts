@@ -37,6 +37,11 @@ export class MessageReader extends BufferReader {
   protected unreadFields = 0;
   private fieldStart = 0;
 
+  /** Whether `unread` reached its limit, and leaves some out. */
+  get isUnreadCut(): boolean {
+    return this.unreadFields > (this.unread?.length ?? 0);
+  }
+
   field(): number {
     if (++this.fields > MAX_FIELDS) throw new Error(`it is over the limit of ${MAX_FIELDS} fields`);
     this.fieldStart = this.pos;

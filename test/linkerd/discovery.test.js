@@ -1,6 +1,7 @@
 'use strict';
 
 const { status } = require('@grpc/grpc-js');
+const { Writer } = require('protobufjs/minimal');
 const t = require('tap');
 const { MeshDispatcher } = require('xds-mesh/http');
 const { LinkerdClient } = require('xds-mesh/linkerd');
@@ -54,6 +55,30 @@ t.test('updates add, remove and clear, and IPv6 keeps every bit', async t => {
   linkerd.destination.push(ORDERS, { noEndpoints: { exists: true } });
   await until(() => seen.addresses === '');
   t.same(seen.errors, []);
+});
+
+t.test('an unusable address in a removal does not keep the others in use', async t => {
+  const { linkerd, client } = await startClient(t, PLAIN);
+  linkerd.destination.set(ORDERS, L.add([at(1), at(2)]));
+  const seen = follow(t, client);
+  await until(() => seen.addresses);
+  linkerd.destination.push(ORDERS, { remove: { addrs: [{}, ...L.remove([at(1)]).remove.addrs] } });
+  await until(() => seen.addresses === '127.0.0.1:2');
+  t.match(JSON.stringify(client.dump()), 'remove.addrs[0]: its port is 0');
+});
+
+t.test('an unsafe endpoint is refused however many fields were skipped before it', async t => {
+  const { linkerd, client } = await startClient(t, PLAIN);
+  const first = (...parts) => Writer.create().uint32(10).bytes(Buffer.concat(parts)).finish();
+  const unknown = count => Buffer.alloc(3 * count, Buffer.from([0xa0, 0x06, 0]));
+  const endpoint = (port, inIp, beside) => {
+    const ip = first(Buffer.from([13, 1, 0, 0, 127]), unknown(inIp));
+    return first(first(ip, Buffer.from([16, port])), unknown(beside));
+  };
+  const update = first(endpoint(1, 0, 100_000), endpoint(2, 1, 0), endpoint(3, 1, 0));
+  linkerd.destination.set(ORDERS, update);
+  const seen = follow(t, client);
+  t.equal(await until(() => seen.addresses), '127.0.0.1:1');
 });
 
 t.test("a new stream's first add replaces the set, and a remove before it is ignored", async t => {

@@ -70,13 +70,11 @@ export class EndpointsFeed extends Feed {
   }
 
   protected take(bytes: Buffer): void {
-    const { message, unread } = decode(Update, bytes);
+    const { message, unread, isCut } = decode(Update, bytes);
     if (message.update === 'add' && message.add) {
-      this.add(message.add, unread);
+      this.add(message.add, unread, isCut);
     } else if (message.update === 'remove' && message.remove) {
-      if (this.isFresh) return;
-      const addresses = message.remove.addrs.map(addressOf);
-      if (addresses.filter(address => this.endpoints.delete(address)).length > 0) this.publish();
+      if (!this.isFresh) this.remove(message.remove.addrs);
     } else if (message.update === 'noEndpoints') {
       this.isFresh = false;
       this.endSilence();
@@ -92,11 +90,14 @@ export class EndpointsFeed extends Feed {
   private add(
     set: io.linkerd.proxy.destination.WeightedAddrSet,
     unread: readonly UnreadField[],
+    isCut: boolean,
   ): void {
     const unsafe = new Map<number, string>();
     for (const { path, problem } of unread) {
       if (problem) unsafe.set(Number(/^add\.addrs\[(\d+)/.exec(path)?.[1]), `${path} ${problem}`);
     }
+    // Only the first unsafe field is sure to have been listed.
+    const [first = Infinity] = isCut ? unsafe.keys() : [];
     const next = new Map(this.isFresh ? [] : this.endpoints);
     const problems: string[] = [];
     const withdrawn: string[] = [];
@@ -107,6 +108,7 @@ export class EndpointsFeed extends Feed {
         old = this.endpoints.get(addressOf(weighted.addr));
         if (old) next.set(old.address, old);
         if (unsafe.has(i)) throw new Error(unsafe.get(i));
+        if (i > first) throw new Error('it follows too many unknown fields to be checked');
         const endpoint = toEndpoint(weighted, this.context.identity, set.metricLabels);
         if (isDeepStrictEqual(endpoint, old)) continue;
         next.set(endpoint.address, endpoint);
@@ -136,6 +138,21 @@ export class EndpointsFeed extends Feed {
       for (const address of withdrawn) this.endpoints.delete(address);
       this.publish();
     }
+    if (problems.length > 0) throw new Error(listSome(problems, String));
+  }
+
+  /** A removal is not sent twice, so an unusable address does not hold up the others. */
+  private remove(addresses: readonly Parameters<typeof addressOf>[0][]): void {
+    const { size } = this.endpoints;
+    const problems: string[] = [];
+    for (const [i, address] of addresses.entries()) {
+      try {
+        this.endpoints.delete(addressOf(address));
+      } catch (error) {
+        problems.push(`remove.addrs[${i}]: ${messageOf(error)}`);
+      }
+    }
+    if (this.endpoints.size < size) this.publish();
     if (problems.length > 0) throw new Error(listSome(problems, String));
   }
 

@@ -108,10 +108,14 @@ export abstract class Feed implements WatchHandler {
 export function decode<M>(
   codec: { decode(reader: MessageReader): M },
   bytes: Buffer,
-): { message: M; unread: readonly UnreadField[] } {
+): { message: M; unread: readonly UnreadField[]; isCut: boolean } {
   const reader = new MessageReader(bytes);
   try {
-    return { message: codec.decode(reader), unread: reader.unread ?? [] };
+    return {
+      message: codec.decode(reader),
+      unread: reader.unread ?? [],
+      isCut: reader.isUnreadCut,
+    };
   } catch (cause) {
     throw new Error(`the message cannot be decoded (${messageOf(cause)})`, { cause });
   }
