@@ -19,6 +19,10 @@ const DIFFERENCES = {
   removal: ({ changes }) => changes.some(([, label]) => !label),
   absence: ({ saysAbsent, world, delta }) =>
     saysAbsent && world?.state === 'pending' && delta?.state === 'missing',
+  // Told at once that a cluster is absent, Delta finishes a table that the other is still warming.
+  // It lets go of the old table's last good values, which the same step may come to need again.
+  haste: ({ heardAbsent, world, delta }) =>
+    heardAbsent && world?.label !== undefined && delta?.state === 'invalid',
   // It resends a resource along with its neighbours and on each new stream, which restarts a TTL.
   ttl: ({ changes }) => changes.some(([, , ttlMs]) => ttlMs),
   // A full listing outdates what is remembered of resources that it leaves out. Delta has none.
@@ -43,13 +47,15 @@ async function play(transport, { steps, mends, ...server }, isDelta) {
   try {
     await run.start();
     for (const step of mends ? [...steps, ...MENDING] : steps) {
+      run.cache.heardAbsent = false;
       const seen = await run.play(step);
       if (step === steps.at(-1)) run.checkServing();
       const entries = new Map();
       for (const { name, state, label } of run.cache.entries.values()) {
         entries.set(name, { state, label });
       }
-      history.push({ seen, entries, isConnected: Boolean(run.server.stream) });
+      const { heardAbsent } = run.cache;
+      history.push({ seen, entries, heardAbsent, isConnected: Boolean(run.server.stream) });
     }
   } catch (error) {
     await run.xds.close();
@@ -83,6 +89,7 @@ async function checkSequence(transport, sequence, counts) {
     const facts = (apart.length > 0 ? apart : NAMES).map(name => ({
       steps,
       saysAbsent: sequence.saysAbsent,
+      heardAbsent: b.heardAbsent,
       connected: a.isConnected + b.isConnected,
       changes: changes.filter(change => change[0] === name),
       world: a.entries.get(name),

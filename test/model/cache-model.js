@@ -15,6 +15,8 @@ class CacheModel {
   entries = new Map();
   named = new Set();
   wildcards = new Set();
+  /** Set when the server says that a name which is still awaited does not exist. */
+  heardAbsent = false;
   #remembered = new Map();
   /** By kind: the last version accepted whole, and the last that listed every resource. */
   #accepted = {};
@@ -72,6 +74,7 @@ class CacheModel {
     }
     for (const name of removed) {
       this.#remembered.delete(name);
+      if (this.entries.get(name)?.state === 'pending') this.heardAbsent = true;
       this.#remove(this.entries.get(name));
     }
     const onlyHeartbeats = resources.length > 0 && resources.every(({ label }) => !label);

@@ -107,8 +107,11 @@ class TargetModel {
       const table = { listener, routes: name, clusters: label.split('+') };
       const isServed = JSON.stringify(table) === JSON.stringify(this.serving);
       if (this.warming || !isServed) this.warming = table;
-    } else if (!this.serving || !(state === 'pending' || cache.now < this.#graceEndsAt)) {
-      this.serving = this.warming = undefined;
+    } else {
+      const waits = this.serving && (state === 'pending' || cache.now < this.#graceEndsAt);
+      if (!waits) this.serving = undefined;
+      // Routes that the Listener leaves before they are warm never serve.
+      if (!waits || this.warming?.routes !== name) this.warming = undefined;
     }
     return state === 'pending';
   }

@@ -129,6 +129,22 @@ t.test('routes that are replaced before they are warm never serve, and are dropp
   t.same(controlPlane.subscriptions(ClusterType), ['green']);
 });
 
+t.test('routes that the Listener leaves before they are warm never serve', async t => {
+  const { controlPlane, client } = await startMesh(t, { manualClock: true });
+  const [blue, green, red] = await startBackends(t, 'blue', 'green', 'red');
+  await controlPlane.push(listener('orders'), routes('orders', 'blue'), clusterOf(blue));
+  t.equal(await client.whoAnswers('orders'), 'blue');
+
+  await controlPlane.push(listener('orders', { routes: 'second' }), routes('second', 'green'));
+  await controlPlane.waitForSubscription(ClusterType, 'green');
+  await controlPlane.push(listener('orders', { routes: 'third' }));
+  await controlPlane.waitForUnsubscription(ClusterType, 'green');
+  await controlPlane.push(clusterOf(green));
+  t.equal(await client.whoAnswers('orders'), 'blue');
+  await controlPlane.push(routes('third', 'red'), clusterOf(red));
+  await client.untilAnswers('orders', 'red');
+});
+
 t.test('losing the control plane while new routes warm leaves the old ones serving', async t => {
   const { controlPlane, client, clock, xds } = await startMesh(t, { manualClock: true });
   await controlPlane.push(service('orders', [await startBackend(t, 'blue')]));

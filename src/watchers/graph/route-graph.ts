@@ -185,6 +185,10 @@ export abstract class RouteGraph implements Routing, CellOwner {
   private lack(error: XdsError | undefined): void {
     if (error?.code !== 'RESOURCE_REMOVED') this.endGrace();
     if (!this.serving) return this.fail(error);
+    // Routes that the Listener left before they were warm never serve: their TTL is not watched.
+    if (this.warming && this.warming.table.origin.routes?.name !== this.routes?.name) {
+      this.replace(this.table, undefined);
+    }
     if (!error || error.stage === 'connection') {
       this.awaitingRoutes = true;
       return;
