@@ -1,6 +1,7 @@
 import type { FilterOverrides, HttpFilter, WeightedCluster } from '../resources/model/routes';
 import type { ResolvedCluster } from '../resources/model/target';
 import { NONE } from '../resources/validation';
+import { trimmed } from '../util/arrays';
 import type { Chance, RuntimeSnapshot } from '../util/environment';
 import { WeightedChoice } from '../util/weighted-choice';
 import { activeFilters } from './filters/chain';
@@ -75,7 +76,7 @@ export class ClusterChoice {
       (weightKey ? runtime?.integer(weightKey) : undefined) ?? weight;
     // Overrides that leave no cluster with any weight are ignored.
     const usable = this.configured.some(overridden);
-    this.clusters = this.configured.flatMap(cluster => {
+    const clusters = this.configured.flatMap(cluster => {
       const weight = usable ? overridden(cluster) : cluster.weight;
       if (weight === 0 && !this.cells) return [];
       const levels = [cluster.filterOverrides, ...this.levels];
@@ -87,6 +88,7 @@ export class ClusterChoice {
         filters: filters.length ? filters : NONE,
       };
     });
+    this.clusters = trimmed(clusters);
     this.byName = undefined;
     return new WeightedChoice(this.clusters.filter(({ weight }) => weight > 0));
   }

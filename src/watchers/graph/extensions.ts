@@ -19,25 +19,37 @@ export interface ListenerOwner {
 /**
  * A Listener that is ready for calls: the runtime has loaded, and its filters have their configs.
  */
-export function followListener(name: string, owner: ListenerOwner): ListenerLink {
-  const plain = owner.resources.subscribe(ListenerType, name, owner);
-  let link: ListenerLink = plain;
-  const current = (): ListenerLink => {
-    if (link === plain && (owner.env.runtime || usesDiscovery(plain.value))) {
+export class ReadyListener implements ListenerLink {
+  private readonly plain: ListenerLink;
+  private warmed: ListenerLink | undefined;
+
+  constructor(
+    name: string,
+    private readonly owner: ListenerOwner,
+  ) {
+    this.plain = owner.resources.subscribe(ListenerType, name, owner);
+  }
+
+  get value(): Listener | undefined {
+    return this.current().value;
+  }
+
+  get error(): XdsError | undefined {
+    return this.current().error;
+  }
+
+  cancel(): void {
+    (this.warmed ?? this.plain).cancel();
+  }
+
+  private current(): ListenerLink {
+    const { plain, owner } = this;
+    if (!this.warmed && (owner.env.runtime || usesDiscovery(plain.value))) {
       const lazy = require('./extensions-warming') as typeof import('./extensions-warming');
-      link = lazy.warmListener(plain, owner);
+      this.warmed = lazy.warmListener(plain, owner);
     }
-    return link;
-  };
-  return {
-    get value() {
-      return current().value;
-    },
-    get error() {
-      return current().error;
-    },
-    cancel: () => link.cancel(),
-  };
+    return this.warmed ?? plain;
+  }
 }
 
 function usesDiscovery(listener: Listener | undefined): boolean {

@@ -2,11 +2,12 @@ import type { ConnectionManager, Listener } from '../../resources/model/routes';
 import type { ScopedRoutes } from '../../resources/model/scopes';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
+import { SmallSet } from '../../util/small-set';
 import { quote } from '../../util/text';
 import type { Subscriber } from '../store/entry';
 import type { Resources } from '../store/store';
 import type { ClusterCell } from './cluster-cell';
-import { followListener, type ListenerLink } from './extensions';
+import { ReadyListener, type ListenerLink } from './extensions';
 import { RouteGraph } from './route-graph';
 import type { Routing } from './route-table';
 import type { KeyedRequest } from './scope-key';
@@ -37,7 +38,7 @@ export class Target extends RouteGraph implements Subscriber<unknown> {
   scopes: Scopes | undefined;
   /** As it was first dialled. */
   name: string | undefined;
-  readonly observers = new Set<TargetObserver>();
+  readonly observers = new SmallSet<TargetObserver>();
   private readonly listener: ListenerLink;
   /** The scopes of the newest Listener, which may still be warming. */
   private newestScopes: Scopes | undefined;
@@ -50,7 +51,7 @@ export class Target extends RouteGraph implements Subscriber<unknown> {
     env: Environment,
   ) {
     super(authority, resources, env);
-    this.listener = followListener(listenerName, this);
+    this.listener = new ReadyListener(listenerName, this);
     this.touch();
   }
 

@@ -11,6 +11,7 @@ import { canonicalName } from '../../resources/xdstp';
 import type { Environment } from '../../util/environment';
 import { XdsError, type XdsErrorCode } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
+import { SmallSet } from '../../util/small-set';
 import { quote } from '../../util/text';
 import { type Change, Entry, type Held } from './entry';
 import type { ResourceState, Subscriber } from './entry';
@@ -47,7 +48,7 @@ export class Table<T> implements Inbox {
   readonly feed: Feed;
   readonly globs: Globs<T> | undefined;
   /** Unset while there is no wildcard subscription. */
-  private everything: Set<Subscriber<T>> | undefined;
+  private everything: SmallSet<Subscriber<T>> | undefined;
   /** Entries whose absence timer starts with the next request. */
   private readonly unrequested = new Set<Entry<T>>();
   /** Names that lost their last subscriber in this tick, and may yet gain another. */
@@ -89,13 +90,13 @@ export class Table<T> implements Inbox {
     const name = canonicalName(asked);
     if (name === WILDCARD) {
       const isFirst = !this.everything;
-      (this.everything ??= new Set()).add(subscriber);
+      (this.everything ??= new SmallSet()).add(subscriber);
       if (isFirst) this.feed.subscribe(name);
       return new Ticket(name, this, new Entry(name, this), subscriber);
     }
     const entry = this.entries.get(name) ?? this.addEntry(name);
     const isFirst = !entry.subscribers;
-    (entry.subscribers ??= new Set()).add(subscriber);
+    (entry.subscribers ??= new SmallSet()).add(subscriber);
     if (timeoutMs !== undefined && entry.status === 'REQUESTED') this.limitWait(entry, timeoutMs);
     if (isFirst) {
       if (entry.status === 'REQUESTED') this.startWaiting(entry);
@@ -398,7 +399,7 @@ export class Table<T> implements Inbox {
 
 /** Those who subscribe during the calls are not told, and nor are those who have left. */
 function tell<T>(
-  subscribers: ReadonlySet<Subscriber<T>> | undefined,
+  subscribers: SmallSet<Subscriber<T>> | undefined,
   change: Change,
   resource: ResourceState<T>,
 ): void {
