@@ -147,6 +147,8 @@ async function build() {
     ...unbundled,
     entryPoints: others.filter(servesHttp),
     footer: { js: 'module.exports = { ...module.exports };' },
+    // Each request makes a dozen objects, and V8 runs assignments sooner than class fields.
+    tsconfigRaw: { compilerOptions: { strict: true, useDefineForClassFields: false } },
   });
 }
 

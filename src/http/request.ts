@@ -14,10 +14,10 @@ export class HttpRequest implements RouteRequest {
   /** As the caller speaks it, in Envoy's spelling: `HTTP/1.0`, `HTTP/1.1` or `HTTP/2`. */
   protocol = 'HTTP/1.1';
   /** The protocol that it asks to upgrade to. */
-  upgrade: string | undefined;
+  upgrade: string | undefined = undefined;
   /** Set on a gateway. */
-  peer: Peer | undefined;
-  clientAddress: string | undefined;
+  peer: Peer | undefined = undefined;
+  clientAddress: string | undefined = undefined;
   /** Whether its `x-envoy-*` headers are believed. A process trusts its own requests. */
   internal = true;
 

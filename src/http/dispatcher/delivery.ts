@@ -16,10 +16,10 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
   place = -1;
   /** As undici tells them apart. */
   private readonly isNew: boolean;
-  private headers: HeaderList | undefined;
-  private trailers: HeaderList | undefined;
-  private flow: Flow | undefined;
-  private upload: Readable | undefined;
+  private headers: HeaderList | undefined = undefined;
+  private trailers: HeaderList | undefined = undefined;
+  private flow: Flow | undefined = undefined;
+  private upload: Readable | undefined = undefined;
   private wantsUpgrade = false;
   private done = false;
 

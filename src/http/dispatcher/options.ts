@@ -12,7 +12,7 @@ const PATH = /^\/[\x21-\xff]*$/;
 
 class OutboundRequest extends HttpRequest {
   /** The URL's host, if a `host` header has taken its place. It still names the Listener. */
-  dialled: string | undefined;
+  dialled: string | undefined = undefined;
 }
 
 export function toRequest(host: string, options: Dispatcher.DispatchOptions): HttpRequest {

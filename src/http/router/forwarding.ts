@@ -27,7 +27,7 @@ export class RoutedForwarding implements Forwarding {
   readonly affinity: readonly string[] | undefined;
   request: HttpRequest;
   mirrors: Forwarding['mirrors'] = NONE;
-  hash: bigint | undefined;
+  hash: bigint | undefined = undefined;
 
   /** `original` stays as filters saw it, for their part in the response and for routing again. */
   constructor(

@@ -30,10 +30,10 @@ export interface RouterContext {
 /** One request, from finding its table until it is answered here or handed to `forward`. */
 export class Passage implements Flow {
   private readonly reply: Reply;
-  private stopWaiting: (() => void) | undefined;
-  private forwarded: Flow | undefined;
+  private stopWaiting: (() => void) | undefined = undefined;
+  private forwarded: Flow | undefined = undefined;
   private paused = false;
-  private aborted: Error | undefined;
+  private aborted: Error | undefined = undefined;
 
   constructor(
     private readonly context: RouterContext,

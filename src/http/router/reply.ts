@@ -15,16 +15,16 @@ import type { Plan } from './plan';
 /** The way back to the caller. It edits the response, and survives a sink that throws. */
 export class Reply implements ResponseSink {
   /** Set if the route's response edits apply. */
-  plan: Plan | undefined;
+  plan: Plan | undefined = undefined;
   cluster = '';
-  filters: FilterRun | undefined;
-  host: Host | undefined;
+  filters: FilterRun | undefined = undefined;
+  host: Host | undefined = undefined;
   /** From hash policies. */
-  cookies: string[] | undefined;
+  cookies: string[] | undefined = undefined;
   /** Whether the sink has heard the last of it. */
   over = false;
   private started = false;
-  private held: Found | undefined;
+  private held: Found | undefined = undefined;
 
   constructor(
     /** As it was sent on, once it has been. */
