@@ -11,6 +11,7 @@ import type { Certificates } from '../security/certificates';
 import type { Link } from '../sources/grpc/discovery-stream';
 import type { HealthRegistry } from '../telemetry/health/registry';
 import type { LoadReporter } from '../telemetry/load-reporter';
+import { SmallSet } from '../util/small-set';
 import type { ServerSettings } from './server';
 
 interface Counter {
@@ -18,6 +19,10 @@ interface Counter {
   pending: number;
   retries: number;
   users: number;
+}
+
+interface Share extends ClusterShare {
+  readonly user: ClusterUser | undefined;
 }
 
 /** Counts calls by cluster and EDS name, whichever channel makes them (gRFC A27, A32). */
@@ -29,7 +34,7 @@ export class SharedClusterServices implements ClusterServices {
   /** By server. */
   private readonly reporters = new Map<number, LoadReporter>();
   /** By cluster name. */
-  private readonly users = new Map<string, Map<ClusterShare, ClusterUser>>();
+  private readonly shares = new Map<string, SmallSet<Share>>();
   private currentMonitor: ClusterMonitor | undefined;
   private registry: HealthRegistry | undefined;
   private closed: Promise<unknown> | undefined;
@@ -58,13 +63,13 @@ export class SharedClusterServices implements ClusterServices {
 
   set monitor(monitor: ClusterMonitor | undefined) {
     this.currentMonitor = monitor;
-    for (const users of this.users.values())
-      for (const user of users.values()) user.monitorChanged();
+    for (const shares of this.shares.values())
+      for (const { user } of shares) user?.monitorChanged();
   }
 
   /** An address comes once for each channel or dispatcher that uses the cluster. */
   *hostsOf(name: string): Iterable<Host> {
-    for (const user of this.users.get(name)?.values() ?? []) yield* user.hosts();
+    for (const { user } of this.shares.get(name) ?? []) yield* user?.hosts() ?? [];
   }
 
   join({ name, discovery, loadReporting }: Cluster, user?: ClusterUser): ClusterShare {
@@ -74,15 +79,15 @@ export class SharedClusterServices implements ClusterServices {
     requests.users++;
     const load =
       loadReporting && this.reporterTo(loadReporting.server)?.store.join(name, loadReporting);
+    const shares = this.shares.get(name) ?? new SmallSet();
     const close = (): void => {
       load?.close();
       this.leave(key, requests);
-      const users = this.users.get(name);
-      if (users?.delete(share) && users.size === 0) this.users.delete(name);
+      if (shares.delete(share) && shares.size === 0) this.shares.delete(name);
     };
-    const share = { requests, load, close };
-    if (user && !this.users.get(name)?.set(share, user))
-      this.users.set(name, new Map([[share, user]]));
+    const share = { requests, load, close, user };
+    shares.add(share);
+    this.shares.set(name, shares);
     return share;
   }
 

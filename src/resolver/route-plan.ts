@@ -24,7 +24,9 @@ const routers = new WeakMap<RouteTable, Router>();
 /** Routes gRPC calls by one table. Channels to the same target share it. */
 export class Router {
   private readonly finder: RouteFinder;
-  private readonly plans = new Map<Route, RoutePlan>();
+  /** Most tables have one route in use, and so never need the map. */
+  private first: RoutePlan | undefined;
+  private others: Map<Route, RoutePlan> | undefined;
 
   private constructor(readonly table: RouteTable) {
     this.finder = createRouteFinder(table.virtualHost.routes);
@@ -43,7 +45,8 @@ export class Router {
     }
     const { action } = route;
     if (action.kind === 'forward' && !action.clusterHeader) {
-      return this.plans.get(route) ?? this.plan(route, action);
+      if (this.first?.route === route) return this.first;
+      return this.others?.get(route) ?? this.plan(route, action);
     }
     const field = action.kind === 'forward' ? 'cluster_header' : action.field;
     const why =
@@ -66,7 +69,8 @@ export class Router {
       methodConfig: methodConfigFor(timeoutMs, action.retry),
       clusters: new ClusterChoice(action.clusters, http.filters, levels, 'grpc', cells),
     };
-    this.plans.set(route, plan);
+    if (this.first) (this.others ??= new Map()).set(route, plan);
+    else this.first = plan;
     return plan;
   }
 

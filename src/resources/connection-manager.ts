@@ -18,16 +18,17 @@ export function validateConnectionManager(bytes: Uint8Array, check: Validation):
   }
   const routes = validateRoutes(message, check);
   const chain = validateFilterChain(message.httpFilters, check);
+  // With a spread at the front, V8 would give each Listener's a hidden class of its own.
   const manager = {
-    ...routes,
     filters: chain.filters,
     timeoutMs: check.duration('common_http_protocol_options.max_stream_duration', timeout) ?? 0,
+    ...routes,
   };
   if (!chain.unenforced && !chain.suppressEnvoyHeaders && !hasSettings(message, check))
     return manager;
   const { validateSettings } = require('./http/settings') as typeof import('./http/settings');
   const settings = validateSettings(message, bytes, chain, check);
-  return settings ? { ...manager, settings } : manager;
+  return settings ? { settings, ...manager } : manager;
 }
 
 /** What is skipped counts too, since a gateway cannot go without some of it. */
