@@ -48,7 +48,7 @@ function write(id, code) {
 /** Type declarations stay: they come from the slower `tsc`. */
 function removeOldCode() {
   const files = fs.existsSync(dist) ? fs.readdirSync(dist, { recursive: true }) : [];
-  for (const file of files) if (file.endsWith('.js')) fs.rmSync(path.join(dist, file));
+  for (const file of files) if (/\.(js|bytecode)$/.test(file)) fs.rmSync(path.join(dist, file));
 }
 
 /** The names that each of the given source files exports. */
@@ -118,7 +118,7 @@ async function build() {
 
   // Lazy modules and other entries reach the core's modules at their usual paths.
   for (const id of core.keys()) {
-    const file = `${'../'.repeat(id.split('/').length - 1) || './'}core.js`;
+    const file = `${'../'.repeat(id.split('/').length - 1) || './'}load-core.js`;
     write(id, `module.exports = require('${file}')['${id}']();\n`);
   }
   // ESM finds a CommonJS module's names by reading its text, so they are spelt out.
@@ -127,7 +127,7 @@ async function build() {
     [
       "'use strict';",
       "Object.defineProperty(exports, '__esModule', { value: true });",
-      "const index = require('./core.js').index();",
+      "const index = require('./load-core.js').index();",
       ...core.get('index').map(name => `exports.${name} = index.${name};`),
       '',
     ].join('\n'),
@@ -137,7 +137,7 @@ async function build() {
     .readdirSync(src, { recursive: true })
     .map(file => path.join(src, file))
     .filter(file => /(?<!\.d)\.[jt]s$/.test(file) && !core.has(idOf(file)))
-    .filter(file => !idOf(file).startsWith('admin/browser/'));
+    .filter(file => !idOf(file).startsWith('admin/browser/') && idOf(file) !== 'load-core');
   const unbundled = { ...common, outbase: src, outdir: dist };
   const servesHttp = file => /^http\/(?!index$)/.test(idOf(file));
   await esbuild.build({ ...unbundled, entryPoints: others.filter(file => !servesHttp(file)) });
@@ -150,6 +150,14 @@ async function build() {
     // Each request makes a dozen objects, and V8 runs assignments sooner than class fields.
     tsconfigRaw: { compilerOptions: { strict: true, useDefineForClassFields: false } },
   });
+
+  await esbuild.build({
+    ...unbundled,
+    entryPoints: [path.join(src, 'load-core.ts')],
+    bundle: true,
+    external: ['./core.js'],
+  });
+  require('../dist/util/precompiled').precompile(path.join(dist, 'core'));
 }
 
 build().catch(error => {
