@@ -27,6 +27,7 @@ import type { FilterServices } from './rate-limit-services';
 import type { Reporting } from './reporting';
 import type { LayeredRuntime } from './runtime';
 import { Server, type ServerSettings } from './server';
+import { SharedTargetHandle } from './target-handle';
 import { formatTargetName, listenerNameOf, type TargetName } from './target-name';
 import { tlsScopeOf } from './tls-scope';
 
@@ -198,15 +199,7 @@ export class Mesh implements WatchOwner {
       targets.get(key) ?? new Target(listenerName, host, this.newScope() ?? resources, this.env);
     targets.set(key, target);
     target.name ??= name.authority ? formatTargetName(name) : name.name;
-    target.observers.add(observer);
-    return {
-      target,
-      explain: error => this.explain(name, error),
-      release: () => {
-        if (!target.observers.delete(observer) || target.observers.size > 0) return;
-        if (targets.delete(key)) target.close();
-      },
-    };
+    return new SharedTargetHandle(target, key, name, observer, this);
   }
 
   /** Whether no server or source that is in use is out of reach. */

@@ -1,6 +1,7 @@
 import { isUsable } from '../resources/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
 import type { Clock, Timer } from '../util/clock';
+import type { Lookup } from '../util/small-map';
 import type { Host, HostCheck } from './host';
 import type { CallEnded, CallObserver } from './lease';
 import type { OutlierDetector } from './outlier-detector';
@@ -10,7 +11,7 @@ interface Owner {
   readonly clock: Clock;
   readonly cluster: Cluster;
   readonly endpoints: Endpoints;
-  readonly hosts: ReadonlyMap<string, Host>;
+  readonly hosts: Lookup<string, Host>;
   keyOf(endpoint: Endpoint, locality: Locality): string;
   verdictsChanged(): void;
 }

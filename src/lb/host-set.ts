@@ -4,6 +4,7 @@ import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/
 import { NONE } from '../resources/validation';
 import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
+import { SmallMap } from '../util/small-map';
 import type { CheckedHosts } from './checked-hosts';
 import { type ChangeListener, Group } from './group';
 import { Host, type HostObserver, type HostOwner } from './host';
@@ -17,7 +18,7 @@ import type { Connection, Transport } from './transport';
 export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver<C> {
   tiers: readonly Tier<C>[] = NONE;
   /** Those in no group too: draining, outside the policy's subset, or failing their checks. */
-  hosts = new Map<string, Host<C>>();
+  hosts = new SmallMap<string, Host<C>>();
   /** Unset unless the cluster has active health checks. */
   checks: CheckedHosts | undefined;
   private byAddress: Map<string, Host<C>> | undefined;
@@ -100,7 +101,7 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
   private layOut(keepPolicies: boolean): void {
     const { hosts: oldHosts, tiers: oldTiers, cluster, env, listener } = this;
     const oldGroups = oldTiers.map(({ groups }) => groups);
-    this.hosts = new Map();
+    this.hosts = new SmallMap();
     this.byAddress = undefined;
     this.tiers = this.levels().map(({ localities, headroom }, priority) => {
       const tier = oldTiers[priority] ?? new Tier<C>(env, listener);
@@ -140,7 +141,7 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
   /**
    * Takes a locality's hosts from `oldHosts` or makes them, and returns those that policies get.
    */
-  private adopt(locality: Locality, oldHosts: Map<string, Host<C>>): Host<C>[] {
+  private adopt(locality: Locality, oldHosts: SmallMap<string, Host<C>>): Host<C>[] {
     const keepsDraining = this.cluster.affinityHealth.includes('DRAINING');
     const usable: Host<C>[] = [];
     for (const endpoint of locality.endpoints) {
@@ -155,7 +156,7 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     key: string,
     endpoint: Endpoint,
     locality: Locality,
-    oldHosts: Map<string, Host<C>>,
+    oldHosts: SmallMap<string, Host<C>>,
   ): Host<C> {
     const host = oldHosts.get(key) ?? new Host(endpoint, locality, this);
     oldHosts.delete(key);

@@ -1,5 +1,6 @@
 import type { Cluster, Endpoints, OutlierDetection, StreakRule } from '../resources/model/clusters';
 import type { Environment } from '../util/environment';
+import type { Lookup } from '../util/small-map';
 import type { Host } from './host';
 import type { CallEnded, Outcome } from './lease';
 import { OutlierDetector } from './outlier-detector';
@@ -8,7 +9,7 @@ import type { EjectionReason } from './services';
 interface Watched {
   readonly cluster: Cluster;
   readonly endpoints: Endpoints;
-  readonly hosts: ReadonlyMap<string, Host>;
+  readonly hosts: Lookup<string, Host>;
   readonly tiers: readonly { readonly groups: readonly { readonly hosts: readonly Host[] }[] }[];
 }
 

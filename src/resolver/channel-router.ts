@@ -6,6 +6,7 @@ import type { ConnectionListener } from '../lb/transport';
 import { socketMatch } from '../resources/endpoints';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { Environment } from '../util/environment';
+import { SmallMap } from '../util/small-map';
 import { SmallSet } from '../util/small-set';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { KeyedRequest } from '../watchers/graph/scope-key';
@@ -22,7 +23,7 @@ type Balancer = ClusterBalancer<GrpcConnection>;
 export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> {
   /** Unset with no routes, and with scoped ones. */
   router: Router | undefined;
-  private readonly balancers = new Map<ClusterCell, Balancer>();
+  private readonly balancers = new SmallMap<ClusterCell, Balancer>();
   private readonly ready = new SmallSet<Balancer>();
   private readonly picker = new XdsPicker(this);
   /** Set while a new state is due to be published. */

@@ -5,6 +5,7 @@ import type { RouteRequest } from '../routing/request';
 import { createRouteFinder, type RouteFinder } from '../routing/route-index';
 import type { Chance } from '../util/environment';
 import { XdsError } from '../util/errors';
+import { SmallMap } from '../util/small-map';
 import { quote } from '../util/text';
 import type { RouteTable } from '../watchers/graph/route-table';
 import { methodConfigFor } from './method-config';
@@ -24,9 +25,7 @@ const routers = new WeakMap<RouteTable, Router>();
 /** Routes gRPC calls by one table. Channels to the same target share it. */
 export class Router {
   private readonly finder: RouteFinder;
-  /** Most tables have one route in use, and so never need the map. */
-  private first: RoutePlan | undefined;
-  private others: Map<Route, RoutePlan> | undefined;
+  private readonly plans = new SmallMap<Route, RoutePlan>();
 
   private constructor(readonly table: RouteTable) {
     this.finder = createRouteFinder(table.virtualHost.routes);
@@ -45,8 +44,7 @@ export class Router {
     }
     const { action } = route;
     if (action.kind === 'forward' && !action.clusterHeader) {
-      if (this.first?.route === route) return this.first;
-      return this.others?.get(route) ?? this.plan(route, action);
+      return this.plans.get(route) ?? this.plan(route, action);
     }
     const field = action.kind === 'forward' ? 'cluster_header' : action.field;
     const why =
@@ -69,8 +67,7 @@ export class Router {
       methodConfig: methodConfigFor(timeoutMs, action.retry),
       clusters: new ClusterChoice(action.clusters, http.filters, levels, 'grpc', cells),
     };
-    if (this.first) (this.others ??= new Map()).set(route, plan);
-    else this.first = plan;
+    this.plans.set(route, plan);
     return plan;
   }
 

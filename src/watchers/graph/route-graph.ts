@@ -6,6 +6,7 @@ import { RouteConfigurationType } from '../../resources/types';
 import { findVirtualHost } from '../../resources/virtual-hosts';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
+import { SmallMap } from '../../util/small-map';
 import { listSome, quote } from '../../util/text';
 import type { Resources } from '../store/store';
 import { type CellOwner, ClusterCell } from './cluster-cell';
@@ -111,7 +112,7 @@ export abstract class RouteGraph implements Routing, CellOwner {
     const newest = this.warming?.table ?? this.table;
     const isSame = newest?.routeConfiguration === routeConfiguration && newest.http === http;
     if (isSame && newest.listener === listener && newest.virtualHost === virtualHost) return;
-    const cells = new Map<string, ClusterCell>();
+    const cells = new SmallMap<string, ClusterCell>();
     for (const { action } of virtualHost.routes) {
       for (const { name } of action.kind === 'forward' ? action.clusters : []) {
         if (!cells.has(name)) cells.set(name, this.cellNamed(name) ?? new ClusterCell(name, this));

@@ -3,6 +3,7 @@ import type { ConnectionManager, Listener } from '../../resources/model/routes';
 import type { RouteConfiguration, VirtualHost } from '../../resources/model/routes';
 import type { ResolvedCluster, TargetSnapshot } from '../../resources/model/target';
 import type { XdsError } from '../../util/errors';
+import type { Lookup } from '../../util/small-map';
 import type { ClusterCell } from './cluster-cell';
 
 /** One version of a target's routes. It never changes, though its cells do. */
@@ -11,7 +12,7 @@ export interface RouteTable {
   readonly http: ConnectionManager;
   readonly routeConfiguration: RouteConfiguration;
   readonly virtualHost: VirtualHost;
-  readonly cells: ReadonlyMap<string, ClusterCell>;
+  readonly cells: Lookup<string, ClusterCell>;
   /** The resources that its routes and its virtual host came as, unless they were inline. */
   readonly origin: Readonly<
     Record<'routes' | 'host', { name: string; source: ConfigSource | undefined } | undefined>
