@@ -392,8 +392,10 @@ export class Table<T> implements Inbox {
       this.forgotSecret = true;
       return this.feed.lapsed();
     }
-    const { RecentlyDropped } = require('./recent') as typeof import('./recent');
-    (this.recent ??= new RecentlyDropped(this.env.clock)).remember(entry.name, entry.held);
+    this.recent ??= new (require('./recent') as typeof import('./recent')).RecentlyDropped(
+      this.env.clock,
+    );
+    this.recent.remember(entry.name, entry.held);
   }
 }
 
