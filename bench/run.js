@@ -29,7 +29,13 @@ function roundOf(round, options) {
   const each = async (all, measure) => {
     const samples = [];
     for (const contender of contenders(...all)) {
-      const figures = await Rig.run(rig => measure(rig, contender));
+      const attempt = () => Rig.run(rig => measure(rig, contender));
+      const figures = await attempt().catch(cause => {
+        if (contender !== INCUMBENT) throw new Error(`${contender} failed`, { cause });
+        // It sometimes fails a call under load, which should not cost the whole run.
+        console.error(`${contender} failed, and is given one more try: ${cause.message}`);
+        return attempt();
+      });
       for (const [metric, value] of Object.entries(figures))
         samples.push([metric, contender, value]);
     }

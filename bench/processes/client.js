@@ -11,6 +11,7 @@ const contender = process.argv[2];
 const mesh = contender === 'xds-mesh' ? require('xds-mesh') : undefined;
 const xds = mesh && new mesh.XdsClient();
 mesh?.register({ client: xds });
+if (contender === 'bare') require('../support/bare-xds').register();
 if (contender === 'linkerd') require('xds-mesh/linkerd').register();
 if (contender === 'grpc-js-xds') require('@grpc/grpc-js-xds').register();
 

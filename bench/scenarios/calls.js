@@ -1,9 +1,10 @@
 const assert = require('node:assert/strict');
 const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing');
-const { INCUMBENT, OURS, PLAIN, Rig, median, medianOf, range } = require('../support/rig');
+const { INCUMBENT, OURS, PLAIN, Rig, median, range } = require('../support/rig');
 
 const PATH = '/bench.Service/Call';
 const TARGET = 'xds:///orders';
+const FLIPS = 59;
 
 /** 85% exact paths, and 5% each prefixes, regexes and header conditions. None matches PATH. */
 function otherMatch(i) {
@@ -32,8 +33,8 @@ function cpuPerCall(metric, routeCount, { contenders, size }) {
       await batch(size(8000, 10));
       runs.push({ contender, batch, results: [] });
     }
-    for (let i = 0; i < size(15, 1); i++) {
-      for (const { batch, results } of runs) results.push(await batch(size(800, 10)));
+    for (let i = 0; i < size(61, 1); i++) {
+      for (const { batch, results } of runs) results.push(await batch(size(300, 10)));
     }
     return runs.map(({ contender, results }) => [metric, contender, median(results)]);
   });
@@ -42,21 +43,39 @@ function cpuPerCall(metric, routeCount, { contenders, size }) {
 exports.oneRoute = run => cpuPerCall('callOneRoute', 1, run);
 exports.manyRoutes = run => cpuPerCall('callManyRoutes', run.size(1000, 21), run);
 
-exports.flip = ({ each, size }) =>
-  each([OURS, INCUMBENT], async (rig, contender) => {
-    const [first, ...addresses] = await rig.backends.open(size(60, 3));
-    const clusters = addresses.map((at, i) => [cluster(`c${i}`), endpoints(`c${i}`, [at])]);
-    await rig.plane.push(service('orders', [first]), clusters);
-    const client = await rig.client(contender);
-    await client.cpuPerCall(TARGET, PATH, size(3000, 10), first);
-    await rig.plane.warmUp(size(300, 1));
+/** Resolves with a function that flips the route once, and gives the time that it took. */
+async function prepareFlips(rig, contender, size) {
+  const [first, ...addresses] = await rig.backends.open(1 + size(FLIPS, 2));
+  const clusters = addresses.map((at, i) => [cluster(`c${i}`), endpoints(`c${i}`, [at])]);
+  await rig.plane.push(service('orders', [first]), clusters);
+  const client = await rig.client(contender === PLAIN ? 'bare' : contender);
+  await client.cpuPerCall(TARGET, PATH, size(3000, 10), first);
+  await rig.plane.warmUp(size(300, 1));
+  return async i => {
     await client.startLoad(TARGET, 1);
-    const ms = await medianOf(addresses.length, async i => {
-      const pushedAt = await rig.plane.push(routes('orders', `c${i}`));
-      await client.loadReaches(addresses[i]);
-      return (await rig.backends.firstCallAt(addresses[i])) - pushedAt;
-    });
+    await client.loadReaches(addresses[i - 1] ?? first);
+    const pushedAt = await rig.plane.push(routes('orders', `c${i}`));
+    await client.loadReaches(addresses[i]);
     const { failures } = await client.stopLoad();
     if (contender === OURS) assert.equal(failures, 0);
-    return { flipTime: ms, flipFailures: failures };
+    return { ms: (await rig.backends.firstCallAt(addresses[i])) - pushedAt, failures };
+  };
+}
+
+/** The limit here is a client that makes the same exchanges and checks nothing. */
+exports.flip = ({ contenders, size }) => {
+  const all = contenders(OURS, PLAIN, INCUMBENT);
+  return Rig.runMany(all.length, async rigs => {
+    const runs = [];
+    for (const [i, contender] of all.entries()) {
+      runs.push({ contender, flip: await prepareFlips(rigs[i], contender, size), results: [] });
+    }
+    for (let i = 0; i < size(FLIPS, 2); i++) {
+      for (const { flip, results } of runs) results.push(await flip(i));
+    }
+    return runs.flatMap(({ contender, results }) => [
+      ['flipTime', contender, median(results.map(({ ms }) => ms))],
+      ['flipFailures', contender, results.reduce((sum, { failures }) => sum + failures, 0)],
+    ]);
   });
+};

@@ -35,7 +35,12 @@ exports.regexes = ({ each, size }) =>
     const check = async n => {
       assert.deepEqual(await client.callEach([['xds:///orders', `/v${n}.S19/Call`]]), [address]);
     };
+    // As above, a few go first.
     await check(0);
+    for (let n = -size(20, 1); n < 0; n++) {
+      await rig.plane.push(version(n));
+      await check(n);
+    }
     const before = await client.heap();
     let n = 0;
     try {

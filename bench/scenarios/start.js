@@ -14,7 +14,7 @@ exports.start = ({ contenders, size }) =>
     await rig.plane.warmUp(size(300, 1));
     const env = { ...process.env, ...(await rig.env()) };
     const runs = new Map(contenders(OURS, PLAIN, INCUMBENT).map(contender => [contender, []]));
-    for (let i = 0; i < size(9, 1); i++) {
+    for (let i = 0; i < size(15, 1); i++) {
       for (const [contender, results] of runs) {
         const args = [PROGRAM, contender, contender === PLAIN ? address : 'xds:///orders'];
         const startedAt = now();

@@ -2,7 +2,11 @@ const { CONTENDERS, format } = require('./report');
 const { INCUMBENT, OURS, PLAIN } = require('./rig');
 
 const COLOURS = { [PLAIN]: '#9aa5b1', [INCUMBENT]: '#d9822b', [OURS]: '#1f6fb2' };
-const NAMES = { [PLAIN]: 'plain grpc-js', [INCUMBENT]: '@grpc/grpc-js-xds', [OURS]: 'xds-mesh' };
+const NAMES = {
+  [PLAIN]: 'plain or bare grpc-js',
+  [INCUMBENT]: '@grpc/grpc-js-xds',
+  [OURS]: 'xds-mesh',
+};
 const [WIDTH, LEFT, LONGEST_BAR, BAR] = [820, 330, 400, 14];
 /** The legend names gRPC libraries, and a longer bar of throughput would be the better one. */
 const UNCHARTED = /^(HTTP|Linkerd) /;

@@ -1,5 +1,6 @@
 // What a process under test measures of itself.
 const { setTimeout: pause } = require('node:timers/promises');
+const { setFlagsFromString } = require('node:v8');
 
 const PATIENCE_MS = 120_000;
 
@@ -28,12 +29,17 @@ async function cpuWhenIdle() {
 
 /** What survives a full collection, on the heap and in buffers. */
 async function heap() {
-  for (let i = 0; i < 3; i++) {
+  // Code that V8 drops between two readings would hide growth.
+  setFlagsFromString('--no-flush-bytecode');
+  // One reading can be 200 kB too high.
+  let least = Infinity;
+  for (let i = 0; i < 6; i++) {
     await pause(20);
     globalThis.gc();
+    const { heapUsed, arrayBuffers } = process.memoryUsage();
+    least = Math.min(least, heapUsed + arrayBuffers);
   }
-  const { heapUsed, arrayBuffers } = process.memoryUsage();
-  return heapUsed + arrayBuffers;
+  return least;
 }
 
 module.exports = { PATIENCE_MS, cpu, cpuWhenIdle, heap, until };

@@ -28,7 +28,7 @@ exports.METRICS = {
   channelHeap: ['200 channels: heap for each', ' kB', timesPlain(1.3)],
   requests: ['200 channels: discovery requests', '', atMost(40)],
   closedHeap: ['200 channels: heap left once closed', ' MB', atMost(2)],
-  flipTime: ['Route flip: push to first call', ' ms', timesLess(2)],
+  flipTime: ['Route flip to first call; plain is a bare client', ' ms', timesLess(2)],
   flipFailures: ['Route flips: failed calls', '', atMost(0)],
   regexUpdates: ['Regex route updates survived, of 2,000', '', goal(of => of[OURS], '', '≥', 2000)],
   regexHeap: ['Heap growth over them', ' MB', atMost(2)],

@@ -20,6 +20,10 @@ class Rig {
     }
   }
 
+  static runMany(count, body, rigs = []) {
+    return count === 0 ? body(rigs) : Rig.run(rig => Rig.runMany(count - 1, body, [...rigs, rig]));
+  }
+
   async env(apiType, more) {
     const bootstrap = { ...(await this.plane.bootstrap(apiType)), ...more };
     // The incumbent needs a locality.

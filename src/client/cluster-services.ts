@@ -21,8 +21,21 @@ interface Counter {
   users: number;
 }
 
-interface Share extends ClusterShare {
-  readonly user: ClusterUser | undefined;
+class Share implements ClusterShare {
+  constructor(
+    readonly name: string,
+    /** Of its counter. */
+    readonly key: string,
+    readonly requests: Counter,
+    readonly load: (ClusterShare['load'] & { close(): void }) | undefined,
+    readonly user: ClusterUser | undefined,
+    private readonly owner: { leave(share: Share): void },
+  ) {}
+
+  close(): void {
+    this.load?.close();
+    this.owner.leave(this);
+  }
 }
 
 /** Counts calls by cluster and EDS name, whichever channel makes them (gRFC A27, A32). */
@@ -80,15 +93,20 @@ export class SharedClusterServices implements ClusterServices {
     const load =
       loadReporting && this.reporterTo(loadReporting.server)?.store.join(name, loadReporting);
     const shares = this.shares.get(name) ?? new SmallSet();
-    const close = (): void => {
-      load?.close();
-      this.leave(key, requests);
-      if (shares.delete(share) && shares.size === 0) this.shares.delete(name);
-    };
-    const share = { requests, load, close, user };
+    const share = new Share(name, key, requests, load, user, this);
     shares.add(share);
     this.shares.set(name, shares);
     return share;
+  }
+
+  /** For a share that is closing. */
+  leave(share: Share): void {
+    const { name, key, requests } = share;
+    const shares = this.shares.get(name);
+    if (shares?.delete(share) && shares.size === 0) this.shares.delete(name);
+    if (--requests.users > 0) return;
+    if (requests.active === 0) this.counters.delete(key);
+    else if (this.draining.add(key).size > this.sweepAt) this.sweep();
   }
 
   /** Resolves when the last load reports have gone, however often it is called. */
@@ -112,12 +130,6 @@ export class SharedClusterServices implements ClusterServices {
       this.reporters.set(id, new LoadReporter(link, node, profile, env));
     }
     return this.reporters.get(id);
-  }
-
-  private leave(key: string, counter: Counter): void {
-    if (--counter.users > 0) return;
-    if (counter.active === 0) this.counters.delete(key);
-    else if (this.draining.add(key).size > this.sweepAt) this.sweep();
   }
 
   private sweep(): void {

@@ -9,6 +9,13 @@ interface Settings extends Weighting {
   readonly byLocality: boolean;
 }
 
+/** Nearly every gRPC cluster has these. */
+const USUAL: Settings = Object.freeze({
+  byLocality: true,
+  endpointWeights: false,
+  slowStart: undefined,
+});
+
 class RoundRobin implements Policy {
   /** It starts anywhere, so that a fleet of new clients does not all call the first host. */
   constructor(private turn: number) {}
@@ -29,7 +36,9 @@ function settingsOf(
     ? (require('./slow-start') as typeof import('./slow-start')).parseSlowStart(message, check)
     : undefined;
   // gRPC's round robin takes no notice of endpoint weights (gRFC A27).
-  return { byLocality, endpointWeights: check.context.profile === 'envoy', slowStart };
+  const endpointWeights = check.context.profile === 'envoy';
+  if (byLocality && !endpointWeights && !slowStart) return USUAL;
+  return { byLocality, endpointWeights, slowStart };
 }
 
 export const roundRobin: PolicyType<Settings> = {
