@@ -1,8 +1,13 @@
+import { AsyncResource } from 'node:async_hooks';
+import { channel } from 'node:diagnostics_channel';
 import type { Dispatcher } from 'undici';
 import type { Peer, RouteRequest } from '../routing/request';
 import type { HeaderList } from './headers';
 
 export type RequestBody = Dispatcher.DispatchOptions['body'];
+
+/** Where tracers, such as OpenTelemetry's, hear of a request and read the active span. */
+const TRACERS = channel('undici:request:create');
 
 /** One HTTP request, from a dispatcher or a gateway. It is edited in place on its way. */
 export class HttpRequest implements RouteRequest {
@@ -20,6 +25,8 @@ export class HttpRequest implements RouteRequest {
   clientAddress: string | undefined = undefined;
   /** Whether its `x-envoy-*` headers are believed. A process trusts its own requests. */
   internal = true;
+  /** Its caller's async context, which undici is to see however long the request has waited. */
+  readonly scope = TRACERS.hasSubscribers ? new AsyncResource('xds-mesh') : undefined;
 
   /** `headers` has neither `host` nor any that belongs to one connection. */
   constructor(

@@ -245,8 +245,15 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
 
   private dispatch(attempt: Attempt): void {
     const { headers, stream } = this;
-    const { method, path, search, body, upgrade } = this.forwarding.request;
-    const options = { method, path: path + search, headers, body: stream?.lend() ?? body, upgrade };
+    const { method, path, search, body, upgrade, scope } = this.forwarding.request;
+    const options = {
+      method,
+      path: path + search,
+      headers,
+      body: stream?.lend() ?? body,
+      upgrade,
+      scope,
+    };
     try {
       attempt.lease.connection.dispatch(options, attempt);
     } catch (error) {

@@ -1,6 +1,7 @@
 import type { Socket } from 'node:net';
-import { Pool } from 'undici';
+import type { Client } from 'undici';
 import { MAX_TIMEOUT_MS } from '../../util/clock';
+import { ClientPool } from './client-pool';
 import type { PoolSettings } from './leaf';
 import { HeaderDecoder, RawHandler } from './raw-handler';
 import type { Outgoing, ResponseHandler, Sender } from './sender';
@@ -8,10 +9,10 @@ import type { Outgoing, ResponseHandler, Sender } from './sender';
 /** Envoy's limit on a response's headers. */
 export const MAX_HEADER_BYTES = 60 * 1024;
 
-/** HTTP/1.1, on an undici pool. */
+/** HTTP/1.1, on undici's clients. */
 export class Http1Sender implements Sender {
   readonly multiplexes = false;
-  private readonly pool: Pool;
+  private readonly pool: ClientPool;
   private readonly decoder = new HeaderDecoder();
   private readonly neverReuses: boolean;
 
@@ -20,15 +21,14 @@ export class Http1Sender implements Sender {
     this.neverReuses = maxRequestsPerConnection === 1;
     const idleMs = Math.min(Math.ceil(idleTimeoutMs || Infinity), MAX_TIMEOUT_MS);
     // The origin is only a label. With `https`, undici would reconnect whenever `host` changes.
-    const origin = `http://${address}`;
-    this.pool = new Pool(/^[\d.:]+$/.test(address) ? origin : 'http://localhost', {
+    const origin = `http://${/^[\d.:]+$/.test(address) ? address : 'localhost'}`;
+    const options: Client.Options = {
       connect: (_, callback) => {
         connect().then(
           socket => callback(null, socket.ref()),
           (error: Error) => callback(error, null),
         );
       },
-      connections: maxConnections ?? null,
       maxHeaderSize: MAX_HEADER_BYTES,
       // The route's timeouts are the only ones.
       headersTimeout: 0,
@@ -37,7 +37,8 @@ export class Http1Sender implements Sender {
       ...(maxRequestsPerConnection && { maxRequestsPerClient: maxRequestsPerConnection - 1 }),
       // Otherwise undici's few seconds, which seldom race with a server that closes unannounced.
       ...(idleTimeoutMs !== undefined && { keepAliveTimeout: idleMs, keepAliveMaxTimeout: idleMs }),
-    });
+    };
+    this.pool = new ClientPool(origin, options, maxConnections);
   }
 
   dispatch(request: Outgoing, handler: ResponseHandler): void {
@@ -45,15 +46,25 @@ export class Http1Sender implements Sender {
     // Left to itself, undici closes the connection after a HEAD.
     const reset = this.neverReuses || (method === 'HEAD' && !upgrade ? false : undefined);
     // The server name is never used, but without one undici works one out for every request.
-    const options = { method, path, headers, body, upgrade, reset, servername: 'unused' };
-    this.pool.dispatch(options, new RawHandler(handler, this.decoder));
+    // Nothing is pipelined, so `blocking` would only have it look at its queue once more.
+    const options = {
+      method,
+      path,
+      headers,
+      body,
+      upgrade,
+      reset,
+      servername: 'unused',
+      blocking: false,
+    };
+    this.pool.dispatch(new RawHandler(options, request.scope, handler, this.decoder, this.pool));
   }
 
   close(): Promise<void> {
-    return this.pool.close().catch(() => undefined);
+    return this.pool.close();
   }
 
   destroy(error: Error): void {
-    this.pool.destroy(error).catch(() => undefined);
+    this.pool.destroy(error);
   }
 }

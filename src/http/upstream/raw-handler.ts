@@ -1,5 +1,7 @@
+import type { AsyncResource } from 'node:async_hooks';
 import type { Duplex } from 'node:stream';
 import type { Dispatcher } from 'undici';
+import type { ClientPool, Errand, Line } from './client-pool';
 import type { Controller, ResponseHandler } from './sender';
 
 /** Longer text is cheaper to decode than to compare. */
@@ -30,15 +32,24 @@ function spells(bytes: Buffer, text: string | undefined): boolean {
   return true;
 }
 
+function isFromSocket(error: Error): boolean {
+  return error instanceof Error && ('syscall' in error || error.name === 'HTTPParserError');
+}
+
 /** A handler of undici's old kind. For the new kind, undici parses headers into an object. */
-export class RawHandler implements Dispatcher.DispatchHandler, Controller {
+export class RawHandler implements Errand, Controller {
+  line: Line | undefined = undefined;
+  reusesLine = false;
   private paused = false;
   private stop: ((reason: Error) => void) | undefined = undefined;
   private proceed: (() => void) | undefined = undefined;
 
   constructor(
+    readonly options: Dispatcher.DispatchOptions,
+    readonly scope: AsyncResource | undefined,
     private readonly handler: ResponseHandler,
     private readonly decoder: HeaderDecoder,
+    private readonly pool: ClientPool,
   ) {}
 
   pause(): void {
@@ -67,6 +78,7 @@ export class RawHandler implements Dispatcher.DispatchHandler, Controller {
   }
 
   onUpgrade(status: number, raw: Buffer[] | string[] | null, socket: Duplex): void {
+    this.discardLine();
     this.handler.onRequestUpgrade(status, this.decoder.decode((raw ?? []) as Buffer[]), socket);
   }
 
@@ -77,10 +89,20 @@ export class RawHandler implements Dispatcher.DispatchHandler, Controller {
 
   /** Trailers are Buffers, whatever undici's types say. */
   onComplete(raw: readonly unknown[] | null): void {
+    if (this.line) this.pool.release(this.line);
+    this.line = undefined;
     this.handler.onResponseEnd(raw?.length ? this.decoder.decode(raw as Buffer[]) : undefined);
   }
 
   onError(error: Error): void {
-    this.handler.onResponseError(error);
+    this.discardLine();
+    // A server may reset a connection, or send it rubbish, between one request and the next.
+    const isStale = this.reusesLine && !this.stop && isFromSocket(error);
+    if (!isStale || !this.pool.resend(this)) this.handler.onResponseError(error);
+  }
+
+  private discardLine(): void {
+    if (this.line) this.pool.discard(this.line);
+    this.line = undefined;
   }
 }

@@ -1,3 +1,4 @@
+import type { AsyncResource } from 'node:async_hooks';
 import type { ClientHttp2Session } from 'node:http2';
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
@@ -11,6 +12,7 @@ export interface Outgoing {
   readonly headers: string[];
   readonly body?: Dispatcher.DispatchOptions['body'] | undefined;
   readonly upgrade?: string | undefined;
+  readonly scope?: AsyncResource | undefined;
 }
 
 export interface Controller {
