@@ -41,6 +41,8 @@ export class HttpTargets {
   /** Hosts that have lost their place in `hosts`, and stay until their requests end. */
   private readonly busy = new Map<string, HostRoutes>();
   private readonly named: NamedClusters;
+  /** The newest of `hosts`, which the next request most likely wants too. */
+  private last: { readonly authority: string; readonly host: HostRoutes } | undefined;
   private closed: XdsError | undefined;
 
   constructor(
@@ -83,6 +85,7 @@ export class HttpTargets {
   /** Fails the requests that are waiting, and lets go of every subscription. */
   close(): void {
     this.closed ??= new XdsError('CLIENT_CLOSED', 'The dispatcher or gateway is closed');
+    this.last = undefined;
     for (const listener of [...this.listeners.values()]) listener.close();
     this.listeners.clear();
     this.hosts.clear();
@@ -91,6 +94,9 @@ export class HttpTargets {
   }
 
   private look(request: Request): Found | XdsError | Pending {
+    const { last } = this;
+    const isSame = last?.authority === request.authority && request.dialled === undefined;
+    if (isSame && !last.host.listener.target.scopes) return last.host.current();
     const name = request.authority.toLowerCase();
     if (name.length > MAX_HOST_LENGTH) {
       const problem = `The request's host is longer than ${MAX_HOST_LENGTH} characters`;
@@ -104,6 +110,7 @@ export class HttpTargets {
     const isPlain = graph === listener.target && request.dialled === undefined;
     const key = isPlain ? name : `${name}\n${listener.name}\n${listener.idOf(graph)}`;
     const host = this.hosts.get(key) ?? this.admit(key, name, listener, graph);
+    this.last = isPlain ? { authority: request.authority, host } : undefined;
     if (graph !== routing && routing.error) return listener.explain(routing.error);
     return host.current();
   }
@@ -144,6 +151,7 @@ export class HttpTargets {
   }
 
   private evict(host: HostRoutes, key: string): void {
+    if (this.last?.host === host) this.last = undefined;
     if (host.requests > 0) {
       this.busy.set(key, host);
       host.onIdle = () => this.evict(host, key);

@@ -85,12 +85,8 @@ export class Member<C extends Connection> implements ClusterUser {
   /** Applies the control plane's drops, and the circuit breaker. */
   refusal(attempt: Attempt): XdsError | undefined {
     const { cluster, endpoints } = this.set;
-    for (const { category, fraction } of attempt.admitted ? NONE : endpoints.drops) {
-      if (this.owner.env.random() >= fraction) continue;
-      this.share.load?.dropped(category);
-      const why = `the control plane's drop_overloads has category ${quote(category)}`;
-      return new XdsError('DROPPED', `Cluster ${quote(cluster.name)} dropped the call: ${why}`);
-    }
+    const dropped = endpoints.drops.length > 0 && !attempt.admitted && this.rollForDrops();
+    if (dropped) return dropped;
     attempt.admitted = true;
     this.set.checks?.used();
     if (this.share.requests.active < cluster.maxRequests) return undefined;
@@ -129,6 +125,16 @@ export class Member<C extends Connection> implements ClusterUser {
     this.set.close();
     this.detector?.close();
     this.share.close();
+  }
+
+  private rollForDrops(): XdsError | undefined {
+    for (const { category, fraction } of this.set.endpoints.drops) {
+      if (this.owner.env.random() >= fraction) continue;
+      this.share.load?.dropped(category);
+      const why = `the control plane's drop_overloads has category ${quote(category)}`;
+      return new XdsError('DROPPED', `Cluster ${quote(this.name)} dropped the call: ${why}`);
+    }
+    return undefined;
   }
 
   private overflow(state: string, field: string, limit: number): XdsError {

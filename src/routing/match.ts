@@ -34,12 +34,8 @@ export function matchesHeader(
 
 /** Whether a request meets all of a route's conditions other than its path. */
 export function meetsConditions(match: RouteMatch, request: RouteRequest, chance: Chance): boolean {
-  for (const header of match.headers) {
-    if (!matchesHeader(header, request)) return false;
-  }
-  for (const parameter of match.query) {
-    if (!matchesValue(parameter, request.queryParameter(parameter.name))) return false;
-  }
+  // An empty list is the frozen NONE, which V8 is slow to walk.
+  if (match.headers.length + match.query.length > 0 && !matchesValues(match, request)) return false;
   if (match.conditions?.some(condition => !condition.matches(request))) return false;
   if (match.grpcOnly && !request.isGrpc) return false;
   if (match.httpOnly && request.scheme === undefined) return false;
@@ -47,6 +43,13 @@ export function meetsConditions(match: RouteMatch, request: RouteRequest, chance
   const key = match.fractionKey;
   const fraction = (key ? chance.runtime?.snapshot.fraction(key) : undefined) ?? match.fraction;
   return fraction === 1 || chance.random() < fraction;
+}
+
+function matchesValues(match: RouteMatch, request: RouteRequest): boolean {
+  return (
+    match.headers.every(header => matchesHeader(header, request)) &&
+    match.query.every(parameter => matchesValue(parameter, request.queryParameter(parameter.name)))
+  );
 }
 
 /** A gRPC call never does: which credentials will carry it is not known here. */

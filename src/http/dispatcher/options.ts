@@ -17,7 +17,8 @@ class OutboundRequest extends HttpRequest {
 
 export function toRequest(host: string, options: Dispatcher.DispatchOptions): HttpRequest {
   const { method, path, query, upgrade } = options;
-  if (typeof method !== 'string' || !TOKEN.test(method)) throw invalid('invalid request method');
+  if (method !== 'GET' && method !== 'POST' && !isToken(method))
+    throw invalid('invalid request method');
   if (method === 'CONNECT') throw new errors.NotSupportedError('CONNECT is not routed by the mesh');
   if (typeof path !== 'string' || !PATH.test(path)) throw invalid('invalid request path');
   if (upgrade && (typeof upgrade !== 'string' || NOT_IN_VALUE.test(upgrade))) {
@@ -32,6 +33,10 @@ export function toRequest(host: string, options: Dispatcher.DispatchOptions): Ht
   if (request.authority !== host) request.dialled = host;
   if (upgrade) request.upgrade = upgrade;
   return request;
+}
+
+function isToken(text: unknown): text is string {
+  return typeof text === 'string' && TOKEN.test(text);
 }
 
 function withQuery(path: string, query: NonNullable<Dispatcher.DispatchOptions['query']>): string {
@@ -69,7 +74,7 @@ function isIterable(value: object): value is Iterable<unknown> {
 
 function add(headers: HeaderList, key: unknown, value: unknown): void {
   if (value === undefined) return;
-  if (typeof key !== 'string' || !TOKEN.test(key)) throw invalid('invalid header key');
+  if (!isToken(key)) throw invalid('invalid header key');
   const name = key.toLowerCase();
   if (!Array.isArray(value)) addOne(headers, name, value);
   else for (const each of value) addOne(headers, name, each);

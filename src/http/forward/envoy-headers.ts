@@ -9,6 +9,8 @@ interface AttemptFacts {
   readonly followsTimeout: boolean;
 }
 
+const EXPECTED_TIMEOUT = 'x-envoy-expected-rq-timeout-ms';
+
 function suppressesHeaders({ table, settings }: Forwarding): boolean {
   return settings.plain === true || table.http.settings?.suppressEnvoyHeaders === true;
 }
@@ -22,8 +24,13 @@ export function attemptHeaders(
 ): string[] {
   const { request, settings, table } = forwarding;
   const options = table.virtualHost.http;
-  const headers = request.headers.copy();
   const hostname = settings.hostRewrite?.kind === 'endpoint' && host.endpoint.hostname;
+  const tellsTimeout = expectedMs > 0 && !suppressesHeaders(forwarding);
+  const { flat } = request.headers;
+  if (tellsTimeout && !hostname && !options && !flat.includes(EXPECTED_TIMEOUT)) {
+    return withTimeoutAndHost(flat, expectedMs, request.authority);
+  }
+  const headers = request.headers.copy();
   if (hostname && settings.appendForwardedHost) {
     const earlier = headers.get('x-forwarded-host');
     if (earlier?.split(',').pop()?.trim() !== request.authority) {
@@ -36,15 +43,25 @@ export function attemptHeaders(
   if (hostname && !suppressesHeaders(forwarding)) {
     headers.set('x-envoy-original-host', request.authority);
   }
-  if (expectedMs > 0 && !suppressesHeaders(forwarding)) {
-    replace(headers, 'x-envoy-expected-rq-timeout-ms', `${expectedMs}`);
-  }
+  if (tellsTimeout) headers.set(EXPECTED_TIMEOUT, `${expectedMs}`);
   if (options?.attemptCountInRequest) headers.set('x-envoy-attempt-count', `${attempts}`);
   if (options?.timeoutRetryHeader && attempts > 1) {
     headers.set('x-envoy-is-timeout-retry', `${followsTimeout}`);
   }
   headers.add('host', hostname || request.authority);
   return headers.flat;
+}
+
+/** All that most attempts need, in a list that does not have to grow. */
+function withTimeoutAndHost(flat: string[], expectedMs: number, host: string): string[] {
+  const { length } = flat;
+  const all = new Array<string>(length + 4);
+  for (let i = 0; i < length; i++) all[i] = flat[i] as string;
+  all[length] = EXPECTED_TIMEOUT;
+  all[length + 1] = `${expectedMs}`;
+  all[length + 2] = 'host';
+  all[length + 3] = host;
+  return all;
 }
 
 /** `serviceMs` is negative if there is none to tell. */

@@ -7,6 +7,7 @@ import { ClusterChoice } from '../../routing/cluster-choice';
 import type { RouteRequest } from '../../routing/request';
 import { createRouteFinder, type RouteFinder } from '../../routing/route-index';
 import type { Chance } from '../../util/environment';
+import { SmallMap } from '../../util/small-map';
 import { quote } from '../../util/text';
 import type { RouteTable } from '../../watchers/graph/route-table';
 
@@ -33,7 +34,7 @@ export interface Plan {
 
 class RoutePlans {
   readonly clusters: ClusterChoice;
-  private readonly plans = new Map<WeightedCluster, Plan>();
+  private readonly plans = new SmallMap<WeightedCluster, Plan>();
 
   constructor(
     private readonly table: RouteTable,
@@ -86,7 +87,7 @@ const tables = new WeakMap<RouteTable, TablePlans>();
 
 export class TablePlans {
   private readonly finder: RouteFinder;
-  private readonly routes = new Map<Route, RoutePlans>();
+  private readonly routes = new SmallMap<Route, RoutePlans>();
 
   private constructor(private readonly table: RouteTable) {
     this.finder = createRouteFinder(table.virtualHost.routes);

@@ -2,6 +2,7 @@
 import type { Socket } from 'node:net';
 import type { Clock } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
+import { LeanSocket } from './lean-socket';
 import { connectToAny } from './tcp';
 
 export interface Dial {
@@ -33,7 +34,9 @@ export interface Dialer {
 export function plainDialer(addresses: readonly string[], clock: Clock): Dialer {
   return {
     scheme: 'http',
-    dial: ({ signal }) => connectToAny(addresses, signal, clock),
+    // HTTP/2 and TLS take over a socket's reading.
+    dial: ({ signal, versions }) =>
+      connectToAny(addresses, signal, clock, versions[0] === 'http/1.1' ? LeanSocket : undefined),
     close: () => undefined,
   };
 }

@@ -1,10 +1,11 @@
-import { connect, type Socket } from 'node:net';
+import { Socket } from 'node:net';
 import { parseAddress } from '../../resources/address';
 import type { Clock, Timer } from '../../util/clock';
 
 /** How long an address has to itself before the next is tried as well (RFC 8305). */
 const HEAD_START_MS = 250;
 const OPTIONS = {
+  allowHalfOpen: false,
   noDelay: true,
   keepAlive: true,
   keepAliveInitialDelay: 60_000,
@@ -16,6 +17,7 @@ export function connectToAny(
   addresses: readonly string[],
   signal: AbortSignal,
   clock: Clock,
+  Kind: new (options: typeof OPTIONS) => Socket = Socket,
 ): Promise<Socket> {
   return new Promise((resolve, reject) => {
     signal.throwIfAborted();
@@ -37,7 +39,7 @@ export function connectToAny(
       headStart?.cancel();
       const address = untried.shift();
       if (address === undefined) return;
-      const socket = connect({ ...OPTIONS, ...parseAddress(address) }).unref();
+      const socket = new Kind(OPTIONS).connect(parseAddress(address)).unref();
       racing.add(socket);
       socket.once('connect', () => {
         racing.delete(socket);

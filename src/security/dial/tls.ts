@@ -76,7 +76,7 @@ class TlsDialer implements Dialer {
     // With nothing to shake hands with, the endpoint is not even dialled.
     const material = await this.material(signal);
     this.use(material);
-    const socket = await this.plain.dial(dial);
+    const socket = await this.plain.dial({ versions: [], signal });
     const stop = (): void => abandon(socket);
     signal.addEventListener('abort', stop);
     try {
