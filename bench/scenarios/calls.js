@@ -1,6 +1,6 @@
 const assert = require('node:assert/strict');
 const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing');
-const { INCUMBENT, OURS, PLAIN, Rig, median, range } = require('../support/rig');
+const { INCUMBENT, OURS, PLAIN, Rig, mean, median, range } = require('../support/rig');
 
 const PATH = '/bench.Service/Call';
 const TARGET = 'xds:///orders';
@@ -33,10 +33,10 @@ function cpuPerCall(metric, routeCount, { contenders, size }) {
       await batch(size(8000, 10));
       runs.push({ contender, batch, results: [] });
     }
-    for (let i = 0; i < size(61, 1); i++) {
+    for (let i = 0; i < size(60, 1); i++) {
       for (const { batch, results } of runs) results.push(await batch(size(300, 10)));
     }
-    return runs.map(({ contender, results }) => [metric, contender, median(results)]);
+    return runs.map(({ contender, results }) => [metric, contender, mean(results)]);
   });
 }
 

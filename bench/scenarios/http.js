@@ -3,7 +3,7 @@ const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing
 const { startEnvoy } = require('../../test/interop/envoy/process');
 const { gatewayListener } = require('../../test/interop/envoy/shapes');
 const { inline, staticCluster } = require('../../test/support/envoy');
-const { OURS, PLAIN, Rig, median, range } = require('../support/rig');
+const { OURS, PLAIN, Rig, mean, median, range } = require('../support/rig');
 
 const PATH = '/orders/42';
 const WIDTH = 10;
@@ -33,17 +33,21 @@ function throughput(metric, routeCount, { contenders, size }) {
     await rig.plane.push(
       routes('orders', [...list, route('orders', { match: { prefix: '/orders/' } })]),
     );
+    // Two processes that run the same code can differ by a tenth, so each side has several.
+    const times = new Map(contenders(OURS, PLAIN).map(contender => [contender, []]));
     const runs = [];
-    for (const contender of contenders(OURS, PLAIN)) {
+    for (const contender of range(size(4, 1), () => [...times.keys()]).flat()) {
       const client = await startClient(rig, contender === PLAIN && address);
       const batch = count => client.batch(PATH, count, WIDTH, address);
       await batch(size(20_000, 10));
-      runs.push({ contender, batch, results: [] });
+      runs.push({ contender, batch });
     }
-    for (let i = 0; i < size(15, 1); i++) {
-      for (const { batch, results } of runs) results.push((await batch(size(3000, 10))).perSecond);
+    for (let i = 0; i < size(25, 1); i++) {
+      for (const { contender, batch } of runs) {
+        times.get(contender).push(1 / (await batch(size(1000, 10))).perSecond);
+      }
     }
-    return runs.map(({ contender, results }) => [metric, contender, median(results)]);
+    return [...times].map(([contender, seconds]) => [metric, contender, 1 / mean(seconds)]);
   });
 }
 

@@ -55,6 +55,8 @@ function median(values) {
   return (sorted[sorted.length >> 1] + sorted[(sorted.length - 1) >> 1]) / 2;
 }
 
+const mean = values => values.reduce((sum, value) => sum + value, 0) / values.length;
+
 /** Runs `measure` several times, one after another, and gives the median. */
 async function medianOf(count, measure) {
   const values = [];
@@ -69,4 +71,4 @@ async function cpuFor(client, change) {
   return (await client.cpuWhenIdle()) - before;
 }
 
-module.exports = { INCUMBENT, OURS, PLAIN, Rig, cpuFor, median, medianOf, range };
+module.exports = { INCUMBENT, OURS, PLAIN, Rig, cpuFor, mean, median, medianOf, range };

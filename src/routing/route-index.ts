@@ -1,6 +1,5 @@
 import type { Route } from '../resources/model/routes';
 import { matchesString } from '../resources/string-match';
-import { NONE } from '../resources/validation';
 import type { Chance } from '../util/environment';
 import { isUnconditional, meetsConditions } from './match';
 import type { RouteRequest } from './request';
@@ -57,11 +56,11 @@ class Step {
     return true;
   }
 
-  routesFor(request: RouteRequest): readonly Route[] {
+  routesFor(request: RouteRequest): readonly Route[] | undefined {
     const value = this.header && request.header(this.header);
     // It may have come on several lines, each of which can match.
     if (request.headers && value?.includes(',')) return this.all;
-    return this.byValue.get(value) ?? NONE;
+    return this.byValue.get(value);
   }
 }
 
@@ -95,7 +94,9 @@ class RouteIndex implements RouteFinder {
 
   find(request: RouteRequest, chance: Chance, path = request.path): Route | undefined {
     for (const step of this.remembered.get(path) ?? this.stepsFor(path)) {
-      for (const route of step.routesFor(request)) {
+      const routes = step.routesFor(request);
+      if (!routes) continue;
+      for (const route of routes) {
         if (meetsConditions(route.match, request, chance)) return route;
       }
     }

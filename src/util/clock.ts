@@ -16,11 +16,15 @@ export type Random = () => number;
 /** Node runs a longer timeout at once. */
 export const MAX_TIMEOUT_MS = 2 ** 31 - 1;
 
+const { hrtime } = process;
+const [START_SECONDS] = hrtime();
+
 /**
  * In milliseconds. `performance.now()` would do, but its first use loads a dozen of Node's modules.
  */
 export function monotonicNow(): number {
-  return process.uptime() * 1000;
+  const time = hrtime();
+  return (time[0] - START_SECONDS) * 1000 + time[1] / 1e6;
 }
 
 export const systemClock: Clock = {

@@ -52,13 +52,16 @@ export function attemptHeaders(
   return headers.flat;
 }
 
+let lastExpected = { ms: 0, text: '0' };
+
 /** All that most attempts need, in a list that does not have to grow. */
 function withTimeoutAndHost(flat: string[], expectedMs: number, host: string): string[] {
   const { length } = flat;
+  if (expectedMs !== lastExpected.ms) lastExpected = { ms: expectedMs, text: `${expectedMs}` };
   const all = new Array<string>(length + 4);
   for (let i = 0; i < length; i++) all[i] = flat[i] as string;
   all[length] = EXPECTED_TIMEOUT;
-  all[length + 1] = `${expectedMs}`;
+  all[length + 1] = lastExpected.text;
   all[length + 2] = 'host';
   all[length + 3] = host;
   return all;

@@ -23,7 +23,7 @@ export function findDestination(
   request: HttpRequest,
   chance: Chance,
 ): Destination | undefined {
-  const plans = TablePlans.of(found.table).find(request, chance);
+  const plans = (found.plans ??= TablePlans.of(found.table)).find(request, chance);
   const chosen = plans?.clusters.choose(request, chance);
   if (!plans || !chosen) return undefined;
   const plan = plans.planFor(chosen.configured);

@@ -8,6 +8,7 @@ import type { RouteTable } from '../../watchers/graph/route-table';
 import { type Link, relink } from '../../watchers/graph/routes-link';
 import type { TargetUse } from '../../watchers/graph/target';
 import type { Resources } from '../../watchers/store/store';
+import type { TablePlans } from '../router/plan';
 import type { ClusterRef } from '../upstream';
 import type { ListenerRoutes } from './listener-routes';
 import type { NamedClusters } from './named-clusters';
@@ -17,6 +18,8 @@ import { Pending } from './waiting';
 /** The routes of one host at one moment. */
 export interface Found {
   readonly table: RouteTable;
+  /** Where the router keeps the table's, to save looking them up. */
+  plans?: TablePlans | undefined;
   /** One of the table's clusters, or else any other by name. */
   cluster(name: string): ClusterRef;
   /** Adds the target and the node to an error's message. */
@@ -28,6 +31,7 @@ export interface Found {
 
 class Served implements Found {
   readonly table: RouteTable;
+  plans: TablePlans | undefined = undefined;
 
   constructor(
     readonly shared: SharedTable,

@@ -2,8 +2,9 @@ import type { Socket } from 'node:net';
 import type { Client } from 'undici';
 import { MAX_TIMEOUT_MS } from '../../util/clock';
 import { ClientPool } from './client-pool';
+import { HeaderDecoder } from './header-decoder';
 import type { PoolSettings } from './leaf';
-import { HeaderDecoder, RawHandler } from './raw-handler';
+import { RawHandler } from './raw-handler';
 import type { Outgoing, ResponseHandler, Sender } from './sender';
 
 /** Envoy's limit on a response's headers. */

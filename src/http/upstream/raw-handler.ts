@@ -2,35 +2,8 @@ import type { AsyncResource } from 'node:async_hooks';
 import type { Duplex } from 'node:stream';
 import type { Dispatcher } from 'undici';
 import type { ClientPool, Errand, Line } from './client-pool';
+import type { HeaderDecoder } from './header-decoder';
 import type { Controller, ResponseHandler } from './sender';
-
-/** Longer text is cheaper to decode than to compare. */
-const MAX_COMPARED_BYTES = 64;
-
-/** Decodes one endpoint's headers, most of which are the same from one response to the next. */
-export class HeaderDecoder {
-  private readonly lastSent: string[] = [];
-  private readonly lastDecoded: string[] = [];
-
-  /** Names and values in turn, with names in lower case. */
-  decode(raw: readonly Buffer[]): string[] {
-    const { lastSent, lastDecoded } = this;
-    for (let i = 0; i < raw.length; i++) {
-      const bytes = raw[i] as Buffer;
-      if (spells(bytes, lastSent[i])) continue;
-      const text = (lastSent[i] = bytes.toString('latin1'));
-      lastDecoded[i] = i % 2 === 0 ? text.toLowerCase() : text;
-    }
-    return lastDecoded.slice(0, raw.length);
-  }
-}
-
-function spells(bytes: Buffer, text: string | undefined): boolean {
-  const { length } = bytes;
-  if (text?.length !== length || length > MAX_COMPARED_BYTES) return false;
-  for (let i = 0; i < length; i++) if (bytes[i] !== text.charCodeAt(i)) return false;
-  return true;
-}
 
 function isFromSocket(error: Error): boolean {
   return error instanceof Error && ('syscall' in error || error.name === 'HTTPParserError');
