@@ -5,6 +5,7 @@ import { Client, type Dispatcher, errors } from 'undici';
 export interface Line {
   readonly client: Client;
   connected: boolean;
+  responses: number;
 }
 
 /** A request, which gives its line back to the pool when it ends. */
@@ -18,20 +19,18 @@ export interface Errand extends Dispatcher.DispatchHandler {
 }
 
 /**
- * The HTTP/1.1 connections to one endpoint. Unlike undici's `Pool`, it finds a free one without a
- * search, and gives a request the one that has just been freed instead of opening another.
+ * The HTTP/1.1 connections to one endpoint. undici's `Pool` searches for a free one, and passes
+ * over one that has only just been freed, which then goes idle at the cost of a timer. This hands
+ * it straight on, as node:http does. undici still looks it over before it writes to it.
  */
 export class ClientPool {
   private readonly lines = new Set<Line>();
   /** The last used goes first, so that those left over from a burst time out. */
-  private readonly idle: Line[] = [];
-  /** Freed in this turn of the event loop. */
-  private readonly fresh: Line[] = [];
-  /** Those that have a fresh line, and go at the end of the turn. */
-  private readonly held: Errand[] = [];
+  private readonly free: Line[] = [];
   /** For a line, while there are as many as the limit allows. */
   private readonly waiting: Errand[] = [];
-  private isTurnEnding = false;
+  /** Set for good once the server has closed a connection that was in use. */
+  private hangsUp = false;
   private closingClients = 0;
   private closed: { readonly done: Promise<void>; resolve(): void } | undefined;
   private destroyed: Error | undefined;
@@ -44,14 +43,18 @@ export class ClientPool {
 
   dispatch(errand: Errand): void {
     const refusal = this.destroyed ?? (this.closed && new errors.ClientClosedError());
-    if (refusal) errand.onError(refusal);
-    else if (this.waiting.length > 0 || !this.assign(errand)) this.waiting.push(errand);
+    if (refusal) return errand.onError(refusal);
+    const line = this.free.pop();
+    if (line) send(errand, line, true);
+    else if (this.lines.size < this.limit) send(errand, this.open(), false);
+    else this.waiting.push(errand);
   }
 
   /** Its response is complete. */
   release(line: Line): void {
-    this.fresh.push(line);
-    this.expectTurnEnd();
+    // Some servers close after a response without saying so, and need time to show it.
+    if (++line.responses > 1 && !this.hangsUp) this.reuse(line);
+    else setImmediate(() => this.reuse(line));
   }
 
   /** It has failed, been upgraded, or is no longer wanted. */
@@ -60,15 +63,19 @@ export class ClientPool {
     this.closingClients++;
     line.client.close(() => {
       this.closingClients--;
+      while (this.lines.size < this.limit) {
+        const next = this.waiting.shift();
+        if (!next) break;
+        send(next, this.open(), false);
+      }
       this.settle();
     });
-    if (this.waiting.length > 0) this.expectTurnEnd();
   }
 
   /** For a request whose line broke before any of it was written. False if it is too late. */
   resend(errand: Errand): boolean {
     if (this.destroyed) return false;
-    this.open(errand);
+    send(errand, this.open(), false);
     return true;
   }
 
@@ -79,14 +86,14 @@ export class ClientPool {
       const done = new Promise<void>(settle => (resolve = settle));
       this.closed = { done, resolve };
     }
-    for (const line of this.idle.splice(0)) this.discard(line);
+    for (const line of this.free.splice(0)) this.discard(line);
     this.settle();
     return this.closed.done;
   }
 
   destroy(error: Error): void {
     this.destroyed ??= error;
-    for (const errand of [...this.held.splice(0), ...this.waiting.splice(0)]) errand.onError(error);
+    for (const errand of this.waiting.splice(0)) errand.onError(error);
     for (const line of this.lines) {
       line.client.destroy(error, () => undefined);
       this.discard(line);
@@ -94,67 +101,42 @@ export class ClientPool {
     this.settle();
   }
 
-  private assign(errand: Errand): boolean {
-    const idle = this.idle.pop();
-    errand.line = idle ?? this.fresh.pop();
-    errand.reusesLine = errand.line !== undefined;
-    if (idle) send(errand);
-    else if (errand.line) this.held.push(errand);
-    else if (this.lines.size < this.limit) this.open(errand);
-    else return false;
-    return true;
-  }
-
-  private open(errand: Errand): void {
-    const line = { client: new Client(this.origin, this.options), connected: false };
+  private open(): Line {
+    const line = { client: new Client(this.origin, this.options), connected: false, responses: 0 };
     line.client.on('connect', () => (line.connected = true));
-    line.client.on('disconnect', () => {
-      line.connected = false;
-      const place = this.idle.indexOf(line);
-      if (place < 0) return;
-      this.idle.splice(place, 1);
-      this.discard(line);
-    });
+    line.client.on('disconnect', (_origin, _targets, error) => this.disconnected(line, error));
     this.lines.add(line);
-    errand.line = line;
-    errand.reusesLine = false;
-    send(errand);
+    return line;
   }
 
-  private expectTurnEnd(): void {
-    if (this.isTurnEnding) return;
-    this.isTurnEnding = true;
-    setImmediate(this.endTurn);
+  private reuse(line: Line): void {
+    const next = this.waiting.length > 0 ? this.waiting.shift() : undefined;
+    if (next) send(next, line, true);
+    else if (line.connected && !this.closed) this.free.push(line);
+    else this.discard(line);
   }
 
-  /**
-   * undici writes a request that it is given here after one more poll, and so has first seen
-   * whatever the server sent behind its response. This also runs before undici would let the
-   * connection go idle, which costs it a timer.
-   */
-  private readonly endTurn = (): void => {
-    const { fresh, held, waiting } = this;
-    while (waiting[0] && this.assign(waiting[0])) waiting.shift();
-    // The list grows if one fails at once, and its caller sends another.
-    for (const errand of held) send(errand);
-    while (held.length > 0) held.pop();
-    this.isTurnEnding = false;
-    for (let line = fresh.pop(); line; line = fresh.pop()) {
-      if (line.connected && !this.closed) this.idle.push(line);
-      else this.discard(line);
+  private disconnected(line: Line, error: Error): void {
+    line.connected = false;
+    line.responses = 0;
+    const place = this.free.indexOf(line);
+    if (place < 0) {
+      this.hangsUp ||= error instanceof errors.SocketError || 'syscall' in Object(error);
+    } else {
+      this.free.splice(place, 1);
+      this.discard(line);
     }
-    if (waiting.length > 0 && (this.idle.length > 0 || this.lines.size < this.limit)) {
-      this.expectTurnEnd();
-    }
-  };
+  }
 
   private settle(): void {
-    if (this.lines.size + this.closingClients + this.waiting.length === 0) this.closed?.resolve();
+    if (this.lines.size + this.closingClients === 0) this.closed?.resolve();
   }
 }
 
-function send(errand: Errand): void {
-  const { line, options, scope } = errand;
-  if (scope) scope.runInAsyncScope(() => line?.client.dispatch(options, errand));
-  else line?.client.dispatch(options, errand);
+function send(errand: Errand, line: Line, reusesLine: boolean): void {
+  const { options, scope } = errand;
+  errand.line = line;
+  errand.reusesLine = reusesLine;
+  if (scope) scope.runInAsyncScope(() => line.client.dispatch(options, errand));
+  else line.client.dispatch(options, errand);
 }
