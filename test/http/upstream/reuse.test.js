@@ -20,7 +20,7 @@ const endOfTurn = () => new Promise(setImmediate);
 
 /** `answer(socket, n)` is called for the nth request of each connection, from 1. */
 async function startRaw(t, answer) {
-  const server = net.createServer(socket => {
+  const server = net.createServer({ noDelay: true }, socket => {
     let requests = 0;
     socket.on('error', () => {}).on('data', () => answer(socket, ++requests));
   });
@@ -70,6 +70,19 @@ t.test(
     last.resetAndDestroy();
     t.equal(await text(dispatcher, { method: 'POST' }), 'ok');
     t.equal(requests, 11);
+  },
+);
+
+t.test(
+  'a server that closes unannounced after a few responses costs one request at most',
+  async t => {
+    const { dispatcher } = await startRaw(t, (socket, n) => {
+      if (n < 4) socket.write(ok());
+      if (n === 3) socket.end();
+    });
+    let failures = 0;
+    for (let i = 0; i < 30; i++) await text(dispatcher).catch(() => failures++);
+    t.ok(failures <= 1, `${failures} failed`);
   },
 );
 
