@@ -17,14 +17,18 @@ export type Random = () => number;
 export const MAX_TIMEOUT_MS = 2 ** 31 - 1;
 
 const { hrtime } = process;
-const [START_SECONDS] = hrtime();
+const start = hrtime();
+/** A test runner's fake stands still, and would stay ours after the test had put it away. */
+const isHrtimeReal = String(start) !== String(hrtime());
 
 /**
  * In milliseconds. `performance.now()` would do, but its first use loads a dozen of Node's modules.
+ * `uptime()` costs a few times as much as `hrtime()`.
  */
 export function monotonicNow(): number {
+  if (!isHrtimeReal) return process.uptime() * 1000;
   const time = hrtime();
-  return (time[0] - START_SECONDS) * 1000 + time[1] / 1e6;
+  return (time[0] - start[0]) * 1000 + time[1] / 1e6;
 }
 
 export const systemClock: Clock = {

@@ -1,3 +1,4 @@
+const { execFileSync } = require('node:child_process');
 const fc = require('fast-check');
 const t = require('tap');
 const { ManualClock } = require('xds-mesh/testing');
@@ -90,4 +91,15 @@ t.test('backoff grows to its cap, is jittered by a fifth, and starts afresh on r
     [0, 1].map(random => new Backoff(policy, () => random).next()),
     [80, 120],
   );
+});
+
+t.test('the clock runs though it was loaded under fake timers', async t => {
+  const program = `
+    const { hrtime } = process;
+    process.hrtime = () => [0, 0];
+    const { systemClock } = require(${JSON.stringify(require.resolve('../../dist/util/clock'))});
+    process.hrtime = hrtime;
+    const start = systemClock.now();
+    setImmediate(() => console.log(systemClock.now() > start));`;
+  t.equal(String(execFileSync(process.execPath, ['-e', program])), 'true\n');
 });

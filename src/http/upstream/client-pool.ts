@@ -19,18 +19,25 @@ export interface Errand extends Dispatcher.DispatchHandler {
 }
 
 /**
- * The HTTP/1.1 connections to one endpoint. undici's `Pool` searches for a free one, and passes
- * over one that has only just been freed, which then goes idle at the cost of a timer. This hands
- * it straight on, as node:http does. undici still looks it over before it writes to it.
+ * The HTTP/1.1 connections to one endpoint. undici's `Pool` passes over one that has only just been
+ * freed, which then goes idle at the cost of a timer. Here it takes the next request, but is always
+ * polled first: bytes that a server sent behind one response must not pass for the next.
  */
 export class ClientPool {
   private readonly lines = new Set<Line>();
   /** The last used goes first, so that those left over from a burst time out. */
-  private readonly free: Line[] = [];
+  private readonly idle: Line[] = [];
+  /** Freed in this turn of the event loop. */
+  private readonly fresh: Line[] = [];
+  /** Likewise, but not to be used yet: some servers close after a response without saying so. */
+  private readonly unproven: Line[] = [];
+  /** Those that have a fresh line, and go at the end of the turn. */
+  private readonly held: Errand[] = [];
   /** For a line, while there are as many as the limit allows. */
   private readonly waiting: Errand[] = [];
-  /** Set for good once the server has closed a connection that was in use. */
-  private hangsUp = false;
+  /** Set for good once the server has broken a connection that was not idle. */
+  private isUnruly = false;
+  private isTurnEnding = false;
   private closingClients = 0;
   private closed: { readonly done: Promise<void>; resolve(): void } | undefined;
   private destroyed: Error | undefined;
@@ -44,17 +51,14 @@ export class ClientPool {
   dispatch(errand: Errand): void {
     const refusal = this.destroyed ?? (this.closed && new errors.ClientClosedError());
     if (refusal) return errand.onError(refusal);
-    const line = this.free.pop();
-    if (line) send(errand, line, true);
-    else if (this.lines.size < this.limit) send(errand, this.open(), false);
-    else this.waiting.push(errand);
+    if (this.waiting.length > 0 || !this.assign(errand)) this.waiting.push(errand);
   }
 
   /** Its response is complete. */
   release(line: Line): void {
-    // Some servers close after a response without saying so, and need time to show it.
-    if (++line.responses > 1 && !this.hangsUp) this.reuse(line);
-    else setImmediate(() => this.reuse(line));
+    const isProven = ++line.responses > 1 && !this.isUnruly;
+    (isProven ? this.fresh : this.unproven).push(line);
+    this.expectTurnEnd();
   }
 
   /** It has failed, been upgraded, or is no longer wanted. */
@@ -63,19 +67,15 @@ export class ClientPool {
     this.closingClients++;
     line.client.close(() => {
       this.closingClients--;
-      while (this.lines.size < this.limit) {
-        const next = this.waiting.shift();
-        if (!next) break;
-        send(next, this.open(), false);
-      }
       this.settle();
     });
+    if (this.waiting.length > 0) this.expectTurnEnd();
   }
 
   /** For a request whose line broke before any of it was written. False if it is too late. */
   resend(errand: Errand): boolean {
     if (this.destroyed) return false;
-    send(errand, this.open(), false);
+    this.open(errand);
     return true;
   }
 
@@ -86,14 +86,14 @@ export class ClientPool {
       const done = new Promise<void>(settle => (resolve = settle));
       this.closed = { done, resolve };
     }
-    for (const line of this.free.splice(0)) this.discard(line);
+    for (const line of this.idle.splice(0)) this.discard(line);
     this.settle();
     return this.closed.done;
   }
 
   destroy(error: Error): void {
     this.destroyed ??= error;
-    for (const errand of this.waiting.splice(0)) errand.onError(error);
+    for (const errand of [...this.held.splice(0), ...this.waiting.splice(0)]) errand.onError(error);
     for (const line of this.lines) {
       line.client.destroy(error, () => undefined);
       this.discard(line);
@@ -101,42 +101,83 @@ export class ClientPool {
     this.settle();
   }
 
-  private open(): Line {
+  private assign(errand: Errand): boolean {
+    const fresh = this.fresh.pop();
+    errand.line = fresh ?? this.idle.pop();
+    errand.reusesLine = errand.line !== undefined;
+    if (fresh) this.held.push(errand);
+    else if (errand.line) send(errand);
+    else if (this.lines.size < this.limit) this.open(errand);
+    else return false;
+    return true;
+  }
+
+  private open(errand: Errand): void {
     const line = { client: new Client(this.origin, this.options), connected: false, responses: 0 };
     line.client.on('connect', () => (line.connected = true));
     line.client.on('disconnect', (_origin, _targets, error) => this.disconnected(line, error));
     this.lines.add(line);
-    return line;
-  }
-
-  private reuse(line: Line): void {
-    const next = this.waiting.length > 0 ? this.waiting.shift() : undefined;
-    if (next) send(next, line, true);
-    else if (line.connected && !this.closed) this.free.push(line);
-    else this.discard(line);
+    errand.line = line;
+    errand.reusesLine = false;
+    send(errand);
   }
 
   private disconnected(line: Line, error: Error): void {
     line.connected = false;
     line.responses = 0;
-    const place = this.free.indexOf(line);
+    const place = this.idle.indexOf(line);
     if (place < 0) {
-      this.hangsUp ||= error instanceof errors.SocketError || 'syscall' in Object(error);
+      this.isUnruly ||= isFromSocket(error);
     } else {
-      this.free.splice(place, 1);
+      this.idle.splice(place, 1);
       this.discard(line);
     }
   }
 
+  private expectTurnEnd(): void {
+    if (this.isTurnEnding) return;
+    this.isTurnEnding = true;
+    setImmediate(this.endTurn);
+  }
+
+  /**
+   * undici writes a request that it is given here after the next poll. This also runs before undici
+   * would let a fresh line go idle.
+   */
+  private readonly endTurn = (): void => {
+    const { held, waiting, idle } = this;
+    // The list grows if one fails at once, and its caller sends another.
+    for (const errand of held) send(errand);
+    while (held.length > 0) held.pop();
+    this.isTurnEnding = false;
+    this.rest(this.unproven);
+    this.rest(this.fresh);
+    while (waiting.length > 0 && (idle.length > 0 || this.lines.size < this.limit)) {
+      this.assign(waiting.shift() as Errand);
+    }
+    if (this.closed) void this.close();
+  };
+
+  private rest(lines: Line[]): void {
+    for (let line = lines.pop(); line; line = lines.pop()) {
+      if (line.connected) this.idle.push(line);
+      else this.discard(line);
+    }
+  }
+
   private settle(): void {
-    if (this.lines.size + this.closingClients === 0) this.closed?.resolve();
+    if (this.lines.size + this.closingClients + this.waiting.length === 0) this.closed?.resolve();
   }
 }
 
-function send(errand: Errand, line: Line, reusesLine: boolean): void {
-  const { options, scope } = errand;
-  errand.line = line;
-  errand.reusesLine = reusesLine;
-  if (scope) scope.runInAsyncScope(() => line.client.dispatch(options, errand));
-  else line.client.dispatch(options, errand);
+/** Whether the server broke the connection, or sent it rubbish. */
+export function isFromSocket(error: unknown): boolean {
+  if (!(error instanceof Error)) return false;
+  return 'syscall' in error || error.name === 'SocketError' || error.name === 'HTTPParserError';
+}
+
+function send(errand: Errand): void {
+  const { line, options, scope } = errand;
+  if (scope) scope.runInAsyncScope(() => line?.client.dispatch(options, errand));
+  else line?.client.dispatch(options, errand);
 }

@@ -1,5 +1,6 @@
 import type { Socket } from 'node:net';
 import type { Client } from 'undici';
+import { LeanSocket } from '../../security/dial/lean-socket';
 import { MAX_TIMEOUT_MS } from '../../util/clock';
 import { ClientPool } from './client-pool';
 import { HeaderDecoder } from './header-decoder';
@@ -26,7 +27,10 @@ export class Http1Sender implements Sender {
     const options: Client.Options = {
       connect: (_, callback) => {
         connect().then(
-          socket => callback(null, socket.ref()),
+          socket => {
+            if (socket instanceof LeanSocket) socket.isDrained = true;
+            callback(null, socket.ref());
+          },
           (error: Error) => callback(error, null),
         );
       },

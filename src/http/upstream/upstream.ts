@@ -65,6 +65,8 @@ export class Upstream implements BalancerOwner<HttpConnection> {
   private readonly waiters = new Set<Waiter>();
   private hold: Timer | undefined;
   private isWaking = false;
+  /** Set while a connection is free that those who wait have not been offered. */
+  private hasFreed = false;
 
   constructor(
     private readonly name: string,
@@ -80,6 +82,7 @@ export class Upstream implements BalancerOwner<HttpConnection> {
       this.refs.set(ref, ref.subscribe(changed));
       changed();
     }
+    this.shareFreed();
     const result = this.pick(ref, attempt);
     if (result) return void done(result);
     const waiter = { ref, attempt, done };
@@ -182,8 +185,16 @@ export class Upstream implements BalancerOwner<HttpConnection> {
     lease.onRelease = () => {
       leaf.busy--;
       // Once undici has finished with the response, and can use its connection again.
-      if (this.waiters.size > 0) queueMicrotask(() => this.wake(true));
+      if (this.waiters.size === 0) return;
+      this.hasFreed = true;
+      queueMicrotask(() => this.shareFreed());
     };
+  }
+
+  private shareFreed(): void {
+    if (!this.hasFreed) return;
+    this.hasFreed = false;
+    this.wake(true);
   }
 
   /** A freed connection serves the first in line, and costs nothing for those behind. */

@@ -9,6 +9,8 @@ const SHARED = Buffer.allocUnsafeSlow(64 * 1024);
  * shrinks it, and takes two ticks to hand it over.
  */
 export class LeanSocket extends Socket {
+  /** Set while its reader, such as undici, calls `read()` on `readable` and asks nothing else. */
+  isDrained = false;
   /** What `read` gives during a `readable` event, without its having been buffered. */
   private offered: Buffer | undefined = undefined;
 
@@ -19,12 +21,12 @@ export class LeanSocket extends Socket {
 
   // With `onread`, Socket's own three would start and stop reading however much is buffered.
   override read(size?: number): unknown {
-    const { offered } = this;
-    if (!offered || size !== undefined || this.readableLength > 0) {
+    if (!this.isDrained || size !== undefined || this.readableLength > 0) {
       return Duplex.prototype.read.call(this, size);
     }
+    const chunk = this.offered ?? null;
     this.offered = undefined;
-    return offered;
+    return chunk;
   }
 
   override pause(): this {
@@ -39,8 +41,7 @@ export class LeanSocket extends Socket {
   private received(length: number): boolean {
     const chunk = Buffer.allocUnsafe(length);
     SHARED.copy(chunk, 0, 0, length);
-    const isPulled = this.readableFlowing === false && this.listenerCount('data') === 0;
-    if (!isPulled || this.readableLength > 0 || this.readableEncoding) return this.push(chunk);
+    if (!this.isDrained || this.readableLength > 0) return this.push(chunk);
     this.offered = chunk;
     this.emit('readable');
     const isTaken = this.offered === undefined;

@@ -15,18 +15,15 @@ const ok = (headers = '') => `HTTP/1.1 200 OK\r\n${headers}content-length: 2\r\n
 const text = async (dispatcher, options) =>
   (await dispatcher.request({ ...GET, ...options })).body.text();
 
-/** A request that is made then is written after the next poll of its connection. */
-const endOfTurn = () => new Promise(setImmediate);
-
 /** `answer(socket, n)` is called for the nth request of each connection, from 1. */
-async function startRaw(t, answer) {
+async function startRaw(t, answer, cluster) {
   const server = net.createServer({ noDelay: true }, socket => {
     let requests = 0;
     socket.on('error', () => {}).on('data', () => answer(socket, ++requests));
   });
   const backend = await serve(t, server);
   const mesh = await start(t);
-  await mesh.push(service('orders', [backend]));
+  await mesh.push(service('orders', [backend], { cluster }));
   return { ...mesh, backend };
 }
 
@@ -66,33 +63,67 @@ t.test(
       (last = socket).write(ok());
     });
     for (let i = 0; i < 10; i++) await text(dispatcher);
-    await endOfTurn();
     last.resetAndDestroy();
     t.equal(await text(dispatcher, { method: 'POST' }), 'ok');
     t.equal(requests, 11);
   },
 );
 
-t.test(
-  'a server that closes unannounced after a few responses costs one request at most',
-  async t => {
-    const { dispatcher } = await startRaw(t, (socket, n) => {
-      if (n < 4) socket.write(ok());
-      if (n === 3) socket.end();
-    });
-    let failures = 0;
-    for (let i = 0; i < 30; i++) await text(dispatcher).catch(() => failures++);
-    t.ok(failures <= 1, `${failures} failed`);
-  },
-);
+t.test('no request fails if a server closes unannounced after a few responses', async t => {
+  const { dispatcher } = await startRaw(t, (socket, n) => {
+    if (n < 4) socket.write(ok());
+    if (n === 3) socket.end();
+  });
+  let failures = 0;
+  for (let i = 0; i < 30; i++) await text(dispatcher).catch(() => failures++);
+  t.equal(failures, 0);
+});
 
 t.test('a response that nobody asked for is not taken for that of the next request', async t => {
   let last;
   const { dispatcher } = await startRaw(t, socket => (last = socket).write(ok()));
   for (let i = 0; i < 10; i++) await text(dispatcher);
-  await endOfTurn();
   last.write('HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\nstray');
   t.equal(await text(dispatcher), 'ok');
+});
+
+t.test('nor for that of one that waits for the only connection', async t => {
+  let last;
+  const cluster = { circuit_breakers: { thresholds: [{ max_connections: 1 }] } };
+  const { dispatcher } = await startRaw(t, socket => (last = socket).write(ok()), cluster);
+  const bodies = Array.from({ length: 10 }, async (_, i) => {
+    const body = await text(dispatcher);
+    if (i === 5) last.write('HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\nstray');
+    return body;
+  });
+  t.same(await Promise.all(bodies), Array(10).fill('ok'));
+});
+
+t.test('a whole response is kept for a slow reader, though its server then closes', async t => {
+  const body = 'x'.repeat(70_000);
+  const { dispatcher, backend } = await startRaw(t, socket =>
+    socket.end(`HTTP/1.1 200 OK\r\ncontent-length: ${body.length}\r\n\r\n${body}`),
+  );
+  const response = await dispatcher.request(GET);
+  await until(() => backend.sockets.size === 0, 'the connection to close');
+  t.equal(await response.body.text(), body);
+});
+
+t.test('a caller that cancels and sends again does not jump the queue', async t => {
+  const cluster = { circuit_breakers: { thresholds: [{ max_connections: 1 }] } };
+  const unfinished = ok().slice(0, -1);
+  const { dispatcher } = await startRaw(t, socket => socket.write(unfinished), cluster);
+  const order = [];
+  const send = name =>
+    dispatcher.request(GET).then(({ body }) => {
+      order.push(name);
+      body.on('error', () => {}).destroy();
+    });
+  const { body } = await dispatcher.request(GET);
+  const patient = send('patient');
+  body.on('error', () => {}).destroy();
+  await Promise.all([patient, send('pushy')]);
+  t.same(order, ['patient', 'pushy']);
 });
 
 t.test('closing waits for a request that is about to take a freed connection', async t => {
@@ -202,9 +233,18 @@ for (const [how, read] of Object.entries(READERS)) {
     await until(() => socket.readableLength >= socket.readableHighWaterMark, 'its buffer to fill');
     for (let i = 0; i < 100; i++) {
       socket.read(0);
-      await endOfTurn();
+      await new Promise(setImmediate);
     }
     t.ok(socket.readableLength <= 3 * socket.readableHighWaterMark);
     t.equal(digest(await read(socket)), digest([bytes]));
   });
 }
+
+t.test('an upgraded socket has its bytes buffered when it says that it is readable', async t => {
+  const { dispatcher } = await startRaw(t, (socket, n) => socket.write(n === 1 ? SWITCH : 'ab'));
+  const { socket } = await dispatcher.upgrade({ ...GET, protocol: 'raw' });
+  const read = new Promise(resolve => socket.once('readable', () => resolve(socket.read(2))));
+  socket.write('go');
+  t.equal(String(await read), 'ab');
+  socket.destroy();
+});
