@@ -68,7 +68,7 @@ for (const [state, damage] of Object.entries(DAMAGE)) {
 }
 
 t.test('the source is compiled under V8 flags that the build did not have', async t => {
-  t.match(await load(t, { flags: ['--no-lazy-feedback-allocation'] }), works('refused'));
+  t.match(await load(t, { flags: ['--no-flush-bytecode'] }), works('refused'));
 });
 
 t.test("a test runner's sandbox gets the core through its own require", async t => {
