@@ -14,6 +14,8 @@ export class RawHandler implements Errand, Controller {
   private paused = false;
   private rawHeaders: readonly Buffer[] | undefined = undefined;
   private bodyBytes = 0;
+  /** Read at the first pause. NaN if there is none. */
+  private declaredBytes: number | undefined = undefined;
   private stop: ((reason: Error) => void) | undefined = undefined;
   private proceed: (() => void) | undefined = undefined;
 
@@ -61,7 +63,7 @@ export class RawHandler implements Errand, Controller {
     this.bodyBytes += chunk.length;
     this.handler.onResponseData(chunk);
     // Paused on the last byte, undici would take a close that follows for a body cut short.
-    return !this.paused || this.bodyBytes === this.contentLength();
+    return !this.paused || this.bodyBytes === (this.declaredBytes ??= this.contentLength());
   }
 
   /** Trailers are Buffers, whatever undici's types say. */

@@ -184,9 +184,9 @@ export class Upstream implements BalancerOwner<HttpConnection> {
     leaf.busy++;
     lease.onRelease = () => {
       leaf.busy--;
-      // Once undici has finished with the response, and can use its connection again.
       if (this.waiters.size === 0) return;
       this.hasFreed = true;
+      // After whatever freed it has finished, unless another request comes first.
       queueMicrotask(() => this.shareFreed());
     };
   }
