@@ -60,10 +60,24 @@ export interface Update {
   /** False for a Delta response, which lists changes only. */
   readonly stateOfTheWorld: boolean;
   readonly version: string;
-  /** An Error stands for an entry that could not be read at all. */
-  readonly resources: Iterable<Delivered | Error>;
+  readonly resources: DeliveredList;
   readonly removed: readonly string[];
   readonly errors: readonly ReportedError[];
+}
+
+/** An Error stands for an entry that could not be read at all. */
+export interface DeliveredList extends Iterable<Delivered | Error> {
+  /**
+   * The same list, for a State-of-the-World response, most of which repeats the one before. Each
+   * resource of the type that comes without a wrapper is first offered to `holder`. A number stands
+   * for that many in a row that it took.
+   */
+  without?(typeUrl: string, holder: RepeatHolder): Iterable<Delivered | Error | number>;
+}
+
+export interface RepeatHolder {
+  /** Both are Latin-1 and must not be kept. `name` is a guess, which only equal bytes confirm. */
+  takeRepeat(name: string, bytes: string): boolean;
 }
 
 export interface Delivered {

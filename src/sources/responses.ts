@@ -3,6 +3,7 @@ import type { Delivered, ReportedError, Update } from '../resources/delivery';
 import * as wire from '../wire/config';
 import { asBuffer, toMilliseconds } from '../wire/scalars';
 import { splitRepeated } from '../wire/scan';
+import { AnyList, ItemList } from './resource-list';
 
 export interface Response extends Update {
   readonly typeUrl: string;
@@ -15,10 +16,10 @@ const NO_ALIASES: readonly string[] = [];
 
 /** Throws if the envelope is unreadable. */
 export function readResponse(bytes: Buffer): Response {
-  const { rest, items } = splitRepeated(bytes, RESOURCES_FIELD);
+  const { rest, bounds } = splitRepeated(bytes, RESOURCES_FIELD);
   const message = wire.discovery.DiscoveryResponse.decode(rest);
   const version = message.versionInfo;
-  const resources = readEach(items, item => {
+  const resources = new AnyList(bytes, bounds, item => {
     const any = wire.Any.decode(item);
     if (any.type_url.endsWith(WRAPPER)) {
       return unwrap(wire.discovery.Resource.decode(asBuffer(any.value)), version);
@@ -32,33 +33,20 @@ export function readResponse(bytes: Buffer): Response {
 
 /** Throws if the envelope is unreadable. */
 export function readDeltaResponse(bytes: Buffer): Response {
-  const { rest, items } = splitRepeated(bytes, RESOURCES_FIELD);
+  const { rest, bounds } = splitRepeated(bytes, RESOURCES_FIELD);
   const message = wire.discovery.DeltaDiscoveryResponse.decode(rest);
   return {
     stateOfTheWorld: false,
     typeUrl: message.typeUrl,
     nonce: message.nonce,
     version: message.systemVersionInfo,
-    resources: readEach(items, item => {
+    resources: new ItemList(bytes, bounds, item => {
       const resource = wire.discovery.Resource.decode(item);
       return unwrap(resource, resource.version);
     }),
     removed: message.removedResources.concat(message.removedResourceNames.map(({ name }) => name)),
     errors: message.resourceErrors.map(readError),
   };
-}
-
-function* readEach(
-  items: Iterable<Buffer>,
-  read: (item: Buffer) => Delivered,
-): Iterable<Delivered | Error> {
-  for (const item of items) {
-    try {
-      yield read(item);
-    } catch (error) {
-      yield error as Error;
-    }
-  }
 }
 
 function unwrap(resource: wire.Resource, version: string): Delivered {

@@ -25,12 +25,13 @@ export function readName(bytes: Uint8Array): string {
 
 /**
  * Parts a repeated message field from the rest of its message, so that a very long list can be
- * decoded a little at a time. Throws if the framing is broken.
+ * decoded a little at a time. `bounds` has the start and the end of each item in turn. Throws if the
+ * framing is broken.
  */
 export function splitRepeated(
   bytes: Buffer,
   fieldNumber: number,
-): { rest: Buffer; items: Iterable<Buffer> } {
+): { rest: Buffer; bounds: number[] } {
   const wanted = (fieldNumber << 3) | LENGTH_DELIMITED;
   const reader = new MessageReader(bytes);
   const bounds: number[] = [];
@@ -49,8 +50,5 @@ export function splitRepeated(
     bounds.push(reader.pos, (restStart = reader.skip(length).pos));
   }
   others.push(bytes.subarray(restStart));
-  function* items(): Iterable<Buffer> {
-    for (let i = 0; i < bounds.length; i += 2) yield bytes.subarray(bounds[i], bounds[i + 1]);
-  }
-  return { rest: Buffer.concat(others), items: items() };
+  return { rest: Buffer.concat(others), bounds };
 }

@@ -18,6 +18,8 @@ export class StateOfTheWorldFeed extends TypeFeed {
   private needsNewStream = false;
   /** Left out of one request, ahead of the next. */
   private readonly rejoining = new Set<string>();
+  /** The names in the last request, encoded, for as long as they stand. */
+  private listed: Uint8Array | undefined;
 
   subscribe(name: string): void {
     if (name === WILDCARD) {
@@ -50,6 +52,7 @@ export class StateOfTheWorldFeed extends TypeFeed {
   override reset(): void {
     super.reset();
     this.rejoining.clear();
+    this.listed = undefined;
     this.nonce = '';
     this.needsNewStream = false;
     this.wantsResend = false;
@@ -82,28 +85,36 @@ export class StateOfTheWorldFeed extends TypeFeed {
 
   private change(name: string): void {
     if (name === WILDCARD || !this.inbox.wildcard) this.changed = true;
+    this.listed = undefined;
     this.carrier.wake();
   }
 
   private send(errorDetail: Answer['errorDetail']): void {
-    const { inbox, nonce: responseNonce } = this;
-    const { rejoining } = this;
-    let resourceNames = inbox.wildcard ? [] : inbox.names();
-    if (rejoining.size > 0) resourceNames = resourceNames.filter(name => !rejoining.has(name));
+    const { inbox, nonce: responseNonce, rejoining } = this;
+    const names = (this.listed ??= encodeRequest({ resourceNames: this.names() }));
     // Some servers go on sending everything after an empty list, and count it as delivered.
-    const leavesEmpty = this.sentEmpty && resourceNames.length > 0;
+    const leavesEmpty = this.sentEmpty && names.length > 0;
     const resend = this.started ? this.wantsResend || leavesEmpty : this.resendOnNextStream;
     const versionInfo = resend ? '' : inbox.version;
-    this.sentEmpty = resourceNames.length === 0;
+    this.sentEmpty = names.length === 0;
     this.changed = false;
     this.wantsResend = false;
     const { typeUrl } = inbox;
-    this.carrier.send(node =>
-      encodeRequest({ node, typeUrl, resourceNames, versionInfo, responseNonce, errorDetail }),
-    );
+    this.carrier.send(node => {
+      const rest = encodeRequest({ node, typeUrl, versionInfo, responseNonce, errorDetail });
+      // Two encoded messages in a row read as one with the fields of both.
+      return Buffer.concat([rest, names]);
+    });
     if (rejoining.size === 0) return;
     rejoining.clear();
+    this.listed = undefined;
     this.wantsResend = true;
     this.send(undefined);
+  }
+
+  private names(): string[] {
+    const { inbox, rejoining } = this;
+    if (inbox.wildcard) return [];
+    return rejoining.size > 0 ? inbox.names().filter(name => !rejoining.has(name)) : inbox.names();
   }
 }

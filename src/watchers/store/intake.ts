@@ -1,5 +1,5 @@
 import { worthWarning } from '../../resources/gateways';
-import type { Delivered, ReportedError, Update } from '../../resources/delivery';
+import type { Delivered, RepeatHolder, ReportedError, Update } from '../../resources/delivery';
 import { isSameType, wrongType } from '../../resources/type-url';
 import {
   FieldError,
@@ -25,7 +25,7 @@ type Body = NonNullable<Delivered['body']>;
 let lazyAliases: typeof import('./aliases') | undefined;
 
 /** Applies one response to a table: its valid resources, even if others are not (gRFC A46). */
-export class Intake<T> {
+export class Intake<T> implements RepeatHolder {
   private nack = '';
   private unlistedFailures = 0;
   private bodies = 0;
@@ -52,8 +52,11 @@ export class Intake<T> {
   *run(): Generator<void, string | undefined> {
     const { table, update } = this;
     let index = 0;
-    for (const resource of update.resources) {
-      if (resource instanceof Error) this.unnamed(index, resource);
+    const mayRepeat = this.id > 1 && !table.globs && !this.aliases;
+    const resources = mayRepeat ? update.resources.without?.(table.typeUrl, this) : undefined;
+    for (const resource of resources ?? update.resources) {
+      if (typeof resource === 'number') index += resource - 1;
+      else if (resource instanceof Error) this.unnamed(index, resource);
       else if (resource.body) this.take(resource, resource.body, index);
       else if (table.type.bodilessIsAbsent) this.disown(resource);
       else this.heartbeat(resource);
@@ -76,6 +79,15 @@ export class Intake<T> {
     const outcome = { version, valid, invalid, nack };
     table.env.reporter?.response(table.standing.server, table.typeUrl, outcome);
     return nack;
+  }
+
+  takeRepeat(name: string, bytes: string): boolean {
+    const entry = this.table.entries.get(name);
+    if (entry?.held?.bytes !== bytes || entry.rejected || entry.seenIn === this.id) return false;
+    this.bodies++;
+    entry.seenIn = this.id;
+    this.offer(entry, entry.held, this.update.version, undefined);
+    return true;
   }
 
   private *removeAbsent(): Generator<void> {
@@ -196,15 +208,20 @@ export class Intake<T> {
     } catch (error) {
       return this.reject(entry, resource, bytes, error);
     }
+    this.offer(entry, held, resource.version, this.ttlOf(resource));
+  }
+
+  /** Takes a value that is valid in itself. */
+  private offer(entry: Entry<T>, held: Held<T>, version: string, ttl: Held<T>['ttl']): void {
     for (const subscriber of entry.subscribers ?? []) {
       const objection = subscriber.objection?.(held.value);
       // These bytes are not remembered as bad, since they may suit the next subscriber.
-      if (objection) return this.reject(entry, resource, '', new FieldError(objection));
+      if (objection) return this.reject(entry, { version }, '', new FieldError(objection));
     }
-    held.version = resource.version;
+    held.version = version;
     held.updatedAt = this.at;
-    held.ttl = this.ttlOf(resource);
-    if (table.type.keyOf) (this.offered ??= new Map()).set(entry, held);
+    held.ttl = ttl;
+    if (this.table.type.keyOf) (this.offered ??= new Map()).set(entry, held);
     else this.accept(entry, held);
   }
 
