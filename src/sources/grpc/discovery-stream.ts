@@ -210,9 +210,10 @@ export class DiscoveryStream implements Source, Carrier {
       this.wake();
       stream?.read();
     };
-    // The graph takes in a response's changes in a microtask, which runs just ahead of this one.
+    // The graph takes in a response's changes in one microtask, and the store drops what the graph
+    // has let go of in the next. An answer that follows both need not be followed by a correction.
     runInSlices(feed.inbox.apply(response), isCurrent, failure => {
-      queueMicrotask(() => answer(failure));
+      queueMicrotask(() => queueMicrotask(() => answer(failure)));
     });
   }
 

@@ -97,13 +97,21 @@ export class Intake<T> implements RepeatHolder {
     for (const error of update.errors) yield this.report(error);
     if (this.listsEverything()) {
       table.listedAt = update.version;
-      // Absence says nothing of a name never received: the response may predate our request.
-      for (const entry of table.entries.values()) {
-        if (entry.seenIn === this.id || !(entry.held ?? entry.rejected)) continue;
+      for (const entry of this.unmentioned()) {
+        // Absence says nothing of a name never received: the response may predate our request.
+        if (!(entry.held ?? entry.rejected)) continue;
+        // It may have been dropped during a pause.
+        if (table.entries.get(entry.name) !== entry) continue;
         // A reported error explains the absence until the resource is sent again (gRFC A88).
         if (entry.status !== 'RECEIVED_ERROR') yield table.remove(entry);
       }
     }
+  }
+
+  private unmentioned(): Entry<T>[] {
+    const found: Entry<T>[] = [];
+    for (const entry of this.table.entries.values()) if (entry.seenIn !== this.id) found.push(entry);
+    return found;
   }
 
   private listsEverything(): boolean {

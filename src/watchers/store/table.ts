@@ -17,7 +17,7 @@ import { type Change, Entry, type Held } from './entry';
 import type { ResourceState, Subscriber } from './entry';
 import type { Globs } from './globs';
 import { Intake } from './intake';
-import type { RecentlyDropped } from './recent';
+import { RecentlyDropped } from './recent';
 import type { Standing } from './standing';
 import type { ResourceStatus } from './status';
 import { Ticket } from './ticket';
@@ -392,9 +392,7 @@ export class Table<T> implements Inbox {
       this.forgotSecret = true;
       return this.feed.lapsed();
     }
-    this.recent ??= new (require('./recent') as typeof import('./recent')).RecentlyDropped(
-      this.env.clock,
-    );
+    this.recent ??= new RecentlyDropped(this.env.clock);
     this.recent.remember(entry.name, entry.held);
   }
 }
