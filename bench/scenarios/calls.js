@@ -25,18 +25,23 @@ function cpuPerCall(metric, routeCount, { contenders, size }) {
       endpoints('other', [other]),
     );
     await rig.plane.push(routes('orders', [...list, route('orders', { match: { path: PATH } })]));
+    // Two processes that run the same code can differ by more than the goal allows.
+    const costs = new Map(contenders(OURS, PLAIN, INCUMBENT).map(contender => [contender, []]));
+    const close = [...costs.keys()].filter(contender => contender !== INCUMBENT);
     const runs = [];
-    for (const contender of contenders(OURS, PLAIN, INCUMBENT)) {
+    for (const contender of [...costs.keys(), ...range(size(3, 0), () => close).flat()]) {
       const client = await rig.client(contender);
       const target = contender === PLAIN ? address : TARGET;
       const batch = count => client.cpuPerCall(target, PATH, count, address);
       await batch(size(8000, 10));
-      runs.push({ contender, batch, results: [] });
+      runs.push({ contender, batch });
     }
-    for (let i = 0; i < size(60, 1); i++) {
-      for (const { batch, results } of runs) results.push(await batch(size(300, 10)));
+    for (let i = 0; i < size(40, 1); i++) {
+      for (const { contender, batch } of runs) {
+        costs.get(contender).push(await batch(size(300, 10)));
+      }
     }
-    return runs.map(({ contender, results }) => [metric, contender, mean(results)]);
+    return [...costs].map(([contender, results]) => [metric, contender, mean(results)]);
   });
 }
 
