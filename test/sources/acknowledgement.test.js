@@ -194,6 +194,17 @@ inSotw(t, 'a late response for a type we have left is never NACKed', async (t, s
   t.notOk((await scene.requestsFor(MemoType)).some(request => request.errorDetail));
 });
 
+inSotw(t, 'an ACK already leaves out what its response has led us to drop', async (t, scene) => {
+  const [a, b] = await scene.subscribe(NoteType, 'a', 'b');
+  a.watch.on('update', () => b.close());
+  await scene.stream.push(NoteType, 'v1', [note('a', '1'), note('b', '1')]);
+  const requests = await scene.requestsFor(NoteType);
+  t.strictSame(
+    requests.map(({ resourceNames }) => resourceNames),
+    [['a', 'b'], ['a']],
+  );
+});
+
 inSotw(t, 'a delayed NACK is dropped if we leave the type meanwhile', async (t, scene) => {
   await scene.subscribe(NoteType, 'a');
   const [m] = await scene.subscribe(MemoType, 'm');

@@ -122,6 +122,27 @@ for (const profile of ['grpc', 'envoy']) {
   });
 }
 
+for (const [limit, count, length] of [
+  ['256 values', 257, 1],
+  ['16 MiB', 6, 3_000_000],
+]) {
+  inBoth(t, `the oldest value is forgotten past ${limit}`, async (t, scene) => {
+    const names = Array.from({ length: count }, (_, i) => `m${i}`);
+    const watches = await scene.subscribe(MemoType, ...names);
+    for (const name of names) {
+      await scene.stream.push(MemoType, 'v1', [memo(name, 'x'.repeat(length))]);
+    }
+    for (const watch of watches) watch.close();
+    await scene.stream.next(MemoType);
+    const again = await scene.subscribe(MemoType, 'm0', 'm1');
+    await scene.advance(250);
+    t.strictSame(
+      again.map(watch => watch.take().length),
+      [0, 1],
+    );
+  });
+}
+
 inBoth(t, 'a remembered value is not served past its TTL', async (t, scene) => {
   const b = await dropAndRewatch(scene, ttl(2), 1900);
   await scene.advance(250);

@@ -110,7 +110,8 @@ export class Intake<T> implements RepeatHolder {
 
   private unmentioned(): Entry<T>[] {
     const found: Entry<T>[] = [];
-    for (const entry of this.table.entries.values()) if (entry.seenIn !== this.id) found.push(entry);
+    for (const entry of this.table.entries.values())
+      if (entry.seenIn !== this.id) found.push(entry);
     return found;
   }
 
