@@ -34,7 +34,10 @@ export class AnyList extends ItemList {
   /** Parts of one string cost far less to make and to compare than as many buffers. */
   *without(typeUrl: string, holder: RepeatHolder): Generator<Delivered | Error | number> {
     const { bytes, bounds } = this;
-    if (bytes.length > MAX_TEXT_BYTES || !/^[ -~]{1,127}$/.test(typeUrl)) return yield* this;
+    if (bytes.length > MAX_TEXT_BYTES || !/^[ -~]{1,127}$/.test(typeUrl)) {
+      yield* this;
+      return;
+    }
     const text = bytes.toString('latin1');
     const head =
       String.fromCharCode(FIELD_1, typeUrl.length) + typeUrl + String.fromCharCode(FIELD_2);
