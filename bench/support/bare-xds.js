@@ -23,17 +23,13 @@ function discover(name, found) {
   const stream = client.makeBidiStreamRequest(ADS, encodeRequest, bytes => bytes);
   const requests = new Map([ROUTES, CLUSTERS, ENDPOINTS].map(typeUrl => [typeUrl, { typeUrl }]));
   const send = (type, change) => stream.write({ ...Object.assign(requests.get(type), change) });
-  const acks = [];
   stream.on('data', response => {
     const type = stringAt(response, 4);
     const [resource] = fieldsAt(response, 2, 2);
     if (type === ROUTES) send(CLUSTERS, { resourceNames: [stringAt(resource, 2, 3, 2, 1)] });
     if (type === CLUSTERS) send(ENDPOINTS, { resourceNames: [stringAt(resource, 1)] });
     if (type === ENDPOINTS) found(addressIn(fieldsAt(resource, 2, 2, 1, 1, 1)[0]));
-    const ack = { versionInfo: stringAt(response, 1), responseNonce: stringAt(response, 5) };
-    Object.assign(requests.get(type), ack);
-    // As in xds-mesh, ACKs wait until the flip is over.
-    if (acks.push(type) === 1) setTimeout(() => acks.splice(0).forEach(each => send(each)), 10);
+    send(type, { versionInfo: stringAt(response, 1), responseNonce: stringAt(response, 5) });
   });
   stream.write({ node: { id: node.id }, typeUrl: ROUTES, resourceNames: [name] });
   requests.get(ROUTES).resourceNames = [name];

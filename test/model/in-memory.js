@@ -8,10 +8,10 @@ Error.stackTraceLimit = 0;
 
 const SUBJECTS = {
   client() {
-    const { InMemory } = require('./transports');
-    const transport = new InMemory();
     const { checkSequence } = require('./agreement');
     const { sequence } = require('./sequences');
+    const { InMemory } = require('./transports');
+    const transport = new InMemory();
     return [sequence, 300, (each, counts) => checkSequence(transport, each, counts)];
   },
   routes: () => [require('./route-model').routingCase, 1000, require('./route-index').checkRoutes],

@@ -21,14 +21,10 @@ class Run {
   watchers = new Map();
   clock = new ManualClock();
   #complaints = [];
-  /** Each as `[stream, nonce]`. */
-  #acksDue = [];
   #timersBefore = activeTimers();
 
-  /** A server that `isQuick` sends all that it owes before the client's rush is over. */
-  constructor(transport, { isDelta, saysAbsent, isQuick, order }) {
+  constructor(transport, { isDelta, saysAbsent, order }) {
     this.transport = transport;
-    this.isQuick = isQuick;
     this.order = order;
     this.cache = new CacheModel(isDelta);
     this.server = transport.server = new Server({ isDelta, saysAbsent }, link => {
@@ -132,12 +128,9 @@ class Run {
   }
 
   async #answer() {
-    for (let count = 0; ; count++) {
-      assert.ok(count <= MAX_RESPONSES, 'the client asks again without end');
-      const response = this.server.stream?.owed(this.order);
-      if (response) await this.#send(response);
-      else if (this.transport.isRushing) await this.#catchUp();
-      else break;
+    for (let count = 0, response; (response = this.server.stream?.owed(this.order)); count++) {
+      assert.ok(count < MAX_RESPONSES, 'the client asks again without end');
+      await this.#send(response);
     }
     if (this.server.stream) this.#checkUpToDate();
   }
@@ -146,9 +139,9 @@ class Run {
     const { stream } = this.server;
     const nonce = stream.send(response);
     const refused = this.cache.receive(response);
-    if (refused.length === 0) this.#acksDue.push([stream, nonce]);
-    await this.#catchUp(this.isQuick);
+    await this.#catchUp();
     const reply = stream.replies.get(nonce);
+    if (refused.length === 0) return assert.equal(reply?.errorDetail, null, 'an ACK is due');
     // A repeated NACK is held back, and none is sent for a type that the client has just left.
     if (!reply || (!this.cache.isDelta && !reply.errorDetail && !this.#wants(response.kind)))
       return;
@@ -156,17 +149,13 @@ class Run {
       assert.ok(reply.errorDetail?.message.includes(name), 'a NACK is due');
   }
 
-  async #catchUp(mayRush) {
+  async #catchUp() {
     this.#updateModel();
-    await this.transport.quiet(this.xds, mayRush);
+    await this.transport.quiet(this.xds);
     assert.equal(this.#complaints[0], undefined);
     for (const [key, { seen, expected }] of this.watchers) {
       const [actual, wanted] = [seen(), expected(this)];
       if (actual !== wanted) assert.fail(`${key} shows ${actual}, but the model has ${wanted}`);
-    }
-    if (this.transport.isRushing) return;
-    for (const [{ replies }, nonce] of this.#acksDue.splice(0)) {
-      assert.equal(replies.get(nonce)?.errorDetail, null, 'an ACK is due');
     }
     if (this.server.stream) for (const kind of this.order) this.#checkSubscription(kind);
   }

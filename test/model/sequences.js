@@ -38,7 +38,6 @@ const step = weighted(
 const sequence = fc
   .record({
     saysAbsent: fc.boolean(),
-    isQuick: fc.boolean(),
     // The others are closed in the midst of things, with their timers running.
     mends: oneOf([false, false, true]),
     order: fc.shuffledSubarray(Object.keys(KINDS), { minLength: 4 }),

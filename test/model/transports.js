@@ -1,6 +1,5 @@
 // Two ways to join a client to the model's server. Each has a `uri`, counts its open `connections`,
 // and can wait until the client has done all that it will without more time or another response.
-// The client's system timer, for requests that wait out a rush, runs out within that wait.
 const { once } = require('node:events');
 const net = require('node:net');
 const { setImmediate: turn } = require('node:timers/promises');
@@ -62,21 +61,14 @@ class MemoryCall {
   }
 }
 
-/** Stands in for grpc-js's `Channel`, and for `setTimeout`, in a client that is loaded later. */
+/** Stands in for grpc-js's `Channel` in the whole process. */
 class InMemory {
   uri = '127.0.0.1:1';
   connections = 0;
   server;
-  #timers = new Set();
 
   constructor() {
     const transport = this;
-    globalThis.setTimeout = run => {
-      const timer = { run, unref: () => timer };
-      this.#timers.add(timer);
-      return timer;
-    };
-    globalThis.clearTimeout = timer => this.#timers.delete(timer);
     channels.ChannelImplementation = class MemoryChannel {
       constructor() {
         transport.connections++;
@@ -94,21 +86,11 @@ class InMemory {
     if (grpc.Channel.name !== 'MemoryChannel') throw new Error('grpc-js has moved its Channel');
   }
 
-  get isRushing() {
-    return this.#timers.size > 0;
-  }
-
-  /** With `mayRush`, the system timer is left running. */
-  async quiet(xds, mayRush) {
+  async quiet() {
     const { stream } = this.server;
     // The client's own immediate may be set after our first, by a microtask.
     await turn();
     await turn();
-    for (const timer of mayRush ? [] : this.#timers) {
-      this.#timers.delete(timer);
-      timer.run();
-      await turn();
-    }
     if (this.server.stream === stream || !this.server.stream) return;
     // A stream that has had a response may end without that being a failure.
     this.server.stream.send();
@@ -117,7 +99,6 @@ class InMemory {
 
   async drained() {
     await turn();
-    if (this.isRushing) throw new Error('a system timer is left');
   }
 }
 

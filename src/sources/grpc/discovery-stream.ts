@@ -10,7 +10,6 @@ import { runInSlices } from '../../util/slices';
 import type { Node } from '../../wire/requests';
 import { readDeltaResponse, readResponse, type Response } from '../responses';
 import { DeltaFeed } from './delta';
-import { Rush } from './rush';
 import type { ServerChannel, Stream, StreamEnd } from './server-channel';
 import { StateOfTheWorldFeed } from './state-of-the-world';
 import { describeStreamEnd, isOversized } from './stream-errors';
@@ -56,7 +55,6 @@ export class DiscoveryStream implements Source, Carrier {
   /** Why the last stream failed, until another connects. */
   error: XdsError | undefined;
   readonly clock: Clock;
-  readonly rush = new Rush(() => this.flush());
   private readonly variant: (typeof VARIANTS)[keyof typeof VARIANTS];
   private readonly feeds = new Map<string, TypeFeed>();
   private readonly backoff: Backoff;
@@ -204,10 +202,7 @@ export class DiscoveryStream implements Source, Carrier {
     const isCurrent = (): boolean => this.stream === stream;
     const answer = (failure: string | undefined): void => {
       // What the response has led us to ask for goes first: calls may be waiting on it.
-      if (isCurrent() && this.flushing) {
-        if ([...this.feeds.values()].some(each => each.isPressing?.())) this.rush.begin();
-        this.flush();
-      }
+      if (isCurrent() && this.flushing) this.flush();
       if (!isCurrent()) return;
       env.log.trace?.(`${failure ? `NACK (${failure})` : 'ACK'} of ${typeUrl} at "${version}"`);
       feed.answer(nonce, version, failure);
@@ -270,7 +265,6 @@ export class DiscoveryStream implements Source, Carrier {
     this.stream?.cancel();
     this.stream = undefined;
     this.retryTimer?.cancel();
-    this.rush.cancel();
     for (const feed of this.feeds.values()) {
       feed.reset();
       feed.inbox.disconnected();

@@ -4,18 +4,12 @@ import { type Answer, TypeFeed } from './type-feed';
 
 /**
  * State-of-the-World: every request lists every name. A wildcard is the empty list, because
- * go-control-plane takes `*` as a name; named watches are then served from the wildcard. An ACK is
- * as long as any other request, so it waits out a rush, as does a request that only drops names.
+ * go-control-plane takes `*` as a name; named watches are then served from the wildcard.
  */
 export class StateOfTheWorldFeed extends TypeFeed {
   readonly answersEverySubscription = false;
   private nonce = '';
   private changed = false;
-  /** Whether the changes include a name that the server has yet to send. */
-  private asks = false;
-  private owesAck = false;
-  /** Dropped, and not yet left out of any request. */
-  private readonly leaving = new Set<string>();
   /** Whether the server's latest list from us was empty. */
   private sentEmpty = false;
   /** Leaves our version out of the next request, so that the server sends everything again. */
@@ -34,14 +28,11 @@ export class StateOfTheWorldFeed extends TypeFeed {
       this.needsNewStream = this.started;
       this.resendOnNextStream = true;
     }
-    // The server would see no change, and so would not send it again.
-    if (this.leaving.delete(name)) this.rejoin(name);
-    this.change(name, true);
+    this.change(name);
   }
 
   unsubscribe(name: string): void {
-    if (this.started && !this.inbox.wildcard) this.leaving.add(name);
-    this.change(name, false);
+    this.change(name);
   }
 
   lapsed(): void {
@@ -55,25 +46,13 @@ export class StateOfTheWorldFeed extends TypeFeed {
   rejoin(name: string): void {
     if (!this.started || this.inbox.wildcard) return;
     this.rejoining.add(name);
-    this.change(name, true);
-  }
-
-  /** A stream's first exchanges take far longer than a rush. */
-  override isPressing(): boolean {
-    return this.asks && this.nonce !== '';
-  }
-
-  /** Each response has an answer of its own. */
-  override received(): void {
-    if (this.owesAck) this.send(undefined);
+    this.change(name);
   }
 
   override reset(): void {
     super.reset();
     this.rejoining.clear();
-    this.leaving.clear();
     this.listed = undefined;
-    this.owesAck = false;
     this.nonce = '';
     this.needsNewStream = false;
     this.wantsResend = false;
@@ -85,7 +64,7 @@ export class StateOfTheWorldFeed extends TypeFeed {
   }
 
   protected hasChanges(): boolean {
-    return (this.changed || this.owesAck) && !this.mayWait;
+    return this.changed;
   }
 
   protected sendChanges(): void {
@@ -96,8 +75,6 @@ export class StateOfTheWorldFeed extends TypeFeed {
     const isFirst = !this.nonce;
     if (isFirst && !this.needsNewStream) this.resendOnNextStream = false;
     this.nonce = nonce;
-    this.owesAck = !errorDetail && this.mayWait;
-    if (this.owesAck) return;
     // Istio crashes on a NACK for a type that we have left, or have not yet rejoined.
     if (!this.inbox.wildcard && (this.sentEmpty || !this.inbox.wanted)) return this.send(undefined);
     // It also ignores the names in a NACK, so any change is sent again after it.
@@ -106,15 +83,8 @@ export class StateOfTheWorldFeed extends TypeFeed {
     if (errorDetail && changed) this.send(undefined);
   }
 
-  private get mayWait(): boolean {
-    return this.carrier.rush.isOn && !this.asks && !this.wantsResend;
-  }
-
-  private change(name: string, asks: boolean): void {
-    if (name === WILDCARD || !this.inbox.wildcard) {
-      this.changed = true;
-      this.asks ||= asks;
-    }
+  private change(name: string): void {
+    if (name === WILDCARD || !this.inbox.wildcard) this.changed = true;
     this.listed = undefined;
     this.carrier.wake();
   }
@@ -127,8 +97,8 @@ export class StateOfTheWorldFeed extends TypeFeed {
     const resend = this.started ? this.wantsResend || leavesEmpty : this.resendOnNextStream;
     const versionInfo = resend ? '' : inbox.version;
     this.sentEmpty = names.length === 0;
-    this.changed = this.asks = this.owesAck = this.wantsResend = false;
-    this.leaving.clear();
+    this.changed = false;
+    this.wantsResend = false;
     const { typeUrl } = inbox;
     this.carrier.send(node => {
       const rest = encodeRequest({ node, typeUrl, versionInfo, responseNonce, errorDetail });

@@ -9,8 +9,6 @@ const MAX_NACK_DELAY_MS = 2000;
 /** What a feed needs of the stream that carries it. */
 export interface Carrier {
   readonly clock: Clock;
-  /** While it is on, a request that asks for nothing may wait. A `flush` follows it. */
-  readonly rush: { readonly isOn: boolean };
   /** Asks for `flush` to be called soon, once the stream is open. */
   wake(): void;
   /** Ends the stream and opens another. */
@@ -50,9 +48,6 @@ export abstract class TypeFeed implements Feed {
 
   /** Sees each response before it is applied. */
   received?(update: Update): void;
-
-  /** Whether the next request asks for something that is worth a rush. */
-  isPressing?(): boolean;
 
   /** Forgets all that belongs to one stream. */
   reset(): void {
