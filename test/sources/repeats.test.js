@@ -75,3 +75,13 @@ inSotw(t, 'of two names in one resource the last counts, as in protobuf', async 
   await scene.stream.push(NoteType, 'v2', [{ ...note('a', '1'), bytes }]);
   t.strictSame(all.take(), ['b=1', '-a']);
 });
+
+inSotw(t, 'of two values in one Any the last counts', async (t, scene) => {
+  const all = await holding(scene, [note('a', '1')]);
+  const response = Writer.create().uint32(18).fork().uint32(10).string(NoteType.typeUrl);
+  for (const text of ['1', '2']) response.uint32(18).bytes(note('a', text).bytes);
+  response.ldelim().uint32(34).string(NoteType.typeUrl).uint32(42).string('raw');
+  scene.stream.call.write(Buffer.from(response.finish()));
+  await scene.stream.replyTo('raw');
+  t.strictSame(all.take(), ['a=2']);
+});

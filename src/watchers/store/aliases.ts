@@ -12,8 +12,13 @@ export class Aliases<T> {
 
   private constructor(private readonly table: Table<T>) {}
 
-  static of<T>(table: Table<T>): Aliases<T> {
-    const index = (indexes.get(table) as Aliases<T> | undefined) ?? new Aliases(table);
+  /** Unset for a table that has never held a resource under an alias. */
+  static of<T>(table: Table<T>): Aliases<T> | undefined {
+    return indexes.get(table) as Aliases<T> | undefined;
+  }
+
+  static open<T>(table: Table<T>): Aliases<T> {
+    const index = Aliases.of(table) ?? new Aliases(table);
     indexes.set(table, index);
     return index;
   }

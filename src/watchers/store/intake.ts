@@ -146,7 +146,7 @@ export class Intake<T> implements RepeatHolder {
       const aliased = alias === name ? undefined : table.entries.get(alias);
       if (!aliased) continue;
       lazyAliases ??= require('./aliases') as typeof import('./aliases');
-      this.aliases?.bind(aliased, name);
+      lazyAliases.Aliases.open(table).bind(aliased, name);
       this.store(aliased, resource, body);
     }
   }
