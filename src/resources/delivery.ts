@@ -40,6 +40,8 @@ export interface Inbox {
   readonly wanted: boolean;
   /** The names subscribed to, besides the wildcard. */
   names(): string[];
+  /** Whether the server has yet to say anything of some name. */
+  awaitsAny(): boolean;
   /** The version of every resource that we hold. */
   heldVersions(): Map<string, string>;
   /** The server is told which version we hold, so from now on its silence means that it agrees. */
@@ -70,7 +72,7 @@ export interface DeliveredList extends Iterable<Delivered | Error> {
   /**
    * The same list, for a State-of-the-World response, most of which repeats the one before. Each
    * resource of the type that comes without a wrapper is first offered to `holder`. A number stands
-   * for that many in a row that it took.
+   * for that many in a row that it took; any at the end may go uncounted.
    */
   without?(typeUrl: string, holder: RepeatHolder): Iterable<Delivered | Error | number>;
 }

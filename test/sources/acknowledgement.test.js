@@ -196,7 +196,8 @@ inSotw(t, 'a late response for a type we have left is never NACKed', async (t, s
 
 inSotw(t, 'an ACK already leaves out what its response has led us to drop', async (t, scene) => {
   const [a, b] = await scene.subscribe(NoteType, 'a', 'b');
-  a.watch.on('update', () => b.close());
+  // As the graph does, it reacts in a microtask.
+  a.watch.on('update', () => queueMicrotask(() => b.close()));
   await scene.stream.push(NoteType, 'v1', [note('a', '1'), note('b', '1')]);
   const requests = await scene.requestsFor(NoteType);
   t.strictSame(
@@ -233,6 +234,28 @@ inSotw(
     t.strictSame(last.resourceNames.sort(), ['a', 'b', 'c']);
   },
 );
+
+inSotw(t, 'a name whose request crossed a NACKed response is sent again', async (t, scene) => {
+  await scene.subscribe(NoteType, 'a');
+  await scene.stream.push(NoteType, 'v1', [note('a', '1')]);
+  await scene.subscribe(NoteType, 'b');
+  const after = async (version, resources) => {
+    const { responseNonce } = await scene.stream.push(NoteType, version, resources);
+    const requests = await scene.requestsFor(NoteType);
+    return requests.filter(request => request.responseNonce === responseNonce).slice(1);
+  };
+  t.has(await after('v2', [note('a', 'bad')]), [{ errorDetail: null, resourceNames: ['a', 'b'] }]);
+  t.strictSame(await after('v3', [note('a', 'bad')]), [], 'once');
+  await scene.subscribe(NoteType, 'c');
+  const all = [note('a', '1'), note('b', '1'), note('c', 'bad')];
+  t.strictSame(await after('v4', all), [], 'and not if the response shows that it was heard');
+});
+
+inSotw(t, 'a NACK is sent though its watch closes a microtask later', async (t, scene) => {
+  const [a] = await scene.subscribe(NoteType, 'a');
+  a.watch.on('error', () => queueMicrotask(() => a.close()));
+  t.match((await scene.stream.push(NoteType, 'v1', [note('a', 'bad')])).errorDetail, { code: 3 });
+});
 
 inBoth(
   t,

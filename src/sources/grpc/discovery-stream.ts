@@ -211,9 +211,10 @@ export class DiscoveryStream implements Source, Carrier {
       stream?.read();
     };
     // The graph takes in a response's changes in one microtask, and the store drops what the graph
-    // has let go of in the next. An answer that follows both need not be followed by a correction.
+    // has let go of in the next. An ACK that follows both need not be followed by a correction. A
+    // NACK goes sooner, because none can be sent once the last watch of its type has closed.
     runInSlices(feed.inbox.apply(response), isCurrent, failure => {
-      queueMicrotask(() => queueMicrotask(() => answer(failure)));
+      queueMicrotask(() => (failure ? answer(failure) : queueMicrotask(() => answer(undefined))));
     });
   }
 

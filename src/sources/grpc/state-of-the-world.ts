@@ -10,6 +10,8 @@ export class StateOfTheWorldFeed extends TypeFeed {
   readonly answersEverySubscription = false;
   private nonce = '';
   private changed = false;
+  /** Whether a name was added since our last answer, by a request that a response may have crossed. */
+  private added = false;
   /** Whether the server's latest list from us was empty. */
   private sentEmpty = false;
   /** Leaves our version out of the next request, so that the server sends everything again. */
@@ -28,6 +30,7 @@ export class StateOfTheWorldFeed extends TypeFeed {
       this.needsNewStream = this.started;
       this.resendOnNextStream = true;
     }
+    this.added ||= this.started && !this.inbox.wildcard;
     this.change(name);
   }
 
@@ -53,6 +56,7 @@ export class StateOfTheWorldFeed extends TypeFeed {
     super.reset();
     this.rejoining.clear();
     this.listed = undefined;
+    this.added = false;
     this.nonce = '';
     this.needsNewStream = false;
     this.wantsResend = false;
@@ -75,12 +79,15 @@ export class StateOfTheWorldFeed extends TypeFeed {
     const isFirst = !this.nonce;
     if (isFirst && !this.needsNewStream) this.resendOnNextStream = false;
     this.nonce = nonce;
+    const { added } = this;
+    this.added = false;
     // Istio crashes on a NACK for a type that we have left, or have not yet rejoined.
     if (!this.inbox.wildcard && (this.sentEmpty || !this.inbox.wanted)) return this.send(undefined);
-    // It also ignores the names in a NACK, so any change is sent again after it.
-    const { changed } = this;
+    // It also ignores the names in a NACK, and in a request that crossed a response, so any change
+    // that it may have missed is sent again.
+    const mayBeMissed = errorDetail && (this.changed || (added && this.inbox.awaitsAny()));
     this.send(errorDetail);
-    if (errorDetail && changed) this.send(undefined);
+    if (mayBeMissed) this.send(undefined);
   }
 
   private change(name: string): void {

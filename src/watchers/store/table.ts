@@ -125,6 +125,11 @@ export class Table<T> implements Inbox {
     return names;
   }
 
+  awaitsAny(): boolean {
+    for (const { status } of this.entries.values()) if (status === 'REQUESTED') return true;
+    return false;
+  }
+
   heldVersions(): Map<string, string> {
     const versions = new Map<string, string>();
     for (const { name, held } of this.entries.values()) if (held) versions.set(name, held.version);
