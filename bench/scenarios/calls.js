@@ -1,6 +1,6 @@
 const assert = require('node:assert/strict');
 const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing');
-const { INCUMBENT, OURS, PLAIN, Rig, mean, median, range } = require('../support/rig');
+const { INCUMBENT, OURS, PLAIN, Rig, mean, median, range, warmUp } = require('../support/rig');
 
 const PATH = '/bench.Service/Call';
 const TARGET = 'xds:///orders';
@@ -33,9 +33,9 @@ function cpuPerCall(metric, routeCount, { contenders, size }) {
       const client = await rig.client(contender);
       const target = contender === PLAIN ? address : TARGET;
       const batch = count => client.cpuPerCall(target, PATH, count, address);
-      await batch(size(8000, 10));
       runs.push({ contender, batch });
     }
+    await warmUp(runs, size(40, 1), size(300, 10));
     for (let i = 0; i < size(40, 1); i++) {
       for (const { contender, batch } of runs) {
         costs.get(contender).push(await batch(size(300, 10)));

@@ -3,7 +3,7 @@ const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing
 const { startEnvoy } = require('../../test/interop/envoy/process');
 const { gatewayListener } = require('../../test/interop/envoy/shapes');
 const { inline, staticCluster } = require('../../test/support/envoy');
-const { OURS, PLAIN, Rig, mean, median, range } = require('../support/rig');
+const { OURS, PLAIN, Rig, mean, median, range, warmUp } = require('../support/rig');
 
 const PATH = '/orders/42';
 const WIDTH = 10;
@@ -39,9 +39,9 @@ function throughput(metric, routeCount, { contenders, size }) {
     for (const contender of range(size(4, 1), () => [...times.keys()]).flat()) {
       const client = await startClient(rig, contender === PLAIN && address);
       const batch = count => client.batch(PATH, count, WIDTH, address);
-      await batch(size(20_000, 10));
       runs.push({ contender, batch });
     }
+    await warmUp(runs, size(25, 1), size(1000, 10));
     for (let i = 0; i < size(25, 1); i++) {
       for (const { contender, batch } of runs) {
         times.get(contender).push(1 / (await batch(size(1000, 10))).perSecond);

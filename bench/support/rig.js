@@ -64,6 +64,14 @@ async function medianOf(count, measure) {
   return median(values);
 }
 
+/**
+ * Warms each of `runs` up in turn, a batch at a time. A process that sat idle while the others warmed
+ * up would cost twice as much for its next few thousand calls.
+ */
+async function warmUp(runs, batches, count) {
+  for (let i = 0; i < batches; i++) for (const { batch } of runs) await batch(count);
+}
+
 /** The client's CPU time from the start of `change` until it has nothing left to do, in ms. */
 async function cpuFor(client, change) {
   const before = await client.cpuWhenIdle();
@@ -71,4 +79,4 @@ async function cpuFor(client, change) {
   return (await client.cpuWhenIdle()) - before;
 }
 
-module.exports = { INCUMBENT, OURS, PLAIN, Rig, cpuFor, mean, median, medianOf, range };
+module.exports = { INCUMBENT, OURS, PLAIN, Rig, cpuFor, mean, median, medianOf, range, warmUp };
