@@ -1,6 +1,6 @@
 const assert = require('node:assert/strict');
 const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing');
-const { INCUMBENT, OURS, PLAIN, Rig, mean, median, range, warmUp } = require('../support/rig');
+const { INCUMBENT, OURS, PLAIN, Rig, meansInTurn, median, range } = require('../support/rig');
 
 const PATH = '/bench.Service/Call';
 const TARGET = 'xds:///orders';
@@ -26,22 +26,17 @@ function cpuPerCall(metric, routeCount, { contenders, size }) {
     );
     await rig.plane.push(routes('orders', [...list, route('orders', { match: { path: PATH } })]));
     // Two processes that run the same code can differ by more than the goal allows.
-    const costs = new Map(contenders(OURS, PLAIN, INCUMBENT).map(contender => [contender, []]));
-    const close = [...costs.keys()].filter(contender => contender !== INCUMBENT);
+    const all = contenders(OURS, PLAIN, INCUMBENT);
+    const close = all.filter(contender => contender !== INCUMBENT);
     const runs = [];
-    for (const contender of [...costs.keys(), ...range(size(3, 0), () => close).flat()]) {
+    for (const contender of [...all, ...range(size(3, 0), () => close).flat()]) {
       const client = await rig.client(contender);
       const target = contender === PLAIN ? address : TARGET;
-      const batch = count => client.cpuPerCall(target, PATH, count, address);
+      const batch = () => client.cpuPerCall(target, PATH, size(300, 10), address);
       runs.push({ contender, batch });
     }
-    await warmUp(runs, size(40, 1), size(300, 10));
-    for (let i = 0; i < size(40, 1); i++) {
-      for (const { contender, batch } of runs) {
-        costs.get(contender).push(await batch(size(300, 10)));
-      }
-    }
-    return [...costs].map(([contender, results]) => [metric, contender, mean(results)]);
+    const costs = await meansInTurn(runs, size(40, 1));
+    return costs.map(([contender, cost]) => [metric, contender, cost]);
   });
 }
 

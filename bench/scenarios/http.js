@@ -3,7 +3,7 @@ const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing
 const { startEnvoy } = require('../../test/interop/envoy/process');
 const { gatewayListener } = require('../../test/interop/envoy/shapes');
 const { inline, staticCluster } = require('../../test/support/envoy');
-const { OURS, PLAIN, Rig, mean, median, range, warmUp } = require('../support/rig');
+const { OURS, PLAIN, Rig, meansInTurn, median, range } = require('../support/rig');
 
 const PATH = '/orders/42';
 const WIDTH = 10;
@@ -34,20 +34,15 @@ function throughput(metric, routeCount, { contenders, size }) {
       routes('orders', [...list, route('orders', { match: { prefix: '/orders/' } })]),
     );
     // Two processes that run the same code can differ by a tenth, so each side has several.
-    const times = new Map(contenders(OURS, PLAIN).map(contender => [contender, []]));
     const runs = [];
-    for (const contender of range(size(4, 1), () => [...times.keys()]).flat()) {
+    for (const contender of range(size(4, 1), () => contenders(OURS, PLAIN)).flat()) {
       const client = await startClient(rig, contender === PLAIN && address);
-      const batch = count => client.batch(PATH, count, WIDTH, address);
+      const batch = async () =>
+        1 / (await client.batch(PATH, size(1000, 10), WIDTH, address)).perSecond;
       runs.push({ contender, batch });
     }
-    await warmUp(runs, size(25, 1), size(1000, 10));
-    for (let i = 0; i < size(25, 1); i++) {
-      for (const { contender, batch } of runs) {
-        times.get(contender).push(1 / (await batch(size(1000, 10))).perSecond);
-      }
-    }
-    return [...times].map(([contender, seconds]) => [metric, contender, 1 / mean(seconds)]);
+    const times = await meansInTurn(runs, size(25, 1));
+    return times.map(([contender, seconds]) => [metric, contender, 1 / seconds]);
   });
 }
 

@@ -65,11 +65,17 @@ async function medianOf(count, measure) {
 }
 
 /**
- * Warms each of `runs` up in turn, a batch at a time. A process that sat idle while the others warmed
- * up would cost twice as much for its next few thousand calls.
+ * Has `runs` take turns at a batch, and gives `[contender, mean]` pairs. They first take as many turns
+ * to warm up: a process that sat idle while the others did so would cost twice as much for its next
+ * few thousand calls.
  */
-async function warmUp(runs, batches, count) {
-  for (let i = 0; i < batches; i++) for (const { batch } of runs) await batch(count);
+async function meansInTurn(runs, turns) {
+  for (let i = 0; i < turns; i++) for (const { batch } of runs) await batch();
+  const results = new Map(runs.map(({ contender }) => [contender, []]));
+  for (let i = 0; i < turns; i++) {
+    for (const { contender, batch } of runs) results.get(contender).push(await batch());
+  }
+  return [...results].map(([contender, values]) => [contender, mean(values)]);
 }
 
 /** The client's CPU time from the start of `change` until it has nothing left to do, in ms. */
@@ -79,4 +85,4 @@ async function cpuFor(client, change) {
   return (await client.cpuWhenIdle()) - before;
 }
 
-module.exports = { INCUMBENT, OURS, PLAIN, Rig, cpuFor, mean, median, medianOf, range, warmUp };
+module.exports = { INCUMBENT, OURS, PLAIN, Rig, cpuFor, meansInTurn, median, medianOf, range };
