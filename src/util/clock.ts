@@ -8,6 +8,8 @@ export interface Clock {
   now(): number;
   /** Runs `callback` once, `delayMs` from now. The timer does not keep the process alive. */
   after(delayMs: number, callback: () => void): Timer;
+  /** @internal During a callback: a time before which all that reached our sockets has been read. */
+  readonly caughtUpAt?: number;
 }
 
 /** Uniform in [0, 1). */
@@ -31,19 +33,75 @@ export function monotonicNow(): number {
   return (time[0] - start[0]) * 1000 + time[1] / 1e6;
 }
 
+/** A timer that is later than this was held up by our own process. It is less than a slice. */
+const LATE_MS = 5;
+/** What we could not send during a stall goes out after it, and its answer needs time to return. */
+const MAX_GRACE_MS = 250;
+/** A process that stays busy holds a timer for a few times its lateness, and no longer than this. */
+const MAX_HOLD_MS = 1000;
+/** However long its turns are, it gets as many as TCP, TLS and HTTP/2 take to connect. */
+const MIN_HELD_TURNS = 3;
+
+let caughtUpAt = 0;
+
+/**
+ * Node runs timers before it reads sockets, so after a stall a timer would blame a peer whose answer
+ * is waiting to be read. This one always lets the sockets be read first. If it finds itself late,
+ * it also gives peers a moment, and then waits until the event loop has worked off its backlog.
+ */
+class SystemTimer implements Timer {
+  private timeout: NodeJS.Timeout | undefined;
+  private immediate: NodeJS.Immediate | undefined;
+  private heldTurns = 0;
+  private holdUntil = 0;
+
+  constructor(
+    delayMs: number,
+    private readonly callback: () => void,
+  ) {
+    this.wait(delayMs);
+  }
+
+  cancel(): void {
+    clearTimeout(this.timeout);
+    clearImmediate(this.immediate);
+  }
+
+  /** A negative delay counts as lateness. */
+  private wait(delayMs: number): void {
+    const step = Math.min(Math.max(Math.ceil(delayMs), 0), MAX_TIMEOUT_MS);
+    const dueAt = monotonicNow() + delayMs;
+    this.timeout = setTimeout(() => {
+      if (step < delayMs) this.wait(delayMs - step);
+      else this.fallDue(dueAt);
+    }, step).unref();
+  }
+
+  private fallDue(dueAt: number): void {
+    const now = monotonicNow();
+    const lateMs = now - dueAt;
+    const isLate = lateMs > LATE_MS;
+    const turn = this.heldTurns++;
+    if (turn === 0 && isLate) {
+      this.holdUntil = now + Math.min(4 * lateMs, MAX_HOLD_MS);
+      return this.wait(Math.min(lateMs, MAX_GRACE_MS));
+    }
+    // Only the shortest wait shows by being on time that the loop has nothing long left to do.
+    if (turn === 1 || (isLate && (turn < MIN_HELD_TURNS || now < this.holdUntil))) {
+      return this.wait(1);
+    }
+    this.immediate = setImmediate(() => {
+      caughtUpAt = now;
+      this.callback();
+    });
+  }
+}
+
 export const systemClock: Clock = {
   now: monotonicNow,
-  after(delayMs, callback) {
-    let timeout: NodeJS.Timeout;
-    const wait = (remaining: number): void => {
-      const step = Math.min(Math.ceil(remaining), MAX_TIMEOUT_MS);
-      timeout = setTimeout(
-        step < remaining ? () => wait(remaining - step) : callback,
-        step,
-      ).unref();
-    };
-    wait(Math.max(delayMs, 0));
-    return { cancel: () => clearTimeout(timeout) };
+  after: (delayMs, callback) => new SystemTimer(delayMs, callback),
+  get caughtUpAt() {
+    return caughtUpAt;
   },
 };
 

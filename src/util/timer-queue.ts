@@ -14,7 +14,7 @@ export class TimerQueue implements Clock {
   }
 
   after(delayMs: number, callback: () => void): Timer {
-    const deadline = this.heap.add(this.clock.now() + delayMs, callback);
+    const deadline = this.heap.add(this.clock.now() + Math.max(delayMs, 0), callback);
     this.arm();
     return deadline;
   }
@@ -34,8 +34,9 @@ export class TimerQueue implements Clock {
   }
 
   private fire(armedFor: number): void {
-    // A system timer may fire a fraction of a millisecond early.
-    const now = Math.max(this.clock.now(), armedFor);
+    // A system timer may fire a fraction of a millisecond early. What has fallen due since the
+    // sockets were last read waits for the next.
+    const now = Math.max(this.clock.caughtUpAt ?? this.clock.now(), armedFor);
     try {
       for (let due = this.heap.first; due && due.at <= now; due = this.heap.first) {
         due.cancel();
