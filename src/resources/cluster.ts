@@ -39,8 +39,8 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
     ({ priority }) => priority === wire.core.RoutingPriority.DEFAULT,
   );
   const ejection = validateEjection(message, check);
-  const http = hasHttpSettings(message)
-    ? (require('./cluster-http') as typeof import('./cluster-http')).validateClusterHttp(
+  const settings = hasSettings(message)
+    ? (require('./cluster-http') as typeof import('./cluster-http')).validateClusterSettings(
         message,
         { limits, ejection },
         check,
@@ -66,7 +66,7 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
     affinityHealth:
       message.commonLbConfig?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
     ...(security && { security }),
-    ...(http && { http }),
+    ...settings,
     ...(healthChecks && { healthChecks }),
   };
 }
@@ -91,14 +91,18 @@ function validateChecks(
   return health.validateClusterChecks(message, check);
 }
 
-function hasHttpSettings(message: wire.Cluster): boolean {
+function hasSettings(message: wire.Cluster): boolean {
   return Boolean(
     message.circuitBreakers ??
     message.outlierDetection ??
+    message.httpProtocolOptions ??
     message.http2ProtocolOptions ??
+    message.upstreamHttpProtocolOptions ??
+    message.upstreamConnectionOptions ??
+    message.upstreamBindConfig ??
     message.commonHttpProtocolOptions ??
     message.maxRequestsPerConnection ??
-    Object.keys(message.typedExtensionProtocolOptions).length,
+    (message.protocolSelection || Object.keys(message.typedExtensionProtocolOptions).length),
   );
 }
 
@@ -137,7 +141,6 @@ function validateLoadReporting(
 }
 
 function validateSecurity(message: wire.Cluster, check: Validation): ClusterSecurity | undefined {
-  if (message.upstreamHttpProtocolOptions) check.skip('upstream_http_protocol_options');
   if (!message.transportSocket && message.transportSocketMatches.length === 0) return undefined;
   const sockets = require('./transport-socket') as typeof import('./transport-socket');
   return sockets.validateSecurity(message, check);

@@ -1,4 +1,5 @@
 import type { ConfigSource } from './config-source';
+import type { ConnectionSettings, Http1Options, Http2Keepalive } from './connections';
 import type { ClusterChecks, EndpointChecks } from './health-checks';
 import type { MeshedPeer } from './peer';
 import type { UpstreamTls } from './tls';
@@ -28,6 +29,8 @@ export interface Cluster {
   readonly affinityHealth: readonly Health[];
   /** @internal Unset if it asks for no TLS. */
   readonly security?: ClusterSecurity;
+  /** @internal For gRPC calls and HTTP requests alike. Unset if it sets none of them. */
+  readonly connection?: ConnectionSettings;
   /** @internal Unset if it sets nothing that only HTTP requests use. */
   readonly http?: ClusterHttp;
   /** @internal Unset if it has no active health checks. */
@@ -38,6 +41,7 @@ export interface Cluster {
 export interface ClusterHttp {
   readonly protocol?: HttpProtocol;
   readonly maxConnections?: number | undefined;
+  readonly maxConnectionsPerHost?: number | undefined;
   readonly maxPendingRequests?: number | undefined;
   readonly maxRetries?: number | undefined;
   /** In place of `maxRetries`: a share, from 0 to 1, of the requests that are under way. */
@@ -50,6 +54,9 @@ export interface ClusterHttp {
 export interface HttpProtocol {
   /** `auto` is whichever the TLS handshake agrees on. */
   readonly version: 'http1' | 'http2' | 'auto';
+  /** Whether a request that reached a gateway over HTTP/2 leaves over HTTP/2, despite `version`. */
+  readonly followsDownstream?: boolean;
+  readonly http1?: Http1Options | undefined;
   /** Zero is never. */
   readonly idleTimeoutMs?: number | undefined;
   readonly maxRequestsPerConnection?: number | undefined;
@@ -198,6 +205,8 @@ export interface Endpoint {
   readonly socketLabels?: Labels;
   /** @internal Set if it must be called over mutual TLS, whatever its cluster or channel says. */
   readonly peer?: MeshedPeer;
+  /** @internal Takes the place of its cluster's. */
+  readonly http2Keepalive?: Http2Keepalive;
 }
 
 export interface Drop {

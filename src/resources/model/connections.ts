@@ -1,0 +1,63 @@
+// How connections are kept, whether a cluster opens them or a Listener accepts them.
+import type { StringMatcher } from './matchers';
+
+/** A cluster's. What is unset was not asked for. */
+export interface ConnectionSettings extends HttpLimits {
+  readonly http2Keepalive?: Http2Keepalive | undefined;
+  readonly tcpKeepalive?: TcpKeepalive | undefined;
+  /**
+   * Set if each request's authority is the TLS server name. The value of `header`, which is in lower
+   * case, takes its place in a request that has one.
+   */
+  readonly autoSni?: { readonly header: string | undefined } | undefined;
+  /** The local address to connect from, by the IP version of the endpoint's. */
+  readonly sourceAddresses?: { readonly 4?: string; readonly 6?: string } | undefined;
+}
+
+/** Each is unset or above zero. */
+export interface HttpLimits {
+  /** In a cluster's responses, or a Listener's requests. */
+  readonly maxHeadersCount?: number | undefined;
+  readonly maxResponseHeadersBytes?: number | undefined;
+  /** A connection that is this old takes no new request, and closes after its last. */
+  readonly maxConnectionDurationMs?: number | undefined;
+  readonly maxStreamDurationMs?: number | undefined;
+}
+
+export interface Http2Keepalive {
+  /** Between one PING and the next. Zero is never. */
+  readonly intervalMs: number;
+  /** Up to this share of `intervalMs` is added to each interval at random. */
+  readonly jitter: number;
+  /** A connection is dead once nothing has come over it for this long after a PING. */
+  readonly timeoutMs: number;
+  /** A PING goes ahead of a request on a connection that was silent this long. Zero is never. */
+  readonly idleIntervalMs: number;
+  /** Whether a connection with no request under way is pinged at intervals too. */
+  readonly whileIdle: boolean;
+}
+
+/** What is unset is left to the operating system. */
+export interface TcpKeepalive {
+  /** How long a connection is silent before the first probe. */
+  readonly timeMs: number | undefined;
+  readonly intervalMs: number | undefined;
+  readonly probes: number | undefined;
+}
+
+export interface Http1Options {
+  readonly enableTrailers: boolean;
+  /** How the names of the headers that we send are written. */
+  readonly headerCase: 'lower' | 'proper' | 'preserve';
+  /** Whether a chunked message may have a `content-length` too, which is then dropped. */
+  readonly allowChunkedLength: boolean;
+  /** For a cluster. */
+  readonly sendFullyQualifiedUrl: boolean;
+  /** This and the rest are for a Listener. */
+  readonly allowAbsoluteUrl: boolean;
+  readonly allowCustomMethods: boolean;
+  readonly acceptHttp10: boolean;
+  /** It may be empty. */
+  readonly defaultHostForHttp10: string;
+  readonly ignoredUpgrades: readonly StringMatcher[];
+}
