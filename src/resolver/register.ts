@@ -3,8 +3,8 @@ import { meshesInUse, registration } from '../client/leases';
 import { checkMeterProvider } from '../client/options';
 import { XdsClient } from '../client/xds-client';
 import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
-import { BALANCER_NAME, XdsBalancer, XdsBalancerConfig } from './balancer';
 import { XdsResolver } from './resolver';
+import { registerScheme } from './scheme';
 
 export interface RegisterOptions {
   /** By default, the first call makes a client from the bootstrap that the environment names. */
@@ -17,15 +17,11 @@ let servesStatus = false;
 
 /** Teaches grpc-js the `xds:` scheme. Call it before making the channels that it is to apply to. */
 export function register({ client, meterProvider }: RegisterOptions = {}): void {
-  if (!experimental.CHANNEL_ARGS_CONFIG_SELECTOR_KEY) {
-    throw new Error('xds-mesh needs @grpc/grpc-js 1.14; an older version is installed');
-  }
   checkMeterProvider(meterProvider);
+  registerScheme('xds', XdsResolver);
   registration.mesh = client && XdsClient.meshOf(client);
   registration.meterProvider = meterProvider;
   registration.mesh?.meterWith(meterProvider);
-  experimental.registerResolver('xds', XdsResolver);
-  experimental.registerLoadBalancerType(BALANCER_NAME, XdsBalancer, XdsBalancerConfig);
   // A service that was registered twice would make `addAdminServicesToServer` throw.
   if (!servesStatus) registerClientStatus();
   servesStatus = true;
