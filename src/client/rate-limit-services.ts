@@ -98,10 +98,13 @@ class Service implements UpstreamOwner {
     this.hold ??= holdProcess();
     if (timeoutMs > 0) {
       const waitMs = Math.ceil(Math.max(timeoutMs, this.warmAt - this.clock.now()));
-      // Timers run before sockets are read, so after a busy spell the answer may be there already.
-      call.timer = this.clock.after(waitMs, () =>
-        setImmediate(() => call.end(new Error(`no answer in ${waitMs} ms`))),
-      );
+      // The question is written once this turn of the event loop ends, and its time counts from then.
+      const start = setImmediate(() => {
+        call.timer = this.clock.after(waitMs, () =>
+          call.end(new Error(`no answer in ${waitMs} ms`)),
+        );
+      });
+      call.timer = { cancel: () => clearImmediate(start) };
     }
     for (const connection of this.dormant) connection.connect();
     if (this.authorizer) void this.authorize(call, this.authorizer);

@@ -73,15 +73,19 @@ function run(filters: readonly Filter[], from: number, call: InboundCall, route:
     const verdict = filters[i]?.onRequest?.(call);
     if (verdict instanceof Promise) {
       return verdict.then(refusal =>
-        refusal ? withHeaders(refusal, call) : run(filters, i + 1, call, route),
+        refusal ? toCaller(refusal, call) : run(filters, i + 1, call, route),
       );
     }
-    if (verdict) return withHeaders(verdict, call);
+    if (verdict) return toCaller(verdict, call);
   }
   return isServed(route) ? undefined : NOT_SERVED;
 }
 
-function withHeaders(refusal: Refusal, call: InboundCall): Refusal {
+function toCaller(refusal: Refusal, call: InboundCall): Refusal {
+  if (refusal.error) {
+    call.env.log.warn(`A call was refused: ${refusal.error.message}`);
+    return NOT_SERVED;
+  }
   for (const [name, value] of refusal.headers ?? []) call.addResponseHeader(name, value);
   return refusal;
 }

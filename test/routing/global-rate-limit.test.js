@@ -67,7 +67,6 @@ t.test(
         },
         rule({ header_value_match: paid }),
         rule({ query_parameters: query }),
-        rule({ remote_address: {} }),
         { ...rule(key('later')), stage: 1 },
       ]),
     ];
@@ -82,6 +81,67 @@ t.test(
     t.match(limiter.requests, [{ domain: 'shop', authority: 'rls' }]);
   },
 );
+
+t.test("a process's own requests are counted under one of its addresses", async t => {
+  const { asked } = await start(t, {}, { host: { rate_limits: [rule({ remote_address: {} })] } });
+  const own = Object.values(networkInterfaces()).flat();
+  const [descriptor] = await asked('/');
+  t.ok(
+    own.some(({ address }) => descriptor === `remote_address=${address}`),
+    descriptor,
+  );
+});
+
+t.test('a rule may set its own limit, and say whether callers are told of it', async t => {
+  const rate_limits = [
+    { ...rule(key('a')), limit: { rate_limit: { requests_per_unit: 5, unit: 'MINUTE' } } },
+    { ...rule(key('b')), x_ratelimit_option: 'DRAFT_VERSION_03' },
+  ];
+  const { fetch, limiter } = await start(t, {}, { host: { rate_limits } });
+  const statuses = [5, 9].map(n => ({ currentLimit: { requestsPerUnit: n, unit: 'MINUTE' } }));
+  limiter.answer = { overallCode: 'OK', statuses };
+  t.equal((await fetch(URL)).headers.get('x-ratelimit-limit'), '9, 9;w=60');
+  t.same(limiter.requests[0].descriptors, ['generic_key=a 5 per unit 2', 'generic_key=b']);
+});
+
+t.test('a rule that cannot be followed refuses the calls that it might have limited', async t => {
+  const metadata = { descriptor_key: 'tier', metadata_key: { key: 'x', path: [{ key: 'y' }] } };
+  const host = { rate_limits: [rule(key('all')), rule({ metadata })] };
+  const mesh = await start(t, {}, { host, start: startBackend });
+  const details = /rate limit cannot be applied: .*rate_limits\[1\].actions\[0\].metadata/;
+  t.match(await mesh.dial('orders').failure(), { code: status.UNAVAILABLE, details });
+
+  const { bind, calls } = createServer(t, mesh);
+  for (const virtualHost of [host, { rate_limits: [rule({ destination_cluster: {} })] }]) {
+    const port = await bind();
+    const table = serverRoutes('inbound', [{}], { virtualHost });
+    const filters = [limit(shared())];
+    await accept(mesh.controlPlane, serverListener(port.address, { filters, routes: table }));
+    await port.bound;
+    const refusal = { code: status.UNAVAILABLE, details: /^The server is not configured/ };
+    t.match(await port.dial().failure(), refusal);
+  }
+  t.match(mesh.warnings.join(), details);
+  t.match(mesh.warnings.join(), /destination_cluster/);
+  t.same([calls, mesh.limiter.requests], [[], []]);
+});
+
+t.test('a pause of the process, before its question is written, is not counted', async t => {
+  const { limiter, statusOf, clock } = await start(
+    t,
+    { timeout: undefined },
+    { manualClock: true },
+  );
+  limiter.answer = OVER;
+  t.equal(await statusOf(), 429);
+  const { createCall } = Channel.prototype;
+  t.teardown(() => (Channel.prototype.createCall = createCall));
+  Channel.prototype.createCall = function (...parameters) {
+    clock.advance(500);
+    return createCall.apply(this, parameters);
+  };
+  t.equal(await statusOf(), 429);
+});
 
 t.test("a route's rules replace its virtual host's, unless an override says otherwise", async t => {
   const own = [rule(key('own'))];
@@ -180,7 +240,7 @@ t.test(
       [{ failure_mode_deny: true, status_on_error: { code: 'ServiceUnavailable' } }, 503],
     ]) {
       const { limiter, statusOf, warnings } = await start(t, fields);
-      for (limiter.answer of [failure, Buffer.from([0xff]), Buffer.alloc(300_000)]) {
+      for (limiter.answer of [failure, Buffer.from([0xff]), {}, Buffer.alloc(300_000)]) {
         t.equal(await statusOf(), expected);
       }
       t.match(warnings, [/service at cluster "rls" failed: INTERNAL: no store/]);

@@ -47,11 +47,11 @@ t.test('a bucket starts full, refuses when empty, and fills evenly up to its siz
 
 t.test('a refusal has the configured status and headers, and says when to come back', async t => {
   const fields = {
-    response_headers_to_add: [adding('x-why', 'quota'), adding('x-who', '%HOSTNAME%')],
+    response_headers_to_add: [adding('x-why', 'quota')],
     enable_x_ratelimit_headers: 'DRAFT_VERSION_03',
     enable_retry_after_header: true,
   };
-  const { fetch, clock, warnings } = await start(t, local(1, fields));
+  const { fetch, clock } = await start(t, local(1, fields));
   const allowed = Object.fromEntries((await fetch('http://orders/')).headers);
   t.match(allowed, { 'x-ratelimit-limit': '1', 'x-ratelimit-remaining': '0', 'x-why': undefined });
   clock.advance(15_000);
@@ -59,11 +59,9 @@ t.test('a refusal has the configured status and headers, and says when to come b
   t.equal(await refused.text(), 'local_rate_limited');
   t.match(Object.fromEntries(refused.headers), {
     'x-why': 'quota',
-    'x-who': undefined,
     'x-ratelimit-reset': '45',
     'retry-after': '45',
   });
-  t.match(warnings.join(), /skipped: .*response_headers_to_add\[1\]/);
 
   for (const [code, expected] of [
     ['ServiceUnavailable', 503],
@@ -74,16 +72,18 @@ t.test('a refusal has the configured status and headers, and says when to come b
   }
 });
 
-t.test('a limit does nothing until it is enabled, and only marks until it is enforced', async t => {
+t.test('a limit is enforced unless it is turned off, or only marks requests', async t => {
   const marks = { request_headers_to_add_when_not_enforced: [adding('x-over', 'yes')] };
-  const off = await start(t, local(0, { ...marks, filter_enabled: undefined }));
+  const bare = await start(t, local(1, { filter_enabled: undefined, filter_enforced: undefined }));
+  t.same(await bare.statuses('/', '/'), [200, 429]);
+  const off = await start(t, local(0, { ...marks, filter_enabled: { default_value: {} } }));
   t.equal((await off.echo('http://orders/')).headers['x-over'], undefined);
   const watching = await start(t, local(1, { ...marks, filter_enforced: undefined }));
   t.equal((await watching.echo('http://orders/')).headers['x-over'], undefined);
   t.equal((await watching.echo('http://orders/')).headers['x-over'], 'yes');
 });
 
-t.test('descriptors have buckets of their own, and a wildcard keeps only so many', async t => {
+t.test('descriptors have buckets of their own, and a forgotten one gains nothing', async t => {
   const entry = (value, tokens) => ({
     entries: [{ key: 'user', value }],
     token_bucket: bucket(tokens),
@@ -94,12 +94,24 @@ t.test('descriptors have buckets of their own, and a wildcard keeps only so many
     max_dynamic_descriptors: 2,
   });
   const list = [route('orders', { action: { rate_limits: [rule(byHeader('user'))] } })];
-  const { statuses } = await start(t, config, { list });
+  const { statuses, clock } = await start(t, config, { list });
   const as = (...users) => statuses(...users.map(user => ({ 'x-user': user })));
   t.same(await as('vip', 'vip', 'vip'), [200, 200, 429]);
   t.same(await as('a', 'a', 'b', 'b'), [200, 429, 200, 429]);
-  t.same(await as('c', 'b', 'a'), [200, 429, 200], 'the least recently used is forgotten');
+  t.same(await as('c', 'b', 'a'), [200, 429, 429], 'a is forgotten, and still over');
+  clock.advance(60_000);
+  t.same(await as('a', 'a', 'b', 'b'), [200, 429, 200, 429]);
   t.same(await statuses('/', '/'), [200, 429], 'the default bucket takes the rest');
+});
+
+t.test('by default a wildcard limits each of many callers, and refuses no newcomer', async t => {
+  const descriptors = [{ entries: [{ key: 'user' }], token_bucket: bucket(1) }];
+  const rate_limits = [{ ...rule(byHeader('user')), disable_key: 'unset' }];
+  const list = [route('orders', { action: { rate_limits } })];
+  const { statuses } = await start(t, local(1000, { descriptors }), { list });
+  const users = Array.from({ length: 25 }, (_, i) => ({ 'x-user': `u${i}` }));
+  t.same(new Set(await statuses(...users)), new Set([200]));
+  t.same(new Set(await statuses(...users)), new Set([429]));
 });
 
 t.test('each route that overrides has its own bucket, which updates do not refill', async t => {

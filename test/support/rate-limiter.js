@@ -21,8 +21,10 @@ const Response = root.lookupType('envoy.service.ratelimit.v3.RateLimitResponse')
  */
 async function startRateLimiter(t, credentials = grpc.ServerCredentials.createInsecure()) {
   const limiter = { answer: { overallCode: 'OK' }, requests: [], port: 0 };
-  const describe = ({ entries, hitsAddend }) =>
-    entries.map(({ key, value }) => `${key}=${value}`) + (hitsAddend ? `*${hitsAddend.value}` : '');
+  const describe = ({ entries, hitsAddend, limit }) =>
+    entries.map(({ key, value }) => `${key}=${value}`) +
+    (hitsAddend ? `*${hitsAddend.value}` : '') +
+    (limit ? ` ${limit.requestsPerUnit} per unit ${limit.unit}` : '');
   const handle = (call, reply) => {
     const { domain, descriptors } = call.request;
     const seen = {

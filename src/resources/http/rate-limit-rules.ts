@@ -1,28 +1,66 @@
-import type * as wire from '../../wire/http-routes';
+import * as wire from '../../wire/http-routes';
 import { validateHeader, validateQueryParameter } from '../matchers';
 import type { RateLimitAction, RateLimitRule } from '../model/rate-limits';
+import type { ForwardAction } from '../model/routes';
 import type { Validation } from '../validation';
+import { defined, tolerantly, unlessEmpty } from './reading';
 import { headerToRead } from './text';
 
 export const MAX_STAGE = 10;
 const MAX_HITS = 1_000_000_000;
+const MAX_UNIT = 6;
+const REPORTS_LIMIT = [undefined, false, true];
+
+/**
+ * The rules of a route or a virtual host. They are read apart from its other settings, since a fault
+ * in them concerns only the requests that meet a rate limit filter.
+ */
+export function readRateLimits(
+  type: 'VirtualHost' | 'RouteAction',
+  { deferred }: { readonly deferred: readonly Uint8Array[] },
+  outerCheck: Validation,
+): Pick<ForwardAction, 'rateLimits' | 'includesHostRateLimits'> {
+  if (deferred.length === 0) return {};
+  const { value, problem = '' } = tolerantly(outerCheck, check => {
+    const message = check.decode<Pick<wire.RouteAction, 'rateLimits' | 'includeVhRateLimits'>>(
+      wire.route[type],
+      Buffer.concat(deferred),
+      /^(?!rate_limits)/,
+    );
+    return defined({
+      rateLimits: unlessEmpty(validateRateLimitRules(message.rateLimits, check)),
+      includesHostRateLimits: message.includeVhRateLimits?.value || undefined,
+    });
+  });
+  return value ?? { rateLimits: [{ stage: 0, disableKey: '', actions: [], problem }] };
+}
 
 /** Reads the field `rate_limits`, of a route, a virtual host or a filter. */
 export function validateRateLimitRules(
   messages: readonly wire.RateLimit[],
   check: Validation,
 ): readonly RateLimitRule[] {
-  return check.each('rate_limits', messages, ({ stage, disableKey, actions, hitsAddend }) => {
+  return check.each('rate_limits', messages, message => {
+    const { stage, disableKey, actions, hitsAddend, xRatelimitOption: option } = message;
     if (actions.length === 0) check.reject('actions', 'is required');
     if (hitsAddend && !hitsAddend.number) check.reject('hits_addend.number', 'is required');
+    if (!(option in REPORTS_LIMIT)) check.reject('x_ratelimit_option', `is unknown (${option})`);
     const hits = hitsAddend?.number?.value.toString();
     return {
       stage: atMost('stage', stage?.value ?? 0, MAX_STAGE, check),
       disableKey,
       actions: check.each('actions', actions, action => validateAction(action, check)),
       ...(hits && { hitsAddend: atMost('hits_addend.number', Number(hits), MAX_HITS, check) }),
+      ...defined({ limit: validateLimit(message, check), reportsLimit: REPORTS_LIMIT[option] }),
     };
   });
+}
+
+function validateLimit({ limit }: wire.RateLimit, check: Validation): RateLimitRule['limit'] {
+  if (!limit) return undefined;
+  const { requestsPerUnit, unit } =
+    limit.rateLimit ?? check.reject('limit.rate_limit', 'is required');
+  return { requestsPerUnit, unit: atMost('limit.rate_limit.unit', unit, MAX_UNIT, check) };
 }
 
 function validateAction(message: wire.RateLimitAction, check: Validation): RateLimitAction {

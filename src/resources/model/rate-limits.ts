@@ -7,6 +7,12 @@ export interface RateLimitRule {
   readonly disableKey: string;
   readonly actions: readonly RateLimitAction[];
   readonly hitsAddend?: number;
+  /** What the service is to allow this descriptor, in place of its own limit. */
+  readonly limit?: { readonly requestsPerUnit: number; readonly unit: number };
+  /** Whether the `x-ratelimit` headers cover this descriptor. Unset leaves that to the filter. */
+  readonly reportsLimit?: boolean;
+  /** It stands for rules that could not be read, so a filter that needs them refuses requests. */
+  readonly problem?: string;
 }
 
 export type RateLimitAction =

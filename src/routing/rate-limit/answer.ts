@@ -34,10 +34,14 @@ export function readAnswer(bytes: Uint8Array): Answer | Error {
     return new Error(`its answer is not a RateLimitResponse (${messageOf(error)})`);
   }
   const { overallCode, statuses, requestHeadersToAdd, responseHeadersToAdd } = response;
+  const { OK, OVER_LIMIT } = RateLimitResponse.Code;
+  if (overallCode !== OK && overallCode !== OVER_LIMIT) {
+    return new Error('its answer has an overall_code that is neither OK nor OVER_LIMIT');
+  }
   const requestHeaders = safeHeaders(requestHeadersToAdd);
   const responseHeaders = safeHeaders(responseHeadersToAdd);
   return {
-    overLimit: overallCode === RateLimitResponse.Code.OVER_LIMIT,
+    overLimit: overallCode === OVER_LIMIT,
     requestHeaders,
     responseHeaders,
     trimmed:
@@ -64,7 +68,7 @@ const resetOf = ({ durationUntilReset }: Status): number =>
   Math.max(durationUntilReset ? toNumber(durationUntilReset.seconds) : 0, 0);
 
 /** The `x-ratelimit` headers: the limit that is nearest to being reached, then every policy. */
-export function reportOf({ statuses }: Answer): Header[] {
+export function reportOf(statuses: readonly Status[]): Header[] {
   let nearest: Status | undefined;
   let policies = '';
   for (const status of statuses) {

@@ -11,11 +11,13 @@ const SLACK = 1e-9;
 export class Bucket {
   private tokens: number;
 
+  /** With a later `fullAt`, it starts with as few tokens as would fill it by then. */
   constructor(
     readonly config: BucketConfig,
     private at: number,
+    fullAt = at,
   ) {
-    this.tokens = config.maxTokens;
+    this.tokens = config.maxTokens - Math.max(fullAt - at, 0) * this.tokensPerMs;
   }
 
   get tokensPerMs(): number {

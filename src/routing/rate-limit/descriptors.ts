@@ -1,10 +1,18 @@
 // From a request and its route's rules to the descriptors that it is counted under.
 import { isIPv4, isIPv6, SocketAddress } from 'node:net';
+import { networkInterfaces } from 'node:os';
 import type { RateLimitAction, RateLimitRule } from '../../resources/model/rate-limits';
 import { NONE } from '../../resources/validation';
-import type { Exchange } from '../filters/filter';
+import type { Environment } from '../../util/environment';
+import { XdsError } from '../../util/errors';
+import { lazy } from '../../util/lazy';
+import type { Exchange, Refusal } from '../filters/filter';
 import { matchesHeader, matchesValue } from '../match';
 import type { RouteRequest } from '../request';
+import { draw } from './settings';
+
+const UNAVAILABLE = 14;
+const LOOPBACK = '127.0.0.1';
 
 export interface Entry {
   readonly key: string;
@@ -13,7 +21,7 @@ export interface Entry {
 
 export interface Descriptor {
   readonly entries: readonly Entry[];
-  readonly hits: number | undefined;
+  readonly rule: RateLimitRule;
 }
 
 export interface RuleChoice {
@@ -23,7 +31,7 @@ export interface RuleChoice {
   readonly hostRules: 'unless_route' | 'include' | 'ignore';
 }
 
-export function rulesFor(choice: RuleChoice, where: Exchange['route']): readonly RateLimitRule[] {
+function rulesFor(choice: RuleChoice, where: Exchange['route']): readonly RateLimitRule[] {
   if (choice.rules.length > 0) return choice.rules;
   if (!where || where.route.http?.action) return NONE;
   const { action } = where.route;
@@ -35,19 +43,41 @@ export function rulesFor(choice: RuleChoice, where: Exchange['route']): readonly
     hostRules === 'include' ||
     (hostRules === 'unless_route' && own.length === 0);
   const inherited = (includesHost ? where.virtualHost.rateLimits : undefined) ?? NONE;
-  return [...own, ...inherited].filter(rule => rule.stage === stage);
+  return [...own, ...inherited].filter(rule => rule.stage === stage || rule.problem);
 }
 
-export function describe(rules: readonly RateLimitRule[], exchange: Exchange): Descriptor[] {
-  return rules.flatMap(({ actions, hitsAddend }) => {
+/** A refusal if the rules that apply cannot be followed, since the request must not go unlimited. */
+export function describe(choice: RuleChoice, exchange: Exchange): Descriptor[] | Refusal {
+  const rules = rulesFor(choice, exchange.route).filter(rule => isOn(rule, exchange.env));
+  for (const rule of rules) {
+    const problem = problemOf(rule, exchange.request);
+    if (!problem) continue;
+    const message = `A rate limit cannot be applied: ${problem}`;
+    const error = new XdsError('FILTER_FAILED', message);
+    return { httpStatus: 500, grpcStatus: UNAVAILABLE, message, error };
+  }
+  return rules.flatMap(rule => {
     const entries: Entry[] = [];
-    for (const action of actions) {
+    for (const action of rule.actions) {
       const entry = entryOf(action, exchange);
       if (entry) entries.push(entry);
       else if (!('skipIfAbsent' in action && action.skipIfAbsent)) return [];
     }
-    return entries.length > 0 ? { entries, hits: hitsAddend } : [];
+    return entries.length > 0 ? { entries, rule } : [];
   });
+}
+
+function isOn({ disableKey }: RateLimitRule, env: Environment): boolean {
+  return (
+    !disableKey || draw({ fraction: 1, key: `ratelimit.${disableKey}.http_filter_enabled` }, env)
+  );
+}
+
+function problemOf({ problem, actions }: RateLimitRule, request: RouteRequest): string | undefined {
+  const isServer = request.peer && request.scheme === undefined;
+  return isServer && actions.some(({ kind }) => kind === 'destination_cluster')
+    ? 'rate_limits has a `destination_cluster` action, and a server has no clusters'
+    : problem;
 }
 
 function entryOf(action: RateLimitAction, { request, route, env }: Exchange): Entry | undefined {
@@ -88,19 +118,29 @@ function firstValue(
   return request.firstHeader?.(name) ?? request.header(name);
 }
 
-/** A process's own requests have none. */
-function addressOf({ clientAddress, peer }: RouteRequest): string | undefined {
-  const address = (clientAddress ?? peer?.remoteAddress)?.replace(/^::ffff:(?=\d+\.)|%.*$/gi, '');
-  if (address === undefined || isIPv4(address)) return address;
-  return isIPv6(address) ? shortest(address) : undefined;
+/** The address that a sidecar would see this process's requests come from. */
+const ownInterface = lazy(
+  () =>
+    Object.values(networkInterfaces())
+      .flat()
+      .find(each => each && !each.internal && !each.address.startsWith('fe80:')) ?? {
+      address: LOOPBACK,
+    },
+);
+
+/** A caller on a Unix socket has no address, and counts as loopback so that it is limited too. */
+function addressOf({ clientAddress, peer }: RouteRequest): string {
+  const given = clientAddress ?? peer?.remoteAddress ?? ownInterface().address;
+  const address = given.replace(/%.*$/, '');
+  if (!isIPv6(address)) return address || LOOPBACK;
+  return shortest(address).replace(/^::ffff:(?=\d+\.)/, '');
 }
 
 function shortest(address: string): string {
   return new SocketAddress({ address, family: 'ipv6' }).address;
 }
 
-function mask(address: string | undefined, v4Bits: number, v6Bits: number): string | undefined {
-  if (address === undefined) return undefined;
+function mask(address: string, v4Bits: number, v6Bits: number): string {
   const keep = (part: number, width: number, bits: number): number =>
     part - (part % 2 ** Math.min(Math.max(width - bits, 0), width));
   if (isIPv4(address)) {

@@ -80,7 +80,13 @@ export function parseGlobal(bytes: Uint8Array, check: Validation): GlobalConfig 
 }
 
 export function parseGlobalOverride(bytes: Uint8Array, check: Validation): GlobalOverride {
-  const { domain, rateLimits, vhRateLimits } = check.decode(RateLimitPerRoute, bytes);
+  const { domain, rateLimits, vhRateLimits, overrideOption } = check.decode(
+    RateLimitPerRoute,
+    bytes,
+  );
+  if (overrideOption > RateLimitPerRoute.OverrideOptions.OVERRIDE_POLICY) {
+    check.reject('override_option', 'is not supported, unless it is OVERRIDE_POLICY');
+  }
   return {
     domain,
     rules: validateRateLimitRules(rateLimits, check),

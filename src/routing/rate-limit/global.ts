@@ -1,13 +1,10 @@
 // The global rate limit, which asks a Rate Limit Service about each request.
-import type { RateLimitRule } from '../../resources/model/rate-limits';
-import { NONE } from '../../resources/validation';
-import type { Environment } from '../../util/environment';
 import { printable, truncate } from '../../util/text';
 import { envoy } from '../../wire/generated/rate-limit-requests';
 import type { Exchange, FilterDefinition, Refusal } from '../filters/filter';
 import type { RouteRequest } from '../request';
 import { type Answer, readAnswer, reportOf, secondsToWait } from './answer';
-import { describe, type Descriptor, rulesFor } from './descriptors';
+import { describe, type Descriptor } from './descriptors';
 import type { GlobalConfig, GlobalOverride } from './global-config';
 import { parseGlobal, parseGlobalOverride } from './global-config';
 import { type Header, withAdditions, addRetryAfter } from './headers';
@@ -35,32 +32,29 @@ export const globalRateLimit: FilterDefinition<GlobalOverride> = {
   },
 };
 
-function check(config: GlobalConfig, exchange: Exchange): Promise<Refusal | undefined> | undefined {
+function check(
+  config: GlobalConfig,
+  exchange: Exchange,
+): Refusal | undefined | Promise<Refusal | undefined> {
   const { request, route, env } = exchange;
   // As in Envoy, a redirect or a direct response is not counted.
   if (route?.route.http?.action || !draw(config.enabled, env)) return undefined;
   if (config.requestType === (isInternal(request) ? 'external' : 'internal')) return undefined;
-  const rules = rulesFor(config, route).filter(rule => isOn(rule, env));
-  const descriptors = describe(rules, exchange);
+  const descriptors = describe(config, exchange);
+  if (!Array.isArray(descriptors)) return descriptors;
   if (descriptors.length === 0) return undefined;
   return ask(config, descriptors, exchange).then(bytes => {
     if (!bytes) return { httpStatus: config.errorStatus, message: 'The request has ended' };
     const answer = bytes instanceof Error ? bytes : readAnswer(bytes);
     return answer instanceof Error
       ? fail(config, answer, exchange)
-      : obey(config, answer, exchange);
+      : obey(config, answer, descriptors, exchange);
   });
 }
 
 /** A gateway knows whom it trusts, a process trusts itself, and a server trusts no caller. */
 function isInternal(request: RouteRequest & { readonly internal?: boolean }): boolean {
   return request.internal ?? !request.peer;
-}
-
-function isOn({ disableKey }: RateLimitRule, env: Environment): boolean {
-  return (
-    !disableKey || draw({ fraction: 1, key: `ratelimit.${disableKey}.http_filter_enabled` }, env)
-  );
 }
 
 /** Resolves with nothing if the request ends first. */
@@ -71,9 +65,10 @@ function ask(
 ): Promise<Uint8Array | Error | undefined> {
   const message = envoy.service.ratelimit.v3.RateLimitRequest.encode({
     domain,
-    descriptors: descriptors.map(({ entries, hits }) => ({
+    descriptors: descriptors.map(({ entries, rule: { limit, hitsAddend } }) => ({
       entries: [...entries],
-      hitsAddend: hits === undefined ? null : { value: hits },
+      limit: limit ?? null,
+      hitsAddend: hitsAddend === undefined ? null : { value: hitsAddend },
     })),
   }).finish();
   return new Promise(resolve => {
@@ -100,16 +95,21 @@ function fail(config: GlobalConfig, error: Error, { env, request }: Exchange): R
   return { httpStatus: config.errorStatus, message, body: '' };
 }
 
-function obey(config: GlobalConfig, answer: Answer, exchange: Exchange): Refusal | undefined {
+function obey(
+  config: GlobalConfig,
+  answer: Answer,
+  descriptors: readonly Descriptor[],
+  exchange: Exchange,
+): Refusal | undefined {
   const { env } = exchange;
   const { overLimit, body } = answer;
   if (answer.trimmed) {
     env.log.warn(`${config.service.description} sent headers that are unsafe or too large to add`);
   }
-  const headers: Header[] = [
-    ...answer.responseHeaders,
-    ...(config.reportsLimit ? reportOf(answer) : NONE),
-  ];
+  const reported = answer.statuses.filter(
+    (_, index) => descriptors[index]?.rule.reportsLimit ?? config.reportsLimit,
+  );
+  const headers: Header[] = [...answer.responseHeaders, ...reportOf(reported)];
   if (overLimit && config.marksLimited) headers.push(['x-envoy-ratelimited', 'true']);
   if (overLimit && draw(config.enforced, env)) {
     const { refusal } = config;

@@ -2,6 +2,7 @@
 import { validateAdditions as validateWithOperators } from '../../resources/http/header-edits';
 import type { HeaderAddition } from '../../resources/model/http';
 import type { Validation } from '../../resources/validation';
+import { quote } from '../../util/text';
 import type { Exchange, Refusal } from '../filters/filter';
 
 export type Header = readonly [name: string, value: string];
@@ -16,18 +17,22 @@ export function isSafeHeader(name: string, value: string): boolean {
   return NAME.test(name) && VALUE.test(value) && !RESERVED.test(name);
 }
 
-/** One that has a `%COMMAND%` operator, or that is not safe, is skipped. */
 export function validateAdditions(
   field: string,
   options: Parameters<typeof validateWithOperators>[1],
   check: Validation,
 ): readonly HeaderAddition[] {
-  return validateWithOperators(field, options, check).filter((addition, index) => {
-    const isPlain = addition.value.every(part => typeof part === 'string');
-    const isUsable = isPlain && isSafeHeader(addition.name, textOf(addition));
-    if (!isUsable) check.skip(`${field}[${index}]`);
-    return isUsable;
-  });
+  const additions = validateWithOperators(field, options, check);
+  for (const addition of additions) {
+    const subject = `has ${quote(addition.name)}`;
+    if (addition.value.some(part => typeof part !== 'string')) {
+      check.reject(field, `${subject} with a %COMMAND% operator, which is not supported here`);
+    }
+    if (!isSafeHeader(addition.name, textOf(addition))) {
+      check.reject(field, `${subject}, which is reserved or has a value that is not ASCII`);
+    }
+  }
+  return additions;
 }
 
 export function withAdditions(

@@ -15,7 +15,9 @@ const { LocalRateLimit } = envoy.extensions.filters.http.local_ratelimit.v3;
 type Message = envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit;
 
 const NEVER: Share = { fraction: 0, key: '' };
+const ALWAYS: Share = { fraction: 1, key: '' };
 const MIN_FILL_MS = 50;
+const DEFAULT_DYNAMIC = 100_000;
 const MAX_DYNAMIC = 1_000_000;
 
 export interface LocalConfig extends RuleChoice {
@@ -40,14 +42,17 @@ export function parseLocal(bytes: Uint8Array, isOverride: boolean, check: Valida
   const limits = validateLimits(message, check);
   const identity = JSON.stringify([check.resource, isOverride, limits, [...limits.exact.values()]]);
   const status = validateStatus('status', message.status, 400, check);
+  // Envoy's defaults are 0%, under which a bucket limits nothing. Only a trial run marks requests.
+  const enabled = limits.bucket || message.descriptors.length > 0 ? ALWAYS : NEVER;
+  const enforced = message.requestHeadersToAddWhenNotEnforced.length > 0 ? NEVER : ALWAYS;
   return {
     id: createHash('sha256').update(identity).digest('base64'),
     limits,
     rules: validateRateLimitRules(message.rateLimits, check),
     stage: validateStage(message.stage, check),
     hostRules: validateHostRules(message.vhRateLimits, check),
-    enabled: validateShare('filter_enabled', message.filterEnabled, NEVER, check),
-    enforced: validateShare('filter_enforced', message.filterEnforced, NEVER, check),
+    enabled: validateShare('filter_enabled', message.filterEnabled, enabled, check),
+    enforced: validateShare('filter_enforced', message.filterEnforced, enforced, check),
     perConnection: message.localRateLimitPerDownstreamConnection,
     refusal: {
       ...overLimit(status, message.rateLimitedAsResourceExhausted, 'local_rate_limited'),
@@ -69,7 +74,7 @@ export function parseLocal(bytes: Uint8Array, isOverride: boolean, check: Valida
 }
 
 function validateLimits(message: Message, check: Validation): Limits {
-  const maxDynamic = message.maxDynamicDescriptors?.value ?? 20;
+  const maxDynamic = message.maxDynamicDescriptors?.value ?? DEFAULT_DYNAMIC;
   if (maxDynamic < 1 || maxDynamic > MAX_DYNAMIC) {
     check.reject('max_dynamic_descriptors', `is ${maxDynamic}, outside 1 to ${MAX_DYNAMIC}`);
   }

@@ -2,7 +2,7 @@
 import { NONE } from '../../resources/validation';
 import type { Exchange, Filter, FilterDefinition, Refusal } from '../filters/filter';
 import type { Bucket } from './bucket';
-import { describe, rulesFor } from './descriptors';
+import { describe } from './descriptors';
 import { addToRequest, type Header, withAdditions, addRetryAfter } from './headers';
 import { limiterFor, placeOf } from './limiters';
 import { type LocalConfig, parseLocal } from './local-config';
@@ -34,18 +34,16 @@ class LocalFilter implements Filter {
     const { env, request, route } = exchange;
     if (!draw(config.enabled, env)) return undefined;
     const { limits } = config;
-    // Envoy turns off any rule that has a `disable_key` here, whatever the runtime says.
-    const rules =
-      limits.exact.size + limits.wildcards.length > 0
-        ? rulesFor(config, route).filter(rule => !rule.disableKey)
-        : NONE;
+    const hasDescriptors = limits.exact.size + limits.wildcards.length > 0;
+    const descriptors = hasDescriptors ? describe(config, exchange) : [];
+    if (!Array.isArray(descriptors)) return descriptors;
     this.limiterName ??= JSON.stringify([config.id, name, placeOf(config, name, route)]);
     const owner = (config.perConnection ? request.peer : undefined) ?? env;
     const now = env.clock.now();
     const limiter = limiterFor(owner, this.limiterName, limits, now);
-    const { allowed, bucket } = limiter.take(describe(rules, exchange), now);
+    const { allowed, bucket, rule } = limiter.take(descriptors, now);
     if (!bucket) return undefined;
-    const report = config.reportsLimit ? reportOf(bucket) : NONE;
+    const report = (rule?.reportsLimit ?? config.reportsLimit) ? reportOf(bucket) : NONE;
     if (!allowed && draw(config.enforced, env)) {
       const { refusal, responseHeaders, sendsRetryAfter } = config;
       const headers = withAdditions([], responseHeaders);

@@ -24,6 +24,7 @@ export function validateShare(
   check: Validation,
 ): Share {
   if (!message) return unset;
+  if (!message.defaultValue) check.reject(`${field}.default_value`, 'is required');
   const fraction = check.fraction(`${field}.default_value`, message.defaultValue);
   return { fraction, key: message.runtimeKey };
 }
