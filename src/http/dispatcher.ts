@@ -1,12 +1,13 @@
-import { Agent, Dispatcher, errors } from 'undici';
+import type { Dispatcher } from 'undici';
 import { leaseMesh, registration } from '../client/leases';
 import { type MeshClient, meshOf } from '../client/mesh-of';
 import { Delivery } from './dispatcher/delivery';
 import { InFlight } from './dispatcher/in-flight';
 import { MeshHosts } from './dispatcher/mesh-hosts';
-import { toRequest } from './dispatcher/options';
+import { Outside } from './dispatcher/outside';
 import { HttpRouter } from './router';
 import { checkTargetOptions } from './targets';
+import { BaseDispatcher, errors } from './undici';
 
 export interface MeshDispatcherOptions {
   /**
@@ -22,7 +23,10 @@ export interface MeshDispatcherOptions {
    * URL never is, since a cluster might send it unencrypted.
    */
   readonly hosts?: readonly string[] | ((host: string) => boolean);
-  /** Takes all other requests, and is not closed with this one. By default, a new `Agent`. */
+  /**
+   * Takes all other requests, and is not closed with this one. By default, the global dispatcher,
+   * or the one that was global before this one.
+   */
   readonly fallback?: Dispatcher;
   /** How many idle hosts stay subscribed. 10,000 by default. */
   readonly maxHosts?: number;
@@ -31,11 +35,11 @@ export interface MeshDispatcherOptions {
 }
 
 /** An undici dispatcher that routes requests by xDS: `fetch('http://orders/', { dispatcher })`. */
-export class MeshDispatcher extends Dispatcher {
+export class MeshDispatcher extends BaseDispatcher {
   // `compose()` calls methods through a Proxy, which `#private` members do not allow.
   private readonly options: MeshDispatcherOptions;
   private readonly hosts: MeshHosts;
-  private readonly agent = new Agent();
+  private readonly outside = new Outside();
   private readonly inFlight = new InFlight();
   private router: HttpRouter | undefined;
   private closing: Promise<void> | undefined;
@@ -44,6 +48,12 @@ export class MeshDispatcher extends Dispatcher {
   /** Connects to nothing until the first request. */
   constructor(options: MeshDispatcherOptions = {}) {
     super();
+    const runtime = ['Bun', 'Deno'].find(name => name.toLowerCase() in process.versions);
+    if (runtime) {
+      throw new TypeError(
+        `A MeshDispatcher needs Node: ${runtime}'s \`fetch\` ignores a dispatcher, so requests would go round the mesh`,
+      );
+    }
     const { client, fallback, maxRetryBodyBytes: bytes = 0 } = options;
     checkTargetOptions(options);
     if (client !== undefined) meshOf(client);
@@ -67,12 +77,12 @@ export class MeshDispatcher extends Dispatcher {
 
   /** @internal undici's WebSocket takes its limits on messages from its dispatcher. */
   get webSocketOptions(): unknown {
-    return (this.agent as { webSocketOptions?: unknown }).webSocketOptions;
+    return (this.outside.agent as { webSocketOptions?: unknown }).webSocketOptions;
   }
 
   /** @internal As does its EventSource. */
   get eventSourceOptions(): unknown {
-    return (this.agent as { eventSourceOptions?: unknown }).eventSourceOptions;
+    return (this.outside.agent as { eventSourceOptions?: unknown }).eventSourceOptions;
   }
 
   /** Reports every failure to `handler`, and never asks the caller to wait for `drain`. */
@@ -88,8 +98,8 @@ export class MeshDispatcher extends Dispatcher {
       if (this.destroying) throw new errors.ClientDestroyedError();
       if (this.closing) throw new errors.ClientClosedError();
       const host = this.hosts.hostOf(options.origin);
-      if (host === undefined) (this.options.fallback ?? this.agent).dispatch(options, handler);
-      else delivery.send(toRequest(host, options), (this.router ??= this.createRouter()));
+      if (host === undefined) (this.options.fallback ?? this.outside).dispatch(options, handler);
+      else delivery.send(host, options, (this.router ??= this.createRouter()));
     } catch (error) {
       delivery.abort(error as Error);
     }
@@ -117,7 +127,7 @@ export class MeshDispatcher extends Dispatcher {
       const error = first ?? new errors.ClientDestroyedError();
       // Set first, since a handler may answer its failure with another request.
       this.destroying = Promise.resolve().then(async () => {
-        await Promise.all([this.router?.destroy(error), this.agent.destroy(error)]);
+        await Promise.all([this.router?.destroy(error), this.outside.destroy(error)]);
       });
       this.inFlight.abort(error);
     }
@@ -125,7 +135,7 @@ export class MeshDispatcher extends Dispatcher {
   }
 
   private async drain(): Promise<void> {
-    await Promise.all([this.inFlight.drained(), this.agent.close()]);
+    await Promise.all([this.inFlight.drained(), this.outside.close()]);
     await (this.destroying ?? this.router?.close());
   }
 

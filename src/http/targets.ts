@@ -1,6 +1,7 @@
 import { LRUCache } from 'lru-cache';
-import { parseTargetName } from '../client/target-name';
+import { parseTargetName, type TargetName } from '../client/target-name';
 import type { ConnectionManager } from '../resources/model/routes';
+import type { Clock } from '../util/clock';
 import { XdsError } from '../util/errors';
 import { RouteGraph } from '../watchers/graph/route-graph';
 import type { HttpRequest } from './request';
@@ -60,6 +61,10 @@ export class HttpTargets {
     });
   }
 
+  get clock(): Clock {
+    return this.source.env.clock;
+  }
+
   /**
    * Calls back once, at once when it can, when the request has a table or an error. Returns a
    * cancel function if it is waiting.
@@ -67,14 +72,14 @@ export class HttpTargets {
   find(request: Request, done: (found: Found | XdsError) => void): (() => void) | undefined {
     const found = this.look(request);
     if (!(found instanceof Pending)) return void done(found);
-    return wait(this.source.env.clock, found, () => this.look(request), done);
+    return wait(this.clock, found, () => this.look(request), done);
   }
 
   /** The settings of the one Listener, which a gateway needs before it knows the host. */
   manager(done: (http: ConnectionManager | XdsError) => void): (() => void) | undefined {
     const http = this.lookForManager();
     if (!(http instanceof Pending)) return void done(http);
-    return wait(this.source.env.clock, http, () => this.lookForManager(), done);
+    return wait(this.clock, http, () => this.lookForManager(), done);
   }
 
   /** Holds a cluster that a request names. */
@@ -127,7 +132,7 @@ export class HttpTargets {
     const known = this.closed ?? this.listeners.get(name);
     if (known) return known;
     try {
-      const target = this.only === undefined ? { authority: '', name } : parseTargetName(name);
+      const target = this.only === undefined ? this.targetOf(name) : parseTargetName(name);
       const listener = new ListenerRoutes(name, target, this.source);
       this.listeners.set(name, listener);
       return listener;
@@ -135,6 +140,12 @@ export class HttpTargets {
       if (error instanceof XdsError) return error;
       throw error;
     }
+  }
+
+  /** A URL drops port 80, but Istio names every Listener `host:port`. */
+  private targetOf(host: string): TargetName {
+    const needsPort = this.source.bootstrap.node.metadata?.GENERATOR && !/:\d+$/.test(host);
+    return { authority: '', name: needsPort ? `${host}:80` : host };
   }
 
   private admit(

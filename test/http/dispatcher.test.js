@@ -235,6 +235,67 @@ t.test('`hosts` says what is in the mesh, and https never is', async t => {
     t.notOk(await isInMesh(hosts, 'https://orders'));
 });
 
+t.test('no spelling of a host escapes `hosts`, or names another Listener', async t => {
+  const fallback = { dispatch: (_, handler) => handler.onError(new Error('outside')) };
+  const spellings = {
+    orders: [
+      'ORDERS',
+      'orders.',
+      'orders..:80',
+      '%6frders',
+      'ｏrders',
+      'orders。',
+      'a:b@orders:080',
+    ],
+    '10.0.0.1': ['10.1', '0xa000001', '012.0.0.1', '10.0.0.1.', '[::ffff:10.0.0.1]'],
+    '[::1]:81': ['[0:0::01]:081'],
+    'xn--caf-dma.svc': ['CAFÉ.svc.'],
+  };
+  const { controlPlane, xds: client, blue } = await start(t);
+  await controlPlane.push(Object.keys(spellings).map(name => service(name, [blue])));
+  const lists = [
+    Object.keys(spellings),
+    ['Orders.', '[::ffff:a00:1]', '[0::0:1]', 'café.svc'],
+    ['ord*', '*.0.1', '[::1]', '*.svc.'],
+    host => Object.hasOwn(spellings, host),
+  ];
+  for (const hosts of lists) {
+    const dispatcher = new MeshDispatcher({ hosts, fallback, client });
+    t.teardown(() => dispatcher.destroy());
+    for (const [host, others] of Object.entries(spellings)) {
+      for (const other of others) {
+        const { body } = await dispatcher.request({
+          origin: `http://${other}`,
+          path: '/',
+          method: 'GET',
+        });
+        t.equal((await body.json()).headers.host, host, `${other} in ${hosts}`);
+      }
+    }
+  }
+});
+
+t.test("under Istio, a URL with no port names port 80's Listener", async t => {
+  const { controlPlane, blue } = await start(t);
+  await controlPlane.push(service('cart:80', [blue]), service('cart:81', [blue]));
+  const node = { id: 'web', metadata: { GENERATOR: 'grpc' } };
+  const client = new XdsClient({ bootstrap: controlPlane.bootstrap({ node }) });
+  const dispatcher = new MeshDispatcher({ client });
+  t.teardown(() => dispatcher.destroy().then(() => client.close()));
+  for (const url of ['http://cart', 'http://cart:80', 'http://cart:81']) {
+    t.equal((await fetch(url, { dispatcher })).status, 200, url);
+  }
+});
+
+t.test("a request may give its own content-length, if it is the body's", async t => {
+  const { echo, failure } = await start(t);
+  const init = length => ({ method: 'POST', body: 'hello', headers: { 'content-length': length } });
+  t.match(await echo(ORDERS, init('5')), { body: 'hello', headers: { 'content-length': /^5$/ } });
+  for (const length of ['4', '55', '5, 6']) {
+    t.match((await failure(ORDERS, init(length))).message, /content.length/i, length);
+  }
+});
+
 t.test('as the global dispatcher, it sends other hosts straight to them', async t => {
   const { dispatcher } = await start(t, { dispatcher: { hosts: ['orders'] } });
   const outside = await startHttpBackend(t, 'outside');

@@ -1,12 +1,14 @@
 import { IncomingMessage, STATUS_CODES } from 'node:http';
 import { type Duplex, Readable } from 'node:stream';
-import { type Dispatcher, errors } from 'undici';
+import type { Dispatcher } from 'undici';
 import type { HeaderList } from '../headers';
-import type { HttpRequest } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
 import type { HttpRouter } from '../router';
+import { errors } from '../undici';
+import { CallerTimeouts } from './caller-timeouts';
 import { toObject, toRaw, toRawFor } from './handler-headers';
 import type { InFlight } from './in-flight';
+import { toRequest } from './options';
 
 /** Hands one response to an undici handler of either kind, and is that handler's controller. */
 export class Delivery implements ResponseSink, Dispatcher.DispatchController {
@@ -20,6 +22,7 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
   private trailers: HeaderList | undefined = undefined;
   private flow: Flow | undefined = undefined;
   private upload: Readable | undefined = undefined;
+  private timeouts: CallerTimeouts | undefined = undefined;
   private wantsUpgrade = false;
   private done = false;
 
@@ -39,12 +42,16 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
   }
 
   /** The handler is started first, so that it can abort a request that waits for routes. */
-  send(request: HttpRequest, router: HttpRouter): void {
+  send(host: string, options: Dispatcher.DispatchOptions, router: HttpRouter): void {
     const { handler } = this;
+    if (options.headersTimeout || options.bodyTimeout) {
+      this.timeouts = new CallerTimeouts(options, router.targets.clock, error => this.abort(error));
+    }
+    const request = toRequest(host, options, this.timeouts);
     this.inFlight.add(this);
     this.wantsUpgrade = request.upgrade !== undefined;
-    if (request.body instanceof Readable) {
-      this.upload = request.body.on('error', error => this.abort(error));
+    if (options.body instanceof Readable) {
+      this.upload = options.body.on('error', error => this.abort(error));
     }
     if (this.isNew) handler.onRequestStart?.(this, {});
     else handler.onConnect?.(reason => this.abort(reason));
@@ -56,12 +63,14 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
 
   pause(): void {
     this.paused = true;
+    this.timeouts?.pause();
     if (!this.done) this.flow?.pause();
   }
 
   resume(): void {
     if (!this.paused) return;
     this.paused = false;
+    this.timeouts?.resume();
     if (!this.done) this.flow?.resume();
   }
 
@@ -95,6 +104,7 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
       if (this.wantsUpgrade && !handler.onHeaders && !handler.onResponseStart) {
         throw new errors.SocketError('bad upgrade');
       }
+      this.timeouts?.received();
       handler.onResponseStarted?.();
       this.headers = headers;
       if (this.isNew) handler.onResponseStart?.(this, status, toObject(headers), statusText);
@@ -110,6 +120,7 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
 
   data(chunk: Buffer): void {
     if (this.done) return;
+    this.timeouts?.received();
     try {
       if (this.isNew) this.handler.onResponseData?.(this, chunk);
       else if (this.handler.onData?.(chunk) === false) this.pause();
@@ -151,6 +162,7 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
 
   private finish(): void {
     this.done = true;
+    this.timeouts?.stop();
     this.inFlight.delete(this);
   }
 

@@ -1,12 +1,14 @@
 // From undici's dispatch options to our request. What undici would refuse is refused here, so that
 // a caller's mistake is never counted against an endpoint.
 import { stringify } from 'node:querystring';
-import { type Dispatcher, errors } from 'undici';
+import type { Dispatcher } from 'undici';
 import { NOT_IN_VALUE, TOKEN } from '../../util/http-syntax';
 import { quote } from '../../util/text';
 import { HeaderList } from '../headers';
 import { HttpRequest } from '../request';
+import { errors } from '../undici';
 import { toBody } from './body';
+import type { CallerTimeouts } from './caller-timeouts';
 
 const PATH = /^\/[\x21-\xff]*$/;
 
@@ -15,7 +17,11 @@ class OutboundRequest extends HttpRequest {
   dialled: string | undefined = undefined;
 }
 
-export function toRequest(host: string, options: Dispatcher.DispatchOptions): HttpRequest {
+export function toRequest(
+  host: string,
+  options: Dispatcher.DispatchOptions,
+  timeouts: CallerTimeouts | undefined,
+): HttpRequest {
   const { method, path, query, upgrade } = options;
   if (method !== 'GET' && method !== 'POST' && !isToken(method))
     throw invalid('invalid request method');
@@ -27,7 +33,8 @@ export function toRequest(host: string, options: Dispatcher.DispatchOptions): Ht
   const headers = toHeaders(options.headers);
   const authority = headers.get('host');
   if (authority !== undefined) headers.remove('host');
-  const body = toBody(options.body, headers);
+  const given = toBody(options.body, headers);
+  const body = timeouts ? timeouts.watch(given) : given;
   const target = query ? withQuery(path, query) : path;
   const request = new OutboundRequest(method, authority ?? host, target, headers, body);
   if (request.authority !== host) request.dialled = host;
@@ -97,9 +104,15 @@ function addOne(headers: HeaderList, name: string, given: unknown): void {
     case 'content-length':
     case 'host':
       if (headers.get(name) !== undefined) throw invalid(`duplicate ${name} header`);
-      if (name !== 'host' && !/^\d+$/.test(value)) throw invalidHeader(name);
   }
-  headers.add(name, value);
+  headers.add(name, name === 'content-length' ? toLength(value) : value);
+}
+
+/** Node 20's `fetch` repeats a length that its caller gave, as "5, 5" (RFC 9110, 8.6). */
+function toLength(value: string): string {
+  const [, length] = /^(\d+)(?:, *\1)*$/.exec(value) ?? [];
+  if (length === undefined) throw invalidHeader('content-length');
+  return length;
 }
 
 function invalidHeader(name: string): Error {

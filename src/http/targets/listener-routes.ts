@@ -1,3 +1,4 @@
+import type { Bootstrap } from '../../client/bootstrap';
 import type { TargetName } from '../../client/target-name';
 import type { VirtualHost } from '../../resources/model/routes';
 import type { Environment } from '../../util/environment';
@@ -15,6 +16,7 @@ import { Pending } from './waiting';
 /** All that finding routes needs of a client. */
 export interface TargetSource {
   readonly env: Environment;
+  readonly bootstrap: Bootstrap;
   /** Where the clusters that requests name come from. May throw an XdsError. */
   readonly resources: Resources;
   openTarget(name: TargetName, host: undefined, observer: TargetObserver): TargetHandle;
