@@ -64,7 +64,9 @@ export function validateFilterChain(
     suppressEnvoyHeaders = ended && filter.config === true;
     if (!ended || configDiscovery) filters.push({ name, ...filter, disabled });
   });
-  if (!ended) check.reject('http_filters', 'must end with the router filter');
+  // An empty chain implies the router, as it does in @grpc/grpc-js-xds.
+  if (!ended && messages.length > 0)
+    check.reject('http_filters', 'must end with the router filter');
   return { filters: filters.length ? filters : NONE, unenforced, suppressEnvoyHeaders };
 }
 

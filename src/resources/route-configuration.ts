@@ -89,6 +89,9 @@ function validateVirtualHost(
 
 function validateDomain(domain: string, check: Validation): string {
   if (!domain) check.reject('', 'is empty');
+  if (domain.indexOf('*') !== domain.lastIndexOf('*')) {
+    check.reject('', `is ${quote(domain)}, but only one wildcard is allowed`);
+  }
   if (domain.includes('*') && !domain.startsWith('*') && !domain.endsWith('*')) {
     check.reject('', `is ${quote(domain)}, but a wildcard must come first or last`);
   }

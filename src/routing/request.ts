@@ -35,4 +35,6 @@ export interface Peer {
    * form. Empty with no client certificate.
    */
   readonly principals: readonly string[];
+  /** Every URI and DNS SAN of the verified certificate, and its subject. */
+  readonly names?: readonly string[];
 }

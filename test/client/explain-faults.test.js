@@ -14,7 +14,7 @@ const { scratch } = require('../support/scratch');
 
 const typed = (type, fields) => ({ '@type': `type.googleapis.com/envoy.${type}`, ...fields });
 const linkOf = ({ links }, name) => links.find(link => link.name === name);
-const invalid = name => listener(name, { connectionManager: { http_filters: [] } });
+const invalid = name => listener(name, { connectionManager: { http_filters: [{ name: 'bare' }] } });
 
 function assertBroken(t, { broken, links }, link, code, message) {
   t.match(broken, { link, code, message, check: /\w/ });

@@ -53,7 +53,11 @@ t.test('a call that no route matches is told so, with its path', async t => {
 t.test('a resource that is rejected at first sight is named, with the field', async t => {
   const { controlPlane, client } = await start(t);
   const cases = [
-    ['Listener', 'http_filters', n => listener(n, { connectionManager: { http_filters: [] } })],
+    [
+      'Listener',
+      'http_filters',
+      n => listener(n, { connectionManager: { http_filters: [{ name: 'bare' }] } }),
+    ],
     ['RouteConfiguration', 'routes[0].match', n => routes(n, [route(n, { match: {} })])],
     ['Cluster', 'eds_cluster_config', n => cluster(n, { eds_cluster_config: undefined })],
     ['ClusterLoadAssignment', 'socket_address.address', n => endpoints(n, ['localhost:1'])],

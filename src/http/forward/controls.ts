@@ -1,6 +1,7 @@
 // The `x-envoy-*` headers with which a trusted caller overrides its route's timeouts and retries.
 import type { HttpForward, HttpRetry } from '../../resources/model/http';
 import type { ValueMatcher } from '../../resources/model/matchers';
+import type { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
 
 export interface Controls extends HttpForward {
@@ -8,6 +9,8 @@ export interface Controls extends HttpForward {
   readonly askedTimeoutMs?: number | undefined;
   /** Whether a timeout is answered with 204 instead of a failure. */
   readonly quietTimeout?: boolean;
+  /** The request's headers before its control headers were removed, if it had any. */
+  readonly given?: HeaderList;
 }
 
 const CONSUMED = new Set([
@@ -49,9 +52,10 @@ export function takeControls(request: HttpRequest, settings: HttpForward): Contr
   }
   for (let i = 0; i < flat.length; i += 2) {
     if (!CONSUMED.has(flat[i] as string)) continue;
+    const given = request.headers.copy();
     const controls = request.internal ? readControls(request, settings) : settings;
     request.headers.removeWhere(name => CONSUMED.has(name));
-    return controls;
+    return { ...controls, given };
   }
   return settings;
 }

@@ -4,7 +4,7 @@ import type { Exchange, Filter, Refusal, Response } from '../../routing/filters/
 import type { Environment } from '../../util/environment';
 import type { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
-import { append } from './header-edits';
+import { append } from '../../routing/header-edits';
 
 type Outcome = Refusal | undefined;
 

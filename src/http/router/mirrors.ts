@@ -2,7 +2,7 @@ import type { Chance } from '../../util/environment';
 import type { Forwarding } from '../forward';
 import type { HttpRequest } from '../request';
 import type { Found } from '../targets';
-import { applyEdits } from './header-edits';
+import { applyEdits } from '../../routing/header-edits';
 import type { Plan } from './plan';
 
 /** Draws the mirrors of a request that has had its route's edits, and makes a copy for each. */

@@ -1,9 +1,9 @@
 // What is worked out once for each route of a table, by the first request to take it.
-import type { HeaderEdits, HttpForward, HttpHashPolicy } from '../../resources/model/http';
-import type { HttpLevel, Mirror } from '../../resources/model/http';
+import type { HttpHashPolicy, Mirror } from '../../resources/model/http';
 import type { ConnectionManager, Route, WeightedCluster } from '../../resources/model/routes';
 import { NONE } from '../../resources/validation';
 import { ClusterChoice } from '../../routing/cluster-choice';
+import { type EditPlan, levelsOf, planEdits } from '../../routing/edit-plan';
 import type { RouteRequest } from '../../routing/request';
 import { createRouteFinder, type RouteFinder } from '../../routing/route-index';
 import type { Chance } from '../../util/environment';
@@ -13,20 +13,11 @@ import type { RouteTable } from '../../watchers/graph/route-table';
 
 /** Stands in where a route lists no clusters, since its filters run all the same. */
 const NO_CLUSTER: readonly WeightedCluster[] = [{ name: '', weight: 1, filterOverrides: {} }];
-const DEFAULTS: HttpForward = {};
 
 /** What happens to the requests of one route that go to one of its clusters. */
-export interface Plan {
+export interface Plan extends EditPlan {
   readonly table: RouteTable;
-  readonly route: Route;
-  readonly settings: HttpForward;
   readonly problem: string | undefined;
-  /** In the order in which they are applied. */
-  readonly requestEdits: readonly HeaderEdits[];
-  readonly responseEdits: readonly HeaderEdits[];
-  /** The weighted cluster's own. */
-  readonly hostRewrite: string | undefined;
-  readonly changesRequest: boolean;
   readonly mirrors: readonly Mirror[];
   readonly hashPolicies: readonly HttpHashPolicy[];
   readonly bufferLimitBytes: number | undefined;
@@ -57,28 +48,15 @@ class RoutePlans {
 }
 
 function createPlan(table: RouteTable, route: Route, cluster: WeightedCluster): Plan {
-  const { virtualHost, routeConfiguration } = table;
   const action = route.action.kind === 'forward' ? route.action : undefined;
-  const settings = action?.http ?? DEFAULTS;
-  const outer: (HttpLevel | undefined)[] = [route.http, virtualHost.http, routeConfiguration.http];
-  const levels = [cluster.http, ...outer];
-  // The last edit wins. Envoy applies a weighted cluster's first, whichever way the rest go.
-  const reversed = routeConfiguration.http?.mostSpecificEditWins;
-  const ordered = reversed ? [cluster.http, ...outer.toReversed()] : levels;
-  const requestEdits = ordered.flatMap(level => level?.requestHeaders ?? []);
-  const hostRewrite = cluster.http?.hostRewrite;
+  const levels = levelsOf(table, route, cluster);
+  const edits = planEdits(table, route, cluster);
   return {
+    ...edits,
     table,
-    route,
-    settings,
     problem: levels.find(level => level?.problem)?.problem,
-    requestEdits,
-    responseEdits: ordered.flatMap(level => level?.responseHeaders ?? []),
-    hostRewrite,
-    changesRequest:
-      requestEdits.length > 0 || !!(hostRewrite ?? settings.hostRewrite ?? settings.pathRewrite),
     mirrors: levels.find(level => level?.mirrors?.length)?.mirrors ?? NONE,
-    hashPolicies: settings.hashPolicies ?? action?.hashPolicies ?? NONE,
+    hashPolicies: edits.settings.hashPolicies ?? action?.hashPolicies ?? NONE,
     bufferLimitBytes: levels.find(level => level?.bufferLimitBytes !== undefined)?.bufferLimitBytes,
   };
 }

@@ -33,11 +33,10 @@ export interface HttpLevel {
   readonly mirrors?: readonly Mirror[];
   /** How much of a request's body is kept for retries and mirrors. */
   readonly bufferLimitBytes?: number;
-  /**
-   * Why a setting at this level cannot be honoured, which fails the HTTP requests that reach it.
-   * Set only under the profile `grpc`, where it must not cost gRPC calls their routes.
-   */
+  /** Why a setting at this level cannot be honoured, which fails the HTTP requests that reach it. */
   readonly problem?: string;
+  /** The same for gRPC calls, which many settings do not concern. */
+  readonly grpcProblem?: string;
 }
 
 export interface HttpRouteConfiguration extends HttpLevel {

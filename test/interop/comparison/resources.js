@@ -85,7 +85,7 @@ function listeners() {
       manager({ original_ip_detection_extensions: [{ name: 'x' }] }),
       /original_ip_detection/,
     ],
-    ['no filters', chain(), /router/],
+    ['no filters', chain(), ACK],
     ['a fault filter', chain(FAULT, ROUTER), ACK],
     ['an empty fault filter', manager(filters({ fault: fault() })), ACK],
     ['two fault filters', manager(filters({ one: abort(14), two: abort(13) })), ACK],

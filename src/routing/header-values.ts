@@ -1,19 +1,25 @@
 // Envoy's `%COMMAND%` operators in the values of added headers.
 import { hostname } from 'node:os';
-import type { ValuePart } from '../../resources/model/http';
-import type { HeaderList } from '../headers';
-import type { HttpRequest } from '../request';
-import type { Plan } from './plan';
+import type { ValuePart } from '../resources/model/http';
+import type { EditPlan } from './edit-plan';
+import type { RouteRequest } from './request';
+
+/** What the operators read of a request. */
+export interface DescribedRequest extends Pick<RouteRequest, 'peer' | 'clientAddress'> {
+  /** In Envoy's spelling. Unset is `HTTP/2`, as for a gRPC call. */
+  readonly protocol?: string;
+  firstHeader(name: string): string | undefined;
+}
 
 /** What is known of a request so far. */
 export interface Facts {
-  readonly request: HttpRequest;
-  readonly plan: Plan;
+  readonly request: DescribedRequest;
+  readonly plan: EditPlan;
   readonly cluster: string;
   /** That of the endpoint that answered. */
   readonly address?: string | undefined;
   readonly status?: number;
-  readonly response?: HeaderList;
+  readonly response?: { all(name: string): readonly string[] };
 }
 
 const NOT_IN_A_HEADER = /[^\t\x20-\x7e\x80-\xff]/g;
@@ -70,7 +76,7 @@ function operate(command: string, argument: string, facts: Facts): string | numb
     case 'UPSTREAM_CLUSTER':
       return bytesOf(facts.cluster);
     case 'PROTOCOL':
-      return request.protocol;
+      return request.protocol ?? 'HTTP/2';
     case 'HOSTNAME':
       return (ownHostname ??= bytesOf(hostname()));
     case 'ROUTE_NAME':

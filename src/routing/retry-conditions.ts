@@ -1,0 +1,77 @@
+// Whether the outcome of an attempt is one that a policy retries.
+import type { HttpRetry, Loss } from '../resources/model/http';
+import { matchesHeader } from './match';
+import type { EditableHeaders } from './header-edits';
+import type { RouteRequest } from './request';
+
+const GRPC_CONDITIONS = new Map([
+  ['1', 'cancelled'],
+  ['4', 'deadline-exceeded'],
+  ['8', 'resource-exhausted'],
+  ['13', 'internal'],
+  ['14', 'unavailable'],
+]);
+
+export function coversRequest(policy: HttpRetry, request: RouteRequest): boolean {
+  const { retries, conditions, requestHeaders } = policy;
+  if (policy.rules) return retries > 0;
+  if (retries === 0 || conditions.length === 0) return false;
+  return (
+    requestHeaders.length === 0 || requestHeaders.some(matcher => matchesHeader(matcher, request))
+  );
+}
+
+export function coversLoss({ conditions, rules }: HttpRetry, loss: Loss): boolean {
+  if (rules) return rules.coversLoss(loss);
+  return conditions.some(condition => {
+    switch (condition) {
+      case '5xx':
+      case 'gateway-error':
+      case 'reset':
+        return true;
+      case 'reset-before-request':
+        return loss === 'connect_failure' || loss === 'unsent';
+      case 'connect-failure':
+        return loss === 'connect_failure';
+      case 'refused-stream':
+        return loss === 'refused_stream';
+      default:
+        return false;
+    }
+  });
+}
+
+export function coversResponse(
+  policy: HttpRetry,
+  status: number,
+  headers: Pick<EditableHeaders, 'get' | 'all'>,
+): boolean {
+  const { conditions, rules } = policy;
+  if (rules) return rules.coversResponse(status, headers.get('grpc-status'));
+  // Another proxy's rate limit is retried only by name, whatever its status.
+  if (headers.get('x-envoy-ratelimited') !== undefined) {
+    return conditions.includes('envoy-ratelimited');
+  }
+  const grpcCondition = GRPC_CONDITIONS.get(headers.get('grpc-status') ?? '');
+  return conditions.some(condition => {
+    switch (condition) {
+      case '5xx':
+        return status >= 500 && status < 600;
+      case 'gateway-error':
+        return status >= 502 && status <= 504;
+      case 'retriable-4xx':
+        return status === 409;
+      case 'retriable-status-codes':
+        return policy.statuses.includes(status);
+      case 'retriable-headers':
+        return policy.responseHeaders.some(matcher =>
+          matchesHeader(matcher, {
+            headers,
+            header: name => (name === ':status' ? `${status}` : headers.get(name)),
+          }),
+        );
+      default:
+        return condition === grpcCondition;
+    }
+  });
+}
