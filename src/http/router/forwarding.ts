@@ -16,7 +16,7 @@ import { admit } from './listener-settings';
 import { chooseMirrors } from './mirrors';
 import type { RouterContext } from './passage';
 import type { Reply } from './reply';
-import { editRequest } from '../../routing/rewrite';
+import { editRequest } from './rewrite';
 
 /** A request that has passed its filters, made ready for its cluster. */
 export class RoutedForwarding implements Forwarding {

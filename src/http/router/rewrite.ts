@@ -1,1 +1,1 @@
-export { asTarget, rewrittenPath } from '../../routing/rewrite';
+export { asTarget, editRequest, rewrittenPath } from '../../routing/rewrite';
