@@ -64,6 +64,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     readonly path: string,
     private readonly metadata: Metadata,
     readonly channelId: number,
+    /** The channel's. */
+    readonly authority = '',
   ) {}
 
   get isGrpc(): boolean {

@@ -75,3 +75,22 @@ export function coversResponse(
     }
   });
 }
+
+/** How long a response asks its caller to wait, if the policy heeds that. */
+export function askedDelayMs(
+  { rateLimitedBackoff: backoff }: HttpRetry,
+  response: Pick<EditableHeaders, 'all'>,
+): number | undefined {
+  if (!backoff) return undefined;
+  for (const { name, format } of backoff.headers) {
+    const value = wholeNumber(response.all(name)[0]);
+    if (value === undefined) continue;
+    const ms = 1000 * (format === 'unix' ? value - Math.floor(Date.now() / 1000) : value);
+    if (ms >= 0 && ms <= backoff.maxMs) return ms;
+  }
+  return undefined;
+}
+
+export function wholeNumber(text: string | undefined): number | undefined {
+  return text !== undefined && /^\+?\d{1,15}$/.test(text.trim()) ? Number(text) : undefined;
+}

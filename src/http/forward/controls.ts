@@ -1,6 +1,7 @@
 // The `x-envoy-*` headers with which a trusted caller overrides its route's timeouts and retries.
 import type { HttpForward, HttpRetry } from '../../resources/model/http';
 import type { ValueMatcher } from '../../resources/model/matchers';
+import { wholeNumber } from '../../routing/retry-conditions';
 import type { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
 
@@ -94,6 +95,4 @@ function presenceOf(name: string): ValueMatcher {
   return { name: name.toLowerCase(), test, invert: false, missingIsEmpty: false };
 }
 
-export function wholeNumber(text: string | undefined): number | undefined {
-  return text !== undefined && /^\+?\d{1,15}$/.test(text.trim()) ? Number(text) : undefined;
-}
+export { wholeNumber };
