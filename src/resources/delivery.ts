@@ -1,4 +1,5 @@
 // The contract between a source, which moves bytes, and the store, which knows what they mean.
+import type { Timer } from '../util/clock';
 import type { XdsError } from '../util/errors';
 
 /** The name that subscribes to every resource of a type. */
@@ -28,6 +29,11 @@ export interface Feed {
   refetch(name: string): void;
   /** Leaves a name and asks for it again, for a server that sends only what is newly named. */
   rejoin?(name: string): void;
+  /**
+   * Calls back once the server is known to have been able to speak for the last `forMs`, so that its
+   * silence about a resource means something. Without this, it always does.
+   */
+  whenResponsive?(forMs: number, callback: () => void): Timer | undefined;
 }
 
 /** The store's side of one resource type. */
@@ -42,6 +48,10 @@ export interface Inbox {
   names(): string[];
   /** Whether the server has yet to say anything of some name. */
   awaitsAny(): boolean;
+  /** Whether anything would suffer from the server's silence: a value is lacking, or has a TTL. */
+  needsServer(): boolean;
+  /** Whether we want a resource, and have neither a value for it nor the server's last word. */
+  lacks(name: string): boolean;
   /** The version of every resource that we hold. */
   heldVersions(): Map<string, string>;
   /** The server is told which version we hold, so from now on its silence means that it agrees. */

@@ -58,6 +58,12 @@ export class XdsError extends Error {
   }
 }
 
+/** Whether an error says only that a source is out of reach, and nothing about a resource. */
+export function isOutage(error: XdsError | undefined): boolean {
+  if (error?.code !== 'RESOURCE_TIMEOUT') return error?.stage === 'connection';
+  return error.cause instanceof XdsError && isOutage(error.cause);
+}
+
 /** The message of anything that was thrown. */
 export function messageOf(error: unknown): string {
   try {

@@ -61,6 +61,17 @@ class MemoryCall {
   }
 }
 
+/** A call to a service that the server does not have, as the client's probe is. */
+class UnknownCall {
+  start(metadata, listener) {
+    listener.onReceiveStatus({ code: grpc.status.UNIMPLEMENTED, details: '' });
+  }
+
+  sendMessageWithContext() {}
+  halfClose() {}
+  startRead() {}
+}
+
 /** Stands in for grpc-js's `Channel` in the whole process. */
 class InMemory {
   uri = '127.0.0.1:1';
@@ -76,7 +87,9 @@ class InMemory {
       getConnectivityState() {
         return transport.server.isUp ? READY : TRANSIENT_FAILURE;
       }
-      createCall() {
+      watchConnectivityState() {}
+      createCall(method) {
+        if (!method.startsWith(ADS)) return new UnknownCall();
         return new MemoryCall(transport);
       }
       close() {

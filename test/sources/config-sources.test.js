@@ -388,7 +388,7 @@ for (const [isUp, code] of [
   [true, 'RESOURCE_NOT_FOUND'],
   [false, 'RESOURCE_TIMEOUT'],
 ]) {
-  t.test(`initial_fetch_timeout ends warming with the server ${isUp ? 'up' : 'down'}`, async t => {
+  t.test(`initial_fetch_timeout ends the wait with the server ${isUp ? 'up' : 'down'}`, async t => {
     const options = { serverFeatures: TRUSTED, profile: 'envoy', manualClock: true };
     const { controlPlane, client, xds, clock } = await startMesh(t, options);
     const other = await startControlPlane(t);
@@ -405,8 +405,9 @@ for (const [isUp, code] of [
     clock.advance(39_999);
     t.equal(await client.whoAnswers('orders'), 'blue', 'the old routes serve until then');
     clock.advance(1);
-    await client.untilFails('orders', isUp ? /within 40 s/ : /initial_fetch_timeout of 40 s/);
-    t.equal(errors.at(-1), code);
+    await until(() => errors.at(-1) === code);
+    if (isUp) await client.untilFails('orders', /within 40 s/);
+    else t.equal(await client.whoAnswers('orders'), 'blue', 'an outage fails no serving route');
 
     await other.push(endpoints('next', [await startBackend(t, 'green')]));
     if (!isUp) await other.restart();

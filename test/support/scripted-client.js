@@ -3,6 +3,7 @@ const { setImmediate: turn } = require('node:timers/promises');
 const { XdsClient, defineResourceType } = require('xds-mesh');
 const { ManualClock } = require('xds-mesh/testing');
 const { until } = require('./caller');
+const { probesAnswered } = require('./probes');
 const { ScriptedServer } = require('./scripted-server');
 
 const ProbeType = defineResourceType({ typeUrl: 'type.googleapis.com/test.Probe', decode: String });
@@ -78,7 +79,7 @@ class Scene {
   async advance(ms) {
     await turn();
     await this.clock.advance(ms);
-    await turn();
+    await probesAnswered();
   }
 
   /** Waits until the server has all that the client meant to send, and returns those of `type`. */

@@ -89,7 +89,11 @@ inBoth(
     const [c] = await scene.subscribe(NoteType, 'c');
     await expectExpiry(t, scene, a, 10_000);
     await scene.stream.push(NoteType, 'v1', [heartbeat('a', 10), heartbeat('c', 10)]);
-    await scene.advance(5000);
+    await scene.advance(1000);
+    t.strictSame([a.take(), c.take()], [[], []]);
+    await scene.advance(1000);
+    await (await scene.server.nextStream()).next(NoteType);
+    await scene.advance(15_000);
     t.strictSame([a.take(), c.take()], [[], ['RESOURCE_NOT_FOUND']]);
   },
 );
@@ -136,21 +140,20 @@ inSotw(t, 'a server that sends no versions can still delete everything', async (
   t.strictSame(a.take().slice(0, 2), ['a=1', '-a']);
 });
 
-inSotw(
-  t,
-  'a heartbeat fetches what expired under a wildcard and is named since',
-  async (t, scene) => {
-    await scene.subscribe(NoteType, '*');
-    await scene.stream.push(NoteType, 'v1', [note('a', '1', ttl(10))]);
-    await scene.advance(10_000);
-    scene.watch(NoteType, 'a');
-    for (const waitMs of [0, 15_000]) {
+for (const waitMs of [0, 15_000])
+  inSotw(
+    t,
+    `a heartbeat fetches what expired under a wildcard and was named ${waitMs} ms ago`,
+    async (t, scene) => {
+      await scene.subscribe(NoteType, '*');
+      await scene.stream.push(NoteType, 'v1', [note('a', '1', ttl(10))]);
+      await scene.advance(10_000);
+      scene.watch(NoteType, 'a');
       await scene.advance(waitMs);
       const ack = await scene.stream.push(NoteType, 'v1', [heartbeat('a', 10)]);
-      t.equal(ack.versionInfo, '', `it asks for everything again, ${waitMs} ms into the watch`);
-    }
-  },
-);
+      t.equal(ack.versionInfo, '', 'it asks for everything again');
+    },
+  );
 
 inSotw(t, 'a heartbeat among full resources counts as present', async (t, scene) => {
   const [a, b] = await holdBoth(scene);
@@ -190,5 +193,7 @@ inBoth(t, 'thousands of TTLs share one timer, and expire in order', async (t, sc
     removed,
     seconds.sort((a, b) => a - b).map(s => `-${s}`),
   );
+  await scene.stream.push(NoteType, 'v2', []);
+  await scene.advance(60_000);
   await until(() => scene.clock.pending === 0);
 });

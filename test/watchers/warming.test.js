@@ -7,6 +7,7 @@ const { cluster, endpoints, listener, route, routes, service } = require('xds-me
 const { startBackend, startBackends } = require('../support/backend');
 const { until } = require('../support/caller');
 const { startMesh, testBothVariants } = require('../support/mesh');
+const { probesAnswered } = require('../support/probes');
 
 const clusterOf = backend => [cluster(backend.name), endpoints(backend.name, [backend])];
 const under = (prefix, to) => route(to, { match: { prefix } });
@@ -190,6 +191,7 @@ t.test('new routes take over once their missing cluster has timed out', async t 
   t.equal(await client.whoAnswers('orders'), 'blue');
 
   clock.advance(15_000);
+  await probesAnswered();
   t.equal(await client.whoAnswers('orders'), 'green');
 });
 

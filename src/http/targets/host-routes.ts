@@ -1,7 +1,7 @@
 import type { RouteConfiguration, VirtualHost } from '../../resources/model/routes';
 import { VirtualHostType } from '../../resources/on-demand-types';
 import { matchHost, noVirtualHost } from '../../routing/domains';
-import type { XdsError } from '../../util/errors';
+import { isOutage, type XdsError } from '../../util/errors';
 import { Grace } from '../../watchers/graph/grace';
 import type { RouteGraph } from '../../watchers/graph/route-graph';
 import type { RouteTable } from '../../watchers/graph/route-table';
@@ -159,7 +159,7 @@ export class HostRoutes extends Pending implements TableUser {
       if (!this.grace.over) return;
     }
     this.endGrace();
-    if (this.served && (!error || error.stage === 'connection')) return;
+    if (this.served && (!error || isOutage(error))) return;
     const isAbsent = error?.code === 'RESOURCE_NOT_FOUND' || error?.code === 'RESOURCE_REMOVED';
     this.fail(isAbsent ? noVirtualHost(routes, this.name, error) : error);
   }

@@ -17,6 +17,11 @@ export class BackgroundCredentials extends ChannelCredentials {
     super();
   }
 
+  /** On the connections that are open. */
+  get bytesRead(): number {
+    return [...this.sockets].reduce((sum, socket) => sum + socket.bytesRead, 0);
+  }
+
   /** grpc-js has no way to give up on a handshake that is never answered. */
   destroySockets(): void {
     for (const socket of this.sockets) socket.destroy();

@@ -27,7 +27,9 @@ export class DeltaFeed extends TypeFeed {
     // An expired resource is simply missing from the next stream's initial versions.
   }
 
-  refetch(name: string): void {
+  protected askAgain(name: string): void {
+    // Naming what only the wildcard covers would leave us subscribed to it.
+    if (this.inbox.wildcard) return;
     this.unsubscribe(name);
     this.subscribe(name);
   }

@@ -116,6 +116,10 @@ export class DiscoveryStream implements Source, Carrier {
     this.open();
   }
 
+  whenResponsive(forMs: number, callback: () => void): Timer | undefined {
+    return this.stream?.whenResponsive(forMs, callback);
+  }
+
   send(encode: (node: Node | undefined) => Uint8Array): void {
     this.stream?.write(encode(this.sentNode ? undefined : this.node));
     this.sentNode = true;
@@ -142,6 +146,7 @@ export class DiscoveryStream implements Source, Carrier {
       opened: () => this.opened(),
       received: bytes => this.received(bytes),
       ended: end => this.ended(end),
+      isWaiting: () => [...this.feeds.values()].some(({ inbox }) => inbox.needsServer()),
     });
   }
 
@@ -158,6 +163,7 @@ export class DiscoveryStream implements Source, Carrier {
     this.flushing = undefined;
     const feeds = [...this.feeds.values()];
     for (const feed of feeds) if (this.state === 'connected') feed.flush();
+    this.stream?.expect();
     if (feeds.some(({ inbox }) => inbox.wanted)) {
       this.idleTimer?.cancel();
       this.idleTimer = undefined;
@@ -231,7 +237,9 @@ export class DiscoveryStream implements Source, Carrier {
       this.backoff.reset();
       this.forgetFailure();
     }
-    this.retry(wasGood ? undefined : describeStreamEnd(end, this.channel.config, this.method));
+    // However well it had worked, a server that has fallen silent is news.
+    const isFailure = !wasGood || !end.connected;
+    this.retry(isFailure ? describeStreamEnd(end, this.channel.config, this.method) : undefined);
   }
 
   /** Opens another stream: after a backoff if this one failed, otherwise as soon as is polite. */

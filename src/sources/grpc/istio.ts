@@ -37,6 +37,7 @@ export function withPortCheck(feed: TypeFeed, log: Log): Feed {
     unsubscribe: name => feed.unsubscribe(name),
     lapsed: () => feed.lapsed(),
     refetch: name => feed.refetch(name),
+    whenResponsive: (forMs, callback) => feed.whenResponsive(forMs, callback),
   };
 }
 

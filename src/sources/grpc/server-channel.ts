@@ -1,4 +1,4 @@
-import { Channel, type ChannelOptions, connectivityState, Metadata, status } from '@grpc/grpc-js';
+import { type ChannelOptions, connectivityState, Metadata, status } from '@grpc/grpc-js';
 import type { ChannelCredentials } from '@grpc/grpc-js';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
@@ -9,6 +9,8 @@ import type { Authorization, Authorizer } from '../credentials/authorizer';
 import type { TokenError } from '../credentials/token-source';
 import type { ServerConfig } from '../server-config';
 import { BackgroundCredentials } from './background-credentials';
+import { type Dependant, Liveness, SILENCE } from './liveness';
+import { ServiceChannel } from './service-channel';
 
 const CONNECT_TIMEOUT_MS = 20_000;
 /** A server that sends but never reads would otherwise grow our queue of answers without end. */
@@ -28,7 +30,7 @@ const DEFAULT_OPTIONS: ChannelOptions = {
 const UNBUFFERED: ChannelOptions = { 'grpc.per_rpc_retry_buffer_size': 0 };
 
 export interface StreamEnd {
-  /** False if the server was never reached. */
+  /** False if the server was never reached, or has fallen silent. */
   readonly connected: boolean;
   readonly code: status;
   readonly details: string;
@@ -41,15 +43,36 @@ export interface StreamHandler {
   received(message: Buffer): void;
   /** Not called after `cancel`. */
   ended(end: StreamEnd): void;
+  /**
+   * Whether something is waiting for a message. While it is, a server that answers nothing at all is
+   * given up on within 30 s: its streams end as not `connected`, and the next has a new connection.
+   */
+  isWaiting?(): boolean;
+}
+
+interface Connection {
+  readonly channel: ServiceChannel;
+  readonly credentials: BackgroundCredentials;
+  liveness?: Liveness;
+}
+
+/** What a stream needs of its ServerChannel. */
+interface StreamOwner {
+  /** Whether the server fell silent, so that connecting to it proves nothing. */
+  readonly isSuspect: boolean;
+  /** Of the connection that has just been found ready. */
+  liveness(): Liveness;
+  answered(): void;
 }
 
 /** The connection to one management server, shared by its streams. */
 export class ServerChannel {
-  private link: { channel: Channel; credentials: BackgroundCredentials } | undefined;
+  private link: Connection | undefined;
   private authorizer: Authorizer | undefined;
   private readonly streams = new Set<Stream>();
   private turn = 0;
   private retired = false;
+  private isSuspect = false;
 
   constructor(
     readonly config: ServerConfig,
@@ -79,8 +102,12 @@ export class ServerChannel {
     });
     try {
       this.authorizer ??= createAuthorizer(this.config, this.env);
-      this.link ??= this.connect();
-      stream.startWhenSettled(this.link.channel, method, this.authorizer);
+      const link = (this.link ??= this.connect());
+      stream.startWhenSettled(link.channel, method, this.authorizer, {
+        isSuspect: this.isSuspect,
+        liveness: () => this.livenessOf(link),
+        answered: () => (this.isSuspect = false),
+      });
     } catch (error) {
       queueMicrotask(() => stream.fail(messageOf(error)));
     }
@@ -100,7 +127,22 @@ export class ServerChannel {
     this.disconnect();
   }
 
-  private connect(): NonNullable<ServerChannel['link']> {
+  private livenessOf(link: Connection): Liveness {
+    if (link.liveness?.isCurrent) return link.liveness;
+    const { channel, credentials } = link;
+    const giveUp = (): void => {
+      this.isSuspect = true;
+      this.link = undefined;
+      // The handlers may open streams, which belong to the next connection.
+      for (const stream of [...this.streams]) stream.abandon();
+      credentials.destroySockets();
+      channel.close();
+    };
+    const bytesRead = (): number => credentials.bytesRead;
+    return (link.liveness = new Liveness(channel, bytesRead, this.env.clock, giveUp));
+  }
+
+  private connect(): Connection {
     const credentials = new BackgroundCredentials(
       this.credentials ?? createServerCredentials(this.config, this.env),
     );
@@ -112,14 +154,17 @@ export class ServerChannel {
         this.turn++,
       );
     const options = { ...DEFAULT_OPTIONS, ...this.options, ...target?.options, ...UNBUFFERED };
-    return { channel: new Channel(target?.uri ?? uri, credentials, options), credentials };
+    return { channel: new ServiceChannel(target?.uri ?? uri, credentials, options), credentials };
   }
 }
 
 /** A bidirectional stream of raw messages. */
-export class Stream {
+export class Stream implements Dependant {
   timeout: Timer | undefined;
-  private call: ReturnType<Channel['createCall']> | undefined;
+  private channel: ServiceChannel | undefined;
+  private call: ReturnType<ServiceChannel['createCall']> | undefined;
+  private liveness: Liveness | undefined;
+  private vetting: Timer | undefined;
   private connected = false;
   private over = false;
   /** grpc-js takes one message at a time. The first here is the one being written. */
@@ -132,7 +177,13 @@ export class Stream {
   ) {}
 
   /** A call waiting on a connecting channel would keep the process alive, so we wait instead. */
-  startWhenSettled(channel: Channel, method: string, authorizer: Authorizer | undefined): void {
+  startWhenSettled(
+    channel: ServiceChannel,
+    method: string,
+    authorizer: Authorizer | undefined,
+    owner: StreamOwner,
+  ): void {
+    this.channel = channel;
     const check = (): void => {
       if (this.over) return;
       const state = channel.getConnectivityState(true);
@@ -140,8 +191,16 @@ export class Stream {
         return channel.watchConnectivityState(state, Infinity, () => queueMicrotask(check));
       }
       // On a failed channel the call ends at once, which is the only way to learn the reason.
-      this.connected = state === connectivityState.READY;
-      if (!authorizer || !this.connected) return this.start(channel, method);
+      if (state !== connectivityState.READY) return this.start(channel, method);
+      this.liveness = owner.liveness();
+      if (this.handler.isWaiting) this.liveness.add(this);
+      if (owner.isSuspect) this.vetting = this.liveness.whenResponsive(0, authorize);
+      else authorize();
+    };
+    const authorize = (): void => {
+      owner.answered();
+      this.connected = true;
+      if (!authorizer) return this.start(channel, method);
       authorizer.authorize().then(
         authorization => {
           if (!this.over) this.start(channel, method, authorization);
@@ -177,16 +236,43 @@ export class Stream {
     this.finish();
   }
 
-  fail(details: string, code = status.UNAVAILABLE): void {
-    if (this.finish()) this.handler.ended({ connected: this.connected, code, details });
+  /** See `Liveness.whenResponsive`. For an open stream whose handler has `isWaiting`. */
+  whenResponsive(forMs: number, callback: () => void): Timer | undefined {
+    return this.liveness?.whenResponsive(forMs, callback);
   }
 
-  private start(channel: Channel, method: string, authorization?: Authorization): void {
+  /** For a handler whose `isWaiting` may have turned true other than by a message. */
+  expect(): void {
+    this.liveness?.wake();
+  }
+
+  isWaiting(): boolean {
+    return this.handler.isWaiting?.() ?? false;
+  }
+
+  stranded(): void {
+    this.fail('the server is closing the connection', status.OK);
+  }
+
+  /** The server has fallen silent. */
+  abandon(): void {
+    this.connected = false;
+    this.fail(SILENCE);
+  }
+
+  fail(reason: string, code = status.UNAVAILABLE): void {
+    const { connected, channel } = this;
+    const details = connected || !channel ? reason : channel.explain(reason);
+    if (this.finish()) this.handler.ended({ connected, code, details });
+  }
+
+  private start(channel: ServiceChannel, method: string, authorization?: Authorization): void {
     if (this.connected) this.timeout?.cancel();
     this.call = channel.createCall(method, Infinity, null, null, null);
     this.call.start(authorization?.metadata ?? new Metadata(), {
       onReceiveMetadata: () => undefined,
       onReceiveMessage: (message: Buffer) => {
+        this.liveness?.heard();
         if (!this.over) this.handler.received(message);
       },
       onReceiveStatus: ({ code, details }) =>
@@ -212,6 +298,8 @@ export class Stream {
     if (this.over) return false;
     this.over = true;
     this.timeout?.cancel();
+    this.vetting?.cancel();
+    this.liveness?.delete(this);
     this.call?.cancelWithStatus(status.CANCELLED, 'The client closed the stream');
     this.onOver(!this.connected);
     return true;

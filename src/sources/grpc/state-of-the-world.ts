@@ -42,7 +42,7 @@ export class StateOfTheWorldFeed extends TypeFeed {
     this.resendOnNextStream = true;
   }
 
-  refetch(): void {
+  protected askAgain(): void {
     this.wantsResend = true;
   }
 

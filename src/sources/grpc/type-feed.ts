@@ -5,6 +5,9 @@ import type { Node } from '../../wire/requests';
 
 const FIRST_NACK_DELAY_MS = 50;
 const MAX_NACK_DELAY_MS = 2000;
+/** How long a server has to send a resource again on the same stream. It doubles while none comes. */
+const FIRST_REFETCH_MS = 2000;
+const MAX_REFETCH_MS = 300_000;
 
 /** What a feed needs of the stream that carries it. */
 export interface Carrier {
@@ -13,7 +16,8 @@ export interface Carrier {
   wake(): void;
   /** Ends the stream and opens another. */
   restart(): void;
-  /** `encode` is given the node only for a stream's first request. */
+  whenResponsive(forMs: number, callback: () => void): Timer | undefined;
+  /** `encode` is given the node if this request is to carry it. */
   send(encode: (node: Node | undefined) => Uint8Array): void;
 }
 
@@ -32,6 +36,9 @@ export abstract class TypeFeed implements Feed {
   applying = false;
   private lastNack: { key: string; delayMs: number } | undefined;
   private heldBack: { answer: Answer; timer: Timer } | undefined;
+  /** Resources that the server is renewing, and that we lack. */
+  private owed: { names: Set<string>; timer: Timer } | undefined;
+  private refetchMs = FIRST_REFETCH_MS;
 
   constructor(
     readonly inbox: Inbox,
@@ -41,7 +48,8 @@ export abstract class TypeFeed implements Feed {
   abstract subscribe(name: string): void;
   abstract unsubscribe(name: string): void;
   abstract lapsed(): void;
-  abstract refetch(name: string): void;
+  /** Asks on the same stream, in a way that only some servers heed. */
+  protected abstract askAgain(name: string): void;
   protected abstract hasChanges(): boolean;
   protected abstract sendChanges(): void;
   protected abstract sendAnswer(answer: Answer): void;
@@ -49,11 +57,37 @@ export abstract class TypeFeed implements Feed {
   /** Sees each response before it is applied. */
   received?(update: Update): void;
 
+  /** Every server sends a resource on a new stream that does not claim to hold it. */
+  refetch(name: string): void {
+    this.askAgain(name);
+    const names = this.owed?.names ?? new Set();
+    names.add(name);
+    this.owed ??= {
+      names,
+      timer: this.carrier.clock.after(this.refetchMs, () => {
+        this.owed = undefined;
+        const isLacking = [...names].some(each => this.inbox.lacks(each));
+        this.refetchMs = isLacking
+          ? Math.min(2 * this.refetchMs, MAX_REFETCH_MS)
+          : FIRST_REFETCH_MS;
+        if (!isLacking) return;
+        this.lapsed();
+        this.carrier.restart();
+      }),
+    };
+  }
+
+  whenResponsive(forMs: number, callback: () => void): Timer | undefined {
+    return this.carrier.whenResponsive(forMs, callback);
+  }
+
   /** Forgets all that belongs to one stream. */
   reset(): void {
     this.started = false;
     this.applying = false;
     this.takeHeldBack();
+    this.owed?.timer.cancel();
+    this.owed = undefined;
   }
 
   /** Sends what has changed in the subscription. */

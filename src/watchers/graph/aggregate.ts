@@ -1,7 +1,7 @@
 import type { Cluster } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
 import type { Environment } from '../../util/environment';
-import { XdsError } from '../../util/errors';
+import { isOutage, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { Resources } from '../store/store';
 import { type CellOwner, ClusterCell } from './cluster-cell';
@@ -73,7 +73,7 @@ export class Aggregate implements CellOwner {
     );
     if (members.length === 0) return undefined;
     // Members that only lack the control plane leave the aggregate as unsettled as they are.
-    const outage = members.find(({ error }) => error?.stage === 'connection')?.error;
+    const outage = members.find(({ error }) => isOutage(error))?.error;
     return outage && members.every(({ error }) => error) ? outage : members;
   }
 

@@ -2,7 +2,7 @@ import type { Cluster } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
 import { ClusterType } from '../../resources/types';
 import type { Environment } from '../../util/environment';
-import { XdsError } from '../../util/errors';
+import { isOutage, XdsError } from '../../util/errors';
 import type { Subscriber, Subscription } from '../store/entry';
 import type { Resources } from '../store/store';
 import type { Aggregate } from './aggregate';
@@ -43,7 +43,7 @@ export class ClusterCell implements Subscriber<unknown> {
 
   /** Whether it has a value, or an error that is about it and not about the control plane. */
   get settled(): boolean {
-    return this.resolved !== undefined && this.resolved.error?.stage !== 'connection';
+    return this.resolved !== undefined && !isOutage(this.resolved.error);
   }
 
   /** Whether the Cluster has arrived, though its endpoints may not have. */
@@ -122,7 +122,7 @@ export class ClusterCell implements Subscriber<unknown> {
     // A member that becomes an aggregate is warm once its own members have taken its place.
     const isWarm =
       found instanceof XdsError
-        ? found.stage !== 'connection'
+        ? !isOutage(found)
         : found && !(found.members && this.owner.isLeaf?.(this));
     if (!isWarm && this.canServe(old)) return old;
     this.next = undefined;

@@ -4,7 +4,7 @@ import type { ExtensionConfig, ExtensionSource } from '../../resources/model/ext
 import type { HttpFilter, Listener } from '../../resources/model/routes';
 import { ExtensionConfigType } from '../../resources/types';
 import type { Runtime } from '../../util/environment';
-import { XdsError } from '../../util/errors';
+import { isOutage, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { Subscriber, Subscription } from '../store/entry';
 import type { ListenerLink, ListenerOwner } from './extensions';
@@ -146,7 +146,7 @@ class Version {
   isWarm(hasPredecessor: boolean): boolean {
     return this.links.every(({ wanted, subscription: { value, error } }) => {
       if (value || !wanted.warms) return true;
-      return error !== undefined && !(hasPredecessor && error.stage === 'connection');
+      return error !== undefined && !(hasPredecessor && isOutage(error));
     });
   }
 

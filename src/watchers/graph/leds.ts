@@ -1,7 +1,7 @@
 import { addressesOf } from '../../resources/endpoints';
 import { LbEndpointCollectionType, LbEndpointType } from '../../resources/leds-types';
 import type { Endpoint, Endpoints, LedsConfig } from '../../resources/model/clusters';
-import type { XdsError } from '../../util/errors';
+import { isOutage, type XdsError } from '../../util/errors';
 import type { Subscriber, Subscription } from '../store/entry';
 import type { Resources } from '../store/store';
 
@@ -93,5 +93,5 @@ function keyOf({ name, source }: LedsConfig): string {
 }
 
 function hasAnswered(collection: Collection): boolean {
-  return collection.covered().some(each => each.value ?? each.error?.stage === 'resource');
+  return collection.covered().some(({ value, error }) => value ?? (error && !isOutage(error)));
 }

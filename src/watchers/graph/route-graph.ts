@@ -5,7 +5,7 @@ import { VirtualHostType } from '../../resources/on-demand-types';
 import { RouteConfigurationType } from '../../resources/types';
 import { findVirtualHost } from '../../resources/virtual-hosts';
 import type { Environment } from '../../util/environment';
-import { XdsError } from '../../util/errors';
+import { isOutage, XdsError } from '../../util/errors';
 import { SmallMap } from '../../util/small-map';
 import { listSome, quote } from '../../util/text';
 import type { Resources } from '../store/store';
@@ -190,7 +190,7 @@ export abstract class RouteGraph implements Routing, CellOwner {
     if (this.warming && this.warming.table.origin.routes?.name !== this.routes?.name) {
       this.replace(this.table, undefined);
     }
-    if (!error || error.stage === 'connection') {
+    if (!error || isOutage(error)) {
       this.awaitingRoutes = true;
       return;
     }

@@ -1,5 +1,6 @@
 import type { ConnectionManager, Listener } from '../../resources/model/routes';
 import type { ScopedRouteConfiguration, ScopedRoutes } from '../../resources/model/scopes';
+import { isOutage } from '../../util/errors';
 import type { ClusterCell } from './cluster-cell';
 import { RouteGraph } from './route-graph';
 import type { RouteTable } from './route-table';
@@ -37,7 +38,7 @@ export class ScopeGraph extends RouteGraph {
   /** Whether all that it has asked for has a value, or an error of its own. */
   get settled(): boolean {
     const { active, table, error } = this;
-    if (!table) return !active || (error !== undefined && error.stage !== 'connection');
+    if (!table) return !active || (error !== undefined && !isOutage(error));
     return [...table.cells.values()].every(cell => cell.settled);
   }
 

@@ -69,7 +69,14 @@ export class Entry<T> implements ResourceState<T> {
   /** Runs while we wait for the server to send it. */
   absenceTimer: Timer | undefined;
   /** Envoy's `initial_fetch_timeout`, which takes the place of that wait until the first answer. */
-  deadline: { readonly at: number; readonly timer: Timer | undefined } | undefined;
+  deadline:
+    | {
+        readonly at: number;
+        readonly timer: Timer | undefined;
+        /** Set once it has passed, for if the server turns out not to be there. */
+        readonly overdue?: () => void;
+      }
+    | undefined;
 
   constructor(
     readonly name: string,

@@ -274,12 +274,12 @@ export class Intake<T> implements RepeatHolder {
   }
 
   private heartbeat(resource: Delivered): void {
-    const { table, update } = this;
+    const { table } = this;
     this.heartbeats++;
     const name = canonicalName(resource.name);
     const entry = table.entries.get(name);
     if (entry) this.renew(entry, resource);
-    else if (table.wildcard && update.stateOfTheWorld) table.feed.refetch(resource.name);
+    else if (table.lacks(name)) table.feed.refetch(resource.name);
     for (const holder of this.aliases?.holders(name) ?? [])
       this.byRealName.push([holder, resource]);
   }
@@ -293,7 +293,7 @@ export class Intake<T> implements RepeatHolder {
     if (!held) {
       // It may also have expired before this watch began. Delta would have sent it again for that.
       const isOwed = update.stateOfTheWorld
-        ? entry.status !== 'NACKED' && entry.status !== 'RECEIVED_ERROR'
+        ? table.lacks(entry.name)
         : entry.ownError?.code === 'RESOURCE_EXPIRED';
       if (isOwed) table.feed.refetch(entry.name);
     } else if (

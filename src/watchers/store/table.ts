@@ -9,7 +9,7 @@ import type { ResourceType } from '../../resources/resource-type';
 import type { ValidationContext } from '../../resources/validation';
 import { canonicalName } from '../../resources/xdstp';
 import type { Environment } from '../../util/environment';
-import { XdsError, type XdsErrorCode } from '../../util/errors';
+import { isOutage, XdsError, type XdsErrorCode } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
 import { SmallSet } from '../../util/small-set';
 import { quote } from '../../util/text';
@@ -55,6 +55,8 @@ export class Table<T> implements Inbox {
   private readonly abandoned = new Set<string>();
   private responses = 0;
   private forgotSecret = false;
+  /** Since the last response. What only a wildcard covered leaves no entry to show it. */
+  private hasExpiries = false;
 
   constructor(
     readonly type: ResourceType<T>,
@@ -130,6 +132,20 @@ export class Table<T> implements Inbox {
     return false;
   }
 
+  needsServer(): boolean {
+    if (this.wildcard && (!this.wildcardAnswered || this.hasExpiries)) return true;
+    for (const { held, status } of this.entries.values()) {
+      if (held ? held.ttl : status !== 'ACKED') return true;
+    }
+    return false;
+  }
+
+  lacks(name: string): boolean {
+    const entry = this.entries.get(canonicalName(name));
+    if (!entry) return this.wildcard || this.globs?.over(canonicalName(name)) !== undefined;
+    return !entry.held && entry.status !== 'NACKED' && entry.status !== 'RECEIVED_ERROR';
+  }
+
   heldVersions(): Map<string, string> {
     const versions = new Map<string, string>();
     for (const { name, held } of this.entries.values()) if (held) versions.set(name, held.version);
@@ -152,7 +168,7 @@ export class Table<T> implements Inbox {
     const waitMs = resourceTimerIsTransient ? TRANSIENT_ABSENCE_MS : ABSENCE_MS;
     for (const entry of this.unrequested) {
       if (entry.deadline) continue;
-      entry.absenceTimer ??= this.env.clock.after(waitMs, () => this.giveUp(entry, waitMs));
+      entry.absenceTimer ??= this.env.clock.after(waitMs, () => this.suspect(entry, waitMs));
     }
     this.unrequested.clear();
   }
@@ -165,6 +181,7 @@ export class Table<T> implements Inbox {
   applied(): void {
     const firstForWildcard = this.wildcard && !this.wildcardAnswered;
     this.wildcardAnswered = this.wildcard;
+    this.hasExpiries = false;
     this.standing.answered();
     this.monitor?.answered(this.typeUrl, firstForWildcard);
     for (const subscriber of this.everything ?? []) subscriber.listed?.();
@@ -188,10 +205,11 @@ export class Table<T> implements Inbox {
     for (const entry of this.entries.values()) {
       entry.stopWaiting();
       if (entry.held) entry.stopDeadline();
-      if (entry.status === 'REQUESTED') this.unrequested.add(entry);
+      if (entry.status === 'REQUESTED' || isOutage(entry.ownError)) this.unrequested.add(entry);
     }
+    if (error) this.connectionError = error;
+    for (const { deadline } of [...this.entries.values()]) deadline?.overdue?.();
     if (!error) return;
-    this.connectionError = error;
     for (const entry of [...this.entries.values()]) {
       this.revive(entry);
       if (!entry.ownError) tell(entry.subscribers, 'error', entry);
@@ -248,6 +266,7 @@ export class Table<T> implements Inbox {
     entry.expiryTimer = clock.after(ttl.expiresAt - clock.now(), () => {
       const problem = `expired: ${this.origin} did not renew it within its TTL of ${ttl.ms / 1000} s`;
       const error = this.error('RESOURCE_EXPIRED', entry, problem);
+      this.hasExpiries = true;
       this.env.reporter?.expired(this.standing.server, this.typeUrl, entry.name, error);
       this.fail(entry, 'DOES_NOT_EXIST', error, true);
     });
@@ -298,16 +317,22 @@ export class Table<T> implements Inbox {
     const { clock } = this.env;
     const at = timeoutMs ? clock.now() + timeoutMs : Infinity;
     if (entry.deadline && entry.deadline.at <= at) return;
-    const expire = (): void => {
+    const timeOut = (): void => {
       entry.deadline = undefined;
-      const isAsked = !this.unrequested.has(entry) && !this.connectionError;
-      if (isAsked) return this.giveUp(entry, timeoutMs);
       if (entry.held) return;
-      const cause = this.connectionError;
+      const known = this.connectionError;
       const problem =
         `did not come from ${this.origin} within the initial_fetch_timeout of ` +
-        `${timeoutMs / 1000} s${cause ? `. ${cause.message}` : ''}`;
+        `${timeoutMs / 1000} s${known ? `. ${known.message}` : ''}`;
+      const cause = known ?? new XdsError('SERVER_UNREACHABLE', `${this.origin} has not answered`);
       this.fail(entry, 'TIMEOUT', this.error('RESOURCE_TIMEOUT', entry, problem, cause), false);
+      // Only a server that has been asked can show that there is no such resource.
+      if (this.entries.get(entry.name) === entry) this.unrequested.add(entry);
+    };
+    const expire = (): void => {
+      if (this.unrequested.has(entry) || this.connectionError) return timeOut();
+      entry.deadline = { at, timer: undefined, overdue: timeOut };
+      this.suspect(entry, timeoutMs);
     };
     entry.stopDeadline();
     entry.deadline = { at, timer: timeoutMs ? clock.after(timeoutMs, expire) : undefined };
@@ -323,6 +348,14 @@ export class Table<T> implements Inbox {
     if (!this.feed.answersEverySubscription) this.settle(entry, 'ACKED', undefined);
     this.hold(entry, held);
     this.notify('update', entry);
+  }
+
+  /** The wait is over, but a server that is frozen or gone has not said that there is nothing. */
+  private suspect(entry: Entry<T>, waitedMs: number): void {
+    const giveUp = (): void => this.giveUp(entry, waitedMs);
+    entry.stopWaiting();
+    if (this.feed.whenResponsive) entry.absenceTimer = this.feed.whenResponsive(waitedMs, giveUp);
+    else giveUp();
   }
 
   private giveUp(entry: Entry<T>, waitedMs: number): void {

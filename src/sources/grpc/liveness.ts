@@ -1,0 +1,160 @@
+import { type Channel, connectivityState, Metadata } from '@grpc/grpc-js';
+import { type Clock, systemClock, type Timer } from '../../util/clock';
+
+/** Any status will do for an answer, so the server need not have this service. */
+const PROBE_METHOD = '/grpc.health.v1.Health/Check';
+/** Silence is counted in ticks, so that a stall of ours, however long, counts as one. */
+const TICK_MS = 3000;
+const TICKS_BEFORE_PROBE = 2;
+const TICKS_FOR_ANSWER = 6;
+/** More in one tick than pings and window updates account for, so a message is on its way. */
+const TRANSFER_BYTES = 1024;
+/** Real time between a probe's ticks, so that a clock that a test moves cannot outrun the network. */
+const TRAVEL_MS = 50;
+
+export const SILENCE = `it has not answered for ${(TICKS_FOR_ANSWER * TICK_MS) / 1000} s`;
+
+/** A stream that wants to know that its server is there. */
+export interface Dependant {
+  isWaiting(): boolean;
+  /** The server has sent GOAWAY, so no probe can follow this stream to it. */
+  stranded(): void;
+}
+
+/**
+ * Notices within 28 s that the server on one connection has fallen silent, if something is waiting
+ * on it. It asks with a small RPC, since Go and Java servers disconnect a client that sends an
+ * HTTP/2 ping more often than every five minutes, and a proxy would answer a ping itself.
+ */
+export class Liveness {
+  /** False once the channel would put a new call on another connection. */
+  isCurrent = true;
+  private readonly dependants = new Set<Dependant>();
+  private readonly waiters = new Set<() => void>();
+  private timer: Timer | undefined;
+  private isProbing = false;
+  /** In a row, with no sign of life. Sending a probe starts the count again. */
+  private quietTicks = 0;
+  private heardMessage = false;
+  private lastBytesRead: number;
+  /** Whether the probe has been out for a whole tick. */
+  private isLagging = false;
+  /** When the server last came out of a pause, or was last in the middle of a long message. */
+  private responsiveSince = -Infinity;
+
+  /** `channel` must be ready. */
+  constructor(
+    private readonly channel: Channel,
+    private readonly bytesRead: () => number,
+    private readonly clock: Clock,
+    private readonly onSilence: () => void,
+  ) {
+    this.lastBytesRead = bytesRead();
+    channel.watchConnectivityState(connectivityState.READY, Infinity, () => {
+      this.isCurrent = false;
+    });
+  }
+
+  add(dependant: Dependant): void {
+    this.dependants.add(dependant);
+    this.wake();
+  }
+
+  /** A dependant may have begun to wait. No timer runs on a quiet connection while none does. */
+  wake(): void {
+    if (!this.timer) this.schedule();
+  }
+
+  delete(dependant: Dependant): void {
+    if (!this.dependants.delete(dependant) || this.dependants.size > 0) return;
+    this.timer?.cancel();
+    this.timer = undefined;
+  }
+
+  /** A message has come on some stream. */
+  heard(): void {
+    this.heardMessage = true;
+    this.wake();
+  }
+
+  /**
+   * For a dependant that is to read something into the server's silence. Calls back once the server
+   * has answered a probe, and has had `forMs` to speak since it was last seen to be held up.
+   */
+  whenResponsive(forMs: number, callback: () => void): Timer {
+    let timer: Timer | undefined;
+    const ask = (): void => {
+      this.waiters.add(answered);
+      this.probe();
+    };
+    const answered = (): void => {
+      const leftMs = this.responsiveSince + forMs - this.clock.now();
+      if (leftMs > 0) timer = this.clock.after(leftMs, ask);
+      else callback();
+    };
+    ask();
+    return {
+      cancel: () => {
+        this.waiters.delete(answered);
+        timer?.cancel();
+      },
+    };
+  }
+
+  private schedule(): void {
+    this.timer?.cancel();
+    const wait = (): void => {
+      this.timer = this.clock.after(TICK_MS, () => this.tick());
+    };
+    if (this.dependants.size === 0) this.timer = undefined;
+    else if (this.isProbing) this.timer = systemClock.after(TRAVEL_MS, wait);
+    else wait();
+  }
+
+  private tick(): void {
+    const bytesRead = this.bytesRead();
+    const isTransferring = !this.heardMessage && bytesRead - this.lastBytesRead > TRANSFER_BYTES;
+    if (isTransferring) this.responsiveSince = this.clock.now();
+    this.quietTicks = this.heardMessage || isTransferring ? 0 : this.quietTicks + 1;
+    this.lastBytesRead = bytesRead;
+    this.heardMessage = false;
+    this.isLagging = this.isProbing;
+    this.timer = undefined;
+    if (this.quietTicks < (this.isProbing ? TICKS_FOR_ANSWER : TICKS_BEFORE_PROBE)) this.schedule();
+    else if (this.isProbing) this.onSilence();
+    else if ([...this.dependants].some(each => each.isWaiting())) this.probe();
+    else this.quietTicks = 0;
+  }
+
+  private probe(): void {
+    if (this.isProbing) return;
+    this.isProbing = true;
+    this.quietTicks = 0;
+    this.schedule();
+    // A lost connection ends the call with a status too, just before the channel hears of the loss.
+    const ended = (): void => void setImmediate(() => this.probed());
+    if (!this.isCurrent) return ended();
+    const call = this.channel.createCall(PROBE_METHOD, Infinity, null, null, null);
+    call.start(new Metadata(), {
+      onReceiveMetadata: () => undefined,
+      onReceiveMessage: () => call.startRead(),
+      onReceiveStatus: ended,
+    });
+    call.sendMessageWithContext({}, Buffer.alloc(0));
+    call.halfClose();
+    call.startRead();
+  }
+
+  private probed(): void {
+    if (this.isLagging) this.responsiveSince = this.clock.now();
+    this.isProbing = this.isLagging = false;
+    this.quietTicks = 0;
+    this.lastBytesRead = this.bytesRead();
+    this.schedule();
+    if (!this.isCurrent) {
+      for (const dependant of [...this.dependants]) dependant.stranded();
+      return;
+    }
+    for (const waiter of [...this.waiters]) if (this.waiters.delete(waiter)) waiter();
+  }
+}
