@@ -2,6 +2,7 @@ import type { ConfigSource } from '../../resources/model/config-source';
 import type { ConnectionManager, Listener } from '../../resources/model/routes';
 import type { RouteConfiguration, VirtualHost } from '../../resources/model/routes';
 import { VirtualHostType } from '../../resources/on-demand-types';
+import { clustersOf } from '../../resources/route-clusters';
 import { RouteConfigurationType } from '../../resources/types';
 import { findVirtualHost } from '../../resources/virtual-hosts';
 import type { Environment } from '../../util/environment';
@@ -113,10 +114,8 @@ export abstract class RouteGraph implements Routing, CellOwner {
     const isSame = newest?.routeConfiguration === routeConfiguration && newest.http === http;
     if (isSame && newest.listener === listener && newest.virtualHost === virtualHost) return;
     const cells = new SmallMap<string, ClusterCell>();
-    for (const { action } of virtualHost.routes) {
-      for (const { name } of action.kind === 'forward' ? action.clusters : []) {
-        if (!cells.has(name)) cells.set(name, this.cellNamed(name) ?? new ClusterCell(name, this));
-      }
+    for (const name of clustersOf(routeConfiguration, virtualHost)) {
+      cells.set(name, this.cellNamed(name) ?? new ClusterCell(name, this));
     }
     const origin = {
       routes: named,
