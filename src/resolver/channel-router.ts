@@ -3,8 +3,8 @@ import type { Mesh } from '../client/mesh';
 import { type BalancerOwner, ClusterBalancer } from '../lb/cluster-balancer';
 import type { ClusterServices } from '../lb/services';
 import type { ConnectionListener } from '../lb/transport';
-import { socketMatch } from '../resources/endpoints';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
+import type { OwnTls } from '../resources/model/health-checks';
 import type { Environment } from '../util/environment';
 import { SmallMap } from '../util/small-map';
 import { SmallSet } from '../util/small-set';
@@ -13,7 +13,7 @@ import type { KeyedRequest } from '../watchers/graph/scope-key';
 import type { Scopes } from '../watchers/graph/scopes';
 import type { TargetHandle } from '../watchers/target-watch';
 import type { GrpcChannel, GrpcConnection } from './connection';
-import { openConnection } from './open';
+import { openEndpoint } from './open';
 import { type PickSource, XdsPicker } from './picker';
 import { Router } from './route-plan';
 
@@ -46,6 +46,10 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
 
   get services(): ClusterServices {
     return this.mesh.services;
+  }
+
+  get ownTls(): OwnTls | undefined {
+    return (require('./own-tls') as typeof import('./own-tls')).ownTlsOf(this.channel);
   }
 
   targetChanged(cells: readonly ClusterCell[]): void {
@@ -86,12 +90,7 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
     listener: ConnectionListener,
     locality: Locality,
   ): GrpcConnection {
-    const { mesh, channel } = this;
-    const { security } = cluster;
-    const tls = security && socketMatch().tlsFor(security, endpoint, locality);
-    if (!tls) return openConnection(endpoint, channel, listener);
-    const { openSecurely } = require('./tls/connection') as typeof import('./tls/connection');
-    return openSecurely(endpoint, cluster, tls, { mesh, channel }, listener);
+    return openEndpoint({ endpoint, cluster, locality }, this.mesh, this.channel, listener);
   }
 
   balancerChanged(balancer?: Balancer): void {

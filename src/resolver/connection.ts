@@ -6,6 +6,7 @@ export interface GrpcChannel {
   readonly helper: experimental.ChannelControlHelper;
   /** The user's own, without the resolver's attributes, which would defeat the subchannel pool. */
   readonly options: ChannelOptions;
+  readonly target: experimental.GrpcUri;
   /** What its calls carry unless they, or their route, say otherwise. */
   readonly authority: string;
 }
@@ -13,6 +14,8 @@ export interface GrpcChannel {
 export interface GrpcConnection extends Connection {
   /** Set at least while it is ready. */
   readonly subchannel: experimental.SubchannelInterface | null;
+  /** Set if the control plane's TLS secures it, and not the channel's own credentials. */
+  readonly hasMeshTls?: boolean | undefined;
   watchLoad(watcher: LoadWatcher): () => void;
 }
 

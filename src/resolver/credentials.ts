@@ -4,26 +4,35 @@ import {
   type ChannelOptions,
   credentials,
   type experimental,
+  type Metadata,
   status,
 } from '@grpc/grpc-js';
 
-/** The subchannel option that carries a cluster's TLS. The pool compares it by identity. */
-export const TLS_OPTION = 'xds-mesh.tls';
+/** The option of a subchannel that is secured by the mesh's TLS. Its value tells one from another. */
+export const MESH_TLS_OPTION = 'xds-mesh.tls';
 
-export interface ConnectorSource {
-  createConnector(callCredentials: CallCredentials): experimental.SecureConnector;
-}
+type RealSubchannel = ReturnType<experimental.SubchannelInterface['getRealSubchannel']>;
 
-/** Channel credentials that secure each connection as its cluster asks (gRFC A29). */
+/** The call credentials of a subchannel that has fallen back to plaintext, by which it is known. */
+const IN_PLAINTEXT = credentials.createEmpty();
+const NOT_IN_PLAINTEXT =
+  'call credentials are never sent in plaintext: no TLS is configured for this endpoint, ' +
+  'and the fallback of XdsChannelCredentials is insecure';
+
+/** Channel credentials that stand aside wherever the mesh secures the connection (gRFC A29). */
 export class XdsChannelCredentials extends ChannelCredentials {
+  /** @internal */
+  readonly fallback: ChannelCredentials;
+
   /** @param fallback For clusters that ask for no TLS. It is never used because TLS has failed. */
-  constructor(private readonly fallback: ChannelCredentials) {
+  constructor(fallback: ChannelCredentials) {
     super();
     if (!(fallback instanceof ChannelCredentials)) {
       throw new TypeError(
         'XdsChannelCredentials needs fallback credentials, such as credentials.createInsecure()',
       );
     }
+    this.fallback = fallback;
   }
 
   _isSecure(): boolean {
@@ -39,20 +48,58 @@ export class XdsChannelCredentials extends ChannelCredentials {
     options: ChannelOptions,
     callCredentials?: CallCredentials,
   ): experimental.SecureConnector {
-    const tls = options[TLS_OPTION] as ConnectorSource | undefined;
-    if (tls) return tls.createConnector(callCredentials ?? credentials.createEmpty());
-    const exposed = callCredentials && !this.fallback._isSecure();
-    const sent = exposed ? refusePlaintext() : callCredentials;
+    if (MESH_TLS_OPTION in options) {
+      return credentials.createInsecure()._createSecureConnector(target, options, callCredentials);
+    }
+    if (this.fallback._isSecure()) {
+      return this.fallback._createSecureConnector(target, options, callCredentials);
+    }
+    const sent = callCredentials ? refusePlaintext() : IN_PLAINTEXT;
     return this.fallback._createSecureConnector(target, options, sent);
   }
 }
 
+/**
+ * The credentials of the channel that made `subchannel`, without any call credentials. grpc-js
+ * shows a balancer neither, so they are found through private members.
+ */
+export function credentialsOf(
+  subchannel: experimental.SubchannelInterface,
+): ChannelCredentials | undefined {
+  type Composed = ChannelCredentials & { channelCredentials?: Composed };
+  let found = (subchannel as { channel?: { credentials?: Composed } }).channel?.credentials;
+  while (found?.channelCredentials) found = found.channelCredentials;
+  return found;
+}
+
+/** Whether the channel makes a handshake of its own even where the mesh has made one. */
+export function hasOwnTls(subchannel: experimental.SubchannelInterface): boolean {
+  const own = credentialsOf(subchannel);
+  return own?._isSecure() === true && !(own instanceof XdsChannelCredentials);
+}
+
 /** grpc-js's insecure credentials would send a token as it is. */
 function refusePlaintext(): CallCredentials {
-  const problem =
-    'call credentials are never sent in plaintext: no TLS is configured for this endpoint, ' +
-    'and the fallback of XdsChannelCredentials is insecure';
   return credentials.createFromMetadataGenerator((_, done) =>
-    done(Object.assign(new Error(problem), { code: status.UNAUTHENTICATED })),
+    done(Object.assign(new Error(NOT_IN_PLAINTEXT), { code: status.UNAUTHENTICATED })),
   );
+}
+
+/**
+ * Fails a call that has `credentials` of its own, if it was picked for an insecure fallback. grpc-js
+ * shows them to nobody: it merges their output into `metadata`, and then reads `picked` again.
+ */
+export function guardCallCredentials(picked: experimental.PickResult, metadata: Metadata): void {
+  const { subchannel } = picked;
+  if (subchannel?.getCallCredentials() !== IN_PLAINTEXT) return;
+  metadata.merge = added => {
+    if (Object.keys(added.getMap()).length === 0) return;
+    const { refusedCall } = require('./refused-call') as typeof import('./refused-call');
+    const createCall: RealSubchannel['createCall'] = (_, __, ___, listener) =>
+      refusedCall(listener, status.UNAUTHENTICATED, NOT_IN_PLAINTEXT);
+    const view = Object.create(subchannel) as experimental.SubchannelInterface;
+    view.getRealSubchannel = () => ({ createCall }) as RealSubchannel;
+    // The endpoint is not to blame.
+    Object.assign(picked, { subchannel: view, onCallStarted: null, onCallEnded: null });
+  };
 }

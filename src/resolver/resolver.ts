@@ -31,7 +31,7 @@ export class XdsResolver
   private waitingRoom: WaitingRoom | undefined;
 
   constructor(
-    target: experimental.GrpcUri,
+    private readonly target: experimental.GrpcUri,
     private readonly listener: experimental.ResolverListener,
     private readonly options: ChannelOptions,
   ) {
@@ -76,13 +76,13 @@ export class XdsResolver
   attach(helper: experimental.ChannelControlHelper): void {
     if (!this.active) return;
     const { handle, lease } = this.active;
-    const { options, authority } = this;
-    this.channel ??= new ChannelRouter(handle, lease.mesh, { helper, options, authority });
+    const { options, target, authority } = this;
+    this.channel ??= new ChannelRouter(handle, lease.mesh, { helper, options, target, authority });
     this.admitWaiting();
   }
 
   invoke(method: string, metadata: Metadata, channelId: number): RoutedCall {
-    const call = new RoutedCall(method, metadata, channelId);
+    const call = new RoutedCall(method, metadata, channelId, this.authority);
     const { channel, lastRouter } = this;
     const router = channel?.routerFor(call);
     if (channel && router && call.begin(router, channel.env)) return call;

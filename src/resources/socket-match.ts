@@ -5,20 +5,19 @@ import type * as wire from '../wire/config';
 import type { ClusterSecurity, Endpoint, Labels, Locality } from './model/clusters';
 import { ConfigSource } from './model/config-source';
 import type { Regex } from './model/matchers';
-import type { SanMatcher, UpstreamTls } from './model/tls';
+import type { ExpectedServer, UpstreamTls } from './model/tls';
 import type { Validation } from './validation';
 
 type Struct = NonNullable<wire.LbEndpoint['metadata']>['filterMetadata'][string];
 
-export interface EndpointTls {
+export interface EndpointTls extends ExpectedServer {
   readonly tls: UpstreamTls;
-  /** Empty if there is none. */
-  readonly serverName: string;
-  /** The server must have one of them, unless there are none. */
-  readonly names: readonly SanMatcher[];
   /** Equal exactly when a connection made under one will do for the other. */
   readonly key: string;
 }
+
+/** RFC 6066 allows no address as SNI, and nothing but a host name. */
+const HOST_NAME = /^[\w.-]{1,255}$/;
 
 const digests = new WeakMap<UpstreamTls, string>();
 
@@ -53,22 +52,55 @@ export function tlsFor(
     matches.find(({ labels }) => Object.entries(labels).every(([k, text]) => has?.[k] === text));
   const match = find(endpoint.socketLabels) ?? find(locality.socketLabels);
   const tls = match ? match.tls : fallback;
-  if (!tls) return undefined;
-  const serverName = (tls.sniFromHost && hostOf(endpoint)) || tls.sni;
-  const names = tls.verifiesSni && serverName ? [exactly(serverName)] : tls.trust.names;
-  return { tls, serverName, names, key: `${digestOf(tls)} ${serverName}` };
+  return tls && expectServer(tls, endpoint);
 }
 
-/** Without its port (gRFC A101). An address is no host name. */
-function hostOf({ hostname }: Endpoint): string {
-  if (isIP(hostname) || hostname.startsWith('[')) return '';
-  const host = hostname.replace(/\.?(:\d+)?$/, '');
-  return isIP(host) || host.length > 255 ? '' : host;
+function expectServer(tls: UpstreamTls, { hostname }: Endpoint): EndpointTls {
+  const host = hostOf(hostname);
+  const serverName = (tls.sniFromHost && isHostName(host) && host) || tls.sni;
+  const known = serverName || host;
+  const isReplaced = tls.verifiesSni && serverName !== '';
+  const names = isReplaced ? [] : tls.trust.names;
+  return {
+    tls,
+    serverName,
+    names,
+    hosts: known ? [known] : undefined,
+    verifiesHost: isReplaced ? 'always' : tls.verifiesSni ? 'unlessMatched' : undefined,
+    key: `${digestOf(tls)} ${names.length > 0 ? serverName : known}`,
+  };
 }
 
-function exactly(value: string): SanMatcher {
-  const type = isIP(value) ? 'IP_ADDRESS' : 'DNS';
-  return { type, matcher: { kind: 'exact', value, ignoreCase: false } };
+/**
+ * The name that a request gives a cluster with `autoName`, from its authority or from the values of
+ * the header that overrides it.
+ */
+export function requestName(authority: string, overrides: readonly unknown[] = []): string {
+  return hostOf(overrides.join() || authority).toLowerCase();
+}
+
+/** The same endpoint, on a connection for the requests that have this `requestName`. */
+export function forRequests(wanted: EndpointTls, name: string): EndpointTls {
+  const { autoName, verifiesSni, trust } = wanted.tls;
+  if (!autoName) return wanted;
+  let result = { ...wanted, key: `${wanted.key} ${name}` };
+  if (autoName.isSent && isHostName(name)) {
+    result = { ...result, serverName: name, hosts: [name] };
+    if (verifiesSni) result = { ...result, names: [], verifiesHost: 'always' };
+  }
+  // As in Envoy, this is checked as well as the matchers, and in place of the SNI.
+  if (!autoName.isVerified) return result;
+  return { ...result, names: trust.names, hosts: [name], verifiesHost: 'always' };
+}
+
+/** Without its port (gRFC A101), the brackets of an IPv6 address, or a final dot. */
+function hostOf(authority: string): string {
+  if (isIP(authority)) return authority;
+  return /^\[(.*)\](?::\d+)?$/.exec(authority)?.[1] ?? authority.replace(/\.?(:\d+)?$/, '');
+}
+
+function isHostName(host: string): boolean {
+  return HOST_NAME.test(host) && !isIP(host);
 }
 
 /** A secret serializes as its fingerprint. */

@@ -8,7 +8,7 @@ import type { Validation } from './validation';
 /** By the number of `san_type`. */
 const SAN_TYPES = [undefined, 'EMAIL', 'DNS', 'URI', 'IP_ADDRESS', 'OTHER_NAME'] as const;
 
-/** Unset if the context says nothing about its peer. */
+/** Unset if the context says nothing about its peer, as an empty validation context does. */
 export function validateTrust(
   message: wire.CommonTlsContext,
   scope: TlsScope,
@@ -20,12 +20,11 @@ export function validateTrust(
         readParts('default_validation_context', combined.defaultValidationContext, combined),
       )
     : readParts('validation_context', message.validationContext, message);
-  if (!combined && parts.length === 0) return undefined;
-
   const fixed = parts.filter((part): part is TrustPart => !('kind' in part));
   const dynamic = parts.find(part => 'kind' in part);
   if (dynamic) return { roots: { ...dynamic, defaults: fixed }, names: [] };
   const { roots, names } = mergeTrust(fixed);
+  if (!roots && names.length === 0) return undefined;
   if (!roots) check.reject('', 'has no trusted_ca, so the peer could not be verified');
   return { roots, names };
 

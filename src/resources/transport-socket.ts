@@ -3,7 +3,7 @@ import type * as wire from '../wire/config';
 import { typeNameOf } from '../wire/scalars';
 import { decodeHttpOptions, HTTP_OPTIONS } from './cluster-http';
 import type { ClusterSecurity } from './model/clusters';
-import type { UpstreamTls } from './model/tls';
+import type { AutoName, UpstreamTls } from './model/tls';
 import { validateLabels } from './socket-match';
 import { UPSTREAM_TLS, validateUpstreamTls } from './tls';
 import { wrongType } from './type-url';
@@ -22,36 +22,39 @@ export function validateSecurity(
   if (transportSocketMatches.length > MAX_MATCHES) {
     check.reject('transport_socket_matches', `is over the limit of ${MAX_MATCHES} entries`);
   }
-  const tls = transportSocket ? validateSocket(transportSocket, check) : undefined;
+  const autoName = readAutoName(message, check);
+  const read = (socket: wire.Cluster['transportSocket']): UpstreamTls | undefined => {
+    const tls = validateSocket(socket, check);
+    return tls && autoName ? { ...tls, autoName } : tls;
+  };
+  const tls = transportSocket ? read(transportSocket) : undefined;
   const matches = check.each('transport_socket_matches', transportSocketMatches, entry => ({
     name: entry.name,
     labels: entry.match ? validateLabels('match', entry.match, check) : {},
-    tls: validateSocket(entry.transportSocket, check),
+    tls: read(entry.transportSocket),
   }));
   if (!tls && !matches.some(match => match.tls)) return undefined;
-  refuseAuthorityCheck(message, check);
   return { tls, matches };
 }
 
-/** Envoy can check a server's name against each request's authority. Skipped, any name would do. */
-function refuseAuthorityCheck(message: wire.Cluster, check: Validation): void {
-  const refuse = (options: {
-    upstreamHttpProtocolOptions?: { autoSanValidation: boolean } | null;
-  }): void => {
-    if (!options.upstreamHttpProtocolOptions?.autoSanValidation) return;
-    check.reject(
-      'upstream_http_protocol_options.auto_san_validation',
-      'is not supported; use SAN matchers or auto_sni_san_validation',
-    );
-  };
-  refuse(message);
-  for (const any of Object.values(message.typedExtensionProtocolOptions)) {
-    if (typeNameOf(any.type_url) !== HTTP_OPTIONS) continue;
-    // What it skips is reported where the rest of it is read.
+/** The extension's options take the place of the cluster's own, which are deprecated. */
+export function readAutoName(message: wire.Cluster, check: Validation): AutoName | undefined {
+  const any = Object.values(message.typedExtensionProtocolOptions).find(
+    ({ type_url: url }) => typeNameOf(url) === HTTP_OPTIONS,
+  );
+  // What it skips is reported where the rest of it is read.
+  const extension =
+    any &&
     check.within('typed_extension_protocol_options', () =>
-      refuse(decodeHttpOptions(any.value, check, /^/)),
+      decodeHttpOptions(any.value, check, /^/),
     );
-  }
+  const options = extension?.upstreamHttpProtocolOptions ?? message.upstreamHttpProtocolOptions;
+  if (!options?.autoSni && !options?.autoSanValidation) return undefined;
+  return {
+    header: options.overrideAutoSniHeader.toLowerCase() || undefined,
+    isSent: options.autoSni,
+    isVerified: options.autoSanValidation,
+  };
 }
 
 function validateSocket(

@@ -1,41 +1,60 @@
 import { isIP, type Socket } from 'node:net';
-import { connect, type DetailedPeerCertificate, type TLSSocket } from 'node:tls';
-import type { SanMatcher } from '../resources/model/tls';
+import {
+  connect,
+  type ConnectionOptions,
+  type DetailedPeerCertificate,
+  type TLSSocket,
+} from 'node:tls';
+import type { CommonTls, ExpectedServer } from '../resources/model/tls';
 import { messageOf } from '../util/errors';
 import type { TlsMaterial } from './certificates/handle';
-import { checkPeerNames } from './peer-names';
+import { checkServerNames } from './peer-names';
 
-export interface ExpectedServer {
-  /** Empty if no SNI is sent. */
-  readonly serverName: string;
-  /** These replace the usual check of the host name (gRFC A29). */
-  readonly names: readonly SanMatcher[];
+type Material = Pick<TlsMaterial, 'context'> &
+  Partial<Pick<TlsMaterial, 'checkPeer' | 'checksNames' | 'isPublic'>>;
+
+/** For one connection, to `address` or else to the host that Node is given. */
+export function clientOptions(
+  material: Material,
+  expected: ExpectedServer,
+  address?: string,
+): ConnectionOptions {
+  return {
+    secureContext: material.context,
+    // SNI cannot be an address (RFC 6066, 3). Empty also stops Node from choosing a name.
+    servername: isIP(expected.serverName) ? '' : expected.serverName,
+    // Explicit, so that NODE_TLS_REJECT_UNAUTHORIZED cannot turn it off.
+    rejectUnauthorized: true,
+    checkServerIdentity: (host, peer) => {
+      try {
+        return (
+          material.checkPeer?.(peer as DetailedPeerCertificate) ??
+          checkServerNames(peer.raw, expected, material, address ?? host)
+        );
+      } catch (error) {
+        return new Error(`the peer's certificate could not be read (${messageOf(error)})`);
+      }
+    },
+  };
+}
+
+/** The cluster's own list, by which a sidecar tells mesh traffic, and the HTTP/2 that gRPC needs. */
+export function alpnForGrpc({ alpn }: Pick<CommonTls, 'alpn'>): string[] {
+  return [...new Set([...alpn.filter(name => !name.startsWith('http/')), 'h2'])];
 }
 
 /** A client's handshake. It offers no session to resume, as Node would then skip the checks. */
 export function handshake(
   socket: Socket,
-  material: Pick<TlsMaterial, 'context' | 'checkPeer'>,
-  { serverName, names }: ExpectedServer,
-  alpn: readonly string[] = ['h2'],
+  material: Material,
+  expected: ExpectedServer,
+  alpn: readonly string[],
 ): Promise<TLSSocket> {
   return new Promise((resolve, reject) => {
     const secured = connect({
+      ...clientOptions(material, expected, socket.remoteAddress),
       socket,
-      secureContext: material.context,
-      // SNI cannot be an address (RFC 6066, 3).
-      servername: isIP(serverName) ? '' : serverName,
       ALPNProtocols: [...alpn],
-      // Explicit, so that NODE_TLS_REJECT_UNAUTHORIZED cannot turn it off.
-      rejectUnauthorized: true,
-      checkServerIdentity: (_, peer) => {
-        try {
-          const detailed = peer as DetailedPeerCertificate;
-          return material.checkPeer(detailed) ?? checkPeerNames(peer.raw, names);
-        } catch (error) {
-          return new Error(`the peer's certificate could not be read (${messageOf(error)})`);
-        }
-      },
     });
     let failure: Error | undefined;
     // Not at once, or callers would go on inside the handshake's own callback. Node frees the TLS
@@ -56,4 +75,26 @@ export function handshake(
  */
 export function abandon(socket: Socket): void {
   setImmediate(() => socket.destroy());
+}
+
+/** Runs `secure` on a new socket, and ends the socket if that fails or `signal` is aborted. */
+export async function secureUnlessAborted(
+  socket: Socket,
+  signal: AbortSignal,
+  secure: (socket: Socket) => Promise<Socket>,
+): Promise<Socket> {
+  const stop = (): void => abandon(socket);
+  signal.addEventListener('abort', stop);
+  try {
+    signal.throwIfAborted();
+    const secured = await secure(socket);
+    signal.throwIfAborted();
+    return secured;
+  } catch (error) {
+    stop();
+    signal.throwIfAborted();
+    throw error;
+  } finally {
+    signal.removeEventListener('abort', stop);
+  }
 }

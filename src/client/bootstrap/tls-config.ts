@@ -39,16 +39,18 @@ export function readTlsConfig(config: Field, log: Log): ChannelCredentialsConfig
 }
 
 export function readWatchedFiles(config: Field, log: Log): WatchedFiles {
-  // Unknown fields are allowed, but a misspelt CA file means trusting the system's roots instead.
+  // Unknown fields are allowed, but a misspelt CA file would mean trusting the system's roots instead.
   const known = KNOWN.map(fold);
   const unknown = Object.keys(config.object()).filter(key => !known.includes(fold(key)));
+  const caFile = readPath(config.get('ca_certificate_file'));
+  const bundleMapFile = readPath(config.get('spiffe_trust_bundle_map_file'));
   if (unknown.length > 0) {
-    log.warn(
-      `bootstrap: ${config.path} has the unknown ${listSome(unknown, quote)}; its fields are ${KNOWN.join(', ')}`,
-    );
+    const problem = `has the unknown ${listSome(unknown, quote)}; its fields are ${KNOWN.join(', ')}`;
+    const isForRoots = unknown.some(key => /^ca|root|trust/.test(fold(key)));
+    if (isForRoots && !caFile && !bundleMapFile) throw config.error(problem);
+    log.warn(`bootstrap: ${config.path} ${problem}`);
   }
 
-  const caFile = readPath(config.get('ca_certificate_file'));
   const certificateFile = readPath(config.get('certificate_file'));
   const keyFile = readPath(config.get('private_key_file'));
   if (!certificateFile !== !keyFile) {
@@ -56,7 +58,7 @@ export function readWatchedFiles(config: Field, log: Log): WatchedFiles {
   }
   return {
     caFile,
-    bundleMapFile: readPath(config.get('spiffe_trust_bundle_map_file')),
+    bundleMapFile,
     identity: certificateFile && keyFile ? { certificateFile, keyFile } : undefined,
     refreshIntervalMs: readInterval(config.get('refresh_interval')),
   };

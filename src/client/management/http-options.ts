@@ -26,7 +26,7 @@ export function httpOptionsFor(config: ServerConfig, turn = 0): RequestOptions {
     agent: false,
     ...(credentials.type === 'tls_context' && {
       protocol: 'https:',
-      ...connectionOptions(credentials.tls),
+      ...connectionOptions(credentials.tls, cluster),
       ALPNProtocols: ['http/1.1'],
     }),
   };

@@ -16,10 +16,10 @@ export function dialersOf(mesh: Mesh): DialerFactory {
         require('../../security/dial/peer') as typeof import('../../security/dial/peer');
       return peerDialer(endpoint.peer, mesh.env.clock);
     }
-    const plain = plainDialer(addressesOf(endpoint), mesh.env.clock);
+    const plain = plainDialer(addressesOf(endpoint), mesh.env.clock, cluster.connection);
     if (!cluster.security) return plain;
     const { secure } =
       require('../../security/dial/tls') as typeof import('../../security/dial/tls');
-    return secure(plain, mesh, { endpoint, locality, cluster, security: cluster.security });
+    return secure(plain, mesh, { endpoint, locality, security: cluster.security });
   };
 }

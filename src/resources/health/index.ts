@@ -19,39 +19,34 @@ import { validateProbe } from './probes';
 const MAX_CHECKS = 16;
 const NO_TRAFFIC_MS = 60_000;
 
-/** Unset if none of them can be run, which only the profile `grpc` allows. */
+/** Unset if it has none. One that cannot be run is rejected, or calls would go to what it fails. */
 export function validateClusterChecks(
   message: config.Cluster,
   check: Validation,
 ): ClusterChecks | undefined {
-  const checks = tolerantly('health_checks', check, () =>
-    validateHealthChecks(decodeDeferred(wire.Cluster, message, check).healthChecks, check),
-  );
-  if (!checks?.length) return undefined;
+  const { healthChecks } = decodeDeferred(wire.Cluster, message, check);
+  const checks = validateHealthChecks(healthChecks, check);
+  if (checks.length === 0) return undefined;
   const endsEjections =
     message.outlierDetection?.successfulActiveHealthCheckUnejectHost?.value ?? true;
   return { checks, endsEjections };
 }
 
-/** Of a field `health_checks`. Under the profile `grpc`, one that cannot be run is skipped. */
+/** Of a field `health_checks`. */
 export function validateHealthChecks(
   messages: readonly wire.HealthCheck[],
   check: Validation,
-): HealthCheck[] {
+): readonly HealthCheck[] {
   if (messages.length > MAX_CHECKS)
     check.reject('health_checks', `is over the limit of ${MAX_CHECKS}`);
-  return check
-    .each('health_checks', messages, message =>
-      tolerantly('', check, () => validateCheck(message, check)),
-    )
-    .filter(each => each !== undefined);
+  return check.each('health_checks', messages, message => validateCheck(message, check));
 }
 
 export function validateEndpointChecks(
   message: NonNullable<config.LbEndpoint['endpoint']>,
   check: Validation,
 ): EndpointChecks | undefined {
-  return tolerantly('health_check_config', check, () => {
+  try {
     const settings = decodeDeferred(wire.Endpoint, message, check).healthCheckConfig;
     if (!settings) return undefined;
     const { address, portValue: port } = settings;
@@ -73,16 +68,12 @@ export function validateEndpointChecks(
         hostname: hostText('hostname', settings.hostname, check),
       };
     });
-  });
-}
-
-/** Other gRPC clients read none of this, and would accept the resource whatever it says. */
-function tolerantly<T>(field: string, check: Validation, read: () => T): T | undefined {
-  try {
-    return read();
   } catch (error) {
+    // Other gRPC clients would accept the endpoints, whose cluster may well have no checks.
     if (check.context.profile === 'envoy' || !(error instanceof FieldError)) throw error;
-    return void check.skip(field);
+    check.skip('health_check_config');
+    const unset = { address: undefined, port: undefined, hostname: undefined };
+    return { ...unset, disabled: false, problem: error.message };
   }
 }
 

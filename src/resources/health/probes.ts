@@ -59,6 +59,7 @@ function validateHttp(message: wire.HttpHealthCheck, check: Validation): HttpPro
   return {
     kind: 'http',
     version: codec === HTTP2 ? 'http2' : 'http1',
+    usesAlpn: message.useAlpnProtocol,
     method,
     host: hostText('host', message.host, check),
     path: conceal(pathText('path', message.path, check)),

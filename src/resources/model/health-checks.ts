@@ -1,3 +1,4 @@
+import type { Socket } from 'node:net';
 import type { Labels } from './clusters';
 import type { HeaderAddition } from './http';
 import type { StringMatcher } from './matchers';
@@ -53,6 +54,8 @@ export interface StatusRange {
 export interface HttpProbe {
   readonly kind: 'http';
   readonly version: 'http1' | 'http2';
+  /** Whether a version that the TLS handshake agrees on takes the place of `version`. */
+  readonly usesAlpn: boolean;
   readonly method: string;
   readonly host: string | undefined;
   /** Its query may hold a token. */
@@ -84,8 +87,17 @@ export interface TcpProbe {
 
 /** An endpoint's `health_check_config`. */
 export interface EndpointChecks {
+  /** Why its settings cannot be followed, which fails its every check. */
+  readonly problem?: string;
   readonly disabled: boolean;
   readonly address: string | undefined;
   readonly port: number | undefined;
   readonly hostname: string | undefined;
+}
+
+/** The TLS that a gRPC channel's own credentials give its calls, and so must give its probes. */
+export interface OwnTls {
+  /** Equal exactly when the handshakes would be. */
+  readonly key: string;
+  secure(socket: Socket): Promise<Socket>;
 }

@@ -23,7 +23,8 @@ export interface MeshedPeer {
   readonly address: string;
   readonly certificate: IssuedCertificate;
   /**
-   * Makes a new socket ready for `protocol`, or rejects with an XdsError. The caller then ends it.
+   * Makes a new socket ready for `protocol`, or with none for opaque bytes. If it rejects with an
+   * XdsError, the caller ends the socket.
    */
-  secure(socket: Socket, protocol: 'http1' | 'http2'): Promise<Socket>;
+  secure(socket: Socket, protocol: 'http1' | 'http2' | undefined): Promise<Socket>;
 }

@@ -96,6 +96,33 @@ export interface UpstreamTls extends CommonTls {
   readonly sniFromHost: boolean;
   /** The name sent must be among the peer's DNS names, which replaces `trust.names`. */
   readonly verifiesSni: boolean;
+  /** Unset unless the cluster takes a name from each request. */
+  readonly autoName?: AutoName | undefined;
+}
+
+/** What a cluster's `upstream_http_protocol_options` do with the host that a request names. */
+export interface AutoName {
+  /** In lower case. A request that has this header is named by it instead. */
+  readonly header: string | undefined;
+  /** `auto_sni` */
+  readonly isSent: boolean;
+  /** `auto_san_validation` */
+  readonly isVerified: boolean;
+}
+
+/** What one connection sends, and whom it accepts. */
+export interface ExpectedServer {
+  /** Empty if no SNI is sent. */
+  readonly serverName: string;
+  /** One must match, if there are any. They replace the usual check of the host name (gRFC A29). */
+  readonly names: readonly SanMatcher[];
+  /** The names or addresses that the server goes by. Unset, it is the address that was dialled. */
+  readonly hosts?: readonly string[] | undefined;
+  /**
+   * When the certificate must be for one of `hosts`. Unset, it must where the roots are public and
+   * nothing else names the server.
+   */
+  readonly verifiesHost?: 'always' | 'unlessMatched' | undefined;
 }
 
 export interface DownstreamTls extends CommonTls {

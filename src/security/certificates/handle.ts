@@ -22,6 +22,8 @@ export interface TlsMaterial {
   readonly options: SecureContextOptions;
   /** Whether `checkPeer` applies SAN matchers, which a peer with no certificate must not evade. */
   readonly checksNames: boolean;
+  /** Whether the roots include a public authority, which issues certificates to anyone. */
+  readonly isPublic?: boolean;
   /**
    * Must be called on every peer certificate, after OpenSSL has verified its chain against
    * `context`. Pass `getPeerCertificate(true)`, and do not resume sessions, which have no chain.

@@ -1,6 +1,6 @@
 // The two parts of a TLS context, our certificate and the roots, from files or inline text. What
 // was last read lives as long as the configuration that names it.
-import { createSecureContext, type SecureContext, type SecureContextOptions } from 'node:tls';
+import tls, { createSecureContext, type SecureContext, type SecureContextOptions } from 'node:tls';
 import type { KeyPair, Pem, WatchedFiles } from '../../resources/model/tls';
 import {
   type OwnCertificate,
@@ -16,10 +16,14 @@ export interface Authorities {
   /** Unset for the system's. */
   readonly ca?: Buffer;
   readonly bundles?: BundleMap;
+  readonly isPublic?: boolean;
 }
 
-const SYSTEM_ROOTS: Authorities = {};
+const SYSTEM_ROOTS: Authorities = { isPublic: true };
 
+const ROOT_PREFIX_LENGTH = 200;
+
+let publicRoots: ReadonlySet<string> | undefined;
 const certificates = new WeakMap<object, Reloading<OwnCertificate>>();
 const authorities = new WeakMap<object, Reloading<Authorities>>();
 
@@ -38,7 +42,18 @@ function cached<T>(cache: WeakMap<object, T>, key: object, create: () => T): T {
 }
 
 function pemAuthorities(text: PemText): Authorities {
-  return { ca: parseRoots(text) };
+  const ca = parseRoots(text);
+  // A file such as /etc/ssl/certs/ca-certificates.crt is the system's roots by another name.
+  publicRoots ??= new Set(tls.rootCertificates.flatMap(bodiesOf));
+  return { ca, isPublic: bodiesOf(text.text).some(body => publicRoots?.has(body)) };
+}
+
+/** Enough of each certificate's Base64 to hold its serial number and issuer. */
+function bodiesOf(pem: string): string[] {
+  return pem
+    .split('CERTIFICATE-----')
+    .map(part => part.replace(/\s/g, '').slice(0, ROOT_PREFIX_LENGTH))
+    .filter(body => body.length === ROOT_PREFIX_LENGTH && body.startsWith('MI'));
 }
 
 function spiffeAuthorities(text: PemText): Authorities {
@@ -112,6 +127,8 @@ export class ContextCache {
   get(own: OwnCertificate | undefined, roots: Authorities): Context {
     if (this.#last?.roots === roots && this.#last.own === own) return this.#last.made;
     const options = { ...this.settings, ...own?.reveal(), ca: roots.ca };
+    // With this flag Node 20 makes a store of its own, which lacks NODE_EXTRA_CA_CERTS.
+    if (!roots.ca) delete options.allowPartialTrustChain;
     this.#last = { own, roots, made: { context: createSecureContext(options), options } };
     return this.#last.made;
   }

@@ -194,10 +194,8 @@ export class Supply {
       throw new Error('validation_context has no trusted_ca, so the peer could not be verified');
     }
     // Anyone can get a certificate from the system's roots (gRFC A82).
-    if (merged.roots.kind === 'system' && (this.side === 'server' || merged.names.length === 0)) {
-      throw new Error(
-        'validation_context.system_root_certs is only for a client with SAN matchers',
-      );
+    if (merged.roots.kind === 'system' && this.side === 'server') {
+      throw new Error('validation_context has system_root_certs, which a server cannot trust');
     }
     return merged;
   }
@@ -256,7 +254,7 @@ function use<T>(
 
 function createMaterial(
   { context, options }: Context,
-  { bundles }: Authorities,
+  { bundles, isPublic = false }: Authorities,
   names: readonly SanMatcher[],
 ): TlsMaterial {
   const checkPeer = (peer: DetailedPeerCertificate): Error | undefined => {
@@ -268,6 +266,6 @@ function createMaterial(
       return new Error(`the peer's certificate is unreadable: ${messageOf(cause)}`, { cause });
     }
   };
-  const material = { context, options, checksNames: names.length > 0, checkPeer };
+  const material = { context, options, checksNames: names.length > 0, isPublic, checkPeer };
   return Object.defineProperty(material, 'options', { enumerable: false });
 }

@@ -3,7 +3,7 @@ import type { Socket } from 'node:net';
 import type { Clock } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
 import { LeanSocket } from './lean-socket';
-import { connectToAny } from './tcp';
+import { connectToAny, type SocketSettings } from './tcp';
 
 export interface Dial {
   /**
@@ -13,6 +13,8 @@ export interface Dial {
   readonly versions: readonly string[];
   /** What to offer, whatever the versions and the cluster's own list. */
   readonly alpn?: readonly string[] | undefined;
+  /** What `Dialer.requestName` gave for the requests that it is to carry. */
+  readonly requestName?: string | undefined;
   /** Aborted if it takes too long, or is no longer wanted. The dial must then reject. */
   readonly signal: AbortSignal;
 }
@@ -21,6 +23,11 @@ export interface Dialer {
   readonly scheme: 'http' | 'https';
   /** Connections are replaced when this changes, as when certificates rotate. */
   readonly credentials?: object | undefined;
+  /**
+   * Set if the handshake depends on the request, whose `headers` are names and values in turn.
+   * Requests with different names must not share a connection.
+   */
+  readonly requestName?: ((headers: readonly string[]) => string) | undefined;
   /**
    * Rejects with an XdsError if the fault is one of identity. The socket must have a listener for
    * `error`. It does not keep the process alive.
@@ -31,12 +38,22 @@ export interface Dialer {
   close(): void;
 }
 
-export function plainDialer(addresses: readonly string[], clock: Clock): Dialer {
+export function plainDialer(
+  addresses: readonly string[],
+  clock: Clock,
+  settings?: SocketSettings,
+): Dialer {
   return {
     scheme: 'http',
     // HTTP/2 and TLS take over a socket's reading.
     dial: ({ signal, versions }) =>
-      connectToAny(addresses, signal, clock, versions[0] === 'http/1.1' ? LeanSocket : undefined),
+      connectToAny(
+        addresses,
+        signal,
+        clock,
+        settings,
+        versions[0] === 'http/1.1' ? LeanSocket : undefined,
+      ),
     close: () => undefined,
   };
 }

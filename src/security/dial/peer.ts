@@ -2,7 +2,7 @@ import type { Socket } from 'node:net';
 import type { MeshedPeer } from '../../resources/model/peer';
 import type { Clock } from '../../util/clock';
 import { XdsError } from '../../util/errors';
-import { abandon } from '../handshake';
+import { secureUnlessAborted } from '../handshake';
 import { describeAlert } from '../handshake-failure';
 import type { Dial, Dialer } from './dialer';
 import { connectToAny } from './tcp';
@@ -39,19 +39,7 @@ async function dial(peer: MeshedPeer, { versions, signal }: Dial, clock: Clock):
   const current = certificate.current();
   if (current instanceof XdsError) throw current;
   const socket = await connectToAny([peer.address], signal, clock);
-  const stop = (): void => abandon(socket);
-  signal.addEventListener('abort', stop);
-  try {
-    signal.throwIfAborted();
-    // No version is negotiated, so HTTP/2 is spoken only where nothing else may be.
-    const secured = await peer.secure(socket, versions.includes('http/1.1') ? 'http1' : 'http2');
-    signal.throwIfAborted();
-    return secured;
-  } catch (error) {
-    stop();
-    signal.throwIfAborted();
-    throw error;
-  } finally {
-    signal.removeEventListener('abort', stop);
-  }
+  // No version is negotiated, so HTTP/2 is spoken only where nothing else may be.
+  const protocol = versions.includes('http/1.1') ? 'http1' : 'http2';
+  return secureUnlessAborted(socket, signal, () => peer.secure(socket, protocol));
 }

@@ -1,14 +1,13 @@
 import type { Socket } from 'node:net';
-import type { Cluster, ClusterSecurity, Endpoint, Locality } from '../../resources/model/clusters';
-import { type EndpointTls, tlsFor } from '../../resources/socket-match';
+import type { ClusterSecurity, Endpoint, Locality } from '../../resources/model/clusters';
+import { type EndpointTls, forRequests, requestName, tlsFor } from '../../resources/socket-match';
 import type { Certificates } from '../certificates';
 import type { TlsHandle, TlsMaterial } from '../certificates/handle';
-import { abandon, handshake } from '../handshake';
+import { handshake, secureUnlessAborted } from '../handshake';
 import { describeAlert, describeHandshake } from '../handshake-failure';
 import type { Clock } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
-import { quote } from '../../util/text';
 import type { Dial, Dialer } from './dialer';
 
 const HTTP_VERSIONS = ['h2', 'http/1.1'];
@@ -21,7 +20,6 @@ export interface TlsOwner {
 }
 
 interface Destination {
-  readonly cluster: Pick<Cluster, 'name'>;
   readonly security: ClusterSecurity;
   readonly endpoint: Endpoint;
   readonly locality: Locality;
@@ -31,12 +29,6 @@ interface Destination {
 export function secure(plain: Dialer, owner: TlsOwner, to: Destination): Dialer {
   const wanted = tlsFor(to.security, to.endpoint, to.locality);
   if (!wanted) return plain;
-  if (wanted.tls.trust.roots.kind === 'system' && wanted.names.length === 0) {
-    owner.env.log.warn(
-      `Cluster ${quote(to.cluster.name)} trusts the system's roots and names no server, so any ` +
-        'public certificate will do. Set match_typed_subject_alt_names or auto_sni_san_validation',
-    );
-  }
   return new TlsDialer(
     plain,
     wanted,
@@ -45,8 +37,13 @@ export function secure(plain: Dialer, owner: TlsOwner, to: Destination): Dialer 
   );
 }
 
+function valuesOf(headers: readonly string[], name: string | undefined): string[] {
+  return headers.filter((_, i) => i % 2 === 1 && headers[i - 1]?.toLowerCase() === name);
+}
+
 class TlsDialer implements Dialer {
   readonly scheme = 'https';
+  readonly requestName: Dialer['requestName'];
   #used: TlsMaterial | undefined;
   #credentials = {};
   #checkAt = -Infinity;
@@ -59,6 +56,11 @@ class TlsDialer implements Dialer {
     private readonly clock: Clock,
   ) {
     this.#handle = handle;
+    const { autoName } = wanted.tls;
+    this.requestName =
+      autoName &&
+      (headers =>
+        requestName(valuesOf(headers, 'host').join(), valuesOf(headers, autoName.header)));
   }
 
   /** While certificates are missing, the connections that were made with the last ones stay. */
@@ -73,25 +75,18 @@ class TlsDialer implements Dialer {
 
   async dial(dial: Dial): Promise<Socket> {
     const { signal, versions, alpn = this.alpn(versions) } = dial;
+    const { requestName: name } = dial;
+    const wanted = name === undefined ? this.wanted : forRequests(this.wanted, name);
     // With nothing to shake hands with, the endpoint is not even dialled.
     const material = await this.material(signal);
     this.use(material);
     const socket = await this.plain.dial({ versions: [], signal });
-    const stop = (): void => abandon(socket);
-    signal.addEventListener('abort', stop);
-    try {
-      signal.throwIfAborted();
-      const secured = await handshake(socket, material, this.wanted, alpn);
-      signal.throwIfAborted();
-      return secured;
-    } catch (cause) {
-      stop();
-      signal.throwIfAborted();
-      const problem = `TLS handshake failed: ${describeHandshake(cause, this.wanted)}`;
-      throw new XdsError('HANDSHAKE_FAILED', problem, { cause });
-    } finally {
-      signal.removeEventListener('abort', stop);
-    }
+    return secureUnlessAborted(socket, signal, () =>
+      handshake(socket, material, wanted, alpn).catch((cause: unknown) => {
+        const problem = `TLS handshake failed: ${describeHandshake(cause, wanted)}`;
+        throw new XdsError('HANDSHAKE_FAILED', problem, { cause });
+      }),
+    );
   }
 
   /** In TLS 1.3 our side of the handshake is over before the server has judged our certificate. */

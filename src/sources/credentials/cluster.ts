@@ -6,17 +6,18 @@ import {
   credentials,
   type experimental,
 } from '@grpc/grpc-js';
+import { type EndpointTls, forRequests, requestName } from '../../resources/socket-match';
 import type { TlsHandle } from '../../security/certificates/handle';
-import { type ExpectedServer, handshake } from '../../security/handshake';
+import { alpnForGrpc, handshake } from '../../security/handshake';
 import { messageOf, XdsError } from '../../util/errors';
 
-/** TLS as a cluster asks for it. */
+/** TLS as the cluster of a filter's service asks for it. We obey it, so its name is always checked. */
 export class ClusterCredentials extends ChannelCredentials {
   readonly #certificates: TlsHandle;
 
   constructor(
     certificates: TlsHandle,
-    private readonly expected: ExpectedServer,
+    private readonly wanted: EndpointTls,
   ) {
     super();
     this.#certificates = certificates;
@@ -32,16 +33,21 @@ export class ClusterCredentials extends ChannelCredentials {
 
   _createSecureConnector(
     _target: experimental.GrpcUri,
-    _options: ChannelOptions,
+    options: ChannelOptions,
     callCredentials?: CallCredentials,
   ): experimental.SecureConnector {
+    const named = forRequests(this.wanted, requestName(options['grpc.default_authority'] ?? ''));
+    const expected = { ...named, verifiesHost: named.verifiesHost ?? 'unlessMatched' };
     return {
       waitForReady: () => this.#certificates.ready(),
       connect: async (socket: Socket) => {
         try {
           const material = this.#certificates.current();
           if (material instanceof XdsError) throw material;
-          return { socket: await handshake(socket, material, this.expected), secure: true };
+          return {
+            socket: await handshake(socket, material, expected, alpnForGrpc(expected.tls)),
+            secure: true,
+          };
         } catch (cause) {
           socket.destroy();
           throw new Error(`TLS failed: ${messageOf(cause)}`, { cause });

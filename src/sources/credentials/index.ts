@@ -15,21 +15,21 @@ export function createAuthorizer(config: ServerConfig, env: Environment): Author
 
 /** The credentials for a management server. Files are read on connecting, so this can't fail. */
 export function createServerCredentials(
-  { credentials }: ServerConfig,
+  { credentials, cluster }: ServerConfig,
   env: Environment,
 ): ChannelCredentials {
   switch (credentials.type) {
     case 'insecure':
       return ChannelCredentials.createInsecure();
-    case 'google_default':
-      return ChannelCredentials.createSsl();
     case 'tls_context': {
       const { TlsContextCredentials } = require('./tls-context') as typeof import('./tls-context');
-      return new TlsContextCredentials(credentials, env.log);
+      return new TlsContextCredentials(credentials, cluster, env.log);
     }
+    case 'google_default':
     case 'tls': {
       const { ReloadingTlsCredentials } = require('./tls') as typeof import('./tls');
-      return new ReloadingTlsCredentials(credentials, env);
+      const files = credentials.type === 'tls' ? credentials : { refreshIntervalMs: Infinity };
+      return new ReloadingTlsCredentials(files, env);
     }
   }
 }

@@ -1,9 +1,11 @@
-import { isIP } from 'node:net';
 import type { ConnectionOptions, SecureContext } from 'node:tls';
-import type { UpstreamTls } from '../../resources/model/tls';
+import { parseAddress } from '../../resources/address';
+import type { ExpectedServer, UpstreamTls } from '../../resources/model/tls';
+import { forRequests, requestName } from '../../resources/socket-match';
 import { ContextCache, readKeyPair, readRoots } from '../../security/certificates/parts';
-import { checkPeerNames } from '../../security/peer-names';
+import { clientOptions } from '../../security/handshake';
 import type { Log } from '../../util/log';
+import type { ServerCluster } from '../server-config';
 
 const caches = new WeakMap<UpstreamTls, ContextCache>();
 
@@ -27,14 +29,24 @@ export function secureContextOf(tls: UpstreamTls, log?: Log): SecureContext {
   return cache.get(identity && readKeyPair(identity, reader), readRoots(roots, reader)).context;
 }
 
-/** For one connection. As in Envoy, the context's names are checked, and not the host dialled. */
-export function connectionOptions(tls: UpstreamTls, log?: Log): ConnectionOptions {
-  return {
-    secureContext: secureContextOf(tls, log),
-    // RFC 6066 allows no address here. Empty also stops Node from choosing a name.
-    servername: isIP(tls.sni) ? '' : tls.sni,
-    // Explicit, so that NODE_TLS_REJECT_UNAUTHORIZED can't turn it off.
-    rejectUnauthorized: true,
-    checkServerIdentity: (_, { raw }) => checkPeerNames(raw, tls.trust.names),
-  };
+/**
+ * A mesh's CA vouches for every workload, so a certificate from it must also name the server. With
+ * no matcher, the name is the SNI, or else the host of one of the cluster's endpoints.
+ */
+export function expectedServerOf(tls: UpstreamTls, cluster?: ServerCluster): ExpectedServer {
+  const dialled = cluster?.addresses.map(parseAddress).flatMap(at => ('host' in at ? at.host : []));
+  const expected = {
+    serverName: tls.sni,
+    names: tls.trust.names,
+    hosts: tls.sni ? [tls.sni] : dialled?.length ? dialled : undefined,
+    verifiesHost: 'unlessMatched',
+  } as const;
+  return cluster
+    ? forRequests({ ...expected, tls, key: '' }, requestName(cluster.authority))
+    : expected;
+}
+
+/** For one REST request. */
+export function connectionOptions(tls: UpstreamTls, cluster?: ServerCluster): ConnectionOptions {
+  return clientOptions({ context: secureContextOf(tls) }, expectedServerOf(tls, cluster));
 }

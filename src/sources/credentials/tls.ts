@@ -1,16 +1,15 @@
 import { ChannelCredentials, type ChannelOptions } from '@grpc/grpc-js';
 import type { experimental } from '@grpc/grpc-js';
+import type { WatchedFiles } from '../../resources/model/tls';
 import { readWatchedKeyPair, readWatchedRoots } from '../../security/certificates/parts';
 import type { Environment } from '../../util/environment';
-import type { ChannelCredentialsConfig } from '../server-config';
 import { type Connect, PreparedCredentials } from './prepared';
-
-type TlsConfig = Extract<ChannelCredentialsConfig, { type: 'tls' }>;
+import { connectToTarget } from './target-tls';
 
 /** TLS from files that are replaced while we run (gRFC A65). */
 export class ReloadingTlsCredentials extends PreparedCredentials {
   constructor(
-    private readonly config: TlsConfig,
+    private readonly config: WatchedFiles,
     private readonly env: Environment,
   ) {
     super();
@@ -21,7 +20,10 @@ export class ReloadingTlsCredentials extends PreparedCredentials {
     const reader = { now: env.clock.now(), log: env.log, isControlPlane: true };
     const ca = readWatchedRoots(config, reader)?.ca;
     const own = readWatchedKeyPair(config, reader)?.reveal();
-    const credentials = ChannelCredentials.createSsl(ca, own?.key, own?.cert);
-    return socket => credentials._createSecureConnector(target, options).connect(socket);
+    return connectToTarget(
+      verify => ChannelCredentials.createSsl(ca, own?.key, own?.cert, verify),
+      target,
+      options,
+    );
   }
 }

@@ -5,10 +5,11 @@ import { connectionFailure } from '../../util/text';
 const SCHEME = /^(?:dns|ipv4|ipv6):(?!\d+$)(?:\/\/[^/]*\/|\/)?/;
 const LOCAL_HOST = /^(?:(?:.+\.)?localhost\.?|(?:::ffff:)?127(?:\.\d+){3}|0\.0\.0\.0|[0:]*:0*1?)$/i;
 
-/** A proxy would take such a host for its own machine. */
-function isLocal(target: string): boolean {
+/** The host that a target names, or the first if it lists several. */
+export function hostOfTarget(target: string): string {
+  if (target.startsWith('unix:')) return 'localhost';
   const [first = ''] = target.replace(SCHEME, '').split(',');
-  return LOCAL_HOST.test(experimental.splitHostPort(first)?.host ?? '');
+  return experimental.splitHostPort(first)?.host ?? first;
 }
 
 /**
@@ -22,7 +23,7 @@ export class ServiceChannel extends Channel {
   constructor(target: string, credentials: ChannelCredentials, options: ChannelOptions) {
     super(target, credentials, {
       ...options,
-      ...(isLocal(target) && { 'grpc.enable_http_proxy': 0 }),
+      ...(LOCAL_HOST.test(hostOfTarget(target)) && { 'grpc.enable_http_proxy': 0 }),
     });
     const dialled = this.getTarget();
     const isDirect = dialled === target || dialled === `dns:${target}`;

@@ -1,7 +1,8 @@
 import type { Verdict } from '../../lb/services';
 import { addressesOf } from '../../resources/endpoints';
 import type { Cluster, Endpoint, Locality } from '../../resources/model/clusters';
-import type { HealthCheck } from '../../resources/model/health-checks';
+import type { HealthCheck, OwnTls } from '../../resources/model/health-checks';
+import { tlsFor } from '../../resources/socket-match';
 import { type Dialer, plainDialer } from '../../security/dial/dialer';
 import type { TlsOwner } from '../../security/dial/tls';
 import { CheckLoop, type Schedule } from './check-loop';
@@ -11,10 +12,11 @@ import { ASKED_TO_LEAVE, type Probe, type ProbeTarget } from './probe';
 import { tcpProbe } from './tcp';
 
 export interface Checked {
-  readonly cluster: Pick<Cluster, 'name' | 'security'>;
+  readonly cluster: Pick<Cluster, 'name' | 'security' | 'connection'>;
   readonly checks: readonly HealthCheck[];
   readonly endpoint: Endpoint;
   readonly locality: Locality;
+  readonly ownTls?: OwnTls | undefined;
 }
 
 const WORST_FIRST = ['DRAINING', 'UNHEALTHY', 'TIMEOUT', undefined, 'DEGRADED', 'HEALTHY'] as const;
@@ -38,7 +40,9 @@ export class HealthChecker {
     this.loops = checked.checks.map(check => {
       const dialer = dialerFor(checked, check, owner);
       this.dialers.push(dialer);
-      const probe = createProbe(check, {
+      // The credentials of a gRPC channel offer HTTP/2, whatever the check's version.
+      const usesAlpn = check.probe.kind === 'http' && ownTlsFor(checked, check);
+      const probe = createProbe(usesAlpn ? { ...check.probe, usesAlpn: true } : check.probe, {
         cluster: cluster.name,
         address: endpoint.address,
         hostname: endpoint.healthChecks?.hostname,
@@ -92,14 +96,36 @@ export function asMatched(
   return { endpoint: { ...endpoint, socketLabels }, locality: { ...locality, socketLabels } };
 }
 
+/**
+ * A channel's own TLS is what its calls get on the endpoint's own port, where the cluster asks for
+ * none. It says nothing of another port, or of a check that chooses its own transport socket.
+ */
+export function ownTlsFor(checked: Checked, check: HealthCheck): OwnTls | undefined {
+  const { cluster, endpoint, locality, ownTls } = checked;
+  if (!ownTls || check.socketLabels || checkedAddresses(endpoint)[0] !== endpoint.address)
+    return undefined;
+  return cluster.security && tlsFor(cluster.security, endpoint, locality) ? undefined : ownTls;
+}
+
 function dialerFor(checked: Checked, check: HealthCheck, owner: TlsOwner): Dialer {
   const { cluster } = checked;
-  const plain = plainDialer(checkedAddresses(checked.endpoint), owner.env.clock);
+  const plain = plainDialer(
+    checkedAddresses(checked.endpoint),
+    owner.env.clock,
+    cluster.connection,
+  );
+  const { problem } = checked.endpoint.healthChecks ?? {};
+  if (problem) return { ...plain, dial: () => Promise.reject(new Error(problem)) };
+  const ownTls = ownTlsFor(checked, check);
+  if (ownTls) {
+    const { withOwnTls } =
+      require('../../security/dial/own-tls') as typeof import('../../security/dial/own-tls');
+    return withOwnTls(plain, ownTls);
+  }
   if (!cluster.security) return plain;
   const { secure } = require('../../security/dial/tls') as typeof import('../../security/dial/tls');
   try {
     return secure(plain, owner, {
-      cluster,
       security: cluster.security,
       ...asMatched(checked, check),
     });
@@ -108,7 +134,7 @@ function dialerFor(checked: Checked, check: HealthCheck, owner: TlsOwner): Diale
   }
 }
 
-function createProbe({ probe }: HealthCheck, target: ProbeTarget): Probe {
+function createProbe(probe: HealthCheck['probe'], target: ProbeTarget): Probe {
   if (probe.kind === 'http') return httpProbe(probe, target);
   return probe.kind === 'grpc' ? grpcProbe(probe, target) : tcpProbe(probe, target);
 }

@@ -1,5 +1,6 @@
 import type { HttpProbe, StatusRange } from '../../resources/model/health-checks';
 import { matchesString } from '../../resources/string-match';
+import { AlpnClient } from './alpn-client';
 import { Http1Client } from './http1-client';
 import { Http2Client } from './http2-client';
 import { PayloadSearch } from './payload-search';
@@ -11,7 +12,8 @@ const DRAINED_BYTES = 64 * 1024;
 const SERVICE_NAME = 'x-envoy-upstream-healthchecked-cluster';
 
 export function httpProbe(config: HttpProbe, target: ProbeTarget): Probe {
-  const client = config.version === 'http2' ? new Http2Client(target) : new Http1Client(target);
+  const Kind = config.version === 'http2' ? Http2Client : Http1Client;
+  const client = config.usesAlpn ? new AlpnClient(target, config.version) : new Kind(target);
   const body = config.send?.value;
   const own = new Map(
     config.removeHeaders.includes('user-agent') ? [] : [['user-agent', USER_AGENT]],

@@ -1,10 +1,11 @@
 import type { ClusterHealth, HealthService, HealthWatch } from '../../lb/services';
 import { addressesOf } from '../../resources/endpoints';
 import type { Cluster } from '../../resources/model/clusters';
+import type { OwnTls } from '../../resources/model/health-checks';
 import { tlsFor } from '../../resources/socket-match';
 import type { TlsOwner } from '../../security/dial/tls';
 import type { Schedule } from './check-loop';
-import { asMatched, type Checked, checkedAddresses, HealthChecker } from './checker';
+import { asMatched, type Checked, checkedAddresses, HealthChecker, ownTlsFor } from './checker';
 import { ProbePacer } from './pacer';
 
 type Listener = (passed: boolean) => void;
@@ -83,7 +84,7 @@ export class HealthRegistry implements HealthService {
 
   constructor(private readonly owner: TlsOwner) {}
 
-  join(cluster: Cluster): ClusterHealth {
+  join(cluster: Cluster, ownTls?: OwnTls): ClusterHealth {
     const { name, healthChecks } = cluster;
     const checks = healthChecks?.checks ?? [];
     const checkers = this.clusters.get(name) ?? new ClusterCheckers(this.owner);
@@ -91,7 +92,7 @@ export class HealthRegistry implements HealthService {
     checkers.users++;
     return {
       watch: (endpoint, locality, listener) =>
-        checkers.watch({ cluster, checks, endpoint, locality }, listener),
+        checkers.watch({ cluster, checks, endpoint, locality, ownTls }, listener),
       used: () => checkers.used(),
       close: () => {
         if (--checkers.users === 0) this.clusters.delete(name);
@@ -111,9 +112,11 @@ function keyOf(checked: Checked): string {
     const matched = asMatched(checked, check);
     return [
       check.key.value,
+      ownTlsFor(checked, check)?.key,
       cluster.security && tlsFor(cluster.security, matched.endpoint, matched.locality)?.key,
     ];
   });
   const addresses = [addressesOf(endpoint).sort(), checkedAddresses(endpoint).sort()];
-  return JSON.stringify([addresses, endpoint.healthChecks?.hostname, settings]);
+  const source = cluster.connection?.sourceAddresses;
+  return JSON.stringify([addresses, source, endpoint.healthChecks, settings]);
 }

@@ -6,7 +6,7 @@ import {
   describeHandshake,
   suspect,
 } from '../../security/handshake-failure';
-import { XdsError } from '../../util/errors';
+import { messageOf, XdsError } from '../../util/errors';
 
 const HANDSHAKE = 'TLS handshake failed: ';
 const UNAVAILABLE = 'TLS certificates are unavailable: ';
@@ -19,6 +19,15 @@ export function unavailable(error: XdsError): Error {
 
 export function handshakeFailed(error: unknown, wanted: Attempted): Error {
   return new Error(HANDSHAKE + describeHandshake(error, wanted));
+}
+
+/** For the handshake that the channel's own credentials make inside the mesh's TLS. */
+export function ownTlsFailed(error: unknown): Error {
+  const { reason = messageOf(error) } = error as { reason?: string };
+  return new Error(
+    `${HANDSHAKE}the mesh's TLS succeeded, but the channel's own TLS inside it did not (${reason}). ` +
+      "Unless the server expects both, wrap the channel's credentials in XdsChannelCredentials",
+  );
 }
 
 /** An XdsError if the fault is one of identity, and otherwise `reason` as it is. */

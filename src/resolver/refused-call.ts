@@ -1,0 +1,25 @@
+import { Metadata, type status } from '@grpc/grpc-js';
+import type {
+  SubchannelCall,
+  SubchannelCallInterceptingListener,
+} from '@grpc/grpc-js/build/src/subchannel-call';
+
+/** A call that ends without being sent. grpc-js would retry for ever if `createCall` threw. */
+export function refusedCall(
+  listener: SubchannelCallInterceptingListener,
+  code: status,
+  details: string,
+): SubchannelCall {
+  process.nextTick(() => listener.onReceiveStatus({ code, details, metadata: new Metadata() }));
+  const ignore = (): void => undefined;
+  return {
+    cancelWithStatus: ignore,
+    sendMessageWithContext: ignore,
+    startRead: ignore,
+    halfClose: ignore,
+    getPeer: () => 'unknown',
+    getAuthContext: () => ({}),
+    getCallNumber: () => 0,
+    getDeadlineInfo: () => [],
+  };
+}
