@@ -10,12 +10,7 @@ export const CONNECTION_MANAGER =
 
 export function validateConnectionManager(bytes: Uint8Array, check: Validation): ConnectionManager {
   const message = check.decode(wire.connectionManager.HttpConnectionManager, bytes);
-  const common = message.commonHttpProtocolOptions;
-  const timeout = common?.maxStreamDuration;
-  if (common?.idleTimeout) check.skip('common_http_protocol_options.idle_timeout');
-  if (common?.maxRequestsPerConnection) {
-    check.skip('common_http_protocol_options.max_requests_per_connection');
-  }
+  const timeout = message.commonHttpProtocolOptions?.maxStreamDuration;
   const routes = validateRoutes(message, check);
   const chain = validateFilterChain(message.httpFilters, check);
   // With a spread at the front, V8 would give each Listener's a hidden class of its own.
@@ -27,8 +22,11 @@ export function validateConnectionManager(bytes: Uint8Array, check: Validation):
   if (!chain.unenforced && !chain.suppressEnvoyHeaders && !hasSettings(message, check))
     return manager;
   const { validateSettings } = require('./http/settings') as typeof import('./http/settings');
+  const { managerFilter } =
+    require('./http/manager-filter') as typeof import('./http/manager-filter');
   const settings = validateSettings(message, bytes, chain, check);
-  return settings ? { settings, ...manager } : manager;
+  const own = check.side === 'client' ? managerFilter(settings.gateway) : [];
+  return { settings, ...manager, ...(own.length > 0 && { filters: [...own, ...chain.filters] }) };
 }
 
 /** What is skipped counts too, since a gateway cannot go without some of it. */
@@ -38,7 +36,7 @@ function hasSettings(message: wire.HttpConnectionManager, check: Validation): bo
   return (
     check.skipped.length > 0 ||
     upgradeConfigs.length > 0 ||
-    Boolean(common?.headersWithUnderscoresAction) ||
+    Object.entries(common ?? {}).some(([name, value]) => value && name !== 'maxStreamDuration') ||
     Object.values(scalars).some(Boolean)
   );
 }

@@ -43,7 +43,11 @@ export function validateListener(bytes: Uint8Array, check: Validation): Listener
     }
     return validateConnectionManager(any.value, check);
   });
-  return { name, http };
+  // Envoy ignores them beside an API listener, but whoever wrote them expects callers to be checked.
+  const chains = [...message.filterChains, message.defaultFilterChain];
+  if (!chains.some(chain => chain?.transportSocket)) return { name, http };
+  const problem = 'it has both an api_listener and a filter chain with a transport_socket';
+  return { name, http: { ...http, settings: { ...http.settings, connection: { problem } } } };
 }
 
 /** The name tells a server's Listener from a proxy's, which may hold what a server must reject. */

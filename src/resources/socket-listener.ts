@@ -9,7 +9,7 @@ import {
   validateHttpChain,
   validateUnknownFilter,
 } from './filter-chains';
-import { demandsOf } from './http/connection-demands';
+import { demandsOf, hasChooser } from './http/connection-demands';
 import type { Listener } from './model/routes';
 import { isV2, wrongType } from './type-url';
 import type { Validation } from './validation';
@@ -27,7 +27,10 @@ export function validateSocketListener(
   check: Validation,
 ): Listener {
   const { name } = message;
-  const chains = chainsOf(message, bytes);
+  const isChosenForUs = hasChooser(bytes);
+  const chains = chainsOf(message, bytes).map(chain =>
+    isChosenForUs && !chain.isDefault ? { ...chain, isSelective: true } : chain,
+  );
   const candidates = chains.filter(hasConnectionManager);
   const chosen = choose(candidates);
   for (const chain of chains) if (chain !== chosen) check.skip(chain.path);
@@ -35,7 +38,7 @@ export function validateSocketListener(
     const unusable = candidates.length > 0 ? ambiguity(candidates) : lackOfManager(chains, check);
     return { name, http: undefined, unusable };
   }
-  if (chosen.isSelective) check.skip(`${chosen.path}.filter_chain_match`);
+  if (chosen.isSelective && !isChosenForUs) check.skip(`${chosen.path}.filter_chain_match`);
   if (chosen.message.transportSocket) check.skip(`${chosen.path}.transport_socket`);
   if (chosen.message.useProxyProto) check.skip(`${chosen.path}.use_proxy_proto`);
   check.each('listener_filters', message.listenerFilters, filter => {
@@ -43,7 +46,8 @@ export function validateSocketListener(
     else validateUnknownFilter(filter, check);
   });
   const { http, discovery } = validateHttpChain(chosen, check);
-  const connection = demandsOf(message, bytes, chains.length, chosen, check);
+  const choosesChain = chains.length > 1 || chosen.isSelective || isChosenForUs;
+  const connection = demandsOf(message, choosesChain, chosen, check);
   if (!connection) return discovery ? { name, http, discovery } : { name, http };
   if (discovery) return { name, http, discovery: { ...discovery, connection } };
   return { name, http: http && { ...http, settings: { ...http.settings, connection } } };

@@ -137,7 +137,7 @@ t.test('a caller that disconnects frees the backend, for pipelined requests too'
   const get = 'GET / HTTP/1.1\r\nhost: a\r\n\r\n';
   const upload = 'PUT / HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\npart';
   for (const [bytes, count] of [
-    [get + get, 2],
+    [get + get, 1],
     [upload, 1],
     [UPGRADE, 1],
   ]) {

@@ -2,12 +2,21 @@ import type { IncomingMessage, Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import { Readable } from 'node:stream';
 
+/** How many of a request's headers Node keeps by default. */
+const MAX_HEADERS = 1000;
+
 export function hasBody({ headers }: IncomingMessage): boolean {
   return headers['transfer-encoding'] !== undefined || Number(headers['content-length']) > 0;
 }
 
 export function serverOf(socket: Socket): Server | undefined {
   return (socket as { server?: Server }).server;
+}
+
+/** Node silently drops the headers past its server's limit, even one that gives the body's length. */
+export function mayHaveLostHeaders({ rawHeaders, socket }: IncomingMessage): boolean {
+  const limit = serverOf(socket)?.maxHeadersCount ?? MAX_HEADERS;
+  return limit > 0 && rawHeaders.length >= 2 * limit;
 }
 
 /**
@@ -20,6 +29,8 @@ export class IncomingBody extends Readable {
   constructor(
     private readonly req: IncomingMessage,
     private readonly res: ServerResponse,
+    /** Called once all of it has come. It may destroy the body, which then never ends. */
+    private readonly beforeEnd: () => void,
   ) {
     super();
     // Whoever destroys it with an error has that error already.
@@ -46,7 +57,10 @@ export class IncomingBody extends Readable {
     if (!this.push(chunk)) this.req.pause();
   };
 
-  private readonly onEnd = (): void => void this.push(null);
+  private readonly onEnd = (): void => {
+    this.beforeEnd();
+    if (!this.destroyed) this.push(null);
+  };
 }
 
 /** Node sends `100 Continue` itself unless the server has a `checkContinue` listener. */

@@ -11,6 +11,8 @@ import type { HttpRequest } from '../request';
 const XFF = 'x-forwarded-for';
 const PROTO = 'x-forwarded-proto';
 const PORT = 'x-forwarded-port';
+/** Other headers from which backends take a caller's address. To CGI, `_` is the same as `-`. */
+const CLAIMS = new Set(['forwarded', 'x-real-ip', 'x_real_ip', 'x_forwarded_for']);
 const UNIX_SOCKET = { remoteAddress: '', remotePort: 0, localAddress: '', localPort: 0 };
 
 const peers = new WeakMap<Socket, Peer>();
@@ -26,12 +28,22 @@ export function callerOf(socket: Socket): Peer | undefined {
   return peer;
 }
 
-/** Sets who the request is from, and edits the headers that say so. */
-export function identify(request: HttpRequest, peer: Peer, settings: GatewaySettings): void {
+/**
+ * Sets who the request is from, and edits the headers that say so. `isAsSent` is false for a header
+ * that middleware has set.
+ */
+export function identify(
+  request: HttpRequest,
+  peer: Peer,
+  settings: GatewaySettings,
+  isAsSent: (name: string) => boolean,
+): void {
   const { headers } = request;
-  const { useRemoteAddress, trustedHops = 0 } = settings;
+  const { useRemoteAddress = false, trustedHops = 0 } = settings;
   const chain = headers.get(XFF);
-  const isBehindProxy = trustedHops > 0 || !useRemoteAddress;
+  const isNear = isInternal(peer.remoteAddress, settings);
+  // Without `use_remote_address` Envoy believes any caller, though nothing says that it is a proxy.
+  const isBehindProxy = trustedHops > 0 || (!useRemoteAddress && isNear);
   const claimed = isBehindProxy
     ? addressFromEnd(chain, useRemoteAddress ? trustedHops - 1 : trustedHops)
     : undefined;
@@ -40,13 +52,15 @@ export function identify(request: HttpRequest, peer: Peer, settings: GatewaySett
     : claimed !== undefined && !chain?.includes(',') && isInternal(claimed, settings);
   request.peer = peer;
   request.clientAddress = claimed ?? peer.remoteAddress;
-  request.internal = isFirstHand && isInternal(peer.remoteAddress, settings);
+  request.internal = isFirstHand && isNear;
 
-  if (useRemoteAddress && !settings.skipXffAppend) {
-    // The header must not end with the caller's own claim, even if its socket has no address.
+  // The header must not end with the caller's own claim, even if its socket has no address.
+  const isClaimDoubted = chain !== undefined && !isBehindProxy;
+  if ((useRemoteAddress || isClaimDoubted) && !settings.skipXffAppend) {
     const address = peer.remoteAddress || '127.0.0.1';
     headers.set(XFF, chain ? `${chain},${address}` : address);
   }
+  if (!isBehindProxy && !isNear) headers.removeWhere(name => CLAIMS.has(name) && isAsSent(name));
   const scheme = peer.secure ? 'https' : 'http';
   const keepOrSet = (name: string, value: string): void => {
     if (!isBehindProxy || headers.get(name) === undefined) headers.set(name, value);
@@ -56,7 +70,7 @@ export function identify(request: HttpRequest, peer: Peer, settings: GatewaySett
   const proto = isBehindProxy ? headers.get(PROTO)?.toLowerCase() : scheme;
   request.scheme = proto === 'http' || proto === 'https' ? proto : scheme;
 
-  const isEdge = useRemoteAddress === true && !request.internal;
+  const isEdge = useRemoteAddress && !request.internal;
   if (request.internal) headers.set('x-envoy-internal', 'true');
   else headers.removeWhere(isControlHeader);
   if (isEdge && request.clientAddress)

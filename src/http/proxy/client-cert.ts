@@ -1,7 +1,7 @@
 // `x-forwarded-client-cert`, which tells a backend whose certificate the gateway verified.
 import { createHash, X509Certificate } from 'node:crypto';
 import type { Socket } from 'node:net';
-import type { PeerCertificate, TLSSocket } from 'node:tls';
+import type { DetailedPeerCertificate, PeerCertificate, TLSSocket } from 'node:tls';
 import type { GatewaySettings } from '../../resources/model/http-settings';
 import { certificateOf, subjectOf } from '../../routing/peer';
 import type { Peer } from '../../routing/request';
@@ -32,12 +32,14 @@ export function forwardClientCert(
 }
 
 function describe(socket: TLSSocket, { clientCertDetails: wanted }: GatewaySettings): string {
-  const der = certificateOf(socket)?.raw;
-  if (!der) return '';
+  const leaf = certificateOf(socket);
+  if (!leaf) return '';
+  const { raw: der } = leaf;
   const own = (socket.getCertificate() as Partial<PeerCertificate> | null)?.raw;
   const parts = own ? names('By', own, 'URI') : [];
   parts.push(`Hash=${createHash('sha256').update(der).digest('hex')}`);
-  if (wanted?.cert) parts.push(`Cert="${encodeURIComponent(new X509Certificate(der).toString())}"`);
+  if (wanted?.cert) parts.push(`Cert="${encodedPem(der)}"`);
+  if (wanted?.chain) parts.push(`Chain="${chainOf(leaf).map(encodedPem).join('')}"`);
   // RFC 2253 has already escaped its quotes.
   if (wanted?.subject) parts.push(`Subject="${ascii(subjectOf(der))}"`);
   if (wanted?.uri) {
@@ -46,6 +48,17 @@ function describe(socket: TLSSocket, { clientCertDetails: wanted }: GatewaySetti
   }
   if (wanted?.dns) parts.push(...names('DNS', der, 'DNS'));
   return parts.join(';');
+}
+
+const encodedPem = (der: Buffer): string => encodeURIComponent(new X509Certificate(der).toString());
+
+/** The leaf and its intermediates. Node adds the root, which is its own issuer. */
+function chainOf(leaf: DetailedPeerCertificate): Buffer[] {
+  const chain = [leaf.raw];
+  let link = leaf.issuerCertificate as DetailedPeerCertificate | undefined;
+  for (; link && link.issuerCertificate !== link; link = link.issuerCertificate)
+    chain.push(link.raw);
+  return chain;
 }
 
 /** A name with a separator in it is quoted, so that it cannot pass for another field. */

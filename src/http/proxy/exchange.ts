@@ -1,47 +1,52 @@
 // One request through a gateway, from its arrival until nothing is held for it.
 import { type IncomingMessage, type ServerResponse, STATUS_CODES } from 'node:http';
-import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
-import type { GatewaySettings } from '../../resources/model/http-settings';
-import type { ConnectionManager } from '../../resources/model/routes';
+import type { GatewaySettings, HttpSettings } from '../../resources/model/http-settings';
+import { matchesString } from '../../resources/string-match';
 import type { Peer } from '../../routing/request';
-import type { Clock, Timer } from '../../util/clock';
+import type { Timer } from '../../util/clock';
+import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import { STREAM_IDLE_MS } from '../forward/timeouts';
 import { HeaderList } from '../headers';
 import { HttpRequest } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
 import type { HttpRouter } from '../router';
+import { invalid } from '../router/listener-settings';
 import { hasBody, IncomingBody } from './body';
 import { callerOf } from './caller';
-import { removeHopByHop } from './hop-by-hop';
-import { appendVia, readRequest } from './incoming';
-import { invalid, refusalOf } from './rejection';
+import { CallerConnection } from './connection';
+import { removeHopByHop, tokensOf } from './hop-by-hop';
+import { readRequest } from './incoming';
+import { whyUnservable } from './rejection';
+import { ResponseWriter } from './response';
+import type { TlsGuard } from './tls';
 import { splice } from './tunnel';
-import { switchingProtocols } from './upgrade';
+import { type Offer, offerOf } from './upgrade';
 
+const NO_SETTINGS: HttpSettings = {};
 const DEFAULTS: GatewaySettings = {};
 const CONSUMED =
   'has a body that was read before it reached the gateway; put the handler ahead of any body parser';
 
 export interface Gateway {
   readonly router: HttpRouter;
-  readonly clock: Clock;
+  readonly env: Environment;
   /** The callers' ends of upgraded connections. Unset once the gateway is closed. */
   readonly tunnels: Set<Duplex> | undefined;
+  tlsGuard(): TlsGuard;
   /** Adds the Listener's name and the node's. */
   explain(error: XdsError): XdsError;
   report(error: XdsError, req: IncomingMessage): void;
 }
 
-/** Node tells a response that its connection has closed only once it is that response's turn. */
-const unfinished = new WeakMap<Socket, Set<ProxyExchange>>();
-
 export class ProxyExchange implements ResponseSink {
-  private readonly siblings: Set<ProxyExchange>;
+  private readonly connection: CallerConnection;
+  private readonly writer: ResponseWriter;
   private settings = DEFAULTS;
   private idleMs = STREAM_IDLE_MS;
   private requestId: string | undefined;
+  private offer: Offer | undefined;
   private stopWaiting: (() => void) | undefined;
   private flow: Flow | undefined;
   private body: IncomingBody | undefined;
@@ -49,61 +54,52 @@ export class ProxyExchange implements ResponseSink {
   private paused = false;
   private over = false;
 
-  /** `head` is set for an upgrade, and gives what was read after the request. */
   constructor(
     private readonly gateway: Gateway,
     private readonly req: IncomingMessage,
     private readonly res: ServerResponse,
-    private readonly head?: () => Buffer,
   ) {
-    this.siblings = unfinished.get(req.socket) ?? ProxyExchange.watch(req.socket);
-  }
-
-  private static watch(socket: Socket): Set<ProxyExchange> {
-    const exchanges = new Set<ProxyExchange>();
-    unfinished.set(socket, exchanges);
-    socket.once('close', () => exchanges.forEach(each => each.abort('The caller disconnected')));
-    return exchanges;
+    this.connection = CallerConnection.of(req.socket);
+    this.writer = new ResponseWriter(req, res, cause => this.unusable(cause));
   }
 
   run(): void {
-    const { req, gateway } = this;
-    const peer = req.socket.destroyed ? undefined : callerOf(req.socket);
-    if (!peer) return void req.socket.destroy();
-    this.siblings.add(this);
-    if (!gateway.tunnels) {
-      return this.fail({
-        status: 503,
-        error: new XdsError('CLIENT_CLOSED', 'The gateway is closed'),
-      });
-    }
-    this.stopWaiting = gateway.router.targets.manager(http => {
-      this.stopWaiting = undefined;
-      if (http instanceof XdsError) this.fail({ status: 503, error: http });
-      else this.route(http, peer);
-    });
+    const { socket } = this.req;
+    const peer = socket.destroyed ? undefined : callerOf(socket);
+    if (!peer) return void socket.destroy();
+    this.connection.unfinished.add(this);
+    this.connection.inTurn(this.res, () => this.findListener(peer));
   }
 
-  start(status: number, headers: HeaderList): void {
+  inform(status: number, headers: HeaderList): void {
+    // We answer `Expect` ourselves.
+    if (this.over || status === 100) return;
+    removeHopByHop(headers);
+    try {
+      this.writer.inform(status, headers);
+    } catch (cause) {
+      this.unusable(cause);
+    }
+  }
+
+  start(status: number, headers: HeaderList, statusText?: string): void {
     if (this.over || status < 200) return;
     this.timer?.cancel();
-    const { req, res } = this;
     removeHopByHop(headers);
-    const isSized = headers.get('content-length') !== undefined;
-    const isEmpty = req.method === 'HEAD' || status === 204 || status === 304;
-    // Node throws if trailers are announced where there can be none.
-    if (isSized || isEmpty || req.httpVersionMinor === 0) headers.remove('trailer');
+    this.sign(headers);
     try {
-      this.writeHead(status, headers);
-      // A stream of events may say nothing for a long time.
-      if (!isSized) res.flushHeaders();
+      this.writer.start(status, headers, statusText);
     } catch (cause) {
       this.unusable(cause);
     }
   }
 
   data(chunk: Buffer): void {
-    if (this.over || this.res.write(chunk) || this.paused) return;
+    try {
+      if (this.over || this.writer.write(chunk) || this.paused) return;
+    } catch (cause) {
+      return this.unusable(cause);
+    }
     this.paused = true;
     this.flow?.pause();
     this.res.once('drain', () => {
@@ -115,79 +111,118 @@ export class ProxyExchange implements ResponseSink {
   end(trailers: HeaderList | undefined): void {
     if (this.over) return;
     try {
-      if (trailers) this.res.addTrailers(trailers.pairs());
+      this.writer.end(trailers);
     } catch (cause) {
       return this.unusable(cause);
     }
     this.release();
-    this.res.end();
   }
 
-  upgrade(_status: number, headers: HeaderList, backend: Duplex): void {
-    const { req, res, gateway, head } = this;
+  upgrade(status: number, headers: HeaderList, backend: Duplex): void {
+    const { req, offer, writer } = this;
     const { socket } = req;
-    const { tunnels } = gateway;
-    const protocol = headers.get('upgrade') ?? req.headers.upgrade ?? '';
-    removeHopByHop(headers);
-    headers.flat.push('connection', 'upgrade', 'upgrade', protocol);
-    if (!headers.get('date')) headers.add('date', new Date().toUTCString());
-    this.sign(headers);
+    const { tunnels, env } = this.gateway;
+    let early: Buffer;
     try {
-      if (this.over || !head || !tunnels) throw new Error('nothing is waiting for an upgrade');
-      socket.write(switchingProtocols(headers));
+      if (this.over || !offer?.accept || !tunnels) throw new Error('nothing waits for an upgrade');
+      const protocol = headers.get('upgrade') ?? offer.protocol;
+      // In a protocol that the Listener has not allowed, the caller could get around its rules.
+      const offered = tokensOf(offer.protocol);
+      if (!tokensOf(protocol).every(name => offered.includes(name))) {
+        throw new Error('it switches to a protocol that was not asked for');
+      }
+      removeHopByHop(headers);
+      headers.flat.push('connection', 'upgrade', 'upgrade', protocol);
+      this.sign(headers);
+      writer.start(status, headers);
+      writer.end();
+      early = offer.accept();
     } catch (cause) {
       backend.on('error', () => undefined).destroy();
       return this.unusable(cause);
     }
     this.release();
-    res.detachSocket(socket);
     tunnels.add(socket);
     socket.once('close', () => tunnels.delete(socket));
-    const early = head();
     if (early.length > 0) backend.write(early);
-    splice(socket, backend, this.idleMs, gateway.clock);
+    splice(socket, backend, this.idleMs, env.clock);
   }
 
   /** The caller is told the status alone. */
   fail({ error, status, headers = new HeaderList() }: Failure): void {
     if (this.over) return;
-    const { req, res } = this;
+    const { req, res, writer } = this;
     this.abort(error.message);
     this.gateway.report(error, req);
-    // Ending it cleanly would pass part of a response off as the whole.
-    if (res.headersSent) return void res.destroy();
+    if (res.headersSent) return writer.cut();
     const isSilent = error.stage === 'route' || error.stage === 'resource';
     const text = isSilent ? '' : (STATUS_CODES[status] ?? '');
     removeHopByHop(headers);
     if (text || req.method !== 'HEAD') headers.set('content-length', String(text.length));
     if (text) headers.set('content-type', 'text/plain');
-    if (status === 400 || status === 408) res.shouldKeepAlive = false;
+    if (status === 400 || status === 408 || status === 431 || status === 502) {
+      res.shouldKeepAlive = false;
+    }
+    this.sign(headers);
     try {
-      this.writeHead(status, headers);
-      res.end(text);
+      writer.start(status, headers);
+      if (req.method !== 'HEAD') writer.write(Buffer.from(text));
+      writer.end();
     } catch {
+      writer.discard();
       res.destroy();
     }
   }
 
-  private route({ settings }: ConnectionManager, peer: Peer): void {
+  abort(reason: string): void {
+    this.stopWaiting?.();
+    this.over = true;
+    this.writer.discard();
+    this.flow?.abort(new Error(reason));
+    this.release();
+  }
+
+  private findListener(peer: Peer): void {
+    const { router, tunnels } = this.gateway;
+    if (this.over) return;
+    if (!tunnels) {
+      const error = new XdsError('CLIENT_CLOSED', 'The gateway is closed');
+      return this.fail({ status: 503, error });
+    }
+    this.stopWaiting = router.targets.manager(http => {
+      this.stopWaiting = undefined;
+      if (http instanceof XdsError) this.fail({ status: 503, error: http });
+      else this.admit(http.settings ?? NO_SETTINGS, peer);
+    });
+  }
+
+  private admit(settings: HttpSettings, peer: Peer): void {
     const { req, res, gateway } = this;
-    this.settings = settings?.gateway ?? DEFAULTS;
-    this.idleMs = settings?.streamIdleMs ?? STREAM_IDLE_MS;
-    const refusal = settings && refusalOf(settings, peer);
+    this.settings = settings.gateway ?? DEFAULTS;
+    this.idleMs = settings.streamIdleMs ?? STREAM_IDLE_MS;
+    this.writer.capitalizes = this.settings.http1?.headerCase === 'proper';
+    const tls = settings.connection?.tls;
+    const refusal = whyUnservable(settings) ?? (tls && gateway.tlsGuard().check(req.socket, tls));
+    // The Listener may have changed by the time that its roots have come.
+    if (refusal instanceof Promise) return void refusal.then(() => this.findListener(peer));
     if (refusal) return this.fail({ ...refusal, error: gateway.explain(refusal.error) });
+    if (!this.connection.admit(settings, gateway, gateway.env)) res.shouldKeepAlive = false;
+    this.route(peer);
+  }
+
+  private route(peer: Peer): void {
+    const { req, res, gateway, settings } = this;
+    this.offer = unlessIgnored(offerOf(req), settings);
     if (hasBody(req)) {
-      if (this.head) return this.fail(invalid('asks for an upgrade, and has a body'));
+      if (this.offer) return this.fail(invalid('asks for an upgrade, and has a body'));
       if (req.readableDidRead) return this.fail(invalid(CONSUMED, 500));
-      if (!req.readableEnded) this.body = new IncomingBody(req, res);
+      if (!req.readableEnded) this.body = new IncomingBody(req, res, () => this.checkTrailers());
     }
-    const request = readRequest(req, this.body ?? null, peer, this.settings);
+    const request = readRequest(req, this.body ?? null, peer, settings);
     if (!(request instanceof HttpRequest)) return this.fail(request);
-    if (this.head) request.upgrade = req.headers.upgrade;
+    request.upgrade = this.offer?.protocol;
     const isTraced = request.internal && request.headers.get('x-envoy-force-trace') !== undefined;
-    if (this.settings.echoesRequestId || isTraced) {
-      this.requestId = request.headers.get('x-request-id');
-    }
+    if (settings.echoesRequestId || isTraced) this.requestId = request.headers.get('x-request-id');
     this.limitUpload();
     this.flow = gateway.router.send(request, this);
     if (this.over) this.flow.abort(new Error('The request is over'));
@@ -197,27 +232,22 @@ export class ProxyExchange implements ResponseSink {
   private limitUpload(): void {
     const { requestTimeoutMs: limit } = this.settings;
     if (!limit || !this.body) return;
-    this.timer = this.gateway.clock.after(limit, () => {
+    this.timer = this.gateway.env.clock.after(limit, () => {
       if (this.req.complete) return;
       this.fail(invalid(`did not all arrive within its request_timeout of ${limit} ms`, 408));
     });
   }
 
-  private writeHead(status: number, headers: HeaderList): void {
-    const { res } = this;
-    this.sign(headers);
-    if (res.getHeaderNames().length === 0) return void res.writeHead(status, headers.flat);
-    // Once middleware has set a header, some versions of Node keep only the last of a repeated one.
-    const pairs = headers.pairs();
-    for (const [name] of pairs)
-      if (name !== 'set-cookie' && name !== 'vary') res.removeHeader(name);
-    for (const [name, value] of pairs) res.appendHeader(name, value);
-    res.writeHead(status);
+  /** Without `enable_trailers` they are dropped, as in Envoy (RFC 9110, section 6.5.1). */
+  private checkTrailers(): void {
+    if (!this.settings.http1?.enableTrailers || this.req.rawTrailers.length === 0) return;
+    const field = 'http_protocol_options.enable_trailers';
+    this.fail(invalid(`has trailers, which ${field} asks for and a gateway cannot send on`, 501));
   }
 
   private sign(headers: HeaderList): void {
     const { via, serverName, serverHeader = 'overwrite' } = this.settings;
-    if (via) appendVia(headers, via);
+    if (via) headers.set('via', [...headers.all('via'), via].join(', '));
     if (this.requestId) headers.set('x-request-id', this.requestId);
     if (serverHeader === 'overwrite' || (serverHeader === 'ifAbsent' && !headers.get('server'))) {
       headers.set('server', serverName || 'xds-mesh');
@@ -229,17 +259,21 @@ export class ProxyExchange implements ResponseSink {
     this.fail({ status: 502, error: new XdsError('UPSTREAM_FAILED', problem, { cause }) });
   }
 
-  private abort(reason: string): void {
-    this.stopWaiting?.();
-    this.over = true;
-    this.flow?.abort(new Error(reason));
-    this.release();
-  }
-
   private release(): void {
     this.over = true;
-    this.siblings.delete(this);
+    this.connection.unfinished.delete(this);
     this.timer?.cancel();
     this.body?.destroy();
   }
+}
+
+/** What is left of an offer without the protocols in `ignore_http_11_upgrade`. */
+function unlessIgnored(offer: Offer | undefined, { http1 }: GatewaySettings): Offer | undefined {
+  if (!offer || !http1?.ignoredUpgrades.length) return offer;
+  const protocol = offer.protocol
+    .split(',')
+    .map(name => name.trim())
+    .filter(name => name && !http1.ignoredUpgrades.some(matcher => matchesString(matcher, name)))
+    .join();
+  return protocol ? { ...offer, protocol } : undefined;
 }

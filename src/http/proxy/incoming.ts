@@ -6,11 +6,13 @@ import { quote } from '../../util/text';
 import { HeaderList } from '../headers';
 import { HttpRequest, type RequestBody } from '../request';
 import type { Failure } from '../response';
+import { checkLimits, checkUnderscores, invalid } from '../router/listener-settings';
+import { mayHaveLostHeaders } from './body';
 import { identify } from './caller';
 import { forwardClientCert } from './client-cert';
 import { removeHopByHop, tokensOf } from './hop-by-hop';
 import { normalizePath } from '../../routing/path';
-import { invalid, redirected } from './rejection';
+import { redirected } from './rejection';
 
 const ABSOLUTE = /^https?:\/\/([^/?]*)\/?(.*)$/is;
 const AUTHORITY = /^(\[[\da-f:.]+\]|[\w.~-]+)(?::(\d{1,5}))?$/i;
@@ -36,9 +38,12 @@ export function readRequest(
   const given = (req.baseUrl ? req.originalUrl : req.url) ?? '';
   if (given.includes('#')) return invalid(`has a fragment in ${quote(given)}`);
   const absolute = given.startsWith('/') ? null : ABSOLUTE.exec(given);
+  if (absolute && settings.http1?.allowAbsoluteUrl === false) {
+    return invalid(`is for ${quote(given)}, and \`allow_absolute_url\` is false`, 404);
+  }
   const target = absolute ? `/${absolute[2]}` : given;
   if (!target.startsWith('/')) return invalid(`is for ${quote(given)}, which is not a path`, 404);
-  const host = absolute?.[1] ?? req.headers.host;
+  const host = absolute?.[1] ?? req.headers.host ?? defaultHost(req, settings);
   const authority = readAuthority(host ?? '', peer, settings);
   if (!authority) return invalid(`has the host ${quote(host ?? '')}, which is not valid`);
 
@@ -54,14 +59,13 @@ export function readRequest(
   }
   request.path = verdict.path;
 
-  identify(request, peer, settings);
+  identify(request, peer, settings, name => isAsSent(req, name));
   forwardClientCert(headers, req.socket, peer, settings);
-  if (settings.via) appendVia(headers, settings.via);
   return request;
 }
 
-export function appendVia(headers: HeaderList, via: string): void {
-  headers.set('via', [...headers.all('via'), via].join(', '));
+function defaultHost(req: IncomingMessage, { http1 }: GatewaySettings): string | undefined {
+  return req.httpVersionMinor === 0 && http1?.acceptHttp10 ? http1.defaultHostForHttp10 : undefined;
 }
 
 function leaves(mount: string, path: string, settings: GatewaySettings): boolean {
@@ -72,26 +76,21 @@ function leaves(mount: string, path: string, settings: GatewaySettings): boolean
 /** From `headers` and not `rawHeaders`, so that what middleware judged or set is what is sent. */
 function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderList | Failure {
   const { rawHeaders } = req;
-  const { underscores = 'allow', maxHeaderBytes = Infinity } = settings;
-  let size = req.url?.length ?? 0;
   let hosts = 0;
   for (let i = 0; i < rawHeaders.length; i += 2) {
     const name = rawHeaders[i] as string;
-    size += name.length + (rawHeaders[i + 1] as string).length;
     if (name.length === 4 && name.toLowerCase() === 'host') hosts++;
   }
   if (hosts > 1) return invalid('has more than one Host header');
-  if (size > maxHeaderBytes) return invalid('has headers over `max_request_headers_kb`', 431);
+  if (mayHaveLostHeaders(req)) return invalid("has reached your server's `maxHeadersCount`", 431);
+  const excess = checkLimits(req.url ?? '', rawHeaders, settings);
+  if (excess) return excess;
 
   const headers = new HeaderList();
   for (const [key, joined] of Object.entries(req.headers)) {
     const name = key.toLowerCase();
     if (joined === undefined || isConsumed(name)) continue;
     const value = typeof joined === 'string' ? linesOf(req, name, joined) : joined;
-    if (underscores !== 'allow' && name.includes('_')) {
-      if (underscores === 'drop') continue;
-      return invalid(`has the header ${quote(name)}, and underscores are rejected`);
-    }
     if (Array.isArray(value)) for (const each of value) headers.add(name, each);
     else headers.add(name, String(value));
   }
@@ -104,7 +103,7 @@ function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderLis
   const stolen = PROTECTED.find(name => named.has(name));
   if (stolen) return invalid(`names ${stolen} in its Connection header`);
   if (takesTrailers) headers.add('te', 'trailers');
-  return headers;
+  return checkUnderscores(headers, settings) ?? headers;
 }
 
 /** False if middleware has set the header to something else. */

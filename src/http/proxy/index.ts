@@ -1,5 +1,4 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
-import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { listenerNameOf, parseTargetName } from '../../client/target-name';
 import { XdsClient } from '../../client/xds-client';
@@ -7,9 +6,9 @@ import { expectGateway } from '../../resources/gateways';
 import type { XdsError } from '../../util/errors';
 import { HttpRouter } from '../router';
 import { type Gateway, ProxyExchange } from './exchange';
-import { tokensOf } from './hop-by-hop';
 import { createReporter } from './report';
-import { attend, declineUpgrade, readEarly, responseOn } from './upgrade';
+import { TlsGuard } from './tls';
+import { receiveUpgrade } from './upgrade';
 
 export interface ProxyHandlerOptions {
   /** The Listener whose routes, filters and settings serve every request. */
@@ -37,7 +36,10 @@ export interface ProxyHandlerOptions {
 
 export interface ProxyHandler {
   (req: IncomingMessage, res: ServerResponse): void;
-  /** For the server's `upgrade` event. */
+  /**
+   * For the server's `upgrade` event. It gives the request to the server's `request` listeners, so
+   * an upgrade reaches the gateway by the same middleware as any other request.
+   */
   readonly upgrade: (req: IncomingMessage, socket: Duplex, head: Buffer) => void;
   /**
    * Ends upgraded connections and answers new requests with 503. Resolves once the rest have ended.
@@ -62,9 +64,11 @@ export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
     if (!options.client) void client.close();
     throw error;
   }
+  let guard: TlsGuard | undefined;
   const gateway = {
     router,
-    clock: mesh.env.clock,
+    env: mesh.env,
+    tlsGuard: () => (guard ??= new TlsGuard(mesh.certificates)),
     tunnels: new Set<Duplex>() as Gateway['tunnels'],
     explain: (error: XdsError) => mesh.explain(name, error),
     report: createReporter(mesh.env, options.onError),
@@ -73,31 +77,16 @@ export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
   const handle = (req: IncomingMessage, res: ServerResponse): void =>
     new ProxyExchange(gateway, req, res).run();
 
-  const upgrade = (req: IncomingMessage, duplex: Duplex, head: Buffer): void => {
-    const socket = duplex as Socket;
-    // Node no longer listens for this socket's errors.
-    socket.on('error', () => undefined);
-    const res = responseOn(req, socket);
-    if (!res) return void socket.destroy();
-    // Clients offer h2c on ordinary requests. A tunnel for it would carry requests that no rule
-    // sees.
-    if (tokensOf(req.headers.upgrade).includes('h2c')) {
-      res.detachSocket(socket);
-      return declineUpgrade(req, socket, head);
-    }
-    attend(res, socket);
-    new ProxyExchange(gateway, req, res, readEarly(socket, head)).run();
-  };
-
   let closing: Promise<void> | undefined;
   const shutDown = async (): Promise<void> => {
     const { tunnels } = gateway;
     gateway.tunnels = undefined;
     tunnels?.forEach(socket => socket.destroy());
+    guard?.close();
     await router.close();
     if (!options.client) await client.close();
   };
-  return Object.assign(handle, { upgrade, close: () => (closing ??= shutDown()) });
+  return Object.assign(handle, { upgrade: receiveUpgrade, close: () => (closing ??= shutDown()) });
 }
 
 function checkOptions(options: Partial<ProxyHandlerOptions> | undefined): void {

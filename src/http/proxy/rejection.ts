@@ -1,33 +1,30 @@
-import type { HttpSettings } from '../../resources/model/http-settings';
-import type { Peer } from '../../routing/request';
+import type { GatewaySettings, HttpSettings } from '../../resources/model/http-settings';
 import { XdsError } from '../../util/errors';
 import { HeaderList } from '../headers';
 import type { Failure } from '../response';
-
-/** The gateway will not route a request as it was sent. */
-export function invalid(problem: string, status = 400): Failure {
-  return { status, error: new XdsError('REQUEST_INVALID', `The request ${problem}`) };
-}
+import { invalid } from '../router/listener-settings';
 
 export function redirected(location: string): Failure {
   const headers = new HeaderList(['location', location]);
   return { ...invalid('has an escaped slash in its path, and was redirected', 307), headers };
 }
 
-/** Why this Listener may not serve this caller, if it may not. */
-export function refusalOf(settings: HttpSettings, peer: Peer): Failure | undefined {
-  const { connection } = settings;
-  const problem = settings.problem ?? settings.gatewayProblem ?? connection?.problem;
-  if (problem) {
-    const error = new XdsError(
-      'RESOURCE_INVALID',
-      `A gateway cannot serve the Listener: ${problem}`,
-    );
-    return { status: 503, error };
-  }
-  if (!connection?.tls) return undefined;
-  if (!peer.secure) return invalid('came without TLS, which the Listener requires', 403);
-  return connection.tls === 'mutual' && peer.principals.length === 0
-    ? invalid('came without a verified client certificate, which the Listener requires', 403)
+/** Why no gateway can serve this Listener, if none can. */
+export function whyUnservable(settings: HttpSettings): Failure | undefined {
+  const problem =
+    settings.problem ??
+    settings.gatewayProblem ??
+    settings.connection?.problem ??
+    protocolProblem(settings.gateway);
+  if (!problem) return undefined;
+  const error = new XdsError('RESOURCE_INVALID', `A gateway cannot serve the Listener: ${problem}`);
+  return { status: 503, error };
+}
+
+function protocolProblem(settings: GatewaySettings | undefined): string | undefined {
+  const codec = settings?.codec ?? 'HTTP1';
+  if (codec !== 'HTTP1') return `codec_type is ${codec}, and a gateway speaks only HTTP/1`;
+  return settings?.http1?.headerCase === 'preserve'
+    ? 'http_protocol_options.header_key_format.stateful_formatter is not supported'
     : undefined;
 }

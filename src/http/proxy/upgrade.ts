@@ -1,46 +1,102 @@
 // Requests that ask for an upgrade, which Node hands over with a bare socket.
-import {
-  type IncomingMessage,
-  ServerResponse,
-  validateHeaderName,
-  validateHeaderValue,
-} from 'node:http';
+import { type IncomingMessage, type Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
-import type { HeaderList } from '../headers';
-import { serverOf } from './body';
+import { hasBody, mayHaveLostHeaders, serverOf } from './body';
+import { tokensOf } from './hop-by-hop';
 
 const MAX_EARLY_BYTES = 64 * 1024;
-/** How many Node keeps by default. */
-const MAX_HEADERS = 1000;
+/** Before version 26, Node stops parsing at the end of such a request's headers. */
+const PARSES_BODY = Number.parseInt(process.versions.node) >= 26;
 
+/** What the last request on a connection asked for. */
+export interface Offer {
+  readonly protocol: string;
+  /**
+   * Takes the connection over, and gives what the caller has sent since its request. Unset if the
+   * request has a body.
+   */
+  readonly accept?: () => Buffer;
+}
+
+const offers = new WeakMap<Socket, Offer>();
+const received = new WeakSet<IncomingMessage>();
 const returned = new WeakSet<Socket>();
 
-/** Node gives an upgrade no response object, but most that are refused need an ordinary answer. */
-export function responseOn(req: IncomingMessage, socket: Socket): ServerResponse | undefined {
+/** Undefined too if middleware has removed the header. */
+export function offerOf({ socket, headers }: IncomingMessage): Offer | undefined {
+  const offer = offers.get(socket);
+  return offer?.accept && headers.upgrade === undefined ? undefined : offer;
+}
+
+/**
+ * Gives the request to its server's `request` listeners, like any other, so that it reaches a
+ * gateway only if the application's middleware lets it.
+ */
+export function receiveUpgrade(
+  req: IncomingMessage,
+  stream: NodeJS.EventEmitter,
+  head: Buffer,
+): void {
+  // Each gateway of one server may be listening.
+  if (received.has(req)) return;
+  received.add(req);
+  // From Node 26, `stream` only stands in for the socket while a body is arriving.
+  const { socket, headers } = req;
+  const server = serverOf(socket);
+  for (const each of new Set([stream, socket])) each.on('error', ignore);
+  const res = responseOn(req);
+  if (!server || !res) return void socket.destroy();
+
+  const protocol = headers.upgrade ?? '';
+  // Clients offer h2c on ordinary requests. A tunnel for it would carry requests that no rule sees.
+  const isDeclined = tokensOf(protocol).includes('h2c');
+  const isSent = hasBody(req);
+  if (isSent && !isDeclined) offers.set(socket, { protocol });
+  if (isSent ? !PARSES_BODY : isDeclined) {
+    res.detachSocket(socket);
+    return returnToServer(req, server, head);
+  }
+
+  // The rest is what the server would have done for a response of its own.
+  const onEnd = (): void => void socket.destroy();
+  const onFinish = (): void => socket.destroySoon();
+  socket.on('drain', () => res.emit('drain')).once('end', onEnd);
+  res.once('finish', onFinish);
+  if (!isSent) {
+    const stopReading = readEarly(socket, head);
+    const accept = (): Buffer => {
+      // A tunnel outlives the response, and may stay half open.
+      socket.off('end', onEnd);
+      res.off('finish', onFinish);
+      return stopReading();
+    };
+    offers.set(socket, { protocol, accept });
+  } else if (headers.expect !== undefined) {
+    if (server.emit('checkContinue', req, res)) return;
+    res.writeContinue();
+  }
+  server.emit('request', req, res);
+}
+
+const ignore = (): void => undefined;
+
+/** Undefined if the request was pipelined behind one that is still being answered. */
+function responseOn(req: IncomingMessage): ServerResponse | undefined {
   const res = new ServerResponse(req);
   res.shouldKeepAlive = false;
   try {
-    res.assignSocket(socket);
+    res.assignSocket(req.socket);
   } catch {
-    // It was pipelined behind a request that is still being answered.
     return undefined;
   }
   return res;
-}
-
-/** Does for the response what its server would have done. */
-export function attend(res: ServerResponse, socket: Socket): void {
-  socket.on('drain', () => res.emit('drain'));
-  // Once upgraded, the socket is no longer the response's, and may stay half open.
-  socket.once('end', () => res.socket?.destroy());
-  res.once('finish', () => socket.destroySoon());
 }
 
 /**
  * Reads what a caller sends before its upgrade is answered, since its leaving would go unnoticed
  * behind unread bytes. Returns a function that stops, and gives `head` with all that followed.
  */
-export function readEarly(socket: Socket, head: Buffer): () => Buffer {
+function readEarly(socket: Socket, head: Buffer): () => Buffer {
   const chunks = [head];
   let size = 0;
   const keep = (chunk: Buffer): void => {
@@ -54,34 +110,20 @@ export function readEarly(socket: Socket, head: Buffer): () => Buffer {
   };
 }
 
-/**
- * Gives the connection back to its server, with the request as it would be had it asked for no
- * upgrade. Node has stopped parsing it, body and all.
- */
-export function declineUpgrade(req: IncomingMessage, socket: Socket, head: Buffer): void {
-  const server = serverOf(socket);
-  if (!server) return void socket.destroy();
-  const { rawHeaders: raw } = req;
+/** Has the server parse the request again, as it would be had it asked for no upgrade. */
+function returnToServer(req: IncomingMessage, server: Server, head: Buffer): void {
+  const { rawHeaders: raw, socket } = req;
+  // A body that has lost its length would be read as the next request.
+  if (mayHaveLostHeaders(req)) {
+    socket.write('HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n\r\n');
+    return socket.destroySoon();
+  }
   const fields = raw.filter((_, i) => raw[i - (i % 2)]?.toLowerCase() !== 'upgrade');
-  // Each return leaves listeners on the socket, so the second is its last. So is one whose headers
-  // Node may have cut short, since a body that lost its length would be read as the next request.
-  const mayBeCut = raw.length / 2 >= (server.maxHeadersCount || MAX_HEADERS);
-  if (mayBeCut || returned.has(socket)) fields.unshift('connection', 'close');
+  // Each return leaves listeners on the socket, so the second is its last.
+  if (returned.has(socket) || offers.has(socket)) fields.unshift('connection', 'close');
   returned.add(socket);
-  const text = headOf(`${req.method} ${req.url} HTTP/${req.httpVersion}`, fields);
-  socket.unshift(Buffer.concat([text, head]));
+  const lines = fields.map((text, i) => (i % 2 ? `${text}\r\n` : `${text}: `)).join('');
+  const text = `${req.method} ${req.url} HTTP/${req.httpVersion}\r\n${lines}\r\n`;
+  socket.unshift(Buffer.concat([Buffer.from(text, 'latin1'), head]));
   server.emit('encrypted' in socket ? 'secureConnection' : 'connection', socket);
-}
-
-/** Throws if a header is not valid. */
-export function switchingProtocols({ flat }: HeaderList): Buffer {
-  flat.forEach((text, i) =>
-    i % 2 ? validateHeaderValue('value', text) : validateHeaderName(text),
-  );
-  return headOf('HTTP/1.1 101 Switching Protocols', flat);
-}
-
-function headOf(line: string, flat: readonly string[]): Buffer {
-  const fields = flat.map((text, i) => (i % 2 ? `${text}\r\n` : `${text}: `)).join('');
-  return Buffer.from(`${line}\r\n${fields}\r\n`, 'latin1');
 }

@@ -3,9 +3,9 @@ import type { HttpAction, Redirect } from '../../resources/model/http';
 import type { PathMatcher } from '../../resources/model/matchers';
 import type { Refusal } from '../../routing/filters/filter';
 import { grpcStatusOf } from '../../routing/filters/grpc';
+import { asTarget, rewrittenPath } from '../../routing/rewrite';
 import { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
-import { asTarget, rewrittenPath } from './rewrite';
 
 export interface LocalResponse {
   readonly status: number;

@@ -1,28 +1,36 @@
 // What a socket Listener asks of connections. A gateway's belong to the user's own server.
 import { quote } from '../../util/text';
 import type * as wire from '../../wire/config';
-import { fieldsAt, flagAt } from '../../wire/fields';
+import { fieldsAt } from '../../wire/fields';
 import { typeNameOf } from '../../wire/scalars';
 import { type Chain, filterTypesOf } from '../filter-chains';
 import { SKIPPED_FILTER } from '../http-filters';
+import type { TcpKeepalive } from '../model/connections';
 import type { ConnectionDemands } from '../model/http-settings';
+import { tcpKeepaliveOf } from '../protocol-options';
 import { DOWNSTREAM_TLS, RAW_BUFFER } from '../type-url';
-import type { Validation } from '../validation';
+import { FieldError, Validation } from '../validation';
 
+const NETWORK_RBAC = 'envoy.extensions.filters.network.rbac.v3.RBAC';
 const FILTER_CHAIN_MATCHER = 32;
 const FCDS_CONFIG = 36;
-const REQUIRE_CLIENT_CERTIFICATE = 2;
+/** By Linux's numbers for their level and name, which are what control planes send. */
+const SOCKET_OPTIONS = { '1/9': 'on', '6/4': 'time', '6/5': 'interval', '6/6': 'probes' } as const;
+const TCP_USER_TIMEOUT = '6/18';
+
+/** Whether something other than `filter_chain_match` gives a connection its chain. */
+export function hasChooser(listener: Uint8Array): boolean {
+  return [FILTER_CHAIN_MATCHER, FCDS_CONFIG].some(number => fieldsAt(listener, number).length > 0);
+}
 
 /** Undefined if any connection will do. */
 export function demandsOf(
   listener: wire.Listener,
-  bytes: Uint8Array,
-  chainCount: number,
-  { path, message, isSelective }: Chain,
+  choosesChain: boolean,
+  { path, message }: Chain,
   check: Validation,
 ): ConnectionDemands | undefined {
-  const hasChooser = [FILTER_CHAIN_MATCHER, FCDS_CONFIG].some(n => fieldsAt(bytes, n).length > 0);
-  if (chainCount > 1 || isSelective || hasChooser) {
+  if (choosesChain) {
     return { problem: 'it chooses a filter chain by the connection, which a gateway does not do' };
   }
   const readsProxyProtocol = listener.listenerFilters.some(filter =>
@@ -33,18 +41,59 @@ export function demandsOf(
       problem: "it takes callers' addresses from the PROXY protocol, which is not supported",
     };
   }
-  if (!message.transportSocket) return undefined;
-  const any = message.transportSocket.typedConfig;
-  const type = any ? typeNameOf(any.type_url) : message.transportSocket.name;
+  if (message.filters.some(filter => filterTypesOf(filter).includes(NETWORK_RBAC))) {
+    return { problem: `${path}.filters has network RBAC, which \`skipFilters\` cannot waive` };
+  }
+  // A client has no use for any of this, so a fault in it must not reject the Listener.
+  const own = new Validation(check.context);
+  try {
+    const keepalive = validateTcpKeepalive(listener, own);
+    const tls = own.within(`${path}.transport_socket`, () => validateTransport(message, own));
+    return keepalive || tls ? { keepalive, tls } : undefined;
+  } catch (error) {
+    if (!(error instanceof FieldError)) throw error;
+    return { problem: error.message };
+  } finally {
+    for (const field of own.skipped) check.skip(field);
+  }
+}
+
+/** That of accepted connections, from `tcp_keepalive` or else from `socket_options`. */
+export function validateTcpKeepalive(
+  { tcpKeepalive, socketOptions }: wire.Listener,
+  check: Validation,
+): TcpKeepalive | undefined {
+  const set: Partial<Record<'on' | 'time' | 'interval' | 'probes', number>> = {};
+  check.each('socket_options', socketOptions, ({ level, name, intValue, bufValue }) => {
+    const key = `${String(level)}/${String(name)}`;
+    if (key === TCP_USER_TIMEOUT) check.reject('', 'is TCP_USER_TIMEOUT, which Node cannot set');
+    const option = SOCKET_OPTIONS[key as keyof typeof SOCKET_OPTIONS] as
+      keyof typeof set | undefined;
+    if (!option) return check.skip('');
+    if (bufValue?.length) check.reject('buf_value', 'is not supported; use `int_value`');
+    set[option] = Number(intValue ?? 0);
+  });
+  if (tcpKeepalive || !set.on) return tcpKeepaliveOf(tcpKeepalive);
+  const { time, interval, probes } = set;
+  return { timeMs: time && time * 1000, intervalMs: interval && interval * 1000, probes };
+}
+
+function validateTransport(
+  { transportSocket }: wire.FilterChain,
+  check: Validation,
+): ConnectionDemands['tls'] {
+  if (!transportSocket) return undefined;
+  const any = transportSocket.typedConfig;
+  const type = any ? typeNameOf(any.type_url) : transportSocket.name;
   if (type === RAW_BUFFER) return undefined;
-  if (!any || type !== DOWNSTREAM_TLS) {
-    return { problem: `${path}.transport_socket is ${quote(type)}, which is not supported` };
-  }
+  if (!any || type !== DOWNSTREAM_TLS)
+    check.reject('', `is ${quote(type)}, which is not supported`);
   if (check.context.filters.get(type) !== SKIPPED_FILTER) {
-    return {
-      problem: `${path}.transport_socket asks for TLS; set that up on your own server, and list ${type} in \`skipFilters\``,
-    };
+    check.reject(
+      '',
+      `asks for TLS; set that up on your own server, and list ${type} in \`skipFilters\``,
+    );
   }
-  const isMutual = fieldsAt(any.value, REQUIRE_CLIENT_CERTIFICATE).some(flag => flagAt(flag, 1));
-  return { tls: isMutual ? 'mutual' : 'any' };
+  const { validateCallerTls } = require('./caller-tls') as typeof import('./caller-tls');
+  return check.within('typed_config', () => validateCallerTls(any.value, check));
 }

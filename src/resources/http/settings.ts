@@ -1,22 +1,31 @@
-// The settings of a connection manager that only HTTP requests use.
+// The settings of a connection manager that a gRPC channel has no use for.
 import { isIP } from 'node:net';
 import { quote } from '../../util/text';
 import type * as wire from '../../wire/config';
 import { fieldsAt } from '../../wire/fields';
+import { typeNameOf } from '../../wire/scalars';
 import { isForProxy } from '../gateways';
 import type { FilterChain } from '../http-filters';
 import type { GatewaySettings, HttpSettings } from '../model/http-settings';
+import {
+  validateHttp1Options,
+  validateHttp2Keepalive,
+  validateHttpLimits,
+} from '../protocol-options';
 import { FieldError, type Validation } from '../validation';
 
 type Manager = wire.HttpConnectionManager;
 
-/** Fields that the schema skips, though they decide what a gateway lets in. */
-const GUARDS = {
+/** Fields that the schema skips, though they decide what is let in, or what a caller is told. */
+const UNSUPPORTED = {
+  local_reply_config: 38,
   path_normalization_options: 43,
+  proxy_status_config: 49,
   typed_header_validation_config: 50,
   forward_client_cert_matcher: 60,
 };
-const UNDERSCORES = 'common_http_protocol_options.headers_with_underscores_action';
+const COMMON = 'common_http_protocol_options';
+const UUID_REQUEST_ID = 'envoy.extensions.request_id.uuid.v3.UuidRequestIdConfig';
 const MAX_HEADERS_KB = 8192;
 
 export function validateSettings(
@@ -24,14 +33,13 @@ export function validateSettings(
   bytes: Uint8Array,
   { unenforced, suppressEnvoyHeaders }: FilterChain,
   check: Validation,
-): HttpSettings | undefined {
+): HttpSettings {
   const { side, context } = check;
   // gRFC A41.
   if (!isForProxy(check) && message.xffNumTrustedHops)
     check.reject('xff_num_trusted_hops', 'is not supported');
-  if (side === 'server') return skipAll(message, check);
-  const guard = Object.entries(GUARDS).find(([, number]) => fieldsAt(bytes, number).length > 0);
-  const gatewayProblem = unenforced ?? (guard && `${guard[0]} is not supported`);
+  const unsupported = findUnsupported(message, bytes, check);
+  const gatewayProblem = unenforced ?? (unsupported && `${unsupported} is not supported`);
   try {
     const streamIdleMs = check.duration('stream_idle_timeout', message.streamIdleTimeout);
     return {
@@ -39,22 +47,31 @@ export function validateSettings(
       ...(gatewayProblem && { gatewayProblem }),
       suppressEnvoyHeaders,
       upgrades: validateUpgrades(message, check),
-      gateway: validateGateway(message, check),
+      gateway: { ...validateGateway(message, check), ...validateConnections(message, check) },
     };
   } catch (error) {
-    if (context.profile === 'envoy' || !(error instanceof FieldError)) throw error;
+    const isTolerated = context.profile === 'grpc' && side === 'client';
+    if (!isTolerated || !(error instanceof FieldError)) throw error;
     return { problem: error.message };
   }
 }
 
-function skipAll(message: Manager, check: Validation): undefined {
-  const { statPrefix, rds, routeConfig, scopedRoutes, httpFilters, ...others } = message;
-  const { commonHttpProtocolOptions: common, ...settings } = others;
-  if (common?.headersWithUnderscoresAction) check.skip(UNDERSCORES);
-  for (const [name, value] of Object.entries(settings)) {
-    if (Array.isArray(value) ? value.length === 0 : !value) continue;
-    check.skip(name.replace(/[A-Z]/g, letter => `_${letter.toLowerCase()}`));
-  }
+/** The path of a field that would have to be applied to callers, and cannot be. */
+function findUnsupported(
+  { requestIdExtension, setCurrentClientCertDetails: details }: Manager,
+  bytes: Uint8Array,
+  check: Validation,
+): string | undefined {
+  const requestIds = requestIdExtension?.typedConfig;
+  const field = details?.format
+    ? 'set_current_client_cert_details.format'
+    : requestIds && typeNameOf(requestIds.type_url) !== UUID_REQUEST_ID
+      ? 'request_id_extension'
+      : undefined;
+  if (field) check.skip(field);
+  return (
+    field ?? Object.entries(UNSUPPORTED).find(([, number]) => fieldsAt(bytes, number).length)?.[0]
+  );
 }
 
 function validateUpgrades({ upgradeConfigs }: Manager, check: Validation): Map<string, boolean> {
@@ -84,6 +101,11 @@ function validateGateway(message: Manager, check: Validation): GatewaySettings {
     check.reject('max_request_headers_kb', `is ${headersKb}, not from 1 to ${MAX_HEADERS_KB}`);
   }
   const details = message.setCurrentClientCertDetails;
+  const scheme = message.schemeHeaderTransformation?.schemeToOverwrite || undefined;
+  if (scheme && scheme !== 'http' && scheme !== 'https') {
+    const field = 'scheme_header_transformation.scheme_to_overwrite';
+    check.reject(field, `is ${quote(scheme)}, not "http" or "https"`);
+  }
   return {
     normalize: message.normalizePath?.value ?? false,
     mergeSlashes: message.mergeSlashes,
@@ -92,7 +114,7 @@ function validateGateway(message: Manager, check: Validation): GatewaySettings {
       message.pathWithEscapedSlashesAction,
       [undefined, 'keep', 'reject', 'redirect', 'unescape'],
     ),
-    useRemoteAddress: message.useRemoteAddress?.value,
+    useRemoteAddress: message.useRemoteAddress?.value ?? false,
     trustedHops: message.xffNumTrustedHops,
     skipXffAppend: message.skipXffAppend,
     appendsPort: message.appendXForwardedPort,
@@ -117,19 +139,58 @@ function validateGateway(message: Manager, check: Validation): GatewaySettings {
     ]),
     clientCertDetails: {
       subject: details?.subject?.value ?? false,
+      issuer: details?.issuer ?? false,
       cert: details?.cert ?? false,
+      chain: details?.chain ?? false,
       dns: details?.dns ?? false,
       uri: details?.uri ?? false,
     },
     stripPort: anyPort ? 'any' : matchingPort ? 'matching' : undefined,
     stripTrailingDot: message.stripTrailingHostDot,
     underscores: choice(
-      UNDERSCORES,
+      `${COMMON}.headers_with_underscores_action`,
       message.commonHttpProtocolOptions?.headersWithUnderscoresAction ?? 0,
       ['allow', 'reject', 'drop'],
     ),
     maxHeaderBytes: headersKb && headersKb * 1024,
+    addsUserAgent: message.addUserAgent?.value ?? false,
+    scheme,
     requestTimeoutMs: check.duration('request_timeout', message.requestTimeout) ?? 0,
+    codec: choice('codec_type', message.codecType, [undefined, 'HTTP1', 'HTTP2', 'HTTP3']),
+  };
+}
+
+/** How callers' connections are read and kept. */
+function validateConnections(message: Manager, check: Validation): GatewaySettings {
+  const { commonHttpProtocolOptions: common, http2ProtocolOptions: http2 } = message;
+  const limits = validateHttpLimits(COMMON, common, check);
+  // Envoy rejects it too.
+  if (limits.maxResponseHeadersBytes) {
+    check.reject(`${COMMON}.max_response_headers_kb`, 'can be set only in a cluster');
+  }
+  const jitter = common?.maxConnectionDurationJitter?.value ?? 0;
+  if (!(jitter >= 0 && jitter <= 100)) {
+    check.reject(`${COMMON}.max_connection_duration_jitter`, `is ${jitter}, not from 0 to 100`);
+  }
+  const pings = 'http2_protocol_options.connection_keepalive';
+  return {
+    maxHeaderCount: limits.maxHeadersCount,
+    requestHeadersTimeoutMs: check.duration(
+      'request_headers_timeout',
+      message.requestHeadersTimeout,
+    ),
+    idleTimeoutMs: check.duration(`${COMMON}.idle_timeout`, common?.idleTimeout),
+    maxConnectionMs: limits.maxConnectionDurationMs,
+    maxConnectionJitter: jitter / 100,
+    maxRequestsPerConnection: common?.maxRequestsPerConnection?.value,
+    drainTimeoutMs: check.duration('drain_timeout', message.drainTimeout),
+    http1: validateHttp1Options('http_protocol_options', message.httpProtocolOptions, check),
+    http2: http2
+      ? {
+          maxConcurrentStreams: http2.maxConcurrentStreams?.value,
+          keepalive: validateHttp2Keepalive(pings, http2.connectionKeepalive, check),
+        }
+      : undefined,
   };
 }
 

@@ -1,3 +1,6 @@
+import type { Http1Options, Http2Keepalive, TcpKeepalive } from './connections';
+import type { CommonTls } from './tls';
+
 /**
  * What a connection manager sets for HTTP requests alone. Whatever is unset has Envoy's default.
  */
@@ -10,7 +13,7 @@ export interface HttpSettings {
   readonly suppressEnvoyHeaders?: boolean;
   /** A setting is invalid, in a Listener that gRPC accepts. It fails every HTTP request. */
   readonly problem?: string;
-  /** Why a gateway would serve it with less security than it asks for. Clients may still use it. */
+  /** What it asks that neither a gateway nor a server can do. Clients may still use it. */
   readonly gatewayProblem?: string;
   readonly gateway?: GatewaySettings;
   readonly connection?: ConnectionDemands;
@@ -20,8 +23,14 @@ export interface HttpSettings {
 export interface ConnectionDemands {
   /** What it asks that no gateway can give. */
   readonly problem?: string;
-  /** `mutual` needs a verified client certificate. */
-  readonly tls?: 'any' | 'mutual';
+  readonly tls?: CallerTls | undefined;
+  readonly keepalive?: TcpKeepalive | undefined;
+}
+
+/** What a DownstreamTlsContext asks of callers, as against what it gives them. */
+export interface CallerTls extends Pick<CommonTls, 'trust' | 'minVersion' | 'maxVersion'> {
+  readonly requiresClientCertificate: boolean;
+  readonly requiresSni: boolean;
 }
 
 export interface PathSettings {
@@ -33,8 +42,7 @@ export interface PathSettings {
 
 /** How a request from another process is cleaned up before it is routed. */
 export interface GatewaySettings extends PathSettings {
-  /** Unset is not `false`: only a Listener that says so has `x-forwarded-for` believed. */
-  readonly useRemoteAddress?: boolean | undefined;
+  readonly useRemoteAddress?: boolean;
   readonly trustedHops?: number;
   readonly skipXffAppend?: boolean;
   readonly appendsPort?: boolean;
@@ -47,11 +55,34 @@ export interface GatewaySettings extends PathSettings {
   readonly serverName?: string;
   readonly serverHeader?: 'overwrite' | 'ifAbsent' | 'pass';
   readonly clientCert?: 'sanitize' | 'forward' | 'append' | 'set' | 'alwaysForward';
-  readonly clientCertDetails?: Readonly<Record<'subject' | 'cert' | 'dns' | 'uri', boolean>>;
+  readonly clientCertDetails?: Readonly<
+    Record<'subject' | 'issuer' | 'cert' | 'chain' | 'dns' | 'uri', boolean>
+  >;
   readonly stripPort?: 'any' | 'matching' | undefined;
   readonly stripTrailingDot?: boolean;
   readonly underscores?: 'allow' | 'reject' | 'drop';
   readonly maxHeaderBytes?: number | undefined;
-  /** Zero is none. */
+  readonly maxHeaderCount?: number | undefined;
+  readonly addsUserAgent?: boolean;
+  /** It replaces each request's own. */
+  readonly scheme?: string | undefined;
+  /** Zero is none, here and in the other durations and counts. */
   readonly requestTimeoutMs?: number;
+  readonly requestHeadersTimeoutMs?: number | undefined;
+  /** How long a connection may stay open with no request. */
+  readonly idleTimeoutMs?: number | undefined;
+  readonly maxConnectionMs?: number | undefined;
+  /** Up to this share of `maxConnectionMs` is added to it at random. */
+  readonly maxConnectionJitter?: number;
+  readonly maxRequestsPerConnection?: number | undefined;
+  readonly drainTimeoutMs?: number | undefined;
+  /** Unset if callers may speak any version. */
+  readonly codec?: 'HTTP1' | 'HTTP2' | 'HTTP3' | undefined;
+  readonly http1?: Http1Options | undefined;
+  readonly http2?:
+    | {
+        readonly maxConcurrentStreams: number | undefined;
+        readonly keepalive: Http2Keepalive | undefined;
+      }
+    | undefined;
 }

@@ -1,0 +1,171 @@
+// Writes one response to a caller, so that it arrives unchanged or is seen to be broken.
+import {
+  type IncomingMessage,
+  type ServerResponse,
+  STATUS_CODES,
+  validateHeaderName,
+  validateHeaderValue,
+} from 'node:http';
+import { isIP, type Socket } from 'node:net';
+import { NOT_IN_VALUE } from '../../util/http-syntax';
+import type { HeaderList } from '../headers';
+
+/** The most that is held for a caller who could not be told that a response was cut. */
+const MAX_HELD_BYTES = 16 * 1024 * 1024;
+
+interface Head {
+  readonly status: number;
+  readonly headers: HeaderList;
+  readonly statusText: string | undefined;
+}
+
+/** Its methods throw if the response cannot be passed on. */
+export class ResponseWriter {
+  /** Whether the names of headers are written with capitals. */
+  capitalizes = false;
+  /** It waits for this turn's bytes, so that a response that is bad from the start can be a 502. */
+  private head: Head | undefined;
+  private flushing: NodeJS.Immediate | undefined;
+  /** Of the bytes that `content-length` has promised. */
+  private remaining: number | undefined;
+  private held: Buffer[] | undefined;
+  private heldBytes = 0;
+
+  constructor(
+    private readonly req: IncomingMessage,
+    private readonly res: ServerResponse,
+    private readonly onError: (cause: unknown) => void,
+  ) {}
+
+  /** HTTP/1.0 has no interim responses (RFC 9110, section 15.2). */
+  inform(status: number, headers: HeaderList): void {
+    const { socket } = this.res;
+    if (this.req.httpVersionMinor === 0 || !socket || socket.writableNeedDrain) return;
+    validate(headers);
+    // Node's own `writeEarlyHints` takes only some values of `link`, and only one line of a header.
+    const lines = headers.pairs().map(([name, value]) => `${name}: ${value}\r\n`);
+    socket.write(
+      `HTTP/1.1 ${status} ${STATUS_CODES[status] ?? ''}\r\n${lines.join('')}\r\n`,
+      'latin1',
+    );
+  }
+
+  start(status: number, headers: HeaderList, statusText?: string): void {
+    const { req } = this;
+    const isEmpty = req.method === 'HEAD' || status < 200 || status === 204 || status === 304;
+    const isChunkable = !isEmpty && req.httpVersionMinor > 0;
+    const length = headers.get('content-length');
+    // Node throws if trailers are announced where there can be none.
+    const hasTrailers = headers.get('trailer') !== undefined;
+    if (hasTrailers && !isChunkable) headers.remove('trailer');
+    if (length !== undefined) {
+      headers.remove('content-length');
+      // Node decodes a `content-disposition` as UTF-8 if it follows the length, so that goes last.
+      const isKept = status >= 200 && status !== 204 && !(hasTrailers && isChunkable);
+      if (isKept) headers.add('content-length', length);
+    }
+    this.remaining = isEmpty ? 0 : length === undefined ? undefined : Number(length);
+    if (Number.isNaN(this.remaining)) throw new Error('its content-length is not a number');
+    this.head = { status, headers, statusText };
+    if (isEmpty) return;
+    if (length === undefined && !isChunkable) this.delimitByClosing();
+    // A stream of events may say nothing for a long time.
+    if (!this.held) this.flushing = setImmediate(this.flush);
+  }
+
+  /** False if no more should be written until the response emits `drain`. */
+  write(chunk: Buffer): boolean {
+    if (this.remaining !== undefined && (this.remaining -= chunk.length) < 0) {
+      throw new Error('its body is longer than its headers say');
+    }
+    if (chunk.length === 0) return true;
+    if (!this.held) {
+      this.writeHead();
+      return this.res.write(chunk);
+    }
+    if ((this.heldBytes += chunk.length) > MAX_HELD_BYTES) {
+      throw new Error(
+        `it has no length and is over ${MAX_HELD_BYTES} bytes, which is the limit for HTTP/1.0 on a socket that is not TCP`,
+      );
+    }
+    this.held.push(chunk);
+    return true;
+  }
+
+  end(trailers?: HeaderList): void {
+    const { res, held } = this;
+    if (this.remaining) throw new Error('its body is shorter than its content-length');
+    if (trailers) res.addTrailers(trailers.pairs());
+    if (held) this.head?.headers.add('content-length', String(this.heldBytes));
+    this.writeHead();
+    res.end(held && Buffer.concat(held));
+  }
+
+  /** Forgets whatever has not been sent. */
+  discard(): void {
+    clearImmediate(this.flushing);
+    this.head = this.held = undefined;
+  }
+
+  /** Ending the connection cleanly would pass part of a response off as the whole. */
+  readonly cut = (): void => {
+    const { req, res } = this;
+    if (res.writableFinished) return;
+    if (req.httpVersionMinor === 0 && isTcp(req.socket)) {
+      // A TLS socket cannot be reset, but the one beneath it can.
+      const { _parent: tcp } = req.socket as { _parent?: Socket | null };
+      (tcp ?? req.socket).resetAndDestroy();
+    }
+    res.destroy();
+  };
+
+  /** To a caller that speaks HTTP/1.0, only a reset can tell a cut response from a whole one. */
+  private delimitByClosing(): void {
+    const { socket } = this.req;
+    // Node closes a connection cleanly as soon as the caller has closed its own half.
+    if (isTcp(socket)) socket.prependOnceListener('end', this.cut);
+    else this.held = [];
+  }
+
+  private readonly flush = (): void => {
+    try {
+      this.writeHead();
+      // `flushHeaders` would write them as UTF-8.
+      this.res.write('', 'latin1');
+    } catch (cause) {
+      this.onError(cause);
+    }
+  };
+
+  private writeHead(): void {
+    const { res, head } = this;
+    if (!head) return;
+    this.head = undefined;
+    clearImmediate(this.flushing);
+    const { status, headers, statusText: given } = head;
+    const text = given && !NOT_IN_VALUE.test(given) ? given : (STATUS_CODES[status] ?? 'unknown');
+    const flat = this.capitalizes ? headers.flat.map(capitalizeName) : headers.flat;
+    if (res.getHeaderNames().length === 0) return void res.writeHead(status, text, flat);
+    // Those of a response that turns out to be bad must not stay for the 502.
+    validate(headers);
+    // Once middleware has set a header, some versions of Node keep only the last of a repeated one.
+    for (const [name] of headers.pairs()) {
+      if (name !== 'set-cookie' && name !== 'vary') res.removeHeader(name);
+    }
+    for (let i = 0; i < flat.length; i += 2)
+      res.appendHeader(flat[i] as string, flat[i + 1] as string);
+    res.writeHead(status, text);
+  }
+}
+
+const isTcp = (socket: Socket): boolean => isIP(socket.localAddress ?? '') !== 0;
+
+const capitalizeName = (text: string, position: number): string =>
+  position % 2 ? text : text.replace(/(?<![a-z\d])[a-z]/g, letter => letter.toUpperCase());
+
+function validate(headers: HeaderList): void {
+  for (const [name, value] of headers.pairs()) {
+    validateHeaderName(name);
+    validateHeaderValue(name, value);
+  }
+}

@@ -1,0 +1,102 @@
+// Holds callers to a Listener's TLS settings, though the user's own server shook hands with them.
+import type { Socket } from 'node:net';
+import { type DetailedPeerCertificate, TLSSocket } from 'node:tls';
+import { LRUCache } from 'lru-cache';
+import type { CallerTls } from '../../resources/model/http-settings';
+import type { Trust } from '../../resources/model/tls';
+import { certificateOf } from '../../routing/peer';
+import type { Certificates } from '../../security/certificates';
+import type { TlsHandle, TlsMaterial } from '../../security/certificates/handle';
+import { checkPeerNames } from '../../security/peer-names';
+import { messageOf, XdsError } from '../../util/errors';
+import type { Failure } from '../response';
+import { invalid } from '../router/listener-settings';
+
+const MAX_REMEMBERED_CHAINS = 1000;
+
+/** One gateway's. It follows the trusted roots of the Listener that it last saw. */
+export class TlsGuard {
+  private current: { tls: CallerTls; handle: TlsHandle; loading?: Promise<void> } | undefined;
+  private readonly admitted = new WeakMap<Socket, CallerTls>();
+  /** A resumed session has only its leaf, so the chains that callers sent are kept by that leaf. */
+  private readonly chains = new LRUCache<string, DetailedPeerCertificate>({
+    max: MAX_REMEMBERED_CHAINS,
+  });
+
+  constructor(private readonly certificates: Certificates) {}
+
+  /** Why the caller is refused, if it is. A promise means: ask again once it has settled. */
+  check(socket: Socket, tls: CallerTls): Failure | Promise<void> | undefined {
+    if (this.admitted.get(socket) === tls) return undefined;
+    if (!(socket instanceof TLSSocket)) return refused('without TLS, which the Listener requires');
+    const outcome = checkHandshake(socket, tls) ?? this.checkCertificate(socket, tls);
+    if (!outcome) this.admitted.set(socket, tls);
+    return outcome;
+  }
+
+  close(): void {
+    this.current?.handle.close();
+  }
+
+  private checkCertificate(socket: TLSSocket, tls: CallerTls): Failure | Promise<void> | undefined {
+    const { trust, requiresClientCertificate } = tls;
+    if (!trust) {
+      const isVerified = socket.authorized && certificateOf(socket) !== undefined;
+      return requiresClientCertificate && !isVerified ? unverified() : undefined;
+    }
+    const { handle, loading } = this.follow(tls);
+    if (loading) return loading;
+    const material = handle.current();
+    if (material instanceof XdsError) return { status: 503, error: material };
+    const sent = certificateOf(socket);
+    if (!sent) {
+      // SAN matchers would be no barrier if a caller could pass them by sending nothing.
+      const isNeeded = requiresClientCertificate || trust.names.length > 0 || material.checksNames;
+      return isNeeded ? unverified() : undefined;
+    }
+    // OpenSSL has checked its dates, uses and constraints, but against the server's own roots.
+    if (!socket.authorized) return unverified();
+    const chain = (socket.isSessionReused() && this.chains.get(sent.fingerprint256)) || sent;
+    const problem = whyUntrusted(chain, trust, material);
+    if (problem) return refused(`with a certificate that the Listener does not accept: ${problem}`);
+    this.chains.set(chain.fingerprint256, chain);
+    return undefined;
+  }
+
+  private follow(tls: CallerTls): NonNullable<TlsGuard['current']> {
+    if (this.current?.tls === tls) return this.current;
+    const handle = this.certificates.open({ ...tls, identity: undefined, alpn: [] }, 'server');
+    this.current?.handle.close();
+    const current: NonNullable<TlsGuard['current']> = { tls, handle };
+    current.loading = handle.ready().then(() => void delete current.loading);
+    return (this.current = current);
+  }
+}
+
+const refused = (how: string): Failure => invalid(`came ${how}`, 403);
+
+const unverified = (): Failure =>
+  refused('without a client certificate that your server verified, which the Listener requires');
+
+function checkHandshake(socket: TLSSocket, tls: CallerTls): Failure | undefined {
+  const { minVersion, maxVersion, requiresSni } = tls;
+  const version = socket.getProtocol() ?? '';
+  if (version < minVersion || version > maxVersion) {
+    return refused(`over ${version}, and the Listener allows ${minVersion} to ${maxVersion}`);
+  }
+  return requiresSni && !socket.servername
+    ? refused('without SNI, which the Listener requires')
+    : undefined;
+}
+
+function whyUntrusted(
+  chain: DetailedPeerCertificate,
+  { names }: Trust,
+  material: TlsMaterial,
+): string | undefined {
+  try {
+    return (material.checkPeer(chain) ?? checkPeerNames(chain.raw, names))?.message;
+  } catch (error) {
+    return messageOf(error);
+  }
+}
