@@ -10,6 +10,8 @@ const { encodeJson } = require('../../dist/wire/json');
 const { until } = require('../support/caller');
 const { scratch } = require('../support/scratch');
 
+const RESPONSE = 'envoy.service.discovery.v3.DiscoveryResponse';
+
 const fixed = (name, port, fields) => ({
   '@type': ClusterType.typeUrl,
   name,
@@ -37,10 +39,14 @@ function moveIn(file, content) {
 }
 
 /** A client whose Clusters come from `file`, with a record of what a watch of `name` is told. */
-function follow(t, file, { name = '*', directory, clock } = {}) {
+function follow(t, file, { name = '*', directory, poll, clock } = {}) {
   const seen = { values: new Map(), updates: 0, errors: [], warnings: [] };
   const xds = new XdsClient({
-    bootstrap: bootstrapFor({ path: file, watched_directory: directory && { path: directory } }),
+    bootstrap: bootstrapFor({
+      path: file,
+      poll_interval: poll,
+      watched_directory: directory && { path: directory },
+    }),
     logger: { warn: line => seen.warnings.push(line) },
     clock,
   });
@@ -77,7 +83,7 @@ t.test('a file gives the same resource however it was saved', async t => {
       .replace('0.25s', '{ nanos: 250000000 }'),
     'merged.yaml': `!ignore shared: &base { type: STATIC, name: b }\n${yaml.replace('type: STATIC', '<<: *base')}`,
     'single.json': JSON.stringify({ resources: clean }),
-    'binary.pb': encodeJson('envoy.service.discovery.v3.DiscoveryResponse', { resources: [clean] }),
+    'binary.pb': encodeJson(RESPONSE, { resources: [clean] }),
   };
   for (const [name, content] of Object.entries(forms)) {
     const client = follow(t, file(name, content));
@@ -155,14 +161,60 @@ t.test('a bad file keeps the last good data, and says why', async t => {
   await client.reaches('a', 3);
 });
 
-t.test('a file that is written in place is not read, since half a list is valid YAML', async t => {
-  const list = (...resources) => YAML.stringify({ resources });
-  const file = scratch(t)('cds.yaml', list(fixed('a', 1), fixed('b', 2)));
-  const client = follow(t, file);
-  await client.reaches('b', 2);
-  fs.writeFileSync(file, list(fixed('a', 1)));
-  await client.warned(/written in place.*move it onto this path/);
-  t.equal(client.port('b'), 2);
+t.test('a file that is written in place takes effect if it is whole, and only then', async t => {
+  const yaml = (...resources) => YAML.stringify({ resources });
+  const binary = (...resources) =>
+    Buffer.from(encodeJson(RESPONSE, { resources, type_url: ClusterType.typeUrl }));
+  const [a, b, c] = [fixed('a', 1), fixed('b', 22), fixed('c', 3)];
+  const [a5, b55] = [fixed('a', 5), fixed('b', 55)];
+  const upTo = (text, end) => text.slice(0, text.lastIndexOf(end));
+  const CUT = /written in place and may be cut short/;
+  // Each has the ports of `a` and `b` that follow, or the warning with which both stay as they were.
+  const cases = [
+    ['JSON', '.json', json(a5), [5, NaN]],
+    ['YAML that marks its end', '.yaml', `${yaml(a5)}...\r\n`, [5, NaN]],
+    ['YAML with a new last value', '.yaml', yaml(a5, b55), [5, 55]],
+    ['YAML without its first resource', '.yaml', yaml(b55), [NaN, 55]],
+    ['YAML with another resource', '.yaml', yaml(a, b55, c), [1, 55]],
+    ['binary', '.pb', binary(a5), [5, NaN]],
+    ['half of the JSON', '.json', json(a5, b).slice(0, -2), /has an error/],
+    ['YAML cut between resources', '.yaml', yaml(c, a5), CUT],
+    ['YAML cut inside a resource', '.yaml', upTo(yaml(a5, b), '    load_assignment'), CUT],
+    ['YAML cut inside a value', '.yaml', upTo(yaml(a5, b), '2'), CUT],
+    ['binary cut between resources', '.pb', encodeJson(RESPONSE, { resources: [a5] }), CUT],
+    ['nothing yet', '.yaml', '', /is empty/],
+    ['a new file that is being filled', '.yaml', yaml(a5), CUT, fs.rmSync],
+  ];
+  const tryCase = async ([title, extension, content, outcome, first]) => {
+    const write = { '.json': json, '.yaml': yaml, '.pb': binary }[extension];
+    const file = scratch(t)(`cds${extension}`, write(a, b));
+    const client = follow(t, file);
+    const ports = () => [client.port('a'), client.port('b')];
+    await client.reaches('b', 22);
+    first?.(file);
+    fs.writeFileSync(file, content);
+    const isRefused = outcome instanceof RegExp;
+    await (isRefused ? client.warned(outcome) : until(() => `${ports()}` === `${outcome}`, title));
+    t.strictSame(ports(), isRefused ? [1, 22] : outcome, title);
+    if (!isRefused) t.strictSame(client.warnings, [], title);
+  };
+  await Promise.all(cases.map(tryCase));
+});
+
+t.test('poll_interval finds a change that leaves no trace on the file', async t => {
+  const at = scratch(t);
+  fs.mkdirSync(at('elsewhere'));
+  const target = at('elsewhere/cds.json');
+  const write = port => {
+    fs.writeFileSync(target, json(fixed('a', port)));
+    fs.utimesSync(target, 1, 1);
+  };
+  write(1);
+  fs.symlinkSync(target, at('cds.json'));
+  const client = follow(t, at('cds.json'), { poll: '0.05s' });
+  await client.reaches('a', 1);
+  write(2);
+  t.ok(await client.reaches('a', 2));
 });
 
 t.test('one faulty resource fails alone', async t => {

@@ -3,42 +3,50 @@ import { resolve } from 'node:path';
 import type { Delivered, Feed, Inbox, Source } from '../../resources/delivery';
 import type { Transport } from '../../resources/model/config-source';
 import { isSameType } from '../../resources/type-url';
+import { monotonicNow } from '../../util/clock';
+import { isShortage } from '../../util/descriptors';
 import { DocumentError } from '../../util/document';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
-import { readRegularFile } from '../../util/text-file';
+import { decodeText, readRegularFile } from '../../util/text-file';
 import { typeOf } from '../../wire/json';
 import { readDiscoveryJson } from '../json-response';
 import type { Response } from '../responses';
 import { Snapshot } from '../static/snapshot';
 import { type Holder, SnapshotFeed } from '../static/snapshot-feed';
+import { endingOf, keepsEnding, marksItsEnd } from './completeness';
 import { isBinary, MAX_FILE_BYTES, parseBinary, parseText, requireResources } from './format';
-import { PathWatcher, type Stamp, stampOf } from './path-watcher';
+import { PathWatcher, type Stamp, stampOf, type Watching } from './path-watcher';
 
-/**
- * The resources in a file. As in Envoy, it is read again when it is replaced, and not when it is
- * written in place: half of a YAML list is a valid list, and would delete the other half.
- */
+/** How long a file that does not mark its end is left alone after a write, in case more follows. */
+const REST_MS = 2000;
+
+/** The resources in a file, which is read again when it is replaced or has been written whole. */
 export class FileSource implements Source, Holder {
   readonly description: string;
   closed = false;
   private readonly path: string;
-  private readonly watchedDirectory: string | undefined;
+  private readonly watching: Watching;
   private readonly feeds: SnapshotFeed[] = [];
   private watcher: PathWatcher | undefined;
   private stamp: Stamp | undefined;
+  /** When it was last seen to change, if that was by a write and not by a move. */
+  private writtenAt: number | undefined;
+  /** Whether it is to be read again, having been written too recently to be judged. */
+  private isResting = false;
+  private ending: unknown;
   private digest = '';
   private snapshot: Snapshot | undefined;
   private error: XdsError | undefined;
 
   constructor(
-    { path, watchedDirectory }: Omit<Extract<Transport, { kind: 'file' }>, 'kind'>,
+    { path, watchedDirectory, pollMs }: Omit<Extract<Transport, { kind: 'file' }>, 'kind'>,
     private readonly env: Pick<Environment, 'log'>,
     private readonly maxBytes = MAX_FILE_BYTES,
   ) {
     this.path = resolve(path);
-    this.watchedDirectory = watchedDirectory ? resolve(watchedDirectory) : undefined;
+    this.watching = { directory: watchedDirectory && resolve(watchedDirectory), pollMs };
     this.description = `the file ${quote(this.path)}`;
   }
 
@@ -49,9 +57,9 @@ export class FileSource implements Source, Holder {
   }
 
   current(): { snapshot?: Snapshot; error?: XdsError } {
-    this.watcher ??= new PathWatcher(this.path, this.watchedDirectory, moved => this.look(moved));
+    this.watcher ??= new PathWatcher(this.path, this.watching, moved => this.look(moved));
     // A ConfigMap swaps several files at once, and one may name what is new in another.
-    if (!this.watcher.writing) this.look(false);
+    if (!this.watcher.touched) this.look(false);
     return { snapshot: this.snapshot, error: this.error };
   }
 
@@ -69,6 +77,11 @@ export class FileSource implements Source, Holder {
     );
   }
 
+  discard(): void {
+    this.digest = '';
+    this.snapshot = this.stamp = undefined;
+  }
+
   close(): void {
     this.closed = true;
     this.watcher?.close();
@@ -77,22 +90,24 @@ export class FileSource implements Source, Holder {
   private look(moved: boolean): void {
     const before = this.stamp;
     const now = (this.stamp = stampOf(this.path));
-    const isWritten = now.content !== before?.content;
+    const isReplaced = now.identity !== before?.identity;
+    const touched = this.watcher?.touched;
+    // Two writes in quick succession may leave the same stamp.
+    const isChanged = isReplaced || now.content !== before.content || touched;
+    if (isChanged) {
+      // A new file may have been made at the path, and filled there.
+      const isInPlace = !isReplaced || (touched && now.wasLastWritten);
+      this.writtenAt = isInPlace ? monotonicNow() : undefined;
+    }
     // Some faults, such as a lack of descriptors or of permission, pass without a trace on the
     // file.
     const mayHavePassed = this.error?.cause !== undefined;
-    if (moved || now.identity !== before?.identity || mayHavePassed || (isWritten && this.error)) {
-      this.load();
-    } else if (isWritten) {
-      this.env.log.warn(
-        `${this.description} was written in place, so it may be incomplete and is not read; ` +
-          'write a new file and move it onto this path. The last good version is still in use',
-      );
-    }
+    if (moved || isChanged || mayHavePassed || this.isResting) this.load();
   }
 
   private load(): void {
-    const { snapshot, error } = this;
+    const { snapshot, error, writtenAt } = this;
+    this.isResting = writtenAt !== undefined && monotonicNow() - writtenAt < REST_MS;
     try {
       const bytes = readRegularFile(this.path, this.maxBytes);
       const digest = createHash('sha256').update(bytes).digest('hex').slice(0, 16);
@@ -102,11 +117,14 @@ export class FileSource implements Source, Holder {
         this.digest = digest;
       }
       this.error = undefined;
+      this.isResting = false;
     } catch (fault) {
+      // Its writer may not have finished.
+      if (this.isResting) return;
       const next =
         fault instanceof DocumentError
           ? this.fail(fault.message, fault.cause)
-          : this.fail(`cannot be used: ${messageOf(fault)}`);
+          : this.fail(`cannot be used: ${messageOf(fault)}`, isShortage(fault) ? fault : undefined);
       if (next.message !== error?.message) this.error = next;
     }
     if (error && error !== this.error) this.env.log.forget(error.message);
@@ -115,10 +133,32 @@ export class FileSource implements Source, Holder {
   }
 
   private parse(bytes: Buffer): Response {
-    if (isBinary(this.path)) return parseBinary(bytes);
+    if (isBinary(this.path)) {
+      const response = parseBinary(bytes);
+      // Encoders write the type after the resources.
+      this.requireWhole(response.typeUrl !== '', 'has no `type_url`; set one');
+      return response;
+    }
     const document = parseText(this.path, bytes);
     requireResources(document);
-    return readDiscoveryJson(document, this.env.log);
+    const text = this.writtenAt === undefined ? undefined : decodeText(bytes);
+    if (text !== undefined && !marksItsEnd(text)) {
+      const isIntact = text.endsWith('\n') && keepsEnding(this.ending ?? {}, document);
+      this.requireWhole(
+        isIntact && !this.isResting,
+        'lacks its last line break, or what came last in it before; end it with a line `...`',
+      );
+    }
+    const response = readDiscoveryJson(document, this.env.log);
+    this.ending = endingOf(document);
+    return response;
+  }
+
+  private requireWhole(isWhole: boolean, otherwise: string): void {
+    if (isWhole || this.writtenAt === undefined) return;
+    throw new DocumentError(
+      `was written in place and may be cut short: it ${otherwise}, or move a new file onto this path`,
+    );
   }
 
   private fail(problem: string, cause?: unknown): XdsError {

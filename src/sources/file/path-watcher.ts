@@ -1,6 +1,6 @@
 import { type FSWatcher, statSync, watch } from 'node:fs';
 import { basename, dirname } from 'node:path';
-import { systemClock, type Timer } from '../../util/clock';
+import { monotonicNow, systemClock, type Timer } from '../../util/clock';
 
 /** An editor moves the old file away, and then writes the new one. */
 const SETTLE_MS = 50;
@@ -11,15 +11,32 @@ export interface Stamp {
   /** Changes when another file takes the path, whether by a move or through a link. */
   readonly identity: string;
   readonly content: string;
+  /** False if it was moved, or given another mode or owner, well after it was written. */
+  readonly wasLastWritten: boolean;
+}
+
+export interface Watching {
+  /** In place of the file's own. Any move there calls for a reload. */
+  readonly directory: string | undefined;
+  /** How often the file is reloaded whatever its stamp. */
+  readonly pollMs: number | undefined;
 }
 
 export function stampOf(path: string): Stamp {
   try {
-    const { dev, ino, birthtimeNs, mtimeNs, size } = statSync(path, { bigint: true });
+    const { dev, ino, birthtimeNs, mtimeNs, ctimeNs, size } = statSync(path, { bigint: true });
     // An inode's number may be reused at once, so its time of birth counts too.
-    return { identity: `${dev}:${ino}:${birthtimeNs}`, content: `${mtimeNs}:${size}` };
+    return {
+      identity: `${dev}:${ino}:${birthtimeNs}`,
+      content: `${mtimeNs}:${size}`,
+      wasLastWritten: ctimeNs === mtimeNs,
+    };
   } catch (error) {
-    return { identity: String((error as NodeJS.ErrnoException).code), content: '' };
+    return {
+      identity: String((error as NodeJS.ErrnoException).code),
+      content: '',
+      wasLastWritten: false,
+    };
   }
 }
 
@@ -30,17 +47,18 @@ export function stampOf(path: string): Stamp {
  */
 export class PathWatcher {
   /** Whether the file itself was touched a moment ago, and may be half written. */
-  writing = false;
+  touched = false;
   private watcher: FSWatcher | undefined;
   private watchedIdentity = '';
   private poll: Timer | undefined;
   private settle: Timer | undefined;
   private moved = false;
+  private reloadedAt = monotonicNow();
 
   constructor(
     private readonly path: string,
-    private readonly watchedDirectory: string | undefined,
-    /** `moved` is true after a move that calls for a reload whatever the file's stamp. */
+    private readonly watching: Watching | undefined,
+    /** `moved` is true after a move or poll that calls for a reload whatever the file's stamp. */
     private readonly look: (moved: boolean) => void,
   ) {
     this.arm();
@@ -53,11 +71,13 @@ export class PathWatcher {
   }
 
   private arm(): void {
-    this.poll = systemClock.after(POLL_MS, () => {
+    const pollMs = this.watching?.pollMs;
+    this.poll = systemClock.after(Math.min(pollMs ?? POLL_MS, POLL_MS), () => {
       this.arm();
+      if (monotonicNow() - this.reloadedAt >= (pollMs ?? Infinity)) this.moved = true;
       if (!this.settle) this.lookSoon();
     });
-    const directory = this.watchedDirectory ?? dirname(this.path);
+    const directory = this.watching?.directory ?? dirname(this.path);
     const { identity } = stampOf(directory);
     if (this.watcher && identity === this.watchedIdentity) return;
     this.watcher?.close();
@@ -75,8 +95,8 @@ export class PathWatcher {
 
   private heard(event: string, name: string | null): void {
     const isOurs = name === basename(this.path);
-    if (event === 'rename' && (isOurs || this.watchedDirectory !== undefined)) this.moved = true;
-    if (event === 'change' && isOurs) this.writing = true;
+    if (event === 'rename' && (isOurs || this.watching?.directory !== undefined)) this.moved = true;
+    if (event === 'change' && isOurs) this.touched = true;
     // Only a write puts the look off: a busy directory must not starve it.
     if (event === 'change' ? isOurs : !this.settle) this.lookSoon();
   }
@@ -86,8 +106,10 @@ export class PathWatcher {
     this.settle = systemClock.after(SETTLE_MS, () => {
       const { moved } = this;
       this.settle = undefined;
-      this.moved = this.writing = false;
+      this.moved = false;
+      if (moved) this.reloadedAt = monotonicNow();
       this.look(moved);
+      this.touched = false;
     });
   }
 }
