@@ -16,6 +16,28 @@ const idOf = file => path.relative(src, path.resolve(file)).replaceAll(path.sep,
 
 const isOurs = file => !path.relative(src, path.resolve(file)).startsWith('..');
 
+/**
+ * A `require()` in our source is a lazy load, which may run when the process has no descriptor left
+ * to open the file with. Each stays a plain call, so that bundlers can follow it.
+ */
+const lendDescriptorsToLazyLoads = {
+  name: 'lend-descriptors-to-lazy-loads',
+  setup(build) {
+    build.onLoad({ filter: /\.[jt]s$/, namespace: 'file' }, ({ path: file }) => {
+      if (!isOurs(file) || idOf(file) === 'util/precompiled') return undefined;
+      const source = fs.readFileSync(file, 'utf8');
+      const contents = source.replace(
+        /\brequire\('([^']+)'\)/g,
+        (call, specifier) => `loadLazily('${idOf(file)} ${specifier}', () => ${call})`,
+      );
+      if (contents === source) return undefined;
+      const helper = path.relative(path.dirname(file), path.join(src, 'util/descriptors'));
+      const specifier = JSON.stringify(`./${helper.replaceAll(path.sep, '/')}`);
+      return { contents: `${contents}\nimport { loadLazily } from ${specifier};`, loader: 'ts' };
+    });
+  },
+};
+
 const decideWhatIsInCore = {
   name: 'decide-what-is-in-core',
   setup(build) {
@@ -37,7 +59,11 @@ const decideWhatIsInCore = {
     });
   },
 };
-const bundled = { ...common, bundle: true, plugins: [decideWhatIsInCore] };
+const bundled = {
+  ...common,
+  bundle: true,
+  plugins: [decideWhatIsInCore, lendDescriptorsToLazyLoads],
+};
 
 function write(id, code) {
   const file = path.join(dist, `${id}.js`);
@@ -140,11 +166,17 @@ async function build() {
     .filter(file => !idOf(file).startsWith('admin/browser/') && idOf(file) !== 'load-core');
   const unbundled = { ...common, outbase: src, outdir: dist };
   const servesHttp = file => /^http\/(?!index$)/.test(idOf(file));
-  await esbuild.build({ ...unbundled, entryPoints: others.filter(file => !servesHttp(file)) });
+  const plugins = [lendDescriptorsToLazyLoads];
+  await esbuild.build({
+    ...unbundled,
+    plugins,
+    entryPoints: others.filter(file => !servesHttp(file)),
+  });
   // esbuild exports through getters, which each request would call dozens of times. These modules
   // export plain values instead, and so must never reassign an export.
   await esbuild.build({
     ...unbundled,
+    plugins,
     entryPoints: others.filter(servesHttp),
     footer: { js: 'module.exports = { ...module.exports };' },
     // Each request makes a dozen objects, and V8 runs assignments sooner than class fields.

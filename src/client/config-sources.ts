@@ -148,9 +148,13 @@ export class ConfigSources {
     return opened;
   }
 
-  private resolve({ kind, servers }: ApiTransport, features: ServerFeatures): ServerConfig[] {
+  private resolve(transport: ApiTransport, features: ServerFeatures): ServerConfig[] {
+    const { kind, servers, nodeOnFirstMessageOnly } = transport;
     const { resolveServer } = require('./management') as typeof import('./management');
-    return servers.map(server => resolveServer(server, kind, this.mesh.bootstrap, features));
+    return servers.map(server => ({
+      ...resolveServer(server, kind, this.mesh.bootstrap, features),
+      nodeOnFirstMessageOnly,
+    }));
   }
 
   private borrow(config: ServerConfig): Candidate {
@@ -174,5 +178,10 @@ export class ConfigSources {
 
 /** Equal only for the same address with the same credentials and metadata. */
 function connectionKey(config: ServerConfig): string {
-  return JSON.stringify({ ...config, apiType: undefined, features: undefined });
+  return JSON.stringify({
+    ...config,
+    apiType: undefined,
+    nodeOnFirstMessageOnly: undefined,
+    features: undefined,
+  });
 }

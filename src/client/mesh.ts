@@ -6,6 +6,7 @@ import { toWireNode } from '../sources/node';
 import type { ServerConfig } from '../sources/server-config';
 import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
 import { holdProcess, systemClock, type Timer } from '../util/clock';
+import { reserveDescriptors } from '../util/descriptors';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { INSPECT } from '../util/inspect';
@@ -51,6 +52,7 @@ export class Mesh implements WatchOwner {
   readonly targets = new Map<string, Target>();
   private readonly watches = new Set<{ close(): void }>();
   private readonly hds: { close(): void } | undefined;
+  private readonly releaseDescriptors: () => void;
   private followers: Followers | undefined;
   private loadedCertificates: Certificates | undefined;
   private remote: FilterServices | undefined;
@@ -75,6 +77,7 @@ export class Mesh implements WatchOwner {
       log,
       runtime: this.runtime,
       localCluster: bootstrap.node.cluster,
+      zones: bootstrap.envoy?.zones,
       remote: () =>
         (this.remote ??= new (
           require('./rate-limit-services') as typeof import('./rate-limit-services')
@@ -131,6 +134,7 @@ export class Mesh implements WatchOwner {
     if (bootstrap.envoy?.hds) {
       this.hds = (require('./hds') as typeof import('./hds')).startHds(bootstrap.envoy.hds, this);
     }
+    this.releaseDescriptors = reserveDescriptors();
   }
 
   /** Events and metrics, which cost nothing until this is first read. */
@@ -249,6 +253,7 @@ export class Mesh implements WatchOwner {
     for (const { store } of this.servers) store.close();
     this.sources?.close();
     this.federation?.close();
+    this.releaseDescriptors();
   }
 
   /** A bootstrap may hold keys. */

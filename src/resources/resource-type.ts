@@ -23,6 +23,8 @@ export interface ResourceType<T> {
   readonly isSecret?: boolean;
   /** @internal A resource with no body does not exist, and is never a heartbeat. */
   readonly bodilessIsAbsent?: boolean;
+  /** @internal In milliseconds: how long a value lasts unless it is delivered again. */
+  staleAfter?(value: T): number | undefined;
   /** @internal What no two resources from one source may share. */
   keyOf?(value: T): string;
   /** @internal */

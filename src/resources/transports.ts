@@ -50,8 +50,13 @@ function validateTransport(message: wire.ConfigSource, check: Validation): Trans
   if (api) return check.within('api_config_source', () => validateApiConfigSource(api, check));
   if (file) {
     const { watchedDirectory: directory } = file;
+    const pollField = 'path_config_source.poll_interval';
+    const pollMs = check.duration(pollField, file.pollInterval);
+    if (pollMs !== undefined && pollMs < 1) check.reject(pollField, 'must be at least 1 ms');
+    if (pollMs && directory) check.reject(pollField, 'does not go with watched_directory');
     return {
       kind: 'file',
+      pollMs: pollMs && Math.max(pollMs, MIN_REFRESH_MS),
       path: validatePath('path_config_source.path', file.path, check),
       watchedDirectory: directory
         ? validatePath('path_config_source.watched_directory.path', directory.path, check)
@@ -92,7 +97,8 @@ export function validateApiConfigSource(message: ApiConfigSource, check: Validat
     if (message.refreshDelay) check.skip('refresh_delay');
     if (message.requestTimeout) check.skip('request_timeout');
     const servers = check.each(used, grpcServices, service => validateGrpcService(service, check));
-    return { kind, servers, refreshMs: 0, requestTimeoutMs: 0 };
+    const nodeOnFirstMessageOnly = message.setNodeOnFirstMessageOnly;
+    return { kind, servers, nodeOnFirstMessageOnly, refreshMs: 0, requestTimeoutMs: 0 };
   }
   const refreshMs =
     check.duration('refresh_delay', message.refreshDelay) ??

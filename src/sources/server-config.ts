@@ -38,6 +38,8 @@ export interface ServerConfig {
   /** Headers for every stream, with names in lower case. Unset if there are none. */
   readonly metadata?: readonly (readonly [name: string, value: Secret])[];
   readonly apiType: 'GRPC' | 'DELTA_GRPC';
+  /** Unless it is set, every discovery request carries the node, as some servers need. */
+  readonly nodeOnFirstMessageOnly?: boolean;
   readonly credentials: ChannelCredentialsConfig;
   /** Unset if there are none. Never set with `insecure` credentials. */
   readonly callCredentials?: readonly { readonly type: 'jwt_token_file'; readonly path: string }[];

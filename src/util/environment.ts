@@ -12,6 +12,11 @@ export interface Environment {
   readonly runtime?: Runtime;
   /** The `cluster` of the bootstrap's node. */
   readonly localCluster?: string;
+  /** Set if an Envoy bootstrap has `cluster_manager.local_cluster_name`. */
+  readonly zones?: {
+    readonly locality: { readonly region: string; readonly zone: string; readonly subZone: string };
+    readonly localCluster: string;
+  };
   /** How filters call out. Loads on first use. */
   readonly remote?: () => RemoteServices;
   /** Unset until the client's events are listened to, or its metrics are wanted. */
@@ -67,6 +72,8 @@ export interface Runtime {
 
 /** Each gives undefined if the key is not set to a value of its kind. */
 export interface RuntimeSnapshot {
+  /** Of whatever kind. */
+  get(key: string): unknown;
   integer(key: string): number | undefined;
   /** From 0 to 1. */
   fraction(key: string): number | undefined;

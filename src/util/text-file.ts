@@ -1,5 +1,6 @@
 import { isUtf8 } from 'node:buffer';
 import { closeSync, constants, fstatSync, openSync, readFileSync } from 'node:fs';
+import { withReserve } from './descriptors';
 import { DocumentError } from './document';
 
 export const MIB = 1024 * 1024;
@@ -40,20 +41,25 @@ export function readTextFile(path: string, maxBytes: number): string {
 
 /** A system error becomes the `cause` of the `DocumentError` that this throws. */
 export function readRegularFile(path: string, maxBytes: number): Buffer {
-  let descriptor: number | undefined;
   try {
-    // A blocking open of a pipe would wait for a writer, and stop the whole process meanwhile.
-    descriptor = openSync(path, constants.O_RDONLY | constants.O_NONBLOCK);
+    return withReserve(() => openAndRead(path, maxBytes));
+  } catch (cause) {
+    if (cause instanceof DocumentError) throw cause;
+    const { code = 'unknown error' } = cause as NodeJS.ErrnoException;
+    throw new DocumentError(REASONS[code] ?? `cannot be read (${code})`, { cause });
+  }
+}
+
+function openAndRead(path: string, maxBytes: number): Buffer {
+  // A blocking open of a pipe would wait for a writer, and stop the whole process meanwhile.
+  const descriptor = openSync(path, constants.O_RDONLY | constants.O_NONBLOCK);
+  try {
     const stats = fstatSync(descriptor);
     if (stats.isDirectory()) throw new DocumentError('is a directory');
     if (!stats.isFile()) throw new DocumentError('is a pipe or device, not a regular file');
     checkSize(stats.size, maxBytes);
     return readFileSync(descriptor);
-  } catch (cause) {
-    if (cause instanceof DocumentError) throw cause;
-    const { code = 'unknown error' } = cause as NodeJS.ErrnoException;
-    throw new DocumentError(REASONS[code] ?? `cannot be read (${code})`, { cause });
   } finally {
-    if (descriptor !== undefined) closeSync(descriptor);
+    closeSync(descriptor);
   }
 }

@@ -1,5 +1,6 @@
 import type { Clock, Timer } from './clock';
 import { DeadlineHeap } from './deadline-heap';
+import { isShortage, SHORTAGE_RETRY_MS } from './descriptors';
 
 /** A clock that runs any number of timers on a single timer of the clock beneath it. */
 export class TimerQueue implements Clock {
@@ -33,6 +34,15 @@ export class TimerQueue implements Clock {
     this.armedFor = Infinity;
   }
 
+  private run(callback: () => void): void {
+    try {
+      callback();
+    } catch (error) {
+      if (!isShortage(error)) throw error;
+      this.after(SHORTAGE_RETRY_MS, callback);
+    }
+  }
+
   private fire(armedFor: number): void {
     // A system timer may fire a fraction of a millisecond early. What has fallen due since the
     // sockets were last read waits for the next.
@@ -40,7 +50,7 @@ export class TimerQueue implements Clock {
     try {
       for (let due = this.heap.first; due && due.at <= now; due = this.heap.first) {
         due.cancel();
-        due.callback();
+        this.run(due.callback);
       }
     } finally {
       this.disarm();

@@ -10,7 +10,7 @@ const {
   note,
 } = require('../support/scripted-resources');
 
-inBoth(t, 'the first request of each stream says who we are', async (t, scene) => {
+inBoth(t, 'every request says who we are', async (t, scene) => {
   await scene.subscribe(NoteType, 'a');
   await scene.subscribe(MemoType, 'm');
   const [first, second] = scene.stream.requests;
@@ -24,7 +24,7 @@ inBoth(t, 'the first request of each stream says who we are', async (t, scene) =
     t.ok(first.node.clientFeatures.includes(`xds.config.${feature}`), feature);
   }
   t.equal(first.responseNonce, '');
-  t.equal(second.node, null, 'later requests leave it out');
+  t.strictSame(second.node, first.node);
 
   const stream = await scene.reconnect();
   await stream.next(MemoType);

@@ -7,14 +7,18 @@ import { Reading } from './envoy-fields';
 import { SourceReader } from './envoy-sources';
 import { readStaticResources } from './envoy-static';
 import { readMetricsSinks } from './envoy-stats';
+import { refuseUnsupported } from './envoy-unsupported';
 import { refuseV2 } from './envoy-v2';
 import type { Field } from './field';
 import type { Bootstrap } from './grpc-bootstrap';
 import { readJsonObject, readNode } from './node';
 
+const NO_LOCALITY = { region: '', zone: '', subZone: '' };
+
 /** Envoy's v3 `Bootstrap` message, as far as it concerns a client. */
 export function readEnvoyBootstrap(root: Field, log: Log): Bootstrap {
   refuseV2(root);
+  refuseUnsupported(root);
   const reading = new Reading();
   reading.only(
     root,
@@ -25,7 +29,10 @@ export function readEnvoyBootstrap(root: Field, log: Log): Bootstrap {
     'hds_config',
     'stats_sinks',
     'stats_flush_interval',
+    'cluster_manager',
   );
+  const manager = reading.only(root.get('cluster_manager'), 'local_cluster_name');
+  const localCluster = manager.get('local_cluster_name').string();
   const node = readNode(reading.only(root.get('node'), 'id', 'cluster', 'locality', 'metadata'));
   const statics = readStaticResources(root.get('static_resources'), reading);
   const { skipped } = reading;
@@ -42,6 +49,7 @@ export function readEnvoyBootstrap(root: Field, log: Log): Bootstrap {
   const sources = new SourceReader(base, dynamic.get('ads_config'), reading);
   const envoy = {
     ...base.envoy,
+    zones: localCluster ? { localCluster, locality: node.locality ?? NO_LOCALITY } : undefined,
     ads: sources.ads,
     lds: sources.read(dynamic.get('lds_config')),
     cds: sources.read(dynamic.get('cds_config')),

@@ -1,6 +1,7 @@
 import type { ConfigSource } from '../../resources/model/config-source';
 import type { RuntimeLayer as Layer } from '../../resources/model/runtime';
 import type { ServerConfig } from '../../sources/server-config';
+import type { Environment } from '../../util/environment';
 
 /** What an Envoy bootstrap has besides a node and ADS servers. */
 export interface EnvoyConfig {
@@ -16,6 +17,7 @@ export interface EnvoyConfig {
   readonly cds?: ConfigSource;
   /** `ads_config`, whose servers are the bootstrap's `servers`. */
   readonly ads?: ConfigSource;
+  readonly zones?: Environment['zones'];
   /** Later layers win. */
   readonly runtimeLayers: readonly RuntimeLayer[];
   /** The servers of `hds_config`, in order of preference. Unset if there is none. */

@@ -113,10 +113,13 @@ export class SourceReader {
 
   private resolve(
     field: Field,
-    { servers }: ApiTransport,
+    { servers, nodeOnFirstMessageOnly }: ApiTransport,
     apiType: ServerConfig['apiType'],
   ): ServerConfig[] {
-    return servers.map(server => this.resolveOne(field, server, apiType));
+    return servers.map(server => ({
+      ...this.resolveOne(field, server, apiType),
+      nodeOnFirstMessageOnly,
+    }));
   }
 
   private resolveOne(

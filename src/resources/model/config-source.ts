@@ -44,7 +44,12 @@ export class ConfigSource {
 /** @internal Plain JSON. */
 export type Transport =
   | { readonly kind: 'ads' }
-  | { readonly kind: 'file'; readonly path: string; readonly watchedDirectory: string | undefined }
+  | {
+      readonly kind: 'file';
+      readonly path: string;
+      readonly watchedDirectory: string | undefined;
+      readonly pollMs?: number;
+    }
   | ApiTransport;
 
 /** @internal Each resource type's own service. */
@@ -54,13 +59,18 @@ export interface ApiTransport {
   readonly servers: readonly ServerRef[];
   /** Set for the service that a filter calls, whose cluster need not be a static one. */
   readonly forFilter?: true;
+  readonly nodeOnFirstMessageOnly?: boolean;
   /** For REST. */
   readonly refreshMs: number;
   readonly requestTimeoutMs: number;
 }
 
 /** @internal A management server, as a resource or an Envoy bootstrap names it. */
-export type ServerRef = { readonly metadata: readonly (readonly [string, string])[] } & (
+export type ServerRef = {
+  readonly metadata: readonly (readonly [string, string])[];
+  /** By grpc-js's names. */
+  readonly channelOptions?: Readonly<Record<string, number | string>>;
+} & (
   | { readonly cluster: string; readonly authority: string }
   | { readonly targetUri: string; readonly tls: GoogleTls | undefined }
 );

@@ -121,7 +121,8 @@ export class DiscoveryStream implements Source, Carrier {
   }
 
   send(encode: (node: Node | undefined) => Uint8Array): void {
-    this.stream?.write(encode(this.sentNode ? undefined : this.node));
+    const isKnown = this.sentNode && this.channel.config.nodeOnFirstMessageOnly;
+    this.stream?.write(encode(isKnown ? undefined : this.node));
     this.sentNode = true;
   }
 
@@ -219,9 +220,16 @@ export class DiscoveryStream implements Source, Carrier {
     // The graph takes in a response's changes in one microtask, and the store drops what the graph
     // has let go of in the next. An ACK that follows both need not be followed by a correction. A
     // NACK goes sooner, because none can be sent once the last watch of its type has closed.
-    runInSlices(feed.inbox.apply(response), isCurrent, failure => {
+    const applied = (failure: string | undefined): void => {
       queueMicrotask(() => (failure ? answer(failure) : queueMicrotask(() => answer(undefined))));
-    });
+    };
+    // The fault is ours, so the response gets no NACK, and the next stream asks for it again.
+    const failed = (cause: unknown): void => {
+      const problem = `A response from ${description} could not be applied: ${messageOf(cause)}`;
+      feed.lapsed();
+      if (isCurrent()) this.retry(new XdsError('STREAM_FAILED', problem, { cause }));
+    };
+    runInSlices(feed.inbox.apply(response), isCurrent, applied, failed);
   }
 
   private ended(end: StreamEnd): void {

@@ -115,6 +115,10 @@ export class Poller implements Feed {
       this.inbox.apply(update),
       () => this.state !== 'closed',
       nack => this.answered(nack),
+      error => {
+        this.resends++;
+        this.failed(`the response could not be applied: ${messageOf(error)}`, true);
+      },
     );
   }
 

@@ -6,7 +6,9 @@ import {
   WILDCARD,
 } from '../../resources/delivery';
 import { canonicalName } from '../../resources/xdstp';
-import type { XdsError } from '../../util/errors';
+import { systemClock } from '../../util/clock';
+import { SHORTAGE_RETRY_MS } from '../../util/descriptors';
+import { messageOf, type XdsError } from '../../util/errors';
 import type { Log } from '../../util/log';
 import { runInSlices } from '../../util/slices';
 import { listSome, quote } from '../../util/text';
@@ -20,6 +22,8 @@ export interface Holder {
   readonly closed: boolean;
   /** The last good snapshot, and what has gone wrong since. */
   current(): { readonly snapshot?: Snapshot; readonly error?: XdsError };
+  /** The snapshot was not read to its end, so the next must be made afresh. */
+  discard?(): void;
   /** Whether a resource is for a subscriber to this type to accept or reject. */
   concerns(resource: Delivered, typeUrl: string): boolean;
   /** Why a snapshot that has been read is of no use for this type, if it is not. */
@@ -66,8 +70,23 @@ export class SnapshotFeed implements Feed {
         this.work(),
         () => !this.holder.closed,
         () => undefined,
+        error => this.startOver(error),
       ),
     );
+  }
+
+  /** After a fault of ours. It passes in real time, so the client's clock is not used. */
+  private startOver(error: unknown): void {
+    const { holder } = this;
+    this.log.warn(
+      `${holder.description} could not be applied, and is tried again: ${messageOf(error)}`,
+    );
+    holder.discard?.();
+    this.seen = this.served = undefined;
+    systemClock.after(SHORTAGE_RETRY_MS, () => {
+      this.busy = false;
+      this.wake();
+    });
   }
 
   private *work(): Generator<void, void> {

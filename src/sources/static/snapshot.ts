@@ -1,5 +1,6 @@
 import type { Delivered, ReportedError } from '../../resources/delivery';
 import { canonicalName } from '../../resources/xdstp';
+import { throwIfShort } from '../../util/descriptors';
 import { readName } from '../../wire/scan';
 
 type Item = Delivered | Error;
@@ -26,6 +27,7 @@ export class Snapshot {
   /** Pauses after each resource. Several readers may take turns. */
   *read(): Generator<void, void> {
     for (let next = this.unread.next(); !next.done; next = this.unread.next()) {
+      if (next.value instanceof Error || next.value.invalid) throwIfShort();
       const item = this.lighten(next.value);
       this.items.push(item);
       if (!(item instanceof Error)) {

@@ -5,6 +5,7 @@ import { VirtualHostType } from '../../resources/on-demand-types';
 import { clustersOf } from '../../resources/route-clusters';
 import { RouteConfigurationType } from '../../resources/types';
 import { findVirtualHost } from '../../resources/virtual-hosts';
+import { isShortage, SHORTAGE_RETRY_MS } from '../../util/descriptors';
 import type { Environment } from '../../util/environment';
 import { isOutage, XdsError } from '../../util/errors';
 import { SmallMap } from '../../util/small-map';
@@ -39,6 +40,8 @@ export abstract class RouteGraph implements Routing, CellOwner {
   private routesTouched = true;
   /** Set while a flush is due. */
   private touched: Set<ClusterCell> | undefined;
+  /** A flush ran short halfway, so what it had changed may not have been announced. */
+  private wasInterrupted = false;
   private closed = false;
 
   constructor(
@@ -142,7 +145,22 @@ export abstract class RouteGraph implements Routing, CellOwner {
     const touched = this.touched ?? new Set();
     this.touched = undefined;
     if (this.closed) return;
-    const { table, error, paused } = this;
+    try {
+      this.takeIn(touched);
+    } catch (error) {
+      if (!isShortage(error)) throw error;
+      this.env.log.warn(`A change of routes or clusters is put off: ${error.message}`);
+      this.env.clock.after(SHORTAGE_RETRY_MS, () => {
+        this.wasInterrupted = true;
+        this.changed();
+        for (const cell of touched) this.touch(cell);
+      });
+    }
+  }
+
+  private takeIn(touched: Set<ClusterCell>): void {
+    const { table, error, paused, wasInterrupted } = this;
+    this.wasInterrupted = false;
     if (this.routesTouched) {
       this.routesTouched = false;
       if (this.servedRoutes?.expired || this.servedHost?.expired) {
@@ -153,7 +171,7 @@ export abstract class RouteGraph implements Routing, CellOwner {
     }
     const changed: ClusterCell[] = [];
     for (const cell of touched) {
-      if (this.cellNamed(cell.name) !== cell || !cell.refresh()) continue;
+      if (this.cellNamed(cell.name) !== cell || !(cell.refresh() || wasInterrupted)) continue;
       if (this.table?.cells.has(cell.name)) changed.push(cell);
       if (cell.settled) this.warming?.unsettled.delete(cell);
       else if (this.warming?.table.cells.has(cell.name)) this.warming.unsettled.add(cell);
@@ -161,7 +179,8 @@ export abstract class RouteGraph implements Routing, CellOwner {
     if (this.warming && (!this.serving || this.warming.unsettled.size === 0)) {
       this.replace(this.warming.table, undefined);
     }
-    this.flushed(changed, table !== this.table || error !== this.error || paused !== this.paused);
+    const differs = table !== this.table || error !== this.error || paused !== this.paused;
+    this.flushed(changed, differs || wasInterrupted);
   }
 
   /**

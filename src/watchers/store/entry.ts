@@ -44,7 +44,19 @@ export interface Held<T> {
   version: string;
   /** When it was last delivered, by `Date.now()`. */
   updatedAt: number;
-  ttl: { readonly ms: number; readonly expiresAt: number } | undefined;
+  ttl: Lifetime | undefined;
+  /** From the value's own `endpoint_stale_after`. Only its body renews this, not a heartbeat. */
+  freshness: Lifetime | undefined;
+}
+
+interface Lifetime {
+  readonly ms: number;
+  readonly expiresAt: number;
+}
+
+/** Whichever ends first. */
+export function lifetimeOf({ ttl, freshness }: Held<unknown>): Lifetime | undefined {
+  return freshness && freshness.expiresAt < (ttl?.expiresAt ?? Infinity) ? freshness : ttl;
 }
 
 export class Entry<T> implements ResourceState<T> {

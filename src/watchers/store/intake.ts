@@ -8,6 +8,7 @@ import {
   type ValidationContext,
 } from '../../resources/validation';
 import { canonicalName } from '../../resources/xdstp';
+import { throwIfShort } from '../../util/descriptors';
 import { messageOf } from '../../util/errors';
 import { statusName } from '../../util/status';
 import { listSome, printable, quote, truncate, truncateMiddle } from '../../util/text';
@@ -137,7 +138,9 @@ export class Intake<T> implements RepeatHolder {
     }
     const entry = table.entryFor(name);
     if (entry) this.store(entry, resource, body);
-    else this.overhear(name, resource, body);
+    else if (resource.invalid ?? isSameType(body.typeUrl, table.typeUrl))
+      this.overhear(name, resource, body);
+    else this.unnamed(index, this.mismatch(body), 'does not belong');
     if (entry) this.aliases?.unbind(entry);
     for (const holder of this.aliases?.holders(name) ?? [])
       this.byRealName.push([holder, resource]);
@@ -200,8 +203,7 @@ export class Intake<T> implements RepeatHolder {
     if (!isSameType(body.typeUrl, table.typeUrl)) {
       // A response that is about something else says nothing of what it leaves out.
       this.sawUnnamed = true;
-      const problem = `it ${wrongType(body.typeUrl, `not ${table.type.label}`)}`;
-      return this.reject(entry, resource, '', new FieldError(problem));
+      return this.reject(entry, resource, '', new FieldError(this.mismatch(body)));
     }
     if (hasNegativeTtl(resource))
       return this.reject(entry, resource, '', new FieldError('ttl is negative'));
@@ -220,6 +222,10 @@ export class Intake<T> implements RepeatHolder {
     this.offer(entry, held, resource.version, this.ttlOf(resource));
   }
 
+  private mismatch({ typeUrl }: Body): string {
+    return `it ${wrongType(typeUrl, `not ${this.table.type.label}`)}`;
+  }
+
   /** Takes a value that is valid in itself. */
   private offer(entry: Entry<T>, held: Held<T>, version: string, ttl: Held<T>['ttl']): void {
     for (const subscriber of entry.subscribers ?? []) {
@@ -230,6 +236,7 @@ export class Intake<T> implements RepeatHolder {
     held.version = version;
     held.updatedAt = this.at;
     held.ttl = ttl;
+    held.freshness = this.ttlOf({ ttlMs: this.table.type.staleAfter?.(held.value) });
     if (this.table.type.keyOf) (this.offered ??= new Map()).set(entry, held);
     else this.accept(entry, held);
   }
@@ -246,6 +253,7 @@ export class Intake<T> implements RepeatHolder {
     const check = new Validation(this.context, name);
     check.previous = held?.value;
     const value = type.decode(body, check);
+    throwIfShort();
     const { skipped } = check;
     const news = worthWarning(check).filter(path =>
       env.log.isNew(`${type.label} ${kindOfPath(path)}`),
@@ -254,7 +262,15 @@ export class Intake<T> implements RepeatHolder {
       const settings = listSome(news, String);
       env.log.warn(`${type.label} ${quote(name)} has settings that are skipped: ${settings}`);
     }
-    return { value, bytes, skipped, version: '', updatedAt: this.at, ttl: undefined };
+    return {
+      value,
+      bytes,
+      skipped,
+      version: '',
+      updatedAt: this.at,
+      ttl: undefined,
+      freshness: undefined,
+    };
   }
 
   private reject(
@@ -263,6 +279,7 @@ export class Intake<T> implements RepeatHolder {
     bytes: string,
     cause: unknown,
   ): void {
+    throwIfShort(cause);
     const { table } = this;
     const problem = truncateMiddle(messageOf(cause), MAX_PROBLEM_LENGTH);
     const text = `from ${table.origin} was rejected: ${problem}`;
@@ -349,18 +366,19 @@ export class Intake<T> implements RepeatHolder {
     return isFirst;
   }
 
-  private ttlOf({ ttlMs }: Delivered): Held<T>['ttl'] {
+  private ttlOf({ ttlMs }: Pick<Delivered, 'ttlMs'>): Held<T>['ttl'] {
     if (ttlMs === undefined) return undefined;
     return { ms: ttlMs, expiresAt: this.table.env.clock.now() + ttlMs };
   }
 
   /** It might be any resource, so nothing may be deleted for being absent. */
-  private unnamed(index: number, error: unknown): void {
+  private unnamed(index: number, error: unknown, verdict = 'is unreadable'): void {
+    throwIfShort(error);
     const { table } = this;
     this.sawUnnamed = true;
     // With no subscription there is nothing to refuse, and istiod crashes on such a NACK.
     if (!table.wanted) return;
-    const failure = `resources[${index}] is unreadable: ${truncate(messageOf(error), 200)}`;
+    const failure = `resources[${index}] ${verdict}: ${truncate(messageOf(error), 200)}`;
     if (!this.nack) table.env.log.warn(`${table.type.label} from ${table.origin}: ${failure}`);
     this.addFailure(failure);
   }

@@ -1,5 +1,5 @@
 import type { Clock, Timer } from '../../util/clock';
-import type { Held } from './entry';
+import { type Held, lifetimeOf } from './entry';
 
 const KEEP_MS = 60_000;
 const MAX_RESOURCES = 256;
@@ -20,7 +20,7 @@ export class RecentlyDropped<T> {
   remember(name: string, held: Held<T>): void {
     this.forget(name);
     if (held.bytes.length > MAX_BYTES) return;
-    const until = Math.min(this.clock.now() + KEEP_MS, held.ttl?.expiresAt ?? Infinity);
+    const until = Math.min(this.clock.now() + KEEP_MS, lifetimeOf(held)?.expiresAt ?? Infinity);
     this.kept.set(name, { held, until });
     this.bytes += held.bytes.length;
     for (const oldest of this.kept.keys()) {

@@ -13,7 +13,7 @@ import { isOutage, XdsError, type XdsErrorCode } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
 import { SmallSet } from '../../util/small-set';
 import { quote } from '../../util/text';
-import { type Change, Entry, type Held } from './entry';
+import { type Change, Entry, type Held, lifetimeOf } from './entry';
 import type { ResourceState, Subscriber } from './entry';
 import type { Globs } from './globs';
 import { Intake } from './intake';
@@ -135,7 +135,7 @@ export class Table<T> implements Inbox {
   needsServer(): boolean {
     if (this.wildcard && (!this.wildcardAnswered || this.hasExpiries)) return true;
     for (const { held, status } of this.entries.values()) {
-      if (held ? held.ttl : status !== 'ACKED') return true;
+      if (held ? lifetimeOf(held) : status !== 'ACKED') return true;
     }
     return false;
   }
@@ -260,11 +260,12 @@ export class Table<T> implements Inbox {
   hold(entry: Entry<T>, held: Held<T>): void {
     entry.held = held;
     entry.stopExpiry();
-    const { ttl } = held;
+    const ttl = lifetimeOf(held);
     if (!ttl) return;
+    const limit = ttl === held.ttl ? 'TTL' : 'policy.endpoint_stale_after';
     const { clock } = this.env;
     entry.expiryTimer = clock.after(ttl.expiresAt - clock.now(), () => {
-      const problem = `expired: ${this.origin} did not renew it within its TTL of ${ttl.ms / 1000} s`;
+      const problem = `expired: ${this.origin} did not renew it within its ${limit} of ${ttl.ms / 1000} s`;
       const error = this.error('RESOURCE_EXPIRED', entry, problem);
       this.hasExpiries = true;
       this.env.reporter?.expired(this.standing.server, this.typeUrl, entry.name, error);
