@@ -10,13 +10,15 @@ const OPEN = { typed_per_filter_config: { rbac: typed(`${RBAC}PerRoute`) } };
 const tag = value => ({ request_headers_to_add: [{ header: { key: 'x-route', value } }] });
 
 /** A request is retried once its route has become `next`, and its cluster has been let go. */
-async function retryAfterChange(t, next, init) {
+async function retryAfterChange(t, next, init, handler) {
   const retry_policy = { retry_on: '5xx', retry_back_off: { base_interval: '0.001s' } };
   const first = route('edge', { action: { retry_policy }, ...OPEN, ...tag('old') });
   const settings = { filters: [deny()], upgrade_configs: [{ upgrade_type: 'websocket' }] };
   const options = { profile: 'envoy', routes: routes('edge', [first]) };
   const { backend, controlPlane, send } = await startGateway(t, settings, options);
-  const green = await startHttpBackend(t, 'green');
+  const green = await startHttpBackend(t, 'green', (req, res, echo) =>
+    handler && req.url === '/held' ? handler(res, echo) : echo(),
+  );
   let held;
   backend.handler = (req, res, echo) => (req.url === '/held' ? (held = res) : echo());
   const answer = send('/held', init);
@@ -34,6 +36,23 @@ t.test('a retry whose cluster is retired takes the new route, with its edits alo
   const next = [route('green', { ...OPEN, ...tag('new') })];
   const { seen } = await retryAfterChange(t, next, { method: 'POST', body: 'whole' });
   t.same([seen.backend, seen.headers['x-route'], seen.body], ['green', 'new', 'whole']);
+});
+
+t.test('a body with no length is whole there, though the new route keeps none', async t => {
+  const init = { method: 'POST', body: 'whole', headers: { 'transfer-encoding': 'chunked' } };
+  t.equal((await retryAfterChange(t, [route('green', OPEN)], init)).seen.body, 'whole');
+});
+
+t.test('it takes the timeout of the new route', async t => {
+  const next = [route('green', { action: { timeout: '0.05s' }, ...OPEN })];
+  t.equal((await retryAfterChange(t, next, {}, () => {})).status, 504);
+});
+
+t.test('and its retries, less those that it has had', async t => {
+  const retry_policy = { retry_on: 'retriable-4xx', num_retries: 3 };
+  const next = [route('green', { action: { retry_policy }, ...OPEN })];
+  const { status, arrived } = await retryAfterChange(t, next, {}, res => res.writeHead(409).end());
+  t.same([status, arrived.length], [409, 3]);
 });
 
 t.test('it is judged by the RBAC rules of the new route', async t => {

@@ -43,7 +43,8 @@ export abstract class Alarm {
     this.distant = distant;
   }
 
-  protected abstract ring(now: number): void;
+  /** What has fallen due since `at` must be set again, so that the sockets are read first. */
+  protected abstract ring(at: number): void;
 
   /** Makes it ring no later than `at`. */
   protected ringBy(at: number, now: number): void {
@@ -73,8 +74,7 @@ export abstract class Alarm {
     this.place = -1;
     this.timer = clock.after(at - clock.now(), () => {
       this.clear();
-      // A system timer may fire a fraction of a millisecond early.
-      this.ring(Math.max(clock.now(), at));
+      this.ring(at);
     });
   }
 }

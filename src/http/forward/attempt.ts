@@ -6,7 +6,7 @@ import { endToEnd } from './response-headers';
 import type { TappedAttempt } from './tapped';
 
 export interface AttemptListener {
-  sent(): void;
+  sent(attempt: Attempt): void;
   informed(status: number, headers: HeaderList): void;
   responded(attempt: Attempt, status: number, headers: HeaderList, text: string | undefined): void;
   upgraded(attempt: Attempt, status: number, headers: HeaderList, socket: Duplex): void;
@@ -83,14 +83,16 @@ export class Attempt implements ResponseHandler {
   }
 
   onRequestStart(controller: Controller): void {
+    this.withdraw = undefined;
     // undici cannot drop a request that waits for its connection until it has one.
     if (this.over) return controller.abort(abandoned());
     this.controller = controller;
-    this.listener.sent();
+    this.listener.sent(this);
   }
 
   onResponseStart(status: number, flat: string[], text: string): void {
-    if (this.over) return;
+    // No request is sent with `expect`, so a 100 tells its caller nothing.
+    if (this.over || status === 100) return;
     if (status < 200) return this.listener.informed(status, endToEnd(flat));
     this.note(status, flat);
     this.listener.responded(this, status, endToEnd(flat), text);

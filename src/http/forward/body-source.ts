@@ -34,9 +34,12 @@ function streamSource(stream: Readable, receiver: BodyReceiver): BodySource {
     if (!receiver.received(chunk)) stream.pause();
   };
   // Its listeners stay, so that an error after `close` is not thrown at the process.
-  finished(stream, { writable: false }, error =>
-    error ? receiver.failed(error) : receiver.ended(),
-  );
+  finished(stream, { writable: false }, error => {
+    if (error) receiver.failed(error);
+    // Node ends an HTTP/2 server's request as usual when its caller has reset it.
+    else if ('aborted' in stream && stream.aborted === true) receiver.failed(new Error('aborted'));
+    else receiver.ended();
+  });
   stream.on('data', onData);
   return {
     resume: () => void stream.resume(),

@@ -21,6 +21,8 @@ export function sizeOf(body: RequestBody): number {
 
 /** Lends a one-shot body to one attempt after another, keeping what was sent up to a limit. */
 export class StreamedBody implements BodyReceiver {
+  /** How much of what was sent is kept. */
+  limitBytes = 0;
   private source: BodySource | undefined;
   private state: 'open' | 'ended' | 'closed' = 'open';
   /** Read, but not yet sent. */
@@ -29,13 +31,15 @@ export class StreamedBody implements BodyReceiver {
   /** A copy of what was sent, in one piece so that tiny chunks cost no more than their bytes. */
   private kept: Buffer | undefined = EMPTY;
   private sentBytes = 0;
+  private receivedBytes = 0;
   /** Counts loans, so that an abandoned attempt can take nothing more. */
   private loan = 0;
   private wake: (() => void) | undefined;
 
+  /** `declaredBytes` is NaN if the request has no `content-length`. */
   constructor(
     private readonly body: OneShotBody,
-    private readonly limitBytes: number,
+    private readonly declaredBytes: number,
     private readonly listener: BodyListener,
   ) {}
 
@@ -90,7 +94,13 @@ export class StreamedBody implements BodyReceiver {
       this.failed(new TypeError('a chunk is neither a string nor bytes'));
       return false;
     }
-    this.queue.push(bytes);
+    this.receivedBytes += bytes.length;
+    if (this.receivedBytes > this.declaredBytes) {
+      this.failed(this.mismatch('longer'));
+      return false;
+    }
+    // Its source may fill the same buffer again as soon as it is asked for more.
+    this.queue.push(typeof chunk === 'string' ? bytes : Buffer.from(bytes));
     this.queuedBytes += bytes.length;
     this.listener.bodyData();
     this.notify();
@@ -99,6 +109,7 @@ export class StreamedBody implements BodyReceiver {
 
   ended(): void {
     if (this.state !== 'open') return;
+    if (this.receivedBytes < this.declaredBytes) return this.failed(this.mismatch('shorter'));
     this.state = 'ended';
     this.listener.bodyEnded();
     this.notify();
@@ -108,12 +119,24 @@ export class StreamedBody implements BodyReceiver {
     if (this.state === 'open') this.listener.bodyFailed(error);
   }
 
+  private mismatch(how: string): Error {
+    return new Error(`it is ${how} than its content-length of ${this.declaredBytes}`);
+  }
+
+  /** The last declared byte makes a body look whole, so it waits until the source has ended well. */
+  private next(): Uint8Array | undefined {
+    const [first] = this.queue;
+    const isLast =
+      first && first.length > 0 && this.sentBytes + first.length === this.declaredBytes;
+    return isLast && this.state === 'open' ? undefined : this.queue.shift();
+  }
+
   private async *chunks(loan: number, replay: Buffer | undefined): AsyncGenerator<Uint8Array> {
     if (replay?.length) yield replay;
     for (;;) {
       // Returning would make a part of the body look like the whole of it.
       if (loan !== this.loan) throw new Error('the attempt was abandoned');
-      const chunk = this.queue.shift();
+      const chunk = this.next();
       if (chunk) {
         this.queuedBytes -= chunk.length;
         this.keep(chunk);

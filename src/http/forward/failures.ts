@@ -3,7 +3,7 @@ import type { Loss } from '../../resources/model/http';
 import { messageOf, XdsError } from '../../util/errors';
 import { HeaderList } from '../headers';
 import type { Failure } from '../response';
-import { connectFailure } from '../upstream';
+import { connectFailure, MalformedResponse, TurnedAway } from '../upstream';
 import type { TimeoutKind } from './timeouts';
 
 /** `loss` is unset if the endpoint is not to blame, so that another attempt would do no better. */
@@ -17,6 +17,14 @@ const INVALID_REQUEST = new Set([
   'UND_ERR_REQ_CONTENT_LENGTH_MISMATCH',
 ]);
 
+/** Node's HTTP/2 resets a stream with ENHANCE_YOUR_CALM when its headers are over a limit. */
+const MALFORMED_TEXT = /^(bad response|bad upgrade)$|NGHTTP2_(PROTOCOL_ERROR|ENHANCE_YOUR_CALM)/;
+/** undici gives the second for whatever it cannot parse after a `content-length`. */
+const MALFORMED_CODES = new Set([
+  'UND_ERR_HEADERS_OVERFLOW',
+  'UND_ERR_RES_CONTENT_LENGTH_MISMATCH',
+]);
+
 const TIMEOUTS: Record<TimeoutKind, string> = {
   route: "did not finish within the route's timeout",
   answer: "was not answered within the route's timeout",
@@ -24,6 +32,7 @@ const TIMEOUTS: Record<TimeoutKind, string> = {
   per_try_idle: 'was silent for the per_try_idle_timeout',
   idle: 'was silent for the idle timeout',
   max_stream: 'outlasted the max_stream_duration',
+  cluster_max_stream: "outlasted the cluster's max_stream_duration",
 };
 
 export function describe(cluster: string, address: string | undefined): string {
@@ -37,15 +46,24 @@ export function attemptFailure(cause: Error, sent: boolean, request: string): Se
   if (INVALID_REQUEST.has(code)) return invalidRequest('the request cannot be sent', cause);
   const message = messageOf(cause);
   const malformed =
+    cause instanceof MalformedResponse ||
     cause.name === 'HTTPParserError' ||
-    code === 'UND_ERR_HEADERS_OVERFLOW' ||
-    /^bad (response|upgrade)$|NGHTTP2_PROTOCOL_ERROR/.test(message);
-  const refused = /NGHTTP2_REFUSED_STREAM|"stream error" received - code 7$/.test(message);
+    MALFORMED_CODES.has(code) ||
+    code === 'ERR_HTTP2_ERROR' ||
+    MALFORMED_TEXT.test(message);
+  const refused = cause instanceof TurnedAway || message.includes('NGHTTP2_REFUSED_STREAM');
   return {
     error: new XdsError('UPSTREAM_FAILED', `${request} failed: ${message}`, { cause }),
     status: malformed ? 502 : 503,
     loss: refused ? 'refused_stream' : sent ? 'reset' : 'unsent',
   };
+}
+
+/** For a failure that the route's policy covers. */
+export function notRetried(setback: Setback, reason: string): Setback {
+  const { code, message, cause } = setback.error;
+  const error = new XdsError(code, `${message}. It was not retried, because ${reason}`, { cause });
+  return { ...setback, error };
 }
 
 export function invalidRequest(what: string, cause: unknown): Setback {

@@ -22,7 +22,10 @@ export interface Forwarding {
   readonly affinity: readonly string[] | undefined;
   /** Told of the endpoint whose response is about to go to the sink. */
   answered(host: Host): void;
-  /** Gives the cluster to use in place of a retired one. Returns a cancel function if it waits. */
+  /**
+   * Gives the cluster to use in place of a retired one, and from then on describes the new route.
+   * Returns a cancel function if it waits.
+   */
   reroute(done: (cluster: ClusterRef | XdsError) => void): (() => void) | undefined;
   explain(error: XdsError): XdsError;
 }

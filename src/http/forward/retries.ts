@@ -1,25 +1,25 @@
 import type { Host } from '../../lb/host';
 import type { HttpRetry } from '../../resources/model/http';
+import { askedDelayMs } from '../../routing/retry-conditions';
 import type { Environment } from '../../util/environment';
 import type { HeaderList } from '../headers';
-import { wholeNumber } from './controls';
-
-interface RetryBudget<Key> {
-  /** The function that gives the place back, or undefined if there is none. */
-  reserveRetry(key: Key): (() => void) | undefined;
-}
+import type { RetryPlace } from '../upstream';
 
 /** What one request has used of its retries, and how long it waits for the next. */
 export class Retries {
   /** The hosts to avoid. */
   readonly tried: Host[] = [];
-  private used = 0;
+  private used: number;
   private giveBack: (() => void) | undefined;
 
+  /** `earlier` is what the request had on the route that it has left. */
   constructor(
     readonly policy: HttpRetry,
     private readonly env: Environment,
-  ) {}
+    earlier: Retries | undefined,
+  ) {
+    this.used = earlier?.used ?? 0;
+  }
 
   /** Whether the attempt under way can be followed by no other. */
   get exhausted(): boolean {
@@ -31,20 +31,20 @@ export class Retries {
     this.policy.rules?.budget?.earn(this.env.clock.now());
   }
 
-  /** Takes a retry, if the policy and the budget both have one. It is held until `release`. */
-  take<Key>(budget: RetryBudget<Key>, key: Key, failed: Host | undefined): boolean {
+  /** Takes a retry, which is held until `release`, or gives the limit that leaves none. */
+  take(reserve: () => RetryPlace, failed: Host | undefined): string | undefined {
     this.release();
-    if (this.exhausted) return false;
     const { rules } = this.policy;
     if (rules) {
-      if (rules.budget?.spend(this.env.clock.now()) === false) return false;
+      if (rules.budget?.spend(this.env.clock.now()) === false) return 'the retry budget is spent';
     } else {
-      this.giveBack = budget.reserveRetry(key);
-      if (!this.giveBack) return false;
+      const place = reserve();
+      if (typeof place === 'string') return place;
+      this.giveBack = place;
     }
     this.used++;
     if (failed && this.policy.repicks > 0 && !this.tried.includes(failed)) this.tried.push(failed);
-    return true;
+    return undefined;
   }
 
   release(): void {
@@ -56,21 +56,9 @@ export class Retries {
   delayMs(response: HeaderList | undefined): number {
     const { random } = this.env;
     if (this.policy.rules) return this.policy.rules.delayMs(this.used, random);
-    const asked = response && this.askedMs(response);
+    const asked = response && askedDelayMs(this.policy, response);
     if (asked) return asked * (1 + random() / 2);
     const { baseBackoffMs, maxBackoffMs } = this.policy;
     return random() * Math.min(baseBackoffMs * 2 ** Math.min(this.used - 1, 64), maxBackoffMs);
-  }
-
-  private askedMs(response: HeaderList): number | undefined {
-    const backoff = this.policy.rateLimitedBackoff;
-    if (!backoff) return undefined;
-    for (const { name, format } of backoff.headers) {
-      const value = wholeNumber(response.all(name)[0]);
-      if (value === undefined) continue;
-      const ms = 1000 * (format === 'unix' ? value - Math.floor(Date.now() / 1000) : value);
-      if (ms >= 0 && ms <= backoff.maxMs) return ms;
-    }
-    return undefined;
   }
 }

@@ -1,9 +1,10 @@
-import type { HttpSettings } from '../../resources/model/http-settings';
+import type { ConnectionManager } from '../../resources/model/routes';
 import type { Clock } from '../../util/clock';
 import { Alarm } from './alarm';
 import type { Controls } from './controls';
 
-export type TimeoutKind = 'route' | 'answer' | 'per_try' | 'per_try_idle' | 'idle' | 'max_stream';
+export type TimeoutKind =
+  'route' | 'answer' | 'per_try' | 'per_try_idle' | 'idle' | 'max_stream' | 'cluster_max_stream';
 
 export interface TimeoutListener {
   timedOut(kind: TimeoutKind, limitMs: number): void;
@@ -16,16 +17,18 @@ const TUNNEL_CHECKS = 10;
 
 /** All of a request's timeouts, on one alarm. A limit of zero is none. */
 export class Timeouts extends Alarm {
-  readonly routeMs: number;
-  private answerMs: number;
-  private perTryMs: number;
-  private readonly perTryIdleMs: number;
-  private readonly idleMs: number;
-  private readonly maxStreamMs: number;
+  routeMs = 0;
+  private answerMs = 0;
+  private perTryMs = 0;
+  private perTryIdleMs = 0;
+  private idleMs = 0;
+  private maxStreamMs = 0;
+  private clusterMaxStreamMs = 0;
   // When each began to count, or Infinity while it does not.
   private startedAt: number;
   private activeAt: number;
   private completedAt = Infinity;
+  private sentAt = Infinity;
   private triedAt = Infinity;
   private heardAt = Infinity;
   private awaitsHeaders = false;
@@ -34,12 +37,15 @@ export class Timeouts extends Alarm {
 
   constructor(
     clock: Clock,
-    route: Controls,
-    manager: HttpSettings | undefined,
-    managerMaxStreamMs: number,
     private readonly listener: TimeoutListener,
   ) {
     super(clock);
+    this.startedAt = this.activeAt = clock.now();
+  }
+
+  /** Takes a route's limits. They count from when the request began, whichever route it had then. */
+  follow(route: Controls, manager: ConnectionManager): void {
+    this.clear();
     // In Envoy, a route that sets `max_stream_duration` has no `timeout`.
     const ownMs = route.maxStreamMs === undefined ? (route.timeoutMs ?? ROUTE_MS) : 0;
     this.routeMs = route.plain ? (route.timeoutMs ?? 0) : (route.askedTimeoutMs ?? ownMs);
@@ -48,9 +54,8 @@ export class Timeouts extends Alarm {
     this.perTryMs = this.routeMs > 0 && perTryMs >= this.routeMs ? 0 : perTryMs;
     this.perTryIdleMs = route.retry?.perTryIdleMs ?? 0;
     this.idleMs =
-      route.idleTimeoutMs ?? manager?.streamIdleMs ?? (route.plain ? 0 : STREAM_IDLE_MS);
-    this.maxStreamMs = route.maxStreamMs ?? managerMaxStreamMs;
-    this.startedAt = this.activeAt = clock.now();
+      route.idleTimeoutMs ?? manager.settings?.streamIdleMs ?? (route.plain ? 0 : STREAM_IDLE_MS);
+    this.maxStreamMs = route.maxStreamMs ?? manager.timeoutMs;
   }
 
   get requestIsComplete(): boolean {
@@ -60,6 +65,10 @@ export class Timeouts extends Alarm {
   start(requestIsComplete: boolean): void {
     if (requestIsComplete) this.completedAt = this.startedAt;
     this.arm(this.startedAt);
+  }
+
+  rerouted(): void {
+    this.arm(this.clock.now());
   }
 
   /** How long an endpoint has to answer, or zero if there is no limit. */
@@ -82,11 +91,12 @@ export class Timeouts extends Alarm {
   }
 
   /** An attempt has its connection. */
-  attemptSent(): void {
+  attemptSent(clusterMaxStreamMs = 0): void {
     this.sending = this.awaitsHeaders = true;
-    if (this.perTryMs + this.perTryIdleMs === 0 || !this.requestIsComplete) return;
-    const now = this.clock.now();
-    this.startTry(now);
+    this.clusterMaxStreamMs = clusterMaxStreamMs;
+    if (this.perTryMs + this.perTryIdleMs + clusterMaxStreamMs === 0) return;
+    const now = (this.sentAt = this.clock.now());
+    if (this.requestIsComplete) this.startTry(now);
     this.arm(now);
   }
 
@@ -97,7 +107,7 @@ export class Timeouts extends Alarm {
 
   attemptEnded(): void {
     this.sending = this.awaitsHeaders = false;
-    this.triedAt = this.heardAt = Infinity;
+    this.sentAt = this.triedAt = this.heardAt = Infinity;
   }
 
   /** Gives the time since the request was complete, which is negative if it is not. */
@@ -116,9 +126,8 @@ export class Timeouts extends Alarm {
 
   /** Only the stream's own timeouts go on. Its bytes don't pass through us, so they are counted. */
   upgraded(bytes: (() => number) | undefined): void {
-    this.attemptEnded();
     this.answerMs = 0;
-    this.completedAt = Infinity;
+    this.completedAt = this.triedAt = this.heardAt = Infinity;
     const now = this.clock.now();
     this.tunnel = bytes && { bytes, seen: bytes() };
     this.activeAt = bytes ? now : Infinity;
@@ -129,25 +138,27 @@ export class Timeouts extends Alarm {
     this.clear();
   }
 
-  protected ring(now: number): void {
+  protected ring(at: number): void {
     const { tunnel, listener } = this;
+    const now = this.clock.now();
     if (tunnel && tunnel.seen !== tunnel.bytes()) {
       tunnel.seen = tunnel.bytes();
       this.activeAt = now;
     }
-    if (due(this.completedAt, this.routeMs) <= now) return listener.timedOut('route', this.routeMs);
-    if (due(this.activeAt, this.idleMs) <= now) return listener.timedOut('idle', this.idleMs);
-    if (due(this.startedAt, this.maxStreamMs) <= now) {
+    if (due(this.completedAt, this.routeMs) <= at) return listener.timedOut('route', this.routeMs);
+    if (due(this.activeAt, this.idleMs) <= at) return listener.timedOut('idle', this.idleMs);
+    if (due(this.startedAt, this.maxStreamMs) <= at) {
       return listener.timedOut('max_stream', this.maxStreamMs);
     }
-    if (due(this.startedAt, this.answerMs) <= now)
-      return listener.timedOut('answer', this.answerMs);
-    const late = due(this.triedAt, this.perTryMs) <= now;
-    const silent = due(this.heardAt, this.perTryIdleMs) <= now;
-    if (late || silent) this.attemptEnded();
+    if (due(this.startedAt, this.answerMs) <= at) return listener.timedOut('answer', this.answerMs);
+    const late = due(this.triedAt, this.perTryMs) <= at;
+    const silent = due(this.heardAt, this.perTryIdleMs) <= at;
+    const outlasted = due(this.sentAt, this.clusterMaxStreamMs) <= at;
+    if (late || silent || outlasted) this.attemptEnded();
     this.arm(now);
     if (late) listener.timedOut('per_try', this.perTryMs);
     else if (silent) listener.timedOut('per_try_idle', this.perTryIdleMs);
+    else if (outlasted) listener.timedOut('cluster_max_stream', this.clusterMaxStreamMs);
   }
 
   private startTry(now: number): void {
@@ -158,6 +169,7 @@ export class Timeouts extends Alarm {
   private arm(now: number): void {
     const first = Math.min(
       due(this.completedAt, this.routeMs),
+      due(this.sentAt, this.clusterMaxStreamMs),
       due(this.triedAt, this.perTryMs),
       due(this.heardAt, this.perTryIdleMs),
       due(this.activeAt, this.idleMs),

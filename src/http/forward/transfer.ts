@@ -1,23 +1,25 @@
 import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import type { Lease } from '../../lb/lease';
+import type { Loss } from '../../resources/model/http';
+import { coversLoss, coversRequest, coversResponse } from '../../routing/retry-conditions';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { HeaderList } from '../headers';
 import type { RequestBody } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
-import { type ClusterRef, type HttpConnection, TurnedAway, type Upstreams } from '../upstream';
+import { type ClusterRef, type HttpConnection, type Upstreams } from '../upstream';
+import { isShortage, TurnedAway } from '../upstream';
 import { Attempt, type AttemptListener } from './attempt';
 import { type BodyListener, sizeOf, StreamedBody } from './body';
 import { isOneShot } from './body-source';
 import { type Controls, takeControls } from './controls';
 import { attemptHeaders, markResponse } from './envoy-headers';
 import { attemptFailure, describe, invalidRequest, pickFailure } from './failures';
-import { type Setback, timeoutError } from './failures';
+import { notRetried, type Setback, timeoutError } from './failures';
 import type { Forwarding } from './forwarding';
 import { Pick } from './pick';
 import { Retries } from './retries';
-import { coversLoss, coversRequest, coversResponse } from './retry-conditions';
 import { type TimeoutKind, type TimeoutListener, Timeouts } from './timeouts';
 import { Wait } from './wait';
 
@@ -49,9 +51,9 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   private paused = false;
   /** Whether any attempt got as far as sending. */
   private touched = false;
-  private readonly controls: Controls;
+  private controls: Controls;
   private readonly timeouts: Timeouts;
-  private readonly retries: Retries | undefined;
+  private retries: Retries | undefined = undefined;
   private readonly stream: StreamedBody | undefined;
 
   constructor(
@@ -61,22 +63,13 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     private readonly sink: ResponseSink,
     private readonly copies: Copies | undefined,
   ) {
-    const { request, table } = forwarding;
+    const { body, headers } = forwarding.request;
     this.cluster = forwarding.cluster;
-    const controls = (this.controls = takeControls(request, forwarding.settings));
-    this.timeouts = new Timeouts(
-      env.clock,
-      controls,
-      table.http.settings,
-      table.http.timeoutMs,
-      this,
-    );
-    const { retry } = controls;
-    this.retries = retry && coversRequest(retry, request) ? new Retries(retry, env) : undefined;
-    const wantedBytes = this.retries || copies ? Infinity : MAX_RESEND_BYTES;
-    const limitBytes = Math.min(wantedBytes, forwarding.bufferLimitBytes);
-    const { body } = request;
-    this.stream = isOneShot(body) ? new StreamedBody(body, limitBytes, this) : undefined;
+    this.timeouts = new Timeouts(env.clock, this);
+    this.stream = isOneShot(body)
+      ? new StreamedBody(body, Number(headers.get('content-length')), this)
+      : undefined;
+    this.controls = this.followRoute();
   }
 
   start(): void {
@@ -86,7 +79,9 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     if (this.stage === 'trying') this.acquire();
     if (!copies || stream || this.stage === 'done') return;
     const { body } = forwarding.request;
-    if (sizeOf(body) <= forwarding.bufferLimitBytes) copies.send(body, this.timeouts.routeMs);
+    if (sizeOf(body) > forwarding.bufferLimitBytes) return;
+    // The caller may fill its buffer again once it has its response, while a copy is still on its way.
+    copies.send(Buffer.isBuffer(body) ? Buffer.from(body) : body, this.timeouts.routeMs);
   }
 
   pause(): void {
@@ -105,9 +100,9 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     this.copies?.abort(reason);
   }
 
-  sent(): void {
+  sent({ lease }: Attempt): void {
     this.touched = true;
-    this.timeouts.attemptSent();
+    this.timeouts.attemptSent(lease.connection.leaf.settings.maxStreamDurationMs);
   }
 
   informed(status: number, headers: HeaderList): void {
@@ -119,7 +114,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     if (retries) {
       const tooEarly = retries.policy.rules && !this.timeouts.requestIsComplete;
       if (tooEarly || !coversResponse(retries.policy, status, headers)) retries.unneeded();
-      else if (this.retry(retries, false, headers)) return;
+      else if (!retries.exhausted && !this.retry(retries, undefined, headers)) return;
     }
     this.accept(attempt, headers, this.timeouts.responseStarted());
     if (this.paused) attempt.pause();
@@ -158,7 +153,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
       return this.dispatch(attempt);
     }
     const setback = attemptFailure(error, attempt.sent, this.description);
-    attempt.end(setback.loss !== undefined);
+    attempt.end(setback.loss !== undefined && !isShortage(error));
     this.setBack(setback);
   }
 
@@ -179,9 +174,10 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   timedOut(kind: TimeoutKind, limitMs: number): void {
     if (this.tunnel) return void this.tunnel.destroy();
     const error = timeoutError(kind, limitMs, this.description);
-    if (kind === 'idle' || kind === 'max_stream') {
-      const ours = this.timeouts.requestIsComplete || this.controls.plain;
-      return this.fail({ error, status: ours ? 504 : 408 });
+    const streamStatus = this.timeouts.requestIsComplete || this.controls.plain ? 504 : 408;
+    if (kind === 'idle' || kind === 'max_stream') return this.fail({ error, status: streamStatus });
+    if (kind === 'cluster_max_stream') {
+      return this.setBack({ error, status: streamStatus, loss: 'reset' });
     }
     // An endpoint that has answered may be waiting for a slow reader.
     this.attempt?.abandon(this.stage === 'trying', error);
@@ -192,6 +188,21 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
 
   private get description(): string {
     return describe(this.cluster.name, this.attempt?.lease.host.address);
+  }
+
+  /** Takes the timeouts and retries of the route that the request has now. */
+  private followRoute(): Controls {
+    const { request, settings, table, bufferLimitBytes } = this.forwarding;
+    const { retries: earlier, stream } = this;
+    const controls = takeControls(request, settings);
+    const { retry } = controls;
+    this.timeouts.follow(controls, table.http);
+    earlier?.release();
+    this.retries =
+      retry && coversRequest(retry, request) ? new Retries(retry, this.env, earlier) : undefined;
+    const wantedBytes = this.retries || this.copies ? Infinity : MAX_RESEND_BYTES;
+    if (stream) stream.limitBytes = Math.min(wantedBytes, bufferLimitBytes);
+    return controls;
   }
 
   private acquire(): void {
@@ -216,6 +227,9 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
       const error = new XdsError('RESOURCE_REMOVED', `cluster "${this.cluster.name}" was removed`);
       return this.fail({ error, status: 503 });
     }
+    // The caller's control headers count on the new route too.
+    const { given } = this.controls;
+    if (given) this.forwarding.request.headers.flat.splice(0, Infinity, ...given.flat);
     const { turn } = this.wait;
     const cancel = this.forwarding.reroute(result => {
       this.wait.end();
@@ -223,6 +237,8 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
         return this.fail({ error: result, status: result.stage === 'route' ? 404 : 503 });
       }
       this.cluster = result;
+      this.controls = this.followRoute();
+      this.timeouts.rerouted();
       this.acquire();
     });
     this.wait.begin(turn, cancel);
@@ -238,9 +254,8 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
       const { TappedAttempt } = require('./tapped') as typeof import('./tapped');
       attempt.tap = TappedAttempt.begin(this.env.tap, forwarding, lease.host.endpoint, headers);
     }
-    if (stream && !this.retries && !this.copies && !lease.connection.multiplexes)
-      stream.stopKeeping();
     this.dispatch(attempt);
+    if (!this.retries && !this.copies && !lease.connection.multiplexes) stream?.stopKeeping();
   }
 
   private dispatch(attempt: Attempt): void {
@@ -273,23 +288,31 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   private setBack(setback: Setback): void {
     const { retries } = this;
     const { loss } = setback;
-    if (this.stage === 'trying' && retries && loss) {
-      if (!coversLoss(retries.policy, loss)) retries.unneeded();
-      else if (this.retry(retries, loss === 'timeout', undefined)) return;
-    }
-    this.fail(setback);
+    if (this.stage !== 'trying' || !retries || !loss) return this.fail(setback);
+    const isCovered = coversLoss(retries.policy, loss);
+    if (!isCovered) retries.unneeded();
+    if (!isCovered || retries.exhausted) return this.fail(setback);
+    const obstacle = this.retry(retries, loss);
+    if (obstacle) this.fail(notRetried(setback, obstacle));
   }
 
-  /** Gives up the current attempt for another, if the body and the budget allow one. */
-  private retry(retries: Retries, timedOut: boolean, response: HeaderList | undefined): boolean {
+  /** Gives up the current attempt for another, or says why the body or the budget allows none. */
+  private retry(
+    retries: Retries,
+    loss: Loss | undefined,
+    response?: HeaderList,
+  ): string | undefined {
     const { stream, attempt, forwarding } = this;
     const replayable = stream
       ? stream.replayable
       : !this.touched || sizeOf(forwarding.request.body) <= forwarding.bufferLimitBytes;
-    if (!replayable || !retries.take(this.upstreams, this.cluster, attempt?.lease.host))
-      return false;
+    if (!replayable)
+      return `its body is over the ${forwarding.bufferLimitBytes} bytes that are kept`;
+    const reserve = () => this.upstreams.reserveRetry(this.cluster, loss !== 'connect_failure');
+    const obstacle = retries.take(reserve, attempt?.lease.host);
+    if (obstacle) return obstacle;
     this.attempt = undefined;
-    this.followsTimeout = timedOut;
+    this.followsTimeout = loss === 'timeout';
     attempt?.abandon(false);
     stream?.recall();
     this.timeouts.attemptEnded();
@@ -299,7 +322,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
       this.acquire();
     });
     this.wait.begin(this.wait.turn, () => backoff.cancel());
-    return true;
+    return undefined;
   }
 
   private fail({ error, status, headers = new HeaderList() }: Failure): void {

@@ -1,29 +1,25 @@
 import type { Host } from '../../lb/host';
+import { hashRequest } from '../../lb/request-hash';
 import type { HttpForward } from '../../resources/model/http';
 import { NONE } from '../../resources/validation';
+import { editRequest } from '../../routing/rewrite';
 import { XdsError } from '../../util/errors';
 import type { RouteTable } from '../../watchers/graph/route-table';
 import type { Forwarding } from '../forward';
-import { takeControls } from '../forward/controls';
 import type { HttpRequest } from '../request';
 import type { Found } from '../targets';
 import type { ClusterRef } from '../upstream';
 import { findDestination, noRoute, type Destination } from './destination';
 import { whyNoUpgrade, whyUnforwardable } from './destination';
 import { FilterRun } from './filter-run';
-import { hashRequest } from './hash';
 import { admit } from './listener-settings';
 import { chooseMirrors } from './mirrors';
 import type { RouterContext } from './passage';
 import type { Reply } from './reply';
-import { editRequest } from './rewrite';
 
 /** A request that has passed its filters, made ready for its cluster. */
 export class RoutedForwarding implements Forwarding {
   readonly cluster: ClusterRef;
-  readonly table: RouteTable;
-  readonly settings: HttpForward;
-  readonly bufferLimitBytes: number;
   readonly affinity: readonly string[] | undefined;
   request: HttpRequest;
   mirrors: Forwarding['mirrors'] = NONE;
@@ -33,16 +29,25 @@ export class RoutedForwarding implements Forwarding {
   constructor(
     private readonly context: RouterContext,
     private readonly original: HttpRequest,
-    private readonly destination: Destination,
+    private destination: Destination,
     private readonly reply: Reply,
   ) {
     const { found, plan, cluster } = destination;
     this.request = plan.changesRequest ? original.copy() : original;
     this.cluster = found.cluster(cluster);
-    this.table = plan.table;
-    this.settings = plan.settings;
-    this.bufferLimitBytes = Math.min(plan.bufferLimitBytes ?? Infinity, context.maxBodyBytes);
     this.affinity = reply.filters?.affinity;
+  }
+
+  get table(): RouteTable {
+    return this.destination.plan.table;
+  }
+
+  get settings(): HttpForward {
+    return this.destination.plan.settings;
+  }
+
+  get bufferLimitBytes(): number {
+    return Math.min(this.destination.plan.bufferLimitBytes ?? Infinity, this.context.maxBodyBytes);
   }
 
   get route(): object {
@@ -89,7 +94,7 @@ export class RoutedForwarding implements Forwarding {
   }
 
   /**
-   * The request takes the new route's rules and edits, since those of the old were meant for
+   * The request takes the new route's rules, edits and limits, since those of the old were meant for
    * another cluster. Gives no cluster if it has been answered instead.
    */
   private follow(found: Found): ClusterRef | undefined {
@@ -115,7 +120,7 @@ export class RoutedForwarding implements Forwarding {
     const request = original.copy();
     const error = editRequest(request, plan, cluster);
     if (error) return void reply.fail({ error: found.explain(error), status: 400 });
-    takeControls(request, plan.settings);
+    this.destination = destination;
     this.request = reply.request = request;
     return found.cluster(cluster);
   }

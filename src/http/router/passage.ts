@@ -4,7 +4,6 @@ import { NONE } from '../../resources/validation';
 import type { Exchange, Filter, Refusal } from '../../routing/filters/filter';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
-import { forward } from '../forward';
 import type { HttpRequest } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
 import type { Found, HttpTargets } from '../targets';
@@ -15,6 +14,7 @@ import { FilterRun } from './filter-run';
 import { RoutedForwarding } from './forwarding';
 import { admit } from './listener-settings';
 import { unroutedChoice } from './plan';
+import { relay } from './relay';
 import { Reply } from './reply';
 
 /** What all the requests of one router share. */
@@ -142,7 +142,7 @@ export class Passage implements Flow {
     const forwarding = new RoutedForwarding(context, request, destination, reply);
     const error = forwarding.prepare();
     if (error) return reply.fail({ error, status: 400 });
-    this.forwarded = forward(forwarding, context.upstreams, context.env, reply);
+    this.forwarded = relay(forwarding, context, reply);
     if (this.aborted) this.forwarded.abort(this.aborted);
     else if (this.paused) this.forwarded.pause();
   }

@@ -1,6 +1,7 @@
 import type { Duplex } from 'node:stream';
 import type { Host } from '../../lb/host';
 import type { Refusal } from '../../routing/filters/filter';
+import { applyEdits } from '../../routing/header-edits';
 import type { Environment, Reporter } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import { HeaderList } from '../headers';
@@ -8,7 +9,6 @@ import type { HttpRequest } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
 import type { Found } from '../targets';
 import type { FilterRun } from './filter-run';
-import { applyEdits } from './header-edits';
 import { actionResponse, framed, refusalResponse, type LocalResponse } from './local-response';
 import type { Plan } from './plan';
 

@@ -1,16 +1,31 @@
 import type { AsyncResource } from 'node:async_hooks';
-import { Client, type Dispatcher, errors } from 'undici';
+import type { Socket } from 'node:net';
+import type * as undici from 'undici';
+import type { Clock, Timer } from '../../util/clock';
+import { Client, errors } from '../undici';
+import { SocketGuard } from './socket-guard';
 
 /** One connection, which carries one request at a time. */
 export interface Line {
   readonly client: Client;
-  connected: boolean;
+  /** Unset while it is not connected. */
+  guard: SocketGuard | undefined;
   responses: number;
+  expiry: Timer | undefined;
+  isExpired: boolean;
+}
+
+interface PoolOptions {
+  readonly origin: string;
+  readonly client: undici.Client.Options;
+  readonly connect: () => Promise<Socket>;
+  readonly maxConnections: number;
+  readonly maxDurationMs: number | undefined;
 }
 
 /** A request, which gives its line back to the pool when it ends. */
-export interface Errand extends Dispatcher.DispatchHandler {
-  readonly options: Dispatcher.DispatchOptions;
+export interface Errand extends undici.Dispatcher.DispatchHandler {
+  readonly options: undici.Dispatcher.DispatchOptions;
   readonly scope: AsyncResource | undefined;
   line: Line | undefined;
   /** Whether its line was open before it came. */
@@ -31,10 +46,10 @@ export class ClientPool {
   private readonly fresh: Line[] = [];
   /** Likewise, but not to be used yet: some servers close after a response without saying so. */
   private readonly unproven: Line[] = [];
-  /** Those that have a fresh line, and go at the end of the turn. */
+  /** Those that have a line that was open, and go at the end of the turn. */
   private readonly held: Errand[] = [];
   /** For a line, while there are as many as the limit allows. */
-  private readonly waiting: Errand[] = [];
+  private readonly waiting = new Set<Errand>();
   /** Set for good once the server has broken a connection that was not idle. */
   private isUnruly = false;
   private isTurnEnding = false;
@@ -43,19 +58,22 @@ export class ClientPool {
   private destroyed: Error | undefined;
 
   constructor(
-    private readonly origin: string,
-    private readonly options: Client.Options,
-    private readonly limit = Infinity,
+    private readonly options: PoolOptions,
+    private readonly clock: Clock,
   ) {}
 
-  dispatch(errand: Errand): void {
+  /** If the request has to wait for a line, gives the function that withdraws it. */
+  dispatch(errand: Errand): (() => void) | undefined {
     const refusal = this.destroyed ?? (this.closed && new errors.ClientClosedError());
-    if (refusal) return errand.onError(refusal);
-    if (this.waiting.length > 0 || !this.assign(errand)) this.waiting.push(errand);
+    if (refusal) return void errand.onError(refusal);
+    if (this.waiting.size === 0 && this.assign(errand)) return undefined;
+    this.waiting.add(errand);
+    return () => void this.waiting.delete(errand);
   }
 
   /** Its response is complete. */
   release(line: Line): void {
+    if (line.isExpired) return this.discard(line);
     const isProven = ++line.responses > 1 && !this.isUnruly;
     (isProven ? this.fresh : this.unproven).push(line);
     this.expectTurnEnd();
@@ -64,12 +82,13 @@ export class ClientPool {
   /** It has failed, been upgraded, or is no longer wanted. */
   discard(line: Line): void {
     if (!this.lines.delete(line)) return;
+    line.expiry?.cancel();
     this.closingClients++;
     line.client.close(() => {
       this.closingClients--;
       this.settle();
     });
-    if (this.waiting.length > 0) this.expectTurnEnd();
+    if (this.waiting.size > 0) this.expectTurnEnd();
   }
 
   /** For a request whose line broke before any of it was written. False if it is too late. */
@@ -93,7 +112,9 @@ export class ClientPool {
 
   destroy(error: Error): void {
     this.destroyed ??= error;
-    for (const errand of [...this.held.splice(0), ...this.waiting.splice(0)]) errand.onError(error);
+    const unsent = [...this.held.splice(0), ...this.waiting];
+    this.waiting.clear();
+    for (const errand of unsent) errand.onError(error);
     for (const line of this.lines) {
       line.client.destroy(error, () => undefined);
       this.discard(line);
@@ -102,19 +123,41 @@ export class ClientPool {
   }
 
   private assign(errand: Errand): boolean {
-    const fresh = this.fresh.pop();
-    errand.line = fresh ?? this.idle.pop();
+    errand.line = this.fresh.pop() ?? this.idle.pop();
     errand.reusesLine = errand.line !== undefined;
-    if (fresh) this.held.push(errand);
-    else if (errand.line) send(errand);
-    else if (this.lines.size < this.limit) this.open(errand);
+    if (errand.line) {
+      this.held.push(errand);
+      this.expectTurnEnd();
+    } else if (this.hasRoom) this.open(errand);
     else return false;
     return true;
   }
 
+  private get hasRoom(): boolean {
+    return this.lines.size < this.options.maxConnections;
+  }
+
   private open(errand: Errand): void {
-    const line = { client: new Client(this.origin, this.options), connected: false, responses: 0 };
-    line.client.on('connect', () => (line.connected = true));
+    const { origin, connect } = this.options;
+    const client = new Client(origin, {
+      ...this.options.client,
+      connect: (_, callback) => {
+        connect().then(
+          socket => {
+            this.connected(line, socket);
+            callback(null, socket);
+          },
+          (error: Error) => callback(error, null),
+        );
+      },
+    });
+    const line: Line = {
+      client,
+      guard: undefined,
+      responses: 0,
+      expiry: undefined,
+      isExpired: false,
+    };
     line.client.on('disconnect', (_origin, _targets, error) => this.disconnected(line, error));
     this.lines.add(line);
     errand.line = line;
@@ -122,16 +165,30 @@ export class ClientPool {
     send(errand);
   }
 
+  private connected(line: Line, socket: Socket): void {
+    const { maxDurationMs } = this.options;
+    line.guard = new SocketGuard(socket);
+    line.isExpired = false;
+    if (!maxDurationMs) return;
+    line.expiry = this.clock.after(maxDurationMs, () => {
+      line.isExpired = true;
+      this.discardIfIdle(line);
+    });
+  }
+
   private disconnected(line: Line, error: Error): void {
-    line.connected = false;
+    line.guard = undefined;
     line.responses = 0;
+    line.expiry?.cancel();
+    if (!this.discardIfIdle(line)) this.isUnruly ||= isFromSocket(error);
+  }
+
+  private discardIfIdle(line: Line): boolean {
     const place = this.idle.indexOf(line);
-    if (place < 0) {
-      this.isUnruly ||= isFromSocket(error);
-    } else {
-      this.idle.splice(place, 1);
-      this.discard(line);
-    }
+    if (place < 0) return false;
+    this.idle.splice(place, 1);
+    this.discard(line);
+    return true;
   }
 
   private expectTurnEnd(): void {
@@ -141,8 +198,8 @@ export class ClientPool {
   }
 
   /**
-   * undici writes a request that it is given here after the next poll. This also runs before undici
-   * would let a fresh line go idle.
+   * undici writes a request that it is given here after the next poll, which finds out a line that
+   * the server closed while we were busy. This also runs before undici would let a line go idle.
    */
   private readonly endTurn = (): void => {
     const { held, waiting, idle } = this;
@@ -152,21 +209,23 @@ export class ClientPool {
     this.isTurnEnding = false;
     this.rest(this.unproven);
     this.rest(this.fresh);
-    while (waiting.length > 0 && (idle.length > 0 || this.lines.size < this.limit)) {
-      this.assign(waiting.shift() as Errand);
+    for (const errand of waiting) {
+      if (idle.length === 0 && !this.hasRoom) break;
+      waiting.delete(errand);
+      this.assign(errand);
     }
     if (this.closed) void this.close();
   };
 
   private rest(lines: Line[]): void {
     for (let line = lines.pop(); line; line = lines.pop()) {
-      if (line.connected) this.idle.push(line);
+      if (line.guard && !line.isExpired) this.idle.push(line);
       else this.discard(line);
     }
   }
 
   private settle(): void {
-    if (this.lines.size + this.closingClients + this.waiting.length === 0) this.closed?.resolve();
+    if (this.lines.size + this.closingClients + this.waiting.size === 0) this.closed?.resolve();
   }
 }
 

@@ -5,8 +5,9 @@ import { holdProcess } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Dialer, DialerFactory } from './dialer';
-import { cannotConnect } from './failures';
+import { cannotConnect, isShortage } from './failures';
 import { Http1Sender } from './http1';
+import { Http2Sender } from './http2/sender';
 import type { Leaf, PoolSettings } from './leaf';
 import { isSocket, openLink } from './link';
 import { Prober } from './prober';
@@ -97,14 +98,14 @@ export class HttpConnection implements Connection {
     setMaxListeners(0, abort.signal);
     const connect = ((version: HttpProtocol['version']) =>
       this.openForRequests(dialer, version, abort.signal)) as Connect;
-    const { address } = this.endpoint;
-    const sender =
-      settings.version === 'http1'
-        ? new Http1Sender(address, settings, () => connect('http1'))
-        : new (require('./http2/sender') as typeof import('./http2/sender')).Http2Sender(
-            { address, scheme: dialer.scheme, settings, connect },
-            this.owner.env.clock,
-          );
+    const { address, http2Keepalive = settings.http2Keepalive } = this.endpoint;
+    const sender = new (settings.version === 'http1' ? Http1Sender : Http2Sender)({
+      address,
+      scheme: dialer.scheme,
+      settings: { ...settings, http2Keepalive },
+      connect,
+      env: this.owner.env,
+    });
     this.current = { sender, settings, credentials: dialer.credentials, abort };
     return sender;
   }
@@ -118,8 +119,9 @@ export class HttpConnection implements Connection {
     version: HttpProtocol['version'],
     wanted: AbortSignal,
   ): Promise<Link> {
-    const timeoutMs = this.leaf.cluster.connectTimeoutMs;
-    return openLink(dialer, { version, timeoutMs, wanted }, this.owner.env.clock);
+    const { settings, cluster } = this.leaf;
+    const timeoutMs = cluster.connectTimeoutMs;
+    return openLink(dialer, { version, settings, timeoutMs, wanted }, this.owner.env.clock);
   }
 
   private async openForRequests(
@@ -153,7 +155,7 @@ export class HttpConnection implements Connection {
   }
 
   private failed(error: unknown): void {
-    if (this.closed) return;
+    if (this.closed || isShortage(error)) return;
     this.probe('soon');
     this.listener.report('failed', error instanceof XdsError ? error : messageOf(error));
   }

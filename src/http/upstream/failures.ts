@@ -22,3 +22,25 @@ export function cannotConnect(cluster: string, address: string, cause: unknown):
   if (isIdentity && cause.cause instanceof Error) unsent.set(cause.cause, error);
   return error;
 }
+
+const SHORTAGES = new Set<unknown>(['EMFILE', 'ENFILE', 'ENOBUFS', 'ENOMEM']);
+
+/** Whether this process or its machine has run out of something, which no endpoint is to blame for. */
+export function isShortage(error: unknown): boolean {
+  if (!(error instanceof Error)) return false;
+  return SHORTAGES.has((error as NodeJS.ErrnoException).code) || isShortage(error.cause);
+}
+
+/** The server has not processed a request, as when it crossed a GOAWAY (RFC 9113, 8.7). */
+export class TurnedAway extends Error {
+  constructor(cause: Error) {
+    super(cause.message, { cause });
+  }
+}
+
+/** A response breaks the rules of HTTP, or a limit on its headers. */
+export class MalformedResponse extends Error {}
+
+export function tooManyHeaders(limit: number): Error {
+  return new MalformedResponse(`the response has more than the max_headers_count of ${limit}`);
+}

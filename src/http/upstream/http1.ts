@@ -2,39 +2,29 @@ import type { Socket } from 'node:net';
 import type { Client } from 'undici';
 import { LeanSocket } from '../../security/dial/lean-socket';
 import { MAX_TIMEOUT_MS } from '../../util/clock';
+import { HeaderList } from '../headers';
 import { ClientPool } from './client-pool';
 import { HeaderDecoder } from './header-decoder';
-import type { PoolSettings } from './leaf';
-import { RawHandler } from './raw-handler';
-import type { Outgoing, ResponseHandler, Sender } from './sender';
+import { type Http1Context, RawHandler } from './raw-handler';
+import type { Destination, Outgoing, ResponseHandler, Sender } from './sender';
 
-/** Envoy's limit on a response's headers. */
-export const MAX_HEADER_BYTES = 60 * 1024;
+const REQUEST_LINE = /^\S+ \S+ HTTP\/1\.1\r\n/;
 
 /** HTTP/1.1, on undici's clients. */
 export class Http1Sender implements Sender {
   readonly multiplexes = false;
-  private readonly pool: ClientPool;
-  private readonly decoder = new HeaderDecoder();
-  private readonly neverReuses: boolean;
+  private readonly context: Http1Context;
+  /** Unset leaves it to undici, which closes after a HEAD in case the server sends a body. */
+  private readonly reset: true | undefined;
 
-  constructor(address: string, settings: PoolSettings, connect: () => Promise<Socket>) {
-    const { maxConnections, maxRequestsPerConnection, idleTimeoutMs } = settings;
-    this.neverReuses = maxRequestsPerConnection === 1;
+  constructor(private readonly to: Destination) {
+    const { address, settings, env } = to;
+    const { maxRequestsPerConnection, idleTimeoutMs, maxHeadersCount = Infinity } = settings;
+    this.reset = maxRequestsPerConnection === 1 || undefined;
     const idleMs = Math.min(Math.ceil(idleTimeoutMs || Infinity), MAX_TIMEOUT_MS);
-    // The origin is only a label. With `https`, undici would reconnect whenever `host` changes.
-    const origin = `http://${/^[\d.:]+$/.test(address) ? address : 'localhost'}`;
-    const options: Client.Options = {
-      connect: (_, callback) => {
-        connect().then(
-          socket => {
-            if (socket instanceof LeanSocket) socket.isDrained = true;
-            callback(null, socket.ref());
-          },
-          (error: Error) => callback(error, null),
-        );
-      },
-      maxHeaderSize: MAX_HEADER_BYTES,
+    const client: Client.Options = {
+      // undici refuses headers of this very size.
+      maxHeaderSize: settings.maxResponseHeadersBytes + 1,
       // The route's timeouts are the only ones.
       headersTimeout: 0,
       bodyTimeout: 0,
@@ -43,18 +33,27 @@ export class Http1Sender implements Sender {
       // Otherwise undici's few seconds, which seldom race with a server that closes unannounced.
       ...(idleTimeoutMs !== undefined && { keepAliveTimeout: idleMs, keepAliveMaxTimeout: idleMs }),
     };
-    this.pool = new ClientPool(origin, options, maxConnections);
+    const options = {
+      // The origin is only a label. With `https`, undici would reconnect whenever `host` changes.
+      origin: `http://${/^[\d.:]+$/.test(address) ? address : 'localhost'}`,
+      client,
+      connect: () => this.connect(),
+      maxConnections: settings.maxConnectionsPerHost,
+      maxDurationMs: settings.maxConnectionDurationMs,
+    };
+    const pool = new ClientPool(options, env.clock);
+    this.context = { pool, decoder: new HeaderDecoder(), maxHeadersCount };
   }
 
   dispatch(request: Outgoing, handler: ResponseHandler): void {
-    const { method, path, headers, body, upgrade } = request;
-    // Left to itself, undici closes the connection after a HEAD.
-    const reset = this.neverReuses || (method === 'HEAD' && !upgrade ? false : undefined);
+    const { method, path, headers, body, upgrade, scope } = request;
+    const { context, reset, to } = this;
+    const isAbsolute = to.settings.http1?.sendFullyQualifiedUrl && path.startsWith('/');
     // The server name is never used, but without one undici works one out for every request.
     // Nothing is pipelined, so `blocking` would only have it look at its queue once more.
     const options = {
       method,
-      path,
+      path: isAbsolute ? `${to.scheme}://${new HeaderList(headers).get('host')}${path}` : path,
       headers,
       body,
       upgrade,
@@ -62,14 +61,36 @@ export class Http1Sender implements Sender {
       servername: 'unused',
       blocking: false,
     };
-    this.pool.dispatch(new RawHandler(options, request.scope, handler, this.decoder, this.pool));
+    const withdraw = context.pool.dispatch(new RawHandler(options, scope, handler, context));
+    if (withdraw) handler.onRequestQueued?.(withdraw);
   }
 
   close(): Promise<void> {
-    return this.pool.close();
+    return this.context.pool.close();
   }
 
   destroy(error: Error): void {
-    this.pool.destroy(error);
+    this.context.pool.destroy(error);
   }
+
+  private async connect(): Promise<Socket> {
+    const socket = await this.to.connect('http1');
+    if (socket instanceof LeanSocket) socket.isDrained = true;
+    if (this.to.settings.http1?.headerCase === 'proper') capitalizeHeaders(socket);
+    return socket.ref();
+  }
+}
+
+/**
+ * undici names some headers itself, so this works on what it writes. A request's head is one string,
+ * and a body is bytes.
+ */
+function capitalizeHeaders(socket: Socket): void {
+  const write = socket.write.bind(socket) as (...args: unknown[]) => boolean;
+  const capitalize = (name: string): string =>
+    name.replace(/(?<![a-z\d])[a-z]/g, letter => letter.toUpperCase());
+  socket.write = (chunk: unknown, ...rest: unknown[]) => {
+    const isHead = typeof chunk === 'string' && REQUEST_LINE.test(chunk);
+    return write(isHead ? chunk.replace(/\n[^:\n]+:/g, capitalize) : chunk, ...rest);
+  };
 }

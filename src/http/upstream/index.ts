@@ -5,13 +5,13 @@ import { XdsError } from '../../util/errors';
 import type { Flow } from '../response';
 import type { HttpConnection } from './connection';
 import { type DialerFactory, dialersOf } from './dialer';
-import { reserveRetry } from './retries';
+import { reserveRetry, type RetryPlace } from './retries';
 import { Senders } from './sender';
 import { type ClusterRef, type HttpAttempt, Upstream, type UpstreamOwner } from './upstream';
 
 export type { HttpConnection } from './connection';
-export { connectFailure } from './failures';
-export { TurnedAway } from './turned-away';
+export { connectFailure, isShortage, MalformedResponse, TurnedAway } from './failures';
+export type { RetryPlace } from './retries';
 export type { Controller, ResponseHandler } from './sender';
 export type { ClusterRef, HttpAttempt } from './upstream';
 
@@ -57,10 +57,11 @@ export class Upstreams {
     return upstream.acquire(cluster, attempt, done);
   }
 
-  /** A place in the cluster's `max_retries` or `retry_budget`: the function that gives it back. */
-  reserveRetry({ resolved }: ClusterRef): (() => void) | undefined {
+  /** Takes a place in the cluster's `max_retries` or `retry_budget`. */
+  reserveRetry({ resolved }: ClusterRef, reachedServer: boolean): RetryPlace {
     // With no cluster there is no limit to apply, and the attempt will say what is wrong.
-    return resolved?.cluster ? reserveRetry(resolved.cluster, this.mesh.services) : () => undefined;
+    if (!resolved?.cluster) return () => undefined;
+    return reserveRetry(resolved.cluster, reachedServer, this.mesh.services);
   }
 
   /** Requests in flight finish. Those that wait for an endpoint fail. */

@@ -1,8 +1,16 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Cluster, HttpProtocol } from '../../resources/model/clusters';
+import type { ConnectionSettings } from '../../resources/model/connections';
 
-export interface PoolSettings extends HttpProtocol {
+/** Envoy's default. */
+const MAX_HEADER_BYTES = 60 * 1024;
+
+export interface PoolSettings extends HttpProtocol, ConnectionSettings {
+  /** To all of the cluster's endpoints together. */
   readonly maxConnections: number | undefined;
+  /** It is Infinity if there is no limit. */
+  readonly maxConnectionsPerHost: number;
+  readonly maxResponseHeadersBytes: number;
 }
 
 /** What the connections of a cluster with endpoints share. They outlast changes to it. */
@@ -27,8 +35,16 @@ export class Leaf {
   }
 }
 
-function settingsOf({ http }: Cluster): PoolSettings {
-  const limit = http?.maxConnections;
+function settingsOf({ http, connection }: Cluster): PoolSettings {
+  const { maxConnections, maxConnectionsPerHost = Infinity } = http ?? {};
   // Envoy allows one connection whatever the limit, or no request could ever be sent.
-  return { version: 'http1', ...http?.protocol, maxConnections: limit === 0 ? 1 : limit };
+  const limit = maxConnections === 0 ? 1 : maxConnections;
+  return {
+    version: 'http1',
+    ...http?.protocol,
+    ...connection,
+    maxConnections: limit,
+    maxConnectionsPerHost: Math.min(maxConnectionsPerHost || 1, limit ?? Infinity),
+    maxResponseHeadersBytes: connection?.maxResponseHeadersBytes ?? MAX_HEADER_BYTES,
+  };
 }

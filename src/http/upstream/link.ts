@@ -2,10 +2,13 @@ import { Socket } from 'node:net';
 import type { HttpProtocol } from '../../resources/model/clusters';
 import type { Clock } from '../../util/clock';
 import type { Dialer } from './dialer';
+import { Session } from './http2/session';
+import type { PoolSettings } from './leaf';
 import type { Link } from './sender';
 
 interface LinkRequest {
   readonly version: HttpProtocol['version'];
+  readonly settings: PoolSettings;
   readonly timeoutMs: number;
   /** Aborted once the link is no longer wanted. */
   readonly wanted: AbortSignal;
@@ -16,7 +19,7 @@ const ALPN = { http1: ['http/1.1'], http2: ['h2'], auto: ['h2', 'http/1.1'] };
 /** Dials, and begins HTTP/2 if that is to be spoken. The link does not keep the process alive. */
 export async function openLink(
   dialer: Dialer,
-  { version, timeoutMs, wanted }: LinkRequest,
+  { version, settings, timeoutMs, wanted }: LinkRequest,
   clock: Clock,
 ): Promise<Link> {
   wanted.throwIfAborted();
@@ -30,8 +33,9 @@ export async function openLink(
     const socket = await dialer.dial({ versions: ALPN[version], signal });
     const agreesOnHttp2 = 'alpnProtocol' in socket && socket.alpnProtocol === 'h2';
     if (version !== 'http2' && !agreesOnHttp2) return socket;
-    const { openSession } = require('./http2/session') as typeof import('./http2/session');
-    return await openSession(socket, dialer, signal);
+    const session = new Session(socket, settings);
+    await session.handshake(dialer, signal);
+    return session;
   } finally {
     timer.cancel();
     wanted.removeEventListener('abort', unwanted);

@@ -1,9 +1,11 @@
 import type { AsyncResource } from 'node:async_hooks';
-import type { ClientHttp2Session } from 'node:http2';
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import type { Dispatcher } from 'undici';
 import type { HttpProtocol } from '../../resources/model/clusters';
+import type { Environment } from '../../util/environment';
+import type { Session } from './http2/session';
+import type { PoolSettings } from './leaf';
 
 export interface Outgoing {
   readonly method: string;
@@ -21,7 +23,10 @@ export interface Controller {
   abort(reason: Error): void;
 }
 
-/** Headers and trailers are names, in lower case, and values in turn. The handler may edit them. */
+/**
+ * Headers and trailers are names, in lower case, and values in turn, with a character for each byte.
+ * The handler may edit them.
+ */
 export interface ResponseHandler {
   /** The request has to wait for a connection. After `withdraw`, it is not sent. */
   onRequestQueued?(withdraw: () => void): void;
@@ -36,12 +41,21 @@ export interface ResponseHandler {
 }
 
 /** A socket to speak HTTP/1.1 on, or a session whose server has sent its settings. */
-export type Link = Socket | ClientHttp2Session;
+export type Link = Socket | Session;
 
 /** Rejects with a connect failure. */
 export interface Connect {
   (version: 'http1'): Promise<Socket>;
   (version: HttpProtocol['version']): Promise<Link>;
+}
+
+/** Where a sender's requests go, and how. */
+export interface Destination {
+  readonly address: string;
+  readonly scheme: string;
+  readonly settings: PoolSettings;
+  readonly connect: Connect;
+  readonly env: Environment;
 }
 
 /** The connections to one endpoint, in one protocol. */

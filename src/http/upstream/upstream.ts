@@ -2,6 +2,7 @@ import { type BalancerOwner, ClusterBalancer } from '../../lb/cluster-balancer';
 import type { Host } from '../../lb/host';
 import { Lease } from '../../lb/lease';
 import { type Attempt, stopWaiting } from '../../lb/member';
+import { pickAnother } from '../../lb/pick-another';
 import type { ClusterServices } from '../../lb/services';
 import type { ConnectionListener } from '../../lb/transport';
 import type { Cluster, Endpoint, Locality } from '../../resources/model/clusters';
@@ -45,10 +46,6 @@ interface Waiter {
   readonly attempt: HttpAttempt;
   readonly done: (result: Result) => void;
 }
-
-const MAX_REPICKS = 100;
-/** 2^64 over the golden ratio, so that steps of it spread evenly round a ring. */
-const HASH_STEP = 0x9e3779b97f4a7c15n;
 
 /** One cluster's balancer and waiting requests. It lasts while a ref that has been used is live. */
 export class Upstream implements BalancerOwner<HttpConnection> {
@@ -158,23 +155,11 @@ export class Upstream implements BalancerOwner<HttpConnection> {
     const { resolved } = ref;
     if (!resolved || ref.paused) return undefined;
     if (resolved.error) return resolved.error;
-    const result = attempt.avoid?.length ? this.pickAnother(attempt) : this.balancer.pick(attempt);
+    const { avoid, repicks = 1 } = attempt;
+    const result = avoid?.length
+      ? pickAnother(this.balancer, attempt, avoid, repicks)
+      : this.balancer.pick(attempt);
     if (this.limitsConnections && result instanceof Lease) this.countConnection(result);
-    return result;
-  }
-
-  /** The last pick stands, even if its host has been tried. */
-  private pickAnother(attempt: HttpAttempt): Result | undefined {
-    const { avoid, hash, repicks = 1 } = attempt;
-    let result = this.balancer.pick(attempt);
-    for (let left = Math.min(repicks, MAX_REPICKS); left > 0; left--) {
-      if (!(result instanceof Lease) || !avoid?.includes(result.host)) break;
-      result.release();
-      result.host.requests--;
-      if (attempt.hash !== undefined) attempt.hash = BigInt.asUintN(64, attempt.hash + HASH_STEP);
-      result = this.balancer.pick(attempt);
-    }
-    attempt.hash = hash;
     return result;
   }
 

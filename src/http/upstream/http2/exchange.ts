@@ -1,27 +1,25 @@
-import {
-  type ClientHttp2Session,
-  type ClientHttp2Stream,
-  constants,
-  type IncomingHttpHeaders,
-} from 'node:http2';
+import { type ClientHttp2Stream, constants, type IncomingHttpHeaders } from 'node:http2';
 import { Readable } from 'node:stream';
-import { errors } from 'undici';
 import { messageOf } from '../../../util/errors';
-import type { Controller, Outgoing, ResponseHandler } from '../sender';
-import { TurnedAway } from '../turned-away';
-import {
-  addUpgradeFields,
-  type Fields,
-  flatten,
-  type Payload,
-  payloadOf,
-  requestFields,
-} from './message';
+import { errors } from '../../undici';
+import { TurnedAway } from '../failures';
+import type { Controller, Destination, Outgoing, ResponseHandler } from '../sender';
+import { addUpgradeFields, type Fields, payloadOf, receivedFields, requestFields } from './message';
+import type { Session } from './session';
+
+export interface ExchangeOwner {
+  readonly session: Session;
+  readonly to: Destination;
+  /** The exchange has no more use for its stream. It may say so more than once. */
+  release(exchange: StreamExchange): void;
+}
+
+/** Node's types leave out the last argument of these events. */
+type FieldsListener = (headers: IncomingHttpHeaders, flags: number, raw?: string[]) => void;
 
 /** One request on one stream. */
 export class StreamExchange implements Controller {
   private paused = false;
-  private reason: Error | null = null;
   private stream: ClientHttp2Stream | undefined;
   /** Unlike `close`, it resets the stream without first ending the body as if that were whole. */
   private cancel: AbortController | undefined;
@@ -30,20 +28,28 @@ export class StreamExchange implements Controller {
   private over = false;
   /** Whether the server has sent any headers, and so has read the request, whatever it says later. */
   private heard = false;
-  /** Set once the response has begun: how much of its body is to come, or NaN. */
-  private bytesLeft: number | undefined;
+  private hasResponse = false;
+  /** Whether the server has sent END_STREAM, after which nothing that it does matters. */
+  private isWhole = false;
+  /** Set after END_STREAM: what the handler has yet to be given. */
+  private rest: Buffer[] | undefined;
   private trailers: string[] | undefined;
 
   constructor(
     private readonly request: Outgoing,
     private readonly handler: ResponseHandler,
+    private readonly owner: ExchangeOwner,
   ) {}
 
-  /** Calls `closed` once the stream has closed, or if there will be none. */
-  start(session: ClientHttp2Session, scheme: string, closed: () => void): void {
+  /** Whether its headers are still waiting in nghttp2's queue. */
+  get isUnsent(): boolean {
+    return !this.heard && this.stream?.state.state === constants.NGHTTP2_STREAM_STATE_IDLE;
+  }
+
+  start(): void {
     this.guard(() => this.handler.onRequestStart(this));
     try {
-      if (!this.over) this.open(session, scheme);
+      if (!this.over) this.open();
     } catch (cause) {
       this.abort(
         cause instanceof TypeError
@@ -51,105 +57,149 @@ export class StreamExchange implements Controller {
           : asError(cause),
       );
     }
-    if (this.stream) this.stream.once('close', closed);
-    else closed();
   }
 
   pause(): void {
     this.paused = true;
-    if (!this.over && this.bytesLeft !== undefined) this.stream?.pause();
+    if (!this.over && this.hasResponse) this.stream?.pause();
   }
 
   resume(): void {
+    if (!this.paused) return;
     this.paused = false;
-    if (!this.over && this.bytesLeft !== undefined) this.stream?.resume();
+    // The handler may be inside `onResponseData`, or about to return from it.
+    if (this.rest) process.nextTick(() => this.guard(() => this.deliverRest()));
+    else if (!this.over && this.hasResponse) this.stream?.resume();
   }
 
   abort(reason: Error): void {
     if (this.over) return;
-    this.reason = reason;
-    this.finish();
+    this.over = true;
+    this.leaveStream();
     this.handler.onResponseError(reason);
   }
 
-  private open(session: ClientHttp2Session, scheme: string): void {
+  private open(): void {
     const { upgrade, body } = this.request;
-    if (upgrade && !session.remoteSettings.enableConnectProtocol) {
+    const { session, to } = this.owner;
+    if (upgrade && !session.http2.remoteSettings.enableConnectProtocol) {
       throw new Error('the cluster asks for HTTP/2, and the server takes no upgrades over it');
     }
-    const fields = requestFields(this.request, scheme);
+    const fields = requestFields(this.request, to.scheme);
     const isTunnel = fields[':method'] === 'CONNECT';
     const payload = isTunnel ? undefined : payloadOf(body, fields);
     const endStream = !payload && !isTunnel;
     this.cancel = endStream ? undefined : new AbortController();
     const signal = this.cancel?.signal;
-    const stream = session.request(fields, signal ? { endStream, signal } : { endStream });
+    const stream = session.http2.request(fields, signal ? { endStream, signal } : { endStream });
     this.stream = stream;
-    stream.on('error', (error: Error) => {
-      const crossed = session.closed && stream.rstCode === constants.NGHTTP2_REFUSED_STREAM;
-      this.abort(crossed && !this.heard ? new TurnedAway(error) : error);
-    });
+    this.watchForEnd(stream);
+    stream.on('error', (error: Error) => this.lost(stream, error));
     stream.on('close', () => {
-      if (!this.over) this.abort(cutShort());
+      if (!this.isWhole) session.outlive(stream);
+      this.lost(stream, undefined);
+      this.owner.release(this);
     });
-    stream.on('headers', (headers: IncomingHttpHeaders) => this.guard(() => this.begin(headers)));
-    stream.on('trailers', (trailers: IncomingHttpHeaders) => (this.trailers = flatten(trailers)));
-    stream.on('response', headers => this.guard(() => this.respond(stream, headers, fields)));
-    if (payload) this.write(stream, payload);
+    const onFields = (take: (status: number, flat: string[]) => void): FieldsListener => {
+      return (headers, _flags, raw = []) =>
+        this.guard(() => {
+          this.heard = true;
+          take(Number(headers[':status']), receivedFields(raw, to.settings));
+        });
+    };
+    stream.on(
+      'headers',
+      onFields((status, flat) => this.handler.onResponseStart(status, flat, '')),
+    );
+    stream.on(
+      'response',
+      onFields((status, flat) => this.respond(stream, status, flat, fields)),
+    );
+    stream.on(
+      'trailers',
+      onFields((_, flat) => (this.trailers = flat)),
+    );
+    if (payload instanceof Uint8Array) stream.end(payload);
+    else if (payload) this.pipe(payload, stream);
   }
 
-  private write(stream: ClientHttp2Stream, payload: NonNullable<Payload>): void {
-    if (payload instanceof Uint8Array) return void stream.end(payload);
-    this.upload =
-      payload instanceof Readable ? payload : Readable.from(payload, { objectMode: false });
-    const { upload } = this;
-    upload.on('error', error => this.abort(error));
-    upload.once('close', () => {
-      if (!upload.readableEnded) this.abort(new errors.RequestAbortedError());
-    });
-    upload.pipe(stream);
+  /**
+   * Node also ends the body of a stream that was reset with NO_ERROR, or whose connection was lost.
+   * Only END_STREAM ends it while the stream is open.
+   */
+  private watchForEnd(stream: ClientHttp2Stream): void {
+    const push = stream.push.bind(stream);
+    stream.push = (chunk: Buffer | null) => {
+      if (chunk === null && !stream.closed && !this.isWhole) {
+        this.isWhole = true;
+        // After the event for the headers or trailers that carried it.
+        process.nextTick(() => this.guard(() => this.takeRest(stream)));
+      }
+      return push(chunk);
+    };
   }
 
-  private begin(headers: IncomingHttpHeaders): void {
-    this.heard = true;
-    this.handler.onResponseStart(Number(headers[':status']), flatten(headers), '');
+  private pipe(payload: AsyncIterable<Uint8Array>, stream: ClientHttp2Stream): void {
+    this.upload = Readable.from(payload, { objectMode: false });
+    this.upload.on('error', error => this.lost(stream, error)).pipe(stream);
   }
 
-  private respond(stream: ClientHttp2Stream, headers: IncomingHttpHeaders, sent: Fields): void {
-    const status = Number(headers[':status']);
+  private respond(stream: ClientHttp2Stream, status: number, flat: string[], sent: Fields): void {
+    const { upgrade } = this.request;
     if (sent[':method'] === 'CONNECT' && status >= 200 && status < 300) {
-      const answer = { ...headers };
-      if (this.request.upgrade) addUpgradeFields(answer, sent);
+      if (upgrade) addUpgradeFields(flat, upgrade, sent);
       this.over = true;
-      this.handler.onRequestUpgrade(this.request.upgrade ? 101 : status, flatten(answer), stream);
-      return;
+      return this.handler.onRequestUpgrade(upgrade ? 101 : status, flat, stream);
     }
-    const hasBody = sent[':method'] !== 'HEAD' && status !== 204 && status !== 304;
-    this.bytesLeft = hasBody ? Number(headers['content-length']) : NaN;
-    stream.on('data', (chunk: Buffer) => {
-      this.bytesLeft = (this.bytesLeft ?? NaN) - chunk.length;
-      this.guard(() => this.handler.onResponseData(chunk));
-    });
-    stream.on('end', () => this.guard(() => this.end(stream)));
+    this.hasResponse = true;
+    stream.on('data', (chunk: Buffer) => this.guard(() => this.handler.onResponseData(chunk)));
+    stream.on('end', () => this.lost(stream, undefined));
     if (this.paused) stream.pause();
-    this.begin(headers);
+    this.handler.onResponseStart(status, flat, '');
   }
 
-  /** Node also ends the body of a stream that was reset, or whose connection was lost. */
-  private end(stream: ClientHttp2Stream): void {
-    if (stream.rstCode || (this.bytesLeft ?? 0) > 0) return this.abort(cutShort());
-    this.finish();
+  /** Node would drop what a slow reader has not read, if the stream were reset or its session lost. */
+  private takeRest(stream: ClientHttp2Stream): void {
+    const rest: Buffer[] = [];
+    stream.removeAllListeners('data');
+    for (let chunk: unknown; (chunk = stream.read());) rest.push(chunk as Buffer);
+    if (!this.hasResponse || stream.readableLength > 0) throw cutShort();
+    this.rest = rest;
+    this.leaveStream();
+    this.deliverRest();
+  }
+
+  private deliverRest(): void {
+    for (let chunk; !this.paused && !this.over && (chunk = this.rest?.shift());) {
+      this.handler.onResponseData(chunk);
+    }
+    if (this.over || this.rest?.length) return;
+    this.over = true;
     this.handler.onResponseEnd(this.trailers);
   }
 
-  /** A response may be whole before the request is, and then the rest of that is not wanted. */
-  private finish(): void {
+  private lost(stream: ClientHttp2Stream, cause: Error | undefined): void {
+    if (this.over || this.isWhole) return;
+    const { session } = this.owner;
+    const error = cause ?? cutShort();
+    const isRefused = !session.isOpen && stream.rstCode === constants.NGHTTP2_REFUSED_STREAM;
+    const crossed = isRefused || (stream.id ?? 0) > session.lastStreamId;
+    this.abort(crossed && !this.heard ? new TurnedAway(error) : error);
+  }
+
+  /**
+   * A response may be whole before the request is, and then the rest of that is not wanted. The
+   * stream's `close` is not waited for, since a server that reads no more can hold that back.
+   */
+  private leaveStream(): void {
     const { stream, upload, cancel } = this;
-    this.over = true;
     upload?.unpipe().destroy();
-    if (!stream || stream.destroyed || (!this.reason && stream.writableFinished)) return;
-    if (cancel) return cancel.abort();
-    stream.close(constants.NGHTTP2_CANCEL);
+    this.owner.release(this);
+    if (!stream || stream.destroyed) return;
+    if (!this.isWhole || !stream.writableFinished) {
+      if (cancel) cancel.abort();
+      else if (!this.isWhole) stream.close(constants.NGHTTP2_CANCEL);
+    }
     // It is not destroyed until what has arrived has been read.
     stream.resume();
   }

@@ -1,18 +1,20 @@
 // Between HTTP/2's form of a request or response, and undici's.
 import { createHash } from 'node:crypto';
-import type { IncomingHttpHeaders } from 'node:http2';
-import { Response } from 'undici';
 import { bytesOf } from '../../bytes';
-import { CONNECTION_HEADERS } from '../../headers';
+import { CONNECTION_HEADERS, HeaderList } from '../../headers';
+import { errors } from '../../undici';
+import { MalformedResponse, tooManyHeaders } from '../failures';
+import type { PoolSettings } from '../leaf';
 import type { Outgoing } from '../sender';
 
 export type Fields = Record<string, string>;
-export type Payload = Uint8Array | Iterable<unknown> | AsyncIterable<unknown> | undefined;
+export type Payload = Uint8Array | AsyncIterable<Uint8Array> | undefined;
 
 /** HTTP/2 forbids them (RFC 9113, 8.2.2). */
 const CONNECTION_FIELDS = new Set([...CONNECTION_HEADERS, 'http2-settings']);
 /** RFC 6455, 1.3. */
 const WEBSOCKET_GUID = '258EAFA5-E914-47DA-95CA-C5AB0DC85B11';
+const SPACE = 0x20;
 
 export function requestFields(
   { method, path, headers, upgrade }: Outgoing,
@@ -28,7 +30,7 @@ export function requestFields(
   }
   for (let i = 0; i < headers.length; i += 2) {
     const name = headers[i]?.toLowerCase() ?? '';
-    const value = headers[i + 1] ?? '';
+    const value = withoutPadding(headers[i + 1] ?? '');
     if (CONNECTION_FIELDS.has(name) || (name === 'te' && value !== 'trailers')) continue;
     const earlier = fields[name];
     if (name === 'host') fields[':authority'] = value;
@@ -38,42 +40,47 @@ export function requestFields(
   return fields;
 }
 
-/** Adds to `fields` what the body tells of itself. */
-export function payloadOf(body: unknown, fields: Fields): Payload {
-  if (body === null || body === undefined) return undefined;
-  const bytes = body instanceof ArrayBuffer ? Buffer.from(body) : bytesOf(body);
-  if (bytes) {
-    if (bytes.length === 0) return undefined;
-    fields['content-length'] ??= String(bytes.length);
-    return bytes;
-  }
-  const kind = (body as { [Symbol.toStringTag]?: string })[Symbol.toStringTag];
-  if (kind !== 'FormData' && kind !== 'Blob' && kind !== 'File') return body as Payload;
-  const encoded = new Response(body as Blob);
-  const type = encoded.headers.get('content-type');
-  if (type) fields['content-type'] ??= type;
-  return encoded.body ?? undefined;
+/** HTTP/1.1 ignores space around a value, where HTTP/2 forbids it (RFC 9113, 8.2.1). */
+function withoutPadding(value: string): string {
+  let start = 0;
+  let end = value.length;
+  // `trim` would also take the byte 0xa0.
+  while (start < end && value.charCodeAt(start) <= SPACE) start++;
+  while (start < end && value.charCodeAt(end - 1) <= SPACE) end--;
+  return value.slice(start, end);
 }
 
-/** Names and values in turn, without the status. */
-export function flatten(received: IncomingHttpHeaders): string[] {
-  const flat: string[] = [];
-  for (const name in received) {
-    const value = received[name];
-    if (name === ':status' || value === undefined) continue;
-    if (typeof value === 'string') flat.push(name, value);
-    else for (const each of value) flat.push(name, each);
+/** Gives `fields` the length of a body that is at hand, and keeps undici's rules for a wrong one. */
+export function payloadOf(body: Outgoing['body'], fields: Fields): Payload {
+  const bytes = bytesOf(body ?? '');
+  if (!bytes) return body as Payload;
+  const declared = fields['content-length'];
+  if (bytes.length > 0 && declared !== undefined && Number(declared) !== bytes.length) {
+    throw new errors.RequestContentLengthMismatchError();
+  }
+  if (bytes.length > 0 || declared !== undefined) fields['content-length'] = String(bytes.length);
+  return bytes.length > 0 ? bytes : undefined;
+}
+
+/**
+ * A response's headers or trailers as they came, without the status. Node's object would join some
+ * repeated ones and drop others. Throws if they are over a limit.
+ */
+export function receivedFields(raw: readonly string[], settings: PoolSettings): string[] {
+  const { maxHeadersCount = Infinity, maxResponseHeadersBytes } = settings;
+  const flat = raw.slice(raw[0] === ':status' ? 2 : 0);
+  if (flat.length > 2 * maxHeadersCount) throw tooManyHeaders(maxHeadersCount);
+  if (flat.reduce((bytes, text) => bytes + text.length, 0) > maxResponseHeadersBytes) {
+    throw new MalformedResponse(`the response's headers exceed ${maxResponseHeadersBytes} bytes`);
   }
   return flat;
 }
 
 /** Makes the answer to an extended CONNECT into the one that HTTP/1.1 would have given. */
-export function addUpgradeFields(headers: IncomingHttpHeaders, request: Fields): void {
+export function addUpgradeFields(flat: string[], protocol: string, request: Fields): void {
   const key = request['sec-websocket-key'];
-  headers.connection = 'upgrade';
-  headers.upgrade = request[':protocol'];
-  if (key === undefined) return;
-  headers['sec-websocket-accept'] ??= createHash('sha1')
-    .update(key + WEBSOCKET_GUID)
-    .digest('base64');
+  flat.push('connection', 'upgrade', 'upgrade', protocol);
+  if (key === undefined || new HeaderList(flat).get('sec-websocket-accept') !== undefined) return;
+  const hash = createHash('sha1').update(key + WEBSOCKET_GUID);
+  flat.push('sec-websocket-accept', hash.digest('base64'));
 }

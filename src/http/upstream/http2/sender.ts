@@ -1,42 +1,18 @@
 // HTTP/2 on Node's own client. undici 7 gives each request with a body a connection of its own,
 // and answers a graceful GOAWAY by failing one request in flight and sending the others again.
-import type { ClientHttp2Session } from 'node:http2';
 import type { Socket } from 'node:net';
-import type { Clock, Timer } from '../../../util/clock';
 import { Http1Sender } from '../http1';
-import type { PoolSettings } from '../leaf';
 import { isSocket } from '../link';
-import type { Connect, Link, Outgoing, ResponseHandler, Sender } from '../sender';
-import { StreamExchange } from './exchange';
-
-interface Destination {
-  readonly address: string;
-  readonly scheme: string;
-  readonly settings: PoolSettings;
-  readonly connect: Connect;
-}
-
-interface Pooled {
-  readonly session: ClientHttp2Session;
-  /** How many more requests it may be given. */
-  left: number;
-  active: number;
-  maxActive: number;
-  idle: Timer | undefined;
-}
+import type { Connect, Destination, Link, Outgoing, ResponseHandler, Sender } from '../sender';
+import { PooledSession } from './pooled-session';
 
 type Queued = readonly [Outgoing, ResponseHandler];
-
-/** Envoy's defaults. The last leaves stream ids to spare. */
-const IDLE_MS = 3_600_000;
-const MAX_STREAMS = 1024;
-const MAX_REQUESTS = 2 ** 29;
 
 /**
  * Opens another session only when the others are full. With `auto` it may fall back on HTTP/1.1.
  */
 export class Http2Sender implements Sender {
-  private readonly sessions = new Set<Pooled>();
+  private readonly sessions = new Set<PooledSession>();
   private readonly queue = new Set<Queued>();
   private isConnecting = false;
   private http1: Http1Sender | undefined;
@@ -46,10 +22,7 @@ export class Http2Sender implements Sender {
   private spare: Socket | undefined;
   private closing: (() => void) | undefined;
 
-  constructor(
-    private readonly to: Destination,
-    private readonly clock: Clock,
-  ) {}
+  constructor(private readonly to: Destination) {}
 
   get multiplexes(): boolean {
     return this.to.settings.version === 'http2' || this.agreed === 'http2';
@@ -60,11 +33,11 @@ export class Http2Sender implements Sender {
     const prefersHttp1 = request.upgrade && this.to.settings.version === 'auto';
     if (prefersHttp1 || this.agreed === 'http1') return this.fallback().dispatch(request, handler);
     const pooled = this.queue.size === 0 ? this.withRoom() : undefined;
-    if (pooled) return this.send(pooled, request, handler);
+    if (pooled) return pooled.send(request, handler);
     const queued: Queued = [request, handler];
     this.queue.add(queued);
     handler.onRequestQueued?.(() => {
-      if (this.queue.delete(queued) && this.closing) queueMicrotask(() => this.flush());
+      if (this.queue.delete(queued)) this.flushSoon();
     });
     this.flush();
   }
@@ -81,14 +54,17 @@ export class Http2Sender implements Sender {
   destroy(error: Error): void {
     this.failQueue(error);
     this.http1?.destroy(error);
-    for (const { session } of this.sessions) session.destroy(error);
+    for (const pooled of this.sessions) pooled.destroy(error);
   }
 
-  private withRoom(): Pooled | undefined {
-    for (const pooled of this.sessions) {
-      if (isOpen(pooled) && pooled.active < pooled.maxActive) return pooled;
-    }
+  private withRoom(): PooledSession | undefined {
+    for (const pooled of this.sessions) if (pooled.hasRoom) return pooled;
     return undefined;
+  }
+
+  /** Once whatever made the change has finished. */
+  private flushSoon(): void {
+    if (this.queue.size > 0 || this.closing) queueMicrotask(() => this.flush());
   }
 
   /** Sends what there is room for, and makes room for the rest. */
@@ -97,21 +73,20 @@ export class Http2Sender implements Sender {
       const pooled = this.withRoom();
       if (!pooled && this.agreed !== 'http1') return this.connect();
       this.queue.delete(queued);
-      if (pooled) this.send(pooled, ...queued);
+      if (pooled) pooled.send(...queued);
       else this.fallback().dispatch(...queued);
     }
     if (!this.closing) return;
-    const all = [...this.sessions];
-    for (const { session, active } of all) if (active === 0) session.destroy();
-    if (all.every(({ active }) => active === 0)) this.closing();
+    for (const pooled of this.sessions) if (pooled.isOpen || !pooled.hasRequests) pooled.drain();
+    if (this.sessions.size === 0) this.closing();
   }
 
   private connect(): void {
-    const { version, maxConnections = Infinity } = this.to.settings;
-    const open = [...this.sessions].filter(isOpen);
+    const { version, maxConnectionsPerHost } = this.to.settings;
+    const open = [...this.sessions].filter(pooled => pooled.isOpen);
     // A server that allows no streams for now would otherwise be dialled without end.
     const isBarred = open.some(({ maxActive }) => maxActive === 0);
-    if (this.isConnecting || isBarred || open.length >= maxConnections) return;
+    if (this.isConnecting || isBarred || open.length >= maxConnectionsPerHost) return;
     this.isConnecting = true;
     this.to.connect(version).then(
       link => this.connected(link),
@@ -130,47 +105,20 @@ export class Http2Sender implements Sender {
       else link.destroy();
       return this.flush();
     }
-    const { maxRequestsPerConnection: left = MAX_REQUESTS, maxConcurrentStreams = MAX_STREAMS } =
-      this.to.settings;
-    const pooled: Pooled = { session: link, left, active: 0, maxActive: 0, idle: undefined };
-    if (!isOpen(pooled)) return this.failQueue(new Error('the server closed the connection'));
-    const readSettings = (): void => {
-      const allowed = link.remoteSettings.maxConcurrentStreams ?? Infinity;
-      pooled.maxActive = Math.min(allowed, maxConcurrentStreams);
-      this.flush();
-    };
-    this.sessions.add(pooled);
-    link.on('remoteSettings', readSettings);
-    // Node marks it closed once the listeners have run.
-    link.on('goaway', () => queueMicrotask(() => this.flush()));
-    link.once('close', () => {
-      pooled.idle?.cancel();
-      this.sessions.delete(pooled);
-      this.flush();
-    });
-    this.rest(pooled);
-    readSettings();
-  }
-
-  private send(pooled: Pooled, request: Outgoing, handler: ResponseHandler): void {
-    pooled.left--;
-    if (pooled.active++ === 0) {
-      pooled.idle?.cancel();
-      pooled.session.ref();
+    if (!link.isOpen) {
+      link.destroy();
+      return this.failQueue(closedUnused());
     }
-    new StreamExchange(request, handler).start(pooled.session, this.to.scheme, () => {
-      if (--pooled.active === 0) this.rest(pooled);
-      if (this.queue.size > 0 || this.closing) queueMicrotask(() => this.flush());
-    });
+    this.sessions.add(new PooledSession(link, this.to, pooled => this.changed(pooled)));
+    this.flush();
   }
 
-  private rest(pooled: Pooled): void {
-    const { session, left } = pooled;
-    const { idleTimeoutMs = IDLE_MS } = this.to.settings;
-    if (session.destroyed) return;
-    session.unref();
-    if (left === 0) session.close();
-    else if (idleTimeoutMs) pooled.idle = this.clock.after(idleTimeoutMs, () => session.close());
+  private changed(pooled: PooledSession): void {
+    if (pooled.isClosed && this.sessions.delete(pooled) && pooled.maxActive === 0) {
+      // Or a server that allows no streams, and then hangs up, would be dialled without end.
+      this.failQueue(closedUnused());
+    }
+    this.flushSoon();
   }
 
   private failQueue(error: Error): void {
@@ -181,15 +129,15 @@ export class Http2Sender implements Sender {
   }
 
   private fallback(): Http1Sender {
-    const { address, settings, connect } = this.to;
-    return (this.http1 ??= new Http1Sender(address, settings, () => {
+    const connect = (): Promise<Socket> => {
       const { spare } = this;
       this.spare = undefined;
-      return spare && !spare.destroyed ? Promise.resolve(spare) : connect('http1');
-    }));
+      return spare && !spare.destroyed ? Promise.resolve(spare) : this.to.connect('http1');
+    };
+    return (this.http1 ??= new Http1Sender({ ...this.to, connect: connect as Connect }));
   }
 }
 
-function isOpen({ session, left }: Pooled): boolean {
-  return left > 0 && !session.closed && !session.destroyed;
+function closedUnused(): Error {
+  return new Error('the server closed the connection before it took a request');
 }

@@ -1,59 +1,115 @@
-import { type ClientHttp2Session, connect } from 'node:http2';
+import { type ClientHttp2Session, type ClientHttp2Stream, connect } from 'node:http2';
 import type { Socket } from 'node:net';
 import type { Dialer } from '../dialer';
-import { MAX_HEADER_BYTES } from '../http1';
+import type { PoolSettings } from '../leaf';
 
 const STREAM_WINDOW_BYTES = 1024 * 1024;
 const SESSION_WINDOW_BYTES = 16 * 1024 * 1024;
 /** Node's 10 MB would reset streams once ten large uploads were waiting for a slow server. */
 const SESSION_MEMORY_MB = 1024;
+/** What HTTP/2 counts for each header, besides its name and value (RFC 9113, 6.5.2). */
+const HEADER_OVERHEAD_BYTES = 32;
+/** As many as `node:http` takes. Node's HTTP/2 would take only 128. */
+const MAX_HEADERS = 2000;
+const MAX_SETTING = 2 ** 32 - 1;
+/** Node's 10 would end the connection to a server that is only slow to answer the `Watchdog`. */
+const MAX_UNANSWERED_SETTINGS = 10_000;
 
-/** Resolves once the server has sent its settings, which shows that it has let us in. */
-export function openSession(
-  socket: Socket,
-  dialer: Dialer,
-  signal: AbortSignal,
-): Promise<ClientHttp2Session> {
-  return new Promise((resolve, reject) => {
-    // The URL is never used: each request has its own scheme and authority.
-    const session = connect('http://localhost', {
+/**
+ * Node 20 aborts if it frees a session before a stream that holds part of a malformed header block,
+ * so each broken stream keeps its session's native half until it has itself been collected.
+ */
+const nativeHalves = new FinalizationRegistry<unknown>(() => undefined);
+
+/** One HTTP/2 connection. It does not keep the process alive until `http2` is referenced. */
+export class Session {
+  readonly http2: ClientHttp2Session;
+  /** From the server's GOAWAY: it has not processed the streams after this one. */
+  lastStreamId = Infinity;
+  /** Node lets go of these when the session closes. The native half is among them. */
+  private readonly internals: unknown[];
+  private isDestroyed = false;
+
+  constructor(
+    readonly socket: Socket,
+    { maxHeadersCount = MAX_HEADERS, maxResponseHeadersBytes }: PoolSettings,
+  ) {
+    // These leave room for the status, and for our own check to say which limit was passed.
+    const maxHeaderListPairs = maxHeadersCount + 2;
+    const maxHeaderListSize = maxResponseHeadersBytes + maxHeaderListPairs * HEADER_OVERHEAD_BYTES;
+    const options = {
       createConnection: () => socket,
       maxSessionMemory: SESSION_MEMORY_MB,
+      maxOutstandingSettings: MAX_UNANSWERED_SETTINGS,
+      maxHeaderListPairs: Math.min(maxHeaderListPairs, MAX_SETTING),
       settings: {
         enablePush: false,
         initialWindowSize: STREAM_WINDOW_BYTES,
-        maxHeaderListSize: MAX_HEADER_BYTES,
+        maxHeaderListSize: Math.min(maxHeaderListSize, MAX_SETTING),
       },
-    });
-    const settle = (): void => {
-      signal.removeEventListener('abort', aborted);
-      session.off('error', broken).off('close', broken);
     };
-    const fail = (error: Error): void => {
-      settle();
-      session.destroy();
-      socket.destroy();
-      reject(error);
-    };
-    const aborted = (): void => fail(signal.reason as Error);
-    const broken = (cause?: Error): void => {
-      const problem = `the server did not answer in HTTP/2 (${cause?.message ?? 'it hung up'})`;
-      fail((cause && dialer.refusal?.(cause)) ?? new Error(problem, { cause }));
-    };
-    // Later errors reach the requests through their streams.
-    session.on('error', () => undefined);
+    // The URL is never used: each request has its own scheme and authority.
+    const http2 = (this.http2 = connect('http://localhost', options));
+    this.internals = Object.getOwnPropertySymbols(http2).map(
+      key => Reflect.get(http2, key) as unknown,
+    );
+    // Errors reach the requests through their streams.
+    http2.on('error', () => undefined);
+    http2.on('goaway', (_code, lastStreamId) => (this.lastStreamId = lastStreamId));
     // Node only half-closes it, and says nothing of the session's end until the rest has closed.
     socket.once('finish', () => socket.destroy());
     socket.on('error', () => socket.destroy());
-    session.once('error', broken).once('close', broken);
-    session.once('remoteSettings', () => {
-      if (session.destroyed) return;
-      settle();
-      session.setLocalWindowSize(SESSION_WINDOW_BYTES);
-      resolve(session);
+    http2.unref();
+  }
+
+  /** Whether it takes new streams. */
+  get isOpen(): boolean {
+    return !this.isDestroyed && !this.http2.closed && !this.http2.destroyed;
+  }
+
+  /** Resolves once the server has sent its settings, which shows that it has let us in. */
+  handshake(dialer: Dialer, signal: AbortSignal): Promise<void> {
+    const { http2 } = this;
+    return new Promise((resolve, reject) => {
+      const settle = (): void => {
+        signal.removeEventListener('abort', aborted);
+        http2.off('error', broken).off('close', broken);
+      };
+      const fail = (error: Error): void => {
+        settle();
+        this.destroy();
+        reject(error);
+      };
+      const aborted = (): void => fail(signal.reason as Error);
+      const broken = (cause?: Error): void => {
+        const problem = `the server did not answer in HTTP/2 (${cause?.message ?? 'it hung up'})`;
+        fail((cause && dialer.refusal?.(cause)) ?? new Error(problem, { cause }));
+      };
+      http2.once('error', broken).once('close', broken);
+      http2.once('remoteSettings', () => {
+        if (http2.destroyed) return;
+        settle();
+        http2.setLocalWindowSize(SESSION_WINDOW_BYTES);
+        resolve();
+      });
+      if (signal.aborted) aborted();
+      else signal.addEventListener('abort', aborted);
     });
-    session.unref();
-    if (signal.aborted) aborted();
-    else signal.addEventListener('abort', aborted);
-  });
+  }
+
+  /** For a stream that ended with no whole response. */
+  outlive(stream: ClientHttp2Stream): void {
+    nativeHalves.register(stream, this.internals);
+  }
+
+  destroy(): void {
+    if (this.isDestroyed) return;
+    this.isDestroyed = true;
+    // Streams emit their events from inside nghttp2, which must not be torn down under itself.
+    setImmediate(() => {
+      this.http2.destroy();
+      // Node would wait for a server that reads no more to take what is still to be written.
+      setImmediate(() => this.socket.destroy());
+    });
+  }
 }
