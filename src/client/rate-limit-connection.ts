@@ -1,5 +1,5 @@
 import {
-  Channel,
+  type Channel,
   type ChannelCredentials,
   type ChannelOptions,
   connectivityState,
@@ -9,6 +9,7 @@ import {
 } from '@grpc/grpc-js';
 import type { Connection, ConnectionListener } from '../lb/transport';
 import { BackgroundCredentials } from '../sources/grpc/background-credentials';
+import { ServiceChannel } from '../sources/grpc/service-channel';
 import type { Clock, Timer } from '../util/clock';
 import { connectionFailure } from '../util/text';
 import { asBuffer } from '../wire/scalars';
@@ -42,7 +43,7 @@ export type Answered = (end: StatusObject, message: Buffer | undefined) => void;
 
 /** A connection to a filter's service, whose socket does not keep the process alive. */
 export class ServiceConnection implements Connection {
-  private link: { channel: Channel; credentials: BackgroundCredentials } | undefined;
+  private link: { channel: ServiceChannel; credentials: BackgroundCredentials } | undefined;
   private timer: Timer | undefined;
   private unanswered = 0;
 
@@ -57,7 +58,7 @@ export class ServiceConnection implements Connection {
     this.disconnect();
     const { uri, options, timeoutMs } = this.dial;
     const credentials = new BackgroundCredentials(this.dial.credentials);
-    const channel = new Channel(uri, credentials, { ...OPTIONS, ...options });
+    const channel = new ServiceChannel(uri, credentials, { ...OPTIONS, ...options });
     this.link = { channel, credentials };
     this.timer = this.owner.clock.after(timeoutMs, () => {
       this.abandon(`no answer in ${timeoutMs / 1000} s`);
@@ -129,9 +130,10 @@ export class ServiceConnection implements Connection {
   }
 
   private abandon(reason: string): void {
-    this.link?.credentials.destroySockets();
+    const { link } = this;
+    link?.credentials.destroySockets();
     this.disconnect();
-    this.listener.report('failed', reason);
+    this.listener.report('failed', link?.channel.explain(reason) ?? reason);
   }
 
   private disconnect(): void {

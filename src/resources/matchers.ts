@@ -62,7 +62,11 @@ export function validateString(message: wire.StringMatcher, check: Validation): 
   check.reject('', 'needs one of `exact`, `prefix`, `suffix`, `contains` and `safe_regex`');
 }
 
-export function validateRegex(field: string, message: wire.RegexMatcher, check: Validation): Regex {
+export function validateRegex(
+  field: string,
+  message: Pick<wire.RegexMatcher, 'regex'>,
+  check: Validation,
+): Regex {
   const { compileRegex } = require('./regex') as typeof import('./regex');
   try {
     return compileRegex(message.regex, check);

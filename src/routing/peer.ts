@@ -42,12 +42,16 @@ export function peerOf(socket: Socket, ends: Ends): Peer {
     return { ...ends, secure: false, serverName: '', principals: [] };
   }
   const certificate = socket.authorized ? certificateOf(socket) : undefined;
+  let names: readonly string[] | undefined;
   const { servername } = socket as { servername?: unknown };
   return {
     ...ends,
     secure: true,
     serverName: typeof servername === 'string' ? servername : '',
     principals: certificate ? identityOf(certificate).principals : [],
+    get names() {
+      return (names ??= certificate ? allNamesOf(certificate.raw) : []);
+    },
   };
 }
 
@@ -59,10 +63,7 @@ export function identityOf(certificate: PeerCertificate): PeerIdentity {
 
 /** Frozen, since RBAC reads the list that handlers are given. */
 function readIdentity(der: Buffer): PeerIdentity {
-  const names = readAltNames(der);
-  const [uris = [], hosts = []] = ['URI', 'DNS'].map(wanted =>
-    names.filter(({ type }) => type === wanted).map(({ value }) => value),
-  );
+  const [uris = [], hosts = []] = urisAndHostsOf(der);
   const principals = uris.length > 0 ? uris : hosts.length > 0 ? hosts : [subjectOf(der)];
   return Object.freeze({
     principals: Object.freeze(principals),
@@ -70,8 +71,23 @@ function readIdentity(der: Buffer): PeerIdentity {
   });
 }
 
+function urisAndHostsOf(der: Buffer): string[][] {
+  const names = readAltNames(der);
+  return ['URI', 'DNS'].map(wanted =>
+    names.filter(({ type }) => type === wanted).map(({ value }) => value),
+  );
+}
+
+function allNamesOf(der: Buffer): string[] {
+  const names = urisAndHostsOf(der).flat();
+  const subject = subjectOf(der);
+  // Envoy writes what is not ASCII in a subject as escaped bytes.
+  const escaped = subject.replace(/[^ -~]+/g, text => encodeURI(text).replaceAll('%', '\\'));
+  return subject || names.length === 0 ? [...names, subject, escaped] : names;
+}
+
 /** Node escapes each part as RFC 2253 does, but gives one to a line, in the opposite order. */
-export function subjectOf(der: Buffer): string {
-  const subject = new X509Certificate(der).subject as string | undefined;
+export function subjectOf(der: Buffer, field: 'subject' | 'issuer' = 'subject'): string {
+  const subject = new X509Certificate(der)[field] as string | undefined;
   return (subject ?? '').split('\n').reverse().join(',').replaceAll(' + ', '+');
 }

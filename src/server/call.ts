@@ -9,6 +9,7 @@ type Added = readonly [name: string, value: string, overwrite: boolean | undefin
 /** A call that has reached a server, as routes and filters see it (gRFC A41). */
 export class InboundCall implements RouteRequest, Exchange {
   readonly path: string;
+  readonly search: string;
   readonly authority: string;
   route: Exchange['route'];
   private responseHeaders: Added[] | undefined;
@@ -16,13 +17,14 @@ export class InboundCall implements RouteRequest, Exchange {
   constructor(
     readonly stream: ServerHttp2Stream,
     private readonly received: IncomingHttpHeaders,
-    private rawHeaders: readonly string[],
+    public rawHeaders: readonly string[],
     readonly peer: Peer,
     readonly env: Environment,
   ) {
     const target = received[':path'] ?? '';
     const query = target.indexOf('?');
     this.path = query < 0 ? target : target.slice(0, query);
+    this.search = target.slice(this.path.length);
     // Policy and handler must see one and the same authority. Node itself resets a stream that
     // repeats either header, or has `connection`.
     if (received.host !== undefined) {

@@ -3,8 +3,9 @@
 const { execFile } = require('node:child_process');
 const { once } = require('node:events');
 const http = require('node:http');
+const { networkInterfaces } = require('node:os');
 const { inspect, promisify } = require('node:util');
-const { ServerCredentials, status } = require('@grpc/grpc-js');
+const { Channel, ServerCredentials, status } = require('@grpc/grpc-js');
 const t = require('tap');
 const { ListenerType, XdsClient } = require('xds-mesh');
 const { MeshDispatcher, createProxyHandler } = require('xds-mesh/http');
@@ -422,9 +423,16 @@ t.test('a server limits by its callers, and keeps its faults to itself', async t
 t.test(
   'a gateway limits by the address that it trusts, and keeps its faults to itself',
   async t => {
-    const { xds, limiter, controlPlane } = await start(t, {}, { host: BY_ADDRESS });
+    const { xds, limiter, controlPlane } = await start(
+      t,
+      {},
+      { host: BY_ADDRESS, profile: 'envoy' },
+    );
     const behindProxy = listenerWith(limit(shared({ failure_mode_deny: true })));
-    behindProxy.api_listener.api_listener.use_remote_address = false;
+    Object.assign(behindProxy.api_listener.api_listener, {
+      use_remote_address: true,
+      xff_num_trusted_hops: 1,
+    });
     await controlPlane.push(behindProxy);
     const handler = createProxyHandler({ client: xds, listener: 'orders' });
     const server = http.createServer(handler).listen(0, '127.0.0.1');

@@ -19,5 +19,14 @@ module.exports = {
   named: principal_name => ({ authenticated: { principal_name } }),
   header: (name, exact, more) => ({ header: { name, string_match: { exact }, ...more } }),
   path: path => ({ url_path: { path } }),
+  template: path_template => ({
+    uri_template: {
+      typed_config: {
+        '@type':
+          'type.googleapis.com/envoy.extensions.path.match.uri_template.v3.UriTemplateMatchConfig',
+        path_template,
+      },
+    },
+  }),
   cidr: (address_prefix, prefix_len) => ({ address_prefix, prefix_len }),
 };

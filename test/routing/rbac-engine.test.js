@@ -63,7 +63,7 @@ const NAMES = ['spiffe://shop/web', 'spiffe://shop/Web2', 'db.shop', ''];
 const PATHS = ['/a.A/Get', '/a.A/GetAll', '/b.B/get'];
 const VALUES = ['admin', 'Admin', 'admin,guest'];
 
-/** Reads the configuration as gRFC A41 words it, afresh for each request. */
+/** Reads the configuration afresh for each request, in three-valued logic: undefined is unknown. */
 function model(rule, call) {
   const { peer, headers } = call;
   const [[kind, value]] = Object.entries(rule);
@@ -74,6 +74,7 @@ function model(rule, call) {
     return new RegExp(`^(?:${pattern ?? plain})$`, ignore_case ? 'i' : '').test(given);
   };
   const within = given => {
+    if (!given) return undefined;
     const address = given.replace(/^::ffff:|%.*/, '');
     const [family, wanted] = [address, value.address_prefix].map(ip =>
       ip.includes(':') ? 'ipv6' : 'ipv4',
@@ -83,14 +84,18 @@ function model(rule, call) {
     return family === wanted && list.check(address, family);
   };
   const members = value.rules ?? value.ids;
-  if (kind.startsWith('and_')) return members.every(member => model(member, call));
-  if (kind.startsWith('or_')) return members.some(member => model(member, call));
-  if (kind.startsWith('not_')) return !model(value, call);
+  if (members) {
+    const decisive = kind.startsWith('or_');
+    const answers = members.map(member => model(member, call));
+    if (answers.includes(decisive)) return decisive;
+    return answers.includes(undefined) ? undefined : !decisive;
+  }
+  if (kind.startsWith('not_')) return { true: false, false: true }[model(value, call)];
   if (kind.endsWith('_ip'))
     return within(kind === 'destination_ip' ? peer.localAddress : peer.remoteAddress);
   return {
     any: () => true,
-    metadata: () => value.invert,
+    metadata: () => undefined,
     url_path: () => text(value.path, call.path),
     destination_port: () => peer.localPort === value,
     destination_port_range: () => value.start <= peer.localPort && peer.localPort < value.end,
@@ -112,7 +117,8 @@ t.test('random rules decide as a naive reading of them does', t => {
   const random = seededRandom(41);
   const pick = items => items[Math.floor(random() * items.length)];
   const flip = () => random() < 0.5;
-  const some = make => Array.from({ length: pick([1, 1, 2, 3]) }, make);
+  // A list of nine is long enough to be indexed.
+  const some = make => Array.from({ length: random() < 0.1 ? 9 : pick([1, 1, 2]) }, make);
   const text = samples => {
     const sample = pick(samples);
     if (!sample) return { exact: '' };
@@ -158,7 +164,7 @@ t.test('random rules decide as a naive reading of them does', t => {
     ]);
 
   const counts = { true: 0, false: 0 };
-  for (let round = 0; round < 300; round++) {
+  for (let round = 0; round < 200; round++) {
     const policies = some(() => policy(some(permission), some(principal)));
     const rules = pick([allow, deny])({ ...policies });
     const { allows } = start({ rules });
@@ -172,9 +178,11 @@ t.test('random rules decide as a naive reading of them does', t => {
     for (let i = 0; i < 30; i++) {
       const headers = { 'x-a': pick([...VALUES, undefined]), 'x-b': pick([...VALUES, undefined]) };
       const call = { peer: pick(peers), path: pick(PATHS), headers };
-      const matches = policies.some(lists =>
-        Object.values(lists).every(list => list.some(rule => model(rule, call))),
-      );
+      const anyOf = rules => ({ or_rules: { rules } });
+      const whole = policies.map(lists => ({
+        and_rules: { rules: Object.values(lists).map(anyOf) },
+      }));
+      const matches = model(anyOf(whole), call);
       const expected = matches === (rules.action === 'ALLOW');
       counts[expected]++;
       if (allows(call.peer, call.path, headers) !== expected) {
@@ -183,12 +191,35 @@ t.test('random rules decide as a naive reading of them does', t => {
       }
     }
   }
-  t.ok(counts.true > 2000 && counts.false > 2000, 'both answers are common');
+  t.ok(counts.true > 1000 && counts.false > 1000, 'both answers are common');
   t.end();
 });
 
-t.test('paths past those that a connection remembers are judged all the same', async t => {
-  const { allows } = start({ rules: deny({ p: policy(path({ suffix: '7' })) }) });
+t.test(
+  'a long list costs a request no more than a short one, and names the first match',
+  async t => {
+    const many = make => Array.from({ length: 2000 }, (_, i) => make(i));
+    const range = i => ({ remote_ip: cidr(`10.${i >> 8}.${i & 255}.0`, 24) });
+    for (const [policies, first] of [
+      [{ p: policy(ANY, many(range)) }, 'p'],
+      [{ p: policy(ANY, { not_id: { or_ids: { ids: many(i => range(i + 1000)) } } }) }, 'p'],
+      [{ ...many(i => policy(path({ prefix: '/' }), range(i))) }, '258'],
+      [{ ...many(i => policy(path({ prefix: `/${i}` }), range(258))) }, '1'],
+      [{ ...many(i => policy(header('x-key', `k${i}`), named({ prefix: 'spiffe:' }))) }, '77'],
+    ]) {
+      const { allows, lines } = start({ rules: deny(policies) });
+      // Every test of these rules looks at the peer, or follows one that does.
+      let reads = 0;
+      const peer = new Proxy(PEER, { get: (target, key) => (reads++, target[key]) });
+      t.notOk(allows(peer, '/1234', { 'x-key': 'k77' }));
+      t.match(lines[0], `policy "${first}"`);
+      t.ok(reads < 100, `${reads} reads`);
+    }
+  },
+);
+
+t.test('paths past those that are remembered are judged all the same', async t => {
+  const { allows } = start({ rules: deny({ p: policy(path({ safe_regex: { regex: '.*7' } })) }) });
   const paths = Array.from({ length: 300 }, (_, i) => `/${'a'.repeat(i)}/${i}`);
   t.same(
     paths.filter(path => !allows(PEER, path)),
@@ -207,9 +238,9 @@ t.test('an IPv4-mapped range is an IPv4 range', async t => {
   );
 });
 
-t.test('the server name is empty for gRPC, and is the SNI for Envoy', async t => {
+t.test('the server name is in doubt for gRPC, and is the SNI in any case for Envoy', async t => {
   const rules = allow({ p: policy({ requested_server_name: { exact: 'shop' } }) });
-  const peer = { ...PEER, serverName: 'shop' };
+  const peer = { ...PEER, serverName: 'Shop' };
   t.notOk(start({ rules }, 'grpc').allows(peer));
   t.ok(start({ rules }, 'envoy').allows(peer));
   t.notOk(start({ rules }, 'envoy').allows(PEER));

@@ -15,6 +15,8 @@ const configs = require('./rbac-configs');
 const { ANY, TYPE, allow, cidr, deny, header, named, path, perRoute, policy, rbac } = configs;
 const { OK, PERMISSION_DENIED } = grpc.status;
 const [GET, DELETE] = ['/shop.Orders/Get', '/shop.Orders/Delete'];
+/** A rule in doubt lets nobody in, whether it is in an ALLOW or a DENY. */
+const DOUBT = Symbol('doubt');
 const DENY_ALL = { rules: deny({ all: policy() }) };
 
 const ca = createAuthority();
@@ -125,77 +127,90 @@ async function start(t, options) {
   return { port, push, serve, call, code, handled, logged };
 }
 
-t.test('each kind of rule matches the calls that gRFC A41 says it does', async t => {
-  const { port, serve, code } = await start(t);
-  const who = principal => policy(ANY, principal);
-  const role = value => ({ metadata: { 'x-role': value } });
-  const present = (name, more) => ({ header: { name, present_match: true, ...more } });
-  const claims = { filter: 'jwt', path: [{ key: 'sub' }], value: { present_match: true } };
-  const regex = regex => ({ safe_regex: { regex } });
-  const cases = [
-    [true, policy()],
-    [true, policy(path({ exact: GET }))],
-    [false, policy(path({ exact: GET })), { path: DELETE }],
-    [true, policy([path({ exact: DELETE }), path({ suffix: '/GET', ignore_case: true })])],
-    [false, policy({ and_rules: { rules: [ANY, path({ exact: DELETE })] } })],
-    [true, policy({ or_rules: { rules: [{ not_rule: ANY }, path({ prefix: '/shop.' })] } })],
-    [true, policy(header('X-Role', 'guest')), role('guest')],
-    [false, policy(header('x-role', 'guest')), role('Guest')],
-    [true, policy(header('x-role', 'a,b')), role(['a', 'b'])],
-    [true, policy(header('x-role', 'a', { invert_match: true })), role('b')],
-    [false, policy(header('x-role', 'a', { invert_match: true }))],
-    [true, policy(header('x-role', '', { treat_missing_header_as_empty: true }))],
-    [true, policy(present('x-role', { invert_match: true }))],
-    [true, policy({ header: { name: 'x-role', range_match: { start: 1, end: 3 } } }), role('2')],
-    [true, policy(header('x-key-bin', 'YWJj')), { metadata: { 'x-key-bin': Buffer.from('abc') } }],
-    [true, policy(header(':method', 'POST'))],
-    [true, policy(header(':path', GET))],
-    [true, policy(header(':authority', 'orders'))],
-    [true, policy(header('Host', 'orders'))],
-    [true, policy(header('content-type', 'application/grpc'))],
-    [false, policy(present('te'))],
-    [true, policy({ destination_ip: cidr('127.0.0.0', 8) })],
-    [false, policy({ destination_ip: cidr('::', 0) })],
-    [true, policy({ destination_port: port })],
-    [false, policy({ destination_port: 0 })],
-    [true, policy({ destination_port_range: { start: port, end: port + 1 } })],
-    [false, policy({ destination_port_range: { start: 1, end: port } })],
-    [false, policy({ metadata: claims })],
-    [true, who({ metadata: { ...claims, invert: true } })],
-    [true, policy({ requested_server_name: { exact: '' } })],
-    [false, policy({ requested_server_name: { exact: 'orders' } })],
-    [true, who(named({ exact: 'spiffe://shop/alias' }))],
-    [false, who(named({ exact: 'web.shop' }))],
-    [true, who(named(regex('spiffe://shop/w.*')))],
-    [false, who(named(regex('shop/web')))],
-    [true, who(named({ exact: 'db.shop' })), { as: 'host' }],
-    [false, who(named({ exact: 'CN=host' })), { as: 'host' }],
-    [true, who(named({ exact: 'CN=Smith\\, J,O=Shop' })), { as: 'subject' }],
-    [true, who(named()), { as: 'anonymous' }],
-    [true, who(named({ exact: '' })), { as: 'anonymous' }],
-    [false, who(named({ exact: '' }))],
-    [false, who(named()), { as: 'plaintext' }],
-    [false, who(named({ exact: '' })), { as: 'plaintext' }],
-    [true, who({ source_ip: cidr('127.0.0.1', 32) })],
-    [true, who({ direct_remote_ip: cidr('127.9.9.9', 8) })],
-    [
-      false,
-      who({ remote_ip: cidr('10.0.0.0', 8) }),
-      { metadata: { 'x-forwarded-for': '10.0.0.1' } },
-    ],
-    [true, who({ and_ids: { ids: [named(), header('x-role', 'a')] } }), role('a')],
-    [false, who({ not_id: { or_ids: { ids: [path({ exact: DELETE }), named()] } } })],
-  ];
-  for (const [matches, p, options] of cases) {
-    const codes = [];
-    for (const action of [allow, deny]) {
-      await serve([rbac({ rules: action({ p }) })], { tls: options?.as !== 'plaintext' });
-      codes.push(await code(options));
+t.test(
+  'each kind of rule matches as gRFC A41 says, or is in doubt where Envoy differs',
+  async t => {
+    const { port, serve, code } = await start(t);
+    const who = principal => policy(ANY, principal);
+    const role = value => ({ metadata: { 'x-role': value } });
+    const present = (name, more) => ({ header: { name, present_match: true, ...more } });
+    const claims = {
+      filter: 'envoy.filters.http.jwt_authn',
+      path: [{ key: 'sub' }],
+      value: { present_match: true },
+    };
+    const regex = regex => ({ safe_regex: { regex } });
+    const cases = [
+      [true, policy()],
+      [true, policy(path({ exact: GET }))],
+      [false, policy(path({ exact: GET })), { path: DELETE }],
+      [true, policy([path({ exact: DELETE }), path({ suffix: '/GET', ignore_case: true })])],
+      [false, policy({ and_rules: { rules: [ANY, path({ exact: DELETE })] } })],
+      [true, policy({ or_rules: { rules: [{ not_rule: ANY }, path({ prefix: '/shop.' })] } })],
+      [true, policy(header('X-Role', 'guest')), role('guest')],
+      [false, policy(header('x-role', 'guest')), role('Guest')],
+      [true, policy(header('x-role', 'a,b')), role(['a', 'b'])],
+      [true, policy(header('x-role', 'a', { invert_match: true })), role('b')],
+      [false, policy(header('x-role', 'a', { invert_match: true }))],
+      [true, policy(header('x-role', '', { treat_missing_header_as_empty: true }))],
+      [true, policy(present('x-role', { invert_match: true }))],
+      [true, policy({ header: { name: 'x-role', range_match: { start: 1, end: 3 } } }), role('2')],
+      [
+        true,
+        policy(header('x-key-bin', 'YWJj')),
+        { metadata: { 'x-key-bin': Buffer.from('abc') } },
+      ],
+      [true, policy(header(':method', 'POST'))],
+      [true, policy(header(':path', GET))],
+      [true, policy(header(':authority', 'orders'))],
+      [true, policy(header('Host', 'orders'))],
+      [true, policy(header('content-type', 'application/grpc'))],
+      [DOUBT, policy(present('te'))],
+      [true, policy({ destination_ip: cidr('127.0.0.0', 8) })],
+      [false, policy({ destination_ip: cidr('::', 0) })],
+      [true, policy({ destination_port: port })],
+      [false, policy({ destination_port: 0 })],
+      [true, policy({ destination_port_range: { start: port, end: port + 1 } })],
+      [false, policy({ destination_port_range: { start: 1, end: port } })],
+      [false, policy({ metadata: claims })],
+      [true, who({ metadata: { ...claims, invert: true } })],
+      [DOUBT, policy({ requested_server_name: { exact: '' } })],
+      [DOUBT, policy({ requested_server_name: { exact: 'orders' } })],
+      [false, policy({ requested_server_name: { exact: 'other' } })],
+      [true, who(named({ exact: 'spiffe://shop/alias' }))],
+      [DOUBT, who(named({ exact: 'web.shop' }))],
+      [DOUBT, who({ not_id: named({ exact: 'web.shop' }) })],
+      [true, who(named(regex('spiffe://shop/w.*')))],
+      [false, who(named(regex('shop/web')))],
+      [true, who(named({ exact: 'db.shop' })), { as: 'host' }],
+      [DOUBT, who(named({ exact: 'CN=host' })), { as: 'host' }],
+      [true, who(named({ exact: 'CN=Smith\\, J,O=Shop' })), { as: 'subject' }],
+      [true, who(named()), { as: 'anonymous' }],
+      [true, who(named({ exact: '' })), { as: 'anonymous' }],
+      [false, who(named({ exact: '' }))],
+      [false, who(named()), { as: 'plaintext' }],
+      [false, who(named({ exact: '' })), { as: 'plaintext' }],
+      [true, who({ source_ip: cidr('127.0.0.1', 32) })],
+      [true, who({ direct_remote_ip: cidr('127.9.9.9', 8) })],
+      [
+        false,
+        who({ remote_ip: cidr('10.0.0.0', 8) }),
+        { metadata: { 'x-forwarded-for': '10.0.0.1' } },
+      ],
+      [true, who({ and_ids: { ids: [named(), header('x-role', 'a')] } }), role('a')],
+      [false, who({ not_id: { or_ids: { ids: [path({ exact: DELETE }), named()] } } })],
+    ];
+    for (const [matches, p, options] of cases) {
+      const codes = [];
+      for (const action of [allow, deny]) {
+        await serve([rbac({ rules: action({ p }) })], { tls: options?.as !== 'plaintext' });
+        codes.push(await code(options));
+      }
+      const expected = [true, false].map(passes => (matches === passes ? OK : PERMISSION_DENIED));
+      t.same(codes, expected, JSON.stringify([p, options]));
     }
-    const expected = matches ? [OK, PERMISSION_DENIED] : [PERMISSION_DENIED, OK];
-    t.same(codes, expected, JSON.stringify([p, options]));
-  }
-});
+  },
+);
 
 t.test('a call must pass every filter, and only the log says why it did not', async t => {
   const { serve, call, code, handled, logged } = await start(t);
@@ -271,8 +286,8 @@ t.test('rules that cannot be honoured are rejected, and the last good ones stay'
     [/checked_condition is not supported/, only({ ...policy(), checked_condition: {} })],
     [/\.matcher is not supported/, { matcher: {} }],
     [/shadow_matcher is not supported/, { shadow_matcher: {} }],
-    [/uri_template is not supported/, only(policy({ not_rule: { uri_template: {} } }))],
-    [/filter_state is not supported/, only(policy(ANY, { filter_state: {} }))],
+    [/uri_template.typed_config is required/, only(policy({ not_rule: { uri_template: {} } }))],
+    [/is not a valid template/, only(policy(configs.template('/a/{b')))],
     [/rules.action is unknown \(3\)/, { rules: { action: 3 } }],
     [
       /logger_configs\[0\] is not supported/,

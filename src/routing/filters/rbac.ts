@@ -93,13 +93,8 @@ function createJudge({ rules, shadowRules }: RbacConfig): Judge {
 }
 
 function judge({ action, policies }: RuleSet, log: DenialLog): Judge {
-  let onServer: Engine | undefined;
-  let onGateway: Engine | undefined;
+  const engine = new Engine(policies);
   return ({ request, env }, peer) => {
-    const engine =
-      request.clientAddress === undefined
-        ? (onServer ??= new Engine(policies, false))
-        : (onGateway ??= new Engine(policies, true));
     const policy = engine.match(request, peer);
     if (action === 'allow' ? policy : !policy) return undefined;
     log.add(env, peer, request.path, policy);

@@ -1,23 +1,26 @@
 import type { StringMatcher, ValueMatcher } from '../../resources/model/matchers';
 
-/** A question about the connection, whose answer holds for all of its requests. */
-export type PeerTest =
-  /** `prefix` is in the form that `addressBits` gives. */
-  | { readonly kind: 'remoteIp' | 'localIp'; readonly prefix: string }
-  /** `start` is in the range, `end` is not. */
-  | { readonly kind: 'localPort'; readonly start: number; readonly end: number }
-  | { readonly kind: 'serverName'; readonly name: StringMatcher }
-  | { readonly kind: 'authenticated'; readonly name: StringMatcher | undefined };
+/**
+ * Some questions have no sure answer: a fact is unknown, or Envoy, gRPC and the application would
+ * each read it differently. `inDoubt` is the answer to give then, and is the one that counts against
+ * the caller at that place in the rules.
+ */
+interface Doubtful {
+  readonly inDoubt: boolean;
+}
 
 export type Test =
-  | PeerTest
-  /** Whether a gateway is asking. It knows things about a request that a server does not. */
-  | { readonly kind: 'gateway' }
-  /** The caller's address after the trusted hops. */
-  | { readonly kind: 'clientIp'; readonly prefix: string }
-  | { readonly kind: 'path'; readonly path: StringMatcher }
-  /** `header` is of a repeated header's joined value, and `headerLine` of any one of its lines. */
-  | { readonly kind: 'header' | 'headerLine'; readonly header: ValueMatcher };
+  /** `prefix` is in the form that `addressBits` gives. `clientIp` is after the trusted hops. */
+  | (Doubtful & { readonly kind: 'remoteIp' | 'clientIp' | 'localIp'; readonly prefix: string })
+  /** `start` is in the range, `end` is not. */
+  | (Doubtful & { readonly kind: 'localPort'; readonly start: number; readonly end: number })
+  | (Doubtful & {
+      readonly kind: 'path' | 'principal' | 'serverName';
+      readonly text: StringMatcher;
+    })
+  | (Doubtful & { readonly kind: 'header'; readonly header: ValueMatcher })
+  /** Whether the connection has TLS, a gateway is asking, or the request carries a token. */
+  | { readonly kind: 'secure' | 'gateway' | 'token' };
 
 /** Permissions and principals alike. */
 export type Rule =

@@ -44,7 +44,11 @@ const equals = (name, exact) => header(name, { string_match: { exact } });
 const named = principal_name => ({ authenticated: { principal_name } });
 const is = name => named({ exact: spiffe(name) });
 const cidr = (address_prefix, prefix_len) => ({ address_prefix, prefix_len });
-const METADATA = { filter: 'f', path: [{ key: 'k' }], value: { present_match: true } };
+const METADATA = {
+  filter: 'envoy.filters.http.jwt_authn',
+  path: [{ key: 'k' }],
+  value: { present_match: true },
+};
 const ORDERS = path({ prefix: '/shop.Orders/' });
 const OPTIONAL = { tls: { identity: 'orders', requires: false } };
 const ONE_WAY = { tls: { identity: 'orders', verifies: false } };
@@ -155,9 +159,13 @@ const PERMISSIONS = [
   ['another local address', permits({ destination_ip: cidr('127.0.0.2', 32) }), DENIED],
   ['the local port', port => permits({ destination_port: port }), ALLOWED],
   ['another local port', port => permits({ destination_port: port - 1 }), DENIED],
-  ['metadata, which is empty', permits({ metadata: METADATA }), DENIED],
-  ['inverted metadata', permits({ metadata: { ...METADATA, invert: true } }), ALLOWED],
-  ['an empty server name', permits({ requested_server_name: { exact: '' } }), ALLOWED],
+  ['a claim, with no token', permits({ metadata: METADATA }), DENIED],
+  [
+    'an inverted claim, with no token',
+    permits({ metadata: { ...METADATA, invert: true } }),
+    ALLOWED,
+  ],
+  ['an empty server name', only(deny(policy({ requested_server_name: { exact: '' } }))), DENIED],
   ['a server name', permits({ requested_server_name: { exact: AUTHORITY } }), DENIED],
   [
     'and, or and not',
