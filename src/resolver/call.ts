@@ -1,18 +1,24 @@
 import { type experimental, type Metadata, status, type StatusObject } from '@grpc/grpc-js';
+import type { Host } from '../lb/host';
 import type { Lease } from '../lb/lease';
 import { type Attempt, stopWaiting } from '../lb/member';
+import type { HttpHashPolicy } from '../resources/model/http';
 import type { HashPolicy } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
+import type { EditPlan } from '../routing/edit-plan';
 import type { Filter } from '../routing/filters/filter';
-import type { RouteRequest } from '../routing/request';
+import type { DescribedRequest } from '../routing/header-values';
+import { pseudoHeader, type RouteRequest } from '../routing/request';
 import type { Chance, Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { lazy } from '../util/lazy';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
+import type { MirroredCall } from './call-mirrors';
+import type { CallTimeouts } from './call-timeouts';
 import type { GrpcConnection } from './connection';
 import type { FilterRun } from './filter-run';
-import type { LateTimeout } from './late-timeout';
 import { PLAIN_METHOD } from './method-config';
+import type { PickSource } from './picker';
 import type { RoutePlan, Router } from './route-plan';
 import type { WaitingRoom } from './waiting-room';
 
@@ -20,6 +26,12 @@ type CallConfig = ReturnType<experimental.ConfigSelector['invoke']>;
 type Outgoing = Parameters<experimental.Filter['sendMessage']>[0];
 
 const filterRuns = lazy(() => require('./filter-run') as typeof import('./filter-run'));
+const timing = lazy(() => require('./call-timeouts') as typeof import('./call-timeouts'));
+const editing = lazy(() => require('./call-edits') as typeof import('./call-edits'));
+const hashing = lazy(() => require('./call-hash') as typeof import('./call-hash'));
+
+/** grpc-js sets it on a retry, and on the response to one. */
+const PREVIOUS_ATTEMPTS = 'grpc-previous-rpc-attempts';
 
 /**
  * One call's state. To cost a single allocation, it is at once the config that grpc-js asks for,
@@ -48,8 +60,19 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   waitingRoom: WaitingRoom | undefined;
   /** Settles when it may leave the waiting room. */
   routed: Promise<void> | undefined;
-  /** Set if it learnt of its route's timeout too late to tell grpc-js. */
-  timeout: LateTimeout | undefined;
+  /** Set if it has timeouts that grpc-js does not keep. */
+  timeouts: CallTimeouts | undefined;
+  /** Set if its route edits or mirrors it. */
+  edits: EditPlan | undefined;
+  /** The headers that filters removed or overwrote, which call credentials must not bring back. */
+  replacedHeaders: string[] | undefined;
+  /** Its last attempt's request, if that was edited. */
+  sentRequest: DescribedRequest | undefined;
+  mirrors: readonly MirroredCall[] | undefined;
+  /** How many attempts came before the present one. */
+  retried = 0;
+  /** The hosts of those, if its retries avoid them. */
+  tried: Host[] | undefined;
   /** Whether an attempt has been sent. Kept only while attempts are observed. */
   sent = false;
   /**
@@ -57,12 +80,14 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
    */
   reportRefusal: (() => void) | undefined;
   private filterRun: FilterRun | undefined;
+  private responded = false;
+  private hashed: { policies: unknown; hash: bigint | undefined; cookies: string[] } | undefined;
   private lastHeader: string | undefined;
   private lastValue: string | undefined;
 
   constructor(
     readonly path: string,
-    private readonly metadata: Metadata,
+    readonly metadata: Metadata,
     readonly channelId: number,
     /** The channel's. */
     readonly authority = '',
@@ -76,6 +101,19 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     return this.plan?.action.hashPolicies ?? NONE;
   }
 
+  get cluster(): string {
+    return this.destination instanceof XdsError ? '' : (this.destination?.name ?? '');
+  }
+
+  get isRetry(): boolean {
+    return this.retried > 0;
+  }
+
+  /** Whether its attempts need nothing but their endpoint. */
+  get isPlain(): boolean {
+    return this.plan?.isPlain !== false && !this.edits && !this.timeouts && !this.replacedHeaders;
+  }
+
   get waitsForReady(): boolean {
     return this.metadata.getOptions().waitForReady === true;
   }
@@ -85,11 +123,13 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
    * routes that have a place for it.
    */
   begin(router: Router, env: Environment): boolean {
-    const filters = this.route(router, env);
+    let filters = this.route(router, env);
+    const policies = this.plan?.action.http?.hashPolicies;
+    if (policies) filters = [...filters, hashing().hashFilter(policies, this)];
     if (filters.length === 0) return !(this.destination instanceof XdsError && this.waitsForReady);
     const { virtualHost } = router.table;
     const route = this.plan?.route;
-    const where = route && { route, virtualHost, cluster: this.destination?.name ?? '' };
+    const where = route && { route, virtualHost, cluster: this.cluster };
     this.filterRun = new (filterRuns().FilterRun)(this, filters, env, where);
     return true;
   }
@@ -99,6 +139,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     const plan = router.route(this, chance);
     this.router = router;
     this.admitted = false;
+    this.edits = undefined;
     if (plan instanceof XdsError) {
       this.destination = plan;
       return NONE;
@@ -108,7 +149,43 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     this.methodConfig = plan.methodConfig;
     const cluster = plan.clusters.choose(this, chance);
     this.destination = router.table.cells.get(cluster?.name ?? '');
+    if (plan.edits && cluster) {
+      this.edits = plan.edits.get(cluster.configured);
+      const problem = this.edits?.grpcProblem;
+      if (problem)
+        this.destination = router.unsupported(this, `cannot forward gRPC calls: ${problem}`);
+    }
     return cluster?.filters ?? NONE;
+  }
+
+  startTimeouts({ limits }: RoutePlan, source: PickSource): CallTimeouts {
+    return (this.timeouts ??= new (timing().CallTimeouts)(limits, source.env.clock, () =>
+      source.balancerChanged(),
+    ));
+  }
+
+  /** `metadata` is that of the attempt which is being picked for. */
+  noteRetry(metadata: Metadata): void {
+    const [count] = metadata.get(PREVIOUS_ATTEMPTS);
+    // A caller may pass on the header of a call that it received.
+    if (
+      count === undefined ||
+      (this.retried === 0 && !this.lease && this.metadata.get(PREVIOUS_ATTEMPTS).length > 0)
+    )
+      return;
+    this.retried = Number(count) || 0;
+    const host = this.plan?.retry?.repicks ? this.lease?.host : undefined;
+    if (host && !this.tried?.includes(host)) (this.tried ??= []).push(host);
+  }
+
+  /** A cookie that a policy makes up is made once. */
+  hashBy(policies: readonly HttpHashPolicy[]): bigint | undefined {
+    if (this.hashed?.policies !== policies) {
+      const cookies: string[] = [];
+      const hash = hashing().hashCall(policies, this, cookie => cookies.push(cookie));
+      this.hashed = { policies, hash, cookies };
+    }
+    return this.hashed?.hash;
   }
 
   /** Routes in a row often test the same header. */
@@ -120,8 +197,9 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     return this.lastValue;
   }
 
-  /** For a filter that adds to it, before the call is sent. */
-  editMetadata(): Metadata {
+  /** For a filter, before the call is sent. `replaced` names a header whose values are to go. */
+  editMetadata(replaced: string | undefined): Metadata {
+    if (replaced) (this.replacedHeaders ??= []).push(replaced);
     this.lastHeader = undefined;
     return this.metadata;
   }
@@ -134,6 +212,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     // Binary headers are not matched, and the content type is not set until later (gRFC A28).
     if (name.endsWith('-bin')) return undefined;
     if (name === 'content-type') return 'application/grpc';
+    const pseudo = pseudoHeader(name, this);
+    if (pseudo !== undefined) return pseudo;
     const values = this.metadata.get(name);
     return values.length > 1 && !firstOnly ? values.join(',') : (values[0] as string | undefined);
   }
@@ -151,6 +231,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   }
 
   receiveMetadata(metadata: Metadata): Metadata {
+    this.respond(metadata);
     this.filterRun?.respond(metadata);
     return metadata;
   }
@@ -161,7 +242,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
 
   receiveMessage(message: Promise<Buffer>): Promise<Buffer> {
     this.lease?.watcher?.answered();
-    return message;
+    const pace = this.filterRun?.pace;
+    return pace ? message.then(bytes => pace(bytes.length).then(() => bytes)) : message;
   }
 
   /** The only hook that grpc-js runs exactly once, however the call ends. */
@@ -170,16 +252,33 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     this.lease?.release();
     this.reportRefusal?.();
     stopWaiting(this);
-    this.timeout?.cancel();
+    this.timeouts?.stop();
+    if (this.mirrors) for (const mirror of this.mirrors) mirror.originalEnded();
     this.waitingRoom?.leave(this);
+    if (!this.responded) this.respond(trailers.metadata);
     this.filterRun?.end(trailers);
     return trailers;
+  }
+
+  /** Edits the response's headers or, if it has none, its trailers. */
+  private respond(metadata: Metadata): void {
+    const { edits, lease, hashed } = this;
+    this.responded = true;
+    if (lease && hashed) {
+      for (const cookie of hashed.cookies) hashing().setCookie(metadata, cookie);
+    }
+    if (lease && this.router?.table.virtualHost.http?.attemptCountInResponse) {
+      metadata.set('x-envoy-attempt-count', `${this.retried + 1}`);
+    }
+    if (edits?.responseEdits.length) editing().editResponse(metadata, this, edits);
   }
 
   private async afterFilters(metadata: Promise<Metadata>): Promise<Metadata> {
     await this.routed;
     const run = this.filterRun?.start();
-    const refusal = await (run && this.timeout ? Promise.race([run, this.timeout.expiry]) : run);
+    const { timeouts } = this;
+    const expiry = timeouts && new Promise<StatusObject>(resolve => (timeouts.onExpiry = resolve));
+    const refusal = await (run && expiry ? Promise.race([run, expiry]) : run);
     // eslint-disable-next-line @typescript-eslint/only-throw-error -- grpc-js takes it as the status.
     if (refusal) throw refusal;
     return metadata;

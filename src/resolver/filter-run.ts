@@ -1,12 +1,14 @@
 import { Metadata, type StatusObject } from '@grpc/grpc-js';
 import { addressesOf } from '../resources/endpoints';
-import type { Exchange, Filter, Response } from '../routing/filters/filter';
+import type { Exchange, Filter, Pace, Response } from '../routing/filters/filter';
 import { fitsMetadata, grpcStatusOf, joined } from '../routing/filters/grpc';
 import type { Environment } from '../util/environment';
 import type { RoutedCall } from './call';
+import { isTrailersOnly } from './streams';
 
 /** Takes one gRPC call through the HTTP filters of its route. */
 export class FilterRun implements Exchange {
+  pace: Pace | undefined;
   private readonly endListeners: (() => void)[] = [];
   private answered = false;
   /** Emptied once they are on the response's headers or, if it has none, its trailers. */
@@ -20,15 +22,19 @@ export class FilterRun implements Exchange {
   ) {}
 
   addRequestHeader(name: string, value: string, overwrite?: boolean): void {
-    addTo(this.request.editMetadata(), name, value, overwrite);
+    addTo(this.request.editMetadata(overwrite ? name : undefined), name, value, overwrite);
   }
 
   removeRequestHeader(name: string): void {
-    if (fitsMetadata(name, '')) this.request.editMetadata().remove(name);
+    this.request.editMetadata(name).remove(name);
   }
 
   addResponseHeader(name: string, value: string, overwrite = false): void {
     this.responseHeaders.push([name, value, overwrite]);
+  }
+
+  paceResponse(pace: Pace): void {
+    this.pace = pace;
   }
 
   preferEndpoint(addresses: readonly string[]): void {
@@ -66,14 +72,14 @@ export class FilterRun implements Exchange {
       cluster: destination.name,
       addresses: addressesOf(lease.host.endpoint).sort((a, b) => +(b === used) - +(a === used)),
       addHeader: (name, value) => void (fitsMetadata(name, value) && headers.add(name, value)),
-      removeHeader: name => void (fitsMetadata(name, '') && headers.remove(name)),
+      removeHeader: name => headers.remove(name),
     };
     for (const filter of this.filters.toReversed()) filter.onResponse?.(this, response);
   }
 
-  end({ metadata }: StatusObject): void {
-    // Only a response that is all trailers has a content type in them. A local failure has none.
-    if (metadata.get('content-type').length > 0) this.respond(metadata);
+  end(result: StatusObject): void {
+    const { metadata } = result;
+    if (isTrailersOnly(result)) this.respond(metadata);
     this.addHeaders(metadata);
     for (const listener of this.endListeners) listener();
   }

@@ -8,10 +8,11 @@ import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { TargetHandle } from '../watchers/target-watch';
 import { RoutedCall } from './call';
 import type { GrpcChannel, GrpcConnection } from './connection';
+import { guardCallCredentials } from './credentials';
 import { Router } from './route-plan';
 
-const taps = lazy(() => require('./tapped') as typeof import('./tapped'));
-const authorities = lazy(() => require('./authority') as typeof import('./authority'));
+const attempts = lazy(() => require('./attempt') as typeof import('./attempt'));
+const repicking = lazy(() => require('../lb/pick-another') as typeof import('../lb/pick-another'));
 
 const { COMPLETE, QUEUE, TRANSIENT_FAILURE, DROP } = experimental.PickResultType;
 const NOTHING = { subchannel: null, status: null, onCallStarted: null, onCallEnded: null };
@@ -24,6 +25,8 @@ export interface PickSource {
   readonly router: Router | undefined;
   readonly env: Environment;
   balancerFor(cell: ClusterCell): ClusterBalancer<GrpcConnection>;
+  /** Has grpc-js offer its queued calls to the picker again. */
+  balancerChanged(): void;
 }
 
 export class XdsPicker implements experimental.Picker {
@@ -34,22 +37,27 @@ export class XdsPicker implements experimental.Picker {
     if (!(call instanceof RoutedCall) || call.ended) return refuse(DROP, 'The call has ended');
     // A retry may be picked before the last attempt is reported as ended.
     call.lease?.release();
-    if (call.timeout?.status)
-      return { ...NOTHING, pickResultType: DROP, status: call.timeout.status };
+    const expired = call.timeouts?.status;
+    if (expired) return { ...NOTHING, pickResultType: DROP, status: expired };
+    if (call.methodConfig.retryPolicy) call.noteRetry(metadata);
     const result = this.choose(call);
+    if (call.plan?.isTimed) call.startTimeouts(call.plan, this.source);
     call.reportRefusal = undefined;
     if (!result) return WAIT;
     if (result instanceof Lease) {
       call.lease = result;
       call.admitted = false;
-      const subchannel = this.subchannelFor(call, result);
-      return {
+      const subchannel = this.subchannelFor(call, result, metadata);
+      if (typeof subchannel === 'string') return refuse(DROP, subchannel);
+      const picked: experimental.PickResult = {
         pickResultType: COMPLETE,
-        subchannel: subchannel && call.timeout ? call.timeout.limit(subchannel) : subchannel,
+        subchannel,
         status: null,
         onCallStarted: result.observed ? () => this.started(call, result) : null,
         onCallEnded: (code, _, trailers) => result.end(code === status.OK, trailers, code),
       };
+      guardCallCredentials(picked, metadata);
+      return picked;
     }
     if (!metadata.getOptions().waitForReady) call.admitted = false;
     const { reporter } = this.source.env;
@@ -72,17 +80,16 @@ export class XdsPicker implements experimental.Picker {
     lease.start();
   }
 
+  /** A string says why the attempt must not be made. */
   private subchannelFor(
-    { plan }: RoutedCall,
-    { connection: { subchannel }, host }: Lease<GrpcConnection>,
-  ): experimental.SubchannelInterface | null {
-    const { hostname } = host.endpoint;
-    const { tap } = this.source.env;
-    if (tap?.active && subchannel) {
-      subchannel = taps().tapped(subchannel, tap, host.endpoint, plan?.route);
-    }
-    if (!plan?.action.rewritesHost || !hostname || !subchannel) return subchannel;
-    return authorities().withAuthority(subchannel, this.source.channel.authority, hostname);
+    call: RoutedCall,
+    lease: Lease<GrpcConnection>,
+    metadata: Metadata,
+  ): experimental.SubchannelInterface | string | null {
+    const { source } = this;
+    const { subchannel } = lease.connection;
+    if (!subchannel || (call.isPlain && !source.env.tap?.active)) return subchannel;
+    return attempts().prepareAttempt(call, subchannel, lease, metadata, source);
   }
 
   private choose(call: RoutedCall): Lease<GrpcConnection> | XdsError | undefined {
@@ -95,7 +102,10 @@ export class XdsPicker implements experimental.Picker {
     if (call.router !== router && !names(router, call.destination)) call.route(router, source.env);
     const { destination } = call;
     if (!destination || destination instanceof XdsError) return destination;
-    return destination.paused ? undefined : source.balancerFor(destination).pick(call);
+    if (destination.paused) return undefined;
+    const balancer = source.balancerFor(destination);
+    if (!call.tried) return balancer.pick(call);
+    return repicking().pickAnother(balancer, call, call.tried, call.plan?.retry?.repicks ?? 0);
   }
 }
 

@@ -1,10 +1,15 @@
 import type { MethodConfig } from '@grpc/grpc-js';
-import type { ForwardAction, Route } from '../resources/model/routes';
+import type { GrpcTimeoutRule, HttpRetry, Mirror } from '../resources/model/http';
+import type { ConnectionManager, ForwardAction } from '../resources/model/routes';
+import type { Route, WeightedCluster } from '../resources/model/routes';
+import { NONE } from '../resources/validation';
 import { ClusterChoice } from '../routing/cluster-choice';
+import type { EditPlan } from '../routing/edit-plan';
 import type { RouteRequest } from '../routing/request';
 import { createRouteFinder, type RouteFinder } from '../routing/route-index';
 import type { Chance } from '../util/environment';
 import { XdsError } from '../util/errors';
+import { lazy } from '../util/lazy';
 import { SmallMap } from '../util/small-map';
 import { quote } from '../util/text';
 import type { RouteTable } from '../watchers/graph/route-table';
@@ -18,7 +23,38 @@ export interface RoutePlan {
   readonly timeoutMs: number;
   readonly methodConfig: MethodConfig;
   readonly clusters: ClusterChoice;
+  readonly limits: CallLimits;
+  /** Whether any of `limits` is set. */
+  readonly isTimed: boolean;
+  /** Set if its retries are judged by us, attempt by attempt. */
+  readonly retry: HttpRetry | undefined;
+  readonly mirrors: readonly Mirror[];
+  /** For each cluster whose calls are edited, mirrored or refused. Usually it is unset. */
+  readonly edits: ReadonlyMap<WeightedCluster, EditPlan> | undefined;
+  /** Whether an attempt needs nothing but its endpoint, edits and timeouts aside. */
+  readonly isPlain: boolean;
 }
+
+/** The timeouts that grpc-js cannot keep. Zero is none. */
+export interface CallLimits {
+  /** From the end of the request to the end of the response, over all attempts. */
+  readonly responseMs: number;
+  /** From the call's start to the response's headers. */
+  readonly answerMs: number;
+  readonly idleMs: number;
+  readonly perTryMs: number;
+  readonly perTryIdleMs: number;
+  /** Set if, as in Linkerd, a request is retried only once it has ended, and within this size. */
+  readonly replayBytes: number | undefined;
+  /** Set if the route's deadline depends on the caller's. */
+  readonly rule: GrpcTimeoutRule | undefined;
+  /** The deadline of a call that `rule` does not cover. */
+  readonly fallbackMs: number;
+}
+
+const editPlans = lazy(
+  () => require('../routing/edit-plan') as typeof import('../routing/edit-plan'),
+);
 
 const routers = new WeakMap<RouteTable, Router>();
 
@@ -46,33 +82,84 @@ export class Router {
     if (action.kind === 'forward' && !action.clusterHeader) {
       return this.plans.get(route) ?? this.plan(route, action);
     }
+    if (action.kind === 'unsupported' && !route.match.withoutTls) {
+      return this.unsupported(
+        request,
+        `has ${action.field}, not \`route\`, so it forwards nothing`,
+      );
+    }
     const field = action.kind === 'forward' ? 'cluster_header' : action.field;
-    const why =
-      action.kind === 'forward' || route.match.withoutTls
-        ? 'which only HTTP requests can follow'
-        : 'not `route`, so it forwards nothing';
-    const problem = `The route of ${this.where()} that matches ${quote(request.path)} has ${field}, ${why}`;
-    return new XdsError('UNSUPPORTED_ACTION', problem);
+    return this.unsupported(request, `has ${field}, which only HTTP requests can follow`);
+  }
+
+  /** `problem` completes a sentence about the request's route. */
+  unsupported({ path }: RouteRequest, problem: string): XdsError {
+    const route = `The route of ${this.where()} that matches ${quote(path)}`;
+    return new XdsError('UNSUPPORTED_ACTION', `${route} ${problem}`);
   }
 
   private plan(route: Route, action: ForwardAction): RoutePlan {
     const { http, virtualHost, routeConfiguration } = this.table;
-    const levels = [route, virtualHost, routeConfiguration].map(level => level.filterOverrides);
-    const timeoutMs = action.timeoutMs ?? http.timeoutMs;
+    const levels = [route, virtualHost, routeConfiguration];
+    const overrides = levels.map(level => level.filterOverrides);
+    const limits = limitsOf(route, action, http);
+    const { fallbackMs, ...own } = limits;
+    const timeoutMs = limits.rule?.replaces === 'max_stream_duration' ? 0 : fallbackMs;
     const cells = action.skipsEmpty ? this.table.cells : undefined;
+    const policy = action.http?.retry;
+    const retry = policy?.retries && (policy.rules ?? policy.conditions[0]) ? policy : undefined;
+    const mirrors = levels.find(level => level.http?.mirrors)?.http?.mirrors ?? NONE;
+    const hasSettings = action.http ?? [...levels, ...action.clusters].some(level => level.http);
     const plan = {
       route,
       action,
       timeoutMs,
-      methodConfig: methodConfigFor(timeoutMs, action.retry),
-      clusters: new ClusterChoice(action.clusters, http.filters, levels, 'grpc', cells),
+      methodConfig: methodConfigFor(timeoutMs, retry ?? action.retry),
+      clusters: new ClusterChoice(action.clusters, http.filters, overrides, 'grpc', cells),
+      limits,
+      isTimed: Object.values(own).some(Boolean),
+      retry,
+      mirrors,
+      edits: hasSettings ? this.planEdits(route, action, mirrors.length > 0) : undefined,
+      isPlain: !retry && !action.rewritesHost && !virtualHost.http,
     };
     this.plans.set(route, plan);
     return plan;
+  }
+
+  private planEdits(route: Route, action: ForwardAction, isMirrored: boolean): RoutePlan['edits'] {
+    const plans = new Map<WeightedCluster, EditPlan>();
+    for (const cluster of action.clusters) {
+      const plan = editPlans().planEdits(this.table, route, cluster);
+      const { changesRequest, responseEdits, grpcProblem } = plan;
+      if (isMirrored || changesRequest || responseEdits.length > 0 || grpcProblem) {
+        plans.set(cluster, plan);
+      }
+    }
+    return plans.size > 0 ? plans : undefined;
   }
 
   private where(): string {
     const { virtualHost, routeConfiguration } = this.table;
     return `virtual host ${quote(virtualHost.name)} in RouteConfiguration ${quote(routeConfiguration.name)}`;
   }
+}
+
+function limitsOf(route: Route, action: ForwardAction, manager: ConnectionManager): CallLimits {
+  const { http, grpcTimeout } = action;
+  const responseMs = (http?.plain ? http.timeoutMs : action.responseTimeoutMs) ?? 0;
+  const { perTryMs = 0, perTryIdleMs = 0 } = http?.retry ?? {};
+  const fallbackMs = action.timeoutMs ?? manager.timeoutMs;
+  // A rule that only repeats the caller's deadline, as Istio's do, costs a call nothing.
+  const yields = grpcTimeout?.replaces === 'max_stream_duration' && fallbackMs > 0;
+  return {
+    responseMs,
+    answerMs: http?.answerTimeoutMs ?? 0,
+    replayBytes: http?.retry?.rules && (route.http?.bufferLimitBytes ?? Infinity),
+    idleMs: http?.idleTimeoutMs ?? manager.settings?.streamIdleMs ?? 0,
+    perTryMs: responseMs > 0 && perTryMs >= responseMs ? 0 : perTryMs,
+    perTryIdleMs,
+    rule: grpcTimeout?.maxMs || grpcTimeout?.offsetMs || yields ? grpcTimeout : undefined,
+    fallbackMs,
+  };
 }

@@ -1,29 +1,20 @@
 import { constants } from 'node:http2';
-import { type experimental, type Metadata, status } from '@grpc/grpc-js';
+import { type Metadata, status } from '@grpc/grpc-js';
 import type { AttemptTap, SentAttempt, TapHeaders } from '../util/tap';
+import { isTrailersOnly, type OpenStream } from './streams';
 
-type Subchannel = experimental.SubchannelInterface;
-type RealSubchannel = ReturnType<Subchannel['getRealSubchannel']>;
-
-/** A subchannel that tells `tap` of its streams. Only there are the final headers to be seen. */
+/** Tells `tap` of each stream. */
 export function tapped(
-  subchannel: Subchannel,
+  open: OpenStream,
   tap: AttemptTap,
   endpoint: SentAttempt['endpoint'],
   route: SentAttempt['route'],
-): Subchannel {
-  const real = subchannel.getRealSubchannel();
-  const createCall: RealSubchannel['createCall'] = (
-    metadata,
-    authority,
-    path,
-    listener,
-    ...rest
-  ) => {
+): OpenStream {
+  return (metadata, authority, path, listener, ...rest) => {
     const headers = headersOf(metadata);
     const sent = { endpoint, route, method: 'POST', scheme: 'http', authority, path, headers };
     const exchange = tap.begin(sent);
-    if (!exchange) return real.createCall(metadata, authority, path, listener, ...rest);
+    if (!exchange) return open(metadata, authority, path, listener, ...rest);
     let responded = false;
     const relay: typeof listener = {
       onReceiveMetadata(received) {
@@ -37,8 +28,7 @@ export function tapped(
       },
       onReceiveStatus(result) {
         const trailers = headersOf(result.metadata);
-        // A response of trailers alone has a content type, and a status made up here has none.
-        const isBare = !responded && result.metadata.get('content-type').length > 0;
+        const isBare = !responded && isTrailersOnly(result);
         if (isBare) exchange.response(200, trailers);
         const isCancelled = !isBare && result.code === status.CANCELLED;
         const resetCode = result.rstCode || (isCancelled ? constants.NGHTTP2_CANCEL : undefined);
@@ -48,15 +38,12 @@ export function tapped(
       },
     };
     try {
-      return real.createCall(metadata, authority, path, relay, ...rest);
+      return open(metadata, authority, path, relay, ...rest);
     } catch (error) {
       exchange.end({ resetCode: constants.NGHTTP2_INTERNAL_ERROR });
       throw error;
     }
   };
-  const view = Object.create(subchannel) as Subchannel;
-  view.getRealSubchannel = () => ({ createCall }) as RealSubchannel;
-  return view;
 }
 
 function headersOf(metadata: Metadata): TapHeaders {

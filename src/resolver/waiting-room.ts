@@ -1,7 +1,6 @@
 import { holdProcess, type Timer } from '../util/clock';
 import type { RoutedCall } from './call';
 import type { ChannelRouter } from './channel-router';
-import { LateTimeout } from './late-timeout';
 
 /** Never seen, since the call has its status already. */
 const ENDED = new Error('The call has ended');
@@ -37,8 +36,9 @@ export class WaitingRoom {
     for (const call of this.calls.keys()) {
       const router = channel.routerFor(call);
       if (!router || !call.begin(router, channel.env)) continue;
+      // grpc-js has fixed the call's deadline by now.
       if (call.plan && call.methodConfig.timeout) {
-        call.timeout = new LateTimeout(call.plan.timeoutMs, () => channel.balancerChanged());
+        call.startTimeouts(call.plan, channel).endWithin(call.plan.timeoutMs);
       }
       this.leave(call);
     }

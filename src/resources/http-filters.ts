@@ -28,6 +28,17 @@ export const SKIPPED_FILTER: HttpFilterParser = { type: '', parse: () => undefin
 export const ecds = (): typeof import('./extension-config') =>
   require('./extension-config') as typeof import('./extension-config');
 
+/** Unset for a router that has its defaults. */
+export interface RouterConfig {
+  readonly suppressesHeaders: boolean;
+  /** The `x-envoy-*` headers whose invalid values fail a request. */
+  readonly strictHeaders: readonly string[];
+  readonly respectsExpectedTimeout: boolean;
+}
+
+const CHECKABLE_HEADER =
+  /^x-envoy-(upstream-rq-(per-try-)?timeout-ms|max-retries|retry-(grpc-)?on)$/;
+
 export interface FilterChain {
   readonly filters: readonly HttpFilter[];
   /** Set if an RBAC filter was left out, which a client may do and a gateway may not. */
@@ -61,8 +72,10 @@ export function validateFilterChain(
     if (!filter) return;
     if (ended) check.reject('', 'follows the router, which must be last');
     ended = filter.type === ROUTER;
-    suppressEnvoyHeaders = ended && filter.config === true;
-    if (!ended || configDiscovery) filters.push({ name, ...filter, disabled });
+    const options = ended ? (filter.config as RouterConfig | undefined) : undefined;
+    suppressEnvoyHeaders = options?.suppressesHeaders === true;
+    const readsHeaders = options?.respectsExpectedTimeout || options?.strictHeaders.length;
+    if (!ended || configDiscovery || readsHeaders) filters.push({ name, ...filter, disabled });
   });
   // An empty chain implies the router, as it does in @grpc/grpc-js-xds.
   if (!ended && messages.length > 0)
@@ -101,8 +114,18 @@ export function validateOverrides(
 
 const router: HttpFilterParser = {
   type: ROUTER,
-  parse: (bytes, check) =>
-    check.decode(wire.router.Router, bytes).suppressEnvoyHeaders || undefined,
+  parse(bytes, check): RouterConfig | undefined {
+    const message = check.decode(wire.router.Router, bytes);
+    const { suppressEnvoyHeaders: suppressesHeaders } = message;
+    const { respectExpectedRqTimeout: respectsExpectedTimeout } = message;
+    const strictHeaders = check.each('strict_check_headers', message.strictCheckHeaders, name =>
+      CHECKABLE_HEADER.test(name)
+        ? name
+        : check.reject('', `is ${quote(name)}, which has no check`),
+    );
+    if (!suppressesHeaders && !respectsExpectedTimeout && !strictHeaders.length) return undefined;
+    return { suppressesHeaders, strictHeaders, respectsExpectedTimeout };
+  },
 };
 
 /**

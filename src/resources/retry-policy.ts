@@ -1,5 +1,4 @@
 import type * as wire from '../wire/config';
-import { FOR_GRPC } from '../wire/runtime';
 import type { RetryPolicy } from './model/routes';
 import type { Validation } from './validation';
 
@@ -12,7 +11,7 @@ export const GRPC_CODES = new Map([
   ['unavailable', 14],
 ]);
 
-/** gRFC A44. Undefined for a policy that never retries. */
+/** What gRFC A44 reads of a policy. Undefined for one that retries no gRPC status. */
 export function validateRetryPolicy(
   message: wire.RetryPolicy,
   check: Validation,
@@ -25,7 +24,6 @@ export function validateRetryPolicy(
     const backoff = check.within('retry_back_off', () => validateBackoff(message, check));
     const conditions = new Set(message.retryOn.split(',').map(text => text.trim().toLowerCase()));
     const grpcCodes = [...GRPC_CODES].flatMap(([name, code]) => (conditions.has(name) ? code : []));
-    if (grpcCodes.length === 0 && message.retryOn) check.skip(`retry_on${FOR_GRPC}`);
     return retries > 0 && grpcCodes.length > 0 ? { retries, grpcCodes, ...backoff } : undefined;
   });
 }

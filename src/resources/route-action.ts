@@ -3,24 +3,33 @@ import { quote } from '../util/text';
 import type * as wire from '../wire/config';
 import { FOR_GRPC } from '../wire/runtime';
 import { NO_OVERRIDES, validateOverrides } from './http-filters';
-import type { HttpRetry } from './model/http';
+import type { GrpcTimeoutRule, HttpRetry } from './model/http';
 import type { ForwardAction, RetryPolicy, RouteAction, WeightedCluster } from './model/routes';
 import { NONE, type Validation } from './validation';
 
 const ENVOY_TIMEOUT_MS = 15_000;
+const STREAM = 'max_stream_duration';
 /** It is repeated for each cluster. */
 const MAX_KEY_PREFIX = 1024;
 export const MAX_TOTAL_WEIGHT = 2 ** 32 - 1;
 
-/** The validators of what only HTTP requests use, which most gRPC users never load. */
+/** The validators of what gRPC's own clients ignore, which many routes never need. */
 export const httpRoutes = lazy(() => require('./http/routes') as typeof import('./http/routes'));
 export const retries = lazy(() => require('./retry-policy') as typeof import('./retry-policy'));
 const hashes = lazy(() => require('./hash-policy') as typeof import('./hash-policy'));
+
+/** The fields of a retry policy and a hedge policy that we lack. */
+export interface LackingRetries {
+  readonly retry?: string | undefined;
+  readonly hedges?: boolean | undefined;
+}
 
 /** What a route takes from its virtual host and its route configuration. */
 export interface RouteScope {
   readonly retry: RetryPolicy | undefined;
   readonly httpRetry: HttpRetry | undefined;
+  /** Why the virtual host's retry or hedge policy cannot be honoured. */
+  readonly lacking?: LackingRetries;
   /** Of a direct response. Unset is Envoy's default. */
   readonly maxBodyBytes: number | undefined;
   /** The names of the cluster specifier plugins, all of which are optional and unsupported. */
@@ -47,13 +56,13 @@ function validateForward(
   message: wire.RouteAction,
   scope: RouteScope,
   check: Validation,
-): ForwardAction | undefined {
+): RouteAction | undefined {
   const clusters = validateClusters(message, scope, check);
   if (!clusters) return undefined;
+  if (typeof clusters === 'string') return { kind: 'unsupported', field: clusters };
   return {
     kind: 'forward',
     clusters,
-    timeoutMs: validateTimeout(message, check),
     retry: message.retryPolicy
       ? retries().validateRetryPolicy(message.retryPolicy, check)
       : scope.retry,
@@ -62,25 +71,30 @@ function validateForward(
         ? hashes().validateHashPolicies(message.hashPolicy, check)
         : NONE,
     rewritesHost: validateHostRewrite(message, check),
+    ...validateTimeouts(message, check),
   };
 }
 
 /**
  * The authority selects a backend's virtual host, so only a trusted server may set it (gRFC A81).
  */
+export function trustsRewrites({ context }: Validation): boolean {
+  return context.profile === 'envoy' || context.features.trusted;
+}
+
 function validateHostRewrite({ autoHostRewrite }: wire.RouteAction, check: Validation): boolean {
   if (!autoHostRewrite?.value) return false;
-  const { profile, features } = check.context;
-  if (profile === 'envoy' || features.trusted) return true;
+  if (trustsRewrites(check)) return true;
   check.skip(`auto_host_rewrite${FOR_GRPC}`);
   return false;
 }
 
+/** A string names the way of choosing a cluster that we lack. Undefined passes over the route. */
 function validateClusters(
   message: wire.RouteAction,
   { plugins }: RouteScope,
   check: Validation,
-): readonly WeightedCluster[] | undefined {
+): readonly WeightedCluster[] | string | undefined {
   const { cluster, clusterHeader, weightedClusters } = message;
   const { clusterSpecifierPlugin: plugin, inlineClusterSpecifierPlugin: inline } = message;
   if (weightedClusters) {
@@ -101,12 +115,13 @@ function validateClusters(
     : inline
       ? 'inline_cluster_specifier_plugin'
       : '';
-  if (check.context.profile === 'envoy' && !plugin && !inline?.isOptional) {
+  const isOptional = plugin !== '' || inline?.isOptional;
+  if (check.context.profile === 'envoy' && !isOptional) {
     check.reject(field || 'cluster', field ? 'is not supported' : 'is required');
   }
   // gRPC passes over such a route, as its cluster may be chosen in a way yet to come (gRFC A28).
   check.skip(field);
-  return undefined;
+  return isOptional ? undefined : field || 'no cluster';
 }
 
 function validateWeights(
@@ -134,16 +149,39 @@ function validateWeights(
   return clusters.filter(({ weight }) => weight > 0);
 }
 
-function validateTimeout(message: wire.RouteAction, check: Validation): number | undefined {
+function validateTimeouts(
+  message: wire.RouteAction,
+  check: Validation,
+): Pick<ForwardAction, 'timeoutMs' | 'responseTimeoutMs' | 'grpcTimeout'> {
   const { maxStreamDuration: limits, timeout } = message;
-  // The header's cap takes precedence over the stream's (gRFC A31).
-  const streamMs =
-    check.duration('max_stream_duration.grpc_timeout_header_max', limits?.grpcTimeoutHeaderMax) ??
-    check.duration('max_stream_duration.max_stream_duration', limits?.maxStreamDuration);
-  if (check.context.profile === 'grpc') {
-    if (timeout) check.skip(`timeout${FOR_GRPC}`);
-    return streamMs;
+  const grpcTimeout = validateGrpcTimeout(message, check);
+  const streamMs = check.duration(`${STREAM}.max_stream_duration`, limits?.maxStreamDuration);
+  const isGrpc = check.context.profile === 'grpc';
+  if (isGrpc && limits?.grpcTimeoutHeaderMax && grpcTimeout) {
+    // The header's cap takes precedence over the stream's, with or without a deadline (gRFC A31).
+    return { timeoutMs: grpcTimeout.maxMs, ...(grpcTimeout.offsetMs > 0 && { grpcTimeout }) };
   }
-  const routeMs = check.duration('timeout', timeout) ?? ENVOY_TIMEOUT_MS;
-  return routeMs === 0 ? streamMs : Math.min(routeMs, streamMs || Infinity);
+  // In Envoy, each of these takes the place of `timeout`.
+  if (limits ?? grpcTimeout) return { timeoutMs: streamMs, ...(grpcTimeout && { grpcTimeout }) };
+  if (isGrpc) {
+    if (timeout) check.skip(`timeout${FOR_GRPC}`);
+    return { timeoutMs: undefined };
+  }
+  const responseTimeoutMs = check.duration('timeout', timeout) ?? ENVOY_TIMEOUT_MS;
+  return { timeoutMs: undefined, responseTimeoutMs };
+}
+
+/** As in Envoy, `max_stream_duration` overrides the older fields, and an offset needs a maximum. */
+export function validateGrpcTimeout(
+  { maxStreamDuration: limits, maxGrpcTimeout, grpcTimeoutOffset }: wire.RouteAction,
+  check: Validation,
+): GrpcTimeoutRule | undefined {
+  const maxMs = limits
+    ? check.duration(`${STREAM}.grpc_timeout_header_max`, limits.grpcTimeoutHeaderMax)
+    : check.duration('max_grpc_timeout', maxGrpcTimeout);
+  if (maxMs === undefined) return undefined;
+  const offsetMs = limits
+    ? check.duration(`${STREAM}.grpc_timeout_header_offset`, limits.grpcTimeoutHeaderOffset)
+    : check.duration('grpc_timeout_offset', grpcTimeoutOffset);
+  return { replaces: limits ? STREAM : 'timeout', maxMs, offsetMs: offsetMs ?? 0 };
 }

@@ -71,11 +71,11 @@ function validateVirtualHost(
   const retry = message.retryPolicy
     ? retries().validateRetryPolicy(message.retryPolicy, check)
     : undefined;
-  const { httpRetry, settings } =
+  const { httpRetry, lacking, settings } =
     message.deferred.length > 0 || message.retryPolicy
       ? httpRoutes().validateHost(message, check)
       : {};
-  const scope = { retry, httpRetry, ...outer };
+  const scope = { retry, httpRetry, lacking, ...outer };
   let routes = check.each('routes', message.routes, route => validateRoute(route, scope, check));
   if (message.requireTls) routes = [httpRoutes().tlsRedirect(message.requireTls, check), ...routes];
   return {
@@ -115,6 +115,10 @@ function validateRoute(
   const filterOverrides = validateOverrides(message.typedPerFilterConfig, check);
   if (!action) return undefined;
   const route = { name: message.name, match, action, filterOverrides };
+  // gRPC passes over a route whose cluster it cannot choose (gRFC A28), and HTTP requests fail.
+  if (message.route && action.kind === 'unsupported') {
+    return { ...route, match: { ...match, httpOnly: true } };
+  }
   return concernsHttp(message, scope)
     ? httpRoutes().extendRoute(route, message, scope, check)
     : route;
@@ -128,7 +132,8 @@ function concernsHttp(message: wire.Route, scope: RouteScope): boolean {
     route.deferred.length > 0 ||
     route.clusterHeader !== '' ||
     route.hashPolicy.some(policy => policy.deferred.length > 0) ||
-    Boolean(route.timeout ?? route.maxStreamDuration ?? route.autoHostRewrite) ||
+    Boolean(route.timeout ?? route.maxStreamDuration ?? route.maxGrpcTimeout) ||
+    Boolean(route.autoHostRewrite) ||
     Boolean(route.retryPolicy ?? scope.httpRetry)
   );
 }

@@ -22,6 +22,8 @@ export interface EditPlan {
   readonly responseEdits: readonly HeaderEdits[];
   /** The weighted cluster's own. */
   readonly hostRewrite: string | undefined;
+  /** The field of a host rewrite, if it is from a server that is not trusted with one. */
+  readonly untrustedRewrite: string | undefined;
   readonly changesRequest: boolean;
   /** Why a gRPC call must fail, since a setting that concerns it cannot be honoured. */
   readonly grpcProblem: string | undefined;
@@ -52,6 +54,7 @@ export function planEdits(table: RouteLevels, route: Route, cluster?: WeightedCl
     requestEdits,
     responseEdits: ordered.flatMap(level => level?.responseHeaders ?? []),
     hostRewrite,
+    untrustedRewrite: cluster?.http?.untrustedRewrite ?? route.http?.untrustedRewrite,
     changesRequest:
       requestEdits.length > 0 || Boolean(hostRewrite ?? settings.pathRewrite ?? rewritesHost),
     grpcProblem: levels.find(level => level?.grpcProblem)?.grpcProblem,

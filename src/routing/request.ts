@@ -38,3 +38,15 @@ export interface Peer {
   /** Every URI and DNS SAN of the verified certificate, and its subject. */
   readonly names?: readonly string[];
 }
+
+/** What a pseudo-header of a gRPC call on a channel reads as. */
+export function pseudoHeader(
+  name: string,
+  call: { readonly authority: string; readonly path: string },
+): string | undefined {
+  if (name === ':authority' || name === 'host') return call.authority;
+  if (name === ':path') return call.path;
+  if (name === ':method') return 'POST';
+  // As in the call that an application would send to its sidecar.
+  return name === ':scheme' ? 'http' : undefined;
+}

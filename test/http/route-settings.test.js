@@ -37,7 +37,7 @@ t.test('the validators of HTTP settings load only once a route has one', async t
 });
 
 /** Each row is a resource, then what must be said of it. */
-const INVALID = [
+const INVALID_EDITS = [
   [adds('x', 'a\r\nx-admin: 1'), 'request_headers_to_add[0].header.value has a line break'],
   [adds('x', 'a\0'), 'header.value has a line break or other control character'],
   [adds('x', 'a'.repeat(16_385)), 'header.value is over the limit of 16384 bytes'],
@@ -70,6 +70,9 @@ const INVALID = [
   [action({ prefix_rewrite: '/', regex_rewrite: regex('') }), 'together with `prefix_rewrite`'],
   [action({ host_rewrite_literal: 'a', host_rewrite_header: 'b' }), 'together with'],
   [action({ path_rewrite_policy: { name: 'template' } }), 'path_rewrite_policy is not supported'],
+];
+
+const INVALID = [
   [action({ timeout: '-1s' }), 'route.timeout is negative'],
   [action({ request_mirror_policies: [{}] }), 'request_mirror_policies[0].cluster is required'],
   [action({ upgrade_configs: [{ upgrade_type: 'a' }, { upgrade_type: 'A' }] }), 'repeats "a"'],
@@ -113,23 +116,28 @@ t.test(
     const mesh = await serve(t, await startHttpBackend(t), one(), { profile: 'envoy' });
     await mesh.echo(URL);
     const slash = [one({ match: { path_separated_prefix: '/a/' } }), 'no final slash'];
-    for (const [resource, problem] of [...INVALID, ...INVALID_ANSWERS, slash]) {
+    for (const [resource, problem] of [...INVALID_EDITS, ...INVALID, ...INVALID_ANSWERS, slash]) {
       t.match((await mesh.controlPlane.push(resource)).errorDetail?.message, problem, problem);
     }
     t.equal(await mesh.whoAnswers(URL), 'backend');
   },
 );
 
-t.test('under `grpc`, a bad HTTP setting fails HTTP requests and no gRPC call', async t => {
-  const mesh = await serve(t, await startBackend(t, 'blue'), one());
-  await mesh.client.whoAnswers('orders');
-  for (const row of [...INVALID, ...INVALID_ANSWERS]) {
-    const [resource, problem] = row;
-    t.notOk((await mesh.controlPlane.push(resource)).errorDetail, 'it is ACKed');
-    t.match((await mesh.failure(URL)).message, problem, problem);
-    if (INVALID.includes(row)) t.equal(await mesh.client.whoAnswers('orders'), 'blue');
-  }
-});
+t.test(
+  'under `grpc`, a bad setting fails HTTP requests, and gRPC calls too if it is an edit',
+  async t => {
+    const mesh = await serve(t, await startBackend(t, 'blue'), one());
+    await mesh.client.whoAnswers('orders');
+    for (const row of [...INVALID_EDITS, ...INVALID, ...INVALID_ANSWERS]) {
+      const [resource, problem] = row;
+      t.notOk((await mesh.controlPlane.push(resource)).errorDetail, 'it is ACKed');
+      t.match((await mesh.failure(URL)).message, problem, problem);
+      if (INVALID.includes(row)) t.equal(await mesh.client.whoAnswers('orders'), 'blue');
+      if (INVALID_EDITS.includes(row))
+        t.match((await mesh.client.failure('orders')).details, problem);
+    }
+  },
+);
 
 t.test('header values keep their text, in UTF-8, around their operators', async t => {
   const request_headers_to_add = [
@@ -156,7 +164,7 @@ t.test('a direct response may be as large as its route configuration allows', as
 });
 
 t.test(
-  'a dump shows HTTP settings and that gRPC skips them, but no header value or body',
+  'a dump shows HTTP settings and which of them gRPC skips, but no header value or body',
   async t => {
     const configuration = routes('orders', [
       route('orders', {
@@ -174,7 +182,7 @@ t.test(
     const [first, second] = value.virtualHosts[0].routes;
     t.same(first.action.http, { timeoutMs: 2000, upgrades: { websocket: true } });
     t.same(second.http.action, { kind: 'direct_response', status: 200 });
-    t.ok(skipped.includes(`${ROUTE}.request_headers_to_add (for gRPC calls)`));
+    t.ok(skipped.includes(`${ROUTE}.route.upgrade_configs (for gRPC calls)`));
     t.ok(skipped.includes(`${ROUTE}.route.timeout (for gRPC calls)`));
     t.notMatch(inspect([mesh.xds.dump(), mesh.warnings], { depth: null }), 'hunter2');
 

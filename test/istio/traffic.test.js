@@ -113,12 +113,11 @@ for (const lb of ['RING_HASH', 'MAGLEV']) {
   });
 }
 
-t.test('a hash on the source address is accepted, and reported as skipped', async t => {
-  const { caller, warnings } = await startOrders(t, 'GRPC', ['a'], {
+t.test('a hash on the source address keeps a process on one endpoint', async t => {
+  const { caller } = await startOrders(t, 'GRPC', ['a', 'b', 'c'], {
     policy: { lb: 'RING_HASH', hashOn: { connection_properties: { source_ip: true } } },
   });
-  t.equal(await caller.whoAnswers(), 'a');
-  t.match(warnings.join(), 'connection_properties');
+  t.strictSame(Object.values(await caller.tally(20)), [20]);
 });
 
 testBothVariants(t, 'http2MaxRequests caps the calls in flight', async (t, apiType) => {

@@ -81,7 +81,6 @@ const INVALID = [
   [rdsFrom({ api_config_source: {} }), 'rds.config_source'],
   [rdsFrom({ ads: {}, resource_api_version: 'V2' }), 'rds.config_source', /v3/i],
   [manager({ scoped_routes: {} }), 'scoped_routes'],
-  [filters(), 'http_filters'],
   [filters(unknownFilter, router), 'http_filters[0]', 'example.UnknownFilter'],
   [filters({ ...unknownFilter, is_optional: true }), 'http_filters'],
   [filters({ ...unknownFilter, name: 'router', is_optional: true }, router), 'http_filters[1]'],

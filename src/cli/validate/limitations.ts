@@ -16,13 +16,17 @@ export function routesIn(type: ResourceType<unknown>, value: unknown): Route[] {
 export function limitationOf(type: ResourceType<unknown>, value: unknown): string | undefined {
   const unusable = type === ListenerType && (value as Listener | undefined)?.unusable;
   if (unusable) return `cannot be a target: it ${unusable}`;
-  const fields = routesIn(type, value).flatMap(({ action, match }) =>
-    action.kind === 'unsupported'
-      ? [action.field]
-      : action.clusterHeader && !match.httpOnly
-        ? ['cluster_header']
-        : [],
-  );
-  if (fields.length === 0) return undefined;
-  return `has routes with ${listSome([...new Set(fields)], String)}, so gRPC calls that match them fail`;
+  const routes = routesIn(type, value);
+  const fields = routes.flatMap(({ action, match }) => {
+    if (match.httpOnly) return [];
+    if (action.kind === 'unsupported') return action.field;
+    return action.clusterHeader ? 'cluster_header' : [];
+  });
+  const problems = routes.flatMap(({ http }) => http?.problem ?? []);
+  const some = (texts: string[]): string => listSome([...new Set(texts)], String);
+  const limitations = [
+    fields.length > 0 && `has routes with ${some(fields)}, so gRPC calls that match them fail`,
+    problems.length > 0 && `has routes that fail requests, since ${some(problems)}`,
+  ];
+  return limitations.filter(Boolean).join(', and ') || undefined;
 }

@@ -1,7 +1,8 @@
 // What a route does with the requests that it takes.
-import type { Redirect } from '../../resources/model/http';
+import type { HttpLevel, Redirect } from '../../resources/model/http';
 import type { Route, WeightedCluster } from '../../resources/model/routes';
 import { percent } from '../../routing/describe';
+import { levelsOf } from '../../routing/edit-plan';
 import type { RuntimeSnapshot } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { listSome, quote } from '../../util/text';
@@ -37,9 +38,8 @@ export function outcomeOf(
     destinations: [],
     error: new XdsError(code, `${subject} ${why}`),
   });
-  const problem = http?.problem ?? table.virtualHost.http?.problem;
-  const unusable = isHttp && (problem ?? table.routeConfiguration.http?.problem);
-  if (unusable) return fails(`cannot forward HTTP: ${unusable}`);
+  const unusable = whyUnusable(levelsOf(table, route), request);
+  if (unusable) return fails(unusable);
   if (action.kind !== 'forward') {
     const local = http?.action;
     if (!isHttp) return fails(`has ${action.field}, which forwards no gRPC call`);
@@ -65,6 +65,16 @@ export function outcomeOf(
     share < 1 ? `${quote(cluster.name)} ${percent(share)}` : quote(cluster.name),
   );
   return { text: `to ${list}`, destinations };
+}
+
+/** Completes a sentence about a route, if a setting at one of these levels fails the request. */
+export function whyUnusable(
+  levels: readonly (HttpLevel | undefined)[],
+  { protocol }: ExplainedRequest,
+): string | undefined {
+  const key = protocol === 'http' ? 'problem' : 'grpcProblem';
+  const problem = levels.find(level => level?.[key])?.[key];
+  return problem && `cannot forward ${protocol === 'http' ? 'HTTP' : 'gRPC calls'}: ${problem}`;
 }
 
 /** Without any query, which may hold a token. */

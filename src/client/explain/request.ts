@@ -1,4 +1,4 @@
-import type { RouteRequest } from '../../routing/request';
+import { pseudoHeader, type RouteRequest } from '../../routing/request';
 import type { KeyedRequest } from '../../watchers/graph/scope-key';
 import { formatTargetName, parseTargetName, type TargetName } from '../target-name';
 import type { ExplainOptions } from './types';
@@ -71,6 +71,8 @@ export class ExplainedRequest implements RouteRequest, KeyedRequest {
     if (this.protocol === 'grpc') {
       // Binary headers are not matched, and the content type is always the same (gRFC A28).
       if (name === 'content-type') return ['application/grpc'];
+      const pseudo = pseudoHeader(name, { authority: this.host, path: this.path });
+      if (pseudo !== undefined) return [pseudo];
       return name.endsWith('-bin') ? undefined : this.lines.get(name);
     }
     if (name === ':method') return [this.method];

@@ -8,7 +8,7 @@ import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { plural, quote } from '../../util/text';
 import type { RouteTable } from '../../watchers/graph/route-table';
-import { outcomeOf } from './actions';
+import { outcomeOf, whyUnusable } from './actions';
 import { explainCluster } from './clusters';
 import { checkFilters } from './filters';
 import type { Prober } from './probe';
@@ -103,12 +103,9 @@ function route(table: Table, env: Environment, report: Report): Map<string, numb
       checkFilters(table, { route, cluster: undefined, share }, env, report);
     }
     for (const { cluster, share: part } of destinations) {
-      const problem = isHttp && cluster.http?.problem;
+      const problem = whyUnusable([cluster.http], request);
       if (problem) {
-        const error = new XdsError(
-          'UNSUPPORTED_ACTION',
-          `${subject} cannot forward HTTP: ${problem}`,
-        );
+        const error = new XdsError('UNSUPPORTED_ACTION', `${subject} ${problem}`);
         report.fail({ error, share: share * part });
         continue;
       }

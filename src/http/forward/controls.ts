@@ -1,6 +1,8 @@
 // The `x-envoy-*` headers with which a trusted caller overrides its route's timeouts and retries.
 import type { HttpForward, HttpRetry } from '../../resources/model/http';
 import type { ValueMatcher } from '../../resources/model/matchers';
+import { formatGrpcTimeout, GRPC_TIMEOUT } from '../../routing/grpc-timeout';
+import { parseGrpcTimeout, timeoutBy } from '../../routing/grpc-timeout';
 import { wholeNumber } from '../../routing/retry-conditions';
 import type { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
@@ -45,12 +47,14 @@ const NO_POLICY: HttpRetry = {
 const GRPC_WORD = /^(cancelled|deadline-exceeded|internal|resource-exhausted|unavailable)$/;
 
 /** Removes the control headers from `request`, and gives `settings` as they change them. */
-export function takeControls(request: HttpRequest, settings: HttpForward): Controls {
+export function takeControls(request: HttpRequest, route: HttpForward): Controls {
   const { flat } = request.headers;
-  if (settings.plain) {
+  if (route.plain) {
     request.headers.remove('expect');
-    return settings;
+    return route;
   }
+  const isTimedAsGrpc = (route.grpcTimeout ?? route.maxStreamMs) && request.isGrpc;
+  const settings = isTimedAsGrpc ? withGrpcTimeout(request.headers, route) : route;
   for (let i = 0; i < flat.length; i += 2) {
     if (!CONSUMED.has(flat[i] as string)) continue;
     const given = request.headers.copy();
@@ -59,6 +63,15 @@ export function takeControls(request: HttpRequest, settings: HttpForward): Contr
     return { ...controls, given };
   }
   return settings;
+}
+
+/** The endpoint is told of a timeout that is shorter than the caller's. */
+function withGrpcTimeout(headers: HeaderList, route: HttpForward): HttpForward {
+  const { grpcTimeout: rule } = route;
+  const askedMs = parseGrpcTimeout(headers.get(GRPC_TIMEOUT));
+  const ms = (rule && timeoutBy(rule, askedMs)) ?? route.maxStreamMs;
+  if (ms && ms < (askedMs ?? Infinity)) headers.set(GRPC_TIMEOUT, formatGrpcTimeout(ms));
+  return rule?.replaces === 'timeout' ? { ...route, timeoutMs: ms } : { ...route, maxStreamMs: ms };
 }
 
 function readControls({ headers }: HttpRequest, settings: HttpForward): Controls {

@@ -1,6 +1,6 @@
 import type { Host } from '../../lb/host';
 import { addressesOf } from '../../resources/endpoints';
-import type { Exchange, Filter, Refusal, Response } from '../../routing/filters/filter';
+import type { Exchange, Filter, Pace, Refusal, Response } from '../../routing/filters/filter';
 import type { Environment } from '../../util/environment';
 import type { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
@@ -10,6 +10,7 @@ type Outcome = Refusal | undefined;
 
 /** Takes one HTTP request through the filters of its route. */
 export class FilterRun implements Exchange {
+  pace: Pace | undefined;
   affinity: readonly string[] | undefined;
   private readonly responseHeaders: [name: string, value: string, overwrite: boolean][] = [];
   private readonly endListeners: (() => void)[] = [];
@@ -33,6 +34,10 @@ export class FilterRun implements Exchange {
 
   addResponseHeader(name: string, value: string, overwrite = false): void {
     this.responseHeaders.push([name, value, overwrite]);
+  }
+
+  paceResponse(pace: Pace): void {
+    this.pace = pace;
   }
 
   preferEndpoint(addresses: readonly string[]): void {

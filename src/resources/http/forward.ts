@@ -1,16 +1,20 @@
 import { quote } from '../../util/text';
 import type * as main from '../../wire/config';
 import type * as wire from '../../wire/http-routes';
-import type { HttpForward, HttpRetry } from '../model/http';
-import type { Validation } from '../validation';
+import type { HttpForward, HttpRetry, InternalRedirect } from '../model/http';
+import { type RouteScope, validateGrpcTimeout } from '../route-action';
+import { NONE, type Validation } from '../validation';
 import { validateCorsField } from './cors-policy';
 import { validateHttpHashPolicies } from './hash-policies';
+import { addableName } from './header-edits';
+import { REDIRECT_STATUSES } from './local-actions';
 import { defined, fromEnum } from './reading';
 import { validateHttpRetry } from './retry';
-import { validateHostRewrite, validatePathRewrite } from './rewrites';
 import { headerText } from './text';
 
 const NOT_FOUND_STATUSES = [503, 404, 500];
+/** Each holds its request until the last has been answered. */
+const MAX_REDIRECTS = 100;
 
 class Upgrades extends Map<string, boolean> {
   toJSON(): Record<string, boolean> {
@@ -18,23 +22,36 @@ class Upgrades extends Map<string, boolean> {
   }
 }
 
+/** A valid setting that we lack. */
+interface Lacking {
+  readonly field: string;
+  readonly httpOnly?: boolean;
+}
+
 /** `outer` has the fields that gRPC reads too, and `message` the rest. */
 export function validateHttpForward(
   outer: main.RouteAction,
   message: wire.RouteAction,
-  hostRetry: HttpRetry | undefined,
+  scope: RouteScope,
   check: Validation,
-): HttpForward {
+): { settings: HttpForward; lacking: Lacking | undefined } {
   const { clusterNotFoundResponseCode: notFound } = message;
-  const maxStream = outer.maxStreamDuration?.maxStreamDuration;
-  return defined({
-    timeoutMs: check.duration('timeout', outer.timeout),
+  const { maxStreamDuration: limits } = outer;
+  const { policy: retry, lacking } = outer.retryPolicy
+    ? validateHttpRetry(outer.retryPolicy, check)
+    : { policy: scope.httpRetry, lacking: scope.lacking?.retry };
+  const timeoutMs = check.duration('timeout', outer.timeout);
+  const settings = defined({
+    // In Envoy, a route that has `max_stream_duration` has no `timeout`.
+    timeoutMs: limits ? 0 : timeoutMs,
     idleTimeoutMs: check.duration('idle_timeout', message.idleTimeout),
-    maxStreamMs: check.duration('max_stream_duration.max_stream_duration', maxStream),
-    retry: outer.retryPolicy ? validateHttpRetry(outer.retryPolicy, check) : hostRetry,
-    pathRewrite: validatePathRewrite(message, check),
-    hostRewrite: validateHostRewrite(message, outer.autoHostRewrite?.value ?? false, check),
-    appendForwardedHost: message.appendXForwardedHost || undefined,
+    maxStreamMs: check.duration(
+      'max_stream_duration.max_stream_duration',
+      limits?.maxStreamDuration,
+    ),
+    grpcTimeout: validateGrpcTimeout(outer, check),
+    internalRedirect: validateInternalRedirect(message, check),
+    retry,
     hashPolicies: validateHttpHashPolicies(outer.hashPolicy, check),
     upgrades: validateUpgrades(message, check),
     clusterNotFoundStatus: notFound
@@ -42,6 +59,43 @@ export function validateHttpForward(
       : undefined,
     cors: validateCorsField(message, check),
   });
+  return { settings, lacking: lacking ? { field: lacking } : findLacking(message, retry, scope) };
+}
+
+function findLacking(
+  { priority, hedgePolicy, internalRedirectPolicy }: wire.RouteAction,
+  retry: HttpRetry | undefined,
+  scope: RouteScope,
+): Lacking | undefined {
+  // It would choose another set of the cluster's circuit breakers.
+  if (priority) return { field: 'priority' };
+  const hedges = hedgePolicy ? hedgePolicy.hedgeOnPerTryTimeout : scope.lacking?.hedges;
+  if (hedges && retry?.retries && retry.perTryMs) {
+    return { field: 'hedge_policy.hedge_on_per_try_timeout' };
+  }
+  if (!internalRedirectPolicy?.predicates.length) return undefined;
+  return { field: 'internal_redirect_policy.predicates', httpOnly: true };
+}
+
+function validateInternalRedirect(
+  { internalRedirectPolicy, internalRedirectAction, maxInternalRedirects }: wire.RouteAction,
+  check: Validation,
+): InternalRedirect | undefined {
+  if (!internalRedirectPolicy && !internalRedirectAction) return undefined;
+  const {
+    maxInternalRedirects: max = maxInternalRedirects,
+    redirectResponseCodes: codes = [],
+    allowCrossSchemeRedirect = false,
+    responseHeadersToCopy: copied = NONE,
+  } = internalRedirectPolicy ?? {};
+  return {
+    max: Math.min(max?.value ?? 1, MAX_REDIRECTS),
+    statuses: codes.length > 0 ? REDIRECT_STATUSES.filter(code => codes.includes(code)) : [302],
+    allowsOtherScheme: allowCrossSchemeRedirect,
+    copiedHeaders: check.each('internal_redirect_policy.response_headers_to_copy', copied, name =>
+      addableName('', name, check),
+    ),
+  };
 }
 
 function validateUpgrades(

@@ -91,9 +91,7 @@ function validateAddition(option: wire.HeaderValueOption, check: Validation): He
   const { header, append, appendAction, keepEmptyValue } = option;
   if (!header) check.reject('header', 'is required');
   if (append && appendAction) check.reject('append', 'cannot be set together with `append_action`');
-  const name = editableName('header.key', header.key, check);
-  if (FRAMING.has(name))
-    check.reject('header.key', `is ${quote(name)}, which only the body may decide`);
+  const name = addableName('header.key', header.key, check);
   if (PER_CONNECTION.has(name)) {
     check.skip('');
     return [];
@@ -101,6 +99,12 @@ function validateAddition(option: wire.HeaderValueOption, check: Validation): He
   const action =
     append?.value === false ? 'overwrite' : fromEnum('append_action', appendAction, ACTIONS, check);
   return [new Addition(name, parseHeaderValue(header.value, check), action, keepEmptyValue)];
+}
+
+export function addableName(field: string, text: string, check: Validation): string {
+  const name = editableName(field, text, check);
+  if (FRAMING.has(name)) check.reject(field, `is ${quote(name)}, which only the body may decide`);
+  return name;
 }
 
 function editableName(field: string, text: string, check: Validation): string {

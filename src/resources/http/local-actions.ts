@@ -9,7 +9,7 @@ import { atMostOne, decodeDeferred, defined, fromEnum } from './reading';
 import { validatePathRewrite } from './rewrites';
 import { hostText, pathText } from './text';
 
-const REDIRECT_STATUSES = [301, 302, 303, 307, 308];
+export const REDIRECT_STATUSES = [301, 302, 303, 307, 308];
 const SCHEME = /^[a-z][a-z\d+.-]*$/i;
 const MAX_BODY_BYTES = 4096;
 

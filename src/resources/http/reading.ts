@@ -1,16 +1,18 @@
 // What the validators of HTTP settings share.
 import type { MessageReader } from '../../wire/runtime';
+import type { HttpLevel } from '../model/http';
 import { FieldError, Validation } from '../validation';
 
 type Defined<T> = { [Key in keyof T]?: Exclude<T[Key], undefined> };
 
-/** Decodes the fields that the main decoder left as bytes. */
+/** Decodes the fields that the main decoder left as bytes. Those that match `unused` may be unread. */
 export function decodeDeferred<M>(
   decoder: { decode(reader: MessageReader): M },
   { deferred }: { readonly deferred: readonly Uint8Array[] },
   check: Validation,
+  unused?: RegExp,
 ): M {
-  return check.decode(decoder, Buffer.concat(deferred));
+  return check.decode(decoder, Buffer.concat(deferred), unused);
 }
 
 /**
@@ -20,6 +22,7 @@ export function decodeDeferred<M>(
 export function tolerantly<T>(
   check: Validation,
   read: (check: Validation) => T,
+  failing = 'HTTP requests',
 ): { value?: T; problem?: string } {
   if (check.context.profile === 'envoy' && check.side === 'client') return { value: read(check) };
   const inner = new Validation(check.context);
@@ -29,11 +32,22 @@ export function tolerantly<T>(
   } catch (error) {
     if (!(error instanceof FieldError)) throw error;
     // Every message begins with a path.
-    inner.skip(error.message.replace(/ .*/s, ' (HTTP requests that reach it fail)'));
+    inner.skip(error.message.replace(/ .*/s, ` (${failing} that reach it fail)`));
     return { problem: error.message };
   } finally {
     for (const path of inner.skipped) check.skip(path);
   }
+}
+
+/**
+ * Fails the requests of a route that has a valid setting which we lack, and nothing else. Under
+ * the profile `grpc` its gRPC calls are served, since gRPC's own clients ignore the setting.
+ */
+export function lacks(field: string, check: Validation, httpOnly = false): HttpLevel {
+  const problem = `${field} is not supported`;
+  const failsCalls = !httpOnly && check.context.profile === 'envoy';
+  check.skip(`${field} (${failsCalls ? '' : 'HTTP '}requests that reach it fail)`);
+  return failsCalls ? { problem, grpcProblem: problem } : { problem };
 }
 
 /** A copy without the properties that are undefined. */

@@ -9,7 +9,7 @@ import type { Validation } from '../validation';
 import { decodeDeferred, fromEnum } from './reading';
 import { headerToRead } from './text';
 
-const CONDITIONS = new Set([
+export const RETRY_CONDITIONS = new Set([
   '5xx',
   'gateway-error',
   'reset',
@@ -34,13 +34,17 @@ const MAX_RATE_LIMITED_MS = 300_000;
 
 /**
  * One with no conditions still counts: it may time each attempt, and a request may bring its own.
+ * `lacking` is the field of a setting that would send a retry where we cannot.
  */
-export function validateHttpRetry(outer: main.RetryPolicy, check: Validation): HttpRetry {
+export function validateHttpRetry(
+  outer: main.RetryPolicy,
+  check: Validation,
+): { policy: HttpRetry; lacking: string | undefined } {
   return check.within('retry_policy', () => {
     const message = decodeDeferred(wire.route.RetryPolicy, outer, check);
     const { retriableHeaders, retriableRequestHeaders, rateLimitedRetryBackOff: limited } = message;
     const matcher = (header: main.HeaderMatcher) => validateHeader(header, check);
-    return {
+    const policy = {
       retries: outer.numRetries?.value ?? 1,
       conditions: validateConditions(outer.retryOn, check),
       statuses: message.retriableStatusCodes,
@@ -56,26 +60,39 @@ export function validateHttpRetry(outer: main.RetryPolicy, check: Validation): H
         ),
       }),
     };
+    const field = policy.retries > 0 ? findLacking(message) : undefined;
+    return { policy, lacking: field && `retry_policy.${field}` };
   });
+}
+
+function findLacking(message: wire.RetryPolicy): string | undefined {
+  if (message.retryPriority) return 'retry_priority';
+  if (message.retryOptionsPredicates.length > 0) return 'retry_options_predicates';
+  const other = message.retryHostPredicate.findIndex(predicate => !isPreviousHosts(predicate));
+  return other < 0 ? undefined : `retry_host_predicate[${other}]`;
+}
+
+function isPreviousHosts({
+  name,
+  typedConfig,
+}: wire.RetryPolicy['retryHostPredicate'][number]): boolean {
+  return PREVIOUS_HOSTS.includes(typeNameOf(typedConfig?.type_url ?? '') || name);
 }
 
 /** Envoy passes over a word that it does not know, and one in another case. */
 function validateConditions(retryOn: string, check: Validation): readonly string[] {
   const words = [...new Set(retryOn.split(',').map(word => word.trim()))];
-  const unknown = words.find(word => word && !CONDITIONS.has(word));
+  const unknown = words.find(word => word && !RETRY_CONDITIONS.has(word));
   if (unknown) check.skip(`retry_on[${quote(unknown)}]`);
-  return words.filter(word => CONDITIONS.has(word));
+  return words.filter(word => RETRY_CONDITIONS.has(word));
 }
 
 function validateRepicks(message: wire.RetryPolicy, check: Validation): number {
-  const avoids = check.each('retry_host_predicate', message.retryHostPredicate, predicate => {
-    const kind = typeNameOf(predicate.typedConfig?.type_url ?? '') || predicate.name;
-    if (!PREVIOUS_HOSTS.includes(kind)) check.skip('');
-    return PREVIOUS_HOSTS.includes(kind);
-  });
   const attempts = Number(message.hostSelectionRetryMaxAttempts.toString());
   if (attempts < 0) check.reject('host_selection_retry_max_attempts', 'is negative');
-  return avoids.includes(true) ? Math.min(attempts || 1, MAX_REPICKS) : 0;
+  return message.retryHostPredicate.some(isPreviousHosts)
+    ? Math.min(attempts || 1, MAX_REPICKS)
+    : 0;
 }
 
 function validateRateLimited(

@@ -1,19 +1,20 @@
-// Adds the settings of HTTP requests to each level of a route configuration.
+// Adds the settings that gRPC's own clients ignore to each level of a route configuration.
 import type * as main from '../../wire/config';
 import * as wire from '../../wire/http-routes';
-import type { HttpLevel, HttpRetry, HttpRouteConfiguration } from '../model/http';
+import type { HttpForward, HttpLevel, HttpRouteConfiguration } from '../model/http';
 import type { HttpWeightedCluster } from '../model/http';
-import type { ForwardAction, Route, VirtualHost } from '../model/routes';
-import type { RouteScope } from '../route-action';
+import type { Route, VirtualHost } from '../model/routes';
+import { type RouteScope, trustsRewrites } from '../route-action';
 import type { Validation } from '../validation';
 import { validateCorsField } from './cors-policy';
 import { validateHttpForward } from './forward';
-import { validateHeaderEdits } from './header-edits';
+import { type EditFields, validateHeaderEdits } from './header-edits';
 import { validateLocalAction } from './local-actions';
 import { validateMirrors } from './mirrors';
-import { validateRateLimitRules } from './rate-limit-rules';
-import { decodeDeferred, defined, tolerantly, unlessEmpty } from './reading';
+import { readRateLimits } from './rate-limit-rules';
+import { decodeDeferred, defined, lacks, tolerantly, unlessEmpty } from './reading';
 import { validateHttpRetry } from './retry';
+import { validateHostRewrite, validatePathRewrite } from './rewrites';
 import { headerToRead, hostText, token } from './text';
 
 export { tlsRedirect } from './local-actions';
@@ -21,38 +22,81 @@ export { tlsRedirect } from './local-actions';
 type Limits = Pick<wire.Route, 'perRequestBufferLimitBytes' | 'requestBodyBufferLimit'>;
 type Deferring = Parameters<typeof decodeDeferred>[1];
 
+/** A level's edits and rewrites are read apart from its other fields. */
+const AN_EDIT = /^(?:(?:request|response)_headers_to_|(?:host|path|regex)_rewrite)/;
+const NOT_AN_EDIT = new RegExp(`^(?!${AN_EDIT.source})`);
+const HOST_REWRITE_FIELDS = {
+  literal: 'host_rewrite_literal',
+  header: 'host_rewrite_header',
+  path: 'host_rewrite_path_regex',
+  endpoint: undefined,
+};
+
+/**
+ * Reads a level's edits and rewrites. No request may go on without them, whatever it speaks, and
+ * a fault in another setting must not cost a gRPC call its edits.
+ */
+function readEdits<T extends object>(
+  outerCheck: Validation,
+  read: (check: Validation) => T,
+): Partial<T> & HttpLevel {
+  const { value, problem } = tolerantly(outerCheck, read, 'requests');
+  return { ...defined(value ?? ({} as T)), ...defined({ problem, grpcProblem: problem }) };
+}
+
+function headerEditsOf(
+  decoder: Parameters<typeof decodeDeferred<EditFields>>[0],
+  outer: Deferring,
+  outerCheck: Validation,
+): HttpLevel {
+  if (outer.deferred.length === 0) return {};
+  return readEdits(outerCheck, check =>
+    validateHeaderEdits(decodeDeferred(decoder, outer, check, NOT_AN_EDIT), check),
+  );
+}
+
 export function validateConfiguration(
   outer: main.RouteConfiguration,
   outerCheck: Validation,
-): { http?: HttpRouteConfiguration; maxBodyBytes?: number } {
-  const { value, problem } = tolerantly(outerCheck, check => {
-    const message = decodeDeferred(wire.route.RouteConfiguration, outer, check);
+): { http: HttpRouteConfiguration; maxBodyBytes: number | undefined } {
+  const edits = readEdits(outerCheck, check => {
+    const message = decodeDeferred(wire.route.RouteConfiguration, outer, check, NOT_AN_EDIT);
     const internal = check.each('internal_only_headers', message.internalOnlyHeaders, name =>
       token('', name, check).toLowerCase(),
     );
-    const http = defined({
+    return {
       ...validateHeaderEdits(message, check),
-      mirrors: validateMirrors(message.requestMirrorPolicies, check),
       mostSpecificEditWins: message.mostSpecificHeaderMutationsWins || undefined,
       internalOnlyHeaders: unlessEmpty(internal),
-      ignorePathParameters: message.ignorePathParametersInPathMatching || undefined,
-    });
-    return defined({ http, maxBodyBytes: message.maxDirectResponseBodySizeBytes?.value });
+    };
   });
-  return value ?? { http: defined({ problem }) };
+  const { value, problem } = tolerantly(outerCheck, check => {
+    const message = decodeDeferred(wire.route.RouteConfiguration, outer, check, AN_EDIT);
+    return {
+      mirrors: validateMirrors(message.requestMirrorPolicies, check),
+      ignorePathParameters: message.ignorePathParametersInPathMatching || undefined,
+      maxBodyBytes: message.maxDirectResponseBodySizeBytes?.value,
+    };
+  });
+  const { maxBodyBytes, ...others } = value ?? {};
+  return { http: defined({ ...others, problem, ...edits }), maxBodyBytes };
 }
 
 export function validateHost(
   outer: main.VirtualHost,
   outerCheck: Validation,
-): { httpRetry?: HttpRetry; settings?: Pick<VirtualHost, 'http' | 'rateLimits'> } {
-  const limits = tolerantly(outerCheck, check => validateLimitRules('VirtualHost', outer, check));
-  const { value, problem = limits.problem } = tolerantly(outerCheck, check => {
-    const message = decodeDeferred(wire.route.VirtualHost, outer, check);
+): Partial<Pick<RouteScope, 'httpRetry' | 'lacking'>> & {
+  settings?: Pick<VirtualHost, 'http' | 'rateLimits'>;
+} {
+  const limits = readRateLimits('VirtualHost', outer, outerCheck);
+  const edits = headerEditsOf(wire.route.VirtualHost, outer, outerCheck);
+  const { value, problem } = tolerantly(outerCheck, check => {
+    const message = decodeDeferred(wire.route.VirtualHost, outer, check, AN_EDIT);
+    const retry = outer.retryPolicy ? validateHttpRetry(outer.retryPolicy, check) : undefined;
     return {
-      httpRetry: outer.retryPolicy ? validateHttpRetry(outer.retryPolicy, check) : undefined,
+      httpRetry: retry?.policy,
+      lacking: { retry: retry?.lacking, hedges: message.hedgePolicy?.hedgeOnPerTryTimeout },
       http: {
-        ...validateHeaderEdits(message, check),
         mirrors: validateMirrors(message.requestMirrorPolicies, check),
         bufferLimitBytes: bufferLimitOf(message),
         attemptCountInRequest: message.includeRequestAttemptCount || undefined,
@@ -62,17 +106,19 @@ export function validateHost(
       },
     };
   });
-  const http = unlessEmpty(defined({ ...value?.http, problem }));
-  return defined({ httpRetry: value?.httpRetry, settings: defined({ http, ...limits.value }) });
+  const http = unlessEmpty(defined({ ...value?.http, problem, ...edits }));
+  const settings = defined({ http, ...limits });
+  return defined({ httpRetry: value?.httpRetry, lacking: value?.lacking, settings });
 }
 
 export function validateWeighted(outer: Deferring, outerCheck: Validation): HttpWeightedCluster {
-  const { value, problem } = tolerantly(outerCheck, check => {
+  return readEdits(outerCheck, check => {
     const message = decodeDeferred(wire.route.WeightedCluster.ClusterWeight, outer, check);
     const hostRewrite = hostText('host_rewrite_literal', message.hostRewriteLiteral, check);
-    return { ...validateHeaderEdits(message, check), hostRewrite };
+    const isUntrusted = hostRewrite && !trustsRewrites(check);
+    const untrustedRewrite = isUntrusted ? 'host_rewrite_literal' : undefined;
+    return { ...validateHeaderEdits(message, check), hostRewrite, untrustedRewrite };
   });
-  return defined({ ...value, problem });
 }
 
 /** `route` is what gRPC makes of `outer`. */
@@ -83,29 +129,32 @@ export function extendRoute(
   outerCheck: Validation,
 ): Route {
   const { route: forward } = outer;
-  const limits = tolerantly(
-    outerCheck,
-    check =>
-      forward && check.within('route', () => validateLimitRules('RouteAction', forward, check)),
-  );
-  const { value, problem = limits.problem } = tolerantly(outerCheck, check => {
-    const message = decodeDeferred(wire.route.Route, outer, check);
-    const { mirrors, http } = forward
+  const limits =
+    forward && outerCheck.within('route', () => readRateLimits('RouteAction', forward, outerCheck));
+  const edits = headerEditsOf(wire.route.Route, outer, outerCheck);
+  const { pathRewrite, hostRewrite, appendForwardedHost, ...rewriting } = forward
+    ? readEdits(outerCheck, check => check.within('route', () => validateRewrites(forward, check)))
+    : {};
+  const { value, problem } = tolerantly(outerCheck, check => {
+    const message = decodeDeferred(wire.route.Route, outer, check, AN_EDIT);
+    const { mirrors, settings, lacking } = forward
       ? check.within('route', () => validateForward(forward, scope, check))
       : {};
     const level = {
-      ...validateHeaderEdits(message, check),
       bufferLimitBytes: bufferLimitOf(message),
       mirrors,
       action: forward ? undefined : validateLocalAction(outer, scope.maxBodyBytes, check),
+      ...(lacking && lacks(`route.${lacking.field}`, check, lacking.httpOnly)),
     };
-    return { level, http };
+    return { level, settings };
   });
-  const http = unlessEmpty(defined({ ...value?.level, problem }));
+  const http = unlessEmpty(defined({ problem, ...value?.level, ...rewriting, ...edits }));
   let { match, action } = route;
   if (action.kind === 'forward') {
     const clusterHeader = action.clusters.length ? undefined : forward?.clusterHeader.toLowerCase();
-    action = { ...action, ...defined({ clusterHeader, http: value?.http }), ...limits.value };
+    const rewrites = defined({ pathRewrite, hostRewrite, appendForwardedHost });
+    const settings = unlessEmpty({ ...value?.settings, ...rewrites });
+    action = { ...action, ...defined({ clusterHeader, http: settings }), ...limits };
     // gRPC passes over such a route (gRFC A28).
     if (clusterHeader && outerCheck.context.profile === 'grpc')
       match = { ...match, httpOnly: true };
@@ -113,35 +162,32 @@ export function extendRoute(
   return { ...route, match, action, ...(http && { http }) };
 }
 
-function validateForward(
+function validateRewrites(
   outer: main.RouteAction,
-  { httpRetry }: RouteScope,
   check: Validation,
-): Pick<HttpLevel, 'mirrors'> & Pick<ForwardAction, 'http'> {
-  const message = decodeDeferred(wire.route.RouteAction, outer, check);
-  if (outer.clusterHeader) headerToRead('cluster_header', outer.clusterHeader, check);
+): Pick<HttpForward, 'pathRewrite' | 'hostRewrite' | 'appendForwardedHost'> & HttpLevel {
+  const message = decodeDeferred(wire.route.RouteAction, outer, check, NOT_AN_EDIT);
+  const hostRewrite = validateHostRewrite(message, outer.autoHostRewrite?.value ?? false, check);
+  const isUntrusted = hostRewrite && !trustsRewrites(check);
   return defined({
-    mirrors: validateMirrors(message.requestMirrorPolicies, check),
-    http: unlessEmpty(validateHttpForward(outer, message, httpRetry, check)),
+    pathRewrite: validatePathRewrite(message, check),
+    hostRewrite,
+    appendForwardedHost: message.appendXForwardedHost || undefined,
+    untrustedRewrite: isUntrusted ? HOST_REWRITE_FIELDS[hostRewrite.kind] : undefined,
   });
 }
 
-/** Read by themselves, since gRPC calls use them whatever is wrong with the other settings. */
-function validateLimitRules(
-  type: 'VirtualHost' | 'RouteAction',
-  outer: Deferring,
+function validateForward(
+  outer: main.RouteAction,
+  scope: RouteScope,
   check: Validation,
-): Pick<ForwardAction, 'rateLimits' | 'includesHostRateLimits'> {
-  if (outer.deferred.length === 0) return {};
-  const message = check.decode<Pick<wire.RouteAction, 'rateLimits' | 'includeVhRateLimits'>>(
-    wire.route[type],
-    Buffer.concat(outer.deferred),
-    /^(?!rate_limits)/,
-  );
-  return defined({
-    rateLimits: unlessEmpty(validateRateLimitRules(message.rateLimits, check)),
-    includesHostRateLimits: message.includeVhRateLimits?.value || undefined,
-  });
+): Pick<HttpLevel, 'mirrors'> & Partial<ReturnType<typeof validateHttpForward>> {
+  const message = decodeDeferred(wire.route.RouteAction, outer, check, AN_EDIT);
+  if (outer.clusterHeader) headerToRead('cluster_header', outer.clusterHeader, check);
+  return {
+    ...defined({ mirrors: validateMirrors(message.requestMirrorPolicies, check) }),
+    ...validateHttpForward(outer, message, scope, check),
+  };
 }
 
 function bufferLimitOf(message: Limits): number | undefined {

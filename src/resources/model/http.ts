@@ -1,5 +1,4 @@
-// The parts of routes that only HTTP requests use. gRPC clients ignore them, and so do our gRPC
-// calls.
+// The parts of routes that gRPC's own clients ignore. Most apply to HTTP requests and gRPC calls alike.
 import type { Regex, StringMatcher, ValueMatcher } from './matchers';
 
 export interface Substitution {
@@ -37,6 +36,8 @@ export interface HttpLevel {
   readonly problem?: string;
   /** The same for gRPC calls, which many settings do not concern. */
   readonly grpcProblem?: string;
+  /** The field of its host rewrite, if its server is not trusted with one (gRFC A81). */
+  readonly untrustedRewrite?: string;
 }
 
 export interface HttpRouteConfiguration extends HttpLevel {
@@ -71,6 +72,8 @@ export interface HttpForward {
   readonly idleTimeoutMs?: number;
   /** Zero is none. Unset leaves it to the connection manager. */
   readonly maxStreamMs?: number;
+  readonly grpcTimeout?: GrpcTimeoutRule;
+  readonly internalRedirect?: InternalRedirect;
   /** The route's own, or else its virtual host's. */
   readonly retry?: HttpRetry;
   readonly pathRewrite?: PathRewrite;
@@ -83,6 +86,24 @@ export interface HttpForward {
   /** Unset is 503. */
   readonly clusterNotFoundStatus?: number;
   readonly cors?: CorsPolicy;
+}
+
+/** Makes a request's `grpc-timeout` one of its route's timeouts. */
+export interface GrpcTimeoutRule {
+  readonly replaces: 'timeout' | 'max_stream_duration';
+  /** Zero is no limit. */
+  readonly maxMs: number;
+  /** Taken off the request's, so that the route gives up before the caller does. */
+  readonly offsetMs: number;
+}
+
+/** Which of an endpoint's redirects are followed, and never shown to the caller. */
+export interface InternalRedirect {
+  readonly max: number;
+  readonly statuses: readonly number[];
+  readonly allowsOtherScheme: boolean;
+  /** The headers of the redirect that go into the next request. */
+  readonly copiedHeaders: readonly string[];
 }
 
 export type PathRewrite =

@@ -1,6 +1,6 @@
 import type { ConfigSource } from './config-source';
 import type { ExtensionSource } from './extensions';
-import type { HttpForward, HttpRoute, HttpRouteConfiguration } from './http';
+import type { GrpcTimeoutRule, HttpForward, HttpRoute, HttpRouteConfiguration } from './http';
 import type { HttpVirtualHost, HttpWeightedCluster } from './http';
 import type { HttpSettings } from './http-settings';
 import type { PathMatcher, Regex, ValueMatcher } from './matchers';
@@ -32,7 +32,7 @@ export interface ConnectionManager {
   readonly scoped?: ScopedRoutes;
   /** @internal */
   readonly routesSource?: ConfigSource;
-  /** In order, without the router that ends every chain. */
+  /** In order. The router that ends every chain is left out, unless it has requests to check. */
   readonly filters: readonly HttpFilter[];
   /** For routes that set no timeout of their own. Zero is none. */
   readonly timeoutMs: number;
@@ -148,8 +148,12 @@ export interface ForwardAction {
   readonly kind: 'forward';
   /** At least one has a weight above zero. One that has none has a `weightKey`. */
   readonly clusters: readonly WeightedCluster[];
-  /** Zero is none. Unset leaves it to the connection manager. */
+  /** From a gRPC call's start. Zero is none. Unset leaves it to the connection manager. */
   readonly timeoutMs: number | undefined;
+  /** From the end of a gRPC call's request to the end of its response. Unset or zero is none. */
+  readonly responseTimeoutMs?: number;
+  /** @internal For gRPC calls. */
+  readonly grpcTimeout?: GrpcTimeoutRule;
   /** The route's own, or else its virtual host's. */
   readonly retry: RetryPolicy | undefined;
   /** @internal */

@@ -1,7 +1,7 @@
 import type { FilterOverrides, HttpFilter } from '../../resources/model/routes';
 import type { RuntimeSnapshot } from '../../util/environment';
 import type { Filter, Refusal, Runnable } from './filter';
-import { findFilter } from './index';
+import { findRunnable } from './index';
 
 const UNAVAILABLE = 14;
 
@@ -27,7 +27,7 @@ export function activeFilters(
       });
       return { onRequest: refuse, onReroute: refuse };
     }
-    const definition = (filter.definition?.() as Runnable | undefined) ?? findFilter(type);
+    const definition = (filter.definition?.() as Runnable | undefined) ?? findRunnable(type);
     if (definition?.httpOnly && protocol === 'grpc') return [];
     const overrides = levels
       .map(level => level[filter.name])

@@ -1,4 +1,4 @@
-// The settings that narrow a fault to some HTTP requests. gRPC clients ignore them (gRFC A33).
+// The settings that narrow a fault to some requests.
 import { decodeDeferred, tolerantly } from '../../resources/http/reading';
 import { validateHeader } from '../../resources/matchers';
 import type { ValueMatcher } from '../../resources/model/matchers';
@@ -22,15 +22,19 @@ export function validateScope(
   outer: { readonly deferred: readonly Uint8Array[] },
   outerCheck: Validation,
 ): FaultScope | string | undefined {
-  const { value, problem } = tolerantly(outerCheck, check => {
-    const message = decodeDeferred(HTTPFault, outer, check);
-    const headers = message.headers as wire.HeaderMatcher[];
-    return {
-      cluster: message.upstreamCluster,
-      nodes: message.downstreamNodes,
-      headers: check.each('headers', headers, header => validateHeader(header, check)),
-    };
-  });
+  const { value, problem } = tolerantly(
+    outerCheck,
+    check => {
+      const message = decodeDeferred(HTTPFault, outer, check);
+      const headers = message.headers as wire.HeaderMatcher[];
+      return {
+        cluster: message.upstreamCluster,
+        nodes: message.downstreamNodes,
+        headers: check.each('headers', headers, header => validateHeader(header, check)),
+      };
+    },
+    'requests',
+  );
   return value ?? problem;
 }
 

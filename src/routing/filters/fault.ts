@@ -15,8 +15,10 @@ const { HTTPFault } = envoy.extensions.filters.http.fault.v3;
 const DELAY_HEADER = 'x-envoy-fault-delay-request';
 const ABORT_HEADER = 'x-envoy-fault-abort-request';
 const GRPC_ABORT_HEADER = 'x-envoy-fault-abort-grpc-request';
+const RATE_HEADER = 'x-envoy-fault-throughput-response';
 const ABORT_BODY = 'fault filter abort';
 const UNKNOWN = 2;
+const UNAVAILABLE = 14;
 const LAST_GRPC_STATUS = 16;
 
 /** What to inject, and into which share of requests. */
@@ -32,14 +34,18 @@ interface FaultConfig {
   /** In milliseconds. */
   readonly delay: Fault<number> | undefined;
   readonly abort: Fault<Refusal> | undefined;
+  readonly abortBody: string;
+  /** Of the response's body, in KiB each second. */
+  readonly rate: Fault<number> | undefined;
   readonly maxActive: number | undefined;
-  /** The HTTP requests that it is for, or why that cannot be told. Unset is all. */
+  /** The requests that it is for, or why that cannot be told. Unset is all. */
   readonly scope: FaultScope | string | undefined;
   /** The runtime keys that override these. */
   readonly keys: Readonly<Record<Setting, string>>;
 }
 
-type Setting = 'delayShare' | 'delayMs' | 'abortShare' | 'httpStatus' | 'grpcStatus' | 'maxActive';
+type Setting =
+  'delayShare' | 'delayMs' | 'abortShare' | 'httpStatus' | 'grpcStatus' | 'rateShare' | 'maxActive';
 type Overrides = Readonly<Record<Setting, number | undefined>>;
 
 const scopes = lazy(() => require('./fault-scope') as typeof import('./fault-scope'));
@@ -51,15 +57,21 @@ export const fault: FilterDefinition<FaultConfig> = {
   type: 'envoy.extensions.filters.http.fault.v3.HTTPFault',
   parse(bytes, check) {
     const message = check.decode(HTTPFault, bytes);
-    const { delay, abort, maxActiveFaults } = message;
+    const { delay, abort, responseRateLimit: rate, maxActiveFaults } = message;
     const delayMs = delay?.headerDelay
       ? 'header'
       : check.duration('delay.fixed_delay', delay?.fixedDelay);
     const refusal = abort?.headerAbort ? 'header' : abortWith(abort?.httpStatus, abort?.grpcStatus);
-    if (abort && !refusal) check.skip('abort');
+    if (abort && !refusal) {
+      if (check.context.profile === 'envoy') check.reject('abort', 'has no usable status');
+      check.skip('abort');
+    }
+    const kibps = rate?.headerLimit ? 'header' : Number(rate?.fixedLimit?.limitKbps.toString());
     return {
       delay: faultOf('delay', delayMs, delay?.percentage, check),
       abort: faultOf('abort', refusal, abort?.percentage, check),
+      abortBody: abort?.responseBody ?? '',
+      rate: faultOf('response_rate_limit', kibps, rate?.percentage, check),
       maxActive: maxActiveFaults?.value,
       scope: message.deferred.length > 0 ? scopes().validateScope(message, check) : undefined,
       keys: {
@@ -68,27 +80,30 @@ export const fault: FilterDefinition<FaultConfig> = {
         abortShare: message.abortPercentRuntime || 'fault.http.abort.abort_percent',
         httpStatus: message.abortHttpStatusRuntime || 'fault.http.abort.http_status',
         grpcStatus: message.abortGrpcStatusRuntime || 'fault.http.abort.grpc_status',
+        rateShare:
+          message.responseRateLimitPercentRuntime || 'fault.http.rate_limit.response_percent',
         maxActive: message.maxActiveFaultsRuntime || 'fault.http.max_active_faults',
       },
     };
   },
   create(config, runtime) {
-    const { delay, abort, keys, scope } = config;
+    const { delay, abort, rate, keys, scope } = config;
     const overrides = overridesIn(runtime, keys);
     const delays = delay && (overrides.delayShare ?? delay.fraction) > 0;
     const aborts = abort && (overrides.abortShare ?? abort.fraction) > 0;
-    if (!delays && !aborts) return undefined;
+    const slows = rate && (overrides.rateShare ?? rate.fraction) > 0;
+    if (!delays && !aborts && !slows) return undefined;
     const covers = scope && scopes().covers;
     return {
       onRequest(exchange) {
-        if (covers && exchange.request.scheme !== undefined) {
+        if (covers) {
           if (typeof scope === 'string') return unusable(scope);
           if (!covers(scope, exchange)) return undefined;
         }
         return inject(config, overrides, exchange);
       },
       foresee(exchange) {
-        if (covers && exchange.request.scheme !== undefined) {
+        if (covers) {
           if (typeof scope === 'string') return { refusal: { value: unusable(scope), share: 1 } };
           if (!covers(scope, exchange)) return {};
         }
@@ -99,8 +114,13 @@ export const fault: FilterDefinition<FaultConfig> = {
 };
 
 function unusable(problem: string): Refusal {
-  const message = `The fault filter cannot tell which HTTP requests it is for: ${problem}`;
-  return { httpStatus: 500, message, error: new XdsError('FILTER_FAILED', message) };
+  const message = `The fault filter cannot tell which requests it is for: ${problem}`;
+  return {
+    httpStatus: 500,
+    grpcStatus: UNAVAILABLE,
+    message,
+    error: new XdsError('FILTER_FAILED', message),
+  };
 }
 
 function overridesIn(runtime: RuntimeSnapshot | undefined, keys: FaultConfig['keys']): Overrides {
@@ -110,6 +130,7 @@ function overridesIn(runtime: RuntimeSnapshot | undefined, keys: FaultConfig['ke
     abortShare: runtime?.fraction(keys.abortShare),
     httpStatus: runtime?.integer(keys.httpStatus),
     grpcStatus: runtime?.integer(keys.grpcStatus),
+    rateShare: runtime?.fraction(keys.rateShare),
     maxActive: runtime?.integer(keys.maxActive),
   };
 }
@@ -141,7 +162,7 @@ function abortWith(
 }
 
 function inject(
-  { delay, abort, maxActive = Infinity }: FaultConfig,
+  { delay, abort, abortBody, rate, maxActive = Infinity }: FaultConfig,
   overrides: Overrides,
   exchange: Exchange,
 ): Refusal | undefined | Promise<Refusal | undefined> {
@@ -149,8 +170,37 @@ function inject(
   const drawnMs = draw(delay, overrides.delayShare, exchange, DELAY_HEADER, delayInHeaders);
   const drawn = draw(abort, overrides.abortShare, exchange, ABORT_HEADER, abortInHeaders);
   const delayMs = drawnMs && (overrides.delayMs ?? drawnMs);
-  const refusal = drawn && withStatus(drawn, overrides);
+  let refusal = drawn && withStatus(drawn, overrides);
+  if (refusal && abortBody) refusal = { ...refusal, body: abortBody, message: abortBody };
+  const kibps = draw(rate, overrides.rateShare, exchange, RATE_HEADER, rateInHeaders);
+  if (kibps && !refusal) slowDown(kibps, exchange);
   return delayMs ? wait(delayMs, exchange).then(() => refusal) : refusal;
+}
+
+function slowDown(kibps: number, exchange: Exchange): void {
+  activeFaults++;
+  exchange.onEnd(() => activeFaults--);
+  exchange.paceResponse?.(pacer(kibps * 1024, exchange));
+}
+
+/** Each piece of a body is held for as long as it would take to send. */
+function pacer(bytesPerSecond: number, exchange: Exchange): (bytes: number) => Promise<void> {
+  const { clock } = exchange.env;
+  let dueAt = 0;
+  let release: (() => void) | undefined;
+  exchange.onEnd(() => release?.());
+  return bytes =>
+    new Promise(resolve => {
+      dueAt = Math.max(dueAt, clock.now()) + (1000 * bytes) / bytesPerSecond;
+      const hold = holdProcess();
+      const timer = clock.after(dueAt - clock.now(), () => release?.());
+      release = () => {
+        release = undefined;
+        timer.cancel();
+        hold.cancel();
+        resolve();
+      };
+    });
 }
 
 /** As in Envoy, a key replaces a status of its own kind, and no other. */
@@ -200,6 +250,10 @@ function odds<T>(
 
 function delayInHeaders(request: RouteRequest): number | undefined {
   return numberIn(request, DELAY_HEADER);
+}
+
+function rateInHeaders(request: RouteRequest): number | undefined {
+  return numberIn(request, RATE_HEADER);
 }
 
 function abortInHeaders(request: RouteRequest): Refusal | undefined {

@@ -59,11 +59,15 @@ export interface Exchange {
   removeRequestHeader?(name: string): void;
   /** Likewise for whatever response the caller gets, local ones included. */
   addResponseHeader?(name: string, value: string, overwrite?: boolean): void;
+  /** Each piece of the response's body waits for `pace`, which is never asked for two at once. */
+  paceResponse?(pace: Pace): void;
   /** Asks for the endpoint that has one of these addresses, for as long as it is usable. */
   preferEndpoint(addresses: readonly string[]): void;
   /** `listener` is called when the request ends, however it does. */
   onEnd(listener: () => void): void;
 }
+
+export type Pace = (bytes: number) => Promise<void>;
 
 export interface Response {
   /** As the route names it. */

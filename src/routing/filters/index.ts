@@ -1,7 +1,7 @@
 import type { ExtensionTable, FilterParser } from '../../resources/extensions';
-import { RBAC, SKIPPED_FILTER } from '../../resources/http-filters';
+import { RBAC, ROUTER, SKIPPED_FILTER } from '../../resources/http-filters';
 import { typeNameOf } from '../../wire/scalars';
-import type { FilterDefinition } from './filter';
+import type { FilterDefinition, Runnable } from './filter';
 
 const fault = (): FilterDefinition => (require('./fault') as typeof import('./fault')).fault;
 const session = (): FilterDefinition =>
@@ -27,7 +27,13 @@ const LOADERS = new Map([
   ['envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute', globalRateLimit],
 ]);
 
-export function findFilter(type: string): FilterDefinition | undefined {
+/** The router's parser is not here, since every chain needs it. */
+export function findRunnable(type: string): Runnable | undefined {
+  if (type !== ROUTER) return findFilter(type);
+  return (require('./router') as typeof import('./router')).router;
+}
+
+function findFilter(type: string): FilterDefinition | undefined {
   return LOADERS.get(type)?.();
 }
 

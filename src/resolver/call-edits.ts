@@ -1,0 +1,91 @@
+// A route's header edits and rewrites, on gRPC calls. The request's are made as each stream opens,
+// since only then has it the headers that call credentials and grpc-js itself add.
+import type { OutgoingHttpHeaders } from 'node:http2';
+import { type Metadata, status } from '@grpc/grpc-js';
+import type { EditPlan } from '../routing/edit-plan';
+import { applyEdits } from '../routing/header-edits';
+import { Http2Headers } from '../routing/http2-headers';
+import { pseudoHeader } from '../routing/request';
+import { type EditableRequest, editRequest } from '../routing/rewrite';
+import type { RoutedCall } from './call';
+import { MetadataHeaders } from './metadata-headers';
+import { refusedCall } from './refused-call';
+import type { OpenStream, Transport } from './streams';
+
+/** grpc-js writes these after it has been given the headers. */
+const SET_BY_TRANSPORT = ['content-type', 'user-agent'];
+
+/** The request of one attempt. It is also the metadata that grpc-js's transport is given. */
+export class AttemptRequest implements EditableRequest {
+  readonly headers: Http2Headers;
+  readonly search = '';
+
+  constructor(
+    metadata: Pick<Metadata, 'toHttp2Headers'>,
+    public authority: string,
+    public path: string,
+  ) {
+    const fields = Object.create(null) as OutgoingHttpHeaders;
+    this.headers = new Http2Headers(Object.assign(fields, metadata.toHttp2Headers()));
+  }
+
+  setTarget(target: string): void {
+    this.path = target;
+  }
+
+  firstHeader(name: string): string | undefined {
+    return pseudoHeader(name, this) ?? this.headers.all(name)[0];
+  }
+
+  /** A setter that does nothing keeps the transport from undoing an edit. */
+  toHttp2Headers(): OutgoingHttpHeaders {
+    const fields = { ...this.headers.fields };
+    for (const name of SET_BY_TRANSPORT) {
+      const value = fields[name];
+      const enumerable = value !== undefined;
+      Object.defineProperty(fields, name, { enumerable, get: () => value, set: () => undefined });
+    }
+    return fields;
+  }
+
+  get metadata(): Metadata {
+    return this as unknown as Metadata;
+  }
+}
+
+export function editRequests(
+  open: OpenStream,
+  call: RoutedCall,
+  transport: Transport | undefined,
+): OpenStream {
+  const { edits, cluster } = call;
+  return (metadata, host, path, listener, id) => {
+    const request = new AttemptRequest(metadata, host, path);
+    const { headers } = request;
+    headers.set('content-type', 'application/grpc');
+    if (transport) headers.set('user-agent', transport.userAgent);
+    for (const name of call.replacedHeaders ?? []) {
+      headers.remove(name);
+      for (const value of new MetadataHeaders(call.metadata).all(name)) headers.add(name, value);
+    }
+    const error = edits?.changesRequest ? editRequest(request, edits, cluster) : undefined;
+    if (error) return refusedCall(listener, status.INTERNAL, error.message);
+    call.sentRequest = request;
+    return open(request.metadata, request.authority, request.path, listener, id);
+  };
+}
+
+/** `metadata` is the response's headers or, if it has none, its trailers. */
+export function editResponse(metadata: Metadata, call: RoutedCall, plan: EditPlan): void {
+  const response = new MetadataHeaders(metadata);
+  const { cluster, lease, sentRequest: request = call } = call;
+  const address = lease?.host.address;
+  applyEdits(plan.responseEdits, response, {
+    request,
+    plan,
+    cluster,
+    address,
+    status: 200,
+    response,
+  });
+}
