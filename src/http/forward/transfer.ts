@@ -260,11 +260,16 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
 
   private dispatch(attempt: Attempt): void {
     const { headers, stream } = this;
-    const { method, path, search, body, upgrade, scope } = this.forwarding.request;
+    const { request, settings } = this.forwarding;
+    const { method, path, search, body, upgrade, scope } = request;
+    const hostIsEndpoints = settings.hostRewrite?.kind === 'endpoint';
     const options = {
       method,
       path: path + search,
       headers,
+      headersAsRouted: hostIsEndpoints
+        ? [...request.headers.flat, 'host', request.authority]
+        : undefined,
       body: stream?.lend() ?? body,
       upgrade,
       scope,

@@ -9,7 +9,7 @@ import { cannotConnect, isShortage } from './failures';
 import { Http1Sender } from './http1';
 import { Http2Sender } from './http2/sender';
 import type { Leaf, PoolSettings } from './leaf';
-import { isSocket, openLink } from './link';
+import { isSocket, type LinkRequest, openLink } from './link';
 import { Prober } from './prober';
 import type { Connect, Link, Outgoing, ResponseHandler, Sender, Senders } from './sender';
 
@@ -27,6 +27,9 @@ interface Current {
   readonly abort: AbortController;
 }
 
+/** A caller chooses its request's name, so only those used last keep their connections. */
+const MAX_NAMES = 64;
+
 /** Those that were down when the engine let go of them, and must not come back as usable. */
 const leftDown = new WeakSet<Endpoint>();
 
@@ -36,7 +39,9 @@ const leftDown = new WeakSet<Endpoint>();
  */
 export class HttpConnection implements Connection {
   private dialer: Dialer | undefined;
-  private current: Current | undefined;
+  /** By the name that their handshakes carry, if any, with the last used at the end. */
+  private readonly current = new Map<string | undefined, Current>();
+  private last: Sender | undefined;
   private draining: Promise<unknown> | undefined;
   private prober: Prober | undefined;
   private closed = false;
@@ -50,14 +55,14 @@ export class HttpConnection implements Connection {
   ) {}
 
   get multiplexes(): boolean {
-    return this.current?.sender.multiplexes ?? this.leaf.settings.version === 'http2';
+    return this.last?.multiplexes ?? this.leaf.settings.version === 'http2';
   }
 
   dispatch(request: Outgoing, handler: ResponseHandler): void {
-    const { current } = this;
-    const isCurrent =
-      current?.settings === this.leaf.settings && current.credentials === this.dialer?.credentials;
-    (isCurrent ? current.sender : this.renew()).dispatch(request, handler);
+    const dialer = this.openDialer();
+    const name = dialer.requestName?.(request.headersAsRouted ?? request.headers);
+    this.last = this.senderFor(dialer, name);
+    this.last.dispatch(request, handler);
     // The endpoint went between the pick and now.
     if (this.closed) this.release();
   }
@@ -77,27 +82,44 @@ export class HttpConnection implements Connection {
 
   private release(): void {
     const { dialer } = this;
-    this.drain();
+    this.drainAll();
     this.dialer = undefined;
     // A request in flight may still be waiting for its connection.
     if (dialer) void Promise.resolve(this.draining).then(() => dialer.close());
   }
 
-  private drain(): void {
-    if (!this.current) return;
-    const drained = this.owner.senders.drain(this.current.sender, this.current.abort);
-    this.draining = Promise.all([this.draining, drained]).then(() => undefined);
-    this.current = undefined;
+  private drainAll(): void {
+    for (const name of this.current.keys()) this.drain(name);
   }
 
-  private renew(): Sender {
-    this.drain();
+  private drain(name: string | undefined): void {
+    const current = this.current.get(name);
+    if (!current) return;
+    const drained = this.owner.senders.drain(current.sender, current.abort);
+    this.draining = Promise.all([this.draining, drained]).then(() => undefined);
+    this.current.delete(name);
+    this.last = undefined;
+  }
+
+  private senderFor(dialer: Dialer, name: string | undefined): Sender {
+    const { current } = this;
+    const found = current.get(name);
+    if (found?.settings === this.leaf.settings && found.credentials === dialer.credentials) {
+      if (current.size > 1 && current.delete(name)) current.set(name, found);
+      return found.sender;
+    }
+    // What has changed for this name has changed for the others.
+    if (found) this.drainAll();
+    else if (current.size >= MAX_NAMES) this.drain(current.keys().next().value);
+    return this.newSender(dialer, name);
+  }
+
+  private newSender(dialer: Dialer, requestName: string | undefined): Sender {
     const { settings } = this.leaf;
-    const dialer = this.openDialer();
     const abort = new AbortController();
     setMaxListeners(0, abort.signal);
     const connect = ((version: HttpProtocol['version']) =>
-      this.openForRequests(dialer, version, abort.signal)) as Connect;
+      this.openForRequests(dialer, { version, requestName, wanted: abort.signal })) as Connect;
     const { address, http2Keepalive = settings.http2Keepalive } = this.endpoint;
     const sender = new (settings.version === 'http1' ? Http1Sender : Http2Sender)({
       address,
@@ -106,7 +128,7 @@ export class HttpConnection implements Connection {
       connect,
       env: this.owner.env,
     });
-    this.current = { sender, settings, credentials: dialer.credentials, abort };
+    this.current.set(requestName, { sender, settings, credentials: dialer.credentials, abort });
     return sender;
   }
 
@@ -114,28 +136,18 @@ export class HttpConnection implements Connection {
     return (this.dialer ??= this.owner.dialerFor(this.endpoint, this.leaf.cluster, this.locality));
   }
 
-  private open(
-    dialer: Dialer,
-    version: HttpProtocol['version'],
-    wanted: AbortSignal,
-  ): Promise<Link> {
-    const { settings, cluster } = this.leaf;
-    const timeoutMs = cluster.connectTimeoutMs;
-    return openLink(dialer, { version, settings, timeoutMs, wanted }, this.owner.env.clock);
+  private open(dialer: Dialer, request: LinkRequest): Promise<Link> {
+    return openLink(dialer, request, this.leaf, this.owner.env.clock);
   }
 
-  private async openForRequests(
-    dialer: Dialer,
-    version: HttpProtocol['version'],
-    wanted: AbortSignal,
-  ): Promise<Link> {
+  private async openForRequests(dialer: Dialer, request: LinkRequest): Promise<Link> {
     const fail = (error: unknown): XdsError => {
-      if (!wanted.aborted) this.failed(error);
+      if (!request.wanted.aborted && !isAboutName(dialer, error)) this.failed(error);
       return cannotConnect(this.leaf.cluster.name, this.endpoint.address, error);
     };
     const hold = holdProcess();
     try {
-      const link = await this.open(dialer, version, wanted);
+      const link = await this.open(dialer, request);
       if (dialer.refusal && isSocket(link)) {
         // Before undici's own listener, which fails the request.
         link.once('error', error => {
@@ -160,14 +172,23 @@ export class HttpConnection implements Connection {
     this.listener.report('failed', error instanceof XdsError ? error : messageOf(error));
   }
 
+  private async reach(wanted: AbortSignal): Promise<void> {
+    const dialer = this.openDialer();
+    try {
+      (await this.open(dialer, { version: this.leaf.settings.version, wanted })).destroy();
+    } catch (error) {
+      if (!isAboutName(dialer, error)) throw error;
+    }
+  }
+
   private probe(when: 'now' | 'soon'): void {
     this.prober ??= new Prober(
       {
-        open: wanted => this.open(this.openDialer(), this.leaf.settings.version, wanted),
+        reach: wanted => this.reach(wanted),
         failed: error => this.failed(error),
         recovered: () => {
           // It may have come back speaking another version.
-          if (this.current?.settings.version === 'auto') this.drain();
+          if (this.leaf.settings.version === 'auto') this.drainAll();
           this.listener.report('ready');
         },
       },
@@ -175,4 +196,9 @@ export class HttpConnection implements Connection {
     );
     this.prober.start(when);
   }
+}
+
+/** Where callers choose the name, one that the endpoint lacks must not take it out for the others. */
+function isAboutName(dialer: Dialer, error: unknown): boolean {
+  return !!dialer.requestName && error instanceof XdsError && error.code === 'HANDSHAKE_FAILED';
 }

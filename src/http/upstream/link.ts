@@ -3,13 +3,12 @@ import type { HttpProtocol } from '../../resources/model/clusters';
 import type { Clock } from '../../util/clock';
 import type { Dialer } from './dialer';
 import { Session } from './http2/session';
-import type { PoolSettings } from './leaf';
+import type { Leaf } from './leaf';
 import type { Link } from './sender';
 
-interface LinkRequest {
+export interface LinkRequest {
   readonly version: HttpProtocol['version'];
-  readonly settings: PoolSettings;
-  readonly timeoutMs: number;
+  readonly requestName?: string | undefined;
   /** Aborted once the link is no longer wanted. */
   readonly wanted: AbortSignal;
 }
@@ -19,7 +18,8 @@ const ALPN = { http1: ['http/1.1'], http2: ['h2'], auto: ['h2', 'http/1.1'] };
 /** Dials, and begins HTTP/2 if that is to be spoken. The link does not keep the process alive. */
 export async function openLink(
   dialer: Dialer,
-  { version, settings, timeoutMs, wanted }: LinkRequest,
+  { version, requestName, wanted }: LinkRequest,
+  { settings, cluster: { connectTimeoutMs: timeoutMs } }: Leaf,
   clock: Clock,
 ): Promise<Link> {
   wanted.throwIfAborted();
@@ -30,7 +30,7 @@ export async function openLink(
   const timer = clock.after(timeoutMs, late);
   wanted.addEventListener('abort', unwanted);
   try {
-    const socket = await dialer.dial({ versions: ALPN[version], signal });
+    const socket = await dialer.dial({ versions: ALPN[version], requestName, signal });
     const agreesOnHttp2 = 'alpnProtocol' in socket && socket.alpnProtocol === 'h2';
     if (version !== 'http2' && !agreesOnHttp2) return socket;
     const session = new Session(socket, settings);

@@ -1,10 +1,9 @@
 import { Backoff } from '../../util/backoff';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
-import type { Link } from './sender';
 
 interface Probed {
-  open(wanted: AbortSignal): Promise<Link>;
+  reach(wanted: AbortSignal): Promise<void>;
   failed(error: unknown): void;
   recovered(): void;
 }
@@ -52,7 +51,7 @@ export class Prober {
 
   private async probe(wanted: AbortSignal): Promise<void> {
     try {
-      (await this.probed.open(wanted)).destroy();
+      await this.probed.reach(wanted);
     } catch (error) {
       if (wanted.aborted) return;
       this.schedule(wanted);

@@ -12,6 +12,8 @@ export interface Outgoing {
   readonly path: string;
   /** Names and values in turn, `host` among them. */
   readonly headers: string[];
+  /** Set if `host` is the endpoint's own, which has no say in the TLS server name. */
+  readonly headersAsRouted?: string[] | undefined;
   readonly body?: Dispatcher.DispatchOptions['body'] | undefined;
   readonly upgrade?: string | undefined;
   readonly scope?: AsyncResource | undefined;
