@@ -1,5 +1,5 @@
 import type { Host } from '../../lb/host';
-import type { HttpForward } from '../../resources/model/http';
+import type { HttpForward, HttpHashPolicy } from '../../resources/model/http';
 import type { XdsError } from '../../util/errors';
 import type { RouteTable } from '../../watchers/graph/route-table';
 import type { HttpRequest } from '../request';
@@ -20,6 +20,8 @@ export interface Forwarding {
   readonly mirrors: readonly { readonly cluster: ClusterRef; readonly request: HttpRequest }[];
   readonly hash: bigint | undefined;
   readonly affinity: readonly string[] | undefined;
+  /** Its hash by its cluster's own policies, which override the route's. A mirror has none. */
+  hashBy?(policies: readonly HttpHashPolicy[]): bigint | undefined;
   /** Told of the endpoint whose response is about to go to the sink. */
   answered(host: Host): void;
   /**

@@ -1,5 +1,5 @@
 import type { Host } from '../../lb/host';
-import type { HttpRequest } from '../request';
+import type { HttpHashPolicy } from '../../resources/model/http';
 import type { HttpAttempt } from '../upstream';
 import type { Forwarding } from './forwarding';
 import type { Retries } from './retries';
@@ -16,11 +16,12 @@ export class Pick implements HttpAttempt {
   readonly affinity: readonly string[] | undefined;
   readonly avoid: readonly Host[] | undefined;
   readonly repicks: number;
-  private readonly request: HttpRequest;
 
   /** As in Envoy, a retry is not dropped, and leaves the endpoint that its session is tied to. */
-  constructor(forwarding: Forwarding, retry: Retries | undefined) {
-    this.request = forwarding.request;
+  constructor(
+    private readonly forwarding: Forwarding,
+    retry: Retries | undefined,
+  ) {
     this.path = forwarding.request.path;
     this.hash = forwarding.hash;
     this.admitted = retry !== undefined;
@@ -30,6 +31,10 @@ export class Pick implements HttpAttempt {
   }
 
   header(name: string): string | undefined {
-    return this.request.header(name);
+    return this.forwarding.request.header(name);
+  }
+
+  hashBy(policies: readonly HttpHashPolicy[]): bigint | undefined {
+    return this.forwarding.hashBy?.(policies);
   }
 }

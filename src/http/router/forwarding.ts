@@ -1,6 +1,6 @@
 import type { Host } from '../../lb/host';
 import { hashRequest } from '../../lb/request-hash';
-import type { HttpForward } from '../../resources/model/http';
+import type { HttpForward, HttpHashPolicy } from '../../resources/model/http';
 import { NONE } from '../../resources/validation';
 import { editRequest } from '../../routing/rewrite';
 import { XdsError } from '../../util/errors';
@@ -24,6 +24,7 @@ export class RoutedForwarding implements Forwarding {
   request: HttpRequest;
   mirrors: Forwarding['mirrors'] = NONE;
   hash: bigint | undefined = undefined;
+  private hashedBy: readonly HttpHashPolicy[] | undefined = undefined;
 
   /** `original` stays as filters saw it, for their part in the response and for routing again. */
   constructor(
@@ -61,14 +62,21 @@ export class RoutedForwarding implements Forwarding {
     const error = plan.changesRequest ? editRequest(request, plan, cluster) : undefined;
     if (error) return found.explain(error);
     reply.request = request;
-    if (plan.hashPolicies.length > 0) {
-      const setCookie = (cookie: string): void => void (reply.cookies ??= []).push(cookie);
-      this.hash = hashRequest(plan.hashPolicies, request, context.id, setCookie);
-    }
+    if (plan.hashPolicies.length > 0) this.hashBy(plan.hashPolicies);
     if (plan.mirrors.length > 0) {
       this.mirrors = chooseMirrors(request, plan, context.env, found);
     }
     return undefined;
+  }
+
+  hashBy(policies: readonly HttpHashPolicy[]): bigint | undefined {
+    if (policies === this.hashedBy && this.hash !== undefined) return this.hash;
+    const { reply } = this;
+    // Only the cookies that chose the endpoint will lead back to it.
+    reply.cookies = undefined;
+    const setCookie = (cookie: string): void => void (reply.cookies ??= []).push(cookie);
+    this.hashedBy = policies;
+    return (this.hash = hashRequest(policies, this.request, this.context.id, setCookie));
   }
 
   answered(host: Host): void {
@@ -122,6 +130,7 @@ export class RoutedForwarding implements Forwarding {
     if (error) return void reply.fail({ error: found.explain(error), status: 400 });
     this.destination = destination;
     this.request = reply.request = request;
+    if (this.hashedBy || plan.hashPolicies.length > 0) this.hashBy(plan.hashPolicies);
     return found.cluster(cluster);
   }
 }
