@@ -1,4 +1,4 @@
-import { isUsable } from '../resources/endpoints';
+import { isUsable, mapEndpoints } from '../resources/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
 import type { Clock, Timer } from '../util/clock';
 import type { Lookup } from '../util/small-map';
@@ -6,12 +6,14 @@ import type { Host, HostCheck } from './host';
 import type { CallEnded, CallObserver } from './lease';
 import type { OutlierDetector } from './outlier-detector';
 import type { ClusterHealth, HealthService, HealthWatch, Verdict } from './services';
+import type { Connection, Transport } from './transport';
 
 interface Owner {
   readonly clock: Clock;
   readonly cluster: Cluster;
   readonly endpoints: Endpoints;
   readonly hosts: Lookup<string, Host>;
+  readonly transport: Pick<Transport<Connection>, 'ownTls'>;
   keyOf(endpoint: Endpoint, locality: Locality): string;
   verdictsChanged(): void;
 }
@@ -79,7 +81,7 @@ export class CheckedHosts implements CallObserver {
   /** Follows the owner's cluster and endpoints. Its hosts must be laid out afterwards. */
   update(): void {
     const { owner, entries: old, health: oldHealth } = this;
-    const health = (this.health = this.service.join(owner.cluster));
+    const health = (this.health = this.service.join(owner.cluster, owner.transport.ownTls));
     if (this.isUsed) health.used();
     this.moved.clear();
     this.entries = new Map();
@@ -193,14 +195,4 @@ export function withVerdict(
   // The profile `grpc` has no level for degraded endpoints, and would never use one.
   const canDegrade = isUsable(endpoint) && panicThreshold !== undefined;
   return health !== 'DEGRADED' || canDegrade ? { ...endpoint, health } : endpoint;
-}
-
-export function mapEndpoints(
-  endpoints: Endpoints,
-  change: (endpoint: Endpoint) => Endpoint,
-): Endpoints {
-  const priorities = endpoints.priorities.map(localities =>
-    localities.map(locality => ({ ...locality, endpoints: locality.endpoints.map(change) })),
-  );
-  return { ...endpoints, priorities };
 }

@@ -6,6 +6,7 @@ import { listSome, quote } from '../util/text';
 import { WeightedChoice } from '../util/weighted-choice';
 import type { FailFast } from './fail-fast';
 import type { ChangeListener } from './group';
+import type { Host } from './host';
 import type { Lease } from './lease';
 import { type Attempt, Member, type MemberOwner, stopWaiting } from './member';
 import type { Tier } from './tier';
@@ -79,7 +80,8 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
   private pickNow(attempt: Attempt): Lease<C> | XdsError | undefined {
     if (this.stale) this.refresh();
     stopWaiting(attempt);
-    const share = this.spill?.choose(this.owner.env.random);
+    const tried = attempt.skipsPrioritiesOf;
+    const share = (tried && this.untried(tried)) ?? this.spill?.choose(this.owner.env.random);
     const member = share?.member ?? this.member;
     const tier = share?.tier ?? this.tier;
     if (!member) return this.failure;
@@ -97,8 +99,21 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     if (!host || host.state === 'failed') return this.failure ?? member.wait(attempt);
     host.connect();
     return host.state === 'ready' && host.connection
-      ? member.lease(host, host.connection)
+      ? member.lease(host, host.connection, attempt)
       : member.wait(attempt);
+  }
+
+  /** The best usable priority that has none of these hosts. */
+  private untried(tried: readonly Host[]): Share<C> | undefined {
+    for (const member of tried.length > 0 ? this.members : NONE) {
+      for (const tier of member.tiers) {
+        if (tier.groups.some(group => tried.some(host => host.observer === group))) continue;
+        tier.servesRetries = true;
+        tier.refresh();
+        if (tier.holdsCalls) return { member, tier, weight: 1 };
+      }
+    }
+    return undefined;
   }
 
   /** Has an idle policy connect, with no request to lead the way. */
@@ -187,7 +202,8 @@ function chooseShares<C extends Connection>(members: readonly Member<C>[]): Shar
     chosen.push(share);
     // Shares that should add up to 1 may miss it by a rounding.
     if ((left -= share.weight) > 1e-9) continue;
-    if (tier.state !== 'connecting') for (const lower of all.slice(index + 1)) lower.tier.stop();
+    if (tier.state === 'connecting') break;
+    for (const lower of all.slice(index + 1)) if (!lower.tier.servesRetries) lower.tier.stop();
     break;
   }
   if (chosen.length === 0) return all.filter(({ tier }) => tier.state === 'connecting').slice(0, 1);

@@ -1,3 +1,4 @@
+import { isUsable } from '../resources/endpoints';
 import type { Cluster, Endpoints } from '../resources/model/clusters';
 import { messageOf, XdsError } from '../util/errors';
 import { quote } from '../util/text';
@@ -39,6 +40,10 @@ export function describeFailure(
   const listed = endpoints.priorities.flat().flatMap(locality => locality.endpoints);
   if (listed.length === 0) {
     return new XdsError('NO_ENDPOINTS', `${subject} has no endpoints: ${list} lists none`);
+  }
+  if (cluster.policy.zoneAware?.failsOnPanic && listed.some(isUsable)) {
+    const problem = `${subject} is below healthy_panic_threshold, and has fail_traffic_on_panic`;
+    return new XdsError('NO_HEALTHY_ENDPOINTS', problem);
   }
   const marks = [...new Set(listed.map(({ health }) => health))].join(' or ');
   const problem = `${subject} has no healthy endpoints: ${list} marks all ${listed.length} ${marks}`;

@@ -41,7 +41,10 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
   update(cluster: Cluster, endpoints: Endpoints): void {
     const same = (field: keyof Cluster): boolean =>
       isDeepStrictEqual(cluster[field], this.cluster[field]);
-    const samePolicy = same('policy');
+    const samePolicy = same('policy') && same('hashPolicies');
+    const isOutdated =
+      !same('connection') ||
+      (cluster.reconnectsOnHostChange && !listSameHosts(endpoints, this.endpoints));
     const sameHosts =
       endpoints === this.endpoints &&
       same('affinityHealth') &&
@@ -52,6 +55,7 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     this.endpoints = endpoints;
     if (!sameHosts) this.followChecks();
     if (!samePolicy || !sameHosts) this.layOut(samePolicy);
+    if (isOutdated) for (const host of this.hosts.values()) host.disconnect();
   }
 
   /** The host that a session is tied to, if it can still take its calls (gRFC A55, A61). */
@@ -103,18 +107,20 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     const oldGroups = oldTiers.map(({ groups }) => groups);
     this.hosts = new SmallMap();
     this.byAddress = undefined;
-    this.tiers = this.levels().map(({ localities, headroom }, priority) => {
+    this.tiers = this.levels().map(({ localities, headroom, byZone }, priority) => {
       const tier = oldTiers[priority] ?? new Tier<C>(env, listener);
       const kept = new Map(keepPolicies ? tier.groups.map(old => [old.key, old]) : []);
-      const groups = [...shares(localities, cluster)].map(([key, members]) => {
-        const group = kept.get(key) ?? this.createGroup(key);
-        group.fullWeight = members[0]?.weight || 1;
-        group.headroom = (key && members[0]?.headroom) || Infinity;
-        const hosts = members.flatMap(locality => this.adopt(locality, oldHosts));
-        group.setHosts(hosts, localities);
-        return group;
-      });
-      tier.setGroups(groups, headroom);
+      const groups = [...shares(localities, byZone ?? cluster.policy.byLocality)].map(
+        ([key, members]) => {
+          const group = kept.get(key) ?? this.createGroup(key);
+          group.fullWeight = members[0]?.weight || 1;
+          group.headroom = (key && members[0]?.headroom) || Infinity;
+          const hosts = members.flatMap(locality => this.adopt(locality, oldHosts));
+          group.setHosts(hosts, localities);
+          return group;
+        },
+      );
+      tier.setGroups(groups, headroom, this.endpoints.weighsHealth);
       return tier;
     });
     for (const { key, endpoint, locality } of this.checks?.failing() ?? NONE) {
@@ -129,13 +135,12 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
   }
 
   private levels(): readonly Level[] {
-    const { panicThreshold } = this.cluster;
     const endpoints = this.checks?.judged() ?? this.endpoints;
-    if (panicThreshold === undefined) {
+    if (this.cluster.panicThreshold === undefined) {
       return endpoints.priorities.map(localities => ({ localities, headroom: Infinity }));
     }
     const { planLevels } = require('./levels') as typeof import('./levels');
-    return planLevels(endpoints, panicThreshold);
+    return planLevels(endpoints, this.cluster);
   }
 
   /**
@@ -161,9 +166,16 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     const host = oldHosts.get(key) ?? new Host(endpoint, locality, this);
     oldHosts.delete(key);
     this.hosts.set(key, host);
+    const keepalive = host.endpoint.http2Keepalive;
     host.endpoint = endpoint;
     host.locality = locality;
     host.observer = this;
+    if (
+      keepalive !== endpoint.http2Keepalive &&
+      !isDeepStrictEqual(keepalive, endpoint.http2Keepalive)
+    ) {
+      host.disconnect();
+    }
     const { check } = host;
     host.check = this.checks?.of(key);
     if (host.check !== check) host.publish();
@@ -171,8 +183,13 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
   }
 
   private createGroup(key: string): Group<C> {
-    const { env, listener } = this;
-    const policy = createPolicy(this.cluster.policy, { ...env, changed: () => listener.changed() });
+    const { env, listener, cluster } = this;
+    const changed = (): void => listener.changed();
+    const policy = createPolicy(cluster.policy, {
+      ...env,
+      hashPolicies: cluster.hashPolicies,
+      changed,
+    });
     return new Group<C>(key, policy, listener);
   }
 
@@ -191,16 +208,22 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
 /** The localities of a priority, by the group that they share: their own, or one for all. */
 function shares<L extends Locality>(
   localities: readonly L[],
-  { policy }: Cluster,
+  byLocality: boolean,
 ): Map<string, L[]> {
   const byKey = new Map<string, L[]>();
-  for (const locality of policy.byLocality ? localities : NONE) {
+  for (const locality of byLocality ? localities : NONE) {
     if (locality.weight === 0) continue;
     // The empty key is for a group of all.
     const key = localityKey(locality) || 'unnamed';
     if (!byKey.get(key)?.push(locality)) byKey.set(key, [locality]);
   }
   return byKey.size > 0 ? byKey : byKey.set('', [...localities]);
+}
+
+function listSameHosts(a: Endpoints, b: Endpoints): boolean {
+  const keysOf = ({ priorities }: Endpoints): Set<string> =>
+    new Set(priorities.flat().flatMap(({ endpoints }) => endpoints.map(keyOf)));
+  return a === b || isDeepStrictEqual(keysOf(a), keysOf(b));
 }
 
 /** An endpoint is its set of addresses, in whatever order (gRFC A61). */

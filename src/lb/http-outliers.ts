@@ -22,6 +22,18 @@ const REASONS: Record<Kind, EjectionReason> = {
   localFailures: 'consecutive_local_origin_failure',
 };
 
+const GRPC_CANCELLED = 1;
+/** The gRPC codes that Envoy counts as a 5xx, and which. */
+const GRPC_SERVER_ERRORS = new Map([
+  [2, 500], // UNKNOWN
+  [4, 504], // DEADLINE_EXCEEDED
+  [12, 501], // UNIMPLEMENTED
+  [13, 500], // INTERNAL
+  [14, 503], // UNAVAILABLE
+  [15, 500], // DATA_LOSS
+]);
+const IN_PANIC = 'its priority is below healthy_panic_threshold, with fail_traffic_on_panic';
+
 /** Outlier detection as Envoy does it, which also ejects a host at once for failures in a row. */
 export class HttpOutlierDetector extends OutlierDetector {
   private readonly streaks = new WeakMap<Host, Streaks>();
@@ -44,7 +56,8 @@ export class HttpOutlierDetector extends OutlierDetector {
     let streaks = this.streaks.get(host);
     if (!streaks) {
       const ended: CallEnded = (_, __, outcome) => {
-        if (outcome !== undefined && !this.closed) this.record(host, created, outcome);
+        if (outcome !== undefined && outcome !== GRPC_CANCELLED && !this.closed)
+          this.record(host, created, outcome);
       };
       const created = { serverErrors: 0, gatewayFailures: 0, localFailures: 0, ended };
       this.streaks.set(host, (streaks = created));
@@ -63,7 +76,7 @@ export class HttpOutlierDetector extends OutlierDetector {
     return (100 * (ejected + 1)) / total <= maxEjectionPercent;
   }
 
-  /** A priority in panic has too few hosts left, with nowhere to spill, and so uses them all. */
+  /** A priority in panic has too few hosts left, with nowhere to spill, and uses all or none. */
   protected override apply(hosts: readonly Host[]): void {
     const { cluster, endpoints, tiers } = this.watched;
     const levels = tiers.map(({ groups }) => {
@@ -76,9 +89,12 @@ export class HttpOutlierDetector extends OutlierDetector {
     const panicking = levels.filter(
       ({ share }) => isShort && share < (cluster.panicThreshold ?? 0),
     );
-    const spared = new Set(panicking.flatMap(({ members }) => members));
-    for (const host of spared) if (host.ejected) host.setEjected(false);
-    super.apply(hosts.filter(host => !spared.has(host)));
+    const inPanic = new Set(panicking.flatMap(({ members }) => members));
+    const fails = cluster.policy.zoneAware?.failsOnPanic ?? false;
+    for (const host of inPanic) {
+      if (host.ejected !== fails) host.setEjected(fails, fails ? IN_PANIC : undefined);
+    }
+    super.apply(hosts.filter(host => !inPanic.has(host)));
   }
 
   private record(host: Host, streaks: Streaks, outcome: Outcome): void {
@@ -93,11 +109,12 @@ export class HttpOutlierDetector extends OutlierDetector {
       if (rule.enforcing > 0) this.eject(host, streaks, rule, REASONS[kind]);
     };
     const isLocal = outcome === 'local_failure';
-    if (rules.localFailures) {
-      step('localFailures', rules.localFailures, isLocal);
+    if (rules.localOrigin) {
+      tally.local[isLocal ? 'failures' : 'successes']++;
+      step('localFailures', rules.localOrigin.failures, isLocal);
       if (isLocal) return;
     }
-    const status = isLocal ? 503 : outcome;
+    const status = isLocal ? 503 : (GRPC_SERVER_ERRORS.get(outcome) ?? outcome);
     const failed = status >= 500 && status < 600;
     if (failed) tally.failures++;
     else tally.successes++;

@@ -10,6 +10,7 @@ import { HostSet } from './host-set';
 import { type CallObserver, Lease } from './lease';
 import type { OutlierDetector } from './outlier-detector';
 import type { PickRequest } from './policy';
+import { retryLimit } from './retries';
 import type { ClusterServices, ClusterShare, ClusterUser, EjectionReason } from './services';
 import type { Tier } from './tier';
 import type { Connection, Transport } from './transport';
@@ -20,6 +21,10 @@ export interface Attempt extends PickRequest {
   admitted: boolean;
   /** The addresses of the endpoint that its session is tied to. */
   readonly affinity: readonly string[] | undefined;
+  /** Set for a gRPC call's retry, which is counted here. HTTP's are counted before they are made. */
+  readonly isRetry?: boolean;
+  /** It goes to a priority that has none of these hosts, if one is usable. */
+  readonly skipsPrioritiesOf?: readonly Host[] | undefined;
   /** Set while it is counted as waiting for a connection. */
   waitingIn?: { pending: number } | undefined;
 }
@@ -89,7 +94,13 @@ export class Member<C extends Connection> implements ClusterUser {
     if (dropped) return dropped;
     attempt.admitted = true;
     this.set.checks?.used();
-    if (this.share.requests.active < cluster.maxRequests) return undefined;
+    const { requests } = this.share;
+    const retries = attempt.isRetry ? retryLimit(cluster, requests) : undefined;
+    if (retries !== undefined && requests.retries >= retries) {
+      const field = cluster.http?.retryBudget ? 'retry_budget' : 'max_retries';
+      return this.overflow('being retried', field, retries);
+    }
+    if (requests.active < cluster.maxRequests) return undefined;
     return this.overflow('in flight', 'max_requests', cluster.maxRequests);
   }
 
@@ -110,8 +121,13 @@ export class Member<C extends Connection> implements ClusterUser {
     return host;
   }
 
-  lease(host: Host<C>, connection: C): Lease<C> {
-    const lease = new Lease(host, connection, this.share.requests, this.observers);
+  lease(host: Host<C>, connection: C, { isRetry }: Attempt): Lease<C> {
+    const { requests } = this.share;
+    const lease = new Lease(host, connection, requests, this.observers);
+    if (isRetry) {
+      requests.retries++;
+      lease.onRelease = () => requests.retries--;
+    }
     if (host.observer instanceof Group) lease.watcher = host.observer.policy.leased?.(host);
     return lease;
   }
@@ -150,16 +166,17 @@ export class Member<C extends Connection> implements ClusterUser {
   private observe({ outlierDetection: config }: Cluster): void {
     const { env, services } = this.owner;
     const ejected = (reason: EjectionReason): void => services.monitor?.ejected(this.name, reason);
-    if (!config) {
+    if (!config || Boolean(config.http) !== Boolean(this.detector?.config.http)) {
       this.detector?.close();
       this.detector = undefined;
-    } else if (this.detector) {
+    }
+    if (config && this.detector) {
       this.detector.configure(config);
-    } else if (config.http) {
+    } else if (config?.http) {
       const { HttpOutlierDetector } =
         require('./http-outliers') as typeof import('./http-outliers');
       this.detector = new HttpOutlierDetector(config, this.set, env, ejected);
-    } else {
+    } else if (config) {
       const { OutlierDetector } =
         require('./outlier-detector') as typeof import('./outlier-detector');
       this.detector = new OutlierDetector(config, () => this.hosts(), env, ejected);

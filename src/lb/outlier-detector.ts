@@ -1,16 +1,22 @@
-import type { EjectionRule, OutlierDetection } from '../resources/model/clusters';
+import type { EjectionRule, OutlierDetection, RateRules } from '../resources/model/clusters';
 import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import type { Host } from './host';
 import type { CallEnded, CallObserver } from './lease';
 import type { EjectionReason } from './services';
 
-interface Tally {
+interface Counts {
   successes: number;
   failures: number;
+}
+
+interface Tally extends Counts {
+  /** Of failed connections, resets and timeouts, where those are counted apart. */
+  readonly local: Counts;
   /** Grows with each ejection and shrinks with each clean interval. It scales the ejection time. */
   multiplier: number;
   ejected: boolean;
+  /** With its jitter added. */
   ejectedAt: number;
   readonly count: CallEnded;
 }
@@ -24,7 +30,7 @@ export class OutlierDetector implements CallObserver {
   private timer: Timer | undefined;
 
   constructor(
-    protected config: OutlierDetection,
+    public config: OutlierDetection,
     protected readonly hosts: () => Iterable<Host>,
     protected readonly env: Environment,
     private readonly onEjected: (reason: EjectionReason) => void,
@@ -59,7 +65,7 @@ export class OutlierDetector implements CallObserver {
     const tally = this.tallies.get(host);
     if (!tally?.ejected) return;
     tally.ejected = false;
-    tally.successes = tally.failures = 0;
+    clear(tally);
     this.apply([...this.hosts()]);
   }
 
@@ -91,7 +97,8 @@ export class OutlierDetector implements CallObserver {
       if (tally.ejected || !this.hasRoom(ejected, hosts.length)) return;
       if (this.env.random() >= enforcing) return;
       tally.ejected = true;
-      tally.ejectedAt = now;
+      const { jitterMs } = this.config;
+      tally.ejectedAt = now + (jitterMs && jitterMs * this.env.random());
       tally.multiplier++;
       ejected++;
       this.onEjected(reason);
@@ -99,28 +106,32 @@ export class OutlierDetector implements CallObserver {
   }
 
   private sweep(): void {
-    const { baseEjectionMs, maxEjectionMs, successRate, failurePercentage } = this.config;
+    const { baseEjectionMs, maxEjectionMs, http } = this.config;
     const now = this.intervalStart;
     const hosts = [...this.hosts()];
     const eject = this.ejector(hosts, now);
-
-    const rates = this.successRates(hosts, successRate);
-    const mean = average([...rates.values()]);
-    const deviation = Math.sqrt(average([...rates.values()].map(rate => (rate - mean) ** 2)));
-    // Rounding must not put equal hosts below their own mean.
-    const floor = mean - deviation * successRate.stdevFactor - 1e-9;
-    for (const [host, rate] of rates) if (rate < floor) eject(host, successRate, 'success_rate');
-
-    for (const host of this.successRates(hosts, failurePercentage).keys()) {
-      const { successes, failures } = this.tallyOf(host);
-      if (100 * failures > failurePercentage.threshold * (successes + failures)) {
-        eject(host, failurePercentage, 'failure_percentage');
+    const judge = (
+      rules: RateRules,
+      counts: Map<Host, Counts>,
+      origin: '' | '_local_origin',
+    ): void => {
+      const { successRate, failurePercentage } = rules;
+      for (const host of belowMean(counts, successRate))
+        eject(host, successRate, `success_rate${origin}`);
+      for (const [host, { successes, failures }] of busyEnough(counts, failurePercentage)) {
+        if (100 * failures < failurePercentage.threshold * (successes + failures)) continue;
+        eject(host, failurePercentage, `failure_percentage${origin}`);
       }
+    };
+    judge(this.config, new Map(hosts.map(host => [host, this.tallyOf(host)])), '');
+    if (http?.localOrigin) {
+      const counts = new Map(hosts.map(host => [host, this.tallyOf(host).local]));
+      judge(http.localOrigin, counts, '_local_origin');
     }
 
     for (const host of hosts) {
       const tally = this.tallyOf(host);
-      tally.successes = tally.failures = 0;
+      clear(tally);
       const ms = Math.min(
         baseEjectionMs * tally.multiplier,
         Math.max(baseEjectionMs, maxEjectionMs),
@@ -131,18 +142,6 @@ export class OutlierDetector implements CallObserver {
     this.apply(hosts);
   }
 
-  /** Of the hosts with enough calls to judge. Empty if there are too few of those. */
-  private successRates(hosts: readonly Host[], rule: EjectionRule): Map<Host, number> {
-    const rates = new Map<Host, number>();
-    for (const host of rule.enforcing > 0 ? hosts : []) {
-      const { successes, failures } = this.tallyOf(host);
-      const calls = successes + failures;
-      if (calls > 0 && calls >= rule.requestVolume) rates.set(host, successes / calls);
-    }
-    if (rates.size < rule.minimumHosts) rates.clear();
-    return rates;
-  }
-
   protected tallyOf(host: Host): Tally {
     const known = this.tallies.get(host);
     if (known) return known;
@@ -150,6 +149,7 @@ export class OutlierDetector implements CallObserver {
     const tally: Tally = {
       successes: 0,
       failures: 0,
+      local: { successes: 0, failures: 0 },
       multiplier: 0,
       ejected: false,
       ejectedAt: 0,
@@ -158,6 +158,29 @@ export class OutlierDetector implements CallObserver {
     this.tallies.set(host, tally);
     return tally;
   }
+}
+
+function clear(tally: Tally): void {
+  tally.successes = tally.failures = tally.local.successes = tally.local.failures = 0;
+}
+
+/** The hosts with enough calls to judge. Empty if there are too few of those. */
+function busyEnough(counts: Map<Host, Counts>, rule: EjectionRule): [Host, Counts][] {
+  const least = Math.max(rule.requestVolume, 1);
+  const busy = [...counts].filter(([, { successes, failures }]) => successes + failures >= least);
+  return rule.enforcing > 0 && busy.length >= rule.minimumHosts ? busy : [];
+}
+
+function belowMean(counts: Map<Host, Counts>, rule: RateRules['successRate']): Host[] {
+  const rates = busyEnough(counts, rule).map(([host, { successes, failures }]) => ({
+    host,
+    rate: successes / (successes + failures),
+  }));
+  const mean = average(rates.map(({ rate }) => rate));
+  const deviation = Math.sqrt(average(rates.map(({ rate }) => (rate - mean) ** 2)));
+  // Rounding must not put equal hosts below their own mean.
+  const floor = mean - deviation * rule.stdevFactor - 1e-9;
+  return rates.filter(({ rate }) => rate < floor).map(({ host }) => host);
 }
 
 function average(values: readonly number[]): number {

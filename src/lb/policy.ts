@@ -1,4 +1,6 @@
+import type { LocalityChoice } from '../resources/lb-policy';
 import type { Locality } from '../resources/model/clusters';
+import type { HttpHashPolicy } from '../resources/model/http';
 import type { HashPolicy } from '../resources/model/routes';
 import type { Validation } from '../resources/validation';
 import type { Environment } from '../util/environment';
@@ -18,6 +20,10 @@ export interface PickRequest {
   readonly channelId: number;
   /** Where a policy keeps the hash, which must not change between picks. */
   hash: bigint | undefined;
+  /** The policies that `hash` comes from, if they are not its route's. */
+  hashedBy?: readonly HttpHashPolicy[];
+  /** An HTTP request's hash by other policies than its route's. It is the same on every call. */
+  hashBy?(policies: readonly HttpHashPolicy[]): bigint | undefined;
 }
 
 /** Chooses among the hosts of one locality, or of one priority. Only `pick` is required. */
@@ -52,6 +58,8 @@ export interface Policy extends Partial<CallObserver> {
 }
 
 export interface PolicyContext extends Environment {
+  /** The cluster's own, which take the place of a route's. */
+  readonly hashPolicies: readonly HttpHashPolicy[] | undefined;
   /** Has the policy's state read again, and waiting requests picked again. */
   changed(): void;
 }
@@ -63,6 +71,6 @@ export interface PolicyType<Settings = unknown> {
   /** Reads a cluster whose `lb_policy` is this policy's name in capitals. */
   parseFields?(cluster: wire.Cluster, check: Validation): Settings;
   /** Whether the settings ask for a locality to be chosen first, as `wrr_locality` does. */
-  byLocality?(settings: Settings): boolean;
+  localities?(settings: Settings): LocalityChoice;
   create(settings: Settings, context: PolicyContext): Policy;
 }

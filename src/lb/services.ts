@@ -1,5 +1,6 @@
 // What a cluster's balancers share, across all the channels of one client.
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
+import type { OwnTls } from '../resources/model/health-checks';
 import type { Host } from './host';
 import type { CallObserver } from './lease';
 
@@ -15,7 +16,7 @@ export interface ClusterServices {
 /** Runs active health checks, once for an endpoint however many watch it. */
 export interface HealthService {
   /** For a cluster that has checks. Must be closed. */
-  join(cluster: Cluster): ClusterHealth;
+  join(cluster: Cluster, ownTls?: OwnTls): ClusterHealth;
 }
 
 export interface ClusterHealth {
@@ -50,6 +51,8 @@ export interface ClusterUser {
 export type EjectionReason =
   | 'success_rate'
   | 'failure_percentage'
+  | 'success_rate_local_origin'
+  | 'failure_percentage_local_origin'
   | 'consecutive_5xx'
   | 'consecutive_gateway_failure'
   | 'consecutive_local_origin_failure';

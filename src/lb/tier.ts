@@ -1,3 +1,4 @@
+import { totalWeight } from '../resources/endpoints';
 import { NONE } from '../resources/validation';
 import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
@@ -10,15 +11,20 @@ import type { Connection, ConnectionState } from './transport';
 const FAILOVER_MS = 10_000;
 const BEST_FIRST = ['ready', 'connecting', 'idle'] as const;
 
+const isUp = ({ state }: Host): boolean => state !== 'failed';
+
 /**
  * One priority: its localities, and the timer that limits how long calls wait for it (gRFC A56).
  */
 export class Tier<C extends Connection> {
   groups: readonly Group<C>[] = NONE;
   state: ConnectionState = 'idle';
+  /** Set once a retry has needed it. It then stays connected while better ones carry all else. */
+  servesRetries = false;
   /** Whether it has had its chance to connect since it was last usable. */
   private givenUp = false;
   private headroom = Infinity;
+  private weighsHealth = false;
   private failover: Timer | undefined;
   private choice: WeightedChoice<Group<C>> | undefined;
   /** Whether any of its hosts may have a connection. */
@@ -39,13 +45,14 @@ export class Tier<C extends Connection> {
     let up = 0;
     let hosts = 0;
     for (const group of this.groups) {
-      up += group.up;
-      hosts += group.hosts.length;
+      up += this.weighsHealth ? totalWeight(group.hosts.filter(isUp)) : group.up;
+      hosts += this.weighsHealth ? totalWeight(group.hosts) : group.hosts.length;
     }
     return capacity(this.headroom, up, hosts);
   }
 
-  setGroups(groups: readonly Group<C>[], headroom: number): void {
+  setGroups(groups: readonly Group<C>[], headroom: number, weighsHealth = false): void {
+    this.weighsHealth = weighsHealth;
     this.headroom = headroom;
     this.groups = groups;
     this.live = true;

@@ -1,5 +1,6 @@
 // All that the engine knows of gRPC or HTTP.
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
+import type { OwnTls } from '../resources/model/health-checks';
 import type { Environment } from '../util/environment';
 import type { XdsError } from '../util/errors';
 import type { LoadReport } from './load-report';
@@ -33,5 +34,7 @@ export interface ConnectionListener {
 }
 
 export interface Transport<C extends Connection> {
+  /** The TLS that its connections get where the cluster asks for none, which probes must use too. */
+  readonly ownTls?: OwnTls | undefined;
   open(endpoint: Endpoint, cluster: Cluster, listener: ConnectionListener, locality: Locality): C;
 }

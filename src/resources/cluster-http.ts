@@ -4,11 +4,13 @@ import { quote } from '../util/text';
 import * as wire from '../wire/config';
 import { envoy } from '../wire/generated/upstream-http';
 import { typeNameOf } from '../wire/scalars';
+import { validateOwnHashPolicies } from './lb-policy';
 import type {
   Cluster,
   ClusterHttp,
   HttpEjection,
   HttpProtocol,
+  LocalOriginRules,
   OutlierDetection,
   StreakRule,
 } from './model/clusters';
@@ -19,6 +21,7 @@ import {
   validateHttp2Keepalive,
   validateHttpLimits,
 } from './protocol-options';
+import { TYPED_STRUCTS, wrongType } from './type-url';
 import { FieldError, type Validation } from './validation';
 
 type Options = envoy.extensions.upstreams.http.v3.HttpProtocolOptions;
@@ -34,12 +37,10 @@ interface Shared {
 /** A cluster's protocol options, from whichever of their two places holds them. */
 interface ProtocolOptions {
   readonly version: HttpProtocol['version'];
-  readonly followsDownstream: boolean;
   readonly http1: wire.Cluster['httpProtocolOptions'];
   readonly http2: wire.Cluster['http2ProtocolOptions'];
   readonly common: wire.Cluster['commonHttpProtocolOptions'];
-  readonly upstream: wire.Cluster['upstreamHttpProtocolOptions'];
-  /** What precedes the names of `common` and `upstream` in a field's path. */
+  /** What precedes the name of `common` in a field's path. */
   readonly path: string;
   /** What precedes the names of `http1` and `http2`. */
   readonly versionPath: string;
@@ -47,6 +48,7 @@ interface ProtocolOptions {
 
 const { USE_DOWNSTREAM_PROTOCOL } = wire.cluster.Cluster.ClusterProtocolSelection;
 export const HTTP_OPTIONS = 'envoy.extensions.upstreams.http.v3.HttpProtocolOptions';
+const CODEC_FILTER = 'envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec';
 const EXTENSIONS = 'typed_extension_protocol_options';
 const HTTP3 = `${EXTENSIONS}.explicit_http_config.http3_protocol_options`;
 
@@ -58,8 +60,11 @@ export function validateClusterSettings(
   message: wire.Cluster,
   shared: Shared,
   check: Validation,
-): Pick<Cluster, 'connection' | 'http'> {
-  const options = protocolOptionsOf(message, check);
+): Pick<Cluster, 'connection' | 'http' | 'hashPolicies'> {
+  const extension = extensionOf(message, check);
+  const hashPolicies =
+    extension && check.within(EXTENSIONS, () => validateRequestPolicies(extension, shared, check));
+  const options = protocolOptionsOf(message, extension, check);
   const connection = validateConnection(message, options, check);
   let http: ClusterHttp;
   try {
@@ -69,31 +74,64 @@ export function validateClusterSettings(
     if (check.context.profile === 'envoy' || !(error instanceof FieldError)) throw error;
     http = { problem: error.message };
   }
-  return connection ? { connection, http } : { http };
+  return { http, ...(connection && { connection }), ...(hashPolicies && { hashPolicies }) };
+}
+
+/** The other extensions are for protocols that are not HTTP. */
+function extensionOf(message: wire.Cluster, check: Validation): Options | undefined {
+  let options: Options | undefined;
+  for (const [key, any] of Object.entries(message.typedExtensionProtocolOptions)) {
+    const type = typeNameOf(any.type_url);
+    if (type === HTTP_OPTIONS) {
+      if (options) check.reject(EXTENSIONS, 'has HttpProtocolOptions twice');
+      options = check.within(EXTENSIONS, () => decodeHttpOptions(any.value, check));
+    } else if (key === HTTP_OPTIONS || TYPED_STRUCTS.includes(type)) {
+      check.lacks(EXTENSIONS, wrongType(any.type_url, 'which may hide HttpProtocolOptions'));
+    } else {
+      check.skip(EXTENSIONS);
+    }
+  }
+  return options;
+}
+
+/** Of what a cluster may lay over its requests' routes, we have only the hash policies. */
+function validateRequestPolicies(
+  options: Options,
+  { ejection }: Shared,
+  check: Validation,
+): Cluster['hashPolicies'] {
+  check.each('http_filters', options.httpFilters, ({ name, typedConfig, isOptional, disabled }) => {
+    if (typeNameOf(typedConfig?.type_url ?? '') === CODEC_FILTER) return;
+    if (isOptional || disabled) check.skip('');
+    else check.lacks('', `is ${quote(name)}, but a cluster's own filters are not supported`);
+  });
+  const onRoutes = 'is supported only on a route';
+  if (options.retryPolicy) check.lacks('retry_policy', onRoutes);
+  if (options.requestMirrorPolicies.length > 0) check.lacks('request_mirror_policies', onRoutes);
+  if (options.outlierDetection && ejection) check.lacks('outlier_detection.error_matcher');
+  return validateOwnHashPolicies(options.hashPolicy, check);
 }
 
 /** The extension takes the place of the cluster's own fields, which are deprecated. */
-function protocolOptionsOf(message: wire.Cluster, check: Validation): ProtocolOptions {
-  let options: Options | undefined;
-  for (const any of Object.values(message.typedExtensionProtocolOptions)) {
-    if (options || typeNameOf(any.type_url) !== HTTP_OPTIONS) check.skip(EXTENSIONS);
-    else options = check.within(EXTENSIONS, () => decodeHttpOptions(any.value, check));
-  }
+function protocolOptionsOf(
+  message: wire.Cluster,
+  options: Options | undefined,
+  check: Validation,
+): ProtocolOptions {
   const own = {
     http1: message.httpProtocolOptions,
     http2: message.http2ProtocolOptions,
     common: message.commonHttpProtocolOptions,
-    upstream: message.upstreamHttpProtocolOptions,
   };
   if (!options) {
+    // A request reaches us as HTTP/1.1, so that is what following it comes to.
     const followsDownstream = message.protocolSelection === USE_DOWNSTREAM_PROTOCOL;
     const version = own.http2 && !followsDownstream ? 'http2' : 'http1';
-    return { ...own, version, followsDownstream, path: '', versionPath: '' };
+    return { ...own, version, path: '', versionPath: '' };
   }
   if (own.http1) check.skip('http_protocol_options');
   if (own.http2) check.skip('http2_protocol_options');
   if (own.common) check.skip('common_http_protocol_options');
-  if (own.upstream) check.skip('upstream_http_protocol_options');
   const { explicitHttpConfig: explicit, autoConfig: auto } = options;
   const versions = explicit ?? auto ?? options.useDownstreamProtocolConfig;
   const choice = explicit
@@ -105,9 +143,7 @@ function protocolOptionsOf(message: wire.Cluster, check: Validation): ProtocolOp
     http1: versions?.httpProtocolOptions,
     http2: versions?.http2ProtocolOptions,
     common: options.commonHttpProtocolOptions,
-    upstream: options.upstreamHttpProtocolOptions,
     version: explicit?.http2ProtocolOptions ? 'http2' : auto && !explicit ? 'auto' : 'http1',
-    followsDownstream: Boolean(versions && !explicit && !auto),
     path: `${EXTENSIONS}.`,
     versionPath: `${EXTENSIONS}.${choice}.`,
   };
@@ -115,7 +151,7 @@ function protocolOptionsOf(message: wire.Cluster, check: Validation): ProtocolOp
 
 function validateConnection(
   message: wire.Cluster,
-  { http2, common, upstream, path, versionPath }: ProtocolOptions,
+  { http2, common, path, versionPath }: ProtocolOptions,
   check: Validation,
 ): ConnectionSettings | undefined {
   const { upstreamBindConfig: bind } = message;
@@ -124,15 +160,12 @@ function validateConnection(
     http2Keepalive: validateHttp2Keepalive(keepalive, http2?.connectionKeepalive, check),
     tcpKeepalive: tcpKeepaliveOf(message.upstreamConnectionOptions?.tcpKeepalive),
     ...validateHttpLimits(`${path}common_http_protocol_options`, common, check),
-    autoSni: upstream?.autoSni
-      ? { header: upstream.overrideAutoSniHeader.toLowerCase() || undefined }
-      : undefined,
     sourceAddresses: bind ? validateSourceAddresses(bind, check) : undefined,
   };
   return Object.values(settings).some(Boolean) ? settings : undefined;
 }
 
-function validateSourceAddresses(
+export function validateSourceAddresses(
   bind: NonNullable<wire.Cluster['upstreamBindConfig']>,
   check: Validation,
 ): ConnectionSettings['sourceAddresses'] {
@@ -159,21 +192,25 @@ function validateHttp(
   const perHost = message.circuitBreakers?.perHostThresholds.find(
     ({ priority }) => priority === wire.core.RoutingPriority.DEFAULT,
   );
+  const protocol = validateProtocol(message, options, check);
+  const lacksCase = protocol.http1?.headerCase === 'preserve' && protocol.version !== 'http2';
+  const formatter = `${options.versionPath}http_protocol_options.header_key_format.stateful_formatter`;
   return {
-    protocol: validateProtocol(message, options, check),
+    ...(lacksCase && { problem: `${formatter} is not supported; the case of names is not kept` }),
+    protocol,
     maxConnections: limits?.maxConnections?.value,
     maxConnectionsPerHost: perHost?.maxConnections?.value,
     maxPendingRequests: limits?.maxPendingRequests?.value,
     maxRetries: limits?.maxRetries?.value,
     retryBudget: limits?.retryBudget ? validateBudget(limits.retryBudget, check) : undefined,
     outlierDetection:
-      ejection && outliers ? { ...ejection, http: validateStreaks(outliers, check) } : undefined,
+      ejection && outliers ? validateEnvoyEjection(outliers, ejection, check) : ejection,
   };
 }
 
 function validateProtocol(
   message: wire.Cluster,
-  { version, followsDownstream, http1, http2, common, path, versionPath }: ProtocolOptions,
+  { version, http1, http2, common, path, versionPath }: ProtocolOptions,
   check: Validation,
 ): HttpProtocol {
   if (check.skipped.includes(HTTP3))
@@ -185,10 +222,12 @@ function validateProtocol(
     const streams = `${versionPath}http2_protocol_options.max_concurrent_streams`;
     check.reject(streams, 'is 0, but must be at least 1');
   }
+  // A response that has both is refused whatever this says.
+  if (http1?.allowChunkedLength)
+    check.skip(`${versionPath}http_protocol_options.allow_chunked_length`);
   const perConnection = common?.maxRequestsPerConnection ?? message.maxRequestsPerConnection;
   return {
     version,
-    followsDownstream,
     http1: validateHttp1Options(`${versionPath}http_protocol_options`, http1, check),
     idleTimeoutMs: check.duration(`${field}.idle_timeout`, common?.idleTimeout),
     maxRequestsPerConnection: perConnection?.value || undefined,
@@ -200,37 +239,58 @@ function validateBudget(
   { budgetPercent, minRetryConcurrency }: NonNullable<Thresholds['retryBudget']>,
   check: Validation,
 ): ClusterHttp['retryBudget'] {
-  const percent = budgetPercent?.value ?? 20;
-  if (!(percent >= 0 && percent <= 100)) {
-    const field = 'circuit_breakers.thresholds.retry_budget.budget_percent';
-    check.reject(field, `is ${percent}, not from 0 to 100`);
-  }
-  return { share: percent / 100, minimum: minRetryConcurrency?.value ?? 3 };
+  const field = 'circuit_breakers.thresholds.retry_budget.budget_percent';
+  return {
+    share: check.percent(field, budgetPercent?.value ?? 20),
+    minimum: minRetryConcurrency?.value ?? 3,
+  };
 }
 
-function validateStreaks(message: wire.OutlierDetection, check: Validation): HttpEjection {
-  const rule = (name: string, length: Count, enforcing: Count, fallback: number): StreakRule => {
+function validateEnvoyEjection(
+  message: wire.OutlierDetection,
+  ejection: OutlierDetection,
+  check: Validation,
+): OutlierDetection {
+  const chance = (name: string, enforcing: Count, fallback: number): number => {
     const percent = enforcing?.value ?? fallback;
-    if (percent > 100) {
-      check.reject(`outlier_detection.enforcing_consecutive_${name}`, `is ${percent}, above 100`);
-    }
-    return { length: length?.value ?? 5, enforcing: percent / 100 };
+    if (percent > 100)
+      check.reject(`outlier_detection.enforcing_${name}`, `is ${percent}, above 100`);
+    return percent / 100;
   };
-  const localFailures = rule(
-    'local_origin_failure',
-    message.consecutiveLocalOriginFailure,
-    message.enforcingConsecutiveLocalOriginFailure,
-    100,
-  );
-  return {
-    serverErrors: rule('5xx', message.consecutive_5xx, message.enforcingConsecutive_5xx, 100),
-    gatewayFailures: rule(
+  const streak = (name: string, length: Count, enforcing: Count, fallback: number): StreakRule => ({
+    length: length?.value ?? 5,
+    enforcing: chance(`consecutive_${name}`, enforcing, fallback),
+  });
+  const localOrigin: LocalOriginRules = {
+    failures: streak(
+      'local_origin_failure',
+      message.consecutiveLocalOriginFailure,
+      message.enforcingConsecutiveLocalOriginFailure,
+      100,
+    ),
+    successRate: {
+      ...ejection.successRate,
+      enforcing: chance('local_origin_success_rate', message.enforcingLocalOriginSuccessRate, 100),
+    },
+    failurePercentage: {
+      ...ejection.failurePercentage,
+      enforcing: chance(
+        'failure_percentage_local_origin',
+        message.enforcingFailurePercentageLocalOrigin,
+        0,
+      ),
+    },
+  };
+  const http: HttpEjection = {
+    serverErrors: streak('5xx', message.consecutive_5xx, message.enforcingConsecutive_5xx, 100),
+    gatewayFailures: streak(
       'gateway_failure',
       message.consecutiveGatewayFailure,
       message.enforcingConsecutiveGatewayFailure,
       0,
     ),
-    localFailures: message.splitExternalLocalOriginErrors ? localFailures : undefined,
+    localOrigin: message.splitExternalLocalOriginErrors ? localOrigin : undefined,
     alwaysEjectOne: message.alwaysEjectOneHost?.value ?? false,
   };
+  return { ...ejection, http };
 }

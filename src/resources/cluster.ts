@@ -1,4 +1,5 @@
 import * as wire from '../wire/config';
+import { typeNameOf } from '../wire/scalars';
 import { validateDiscovery } from './discovery';
 import { envoyOnly, healthOf } from './endpoints';
 import { validatePolicy } from './lb-policy';
@@ -9,12 +10,17 @@ import type {
   LoadReporting,
   PolicyConfig,
 } from './model/clusters';
+import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
 const GRPC_CONNECT_TIMEOUT_MS = 20_000;
 const ENVOY_CONNECT_TIMEOUT_MS = 5_000;
 const MAX_REQUESTS = 1024;
 const PANIC_PERCENT = 50;
+const HTTP_POOLS = [
+  'envoy.extensions.upstreams.http.generic.v3.GenericConnectionPoolProto',
+  'envoy.extensions.upstreams.http.http.v3.HttpConnectionPoolProto',
+];
 const AFFINITY_HEALTH: readonly Health[] = ['UNKNOWN', 'HEALTHY'];
 /** An aggregate's members each use their own policy (gRFC A75). */
 const CLUSTER_PROVIDED: PolicyConfig = {
@@ -38,19 +44,23 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
   const limits = message.circuitBreakers?.thresholds.find(
     ({ priority }) => priority === wire.core.RoutingPriority.DEFAULT,
   );
-  const ejection = validateEjection(message, check);
-  const settings = hasSettings(message)
-    ? (require('./cluster-http') as typeof import('./cluster-http')).validateClusterSettings(
-        message,
-        { limits, ejection },
-        check,
-      )
-    : undefined;
+  const policy = discovery.kind === 'aggregate' ? CLUSTER_PROVIDED : validatePolicy(message, check);
+  const ejection = policy.outlierDetection ?? validateEjection(message, check);
+  const settings =
+    (ejection ?? hasSettings(message))
+      ? (require('./cluster-http') as typeof import('./cluster-http')).validateClusterSettings(
+          message,
+          { limits, ejection },
+          check,
+        )
+      : undefined;
   const healthChecks = validateChecks(message, discovery, check);
+  notePoolSettings(message, check);
+  const { unsupported } = check;
   return {
     name: message.name,
     discovery,
-    policy: discovery.kind === 'aggregate' ? CLUSTER_PROVIDED : validatePolicy(message, check),
+    policy,
     connectTimeoutMs: validateConnectTimeout(message, check),
     maxRequests: limits?.maxRequests?.value ?? MAX_REQUESTS,
     maxPendingRequests:
@@ -59,16 +69,35 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
         : undefined,
     panicThreshold: validatePanicThreshold(message, check),
     outlierDetection:
-      ejection?.successRate.enforcing || ejection?.failurePercentage.enforcing
-        ? ejection
-        : undefined,
+      check.context.profile === 'envoy'
+        ? settings?.http?.outlierDetection
+        : ejection?.successRate.enforcing || ejection?.failurePercentage.enforcing
+          ? ejection
+          : undefined,
     loadReporting: validateLoadReporting(message, check),
     affinityHealth:
       message.commonLbConfig?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
     ...(security && { security }),
     ...settings,
     ...(healthChecks && { healthChecks }),
+    ...(message.commonLbConfig?.closeConnectionsOnHostSetChange && {
+      reconnectsOnHostChange: true,
+    }),
+    ...(unsupported !== undefined && { unsupported }),
   };
+}
+
+/** These decide what a connection carries, whose requests share it, and when it is given up. */
+function notePoolSettings(message: wire.Cluster, check: Validation): void {
+  const pool = message.upstreamConfig?.typedConfig?.type_url;
+  if (pool !== undefined && !HTTP_POOLS.includes(typeNameOf(pool))) {
+    check.lacks('upstream_config', wrongType(pool, 'which is not supported'));
+  }
+  if (message.connectionPoolPerDownstreamConnection) {
+    check.lacks('connection_pool_per_downstream_connection');
+  }
+  const field = 'per_connection_buffer_high_watermark_timeout';
+  if (check.duration(field, message.perConnectionBufferHighWatermarkTimeout)) check.lacks(field);
 }
 
 function validateEjection(
@@ -94,7 +123,6 @@ function validateChecks(
 function hasSettings(message: wire.Cluster): boolean {
   return Boolean(
     message.circuitBreakers ??
-    message.outlierDetection ??
     message.httpProtocolOptions ??
     message.http2ProtocolOptions ??
     message.upstreamHttpProtocolOptions ??
@@ -112,9 +140,7 @@ function validatePanicThreshold(
 ): number | undefined {
   const field = 'common_lb_config.healthy_panic_threshold';
   const percent = envoyOnly(field, commonLbConfig?.healthyPanicThreshold, PANIC_PERCENT, check);
-  if (percent === undefined) return undefined;
-  if (!(percent >= 0 && percent <= 100)) check.reject(field, `is ${percent}, not from 0 to 100`);
-  return percent / 100;
+  return percent === undefined ? undefined : check.percent(field, percent);
 }
 
 /** Other gRPC clients do not read it, and a proxy's 0.25 s is too short for a busy process. */

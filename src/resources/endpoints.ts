@@ -21,14 +21,20 @@ export function validateEndpoints(
   hostNames = false,
   read: ReadEndpoint = endpoint => validateEndpoint(endpoint, hostNames, check),
 ): Endpoints {
+  const { policy } = message;
+  const staleAfterMs = check.duration('policy.endpoint_stale_after', policy?.endpointStaleAfter);
+  const weighsHealth =
+    policy?.weightedPriorityHealth && isForEnvoy('policy.weighted_priority_health', check);
   return {
     name: message.clusterName,
     priorities: validatePriorities(message.endpoints, read, check),
-    drops: check.each('policy.drop_overloads', message.policy?.dropOverloads ?? [], drop => ({
+    drops: check.each('policy.drop_overloads', policy?.dropOverloads ?? [], drop => ({
       category: drop.category,
       fraction: check.fraction('drop_percentage', drop.dropPercentage),
     })),
     overprovisioning: validateOverprovisioning(message, check),
+    ...(weighsHealth ? { weighsHealth } : undefined),
+    ...(staleAfterMs ? { staleAfterMs } : undefined),
   };
 }
 
@@ -54,7 +60,18 @@ export function envoyOnly(
   return undefined;
 }
 
-export function localityKey({ region, zone, subZone }: Locality): string {
+/** For a setting that is present, and that gRPC does not read. It is skipped under that profile. */
+export function isForEnvoy(field: string, check: Validation): boolean {
+  if (check.context.profile === 'envoy') return true;
+  check.skip(field);
+  return false;
+}
+
+export function localityKey({
+  region,
+  zone,
+  subZone,
+}: Pick<Locality, 'region' | 'zone' | 'subZone'>): string {
   return region || zone || subZone ? JSON.stringify([region, zone, subZone]) : '';
 }
 
@@ -201,6 +218,16 @@ export function addressesOf({ address, additionalAddresses }: Endpoint): string[
   return additionalAddresses.length > 0 ? [address, ...additionalAddresses] : [address];
 }
 
-function totalWeight(items: readonly { weight: number }[]): number {
+export function mapEndpoints(
+  endpoints: Endpoints,
+  change: (endpoint: Endpoint) => Endpoint,
+): Endpoints {
+  const priorities = endpoints.priorities.map(localities =>
+    localities.map(locality => ({ ...locality, endpoints: locality.endpoints.map(change) })),
+  );
+  return { ...endpoints, priorities };
+}
+
+export function totalWeight(items: readonly { weight: number }[]): number {
   return items.reduce((sum, { weight }) => sum + weight, 0);
 }

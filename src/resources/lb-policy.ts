@@ -1,5 +1,8 @@
 import * as wire from '../wire/config';
-import type { PolicyConfig } from './model/clusters';
+import { type Int64, toNumber } from '../wire/scalars';
+import { isForEnvoy } from './endpoints';
+import { validateHashPolicies } from './hash-policy';
+import type { Cluster, PolicyConfig, ZoneAwareness } from './model/clusters';
 import type { Validation } from './validation';
 
 /** What the validators need to know of policies, which parse their own configuration. */
@@ -8,6 +11,24 @@ export interface PolicyTable {
   fromList(list: wire.LoadBalancingPolicy, check: Validation): PolicyConfig;
   /** From the older `lb_policy` and its `*_lb_config`, if `name` is one that we support. */
   fromFields(name: string, cluster: wire.Cluster, check: Validation): PolicyConfig | undefined;
+}
+
+/** How a policy that picks among endpoints has their locality chosen. */
+export type LocalityChoice = Pick<PolicyConfig, 'byLocality' | 'zoneAware'>;
+
+/** What a policy's `locality_lb_config` and a cluster's `common_lb_config` have in common. */
+interface LocalityMessage {
+  readonly localityWeightedLbConfig?: object | null;
+  readonly zoneAwareLbConfig?: ZoneAwareMessage | null;
+}
+
+interface ZoneAwareMessage {
+  readonly routingEnabled?: { readonly value: number } | null;
+  readonly minClusterSize?: { readonly value: Int64 } | null;
+  readonly failTrafficOnPanic: boolean;
+  readonly forceLocalityDirectRouting?: boolean;
+  readonly forceLocalZone?: { readonly minSize?: { readonly value: number } | null } | null;
+  readonly localityBasis?: number;
 }
 
 const { LbPolicy } = wire.cluster.Cluster;
@@ -29,4 +50,41 @@ export function validatePolicy(message: wire.Cluster, check: Validation): Policy
 /** With the older fields, gRPC always weighs localities (gRFC A27); Envoy does when asked. */
 export function weighsLocalities({ commonLbConfig }: wire.Cluster, check: Validation): boolean {
   return check.context.profile === 'grpc' || Boolean(commonLbConfig?.localityWeightedLbConfig);
+}
+
+/** For a policy that `lb_policy` names. */
+export function localityChoiceOf(cluster: wire.Cluster, check: Validation): LocalityChoice {
+  const choice = validateLocalityChoice('common_lb_config', cluster.commonLbConfig, check);
+  return { ...choice, byLocality: weighsLocalities(cluster, check) };
+}
+
+export function validateLocalityChoice(
+  field: string,
+  message: LocalityMessage | null | undefined,
+  check: Validation,
+): LocalityChoice {
+  if (message?.localityWeightedLbConfig) return { byLocality: true };
+  const zones = message?.zoneAwareLbConfig;
+  const path = `${field}.zone_aware_lb_config`;
+  if (!zones || !isForEnvoy(path, check)) return { byLocality: false };
+  const { forceLocalZone: forced } = zones;
+  const zoneAware: ZoneAwareness = {
+    share: check.percent(`${path}.routing_enabled`, zones.routingEnabled?.value ?? 100),
+    minClusterSize: toNumber(zones.minClusterSize?.value ?? 6),
+    forcedFrom:
+      forced || zones.forceLocalityDirectRouting ? (forced?.minSize?.value ?? 1) : undefined,
+    byWeight: Boolean(zones.localityBasis),
+    failsOnPanic: zones.failTrafficOnPanic,
+  };
+  return { byLocality: false, zoneAware };
+}
+
+/** A cluster's or a policy's `hash_policy`, for gRPC calls and HTTP requests. Unset if it is empty. */
+export function validateOwnHashPolicies(
+  messages: readonly wire.HashPolicy[],
+  check: Validation,
+): Cluster['hashPolicies'] {
+  if (messages.length === 0) return undefined;
+  const http = require('./http/hash-policies') as typeof import('./http/hash-policies');
+  return http.validateHttpHashPolicies(messages, check) ?? validateHashPolicies(messages, check);
 }

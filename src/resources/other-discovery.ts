@@ -1,72 +1,50 @@
 // Clusters that do not use EDS: static, DNS and aggregate.
 import * as wire from '../wire/config';
 import { typeNameOf } from '../wire/scalars';
+import { validateDnsCluster, validateDnsFields } from './cluster-dns';
 import { validateEndpoints } from './endpoints';
-import type { Discovery, DnsDiscovery, Endpoints } from './model/clusters';
+import type { Discovery, Endpoints } from './model/clusters';
 import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
 const { DiscoveryType } = wire.cluster.Cluster;
 const AGGREGATE = 'envoy.extensions.clusters.aggregate.v3.ClusterConfig';
-const DNS_REFRESH_MS = 5000;
-const MIN_DNS_REFRESH_MS = 100;
-/** By the number of `dns_lookup_family`. */
-const FAMILIES = ['prefer_v6', 'v4', 'v6', 'prefer_v4', 'all'] as const;
+const CUSTOM = 'cluster_type.typed_config';
+const DNS_CLUSTER = 'envoy.extensions.clusters.dns.v3.DnsCluster';
 
 export function validateOtherDiscovery(message: wire.Cluster, check: Validation): Discovery {
   const { type, clusterType } = message;
   if (clusterType) {
-    const { typedConfig } = clusterType;
-    return check.within('cluster_type.typed_config', () => validateAggregate(typedConfig, check));
+    const any = clusterType.typedConfig ?? check.reject(CUSTOM, 'is required');
+    return validateCustom(message, any, check);
   }
   switch (type) {
     case DiscoveryType.STATIC:
       return { kind: 'static', endpoints: validateAssignment(message, false, check) };
     case DiscoveryType.STRICT_DNS:
-      return validateDns('strict_dns', message, check);
     case DiscoveryType.LOGICAL_DNS:
-      return validateDns('logical_dns', message, check);
+      return validateDnsFields(validateAssignment(message, true, check), message, check);
     default:
       check.reject('type', `is ${DiscoveryType[type] ?? type}, which is not supported`);
   }
 }
 
-function validateAggregate(any: wire.Any | null | undefined, check: Validation): Discovery {
-  if (!any) check.reject('', 'is required');
-  if (typeNameOf(any.type_url) !== AGGREGATE) {
-    check.reject('', wrongType(any.type_url, 'but the only custom type is the aggregate'));
+function validateCustom(message: wire.Cluster, any: wire.Any, check: Validation): Discovery {
+  const type = typeNameOf(any.type_url);
+  if (type === DNS_CLUSTER) {
+    return validateDnsCluster(validateAssignment(message, true, check), CUSTOM, any.value, check);
   }
-  const { clusters } = check.decode(wire.aggregate.ClusterConfig, any.value);
-  if (clusters.length === 0) check.reject('clusters', 'is empty');
-  return {
-    kind: 'aggregate',
-    clusters: check.each('clusters', clusters, name => check.name('', name)),
-  };
-}
-
-function validateDns(
-  kind: DnsDiscovery['kind'],
-  message: wire.Cluster,
-  check: Validation,
-): DnsDiscovery {
-  const endpoints = validateAssignment(message, true, check);
-  const localities = message.loadAssignment?.endpoints ?? [];
-  if (
-    kind === 'logical_dns' &&
-    (localities.length > 1 || localities[0]?.lbEndpoints.length !== 1)
-  ) {
-    check.reject('load_assignment', 'must have one locality with one endpoint, for LOGICAL_DNS');
-  }
-  const { dnsLookupFamily: number, dnsRefreshRate } = message;
-  const family = FAMILIES[number] ?? check.reject('dns_lookup_family', `is unknown (${number})`);
-  const refreshMs = check.duration('dns_refresh_rate', dnsRefreshRate) ?? DNS_REFRESH_MS;
-  return {
-    kind,
-    endpoints,
-    // Unless told otherwise, gRPC tries both families (gRFC A61).
-    family: family === 'prefer_v6' && check.context.profile === 'grpc' ? 'all' : family,
-    refreshMs: Math.max(refreshMs, MIN_DNS_REFRESH_MS),
-  };
+  return check.within(CUSTOM, () => {
+    if (type !== AGGREGATE) {
+      check.reject('', wrongType(any.type_url, 'but must be the aggregate or a DnsCluster'));
+    }
+    const { clusters } = check.decode(wire.aggregate.ClusterConfig, any.value);
+    if (clusters.length === 0) check.reject('clusters', 'is empty');
+    return {
+      kind: 'aggregate',
+      clusters: check.each('clusters', clusters, name => check.name('', name)),
+    };
+  });
 }
 
 function validateAssignment(

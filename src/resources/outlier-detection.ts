@@ -7,16 +7,18 @@ const MIN_INTERVAL_MS = 10;
 
 /** With the defaults of gRFC A50. */
 export function validateOutlierDetection(
-  message: wire.OutlierDetection,
+  message: Partial<wire.OutlierDetection>,
   check: Validation,
 ): OutlierDetection {
   const percent = (field: string, value: number): number =>
     value > 100 ? check.reject(field, `is ${value}, above 100`) : value;
   const { enforcingSuccessRate, enforcingFailurePercentage, failurePercentageThreshold } = message;
+  if (message.detectDegradedHosts?.value) check.lacks('detect_degraded_hosts');
   return {
     intervalMs: Math.max(check.duration('interval', message.interval) ?? 10_000, MIN_INTERVAL_MS),
     baseEjectionMs: check.duration('base_ejection_time', message.baseEjectionTime) ?? 30_000,
     maxEjectionMs: check.duration('max_ejection_time', message.maxEjectionTime) ?? 300_000,
+    jitterMs: check.duration('max_ejection_time_jitter', message.maxEjectionTimeJitter) ?? 0,
     maxEjectionPercent: percent('max_ejection_percent', message.maxEjectionPercent?.value ?? 10),
     successRate: {
       enforcing: percent('enforcing_success_rate', enforcingSuccessRate?.value ?? 100) / 100,

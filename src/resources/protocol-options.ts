@@ -26,12 +26,12 @@ export function validateHttp2Keepalive(
     const intervalMs = check.duration('interval', message.interval) ?? 0;
     const idleIntervalMs =
       check.duration('connection_idle_interval', message.connectionIdleInterval) ?? 0;
-    const percent = message.intervalJitter?.value ?? JITTER_PERCENT;
-    if (!(percent >= 0 && percent <= 100)) {
-      check.reject('interval_jitter', `is ${percent}, not from 0 to 100`);
-    }
+    const jitter = check.percent(
+      'interval_jitter',
+      message.intervalJitter?.value ?? JITTER_PERCENT,
+    );
     if (!intervalMs && !idleIntervalMs) return undefined;
-    return { intervalMs, jitter: percent / 100, timeoutMs, idleIntervalMs, whileIdle: true };
+    return { intervalMs, jitter, timeoutMs, idleIntervalMs, whileIdle: true };
   });
 }
 

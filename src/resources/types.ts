@@ -76,6 +76,7 @@ export const EndpointsType: ResourceType<Endpoints> = {
   fullState: false,
   outlivesRemoval: true,
   nameOf: readName,
+  staleAfter: ({ staleAfterMs }) => staleAfterMs,
   decode(bytes, check) {
     if (bytes.length < LARGE_ASSIGNMENT_BYTES) {
       return validateEndpoints(check.decode(wire.endpoint.ClusterLoadAssignment, bytes), check);

@@ -45,6 +45,8 @@ export class Validation {
   previous: unknown;
   /** How many settings have been skipped, of whatever kinds. */
   skips = 0;
+  /** The first setting that is valid, and yet beyond us. It begins with the field's path. */
+  unsupported: string | undefined;
   /** That of the whole resource, if this one reads a part of it. */
   outermost: Validation = this;
   private readonly path: (string | number)[] = [];
@@ -86,6 +88,11 @@ export class Validation {
   /** Fails the resource. An empty `field` means the one we are in. */
   reject(field: string, problem: string): never {
     throw new FieldError(`${this.pathTo(field) || 'it'} ${problem}`);
+  }
+
+  /** Notes a valid setting that can be neither applied nor skipped, so that what needs it fails. */
+  lacks(field: string, problem = 'is not supported'): void {
+    this.unsupported ??= `${this.pathTo(field)} ${problem}`;
   }
 
   /** Notes a setting that has no effect here. */
@@ -137,6 +144,12 @@ export class Validation {
     if (ms < 0 || duration.nanos < 0) this.reject(field, 'is negative');
     if (ms > MAX_DURATION_MS || duration.nanos >= 1e9) this.reject(field, 'is out of range');
     return ms;
+  }
+
+  /** A percentage as a share, from 0 to 1. */
+  percent(field: string, percent: number): number {
+    if (!(percent >= 0 && percent <= 100)) this.reject(field, `is ${percent}, not from 0 to 100`);
+    return percent / 100;
   }
 
   /** From 0 to 1. An unset fraction is zero. */

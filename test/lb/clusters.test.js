@@ -12,6 +12,7 @@ const { startSilentListener } = require('../support/backend');
 const { until } = require('../support/caller');
 const { aggregate, edsCluster, inlineCluster } = require('../support/clusters');
 const { rawEndpoints, socketOf } = require('../support/clusters');
+const { cares, dnsCluster, startDnsServer } = require('../support/dns');
 const { startMesh, testBothVariants } = require('../support/mesh');
 const { scratch } = require('../support/scratch');
 
@@ -28,11 +29,13 @@ function fakeDns(t, records) {
   const asked = [];
   t.teardown(() => (dns.lookup = lookup));
   dns.lookup = (host, options, done) => {
-    if (!host.endsWith('.test')) return lookup(host, options, done);
+    if (!/\.test\.?$/.test(host)) return lookup(host, options, done);
     asked.push(host);
     if (records[host] === 'silence') return;
-    const found = (records[host] ?? []).map(address => ({ address, family: net.isIP(address) }));
-    const error = found.length ? null : Object.assign(new Error(host), { code: 'ENOTFOUND' });
+    const code = records[host] === 'outage' ? 'EAI_AGAIN' : 'ENOTFOUND';
+    const addresses = Array.isArray(records[host]) ? records[host] : [];
+    const found = addresses.map(address => ({ address, family: net.isIP(address) }));
+    const error = found.length ? null : Object.assign(new Error(host), { code });
     setImmediate(done, error, found);
   };
   return asked;
@@ -243,13 +246,21 @@ testBothVariants(
     t.same(await caller.tally(10), { one: 5, two: 5 });
     t.equal(one.connections, 1);
 
-    delete records['orders.test'];
+    records['orders.test'] = 'outage';
     clock.advance(2000);
-    await until(() => warnings.some(line => /"orders.test" in DNS: ENOTFOUND/.test(line)));
+    await until(() => warnings.some(line => /"orders.test" in DNS: EAI_AGAIN/.test(line)));
     t.same(await caller.tally(10), { one: 5, two: 5 });
+
+    delete records['orders.test'];
+    clock.advance(1000);
+    await caller.untilFails(/"orders.test" in DNS: ENOTFOUND/);
+    records['orders.test'] = [two.host];
+    clock.advance(1000);
+    await caller.untilAnswers('two');
+    t.same(await caller.tally(10), { two: 10 });
     caller.close();
     clock.advance(60_000);
-    t.equal(asked.length, 3, 'a closed channel looks nothing up');
+    t.equal(asked.length, 5, 'a closed channel looks nothing up');
   },
 );
 
@@ -261,10 +272,98 @@ t.test('a DNS cluster that is edited during an outage keeps its last answer', as
     inlineCluster('main', 'STRICT_DNS', [`orders.test:${blue.port}`], { dns_refresh_rate });
   const { caller, controlPlane, warnings } = await serve(t, { manualClock: true }, every('2s'));
   await caller.whoAnswers();
-  delete records['orders.test'];
+  records['orders.test'] = 'outage';
   await controlPlane.push(every('3s'));
-  await until(() => warnings.some(line => /ENOTFOUND/.test(line)));
+  await until(() => warnings.some(line => /EAI_AGAIN/.test(line)));
   t.same(await caller.tally(20), { blue: 20 });
+});
+
+t.test('logical DNS keeps its last address when the records go', async t => {
+  const blue = await startBackend(t, 'blue');
+  const records = { 'orders.test': [blue.host] };
+  fakeDns(t, records);
+  const main = inlineCluster('main', 'LOGICAL_DNS', [`orders.test:${blue.port}`]);
+  const { caller, clock, warnings } = await serve(t, { manualClock: true }, main);
+  await caller.whoAnswers();
+  delete records['orders.test'];
+  clock.advance(5000);
+  await until(() => warnings.some(line => /ENOTFOUND/.test(line)));
+  t.same(await caller.tally(10), { blue: 10 });
+});
+
+t.test("with Istio's DNS settings, a changed record is followed within 5 s", async t => {
+  const [one, two] = await startTwins(t);
+  const records = { 'orders.test': [one.host] };
+  fakeDns(t, records);
+  const main = inlineCluster('main', 'STRICT_DNS', [`orders.test:${one.port}`], {
+    dns_refresh_rate: '60s',
+    respect_dns_ttl: true,
+    dns_jitter: '0.100s',
+    typed_dns_resolver_config: cares({ udp_max_queries: 100 }),
+  });
+  const { caller, clock } = await serve(t, { manualClock: true }, main);
+  t.equal(await caller.whoAnswers(), 'one');
+  records['orders.test'] = [two.host];
+  clock.advance(5100);
+  await caller.untilAnswers('two');
+  t.same(await caller.tally(4), { two: 4 });
+});
+
+t.test('the DNS servers that a cluster names are asked, wherever it names them', async t => {
+  const [one, two] = await startTwins(t);
+  const systemAsked = fakeDns(t, { 'orders.test': [two.host] });
+  const server = await startDnsServer(t, { 'orders.test': [one.host] });
+  const resolvers = [socketOf(server)];
+  const typed = { typed_dns_resolver_config: cares({ resolvers }) };
+  for (const [title, fields] of Object.entries({
+    dns_resolvers: { dns_resolvers: resolvers },
+    dns_resolution_config: { dns_resolution_config: { resolvers } },
+    typed_dns_resolver_config: typed,
+    DnsCluster: dnsCluster({ ...typed, dns_lookup_family: 'V4_PREFERRED' }),
+  })) {
+    const main = inlineCluster('main', 'STRICT_DNS', [`orders.test:${one.port}`], fields);
+    const { caller } = await serve(t, {}, main);
+    t.equal(await caller.whoAnswers(), 'one', title);
+  }
+  t.same(systemAsked, []);
+});
+
+t.test("a named server's TTLs and the failure rate say when to ask again", async t => {
+  const [one, two] = await startTwins(t);
+  const records = { 'orders.test': [one.host] };
+  const server = await startDnsServer(t, records, { ttl: 30 });
+  const settings = dnsCluster({
+    typed_dns_resolver_config: cares({ resolvers: [socketOf(server)] }),
+    dns_lookup_family: 'V4_ONLY',
+    dns_refresh_rate: '1s',
+    respect_dns_ttl: true,
+    dns_failure_refresh_rate: { base_interval: '10s' },
+  });
+  const main = inlineCluster('main', 'STRICT_DNS', [`orders.test:${one.port}`], settings);
+  const { caller, clock } = await serve(t, { manualClock: true }, main);
+  t.equal(await caller.whoAnswers(), 'one');
+  delete records['orders.test'];
+  clock.advance(29_000);
+  t.same(await caller.tally(5), { one: 5 });
+  t.equal(server.queries, 1, 'the record is still alive');
+  clock.advance(1000);
+  await caller.untilFails(/"orders.test" in DNS: ENOTFOUND/);
+  records['orders.test'] = [two.host];
+  clock.advance(7900);
+  await caller.tally(5);
+  t.equal(server.queries, 2);
+  clock.advance(4200);
+  await caller.untilAnswers('two');
+});
+
+t.test('no_default_search_domain asks for the name as it stands', async t => {
+  const blue = await startBackend(t, 'blue');
+  const asked = fakeDns(t, { 'orders.test.': [blue.host] });
+  const main = inlineCluster('main', 'LOGICAL_DNS', [`orders.test:${blue.port}`], {
+    dns_resolution_config: { dns_resolver_options: { no_default_search_domain: true } },
+  });
+  t.equal(await (await serve(t, {}, main)).caller.whoAnswers(), 'blue');
+  t.same(asked, ['orders.test.']);
 });
 
 t.test('logical DNS uses one of its addresses, and moves on if that fails', async t => {

@@ -1,9 +1,9 @@
 // Where a cluster's requests are expected to go. It follows the engine's rules, and picks nothing.
-import { mapEndpoints, withVerdict } from '../../lb/checked-hosts';
+import { withVerdict } from '../../lb/checked-hosts';
 import { capacity } from '../../lb/group';
 import type { Host, HostCheck } from '../../lb/host';
 import { type Level, planLevels } from '../../lb/levels';
-import { isUsable } from '../../resources/endpoints';
+import { isUsable, mapEndpoints } from '../../resources/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../../resources/model/clusters';
 import type { PolicyConfig } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
@@ -99,7 +99,7 @@ function levelsOf({ cluster, endpoints: listed, hosts }: Leaf): Level[] {
   const endpoints = withChecks(cluster, listed, hosts);
   return panicThreshold === undefined
     ? endpoints.priorities.map(localities => ({ localities, headroom: Infinity }))
-    : planLevels(endpoints, panicThreshold);
+    : planLevels(endpoints, cluster);
 }
 
 /** Gives a priority as much of `left` as it can take, and returns how much that is. */
@@ -118,8 +118,9 @@ function fill(leaf: Leaf, level: Level, left: number): number {
   return taken;
 }
 
-function poolsOf(leaf: Leaf, { localities }: Level): Pool[] {
-  const weighted = leaf.cluster.policy.byLocality ? localities.filter(l => l.weight > 0) : [];
+function poolsOf(leaf: Leaf, { localities, byZone }: Level): Pool[] {
+  const weighted =
+    byZone || leaf.cluster.policy.byLocality ? localities.filter(l => l.weight > 0) : [];
   if (weighted.length === 0) return [poolOf(leaf, localities)];
   return weighted.map(locality => {
     const { size, up } = poolOf(leaf, [locality]);

@@ -93,9 +93,9 @@ function usableEndpoints(
   return usable;
 }
 
-function usableLocalities({ panicThreshold }: Cluster, endpoints: Endpoints): readonly Locality[] {
-  if (panicThreshold === undefined) return endpoints.priorities.flat();
-  return planLevels(endpoints, panicThreshold).flatMap(level => level.localities);
+function usableLocalities(cluster: Cluster, endpoints: Endpoints): readonly Locality[] {
+  if (cluster.panicThreshold === undefined) return endpoints.priorities.flat();
+  return planLevels(endpoints, cluster).flatMap(level => level.localities);
 }
 
 /** An HTTP host counts as ready before it has ever been dialled, so it must also have been used. */

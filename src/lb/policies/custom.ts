@@ -14,12 +14,15 @@ type Json = Record<string, unknown>;
 
 const MAX_REASON_LENGTH = 500;
 
-/** Reads a TypedStruct. Gives only the name if no such policy is registered. */
+/** Reads a TypedStruct. Gives only the name if no such policy is registered or in grpc-js. */
 export function parseCustom(bytes: Uint8Array, check: Validation): PolicyConfig | string {
   const { typeUrl, value } = check.decode(TypedStruct, bytes);
   const name = typeNameOf(typeUrl);
-  if (!registered.has(name)) return name;
   const settings = value ? fromStruct(value) : {};
+  if (!registered.has(name)) {
+    const { parseGrpcJsPolicy } = require('./grpc-js') as typeof import('./grpc-js');
+    return check.within('value', () => parseGrpcJsPolicy(name, settings, check)) ?? name;
+  }
   try {
     configFor(name, settings);
   } catch (error) {

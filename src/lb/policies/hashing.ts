@@ -1,8 +1,11 @@
 // What ring hash and Maglev share: the request's hash, and connecting only where requests lead.
+import { validateOwnHashPolicies, weighsLocalities } from '../../resources/lb-policy';
 import type { Locality } from '../../resources/model/clusters';
-import { NONE } from '../../resources/validation';
-import type { Random } from '../../util/clock';
+import type { HttpHashPolicy } from '../../resources/model/http';
+import { NONE, type Validation } from '../../resources/validation';
 import { XdsError } from '../../util/errors';
+import { runInSlices } from '../../util/slices';
+import type * as wire from '../../wire/config';
 import type { Host } from '../host';
 import type { PickRequest, Policy, PolicyContext } from '../policy';
 import type { ConnectionState } from '../transport';
@@ -22,20 +25,71 @@ export interface HashTable {
   slotOf(hash: bigint): number;
 }
 
-/** `hosts` is in order of key, and not empty. */
-export type TableBuilder = (hosts: readonly HashedHost[], hash: Hash) => HashTable;
+/** `hosts` is in order of key, and not empty. It yields now and then, if the table is large. */
+export type TableBuilder = (hosts: readonly HashedHost[], hash: Hash) => Generator<void, HashTable>;
 
-/** How many slots of failed hosts a request passes. It covers the whole of the largest ring. */
+export interface HashingSettings {
+  readonly localityWeights: boolean;
+  readonly byHostname?: boolean;
+  /** No host is given more than this many times its share of the calls in flight. */
+  readonly loadBound?: number | undefined;
+  /** They take the place of a cluster's and a route's. */
+  readonly hashPolicies?: readonly HttpHashPolicy[] | undefined;
+}
+
+/** Envoy has three messages with these fields. */
+interface HashingMessage {
+  readonly useHostnameForHashing: boolean;
+  readonly hashBalanceFactor?: { readonly value: number } | null;
+  readonly hashPolicy?: readonly wire.HashPolicy[];
+}
+
+interface Placed extends HashedHost {
+  readonly host: Host;
+}
+
+/** How many slots of failed or full hosts a request passes. It covers any ring of gRPC's. */
 const MAX_WALK = 4097;
 
-/** The route's hash policies, combined as gRFC A42 says. If none applies, any hash will do. */
-function hashOf(request: PickRequest, hash: Hash, random: Random): bigint {
+/** Reads a `consistent_hashing_lb_config`. */
+export function parseHashing(
+  message: HashingMessage | null | undefined,
+  localityWeights: boolean,
+  check: Validation,
+): HashingSettings {
+  if (!message) return { localityWeights };
+  const percent = message.hashBalanceFactor?.value;
+  if (percent !== undefined && percent < 100) {
+    check.reject('hash_balance_factor', `is ${percent}, but must be at least 100`);
+  }
+  return {
+    localityWeights,
+    byHostname: message.useHostnameForHashing,
+    loadBound: percent && percent / 100,
+    hashPolicies: validateOwnHashPolicies(message.hashPolicy ?? NONE, check),
+  };
+}
+
+/** For a policy that `lb_policy` names. */
+export function parseHashingFields(cluster: wire.Cluster, check: Validation): HashingSettings {
+  const message = cluster.commonLbConfig?.consistentHashingLbConfig;
+  return check.within('common_lb_config.consistent_hashing_lb_config', () =>
+    parseHashing(message, weighsLocalities(cluster, check), check),
+  );
+}
+
+/** A gRPC call's hash, as gRFC A42 says. It has nothing for the other kinds of policy. */
+function hashOf(
+  request: PickRequest,
+  policies: readonly HttpHashPolicy[],
+  hash: Hash,
+): bigint | undefined {
   let result: bigint | undefined;
-  for (const policy of request.hashPolicies) {
+  for (const policy of policies) {
     let text: string | undefined;
     if (policy.kind === 'channel') {
       text = String(request.channelId);
-    } else if (!policy.name.endsWith('-bin')) {
+    } else if (policy.kind === 'header' && !policy.name.endsWith('-bin')) {
       const { name, rewrite } = policy;
       text = request.header(name);
       if (text !== undefined && rewrite)
@@ -44,40 +98,53 @@ function hashOf(request: PickRequest, hash: Hash, random: Random): bigint {
     if (text !== undefined) result = combineHashes(result, hash(text));
     if (policy.terminal && result !== undefined) break;
   }
-  return result ?? hash(String(random()));
+  return result;
 }
 
 export class HashingPolicy implements Policy {
   readonly lazy = true;
-  private members: readonly (HashedHost & { readonly host: Host })[] = NONE;
-  /** Built by the first pick after the keys or weights change. */
-  private table: HashTable | undefined;
+  private members: readonly Placed[] = NONE;
+  /** With the hosts that its slots stand for. The first pick after a change builds another. */
+  private table: (HashTable & { members: readonly Placed[] }) | undefined;
+  private isBuilding = false;
+  private listed: Set<Host> | undefined;
+  private awaitsHasher = false;
   private closed = false;
 
   constructor(
     private readonly build: TableBuilder,
-    private readonly localityWeights: boolean,
+    private readonly settings: HashingSettings,
     private readonly context: PolicyContext,
   ) {
-    void loadXxhash()?.then(() => {
-      if (!this.closed) context.changed();
-    });
+    this.hasher();
+  }
+
+  /** Where localities are weighed, one that has no weight gets no place. */
+  select<H extends Host>(hosts: readonly H[], localities: readonly Locality[]): readonly H[] {
+    const isWeighed = this.settings.localityWeights && localities.some(({ weight }) => weight > 0);
+    return isWeighed ? hosts.filter(host => host.locality.weight > 0) : hosts;
   }
 
   setHosts(hosts: readonly Host[], localities: readonly Locality[]): void {
-    const weightOf = combinedWeights(this.localityWeights ? localities : NONE);
-    const old = this.members;
-    this.members = hosts
+    const { localityWeights, byHostname } = this.settings;
+    const weightOf = combinedWeights(localityWeights ? localities : NONE);
+    const members = hosts
       .map(host => {
-        const key = host.endpoint.hashKey || host.address;
+        const { hashKey, hostname, address } = host.endpoint;
+        const key = hashKey || (byHostname && hostname) || address;
         // Other clients order keys by their UTF-8 bytes, and JavaScript by UTF-16 code units.
         return { host, key, weight: weightOf(host), order: Buffer.from(key).toString('latin1') };
       })
       .sort((a, b) => compare(a.order, b.order) || compare(a.host.address, b.host.address));
-    const isSame =
-      old.length === hosts.length &&
-      this.members.every(({ key, weight }, i) => key === old[i]?.key && weight === old[i].weight);
-    if (!isSame) this.table = undefined;
+    const { table } = this;
+    const fits =
+      table?.members.length === members.length &&
+      table.members.every(
+        ({ key, weight }, i) => key === members[i]?.key && weight === members[i].weight,
+      );
+    if (fits) table.members = members;
+    this.members = members;
+    this.listed = undefined;
   }
 
   /** Two failures fail the whole, so that failover need not wait for every host (gRFC A42). */
@@ -91,34 +158,94 @@ export class HashingPolicy implements Policy {
 
   wake(): void {
     // A request may be waiting for the hash, and will lead the way. Otherwise we are asked again.
-    if (!xxhash()) return;
+    if (!this.hasher()) return;
     this.members.find(({ host }) => host.state === 'idle')?.host.connect();
   }
 
   pick<H extends Host>(ready: readonly H[], request: PickRequest): H | undefined {
-    const hasher = xxhash();
+    const hasher = this.hasher();
     if (!hasher) return undefined;
     if (hasher instanceof XdsError) throw hasher;
-    const { members } = this;
-    const table = (this.table ??= this.build(members, hasher.hash));
-    const { slots } = table;
-    const first = table.slotOf(
-      (request.hash ??= hashOf(request, hasher.hash, this.context.random)),
-    );
+    if (this.table?.members !== this.members && !this.isBuilding) this.rebuild(hasher.hash);
+    const { table } = this;
+    if (!table) return undefined;
+    const { slots, members } = table;
+    const first = table.slotOf(this.hashFor(request, hasher.hash));
+    // The last table serves while the next is built, less the hosts that have gone.
+    const listed =
+      members === this.members
+        ? undefined
+        : (this.listed ??= new Set(this.members.map(m => m.host)));
+    const hasRoom = this.settings.loadBound ? this.bounded(this.settings.loadBound) : undefined;
     for (let step = 0; step < Math.min(slots.length, MAX_WALK); step++) {
-      const host = members[slots[(first + step) % slots.length] ?? 0]?.host;
-      if (host?.state !== 'failed') return host as H | undefined;
+      const member = members[slots[(first + step) % slots.length] ?? 0];
+      if (!member || member.host.state === 'failed' || listed?.has(member.host) === false) continue;
+      if (!hasRoom || hasRoom(member)) return member.host as H;
     }
     // A host may be too light to have a slot, and yet be the only one that works.
-    if (ready.length > 0) return ready[first % ready.length];
-    return members.find(({ host }) => host.state !== 'failed')?.host as H | undefined;
+    if (ready.length > 0 && !hasRoom) return ready[first % ready.length];
+    const left = this.members.filter(({ host }) => host.state !== 'failed');
+    return ((hasRoom && left.find(hasRoom)) ?? left[0])?.host as H | undefined;
   }
 
   close(): void {
     this.closed = true;
   }
+
+  /** Undefined while it loads, after which waiting requests are picked again. */
+  private hasher(): Hasher | XdsError | undefined {
+    const hasher = xxhash();
+    if (hasher || this.awaitsHasher) return hasher;
+    this.awaitsHasher = true;
+    void loadXxhash()?.then(() => {
+      this.awaitsHasher = false;
+      if (!this.closed) this.context.changed();
+    });
+    return undefined;
+  }
+
+  /** With nothing to go by, any hash will do. */
+  private hashFor(request: PickRequest, hash: Hash): bigint {
+    const own = this.settings.hashPolicies ?? this.context.hashPolicies;
+    // An HTTP request comes with its route's hash, which a retry may have moved on.
+    if (own && request.hashedBy !== own) {
+      request.hashedBy = own;
+      request.hash = request.hashBy ? request.hashBy(own) : hashOf(request, own, hash);
+    }
+    return (request.hash ??=
+      (own ? undefined : hashOf(request, request.hashPolicies, hash)) ??
+      hash(String(this.context.random())));
+  }
+
+  /** A table of the usual size is ready when this returns. A larger one must not stall the process. */
+  private rebuild(hash: Hash): void {
+    const { members } = this;
+    let isLate = false;
+    this.isBuilding = true;
+    runInSlices(
+      this.build(members, hash),
+      () => !this.closed,
+      table => {
+        this.isBuilding = false;
+        this.table = { ...table, members };
+        if (isLate) this.context.changed();
+      },
+    );
+    isLate = true;
+  }
+
+  /** Whether a host can take one more call within its bound. Those that are up always have one. */
+  private bounded(factor: number): (member: Placed) => boolean {
+    let calls = 1;
+    let weights = 0;
+    for (const { host, weight } of this.members) {
+      calls += host.activeCalls;
+      if (host.state !== 'failed') weights += weight;
+    }
+    return ({ host, weight }) => host.activeCalls < (factor * calls * weight) / weights;
+  }
 }
 
-export function compare<T extends string | bigint>(a: T, b: T): number {
+function compare(a: string, b: string): number {
   return a < b ? -1 : a > b ? 1 : 0;
 }

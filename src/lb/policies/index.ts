@@ -57,7 +57,8 @@ export const policies: PolicyTable = {
 };
 
 export function configOf(name: string, type: PolicyType, settings: unknown): PolicyConfig {
-  return { name, byLocality: type.byLocality?.(settings) ?? false, settings };
+  const { byLocality = false, zoneAware } = type.localities?.(settings) ?? {};
+  return zoneAware ? { name, byLocality, zoneAware, settings } : { name, byLocality, settings };
 }
 
 export function createPolicy({ name, settings }: PolicyConfig, context: PolicyContext): Policy {

@@ -1,29 +1,35 @@
-import { weighsLocalities } from '../../resources/lb-policy';
+import {
+  type LocalityChoice,
+  localityChoiceOf,
+  validateLocalityChoice,
+} from '../../resources/lb-policy';
 import type { Validation } from '../../resources/validation';
 import type { Random } from '../../util/clock';
 import type { Host } from '../host';
 import type { Policy, PolicyType } from '../policy';
 import { LeastRequest } from './messages';
 import { parseSlowStart, type SlowStartMessage } from './slow-start';
+import { type Tunable, type TunableMessage, tunableOf } from './tunable';
 import { type Weighting, withWeights } from './weighting';
 
-interface Settings extends Weighting {
-  readonly byLocality: boolean;
+interface Settings extends Weighting, LocalityChoice {
   readonly choiceCount: number | 'all';
-  readonly bias: number;
+  readonly bias: Tunable;
 }
 
 /** What the policy's own message and `least_request_lb_config` have in common. */
 interface Message {
   readonly choiceCount?: { readonly value: number } | null;
-  readonly activeRequestBias?: { readonly defaultValue: number } | null;
+  readonly activeRequestBias?: TunableMessage | null;
   readonly slowStartConfig?: SlowStartMessage | null;
 }
 
-/** More choices are accepted, and count as this many (gRFC A48). */
-const MAX_CHOICES = 10;
+/** In gRPC, more choices count as this many (gRFC A48). */
+const MAX_GRPC_CHOICES = 10;
+/** More choices than this are all but sure to find the least busy host, so every host is looked at. */
+const MAX_CHOICES = 1000;
 
-function settingsOf(message: Message, byLocality: boolean, check: Validation): Settings {
+function settingsOf(message: Message, localities: LocalityChoice, check: Validation): Settings {
   const count = message.choiceCount?.value ?? 2;
   if (count < 2) check.reject('choice_count', `is ${count}, but must be at least 2`);
   const bias = message.activeRequestBias?.defaultValue ?? 1;
@@ -33,11 +39,13 @@ function settingsOf(message: Message, byLocality: boolean, check: Validation): S
       `is ${bias}, but must be finite and 0 or more`,
     );
   }
+  const isEnvoy = check.context.profile === 'envoy';
+  const choices = isEnvoy ? count : Math.min(count, MAX_GRPC_CHOICES);
   return {
-    byLocality,
-    choiceCount: Math.min(count, MAX_CHOICES),
-    bias,
-    endpointWeights: check.context.profile === 'envoy',
+    ...localities,
+    choiceCount: choices > MAX_CHOICES ? 'all' : choices,
+    bias: tunableOf(message.activeRequestBias, bias),
+    endpointWeights: isEnvoy,
     slowStart: parseSlowStart(message.slowStartConfig, check),
   };
 }
@@ -79,19 +87,18 @@ export const leastRequest: PolicyType<Settings> = {
     if (!(method in LeastRequest.SelectionMethod)) {
       check.reject('selection_method', `is unknown (${method})`);
     }
-    const settings = settingsOf(
-      message,
-      Boolean(localityLbConfig?.localityWeightedLbConfig),
-      check,
-    );
+    const localities = validateLocalityChoice('locality_lb_config', localityLbConfig, check);
+    const settings = settingsOf(message, localities, check);
     const scans = method === LeastRequest.SelectionMethod.FULL_SCAN;
     return scans ? { ...settings, choiceCount: 'all' } : settings;
   },
-  parseFields: (cluster, check) =>
-    check.within('least_request_lb_config', () =>
-      settingsOf(cluster.leastRequestLbConfig ?? {}, weighsLocalities(cluster, check), check),
-    ),
-  byLocality: settings => settings.byLocality,
+  parseFields(cluster, check) {
+    const localities = localityChoiceOf(cluster, check);
+    return check.within('least_request_lb_config', () =>
+      settingsOf(cluster.leastRequestLbConfig ?? {}, localities, check),
+    );
+  },
+  localities: settings => settings,
   create(settings, context) {
     const { choiceCount, endpointWeights, slowStart, bias } = settings;
     const { random } = context;

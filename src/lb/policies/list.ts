@@ -53,7 +53,7 @@ function parseEntry(any: wire.Any, check: Validation): PolicyConfig | string {
     const child = check.within('endpoint_picking_policy', () =>
       parseList(endpointPickingPolicy, check),
     );
-    return { ...child, byLocality: true };
+    return { ...child, byLocality: true, zoneAware: undefined };
   }
   if (TYPED_STRUCTS.includes(typeName)) {
     return (require('./custom') as typeof import('./custom')).parseCustom(any.value, check);

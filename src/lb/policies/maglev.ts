@@ -1,19 +1,25 @@
-import { weighsLocalities } from '../../resources/lb-policy';
 import type { Validation } from '../../resources/validation';
 import { type Int64, toNumber } from '../../wire/scalars';
 import type { PolicyType } from '../policy';
-import { type Hash, type HashedHost, HashingPolicy, type HashTable } from './hashing';
+import {
+  type Hash,
+  type HashedHost,
+  HashingPolicy,
+  type HashingSettings,
+  type HashTable,
+  parseHashing,
+  parseHashingFields,
+} from './hashing';
 import { Maglev } from './messages';
 
-interface Settings {
+interface Settings extends HashingSettings {
   readonly tableSize: number;
-  readonly localityWeights: boolean;
 }
 
 const DEFAULT_SIZE = 65_537;
 const LARGEST_VALID = 5_000_011;
-/** A prime. Larger sizes are accepted and count as this, because building blocks the process. */
-const CAP = 262_139;
+/** How many slots are looked at between yields. */
+const BATCH = 65_536;
 /** Filling takes about ln(size) probes a slot, unless many hosts' preferences coincide. */
 const MAX_PROBES_PER_SLOT = 40;
 const FREE = 0xffffffff;
@@ -22,8 +28,7 @@ function parseSize(value: Int64 | undefined, check: Validation): number {
   const size = toNumber(value ?? DEFAULT_SIZE);
   if (size > LARGEST_VALID) check.reject('table_size', `is ${size}, above ${LARGEST_VALID}`);
   if (!isPrime(size)) check.reject('table_size', `is ${size}, which is not a prime number`);
-  if (size > CAP) check.skip('table_size');
-  return Math.min(size, CAP);
+  return size;
 }
 
 function isPrime(n: number): boolean {
@@ -35,7 +40,11 @@ function isPrime(n: number): boolean {
  * In each round, hosts take the free slot that they most prefer. The heaviest has a turn in every
  * round, and the others in proportion. Turns are booked ahead, so that light hosts cost nothing.
  */
-function buildTable(hosts: readonly HashedHost[], hash: Hash, size: number): HashTable {
+function* buildTable(
+  hosts: readonly HashedHost[],
+  hash: Hash,
+  size: number,
+): Generator<void, HashTable> {
   const modulus = BigInt(size);
   const heaviest = hosts.reduce((max, { weight }) => Math.max(max, weight), 0);
   const takers = hosts.map(({ key, weight }, index) => ({
@@ -48,12 +57,17 @@ function buildTable(hosts: readonly HashedHost[], hash: Hash, size: number): Has
   const rounds = new Map([[1, takers]]);
   const slots = new Uint32Array(size).fill(FREE);
   let probes = MAX_PROBES_PER_SLOT * size;
+  let pauseAt = probes + size - BATCH;
   let lowestFree = 0;
   for (let round = 1, free = size; free > 0; round++) {
     const booked = rounds.get(round) ?? [];
     rounds.delete(round);
     for (const taker of booked.sort((a, b) => a.index - b.index)) {
       if (free-- <= 0) break;
+      if (probes + free < pauseAt) {
+        pauseAt = probes + free - BATCH;
+        yield;
+      }
       let { slot } = taker;
       while (slots[slot] !== FREE && probes-- > 0) slot = (slot + taker.stride) % size;
       if (slots[slot] !== FREE) slot = lowestFree = slots.indexOf(FREE, lowestFree);
@@ -68,21 +82,25 @@ function buildTable(hosts: readonly HashedHost[], hash: Hash, size: number): Has
 
 export const maglev: PolicyType<Settings> = {
   parse(bytes, check) {
-    const { tableSize, localityWeightedLbConfig } = check.decode(Maglev, bytes);
+    const message = check.decode(Maglev, bytes);
+    const weighs = check.context.profile === 'grpc' || Boolean(message.localityWeightedLbConfig);
     return {
-      tableSize: parseSize(tableSize?.value, check),
-      localityWeights: check.context.profile === 'grpc' || Boolean(localityWeightedLbConfig),
+      tableSize: parseSize(message.tableSize?.value, check),
+      ...check.within('consistent_hashing_lb_config', () =>
+        parseHashing(message.consistentHashingLbConfig, weighs, check),
+      ),
     };
   },
-  parseFields: (cluster, check) =>
-    check.within('maglev_lb_config', () => ({
-      tableSize: parseSize(cluster.maglevLbConfig?.tableSize?.value, check),
-      localityWeights: weighsLocalities(cluster, check),
-    })),
-  create: ({ tableSize, localityWeights }, context) =>
+  parseFields: (cluster, check) => ({
+    tableSize: check.within('maglev_lb_config', () =>
+      parseSize(cluster.maglevLbConfig?.tableSize?.value, check),
+    ),
+    ...parseHashingFields(cluster, check),
+  }),
+  create: (settings, context) =>
     new HashingPolicy(
-      (hosts, hash) => buildTable(hosts, hash, tableSize),
-      localityWeights,
+      (hosts, hash) => buildTable(hosts, hash, settings.tableSize),
+      settings,
       context,
     ),
 };

@@ -68,7 +68,7 @@ export const randomSubsetting: PolicyType<Settings> = {
     const child = check.within('child_policy', () => parseList(childPolicy, check));
     return { size, child };
   },
-  byLocality: ({ child }) => child.byLocality,
+  localities: ({ child }) => child,
   /** It is the child policy, shown fewer hosts. */
   create({ size, child }, context) {
     // Above `wrr_locality`, the subset is of the whole priority, and only then split by locality.

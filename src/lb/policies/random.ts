@@ -1,15 +1,22 @@
-import { weighsLocalities } from '../../resources/lb-policy';
+import {
+  type LocalityChoice,
+  localityChoiceOf,
+  validateLocalityChoice,
+} from '../../resources/lb-policy';
 import type { PolicyType } from '../policy';
 import { Random } from './messages';
 
 /**
  * Any ready host, each as likely as the next. Envoy's takes no notice of endpoint weights either.
  */
-export const random: PolicyType<{ readonly byLocality: boolean }> = {
-  parse: (bytes, check) => ({
-    byLocality: Boolean(check.decode(Random, bytes).localityLbConfig?.localityWeightedLbConfig),
-  }),
-  parseFields: (cluster, check) => ({ byLocality: weighsLocalities(cluster, check) }),
-  byLocality: settings => settings.byLocality,
+export const random: PolicyType<LocalityChoice> = {
+  parse: (bytes, check) =>
+    validateLocalityChoice(
+      'locality_lb_config',
+      check.decode(Random, bytes).localityLbConfig,
+      check,
+    ),
+  parseFields: localityChoiceOf,
+  localities: settings => settings,
   create: (_, context) => ({ pick: ready => ready[Math.floor(context.random() * ready.length)] }),
 };

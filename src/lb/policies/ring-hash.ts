@@ -1,15 +1,21 @@
-import { weighsLocalities } from '../../resources/lb-policy';
 import type { Validation } from '../../resources/validation';
 import * as wire from '../../wire/config';
 import { type Int64, toNumber } from '../../wire/scalars';
 import type { PolicyType } from '../policy';
-import { compare, type Hash, type HashedHost, HashingPolicy, type HashTable } from './hashing';
+import {
+  type Hash,
+  type HashedHost,
+  HashingPolicy,
+  type HashingSettings,
+  type HashTable,
+  parseHashing,
+  parseHashingFields,
+} from './hashing';
 import { RingHash } from './messages';
 
-interface Settings {
+interface Settings extends HashingSettings {
   readonly minSize: number;
   readonly maxSize: number;
-  readonly localityWeights: boolean;
 }
 
 /** What the policy's own message and `ring_hash_lb_config` have in common. */
@@ -20,10 +26,16 @@ interface Message {
 
 const DEFAULT_MIN_SIZE = 1024;
 const LARGEST_VALID = 8_388_608;
-/** Larger sizes are accepted, and count as this (gRFC A42). */
-const CAP = 4096;
+/** Every gRPC client takes a larger size for this, and all must build one ring (gRFC A42). */
+const GRPC_CAP = 4096;
+/** How many points are worked on between yields. */
+const BATCH = 2048;
 
-function settingsOf(message: Message, localityWeights: boolean, check: Validation): Settings {
+export function ringSettings(
+  message: Message,
+  hashing: HashingSettings,
+  check: Validation,
+): Settings {
   const sizeOf = (field: string, value: Int64 = 0): number => {
     const size = toNumber(value);
     if (size > LARGEST_VALID) check.reject(field, `is ${size}, above ${LARGEST_VALID}`);
@@ -32,7 +44,9 @@ function settingsOf(message: Message, localityWeights: boolean, check: Validatio
   const min = sizeOf('minimum_ring_size', message.minimumRingSize?.value) || DEFAULT_MIN_SIZE;
   const max = sizeOf('maximum_ring_size', message.maximumRingSize?.value) || LARGEST_VALID;
   if (min > max) check.reject('minimum_ring_size', `is ${min}, above maximum_ring_size (${max})`);
-  return { minSize: Math.min(min, CAP), maxSize: Math.min(max, CAP), localityWeights };
+  const cap = check.context.profile === 'grpc' ? GRPC_CAP : LARGEST_VALID;
+  if (min > cap) check.skip('minimum_ring_size');
+  return { minSize: Math.min(min, cap), maxSize: Math.min(max, cap), ...hashing };
 }
 
 function checkFunction(name: string | number, check: Validation): void {
@@ -40,21 +54,30 @@ function checkFunction(name: string | number, check: Validation): void {
 }
 
 /** The order of the floating-point operations matters: every client must round alike (gRFC A42). */
-function buildRing(hosts: readonly HashedHost[], hash: Hash, settings: Settings): HashTable {
+function* buildRing(
+  hosts: readonly HashedHost[],
+  hash: Hash,
+  settings: Settings,
+): Generator<void, HashTable> {
   const total = hosts.reduce((sum, { weight }) => sum + weight, 0);
   const least = hosts.reduce((min, { weight }) => Math.min(min, weight / total), 1);
   const scale = Math.min(Math.ceil(least * settings.minSize) / least, settings.maxSize);
-  const entries: { point: bigint; index: number }[] = [];
-  let target = 0;
-  hosts.forEach(({ key, weight }, index) => {
-    target += scale * (weight / total);
-    for (let n = 0; entries.length < target; n++)
-      entries.push({ point: hash(`${key}_${n}`), index });
-  });
-  entries.sort((a, b) => compare(a.point, b.point));
-  const points = BigUint64Array.from(entries, ({ point }) => point);
+  const targets: number[] = [];
+  for (const { weight } of hosts) targets.push((targets.at(-1) ?? 0) + scale * (weight / total));
+  const size = Math.ceil(targets.at(-1) ?? 0);
+  const hashes = new BigUint64Array(size);
+  const owners = new Uint32Array(size);
+  let at = 0;
+  for (const [index, { key }] of hosts.entries()) {
+    for (let n = 0; at < (targets[index] ?? 0); n++) {
+      hashes[at] = hash(`${key}_${n}`);
+      owners[at] = index;
+      if (++at % BATCH === 0) yield;
+    }
+  }
+  const { points, slots } = yield* sortPoints(hashes, owners);
   return {
-    slots: Uint32Array.from(entries, ({ index }) => index),
+    slots,
     slotOf(wanted) {
       let low = 0;
       let high = points.length;
@@ -68,28 +91,68 @@ function buildRing(hosts: readonly HashedHost[], hash: Hash, settings: Settings)
   };
 }
 
+/** A sort that can pause. Hashes are spread evenly, so their top bits leave few to put in order. */
+function* sortPoints(
+  hashes: BigUint64Array,
+  owners: Uint32Array,
+): Generator<void, { points: BigUint64Array; slots: Uint32Array }> {
+  const size = hashes.length;
+  const bits = 32 - Math.clz32(size);
+  const shift = BigInt(64 - bits);
+  const bucketOf = (index: number): number => Number((hashes[index] ?? 0n) >> shift);
+  const starts = new Uint32Array(2 ** bits + 1);
+  for (let i = 0; i < size; i++) {
+    const after = bucketOf(i) + 1;
+    starts[after] = (starts[after] ?? 0) + 1;
+    if (i % BATCH === BATCH - 1) yield;
+  }
+  for (let i = 1; i < starts.length; i++) starts[i] = (starts[i] ?? 0) + (starts[i - 1] ?? 0);
+  const ends = starts.slice();
+  const points = new BigUint64Array(size);
+  const slots = new Uint32Array(size);
+  for (let i = 0; i < size; i++) {
+    const point = hashes[i] ?? 0n;
+    const bucket = bucketOf(i);
+    let place = ends[bucket] ?? 0;
+    ends[bucket] = place + 1;
+    for (; place > (starts[bucket] ?? 0) && (points[place - 1] ?? 0n) > point; place--) {
+      points[place] = points[place - 1] ?? 0n;
+      slots[place] = slots[place - 1] ?? 0;
+    }
+    points[place] = point;
+    slots[place] = owners[i] ?? 0;
+    if (i % BATCH === BATCH - 1) yield;
+  }
+  return { points, slots };
+}
+
 export const ringHash: PolicyType<Settings> = {
   parse(bytes, check) {
     const message = check.decode(RingHash, bytes);
-    const { hashFunction, localityWeightedLbConfig } = message;
+    const { hashFunction, localityWeightedLbConfig, consistentHashingLbConfig: config } = message;
     const isGrpc = check.context.profile === 'grpc';
     // Envoy's default is XX_HASH; gRPC wants it named.
     if (isGrpc || hashFunction !== RingHash.HashFunction.DEFAULT_HASH) {
       checkFunction(RingHash.HashFunction[hashFunction] ?? hashFunction, check);
     }
-    return settingsOf(message, isGrpc || Boolean(localityWeightedLbConfig), check);
+    const localityWeights = isGrpc || Boolean(localityWeightedLbConfig);
+    // The message has two deprecated fields of its own, which that one takes the place of.
+    const hashing = config
+      ? check.within('consistent_hashing_lb_config', () =>
+          parseHashing(config, localityWeights, check),
+        )
+      : parseHashing(message, localityWeights, check);
+    return ringSettings(message, hashing, check);
   },
-  parseFields: (cluster, check) =>
-    check.within('ring_hash_lb_config', () => {
+  parseFields(cluster, check) {
+    const hashing = parseHashingFields(cluster, check);
+    return check.within('ring_hash_lb_config', () => {
       const { HashFunction } = wire.cluster.Cluster.RingHashLbConfig;
       const hashFunction = cluster.ringHashLbConfig?.hashFunction ?? HashFunction.XX_HASH;
       checkFunction(HashFunction[hashFunction] ?? hashFunction, check);
-      return settingsOf(cluster.ringHashLbConfig ?? {}, weighsLocalities(cluster, check), check);
-    }),
+      return ringSettings(cluster.ringHashLbConfig ?? {}, hashing, check);
+    });
+  },
   create: (settings, context) =>
-    new HashingPolicy(
-      (hosts, hash) => buildRing(hosts, hash, settings),
-      settings.localityWeights,
-      context,
-    ),
+    new HashingPolicy((hosts, hash) => buildRing(hosts, hash, settings), settings, context),
 };

@@ -1,13 +1,15 @@
-import { weighsLocalities } from '../../resources/lb-policy';
+import {
+  type LocalityChoice,
+  localityChoiceOf,
+  validateLocalityChoice,
+} from '../../resources/lb-policy';
 import type { Validation } from '../../resources/validation';
 import type { Host } from '../host';
 import type { Policy, PolicyType } from '../policy';
 import type { SlowStartMessage } from './slow-start';
 import type { Weighting } from './weighting';
 
-interface Settings extends Weighting {
-  readonly byLocality: boolean;
-}
+type Settings = Weighting & LocalityChoice;
 
 /** Nearly every gRPC cluster has these. */
 const USUAL: Settings = Object.freeze({
@@ -29,7 +31,7 @@ class RoundRobin implements Policy {
 
 function settingsOf(
   message: SlowStartMessage | null | undefined,
-  byLocality: boolean,
+  localities: LocalityChoice,
   check: Validation,
 ): Settings {
   const slowStart = message
@@ -37,25 +39,24 @@ function settingsOf(
     : undefined;
   // gRPC's round robin takes no notice of endpoint weights (gRFC A27).
   const endpointWeights = check.context.profile === 'envoy';
-  if (byLocality && !endpointWeights && !slowStart) return USUAL;
-  return { byLocality, endpointWeights, slowStart };
+  if (localities.byLocality && !endpointWeights && !slowStart) return USUAL;
+  return { ...localities, endpointWeights, slowStart };
 }
 
 export const roundRobin: PolicyType<Settings> = {
   parse(bytes, check) {
     const messages = require('./messages') as typeof import('./messages');
     const { slowStartConfig, localityLbConfig } = check.decode(messages.RoundRobin, bytes);
-    return settingsOf(slowStartConfig, Boolean(localityLbConfig?.localityWeightedLbConfig), check);
+    const localities = validateLocalityChoice('locality_lb_config', localityLbConfig, check);
+    return settingsOf(slowStartConfig, localities, check);
   },
-  parseFields: (cluster, check) =>
-    check.within('round_robin_lb_config', () =>
-      settingsOf(
-        cluster.roundRobinLbConfig?.slowStartConfig,
-        weighsLocalities(cluster, check),
-        check,
-      ),
-    ),
-  byLocality: settings => settings.byLocality,
+  parseFields(cluster, check) {
+    const localities = localityChoiceOf(cluster, check);
+    return check.within('round_robin_lb_config', () =>
+      settingsOf(cluster.roundRobinLbConfig?.slowStartConfig, localities, check),
+    );
+  },
+  localities: settings => settings,
   create(settings, context) {
     const even = new RoundRobin(Math.floor(context.random() * 2 ** 30));
     if (!settings.endpointWeights && !settings.slowStart) return even;

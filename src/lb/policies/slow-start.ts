@@ -1,19 +1,20 @@
 import type { Validation } from '../../resources/validation';
-import type { Clock } from '../../util/clock';
+import type { Environment } from '../../util/environment';
 import type * as wire from '../../wire/config';
 import type { Host } from '../host';
 import type { ConnectionState } from '../transport';
+import { type Tunable, type TunableMessage, tunableOf, valueOf } from './tunable';
 
 /** Envoy has two such messages, with the same fields. */
 export interface SlowStartMessage {
   readonly slowStartWindow?: wire.Duration | null;
-  readonly aggression?: { readonly defaultValue: number } | null;
+  readonly aggression?: TunableMessage | null;
   readonly minWeightPercent?: { readonly value: number } | null;
 }
 
 export interface SlowStartSettings {
   readonly windowMs: number;
-  readonly aggression: number;
+  readonly aggression: Tunable;
   /** From 0 to 1. */
   readonly minimum: number;
 }
@@ -34,7 +35,12 @@ export function parseSlowStart(
     if (!(percent >= 0 && percent <= 100)) {
       check.reject('min_weight_percent.value', `is ${percent}, but must be from 0 to 100`);
     }
-    return windowMs ? { windowMs, aggression, minimum: percent / 100 } : undefined;
+    if (!windowMs) return undefined;
+    return {
+      windowMs,
+      aggression: tunableOf(message.aggression, aggression),
+      minimum: percent / 100,
+    };
   });
 }
 
@@ -46,7 +52,7 @@ export class SlowStart {
 
   constructor(
     private readonly settings: SlowStartSettings,
-    private readonly clock: Clock,
+    private readonly env: Environment,
   ) {}
 
   /** A host that arrives connected has been serving under another policy or locality. */
@@ -59,7 +65,7 @@ export class SlowStart {
   /** A host that was down has probably restarted; one that only renewed its connection has not. */
   hostChanged(host: Host, previous: ConnectionState): void {
     if (host.state !== 'ready' || (this.startedAt.has(host) && previous !== 'failed')) return;
-    const now = this.clock.now();
+    const now = this.env.clock.now();
     this.startedAt.set(host, now);
     this.endsAt = now + this.settings.windowMs;
   }
@@ -67,7 +73,9 @@ export class SlowStart {
   /** What to multiply a host's weight by: Envoy's curve. */
   factor(host: Host): number {
     const { windowMs, aggression, minimum } = this.settings;
-    const progress = (this.clock.now() - (this.startedAt.get(host) ?? -Infinity)) / windowMs;
-    return progress >= 1 ? 1 : Math.max(minimum, progress ** (1 / aggression));
+    const progress = (this.env.clock.now() - (this.startedAt.get(host) ?? -Infinity)) / windowMs;
+    if (progress >= 1) return 1;
+    const power = 1 / valueOf(aggression, this.env.runtime, Number.MIN_VALUE);
+    return Math.max(minimum, progress ** power);
   }
 }

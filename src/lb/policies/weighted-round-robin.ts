@@ -1,4 +1,4 @@
-import { NONE } from '../../resources/validation';
+import { NONE, type Validation } from '../../resources/validation';
 import { envoy } from '../../wire/generated/weighted-round-robin';
 import type { Host } from '../host';
 import type { CallObserver } from '../lease';
@@ -11,6 +11,9 @@ import { ReportedWeights, type WeightSettings } from './weighted-round-robin-wei
 
 const { ClientSideWeightedRoundRobin } =
   envoy.extensions.load_balancing_policies.client_side_weighted_round_robin.v3;
+
+type Message =
+  envoy.extensions.load_balancing_policies.client_side_weighted_round_robin.v3.ClientSideWeightedRoundRobin;
 
 const MIN_PERIOD_MS = 100;
 
@@ -40,7 +43,7 @@ class WeightedRoundRobin implements Policy {
   ) {
     const { clock, random } = context;
     this.reported = new ReportedWeights(settings, clock);
-    this.slowStart = settings.slowStart && new SlowStart(settings.slowStart, clock);
+    this.slowStart = settings.slowStart && new SlowStart(settings.slowStart, context);
     this.scheduler = new WeightedScheduler(
       host => (this.weights.get(host) ?? 1) * (this.slowStart?.factor(host) ?? 1),
       random,
@@ -100,31 +103,34 @@ class WeightedRoundRobin implements Policy {
   }
 }
 
+export function weightedSettings(message: Partial<Message>, check: Validation): Settings {
+  const errorPenalty = message.errorUtilizationPenalty?.value ?? 1;
+  if (!(errorPenalty >= 0 && errorPenalty < Infinity)) {
+    check.reject(
+      'error_utilization_penalty',
+      `is ${errorPenalty}, but must be finite and at least 0`,
+    );
+  }
+  if (message.enableOobLoadReport?.value && message.oobReportingConfig)
+    check.lacks('oob_reporting_config');
+  const outOfBandMs = check.duration('oob_reporting_period', message.oobReportingPeriod) ?? 10_000;
+  const updateMs = check.duration('weight_update_period', message.weightUpdatePeriod) ?? 1000;
+  return {
+    outOfBandMs: message.enableOobLoadReport?.value
+      ? Math.max(outOfBandMs, MIN_PERIOD_MS)
+      : undefined,
+    updateMs: Math.max(updateMs, MIN_PERIOD_MS),
+    blackoutMs: check.duration('blackout_period', message.blackoutPeriod) ?? 10_000,
+    expirationMs:
+      check.duration('weight_expiration_period', message.weightExpirationPeriod) ?? 180_000,
+    errorPenalty,
+    metrics: message.metricNamesForComputingUtilization ?? NONE,
+    slowStart: parseSlowStart(message.slowStartConfig, check),
+  };
+}
+
 export const weightedRoundRobin: PolicyType<Settings> = {
-  parse(bytes, check) {
-    const message = check.decode(ClientSideWeightedRoundRobin, bytes);
-    const errorPenalty = message.errorUtilizationPenalty?.value ?? 1;
-    if (!(errorPenalty >= 0 && errorPenalty < Infinity)) {
-      check.reject(
-        'error_utilization_penalty',
-        `is ${errorPenalty}, but must be finite and at least 0`,
-      );
-    }
-    const outOfBandMs =
-      check.duration('oob_reporting_period', message.oobReportingPeriod) ?? 10_000;
-    const updateMs = check.duration('weight_update_period', message.weightUpdatePeriod) ?? 1000;
-    return {
-      outOfBandMs: message.enableOobLoadReport?.value
-        ? Math.max(outOfBandMs, MIN_PERIOD_MS)
-        : undefined,
-      updateMs: Math.max(updateMs, MIN_PERIOD_MS),
-      blackoutMs: check.duration('blackout_period', message.blackoutPeriod) ?? 10_000,
-      expirationMs:
-        check.duration('weight_expiration_period', message.weightExpirationPeriod) ?? 180_000,
-      errorPenalty,
-      metrics: message.metricNamesForComputingUtilization,
-      slowStart: parseSlowStart(message.slowStartConfig, check),
-    };
-  },
+  parse: (bytes, check) =>
+    weightedSettings(check.decode(ClientSideWeightedRoundRobin, bytes), check),
   create: (settings, context) => new WeightedRoundRobin(settings, context),
 };

@@ -2,6 +2,7 @@ import type { Host } from '../host';
 import type { PickRequest, Policy, PolicyContext } from '../policy';
 import { WeightedScheduler } from './scheduler';
 import { SlowStart, type SlowStartSettings } from './slow-start';
+import { type Tunable, valueOf } from './tunable';
 
 export interface Weighting {
   readonly endpointWeights: boolean;
@@ -18,14 +19,15 @@ const STEPS = 100;
 export function withWeights(
   even: Pick<Policy, 'pick'>,
   { endpointWeights, slowStart: ramp }: Weighting,
-  { clock, random }: PolicyContext,
-  bias = 0,
+  context: PolicyContext,
+  bias: Tunable = 0,
 ): Policy {
-  const slowStart = ramp && new SlowStart(ramp, clock);
+  const { clock, random, runtime } = context;
+  const slowStart = ramp && new SlowStart(ramp, context);
   const weightOf = (host: Host): number =>
     (endpointWeights ? host.weight : 1) * (slowStart?.factor(host) ?? 1);
   const scheduler = new WeightedScheduler<Host>(
-    host => weightOf(host) / (host.activeCalls + 1) ** bias,
+    host => weightOf(host) / (host.activeCalls + 1) ** valueOf(bias, runtime, 0),
     random,
   );
   let scheduled: readonly Host[] | undefined;

@@ -1,5 +1,7 @@
 // The process's one instance of XXH64, for ring hash and Maglev.
 import type { XXHashAPI } from 'xxhash-wasm' with { 'resolution-mode': 'import' };
+import { monotonicNow } from '../../util/clock';
+import { isShortage } from '../../util/descriptors';
 import { messageOf, XdsError } from '../../util/errors';
 
 export interface Hasher {
@@ -7,17 +9,22 @@ export interface Hasher {
   readonly hashBytes: (bytes: Uint8Array, seed?: bigint) => bigint;
 }
 
+const RETRY_MS = 1000;
+
 let instance: Hasher | XdsError | undefined;
 let loading: Promise<void> | undefined;
+/** Set after a failure for want of file descriptors, which will pass. */
+let retryAt: number | undefined;
 
 /** Undefined until `loadXxhash` has ended: WebAssembly compiles only asynchronously. */
 export function xxhash(): Hasher | XdsError | undefined {
+  if (retryAt !== undefined && monotonicNow() >= retryAt) instance = loading = retryAt = undefined;
   return instance;
 }
 
 /** What to wait for before the first hash, if anything. It never rejects. */
 export function loadXxhash(): Promise<void> | undefined {
-  return instance ? undefined : (loading ??= load());
+  return xxhash() ? undefined : (loading ??= load());
 }
 
 async function load(): Promise<void> {
@@ -31,6 +38,7 @@ async function load(): Promise<void> {
   } catch (cause) {
     const problem = `Ring hash and Maglev need WebAssembly, which failed: ${messageOf(cause)}`;
     instance = new XdsError('POLICY_FAILED', problem, { cause });
+    if (isShortage(cause)) retryAt = monotonicNow() + RETRY_MS;
   }
 }
 

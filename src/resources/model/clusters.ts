@@ -1,6 +1,7 @@
 import type { ConfigSource } from './config-source';
 import type { ConnectionSettings, Http1Options, Http2Keepalive } from './connections';
 import type { ClusterChecks, EndpointChecks } from './health-checks';
+import type { HttpHashPolicy } from './http';
 import type { MeshedPeer } from './peer';
 import type { UpstreamTls } from './tls';
 
@@ -35,6 +36,12 @@ export interface Cluster {
   readonly http?: ClusterHttp;
   /** @internal Unset if it has no active health checks. */
   readonly healthChecks?: ClusterChecks;
+  /** @internal They take the place of a route's. */
+  readonly hashPolicies?: readonly HttpHashPolicy[];
+  /** @internal Whether every connection is renewed when an endpoint comes or goes. */
+  readonly reconnectsOnHostChange?: boolean;
+  /** @internal A valid setting that we lack, with its path. Every request to the cluster fails. */
+  readonly unsupported?: string;
 }
 
 /** What is unset has Envoy's default. */
@@ -47,15 +54,13 @@ export interface ClusterHttp {
   /** In place of `maxRetries`: a share, from 0 to 1, of the requests that are under way. */
   readonly retryBudget?: { readonly share: number; readonly minimum: number } | undefined;
   readonly outlierDetection?: OutlierDetection | undefined;
-  /** Why it can take no HTTP request. Only the profile `grpc` accepts such a cluster. */
+  /** Why it can take no HTTP request: a setting that we lack or, under `grpc`, an invalid one. */
   readonly problem?: string;
 }
 
 export interface HttpProtocol {
   /** `auto` is whichever the TLS handshake agrees on. */
   readonly version: 'http1' | 'http2' | 'auto';
-  /** Whether a request that reached a gateway over HTTP/2 leaves over HTTP/2, despite `version`. */
-  readonly followsDownstream?: boolean;
   readonly http1?: Http1Options | undefined;
   /** Zero is never. */
   readonly idleTimeoutMs?: number | undefined;
@@ -97,6 +102,24 @@ export interface DnsDiscovery {
   readonly endpoints: Endpoints;
   readonly family: 'all' | 'v4' | 'v6' | 'prefer_v4' | 'prefer_v6';
   readonly refreshMs: number;
+  /** @internal Up to this is added to each wait between answers, at random. */
+  readonly jitterMs: number;
+  /** @internal Set if records' TTLs say when to ask again, but no sooner than `minMs`. */
+  readonly ttl: { readonly minMs: number } | undefined;
+  /** @internal The waits after failures, which double from the first to the second. */
+  readonly retryMs: readonly [number, number] | undefined;
+  /** @internal */
+  readonly resolver: DnsResolver;
+}
+
+export interface DnsResolver {
+  /** The DNS servers to ask, in place of the system's resolver. */
+  readonly servers: readonly string[];
+  /** Whether they are asked only if the system has none of its own. */
+  readonly isFallback: boolean;
+  readonly usesSearchDomains: boolean;
+  /** Whether a family is left out if this host has no address in it. */
+  readonly routableOnly: boolean;
 }
 
 /**
@@ -106,10 +129,12 @@ export interface OutlierDetection {
   readonly intervalMs: number;
   readonly baseEjectionMs: number;
   readonly maxEjectionMs: number;
+  /** Up to this is added to each ejection, at random. */
+  readonly jitterMs: number;
   readonly maxEjectionPercent: number;
   readonly successRate: EjectionRule & { readonly stdevFactor: number };
   readonly failurePercentage: EjectionRule & { readonly threshold: number };
-  /** Set only for HTTP requests, whose hosts are ejected by Envoy's rules. */
+  /** Set where hosts are ejected by Envoy's rules: for HTTP requests, and under its profile. */
   readonly http?: HttpEjection;
 }
 
@@ -117,10 +142,16 @@ export interface HttpEjection {
   readonly serverErrors: StreakRule;
   readonly gatewayFailures: StreakRule;
   /** Set if failed connections, resets and timeouts are counted apart from the server's answers. */
-  readonly localFailures: StreakRule | undefined;
+  readonly localOrigin: LocalOriginRules | undefined;
   /** Whether one host may be ejected even if that is over `maxEjectionPercent`. */
   readonly alwaysEjectOne: boolean;
 }
+
+export interface LocalOriginRules extends RateRules {
+  readonly failures: StreakRule;
+}
+
+export type RateRules = Pick<OutlierDetection, 'successRate' | 'failurePercentage'>;
 
 export interface StreakRule {
   /** How many failures in a row eject a host. Zero is never. */
@@ -152,6 +183,24 @@ export interface PolicyConfig {
   readonly byLocality: boolean;
   /** @internal Plain data, read by the policy. */
   readonly settings: unknown;
+  /** @internal */
+  readonly zoneAware?: ZoneAwareness | undefined;
+  /** @internal Set by grpc-js's policy of that name, and takes the place of the cluster's. */
+  readonly outlierDetection?: OutlierDetection | undefined;
+}
+
+/** Envoy's preference for the caller's own locality. */
+export interface ZoneAwareness {
+  /** The share of requests that it applies to, from 0 to 1. */
+  readonly share: number;
+  /** It does not apply to a priority with fewer healthy endpoints. */
+  readonly minClusterSize: number;
+  /** With this many healthy endpoints, the caller's locality takes every request. */
+  readonly forcedFrom: number | undefined;
+  /** Whether a locality's size is the weight of its endpoints, rather than their number. */
+  readonly byWeight: boolean;
+  /** Whether a priority in panic takes no request, rather than using its unhealthy endpoints. */
+  readonly failsOnPanic: boolean;
 }
 
 /** A ClusterLoadAssignment. */
@@ -164,6 +213,19 @@ export interface Endpoints {
    * A priority or locality takes its full share while this times its healthy share is 1 or more.
    */
   readonly overprovisioning: number;
+  /** @internal Whether a priority's healthy share goes by its endpoints' weights. */
+  readonly weighsHealth?: boolean;
+  /** @internal They may be used for this long after they were last sent. */
+  readonly staleAfterMs?: number;
+  /** @internal A target fills it in for a zone-aware cluster. */
+  readonly callers?: Callers;
+}
+
+/** The fleet that this client belongs to: the bootstrap's local cluster. */
+export interface Callers {
+  /** The key of this client's own locality. */
+  readonly ownLocality: string;
+  readonly localities: readonly Locality[];
 }
 
 export interface Locality {

@@ -5,11 +5,6 @@ import type { StringMatcher } from './matchers';
 export interface ConnectionSettings extends HttpLimits {
   readonly http2Keepalive?: Http2Keepalive | undefined;
   readonly tcpKeepalive?: TcpKeepalive | undefined;
-  /**
-   * Set if each request's authority is the TLS server name. The value of `header`, which is in lower
-   * case, takes its place in a request that has one.
-   */
-  readonly autoSni?: { readonly header: string | undefined } | undefined;
   /** The local address to connect from, by the IP version of the endpoint's. */
   readonly sourceAddresses?: { readonly 4?: string; readonly 6?: string } | undefined;
 }

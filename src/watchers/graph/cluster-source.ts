@@ -2,10 +2,12 @@ import type { Cluster, Discovery, Endpoints } from '../../resources/model/cluste
 import type { ResolvedCluster } from '../../resources/model/target';
 import { EndpointsType } from '../../resources/types';
 import { XdsError } from '../../util/errors';
+import { quote } from '../../util/text';
 import type { Aggregate } from './aggregate';
 import type { CellOwner, ClusterCell } from './cluster-cell';
 import type { DnsEndpoints } from './dns';
 import type { LedsEndpoints } from './leds';
+import type { LocalCluster } from './local-cluster';
 
 /** Undefined while something is on its way. */
 export type Found = ResolvedCluster | XdsError | undefined;
@@ -23,6 +25,7 @@ export class ClusterSource {
   private readonly endpoints: EndpointSource | undefined;
   private readonly dns: DnsEndpoints | undefined;
   private leds: LedsEndpoints | undefined;
+  private local: LocalCluster | undefined;
   /** The last assignment before any needed LEDS. */
   private plain: Endpoints | undefined;
 
@@ -62,7 +65,13 @@ export class ClusterSource {
   read(): Found {
     const { cluster } = this;
     const { name } = this.cell;
-    const { discovery } = cluster;
+    const { discovery, unsupported } = cluster;
+    if (unsupported) {
+      return new XdsError(
+        'RESOURCE_INVALID',
+        `Cluster ${quote(name)} takes no request: ${unsupported}`,
+      );
+    }
     if (discovery.kind === 'aggregate') {
       const members = this.aggregate ? this.aggregate.refresh(cluster) : [];
       return members instanceof XdsError ? members : members && { name, cluster, members };
@@ -74,7 +83,16 @@ export class ClusterSource {
       return this.endpoints?.error;
     }
     const endpoints = this.withLeds(listed);
-    return endpoints instanceof XdsError ? endpoints : endpoints && { name, cluster, endpoints };
+    if (!endpoints || endpoints instanceof XdsError) return endpoints;
+    return { name, cluster, endpoints: this.withCallers(endpoints) };
+  }
+
+  private withCallers(listed: Endpoints): Endpoints {
+    const { zones } = this.owner.env;
+    if (!zones || !this.cluster.policy.zoneAware) return listed;
+    const { LocalCluster } = require('./local-cluster') as typeof import('./local-cluster');
+    this.local ??= new LocalCluster(zones, this.owner, () => this.cell.changed());
+    return this.local.fill(listed);
   }
 
   private withLeds(listed: Endpoints): Endpoints | XdsError | undefined {
@@ -90,6 +108,7 @@ export class ClusterSource {
   close(): void {
     this.endpoints?.cancel();
     this.leds?.cancel();
+    this.local?.close();
     this.aggregate?.close();
   }
 }
