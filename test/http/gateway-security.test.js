@@ -9,7 +9,17 @@ const { createProxyHandler } = require('xds-mesh/http');
 const { route, routes, service } = require('xds-mesh/testing');
 const { startBackend } = require('../support/backend');
 const { createAuthority } = require('../support/certificates');
-const { deny, edge, listen, RBAC, request, startGateway, typed } = require('../support/gateway');
+const {
+  chainOf,
+  deny,
+  edge,
+  listen,
+  RBAC,
+  request,
+  socketListener,
+  startGateway,
+  typed,
+} = require('../support/gateway');
 const { startMesh } = require('../support/mesh');
 
 const TLS = 'envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext';
@@ -101,6 +111,33 @@ t.test('at the edge nothing that a caller says of itself is believed', async t =
     t.equal(seen[name], undefined, name);
   }
   t.equal(await statusOf('/admin/', { headers: FORGED }), 403);
+});
+
+t.test('a caller is believed only if the Listener says that it is a proxy', async t => {
+  const filters = [
+    deny({ permission: ADMIN, principal: { not_id: { remote_ip: range('10.0.0.0', 8) } } }),
+  ];
+  const office = { internal_address_config: { cidr_ranges: [range('10.0.0.0', 8)] } };
+  const headers = { ...FORGED, forwarded: 'for=10.0.0.1', 'x-real-ip': '10.0.0.1' };
+  for (const settings of [{}, { use_remote_address: false }, office]) {
+    const { headersSeen, statusOf } = await startGateway(t, { ...settings, filters });
+    t.equal(await statusOf('/admin/', { headers }), 403);
+    const seen = await headersSeen(headers);
+    t.has(seen, { 'x-forwarded-for': '10.0.0.1,127.0.0.1', 'x-forwarded-proto': 'http' });
+    t.same(
+      ['forwarded', 'x-real-ip', 'x-envoy-internal', 'x-envoy-original-path'].filter(
+        name => name in seen,
+      ),
+      [],
+    );
+  }
+  const { headersSeen, statusOf } = await startGateway(t, { ...LOOPBACK, filters });
+  t.equal(await statusOf('/admin/', { headers }), 200);
+  t.has(await headersSeen(headers), {
+    'x-forwarded-for': '10.0.0.1',
+    'x-forwarded-proto': 'https',
+    'x-real-ip': '10.0.0.1',
+  });
 });
 
 t.test('an edge gateway records the caller, and trusts only internal addresses', async t => {
@@ -271,15 +308,6 @@ t.test('a filter that cannot be applied needs a waiver, and RBAC takes none', as
   t.match(waived.errors[0].message, /cannot waive it on a gateway/);
 });
 
-const chainOf = (settings, fields) => ({
-  filters: [{ name: 'http', typed_config: edge(settings).api_listener.api_listener }],
-  ...fields,
-});
-const socketListener = (...filter_chains) => ({
-  ...edge(),
-  api_listener: undefined,
-  filter_chains,
-});
 const mutual = {
   transport_socket: { name: 'tls', typed_config: typed(TLS, { require_client_certificate: true }) },
 };

@@ -23,6 +23,19 @@ function edge({ filters = [], ...settings } = {}) {
   });
 }
 
+/** A filter chain whose connection manager has these settings of `edge()`. */
+const chainOf = (settings, fields) => ({
+  filters: [{ name: 'http', typed_config: edge(settings).api_listener.api_listener }],
+  ...fields,
+});
+
+/** `edge` as a socket Listener. */
+const socketListener = (...filter_chains) => ({
+  ...edge(),
+  api_listener: undefined,
+  filter_chains,
+});
+
 /** An RBAC filter that denies whatever matches. */
 function deny({ permission = { any: true }, principal = { any: true }, ...fields } = {}) {
   const policies = { rule: { permissions: [permission], principals: [principal] } };
@@ -91,4 +104,14 @@ async function startGateway(t, settings = {}, options = {}) {
   };
 }
 
-module.exports = { deny, edge, listen, RBAC, request, startGateway, typed };
+module.exports = {
+  chainOf,
+  deny,
+  edge,
+  listen,
+  RBAC,
+  request,
+  socketListener,
+  startGateway,
+  typed,
+};

@@ -3,6 +3,7 @@ import { type IncomingMessage, type ServerResponse, STATUS_CODES } from 'node:ht
 import type { Duplex } from 'node:stream';
 import type { GatewaySettings, HttpSettings } from '../../resources/model/http-settings';
 import { matchesString } from '../../resources/string-match';
+import { callerOf } from '../../routing/caller';
 import type { Peer } from '../../routing/request';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
@@ -14,7 +15,6 @@ import type { Failure, Flow, ResponseSink } from '../response';
 import type { HttpRouter } from '../router';
 import { invalid } from '../router/listener-settings';
 import { hasBody, IncomingBody } from './body';
-import { callerOf } from './caller';
 import { CallerConnection } from './connection';
 import { removeHopByHop, tokensOf } from './hop-by-hop';
 import { readRequest } from './incoming';
@@ -119,9 +119,11 @@ export class ProxyExchange implements ResponseSink {
   }
 
   upgrade(status: number, headers: HeaderList, backend: Duplex): void {
-    const { req, offer, writer } = this;
+    const { req, res, offer, writer } = this;
     const { socket } = req;
     const { tunnels, env } = this.gateway;
+    const abandon = (): void => void backend.destroy();
+    backend.on('error', abandon).pause();
     let early: Buffer;
     try {
       if (this.over || !offer?.accept || !tunnels) throw new Error('nothing waits for an upgrade');
@@ -138,14 +140,18 @@ export class ProxyExchange implements ResponseSink {
       writer.end();
       early = offer.accept();
     } catch (cause) {
-      backend.on('error', () => undefined).destroy();
+      abandon();
       return this.unusable(cause);
     }
     this.release();
     tunnels.add(socket);
-    socket.once('close', () => tunnels.delete(socket));
-    if (early.length > 0) backend.write(early);
-    splice(socket, backend, this.idleMs, env.clock);
+    socket.once('close', () => tunnels.delete(socket)).once('close', abandon);
+    // Middleware may hold the response back, as to save a session, and nothing must overtake it.
+    res.once('finish', () => {
+      socket.off('close', abandon);
+      if (early.length > 0) backend.write(early);
+      splice(socket, backend, this.idleMs, env.clock);
+    });
   }
 
   /** The caller is told the status alone. */
@@ -160,9 +166,7 @@ export class ProxyExchange implements ResponseSink {
     removeHopByHop(headers);
     if (text || req.method !== 'HEAD') headers.set('content-length', String(text.length));
     if (text) headers.set('content-type', 'text/plain');
-    if (status === 400 || status === 408 || status === 431 || status === 502) {
-      res.shouldKeepAlive = false;
-    }
+    if (status === 400 || status === 408 || status === 431) res.shouldKeepAlive = false;
     this.sign(headers);
     try {
       writer.start(status, headers);
@@ -255,6 +259,8 @@ export class ProxyExchange implements ResponseSink {
   }
 
   private unusable(cause: unknown): void {
+    // Node may be left believing that the response has no body.
+    this.res.shouldKeepAlive = false;
     const problem = `The response cannot be passed on (${messageOf(cause)})`;
     this.fail({ status: 502, error: new XdsError('UPSTREAM_FAILED', problem, { cause }) });
   }

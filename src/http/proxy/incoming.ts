@@ -1,6 +1,9 @@
 // From what node:http parsed to a request that is safe to route.
 import type { IncomingMessage } from 'node:http';
 import type { GatewaySettings } from '../../resources/model/http-settings';
+import { identify, stripAuthority } from '../../routing/caller';
+import { forwardClientCert } from '../../routing/client-cert';
+import { normalizePath } from '../../routing/path';
 import type { Peer } from '../../routing/request';
 import { quote } from '../../util/text';
 import { HeaderList } from '../headers';
@@ -8,14 +11,11 @@ import { HttpRequest, type RequestBody } from '../request';
 import type { Failure } from '../response';
 import { checkLimits, checkUnderscores, invalid } from '../router/listener-settings';
 import { mayHaveLostHeaders } from './body';
-import { identify } from './caller';
-import { forwardClientCert } from './client-cert';
 import { removeHopByHop, tokensOf } from './hop-by-hop';
-import { normalizePath } from '../../routing/path';
 import { redirected } from './rejection';
 
 const ABSOLUTE = /^https?:\/\/([^/?]*)\/?(.*)$/is;
-const AUTHORITY = /^(\[[\da-f:.]+\]|[\w.~-]+)(?::(\d{1,5}))?$/i;
+const AUTHORITY = /^(\[[\da-f:.]+\]|[\w.~-]+)(:\d{1,5})?$/i;
 /** Naming one of these in `Connection` would remove what a proxy in front of us said. */
 const PROTECTED = ['x-forwarded-for', 'x-forwarded-host', 'x-forwarded-proto'];
 /** We answer `expect` ourselves, and cannot send a request's trailers. */
@@ -43,9 +43,9 @@ export function readRequest(
   }
   const target = absolute ? `/${absolute[2]}` : given;
   if (!target.startsWith('/')) return invalid(`is for ${quote(given)}, which is not a path`, 404);
-  const host = absolute?.[1] ?? req.headers.host ?? defaultHost(req, settings);
-  const authority = readAuthority(host ?? '', peer, settings);
-  if (!authority) return invalid(`has the host ${quote(host ?? '')}, which is not valid`);
+  const host = absolute?.[1] ?? req.headers.host ?? defaultHost(req, settings) ?? '';
+  const authority = AUTHORITY.test(host) && stripAuthority(host, peer, settings);
+  if (!authority) return invalid(`has the host ${quote(host)}, which is not valid`);
 
   const request = new HttpRequest(req.method ?? 'GET', authority, target, headers, body);
   if (req.httpVersionMinor === 0) request.protocol = 'HTTP/1.0';
@@ -119,14 +119,4 @@ function isAsSent({ headers, headersDistinct }: IncomingMessage, name: string): 
 function linesOf(req: IncomingMessage, name: string, joined: string): string | string[] {
   const lines = joined.includes(', ') ? req.headersDistinct[name] : undefined;
   return lines?.join(', ') === joined ? lines : joined;
-}
-
-function readAuthority(host: string, peer: Peer, settings: GatewaySettings): string | undefined {
-  const [, given, port] = AUTHORITY.exec(host) ?? [];
-  if (!given) return undefined;
-  const { stripPort, stripTrailingDot } = settings;
-  const name = stripTrailingDot && given.endsWith('.') ? given.slice(0, -1) : given;
-  const strips =
-    stripPort === 'any' || (stripPort === 'matching' && Number(port) === peer.localPort);
-  return port === undefined || strips ? name : `${name}:${port}`;
 }

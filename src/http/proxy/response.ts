@@ -51,9 +51,9 @@ export class ResponseWriter {
   }
 
   start(status: number, headers: HeaderList, statusText?: string): void {
-    const { req } = this;
+    const { req, res } = this;
     const isEmpty = req.method === 'HEAD' || status < 200 || status === 204 || status === 304;
-    const isChunkable = !isEmpty && req.httpVersionMinor > 0;
+    const isChunkable = !isEmpty && res.useChunkedEncodingByDefault;
     const length = headers.get('content-length');
     // Node throws if trailers are announced where there can be none.
     const hasTrailers = headers.get('trailer') !== undefined;
@@ -69,8 +69,9 @@ export class ResponseWriter {
     this.head = { status, headers, statusText };
     if (isEmpty) return;
     if (length === undefined && !isChunkable) this.delimitByClosing();
-    // A stream of events may say nothing for a long time.
-    if (!this.held) this.flushing = setImmediate(this.flush);
+    // A stream of events may say nothing for a long time. A backend's socket that is closed for bad
+    // bytes says so after this turn's immediates, hence the second.
+    if (!this.held) this.flushing = setImmediate(this.flushSoon);
   }
 
   /** False if no more should be written until the response emits `drain`. */
@@ -110,7 +111,7 @@ export class ResponseWriter {
   /** Ending the connection cleanly would pass part of a response off as the whole. */
   readonly cut = (): void => {
     const { req, res } = this;
-    if (res.writableFinished) return;
+    if (res.writableEnded) return;
     if (req.httpVersionMinor === 0 && isTcp(req.socket)) {
       // A TLS socket cannot be reset, but the one beneath it can.
       const { _parent: tcp } = req.socket as { _parent?: Socket | null };
@@ -127,7 +128,11 @@ export class ResponseWriter {
     else this.held = [];
   }
 
-  private readonly flush = (): void => {
+  private readonly flushSoon = (): void => {
+    this.flushing = setImmediate(() => this.flush());
+  };
+
+  private flush(): void {
     try {
       this.writeHead();
       // `flushHeaders` would write them as UTF-8.
@@ -135,7 +140,7 @@ export class ResponseWriter {
     } catch (cause) {
       this.onError(cause);
     }
-  };
+  }
 
   private writeHead(): void {
     const { res, head } = this;

@@ -1,12 +1,11 @@
 // Who is calling, and how far to believe them: `x-forwarded-*`, `x-request-id` and `x-envoy-*`.
 import { randomUUID } from 'node:crypto';
 import { isIP, type Socket } from 'node:net';
-import type { GatewaySettings } from '../../resources/model/http-settings';
-import { endsOf, peerOf } from '../../routing/peer';
-import { addressBits, rangeBits } from '../../routing/rbac/address-bits';
-import type { Peer } from '../../routing/request';
-import type { HeaderList } from '../headers';
-import type { HttpRequest } from '../request';
+import type { GatewaySettings } from '../resources/model/http-settings';
+import { endsOf, peerOf } from './peer';
+import { addressBits, rangeBits } from './rbac/address-bits';
+import type { Peer } from './request';
+import type { EditableHeaders } from './header-edits';
 
 const XFF = 'x-forwarded-for';
 const PROTO = 'x-forwarded-proto';
@@ -14,6 +13,15 @@ const PORT = 'x-forwarded-port';
 /** Other headers from which backends take a caller's address. To CGI, `_` is the same as `-`. */
 const CLAIMS = new Set(['forwarded', 'x-real-ip', 'x_real_ip', 'x_forwarded_for']);
 const UNIX_SOCKET = { remoteAddress: '', remotePort: 0, localAddress: '', localPort: 0 };
+
+/** What `identify` reads and sets of a request. */
+interface Identified {
+  readonly headers: EditableHeaders & { removeWhere(unwanted: (name: string) => boolean): void };
+  peer?: Peer | undefined;
+  clientAddress?: string | undefined;
+  internal?: boolean;
+  scheme?: string;
+}
 
 const peers = new WeakMap<Socket, Peer>();
 const prefixes = new WeakMap<object, readonly string[]>();
@@ -33,10 +41,10 @@ export function callerOf(socket: Socket): Peer | undefined {
  * that middleware has set.
  */
 export function identify(
-  request: HttpRequest,
+  request: Identified,
   peer: Peer,
   settings: GatewaySettings,
-  isAsSent: (name: string) => boolean,
+  isAsSent: (name: string) => boolean = () => true,
 ): void {
   const { headers } = request;
   const { useRemoteAddress = false, trustedHops = 0 } = settings;
@@ -78,9 +86,19 @@ export function identify(
   if (!settings.skipsRequestId) setRequestId(headers, isEdge && !settings.keepsExternalRequestId);
 }
 
+/** Takes off the port and the host's final dot, where the Listener says to. */
+export function stripAuthority(authority: string, peer: Peer, settings: GatewaySettings): string {
+  const { stripPort, stripTrailingDot } = settings;
+  if (!stripPort && !stripTrailingDot) return authority;
+  const port = /:\d{1,5}$/.exec(authority)?.[0] ?? '';
+  const host = authority.slice(0, authority.length - port.length);
+  const strips = stripPort === 'any' || (stripPort && Number(port.slice(1)) === peer.localPort);
+  return (stripTrailingDot && host.endsWith('.') ? host.slice(0, -1) : host) + (strips ? '' : port);
+}
+
 const isControlHeader = (name: string): boolean => name.startsWith('x-envoy-');
 
-function setRequestId(headers: HeaderList, replace: boolean): void {
+function setRequestId(headers: EditableHeaders, replace: boolean): void {
   if (replace || !headers.get('x-request-id')) headers.set('x-request-id', randomUUID());
 }
 

@@ -1,19 +1,19 @@
-// `x-forwarded-client-cert`, which tells a backend whose certificate the gateway verified.
+// `x-forwarded-client-cert`, which tells a backend whose certificate was verified.
 import { createHash, X509Certificate } from 'node:crypto';
 import type { Socket } from 'node:net';
 import type { DetailedPeerCertificate, PeerCertificate, TLSSocket } from 'node:tls';
-import type { GatewaySettings } from '../../resources/model/http-settings';
-import { certificateOf, subjectOf } from '../../routing/peer';
-import type { Peer } from '../../routing/request';
-import { readAltNames } from '../../security/alt-names';
-import type { HeaderList } from '../headers';
+import type { GatewaySettings } from '../resources/model/http-settings';
+import { certificateOf, subjectOf } from './peer';
+import type { Peer } from './request';
+import { readAltNames } from '../security/alt-names';
+import type { EditableHeaders } from './header-edits';
 
 const XFCC = 'x-forwarded-client-cert';
 
 const described = new WeakMap<Socket, { settings: GatewaySettings; text: string }>();
 
 export function forwardClientCert(
-  headers: HeaderList,
+  headers: EditableHeaders,
   socket: Socket,
   peer: Peer,
   settings: GatewaySettings,
@@ -42,6 +42,7 @@ function describe(socket: TLSSocket, { clientCertDetails: wanted }: GatewaySetti
   if (wanted?.chain) parts.push(`Chain="${chainOf(leaf).map(encodedPem).join('')}"`);
   // RFC 2253 has already escaped its quotes.
   if (wanted?.subject) parts.push(`Subject="${ascii(subjectOf(der))}"`);
+  if (wanted?.issuer) parts.push(`Issuer="${ascii(subjectOf(der, 'issuer'))}"`);
   if (wanted?.uri) {
     const uris = names('URI', der, 'URI');
     parts.push(...(uris.length > 0 ? uris : ['URI=']));
