@@ -103,7 +103,7 @@ function validateIdentity(
   ][0];
 }
 
-function validateVersions(
+export function validateVersions(
   { tlsParams }: wire.CommonTlsContext,
   check: Validation,
 ): Pick<CommonTls, 'minVersion' | 'maxVersion'> {

@@ -55,9 +55,9 @@ function hasSigned(issuer: X509Certificate, subject: X509Certificate): boolean {
 /**
  * Node links a peer's chain by names alone, which the peer chooses, so each signature is checked.
  */
-function leadsTo(roots: readonly X509Certificate[], peer: DetailedPeerCertificate): boolean {
+export function leadsTo(roots: readonly X509Certificate[], peer: DetailedPeerCertificate): boolean {
   let subject = new X509Certificate(peer.raw);
-  if (subject.ca) return false;
+  if (roots.some(root => root.raw.equals(peer.raw))) return true;
   for (let link = peer, length = 0; length < MAX_CHAIN_LENGTH; length++) {
     if (roots.some(root => hasSigned(root, subject))) return true;
     const next = link.issuerCertificate as DetailedPeerCertificate | undefined;
@@ -88,6 +88,6 @@ export function checkTrustDomain(
   const roots = bundles.get(domain);
   if (!roots)
     return new Error(`the trust domain of the peer ${quote(id)} is not in the SPIFFE bundle map`);
-  if (leadsTo(roots, peer)) return undefined;
+  if (!new X509Certificate(peer.raw).ca && leadsTo(roots, peer)) return undefined;
   return new Error(`the certificate of ${quote(id)} is not a leaf issued by its own trust domain`);
 }
