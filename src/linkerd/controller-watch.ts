@@ -10,7 +10,7 @@ const JITTER = 0.1;
 
 export interface WatchHandler {
   /** A stream has begun, the first or a later one. */
-  opened?(): void;
+  opened?(stream: Pick<Stream, 'whenResponsive'>): void;
   message(bytes: Buffer): void;
   /**
    * Unless it is `final`, another stream follows. One that ends with OK after a message is no
@@ -56,12 +56,12 @@ export class ControllerWatch {
     this.stream = undefined;
     this.stop();
     this.stream = controller.attempt(call.method, call.request, {
-      opened: () => {
+      opened: stream => {
         // A Service with no endpoints is silent, and is asked less and less often.
         const patienceMs = initialTimeoutMs * 2 ** Math.min(this.silences++, 20);
         this.timer = this.reopenAfter(Math.min(patienceMs, idleTimeoutMs || Infinity));
         this.lifetime = this.reopenAfter(lifetimeMs);
-        this.guard(() => handler.opened?.());
+        this.guard(() => handler.opened?.(stream));
       },
       message: bytes => {
         hasSpoken = true;

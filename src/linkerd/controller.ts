@@ -90,7 +90,16 @@ export class Controller {
         ended: finish,
       });
       const timer = this.env.clock.after(CALL_TIMEOUT_MS, () => {
-        stream.fail(`no answer within ${CALL_TIMEOUT_MS / 1000} s`, status.DEADLINE_EXCEEDED);
+        const details = `no answer within ${CALL_TIMEOUT_MS / 1000} s`;
+        const error = this.describe(method, {
+          connected: false,
+          code: status.UNAVAILABLE,
+          details,
+        });
+        // Calls are too few and too short for the channel to find out that its connection is dead.
+        this.disconnect();
+        this.setError(error);
+        finish(error, status.DEADLINE_EXCEEDED);
       });
       const user = { cancel: () => finish(closed, status.CANCELLED) };
       this.users.add(user);
@@ -102,21 +111,26 @@ export class Controller {
     method: string,
     request: Uint8Array,
     handler: {
-      opened?(): void;
+      opened?(stream: Stream): void;
       message(bytes: Buffer): void;
       ended(error: XdsError, code: status): void;
     },
   ): Stream {
     const channel = this.channel();
     const stream = channel.open(method, {
+      // A watch is always waiting: a change of endpoints or of policy may come at any time.
+      isWaiting: () => true,
       opened: () => {
-        this.setError(undefined);
+        // The controller's sidecar accepts connections whatever has become of the controller.
+        if (!this.isConnected)
+          stream.whenResponsive(0, () => this.closed || this.setError(undefined));
         stream.write(request);
         stream.halfClose();
         stream.read();
-        handler.opened?.();
+        handler.opened?.(stream);
       },
       received: bytes => {
+        this.setError(undefined);
         handler.message(bytes);
         stream.read();
       },
@@ -132,6 +146,10 @@ export class Controller {
   close(): void {
     this.closed = true;
     for (const user of [...this.users]) user.cancel();
+    this.disconnect();
+  }
+
+  private disconnect(): void {
     this.link?.channel.retire();
     this.link = undefined;
   }
@@ -140,7 +158,7 @@ export class Controller {
   private channel(): ServerChannel {
     const credentials = this.tls?.credentials();
     if (this.link && this.link.credentials === credentials) return this.link.channel;
-    this.link?.channel.retire();
+    this.disconnect();
     const { address, name } = this.config;
     const server = { uri: `dns:${address}`, credentials: { type: 'insecure' } } as ServerConfig;
     const options: ChannelOptions = {

@@ -87,7 +87,7 @@ class Peer implements MeshedPeer {
     return this.#own;
   }
 
-  async secure(socket: Socket, protocol: 'http1' | 'http2'): Promise<Socket> {
+  async secure(socket: Socket, protocol: 'http1' | 'http2' | undefined): Promise<Socket> {
     const { header, server } = this;
     const own = this.#own.current();
     if (own instanceof XdsError) throw own;

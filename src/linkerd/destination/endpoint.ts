@@ -1,5 +1,7 @@
 import type { Endpoint, Endpoints } from '../../resources/model/clusters';
+import type { Http2Keepalive } from '../../resources/model/connections';
 import type { io } from '../../wire/generated/linkerd-destination';
+import { toMilliseconds } from '../../wire/scalars';
 import { peerOf } from '../dial';
 import type { Identity } from '../identity';
 import { ipText } from '../ip-text';
@@ -16,6 +18,15 @@ export function addressOf(address: WeightedAddr['addr']): string {
   return `${text.includes(':') ? new URL(`http://[${text}]`).hostname : text}:${port}`;
 }
 
+/** As in a sidecar, there is none unless both of its times are given. */
+function keepaliveOf(params: WeightedAddr['http2']): Http2Keepalive | undefined {
+  const { interval, timeout, whileIdle = false } = params?.keepAlive ?? {};
+  if (!interval || !timeout) return undefined;
+  const [intervalMs, timeoutMs] = [toMilliseconds(interval), toMilliseconds(timeout)];
+  if (intervalMs < 1 || timeoutMs < 1) return undefined;
+  return { intervalMs, timeoutMs, whileIdle, jitter: 0, idleIntervalMs: 0 };
+}
+
 /** Throws if it cannot be called as discovery asks. As in a sidecar, its weight is not used. */
 export function toEndpoint(
   weighted: WeightedAddr,
@@ -24,6 +35,7 @@ export function toEndpoint(
 ): Endpoint {
   const { tlsIdentity: tls, protocolHint: hint } = weighted;
   const address = addressOf(weighted.addr);
+  const http2Keepalive = keepaliveOf(weighted.http2);
   const endpoint: Endpoint = {
     address,
     additionalAddresses: [],
@@ -32,6 +44,7 @@ export function toEndpoint(
     weight: 1,
     health: 'HEALTHY',
     labels: { ...setLabels, ...weighted.metricLabels },
+    ...(http2Keepalive && { http2Keepalive }),
   };
   if (!tls) return endpoint;
   const identity =

@@ -1,6 +1,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import { status } from '@grpc/grpc-js';
 import type { Endpoint, Endpoints } from '../../resources/model/clusters';
+import type { Stream } from '../../sources/grpc/server-channel';
 import type { Timer } from '../../util/clock';
 import { messageOf, type XdsError } from '../../util/errors';
 import { listSome } from '../../util/text';
@@ -34,6 +35,8 @@ export class EndpointsFeed extends Feed {
   /** Whether this stream has yet to say what the whole set is. */
   private isFresh = true;
   private silence: Timer | undefined;
+  /** When the first of the streams in a row that have said nothing was opened. */
+  private silentSince: number | undefined;
 
   constructor(
     path: string,
@@ -45,18 +48,29 @@ export class EndpointsFeed extends Feed {
     this.slot = new Slot(path, onUnused);
   }
 
-  override opened(): void {
+  override opened(stream: Pick<Stream, 'whenResponsive'>): void {
+    const { clock } = this.controller.env;
     this.isFresh = true;
-    this.silence ??= this.controller.env.clock.after(SILENCE_MS, () => {
-      this.silence = this.failure = undefined;
-      if (!this.value && !this.rejection) this.publish();
-      this.changed();
-    });
-    super.opened();
+    this.silence?.cancel();
+    const leftMs = (this.silentSince ??= clock.now()) + SILENCE_MS - clock.now();
+    // A controller that is not there is just as silent.
+    const confirm = (): void => {
+      this.silence = stream.whenResponsive(SILENCE_MS, () => {
+        this.endSilence();
+        this.failure = undefined;
+        if (!this.value && !this.rejection) this.publish();
+        this.changed();
+      });
+    };
+    if (leftMs > 0) this.silence = clock.after(leftMs, confirm);
+    else confirm();
+    super.opened(stream);
   }
 
   override failed(error: XdsError, code: status, final: boolean): void {
     this.endSilence();
+    // The Service was deleted while no stream was open, and other pods may get its addresses.
+    if (code === status.NOT_FOUND && this.endpoints.size > 0) this.clear();
     super.failed(error, code, final);
   }
 
@@ -78,9 +92,7 @@ export class EndpointsFeed extends Feed {
     } else if (message.update === 'noEndpoints') {
       this.isFresh = false;
       this.endSilence();
-      if (this.value && this.endpoints.size === 0) return;
-      this.endpoints.clear();
-      this.publish();
+      this.clear();
     } else {
       throw new Error('the update is of no known kind');
     }
@@ -131,7 +143,6 @@ export class EndpointsFeed extends Feed {
       this.isFresh = false;
       this.endSilence();
       const skipped = unread.flatMap(f => (f.problem ? [] : f.path.replace(/\[\d+\]/g, '[]')));
-      if (set.addrs.some(({ http2 }) => http2)) skipped.push('add.addrs[].http2');
       this.skip(skipped);
       if (differs || withdrawn.length > 0) this.publish();
     } else if (withdrawn.length > 0) {
@@ -156,6 +167,12 @@ export class EndpointsFeed extends Feed {
     if (problems.length > 0) throw new Error(listSome(problems, String));
   }
 
+  private clear(): void {
+    if (this.value && this.endpoints.size === 0) return;
+    this.endpoints.clear();
+    this.publish();
+  }
+
   private publish(): void {
     this.version++;
     this.value = endpointsOf(this.name, [...this.endpoints.values()]);
@@ -163,6 +180,6 @@ export class EndpointsFeed extends Feed {
 
   private endSilence(): void {
     this.silence?.cancel();
-    this.silence = undefined;
+    this.silence = this.silentSince = undefined;
   }
 }

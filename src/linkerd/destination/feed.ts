@@ -1,4 +1,5 @@
 import { status } from '@grpc/grpc-js';
+import type { Stream } from '../../sources/grpc/server-channel';
 import { messageOf, XdsError } from '../../util/errors';
 import { listSome, quote, truncate } from '../../util/text';
 import { MessageReader, type UnreadField } from '../../wire/runtime';
@@ -57,7 +58,7 @@ export abstract class Feed implements WatchHandler {
     return `${this.api.label} of ${quote(this.name)}`;
   }
 
-  opened(): void {
+  opened(_stream: Pick<Stream, 'whenResponsive'>): void {
     if (this.failure?.code !== 'SERVER_UNREACHABLE') return;
     this.failure = undefined;
     this.changed();
@@ -123,7 +124,9 @@ export function decode<M>(
 
 /** Some statuses are about the name, not about the controller. */
 function reword(cause: XdsError, code: status): XdsError {
-  if (code === status.NOT_FOUND) {
+  // Controllers after 2.20 pass on Kubernetes' own error from `GetProfile`, which has no code.
+  const isMissing = code === status.UNKNOWN && /: service "[^"]*" not found$/.test(cause.message);
+  if (code === status.NOT_FOUND || isMissing) {
     return new XdsError('RESOURCE_NOT_FOUND', `There is no such Service: ${cause.message}`, {
       cause,
     });
@@ -132,5 +135,6 @@ function reword(cause: XdsError, code: status): XdsError {
     return new XdsError('RESOURCE_UNAVAILABLE', cause.message, { cause });
   }
   if (code !== status.INVALID_ARGUMENT) return cause;
-  return new XdsError('TARGET_INVALID', `${cause.message}. Write it as ${NAME_FORM}`, { cause });
+  const advice = `Write it as ${NAME_FORM}. An ExternalName Service cannot be a target`;
+  return new XdsError('TARGET_INVALID', `${cause.message}. ${advice}`, { cause });
 }
