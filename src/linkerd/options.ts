@@ -43,7 +43,7 @@ export interface LinkerdSettings {
   readonly streamLifetime?: Duration;
   /** `INBOUND_LISTEN_ADDR`: `ip:port`. */
   readonly inboundListenAddress?: string;
-  /** `INBOUND_DEFAULT_POLICY` */
+  /** `INBOUND_DEFAULT_POLICY`: that of every served port, if there is no policy controller. */
   readonly inboundDefaultPolicy?: DefaultPolicy;
   /** `CONTROL_LISTEN_ADDR`: where tap is served. */
   readonly controlListenAddress?: string;

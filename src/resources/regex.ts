@@ -35,6 +35,11 @@ class CompiledRegex implements Regex {
     return this.#program.matches(text);
   }
 
+  firstMatch(text: string): string | undefined {
+    const matcher = this.#program.matcher(text);
+    return matcher.find() ? text.slice(matcher.start(), matcher.end()) : undefined;
+  }
+
   replaceAll(text: string, substitution: string): string {
     const matcher = this.#program.matcher(text);
     const groups = this.#program.groupCount();

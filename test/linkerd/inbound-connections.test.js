@@ -251,6 +251,8 @@ t.test('servers share the inbound port, which closes with the last of them', asy
   const server = grpcReporter();
   const second = await serve(pod.client, server, { port: 0, host: '127.0.0.1' });
   t.equal(second.inboundPort, pod.served.inboundPort);
+  pod.linkerd.inbound.set(second.port, L.server());
+  await second.ready();
   t.equal((await call(await pod.connect({ header: { port: second.port } }))).code, 0);
   await new Promise(resolve => server.tryShutdown(resolve));
   await until(() => pod.linkerd.inbound.openCount(second.port) === 0, 'the watch to end');
@@ -288,7 +290,9 @@ t.test('serve refuses what it cannot protect, and can be tried again on a free p
   await t.rejects(serve(pod.client, reporter(), { ...at(0), allowLoopback: 'false' }), /boolean/);
   const server = reporter();
   await t.rejects(serve(pod.client, server, at(pod.port)), { code: 'EADDRINUSE' });
-  const { port } = await serve(pod.client, server, at(0));
+  const { port, ready } = await serve(pod.client, server, at(0));
+  pod.linkerd.inbound.set(port, L.server());
+  await ready();
   t.equal((await send(await pod.connect({ header: { port } }))).seen().identity, WEB);
 });
 

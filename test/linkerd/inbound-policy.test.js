@@ -24,7 +24,7 @@ const route = (name, match, authorizations, filters) => ({
 const under = prefix => ({ path: { prefix } });
 const statusOf = async (...request) => (await send(...request)).status;
 
-t.test('the default policy applies until the controller has answered', async t => {
+t.test('the default policy applies where there is no policy controller', async t => {
   const expected = [
     ['all-unauthenticated', '10.0.0.0/8', 200, 200],
     ['all-authenticated', '10.0.0.0/8', 200, 403],
@@ -34,14 +34,32 @@ t.test('the default policy applies until the controller has answered', async t =
     ['deny', '127.0.0.0/8', 403, 403],
     ['audit', '10.0.0.0/8', 200, 200],
   ];
+  const controllers = ['identity'];
   for (const [name, networks, ...statuses] of expected) {
-    const env = { INBOUND_DEFAULT_POLICY: name, POLICY_CLUSTER_NETWORKS: networks };
+    const env = { INBOUND_DEFAULT_POLICY: name, POLICY_CLUSTER_NETWORKS: networks, controllers };
     const pod = await startPod(t, { policy: null, env });
     await until(() => pod.client.dump().linkerd.identity.state === 'ready', 'a certificate');
     const sessions = [await pod.connect(), await pod.connect({ via: 'plain' })];
     t.same(await Promise.all(sessions.map(each => statusOf(each))), statuses, name);
-    await t.rejects(pod.served.ready({ signal: AbortSignal.abort() }), /no policy for port/);
   }
+});
+
+t.test('a port admits no one until its first policy has arrived', async t => {
+  const env = { INBOUND_DEFAULT_POLICY: 'all-unauthenticated' };
+  const pod = await startPod(t, { policy: null, env, allowLoopback: true });
+  const rpc = await startPod(t, { policy: null, server: grpcReporter() });
+  await until(() => pod.client.dump().linkerd.identity.state === 'ready', 'a certificate');
+  const session = await pod.connect();
+  t.equal(await statusOf(session), 503);
+  t.match(await pod.exchange(get('/'), { via: 'plain' }), /^HTTP\/1.1 503/);
+  t.equal((await call(await rpc.connect({ via: 'plain' }))).code, 14);
+  t.equal(pod.state().state, 'pending');
+  await t.rejects(pod.served.ready({ signal: AbortSignal.abort() }), /no policy for port/);
+  pod.linkerd.inbound.refuse(pod.port, 5, 'unknown server');
+  await pod.logged(/has no policy, and admits no one/);
+  t.equal(await statusOf(session), 503, 'nor does the lack of one open it');
+  await pod.setPolicy({ authorizations: ANYONE });
+  t.equal(await statusOf(session), 200);
 });
 
 t.test(

@@ -70,3 +70,27 @@ t.test("a Service's address is balanced over the Service that its profile names"
   setProfile({ fullyQualifiedName: ORDERS.split(':')[0] });
   t.same([await who(), await grpc.whoAnswers()], ['blue', 'blue']);
 });
+
+t.test("an address's policy applies although its profile has an endpoint", async t => {
+  const { linkerd, who, grpc, setProfile } = await start(t);
+  const blue = await linkerd.startBackend('blue', { mode: 'transparent' });
+  const forward = L.endpoint({ port: blue.port });
+  const backends = { firstAvailable: { backends: [{ backend: { forward } }] } };
+  const setFilters = filters =>
+    linkerd.outbound.set(
+      'address',
+      L.outboundPolicy(TARGET, { routes: [{ rules: [{ backends, filters }] }] }),
+    );
+  setProfile({ endpoint: blue.endpoint });
+  setFilters([{ failureInjector: { status: 403, message: 'traffic not allowed' } }]);
+  t.equal(await who(), 'traffic not allowed');
+  t.equal((await grpc.failure()).details, 'traffic not allowed');
+  setFilters([]);
+  await grpc.untilAnswers('blue');
+  t.match(blue.calls, [{ secure: true }], 'and a meshed pod is still called over TLS');
+  linkerd.outbound.set('address', { protocol: { tls: {} } });
+  await t.resolves(
+    grpc.untilFails(/protocol\.tls/),
+    'TLSRoutes do not leave the last policy in force',
+  );
+});

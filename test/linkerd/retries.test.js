@@ -97,17 +97,17 @@ t.test('the request, response and idle timeouts each end a stalled exchange', as
   await t.rejects(send('/response'), { ...TIMEOUT, message: /of 101 ms/ });
   await t.rejects(send('/idle'), { ...TIMEOUT, message: /of 102 ms/ });
   answer(never);
-  for (const path of ['/request/Get', '/response/Get']) {
+  for (const path of ['/request/Get', '/response/Get', '/idle/Get']) {
     const failure = await grpc.failure({ path, timeoutMs: Infinity });
     t.equal(failure.code, status.DEADLINE_EXCEEDED);
   }
 });
 
-t.test('gRPC calls are retried on listed codes, and what cannot apply is reported', async t => {
+t.test('gRPC calls are retried on listed codes', async t => {
   const conditions = { unavailable: true, deadineExceeded: true };
   const rules = [rule('orders', { retry: retry({ conditions, timeout: L.duration(5000) }) })];
   const mesh = await start(t, { policy: { grpcRoutes: [route(rules)] } });
-  const { grpc, send, answer, attempts, warnings } = mesh;
+  const { grpc, send, answer, attempts } = mesh;
   const codes = [status.UNAVAILABLE, status.DEADLINE_EXCEEDED, status.INTERNAL];
   answer(...codes.map(grpcStatus));
   t.strictSame([(await grpc.failure()).code, attempts()], [status.INTERNAL, 3]);
@@ -116,7 +116,6 @@ t.test('gRPC calls are retried on listed codes, and what cannot apply is reporte
   answer(...codes.map(grpcStatus));
   const { headers } = await send('/a/b', { method: 'POST' });
   t.strictSame([headers['grpc-status'], attempts()], ['13', 3], 'a dispatcher speaks HTTP/2 here');
-  t.match(warnings.join(), 'retry.timeout (for gRPC calls)');
 });
 
 const retryable = (condition, fields) => ({ condition, isRetryable: true, ...fields });
@@ -150,12 +149,17 @@ t.test("a profile's first matching route and response class decide a retry", asy
 t.test('profile retries spend what other requests have earned, and no more', async t => {
   const retryBudget = { retryRatio: 0.2, minRetriesPerSecond: 0, ttl: L.duration(60_000) };
   const mesh = await start(t, { profile: { routes: [retryable(ANY)], retryBudget } });
-  const { send, grpc, answer, attempts, warnings } = mesh;
+  const { send, grpc, answer, attempts } = mesh;
+  for (let i = 0; i < 10; i++) await grpc.whoAnswers();
+  attempts();
+  answer(grpcStatus(status.NOT_FOUND));
+  t.strictSame([(await grpc.failure()).code, attempts()], [status.NOT_FOUND, 1], 'no failure');
+  answer(grpcStatus(status.UNAVAILABLE));
+  t.strictSame([(await grpc.failure()).code, attempts()], [status.UNAVAILABLE, 3]);
+  t.strictSame([(await grpc.failure()).code, attempts()], [status.UNAVAILABLE, 1]);
+  answer(200);
   for (let i = 0; i < 15; i++) await send();
   attempts();
-  answer(grpcStatus(status.UNAVAILABLE));
-  t.strictSame([(await grpc.failure()).code, attempts()], [status.UNAVAILABLE, 1]);
-  t.match(warnings.join(), 'is_retryable (for gRPC calls)');
   answer(500);
   t.strictSame([(await send()).status, attempts()], [500, 4]);
   t.strictSame([(await send()).status, attempts()], [500, 1]);

@@ -230,13 +230,8 @@ t.test('a bad policy is refused by its field, and the last good one serves', asy
   await who();
   const edits = requestHeaderModifier => ({ filters: [{ requestHeaderModifier }] });
   const cases = [
-    [{ matches: [{ path: { regex: '(?=a)' } }] }, 'matches[0].path.regex is not a usable RE2'],
     [{ matches: [{ headers: [header('a b', '')] }] }, 'matches[0].headers[0].name'],
     [edits({ set: L.headers({ a: '1\r\nb: 2' }) }), 'set.headers[0].value has a line break'],
-    [
-      edits({ add: L.headers({ 'Content-Length': '1' }) }),
-      'add.headers[0].name is "content-length"',
-    ],
     [{ filters: [{ redirect: { host: 'a\r\nb' } }] }, 'filters[0].redirect.host'],
     [
       { filters: [{ failureInjector: { status: 500, ratio: {} } }] },

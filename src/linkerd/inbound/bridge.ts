@@ -1,12 +1,14 @@
 // Serves HTTP/2 streams from a node:http server. Frameworks such as Express replace the prototypes
 // of a request and its response, so they need real ones: each stream is replayed as HTTP/1.1 over a
 // connection in memory.
-import { Agent, type IncomingHttpHeaders, type OutgoingHttpHeaders, request } from 'node:http';
+import { Agent, type ClientRequest, type IncomingMessage, request } from 'node:http';
+import type { IncomingHttpHeaders, OutgoingHttpHeaders } from 'node:http';
 import type { ServerHttp2Stream } from 'node:http2';
-import { Duplex } from 'node:stream';
+import type { Duplex } from 'node:stream';
 import { CONNECTION_HEADERS } from '../../http/headers';
 import type { Peer } from '../../routing/request';
-import type { InboundRequest } from './request';
+import { Pipe } from './pipe';
+import { CLIENT_ID, type InboundRequest } from './request';
 
 const MAX_IDLE_PIPES = 64;
 /** Generous, since it is the application that writes them. */
@@ -14,68 +16,20 @@ const MAX_RESPONSE_HEADER_BYTES = 2 ** 20;
 /** For any other method, Node announces a chunked body unless it is given a length. */
 const BODILESS = new Set(['GET', 'HEAD', 'DELETE', 'OPTIONS', 'TRACE']);
 const HOP_BY_HOP = new Set([...CONNECTION_HEADERS, 'http2-settings', 'te']);
-
-/** One end of a connection in memory, with as much of a socket as HTTP and frameworks use. */
-class Pipe extends Duplex {
-  other: Pipe = this;
-  private written: (() => void) | undefined;
-  private idle: NodeJS.Timeout | undefined;
-
-  override _read(): void {
-    const { written } = this.other;
-    this.other.written = undefined;
-    written?.();
-  }
-
-  override _write(chunk: Buffer, _: unknown, done: () => void): void {
-    this.idle?.refresh();
-    this.other.idle?.refresh();
-    // Neither parser may be entered from inside itself.
-    process.nextTick(() => {
-      if (chunk.length === 0 || this.other.destroyed || this.other.push(chunk)) done();
-      else this.written = done;
-    });
-  }
-
-  override _final(done: () => void): void {
-    this.other.push(null);
-    done();
-  }
-
-  override _destroy(error: Error | null, done: (error: Error | null) => void): void {
-    clearTimeout(this.idle);
-    process.nextTick(() => {
-      this.other.push(null);
-      this.other.read(0);
-      this._read();
-    });
-    done(error);
-  }
-
-  setTimeout(ms: number, listener?: () => void): this {
-    clearTimeout(this.idle);
-    this.idle = ms > 0 ? setTimeout(() => this.emit('timeout'), ms).unref() : undefined;
-    if (listener) this.once('timeout', listener);
-    return this;
-  }
-
-  setNoDelay = (): this => this;
-  setKeepAlive = (): this => this;
-  ref = (): this => this;
-  unref = (): this => this;
-}
+const WRITTEN_APART = new Set([...HOP_BY_HOP, 'host', 'cookie', 'content-length']);
 
 /** The pipes of one HTTP/2 connection, so all of one caller. */
 export class Bridge extends Agent {
   constructor(
     private readonly peer: Peer,
-    private readonly connect: (pipe: Duplex) => void,
+    private readonly connect: (pipe: Pipe) => void,
   ) {
     super({ keepAlive: true, maxFreeSockets: MAX_IDLE_PIPES });
   }
 
   override createConnection(): Duplex {
-    const [near, far] = [new Pipe({ allowHalfOpen: false }), new Pipe()];
+    // Only a request's head is written as text, and each of its characters stands for a byte.
+    const [near, far] = [new Pipe({ allowHalfOpen: false, defaultEncoding: 'latin1' }), new Pipe()];
     near.other = far;
     far.other = near;
     const { remoteAddress, remotePort, localAddress, localPort } = this.peer;
@@ -86,54 +40,110 @@ export class Bridge extends Agent {
     return near;
   }
 
+  /** What a handler writes past the length that it announced must not answer the next request. */
+  override keepSocketAlive(near: Pipe): boolean {
+    const { response, writableLength } = near.other;
+    near.isPooled = !!response?.writableEnded && writableLength + near.readableLength === 0;
+    return near.isPooled;
+  }
+
+  override reuseSocket(near: Pipe, next: ClientRequest): void {
+    near.isPooled = false;
+    super.reuseSocket(near, next);
+  }
+
   /** Throws if HTTP/1.1 can't express the request. */
   carry(stream: ServerHttp2Stream, inbound: InboundRequest, path: string): void {
     const headers = requestHeaders(inbound, !stream.endAfterHeaders);
     const { method } = inbound;
     const maxHeaderSize = MAX_RESPONSE_HEADER_BYTES;
     const sent = request({ agent: this, method, path, headers, maxHeaderSize });
-    let isAnswered = false;
+    sent.maxHeadersCount = 0;
+    let answer: IncomingMessage | undefined;
     // `close()` would end the body first, and the caller would take it for whole.
     const fail = (error: unknown): void => void stream.destroy(error as Error);
-    stream.once('close', () => {
-      if (!isAnswered || !sent.writableEnded) sent.destroy();
-    });
-    sent.on('error', error => isAnswered || fail(error));
-    sent.on('continue', () => stream.closed || stream.additionalHeaders({ ':status': 100 }));
-    sent.on('response', response => {
-      response.on('error', fail).on('end', () => (isAnswered = true));
+    const attempt = (step: () => void): void => {
       try {
-        const head = { ...endToEnd(response.headers), ':status': response.statusCode };
-        const waitForTrailers = response.headers['transfer-encoding'] !== undefined;
-        stream.respond(head, { waitForTrailers });
+        step();
       } catch (error) {
-        return fail(error);
+        fail(error);
       }
-      stream.once('wantTrailers', () => {
-        try {
-          stream.sendTrailers(endToEnd(response.trailers));
-        } catch (error) {
-          fail(error);
-        }
-      });
-      // Node has ended the stream already if the method or the status allows no body.
-      if (stream.writableEnded) response.resume();
-      else response.pipe(stream);
-      // The rest of a body that the handler did not wait for.
-      stream.once('finish', () => sent.writableEnded || stream.unpipe(sent).resume());
+    };
+    stream.once('close', () => {
+      if (!answer?.readableEnded || !sent.writableEnded) sent.destroy();
     });
-    if (stream.endAfterHeaders) {
-      stream.resume();
-      return void sent.end();
-    }
-    sent.flushHeaders();
-    stream.pipe(sent, { end: false });
-    // Node ends a stream that was reset, too, and half a body must not pass for all of it.
-    stream.once('end', () => {
-      if (stream.aborted || stream.rstCode) sent.destroy();
-      else sent.end();
+    sent.on('error', error => answer?.complete || fail(error));
+    sent.on('close', () => answer ?? fail(new Error('the handler gave no response')));
+    sent.on('information', ({ statusCode, headers }) =>
+      attempt(() => stream.additionalHeaders({ ...endToEnd(headers), ':status': statusCode })),
+    );
+    sent.on('response', response => {
+      answer = response.on('error', fail);
+      attempt(() => respond(response, stream, attempt));
     });
+    if (!stream.endAfterHeaders) return sendBody(stream, sent);
+    stream.resume();
+    sent.end();
   }
+}
+
+function sendBody(stream: ServerHttp2Stream, sent: ClientRequest): void {
+  // Node ends a stream that was reset too, and with the code NO_ERROR nothing shows it afterwards.
+  // The caller's own end is the one that comes while the stream is still open.
+  let isWhole = !stream.closed && stream.state.remoteClose === 1;
+  const push = stream.push.bind(stream);
+  stream.push = (chunk: unknown) => {
+    isWhole ||= chunk === null && !stream.closed && !stream.destroyed;
+    return push(chunk);
+  };
+  sent.flushHeaders();
+  // A handler may read on after it has answered, and by then Node's client emits no `drain`.
+  const resume = (): void => void stream.resume();
+  sent.once('close', resume);
+  stream.on('data', (chunk: Buffer) => {
+    if (sent.destroyed) return;
+    stream.pause();
+    sent.write(chunk, resume);
+  });
+  stream.once('trailers', (_: unknown, __: unknown, raw: string[] = []) => {
+    const pairs = raw.flatMap((name, i): [string, string][] =>
+      i % 2 === 0 && name !== CLIENT_ID && !WRITTEN_APART.has(name)
+        ? [[name, raw[i + 1] ?? '']]
+        : [],
+    );
+    try {
+      sent.addTrailers(pairs);
+    } catch (error) {
+      sent.destroy(error as Error);
+    }
+  });
+  stream.once('end', () => (isWhole ? sent.end() : sent.destroy()));
+}
+
+/** Throws if HTTP/2 can't express the response. `attempt` fails the stream if a later step does. */
+function respond(
+  response: IncomingMessage,
+  stream: ServerHttp2Stream,
+  attempt: (step: () => void) => void,
+): void {
+  const { headers, statusCode } = response;
+  const coding = headers['transfer-encoding'];
+  if (coding && coding.toLowerCase() !== 'chunked') {
+    throw new Error('HTTP/2 has no transfer codings');
+  }
+  stream.respond({ ...endToEnd(headers), ':status': statusCode }, { waitForTrailers: !!coding });
+  // Node has ended the stream already if the method or the status allows no body.
+  if (stream.writableEnded) return void response.resume();
+  stream.once('wantTrailers', () =>
+    attempt(() => stream.sendTrailers(endToEnd(response.trailers))),
+  );
+  const far = (response.socket as Duplex as Pipe).other;
+  const endsWithPipe = !coding && headers['content-length'] === undefined;
+  response.pipe(stream, { end: false });
+  response.once('end', () => {
+    if (!endsWithPipe || far.writableFinished) stream.end();
+    else stream.destroy(new Error('the handler broke off its response'));
+  });
 }
 
 function requestHeaders(inbound: InboundRequest, hasBody: boolean): string[] {
@@ -141,14 +151,14 @@ function requestHeaders(inbound: InboundRequest, hasBody: boolean): string[] {
   const headers = ['host', authority];
   for (let i = 0; i < raw.length; i += 2) {
     const name = raw[i] ?? '';
-    if (name.startsWith(':') || name === 'host' || name === 'cookie' || HOP_BY_HOP.has(name))
-      continue;
-    headers.push(name, raw[i + 1] ?? '');
+    if (!name.startsWith(':') && !WRITTEN_APART.has(name)) headers.push(name, raw[i + 1] ?? '');
   }
   const cookies = inbound.all('cookie');
   if (cookies.length > 0) headers.push('cookie', cookies.join('; '));
-  if (inbound.header('content-length') !== undefined) return headers;
-  if (hasBody) headers.push('transfer-encoding', 'chunked');
+  // It comes last because Node re-encodes a `content-disposition` that follows it.
+  const length = inbound.header('content-length');
+  if (length !== undefined) headers.push('content-length', length);
+  else if (hasBody) headers.push('transfer-encoding', 'chunked');
   else if (!BODILESS.has(inbound.method)) headers.push('content-length', '0');
   return headers;
 }

@@ -1,9 +1,11 @@
-import type { ServerHttp2Session } from 'node:http2';
+import { constants, type ServerHttp2Session } from 'node:http2';
 import type { Socket } from 'node:net';
 import type { TLSSocket } from 'node:tls';
+import type { Http2Keepalive } from '../../resources/model/connections';
 import { certificateOf, type Ends, endsOf } from '../../routing/peer';
 import { addressBits } from '../../routing/rbac/address-bits';
 import { DenialLog } from '../../routing/rbac/denial-log';
+import { Keepalive } from '../../security/dial/keepalive';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import type { TlsAcceptor } from './accept';
@@ -12,8 +14,16 @@ import type { InboundRequest } from './request';
 
 /** For the handshake, the transport header and the first bytes of HTTP together. */
 const OPENING_TIMEOUT_MS = 10_000;
-/** A pod that vanishes sends no FIN, and nothing else would close its idle HTTP/2 connections. */
+/** A pod that vanishes sends no FIN, and nothing else would close its idle connections. */
 const KEEPALIVE_MS = 10_000;
+/** After a caller's protocol error, Node 20 reads no more from it, and so never sees it hang up. */
+const PINGS: Http2Keepalive = {
+  intervalMs: KEEPALIVE_MS,
+  timeoutMs: 20_000,
+  whileIdle: true,
+  jitter: 0,
+  idleIntervalMs: 0,
+};
 
 const refusals = new DenialLog('The Linkerd server closed');
 
@@ -76,6 +86,13 @@ export class Connection {
     this.timer.cancel();
   }
 
+  attach(session: ServerHttp2Session): void {
+    this.session = session;
+    // Node would wait for a caller that may never read or hang up.
+    session.once('error', () => this.socket.destroy());
+    new Keepalive(session, PINGS, this.env, () => true);
+  }
+
   refuse(why: string): void {
     this.report(why);
     this.destroy();
@@ -87,7 +104,8 @@ export class Connection {
   }
 
   destroy(): void {
-    this.session?.destroy();
+    // With no error, Node would end each stream with NO_ERROR, and half a response would look whole.
+    this.session?.destroy(new Error('the connection was closed'), constants.NGHTTP2_CANCEL);
     this.socket.destroy();
   }
 }

@@ -1,12 +1,14 @@
-import type { Validation } from '../../resources/validation';
+import type { Regex } from '../../resources/model/matchers';
 import { quote } from '../../util/text';
 import { io } from '../../wire/generated/linkerd-inbound';
-import { newCheck } from '../routes/check';
+import { Check } from '../routes/check';
 import { rankRoutes } from '../routes/match';
+import { readPolicyRegex } from '../routes/regex';
 import { readSteps } from '../routes/steps';
 import { addressBitsOf, identityOf, readAuthorizations } from './authorizations';
 import { EVERY_REQUEST } from './defaults';
 import type { PolicyRoute, PortPolicy, RateLimit, Rule } from './policy';
+import { looseMatcherOf } from './readings';
 
 type Route = io.linkerd.proxy.inbound.HttpRoute | io.linkerd.proxy.inbound.GrpcRoute;
 type Labels = PortPolicy['labels'];
@@ -14,7 +16,7 @@ type Maybe<T> = T | null | undefined;
 
 /** Throws, naming the field, if any of the policy can't be enforced. */
 export function decodePolicy(bytes: Buffer): { policy: PortPolicy; skipped: readonly string[] } {
-  const check = newCheck();
+  const check = new Check();
   const server = check.decode(io.linkerd.proxy.inbound.Server, bytes);
   const { kind, detect, http1, http2, grpc } = server.protocol ?? {};
   const protocol = kind ?? check.reject('protocol', 'is required');
@@ -45,7 +47,7 @@ function nameOf({ kind, name = '' }: Labels, noun: string): string {
   return `${isResource ? what : `the default ${noun}`} ${quote(name)}`;
 }
 
-function readRules(routes: readonly Route[], kind: 'http' | 'grpc', check: Validation): Rule[] {
+function readRules(routes: readonly Route[], kind: 'http' | 'grpc', check: Check): Rule[] {
   // As in a sidecar, which takes this for a controller that knows nothing of routes.
   if (routes.length === 0) return [EVERY_REQUEST];
   const read = check.each('routes', routes, message => {
@@ -54,11 +56,15 @@ function readRules(routes: readonly Route[], kind: 'http' | 'grpc', check: Valid
     const route: PolicyRoute = { name: nameOf(labels, 'route'), labels, authorizations };
     return { hosts: message.hosts, rules: message.rules, route };
   });
-  const ranked = rankRoutes(read, kind, check, (rule, { route }) => ({
-    route,
-    filters: readSteps(rule.filters, check),
+  const ranked = rankRoutes(read, kind, check, {
+    read: (rule, { route }) => ({ route, filters: readSteps(rule.filters, check) }),
+  });
+  const foldCase = (source: string): Regex => readPolicyRegex('path', `(?i)${source}`, check);
+  return ranked.map(({ value, ...rest }) => ({
+    ...rest,
+    ...value,
+    resembles: looseMatcherOf(rest.match.path, foldCase),
   }));
-  return ranked.map(({ value, ...rest }) => ({ ...rest, ...value }));
 }
 
 function readRateLimit(

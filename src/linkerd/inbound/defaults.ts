@@ -19,6 +19,7 @@ export const LOOPBACK: Authorization = {
 
 export const EVERY_REQUEST: Rule = {
   match: ANY_REQUEST,
+  resembles: () => true,
   route: { name: 'the default route', labels: {}, authorizations: [] },
   filters: [],
 };
@@ -34,6 +35,9 @@ const policyOf = (name: string, authorizations: Authorization[]): PortPolicy => 
 
 /** Takes the place of a policy that can't be used, since the one before may allow too much. */
 export const UNUSABLE = policyOf('the unusable policy', []);
+
+/** Stands until the controller has answered, since any other might allow more than it will. */
+export const PENDING = policyOf('the wait for a policy', []);
 
 export function defaultPolicyOf(config: LinkerdConfig['inbound']): PortPolicy {
   const { defaultPolicy: name, clusterNetworks } = config;

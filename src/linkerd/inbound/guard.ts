@@ -8,9 +8,11 @@ import { DenialLog } from '../../routing/rbac/denial-log';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
 import { locationOf } from '../routes/redirect';
+import { PENDING } from './defaults';
 import { Limiter } from './limiter';
 import { accessOf, type Answer, type Caller, type PortPolicy } from './policy';
 import type { Rule } from './policy';
+import { readingsOf } from './readings';
 import { CLIENT_ID, type InboundRequest } from './request';
 
 const answer = (httpStatus: number, grpcStatus: number, message: string): Answer => ({
@@ -25,6 +27,7 @@ const DENIED = answer(403, status.PERMISSION_DENIED, 'The request is not authori
 const NO_ROUTE = answer(404, status.NOT_FOUND, 'No route matches the request');
 const LIMITED = answer(429, status.RESOURCE_EXHAUSTED, 'Too many requests');
 const BROKEN = answer(500, status.INTERNAL, 'The request could not be judged');
+const NOT_READY = answer(503, status.UNAVAILABLE, 'The server has no policy yet');
 
 const denials = new DenialLog('Linkerd policy refused');
 const audits = new DenialLog('Linkerd policy, in audit mode, let through');
@@ -64,6 +67,10 @@ export class Guard {
       request.set(CLIENT_ID, caller.identity);
       const { rules } = this.policy;
       if (!rules) return undefined;
+      if (this.policy === PENDING) {
+        this.log(denials, caller, request.path, 'is not over');
+        return NOT_READY;
+      }
       const rule = this.route(rules, request, caller);
       if ('httpStatus' in rule) return rule;
       return this.filter(rule, request, caller) ?? this.limit(request, caller);
@@ -74,18 +81,9 @@ export class Guard {
   }
 
   private route(rules: readonly Rule[], request: InboundRequest, caller: Caller): Rule | Answer {
-    const { path, pathAsSent } = request;
-    const ruleFor = (spelling: string): Rule | undefined =>
-      rules.find(
-        ({ match }) =>
-          matchesString(match.path, spelling) && meetsConditions(match, request, this.env),
-      );
-    let { ambiguity } = request;
-    const best = ambiguity ? undefined : ruleFor(path);
-    // Some routers undo an escape before they match, and others after.
-    if (!ambiguity && pathAsSent !== path && ruleFor(pathAsSent) !== best) {
-      ambiguity = 'an escape in its path decides between them';
-    }
+    const { path } = request;
+    const best = this.ruleFor(rules, request, path);
+    const ambiguity = request.ambiguity ?? this.slipsPast(rules, best, request, caller);
     if (ambiguity && !this.treatsAllAlike(rules, caller)) {
       this.log(denials, caller, path, `has routes that differ for this caller, and ${ambiguity}`);
       return BAD_REQUEST;
@@ -99,12 +97,62 @@ export class Guard {
     return this.authorizes(caller, path, rule) ? rule : DENIED;
   }
 
-  /** If so, there is nothing to slip past, and a path such as `/a%2Fb` is the handler's to read. */
+  private ruleFor(rules: readonly Rule[], request: InboundRequest, path: string): Rule | undefined {
+    return rules.find(
+      ({ match }) => matchesString(match.path, path) && meetsConditions(match, request, this.env),
+    );
+  }
+
+  /**
+   * Says how, if the application might take a request that `best` allows for one that the policy
+   * would refuse, or would filter otherwise.
+   */
+  private slipsPast(
+    rules: readonly Rule[],
+    best: Rule | undefined,
+    request: InboundRequest,
+    caller: Caller,
+  ): string | undefined {
+    if (!best || this.denies(caller, best) || (rules.length === 1 && matchesAll(best))) {
+      return undefined;
+    }
+    // To miss a redirect is harmless, and many lead to just such another spelling.
+    const isStricter = (rule: Rule): boolean =>
+      this.denies(caller, rule) ||
+      (rule.filters !== best.filters && rule.filters.some(({ kind }) => kind !== 'redirect'));
+    const readings = readingsOf(request.path);
+    if (!readings) return 'its path can be read in too many ways';
+    for (const path of readings) {
+      const rule: Rule | undefined =
+        path === request.path ? best : this.ruleFor(rules, request, path);
+      if (!rule || (rule !== best && isStricter(rule))) {
+        return 'its path can be read in more than one way';
+      }
+      for (const other of rules) {
+        if (other === rule) break;
+        if (other.resembles(path) && this.mightMeet(other, request) && isStricter(other)) {
+          return `a router could take it for a request of ${other.route.name}`;
+        }
+      }
+    }
+    return undefined;
+  }
+
+  /** Routers give a HEAD request to the handler for GET. */
+  private mightMeet({ match }: Rule, request: InboundRequest): boolean {
+    if (meetsConditions(match, request, this.env)) return true;
+    return request.method === 'HEAD' && meetsConditions(match, request.withMethod('GET'), this.env);
+  }
+
+  private denies(caller: Caller, { route }: Rule): boolean {
+    return accessOf(caller, this.policy, route) === 'denied';
+  }
+
+  /** If so, there is nothing to slip past, however the handler reads the request. */
   private treatsAllAlike(rules: readonly Rule[], caller: Caller): boolean {
     const fallback = rules.find(matchesAll);
     if (!fallback) return false;
-    const isDenied = ({ route }: Rule): boolean =>
-      accessOf(caller, this.policy, route) === 'denied';
+    const isDenied = (rule: Rule): boolean => this.denies(caller, rule);
     const hasOwnFilters = ({ filters }: Rule): boolean =>
       filters.length > 0 && filters !== fallback.filters;
     return isDenied(fallback) || rules.every(rule => !isDenied(rule) && !hasOwnFilters(rule));
@@ -137,7 +185,9 @@ export class Guard {
         request.edit(filter.edits);
         request.set(CLIENT_ID, caller.identity);
       } else if (filter.kind === 'fail' && this.env.random() < filter.share) {
-        return filter;
+        if (!filter.code) return filter;
+        this.log(denials, caller, request.path, `could not be applied: ${filter.message}`);
+        return BROKEN;
       }
     }
     return undefined;

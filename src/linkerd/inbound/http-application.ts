@@ -6,6 +6,7 @@ import type { Application, Gatekeeper } from './application';
 import { Bridge } from './bridge';
 import { type Connection, identities } from './connection';
 import { BAD_REQUEST } from './guard';
+import { Pipe } from './pipe';
 import type { Answer } from './policy';
 import { InboundRequest } from './request';
 import { judgeStreams, ORIGINAL_PROTOCOL } from './streams';
@@ -19,7 +20,16 @@ const REQUEST_EVENTS = new Set<unknown>([
   'upgrade',
   'connect',
 ]);
-const MAX_CONCURRENT_STREAMS = 1000;
+const HTTP2_OPTIONS = {
+  settings: { maxConcurrentStreams: 1000 },
+  // A sidecar carries all of its pod's requests on one connection. Node resets new streams once the
+  // others have this many megabytes unsent, and never stops counting those of an abandoned one.
+  // Back pressure bounds what a stream really holds.
+  maxSessionMemory: 2 ** 32 - 1,
+  // These are as many as HTTP/1 takes, and as much as the bridge does.
+  maxHeaderListPairs: 2000,
+  maxSendHeaderBlockLength: 2 ** 20,
+};
 
 /**
  * The server listens for itself, so its timeouts, limits and `address()` work as ever. Its `emit`
@@ -43,7 +53,7 @@ export function httpApplication(server: Server, port: Gatekeeper): Application {
     return bridge;
   }
 
-  const http2 = createServer({ settings: { maxConcurrentStreams: MAX_CONCURRENT_STREAMS } });
+  const http2 = createServer(HTTP2_OPTIONS);
   const inject = judgeStreams(http2, port, (stream, headers, request, connection) => {
     const path = headers[':path'];
     // Node would send `delete`, which no route for DELETE has matched, in capitals.
@@ -58,8 +68,12 @@ export function httpApplication(server: Server, port: Gatekeeper): Application {
 
   function admits(message: IncomingMessage, reply: ServerResponse | Duplex): boolean {
     const connection = connections.get(message.socket);
-    // What comes over a bridge was judged as a stream.
-    if (!connection) return true;
+    if (!connection) {
+      // What comes over a bridge was judged as a stream.
+      const { socket } = message as { socket: unknown };
+      if (socket instanceof Pipe && reply instanceof ServerResponse) socket.response = reply;
+      return true;
+    }
     const { method = '', url = '', rawHeaders, headers } = message;
     const request = new InboundRequest(method, url, [...rawHeaders]);
     request.set(ORIGINAL_PROTOCOL);
@@ -72,7 +86,8 @@ export function httpApplication(server: Server, port: Gatekeeper): Application {
     } else {
       if (answer) tap?.response(answer.httpStatus, () => []);
       if (tap) reply.once('close', () => tap.end({}));
-      if (answer) reply.end(headOf(answer), () => reply.destroy());
+      // Node has taken its own listeners off, and from 26 on this need not be the socket itself.
+      if (answer) reply.on('error', () => undefined).end(headOf(answer), () => reply.destroy());
       else connection.upgrade = new InboundRequest(method, url, rawHeaders);
     }
     if (answer || request.edited.size === 0) return !answer;

@@ -2,7 +2,7 @@ import { LRUCache } from 'lru-cache';
 import { Bucket } from '../../routing/rate-limit/bucket';
 import type { RateLimit } from './policy';
 
-/** The caller that is forgotten to make room has been quiet the longest, and starts afresh. */
+/** A bucket fills in a second, so one is forgotten early only if this many others call within it. */
 const MAX_CALLERS = 10_000;
 
 const bucketOf = (rate: number, now: number): Bucket | undefined =>

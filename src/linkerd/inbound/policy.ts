@@ -40,6 +40,8 @@ export interface PolicyRoute {
 
 export interface Rule {
   readonly match: RouteMatch;
+  /** Whether a router that ignores letter case and a trailing slash might take a path for it. */
+  readonly resembles: (path: string) => boolean;
   readonly route: PolicyRoute;
   readonly filters: readonly Step[];
   /** How much of the path a redirect's prefix replaces. */

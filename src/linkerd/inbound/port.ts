@@ -1,13 +1,14 @@
 // One application port: its connections, from their first byte, and its policy.
 import { once } from 'node:events';
 import type { AddressInfo, Socket } from 'node:net';
+import { addressBits } from '../../routing/rbac/address-bits';
 import { messageOf } from '../../util/errors';
 import type { LinkerdContext } from '../context';
 import type { TappedExchange } from '../tap/registry';
 import { TlsAcceptor } from './accept';
 import type { Application, Gatekeeper } from './application';
 import { Connection } from './connection';
-import { defaultPolicyOf } from './defaults';
+import { defaultPolicyOf, PENDING } from './defaults';
 import { detect, type Protocol } from './detect';
 import { Guard } from './guard';
 import type { Answer, PortPolicy } from './policy';
@@ -24,6 +25,8 @@ export class Port implements Gatekeeper {
   private readonly application: Application;
   private readonly acceptor: TlsAcceptor | undefined;
   private readonly connections = new Set<Connection>();
+  /** As `addressBits` gives it. Unset if it listens on every address. */
+  private address: string | undefined;
   private closing: Promise<void> | undefined;
   private emptied: (() => void) | undefined;
 
@@ -33,7 +36,8 @@ export class Port implements Gatekeeper {
     private readonly onClose: () => void,
   ) {
     const { config, env, identity } = context;
-    this.guard = new Guard(defaultPolicyOf(config.inbound), env);
+    const policy = config.controllers.policy ? PENDING : defaultPolicyOf(config.inbound);
+    this.guard = new Guard(policy, env);
     this.acceptor = identity && new TlsAcceptor(identity, { requiresCertificate: false });
     this.application = adapt(this);
   }
@@ -50,7 +54,9 @@ export class Port implements Gatekeeper {
       this.application.release();
       throw error;
     }
-    this.guard.port = (listener.address() as AddressInfo).port;
+    const { address, port: number } = listener.address() as AddressInfo;
+    this.guard.port = number;
+    this.address = address === '::' || address === '0.0.0.0' ? undefined : addressBits(address);
     listener.on('error', error =>
       this.context.env.log.warn(`Port ${this.number}: ${error.message}`),
     );
@@ -71,6 +77,11 @@ export class Port implements Gatekeeper {
 
   /** Takes a connection that came by the shared port. */
   take(connection: Connection): void {
+    // A server that listens on loopback alone is not for other pods, by this way either.
+    const { localAddress } = connection.caller.peer;
+    if (this.address !== undefined && this.address !== addressBits(localAddress)) {
+      return connection.refuse(`port ${this.number} is not served on the address that it called`);
+    }
     connection.awaited = 'send its first bytes';
     if (this.track(connection)) detect(connection.socket, inner => this.serve(connection, inner));
   }

@@ -1,24 +1,20 @@
-import { normalizePath } from '../../routing/path';
 import type { RouteRequest } from '../../routing/request';
-import type { PathSettings } from '../../resources/model/http-settings';
 import type { HeaderStep } from '../routes/header-steps';
 import type { PolicyRoute } from './policy';
 
 export const CLIENT_ID = 'l5d-client-id';
 const ABSOLUTE_FORM = /^https?:\/\/([\w.:[\]-]*)(?=[/?]|$)/i;
 const AUTHORITY = /^(?:[\w.~-]*|\[[\da-f:.]+\])(?::\d*)?$/i;
-const AS_SENT = {} as PathSettings;
+const NOT_IN_PATH = /[^!-~]|%00/;
 
 /** A request as routes see it, whichever version of HTTP carried it. */
 export class InboundRequest implements RouteRequest {
   readonly scheme = 'http';
-  readonly authority: string;
-  /** With `-`, `.`, `_` and `~` unescaped. */
+  authority: string;
   readonly path: string;
-  readonly pathAsSent: string;
   /** With its question mark. */
   readonly query: string;
-  /** Set if a handler might read the path or the host otherwise than the routes do. */
+  /** Set if there is no telling how a handler would read the path or the host. */
   readonly ambiguity: string | undefined;
   /** The headers that differ from what the caller sent. */
   readonly edited = new Set<string>();
@@ -38,10 +34,8 @@ export class InboundRequest implements RouteRequest {
     this.query = mark < 0 ? '' : rest.slice(mark);
     const hosts = [...this.all(':authority'), ...this.all('host')];
     this.authority = absolute?.[1] ?? hosts[0] ?? '';
-    this.pathAsSent = path;
-    const verdict = normalizePath(path, AS_SENT);
-    this.path = 'path' in verdict ? verdict.path : path;
-    if ('problem' in verdict) this.ambiguity = 'its path can be read in more than one way';
+    this.path = path;
+    if (NOT_IN_PATH.test(path)) this.ambiguity = 'its path has a character that is not allowed';
     else if (!path.startsWith('/') || rest.includes('#'))
       this.ambiguity = 'its target is not a path';
     else if (hosts.some(host => host !== this.authority)) this.ambiguity = 'it names two hosts';
@@ -54,6 +48,10 @@ export class InboundRequest implements RouteRequest {
 
   get headers(): this {
     return this;
+  }
+
+  withMethod(method: string): InboundRequest {
+    return Object.create(this, { method: { value: method } }) as InboundRequest;
   }
 
   all(name: string): string[] {
@@ -91,6 +89,7 @@ export class InboundRequest implements RouteRequest {
     for (const { kind, name, value } of steps) {
       if (kind === 'add') this.add(name, value);
       else this.set(name, kind === 'set' ? value : undefined);
+      if (name === 'host') this.authority = value;
     }
   }
 

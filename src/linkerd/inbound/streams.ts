@@ -1,5 +1,10 @@
 // What gRPC servers and HTTP servers share: judging the streams of HTTP/2 connections.
-import type { Http2Server, IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
+import type {
+  Http2Server,
+  IncomingHttpHeaders,
+  ServerHttp2Session,
+  ServerHttp2Stream,
+} from 'node:http2';
 import { refuse } from '../../server/gate';
 import { asHttp2 } from './accept';
 import type { Gatekeeper } from './application';
@@ -26,27 +31,46 @@ export function judgeStreams(
   port: Gatekeeper,
   serve: Serve,
 ): (connection: Connection) => void {
+  function take(
+    stream: ServerHttp2Stream,
+    headers: IncomingHttpHeaders,
+    raw: string[],
+    connection: Connection,
+  ): void {
+    const request = new InboundRequest(headers[':method'] ?? '', headers[':path'] ?? '', raw);
+    const version = /^HTTP\/1\.[01]/.exec(request.header(ORIGINAL_PROTOCOL) ?? '')?.[0];
+    if (version) echo(stream, version);
+    request.set(ORIGINAL_PROTOCOL);
+    const refusal = port.judge(request, connection);
+    const tap = port.tap(request, connection);
+    if (tap) tapStream(stream, tap);
+    const answer = refusal ?? serve(stream, headers, request, connection);
+    if (answer) respond(stream, answer, request.isGrpc);
+  }
+
   return connection => {
-    // Node makes the session before `emit` returns.
-    http2.once('session', session => {
-      connection.session = session;
+    const onSession = (session: ServerHttp2Session): void => {
+      connection.attach(session);
       session.on(
         'stream',
         (stream: ServerHttp2Stream, headers: IncomingHttpHeaders, _: number, raw: string[]) => {
           stream.on('error', ignore);
-          const request = new InboundRequest(headers[':method'] ?? '', headers[':path'] ?? '', raw);
-          const version = /^HTTP\/1\.[01]/.exec(request.header(ORIGINAL_PROTOCOL) ?? '')?.[0];
-          if (version) echo(stream, version);
-          request.set(ORIGINAL_PROTOCOL);
-          const refusal = port.judge(request, connection);
-          const tap = port.tap(request, connection);
-          if (tap) tapStream(stream, tap);
-          const answer = refusal ?? serve(stream, headers, request, connection);
-          if (answer) respond(stream, answer, request.isGrpc);
+          try {
+            take(stream, headers, raw, connection);
+          } catch (error) {
+            stream.destroy(error as Error);
+          }
         },
       );
-    });
-    http2.emit('connection', asHttp2(connection.socket));
+    };
+    // Node makes the session before `emit` returns. If it makes none, the next caller's must not be
+    // taken for this one's.
+    http2.once('session', onSession);
+    try {
+      http2.emit('connection', asHttp2(connection.socket));
+    } finally {
+      http2.off('session', onSession);
+    }
   };
 }
 

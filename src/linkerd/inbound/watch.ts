@@ -34,8 +34,8 @@ export class PolicyWatch {
       failed: (error, _, final) => {
         this.failure = error;
         this.isOver = final;
-        const kept = this.last ? 'its last policy' : 'the default policy';
-        context.env.log.warn(`Port ${port} keeps ${kept}: ${error.message}`, this.key);
+        const effect = this.last ? 'keeps its last policy' : 'has no policy, and admits no one';
+        context.env.log.warn(`Port ${port} ${effect}: ${error.message}`, this.key);
         this.wake();
       },
     });
@@ -70,8 +70,9 @@ export class PolicyWatch {
   describe(): object {
     const error = this.rejection ?? this.failure;
     const current = this.failure ? 'stale' : 'current';
+    const unheard = this.stream ? 'pending' : 'default';
     return {
-      state: this.rejection ? 'rejected' : this.last ? current : 'default',
+      state: this.rejection ? 'rejected' : this.last ? current : unheard,
       error: error && { code: error.code, stage: error.stage, message: error.message },
       skipped: this.skipped,
     };

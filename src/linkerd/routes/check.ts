@@ -1,23 +1,39 @@
 // Small values that profiles and policies share.
 import { token } from '../../resources/http/text';
-import type { Regex } from '../../resources/model/matchers';
-import { compileRegex } from '../../resources/regex';
-import { Validation, type ValidationContext } from '../../resources/validation';
-import { messageOf } from '../../util/errors';
+import { FieldError, Validation, type ValidationContext } from '../../resources/validation';
 import type * as wire from './wire';
 
 const METHODS = ['GET', 'POST', 'PUT', 'DELETE', 'PATCH', 'OPTIONS', 'CONNECT', 'HEAD', 'TRACE'];
 
-/** Only xDS validators read a context. */
-export function newCheck(): Validation {
-  return new Validation({} as ValidationContext);
-}
+const MAX_CONTAINED = 100;
 
-export function readRegex(field: string, source: string, check: Validation): Regex {
-  try {
-    return compileRegex(source, check);
-  } catch (error) {
-    return check.reject(field, `is not a usable RE2 expression: ${messageOf(error)}`);
+/** Reads one message of a controller's. */
+export class Check extends Validation {
+  private readonly contained: string[] = [];
+
+  constructor() {
+    // Only xDS validators read a context.
+    super({} as ValidationContext);
+  }
+
+  override get skipped(): readonly string[] {
+    return [...super.skipped, ...this.contained];
+  }
+
+  /**
+   * Reads a part whose fault must not cost the rest of the message. Such a fault is reported with
+   * its `effect`, and `instead` gives what takes the part's place.
+   */
+  contain<T, U>(effect: string, read: () => T, instead: (problem: string) => U): T | U {
+    try {
+      return read();
+    } catch (error) {
+      if (!(error instanceof FieldError)) throw error;
+      if (this.contained.length < MAX_CONTAINED) {
+        this.contained.push(`${error.message} (${effect})`);
+      }
+      return instead(error.message);
+    }
   }
 }
 

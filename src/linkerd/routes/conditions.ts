@@ -5,7 +5,7 @@ import { matchesString } from '../../resources/string-match';
 import type { Validation } from '../../resources/validation';
 import { describeValue } from '../../routing/describe';
 import { quote } from '../../util/text';
-import { readRegex } from './check';
+import { readPolicyRegex } from './regex';
 import type * as wire from './wire';
 
 /** A gRPC channel's calls have no `:method` yet. */
@@ -52,7 +52,7 @@ export function readQuery(message: wire.QueryMatch, check: Validation): RouteCon
   if (!message.value) check.reject('', 'has neither exact nor regex');
   const test: StringMatcher =
     message.value === 'regex'
-      ? { kind: 'regex', regex: readRegex('regex', message.regex ?? '', check) }
+      ? { kind: 'regex', regex: readPolicyRegex('regex', message.regex ?? '', check, true) }
       : { kind: 'exact', value: message.exact ?? '', ignoreCase: false };
   return {
     description: describeValue('query', { name, test, invert: false, missingIsEmpty: false }),

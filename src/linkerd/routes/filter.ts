@@ -14,11 +14,21 @@ interface Config {
   readonly steps: readonly Step[];
   /** How much of the path the route's prefix covers. Unset if it does not match by prefix. */
   readonly prefixLength?: number | undefined;
+  readonly allowsL5dHeaders?: boolean | undefined;
 }
 
 const NAME = 'linkerd.route';
 /** What a sidecar gives a gRPC call that is redirected. */
 const NOT_FOUND = 5;
+/** What the sidecar of a pod that is called tells its caller's sidecar, and not the application. */
+const PROXY_HEADERS = ['l5d-proxy-error', 'l5d-proxy-connection'];
+/** By these a request asks its sidecar for something. We cannot do it, and so do not send it. */
+const DEMANDS = ['l5d-require-id'];
+const ALL_DEMANDS = [
+  ...DEMANDS,
+  ...['timeout', 'request-timeout', 'response-timeout'].map(name => `l5d-${name}`),
+  ...['http', 'grpc', 'limit', 'timeout'].map(name => `l5d-retry-${name}`),
+];
 
 const definition: Runnable<Config | undefined> = { create: config => config && create(config) };
 
@@ -31,7 +41,7 @@ export const ROUTE_FILTER: HttpFilter = {
 };
 
 export function overridesFor(config: Config): FilterOverrides {
-  return config.steps.length > 0 ? { [NAME]: { type: NAME, config, disabled: false } } : {};
+  return { [NAME]: { type: NAME, config, disabled: false } };
 }
 
 function create(config: Config): Filter {
@@ -45,7 +55,7 @@ function create(config: Config): Filter {
       const refusal = refusalOf(step, config, exchange);
       if (refusal) return refusal;
     }
-    return undefined;
+    return unmetDemand(config, exchange);
   };
   return {
     onRequest: exchange => run(exchange, false),
@@ -56,9 +66,11 @@ function create(config: Config): Filter {
         const value = share > 0 && refusalOf(step, config, exchange);
         if (value) return { refusal: { value, share } };
       }
-      return {};
+      const value = unmetDemand(config, exchange);
+      return value ? { refusal: { value, share: 1 } } : {};
     },
     onResponse(_, response) {
+      for (const name of PROXY_HEADERS) response.removeHeader(name);
       for (const { kind, name, value } of responseEdits) {
         if (kind !== 'add') response.removeHeader(name);
         if (kind !== 'remove') response.addHeader(name, value);
@@ -70,11 +82,22 @@ function create(config: Config): Filter {
 /** A request that is routed `again` may have had the same additions from its last route. */
 function edit(exchange: Exchange, edits: readonly HeaderStep[], again: boolean): void {
   for (const { kind, name, value } of edits) {
+    // The route's `hostRewrite` sets it.
+    if (name === 'host') continue;
     if (kind === 'remove') exchange.removeRequestHeader?.(name);
     else if (kind === 'set' || !again || !exchange.request.headers?.all(name).includes(value)) {
       exchange.addRequestHeader?.(name, value, kind === 'set');
     }
   }
+}
+
+function unmetDemand(config: Config, exchange: Exchange): Refusal | undefined {
+  for (const name of config.allowsL5dHeaders ? ALL_DEMANDS : DEMANDS) {
+    if (exchange.request.header(name) === undefined) continue;
+    const problem = `The request has the header ${name}, which is not supported`;
+    return failWith(fault('UNSUPPORTED_ACTION', 500, problem), config, exchange);
+  }
+  return undefined;
 }
 
 function refusalOf(step: Step, config: Config, exchange: Exchange): Refusal | undefined {

@@ -1,4 +1,4 @@
-import { headerText, token } from '../../resources/http/text';
+import { headerText, hostText, token } from '../../resources/http/text';
 import { NONE, type Validation } from '../../resources/validation';
 import { quote } from '../../util/text';
 import { asBuffer } from '../../wire/scalars';
@@ -13,17 +13,28 @@ export interface HeaderStep {
   readonly value: string;
 }
 
-/** Changing one of these would change where a message ends, or where it goes. */
+/** Changing one of these would change where a message ends, or what becomes of its connection. */
 const FRAMING =
-  /^(host|content-length|transfer-encoding|connection|keep-alive|proxy-connection|upgrade|te|expect|http2-settings)$/;
+  /^(content-length|transfer-encoding|connection|keep-alive|proxy-connection|upgrade|te|expect|http2-settings)$/;
+
+/** Throws if one of `edits` cannot be made. A request's host can only be set. */
+export function checkEditable(
+  edits: readonly HeaderStep[],
+  isRequest: boolean,
+  check: Validation,
+): void {
+  for (const { kind, name, value } of edits) {
+    const isHost = isRequest && name === 'host';
+    if (isHost && kind === 'set' && hostText(kind, value, check)) continue;
+    if (isHost || FRAMING.test(name)) {
+      check.reject(kind, `has ${quote(name)}, which a route may not change in that way`);
+    }
+  }
+}
 
 /** In Linkerd's order: additions, then replacements, then removals. */
 export function readHeaderSteps(message: wire.HeaderModifier, check: Validation): HeaderStep[] {
-  const readName = (field: string, text: string): string => {
-    const name = token(field, text, check).toLowerCase();
-    if (FRAMING.test(name)) check.reject(field, `is ${quote(name)}, which a route may not change`);
-    return name;
-  };
+  const readName = (field: string, text: string): string => token(field, text, check).toLowerCase();
   const edits = (['add', 'set'] as const).flatMap(kind =>
     check.each(`${kind}.headers`, message[kind]?.headers ?? NONE, header => ({
       kind,

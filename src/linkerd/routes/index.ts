@@ -1,7 +1,8 @@
 // Service profiles and outbound policies, as the routes and clusters that our adapters run.
+import { isDeepStrictEqual } from 'node:util';
 import type { ConnectionManager, VirtualHost } from '../../resources/model/routes';
 import { type Backend, Backends, type ToEndpoint } from './backends';
-import { newCheck } from './check';
+import { Check } from './check';
 import { ROUTE_FILTER } from './filter';
 import { PolicyReader } from './policy';
 import { readProfile } from './profile';
@@ -29,8 +30,12 @@ const MANAGER: ConnectionManager = { filters: [ROUTE_FILTER], timeoutMs: 0 };
 
 /** Throws an error that begins with the field at fault, if what would serve cannot be used. */
 export function translate({ name, profile, policy, toEndpoint }: Discovered): Translation {
-  const check = newCheck();
-  const backends = new Backends(name, toEndpoint);
+  const check = new Check();
+  const pod = profile?.endpoint;
+  // A policy names no identity for an address, and a meshed pod is never called in plaintext.
+  const backends = new Backends(name, address =>
+    toEndpoint(pod?.tlsIdentity && isDeepStrictEqual(pod.addr, address.addr) ? pod : address),
+  );
   const routes =
     policy && !displacesPolicy(profile)
       ? new PolicyReader(name, backends, check).read(policy)
@@ -43,8 +48,11 @@ export function translate({ name, profile, policy, toEndpoint }: Discovered): Tr
   };
 }
 
+/**
+ * An `endpoint` does not. The controller gives one for any address at all, and the policy of an
+ * EgressNetwork may forbid that address.
+ */
 export function displacesPolicy(profile: wire.Profile | undefined): boolean {
   if (!profile) return false;
-  const { endpoint, routes, dstOverrides } = profile;
-  return !!endpoint || routes.length > 0 || dstOverrides.some(({ weight }) => weight > 0);
+  return profile.routes.length > 0 || profile.dstOverrides.some(({ weight }) => weight > 0);
 }

@@ -5,7 +5,7 @@ import { NONE, type Validation } from '../../resources/validation';
 import type * as wire from './wire';
 
 export interface Limits {
-  /** For gRPC calls. Zero is none. */
+  /** The deadline of gRPC calls. Zero is none. They take their other timeouts from `http`. */
   readonly timeoutMs: number;
   readonly retry: RetryPolicy | undefined;
   readonly http: HttpForward;
@@ -36,7 +36,7 @@ const GRPC_CODES = [
   ['unavailable', 14],
 ] as const;
 
-export function skipForGrpc(field: string, check: Validation): void {
+function skipForGrpc(field: string, check: Validation): void {
   check.skip(`${field} (for gRPC calls)`);
 }
 
@@ -48,12 +48,9 @@ export function readLimits(rule: Rule, check: Validation): Limits {
     0;
   const responseMs = check.duration('timeouts.response', timeouts?.response) ?? 0;
   const idleMs = check.duration('timeouts.idle', timeouts?.idle) ?? 0;
-  if (idleMs > 0) skipForGrpc('timeouts.idle', check);
-  if (rule.allowL5dRequestHeaders) check.skip('allow_l5d_request_headers');
   const retries = retry ? check.within('retry', () => readRetry(retry, check)) : undefined;
   return {
-    // grpc-js has only a deadline, so a call's response timeout counts from its start.
-    timeoutMs: requestMs && responseMs ? Math.min(requestMs, responseMs) : requestMs || responseMs,
+    timeoutMs: requestMs,
     retry: retries?.grpc,
     http: {
       plain: true,
@@ -97,14 +94,10 @@ function readRetry(
       return Math.min(base * (1 + jitter * random()), maxMs);
     },
   });
-  if (perTryMs > 0) skipForGrpc('timeout', check);
   if (ranges.length > 0) skipForGrpc('conditions.status_ranges', check);
-  if (grpcCodes.length === 0) return { http, grpc: undefined };
-  skipForGrpc('max_request_bytes', check);
   if (retries > MAX_GRPC_RETRIES) skipForGrpc(`max_retries above ${MAX_GRPC_RETRIES}`, check);
-  // grpc-js takes no backoff of zero.
-  const [baseBackoffMs, maxBackoffMs] = [Math.max(minMs, 1), Math.max(maxMs, 1)];
-  return { http, grpc: { retries, grpcCodes, baseBackoffMs, maxBackoffMs } };
+  if (grpcCodes.length === 0) return { http, grpc: undefined };
+  return { http, grpc: { retries, grpcCodes, baseBackoffMs: minMs, maxBackoffMs: maxMs } };
 }
 
 export function httpRetry(retries: number, perTryMs: number, rules: RetryRules): HttpRetry {

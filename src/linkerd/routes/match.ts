@@ -2,11 +2,12 @@
 import { token } from '../../resources/http/text';
 import type { PathMatcher, ValueMatcher } from '../../resources/model/matchers';
 import type { RouteCondition, RouteMatch } from '../../resources/model/routes';
-import { NONE, type Validation } from '../../resources/validation';
+import { NONE } from '../../resources/validation';
 import { quote } from '../../util/text';
 import { asBuffer } from '../../wire/scalars';
-import { readMethod, readRegex } from './check';
+import { type Check, readMethod } from './check';
 import { methodIs, readHost, readQuery } from './conditions';
+import { literalPrefixOf, readPolicyRegex } from './regex';
 import type * as wire from './wire';
 
 interface AnyRoute {
@@ -26,6 +27,17 @@ interface Candidate {
   /** Compared from the left, and the higher wins. */
   readonly rank: readonly number[];
   readonly prefixLength?: number;
+  /** Set if the match could not be read, and this takes all that it might have taken. */
+  readonly problem?: string;
+}
+
+interface Reader<T, R extends AnyRoute> {
+  /** Called once for each rule. */
+  readonly read: (rule: R['rules'][number], route: R) => T;
+  /** What a match that cannot be evaluated leads to. Without it, such a match throws. */
+  readonly failing?: (problem: string) => T;
+  /** For requests that have no `:authority`. */
+  readonly authority?: string;
 }
 
 /** Each host of a route is tried with each match, so a small message can ask for a great many. */
@@ -42,23 +54,19 @@ export const ANY_REQUEST: RouteMatch = {
   fraction: 1,
 };
 
-/**
- * The rules' matches in an order in which the first to match is the one Linkerd would choose.
- * `read` is called once for each rule. `authority` is for requests that have no `:authority`.
- */
+/** The rules' matches in an order in which the first to match is the one Linkerd would choose. */
 export function rankRoutes<T, R extends AnyRoute = AnyRoute>(
   routes: readonly R[],
   kind: 'http' | 'grpc',
-  check: Validation,
-  read: (rule: R['rules'][number], route: R) => T,
-  authority = '',
+  check: Check,
+  { read, failing, authority = '' }: Reader<T, R>,
 ): Ranked<T>[] {
   const all: (Candidate & Ranked<T>)[] = [];
   check.each('routes', routes, route => {
     const hosts = check.each('hosts', route.hosts, host => readHost(host, authority, check));
     check.each('rules', route.rules, rule => {
       const value = read(rule, route);
-      const candidates = readMatches(rule.matches, kind, check);
+      const candidates = readMatches(rule.matches, kind, check, failing !== undefined);
       if (all.length + candidates.length * hosts.length > MAX_MATCHES) {
         check.reject('', `takes the routes over the limit of ${MAX_MATCHES} matches`);
       }
@@ -66,7 +74,8 @@ export function rankRoutes<T, R extends AnyRoute = AnyRoute>(
         for (const candidate of candidates) {
           const match = withConditions(candidate.match, host ? [host.condition] : NONE);
           const rank = [...(host?.rank ?? [0, 0]), ...candidate.rank];
-          all.push({ ...candidate, match, rank, value });
+          const failure = candidate.problem ? failing?.(candidate.problem) : undefined;
+          all.push({ ...candidate, match, rank, value: failure ?? value });
         }
       }
     });
@@ -94,18 +103,37 @@ function withWholePrefixes<C extends Candidate>(all: C[]): C[] {
 function readMatches(
   matches: AnyRoute['rules'][number]['matches'],
   kind: 'http' | 'grpc',
-  check: Validation,
+  check: Check,
+  contains: boolean,
 ): readonly Candidate[] {
   if (matches.length === 0) {
     const match = ANY_REQUEST;
     return [kind === 'http' ? { match, rank: [1], prefixLength: 1 } : { match, rank: [] }];
   }
+  const read = (match: wire.HttpMatch | wire.GrpcMatch): Candidate =>
+    kind === 'http' ? readHttp(match as wire.HttpMatch, check) : readGrpc(match, check);
   return check.each('matches', matches, match =>
-    kind === 'http' ? readHttp(match as wire.HttpMatch, check) : readGrpc(match, check),
+    contains
+      ? check.contain(
+          'the requests that it might match fail',
+          () => read(match),
+          problem => ({ ...read(withoutRegexes(match)), problem }),
+        )
+      : read(match),
   );
 }
 
-function readHttp(message: wire.HttpMatch, check: Validation): Candidate {
+/** A match of the same rank that takes all that `match` could, whatever its regexes mean. */
+function withoutRegexes<M extends wire.HttpMatch | wire.GrpcMatch>(match: M): M {
+  const widen = <V extends { regex?: string | null }>(value: V): V =>
+    value.regex ? { ...value, regex: `${literalPrefixOf(value.regex)}(?s:.*)` } : value;
+  const headers = match.headers.map(widen);
+  if (!('queryParams' in match)) return { ...match, headers };
+  const { path, queryParams } = match;
+  return { ...match, headers, path: path && widen(path), queryParams: queryParams.map(widen) };
+}
+
+function readHttp(message: wire.HttpMatch, check: Check): Candidate {
   const headers = check.each('headers', message.headers, header => readHeader(header, check));
   const query = check.each('query_params', message.queryParams, each => readQuery(each, check));
   const method = message.method ? [methodIs(readMethod(message.method, check))] : NONE;
@@ -119,14 +147,16 @@ function readHttp(message: wire.HttpMatch, check: Validation): Candidate {
 
 function readPath(
   message: wire.HttpMatch['path'],
-  check: Validation,
+  check: Check,
 ): { path: PathMatcher; prefixLength?: number } {
   if (!message || message.prefix === '/') return { path: ANY_PATH, prefixLength: 1 };
   if (message.kind === 'exact') {
     return { path: { kind: 'exact', value: message.exact ?? '', ignoreCase: false } };
   }
   if (message.kind === 'regex') {
-    return { path: { kind: 'regex', regex: readRegex('path.regex', message.regex ?? '', check) } };
+    return {
+      path: { kind: 'regex', regex: readPolicyRegex('path.regex', message.regex ?? '', check) },
+    };
   }
   const prefix = message.prefix ?? check.reject('path', 'has none of exact, prefix and regex');
   let prefixLength = prefix.length;
@@ -135,7 +165,7 @@ function readPath(
   return { path: { kind: 'segments', value, ignoreCase: false }, prefixLength };
 }
 
-function readGrpc(message: wire.GrpcMatch, check: Validation): Candidate {
+function readGrpc(message: wire.GrpcMatch, check: Check): Candidate {
   const { service, method } = message.rpc ?? check.reject('rpc', 'is required');
   const headers = check.each('headers', message.headers, header => readHeader(header, check));
   const value = service ? `/${service}/${method}` : '/';
@@ -160,12 +190,12 @@ function readGrpc(message: wire.GrpcMatch, check: Validation): Candidate {
   };
 }
 
-function readHeader(message: wire.HeaderMatch, check: Validation): ValueMatcher {
+function readHeader(message: wire.HeaderMatch, check: Check): ValueMatcher {
   const name = token('name', message.name, check).toLowerCase();
   if (!message.value) check.reject('', 'has neither exact nor regex');
   const test: ValueMatcher['test'] = message.exact
     ? { kind: 'exact', value: asBuffer(message.exact).toString('latin1'), ignoreCase: false }
-    : { kind: 'regex', regex: readRegex('regex', message.regex ?? '', check) };
+    : { kind: 'regex', regex: readPolicyRegex('regex', message.regex ?? '', check) };
   return { name, test, invert: false, missingIsEmpty: false };
 }
 

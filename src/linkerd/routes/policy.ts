@@ -1,14 +1,14 @@
 // An outbound policy's routes.
 import { isDeepStrictEqual } from 'node:util';
 import type { Route } from '../../resources/model/routes';
-import { NONE, type Validation } from '../../resources/validation';
+import { NONE } from '../../resources/validation';
 import { isUnconditional } from '../../routing/match';
 import { type Backends, readAccrual, type Shared } from './backends';
-import { nameOf } from './check';
+import { type Check, nameOf } from './check';
 import { NO_LIMITS, readLimits } from './limits';
 import { ANY_REQUEST, rankRoutes } from './match';
 import { checkChoices, type Choice, failingRule, routeOf, type Rule } from './rule';
-import { fault, readSteps, type Step, type WireFilter } from './steps';
+import { fault, readSteps, type Step, unsupported, type WireFilter } from './steps';
 import type * as wire from './wire';
 
 interface Routes {
@@ -29,7 +29,7 @@ export class PolicyReader {
   constructor(
     private readonly target: string,
     private readonly backends: Backends,
-    private readonly check: Validation,
+    private readonly check: Check,
   ) {}
 
   read({ protocol }: wire.Policy): Route[] {
@@ -40,7 +40,12 @@ export class PolicyReader {
       if (http2) return this.routes('http2', http2, true);
       if (grpc) return this.routes('grpc', grpc, true);
       if (opaque) return check.within('opaque', () => this.opaque(opaque.routes));
-      if (tls) check.reject('tls', "routes an application's own TLS, which is not supported");
+      if (tls) {
+        const refuse = (): never =>
+          check.reject('tls', "routes an application's own TLS, which is not supported");
+        const rule = check.contain('all requests fail', refuse, this.failing);
+        return [routeOf(this.target, ANY_REQUEST, rule)];
+      }
       if (!detect) return check.reject('', 'is required');
       return check.within('detect', () => {
         const first = detect.http1 ?? check.reject('http1', 'is required');
@@ -67,10 +72,12 @@ export class PolicyReader {
       ): Rule => ({
         name: nameOf(route.metadata),
         limits: readLimits(rule, check),
+        allowsL5dHeaders: rule.allowL5dRequestHeaders,
         ...this.distribution(rule, shared),
       });
       const kind = field === 'grpc' ? 'grpc' : 'http';
-      const ranked = rankRoutes(message.routes, kind, check, read, target);
+      const { failing } = this;
+      const ranked = rankRoutes(message.routes, kind, check, { read, failing, authority: target });
       checkChoices(
         ranked.reduce((sum, { value }) => sum + value.choices.length, 0),
         check,
@@ -95,6 +102,9 @@ export class PolicyReader {
     return [routeOf(this.target, ANY_REQUEST, { name, limits: NO_LIMITS, ...chosen })];
   }
 
+  private readonly failing = (problem: string): Rule =>
+    failingRule('unsupported', unsupported(problem), this.backends);
+
   private noRoute(): Route {
     return routeOf(this.target, ANY_REQUEST, failingRule('no route', NO_ROUTE, this.backends));
   }
@@ -117,8 +127,10 @@ export class PolicyReader {
       ...check
         .each('backends.random_available.backends', weighted, ({ backend, weight }) => {
           if (!backend) return check.reject('backend', 'is required');
-          if (weight === 0) return [];
-          return check.within('backend', () => [this.choice(backend, weight, steps, shared)]);
+          // A sidecar does not look at the weight of an only backend.
+          const share = weighted.length === 1 ? weight || 1 : weight;
+          if (share === 0) return [];
+          return check.within('backend', () => [this.choice(backend, share, steps, shared)]);
         })
         .flat(),
     ];

@@ -1,37 +1,47 @@
-// A service profile's routes and splits.
+// A service profile's routes and splits. Linkerd's validator lets through parts that cannot be
+// used, and a sidecar does without each of them, so we do too.
 import type { Route, RouteCondition, RouteMatch } from '../../resources/model/routes';
-import { NONE, type Validation } from '../../resources/validation';
+import { NONE } from '../../resources/validation';
 import { listSome, quote } from '../../util/text';
 import { GRPC_FAILURES } from '../balancing/verdict';
 import type { Backends } from './backends';
 import { RetryBudget } from './budget';
-import { readMethod, readRegex, readStatus } from './check';
+import { type Check, readMethod, readStatus } from './check';
 import { methodIs } from './conditions';
-import { httpRetry, type Limits, NO_LIMITS, skipForGrpc } from './limits';
+import { httpRetry, type Limits, NO_LIMITS } from './limits';
 import { ANY_REQUEST } from './match';
+import { readProfileRegex } from './regex';
 import { checkChoices, type Choice, routeOf } from './rule';
 import type * as wire from './wire';
 
+interface ResponseClass {
+  readonly isFailure: boolean;
+  readonly matches: (status: number) => boolean;
+}
+
 const MAX_BODY_BYTES = 64 * 1024;
 const MAX_RATIO = 1000;
+const IP_TARGET = /^(?:[\d.]+|\[.*\])(:\d+)?$/;
 const FAILURES = new Set([...GRPC_FAILURES].map(String));
 
 /** A profile is translated again when its target's policy changes, which must not refill these. */
 const budgets = new WeakMap<object, RetryBudget>();
 
+const nothing = (): [] => [];
+
 export function readProfile(
   target: string,
   profile: wire.Profile | undefined,
   backends: Backends,
-  check: Validation,
+  check: Check,
 ): Route[] {
-  if (profile) prepareBudget(profile, check);
+  if (profile) check.contain('nothing is retried', () => prepareBudget(profile, check), nothing);
   const choices = readChoices(target, profile, backends, check);
   const route = (name: string, match: RouteMatch, limits: Limits): Route =>
     routeOf(target, match, { name, choices, limits, skipsEmpty: true });
   const listed = !profile || profile.opaqueProtocol ? NONE : profile.routes;
   checkChoices(listed.length * choices.length, check);
-  const routes = check.each('routes', listed, message => {
+  const readRoute = (message: wire.ProfileRoute): Route => {
     const condition = message.condition ?? check.reject('condition', 'is required');
     const test = check.within('condition', () => readCondition(condition, check));
     const limits = readLimits(message, profile?.retryBudget, check);
@@ -40,24 +50,35 @@ export function readProfile(
       ...route(labels['route'] ?? '', { ...ANY_REQUEST, conditions: [test] }, limits),
       labels,
     };
-  });
-  return [...routes, route('default', ANY_REQUEST, NO_LIMITS)];
+  };
+  const routes = check.each('routes', listed, message =>
+    check.contain('the route is left out', () => readRoute(message), nothing),
+  );
+  return [...routes.flat(), route('default', ANY_REQUEST, NO_LIMITS)];
 }
 
 function readChoices(
   target: string,
   profile: wire.Profile | undefined,
   backends: Backends,
-  check: Validation,
+  check: Check,
 ): Choice[] {
   const only = (cluster: string): Choice[] => [{ cluster, weight: 1, steps: NONE }];
-  if (profile?.endpoint) return only(backends.fixed('endpoint', profile.endpoint, check));
+  if (profile?.endpoint) {
+    // The controller ties a pod's profile to the address that its name had at first, and reports
+    // whoever holds that address afterwards. `Get` follows the pod.
+    if (!IP_TARGET.test(target)) return only(backends.get(target));
+    return only(backends.fixed('endpoint', profile.endpoint, check));
+  }
   const split = check.each(
     'dst_overrides',
     profile?.dstOverrides ?? NONE,
     ({ authority, weight }) => {
       if (weight === 0) return [];
-      if (!authority) check.reject('authority', 'is required');
+      if (!authority) {
+        check.skip('authority (which is empty)');
+        return [];
+      }
       // A profile's author may end a name with a dot, which `Get` refuses.
       const path = authority.replace(/\.(?=(:\d+)?$)/, '');
       return [{ cluster: backends.get(path), weight, steps: NONE }];
@@ -69,18 +90,21 @@ function readChoices(
 
 /** A target that is an IP address, which `Get` refuses, has its Service's name from its profile. */
 function serviceOf(target: string, profile: wire.Profile | undefined): string {
-  const address = /^(?:[\d.]+|\[.*\])(:\d+)?$/.exec(target);
+  const address = IP_TARGET.exec(target);
   const name = profile?.fullyQualifiedName;
   return address && name ? name + (address[1] ?? '') : target;
 }
 
-function readCondition(message: wire.RequestMatch, check: Validation): RouteCondition {
+function readCondition(message: wire.RequestMatch, check: Check): RouteCondition {
   const { all, any, not, path, method } = message;
   if (method) return methodIs(readMethod(method, check));
   if (path) {
-    const regex = readRegex('path.regex', path.regex.trim(), check);
-    const description = `path matches ${quote(regex.source)}`;
-    return { description, matches: request => regex.matches(request.path) };
+    const source = path.regex.trim();
+    const matches = readProfileRegex('path.regex', source, check);
+    return {
+      description: `path matches ${quote(source)}`,
+      matches: request => matches(request.path),
+    };
   }
   if (not) {
     const inner = check.within('not', () => readCondition(not, check));
@@ -100,26 +124,26 @@ function readCondition(message: wire.RequestMatch, check: Validation): RouteCond
 function readLimits(
   route: wire.ProfileRoute,
   given: wire.Profile['retryBudget'],
-  check: Validation,
+  check: Check,
 ): Limits {
-  const timeoutMs = check.duration('timeout', route.timeout) ?? 0;
-  const limits = { timeoutMs, retry: undefined, http: { plain: true, answerTimeoutMs: timeoutMs } };
-  const classes = check.each(
-    'response_classes',
-    route.responseClasses,
-    ({ condition, isFailure }) => {
-      if (!condition) return check.reject('condition', 'is required');
-      return { isFailure, matches: check.within('condition', () => readClass(condition, check)) };
-    },
-  );
+  const readTimeout = (): number => check.duration('timeout', route.timeout) ?? 0;
+  const answerTimeoutMs = check.contain('the route has no timeout', readTimeout, () => 0);
+  const limits = { ...NO_LIMITS, http: { plain: true, answerTimeoutMs } };
+  const classes = check
+    .each('response_classes', route.responseClasses, ({ condition, isFailure }) => {
+      const read = (): ResponseClass => {
+        if (!condition) return check.reject('condition', 'is required');
+        return { isFailure, matches: check.within('condition', () => readClass(condition, check)) };
+      };
+      return check.contain('the class is left out', read, nothing);
+    })
+    .flat();
   if (!route.isRetryable) return limits;
   const budget = given && budgets.get(given);
   if (!budget) {
-    check.skip('is_retryable (with no retry_budget)');
+    if (!given) check.skip('is_retryable (with no retry_budget)');
     return limits;
   }
-  // grpc-js's retry loop has no budget, and without one nothing would bound these retries.
-  skipForGrpc('is_retryable', check);
   const retry = httpRetry(Number.MAX_SAFE_INTEGER, 0, {
     coversResponse: (status, grpcStatus) =>
       classes.find(({ matches }) => matches(status))?.isFailure ??
@@ -131,7 +155,7 @@ function readLimits(
   return { ...limits, http: { ...limits.http, retry }, bufferLimitBytes: MAX_BODY_BYTES };
 }
 
-function readClass(message: wire.ResponseMatch, check: Validation): (status: number) => boolean {
+function readClass(message: wire.ResponseMatch, check: Check): (status: number) => boolean {
   const { all, any, not, status: range } = message;
   if (range) {
     // A range with one end is that one status.
@@ -151,7 +175,7 @@ function readClass(message: wire.ResponseMatch, check: Validation): (status: num
   return status => parts.some(part => part(status));
 }
 
-function prepareBudget({ retryBudget: given, routes }: wire.Profile, check: Validation): void {
+function prepareBudget({ retryBudget: given, routes }: wire.Profile, check: Check): void {
   if (!given || budgets.has(given) || !routes.some(route => route.isRetryable)) return;
   const { retryRatio: ratio, minRetriesPerSecond } = given;
   if (!(ratio >= 0 && ratio <= MAX_RATIO)) {

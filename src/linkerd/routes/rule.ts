@@ -19,6 +19,8 @@ export interface Rule {
   readonly name: string;
   readonly choices: readonly Choice[];
   readonly limits: Limits;
+  /** Whether a sidecar would take timeouts and retries from a request's `l5d-*` headers. */
+  readonly allowsL5dHeaders?: boolean;
   /** Whether a backend with no endpoints gives way to the others. */
   readonly skipsEmpty: boolean;
 }
@@ -36,6 +38,11 @@ export function failingRule(name: string, failure: Failure, backends: Backends):
   return { name, choices, limits: NO_LIMITS, skipsEmpty: false };
 }
 
+function hostSetBy(steps: readonly Step[]): string | undefined {
+  const edits = steps.flatMap(step => (step.kind === 'request' ? step.edits : []));
+  return edits.findLast(({ name }) => name === 'host')?.value;
+}
+
 export function routeOf(
   target: string,
   match: RouteMatch,
@@ -43,12 +50,17 @@ export function routeOf(
   prefixLength?: number,
 ): Route {
   const { timeoutMs, retry, http, bufferLimitBytes } = rule.limits;
-  const clusters = rule.choices.map(({ cluster, weight, steps, isInvalid }) => ({
-    name: cluster,
-    weight,
-    ...(isInvalid && { neverSkipped: true }),
-    filterOverrides: overridesFor({ name: target, steps, prefixLength }),
-  }));
+  const { allowsL5dHeaders } = rule;
+  const clusters = rule.choices.map(({ cluster, weight, steps, isInvalid }) => {
+    const hostRewrite = hostSetBy(steps);
+    return {
+      name: cluster,
+      weight,
+      ...(isInvalid && { neverSkipped: true }),
+      ...(hostRewrite && { http: { hostRewrite } }),
+      filterOverrides: overridesFor({ name: target, steps, prefixLength, allowsL5dHeaders }),
+    };
+  });
   return {
     name: rule.name,
     match,

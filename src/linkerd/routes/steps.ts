@@ -1,9 +1,8 @@
 // Linkerd's filters as plain data: what happens to a request between its route and its backend.
-import type { Validation } from '../../resources/validation';
 import type { XdsErrorCode } from '../../util/errors';
 import { printable, truncate } from '../../util/text';
-import { readRatio, readStatus } from './check';
-import { type HeaderStep, readHeaderSteps } from './header-steps';
+import { type Check, readRatio, readStatus } from './check';
+import { checkEditable, type HeaderStep, readHeaderSteps } from './header-steps';
 import { readRedirect, type Redirect } from './redirect';
 import type * as wire from './wire';
 
@@ -47,21 +46,18 @@ export function fault(code: XdsErrorCode, httpStatus: 404 | 500 | 502, message: 
   return { kind: 'fail', httpStatus, grpcStatus, message, share: 1, code };
 }
 
-export function readSteps(filters: readonly WireFilter[], check: Validation): readonly Step[] {
+/** Takes the place of a setting that a sidecar would follow and we cannot. */
+export function unsupported(problem: string): Failure {
+  return fault('UNSUPPORTED_ACTION', 500, `The route cannot be followed: ${problem}`);
+}
+
+export function readSteps(filters: readonly WireFilter[], check: Check): readonly Step[] {
   if (filters.length > MAX_FILTERS) check.reject('filters', `are over the limit of ${MAX_FILTERS}`);
   return check.each('filters', filters, (filter): Step => {
     const { requestHeaderModifier: request, responseHeaderModifier: response } = filter;
     const { redirect, failureInjector } = filter;
-    if (request) {
-      const edits = check.within('request_header_modifier', () => readHeaderSteps(request, check));
-      return { kind: 'request', edits };
-    }
-    if (response) {
-      const edits = check.within('response_header_modifier', () =>
-        readHeaderSteps(response, check),
-      );
-      return { kind: 'response', edits };
-    }
+    if (request) return readModifier('request', request, check);
+    if (response) return readModifier('response', response, check);
     if (redirect) {
       return {
         kind: 'redirect',
@@ -84,10 +80,22 @@ export function readSteps(filters: readonly WireFilter[], check: Validation): re
   });
 }
 
-function readFailure(
-  message: NonNullable<WireFilter['failureInjector']>,
-  check: Validation,
-): Failure {
+function readModifier(
+  kind: 'request' | 'response',
+  message: wire.HeaderModifier,
+  check: Check,
+): Step {
+  return check.within(`${kind}_header_modifier`, () => {
+    const edits = readHeaderSteps(message, check);
+    return check.contain(
+      'its requests fail',
+      () => (checkEditable(edits, kind === 'request', check), { kind, edits }),
+      unsupported,
+    );
+  });
+}
+
+function readFailure(message: NonNullable<WireFilter['failureInjector']>, check: Check): Failure {
   const share = readRatio(message.ratio, check);
   const common = { kind: 'fail', message: text(message.message), share } as const;
   if ('status' in message) {

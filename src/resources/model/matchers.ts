@@ -4,6 +4,11 @@ export interface Regex {
   /** Whether the whole of `text` matches. */
   matches(text: string): boolean;
   /**
+   * The leftmost part of `text` that matches, with the earliest alternative preferred.
+   * @internal
+   */
+  firstMatch(text: string): string | undefined;
+  /**
    * Replaces every match within `text`. In `substitution`, `\1` stands for the first group.
    * @internal
    */
