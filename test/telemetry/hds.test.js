@@ -225,9 +225,21 @@ t.test("an endpoint's health_check_config redirects its probes, or turns them of
 
 t.test('a setting that has no effect is reported as skipped', async t => {
   const { hds, run, warnings } = await start(t);
-  hds.assign(specifier(assigned('web', [], {}, { upstream_bind_config: {} })));
+  hds.assign(specifier(assigned('web', [], { event_log_path: '/dev/null' })));
   await run(() => warnings.length > 0);
-  t.match(warnings, [/skipped: cluster_health_checks\[0\].upstream_bind_config/]);
+  t.match(warnings, [/skipped: cluster_health_checks\[0\].health_checks\[0\].event_log_path/]);
+});
+
+t.test('probes come from upstream_bind_config', { skip: process.platform !== 'linux' }, async t => {
+  const { hds, reports } = await start(t);
+  const backend = await startHttpBackend(t);
+  const upstream_bind_config = { source_address: { address: '127.0.0.6', port_value: 0 } };
+  hds.assign(specifier(assigned('web', [backend], {}, { upstream_bind_config })));
+  await reports('HEALTHY');
+  t.same(
+    [...backend.sockets].map(socket => socket.remoteAddress),
+    ['127.0.0.6'],
+  );
 });
 
 for (const [interval, count] of [
@@ -239,7 +251,7 @@ for (const [interval, count] of [
   t.test(`an interval of ${interval} gives ${count} reports in two seconds`, async t => {
     const { hds, clock, warnings } = await start(t);
     // The warning shows that it has been read, with the clock still at zero.
-    const cluster = assigned('web', [], {}, { upstream_bind_config: {} });
+    const cluster = assigned('web', [], { event_log_path: '/dev/null' });
     hds.assign({ ...specifier(cluster), interval });
     await until(() => warnings.length > 0);
     for (let sent = 1; sent <= count; sent++) {

@@ -90,5 +90,12 @@ function keyOf(checked: Checked): string {
     return [check.key.value, tls?.key];
   });
   const { address, additionalAddresses, healthChecks } = endpoint;
-  return JSON.stringify([cluster.name, address, additionalAddresses, healthChecks, settings]);
+  return JSON.stringify([
+    cluster.name,
+    cluster.connection,
+    address,
+    additionalAddresses,
+    healthChecks,
+    settings,
+  ]);
 }

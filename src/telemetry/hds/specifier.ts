@@ -1,8 +1,10 @@
 // A HealthCheckSpecifier: what to probe, and how often to report.
 import { validateAddress } from '../../resources/address';
+import { validateSourceAddresses } from '../../resources/cluster-http';
 import { validateEndpointChecks, validateHealthChecks } from '../../resources/health';
 import { hostText } from '../../resources/http/text';
 import type { ClusterSecurity, Endpoint, Locality } from '../../resources/model/clusters';
+import type { ConnectionSettings } from '../../resources/model/connections';
 import type { HealthCheck } from '../../resources/model/health-checks';
 import { validateSecurity } from '../../resources/transport-socket';
 import type { Validation } from '../../resources/validation';
@@ -20,6 +22,7 @@ const MIN_INTERVAL_MS = 100;
 export interface AssignedCluster {
   readonly name: string;
   readonly security: ClusterSecurity | undefined;
+  readonly connection: ConnectionSettings | undefined;
   readonly checks: readonly HealthCheck[];
   readonly localities: readonly AssignedLocality[];
 }
@@ -73,11 +76,12 @@ function countItems(clusters: readonly ClusterHealthCheck[], check: Validation):
 }
 
 function validateCluster(message: ClusterHealthCheck, check: Validation): AssignedCluster {
-  const { clusterName: name, transportSocketMatches } = message;
+  const { clusterName: name, transportSocketMatches, upstreamBindConfig: bind } = message;
   const blank = check.decode(config.cluster.Cluster, new Uint8Array());
   return {
     name,
     security: validateSecurity(Object.assign(blank, { transportSocketMatches }), check),
+    connection: bind ? { sourceAddresses: validateSourceAddresses(bind, check) } : undefined,
     checks: validateHealthChecks(message.healthChecks, check),
     localities: check.each('locality_endpoints', message.localityEndpoints, each => ({
       region: each.locality?.region ?? '',
