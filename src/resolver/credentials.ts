@@ -11,8 +11,6 @@ import {
 /** The option of a subchannel that is secured by the mesh's TLS. Its value tells one from another. */
 export const MESH_TLS_OPTION = 'xds-mesh.tls';
 
-type RealSubchannel = ReturnType<experimental.SubchannelInterface['getRealSubchannel']>;
-
 /** The call credentials of a subchannel that has fallen back to plaintext, by which it is known. */
 const IN_PLAINTEXT = credentials.createEmpty();
 const NOT_IN_PLAINTEXT =
@@ -94,11 +92,11 @@ export function guardCallCredentials(picked: experimental.PickResult, metadata: 
   if (subchannel?.getCallCredentials() !== IN_PLAINTEXT) return;
   metadata.merge = added => {
     if (Object.keys(added.getMap()).length === 0) return;
+    const { withStreams } = require('./streams') as typeof import('./streams');
     const { refusedCall } = require('./refused-call') as typeof import('./refused-call');
-    const createCall: RealSubchannel['createCall'] = (_, __, ___, listener) =>
-      refusedCall(listener, status.UNAUTHENTICATED, NOT_IN_PLAINTEXT);
-    const view = Object.create(subchannel) as experimental.SubchannelInterface;
-    view.getRealSubchannel = () => ({ createCall }) as RealSubchannel;
+    const view = withStreams(subchannel, (_, __, ___, listener) =>
+      refusedCall(listener, status.UNAUTHENTICATED, NOT_IN_PLAINTEXT),
+    );
     // The endpoint is not to blame.
     Object.assign(picked, { subchannel: view, onCallStarted: null, onCallEnded: null });
   };

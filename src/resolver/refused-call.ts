@@ -1,15 +1,8 @@
 import { Metadata, type status } from '@grpc/grpc-js';
-import type {
-  SubchannelCall,
-  SubchannelCallInterceptingListener,
-} from '@grpc/grpc-js/build/src/subchannel-call';
+import type { Stream, StreamListener } from './streams';
 
 /** A call that ends without being sent. grpc-js would retry for ever if `createCall` threw. */
-export function refusedCall(
-  listener: SubchannelCallInterceptingListener,
-  code: status,
-  details: string,
-): SubchannelCall {
+export function refusedCall(listener: StreamListener, code: status, details: string): Stream {
   process.nextTick(() => listener.onReceiveStatus({ code, details, metadata: new Metadata() }));
   const ignore = (): void => undefined;
   return {

@@ -213,7 +213,7 @@ testBothVariants(
 );
 
 t.test(
-  "the management server's cluster may use TLS, which a target gets only with xDS credentials",
+  "the management server's cluster may use TLS, which a target that routes to it gets too",
   async t => {
     const authority = createAuthority();
     const { key, cert } = authority.issue({ dns: ['xds.test'] });
@@ -236,7 +236,7 @@ t.test(
     const { dial, warnings } = start(t, bootstrap);
     t.equal(await dial('orders').whoAnswers(), 'blue');
     t.notMatch(warnings.join(), /rejected/);
-    t.match((await dial('direct').failure()).details, /Cluster "xds" .*XdsChannelCredentials/);
+    t.equal((await dial('direct').failure()).code, grpc.status.UNIMPLEMENTED);
   },
 );
 

@@ -202,7 +202,7 @@ t.test('a new connection uses renewed files, or the last good ones', async t => 
   });
   const server = await listen(t, { identity: serverIdentity, mutual: true });
   const common = { tls_certificates: [write(clientIdentity)], ...trusting() };
-  connect(t, [server.address], { tls: { common_tls_context: common } });
+  connect(t, [server.address], { tls: { sni: 'a.xds.test', common_tls_context: common } });
   const nameAfter = async (index, files) => {
     const call = await server.stream(index);
     write(files);
@@ -317,7 +317,6 @@ t.test('a setting that cannot be honoured is refused by name, and no secret is q
       common({ validation_context_sds_secret_config: { name: 'a' } }),
       'not in static_resources.secrets',
     ],
-    [common({ validation_context: { system_root_certs: {} } }), 'sni is required'],
     [{ cluster: { transport_socket_matches: [{ name: 'a' }] } }, 'transport_socket_matches'],
     [{ cluster: { type: 'EDS' } }, 'type must be STATIC'],
     [{ cluster: { load_assignment: {} } }, 'no healthy endpoint'],

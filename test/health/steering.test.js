@@ -393,21 +393,22 @@ const INVALID = {
   proxy_protocol_config: check({ tcp_health_check: { proxy_protocol_config: {} } }),
 };
 
-t.test('a check that cannot be run is refused by name, or skipped under `grpc`', async t => {
+t.test('a check that cannot be run is refused by name', async t => {
   const a = await startChecked(t, 'a');
   const strict = await warm(await start(t, [a]));
   const lenient = await warm(await start(t, [a], [check()], { profile: 'grpc' }));
   for (const [problem, bad] of Object.entries(INVALID)) {
     const update = cluster('orders', { health_checks: [bad] });
     t.match((await strict.controlPlane.push(update)).errorDetail?.message, problem);
-    t.notOk((await lenient.controlPlane.push(update)).errorDetail);
-    t.match(lenient.resource(ClusterType, 'orders').skipped, ['health_checks']);
+    t.match((await lenient.controlPlane.push(update)).errorDetail?.message, problem);
   }
   const badPort = endpoints('orders', [], listing(checkedOn(a, { port_value: 70_000 })));
   t.match(
     (await strict.controlPlane.push(badPort)).errorDetail?.message,
     'health_check_config.port_value',
   );
-  t.notOk((await lenient.controlPlane.push(badPort)).errorDetail);
   t.same([await strict.answering(), await lenient.answering()], ['a', 'a']);
+  t.notOk((await lenient.controlPlane.push(badPort)).errorDetail, 'under `grpc` it fails alone');
+  await until(() => (lenient.clock.advance(10_000), lenient.isFailing(a)));
+  t.match((await lenient.failure(URL)).message, 'health_check_config.port_value');
 });

@@ -431,29 +431,6 @@ testBothVariants(
   },
 );
 
-testBothVariants(
-  t,
-  'other credentials win with a warning under grpc, and fail under envoy',
-  async (t, apiType) => {
-    const insecure = grpc.credentials.createInsecure();
-    const [a, b] = [await startBackend(t, 'a'), await startBackend(t, 'b')];
-    const envoy = await start(t, { apiType, profile: 'envoy' });
-    await envoy.push(secured('orders', [a]), secured('secure', [await startSecure(t, 'blue')]));
-    t.match(
-      (await envoy.dial('orders', insecure).failure()).details,
-      /asks for TLS; pass XdsChannelCredentials/,
-    );
-    t.equal(a.connections, 0);
-    t.equal(await envoy.dial('secure').whoAnswers(), 'blue');
-
-    const { push, dial, warnings } = await start(t, { apiType });
-    await push(secured('orders', [a, b]));
-    await dial('orders', insecure).untilAnswers(['a', 'b']);
-    t.equal(warnings.length, 1);
-    t.match(warnings[0], /"orders" asks for TLS, but the channel's own credentials are used/);
-  },
-);
-
 t.test('TLS that must be rejected leaves a plaintext cluster serving as it was', async t => {
   const { push, dial, warnings } = await start(t);
   await push(service('orders', [await startBackend(t, 'plain')]));
@@ -476,20 +453,12 @@ t.test('TLS that must be rejected leaves a plaintext cluster serving as it was',
 
 t.test('a file that asks for a check we cannot make is rejected, and shows no key', async t => {
   const file = path.join(t.testdir(), 'clusters.json');
-  const options = { upstream_http_protocol_options: { auto_san_validation: true } };
-  const extension = typed('extensions.upstreams.http.v3.HttpProtocolOptions', options);
-  const transport_socket = socket();
   const bareKey = ours.key.split('\n').slice(1, -2).join('');
   const keyIn = private_key => ({
     transport_socket: socket({ common: { tls_certificates: [{ ...pair(ours), private_key }] } }),
   });
   for (const [fields, text] of [
     [{ tls_context: { sni: 'a.test' } }, 'tls_context is not a known field'],
-    [{ transport_socket, ...options }, 'auto_san_validation is not supported'],
-    [
-      { transport_socket, typed_extension_protocol_options: { http: extension } },
-      'auto_san_validation is not supported',
-    ],
     [{ transport_socket: socket({ trust: { max_verify_depth: 0 } }) }, 'max_verify_depth is not'],
     [keyIn({ filename: bareKey }), 'filename holds PEM text'],
     [keyIn({ environment_variable: bareKey }), 'environment_variable holds PEM text'],

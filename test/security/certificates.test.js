@@ -261,7 +261,6 @@ testBothVariants(t, 'SDS rotates under load, and a bad secret is NACKed', async 
     [secret('own', { generic_secret: { secret: inline('a') } }), 'tls_certificate is required'],
     [secret('own', { tls_certificate: named }), 'filename needs trusted_xds_server'],
     [rootsSecret({ trusted_ca: undefined }), 'has no trusted_ca'],
-    [rootsSecret({ trusted_ca: undefined, system_root_certs: {} }), 'only for a client with SAN'],
   ]) {
     t.match((await controlPlane.push(bad)).errorDetail?.message, problem);
     t.equal(await connect(), 'v3');

@@ -1,0 +1,166 @@
+'use strict';
+
+const http2 = require('node:http2');
+const tls = require('node:tls');
+const { Duplex } = require('node:stream');
+const grpc = require('@grpc/grpc-js');
+const t = require('tap');
+const { XdsChannelCredentials } = require('xds-mesh');
+const { service } = require('xds-mesh/testing');
+const { check, listen, NO_PANIC } = require('../health/support');
+const { DEFAULT_PATH, startBackend } = require('../support/backend');
+const { createAuthority } = require('../support/certificates');
+const { startMesh } = require('../support/mesh');
+const { ca, listing, startTlsServer, upstreamTls } = require('./support');
+
+const { createInsecure, createSsl, createFromMetadataGenerator } = grpc.credentials;
+const ownTls = (roots = ca) => createSsl(Buffer.from(roots.cert));
+const token = createFromMetadataGenerator((_, done) =>
+  done(null, grpc.Metadata.fromHttp2Headers({ authorization: 'secret' })),
+);
+const named = { trust: { match_subject_alt_names: [{ exact: 'orders' }] } };
+const secured = (name, backend, options = named) =>
+  service(name, [backend], { cluster: { transport_socket: upstreamTls(options) } });
+
+for (const profile of ['grpc', 'envoy']) {
+  t.test(`a channel with insecure credentials uses its cluster's TLS (${profile})`, async t => {
+    const { controlPlane, client, warnings } = await startMesh(t, { profile });
+    const plain = await startBackend(t, 'plain');
+    const impostor = await startTlsServer(t, { dns: ['other'] });
+    await controlPlane.push(
+      secured('orders', await startTlsServer(t, { dns: ['orders'] })),
+      secured('plain', plain),
+      secured('impostor', impostor),
+    );
+    t.equal(await client.whoAnswers('orders'), 'ok');
+    t.match((await client.failure('plain')).details, /serving plaintext/);
+    t.match((await client.failure('impostor')).details, /it has DNS "other"; expected "orders"/);
+    t.strictSame([plain.calls, impostor.seen, warnings], [[], [], []]);
+  });
+}
+
+t.test("a call offers its cluster's ALPN, by which a sidecar knows it", async t => {
+  const { controlPlane, client } = await startMesh(t);
+  let offered;
+  const ALPNCallback = ({ protocols }) => (offered = protocols).at(-1);
+  const server = tls.createServer({ ...ca.issue(), ALPNCallback }, socket => socket.destroy());
+  await controlPlane.push(secured('orders', await listen(t, server), { alpn: ['istio,http/1.1'] }));
+  await client.failure('orders');
+  t.strictSame(offered, ['istio', 'h2']);
+});
+
+t.test(
+  "a channel's own TLS runs inside its cluster's, and both must accept the server",
+  async t => {
+    const { controlPlane, dial } = await startMesh(t);
+    const own = createAuthority();
+    const application = await startTlsServer(t, {}, own.issue({ dns: ['both', 'misnamed'] }));
+    const sidecar = await listen(
+      t,
+      tls.createServer(ca.issue({ dns: ['orders'] }), socket =>
+        application.server.emit('connection', Duplex.from({ readable: socket, writable: socket })),
+      ),
+    );
+    const single = await startTlsServer(t, { dns: ['orders', 'single'] });
+    const otherName = { trust: { match_subject_alt_names: [{ exact: 'other' }] } };
+    await controlPlane.push(
+      secured('both', sidecar),
+      secured('misnamed', sidecar, otherName),
+      secured('single', single),
+    );
+    const failure = async (name, credentials) =>
+      (await dial(name, { credentials }).failure()).details;
+    t.match(await failure('both', ownTls(ca)), /channel's own TLS inside it did not/);
+    t.match(await failure('misnamed', ownTls(own)), /expected "other"/);
+    t.match(
+      await failure('single', ownTls(ca)),
+      /wrap the channel's credentials in XdsChannelCred/,
+    );
+    t.strictSame([application.seen, single.seen], [[], []]);
+    t.equal(await dial('both', { credentials: ownTls(own) }).whoAnswers(), 'ok');
+    const credentials = new XdsChannelCredentials(ownTls(own));
+    t.equal(await dial('single', { credentials }).whoAnswers(), 'ok');
+  },
+);
+
+t.test('if grpc-js connects without us, calls fail rather than go in plaintext', async t => {
+  const { controlPlane, dial } = await startMesh(t);
+  const plain = await startBackend(t, 'plain');
+  await controlPlane.push(secured('orders', plain));
+  for (const member of ['secureConnector', 'connector']) {
+    for (const credentials of [createInsecure(), new XdsChannelCredentials(createInsecure())]) {
+      const caller = dial('orders', { credentials });
+      const pool = caller.channel.internalChannel.subchannelPool;
+      const create = pool.getOrCreateSubchannel.bind(pool);
+      pool.getOrCreateSubchannel = (...args) => {
+        const subchannel = create(...args);
+        const kept = subchannel[member];
+        return Object.defineProperty(subchannel, member, { get: () => kept, set() {} });
+      };
+      t.match((await caller.failure()).details, /cannot connect securely/, member);
+    }
+  }
+  t.strictSame(plain.calls, []);
+});
+
+t.test("a single call's credentials go over TLS, and not over an insecure fallback", async t => {
+  const { controlPlane, dial } = await startMesh(t);
+  const plain = await startBackend(t, 'plain');
+  const secure = await startTlsServer(t, { dns: ['orders'] });
+  await controlPlane.push(service('plain', [plain]), secured('orders', secure));
+  const credentials = new XdsChannelCredentials(createInsecure());
+  const same = bytes => bytes;
+  const call = ({ client }) =>
+    new Promise(done =>
+      client.makeUnaryRequest(
+        DEFAULT_PATH,
+        same,
+        same,
+        Buffer.alloc(0),
+        { credentials: token },
+        done,
+      ),
+    );
+  t.equal(await call(dial('orders', { credentials })), null);
+  t.equal(secure.seen[0].headers.authorization, 'secret');
+  const caller = dial('plain', { credentials });
+  t.match(await call(caller), {
+    code: grpc.status.UNAUTHENTICATED,
+    details: /never sent in plain/,
+  });
+  t.strictSame(plain.calls, []);
+  t.equal(await caller.whoAnswers(), 'plain');
+});
+
+t.test("health checks use a channel's own TLS where its calls do", async t => {
+  const { controlPlane, dial } = await startMesh(t);
+  const backend = await startTlsServer(t, { dns: ['own.orders.test'] });
+  const probes = {
+    'grpc.test': { grpc_health_check: {} },
+    'http.test': { http_health_check: { path: '/healthz' } },
+    'tcp.test': { tcp_health_check: {} },
+  };
+  for (const [name, probe] of Object.entries(probes)) {
+    const cluster = { health_checks: [check(probe)], ...NO_PANIC };
+    await controlPlane.push(service(name, [backend], { cluster }));
+    const channelOptions = { 'grpc.ssl_target_name_override': 'own.orders.test' };
+    for (const credentials of [ownTls(), new XdsChannelCredentials(ownTls()).compose(token)]) {
+      t.equal(await dial(name, { credentials, channelOptions }).whoAnswers(), 'ok', name);
+    }
+  }
+  const credentials = ownTls(createAuthority());
+  await dial('tcp.test', { credentials }).untilFails(/health checks failed.*not from a trusted CA/);
+
+  const paths = [];
+  const server = http2.createServer((req, res) => res.end(void paths.push(req.url)));
+  const health_check_config = { port_value: (await listen(t, server)).port };
+  const probe = { http_health_check: { path: '/plain', codec_client_type: 'HTTP2' } };
+  await controlPlane.push(
+    service('own.orders.test', [], {
+      endpoints: listing(backend, { health_check_config }),
+      cluster: { health_checks: [check(probe)], ...NO_PANIC },
+    }),
+  );
+  t.equal(await dial('own.orders.test', { credentials: ownTls() }).whoAnswers(), 'ok');
+  t.strictSame(paths, ['/plain'], 'but not on another port');
+});
