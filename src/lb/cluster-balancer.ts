@@ -1,6 +1,7 @@
 import type { ResolvedCluster } from '../resources/model/target';
 import { NONE } from '../resources/validation';
 import { trimmed } from '../util/arrays';
+import type { Random } from '../util/clock';
 import { XdsError } from '../util/errors';
 import { listSome, quote } from '../util/text';
 import { WeightedChoice } from '../util/weighted-choice';
@@ -81,7 +82,7 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     if (this.stale) this.refresh();
     stopWaiting(attempt);
     const tried = attempt.skipsPrioritiesOf;
-    const share = (tried && this.untried(tried)) ?? this.spill?.choose(this.owner.env.random);
+    const share = (tried && this.untried(tried)) ?? this.spill?.choose(this.drawFor(attempt));
     const member = share?.member ?? this.member;
     const tier = share?.tier ?? this.tier;
     if (!member) return this.failure;
@@ -101,6 +102,12 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     return host.state === 'ready' && host.connection
       ? member.lease(host, host.connection, attempt)
       : member.wait(attempt);
+  }
+
+  /** As in Envoy, a request's hash chooses its priority too, so that a key stays in one. */
+  private drawFor(attempt: Attempt): Random {
+    const hash = this.tier?.groups[0]?.policy.hashOf?.(attempt);
+    return hash === undefined ? this.owner.env.random : () => (Number(hash % 100n) + 0.5) / 100;
   }
 
   /** The best usable priority that has none of these hosts. */

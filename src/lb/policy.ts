@@ -52,6 +52,8 @@ export interface Policy extends Partial<CallObserver> {
    * request waits. With no host the request waits too, or fails if the policy's state is `failed`.
    */
   pick<H extends Host>(ready: readonly H[], request: PickRequest): H | undefined;
+  /** For a policy that goes by a request's hash, so that its priority can too. */
+  hashOf?(request: PickRequest): bigint | undefined;
   /** A host has been leased, in the same turn as it was picked. */
   leased?(host: Host): LeaseWatcher | undefined;
   close?(): void;

@@ -3,6 +3,7 @@ import { isIP } from 'node:net';
 import { quote } from '../util/text';
 import * as wire from '../wire/config';
 import { envoy } from '../wire/generated/upstream-http';
+import { FOR_GRPC } from '../wire/runtime';
 import { typeNameOf } from '../wire/scalars';
 import { validateOwnHashPolicies } from './lb-policy';
 import type {
@@ -257,10 +258,16 @@ function validateEnvoyEjection(
       check.reject(`outlier_detection.enforcing_${name}`, `is ${percent}, above 100`);
     return percent / 100;
   };
-  const streak = (name: string, length: Count, enforcing: Count, fallback: number): StreakRule => ({
-    length: length?.value ?? 5,
-    enforcing: chance(`consecutive_${name}`, enforcing, fallback),
-  });
+  const streak = (name: string, length: Count, enforcing: Count, fallback: number): StreakRule => {
+    const rule = {
+      length: length?.value ?? 5,
+      enforcing: chance(`consecutive_${name}`, enforcing, fallback),
+    };
+    if (length?.value && rule.enforcing && check.context.profile === 'grpc') {
+      check.skip(`outlier_detection.consecutive_${name}${FOR_GRPC}`);
+    }
+    return rule;
+  };
   const localOrigin: LocalOriginRules = {
     failures: streak(
       'local_origin_failure',

@@ -57,23 +57,16 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
   const healthChecks = validateChecks(message, discovery, check);
   notePoolSettings(message, check);
   const { unsupported } = check;
+  const isEnvoy = check.context.profile === 'envoy';
   return {
     name: message.name,
     discovery,
     policy,
     connectTimeoutMs: validateConnectTimeout(message, check),
     maxRequests: limits?.maxRequests?.value ?? MAX_REQUESTS,
-    maxPendingRequests:
-      check.context.profile === 'envoy'
-        ? (limits?.maxPendingRequests?.value ?? MAX_REQUESTS)
-        : undefined,
+    maxPendingRequests: limits?.maxPendingRequests?.value ?? (isEnvoy ? MAX_REQUESTS : undefined),
     panicThreshold: validatePanicThreshold(message, check),
-    outlierDetection:
-      check.context.profile === 'envoy'
-        ? settings?.http?.outlierDetection
-        : ejection?.successRate.enforcing || ejection?.failurePercentage.enforcing
-          ? ejection
-          : undefined,
+    outlierDetection: isEnvoy ? settings?.http?.outlierDetection : ifEnforced(ejection),
     loadReporting: validateLoadReporting(message, check),
     affinityHealth:
       message.commonLbConfig?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
@@ -107,6 +100,13 @@ function validateEjection(
   if (!message) return undefined;
   const outliers = require('./outlier-detection') as typeof import('./outlier-detection');
   return check.within('outlier_detection', () => outliers.validateOutlierDetection(message, check));
+}
+
+/** gRPC has only the rules on rates (gRFC A50). */
+function ifEnforced(ejection: Cluster['outlierDetection']): Cluster['outlierDetection'] {
+  return ejection?.successRate.enforcing || ejection?.failurePercentage.enforcing
+    ? ejection
+    : undefined;
 }
 
 function validateChecks(

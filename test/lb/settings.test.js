@@ -5,7 +5,7 @@ const t = require('tap');
 const { status } = require('@grpc/grpc-js');
 const { ClusterType } = require('xds-mesh');
 const { cluster, endpoints, listener, route, routes, service } = require('xds-mesh/testing');
-const { startBackend, startBackends } = require('../support/backend');
+const { startBackend, startBackends, startSilentListener } = require('../support/backend');
 const { until } = require('../support/caller');
 const { edsCluster, inlineCluster } = require('../support/clusters');
 const { ORDERS, hold, protocolOptions, typed } = require('../support/http-upstream');
@@ -305,6 +305,13 @@ t.test('hashing', async t => {
   ]);
   t.same(new Set(await places()), new Set('a'), 'a locality with no weight has no place');
 
+  await ring({}, [
+    { backends: [backends[0], ...unhealthy(1)] },
+    { priority: 1, backends: [backends[1]] },
+  ]);
+  const spilled = keys.map(key => (h64(key) % 100n < 70n ? 'a' : 'b'));
+  t.same(await places(), spilled, 'a key keeps to one priority');
+
   await ring(protocolOptions({ hash_policy: byHeader('tenant') }));
   t.same(await places('tenant'), ringPlaces(256), "a cluster's hash_policy overrides the route's");
   await ring(
@@ -368,4 +375,11 @@ t.test("max_retries limits a gRPC call's retries", async t => {
   await push(limited(0));
   blue.failWith(status.UNAVAILABLE, { times: 1 });
   t.match((await client.failure('orders')).details, 'max_retries is 0');
+});
+
+t.test('max_pending_requests limits the gRPC calls that wait, under grpc too', async t => {
+  const { client, push } = await start(t);
+  const circuit_breakers = { thresholds: [{ max_pending_requests: 0 }] };
+  await push(service('orders', [await startSilentListener(t)], { cluster: { circuit_breakers } }));
+  t.match((await client.failure('orders')).details, 'max_pending_requests is 0');
 });

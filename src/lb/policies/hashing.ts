@@ -188,6 +188,11 @@ export class HashingPolicy implements Policy {
     return ((hasRoom && left.find(hasRoom)) ?? left[0])?.host as H | undefined;
   }
 
+  hashOf(request: PickRequest): bigint | undefined {
+    const hasher = this.hasher();
+    return hasher && !(hasher instanceof XdsError) ? this.hashFor(request, hasher.hash) : undefined;
+  }
+
   close(): void {
     this.closed = true;
   }
