@@ -3,18 +3,16 @@ import { messageOf } from '../util/errors';
 import { listSome, quote } from '../util/text';
 import * as wire from '../wire/config';
 import type { envoy } from '../wire/generated/config';
-import { asBuffer } from '../wire/scalars';
+import { validateGoogleGrpc, validateMetadataKey, validatePath } from './google-grpc';
 import {
   type ApiTransport,
   ConfigSource,
-  type GoogleTls,
   INITIAL_FETCH_TIMEOUT_MS,
   type ServerRef,
   type Transport,
 } from './model/config-source';
 import type { Validation } from './validation';
 
-type Message<M> = M | null | undefined;
 type ApiConfigSource = envoy.config.core.v3.ApiConfigSource;
 type GrpcService = envoy.config.core.v3.GrpcService;
 
@@ -69,12 +67,6 @@ function validateTransport(message: wire.ConfigSource, check: Validation): Trans
   return { kind: 'file', path: validatePath('path', path, check), watchedDirectory: undefined };
 }
 
-function validatePath(field: string, path: string, check: Validation): string {
-  if (!path) check.reject(field, 'is required');
-  if (path.includes('\0')) check.reject(field, 'has a NUL character');
-  return path;
-}
-
 export function validateApiConfigSource(message: ApiConfigSource, check: Validation): ApiTransport {
   const { apiType, clusterNames, grpcServices } = message;
   if (message.transportApiVersion === wire.core.ApiVersion.V2) {
@@ -96,7 +88,9 @@ export function validateApiConfigSource(message: ApiConfigSource, check: Validat
   if (kind !== 'REST') {
     if (message.refreshDelay) check.skip('refresh_delay');
     if (message.requestTimeout) check.skip('request_timeout');
-    const servers = check.each(used, grpcServices, service => validateGrpcService(service, check));
+    const servers = check.each(used, grpcServices, service =>
+      validateManagementServer(service, check),
+    );
     const nodeOnFirstMessageOnly = message.setNodeOnFirstMessageOnly;
     return { kind, servers, nodeOnFirstMessageOnly, refreshMs: 0, requestTimeoutMs: 0 };
   }
@@ -114,44 +108,33 @@ export function validateApiConfigSource(message: ApiConfigSource, check: Validat
   return { kind, servers, refreshMs: Math.max(refreshMs, MIN_REFRESH_MS), requestTimeoutMs };
 }
 
+/** For a filter's service, whose connections are not ours alone to set up. */
 export function validateGrpcService(message: GrpcService, check: Validation): ServerRef {
+  const { channelOptions, ...server } = validateManagementServer(message, check);
+  if (channelOptions) {
+    check.skip(
+      message.envoyGrpc ? 'envoy_grpc.max_receive_message_length' : 'google_grpc.channel_args',
+    );
+  }
+  return server;
+}
+
+export function validateManagementServer(message: GrpcService, check: Validation): ServerRef {
   const { envoyGrpc, googleGrpc } = message;
   const metadata = check.each('initial_metadata', message.initialMetadata, ({ key, value }) => {
-    if (!/^[\w.-]+$/.test(key)) check.reject('key', `is not a valid metadata key`);
+    const name = validateMetadataKey('key', key, check);
     // The value is not quoted, as it is often a token.
     if (!/^[ -~]*$/.test(value)) check.reject('value', 'must be printable ASCII');
-    return [key.toLowerCase(), value] as const;
+    return [name, value] as const;
   });
   if (envoyGrpc) {
     const cluster = envoyGrpc.clusterName || check.reject('envoy_grpc.cluster_name', 'is required');
-    return { cluster, authority: envoyGrpc.authority, metadata };
+    const maxBytes = envoyGrpc.maxReceiveMessageLength?.value;
+    const channelOptions = maxBytes ? { 'grpc.max_receive_message_length': maxBytes } : undefined;
+    return { cluster, authority: envoyGrpc.authority, metadata, channelOptions };
   }
   if (!googleGrpc) check.reject('', 'needs `envoy_grpc` or `google_grpc`');
-  const targetUri = googleGrpc.targetUri || check.reject('google_grpc.target_uri', 'is required');
-  const tls = check.within('google_grpc.channel_credentials', (): GoogleTls | undefined => {
-    if (!googleGrpc.channelCredentials) return undefined;
-    const ssl =
-      googleGrpc.channelCredentials.sslCredentials ?? check.reject('', 'needs `ssl_credentials`');
-    return {
-      roots: validatePem('ssl_credentials.root_certs', ssl.rootCerts, check),
-      key: validatePem('ssl_credentials.private_key', ssl.privateKey, check),
-      chain: validatePem('ssl_credentials.cert_chain', ssl.certChain, check),
-    };
-  });
-  return { targetUri, tls, metadata };
-}
-
-function validatePem(
-  field: string,
-  data: Message<envoy.config.core.v3.DataSource>,
-  check: Validation,
-): GoogleTls['roots'] {
-  if (!data) return undefined;
-  if (data.watchedDirectory) check.skip(`${field}.watched_directory`);
-  if (data.filename) return { file: validatePath(`${field}.filename`, data.filename, check) };
-  const pem = data.inlineBytes ? asBuffer(data.inlineBytes).toString() : data.inlineString;
-  if (!pem) check.reject(field, 'needs `filename`, `inline_string` or `inline_bytes`');
-  return { pem };
+  return { ...check.within('google_grpc', () => validateGoogleGrpc(googleGrpc, check)), metadata };
 }
 
 function describe(transport: Transport): string {

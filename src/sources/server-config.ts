@@ -1,4 +1,5 @@
 import type { DnsDiscovery } from '../resources/model/clusters';
+import type { TcpKeepalive } from '../resources/model/connections';
 import type { UpstreamTls } from '../resources/model/tls';
 import type { ServerFeatures } from '../resources/server-features';
 import type { Secret } from '../util/secret';
@@ -28,6 +29,7 @@ export interface ServerCluster {
   readonly addresses: readonly string[];
   readonly family: DnsDiscovery['family'];
   readonly authority: string;
+  readonly tcpKeepalive?: TcpKeepalive;
 }
 
 /** One management server. It is plain data, so equal configs have equal JSON. */
@@ -36,7 +38,9 @@ export interface ServerConfig {
   readonly uri: string;
   readonly cluster?: ServerCluster;
   /** Headers for every stream, with names in lower case. Unset if there are none. */
-  readonly metadata?: readonly (readonly [name: string, value: Secret])[];
+  readonly metadata?: readonly (readonly [name: string, value: Pick<Secret, 'reveal'>])[];
+  /** By grpc-js's names. The client's own `channelOptions` come first, and so does a lower limit. */
+  readonly channelOptions?: Readonly<Record<string, number>>;
   readonly apiType: 'GRPC' | 'DELTA_GRPC';
   /** Unless it is set, every discovery request carries the node, as some servers need. */
   readonly nodeOnFirstMessageOnly?: boolean;

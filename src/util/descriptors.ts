@@ -49,7 +49,10 @@ export function withReserve<T>(work: () => T): T {
   try {
     return work();
   } catch (error) {
-    if (isShortage(error)) lastShortage = error;
+    if (isShortage(error)) {
+      lastShortage = error;
+      queueMicrotask(() => (lastShortage = undefined));
+    }
     throw error;
   } finally {
     isLent = false;
@@ -72,7 +75,7 @@ export function isShortage(error: unknown): error is Error {
 
 /**
  * Call this before blaming an input, or keeping what was made of it. It throws `cause` if that is a
- * shortage, or else any that `withReserve` has met since the last call, though it was caught since.
+ * shortage, or else any that `withReserve` has just met, though that has been caught.
  */
 export function throwIfShort(cause?: unknown): void {
   const shortage = isShortage(cause) ? cause : lastShortage;

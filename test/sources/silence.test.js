@@ -1,29 +1,16 @@
 const { once } = require('node:events');
 const http2 = require('node:http2');
 const t = require('tap');
-const { XdsClient, register } = require('xds-mesh');
+const { ClusterType, XdsClient, register } = require('xds-mesh');
 const { ControlPlane, ManualClock, routes, service } = require('xds-mesh/testing');
-const { systemClock } = require('../../dist/util/clock');
-const { startBackend } = require('../support/backend');
+const { startBackend, startSilentListener } = require('../support/backend');
 const { createCaller } = require('../support/caller');
-const { PROBE } = require('../support/probes');
+const { PROBE, pass } = require('../support/probes');
+const { adsBootstrap } = require('../support/proxy');
 const { startRelay } = require('../support/relay');
 const { Scene, until } = require('../support/scripted-client');
 const { NoteType, note, ttl } = require('../support/scripted-resources');
 const { ScriptedServer } = require('../support/scripted-server');
-
-/**
- * Moves `clock` on in steps of 3 s, until `isDone` or for `seconds`, and gives the seconds that
- * passed. The client lets 50 ms of real time pass for each step that a probe is out.
- */
-async function pass(clock, seconds, isDone = () => false) {
-  let passed = 0;
-  for (; passed < seconds && !isDone(); passed += 3) {
-    clock.advance(3000);
-    await new Promise(resolve => systemClock.after(60, resolve));
-  }
-  return passed;
-}
 
 async function startRelayed(t, options = {}) {
   const server = await new ScriptedServer().start();
@@ -93,6 +80,22 @@ t.test('a long response on a slow link is not cut off', async t => {
   relay.thaw();
   t.match(await b.next(), [/^b=x+$/]);
   t.equal(relay.connections, 1);
+});
+
+t.test('a connection that is accepted and never answered is left by all its streams', async t => {
+  const relay = await startRelay(t, (await startSilentListener(t)).port);
+  const bootstrap = adsBootstrap(relay, 'GRPC');
+  const { ads_config: api_config_source } = bootstrap.dynamic_resources;
+  bootstrap.dynamic_resources.cds_config = { api_config_source };
+  const scene = new Scene({}, { bootstrap });
+  t.teardown(() => scene.xds.close());
+  scene.watch(ClusterType, 'a');
+  await until(() => relay.connections === 1);
+  await scene.advance(10_000);
+  scene.watch(NoteType, 'a');
+  await scene.advance(11_000);
+  await until(() => relay.connections === 2);
+  t.not(scene.status.state, 'connected');
 });
 
 /** A bare HTTP/2 server, which greets its clients and gives each stream to `onStream`. */

@@ -2,6 +2,7 @@
 // that has moved a manual clock waits here for the answer, and so for any such verdict.
 const { setImmediate: turn } = require('node:timers/promises');
 const { Channel } = require('@grpc/grpc-js');
+const { systemClock } = require('../../dist/util/clock');
 
 const PROBE = '/grpc.health.v1.Health/Check';
 const unanswered = new Set();
@@ -30,4 +31,17 @@ async function probesAnswered() {
   await turn();
 }
 
-module.exports = { PROBE, probesAnswered };
+/**
+ * Moves `clock` on in steps of 3 s, until `isDone` or for `seconds`, and gives the seconds that
+ * passed. The client lets 50 ms of real time pass for each step that a probe is out.
+ */
+async function pass(clock, seconds, isDone = () => false) {
+  let passed = 0;
+  for (; passed < seconds && !isDone(); passed += 3) {
+    clock.advance(3000);
+    await new Promise(resolve => systemClock.after(60, resolve));
+  }
+  return passed;
+}
+
+module.exports = { PROBE, pass, probesAnswered };

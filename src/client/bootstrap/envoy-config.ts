@@ -1,4 +1,4 @@
-import type { ConfigSource } from '../../resources/model/config-source';
+import type { ConfigSource, HeaderFile } from '../../resources/model/config-source';
 import type { RuntimeLayer as Layer } from '../../resources/model/runtime';
 import type { ServerConfig } from '../../sources/server-config';
 import type { Environment } from '../../util/environment';
@@ -9,6 +9,8 @@ export interface EnvoyConfig {
   readonly staticClusters: ReadonlyMap<string, Uint8Array>;
   readonly staticListeners: ReadonlyMap<string, Uint8Array>;
   readonly staticSecrets: ReadonlyMap<string, Uint8Array>;
+  /** What each static cluster's `http_filters` add, or why it cannot be a management server. */
+  readonly injectedHeaders: ReadonlyMap<string, readonly HeaderFile[] | string>;
   /** The static resources that could not be encoded, and so are not in those maps. */
   readonly unreadable: readonly UnreadableResource[];
   /** Unset if there are no dynamic Listeners. */

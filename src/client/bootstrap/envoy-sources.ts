@@ -6,7 +6,7 @@ import {
   ConfigSource,
   INITIAL_FETCH_TIMEOUT_MS,
 } from '../../resources/model/config-source';
-import { validateApiConfigSource, validateGrpcService } from '../../resources/transports';
+import { validateApiConfigSource, validateManagementServer } from '../../resources/transports';
 import { FieldError, Validation } from '../../resources/validation';
 import { createFilterTable } from '../../routing/filters';
 import type { ServerConfig } from '../../sources/server-config';
@@ -68,7 +68,7 @@ export class SourceReader {
   readService(field: Field): ServerConfig {
     if (!field.isSet) throw field.error('is required');
     const server = this.validate(`${CORE}.GrpcService`, field, (bytes, check) =>
-      validateGrpcService(check.decode(wire.core.GrpcService, bytes), check),
+      validateManagementServer(check.decode(wire.core.GrpcService, bytes), check),
     );
     return this.resolveOne(field, server, 'GRPC');
   }

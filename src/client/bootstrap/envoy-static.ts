@@ -1,4 +1,7 @@
+import type { HeaderFile } from '../../resources/model/config-source';
+import { messageOf } from '../../util/errors';
 import { fold, quote } from '../../util/text';
+import { injectedHeaders } from '../management/header-file';
 import type { EnvoyConfig, UnreadableResource } from './envoy-config';
 import { type Reading, Unreadable } from './envoy-fields';
 import type { Field } from './field';
@@ -11,7 +14,7 @@ const TYPE_NAMES = {
 
 export type StaticResources = Pick<
   EnvoyConfig,
-  'staticListeners' | 'staticClusters' | 'staticSecrets' | 'unreadable'
+  'staticListeners' | 'staticClusters' | 'staticSecrets' | 'injectedHeaders' | 'unreadable'
 >;
 
 /** `static_resources`. One that cannot be read is set aside, to fail only what needs it. */
@@ -33,8 +36,22 @@ export function readStaticResources(field: Field, reading: Reading): StaticResou
     staticListeners: read('Listener', field.get('listeners')),
     staticClusters: read('Cluster', field.get('clusters')),
     staticSecrets: read('Secret', field.get('secrets')),
+    injectedHeaders: new Map(
+      field
+        .get('clusters')
+        .list()
+        .map(cluster => [cluster.get('name').string(), readHeaders(cluster)]),
+    ),
     unreadable,
   };
+}
+
+function readHeaders(cluster: Field): HeaderFile[] | string {
+  try {
+    return injectedHeaders(cluster);
+  } catch (error) {
+    return messageOf(error);
+  }
 }
 
 function byName(items: readonly Field[], mayBeUnnamed: boolean): Map<string, Field> {

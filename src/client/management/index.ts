@@ -6,7 +6,7 @@ import type { ServerConfig } from '../../sources/server-config';
 import type { AllowedService } from '../bootstrap/allowed-services';
 import { resolveTarget } from './google-grpc';
 import { readMetadata } from './metadata';
-import { authorityOf, resolveCluster, type StaticResources } from './static-cluster';
+import { authorityOf, headersOf, resolveCluster, type StaticResources } from './static-cluster';
 
 export { httpOptionsFor } from './http-options';
 
@@ -32,12 +32,29 @@ export function resolveServer(
     'cluster' in ref
       ? resolveCluster(ref, bootstrap.envoy, features)
       : resolveTarget(ref, bootstrap.allowedServices, trusted);
-  const metadata = readMetadata(ref);
+  const files = 'cluster' in ref ? headersOf(ref.cluster, bootstrap.envoy) : ref.headerFiles;
+  // A server that could name any file could have its content sent to a target.
+  if (files.length > 0 && !trusted) {
+    throw new Error(
+      'call_credentials names a file, and the server that sent it lacks trusted_xds_server',
+    );
+  }
+  const metadata = readMetadata(ref, files);
+  const channelOptions =
+    (server.channelOptions ?? ref.channelOptions)
+      ? { ...server.channelOptions, ...ref.channelOptions }
+      : undefined;
   const sendsToken = server.callCredentials || server.credentials.type === 'google_default';
   if (sendsToken && metadata?.some(([name]) => name === 'authorization')) {
     throw new Error("initial_metadata sets authorization, as the bootstrap's credentials do");
   }
-  return { ...server, apiType: apiType === 'REST' ? 'GRPC' : apiType, metadata, features };
+  return {
+    ...server,
+    apiType: apiType === 'REST' ? 'GRPC' : apiType,
+    metadata,
+    channelOptions,
+    features,
+  };
 }
 
 /**
@@ -51,6 +68,6 @@ export function resolveService(
 ): ServerConfig {
   if (!('cluster' in ref)) return resolveServer(ref, 'GRPC', bootstrap, features);
   const uri = authorityOf(ref.cluster, ref.authority);
-  const metadata = readMetadata(ref);
+  const metadata = readMetadata(ref, []);
   return { uri, credentials: { type: 'insecure' }, apiType: 'GRPC', metadata, features };
 }

@@ -2,21 +2,29 @@
 import { isIP } from 'node:net';
 import { policies } from '../../lb/policies';
 import { parseAddress } from '../../resources/address';
+import { validateClusterSettings } from '../../resources/cluster-http';
 import { validateDiscovery } from '../../resources/discovery';
 import type { Endpoint } from '../../resources/model/clusters';
+import type { HeaderFile } from '../../resources/model/config-source';
+import type { Http2Keepalive } from '../../resources/model/connections';
 import type { UpstreamTls } from '../../resources/model/tls';
 import type { ServerFeatures } from '../../resources/server-features';
 import { UPSTREAM_TLS, validateUpstreamTls } from '../../resources/tls';
 import type { TlsScope } from '../../resources/tls-secrets';
+import { readAutoName } from '../../resources/transport-socket';
 import { wrongType } from '../../resources/type-url';
 import { Validation } from '../../resources/validation';
 import type { ChannelCredentialsConfig, ServerConfig } from '../../sources/server-config';
+import { MAX_TIMEOUT_MS } from '../../util/clock';
 import { listSome, printable, quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import { typeNameOf } from '../../wire/scalars';
 import type { EnvoyConfig } from '../bootstrap/envoy-config';
 
-export type StaticResources = Pick<EnvoyConfig, 'staticClusters' | 'staticSecrets' | 'unreadable'>;
+export type StaticResources = Pick<
+  EnvoyConfig,
+  'staticClusters' | 'staticSecrets' | 'injectedHeaders' | 'unreadable'
+>;
 
 const PLAINTEXT = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
 const AUTHORITY = /^(?:[\w.~-]{1,255}|\[[\da-f:.]{2,45}\])(?::\d{1,5})?$/i;
@@ -42,11 +50,21 @@ export function authorityOf(cluster: string, authority: string): string {
   return authority || (AUTHORITY.test(cluster) ? cluster : 'localhost');
 }
 
+export function headersOf(
+  cluster: string,
+  resources: StaticResources | undefined,
+): readonly HeaderFile[] {
+  const headers = resources?.injectedHeaders.get(cluster) ?? [];
+  if (typeof headers === 'string')
+    throw new Error(`the static cluster ${quote(cluster)} ${headers}`);
+  return headers;
+}
+
 export function resolveCluster(
   { cluster: name, authority }: { readonly cluster: string; readonly authority: string },
   resources: StaticResources | undefined,
   features: ServerFeatures,
-): Pick<ServerConfig, 'uri' | 'credentials' | 'cluster'> {
+): Pick<ServerConfig, 'uri' | 'credentials' | 'cluster' | 'channelOptions'> {
   const bytes = resources?.staticClusters.get(name);
   if (!bytes) {
     const problem = problemWith('Cluster', name, resources);
@@ -68,10 +86,17 @@ export function resolveCluster(
     const message = check.decode(wire.cluster.Cluster, bytes);
     // Any other kind would need a management server in order to find one.
     const isDirect =
-      !message.clusterType && [STATIC, STRICT_DNS, LOGICAL_DNS].includes(message.type);
+      message.clusterType ?? [STATIC, STRICT_DNS, LOGICAL_DNS].includes(message.type);
     const discovery = isDirect ? validateDiscovery(message, check) : undefined;
     if (!discovery || !('endpoints' in discovery)) {
       check.reject('type', 'must be STATIC, STRICT_DNS or LOGICAL_DNS for a management server');
+    }
+    if (check.unsupported) throw new Error(check.unsupported);
+    if ('resolver' in discovery && discovery.resolver.servers.length > 0) {
+      check.reject(
+        '',
+        'names its own DNS resolvers, which is not supported for a management server',
+      );
     }
     const endpoints = discovery.endpoints.priorities
       .flat()
@@ -79,11 +104,18 @@ export function resolveCluster(
       .filter(({ health }) => ['UNKNOWN', 'HEALTHY', 'DEGRADED'].includes(health));
     const addresses = endpoints.flatMap(each => [each.address, ...each.additionalAddresses]);
     if (addresses.length === 0) check.reject('load_assignment', 'has no healthy endpoint');
+    const shared = { limits: undefined, ejection: undefined };
+    const { connection } = validateClusterSettings(message, shared, check);
+    if (connection?.sourceAddresses) {
+      check.reject('upstream_bind_config', 'is not supported for a management server');
+    }
     return {
+      channelOptions: keepaliveOptions(connection?.http2Keepalive),
       uri: listSome(addresses, printable),
       credentials: readCredentials(message, endpoints, resources, check),
       cluster: {
         addresses,
+        tcpKeepalive: connection?.tcpKeepalive,
         family: 'family' in discovery ? discovery.family : 'all',
         // Envoy sends the cluster's name, but not every name can be an authority.
         authority:
@@ -93,18 +125,28 @@ export function resolveCluster(
   });
 }
 
+function keepaliveOptions(keepalive: Http2Keepalive | undefined): ServerConfig['channelOptions'] {
+  if (!keepalive?.intervalMs) return undefined;
+  return {
+    'grpc.keepalive_time_ms': Math.min(keepalive.intervalMs, MAX_TIMEOUT_MS),
+    'grpc.keepalive_timeout_ms': Math.min(keepalive.timeoutMs, MAX_TIMEOUT_MS),
+  };
+}
+
 function readCredentials(
-  { transportSocket, transportSocketMatches }: wire.Cluster,
+  message: wire.Cluster,
   endpoints: readonly Endpoint[],
   resources: StaticResources | undefined,
   check: Validation,
 ): ChannelCredentialsConfig {
+  const { transportSocket, transportSocketMatches } = message;
   if (transportSocketMatches.length > 0) {
     check.reject('transport_socket_matches', 'is not supported for a management server');
   }
   const any = transportSocket?.typedConfig;
   if (!transportSocket || typeNameOf(any?.type_url ?? '') === PLAINTEXT)
     return { type: 'insecure' };
+  const autoName = readAutoName(message, check);
   return check.within('transport_socket.typed_config', () => {
     if (!any) check.reject('', 'is required');
     if (typeNameOf(any.type_url) !== UPSTREAM_TLS) {
@@ -114,7 +156,7 @@ function readCredentials(
       secrets: resources?.staticSecrets,
       problemWith: secret => problemWith('Secret', secret, resources),
     };
-    const tls = validateUpstreamTls(any.value, scope, check);
+    const tls = { ...validateUpstreamTls(any.value, scope, check), autoName };
     return { type: 'tls_context', tls: settleNames(tls, endpoints, check), verifiesTarget: false };
   });
 }
@@ -135,10 +177,8 @@ function settleNames(
   );
   if (hosts.size > 1) check.reject('auto_host_sni', 'needs all endpoints to have one host name');
   const [sni = ''] = hosts;
-  const { roots, names } = tls.trust;
-  // Anyone can get a certificate from the system's roots, so they alone prove nothing.
-  const verifiesSni = tls.verifiesSni || (roots.kind === 'system' && names.length === 0);
-  if (!verifiesSni) return { ...tls, sni };
+  const { roots } = tls.trust;
+  if (!tls.verifiesSni) return { ...tls, sni };
   if (!sni) check.reject('sni', "is required, as the name to find in the server's certificate");
   const matcher = { kind: 'exact', value: sni, ignoreCase: false } as const;
   return {

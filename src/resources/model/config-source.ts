@@ -69,11 +69,26 @@ export interface ApiTransport {
 export type ServerRef = {
   readonly metadata: readonly (readonly [string, string])[];
   /** By grpc-js's names. */
-  readonly channelOptions?: Readonly<Record<string, number | string>>;
+  readonly channelOptions?: Readonly<Record<string, number>>;
 } & (
   | { readonly cluster: string; readonly authority: string }
-  | { readonly targetUri: string; readonly tls: GoogleTls | undefined }
+  | {
+      readonly targetUri: string;
+      readonly tls: GoogleTls | undefined;
+      readonly headerFiles: readonly HeaderFile[];
+    }
 );
+
+/** @internal A header whose value is in a file. */
+export interface HeaderFile {
+  readonly header: string;
+  readonly prefix: string;
+  readonly path: string;
+  /** Set if the file holds Secrets, of which this one has the value. */
+  readonly secret?: string;
+  /** Whether `initial_metadata` of the same name is sent in its place. */
+  readonly yields?: boolean;
+}
 
 /** @internal Each part is a file's path or PEM text. With no roots, the system's are used. */
 export type GoogleTls = Readonly<

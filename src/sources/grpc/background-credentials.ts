@@ -13,7 +13,11 @@ import {
 export class BackgroundCredentials extends ChannelCredentials {
   private readonly sockets = new Set<Socket>();
 
-  constructor(private readonly inner: ChannelCredentials) {
+  constructor(
+    private readonly inner: ChannelCredentials,
+    /** Sees each socket once it has connected. */
+    private readonly prepare?: (socket: Socket) => void,
+  ) {
     super();
   }
 
@@ -50,6 +54,7 @@ export class BackgroundCredentials extends ChannelCredentials {
           throw new Error('the connection is no longer wanted');
         }
         this.sockets.add(socket.unref().once('close', () => this.sockets.delete(socket)));
+        this.prepare?.(socket);
         const result = await connector.connect(socket);
         result.socket.unref().ref = () => result.socket;
         return result;

@@ -1,7 +1,9 @@
 // A gRPC target for a static cluster, whose endpoints may mix addresses, names and pipes.
 import { lookup } from 'node:dns/promises';
+import type { Socket } from 'node:net';
 import { type ChannelOptions, experimental, Metadata, status } from '@grpc/grpc-js';
 import { parseAddress } from '../../resources/address';
+import { keepTcpAlive } from '../../security/dial/tcp';
 import { messageOf } from '../../util/errors';
 import type { ServerCluster } from '../server-config';
 
@@ -75,12 +77,14 @@ class ClusterResolver implements experimental.Resolver {
 export function clusterTarget(
   cluster: ServerCluster,
   turn: number,
-): { uri: string; options: ChannelOptions } {
+): { uri: string; options: ChannelOptions; prepare?: (socket: Socket) => void } {
+  const { tcpKeepalive } = cluster;
   experimental.registerResolver(SCHEME, ClusterResolver);
   const first = turn % cluster.addresses.length;
   const addresses = [...cluster.addresses.slice(first), ...cluster.addresses.slice(0, first)];
   return {
     uri: `${SCHEME}:management`,
+    prepare: tcpKeepalive && (socket => keepTcpAlive(socket, tcpKeepalive)),
     options: {
       [OPTION]: { ...cluster, addresses },
       'grpc.default_authority': cluster.authority,

@@ -12,6 +12,7 @@ import { BackgroundCredentials } from './background-credentials';
 import { type Dependant, Liveness, SILENCE } from './liveness';
 import { ServiceChannel } from './service-channel';
 
+const MAX_MESSAGE = 'grpc.max_receive_message_length';
 const CONNECT_TIMEOUT_MS = 20_000;
 /** A server that sends but never reads would otherwise grow our queue of answers without end. */
 const MAX_UNSENT_BYTES = 256 * 1024 * 1024;
@@ -98,7 +99,10 @@ export class ServerChannel {
     });
     this.streams.add(stream);
     stream.timeout = this.env.clock.after(CONNECT_TIMEOUT_MS, () => {
-      stream.fail(`no answer within ${CONNECT_TIMEOUT_MS / 1000} s`);
+      const reason = `no answer within ${CONNECT_TIMEOUT_MS / 1000} s`;
+      // Streams that took turns to wait on a dead handshake would otherwise keep it for ever.
+      if (stream.connected) stream.fail(reason);
+      else this.giveUp(reason);
     });
     try {
       this.authorizer ??= createAuthorizer(this.config, this.env);
@@ -129,31 +133,45 @@ export class ServerChannel {
 
   private livenessOf(link: Connection): Liveness {
     if (link.liveness?.isCurrent) return link.liveness;
-    const { channel, credentials } = link;
-    const giveUp = (): void => {
+    const bytesRead = (): number => link.credentials.bytesRead;
+    return (link.liveness = new Liveness(link.channel, bytesRead, this.env.clock, () => {
       this.isSuspect = true;
-      this.link = undefined;
-      // The handlers may open streams, which belong to the next connection.
-      for (const stream of [...this.streams]) stream.abandon();
-      credentials.destroySockets();
-      channel.close();
-    };
-    const bytesRead = (): number => credentials.bytesRead;
-    return (link.liveness = new Liveness(channel, bytesRead, this.env.clock, giveUp));
+      this.giveUp(SILENCE);
+    }));
+  }
+
+  /** Ends every stream, and the connection. */
+  private giveUp(reason: string): void {
+    const { link } = this;
+    // The handlers may open streams, which belong to the next connection.
+    this.link = undefined;
+    for (const stream of [...this.streams]) stream.abandon(reason);
+    link?.credentials.destroySockets();
+    link?.channel.close();
   }
 
   private connect(): Connection {
-    const credentials = new BackgroundCredentials(
-      this.credentials ?? createServerCredentials(this.config, this.env),
-    );
-    const { uri, cluster } = this.config;
+    const { uri, cluster, channelOptions } = this.config;
     const target =
       cluster &&
       (require('./cluster-target') as typeof import('./cluster-target')).clusterTarget(
         cluster,
         this.turn++,
       );
-    const options = { ...DEFAULT_OPTIONS, ...this.options, ...target?.options, ...UNBUFFERED };
+    const credentials = new BackgroundCredentials(
+      this.credentials ?? createServerCredentials(this.config, this.env),
+      target?.prepare,
+    );
+    const options = {
+      ...DEFAULT_OPTIONS,
+      ...channelOptions,
+      ...this.options,
+      ...target?.options,
+      ...UNBUFFERED,
+    };
+    // A negative limit is none.
+    const limit = channelOptions?.[MAX_MESSAGE] ?? -1;
+    if (limit >= 0) options[MAX_MESSAGE] = Math.min(limit, options[MAX_MESSAGE] ?? limit);
     return { channel: new ServiceChannel(target?.uri ?? uri, credentials, options), credentials };
   }
 }
@@ -161,11 +179,11 @@ export class ServerChannel {
 /** A bidirectional stream of raw messages. */
 export class Stream implements Dependant {
   timeout: Timer | undefined;
+  connected = false;
   private channel: ServiceChannel | undefined;
   private call: ReturnType<ServiceChannel['createCall']> | undefined;
   private liveness: Liveness | undefined;
   private vetting: Timer | undefined;
-  private connected = false;
   private over = false;
   /** grpc-js takes one message at a time. The first here is the one being written. */
   private readonly unsent: { message: Uint8Array; written: (() => void) | undefined }[] = [];
@@ -254,10 +272,10 @@ export class Stream implements Dependant {
     this.fail('the server is closing the connection', status.OK);
   }
 
-  /** The server has fallen silent. */
-  abandon(): void {
+  /** The server does not answer. */
+  abandon(reason: string): void {
     this.connected = false;
-    this.fail(SILENCE);
+    this.fail(reason);
   }
 
   fail(reason: string, code = status.UNAVAILABLE): void {

@@ -14,7 +14,7 @@ export function isOversized({ code, details }: StreamEnd): boolean {
 /** Says why a discovery stream failed, and what to check. */
 export function describeStreamEnd(
   end: StreamEnd,
-  { uri, apiType }: ServerConfig,
+  { uri, apiType, channelOptions }: ServerConfig,
   method?: string,
 ): XdsError {
   if (!end.connected) {
@@ -30,6 +30,9 @@ export function describeStreamEnd(
     advice = `. It may not serve ${method ?? apiType}: try "api_type": "${other}". The v3 API is needed`;
   } else if (isOversized(end)) {
     advice = '. The `maxResponseBytes` option sets that limit';
+    if (channelOptions?.['grpc.max_receive_message_length']) {
+      advice += ", unless the source's `max_receive_message_length` is lower";
+    }
   }
   const outcome = `${status[end.code] ?? end.code}${end.details ? `: ${truncate(end.details, 500)}` : ''}`;
   return new XdsError(

@@ -134,8 +134,8 @@ export class Table<T> implements Inbox {
 
   needsServer(): boolean {
     if (this.wildcard && (!this.wildcardAnswered || this.hasExpiries)) return true;
-    for (const { held, status } of this.entries.values()) {
-      if (held ? lifetimeOf(held) : status !== 'ACKED') return true;
+    for (const { held, status, absenceTimer } of this.entries.values()) {
+      if (held ? (lifetimeOf(held) ?? absenceTimer) : status !== 'ACKED') return true;
     }
     return false;
   }

@@ -84,6 +84,11 @@ class GoControlPlane {
     return until(reply, `a reply to ${version} of ${typeUrl}`);
   }
 
+  /** `SIGSTOP` freezes it, and `SIGCONT` lets it go on. */
+  signal(name) {
+    this.#tool.signal(name);
+  }
+
   kill() {
     return this.#tool.kill();
   }
