@@ -28,6 +28,9 @@ type Outgoing = Parameters<experimental.Filter['sendMessage']>[0];
 const filterRuns = lazy(() => require('./filter-run') as typeof import('./filter-run'));
 const timing = lazy(() => require('./call-timeouts') as typeof import('./call-timeouts'));
 const editing = lazy(() => require('./call-edits') as typeof import('./call-edits'));
+const conditions = lazy(
+  () => require('../routing/retry-conditions') as typeof import('../routing/retry-conditions'),
+);
 const hashing = lazy(() => require('./call-hash') as typeof import('./call-hash'));
 
 /** grpc-js sets it on a retry, and on the response to one. */
@@ -71,8 +74,9 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   mirrors: readonly MirroredCall[] | undefined;
   /** How many attempts came before the present one. */
   retried = 0;
-  /** The hosts of those, if its retries avoid them. */
+  /** The hosts of those. */
   tried: Host[] | undefined;
+  skipsPrioritiesOf: Attempt['skipsPrioritiesOf'];
   /** Whether an attempt has been sent. Kept only while attempts are observed. */
   sent = false;
   /**
@@ -173,9 +177,14 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
       (this.retried === 0 && !this.lease && this.metadata.get(PREVIOUS_ATTEMPTS).length > 0)
     )
       return;
-    this.retried = Number(count) || 0;
-    const host = this.plan?.retry?.repicks ? this.lease?.host : undefined;
-    if (host && !this.tried?.includes(host)) (this.tried ??= []).push(host);
+    const retried = Number(count) || 0;
+    const policy = this.plan?.retry;
+    // An attempt that waits is picked for many times.
+    if (retried > this.retried && this.lease && policy) {
+      (this.tried ??= []).push(this.lease.host);
+      this.skipsPrioritiesOf = conditions().hostsOfLeftPriorities(policy, this.tried);
+    }
+    this.retried = retried;
   }
 
   /** A cookie that a policy makes up is made once. */

@@ -76,6 +76,14 @@ export function coversResponse(
   });
 }
 
+/** Of the hosts of the attempts so far, those whose priorities the next attempt is to pass over. */
+export function hostsOfLeftPriorities<Host>(
+  { leavesPrioritiesEvery: every }: HttpRetry,
+  tried: readonly Host[],
+): readonly Host[] | undefined {
+  return every ? tried.slice(0, tried.length - (tried.length % every)) : undefined;
+}
+
 /** How long a response asks its caller to wait, if the policy heeds that. */
 export function askedDelayMs(
   { rateLimitedBackoff: backoff }: HttpRetry,

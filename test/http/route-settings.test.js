@@ -83,6 +83,10 @@ const INVALID = [
   [action({ cors: { max_age: '1\r\n' } }), 'cors.max_age has a line break'],
   [retry({ per_try_timeout: '-1s' }), 'retry_policy.per_try_timeout is negative'],
   [retry({ rate_limited_retry_back_off: {} }), 'reset_headers is required'],
+];
+
+/** These concern only the requests that pass through a rate limit filter. */
+const INVALID_LIMITS = [
   [limit({ actions: [{ metadata: {} }] }), 'rate_limits[0].actions[0].metadata is not supported'],
   [limit({ stage: 11, actions: [{ remote_address: {} }] }), 'stage is 11, above 10'],
 ];
@@ -116,7 +120,13 @@ t.test(
     const mesh = await serve(t, await startHttpBackend(t), one(), { profile: 'envoy' });
     await mesh.echo(URL);
     const slash = [one({ match: { path_separated_prefix: '/a/' } }), 'no final slash'];
-    for (const [resource, problem] of [...INVALID_EDITS, ...INVALID, ...INVALID_ANSWERS, slash]) {
+    for (const [resource, problem] of [
+      ...INVALID_EDITS,
+      ...INVALID,
+      ...INVALID_LIMITS,
+      ...INVALID_ANSWERS,
+      slash,
+    ]) {
       t.match((await mesh.controlPlane.push(resource)).errorDetail?.message, problem, problem);
     }
     t.equal(await mesh.whoAnswers(URL), 'backend');

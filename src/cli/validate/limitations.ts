@@ -1,7 +1,8 @@
 // What a client accepts, and yet cannot serve calls with.
+import type { Cluster } from '../../resources/model/clusters';
 import type { Listener, Route, RouteConfiguration } from '../../resources/model/routes';
 import type { ResourceType } from '../../resources/resource-type';
-import { ListenerType, RouteConfigurationType } from '../../resources/types';
+import { ClusterType, ListenerType, RouteConfigurationType } from '../../resources/types';
 import { listSome } from '../../util/text';
 
 /** The routes that a validated resource holds itself. */
@@ -16,6 +17,9 @@ export function routesIn(type: ResourceType<unknown>, value: unknown): Route[] {
 export function limitationOf(type: ResourceType<unknown>, value: unknown): string | undefined {
   const unusable = type === ListenerType && (value as Listener | undefined)?.unusable;
   if (unusable) return `cannot be a target: it ${unusable}`;
+  const cluster = type === ClusterType ? (value as Cluster | undefined) : undefined;
+  if (cluster?.unsupported) return `takes no request: ${cluster.unsupported}`;
+  if (cluster?.http?.problem) return `takes no HTTP request: ${cluster.http.problem}`;
   const routes = routesIn(type, value);
   const fields = routes.flatMap(({ action, match }) => {
     if (match.httpOnly) return [];

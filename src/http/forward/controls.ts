@@ -107,5 +107,3 @@ function presenceOf(name: string): ValueMatcher {
   const test = { kind: 'present', present: true } as const;
   return { name: name.toLowerCase(), test, invert: false, missingIsEmpty: false };
 }
-
-export { wholeNumber };

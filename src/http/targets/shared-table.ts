@@ -1,5 +1,5 @@
-import type { HttpLevel } from '../../resources/model/http';
 import type { RouteConfiguration, VirtualHost } from '../../resources/model/routes';
+import { clustersOf } from '../../resources/route-clusters';
 import { RouteConfigurationType } from '../../resources/types';
 import type { RouteGraph } from '../../watchers/graph/route-graph';
 import type { RouteTable } from '../../watchers/graph/route-table';
@@ -85,18 +85,4 @@ export class SharedTable implements ClusterHolder {
   private tellUsers(): void {
     for (const user of [...this.users]) user.refresh();
   }
-}
-
-function clustersOf(routes: RouteConfiguration, virtualHost: VirtualHost): Set<string> {
-  const names = new Set<string>();
-  const addMirrors = (level: HttpLevel | undefined): void => {
-    for (const { cluster } of level?.mirrors ?? []) if (cluster) names.add(cluster);
-  };
-  addMirrors(routes.http);
-  addMirrors(virtualHost.http);
-  for (const { action, http } of virtualHost.routes) {
-    addMirrors(http);
-    for (const { name } of action.kind === 'forward' ? action.clusters : []) names.add(name);
-  }
-  return names;
 }

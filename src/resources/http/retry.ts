@@ -1,5 +1,6 @@
 import { quote } from '../../util/text';
 import type * as main from '../../wire/config';
+import { envoy } from '../../wire/generated/http-routes';
 import * as wire from '../../wire/http-routes';
 import { typeNameOf } from '../../wire/scalars';
 import { validateHeader } from '../matchers';
@@ -27,6 +28,9 @@ const PREVIOUS_HOSTS = [
   'envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate',
   'envoy.retry_host_predicates.previous_hosts',
 ];
+const PREVIOUS_PRIORITIES =
+  'envoy.extensions.retry.priority.previous_priorities.v3.PreviousPrioritiesConfig';
+const { PreviousPrioritiesConfig } = envoy.extensions.retry.priority.previous_priorities.v3;
 /** Picking is synchronous, so a control plane must not be able to ask for it without end. */
 const MAX_REPICKS = 100;
 const RESET_FORMATS = ['seconds', 'unix'] as const;
@@ -54,6 +58,7 @@ export function validateHttpRetry(
       perTryIdleMs: check.duration('per_try_idle_timeout', message.perTryIdleTimeout) ?? 0,
       ...validateBackoff(outer, check),
       repicks: validateRepicks(message, check),
+      ...validatePriorities(message, check),
       ...(limited && {
         rateLimitedBackoff: check.within('rate_limited_retry_back_off', () =>
           validateRateLimited(limited, check),
@@ -66,7 +71,7 @@ export function validateHttpRetry(
 }
 
 function findLacking(message: wire.RetryPolicy): string | undefined {
-  if (message.retryPriority) return 'retry_priority';
+  if (message.retryPriority && !previousPrioritiesIn(message)) return 'retry_priority';
   if (message.retryOptionsPredicates.length > 0) return 'retry_options_predicates';
   const other = message.retryHostPredicate.findIndex(predicate => !isPreviousHosts(predicate));
   return other < 0 ? undefined : `retry_host_predicate[${other}]`;
@@ -85,6 +90,24 @@ function validateConditions(retryOn: string, check: Validation): readonly string
   const unknown = words.find(word => word && !RETRY_CONDITIONS.has(word));
   if (unknown) check.skip(`retry_on[${quote(unknown)}]`);
   return words.filter(word => RETRY_CONDITIONS.has(word));
+}
+
+function previousPrioritiesIn({ retryPriority }: wire.RetryPolicy): Uint8Array | undefined {
+  const any = retryPriority?.typedConfig;
+  return any && typeNameOf(any.type_url) === PREVIOUS_PRIORITIES ? any.value : undefined;
+}
+
+function validatePriorities(
+  message: wire.RetryPolicy,
+  check: Validation,
+): Pick<HttpRetry, 'leavesPrioritiesEvery'> {
+  const bytes = previousPrioritiesIn(message);
+  if (!bytes) return {};
+  return check.within('retry_priority.typed_config', () => {
+    const { updateFrequency } = check.decode(PreviousPrioritiesConfig, bytes);
+    if (updateFrequency <= 0) check.reject('update_frequency', 'must be above zero');
+    return { leavesPrioritiesEvery: updateFrequency };
+  });
 }
 
 function validateRepicks(message: wire.RetryPolicy, check: Validation): number {

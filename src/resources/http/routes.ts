@@ -22,9 +22,10 @@ export { tlsRedirect } from './local-actions';
 type Limits = Pick<wire.Route, 'perRequestBufferLimitBytes' | 'requestBodyBufferLimit'>;
 type Deferring = Parameters<typeof decodeDeferred>[1];
 
-/** A level's edits and rewrites are read apart from its other fields. */
+/** A level's edits and rewrites, like its rate limits, are read apart from its other fields. */
 const AN_EDIT = /^(?:(?:request|response)_headers_to_|(?:host|path|regex)_rewrite)/;
 const NOT_AN_EDIT = new RegExp(`^(?!${AN_EDIT.source})`);
+const READ_APART = new RegExp(`${AN_EDIT.source}|^rate_limits`);
 const HOST_REWRITE_FIELDS = {
   literal: 'host_rewrite_literal',
   header: 'host_rewrite_header',
@@ -71,7 +72,7 @@ export function validateConfiguration(
     };
   });
   const { value, problem } = tolerantly(outerCheck, check => {
-    const message = decodeDeferred(wire.route.RouteConfiguration, outer, check, AN_EDIT);
+    const message = decodeDeferred(wire.route.RouteConfiguration, outer, check, READ_APART);
     return {
       mirrors: validateMirrors(message.requestMirrorPolicies, check),
       ignorePathParameters: message.ignorePathParametersInPathMatching || undefined,
@@ -91,7 +92,7 @@ export function validateHost(
   const limits = readRateLimits('VirtualHost', outer, outerCheck);
   const edits = headerEditsOf(wire.route.VirtualHost, outer, outerCheck);
   const { value, problem } = tolerantly(outerCheck, check => {
-    const message = decodeDeferred(wire.route.VirtualHost, outer, check, AN_EDIT);
+    const message = decodeDeferred(wire.route.VirtualHost, outer, check, READ_APART);
     const retry = outer.retryPolicy ? validateHttpRetry(outer.retryPolicy, check) : undefined;
     return {
       httpRetry: retry?.policy,
@@ -136,7 +137,7 @@ export function extendRoute(
     ? readEdits(outerCheck, check => check.within('route', () => validateRewrites(forward, check)))
     : {};
   const { value, problem } = tolerantly(outerCheck, check => {
-    const message = decodeDeferred(wire.route.Route, outer, check, AN_EDIT);
+    const message = decodeDeferred(wire.route.Route, outer, check, READ_APART);
     const { mirrors, settings, lacking } = forward
       ? check.within('route', () => validateForward(forward, scope, check))
       : {};
@@ -182,7 +183,7 @@ function validateForward(
   scope: RouteScope,
   check: Validation,
 ): Pick<HttpLevel, 'mirrors'> & Partial<ReturnType<typeof validateHttpForward>> {
-  const message = decodeDeferred(wire.route.RouteAction, outer, check, AN_EDIT);
+  const message = decodeDeferred(wire.route.RouteAction, outer, check, READ_APART);
   if (outer.clusterHeader) headerToRead('cluster_header', outer.clusterHeader, check);
   return {
     ...defined({ mirrors: validateMirrors(message.requestMirrorPolicies, check) }),

@@ -146,6 +146,8 @@ export interface HttpRetry {
    * How many times to pick again while the host is one already tried. Zero allows the same host.
    */
   readonly repicks: number;
+  /** After each run of this many attempts, retries leave the priorities that have been tried. */
+  readonly leavesPrioritiesEvery?: number;
   readonly rateLimitedBackoff?: {
     readonly headers: readonly { readonly name: string; readonly format: 'seconds' | 'unix' }[];
     readonly maxMs: number;

@@ -220,7 +220,11 @@ function matching() {
       header({ name: 'content-type', exact_match: 'application/grpc' }),
       [ANY, differs('contentType', 'b', 'a')],
     ],
-    ['pseudo-headers are hidden', header({ name: ':path', present_match: true }), [ANY, 'b']],
+    [
+      'a pseudo-header',
+      header({ name: ':path', present_match: true }),
+      [ANY, differs('matchers', 'b', 'a')],
+    ],
     [
       'every condition must hold',
       when({
@@ -393,11 +397,7 @@ function retries() {
       retry('unavailable'),
       [failing('14', { pushback: '60' }), { ...after(2, 'a'), tookAtLeastMs: 50 }],
       [failing('14', { pushback: '-1' }), after(1, 'UNAVAILABLE')],
-      [
-        failing('14', { pushback: 'soon' }),
-        after(1, 'UNAVAILABLE'),
-        { todo: 'grpc-js retries when it cannot parse the pushback' },
-      ],
+      [failing('14', { pushback: 'soon' }), after(1, 'UNAVAILABLE')],
     ],
     [
       'no retry after response headers',

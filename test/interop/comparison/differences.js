@@ -6,6 +6,7 @@ const REASONS = {
   clusterTypes: 'More cluster types',
   sessions: 'Session affinity',
   matchers: 'Every route condition counts',
+  impliedRouter: 'An empty filter chain',
   unhonoured: 'Settings that cannot be honoured',
   unweighted: 'No locality has a weight',
   namelessLocality: 'A locality with no name',

@@ -85,7 +85,7 @@ function listeners() {
       manager({ original_ip_detection_extensions: [{ name: 'x' }] }),
       /original_ip_detection/,
     ],
-    ['no filters', chain(), ACK],
+    ['no filters', chain(), differs('impliedRouter', NACK, ACK)],
     ['a fault filter', chain(FAULT, ROUTER), ACK],
     ['an empty fault filter', manager(filters({ fault: fault() })), ACK],
     ['two fault filters', manager(filters({ one: abort(14), two: abort(13) })), ACK],
@@ -142,6 +142,7 @@ function routeConfigurations() {
       host({ domains: ['a*b'] }),
       differs('unhonoured', ACK, /wildcard/),
     ],
+    ['two wildcards', host({ domains: ['**'] }), differs('unhonoured', ACK, /wildcard/)],
     ['an empty domain', host({ domains: [''] }), differs('unhonoured', ACK, /domains/)],
     [
       'a host that requires TLS',

@@ -207,3 +207,57 @@ exports.clusters = {
     ask('POST /h2', 200, {}, { body: 'order' }),
   ],
 };
+
+const moved = (status, location, more) => ({ status, headers: { location, ...more } });
+const following = (line, status, ...steps) => ask(line, status, {}, { steps });
+
+exports.internalRedirects = {
+  routes: [
+    on('/one', { internal_redirect_policy: {} }, { request_headers_to_add: [add('x-first', '1')] }),
+    on('/many', {
+      internal_redirect_policy: {
+        max_internal_redirects: 2,
+        redirect_response_codes: [303, 307],
+        response_headers_to_copy: ['x-grant'],
+      },
+    }),
+    on('/old', { internal_redirect_action: 'HANDLE_INTERNAL_REDIRECT' }),
+    on('/blob', 'b'),
+  ],
+  requests: [
+    following('/one', 200, moved(302, 'http://store.test/blob?key=1')),
+    following('/old', 200, moved(302, 'http://store.test/blob')),
+    following('/one', 301, moved(301, 'http://store.test/blob')),
+    following('/one', 302, moved(302, '/blob')),
+    following('/one', 302, moved(302, 'https://store.test/blob')),
+    following('/one', 302, ...Array(2).fill(moved(302, 'http://store.test/one'))),
+    following(
+      '/many',
+      200,
+      moved(307, 'http://store.test/many', { 'x-grant': 'a' }),
+      moved(303, 'http://store.test/blob'),
+    ),
+  ],
+};
+
+const grpcRequest = (path, timeout) =>
+  ask(
+    `POST ${path}`,
+    200,
+    { 'content-type': 'application/grpc', 'grpc-timeout': timeout },
+    { body: 'x' },
+  );
+
+exports.grpcTimeouts = {
+  routes: [
+    on('/plain', { timeout: '3s' }),
+    on('/max', { timeout: '3s', max_grpc_timeout: '6s', grpc_timeout_offset: '2s' }),
+    on('/header', {
+      timeout: '3s',
+      max_stream_duration: { grpc_timeout_header_max: '6s', grpc_timeout_header_offset: '2s' },
+    }),
+  ],
+  requests: ['/plain', '/max', '/header'].flatMap(path =>
+    ['5000m', '9000m'].map(timeout => grpcRequest(path, timeout)),
+  ),
+};

@@ -1,1 +1,0 @@
-export { coversLoss, coversRequest, coversResponse } from '../../routing/retry-conditions';

@@ -1,1 +1,0 @@
-export { hashRequest } from '../../lb/request-hash';

@@ -1,1 +1,0 @@
-export { asTarget, editRequest, rewrittenPath } from '../../routing/rewrite';
