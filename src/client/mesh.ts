@@ -77,6 +77,7 @@ export class Mesh implements WatchOwner {
       log,
       runtime: this.runtime,
       localCluster: bootstrap.node.cluster,
+      localNode: bootstrap.node.id,
       zones: bootstrap.envoy?.zones,
       remote: () =>
         (this.remote ??= new (

@@ -12,6 +12,8 @@ export interface Environment {
   readonly runtime?: Runtime;
   /** The `cluster` of the bootstrap's node. */
   readonly localCluster?: string;
+  /** The `id` of the bootstrap's node. */
+  readonly localNode?: string;
   /** Set if an Envoy bootstrap has `cluster_manager.local_cluster_name`. */
   readonly zones?: {
     readonly locality: { readonly region: string; readonly zone: string; readonly subZone: string };
