@@ -11,11 +11,12 @@ import {
 /** The option of a subchannel that is secured by the mesh's TLS. Its value tells one from another. */
 export const MESH_TLS_OPTION = 'xds-mesh.tls';
 
-/** The call credentials of a subchannel that has fallen back to plaintext, by which it is known. */
+/** The call credentials of a subchannel in plaintext, by which it is known. */
 const IN_PLAINTEXT = credentials.createEmpty();
+const inPlaintext = (): CallCredentials => IN_PLAINTEXT;
 const NOT_IN_PLAINTEXT =
   'call credentials are never sent in plaintext: no TLS is configured for this endpoint, ' +
-  'and the fallback of XdsChannelCredentials is insecure';
+  "and the channel's credentials or their fallback are insecure";
 
 /** Channel credentials that stand aside wherever the mesh secures the connection (gRFC A29). */
 export class XdsChannelCredentials extends ChannelCredentials {
@@ -83,8 +84,19 @@ function refusePlaintext(): CallCredentials {
   );
 }
 
+/** Makes a new subchannel of a channel with insecure credentials known to `guardCallCredentials`. */
+export function markPlaintext(
+  subchannel: experimental.SubchannelInterface,
+  options: ChannelOptions,
+): experimental.SubchannelInterface {
+  if (!(MESH_TLS_OPTION in options) && credentialsOf(subchannel)?._isSecure() === false) {
+    subchannel.getCallCredentials = inPlaintext;
+  }
+  return subchannel;
+}
+
 /**
- * Fails a call that has `credentials` of its own, if it was picked for an insecure fallback. grpc-js
+ * Fails a call that has `credentials` of its own, if it was picked for a plaintext connection. grpc-js
  * shows them to nobody: it merges their output into `metadata`, and then reads `picked` again.
  */
 export function guardCallCredentials(picked: experimental.PickResult, metadata: Metadata): void {

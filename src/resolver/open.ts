@@ -1,8 +1,10 @@
+import { experimental } from '@grpc/grpc-js';
 import type { Mesh } from '../client/mesh';
 import type { ConnectionListener } from '../lb/transport';
 import { socketMatch } from '../resources/endpoints';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { GrpcChannel, GrpcConnection } from './connection';
+import { markPlaintext } from './credentials';
 import { SubchannelConnection } from './subchannel';
 
 export interface Destination {
@@ -37,5 +39,9 @@ export function openConnection(
     return new SubchannelConnection(endpoint.address, channel, listener);
   }
   const { RacingConnection } = require('./racing') as typeof import('./racing');
-  return new RacingConnection(endpoint, channel, listener);
+  const helper = experimental.createChildChannelControlHelper(channel.helper, {
+    createSubchannel: (address, options) =>
+      markPlaintext(channel.helper.createSubchannel(address, options), options),
+  });
+  return new RacingConnection(endpoint, { ...channel, helper }, listener);
 }

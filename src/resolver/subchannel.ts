@@ -3,6 +3,7 @@ import type { ConnectionListener, LoadWatcher } from '../lb/transport';
 import { parseAddress } from '../resources/address';
 import { connectionFailure } from '../util/text';
 import { type GrpcChannel, type GrpcConnection, STATES } from './connection';
+import { markPlaintext } from './credentials';
 
 /** A subchannel gives its reason only as it fails, and may be pooled and found again later. */
 const lastFailures = new WeakMap<object, string>();
@@ -17,7 +18,10 @@ export class SubchannelConnection implements GrpcConnection {
     private readonly listener: ConnectionListener,
   ) {
     const { helper, options } = channel;
-    this.subchannel = helper.createSubchannel(parseAddress(address), options);
+    this.subchannel = markPlaintext(
+      helper.createSubchannel(parseAddress(address), options),
+      options,
+    );
     this.subchannel.ref();
     this.subchannel.addConnectivityStateListener(this.onState);
     helper.addChannelzChild(this.subchannel.getChannelzRef());

@@ -6,10 +6,13 @@ const { Duplex } = require('node:stream');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { XdsChannelCredentials } = require('xds-mesh');
+const { LinkerdClient, register } = require('xds-mesh/linkerd');
 const { service } = require('xds-mesh/testing');
 const { check, listen, NO_PANIC } = require('../health/support');
-const { DEFAULT_PATH, startBackend } = require('../support/backend');
+const { DEFAULT_PATH, refusingAddress, startBackend } = require('../support/backend');
+const { createCaller } = require('../support/caller');
 const { createAuthority } = require('../support/certificates');
+const { startLinkerd } = require('../support/linkerd');
 const { startMesh } = require('../support/mesh');
 const { ca, listing, startTlsServer, upstreamTls } = require('./support');
 
@@ -103,33 +106,68 @@ t.test('if grpc-js connects without us, calls fail rather than go in plaintext',
   t.strictSame(plain.calls, []);
 });
 
-t.test("a single call's credentials go over TLS, and not over an insecure fallback", async t => {
-  const { controlPlane, dial } = await startMesh(t);
-  const plain = await startBackend(t, 'plain');
-  const secure = await startTlsServer(t, { dns: ['orders'] });
-  await controlPlane.push(service('plain', [plain]), secured('orders', secure));
-  const credentials = new XdsChannelCredentials(createInsecure());
-  const same = bytes => bytes;
-  const call = ({ client }) =>
-    new Promise(done =>
-      client.makeUnaryRequest(
-        DEFAULT_PATH,
-        same,
-        same,
-        Buffer.alloc(0),
-        { credentials: token },
-        done,
-      ),
-    );
-  t.equal(await call(dial('orders', { credentials })), null);
-  t.equal(secure.seen[0].headers.authorization, 'secret');
-  const caller = dial('plain', { credentials });
-  t.match(await call(caller), {
-    code: grpc.status.UNAUTHENTICATED,
-    details: /never sent in plain/,
-  });
-  t.strictSame(plain.calls, []);
-  t.equal(await caller.whoAnswers(), 'plain');
+for (const credentials of [createInsecure(), new XdsChannelCredentials(createInsecure())]) {
+  t.test(
+    `a single call's credentials go only over TLS (${credentials.constructor.name})`,
+    async t => {
+      const { controlPlane, dial } = await startMesh(t);
+      const plain = await startBackend(t, 'plain');
+      const secure = await startTlsServer(t, { dns: ['orders'] });
+      const { port: port_value } = await refusingAddress(t);
+      const additional_addresses = [
+        { address: { socket_address: { address: '127.0.0.1', port_value } } },
+      ];
+      const cluster = { transport_socket: upstreamTls(named) };
+      await controlPlane.push(
+        service('plain', [plain]),
+        service('plain-pair', [], { endpoints: listing(plain, { additional_addresses }) }),
+        secured('secure', secure),
+        service('secure-pair', [], {
+          cluster,
+          endpoints: listing(secure, { additional_addresses }),
+        }),
+      );
+      const same = bytes => bytes;
+      const call = ({ client }) =>
+        new Promise(done =>
+          client.makeUnaryRequest(
+            DEFAULT_PATH,
+            same,
+            same,
+            Buffer.alloc(0),
+            { credentials: token },
+            done,
+          ),
+        );
+      for (const kind of ['', '-pair']) {
+        t.equal(await call(dial(`secure${kind}`, { credentials })), null);
+        t.equal(secure.seen.pop().headers.authorization, 'secret');
+        const caller = dial(`plain${kind}`, { credentials });
+        t.match(await call(caller), {
+          code: grpc.status.UNAUTHENTICATED,
+          details: /never sent in plain/,
+        });
+        t.equal(await caller.whoAnswers(), 'plain');
+      }
+      t.strictSame(
+        plain.calls.map(({ metadata }) => metadata.authorization),
+        [undefined, undefined],
+      );
+    },
+  );
+}
+
+t.test("a channel's own TLS is not dropped for a Linkerd pod either", async t => {
+  const linkerd = await startLinkerd(t);
+  const backend = await linkerd.startBackend('blue');
+  const path = 'orders.shop.svc.cluster.local:8080';
+  linkerd.setEndpoints(path, [backend.endpoint]);
+  const client = new LinkerdClient({ env: linkerd.env(), logger: { warn() {} } });
+  t.teardown(() => client.close());
+  register({ client });
+  const caller = createCaller(t, `linkerd:///${path}`, { credentials: ownTls() });
+  t.match((await caller.failure()).details, /channel's own TLS inside it did not/);
+  t.strictSame(backend.calls, []);
 });
 
 t.test("health checks use a channel's own TLS where its calls do", async t => {
