@@ -60,7 +60,8 @@ function framesOf(id) {
 
 /**
  * `backend.answer(frames, socket)` gives the frames that answer a request. `backend.pings` counts
- * PINGs, and a socket with `isSilent` set hears nothing more.
+ * PINGs, `backend.onGoaway` hears of the client's GOAWAY, and a socket with `isSilent` set
+ * hears nothing more.
  */
 async function startRawHttp2(t, answer) {
   const server = net.createServer({ noDelay: true }, socket => {
@@ -83,6 +84,7 @@ async function startRawHttp2(t, answer) {
     if (type === TYPES.ping) backend.pings++;
     if (type === TYPES.ping) socket.write(frame(type, ACK, 0, bytes.subarray(9)));
     if (type === TYPES.settings && flags !== ACK) socket.write(frame(type, ACK, 0));
+    if (type === TYPES.goaway) backend.onGoaway?.();
     if (type !== TYPES.headers) return;
     backend.requests++;
     const frames = backend.answer(framesOf(bytes.readUInt32BE(5)), socket);

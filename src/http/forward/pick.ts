@@ -1,5 +1,6 @@
 import type { Host } from '../../lb/host';
 import type { HttpHashPolicy } from '../../resources/model/http';
+import { hostsOfLeftPriorities } from '../../routing/retry-conditions';
 import type { HttpAttempt } from '../upstream';
 import type { Forwarding } from './forwarding';
 import type { Retries } from './retries';
@@ -16,6 +17,7 @@ export class Pick implements HttpAttempt {
   readonly affinity: readonly string[] | undefined;
   readonly avoid: readonly Host[] | undefined;
   readonly repicks: number;
+  readonly skipsPrioritiesOf: readonly Host[] | undefined;
 
   /** As in Envoy, a retry is not dropped, and leaves the endpoint that its session is tied to. */
   constructor(
@@ -28,6 +30,7 @@ export class Pick implements HttpAttempt {
     this.affinity = retry ? undefined : forwarding.affinity;
     this.avoid = retry?.tried;
     this.repicks = retry?.policy.repicks ?? 0;
+    this.skipsPrioritiesOf = retry && hostsOfLeftPriorities(retry.policy, retry.tried);
   }
 
   header(name: string): string | undefined {

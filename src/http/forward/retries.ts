@@ -7,7 +7,7 @@ import type { RetryPlace } from '../upstream';
 
 /** What one request has used of its retries, and how long it waits for the next. */
 export class Retries {
-  /** The hosts to avoid. */
+  /** The host of each attempt that failed. */
   readonly tried: Host[] = [];
   private used: number;
   private giveBack: (() => void) | undefined;
@@ -43,7 +43,7 @@ export class Retries {
       this.giveBack = place;
     }
     this.used++;
-    if (failed && this.policy.repicks > 0 && !this.tried.includes(failed)) this.tried.push(failed);
+    if (failed) this.tried.push(failed);
     return undefined;
   }
 

@@ -5,7 +5,7 @@ import { holdProcess } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Dialer, DialerFactory } from './dialer';
-import { cannotConnect, isShortage } from './failures';
+import { cannotConnect, isOurFault } from './failures';
 import { Http1Sender } from './http1';
 import { Http2Sender } from './http2/sender';
 import type { Leaf, PoolSettings } from './leaf';
@@ -167,7 +167,7 @@ export class HttpConnection implements Connection {
   }
 
   private failed(error: unknown): void {
-    if (this.closed || isShortage(error)) return;
+    if (this.closed || isOurFault(error)) return;
     this.probe('soon');
     this.listener.report('failed', error instanceof XdsError ? error : messageOf(error));
   }

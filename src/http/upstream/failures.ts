@@ -1,3 +1,4 @@
+import { isShortage } from '../../util/descriptors';
 import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 
@@ -23,12 +24,9 @@ export function cannotConnect(cluster: string, address: string, cause: unknown):
   return error;
 }
 
-const SHORTAGES = new Set<unknown>(['EMFILE', 'ENFILE', 'ENOBUFS', 'ENOMEM']);
-
-/** Whether this process or its machine has run out of something, which no endpoint is to blame for. */
-export function isShortage(error: unknown): boolean {
-  if (!(error instanceof Error)) return false;
-  return SHORTAGES.has((error as NodeJS.ErrnoException).code) || isShortage(error.cause);
+/** Whether this process ran out of something, such as descriptors, which is no endpoint's fault. */
+export function isOurFault(error: unknown): boolean {
+  return isShortage(error) || (error instanceof Error && isOurFault(error.cause));
 }
 
 /** The server has not processed a request, as when it crossed a GOAWAY (RFC 9113, 8.7). */

@@ -1,3 +1,4 @@
+import { retryLimit } from '../../lb/retries';
 import type { ClusterServices } from '../../lb/services';
 import type { Cluster } from '../../resources/model/clusters';
 
@@ -12,24 +13,22 @@ export function reserveRetry(
   reachedServer: boolean,
   services: ClusterServices,
 ): RetryPlace {
-  const { retryBudget: budget, maxRetries } = cluster.http ?? {};
-  // The default guards servers against a storm of retries, and these add nothing to their load.
-  if (!reachedServer && !budget && maxRetries === undefined) return () => undefined;
   const share = services.join({ ...cluster, loadReporting: undefined });
   const { requests } = share;
-  const limit = budget
-    ? Math.max(Math.floor(budget.share * (requests.active + requests.pending)), budget.minimum)
-    : (maxRetries ?? MAX_RETRIES);
+  // The default guards servers against a storm of retries, so it spares those that add no load.
+  const limit = retryLimit(cluster, requests) ?? (reachedServer ? MAX_RETRIES : Infinity);
   if (requests.retries >= limit) {
     share.close();
-    return `the cluster's ${budget ? 'retry_budget' : 'max_retries'} allows ${limit} at a time`;
+    const field = cluster.http?.retryBudget ? 'retry_budget' : 'max_retries';
+    return `the cluster's ${field} allows ${limit} at a time`;
   }
-  requests.retries++;
+  const places = limit === Infinity ? 0 : 1;
+  requests.retries += places;
   let held = true;
   return () => {
     if (!held) return;
     held = false;
-    requests.retries--;
+    requests.retries -= places;
     share.close();
   };
 }
