@@ -19,6 +19,7 @@ interface PoolOptions {
   readonly origin: string;
   readonly client: undici.Client.Options;
   readonly connect: () => Promise<Socket>;
+  readonly capitalizesHeaders: boolean;
   readonly maxConnections: number;
   readonly maxDurationMs: number | undefined;
 }
@@ -166,8 +167,9 @@ export class ClientPool {
   }
 
   private connected(line: Line, socket: Socket): void {
-    const { maxDurationMs } = this.options;
+    const { capitalizesHeaders, maxDurationMs } = this.options;
     line.guard = new SocketGuard(socket);
+    if (capitalizesHeaders) line.guard.capitalizeHeaders();
     line.isExpired = false;
     if (!maxDurationMs) return;
     line.expiry = this.clock.after(maxDurationMs, () => {

@@ -8,8 +8,6 @@ import { HeaderDecoder } from './header-decoder';
 import { type Http1Context, RawHandler } from './raw-handler';
 import type { Destination, Outgoing, ResponseHandler, Sender } from './sender';
 
-const REQUEST_LINE = /^\S+ \S+ HTTP\/1\.1\r\n/;
-
 /** HTTP/1.1, on undici's clients. */
 export class Http1Sender implements Sender {
   readonly multiplexes = false;
@@ -38,6 +36,7 @@ export class Http1Sender implements Sender {
       origin: `http://${/^[\d.:]+$/.test(address) ? address : 'localhost'}`,
       client,
       connect: () => this.connect(),
+      capitalizesHeaders: settings.http1?.headerCase === 'proper',
       maxConnections: settings.maxConnectionsPerHost,
       maxDurationMs: settings.maxConnectionDurationMs,
     };
@@ -76,21 +75,6 @@ export class Http1Sender implements Sender {
   private async connect(): Promise<Socket> {
     const socket = await this.to.connect('http1');
     if (socket instanceof LeanSocket) socket.isDrained = true;
-    if (this.to.settings.http1?.headerCase === 'proper') capitalizeHeaders(socket);
     return socket.ref();
   }
-}
-
-/**
- * undici names some headers itself, so this works on what it writes. A request's head is one string,
- * and a body is bytes.
- */
-function capitalizeHeaders(socket: Socket): void {
-  const write = socket.write.bind(socket) as (...args: unknown[]) => boolean;
-  const capitalize = (name: string): string =>
-    name.replace(/(?<![a-z\d])[a-z]/g, letter => letter.toUpperCase());
-  socket.write = (chunk: unknown, ...rest: unknown[]) => {
-    const isHead = typeof chunk === 'string' && REQUEST_LINE.test(chunk);
-    return write(isHead ? chunk.replace(/\n[^:\n]+:/g, capitalize) : chunk, ...rest);
-  };
 }

@@ -12,6 +12,7 @@ const ZERO = 0x30;
 const STATUS_START = 9;
 const STATUS_END = 12;
 const EMPTY = Buffer.alloc(0);
+const REQUEST_LINE = /^\S+ \S+ HTTP\/1\.1\r\n/;
 
 type Written = (error?: Error | null) => void;
 
@@ -42,6 +43,15 @@ export class SocketGuard {
     };
     socket._write = (chunk, encoding, done) => write(chunk, encoding, this.sparingReads(done));
     if (writev) socket._writev = (chunks, done) => writev(chunks, this.sparingReads(done));
+  }
+
+  /** undici names some headers itself. It writes a request's head as one string, and a body as bytes. */
+  capitalizeHeaders(): void {
+    const write = this.socket.write.bind(this.socket) as (...args: unknown[]) => boolean;
+    this.socket.write = (chunk: unknown, ...rest: unknown[]) => {
+      const isHead = !this.isTunnel && typeof chunk === 'string' && REQUEST_LINE.test(chunk);
+      return write(isHead ? chunk.replace(/\n[^:\n]+:/g, capitalize) : chunk, ...rest);
+    };
   }
 
   requestStarted(): void {
@@ -89,4 +99,8 @@ export class SocketGuard {
       }
     }
   }
+}
+
+function capitalize(name: string): string {
+  return name.replace(/(?<![a-z\d])[a-z]/g, letter => letter.toUpperCase());
 }

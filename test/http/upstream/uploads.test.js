@@ -138,6 +138,15 @@ for (const [version, createServer, fields] of [
   });
 }
 
+t.test('headers too large for HTTP/2 fail their own request, and spare the connection', async t => {
+  const backend = await startRawHttp2(t, f => [f.head(200, [], true)]);
+  const { dispatcher, push } = await start(t);
+  await push(service('orders', [backend], { cluster: H2 }));
+  const send = bytes => dispatcher.request({ ...PUT, headers: { x: 'x'.repeat(bytes) } });
+  await t.rejects(send(90_000), { code: 'REQUEST_INVALID', message: /that HTTP\/2 can send/ });
+  t.same([(await send(64_000)).statusCode, backend.connections], [200, 1]);
+});
+
 const REFUSAL = 'HTTP/1.1 413 Too Large\r\ncontent-length: 2\r\n\r\nno';
 function* endless() {
   for (const chunk = Buffer.alloc(65_536); ;) yield chunk;

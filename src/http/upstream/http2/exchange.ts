@@ -43,7 +43,8 @@ export class StreamExchange implements Controller {
 
   /** Whether its headers are still waiting in nghttp2's queue. */
   get isUnsent(): boolean {
-    return !this.heard && this.stream?.state.state === constants.NGHTTP2_STREAM_STATE_IDLE;
+    const { heard, stream } = this;
+    return !heard && !stream?.closed && stream?.state.state === constants.NGHTTP2_STREAM_STATE_IDLE;
   }
 
   start(): void {

@@ -14,6 +14,10 @@ export type Payload = Uint8Array | AsyncIterable<Uint8Array> | undefined;
 const CONNECTION_FIELDS = new Set([...CONNECTION_HEADERS, 'http2-settings']);
 /** RFC 6455, 1.3. */
 const WEBSOCKET_GUID = '258EAFA5-E914-47DA-95CA-C5AB0DC85B11';
+/** nghttp2 sends no more than 64 KiB, and Node then closes a connection that others are using. */
+const MAX_REQUEST_HEADER_BYTES = 63 * 1024;
+/** What nghttp2 reckons for each header, besides its name and value. */
+const HEADER_OVERHEAD_BYTES = 12;
 const SPACE = 0x20;
 
 export function requestFields(
@@ -28,16 +32,21 @@ export function requestFields(
     fields[':scheme'] = scheme;
     fields[':path'] = path;
   }
+  let bytes = method.length + path.length;
   for (let i = 0; i < headers.length; i += 2) {
     const name = headers[i]?.toLowerCase() ?? '';
     const value = withoutPadding(headers[i + 1] ?? '');
     if (CONNECTION_FIELDS.has(name) || (name === 'te' && value !== 'trailers')) continue;
+    bytes += name.length + value.length + HEADER_OVERHEAD_BYTES;
     const earlier = fields[name];
     if (name === 'host') fields[':authority'] = value;
     else if (earlier === undefined) fields[name] = value;
     else fields[name] = earlier + (name === 'cookie' ? '; ' : ', ') + value;
   }
-  return fields;
+  if (bytes <= MAX_REQUEST_HEADER_BYTES) return fields;
+  throw new errors.InvalidArgumentError(
+    `its path and headers are over the ${MAX_REQUEST_HEADER_BYTES} bytes that HTTP/2 can send`,
+  );
 }
 
 /** HTTP/1.1 ignores space around a value, where HTTP/2 forbids it (RFC 9113, 8.2.1). */
