@@ -8,7 +8,7 @@ import {
   status,
 } from '@grpc/grpc-js';
 
-/** The option of a subchannel that is secured by the mesh's TLS. Its value tells one from another. */
+/** The option of a subchannel that has the mesh's TLS. Its value tells one TLS from another. */
 export const MESH_TLS_OPTION = 'xds-mesh.tls';
 
 /** The call credentials of a subchannel in plaintext, by which it is known. */
@@ -84,7 +84,7 @@ function refusePlaintext(): CallCredentials {
   );
 }
 
-/** Makes a new subchannel of a channel with insecure credentials known to `guardCallCredentials`. */
+/** Lets `guardCallCredentials` know a new subchannel that insecure credentials leave bare. */
 export function markPlaintext(
   subchannel: experimental.SubchannelInterface,
   options: ChannelOptions,
@@ -96,8 +96,8 @@ export function markPlaintext(
 }
 
 /**
- * Fails a call that has `credentials` of its own, if it was picked for a plaintext connection. grpc-js
- * shows them to nobody: it merges their output into `metadata`, and then reads `picked` again.
+ * Fails a call that has `credentials` of its own, if it was picked for a plaintext connection.
+ * grpc-js shows them to nobody: it merges their output into `metadata`, and then reads `picked`.
  */
 export function guardCallCredentials(picked: experimental.PickResult, metadata: Metadata): void {
   const { subchannel } = picked;

@@ -9,7 +9,7 @@ let lastSerial = 0;
 
 /** The TLS that a channel's calls get where the cluster asks for none. Unset for plaintext. */
 export function ownTlsOf({ helper, options, target }: GrpcChannel): OwnTls | undefined {
-  // Only a subchannel leads to the credentials. This one never connects, and the pool soon drops it.
+  // Only a subchannel leads to the credentials. This one never connects, and is soon dropped.
   const given = credentialsOf(helper.createSubchannel({ path: '' }, { 'grpc.enable_channelz': 0 }));
   const own = given instanceof XdsChannelCredentials ? given.fallback : given;
   if (!own?._isSecure()) return undefined;

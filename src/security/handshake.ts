@@ -38,7 +38,7 @@ export function clientOptions(
   };
 }
 
-/** The cluster's own list, by which a sidecar tells mesh traffic, and the HTTP/2 that gRPC needs. */
+/** The cluster's own list, by which a sidecar tells mesh traffic, and gRPC's HTTP/2. */
 export function alpnForGrpc({ alpn }: Pick<CommonTls, 'alpn'>): string[] {
   return [...new Set([...alpn.filter(name => !name.startsWith('http/')), 'h2'])];
 }

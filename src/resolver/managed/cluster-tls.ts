@@ -8,7 +8,7 @@ import { XdsError } from '../../util/errors';
 import type { MeshTls } from './connector';
 import { handshakeFailed, unavailable } from './failures';
 
-/** A cluster's TLS for one endpoint. Its certificates last while a host or a subchannel holds it. */
+/** A cluster's TLS for one endpoint. Its certificates last while a host or subchannel holds it. */
 export class ClusterTls implements MeshTls {
   readonly key: string;
   /** Whether its certificates have been read, or are known to be missing. */

@@ -36,7 +36,7 @@ interface Internals {
   connector?: SubchannelConnector;
 }
 
-/** The real subchannels that have been wrapped, and whether both wrappers have been seen at work. */
+/** The real subchannels that have been wrapped, and whether both wrappers were seen at work. */
 const wrapped = new WeakMap<object, boolean>();
 
 /** It may come from the pool, and so be wrapped already, by an equal plan. */

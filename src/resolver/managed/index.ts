@@ -98,7 +98,8 @@ class ManagedConnection implements GrpcConnection {
   report(...[state, reason]: Parameters<ConnectionListener['report']>): void {
     const { tls } = this.plan;
     if (state === 'ready' && !isTakenOver(this.subchannel)) {
-      const problem = `this version of @grpc/grpc-js cannot be made to use the mesh's ${tls ? 'TLS' : 'connection settings'}; install 1.14`;
+      const what = tls ? 'TLS' : 'connection settings';
+      const problem = `this version of @grpc/grpc-js cannot use the mesh's ${what}; install 1.14`;
       return this.listener.report(
         'failed',
         tls ? new XdsError('HANDSHAKE_FAILED', problem) : problem,

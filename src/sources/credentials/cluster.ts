@@ -11,7 +11,7 @@ import type { TlsHandle } from '../../security/certificates/handle';
 import { alpnForGrpc, handshake } from '../../security/handshake';
 import { messageOf, XdsError } from '../../util/errors';
 
-/** TLS as the cluster of a filter's service asks for it. We obey it, so its name is always checked. */
+/** The TLS of a filter's service. We obey that service, so its name is always checked. */
 export class ClusterCredentials extends ChannelCredentials {
   readonly #certificates: TlsHandle;
 
