@@ -47,6 +47,32 @@ t.test('a Service is missing only if the controller says so', async t => {
   );
 });
 
+t.test('a target is not called without the policy that the controller refused to give', async t => {
+  const { linkerd, client } = await startClient(t);
+  linkerd.setEndpoints(ORDERS, [pod('127.0.0.2')]);
+  linkerd.outbound.refuse(ORDERS, status.INVALID_ARGUMENT, 'invalid workload');
+  await t.rejects(client.ready(ORDERS), /policy controller .*invalid workload/);
+});
+
+t.test('an ExternalName Service is named as the cause', async t => {
+  const { linkerd } = await startClient(t);
+  for (const topic of [linkerd.profiles, linkerd.destination]) {
+    topic.refuse(ORDERS, status.INVALID_ARGUMENT, `Invalid authority: ${ORDERS}`);
+  }
+  t.match((await createCaller(t, `linkerd:///${ORDERS}`).failure()).details, /ExternalName/);
+});
+
+t.test('a proxy variable diverts neither a target nor a controller', async t => {
+  const proxy = await startRelay(t, (await L.startLinkerd(t)).ports.policy.port);
+  t.teardown(() => void delete process.env.grpc_proxy);
+  process.env.grpc_proxy = `http://${proxy.address}`;
+  const { linkerd } = await startClient(t);
+  linkerd.setEndpoints(ORDERS, [await linkerd.startBackend('blue')]);
+  const channelOptions = { 'grpc.enable_http_proxy': 1 };
+  t.equal(await createCaller(t, `linkerd:///${ORDERS}`, { channelOptions }).whoAnswers(), 'blue');
+  t.equal(proxy.connections, 0);
+});
+
 t.test("an endpoint's keepalive finds a dead connection, for gRPC and HTTP", async t => {
   const { linkerd, client } = await startClient(t);
   const backend = await linkerd.startBackend('blue', { mode: 'transparent' });

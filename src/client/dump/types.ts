@@ -92,8 +92,8 @@ export interface LinkerdDump {
     readonly port: number;
     readonly policy: string;
     readonly protocol: string;
-    /** Unset with no policy controller. */
-    readonly state?: 'default' | 'current' | 'stale' | 'rejected';
+    /** `default` with no policy controller, and `pending` until one has sent a policy. */
+    readonly state?: 'pending' | 'default' | 'current' | 'stale' | 'rejected';
     readonly error?: ErrorDump;
     readonly skipped?: readonly string[];
     readonly connections: number;

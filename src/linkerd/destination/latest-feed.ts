@@ -25,11 +25,6 @@ export class LatestFeed<M> extends Feed {
     super(api, name, controller, request);
   }
 
-  /** Whether it has a value, or never will. */
-  get settled(): boolean {
-    return this.value !== undefined || this.final;
-  }
-
   protected take(bytes: Buffer): void {
     if (this.bytes?.equals(bytes)) return;
     const { message, unread } = decode(this.codec, bytes);

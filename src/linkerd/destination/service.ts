@@ -95,8 +95,10 @@ export class Service {
 
   /** The streams that must answer before the routes are known. */
   get awaited(): Feed[] {
-    const needed = this.policy && !this.isProfileInForce ? [this.policy] : [];
-    return [this.profile, ...needed].filter(feed => !feed.settled);
+    const { profile, policy } = this;
+    // A controller that refuses our request has not said that there is no policy to keep to.
+    const lacksPolicy = policy && !policy.value && !policy.isDeclined && !this.isProfileInForce;
+    return [...(profile.value || profile.final ? [] : [profile]), ...(lacksPolicy ? [policy] : [])];
   }
 
   /** The `Get` path of one of its backends, if it has one. */
