@@ -24,12 +24,13 @@ export class MatchReader {
 
   constructor(private readonly check: Validation) {}
 
-  /** Undefined if it needs a listener filter or `use_original_dst`, and so never matches. */
+  /** Undefined if it needs a listener filter, and so never matches. */
   read(message: Message | null | undefined, owner: string): ChainMatch | undefined {
     const check: Validation = this.check;
     const { serverNames = [], applicationProtocols = [], transportProtocol = '' } = message ?? {};
     const port = message?.destinationPort?.value;
     const match: ChainMatch = {
+      destinationPort: port,
       destinations: this.ranges('prefix_ranges', message?.prefixRanges),
       rawBuffer: transportProtocol === 'raw_buffer',
       directSources: this.ranges('direct_source_prefix_ranges', message?.directSourcePrefixRanges),
@@ -51,7 +52,7 @@ export class MatchReader {
       match.sources,
       match.sourcePorts,
     ]);
-    const needsMore = port !== undefined || serverNames.length + applicationProtocols.length > 0;
+    const needsMore = serverNames.length + applicationProtocols.length > 0;
     return needsMore || (transportProtocol && !match.rawBuffer) ? undefined : match;
   }
 

@@ -1,12 +1,16 @@
 // The Listener of an XdsServer (gRFCs A36 and A29).
+import { Secret } from '../util/secret';
 import { quote } from '../util/text';
 import * as wire from '../wire/config';
 import { fieldsAt } from '../wire/fields';
-import { typeNameOf } from '../wire/scalars';
-import { validateAddress } from './address';
+import { asBuffer, typeNameOf } from '../wire/scalars';
+import { formatAddress, validateAddress } from './address';
 import { CONNECTION_MANAGER } from './connection-manager';
 import { MatchReader } from './filter-chain-match';
 import { type Chain, chainsOf, filterTypesOf, validateHttpChain } from './filter-chains';
+import { validateTcpKeepalive } from './http/connection-demands';
+import { managerFilter } from './http/manager-filter';
+import type { HttpSettings } from './model/http-settings';
 import type { Listener } from './model/routes';
 import type { ServerChain } from './model/server';
 import type { DownstreamTls } from './model/tls';
@@ -15,8 +19,17 @@ import type { Validation } from './validation';
 
 const NETWORK_RBAC = 'envoy.extensions.filters.network.rbac.v3.RBAC';
 const HANDSHAKE_TIMEOUT_MS = 10_000;
-/** Fields that the schema skips, though they would change which chain a connection gets. */
-const OTHER_CHOOSERS = { filter_chain_matcher: 32, fcds_config: 36 };
+/** Fields that the schema skips, though they decide who can connect, or which chain they get. */
+const UNSUPPORTED_FIELDS = {
+  udp_listener_config: 18,
+  internal_listener: 27,
+  filter_chain_matcher: 32,
+  additional_addresses: 33,
+  fcds_config: 36,
+};
+/** Node resets a stream that has more, and grpc-js gives no way to change that. */
+const MAX_HEADER_BYTES = 64 * 1024;
+const MAX_HEADER_COUNT = 128;
 const UNSUPPORTED = 'is not supported on a server';
 
 export function validateServerListener(bytes: Uint8Array, check: Validation): Listener {
@@ -24,15 +37,29 @@ export function validateServerListener(bytes: Uint8Array, check: Validation): Li
   const message = check.decode(wire.listener.Listener, bytes);
   if (message.listenerFilters.length > 0) check.reject('listener_filters', UNSUPPORTED);
   if (message.useOriginalDst?.value) check.reject('use_original_dst', UNSUPPORTED);
-  for (const [field, number] of Object.entries(OTHER_CHOOSERS)) {
+  for (const [field, number] of Object.entries(UNSUPPORTED_FIELDS)) {
     if (fieldsAt(bytes, number).length > 0) check.reject(field, UNSUPPORTED);
   }
-  const address = check.within('address', () => validateAddress(message.address, false, check));
+  const address = check.within('address', () => validateOwnAddress(message, check));
   const matches = new MatchReader(check);
   const chains = chainsOf(message, bytes).map(chain => validateChain(chain, matches, check));
   if (chains.length === 0) check.reject('', 'needs `filter_chains` or `default_filter_chain`');
   const defaultChain = message.defaultFilterChain ? chains.pop() : undefined;
-  return { name: message.name, http: undefined, server: { address, chains, defaultChain } };
+  const server = {
+    address,
+    chains,
+    defaultChain,
+    tcpKeepalive: validateTcpKeepalive(message, check),
+  };
+  return { name: message.name, http: undefined, server };
+}
+
+/** Unlike an endpoint's, its port may be 0. */
+function validateOwnAddress({ address }: wire.Listener, check: Validation): string {
+  const socket = address?.socketAddress;
+  if (socket?.portValue !== 0) return validateAddress(address, false, check);
+  validateAddress({ socketAddress: { ...socket, portValue: 1 } }, false, check);
+  return formatAddress(socket.address, 0);
 }
 
 function validateChain(chain: Chain, matches: MatchReader, check: Validation): ServerChain {
@@ -50,11 +77,14 @@ function validateChain(chain: Chain, matches: MatchReader, check: Validation): S
       names.add(filter.name);
     });
     const timeout = message.transportSocketConnectTimeout;
+    const tls = check.within('transport_socket', () => validateTransport(message, check));
+    const context = tls && message.transportSocket?.typedConfig?.value;
     return {
       match: chain.isDefault
         ? undefined
         : check.within('filter_chain_match', () => matches.read(message.filterChainMatch, path)),
-      tls: check.within('transport_socket', () => validateTransport(message, check)),
+      tls,
+      tlsId: context ? new Secret(asBuffer(context).toString('latin1')).fingerprint : '',
       handshakeTimeoutMs:
         check.duration('transport_socket_connect_timeout', timeout) ?? HANDSHAKE_TIMEOUT_MS,
     };
@@ -63,7 +93,8 @@ function validateChain(chain: Chain, matches: MatchReader, check: Validation): S
   const index = message.filters.findIndex(each => filterTypesOf(each)[0] === CONNECTION_MANAGER);
   const manager = `${path}.filters[${index}].typed_config`;
   if (!http?.routes) check.reject(`${manager}.scoped_routes`, UNSUPPORTED);
-  const { routes, routesSource, filters } = http;
+  const { routes, routesSource, filters, settings, timeoutMs: maxCallMs } = http;
+  if (settings) check.within(manager, () => checkSettings(settings, check));
   if (typeof routes === 'object' && routes.vhds) {
     check.reject(`${manager}.route_config.vhds`, UNSUPPORTED);
   }
@@ -72,7 +103,26 @@ function validateChain(chain: Chain, matches: MatchReader, check: Validation): S
     const problem = `has ${quote(discovered.name)}, whose config_discovery ${UNSUPPORTED}`;
     check.reject(`${manager}.http_filters`, problem);
   }
-  return { path, ...transport, routes, routesSource, filters };
+  const all = [...managerFilter(settings?.gateway), ...filters];
+  return { path, ...transport, routes, routesSource, filters: all, settings, maxCallMs };
+}
+
+/** Rejects what a server cannot apply. HTTP/1 options and upgrades concern no gRPC call. */
+function checkSettings({ gatewayProblem, gateway = {} }: HttpSettings, check: Validation): void {
+  const { codec, requestHeadersTimeoutMs, maxHeaderBytes = 0, maxHeaderCount = 0 } = gateway;
+  if (gatewayProblem) check.reject('', `cannot be served: ${gatewayProblem}`);
+  if (codec && codec !== 'HTTP2') check.reject('codec_type', `is ${codec}, but gRPC needs HTTP/2`);
+  if (requestHeadersTimeoutMs) check.reject('request_headers_timeout', UNSUPPORTED);
+  if (maxHeaderBytes > MAX_HEADER_BYTES) {
+    check.reject(
+      'max_request_headers_kb',
+      `is above a server's limit of ${MAX_HEADER_BYTES / 1024}`,
+    );
+  }
+  if (maxHeaderCount > MAX_HEADER_COUNT) {
+    const field = 'common_http_protocol_options.max_headers_count';
+    check.reject(field, `is above a server's limit of ${MAX_HEADER_COUNT}`);
+  }
 }
 
 function validateTransport(

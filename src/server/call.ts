@@ -1,37 +1,94 @@
 import type { IncomingHttpHeaders, OutgoingHttpHeaders, ServerHttp2Stream } from 'node:http2';
+import type { Socket } from 'node:net';
 import type { Exchange } from '../routing/filters/filter';
 import { fitsMetadata, joined } from '../routing/filters/grpc';
+import type { EditableHeaders } from '../routing/header-edits';
+import { Http2Headers } from '../routing/http2-headers';
 import type { Peer, RouteRequest } from '../routing/request';
 import type { Environment } from '../util/environment';
 
-type Added = readonly [name: string, value: string, overwrite: boolean | undefined];
+type ResponseEdit = (headers: EditableHeaders) => void;
+
+/** The connection that a call came by. */
+export interface Caller {
+  readonly peer: Peer;
+  readonly socket: Socket;
+}
+
+/**
+ * A request's headers, kept alike in two forms: as they were sent, for routes and filters, and as
+ * Node gives them to grpc-js, which drops the repeats of some and puts a space between those of others.
+ */
+export class ReceivedHeaders implements EditableHeaders {
+  constructor(
+    private readonly fields: IncomingHttpHeaders,
+    public flat: readonly string[],
+  ) {}
+
+  get(name: string): string | undefined {
+    if (this.fields[name] === undefined) return undefined;
+    const { flat } = this;
+    let text: string | undefined;
+    for (let i = 0; i < flat.length; i += 2) {
+      if (flat[i] === name) text = joined(text, flat[i + 1] as string);
+    }
+    return text;
+  }
+
+  all(name: string): string[] {
+    return this.flat.filter((_, i, flat) => i % 2 === 1 && flat[i - 1] === name);
+  }
+
+  add(name: string, value: string): void {
+    this.set(name, joined(this.get(name), value));
+  }
+
+  set(name: string, value: string): void {
+    this.remove(name);
+    this.fields[name] = value;
+    this.flat = [...this.flat, name, value];
+  }
+
+  remove(name: string): void {
+    if (this.fields[name] !== undefined) this.removeWhere(other => other === name);
+  }
+
+  removeWhere(unwanted: (name: string) => boolean): void {
+    for (const name of Object.keys(this.fields)) if (unwanted(name)) delete this.fields[name];
+    this.flat = this.flat.filter((_, i, flat) => !unwanted(flat[i - (i % 2)] as string));
+  }
+}
 
 /** A call that has reached a server, as routes and filters see it (gRFC A41). */
 export class InboundCall implements RouteRequest, Exchange {
-  readonly path: string;
+  readonly received: ReceivedHeaders;
+  readonly peer: Peer;
   readonly search: string;
-  readonly authority: string;
+  path: string;
+  authority: string;
   route: Exchange['route'];
-  private responseHeaders: Added[] | undefined;
+  private responseEdits: ResponseEdit[] | undefined;
 
   constructor(
     readonly stream: ServerHttp2Stream,
-    private readonly received: IncomingHttpHeaders,
-    public rawHeaders: readonly string[],
-    readonly peer: Peer,
+    private readonly fields: IncomingHttpHeaders,
+    flat: readonly string[],
+    readonly caller: Caller,
     readonly env: Environment,
   ) {
-    const target = received[':path'] ?? '';
+    this.received = new ReceivedHeaders(fields, flat);
+    this.peer = caller.peer;
+    const target = fields[':path'] ?? '';
     const query = target.indexOf('?');
     this.path = query < 0 ? target : target.slice(0, query);
     this.search = target.slice(this.path.length);
     // Policy and handler must see one and the same authority. Node itself resets a stream that
     // repeats either header, or has `connection`.
-    if (received.host !== undefined) {
-      received[':authority'] ??= received.host;
-      delete received.host;
+    if (fields.host !== undefined) {
+      fields[':authority'] ??= fields.host;
+      delete fields.host;
     }
-    this.authority = received[':authority'] ?? '';
+    this.authority = fields[':authority'] ?? '';
   }
 
   get request(): RouteRequest {
@@ -39,47 +96,49 @@ export class InboundCall implements RouteRequest, Exchange {
   }
 
   get isGrpc(): boolean {
-    return this.received['content-type']?.startsWith('application/grpc') === true;
+    return this.fields['content-type']?.startsWith('application/grpc') === true;
+  }
+
+  get rawHeaders(): readonly string[] {
+    return this.received.flat;
   }
 
   header(name: string): string | undefined {
     if (name === 'host' || name === ':authority') return this.authority;
-    if (name === 'te' || this.received[name] === undefined) return undefined;
-    // Node drops the repeats of some headers, and puts a space between those of others.
-    const raw = this.rawHeaders;
-    let joined: string | undefined;
-    for (let i = 0; i < raw.length; i += 2) {
-      if (raw[i] === name) joined = joined === undefined ? raw[i + 1] : `${joined},${raw[i + 1]}`;
-    }
-    return joined;
+    return name === 'te' ? undefined : this.received.get(name);
   }
 
   firstHeader(name: string): string | undefined {
-    const at = this.rawHeaders.findIndex((text, i) => i % 2 === 0 && text === name);
-    return at < 0 || name === 'host' ? this.header(name) : this.rawHeaders[at + 1];
+    const isAuthority = name === 'host' || name === ':authority';
+    return isAuthority ? this.authority : this.received.all(name)[0];
+  }
+
+  /** Changes them for routes, filters and the handler alike. */
+  retarget(authority: string, path: string): void {
+    if (authority !== this.authority) this.received.set(':authority', (this.authority = authority));
+    if (path !== this.path) this.received.set(':path', (this.path = path) + this.search);
   }
 
   addRequestHeader(name: string, value: string, overwrite?: boolean): void {
+    if (fitsMetadata(name, value)) this.received[overwrite ? 'set' : 'add'](name, value);
+  }
+
+  addResponseHeader(name: string, value: string, overwrite?: boolean): void {
     if (!fitsMetadata(name, value)) return;
-    const text = joined(this.header(name), value, overwrite);
-    this.received[name] = text;
-    const others = this.rawHeaders.filter((_, i, raw) => raw[i - (i % 2)] !== name);
-    this.rawHeaders = [...others, name, text];
+    this.editResponse(headers => headers[overwrite ? 'set' : 'add'](name, value));
   }
 
   /** grpc-js has no hook for this but an interceptor, which every call would pay for. */
-  addResponseHeader(name: string, value: string, overwrite?: boolean): void {
-    if (!fitsMetadata(name, value)) return;
-    if (this.responseHeaders) return void this.responseHeaders.push([name, value, overwrite]);
-    const added: Added[] = [[name, value, overwrite]];
-    this.responseHeaders = added;
+  editResponse(edit: ResponseEdit): void {
+    if (this.responseEdits) return void this.responseEdits.push(edit);
+    const edits = (this.responseEdits = [edit]);
     const respond = this.stream.respond.bind(this.stream);
     this.stream.respond = (given, options) => {
-      const headers = Object.assign(Object.create(null), given) as OutgoingHttpHeaders;
-      for (const [key, text, replaces] of added) {
-        headers[key] = joined(headers[key]?.toString(), text, replaces);
-      }
-      respond(headers, options);
+      const headers = new Http2Headers(
+        Object.assign(Object.create(null), given) as OutgoingHttpHeaders,
+      );
+      for (const each of edits) each(headers);
+      respond(headers.fields, options);
     };
   }
 

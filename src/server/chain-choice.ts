@@ -18,11 +18,12 @@ function rangeScore(ranges: readonly string[], bits: string): number {
  * one is not tried again when the winners fail a later one (gRFC A36).
  */
 export function chooseChain(listener: ServerListener, ends: Ends): ServerChain | undefined {
-  const { remoteAddress: remote, remotePort, localAddress: local } = ends;
+  const { remoteAddress: remote, remotePort, localAddress: local, localPort } = ends;
   const [source, destination] = [bitsOf(remote), bitsOf(local)];
   const isLocal = remote === local || remote === '::1' || remote.startsWith('127.');
   const type = isLocal ? 'local' : 'external';
   const criteria: ((match: ChainMatch) => number)[] = [
+    ({ destinationPort: port }) => (port === undefined ? 0 : port === localPort ? 1 : NO_MATCH),
     match => rangeScore(match.destinations, destination),
     match => Number(match.rawBuffer),
     match => rangeScore(match.directSources, source),

@@ -6,7 +6,6 @@ export class XdsServerCredentials extends ServerCredentials {
 
   /** `fallback` is used only for a filter chain that asks for no TLS. */
   constructor(fallback: ServerCredentials) {
-    // With no certificate of its own, it makes a plain `Server` refuse every connection.
     super({});
     if (!(fallback instanceof ServerCredentials) || fallback instanceof XdsServerCredentials) {
       throw new TypeError('XdsServerCredentials needs other ServerCredentials to fall back on');
@@ -16,6 +15,14 @@ export class XdsServerCredentials extends ServerCredentials {
 
   getFallbackCredentials(): ServerCredentials {
     return this.#fallback;
+  }
+
+  /** Only a plain `Server` asks for these, and its bind fails with what is thrown. */
+  override _getConstructorOptions(): never {
+    throw new Error(
+      'XdsServerCredentials work only with an XdsServer: a plain grpc.Server has no Listener to ' +
+        'take its TLS and access rules from',
+    );
   }
 
   _equals(other: ServerCredentials): boolean {

@@ -2,15 +2,15 @@
 import { type ConnectionInjector, Server, type ServerCredentials, status } from '@grpc/grpc-js';
 import type { Http2Server, IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
 import type { Socket } from 'node:net';
+import type { ServerChain } from '../resources/model/server';
 import type { Refusal } from '../routing/filters/filter';
 import { grpcStatusOf } from '../routing/filters/grpc';
-import type { Peer } from '../routing/request';
-import type { Environment } from '../util/environment';
-import { messageOf } from '../util/errors';
-import { InboundCall } from './call';
-import type { Connection } from './connection';
-import type { LiveChain } from './generation';
 import { peerOf } from '../routing/peer';
+import { messageOf } from '../util/errors';
+import { type Caller, InboundCall } from './call';
+import { limitCall } from './call-settings';
+import type { Connection } from './connection';
+import type { PortOwner } from './port';
 import { NOT_SERVED, type Verdict } from './router';
 
 type StreamListener = (stream: ServerHttp2Stream, headers: IncomingHttpHeaders) => void;
@@ -43,44 +43,52 @@ export function takeStreams(
 }
 
 export function openGate(
-  server: Server,
+  { server, mesh: { env }, maxStreams }: PortOwner,
   credentials: ServerCredentials,
   find: (socket: Socket) => Connection | undefined,
-  env: Environment,
 ): ConnectionInjector {
   const { injector, http2, serve } = takeStreams(server, credentials);
-  const callers = new WeakMap<object, { chain: LiveChain; peer: Peer }>();
+  const callers = new WeakMap<object, Caller & { connection: Connection }>();
   const broken = (error: unknown): Refusal => {
     env.log.warn(`A call was refused, because a filter failed: ${messageOf(error)}`);
     return NOT_SERVED;
+  };
+  const conclude = (
+    stream: ServerHttp2Stream,
+    headers: IncomingHttpHeaders,
+    chain: ServerChain,
+    refusal: Refusal | undefined,
+  ): void => {
+    if (refusal) return refuse(stream, refusal);
+    serve(stream, headers);
+    if (chain.settings) limitCall(stream, chain, env.clock);
   };
 
   http2.on('session', session => {
     const { socket } = session;
     const connection = find(socket);
     if (!connection) return session.destroy();
-    callers.set(session, { chain: connection.chain, peer: peerOf(socket, connection.ends) });
-    connection.established(session);
+    callers.set(session, { connection, socket, peer: peerOf(socket, connection.ends) });
+    connection.established(session, maxStreams);
   });
   http2.on(
     'stream',
     (stream: ServerHttp2Stream, headers: IncomingHttpHeaders, _: number, raw?: string[]) => {
       if (headers[':method'] !== 'POST') return refuse(stream, NOT_POST, 405);
       const caller = stream.session && callers.get(stream.session);
-      const router = caller?.chain.router;
-      if (!router || !raw) return refuse(stream, NOT_SERVED);
+      const chain = caller?.connection.chain;
+      if (!caller || !chain?.router || !raw) return refuse(stream, NOT_SERVED);
+      caller.connection.callStarted(stream);
       let verdict: Verdict;
       try {
-        verdict = router.judge(new InboundCall(stream, headers, raw, caller.peer, env));
+        verdict = chain.router.judge(new InboundCall(stream, headers, raw, caller, env));
       } catch (error) {
         verdict = broken(error);
       }
-      if (!verdict) return serve(stream, headers);
-      if (!(verdict instanceof Promise)) return refuse(stream, verdict);
+      if (!(verdict instanceof Promise)) return conclude(stream, headers, chain.config, verdict);
       stream.on('error', ignore);
       void verdict.catch(broken).then(refusal => {
-        if (refusal) refuse(stream, refusal);
-        else if (!stream.destroyed && !stream.closed) serve(stream, headers);
+        if (!stream.destroyed && !stream.closed) conclude(stream, headers, chain.config, refusal);
       });
     },
   );

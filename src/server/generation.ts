@@ -2,19 +2,20 @@ import type { Mesh } from '../client/mesh';
 import type { RouteConfiguration } from '../resources/model/routes';
 import type { ServerChain, ServerListener } from '../resources/model/server';
 import { RouteConfigurationType } from '../resources/types';
+import type { Ends } from '../routing/peer';
 import { quote } from '../util/text';
 import { Link } from '../watchers/graph/routes-link';
+import { chooseChain } from './chain-choice';
 import { type HandshakeOwner, Handshaker } from './handshake';
 import { isServed, Router } from './router';
 
 export interface GenerationOwner extends HandshakeOwner {
   readonly mesh: Mesh;
-  /** Whether the control plane's TLS settings are used. */
-  readonly usesTls: boolean;
   changed(): void;
 }
 
 export interface LiveChain {
+  readonly generation: Generation;
   readonly config: ServerChain;
   readonly handshaker: Handshaker | undefined;
   readonly link: Link<RouteConfiguration> | undefined;
@@ -48,8 +49,9 @@ export class Generation {
     const reachable = listener.chains.filter(chain => chain.match);
     for (const config of reachable.concat(listener.defaultChain ?? [])) {
       const { tls, routes, routesSource } = config;
-      const handle = tls && owner.usesTls ? mesh.certificates.open(tls, 'server') : undefined;
+      const handle = tls && mesh.certificates.open(tls, 'server');
       this.chains.set(config, {
+        generation: this,
         config,
         handshaker: tls && handle && new Handshaker(tls, handle, owner),
         link:
@@ -86,6 +88,11 @@ export class Generation {
     return undefined;
   }
 
+  chainFor(ends: Ends): LiveChain | undefined {
+    const config = chooseChain(this.listener, ends);
+    return config && this.chains.get(config);
+  }
+
   hold(): void {
     this.holds++;
   }
@@ -104,7 +111,7 @@ export class Generation {
       const routes = typeof config.routes === 'object' ? config.routes : link?.value;
       // A control plane may remove the old routes as soon as it has sent the new Listener.
       if (!routes && this.superseded && link?.error?.code === 'RESOURCE_REMOVED') continue;
-      if (routes !== router?.routes) chain.router = routes && new Router(routes, config.filters);
+      if (routes !== router?.routes) chain.router = routes && new Router(routes, config);
     }
   }
 }

@@ -8,12 +8,14 @@ import { Generation, type GenerationOwner } from './generation';
 export interface ListenerOwner extends Omit<GenerationOwner, 'changed'> {
   /** What served before, if anything did, is over. `error` says why nothing replaces it. */
   replaced(error: XdsError | undefined): void;
+  /** A newer Listener has arrived, and must wait for its routes or certificates. */
+  startedWarming(): void;
 }
 
 /** Follows the Listener of one address, and warms each version before it serves. */
 export class ListenerWatch {
   serving: Generation | undefined;
-  private warming: Generation | undefined;
+  warming: Generation | undefined;
   private readonly link: Link<Listener>;
   private fault: string | undefined;
   private failure: string | undefined;
@@ -53,7 +55,10 @@ export class ListenerWatch {
     const { value, error, name } = this.link;
     if (!value) return error && this.fail(error);
     const listener = value.server;
-    if (listener?.address !== this.address) {
+    if (
+      !listener ||
+      ![this.address, this.address.replace(/\d+$/, '0')].includes(listener.address)
+    ) {
       const problem = listener ? `has the address ${listener.address}` : 'is not for a server';
       return this.fail(new XdsError('LISTENER_MISMATCH', `Listener ${quote(name)} ${problem}`));
     }
@@ -61,13 +66,13 @@ export class ListenerWatch {
       const { owner, warming } = this;
       this.warming = new Generation(listener, {
         mesh: owner.mesh,
-        usesTls: owner.usesTls,
         secured: socket => owner.secured(socket),
         failed: reason => owner.failed(reason),
         changed: this.changed,
       });
       warming?.release();
       if (this.serving) this.serving.superseded = true;
+      if (!this.warming.warm) owner.startedWarming();
     }
     if (this.warming?.warm) this.replace(this.warming, undefined);
     this.reportFault();

@@ -4,11 +4,12 @@ import type { TLSSocket } from 'node:tls';
 import type { Mesh } from '../client/mesh';
 import { formatAddress } from '../resources/address';
 import { fillTemplate } from '../resources/xdstp';
+import { keepTcpAlive } from '../security/dial/tcp';
 import { messageOf, XdsError } from '../util/errors';
-import { chooseChain } from './chain-choice';
 import { Connection } from './connection';
 import { XdsServerCredentials } from './credentials';
 import { openGate } from './gate';
+import type { LiveChain } from './generation';
 import { type ListenerOwner, ListenerWatch } from './listener-watch';
 import { type Ends, endsOf } from '../routing/peer';
 
@@ -20,6 +21,7 @@ export interface PortOwner {
   readonly mesh: Mesh;
   readonly template: string;
   readonly drainGraceMs: number;
+  readonly maxStreams: number;
   /** With no error, it serves. */
   stateChanged(port: Port, error: XdsError | undefined): void;
 }
@@ -30,7 +32,6 @@ const keyOf = (ends: Ends): string =>
 /** One listening socket. While it is not serving, it closes each connection at once (gRFC A36). */
 export class Port implements ListenerOwner {
   readonly mesh: Mesh;
-  readonly usesTls: boolean;
   /** Settles once it is unbound and its last connection has closed. */
   readonly finished: Promise<void>;
   isServing = false;
@@ -59,20 +60,18 @@ export class Port implements ListenerOwner {
     readonly credentials: ServerCredentials,
     private readonly owner: PortOwner,
   ) {
-    const { mesh, server } = owner;
-    this.mesh = mesh;
+    this.mesh = owner.mesh;
     const fallback =
       credentials instanceof XdsServerCredentials
         ? credentials.getFallbackCredentials()
         : undefined;
-    this.usesTls = fallback !== undefined;
     const find = (socket: Socket): Connection | undefined => {
       const ends = endsOf(socket);
       return ends && this.byEnds.get(keyOf(ends));
     };
     this.gates = {
-      secured: openGate(server, ServerCredentials.createInsecure(), find, mesh.env),
-      other: openGate(server, fallback ?? credentials, find, mesh.env),
+      secured: openGate(owner, ServerCredentials.createInsecure(), find),
+      other: openGate(owner, fallback ?? credentials, find),
     };
     this.finished = new Promise<void>(resolve => (this.finish = resolve)).then(() => {
       this.gates.secured.destroy();
@@ -121,18 +120,21 @@ export class Port implements ListenerOwner {
   }
 
   replaced(error: XdsError | undefined): void {
-    this.drain(this.owner.drainGraceMs);
-    const chains = [...(this.watch?.serving?.chains.keys() ?? [])];
-    if (!this.usesTls && chains.some(chain => chain.tls)) {
-      const instead = this.credentials._isSecure()
-        ? 'uses its own TLS settings'
-        : 'is in PLAINTEXT';
-      this.mesh.log.warn(
-        `The Listener of ${this.address} asks for TLS, but the port was not bound with ` +
-          `XdsServerCredentials, so it ${instead}`,
-      );
+    const { drainGraceMs } = this.owner;
+    for (const connection of this.connections) {
+      const next = this.watch?.serving?.chainFor(connection.ends);
+      if (next?.config.tlsId === connection.chain.config.tlsId)
+        connection.handOver(next, drainGraceMs);
+      else connection.drain(drainGraceMs);
     }
     if (error ?? !this.isServing) this.report(error);
+  }
+
+  startedWarming(): void {
+    for (const connection of this.connections) {
+      if (this.tlsProblem(connection.chain, connection.ends))
+        connection.drain(this.owner.drainGraceMs);
+    }
   }
 
   secured(socket: TLSSocket): void {
@@ -148,23 +150,27 @@ export class Port implements ListenerOwner {
     const generation = this.watch?.serving;
     const ends = endsOf(socket);
     if (!generation || !ends) return void socket.destroy();
-    const config = chooseChain(generation.listener, ends);
-    const chain = config && generation.chains.get(config);
+    const chain = generation.chainFor(ends);
     if (!chain) {
       this.warn(`has no filter chain for a connection from ${ends.remoteAddress}`);
       return void socket.destroy();
     }
-    const connection = new Connection(socket, ends, chain, this.mesh.env.clock, () =>
-      this.failed(`it took over ${config.handshakeTimeoutMs} ms`),
+    const problem = this.tlsProblem(chain, ends);
+    if (problem) {
+      this.warn(`refused a connection: ${problem}`);
+      return void socket.destroy();
+    }
+    const { tcpKeepalive } = generation.listener;
+    if (tcpKeepalive) keepTcpAlive(socket, tcpKeepalive);
+    const connection = new Connection(socket, ends, chain, this.mesh.env, () =>
+      this.failed(`it took over ${chain.config.handshakeTimeoutMs} ms`),
     );
     const key = keyOf(ends);
     this.connections.add(connection);
     this.byEnds.set(key, connection);
-    generation.hold();
     socket.once('close', () => {
       this.connections.delete(connection);
       if (this.byEnds.get(key) === connection) this.byEnds.delete(key);
-      generation.release();
       if (this.unbound && this.connections.size === 0) this.finish?.();
     });
     try {
@@ -174,6 +180,20 @@ export class Port implements ListenerOwner {
       socket.destroy();
       this.failed(messageOf(error));
     }
+  }
+
+  /** Why `chain` would give a connection less security than has been asked for, if it would. */
+  private tlsProblem({ config: { tls } }: LiveChain, ends: Ends): string | undefined {
+    const { credentials } = this;
+    if (!tls) {
+      const isComing = this.watch?.warming?.chainFor(ends)?.config.tls;
+      return isComing && 'its newest Listener asks for TLS, and awaits certificates or routes';
+    }
+    if (tls.requiresClientCertificate || credentials instanceof XdsServerCredentials)
+      return undefined;
+    return credentials._getConstructorOptions()?.requestCert
+      ? "its credentials require a client certificate, and its Listener's TLS does not"
+      : undefined;
   }
 
   private stopWatching(): void {

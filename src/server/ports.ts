@@ -32,6 +32,7 @@ export class Ports implements PortOwner {
   readonly mesh: Mesh;
   readonly template: string;
   readonly drainGraceMs: number;
+  readonly maxStreams: number;
   /** `waiting` has the callbacks of `bindAsync`, until the port serves. */
   private readonly bound = new Map<
     Port,
@@ -48,6 +49,7 @@ export class Ports implements PortOwner {
   ) {
     const { client, drainGraceTimeMs = DRAIN_GRACE_MS } = options;
     this.drainGraceMs = checkGrace('drainGraceTimeMs', drainGraceTimeMs);
+    this.maxStreams = options['grpc.max_concurrent_streams'] ?? Infinity;
     if (client !== undefined && !(client instanceof XdsClient)) {
       throw new TypeError('`client` must be an XdsClient');
     }

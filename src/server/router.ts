@@ -1,11 +1,15 @@
 import { status } from '@grpc/grpc-js';
-import type { HttpFilter, Route, RouteConfiguration, VirtualHost } from '../resources/model/routes';
+import type { Route, RouteConfiguration, VirtualHost } from '../resources/model/routes';
+import type { ServerChain } from '../resources/model/server';
 import { findVirtualHost } from '../resources/virtual-hosts';
+import { type EditPlan, planEdits } from '../routing/edit-plan';
 import { activeFilters } from '../routing/filters/chain';
 import type { Filter, Refusal } from '../routing/filters/filter';
+import { applyEdits } from '../routing/header-edits';
 import { createRouteFinder, type RouteFinder } from '../routing/route-index';
 import { quote } from '../util/text';
 import type { InboundCall } from './call';
+import { prepareCall } from './call-settings';
 
 export type Verdict = Refusal | undefined | Promise<Refusal | undefined>;
 
@@ -18,21 +22,30 @@ export const NOT_SERVED: Refusal = {
 export const isServed = ({ action }: Route): boolean =>
   action.kind === 'unsupported' && action.field === 'non_forwarding_action';
 
+interface Plan extends EditPlan {
+  readonly filters: readonly Filter[];
+}
+
 /** One filter chain's HTTP filters, with one version of its routes. */
 export class Router {
   private readonly finders = new Map<VirtualHost, RouteFinder>();
-  private readonly plans = new Map<Route, readonly Filter[]>();
+  private readonly plans = new Map<Route, Plan>();
   /** Nearly every call has the authority of the one before. */
   private authority: string | undefined;
   private host: VirtualHost | undefined;
 
   constructor(
     readonly routes: RouteConfiguration,
-    private readonly filters: readonly HttpFilter[],
+    private readonly chain: ServerChain,
   ) {}
 
   /** Undefined if the call may go to its handler. */
   judge(call: InboundCall): Verdict {
+    const refusal = prepareCall(call, this.chain);
+    if (refusal) return refusal;
+    const internalOnly = this.routes.http?.internalOnlyHeaders;
+    // Every caller of a server is external.
+    if (internalOnly) call.received.removeWhere(name => internalOnly.includes(name));
     if (call.authority !== this.authority) {
       this.authority = call.authority;
       this.host = findVirtualHost(this.routes, call.authority);
@@ -48,9 +61,16 @@ export class Router {
       call.env.log.warn(`A call was refused: ${routes} has no ${what}`, `${routes} ${!host}`);
       return NOT_SERVED;
     }
-    const filters = this.plans.get(route) ?? this.plan(route, host);
-    if (filters.length > 0) call.route = { route, virtualHost: host, cluster: '' };
-    return run(filters, 0, call, route);
+    const plan = this.plans.get(route) ?? this.plan(route, host);
+    if (plan.grpcProblem) return notServed(plan.grpcProblem, call);
+    if (plan.filters.length > 0) call.route = { route, virtualHost: host, cluster: '' };
+    if (plan.responseEdits.length > 0) {
+      call.editResponse(response => {
+        const facts = { request: call, plan, cluster: '', status: 200, response };
+        applyEdits(plan.responseEdits, response, facts);
+      });
+    }
+    return run(plan, 0, call);
   }
 
   private finderOf(host: VirtualHost): RouteFinder {
@@ -59,33 +79,41 @@ export class Router {
     return finder;
   }
 
-  private plan(route: Route, host: VirtualHost): readonly Filter[] {
+  private plan(route: Route, host: VirtualHost): Plan {
     const levels = [route.filterOverrides, host.filterOverrides, this.routes.filterOverrides];
-    const filters = activeFilters(this.filters, levels, undefined);
-    this.plans.set(route, filters);
-    return filters;
+    const plan = {
+      ...planEdits({ virtualHost: host, routeConfiguration: this.routes }, route),
+      filters: activeFilters(this.chain.filters, levels, undefined),
+    };
+    this.plans.set(route, plan);
+    return plan;
   }
 }
 
 /** A wrong action fails only a call that has got through the filters (gRFC A36). */
-function run(filters: readonly Filter[], from: number, call: InboundCall, route: Route): Verdict {
+function run(plan: Plan, from: number, call: InboundCall): Verdict {
+  const { filters, route, requestEdits } = plan;
   for (let i = from; i < filters.length; i++) {
     const verdict = filters[i]?.onRequest?.(call);
     if (verdict instanceof Promise) {
-      return verdict.then(refusal =>
-        refusal ? toCaller(refusal, call) : run(filters, i + 1, call, route),
-      );
+      return verdict.then(refusal => (refusal ? toCaller(refusal, call) : run(plan, i + 1, call)));
     }
     if (verdict) return toCaller(verdict, call);
   }
-  return isServed(route) ? undefined : NOT_SERVED;
+  if (!isServed(route)) return NOT_SERVED;
+  if (requestEdits.length > 0) {
+    applyEdits(requestEdits, call.received, { request: call, plan, cluster: '' });
+  }
+  return undefined;
 }
 
 function toCaller(refusal: Refusal, call: InboundCall): Refusal {
-  if (refusal.error) {
-    call.env.log.warn(`A call was refused: ${refusal.error.message}`);
-    return NOT_SERVED;
-  }
+  if (refusal.error) return notServed(refusal.error.message, call);
   for (const [name, value] of refusal.headers ?? []) call.addResponseHeader(name, value);
   return refusal;
+}
+
+function notServed(problem: string, call: InboundCall): Refusal {
+  call.env.log.warn(`A call was refused: ${problem}`);
+  return NOT_SERVED;
 }

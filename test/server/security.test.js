@@ -174,13 +174,53 @@ t.test('the fallback credentials serve a chain that asks for no TLS', async t =>
   t.equal(await attempt(), 'closed');
 });
 
-t.test('other credentials are used as they are, with a warning', async t => {
-  const credentials = grpc.ServerCredentials.createInsecure();
-  const { serve, attempt, logged } = await start(t, { credentials });
+t.test("a Listener's TLS is used whatever the port was bound with", async t => {
+  const { serve, attempt } = await start(t, {
+    credentials: grpc.ServerCredentials.createInsecure(),
+  });
   await serve({ tls: mtls() });
-  t.equal(await attempt(), 'anonymous');
-  await logged(/asks for TLS.*XdsServerCredentials.*PLAINTEXT/);
+  t.same([await attempt(), await attempt(as()), await attempt(web)], ['closed', 'closed', WEB]);
 });
+
+t.test("a Listener's TLS cannot lift the application's demand for a certificate", async t => {
+  const { cert, key } = issueServer('own');
+  const pair = { cert_chain: Buffer.from(cert), private_key: Buffer.from(key) };
+  const credentials = grpc.ServerCredentials.createSsl(Buffer.from(ca.cert), [pair], true);
+  const { serve, attempt, logged } = await start(t, { credentials });
+  await serve({ tls: mtls({}, false) });
+  t.equal(await attempt(as()), 'closed');
+  await logged(/its credentials require a client certificate/);
+  await serve({ tls: mtls({ match_subject_alt_names: [{ exact: WEB }] }) });
+  t.same([await attempt(web), await attempt(as({ uri: [`${WEB}2`] }))], [WEB, 'closed']);
+});
+
+t.test('plaintext ends when a Listener asks for TLS, even before that one can serve', async t => {
+  const { controlPlane, serve, address, attempt } = await start(t);
+  await serve();
+  const open = connect(t, address);
+  t.equal(await open.call(), 'anonymous');
+  await Promise.all([open.goaway(), serve({ tls: mtls(), routes: 'late' })]);
+  t.same([await open.call(), await attempt()], ['closed', 'closed']);
+  await controlPlane.push(serverRoutes('late'));
+  t.equal(await attempt(web), WEB);
+});
+
+t.test(
+  'a handler is told of the verified caller, and not of one that the caller names',
+  async t => {
+    const { serve, address, calls } = await start(t);
+    const XFCC = 'x-forwarded-client-cert';
+    const seenUnder = async connectionManager => {
+      await serve({ tls: mtls(), connectionManager });
+      await connect(t, address, web).call({ [XFCC]: 'URI=forged' });
+      return calls.at(-1).call.metadata.get(XFCC).join();
+    };
+    t.equal(await seenUnder({}), '');
+    const details = { set_current_client_cert_details: { uri: true } };
+    const seen = await seenUnder({ forward_client_cert_details: 'SANITIZE_SET', ...details });
+    t.match(seen, new RegExp(`^Hash=\\w+;URI=${WEB}$`));
+  },
+);
 
 testBothVariants(
   t,

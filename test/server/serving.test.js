@@ -4,8 +4,9 @@ const { once } = require('node:events');
 const net = require('node:net');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
-const { XdsClient, XdsServer } = require('xds-mesh');
+const { XdsClient, XdsServer, XdsServerCredentials } = require('xds-mesh');
 const { route, routes, serverListener, serverRoutes } = require('xds-mesh/testing');
+const { rbac } = require('../routing/rbac-configs');
 const { until } = require('../support/caller');
 const { startMesh, testBothVariants } = require('../support/mesh');
 const { HELD_PATH, connect, createServer } = require('../support/xds-server');
@@ -70,7 +71,7 @@ testBothVariants(t, 'routes are warmed, and change under open connections', asyn
   });
 
   await push({ routes: 'in' });
-  await push({ routes: 'next' });
+  await push({ routes: 'next', connectionManager: { drain_timeout: '0s' } });
   t.equal(await open.call({ host: 'orders' }), 'anonymous', 'nothing has drained it yet');
   await Promise.all([open.goaway(), controlPlane.push(serverRoutes('next'))]);
   t.equal(await connect(t, address).call(), 'anonymous');
@@ -101,6 +102,31 @@ testBothVariants(t, 'a changed Listener drains, and fails no call', async (t, ap
   t.not((await slow[1]).code, grpc.status.OK);
 });
 
+t.test('a Listener with port 0 is for any port, but only on its own address', async t => {
+  const { address, port, push, events } = await start(t);
+  const anyPortOf = ip => ({ address: { socket_address: { address: ip, port_value: 0 } } });
+  await push(anyPortOf('127.0.0.2'));
+  t.equal(await until(() => events[0]), `${address} LISTENER_MISMATCH`);
+  await push(anyPortOf('127.0.0.1'));
+  await port.bound;
+  t.equal(await connect(t, address).call(), 'anonymous');
+});
+
+t.test('new rules reach open connections at once, which then drain at different times', async t => {
+  const { address, port, push, clock } = await start(t, { manualClock: true });
+  await push();
+  await port.bound;
+  const open = Array.from({ length: 20 }, () => connect(t, address));
+  const answers = async () => new Set(await Promise.all(open.map(({ call }) => call())));
+  t.same(await answers(), new Set(['anonymous']));
+  await push({ filters: [rbac({ rules: { action: 'ALLOW' } })] });
+  t.same(await answers(), new Set(['PERMISSION_DENIED']));
+  clock.advance(2500);
+  t.same(await answers(), new Set(['PERMISSION_DENIED', 'closed']));
+  clock.advance(2500);
+  t.same(await answers(), new Set(['closed']));
+});
+
 t.test('a connection gets the most specific filter chain', async t => {
   const { address, push } = await start(t);
   const chain = (domain, match) =>
@@ -119,11 +145,8 @@ t.test('a connection gets the most specific filter chain', async t => {
     [{ source_type: 'EXTERNAL' }, { source_ports: [1] }, 'default'],
     [{ prefix_ranges: range('127.0.0.1', 32), source_ports: [1] }, {}, 'default'],
     [{ server_names: ['a'] }, { transport_protocol: 'tls' }, 'default'],
-    [
-      { destination_port: Number(address.split(':')[1]) },
-      { application_protocols: ['h2'] },
-      'default',
-    ],
+    [{ destination_port: 1 }, { application_protocols: ['h2'] }, 'default'],
+    [{ destination_port: Number(address.split(':')[1]) }, local, 'a'],
   ];
   for (const [a, b, winner] of cases) {
     await push({
@@ -156,6 +179,11 @@ testBothVariants(t, 'what a server cannot honour is NACKed', async (t, apiType) 
     [{ chain: { transport_socket: { name: 'x', typed_config: router } } }, 'not DownstreamTls'],
     [{ tls: {} }, 'has no certificate to serve'],
     [{ connectionManager: { xff_num_trusted_hops: 1 } }, 'xff_num_trusted_hops'],
+    [{ additional_addresses: [{}] }, 'additional_addresses is not supported'],
+    [{ connectionManager: { codec_type: 'HTTP1' } }, 'gRPC needs HTTP/2'],
+    [{ connectionManager: { local_reply_config: {} } }, 'local_reply_config is not supported'],
+    [{ connectionManager: { request_headers_timeout: '1s' } }, 'request_headers_timeout is not'],
+    [{ connectionManager: { max_request_headers_kb: 65 } }, "above a server's limit of 64"],
     [matching({}, undefined), 'duplicates a match of filter_chains[0]'],
     [matching({ server_names: ['a', 'b'] }, { server_names: ['b'] }), 'duplicates'],
     [matching(...['1::1', '1:0::2'].map(ip => ({ prefix_ranges: range(ip, 64) }))), 'duplicates'],
@@ -221,6 +249,13 @@ t.test('a server says what is wrong with its set-up', async t => {
   t.throws(() => new XdsServer({ client }), /server_listener_resource_name_template/);
   t.throws(() => new XdsServer({ drainGraceTimeMs: -1 }), /drainGraceTimeMs/);
   t.throws(() => server.bindAsync('localhost:80', insecure(), () => {}), /IP:port/);
+  const plain = new grpc.Server();
+  t.teardown(() => plain.forceShutdown());
+  const credentials = new XdsServerCredentials(insecure());
+  const failure = await new Promise(resolve =>
+    plain.bindAsync('127.0.0.1:0', credentials, resolve),
+  );
+  t.match(failure?.message, /work only with an XdsServer/);
 
   await push();
   await port.bound;

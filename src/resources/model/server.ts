@@ -1,13 +1,16 @@
 import type { ConfigSource } from './config-source';
+import type { TcpKeepalive } from './connections';
+import type { HttpSettings } from './http-settings';
 import type { HttpFilter, RouteConfiguration } from './routes';
 import type { DownstreamTls } from './tls';
 
 /** What a Listener tells an `XdsServer` (gRFC A36). */
 export interface ServerListener {
-  /** `ip:port`, in its shortest spelling. */
+  /** `ip:port`, in its shortest spelling. The port 0 stands for any. */
   readonly address: string;
   readonly chains: readonly ServerChain[];
   readonly defaultChain: ServerChain | undefined;
+  readonly tcpKeepalive: TcpKeepalive | undefined;
 }
 
 export interface ServerChain {
@@ -16,8 +19,12 @@ export interface ServerChain {
   /** Unset if no connection can match, and in the default chain. */
   readonly match: ChainMatch | undefined;
   readonly tls: DownstreamTls | undefined;
-  /** Zero is none. */
+  /** Equal exactly when two chains ask for the same TLS, and empty for none. */
+  readonly tlsId: string;
+  readonly settings: HttpSettings | undefined;
+  /** Zero is none, here and below. */
   readonly handshakeTimeoutMs: number;
+  readonly maxCallMs: number;
   readonly routes: RouteConfiguration | string;
   readonly routesSource: ConfigSource | undefined;
   readonly filters: readonly HttpFilter[];
@@ -25,6 +32,7 @@ export interface ServerChain {
 
 /** An empty list matches anything. A range is its leading bits, as `bitsOf` writes them. */
 export interface ChainMatch {
+  readonly destinationPort: number | undefined;
   readonly destinations: readonly string[];
   readonly rawBuffer: boolean;
   readonly directSources: readonly string[];
