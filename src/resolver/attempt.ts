@@ -6,7 +6,7 @@ import type { RoutedCall } from './call';
 import { judgeRetries } from './call-retries';
 import type { GrpcConnection } from './connection';
 import type { PickSource } from './picker';
-import { streamsOf, transportOf, withStreams } from './streams';
+import { hasOwnTls, streamsOf, transportOf, withStreams } from './streams';
 
 type Subchannel = experimental.SubchannelInterface;
 
@@ -49,13 +49,11 @@ export function prepareAttempt(
   const copies = editPlan && plan?.mirrors.length ? plan.mirrors : undefined;
   if (editPlan && copies) open = mirrors().mirrored(open, call, copies, editPlan, source);
   if (editPlan?.changesRequest || copies || call.replacedHeaders) {
-    const transport = transportOf(subchannel);
-    const isOwnTls = transport?.getAuthContext().transportSecurityType && !connection.hasMeshTls;
-    if (editPlan?.untrustedRewrite && isOwnTls) {
+    if (editPlan?.untrustedRewrite && hasOwnTls(connection)) {
       const setting = editPlan.untrustedRewrite;
       return `The route has ${setting}, but the channel's own TLS credentials vouch for its authority. Only a server with the feature trusted_xds_server may change that`;
     }
-    open = edits().editRequests(open, call, transport);
+    open = edits().editRequests(open, call, transportOf(subchannel));
   }
   const retry = plan?.retry;
   const isLast = retried >= Math.min(retry?.retries ?? 0, maxRetriesOf(channel.options));

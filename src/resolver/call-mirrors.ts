@@ -1,18 +1,20 @@
 // Copies of a gRPC call for a route's `request_mirror_policies`. Nobody waits for their answers.
 import { status } from '@grpc/grpc-js';
+import type { ClusterBalancer } from '../lb/cluster-balancer';
 import { Lease } from '../lb/lease';
 import { type Attempt, stopWaiting } from '../lb/member';
 import type { Mirror } from '../resources/model/http';
 import { NONE } from '../resources/validation';
 import type { EditPlan } from '../routing/edit-plan';
 import { drawMirrors, editMirror } from '../routing/mirrors';
-import type { Timer } from '../util/clock';
-import type { ClusterCell } from '../watchers/graph/cluster-cell';
+import type { Clock, Timer } from '../util/clock';
+import { quote } from '../util/text';
 import type { RoutedCall } from './call';
 import { AttemptRequest } from './call-edits';
 import type { GrpcConnection } from './connection';
 import type { PickSource } from './picker';
-import { type OpenStream, type Stream, streamsOf } from './streams';
+import { hasOwnTls, isSecure, type OpenStream, streamsOf } from './streams';
+import type { Stream, StreamListener } from './streams';
 
 /** What the mirrors in flight may hold between them. Past it, a copy is given up. */
 const MAX_HELD_BYTES = 32 * 1024 * 1024;
@@ -36,13 +38,21 @@ export function mirrored(
   return (metadata, host, path, listener, id) => {
     const stream = open(metadata, host, path, listener, id);
     if (call.mirrors) return stream;
+    const wasSecure = call.lease !== undefined && isSecure(call.lease.connection);
     const original = new AttemptRequest(metadata, host, path);
     const copies = drawMirrors(mirrors, original, source.env).flatMap(({ mirror, cluster }) => {
       const cell = call.router?.table.cells.get(cluster);
-      if (!cell || heldBytes > MAX_HELD_BYTES) return [];
+      // A cell that no table serves must not be given a balancer, which nothing would retire.
+      if (!cell || !source.handle.target.serves(cell) || heldBytes > MAX_HELD_BYTES) return [];
       const request = new AttemptRequest(metadata, host, path);
       editMirror(request, mirror, plan, cluster);
-      return new MirroredCall(request, cell, source);
+      const admits = (connection: GrpcConnection): boolean => {
+        const problem = whyNotTo(connection, mirror, wasSecure);
+        if (problem)
+          source.env.log.warn(`Calls are not mirrored to cluster ${quote(cluster)}: ${problem}`);
+        return !problem;
+      };
+      return new MirroredCall(request, source.balancerFor(cell), source.env.clock, admits);
     });
     call.mirrors = copies;
     const send = stream.sendMessageWithContext.bind(stream);
@@ -57,6 +67,17 @@ export function mirrored(
     };
     return stream;
   };
+}
+
+/** A copy has the call's credentials, so it goes nowhere that protects them less. */
+function whyNotTo(
+  connection: GrpcConnection,
+  mirror: Mirror,
+  wasSecure: boolean,
+): string | undefined {
+  if (wasSecure && !isSecure(connection)) return 'they travel over TLS, and it has none';
+  if (!mirror.untrustedRewrite || !hasOwnTls(connection)) return undefined;
+  return 'its host_rewrite_literal needs a server with the feature trusted_xds_server';
 }
 
 export class MirroredCall implements Attempt {
@@ -78,8 +99,9 @@ export class MirroredCall implements Attempt {
 
   constructor(
     private readonly request: AttemptRequest,
-    private readonly cell: ClusterCell,
-    private readonly source: PickSource,
+    private readonly balancer: ClusterBalancer<GrpcConnection>,
+    private readonly clock: Clock,
+    private readonly admits: (connection: GrpcConnection) => boolean,
   ) {
     this.hold(CALL_BYTES);
     this.pick();
@@ -105,39 +127,36 @@ export class MirroredCall implements Attempt {
   /** A request that was cut short is cancelled, so that it never looks whole. */
   originalEnded(): void {
     if (!this.isWhole) this.end();
-    else if (!this.isOver) this.limit = this.source.env.clock.after(LINGER_MS, () => this.end());
+    else if (!this.isOver) this.limit = this.clock.after(LINGER_MS, () => this.end());
   }
 
   private pick(): void {
-    const { cell, source } = this;
-    // A cell that no table serves must not be given a balancer, which nothing would retire.
-    if (!source.handle.target.serves(cell)) return this.end();
-    const result = source.balancerFor(cell).pick(this);
-    if (result instanceof Lease) this.open(result);
-    else if (result) this.end();
-    else this.poll = source.env.clock.after(CONNECTION_POLL_MS, () => this.pick());
+    const result = this.balancer.pick(this);
+    if (!result) this.poll = this.clock.after(CONNECTION_POLL_MS, () => this.pick());
+    else if (result instanceof Lease) this.open(result);
+    else this.end();
   }
 
   private open(lease: Lease<GrpcConnection>): void {
     const { metadata, authority, path } = this.request;
     const { subchannel } = lease.connection;
+    const listener: StreamListener = {
+      onReceiveMetadata: () => undefined,
+      onReceiveMessage: () => this.stream?.startRead(),
+      onReceiveStatus: ({ code, metadata: trailers }) => {
+        this.stream = undefined;
+        lease.end(code === status.OK, trailers, code);
+        this.end();
+      },
+    };
     try {
-      this.stream = streamsOf(subchannel as NonNullable<typeof subchannel>)(
-        metadata,
-        authority,
-        path,
-        {
-          onReceiveMetadata: () => undefined,
-          onReceiveMessage: () => this.stream?.startRead(),
-          onReceiveStatus: ({ code, metadata: trailers }) => {
-            this.stream = undefined;
-            lease.end(code === status.OK, trailers, code);
-            this.end();
-          },
-        },
-      );
+      if (subchannel && this.admits(lease.connection)) {
+        this.stream = streamsOf(subchannel)(metadata, authority, path, listener);
+      }
     } catch {
       // The connection was lost since it was picked.
+    }
+    if (!this.stream) {
       lease.release();
       return this.end();
     }

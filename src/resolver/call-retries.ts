@@ -9,10 +9,13 @@ import { MAX_TIMEOUT_MS } from '../util/clock';
 import type { Environment } from '../util/environment';
 import type { RoutedCall } from './call';
 import { MetadataHeaders } from './metadata-headers';
+import { retryingOn } from './method-config';
 import { isTrailersOnly, type OpenStream, type StreamStatus } from './streams';
 
 const PUSHBACK = 'grpc-retry-pushback-ms';
 const NEVER = -1;
+/** All that grpc-js tells of a response with no gRPC status, such as a proxy's 503. */
+const NOT_GRPC = /^Received HTTP status code (\d+)$/;
 
 /** `isLast` says that no attempt can follow this one. */
 export function judgeRetries(
@@ -39,7 +42,10 @@ export function judgeRetries(
         const sent = trailers.get(PUSHBACK);
         const delayMs = delayAfter(result, call, policy, isLast, env);
         if (delayMs !== undefined) trailers.set(PUSHBACK, String(Math.round(delayMs)));
+        const { methodConfig } = call;
+        call.methodConfig = retryingOn(methodConfig, [result.code]);
         listener.onReceiveStatus(result);
+        call.methodConfig = methodConfig;
         trailers.remove(PUSHBACK);
         for (const value of sent) trailers.add(PUSHBACK, value);
       },
@@ -81,6 +87,8 @@ function covers(
 ): boolean {
   // As in every gRPC client, a status counts whether the backend sent it or it was made up here.
   if (plan?.action.retry?.grpcCodes.includes(result.code)) return true;
+  const httpStatus = NOT_GRPC.exec(result.details)?.[1];
+  if (httpStatus) return coversResponse(policy, Number(httpStatus), headers);
   if (isTrailersOnly(result)) {
     const get = (name: string): string | undefined =>
       name === 'grpc-status' ? String(result.code) : headers.get(name);

@@ -17,9 +17,9 @@ import type { MirroredCall } from './call-mirrors';
 import type { CallTimeouts } from './call-timeouts';
 import type { GrpcConnection } from './connection';
 import type { FilterRun } from './filter-run';
-import { PLAIN_METHOD } from './method-config';
+import { PLAIN_METHOD, retryingOn } from './method-config';
 import type { PickSource } from './picker';
-import type { RoutePlan, Router } from './route-plan';
+import { conditions, type RoutePlan, type Router } from './route-plan';
 import type { WaitingRoom } from './waiting-room';
 
 type CallConfig = ReturnType<experimental.ConfigSelector['invoke']>;
@@ -28,9 +28,6 @@ type Outgoing = Parameters<experimental.Filter['sendMessage']>[0];
 const filterRuns = lazy(() => require('./filter-run') as typeof import('./filter-run'));
 const timing = lazy(() => require('./call-timeouts') as typeof import('./call-timeouts'));
 const editing = lazy(() => require('./call-edits') as typeof import('./call-edits'));
-const conditions = lazy(
-  () => require('../routing/retry-conditions') as typeof import('../routing/retry-conditions'),
-);
 const hashing = lazy(() => require('./call-hash') as typeof import('./call-hash'));
 
 /** grpc-js sets it on a retry, and on the response to one. */
@@ -150,7 +147,11 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     }
     this.plan = plan;
     this.hash = undefined;
-    this.methodConfig = plan.methodConfig;
+    // grpc-js throws if a call that began with a retry policy comes to have none.
+    const losesRetries = this.methodConfig.retryPolicy && !plan.methodConfig.retryPolicy;
+    this.methodConfig = losesRetries
+      ? { ...plan.methodConfig, retryPolicy: retryingOn(this.methodConfig, []).retryPolicy }
+      : plan.methodConfig;
     const cluster = plan.clusters.choose(this, chance);
     this.destination = router.table.cells.get(cluster?.name ?? '');
     if (plan.edits && cluster) {

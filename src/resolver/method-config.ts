@@ -1,5 +1,4 @@
 import type { MethodConfig, RetryPolicy as GrpcRetryPolicy } from '@grpc/grpc-js';
-import type { HttpRetry } from '../resources/model/http';
 import type { RetryPolicy } from '../resources/model/routes';
 import { MAX_TIMEOUT_MS } from '../util/clock';
 
@@ -8,16 +7,8 @@ export const PLAIN_METHOD: MethodConfig = { name: [] };
 /** grpc-js adds up to a fifth as jitter, and Node would run too long a timer at once. */
 const MAX_BACKOFF_MS = Math.floor(MAX_TIMEOUT_MS / 1.2);
 
-const FAILURES = Array.from({ length: 16 }, (_, index) => index + 1);
-
-/**
- * A route's timeout and retries, which grpc-js carries out. Under a policy that we judge
- * ourselves, it may retry any failure that we do not stop.
- */
-export function methodConfigFor(
-  timeoutMs: number,
-  retry: RetryPolicy | HttpRetry | undefined,
-): MethodConfig {
+/** A route's timeout and retries, which grpc-js carries out. */
+export function methodConfigFor(timeoutMs: number, retry: RetryPolicy | undefined): MethodConfig {
   const config: MethodConfig = { name: [] };
   // grpc-js runs no timer past Node's longest, and throws on a deadline too far off to encode.
   if (timeoutMs > 0 && timeoutMs <= MAX_TIMEOUT_MS) {
@@ -27,13 +18,21 @@ export function methodConfigFor(
   return config.timeout || retry ? config : PLAIN_METHOD;
 }
 
-function retryPolicyFor(retry: RetryPolicy | HttpRetry): GrpcRetryPolicy {
+/** grpc-js reads a call's retryable codes each time that an attempt ends. */
+export function retryingOn(config: MethodConfig, retryableStatusCodes: number[]): MethodConfig {
+  const { retryPolicy } = config;
+  return retryPolicy
+    ? { ...config, retryPolicy: { ...retryPolicy, retryableStatusCodes } }
+    : config;
+}
+
+function retryPolicyFor(retry: RetryPolicy): GrpcRetryPolicy {
   const seconds = (ms: number): string => `${(Math.min(ms, MAX_BACKOFF_MS) / 1000).toFixed(6)}s`;
   return {
     maxAttempts: retry.retries + 1,
     initialBackoff: seconds(retry.baseBackoffMs),
     maxBackoff: seconds(retry.maxBackoffMs),
     backoffMultiplier: 2,
-    retryableStatusCodes: 'grpcCodes' in retry ? [...retry.grpcCodes] : FAILURES,
+    retryableStatusCodes: [...retry.grpcCodes],
   };
 }

@@ -1,7 +1,7 @@
-import type { MethodConfig } from '@grpc/grpc-js';
+import { type MethodConfig, status } from '@grpc/grpc-js';
 import type { GrpcTimeoutRule, HttpRetry, Mirror } from '../resources/model/http';
 import type { ConnectionManager, ForwardAction } from '../resources/model/routes';
-import type { Route, WeightedCluster } from '../resources/model/routes';
+import type { RetryPolicy, Route, WeightedCluster } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
 import { ClusterChoice } from '../routing/cluster-choice';
 import type { EditPlan } from '../routing/edit-plan';
@@ -52,6 +52,9 @@ export interface CallLimits {
   readonly fallbackMs: number;
 }
 
+export const conditions = lazy(
+  () => require('../routing/retry-conditions') as typeof import('../routing/retry-conditions'),
+);
 const editPlans = lazy(
   () => require('../routing/edit-plan') as typeof import('../routing/edit-plan'),
 );
@@ -114,7 +117,10 @@ export class Router {
       route,
       action,
       timeoutMs,
-      methodConfig: methodConfigFor(timeoutMs, retry ?? action.retry),
+      methodConfig: methodConfigFor(
+        timeoutMs,
+        retry ? retriesOfUnsent(retry, action) : action.retry,
+      ),
       clusters: new ClusterChoice(action.clusters, http.filters, overrides, 'grpc', cells),
       limits,
       isTimed: Object.values(own).some(Boolean),
@@ -143,6 +149,16 @@ export class Router {
     const { virtualHost, routeConfiguration } = this.table;
     return `virtual host ${quote(virtualHost.name)} in RouteConfiguration ${quote(routeConfiguration.name)}`;
   }
+}
+
+/** What grpc-js retries by itself. An attempt that gets as far as a stream is judged by us. */
+function retriesOfUnsent(policy: HttpRetry, { retry }: ForwardAction): RetryPolicy {
+  const { retries, baseBackoffMs, maxBackoffMs } = policy;
+  const unreachable = conditions().coversLoss(policy, 'connect_failure')
+    ? [status.UNAVAILABLE]
+    : [];
+  const grpcCodes = [...(retry?.grpcCodes ?? []), ...unreachable];
+  return { retries, baseBackoffMs, maxBackoffMs, grpcCodes };
 }
 
 function limitsOf(route: Route, action: ForwardAction, manager: ConnectionManager): CallLimits {

@@ -1,6 +1,7 @@
 // grpc-js shows an attempt's final headers, its stream and its status in one place alone: the
 // internal `createCall` of the subchannel that the picker gave it.
 import type { experimental, StatusObject } from '@grpc/grpc-js';
+import type { GrpcConnection } from './connection';
 
 type Subchannel = experimental.SubchannelInterface;
 type RealSubchannel = ReturnType<Subchannel['getRealSubchannel']>;
@@ -56,6 +57,15 @@ export interface Transport {
 
 export function transportOf(subchannel: Subchannel): Transport | undefined {
   return (subchannel.getRealSubchannel() as unknown as { transport?: Transport }).transport;
+}
+
+export function isSecure({ subchannel }: GrpcConnection): boolean {
+  return Boolean(subchannel && transportOf(subchannel)?.getAuthContext().transportSecurityType);
+}
+
+/** Whether the channel's own credentials secure it, which vouch for the channel's authority alone. */
+export function hasOwnTls(connection: GrpcConnection): boolean {
+  return !connection.hasMeshTls && isSecure(connection);
 }
 
 /** Only a response that is all trailers has a content type in them. A local failure has none. */

@@ -6,8 +6,8 @@ const http2 = require('node:http2');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { cluster, endpoints, listener, route, routes } = require('xds-mesh/testing');
+const { ca, upstreamTls } = require('../security/support');
 const { until } = require('../support/caller');
-const { createAuthority } = require('../support/certificates');
 const { startMesh } = require('../support/mesh');
 
 const { status } = grpc;
@@ -26,6 +26,8 @@ const faulty = fields => ({
     { name: 'router', typed_config: typed('filters.http.router.v3.Router') },
   ],
 });
+const IDENTITY = ca.issue({ dns: Array.from({ length: 3 }, (_, i) => `orders-${i + 1}`) });
+const ownTls = () => ({ dial: { credentials: grpc.credentials.createSsl(Buffer.from(ca.cert)) } });
 const ALWAYS = { percentage: { numerator: 100 } };
 
 /** Ways for a backend to answer, once a request has ended. */
@@ -41,11 +43,14 @@ const answer =
 const fail = (code, headers) => stream =>
   stream.respond({ ...OK_HEAD, 'grpc-status': code, ...headers }, { endStream: true });
 const reset = stream => stream.close(http2.constants.NGHTTP2_INTERNAL_ERROR);
+const bare = code => stream => stream.respond({ ':status': code }, { endStream: true });
 const hang = () => {};
 
 /** A bare HTTP/2 server, which shows exactly what was sent. It follows `script`, and then answers. */
 async function startBackend(t, tls) {
-  const server = tls ? http2.createSecureServer(tls) : http2.createServer();
+  const server = tls
+    ? http2.createSecureServer({ cert: IDENTITY.cert, key: IDENTITY.key })
+    : http2.createServer();
   const backend = { calls: [], script: [] };
   server.on('session', session => t.teardown(() => session.destroy()));
   server.on('stream', (stream, headers) => {
@@ -65,9 +70,9 @@ async function startBackend(t, tls) {
 }
 
 /** `configure` gives a caller of a new target, whose one route has `fields`. */
-async function start(t, options) {
+async function start(t, { tls, ...options } = {}) {
   const mesh = await startMesh(t, { manualClock: true, ...options });
-  const [backend, other] = await Promise.all([startBackend(t), startBackend(t)]);
+  const [backend, other] = await Promise.all([startBackend(t, tls), startBackend(t)]);
   await mesh.controlPlane.push([
     [cluster('main'), endpoints('main', [backend])],
     [cluster('other'), endpoints('other', [other])],
@@ -131,14 +136,15 @@ for (const profile of ['grpc', 'envoy']) {
 }
 
 t.test('an edit reaches the headers that credentials and grpc-js add', async t => {
-  const { backend, configure } = await start(t);
+  const { backend, configure } = await start(t, { tls: true });
   const credentials = grpc.credentials.createFromMetadataGenerator((_, done) => {
     const metadata = new grpc.Metadata();
     metadata.set('authorization', 'Bearer secret');
     done(null, metadata);
   });
   const seen = async (fields, metadata) => {
-    const { code } = await open(await configure(fields), metadata, { credentials }).end().done;
+    const { code } = await open(await configure(fields, ownTls()), metadata, { credentials }).end()
+      .done;
     t.equal(code, status.OK);
     return backend.calls[0].headers;
   };
@@ -192,15 +198,10 @@ t.test('the path and the host are rewritten, once for each attempt', async t => 
 });
 
 t.test("only a trusted server may rewrite a host that the caller's own TLS protects", async t => {
-  const ca = createAuthority();
-  const { cert, key } = ca.issue({ dns: ['orders-1'] });
-  const credentials = grpc.credentials.createSsl(Buffer.from(ca.cert));
   const outcomeWith = async serverFeatures => {
-    const { controlPlane, configure } = await start(t, { serverFeatures });
-    const backend = await startBackend(t, { cert, key });
-    await controlPlane.push(endpoints('main', [backend]));
+    const { backend, configure } = await start(t, { serverFeatures, tls: true });
     const action = { host_rewrite_literal: 'tenant' };
-    const { details } = await (await configure({ action }, { dial: { credentials } })).call();
+    const { details } = await (await configure({ action }, ownTls())).call();
     return { details, hosts: backend.calls.map(({ headers }) => headers[':authority']) };
   };
   const refused = await outcomeWith([]);
@@ -293,6 +294,8 @@ t.test("a call is retried on the route's conditions, and on no other", async t =
     ['a reset', ['reset'], reset, 2],
     ['a reset, under 5xx', ['5xx'], reset, 2],
     ['a reset, not under connect-failure', ['connect-failure'], reset, 1],
+    ["a proxy's 502", ['gateway-error'], bare(502), 2],
+    ["a proxy's 403", ['gateway-error'], bare(403), 1],
     ['a status, not under 5xx', ['5xx'], fail(status.UNAVAILABLE), 1],
     [
       'a header',
@@ -326,6 +329,21 @@ t.test("a call is retried on the route's conditions, and on no other", async t =
     clock.advance(1000);
   }
   t.match(await call, { code: status.DEADLINE_EXCEEDED, details: 'per-try timeout of 1s' });
+});
+
+t.test('a retry that follows new routes takes their policy, even if they have none', async t => {
+  const { controlPlane, backend, other, configure } = await start(t);
+  const retry_policy = { retry_on: 'internal', num_retries: 3 };
+  const caller = await configure({ action: { retry_policy } });
+  backend.script.push(hang);
+  const call = caller.call();
+  await until(() => backend.calls[0]?.ended);
+  await controlPlane.push(routes(caller.name, 'other'));
+  await until(async () => (await caller.call(), other.calls.length > 0));
+  other.calls.length = 0;
+  other.script.push(fail(status.INTERNAL));
+  fail(status.INTERNAL)(backend.calls[0].stream);
+  t.strictSame([(await call).code, other.calls.length], [status.INTERNAL, 1]);
 });
 
 t.test('a cookie keeps calls on one endpoint, and a retry avoids the one that failed', async t => {
@@ -387,6 +405,16 @@ t.test('a mirror gets one edited copy of a call, and its answer is dropped', asy
   cut.cancel();
   await until(() => other.calls[1].stream.closed);
   t.equal(other.calls[1].stream.rstCode, http2.constants.NGHTTP2_CANCEL, 'so is a cancellation');
+});
+
+t.test('a call over TLS is never mirrored in plaintext', async t => {
+  const { controlPlane, other, clock, warnings, configure } = await start(t, { tls: true });
+  const trust = { match_subject_alt_names: [{ exact: 'orders-1' }] };
+  await controlPlane.push(cluster('main', { transport_socket: upstreamTls({ trust }) }));
+  const caller = await configure({ action: { request_mirror_policies: [{ cluster: 'other' }] } });
+  t.equal(await caller.whoAnswers(), 'ok');
+  await until(() => (clock.advance(20), /not mirrored to cluster "other"/.test(warnings.join())));
+  t.strictSame(other.calls, []);
 });
 
 t.test('a setting that we lack fails its own route under `envoy`, by name', async t => {

@@ -44,10 +44,8 @@ export function redirectedRequest(
     headers.remove(name);
     for (const value of response.all(name)) headers.add(name, value);
   }
-  if (countOf(request) === 0) {
-    const { authority, path, search } = request;
-    headers.set('x-envoy-original-url', `${schemeOf(request)}://${authority}${path}${search}`);
-  }
+  const { authority, path, search } = request;
+  headers.set('x-envoy-original-url', `${schemeOf(request)}://${authority}${path}${search}`);
   return Object.assign(request.copy(), {
     method: becomesGet ? 'GET' : request.method,
     scheme: url.protocol.slice(0, -1),

@@ -1,5 +1,6 @@
 import type * as wire from '../../wire/http-routes';
 import type { Mirror } from '../model/http';
+import { trustsRewrites } from '../route-action';
 import type { Validation } from '../validation';
 import { validateMutations } from './header-edits';
 import { atMostOne, defined, unlessEmpty } from './reading';
@@ -29,6 +30,7 @@ function validateMirror(message: wire.MirrorPolicy, check: Validation): Mirror {
     ...defined({
       fractionKey: runtimeFraction?.runtimeKey || undefined,
       hostRewrite,
+      untrustedRewrite: hostRewrite && !trustsRewrites(check) ? true : undefined,
       requestHeaders: validateMutations('request_headers_mutations', mutations, check),
     }),
   };

@@ -184,6 +184,8 @@ export interface Mirror {
   /** Whether `-shadow` is added to the host. */
   readonly marksHost: boolean;
   readonly hostRewrite?: string;
+  /** Set if `hostRewrite` is from a server that is not trusted with one (gRFC A81). */
+  readonly untrustedRewrite?: boolean;
   readonly requestHeaders?: HeaderEdits;
 }
 
