@@ -32,6 +32,19 @@ interface ZoneAwareMessage {
 }
 
 const { LbPolicy } = wire.cluster.Cluster;
+const MIN_CLUSTER_SIZE = 6;
+const POOLED: LocalityChoice = { byLocality: false };
+/** Envoy goes by zone unless it is told otherwise, though only if its bootstrap has a local cluster. */
+const ENVOY_DEFAULT: LocalityChoice = {
+  byLocality: false,
+  zoneAware: {
+    share: 1,
+    minClusterSize: MIN_CLUSTER_SIZE,
+    forcedFrom: undefined,
+    byWeight: false,
+    failsOnPanic: false,
+  },
+};
 
 export function validatePolicy(message: wire.Cluster, check: Validation): PolicyConfig {
   const { lbPolicy, loadBalancingPolicy: list } = message;
@@ -66,11 +79,12 @@ export function validateLocalityChoice(
   if (message?.localityWeightedLbConfig) return { byLocality: true };
   const zones = message?.zoneAwareLbConfig;
   const path = `${field}.zone_aware_lb_config`;
-  if (!zones || !isForEnvoy(path, check)) return { byLocality: false };
+  if (!zones) return check.context.profile === 'envoy' ? ENVOY_DEFAULT : POOLED;
+  if (!isForEnvoy(path, check)) return POOLED;
   const { forceLocalZone: forced } = zones;
   const zoneAware: ZoneAwareness = {
     share: check.percent(`${path}.routing_enabled`, zones.routingEnabled?.value ?? 100),
-    minClusterSize: toNumber(zones.minClusterSize?.value ?? 6),
+    minClusterSize: toNumber(zones.minClusterSize?.value ?? MIN_CLUSTER_SIZE),
     forcedFrom:
       forced || zones.forceLocalityDirectRouting ? (forced?.minSize?.value ?? 1) : undefined,
     byWeight: Boolean(zones.localityBasis),

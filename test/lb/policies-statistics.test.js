@@ -42,8 +42,10 @@ const MAGLEV = { tableSize: 65_537, localityWeights: true };
 const RING = { minSize: 4096, maxSize: 4096, localityWeights: true };
 
 /** How many of a Maglev table's slots each host has. */
-function slotCounts(hosts, settings = MAGLEV) {
-  const { policy } = start('maglev', settings, hosts);
+async function slotCounts(hosts, settings = MAGLEV) {
+  const { policy, loaded } = start('maglev', settings, hosts);
+  // A table that takes long is built in slices.
+  if (!policy.pick(hosts, { hash: 0n })) await loaded;
   const counts = new Map(hosts.map(host => [host, 0]));
   for (const slot of range(settings.tableSize)) {
     const host = policy.pick(hosts, { hash: BigInt(slot) });
@@ -60,18 +62,35 @@ t.test('a pick waits for the hash function, and is told when it has loaded', asy
   t.equal(picks(policy, hosts, 1)[0], hosts[0]);
 });
 
+t.test('a large ring is built in slices, and the last one serves meanwhile', async t => {
+  const hosts = equalHosts(4);
+  let changed;
+  const built = () => new Promise(resolve => (changed = resolve));
+  const settings = { ...RING, minSize: 131_072, maxSize: 131_072 };
+  const policy = createPolicy({ name: 'ring_hash', settings }, { changed: () => changed() });
+  policy.setHosts(hosts, []);
+  t.same(picks(policy, hosts, 1), [undefined], 'the first pick waits');
+  await built();
+  const before = picks(policy, hosts, 100);
+  const [gone, ...left] = hosts;
+  policy.setHosts(left, []);
+  const during = picks(policy, left, 100);
+  t.ok(during.every((host, i) => (before[i] === gone ? left.includes(host) : host === before[i])));
+  policy.close();
+});
+
 t.test('Maglev is even to within one slot, and follows weights', async t => {
-  t.same(new Set(slotCounts(equalHosts(100))), new Set([655, 656]));
-  slotCounts(hostsOf([1, 2, 5])).forEach((count, i) =>
+  t.same(new Set(await slotCounts(equalHosts(100))), new Set([655, 656]));
+  (await slotCounts(hostsOf([1, 2, 5]))).forEach((count, i) =>
     near(t, count, (65_537 * [1, 2, 5][i]) / 8, 2),
   );
 });
 
 t.test('Maglev fills its table whatever the weights and keys', async t => {
-  const skewed = slotCounts(hostsOf([2 ** 31, ...Array(10_000).fill(1)]));
+  const skewed = await slotCounts(hostsOf([2 ** 31, ...Array(10_000).fill(1)]));
   t.same([skewed[0], new Set(skewed.slice(1))], [55_537, new Set([1])]);
-  t.same(new Set(slotCounts(equalHosts(10_000, { hashKey: 'same' }))), new Set([6, 7]));
-  t.same(slotCounts(equalHosts(3), { tableSize: 2 }), [1, 1, 0]);
+  t.same(new Set(await slotCounts(equalHosts(10_000, { hashKey: 'same' }))), new Set([6, 7]));
+  t.same(await slotCounts(equalHosts(3), { tableSize: 2 }), [1, 1, 0]);
 });
 
 t.test('when one host of 50 leaves, few of the other hosts’ keys move', async t => {

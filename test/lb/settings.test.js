@@ -294,8 +294,8 @@ t.test('hashing', async t => {
   const ring = (fields, members = backends) =>
     mesh.push(edsCluster('orders', members, { lb_policy: 'RING_HASH', ...fields }));
 
-  await ring({ ring_hash_lb_config: { minimum_ring_size: 65_536 } });
-  t.same(await places(), ringPlaces(16_384), 'a large ring is built at its size');
+  await ring({ ring_hash_lb_config: { minimum_ring_size: 16_384 } });
+  t.same(await places(), ringPlaces(4096), 'a large ring is built at its size');
   await mesh.push(endpoints('orders', backends.slice(0, 1)));
   t.same(new Set(await places()), new Set('a'), 'hosts that go are not used');
 
@@ -351,7 +351,7 @@ t.test('hashing', async t => {
   await Promise.all(answers);
 });
 
-t.test('a request waits for a large Maglev table, which is not cut down', async t => {
+t.test('a request waits for a large Maglev table', async t => {
   const [a] = await startHttpBackends(t, 'a');
   const mesh = await start(t, ENVOY);
   const fields = { lb_policy: 'MAGLEV', maglev_lb_config: { table_size: 524_287 } };

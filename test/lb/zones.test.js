@@ -78,6 +78,10 @@ t.test('zone-aware routing keeps requests near, as far as even load allows', asy
     endpoints('fleet', fleet({ a: 1 })),
   );
   t.equal(await whoAnswers(), 'a');
+  const more = fleet({ b: 3, c: 2 });
+  await push(edsCluster('orders', [zones[0], ...more]), endpoints('fleet', fleet({ a: 1, b: 5 })));
+  for (let i = 0; i < 6; i++) t.equal(await whoAnswers(), 'a', 'six endpoints need no setting');
+  await push(edsCluster('orders', zones, zoneAware({ force_local_zone: {} })));
   a.close();
   await until(() => whoAnswers().catch(() => {}), 'another zone to take over');
 });

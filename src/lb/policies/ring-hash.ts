@@ -97,7 +97,7 @@ function* sortPoints(
   owners: Uint32Array,
 ): Generator<void, { points: BigUint64Array; slots: Uint32Array }> {
   const size = hashes.length;
-  const bits = 32 - Math.clz32(size);
+  const bits = 32 - Math.clz32(size >> 2);
   const shift = BigInt(64 - bits);
   const bucketOf = (index: number): number => Number((hashes[index] ?? 0n) >> shift);
   const starts = new Uint32Array(2 ** bits + 1);
@@ -106,7 +106,10 @@ function* sortPoints(
     starts[after] = (starts[after] ?? 0) + 1;
     if (i % BATCH === BATCH - 1) yield;
   }
-  for (let i = 1; i < starts.length; i++) starts[i] = (starts[i] ?? 0) + (starts[i - 1] ?? 0);
+  for (let i = 1; i < starts.length; i++) {
+    starts[i] = (starts[i] ?? 0) + (starts[i - 1] ?? 0);
+    if (i % BATCH === 0) yield;
+  }
   const ends = starts.slice();
   const points = new BigUint64Array(size);
   const slots = new Uint32Array(size);
