@@ -2,8 +2,9 @@
 // path otherwise. These are the readings that routers are known to make.
 import type { PathMatcher } from '../../resources/model/matchers';
 
-/** No encoder writes a path that has more. */
+/** No encoder writes a path that has more, and these bound what a caller can make us spend. */
 const MAX_READINGS = 32;
+const MAX_TOTAL_LENGTH = 64 * 1024;
 const PLAIN = /^(?:\/(?![./])[^%\\;/]*)*$/;
 
 const decode = (escape: string): string => String.fromCharCode(parseInt(escape.slice(1), 16));
@@ -33,7 +34,7 @@ export function readingsOf(path: string): readonly string[] | undefined {
   const readings = new Set([path]);
   for (const reading of readings) {
     for (const step of STEPS) readings.add(step(reading));
-    if (readings.size > MAX_READINGS) return undefined;
+    if (readings.size > Math.min(MAX_READINGS, MAX_TOTAL_LENGTH / path.length)) return undefined;
   }
   return [...readings];
 }
