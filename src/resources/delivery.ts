@@ -30,6 +30,11 @@ export interface Feed {
   /** Leaves a name and asks for it again, for a server that sends only what is newly named. */
   rejoin?(name: string): void;
   /**
+   * For a source that renews TTLs by asking. If it is asking now, later than it meant to, it calls
+   * back once it has the outcome. Otherwise it returns nothing.
+   */
+  afterLateRenewal?(callback: () => void): Timer | undefined;
+  /**
    * Calls back once the server is known to have been able to speak for the last `forMs`, so that its
    * silence about a resource means something. Without this, it always does.
    */
@@ -48,6 +53,8 @@ export interface Inbox {
   names(): string[];
   /** Whether the server has yet to say anything of some name. */
   awaitsAny(): boolean;
+  /** Whether some value lasts only for as long as it is renewed. */
+  holdsExpiring(): boolean;
   /** Whether anything would suffer from the server's silence: a value is lacking, or has a TTL. */
   needsServer(): boolean;
   /** Whether we want a resource, and have neither a value for it nor the server's last word. */

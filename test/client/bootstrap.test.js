@@ -147,10 +147,13 @@ t.test('the node and its parts are optional, and later features are let through'
 });
 
 t.test('a setting that is passed over gets a warning', async t => {
+  const jwt = { type: 'jwt_token_file', config: { jwt_token_file: 'token' } };
+  const withCalls = (...call_creds) => withServer({ channel_creds: [{ type: 'tls' }], call_creds });
+  t.throws(() => read(withCalls({ type: 'sts' })), /call_creds has no supported type/);
   const cases = [
-    [withServer({ call_creds: [{ type: 'sts' }] }), /call_creds\[0] is skipped: "sts"/],
+    [withCalls({ type: 'sts' }, jwt), /call_creds\[0] is skipped: "sts"/],
     [withServer({ channel_creds: [{ type: 'mtls' }, { type: 'insecure' }] }), /insecure.*"mtls"/],
-    [withTls({ ca_file: 'ca.pem' }), /unknown "ca_file".*ca_certificate_file/],
+    [withTls({ refresh: '1s' }), /unknown "refresh".*refresh_interval/],
   ];
   for (const [bootstrap, pattern] of cases) t.match(read(bootstrap).warnings, [pattern]);
 });

@@ -228,6 +228,22 @@ t.test('polls renew a TTL, which ends once they fail', async t => {
   t.ok(events.includes('remove'));
 });
 
+for (const isUp of [true, false]) {
+  t.test(`after a stall, a TTL waits for the poll that is overdue (up: ${isUp})`, async t => {
+    const { answers, clock, watch, events, resting, tick } = startPolling(t);
+    const type = 'type.googleapis.com/envoy.service.discovery.v3.Resource';
+    answers.clusters = sending('1', { '@type': type, ttl: '4s', resource: orders() });
+    await once(watch, 'update');
+    await resting();
+    if (!isUp) answers.clusters = () => new HttpResponse(null, { status: 503 });
+    // Time passes, and no timer runs meanwhile.
+    clock.now = () => ManualClock.prototype.now.call(clock) + 10_000;
+    await tick();
+    await resting();
+    t.equal(events.includes('remove'), !isUp);
+  });
+}
+
 t.test('cluster_names take turns, and watchers hear only when all have failed', async t => {
   const { answers, polls, watch, events, resting, tick } = startPolling(t, {
     ports: [18001, 18002],

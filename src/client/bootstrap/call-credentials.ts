@@ -4,7 +4,10 @@ import { fold, quote } from '../../util/text';
 import type { Field } from './field';
 import { readPath } from './tls-config';
 
-/** Takes every type in `call_creds` that we support, and passes over the rest (gRFC A97). */
+/**
+ * Takes every type in `call_creds` that we support, and passes over the rest (gRFC A97). The list
+ * is not empty, so it must not come to nothing.
+ */
 export function readCallCredentials(
   field: Field,
   channel: ChannelCredentialsConfig,
@@ -29,5 +32,7 @@ export function readCallCredentials(
     }
     return { type: 'jwt_token_file' as const, path };
   });
-  return found.length > 0 ? found : undefined;
+  if (found.length === 0)
+    throw field.error('has no supported type; the only one is jwt_token_file');
+  return found;
 }

@@ -1,4 +1,4 @@
-import type { Delivered, Feed, Inbox } from '../../resources/delivery';
+import type { Feed, Inbox } from '../../resources/delivery';
 import { isSameType, wrongType } from '../../resources/type-url';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
@@ -10,6 +10,8 @@ import type { Response } from '../responses';
 import { type Limits, type Outcome, post, type RestServer } from './post';
 
 const INVALID_ARGUMENT = 3;
+/** A poll that begins this long after its time was held up by a stall of ours. */
+const LATE_MS = 100;
 
 export interface RestSettings extends Limits {
   readonly servers: readonly [RestServer, ...RestServer[]];
@@ -31,8 +33,8 @@ export class Poller implements Feed {
   /** Counts the reasons to have everything sent again, and `resent` those that were met. */
   private resends = 0;
   private resent = 0;
-  /** Only a delivery renews a TTL, so we must not be answered with 304. */
-  private hasTtls = false;
+  /** Set during a late poll, and holds the expiries that wait for it. */
+  private heldExpiries: Set<() => void> | undefined;
   private nonce = '';
   private nack: string | undefined;
   /** Since the last poll that worked. */
@@ -70,6 +72,11 @@ export class Poller implements Feed {
     this.resends++;
   }
 
+  afterLateRenewal(callback: () => void): Timer | undefined {
+    const held = this.heldExpiries?.add(callback);
+    return held && { cancel: () => void held.delete(callback) };
+  }
+
   close(): void {
     this.state = 'closed';
     this.pending?.cancel();
@@ -81,9 +88,11 @@ export class Poller implements Feed {
     this.pending?.cancel();
     this.hasNewNames = false;
     this.state = inbox.wanted ? 'polling' : 'resting';
-    if (!inbox.wanted) return;
+    if (!inbox.wanted) return this.releaseExpiries();
+    // Only a delivery renews a TTL, so we must not be answered with 304 while we hold one.
+    const wantsAll = resends > this.resent || inbox.holdsExpiring();
     const json = JSON.stringify({
-      version_info: resends > this.resent || this.hasTtls ? undefined : inbox.version || undefined,
+      version_info: wantsAll ? undefined : inbox.version || undefined,
       node: settings.node,
       resource_names: inbox.wildcard ? [] : inbox.names(),
       type_url: inbox.typeUrl,
@@ -110,9 +119,8 @@ export class Poller implements Feed {
     if (!response) return this.answered(undefined);
     this.resent = resends;
     this.nonce = response.nonce;
-    const update = { ...response, resources: this.noteTtls(response.resources) };
     runInSlices(
-      this.inbox.apply(update),
+      this.inbox.apply(response),
       () => this.state !== 'closed',
       nack => this.answered(nack),
       error => {
@@ -139,17 +147,10 @@ export class Poller implements Feed {
     return response;
   }
 
-  private *noteTtls(resources: Iterable<Delivered | Error>): Iterable<Delivered | Error> {
-    this.hasTtls = false;
-    for (const resource of resources) {
-      if (!(resource instanceof Error) && resource.ttlMs !== undefined) this.hasTtls = true;
-      yield resource;
-    }
-  }
-
   private answered(nack: string | undefined): void {
     if (this.state === 'closed') return;
     this.nack = nack;
+    this.releaseExpiries();
     if (this.hasNewNames) return this.poll();
     this.inbox.requested();
     this.rest();
@@ -173,12 +174,24 @@ export class Poller implements Feed {
     if (++this.failures % servers.length !== 0) return this.poll();
     this.rest();
     this.inbox.disconnected(error);
+    this.releaseExpiries();
+  }
+
+  private releaseExpiries(): void {
+    const held = this.heldExpiries ?? [];
+    this.heldExpiries = undefined;
+    for (const expire of held) expire();
   }
 
   /** As in Envoy, the jitter is up to the delay itself. */
   private rest(): void {
     const { clock, random } = this.env;
     this.state = 'resting';
-    this.pending = clock.after(this.settings.refreshMs * (1 + random()), () => this.poll());
+    const delayMs = this.settings.refreshMs * (1 + random());
+    const dueAt = clock.now() + delayMs;
+    this.pending = clock.after(delayMs, () => {
+      if (clock.now() - dueAt > LATE_MS) this.heldExpiries = new Set();
+      this.poll();
+    });
   }
 }

@@ -135,8 +135,13 @@ export class Table<T> implements Inbox {
   needsServer(): boolean {
     if (this.wildcard && (!this.wildcardAnswered || this.hasExpiries)) return true;
     for (const { held, status, absenceTimer } of this.entries.values()) {
-      if (held ? (lifetimeOf(held) ?? absenceTimer) : status !== 'ACKED') return true;
+      if (held ? absenceTimer : status !== 'ACKED') return true;
     }
+    return this.holdsExpiring();
+  }
+
+  holdsExpiring(): boolean {
+    for (const { held } of this.entries.values()) if (held && lifetimeOf(held)) return true;
     return false;
   }
 
@@ -264,12 +269,16 @@ export class Table<T> implements Inbox {
     if (!ttl) return;
     const limit = ttl === held.ttl ? 'TTL' : 'policy.endpoint_stale_after';
     const { clock } = this.env;
-    entry.expiryTimer = clock.after(ttl.expiresAt - clock.now(), () => {
+    const expire = (): void => {
       const problem = `expired: ${this.origin} did not renew it within its ${limit} of ${ttl.ms / 1000} s`;
       const error = this.error('RESOURCE_EXPIRED', entry, problem);
       this.hasExpiries = true;
       this.env.reporter?.expired(this.standing.server, this.typeUrl, entry.name, error);
       this.fail(entry, 'DOES_NOT_EXIST', error, true);
+    };
+    entry.expiryTimer = clock.after(ttl.expiresAt - clock.now(), () => {
+      entry.expiryTimer = this.feed.afterLateRenewal?.(expire);
+      if (!entry.expiryTimer) expire();
     });
   }
 
