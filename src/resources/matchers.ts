@@ -1,6 +1,6 @@
 // Matchers of headers, query parameters and other text.
 import { messageOf } from '../util/errors';
-import { quote, snakeCase, truncate } from '../util/text';
+import { snakeCase, truncate } from '../util/text';
 import type * as wire from '../wire/config';
 import type { Regex, StringMatcher, ValueMatcher } from './model/matchers';
 import { textMatcher } from './string-match';
@@ -71,7 +71,8 @@ export function validateRegex(
   try {
     return compileRegex(message.regex, check);
   } catch (error) {
-    const why = truncate(messageOf(error), 200);
-    check.reject(`${field}.regex`, `${quote(message.regex)} is not a usable RE2 regex: ${why}`);
+    // Neither the expression nor the part of it that RE2 quotes is repeated: it may hold a secret.
+    const why = truncate(messageOf(error).replace(/: `.*/s, ''), 200);
+    check.reject(`${field}.regex`, `is not a usable RE2 regex: ${why}`);
   }
 }

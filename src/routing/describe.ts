@@ -3,7 +3,10 @@ import type { PathMatcher, ValueMatcher } from '../resources/model/matchers';
 import type { RouteMatch } from '../resources/model/routes';
 import { listSome, printable, quote, truncate } from '../util/text';
 
-/** Headers and parameters whose expected value would be a credential. */
+export const REDACTED = '[redacted]';
+
+/** Headers that say where a request goes and what it is, and so cannot be a shared secret. */
+const PUBLIC_HEADER = /^(:authority|:method|:scheme|host|content-type)$/i;
 const CREDENTIAL =
   /auth(?!ority)|cookie|token|secret|passw|credential|session|signature|assertion|jwt|csrf|xsrf|(^|[-_]|api)key/i;
 const PATH_WORDS = { exact: 'path', prefix: 'prefix', segments: 'path under' };
@@ -16,7 +19,7 @@ const VALUE_WORDS = {
   range: ['is in', 'is not in'],
 } as const;
 
-/** One line, such as `prefix "/v2/", header x-canary is "yes", 10% of requests`. */
+/** One line, such as `prefix "/v2/", header x-canary is [redacted], 10% of requests`. */
 export function describeMatch(match: RouteMatch): string {
   const { path, headers, query, fraction, fractionKey, withoutTls } = match;
   const key = fractionKey ? ` (runtime key ${quote(fractionKey)})` : '';
@@ -37,7 +40,7 @@ export function describeMatch(match: RouteMatch): string {
 function describePath(path: PathMatcher): string {
   if (path.kind === 'regex') return `path matches ${quote(path.regex.source)}`;
   if (path.kind === 'prefix' && path.value === '') return 'any path';
-  return `${PATH_WORDS[path.kind]} ${quote(path.value)}${path.ignoreCase ? ' in any case' : ''}`;
+  return `${PATH_WORDS[path.kind]} ${quote(scrub(path.value))}${path.ignoreCase ? ' in any case' : ''}`;
 }
 
 export function describeValue(what: 'header' | 'query', matcher: ValueMatcher): string {
@@ -47,13 +50,31 @@ export function describeValue(what: 'header' | 'query', matcher: ValueMatcher): 
     return `${subject} is ${test.present === invert ? 'absent' : 'present'}`;
   }
   const claim = `${subject} ${VALUE_WORDS[test.kind][invert ? 1 : 0]}`;
-  if (namesCredential(name)) return `${claim} [redacted]`;
+  if (!isPublicHeader(name)) return `${claim} ${REDACTED}`;
   if (test.kind === 'range') return `${claim} [${test.start}, ${test.end})`;
   if (test.kind === 'regex') return `${claim} ${quote(test.regex.source)}`;
   return `${claim} ${quote(test.value)}${test.ignoreCase ? ' in any case' : ''}`;
 }
 
-/** Whether the values of a header or query parameter must stay out of any output. */
+/** What any other header is compared with may be a secret, whatever the header is called. */
+export function isPublicHeader(name: string): boolean {
+  return PUBLIC_HEADER.test(name);
+}
+
+/** Takes out what may be a secret in any text: a private key, and a URL's credentials and query. */
+export function scrub(text: string): string {
+  if (text.includes('PRIVATE KEY-----')) return REDACTED;
+  if (!/[@=]/.test(text)) return text;
+  // The parameters of an xdstp name are part of the name.
+  const isName = text.includes('xdstp:');
+  return text
+    .replace(/\/\/[^/\s]*@/g, `//${REDACTED}@`)
+    .replace(/([?&][^=?&#\s]+)=[^?&#\s]+/g, (all, name: string) =>
+      isName && !namesCredential(name.slice(1)) ? all : `${name}=${REDACTED}`,
+    );
+}
+
+/** For text that is worth showing as a rule, such as a runtime value, unless its name warns us. */
 export function namesCredential(name: string): boolean {
   return CREDENTIAL.test(name);
 }

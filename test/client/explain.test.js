@@ -55,7 +55,7 @@ testBothVariants(t, 'it names the route that calls really take, and why', async 
   ]);
   t.match(explanation.passedOver, [
     { name: 'admin', match: 'prefix "/admin"', why: /path/ },
-    { name: 'canary', why: /header x-canary is "yes".*lacks it/ },
+    { name: 'canary', why: /header x-canary is \[redacted\].*lacks it/ },
   ]);
   t.match(explanation.clusters, [
     { name: 'blue', endpoints: [{ address: blue.address, share: 1, state: 'up' }] },

@@ -5,7 +5,7 @@ const t = require('tap');
 const { ClusterType, ListenerType, RouteConfigurationType, RuntimeType } = require('xds-mesh');
 const { SecretType, XdsClient, defineResourceType, register } = require('xds-mesh');
 const { registerPolicy } = require('xds-mesh');
-const { ControlPlane, cluster, listener, route, routes } = require('xds-mesh/testing');
+const { ControlPlane, cluster, endpoints, listener, route, routes } = require('xds-mesh/testing');
 const { until } = require('../support/caller');
 const { createAuthority } = require('../support/certificates');
 const { decode, encode, startCsds } = require('../support/csds');
@@ -17,6 +17,7 @@ const typed = (type, fields) => ({ '@type': `type.googleapis.com/${type}`, ...fi
 const authority = createAuthority();
 const { key, cert } = authority.issue({ dns: ['orders'] });
 const added = [{ header: { key: 'x-anything', value: TOKEN } }];
+const compared = [{ name: 'x-anything', string_match: { exact: TOKEN } }];
 const pair = { certificate_chain: { inline_string: cert }, private_key: { inline_string: key } };
 const socket = (type, certificate = pair) => ({
   name: 'tls',
@@ -141,7 +142,7 @@ const CASES = {
     ClusterType,
     raw({
       health_checks: [
-        { http_health_check: { path: `/up?token=${TOKEN}`, request_headers_to_add: added } },
+        { http_health_check: { path: `/up?code=${TOKEN}`, request_headers_to_add: added } },
         { grpc_health_check: { initial_metadata: added } },
         { tcp_health_check: { send: { binary: Buffer.from(TOKEN) } } },
       ].map(check => ({
@@ -174,17 +175,68 @@ const CASES = {
       { match: { prefix: '/' }, direct_response: { status: 200, body: { inline_string: TOKEN } } },
     ]),
   ],
-  'what a credential is compared with': [
+  'what a header or a parameter is compared with': [
     RouteConfigurationType,
     matching({
       headers: [
         { name: 'Authorization', string_match: { exact: TOKEN } },
-        { name: 'x-auth', string_match: { exact: TOKEN } },
-        { name: 'X-Session-Id', string_match: { exact: TOKEN } },
-        { name: 'x-api-key', safe_regex_match: { regex: TOKEN } },
+        { name: 'x-origin-verify', string_match: { exact: TOKEN } },
+        { name: 'X-Plan', string_match: { suffix: TOKEN } },
+        { name: 'x-a', safe_regex_match: { regex: TOKEN } },
       ],
-      query_parameters: [{ name: 'access_token', string_match: { prefix: TOKEN } }],
+      query_parameters: [{ name: 'code', string_match: { prefix: TOKEN } }],
     }),
+  ],
+  "a retry's and a rate limit's matchers": [
+    RouteConfigurationType,
+    routes('x', [
+      route('orders', {
+        action: {
+          retry_policy: {
+            retry_on: 'retriable-headers',
+            retriable_headers: compared,
+            retriable_request_headers: compared,
+          },
+          rate_limits: [
+            { actions: [{ header_value_match: { descriptor_value: TOKEN, headers: compared } }] },
+          ],
+        },
+      }),
+    ]),
+  ],
+  "a fault's matchers": [
+    ListenerType,
+    filtered({
+      typed_config: typed('envoy.extensions.filters.http.fault.v3.HTTPFault', {
+        headers: compared,
+        abort: { http_status: 503, percentage: { numerator: 1 }, response_body: TOKEN },
+      }),
+    }),
+  ],
+  "a scope's key": [
+    ListenerType,
+    listener('x', {
+      connectionManager: {
+        rds: undefined,
+        scoped_routes: {
+          name: 'scopes',
+          scope_key_builder: { fragments: [{ header_value_extractor: { name: 'x-tenant' } }] },
+          scoped_route_configurations_list: {
+            scoped_route_configurations: [
+              {
+                name: 'a',
+                key: { fragments: [{ string_key: TOKEN }] },
+                route_configuration: { name: 'a' },
+              },
+            ],
+          },
+        },
+      },
+    }),
+  ],
+  'a query in a redirect': [
+    RouteConfigurationType,
+    routes('x', [{ match: { prefix: '/' }, redirect: { path_redirect: `/in?code=${TOKEN}` } }]),
   ],
   'a password in a URL': [
     RouteConfigurationType,
@@ -198,7 +250,7 @@ const CASES = {
           policies: {
             only: {
               permissions: [{ any: true }],
-              principals: [{ header: { name: 'authorization', exact_match: TOKEN } }],
+              principals: [{ header: { name: 'x-cdn', exact_match: TOKEN } }],
             },
           },
         },
@@ -214,7 +266,7 @@ const CASES = {
         response_headers_to_add: added,
         descriptors: [
           {
-            entries: [{ key: 'api_key', value: TOKEN }, { key: 'path' }],
+            entries: [{ key: 'customer', value: TOKEN }, { key: 'path' }],
             token_bucket: { max_tokens: 1, fill_interval: '1s' },
           },
         ],
@@ -269,6 +321,25 @@ for (const [what, [type, resource]] of Object.entries(CASES)) {
     assertHidden(t, xds.dump(), 'dump()');
   });
 }
+
+t.test('nor does a described route, an explanation or an error', async t => {
+  const { controlPlane, xds } = await start(t);
+  const headers = [...compared, { name: ':method', string_match: { exact: 'GET' } }];
+  const table = routes('x', [
+    route('orders', { match: { prefix: '/', headers } }),
+    { match: { prefix: '/' }, redirect: { path_redirect: `/in?code=${TOKEN}` } },
+  ]);
+  await controlPlane.push(listener('x'), table, cluster('orders'), endpoints('orders', []));
+  xds.watchTarget('x');
+  const explanation = await xds.explain('x', { method: 'GET' });
+  t.match(JSON.stringify(explanation), /x-anything is \[redacted\].*:method is \\"GET/);
+  assertHidden(t, explanation, 'explain()');
+  const broken = matching({ headers: [{ name: 'x-a', safe_regex_match: { regex: `[${TOKEN}` } }] });
+  const { errorDetail } = await controlPlane.push(broken);
+  t.match(errorDetail.message, /headers\[0\].safe_regex_match.regex is not a usable RE2 regex/);
+  assertHidden(t, errorDetail.message, 'a NACK');
+  assertHidden(t, xds.dump(), 'dump()');
+});
 
 t.test('node metadata keeps its keys, and a rejected resource is not shown', async t => {
   const { xds, csds, deliver } = await start(t, { metadata: { LOGIN: TOKEN, CORES: 2 } });

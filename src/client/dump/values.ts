@@ -1,8 +1,8 @@
 // Keys and the credentials of config sources are held in classes that cannot be printed. What is
 // left to hide in a resource's value is the text that requests carry or are compared with.
 import { BUILT_IN } from '../../lb/policies';
-import { namesCredential } from '../../routing/describe';
-import { REDACTED, scrub, withoutText } from '../../telemetry/csds/text';
+import { isPublicHeader, namesCredential, REDACTED, scrub } from '../../routing/describe';
+import { withoutText } from '../../telemetry/csds/text';
 import { toPlain } from './plain';
 
 /** A copy that is plain JSON, and holds no token. */
@@ -11,13 +11,14 @@ export function printableValue(value: unknown): unknown {
 }
 
 function hide(owner: Record<string, unknown>, key: string, value: unknown): unknown {
-  if (value instanceof Uint8Array) return REDACTED;
+  if (value instanceof Uint8Array || (key === 'abortBody' && value)) return REDACTED;
   // A header to add.
   if (key === 'value' && 'keepEmpty' in owner) return REDACTED;
   // An entry of a rate limit's descriptor.
-  if (key === 'value' && typeof owner.key === 'string' && namesCredential(owner.key))
-    return REDACTED;
-  if (key === 'test' && namesCredential(String(owner.name))) {
+  if (key === 'value' && value && typeof owner.key === 'string') return REDACTED;
+  // The header values that choose a scope.
+  if (key === 'key' && 'onDemand' in owner) return withoutText(value);
+  if (key === 'test' && !isPublicHeader(String(owner.name))) {
     const { kind } = value as { kind: string };
     return kind === 'present' ? value : { kind, value: REDACTED };
   }

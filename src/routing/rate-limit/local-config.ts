@@ -1,7 +1,7 @@
-import { createHash } from 'node:crypto';
 import { validateRateLimitRules } from '../../resources/http/rate-limit-rules';
 import type { HeaderAddition } from '../../resources/model/http';
 import type { Validation } from '../../resources/validation';
+import { Secret } from '../../util/secret';
 import { envoy } from '../../wire/generated/local-rate-limit';
 import type { Refusal } from '../filters/filter';
 import type { BucketConfig } from './bucket';
@@ -46,7 +46,7 @@ export function parseLocal(bytes: Uint8Array, isOverride: boolean, check: Valida
   const enabled = limits.bucket || message.descriptors.length > 0 ? ALWAYS : NEVER;
   const enforced = message.requestHeadersToAddWhenNotEnforced.length > 0 ? NEVER : ALWAYS;
   return {
-    id: createHash('sha256').update(identity).digest('base64'),
+    id: new Secret(identity).fingerprint,
     limits,
     rules: validateRateLimitRules(message.rateLimits, check),
     stage: validateStage(message.stage, check),

@@ -1,10 +1,9 @@
 // Takes keys and tokens out of a resource's bytes. Text is kept only where the schema says what it
 // is, so that a field or an extension that we do not know can give nothing away.
 import { type Field, Type } from 'protobufjs/light';
-import { namesCredential } from '../../routing/describe';
+import { isPublicHeader, namesCredential, REDACTED, scrub } from '../../routing/describe';
 import { typeOf } from '../../wire/json';
 import { type Frame, framesOf, lengthDelimited, textAt } from './frames';
-import { REDACTED, scrub } from './text';
 
 const MAX_DEPTH = 100;
 const MAX_UNKNOWN_DEPTH = 8;
@@ -13,9 +12,8 @@ const MARK = Buffer.from(REDACTED);
 const DOUBLE_TAG = 9;
 
 /** Fields, as `Message.field`, in which all text is secret. */
-const SECRET = /^(HeaderValue\.value|DataSource\.inlineString|Payload\.text|TypedStruct\.value)$/;
-/** Messages whose first field names a header or the like, and whose others say what it holds. */
-const NAMED = /^(HeaderMatcher|QueryParameterMatcher|Entry|CookieAttribute)$/;
+const SECRET =
+  /^(HeaderValue\.value|DataSource\.inlineString|Payload\.text|TypedStruct\.value|Entry\.value|\w+\.descriptorValue|Fragment\.stringKey|\w+\.responseBody)$/;
 /** The metadata that chooses endpoints. Any other namespace could hold anything. */
 const PUBLIC_METADATA = new Set(['envoy.lb', 'envoy.transport_socket_match']);
 /** Text that the schema knows only by name, and that names statistics or runtime keys. */
@@ -44,7 +42,10 @@ function redactMessage(type: Type, bytes: Buffer, secret: boolean, depth: number
       return number === 2 && !secret ? redactPacked(typeUrl, body, depth + 1) : EMPTY;
     });
   }
-  const guarded = NAMED.test(type.name) && namesCredential(textAt(frames, 1));
+  // In these the first field is a name, and the others say what it holds.
+  const guarded = /^(Header|QueryParameter)Matcher$/.test(type.name)
+    ? !isPublicHeader(textAt(frames, 1))
+    : type.name === 'CookieAttribute' && namesCredential(textAt(frames, 1));
   return rewrite(bytes, frames, (number, body) => {
     const field = type.fieldsById[number];
     if (!field) return keepNumbers(body);

@@ -1,17 +1,4 @@
-import { namesCredential } from '../../routing/describe';
-
-export const REDACTED = '[redacted]';
-
-/** Takes out what gives itself away in any text: a private key, and the credentials of a URL. */
-export function scrub(text: string): string {
-  if (text.includes('PRIVATE KEY-----')) return REDACTED;
-  if (!/[@=]/.test(text)) return text;
-  return text
-    .replace(/\/\/[^/\s]*@/g, `//${REDACTED}@`)
-    .replace(/([?&])([^=?&#\s]+)=[^?&#\s]+/g, (all, mark: string, name: string) =>
-      namesCredential(name) ? `${mark}${name}=${REDACTED}` : all,
-    );
-}
+import { REDACTED } from '../../routing/describe';
 
 /** JSON of a shape that we do not know: its keys, numbers and booleans stay, and its text goes. */
 export function withoutText(json: unknown): unknown {
