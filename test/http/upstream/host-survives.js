@@ -3,8 +3,9 @@
 // What host-survives.test.js runs in a process of its own. It prints its outcome as JSON.
 const { once } = require('node:events');
 const fs = require('node:fs');
+const http2 = require('node:http2');
 const net = require('node:net');
-const { setImmediate: turn } = require('node:timers/promises');
+const { setImmediate: turn, setTimeout } = require('node:timers/promises');
 const { service } = require('xds-mesh/testing');
 const { start } = require('../../support/http-upstream');
 const { startRawHttp1, startRawHttp2 } = require('../../support/raw-backends');
@@ -43,6 +44,28 @@ const SCENES = {
     await dispatcher.close();
     await turn();
     return outcome;
+  },
+
+  /** How many of them are left, once sessions that a protocol error ended have been collected. */
+  async deadSessions() {
+    const sessions = [];
+    const { connect } = http2;
+    http2.connect = (url, options) => {
+      const session = connect(url, options);
+      // The control plane's has no limit on headers.
+      if (options.maxHeaderListPairs) sessions.push(new WeakRef(session));
+      return session;
+    };
+    const backend = await startRawHttp2(t, f => [f.data('before the headers')]);
+    const { dispatcher, get } = await startCaller(backend, H2);
+    await get();
+    await dispatcher.close();
+    const left = () => sessions.filter(session => session.deref()).length;
+    for (let i = 0; i < 20 && left() > 0; i++) {
+      await setTimeout(10);
+      globalThis.gc();
+    }
+    return `${left()} of ${sessions.length}`;
   },
 
   async noDescriptors(version) {

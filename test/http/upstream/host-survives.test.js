@@ -28,6 +28,10 @@ t.test('a malformed HTTP/2 response after a GOAWAY does not abort the process', 
   t.equal(await play('malformedAfterGoaway'), 'UPSTREAM_FAILED');
 });
 
+t.test('nor does a session that died of a protocol error stay in memory', async t => {
+  t.equal(await play('deadSessions'), '0 of 1');
+});
+
 for (const version of ['http1', 'http2']) {
   t.test(`a lack of descriptors is not held against an endpoint (${version})`, async t => {
     const unreachable = 'ENDPOINTS_UNREACHABLE';

@@ -27,7 +27,7 @@ export class Session {
   /** From the server's GOAWAY: it has not processed the streams after this one. */
   lastStreamId = Infinity;
   /** Node lets go of these when the session closes. The native half is among them. */
-  private readonly internals: unknown[];
+  private internals: unknown[];
   private isDestroyed = false;
 
   constructor(
@@ -53,6 +53,8 @@ export class Session {
     this.internals = Object.getOwnPropertySymbols(http2).map(
       key => Reflect.get(http2, key) as unknown,
     );
+    // Unanswered SETTINGS lead from the native half back to this, in a cycle that is never collected.
+    http2.once('close', () => setImmediate(() => (this.internals = [])));
     // Errors reach the requests through their streams.
     http2.on('error', () => undefined);
     http2.on('goaway', (_code, lastStreamId) => (this.lastStreamId = lastStreamId));
