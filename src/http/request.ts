@@ -1,6 +1,7 @@
 import { AsyncResource } from 'node:async_hooks';
 import { channel } from 'node:diagnostics_channel';
 import type { Dispatcher } from 'undici';
+import type { LocalReplies } from '../resources/model/http-settings';
 import type { Peer, RouteRequest } from '../routing/request';
 import type { HeaderList } from './headers';
 
@@ -25,6 +26,8 @@ export class HttpRequest implements RouteRequest {
   clientAddress: string | undefined = undefined;
   /** Whether its `x-envoy-*` headers are believed. A process trusts its own requests. */
   internal = true;
+  /** Its Listener's, once that is known. */
+  localReplies: LocalReplies | undefined = undefined;
   /** Its caller's async context, which undici is to see however long the request has waited. */
   readonly scope = TRACERS.hasSubscribers ? new AsyncResource('xds-mesh') : undefined;
 

@@ -32,10 +32,10 @@ export function validateConnectionManager(bytes: Uint8Array, check: Validation):
 /** What is skipped counts too, since a gateway cannot go without some of it. */
 function hasSettings(message: wire.HttpConnectionManager, check: Validation): boolean {
   const { statPrefix, rds, routeConfig, scopedRoutes, httpFilters, ...others } = message;
-  const { commonHttpProtocolOptions: common, upgradeConfigs, ...scalars } = others;
+  const { commonHttpProtocolOptions: common, upgradeConfigs, deferred, ...scalars } = others;
   return (
     check.skipped.length > 0 ||
-    upgradeConfigs.length > 0 ||
+    upgradeConfigs.length + deferred.length > 0 ||
     Object.entries(common ?? {}).some(([name, value]) => value && name !== 'maxStreamDuration') ||
     Object.values(scalars).some(Boolean)
   );

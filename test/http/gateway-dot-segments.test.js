@@ -1,5 +1,7 @@
 'use strict';
 
+const http = require('node:http');
+const express = require('express');
 const t = require('tap');
 const { startGateway } = require('../support/gateway');
 
@@ -17,4 +19,24 @@ t.test('a dot segment with parameters is refused, however it is spelt', async t 
       ['/a/b..%3bc/d;e'],
     );
   }
+});
+
+t.test("a path that the Listener normalises does not get past middleware's guard", async t => {
+  const serve = handler =>
+    http.createServer(
+      express()
+        .use('/admin', (req, res) => res.sendStatus(401))
+        .use(handler),
+    );
+  const settings = {
+    normalize_path: true,
+    merge_slashes: true,
+    path_with_escaped_slashes_action: 'UNESCAPE_AND_FORWARD',
+  };
+  const { send, backend } = await startGateway(t, settings, { serve });
+  for (const path of ['/a/../admin/x', '//admin/x', '/%61dmin/x', '/admin%2Fx']) {
+    t.has(await send(`${path}?q`), { status: 307, headers: { location: '/admin/x?q' } }, path);
+  }
+  t.same(backend.requests, []);
+  t.equal((await send('/%7Eme')).seen.url, '/~me');
 });

@@ -11,7 +11,7 @@ const t = require('tap');
 const { cluster, endpoints } = require('xds-mesh/testing');
 const { until } = require('../support/caller');
 const { createAuthority } = require('../support/certificates');
-const { listen, startGateway } = require('../support/gateway');
+const { deny, edge, listen, startGateway } = require('../support/gateway');
 const { scratch } = require('../support/scratch');
 
 const utf8 = text => Buffer.from(text).toString('latin1');
@@ -202,4 +202,52 @@ t.test('`header_key_format` gives the names of headers capitals', async t => {
   const http_protocol_options = { header_key_format: { proper_case_words: {} } };
   const { raw } = await startGateway(t, { http_protocol_options });
   t.match(await raw(NEXT), /\r\nX-Backend: backend\r\nContent-Type: /);
+});
+
+t.test('`local_reply_config` rewrites the answers that no backend gave', async t => {
+  const local_reply_config = {
+    body_format: {
+      text_format: '<p>%LOCAL_REPLY_BODY% (%RESPONSE_CODE%) %REQ(x-a)%</p>',
+      content_type: 'text/html',
+    },
+    mappers: [
+      {
+        filter: { response_flag_filter: { flags: ['NoHealthyUpstream'] } },
+        status_code: 429,
+        body: { inline_string: 'try "later"' },
+        headers_to_add: [{ header: { key: 'retry-after', value: '5' } }],
+        body_format_override: {
+          json_format: { status: '%RESPONSE_CODE%', why: ['%LOCAL_REPLY_BODY%', 'for %REQ(x-a)%'] },
+        },
+      },
+      {
+        filter: { status_code_filter: { comparison: { value: { default_value: 403 } } } },
+        status_code: 404,
+        body: { inline_string: 'nothing' },
+      },
+    ],
+  };
+  const filters = [deny({ permission: { url_path: { path: { exact: '/admin' } } } })];
+  const { send, controlPlane, errors } = await startGateway(t, { local_reply_config, filters });
+  const headers = { 'x-a': '<"b">' };
+  t.equal((await send('/', { headers })).seen.url, '/');
+  t.has(await send('/admin', { headers }), {
+    status: 404,
+    body: '<p>nothing (404) &#60;&#34;b&#34;&#62;</p>',
+    headers: { 'content-type': 'text/html' },
+  });
+  t.has(await send('//'), { status: 400, body: '<p> (400) -</p>' });
+
+  await controlPlane.push(endpoints('edge', []));
+  t.has(await send('/', { headers }), {
+    status: 429,
+    headers: { 'retry-after': '5' },
+    seen: { status: 429, why: ['try "later"', 'for <"b">'] },
+  });
+
+  await controlPlane.push(
+    edge({ local_reply_config: { body_format: { text_format: '%DURATION%' } } }),
+  );
+  t.equal((await send('/')).status, 503);
+  t.match(errors.at(-1).message, 'local_reply_config.body_format has the operator "%DURATION"');
 });

@@ -142,3 +142,8 @@ t.test('a backend cannot switch to a protocol that was not asked for', async t =
   });
   t.match(await raw(head('websocket')), /^HTTP\/1.1 502/);
 });
+
+t.test('a server that takes nothing but upgrades has them proxied', async t => {
+  const { statusOf } = await startGateway(t, WEBSOCKETS, { serve: () => http.createServer() });
+  t.equal(await statusOf('/', { headers: offer('websocket') }), 200);
+});

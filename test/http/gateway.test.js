@@ -53,12 +53,13 @@ t.test('HEAD, trailers, absolute targets and HTTP/1.0 pass', async t => {
 });
 
 t.test('a request that could be read in two ways is refused', async t => {
-  const { raw, backend } = await startGateway(t);
+  const { raw, backend, errors } = await startGateway(t);
   for (const [head, status] of [
     ['GET / HTTP/1.1\r\nhost: a\r\nhost: b', 400],
     ['GET / HTTP/1.1\r\nhost: a/b', 400],
     ['GET / HTTP/1.0', 400],
-    ['GET http://user@a/ HTTP/1.1\r\nhost: a', 400],
+    ['GET http://user:secret@a/ HTTP/1.1\r\nhost: a', 400],
+    ['GET /a?secret#b HTTP/1.1\r\nhost: a', 400],
     ['OPTIONS * HTTP/1.1\r\nhost: a', 404],
     ['GET / HTTP/1.1\r\nhost: a\r\nconnection: x-forwarded-for', 400],
     ['POST / HTTP/1.1\r\nhost: a\r\ntransfer-encoding: gzip, chunked', 501],
@@ -66,6 +67,7 @@ t.test('a request that could be read in two ways is refused', async t => {
     t.match(await raw(`${head}\r\nconnection: close\r\n\r\n`), `HTTP/1.1 ${status} `, head);
   }
   t.same(backend.requests, []);
+  t.notMatch(errors.map(({ message }) => message).join(), 'secret');
 });
 
 t.test('with `checkContinue`, a body is asked for only if it has somewhere to go', async t => {

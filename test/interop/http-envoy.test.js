@@ -20,6 +20,7 @@ const GROUPS = Object.entries({
   ...require('./envoy/cases/headers'),
   ...require('./envoy/cases/attempts'),
   ...require('./envoy/cases/filters'),
+  ...require('./envoy/cases/manager'),
 });
 const skip = !process.env.ENVOY_BIN && 'set ENVOY_BIN to the path of an Envoy binary';
 
@@ -54,13 +55,13 @@ t.test('a gateway treats requests as Envoy does', { skip }, async t => {
 
   const counts = new Map();
   let total = 0;
-  for (const [name, { requests }] of GROUPS) {
+  for (const [name, { requests, manager }] of GROUPS) {
     await t.test(name, async t => {
       for (const request of requests) {
         const [theirs, ours] = await Promise.all(
           [envoy.ports[name], ports[name]].map(port => exchange(port, backends, request)),
         );
-        const found = differences(theirs, ours, request);
+        const found = differences(theirs, ours, request, manager);
         const { method, path, headers, steps = [] } = request;
         // The status shows that the case still tests what it was written for.
         t.strictSame(

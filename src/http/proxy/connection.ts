@@ -12,6 +12,11 @@ interface Exchange {
   abort(reason: string): void;
 }
 
+/** A gateway. It has no tunnels once it is closed. */
+interface Owner {
+  readonly tunnels: unknown;
+}
+
 const connections = new WeakMap<Socket, CallerConnection>();
 
 export class CallerConnection {
@@ -54,7 +59,7 @@ export class CallerConnection {
   }
 
   /** Applies the Listener to the connection, and counts a request. False if it is to be the last. */
-  admit(settings: HttpSettings, owner: object, { clock, random }: Environment): boolean {
+  admit(settings: HttpSettings, owner: Owner, { clock, random }: Environment): boolean {
     const { socket } = this;
     const { gateway, connection } = settings;
     if (this.settings !== settings) {
@@ -84,15 +89,16 @@ type Tunable = Partial<Record<ServerSetting, number | undefined>> & Pick<Server,
 /** What each gateway of a server asks of it, and the server's own values of what is replaced. */
 const tunings = new WeakMap<
   Server,
-  { asked: Map<object, GatewaySettings | undefined>; own: Map<string, number | undefined> }
+  { asked: Map<Owner, GatewaySettings | undefined>; own: Map<string, number | undefined> }
 >();
 
 /** A server takes the strictest value that its gateways' Listeners have, and else keeps its own. */
-function tuneServer(server: Server, owner: object, settings: GatewaySettings | undefined): void {
+function tuneServer(server: Server, owner: Owner, settings: GatewaySettings | undefined): void {
   let tuning = tunings.get(server);
   if (!tuning) tunings.set(server, (tuning = { asked: new Map(), own: new Map() }));
   const { asked, own } = tuning;
-  if (asked.get(owner) === settings) return;
+  if (asked.has(owner) && asked.get(owner) === settings) return;
+  for (const other of asked.keys()) if (!other.tunnels) asked.delete(other);
   asked.set(owner, settings);
   const target: Tunable = server;
   for (const name of Object.keys(SERVER_SETTINGS) as ServerSetting[]) {

@@ -1,7 +1,11 @@
 // One request through a gateway, from its arrival until nothing is held for it.
-import { type IncomingMessage, type ServerResponse, STATUS_CODES } from 'node:http';
+import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Duplex } from 'node:stream';
-import type { GatewaySettings, HttpSettings } from '../../resources/model/http-settings';
+import type {
+  GatewaySettings,
+  HttpSettings,
+  LocalReplies,
+} from '../../resources/model/http-settings';
 import { matchesString } from '../../resources/string-match';
 import { callerOf } from '../../routing/caller';
 import type { Peer } from '../../routing/request';
@@ -9,7 +13,7 @@ import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import { STREAM_IDLE_MS } from '../forward/timeouts';
-import { HeaderList } from '../headers';
+import type { HeaderList } from '../headers';
 import { HttpRequest } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
 import type { HttpRouter } from '../router';
@@ -18,7 +22,7 @@ import { hasBody, IncomingBody } from './body';
 import { CallerConnection } from './connection';
 import { removeHopByHop, tokensOf } from './hop-by-hop';
 import { readRequest } from './incoming';
-import { whyUnservable } from './rejection';
+import { answerTo, whyUnservable } from './rejection';
 import { ResponseWriter } from './response';
 import type { TlsGuard } from './tls';
 import { splice } from './tunnel';
@@ -35,6 +39,8 @@ export interface Gateway {
   /** The callers' ends of upgraded connections. Unset once the gateway is closed. */
   readonly tunnels: Set<Duplex> | undefined;
   tlsGuard(): TlsGuard;
+  /** False if the gateway is itself the `request` listener of the request's server. */
+  hasMiddleware(req: IncomingMessage): boolean;
   /** Adds the Listener's name and the node's. */
   explain(error: XdsError): XdsError;
   report(error: XdsError, req: IncomingMessage): void;
@@ -45,6 +51,7 @@ export class ProxyExchange implements ResponseSink {
   private readonly writer: ResponseWriter;
   private settings = DEFAULTS;
   private idleMs = STREAM_IDLE_MS;
+  private localReplies: LocalReplies | undefined;
   private requestId: string | undefined;
   private offer: Offer | undefined;
   private stopWaiting: (() => void) | undefined;
@@ -154,23 +161,20 @@ export class ProxyExchange implements ResponseSink {
     });
   }
 
-  /** The caller is told the status alone. */
-  fail({ error, status, headers = new HeaderList() }: Failure): void {
+  fail(failure: Failure): void {
     if (this.over) return;
     const { req, res, writer } = this;
+    const { error, status: cause } = failure;
     this.abort(error.message);
     this.gateway.report(error, req);
     if (res.headersSent) return writer.cut();
-    const isSilent = error.stage === 'route' || error.stage === 'resource';
-    const text = isSilent ? '' : (STATUS_CODES[status] ?? '');
+    if (cause === 400 || cause === 408 || cause === 431) res.shouldKeepAlive = false;
+    const { status, headers, body } = answerTo(failure, req, this.localReplies);
     removeHopByHop(headers);
-    if (text || req.method !== 'HEAD') headers.set('content-length', String(text.length));
-    if (text) headers.set('content-type', 'text/plain');
-    if (status === 400 || status === 408 || status === 431) res.shouldKeepAlive = false;
     this.sign(headers);
     try {
       writer.start(status, headers);
-      if (req.method !== 'HEAD') writer.write(Buffer.from(text));
+      writer.write(body);
       writer.end();
     } catch {
       writer.discard();
@@ -204,6 +208,7 @@ export class ProxyExchange implements ResponseSink {
     const { req, res, gateway } = this;
     this.settings = settings.gateway ?? DEFAULTS;
     this.idleMs = settings.streamIdleMs ?? STREAM_IDLE_MS;
+    this.localReplies = settings.localReplies;
     this.writer.capitalizes = this.settings.http1?.headerCase === 'proper';
     const tls = settings.connection?.tls;
     const refusal = whyUnservable(settings) ?? (tls && gateway.tlsGuard().check(req.socket, tls));
@@ -219,12 +224,15 @@ export class ProxyExchange implements ResponseSink {
     this.offer = unlessIgnored(offerOf(req), settings);
     if (hasBody(req)) {
       if (this.offer) return this.fail(invalid('asks for an upgrade, and has a body'));
-      if (req.readableDidRead) return this.fail(invalid(CONSUMED, 500));
+      if (req.readableDidRead || req.readableEncoding) return this.fail(invalid(CONSUMED, 500));
       if (!req.readableEnded) this.body = new IncomingBody(req, res, () => this.checkTrailers());
     }
-    const request = readRequest(req, this.body ?? null, peer, settings);
+    const request = readRequest(req, this.body ?? null, peer, settings, () =>
+      gateway.hasMiddleware(req),
+    );
     if (!(request instanceof HttpRequest)) return this.fail(request);
     request.upgrade = this.offer?.protocol;
+    request.localReplies = this.localReplies;
     const isTraced = request.internal && request.headers.get('x-envoy-force-trace') !== undefined;
     if (settings.echoesRequestId || isTraced) this.requestId = request.headers.get('x-request-id');
     this.limitUpload();

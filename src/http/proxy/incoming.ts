@@ -25,27 +25,33 @@ const isConsumed = (name: string): boolean =>
 /** Express takes the path that a handler is mounted under off `url`. */
 type Mounted = IncomingMessage & { baseUrl?: string; originalUrl?: string };
 
+/** `hasMiddleware` says whether the application's own code may have judged the request first. */
 export function readRequest(
   req: Mounted,
   body: RequestBody,
   peer: Peer,
   settings: GatewaySettings,
+  hasMiddleware: () => boolean,
 ): HttpRequest | Failure {
   if (req.httpVersionMajor !== 1) return invalid(`uses HTTP/${req.httpVersion}, not HTTP/1`, 505);
   const headers = readHeaders(req, settings);
   if (!(headers instanceof HeaderList)) return headers;
 
   const given = (req.baseUrl ? req.originalUrl : req.url) ?? '';
-  if (given.includes('#')) return invalid(`has a fragment in ${quote(given)}`);
+  if (given.includes('#')) return invalid(`has a fragment in ${quoteTarget(given)}`);
   const absolute = given.startsWith('/') ? null : ABSOLUTE.exec(given);
   if (absolute && settings.http1?.allowAbsoluteUrl === false) {
-    return invalid(`is for ${quote(given)}, and \`allow_absolute_url\` is false`, 404);
+    return invalid(`is for ${quoteTarget(given)}, and \`allow_absolute_url\` is false`, 404);
   }
   const target = absolute ? `/${absolute[2]}` : given;
-  if (!target.startsWith('/')) return invalid(`is for ${quote(given)}, which is not a path`, 404);
+  if (!target.startsWith('/'))
+    return invalid(`is for ${quoteTarget(given)}, which is not a path`, 404);
   const host = absolute?.[1] ?? req.headers.host ?? defaultHost(req, settings) ?? '';
   const authority = AUTHORITY.test(host) && stripAuthority(host, peer, settings);
-  if (!authority) return invalid(`has the host ${quote(host)}, which is not valid`);
+  if (!authority)
+    return invalid(
+      `has the host ${quote(host.slice(host.lastIndexOf('@') + 1))}, which is not valid`,
+    );
 
   const request = new HttpRequest(req.method ?? 'GET', authority, target, headers, body);
   if (req.httpVersionMinor === 0) request.protocol = 'HTTP/1.0';
@@ -53,9 +59,13 @@ export function readRequest(
   if ('problem' in verdict) {
     return invalid(`is for ${quote(request.path)}, which has ${verdict.problem}`);
   }
-  if (verdict.redirect) return redirected(verdict.path + request.search);
-  if (req.baseUrl && verdict.path !== request.path && leaves(req.baseUrl, verdict.path, settings)) {
-    return invalid(`is for ${quote(request.path)}, which leads out of ${quote(req.baseUrl)}`);
+  const location = verdict.path + request.search;
+  if (verdict.redirect) return redirected('an escaped slash in its path', location);
+  if (verdict.path !== request.path && isDisguised(request.path, settings) && hasMiddleware()) {
+    const isRewritten = (req.originalUrl ?? given) !== given;
+    return isRewritten || (req.baseUrl && leaves(req.baseUrl, verdict.path, settings))
+      ? invalid(`is for ${quote(request.path)}, which is not the path that middleware took it for`)
+      : redirected('a path that middleware saw before it was normalised', location);
   }
   request.path = verdict.path;
 
@@ -64,8 +74,17 @@ export function readRequest(
   return request;
 }
 
+/** Without a query or a user's name and password, which may hold a token. */
+const quoteTarget = (target: string): string =>
+  quote(target.replace(/[?#].*/s, '').replace(/\/\/[^/]*@/, '//'));
+
 function defaultHost(req: IncomingMessage, { http1 }: GatewaySettings): string | undefined {
   return req.httpVersionMinor === 0 && http1?.acceptHttp10 ? http1.defaultHostForHttp10 : undefined;
+}
+
+/** Whether normalising it does more than change how its characters are escaped. */
+function isDisguised(path: string, { escapedSlashes }: GatewaySettings): boolean {
+  return 'problem' in normalizePath(path, escapedSlashes === 'keep' ? { escapedSlashes } : {});
 }
 
 function leaves(mount: string, path: string, settings: GatewaySettings): boolean {

@@ -5,6 +5,7 @@ import { XdsClient } from '../../client/xds-client';
 import { expectGateway } from '../../resources/gateways';
 import type { XdsError } from '../../util/errors';
 import { HttpRouter } from '../router';
+import { serverOf } from './body';
 import { type Gateway, ProxyExchange } from './exchange';
 import { createReporter } from './report';
 import { TlsGuard } from './tls';
@@ -70,12 +71,17 @@ export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
     env: mesh.env,
     tlsGuard: () => (guard ??= new TlsGuard(mesh.certificates)),
     tunnels: new Set<Duplex>() as Gateway['tunnels'],
+    hasMiddleware: ({ socket }: IncomingMessage): boolean =>
+      !serverOf(socket)?.listeners('request').includes(handle),
     explain: (error: XdsError) => mesh.explain(name, error),
     report: createReporter(mesh.env, options.onError),
   };
 
   const handle = (req: IncomingMessage, res: ServerResponse): void =>
     new ProxyExchange(gateway, req, res).run();
+
+  const upgrade = (req: IncomingMessage, stream: Duplex, head: Buffer): void =>
+    receiveUpgrade(req, stream, head, handle);
 
   let closing: Promise<void> | undefined;
   const shutDown = async (): Promise<void> => {
@@ -86,7 +92,7 @@ export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
     await router.close();
     if (!options.client) await client.close();
   };
-  return Object.assign(handle, { upgrade: receiveUpgrade, close: () => (closing ??= shutDown()) });
+  return Object.assign(handle, { upgrade, close: () => (closing ??= shutDown()) });
 }
 
 function checkOptions(options: Partial<ProxyHandlerOptions> | undefined): void {

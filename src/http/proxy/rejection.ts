@@ -1,12 +1,47 @@
-import type { GatewaySettings, HttpSettings } from '../../resources/model/http-settings';
+// What a gateway tells the callers whose requests it fails.
+import { type IncomingMessage, STATUS_CODES } from 'node:http';
+import type {
+  GatewaySettings,
+  HttpSettings,
+  LocalReplies,
+} from '../../resources/model/http-settings';
 import { XdsError } from '../../util/errors';
 import { HeaderList } from '../headers';
 import type { Failure } from '../response';
 import { invalid } from '../router/listener-settings';
+import { mapLocalReply } from '../router/local-reply';
+import type { LocalResponse } from '../router/local-response';
 
-export function redirected(location: string): Failure {
+/** The caller is told the status alone, and never the cause. */
+export function answerTo(
+  failure: Failure,
+  req: IncomingMessage,
+  localReplies: LocalReplies | undefined,
+): LocalResponse {
+  const { error, status, headers = new HeaderList() } = failure;
+  const isSilent = (error.stage === 'route' && status !== 431) || error.stage === 'resource';
+  const text = isSilent ? '' : (STATUS_CODES[status] ?? '');
+  const plain = { status, headers, body: Buffer.from(text) };
+  if (text) headers.set('content-type', 'text/plain');
+  const header = (name: string): string | undefined => headerOf(req, name);
+  const answer = localReplies ? mapLocalReply(localReplies, plain, { header }, failure) : plain;
+  const { length } = answer.body;
+  if (length > 0 && !headers.get('content-type')) headers.set('content-type', 'text/plain');
+  if (length > 0 || req.method !== 'HEAD') headers.set('content-length', String(length));
+  const isEmpty = req.method === 'HEAD' || answer.status === 204 || answer.status === 304;
+  return isEmpty ? { ...answer, body: Buffer.alloc(0) } : answer;
+}
+
+/** As it was sent, since a request may fail before it has been read. */
+function headerOf({ method, url, headers }: IncomingMessage, name: string): string | undefined {
+  if (name === ':method') return method;
+  if (name === ':path') return url;
+  return headers[name === ':authority' ? 'host' : name]?.toString();
+}
+
+export function redirected(fault: string, location: string): Failure {
   const headers = new HeaderList(['location', location]);
-  return { ...invalid('has an escaped slash in its path, and was redirected', 307), headers };
+  return { ...invalid(`has ${fault}, and was redirected`, 307), headers };
 }
 
 /** Why no gateway can serve this Listener, if none can. */

@@ -153,6 +153,8 @@ export class ResponseWriter {
     if (res.getHeaderNames().length === 0) return void res.writeHead(status, text, flat);
     // Those of a response that turns out to be bad must not stay for the 502.
     validate(headers);
+    // A length that middleware has set is not that of this body.
+    if (res.hasHeader('content-length')) res.removeHeader('content-length');
     // Once middleware has set a header, some versions of Node keep only the last of a repeated one.
     for (const [name] of headers.pairs()) {
       if (name !== 'set-cookie' && name !== 'vary') res.removeHeader(name);

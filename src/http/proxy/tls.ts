@@ -1,4 +1,5 @@
 // Holds callers to a Listener's TLS settings, though the user's own server shook hands with them.
+import { X509Certificate } from 'node:crypto';
 import type { Socket } from 'node:net';
 import { type DetailedPeerCertificate, TLSSocket } from 'node:tls';
 import { LRUCache } from 'lru-cache';
@@ -7,12 +8,16 @@ import type { Trust } from '../../resources/model/tls';
 import { certificateOf } from '../../routing/peer';
 import type { Certificates } from '../../security/certificates';
 import type { TlsHandle, TlsMaterial } from '../../security/certificates/handle';
+import { leadsTo } from '../../security/certificates/spiffe';
 import { checkPeerNames } from '../../security/peer-names';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Failure } from '../response';
 import { invalid } from '../router/listener-settings';
 
+const PEM = /-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----/g;
 const MAX_REMEMBERED_CHAINS = 1000;
+
+const parsedRoots = new WeakMap<TlsMaterial, readonly X509Certificate[]>();
 
 /** One gateway's. It follows the trusted roots of the Listener that it last saw. */
 export class TlsGuard {
@@ -95,8 +100,19 @@ function whyUntrusted(
   material: TlsMaterial,
 ): string | undefined {
   try {
+    if (!leadsTo(rootsOf(material), chain)) return 'no root that it trusts vouches for it';
     return (material.checkPeer(chain) ?? checkPeerNames(chain.raw, names))?.message;
   } catch (error) {
     return messageOf(error);
   }
+}
+
+/** None for the system's roots, from which anyone can get a certificate (gRFC A82). */
+function rootsOf(material: TlsMaterial): readonly X509Certificate[] {
+  let roots = parsedRoots.get(material);
+  if (!roots) {
+    const pems = String(material.options.ca ?? '').match(PEM) ?? [];
+    parsedRoots.set(material, (roots = pems.map(pem => new X509Certificate(pem))));
+  }
+  return roots;
 }

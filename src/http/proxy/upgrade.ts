@@ -1,6 +1,7 @@
 // Requests that ask for an upgrade, which Node hands over with a bare socket.
-import { type IncomingMessage, type Server, ServerResponse } from 'node:http';
+import { type IncomingMessage, type RequestListener, type Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
 import { hasBody, mayHaveLostHeaders, serverOf } from './body';
 import { tokensOf } from './hop-by-hop';
 
@@ -30,12 +31,13 @@ export function offerOf({ socket, headers }: IncomingMessage): Offer | undefined
 
 /**
  * Gives the request to its server's `request` listeners, like any other, so that it reaches a
- * gateway only if the application's middleware lets it.
+ * gateway only if the application's middleware lets it. `handle` takes it if there are none.
  */
 export function receiveUpgrade(
   req: IncomingMessage,
-  stream: NodeJS.EventEmitter,
+  stream: Duplex,
   head: Buffer,
+  handle: RequestListener,
 ): void {
   // Each gateway of one server may be listening.
   if (received.has(req)) return;
@@ -75,7 +77,7 @@ export function receiveUpgrade(
     if (server.emit('checkContinue', req, res)) return;
     res.writeContinue();
   }
-  server.emit('request', req, res);
+  if (!server.emit('request', req, res)) handle(req, res);
 }
 
 const ignore = (): void => undefined;

@@ -24,6 +24,7 @@ export function admit(found: Found, request: HttpRequest): Failure | LocalRespon
   }
   const internalOnly = request.internal ? undefined : routeConfiguration.http?.internalOnlyHeaders;
   if (internalOnly) request.headers.removeWhere(name => internalOnly.includes(name));
+  request.localReplies = http.settings?.localReplies;
   const settings = http.settings?.gateway;
   if (!settings) return undefined;
   if (settings.scheme) {

@@ -6,6 +6,7 @@ import { grpcStatusOf } from '../../routing/filters/grpc';
 import { asTarget, rewrittenPath } from '../../routing/rewrite';
 import { HeaderList } from '../headers';
 import type { HttpRequest } from '../request';
+import { mapLocalReply } from './local-reply';
 
 export interface LocalResponse {
   readonly status: number;
@@ -13,6 +14,8 @@ export interface LocalResponse {
   readonly body: Buffer;
   /** For a gRPC request. Unset is the usual reading of `status`. */
   readonly grpcStatus?: number | undefined;
+  /** Set if a filter answers in good faith, as to a CORS preflight, which no Listener rewrites. */
+  readonly isFinal?: boolean;
 }
 
 const EMPTY = Buffer.alloc(0);
@@ -42,11 +45,15 @@ export function refusalResponse(refusal: Refusal): LocalResponse {
     headers: new HeaderList(refusal.headers?.flat()),
     body: refusal.body ? Buffer.from(refusal.body) : EMPTY,
     grpcStatus: refusal.grpcStatus,
+    isFinal: (refusal.httpStatus ?? 500) < 400,
   };
 }
 
 /** Sets the headers that describe the body. A gRPC request gets its answer in gRPC's own form. */
-export function framed(response: LocalResponse, request: HttpRequest): LocalResponse {
+export function framed(given: LocalResponse, request: HttpRequest): LocalResponse {
+  const { localReplies } = request;
+  const response =
+    localReplies && !given.isFinal ? mapLocalReply(localReplies, given, request) : given;
   const { status, headers, body } = response;
   if (request.isGrpc) {
     const code = grpcStatusOf({ grpcStatus: response.grpcStatus, httpStatus: status });

@@ -1,6 +1,7 @@
 // The half of a DownstreamTlsContext that judges callers, for a gateway.
 import * as wire from '../../wire/tls';
 import type { CallerTls } from '../model/http-settings';
+import { validateVersions } from '../tls';
 import { validateTrust } from '../tls-trust';
 import type { Validation } from '../validation';
 
@@ -13,8 +14,7 @@ export function validateCallerTls(bytes: Uint8Array, check: Validation): CallerT
   const common = message.commonTlsContext ?? wire.CommonTlsContext.decode(new Uint8Array());
   return check.within('common_tls_context', () => ({
     trust: validateTrust(common, check.context.tls, check),
-    minVersion: 'TLSv1.2',
-    maxVersion: 'TLSv1.3',
+    ...check.within('tls_params', () => validateVersions(common, check)),
     requiresClientCertificate: message.requireClientCertificate?.value ?? false,
     requiresSni: message.requireSni?.value ?? false,
   }));

@@ -6,7 +6,7 @@ import { NONE } from '../validation';
 /** As much of a filter's `Exchange` as is used here. */
 interface Exchange {
   readonly request: { readonly scheme?: string; header(name: string): string | undefined };
-  readonly env: { readonly localCluster?: string | undefined };
+  readonly env: { readonly localCluster?: string; readonly localNode?: string };
   addRequestHeader?(name: string, value: string, overwrite: boolean): void;
 }
 
@@ -19,8 +19,12 @@ export function managerFilter({ via, addsUserAgent }: GatewaySettings = {}): rea
       exchange.addRequestHeader?.(name, value, true);
     const earlier = request.header('via');
     if (via) set('via', earlier ? `${earlier}, ${via}` : via);
-    if (!addsUserAgent || !env.localCluster) return;
-    const cluster = env.localCluster.replace(/[^ -~]/g, '?');
+    if (!addsUserAgent) return;
+    const [cluster, node] = [env.localCluster, env.localNode].map(name =>
+      name?.replace(/[^ -~]/g, '?'),
+    );
+    if (node) set('x-envoy-downstream-service-node', node);
+    if (!cluster) return;
     set('x-envoy-downstream-service-cluster', cluster);
     // grpc-js gives each call an agent of its own, later.
     if (request.scheme && !request.header('user-agent')) set('user-agent', cluster);

@@ -18,7 +18,6 @@ type Manager = wire.HttpConnectionManager;
 
 /** Fields that the schema skips, though they decide what is let in, or what a caller is told. */
 const UNSUPPORTED = {
-  local_reply_config: 38,
   path_normalization_options: 43,
   proxy_status_config: 49,
   typed_header_validation_config: 50,
@@ -45,6 +44,7 @@ export function validateSettings(
     return {
       ...(streamIdleMs !== undefined && { streamIdleMs }),
       ...(gatewayProblem && { gatewayProblem }),
+      ...readLocalReplies(message, check),
       suppressEnvoyHeaders,
       upgrades: validateUpgrades(message, check),
       gateway: { ...validateGateway(message, check), ...validateConnections(message, check) },
@@ -54,6 +54,13 @@ export function validateSettings(
     if (!isTolerated || !(error instanceof FieldError)) throw error;
     return { problem: error.message };
   }
+}
+
+function readLocalReplies(message: Manager, check: Validation): HttpSettings {
+  if (message.deferred.length === 0) return {};
+  if (check.side === 'server') check.reject('local_reply_config', 'is not supported on a server');
+  const { validateLocalReplies } = require('./local-reply') as typeof import('./local-reply');
+  return { localReplies: validateLocalReplies(message, check) };
 }
 
 /** The path of a field that would have to be applied to callers, and cannot be. */

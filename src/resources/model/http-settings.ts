@@ -1,4 +1,6 @@
 import type { Http1Options, Http2Keepalive, TcpKeepalive } from './connections';
+import type { HeaderAddition } from './http';
+import type { ValueMatcher } from './matchers';
 import type { CommonTls } from './tls';
 
 /**
@@ -17,7 +19,42 @@ export interface HttpSettings {
   readonly gatewayProblem?: string;
   readonly gateway?: GatewaySettings;
   readonly connection?: ConnectionDemands;
+  readonly localReplies?: LocalReplies | undefined;
 }
+
+/** How the responses that no endpoint sends are rewritten. */
+export interface LocalReplies {
+  /** The first whose filter matches applies. */
+  readonly mappers: readonly {
+    readonly filter: ReplyFilter;
+    readonly status: number | undefined;
+    readonly headers: readonly HeaderAddition[];
+    readonly body: string | undefined;
+    readonly format: ReplyFormat | undefined;
+  }[];
+  /** For a response whose mapper has none. */
+  readonly format: ReplyFormat | undefined;
+}
+
+export type ReplyFilter =
+  | { readonly kind: 'status'; readonly op: 'EQ' | 'GE' | 'LE' | 'NE'; readonly status: number }
+  | { readonly kind: 'header'; readonly matcher: ValueMatcher }
+  /** By Envoy's short names. */
+  | { readonly kind: 'flag'; readonly flags: readonly string[] }
+  | { readonly kind: 'and' | 'or'; readonly filters: readonly ReplyFilter[] };
+
+export interface ReplyFormat {
+  readonly contentType: string;
+  readonly parts: readonly ReplyPart[];
+}
+
+export type ReplyPart =
+  | string
+  | {
+      readonly source: 'status' | 'body' | { readonly header: string };
+      /** It decides the escapes. `string` is within a JSON string, and `json` is a whole value. */
+      readonly place: 'text' | 'markup' | 'string' | 'json';
+    };
 
 /** What a socket Listener asks of the connections that a gateway's requests come by. */
 export interface ConnectionDemands {

@@ -21,6 +21,36 @@ const ALLOWED = {
     envoy === '<this machine>' &&
     ours === undefined,
 
+  "A direct caller's forwarding headers": ({ what, envoy, ours }, { request, manager }) =>
+    !manager.use_remote_address &&
+    !manager.internal_address_config &&
+    (what.endsWith('header x-forwarded-for')
+      ? ours === `${envoy},<this machine>`
+      : /header (x-forwarded-proto|location)$/.test(what) &&
+        request.headers['x-forwarded-proto'] === 'https' &&
+        ours === envoy?.replace('https', 'http')),
+
+  'A repeated header in RBAC': (_, { request, envoy, ours }) =>
+    Object.values(request.headers).some(Array.isArray) &&
+    envoy['response status'] === 200 &&
+    ours['response body'] === 'RBAC: access denied',
+
+  'A rate limit without `filter_enabled`': (_, { request, ours }) =>
+    request.path === '/disabled' && ours['response body'] === 'local_rate_limited',
+
+  'The connection after a `HEAD`': ({ what, envoy, ours }, { request }) =>
+    request.method === 'HEAD' &&
+    /^request \d header connection$/.test(what) &&
+    envoy === undefined &&
+    ours === 'close',
+
+  'The connection after an ignored upgrade': ({ what, envoy, ours }, { request, manager }) =>
+    request.headers.upgrade &&
+    manager.http_protocol_options?.ignore_http_11_upgrade &&
+    what === 'response header connection' &&
+    envoy === undefined &&
+    ours === 'close',
+
   'Ambiguous paths': (_, { request, envoy, ours }) =>
     (AMBIGUOUS_PATH.test(envoy['request 1 path']) || request.path.includes('/..;')) &&
     ours['response status'] === 400 &&
@@ -49,7 +79,7 @@ const framesNothing = ({ what, envoy, ours }, { method }, { 'response body': bod
     ours === undefined);
 
 /** Each has `what`, the two values, and the name under which it is `allowed`, if it is. */
-function differences(envoy, ours, request) {
+function differences(envoy, ours, request, manager = {}) {
   return [...new Set([...Object.keys(envoy), ...Object.keys(ours)])]
     .map(what => ({ what, envoy: envoy[what], ours: ours[what] }))
     .filter(
@@ -57,7 +87,9 @@ function differences(envoy, ours, request) {
     )
     .map(each => ({
       ...each,
-      allowed: Object.keys(ALLOWED).find(name => ALLOWED[name](each, { envoy, ours, request })),
+      allowed: Object.keys(ALLOWED).find(name =>
+        ALLOWED[name](each, { envoy, ours, request, manager }),
+      ),
     }));
 }
 

@@ -62,6 +62,7 @@ const range = (address_prefix, prefix_len) => ({ address_prefix, prefix_len });
 exports.rbac = {
   manager: {
     use_remote_address: false,
+    internal_address_config: { cidr_ranges: [range('127.0.0.0', 8)] },
     normalize_path: true,
     merge_slashes: true,
     path_with_escaped_slashes_action: 'UNESCAPE_AND_FORWARD',
