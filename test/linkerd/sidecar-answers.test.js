@@ -42,6 +42,7 @@ t.test('a rule that we cannot follow fails its own requests, and no others', asy
     at('/'),
     at('/framed', { filters: [close] }),
     rule('blue', { matches: [{ path: { regex: '/set/[a-z&&[^x]]' } }] }),
+    rule('blue', { matches: [{ headers: [{ name: 'x-key', regex: '(hunter2' }] }] }),
     rule('blue', { matches: [{ headers: [{ name: 'x-word', regex: '\\<a' }] }] }),
   );
   const { who, send, grpc, warnings } = await startRouting(t, ['blue'], given);
@@ -51,6 +52,9 @@ t.test('a rule that we cannot follow fails its own requests, and no others', asy
   await t.rejects(send('/', { headers: { 'x-word': 'a' } }), UNSUPPORTED);
   t.equal((await grpc.failure({ path: '/framed/Get' })).code, status.INTERNAL);
   t.match(warnings.join(), /"connection".*its requests fail/);
+  const { message } = await send('/', { headers: { 'x-key': 'a' } }).catch(error => error);
+  t.match(message, /headers\[0\]\.regex is not a usable/);
+  t.notMatch([message, ...warnings].join(), 'hunter2');
 });
 
 t.test('a filter sets the host, and an only backend needs no weight', async t => {

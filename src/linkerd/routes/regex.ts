@@ -83,7 +83,9 @@ function compile(field: string, source: string, check: Validation, isUnicode = f
   try {
     return compileRegex(toRe2(source, isUnicode), check);
   } catch (error) {
-    return check.reject(field, `is not a usable regular expression: ${messageOf(error)}`);
+    // RE2 quotes the expression, and one for a header may hold a secret.
+    const why = messageOf(error).replace(/: `.*/s, '');
+    return check.reject(field, `is not a usable regular expression: ${why}`);
   }
 }
 
