@@ -19,7 +19,7 @@ import type { GrpcConnection } from './connection';
 import type { FilterRun } from './filter-run';
 import { PLAIN_METHOD, retryingOn } from './method-config';
 import type { PickSource } from './picker';
-import { conditions, type RoutePlan, type Router } from './route-plan';
+import { conditions, DirectAnswer, type RoutePlan, type Router } from './route-plan';
 import type { WaitingRoom } from './waiting-room';
 
 type CallConfig = ReturnType<experimental.ConfigSelector['invoke']>;
@@ -143,7 +143,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     this.edits = undefined;
     if (plan instanceof XdsError) {
       this.destination = plan;
-      return NONE;
+      return plan instanceof DirectAnswer ? [plan] : NONE;
     }
     this.plan = plan;
     this.hash = undefined;

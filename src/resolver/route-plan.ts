@@ -1,10 +1,11 @@
 import { type MethodConfig, status } from '@grpc/grpc-js';
-import type { GrpcTimeoutRule, HttpRetry, Mirror } from '../resources/model/http';
+import type { DirectResponse, GrpcTimeoutRule, HttpRetry, Mirror } from '../resources/model/http';
 import type { ConnectionManager, ForwardAction } from '../resources/model/routes';
 import type { RetryPolicy, Route, WeightedCluster } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
 import { ClusterChoice } from '../routing/cluster-choice';
 import type { EditPlan } from '../routing/edit-plan';
+import type { Filter, Refusal } from '../routing/filters/filter';
 import type { RouteRequest } from '../routing/request';
 import { createRouteFinder, type RouteFinder } from '../routing/route-index';
 import type { Chance } from '../util/environment';
@@ -59,6 +60,21 @@ const editPlans = lazy(
   () => require('../routing/edit-plan') as typeof import('../routing/edit-plan'),
 );
 
+/** A direct response, as the failure of a call and as the filter that gives it its status. */
+export class DirectAnswer extends XdsError implements Filter {
+  readonly #response: DirectResponse;
+
+  constructor(response: DirectResponse) {
+    super('UNSUPPORTED_ACTION', `The route answers by itself, with HTTP status ${response.status}`);
+    this.#response = response;
+  }
+
+  onRequest(): Refusal {
+    const { status: httpStatus, body } = this.#response;
+    return { httpStatus, message: Buffer.from(body).toString() || this.message };
+  }
+}
+
 const routers = new WeakMap<RouteTable, Router>();
 
 /** Routes gRPC calls by one table. Channels to the same target share it. */
@@ -84,6 +100,14 @@ export class Router {
     const { action } = route;
     if (action.kind === 'forward' && !action.clusterHeader) {
       return this.plans.get(route) ?? this.plan(route, action);
+    }
+    const answer = route.http?.action;
+    if (
+      action.kind === 'unsupported' &&
+      action.answersCalls &&
+      answer?.kind === 'direct_response'
+    ) {
+      return new DirectAnswer(answer);
     }
     if (action.kind === 'unsupported' && !route.match.withoutTls) {
       return this.unsupported(

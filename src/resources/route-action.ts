@@ -46,7 +46,10 @@ export function validateAction(
   if (route) return check.within('route', () => validateForward(route, scope, check));
   // These fail only the calls that match them (gRFC A36).
   if (message.redirect) return { kind: 'unsupported', field: 'redirect' };
-  if (message.directResponse) return { kind: 'unsupported', field: 'direct_response' };
+  if (message.directResponse) {
+    const answersCalls = check.context.profile === 'envoy';
+    return { kind: 'unsupported', field: 'direct_response', ...(answersCalls && { answersCalls }) };
+  }
   if (message.filterAction) return { kind: 'unsupported', field: 'filter_action' };
   if (message.nonForwardingAction) return { kind: 'unsupported', field: 'non_forwarding_action' };
   return { kind: 'unsupported', field: 'an empty action' };

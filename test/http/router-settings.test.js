@@ -2,7 +2,7 @@
 
 // Internal redirects, gRPC timeouts, the router's header checks and response rate limits.
 const t = require('tap');
-const { listener, route, routes, service } = require('xds-mesh/testing');
+const { cluster, endpoints, listener, route, routes, service } = require('xds-mesh/testing');
 const { until } = require('../support/caller');
 const { startGateway } = require('../support/gateway');
 const { startHttpBackend, startHttpMesh } = require('../support/http');
@@ -140,6 +140,22 @@ t.test(
     t.has((await echo(origin, { headers })).headers, headers);
   },
 );
+
+t.test('retries leave a priority as often as `previous_priorities` says', async t => {
+  const { controlPlane, backend, whoAnswers, configure } = await start(t);
+  const failing = await startHttpBackend(t, 'failing', (_, res) => res.writeHead(500).end());
+  const [first, second] = [failing, backend].map(each => endpoints('', [each]).endpoints[0]);
+  const tiers = { ...endpoints('tiers', []), endpoints: [first, { ...second, priority: 1 }] };
+  await controlPlane.push(cluster('tiers'), tiers);
+  const typed_config = {
+    '@type':
+      'type.googleapis.com/envoy.extensions.retry.priority.previous_priorities.v3.PreviousPrioritiesConfig',
+    update_frequency: 2,
+  };
+  const retry_policy = { retry_on: '5xx', num_retries: 3, retry_priority: { typed_config } };
+  const origin = await configure([route('tiers', { action: { retry_policy } })]);
+  t.strictSame([await whoAnswers(origin), failing.requests.length], ['backend', 2]);
+});
 
 t.test('a fault can slow a body down, or abort with a body of its own', async t => {
   const { fetch, backend, clock, configure } = await start(t, { manualClock: true });

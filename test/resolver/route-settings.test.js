@@ -444,6 +444,16 @@ t.test('a setting that we lack fails its own route under `envoy`, by name', asyn
   }
 });
 
+t.test('under `envoy`, a direct response gives a call its status', async t => {
+  const { configure } = await start(t, { profile: 'envoy' });
+  const direct_response = { status: 403, body: { inline_string: 'closed' } };
+  const caller = await configure([{ match: { prefix: '/' }, direct_response }]);
+  for (const waitForReady of [false, true]) {
+    const refusal = { code: status.PERMISSION_DENIED, details: 'closed' };
+    t.has(await caller.failure({ waitForReady }), refusal);
+  }
+});
+
 t.test('an empty filter chain implies the router, and a domain has one wildcard', async t => {
   const { controlPlane, configure } = await start(t);
   const caller = await configure({}, { connectionManager: { http_filters: [] } });

@@ -142,7 +142,12 @@ export interface RouteCondition {
 export type RouteAction =
   | ForwardAction
   /** `field` holds an action that fails the calls that match, such as a redirect. */
-  | { readonly kind: 'unsupported'; readonly field: string };
+  | {
+      readonly kind: 'unsupported';
+      readonly field: string;
+      /** @internal Set if a gRPC call takes the status of its direct response, as in Envoy. */
+      readonly answersCalls?: boolean;
+    };
 
 export interface ForwardAction {
   readonly kind: 'forward';
