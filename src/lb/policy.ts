@@ -22,7 +22,7 @@ export interface PickRequest {
   hash: bigint | undefined;
   /** The policies that `hash` comes from, if they are not its route's. */
   hashedBy?: readonly HttpHashPolicy[];
-  /** An HTTP request's hash by other policies than its route's. It is the same on every call. */
+  /** Its hash by other policies than its route's. It is the same on every call. */
   hashBy?(policies: readonly HttpHashPolicy[]): bigint | undefined;
 }
 

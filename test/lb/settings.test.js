@@ -383,3 +383,25 @@ t.test('max_pending_requests limits the gRPC calls that wait, under grpc too', a
   await push(service('orders', [await startSilentListener(t)], { cluster: { circuit_breakers } }));
   t.match((await client.failure('orders')).details, 'max_pending_requests is 0');
 });
+
+t.test("a cluster's own hash_policy applies to gRPC calls", async t => {
+  const backends = await startBackends(t, 'a', 'b', 'c');
+  const { client, push } = await start(t, ENVOY);
+  const hashing = protocolOptions({ hash_policy: [{ header: { header_name: 'tenant' } }] });
+  await push(service('orders', backends, { cluster: { lb_policy: 'RING_HASH', ...hashing } }));
+  const counts = await client.tally('orders', 20, { metadata: { tenant: 'acme' } });
+  t.same(Object.values(counts), [20]);
+});
+
+t.test('connections are replaced when their settings change', async t => {
+  const [a] = await startHttpBackends(t, 'a');
+  const sources = [];
+  a.handler = (req, _, echo) => (sources.push(req.socket.remoteAddress), echo());
+  const mesh = await start(t);
+  await mesh.push(service('orders', [a]));
+  await mesh.outcome();
+  const upstream_bind_config = { source_address: { address: '127.0.0.6', port_value: 0 } };
+  await mesh.push(cluster('orders', { upstream_bind_config }));
+  await mesh.outcome();
+  t.same(sources, ['127.0.0.1', '127.0.0.6']);
+});

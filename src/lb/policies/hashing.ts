@@ -215,10 +215,12 @@ export class HashingPolicy implements Policy {
     // An HTTP request comes with its route's hash, which a retry may have moved on.
     if (own && request.hashedBy !== own) {
       request.hashedBy = own;
-      request.hash = request.hashBy ? request.hashBy(own) : hashOf(request, own, hash);
+      request.hash = undefined;
     }
     return (request.hash ??=
-      (own ? undefined : hashOf(request, request.hashPolicies, hash)) ??
+      (own && request.hashBy
+        ? request.hashBy(own)
+        : hashOf(request, own ?? request.hashPolicies, hash)) ??
       hash(String(this.context.random())));
   }
 
