@@ -93,7 +93,10 @@ t.test('two gateways on one server each take the upgrades that are routed to the
 
 t.test('an offer that is declined or ignored leaves an ordinary request, body and all', async t => {
   const http_protocol_options = { ignore_http_11_upgrade: [{ prefix: 'TLS/' }] };
-  const { port, send, backend } = await startGateway(t, { ...WEBSOCKETS, http_protocol_options });
+  const { port, send, raw, backend } = await startGateway(t, {
+    ...WEBSOCKETS,
+    http_protocol_options,
+  });
   const digest = bytes => createHash('sha256').update(bytes).digest('hex');
   const large = randomBytes(1 << 19).toString('hex');
   for (const protocol of ['h2c', 'TLS/1.2', 'TLS/1.2, TLS/1.3']) {
@@ -113,6 +116,7 @@ t.test('an offer that is declined or ignored leaves an ordinary request, body an
     await once(req, 'continue');
     t.match(await text((await once(req.end('late'), 'response'))[0]), '"body":"late"');
   }
+  t.match(await raw(head('websocket').replace('1.1', '1.0')), /^HTTP\/1.1 200(?!.*websocket)/s);
   await send('/', { headers: offer('TLS/1.2, websocket') });
   t.equal(backend.requests.at(-1).headers.upgrade, 'websocket', 'the rest of an offer stands');
 });

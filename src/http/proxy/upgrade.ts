@@ -51,7 +51,8 @@ export function receiveUpgrade(
 
   const protocol = headers.upgrade ?? '';
   // Clients offer h2c on ordinary requests. A tunnel for it would carry requests that no rule sees.
-  const isDeclined = tokensOf(protocol).includes('h2c');
+  // An offer in HTTP/1.0 must be ignored (RFC 9110, section 7.8).
+  const isDeclined = tokensOf(protocol).includes('h2c') || req.httpVersionMinor === 0;
   const isSent = hasBody(req);
   if (isSent && !isDeclined) offers.set(socket, { protocol });
   if (isSent ? !PARSES_BODY : isDeclined) {

@@ -1,5 +1,6 @@
 // What a connection manager does with a request before any route sees it.
 import type { GatewaySettings } from '../../resources/model/http-settings';
+import { applyUnderscores, findExcess } from '../../routing/header-limits';
 import { normalizePath } from '../../routing/path';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
@@ -41,31 +42,25 @@ export function admit(found: Found, request: HttpRequest): Failure | LocalRespon
   return answer && 'error' in answer ? { ...answer, error: found.explain(answer.error) } : answer;
 }
 
-/** `flat` alternates the names and values of the request's headers. */
 export function checkLimits(
   target: string,
   flat: readonly string[],
-  { maxHeaderBytes, maxHeaderCount = Infinity }: GatewaySettings,
+  settings: GatewaySettings,
 ): Failure | undefined {
-  if (flat.length / 2 > maxHeaderCount) {
-    return invalid('has more headers than `max_headers_count`', 431);
-  }
-  if (!maxHeaderBytes) return undefined;
-  const size = flat.reduce((sum, text) => sum + text.length, target.length);
-  return size > maxHeaderBytes
-    ? invalid('has headers over `max_request_headers_kb`', 431)
-    : undefined;
+  const excess = findExcess(flat, target, settings);
+  return excess ? invalid(`has ${excess}`, 431) : undefined;
 }
 
-/** Drops or refuses the headers whose names have one, if the Listener says to. */
 export function checkUnderscores(
   headers: HeaderList,
-  { underscores = 'allow' }: GatewaySettings,
+  settings: GatewaySettings,
 ): Failure | undefined {
-  if (underscores === 'allow') return undefined;
-  if (underscores === 'drop') return void headers.removeWhere(name => name.includes('_'));
-  const name = headers.flat.find((text, i) => i % 2 === 0 && text.includes('_'));
-  return name ? invalid(`has the header ${quote(name)}, and underscores are rejected`) : undefined;
+  const refused = applyUnderscores(
+    headers.flat,
+    names => headers.removeWhere(name => names.has(name)),
+    settings,
+  );
+  return refused ? invalid(`has ${refused}`) : undefined;
 }
 
 /** A process's own paths are left alone, unless the Listener normalises paths. */
