@@ -14,6 +14,7 @@ import { lazy } from '../util/lazy';
 import { SmallMap } from '../util/small-map';
 import { quote } from '../util/text';
 import type { RouteTable } from '../watchers/graph/route-table';
+import { filtersWithLimits } from './header-limits';
 import { methodConfigFor } from './method-config';
 
 /** What grpc-js needs for the calls of one route, worked out by the first of them. */
@@ -145,7 +146,13 @@ export class Router {
         timeoutMs,
         retry ? retriesOfUnsent(retry, action) : action.retry,
       ),
-      clusters: new ClusterChoice(action.clusters, http.filters, overrides, 'grpc', cells),
+      clusters: new ClusterChoice(
+        action.clusters,
+        filtersWithLimits(http),
+        overrides,
+        'grpc',
+        cells,
+      ),
       limits,
       isTimed: Object.values(own).some(Boolean),
       retry,

@@ -268,11 +268,11 @@ t.test('a setting that is skipped is warned of once, and listed in the dump', as
   const { controlPlane, warnings, resource, client } = await startServing(t);
   t.same(warnings, [], 'a plain service has nothing to warn of');
   for (const connect_timeout of ['1s', '2s']) {
-    await controlPlane.push(cluster(NAME, { connect_timeout, health_checks: [{}] }));
+    await controlPlane.push(cluster(NAME, { connect_timeout, alt_stat_name: 'other' }));
   }
   t.equal(warnings.length, 1);
-  t.match(warnings[0], /Cluster "orders".*health_checks/);
-  t.match(resource(ClusterType, NAME).skipped, ['health_checks']);
+  t.match(warnings[0], /Cluster "orders".*alt_stat_name/);
+  t.match(resource(ClusterType, NAME).skipped, ['alt_stat_name']);
 
   const bytes = encode([
     [1, NAME],
