@@ -5,8 +5,8 @@ import type { Field } from './field';
 import { readPath } from './tls-config';
 
 /**
- * Takes every type in `call_creds` that we support, and passes over the rest (gRFC A97). The list
- * is not empty, so it must not come to nothing.
+ * Takes every type in `call_creds` that we support, and passes over the rest (gRFC A97). A list
+ * that would come to nothing is refused, since we would then connect as nobody.
  */
 export function readCallCredentials(
   field: Field,
@@ -32,7 +32,7 @@ export function readCallCredentials(
     }
     return { type: 'jwt_token_file' as const, path };
   });
-  if (found.length === 0)
-    throw field.error('has no supported type; the only one is jwt_token_file');
-  return found;
+  if (found.length > 0) return found;
+  if (field.list().length === 0) return undefined;
+  throw field.error('has no supported type; the only one is jwt_token_file');
 }
