@@ -335,7 +335,7 @@ t.test('calls', async t => {
   });
 
   inBoth(t, 'fail with the field of a Listener rejected at first sight', async (t, scene) => {
-    const bad = listener('orders', { httpFilters: [] });
+    const bad = listener('orders', { httpFilters: [{ name: 'no config' }] });
     const details = await failure(t, scene, () => answer(scene, ListenerType, bad));
     t.match(details, /Listener "orders".*http_filters/);
   });
