@@ -55,7 +55,10 @@ function validateCallCredentials(
   { callCredentials, credentialsFactoryName: factory }: GoogleGrpc,
   check: Validation,
 ): readonly HeaderFile[] {
-  if ((factory || callCredentials.length > 0) && factory !== FILE_FACTORY) {
+  if (!factory && callCredentials.length > 0) {
+    check.reject('call_credentials', `is not supported without the factory ${FILE_FACTORY}`);
+  }
+  if (factory && factory !== FILE_FACTORY) {
     check.reject('credentials_factory_name', `must be ${FILE_FACTORY}, the only one supported`);
   }
   return check.each('call_credentials', callCredentials, ({ fromPlugin }) =>
