@@ -1,10 +1,11 @@
 'use strict';
 
 const t = require('tap');
-const { cluster, endpoints, route, routes } = require('xds-mesh/testing');
+const { ClusterType } = require('xds-mesh');
+const { cluster, endpoints, listener, route, routes } = require('xds-mesh/testing');
 const { until } = require('../support/caller');
 const { deny, RBAC, startGateway, typed } = require('../support/gateway');
-const { startHttpBackend } = require('../support/http');
+const { startHttpBackend, startHttpMesh } = require('../support/http');
 
 const OPEN = { typed_per_filter_config: { rbac: typed(`${RBAC}PerRoute`) } };
 const tag = value => ({ request_headers_to_add: [{ header: { key: 'x-route', value } }] });
@@ -76,4 +77,23 @@ t.test('it gets the answer of a new route that does not forward', async t => {
 
 t.test('it gets 404 if no route matches any more', async t => {
   t.equal((await retryAfterChange(t, [])).status, 404);
+});
+
+t.test("a request that waits for its cluster keeps its own controls, not its route's", async t => {
+  const { controlPlane, fetch, clock } = await startHttpMesh(t, { manualClock: true });
+  const held = [];
+  const green = await startHttpBackend(t, 'green', (req, res) => held.push(res));
+  const to = (name, timeout) => routes('orders', [route(name, { action: { timeout } })]);
+  await controlPlane.push([listener('orders'), to('never', '2s')]);
+  await controlPlane.push([cluster('green'), endpoints('green', [green])]);
+  const sent = fetch('http://orders/', { headers: { 'x-envoy-retry-on': '5xx' } });
+  await controlPlane.waitForSubscription(ClusterType, 'never');
+  await controlPlane.push(to('green', '600s'));
+  await until(() => held.length === 1, 'the first attempt');
+  clock.advance(3000);
+  held[0].writeHead(503).end();
+  await until(() => held.length === 2 || void clock.advance(25), 'the retry');
+  held[1].end();
+  t.equal((await sent).status, 200);
+  t.notOk(green.requests[1].headers['x-envoy-retry-on']);
 });

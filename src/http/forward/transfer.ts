@@ -9,7 +9,7 @@ import { HeaderList } from '../headers';
 import type { RequestBody } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
 import { type ClusterRef, type HttpConnection, type Upstreams } from '../upstream';
-import { isOurFault, TurnedAway } from '../upstream';
+import { isExcused, TurnedAway } from '../upstream';
 import { Attempt, type AttemptListener } from './attempt';
 import { type BodyListener, sizeOf, StreamedBody } from './body';
 import { isOneShot } from './body-source';
@@ -153,7 +153,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
       return this.dispatch(attempt);
     }
     const setback = attemptFailure(error, attempt.sent, this.description);
-    attempt.end(setback.loss !== undefined && !isOurFault(error));
+    attempt.end(setback.loss !== undefined && !isExcused(error));
     this.setBack(setback);
   }
 

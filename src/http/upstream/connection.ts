@@ -5,7 +5,7 @@ import { holdProcess } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Dialer, DialerFactory } from './dialer';
-import { cannotConnect, isOurFault } from './failures';
+import { cannotConnect, excuse, isExcused } from './failures';
 import { Http1Sender } from './http1';
 import { Http2Sender } from './http2/sender';
 import type { Leaf, PoolSettings } from './leaf';
@@ -142,7 +142,8 @@ export class HttpConnection implements Connection {
 
   private async openForRequests(dialer: Dialer, request: LinkRequest): Promise<Link> {
     const fail = (error: unknown): XdsError => {
-      if (!request.wanted.aborted && !isAboutName(dialer, error)) this.failed(error);
+      if (isAboutName(dialer, error)) excuse(error);
+      if (!request.wanted.aborted) this.failed(error);
       return cannotConnect(this.leaf.cluster.name, this.endpoint.address, error);
     };
     const hold = holdProcess();
@@ -167,7 +168,7 @@ export class HttpConnection implements Connection {
   }
 
   private failed(error: unknown): void {
-    if (this.closed || isOurFault(error)) return;
+    if (this.closed || isExcused(error)) return;
     this.probe('soon');
     this.listener.report('failed', error instanceof XdsError ? error : messageOf(error));
   }
@@ -199,6 +200,6 @@ export class HttpConnection implements Connection {
 }
 
 /** Where callers choose the name, one that the endpoint lacks must not take it out for the others. */
-function isAboutName(dialer: Dialer, error: unknown): boolean {
+function isAboutName(dialer: Dialer, error: unknown): error is XdsError {
   return !!dialer.requestName && error instanceof XdsError && error.code === 'HANDSHAKE_FAILED';
 }

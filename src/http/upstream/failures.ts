@@ -3,6 +3,7 @@ import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 
 const unsent = new WeakMap<Error, XdsError>();
+const excused = new WeakSet<Error>();
 
 /**
  * If `error` means that nothing of the request reached the server, the XdsError that says why.
@@ -24,9 +25,15 @@ export function cannotConnect(cluster: string, address: string, cause: unknown):
   return error;
 }
 
-/** Whether this process ran out of something, such as descriptors, which is no endpoint's fault. */
-export function isOurFault(error: unknown): boolean {
-  return isShortage(error) || (error instanceof Error && isOurFault(error.cause));
+/** A handshake failed for a name that the caller chose, and may well work for another. */
+export function excuse(error: Error): void {
+  excused.add(error);
+}
+
+/** Whether a failure says nothing of its endpoint, as when this process is out of descriptors. */
+export function isExcused(error: unknown): boolean {
+  if (!(error instanceof Error)) return false;
+  return excused.has(error) || isExcused(error.cause) || isShortage(error);
 }
 
 /** The server has not processed a request, as when it crossed a GOAWAY (RFC 9113, 8.7). */

@@ -10,7 +10,7 @@ import { Senders } from './sender';
 import { type ClusterRef, type HttpAttempt, Upstream, type UpstreamOwner } from './upstream';
 
 export type { HttpConnection } from './connection';
-export { connectFailure, isOurFault, MalformedResponse, TurnedAway } from './failures';
+export { connectFailure, isExcused, MalformedResponse, TurnedAway } from './failures';
 export type { RetryPlace } from './retries';
 export type { Controller, ResponseHandler } from './sender';
 export type { ClusterRef, HttpAttempt } from './upstream';

@@ -57,7 +57,6 @@ export class RawHandler implements Errand, Controller {
     this.handler.onRequestStart(this);
   }
 
-  /** It never pauses, since undici would then fail an empty body whose server closes meanwhile. */
   onHeaders(status: number, raw: Buffer[], resume: () => void, text: string): boolean {
     if (status === DISGUISED_CONTINUE) return true;
     const headers = this.context.decoder.decode(raw);
@@ -69,7 +68,9 @@ export class RawHandler implements Errand, Controller {
     this.proceed = resume;
     // undici has decoded the text as UTF-8.
     this.handler.onResponseStart(status, headers, text === 'OK' ? text : toLatin1(text));
-    if (status !== 304 || this.bytesLeft === 0 || this.bytesLeft === Infinity) return true;
+    // Paused with no body to come, undici would take a close that follows for a response cut short.
+    if (status !== 304) return !this.paused || status === 204 || this.bytesLeft === 0;
+    if (this.bytesLeft === 0 || this.bytesLeft === Infinity) return true;
     // A 304 may describe the body that it lacks (RFC 9110, 8.6), and undici would miss that body.
     // The connection goes, in case the server does send it.
     this.over = true;

@@ -47,8 +47,8 @@ export class SocketGuard {
 
   /** undici names some headers itself. It writes a request's head as one string, and a body as bytes. */
   capitalizeHeaders(): void {
-    const write = this.socket.write.bind(this.socket) as (...args: unknown[]) => boolean;
-    this.socket.write = (chunk: unknown, ...rest: unknown[]) => {
+    const write = this.socket.write.bind(this.socket);
+    this.socket.write = (chunk: string | Uint8Array, ...rest: []) => {
       const isHead = !this.isTunnel && typeof chunk === 'string' && REQUEST_LINE.test(chunk);
       return write(isHead ? chunk.replace(/\n[^:\n]+:/g, capitalize) : chunk, ...rest);
     };
@@ -77,7 +77,7 @@ export class SocketGuard {
   /** A write that finds the server gone never ends, so that reading goes on until it does. */
   private sparingReads(done: Written): Written {
     return error => {
-      const code = (error as NodeJS.ErrnoException | null | undefined)?.code;
+      const code = error && 'code' in error ? error.code : undefined;
       if (this.isTunnel || (code !== 'EPIPE' && code !== 'ECONNRESET')) return done(error);
       this.writeFailure = code;
     };

@@ -205,6 +205,32 @@ for (const [version, startRaw, cluster, cases, usual] of VERSIONS) {
   });
 }
 
+t.test('HTTP/1.1: a caller that pauses at the headers gets no body until it resumes', async t => {
+  const backend = await startRawHttp1(t);
+  const { dispatcher } = await startCallers(t, backend, {});
+  for (const body of ['ok', '']) {
+    backend.answer = saysAndCloses(`${OK}content-length: ${body.length}\r\n\r\n${body}`);
+    const heard = [];
+    const controller = await new Promise(resolve => {
+      dispatcher.dispatch(
+        { origin: 'http://orders', path: '/', method: 'GET' },
+        {
+          onRequestStart() {},
+          onResponseStart: flow => resolve((flow.pause(), flow)),
+          onResponseData: (_, chunk) => heard.push(String(chunk)),
+          onResponseEnd: () => heard.push('end'),
+          onResponseError: (_, error) => heard.push(error),
+        },
+      );
+    });
+    t.notOk(heard.includes('ok'));
+    if (!body) await until(() => backend.sockets.size === 0, 'the connection to close');
+    controller.resume();
+    await until(() => heard.length > (body ? 1 : 0), 'the end');
+    t.same(heard, body ? [body, 'end'] : ['end']);
+  }
+});
+
 t.test('HTTP/2: repeated headers are neither joined nor dropped', async t => {
   const backend = await startRawHttp2(t, f => [f.head(200, ['etag', 'a', 'etag', 'b'], true)]);
   const { direct } = await startCallers(t, backend, H2);

@@ -47,6 +47,27 @@ function startSecure(t, { speaksHttp2 = true } = {}) {
   return serve(t, server);
 }
 
+t.test('a name that a caller chose, and an endpoint lacks, is not held against it', async t => {
+  const { cert, key } = ca.issue({ dns: ['orders'] });
+  const backend = await serve(
+    t,
+    https.createServer({ cert, key }, (_, res) => res.end('ok')),
+  );
+  const { push, dispatcher } = await start(t, { profile: 'envoy' });
+  const fields = {
+    ...secured({ common: { validation_context: { trusted_ca: inline(ca.cert) } } }),
+    upstream_http_protocol_options: { auto_sni: true, auto_san_validation: true },
+    outlier_detection: { consecutive_5xx: 1, max_ejection_percent: 100 },
+    common_lb_config: { healthy_panic_threshold: { value: 0 } },
+  };
+  await push(service('orders', [backend], { cluster: fields }));
+  const send = host =>
+    dispatcher.request({ origin: ORDERS, path: '/', method: 'GET', headers: { host } });
+  await t.rejects(send('other'), { code: 'HANDSHAKE_FAILED' });
+  t.equal(await (await send('orders')).body.text(), 'ok');
+  await t.rejects(send('other'), { code: 'HANDSHAKE_FAILED' }, 'nor does it borrow a connection');
+});
+
 for (const profile of ['grpc', 'envoy']) {
   t.test(`requests go over mutual TLS in the cluster's protocol (${profile})`, async t => {
     const both = await startSecure(t);

@@ -3,7 +3,7 @@
 import type { Socket } from 'node:net';
 import { Http1Sender } from '../http1';
 import { isSocket } from '../link';
-import type { Connect, Destination, Link, Outgoing, ResponseHandler, Sender } from '../sender';
+import type { Destination, Link, Outgoing, ResponseHandler, Sender } from '../sender';
 import { PooledSession } from './pooled-session';
 
 type Queued = readonly [Outgoing, ResponseHandler];
@@ -134,7 +134,7 @@ export class Http2Sender implements Sender {
       this.spare = undefined;
       return spare && !spare.destroyed ? Promise.resolve(spare) : this.to.connect('http1');
     };
-    return (this.http1 ??= new Http1Sender({ ...this.to, connect: connect as Connect }));
+    return (this.http1 ??= new Http1Sender({ ...this.to, connect }));
   }
 }
 

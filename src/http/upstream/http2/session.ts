@@ -42,6 +42,8 @@ export class Session {
       maxSessionMemory: SESSION_MEMORY_MB,
       maxOutstandingSettings: MAX_UNANSWERED_SETTINGS,
       maxHeaderListPairs: Math.min(maxHeaderListPairs, MAX_SETTING),
+      // Otherwise a header with space around its value is silently dropped, as Node 20 always does.
+      strictFieldWhitespaceValidation: false,
       settings: {
         enablePush: false,
         initialWindowSize: STREAM_WINDOW_BYTES,
@@ -50,14 +52,14 @@ export class Session {
     };
     // The URL is never used: each request has its own scheme and authority.
     const http2 = (this.http2 = connect('http://localhost', options));
-    this.internals = Object.getOwnPropertySymbols(http2).map(
-      key => Reflect.get(http2, key) as unknown,
+    this.internals = Object.getOwnPropertySymbols(http2).map((key): unknown =>
+      Reflect.get(http2, key),
     );
     // Unanswered SETTINGS lead from the native half back to this, in a cycle that is never collected.
     http2.once('close', () => setImmediate(() => (this.internals = [])));
     // Errors reach the requests through their streams.
     http2.on('error', () => undefined);
-    http2.on('goaway', (_code, lastStreamId) => (this.lastStreamId = lastStreamId));
+    http2.on('goaway', (_code, lastStreamId: number) => (this.lastStreamId = lastStreamId));
     // Node only half-closes it, and says nothing of the session's end until the rest has closed.
     socket.once('finish', () => socket.destroy());
     socket.on('error', () => socket.destroy());
