@@ -189,7 +189,7 @@ t.test('a setting that a gateway cannot apply is refused by name', async t => {
   }
 });
 
-t.test('what a connection manager adds reaches backends by every adapter', async t => {
+t.test("a connection manager's additions and limits hold for every adapter", async t => {
   const settings = {
     add_user_agent: true,
     via: '1.1 mesh',
@@ -215,7 +215,11 @@ t.test('what a connection manager adds reaches backends by every adapter', async
   const dispatcher = new MeshDispatcher({ client });
   t.teardown(() => Promise.all([proxy.close(), dispatcher.close(), client.close()]));
   const headers = { via: '1.1 cdn', x_user: 'a' };
-  const added = { via: '1.1 cdn, 1.1 mesh', 'x-envoy-downstream-service-cluster': 'shop' };
+  const added = {
+    via: '1.1 cdn, 1.1 mesh',
+    'x-envoy-downstream-service-cluster': 'shop',
+    'x-envoy-downstream-service-node': 'a',
+  };
 
   const proxied = await request(await listen(t, http.createServer(proxy)), '/', { headers });
   const fetched = await (await fetch('http://edge/', { dispatcher, headers })).json();
@@ -230,6 +234,10 @@ t.test('what a connection manager adds reaches backends by every adapter', async
   });
 
   register({ client });
-  await createCaller(t, 'xds:///calls').whoAnswers({ metadata: headers });
+  const caller = createCaller(t, 'xds:///calls');
+  await caller.whoAnswers({ metadata: headers });
   t.has(grpcBackend.calls[0].metadata, added);
+  t.equal(grpcBackend.calls[0].metadata.x_user, undefined);
+  const crowded = { metadata: Object.fromEntries([...many, ['x-last', '1']]) };
+  t.match((await caller.failure(crowded)).details, 'max_headers_count');
 });

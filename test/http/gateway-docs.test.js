@@ -13,8 +13,10 @@ const examples = [...page.matchAll(/```js\n(.*?)```/gs)].map(([, code]) => code)
 const TELL_PORT = `const own = typeof server === 'undefined' ? app.server : server;
 own.on('listening', () => console.log(String(own.address().port)));`;
 
-t.test("each of the page's examples proxies a request", async t => {
-  const { controlPlane } = await startGateway(t);
+t.test("each of the page's examples proxies a request and an upgrade", async t => {
+  const { controlPlane } = await startGateway(t, {
+    upgrade_configs: [{ upgrade_type: 'websocket' }],
+  });
   const bootstrap = JSON.stringify(controlPlane.bootstrap());
   t.equal(examples.length, 3);
   for (const code of examples) {
@@ -27,5 +29,7 @@ t.test("each of the page's examples proxies a request", async t => {
     const port = Number(await once(child.stdout, 'data'));
     const { seen } = await request(port, '/api/items', { method: 'POST', body: 'hello' });
     t.same([seen.url, seen.body], ['/api/items', 'hello']);
+    const headers = { connection: 'upgrade', upgrade: 'websocket' };
+    t.equal((await request(port, '/api/chat', { headers })).seen.headers.upgrade, 'websocket');
   }
 });

@@ -6,7 +6,8 @@ import {
   validateHeaderName,
   validateHeaderValue,
 } from 'node:http';
-import { isIP, type Socket } from 'node:net';
+import { Socket } from 'node:net';
+import { TLSSocket } from 'node:tls';
 import { NOT_IN_VALUE } from '../../util/http-syntax';
 import type { HeaderList } from '../headers';
 
@@ -112,11 +113,8 @@ export class ResponseWriter {
   readonly cut = (): void => {
     const { req, res } = this;
     if (res.writableEnded) return;
-    if (req.httpVersionMinor === 0 && isTcp(req.socket)) {
-      // A TLS socket cannot be reset, but the one beneath it can.
-      const { _parent: tcp } = req.socket as { _parent?: Socket | null };
-      (tcp ?? req.socket).resetAndDestroy();
-    }
+    // Node cannot reset a socket that it has begun to shut down.
+    if (req.httpVersionMinor === 0 && req.socket.writable) tcpOf(req.socket)?.resetAndDestroy();
     res.destroy();
   };
 
@@ -124,7 +122,7 @@ export class ResponseWriter {
   private delimitByClosing(): void {
     const { socket } = this.req;
     // Node closes a connection cleanly as soon as the caller has closed its own half.
-    if (isTcp(socket)) socket.prependOnceListener('end', this.cut);
+    if (tcpOf(socket)) socket.prependOnceListener('end', this.cut);
     else this.held = [];
   }
 
@@ -165,7 +163,12 @@ export class ResponseWriter {
   }
 }
 
-const isTcp = (socket: Socket): boolean => isIP(socket.localAddress ?? '') !== 0;
+/** The socket that can be reset, if there is one. Under TLS it is the one beneath. */
+function tcpOf(socket: Socket): Socket | undefined {
+  const tcp = socket instanceof TLSSocket ? (socket as { _parent?: unknown })._parent : socket;
+  const isPlain = tcp instanceof Socket && !(tcp instanceof TLSSocket);
+  return isPlain && tcp.localPort ? tcp : undefined;
+}
 
 const capitalizeName = (text: string, position: number): string =>
   position % 2 ? text : text.replace(/(?<![a-z\d])[a-z]/g, letter => letter.toUpperCase());

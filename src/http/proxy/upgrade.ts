@@ -53,9 +53,9 @@ export function receiveUpgrade(
   // Clients offer h2c on ordinary requests. A tunnel for it would carry requests that no rule sees.
   // An offer in HTTP/1.0 must be ignored (RFC 9110, section 7.8).
   const isDeclined = tokensOf(protocol).includes('h2c') || req.httpVersionMinor === 0;
-  const isSent = hasBody(req);
-  if (isSent && !isDeclined) offers.set(socket, { protocol });
-  if (isSent ? !PARSES_BODY : isDeclined) {
+  const carriesBody = hasBody(req);
+  if (carriesBody && !isDeclined) offers.set(socket, { protocol });
+  if (carriesBody ? !PARSES_BODY : isDeclined) {
     res.detachSocket(socket);
     return returnToServer(req, server, head);
   }
@@ -65,7 +65,7 @@ export function receiveUpgrade(
   const onFinish = (): void => socket.destroySoon();
   socket.on('drain', () => res.emit('drain')).once('end', onEnd);
   res.once('finish', onFinish);
-  if (!isSent) {
+  if (!carriesBody) {
     const stopReading = readEarly(socket, head);
     const accept = (): Buffer => {
       // A tunnel outlives the response, and may stay half open.
