@@ -42,12 +42,12 @@ function describe(socket: TLSSocket, { clientCertDetails: wanted }: GatewaySetti
   if (wanted?.chain) parts.push(`Chain="${chainOf(leaf).map(encodedPem).join('')}"`);
   // RFC 2253 has already escaped its quotes.
   if (wanted?.subject) parts.push(`Subject="${ascii(subjectOf(der))}"`);
-  if (wanted?.issuer) parts.push(`Issuer="${ascii(subjectOf(der, 'issuer'))}"`);
   if (wanted?.uri) {
     const uris = names('URI', der, 'URI');
     parts.push(...(uris.length > 0 ? uris : ['URI=']));
   }
   if (wanted?.dns) parts.push(...names('DNS', der, 'DNS'));
+  if (wanted?.issuer) parts.push(`Issuer="${ascii(subjectOf(der, 'issuer'))}"`);
   return parts.join(';');
 }
 

@@ -82,17 +82,20 @@ t.test('an upgrade, and a connection that is already open, are held to them too'
 t.test('a caller under an intermediate is let in, when it resumes its session too', async t => {
   const settings = {
     forward_client_cert_details: 'SANITIZE_SET',
-    set_current_client_cert_details: { chain: true, issuer: true },
+    set_current_client_cert_details: { chain: true, issuer: true, dns: true },
   };
   const { as, server } = await start(t, secured(validating({ trusted_ca }), settings));
   const resumed = [];
   server.on('secureConnection', socket => resumed.push(socket.isSessionReused()));
-  const caller = { ...named(shop.intermediate(), 'web'), agent: new https.Agent() };
+  const caller = {
+    ...named(shop.intermediate(), 'web', { dns: ['web'] }),
+    agent: new https.Agent(),
+  };
   const [first, second] = [await as(caller), await as(caller)];
   t.same([first.status, second.status, resumed], [200, 200, [false, true]]);
   const described = first.seen.headers['x-forwarded-client-cert'];
   t.equal(decodeURIComponent(/Chain="(.*?)"/.exec(described)[1]), caller.cert);
-  t.match(described, 'Issuer="CN=Test intermediate CA"');
+  t.match(described, /;DNS=web;Issuer="CN=Test intermediate CA"$/);
 });
 
 t.test('roots and names may come by SDS', async t => {
