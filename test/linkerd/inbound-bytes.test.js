@@ -5,10 +5,12 @@ const { once } = require('node:events');
 const http = require('node:http');
 const { constants } = require('node:http2');
 const net = require('node:net');
+const v8 = require('node:v8');
+const vm = require('node:vm');
 const t = require('tap');
 const { ManualClock } = require('xds-mesh/testing');
 const L = require('../support/linkerd');
-const { get, send, startPod, text, until } = require('../support/linkerd-server');
+const { get, grpcReporter, send, startPod, text, until } = require('../support/linkerd-server');
 
 const ignore = () => {};
 const closed = stream => new Promise(resolve => stream.on('error', ignore).on('close', resolve));
@@ -212,4 +214,41 @@ t.test('a server on one address is not reached through the inbound port of anoth
   const pod = await startPod(t, { host: '127.0.0.2' });
   t.equal(await pod.exchange(get('/')), '');
   await pod.logged(/not served on the address that it called/);
+});
+
+t.test('a malformed header block beside a GOAWAY does not abort the process', async t => {
+  v8.setFlagsFromString('--expose-gc');
+  const gc = vm.runInNewContext('gc');
+  const frame = (type, flags, id, bytes) => [
+    0,
+    0,
+    bytes.length,
+    type,
+    flags,
+    0,
+    0,
+    0,
+    id,
+    ...bytes,
+  ];
+  const field = (...texts) => [0, ...texts.flatMap(each => [each.length, ...Buffer.from(each)])];
+  const malformed = frame(1, 5, 1, [...field(':method', 'POST'), ...field('connection', 'x')]);
+  for (const options of [{}, { server: grpcReporter() }]) {
+    const pod = await startPod(t, options);
+    const socket = (await pod.dial({ via: 'plain' })).setNoDelay();
+    // A byte to this server makes a collection follow the frames in the same turn of the event loop.
+    const collector = net.createServer().listen(0, '127.0.0.1');
+    await once(collector, 'listening');
+    const near = net.connect(collector.address().port, '127.0.0.1');
+    const [far] = await once(collector, 'connection');
+    t.teardown(() => [near.destroy(), collector.close()]);
+    far.on('data', () => gc());
+    socket.write(
+      Buffer.from([...Buffer.from('PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n'), ...frame(4, 0, 0, [])]),
+    );
+    await once(socket, 'data');
+    socket.write(Buffer.from([...malformed, ...frame(7, 0, 0, Array(8).fill(0))]));
+    near.write('x');
+    await t.resolves(closed(socket));
+  }
 });

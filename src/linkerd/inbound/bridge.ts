@@ -7,6 +7,7 @@ import type { ServerHttp2Stream } from 'node:http2';
 import type { Duplex } from 'node:stream';
 import { CONNECTION_HEADERS } from '../../http/headers';
 import type { Peer } from '../../routing/request';
+import { onEndStream } from '../../util/http2';
 import { Pipe } from './pipe';
 import { CLIENT_ID, type InboundRequest } from './request';
 
@@ -88,14 +89,8 @@ export class Bridge extends Agent {
 }
 
 function sendBody(stream: ServerHttp2Stream, sent: ClientRequest): void {
-  // Node ends a stream that was reset too, and with the code NO_ERROR nothing shows it afterwards.
-  // The caller's own end is the one that comes while the stream is still open.
   let isWhole = !stream.closed && stream.state.remoteClose === 1;
-  const push = stream.push.bind(stream);
-  stream.push = (chunk: unknown) => {
-    isWhole ||= chunk === null && !stream.closed && !stream.destroyed;
-    return push(chunk);
-  };
+  onEndStream(stream, () => (isWhole = true));
   sent.flushHeaders();
   // A handler may read on after it has answered, and by then Node's client emits no `drain`.
   const resume = (): void => void stream.resume();

@@ -1,8 +1,10 @@
 import { type AddressInfo, createServer, type Socket } from 'node:net';
 import * as grpc from '@grpc/grpc-js';
+import { takeStreams } from '../../server/gate';
 import type { Clock } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
+import { outliveStreams } from '../../util/http2';
 import { printable } from '../../util/text';
 import type { LinkerdConfig } from '../config';
 import type { Identity } from '../identity';
@@ -132,7 +134,9 @@ function injectorFor(handle: (call: Call) => void): grpc.ConnectionInjector {
   });
   const asIs = (bytes: Buffer): Buffer => bytes;
   server.register(OBSERVE, handle, asIs, asIs, 'serverStream');
-  return server.createConnectionInjector(grpc.ServerCredentials.createInsecure());
+  const { injector, http2, serve } = takeStreams(server, grpc.ServerCredentials.createInsecure());
+  http2.on('session', outliveStreams).on('stream', serve);
+  return injector;
 }
 
 function refuse(call: Call, code: grpc.status, details: string): void {
