@@ -143,7 +143,7 @@ function passesHeader(matcher, given) {
   return values.length > 0 && values.some(passes) !== invert_match;
 }
 
-/** A gRPC call has one content type, no query and no pseudo-headers, and its repeats are joined. */
+/** A gRPC call is a POST with one content type and no query, and its repeats are joined. */
 function viewOf(protocol, { search, method, headers }) {
   if (protocol === 'http') {
     return { query: new URLSearchParams(search), headers: { ...headers, ':method': [method] } };
@@ -154,6 +154,7 @@ function viewOf(protocol, { search, method, headers }) {
     headers: {
       role: join(headers.role),
       tier: join(headers.tier),
+      ':method': ['POST'],
       'content-type': ['application/grpc'],
     },
   };
