@@ -19,7 +19,6 @@ const RECONNECT_MS = 1000;
 const MAX_UNANSWERED = 8192;
 const OPTIONS: ChannelOptions = {
   'grpc.max_receive_message_length': 256 * 1024,
-  'grpc.use_local_subchannel_pool': 1,
   'grpc.enable_retries': 0,
   'grpc.enable_channelz': 0,
   'grpc.service_config_disable_resolution': 1,

@@ -88,11 +88,10 @@ function refusePlaintext(): CallCredentials {
 export function markPlaintext(
   subchannel: experimental.SubchannelInterface,
   options: ChannelOptions,
-): experimental.SubchannelInterface {
-  if (!(MESH_TLS_OPTION in options) && credentialsOf(subchannel)?._isSecure() === false) {
-    subchannel.getCallCredentials = inPlaintext;
-  }
-  return subchannel;
+): void {
+  // Credentials that cannot be found are taken to be insecure.
+  if (MESH_TLS_OPTION in options || credentialsOf(subchannel)?._isSecure()) return;
+  subchannel.getCallCredentials = inPlaintext;
 }
 
 /**

@@ -4,8 +4,7 @@ import type { ConnectionListener } from '../lb/transport';
 import { socketMatch } from '../resources/endpoints';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { GrpcChannel, GrpcConnection } from './connection';
-import { markPlaintext } from './credentials';
-import { SubchannelConnection } from './subchannel';
+import { createSubchannel, SubchannelConnection } from './subchannel';
 
 export interface Destination {
   readonly endpoint: Endpoint;
@@ -40,8 +39,7 @@ export function openConnection(
   }
   const { RacingConnection } = require('./racing') as typeof import('./racing');
   const helper = experimental.createChildChannelControlHelper(channel.helper, {
-    createSubchannel: (address, options) =>
-      markPlaintext(channel.helper.createSubchannel(address, options), options),
+    createSubchannel: (address, options) => createSubchannel(channel.helper, address, options),
   });
   return new RacingConnection(endpoint, { ...channel, helper }, listener);
 }

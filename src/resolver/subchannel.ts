@@ -1,12 +1,25 @@
-import { connectivityState, type experimental } from '@grpc/grpc-js';
+import { type ChannelOptions, connectivityState, type experimental } from '@grpc/grpc-js';
 import type { ConnectionListener, LoadWatcher } from '../lb/transport';
 import { parseAddress } from '../resources/address';
+import { guardSessions } from '../util/http2-session';
 import { connectionFailure } from '../util/text';
 import { type GrpcChannel, type GrpcConnection, STATES } from './connection';
 import { markPlaintext } from './credentials';
 
 /** A subchannel gives its reason only as it fails, and may be pooled and found again later. */
 const lastFailures = new WeakMap<object, string>();
+
+/** Every subchannel that a channel's calls may use is made here. */
+export function createSubchannel(
+  helper: experimental.ChannelControlHelper,
+  address: experimental.SubchannelAddress,
+  options: ChannelOptions,
+): experimental.SubchannelInterface {
+  const subchannel = helper.createSubchannel(address, options);
+  markPlaintext(subchannel, options);
+  guardSessions(subchannel.getRealSubchannel());
+  return subchannel;
+}
 
 /** The engine's connection, over a grpc-js subchannel. */
 export class SubchannelConnection implements GrpcConnection {
@@ -18,10 +31,7 @@ export class SubchannelConnection implements GrpcConnection {
     private readonly listener: ConnectionListener,
   ) {
     const { helper, options } = channel;
-    this.subchannel = markPlaintext(
-      helper.createSubchannel(parseAddress(address), options),
-      options,
-    );
+    this.subchannel = createSubchannel(helper, parseAddress(address), options);
     this.subchannel.ref();
     this.subchannel.addConnectivityStateListener(this.onState);
     helper.addChannelzChild(this.subchannel.getChannelzRef());

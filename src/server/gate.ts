@@ -7,6 +7,7 @@ import type { Refusal } from '../routing/filters/filter';
 import { grpcStatusOf } from '../routing/filters/grpc';
 import { peerOf } from '../routing/peer';
 import { messageOf } from '../util/errors';
+import { outliveStreams } from '../util/http2-session';
 import { type Caller, InboundCall } from './call';
 import { limitCall } from './call-settings';
 import type { Connection } from './connection';
@@ -38,7 +39,7 @@ export function takeStreams(
     injector.destroy();
     throw new Error("xds-mesh's servers do not work with this version of @grpc/grpc-js");
   }
-  http2.removeAllListeners('stream');
+  http2.removeAllListeners('stream').on('session', outliveStreams);
   return { injector, http2, serve };
 }
 

@@ -1,8 +1,9 @@
 'use strict';
 
-const { fork } = require('node:child_process');
+const { execFile, fork } = require('node:child_process');
 const { once } = require('node:events');
 const net = require('node:net');
+const { promisify } = require('node:util');
 const t = require('tap');
 const { ListenerType } = require('xds-mesh');
 const { serverListener, serverRoutes } = require('xds-mesh/testing');
@@ -202,6 +203,12 @@ t.test('a silent or broken caller is dropped, and others are served', async t =>
     await until(() => sockets.every(socket => socket.closed));
     await new Promise(resolve => server.tryShutdown(resolve));
   }
+});
+
+t.test('no caller, backend or control plane aborts Node 20 with a malformed block', async t => {
+  const script = ['--expose-gc', require.resolve('./broken-peers')];
+  const { stdout } = await promisify(execFile)(process.execPath, script);
+  t.equal(stdout, 'server channel link ');
 });
 
 t.test('a server that has run out of descriptors takes updates, and serves again', async t => {

@@ -1,4 +1,5 @@
 import { type ClientHttp2Session, connect, type IncomingHttpHeaders } from 'node:http2';
+import { outliveStreams } from '../../util/http2-session';
 import type { Socket } from 'node:net';
 import { readBody } from './body';
 import type { ProbeTarget } from './probe';
@@ -33,6 +34,7 @@ export class Http2Client implements Client {
       createConnection: () => socket,
       settings: { enablePush: false },
     });
+    outliveStreams(session);
     // Its errors reach the request through the stream.
     session.on('error', () => undefined).unref();
     try {
