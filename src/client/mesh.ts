@@ -1,3 +1,4 @@
+import type { Host } from '../lb/host';
 import type { Source } from '../resources/delivery';
 import { isXdstp } from '../resources/xdstp';
 import { createFilterTable } from '../routing/filters';
@@ -79,6 +80,7 @@ export class Mesh implements WatchOwner {
       localCluster: bootstrap.node.cluster,
       localNode: bootstrap.node.id,
       zones: bootstrap.envoy?.zones,
+      isDown: cluster => areDown(this.services.hostsOf(cluster)),
       remote: () =>
         (this.remote ??= new (
           require('./rate-limit-services') as typeof import('./rate-limit-services')
@@ -292,4 +294,13 @@ export class Mesh implements WatchOwner {
       require('./config-sources') as typeof import('./config-sources')
     ).ConfigSources(this));
   }
+}
+
+function areDown(hosts: Iterable<Host>): boolean {
+  let hasAny = false;
+  for (const { state } of hosts) {
+    if (state !== 'failed') return false;
+    hasAny = true;
+  }
+  return hasAny;
 }

@@ -55,10 +55,12 @@ export interface RemoteServices {
     request: { readonly method: string; readonly message: Uint8Array; readonly timeoutMs: number },
     done: (answer: Uint8Array | Error) => void,
   ): () => void;
+  /** Whether a cluster is in use, and all of its endpoints are unreachable or ejected. */
+  readonly isDown?: (cluster: string) => boolean;
 }
 
 /** What decides a fraction of requests. */
-export type Chance = Pick<Environment, 'random' | 'runtime'>;
+export type Chance = Pick<Environment, 'random' | 'runtime' | 'isDown'>;
 
 /**
  * Settings that a control plane can override by key, without sending the resource that has them.
