@@ -2,6 +2,7 @@ import { type IncomingMessage, type Server, ServerResponse, STATUS_CODES } from 
 import { createServer } from 'node:http2';
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
+import { outliveStreams } from '../../util/http2-session';
 import type { Application, Gatekeeper } from './application';
 import { Bridge } from './bridge';
 import { type Connection, identities } from './connection';
@@ -53,7 +54,7 @@ export function httpApplication(server: Server, port: Gatekeeper): Application {
     return bridge;
   }
 
-  const http2 = createServer(HTTP2_OPTIONS);
+  const http2 = createServer(HTTP2_OPTIONS).on('session', outliveStreams);
   const inject = judgeStreams(http2, port, (stream, headers, request, connection) => {
     const path = headers[':path'];
     // Node would send `delete`, which no route for DELETE has matched, in capitals.

@@ -6,7 +6,6 @@ import type {
   ServerHttp2Stream,
 } from 'node:http2';
 import { refuse } from '../../server/gate';
-import { outliveStreams } from '../../util/http2';
 import { asHttp2 } from './accept';
 import type { Gatekeeper } from './application';
 import type { Connection } from './connection';
@@ -23,6 +22,8 @@ type Serve = (
   request: InboundRequest,
   connection: Connection,
 ) => Answer | undefined;
+
+const ignore = (): void => undefined;
 
 /** Returns what gives `http2` a connection. */
 export function judgeStreams(
@@ -50,11 +51,10 @@ export function judgeStreams(
   return connection => {
     const onSession = (session: ServerHttp2Session): void => {
       connection.attach(session);
-      const outlive = outliveStreams(session);
       session.on(
         'stream',
         (stream: ServerHttp2Stream, headers: IncomingHttpHeaders, _: number, raw: string[]) => {
-          stream.on('error', () => outlive(stream));
+          stream.on('error', ignore);
           try {
             take(stream, headers, raw, connection);
           } catch (error) {

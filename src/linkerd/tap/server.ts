@@ -4,7 +4,6 @@ import { takeStreams } from '../../server/gate';
 import type { Clock } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
-import { outliveStreams } from '../../util/http2';
 import { printable } from '../../util/text';
 import type { LinkerdConfig } from '../config';
 import type { Identity } from '../identity';
@@ -135,7 +134,8 @@ function injectorFor(handle: (call: Call) => void): grpc.ConnectionInjector {
   const asIs = (bytes: Buffer): Buffer => bytes;
   server.register(OBSERVE, handle, asIs, asIs, 'serverStream');
   const { injector, http2, serve } = takeStreams(server, grpc.ServerCredentials.createInsecure());
-  http2.on('session', outliveStreams).on('stream', serve);
+  // Its sessions come by `takeStreams` so that no caller can abort Node 20.
+  http2.on('stream', serve);
   return injector;
 }
 

@@ -22,7 +22,6 @@ const DEFAULT_OPTIONS: ChannelOptions = {
   'grpc.keepalive_time_ms': 5 * 60_000,
   'grpc.keepalive_timeout_ms': 20_000,
   'grpc-node.flow_control_window': 4 * 1024 * 1024,
-  'grpc.use_local_subchannel_pool': 1,
   'grpc.enable_retries': 0,
   'grpc.service_config_disable_resolution': 1,
 };
