@@ -62,3 +62,13 @@ export class HeaderList {
     return new HeaderList(this.flat.slice());
   }
 }
+
+/** Names and values in turn, as HTTP/1.1 writes them. */
+export function headerLines(flat: readonly string[]): string {
+  return flat.map((text, i) => (i % 2 ? `${text}\r\n` : `${text}: `)).join('');
+}
+
+/** A name as `proper_case_words` spells it. */
+export function withCapitals(name: string): string {
+  return name.replace(/(?<![a-z\d])[a-z]/g, letter => letter.toUpperCase());
+}

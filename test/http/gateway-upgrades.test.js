@@ -151,3 +151,23 @@ t.test('a server that takes nothing but upgrades has them proxied', async t => {
   const { statusOf } = await startGateway(t, WEBSOCKETS, { serve: () => http.createServer() });
   t.equal(await statusOf('/', { headers: offer('websocket') }), 200);
 });
+
+t.test("an upgrade that another of the server's listeners takes is left to it", async t => {
+  const { server, port, backend, statusOf } = await startGateway(t, WEBSOCKETS);
+  const local = new WebSocketServer({ noServer: true });
+  const listener = (req, socket, early) => {
+    if (req.url !== '/local') return;
+    local.handleUpgrade(req, socket, early, ws => ws.on('message', message => ws.send(message)));
+  };
+  for (const add of ['prependListener', 'on']) {
+    server[add]('upgrade', listener);
+    const ws = new WebSocket(`ws://127.0.0.1:${port}/local`);
+    await once(ws, 'open');
+    ws.send('hello');
+    t.equal(String((await once(ws, 'message'))[0]), 'hello');
+    t.equal(await statusOf('/other', { headers: offer('websocket') }), 200);
+    t.match(backend.requests.splice(0), { length: 1, 0: { url: '/other' } });
+    ws.terminate();
+    server.off('upgrade', listener);
+  }
+});

@@ -2,6 +2,7 @@
 import { type IncomingMessage, type RequestListener, type Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
+import { headerLines } from '../headers';
 import { hasBody, mayHaveLostHeaders, serverOf } from './body';
 import { tokensOf } from './hop-by-hop';
 
@@ -43,9 +44,19 @@ export function receiveUpgrade(
   if (received.has(req)) return;
   received.add(req);
   // From Node 26, `stream` only stands in for the socket while a body is arriving.
+  const { socket } = req;
+  for (const each of new Set([stream, socket])) each.on('error', ignore);
+  const listeners = serverOf(socket)?.listenerCount('upgrade') ?? 0;
+  if (listeners < 2 || hasBody(req)) return serve(req, head, handle);
+  // Another listener, such as that of a WebSocket server, may answer it or start to read.
+  process.nextTick(() => {
+    if (socket.writable && socket.listenerCount('data') === 0) serve(req, head, handle);
+  });
+}
+
+function serve(req: IncomingMessage, head: Buffer, handle: RequestListener): void {
   const { socket, headers } = req;
   const server = serverOf(socket);
-  for (const each of new Set([stream, socket])) each.on('error', ignore);
   const res = responseOn(req);
   if (!server || !res) return void socket.destroy();
 
@@ -125,8 +136,7 @@ function returnToServer(req: IncomingMessage, server: Server, head: Buffer): voi
   // Each return leaves listeners on the socket, so the second is its last.
   if (returned.has(socket) || offers.has(socket)) fields.unshift('connection', 'close');
   returned.add(socket);
-  const lines = fields.map((text, i) => (i % 2 ? `${text}\r\n` : `${text}: `)).join('');
-  const text = `${req.method} ${req.url} HTTP/${req.httpVersion}\r\n${lines}\r\n`;
+  const text = `${req.method} ${req.url} HTTP/${req.httpVersion}\r\n${headerLines(fields)}\r\n`;
   socket.unshift(Buffer.concat([Buffer.from(text, 'latin1'), head]));
   server.emit('encrypted' in socket ? 'secureConnection' : 'connection', socket);
 }
