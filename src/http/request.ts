@@ -37,7 +37,7 @@ export class HttpRequest implements RouteRequest {
     public authority: string,
     target: string,
     readonly headers: HeaderList,
-    readonly body: RequestBody,
+    public body: RequestBody,
   ) {
     this.setTarget(target);
   }

@@ -1,12 +1,13 @@
 'use strict';
 
 const http = require('node:http');
+const http2 = require('node:http2');
 const net = require('node:net');
 const { text } = require('node:stream/consumers');
 const t = require('tap');
 const { register, XdsClient } = require('xds-mesh');
 const { createProxyHandler, MeshDispatcher } = require('xds-mesh/http');
-const { listener, service } = require('xds-mesh/testing');
+const { listener, route, routes, service } = require('xds-mesh/testing');
 const { startBackend } = require('../support/backend');
 const { createCaller, until } = require('../support/caller');
 const {
@@ -128,7 +129,6 @@ t.test('the options of HTTP/1 decide which requests are served', async t => {
       accept_http_10: true,
       default_host_for_http_10: 'shop',
       allow_absolute_url: false,
-      enable_trailers: true,
     },
   });
   const upload = `PUT /up HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n${LAST}\r\n1\r\na\r\n0\r\n`;
@@ -240,4 +240,59 @@ t.test("a connection manager's additions and limits hold for every adapter", asy
   t.equal(grpcBackend.calls[0].metadata.x_user, undefined);
   const crowded = { metadata: Object.fromEntries([...many, ['x-last', '1']]) };
   t.match((await caller.failure(crowded)).details, 'max_headers_count');
+});
+
+for (const [version, protocol, cluster] of [
+  ['HTTP/1.1', http, {}],
+  ['HTTP/2', http2, { http2_protocol_options: {} }],
+]) {
+  t.test(`under \`enable_trailers\`, a request's trailers go on in ${version}`, async t => {
+    const settings = { http_protocol_options: { enable_trailers: true } };
+    const { raw, controlPlane } = await startGateway(t, settings);
+    const seen = [];
+    const server = protocol.createServer((req, res) => {
+      let body = '';
+      req.on('error', () => {}).on('data', chunk => (body += chunk));
+      req.on('end', () => {
+        if (!req.aborted) seen.push([body, ...req.rawTrailers]);
+        res.end();
+      });
+    });
+    const address = `127.0.0.1:${await listen(t, server)}`;
+    await controlPlane.push(service('edge', [address], { cluster }).slice(2));
+    const head = `PUT / HTTP/1.1\r\nhost: a\r\nx-user: ann\r\ntransfer-encoding: chunked\r\n${LAST}\r\n`;
+    for (const [chunks, trailers, status] of [
+      ['1\r\na\r\n', 'x-sum: 1\r\n', 200],
+      ['1\r\nb\r\n', '', 200],
+      ['', 'x-sum: 0\r\n', 200],
+      ['1\r\nc\r\n', 'x-user: root\r\n', 400],
+      ['1\r\nd\r\n', 'X-Forwarded-For: 10.0.0.1\r\n', 400],
+    ]) {
+      t.match(await raw(`${head}${chunks}0\r\n${trailers}\r\n`), `HTTP/1.1 ${status}`);
+    }
+    t.same(seen, [['a', 'x-sum', '1'], ['b'], ['', 'x-sum', '0']]);
+  });
+}
+
+t.test('an internal redirect sends the body again, unless it was too long to keep', async t => {
+  const action = { internal_redirect_policy: { redirect_response_codes: [307] } };
+  const { backend, send } = await startGateway(
+    t,
+    {},
+    {
+      routes: routes('edge', [route('edge', { action })]),
+      handler: { maxRetryBodyBytes: 2 ** 17 },
+    },
+  );
+  backend.handler = async (req, res) => {
+    const body = await text(req);
+    if (req.url === '/old') res.writeHead(307, { location: 'http://edge/new' }).end();
+    else res.end(body);
+  };
+  for (const headers of [{}, { 'transfer-encoding': 'chunked' }]) {
+    const post = body => send('/old', { method: 'POST', headers, body });
+    const longest = 'x'.repeat(2 ** 17);
+    t.ok((await post(longest)).body === longest);
+    t.equal((await post(`${longest}x`)).status, 502);
+  }
 });

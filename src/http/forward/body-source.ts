@@ -3,6 +3,9 @@ import { finished, type Readable } from 'node:stream';
 
 export type OneShotBody = Readable | Iterable<unknown> | AsyncIterable<unknown>;
 
+/** The key under which a body may have a function that gives its trailers, once it has ended. */
+export const TRAILERS = Symbol('trailers');
+
 export interface BodyReceiver {
   /** Returns whether it wants more. */
   received(chunk: unknown): boolean;

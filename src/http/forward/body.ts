@@ -1,6 +1,8 @@
 import type { RequestBody } from '../request';
 import { bytesOf } from '../bytes';
-import { type BodyReceiver, type BodySource, type OneShotBody, openSource } from './body-source';
+import type { Outgoing } from '../upstream/sender';
+import { type BodyReceiver, type BodySource, type OneShotBody } from './body-source';
+import { openSource, TRAILERS } from './body-source';
 
 /** Enough that a small request is complete, and so is timed, even while it has no connection. */
 const READ_AHEAD_BYTES = 64 * 1024;
@@ -48,6 +50,10 @@ export class StreamedBody implements BodyReceiver {
     return this.kept !== undefined;
   }
 
+  get trailers(): Outgoing['trailers'] {
+    return Reflect.get(this.body, TRAILERS) as Outgoing['trailers'];
+  }
+
   start(): void {
     try {
       this.source = openSource(this.body, this);
@@ -57,8 +63,9 @@ export class StreamedBody implements BodyReceiver {
     }
   }
 
-  /** All of a body that has ended, unless it is over the limit. */
+  /** All of a body that has ended, unless it is over the limit or has trailers. */
   whole(): Buffer | undefined {
+    if (this.state !== 'ended' || this.trailers?.().length) return undefined;
     if (!this.kept || this.sentBytes + this.queuedBytes > this.limitBytes) return undefined;
     return Buffer.concat([this.kept.subarray(0, this.sentBytes), ...this.queue]);
   }

@@ -116,6 +116,10 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
       if (tooEarly || !coversResponse(retries.policy, status, headers)) retries.unneeded();
       else if (!retries.exhausted && !this.retry(retries, undefined, headers)) return;
     }
+    const { stream, forwarding } = this;
+    // If the redirect is followed, the next request takes its body from this one.
+    const mayRedirect = stream && forwarding.settings.internalRedirect?.statuses.includes(status);
+    if (mayRedirect) forwarding.request.body = stream.whole() ?? forwarding.request.body;
     this.accept(attempt, headers, this.timeouts.responseStarted());
     if (this.paused) attempt.pause();
     this.sink.start(status, headers, text);
@@ -190,6 +194,10 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     return describe(this.cluster.name, this.attempt?.lease.host.address);
   }
 
+  private get keepsBody(): boolean {
+    return !!(this.retries ?? this.copies ?? this.forwarding.settings.internalRedirect);
+  }
+
   /** Takes the timeouts and retries of the route that the request has now. */
   private followRoute(): Controls {
     const { request, settings, table, bufferLimitBytes } = this.forwarding;
@@ -200,7 +208,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     earlier?.release();
     this.retries =
       retry && coversRequest(retry, request) ? new Retries(retry, this.env, earlier) : undefined;
-    const wantedBytes = this.retries || this.copies ? Infinity : MAX_RESEND_BYTES;
+    const wantedBytes = this.keepsBody ? Infinity : MAX_RESEND_BYTES;
     if (stream) stream.limitBytes = Math.min(wantedBytes, bufferLimitBytes);
     return controls;
   }
@@ -255,7 +263,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
       attempt.tap = TappedAttempt.begin(this.env.tap, forwarding, lease.host.endpoint, headers);
     }
     this.dispatch(attempt);
-    if (!this.retries && !this.copies && !lease.connection.multiplexes) stream?.stopKeeping();
+    if (!this.keepsBody && !lease.connection.multiplexes) stream?.stopKeeping();
   }
 
   private dispatch(attempt: Attempt): void {
@@ -271,6 +279,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
         ? [...request.headers.flat, 'host', request.authority]
         : undefined,
       body: stream?.lend() ?? body,
+      trailers: stream?.trailers,
       upgrade,
       scope,
     };

@@ -1,6 +1,7 @@
 import type { IncomingMessage, Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import { Readable } from 'node:stream';
+import { TRAILERS } from '../forward/body-source';
 
 /** How many of a request's headers Node keeps by default. */
 const MAX_HEADERS = 1000;
@@ -25,6 +26,8 @@ export function mayHaveLostHeaders({ rawHeaders, socket }: IncomingMessage): boo
  */
 export class IncomingBody extends Readable {
   private started = false;
+  /** Only a chunked body can have any. */
+  readonly [TRAILERS]: (() => string[]) | undefined;
 
   constructor(
     private readonly req: IncomingMessage,
@@ -33,6 +36,7 @@ export class IncomingBody extends Readable {
     private readonly beforeEnd: () => void,
   ) {
     super();
+    if (req.headers['transfer-encoding']) this[TRAILERS] = () => req.rawTrailers;
     // Whoever destroys it with an error has that error already.
     this.on('error', () => undefined);
   }

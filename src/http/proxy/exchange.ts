@@ -21,7 +21,7 @@ import { invalid } from '../router/listener-settings';
 import { hasBody, IncomingBody } from './body';
 import { CallerConnection } from './connection';
 import { removeHopByHop, tokensOf } from './hop-by-hop';
-import { readRequest } from './incoming';
+import { checkTrailers, readRequest } from './incoming';
 import { answerTo, whyUnservable } from './rejection';
 import { ResponseWriter } from './response';
 import type { TlsGuard } from './tls';
@@ -250,11 +250,9 @@ export class ProxyExchange implements ResponseSink {
     });
   }
 
-  /** Without `enable_trailers` they are dropped, as in Envoy (RFC 9110, section 6.5.1). */
   private checkTrailers(): void {
-    if (!this.settings.http1?.enableTrailers || this.req.rawTrailers.length === 0) return;
-    const field = 'http_protocol_options.enable_trailers';
-    this.fail(invalid(`has trailers, which ${field} asks for and a gateway cannot send on`, 501));
+    const failure = checkTrailers(this.req, this.settings);
+    if (failure) this.fail(failure);
   }
 
   private sign(headers: HeaderList): void {

@@ -1,7 +1,7 @@
 // Headers that concern one connection, and so are not passed on (RFC 9110, section 7.6.1).
 import { CONNECTION_HEADERS, type HeaderList } from '../headers';
 
-const ALWAYS = new Set([...CONNECTION_HEADERS, 'te']);
+export const HOP_BY_HOP: ReadonlySet<string> = new Set([...CONNECTION_HEADERS, 'te']);
 
 /** The members of a comma-separated header, in lower case. */
 export function tokensOf(value: string | undefined): string[] {
@@ -15,8 +15,8 @@ export function removeHopByHop(
 ): ReadonlySet<string> {
   const connection = headers.get('connection');
   const isUsual = connection === undefined || connection === 'keep-alive';
-  const named = isUsual ? ALWAYS : new Set(tokensOf(connection));
+  const named = isUsual ? HOP_BY_HOP : new Set(tokensOf(connection));
   const unwanted = isUsual || !isSenders ? named : new Set([...named].filter(isSenders));
-  headers.removeWhere(name => ALWAYS.has(name) || unwanted.has(name));
+  headers.removeWhere(name => HOP_BY_HOP.has(name) || unwanted.has(name));
   return named;
 }

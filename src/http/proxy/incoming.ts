@@ -11,16 +11,16 @@ import { HttpRequest, type RequestBody } from '../request';
 import type { Failure } from '../response';
 import { checkLimits, checkUnderscores, invalid } from '../router/listener-settings';
 import { mayHaveLostHeaders } from './body';
-import { removeHopByHop, tokensOf } from './hop-by-hop';
+import { HOP_BY_HOP, removeHopByHop, tokensOf } from './hop-by-hop';
 import { redirected } from './rejection';
 
 const ABSOLUTE = /^https?:\/\/([^/?]*)\/?(.*)$/is;
 const AUTHORITY = /^(\[[\da-f:.]+\]|[\w.~-]+)(:\d{1,5})?$/i;
 /** Naming one of these in `Connection` would remove what a proxy in front of us said. */
 const PROTECTED = ['x-forwarded-for', 'x-forwarded-host', 'x-forwarded-proto'];
-/** We answer `expect` ourselves, and cannot send a request's trailers. */
-const isConsumed = (name: string): boolean =>
-  name === 'host' || name === 'expect' || name === 'trailer';
+/** They frame or route a request, or say who is calling (RFC 9110, section 6.5.1). */
+const NOT_A_TRAILER =
+  /^(content-length|host|trailer|authorization|cookie|forwarded|x-(real-ip|forwarded-.*|envoy-.*))$/;
 
 /** Express takes the path that a handler is mounted under off `url`. */
 type Mounted = IncomingMessage & { baseUrl?: string; originalUrl?: string };
@@ -74,6 +74,26 @@ export function readRequest(
   return request;
 }
 
+/**
+ * No rule or middleware sees a trailer, and some backends take it for a header. So trailers pass only
+ * if the Listener asks for them, and never under the name of a header.
+ */
+export function checkTrailers(
+  { headers, trailers, rawTrailers }: IncomingMessage,
+  settings: GatewaySettings,
+): Failure | undefined {
+  if (rawTrailers.length === 0) return undefined;
+  if (!settings.http1?.enableTrailers) {
+    return invalid('has trailers, and the Listener lacks `enable_trailers`', 501);
+  }
+  const name = Object.keys(trailers)
+    .map(name => name.replaceAll('_', '-'))
+    .find(name => NOT_A_TRAILER.test(name) || HOP_BY_HOP.has(name) || Object.hasOwn(headers, name));
+  return name
+    ? invalid(`has the trailer ${quote(name)}, which can only be a header`)
+    : checkLimits('', rawTrailers, settings);
+}
+
 /** Without a query or a user's name and password, which may hold a token. */
 const quoteTarget = (target: string): string =>
   quote(target.replace(/[?#].*/s, '').replace(/\/\/[^/]*@/, '//'));
@@ -108,7 +128,8 @@ function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderLis
   const headers = new HeaderList();
   for (const [key, joined] of Object.entries(req.headers)) {
     const name = key.toLowerCase();
-    if (joined === undefined || isConsumed(name)) continue;
+    // We answer `expect` ourselves.
+    if (joined === undefined || name === 'host' || name === 'expect') continue;
     const value = typeof joined === 'string' ? linesOf(req, name, joined) : joined;
     if (Array.isArray(value)) for (const each of value) headers.add(name, each);
     else headers.add(name, String(value));

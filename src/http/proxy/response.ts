@@ -9,7 +9,7 @@ import {
 import { Socket } from 'node:net';
 import { TLSSocket } from 'node:tls';
 import { NOT_IN_VALUE } from '../../util/http-syntax';
-import type { HeaderList } from '../headers';
+import { headerLines, type HeaderList, withCapitals } from '../headers';
 
 /** The most that is held for a caller who could not be told that a response was cut. */
 const MAX_HELD_BYTES = 16 * 1024 * 1024;
@@ -44,11 +44,8 @@ export class ResponseWriter {
     if (this.req.httpVersionMinor === 0 || !socket || socket.writableNeedDrain) return;
     validate(headers);
     // Node's own `writeEarlyHints` takes only some values of `link`, and only one line of a header.
-    const lines = headers.pairs().map(([name, value]) => `${name}: ${value}\r\n`);
-    socket.write(
-      `HTTP/1.1 ${status} ${STATUS_CODES[status] ?? ''}\r\n${lines.join('')}\r\n`,
-      'latin1',
-    );
+    const statusLine = `HTTP/1.1 ${status} ${STATUS_CODES[status] ?? ''}\r\n`;
+    socket.write(`${statusLine}${headerLines(headers.flat)}\r\n`, 'latin1');
   }
 
   start(status: number, headers: HeaderList, statusText?: string): void {
@@ -171,7 +168,7 @@ function tcpOf(socket: Socket): Socket | undefined {
 }
 
 const capitalizeName = (text: string, position: number): string =>
-  position % 2 ? text : text.replace(/(?<![a-z\d])[a-z]/g, letter => letter.toUpperCase());
+  position % 2 ? text : withCapitals(text);
 
 function validate(headers: HeaderList): void {
   for (const [name, value] of headers.pairs()) {

@@ -168,8 +168,7 @@ export class ClientPool {
 
   private connected(line: Line, socket: Socket): void {
     const { capitalizesHeaders, maxDurationMs } = this.options;
-    line.guard = new SocketGuard(socket);
-    if (capitalizesHeaders) line.guard.capitalizeHeaders();
+    line.guard = new SocketGuard(socket, capitalizesHeaders);
     line.isExpired = false;
     if (!maxDurationMs) return;
     line.expiry = this.clock.after(maxDurationMs, () => {

@@ -45,7 +45,7 @@ export class Http1Sender implements Sender {
   }
 
   dispatch(request: Outgoing, handler: ResponseHandler): void {
-    const { method, path, headers, body, upgrade, scope } = request;
+    const { method, path, headers, body, upgrade } = request;
     const { context, reset, to } = this;
     const isAbsolute = to.settings.http1?.sendFullyQualifiedUrl && path.startsWith('/');
     // The server name is never used, but without one undici works one out for every request.
@@ -60,7 +60,7 @@ export class Http1Sender implements Sender {
       servername: 'unused',
       blocking: false,
     };
-    const withdraw = context.pool.dispatch(new RawHandler(options, scope, handler, context));
+    const withdraw = context.pool.dispatch(new RawHandler(options, request, handler, context));
     if (withdraw) handler.onRequestQueued?.(withdraw);
   }
 

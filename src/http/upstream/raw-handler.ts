@@ -6,8 +6,8 @@ import { quote } from '../../util/text';
 import { type ClientPool, type Errand, isFromSocket, type Line } from './client-pool';
 import { MalformedResponse, tooManyHeaders } from './failures';
 import type { HeaderDecoder } from './header-decoder';
-import type { Controller, ResponseHandler } from './sender';
-import { DISGUISED_CONTINUE } from './socket-guard';
+import type { Controller, Outgoing, ResponseHandler } from './sender';
+import { DISGUISED_CONTINUE, MAX_STATUS_TEXT } from './socket-guard';
 
 const CHUNKED = /^chunked\s*$/i;
 
@@ -32,10 +32,14 @@ export class RawHandler implements Errand, Controller {
 
   constructor(
     readonly options: Dispatcher.DispatchOptions,
-    readonly scope: AsyncResource | undefined,
+    private readonly request: Outgoing,
     private readonly handler: ResponseHandler,
     private readonly context: Http1Context,
   ) {}
+
+  get scope(): AsyncResource | undefined {
+    return this.request.scope;
+  }
 
   pause(): void {
     this.paused = true;
@@ -57,17 +61,23 @@ export class RawHandler implements Errand, Controller {
     this.handler.onRequestStart(this);
   }
 
-  onHeaders(status: number, raw: Buffer[], resume: () => void, text: string): boolean {
+  /** undici calls it just before it writes the end of a streamed body. */
+  onRequestSent(): void {
+    const trailers = this.request.trailers?.();
+    if (trailers?.length) this.line?.guard?.sendTrailers(trailers);
+  }
+
+  onHeaders(status: number, raw: Buffer[], resume: () => void): boolean {
     if (status === DISGUISED_CONTINUE) return true;
+    const text = this.line?.guard?.statusText ?? '';
     const headers = this.context.decoder.decode(raw);
-    const problem = this.checkCount(raw) ?? this.readFraming(status, headers);
+    const problem = this.checkCount(raw) ?? this.readFraming(status, text, headers);
     if (problem) {
       this.abort(problem);
       return true;
     }
     this.proceed = resume;
-    // undici has decoded the text as UTF-8.
-    this.handler.onResponseStart(status, headers, text === 'OK' ? text : toLatin1(text));
+    this.handler.onResponseStart(status, headers, text);
     // Paused with no body to come, undici would take a close that follows for a response cut short.
     if (status !== 304) return !this.paused || status === 204 || this.bytesLeft === 0;
     if (this.bytesLeft === 0 || this.bytesLeft === Infinity) return true;
@@ -122,9 +132,10 @@ export class RawHandler implements Errand, Controller {
   }
 
   /** Notes how the body ends, or gives what is wrong with a response that undici has let through. */
-  private readFraming(status: number, headers: string[]): Error | undefined {
+  private readFraming(status: number, text: string, headers: string[]): Error | undefined {
     if (status < 100 || status === 101) return malformed(`the status ${status} is out of place`);
     if (status < 200) return undefined;
+    if (text.length > MAX_STATUS_TEXT) return malformed('its status text is too long');
     for (let i = 0; i < headers.length; i += 2) {
       const name = headers[i];
       const value = headers[i + 1] as string;
@@ -153,8 +164,4 @@ function malformed(problem: string): Error {
 
 function cutShort(): Error {
   return new Error('the connection was reset before the response was whole');
-}
-
-function toLatin1(text: string): string {
-  return Buffer.from(text).toString('latin1');
 }

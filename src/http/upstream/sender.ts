@@ -15,6 +15,8 @@ export interface Outgoing {
   /** Set if `host` is the endpoint's own, which has no say in the TLS server name. */
   readonly headersAsRouted?: string[] | undefined;
   readonly body?: Dispatcher.DispatchOptions['body'] | undefined;
+  /** Gives names and values in turn, once the body has ended. Unset if there can be none. */
+  readonly trailers?: (() => readonly string[]) | undefined;
   readonly upgrade?: string | undefined;
   readonly scope?: AsyncResource | undefined;
 }

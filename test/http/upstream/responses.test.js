@@ -23,7 +23,7 @@ const many = count => Array.from({ length: count }, (_, i) => [`x-${i}`, 'v']);
 const lines = pairs => pairs.map(pair => pair.join(': ')).join('\r\n');
 const whole = (body = 'ok', headers = {}, status = 200) => ({ status, body, headers });
 
-/** Both ways of asking give `{ status, headers, body, trailers }`, or `{ error }`. */
+/** Both ways of asking give `{ status, statusText, headers, body, trailers }`, or `{ error }`. */
 async function startCallers(t, backend, cluster) {
   const { dispatcher, xds, push } = await start(t);
   await push(service('orders', [backend], { cluster }));
@@ -32,14 +32,14 @@ async function startCallers(t, backend, cluster) {
   const port = await listen(t, http.createServer(handler));
   const direct = async method => {
     const response = await dispatcher.request({ origin: 'http://orders', path: '/', method });
-    const { statusCode: status, headers, trailers } = response;
-    return { status, headers, body: await response.body.text(), trailers };
+    const { statusCode: status, statusText, headers, trailers } = response;
+    return { status, statusText, headers, body: await response.body.text(), trailers };
   };
   const proxied = async method => {
     const options = { host: '127.0.0.1', port, method, agent: false, maxHeaderSize: 2 ** 17 };
     const [res] = await once(http.request(options).end(), 'response');
-    const { statusCode: status, headers } = res;
-    return { status, headers, body: await text(res), trailers: res.trailers };
+    const { statusCode: status, statusMessage: statusText, headers } = res;
+    return { status, statusText, headers, body: await text(res), trailers: res.trailers };
   };
   const ask = (how, method = 'GET') => how(method).catch(error => ({ error }));
   return {
@@ -74,7 +74,7 @@ const saysAndCloses = bytes => socket => socket.end(bytes);
 const saysAndResets = bytes => socket => socket.write(bytes, () => socket.resetAndDestroy());
 const drips = bytes => async socket => {
   for (const byte of bytes)
-    await new Promise(resolve => socket.write(byte, () => setImmediate(resolve)));
+    await new Promise(resolve => socket.write(byte, 'latin1', () => setImmediate(resolve)));
 };
 /** The body comes as late as it can: in answer to the connection's next request, if there is one. */
 const strays = head => socket => {
@@ -105,6 +105,10 @@ const HTTP1 = {
     whole(CONTINUE),
   ],
   'bytes above 0x7f': [says(`${OK}x: ${HIGH_BYTES}\r\n${SIZED}`), whole('ok', { x: HIGH_BYTES })],
+  'a status text that is not UTF-8, a byte at a time': [
+    drips(`${CONTINUE}HTTP/1.1 200 Tr\xe8s bien\r\n${SIZED}`),
+    { ...whole(), statusText: 'Tr\xe8s bien' },
+  ],
   'a large header': [says(`${OK}x: ${LARGE}\r\n${SIZED}`), whole('ok', { x: LARGE })],
   'many headers': [says(`${OK}${lines(many(300))}\r\n${SIZED}`), whole('ok', { 'x-299': 'v' })],
   trailers: [says(`${OK}${CHUNKED}0\r\nsum: 1\r\n\r\n`), { ...whole(), trailers: { sum: '1' } }],
@@ -127,6 +131,7 @@ const HTTP1 = {
   'a length and chunks': [says(`${OK}content-length: 2\r\n${CHUNKED}0\r\n\r\n`), MALFORMED],
   'an unknown coding': [says(`${OK}${CHUNKED.replace('ch', 'gzip, ch')}0\r\n\r\n`), MALFORMED],
   'a 204 with a body': [strays('HTTP/1.1 204 No Content\r\ncontent-length: 43\r\n\r\n'), MALFORMED],
+  'an endless status text': [says(`HTTP/1.1 200 ${LARGE}\r\n${SIZED}`), MALFORMED],
   'a status below 100': [says(`HTTP/1.1 099 Low\r\n${SIZED}`), MALFORMED],
   'a 101 that nobody asked for': [says('HTTP/1.1 101 Switching Protocols\r\n\r\n'), MALFORMED],
   'headers over the limit': [says(`${OK}x: ${LARGE}\r\ny: ${LARGE}\r\n${SIZED}`), MALFORMED],
@@ -144,6 +149,7 @@ const HTTP2 = {
   ],
   'a HEAD': [f => [f.head(200, length(43), true)], whole('', { 'content-length': '43' }), 'HEAD'],
   'a 204': [f => [f.head(204), f.data('', true)], whole('', {}, 204)],
+  'a 204 with a length of zero': [f => [f.head(204, length(0), true)], whole('', {}, 204)],
   'interim responses': [f => [f.head(100), f.head(103, ['link', '</a>']), ...all(f)], whole()],
   'bytes above 0x7f': [f => [f.head(200, ['x', HIGH_BYTES], true)], whole('', { x: HIGH_BYTES })],
   'a large header': [f => [f.head(200, ['x', LARGE], true)], whole('', { x: LARGE })],
@@ -167,6 +173,9 @@ const HTTP2 = {
   'data before headers': [f => [f.data('ok')], MALFORMED],
   'no status': [f => [f.trailers(['x', 'y'])], MALFORMED],
   'a 204 with a length': [f => [f.head(204, length(4)), f.data('part', true)], MALFORMED],
+  'a line break in a value': [f => [f.head(200, ['x', 'a\r\nb'], true)], MALFORMED],
+  'a space in a name': [f => [f.head(200, ['x y', 'a'], true)], MALFORMED],
+  'a malformed trailer': [f => [...part(f), f.trailers(['sum', '\0'])], CUT],
   'a header of HTTP/1.1': [f => [f.head(200, ['connection', 'close'], true)], MALFORMED],
   'headers over the limit': [f => [f.head(200, ['x', LARGE, 'y', LARGE], true)], MALFORMED],
 };
@@ -229,6 +238,23 @@ t.test('HTTP/1.1: a caller that pauses at the headers gets no body until it resu
     await until(() => heard.length > (body ? 1 : 0), 'the end');
     t.same(heard, body ? [body, 'end'] : ['end']);
   }
+});
+
+t.test('HTTP/2: headers are counted however their frames are padded and split', async t => {
+  const backend = await startRawHttp2(t);
+  const callers = await startCallers(t, backend, H2);
+  const padded = value => (f, socket) => {
+    const plain = f.head(200, ['x', value], true);
+    // The padding's length, a priority, and an HPACK table size come before the fields.
+    const before = Buffer.from([2, 0, 0, 0, 0, 9, 0x3f, 0x45]);
+    const frame = Buffer.concat([plain.subarray(0, 9), before, plain.subarray(9), Buffer.alloc(2)]);
+    frame.writeUIntBE(frame.length - 9, 0, 3);
+    frame[4] |= 0x28;
+    void drips(frame.toString('latin1'))(socket);
+  };
+  const usual = f => [f.head(200), f.data('mine', true)];
+  await check(t, backend, callers, usual, [padded('a'), whole('', { x: 'a' })]);
+  await check(t, backend, callers, usual, [padded('\n'), MALFORMED]);
 });
 
 t.test('HTTP/2: repeated headers are neither joined nor dropped', async t => {

@@ -1,10 +1,12 @@
 import { type ClientHttp2Stream, constants, type IncomingHttpHeaders } from 'node:http2';
 import { Readable } from 'node:stream';
 import { messageOf } from '../../../util/errors';
+import { onEndStream } from '../../../util/http2';
 import { errors } from '../../undici';
-import { TurnedAway } from '../failures';
+import { MalformedResponse, TurnedAway } from '../failures';
 import type { Controller, Destination, Outgoing, ResponseHandler } from '../sender';
-import { addUpgradeFields, type Fields, payloadOf, receivedFields, requestFields } from './message';
+import { addUpgradeFields, type Fields, payloadOf, receivedFields } from './message';
+import { requestFields, toFields } from './message';
 import type { Session } from './session';
 
 export interface ExchangeOwner {
@@ -81,7 +83,7 @@ export class StreamExchange implements Controller {
   }
 
   private open(): void {
-    const { upgrade, body } = this.request;
+    const { upgrade, body, trailers } = this.request;
     const { session, to } = this.owner;
     if (upgrade && !session.http2.remoteSettings.enableConnectProtocol) {
       throw new Error('the cluster asks for HTTP/2, and the server takes no upgrades over it');
@@ -92,12 +94,22 @@ export class StreamExchange implements Controller {
     const endStream = !payload && !isTunnel;
     this.cancel = endStream ? undefined : new AbortController();
     const signal = this.cancel?.signal;
-    const stream = session.http2.request(fields, signal ? { endStream, signal } : { endStream });
+    const options = signal ? { endStream, signal, waitForTrailers: !!trailers } : { endStream };
+    const stream = session.http2.request(fields, options);
+    if (trailers) stream.once('wantTrailers', () => this.sendTrailers(stream, trailers()));
     this.stream = stream;
-    this.watchForEnd(stream);
+    onEndStream(stream, () => {
+      if (this.isWhole) return;
+      this.isWhole = true;
+      // After the event for the headers or trailers that carried it.
+      process.nextTick(() => this.guard(() => this.takeRest(stream)));
+    });
+    const fieldCounts: number[] = [];
+    const { id } = stream;
+    session.fieldCounts.set(id, fieldCounts);
     stream.on('error', (error: Error) => this.lost(stream, error));
     stream.on('close', () => {
-      if (!this.isWhole) session.outlive(stream);
+      session.fieldCounts.delete(id);
       this.lost(stream, undefined);
       this.owner.release(this);
     });
@@ -105,7 +117,13 @@ export class StreamExchange implements Controller {
       return (headers, _flags, raw = []) =>
         this.guard(() => {
           this.heard = true;
-          take(Number(headers[':status']), receivedFields(raw, to.settings));
+          const status = Number(headers[':status']);
+          // nghttp2 removes a `content-length` where it can mean nothing.
+          const mayLack = status === 204 || (isTunnel && status < 300) ? 1 : 0;
+          if (raw.length / 2 + mayLack < (fieldCounts.shift() ?? 0)) {
+            throw new MalformedResponse('the response has a header that HTTP/2 forbids');
+          }
+          take(status, receivedFields(raw, to.settings));
         });
     };
     stream.on(
@@ -124,25 +142,18 @@ export class StreamExchange implements Controller {
     else if (payload) this.pipe(payload, stream);
   }
 
-  /**
-   * Node also ends the body of a stream that was reset with NO_ERROR, or whose connection was lost.
-   * Only END_STREAM ends it while the stream is open.
-   */
-  private watchForEnd(stream: ClientHttp2Stream): void {
-    const push = stream.push.bind(stream);
-    stream.push = (chunk: Buffer | null) => {
-      if (chunk === null && !stream.closed && !this.isWhole) {
-        this.isWhole = true;
-        // After the event for the headers or trailers that carried it.
-        process.nextTick(() => this.guard(() => this.takeRest(stream)));
-      }
-      return push(chunk);
-    };
-  }
-
   private pipe(payload: AsyncIterable<Uint8Array>, stream: ClientHttp2Stream): void {
     this.upload = Readable.from(payload, { objectMode: false });
     this.upload.on('error', error => this.lost(stream, error)).pipe(stream);
+  }
+
+  private sendTrailers(stream: ClientHttp2Stream, flat: readonly string[]): void {
+    try {
+      stream.sendTrailers(toFields(flat));
+    } catch (error) {
+      this.abort(asError(error));
+      this.cancel?.abort();
+    }
   }
 
   private respond(stream: ClientHttp2Stream, status: number, flat: string[], sent: Fields): void {

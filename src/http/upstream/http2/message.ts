@@ -32,7 +32,15 @@ export function requestFields(
     fields[':scheme'] = scheme;
     fields[':path'] = path;
   }
-  let bytes = method.length + path.length;
+  return toFields(headers, fields, method.length + path.length);
+}
+
+/** Adds a request's headers or trailers to `fields`, which take `bytes` already. */
+export function toFields(
+  headers: readonly string[],
+  fields = Object.create(null) as Fields,
+  bytes = 0,
+): Fields {
   for (let i = 0; i < headers.length; i += 2) {
     const name = headers[i]?.toLowerCase() ?? '';
     const value = withoutPadding(headers[i + 1] ?? '');

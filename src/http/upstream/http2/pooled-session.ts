@@ -1,10 +1,9 @@
 import { Keepalive } from '../../../security/dial/keepalive';
 import type { Timer } from '../../../util/clock';
-import { TurnedAway } from '../failures';
+import { MalformedResponse, TurnedAway } from '../failures';
 import type { Destination, Outgoing, ResponseHandler } from '../sender';
 import { type ExchangeOwner, StreamExchange } from './exchange';
 import type { Session } from './session';
-import { Watchdog, type Watched } from './watchdog';
 
 /** Envoy's defaults. The last leaves stream ids to spare. */
 const IDLE_MS = 3_600_000;
@@ -12,7 +11,7 @@ const MAX_STREAMS = 1024;
 const MAX_REQUESTS = 2 ** 29;
 
 /** A session with its requests. It closes once it has none, and may take no more. */
-export class PooledSession implements ExchangeOwner, Watched {
+export class PooledSession implements ExchangeOwner {
   /** How many requests it may have at a time. */
   maxActive = 0;
   isClosed = false;
@@ -22,7 +21,6 @@ export class PooledSession implements ExchangeOwner, Watched {
   private idle: Timer | undefined;
   private readonly expiry: Timer | undefined;
   private readonly keepalive: Keepalive | undefined;
-  private readonly watchdog: Watchdog;
 
   /** `changed` is called when it may have gained or lost room. */
   constructor(
@@ -32,7 +30,8 @@ export class PooledSession implements ExchangeOwner, Watched {
   ) {
     const { http2 } = session;
     const { maxConnectionDurationMs: maxMs, http2Keepalive, ...limits } = to.settings;
-    this.watchdog = new Watchdog(this, to.env.clock);
+    session.onProtocolError = () =>
+      this.fail(new MalformedResponse('the server broke the rules of HTTP/2'));
     this.left = limits.maxRequestsPerConnection ?? MAX_REQUESTS;
     this.expiry = maxMs ? to.env.clock.after(maxMs, () => this.drain()) : undefined;
     this.keepalive =
@@ -65,9 +64,8 @@ export class PooledSession implements ExchangeOwner, Watched {
     this.left--;
     if (!this.hasRequests) {
       this.idle?.cancel();
-      this.session.http2.ref();
+      this.session.socket.ref();
     }
-    this.watchdog.requestStarted();
     this.keepalive?.requesting();
     const exchange = new StreamExchange(request, handler, this);
     this.exchanges.add(exchange);
@@ -103,7 +101,7 @@ export class PooledSession implements ExchangeOwner, Watched {
   private rest(): void {
     const { idleTimeoutMs = IDLE_MS } = this.to.settings;
     if (!this.isOpen) return this.close();
-    this.session.http2.unref();
+    this.session.socket.unref();
     if (idleTimeoutMs) this.idle = this.to.env.clock.after(idleTimeoutMs, () => this.close());
   }
 
@@ -112,7 +110,6 @@ export class PooledSession implements ExchangeOwner, Watched {
     this.isClosed = true;
     this.idle?.cancel();
     this.expiry?.cancel();
-    this.watchdog.stop();
     this.session.destroy();
     this.changed(this);
   }

@@ -1,7 +1,9 @@
-import { type ClientHttp2Session, type ClientHttp2Stream, connect } from 'node:http2';
+import { type ClientHttp2Session, connect } from 'node:http2';
 import type { Socket } from 'node:net';
+import { outliveStreams } from '../../../util/http2-session';
 import type { Dialer } from '../dialer';
 import type { PoolSettings } from '../leaf';
+import { FrameTap, type TapListener } from './frame-tap';
 
 const STREAM_WINDOW_BYTES = 1024 * 1024;
 const SESSION_WINDOW_BYTES = 16 * 1024 * 1024;
@@ -12,22 +14,16 @@ const HEADER_OVERHEAD_BYTES = 32;
 /** As many as `node:http` takes. Node's HTTP/2 would take only 128. */
 const MAX_HEADERS = 2000;
 const MAX_SETTING = 2 ** 32 - 1;
-/** Node's 10 would end the connection to a server that is only slow to answer the `Watchdog`. */
-const MAX_UNANSWERED_SETTINGS = 10_000;
 
-/**
- * Node 20 aborts if it frees a session before a stream that holds part of a malformed header block,
- * so each broken stream keeps its session's native half until it has itself been collected.
- */
-const nativeHalves = new FinalizationRegistry<unknown>(() => undefined);
-
-/** One HTTP/2 connection. It does not keep the process alive until `http2` is referenced. */
-export class Session {
+/** One HTTP/2 connection. It does not keep the process alive until `socket` is referenced. */
+export class Session implements TapListener {
   readonly http2: ClientHttp2Session;
   /** From the server's GOAWAY: it has not processed the streams after this one. */
   lastStreamId = Infinity;
-  /** Node lets go of these when the session closes. The native half is among them. */
-  private internals: unknown[];
+  /** For each stream in use: how many fields were in the header blocks that Node has yet to emit. */
+  readonly fieldCounts = new Map<number | undefined, number[]>();
+  /** Called if the server has broken the rules of the connection as a whole. */
+  onProtocolError = (): void => this.destroy();
   private isDestroyed = false;
 
   constructor(
@@ -38,9 +34,8 @@ export class Session {
     const maxHeaderListPairs = maxHeadersCount + 2;
     const maxHeaderListSize = maxResponseHeadersBytes + maxHeaderListPairs * HEADER_OVERHEAD_BYTES;
     const options = {
-      createConnection: () => socket,
+      createConnection: () => new FrameTap(socket, this),
       maxSessionMemory: SESSION_MEMORY_MB,
-      maxOutstandingSettings: MAX_UNANSWERED_SETTINGS,
       maxHeaderListPairs: Math.min(maxHeaderListPairs, MAX_SETTING),
       // Otherwise a header with space around its value is silently dropped, as Node 20 always does.
       strictFieldWhitespaceValidation: false,
@@ -52,18 +47,11 @@ export class Session {
     };
     // The URL is never used: each request has its own scheme and authority.
     const http2 = (this.http2 = connect('http://localhost', options));
-    this.internals = Object.getOwnPropertySymbols(http2).map((key): unknown =>
-      Reflect.get(http2, key),
-    );
-    // Unanswered SETTINGS lead from the native half back to this, in a cycle that is never collected.
-    http2.once('close', () => setImmediate(() => (this.internals = [])));
+    outliveStreams(http2);
     // Errors reach the requests through their streams.
     http2.on('error', () => undefined);
     http2.on('goaway', (_code, lastStreamId: number) => (this.lastStreamId = lastStreamId));
-    // Node only half-closes it, and says nothing of the session's end until the rest has closed.
-    socket.once('finish', () => socket.destroy());
-    socket.on('error', () => socket.destroy());
-    http2.unref();
+    socket.unref();
   }
 
   /** Whether it takes new streams. */
@@ -101,9 +89,13 @@ export class Session {
     });
   }
 
-  /** For a stream that ended with no whole response. */
-  outlive(stream: ClientHttp2Stream): void {
-    nativeHalves.register(stream, this.internals);
+  headersReceived(streamId: number, fields: number): void {
+    this.fieldCounts.get(streamId)?.push(fields);
+  }
+
+  protocolFailed(): void {
+    // The write that showed it comes from inside nghttp2.
+    setImmediate(() => this.onProtocolError());
   }
 
   destroy(): void {
