@@ -4,29 +4,14 @@ import type { Locality } from '../../resources/model/clusters';
 import type { HttpHashPolicy } from '../../resources/model/http';
 import { NONE, type Validation } from '../../resources/validation';
 import { XdsError } from '../../util/errors';
-import { runInSlices } from '../../util/slices';
 import type * as wire from '../../wire/config';
 import type { Host } from '../host';
 import type { PickRequest, Policy, PolicyContext } from '../policy';
 import type { ConnectionState } from '../transport';
 import { combinedWeights } from './combined-weights';
+import type { Hash, HashedHost, HashTable, TablePlan } from './hash-tables';
+import { hasRoomFor, tableId, useTable } from './hash-tables';
 import { combineHashes, type Hasher, loadXxhash, xxhash } from './xxhash';
-
-export type Hash = Hasher['hash'];
-
-export interface HashedHost {
-  readonly key: string;
-  readonly weight: number;
-}
-
-export interface HashTable {
-  /** For each slot, its host's index. */
-  readonly slots: Uint32Array;
-  slotOf(hash: bigint): number;
-}
-
-/** `hosts` is in order of key, and not empty. It yields now and then, if the table is large. */
-export type TableBuilder = (hosts: readonly HashedHost[], hash: Hash) => Generator<void, HashTable>;
 
 export interface HashingSettings {
   readonly localityWeights: boolean;
@@ -105,14 +90,17 @@ export class HashingPolicy implements Policy {
   readonly lazy = true;
   private members: readonly Placed[] = NONE;
   /** With the hosts that its slots stand for. The first pick after a change builds another. */
-  private table: (HashTable & { members: readonly Placed[] }) | undefined;
+  private table: (HashTable & { id: string; members: readonly Placed[] }) | undefined;
+  /** The table that `members` need, and why it was refused if it was. */
+  private wanted: { id: string; plan: TablePlan; refusal?: XdsError } | undefined;
+  private release: (() => void) | undefined;
   private isBuilding = false;
   private listed: Set<Host> | undefined;
   private awaitsHasher = false;
   private closed = false;
 
   constructor(
-    private readonly build: TableBuilder,
+    private readonly planFor: (hosts: readonly HashedHost[]) => TablePlan,
     private readonly settings: HashingSettings,
     private readonly context: PolicyContext,
   ) {
@@ -136,15 +124,11 @@ export class HashingPolicy implements Policy {
         return { host, key, weight: weightOf(host), order: Buffer.from(key).toString('latin1') };
       })
       .sort((a, b) => compare(a.order, b.order) || compare(a.host.address, b.host.address));
-    const { table } = this;
-    const fits =
-      table?.members.length === members.length &&
-      table.members.every(
-        ({ key, weight }, i) => key === members[i]?.key && weight === members[i].weight,
-      );
-    if (fits) table.members = members;
+    const plan = this.planFor(members);
+    this.wanted = { id: tableId(plan, members), plan };
     this.members = members;
     this.listed = undefined;
+    this.checkTable();
   }
 
   /** Two failures fail the whole, so that failover need not wait for every host (gRFC A42). */
@@ -167,7 +151,8 @@ export class HashingPolicy implements Policy {
     if (!hasher) return undefined;
     if (hasher instanceof XdsError) throw hasher;
     if (this.table?.members !== this.members && !this.isBuilding) this.rebuild(hasher.hash);
-    const { table } = this;
+    const { table, wanted } = this;
+    if (wanted?.refusal) throw wanted.refusal;
     if (!table) return undefined;
     const { slots, members } = table;
     const first = table.slotOf(this.hashFor(request, hasher.hash));
@@ -195,6 +180,7 @@ export class HashingPolicy implements Policy {
 
   close(): void {
     this.closed = true;
+    this.release?.();
   }
 
   /** Undefined while it loads, after which waiting requests are picked again. */
@@ -226,19 +212,28 @@ export class HashingPolicy implements Policy {
 
   /** A table of the usual size is ready when this returns. A larger one must not stall the process. */
   private rebuild(hash: Hash): void {
-    const { members } = this;
+    const { members, wanted } = this;
+    if (!wanted || (wanted.refusal && !hasRoomFor(wanted.plan))) return;
     let isLate = false;
+    this.release?.();
     this.isBuilding = true;
-    runInSlices(
-      this.build(members, hash),
-      () => !this.closed,
-      table => {
-        this.isBuilding = false;
-        this.table = { ...table, members };
-        if (isLate) this.context.changed();
-      },
-    );
+    delete wanted.refusal;
+    this.release = useTable(wanted.id, wanted.plan, hash, table => {
+      this.isBuilding = false;
+      if (table instanceof XdsError) wanted.refusal = table;
+      else this.table = { ...table, id: wanted.id, members };
+      if (!isLate) return;
+      this.checkTable();
+      this.context.changed();
+    });
     isLate = true;
+  }
+
+  /** A table that is out of date serves until the next is built, but leaves its room to that one. */
+  private checkTable(): void {
+    const { table } = this;
+    if (table && table.id === this.wanted?.id) table.members = this.members;
+    else if (!this.isBuilding) this.release?.();
   }
 
   /** Whether a host can take one more call within its bound. Those that are up always have one. */

@@ -1,15 +1,8 @@
 import type { Validation } from '../../resources/validation';
 import { type Int64, toNumber } from '../../wire/scalars';
 import type { PolicyType } from '../policy';
-import {
-  type Hash,
-  type HashedHost,
-  HashingPolicy,
-  type HashingSettings,
-  type HashTable,
-  parseHashing,
-  parseHashingFields,
-} from './hashing';
+import type { Hash, HashedHost, HashTable } from './hash-tables';
+import { HashingPolicy, type HashingSettings, parseHashing, parseHashingFields } from './hashing';
 import { Maglev } from './messages';
 
 interface Settings extends HashingSettings {
@@ -97,10 +90,12 @@ export const maglev: PolicyType<Settings> = {
     ),
     ...parseHashingFields(cluster, check),
   }),
-  create: (settings, context) =>
-    new HashingPolicy(
-      (hosts, hash) => buildTable(hosts, hash, settings.tableSize),
+  create(settings, context) {
+    const size = settings.tableSize;
+    return new HashingPolicy(
+      hosts => ({ field: 'table_size', size, build: hash => buildTable(hosts, hash, size) }),
       settings,
       context,
-    ),
+    );
+  },
 };

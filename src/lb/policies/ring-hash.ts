@@ -2,15 +2,8 @@ import type { Validation } from '../../resources/validation';
 import * as wire from '../../wire/config';
 import { type Int64, toNumber } from '../../wire/scalars';
 import type { PolicyType } from '../policy';
-import {
-  type Hash,
-  type HashedHost,
-  HashingPolicy,
-  type HashingSettings,
-  type HashTable,
-  parseHashing,
-  parseHashingFields,
-} from './hashing';
+import type { Hash, HashedHost, HashTable, TablePlan } from './hash-tables';
+import { HashingPolicy, type HashingSettings, parseHashing, parseHashingFields } from './hashing';
 import { RingHash } from './messages';
 
 interface Settings extends HashingSettings {
@@ -54,16 +47,21 @@ function checkFunction(name: string | number, check: Validation): void {
 }
 
 /** The order of the floating-point operations matters: every client must round alike (gRFC A42). */
-function* buildRing(
-  hosts: readonly HashedHost[],
-  hash: Hash,
-  settings: Settings,
-): Generator<void, HashTable> {
+function planRing(hosts: readonly HashedHost[], { minSize, maxSize }: Settings): TablePlan {
   const total = hosts.reduce((sum, { weight }) => sum + weight, 0);
   const least = hosts.reduce((min, { weight }) => Math.min(min, weight / total), 1);
-  const scale = Math.min(Math.ceil(least * settings.minSize) / least, settings.maxSize);
+  const size = Math.min(Math.ceil(least * minSize) / least, maxSize);
   const targets: number[] = [];
-  for (const { weight } of hosts) targets.push((targets.at(-1) ?? 0) + scale * (weight / total));
+  for (const { weight } of hosts) targets.push((targets.at(-1) ?? 0) + size * (weight / total));
+  return { field: 'maximum_ring_size', size, build: hash => buildRing(hosts, targets, hash) };
+}
+
+/** `targets` has, for each host, how many points it and those before it have. */
+function* buildRing(
+  hosts: readonly HashedHost[],
+  targets: readonly number[],
+  hash: Hash,
+): Generator<void, HashTable> {
   const size = Math.ceil(targets.at(-1) ?? 0);
   const hashes = new BigUint64Array(size);
   const owners = new Uint32Array(size);
@@ -157,5 +155,5 @@ export const ringHash: PolicyType<Settings> = {
     });
   },
   create: (settings, context) =>
-    new HashingPolicy((hosts, hash) => buildRing(hosts, hash, settings), settings, context),
+    new HashingPolicy(hosts => planRing(hosts, settings), settings, context),
 };
