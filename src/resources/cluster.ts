@@ -13,8 +13,7 @@ import type {
 import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
-const GRPC_CONNECT_TIMEOUT_MS = 20_000;
-const ENVOY_CONNECT_TIMEOUT_MS = 5_000;
+const CONNECT_TIMEOUT_MS = { grpc: 20_000, envoy: 5_000 };
 const MAX_REQUESTS = 1024;
 const PANIC_PERCENT = 50;
 const HTTP_POOLS = [
@@ -56,13 +55,15 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
       : undefined;
   const healthChecks = validateChecks(message, discovery, check);
   notePoolSettings(message, check);
+  const connectMs = check.duration('connect_timeout', message.connectTimeout);
   const { unsupported } = check;
   const isEnvoy = check.context.profile === 'envoy';
   return {
     name: message.name,
     discovery,
     policy,
-    connectTimeoutMs: validateConnectTimeout(message, check),
+    connectTimeoutMs: connectMs || CONNECT_TIMEOUT_MS[check.context.profile],
+    ...(connectMs && { setsConnectTimeout: true }),
     maxRequests: limits?.maxRequests?.value ?? MAX_REQUESTS,
     maxPendingRequests: limits?.maxPendingRequests?.value ?? (isEnvoy ? MAX_REQUESTS : undefined),
     panicThreshold: validatePanicThreshold(message, check),
@@ -141,14 +142,6 @@ function validatePanicThreshold(
   const field = 'common_lb_config.healthy_panic_threshold';
   const percent = envoyOnly(field, commonLbConfig?.healthyPanicThreshold, PANIC_PERCENT, check);
   return percent === undefined ? undefined : check.percent(field, percent);
-}
-
-/** Other gRPC clients do not read it, and a proxy's 0.25 s is too short for a busy process. */
-function validateConnectTimeout({ connectTimeout }: wire.Cluster, check: Validation): number {
-  const ms = check.duration('connect_timeout', connectTimeout);
-  if (check.context.profile === 'envoy') return ms || ENVOY_CONNECT_TIMEOUT_MS;
-  if (connectTimeout) check.skip('connect_timeout');
-  return GRPC_CONNECT_TIMEOUT_MS;
 }
 
 function validateLoadReporting(

@@ -184,11 +184,7 @@ t.test('a failed priority that starts to hang does not take calls from a working
 t.test('a lone endpoint that never answers fails calls at the connect timeout', async t => {
   const silent = await startSilentListener(t);
   const overrides = { cluster: { connect_timeout: '2s' } };
-  const { caller, clock } = await startCluster(t, [silent], {
-    manualClock: true,
-    overrides,
-    profile: 'envoy',
-  });
+  const { caller, clock } = await startCluster(t, [silent], { manualClock: true, overrides });
   const call = caller.call();
   await until(() => silent.connections === 1);
   clock.advance(2_000);

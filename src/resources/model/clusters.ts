@@ -10,6 +10,8 @@ export interface Cluster {
   readonly discovery: Discovery;
   readonly policy: PolicyConfig;
   readonly connectTimeoutMs: number;
+  /** @internal Unset if that is the profile's default, which HTTP requests do not use. */
+  readonly setsConnectTimeout?: true;
   /** @internal Set if requests wait this long for a ready endpoint, and then fail as timed out. */
   readonly failFastMs?: number;
   /** The circuit breaker: how many calls may be in flight from one client. */
