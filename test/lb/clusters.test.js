@@ -328,6 +328,39 @@ t.test('the DNS servers that a cluster names are asked, wherever it names them',
   t.same(systemAsked, []);
 });
 
+t.test('use_resolvers_as_fallback asks them only where the system has no server', async t => {
+  const [one, two] = await startTwins(t);
+  fakeDns(t, { 'orders.test': [two.host] });
+  const resolvers = [socketOf(await startDnsServer(t, { 'orders.test': [one.host] }))];
+  const main = inlineCluster('main', 'STRICT_DNS', [`orders.test:${one.port}`], {
+    typed_dns_resolver_config: cares({ resolvers, use_resolvers_as_fallback: true }),
+  });
+  let systemServer;
+  t.capture(dns.promises.Resolver.prototype, 'getServers', () => [systemServer]);
+  for (const [server, expected] of Object.entries({ '127.0.0.53': 'two', '127.0.0.1': 'one' })) {
+    systemServer = server;
+    t.equal(await (await serve(t, {}, main)).caller.whoAnswers(), expected);
+  }
+});
+
+t.test('filter_unroutable_families asks for the families that this host has', async t => {
+  const blue = await startBackend(t, 'blue');
+  fakeDns(t, { 'orders.test': [blue.host] });
+  const { lookup } = dns;
+  const hints = [];
+  dns.lookup = (host, options, done) => {
+    if (host === 'orders.test') hints.push(options.hints);
+    lookup(host, options, done);
+  };
+  for (const filter_unroutable_families of [false, true]) {
+    const main = inlineCluster('main', 'STRICT_DNS', [`orders.test:${blue.port}`], {
+      typed_dns_resolver_config: cares({ filter_unroutable_families }),
+    });
+    await (await serve(t, {}, main)).caller.whoAnswers();
+  }
+  t.same([...new Set(hints)], [0, dns.ADDRCONFIG]);
+});
+
 t.test("a named server's TTLs and the failure rate say when to ask again", async t => {
   const [one, two] = await startTwins(t);
   const records = { 'orders.test': [one.host] };

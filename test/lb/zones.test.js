@@ -3,7 +3,14 @@
 // What only an Envoy bootstrap can turn on: zone-aware routing, and the runtime keys of policies.
 const t = require('tap');
 const { MeshDispatcher } = require('xds-mesh/http');
-const { ControlPlane, cluster, endpoints, listener, routes } = require('xds-mesh/testing');
+const {
+  ControlPlane,
+  ManualClock,
+  cluster,
+  endpoints,
+  listener,
+  routes,
+} = require('xds-mesh/testing');
 const { until } = require('../support/caller');
 const { edsCluster } = require('../support/clusters');
 const { startEnvoyClient } = require('../support/envoy');
@@ -12,11 +19,11 @@ const { seededRandom } = require('../support/mesh');
 const { adsBootstrap } = require('../support/proxy');
 const { scratch } = require('../support/scratch');
 
-async function start(t, fields) {
+async function start(t, fields, clock) {
   const controlPlane = await ControlPlane.start();
   t.teardown(() => controlPlane.close());
   const bootstrap = { ...adsBootstrap(controlPlane, 'DELTA_GRPC'), ...fields };
-  const { xds } = startEnvoyClient(t, scratch(t), bootstrap, { random: seededRandom() });
+  const { xds } = startEnvoyClient(t, scratch(t), bootstrap, { random: seededRandom(), clock });
   const dispatcher = new MeshDispatcher({ client: xds });
   t.teardown(() => dispatcher.destroy());
   await controlPlane.push(listener('orders'), routes('orders', 'orders'));
@@ -73,6 +80,18 @@ t.test('zone-aware routing keeps requests near, as far as even load allows', asy
     );
   }
 
+  const callers = fleet({ a: 1, b: 1, c: 1 });
+  callers[0].backends = [{ address: callers[0].backends[0], weight: 4 }];
+  for (const [locality_basis, kept] of Object.entries({
+    HEALTHY_HOSTS_NUM: 1,
+    HEALTHY_HOSTS_WEIGHT: 0.5,
+  })) {
+    await push(cluster('orders', zoneAware({ locality_basis })), endpoints('fleet', callers));
+    const { clusters } = await xds.explain('orders');
+    const { share } = clusters[0].endpoints.find(({ address }) => address === a.address);
+    t.equal(share.toFixed(3), kept.toFixed(3), locality_basis);
+  }
+
   await push(
     cluster('orders', zoneAware({ force_local_zone: {} })),
     endpoints('fleet', fleet({ a: 1 })),
@@ -104,4 +123,22 @@ t.test("a runtime key overrides least request's bias", async t => {
   t.equal(held[0].length, 10, 'with no bias, weights alone decide');
   for (const answer of held.flat()) answer();
   await Promise.all(answers);
+});
+
+t.test("a runtime key overrides slow start's aggression", async t => {
+  const [old, fresh] = await startHttpBackends(t, 'old', 'fresh');
+  const clock = new ManualClock();
+  const layers = [{ name: 'static', static_layer: { orders: { aggression: 0.5 } } }];
+  const { push, whoAnswers } = await start(t, { layered_runtime: { layers } }, clock);
+  const aggression = { default_value: 100, runtime_key: 'orders.aggression' };
+  const round_robin_lb_config = { slow_start_config: { slow_start_window: '10s', aggression } };
+  await push(edsCluster('orders', [old], { round_robin_lb_config }));
+  await whoAnswers();
+  clock.advance(10_000);
+  await push(endpoints('orders', [old, fresh]));
+  await until(async () => (await whoAnswers()) === 'fresh');
+  clock.advance(5000);
+  let count = 0;
+  for (let i = 0; i < 20; i++) if ((await whoAnswers()) === 'fresh') count++;
+  t.ok(Math.abs(count - 4) <= 1, `halfway it has a quarter of its weight, and ${count} of 20`);
 });
