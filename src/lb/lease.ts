@@ -42,7 +42,7 @@ export class Lease<C extends Connection> {
     readonly host: Host<C>,
     readonly connection: C,
     private readonly requests: { active: number },
-    private readonly observers: readonly CallObserver[],
+    private observers: readonly CallObserver[],
   ) {
     host.activeCalls++;
     host.requests++;
@@ -72,6 +72,13 @@ export class Lease<C extends Connection> {
     if (!endings) return;
     this.endings = undefined;
     for (const ended of endings) ended?.(ok, trailers, outcome);
+  }
+
+  /** The request turned out to be unfit to send, which says nothing of its host. */
+  abandon(): void {
+    this.release();
+    this.watcher = undefined;
+    this.observers = [];
   }
 
   /** Gives up the place. May be called any number of times, and before `end`. */

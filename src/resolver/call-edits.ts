@@ -12,8 +12,7 @@ import { MetadataHeaders } from './metadata-headers';
 import { refusedCall } from './refused-call';
 import type { OpenStream, Transport } from './streams';
 
-/** grpc-js writes these after it has been given the headers. */
-const SET_BY_TRANSPORT = ['content-type', 'user-agent'];
+const GRPC = 'application/grpc';
 
 /** The request of one attempt. It is also the metadata that grpc-js's transport is given. */
 export class AttemptRequest implements EditableRequest {
@@ -24,6 +23,8 @@ export class AttemptRequest implements EditableRequest {
     metadata: Pick<Metadata, 'toHttp2Headers'>,
     public authority: string,
     public path: string,
+    /** The transport's own, if that is known. */
+    private readonly userAgent?: string,
   ) {
     const fields = Object.create(null) as OutgoingHttpHeaders;
     this.headers = new Http2Headers(Object.assign(fields, metadata.toHttp2Headers()));
@@ -37,20 +38,24 @@ export class AttemptRequest implements EditableRequest {
     return pseudoHeader(name, this) ?? this.headers.all(name)[0];
   }
 
-  /** A setter that does nothing keeps the transport from undoing an edit. */
+  /** The transport overwrites two of the headers that it is given, which would undo an edit. */
   toHttp2Headers(): OutgoingHttpHeaders {
-    const fields = { ...this.headers.fields };
-    for (const name of SET_BY_TRANSPORT) {
-      const value = fields[name];
-      const enumerable = value !== undefined;
-      Object.defineProperty(fields, name, { enumerable, get: () => value, set: () => undefined });
-    }
+    const fields = Object.assign({}, this.headers.fields);
+    if (fields['content-type'] !== GRPC) pin(fields, 'content-type');
+    if (!this.userAgent || fields['user-agent'] !== this.userAgent) pin(fields, 'user-agent');
     return fields;
   }
 
   get metadata(): Metadata {
     return this as unknown as Metadata;
   }
+}
+
+/** Makes writes to a header do nothing. It is slow, and so is every later use of `fields`. */
+function pin(fields: OutgoingHttpHeaders, name: string): void {
+  const value = fields[name];
+  const enumerable = value !== undefined;
+  Object.defineProperty(fields, name, { enumerable, get: () => value, set: () => undefined });
 }
 
 export function editRequests(
@@ -60,16 +65,19 @@ export function editRequests(
 ): OpenStream {
   const { edits, cluster } = call;
   return (metadata, host, path, listener, id) => {
-    const request = new AttemptRequest(metadata, host, path);
+    const request = new AttemptRequest(metadata, host, path, transport?.userAgent);
     const { headers } = request;
-    headers.set('content-type', 'application/grpc');
+    headers.set('content-type', GRPC);
     if (transport) headers.set('user-agent', transport.userAgent);
     for (const name of call.replacedHeaders ?? []) {
       headers.remove(name);
       for (const value of new MetadataHeaders(call.metadata).all(name)) headers.add(name, value);
     }
     const error = edits?.changesRequest ? editRequest(request, edits, cluster) : undefined;
-    if (error) return refusedCall(listener, status.INTERNAL, error.message);
+    if (error) {
+      call.lease?.abandon();
+      return refusedCall(listener, status.INTERNAL, error.message);
+    }
     call.sentRequest = request;
     return open(request.metadata, request.authority, request.path, listener, id);
   };

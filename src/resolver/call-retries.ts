@@ -2,7 +2,7 @@
 // route's other conditions are applied by writing that trailer, for grpc-js's eyes only.
 import { constants } from 'node:http2';
 import { status } from '@grpc/grpc-js';
-import type { HttpRetry, Loss } from '../resources/model/http';
+import type { HttpRetry } from '../resources/model/http';
 import { askedDelayMs, coversLoss, coversRequest } from '../routing/retry-conditions';
 import { coversResponse, wholeNumber } from '../routing/retry-conditions';
 import { MAX_TIMEOUT_MS } from '../util/clock';
@@ -10,7 +10,7 @@ import type { Environment } from '../util/environment';
 import type { RoutedCall } from './call';
 import { MetadataHeaders } from './metadata-headers';
 import { retryingOn } from './method-config';
-import { isTrailersOnly, type OpenStream, type StreamStatus } from './streams';
+import type { OpenStream, StreamStatus } from './streams';
 
 const PUSHBACK = 'grpc-retry-pushback-ms';
 const NEVER = -1;
@@ -87,14 +87,18 @@ function covers(
 ): boolean {
   // As in every gRPC client, a status counts whether the backend sent it or it was made up here.
   if (plan?.action.retry?.grpcCodes.includes(result.code)) return true;
-  const httpStatus = NOT_GRPC.exec(result.details)?.[1];
+  const type = headers.get('content-type');
+  // A backend's own status has those words too, if it passes on the error of a call that it made.
+  const httpStatus = !type?.startsWith('application/grpc') && NOT_GRPC.exec(result.details)?.[1];
   if (httpStatus) return coversResponse(policy, Number(httpStatus), headers);
-  if (isTrailersOnly(result)) {
-    const get = (name: string): string | undefined =>
-      name === 'grpc-status' ? String(result.code) : headers.get(name);
-    return coversResponse(policy, 200, { get, all: name => headers.all(name) });
+  if (timeouts?.attemptTimedOut) return coversLoss(policy, 'timeout');
+  const { code, rstCode } = result;
+  if (rstCode === constants.NGHTTP2_REFUSED_STREAM) return coversLoss(policy, 'refused_stream');
+  // A lost connection has no reset code.
+  if (rstCode !== undefined || (code === status.UNAVAILABLE && type === undefined)) {
+    return coversLoss(policy, 'reset');
   }
-  let loss: Loss = result.rstCode === constants.NGHTTP2_REFUSED_STREAM ? 'refused_stream' : 'reset';
-  if (timeouts?.attemptTimedOut) loss = 'timeout';
-  return coversLoss(policy, loss);
+  const get = (name: string): string | undefined =>
+    name === 'grpc-status' ? String(code) : headers.get(name);
+  return coversResponse(policy, 200, { get, all: name => headers.all(name) });
 }

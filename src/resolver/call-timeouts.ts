@@ -26,6 +26,11 @@ class Countdown {
     if (this.timer) this.restart();
   }
 
+  /** Keeps its timer for `restart`, since most calls pause for a moment only. */
+  pause(): void {
+    this.endsAt = Infinity;
+  }
+
   stop(): void {
     this.timer?.cancel();
     this.timer = undefined;
@@ -33,7 +38,8 @@ class Countdown {
 
   private ring(): void {
     const left = this.endsAt - this.clock.now();
-    this.timer = left > 0 ? this.clock.after(left, () => this.ring()) : undefined;
+    this.timer =
+      left > 0 && left < Infinity ? this.clock.after(left, () => this.ring()) : undefined;
     if (left <= 0) this.expired();
   }
 }
@@ -92,7 +98,7 @@ export class CallTimeouts {
       this.sentBytes = 0;
       this.tellDeadline(metadata);
       // A request may take as long as it likes to send.
-      if (!this.requestEnded) this.response?.stop();
+      if (!this.requestEnded) this.response?.pause();
       const perTry = this.forAttempt(timesAttempt ? this.limits.perTryMs : 0, 'per-try timeout');
       const perTryIdle = this.forAttempt(this.limits.perTryIdleMs, 'per-try idle timeout');
       let stage: 'waiting' | 'answered' | 'over' = 'waiting';

@@ -152,6 +152,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     this.methodConfig = losesRetries
       ? { ...plan.methodConfig, retryPolicy: retryingOn(this.methodConfig, []).retryPolicy }
       : plan.methodConfig;
+    // A caller may pass on the count of a call that it received, which would be taken for ours.
+    if (this.methodConfig.retryPolicy) this.metadata.remove(PREVIOUS_ATTEMPTS);
     const cluster = plan.clusters.choose(this, chance);
     this.destination = router.table.cells.get(cluster?.name ?? '');
     if (plan.edits && cluster) {
@@ -172,13 +174,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   /** `metadata` is that of the attempt which is being picked for. */
   noteRetry(metadata: Metadata): void {
     const [count] = metadata.get(PREVIOUS_ATTEMPTS);
-    // A caller may pass on the header of a call that it received.
-    if (
-      count === undefined ||
-      (this.retried === 0 && !this.lease && this.metadata.get(PREVIOUS_ATTEMPTS).length > 0)
-    )
-      return;
-    const retried = Number(count) || 0;
+    if (count === undefined) return;
+    const retried = Number(count);
     const policy = this.plan?.retry;
     // An attempt that waits is picked for many times.
     if (retried > this.retried && this.lease && policy) {

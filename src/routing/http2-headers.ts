@@ -13,7 +13,8 @@ export class Http2Headers implements EditableHeaders {
   }
 
   all(name: string): string[] {
-    return [this.fields[name] ?? []].flat().map(String);
+    const value = this.fields[name] ?? [];
+    return Array.isArray(value) ? value.map(String) : [String(value)];
   }
 
   /** Node refuses to repeat some headers, so a repeat is joined wherever HTTP allows it. */

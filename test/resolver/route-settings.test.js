@@ -197,6 +197,16 @@ t.test('the path and the host are rewritten, once for each attempt', async t => 
   t.equal(backend.calls.length, 2);
 });
 
+t.test('a call that cannot be rewritten is not held against its endpoint', async t => {
+  const { controlPlane, configure } = await start(t, { profile: 'envoy' });
+  const outlier_detection = { consecutive_5xx: 1, max_ejection_percent: 100 };
+  const common_lb_config = { healthy_panic_threshold: { value: 0 } };
+  await controlPlane.push(cluster('main', { outlier_detection, common_lb_config }));
+  const caller = await configure({ action: { host_rewrite_header: 'x-to' } });
+  t.same(await caller.tally(3, { metadata: { 'x-to': 'a/b' } }), { INTERNAL: 3 });
+  t.equal(await caller.whoAnswers(), 'ok');
+});
+
 t.test("only a trusted server may rewrite a host that the caller's own TLS protects", async t => {
   const outcomeWith = async serverFeatures => {
     const { backend, configure } = await start(t, { serverFeatures, tls: true });
@@ -290,6 +300,8 @@ t.test("a call is retried on the route's conditions, and on no other", async t =
     });
   const marked = [{ name: 'x-again', present_match: true }];
   const PUSHBACK = 'grpc-retry-pushback-ms';
+  const HEARSAY = { 'grpc-message': 'Received HTTP status code 502' };
+  const UNTYPED = { 'content-type': undefined };
   for (const [title, policy, first, attempts, metadata] of [
     ['a reset', ['reset'], reset, 2],
     ['a reset, under 5xx', ['5xx'], reset, 2],
@@ -297,6 +309,8 @@ t.test("a call is retried on the route's conditions, and on no other", async t =
     ["a proxy's 502", ['gateway-error'], bare(502), 2],
     ["a proxy's 403", ['gateway-error'], bare(403), 1],
     ['a status, not under 5xx', ['5xx'], fail(status.UNAVAILABLE), 1],
+    ["nor a backend's word of a proxy's 502", ['5xx'], fail(status.UNAVAILABLE, HEARSAY), 1],
+    ['a status with no content type is no reset', ['reset'], fail(5, UNTYPED), 1],
     [
       'a header',
       ['retriable-headers', { retriable_headers: marked }],
@@ -330,6 +344,53 @@ t.test("a call is retried on the route's conditions, and on no other", async t =
   }
   t.match(await call, { code: status.DEADLINE_EXCEEDED, details: 'per-try timeout of 1s' });
 });
+
+t.test(
+  "Istio's default policy retries each kind of call elsewhere, until it is answered",
+  async t => {
+    const { backend, other, configure } = await start(t);
+    const retry_policy = {
+      retry_on: 'connect-failure,refused-stream,unavailable,cancelled,retriable-status-codes',
+      num_retries: 2,
+      retry_host_predicate: [{ name: 'envoy.retry_host_predicates.previous_hosts' }],
+      host_selection_retry_max_attempts: 5,
+      retry_back_off: { base_interval: '0.001s' },
+    };
+    const caller = await configure(
+      [route('both', { action: { timeout: '0s', max_grpc_timeout: '0s', retry_policy } })],
+      { virtualHost: { include_request_attempt_count: true } },
+    );
+    await until(async () => (await caller.call(), backend.calls.length && other.calls.length));
+    const script = (other.script = backend.script);
+    const lost = fail(status.UNAVAILABLE);
+    const refuse = stream => stream.close(http2.constants.NGHTTP2_REFUSED_STREAM);
+    const late = stream => {
+      stream.respond(OK_HEAD, { waitForTrailers: true });
+      stream.on('wantTrailers', () => stream.sendTrailers({ 'grpc-status': 14 })).end();
+    };
+    // A server that calls others may pass on the metadata of a call that was itself retried.
+    const forwarded = { 'grpc-previous-rpc-attempts': '2' };
+    for (const [title, answers, counts, code, metadata] of [
+      ['one failure', [lost], '12', status.OK],
+      ['three failures', [lost, fail(status.CANCELLED), lost], '123', status.UNAVAILABLE],
+      ['another status', [fail(status.INTERNAL)], '1', status.INTERNAL],
+      ['a reset', [reset], '1', status.INTERNAL],
+      ["a proxy's 500", [bare(500)], '1', status.UNKNOWN],
+      ['a failure after headers', [late], '1', status.UNAVAILABLE],
+      ['a refused stream, whose first retry is free', [refuse, lost], '112', status.OK, forwarded],
+    ]) {
+      backend.calls.length = other.calls.length = 0;
+      script.push(...answers);
+      const call = open(caller, metadata);
+      call.write(Buffer.from('a'));
+      t.equal((await call.end().done).code, code, title);
+      const countsAt = ({ calls }) => calls.map(({ headers }) => headers['x-envoy-attempt-count']);
+      t.equal([backend, other].flatMap(countsAt).sort().join(''), counts);
+      t.ok([...backend.calls, ...other.calls].every(({ body }) => body === 'a'));
+      if (counts === '12') t.equal(backend.calls.length, 1, 'the retry avoids the failed endpoint');
+    }
+  },
+);
 
 t.test('a retry that follows new routes takes their policy, even if they have none', async t => {
   const { controlPlane, backend, other, configure } = await start(t);
