@@ -122,7 +122,7 @@ function validateClusters(
   if (check.context.profile === 'envoy' && !isOptional) {
     check.reject(field || 'cluster', field ? 'is not supported' : 'is required');
   }
-  // gRPC passes over such a route, as its cluster may be chosen in a way yet to come (gRFC A28).
+  // gRFC A28 passes over them all, but a later route would send calls where they were not meant.
   check.skip(field);
   return isOptional ? undefined : field || 'no cluster';
 }

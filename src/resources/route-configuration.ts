@@ -115,10 +115,7 @@ function validateRoute(
   const filterOverrides = validateOverrides(message.typedPerFilterConfig, check);
   if (!action) return undefined;
   const route = { name: message.name, match, action, filterOverrides };
-  // gRPC passes over a route whose cluster it cannot choose (gRFC A28), and HTTP requests fail.
-  if (message.route && action.kind === 'unsupported') {
-    return { ...route, match: { ...match, httpOnly: true } };
-  }
+  if (message.route && action.kind === 'unsupported') return route;
   return concernsHttp(message, scope)
     ? httpRoutes().extendRoute(route, message, scope, check)
     : route;

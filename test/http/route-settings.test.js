@@ -204,12 +204,12 @@ t.test(
   },
 );
 
-t.test('gRPC calls pass over `cluster_header` under `grpc`, and fail under `envoy`', async t => {
+t.test('`cluster_header` serves HTTP requests, and fails gRPC calls', async t => {
   const blue = await startBackend(t, 'blue');
   const named = { match: { prefix: '' }, route: { cluster_header: 'X-Cluster' } };
   const configuration = routes('orders', [named, route('orders')]);
   const grpc = await serve(t, blue, configuration);
-  t.equal(await grpc.client.whoAnswers('orders'), 'blue');
+  t.match((await grpc.client.failure('orders')).details, 'cluster_header, which only HTTP');
   await grpc.controlPlane.push([
     cluster('web'),
     endpoints('web', [await startHttpBackend(t, 'web')]),

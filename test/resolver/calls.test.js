@@ -148,6 +148,8 @@ testBothVariants(t, 'a route that needs an optional plugin is passed over', asyn
   t.equal(await caller.whoAnswers(), 'blue');
   t.match(resource(RouteConfigurationType, 'orders').skipped, [/cluster_specifier_plugin$/]);
   await set(using({ inline_cluster_specifier_plugin: { extension } }));
+  t.match((await caller.failure()).details, 'inline_cluster_specifier_plugin');
+  await set(using({ inline_cluster_specifier_plugin: { extension, is_optional: true } }));
   t.equal(await caller.whoAnswers(), 'blue');
   t.match(await nack(using(named, { extension })), /plugins\[0\] .*acme\.Lookup.*is_optional/);
   t.match(await nack(using(named)), /"rls", which is not declared/);

@@ -150,10 +150,14 @@ t.test('an action that a client cannot perform fails only the calls that match i
   }
 });
 
-t.test('a route that chooses its cluster in a way gRPC does not know is passed over', async t => {
+t.test('a route whose cluster cannot be chosen fails its calls, and no others', async t => {
   const { caller, setRoutes } = await startTarget(t, ['rest']);
-  for (const action of [{ cluster_header: 'x-cluster' }, {}]) {
-    await setRoutes([route('unused', { route: action }), route('rest')]);
+  for (const [problem, action] of Object.entries({
+    cluster_header: { cluster_header: 'x-cluster' },
+    'no cluster': {},
+  })) {
+    await setRoutes([route('unused', { match: { path: '/a/B' }, route: action }), route('rest')]);
+    t.match((await caller.failure({ path: '/a/B' })).details, problem);
     t.equal(await caller.whoAnswers(), 'rest');
   }
 });

@@ -21,8 +21,7 @@ export function limitationOf(type: ResourceType<unknown>, value: unknown): strin
   if (cluster?.unsupported) return `takes no request: ${cluster.unsupported}`;
   if (cluster?.http?.problem) return `takes no HTTP request: ${cluster.http.problem}`;
   const routes = routesIn(type, value);
-  const fields = routes.flatMap(({ action, match }) => {
-    if (match.httpOnly) return [];
+  const fields = routes.flatMap(({ action }) => {
     if (action.kind === 'unsupported') return action.field;
     return action.clusterHeader ? 'cluster_header' : [];
   });

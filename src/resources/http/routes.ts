@@ -150,17 +150,14 @@ export function extendRoute(
     return { level, settings };
   });
   const http = unlessEmpty(defined({ problem, ...value?.level, ...rewriting, ...edits }));
-  let { match, action } = route;
+  let { action } = route;
   if (action.kind === 'forward') {
     const clusterHeader = action.clusters.length ? undefined : forward?.clusterHeader.toLowerCase();
     const rewrites = defined({ pathRewrite, hostRewrite, appendForwardedHost });
     const settings = unlessEmpty({ ...value?.settings, ...rewrites });
     action = { ...action, ...defined({ clusterHeader, http: settings }), ...limits };
-    // gRPC passes over such a route (gRFC A28).
-    if (clusterHeader && outerCheck.context.profile === 'grpc')
-      match = { ...match, httpOnly: true };
   }
-  return { ...route, match, action, ...(http && { http }) };
+  return { ...route, action, ...(http && { http }) };
 }
 
 function validateRewrites(

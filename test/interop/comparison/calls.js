@@ -255,9 +255,9 @@ function matching() {
     ],
     ['the gRPC condition', when({ prefix: '', grpc: {} }), [ANY, 'a']],
     [
-      'a cluster from a header is passed over',
+      'a cluster from a header',
       first({ route: { cluster_header: 'x' } }),
-      [x('a'), 'b'],
+      [x('a'), differs('unhonoured', 'b', 'UNAVAILABLE')],
     ],
     [
       'an optional cluster plugin is passed over',
