@@ -73,6 +73,9 @@ export class FilterRun implements Exchange {
       addresses: addressesOf(lease.host.endpoint).sort((a, b) => +(b === used) - +(a === used)),
       addHeader: (name, value) => void (fitsMetadata(name, value) && headers.add(name, value)),
       removeHeader: name => headers.remove(name),
+      removeHeadersWithPrefix(prefix) {
+        for (const name in headers.getMap()) if (name.startsWith(prefix)) headers.remove(name);
+      },
     };
     for (const filter of this.filters.toReversed()) filter.onResponse?.(this, response);
   }

@@ -31,7 +31,7 @@ export class ClusterChoice {
 
   /**
    * `levels` has the overrides of the route and of what holds it, most specific first. `cells` is
-   * set for a route that passes over empty clusters.
+   * set for a route that passes over clusters that are empty or down.
    */
   constructor(
     private readonly configured: readonly WeightedCluster[],
@@ -52,8 +52,8 @@ export class ClusterChoice {
       this.weighted = this.prepare();
     }
     const drawn = this.weighted.choose(chance.random);
-    if (drawn && this.cells && isEmpty(drawn, this.cells)) {
-      const others = this.clusters.filter(cluster => !isEmpty(cluster, this.cells));
+    if (drawn && this.cells && cannotServe(drawn, this.cells, chance)) {
+      const others = this.clusters.filter(cluster => !cannotServe(cluster, this.cells, chance));
       const weighted = others.filter(({ weight }) => weight > 0);
       return new WeightedChoice(weighted).choose(chance.random) ?? others[0] ?? drawn;
     }
@@ -96,9 +96,14 @@ export class ClusterChoice {
 }
 
 /** One that is still on its way is waited for. */
-function isEmpty({ name, configured }: ChosenCluster, cells: Cells | undefined): boolean {
+function cannotServe(
+  { name, configured }: ChosenCluster,
+  cells: Cells | undefined,
+  chance: Chance,
+): boolean {
   const resolved = cells?.get(name)?.resolved;
   if (!resolved || configured.neverSkipped) return false;
+  if (chance.isDown?.(name)) return true;
   const localities = resolved.endpoints?.priorities ?? NONE;
   return !localities.some(tier => tier.some(({ endpoints }) => endpoints.length > 0));
 }

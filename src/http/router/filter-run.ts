@@ -76,6 +76,7 @@ export class FilterRun implements Exchange {
         addresses: addressesOf(host.endpoint),
         addHeader: (name, value) => headers.add(name, value),
         removeHeader: name => headers.remove(name),
+        removeHeadersWithPrefix: prefix => headers.removeWhere(name => name.startsWith(prefix)),
       };
       for (const filter of this.filters.toReversed()) filter.onResponse?.(this, response);
     }

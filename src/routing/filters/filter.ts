@@ -77,6 +77,7 @@ export interface Response {
   /** `value` must be printable ASCII. */
   addHeader(name: string, value: string): void;
   removeHeader(name: string): void;
+  removeHeadersWithPrefix(prefix: string): void;
 }
 
 /**
