@@ -33,7 +33,7 @@ export function redirectedRequest(
 ): HttpRequest | Failure {
   const becomesGet = status === 303 && request.method !== 'HEAD';
   const body = becomesGet ? null : request.body;
-  if (isOneShot(body)) return failure("the request's body was a stream, and has been sent");
+  if (isOneShot(body)) return failure("the request's body was a stream that could not be kept");
   // A gateway cleans a path before routing, so that no route or RBAC rule misreads it.
   const verdict = request.peer && normalizePath(url.pathname, table.http.settings?.gateway ?? {});
   if (verdict && 'problem' in verdict) return failure(`its path has ${verdict.problem}`);
