@@ -52,7 +52,7 @@ export class ServiceCall implements Attempt {
       });
     } catch (error) {
       lease?.end(false, new Metadata());
-      this.end(new Error(messageOf(error)));
+      this.end(error instanceof Error ? error : new Error(messageOf(error)));
     }
     return true;
   }

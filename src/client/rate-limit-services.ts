@@ -5,7 +5,7 @@ import type { Authorizer } from '../sources/credentials/authorizer';
 import { atLeastOne } from '../util/arrays';
 import { type Clock, holdProcess, type Timer } from '../util/clock';
 import type { RemoteServices } from '../util/environment';
-import { messageOf } from '../util/errors';
+import { messageOf, XdsError } from '../util/errors';
 import { BOOTSTRAP_FEATURES } from './config-sources';
 import { resolveService } from './management';
 import type { Mesh } from './mesh';
@@ -58,6 +58,8 @@ class Service implements UpstreamOwner {
   private readonly waiting = new Set<ServiceCall>();
   /** Zero once it has answered. */
   private warmAt: number;
+  /** Whether the last call that it was given failed. */
+  private isFailing = false;
   private used = true;
   private due = false;
   private idleTimer: Timer | undefined;
@@ -86,13 +88,13 @@ class Service implements UpstreamOwner {
   call({ method, message, timeoutMs }: Request, done: Done): () => void {
     this.used = true;
     if (this.calls.size >= MAX_CALLS) {
-      done(new Error(`it has not answered the last ${MAX_CALLS} calls`));
+      const problem = `it has not answered the last ${MAX_CALLS} calls`;
+      done(this.noted(new XdsError('CIRCUIT_OPEN', problem)));
       return () => undefined;
     }
     const call: ServiceCall = new ServiceCall(method, message, answer => {
       this.forget(call);
-      if (answer instanceof Uint8Array) this.warmAt = 0;
-      if (answer) done(answer);
+      if (answer) done(this.noted(answer));
     });
     this.calls.add(call);
     this.hold ??= holdProcess();
@@ -126,6 +128,16 @@ class Service implements UpstreamOwner {
     this.idleTimer?.cancel();
     for (const call of this.calls) call.end(new Error('the XdsClient is closed'));
     this.upstream.close();
+  }
+
+  /** An overflow is the callers' doing, and keeps its code, unless the service is failing too. */
+  private noted(outcome: Uint8Array | Error): Uint8Array | Error {
+    if (outcome instanceof XdsError && outcome.code === 'CIRCUIT_OPEN') {
+      return this.isFailing ? new Error(outcome.message) : outcome;
+    }
+    this.isFailing = outcome instanceof Error;
+    if (!this.isFailing) this.warmAt = 0;
+    return outcome;
   }
 
   private async authorize(call: ServiceCall, authorizer: Authorizer): Promise<void> {

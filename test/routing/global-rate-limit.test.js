@@ -144,6 +144,25 @@ t.test('a pause of the process, before its question is written, is not counted',
   t.equal(await statusOf(), 429);
 });
 
+t.test('a flood that fills the circuit breaker is refused, unless the service is down', async t => {
+  const clusterFields = { circuit_breakers: { thresholds: [{ max_requests: 1 }] } };
+  const options = { clusterFields, manualClock: true };
+  const { limiter, statusOf, clock, warnings } = await start(t, { timeout: '1s' }, options);
+  t.equal(await statusOf(), 200);
+  limiter.answer = undefined;
+  const beside = async () => {
+    const count = limiter.requests.length;
+    const unanswered = statusOf();
+    await until(() => limiter.requests.length > count);
+    const overflowing = await statusOf();
+    clock.advance(1000);
+    return [await unanswered, overflowing];
+  };
+  t.same(await beside(), [200, 503]);
+  t.match(warnings[0], /max_requests is 1. Requests are refused/);
+  t.same(await beside(), [200, 200], 'once it has failed, failure_mode_deny decides');
+});
+
 t.test("a route's rules replace its virtual host's, unless an override says otherwise", async t => {
   const own = [rule(key('own'))];
   const list = [

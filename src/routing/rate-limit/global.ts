@@ -1,4 +1,5 @@
 // The global rate limit, which asks a Rate Limit Service about each request.
+import { XdsError } from '../../util/errors';
 import { printable, truncate } from '../../util/text';
 import { envoy } from '../../wire/generated/rate-limit-requests';
 import type { Exchange, FilterDefinition, Refusal } from '../filters/filter';
@@ -84,15 +85,18 @@ function ask(
 
 function fail(config: GlobalConfig, error: Error, { env, request }: Exchange): Refusal | undefined {
   const { description } = config.service;
+  // Callers can cause an overflow, so it must not lift their limit.
+  const isOverflow = error instanceof XdsError && error.code === 'CIRCUIT_OPEN';
   const isDenied = draw(config.denied, env);
+  const isRefused = isDenied || (isOverflow && draw(config.enforced, env));
   const problem = printable(`${description} failed: ${error.message}`);
   const period = Math.floor(env.clock.now() / WARN_EVERY_MS);
-  const effect = isDenied ? 'Requests are refused' : 'Requests go unlimited';
-  env.log.warn(`${problem}. ${effect}`, `${description} ${period}`);
-  if (!isDenied) return undefined;
+  const effect = isRefused ? 'Requests are refused' : 'Requests go unlimited';
+  env.log.warn(`${problem}. ${effect}`, `${description} ${effect} ${period}`);
+  if (!isRefused) return undefined;
   // A caller from outside learns nothing of the inside.
   const message = request.peer ? 'rate_limiter_error' : problem;
-  return { httpStatus: config.errorStatus, message, body: '' };
+  return { httpStatus: isDenied ? config.errorStatus : 503, message, body: '' };
 }
 
 function obey(
