@@ -5,11 +5,9 @@ import type { ValueMatcher } from '../../resources/model/matchers';
 import { matchesString } from '../../resources/string-match';
 import { matchesValue } from '../match';
 import type { Peer } from '../request';
-import { Facts, type JudgedRequest } from './facts';
+import { type Check, Facts, type JudgedRequest } from './facts';
 import type { Policy, Rule, Test } from './model';
 import { RuleIndex } from './rule-index';
-
-type Check = (facts: Facts) => boolean;
 
 /** A shorter list is quicker to try in turn. */
 const MIN_INDEXED = 8;
@@ -66,8 +64,8 @@ export class Engine {
   private compileList(rules: readonly Rule[]): (facts: Facts) => number {
     const checks = rules.map(rule => this.compile(rule));
     if (rules.length < MIN_INDEXED) return facts => checks.findIndex(check => check(facts));
-    const index = new RuleIndex(rules);
-    return facts => index.first(facts, position => (checks[position] as Check)(facts));
+    const index = new RuleIndex(rules, checks);
+    return facts => index.first(facts);
   }
 
   private compile(rule: Rule): Check {
@@ -124,7 +122,7 @@ function answer(test: Test, facts: Facts): boolean {
 /** An inverted test holds if no reading matches, so for it more readings make a match less likely. */
 function matchesHeader(header: ValueMatcher, inDoubt: boolean, facts: Facts): boolean {
   const values = facts.header(header.name, inDoubt !== header.invert);
-  if (values.length === 0) return matchesValue(header, undefined);
+  if (values.length <= 1) return matchesValue(header, values[0]);
   const matches = (value: string): boolean => matchesValue(header, value);
   return header.invert ? values.every(matches) : values.some(matches);
 }

@@ -11,11 +11,17 @@ export type JudgedRequest = RouteRequest & {
   readonly rawHeaders?: readonly string[];
 };
 
+export type Check = (facts: Facts) => boolean;
+
 /** A JWT begins with a JSON object in base64url. */
 const JWT = /(?<![\w-])e[wy][\w-]{8,}\.[\w-]{2,}\./;
 const NOT_ASCII = /[\x80-\xff]/;
 
 const addresses = new WeakMap<Peer, Record<'remoteIp' | 'localIp', string>>();
+
+/** Node gives each byte of a header as a character, and a policy's text is UTF-8. */
+const asText = (bytes: string): string =>
+  NOT_ASCII.test(bytes) ? Buffer.from(bytes, 'latin1').toString() : bytes;
 
 export class Facts {
   private clientBits: string | undefined;
@@ -80,17 +86,16 @@ export class Facts {
    */
   header(name: string, all: boolean): readonly string[] {
     const joined = this.request.header(name);
-    const values = joined === undefined ? [] : [joined];
-    if (all && name === ':authority' && joined) values.push(joined.toLowerCase());
+    const values = joined === undefined ? [] : [asText(joined)];
+    if (!all) return values;
+    if (name === ':authority' && joined) values.push(asText(joined).toLowerCase());
     // A server's routes do not see `te`.
-    if (all && (name === 'te' || joined?.includes(','))) {
+    if (name === 'te' || joined?.includes(',')) {
       const lines = this.flatHeaders.filter((_, i, flat) => i % 2 === 1 && flat[i - 1] === name);
-      if (lines.length > 0) values.push(...lines, lines.join(name === 'cookie' ? '; ' : ', '));
+      const rejoined = lines.join(name === 'cookie' ? '; ' : ', ');
+      if (lines.length > 0) values.push(...[...lines, rejoined].map(asText));
     }
-    // Node gives each byte as a character, and a policy's text is UTF-8.
-    return values.map(text =>
-      NOT_ASCII.test(text) ? Buffer.from(text, 'latin1').toString() : text,
-    );
+    return values;
   }
 
   private get flatHeaders(): readonly string[] {

@@ -1,6 +1,6 @@
 // Finds the few rules of a long list that a request could match, such as those of a block list.
 import type { StringMatcher } from '../../resources/model/matchers';
-import type { Facts } from './facts';
+import type { Check, Facts } from './facts';
 import type { Rule, Test } from './model';
 
 /** A rule that has keys can match only if, for one of them, the subject begins with the prefix. */
@@ -22,7 +22,11 @@ export class RuleIndex {
   private readonly tables = new Map<string, Table>();
   private readonly unkeyed: number[] = [];
 
-  constructor(rules: readonly Rule[]) {
+  /** Each of `checks` answers the rule at its position. */
+  constructor(
+    rules: readonly Rule[],
+    private readonly checks: readonly Check[],
+  ) {
     const uses = new Map<string, number>();
     const idOf = ({ subject, prefix }: Key): string => `${subject} ${prefix}`;
     const usesOf = (key: Key): number => uses.get(idOf(key)) ?? 0;
@@ -37,26 +41,33 @@ export class RuleIndex {
     });
   }
 
-  /** The position of the first rule that `holds`, or -1. */
-  first(facts: Facts, holds: (position: number) => boolean): number {
-    let first = Infinity;
-    const search = (positions: readonly number[] = []): void => {
-      for (const position of positions) {
-        if (position >= first) return;
-        if (holds(position)) first = position;
-      }
-    };
+  /** The position of the first rule that holds, or -1. */
+  first(facts: Facts): number {
+    let first = this.checks.length;
     for (const [subject, { byPrefix, lengths }] of this.tables) {
       const values = valuesOf(subject, facts);
-      if (!values) byPrefix.forEach(positions => search(positions));
-      for (const value of values ?? []) {
+      if (!values) {
+        for (const positions of byPrefix.values()) first = this.search(positions, first, facts);
+        continue;
+      }
+      for (const value of values) {
         for (const length of lengths) {
-          if (length <= value.length) search(byPrefix.get(value.slice(0, length)));
+          const positions = length <= value.length && byPrefix.get(value.slice(0, length));
+          if (positions) first = this.search(positions, first, facts);
         }
       }
     }
-    search(this.unkeyed);
-    return first === Infinity ? -1 : first;
+    first = this.search(this.unkeyed, first, facts);
+    return first < this.checks.length ? first : -1;
+  }
+
+  /** The first of `positions` whose rule holds, if that comes before `limit`, and else `limit`. */
+  private search(positions: readonly number[], limit: number, facts: Facts): number {
+    for (const position of positions) {
+      if (position >= limit) break;
+      if (this.checks[position]?.(facts)) return position;
+    }
+    return limit;
   }
 
   private add({ subject, prefix }: Key, position: number): void {
