@@ -60,6 +60,10 @@ export function filterTypesOf(filter: SocketFilter): string[] {
   return filter.configDiscovery?.typeUrls.map(typeNameOf) ?? [];
 }
 
+export function isNetworkRbac(filter: SocketFilter): boolean {
+  return filterTypesOf(filter).includes('envoy.extensions.filters.network.rbac.v3.RBAC');
+}
+
 export function hasConnectionManager({ message }: Chain): boolean {
   return message.filters.some(filter => filterTypesOf(filter).includes(CONNECTION_MANAGER));
 }

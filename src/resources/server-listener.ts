@@ -7,7 +7,13 @@ import { asBuffer, typeNameOf } from '../wire/scalars';
 import { formatAddress, validateAddress } from './address';
 import { CONNECTION_MANAGER } from './connection-manager';
 import { MatchReader } from './filter-chain-match';
-import { type Chain, chainsOf, filterTypesOf, validateHttpChain } from './filter-chains';
+import {
+  type Chain,
+  chainsOf,
+  filterTypesOf,
+  isNetworkRbac,
+  validateHttpChain,
+} from './filter-chains';
 import { validateTcpKeepalive } from './http/connection-demands';
 import { managerFilter } from './http/manager-filter';
 import type { HttpSettings } from './model/http-settings';
@@ -17,7 +23,6 @@ import type { DownstreamTls } from './model/tls';
 import { DOWNSTREAM_TLS, RAW_BUFFER, wrongType } from './type-url';
 import type { Validation } from './validation';
 
-const NETWORK_RBAC = 'envoy.extensions.filters.network.rbac.v3.RBAC';
 const HANDSHAKE_TIMEOUT_MS = 10_000;
 /** Fields that the schema skips, though they decide who can connect, or which chain they get. */
 const UNSUPPORTED_FIELDS = {
@@ -27,8 +32,8 @@ const UNSUPPORTED_FIELDS = {
   additional_addresses: 33,
   fcds_config: 36,
 };
-/** Node resets a stream that has more, and grpc-js gives no way to change that. */
-const MAX_HEADER_BYTES = 64 * 1024;
+/** Node refuses a call that has more, and grpc-js gives no way to change that. */
+const MAX_HEADER_BYTES = 128 * 1024;
 const MAX_HEADER_COUNT = 128;
 const UNSUPPORTED = 'is not supported on a server';
 
@@ -70,7 +75,7 @@ function validateChain(chain: Chain, matches: MatchReader, check: Validation): S
     check.each('filters', message.filters, filter => {
       if (filter.configDiscovery) check.reject('config_discovery', UNSUPPORTED);
       // One client may serve both sides, and a waiver meant for a target must not open a server.
-      if (filterTypesOf(filter).includes(NETWORK_RBAC)) {
+      if (isNetworkRbac(filter)) {
         check.reject('typed_config', `is network RBAC, which ${UNSUPPORTED} and cannot be waived`);
       }
       if (names.has(filter.name)) check.reject('name', `repeats ${quote(filter.name)}`);
@@ -113,15 +118,15 @@ function checkSettings({ gatewayProblem, gateway = {} }: HttpSettings, check: Va
   if (gatewayProblem) check.reject('', `cannot be served: ${gatewayProblem}`);
   if (codec && codec !== 'HTTP2') check.reject('codec_type', `is ${codec}, but gRPC needs HTTP/2`);
   if (requestHeadersTimeoutMs) check.reject('request_headers_timeout', UNSUPPORTED);
+  // Only the calls that need a higher limit than Node's are refused, and not the whole Listener.
   if (maxHeaderBytes > MAX_HEADER_BYTES) {
-    check.reject(
-      'max_request_headers_kb',
-      `is above a server's limit of ${MAX_HEADER_BYTES / 1024}`,
+    check.skip(
+      `max_request_headers_kb (Node refuses calls with over about ${MAX_HEADER_BYTES / 1024})`,
     );
   }
   if (maxHeaderCount > MAX_HEADER_COUNT) {
     const field = 'common_http_protocol_options.max_headers_count';
-    check.reject(field, `is above a server's limit of ${MAX_HEADER_COUNT}`);
+    check.skip(`${field} (Node refuses calls with over ${MAX_HEADER_COUNT})`);
   }
 }
 

@@ -7,17 +7,17 @@ import { identify, stripAuthority } from '../routing/caller';
 import { forwardClientCert } from '../routing/client-cert';
 import type { Refusal } from '../routing/filters/filter';
 import { formatGrpcTimeout, GRPC_TIMEOUT, parseGrpcTimeout } from '../routing/grpc-timeout';
+import { applyUnderscores, findExcess } from '../routing/header-limits';
 import { normalizePath } from '../routing/path';
 import type { Clock, Timer } from '../util/clock';
 import type { InboundCall } from './call';
 
 const DEFAULTS: GatewaySettings = {};
-const TOO_LARGE: Refusal = {
-  grpcStatus: status.RESOURCE_EXHAUSTED,
-  message: "The call's metadata is over the server's limit",
-};
 
-const invalid = (problem: string): Refusal => ({ httpStatus: 400, message: `The call ${problem}` });
+const invalid = (problem: string): Refusal => ({
+  httpStatus: 400,
+  message: `The call has ${problem}`,
+});
 
 /** Runs before the call is routed. Undefined if it may go on. */
 export function prepareCall(call: InboundCall, chain: ServerChain): Refusal | undefined {
@@ -35,22 +35,17 @@ export function prepareCall(call: InboundCall, chain: ServerChain): Refusal | un
 
 function applySettings(call: InboundCall, settings: GatewaySettings): Refusal | undefined {
   const { received, peer } = call;
-  const { maxHeaderBytes = Infinity, maxHeaderCount = Infinity, underscores } = settings;
-  const size = received.flat.reduce((sum, text) => sum + text.length, 0);
-  if (size > maxHeaderBytes || received.flat.length / 2 > maxHeaderCount) return TOO_LARGE;
-  if (underscores === 'drop') received.removeWhere(name => name.includes('_'));
-  if (
-    underscores === 'reject' &&
-    received.flat.some((text, i) => i % 2 === 0 && text.includes('_'))
-  ) {
-    return invalid('has a metadata key with an underscore');
-  }
+  const excess = findExcess(received.flat, '', settings);
+  if (excess) return { grpcStatus: status.RESOURCE_EXHAUSTED, message: `The call has ${excess}` };
+  const drop = (names: ReadonlySet<string>): void => received.removeWhere(name => names.has(name));
+  const refused = applyUnderscores(received.flat, drop, settings);
+  if (refused) return invalid(refused);
 
   // grpc-js finds a method by its exact path, so one that is left alone has only one reading.
   const normalizes = settings.normalize || settings.mergeSlashes || settings.escapedSlashes;
   const verdict = normalizes ? normalizePath(call.path, settings) : undefined;
-  if (verdict && 'problem' in verdict) return invalid(`has a path with ${verdict.problem}`);
-  if (verdict?.redirect) return invalid('has a path with an escaped slash');
+  if (verdict && 'problem' in verdict) return invalid(`a path with ${verdict.problem}`);
+  if (verdict?.redirect) return invalid('a path with an escaped slash');
   call.retarget(stripAuthority(call.authority, peer, settings), verdict?.path ?? call.path);
 
   if (settings.useRemoteAddress || settings.appendsPort) {

@@ -34,13 +34,20 @@ export function takeStreams(
   const injector = Server.prototype.createConnectionInjector.call(server, credentials);
   const { http2Servers } = server as unknown as { http2Servers?: Map<Http2Server, unknown> };
   const http2 = [...(http2Servers?.keys() ?? [])].at(-1);
-  const [serve, ...others] = (http2?.listeners('stream') ?? []) as StreamListener[];
-  if (!http2 || !serve || others.length > 0) {
+  const [listener, ...others] = (http2?.listeners('stream') ?? []) as StreamListener[];
+  if (!http2 || !listener || others.length > 0) {
     injector.destroy();
     throw new Error("xds-mesh's servers do not work with this version of @grpc/grpc-js");
   }
   http2.removeAllListeners('stream').on('session', outliveStreams);
+  const serve: StreamListener = (stream, headers) =>
+    listener(stream.on('aborted', hideEnd), headers);
   return { injector, http2, serve };
+}
+
+/** Node also ends the request of a stream that is cut, which a handler would take for the whole. */
+function hideEnd(this: ServerHttp2Stream): void {
+  this.removeAllListeners('end');
 }
 
 export function openGate(

@@ -183,7 +183,6 @@ testBothVariants(t, 'what a server cannot honour is NACKed', async (t, apiType) 
     [{ connectionManager: { codec_type: 'HTTP1' } }, 'gRPC needs HTTP/2'],
     [{ connectionManager: { local_reply_config: {} } }, 'local_reply_config is not supported'],
     [{ connectionManager: { request_headers_timeout: '1s' } }, 'request_headers_timeout is not'],
-    [{ connectionManager: { max_request_headers_kb: 65 } }, "above a server's limit of 64"],
     [matching({}, undefined), 'duplicates a match of filter_chains[0]'],
     [matching({ server_names: ['a', 'b'] }, { server_names: ['b'] }), 'duplicates'],
     [matching(...['1::1', '1:0::2'].map(ip => ({ prefix_ranges: range(ip, 64) }))), 'duplicates'],

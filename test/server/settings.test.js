@@ -1,17 +1,19 @@
 'use strict';
 
-const { execFile, fork } = require('node:child_process');
+const { fork } = require('node:child_process');
 const { once } = require('node:events');
 const net = require('node:net');
-const { promisify } = require('node:util');
+const v8 = require('node:v8');
+const vm = require('node:vm');
 const t = require('tap');
-const { ListenerType } = require('xds-mesh');
-const { serverListener, serverRoutes } = require('xds-mesh/testing');
+const { ListenerType, XdsClient } = require('xds-mesh');
+const { serverListener, serverRoutes, service } = require('xds-mesh/testing');
 const { accept } = require('../routing/filter-configs');
 const { deny, header, path, policy, rbac } = require('../routing/rbac-configs');
 const { DEFAULT_PATH } = require('../support/backend');
 const { until } = require('../support/caller');
 const { startMesh } = require('../support/mesh');
+const { startRawHttp1, startRawHttp2 } = require('../support/raw-backends');
 const { HELD_PATH, connect, createServer } = require('../support/xds-server');
 
 const PREFACE = Buffer.from('PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n');
@@ -40,8 +42,8 @@ async function start(t, connectionManager, options) {
     return { ...call.metadata.getMap(), host };
   };
   /** Starts a call and leaves its request open. */
-  const begin = () => {
-    const headers = { ':method': 'POST', ':path': HELD_PATH, 'content-type': 'application/grpc' };
+  const begin = (method = HELD_PATH) => {
+    const headers = { ':method': 'POST', ':path': method, 'content-type': 'application/grpc' };
     return open.session.request(headers).on('error', () => {});
   };
   /** Resolves once the server has read all that was sent, and its answers have been read. */
@@ -58,6 +60,21 @@ t.test('metadata is held to its limits', async t => {
   t.equal(await call({ a: 'x'.repeat(1000) }), 'RESOURCE_EXHAUSTED');
   t.equal(await call({ a: ['1', '2', '3'] }), 'RESOURCE_EXHAUSTED');
   t.equal(await call({ x_role: 'admin' }), 'INTERNAL');
+});
+
+t.test("a limit above Node's fails only the calls that are above Node's too", async t => {
+  const { port } = await start(t, {
+    max_request_headers_kb: 96,
+    ...common({ max_headers_count: 200 }),
+  });
+  const call = (count, size) => {
+    const headers = Array.from({ length: count }, (_, i) => [`h${i}`, 'X'.repeat(size)]);
+    return connect(t, `127.0.0.1:${port}`).call(Object.fromEntries(headers));
+  };
+  t.same(
+    [await call(9, 10_000), await call(10, 10_000), await call(120, 1), await call(130, 1)],
+    ['anonymous', 'RESOURCE_EXHAUSTED', 'anonymous', 'closed'],
+  );
 });
 
 t.test('rules and handlers see the same cleaned path and host', async t => {
@@ -145,6 +162,26 @@ t.test('a call that goes quiet, or whose request never ends, is cancelled', asyn
   }
 });
 
+t.test('an upload that is cut never looks complete to its handler', async t => {
+  for (const [how, cut] of Object.entries({
+    timeout: ({ clock }) => clock.advance(1000),
+    drain: ({ server, port, clock }) => (server.drain(`127.0.0.1:${port}`, 1), clock.advance(1)),
+    'lost connection': ({ session }) => session.destroy(),
+  })) {
+    const app = await start(t, { request_timeout: '1s' });
+    const events = [];
+    const handle = call => {
+      for (const name of ['data', 'end', 'cancelled']) call.on(name, () => events.push(name));
+    };
+    app.server.register('/test/Upload', handle, Buffer.from, Buffer.from, 'clientStream');
+    app.begin('/test/Upload').write(Buffer.alloc(5));
+    await until(() => events.length > 0);
+    cut(app);
+    await until(() => events.includes('cancelled'));
+    t.same(events, ['data', 'cancelled'], how);
+  }
+});
+
 t.test('a connection ends at its limits', async t => {
   const counted = await start(t, common({ max_requests_per_connection: 2 }));
   t.same(
@@ -206,9 +243,46 @@ t.test('a silent or broken caller is dropped, and others are served', async t =>
 });
 
 t.test('no caller, backend or control plane aborts Node 20 with a malformed block', async t => {
-  const script = ['--expose-gc', require.resolve('./broken-peers')];
-  const { stdout } = await promisify(execFile)(process.execPath, script);
-  t.equal(stdout, 'server channel link ');
+  // Each block closes a session's last stream, and a collection follows before Node frees that.
+  v8.setFlagsFromString('--expose-gc');
+  const gc = vm.runInNewContext('gc');
+  let collections = 0;
+  const collector = await startRawHttp1(t, () => (gc(), collections++));
+  const side = net.connect(collector.server.address().port, '127.0.0.1').on('error', () => {});
+  await once(collector.server, 'connection');
+  const breakWith = (socket, bytes) => (socket.write(bytes), side.write('GET / HTTP/1.1'));
+  const { port, controlPlane, dial } = await start(t, {});
+
+  const hex = text => Buffer.from([text.length, ...Buffer.from(text)]).toString('hex');
+  const request = `838601${hex('a')}04${hex(HELD_PATH)}0f10${hex('application/grpc')}`;
+  const goaway = frame(7, 0, 0, '00'.repeat(8));
+  const caller = net.connect({ port, host: '127.0.0.1', noDelay: true }).on('error', () => {});
+  caller.write(Buffer.concat([PREFACE, frame(4, 0, 0), frame(1, 4, 1, request), goaway]));
+  caller.on('data', function read(bytes) {
+    if (!bytes.includes(goaway.subarray(0, 9))) return;
+    // These trailers do not end their stream.
+    breakWith(caller.off('data', read), frame(1, 4, 1, `00${hex('x')}${hex('y')}`));
+  });
+  await until(() => collections === 1 && caller.closed, 'the caller to be dropped');
+
+  const backend = await startRawHttp2(t, (f, socket) => {
+    backend.onGoaway = () => {
+      backend.onGoaway = undefined;
+      breakWith(socket, f.head(204, ['content-length', 4]));
+    };
+    return [f.goaway(0)];
+  });
+  await controlPlane.push(service('orders', [backend]));
+  t.match(await dial('orders').failure(), { details: /RST_STREAM/ });
+  await until(() => collections === 2);
+
+  const bootstrap = controlPlane.bootstrap();
+  bootstrap.xds_servers[0].server_uri = `127.0.0.1:${backend.server.address().port}`;
+  const warnings = [];
+  const client = new XdsClient({ bootstrap, logger: { warn: text => warnings.push(text) } });
+  t.teardown(() => client.close());
+  client.watch(ListenerType, 'orders', () => {});
+  t.match(await until(() => collections >= 3 && warnings[0]), /RST_STREAM/);
 });
 
 t.test('a server that has run out of descriptors takes updates, and serves again', async t => {

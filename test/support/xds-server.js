@@ -51,7 +51,10 @@ function createServer(t, { controlPlane }, options) {
 
 /** One HTTP/2 connection, with `tls` as Node's options if it is to be secure. */
 function connect(t, address, tls) {
-  const session = http2.connect(`${tls ? 'https' : 'http'}://${address}`, tls);
+  const session = http2.connect(`${tls ? 'https' : 'http'}://${address}`, {
+    maxSendHeaderBlockLength: 1 << 20,
+    ...tls,
+  });
   session.on('error', () => {});
   t.teardown(() => session.destroy());
   /** Resolves with the answer, or the name of the status, or "closed". */
