@@ -4,6 +4,7 @@
 const fs = require('node:fs');
 const path = require('node:path');
 const esbuild = require('esbuild');
+const { peerDependenciesMeta } = require('../package.json');
 
 const src = path.join(__dirname, '../src');
 const dist = path.join(__dirname, '../dist');
@@ -18,7 +19,8 @@ const isOurs = file => !path.relative(src, path.resolve(file)).startsWith('..');
 
 /**
  * A `require()` in our source is a lazy load, which may run when the process has no descriptor left
- * to open the file with. Each stays a plain call, so that bundlers can follow it.
+ * to open the file with. Each stays a plain call, so that bundlers can follow it. An optional
+ * peer is left alone, since they let it be missing only if its call is directly inside a `try`.
  */
 const lendDescriptorsToLazyLoads = {
   name: 'lend-descriptors-to-lazy-loads',
@@ -26,9 +28,10 @@ const lendDescriptorsToLazyLoads = {
     build.onLoad({ filter: /\.[jt]s$/, namespace: 'file' }, ({ path: file }) => {
       if (!isOurs(file) || idOf(file) === 'util/precompiled') return undefined;
       const source = fs.readFileSync(file, 'utf8');
-      const contents = source.replace(
-        /\brequire\('([^']+)'\)/g,
-        (call, specifier) => `loadLazily('${idOf(file)} ${specifier}', () => ${call})`,
+      const contents = source.replace(/\brequire\('([^']+)'\)/g, (call, specifier) =>
+        peerDependenciesMeta[specifier]?.optional
+          ? call
+          : `loadLazily('${idOf(file)} ${specifier}', () => ${call})`,
       );
       if (contents === source) return undefined;
       const helper = path.relative(path.dirname(file), path.join(src, 'util/descriptors'));

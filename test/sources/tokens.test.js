@@ -4,6 +4,7 @@ const Module = require('node:module');
 const http2 = require('node:http2');
 const { once } = require('node:events');
 const { inspect } = require('node:util');
+const esbuild = require('esbuild');
 const t = require('tap');
 const { createAuthority } = require('../support/certificates');
 const { scratch, setEnv } = require('../support/scratch');
@@ -170,3 +171,15 @@ for (const [title, getRequestHeaders, pattern] of [
     t.strictSame(seen, []);
   });
 }
+
+t.test('a bundler lets the optional package be missing', async t => {
+  const entryPoints = [require.resolve('../../dist/sources/credentials/google-default')];
+  const options = {
+    entryPoints,
+    external: ['@grpc/grpc-js', '../../*'],
+    bundle: true,
+    platform: 'node',
+    write: false,
+  };
+  await t.resolves(esbuild.build(options));
+});
