@@ -152,7 +152,7 @@ t.test('a setting that is passed over gets a warning', async t => {
   t.throws(() => read(withCalls({ type: 'sts' })), /call_creds has no supported type/);
   const cases = [
     [withCalls({ type: 'sts' }, jwt), /call_creds\[0] is skipped: "sts"/],
-    [withServer({ channel_creds: [{ type: 'mtls' }, { type: 'insecure' }] }), /insecure.*"mtls"/],
+    [withServer({ channel_creds: [{ type: 'mtls' }, { type: 'tls' }] }), /uses tls.*"mtls"/],
     [withTls({ refresh: '1s' }), /unknown "refresh".*refresh_interval/],
   ];
   for (const [bootstrap, pattern] of cases) t.match(read(bootstrap).warnings, [pattern]);
@@ -268,6 +268,7 @@ const MISTAKES = [
   [withServer({ server_uri: `me:${SECRET}@localhost:1` }), /password/],
   [withServer({ api_type: 'REST' }), /api_type is "REST"/],
   [withServer({ channel_creds: [] }), /channel_creds is required.*insecure and tls/],
+  [withServer({ channel_creds: [{ type: 'tsl' }, { type: 'insecure' }] }), /"tsl" to insecure/],
   [withServer({ channel_creds: [{ type: 'alts' }] }), /only "alts".*insecure and tls/],
   [withServer({ call_creds: [{ type: 'jwt_token_file' }] }), /config.jwt_token_file is required/],
   [

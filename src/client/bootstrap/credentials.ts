@@ -15,7 +15,10 @@ const READERS = new Map<string, Reader>([
   ['googledefault', () => ({ type: 'google_default' })],
 ]);
 
-/** Takes the first type in `channel_creds` that we support (gRFC A27). */
+/**
+ * Takes the first type in `channel_creds` that we support (gRFC A27). One that we skip asks for some
+ * kind of security, perhaps as a misspelt `tls`, so it does not give way to plaintext.
+ */
 export function readChannelCredentials(field: Field, log: Log): ChannelCredentialsConfig {
   const supported = 'the supported types are google_default, insecure and tls';
   const skipped: string[] = [];
@@ -25,11 +28,12 @@ export function readChannelCredentials(field: Field, log: Log): ChannelCredentia
     if (!name) throw type.error('is required');
     const credentials = READERS.get(fold(name))?.(entry.get('config'), log);
     if (credentials) {
-      if (skipped.length > 0) {
-        log.warn(
-          `bootstrap: ${field.path} uses ${credentials.type}, having skipped the unsupported ${listSome(skipped, quote)}`,
-        );
+      if (skipped.length === 0) return credentials;
+      const unsupported = `the unsupported ${listSome(skipped, quote)}`;
+      if (credentials.type === 'insecure') {
+        throw field.error(`would fall from ${unsupported} to insecure; ${supported}`);
       }
+      log.warn(`bootstrap: ${field.path} uses ${credentials.type}, having skipped ${unsupported}`);
       return credentials;
     }
     skipped.push(name);
