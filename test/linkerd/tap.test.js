@@ -91,6 +91,9 @@ t.test('headers are shown when asked for, without credentials', async t => {
   const tapped = await tap({ limit: 2, ...WITH_HEADERS });
   const secrets = ['authorization', 'cookie', 'x-api-key', 'x-amz-security-token'];
   const headers = Object.fromEntries(secrets.map(name => [name, 'hunter2']));
+  headers['x-caller'] = 'Bearer hunter2';
+  headers['x-user'] = 'eyJhbGciOiJub25lIn0.hunter2.';
+  headers['x-next'] = 'https://me:hunter2@shop/?code=hunter2';
   register({ client });
   await createCaller(t, `linkerd:///${ORDERS}`).whoAnswers({
     metadata: { ...headers, 'x-tenant': 'a' },

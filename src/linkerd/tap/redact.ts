@@ -1,9 +1,10 @@
-import { namesCredential } from '../../routing/describe';
+import { namesCredential, REDACTED, scrub } from '../../routing/describe';
 import type { TapHeaders } from './registry';
 
 /** Their values are URLs, whose user part and query may hold a credential. */
 const LOCATOR = /^referer$|(location|ur[il]|path)$/;
-const REDACTED = Buffer.from('[redacted]');
+/** An HTTP authentication scheme, or the start of a JWT, shows a credential under any name. */
+const CREDENTIAL = /^(?:bearer|basic) |\beyJ[\w-]{8}/i;
 
 /** Headers as a tapper may see them. Pseudo-headers are left out: an event has fields for those. */
 export function redact(headers: TapHeaders): { name: string; value: Uint8Array }[] {
@@ -20,10 +21,10 @@ export function withoutQuery(target: string): string {
 }
 
 function shownValue(name: string, value: string | Uint8Array): Uint8Array {
-  if (namesCredential(name)) return REDACTED;
   const text = typeof value === 'string' ? value : Buffer.from(value).toString('latin1');
+  if (namesCredential(name) || CREDENTIAL.test(text)) return Buffer.from(REDACTED);
   const safe = LOCATOR.test(name)
     ? withoutQuery(text).replace(/^([\w+.-]*:?\/\/)[^/]*@/, '$1')
-    : text;
+    : scrub(text);
   return Buffer.from(safe, 'latin1');
 }
