@@ -121,14 +121,12 @@ export class Controller {
       // A watch is always waiting: a change of endpoints or of policy may come at any time.
       isWaiting: () => true,
       opened: () => {
-        // The controller's sidecar accepts connections whatever has become of the controller.
-        if (!this.isConnected)
-          stream.whenResponsive(0, () => this.closed || this.setError(undefined));
         stream.write(request);
         stream.halfClose();
         stream.read();
         handler.opened?.(stream);
       },
+      answered: () => this.setError(undefined),
       received: bytes => {
         this.setError(undefined);
         handler.message(bytes);

@@ -25,6 +25,8 @@ export interface Environment {
   reporter?: Reporter;
   /** Unset unless the client can be tapped. */
   tap?: AttemptTap;
+  /** Whether a cluster is in use, and all of its endpoints are unreachable or ejected. */
+  readonly isDown?: (cluster: string) => boolean;
 }
 
 /** Hears what an operator may want to know. Each `server` is the name of a store. */
@@ -55,8 +57,6 @@ export interface RemoteServices {
     request: { readonly method: string; readonly message: Uint8Array; readonly timeoutMs: number },
     done: (answer: Uint8Array | Error) => void,
   ): () => void;
-  /** Whether a cluster is in use, and all of its endpoints are unreachable or ejected. */
-  readonly isDown?: (cluster: string) => boolean;
 }
 
 /** What decides a fraction of requests. */

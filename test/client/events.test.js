@@ -46,6 +46,7 @@ t.test('a server that takes streams and fails them is down until it answers', as
   });
   const events = record(xds, 'connection');
   xds.watch(ClusterType, 'orders');
+  await until(() => events.length === 1);
   for (let i = 0; i < 3; i++) {
     await advanceUntil(clock, () => controlPlane.subscriptions(ClusterType).length > 0);
     controlPlane.endStreams(status.PERMISSION_DENIED);
@@ -66,6 +67,7 @@ t.test('a Delta server with no news is up again once its stream has lasted', asy
   const events = record(xds, 'connection');
   xds.watch(ClusterType, 'orders');
   await controlPlane.waitForSubscription(ClusterType, 'orders');
+  await until(() => events.length === 1);
   controlPlane.endStreams(status.INTERNAL);
   await until(() => events.length === 2);
   await advanceUntil(clock, () => xds.dump().servers[0].state === 'connected');

@@ -110,15 +110,19 @@ async function startBare(t, onStream) {
   return scene;
 }
 
-t.test('a server that fell silent is not called connected until it answers a call', async t => {
+t.test('a server is not called connected until it answers a call', async t => {
   const paths = [];
   const scene = await startBare(t, (_, path) => paths.push(path));
+  const events = [];
+  scene.xds.on('connection', ({ connected }) => events.push(connected));
   const a = scene.watch(NoteType, 'a');
   await until(() => paths.length === 1);
+  t.equal(scene.status.state, 'connecting');
   await pass(scene.clock, 30, () => scene.status.state === 'waiting');
   scene.clock.advance(1000);
   await until(() => paths.length === 3);
   t.strictSame(paths.slice(1), [PROBE, PROBE]);
+  t.strictSame(events, [false]);
   t.equal(scene.status.state, 'connecting');
   t.strictSame(a.take(), ['SERVER_UNREACHABLE']);
 });

@@ -86,6 +86,7 @@ inDelta(t, 'an outage is over even if the server has nothing new to say', async 
   await until(() => scene.status.error);
   await scene.server.start();
   await expectGap(t, scene, 1000);
+  await until(() => scene.status.state === 'connected');
   await scene.advance(15_000);
   t.equal(scene.status.error, undefined);
   const late = scene.watch(NoteType, 'a');

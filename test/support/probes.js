@@ -1,6 +1,6 @@
 // A client asks whether its control plane is there before it says that a resource is not. A test
 // that has moved a manual clock waits here for the answer, and so for any such verdict.
-const { setImmediate: turn } = require('node:timers/promises');
+const { setImmediate: turn, setTimeout } = require('node:timers/promises');
 const { Channel } = require('@grpc/grpc-js');
 const { systemClock } = require('../../dist/util/clock');
 
@@ -31,15 +31,23 @@ async function probesAnswered() {
   await turn();
 }
 
-/**
- * Moves `clock` on in steps of 3 s, until `isDone` or for `seconds`, and gives the seconds that
- * passed. The client lets 50 ms of real time pass for each step that a probe is out.
- */
+/** The client lets 50 ms of real time pass for each tick that a probe is out. */
+const travelling = new Set();
+const { after } = systemClock;
+systemClock.after = (delayMs, callback) => {
+  if (delayMs !== 50) return after(delayMs, callback);
+  const timer = after(delayMs, () => travelling.delete(timer) && callback());
+  travelling.add(timer);
+  return { cancel: () => travelling.delete(timer) && timer.cancel() };
+};
+
+/** Moves `clock` on in ticks of 3 s, until `isDone` or for `seconds`. Gives the seconds that passed. */
 async function pass(clock, seconds, isDone = () => false) {
   let passed = 0;
   for (; passed < seconds && !isDone(); passed += 3) {
     clock.advance(3000);
-    await new Promise(resolve => systemClock.after(60, resolve));
+    do await setTimeout(10);
+    while (travelling.size > 0);
   }
   return passed;
 }

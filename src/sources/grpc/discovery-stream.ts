@@ -52,7 +52,7 @@ export interface Link extends Pick<ServerChannel, 'config' | 'open' | 'disconnec
 /** Keeps a discovery stream open for as long as anything is subscribed (gRFC A57). */
 export class DiscoveryStream implements Source, Carrier {
   state: StreamState = 'idle';
-  /** Why the last stream failed, until another connects. */
+  /** Why the last stream failed, until the server answers on another. */
   error: XdsError | undefined;
   readonly clock: Clock;
   private readonly variant: (typeof VARIANTS)[keyof typeof VARIANTS];
@@ -60,6 +60,8 @@ export class DiscoveryStream implements Source, Carrier {
   private readonly backoff: Backoff;
   private stream: Stream | undefined;
   private startedAt = 0;
+  /** Whether the stream can be written to. It is `connecting` until the server answers something. */
+  private isOpen = false;
   private sentNode = false;
   private answered = false;
   /** Whether the server has been seen to work since the last failure. */
@@ -145,6 +147,7 @@ export class DiscoveryStream implements Source, Carrier {
     this.endedEarly = undefined;
     this.stream = this.channel.open(this.method ?? this.variant.method, {
       opened: () => this.opened(),
+      answered: () => this.connected(),
       received: bytes => this.received(bytes),
       ended: end => this.ended(end),
       isWaiting: () => [...this.feeds.values()].some(({ inbox }) => inbox.needsServer()),
@@ -152,18 +155,22 @@ export class DiscoveryStream implements Source, Carrier {
   }
 
   private opened(): void {
+    this.isOpen = true;
+    this.stream?.read();
+    this.flush();
+  }
+
+  private connected(): void {
     this.env.log.trace?.(`Connected to ${this.description}`);
     this.state = 'connected';
     this.clearError();
-    this.stream?.read();
-    this.flush();
   }
 
   private flush(): void {
     clearImmediate(this.flushing);
     this.flushing = undefined;
     const feeds = [...this.feeds.values()];
-    for (const feed of feeds) if (this.state === 'connected') feed.flush();
+    for (const feed of feeds) if (this.isOpen) feed.flush();
     this.stream?.expect();
     if (feeds.some(({ inbox }) => inbox.wanted)) {
       this.idleTimer?.cancel();
@@ -279,6 +286,7 @@ export class DiscoveryStream implements Source, Carrier {
 
   private stop(state: StreamState): void {
     this.state = state;
+    this.isOpen = false;
     this.stream?.cancel();
     this.stream = undefined;
     this.retryTimer?.cancel();

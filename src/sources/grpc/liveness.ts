@@ -29,6 +29,8 @@ export interface Dependant {
 export class Liveness {
   /** False once the channel would put a new call on another connection. */
   isCurrent = true;
+  /** A proxy in front of a frozen server completes the handshake, so only an answer counts. */
+  hasAnswered = false;
   private readonly dependants = new Set<Dependant>();
   private readonly waiters = new Set<() => void>();
   private timer: Timer | undefined;
@@ -73,7 +75,7 @@ export class Liveness {
 
   /** A message has come on some stream. */
   heard(): void {
-    this.heardMessage = true;
+    this.heardMessage = this.hasAnswered = true;
     this.wake();
   }
 
@@ -155,6 +157,7 @@ export class Liveness {
       for (const dependant of [...this.dependants]) dependant.stranded();
       return;
     }
+    this.hasAnswered = true;
     for (const waiter of [...this.waiters]) if (this.waiters.delete(waiter)) waiter();
   }
 }

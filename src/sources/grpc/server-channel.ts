@@ -1,6 +1,6 @@
 import { type ChannelOptions, connectivityState, Metadata, status } from '@grpc/grpc-js';
 import type { ChannelCredentials } from '@grpc/grpc-js';
-import type { Timer } from '../../util/clock';
+import { systemClock, type Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
 import { asBuffer } from '../../wire/scalars';
@@ -14,6 +14,8 @@ import { ServiceChannel } from './service-channel';
 
 const MAX_MESSAGE = 'grpc.max_receive_message_length';
 const CONNECT_TIMEOUT_MS = 20_000;
+/** Real time that a new connection has to bring a message before the server is probed. */
+const FIRST_MESSAGE_MS = 250;
 /** A server that sends but never reads would otherwise grow our queue of answers without end. */
 const MAX_UNSENT_BYTES = 256 * 1024 * 1024;
 
@@ -37,8 +39,10 @@ export interface StreamEnd {
 }
 
 export interface StreamHandler {
-  /** The server is connected, and the stream can be written to. */
+  /** The stream can be written to. */
   opened(): void;
+  /** The server has answered something on this connection. It comes once, before any message. */
+  answered?(): void;
   /** One for each call of `read`. */
   received(message: Buffer): void;
   /** Not called after `cancel`. */
@@ -62,7 +66,7 @@ interface StreamOwner {
   readonly isSuspect: boolean;
   /** Of the connection that has just been found ready. */
   liveness(): Liveness;
-  answered(): void;
+  clearSuspicion(): void;
 }
 
 /** The connection to one management server, shared by its streams. */
@@ -109,7 +113,7 @@ export class ServerChannel {
       stream.startWhenSettled(link.channel, method, this.authorizer, {
         isSuspect: this.isSuspect,
         liveness: () => this.livenessOf(link),
-        answered: () => (this.isSuspect = false),
+        clearSuspicion: () => (this.isSuspect = false),
       });
     } catch (error) {
       queueMicrotask(() => stream.fail(messageOf(error)));
@@ -183,6 +187,7 @@ export class Stream implements Dependant {
   private call: ReturnType<ServiceChannel['createCall']> | undefined;
   private liveness: Liveness | undefined;
   private vetting: Timer | undefined;
+  private isAnswered = false;
   private over = false;
   /** grpc-js takes one message at a time. The first here is the one being written. */
   private readonly unsent: { message: Uint8Array; written: (() => void) | undefined }[] = [];
@@ -215,7 +220,7 @@ export class Stream implements Dependant {
       else authorize();
     };
     const authorize = (): void => {
-      owner.answered();
+      owner.clearSuspicion();
       this.connected = true;
       if (!authorizer) return this.start(channel, method);
       authorizer.authorize().then(
@@ -290,13 +295,26 @@ export class Stream implements Dependant {
       onReceiveMetadata: () => undefined,
       onReceiveMessage: (message: Buffer) => {
         this.liveness?.heard();
+        this.answered();
         if (!this.over) this.handler.received(message);
       },
       onReceiveStatus: ({ code, details }) =>
         this.fail(authorization?.redact(details) ?? details, code),
     });
-    if (this.connected) this.handler.opened();
-    else this.call.startRead();
+    if (!this.connected) return this.call.startRead();
+    this.handler.opened();
+    if (this.over || !this.handler.answered) return;
+    if (this.liveness?.hasAnswered) return this.answered();
+    this.vetting = systemClock.after(FIRST_MESSAGE_MS, () => {
+      this.vetting = this.whenResponsive(0, () => this.answered());
+    });
+  }
+
+  private answered(): void {
+    if (this.isAnswered || this.over) return;
+    this.isAnswered = true;
+    this.vetting?.cancel();
+    this.handler.answered?.();
   }
 
   private writeNext(): void {
