@@ -1,5 +1,8 @@
 'use strict';
 
+const { once } = require('node:events');
+const net = require('node:net');
+const { pipeline } = require('node:stream');
 const { status } = require('@grpc/grpc-js');
 const t = require('tap');
 const { until } = require('../support/caller');
@@ -191,6 +194,35 @@ t.test('a backend with no endpoints gives way to the others', async t => {
   t.equal(await who(path), 'green');
   linkerd.setEndpoints(blue, [backends.blue]);
   await until(async () => (await who(path)) === 'blue');
+});
+
+t.test('so does one whose endpoints are all unreachable, until one is back', async t => {
+  const [blue, green] = ['blue', 'green'].map(pathOf);
+  const first = { firstAvailable: { backends: [blue, green].map(path => L.balanced(path)) } };
+  const { linkerd, backends, who, grpc } = await startRouting(
+    t,
+    ['blue', 'green'],
+    only(rule(first)),
+  );
+  const door = net.createServer(socket => {
+    pipeline(socket, net.connect(backends.blue.port, '127.0.0.1'), socket, () => {});
+  });
+  await once(door.listen(0, '127.0.0.1'), 'listening');
+  const { port } = door.address();
+  door.close();
+  t.teardown(() => void door.close());
+  linkerd.setEndpoints(blue, [{ ...backends.blue.endpoint, addr: L.tcpAddress({ port }) }]);
+  // A request that is already waiting for its backend stays with it.
+  const bothReach = name => async () => {
+    const answers = [
+      who('/', { signal: AbortSignal.timeout(200) }),
+      grpc.whoAnswers({ timeoutMs: 200 }),
+    ];
+    return (await Promise.allSettled(answers)).every(({ value }) => value === name);
+  };
+  await t.resolves(until(bothReach('green')));
+  door.listen(port, '127.0.0.1');
+  await t.resolves(until(bothReach('blue')));
 });
 
 t.test('an opaque policy forwards everything to its backend, or forbids it', async t => {

@@ -96,7 +96,12 @@ t.test('a profile serves without the parts that cannot be used', async t => {
 
 t.test('what one sidecar tells another does not reach the application', async t => {
   const { send, grpc, backends } = await startRouting(t, ['orders']);
-  const headers = { 'l5d-proxy-error': 'refused', 'l5d-proxy-connection': 'close', 'l5d-own': 'a' };
+  const headers = {
+    'l5d-proxy-error': 'refused',
+    'l5d-proxy-connection': 'close',
+    'l5d-proxy-next': 'a',
+    'l5d-own': 'a',
+  };
   const l5d = all => Object.keys(all).filter(name => name.startsWith('l5d-'));
   const rpc = { ...headers, ':status': 200, 'content-type': 'application/grpc' };
   backends.orders.handler = inTurn(

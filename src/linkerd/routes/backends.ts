@@ -108,6 +108,7 @@ function clusterOf(name: string, { load, failureAccrual, http2, failFastMs }: Se
     discovery: { kind: 'eds', name },
     policy: peakEwmaPolicy({ ...load, ...(failureAccrual && { failureAccrual }) }),
     connectTimeoutMs: CONNECT_TIMEOUT_MS,
+    setsConnectTimeout: true,
     ...(failFastMs !== 0 && { failFastMs: failFastMs ?? FAIL_FAST_MS }),
     maxRequests: Number.MAX_SAFE_INTEGER,
     maxPendingRequests: undefined,

@@ -21,7 +21,7 @@ const NAME = 'linkerd.route';
 /** What a sidecar gives a gRPC call that is redirected. */
 const NOT_FOUND = 5;
 /** What the sidecar of a pod that is called tells its caller's sidecar, and not the application. */
-const PROXY_HEADERS = ['l5d-proxy-error', 'l5d-proxy-connection'];
+const PROXY_PREFIX = 'l5d-proxy-';
 /** By these a request asks its sidecar for something. We cannot do it, and so do not send it. */
 const DEMANDS = ['l5d-require-id'];
 const ALL_DEMANDS = [
@@ -70,7 +70,7 @@ function create(config: Config): Filter {
       return value ? { refusal: { value, share: 1 } } : {};
     },
     onResponse(_, response) {
-      for (const name of PROXY_HEADERS) response.removeHeader(name);
+      response.removeHeadersWithPrefix(PROXY_PREFIX);
       for (const { kind, name, value } of responseEdits) {
         if (kind !== 'add') response.removeHeader(name);
         if (kind !== 'remove') response.addHeader(name, value);

@@ -8,7 +8,7 @@ import type { Failure, Step } from './steps';
 
 export interface Choice {
   readonly cluster: string;
-  /** Zero is used only while all that have a weight are empty. */
+  /** Zero is used only while all that have a weight are empty or down. */
   readonly weight: number;
   /** The rule's, and then the backend's own. */
   readonly steps: readonly Step[];
@@ -21,7 +21,7 @@ export interface Rule {
   readonly limits: Limits;
   /** Whether a sidecar would take timeouts and retries from a request's `l5d-*` headers. */
   readonly allowsL5dHeaders?: boolean;
-  /** Whether a backend with no endpoints gives way to the others. */
+  /** Whether a backend that is empty or down gives way to the others. */
   readonly skipsEmpty: boolean;
 }
 
