@@ -178,6 +178,10 @@ t.test('a setting that a gateway cannot apply is refused by name', async t => {
       { ...socketListener(chainOf()), socket_options: [{ level: 6, name: 18, int_value: 1 }] },
       'TCP_USER_TIMEOUT',
     ],
+    [
+      { ...socketListener(chainOf()), per_connection_buffer_high_watermark_timeout: '5s' },
+      'high_watermark_timeout',
+    ],
     [{ ...socketListener(chainOf()), filter_chain_matcher: {} }, 'chooses a filter chain'],
   ]) {
     await controlPlane.push(refused);

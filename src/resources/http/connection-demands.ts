@@ -3,7 +3,7 @@ import { quote } from '../../util/text';
 import type * as wire from '../../wire/config';
 import { fieldsAt } from '../../wire/fields';
 import { typeNameOf } from '../../wire/scalars';
-import { type Chain, filterTypesOf } from '../filter-chains';
+import { type Chain, filterTypesOf, isNetworkRbac } from '../filter-chains';
 import { SKIPPED_FILTER } from '../http-filters';
 import type { TcpKeepalive } from '../model/connections';
 import type { ConnectionDemands } from '../model/http-settings';
@@ -11,12 +11,12 @@ import { tcpKeepaliveOf } from '../protocol-options';
 import { DOWNSTREAM_TLS, RAW_BUFFER } from '../type-url';
 import { FieldError, Validation } from '../validation';
 
-const NETWORK_RBAC = 'envoy.extensions.filters.network.rbac.v3.RBAC';
 const FILTER_CHAIN_MATCHER = 32;
 const FCDS_CONFIG = 36;
 /** By Linux's numbers for their level and name, which are what control planes send. */
 const SOCKET_OPTIONS = { '1/9': 'on', '6/4': 'time', '6/5': 'interval', '6/6': 'probes' } as const;
 const TCP_USER_TIMEOUT = '6/18';
+const STALL_TIMEOUT = 'per_connection_buffer_high_watermark_timeout';
 
 /** Whether something other than `filter_chain_match` gives a connection its chain. */
 export function hasChooser(listener: Uint8Array): boolean {
@@ -41,7 +41,7 @@ export function demandsOf(
       problem: "it takes callers' addresses from the PROXY protocol, which is not supported",
     };
   }
-  if (message.filters.some(filter => filterTypesOf(filter).includes(NETWORK_RBAC))) {
+  if (message.filters.some(isNetworkRbac)) {
     return { problem: `${path}.filters has network RBAC, which \`skipFilters\` cannot waive` };
   }
   // A client has no use for any of this, so a fault in it must not reject the Listener.
@@ -60,9 +60,11 @@ export function demandsOf(
 
 /** That of accepted connections, from `tcp_keepalive` or else from `socket_options`. */
 export function validateTcpKeepalive(
-  { tcpKeepalive, socketOptions }: wire.Listener,
+  { tcpKeepalive, socketOptions, perConnectionBufferHighWatermarkTimeout: stalled }: wire.Listener,
   check: Validation,
 ): TcpKeepalive | undefined {
+  // It is another way to notice a dead caller, and one that we lack.
+  if (check.duration(STALL_TIMEOUT, stalled)) check.reject(STALL_TIMEOUT, 'is not supported');
   const set: Partial<Record<'on' | 'time' | 'interval' | 'probes', number>> = {};
   check.each('socket_options', socketOptions, ({ level, name, intValue, bufValue }) => {
     const key = `${String(level)}/${String(name)}`;
