@@ -31,7 +31,6 @@ export class Upstreams {
     this.owner = {
       env,
       services,
-      profile: mesh.settings.profile,
       dialerFor,
       senders: new Senders(),
       unused,

@@ -7,7 +7,6 @@ import type { ClusterServices } from '../../lb/services';
 import type { ConnectionListener } from '../../lb/transport';
 import type { Cluster, Endpoint, Locality } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
-import type { Profile } from '../../resources/profile';
 import { holdProcess, type Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
@@ -35,7 +34,6 @@ export interface HttpAttempt extends Attempt {
 
 export interface UpstreamOwner extends ConnectionOwner {
   readonly services: ClusterServices;
-  readonly profile: Profile;
   unused(name: string): void;
 }
 
@@ -140,7 +138,7 @@ export class Upstream implements BalancerOwner<HttpConnection> {
   private follow(resolved: ResolvedCluster | undefined): void {
     if (resolved === this.followed) return;
     this.followed = resolved;
-    const view = resolved && httpView(resolved, this.owner.profile);
+    const view = resolved && httpView(resolved);
     const old = this.leaves;
     this.leaves = new Map();
     for (const { name, cluster } of view ? (view.members ?? [view]) : []) {

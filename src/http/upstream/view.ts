@@ -2,7 +2,6 @@
 // profile.
 import type { Cluster } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
-import type { Profile } from '../../resources/profile';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 
@@ -12,10 +11,10 @@ const MAX_PENDING_REQUESTS = 1024;
 /** The engine tells by identity whether a cluster has changed. */
 const views = new WeakMap<Cluster, Cluster>();
 
-export function httpView(resolved: ResolvedCluster, profile: Profile): ResolvedCluster {
+export function httpView(resolved: ResolvedCluster): ResolvedCluster {
   const { name, cluster, members } = resolved;
   if (!cluster) return resolved;
-  if (members) return { ...resolved, members: members.map(each => httpView(each, profile)) };
+  if (members) return { ...resolved, members: members.map(httpView) };
   const { http } = cluster;
   if (http?.problem) {
     const problem = `Cluster ${quote(name)} cannot take HTTP requests: ${http.problem}`;
@@ -23,7 +22,7 @@ export function httpView(resolved: ResolvedCluster, profile: Profile): ResolvedC
   }
   const view = views.get(cluster) ?? {
     ...cluster,
-    connectTimeoutMs: profile === 'envoy' ? cluster.connectTimeoutMs : CONNECT_TIMEOUT_MS,
+    connectTimeoutMs: cluster.setsConnectTimeout ? cluster.connectTimeoutMs : CONNECT_TIMEOUT_MS,
     maxPendingRequests: http?.maxPendingRequests ?? MAX_PENDING_REQUESTS,
     outlierDetection: http?.outlierDetection,
   };
