@@ -274,8 +274,11 @@ t.test('no caller, backend or control plane aborts Node 20 with a malformed bloc
     return [f.goaway(0)];
   });
   await controlPlane.push(service('orders', [backend]));
-  t.match(await dial('orders').failure(), { details: /RST_STREAM/ });
+  const { client: channel } = dial('orders');
+  const call = channel.makeUnaryRequest(HELD_PATH, Buffer.from, Buffer.from, '', () => {});
   await until(() => collections === 2);
+  // Later versions of Node leave it open.
+  call.cancel();
 
   const bootstrap = controlPlane.bootstrap();
   bootstrap.xds_servers[0].server_uri = `127.0.0.1:${backend.server.address().port}`;
@@ -283,7 +286,10 @@ t.test('no caller, backend or control plane aborts Node 20 with a malformed bloc
   const client = new XdsClient({ bootstrap, logger: { warn: text => warnings.push(text) } });
   t.teardown(() => client.close());
   client.watch(ListenerType, 'orders', () => {});
-  t.match(await until(() => collections >= 3 && warnings[0]), /RST_STREAM/);
+  t.match(
+    await until(() => collections >= 3 && warnings[0]),
+    /The stream to the xDS server .* ended/,
+  );
 });
 
 t.test('a server that has run out of descriptors takes updates, and serves again', async t => {
