@@ -3,7 +3,7 @@ import { Readable } from 'node:stream';
 import { messageOf } from '../../../util/errors';
 import { onEndStream } from '../../../util/http2';
 import { errors } from '../../undici';
-import { MalformedResponse, TurnedAway } from '../failures';
+import { TurnedAway } from '../failures';
 import type { Controller, Destination, Outgoing, ResponseHandler } from '../sender';
 import { addUpgradeFields, type Fields, payloadOf, receivedFields } from './message';
 import { requestFields, toFields } from './message';
@@ -15,9 +15,6 @@ export interface ExchangeOwner {
   /** The exchange has no more use for its stream. It may say so more than once. */
   release(exchange: StreamExchange): void;
 }
-
-/** Node's types leave out the last argument of these events. */
-type FieldsListener = (headers: IncomingHttpHeaders, flags: number, raw?: string[]) => void;
 
 /** One request on one stream. */
 export class StreamExchange implements Controller {
@@ -113,31 +110,19 @@ export class StreamExchange implements Controller {
       this.lost(stream, undefined);
       this.owner.release(this);
     });
-    const onFields = (take: (status: number, flat: string[]) => void): FieldsListener => {
-      return (headers, _flags, raw = []) =>
-        this.guard(() => {
-          this.heard = true;
-          const status = Number(headers[':status']);
-          // nghttp2 removes a `content-length` where it can mean nothing.
-          const mayLack = status === 204 || (isTunnel && status < 300) ? 1 : 0;
-          if (raw.length / 2 + mayLack < (fieldCounts.shift() ?? 0)) {
-            throw new MalformedResponse('the response has a header that HTTP/2 forbids');
-          }
-          take(status, receivedFields(raw, to.settings));
-        });
-    };
-    stream.on(
-      'headers',
-      onFields((status, flat) => this.handler.onResponseStart(status, flat, '')),
-    );
-    stream.on(
-      'response',
-      onFields((status, flat) => this.respond(stream, status, flat, fields)),
-    );
-    stream.on(
-      'trailers',
-      onFields((_, flat) => (this.trailers = flat)),
-    );
+    // Node's types leave out the last argument of these events.
+    const onFields = (headers: IncomingHttpHeaders, _flags: number, raw: string[] = []): void =>
+      this.guard(() => {
+        this.heard = true;
+        const status = Number(headers[':status']);
+        // nghttp2 removes a `content-length` where it can mean nothing.
+        const mayLack = status === 204 || (isTunnel && status < 300) ? 1 : 0;
+        const flat = receivedFields(raw, (fieldCounts.shift() ?? 0) - mayLack, to.settings);
+        if (this.hasResponse) this.trailers = flat;
+        else if (status < 200) this.handler.onResponseStart(status, flat, '');
+        else this.respond(stream, status, flat, fields);
+      });
+    stream.on('headers', onFields).on('response', onFields).on('trailers', onFields);
     if (payload instanceof Uint8Array) stream.end(payload);
     else if (payload) this.pipe(payload, stream);
   }

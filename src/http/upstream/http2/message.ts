@@ -81,10 +81,17 @@ export function payloadOf(body: Outgoing['body'], fields: Fields): Payload {
 
 /**
  * A response's headers or trailers as they came, without the status. Node's object would join some
- * repeated ones and drop others. Throws if they are over a limit.
+ * repeated ones and drop others. Throws if they are over a limit, or fewer than were `sent`.
  */
-export function receivedFields(raw: readonly string[], settings: PoolSettings): string[] {
+export function receivedFields(
+  raw: readonly string[],
+  sent: number,
+  settings: PoolSettings,
+): string[] {
   const { maxHeadersCount = Infinity, maxResponseHeadersBytes } = settings;
+  if (raw.length < 2 * sent) {
+    throw new MalformedResponse('the response has a header that HTTP/2 forbids');
+  }
   const flat = raw.slice(raw[0] === ':status' ? 2 : 0);
   if (flat.length > 2 * maxHeadersCount) throw tooManyHeaders(maxHeadersCount);
   if (flat.reduce((bytes, text) => bytes + text.length, 0) > maxResponseHeadersBytes) {

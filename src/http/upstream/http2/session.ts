@@ -37,7 +37,7 @@ export class Session implements TapListener {
       createConnection: () => new FrameTap(socket, this),
       maxSessionMemory: SESSION_MEMORY_MB,
       maxHeaderListPairs: Math.min(maxHeaderListPairs, MAX_SETTING),
-      // Otherwise a header with space around its value is silently dropped, as Node 20 always does.
+      // Otherwise space around a header's value makes its response malformed, as on Node 20.
       strictFieldWhitespaceValidation: false,
       settings: {
         enablePush: false,
