@@ -8,6 +8,7 @@ interface HashedRequest {
   readonly headers: { all(name: string): readonly string[] };
   readonly peer?: { readonly remoteAddress: string } | undefined;
   readonly clientAddress?: string | undefined;
+  readonly channelId?: number;
   header(name: string): string | undefined;
   queryParameter(name: string): string | undefined;
 }
@@ -61,7 +62,7 @@ function valuesOf(
     case 'source_ip':
       return [request.clientAddress ?? request.peer?.remoteAddress ?? self];
     case 'channel':
-      return request.peer ? [] : [self];
+      return request.peer ? [] : [String(request.channelId ?? self)];
   }
 }
 

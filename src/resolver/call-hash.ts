@@ -16,7 +16,12 @@ export function hashCall(
   madeCookie: (header: string) => void,
 ): bigint | undefined {
   const request = {
-    headers: new MetadataHeaders(call.metadata),
+    // Any other repeated header is joined, as gRFC A42 says, whatever else the route hashes.
+    headers: {
+      all: (name: string) =>
+        name === 'cookie' ? new MetadataHeaders(call.metadata).all(name) : [],
+    },
+    channelId: call.channelId,
     header: (name: string) => call.header(name),
     queryParameter: () => undefined,
   };

@@ -427,6 +427,17 @@ t.test('a cookie keeps calls on one endpoint, and a retry avoids the one that fa
   t.strictSame([owner.calls.length, spare.calls.length], [17, 1]);
 });
 
+t.test('a cookie policy does not move the keys of the policies beside it', async t => {
+  const { backend, configure } = await start(t);
+  const places = async (...hash_policy) => {
+    const caller = await configure([route('ring', { action: { hash_policy } })]);
+    for (let i = 0; i < 12; i++) await caller.whoAnswers({ metadata: { key: [`${i}`, 'eu'] } });
+    return backend.calls.map(({ headers }) => headers.key);
+  };
+  const byKey = { header: { header_name: 'key' } };
+  t.strictSame(await places({ cookie: { name: 'absent' } }, byKey), await places(byKey));
+});
+
 t.test('retries leave a priority as often as `previous_priorities` says', async t => {
   const { controlPlane, backend, other, configure } = await start(t);
   const [first] = endpoints('tiers', [backend]).endpoints;
