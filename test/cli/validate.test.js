@@ -114,6 +114,22 @@ t.test('skipped settings are listed once for each kind, and do not fail the file
   ]);
 });
 
+t.test('a setting that fails requests is named, at whatever level it is', async t => {
+  const lacking = key => ({ request_headers_to_add: [{ header: { key, value: `%${key}%` } }] });
+  const clusters = [{ name: 'a', weight: 1, ...lacking('CLUSTER') }];
+  const resources = [
+    routes('table', 'a', lacking('TABLE')),
+    routes('host', 'a', { virtualHost: lacking('HOST') }),
+    routes('route', [route('a', lacking('ROUTE'))]),
+    routes('cluster', [route('a', { route: { weighted_clusters: { clusters } } })]),
+  ];
+  const { lines } = await check(t, { 'f.yaml': { resources } });
+  t.same(
+    lines.flatMap(line => /warning: .*fail requests.*operator "(\w+)"/.exec(line)?.[1] ?? []),
+    ['TABLE', 'HOST', 'ROUTE', 'CLUSTER'],
+  );
+});
+
 t.test("a slip in an Envoy bootstrap's own fields gets the nearest name", async t => {
   const { stdout } = await check(t, {
     'inner.yaml': { dynamic_resources: { lds_confg: { path: 'lds.yaml' } } },

@@ -5,12 +5,18 @@ import type { ResourceType } from '../../resources/resource-type';
 import { ClusterType, ListenerType, RouteConfigurationType } from '../../resources/types';
 import { listSome } from '../../util/text';
 
+function configurationIn(
+  type: ResourceType<unknown>,
+  value: unknown,
+): RouteConfiguration | undefined {
+  if (type === RouteConfigurationType) return value as RouteConfiguration | undefined;
+  const routes = type === ListenerType && (value as Listener | undefined)?.http?.routes;
+  return typeof routes === 'object' ? routes : undefined;
+}
+
 /** The routes that a validated resource holds itself. */
 export function routesIn(type: ResourceType<unknown>, value: unknown): Route[] {
-  let routes: RouteConfiguration | string | undefined;
-  if (type === ListenerType) routes = (value as Listener | undefined)?.http?.routes;
-  if (type === RouteConfigurationType) routes = value as RouteConfiguration | undefined;
-  return typeof routes === 'object' ? routes.virtualHosts.flatMap(host => host.routes) : [];
+  return configurationIn(type, value)?.virtualHosts.flatMap(host => host.routes) ?? [];
 }
 
 /** Completes a sentence about the resource. */
@@ -25,7 +31,12 @@ export function limitationOf(type: ResourceType<unknown>, value: unknown): strin
     if (action.kind === 'unsupported') return action.field;
     return action.clusterHeader ? 'cluster_header' : [];
   });
-  const problems = routes.flatMap(({ http }) => http?.problem ?? []);
+  const configuration = configurationIn(type, value);
+  const weighted = routes.flatMap(({ action }) =>
+    action.kind === 'forward' ? action.clusters : [],
+  );
+  const levels = [configuration, ...(configuration?.virtualHosts ?? []), ...routes, ...weighted];
+  const problems = levels.flatMap(level => level?.http?.problem ?? []);
   const some = (texts: string[]): string => listSome([...new Set(texts)], String);
   const limitations = [
     fields.length > 0 && `has routes with ${some(fields)}, so gRPC calls that match them fail`,
