@@ -38,6 +38,7 @@ export function judgeRetries(
           policy.rules?.budget?.earn(env.clock.now());
           return listener.onReceiveStatus(result);
         }
+        call.lastFailure = result;
         const trailers = result.metadata;
         const sent = trailers.get(PUSHBACK);
         const delayMs = delayAfter(result, call, policy, isLast, env);

@@ -71,7 +71,9 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   mirrors: readonly MirroredCall[] | undefined;
   /** How many attempts came before the present one. */
   retried = 0;
-  /** The hosts of those. */
+  /** How the last of those ended, if it got as far as a stream. */
+  lastFailure: StatusObject | undefined;
+  /** Their hosts. */
   tried: Host[] | undefined;
   skipsPrioritiesOf: Attempt['skipsPrioritiesOf'];
   /** Whether an attempt has been sent. Kept only while attempts are observed. */

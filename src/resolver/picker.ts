@@ -1,4 +1,4 @@
-import { experimental, Metadata, status } from '@grpc/grpc-js';
+import { experimental, Metadata, status, type StatusObject } from '@grpc/grpc-js';
 import type { ClusterBalancer } from '../lb/cluster-balancer';
 import { Lease } from '../lb/lease';
 import type { Environment } from '../util/environment';
@@ -38,7 +38,7 @@ export class XdsPicker implements experimental.Picker {
     // A retry may be picked before the last attempt is reported as ended.
     call.lease?.release();
     const expired = call.timeouts?.status;
-    if (expired) return { ...NOTHING, pickResultType: DROP, status: expired };
+    if (expired) return endWith(expired);
     if (call.methodConfig.retryPolicy) call.noteRetry(metadata);
     const result = this.choose(call);
     if (call.plan?.isTimed) call.startTimeouts(call.plan, this.source);
@@ -61,11 +61,10 @@ export class XdsPicker implements experimental.Picker {
     }
     if (!metadata.getOptions().waitForReady) call.admitted = false;
     const { reporter } = this.source.env;
-    if (reporter) {
-      const { destination } = call;
-      const cluster = destination instanceof XdsError ? '' : (destination?.name ?? '');
-      call.reportRefusal = () => reporter.refused(cluster, result.code);
-    }
+    const { cluster } = call;
+    if (reporter) call.reportRefusal = () => reporter.refused(cluster, result.code);
+    // As in Envoy, a retry that there is no room for leaves the caller with the answer that it had.
+    if (result.code === 'CIRCUIT_OPEN' && call.lastFailure) return endWith(call.lastFailure);
     const { message } = this.source.handle.explain(result);
     const cell = call.destination instanceof XdsError ? undefined : call.destination;
     if (result.stage === 'endpoint' && cell?.resolved?.cluster?.failFastMs) {
@@ -75,7 +74,7 @@ export class XdsPicker implements experimental.Picker {
   }
 
   private started(call: RoutedCall, lease: Lease<GrpcConnection>): void {
-    if (call.sent) this.source.env.reporter?.retried(call.destination?.name ?? '');
+    if (call.sent) this.source.env.reporter?.retried(call.cluster);
     call.sent = true;
     lease.start();
   }
@@ -111,6 +110,10 @@ export class XdsPicker implements experimental.Picker {
 
 function names({ table }: Router, destination: RoutedCall['destination']): boolean {
   return destination !== undefined && table.cells.get(destination.name) === destination;
+}
+
+function endWith(status: StatusObject): experimental.PickResult {
+  return { ...NOTHING, pickResultType: DROP, status };
 }
 
 function refuse(

@@ -363,7 +363,10 @@ t.test('a request waits for a large Maglev table', async t => {
 t.test("max_retries limits a gRPC call's retries", async t => {
   const blue = await startBackend(t, 'blue');
   const { client, push } = await start(t);
-  const retry_policy = { retry_on: 'unavailable', retry_back_off: { base_interval: '0.001s' } };
+  const retry_policy = {
+    retry_on: 'unavailable,internal',
+    retry_back_off: { base_interval: '0.001s' },
+  };
   const limited = max_retries =>
     cluster('orders', { circuit_breakers: { thresholds: [{ max_retries }] } });
   const table = routes('orders', [route('orders', { action: { retry_policy } })]);
@@ -373,8 +376,8 @@ t.test("max_retries limits a gRPC call's retries", async t => {
     t.equal(await client.whoAnswers('orders'), 'blue', 'a retry gives its place back');
   }
   await push(limited(0));
-  blue.failWith(status.UNAVAILABLE, { times: 1 });
-  t.match((await client.failure('orders')).details, 'max_retries is 0');
+  blue.failWith(status.INTERNAL, { times: 1 });
+  t.equal((await client.failure('orders')).code, status.INTERNAL, "the backend's status stands");
 });
 
 t.test('max_pending_requests limits the gRPC calls that wait, under grpc too', async t => {
