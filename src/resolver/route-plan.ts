@@ -7,7 +7,7 @@ import { ClusterChoice } from '../routing/cluster-choice';
 import type { EditPlan } from '../routing/edit-plan';
 import type { Filter, Refusal } from '../routing/filters/filter';
 import type { RouteRequest } from '../routing/request';
-import { createRouteFinder, type RouteFinder } from '../routing/route-index';
+import { createRouteFinder, describeTable, type RouteFinder } from '../routing/route-index';
 import type { Chance } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { lazy } from '../util/lazy';
@@ -96,7 +96,10 @@ export class Router {
   route(request: RouteRequest, chance: Chance): RoutePlan | XdsError {
     const route = this.finder.find(request, chance);
     if (!route) {
-      return new XdsError('NO_ROUTE', `No route of ${this.where()} matches ${quote(request.path)}`);
+      return new XdsError(
+        'NO_ROUTE',
+        `No route of ${describeTable(this.table)} matches ${quote(request.path)}`,
+      );
     }
     const { action } = route;
     if (action.kind === 'forward' && !action.clusterHeader) {
@@ -122,7 +125,7 @@ export class Router {
 
   /** `problem` completes a sentence about the request's route. */
   unsupported({ path }: RouteRequest, problem: string): XdsError {
-    const route = `The route of ${this.where()} that matches ${quote(path)}`;
+    const route = `The route of ${describeTable(this.table)} that matches ${quote(path)}`;
     return new XdsError('UNSUPPORTED_ACTION', `${route} ${problem}`);
   }
 
@@ -174,11 +177,6 @@ export class Router {
       }
     }
     return plans.size > 0 ? plans : undefined;
-  }
-
-  private where(): string {
-    const { virtualHost, routeConfiguration } = this.table;
-    return `virtual host ${quote(virtualHost.name)} in RouteConfiguration ${quote(routeConfiguration.name)}`;
   }
 }
 

@@ -1,16 +1,9 @@
 // Whether the outcome of an attempt is one that a policy retries.
 import type { HttpRetry, Loss } from '../resources/model/http';
+import { GRPC_CODES } from '../resources/retry-policy';
 import { matchesHeader } from './match';
 import type { EditableHeaders } from './header-edits';
 import type { RouteRequest } from './request';
-
-const GRPC_CONDITIONS = new Map([
-  ['1', 'cancelled'],
-  ['4', 'deadline-exceeded'],
-  ['8', 'resource-exhausted'],
-  ['13', 'internal'],
-  ['14', 'unavailable'],
-]);
 
 export function coversRequest(policy: HttpRetry, request: RouteRequest): boolean {
   const { retries, conditions, requestHeaders } = policy;
@@ -52,7 +45,7 @@ export function coversResponse(
   if (headers.get('x-envoy-ratelimited') !== undefined) {
     return conditions.includes('envoy-ratelimited');
   }
-  const grpcCondition = GRPC_CONDITIONS.get(headers.get('grpc-status') ?? '');
+  const grpcStatus = headers.get('grpc-status');
   return conditions.some(condition => {
     switch (condition) {
       case '5xx':
@@ -71,7 +64,7 @@ export function coversResponse(
           }),
         );
       default:
-        return condition === grpcCondition;
+        return grpcStatus !== undefined && GRPC_CODES.get(condition)?.toString() === grpcStatus;
     }
   });
 }

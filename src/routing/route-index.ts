@@ -1,6 +1,8 @@
 import type { Route } from '../resources/model/routes';
 import { matchesString } from '../resources/string-match';
 import type { Chance } from '../util/environment';
+import { quote } from '../util/text';
+import type { RouteLevels } from './edit-plan';
 import { isUnconditional, meetsConditions } from './match';
 import type { RouteRequest } from './request';
 
@@ -155,4 +157,8 @@ function remember(cache: Map<string, readonly Step[]>, key: string, steps: reado
  */
 function foldCase(text: string): string {
   return text.toLowerCase().replaceAll('ς', 'σ');
+}
+
+export function describeTable({ virtualHost, routeConfiguration }: RouteLevels): string {
+  return `virtual host ${quote(virtualHost.name)} in RouteConfiguration ${quote(routeConfiguration.name)}`;
 }

@@ -448,7 +448,7 @@ t.test('an invalid policy is rejected by name, and the last good one keeps servi
 
   await controlPlane.push(cluster(NAME, ring({ minimum_ring_size: 8_388_608 })));
   t.match(resource(ClusterType, NAME).value.policy.settings, { minSize: 4096, maxSize: 4096 });
+  t.equal(await caller.whoAnswers(), 'a');
   await controlPlane.push(cluster(NAME, maglev(5_000_011)));
   t.match(resource(ClusterType, NAME).value.policy.settings, { tableSize: 5_000_011 });
-  t.equal(await caller.whoAnswers(), 'a');
 });

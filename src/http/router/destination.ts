@@ -1,12 +1,13 @@
 import { NONE } from '../../resources/validation';
 import type { Filter } from '../../routing/filters/filter';
+import { describeTable } from '../../routing/route-index';
 import type { Chance } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { HttpRequest } from '../request';
 import type { Failure } from '../response';
 import type { Found } from '../targets';
-import { describeTable, TablePlans, type Plan } from './plan';
+import { TablePlans, type Plan } from './plan';
 
 /** Where one request goes, by one table. */
 export interface Destination {

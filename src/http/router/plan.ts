@@ -8,7 +8,6 @@ import type { RouteRequest } from '../../routing/request';
 import { createRouteFinder, type RouteFinder } from '../../routing/route-index';
 import type { Chance } from '../../util/environment';
 import { SmallMap } from '../../util/small-map';
-import { quote } from '../../util/text';
 import type { RouteTable } from '../../watchers/graph/route-table';
 
 /** Stands in where a route lists no clusters, since its filters run all the same. */
@@ -97,8 +96,4 @@ export function unroutedChoice(http: ConnectionManager): ClusterChoice {
   if (!choice)
     unrouted.set(http, (choice = new ClusterChoice(NO_CLUSTER, http.filters, [], 'http')));
   return choice;
-}
-
-export function describeTable({ virtualHost, routeConfiguration }: RouteTable): string {
-  return `virtual host ${quote(virtualHost.name)} in RouteConfiguration ${quote(routeConfiguration.name)}`;
 }

@@ -93,22 +93,14 @@ export const fault: FilterDefinition<FaultConfig> = {
     const aborts = abort && (overrides.abortShare ?? abort.fraction) > 0;
     const slows = rate && (overrides.rateShare ?? rate.fraction) > 0;
     if (!delays && !aborts && !slows) return undefined;
-    const covers = scope && scopes().covers;
+    if (typeof scope === 'string') {
+      const onRequest = (): Refusal => unusable(scope);
+      return { onRequest, foresee: () => ({ refusal: { value: onRequest(), share: 1 } }) };
+    }
+    const covers = (exchange: Exchange): boolean => !scope || scopes().covers(scope, exchange);
     return {
-      onRequest(exchange) {
-        if (covers) {
-          if (typeof scope === 'string') return unusable(scope);
-          if (!covers(scope, exchange)) return undefined;
-        }
-        return inject(config, overrides, exchange);
-      },
-      foresee(exchange) {
-        if (covers) {
-          if (typeof scope === 'string') return { refusal: { value: unusable(scope), share: 1 } };
-          if (!covers(scope, exchange)) return {};
-        }
-        return forecast(config, overrides, exchange.request);
-      },
+      onRequest: exchange => (covers(exchange) ? inject(config, overrides, exchange) : undefined),
+      foresee: exchange => (covers(exchange) ? forecast(config, overrides, exchange.request) : {}),
     };
   },
 };
