@@ -123,7 +123,7 @@ t.test('a setting that fails requests is named, at whatever level it is', async 
     routes('route', [route('a', lacking('ROUTE'))]),
     routes('cluster', [route('a', { route: { weighted_clusters: { clusters } } })]),
   ];
-  const { lines } = await check(t, { 'f.yaml': { resources } });
+  const { lines } = await check(t, { 'f.yaml': { resources } }, '--profile', 'grpc');
   t.same(
     lines.flatMap(line => /warning: .*fail requests.*operator "(\w+)"/.exec(line)?.[1] ?? []),
     ['TABLE', 'HOST', 'ROUTE', 'CLUSTER'],
