@@ -93,7 +93,7 @@ t.test("a new stream's first add replaces the set, and a remove before it is ign
   t.equal(seen.endpoints[0], kept);
 });
 
-t.test('silence means empty at first, and no change after a reconnection', async t => {
+t.test('silence means empty at first, and later ends only unmeshed endpoints, in time', async t => {
   const clock = new ManualClock();
   const { linkerd, client } = await startClient(t, { ...PLAIN, clock });
   linkerd.destination.prepare(ORDERS);
@@ -104,13 +104,16 @@ t.test('silence means empty at first, and no change after a reconnection', async
   const { details } = await createCaller(t, `linkerd:///${ORDERS}`).failure();
   t.match(details, /^linkerd:\/\/\/orders.*Backend .* the destination controller lists none/);
 
-  linkerd.destination.push(ORDERS, L.add([at(1)]));
+  const meshed = { host: '127.0.0.1', port: 2, identity: L.identityOf('orders') };
+  linkerd.destination.push(ORDERS, L.add([at(1), meshed]));
   await until(() => seen.addresses);
   clock.advance(5 * 60_000);
   await until(() => linkerd.destination.count(ORDERS) === 3);
   clock.advance(3000);
   await until(() => linkerd.destination.count(ORDERS) === 4);
-  t.equal(seen.addresses, '127.0.0.1:1');
+  t.equal(seen.addresses, '127.0.0.1:1 127.0.0.1:2');
+  await until(() => seen.endpoints.length < 2 || void clock.advance(1000));
+  t.equal(seen.addresses, '127.0.0.1:2');
 });
 
 t.test('a stream is opened afresh at the end of its lifetime', async t => {

@@ -18,6 +18,12 @@ const { Update } = io.linkerd.proxy.destination;
 
 /** The controller says nothing about a Service that has no endpoints. */
 const SILENCE_MS = 3000;
+/**
+ * So silence on a later stream means that the Service emptied while none was open, unless the
+ * controller is stuck. Meshed endpoints are kept, since their identity is checked. The others go
+ * after this long, since another pod may get their address.
+ */
+const UNMESHED_SILENCE_MS = 30_000;
 const MAX_ENDPOINTS = 100_000;
 
 const GET: Api = {
@@ -52,13 +58,14 @@ export class EndpointsFeed extends Feed {
     const { clock } = this.controller.env;
     this.isFresh = true;
     this.silence?.cancel();
-    const leftMs = (this.silentSince ??= clock.now()) + SILENCE_MS - clock.now();
+    const waitMs = this.unmeshed().length > 0 ? UNMESHED_SILENCE_MS : SILENCE_MS;
+    const leftMs = (this.silentSince ??= clock.now()) + waitMs - clock.now();
     // A controller that is not there is just as silent.
     const confirm = (): void => {
       this.silence = stream.whenResponsive(SILENCE_MS, () => {
         this.endSilence();
         this.failure = undefined;
-        if (!this.value && !this.rejection) this.publish();
+        if (!this.rejection) this.takeSilence();
         this.changed();
       });
     };
@@ -165,6 +172,16 @@ export class EndpointsFeed extends Feed {
     }
     if (this.endpoints.size < size) this.publish();
     if (problems.length > 0) throw new Error(listSome(problems, String));
+  }
+
+  private takeSilence(): void {
+    const unmeshed = this.unmeshed();
+    for (const { address } of unmeshed) this.endpoints.delete(address);
+    if (!this.value || unmeshed.length > 0) this.publish();
+  }
+
+  private unmeshed(): Endpoint[] {
+    return [...this.endpoints.values()].filter(({ peer }) => !peer);
   }
 
   private clear(): void {
