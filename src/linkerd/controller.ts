@@ -106,7 +106,7 @@ export class Controller {
     });
   }
 
-  /** One stream, with no retry. */
+  /** One stream, with no retry. It counts as `opened` once the controller is known to be there. */
   attempt(
     method: string,
     request: Uint8Array,
@@ -124,9 +124,11 @@ export class Controller {
         stream.write(request);
         stream.halfClose();
         stream.read();
+      },
+      answered: () => {
+        this.setError(undefined);
         handler.opened?.(stream);
       },
-      answered: () => this.setError(undefined),
       received: bytes => {
         this.setError(undefined);
         handler.message(bytes);

@@ -44,7 +44,7 @@ for (const [title, options, begin] of [
     clock.advance(1000);
     await scene.server.nextStream();
     t.equal(relay.connections, 2);
-    t.equal(scene.status.state, 'connected');
+    await t.resolves(until(() => scene.status.state === 'connected'));
   });
 }
 
@@ -112,7 +112,11 @@ async function startBare(t, onStream) {
 
 t.test('a server is not called connected until it answers a call', async t => {
   const paths = [];
-  const scene = await startBare(t, (_, path) => paths.push(path));
+  let session;
+  const scene = await startBare(t, (stream, path) => {
+    paths.push(path);
+    ({ session } = stream);
+  });
   const events = [];
   scene.xds.on('connection', ({ connected }) => events.push(connected));
   const a = scene.watch(NoteType, 'a');
@@ -120,11 +124,16 @@ t.test('a server is not called connected until it answers a call', async t => {
   t.equal(scene.status.state, 'connecting');
   await pass(scene.clock, 30, () => scene.status.state === 'waiting');
   scene.clock.advance(1000);
-  await until(() => paths.length === 3);
-  t.strictSame(paths.slice(1), [PROBE, PROBE]);
+  await until(() => paths.length === 4);
+  t.strictSame(paths, [paths[0], PROBE, paths[0], PROBE]);
   t.strictSame(events, [false]);
   t.equal(scene.status.state, 'connecting');
   t.strictSame(a.take(), ['SERVER_UNREACHABLE']);
+  await scene.xds.close();
+  await t.resolves(
+    until(() => session.destroyed),
+    'the open probe does not outlast the client',
+  );
 });
 
 t.test('a stream that waits on a connection after its GOAWAY moves to a new one', async t => {

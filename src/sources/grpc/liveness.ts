@@ -1,4 +1,4 @@
-import { type Channel, connectivityState, Metadata } from '@grpc/grpc-js';
+import { type Channel, connectivityState, Metadata, status } from '@grpc/grpc-js';
 import { type Clock, systemClock, type Timer } from '../../util/clock';
 
 /** Any status will do for an answer, so the server need not have this service. */
@@ -35,6 +35,7 @@ export class Liveness {
   private readonly waiters = new Set<() => void>();
   private timer: Timer | undefined;
   private isProbing = false;
+  private call: ReturnType<Channel['createCall']> | undefined;
   /** In a row, with no sign of life. Sending a probe starts the count again. */
   private quietTicks = 0;
   private heardMessage = false;
@@ -103,6 +104,11 @@ export class Liveness {
     };
   }
 
+  /** A closed channel keeps its connection for as long as a call is under way. */
+  close(): void {
+    this.call?.cancelWithStatus(status.CANCELLED, 'The client closed the connection');
+  }
+
   private schedule(): void {
     this.timer?.cancel();
     const wait = (): void => {
@@ -136,7 +142,7 @@ export class Liveness {
     // A lost connection ends the call with a status too, just before the channel hears of the loss.
     const ended = (): void => void setImmediate(() => this.probed());
     if (!this.isCurrent) return ended();
-    const call = this.channel.createCall(PROBE_METHOD, Infinity, null, null, null);
+    const call = (this.call = this.channel.createCall(PROBE_METHOD, Infinity, null, null, null));
     call.start(new Metadata(), {
       onReceiveMetadata: () => undefined,
       onReceiveMessage: () => call.startRead(),
@@ -150,6 +156,7 @@ export class Liveness {
   private probed(): void {
     if (this.isLagging) this.responsiveSince = this.clock.now();
     this.isProbing = this.isLagging = false;
+    this.call = undefined;
     this.quietTicks = 0;
     this.lastBytesRead = this.bytesRead();
     this.schedule();

@@ -60,15 +60,6 @@ interface Connection {
   liveness?: Liveness;
 }
 
-/** What a stream needs of its ServerChannel. */
-interface StreamOwner {
-  /** Whether the server fell silent, so that connecting to it proves nothing. */
-  readonly isSuspect: boolean;
-  /** Of the connection that has just been found ready. */
-  liveness(): Liveness;
-  clearSuspicion(): void;
-}
-
 /** The connection to one management server, shared by its streams. */
 export class ServerChannel {
   private link: Connection | undefined;
@@ -76,7 +67,6 @@ export class ServerChannel {
   private readonly streams = new Set<Stream>();
   private turn = 0;
   private retired = false;
-  private isSuspect = false;
 
   constructor(
     readonly config: ServerConfig,
@@ -110,11 +100,7 @@ export class ServerChannel {
     try {
       this.authorizer ??= createAuthorizer(this.config, this.env);
       const link = (this.link ??= this.connect());
-      stream.startWhenSettled(link.channel, method, this.authorizer, {
-        isSuspect: this.isSuspect,
-        liveness: () => this.livenessOf(link),
-        clearSuspicion: () => (this.isSuspect = false),
-      });
+      stream.startWhenSettled(link.channel, method, this.authorizer, () => this.livenessOf(link));
     } catch (error) {
       queueMicrotask(() => stream.fail(messageOf(error)));
     }
@@ -124,6 +110,7 @@ export class ServerChannel {
   /** Closes the connection, unless a stream is using it. */
   disconnect(): void {
     if (this.streams.size > 0) return;
+    this.link?.liveness?.close();
     this.link?.channel.close();
     this.link = undefined;
   }
@@ -137,10 +124,8 @@ export class ServerChannel {
   private livenessOf(link: Connection): Liveness {
     if (link.liveness?.isCurrent) return link.liveness;
     const bytesRead = (): number => link.credentials.bytesRead;
-    return (link.liveness = new Liveness(link.channel, bytesRead, this.env.clock, () => {
-      this.isSuspect = true;
-      this.giveUp(SILENCE);
-    }));
+    const onSilence = (): void => this.giveUp(SILENCE);
+    return (link.liveness = new Liveness(link.channel, bytesRead, this.env.clock, onSilence));
   }
 
   /** Ends every stream, and the connection. */
@@ -186,7 +171,7 @@ export class Stream implements Dependant {
   private channel: ServiceChannel | undefined;
   private call: ReturnType<ServiceChannel['createCall']> | undefined;
   private liveness: Liveness | undefined;
-  private vetting: Timer | undefined;
+  private firstAnswer: Timer | undefined;
   private isAnswered = false;
   private over = false;
   /** grpc-js takes one message at a time. The first here is the one being written. */
@@ -203,7 +188,7 @@ export class Stream implements Dependant {
     channel: ServiceChannel,
     method: string,
     authorizer: Authorizer | undefined,
-    owner: StreamOwner,
+    livenessOfReady: () => Liveness,
   ): void {
     this.channel = channel;
     const check = (): void => {
@@ -214,13 +199,8 @@ export class Stream implements Dependant {
       }
       // On a failed channel the call ends at once, which is the only way to learn the reason.
       if (state !== connectivityState.READY) return this.start(channel, method);
-      this.liveness = owner.liveness();
+      this.liveness = livenessOfReady();
       if (this.handler.isWaiting) this.liveness.add(this);
-      if (owner.isSuspect) this.vetting = this.liveness.whenResponsive(0, authorize);
-      else authorize();
-    };
-    const authorize = (): void => {
-      owner.clearSuspicion();
       this.connected = true;
       if (!authorizer) return this.start(channel, method);
       authorizer.authorize().then(
@@ -305,15 +285,15 @@ export class Stream implements Dependant {
     this.handler.opened();
     if (this.over || !this.handler.answered) return;
     if (this.liveness?.hasAnswered) return this.answered();
-    this.vetting = systemClock.after(FIRST_MESSAGE_MS, () => {
-      this.vetting = this.whenResponsive(0, () => this.answered());
+    this.firstAnswer = systemClock.after(FIRST_MESSAGE_MS, () => {
+      this.firstAnswer = this.whenResponsive(0, () => this.answered());
     });
   }
 
   private answered(): void {
     if (this.isAnswered || this.over) return;
     this.isAnswered = true;
-    this.vetting?.cancel();
+    this.firstAnswer?.cancel();
     this.handler.answered?.();
   }
 
@@ -333,7 +313,7 @@ export class Stream implements Dependant {
     if (this.over) return false;
     this.over = true;
     this.timeout?.cancel();
-    this.vetting?.cancel();
+    this.firstAnswer?.cancel();
     this.liveness?.delete(this);
     this.call?.cancelWithStatus(status.CANCELLED, 'The client closed the stream');
     this.onOver(!this.connected);
