@@ -119,14 +119,14 @@ t.test('a setting that fails requests is named, at whatever level it is', async 
   const clusters = [{ name: 'a', weight: 1, ...lacking('CLUSTER') }];
   const resources = [
     routes('table', 'a', lacking('TABLE')),
-    routes('host', 'a', { virtualHost: lacking('HOST') }),
+    routes('host', 'a', { virtualHost: lacking('VHOST') }),
     routes('route', [route('a', lacking('ROUTE'))]),
     routes('cluster', [route('a', { route: { weighted_clusters: { clusters } } })]),
   ];
   const { lines } = await check(t, { 'f.yaml': { resources } }, '--profile', 'grpc');
   t.same(
     lines.flatMap(line => /warning: .*fail requests.*operator "(\w+)"/.exec(line)?.[1] ?? []),
-    ['TABLE', 'HOST', 'ROUTE', 'CLUSTER'],
+    ['TABLE', 'VHOST', 'ROUTE', 'CLUSTER'],
   );
 });
 
