@@ -65,6 +65,8 @@ export class Connection {
     this.session = session;
     // Node would wait for the caller to close its side.
     session.once('error', () => this.socket.destroy());
+    // After an orderly end it waits too, and no PING can be sent to a caller that has vanished.
+    session.socket.once('finish', () => this.drain(KEEPALIVE.timeoutMs));
     const { http2, maxConnectionMs, maxConnectionJitter = 0 } = this.settings;
     const keepalive = http2?.keepalive?.intervalMs ? http2.keepalive : KEEPALIVE;
     new Keepalive(session, keepalive, this.env, () => true);

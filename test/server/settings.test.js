@@ -242,6 +242,17 @@ t.test('a silent or broken caller is dropped, and others are served', async t =>
   }
 });
 
+t.test('a caller that says goodbye and keeps its socket open is dropped', async t => {
+  const { port, clock, server } = await start(t, {});
+  const socket = net.connect({ port, host: '127.0.0.1', allowHalfOpen: true });
+  t.teardown(() => socket.destroy());
+  socket.write(Buffer.concat([PREFACE, frame(4, 0, 0), frame(7, 0, 0, '00'.repeat(8))]));
+  await once(socket.resume(), 'end');
+  let isShutDown = false;
+  server.tryShutdown(() => (isShutDown = true));
+  t.ok(await until(() => (clock.advance(20_000), isShutDown)));
+});
+
 t.test('no caller, backend or control plane aborts Node 20 with a malformed block', async t => {
   // Each block closes a session's last stream, and a collection follows before Node frees that.
   v8.setFlagsFromString('--expose-gc');
