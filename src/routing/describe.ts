@@ -74,6 +74,14 @@ export function scrub(text: string): string {
     );
 }
 
+/** JSON of a shape that we do not know: its keys, numbers and booleans stay, and its text goes. */
+export function withoutText(json: unknown): unknown {
+  if (typeof json === 'string') return REDACTED;
+  if (Array.isArray(json)) return json.map(withoutText);
+  if (!json || typeof json !== 'object') return json;
+  return Object.fromEntries(Object.entries(json).map(([key, value]) => [key, withoutText(value)]));
+}
+
 /** For text that is worth showing as a rule, such as a runtime value, unless its name warns us. */
 export function namesCredential(name: string): boolean {
   return CREDENTIAL.test(name);

@@ -1,5 +1,5 @@
 // Why a client's handshake failed, in words that say what to check.
-import { messageOf } from '../util/errors';
+import { messageOf, XdsError } from '../util/errors';
 
 /** `identity` is set if we had a certificate to present. */
 export interface Attempted {
@@ -42,4 +42,14 @@ export function suspect({ tls }: Attempted): string {
   return tls.identity
     ? 'it may have refused our client certificate'
     : 'it may require a client certificate, and the cluster configures none';
+}
+
+export function handshakeError(cause: unknown, wanted: Attempted): XdsError {
+  const problem = `TLS handshake failed: ${describeHandshake(cause, wanted)}`;
+  return new XdsError('HANDSHAKE_FAILED', problem, { cause });
+}
+
+/** In TLS 1.3 our side of the handshake is over before the server has judged our certificate. */
+export function lateRefusal(cause: Error, wanted: Attempted): XdsError | undefined {
+  return describeAlert(cause.message, wanted) ? handshakeError(cause, wanted) : undefined;
 }

@@ -19,7 +19,7 @@ export interface Caller {
  * A request's headers, kept alike in two forms: as they were sent, for routes and filters, and as
  * Node gives them to grpc-js, which drops the repeats of some and puts a space between those of others.
  */
-export class ReceivedHeaders implements EditableHeaders {
+class ReceivedHeaders implements EditableHeaders {
   constructor(
     private readonly fields: IncomingHttpHeaders,
     public flat: readonly string[],

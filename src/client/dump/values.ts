@@ -1,8 +1,13 @@
 // Keys and the credentials of config sources are held in classes that cannot be printed. What is
 // left to hide in a resource's value is the text that requests carry or are compared with.
 import { BUILT_IN } from '../../lb/policies';
-import { isPublicHeader, namesCredential, REDACTED, scrub } from '../../routing/describe';
-import { withoutText } from '../../telemetry/csds/text';
+import {
+  isPublicHeader,
+  namesCredential,
+  REDACTED,
+  scrub,
+  withoutText,
+} from '../../routing/describe';
 import { toPlain } from './plain';
 
 /** A copy that is plain JSON, and holds no token. */

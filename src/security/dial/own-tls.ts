@@ -1,8 +1,7 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { OwnTls } from '../../resources/model/health-checks';
-import { XdsError } from '../../util/errors';
 import { secureUnlessAborted } from '../handshake';
-import { describeHandshake } from '../handshake-failure';
+import { handshakeError } from '../handshake-failure';
 import type { Dialer } from './dialer';
 
 /** Adds the TLS of a gRPC channel's own credentials, which offer HTTP/2 alone. */
@@ -14,8 +13,7 @@ export function withOwnTls(plain: Dialer, own: OwnTls): Dialer {
         try {
           return await own.secure(socket);
         } catch (cause) {
-          const why = describeHandshake(cause, { tls: { identity: true } });
-          throw new XdsError('HANDSHAKE_FAILED', `TLS handshake failed: ${why}`, { cause });
+          throw handshakeError(cause, { tls: { identity: true } });
         } finally {
           // Node may crash if a socket is destroyed inside its handshake's own callback.
           await nextTurn();

@@ -3,7 +3,7 @@ import type { MeshedPeer } from '../../resources/model/peer';
 import type { Clock } from '../../util/clock';
 import { XdsError } from '../../util/errors';
 import { secureUnlessAborted } from '../handshake';
-import { describeAlert } from '../handshake-failure';
+import { lateRefusal } from '../handshake-failure';
 import type { Dial, Dialer } from './dialer';
 import { connectToAny } from './tcp';
 
@@ -18,11 +18,7 @@ export function peerDialer(peer: MeshedPeer, clock: Clock): Dialer {
       return current instanceof XdsError ? undefined : current;
     },
     dial: request => dial(peer, request, clock),
-    refusal(cause) {
-      const alert = describeAlert(cause.message, { tls: { identity: true } });
-      if (!alert) return undefined;
-      return new XdsError('HANDSHAKE_FAILED', `TLS handshake failed: ${alert}`, { cause });
-    },
+    refusal: cause => lateRefusal(cause, { tls: { identity: true } }),
     close: () => undefined,
   };
 }

@@ -4,7 +4,7 @@ import { type EndpointTls, forRequests, requestName, tlsFor } from '../../resour
 import type { Certificates } from '../certificates';
 import type { TlsHandle, TlsMaterial } from '../certificates/handle';
 import { handshake, secureUnlessAborted } from '../handshake';
-import { describeAlert, describeHandshake } from '../handshake-failure';
+import { handshakeError, lateRefusal } from '../handshake-failure';
 import type { Clock } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
@@ -83,17 +83,13 @@ class TlsDialer implements Dialer {
     const socket = await this.plain.dial({ versions: [], signal });
     return secureUnlessAborted(socket, signal, () =>
       handshake(socket, material, wanted, alpn).catch((cause: unknown) => {
-        const problem = `TLS handshake failed: ${describeHandshake(cause, wanted)}`;
-        throw new XdsError('HANDSHAKE_FAILED', problem, { cause });
+        throw handshakeError(cause, wanted);
       }),
     );
   }
 
-  /** In TLS 1.3 our side of the handshake is over before the server has judged our certificate. */
   refusal(cause: Error): XdsError | undefined {
-    const alert = describeAlert(cause.message, this.wanted);
-    if (!alert) return undefined;
-    return new XdsError('HANDSHAKE_FAILED', `TLS handshake failed: ${alert}`, { cause });
+    return lateRefusal(cause, this.wanted);
   }
 
   close(): void {

@@ -6,7 +6,7 @@ import { envoy } from '../../wire/generated/client-status';
 import { type Node, toStruct } from '../../wire/requests';
 import { asBuffer } from '../../wire/scalars';
 import { redact } from './redact';
-import { withoutText } from './text';
+import { withoutText } from '../../routing/describe';
 
 type Config = envoy.service.status.v3.ClientConfig.$Properties;
 type Resource = envoy.service.status.v3.ClientConfig.GenericXdsConfig.$Properties;
