@@ -119,8 +119,8 @@ export class OutlierDetector implements CallObserver {
       for (const host of belowMean(counts, successRate))
         eject(host, successRate, `success_rate${origin}`);
       for (const [host, { successes, failures }] of busyEnough(counts, failurePercentage)) {
-        if (100 * failures < failurePercentage.threshold * (successes + failures)) continue;
-        eject(host, failurePercentage, `failure_percentage${origin}`);
+        const isOver = 100 * failures >= failurePercentage.threshold * (successes + failures);
+        if (isOver && failures > 0) eject(host, failurePercentage, `failure_percentage${origin}`);
       }
     };
     judge(this.config, new Map(hosts.map(host => [host, this.tallyOf(host)])), '');

@@ -190,6 +190,16 @@ t.test('outlier detection', async t => {
     t.same(await mesh.tally(4), { good: 2, bad: 2 });
   });
 
+  t.test('never ejects a host that has not failed, though the threshold is zero', async t => {
+    const mesh = await serve(t, (_, res) => res.writeHead(500).end(), {
+      ...QUIET,
+      ...VOLUMES,
+      enforcing_failure_percentage: 100,
+      failure_percentage_threshold: 0,
+    });
+    t.same(await mesh.tally(4), { good: 4 });
+  });
+
   for (const [title, rule] of Object.entries({
     'failure percentage': { ...VOLUMES, enforcing_failure_percentage_local_origin: 100 },
     'success rate': {
