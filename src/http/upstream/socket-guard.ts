@@ -17,7 +17,7 @@ const REQUEST_LINE = /^\S+ \S+ HTTP\/1\.1\r\n/;
 const LAST_CHUNK = '\r\n0\r\n\r\n';
 const END_OF_HEAD = /(?<=\n)(content-length: 0\r\n)?\r\n$/;
 
-type Written = (error?: Error | null) => void;
+type Written = (error?: NodeJS.ErrnoException | null) => void;
 
 /**
  * Stands between undici and an HTTP/1.1 socket, where undici would fail or change a legal
@@ -47,15 +47,16 @@ export class SocketGuard {
   ) {
     if (capitalizes) this.editWrites();
     const read = socket.read.bind(socket);
-    const write = socket._write.bind(socket);
-    const writev = socket._writev?.bind(socket);
     socket.read = size => {
       const chunk = read(size) as Buffer | null;
       if (chunk && this.awaitsStatus) this.readStatus(chunk);
       return chunk;
     };
-    socket._write = (chunk, encoding, done) => write(chunk, encoding, this.sparingReads(done));
-    if (writev) socket._writev = (chunks, done) => writev(chunks, this.sparingReads(done));
+    // Such a write never ends, so that undici sends no more.
+    catchWritesToClosedPeer(socket, (error, done) => {
+      if (this.isTunnel) done(error);
+      else this.writeFailure = error.code;
+    });
   }
 
   requestStarted(): void {
@@ -101,15 +102,6 @@ export class SocketGuard {
     return isCapitalized ? text.replace(/\n[^:\n]+:/g, withCapitals) : text;
   }
 
-  /** A write that finds the server gone never ends, so that reading goes on until it does. */
-  private sparingReads(done: Written): Written {
-    return error => {
-      const code = error && 'code' in error ? error.code : undefined;
-      if (this.isTunnel || (code !== 'EPIPE' && code !== 'ECONNRESET')) return done(error);
-      this.writeFailure = code;
-    };
-  }
-
   /** Reads to the end of the final status line, past the heads of any interim responses. */
   private readStatus(chunk: Buffer): void {
     for (let i = 0; i < chunk.length && this.awaitsStatus; i++) {
@@ -132,6 +124,21 @@ export class SocketGuard {
       }
     }
   }
+}
+
+/** Node would destroy the socket for such a write, and with it a response that is yet to be read. */
+export function catchWritesToClosedPeer(
+  socket: Socket,
+  caught: (error: NodeJS.ErrnoException, done: Written) => void,
+): void {
+  const write = socket._write.bind(socket);
+  const writev = socket._writev?.bind(socket);
+  const checked =
+    (done: Written): Written =>
+    error =>
+      error?.code === 'EPIPE' || error?.code === 'ECONNRESET' ? caught(error, done) : done(error);
+  socket._write = (chunk, encoding, done) => write(chunk, encoding, checked(done));
+  if (writev) socket._writev = (chunks, done) => writev(chunks, checked(done));
 }
 
 /** `end` is the last chunk, or else the head of a request whose body was empty. */

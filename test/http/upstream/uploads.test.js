@@ -3,6 +3,7 @@
 const { once } = require('node:events');
 const http = require('node:http');
 const http2 = require('node:http2');
+const { PassThrough } = require('node:stream');
 const { text } = require('node:stream/consumers');
 const t = require('tap');
 const { cluster, endpoints, listener, route, routes, service } = require('xds-mesh/testing');
@@ -170,3 +171,18 @@ for (const [what, [startRaw, fields, answer]] of Object.entries(EARLY)) {
     await t.resolves(dispatcher.close());
   });
 }
+
+t.test('an early HTTP/2 response arrives though the upload meets a reset first', async t => {
+  const body = new PassThrough();
+  const backend = await startRawHttp2(t, (f, socket) => {
+    socket.write(Buffer.concat([f.head(413), f.data('no', true)]), () => {
+      body.write('more');
+      socket.resetAndDestroy();
+    });
+  });
+  const { dispatcher, push } = await start(t);
+  await push(service('orders', [backend], { cluster: H2 }));
+  body.write('some');
+  const response = await dispatcher.request({ ...PUT, body });
+  t.same([response.statusCode, await text(response.body)], [413, 'no']);
+});

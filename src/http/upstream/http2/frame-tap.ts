@@ -2,6 +2,7 @@
 import type { Socket } from 'node:net';
 import { Duplex } from 'node:stream';
 import { TLSSocket } from 'node:tls';
+import { catchWritesToClosedPeer } from '../socket-guard';
 
 // RFC 9113, sections 3.4, 4.1 and 6.
 const PREFACE_BYTES = 24;
@@ -43,9 +44,9 @@ export class FrameTap extends Duplex {
       received.read(chunk);
       if (!this.push(chunk)) socket.pause();
     });
-    // What has arrived is still to be read, since it may complete a response.
-    socket.on('error', error => (this.readableLength > 0 ? this.push(null) : this.destroy(error)));
-    for (const event of ['end', 'close']) socket.on(event, () => this.push(null));
+    socket.on('error', error => this.endOnceRead(error));
+    for (const event of ['end', 'close']) socket.on(event, () => this.endOnceRead());
+    catchWritesToClosedPeer(socket, (_error, done) => done());
     // Node does this for a socket that it is given directly (RFC 9113, 9.2.1).
     if (socket instanceof TLSSocket) socket.disableRenegotiation();
     socket.resume();
@@ -55,7 +56,7 @@ export class FrameTap extends Duplex {
     this.socket.resume();
   }
 
-  /** A write that fails is not reported, since the socket's own error follows. */
+  /** A write that fails is not reported, since the socket's own error or end follows. */
   override _writev(chunks: { chunk: Buffer }[], done: Done): void {
     const bytes = Buffer.concat(chunks.map(({ chunk }) => chunk));
     this.socket.write(bytes, () => done());
@@ -63,13 +64,23 @@ export class FrameTap extends Duplex {
   }
 
   override _final(done: Done): void {
-    this.socket.destroy();
     done();
+    this.destroy();
   }
 
   override _destroy(error: Error | null, done: Done): void {
     this.socket.destroy();
     done(error);
+  }
+
+  /** A session that has paused may hold the end of a response, which it would drop if told now. */
+  private endOnceRead(error?: Error): void {
+    if (this.destroyed) return;
+    const retry = (): void => void setImmediate(() => this.endOnceRead(error));
+    if (this.isPaused()) this.once('resume', retry);
+    else if (this.readableLength > 0) retry();
+    else if (error) this.destroy(error);
+    else this.push(null);
   }
 
   private readHeaders(head: Buffer, payload: Buffer): void {
