@@ -249,6 +249,7 @@ t.test('a malformed header block beside a GOAWAY does not abort the process', as
     await once(socket, 'data');
     socket.write(Buffer.from([...malformed, ...frame(7, 0, 0, Array(8).fill(0))]));
     near.write('x');
-    await t.resolves(closed(socket));
+    await once(far, 'data');
+    await t.resolves(once(await pod.connect(), 'remoteSettings'), 'the port still answers');
   }
 });
