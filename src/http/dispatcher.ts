@@ -77,12 +77,12 @@ export class MeshDispatcher extends BaseDispatcher {
 
   /** @internal undici's WebSocket takes its limits on messages from its dispatcher. */
   get webSocketOptions(): unknown {
-    return (this.outside.agent as { webSocketOptions?: unknown }).webSocketOptions;
+    return this.outside.setting('webSocketOptions', this.options.fallback);
   }
 
   /** @internal As does its EventSource. */
   get eventSourceOptions(): unknown {
-    return (this.outside.agent as { eventSourceOptions?: unknown }).eventSourceOptions;
+    return this.outside.setting('eventSourceOptions', this.options.fallback);
   }
 
   /** Reports every failure to `handler`, and never asks the caller to wait for `drain`. */

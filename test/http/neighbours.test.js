@@ -2,9 +2,11 @@
 
 // What else is in the process: its globals, its own `fetch`, and the egress proxy that it uses.
 const { execFile } = require('node:child_process');
+const { once } = require('node:events');
 const { promisify } = require('node:util');
 const t = require('tap');
 const undici = require('undici');
+const { WebSocketServer } = require('ws');
 const { MeshDispatcher } = require('xds-mesh/http');
 const { exports: entries } = require('xds-mesh/package.json');
 const { service } = require('xds-mesh/testing');
@@ -120,6 +122,21 @@ t.test('requests that are not for the mesh still go by the egress proxy', async 
   await dispatcher.close();
   await check('in place of one that has closed');
   t.equal(outside.requests.length, 0);
+});
+
+t.test("a WebSocket keeps the fallback's limit on messages", async t => {
+  const fallback = new undici.Agent({ webSocket: { maxPayloadSize: 4 } });
+  const { controlPlane, dispatcher } = await startHttpMesh(t, { dispatcher: { fallback } });
+  const backend = await startHttpBackend(t);
+  new WebSocketServer({ server: backend.server }).on('connection', peer => peer.send('too long'));
+  const connectionManager = { upgrade_configs: [{ upgrade_type: 'websocket' }] };
+  await controlPlane.push(service('orders', [backend], { listener: { connectionManager } }));
+  const socket = new undici.WebSocket('ws://orders', { dispatcher });
+  await once(socket, 'open');
+  const [{ type }] = await Promise.race([once(socket, 'message'), once(socket, 'close')]).catch(
+    error => [error],
+  );
+  t.not(type, 'message');
 });
 
 t.test('where fetch ignores a dispatcher, making one throws', async t => {

@@ -13,7 +13,7 @@ type Options = Dispatcher.DispatchOptions & { [SENT]?: { by: Outside; to: Dispat
  */
 export class Outside {
   /** For a process that has no global dispatcher. */
-  readonly agent = new Agent();
+  private readonly agent = new Agent();
   private readonly replaced = globalDispatcher();
   /** Global dispatchers, such as a `RetryAgent`, that were seen to hand requests back. */
   private readonly wrappers = new WeakSet<Dispatcher>();
@@ -27,6 +27,11 @@ export class Outside {
     const to = this.open(isOurs || sent ? this.replaced : current);
     const marked: Options = { ...options, [SENT]: { by: this, to } };
     to.dispatch(marked, unwrap(handler));
+  }
+
+  /** A limit that undici reads from a dispatcher, as it was before the mesh's took its place. */
+  setting(name: string, dispatcher = this.replaced): unknown {
+    return (dispatcher && Reflect.get(dispatcher, name)) ?? Reflect.get(this.agent, name);
   }
 
   close(): Promise<void> {
