@@ -69,6 +69,8 @@ export interface Inbox {
   requested(): void;
   /** Takes in a response, pausing after each resource. Returns the text of a NACK, if any. */
   apply(update: Update): Generator<void, string | undefined>;
+  /** A new stream is open. What is asked for on it waits for an answer, whatever failed before. */
+  opened(): void;
   connected(): void;
   /** Without an error, the stream ended normally and another will follow. */
   disconnected(error?: XdsError): void;

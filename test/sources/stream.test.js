@@ -94,6 +94,24 @@ inDelta(t, 'an outage is over even if the server has nothing new to say', async 
 });
 
 t.test(
+  'a name that is asked for on a new stream is not failed for the outage before it',
+  async t => {
+    const scene = await startScene(t);
+    await scene.subscribe(NoteType, 'a');
+    await scene.stream.push(NoteType, 'v1', [note('a', '1')]);
+    scene.server.stop();
+    await scene.lost();
+    await scene.advance(500);
+    await until(() => scene.status.error);
+    await scene.server.start();
+    await expectGap(t, scene, 1000);
+    const [b, ofNewType] = [scene.watch(NoteType, 'b'), scene.watch(MemoType, 'c')];
+    await scene.stream.push(NoteType, 'v2', [note('a', '1'), note('b', '1')]);
+    t.strictSame([b.take(), ofNewType.take()], [['b=1'], []]);
+  },
+);
+
+t.test(
   'a server that refuses connections is unreachable, and nothing is called missing',
   async t => {
     const { address } = await refusingAddress(t);

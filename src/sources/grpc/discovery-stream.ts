@@ -103,7 +103,8 @@ export class DiscoveryStream implements Source, Carrier {
       new this.variant.Feed(inbox, this);
     this.feeds.set(inbox.typeUrl, feed);
     const { error } = this;
-    if (error) queueMicrotask(() => this.error === error && inbox.disconnected(error));
+    if (error)
+      queueMicrotask(() => this.error === error && !this.isOpen && inbox.disconnected(error));
     return istio ? istio.withPortCheck(feed, this.env.log) : feed;
   }
 
@@ -156,6 +157,7 @@ export class DiscoveryStream implements Source, Carrier {
 
   private opened(): void {
     this.isOpen = true;
+    for (const { inbox } of this.feeds.values()) inbox.opened();
     this.stream?.read();
     this.flush();
   }

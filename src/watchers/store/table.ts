@@ -197,8 +197,12 @@ export class Table<T> implements Inbox {
     for (const each of subscribers ?? []) each.delivered?.(name, bytes, this.context);
   }
 
-  connected(): void {
+  opened(): void {
     this.connectionError = undefined;
+  }
+
+  connected(): void {
+    this.opened();
     if (this.wanted) this.standing.connected();
     this.monitor?.connected();
   }
