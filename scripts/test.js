@@ -1,6 +1,6 @@
 // Runs the test files, each in a process of its own, and ends with "N passed, N failed".
 //
-//   node scripts/test.js [--interop] [file or folder...]
+//   node scripts/test.js [--suite library|programs|interop] [file or folder...]
 //
 // The tests are tap's, and `npx tap` runs them too. But its runner loads source maps and records
 // every module in each process, which adds half again to the time of this suite.
@@ -11,30 +11,50 @@ const path = require('node:path');
 const { parseArgs } = require('node:util');
 
 const ROOT = path.join(__dirname, '..');
-const INTEROP = path.join(ROOT, 'test/interop');
+const TESTS = path.join(ROOT, 'test');
+
+// Most tests spend a part of their time waiting. The interop tests' peers need the cores themselves.
+const SIDE_BY_SIDE = { jobs: os.availableParallelism() + 1, timeoutSeconds: 120 };
+/** The folders of test/ that each suite has. `library` has the rest. */
+const SUITES = {
+  library: { folders: [], ...SIDE_BY_SIDE },
+  programs: { folders: ['cli', 'docs', 'examples'], ...SIDE_BY_SIDE, jobs: 2 },
+  interop: { folders: ['interop'], jobs: 1, timeoutSeconds: 1200 },
+};
 
 const { values, positionals } = parseArgs({
-  options: { interop: { type: 'boolean', default: false } },
+  options: { suite: { type: 'string', default: 'library' } },
   allowPositionals: true,
 });
-// Most tests spend a part of their time waiting. The interop tests' peers need the cores themselves.
-const { jobs, timeoutSeconds } = values.interop
-  ? { jobs: 1, timeoutSeconds: 1200 }
-  : { jobs: os.availableParallelism() + 1, timeoutSeconds: 120 };
+const suite = SUITES[values.suite];
+if (!suite) throw new Error(`The suites are ${Object.keys(SUITES).join(', ')}`);
+const { jobs, timeoutSeconds } = suite;
+
+function isInSuite(file) {
+  const [folder] = path.relative(TESTS, file).split(path.sep);
+  return (
+    suite === (Object.values(SUITES).find(each => each.folders.includes(folder)) ?? SUITES.library)
+  );
+}
 
 function findFiles(place) {
   if (!fs.statSync(place).isDirectory()) return [path.resolve(place)];
   return fs
     .readdirSync(place, { recursive: true })
     .map(file => path.resolve(place, file))
-    .filter(file => file.endsWith('.test.js') && file.startsWith(INTEROP) === values.interop)
+    .filter(file => file.endsWith('.test.js'))
     .sort();
 }
 
 function run(file) {
   const options = {
     cwd: ROOT,
-    env: { ...process.env, TAP_TIMEOUT: String(timeoutSeconds) },
+    // Every process would parse the machine's extra roots as it starts. Only npm, in interop, needs them.
+    env: {
+      ...process.env,
+      TAP_TIMEOUT: String(timeoutSeconds),
+      ...(suite !== SUITES.interop && { NODE_EXTRA_CA_CERTS: undefined }),
+    },
     timeout: (timeoutSeconds + 10) * 1000,
     killSignal: 'SIGKILL',
     maxBuffer: Infinity,
@@ -55,9 +75,8 @@ function count({ error, stdout }) {
 }
 
 async function main() {
-  const files = (positionals.length > 0 ? positionals : [path.join(ROOT, 'test')]).flatMap(
-    findFiles,
-  );
+  const files =
+    positionals.length > 0 ? positionals.flatMap(findFiles) : findFiles(TESTS).filter(isInSuite);
   const total = { passed: 0, failed: 0 };
   async function work() {
     for (let file; (file = files.shift());) {
