@@ -18,7 +18,7 @@ const SIDE_BY_SIDE = { jobs: os.availableParallelism() + 1, timeoutSeconds: 120 
 /** The folders of test/ that each suite has. `library` has the rest. */
 const SUITES = {
   library: { folders: [], ...SIDE_BY_SIDE },
-  programs: { folders: ['cli', 'docs', 'examples'], ...SIDE_BY_SIDE, jobs: 2 },
+  programs: { folders: ['cli', 'docs', 'examples', 'fuzz', 'limits'], ...SIDE_BY_SIDE, jobs: 2 },
   interop: { folders: ['interop'], jobs: 1, timeoutSeconds: 1200 },
 };
 

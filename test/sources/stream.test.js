@@ -77,7 +77,8 @@ inBoth(t, 'values outlive a restart of the server, five times over', async (t, s
   t.equal(a.take().length, 6, 'and the value is announced once');
 });
 
-inDelta(t, 'an outage is over even if the server has nothing new to say', async (t, scene) => {
+/** Ends with a new stream open, on which the server has not spoken. */
+async function outlastOutage(t, scene) {
   await scene.subscribe(NoteType, 'a');
   await scene.stream.push(NoteType, 'v1', [note('a', '1')]);
   scene.server.stop();
@@ -86,6 +87,10 @@ inDelta(t, 'an outage is over even if the server has nothing new to say', async 
   await until(() => scene.status.error);
   await scene.server.start();
   await expectGap(t, scene, 1000);
+}
+
+inDelta(t, 'an outage is over even if the server has nothing new to say', async (t, scene) => {
+  await outlastOutage(t, scene);
   await until(() => scene.status.state === 'connected');
   await scene.advance(15_000);
   t.equal(scene.status.error, undefined);
@@ -97,14 +102,7 @@ t.test(
   'a name that is asked for on a new stream is not failed for the outage before it',
   async t => {
     const scene = await startScene(t);
-    await scene.subscribe(NoteType, 'a');
-    await scene.stream.push(NoteType, 'v1', [note('a', '1')]);
-    scene.server.stop();
-    await scene.lost();
-    await scene.advance(500);
-    await until(() => scene.status.error);
-    await scene.server.start();
-    await expectGap(t, scene, 1000);
+    await outlastOutage(t, scene);
     const [b, ofNewType] = [scene.watch(NoteType, 'b'), scene.watch(MemoType, 'c')];
     await scene.stream.push(NoteType, 'v2', [note('a', '1'), note('b', '1')]);
     t.strictSame([b.take(), ofNewType.take()], [['b=1'], []]);
