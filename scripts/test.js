@@ -1,9 +1,11 @@
-// Runs the test files, each in a process of its own, and ends with "N passed, N failed".
+// Runs test files side by side, and ends with "N passed, N failed".
 //
-//   node scripts/test.js [--suite library|programs|interop] [file or folder...]
+//   node scripts/test.js [--suite library|programs|interop] [--isolate] [file or folder...]
 //
-// The tests are tap's, and `npx tap` runs them too. But its runner loads source maps and records
-// every module in each process, which adds half again to the time of this suite.
+// Loading and warming up take half of a small file's time, so in the library's suite the files of a
+// folder share a process. With `--isolate` each has its own, as does one with a comment that begins
+// "Runs alone". The tests are tap's, and `npx tap` runs them too, but its runner loads source maps
+// and records every module in each process, which adds half again to their time.
 const { execFile } = require('node:child_process');
 const fs = require('node:fs');
 const os = require('node:os');
@@ -12,29 +14,33 @@ const { parseArgs } = require('node:util');
 
 const ROOT = path.join(__dirname, '..');
 const TESTS = path.join(ROOT, 'test');
+const LOAD_ALL = path.join(TESTS, 'support/load-all.js');
 
-// Most tests spend a part of their time waiting. The interop tests' peers need the cores themselves.
-const SIDE_BY_SIDE = { jobs: os.availableParallelism() + 1, timeoutSeconds: 120 };
-/** The folders of test/ that each suite has. `library` has the rest. */
+/** Every process would parse the machine's extra roots as it starts, and only npm needs them. */
+const NO_EXTRA_ROOTS = { NODE_EXTRA_CA_CERTS: undefined };
+/** `folders` are those of test/ that a suite has. `library` has the rest. */
 const SUITES = {
-  library: { folders: [], ...SIDE_BY_SIDE },
-  programs: { folders: ['cli', 'docs', 'examples', 'fuzz', 'limits'], ...SIDE_BY_SIDE, jobs: 2 },
-  interop: { folders: ['interop'], jobs: 1, timeoutSeconds: 1200 },
+  // Its tests spend a part of their time waiting.
+  library: { folders: [], jobs: os.availableParallelism() + 1, seconds: 300, env: NO_EXTRA_ROOTS },
+  programs: {
+    folders: ['cli', 'docs', 'examples', 'fuzz', 'limits'],
+    jobs: 2,
+    seconds: 120,
+    env: NO_EXTRA_ROOTS,
+  },
+  interop: { folders: ['interop'], jobs: 1, seconds: 1200 },
 };
 
-const { values, positionals } = parseArgs({
-  options: { suite: { type: 'string', default: 'library' } },
+const { values: options, positionals } = parseArgs({
+  options: { suite: { type: 'string', default: 'library' }, isolate: { type: 'boolean' } },
   allowPositionals: true,
 });
-const suite = SUITES[values.suite];
+const suite = SUITES[options.suite];
 if (!suite) throw new Error(`The suites are ${Object.keys(SUITES).join(', ')}`);
-const { jobs, timeoutSeconds } = suite;
 
-function isInSuite(file) {
+function suiteOf(file) {
   const [folder] = path.relative(TESTS, file).split(path.sep);
-  return (
-    suite === (Object.values(SUITES).find(each => each.folders.includes(folder)) ?? SUITES.library)
-  );
+  return Object.values(SUITES).find(each => each.folders.includes(folder)) ?? SUITES.library;
 }
 
 function findFiles(place) {
@@ -46,27 +52,37 @@ function findFiles(place) {
     .sort();
 }
 
-function run(file) {
-  const options = {
+/** The name and files of each process. The largest come first, so that none is left to end alone. */
+function toBatches(files) {
+  const batches = new Map();
+  for (const file of files) {
+    const isAlone =
+      options.isolate ||
+      suiteOf(file) !== SUITES.library ||
+      /^\/\/ Runs alone/m.test(fs.readFileSync(file, 'utf8'));
+    const name = path.relative(ROOT, isAlone ? file : path.dirname(file));
+    batches.set(name, [...(batches.get(name) ?? []), file]);
+  }
+  return [...batches].sort(([, a], [, b]) => b.length - a.length);
+}
+
+function run(files) {
+  const settings = {
     cwd: ROOT,
-    // Every process would parse the machine's extra roots as it starts. Only npm, in interop, needs them.
-    env: {
-      ...process.env,
-      TAP_TIMEOUT: String(timeoutSeconds),
-      ...(suite !== SUITES.interop && { NODE_EXTRA_CA_CERTS: undefined }),
-    },
-    timeout: (timeoutSeconds + 10) * 1000,
+    env: { ...process.env, ...suite.env, TAP_TIMEOUT: String(suite.seconds) },
+    timeout: (suite.seconds + 10) * 1000,
     killSignal: 'SIGKILL',
     maxBuffer: Infinity,
   };
+  const args = files.length > 1 ? [LOAD_ALL, ...files] : files;
   return new Promise(resolve => {
-    execFile(process.execPath, [file], options, (error, stdout, stderr) =>
+    execFile(process.execPath, args, settings, (error, stdout, stderr) =>
       resolve({ error, stdout, stderr }),
     );
   });
 }
 
-/** A file that crashes, hangs or has no test counts as one failure. */
+/** A process that crashes, hangs or has no test counts as one failure. */
 function count({ error, stdout }) {
   const lines = stdout.match(/^(not )?ok .*/gm) ?? [];
   const ran = lines.filter(line => !/ # (SKIP|TODO)/.test(line));
@@ -74,26 +90,36 @@ function count({ error, stdout }) {
   return { passed, failed: Math.max(ran.length - passed, error || lines.length === 0 ? 1 : 0) };
 }
 
+/** Leaves out the tests that passed. Each begins at the margin, and ends there with its verdict. */
+function failuresIn(stdout) {
+  const tests = stdout.split(/^(?=# Subtest)/m);
+  return tests.filter(test => !/^ok /m.test(test) || /^not ok /m.test(test)).join('');
+}
+
 async function main() {
-  const files =
-    positionals.length > 0 ? positionals.flatMap(findFiles) : findFiles(TESTS).filter(isInSuite);
+  const batches = toBatches(
+    positionals.length > 0
+      ? positionals.flatMap(findFiles)
+      : findFiles(TESTS).filter(file => suiteOf(file) === suite),
+  );
   const total = { passed: 0, failed: 0 };
   async function work() {
-    for (let file; (file = files.shift());) {
+    while (batches.length > 0) {
+      const [name, files] = batches.shift();
       const start = performance.now();
-      const result = await run(file);
+      const result = await run(files);
       const { passed, failed } = count(result);
       total.passed += passed;
       total.failed += failed;
       const seconds = ((performance.now() - start) / 1000).toFixed(1);
       const ending = result.error ? `, ended by ${result.error.signal ?? result.error.code}` : '';
-      if (failed > 0) console.log(result.stdout + result.stderr);
+      if (failed > 0) console.log(failuresIn(result.stdout) + result.stderr);
       console.log(
-        `${failed > 0 ? 'not ok' : 'ok'} ${path.relative(ROOT, file)} (${seconds} s${ending})`,
+        `${failed > 0 ? 'not ok' : 'ok'} ${name} (${passed} passed in ${seconds} s${ending})`,
       );
     }
   }
-  await Promise.all(Array.from({ length: jobs }, work));
+  await Promise.all(Array.from({ length: suite.jobs }, work));
   console.log(`${total.passed} passed, ${total.failed} failed`);
   process.exitCode = total.failed > 0 || total.passed === 0 ? 1 : 0;
 }

@@ -1,5 +1,6 @@
 'use strict';
 
+// Runs alone, because it checks which modules have been loaded.
 const { inspect } = require('node:util');
 const t = require('tap');
 const { RouteConfigurationType } = require('xds-mesh');

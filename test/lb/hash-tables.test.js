@@ -3,7 +3,7 @@
 const { setImmediate: turn } = require('node:timers/promises');
 const t = require('tap');
 
-// The process's own clock takes this function as it loads.
+// Runs alone, because the process's own clock takes this function as it loads.
 const { hrtime } = process;
 let skippedSeconds = 0;
 process.hrtime = () => hrtime().map((part, index) => (index === 0 ? part + skippedSeconds : part));

@@ -1,5 +1,6 @@
 'use strict';
 
+// Runs alone, because it replaces the module loader and the roots that grpc-js reads as it loads.
 const Module = require('node:module');
 const http2 = require('node:http2');
 const { once } = require('node:events');

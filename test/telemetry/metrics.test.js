@@ -1,5 +1,6 @@
 'use strict';
 
+// Runs alone, because it needs the process's default client to be unmade.
 const { execFile } = require('node:child_process');
 const { promisify } = require('node:util');
 const t = require('tap');
