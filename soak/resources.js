@@ -40,12 +40,17 @@ function resourcesOf({ protocol, main, canary }, pools) {
   ];
 }
 
+const ROUTER = {
+  name: 'router',
+  typed_config: { '@type': 'type.googleapis.com/envoy.extensions.filters.http.router.v3.Router' },
+};
+
 /** By type. Each would send the main route's calls to the canary, if any of it were applied. */
 const BAD_UPDATES = {
   Listener: ({ protocol, canary }) =>
     listener(protocol, {
       routes: routes(protocol, canary.name),
-      connectionManager: { http_filters: [] },
+      connectionManager: { http_filters: [ROUTER, ROUTER] },
     }),
   RouteConfiguration: ({ protocol, main, canary }) =>
     routes(protocol, [
