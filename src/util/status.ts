@@ -4,6 +4,9 @@ const NAMES = (
   'INTERNAL UNAVAILABLE DATA_LOSS UNAUTHENTICATED'
 ).split(' ');
 
+/** The status of a call that the mesh cannot serve. */
+export const UNAVAILABLE = 14;
+
 /** The name of a gRPC status code, for the layers that do not import grpc-js. */
 export function statusName(code: number): string {
   return NAMES[code] ?? `status ${code}`;

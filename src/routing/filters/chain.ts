@@ -1,9 +1,8 @@
 import type { FilterOverrides, HttpFilter } from '../../resources/model/routes';
 import type { RuntimeSnapshot } from '../../util/environment';
+import { UNAVAILABLE } from '../../util/status';
 import type { Filter, Refusal, Runnable } from './filter';
 import { findRunnable } from './index';
-
-const UNAVAILABLE = 14;
 
 /** The filters that have work to do under these overrides, which are listed most specific first. */
 export function activeFilters(

@@ -4,7 +4,7 @@ import { holdProcess } from '../../util/clock';
 import type { RuntimeSnapshot } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { lazy } from '../../util/lazy';
-import { statusName } from '../../util/status';
+import { statusName, UNAVAILABLE } from '../../util/status';
 import type * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/fault';
 import type { RouteRequest } from '../request';
@@ -18,7 +18,6 @@ const GRPC_ABORT_HEADER = 'x-envoy-fault-abort-grpc-request';
 const RATE_HEADER = 'x-envoy-fault-throughput-response';
 const ABORT_BODY = 'fault filter abort';
 const UNKNOWN = 2;
-const UNAVAILABLE = 14;
 const LAST_GRPC_STATUS = 16;
 
 /** What to inject, and into which share of requests. */

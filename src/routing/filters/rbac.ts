@@ -7,6 +7,7 @@ import { Engine } from '../rbac/engine';
 import type { RuleSet } from '../rbac/model';
 import { validateRuleSet } from '../rbac/validate';
 import type { Peer } from '../request';
+import { UNAVAILABLE } from '../../util/status';
 import { envoy } from '../../wire/generated/rbac';
 import type { Exchange, FilterDefinition, Refusal } from './filter';
 
@@ -23,7 +24,7 @@ const NO_CALLER =
   'The Listener has an RBAC filter, which only a server or a gateway runs; list it in `skipFilters` to go without it';
 const UNENFORCEABLE: Refusal = {
   httpStatus: 500,
-  grpcStatus: 14,
+  grpcStatus: UNAVAILABLE,
   message: NO_CALLER,
   get error() {
     return new XdsError('FILTER_FAILED', NO_CALLER);

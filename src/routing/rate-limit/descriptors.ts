@@ -6,12 +6,12 @@ import { NONE } from '../../resources/validation';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { lazy } from '../../util/lazy';
+import { UNAVAILABLE } from '../../util/status';
 import type { Exchange, Refusal } from '../filters/filter';
 import { matchesHeader, matchesValue } from '../match';
 import type { RouteRequest } from '../request';
 import { draw } from './settings';
 
-const UNAVAILABLE = 14;
 const LOOPBACK = '127.0.0.1';
 
 export interface Entry {
