@@ -6,7 +6,7 @@ import type { RoutedCall } from './call';
 import { judgeRetries } from './call-retries';
 import type { GrpcConnection } from './connection';
 import type { PickSource } from './picker';
-import { hasOwnTls, streamsOf, transportOf, withStreams } from './streams';
+import { isSecuredByChannel, streamsOf, transportOf, withStreams } from './streams';
 
 type Subchannel = experimental.SubchannelInterface;
 
@@ -49,7 +49,7 @@ export function prepareAttempt(
   const copies = editPlan && plan?.mirrors.length ? plan.mirrors : undefined;
   if (editPlan && copies) open = mirrors().mirrored(open, call, copies, editPlan, source);
   if (editPlan?.changesRequest || copies || call.replacedHeaders) {
-    if (editPlan?.untrustedRewrite && hasOwnTls(connection)) {
+    if (editPlan?.untrustedRewrite && isSecuredByChannel(connection)) {
       const setting = editPlan.untrustedRewrite;
       return `The route has ${setting}, but the channel's own TLS credentials vouch for its authority. Only a server with the feature trusted_xds_server may change that`;
     }

@@ -13,7 +13,7 @@ import type { RoutedCall } from './call';
 import { AttemptRequest } from './call-edits';
 import type { GrpcConnection } from './connection';
 import type { PickSource } from './picker';
-import { hasOwnTls, isSecure, type OpenStream, streamsOf } from './streams';
+import { isSecuredByChannel, isSecure, type OpenStream, streamsOf } from './streams';
 import type { Stream, StreamListener } from './streams';
 
 /** What the mirrors in flight may hold between them. Past it, a copy is given up. */
@@ -76,7 +76,7 @@ function whyNotTo(
   wasSecure: boolean,
 ): string | undefined {
   if (wasSecure && !isSecure(connection)) return 'they travel over TLS, and it has none';
-  if (!mirror.untrustedRewrite || !hasOwnTls(connection)) return undefined;
+  if (!mirror.untrustedRewrite || !isSecuredByChannel(connection)) return undefined;
   return 'its host_rewrite_literal needs a server with the feature trusted_xds_server';
 }
 

@@ -64,7 +64,7 @@ export function isSecure({ subchannel }: GrpcConnection): boolean {
 }
 
 /** Whether the channel's own credentials secure it, which vouch for the channel's authority alone. */
-export function hasOwnTls(connection: GrpcConnection): boolean {
+export function isSecuredByChannel(connection: GrpcConnection): boolean {
   return !connection.hasMeshTls && isSecure(connection);
 }
 
