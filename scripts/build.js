@@ -9,6 +9,7 @@ const { peerDependenciesMeta } = require('../package.json');
 const src = path.join(__dirname, '../src');
 const dist = path.join(__dirname, '../dist');
 const common = { platform: 'node', format: 'cjs', target: 'node20', logLevel: 'warning' };
+const mapped = { ...common, sourcemap: 'linked' };
 
 /** The parts of protobufjs that its reader and writer do not use. */
 const FOR_RPC = ['./rpc', './aspromise', './eventemitter'];
@@ -26,7 +27,7 @@ const lendDescriptorsToLazyLoads = {
   name: 'lend-descriptors-to-lazy-loads',
   setup(build) {
     build.onLoad({ filter: /\.[jt]s$/, namespace: 'file' }, ({ path: file }) => {
-      if (!isOurs(file) || idOf(file) === 'util/precompiled') return undefined;
+      if (!isOurs(file)) return undefined;
       const source = fs.readFileSync(file, 'utf8');
       const contents = source.replace(/\brequire\('([^']+)'\)/g, (call, specifier) =>
         peerDependenciesMeta[specifier]?.optional
@@ -63,7 +64,7 @@ const decideWhatIsInCore = {
   },
 };
 const bundled = {
-  ...common,
+  ...mapped,
   bundle: true,
   plugins: [decideWhatIsInCore, lendDescriptorsToLazyLoads],
 };
@@ -77,7 +78,7 @@ function write(id, code) {
 /** Type declarations stay: they come from the slower `tsc`. */
 function removeOldCode() {
   const files = fs.existsSync(dist) ? fs.readdirSync(dist, { recursive: true }) : [];
-  for (const file of files) if (/\.(js|bytecode)$/.test(file)) fs.rmSync(path.join(dist, file));
+  for (const file of files) if (/\.js(\.map)?$/.test(file)) fs.rmSync(path.join(dist, file));
 }
 
 /** The names that each of the given source files exports. */
@@ -127,6 +128,7 @@ async function build() {
   const { metafile } = await esbuild.build({
     ...bundled,
     entryPoints: [path.join(src, 'index.ts')],
+    sourcemap: false,
     metafile: true,
     write: false,
   });
@@ -147,7 +149,7 @@ async function build() {
 
   // Lazy modules and other entries reach the core's modules at their usual paths.
   for (const id of core.keys()) {
-    const file = `${'../'.repeat(id.split('/').length - 1) || './'}load-core.js`;
+    const file = `${'../'.repeat(id.split('/').length - 1) || './'}core.js`;
     write(id, `module.exports = require('${file}')['${id}']();\n`);
   }
   // ESM finds a CommonJS module's names by reading its text, so they are spelt out.
@@ -156,7 +158,7 @@ async function build() {
     [
       "'use strict';",
       "Object.defineProperty(exports, '__esModule', { value: true });",
-      "const index = require('./load-core.js').index();",
+      "const index = require('./core.js').index();",
       ...core.get('index').map(name => `exports.${name} = index.${name};`),
       '',
     ].join('\n'),
@@ -166,33 +168,14 @@ async function build() {
     .readdirSync(src, { recursive: true })
     .map(file => path.join(src, file))
     .filter(file => /(?<!\.d)\.[jt]s$/.test(file) && !core.has(idOf(file)))
-    .filter(file => !idOf(file).startsWith('admin/browser/') && idOf(file) !== 'load-core');
-  const unbundled = { ...common, outbase: src, outdir: dist };
-  const servesHttp = file => /^http\/(?!index$)/.test(idOf(file));
-  const plugins = [lendDescriptorsToLazyLoads];
+    .filter(file => !idOf(file).startsWith('admin/browser/'));
   await esbuild.build({
-    ...unbundled,
-    plugins,
-    entryPoints: others.filter(file => !servesHttp(file)),
+    ...mapped,
+    entryPoints: others,
+    outbase: src,
+    outdir: dist,
+    plugins: [lendDescriptorsToLazyLoads],
   });
-  // esbuild exports through getters, which each request would call dozens of times. These modules
-  // export plain values instead, and so must never reassign an export.
-  await esbuild.build({
-    ...unbundled,
-    plugins,
-    entryPoints: others.filter(servesHttp),
-    footer: { js: 'module.exports = { ...module.exports };' },
-    // Each request makes a dozen objects, and V8 runs assignments sooner than class fields.
-    tsconfigRaw: { compilerOptions: { strict: true, useDefineForClassFields: false } },
-  });
-
-  await esbuild.build({
-    ...unbundled,
-    entryPoints: [path.join(src, 'load-core.ts')],
-    bundle: true,
-    external: ['./core.js'],
-  });
-  require('../dist/util/precompiled').precompile(path.join(dist, 'core'));
 }
 
 build().catch(error => {

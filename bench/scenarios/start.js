@@ -6,6 +6,8 @@ const { INCUMBENT, OURS, PLAIN, Rig, median } = require('../support/rig');
 const { now } = require('../support/worker');
 
 const PROGRAM = require.resolve('../processes/first-reply');
+/** Containers run Node with a heap limit. */
+const HEAP_LIMIT = '--max-old-space-size=512';
 
 exports.start = ({ contenders, size }) =>
   Rig.run(async rig => {
@@ -16,7 +18,8 @@ exports.start = ({ contenders, size }) =>
     const runs = new Map(contenders(OURS, PLAIN, INCUMBENT).map(contender => [contender, []]));
     for (let i = 0; i < size(15, 1); i++) {
       for (const [contender, results] of runs) {
-        const args = [PROGRAM, contender, contender === PLAIN ? address : 'xds:///orders'];
+        const target = contender === PLAIN ? address : 'xds:///orders';
+        const args = [HEAP_LIMIT, PROGRAM, contender, target];
         const startedAt = now();
         const { stdout } = await promisify(execFile)(process.execPath, args, { env });
         const { at, rss, answer } = JSON.parse(stdout);

@@ -4,11 +4,13 @@ import { type MeshClient, meshOf } from '../client/mesh-of';
 import { messageOf } from '../util/errors';
 import { printable } from '../util/text';
 import { jsonChunks } from './json';
+import { html, policy } from './page';
 import { Readiness } from './readiness';
 import { parseRequest } from './request';
 import { inSlices } from './slices';
 import { isRegistered, type Subject, subjectOf } from './subject';
-import type { Snapshots } from './view/snapshots';
+import { Snapshots } from './view/snapshots';
+import { parseQuery, serialize, viewOf } from './view/view';
 
 export interface AdminOptions {
   /** By default, the client given to `register()`, or else the one that the environment names. */
@@ -87,7 +89,6 @@ class Admin {
       );
     }
     if (route === 'page') {
-      const { html, policy } = require('./page') as typeof import('./page');
       return send(response, 200, html, {
         'content-type': 'text/html; charset=utf-8',
         'content-security-policy': policy,
@@ -116,8 +117,6 @@ class Admin {
 }
 
 async function view(followed: Followed, parameters: URLSearchParams): Promise<string> {
-  const { Snapshots } = require('./view/snapshots') as typeof import('./view/snapshots');
-  const { parseQuery, serialize, viewOf } = require('./view/view') as typeof import('./view/view');
   const snapshot = await (followed.snapshots ??= new Snapshots(followed.subject)).get();
   const unready = followed.readiness.reasons(snapshot.targets);
   return serialize(await inSlices(viewOf(snapshot, parseQuery(parameters), unready)));

@@ -1,5 +1,5 @@
 import { XdsClient } from '../client/xds-client';
-import type { LinkerdClient } from '../linkerd/client';
+import { LinkerdClient } from '../linkerd/client';
 import { XdsError } from '../util/errors';
 import { isLinkerd } from './linkerd';
 import type { Terminal } from './terminal';
@@ -38,7 +38,6 @@ export async function withClient<T>(
 }
 
 function createLinkerd(): LinkerdClient {
-  const { LinkerdClient } = require('../linkerd/client') as typeof import('../linkerd/client');
   // The command itself reports the faults that would be warned of.
   return new LinkerdClient({ logger: { warn: () => undefined } });
 }

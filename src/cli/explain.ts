@@ -1,7 +1,12 @@
 import { explainBootstrap } from '../client/explain';
 import { ExplainedRequest } from '../client/explain/request';
-import type { ExplainedCluster, ExplainedLink } from '../client/explain/types';
-import type { ExplainOptions, Explanation } from '../client/explain/types';
+import type {
+  ExplainedCluster,
+  ExplainedLink,
+  ExplainOptions,
+  Explanation,
+} from '../client/explain/types';
+import { explainSettings } from '../linkerd/inspect/explain';
 import { percent } from '../routing/describe';
 import { XdsError } from '../util/errors';
 import { type ConnectOptions, withClient } from './connect';
@@ -44,9 +49,7 @@ export async function runExplain(
   ).catch((error: unknown) => {
     if (!(error instanceof XdsError)) throw error;
     if (!isLinkerd(target, options)) return explainBootstrap(error, target, asked);
-    return (
-      require('../linkerd/inspect/explain') as typeof import('../linkerd/inspect/explain')
-    ).explainSettings(error, target, asked);
+    return explainSettings(error, target, asked);
   });
   if (options.json) terminal.json(explanation);
   else print(explanation, terminal);

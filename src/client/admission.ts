@@ -1,4 +1,5 @@
 import type { Transport } from '../resources/model/config-source';
+import { RULES } from '../resources/profile';
 import type { ServerFeatures } from '../resources/server-features';
 import type { Bootstrap } from './bootstrap';
 import { resolveServer, resolveService } from './management';
@@ -15,7 +16,7 @@ export function admitSource(
   features: ServerFeatures,
 ): void {
   if (transport.kind === 'ads') return;
-  const isConfined = bootstrap.profile === 'grpc' && !features.trusted;
+  const isConfined = !RULES[bootstrap.profile].trustsEveryServer && !features.trusted;
   if (transport.kind === 'file') {
     if (!isConfined) return;
     throw new Error(

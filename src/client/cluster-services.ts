@@ -11,7 +11,6 @@ import type { Certificates } from '../security/certificates';
 import type { Link } from '../sources/grpc/discovery-stream';
 import type { HealthRegistry } from '../telemetry/health/registry';
 import type { LoadReporter } from '../telemetry/load-reporter';
-import { SmallSet } from '../util/small-set';
 import type { ServerSettings } from './server';
 
 interface Counter {
@@ -47,7 +46,7 @@ export class SharedClusterServices implements ClusterServices {
   /** By server. */
   private readonly reporters = new Map<number, LoadReporter>();
   /** By cluster name. */
-  private readonly shares = new Map<string, SmallSet<Share>>();
+  private readonly shares = new Map<string, Set<Share>>();
   private currentMonitor: ClusterMonitor | undefined;
   private registry: HealthRegistry | undefined;
   private closed: Promise<unknown> | undefined;
@@ -92,7 +91,7 @@ export class SharedClusterServices implements ClusterServices {
     requests.users++;
     const load =
       loadReporting && this.reporterTo(loadReporting.server)?.store.join(name, loadReporting);
-    const shares = this.shares.get(name) ?? new SmallSet();
+    const shares = this.shares.get(name) ?? new Set();
     const share = new Share(name, key, requests, load, user, this);
     shares.add(share);
     this.shares.set(name, shares);
@@ -126,8 +125,8 @@ export class SharedClusterServices implements ClusterServices {
     if (link && !this.reporters.has(id)) {
       const { LoadReporter } =
         require('../telemetry/load-reporter') as typeof import('../telemetry/load-reporter');
-      const { node, profile, env } = this.settings;
-      this.reporters.set(id, new LoadReporter(link, node, profile, env));
+      const { node, rules, env } = this.settings;
+      this.reporters.set(id, new LoadReporter(link, node, rules, env));
     }
     return this.reporters.get(id);
   }

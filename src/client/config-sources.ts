@@ -4,6 +4,7 @@ import type { ResourceType } from '../resources/resource-type';
 import type { ServerFeatures } from '../resources/server-features';
 import { ClusterType } from '../resources/types';
 import { canonicalName } from '../resources/xdstp';
+import { FileSource } from '../sources/file';
 import type { Link } from '../sources/grpc/discovery-stream';
 import { type Candidate, PerTypeSource } from '../sources/grpc/per-type';
 import { ServerChannel } from '../sources/grpc/server-channel';
@@ -15,7 +16,9 @@ import { quote } from '../util/text';
 import type { Subscriber, Subscription } from '../watchers/store/entry';
 import { Store } from '../watchers/store/store';
 import { failedSubscription } from '../watchers/store/unlisted';
+import { resolveServer } from './management';
 import type { Mesh } from './mesh';
+import { createRestSource } from './rest';
 import { contextOf } from './server';
 
 /** For what the bootstrap itself holds or names. */
@@ -101,15 +104,13 @@ export class ConfigSources {
 
   private start(config: ConfigSource): OpenSource {
     const { transport, key, description, features = BOOTSTRAP_FEATURES } = config;
-    const { env, node, profile, maxResponseBytes } = this.mesh.settings;
+    const { env, node, rules, maxResponseBytes } = this.mesh.settings;
     let candidates: Candidate[] = [];
     let source: Source;
     if (transport.kind === 'ads') throw new Error('it is not a source of its own');
     if (transport.kind === 'file') {
-      const { FileSource } = require('../sources/file') as typeof import('../sources/file');
       source = new FileSource(transport, env, maxResponseBytes);
     } else if (transport.kind === 'REST') {
-      const { createRestSource } = require('./rest') as typeof import('./rest');
       source = createRestSource(
         description,
         transport,
@@ -118,7 +119,7 @@ export class ConfigSources {
       );
     } else {
       candidates = this.resolve(transport, features).map(server => this.borrow(server));
-      source = new PerTypeSource(description, atLeastOne(candidates), node, profile, env);
+      source = new PerTypeSource(description, atLeastOne(candidates), node, rules, env);
     }
     const opened = this.add(transport.kind, source, config, features);
     this.byKey.set(key, opened);
@@ -150,7 +151,6 @@ export class ConfigSources {
 
   private resolve(transport: ApiTransport, features: ServerFeatures): ServerConfig[] {
     const { kind, servers, nodeOnFirstMessageOnly } = transport;
-    const { resolveServer } = require('./management') as typeof import('./management');
     return servers.map(server => ({
       ...resolveServer(server, kind, this.mesh.bootstrap, features),
       nodeOnFirstMessageOnly,

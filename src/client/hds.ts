@@ -1,3 +1,4 @@
+import { RULES } from '../resources/profile';
 import { type Candidate, Rotation } from '../sources/grpc/per-type';
 import { ServerChannel } from '../sources/grpc/server-channel';
 import type { ServerConfig } from '../sources/server-config';
@@ -20,7 +21,7 @@ export function startHds(servers: readonly ServerConfig[], mesh: Mesh): HealthRe
   }));
   if (!first) return undefined;
   // The other profile skips a check that cannot be run, and the report would then mislead.
-  const context = contextOf({ ...settings, profile: 'envoy' }, first.config.features, undefined);
+  const context = contextOf({ ...settings, rules: RULES.envoy }, first.config.features, undefined);
   const link = new Rotation([first, ...others]);
   return new HealthReporter(link, settings.node, new Assignment(mesh), context, env);
 }

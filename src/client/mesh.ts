@@ -1,5 +1,6 @@
 import type { Host } from '../lb/host';
 import type { Source } from '../resources/delivery';
+import { RULES } from '../resources/profile';
 import { isXdstp } from '../resources/xdstp';
 import { createFilterTable } from '../routing/filters';
 import type { Certificates } from '../security/certificates';
@@ -16,18 +17,19 @@ import { quote } from '../util/text';
 import { TimerQueue } from '../util/timer-queue';
 import { Target, type TargetObserver } from '../watchers/graph/target';
 import type { Resources, Store } from '../watchers/store/store';
+import { unlistedAuthority, withoutAds } from '../watchers/store/unlisted';
 import type { TargetHandle } from '../watchers/target-watch';
 import type { WatchOwner } from '../watchers/watch';
 import type { Bootstrap } from './bootstrap';
 import { SharedClusterServices } from './cluster-services';
 import type { ConfigSources } from './config-sources';
 import type { Dialect } from './dialect';
-import type { Federation } from './federation';
-import type { Followers } from './followers';
+import { Federation } from './federation';
+import { Followers } from './followers';
 import type { XdsClientOptions } from './options';
 import type { FilterServices } from './rate-limit-services';
 import type { Reporting } from './reporting';
-import type { LayeredRuntime } from './runtime';
+import { LayeredRuntime } from './runtime';
 import { Server, type ServerSettings } from './server';
 import { SharedTargetHandle } from './target-handle';
 import { formatTargetName, listenerNameOf, type TargetName } from './target-name';
@@ -69,7 +71,6 @@ export class Mesh implements WatchOwner {
     const { profile = bootstrap.profile, maxResponseBytes = MAX_RESPONSE_BYTES } = options;
     const clock = new TimerQueue(options.clock ?? systemClock);
     if (bootstrap.envoy?.runtimeLayers.length) {
-      const { LayeredRuntime } = require('./runtime') as typeof import('./runtime');
       this.runtime = new LayeredRuntime(bootstrap.envoy.runtimeLayers, this);
     }
     this.env = {
@@ -88,8 +89,8 @@ export class Mesh implements WatchOwner {
     };
     const variants = new Set(bootstrap.servers.map(({ apiType }) => apiType));
     const settings: ServerSettings = {
-      node: toWireNode(bootstrap.node, profile),
-      profile,
+      node: toWireNode(bootstrap.node, RULES[profile]),
+      rules: RULES[profile],
       filters: createFilterTable(options.skipFilters),
       admit: (transport, features) =>
         (require('./admission') as typeof import('./admission')).admitSource(
@@ -116,7 +117,6 @@ export class Mesh implements WatchOwner {
       return server;
     };
     if (bootstrap.servers.length > 1 || bootstrap.authorities) {
-      const { Federation } = require('./federation') as typeof import('./federation');
       this.federation = new Federation(bootstrap, addServer, this.env);
     }
     const [primary] = bootstrap.servers;
@@ -173,9 +173,9 @@ export class Mesh implements WatchOwner {
       bootstrap.allowedServices ??
       servers.some(({ config }) => config.features.trusted);
     if (!mayNameSources) return resources;
-    return (this.followers ??= new (
-      require('./followers') as typeof import('./followers')
-    ).Followers(resources, (type, name) => this.sources?.sourceOf(type, name)));
+    return (this.followers ??= new Followers(resources, (type, name) =>
+      this.sources?.sourceOf(type, name),
+    ));
   }
 
   /** The certificates of all that this client secures. */
@@ -272,7 +272,7 @@ export class Mesh implements WatchOwner {
 
   /** Sends each subscription to its own source, or else to `ads`. */
   private dispatch(ads: Resources | undefined): Resources {
-    const lacksAuthorities = !this.federation && this.bootstrap.profile === 'grpc';
+    const lacksAuthorities = !this.federation && !this.bootstrap.envoy;
     return {
       subscribe: (type, name, subscriber, source) => {
         this.followers?.saw(type, name, subscriber, source);
@@ -282,9 +282,7 @@ export class Mesh implements WatchOwner {
         if (ads && !(lacksAuthorities && isXdstp(name))) {
           return ads.subscribe(type, name, subscriber, source);
         }
-        const failed =
-          require('../watchers/store/unlisted') as typeof import('../watchers/store/unlisted');
-        return ads ? failed.unlistedAuthority(type, name) : failed.withoutAds(type, name);
+        return ads ? unlistedAuthority(type, name) : withoutAds(type, name);
       },
     };
   }

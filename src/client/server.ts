@@ -1,8 +1,8 @@
 import type { ChannelOptions } from '@grpc/grpc-js';
 import { policies } from '../lb/policies';
 import type { ConfigSource } from '../resources/model/config-source';
+import type { Rules } from '../resources/profile';
 import type { ServerFeatures } from '../resources/server-features';
-import type { Profile } from '../resources/profile';
 import type { ValidationContext } from '../resources/validation';
 import { DiscoveryStream } from '../sources/grpc/discovery-stream';
 import { ServerChannel } from '../sources/grpc/server-channel';
@@ -14,7 +14,7 @@ import type { Node } from '../wire/requests';
 /** What all of a client's servers have in common. */
 export interface ServerSettings {
   readonly node: Node;
-  readonly profile: Profile;
+  readonly rules: Rules;
   readonly filters: ValidationContext['filters'];
   readonly admit: NonNullable<ValidationContext['admit']>;
   readonly tls: ValidationContext['tls'];
@@ -27,13 +27,13 @@ export interface ServerSettings {
 }
 
 export function contextOf(
-  { profile, filters, admit, tls, adsIsDelta, serverListenerTemplate }: ServerSettings,
+  { rules, filters, admit, tls, adsIsDelta, serverListenerTemplate }: ServerSettings,
   features: ServerFeatures,
   server: number | undefined,
   source?: ConfigSource,
 ): ValidationContext {
   return {
-    profile,
+    rules,
     features,
     server,
     source,
@@ -58,9 +58,9 @@ export class Server {
     readonly config: ServerConfig,
     readonly settings: ServerSettings,
   ) {
-    const { node, profile, channelOptions, env } = settings;
+    const { node, rules, channelOptions, env } = settings;
     this.channel = new ServerChannel(config, channelOptions, env);
-    this.stream = new DiscoveryStream(this.channel, node, profile, env);
+    this.stream = new DiscoveryStream(this.channel, node, rules, env);
     this.store = new Store(this.stream, contextOf(settings, config.features, id), env);
   }
 }

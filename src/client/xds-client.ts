@@ -1,6 +1,8 @@
 import type { TargetSnapshot } from '../resources/model/target';
+import { RULES } from '../resources/profile';
 import type { ResourceType } from '../resources/resource-type';
 import { Log } from '../util/log';
+import { ResourceWatch } from '../watchers/resource-watch';
 import type { Watch } from '../watchers/watch';
 import { loadBootstrap } from './bootstrap';
 import type { XdsDump } from './dump';
@@ -8,12 +10,10 @@ import type { XdsClientEvents } from './events';
 import type { ExplainOptions, Explanation } from './explain';
 import { Mesh } from './mesh';
 import { checkMeterProvider, type XdsClientOptions } from './options';
-import type { RuntimeFlags } from './runtime-flags';
+import { watchTarget, whenReady } from './ready';
+import { createFlags, type RuntimeFlags } from './runtime-flags';
 
 type Listener<E extends keyof XdsClientEvents> = (event: XdsClientEvents[E]) => unknown;
-
-/** Kept, since `watch` may be called a great many times. */
-let resourceWatch: typeof import('../watchers/resource-watch') | undefined;
 
 /** A connection to an xDS control plane, and the resources that it has sent. */
 export class XdsClient {
@@ -23,7 +23,7 @@ export class XdsClient {
   /** Reads the bootstrap, and throws an `XdsError` if it is unusable. Connects on first use. */
   constructor(options: XdsClientOptions = {}) {
     const { profile, maxResponseBytes: limit } = options;
-    if (profile !== undefined && !['grpc', 'envoy'].includes(profile)) {
+    if (profile !== undefined && !Object.hasOwn(RULES, profile)) {
       throw new TypeError('`profile` must be "grpc" or "envoy"');
     }
     if (limit !== undefined && !(Number.isSafeInteger(limit) && limit > 0)) {
@@ -41,9 +41,7 @@ export class XdsClient {
 
   /** The values of the bootstrap's runtime layers, to use as feature flags. */
   get runtime(): RuntimeFlags {
-    return (this.#flags ??= (
-      require('./runtime-flags') as typeof import('./runtime-flags')
-    ).createFlags(this.#mesh));
+    return (this.#flags ??= createFlags(this.#mesh));
   }
 
   /** Watches one resource, or with `'*'` all of its type. */
@@ -51,14 +49,11 @@ export class XdsClient {
     if (typeof type?.decode !== 'function') {
       throw new TypeError('`type` must be a resource type, such as ClusterType');
     }
-    const { ResourceWatch } = (resourceWatch ??=
-      require('../watchers/resource-watch') as typeof import('../watchers/resource-watch'));
     return new ResourceWatch(this.#mesh, this.#mesh.watched, type, nonEmpty(name));
   }
 
   /** Watches the routes, clusters and endpoints of `orders` or `xds:///orders` as one value. */
   watchTarget(target: string): Watch<TargetSnapshot> {
-    const { watchTarget } = require('./ready') as typeof import('./ready');
     return watchTarget(this.#mesh, nonEmpty(target));
   }
 
@@ -67,7 +62,6 @@ export class XdsClient {
    * to be broken, but waits for an unreachable control plane until `signal` aborts.
    */
   async ready(target: string, options: { signal?: AbortSignal } = {}): Promise<TargetSnapshot> {
-    const { whenReady } = require('./ready') as typeof import('./ready');
     return whenReady(this.#mesh, nonEmpty(target), options.signal);
   }
 

@@ -1,7 +1,6 @@
 import { isUsable, mapEndpoints } from '../resources/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
 import type { Clock, Timer } from '../util/clock';
-import type { Lookup } from '../util/small-map';
 import type { Host, HostCheck } from './host';
 import type { CallEnded, CallObserver } from './lease';
 import type { OutlierDetector } from './outlier-detector';
@@ -12,7 +11,7 @@ interface Owner {
   readonly clock: Clock;
   readonly cluster: Cluster;
   readonly endpoints: Endpoints;
-  readonly hosts: Lookup<string, Host>;
+  readonly hosts: ReadonlyMap<string, Host>;
   readonly transport: Pick<Transport<Connection>, 'ownTls'>;
   keyOf(endpoint: Endpoint, locality: Locality): string;
   verdictsChanged(): void;

@@ -5,7 +5,7 @@ import type { Random } from '../util/clock';
 import { XdsError } from '../util/errors';
 import { listSome, quote } from '../util/text';
 import { WeightedChoice } from '../util/weighted-choice';
-import type { FailFast } from './fail-fast';
+import { FailFast } from './fail-fast';
 import type { ChangeListener } from './group';
 import type { Host } from './host';
 import type { Lease } from './lease';
@@ -159,7 +159,6 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     } else if (this.failFast) {
       this.failFast.limitMs = limitMs;
     } else {
-      const { FailFast } = require('./fail-fast') as typeof import('./fail-fast');
       const localities = resolved.endpoints?.priorities.flat() ?? NONE;
       const isEmpty = localities.every(({ endpoints }) => endpoints.length === 0);
       const { owner } = this;

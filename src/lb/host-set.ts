@@ -1,14 +1,14 @@
 import { isDeepStrictEqual } from 'node:util';
-import { addressesOf, isUsable, localityKey, socketMatch } from '../resources/endpoints';
+import { addressesOf, isUsable, localityKey } from '../resources/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
+import { tlsFor } from '../resources/socket-match';
 import { NONE } from '../resources/validation';
 import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
-import { SmallMap } from '../util/small-map';
-import type { CheckedHosts } from './checked-hosts';
+import { CheckedHosts } from './checked-hosts';
 import { type ChangeListener, Group } from './group';
 import { Host, type HostObserver, type HostOwner } from './host';
-import type { Level } from './levels';
+import { type Level, planLevels } from './levels';
 import { createPolicy } from './policies';
 import type { ClusterServices } from './services';
 import { Tier } from './tier';
@@ -18,7 +18,7 @@ import type { Connection, Transport } from './transport';
 export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver<C> {
   tiers: readonly Tier<C>[] = NONE;
   /** Those in no group too: draining, outside the policy's subset, or failing their checks. */
-  hosts = new SmallMap<string, Host<C>>();
+  hosts = new Map<string, Host<C>>();
   /** Unset unless the cluster has active health checks. */
   checks: CheckedHosts | undefined;
   private byAddress: Map<string, Host<C>> | undefined;
@@ -94,7 +94,6 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
 
   private followChecks(): void {
     if (this.cluster.healthChecks) {
-      const { CheckedHosts } = require('./checked-hosts') as typeof import('./checked-hosts');
       (this.checks ??= new CheckedHosts(this, this.transport.services.health)).update();
     } else {
       this.checks?.close();
@@ -105,7 +104,7 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
   private layOut(keepPolicies: boolean): void {
     const { hosts: oldHosts, tiers: oldTiers, cluster, env, listener } = this;
     const oldGroups = oldTiers.map(({ groups }) => groups);
-    this.hosts = new SmallMap();
+    this.hosts = new Map();
     this.byAddress = undefined;
     this.tiers = this.levels().map(({ localities, headroom, byZone }, priority) => {
       const tier = oldTiers[priority] ?? new Tier<C>(env, listener);
@@ -139,14 +138,13 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     if (this.cluster.panicThreshold === undefined) {
       return endpoints.priorities.map(localities => ({ localities, headroom: Infinity }));
     }
-    const { planLevels } = require('./levels') as typeof import('./levels');
     return planLevels(endpoints, this.cluster);
   }
 
   /**
    * Takes a locality's hosts from `oldHosts` or makes them, and returns those that policies get.
    */
-  private adopt(locality: Locality, oldHosts: SmallMap<string, Host<C>>): Host<C>[] {
+  private adopt(locality: Locality, oldHosts: Map<string, Host<C>>): Host<C>[] {
     const keepsDraining = this.cluster.affinityHealth.includes('DRAINING');
     const usable: Host<C>[] = [];
     for (const endpoint of locality.endpoints) {
@@ -161,7 +159,7 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     key: string,
     endpoint: Endpoint,
     locality: Locality,
-    oldHosts: SmallMap<string, Host<C>>,
+    oldHosts: Map<string, Host<C>>,
   ): Host<C> {
     const host = oldHosts.get(key) ?? new Host(endpoint, locality, this);
     oldHosts.delete(key);
@@ -237,7 +235,7 @@ function keyOf(endpoint: Endpoint): string {
 function tlsKeyOf({ security }: Cluster, endpoint: Endpoint, locality: Locality): string {
   if (endpoint.peer) return ` ${endpoint.peer.key}`;
   if (!security) return '';
-  const tls = socketMatch().tlsFor(security, endpoint, locality);
+  const tls = tlsFor(security, endpoint, locality);
   return tls ? ` ${tls.key}` : '';
 }
 

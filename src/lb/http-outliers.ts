@@ -1,6 +1,5 @@
 import type { Cluster, Endpoints, OutlierDetection, StreakRule } from '../resources/model/clusters';
 import type { Environment } from '../util/environment';
-import type { Lookup } from '../util/small-map';
 import type { Host } from './host';
 import type { CallEnded, Outcome } from './lease';
 import { OutlierDetector } from './outlier-detector';
@@ -9,7 +8,7 @@ import type { EjectionReason } from './services';
 interface Watched {
   readonly cluster: Cluster;
   readonly endpoints: Endpoints;
-  readonly hosts: Lookup<string, Host>;
+  readonly hosts: ReadonlyMap<string, Host>;
   readonly tiers: readonly { readonly groups: readonly { readonly hosts: readonly Host[] }[] }[];
 }
 

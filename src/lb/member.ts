@@ -7,8 +7,9 @@ import { describeFailure } from './failure';
 import { type ChangeListener, Group } from './group';
 import type { Host } from './host';
 import { HostSet } from './host-set';
+import { HttpOutlierDetector } from './http-outliers';
 import { type CallObserver, Lease } from './lease';
-import type { OutlierDetector } from './outlier-detector';
+import { OutlierDetector } from './outlier-detector';
 import type { PickRequest } from './policy';
 import { retryLimit } from './retries';
 import type { ClusterServices, ClusterShare, ClusterUser, EjectionReason } from './services';
@@ -173,12 +174,8 @@ export class Member<C extends Connection> implements ClusterUser {
     if (config && this.detector) {
       this.detector.configure(config);
     } else if (config?.http) {
-      const { HttpOutlierDetector } =
-        require('./http-outliers') as typeof import('./http-outliers');
       this.detector = new HttpOutlierDetector(config, this.set, env, ejected);
     } else if (config) {
-      const { OutlierDetector } =
-        require('./outlier-detector') as typeof import('./outlier-detector');
       this.detector = new OutlierDetector(config, () => this.hosts(), env, ejected);
     }
     this.detector?.hostsChanged();

@@ -9,6 +9,7 @@ import type { TargetHandle } from '../watchers/target-watch';
 import { type LinkerdConfig, variableOf } from './config';
 import { bindContext, LinkerdContext } from './context';
 import { Discovery } from './destination';
+import { completeDump } from './inspect/dump';
 import { reword } from './inspect/words';
 import type { LinkerdClientOptions } from './options';
 import { canonicalName } from './target-name';
@@ -35,8 +36,7 @@ export class LinkerdMesh extends Mesh {
     const destination = this.context.controller('destination');
     this.discovery = destination && new Discovery(destination, this.context);
     this.dialect = {
-      dump: dump =>
-        (require('./inspect/dump') as typeof import('./inspect/dump')).completeDump(this, dump),
+      dump: dump => completeDump(this, dump),
     };
     this.meterWith(meterProvider);
   }

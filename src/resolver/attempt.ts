@@ -1,21 +1,19 @@
 // What a route asks of one attempt at a call, beyond reaching its endpoint.
 import type { ChannelOptions, experimental, Metadata } from '@grpc/grpc-js';
 import type { Lease } from '../lb/lease';
-import { lazy } from '../util/lazy';
 import type { RoutedCall } from './call';
+import { editRequests } from './call-edits';
+import { mirrored } from './call-mirrors';
 import { judgeRetries } from './call-retries';
 import type { GrpcConnection } from './connection';
 import type { PickSource } from './picker';
 import { isSecuredByChannel, streamsOf, transportOf, withStreams } from './streams';
+import { tapped } from './tapped';
 
 type Subchannel = experimental.SubchannelInterface;
 
 /** grpc-js's default for `grpc-node.retry_max_attempts_limit`. */
 const MAX_ATTEMPTS = 5;
-
-const taps = lazy(() => require('./tapped') as typeof import('./tapped'));
-const edits = lazy(() => require('./call-edits') as typeof import('./call-edits'));
-const mirrors = lazy(() => require('./call-mirrors') as typeof import('./call-mirrors'));
 
 /**
  * The subchannel to hand to grpc-js, or why the attempt must not be made. `metadata` is the
@@ -38,7 +36,7 @@ export function prepareAttempt(
 
   // Each step wraps the one before, so they act on a request from the last to the first.
   let open = streamsOf(subchannel);
-  if (env.tap?.active) open = taps().tapped(open, env.tap, host.endpoint, plan?.route);
+  if (env.tap?.active) open = tapped(open, env.tap, host.endpoint, plan?.route);
   const hostname = plan?.action.rewritesHost && host.endpoint.hostname;
   if (hostname) {
     const next = open;
@@ -47,13 +45,13 @@ export function prepareAttempt(
       next(sent, authority === channel.authority ? hostname : authority, ...rest);
   }
   const copies = editPlan && plan?.mirrors.length ? plan.mirrors : undefined;
-  if (editPlan && copies) open = mirrors().mirrored(open, call, copies, editPlan, source);
+  if (editPlan && copies) open = mirrored(open, call, copies, editPlan, source);
   if (editPlan?.changesRequest || copies || call.replacedHeaders) {
     if (editPlan?.untrustedRewrite && isSecuredByChannel(connection)) {
       const setting = editPlan.untrustedRewrite;
       return `The route has ${setting}, but the channel's own TLS credentials vouch for its authority. Only a server with the feature trusted_xds_server may change that`;
     }
-    open = edits().editRequests(open, call, transportOf(subchannel));
+    open = editRequests(open, call, transportOf(subchannel));
   }
   const retry = plan?.retry;
   const isLast = retried >= Math.min(retry?.retries ?? 0, maxRetriesOf(channel.options));

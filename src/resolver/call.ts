@@ -9,26 +9,23 @@ import type { EditPlan } from '../routing/edit-plan';
 import type { Filter } from '../routing/filters/filter';
 import type { DescribedRequest } from '../routing/header-values';
 import { pseudoHeader, type RouteRequest } from '../routing/request';
+import { hostsOfLeftPriorities } from '../routing/retry-conditions';
 import type { Chance, Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
-import { lazy } from '../util/lazy';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
+import { editResponse } from './call-edits';
+import { hashCall, hashFilter, setCookie } from './call-hash';
 import type { MirroredCall } from './call-mirrors';
-import type { CallTimeouts } from './call-timeouts';
+import { CallTimeouts } from './call-timeouts';
 import type { GrpcConnection } from './connection';
-import type { FilterRun } from './filter-run';
+import { FilterRun } from './filter-run';
 import { PLAIN_METHOD, retryingOn } from './method-config';
 import type { PickSource } from './picker';
-import { conditions, DirectAnswer, type RoutePlan, type Router } from './route-plan';
+import { DirectAnswer, type RoutePlan, type Router } from './route-plan';
 import type { WaitingRoom } from './waiting-room';
 
 type CallConfig = ReturnType<experimental.ConfigSelector['invoke']>;
 type Outgoing = Parameters<experimental.Filter['sendMessage']>[0];
-
-const filterRuns = lazy(() => require('./filter-run') as typeof import('./filter-run'));
-const timing = lazy(() => require('./call-timeouts') as typeof import('./call-timeouts'));
-const editing = lazy(() => require('./call-edits') as typeof import('./call-edits'));
-const hashing = lazy(() => require('./call-hash') as typeof import('./call-hash'));
 
 /** grpc-js sets it on a retry, and on the response to one. */
 const PREVIOUS_ATTEMPTS = 'grpc-previous-rpc-attempts';
@@ -128,12 +125,12 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   begin(router: Router, env: Environment): boolean {
     let filters = this.route(router, env);
     const policies = this.plan?.action.http?.hashPolicies;
-    if (policies) filters = [...filters, hashing().hashFilter(policies, this)];
+    if (policies) filters = [...filters, hashFilter(policies, this)];
     if (filters.length === 0) return !(this.destination instanceof XdsError && this.waitsForReady);
     const { virtualHost } = router.table;
     const route = this.plan?.route;
     const where = route && { route, virtualHost, cluster: this.cluster };
-    this.filterRun = new (filterRuns().FilterRun)(this, filters, env, where);
+    this.filterRun = new FilterRun(this, filters, env, where);
     return true;
   }
 
@@ -168,7 +165,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   }
 
   startTimeouts({ limits }: RoutePlan, source: PickSource): CallTimeouts {
-    return (this.timeouts ??= new (timing().CallTimeouts)(limits, source.env.clock, () =>
+    return (this.timeouts ??= new CallTimeouts(limits, source.env.clock, () =>
       source.balancerChanged(),
     ));
   }
@@ -182,7 +179,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     // An attempt that waits is picked for many times.
     if (retried > this.retried && this.lease && policy) {
       (this.tried ??= []).push(this.lease.host);
-      this.skipsPrioritiesOf = conditions().hostsOfLeftPriorities(policy, this.tried);
+      this.skipsPrioritiesOf = hostsOfLeftPriorities(policy, this.tried);
     }
     this.retried = retried;
   }
@@ -191,7 +188,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   hashBy(policies: readonly HttpHashPolicy[]): bigint | undefined {
     if (this.hashed?.policies !== policies) {
       const cookies: string[] = [];
-      const hash = hashing().hashCall(policies, this, cookie => cookies.push(cookie));
+      const hash = hashCall(policies, this, cookie => cookies.push(cookie));
       this.hashed = { policies, hash, cookies };
     }
     return this.hashed?.hash;
@@ -274,12 +271,12 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     const { edits, lease, hashed } = this;
     this.responded = true;
     if (lease && hashed) {
-      for (const cookie of hashed.cookies) hashing().setCookie(metadata, cookie);
+      for (const cookie of hashed.cookies) setCookie(metadata, cookie);
     }
     if (lease && this.router?.table.virtualHost.http?.attemptCountInResponse) {
       metadata.set('x-envoy-attempt-count', `${this.retried + 1}`);
     }
-    if (edits?.responseEdits.length) editing().editResponse(metadata, this, edits);
+    if (edits?.responseEdits.length) editResponse(metadata, this, edits);
   }
 
   private async afterFilters(metadata: Promise<Metadata>): Promise<Metadata> {

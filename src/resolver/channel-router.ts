@@ -6,14 +6,13 @@ import type { ConnectionListener } from '../lb/transport';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { OwnTls } from '../resources/model/health-checks';
 import type { Environment } from '../util/environment';
-import { SmallMap } from '../util/small-map';
-import { SmallSet } from '../util/small-set';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { KeyedRequest } from '../watchers/graph/scope-key';
 import type { Scopes } from '../watchers/graph/scopes';
 import type { TargetHandle } from '../watchers/target-watch';
 import type { GrpcChannel, GrpcConnection } from './connection';
 import { openEndpoint } from './open';
+import { ownTlsOf } from './own-tls';
 import { type PickSource, XdsPicker } from './picker';
 import { Router } from './route-plan';
 
@@ -23,8 +22,8 @@ type Balancer = ClusterBalancer<GrpcConnection>;
 export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> {
   /** Unset with no routes, and with scoped ones. */
   router: Router | undefined;
-  private readonly balancers = new SmallMap<ClusterCell, Balancer>();
-  private readonly ready = new SmallSet<Balancer>();
+  private readonly balancers = new Map<ClusterCell, Balancer>();
+  private readonly ready = new Set<Balancer>();
   private readonly picker = new XdsPicker(this);
   /** Set while a new state is due to be published. */
   private changed: Balancer[] | undefined;
@@ -49,7 +48,7 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
   }
 
   get ownTls(): OwnTls | undefined {
-    return (require('./own-tls') as typeof import('./own-tls')).ownTlsOf(this.channel);
+    return ownTlsOf(this.channel);
   }
 
   targetChanged(cells: readonly ClusterCell[]): void {

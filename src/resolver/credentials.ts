@@ -7,6 +7,8 @@ import {
   type Metadata,
   status,
 } from '@grpc/grpc-js';
+import { refusedCall } from './refused-call';
+import { withStreams } from './streams';
 
 /** The option of a subchannel that has the mesh's TLS. Its value tells one TLS from another. */
 export const MESH_TLS_OPTION = 'xds-mesh.tls';
@@ -103,8 +105,6 @@ export function guardCallCredentials(picked: experimental.PickResult, metadata: 
   if (subchannel?.getCallCredentials() !== IN_PLAINTEXT) return;
   metadata.merge = added => {
     if (Object.keys(added.getMap()).length === 0) return;
-    const { withStreams } = require('./streams') as typeof import('./streams');
-    const { refusedCall } = require('./refused-call') as typeof import('./refused-call');
     const view = withStreams(subchannel, (_, __, ___, listener) =>
       refusedCall(listener, status.UNAUTHENTICATED, NOT_IN_PLAINTEXT),
     );

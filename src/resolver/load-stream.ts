@@ -2,7 +2,7 @@
 import { connectivityState, type experimental, status } from '@grpc/grpc-js';
 import { decodeLoadReport } from '../lb/load-report';
 import type { LoadWatcher } from '../lb/transport';
-import { STREAM_BACKOFF } from '../sources/grpc/discovery-stream';
+import { RULES } from '../resources/profile';
 import { Backoff } from '../util/backoff';
 import type { Timer } from '../util/clock';
 import { OrcaLoadReportRequest, toDuration } from '../wire/load';
@@ -36,7 +36,7 @@ class LoadStream {
     private readonly authority: string,
     private readonly watcher: LoadWatcher,
   ) {
-    this.backoff = new Backoff(STREAM_BACKOFF.grpc, watcher.env.random);
+    this.backoff = new Backoff(RULES.grpc.streamBackoff, watcher.env.random);
   }
 
   open(): void {

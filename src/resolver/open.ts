@@ -1,9 +1,10 @@
 import { experimental } from '@grpc/grpc-js';
 import type { Mesh } from '../client/mesh';
 import type { ConnectionListener } from '../lb/transport';
-import { socketMatch } from '../resources/endpoints';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
+import { tlsFor } from '../resources/socket-match';
 import type { GrpcChannel, GrpcConnection } from './connection';
+import { RacingConnection } from './racing';
 import { createSubchannel, SubchannelConnection } from './subchannel';
 
 export interface Destination {
@@ -20,7 +21,7 @@ export function openEndpoint(
   listener: ConnectionListener,
 ): GrpcConnection {
   const { security, connection } = cluster;
-  const tls = security && socketMatch().tlsFor(security, endpoint, locality);
+  const tls = security && tlsFor(security, endpoint, locality);
   if (!tls && !connection && !endpoint.peer && !endpoint.http2Keepalive) {
     return openConnection(endpoint, channel, listener);
   }
@@ -37,7 +38,6 @@ export function openConnection(
   if (endpoint.additionalAddresses.length === 0) {
     return new SubchannelConnection(endpoint.address, channel, listener);
   }
-  const { RacingConnection } = require('./racing') as typeof import('./racing');
   const helper = experimental.createChildChannelControlHelper(channel.helper, {
     createSubchannel: (address, options) => createSubchannel(channel.helper, address, options),
   });

@@ -1,18 +1,16 @@
 import { experimental, Metadata, status, type StatusObject } from '@grpc/grpc-js';
 import type { ClusterBalancer } from '../lb/cluster-balancer';
 import { Lease } from '../lb/lease';
+import { pickAnother } from '../lb/pick-another';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
-import { lazy } from '../util/lazy';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { TargetHandle } from '../watchers/target-watch';
+import { prepareAttempt } from './attempt';
 import { RoutedCall } from './call';
 import type { GrpcChannel, GrpcConnection } from './connection';
 import { guardCallCredentials } from './credentials';
 import { Router } from './route-plan';
-
-const attempts = lazy(() => require('./attempt') as typeof import('./attempt'));
-const repicking = lazy(() => require('../lb/pick-another') as typeof import('../lb/pick-another'));
 
 const { COMPLETE, QUEUE, TRANSIENT_FAILURE, DROP } = experimental.PickResultType;
 const NOTHING = { subchannel: null, status: null, onCallStarted: null, onCallEnded: null };
@@ -88,7 +86,7 @@ export class XdsPicker implements experimental.Picker {
     const { source } = this;
     const { subchannel } = lease.connection;
     if (!subchannel || (call.isPlain && !source.env.tap?.active)) return subchannel;
-    return attempts().prepareAttempt(call, subchannel, lease, metadata, source);
+    return prepareAttempt(call, subchannel, lease, metadata, source);
   }
 
   private choose(call: RoutedCall): Lease<GrpcConnection> | XdsError | undefined {
@@ -104,7 +102,7 @@ export class XdsPicker implements experimental.Picker {
     if (destination.paused) return undefined;
     const balancer = source.balancerFor(destination);
     if (!call.tried) return balancer.pick(call);
-    return repicking().pickAnother(balancer, call, call.tried, call.plan?.retry?.repicks ?? 0);
+    return pickAnother(balancer, call, call.tried, call.plan?.retry?.repicks ?? 0);
   }
 }
 

@@ -5,6 +5,7 @@ import { addressesOf } from '../resources/endpoints';
 import type { Endpoint } from '../resources/model/clusters';
 import { connectionFailure } from '../util/text';
 import { type GrpcChannel, type GrpcConnection, STATES } from './connection';
+import { watchLoad } from './load-stream';
 
 /** The connection to an endpoint with several addresses: the first of them to answer (gRFC A61). */
 export class RacingConnection implements GrpcConnection {
@@ -42,7 +43,6 @@ export class RacingConnection implements GrpcConnection {
   }
 
   watchLoad(watcher: LoadWatcher): () => void {
-    const { watchLoad } = require('./load-stream') as typeof import('./load-stream');
     return watchLoad(this.subchannel, this.channel.authority, watcher);
   }
 

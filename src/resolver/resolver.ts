@@ -10,7 +10,7 @@ import { BALANCER_NAME, type BalancerHost, XdsBalancerConfig } from './balancer'
 import { RoutedCall } from './call';
 import { ChannelRouter } from './channel-router';
 import type { Router } from './route-plan';
-import type { WaitingRoom } from './waiting-room';
+import { WaitingRoom } from './waiting-room';
 
 /**
  * One channel's resolver and config selector. grpc-js is given a config once each time the channel
@@ -88,7 +88,6 @@ export class XdsResolver
     if (channel && router && call.begin(router, channel.env)) return call;
     if (lastRouter) call.route(lastRouter, { random: Math.random });
     if (call.waitsForReady || !this.isBroken(call)) {
-      const { WaitingRoom } = require('./waiting-room') as typeof import('./waiting-room');
       (this.waitingRoom ??= new WaitingRoom()).enter(call);
     }
     return call;

@@ -1,17 +1,21 @@
 import { type MethodConfig, status } from '@grpc/grpc-js';
 import type { DirectResponse, GrpcTimeoutRule, HttpRetry, Mirror } from '../resources/model/http';
-import type { ConnectionManager, ForwardAction } from '../resources/model/routes';
-import type { RetryPolicy, Route, WeightedCluster } from '../resources/model/routes';
+import type {
+  ConnectionManager,
+  ForwardAction,
+  RetryPolicy,
+  Route,
+  WeightedCluster,
+} from '../resources/model/routes';
 import { NONE } from '../resources/validation';
 import { ClusterChoice } from '../routing/cluster-choice';
-import type { EditPlan } from '../routing/edit-plan';
+import { type EditPlan, planEdits } from '../routing/edit-plan';
 import type { Filter, Refusal } from '../routing/filters/filter';
 import type { RouteRequest } from '../routing/request';
+import { coversLoss } from '../routing/retry-conditions';
 import { createRouteFinder, describeTable, type RouteFinder } from '../routing/route-index';
 import type { Chance } from '../util/environment';
 import { XdsError } from '../util/errors';
-import { lazy } from '../util/lazy';
-import { SmallMap } from '../util/small-map';
 import { quote } from '../util/text';
 import type { RouteTable } from '../watchers/graph/route-table';
 import { filtersWithLimits } from './header-limits';
@@ -54,13 +58,6 @@ export interface CallLimits {
   readonly fallbackMs: number;
 }
 
-export const conditions = lazy(
-  () => require('../routing/retry-conditions') as typeof import('../routing/retry-conditions'),
-);
-const editPlans = lazy(
-  () => require('../routing/edit-plan') as typeof import('../routing/edit-plan'),
-);
-
 /** A direct response, as the failure of a call and as the filter that gives it its status. */
 export class DirectAnswer extends XdsError implements Filter {
   readonly #response: DirectResponse;
@@ -81,7 +78,7 @@ const routers = new WeakMap<RouteTable, Router>();
 /** Routes gRPC calls by one table. Channels to the same target share it. */
 export class Router {
   private readonly finder: RouteFinder;
-  private readonly plans = new SmallMap<Route, RoutePlan>();
+  private readonly plans = new Map<Route, RoutePlan>();
 
   private constructor(readonly table: RouteTable) {
     this.finder = createRouteFinder(table.virtualHost.routes);
@@ -170,7 +167,7 @@ export class Router {
   private planEdits(route: Route, action: ForwardAction, isMirrored: boolean): RoutePlan['edits'] {
     const plans = new Map<WeightedCluster, EditPlan>();
     for (const cluster of action.clusters) {
-      const plan = editPlans().planEdits(this.table, route, cluster);
+      const plan = planEdits(this.table, route, cluster);
       const { changesRequest, responseEdits, grpcProblem } = plan;
       if (isMirrored || changesRequest || responseEdits.length > 0 || grpcProblem) {
         plans.set(cluster, plan);
@@ -183,9 +180,7 @@ export class Router {
 /** What grpc-js retries by itself. An attempt that gets as far as a stream is judged by us. */
 function retriesOfUnsent(policy: HttpRetry, { retry }: ForwardAction): RetryPolicy {
   const { retries, baseBackoffMs, maxBackoffMs } = policy;
-  const unreachable = conditions().coversLoss(policy, 'connect_failure')
-    ? [status.UNAVAILABLE]
-    : [];
+  const unreachable = coversLoss(policy, 'connect_failure') ? [status.UNAVAILABLE] : [];
   const grpcCodes = [...(retry?.grpcCodes ?? []), ...unreachable];
   return { retries, baseBackoffMs, maxBackoffMs, grpcCodes };
 }

@@ -5,6 +5,7 @@ import { guardSessions } from '../util/http2-session';
 import { connectionFailure } from '../util/text';
 import { type GrpcChannel, type GrpcConnection, STATES } from './connection';
 import { markPlaintext } from './credentials';
+import { watchLoad } from './load-stream';
 
 /** A subchannel gives its reason only as it fails, and may be pooled and found again later. */
 const lastFailures = new WeakMap<object, string>();
@@ -45,7 +46,6 @@ export class SubchannelConnection implements GrpcConnection {
   }
 
   watchLoad(watcher: LoadWatcher): () => void {
-    const { watchLoad } = require('./load-stream') as typeof import('./load-stream');
     return watchLoad(this.subchannel, this.channel.authority, watcher);
   }
 

@@ -81,7 +81,7 @@ function validateSettings(
   return {
     kind: message.allAddressesInSingleEndpoint ? 'logical_dns' : 'strict_dns',
     // Unless told otherwise, gRPC tries both families (gRFC A61).
-    family: family === 'prefer_v6' && check.context.profile === 'grpc' ? 'all' : family,
+    family: family === 'prefer_v6' && check.rules.dnsTriesBothFamilies ? 'all' : family,
     refreshMs: interval('dns_refresh_rate', message.dnsRefreshRate, REFRESH_MS),
     jitterMs: check.duration('dns_jitter', message.dnsJitter) ?? 0,
     ttl: message.respectDnsTtl
@@ -133,7 +133,7 @@ function withEndpoints(settings: Settings, endpoints: Endpoints, check: Validati
   const nameOf = ({ address }: Endpoint): string => {
     const place = parseAddress(address);
     if (!('host' in place) || isIP(place.host)) return '';
-    return check.context.profile === 'grpc' ? address : place.host;
+    return check.rules.dnsHostnameHasPort ? address : place.host;
   };
   const named = mapEndpoints(endpoints, each => ({
     ...each,

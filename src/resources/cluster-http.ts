@@ -72,7 +72,7 @@ export function validateClusterSettings(
     http = validateHttp(message, options, shared, check);
   } catch (error) {
     // Other gRPC clients read none of this, and would accept the cluster.
-    if (check.context.profile === 'envoy' || !(error instanceof FieldError)) throw error;
+    if (check.rules.validatesProxySettings || !(error instanceof FieldError)) throw error;
     http = { problem: error.message };
   }
   return { http, ...(connection && { connection }), ...(hashPolicies && { hashPolicies }) };
@@ -263,7 +263,7 @@ function validateEnvoyEjection(
       length: length?.value ?? 5,
       enforcing: chance(`consecutive_${name}`, enforcing, fallback),
     };
-    if (length?.value && rule.enforcing && check.context.profile === 'grpc') {
+    if (length?.value && rule.enforcing && !check.rules.ejectsOnConsecutiveFailures) {
       check.skip(`outlier_detection.consecutive_${name}${FOR_GRPC}`);
     }
     return rule;

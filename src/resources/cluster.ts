@@ -10,10 +10,10 @@ import type {
   LoadReporting,
   PolicyConfig,
 } from './model/clusters';
+import { validateOutlierDetection } from './outlier-detection';
 import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
-const CONNECT_TIMEOUT_MS = { grpc: 20_000, envoy: 5_000 };
 const MAX_REQUESTS = 1024;
 const PANIC_PERCENT = 50;
 const HTTP_POOLS = [
@@ -57,17 +57,19 @@ export function validateCluster(message: wire.Cluster, check: Validation): Clust
   notePoolSettings(message, check);
   const connectMs = check.duration('connect_timeout', message.connectTimeout);
   const { unsupported } = check;
-  const isEnvoy = check.context.profile === 'envoy';
+  const { rules } = check;
   return {
     name: message.name,
     discovery,
     policy,
-    connectTimeoutMs: connectMs || CONNECT_TIMEOUT_MS[check.context.profile],
+    connectTimeoutMs: connectMs || rules.connectTimeoutMs,
     ...(connectMs && { setsConnectTimeout: true }),
     maxRequests: limits?.maxRequests?.value ?? MAX_REQUESTS,
-    maxPendingRequests: limits?.maxPendingRequests?.value ?? (isEnvoy ? MAX_REQUESTS : undefined),
+    maxPendingRequests: limits?.maxPendingRequests?.value ?? rules.maxPendingRequests,
     panicThreshold: validatePanicThreshold(message, check),
-    outlierDetection: isEnvoy ? settings?.http?.outlierDetection : ifEnforced(ejection),
+    outlierDetection: rules.ejectsOnConsecutiveFailures
+      ? settings?.http?.outlierDetection
+      : ifEnforced(ejection),
     loadReporting: validateLoadReporting(message, check),
     affinityHealth:
       message.commonLbConfig?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
@@ -99,8 +101,7 @@ function validateEjection(
   check: Validation,
 ): Cluster['outlierDetection'] {
   if (!message) return undefined;
-  const outliers = require('./outlier-detection') as typeof import('./outlier-detection');
-  return check.within('outlier_detection', () => outliers.validateOutlierDetection(message, check));
+  return check.within('outlier_detection', () => validateOutlierDetection(message, check));
 }
 
 /** gRPC has only the rules on rates (gRFC A50). */

@@ -1,5 +1,6 @@
 import * as wire from '../wire/config';
 import type { ConfigSource } from './model/config-source';
+import { describeSource } from './transports';
 import type { Validation } from './validation';
 
 /** Undefined for the client's ADS server. */
@@ -19,8 +20,4 @@ export function validateConfigSource(
 /** An encoded ConfigSource message, such as a bootstrap's `lds_config`. Even ADS gets a value. */
 export function readConfigSource(bytes: Uint8Array, check: Validation): ConfigSource {
   return describeSource(check.decode(wire.core.ConfigSource, bytes), check);
-}
-
-function describeSource(source: wire.ConfigSource, check: Validation): ConfigSource {
-  return (require('./transports') as typeof import('./transports')).describeSource(source, check);
 }

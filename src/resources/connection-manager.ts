@@ -1,8 +1,11 @@
 import * as wire from '../wire/config';
 import { validateConfigSource } from './config-source';
 import { validateFilterChain } from './http-filters';
+import { managerFilter } from './http/manager-filter';
+import { validateSettings } from './http/settings';
 import type { ConnectionManager } from './model/routes';
 import { validateRouteConfiguration } from './route-configuration';
+import { validateScopedRoutes } from './scoped-routes';
 import type { Validation } from './validation';
 
 export const CONNECTION_MANAGER =
@@ -21,9 +24,6 @@ export function validateConnectionManager(bytes: Uint8Array, check: Validation):
   };
   if (!chain.unenforced && !chain.suppressEnvoyHeaders && !hasSettings(message, check))
     return manager;
-  const { validateSettings } = require('./http/settings') as typeof import('./http/settings');
-  const { managerFilter } =
-    require('./http/manager-filter') as typeof import('./http/manager-filter');
   const settings = validateSettings(message, bytes, chain, check);
   const own = check.side === 'client' ? managerFilter(settings.gateway) : [];
   return { settings, ...manager, ...(own.length > 0 && { filters: [...own, ...chain.filters] }) };
@@ -49,7 +49,6 @@ function validateRoutes(
     if (rds ?? routeConfig) {
       check.reject('scoped_routes', 'cannot be set together with `rds` or `route_config`');
     }
-    const { validateScopedRoutes } = require('./scoped-routes') as typeof import('./scoped-routes');
     return {
       scoped: check.within('scoped_routes', () => validateScopedRoutes(scopedRoutes, check)),
     };

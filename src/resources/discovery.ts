@@ -2,6 +2,7 @@
 import * as wire from '../wire/config';
 import { validateConfigSource } from './config-source';
 import type { Discovery } from './model/clusters';
+import { validateOtherDiscovery } from './other-discovery';
 import type { Validation } from './validation';
 
 const { DiscoveryType } = wire.cluster.Cluster;
@@ -9,8 +10,7 @@ const { DiscoveryType } = wire.cluster.Cluster;
 export function validateDiscovery(message: wire.Cluster, check: Validation): Discovery {
   if (!message.clusterType && message.type === DiscoveryType.EDS)
     return validateEds(message, check);
-  const others = require('./other-discovery') as typeof import('./other-discovery');
-  return others.validateOtherDiscovery(message, check);
+  return validateOtherDiscovery(message, check);
 }
 
 function validateEds(message: wire.Cluster, check: Validation): Discovery {

@@ -5,12 +5,12 @@ import { plainIpv4, validateAddress } from './address';
 import { validateConfigSource } from './config-source';
 import type { Endpoint, Endpoints, Health, LedsConfig, Locality } from './model/clusters';
 import { MAX_TOTAL_WEIGHT } from './route-action';
+import { validateLabels } from './socket-match';
 import { NONE, type Validation } from './validation';
 
 const OVERPROVISIONING_PERCENT = 140;
 
 const checks = lazy(() => require('./health/index') as typeof import('./health/index'));
-export const socketMatch = lazy(() => require('./socket-match') as typeof import('./socket-match'));
 
 type ReadEndpoint = (message: wire.LbEndpoint) => Endpoint;
 
@@ -55,14 +55,14 @@ export function envoyOnly(
   fallback: number,
   check: Validation,
 ): number | undefined {
-  if (check.context.profile === 'envoy') return setting?.value ?? fallback;
+  if (check.rules.spillsByHealth) return setting?.value ?? fallback;
   if (setting) check.skip(field);
   return undefined;
 }
 
 /** For a setting that is present, and that gRPC does not read. It is skipped under that profile. */
 export function isForEnvoy(field: string, check: Validation): boolean {
-  if (check.context.profile === 'envoy') return true;
+  if (check.rules.spillsByHealth) return true;
   check.skip(field);
   return false;
 }
@@ -80,7 +80,7 @@ function validatePriorities(
   read: ReadEndpoint,
   check: Validation,
 ): Locality[][] {
-  const isGrpc = check.context.profile === 'grpc';
+  const { strictAssignments } = check.rules;
   const anyWeighted = messages.some(({ loadBalancingWeight }) => loadBalancingWeight?.value);
   const byPriority = new Map<number, Locality[]>();
   const seenLocalities = new Set<string>();
@@ -90,7 +90,7 @@ function validatePriorities(
     const weight = message.loadBalancingWeight?.value ?? 0;
     // gRPC sends nothing to an unweighted locality (gRFC A27). With no weights at all that would
     // leave nothing to call, so then every locality is used.
-    if (isGrpc && anyWeighted && weight === 0) return check.skip('');
+    if (strictAssignments && anyWeighted && weight === 0) return check.skip('');
     const { region = '', zone = '', subZone = '' } = message.locality ?? {};
     const leds = validateLeds(message, check);
     const listed = leds ? [] : message.lbEndpoints;
@@ -99,7 +99,7 @@ function validatePriorities(
     const locality = labelled<Locality>(leds ? { ...plain, leds } : plain, message.metadata, check);
 
     const key = `${message.priority} ${localityKey(locality)}`;
-    if (isGrpc && anyWeighted && seenLocalities.has(key)) {
+    if (strictAssignments && anyWeighted && seenLocalities.has(key)) {
       check.reject('locality', `appears twice at priority ${message.priority}`);
     }
     seenLocalities.add(key);
@@ -111,7 +111,7 @@ function validatePriorities(
   return [...byPriority]
     .sort(([a], [b]) => a - b)
     .map(([priority, localities], expected) => {
-      if (isGrpc && priority !== expected) {
+      if (strictAssignments && priority !== expected) {
         check.reject('endpoints', `has priority ${priority} but no priority ${expected}`);
       }
       if (totalWeight(localities) > MAX_TOTAL_WEIGHT) {
@@ -149,7 +149,7 @@ function validateLbEndpoints(
       if (seenAddresses.size === seenAddresses.add(address).size) repeated = address;
     }
     if (!repeated) endpoints.push(endpoint);
-    else if (check.context.profile === 'envoy') check.skip('');
+    else if (!check.rules.strictAssignments) check.skip('');
     else check.reject('', `repeats the address ${repeated}`);
   });
   if (totalWeight(endpoints) > MAX_TOTAL_WEIGHT) {
@@ -201,7 +201,7 @@ function withChecks(
 function labelled<T>(value: T, metadata: wire.LbEndpoint['metadata'], check: Validation): T {
   const labels = metadata?.filterMetadata['envoy.transport_socket_match'];
   if (!labels) return value;
-  return { ...value, socketLabels: socketMatch().validateLabels('metadata', labels, check) };
+  return { ...value, socketLabels: validateLabels('metadata', labels, check) };
 }
 
 /** A status newer than our schema is not one of those that mean "use it". */

@@ -30,5 +30,5 @@ export function noteGateway(bytes: Uint8Array, check: Validation): void {
 
 /** Whether a resource is read as a proxy would read it, rather than by gRPC's rules. */
 export function isForProxy(check: Validation): boolean {
-  return check.side === 'client' && (check.context.profile === 'envoy' || validations.has(check));
+  return check.side === 'client' && (check.rules.dialsSocketListeners || validations.has(check));
 }

@@ -4,8 +4,10 @@ import { quote } from '../util/text';
 import * as wire from '../wire/config';
 import { typeNameOf } from '../wire/scalars';
 import { readName } from '../wire/scan';
+import { validateDiscoveredFilter } from './extension-config';
 import type { FilterParser } from './extensions';
 import { isForProxy } from './gateways';
+import { keepRbac } from './http/gateway-rbac';
 import type { FilterConfig, FilterOverrides, HttpFilter } from './model/routes';
 import { TYPED_STRUCTS, wrongType } from './type-url';
 import { NONE, type Validation } from './validation';
@@ -24,9 +26,6 @@ export interface HttpFilterParser<Config = unknown> extends FilterParser<Config>
 
 /** What a filter table gives for a type that the user has asked to skip. */
 export const SKIPPED_FILTER: HttpFilterParser = { type: '', parse: () => undefined };
-
-export const ecds = (): typeof import('./extension-config') =>
-  require('./extension-config') as typeof import('./extension-config');
 
 /** Unset for a router that has its defaults. */
 export interface RouterConfig {
@@ -61,10 +60,9 @@ export function validateFilterChain(
     if (names.has(name)) check.reject('name', `repeats ${quote(name)}`);
     names.add(name);
     let filter = configDiscovery
-      ? ecds().validateDiscoveredFilter(message, configDiscovery, check)
+      ? validateDiscoveredFilter(message, configDiscovery, check)
       : check.within('typed_config', () => parseFilter(typedConfig, 'chain', isOptional, check));
     if (check.side !== 'server' && mayBeRbac(message, check)) {
-      const { keepRbac } = require('./http/gateway-rbac') as typeof import('./http/gateway-rbac');
       const kept = keepRbac(message, filter, ended, check);
       if (typeof kept === 'string') unenforced ??= `its RBAC filter ${quote(name)} ${kept}`;
       else filter = kept;
@@ -101,7 +99,7 @@ export function validateOverrides(
       }
       const { config, isOptional, disabled } = check.decode(wire.route.FilterConfig, any.value);
       // To Envoy, an empty `config` turns on a filter that the chain has disabled.
-      const enables = check.context.profile === 'envoy' && config?.type_url === '';
+      const enables = check.rules.validatesProxySettings && config?.type_url === '';
       if (disabled || enables) return { type: '', config: undefined, disabled };
       return check.within('config', () => parseFilter(config, 'override', isOptional, check));
     });

@@ -62,7 +62,7 @@ export function validatePolicy(message: wire.Cluster, check: Validation): Policy
 
 /** With the older fields, gRPC always weighs localities (gRFC A27); Envoy does when asked. */
 export function weighsLocalities({ commonLbConfig }: wire.Cluster, check: Validation): boolean {
-  return check.context.profile === 'grpc' || Boolean(commonLbConfig?.localityWeightedLbConfig);
+  return check.rules.alwaysWeighsLocalities || Boolean(commonLbConfig?.localityWeightedLbConfig);
 }
 
 /** For a policy that `lb_policy` names. */
@@ -79,7 +79,7 @@ export function validateLocalityChoice(
   if (message?.localityWeightedLbConfig) return { byLocality: true };
   const zones = message?.zoneAwareLbConfig;
   const path = `${field}.zone_aware_lb_config`;
-  if (!zones) return check.context.profile === 'envoy' ? ENVOY_DEFAULT : POOLED;
+  if (!zones) return check.rules.spillsByHealth ? ENVOY_DEFAULT : POOLED;
   if (!isForEnvoy(path, check)) return POOLED;
   const { forceLocalZone: forced } = zones;
   const zoneAware: ZoneAwareness = {

@@ -5,6 +5,7 @@ import { readName } from '../wire/scan';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
 import { isForProxy, noteGateway } from './gateways';
 import type { Listener } from './model/routes';
+import { validateSocketListener } from './socket-listener';
 import { wrongType } from './type-url';
 import type { Validation } from './validation';
 
@@ -28,8 +29,6 @@ export function validateListener(bytes: Uint8Array, check: Validation): Listener
   if (message.address) check.skip('address');
   if (message.useOriginalDst) check.skip('use_original_dst');
   if (!apiListener && isEnvoy) {
-    const { validateSocketListener } =
-      require('./socket-listener') as typeof import('./socket-listener');
     return validateSocketListener(message, bytes, check);
   }
   if (message.filterChains.length > 0) check.skip('filter_chains');

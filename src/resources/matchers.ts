@@ -33,7 +33,7 @@ function validateHeaderTest(message: wire.HeaderMatcher, check: Validation): Val
     if (value) return textMatcher(kind, value, false);
   }
   // Envoy reads a name alone as a test for presence; gRPC has no such form.
-  if (check.context.profile === 'envoy') return { kind: 'present', present: true };
+  if (check.rules.bareHeaderMatchesPresence) return { kind: 'present', present: true };
   check.reject('', 'needs a condition, such as `string_match` or `present_match`');
 }
 

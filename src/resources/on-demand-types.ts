@@ -4,6 +4,7 @@ import type { VirtualHost } from './model/routes';
 import type { ScopedRouteConfiguration } from './model/scopes';
 import type { ResourceType } from './resource-type';
 import { decodeVirtualHost } from './route-configuration';
+import { decodeScope } from './scoped-routes';
 
 export const ScopedRouteConfigurationType: ResourceType<ScopedRouteConfiguration> = {
   typeUrl: 'type.googleapis.com/envoy.config.route.v3.ScopedRouteConfiguration',
@@ -11,8 +12,7 @@ export const ScopedRouteConfigurationType: ResourceType<ScopedRouteConfiguration
   fullState: true,
   nameOf: readName,
   keyOf: ({ key }) => JSON.stringify(key),
-  decode: (bytes, check) =>
-    (require('./scoped-routes') as typeof import('./scoped-routes')).decodeScope(bytes, check),
+  decode: (bytes, check) => decodeScope(bytes, check),
 };
 
 /** Served over Delta only, under names of the form `<route configuration>/<host>`. */

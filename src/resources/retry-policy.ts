@@ -18,7 +18,7 @@ export function validateRetryPolicy(
 ): RetryPolicy | undefined {
   return check.within('retry_policy', () => {
     const retries = message.numRetries?.value ?? 1;
-    if (retries === 0 && check.context.profile === 'grpc') {
+    if (retries === 0 && !check.rules.allowsZeroRetries) {
       check.reject('num_retries', 'must be at least 1');
     }
     const backoff = check.within('retry_back_off', () => validateBackoff(message, check));

@@ -2,12 +2,13 @@ import { lazy } from '../util/lazy';
 import { quote } from '../util/text';
 import type * as wire from '../wire/config';
 import { FOR_GRPC } from '../wire/runtime';
+import { validateHashPolicies } from './hash-policy';
 import { NO_OVERRIDES, validateOverrides } from './http-filters';
 import type { GrpcTimeoutRule, HttpRetry } from './model/http';
 import type { ForwardAction, RetryPolicy, RouteAction, WeightedCluster } from './model/routes';
+import { validateRetryPolicy } from './retry-policy';
 import { NONE, type Validation } from './validation';
 
-const ENVOY_TIMEOUT_MS = 15_000;
 const STREAM = 'max_stream_duration';
 /** It is repeated for each cluster. */
 const MAX_KEY_PREFIX = 1024;
@@ -15,8 +16,6 @@ export const MAX_TOTAL_WEIGHT = 2 ** 32 - 1;
 
 /** The validators of what gRPC's own clients ignore, which many routes never need. */
 export const httpRoutes = lazy(() => require('./http/routes') as typeof import('./http/routes'));
-export const retries = lazy(() => require('./retry-policy') as typeof import('./retry-policy'));
-const hashes = lazy(() => require('./hash-policy') as typeof import('./hash-policy'));
 
 /** The fields of a retry policy and a hedge policy that we lack. */
 export interface LackingRetries {
@@ -47,7 +46,7 @@ export function validateAction(
   // These fail only the calls that match them (gRFC A36).
   if (message.redirect) return { kind: 'unsupported', field: 'redirect' };
   if (message.directResponse) {
-    const answersCalls = check.context.profile === 'envoy';
+    const answersCalls = check.rules.routesCallsAsHttp;
     return { kind: 'unsupported', field: 'direct_response', ...(answersCalls && { answersCalls }) };
   }
   if (message.filterAction) return { kind: 'unsupported', field: 'filter_action' };
@@ -66,13 +65,9 @@ function validateForward(
   return {
     kind: 'forward',
     clusters,
-    retry: message.retryPolicy
-      ? retries().validateRetryPolicy(message.retryPolicy, check)
-      : scope.retry,
+    retry: message.retryPolicy ? validateRetryPolicy(message.retryPolicy, check) : scope.retry,
     hashPolicies:
-      message.hashPolicy.length > 0
-        ? hashes().validateHashPolicies(message.hashPolicy, check)
-        : NONE,
+      message.hashPolicy.length > 0 ? validateHashPolicies(message.hashPolicy, check) : NONE,
     rewritesHost: validateHostRewrite(message, check),
     ...validateTimeouts(message, check),
   };
@@ -82,7 +77,7 @@ function validateForward(
  * The authority selects a backend's virtual host, so only a trusted server may set it (gRFC A81).
  */
 export function trustsRewrites({ context }: Validation): boolean {
-  return context.profile === 'envoy' || context.features.trusted;
+  return context.rules.trustsEveryServer || context.features.trusted;
 }
 
 function validateHostRewrite({ autoHostRewrite }: wire.RouteAction, check: Validation): boolean {
@@ -119,7 +114,7 @@ function validateClusters(
       ? 'inline_cluster_specifier_plugin'
       : '';
   const isOptional = plugin !== '' || inline?.isOptional;
-  if (check.context.profile === 'envoy' && !isOptional) {
+  if (check.rules.validatesProxySettings && !isOptional) {
     check.reject(field || 'cluster', field ? 'is not supported' : 'is required');
   }
   // gRFC A28 passes over them all, but a later route would send calls where they were not meant.
@@ -148,7 +143,7 @@ function validateWeights(
     check.reject('clusters', `has weights that add up to more than ${MAX_TOTAL_WEIGHT}`);
   }
   // The runtime may give weight to a cluster that has none, so it must be warm too.
-  if (prefix && check.context.profile === 'envoy') return clusters;
+  if (prefix && check.rules.usesRuntimeWeights) return clusters;
   return clusters.filter(({ weight }) => weight > 0);
 }
 
@@ -159,7 +154,8 @@ function validateTimeouts(
   const { maxStreamDuration: limits, timeout } = message;
   const grpcTimeout = validateGrpcTimeout(message, check);
   const streamMs = check.duration(`${STREAM}.max_stream_duration`, limits?.maxStreamDuration);
-  const isGrpc = check.context.profile === 'grpc';
+  const { routeTimeoutMs } = check.rules;
+  const isGrpc = routeTimeoutMs === undefined;
   if (isGrpc && limits?.grpcTimeoutHeaderMax && grpcTimeout) {
     // The header's cap takes precedence over the stream's, with or without a deadline (gRFC A31).
     return { timeoutMs: grpcTimeout.maxMs, ...(grpcTimeout.offsetMs > 0 && { grpcTimeout }) };
@@ -170,7 +166,7 @@ function validateTimeouts(
     if (timeout) check.skip(`timeout${FOR_GRPC}`);
     return { timeoutMs: undefined };
   }
-  const responseTimeoutMs = check.duration('timeout', timeout) ?? ENVOY_TIMEOUT_MS;
+  const responseTimeoutMs = check.duration('timeout', timeout) ?? routeTimeoutMs;
   return { timeoutMs: undefined, responseTimeoutMs };
 }
 

@@ -4,7 +4,8 @@ import * as wire from '../wire/config';
 import { validateConfigSource } from './config-source';
 import { validateOverrides } from './http-filters';
 import type { Route, RouteConfiguration, VirtualHost } from './model/routes';
-import { httpRoutes, retries, type RouteScope, validateAction } from './route-action';
+import { validateRetryPolicy } from './retry-policy';
+import { httpRoutes, type RouteScope, validateAction } from './route-action';
 import { validateRouteMatch } from './route-match';
 import { wrongType } from './type-url';
 import type { Validation } from './validation';
@@ -23,7 +24,7 @@ export function validateRouteConfiguration(
     ),
     ...(message.vhds && { vhds: validateVhds(message, check) }),
     ignorePort: message.ignorePortInHostMatching,
-    ignoreCase: ignoresCase(check),
+    ignoreCase: check.rules.ignoresDomainCase,
     ...(http && { http }),
     filterOverrides: validateOverrides(message.typedPerFilterConfig, check),
   };
@@ -68,9 +69,7 @@ function validateVirtualHost(
   outer: Pick<RouteScope, 'plugins' | 'maxBodyBytes'>,
   check: Validation,
 ): VirtualHost {
-  const retry = message.retryPolicy
-    ? retries().validateRetryPolicy(message.retryPolicy, check)
-    : undefined;
+  const retry = message.retryPolicy ? validateRetryPolicy(message.retryPolicy, check) : undefined;
   const { httpRetry, lacking, settings } =
     message.deferred.length > 0 || message.retryPolicy
       ? httpRoutes().validateHost(message, check)
@@ -95,12 +94,7 @@ function validateDomain(domain: string, check: Validation): string {
   if (domain.includes('*') && !domain.startsWith('*') && !domain.endsWith('*')) {
     check.reject('', `is ${quote(domain)}, but a wildcard must come first or last`);
   }
-  return ignoresCase(check) ? domain.toLowerCase() : domain;
-}
-
-/** Envoy compares domains in any case, and grpc-go exactly. */
-function ignoresCase(check: Validation): boolean {
-  return check.context.profile === 'envoy';
+  return check.rules.ignoresDomainCase ? domain.toLowerCase() : domain;
 }
 
 /** Undefined for a route that is passed over. */

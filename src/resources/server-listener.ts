@@ -20,6 +20,7 @@ import type { HttpSettings } from './model/http-settings';
 import type { Listener } from './model/routes';
 import type { ServerChain } from './model/server';
 import type { DownstreamTls } from './model/tls';
+import { validateDownstreamTls } from './tls';
 import { DOWNSTREAM_TLS, RAW_BUFFER, wrongType } from './type-url';
 import type { Validation } from './validation';
 
@@ -141,7 +142,6 @@ function validateTransport(
   if (type !== DOWNSTREAM_TLS) {
     check.reject('typed_config', wrongType(any.type_url, 'not DownstreamTlsContext'));
   }
-  const { validateDownstreamTls } = require('./tls') as typeof import('./tls');
   return check.within('typed_config', () => {
     const tls = validateDownstreamTls(any.value, check.context.tls, check);
     if (tls.alpn.length > 0 && !tls.alpn.includes('h2')) {

@@ -40,8 +40,9 @@ export function validatePem(
   const local = filename || variable;
   if (local) {
     const path = `${field}.${filename ? 'filename' : 'environment_variable'}`;
-    const { profile, features } = check.context;
-    if (profile === 'grpc' && !features.trusted) check.reject(path, 'needs trusted_xds_server');
+    const { rules, features } = check.context;
+    if (!rules.trustsEveryServer && !features.trusted)
+      check.reject(path, 'needs trusted_xds_server');
     if (looksLikePem(local)) check.reject(path, 'holds PEM text, which goes in inline_string');
     // Absolute, so that the process may change directory between reads.
     if (filename) return { kind: 'file', path: resolve(filename) };

@@ -23,11 +23,12 @@ const MIN_REFRESH_MS = 20;
 const MAX_SERVERS = 100;
 
 export function describeSource(message: wire.ConfigSource, check: Validation): ConfigSource {
-  const { source: parent, features, profile, admit } = check.context;
+  const { source: parent, features, rules, admit } = check.context;
   if (message.resourceApiVersion === wire.core.ApiVersion.V2) {
     check.reject('resource_api_version', 'is V2; v3 is needed');
   }
-  if (message.initialFetchTimeout && profile !== 'envoy') check.skip('initial_fetch_timeout');
+  if (message.initialFetchTimeout && !rules.usesInitialFetchTimeout)
+    check.skip('initial_fetch_timeout');
   const transport = message.self ? (parent?.transport ?? ADS) : validateTransport(message, check);
   if (!message.self && transport.kind !== 'ads') {
     try {

@@ -3,7 +3,8 @@ import { asBuffer } from '../wire/scalars';
 import { readName } from '../wire/scan';
 import { validateCluster } from './cluster';
 import { validateEndpoints } from './endpoints';
-import { ecds } from './http-filters';
+import { validateExtensionConfig } from './extension-config';
+import { decodeLargeAssignment } from './known-endpoints';
 import { validateListener } from './listener';
 import type { Cluster, Endpoints } from './model/clusters';
 import type { ExtensionConfig } from './model/extensions';
@@ -12,6 +13,7 @@ import type { RuntimeLayer } from './model/runtime';
 import type { Secret } from './model/secret';
 import type { ResourceType } from './resource-type';
 import { validateRouteConfiguration } from './route-configuration';
+import { validateRuntime } from './runtime';
 
 /** About 150 plain endpoints. */
 const LARGE_ASSIGNMENT_BYTES = 4096;
@@ -39,7 +41,7 @@ export const ExtensionConfigType: ResourceType<ExtensionConfig> = {
   label: 'TypedExtensionConfig',
   fullState: false,
   nameOf: readName,
-  decode: (bytes, check) => ecds().validateExtensionConfig(bytes, check),
+  decode: (bytes, check) => validateExtensionConfig(bytes, check),
 };
 
 export const RuntimeType: ResourceType<RuntimeLayer> = {
@@ -47,8 +49,7 @@ export const RuntimeType: ResourceType<RuntimeLayer> = {
   label: 'Runtime',
   fullState: false,
   nameOf: readName,
-  decode: (bytes, check) =>
-    (require('./runtime') as typeof import('./runtime')).validateRuntime(bytes, check),
+  decode: (bytes, check) => validateRuntime(bytes, check),
 };
 
 export const SecretType: ResourceType<Secret> = {
@@ -81,7 +82,6 @@ export const EndpointsType: ResourceType<Endpoints> = {
     if (bytes.length < LARGE_ASSIGNMENT_BYTES) {
       return validateEndpoints(check.decode(wire.endpoint.ClusterLoadAssignment, bytes), check);
     }
-    const large = require('./known-endpoints') as typeof import('./known-endpoints');
-    return large.decodeLargeAssignment(asBuffer(bytes), check);
+    return decodeLargeAssignment(asBuffer(bytes), check);
   },
 };

@@ -5,13 +5,13 @@ import { asBuffer, toMilliseconds } from '../wire/scalars';
 import type { ExtensionTable, FilterParser } from './extensions';
 import type { PolicyTable } from './lb-policy';
 import type { ConfigSource, Transport } from './model/config-source';
-import type { Profile } from './profile';
+import type { Rules } from './profile';
 import type { ServerFeatures } from './server-features';
 import type { TlsScope } from './tls-secrets';
 
 /** What a resource's meaning depends on, besides its bytes. */
 export interface ValidationContext {
-  readonly profile: Profile;
+  readonly rules: Rules;
   readonly features: ServerFeatures;
   /** The id of the gRPC server that sent it. Unset if it came some other way. */
   readonly server: number | undefined;
@@ -58,6 +58,10 @@ export class Validation {
     /** The resource's name, for state that outlives its versions. */
     readonly resource = '',
   ) {}
+
+  get rules(): Rules {
+    return this.context.rules;
+  }
 
   get skipped(): readonly string[] {
     return this.skippedByKind ? [...this.skippedByKind.values()] : NONE;

@@ -3,7 +3,6 @@ import type { ResolvedCluster } from '../resources/model/target';
 import { NONE } from '../resources/validation';
 import { trimmed } from '../util/arrays';
 import type { Chance, RuntimeSnapshot } from '../util/environment';
-import type { Lookup } from '../util/small-map';
 import { WeightedChoice } from '../util/weighted-choice';
 import { activeFilters } from './filters/chain';
 import type { Filter } from './filters/filter';
@@ -17,7 +16,7 @@ export interface ChosenCluster {
   readonly filters: readonly Filter[];
 }
 
-type Cells = Lookup<string, { readonly resolved: ResolvedCluster | undefined }>;
+type Cells = ReadonlyMap<string, { readonly resolved: ResolvedCluster | undefined }>;
 
 /** Chooses among one route's clusters: by weight, unless a session is tied to one (gRFC A60). */
 export class ClusterChoice {

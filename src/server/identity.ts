@@ -1,7 +1,5 @@
 import type { PeerCertificate } from 'node:tls';
-import { lazy } from '../util/lazy';
-
-const peers = lazy(() => require('../routing/peer') as typeof import('../routing/peer'));
+import { identityOf } from '../routing/peer';
 
 /** Who a caller's verified certificate says it is. */
 export interface PeerIdentity {
@@ -16,5 +14,5 @@ export function getPeerIdentity(call: {
   getAuthContext(): { sslPeerCertificate?: PeerCertificate } | null;
 }): PeerIdentity | undefined {
   const certificate = call.getAuthContext()?.sslPeerCertificate;
-  return certificate && peers().identityOf(certificate);
+  return certificate && identityOf(certificate);
 }

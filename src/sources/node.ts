@@ -1,4 +1,4 @@
-import type { Profile } from '../resources/profile';
+import type { Rules } from '../resources/profile';
 import { VERSION } from '../util/version';
 import { type Node, toStruct } from '../wire/requests';
 import type { NodeIdentity } from './server-config';
@@ -13,12 +13,12 @@ const FEATURES = [
 const NO_OVERPROVISIONING = 'envoy.lb.does_not_support_overprovisioning';
 
 /** The `node` that opens every stream. */
-export function toWireNode(identity: NodeIdentity, profile: Profile): Node {
+export function toWireNode(identity: NodeIdentity, rules: Rules): Node {
   return {
     ...identity,
     metadata: identity.metadata && toStruct(identity.metadata),
     userAgentName: 'xds-mesh',
     userAgentVersion: VERSION,
-    clientFeatures: profile === 'grpc' ? [NO_OVERPROVISIONING, ...FEATURES] : FEATURES,
+    clientFeatures: rules.spillsByHealth ? FEATURES : [NO_OVERPROVISIONING, ...FEATURES],
   };
 }

@@ -1,6 +1,6 @@
 import { status } from '@grpc/grpc-js';
-import type { Profile } from '../resources/profile';
-import { type Link, STREAM_BACKOFF } from '../sources/grpc/discovery-stream';
+import type { Rules } from '../resources/profile';
+import type { Link } from '../sources/grpc/discovery-stream';
 import type { Stream, StreamEnd } from '../sources/grpc/server-channel';
 import { Backoff } from '../util/backoff';
 import type { Timer } from '../util/clock';
@@ -42,11 +42,11 @@ export class LoadReporter {
   constructor(
     private readonly channel: Link,
     private readonly node: Node,
-    profile: Profile,
+    rules: Rules,
     private readonly env: Environment,
   ) {
     this.description = `The load-report stream to the xDS server at ${channel.config.uri}`;
-    this.backoff = new Backoff(STREAM_BACKOFF[profile], env.random);
+    this.backoff = new Backoff(rules.streamBackoff, env.random);
     this.store = new LoadStore(env, () => this.wake());
   }
 

@@ -1,3 +1,4 @@
+import { parseCommentedJson, skipBlanks, startsAsJson } from './commented-json';
 import type { YamlLimits } from './yaml-document';
 
 /** Text that can't be read. The message completes "the file ..." and never quotes the content. */
@@ -61,10 +62,9 @@ export function parseDocument(source: string, yamlLimits?: YamlLimits): unknown 
     // The slower readers below either accept the text or say on which line it is wrong.
   }
   const lines = text.replace(/\r\n?/g, '\n');
-  const json = require('./commented-json') as typeof import('./commented-json');
-  const first = json.skipBlanks(lines, 0);
+  const first = skipBlanks(lines, 0);
   if (first === lines.length) throw new DocumentError('is empty');
-  if (json.startsAsJson(lines, first)) return json.parseCommentedJson(lines);
+  if (startsAsJson(lines, first)) return parseCommentedJson(lines);
   return (require('./yaml-document') as typeof import('./yaml-document')).parseYaml(
     lines,
     yamlLimits,

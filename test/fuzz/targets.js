@@ -15,6 +15,7 @@ const { decodePolicy } = require('../../dist/linkerd/inbound/decode');
 const { translate } = require('../../dist/linkerd/routes');
 const { canonicalName } = require('../../dist/linkerd/target-name');
 const { parseHeader } = require('../../dist/linkerd/transport-header');
+const { RULES } = require('../../dist/resources/profile');
 const { FieldError, Validation } = require('../../dist/resources/validation');
 const xdstp = require('../../dist/resources/xdstp');
 const { createFilterTable } = require('../../dist/routing/filters');
@@ -53,7 +54,7 @@ const isMalformed = error => isPlain(error) || /runs past the end|out of range: 
 function contextOf(profile) {
   const bootstrap = profile === 'grpc' ? grpc : loadBootstrap(ENVOY, log);
   return {
-    profile,
+    rules: RULES[profile],
     features: { trusted: true },
     server: 0,
     admit: (transport, features) => admitSource(transport, bootstrap, features),
@@ -141,7 +142,7 @@ const TARGETS = {
       BOOTSTRAPS,
       bytes => {
         const bootstrap = parseBootstrap(decodeText(bytes), 'the fuzzer', log);
-        return [bootstrap, toWireNode(bootstrap.node, bootstrap.profile)];
+        return [bootstrap, toWireNode(bootstrap.node, RULES[bootstrap.profile])];
       },
       error => error.code === 'BOOTSTRAP_INVALID' || /^is not UTF-8/.test(error.message),
     ),

@@ -6,6 +6,7 @@ const { route, routes } = require('xds-mesh/testing');
 const { HeaderList } = require('../../dist/http/headers');
 const { HttpRequest } = require('../../dist/http/request');
 const { RoutedCall } = require('../../dist/resolver/call');
+const { RULES } = require('../../dist/resources/profile');
 const { Validation } = require('../../dist/resources/validation');
 const { createRouteFinder } = require('../../dist/routing/route-index');
 const { encodeAny } = require('../../dist/wire/json');
@@ -35,7 +36,7 @@ function expectFirstMatch(found, matches, protocol, request) {
 function checkRoutes({ matches, requests }, counts) {
   const list = matches.map(match => route('any', { match }));
   const { bytes } = encodeAny(routes('orders', list));
-  const validation = new Validation({ profile: 'grpc', features: {} }, 'orders');
+  const validation = new Validation({ rules: RULES.grpc, features: {} }, 'orders');
   const [host] = RouteConfigurationType.decode(bytes, validation).virtualHosts;
   const finder = createRouteFinder(host.routes);
   for (const request of requests) {

@@ -3,6 +3,7 @@
 const { inspect } = require('node:util');
 const t = require('tap');
 const { validateDownstreamTls } = require('../../dist/resources/tls');
+const { RULES } = require('../../dist/resources/profile');
 const { Validation } = require('../../dist/resources/validation');
 const { encodeJson } = require('../../dist/wire/json');
 
@@ -14,7 +15,7 @@ const certificate = key => ({
 function validate(common, rest, extra = []) {
   const bytes = encodeJson(TYPE, { common_tls_context: common, ...rest });
   const scope = { providers: new Map([['mesh', { plugin: 'file_watcher', files: {} }]]) };
-  const check = new Validation({ profile: 'grpc', features: { trusted: false }, tls: scope });
+  const check = new Validation({ rules: RULES.grpc, features: { trusted: false }, tls: scope });
   return validateDownstreamTls(Buffer.concat([bytes, Buffer.from(extra)]), scope, check);
 }
 

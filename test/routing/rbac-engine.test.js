@@ -4,6 +4,7 @@
 const { BlockList } = require('node:net');
 const t = require('tap');
 const { ManualClock } = require('xds-mesh/testing');
+const { RULES } = require('../../dist/resources/profile');
 const { Validation } = require('../../dist/resources/validation');
 const { rbac } = require('../../dist/routing/filters/rbac');
 const { Log } = require('../../dist/util/log');
@@ -22,7 +23,7 @@ const PEER = {
 };
 
 const parse = (bytes, profile = 'grpc') =>
-  rbac.parse(bytes, Object.assign(new Validation({ profile }), { side: 'server' }));
+  rbac.parse(bytes, Object.assign(new Validation({ rules: RULES[profile] }), { side: 'server' }));
 
 function start(config, profile) {
   const lines = [];

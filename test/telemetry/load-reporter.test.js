@@ -5,6 +5,7 @@ const { promisify } = require('node:util');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { ManualClock } = require('xds-mesh/testing');
+const { RULES } = require('../../dist/resources/profile');
 const { ServerChannel } = require('../../dist/sources/grpc/server-channel');
 const { LoadReporter } = require('../../dist/telemetry/load-reporter');
 const { Log } = require('../../dist/util/log');
@@ -26,7 +27,7 @@ async function startReporter(t, onCall) {
   const warnings = [];
   const env = { clock, random: () => 0.5, log: new Log({ warn: text => warnings.push(text) }) };
   const config = { uri: `127.0.0.1:${port}`, credentials: { type: 'insecure' } };
-  const reporter = new LoadReporter(new ServerChannel(config, {}, env), {}, 'grpc', env);
+  const reporter = new LoadReporter(new ServerChannel(config, {}, env), {}, RULES.grpc, env);
   t.teardown(() => reporter.close());
   const load = reporter.store.join('orders', { serviceName: '', metrics: [] });
   const unsentDrops = () => reporter.store.take(() => true)[0]?.totalDroppedRequests ?? 0;

@@ -1,5 +1,5 @@
 import { policies } from '../../lb/policies';
-import type { Profile } from '../../resources/profile';
+import { type Profile, RULES } from '../../resources/profile';
 import type { ValidationContext } from '../../resources/validation';
 import { createFilterTable } from '../../routing/filters';
 import { isBinary, MAX_FILE_BYTES, parseBinary, parseText } from '../../sources/file/format';
@@ -24,7 +24,7 @@ export function validateFiles(
   terminal: Terminal,
 ): boolean {
   const context: ValidationContext = {
-    profile: options.profile,
+    rules: RULES[options.profile],
     features: {
       ignoreResourceDeletion: false,
       failOnDataErrors: false,

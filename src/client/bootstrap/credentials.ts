@@ -2,16 +2,13 @@ import type { ChannelCredentialsConfig } from '../../sources/server-config';
 import type { Log } from '../../util/log';
 import { fold, listSome, quote } from '../../util/text';
 import type { Field } from './field';
+import { readTlsConfig } from './tls-config';
 
 type Reader = (config: Field, log: Log) => ChannelCredentialsConfig;
 
 const READERS = new Map<string, Reader>([
   ['insecure', () => ({ type: 'insecure' })],
-  [
-    'tls',
-    (config, log) =>
-      (require('./tls-config') as typeof import('./tls-config')).readTlsConfig(config, log),
-  ],
+  ['tls', (config, log) => readTlsConfig(config, log)],
   ['googledefault', () => ({ type: 'google_default' })],
 ]);
 

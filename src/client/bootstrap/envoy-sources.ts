@@ -2,10 +2,11 @@ import { policies } from '../../lb/policies';
 import { readConfigSource } from '../../resources/config-source';
 import {
   type ApiTransport,
-  type ServerRef,
   ConfigSource,
   INITIAL_FETCH_TIMEOUT_MS,
+  type ServerRef,
 } from '../../resources/model/config-source';
+import { RULES } from '../../resources/profile';
 import { validateApiConfigSource, validateManagementServer } from '../../resources/transports';
 import { FieldError, Validation } from '../../resources/validation';
 import { createFilterTable } from '../../routing/filters';
@@ -95,7 +96,7 @@ export class SourceReader {
     const bytes = this.reading.encode(typeName, field);
     if (bytes instanceof Unreadable) throw bytes.toError();
     const check = new Validation({
-      profile: 'envoy',
+      rules: RULES.envoy,
       features: BOOTSTRAP_FEATURES,
       server: undefined,
       tls: {},

@@ -2,8 +2,9 @@ import type { ProviderConfig } from '../../resources/model/tls';
 import type { Profile } from '../../resources/profile';
 import type { NodeIdentity, ServerConfig } from '../../sources/server-config';
 import type { Log } from '../../util/log';
-import type { AllowedService } from './allowed-services';
-import type { AuthorityConfig } from './authorities';
+import { type AllowedService, readAllowedServices } from './allowed-services';
+import { type AuthorityConfig, readAuthorities } from './authorities';
+import { readCertificateProviders } from './certificate-providers';
 import type { EnvoyConfig } from './envoy-config';
 import type { Field } from './field';
 import { readNode } from './node';
@@ -41,21 +42,12 @@ export function readGrpcBootstrap(root: Field, log: Log): Bootstrap {
 
   const listed = root.get('authorities');
   const authorities =
-    Object.keys(listed.object()).length > 0
-      ? (require('./authorities') as typeof import('./authorities')).readAuthorities(listed, log)
-      : undefined;
+    Object.keys(listed.object()).length > 0 ? readAuthorities(listed, log) : undefined;
   const allowed = root.get('allowed_grpc_services');
-  const allowedServices = allowed.isSet
-    ? (require('./allowed-services') as typeof import('./allowed-services')).readAllowedServices(
-        allowed,
-        log,
-      )
-    : undefined;
+  const allowedServices = allowed.isSet ? readAllowedServices(allowed, log) : undefined;
   const providers = root.get('certificate_providers');
   const certificateProviders = providers.isSet
-    ? (
-        require('./certificate-providers') as typeof import('./certificate-providers')
-      ).readCertificateProviders(providers, log)
+    ? readCertificateProviders(providers, log)
     : undefined;
   return {
     profile: 'grpc',

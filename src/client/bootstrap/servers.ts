@@ -3,6 +3,7 @@ import type { ServerConfig } from '../../sources/server-config';
 import { XdsError } from '../../util/errors';
 import type { Log } from '../../util/log';
 import { fold, quote } from '../../util/text';
+import { readCallCredentials } from './call-credentials';
 import { readChannelCredentials } from './credentials';
 import type { Field } from './field';
 import { readServerUri } from './server-uri';
@@ -54,8 +55,6 @@ export function readServers(field: Field, log: Log): ServerConfig[] {
     };
     const calls = server.get('call_creds');
     if (calls.list().length === 0) return config;
-    const { readCallCredentials } =
-      require('./call-credentials') as typeof import('./call-credentials');
     return { ...config, callCredentials: readCallCredentials(calls, config.credentials, log) };
   });
 }

@@ -50,7 +50,7 @@ export class EnvoyResources implements Resources {
       const settings = { ...kind, unreadable, failsFast: kind.type === ListenerType };
       const catalog = new Catalog(settings, store, this.dynamic);
       catalogs.set(kind.type, catalog);
-      if (mesh.settings.profile === 'envoy') catalog.fetchAll(context);
+      if (mesh.settings.rules.subscribesToAll) catalog.fetchAll(context);
     }
     return catalogs;
   }

@@ -1,6 +1,6 @@
 // From a management server's name in a config source to what it takes to connect to it.
 import type { ApiTransport, ServerRef } from '../../resources/model/config-source';
-import type { Profile } from '../../resources/profile';
+import { type Profile, RULES } from '../../resources/profile';
 import type { ServerFeatures } from '../../resources/server-features';
 import type { ServerConfig } from '../../sources/server-config';
 import type { AllowedService } from '../bootstrap/allowed-services';
@@ -27,7 +27,7 @@ export function resolveServer(
   bootstrap: KnownServers,
   features: ServerFeatures,
 ): ServerConfig {
-  const trusted = features.trusted || bootstrap.profile === 'envoy';
+  const trusted = features.trusted || RULES[bootstrap.profile].trustsEveryServer;
   const server: Omit<ServerConfig, 'apiType' | 'features'> =
     'cluster' in ref
       ? resolveCluster(ref, bootstrap.envoy, features)

@@ -8,6 +8,7 @@ import type { Endpoint } from '../../resources/model/clusters';
 import type { HeaderFile } from '../../resources/model/config-source';
 import type { Http2Keepalive } from '../../resources/model/connections';
 import type { UpstreamTls } from '../../resources/model/tls';
+import { RULES } from '../../resources/profile';
 import type { ServerFeatures } from '../../resources/server-features';
 import { UPSTREAM_TLS, validateUpstreamTls } from '../../resources/tls';
 import type { TlsScope } from '../../resources/tls-secrets';
@@ -75,7 +76,7 @@ export function resolveCluster(
   checkAuthority(authority);
   const filters = { get: () => undefined };
   const check: Validation = new Validation({
-    profile: 'envoy',
+    rules: RULES.envoy,
     features,
     server: 0,
     tls: {},

@@ -8,18 +8,31 @@ import { XdsError } from '../../util/errors';
 import { HeaderList } from '../headers';
 import type { RequestBody } from '../request';
 import type { Failure, Flow, ResponseSink } from '../response';
-import { type ClusterRef, type HttpConnection, type Upstreams } from '../upstream';
-import { isExcused, TurnedAway } from '../upstream';
+import {
+  type ClusterRef,
+  type HttpConnection,
+  isExcused,
+  TurnedAway,
+  type Upstreams,
+} from '../upstream';
 import { Attempt, type AttemptListener } from './attempt';
 import { type BodyListener, sizeOf, StreamedBody } from './body';
 import { isOneShot } from './body-source';
 import { type Controls, takeControls } from './controls';
 import { attemptHeaders, markResponse } from './envoy-headers';
-import { attemptFailure, describe, invalidRequest, pickFailure } from './failures';
-import { notRetried, type Setback, timeoutError } from './failures';
+import {
+  attemptFailure,
+  describe,
+  invalidRequest,
+  notRetried,
+  pickFailure,
+  type Setback,
+  timeoutError,
+} from './failures';
 import type { Forwarding } from './forwarding';
 import { Pick } from './pick';
 import { Retries } from './retries';
+import { TappedAttempt } from './tapped';
 import { type TimeoutKind, type TimeoutListener, Timeouts } from './timeouts';
 import { Wait } from './wait';
 
@@ -259,7 +272,6 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     const headers = (this.headers = attemptHeaders(forwarding, lease.host, this, expectedMs));
     const attempt = (this.attempt = new Attempt(lease, this));
     if (this.env.tap?.active) {
-      const { TappedAttempt } = require('./tapped') as typeof import('./tapped');
       attempt.tap = TappedAttempt.begin(this.env.tap, forwarding, lease.host.endpoint, headers);
     }
     this.dispatch(attempt);

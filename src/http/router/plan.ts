@@ -7,7 +7,6 @@ import { type EditPlan, levelsOf, planEdits } from '../../routing/edit-plan';
 import type { RouteRequest } from '../../routing/request';
 import { createRouteFinder, type RouteFinder } from '../../routing/route-index';
 import type { Chance } from '../../util/environment';
-import { SmallMap } from '../../util/small-map';
 import type { RouteTable } from '../../watchers/graph/route-table';
 
 /** Stands in where a route lists no clusters, since its filters run all the same. */
@@ -24,7 +23,7 @@ export interface Plan extends EditPlan {
 
 class RoutePlans {
   readonly clusters: ClusterChoice;
-  private readonly plans = new SmallMap<WeightedCluster, Plan>();
+  private readonly plans = new Map<WeightedCluster, Plan>();
 
   constructor(
     private readonly table: RouteTable,
@@ -64,7 +63,7 @@ const tables = new WeakMap<RouteTable, TablePlans>();
 
 export class TablePlans {
   private readonly finder: RouteFinder;
-  private readonly routes = new SmallMap<Route, RoutePlans>();
+  private readonly routes = new Map<Route, RoutePlans>();
 
   private constructor(private readonly table: RouteTable) {
     this.finder = createRouteFinder(table.virtualHost.routes);

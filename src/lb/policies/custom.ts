@@ -7,6 +7,7 @@ import { quote, truncate } from '../../util/text';
 import { typeNameOf } from '../../wire/scalars';
 import type { Host } from '../host';
 import type { PickRequest, Policy, PolicyContext } from '../policy';
+import { parseGrpcJsPolicy } from './grpc-js';
 import { type Struct, TypedStruct, type Value } from './messages';
 import { type CustomPolicy, type PolicyEndpoint, registered } from './registry';
 
@@ -20,7 +21,6 @@ export function parseCustom(bytes: Uint8Array, check: Validation): PolicyConfig 
   const name = typeNameOf(typeUrl);
   const settings = value ? fromStruct(value) : {};
   if (!registered.has(name)) {
-    const { parseGrpcJsPolicy } = require('./grpc-js') as typeof import('./grpc-js');
     return check.within('value', () => parseGrpcJsPolicy(name, settings, check)) ?? name;
   }
   try {

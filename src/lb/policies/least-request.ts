@@ -24,8 +24,6 @@ interface Message {
   readonly slowStartConfig?: SlowStartMessage | null;
 }
 
-/** In gRPC, more choices count as this many (gRFC A48). */
-const MAX_GRPC_CHOICES = 10;
 /** More choices than this are all but sure to find the least busy host, so every host is looked at. */
 const MAX_CHOICES = 1000;
 
@@ -39,13 +37,12 @@ function settingsOf(message: Message, localities: LocalityChoice, check: Validat
       `is ${bias}, but must be finite and 0 or more`,
     );
   }
-  const isEnvoy = check.context.profile === 'envoy';
-  const choices = isEnvoy ? count : Math.min(count, MAX_GRPC_CHOICES);
+  const choices = Math.min(count, check.rules.maxChoiceCount);
   return {
     ...localities,
     choiceCount: choices > MAX_CHOICES ? 'all' : choices,
     bias: tunableOf(message.activeRequestBias, bias),
-    endpointWeights: isEnvoy,
+    endpointWeights: check.rules.weighsEndpoints,
     slowStart: parseSlowStart(message.slowStartConfig, check),
   };
 }

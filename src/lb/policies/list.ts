@@ -5,6 +5,7 @@ import { listSome, quote } from '../../util/text';
 import type * as wire from '../../wire/config';
 import { typeNameOf } from '../../wire/scalars';
 import { BUILT_IN, configOf } from '.';
+import { parseCustom } from './custom';
 import { WrrLocality } from './messages';
 
 const PACKAGE = 'envoy.extensions.load_balancing_policies';
@@ -56,7 +57,7 @@ function parseEntry(any: wire.Any, check: Validation): PolicyConfig | string {
     return { ...child, byLocality: true, zoneAware: undefined };
   }
   if (TYPED_STRUCTS.includes(typeName)) {
-    return (require('./custom') as typeof import('./custom')).parseCustom(any.value, check);
+    return parseCustom(any.value, check);
   }
   for (const [name, [message, load]] of BUILT_IN) {
     if (typeName !== `${PACKAGE}.${name}.v3.${message}`) continue;

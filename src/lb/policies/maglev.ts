@@ -76,7 +76,7 @@ function* buildTable(
 export const maglev: PolicyType<Settings> = {
   parse(bytes, check) {
     const message = check.decode(Maglev, bytes);
-    const weighs = check.context.profile === 'grpc' || Boolean(message.localityWeightedLbConfig);
+    const weighs = check.rules.alwaysWeighsLocalities || Boolean(message.localityWeightedLbConfig);
     return {
       tableSize: parseSize(message.tableSize?.value, check),
       ...check.within('consistent_hashing_lb_config', () =>

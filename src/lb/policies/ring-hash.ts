@@ -19,8 +19,6 @@ interface Message {
 
 const DEFAULT_MIN_SIZE = 1024;
 const LARGEST_VALID = 8_388_608;
-/** Every gRPC client takes a larger size for this, and all must build one ring (gRFC A42). */
-const GRPC_CAP = 4096;
 /** How many points are worked on between yields. */
 const BATCH = 2048;
 
@@ -37,7 +35,7 @@ export function ringSettings(
   const min = sizeOf('minimum_ring_size', message.minimumRingSize?.value) || DEFAULT_MIN_SIZE;
   const max = sizeOf('maximum_ring_size', message.maximumRingSize?.value) || LARGEST_VALID;
   if (min > max) check.reject('minimum_ring_size', `is ${min}, above maximum_ring_size (${max})`);
-  const cap = check.context.profile === 'grpc' ? GRPC_CAP : LARGEST_VALID;
+  const cap = check.rules.maxRingSize;
   if (min > cap) check.skip('minimum_ring_size');
   return { minSize: Math.min(min, cap), maxSize: Math.min(max, cap), ...hashing };
 }
@@ -131,12 +129,11 @@ export const ringHash: PolicyType<Settings> = {
   parse(bytes, check) {
     const message = check.decode(RingHash, bytes);
     const { hashFunction, localityWeightedLbConfig, consistentHashingLbConfig: config } = message;
-    const isGrpc = check.context.profile === 'grpc';
     // Envoy's default is XX_HASH; gRPC wants it named.
-    if (isGrpc || hashFunction !== RingHash.HashFunction.DEFAULT_HASH) {
+    if (check.rules.requiresHashFunction || hashFunction !== RingHash.HashFunction.DEFAULT_HASH) {
       checkFunction(RingHash.HashFunction[hashFunction] ?? hashFunction, check);
     }
-    const localityWeights = isGrpc || Boolean(localityWeightedLbConfig);
+    const localityWeights = check.rules.alwaysWeighsLocalities || Boolean(localityWeightedLbConfig);
     // The message has two deprecated fields of its own, which that one takes the place of.
     const hashing = config
       ? check.within('consistent_hashing_lb_config', () =>

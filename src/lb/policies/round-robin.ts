@@ -6,8 +6,8 @@ import {
 import type { Validation } from '../../resources/validation';
 import type { Host } from '../host';
 import type { Policy, PolicyType } from '../policy';
-import type { SlowStartMessage } from './slow-start';
-import type { Weighting } from './weighting';
+import { parseSlowStart, type SlowStartMessage } from './slow-start';
+import { type Weighting, withWeights } from './weighting';
 
 type Settings = Weighting & LocalityChoice;
 
@@ -34,11 +34,9 @@ function settingsOf(
   localities: LocalityChoice,
   check: Validation,
 ): Settings {
-  const slowStart = message
-    ? (require('./slow-start') as typeof import('./slow-start')).parseSlowStart(message, check)
-    : undefined;
+  const slowStart = message ? parseSlowStart(message, check) : undefined;
   // gRPC's round robin takes no notice of endpoint weights (gRFC A27).
-  const endpointWeights = check.context.profile === 'envoy';
+  const endpointWeights = check.rules.weighsEndpoints;
   if (localities.byLocality && !endpointWeights && !slowStart) return USUAL;
   return { ...localities, endpointWeights, slowStart };
 }
@@ -60,7 +58,6 @@ export const roundRobin: PolicyType<Settings> = {
   create(settings, context) {
     const even = new RoundRobin(Math.floor(context.random() * 2 ** 30));
     if (!settings.endpointWeights && !settings.slowStart) return even;
-    const { withWeights } = require('./weighting') as typeof import('./weighting');
     return withWeights(even, settings, context);
   },
 };

@@ -70,7 +70,7 @@ export function validateEndpointChecks(
     });
   } catch (error) {
     // Other gRPC clients would accept the endpoints, whose cluster may well have no checks.
-    if (check.context.profile === 'envoy' || !(error instanceof FieldError)) throw error;
+    if (check.rules.validatesProxySettings || !(error instanceof FieldError)) throw error;
     check.skip('health_check_config');
     const unset = { address: undefined, port: undefined, hostname: undefined };
     return { ...unset, disabled: false, problem: error.message };

@@ -47,7 +47,7 @@ export function validateLocalAction(
 
 /** The route that goes before all others of a virtual host with `require_tls`. */
 export function tlsRedirect(requirement: number, check: Validation): Route {
-  if (check.context.profile === 'grpc' || check.side === 'server') {
+  if (!check.rules.routesCallsAsHttp || check.side === 'server') {
     check.reject('require_tls', 'is not supported');
   }
   if (requirement !== 1 && requirement !== 2)

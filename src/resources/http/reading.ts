@@ -24,7 +24,7 @@ export function tolerantly<T>(
   read: (check: Validation) => T,
   failing = 'HTTP requests',
 ): { value?: T; problem?: string } {
-  if (check.context.profile === 'envoy' && check.side === 'client') return { value: read(check) };
+  if (check.rules.validatesProxySettings && check.side === 'client') return { value: read(check) };
   const inner = new Validation(check.context);
   inner.outermost = check.outermost;
   try {
@@ -45,7 +45,7 @@ export function tolerantly<T>(
  */
 export function lacks(field: string, check: Validation, httpOnly = false): HttpLevel {
   const problem = `${field} is not supported`;
-  const failsCalls = !httpOnly && check.context.profile === 'envoy';
+  const failsCalls = !httpOnly && check.rules.routesCallsAsHttp;
   check.skip(`${field} (${failsCalls ? '' : 'HTTP '}requests that reach it fail)`);
   return failsCalls ? { problem, grpcProblem: problem } : { problem };
 }

@@ -50,7 +50,7 @@ export function validateSettings(
       gateway: { ...validateGateway(message, check), ...validateConnections(message, check) },
     };
   } catch (error) {
-    const isTolerated = context.profile === 'grpc' && side === 'client';
+    const isTolerated = !context.rules.validatesProxySettings && side === 'client';
     if (!isTolerated || !(error instanceof FieldError)) throw error;
     return { problem: error.message };
   }

@@ -3,12 +3,11 @@ import type { Validation } from '../../resources/validation';
 import { holdProcess } from '../../util/clock';
 import type { RuntimeSnapshot } from '../../util/environment';
 import { XdsError } from '../../util/errors';
-import { lazy } from '../../util/lazy';
 import { statusName, UNAVAILABLE } from '../../util/status';
 import type * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/fault';
 import type { RouteRequest } from '../request';
-import type { FaultScope } from './fault-scope';
+import { covers, type FaultScope, validateScope } from './fault-scope';
 import type { Exchange, FilterDefinition, Forecast, Refusal } from './filter';
 
 const { HTTPFault } = envoy.extensions.filters.http.fault.v3;
@@ -47,8 +46,6 @@ type Setting =
   'delayShare' | 'delayMs' | 'abortShare' | 'httpStatus' | 'grpcStatus' | 'rateShare' | 'maxActive';
 type Overrides = Readonly<Record<Setting, number | undefined>>;
 
-const scopes = lazy(() => require('./fault-scope') as typeof import('./fault-scope'));
-
 /** The limit is on the whole process, across clients and channels. */
 let activeFaults = 0;
 
@@ -62,7 +59,7 @@ export const fault: FilterDefinition<FaultConfig> = {
       : check.duration('delay.fixed_delay', delay?.fixedDelay);
     const refusal = abort?.headerAbort ? 'header' : abortWith(abort?.httpStatus, abort?.grpcStatus);
     if (abort && !refusal) {
-      if (check.context.profile === 'envoy') check.reject('abort', 'has no usable status');
+      if (check.rules.validatesProxySettings) check.reject('abort', 'has no usable status');
       check.skip('abort');
     }
     const kibps = rate?.headerLimit ? 'header' : Number(rate?.fixedLimit?.limitKbps.toString());
@@ -72,7 +69,7 @@ export const fault: FilterDefinition<FaultConfig> = {
       abortBody: abort?.responseBody ?? '',
       rate: faultOf('response_rate_limit', kibps, rate?.percentage, check),
       maxActive: maxActiveFaults?.value,
-      scope: message.deferred.length > 0 ? scopes().validateScope(message, check) : undefined,
+      scope: message.deferred.length > 0 ? validateScope(message, check) : undefined,
       keys: {
         delayShare: message.delayPercentRuntime || 'fault.http.delay.fixed_delay_percent',
         delayMs: message.delayDurationRuntime || 'fault.http.delay.fixed_duration_ms',
@@ -96,10 +93,12 @@ export const fault: FilterDefinition<FaultConfig> = {
       const onRequest = (): Refusal => unusable(scope);
       return { onRequest, foresee: () => ({ refusal: { value: onRequest(), share: 1 } }) };
     }
-    const covers = (exchange: Exchange): boolean => !scope || scopes().covers(scope, exchange);
+    const isCovered = (exchange: Exchange): boolean => !scope || covers(scope, exchange);
     return {
-      onRequest: exchange => (covers(exchange) ? inject(config, overrides, exchange) : undefined),
-      foresee: exchange => (covers(exchange) ? forecast(config, overrides, exchange.request) : {}),
+      onRequest: exchange =>
+        isCovered(exchange) ? inject(config, overrides, exchange) : undefined,
+      foresee: exchange =>
+        isCovered(exchange) ? forecast(config, overrides, exchange.request) : {},
     };
   },
 };

@@ -2,6 +2,7 @@ import type { ExtensionTable, FilterParser } from '../../resources/extensions';
 import { RBAC, ROUTER, SKIPPED_FILTER } from '../../resources/http-filters';
 import { typeNameOf } from '../../wire/scalars';
 import type { FilterDefinition, Runnable } from './filter';
+import { router } from './router';
 
 const fault = (): FilterDefinition => (require('./fault') as typeof import('./fault')).fault;
 const session = (): FilterDefinition =>
@@ -30,7 +31,7 @@ const LOADERS = new Map([
 /** The router's parser is not here, since every chain needs it. */
 export function findRunnable(type: string): Runnable | undefined {
   if (type !== ROUTER) return findFilter(type);
-  return (require('./router') as typeof import('./router')).router;
+  return router;
 }
 
 function findFilter(type: string): FilterDefinition | undefined {

@@ -2,13 +2,13 @@
 import { RBAC } from '../../resources/http-filters';
 import type { Validation } from '../../resources/validation';
 import { XdsError } from '../../util/errors';
+import { UNAVAILABLE } from '../../util/status';
+import { envoy } from '../../wire/generated/rbac';
 import { DenialLog } from '../rbac/denial-log';
 import { Engine } from '../rbac/engine';
 import type { RuleSet } from '../rbac/model';
 import { validateRuleSet } from '../rbac/validate';
 import type { Peer } from '../request';
-import { UNAVAILABLE } from '../../util/status';
-import { envoy } from '../../wire/generated/rbac';
 import type { Exchange, FilterDefinition, Refusal } from './filter';
 
 const messages = envoy.extensions.filters.http.rbac.v3;
@@ -78,7 +78,7 @@ function validate(
     rules ? check.within(field, () => validateRuleSet(rules, check)) : undefined;
   return {
     // Envoy would enforce it, optional or not. A server never goes without it.
-    waivable: check.context.profile === 'grpc' && check.side !== 'server',
+    waivable: !check.rules.routesCallsAsHttp && check.side !== 'server',
     rules: read('rules', message?.rules),
     shadowRules: read('shadow_rules', message?.shadowRules),
   };

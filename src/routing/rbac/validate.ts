@@ -4,11 +4,11 @@ import type { Regex, StringMatcher } from '../../resources/model/matchers';
 import { matchesString } from '../../resources/string-match';
 import { wrongType } from '../../resources/type-url';
 import type { Validation } from '../../resources/validation';
-import { matchesValue } from '../match';
 import { quote } from '../../util/text';
 import type * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/rbac';
 import { typeNameOf } from '../../wire/scalars';
+import { matchesValue } from '../match';
 import { rangeBits } from './address-bits';
 import type { Rule, RuleSet } from './model';
 
@@ -86,7 +86,7 @@ function permission(message: Permission, check: Validation, place: Place): Rule 
   if (requestedServerName) {
     const name = text('requested_server_name', requestedServerName, check);
     const sent: Rule = { kind: 'serverName', text: name, inDoubt };
-    if (check.context.profile === 'envoy') return sent;
+    if (check.rules.matchesServerName) return sent;
     // A gRPC server takes the name to be empty, whatever the caller sent.
     return choose(GATEWAY, sent, either(sent, matchesString(name, ''), place));
   }

@@ -1,7 +1,7 @@
 import { ChannelCredentials } from '@grpc/grpc-js';
 import type { Environment } from '../../util/environment';
 import type { ServerConfig } from '../server-config';
-import type { Authorizer } from './authorizer';
+import { Authorizer } from './authorizer';
 
 /**
  * Unset for a server that is sent no token or metadata. Throws if an optional package is missing.
@@ -9,7 +9,6 @@ import type { Authorizer } from './authorizer';
 export function createAuthorizer(config: ServerConfig, env: Environment): Authorizer | undefined {
   const { callCredentials, metadata, credentials } = config;
   if (!callCredentials && !metadata && credentials.type !== 'google_default') return undefined;
-  const { Authorizer } = require('./authorizer') as typeof import('./authorizer');
   return new Authorizer(config, env);
 }
 

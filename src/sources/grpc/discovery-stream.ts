@@ -1,8 +1,8 @@
 import { status } from '@grpc/grpc-js';
 import type { Feed, Inbox, Source } from '../../resources/delivery';
-import type { Profile } from '../../resources/profile';
+import type { Rules } from '../../resources/profile';
 import { isV2, wrongType } from '../../resources/type-url';
-import { Backoff, type BackoffPolicy } from '../../util/backoff';
+import { Backoff } from '../../util/backoff';
 import type { Clock, Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
@@ -29,10 +29,6 @@ const VARIANTS = {
   },
 };
 
-export const STREAM_BACKOFF: Record<Profile, BackoffPolicy> = {
-  grpc: { initialMs: 1000, maxMs: 120_000, multiplier: 1.6 },
-  envoy: { initialMs: 500, maxMs: 30_000, multiplier: 2 },
-};
 /** Between the starts of two streams, for a server that answers once and closes. */
 const MIN_GAP_MS = 500;
 /**
@@ -77,14 +73,14 @@ export class DiscoveryStream implements Source, Carrier {
   constructor(
     private readonly channel: Link,
     private readonly node: Node,
-    profile: Profile,
+    rules: Rules,
     private readonly env: Environment,
     /** Of one type's own service. Unset for ADS. */
     private readonly method?: string,
   ) {
     this.clock = env.clock;
     this.variant = VARIANTS[channel.config.apiType];
-    this.backoff = new Backoff(STREAM_BACKOFF[profile], env.random);
+    this.backoff = new Backoff(rules.streamBackoff, env.random);
   }
 
   get description(): string {

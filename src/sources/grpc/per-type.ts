@@ -1,5 +1,5 @@
 import type { Feed, Inbox, Source } from '../../resources/delivery';
-import type { Profile } from '../../resources/profile';
+import type { Rules } from '../../resources/profile';
 import type { Environment } from '../../util/environment';
 import type { Node } from '../../wire/requests';
 import type { ServerConfig } from '../server-config';
@@ -53,7 +53,7 @@ export class PerTypeSource implements Source {
     readonly description: string,
     private readonly candidates: Candidates,
     private readonly node: Node,
-    private readonly profile: Profile,
+    private readonly rules: Rules,
     private readonly env: Environment,
   ) {}
 
@@ -61,7 +61,7 @@ export class PerTypeSource implements Source {
     const link = new Rotation(this.candidates);
     const method = pathOf(inbox.typeUrl, link.config.apiType);
     if (!method) throw new TypeError(`${inbox.typeUrl} has no service of its own`);
-    const stream = new DiscoveryStream(link, this.node, this.profile, this.env, method);
+    const stream = new DiscoveryStream(link, this.node, this.rules, this.env, method);
     this.streams.set(inbox.typeUrl, { stream, link });
     return stream.attach(inbox);
   }

@@ -1,5 +1,10 @@
-import { type ChannelOptions, connectivityState, Metadata, status } from '@grpc/grpc-js';
-import type { ChannelCredentials } from '@grpc/grpc-js';
+import {
+  type ChannelCredentials,
+  type ChannelOptions,
+  connectivityState,
+  Metadata,
+  status,
+} from '@grpc/grpc-js';
 import { systemClock, type Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
@@ -9,6 +14,7 @@ import type { Authorization, Authorizer } from '../credentials/authorizer';
 import type { TokenError } from '../credentials/token-source';
 import type { ServerConfig } from '../server-config';
 import { BackgroundCredentials } from './background-credentials';
+import { clusterTarget } from './cluster-target';
 import { type Dependant, Liveness, SILENCE } from './liveness';
 import { ServiceChannel } from './service-channel';
 
@@ -140,12 +146,7 @@ export class ServerChannel {
 
   private connect(): Connection {
     const { uri, cluster, channelOptions } = this.config;
-    const target =
-      cluster &&
-      (require('./cluster-target') as typeof import('./cluster-target')).clusterTarget(
-        cluster,
-        this.turn++,
-      );
+    const target = cluster && clusterTarget(cluster, this.turn++);
     const credentials = new BackgroundCredentials(
       this.credentials ?? createServerCredentials(this.config, this.env),
       target?.prepare,

@@ -1,6 +1,7 @@
 import { status } from '@grpc/grpc-js';
+import { RULES } from '../../resources/profile';
 import { FieldError, Validation, type ValidationContext } from '../../resources/validation';
-import { type Link, STREAM_BACKOFF } from '../../sources/grpc/discovery-stream';
+import type { Link } from '../../sources/grpc/discovery-stream';
 import type { Stream, StreamEnd } from '../../sources/grpc/server-channel';
 import { Backoff } from '../../util/backoff';
 import type { Timer } from '../../util/clock';
@@ -44,7 +45,7 @@ export class HealthReporter {
     private readonly context: ValidationContext,
     private readonly env: Environment,
   ) {
-    this.backoff = new Backoff(STREAM_BACKOFF.envoy, env.random);
+    this.backoff = new Backoff(RULES.envoy.streamBackoff, env.random);
     this.open();
   }
 

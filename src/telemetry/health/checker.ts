@@ -4,7 +4,8 @@ import type { Cluster, Endpoint, Locality } from '../../resources/model/clusters
 import type { HealthCheck, OwnTls } from '../../resources/model/health-checks';
 import { tlsFor } from '../../resources/socket-match';
 import { type Dialer, plainDialer } from '../../security/dial/dialer';
-import type { TlsOwner } from '../../security/dial/tls';
+import { withOwnTls } from '../../security/dial/own-tls';
+import { secure, type TlsOwner } from '../../security/dial/tls';
 import { CheckLoop, type Schedule } from './check-loop';
 import { grpcProbe } from './grpc';
 import { httpProbe } from './http';
@@ -118,12 +119,9 @@ function dialerFor(checked: Checked, check: HealthCheck, owner: TlsOwner): Diale
   if (problem) return { ...plain, dial: () => Promise.reject(new Error(problem)) };
   const ownTls = ownTlsFor(checked, check);
   if (ownTls) {
-    const { withOwnTls } =
-      require('../../security/dial/own-tls') as typeof import('../../security/dial/own-tls');
     return withOwnTls(plain, ownTls);
   }
   if (!cluster.security) return plain;
-  const { secure } = require('../../security/dial/tls') as typeof import('../../security/dial/tls');
   try {
     return secure(plain, owner, {
       security: cluster.security,

@@ -3,11 +3,11 @@ import type { ResolvedCluster } from '../../resources/model/target';
 import { EndpointsType } from '../../resources/types';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
-import type { Aggregate } from './aggregate';
+import { Aggregate } from './aggregate';
 import type { CellOwner, ClusterCell } from './cluster-cell';
-import type { DnsEndpoints } from './dns';
-import type { LedsEndpoints } from './leds';
-import type { LocalCluster } from './local-cluster';
+import { DnsEndpoints } from './dns';
+import { LedsEndpoints } from './leds';
+import { LocalCluster } from './local-cluster';
 
 /** Undefined while something is on its way. */
 export type Found = ResolvedCluster | XdsError | undefined;
@@ -44,10 +44,8 @@ export class ClusterSource {
         discovery.source,
       );
     } else if (discovery.kind === 'aggregate' && !owner.isLeaf) {
-      const { Aggregate } = require('./aggregate') as typeof import('./aggregate');
       this.aggregate = new Aggregate(cell, owner);
     } else if ('family' in discovery) {
-      const { DnsEndpoints } = require('./dns') as typeof import('./dns');
       const changed = (): void => cell.changed();
       this.dns = new DnsEndpoints(cell.name, discovery, owner.env, changed, previous?.dns);
       this.endpoints = this.dns;
@@ -90,7 +88,6 @@ export class ClusterSource {
   private withCallers(listed: Endpoints): Endpoints {
     const { zones } = this.owner.env;
     if (!zones || !this.cluster.policy.zoneAware) return listed;
-    const { LocalCluster } = require('./local-cluster') as typeof import('./local-cluster');
     this.local ??= new LocalCluster(zones, this.owner, () => this.cell.changed());
     return this.local.fill(listed);
   }
@@ -99,7 +96,6 @@ export class ClusterSource {
     if (!this.leds) {
       if (!listed.priorities.some(each => each.some(({ leds }) => leds)))
         return (this.plain = listed);
-      const { LedsEndpoints } = require('./leds') as typeof import('./leds');
       this.leds = new LedsEndpoints(this.owner.resources, this.cell, this.plain);
     }
     return this.leds.fill(listed);

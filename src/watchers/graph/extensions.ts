@@ -3,6 +3,7 @@ import { ListenerType } from '../../resources/types';
 import type { Environment } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
 import type { Resources } from '../store/store';
+import { warmListener } from './extensions-warming';
 
 export interface ListenerLink {
   readonly value: Listener | undefined;
@@ -45,8 +46,7 @@ export class ReadyListener implements ListenerLink {
   private current(): ListenerLink {
     const { plain, owner } = this;
     if (!this.warmed && (owner.env.runtime || usesDiscovery(plain.value))) {
-      const lazy = require('./extensions-warming') as typeof import('./extensions-warming');
-      this.warmed = lazy.warmListener(plain, owner);
+      this.warmed = warmListener(plain, owner);
     }
     return this.warmed ?? plain;
   }

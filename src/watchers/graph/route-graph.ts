@@ -1,6 +1,10 @@
 import type { ConfigSource } from '../../resources/model/config-source';
-import type { ConnectionManager, Listener } from '../../resources/model/routes';
-import type { RouteConfiguration, VirtualHost } from '../../resources/model/routes';
+import type {
+  ConnectionManager,
+  Listener,
+  RouteConfiguration,
+  VirtualHost,
+} from '../../resources/model/routes';
 import { VirtualHostType } from '../../resources/on-demand-types';
 import { clustersOf } from '../../resources/route-clusters';
 import { RouteConfigurationType } from '../../resources/types';
@@ -8,7 +12,6 @@ import { findVirtualHost } from '../../resources/virtual-hosts';
 import { isShortage, SHORTAGE_RETRY_MS } from '../../util/descriptors';
 import type { Environment } from '../../util/environment';
 import { isOutage, XdsError } from '../../util/errors';
-import { SmallMap } from '../../util/small-map';
 import { listSome, quote } from '../../util/text';
 import type { Resources } from '../store/store';
 import { type CellOwner, ClusterCell } from './cluster-cell';
@@ -116,7 +119,7 @@ export abstract class RouteGraph implements Routing, CellOwner {
     const newest = this.warming?.table ?? this.table;
     const isSame = newest?.routeConfiguration === routeConfiguration && newest.http === http;
     if (isSame && newest.listener === listener && newest.virtualHost === virtualHost) return;
-    const cells = new SmallMap<string, ClusterCell>();
+    const cells = new Map<string, ClusterCell>();
     for (const name of clustersOf(routeConfiguration, virtualHost)) {
       cells.set(name, this.cellNamed(name) ?? new ClusterCell(name, this));
     }

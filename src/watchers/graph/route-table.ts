@@ -1,9 +1,12 @@
 import type { ConfigSource } from '../../resources/model/config-source';
-import type { ConnectionManager, Listener } from '../../resources/model/routes';
-import type { RouteConfiguration, VirtualHost } from '../../resources/model/routes';
+import type {
+  ConnectionManager,
+  Listener,
+  RouteConfiguration,
+  VirtualHost,
+} from '../../resources/model/routes';
 import type { ResolvedCluster, TargetSnapshot } from '../../resources/model/target';
 import type { XdsError } from '../../util/errors';
-import type { Lookup } from '../../util/small-map';
 import type { ClusterCell } from './cluster-cell';
 
 /** One version of a target's routes. It never changes, though its cells do. */
@@ -12,7 +15,7 @@ export interface RouteTable {
   readonly http: ConnectionManager;
   readonly routeConfiguration: RouteConfiguration;
   readonly virtualHost: VirtualHost;
-  readonly cells: Lookup<string, ClusterCell>;
+  readonly cells: ReadonlyMap<string, ClusterCell>;
   /** The resources that its routes and its virtual host came as, unless they were inline. */
   readonly origin: Readonly<
     Record<'routes' | 'host', { name: string; source: ConfigSource | undefined } | undefined>

@@ -2,16 +2,15 @@ import type { ConnectionManager, Listener } from '../../resources/model/routes';
 import type { ScopedRoutes } from '../../resources/model/scopes';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
-import { SmallSet } from '../../util/small-set';
 import { quote } from '../../util/text';
 import type { Subscriber } from '../store/entry';
 import type { Resources } from '../store/store';
 import type { ClusterCell } from './cluster-cell';
-import { ReadyListener, type ListenerLink } from './extensions';
+import { type ListenerLink, ReadyListener } from './extensions';
 import { RouteGraph } from './route-graph';
 import type { Routing } from './route-table';
 import type { KeyedRequest } from './scope-key';
-import type { Scopes } from './scopes';
+import { Scopes } from './scopes';
 
 export interface TargetObserver {
   /**
@@ -38,7 +37,7 @@ export class Target extends RouteGraph implements Subscriber<unknown> {
   scopes: Scopes | undefined;
   /** As it was first dialled. */
   name: string | undefined;
-  readonly observers = new SmallSet<TargetObserver>();
+  readonly observers = new Set<TargetObserver>();
   private readonly listener: ListenerLink;
   /** The scopes of the newest Listener, which may still be warming. */
   private newestScopes: Scopes | undefined;
@@ -102,7 +101,6 @@ export class Target extends RouteGraph implements Subscriber<unknown> {
   }
 
   private followScopes(listener: Listener, http: ConnectionManager, config: ScopedRoutes): void {
-    const { Scopes } = require('./scopes') as typeof import('./scopes');
     const scopes = this.newestScopes ?? this.scopes ?? new Scopes(this);
     scopes.follow(listener, http, config);
     const lingers = this.table !== undefined && !scopes.settled;

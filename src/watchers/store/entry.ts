@@ -2,7 +2,6 @@ import type { ValidationContext } from '../../resources/validation';
 import type { Timer } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
-import type { SmallSet } from '../../util/small-set';
 import type { ResourceStatus } from './status';
 
 /** What is known of one resource. With both fields set, the value is stale but still serves. */
@@ -74,7 +73,7 @@ export class Entry<T> implements ResourceState<T> {
       }
     | undefined;
   /** Unset while only a wildcard covers it. */
-  subscribers: SmallSet<Subscriber<T>> | undefined;
+  subscribers: Set<Subscriber<T>> | undefined;
   /** The last response that mentioned it. */
   seenIn = 0;
   expiryTimer: Timer | undefined;

@@ -1,5 +1,5 @@
-import { worthWarning } from '../../resources/gateways';
 import type { Delivered, RepeatHolder, ReportedError, Update } from '../../resources/delivery';
+import { worthWarning } from '../../resources/gateways';
 import { isSameType, wrongType } from '../../resources/type-url';
 import {
   FieldError,
@@ -12,18 +12,16 @@ import { throwIfShort } from '../../util/descriptors';
 import { messageOf } from '../../util/errors';
 import { statusName } from '../../util/status';
 import { listSome, printable, quote, truncate, truncateMiddle } from '../../util/text';
-import type { Aliases } from './aliases';
+import { Aliases } from './aliases';
 import type { Entry, Held } from './entry';
 import type { Table } from './table';
+import { findConflicts } from './unique-keys';
 
 /** Keeps a NACK far below the 4 MiB that servers accept. */
 const MAX_NACK_LENGTH = 100_000;
 const MAX_PROBLEM_LENGTH = 1000;
 
 type Body = NonNullable<Delivered['body']>;
-
-/** Unset until some resource has come under an alias. */
-let lazyAliases: typeof import('./aliases') | undefined;
 
 /** Applies one response to a table: its valid resources, even if others are not (gRFC A46). */
 export class Intake<T> implements RepeatHolder {
@@ -148,14 +146,13 @@ export class Intake<T> implements RepeatHolder {
       const alias = canonicalName(spelling);
       const aliased = alias === name ? undefined : table.entries.get(alias);
       if (!aliased) continue;
-      lazyAliases ??= require('./aliases') as typeof import('./aliases');
-      lazyAliases.Aliases.open(table).bind(aliased, name);
+      Aliases.open(table).bind(aliased, name);
       this.store(aliased, resource, body);
     }
   }
 
   private get aliases(): Aliases<T> | undefined {
-    return lazyAliases?.Aliases.of(this.table);
+    return Aliases.of(this.table);
   }
 
   private passOn(entry: Entry<T>, resource: Delivered): void {
@@ -180,7 +177,6 @@ export class Intake<T> implements RepeatHolder {
     if (!offered) return;
     const removed = new Set(this.update.removed.map(canonicalName));
     const listsEverything = this.listsEverything();
-    const { findConflicts } = require('./unique-keys') as typeof import('./unique-keys');
     const conflicts = findConflicts(
       table,
       offered,
@@ -347,7 +343,7 @@ export class Intake<T> implements RepeatHolder {
   private remove(name: string): void {
     const { entries, type, context } = this.table;
     const entry = entries.get(name);
-    const outlives = context.profile === 'envoy' && type.outlivesRemoval;
+    const outlives = context.rules.keepsRemovedWhileNamed && type.outlivesRemoval;
     const keep = outlives && !!entry?.subscribers;
     this.table.recent?.forget(name);
     if (entry?.seenIn === this.id) this.object(entry, 'it is both sent and removed');

@@ -58,7 +58,7 @@ export class Store implements Resources {
     return this.tableOf(type).subscribe(
       name,
       subscriber,
-      this.context.profile === 'envoy' ? timeoutMs : undefined,
+      this.context.rules.usesInitialFetchTimeout ? timeoutMs : undefined,
     );
   }
 

@@ -11,11 +11,16 @@ import { canonicalName } from '../../resources/xdstp';
 import type { Environment } from '../../util/environment';
 import { isOutage, XdsError, type XdsErrorCode } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
-import { SmallSet } from '../../util/small-set';
 import { quote } from '../../util/text';
-import { type Change, Entry, type Held, lifetimeOf } from './entry';
-import type { ResourceState, Subscriber } from './entry';
-import type { Globs } from './globs';
+import {
+  type Change,
+  Entry,
+  type Held,
+  lifetimeOf,
+  type ResourceState,
+  type Subscriber,
+} from './entry';
+import { Globs } from './globs';
 import { Intake } from './intake';
 import { RecentlyDropped } from './recent';
 import type { Standing } from './standing';
@@ -48,7 +53,7 @@ export class Table<T> implements Inbox {
   readonly feed: Feed;
   readonly globs: Globs<T> | undefined;
   /** Unset while there is no wildcard subscription. */
-  private everything: SmallSet<Subscriber<T>> | undefined;
+  private everything: Set<Subscriber<T>> | undefined;
   /** Entries whose absence timer starts with the next request. */
   private readonly unrequested = new Set<Entry<T>>();
   /** Names that lost their last subscriber in this tick, and may yet gain another. */
@@ -67,7 +72,7 @@ export class Table<T> implements Inbox {
     private readonly monitor?: Monitor,
   ) {
     if (type.hasGlobs) {
-      this.globs = new (require('./globs') as typeof import('./globs')).Globs(this.entries);
+      this.globs = new Globs(this.entries);
     }
     this.feed = source.attach(this);
   }
@@ -92,13 +97,13 @@ export class Table<T> implements Inbox {
     const name = canonicalName(asked);
     if (name === WILDCARD) {
       const isFirst = !this.everything;
-      (this.everything ??= new SmallSet()).add(subscriber);
+      (this.everything ??= new Set()).add(subscriber);
       if (isFirst) this.feed.subscribe(name);
       return new Ticket(name, this, new Entry(name, this), subscriber);
     }
     const entry = this.entries.get(name) ?? this.addEntry(name);
     const isFirst = !entry.subscribers;
-    (entry.subscribers ??= new SmallSet()).add(subscriber);
+    (entry.subscribers ??= new Set()).add(subscriber);
     if (timeoutMs !== undefined && entry.status === 'REQUESTED') this.limitWait(entry, timeoutMs);
     if (isFirst) {
       if (entry.status === 'REQUESTED') this.startWaiting(entry);
@@ -451,7 +456,7 @@ export class Table<T> implements Inbox {
 
 /** Those who subscribe during the calls are not told, and nor are those who have left. */
 function tell<T>(
-  subscribers: SmallSet<Subscriber<T>> | undefined,
+  subscribers: Set<Subscriber<T>> | undefined,
   change: Change,
   resource: ResourceState<T>,
 ): void {
