@@ -7,31 +7,34 @@ const SRC = path.join(__dirname, 'src');
 /** The files directly in src/, which are the package's main entries. */
 const ENTRIES = '.';
 
-const CORE = ['wire', 'resources', 'security', 'sources', 'watchers', 'routing', 'lb'];
-const BELOW_ADAPTERS = [...CORE, 'telemetry', 'client'];
-const ADAPTERS = ['resolver', 'server', 'http'];
-const LEAVES = ['linkerd', 'admin', 'testing', 'cli'];
-const EVERYTHING = [...BELOW_ADAPTERS, ...ADAPTERS, ...LEAVES, ENTRIES];
+/** The folders of src/, lowest first. Each may import those of the rows above its own. */
+const LAYERS = [
+  ['util'],
+  ['wire'],
+  ['resources'],
+  ['security'],
+  ['rpc'],
+  ['sources', 'watchers'],
+  ['routing'],
+  ['filters', 'lb'],
+  ['upstream'],
+  ['inbound'],
+  ['bootstrap', 'telemetry'],
+  ['inspect'],
+  ['client'],
+  ['resolver', 'server', 'http'],
+  [ENTRIES],
+  ['linkerd'],
+  ['admin', 'testing'],
+  ['cli'],
+];
 
-/** What each directory of src/ may import, besides itself and util. */
-const MAY_IMPORT = {
-  util: [],
-  wire: [],
-  resources: ['wire'],
-  security: ['resources'],
-  sources: ['wire', 'resources', 'security'],
-  watchers: ['resources'],
-  routing: ['wire', 'resources', 'security'],
-  lb: ['wire', 'resources'],
-  telemetry: CORE,
-  client: [...CORE, 'telemetry'],
-  ...Object.fromEntries(ADAPTERS.map(layer => [layer, BELOW_ADAPTERS])),
-  ...Object.fromEntries(LEAVES.map(layer => [layer, EVERYTHING])),
-  [ENTRIES]: [...BELOW_ADAPTERS, ...ADAPTERS],
-};
+const MAY_IMPORT = Object.fromEntries(
+  LAYERS.flatMap((row, index) => row.map(layer => [layer, LAYERS.slice(0, index).flat()])),
+);
 
 /** These serve gRPC and HTTP alike, so they may know neither. */
-const TRANSPORT_NEUTRAL = ['resources', 'watchers', 'routing', 'lb'];
+const TRANSPORT_NEUTRAL = ['resources', 'watchers', 'routing', 'filters', 'lb'];
 const TRANSPORT = /^(@grpc\/grpc-js|undici)(\/|$)/;
 
 function layerOf(file) {
@@ -45,7 +48,7 @@ const importDirection = {
     type: 'problem',
     schema: [],
     messages: {
-      unknownLayer: 'src/{{from}} needs an entry in MAY_IMPORT in eslint.config.js.',
+      unknownLayer: 'src/{{from}} needs a place in LAYERS in eslint.config.js.',
       direction: 'src/{{from}} may not import src/{{to}}.',
       transport: 'src/{{from}} is transport-neutral and may not import {{specifier}}.',
       ownName: 'Import our own modules by relative path, not as {{specifier}}.',
@@ -59,7 +62,7 @@ const importDirection = {
         Program: node => context.report({ node, messageId: 'unknownLayer', data: { from } }),
       };
     }
-    const allowed = new Set([from, 'util', ...MAY_IMPORT[from]]);
+    const allowed = new Set([from, ...MAY_IMPORT[from]]);
 
     function check(node) {
       if (!node) return;

@@ -1,6 +1,6 @@
-export type { XdsDump } from './client/dump';
+export type { XdsDump } from './inspect/dump';
 export type { XdsClientEvents } from './client/events';
-export type { ExplainOptions, Explanation } from './client/explain';
+export type { ExplainOptions, Explanation } from './inspect/explain';
 export type { XdsClientOptions } from './client/options';
 export type { RuntimeFlags } from './client/runtime-flags';
 export { XdsClient } from './client/xds-client';
@@ -13,7 +13,7 @@ export {
 } from './lb/policies/registry';
 export { XdsChannelCredentials } from './resolver/credentials';
 export { register, type RegisterOptions } from './resolver/register';
-export { LbEndpointCollectionType, LbEndpointType } from './resources/leds-types';
+export { LbEndpointCollectionType, LbEndpointType } from './resources/cluster/leds-types';
 export type { Cluster, Endpoint, Endpoints, Locality } from './resources/model/clusters';
 export type { ExtensionConfig } from './resources/model/extensions';
 export type { Listener, Route, RouteConfiguration, VirtualHost } from './resources/model/routes';

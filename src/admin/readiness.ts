@@ -1,4 +1,4 @@
-import type { TargetDump } from '../client/dump';
+import type { TargetDump } from '../inspect/dump';
 import type { TargetSnapshot } from '../resources/model/target';
 import { messageOf } from '../util/errors';
 import { quote } from '../util/text';

@@ -1,9 +1,9 @@
 // All that the handler knows of a client.
-import { dumpSteps, dumpTargets, type TargetDump, type XdsDump } from '../client/dump';
 import { leaseMesh, registration } from '../client/leases';
 import type { Mesh } from '../client/mesh';
 import { type MeshClient, meshOf } from '../client/mesh-of';
 import { watchTarget } from '../client/ready';
+import { dumpSteps, dumpTargets, type TargetDump, type XdsDump } from '../inspect/dump';
 import type { TargetSnapshot } from '../resources/model/target';
 import type { Watch } from '../watchers/watch';
 

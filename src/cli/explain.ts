@@ -1,11 +1,11 @@
-import { explainBootstrap } from '../client/explain';
-import { ExplainedRequest } from '../client/explain/request';
+import { explainBootstrap } from '../inspect/explain';
+import { ExplainedRequest } from '../inspect/explain/request';
 import type {
   ExplainedCluster,
   ExplainedLink,
   ExplainOptions,
   Explanation,
-} from '../client/explain/types';
+} from '../inspect/explain/types';
 import { explainSettings } from '../linkerd/inspect/explain';
 import { percent } from '../routing/describe';
 import { XdsError } from '../util/errors';

@@ -1,7 +1,7 @@
+import type { Bootstrap } from '../bootstrap';
 import type { Transport } from '../resources/model/config-source';
 import { RULES } from '../resources/profile';
 import type { ServerFeatures } from '../resources/server-features';
-import type { Bootstrap } from './bootstrap';
 import { resolveServer, resolveService } from './management';
 
 /**

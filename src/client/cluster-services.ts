@@ -9,8 +9,8 @@ import type {
 import type { Cluster } from '../resources/model/clusters';
 import type { Certificates } from '../security/certificates';
 import type { Link } from '../sources/grpc/discovery-stream';
-import type { HealthRegistry } from '../telemetry/health/registry';
 import type { LoadReporter } from '../telemetry/load-reporter';
+import type { HealthRegistry } from '../upstream/health/registry';
 import type { ServerSettings } from './server';
 
 interface Counter {
@@ -59,7 +59,7 @@ export class SharedClusterServices implements ClusterServices {
 
   get health(): HealthService {
     const { HealthRegistry } =
-      require('../telemetry/health/registry') as typeof import('../telemetry/health/registry');
+      require('../upstream/health/registry') as typeof import('../upstream/health/registry');
     const { certificates } = this;
     return (this.registry ??= new HealthRegistry({
       env: this.settings.env,

@@ -1,4 +1,4 @@
-import type { XdsDump } from './dump';
+import type { XdsDump } from '../inspect/dump';
 
 /** What a mesh that is not fed by xDS adds for those who look inside it. */
 export interface Dialect {

@@ -1,10 +1,10 @@
-import type { ServerConfig } from '../sources/server-config';
+import type { Bootstrap } from '../bootstrap';
+import type { ServerConfig } from '../rpc/server-config';
 import type { Environment } from '../util/environment';
 import type { Authority } from '../watchers/store/federation/chain';
 import { type Directory, Scope } from '../watchers/store/federation/scope';
 import { Upstream } from '../watchers/store/federation/upstream';
 import type { Resources } from '../watchers/store/store';
-import type { Bootstrap } from './bootstrap';
 import type { Server } from './server';
 
 /** The servers of a client that has more than one, or has authorities (gRFCs A47 and A71). */

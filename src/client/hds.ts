@@ -1,7 +1,7 @@
 import { RULES } from '../resources/profile';
+import { ServerChannel } from '../rpc/server-channel';
+import type { ServerConfig } from '../rpc/server-config';
 import { type Candidate, Rotation } from '../sources/grpc/per-type';
-import { ServerChannel } from '../sources/grpc/server-channel';
-import type { ServerConfig } from '../sources/server-config';
 import { Assignment } from '../telemetry/hds/assignment';
 import { HealthReporter } from '../telemetry/hds/reporter';
 import { MAX_SPECIFIER_BYTES } from '../telemetry/hds/specifier';

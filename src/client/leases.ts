@@ -1,9 +1,9 @@
 // Which client a channel or a server uses.
 import type { ChannelOptions } from '@grpc/grpc-js';
-import { loadBootstrap, parseBootstrap } from './bootstrap';
-import { Mesh } from './mesh';
+import { loadBootstrap, parseBootstrap } from '../bootstrap';
 import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
 import { Log } from '../util/log';
+import { Mesh } from './mesh';
 
 /** Tests written for `@grpc/grpc-js-xds` pass their bootstrap in this channel option. */
 const BOOTSTRAP_OPTION = 'grpc.TEST_ONLY_DO_NOT_USE_IN_PROD.xds_bootstrap_config';

@@ -1,12 +1,14 @@
+import type { Bootstrap } from '../bootstrap';
+import { createFilterTable } from '../filters';
 import type { Host } from '../lb/host';
 import type { Source } from '../resources/delivery';
 import { RULES } from '../resources/profile';
 import { isXdstp } from '../resources/xdstp';
-import { createFilterTable } from '../routing/filters';
+import type { ServerConfig } from '../rpc/server-config';
 import type { Certificates } from '../security/certificates';
 import { toWireNode } from '../sources/node';
-import type { ServerConfig } from '../sources/server-config';
 import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
+import type { FilterServices } from '../upstream/services/services';
 import { holdProcess, systemClock, type Timer } from '../util/clock';
 import { reserveDescriptors } from '../util/descriptors';
 import type { Environment } from '../util/environment';
@@ -20,14 +22,12 @@ import type { Resources, Store } from '../watchers/store/store';
 import { unlistedAuthority, withoutAds } from '../watchers/store/unlisted';
 import type { TargetHandle } from '../watchers/target-watch';
 import type { WatchOwner } from '../watchers/watch';
-import type { Bootstrap } from './bootstrap';
 import { SharedClusterServices } from './cluster-services';
 import type { ConfigSources } from './config-sources';
 import type { Dialect } from './dialect';
 import { Federation } from './federation';
 import { Followers } from './followers';
 import type { XdsClientOptions } from './options';
-import type { FilterServices } from './rate-limit-services';
 import type { Reporting } from './reporting';
 import { LayeredRuntime } from './runtime';
 import { Server, type ServerSettings } from './server';
@@ -84,7 +84,7 @@ export class Mesh implements WatchOwner {
       isDown: cluster => areDown(this.services.hostsOf(cluster)),
       remote: () =>
         (this.remote ??= new (
-          require('./rate-limit-services') as typeof import('./rate-limit-services')
+          require('../upstream/services/services') as typeof import('../upstream/services/services')
         ).FilterServices(this)),
     };
     const variants = new Set(bootstrap.servers.map(({ apiType }) => apiType));

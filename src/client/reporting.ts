@@ -1,4 +1,5 @@
-import { ServerChannel } from '../sources/grpc/server-channel';
+import type { MetricsSinkConfig } from '../bootstrap/envoy-config';
+import { ServerChannel } from '../rpc/server-channel';
 import { ClientMetrics } from '../telemetry/metrics/client-metrics';
 import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
 import { exportTo } from '../telemetry/metrics/open-telemetry';
@@ -6,7 +7,6 @@ import { MetricsSink } from '../telemetry/metrics/sink';
 import type { Reporter } from '../util/environment';
 import type { XdsError } from '../util/errors';
 import type { Store } from '../watchers/store/store';
-import type { MetricsSinkConfig } from './bootstrap/envoy-config';
 import { ClientEvents } from './events';
 import type { Mesh } from './mesh';
 

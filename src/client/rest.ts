@@ -1,6 +1,6 @@
 import type { ApiTransport } from '../resources/model/config-source';
+import type { ServerConfig } from '../rpc/server-config';
 import { RestSource } from '../sources/rest';
-import type { ServerConfig } from '../sources/server-config';
 import { atLeastOne } from '../util/arrays';
 import { httpOptionsFor } from './management';
 import type { Mesh } from './mesh';

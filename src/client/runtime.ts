@@ -1,3 +1,4 @@
+import type { RuntimeLayer as LayerConfig } from '../bootstrap/envoy-config';
 import type { ConfigSource } from '../resources/model/config-source';
 import type { RuntimeLayer, RuntimeValue } from '../resources/model/runtime';
 import { fractionOf, integerOf } from '../resources/runtime';
@@ -7,7 +8,6 @@ import type { Environment, Runtime, RuntimeSnapshot } from '../util/environment'
 import { quote } from '../util/text';
 import type { Subscription } from '../watchers/store/entry';
 import type { Resources } from '../watchers/store/store';
-import type { RuntimeLayer as LayerConfig } from './bootstrap/envoy-config';
 
 const INITIAL_FETCH_TIMEOUT_MS = 15_000;
 

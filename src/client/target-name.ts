@@ -1,7 +1,7 @@
+import type { Bootstrap } from '../bootstrap';
 import { fillTemplate, percentDecode } from '../resources/xdstp';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import type { Bootstrap } from './bootstrap';
 
 /** A target as the user wrote it: `xds://authority/name`, or `xds:///name` with no authority. */
 export interface TargetName {

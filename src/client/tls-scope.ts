@@ -1,5 +1,5 @@
-import type { TlsScope } from '../resources/tls-secrets';
-import type { Bootstrap } from './bootstrap';
+import type { Bootstrap } from '../bootstrap';
+import type { TlsScope } from '../resources/tls/tls-secrets';
 
 /** What the TLS context of a Cluster or a Listener may name. */
 export function tlsScopeOf({ certificateProviders, envoy }: Bootstrap): TlsScope {

@@ -1,13 +1,13 @@
+import { loadBootstrap } from '../bootstrap';
+import type { XdsDump } from '../inspect/dump';
+import type { ExplainOptions, Explanation } from '../inspect/explain';
 import type { TargetSnapshot } from '../resources/model/target';
 import { RULES } from '../resources/profile';
 import type { ResourceType } from '../resources/resource-type';
 import { Log } from '../util/log';
 import { ResourceWatch } from '../watchers/resource-watch';
 import type { Watch } from '../watchers/watch';
-import { loadBootstrap } from './bootstrap';
-import type { XdsDump } from './dump';
 import type { XdsClientEvents } from './events';
-import type { ExplainOptions, Explanation } from './explain';
 import { Mesh } from './mesh';
 import { checkMeterProvider, type XdsClientOptions } from './options';
 import { watchTarget, whenReady } from './ready';
@@ -67,7 +67,7 @@ export class XdsClient {
 
   /** Where a request to `target` would go, or else the first link of the chain that is broken. */
   async explain(target: string, options?: ExplainOptions): Promise<Explanation> {
-    const { explain } = require('./explain') as typeof import('./explain');
+    const { explain } = require('../inspect/explain') as typeof import('../inspect/explain');
     return explain(this.#mesh, nonEmpty(target), options);
   }
 
@@ -91,7 +91,7 @@ export class XdsClient {
 
   /** The state of every server and resource, as plain JSON. */
   dump(): XdsDump {
-    const { dumpMesh } = require('./dump') as typeof import('./dump');
+    const { dumpMesh } = require('../inspect/dump') as typeof import('../inspect/dump');
     return dumpMesh(this.#mesh);
   }
 

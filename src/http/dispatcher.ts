@@ -1,13 +1,13 @@
 import type { Dispatcher } from 'undici';
 import { leaseMesh, registration } from '../client/leases';
 import { type MeshClient, meshOf } from '../client/mesh-of';
+import { BaseDispatcher, errors } from '../upstream/http/undici';
 import { Delivery } from './dispatcher/delivery';
 import { InFlight } from './dispatcher/in-flight';
 import { MeshHosts } from './dispatcher/mesh-hosts';
 import { Outside } from './dispatcher/outside';
 import { HttpRouter } from './router';
 import { checkTargetOptions } from './targets';
-import { BaseDispatcher, errors } from './undici';
 
 export interface MeshDispatcherOptions {
   /**

@@ -1,15 +1,15 @@
 import { LRUCache } from 'lru-cache';
 import { parseTargetName, type TargetName } from '../client/target-name';
 import type { ConnectionManager } from '../resources/model/routes';
+import type { HttpRequest } from '../routing/http-request';
+import type { ClusterRef } from '../upstream/http';
 import type { Clock } from '../util/clock';
 import { XdsError } from '../util/errors';
 import { RouteGraph } from '../watchers/graph/route-graph';
-import type { HttpRequest } from './request';
 import { type Found, HostRoutes } from './targets/host-routes';
 import { ListenerRoutes, type TargetSource } from './targets/listener-routes';
 import { NamedClusters } from './targets/named-clusters';
 import { Pending, wait } from './targets/waiting';
-import type { ClusterRef } from './upstream';
 
 export type { Found };
 

@@ -1,4 +1,4 @@
-import { isUsable, mapEndpoints } from '../resources/endpoints';
+import { isUsable, mapEndpoints } from '../resources/cluster/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
 import type { Clock, Timer } from '../util/clock';
 import type { Host, HostCheck } from './host';

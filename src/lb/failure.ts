@@ -1,4 +1,4 @@
-import { isUsable } from '../resources/endpoints';
+import { isUsable } from '../resources/cluster/endpoints';
 import type { Cluster, Endpoints } from '../resources/model/clusters';
 import { messageOf, XdsError } from '../util/errors';
 import { quote } from '../util/text';

@@ -1,7 +1,7 @@
 import { isDeepStrictEqual } from 'node:util';
-import { addressesOf, isUsable, localityKey } from '../resources/endpoints';
+import { addressesOf, isUsable, localityKey } from '../resources/cluster/endpoints';
+import { tlsFor } from '../resources/cluster/socket-match';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
-import { tlsFor } from '../resources/socket-match';
 import { NONE } from '../resources/validation';
 import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';

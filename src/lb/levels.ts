@@ -1,5 +1,5 @@
 // Envoy's way of sharing calls among priorities and localities by how healthy they are.
-import { localityKey, totalWeight } from '../resources/endpoints';
+import { localityKey, totalWeight } from '../resources/cluster/endpoints';
 import type {
   Callers,
   Cluster,

@@ -1,4 +1,4 @@
-import type { LocalityChoice } from '../resources/lb-policy';
+import type { LocalityChoice } from '../resources/cluster/lb-policy';
 import type { Locality } from '../resources/model/clusters';
 import type { HttpHashPolicy } from '../resources/model/http';
 import type { HashPolicy } from '../resources/model/routes';

@@ -1,4 +1,4 @@
-import { totalWeight } from '../resources/endpoints';
+import { totalWeight } from '../resources/cluster/endpoints';
 import { NONE } from '../resources/validation';
 import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';

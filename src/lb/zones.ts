@@ -1,5 +1,5 @@
 // Zone-aware routing: callers keep to their own locality as far as even load on endpoints allows.
-import { isUsable, localityKey, totalWeight } from '../resources/endpoints';
+import { isUsable, localityKey, totalWeight } from '../resources/cluster/endpoints';
 import type { Callers, Locality, ZoneAwareness } from '../resources/model/clusters';
 
 /** A locality with only this weight is used when no other can be reached. */

@@ -1,9 +1,9 @@
-import type { XdsDump } from '../client/dump';
 import type { XdsClientEvents } from '../client/events';
-import type { ExplainOptions, Explanation } from '../client/explain';
 import { bindMesh } from '../client/mesh-of';
 import { checkMeterProvider } from '../client/options';
 import { watchTarget, whenReady } from '../client/ready';
+import type { XdsDump } from '../inspect/dump';
+import type { ExplainOptions, Explanation } from '../inspect/explain';
 import type { TargetSnapshot } from '../resources/model/target';
 import type { Watch } from '../watchers/watch';
 import { readConfig } from './config';
@@ -77,7 +77,7 @@ export class LinkerdClient {
    * The state of the controllers, the identity, every target and every served port, as plain JSON.
    */
   dump(): XdsDump {
-    const { dumpMesh } = require('../client/dump') as typeof import('../client/dump');
+    const { dumpMesh } = require('../inspect/dump') as typeof import('../inspect/dump');
     return dumpMesh(this.#mesh);
   }
 

@@ -1,5 +1,5 @@
 import { isIP } from 'node:net';
-import { parseRoots } from '../resources/pem';
+import { parseRoots } from '../resources/tls/pem';
 import { messageOf, XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import type { DefaultPolicy, LinkerdClientOptions, LinkerdSettings } from './options';

@@ -1,5 +1,5 @@
 import { status } from '@grpc/grpc-js';
-import type { Stream } from '../sources/grpc/server-channel';
+import type { Stream } from '../rpc/server-channel';
 import type { Timer } from '../util/clock';
 import { messageOf, type XdsError } from '../util/errors';
 import type { Controller } from './controller';

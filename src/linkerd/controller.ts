@@ -1,6 +1,6 @@
 import { type ChannelCredentials, type ChannelOptions, status } from '@grpc/grpc-js';
-import { ServerChannel, type Stream, type StreamEnd } from '../sources/grpc/server-channel';
-import type { ServerConfig } from '../sources/server-config';
+import { ServerChannel, type Stream, type StreamEnd } from '../rpc/server-channel';
+import type { ServerConfig } from '../rpc/server-config';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { connectionFailure, truncate } from '../util/text';

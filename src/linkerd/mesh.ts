@@ -1,4 +1,4 @@
-import type { Bootstrap } from '../client/bootstrap';
+import type { Bootstrap } from '../bootstrap';
 import { Mesh } from '../client/mesh';
 import type { TargetName } from '../client/target-name';
 import { XdsError } from '../util/errors';

@@ -1,8 +1,8 @@
 import type { Metadata } from '@grpc/grpc-js';
+import type { Filter } from '../filters/filter';
 import { loadXxhash } from '../lb/policies/xxhash';
 import { hashRequest } from '../lb/request-hash';
 import type { HttpHashPolicy } from '../resources/model/http';
-import type { Filter } from '../routing/filters/filter';
 import type { RoutedCall } from './call';
 import { MetadataHeaders } from './metadata-headers';
 

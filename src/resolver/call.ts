@@ -1,4 +1,5 @@
 import { type experimental, type Metadata, status, type StatusObject } from '@grpc/grpc-js';
+import type { Filter } from '../filters/filter';
 import type { Host } from '../lb/host';
 import type { Lease } from '../lb/lease';
 import { type Attempt, stopWaiting } from '../lb/member';
@@ -6,7 +7,6 @@ import type { HttpHashPolicy } from '../resources/model/http';
 import type { HashPolicy } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
 import type { EditPlan } from '../routing/edit-plan';
-import type { Filter } from '../routing/filters/filter';
 import type { DescribedRequest } from '../routing/header-values';
 import { pseudoHeader, type RouteRequest } from '../routing/request';
 import { hostsOfLeftPriorities } from '../routing/retry-conditions';

@@ -1,7 +1,7 @@
 import { Metadata, type StatusObject } from '@grpc/grpc-js';
-import { addressesOf } from '../resources/endpoints';
-import type { Exchange, Filter, Pace, Response } from '../routing/filters/filter';
-import { fitsMetadata, grpcStatusOf, joined } from '../routing/filters/grpc';
+import type { Exchange, Filter, Pace, Response } from '../filters/filter';
+import { fitsMetadata, grpcStatusOf, joined } from '../filters/grpc';
+import { addressesOf } from '../resources/cluster/endpoints';
 import type { Environment } from '../util/environment';
 import type { RoutedCall } from './call';
 import { isTrailersOnly } from './streams';

@@ -1,7 +1,7 @@
 // Holds a channel's calls to the limits that its Listener sets on headers.
 import { status } from '@grpc/grpc-js';
+import type { Exchange, Refusal } from '../filters/filter';
 import type { ConnectionManager, HttpFilter } from '../resources/model/routes';
-import type { Exchange, Refusal } from '../routing/filters/filter';
 import { applyUnderscores, findExcess } from '../routing/header-limits';
 import type { RoutedCall } from './call';
 

@@ -1,8 +1,8 @@
 import { experimental } from '@grpc/grpc-js';
 import type { Mesh } from '../client/mesh';
 import type { ConnectionListener } from '../lb/transport';
+import { tlsFor } from '../resources/cluster/socket-match';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
-import { tlsFor } from '../resources/socket-match';
 import type { GrpcChannel, GrpcConnection } from './connection';
 import { RacingConnection } from './racing';
 import { createSubchannel, SubchannelConnection } from './subchannel';

@@ -1,7 +1,7 @@
 import { connectivityState, experimental, Metadata } from '@grpc/grpc-js';
 import type { ConnectionListener, LoadWatcher } from '../lb/transport';
 import { parseAddress } from '../resources/address';
-import { addressesOf } from '../resources/endpoints';
+import { addressesOf } from '../resources/cluster/endpoints';
 import type { Endpoint } from '../resources/model/clusters';
 import { connectionFailure } from '../util/text';
 import { type GrpcChannel, type GrpcConnection, STATES } from './connection';

@@ -35,8 +35,9 @@ function registerClientStatus(): void {
     () =>
       csds().createHandlers(() =>
         meshesInUse().map(
-          (require('../client/dump/client-scopes') as typeof import('../client/dump/client-scopes'))
-            .clientStatus,
+          (
+            require('../inspect/dump/client-scopes') as typeof import('../inspect/dump/client-scopes')
+          ).clientStatus,
         ),
       ),
   );

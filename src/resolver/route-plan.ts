@@ -1,4 +1,5 @@
 import { type MethodConfig, status } from '@grpc/grpc-js';
+import type { Filter, Refusal } from '../filters/filter';
 import type { DirectResponse, GrpcTimeoutRule, HttpRetry, Mirror } from '../resources/model/http';
 import type {
   ConnectionManager,
@@ -10,7 +11,6 @@ import type {
 import { NONE } from '../resources/validation';
 import { ClusterChoice } from '../routing/cluster-choice';
 import { type EditPlan, planEdits } from '../routing/edit-plan';
-import type { Filter, Refusal } from '../routing/filters/filter';
 import type { RouteRequest } from '../routing/request';
 import { coversLoss } from '../routing/retry-conditions';
 import { createRouteFinder, describeTable, type RouteFinder } from '../routing/route-index';

@@ -1,10 +1,10 @@
 // The resource types of SRDS and VHDS.
 import { readName } from '../wire/scan';
+import { decodeScope } from './listener/scoped-routes';
 import type { VirtualHost } from './model/routes';
 import type { ScopedRouteConfiguration } from './model/scopes';
 import type { ResourceType } from './resource-type';
-import { decodeVirtualHost } from './route-configuration';
-import { decodeScope } from './scoped-routes';
+import { decodeVirtualHost } from './route/route-configuration';
 
 export const ScopedRouteConfigurationType: ResourceType<ScopedRouteConfiguration> = {
   typeUrl: 'type.googleapis.com/envoy.config.route.v3.ScopedRouteConfiguration',

@@ -1,18 +1,18 @@
 import * as wire from '../wire/config';
 import { asBuffer } from '../wire/scalars';
 import { readName } from '../wire/scan';
-import { validateCluster } from './cluster';
-import { validateEndpoints } from './endpoints';
-import { validateExtensionConfig } from './extension-config';
-import { decodeLargeAssignment } from './known-endpoints';
-import { validateListener } from './listener';
+import { validateCluster } from './cluster/cluster';
+import { validateEndpoints } from './cluster/endpoints';
+import { decodeLargeAssignment } from './cluster/known-endpoints';
+import { validateExtensionConfig } from './listener/extension-config';
+import { validateListener } from './listener/listener';
 import type { Cluster, Endpoints } from './model/clusters';
 import type { ExtensionConfig } from './model/extensions';
 import type { Listener, RouteConfiguration } from './model/routes';
 import type { RuntimeLayer } from './model/runtime';
 import type { Secret } from './model/secret';
 import type { ResourceType } from './resource-type';
-import { validateRouteConfiguration } from './route-configuration';
+import { validateRouteConfiguration } from './route/route-configuration';
 import { validateRuntime } from './runtime';
 
 /** About 150 plain endpoints. */
@@ -60,7 +60,7 @@ export const SecretType: ResourceType<Secret> = {
   isSecret: true,
   nameOf: readName,
   decode: (bytes, check) =>
-    (require('./secret') as typeof import('./secret')).validateSecret(bytes, check),
+    (require('./tls/secret') as typeof import('./tls/secret')).validateSecret(bytes, check),
 };
 
 export const ClusterType: ResourceType<Cluster> = {

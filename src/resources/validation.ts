@@ -2,12 +2,12 @@ import { messageOf } from '../util/errors';
 import type * as wire from '../wire/config';
 import { MessageReader } from '../wire/runtime';
 import { asBuffer, toMilliseconds } from '../wire/scalars';
-import type { ExtensionTable, FilterParser } from './extensions';
-import type { PolicyTable } from './lb-policy';
+import type { PolicyTable } from './cluster/lb-policy';
+import type { ExtensionTable, FilterParser } from './listener/extensions';
 import type { ConfigSource, Transport } from './model/config-source';
 import type { Rules } from './profile';
 import type { ServerFeatures } from './server-features';
-import type { TlsScope } from './tls-secrets';
+import type { TlsScope } from './tls/tls-secrets';
 
 /** What a resource's meaning depends on, besides its bytes. */
 export interface ValidationContext {

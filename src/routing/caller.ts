@@ -1,11 +1,11 @@
 // Who is calling, and how far to believe them: `x-forwarded-*`, `x-request-id` and `x-envoy-*`.
 import { randomUUID } from 'node:crypto';
 import { isIP, type Socket } from 'node:net';
+import { addressBits, rangeBits } from '../filters/rbac/address-bits';
 import type { GatewaySettings } from '../resources/model/http-settings';
-import { endsOf, peerOf } from './peer';
-import { addressBits, rangeBits } from './rbac/address-bits';
-import type { Peer } from './request';
 import type { EditableHeaders } from './header-edits';
+import { endsOf, peerOf } from './peer';
+import type { Peer } from './request';
 
 const XFF = 'x-forwarded-for';
 const PROTO = 'x-forwarded-proto';

@@ -1,11 +1,11 @@
+import { activeFilters } from '../filters/chain';
+import type { Filter } from '../filters/filter';
 import type { FilterOverrides, HttpFilter, WeightedCluster } from '../resources/model/routes';
 import type { ResolvedCluster } from '../resources/model/target';
 import { NONE } from '../resources/validation';
 import { trimmed } from '../util/arrays';
 import type { Chance, RuntimeSnapshot } from '../util/environment';
 import { WeightedChoice } from '../util/weighted-choice';
-import { activeFilters } from './filters/chain';
-import type { Filter } from './filters/filter';
 import type { RouteRequest } from './request';
 
 export interface ChosenCluster {

@@ -1,6 +1,6 @@
 // HTTP hosts match without regard to case, even under a profile where gRPC authorities do not.
 import type { RouteConfiguration, VirtualHost } from '../resources/model/routes';
-import { findVirtualHost } from '../resources/virtual-hosts';
+import { findVirtualHost } from '../resources/route/virtual-hosts';
 import { XdsError } from '../util/errors';
 import { listSome, quote } from '../util/text';
 

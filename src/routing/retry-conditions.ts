@@ -1,8 +1,8 @@
 // Whether the outcome of an attempt is one that a policy retries.
 import type { HttpRetry, Loss } from '../resources/model/http';
-import { GRPC_CODES } from '../resources/retry-policy';
-import { matchesHeader } from './match';
+import { GRPC_CODES } from '../resources/route/retry-policy';
 import type { EditableHeaders } from './header-edits';
+import { matchesHeader } from './match';
 import type { RouteRequest } from './request';
 
 export function coversRequest(policy: HttpRetry, request: RouteRequest): boolean {

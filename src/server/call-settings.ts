@@ -1,11 +1,11 @@
 // What a filter chain's connection manager does to each call, apart from its routes and filters.
 import { status } from '@grpc/grpc-js';
 import { constants, type ServerHttp2Stream } from 'node:http2';
+import type { Refusal } from '../filters/filter';
 import type { GatewaySettings } from '../resources/model/http-settings';
 import type { ServerChain } from '../resources/model/server';
 import { identify, stripAuthority } from '../routing/caller';
 import { forwardClientCert } from '../routing/client-cert';
-import type { Refusal } from '../routing/filters/filter';
 import { formatGrpcTimeout, GRPC_TIMEOUT, parseGrpcTimeout } from '../routing/grpc-timeout';
 import { applyUnderscores, findExcess } from '../routing/header-limits';
 import { normalizePath } from '../routing/path';

@@ -1,7 +1,7 @@
 import type { IncomingHttpHeaders, OutgoingHttpHeaders, ServerHttp2Stream } from 'node:http2';
 import type { Socket } from 'node:net';
-import type { Exchange } from '../routing/filters/filter';
-import { fitsMetadata, joined } from '../routing/filters/grpc';
+import type { Exchange } from '../filters/filter';
+import { fitsMetadata, joined } from '../filters/grpc';
 import type { EditableHeaders } from '../routing/header-edits';
 import { Http2Headers } from '../routing/http2-headers';
 import type { Peer, RouteRequest } from '../routing/request';

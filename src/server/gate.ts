@@ -2,9 +2,9 @@
 import { type ConnectionInjector, Server, type ServerCredentials, status } from '@grpc/grpc-js';
 import type { Http2Server, IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
 import type { Socket } from 'node:net';
+import type { Refusal } from '../filters/filter';
+import { grpcStatusOf } from '../filters/grpc';
 import type { ServerChain } from '../resources/model/server';
-import type { Refusal } from '../routing/filters/filter';
-import { grpcStatusOf } from '../routing/filters/grpc';
 import { peerOf } from '../routing/peer';
 import { messageOf } from '../util/errors';
 import { outliveStreams } from '../util/http2-session';

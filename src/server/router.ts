@@ -1,10 +1,10 @@
 import { status } from '@grpc/grpc-js';
+import { activeFilters } from '../filters/chain';
+import type { Filter, Refusal } from '../filters/filter';
 import type { Route, RouteConfiguration, VirtualHost } from '../resources/model/routes';
 import type { ServerChain } from '../resources/model/server';
-import { findVirtualHost } from '../resources/virtual-hosts';
+import { findVirtualHost } from '../resources/route/virtual-hosts';
 import { type EditPlan, planEdits } from '../routing/edit-plan';
-import { activeFilters } from '../routing/filters/chain';
-import type { Filter, Refusal } from '../routing/filters/filter';
 import { applyEdits } from '../routing/header-edits';
 import { createRouteFinder, type RouteFinder } from '../routing/route-index';
 import { quote } from '../util/text';

@@ -1,7 +1,7 @@
 import type { Rules } from '../resources/profile';
+import type { NodeIdentity } from '../rpc/server-config';
 import { VERSION } from '../util/version';
 import { type Node, toStruct } from '../wire/requests';
-import type { NodeIdentity } from './server-config';
 
 const FEATURES = [
   'xds.config.supports-resource-ttl',

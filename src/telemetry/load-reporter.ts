@@ -1,7 +1,7 @@
 import { status } from '@grpc/grpc-js';
 import type { Rules } from '../resources/profile';
+import type { Stream, StreamEnd } from '../rpc/server-channel';
 import type { Link } from '../sources/grpc/discovery-stream';
-import type { Stream, StreamEnd } from '../sources/grpc/server-channel';
 import { Backoff } from '../util/backoff';
 import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';

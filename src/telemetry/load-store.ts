@@ -2,7 +2,7 @@ import type { Host } from '../lb/host';
 import type { CallEnded } from '../lb/lease';
 import { loadReportIn } from '../lb/load-report';
 import type { LoadRecorder } from '../lb/services';
-import { localityKey } from '../resources/endpoints';
+import { localityKey } from '../resources/cluster/endpoints';
 import type { LoadReporting, Locality } from '../resources/model/clusters';
 import type { Environment } from '../util/environment';
 import { type ClusterStats, toDuration } from '../wire/load';

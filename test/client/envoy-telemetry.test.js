@@ -5,7 +5,7 @@ const { spawnSync } = require('node:child_process');
 const path = require('node:path');
 const t = require('tap');
 const { bin } = require('xds-mesh/package.json');
-const { loadBootstrap } = require('../../dist/client/bootstrap');
+const { loadBootstrap } = require('../../dist/bootstrap');
 const { apiSource, inline, managementClusters } = require('../support/envoy');
 const { scratch } = require('../support/scratch');
 

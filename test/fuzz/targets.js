@@ -6,7 +6,7 @@
 const library = require('xds-mesh');
 const { withTtl } = require('xds-mesh/testing');
 const { admitSource } = require('../../dist/client/admission');
-const { loadBootstrap, parseBootstrap } = require('../../dist/client/bootstrap');
+const { loadBootstrap, parseBootstrap } = require('../../dist/bootstrap');
 const { listenerNameOf, parseTargetName } = require('../../dist/client/target-name');
 const { tlsScopeOf } = require('../../dist/client/tls-scope');
 const { policies } = require('../../dist/lb/policies');
@@ -18,7 +18,7 @@ const { parseHeader } = require('../../dist/linkerd/transport-header');
 const { RULES } = require('../../dist/resources/profile');
 const { FieldError, Validation } = require('../../dist/resources/validation');
 const xdstp = require('../../dist/resources/xdstp');
-const { createFilterTable } = require('../../dist/routing/filters');
+const { createFilterTable } = require('../../dist/filters');
 const format = require('../../dist/sources/file/format');
 const { readDiscoveryJson } = require('../../dist/sources/json-response');
 const { toWireNode } = require('../../dist/sources/node');

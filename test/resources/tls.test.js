@@ -2,7 +2,7 @@
 
 const { inspect } = require('node:util');
 const t = require('tap');
-const { validateDownstreamTls } = require('../../dist/resources/tls');
+const { validateDownstreamTls } = require('../../dist/resources/tls/tls');
 const { RULES } = require('../../dist/resources/profile');
 const { Validation } = require('../../dist/resources/validation');
 const { encodeJson } = require('../../dist/wire/json');

@@ -174,7 +174,7 @@ for (const [title, getRequestHeaders, pattern] of [
 }
 
 t.test('a bundler lets the optional package be missing', async t => {
-  const entryPoints = [require.resolve('../../dist/sources/credentials/google-default')];
+  const entryPoints = [require.resolve('../../dist/rpc/credentials/google-default')];
   const options = {
     entryPoints,
     external: ['@grpc/grpc-js', '../../*'],

@@ -5,7 +5,7 @@ const { once } = require('node:events');
 const http2 = require('node:http2');
 const t = require('tap');
 const { ManualClock } = require('xds-mesh/testing');
-const { ServerChannel } = require('../../dist/sources/grpc/server-channel');
+const { ServerChannel } = require('../../dist/rpc/server-channel');
 const { until } = require('../support/caller');
 
 t.test('a report that a stalled server has not taken counts as unsent', async t => {

@@ -1,5 +1,5 @@
 // The words and the severity that the page gives each state.
-import type { ClusterDump, EndpointDump, ServerDump } from '../../client/dump';
+import type { ClusterDump, EndpointDump, ServerDump } from '../../inspect/dump';
 import type { ResourceDump } from '../../watchers/store/dump';
 import type { Badge } from './model';
 

@@ -1,6 +1,6 @@
 // The details of a selected card.
-import type { EndpointDump } from '../../client/dump';
-import { LINKERD_STATES } from '../../client/dump/linkerd';
+import type { EndpointDump } from '../../inspect/dump';
+import { LINKERD_STATES } from '../../inspect/dump/linkerd';
 import { listSome } from '../../util/text';
 import type { ClusterNode, ListenerNode, RouteNode } from './graph';
 import type { Fact } from './model';

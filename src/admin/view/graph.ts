@@ -1,5 +1,5 @@
 // Joins a dump's targets, clusters and resources into paths, which are what is searched and paged.
-import type { ClusterDump, RouteDump, TableDump, TargetDump, XdsDump } from '../../client/dump';
+import type { ClusterDump, RouteDump, TableDump, TargetDump, XdsDump } from '../../inspect/dump';
 import { printable } from '../../util/text';
 import { clusterBadge, isTrouble } from './badges';
 import { type Counts, sum } from './rates';

@@ -1,5 +1,5 @@
-import type { XdsDump } from '../../client/dump';
-import { linkerdStates } from '../../client/dump/linkerd';
+import type { XdsDump } from '../../inspect/dump';
+import { linkerdStates } from '../../inspect/dump/linkerd';
 import { listSome, printable, quote } from '../../util/text';
 import { bad, clusterBadge, endpointBadge, isTrouble, resourceBadge, serverBadge } from './badges';
 import type { Problem } from './model';

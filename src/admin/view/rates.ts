@@ -1,4 +1,4 @@
-import type { ClusterDump } from '../../client/dump';
+import type { ClusterDump } from '../../inspect/dump';
 
 /** Rates are averaged over about this long, or else over the time between two readings. */
 const WINDOW_MS = 5000;

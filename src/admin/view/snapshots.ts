@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { linkerdStates } from '../../client/dump/linkerd';
-import type { TargetDump } from '../../client/dump';
+import type { TargetDump } from '../../inspect/dump';
+import { linkerdStates } from '../../inspect/dump/linkerd';
 import { monotonicNow } from '../../util/clock';
 import { inSlices } from '../slices';
 import type { Subject } from '../subject';

@@ -1,5 +1,5 @@
-import type { XdsDump } from '../../client/dump';
 import { XdsClient } from '../../client/xds-client';
+import type { XdsDump } from '../../inspect/dump';
 import type { Listener, RouteConfiguration } from '../../resources/model/routes';
 import { ListenerType, RouteConfigurationType } from '../../resources/types';
 import { percentDecode } from '../../resources/xdstp';

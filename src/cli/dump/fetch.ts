@@ -1,6 +1,6 @@
 import { get as httpGet, type IncomingMessage } from 'node:http';
 import { get as httpsGet } from 'node:https';
-import type { XdsDump } from '../../client/dump';
+import type { XdsDump } from '../../inspect/dump';
 import { messageOf } from '../../util/errors';
 import { MIB } from '../../util/text-file';
 import { seconds } from '../words';

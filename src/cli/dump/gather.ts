@@ -1,7 +1,7 @@
 // Subscribes to what a dump is to show, and waits for it.
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { XdsDump } from '../../client/dump';
 import { XdsClient } from '../../client/xds-client';
+import type { XdsDump } from '../../inspect/dump';
 import type { Client } from '../connect';
 import { EveryListener } from './every-listener';
 

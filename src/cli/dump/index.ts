@@ -1,5 +1,5 @@
-import type { XdsDump } from '../../client/dump';
 import { parseTargetName } from '../../client/target-name';
+import type { XdsDump } from '../../inspect/dump';
 import { listSome, quote } from '../../util/text';
 import { type ConnectOptions, withClient } from '../connect';
 import type { Terminal } from '../terminal';

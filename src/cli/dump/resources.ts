@@ -1,5 +1,5 @@
-import type { XdsDump } from '../../client/dump';
-import { supersedes } from '../../client/dump/standing';
+import type { XdsDump } from '../../inspect/dump';
+import { supersedes } from '../../inspect/dump/standing';
 import { kindOf } from '../../util/text';
 import type { ResourceDump } from '../../watchers/store/dump';
 

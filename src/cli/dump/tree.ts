@@ -1,6 +1,6 @@
-import type { ClusterDump, TargetDump, XdsDump } from '../../client/dump';
-import { LINKERD_STATES, linkerdStates } from '../../client/dump/linkerd';
-import type { EndpointDump, RouteDump, TableDump } from '../../client/dump/types';
+import type { ClusterDump, TargetDump, XdsDump } from '../../inspect/dump';
+import { LINKERD_STATES, linkerdStates } from '../../inspect/dump/linkerd';
+import type { EndpointDump, RouteDump, TableDump } from '../../inspect/dump/types';
 import { percent } from '../../routing/describe';
 import { listSome, plural, quote } from '../../util/text';
 import { bad, bold, dim, good, type Part, type Terminal, warn } from '../terminal';

@@ -1,4 +1,4 @@
-import { Field } from '../../client/bootstrap/field';
+import { Field } from '../../bootstrap/field';
 import type { Delivered } from '../../resources/delivery';
 import {
   isBinary,

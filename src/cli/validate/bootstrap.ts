@@ -1,6 +1,6 @@
+import { type Bootstrap, loadBootstrap } from '../../bootstrap';
+import { Field } from '../../bootstrap/field';
 import { admitSource } from '../../client/admission';
-import { type Bootstrap, loadBootstrap } from '../../client/bootstrap';
-import { Field } from '../../client/bootstrap/field';
 import { tlsScopeOf } from '../../client/tls-scope';
 import { ClusterType, ListenerType, SecretType } from '../../resources/types';
 import type { ValidationContext } from '../../resources/validation';

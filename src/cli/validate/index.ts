@@ -1,7 +1,7 @@
+import { createFilterTable } from '../../filters';
 import { policies } from '../../lb/policies';
 import { type Profile, RULES } from '../../resources/profile';
 import type { ValidationContext } from '../../resources/validation';
-import { createFilterTable } from '../../routing/filters';
 import { isBinary, MAX_FILE_BYTES, parseBinary, parseText } from '../../sources/file/format';
 import { DocumentError } from '../../util/document';
 import { messageOf } from '../../util/errors';

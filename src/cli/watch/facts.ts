@@ -1,5 +1,5 @@
-import type { XdsDump } from '../../client/dump';
-import { LINKERD_STATES, linkerdStates } from '../../client/dump/linkerd';
+import type { XdsDump } from '../../inspect/dump';
+import { LINKERD_STATES, linkerdStates } from '../../inspect/dump/linkerd';
 import { percent } from '../../routing/describe';
 import { ResourceIndex } from '../dump/resources';
 

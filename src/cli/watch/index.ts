@@ -1,5 +1,5 @@
-import type { XdsDump } from '../../client/dump';
 import { meshOf } from '../../client/mesh-of';
+import type { XdsDump } from '../../inspect/dump';
 import { XdsError } from '../../util/errors';
 import { type ConnectOptions, withClient } from '../connect';
 import { untilInterrupted } from '../interrupt';

@@ -1,3 +1,4 @@
+import type { UnreadableResource } from '../../bootstrap/envoy-config';
 import { WILDCARD } from '../../resources/delivery';
 import type { ConfigSource } from '../../resources/model/config-source';
 import type { ResourceType } from '../../resources/resource-type';
@@ -7,7 +8,6 @@ import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { ResourceState, Subscriber, Subscription } from '../../watchers/store/entry';
 import type { Resources } from '../../watchers/store/store';
-import type { UnreadableResource } from '../bootstrap/envoy-config';
 import { describeNames, Listing } from './listing';
 import { Prefetch } from './prefetch';
 

@@ -1,7 +1,7 @@
 // What a resource names. It is read from the bytes, by field number, because the validators keep
 // nothing of a resource that they reject, or of a filter chain that no call uses.
-import { CONNECTION_MANAGER } from '../../resources/connection-manager';
 import { WILDCARD } from '../../resources/delivery';
+import { CONNECTION_MANAGER } from '../../resources/listener/connection-manager';
 import type { ScopedRouteConfiguration } from '../../resources/model/scopes';
 import { ScopedRouteConfigurationType } from '../../resources/on-demand-types';
 import type { ResourceType } from '../../resources/resource-type';

@@ -1,6 +1,6 @@
 import { readConfigSource } from '../../resources/config-source';
 import { WILDCARD } from '../../resources/delivery';
-import { misfit } from '../../resources/extension-config';
+import { misfit } from '../../resources/listener/extension-config';
 import type { ConfigSource } from '../../resources/model/config-source';
 import type { ExtensionConfig } from '../../resources/model/extensions';
 import type { ResourceType } from '../../resources/resource-type';
@@ -8,7 +8,7 @@ import { ExtensionConfigType, ListenerType } from '../../resources/types';
 import { FieldError, Validation, type ValidationContext } from '../../resources/validation';
 import type { Change, ResourceState, Subscriber } from '../../watchers/store/entry';
 import type { Resources } from '../../watchers/store/store';
-import { type Dependency, dependenciesOf } from './dependencies';
+import { dependenciesOf, type Dependency } from './dependencies';
 
 const GONE = ['RESOURCE_REMOVED', 'RESOURCE_NOT_FOUND', 'RESOURCE_EXPIRED'];
 

@@ -1,10 +1,10 @@
+import type { EnvoyConfig } from '../../bootstrap/envoy-config';
 import type { ConfigSource } from '../../resources/model/config-source';
 import type { ResourceType } from '../../resources/resource-type';
 import { ClusterType, ListenerType } from '../../resources/types';
 import { StaticSource } from '../../sources/static';
 import type { Subscriber, Subscription } from '../../watchers/store/entry';
 import type { Resources } from '../../watchers/store/store';
-import type { EnvoyConfig } from '../bootstrap/envoy-config';
 import { BOOTSTRAP_FEATURES } from '../config-sources';
 import type { Mesh } from '../mesh';
 import { contextOf } from '../server';

@@ -1,15 +1,15 @@
 // A management server that is named by a `google_grpc` target.
 import { resolve } from 'node:path';
+import type { AllowedService } from '../../bootstrap/allowed-services';
+import { Field } from '../../bootstrap/field';
+import { readServerUri } from '../../bootstrap/server-uri';
 import type { GoogleTls } from '../../resources/model/config-source';
 import type { Pem } from '../../resources/model/tls';
-import { looksLikePem } from '../../resources/tls-secrets';
-import type { ChannelCredentialsConfig } from '../../sources/server-config';
+import { looksLikePem } from '../../resources/tls/tls-secrets';
+import type { ChannelCredentialsConfig } from '../../rpc/server-config';
 import { messageOf } from '../../util/errors';
 import { Secret } from '../../util/secret';
 import { quote } from '../../util/text';
-import type { AllowedService } from '../bootstrap/allowed-services';
-import { Field } from '../bootstrap/field';
-import { readServerUri } from '../bootstrap/server-uri';
 
 function readPem(field: string, part: GoogleTls['key']): Pem | undefined {
   if (!part) return undefined;

@@ -1,14 +1,14 @@
 // A token that something else keeps in a file, which goes to a management server in a header.
-import { resolve } from 'node:path';
 import { status } from '@grpc/grpc-js';
+import { resolve } from 'node:path';
+import { Field } from '../../bootstrap/field';
 import type { HeaderFile } from '../../resources/model/config-source';
-import { TokenError } from '../../sources/credentials/token-source';
+import { TokenError } from '../../rpc/credentials/token-source';
 import { parseText } from '../../sources/file/format';
 import { DocumentError } from '../../util/document';
 import { messageOf } from '../../util/errors';
 import { quote } from '../../util/text';
 import { MIB, readRegularFile, readTextFile } from '../../util/text-file';
-import { Field } from '../bootstrap/field';
 
 const FILTERS = 'envoy.extensions.filters.http';
 const CODEC = `${FILTERS}.upstream_codec.v3.UpstreamCodec`;

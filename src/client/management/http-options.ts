@@ -1,7 +1,7 @@
 import type { RequestOptions } from 'node:https';
 import { parseAddress } from '../../resources/address';
-import { connectionOptions } from '../../sources/credentials/tls-options';
-import type { ServerConfig } from '../../sources/server-config';
+import { connectionOptions } from '../../rpc/credentials/tls-options';
+import type { ServerConfig } from '../../rpc/server-config';
 
 /**
  * How to make one REST request to a static cluster. Each value of `turn` takes the next endpoint.

@@ -1,9 +1,9 @@
 // From a management server's name in a config source to what it takes to connect to it.
+import type { AllowedService } from '../../bootstrap/allowed-services';
 import type { ApiTransport, ServerRef } from '../../resources/model/config-source';
 import { type Profile, RULES } from '../../resources/profile';
 import type { ServerFeatures } from '../../resources/server-features';
-import type { ServerConfig } from '../../sources/server-config';
-import type { AllowedService } from '../bootstrap/allowed-services';
+import type { ServerConfig } from '../../rpc/server-config';
 import { resolveTarget } from './google-grpc';
 import { readMetadata } from './metadata';
 import { authorityOf, headersOf, resolveCluster, type StaticResources } from './static-cluster';

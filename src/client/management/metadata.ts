@@ -1,5 +1,5 @@
 import type { HeaderFile, ServerRef } from '../../resources/model/config-source';
-import type { ServerConfig } from '../../sources/server-config';
+import type { ServerConfig } from '../../rpc/server-config';
 import { Secret } from '../../util/secret';
 import { quote } from '../../util/text';
 import { HeaderFileValue } from './header-file';

@@ -1,8 +1,8 @@
 import { Blob } from 'node:buffer';
 import { randomUUID } from 'node:crypto';
-import type { HeaderList } from '../headers';
-import type { RequestBody } from '../request';
-import { errors } from '../undici';
+import type { HeaderList } from '../../routing/http-headers';
+import type { RequestBody } from '../../routing/http-request';
+import { errors } from '../../upstream/http/undici';
 
 type Form = Iterable<[string, string | (Blob & { name?: string })]>;
 

@@ -1,8 +1,8 @@
 import type { Dispatcher } from 'undici';
+import type { RequestBody } from '../../routing/http-request';
+import { isOneShot } from '../../upstream/forward/body-source';
+import { errors } from '../../upstream/http/undici';
 import type { Clock, Timer } from '../../util/clock';
-import { isOneShot } from '../forward/body-source';
-import type { RequestBody } from '../request';
-import { errors } from '../undici';
 
 /**
  * A request's own `headersTimeout` and `bodyTimeout`, which run beside its route's timeouts. As in

@@ -1,10 +1,10 @@
 import { IncomingMessage, STATUS_CODES } from 'node:http';
 import { type Duplex, Readable } from 'node:stream';
 import type { Dispatcher } from 'undici';
-import type { HeaderList } from '../headers';
-import type { Failure, Flow, ResponseSink } from '../response';
+import type { HeaderList } from '../../routing/http-headers';
+import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
+import { errors } from '../../upstream/http/undici';
 import type { HttpRouter } from '../router';
-import { errors } from '../undici';
 import { CallerTimeouts } from './caller-timeouts';
 import { toObject, toRaw, toRawFor } from './handler-headers';
 import type { InFlight } from './in-flight';

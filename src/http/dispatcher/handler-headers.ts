@@ -1,6 +1,6 @@
 // A response's headers, in the forms that undici's handlers take.
 import { AsyncResource } from 'node:async_hooks';
-import type { HeaderList } from '../headers';
+import type { HeaderList } from '../../routing/http-headers';
 
 /** The last headers that were encoded. Most of one response's are the same in the next. */
 const lastText: string[] = [];

@@ -1,5 +1,5 @@
+import { errors } from '../../upstream/http/undici';
 import { quote } from '../../util/text';
-import { errors } from '../undici';
 
 /** A name with `*` at one end at most, or an IPv6 address, and then perhaps a port. */
 const PATTERN = /^(\*?[\p{L}\p{N}_.-]*|[\p{L}\p{N}_.-]+\*|\[[\da-f:.]+\])(?::(\d+))?$/u;

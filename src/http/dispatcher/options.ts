@@ -2,11 +2,11 @@
 // a caller's mistake is never counted against an endpoint.
 import { stringify } from 'node:querystring';
 import type { Dispatcher } from 'undici';
+import { HeaderList } from '../../routing/http-headers';
+import { HttpRequest } from '../../routing/http-request';
+import { errors } from '../../upstream/http/undici';
 import { NOT_IN_VALUE, TOKEN } from '../../util/http-syntax';
 import { quote } from '../../util/text';
-import { HeaderList } from '../headers';
-import { HttpRequest } from '../request';
-import { errors } from '../undici';
 import { toBody } from './body';
 import type { CallerTimeouts } from './caller-timeouts';
 

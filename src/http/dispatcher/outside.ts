@@ -1,5 +1,5 @@
 import type { Dispatcher } from 'undici';
-import { Agent, globalDispatcher, unwrap } from '../undici';
+import { Agent, globalDispatcher, unwrap } from '../../upstream/http/undici';
 
 /** Marks a request's options with the `Outside` that passed it on, and the dispatcher it chose. */
 const SENT = Symbol('sent');

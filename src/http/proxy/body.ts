@@ -1,7 +1,7 @@
 import type { IncomingMessage, Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import { Readable } from 'node:stream';
-import { TRAILERS } from '../forward/body-source';
+import { TRAILERS } from '../../upstream/forward/body-source';
 
 /** How many of a request's headers Node keeps by default. */
 const MAX_HEADERS = 1000;

@@ -8,14 +8,14 @@ import type {
 } from '../../resources/model/http-settings';
 import { matchesString } from '../../resources/string-match';
 import { callerOf } from '../../routing/caller';
+import type { HeaderList } from '../../routing/http-headers';
+import { HttpRequest } from '../../routing/http-request';
+import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
 import type { Peer } from '../../routing/request';
+import { STREAM_IDLE_MS } from '../../upstream/forward/timeouts';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
-import { STREAM_IDLE_MS } from '../forward/timeouts';
-import type { HeaderList } from '../headers';
-import { HttpRequest } from '../request';
-import type { Failure, Flow, ResponseSink } from '../response';
 import type { HttpRouter } from '../router';
 import { invalid } from '../router/listener-settings';
 import { hasBody, IncomingBody } from './body';

@@ -2,7 +2,7 @@ import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Duplex } from 'node:stream';
 import { listenerNameOf, parseTargetName } from '../../client/target-name';
 import { XdsClient } from '../../client/xds-client';
-import { expectGateway } from '../../resources/gateways';
+import { expectGateway } from '../../resources/listener/gateways';
 import type { XdsError } from '../../util/errors';
 import { HttpRouter } from '../router';
 import { serverOf } from './body';

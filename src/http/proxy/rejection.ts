@@ -5,9 +5,9 @@ import type {
   HttpSettings,
   LocalReplies,
 } from '../../resources/model/http-settings';
+import { HeaderList } from '../../routing/http-headers';
+import type { Failure } from '../../routing/http-response';
 import { XdsError } from '../../util/errors';
-import { HeaderList } from '../headers';
-import type { Failure } from '../response';
 import { invalid } from '../router/listener-settings';
 import { mapLocalReply } from '../router/local-reply';
 import type { LocalResponse } from '../router/local-response';

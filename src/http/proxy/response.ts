@@ -8,8 +8,8 @@ import {
 } from 'node:http';
 import { Socket } from 'node:net';
 import { TLSSocket } from 'node:tls';
+import { headerLines, type HeaderList, withCapitals } from '../../routing/http-headers';
 import { NOT_IN_VALUE } from '../../util/http-syntax';
-import { headerLines, type HeaderList, withCapitals } from '../headers';
 
 /** The most that is held for a caller who could not be told that a response was cut. */
 const MAX_HELD_BYTES = 16 * 1024 * 1024;

@@ -1,17 +1,17 @@
 // Holds callers to a Listener's TLS settings, though the user's own server shook hands with them.
+import { LRUCache } from 'lru-cache';
 import { X509Certificate } from 'node:crypto';
 import type { Socket } from 'node:net';
 import { type DetailedPeerCertificate, TLSSocket } from 'node:tls';
-import { LRUCache } from 'lru-cache';
 import type { CallerTls } from '../../resources/model/http-settings';
 import type { Trust } from '../../resources/model/tls';
+import type { Failure } from '../../routing/http-response';
 import { certificateOf } from '../../routing/peer';
 import type { Certificates } from '../../security/certificates';
 import type { TlsHandle, TlsMaterial } from '../../security/certificates/handle';
 import { leadsTo } from '../../security/certificates/spiffe';
 import { checkPeerNames } from '../../security/peer-names';
 import { messageOf, XdsError } from '../../util/errors';
-import type { Failure } from '../response';
 import { invalid } from '../router/listener-settings';
 
 const PEM = /-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----/g;

@@ -2,7 +2,7 @@
 import { type IncomingMessage, type RequestListener, type Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
-import { headerLines } from '../headers';
+import { headerLines } from '../../routing/http-headers';
 import { hasBody, mayHaveLostHeaders, serverOf } from './body';
 import { tokensOf } from './hop-by-hop';
 

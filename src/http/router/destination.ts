@@ -1,13 +1,13 @@
+import type { Filter } from '../../filters/filter';
 import { NONE } from '../../resources/validation';
-import type { Filter } from '../../routing/filters/filter';
+import type { HttpRequest } from '../../routing/http-request';
+import type { Failure } from '../../routing/http-response';
 import { describeTable } from '../../routing/route-index';
 import type { Chance } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
-import type { HttpRequest } from '../request';
-import type { Failure } from '../response';
 import type { Found } from '../targets';
-import { TablePlans, type Plan } from './plan';
+import { type Plan, TablePlans } from './plan';
 
 /** Where one request goes, by one table. */
 export interface Destination {

@@ -1,10 +1,10 @@
+import type { Exchange, Filter, Pace, Refusal, Response } from '../../filters/filter';
 import type { Host } from '../../lb/host';
-import { addressesOf } from '../../resources/endpoints';
-import type { Exchange, Filter, Pace, Refusal, Response } from '../../routing/filters/filter';
-import type { Environment } from '../../util/environment';
-import type { HeaderList } from '../headers';
-import type { HttpRequest } from '../request';
+import { addressesOf } from '../../resources/cluster/endpoints';
 import { append } from '../../routing/header-edits';
+import type { HeaderList } from '../../routing/http-headers';
+import type { HttpRequest } from '../../routing/http-request';
+import type { Environment } from '../../util/environment';
 
 type Outcome = Refusal | undefined;
 

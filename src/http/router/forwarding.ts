@@ -2,15 +2,20 @@ import type { Host } from '../../lb/host';
 import { hashRequest } from '../../lb/request-hash';
 import type { HttpForward, HttpHashPolicy } from '../../resources/model/http';
 import { NONE } from '../../resources/validation';
+import type { HttpRequest } from '../../routing/http-request';
 import { editRequest } from '../../routing/rewrite';
+import type { Forwarding } from '../../upstream/forward';
+import type { ClusterRef } from '../../upstream/http';
 import { XdsError } from '../../util/errors';
 import type { RouteTable } from '../../watchers/graph/route-table';
-import type { Forwarding } from '../forward';
-import type { HttpRequest } from '../request';
 import type { Found } from '../targets';
-import type { ClusterRef } from '../upstream';
-import { findDestination, noRoute, type Destination } from './destination';
-import { whyNoUpgrade, whyUnforwardable } from './destination';
+import {
+  type Destination,
+  findDestination,
+  noRoute,
+  whyNoUpgrade,
+  whyUnforwardable,
+} from './destination';
 import { FilterRun } from './filter-run';
 import { admit } from './listener-settings';
 import { chooseMirrors } from './mirrors';

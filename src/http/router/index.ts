@@ -1,9 +1,9 @@
 import type { Mesh } from '../../client/mesh';
-import { expectHttp } from '../../resources/gateways';
-import type { HttpRequest } from '../request';
-import type { Flow, ResponseSink } from '../response';
+import { expectHttp } from '../../resources/listener/gateways';
+import type { HttpRequest } from '../../routing/http-request';
+import type { Flow, ResponseSink } from '../../routing/http-response';
+import { Upstreams } from '../../upstream/http';
 import { HttpTargets } from '../targets';
-import { Upstreams } from '../upstream';
 import { Passage, type RouterContext } from './passage';
 
 const MAX_RETRY_BODY_BYTES = 1024 * 1024;

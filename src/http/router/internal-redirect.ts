@@ -1,12 +1,12 @@
 // A route's `internal_redirect_policy`: an endpoint's redirect is followed, and the caller never
 // learns where it led.
+import type { HeaderList } from '../../routing/http-headers';
+import type { HttpRequest } from '../../routing/http-request';
+import type { Failure } from '../../routing/http-response';
 import { normalizePath } from '../../routing/path';
+import type { Forwarding } from '../../upstream/forward';
+import { isOneShot } from '../../upstream/forward/body-source';
 import { XdsError } from '../../util/errors';
-import type { Forwarding } from '../forward';
-import { isOneShot } from '../forward/body-source';
-import type { HeaderList } from '../headers';
-import type { HttpRequest } from '../request';
-import type { Failure } from '../response';
 
 const ABSOLUTE = /^https?:\/\//i;
 

@@ -1,12 +1,12 @@
 // What a connection manager does with a request before any route sees it.
 import type { GatewaySettings } from '../../resources/model/http-settings';
 import { applyUnderscores, findExcess } from '../../routing/header-limits';
+import { HeaderList } from '../../routing/http-headers';
+import type { HttpRequest } from '../../routing/http-request';
+import type { Failure } from '../../routing/http-response';
 import { normalizePath } from '../../routing/path';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
-import { HeaderList } from '../headers';
-import type { HttpRequest } from '../request';
-import type { Failure } from '../response';
 import type { Found } from '../targets';
 import type { LocalResponse } from './local-response';
 

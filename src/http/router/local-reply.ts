@@ -2,9 +2,9 @@
 import type { LocalReplies, ReplyFilter, ReplyPart } from '../../resources/model/http-settings';
 import { applyEdits } from '../../routing/header-edits';
 import type { Facts } from '../../routing/header-values';
+import type { Failure } from '../../routing/http-response';
 import { matchesHeader } from '../../routing/match';
 import type { RouteRequest } from '../../routing/request';
-import type { Failure } from '../response';
 import type { LocalResponse } from './local-response';
 
 type Request = Pick<RouteRequest, 'header' | 'headers'>;

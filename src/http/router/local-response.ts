@@ -1,11 +1,11 @@
 // The responses that no endpoint sends: redirects, direct responses and filters' refusals.
+import type { Refusal } from '../../filters/filter';
+import { grpcStatusOf } from '../../filters/grpc';
 import type { HttpAction, Redirect } from '../../resources/model/http';
 import type { PathMatcher } from '../../resources/model/matchers';
-import type { Refusal } from '../../routing/filters/filter';
-import { grpcStatusOf } from '../../routing/filters/grpc';
+import { HeaderList } from '../../routing/http-headers';
+import type { HttpRequest } from '../../routing/http-request';
 import { asTarget, rewrittenPath } from '../../routing/rewrite';
-import { HeaderList } from '../headers';
-import type { HttpRequest } from '../request';
 import { mapLocalReply } from './local-reply';
 
 export interface LocalResponse {

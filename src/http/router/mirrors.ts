@@ -1,7 +1,7 @@
+import type { HttpRequest } from '../../routing/http-request';
 import { drawMirrors, editMirror } from '../../routing/mirrors';
+import type { Forwarding } from '../../upstream/forward';
 import type { Chance } from '../../util/environment';
-import type { Forwarding } from '../forward';
-import type { HttpRequest } from '../request';
 import type { Found } from '../targets';
 import type { Plan } from './plan';
 

@@ -1,15 +1,20 @@
+import type { Exchange, Filter, Refusal } from '../../filters/filter';
 import { loadXxhash } from '../../lb/policies/xxhash';
 import type { ConnectionManager } from '../../resources/model/routes';
 import { NONE } from '../../resources/validation';
-import type { Exchange, Filter, Refusal } from '../../routing/filters/filter';
+import type { HttpRequest } from '../../routing/http-request';
+import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
+import type { Upstreams } from '../../upstream/http';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
-import type { HttpRequest } from '../request';
-import type { Failure, Flow, ResponseSink } from '../response';
 import type { Found, HttpTargets } from '../targets';
-import type { Upstreams } from '../upstream';
-import { findDestination, noRoute, type Destination } from './destination';
-import { whyNoUpgrade, whyUnforwardable } from './destination';
+import {
+  type Destination,
+  findDestination,
+  noRoute,
+  whyNoUpgrade,
+  whyUnforwardable,
+} from './destination';
 import { FilterRun } from './filter-run';
 import { RoutedForwarding } from './forwarding';
 import { admit } from './listener-settings';

@@ -1,9 +1,9 @@
 // What stands between an endpoint's response and the caller, on the few routes that need it.
 import type { Duplex } from 'node:stream';
-import type { Pace } from '../../routing/filters/filter';
-import { forward, type Forwarding } from '../forward';
-import type { HeaderList } from '../headers';
-import type { Failure, Flow, ResponseSink } from '../response';
+import type { Pace } from '../../filters/filter';
+import type { HeaderList } from '../../routing/http-headers';
+import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
+import { forward, type Forwarding } from '../../upstream/forward';
 import { followsRedirect, redirectedRequest } from './internal-redirect';
 import { Passage, type RouterContext } from './passage';
 import type { Reply } from './reply';

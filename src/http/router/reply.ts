@@ -1,15 +1,15 @@
 import type { Duplex } from 'node:stream';
+import type { Refusal } from '../../filters/filter';
 import type { Host } from '../../lb/host';
-import type { Refusal } from '../../routing/filters/filter';
 import { applyEdits } from '../../routing/header-edits';
+import { HeaderList } from '../../routing/http-headers';
+import type { HttpRequest } from '../../routing/http-request';
+import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
 import type { Environment, Reporter } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
-import { HeaderList } from '../headers';
-import type { HttpRequest } from '../request';
-import type { Failure, Flow, ResponseSink } from '../response';
 import type { Found } from '../targets';
 import type { FilterRun } from './filter-run';
-import { actionResponse, framed, refusalResponse, type LocalResponse } from './local-response';
+import { actionResponse, framed, type LocalResponse, refusalResponse } from './local-response';
 import type { Plan } from './plan';
 
 /** The way back to the caller. It edits the response, and survives a sink that throws. */

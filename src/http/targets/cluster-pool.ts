@@ -1,9 +1,9 @@
 import type { ResolvedCluster } from '../../resources/model/target';
+import type { ClusterRef } from '../../upstream/http';
 import type { Environment } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
 import { type CellOwner, ClusterCell } from '../../watchers/graph/cluster-cell';
 import type { Resources } from '../../watchers/store/store';
-import type { ClusterRef } from '../upstream';
 
 /** Whatever keeps a cluster subscribed. */
 export interface ClusterHolder {

@@ -1,6 +1,7 @@
 import type { RouteConfiguration, VirtualHost } from '../../resources/model/routes';
 import { VirtualHostType } from '../../resources/on-demand-types';
 import { matchHost, noVirtualHost } from '../../routing/domains';
+import type { ClusterRef } from '../../upstream/http';
 import { isOutage, type XdsError } from '../../util/errors';
 import { Grace } from '../../watchers/graph/grace';
 import type { RouteGraph } from '../../watchers/graph/route-graph';
@@ -9,7 +10,6 @@ import { type Link, relink } from '../../watchers/graph/routes-link';
 import type { TargetUse } from '../../watchers/graph/target';
 import type { Resources } from '../../watchers/store/store';
 import type { TablePlans } from '../router/plan';
-import type { ClusterRef } from '../upstream';
 import type { ListenerRoutes } from './listener-routes';
 import type { NamedClusters } from './named-clusters';
 import type { SharedTable, TableUser } from './shared-table';

@@ -1,4 +1,4 @@
-import type { Bootstrap } from '../../client/bootstrap';
+import type { Bootstrap } from '../../bootstrap';
 import type { TargetName } from '../../client/target-name';
 import type { VirtualHost } from '../../resources/model/routes';
 import type { Environment } from '../../util/environment';

@@ -1,10 +1,10 @@
 import { LRUCache } from 'lru-cache';
 import { WILDCARD } from '../../resources/delivery';
+import type { ClusterRef } from '../../upstream/http';
 import type { Timer } from '../../util/clock';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { ClusterCell } from '../../watchers/graph/cluster-cell';
-import type { ClusterRef } from '../upstream';
 import { type ClusterHolder, ClusterPool, type HeldCluster } from './cluster-pool';
 import type { TargetSource } from './listener-routes';
 

@@ -1,5 +1,5 @@
 import type { RouteConfiguration, VirtualHost } from '../../resources/model/routes';
-import { clustersOf } from '../../resources/route-clusters';
+import { clustersOf } from '../../resources/route/route-clusters';
 import { RouteConfigurationType } from '../../resources/types';
 import type { RouteGraph } from '../../watchers/graph/route-graph';
 import type { RouteTable } from '../../watchers/graph/route-table';

@@ -1,6 +1,6 @@
 // The policies that are built into grpc-js, which a TypedStruct may name with their JSON settings.
+import { validateOutlierDetection } from '../../resources/cluster/outlier-detection';
 import type { PolicyConfig } from '../../resources/model/clusters';
-import { validateOutlierDetection } from '../../resources/outlier-detection';
 import type { Validation } from '../../resources/validation';
 import { isObject } from '../../util/objects';
 import type * as wire from '../../wire/config';

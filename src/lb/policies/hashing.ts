@@ -1,5 +1,5 @@
 // What ring hash and Maglev share: the request's hash, and connecting only where requests lead.
-import { validateOwnHashPolicies, weighsLocalities } from '../../resources/lb-policy';
+import { validateOwnHashPolicies, weighsLocalities } from '../../resources/cluster/lb-policy';
 import type { Locality } from '../../resources/model/clusters';
 import type { HttpHashPolicy } from '../../resources/model/http';
 import { NONE, type Validation } from '../../resources/validation';
@@ -9,8 +9,15 @@ import type { Host } from '../host';
 import type { PickRequest, Policy, PolicyContext } from '../policy';
 import type { ConnectionState } from '../transport';
 import { combinedWeights } from './combined-weights';
-import type { Hash, HashedHost, HashTable, TablePlan } from './hash-tables';
-import { hasRoomFor, tableId, useTable } from './hash-tables';
+import {
+  type Hash,
+  type HashedHost,
+  type HashTable,
+  hasRoomFor,
+  tableId,
+  type TablePlan,
+  useTable,
+} from './hash-tables';
 import { combineHashes, type Hasher, loadXxhash, xxhash } from './xxhash';
 
 export interface HashingSettings {

@@ -1,4 +1,4 @@
-import type { PolicyTable } from '../../resources/lb-policy';
+import type { PolicyTable } from '../../resources/cluster/lb-policy';
 import type { PolicyConfig } from '../../resources/model/clusters';
 import type { Policy, PolicyContext, PolicyType } from '../policy';
 import { roundRobin } from './round-robin';

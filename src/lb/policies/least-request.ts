@@ -2,7 +2,7 @@ import {
   type LocalityChoice,
   localityChoiceOf,
   validateLocalityChoice,
-} from '../../resources/lb-policy';
+} from '../../resources/cluster/lb-policy';
 import type { Validation } from '../../resources/validation';
 import type { Random } from '../../util/clock';
 import type { Host } from '../host';

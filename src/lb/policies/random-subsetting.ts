@@ -1,5 +1,5 @@
 import { createHash } from 'node:crypto';
-import { isUsable } from '../../resources/endpoints';
+import { isUsable } from '../../resources/cluster/endpoints';
 import type { Endpoint, Locality, PolicyConfig } from '../../resources/model/clusters';
 import type { Clock } from '../../util/clock';
 import type { Host } from '../host';

@@ -2,7 +2,7 @@ import {
   type LocalityChoice,
   localityChoiceOf,
   validateLocalityChoice,
-} from '../../resources/lb-policy';
+} from '../../resources/cluster/lb-policy';
 import type { PolicyType } from '../policy';
 import { Random } from './messages';
 

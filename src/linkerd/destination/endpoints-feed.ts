@@ -1,7 +1,7 @@
-import { isDeepStrictEqual } from 'node:util';
 import { status } from '@grpc/grpc-js';
+import { isDeepStrictEqual } from 'node:util';
 import type { Endpoint, Endpoints } from '../../resources/model/clusters';
-import type { Stream } from '../../sources/grpc/server-channel';
+import type { Stream } from '../../rpc/server-channel';
 import type { Timer } from '../../util/clock';
 import { messageOf, type XdsError } from '../../util/errors';
 import { listSome } from '../../util/text';

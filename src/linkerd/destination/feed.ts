@@ -1,5 +1,5 @@
 import { status } from '@grpc/grpc-js';
-import type { Stream } from '../../sources/grpc/server-channel';
+import type { Stream } from '../../rpc/server-channel';
 import { messageOf, XdsError } from '../../util/errors';
 import { listSome, quote, truncate } from '../../util/text';
 import { MessageReader, type UnreadField } from '../../wire/runtime';

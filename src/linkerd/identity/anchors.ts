@@ -1,5 +1,5 @@
 import { X509Certificate } from 'node:crypto';
-import { parseRoots } from '../../resources/pem';
+import { parseRoots } from '../../resources/tls/pem';
 import { ContextCache } from '../../security/certificates/parts';
 
 export interface Anchors {

@@ -1,6 +1,6 @@
 // Checks what the identity controller returned, so that a fault shows here and not at every peer.
 import { X509Certificate } from 'node:crypto';
-import { type OwnCertificate, parseKeyPair } from '../../resources/pem';
+import { type OwnCertificate, parseKeyPair } from '../../resources/tls/pem';
 import type { Secret } from '../../util/secret';
 import { quote } from '../../util/text';
 import type { Anchors } from './anchors';

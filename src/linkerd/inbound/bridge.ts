@@ -1,11 +1,17 @@
 // Serves HTTP/2 streams from a node:http server. Frameworks such as Express replace the prototypes
 // of a request and its response, so they need real ones: each stream is replayed as HTTP/1.1 over a
 // connection in memory.
-import { Agent, type ClientRequest, type IncomingMessage, request } from 'node:http';
-import type { IncomingHttpHeaders, OutgoingHttpHeaders } from 'node:http';
+import {
+  Agent,
+  type ClientRequest,
+  type IncomingHttpHeaders,
+  type IncomingMessage,
+  type OutgoingHttpHeaders,
+  request,
+} from 'node:http';
 import type { ServerHttp2Stream } from 'node:http2';
 import type { Duplex } from 'node:stream';
-import { CONNECTION_HEADERS } from '../../http/headers';
+import { CONNECTION_HEADERS } from '../../routing/http-headers';
 import type { Peer } from '../../routing/request';
 import { onEndStream } from '../../util/http2';
 import { Pipe } from './pipe';

@@ -1,17 +1,16 @@
 // Judges connections and requests by a port's policy of the moment.
 import { status } from '@grpc/grpc-js';
 import { isDeepStrictEqual } from 'node:util';
+import { addressBits } from '../../filters/rbac/address-bits';
+import { DenialLog } from '../../filters/rbac/denial-log';
 import { matchesString } from '../../resources/string-match';
 import { isUnconditional, meetsConditions } from '../../routing/match';
-import { addressBits } from '../../routing/rbac/address-bits';
-import { DenialLog } from '../../routing/rbac/denial-log';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
 import { locationOf } from '../routes/redirect';
 import { PENDING } from './defaults';
 import { Limiter } from './limiter';
-import { accessOf, type Answer, type Caller, type PortPolicy } from './policy';
-import type { Rule } from './policy';
+import { accessOf, type Answer, type Caller, type PortPolicy, type Rule } from './policy';
 import { readingsOf } from './readings';
 import { CLIENT_ID, type InboundRequest } from './request';
 

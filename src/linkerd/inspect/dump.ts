@@ -1,4 +1,4 @@
-import type { ServerDump, XdsDump } from '../../client/dump';
+import type { ServerDump, XdsDump } from '../../inspect/dump';
 import type { ResourceDump, TypeDump } from '../../watchers/store/dump';
 import type { LinkerdConfig } from '../config';
 import type { Controller } from '../controller';

@@ -1,9 +1,9 @@
-import { ADVICE as XDS_ADVICE } from '../../client/explain/advice';
-import { inquire, type Inquiry } from '../../client/explain/inquiry';
-import { type Fault, Report } from '../../client/explain/report';
-import { ExplainedRequest } from '../../client/explain/request';
-import type { ExplainOptions, Explanation, LinkName } from '../../client/explain/types';
-import { walk } from '../../client/explain/walk';
+import { ADVICE as XDS_ADVICE } from '../../inspect/explain/advice';
+import { inquire, type Inquiry } from '../../inspect/explain/inquiry';
+import { type Fault, Report } from '../../inspect/explain/report';
+import { ExplainedRequest } from '../../inspect/explain/request';
+import type { ExplainOptions, Explanation, LinkName } from '../../inspect/explain/types';
+import { walk } from '../../inspect/explain/walk';
 import { XdsError } from '../../util/errors';
 import { listSome, plural, quote } from '../../util/text';
 import type { Feed } from '../destination/feed';

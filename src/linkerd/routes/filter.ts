@@ -1,6 +1,6 @@
 // Runs a route's steps as one HTTP filter, which both adapters and `explain` know how to use.
+import type { Exchange, Filter, Refusal, Runnable } from '../../filters/filter';
 import type { FilterOverrides, HttpFilter } from '../../resources/model/routes';
-import type { Exchange, Filter, Refusal, Runnable } from '../../routing/filters/filter';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import { searchOf } from './conditions';

@@ -1,4 +1,4 @@
-import { headerText, hostText, token } from '../../resources/http/text';
+import { headerText, hostText, token } from '../../resources/route/text';
 import { NONE, type Validation } from '../../resources/validation';
 import { quote } from '../../util/text';
 import { asBuffer } from '../../wire/scalars';

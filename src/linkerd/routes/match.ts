@@ -1,7 +1,7 @@
 // Linkerd takes the best match of all, and our router the first. These sort one into the other.
-import { token } from '../../resources/http/text';
 import type { PathMatcher, ValueMatcher } from '../../resources/model/matchers';
 import type { RouteCondition, RouteMatch } from '../../resources/model/routes';
+import { token } from '../../resources/route/text';
 import { NONE } from '../../resources/validation';
 import { quote } from '../../util/text';
 import { asBuffer } from '../../wire/scalars';

@@ -1,4 +1,4 @@
-import { hostText, pathText } from '../../resources/http/text';
+import { hostText, pathText } from '../../resources/route/text';
 import type { Validation } from '../../resources/validation';
 import { readStatus } from './check';
 import type * as wire from './wire';

@@ -1,5 +1,5 @@
 // Between tap's IP addresses and the bit strings that ranges are matched on.
-import { addressBits } from '../../routing/rbac/address-bits';
+import { addressBits } from '../../filters/rbac/address-bits';
 import type { io } from '../../wire/generated/linkerd-tap';
 
 type WireAddress = io.linkerd.proxy.net.IPAddress.$Properties;

@@ -1,7 +1,7 @@
-import type { Socket } from 'node:net';
 import type { experimental } from '@grpc/grpc-js';
+import type { Socket } from 'node:net';
 import type { Mesh } from '../../client/mesh';
-import type { EndpointTls } from '../../resources/socket-match';
+import type { EndpointTls } from '../../resources/cluster/socket-match';
 import type { TlsHandle, TlsMaterial } from '../../security/certificates/handle';
 import { alpnForGrpc, handshake } from '../../security/handshake';
 import { XdsError } from '../../util/errors';

@@ -2,9 +2,9 @@
 import { experimental } from '@grpc/grpc-js';
 import type { Mesh } from '../../client/mesh';
 import type { ConnectionListener, LoadWatcher } from '../../lb/transport';
+import { type EndpointTls, forRequests, requestName } from '../../resources/cluster/socket-match';
 import type { Endpoint } from '../../resources/model/clusters';
 import type { ConnectionSettings } from '../../resources/model/connections';
-import { type EndpointTls, forRequests, requestName } from '../../resources/socket-match';
 import { XdsError } from '../../util/errors';
 import type { GrpcChannel, GrpcConnection } from '../connection';
 import { hasOwnTls, MESH_TLS_OPTION } from '../credentials';

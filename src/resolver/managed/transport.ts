@@ -1,11 +1,11 @@
 // A cluster's settings, applied to one HTTP/2 connection of grpc-js's. Its own keepalive would not
 // do: it gives all of a channel's subchannels the longest interval of any, and its timers take
 // a pause of ours for the peer's silence.
-import type { ClientHttp2Session } from 'node:http2';
 import { Metadata, status, type StatusObject } from '@grpc/grpc-js';
 import type { Transport, TransportDisconnectListener } from '@grpc/grpc-js/build/src/transport';
+import type { ClientHttp2Session } from 'node:http2';
+import { requestName } from '../../resources/cluster/socket-match';
 import type { ConnectionSettings, HttpLimits } from '../../resources/model/connections';
-import { requestName } from '../../resources/socket-match';
 import { Keepalive } from '../../security/dial/keepalive';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';

@@ -8,7 +8,7 @@ import {
   parseKeyPair,
   parseRoots,
   type PemText,
-} from '../../resources/pem';
+} from '../../resources/tls/pem';
 import { type Input, type Reader, Reloading } from './reloading';
 import { type BundleMap, parseBundleMap } from './spiffe';
 

@@ -1,7 +1,7 @@
 import { statSync } from 'node:fs';
 import { dirname } from 'node:path';
 import type { Pem } from '../../resources/model/tls';
-import type { PemText } from '../../resources/pem';
+import type { PemText } from '../../resources/tls/pem';
 import { messageOf } from '../../util/errors';
 import type { Log } from '../../util/log';
 import { quote } from '../../util/text';

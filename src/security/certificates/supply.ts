@@ -12,9 +12,9 @@ import type {
   TrustPart,
   WatchedFiles,
 } from '../../resources/model/tls';
-import type { OwnCertificate } from '../../resources/pem';
-import type { TlsScope } from '../../resources/tls-secrets';
-import { mergeTrust } from '../../resources/tls-trust';
+import type { OwnCertificate } from '../../resources/tls/pem';
+import type { TlsScope } from '../../resources/tls/tls-secrets';
+import { mergeTrust } from '../../resources/tls/tls-trust';
 import { SecretType } from '../../resources/types';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';

@@ -1,13 +1,18 @@
 import type { Socket } from 'node:net';
+import {
+  type EndpointTls,
+  forRequests,
+  requestName,
+  tlsFor,
+} from '../../resources/cluster/socket-match';
 import type { ClusterSecurity, Endpoint, Locality } from '../../resources/model/clusters';
-import { type EndpointTls, forRequests, requestName, tlsFor } from '../../resources/socket-match';
+import type { Clock } from '../../util/clock';
+import type { Environment } from '../../util/environment';
+import { messageOf, XdsError } from '../../util/errors';
 import type { Certificates } from '../certificates';
 import type { TlsHandle, TlsMaterial } from '../certificates/handle';
 import { handshake, secureUnlessAborted } from '../handshake';
 import { handshakeError, lateRefusal } from '../handshake-failure';
-import type { Clock } from '../../util/clock';
-import type { Environment } from '../../util/environment';
-import { messageOf, XdsError } from '../../util/errors';
 import type { Dial, Dialer } from './dialer';
 
 const HTTP_VERSIONS = ['h2', 'http/1.1'];

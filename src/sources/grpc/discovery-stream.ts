@@ -2,6 +2,8 @@ import { status } from '@grpc/grpc-js';
 import type { Feed, Inbox, Source } from '../../resources/delivery';
 import type { Rules } from '../../resources/profile';
 import { isV2, wrongType } from '../../resources/type-url';
+import type { ServerChannel, Stream, StreamEnd } from '../../rpc/server-channel';
+import { describeStreamEnd, isOversized } from '../../rpc/stream-errors';
 import { Backoff } from '../../util/backoff';
 import type { Clock, Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
@@ -10,9 +12,7 @@ import { runInSlices } from '../../util/slices';
 import type { Node } from '../../wire/requests';
 import { readDeltaResponse, readResponse, type Response } from '../responses';
 import { DeltaFeed } from './delta';
-import type { ServerChannel, Stream, StreamEnd } from './server-channel';
 import { StateOfTheWorldFeed } from './state-of-the-world';
-import { describeStreamEnd, isOversized } from './stream-errors';
 import type { Carrier, TypeFeed } from './type-feed';
 
 const ADS = '/envoy.service.discovery.v3.AggregatedDiscoveryService';

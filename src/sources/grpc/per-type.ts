@@ -1,11 +1,11 @@
 import type { Feed, Inbox, Source } from '../../resources/delivery';
 import type { Rules } from '../../resources/profile';
+import type { ServerChannel, Stream, StreamHandler } from '../../rpc/server-channel';
+import type { ServerConfig } from '../../rpc/server-config';
 import type { Environment } from '../../util/environment';
 import type { Node } from '../../wire/requests';
-import type { ServerConfig } from '../server-config';
 import { pathOf } from '../services';
 import { DiscoveryStream, type Link } from './discovery-stream';
-import type { ServerChannel, Stream, StreamHandler } from './server-channel';
 
 /** The channel may be shared with sources whose `apiType` differs from that of `config`. */
 export interface Candidate {

@@ -1,4 +1,5 @@
-import type { NodeIdentity } from '../../sources/server-config';
+import { withoutText } from '../../routing/describe';
+import type { NodeIdentity } from '../../rpc/server-config';
 import type { Entry } from '../../watchers/store/entry';
 import type { ResourceStatus } from '../../watchers/store/status';
 import type { Table } from '../../watchers/store/table';
@@ -6,7 +7,6 @@ import { envoy } from '../../wire/generated/client-status';
 import { type Node, toStruct } from '../../wire/requests';
 import { asBuffer } from '../../wire/scalars';
 import { redact } from './redact';
-import { withoutText } from '../../routing/describe';
 
 type Config = envoy.service.status.v3.ClientConfig.$Properties;
 type Resource = envoy.service.status.v3.ClientConfig.GenericXdsConfig.$Properties;

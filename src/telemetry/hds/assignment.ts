@@ -1,8 +1,8 @@
-import { tlsFor } from '../../resources/socket-match';
+import { tlsFor } from '../../resources/cluster/socket-match';
 import type { TlsOwner } from '../../security/dial/tls';
+import type { Schedule } from '../../upstream/health/check-loop';
+import { asMatched, type Checked, HealthChecker } from '../../upstream/health/checker';
 import { type EndpointHealth, type HealthReport, HealthStatus } from '../../wire/hds';
-import type { Schedule } from '../health/check-loop';
-import { asMatched, type Checked, HealthChecker } from '../health/checker';
 import { RationedPacer } from './rationed-pacer';
 import type { AssignedCluster, AssignedEndpoint } from './specifier';
 

@@ -1,6 +1,6 @@
+import { ProbePacer, type Task } from '../../upstream/health/pacer';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
-import { ProbePacer, type Task } from '../health/pacer';
 
 const PROBES_PER_SECOND = 1000;
 const BURST = 100;

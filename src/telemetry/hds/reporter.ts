@@ -1,8 +1,8 @@
 import { status } from '@grpc/grpc-js';
 import { RULES } from '../../resources/profile';
 import { FieldError, Validation, type ValidationContext } from '../../resources/validation';
+import type { Stream, StreamEnd } from '../../rpc/server-channel';
 import type { Link } from '../../sources/grpc/discovery-stream';
-import type { Stream, StreamEnd } from '../../sources/grpc/server-channel';
 import { Backoff } from '../../util/backoff';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';

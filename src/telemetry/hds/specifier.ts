@@ -1,12 +1,12 @@
 // A HealthCheckSpecifier: what to probe, and how often to report.
 import { validateAddress } from '../../resources/address';
-import { validateSourceAddresses } from '../../resources/cluster-http';
-import { validateEndpointChecks, validateHealthChecks } from '../../resources/health';
-import { hostText } from '../../resources/http/text';
+import { validateSourceAddresses } from '../../resources/cluster/cluster-http';
+import { validateEndpointChecks, validateHealthChecks } from '../../resources/cluster/health';
 import type { ClusterSecurity, Endpoint, Locality } from '../../resources/model/clusters';
 import type { ConnectionSettings } from '../../resources/model/connections';
 import type { HealthCheck } from '../../resources/model/health-checks';
-import { validateSecurity } from '../../resources/transport-socket';
+import { hostText } from '../../resources/route/text';
+import { validateSecurity } from '../../resources/tls/transport-socket';
 import type { Validation } from '../../resources/validation';
 import { quote } from '../../util/text';
 import * as config from '../../wire/config';

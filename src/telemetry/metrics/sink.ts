@@ -1,4 +1,4 @@
-import type { ServerChannel, Stream, StreamEnd } from '../../sources/grpc/server-channel';
+import type { ServerChannel, Stream, StreamEnd } from '../../rpc/server-channel';
 import { Backoff } from '../../util/backoff';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';

@@ -1,5 +1,5 @@
 // Completes a Listener with the configurations that it leaves to ECDS.
-import { misfit } from '../../resources/extension-config';
+import { misfit } from '../../resources/listener/extension-config';
 import type { ExtensionConfig, ExtensionSource } from '../../resources/model/extensions';
 import type { HttpFilter, Listener } from '../../resources/model/routes';
 import { ExtensionConfigType } from '../../resources/types';

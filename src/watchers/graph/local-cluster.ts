@@ -1,4 +1,4 @@
-import { localityKey } from '../../resources/endpoints';
+import { localityKey } from '../../resources/cluster/endpoints';
 import type { Endpoints } from '../../resources/model/clusters';
 import type { Environment } from '../../util/environment';
 import { type CellOwner, ClusterCell } from './cluster-cell';

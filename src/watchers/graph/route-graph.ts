@@ -6,9 +6,9 @@ import type {
   VirtualHost,
 } from '../../resources/model/routes';
 import { VirtualHostType } from '../../resources/on-demand-types';
-import { clustersOf } from '../../resources/route-clusters';
+import { clustersOf } from '../../resources/route/route-clusters';
+import { findVirtualHost } from '../../resources/route/virtual-hosts';
 import { RouteConfigurationType } from '../../resources/types';
-import { findVirtualHost } from '../../resources/virtual-hosts';
 import { isShortage, SHORTAGE_RETRY_MS } from '../../util/descriptors';
 import type { Environment } from '../../util/environment';
 import { isOutage, XdsError } from '../../util/errors';

@@ -1,5 +1,5 @@
 import type { Delivered, RepeatHolder, ReportedError, Update } from '../../resources/delivery';
-import { worthWarning } from '../../resources/gateways';
+import { worthWarning } from '../../resources/listener/gateways';
 import { isSameType, wrongType } from '../../resources/type-url';
 import {
   FieldError,

@@ -1,0 +1,128 @@
+// Finds the policy that a request matches. Long lists are indexed, and the tests that cost most are
+// answered once for each connection or gRPC method, at a byte for each answer.
+import { LRUCache } from 'lru-cache';
+import type { ValueMatcher } from '../../resources/model/matchers';
+import { matchesString } from '../../resources/string-match';
+import { matchesValue } from '../../routing/match';
+import type { Peer } from '../../routing/request';
+import { type Check, Facts, type JudgedRequest } from './facts';
+import type { Policy, Rule, Test } from './model';
+import { RuleIndex } from './rule-index';
+
+/** A shorter list is quicker to try in turn. */
+const MIN_INDEXED = 8;
+/** Callers choose their paths, so what is kept for them has a limit. */
+const MAX_METHODS = 256;
+const MAX_METHOD_LENGTH = 256;
+
+/** The answers to tests that depend on one key alone. */
+class Memo<Key> {
+  private size = 0;
+
+  constructor(
+    private readonly store: {
+      get(key: Key): Uint8Array | undefined;
+      set(key: Key, answers: Uint8Array): unknown;
+    },
+    /** Undefined for a request whose answers are not kept. */
+    private readonly keyOf: (facts: Facts) => Key | undefined,
+  ) {}
+
+  /** Every check is added before the first is run. */
+  add(check: Check): Check {
+    const slot = this.size++;
+    return facts => {
+      const key = this.keyOf(facts);
+      if (key === undefined) return check(facts);
+      let answers = this.store.get(key);
+      if (!answers) this.store.set(key, (answers = new Uint8Array(this.size)));
+      return (answers[slot] ||= check(facts) ? 1 : 2) === 1;
+    };
+  }
+}
+
+export class Engine {
+  private readonly byConnection = new Memo<Peer>(new WeakMap(), ({ peer }) => peer);
+  private readonly byMethod = new Memo<string>(
+    new LRUCache<string, Uint8Array>({ max: MAX_METHODS }),
+    ({ request: { isGrpc, path } }) =>
+      isGrpc && path.length <= MAX_METHOD_LENGTH ? path : undefined,
+  );
+  private readonly first: (facts: Facts) => number;
+
+  constructor(private readonly policies: readonly Policy[]) {
+    this.first = this.compileList(policies.map(({ rule }) => rule));
+  }
+
+  /** The first policy that matches, if any does. */
+  match(request: JudgedRequest, peer: Peer): Policy | undefined {
+    const position = this.first(new Facts(request, peer));
+    return position < 0 ? undefined : this.policies[position];
+  }
+
+  /** What it returns gives the position of the first rule that holds, or -1. */
+  private compileList(rules: readonly Rule[]): (facts: Facts) => number {
+    const checks = rules.map(rule => this.compile(rule));
+    if (rules.length < MIN_INDEXED) return facts => checks.findIndex(check => check(facts));
+    const index = new RuleIndex(rules, checks);
+    return facts => index.first(facts);
+  }
+
+  private compile(rule: Rule): Check {
+    if (typeof rule === 'boolean') return () => rule;
+    if (rule.kind === 'not') {
+      const check = this.compile(rule.rule);
+      return facts => !check(facts);
+    }
+    if (!('rules' in rule)) return this.compileTest(rule);
+    if (rule.kind === 'or') {
+      const first = this.compileList(rule.rules);
+      return facts => first(facts) >= 0;
+    }
+    const checks = rule.rules.map(member => this.compile(member));
+    return facts => checks.every(check => check(facts));
+  }
+
+  private compileTest(test: Test): Check {
+    const check: Check = facts => answer(test, facts);
+    if (!('text' in test) || test.text.kind !== 'regex') return check;
+    return (test.kind === 'path' ? this.byMethod : this.byConnection).add(check);
+  }
+}
+
+function answer(test: Test, facts: Facts): boolean {
+  switch (test.kind) {
+    case 'secure':
+      return facts.peer.secure;
+    case 'gateway':
+      return facts.isGateway;
+    case 'token':
+      return facts.hasToken;
+    case 'remoteIp':
+    case 'clientIp':
+    case 'localIp': {
+      const bits = facts.address(test.kind);
+      return bits ? bits.startsWith(test.prefix) : test.inDoubt;
+    }
+    case 'localPort': {
+      const port = facts.peer.localPort;
+      return port ? port >= test.start && port < test.end : test.inDoubt;
+    }
+    case 'path':
+      return facts.paths(test.inDoubt).some(path => matchesString(test.text, path));
+    case 'principal':
+      return facts.principals(test.inDoubt).some(name => matchesString(test.text, name));
+    case 'serverName':
+      return facts.serverNames(test.inDoubt).some(name => matchesString(test.text, name));
+    case 'header':
+      return matchesHeader(test.header, test.inDoubt, facts);
+  }
+}
+
+/** An inverted test holds if no reading matches, so for it more readings make a match less likely. */
+function matchesHeader(header: ValueMatcher, inDoubt: boolean, facts: Facts): boolean {
+  const values = facts.header(header.name, inDoubt !== header.invert);
+  if (values.length <= 1) return matchesValue(header, values[0]);
+  const matches = (value: string): boolean => matchesValue(header, value);
+  return header.invert ? values.every(matches) : values.some(matches);
+}

@@ -1,0 +1,170 @@
+// Sorts a client's resources by who uses them, for CSDS (gRFC A71). Its targets share their
+// subscriptions, so what belongs to each is found by following names from its Listener.
+import type { Mesh } from '../../client/mesh';
+import type { Cluster } from '../../resources/model/clusters';
+import type {
+  ConnectionManager,
+  Listener,
+  RouteConfiguration,
+  VirtualHost,
+} from '../../resources/model/routes';
+import type { CommonTls } from '../../resources/model/tls';
+import { ScopedRouteConfigurationType, VirtualHostType } from '../../resources/on-demand-types';
+import type { ResourceType } from '../../resources/resource-type';
+import { findVirtualHost } from '../../resources/route/virtual-hosts';
+import {
+  ClusterType,
+  EndpointsType,
+  ExtensionConfigType,
+  ListenerType,
+  RouteConfigurationType,
+  SecretType,
+} from '../../resources/types';
+import { canonicalName } from '../../resources/xdstp';
+import type { ClientStatus, StoredResource } from '../../telemetry/csds/response';
+import type { RouteTable } from '../../watchers/graph/route-table';
+import type { Target } from '../../watchers/graph/target';
+import { distinctTables, usesOf } from './targets';
+
+/** By type URL and name. One name may be held from several servers, the preferred one first. */
+type Index = Map<string, Map<string, StoredResource[]>>;
+
+export function clientStatus(mesh: Mesh): ClientStatus {
+  const index = indexOf(mesh);
+  const scopes = new Map<string, Set<StoredResource>>();
+  const claimed = new Set<StoredResource>();
+  const add = (scope: string, found: Iterable<StoredResource>): void => {
+    for (const resource of found) {
+      scopes.set(scope, (scopes.get(scope) ?? new Set()).add(resource));
+      claimed.add(resource);
+    }
+  };
+  for (const target of mesh.targets.values()) {
+    const name = target.name ?? target.listenerName;
+    add(name.startsWith('xds:') ? name : `xds:///${name}`, new Trail(index).ofTarget(target));
+  }
+  for (const [name, [first]] of index.get(ListenerType.typeUrl) ?? []) {
+    const listener = first?.entry.value as Listener | undefined;
+    const isServers = listener ? listener.server : first && !claimed.has(first) && fits(mesh, name);
+    if (isServers) add('#server', new Trail(index).ofServer(name));
+  }
+  const all = [...index.values()].flatMap(byName => [...byName.values()].flat());
+  const rest = all.filter(resource => !claimed.has(resource));
+  if (rest.length > 0 || scopes.size === 0) scopes.set('#client', new Set(rest));
+  return { node: mesh.settings.node, metadata: mesh.bootstrap.node.metadata, scopes };
+}
+
+function fits({ bootstrap }: Mesh, listenerName: string): boolean {
+  const [before, after] = bootstrap.serverListenerTemplate?.split('%s') ?? [];
+  if (before === undefined || after === undefined) return listenerName === before;
+  return listenerName.startsWith(before);
+}
+
+function indexOf({ servers, sources }: Mesh): Index {
+  const index: Index = new Map();
+  for (const source of [...servers, ...(sources?.open.values() ?? [])]) {
+    const isStatic = 'kind' in source && source.kind === 'static';
+    for (const table of source.store.tables.values()) {
+      const byName = index.get(table.typeUrl) ?? new Map<string, StoredResource[]>();
+      index.set(table.typeUrl, byName);
+      for (const entry of table.entries.values()) {
+        const resource = { table, entry, isStatic };
+        if (!byName.get(entry.name)?.push(resource)) byName.set(entry.name, [resource]);
+      }
+    }
+  }
+  return index;
+}
+
+/** The resources that one Listener leads to. */
+class Trail {
+  private readonly found = new Set<StoredResource>();
+  /** The values that the target serves, which tell whose copy of a name it is using. */
+  private readonly serving = new Set<unknown>();
+  private host: string | undefined;
+
+  constructor(private readonly index: Index) {}
+
+  ofTarget(target: Target): Iterable<StoredResource> {
+    const tables = distinctTables(usesOf(target, new Set())).map(({ table }) => table);
+    this.host = target.authority;
+    for (const table of tables) this.noteServing(table);
+    const listener = this.take(ListenerType, target.listenerName);
+    this.manager(listener?.http ?? this.take(ExtensionConfigType, listener?.discovery?.name)?.http);
+    for (const { scope } of target.scopes?.graphs ?? []) {
+      this.take(ScopedRouteConfigurationType, scope.name);
+      this.routes(scope.routes);
+    }
+    // What serves may be older than what the Listener now names.
+    for (const { origin, cells } of tables) {
+      this.take(RouteConfigurationType, origin.routes?.name);
+      this.take(VirtualHostType, origin.host?.name);
+      this.clusters([...cells.keys()]);
+    }
+    return this.found;
+  }
+
+  ofServer(name: string): Iterable<StoredResource> {
+    const { chains = [], defaultChain } = this.take(ListenerType, name)?.server ?? {};
+    for (const chain of defaultChain ? [...chains, defaultChain] : chains) {
+      this.manager(chain);
+      this.secrets(chain.tls);
+    }
+    return this.found;
+  }
+
+  private noteServing({ listener, routeConfiguration, cells }: RouteTable): void {
+    this.serving.add(listener).add(routeConfiguration);
+    for (const { resolved } of cells.values()) {
+      for (const each of resolved ? [resolved, ...(resolved.members ?? [])] : []) {
+        this.serving.add(each.cluster).add(each.endpoints);
+      }
+    }
+  }
+
+  private manager(http: Pick<ConnectionManager, 'routes' | 'filters'> | undefined): void {
+    for (const { discovery } of http?.filters ?? [])
+      this.take(ExtensionConfigType, discovery?.name);
+    this.routes(http?.routes);
+  }
+
+  private routes(given: RouteConfiguration | string | undefined): void {
+    const routes = typeof given === 'object' ? given : this.take(RouteConfigurationType, given);
+    if (routes && this.host !== undefined) this.virtualHost(findVirtualHost(routes, this.host));
+  }
+
+  private virtualHost(host: VirtualHost | undefined): void {
+    for (const { action } of host?.routes ?? []) {
+      if (action.kind === 'forward') this.clusters(action.clusters.map(({ name }) => name));
+    }
+  }
+
+  /** Aggregates add to `names` as it goes. */
+  private clusters(names: string[]): void {
+    for (const name of names) {
+      const { discovery, security }: Partial<Cluster> = this.take(ClusterType, name) ?? {};
+      for (const { tls } of security ? [security, ...security.matches] : []) this.secrets(tls);
+      if (discovery?.kind === 'eds') this.take(EndpointsType, discovery.name);
+      for (const member of discovery?.kind === 'aggregate' ? discovery.clusters : []) {
+        names.push(member);
+      }
+    }
+  }
+
+  private secrets(tls: CommonTls | undefined): void {
+    for (const part of [tls?.identity, tls?.trust?.roots]) {
+      if (part?.kind === 'sds') this.take(SecretType, part.name);
+    }
+  }
+
+  /** Its value, the first time that it is met. */
+  private take<T>({ typeUrl }: ResourceType<T>, name: string | undefined): T | undefined {
+    const copies = name === undefined ? [] : this.index.get(typeUrl)?.get(canonicalName(name));
+    const held = copies?.filter(({ entry }) => entry.held);
+    const resource =
+      held?.find(({ entry }) => this.serving.has(entry.value)) ?? held?.[0] ?? copies?.at(-1);
+    if (!resource || this.found.has(resource)) return undefined;
+    this.found.add(resource);
+    return resource.entry.value as T | undefined;
+  }
+}

@@ -1,0 +1,156 @@
+// The links between the bootstrap and the route table: connection, version, ACK and references.
+import type { Mesh } from '../../client/mesh';
+import type { Cluster } from '../../resources/model/clusters';
+import { VirtualHostType } from '../../resources/on-demand-types';
+import type { ResourceType } from '../../resources/resource-type';
+import {
+  ClusterType,
+  EndpointsType,
+  ListenerType,
+  RouteConfigurationType,
+} from '../../resources/types';
+import { XdsError } from '../../util/errors';
+import { listSome, plural, quote } from '../../util/text';
+import type { Entry } from '../../watchers/store/entry';
+import type { Store } from '../../watchers/store/store';
+import { FOR_GRPC } from '../../wire/runtime';
+import { ADVICE } from './advice';
+import type { Report } from './report';
+
+interface Sighting<T = unknown> {
+  /** Its type. */
+  readonly label: string;
+  /** Its type and name. */
+  readonly subject: string;
+  readonly entry: Entry<T>;
+  readonly store: Store;
+}
+
+/** The resources that one request depends on, as the stores have them. */
+export class ResourceChain {
+  private readonly seen = new Map<string, Sighting>();
+
+  constructor(private readonly mesh: Mesh) {}
+
+  /** `routes` and `host` name the resources that the serving table came as, if there is one. */
+  addListener(name: string, routes: string | undefined, host: string | undefined): void {
+    const named = this.add(ListenerType, name)?.http?.routes;
+    if (routes !== undefined) this.add(RouteConfigurationType, routes);
+    if (typeof named === 'string') this.add(RouteConfigurationType, named);
+    if (host !== undefined) this.add(VirtualHostType, host);
+  }
+
+  addCluster(name: string): void {
+    const names = new Set([name]);
+    for (const each of names) {
+      const discovery = this.add<Cluster>(ClusterType, each)?.discovery;
+      if (discovery?.kind === 'eds') this.add(EndpointsType, discovery.name);
+      if (discovery?.kind === 'aggregate')
+        for (const member of discovery.clusters) names.add(member);
+    }
+  }
+
+  /** Why time ran out. `otherwise` is what was awaited, if no one resource can be blamed. */
+  whyPending(otherwise: string): XdsError {
+    const late = [...this.seen.values()].filter(({ entry }) => !entry.held && !entry.ownError);
+    const silent = this.mesh.servers.find(
+      ({ store, stream }) => stream.state === 'connecting' && late.some(l => l.store === store),
+    );
+    if (silent) {
+      const problem = `The xDS server at ${silent.config.uri} had not answered when the wait ended`;
+      return new XdsError('SERVER_UNREACHABLE', problem);
+    }
+    const what = listSome(late, ({ subject, store }) => `${subject} from ${store.origin}`);
+    return new XdsError('WAIT_ABORTED', `The wait ended before ${what || otherwise} had arrived`);
+  }
+
+  report(report: Report): void {
+    const all = [...this.seen.values()];
+    const held = all.filter(({ entry }) => entry.held);
+    const stores = [...new Set(all.map(({ store }) => store))];
+    const inUse = stores.filter(store => store.error?.stage !== 'connection');
+    const origins = listSome(inUse, store => store.origin);
+    if (origins) report.checked('connection', origins);
+    for (const store of this.stores()) {
+      // Any ADS server counts, since one that is down is why a fallback is in use.
+      const isAds = this.mesh.servers.some(server => server.store === store);
+      if (!store.error || !(isAds || stores.includes(store))) continue;
+      const isStale = held.some(each => each.store === store);
+      const { code, message } = store.error;
+      report.warn(ADVICE[code][0], isStale ? `${message}. What it last sent is in use` : message);
+    }
+    if (held.length === 0) return;
+    report.checked('version', describeVersions(held));
+    report.checked('ack', `${plural(held.length, 'resource')} accepted`);
+    report.checked('references', describeReferences(held));
+    for (const sighting of held) this.noteOn(sighting, report);
+  }
+
+  private noteOn({ subject, entry: { held, ownError } }: Sighting, report: Report): void {
+    if (!held) return;
+    if (ownError) {
+      const last = `The last good version, ${quote(held.version)}, is still in use`;
+      report.warn(ADVICE[ownError.code][0], `${ownError.message}. ${last}`);
+    }
+    if (held.ttl) {
+      const seconds = Math.max(
+        Math.round((held.ttl.expiresAt - this.mesh.env.clock.now()) / 1000),
+        0,
+      );
+      report.note('version', `${subject} expires in ${seconds} s unless it is renewed`);
+    }
+    const isHttp = report.request.protocol === 'http';
+    const skipped = held.skipped.filter(path => !(isHttp && path.endsWith(FOR_GRPC)));
+    if (skipped.length > 0) {
+      report.note('ack', `${subject} has skipped settings: ${listSome(skipped, String)}`);
+    }
+  }
+
+  /** Of several servers that were asked for it, the first that has sent it. */
+  private add<T>(type: ResourceType<T>, name: string): T | undefined {
+    const subject = `${type.label} ${quote(name)}`;
+    const sightings = this.stores().flatMap(store =>
+      [...store.tables.values()].flatMap(table => {
+        const entry = table.type === type ? table.entries.get(name) : undefined;
+        return entry ? { label: type.label, subject, entry, store } : [];
+      }),
+    );
+    const best = sightings.find(({ entry }) => entry.held) ?? sightings.at(-1);
+    if (best) this.seen.set(`${type.label} ${name}`, best);
+    return best?.entry.value as T | undefined;
+  }
+
+  private stores(): Store[] {
+    const { servers, sources } = this.mesh;
+    return [...servers, ...(sources?.open.values() ?? [])].map(({ store }) => store);
+  }
+}
+
+function describeReferences(held: readonly Sighting[]): string {
+  return byType(held, (label, all) =>
+    all.length > 1 ? plural(all.length, label) : all[0]?.subject,
+  );
+}
+
+function describeVersions(held: readonly Sighting[]): string {
+  const versionsOf = (all: readonly Sighting[]): string[] => [
+    ...new Set(all.map(({ entry }) => entry.held?.version ?? '')),
+  ];
+  const [first, ...others] = versionsOf(held);
+  if (others.length === 0) return first ? `all at ${quote(first)}` : 'none is given';
+  return byType(held, (label, all) => `${label} at ${listSome(versionsOf(all), quote)}`);
+}
+
+function byType(
+  held: readonly Sighting[],
+  describe: (label: string, all: readonly Sighting[]) => string | undefined,
+): string {
+  return [...new Set(held.map(({ label }) => label))]
+    .map(type =>
+      describe(
+        type,
+        held.filter(({ label }) => label === type),
+      ),
+    )
+    .join(', ');
+}

@@ -1,0 +1,233 @@
+import { trimmed } from '../../util/arrays';
+import { lazy } from '../../util/lazy';
+import * as wire from '../../wire/config';
+import { plainIpv4, validateAddress } from '../address';
+import { validateConfigSource } from '../config-source';
+import type { Endpoint, Endpoints, Health, LedsConfig, Locality } from '../model/clusters';
+import { MAX_TOTAL_WEIGHT } from '../route/route-action';
+import { NONE, type Validation } from '../validation';
+import { validateLabels } from './socket-match';
+
+const OVERPROVISIONING_PERCENT = 140;
+
+const checks = lazy(() => require('./health') as typeof import('./health'));
+
+type ReadEndpoint = (message: wire.LbEndpoint) => Endpoint;
+
+export function validateEndpoints(
+  message: wire.ClusterLoadAssignment,
+  check: Validation,
+  /** Whether addresses may be names for DNS to resolve. */
+  hostNames = false,
+  read: ReadEndpoint = endpoint => validateEndpoint(endpoint, hostNames, check),
+): Endpoints {
+  const { policy } = message;
+  const staleAfterMs = check.duration('policy.endpoint_stale_after', policy?.endpointStaleAfter);
+  const weighsHealth =
+    policy?.weightedPriorityHealth && isForEnvoy('policy.weighted_priority_health', check);
+  return {
+    name: message.clusterName,
+    priorities: validatePriorities(message.endpoints, read, check),
+    drops: check.each('policy.drop_overloads', policy?.dropOverloads ?? [], drop => ({
+      category: drop.category,
+      fraction: check.fraction('drop_percentage', drop.dropPercentage),
+    })),
+    overprovisioning: validateOverprovisioning(message, check),
+    ...(weighsHealth ? { weighsHealth } : undefined),
+    ...(staleAfterMs ? { staleAfterMs } : undefined),
+  };
+}
+
+function validateOverprovisioning(
+  { policy }: wire.ClusterLoadAssignment,
+  check: Validation,
+): number {
+  const field = 'policy.overprovisioning_factor';
+  const percent = envoyOnly(field, policy?.overprovisioningFactor, OVERPROVISIONING_PERCENT, check);
+  if (percent === 0) check.reject(field, 'must be above zero');
+  return (percent ?? 100) / 100;
+}
+
+/** A setting that gRPC does not read. Undefined under its profile. */
+export function envoyOnly(
+  field: string,
+  setting: { readonly value: number } | null | undefined,
+  fallback: number,
+  check: Validation,
+): number | undefined {
+  if (check.rules.spillsByHealth) return setting?.value ?? fallback;
+  if (setting) check.skip(field);
+  return undefined;
+}
+
+/** For a setting that is present, and that gRPC does not read. It is skipped under that profile. */
+export function isForEnvoy(field: string, check: Validation): boolean {
+  if (check.rules.spillsByHealth) return true;
+  check.skip(field);
+  return false;
+}
+
+export function localityKey({
+  region,
+  zone,
+  subZone,
+}: Pick<Locality, 'region' | 'zone' | 'subZone'>): string {
+  return region || zone || subZone ? JSON.stringify([region, zone, subZone]) : '';
+}
+
+function validatePriorities(
+  messages: readonly wire.LocalityLbEndpoints[],
+  read: ReadEndpoint,
+  check: Validation,
+): Locality[][] {
+  const { strictAssignments } = check.rules;
+  const anyWeighted = messages.some(({ loadBalancingWeight }) => loadBalancingWeight?.value);
+  const byPriority = new Map<number, Locality[]>();
+  const seenLocalities = new Set<string>();
+  const seenAddresses = new Set<string>();
+
+  check.each('endpoints', messages, message => {
+    const weight = message.loadBalancingWeight?.value ?? 0;
+    // gRPC sends nothing to an unweighted locality (gRFC A27). With no weights at all that would
+    // leave nothing to call, so then every locality is used.
+    if (strictAssignments && anyWeighted && weight === 0) return check.skip('');
+    const { region = '', zone = '', subZone = '' } = message.locality ?? {};
+    const leds = validateLeds(message, check);
+    const listed = leds ? [] : message.lbEndpoints;
+    const endpoints = validateLbEndpoints(listed, read, seenAddresses, check);
+    const plain = { region, zone, subZone, weight, endpoints };
+    const locality = labelled<Locality>(leds ? { ...plain, leds } : plain, message.metadata, check);
+
+    const key = `${message.priority} ${localityKey(locality)}`;
+    if (strictAssignments && anyWeighted && seenLocalities.has(key)) {
+      check.reject('locality', `appears twice at priority ${message.priority}`);
+    }
+    seenLocalities.add(key);
+    const peers = byPriority.get(message.priority);
+    if (peers) peers.push(locality);
+    else byPriority.set(message.priority, [locality]);
+  });
+
+  return [...byPriority]
+    .sort(([a], [b]) => a - b)
+    .map(([priority, localities], expected) => {
+      if (strictAssignments && priority !== expected) {
+        check.reject('endpoints', `has priority ${priority} but no priority ${expected}`);
+      }
+      if (totalWeight(localities) > MAX_TOTAL_WEIGHT) {
+        const problem = `has a total load_balancing_weight above ${MAX_TOTAL_WEIGHT}`;
+        check.reject('endpoints', `${problem} at priority ${priority}`);
+      }
+      return localities;
+    });
+}
+
+function validateLeds(
+  message: wire.LocalityLbEndpoints,
+  check: Validation,
+): LedsConfig | undefined {
+  const config = message.ledsClusterLocalityConfig;
+  if (!config) return undefined;
+  if (message.lbEndpoints.length > 0) check.skip('lb_endpoints');
+  return check.within('leds_cluster_locality_config', () => ({
+    name: check.name('leds_collection_name', config.ledsCollectionName),
+    source: validateConfigSource('leds_config', config.ledsConfig, check),
+  }));
+}
+
+function validateLbEndpoints(
+  messages: readonly wire.LbEndpoint[],
+  read: ReadEndpoint,
+  seenAddresses: Set<string>,
+  check: Validation,
+): Endpoint[] {
+  const endpoints: Endpoint[] = [];
+  check.each('lb_endpoints', messages, message => {
+    const endpoint = read(message);
+    let repeated: string | undefined;
+    for (const address of addressesOf(endpoint)) {
+      if (seenAddresses.size === seenAddresses.add(address).size) repeated = address;
+    }
+    if (!repeated) endpoints.push(endpoint);
+    else if (!check.rules.strictAssignments) check.skip('');
+    else check.reject('', `repeats the address ${repeated}`);
+  });
+  if (totalWeight(endpoints) > MAX_TOTAL_WEIGHT) {
+    check.reject('lb_endpoints', `has weights that add up to more than ${MAX_TOTAL_WEIGHT}`);
+  }
+  return trimmed(endpoints);
+}
+
+export function validateEndpoint(
+  message: wire.LbEndpoint,
+  hostNames: boolean,
+  check: Validation,
+): Endpoint {
+  const weight = message.loadBalancingWeight?.value ?? 1;
+  if (weight === 0) check.reject('load_balancing_weight', 'must be at least 1');
+  const { address, additionalAddresses = NONE, hostname = '' } = message.endpoint ?? {};
+  const endpoint: Endpoint = {
+    address:
+      plainIpv4(address) ??
+      check.within('endpoint.address', () => validateAddress(address, hostNames, check)),
+    additionalAddresses: check.each('endpoint.additional_addresses', additionalAddresses, other =>
+      check.within('address', () => validateAddress(other.address, false, check)),
+    ),
+    // It may become an `:authority` header, so anything that could not be one is left out.
+    hostname:
+      !hostname || /^[\w.~:[\]%-]*$/.test(hostname)
+        ? hostname
+        : (check.skip('endpoint.hostname'), ''),
+    hashKey: message.metadata?.filterMetadata['envoy.lb']?.fields.hash_key?.stringValue ?? '',
+    weight,
+    health: healthOf(message.healthStatus),
+  };
+  return labelled(withChecks(endpoint, message.endpoint, check), message.metadata, check);
+}
+
+function withChecks(
+  endpoint: Endpoint,
+  message: wire.LbEndpoint['endpoint'],
+  check: Validation,
+): Endpoint {
+  if (!message?.deferred.length) return endpoint;
+  const healthChecks = check.within('endpoint', () =>
+    checks().validateEndpointChecks(message, check),
+  );
+  return healthChecks ? { ...endpoint, healthChecks } : endpoint;
+}
+
+/** Adds what a cluster's `transport_socket_matches` select by, if there is any. */
+function labelled<T>(value: T, metadata: wire.LbEndpoint['metadata'], check: Validation): T {
+  const labels = metadata?.filterMetadata['envoy.transport_socket_match'];
+  if (!labels) return value;
+  return { ...value, socketLabels: validateLabels('metadata', labels, check) };
+}
+
+/** A status newer than our schema is not one of those that mean "use it". */
+export function healthOf(status: number): Health {
+  return (wire.core.HealthStatus[status] as Health | undefined) ?? 'UNHEALTHY';
+}
+
+/** Whether its health lets it take new requests. */
+export function isUsable({ health }: Endpoint): boolean {
+  return health === 'HEALTHY' || health === 'UNKNOWN';
+}
+
+export function addressesOf({ address, additionalAddresses }: Endpoint): string[] {
+  return additionalAddresses.length > 0 ? [address, ...additionalAddresses] : [address];
+}
+
+export function mapEndpoints(
+  endpoints: Endpoints,
+  change: (endpoint: Endpoint) => Endpoint,
+): Endpoints {
+  const priorities = endpoints.priorities.map(localities =>
+    localities.map(locality => ({ ...locality, endpoints: locality.endpoints.map(change) })),
+  );
+  return { ...endpoints, priorities };
+}
+
+export function totalWeight(items: readonly { weight: number }[]): number {
+  return items.reduce((sum, { weight }) => sum + weight, 0);
+}

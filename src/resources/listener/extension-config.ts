@@ -1,0 +1,114 @@
+// Filter configurations that arrive apart from their Listener (ECDS).
+import { listSome, quote } from '../../util/text';
+import * as wire from '../../wire/config';
+import { typeNameOf } from '../../wire/scalars';
+import { validateConfigSource } from '../config-source';
+import type { ExtensionConfig, ExtensionSource } from '../model/extensions';
+import type { HttpFilter } from '../model/routes';
+import { wrongType } from '../type-url';
+import type { Validation } from '../validation';
+import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
+import {
+  filterTypeUrl,
+  findChainParser,
+  findParser,
+  parseFilter,
+  ROUTER,
+  SKIPPED_FILTER,
+  unsupportedFilter,
+} from './http-filters';
+
+export function validateExtensionConfig(bytes: Uint8Array, check: Validation): ExtensionConfig {
+  const { name, typedConfig } = check.decode(wire.core.TypedExtensionConfig, bytes);
+  return check.within('typed_config', () =>
+    validateConfig(name, typedConfig ?? check.reject('', 'is required'), check),
+  );
+}
+
+/** An entry of `http_filters` that has `config_discovery`. Undefined if it is skipped. */
+export function validateDiscoveredFilter(
+  { name, typedConfig, isOptional, disabled }: wire.HttpFilter,
+  message: wire.ExtensionConfigSource,
+  check: Validation,
+): HttpFilter | undefined {
+  if (typedConfig) check.reject('config_discovery', 'cannot be set together with typed_config');
+  check.name('name', name);
+  return check.within('config_discovery', () => {
+    const types = validateTypes(message, check);
+    const parsers = check.each('type_urls', types, type => findChainParser(type, check));
+    if (parsers.every(parser => !parser || parser === SKIPPED_FILTER)) {
+      if (isOptional || parsers.includes(SKIPPED_FILTER)) return void check.skip('');
+      check.reject('type_urls[0]', unsupportedFilter(message.typeUrls[0] ?? '', check));
+    }
+    if (types.includes(CONNECTION_MANAGER)) {
+      check.reject('type_urls', 'has the connection manager, which is not an HTTP filter');
+    }
+    const isRouter = types.includes(ROUTER);
+    if (isRouter && types.some(type => type !== ROUTER)) {
+      check.reject('type_urls', 'mixes the router, which must be last, with other filters');
+    }
+    // A filter of the other side would be found when its configuration came, and must not run.
+    const usable = types.filter((type, i) => parsers[i] ?? !findParser(type, check));
+    const discovery = validateSource({ name, types: usable, optional: isOptional }, message, check);
+    return { name, type: isRouter ? ROUTER : '', config: undefined, disabled, discovery };
+  });
+}
+
+/** A network filter's `config_discovery`. Undefined unless it may give a connection manager. */
+export function validateDiscoveredManager(
+  name: string,
+  message: wire.ExtensionConfigSource,
+  check: Validation,
+): ExtensionSource | undefined {
+  if (!message.typeUrls.some(url => typeNameOf(url) === CONNECTION_MANAGER)) return undefined;
+  check.name('name', name);
+  return check.within('config_discovery', () =>
+    validateSource({ name, types: [CONNECTION_MANAGER], optional: false }, message, check),
+  );
+}
+
+/** Why the filter that `wanted` describes cannot take this configuration, if it cannot. */
+export function misfit(
+  { type, unsupported }: ExtensionConfig,
+  wanted: Pick<ExtensionSource, 'types' | 'optional'>,
+): string | undefined {
+  if (!wanted.types.includes(type)) {
+    return wrongType(type, `but the filter's \`type_urls\` allow ${listSome(wanted.types, quote)}`);
+  }
+  return unsupported && !wanted.optional
+    ? wrongType(type, 'which is not supported and not marked `is_optional`')
+    : undefined;
+}
+
+function validateTypes({ typeUrls }: wire.ExtensionConfigSource, check: Validation): string[] {
+  if (typeUrls.length === 0) check.reject('type_urls', 'needs at least one type');
+  return typeUrls.map(typeNameOf);
+}
+
+function validateSource(
+  wanted: Pick<ExtensionSource, 'name' | 'types' | 'optional'>,
+  { configSource, defaultConfig: any, ...message }: wire.ExtensionConfigSource,
+  check: Validation,
+): ExtensionSource {
+  const source = validateConfigSource('config_source', configSource, check);
+  const warms = !message.applyDefaultConfigWithoutWarming;
+  if (!any && !warms) {
+    check.reject('default_config', 'is required with `apply_default_config_without_warming`');
+  }
+  const defaultConfig = any
+    ? check.within('default_config', () => validateConfig(wanted.name, any, check))
+    : undefined;
+  const problem = defaultConfig && misfit(defaultConfig, wanted);
+  if (problem) check.reject('default_config', problem);
+  return { ...wanted, source, defaultConfig, warms };
+}
+
+/** Whether an unsupported type matters depends on the filter that asks for it: see `misfit`. */
+function validateConfig(name: string, any: wire.Any, check: Validation): ExtensionConfig {
+  if (typeNameOf(any.type_url) === CONNECTION_MANAGER) {
+    return { name, type: CONNECTION_MANAGER, http: validateConnectionManager(any.value, check) };
+  }
+  const type = typeNameOf(filterTypeUrl(any, check));
+  const filter = parseFilter(any, 'discovered', true, check);
+  return findParser(type, check) ? { name, type, filter } : { name, type, unsupported: true };
+}

@@ -1,0 +1,114 @@
+import { quote } from '../../util/text';
+import type * as main from '../../wire/config';
+import type * as wire from '../../wire/http-routes';
+import type { HttpForward, HttpRetry, InternalRedirect } from '../model/http';
+import { NONE, type Validation } from '../validation';
+import { validateCorsField } from './cors-policy';
+import { validateHttpHashPolicies } from './hash-policies';
+import { addableName } from './header-edits';
+import { REDIRECT_STATUSES } from './local-actions';
+import { defined, fromEnum } from './reading';
+import { validateHttpRetry } from './retry';
+import { type RouteScope, validateGrpcTimeout } from './route-action';
+import { headerText } from './text';
+
+const NOT_FOUND_STATUSES = [503, 404, 500];
+/** Each holds its request until the last has been answered. */
+const MAX_REDIRECTS = 100;
+
+class Upgrades extends Map<string, boolean> {
+  toJSON(): Record<string, boolean> {
+    return Object.fromEntries(this);
+  }
+}
+
+/** A valid setting that we lack. */
+interface Lacking {
+  readonly field: string;
+  readonly httpOnly?: boolean;
+}
+
+/** `outer` has the fields that gRPC reads too, and `message` the rest. */
+export function validateHttpForward(
+  outer: main.RouteAction,
+  message: wire.RouteAction,
+  scope: RouteScope,
+  check: Validation,
+): { settings: HttpForward; lacking: Lacking | undefined } {
+  const { clusterNotFoundResponseCode: notFound } = message;
+  const { maxStreamDuration: limits } = outer;
+  const { policy: retry, lacking } = outer.retryPolicy
+    ? validateHttpRetry(outer.retryPolicy, check)
+    : { policy: scope.httpRetry, lacking: scope.lacking?.retry };
+  const timeoutMs = check.duration('timeout', outer.timeout);
+  const settings = defined({
+    // In Envoy, a route that has `max_stream_duration` has no `timeout`.
+    timeoutMs: limits ? 0 : timeoutMs,
+    idleTimeoutMs: check.duration('idle_timeout', message.idleTimeout),
+    maxStreamMs: check.duration(
+      'max_stream_duration.max_stream_duration',
+      limits?.maxStreamDuration,
+    ),
+    grpcTimeout: validateGrpcTimeout(outer, check),
+    internalRedirect: validateInternalRedirect(message, check),
+    retry,
+    hashPolicies: validateHttpHashPolicies(outer.hashPolicy, check),
+    upgrades: validateUpgrades(message, check),
+    clusterNotFoundStatus: notFound
+      ? fromEnum('cluster_not_found_response_code', notFound, NOT_FOUND_STATUSES, check)
+      : undefined,
+    cors: validateCorsField(message, check),
+  });
+  return { settings, lacking: lacking ? { field: lacking } : findLacking(message, retry, scope) };
+}
+
+function findLacking(
+  { priority, hedgePolicy, internalRedirectPolicy }: wire.RouteAction,
+  retry: HttpRetry | undefined,
+  scope: RouteScope,
+): Lacking | undefined {
+  // It would choose another set of the cluster's circuit breakers.
+  if (priority) return { field: 'priority' };
+  const hedges = hedgePolicy ? hedgePolicy.hedgeOnPerTryTimeout : scope.lacking?.hedges;
+  if (hedges && retry?.retries && retry.perTryMs) {
+    return { field: 'hedge_policy.hedge_on_per_try_timeout' };
+  }
+  if (!internalRedirectPolicy?.predicates.length) return undefined;
+  return { field: 'internal_redirect_policy.predicates', httpOnly: true };
+}
+
+function validateInternalRedirect(
+  { internalRedirectPolicy, internalRedirectAction, maxInternalRedirects }: wire.RouteAction,
+  check: Validation,
+): InternalRedirect | undefined {
+  if (!internalRedirectPolicy && !internalRedirectAction) return undefined;
+  const {
+    maxInternalRedirects: max = maxInternalRedirects,
+    redirectResponseCodes: codes = [],
+    allowCrossSchemeRedirect = false,
+    responseHeadersToCopy: copied = NONE,
+  } = internalRedirectPolicy ?? {};
+  return {
+    max: Math.min(max?.value ?? 1, MAX_REDIRECTS),
+    statuses: codes.length > 0 ? REDIRECT_STATUSES.filter(code => codes.includes(code)) : [302],
+    allowsOtherScheme: allowCrossSchemeRedirect,
+    copiedHeaders: check.each('internal_redirect_policy.response_headers_to_copy', copied, name =>
+      addableName('', name, check),
+    ),
+  };
+}
+
+function validateUpgrades(
+  { upgradeConfigs }: wire.RouteAction,
+  check: Validation,
+): Upgrades | undefined {
+  if (upgradeConfigs.length === 0) return undefined;
+  const upgrades = new Upgrades();
+  check.each('upgrade_configs', upgradeConfigs, ({ upgradeType, enabled }) => {
+    const name = headerText('upgrade_type', upgradeType.toLowerCase(), check);
+    if (!name) check.reject('upgrade_type', 'is required');
+    if (upgrades.has(name)) check.reject('upgrade_type', `repeats ${quote(name)}`);
+    upgrades.set(name, enabled?.value ?? true);
+  });
+  return upgrades;
+}

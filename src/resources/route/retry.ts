@@ -1,0 +1,133 @@
+import { quote } from '../../util/text';
+import type * as main from '../../wire/config';
+import { envoy } from '../../wire/generated/http-routes';
+import * as wire from '../../wire/http-routes';
+import { typeNameOf } from '../../wire/scalars';
+import { validateHeader } from '../matchers';
+import type { HttpRetry } from '../model/http';
+import type { Validation } from '../validation';
+import { decodeDeferred, fromEnum } from './reading';
+import { GRPC_CODES, validateBackoff } from './retry-policy';
+import { headerToRead } from './text';
+
+export const RETRY_CONDITIONS = new Set([
+  '5xx',
+  'gateway-error',
+  'reset',
+  'reset-before-request',
+  'connect-failure',
+  'envoy-ratelimited',
+  'retriable-4xx',
+  'refused-stream',
+  'retriable-status-codes',
+  'retriable-headers',
+  'http3-post-connect-failure',
+  ...GRPC_CODES.keys(),
+]);
+const PREVIOUS_HOSTS = [
+  'envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate',
+  'envoy.retry_host_predicates.previous_hosts',
+];
+const PREVIOUS_PRIORITIES =
+  'envoy.extensions.retry.priority.previous_priorities.v3.PreviousPrioritiesConfig';
+const { PreviousPrioritiesConfig } = envoy.extensions.retry.priority.previous_priorities.v3;
+/** Picking is synchronous, so a control plane must not be able to ask for it without end. */
+const MAX_REPICKS = 100;
+const RESET_FORMATS = ['seconds', 'unix'] as const;
+const MAX_RATE_LIMITED_MS = 300_000;
+
+/**
+ * One with no conditions still counts: it may time each attempt, and a request may bring its own.
+ * `lacking` is the field of a setting that would send a retry where we cannot.
+ */
+export function validateHttpRetry(
+  outer: main.RetryPolicy,
+  check: Validation,
+): { policy: HttpRetry; lacking: string | undefined } {
+  return check.within('retry_policy', () => {
+    const message = decodeDeferred(wire.route.RetryPolicy, outer, check);
+    const { retriableHeaders, retriableRequestHeaders, rateLimitedRetryBackOff: limited } = message;
+    const matcher = (header: main.HeaderMatcher) => validateHeader(header, check);
+    const policy = {
+      retries: outer.numRetries?.value ?? 1,
+      conditions: validateConditions(outer.retryOn, check),
+      statuses: message.retriableStatusCodes,
+      responseHeaders: check.each('retriable_headers', retriableHeaders, matcher),
+      requestHeaders: check.each('retriable_request_headers', retriableRequestHeaders, matcher),
+      perTryMs: check.duration('per_try_timeout', message.perTryTimeout) ?? 0,
+      perTryIdleMs: check.duration('per_try_idle_timeout', message.perTryIdleTimeout) ?? 0,
+      ...validateBackoff(outer, check),
+      repicks: validateRepicks(message, check),
+      ...validatePriorities(message, check),
+      ...(limited && {
+        rateLimitedBackoff: check.within('rate_limited_retry_back_off', () =>
+          validateRateLimited(limited, check),
+        ),
+      }),
+    };
+    const field = policy.retries > 0 ? findLacking(message) : undefined;
+    return { policy, lacking: field && `retry_policy.${field}` };
+  });
+}
+
+function findLacking(message: wire.RetryPolicy): string | undefined {
+  if (message.retryPriority && !previousPrioritiesIn(message)) return 'retry_priority';
+  if (message.retryOptionsPredicates.length > 0) return 'retry_options_predicates';
+  const other = message.retryHostPredicate.findIndex(predicate => !isPreviousHosts(predicate));
+  return other < 0 ? undefined : `retry_host_predicate[${other}]`;
+}
+
+function isPreviousHosts({
+  name,
+  typedConfig,
+}: wire.RetryPolicy['retryHostPredicate'][number]): boolean {
+  return PREVIOUS_HOSTS.includes(typeNameOf(typedConfig?.type_url ?? '') || name);
+}
+
+/** Envoy passes over a word that it does not know, and one in another case. */
+function validateConditions(retryOn: string, check: Validation): readonly string[] {
+  const words = [...new Set(retryOn.split(',').map(word => word.trim()))];
+  const unknown = words.find(word => word && !RETRY_CONDITIONS.has(word));
+  if (unknown) check.skip(`retry_on[${quote(unknown)}]`);
+  return words.filter(word => RETRY_CONDITIONS.has(word));
+}
+
+function previousPrioritiesIn({ retryPriority }: wire.RetryPolicy): Uint8Array | undefined {
+  const any = retryPriority?.typedConfig;
+  return any && typeNameOf(any.type_url) === PREVIOUS_PRIORITIES ? any.value : undefined;
+}
+
+function validatePriorities(
+  message: wire.RetryPolicy,
+  check: Validation,
+): Pick<HttpRetry, 'leavesPrioritiesEvery'> {
+  const bytes = previousPrioritiesIn(message);
+  if (!bytes) return {};
+  return check.within('retry_priority.typed_config', () => {
+    const { updateFrequency } = check.decode(PreviousPrioritiesConfig, bytes);
+    if (updateFrequency <= 0) check.reject('update_frequency', 'must be above zero');
+    return { leavesPrioritiesEvery: updateFrequency };
+  });
+}
+
+function validateRepicks(message: wire.RetryPolicy, check: Validation): number {
+  const attempts = Number(message.hostSelectionRetryMaxAttempts.toString());
+  if (attempts < 0) check.reject('host_selection_retry_max_attempts', 'is negative');
+  return message.retryHostPredicate.some(isPreviousHosts)
+    ? Math.min(attempts || 1, MAX_REPICKS)
+    : 0;
+}
+
+function validateRateLimited(
+  { resetHeaders, maxInterval }: NonNullable<wire.RetryPolicy['rateLimitedRetryBackOff']>,
+  check: Validation,
+): NonNullable<HttpRetry['rateLimitedBackoff']> {
+  if (resetHeaders.length === 0) check.reject('reset_headers', 'is required');
+  const maxMs = check.duration('max_interval', maxInterval) ?? MAX_RATE_LIMITED_MS;
+  if (maxMs === 0) check.reject('max_interval', 'must be above zero');
+  const headers = check.each('reset_headers', resetHeaders, ({ name, format }) => ({
+    name: headerToRead('name', name, check),
+    format: fromEnum('format', format, RESET_FORMATS, check),
+  }));
+  return { headers, maxMs };
+}

@@ -1,0 +1,93 @@
+import { AsyncResource } from 'node:async_hooks';
+import { channel } from 'node:diagnostics_channel';
+import type { Dispatcher } from 'undici';
+import type { LocalReplies } from '../resources/model/http-settings';
+import type { HeaderList } from './http-headers';
+import type { Peer, RouteRequest } from './request';
+
+export type RequestBody = Dispatcher.DispatchOptions['body'];
+
+/** Where tracers, such as OpenTelemetry's, hear of a request and read the active span. */
+const TRACERS = channel('undici:request:create');
+
+/** One HTTP request, from a dispatcher or a gateway. It is edited in place on its way. */
+export class HttpRequest implements RouteRequest {
+  /** Without the query. */
+  path = '';
+  /** With its `?`, or empty. */
+  search = '';
+  scheme = 'http';
+  /** As the caller speaks it, in Envoy's spelling: `HTTP/1.0`, `HTTP/1.1` or `HTTP/2`. */
+  protocol = 'HTTP/1.1';
+  /** The protocol that it asks to upgrade to. */
+  upgrade: string | undefined = undefined;
+  /** Set on a gateway. */
+  peer: Peer | undefined = undefined;
+  clientAddress: string | undefined = undefined;
+  /** Whether its `x-envoy-*` headers are believed. A process trusts its own requests. */
+  internal = true;
+  /** Its Listener's, once that is known. */
+  localReplies: LocalReplies | undefined = undefined;
+  /** Its caller's async context, which undici is to see however long the request has waited. */
+  readonly scope = TRACERS.hasSubscribers ? new AsyncResource('xds-mesh') : undefined;
+
+  /** `headers` has neither `host` nor any that belongs to one connection. */
+  constructor(
+    public method: string,
+    public authority: string,
+    target: string,
+    readonly headers: HeaderList,
+    public body: RequestBody,
+  ) {
+    this.setTarget(target);
+  }
+
+  /** `target` is a path, with or without a query. */
+  setTarget(target: string): void {
+    const mark = target.indexOf('?');
+    this.path = mark < 0 ? target : target.slice(0, mark);
+    this.search = mark < 0 ? '' : target.slice(mark);
+  }
+
+  /** It has headers of its own, and shares the body. */
+  copy(): HttpRequest {
+    const headers = this.headers.copy();
+    const copy = new HttpRequest(this.method, this.authority, '', headers, this.body);
+    return Object.assign(copy, this, { headers });
+  }
+
+  get isGrpc(): boolean {
+    return /^application\/grpc($|\+)/.test(this.headers.get('content-type') ?? '');
+  }
+
+  header(name: string): string | undefined {
+    switch (name) {
+      case ':method':
+        return this.method;
+      case ':authority':
+      case 'host':
+        return this.authority;
+      case ':path':
+        return this.path + this.search;
+      case ':scheme':
+        return this.scheme;
+      case 'upgrade':
+        return this.upgrade;
+      default:
+        return this.headers.get(name);
+    }
+  }
+
+  firstHeader(name: string): string | undefined {
+    return this.headers.all(name)[0] ?? this.header(name);
+  }
+
+  /** The first value, as it was sent: Envoy's matchers do not decode it. */
+  queryParameter(name: string): string | undefined {
+    for (const pair of this.search.slice(1).split('&')) {
+      if (pair === name) return '';
+      if (pair.startsWith(name) && pair[name.length] === '=') return pair.slice(name.length + 1);
+    }
+    return undefined;
+  }
+}

@@ -1,0 +1,185 @@
+import type { RequestBody } from '../../routing/http-request';
+import { bytesOf } from '../http/bytes';
+import type { Outgoing } from '../http/sender';
+import {
+  type BodyReceiver,
+  type BodySource,
+  type OneShotBody,
+  openSource,
+  TRAILERS,
+} from './body-source';
+
+/** Enough that a small request is complete, and so is timed, even while it has no connection. */
+const READ_AHEAD_BYTES = 64 * 1024;
+const READ_AHEAD_CHUNKS = 256;
+const EMPTY = Buffer.alloc(0);
+
+export interface BodyListener {
+  bodyData(): void;
+  bodyEnded(): void;
+  bodyFailed(error: unknown): void;
+}
+
+/** The size of a body that its caller holds whole. */
+export function sizeOf(body: RequestBody): number {
+  if (typeof body === 'string') return Buffer.byteLength(body);
+  return ArrayBuffer.isView(body) ? body.byteLength : 0;
+}
+
+/** Lends a one-shot body to one attempt after another, keeping what was sent up to a limit. */
+export class StreamedBody implements BodyReceiver {
+  /** How much of what was sent is kept. */
+  limitBytes = 0;
+  private source: BodySource | undefined;
+  private state: 'open' | 'ended' | 'closed' = 'open';
+  /** Read, but not yet sent. */
+  private queue: Uint8Array[] = [];
+  private queuedBytes = 0;
+  /** A copy of what was sent, in one piece so that tiny chunks cost no more than their bytes. */
+  private kept: Buffer | undefined = EMPTY;
+  private sentBytes = 0;
+  private receivedBytes = 0;
+  /** Counts loans, so that an abandoned attempt can take nothing more. */
+  private loan = 0;
+  private wake: (() => void) | undefined;
+
+  /** `declaredBytes` is NaN if the request has no `content-length`. */
+  constructor(
+    private readonly body: OneShotBody,
+    private readonly declaredBytes: number,
+    private readonly listener: BodyListener,
+  ) {}
+
+  /** Whether another attempt could send it from its first byte. */
+  get replayable(): boolean {
+    return this.kept !== undefined;
+  }
+
+  get trailers(): Outgoing['trailers'] {
+    return Reflect.get(this.body, TRAILERS) as Outgoing['trailers'];
+  }
+
+  start(): void {
+    try {
+      this.source = openSource(this.body, this);
+      this.source.resume();
+    } catch (error) {
+      this.failed(error);
+    }
+  }
+
+  /** All of a body that has ended, unless it is over the limit or has trailers. */
+  whole(): Buffer | undefined {
+    if (this.state !== 'ended' || this.trailers?.().length) return undefined;
+    if (!this.kept || this.sentBytes + this.queuedBytes > this.limitBytes) return undefined;
+    return Buffer.concat([this.kept.subarray(0, this.sentBytes), ...this.queue]);
+  }
+
+  lend(): RequestBody {
+    this.recall();
+    // undici takes any async iterable, though its types name only streams.
+    return this.chunks(this.loan, this.kept?.subarray(0, this.sentBytes)) as unknown as RequestBody;
+  }
+
+  recall(): void {
+    this.loan++;
+    this.notify();
+  }
+
+  /** No other attempt or mirror will want it. */
+  stopKeeping(): void {
+    this.kept = undefined;
+  }
+
+  close(): void {
+    if (this.state === 'open') this.source?.close();
+    this.state = 'closed';
+    this.queue = [];
+    this.stopKeeping();
+    this.recall();
+  }
+
+  received(chunk: unknown): boolean {
+    if (this.state !== 'open') return false;
+    const bytes = bytesOf(chunk);
+    if (!bytes) {
+      this.failed(new TypeError('a chunk is neither a string nor bytes'));
+      return false;
+    }
+    this.receivedBytes += bytes.length;
+    if (this.receivedBytes > this.declaredBytes) {
+      this.failed(this.mismatch('longer'));
+      return false;
+    }
+    // Its source may fill the same buffer again as soon as it is asked for more.
+    this.queue.push(typeof chunk === 'string' ? bytes : Buffer.from(bytes));
+    this.queuedBytes += bytes.length;
+    this.listener.bodyData();
+    this.notify();
+    return this.queuedBytes < READ_AHEAD_BYTES && this.queue.length < READ_AHEAD_CHUNKS;
+  }
+
+  ended(): void {
+    if (this.state !== 'open') return;
+    if (this.receivedBytes < this.declaredBytes) return this.failed(this.mismatch('shorter'));
+    this.state = 'ended';
+    this.listener.bodyEnded();
+    this.notify();
+  }
+
+  failed(error: unknown): void {
+    if (this.state === 'open') this.listener.bodyFailed(error);
+  }
+
+  private mismatch(how: string): Error {
+    return new Error(`it is ${how} than its content-length of ${this.declaredBytes}`);
+  }
+
+  /** The last declared byte makes a body look whole, so it waits until the source has ended well. */
+  private next(): Uint8Array | undefined {
+    const [first] = this.queue;
+    const isLast =
+      first && first.length > 0 && this.sentBytes + first.length === this.declaredBytes;
+    return isLast && this.state === 'open' ? undefined : this.queue.shift();
+  }
+
+  private async *chunks(loan: number, replay: Buffer | undefined): AsyncGenerator<Uint8Array> {
+    if (replay?.length) yield replay;
+    for (;;) {
+      // Returning would make a part of the body look like the whole of it.
+      if (loan !== this.loan) throw new Error('the attempt was abandoned');
+      const chunk = this.next();
+      if (chunk) {
+        this.queuedBytes -= chunk.length;
+        this.keep(chunk);
+        yield chunk;
+      } else if (this.state === 'ended') {
+        return;
+      } else {
+        await new Promise<void>(resolve => {
+          this.wake = resolve;
+          this.source?.resume();
+        });
+      }
+    }
+  }
+
+  private keep(chunk: Uint8Array): void {
+    const start = this.sentBytes;
+    this.sentBytes += chunk.length;
+    if (this.sentBytes > this.limitBytes) this.stopKeeping();
+    if (!this.kept) return;
+    if (this.sentBytes > this.kept.length) {
+      const size = Math.min(Math.max(this.sentBytes, 2 * this.kept.length), this.limitBytes);
+      const larger = Buffer.allocUnsafe(size);
+      this.kept.copy(larger, 0, 0, start);
+      this.kept = larger;
+    }
+    this.kept.set(chunk, start);
+  }
+
+  private notify(): void {
+    this.wake?.();
+    this.wake = undefined;
+  }
+}

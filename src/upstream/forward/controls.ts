@@ -1,0 +1,113 @@
+// The `x-envoy-*` headers with which a trusted caller overrides its route's timeouts and retries.
+import type { HttpForward, HttpRetry } from '../../resources/model/http';
+import type { ValueMatcher } from '../../resources/model/matchers';
+import {
+  formatGrpcTimeout,
+  GRPC_TIMEOUT,
+  parseGrpcTimeout,
+  timeoutBy,
+} from '../../routing/grpc-timeout';
+import type { HeaderList } from '../../routing/http-headers';
+import type { HttpRequest } from '../../routing/http-request';
+import { wholeNumber } from '../../routing/retry-conditions';
+
+export interface Controls extends HttpForward {
+  /** Takes the place of the route's timeout. Zero is none. */
+  readonly askedTimeoutMs?: number | undefined;
+  /** Whether a timeout is answered with 204 instead of a failure. */
+  readonly quietTimeout?: boolean;
+  /** The request's headers before its control headers were removed, if it had any. */
+  readonly given?: HeaderList;
+}
+
+const CONSUMED = new Set([
+  'x-envoy-retry-on',
+  'x-envoy-retry-grpc-on',
+  'x-envoy-max-retries',
+  'x-envoy-retriable-status-codes',
+  'x-envoy-retriable-header-names',
+  'x-envoy-hedge-on-per-try-timeout',
+  'x-envoy-upstream-rq-timeout-ms',
+  'x-envoy-upstream-rq-per-try-timeout-ms',
+  'x-envoy-upstream-rq-timeout-alt-response',
+  'x-envoy-upstream-alt-stat-name',
+  // undici refuses it, and sends the body without waiting.
+  'expect',
+]);
+
+const NO_POLICY: HttpRetry = {
+  retries: 1,
+  conditions: [],
+  statuses: [],
+  responseHeaders: [],
+  requestHeaders: [],
+  perTryMs: 0,
+  perTryIdleMs: 0,
+  baseBackoffMs: 25,
+  maxBackoffMs: 250,
+  repicks: 0,
+};
+
+const GRPC_WORD = /^(cancelled|deadline-exceeded|internal|resource-exhausted|unavailable)$/;
+
+/** Removes the control headers from `request`, and gives `settings` as they change them. */
+export function takeControls(request: HttpRequest, route: HttpForward): Controls {
+  const { flat } = request.headers;
+  if (route.plain) {
+    request.headers.remove('expect');
+    return route;
+  }
+  const isTimedAsGrpc = (route.grpcTimeout ?? route.maxStreamMs) && request.isGrpc;
+  const settings = isTimedAsGrpc ? withGrpcTimeout(request.headers, route) : route;
+  for (let i = 0; i < flat.length; i += 2) {
+    if (!CONSUMED.has(flat[i] as string)) continue;
+    const given = request.headers.copy();
+    const controls = request.internal ? readControls(request, settings) : settings;
+    request.headers.removeWhere(name => CONSUMED.has(name));
+    return { ...controls, given };
+  }
+  return settings;
+}
+
+/** The endpoint is told of a timeout that is shorter than the caller's. */
+function withGrpcTimeout(headers: HeaderList, route: HttpForward): HttpForward {
+  const { grpcTimeout: rule } = route;
+  const askedMs = parseGrpcTimeout(headers.get(GRPC_TIMEOUT));
+  const ms = (rule && timeoutBy(rule, askedMs)) ?? route.maxStreamMs;
+  if (ms && ms < (askedMs ?? Infinity)) headers.set(GRPC_TIMEOUT, formatGrpcTimeout(ms));
+  return rule?.replaces === 'timeout' ? { ...route, timeoutMs: ms } : { ...route, maxStreamMs: ms };
+}
+
+function readControls({ headers }: HttpRequest, settings: HttpForward): Controls {
+  const words = (name: string): string[] => headers.get(name)?.match(/[^\s,]+/g) ?? [];
+  const number = (name: string): number | undefined => wholeNumber(headers.get(name));
+  const policy = settings.retry ?? NO_POLICY;
+  return {
+    ...settings,
+    askedTimeoutMs: number('x-envoy-upstream-rq-timeout-ms'),
+    quietTimeout: headers.get('x-envoy-upstream-rq-timeout-alt-response') !== undefined,
+    retry: {
+      ...policy,
+      retries: number('x-envoy-max-retries') ?? policy.retries,
+      perTryMs: number('x-envoy-upstream-rq-per-try-timeout-ms') ?? policy.perTryMs,
+      conditions: [
+        ...policy.conditions,
+        ...words('x-envoy-retry-on').filter(word => !GRPC_WORD.test(word)),
+        ...words('x-envoy-retry-grpc-on').filter(word => GRPC_WORD.test(word)),
+      ],
+      statuses: [
+        ...policy.statuses,
+        ...words('x-envoy-retriable-status-codes').flatMap(word => wholeNumber(word) ?? []),
+      ],
+      responseHeaders: [
+        ...policy.responseHeaders,
+        ...words('x-envoy-retriable-header-names').map(presenceOf),
+      ],
+    },
+  };
+}
+
+function presenceOf(name: string): ValueMatcher {
+  const test = { kind: 'present', present: true } as const;
+  return { name: name.toLowerCase(), test, invert: false, missingIsEmpty: false };
+}

@@ -1,0 +1,90 @@
+// Why a request has no response, and the status that Envoy gives for it.
+import type { Loss } from '../../resources/model/http';
+import { HeaderList } from '../../routing/http-headers';
+import type { Failure } from '../../routing/http-response';
+import { messageOf, XdsError } from '../../util/errors';
+import { connectFailure, MalformedResponse, TurnedAway } from '../http';
+import type { TimeoutKind } from './timeouts';
+
+/** `loss` is unset if the endpoint is not to blame, so that another attempt would do no better. */
+export interface Setback extends Failure {
+  readonly loss?: Loss;
+}
+
+const INVALID_REQUEST = new Set([
+  'UND_ERR_INVALID_ARG',
+  'UND_ERR_NOT_SUPPORTED',
+  'UND_ERR_REQ_CONTENT_LENGTH_MISMATCH',
+]);
+
+/** Node's HTTP/2 resets a stream with ENHANCE_YOUR_CALM when its headers are over a limit. */
+const MALFORMED_TEXT = /^(bad response|bad upgrade)$|NGHTTP2_(PROTOCOL_ERROR|ENHANCE_YOUR_CALM)/;
+/** undici gives the second for whatever it cannot parse after a `content-length`. */
+const MALFORMED_CODES = new Set([
+  'UND_ERR_HEADERS_OVERFLOW',
+  'UND_ERR_RES_CONTENT_LENGTH_MISMATCH',
+]);
+
+const TIMEOUTS: Record<TimeoutKind, string> = {
+  route: "did not finish within the route's timeout",
+  answer: "was not answered within the route's timeout",
+  per_try: 'was not answered within the per_try_timeout',
+  per_try_idle: 'was silent for the per_try_idle_timeout',
+  idle: 'was silent for the idle timeout',
+  max_stream: 'outlasted the max_stream_duration',
+  cluster_max_stream: "outlasted the cluster's max_stream_duration",
+};
+
+export function describe(cluster: string, address: string | undefined): string {
+  return `the request to ${address === undefined ? '' : `${address} of `}cluster "${cluster}"`;
+}
+
+export function attemptFailure(cause: Error, sent: boolean, request: string): Setback {
+  const unreached = connectFailure(cause);
+  if (unreached) return { error: unreached, status: 503, loss: 'connect_failure' };
+  const code = 'code' in cause ? String(cause.code) : '';
+  if (INVALID_REQUEST.has(code)) return invalidRequest('the request cannot be sent', cause);
+  const message = messageOf(cause);
+  const malformed =
+    cause instanceof MalformedResponse ||
+    cause.name === 'HTTPParserError' ||
+    MALFORMED_CODES.has(code) ||
+    code === 'ERR_HTTP2_ERROR' ||
+    MALFORMED_TEXT.test(message);
+  const refused = cause instanceof TurnedAway || message.includes('NGHTTP2_REFUSED_STREAM');
+  return {
+    error: new XdsError('UPSTREAM_FAILED', `${request} failed: ${message}`, { cause }),
+    status: malformed ? 502 : 503,
+    loss: refused ? 'refused_stream' : sent ? 'reset' : 'unsent',
+  };
+}
+
+/** For a failure that the route's policy covers. */
+export function notRetried(setback: Setback, reason: string): Setback {
+  const { code, message, cause } = setback.error;
+  const error = new XdsError(code, `${message}. It was not retried, because ${reason}`, { cause });
+  return { ...setback, error };
+}
+
+export function invalidRequest(what: string, cause: unknown): Setback {
+  const error = new XdsError('REQUEST_INVALID', `${what}: ${messageOf(cause)}`, { cause });
+  return { error, status: 400 };
+}
+
+/** The cluster gave no endpoint. */
+export function pickFailure(error: XdsError, clusterNotFoundStatus = 503): Setback {
+  switch (error.code) {
+    // Envoy would try such an endpoint again and fail to connect, which a policy may retry.
+    case 'ENDPOINTS_UNREACHABLE':
+    case 'HANDSHAKE_FAILED':
+      return { error, status: 503, loss: 'connect_failure' };
+    case 'CIRCUIT_OPEN':
+      return { error, status: 503, headers: new HeaderList(['x-envoy-overloaded', 'true']) };
+    default:
+      return { error, status: error.stage === 'resource' ? clusterNotFoundStatus : 503 };
+  }
+}
+
+export function timeoutError(kind: TimeoutKind, limitMs: number, request: string): XdsError {
+  return new XdsError('UPSTREAM_TIMEOUT', `${request} ${TIMEOUTS[kind]} of ${limitMs} ms`);
+}

@@ -1,0 +1,64 @@
+import type { Host } from '../../lb/host';
+import type { HttpRetry } from '../../resources/model/http';
+import type { HeaderList } from '../../routing/http-headers';
+import { askedDelayMs } from '../../routing/retry-conditions';
+import type { Environment } from '../../util/environment';
+import type { RetryPlace } from '../http';
+
+/** What one request has used of its retries, and how long it waits for the next. */
+export class Retries {
+  /** The host of each attempt that failed. */
+  readonly tried: Host[] = [];
+  private used: number;
+  private giveBack: (() => void) | undefined;
+
+  /** `earlier` is what the request had on the route that it has left. */
+  constructor(
+    readonly policy: HttpRetry,
+    private readonly env: Environment,
+    earlier: Retries | undefined,
+  ) {
+    this.used = earlier?.used ?? 0;
+  }
+
+  /** Whether the attempt under way can be followed by no other. */
+  get exhausted(): boolean {
+    return this.used >= this.policy.retries;
+  }
+
+  /** The request has ended in a way that asks for no retry. */
+  unneeded(): void {
+    this.policy.rules?.budget?.earn(this.env.clock.now());
+  }
+
+  /** Takes a retry, which is held until `release`, or gives the limit that leaves none. */
+  take(reserve: () => RetryPlace, failed: Host | undefined): string | undefined {
+    this.release();
+    const { rules } = this.policy;
+    if (rules) {
+      if (rules.budget?.spend(this.env.clock.now()) === false) return 'the retry budget is spent';
+    } else {
+      const place = reserve();
+      if (typeof place === 'string') return place;
+      this.giveBack = place;
+    }
+    this.used++;
+    if (failed) this.tried.push(failed);
+    return undefined;
+  }
+
+  release(): void {
+    this.giveBack?.();
+    this.giveBack = undefined;
+  }
+
+  /** Up to half as long again as the response asks, or else anywhere below a doubling ceiling. */
+  delayMs(response: HeaderList | undefined): number {
+    const { random } = this.env;
+    if (this.policy.rules) return this.policy.rules.delayMs(this.used, random);
+    const asked = response && askedDelayMs(this.policy, response);
+    if (asked) return asked * (1 + random() / 2);
+    const { baseBackoffMs, maxBackoffMs } = this.policy;
+    return random() * Math.min(baseBackoffMs * 2 ** Math.min(this.used - 1, 64), maxBackoffMs);
+  }
+}

@@ -1,0 +1,375 @@
+import { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
+import type { Lease } from '../../lb/lease';
+import type { Loss } from '../../resources/model/http';
+import { HeaderList } from '../../routing/http-headers';
+import type { RequestBody } from '../../routing/http-request';
+import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
+import { coversLoss, coversRequest, coversResponse } from '../../routing/retry-conditions';
+import type { Environment } from '../../util/environment';
+import { XdsError } from '../../util/errors';
+import {
+  type ClusterRef,
+  type HttpConnection,
+  isExcused,
+  TurnedAway,
+  type Upstreams,
+} from '../http';
+import { Attempt, type AttemptListener } from './attempt';
+import { type BodyListener, sizeOf, StreamedBody } from './body';
+import { isOneShot } from './body-source';
+import { type Controls, takeControls } from './controls';
+import { attemptHeaders, markResponse } from './envoy-headers';
+import {
+  attemptFailure,
+  describe,
+  invalidRequest,
+  notRetried,
+  pickFailure,
+  type Setback,
+  timeoutError,
+} from './failures';
+import type { Forwarding } from './forwarding';
+import { Pick } from './pick';
+import { Retries } from './retries';
+import { TappedAttempt } from './tapped';
+import { type TimeoutKind, type TimeoutListener, Timeouts } from './timeouts';
+import { Wait } from './wait';
+
+/** Whoever wants the request too, once its body is whole. */
+export interface Copies {
+  send(body: RequestBody, timeoutMs: number): void;
+  abort(reason: Error): void;
+}
+
+/** Routes that keep naming a retired cluster must not hold the event loop. */
+const MAX_REROUTES = 16;
+/** For requests that cross a GOAWAY, which need no retry policy. */
+const MAX_RESENDS = 3;
+const MAX_RESEND_BYTES = 64 * 1024;
+
+/** One request, from its first attempt to the end of its response. */
+export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutListener {
+  attempts = 0;
+  followsTimeout = false;
+  private stage: 'trying' | 'responding' | 'done' = 'trying';
+  private cluster: ClusterRef;
+  private attempt: Attempt | undefined = undefined;
+  private tunnel: Duplex | undefined = undefined;
+  private readonly wait = new Wait();
+  private reroutes = 0;
+  private resends = 0;
+  /** The current attempt's. */
+  private headers: string[] = [];
+  private paused = false;
+  /** Whether any attempt got as far as sending. */
+  private touched = false;
+  private controls: Controls;
+  private readonly timeouts: Timeouts;
+  private retries: Retries | undefined = undefined;
+  private readonly stream: StreamedBody | undefined;
+
+  constructor(
+    private readonly forwarding: Forwarding,
+    private readonly upstreams: Upstreams,
+    private readonly env: Environment,
+    private readonly sink: ResponseSink,
+    private readonly copies: Copies | undefined,
+  ) {
+    const { body, headers } = forwarding.request;
+    this.cluster = forwarding.cluster;
+    this.timeouts = new Timeouts(env.clock, this);
+    this.stream = isOneShot(body)
+      ? new StreamedBody(body, Number(headers.get('content-length')), this)
+      : undefined;
+    this.controls = this.followRoute();
+  }
+
+  start(): void {
+    const { stream, copies, forwarding } = this;
+    this.timeouts.start(!stream);
+    stream?.start();
+    if (this.stage === 'trying') this.acquire();
+    if (!copies || stream || this.stage === 'done') return;
+    const { body } = forwarding.request;
+    if (sizeOf(body) > forwarding.bufferLimitBytes) return;
+    // The caller may fill its buffer again once it has its response, while a copy is still on its way.
+    copies.send(Buffer.isBuffer(body) ? Buffer.from(body) : body, this.timeouts.routeMs);
+  }
+
+  pause(): void {
+    this.paused = true;
+    if (this.stage === 'responding') this.attempt?.pause();
+  }
+
+  resume(): void {
+    this.paused = false;
+    if (this.stage === 'responding') this.attempt?.resume();
+  }
+
+  abort(reason: Error): void {
+    if (this.stage === 'done') return;
+    this.finish(reason);
+    this.copies?.abort(reason);
+  }
+
+  sent({ lease }: Attempt): void {
+    this.touched = true;
+    this.timeouts.attemptSent(lease.connection.leaf.settings.maxStreamDurationMs);
+  }
+
+  informed(status: number, headers: HeaderList): void {
+    this.sink.inform?.(status, headers);
+  }
+
+  responded(attempt: Attempt, status: number, headers: HeaderList, text: string | undefined): void {
+    const { retries } = this;
+    if (retries) {
+      const tooEarly = retries.policy.rules && !this.timeouts.requestIsComplete;
+      if (tooEarly || !coversResponse(retries.policy, status, headers)) retries.unneeded();
+      else if (!retries.exhausted && !this.retry(retries, undefined, headers)) return;
+    }
+    const { stream, forwarding } = this;
+    // If the redirect is followed, the next request takes its body from this one.
+    const mayRedirect = stream && forwarding.settings.internalRedirect?.statuses.includes(status);
+    if (mayRedirect) forwarding.request.body = stream.whole() ?? forwarding.request.body;
+    this.accept(attempt, headers, this.timeouts.responseStarted());
+    if (this.paused) attempt.pause();
+    this.sink.start(status, headers, text);
+  }
+
+  upgraded(attempt: Attempt, status: number, headers: HeaderList, socket: Duplex): void {
+    this.accept(attempt, headers, -1);
+    this.stage = 'done';
+    this.tunnel = socket;
+    this.stream?.close();
+    this.timeouts.upgraded(
+      socket instanceof Socket ? () => socket.bytesRead + socket.bytesWritten : undefined,
+    );
+    socket.once('close', () => {
+      this.timeouts.stop();
+      attempt.end(false);
+    });
+    this.sink.upgrade(status, headers, socket);
+  }
+
+  data(chunk: Buffer): void {
+    this.timeouts.responseData();
+    this.sink.data(chunk);
+  }
+
+  completed(trailers: HeaderList | undefined): void {
+    this.finish();
+    this.sink.end(trailers);
+  }
+
+  lost(attempt: Attempt, error: Error): void {
+    if (this.tunnel) return;
+    const mayResend = this.stage === 'trying' && this.stream?.replayable !== false;
+    if (error instanceof TurnedAway && mayResend && this.resends++ < MAX_RESENDS) {
+      return this.dispatch(attempt);
+    }
+    const setback = attemptFailure(error, attempt.sent, this.description);
+    attempt.end(setback.loss !== undefined && !isExcused(error));
+    this.setBack(setback);
+  }
+
+  bodyData(): void {
+    this.timeouts.requestData();
+  }
+
+  bodyEnded(): void {
+    this.timeouts.requestCompleted();
+    const whole = this.copies && this.stream?.whole();
+    if (whole) this.copies?.send(whole, this.timeouts.routeMs);
+  }
+
+  bodyFailed(error: unknown): void {
+    this.fail(invalidRequest("the request's body could not be read", error));
+  }
+
+  timedOut(kind: TimeoutKind, limitMs: number): void {
+    if (this.tunnel) return void this.tunnel.destroy();
+    const error = timeoutError(kind, limitMs, this.description);
+    const streamStatus = this.timeouts.requestIsComplete || this.controls.plain ? 504 : 408;
+    if (kind === 'idle' || kind === 'max_stream') return this.fail({ error, status: streamStatus });
+    if (kind === 'cluster_max_stream') {
+      return this.setBack({ error, status: streamStatus, loss: 'reset' });
+    }
+    // An endpoint that has answered may be waiting for a slow reader.
+    this.attempt?.abandon(this.stage === 'trying', error);
+    const status = this.controls.quietTimeout ? 204 : 504;
+    const isFinal = kind === 'route' || kind === 'answer';
+    this.setBack(isFinal ? { error, status } : { error, status, loss: 'timeout' });
+  }
+
+  private get description(): string {
+    return describe(this.cluster.name, this.attempt?.lease.host.address);
+  }
+
+  private get keepsBody(): boolean {
+    return !!(this.retries ?? this.copies ?? this.forwarding.settings.internalRedirect);
+  }
+
+  /** Takes the timeouts and retries of the route that the request has now. */
+  private followRoute(): Controls {
+    const { request, settings, table, bufferLimitBytes } = this.forwarding;
+    const { retries: earlier, stream } = this;
+    const controls = takeControls(request, settings);
+    const { retry } = controls;
+    this.timeouts.follow(controls, table.http);
+    earlier?.release();
+    this.retries =
+      retry && coversRequest(retry, request) ? new Retries(retry, this.env, earlier) : undefined;
+    const wantedBytes = this.keepsBody ? Infinity : MAX_RESEND_BYTES;
+    if (stream) stream.limitBytes = Math.min(wantedBytes, bufferLimitBytes);
+    return controls;
+  }
+
+  private acquire(): void {
+    const pick = new Pick(this.forwarding, this.attempts > 0 ? this.retries : undefined);
+    const { turn } = this.wait;
+    const cancel = this.upstreams.acquire(this.cluster, pick, result => {
+      this.wait.end();
+      if (result === 'retired') return this.reroute();
+      if (!(result instanceof XdsError)) return this.send(result);
+      const failsFast = result.stage === 'endpoint' && this.cluster.resolved?.cluster?.failFastMs;
+      const setback: Setback = failsFast
+        ? { error: result, status: 504, loss: 'fail_fast' }
+        : pickFailure(result, this.controls.clusterNotFoundStatus);
+      if (setback.loss) this.attempts++;
+      this.setBack(setback);
+    });
+    this.wait.begin(turn, cancel);
+  }
+
+  private reroute(): void {
+    if (++this.reroutes > MAX_REROUTES) {
+      const error = new XdsError('RESOURCE_REMOVED', `cluster "${this.cluster.name}" was removed`);
+      return this.fail({ error, status: 503 });
+    }
+    // The caller's control headers count on the new route too.
+    const { given } = this.controls;
+    if (given) this.forwarding.request.headers.flat.splice(0, Infinity, ...given.flat);
+    const { turn } = this.wait;
+    const cancel = this.forwarding.reroute(result => {
+      this.wait.end();
+      if (result instanceof XdsError) {
+        return this.fail({ error: result, status: result.stage === 'route' ? 404 : 503 });
+      }
+      this.cluster = result;
+      this.controls = this.followRoute();
+      this.timeouts.rerouted();
+      this.acquire();
+    });
+    this.wait.begin(turn, cancel);
+  }
+
+  private send(lease: Lease<HttpConnection>): void {
+    const { forwarding, stream } = this;
+    if (this.attempts > 0) this.env.reporter?.retried(this.cluster.name);
+    const expectedMs = this.timeouts.expectedMs(this.attempts++ > 0);
+    const headers = (this.headers = attemptHeaders(forwarding, lease.host, this, expectedMs));
+    const attempt = (this.attempt = new Attempt(lease, this));
+    if (this.env.tap?.active) {
+      attempt.tap = TappedAttempt.begin(this.env.tap, forwarding, lease.host.endpoint, headers);
+    }
+    this.dispatch(attempt);
+    if (!this.keepsBody && !lease.connection.multiplexes) stream?.stopKeeping();
+  }
+
+  private dispatch(attempt: Attempt): void {
+    const { headers, stream } = this;
+    const { request, settings } = this.forwarding;
+    const { method, path, search, body, upgrade, scope } = request;
+    const hostIsEndpoints = settings.hostRewrite?.kind === 'endpoint';
+    const options = {
+      method,
+      path: path + search,
+      headers,
+      headersAsRouted: hostIsEndpoints
+        ? [...request.headers.flat, 'host', request.authority]
+        : undefined,
+      body: stream?.lend() ?? body,
+      trailers: stream?.trailers,
+      upgrade,
+      scope,
+    };
+    try {
+      attempt.lease.connection.dispatch(options, attempt);
+    } catch (error) {
+      attempt.onResponseError(error instanceof Error ? error : new Error(String(error)));
+    }
+  }
+
+  /** This attempt's response is the caller's, so there will be no other. */
+  private accept(attempt: Attempt, headers: HeaderList, serviceMs: number): void {
+    this.stage = 'responding';
+    this.retries?.release();
+    markResponse(this.forwarding, headers, this.attempts, serviceMs);
+    if (!this.copies) this.stream?.stopKeeping();
+    this.forwarding.answered(attempt.lease.host);
+  }
+
+  private setBack(setback: Setback): void {
+    const { retries } = this;
+    const { loss } = setback;
+    if (this.stage !== 'trying' || !retries || !loss) return this.fail(setback);
+    const isCovered = coversLoss(retries.policy, loss);
+    if (!isCovered) retries.unneeded();
+    if (!isCovered || retries.exhausted) return this.fail(setback);
+    const obstacle = this.retry(retries, loss);
+    if (obstacle) this.fail(notRetried(setback, obstacle));
+  }
+
+  /** Gives up the current attempt for another, or says why the body or the budget allows none. */
+  private retry(
+    retries: Retries,
+    loss: Loss | undefined,
+    response?: HeaderList,
+  ): string | undefined {
+    const { stream, attempt, forwarding } = this;
+    const replayable = stream
+      ? stream.replayable
+      : !this.touched || sizeOf(forwarding.request.body) <= forwarding.bufferLimitBytes;
+    if (!replayable)
+      return `its body is over the ${forwarding.bufferLimitBytes} bytes that are kept`;
+    const reserve = () => this.upstreams.reserveRetry(this.cluster, loss !== 'connect_failure');
+    const obstacle = retries.take(reserve, attempt?.lease.host);
+    if (obstacle) return obstacle;
+    this.attempt = undefined;
+    this.followsTimeout = loss === 'timeout';
+    attempt?.abandon(false);
+    stream?.recall();
+    this.timeouts.attemptEnded();
+    if (retries.policy.rules && retries.exhausted) this.timeouts.liftPerTry();
+    const backoff = this.env.clock.after(retries.delayMs(response), () => {
+      this.wait.end();
+      this.acquire();
+    });
+    this.wait.begin(this.wait.turn, () => backoff.cancel());
+    return undefined;
+  }
+
+  private fail({ error, status, headers = new HeaderList() }: Failure): void {
+    if (this.stage === 'done') return;
+    const answered = this.stage === 'responding';
+    this.finish(error);
+    markResponse(this.forwarding, headers, this.attempts, -1);
+    if (status === 204 && !answered) {
+      this.sink.start(status, headers);
+      this.sink.end(undefined);
+    } else {
+      this.sink.fail({ error: this.forwarding.explain(error), status, headers });
+    }
+  }
+
+  private finish(reason?: Error): void {
+    this.stage = 'done';
+    this.timeouts.stop();
+    this.wait.cancel();
+    this.retries?.release();
+    this.attempt?.abandon(false, reason);
+    this.stream?.close();
+  }
+}

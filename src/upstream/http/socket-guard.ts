@@ -1,0 +1,149 @@
+import type { Socket } from 'node:net';
+import { TLSSocket } from 'node:tls';
+import { headerLines, withCapitals } from '../../routing/http-headers';
+
+/** The unassigned status that undici is shown in place of 100. */
+export const DISGUISED_CONTINUE = 109;
+export const MAX_STATUS_TEXT = 16 * 1024;
+
+const CR = 0x0d;
+const LF = 0x0a;
+const ZERO = 0x30;
+/** Where the status is in `HTTP/1.1 200`. */
+const STATUS_START = 9;
+const STATUS_END = 12;
+const EMPTY = Buffer.alloc(0);
+const REQUEST_LINE = /^\S+ \S+ HTTP\/1\.1\r\n/;
+const LAST_CHUNK = '\r\n0\r\n\r\n';
+const END_OF_HEAD = /(?<=\n)(content-length: 0\r\n)?\r\n$/;
+
+type Written = (error?: NodeJS.ErrnoException | null) => void;
+
+/**
+ * Stands between undici and an HTTP/1.1 socket, where undici would fail or change a legal
+ * message, or accept a cut one:
+ *
+ * - It closes the connection on a `100 Continue` that it did not ask for (RFC 9110, 15.2).
+ * - It drops an early response unread if the server's close makes the upload fail (RFC 9112, 9.5).
+ * - It takes a reset for the end of a body that has no length (RFC 9112, 8).
+ * - It decodes a status text as UTF-8, and keeps only the part that came in the last read.
+ * - It cannot send a request's trailers.
+ */
+export class SocketGuard {
+  /** Of the current response, with a character for each byte. */
+  statusText = '';
+  private awaitsStatus = false;
+  private isStatusLine = true;
+  private column = 0;
+  private status = 0;
+  private isTunnel = false;
+  private writeFailure: string | undefined = undefined;
+  private trailers: readonly string[] | undefined = undefined;
+  private editsWrites = false;
+
+  constructor(
+    readonly socket: Socket,
+    private readonly capitalizes: boolean,
+  ) {
+    if (capitalizes) this.editWrites();
+    const read = socket.read.bind(socket);
+    socket.read = size => {
+      const chunk = read(size) as Buffer | null;
+      if (chunk && this.awaitsStatus) this.readStatus(chunk);
+      return chunk;
+    };
+    // Such a write never ends, so that undici sends no more.
+    catchWritesToClosedPeer(socket, (error, done) => {
+      if (this.isTunnel) done(error);
+      else this.writeFailure = error.code;
+    });
+  }
+
+  requestStarted(): void {
+    this.awaitsStatus = this.isStatusLine = true;
+    this.column = 0;
+    this.trailers = undefined;
+  }
+
+  /** They go with the write that ends the request. */
+  sendTrailers(flat: readonly string[]): void {
+    this.trailers = flat;
+    this.editWrites();
+  }
+
+  upgraded(): void {
+    this.isTunnel = true;
+  }
+
+  /** Whether the server ended the connection in order, and so has sent all that it meant to. */
+  endedCleanly(): boolean {
+    const { socket } = this;
+    if (socket.destroyed) return false;
+    // libuv reports a reset as an ordinary end if it comes together with the last bytes. The system
+    // then fails the next write, which TLS hides, and knows of no peer.
+    if (socket instanceof TLSSocket) return !socket.localAddress || !!socket.remoteAddress;
+    socket.write(EMPTY);
+    return this.writeFailure !== 'ECONNRESET';
+  }
+
+  /** undici writes a request's head and framing as strings, and its body as bytes. */
+  private editWrites(): void {
+    if (this.editsWrites) return;
+    this.editsWrites = true;
+    const write = this.socket.write.bind(this.socket);
+    this.socket.write = (chunk: string | Uint8Array, ...rest: []) =>
+      write(typeof chunk === 'string' && !this.isTunnel ? this.edited(chunk) : chunk, ...rest);
+  }
+
+  private edited(given: string): string {
+    const text = this.trailers ? withTrailers(given, this.trailers) : given;
+    // undici names some headers itself, so they cannot be given to it with capitals.
+    const isCapitalized = this.capitalizes && REQUEST_LINE.test(text);
+    return isCapitalized ? text.replace(/\n[^:\n]+:/g, withCapitals) : text;
+  }
+
+  /** Reads to the end of the final status line, past the heads of any interim responses. */
+  private readStatus(chunk: Buffer): void {
+    for (let i = 0; i < chunk.length && this.awaitsStatus; i++) {
+      const byte = chunk[i] as number;
+      if (byte === LF) {
+        const endsStatusLine = this.isStatusLine && this.column > 0;
+        if (endsStatusLine) this.awaitsStatus = this.status < 200 && this.status !== 101;
+        this.isStatusLine = this.column === 0;
+        this.column = 0;
+      } else if (byte !== CR && ++this.column >= STATUS_START && this.isStatusLine) {
+        if (this.column === STATUS_START) {
+          this.status = 0;
+          this.statusText = '';
+        } else if (this.column <= STATUS_END) {
+          this.status = this.status * 10 + byte - ZERO;
+          if (this.status === 100) chunk[i] = ZERO + DISGUISED_CONTINUE - 100;
+        } else if (this.column > STATUS_END + 1 && this.statusText.length <= MAX_STATUS_TEXT) {
+          this.statusText += String.fromCharCode(byte);
+        }
+      }
+    }
+  }
+}
+
+/** Node would destroy the socket for such a write, and with it a response that is yet to be read. */
+export function catchWritesToClosedPeer(
+  socket: Socket,
+  caught: (error: NodeJS.ErrnoException, done: Written) => void,
+): void {
+  const write = socket._write.bind(socket);
+  const writev = socket._writev?.bind(socket);
+  const checked =
+    (done: Written): Written =>
+    error =>
+      error?.code === 'EPIPE' || error?.code === 'ECONNRESET' ? caught(error, done) : done(error);
+  socket._write = (chunk, encoding, done) => write(chunk, encoding, checked(done));
+  if (writev) socket._writev = (chunks, done) => writev(chunks, checked(done));
+}
+
+/** `end` is the last chunk, or else the head of a request whose body was empty. */
+function withTrailers(end: string, flat: readonly string[]): string {
+  const before =
+    end === LAST_CHUNK ? '\r\n' : end.replace(END_OF_HEAD, 'transfer-encoding: chunked\r\n\r\n');
+  return `${before}0\r\n${headerLines(flat)}\r\n`;
+}
