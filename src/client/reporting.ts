@@ -1,9 +1,7 @@
 import type { MetricsSinkConfig } from '../bootstrap/envoy-config';
 import { ServerChannel } from '../rpc/server-channel';
-import { ClientMetrics } from '../telemetry/metrics/client-metrics';
+import type { ClientMetrics } from '../telemetry/metrics/client-metrics';
 import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
-import { exportTo } from '../telemetry/metrics/open-telemetry';
-import { MetricsSink } from '../telemetry/metrics/sink';
 import type { Reporter } from '../util/environment';
 import type { XdsError } from '../util/errors';
 import type { Store } from '../watchers/store/store';
@@ -24,10 +22,14 @@ export class Reporting implements Reporter {
 
   meterWith(provider: MeterProviderLike): void {
     if (this.exporters.has(provider)) return;
+    const { exportTo } =
+      require('../telemetry/metrics/open-telemetry') as typeof import('../telemetry/metrics/open-telemetry');
     this.exporters.set(provider, exportTo(provider, this.loadMetrics(), this.mesh.log));
   }
 
   streamTo(config: MetricsSinkConfig): void {
+    const { MetricsSink } =
+      require('../telemetry/metrics/sink') as typeof import('../telemetry/metrics/sink');
     const { node, channelOptions, env } = this.mesh.settings;
     const channel = new ServerChannel(config.server, channelOptions, env);
     this.exporters.set(config, new MetricsSink(channel, config, this.loadMetrics(), node, env));
@@ -68,6 +70,8 @@ export class Reporting implements Reporter {
   private loadMetrics(): ClientMetrics {
     if (this.metrics) return this.metrics;
     const { mesh } = this;
+    const { ClientMetrics } =
+      require('../telemetry/metrics/client-metrics') as typeof import('../telemetry/metrics/client-metrics');
     const stores = (): Store[] =>
       [...mesh.servers, ...(mesh.sources?.open.values() ?? [])].map(({ store }) => store);
     this.metrics = new ClientMetrics(stores, mesh.env.clock);

@@ -31,6 +31,24 @@ export interface ValidationContext {
 /** A resource is invalid. The message begins with the path of the field at fault. */
 export class FieldError extends Error {}
 
+/** A setting is valid, but we lack it. It is NACKed unless `Validation.contain` catches it. */
+class UnsupportedError extends FieldError {}
+
+/** What was read, or else the setting in it that we lack, beginning with the field's path. */
+export type Contained<T> =
+  | { readonly value: T; readonly problem?: undefined }
+  | { readonly value?: undefined; readonly problem: string };
+
+interface DecodeOptions {
+  /** Matches the paths of fields that are neither reported nor refused. */
+  readonly unused?: RegExp | undefined;
+  /**
+   * Matches the start of a field's path, as far as the part of the message that the field would
+   * fail. The caller must read each such part within `contain`, which then gives the problem.
+   */
+  readonly parts?: RegExp;
+}
+
 const MAX_NESTING = 100;
 const MAX_SKIPPED = 100;
 const MAX_DURATION_MS = 315_576_000_000_000;
@@ -52,6 +70,7 @@ export class Validation {
   private readonly path: (string | number)[] = [];
   /** The first path of each kind, keyed without its indices. */
   private skippedByKind: Map<string, string> | undefined;
+  private refusedParts: Map<string, string> | undefined;
 
   constructor(
     readonly context: ValidationContext,
@@ -94,6 +113,25 @@ export class Validation {
     throw new FieldError(`${this.pathTo(field) || 'it'} ${problem}`);
   }
 
+  /** Gives up on a valid setting that we lack. What contains it fails, or else the resource does. */
+  refuse(field: string, problem = 'is not supported'): never {
+    throw new UnsupportedError(`${this.pathTo(field) || 'it'} ${problem}`);
+  }
+
+  /** Reads a part that can fail by itself, unless the gRFCs have the whole resource NACKed. */
+  contain<T>(read: () => T): Contained<T> {
+    try {
+      const value = read();
+      const problem = this.refusedParts?.get(this.pathTo(''));
+      return problem ? { problem } : { value };
+    } catch (error) {
+      if (error instanceof UnsupportedError && !this.rules.nacksUnsupported) {
+        return { problem: error.message };
+      }
+      throw error;
+    }
+  }
+
   /** Notes a valid setting that can be neither applied nor skipped, so that what needs it fails. */
   lacks(field: string, problem = 'is not supported'): void {
     this.unsupported ??= `${this.pathTo(field)} ${problem}`;
@@ -110,14 +148,11 @@ export class Validation {
     }
   }
 
-  /**
-   * Decodes a message, and skips or rejects the fields that our schema does not read, but for
-   * those whose paths match `unused`.
-   */
+  /** Decodes a message, and skips or refuses the fields that our schema does not read. */
   decode<M>(
     decoder: { decode(reader: MessageReader): M },
     input: Uint8Array | MessageReader,
-    unused?: RegExp,
+    { unused, parts }: DecodeOptions = {},
   ): M {
     const reader = input instanceof MessageReader ? input : new MessageReader(asBuffer(input));
     let message;
@@ -128,8 +163,13 @@ export class Validation {
     }
     for (const { path, problem } of reader.unread ?? NONE) {
       if (unused?.test(path)) continue;
-      if (problem) this.reject(path, problem);
-      this.skip(path);
+      if (!problem) {
+        this.skip(path);
+        continue;
+      }
+      const part = this.rules.nacksUnsupported ? undefined : parts?.exec(path)?.[0];
+      if (part === undefined) this.refuse(path, problem);
+      (this.refusedParts ??= new Map()).set(this.pathTo(part), `${this.pathTo(path)} ${problem}`);
     }
     return message;
   }

@@ -150,10 +150,11 @@ export class MessageReader extends BufferReader {
     const unread = (this.unread ??= []);
     // A path has a step for each level, so fewer deep ones are kept.
     const limit = MAX_SKIPPED / Math.max(1, this.depth / 4);
-    // One rejection is enough, and must be kept however many fields were skipped before it.
-    if (unread.length < limit || (problem && !unread.at(-1)?.problem)) {
-      unread.push({ path, problem });
+    if (problem && unread.length >= 2 * limit) {
+      throw new Error('it has too many fields that are not supported');
     }
+    // Each rejection fails its own part of the resource, so none may be dropped.
+    if (problem || unread.length < limit) unread.push({ path, problem });
   }
 
   /** Narrows the reader to the next length-delimited field, and returns the end it had. */

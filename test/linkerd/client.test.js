@@ -46,7 +46,7 @@ t.test('an unusable setting is refused by name', async t => {
 t.test('nothing of Linkerd loads unless it is imported', async t => {
   const { stdout } = await node(`
     for (const entry of ['', '/register', '/http', '/admin', '/testing']) require('xds-mesh' + entry);
-    const count = () => Object.keys(require.cache).filter(f => /dist.*linkerd|peculiar/.test(f)).length;
+    const count = () => Object.keys(require.cache).filter(f => /dist.(wire.generated.)?linkerd|peculiar/.test(f)).length;
     const core = require('fs').readFileSync(require.resolve('xds-mesh').replace(/index.js$/, 'core.js'));
     const before = count();
     require('xds-mesh/linkerd');

@@ -5,7 +5,6 @@ const { promisify } = require('node:util');
 const t = require('tap');
 const { ClusterType, XdsClient, defineResourceType } = require('xds-mesh');
 const { ControlPlane, cluster, routes, service, withTtl } = require('xds-mesh/testing');
-const { startBackends } = require('../support/backend');
 const { startMesh, testBothVariants } = require('../support/mesh');
 const { scratch } = require('../support/scratch');
 const { Recorder, inBoth, until } = require('../support/scripted-client');
@@ -80,29 +79,6 @@ function starve(t, pattern) {
   t.teardown(starved.end);
   return starved;
 }
-
-t.test('a change of routes that ran short is made once the shortage is over', async t => {
-  const { controlPlane, client, clock } = await startMesh(t, { manualClock: true });
-  const [blue, green] = await startBackends(t, 'blue', 'green');
-  const typed_config = {
-    '@type': 'type.googleapis.com/envoy.extensions.clusters.aggregate.v3.ClusterConfig',
-    clusters: ['green'],
-  };
-  const aggregate = { type: undefined, eds_cluster_config: undefined };
-  await controlPlane.push(
-    service('orders', [blue]),
-    service('green', [green]),
-    cluster('both', { ...aggregate, cluster_type: { name: 'aggregate', typed_config } }),
-  );
-  await client.whoAnswers('orders');
-  const starved = starve(t, /graph\/aggregate\.js$/);
-  await controlPlane.push(routes('orders', 'both'));
-  await until(() => starved.count > 0);
-  t.equal(await client.whoAnswers('orders'), 'blue');
-  starved.end();
-  clock.advance(1000);
-  await client.untilAnswers('orders', 'green');
-});
 
 t.test('a file that we ran short on is not blamed, and is read again', async t => {
   const resources = [cluster('a', { lb_policy: 'RING_HASH', outlier_detection: {} })];

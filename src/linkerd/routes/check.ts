@@ -24,7 +24,7 @@ export class Check extends Validation {
    * Reads a part whose fault must not cost the rest of the message. Such a fault is reported with
    * its `effect`, and `instead` gives what takes the part's place.
    */
-  contain<T, U>(effect: string, read: () => T, instead: (problem: string) => U): T | U {
+  tolerate<T, U>(effect: string, read: () => T, instead: (problem: string) => U): T | U {
     try {
       return read();
     } catch (error) {

@@ -114,7 +114,7 @@ function readMatches(
     kind === 'http' ? readHttp(match as wire.HttpMatch, check) : readGrpc(match, check);
   return check.each('matches', matches, match =>
     contains
-      ? check.contain(
+      ? check.tolerate(
           'the requests that it might match fail',
           () => read(match),
           problem => ({ ...read(withoutRegexes(match)), problem }),

@@ -43,7 +43,7 @@ export class PolicyReader {
       if (tls) {
         const refuse = (): never =>
           check.reject('tls', "routes an application's own TLS, which is not supported");
-        const rule = check.contain('all requests fail', refuse, this.failing);
+        const rule = check.tolerate('all requests fail', refuse, this.failing);
         return [routeOf(this.target, ANY_REQUEST, rule)];
       }
       if (!detect) return check.reject('', 'is required');

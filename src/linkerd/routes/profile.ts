@@ -35,7 +35,7 @@ export function readProfile(
   backends: Backends,
   check: Check,
 ): Route[] {
-  if (profile) check.contain('nothing is retried', () => prepareBudget(profile, check), nothing);
+  if (profile) check.tolerate('nothing is retried', () => prepareBudget(profile, check), nothing);
   const choices = readChoices(target, profile, backends, check);
   const route = (name: string, match: RouteMatch, limits: Limits): Route =>
     routeOf(target, match, { name, choices, limits, skipsEmpty: true });
@@ -52,7 +52,7 @@ export function readProfile(
     };
   };
   const routes = check.each('routes', listed, message =>
-    check.contain('the route is left out', () => readRoute(message), nothing),
+    check.tolerate('the route is left out', () => readRoute(message), nothing),
   );
   return [...routes.flat(), route('default', ANY_REQUEST, NO_LIMITS)];
 }
@@ -127,7 +127,7 @@ function readLimits(
   check: Check,
 ): Limits {
   const readTimeout = (): number => check.duration('timeout', route.timeout) ?? 0;
-  const answerTimeoutMs = check.contain('the route has no timeout', readTimeout, () => 0);
+  const answerTimeoutMs = check.tolerate('the route has no timeout', readTimeout, () => 0);
   const limits = { ...NO_LIMITS, http: { plain: true, answerTimeoutMs } };
   const classes = check
     .each('response_classes', route.responseClasses, ({ condition, isFailure }) => {
@@ -135,7 +135,7 @@ function readLimits(
         if (!condition) return check.reject('condition', 'is required');
         return { isFailure, matches: check.within('condition', () => readClass(condition, check)) };
       };
-      return check.contain('the class is left out', read, nothing);
+      return check.tolerate('the class is left out', read, nothing);
     })
     .flat();
   if (!route.isRetryable) return limits;

@@ -87,7 +87,7 @@ function readModifier(
 ): Step {
   return check.within(`${kind}_header_modifier`, () => {
     const edits = readHeaderSteps(message, check);
-    return check.contain(
+    return check.tolerate(
       'its requests fail',
       () => (checkEditable(edits, kind === 'request', check), { kind, edits }),
       unsupported,

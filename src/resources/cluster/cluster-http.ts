@@ -54,7 +54,7 @@ const EXTENSIONS = 'typed_extension_protocol_options';
 const HTTP3 = `${EXTENSIONS}.explicit_http_config.http3_protocol_options`;
 
 export function decodeHttpOptions(bytes: Uint8Array, check: Validation, unused?: RegExp): Options {
-  return check.decode(envoy.extensions.upstreams.http.v3.HttpProtocolOptions, bytes, unused);
+  return check.decode(envoy.extensions.upstreams.http.v3.HttpProtocolOptions, bytes, { unused });
 }
 
 export function validateClusterSettings(

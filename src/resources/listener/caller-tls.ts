@@ -10,7 +10,7 @@ const SERVERS_OWN =
   /^(session_|disable_state|prefer_client_ciphers|common_tls_context\.(tls_certificate|key_log|custom_tls_certificate_selector))/;
 
 export function validateCallerTls(bytes: Uint8Array, check: Validation): CallerTls {
-  const message = check.decode(wire.DownstreamTlsContext, bytes, SERVERS_OWN);
+  const message = check.decode(wire.DownstreamTlsContext, bytes, { unused: SERVERS_OWN });
   const common = message.commonTlsContext ?? wire.CommonTlsContext.decode(new Uint8Array());
   return check.within('common_tls_context', () => ({
     trust: validateTrust(common, check.context.tls, check),

@@ -24,7 +24,7 @@ export function validateListener(bytes: Uint8Array, check: Validation): Listener
       require('./server-listener') as typeof import('./server-listener');
     return validateServerListener(bytes, check);
   }
-  const message = check.decode(wire.listener.Listener, bytes, unused);
+  const message = check.decode(wire.listener.Listener, bytes, { unused });
   const { name, apiListener } = message;
   if (message.address) check.skip('address');
   if (message.useOriginalDst) check.skip('use_original_dst');

@@ -25,7 +25,7 @@ export function readRateLimits(
     const message = check.decode<Pick<wire.RouteAction, 'rateLimits' | 'includeVhRateLimits'>>(
       wire.route[type],
       Buffer.concat(deferred),
-      /^(?!rate_limits)/,
+      { unused: /^(?!rate_limits)/ },
     );
     return defined({
       rateLimits: unlessEmpty(validateRateLimitRules(message.rateLimits, check)),

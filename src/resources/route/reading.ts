@@ -12,7 +12,7 @@ export function decodeDeferred<M>(
   check: Validation,
   unused?: RegExp,
 ): M {
-  return check.decode(decoder, Buffer.concat(deferred), unused);
+  return check.decode(decoder, Buffer.concat(deferred), { unused });
 }
 
 /**
