@@ -3,6 +3,7 @@ import { createFilterTable } from '../filters';
 import type { Host } from '../lb/host';
 import type { Source } from '../resources/delivery';
 import { RULES } from '../resources/profile';
+import { formatTargetName, listenerNameOf, type TargetName } from '../resources/target-name';
 import { isXdstp } from '../resources/xdstp';
 import type { ServerConfig } from '../rpc/server-config';
 import type { Certificates } from '../security/certificates';
@@ -32,7 +33,6 @@ import type { Reporting } from './reporting';
 import { LayeredRuntime } from './runtime';
 import { Server, type ServerSettings } from './server';
 import { SharedTargetHandle } from './target-handle';
-import { formatTargetName, listenerNameOf, type TargetName } from './target-name';
 import { tlsScopeOf } from './tls-scope';
 
 const MAX_RESPONSE_BYTES = 256 * 1024 * 1024;

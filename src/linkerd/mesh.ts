@@ -1,6 +1,6 @@
 import type { Bootstrap } from '../bootstrap';
 import { Mesh } from '../client/mesh';
-import type { TargetName } from '../client/target-name';
+import type { TargetName } from '../resources/target-name';
 import { XdsError } from '../util/errors';
 import { Log } from '../util/log';
 import type { TargetObserver } from '../watchers/graph/target';

@@ -1,8 +1,8 @@
 import type { MeshLease } from '../client/leases';
 import { meshOf } from '../client/mesh-of';
-import type { TargetName } from '../client/target-name';
 import { XdsResolver } from '../resolver/resolver';
 import { registerScheme } from '../resolver/scheme';
+import type { TargetName } from '../resources/target-name';
 import { LinkerdClient } from './client';
 
 export interface RegisterOptions {

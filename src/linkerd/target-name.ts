@@ -1,4 +1,4 @@
-import type { TargetName } from '../client/target-name';
+import type { TargetName } from '../resources/target-name';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import { NAME_FORM } from './destination/feed';

@@ -1,6 +1,6 @@
 import type { Mesh } from '../../client/mesh';
-import { listenerNameOf } from '../../client/target-name';
 import type { UpstreamTls } from '../../resources/model/tls';
+import { listenerNameOf } from '../../resources/target-name';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import { inquire, type Inquiry } from './inquiry';
