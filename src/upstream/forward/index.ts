@@ -6,7 +6,7 @@ import type { Forwarding } from './forwarding';
 import { Mirrors } from './mirrors';
 import { Transfer } from './transfer';
 
-export type { Forwarding } from './forwarding';
+export type { AttemptFilters, Forwarding } from './forwarding';
 
 /**
  * Sends a request to its cluster, as often as its policy allows. The sink may be called at once.

@@ -1,0 +1,53 @@
+// How a filter calls out, by gRPC or HTTP. src/upstream/services has the implementation.
+import type { ConfigSource } from '../resources/model/config-source';
+import type { HeaderList } from '../routing/http-headers';
+
+/**
+ * Each method makes one call, with no retry, and returns a function that cancels it. `done` gets the
+ * answer or an Error exactly once, perhaps before the method returns, unless the call is cancelled
+ * first. A call keeps the process alive only until it ends.
+ */
+export interface FilterServices {
+  /** A unary call. Any status but OK is an Error. */
+  grpc(
+    service: ConfigSource,
+    request: GrpcServiceRequest,
+    done: (answer: Uint8Array | Error) => void,
+  ): () => void;
+  /** A request to a cluster, with its balancing, limits and TLS. Any status is an answer. */
+  http(
+    cluster: string,
+    request: HttpServiceRequest,
+    done: (answer: HttpServiceResponse | Error) => void,
+  ): () => void;
+}
+
+export interface GrpcServiceRequest {
+  /** The whole path, as in `/package.Service/Method`. */
+  readonly method: string;
+  readonly message: Uint8Array;
+  /** It includes the wait for a connection. Zero means no limit. */
+  readonly timeoutMs: number;
+  /** These are sent beside the service's own `initial_metadata`. */
+  readonly metadata?: readonly (readonly [name: string, value: string])[] | undefined;
+}
+
+export interface HttpServiceRequest {
+  readonly method: string;
+  readonly authority: string;
+  /** It includes any query. */
+  readonly path: string;
+  /** The list is not changed. Its `host`, `content-length` and hop-by-hop headers are left out. */
+  readonly headers: HeaderList;
+  readonly body?: Uint8Array | undefined;
+  /** It runs from the call to the response's last byte. Zero means no limit. */
+  readonly timeoutMs: number;
+  /** A response with a longer body is an Error, and is read no further. */
+  readonly maxResponseBytes: number;
+}
+
+export interface HttpServiceResponse {
+  readonly status: number;
+  readonly headers: HeaderList;
+  readonly body: Buffer;
+}
