@@ -28,6 +28,10 @@ const CLUSTER_PROVIDED: PolicyConfig = {
   settings: undefined,
 };
 
+export function decodeCluster(bytes: Uint8Array, check: Validation): Cluster {
+  return validateCluster(check.decode(wire.cluster.Cluster, bytes), check);
+}
+
 export function validateCluster(message: wire.Cluster, check: Validation): Cluster {
   // Envoy's API reserves this number, so the schema cannot name it.
   if (check.skipped.includes('#11')) {
