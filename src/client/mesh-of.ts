@@ -1,3 +1,4 @@
+import { leaseMesh, registration } from './leases';
 import type { Mesh } from './mesh';
 import { XdsClient } from './xds-client';
 
@@ -19,4 +20,13 @@ export function meshOf(client: object): Mesh {
   const mesh = client instanceof XdsClient ? XdsClient.meshOf(client) : others.get(client);
   if (!mesh) throw new TypeError('`client` must be an XdsClient or a LinkerdClient');
   return mesh;
+}
+
+/**
+ * @internal With no client, it is the mesh of the process's default client. Throws an XdsError if
+ * that has no usable bootstrap.
+ */
+export function meshOrDefault(client: object | undefined): Mesh {
+  const given = client ? meshOf(client) : registration.mesh;
+  return given?.dialect ? given : leaseMesh(given, {}).mesh;
 }
