@@ -1,7 +1,7 @@
-import { BOOTSTRAP_FEATURES } from '../client/config-sources';
 import { resolveServer } from '../client/management';
 import { createFilterTable } from '../filters';
 import { policies } from '../lb/policies';
+import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
 import { readConfigSource } from '../resources/config-source';
 import {
   type ApiTransport,

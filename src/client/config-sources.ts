@@ -1,3 +1,4 @@
+import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
 import type { Source } from '../resources/delivery';
 import type { ApiTransport, ConfigSource, Transport } from '../resources/model/config-source';
 import type { ResourceType } from '../resources/resource-type';
@@ -21,13 +22,7 @@ import type { Mesh } from './mesh';
 import { createRestSource } from './rest';
 import { contextOf } from './server';
 
-/** For what the bootstrap itself holds or names. */
-export const BOOTSTRAP_FEATURES: ServerFeatures = {
-  ignoreResourceDeletion: false,
-  failOnDataErrors: false,
-  resourceTimerIsTransient: false,
-  trusted: true,
-};
+export { BOOTSTRAP_FEATURES };
 
 /** A source that is in use, and what it has sent. */
 export interface OpenSource {
