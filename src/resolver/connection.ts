@@ -1,5 +1,14 @@
-import { type ChannelOptions, connectivityState, type experimental } from '@grpc/grpc-js';
-import type { Connection, ConnectionState, LoadWatcher } from '../lb/transport';
+import { type ChannelOptions, connectivityState, experimental, Metadata } from '@grpc/grpc-js';
+import type { Mesh } from '../client/mesh';
+import type { Connection, ConnectionListener, ConnectionState, LoadWatcher } from '../lb/transport';
+import { parseAddress } from '../resources/address';
+import { addressesOf } from '../resources/cluster/endpoints';
+import { tlsFor } from '../resources/cluster/socket-match';
+import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
+import { guardTransports, markPlaintext, whyUnusable } from '../rpc/grpc-internals';
+import { connectionFailure } from '../util/text';
+import { MESH_TLS_OPTION } from './credentials';
+import { watchLoad } from './load-stream';
 
 /** What connections need of the user's channel. */
 export interface GrpcChannel {
@@ -19,10 +28,175 @@ export interface GrpcConnection extends Connection {
   watchLoad(watcher: LoadWatcher): () => void;
 }
 
-export const STATES: Record<connectivityState, ConnectionState> = {
+const STATES: Record<connectivityState, ConnectionState> = {
   [connectivityState.IDLE]: 'idle',
   [connectivityState.CONNECTING]: 'connecting',
   [connectivityState.READY]: 'ready',
   [connectivityState.TRANSIENT_FAILURE]: 'failed',
   [connectivityState.SHUTDOWN]: 'failed',
 };
+
+/** A subchannel whose private members are not as we expect them is never reported as ready. */
+export function reportState(
+  listener: ConnectionListener,
+  subchannel: experimental.SubchannelInterface | null,
+  state: connectivityState,
+  reason: string,
+): void {
+  const problem = state === connectivityState.READY && subchannel && whyUnusable(subchannel);
+  if (problem) listener.report('failed', problem);
+  else listener.report(STATES[state], reason);
+}
+
+/** A subchannel gives its reason only as it fails, and may be pooled and found again later. */
+const lastFailures = new WeakMap<object, string>();
+
+/** Every subchannel that a channel's calls may use is made here. */
+export function createSubchannel(
+  helper: experimental.ChannelControlHelper,
+  address: experimental.SubchannelAddress,
+  options: ChannelOptions,
+): experimental.SubchannelInterface {
+  const subchannel = helper.createSubchannel(address, options);
+  if (!(MESH_TLS_OPTION in options)) markPlaintext(subchannel);
+  guardTransports(subchannel);
+  return subchannel;
+}
+
+/** The engine's connection, over a grpc-js subchannel. */
+export class SubchannelConnection implements GrpcConnection {
+  readonly subchannel: experimental.SubchannelInterface;
+
+  constructor(
+    address: string,
+    private readonly channel: GrpcChannel,
+    private readonly listener: ConnectionListener,
+  ) {
+    const { helper, options } = channel;
+    this.subchannel = createSubchannel(helper, parseAddress(address), options);
+    this.subchannel.ref();
+    this.subchannel.addConnectivityStateListener(this.onState);
+    helper.addChannelzChild(this.subchannel.getChannelzRef());
+  }
+
+  connect(): void {
+    const state = this.subchannel.getConnectivityState();
+    // One from the pool may be in any state.
+    if (state === connectivityState.IDLE) this.subchannel.startConnecting();
+    else this.report(state);
+  }
+
+  watchLoad(watcher: LoadWatcher): () => void {
+    return watchLoad(this.subchannel, this.channel.authority, watcher);
+  }
+
+  close(): void {
+    this.subchannel.removeConnectivityStateListener(this.onState);
+    this.channel.helper.removeChannelzChild(this.subchannel.getChannelzRef());
+    this.subchannel.unref();
+  }
+
+  private readonly onState: experimental.ConnectivityStateListener = (
+    real,
+    _,
+    state,
+    __,
+    error,
+  ) => {
+    if (error) lastFailures.set(real.getRealSubchannel(), connectionFailure(error));
+    this.report(state);
+  };
+
+  private report(state: connectivityState): void {
+    const reason = lastFailures.get(this.subchannel.getRealSubchannel());
+    reportState(
+      this.listener,
+      this.subchannel,
+      state,
+      reason ?? 'the last attempt to connect failed',
+    );
+  }
+}
+
+/** The connection to an endpoint with several addresses: the first of them to answer (gRFC A61). */
+export class RacingConnection implements GrpcConnection {
+  subchannel: experimental.SubchannelInterface | null = null;
+  private readonly leaf: experimental.LeafLoadBalancer;
+  private closed = false;
+
+  constructor(
+    endpoint: Endpoint,
+    private readonly channel: GrpcChannel,
+    listener: ConnectionListener,
+  ) {
+    const helper = experimental.createChildChannelControlHelper(channel.helper, {
+      updateState: (state, picker, error) => {
+        if (this.closed) return;
+        const isReady = state === connectivityState.READY;
+        const args = { metadata: new Metadata(), extraPickInfo: {} };
+        this.subchannel = isReady ? picker.pick(args).subchannel : null;
+        const report = (): void =>
+          reportState(listener, this.subchannel, state, connectionFailure(error ?? ''));
+        // Reporting `idle` brings a `connect`, which the leaf cannot take in mid-change.
+        if (state !== connectivityState.IDLE) return report();
+        listener.report('connecting');
+        queueMicrotask(() => {
+          if (!this.closed && this.leaf.getConnectivityState() === state) report();
+        });
+      },
+      requestReresolution: () => undefined,
+    });
+    const addresses = addressesOf(endpoint).map(parseAddress);
+    this.leaf = new experimental.LeafLoadBalancer({ addresses }, helper, channel.options, '');
+  }
+
+  connect(): void {
+    if (this.leaf.getConnectivityState() === connectivityState.IDLE) this.leaf.startConnecting();
+  }
+
+  watchLoad(watcher: LoadWatcher): () => void {
+    return watchLoad(this.subchannel, this.channel.authority, watcher);
+  }
+
+  close(): void {
+    this.closed = true;
+    this.leaf.destroy();
+  }
+}
+
+export interface Destination {
+  readonly endpoint: Endpoint;
+  readonly cluster: Cluster;
+  readonly locality: Locality;
+}
+
+/** A connection with the TLS and the settings that the endpoint or its cluster asks for. */
+export function openEndpoint(
+  { endpoint, cluster, locality }: Destination,
+  mesh: Mesh,
+  channel: GrpcChannel,
+  listener: ConnectionListener,
+): GrpcConnection {
+  const { security, connection } = cluster;
+  const tls = security && tlsFor(security, endpoint, locality);
+  if (!tls && !connection && !endpoint.peer && !endpoint.http2Keepalive) {
+    return openConnection(endpoint, channel, listener);
+  }
+  const { openManaged } = require('./managed') as typeof import('./managed');
+  return openManaged({ endpoint, settings: connection, tls }, mesh, channel, listener);
+}
+
+/** A connection as grpc-js makes it. */
+export function openConnection(
+  endpoint: Endpoint,
+  channel: GrpcChannel,
+  listener: ConnectionListener,
+): GrpcConnection {
+  if (endpoint.additionalAddresses.length === 0) {
+    return new SubchannelConnection(endpoint.address, channel, listener);
+  }
+  const helper = experimental.createChildChannelControlHelper(channel.helper, {
+    createSubchannel: (address, options) => createSubchannel(channel.helper, address, options),
+  });
+  return new RacingConnection(endpoint, { ...channel, helper }, listener);
+}

@@ -4,21 +4,16 @@ import {
   type ChannelOptions,
   credentials,
   type experimental,
-  type Metadata,
   status,
 } from '@grpc/grpc-js';
-import { refusedCall } from './refused-call';
-import { withStreams } from './streams';
+import type { OwnTls } from '../resources/model/health-checks';
+import { credentialsOf, IN_PLAINTEXT, NOT_IN_PLAINTEXT } from '../rpc/grpc-internals';
+import type { GrpcChannel } from './connection';
+
+export { guardCallCredentials } from '../rpc/grpc-internals'; // RENAME
 
 /** The option of a subchannel that has the mesh's TLS. Its value tells one TLS from another. */
 export const MESH_TLS_OPTION = 'xds-mesh.tls';
-
-/** The call credentials of a subchannel in plaintext, by which it is known. */
-const IN_PLAINTEXT = credentials.createEmpty();
-const inPlaintext = (): CallCredentials => IN_PLAINTEXT;
-const NOT_IN_PLAINTEXT =
-  'call credentials are never sent in plaintext: no TLS is configured for this endpoint, ' +
-  "and the channel's credentials or their fallback are insecure";
 
 /** Channel credentials that stand aside wherever the mesh secures the connection (gRFC A29). */
 export class XdsChannelCredentials extends ChannelCredentials {
@@ -60,23 +55,10 @@ export class XdsChannelCredentials extends ChannelCredentials {
   }
 }
 
-/**
- * The credentials of the channel that made `subchannel`, without any call credentials. grpc-js
- * shows a balancer neither, so they are found through private members.
- */
-export function credentialsOf(
-  subchannel: experimental.SubchannelInterface,
-): ChannelCredentials | undefined {
-  type Composed = ChannelCredentials & { channelCredentials?: Composed };
-  let found = (subchannel as { channel?: { credentials?: Composed } }).channel?.credentials;
-  while (found?.channelCredentials) found = found.channelCredentials;
-  return found;
-}
-
 /** Whether the channel makes a handshake of its own even where the mesh has made one. */
 export function hasOwnTls(subchannel: experimental.SubchannelInterface): boolean {
   const own = credentialsOf(subchannel);
-  return own?._isSecure() === true && !(own instanceof XdsChannelCredentials);
+  return !(own instanceof Error) && own._isSecure() && !(own instanceof XdsChannelCredentials);
 }
 
 /** grpc-js's insecure credentials would send a token as it is. */
@@ -86,29 +68,28 @@ function refusePlaintext(): CallCredentials {
   );
 }
 
-/** Lets `guardCallCredentials` know a new subchannel that insecure credentials leave bare. */
-export function markPlaintext(
-  subchannel: experimental.SubchannelInterface,
-  options: ChannelOptions,
-): void {
-  // Credentials that cannot be found are taken to be insecure.
-  if (MESH_TLS_OPTION in options || credentialsOf(subchannel)?._isSecure()) return;
-  subchannel.getCallCredentials = inPlaintext;
-}
+/** Channels with the same credentials share their health checks. */
+const serials = new WeakMap<ChannelCredentials, number>();
+let lastSerial = 0;
 
-/**
- * Fails a call that has `credentials` of its own, if it was picked for a plaintext connection.
- * grpc-js shows them to nobody: it merges their output into `metadata`, and then reads `picked`.
- */
-export function guardCallCredentials(picked: experimental.PickResult, metadata: Metadata): void {
-  const { subchannel } = picked;
-  if (subchannel?.getCallCredentials() !== IN_PLAINTEXT) return;
-  metadata.merge = added => {
-    if (Object.keys(added.getMap()).length === 0) return;
-    const view = withStreams(subchannel, (_, __, ___, listener) =>
-      refusedCall(listener, status.UNAUTHENTICATED, NOT_IN_PLAINTEXT),
-    );
-    // The endpoint is not to blame.
-    Object.assign(picked, { subchannel: view, onCallStarted: null, onCallEnded: null });
+/** The TLS that a channel's calls get where the cluster asks for none. Unset for plaintext. */
+export function ownTlsOf({ helper, options, target }: GrpcChannel): OwnTls | undefined {
+  // Only a subchannel leads to the credentials. This one never connects, and is soon dropped.
+  const given = credentialsOf(helper.createSubchannel({ path: '' }, { 'grpc.enable_channelz': 0 }));
+  if (given instanceof Error) return { key: given.message, secure: () => Promise.reject(given) };
+  const own = given instanceof XdsChannelCredentials ? given.fallback : given;
+  if (!own._isSecure()) return undefined;
+  if (!serials.has(own)) serials.set(own, ++lastSerial);
+  return {
+    key: JSON.stringify([serials.get(own), options['grpc.ssl_target_name_override'] ?? target]),
+    async secure(socket) {
+      const connector = own._createSecureConnector(target, options);
+      try {
+        await connector.waitForReady();
+        return (await connector.connect(socket)).socket;
+      } finally {
+        connector.destroy();
+      }
+    },
   };
 }

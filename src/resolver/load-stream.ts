@@ -3,12 +3,10 @@ import { connectivityState, type experimental, status } from '@grpc/grpc-js';
 import { decodeLoadReport } from '../lb/load-report';
 import type { LoadWatcher } from '../lb/transport';
 import { RULES } from '../resources/profile';
+import { letProcessExit, type Stream, streamsOf } from '../rpc/grpc-internals';
 import { Backoff } from '../util/backoff';
 import type { Timer } from '../util/clock';
 import { OrcaLoadReportRequest, toDuration } from '../wire/load';
-
-type Subchannel = ReturnType<experimental.SubchannelInterface['getRealSubchannel']>;
-type Call = ReturnType<Subchannel['createCall']>;
 
 const SERVICE = 'xds.service.orca.v3.OpenRcaService';
 const METHOD = `/${SERVICE}/StreamCoreMetrics`;
@@ -27,7 +25,7 @@ export function watchLoad(
 
 class LoadStream {
   private readonly backoff: Backoff;
-  private call: Call | undefined;
+  private call: Stream | undefined;
   private timer: Timer | undefined;
   private closed = false;
 
@@ -55,11 +53,10 @@ class LoadStream {
       method_name: METHOD,
       service_url: `https://${authority.replace(/:\d+$/, '')}/${SERVICE}`,
     });
-    const real = this.subchannel.getRealSubchannel();
-    if (this.closed || real.getConnectivityState() !== connectivityState.READY) {
+    if (this.closed || this.subchannel.getConnectivityState() !== connectivityState.READY) {
       return this.ended(status.UNAVAILABLE);
     }
-    const call = real.createCall(metadata, authority, METHOD, {
+    const call = streamsOf(this.subchannel)(metadata, authority, METHOD, {
       onReceiveMetadata: () => undefined,
       onReceiveMessage: (frame: Buffer) => {
         if (this.closed) return;
@@ -73,7 +70,7 @@ class LoadStream {
       onReceiveStatus: ({ code }) => this.ended(code),
     });
     this.call = call;
-    letProcessExit(real, call);
+    letProcessExit(this.subchannel, call);
     call.sendMessageWithContext({}, frameRequest(watcher.intervalMs));
     call.halfClose();
     call.startRead();
@@ -99,15 +96,4 @@ function frameRequest(intervalMs: number): Buffer {
   const frame = Buffer.concat([Buffer.alloc(PREFIX_BYTES), request]);
   frame.writeUInt32BE(request.length, 1);
   return frame;
-}
-
-/**
- * grpc-js holds the process while a connection has active calls, and has no option against it.
- * This stream never ends, so it is taken off that private list.
- */
-function letProcessExit(subchannel: Subchannel, call: Call): void {
-  const { transport } = subchannel as unknown as {
-    transport?: { removeActiveCall?(call: Call): void };
-  };
-  transport?.removeActiveCall?.(call);
 }

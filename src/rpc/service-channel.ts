@@ -1,15 +1,10 @@
 import { Channel, type ChannelCredentials, type ChannelOptions, experimental } from '@grpc/grpc-js';
-import type { SubchannelPool } from '@grpc/grpc-js/build/src/subchannel-pool';
-import { guardSessions } from '../util/http2-session';
 import { connectionFailure } from '../util/text';
+import { guardChannel } from './grpc-internals';
 
 /** What comes before the first host of a target that grpc-js resolves. */
 const SCHEME = /^(?:dns|ipv4|ipv6):(?!\d+$)(?:\/\/[^/]*\/|\/)?/;
 const LOCAL_HOST = /^(?:(?:.+\.)?localhost\.?|(?:::ffff:)?127(?:\.\d+){3}|0\.0\.0\.0|[0:]*:0*1?)$/i;
-
-interface Internals {
-  readonly internalChannel: { readonly subchannelPool: SubchannelPool };
-}
 
 /** The host that a target names, or the first if it lists several. */
 export function hostOfTarget(target: string): string {
@@ -32,14 +27,7 @@ export class ServiceChannel extends Channel {
       'grpc.use_local_subchannel_pool': 1,
       ...(LOCAL_HOST.test(hostOfTarget(target)) && { 'grpc.enable_http_proxy': 0 }),
     });
-    // Its private pool is the only way to its subchannels.
-    const { subchannelPool: pool } = (this as unknown as Internals).internalChannel;
-    const create = pool.getOrCreateSubchannel.bind(pool);
-    pool.getOrCreateSubchannel = (...parameters) => {
-      const subchannel = create(...parameters);
-      guardSessions(subchannel);
-      return subchannel;
-    };
+    guardChannel(this);
     const dialled = this.getTarget();
     const isDirect = dialled === target || dialled === `dns:${target}`;
     this.proxy = isDirect ? undefined : dialled.replace(/^dns:/, '');

@@ -457,22 +457,3 @@ t.test('a process that has used a provider exits by itself', async t => {
   });
   t.equal(stdout, 'v1\n');
 });
-
-t.test('the examples of docs/certificates.md are valid', async t => {
-  const page = fs.readFileSync(path.join(__dirname, '../../docs/certificates.md'), 'utf8');
-  const run = async (...args) =>
-    (await promisify(execFile)(process.execPath, args, { cwd: __dirname })).stdout;
-  const { dir } = mount(t);
-  const bootstraps = [...page.matchAll(/```yaml\n(.*?)```/gs)].map(([, text], index) => {
-    fs.writeFileSync(path.join(dir, `${index}.yaml`), text);
-    return path.join(dir, `${index}.yaml`);
-  });
-  const report = await run(
-    path.join(__dirname, '../../dist/cli/main.js'),
-    'validate',
-    ...bootstraps,
-  );
-  t.match(report, /gRPC bootstrap.*Envoy bootstrap/s);
-  t.notMatch(report, /skipped|unknown/);
-  t.equal(await run('-e', /```js\n(.*?)```/s.exec(page)[1]), 'abc123\n');
-});

@@ -106,6 +106,55 @@ t.test('if grpc-js connects without us, calls fail rather than go in plaintext',
   t.strictSame(plain.calls, []);
 });
 
+t.test('a grpc-js that lacks a private member fails calls, and names its version', async t => {
+  const { controlPlane, dial } = await startMesh(t);
+  const plain = await startBackend(t, 'plain');
+  const secure = await startTlsServer(t, { dns: ['orders'] });
+  await controlPlane.push(
+    service('plain', [plain]),
+    secured('misled', plain),
+    secured('secure', secure),
+  );
+  const { version } = require('@grpc/grpc-js/package.json');
+  // Each hides a member from us, while grpc-js goes on working, as after a rename.
+  const renamed = member => subchannel => {
+    const connect = subchannel.startConnectingInternal;
+    const kept = subchannel[member];
+    subchannel[member] = undefined;
+    subchannel.startConnectingInternal = () => {
+      subchannel[member] = kept;
+      connect.call(subchannel);
+      subchannel[member] = undefined;
+    };
+  };
+  const transportWithout = member => subchannel => {
+    const connect = subchannel.connector.connect.bind(subchannel.connector);
+    subchannel.connector.connect = async (...args) =>
+      Object.assign(await connect(...args), { [member]: undefined });
+  };
+  for (const [name, member, change] of [
+    ['misled', 'connector', renamed],
+    ['plain', 'createCall', renamed],
+    ['plain', 'getAuthContext', transportWithout],
+    ['secure', 'userAgent', transportWithout],
+  ]) {
+    const caller = dial(name, { credentials: createInsecure() });
+    const { internalChannel } = caller.channel;
+    const pool = (internalChannel.subchannelPool =
+      new internalChannel.subchannelPool.constructor());
+    const create = pool.getOrCreateSubchannel.bind(pool);
+    pool.getOrCreateSubchannel = (...args) => {
+      const subchannel = create(...args);
+      change(member)(subchannel);
+      return subchannel;
+    };
+    const { details } = await caller.failure();
+    t.match(details, `cannot use @grpc/grpc-js ${version}`, member);
+    t.match(details, `no private member ${member}`, member);
+  }
+  t.strictSame([plain.calls, secure.seen], [[], []]);
+});
+
 for (const credentials of [createInsecure(), new XdsChannelCredentials(createInsecure())]) {
   t.test(
     `a single call's credentials go only over TLS (${credentials.constructor.name})`,

@@ -1,9 +1,7 @@
-// grpc-js lets a balancer choose neither credentials nor socket options, so two private members of
-// a subchannel are wrapped before it first connects.
+import type { CallCredentials, experimental } from '@grpc/grpc-js';
 import type { Socket } from 'node:net';
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import type { CallCredentials, experimental } from '@grpc/grpc-js';
-import type { SubchannelConnector } from '@grpc/grpc-js/build/src/transport';
+import { wrapConnectors } from '../../rpc/grpc-internals';
 import { keepTcpAlive, withSource } from '../../security/dial/tcp';
 import { abandon } from '../../security/handshake';
 import type { Attempted } from '../../security/handshake-failure';
@@ -31,43 +29,16 @@ export interface ConnectionPlan extends TransportPlan {
   readonly tls?: MeshTls | undefined;
 }
 
-interface Internals {
-  secureConnector?: experimental.SecureConnector;
-  connector?: SubchannelConnector;
-}
-
-/** The real subchannels that have been wrapped, and whether both wrappers were seen at work. */
-const wrapped = new WeakMap<object, boolean>();
-
-/** It may come from the pool, and so be wrapped already, by an equal plan. */
 export function takeOver(
   subchannel: experimental.SubchannelInterface,
   plan: ConnectionPlan,
 ): experimental.SubchannelInterface {
-  const real = subchannel.getRealSubchannel() as unknown as Internals;
-  const { secureConnector, connector } = real;
-  if (wrapped.has(real) || !secureConnector || !connector) return subchannel;
-  const layered = new LayeredConnector(plan, secureConnector, hasOwnTls(subchannel));
-  wrapped.set(real, false);
-  real.secureConnector = layered;
-  real.connector = {
-    connect: async (address, secure, options) => {
-      const transport = await connector.connect(
-        withSource(address, plan.settings),
-        secure,
-        options,
-      );
-      wrapped.set(real, layered.hasConnected && applySettings(transport, plan));
-      return transport;
-    },
-    shutdown: () => connector.shutdown(),
-  };
+  wrapConnectors(subchannel, own => ({
+    secureConnector: new LayeredConnector(plan, own, hasOwnTls(subchannel)),
+    address: address => withSource(address, plan.settings),
+    connected: (original, session) => applySettings(original, session, plan),
+  }));
   return subchannel;
-}
-
-/** False for a subchannel that has connected without us, as it would if grpc-js had changed. */
-export function isTakenOver(subchannel: experimental.SubchannelInterface | null): boolean {
-  return subchannel !== null && wrapped.get(subchannel.getRealSubchannel()) === true;
 }
 
 /**

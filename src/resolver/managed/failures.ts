@@ -1,5 +1,6 @@
 // Why a TLS connection failed. grpc-js passes on only the text of an error, so its first words say
 // what kind it is.
+import { INCOMPATIBLE } from '../../rpc/grpc-internals';
 import {
   type Attempted,
   describeAlert,
@@ -33,7 +34,8 @@ export function ownTlsFailed(error: unknown): Error {
 /** An XdsError if the fault is one of identity, and otherwise `reason` as it is. */
 export function explainFailure(reason: string, wanted: Attempted): XdsError | string {
   if (reason.startsWith(UNAVAILABLE)) return new XdsError('CERTIFICATE_UNAVAILABLE', reason);
-  if (reason.startsWith(HANDSHAKE)) return new XdsError('HANDSHAKE_FAILED', reason);
+  if (reason.startsWith(HANDSHAKE) || reason.startsWith(INCOMPATIBLE))
+    return new XdsError('HANDSHAKE_FAILED', reason);
   // In TLS 1.3 our side of the handshake is over before the server has judged our certificate.
   const late =
     describeAlert(reason, wanted) ??

@@ -6,11 +6,10 @@ import { type EndpointTls, forRequests, requestName } from '../../resources/clus
 import type { Endpoint } from '../../resources/model/clusters';
 import type { ConnectionSettings } from '../../resources/model/connections';
 import { XdsError } from '../../util/errors';
-import type { GrpcChannel, GrpcConnection } from '../connection';
+import { type GrpcChannel, type GrpcConnection, openConnection } from '../connection';
 import { hasOwnTls, MESH_TLS_OPTION } from '../credentials';
-import { openConnection } from '../open';
 import { ClusterTls } from './cluster-tls';
-import { type ConnectionPlan, isTakenOver, takeOver } from './connector';
+import { type ConnectionPlan, takeOver } from './connector';
 import { explainFailure } from './failures';
 import { PeerConnection, PeerTls } from './peer';
 
@@ -97,14 +96,6 @@ class ManagedConnection implements GrpcConnection {
 
   report(...[state, reason]: Parameters<ConnectionListener['report']>): void {
     const { tls } = this.plan;
-    if (state === 'ready' && !isTakenOver(this.subchannel)) {
-      const what = tls ? 'TLS' : 'connection settings';
-      const problem = `this version of @grpc/grpc-js cannot use the mesh's ${what}; install 1.14`;
-      return this.listener.report(
-        'failed',
-        tls ? new XdsError('HANDSHAKE_FAILED', problem) : problem,
-      );
-    }
     const isExplained = tls && state === 'failed' && typeof reason === 'string';
     this.listener.report(state, isExplained ? explainFailure(reason, tls.attempted) : reason);
   }

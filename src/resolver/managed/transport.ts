@@ -2,15 +2,14 @@
 // do: it gives all of a channel's subchannels the longest interval of any, and its timers take
 // a pause of ours for the peer's silence.
 import { Metadata, status, type StatusObject } from '@grpc/grpc-js';
-import type { Transport, TransportDisconnectListener } from '@grpc/grpc-js/build/src/transport';
-import type { ClientHttp2Session } from 'node:http2';
+import type { Http2Session } from 'node:http2';
 import { requestName } from '../../resources/cluster/socket-match';
 import type { ConnectionSettings, HttpLimits } from '../../resources/model/connections';
+import { refusedCall, type TransportMethods } from '../../rpc/grpc-internals';
 import { Keepalive } from '../../security/dial/keepalive';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { quote } from '../../util/text';
-import { refusedCall } from '../refused-call';
 
 export interface TransportPlan {
   readonly settings: ConnectionSettings;
@@ -26,39 +25,34 @@ export interface TransportPlan {
     | undefined;
 }
 
-/** False if grpc-js no longer has the private session that they need. */
-export function applySettings(transport: Transport, plan: TransportPlan): boolean {
+/** Returns nothing if the plan has no setting that concerns HTTP/2. */
+export function applySettings(
+  original: TransportMethods,
+  session: Http2Session,
+  plan: TransportPlan,
+): TransportMethods | undefined {
   const { tcpKeepalive: _, sourceAddresses: __, ...rest } = plan.settings;
-  if (!plan.naming && !Object.values(rest).some(Boolean)) return true;
-  const { session } = transport as { session?: ClientHttp2Session };
-  if (!session) return false;
-  const managed = new ManagedTransport(transport, session, plan);
-  transport.createCall = managed.createCall;
-  transport.shutdown = managed.shutdown;
-  transport.addDisconnectListener = managed.addDisconnectListener;
-  return true;
+  if (!plan.naming && !Object.values(rest).some(Boolean)) return undefined;
+  return new ManagedTransport(original, session, plan);
 }
 
-class ManagedTransport {
-  private readonly original: Pick<Transport, 'createCall' | 'shutdown'>;
+type DisconnectListener = (tooManyPings: boolean) => void;
+
+class ManagedTransport implements TransportMethods {
   private readonly keepalive: Keepalive | undefined;
-  private readonly listeners: TransportDisconnectListener[] = [];
+  private readonly listeners: DisconnectListener[] = [];
   private readonly lifetime: Timer | undefined;
   private activeCalls = 0;
   private isShutDown = false;
 
   constructor(
-    transport: Transport,
-    session: ClientHttp2Session,
+    private readonly original: TransportMethods,
+    session: Http2Session,
     private readonly plan: TransportPlan,
   ) {
     const { settings, env } = plan;
     const { http2Keepalive, maxConnectionDurationMs } = settings;
-    this.original = {
-      createCall: transport.createCall.bind(transport),
-      shutdown: transport.shutdown.bind(transport),
-    };
-    transport.addDisconnectListener(tooManyPings => this.disconnected(tooManyPings));
+    original.addDisconnectListener(tooManyPings => this.disconnected(tooManyPings));
     this.keepalive =
       http2Keepalive && new Keepalive(session, http2Keepalive, env, () => this.activeCalls > 0);
     if (maxConnectionDurationMs) {
@@ -66,7 +60,13 @@ class ManagedTransport {
     }
   }
 
-  readonly createCall: Transport['createCall'] = (metadata, host, method, listener, ...rest) => {
+  readonly createCall: TransportMethods['createCall'] = (
+    metadata,
+    host,
+    method,
+    listener,
+    ...rest
+  ) => {
     const { settings, env } = this.plan;
     const misnamed = this.checkName(metadata, host);
     if (misnamed) return refusedCall(listener, status.UNAVAILABLE, misnamed);
@@ -108,7 +108,7 @@ class ManagedTransport {
     if (this.activeCalls === 0) this.original.shutdown();
   };
 
-  readonly addDisconnectListener = (listener: TransportDisconnectListener): void => {
+  readonly addDisconnectListener = (listener: DisconnectListener): void => {
     this.listeners.push(listener);
   };
 
