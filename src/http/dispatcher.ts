@@ -1,6 +1,5 @@
 import type { Dispatcher } from 'undici';
-import { leaseMesh, registration } from '../client/leases';
-import { type MeshClient, meshOf } from '../client/mesh-of';
+import { type MeshClient, meshOf, meshOrDefault } from '../client/mesh-of';
 import { BaseDispatcher, errors } from '../upstream/http/undici';
 import { Delivery } from './dispatcher/delivery';
 import { InFlight } from './dispatcher/in-flight';
@@ -140,10 +139,7 @@ export class MeshDispatcher extends BaseDispatcher {
   }
 
   private createRouter(): HttpRouter {
-    const { client } = this.options;
-    const given = client ? meshOf(client) : registration.mesh;
-    const mesh = given?.dialect ? given : leaseMesh(given, {}).mesh;
-    return new HttpRouter(mesh, this.options);
+    return new HttpRouter(meshOrDefault(this.options.client), this.options);
   }
 }
 
