@@ -1,9 +1,7 @@
 import * as wire from '../wire/config';
-import { asBuffer } from '../wire/scalars';
 import { readName } from '../wire/scan';
-import { validateCluster } from './cluster/cluster';
-import { validateEndpoints } from './cluster/endpoints';
-import { decodeLargeAssignment } from './cluster/known-endpoints';
+import { decodeAssignment } from './cluster/assignment';
+import { decodeCluster } from './cluster/cluster';
 import { validateExtensionConfig } from './listener/extension-config';
 import { validateListener } from './listener/listener';
 import type { Cluster, Endpoints } from './model/clusters';
@@ -14,9 +12,6 @@ import type { Secret } from './model/secret';
 import type { ResourceType } from './resource-type';
 import { validateRouteConfiguration } from './route/route-configuration';
 import { validateRuntime } from './runtime';
-
-/** About 150 plain endpoints. */
-const LARGE_ASSIGNMENT_BYTES = 4096;
 
 export const ListenerType: ResourceType<Listener> = {
   typeUrl: 'type.googleapis.com/envoy.config.listener.v3.Listener',
@@ -68,7 +63,7 @@ export const ClusterType: ResourceType<Cluster> = {
   label: 'Cluster',
   fullState: true,
   nameOf: readName,
-  decode: (bytes, check) => validateCluster(check.decode(wire.cluster.Cluster, bytes), check),
+  decode: (bytes, check) => decodeCluster(bytes, check),
 };
 
 export const EndpointsType: ResourceType<Endpoints> = {
@@ -78,10 +73,5 @@ export const EndpointsType: ResourceType<Endpoints> = {
   outlivesRemoval: true,
   nameOf: readName,
   staleAfter: ({ staleAfterMs }) => staleAfterMs,
-  decode(bytes, check) {
-    if (bytes.length < LARGE_ASSIGNMENT_BYTES) {
-      return validateEndpoints(check.decode(wire.endpoint.ClusterLoadAssignment, bytes), check);
-    }
-    return decodeLargeAssignment(asBuffer(bytes), check);
-  },
+  decode: (bytes, check) => decodeAssignment(bytes, check),
 };

@@ -1,7 +1,7 @@
+import { virtualHostLabel } from '../resources/labels';
 import type { Route } from '../resources/model/routes';
 import { matchesString } from '../resources/string-match';
 import type { Chance } from '../util/environment';
-import { quote } from '../util/text';
 import type { RouteLevels } from './edit-plan';
 import { isUnconditional, meetsConditions } from './match';
 import type { RouteRequest } from './request';
@@ -160,5 +160,5 @@ function foldCase(text: string): string {
 }
 
 export function describeTable({ virtualHost, routeConfiguration }: RouteLevels): string {
-  return `virtual host ${quote(virtualHost.name)} in RouteConfiguration ${quote(routeConfiguration.name)}`;
+  return virtualHostLabel(virtualHost, routeConfiguration);
 }

@@ -1,5 +1,6 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Duplex } from 'node:stream';
+import { meshOrDefault } from '../../client/mesh-of';
 import { listenerNameOf, parseTargetName } from '../../client/target-name';
 import { XdsClient } from '../../client/xds-client';
 import { expectGateway } from '../../resources/listener/gateways';
@@ -14,15 +15,16 @@ import { receiveUpgrade } from './upgrade';
 export interface ProxyHandlerOptions {
   /** The Listener whose routes, filters and settings serve every request. */
   readonly listener: string;
-  /** By default the handler makes a client of its own, and closes it when it is closed. */
+  /** By default it is the process's default client, which channels and dispatchers use too. */
   readonly client?: XdsClient;
   /**
-   * For the handler's own client: a file's path, or its content. By default the environment names
-   * it.
+   * A file's path, or its content. With it, the handler makes a client of its own, and closes that
+   * when it is closed.
    */
   readonly bootstrap?: string | object;
   /**
-   * For the handler's own client: what your application handles, by the message name of its config.
+   * What your application handles, by the message name of its config. With it too, the handler makes
+   * a client of its own.
    */
   readonly skipFilters?: readonly string[];
   /**
@@ -52,17 +54,18 @@ export interface ProxyHandler {
 export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
   checkOptions(options);
   const { bootstrap, skipFilters } = options;
-  const client =
-    options.client ??
-    new XdsClient({ ...(bootstrap && { bootstrap }), ...(skipFilters && { skipFilters }) });
-  const mesh = XdsClient.meshOf(client);
+  const ownClient =
+    bootstrap || skipFilters
+      ? new XdsClient({ ...(bootstrap && { bootstrap }), ...(skipFilters && { skipFilters }) })
+      : undefined;
+  const mesh = meshOrDefault(ownClient ?? options.client);
   const name = parseTargetName(options.listener);
   let router: HttpRouter;
   try {
     expectGateway(mesh.settings, listenerNameOf(name, mesh.bootstrap));
     router = new HttpRouter(mesh, options);
   } catch (error) {
-    if (!options.client) void client.close();
+    void ownClient?.close();
     throw error;
   }
   let guard: TlsGuard | undefined;
@@ -90,7 +93,7 @@ export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
     tunnels?.forEach(socket => socket.destroy());
     guard?.close();
     await router.close();
-    if (!options.client) await client.close();
+    await ownClient?.close();
   };
   return Object.assign(handle, { upgrade, close: () => (closing ??= shutDown()) });
 }

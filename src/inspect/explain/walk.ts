@@ -1,5 +1,6 @@
 // The chain from a route table on. It knows nothing of where the table and its clusters came from.
 import type { Host } from '../../lb/host';
+import { virtualHostLabel } from '../../resources/labels';
 import type { ResolvedCluster } from '../../resources/model/target';
 import type { UpstreamTls } from '../../resources/model/tls';
 import { describeMatch, percent } from '../../routing/describe';
@@ -82,7 +83,7 @@ function route(table: Table, env: Environment, report: Report): Map<string, numb
   const dropsParameters = isHttp && routeConfiguration.http?.ignorePathParameters;
   const path = dropsParameters ? request.path.replace(/;.*/s, '') : request.path;
   const tried = tryRoutes(virtualHost.routes, request, path, runtime);
-  const where = `virtual host ${quote(virtualHost.name)} in RouteConfiguration ${quote(routeConfiguration.name)}`;
+  const where = virtualHostLabel(virtualHost, routeConfiguration);
   report.passedOver = tried.passedOver;
   report.omittedPassedOver = tried.omitted;
   report.checked('route', where);
@@ -137,7 +138,8 @@ function summarize(candidates: readonly Candidate[], report: Report): void {
   );
   if (candidates.length === 0) return;
   const secured = candidates.filter(({ tls, endpoint }) => tls ?? endpoint.peer);
-  if (secured.length === 0) return report.checked('identity', 'no cluster asks for TLS');
+  if (secured.length === 0)
+    return report.checked('identity', 'nothing asks for TLS, so requests are in plaintext');
   const isProven = secured.some(({ reach, isLive }) => isLive && reach === 'up');
   if (isProven) report.checked('identity', 'TLS is asked for, and this process is connected');
   else if (secured.some(({ endpoint, reach }) => endpoint.peer && reach === 'up')) {
