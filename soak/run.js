@@ -1,6 +1,6 @@
 'use strict';
 
-// Steady calls through a mesh that keeps changing and failing. docs/reliability.md has the method.
+// Steady calls through a mesh that keeps changing and failing. README.md has the method.
 const fs = require('node:fs');
 const os = require('node:os');
 const path = require('node:path');
@@ -11,7 +11,7 @@ const { Mesh } = require('./mesh');
 const { judge, table } = require('./verdict');
 const { PATIENCE_MS, until } = require('./wait');
 
-const PAGE = path.join(__dirname, '../docs/reliability.md');
+const PAGE = path.join(__dirname, '../docs/performance.md');
 const FIGURES = /(?<=<!-- soak -->\n)[^]*(?=<!-- \/soak -->)/;
 const CALLS_PER_SECOND = 950;
 /** What a full run must hold. A shorter one needs only a fault of each kind. */
@@ -113,7 +113,7 @@ async function main() {
     .option('--seconds <n>', 'how long to run', between(10, 43_200), FULL.seconds)
     .option('--seed <n>', 'chooses the faults and their order', between(0, 2 ** 32 - 1), 1)
     .option('--faults-per-minute <n>', 'the most to start', between(26, 6000), 30)
-    .option('--write', 'put the figures of a run that passes in docs/reliability.md')
+    .option('--write', 'put the figures of a run that passes in docs/performance.md')
     .parse()
     .opts();
 

@@ -39,7 +39,6 @@ const FAULTY = 'clusters.yaml';
 const PRINTS = {
   'README.md': ['connected'],
   'docs/linkerd.md': ['connected'],
-  'docs/server.md': ['serving on'],
 };
 /** The warning of an example that sends a bad update on purpose. */
 const WARNS = { 'docs/testing.md': /^xds-mesh: .*lb_endpoints\[1\].*\n/ };

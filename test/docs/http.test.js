@@ -1,18 +1,17 @@
 'use strict';
 
 const { execFile } = require('node:child_process');
-const fs = require('node:fs');
-const path = require('node:path');
 const { promisify } = require('node:util');
 const t = require('tap');
 const { WebSocketServer } = require('ws');
 const YAML = require('yaml');
 const { route, routes, service } = require('xds-mesh/testing');
 const { startHttpBackend, startHttpMesh } = require('../support/http');
+const { blocksIn } = require('./manual');
 
-const page = fs.readFileSync(path.join(__dirname, '../../docs/http.md'), 'utf8');
-const examples = language =>
-  [...page.matchAll(new RegExp(`\`\`\`${language}\r?\n(.*?)\`\`\``, 'gs'))].map(([, text]) => text);
+const examples = (language, file) =>
+  blocksIn(language).flatMap(({ page, text }) => (page === file ? [text] : []));
+const programs = examples('js', 'docs/http.md');
 
 t.test("the HTTP page's programs run, and exit by themselves", async t => {
   const { controlPlane } = await startHttpMesh(t);
@@ -23,22 +22,22 @@ t.test("the HTTP page's programs run, and exit by themselves", async t => {
   await controlPlane.push(routes('orders', paths));
   const env = { GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(controlPlane.bootstrap()) };
   const outputs = [/^200 .*blue/, /^200\n$/, /^200 .*blue.*\n200\nnews\n$/, /^NO_ROUTE /];
-  t.equal(examples('js').length, outputs.length);
-  for (const [i, program] of examples('js').entries()) {
+  t.equal(programs.length, outputs.length);
+  for (const [i, program] of programs.entries()) {
     const args = ['--input-type=module', '-e', program];
     const { stdout } = await promisify(execFile)(process.execPath, args, { env, cwd: __dirname });
     t.match(stdout, outputs[i]);
   }
 });
 
-t.test("the HTTP page's route does what it says", async t => {
+t.test("the routing page's route does what it says", async t => {
   const { controlPlane, echo } = await startHttpMesh(t);
   const broken = await startHttpBackend(t, 'broken', (_, res) => res.writeHead(503).end());
   await controlPlane.push(service('orders', [broken, await startHttpBackend(t, 'blue')]));
   await controlPlane.push(
     routes(
       'orders',
-      examples('yaml').map(text => YAML.parse(text)),
+      examples('yaml', 'docs/routing.md').map(text => YAML.parse(text)),
     ),
   );
   for (let i = 0; i < 2; i++) {

@@ -23,7 +23,7 @@ t.test('the README lists every page', async t => {
 });
 
 t.test('every link leads to a file, and to a heading if it names one', async t => {
-  const broken = [...PAGES, 'CHANGELOG.md'].flatMap(page =>
+  const broken = [...PAGES, 'CHANGELOG.md', 'bench/README.md', 'soak/README.md'].flatMap(page =>
     [...proseOf(page).matchAll(/\]\(([\w./-]*)(?:#([\w-]+))?\)/g)]
       .filter(([, file, anchor]) => {
         const target = file ? path.join(path.dirname(page), file) : page;

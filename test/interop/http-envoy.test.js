@@ -33,7 +33,7 @@ async function startGateway(t, bootstrap, listener) {
 }
 
 t.test('the docs list every difference from Envoy that is allowed', async t => {
-  const page = fs.readFileSync(require.resolve('../../docs/envoy-differences.md'), 'utf8');
+  const page = fs.readFileSync(require.resolve('../../docs/compatibility.md'), 'utf8');
   for (const name of Object.keys(ALLOWED)) t.ok(page.includes(`| ${name} `), name);
 });
 

@@ -10,7 +10,7 @@ const { startMesh } = require('../support/mesh');
 const { startRateLimiter } = require('../support/rate-limiter');
 const { listenerWith } = require('./filter-configs');
 
-const page = fs.readFileSync(path.join(__dirname, '../../docs/rate-limits.md'), 'utf8');
+const page = fs.readFileSync(path.join(__dirname, '../../docs/filters.md'), 'utf8');
 const [local, shared] = [...page.matchAll(/```yaml\n(.*?)```/gs)].map(([, text]) =>
   YAML.parse(text),
 );

@@ -5,7 +5,7 @@ const { STATUS_CODES } = require('node:http');
 const AMBIGUOUS_PATH = /^[^?]*(\/(\.|%2e){1,2}([/;?]|$)|\/\/|\\|%2f|%5c|%[46][1-9a-f])/i;
 const BODY = /^response (body|header content-length)$/;
 
-/** The only differences that pass, by their names in docs/envoy-differences.md. */
+/** The only differences that pass, by their names in docs/compatibility.md. */
 const ALLOWED = {
   'The `server` header': ({ what, envoy, ours }) =>
     what === 'response header server' && envoy === 'envoy' && ours === 'xds-mesh',
