@@ -211,7 +211,9 @@ t.test('bootstraps are checked whole, without a connection to their servers', as
 });
 
 t.test("the manual's examples print what it says", async t => {
-  const manual = fs.readFileSync(path.join(root, 'docs/troubleshooting.md'), 'utf8').replaceAll('\r', '');
+  const manual = fs
+    .readFileSync(path.join(root, 'docs/troubleshooting.md'), 'utf8')
+    .replaceAll('\r', '');
   const [, yaml] = /```yaml\n(.*?)```/s.exec(manual);
   const [, output] = /```text\n(clusters.yaml.*?)```/s.exec(manual);
   t.equal((await check(t, { 'clusters.yaml': yaml })).stdout, output);
