@@ -1,0 +1,116 @@
+'use strict';
+
+// One table of routing and filter cases, run on every adapter. cases/words.js says how to write one.
+//
+//   ADAPTER=server CASE='rate limit' node test/adapters/adapters.test.js
+const t = require('tap');
+const { DRIFT } = require('./drift');
+const { startBackends } = require('./drivers/backends');
+const linkerd = require('./drivers/linkerd');
+const xds = require('./drivers/xds');
+
+const CASES = ['matching', 'actions', 'edits', 'manager', 'filters'].flatMap(name =>
+  require(`./cases/${name}`),
+);
+const ADAPTER = new RegExp(process.env.ADAPTER ?? '');
+const CASE = new RegExp(process.env.CASE ?? '');
+
+const RUNS = [
+  ...Object.entries(xds).flatMap(([adapter, driver]) =>
+    ['grpc', 'envoy'].map(profile => ({ adapter, driver, profile })),
+  ),
+  ...Object.entries(linkerd).map(([adapter, driver]) => ({ adapter, driver })),
+];
+
+/** Whether something with an optional `on` and `profile` applies to this run. */
+const concerns = ({ on, profile }, run) =>
+  (!on || on.includes(run.adapter)) && (!profile || profile === run.profile);
+
+function outcomeFor(run, { but = [], ...usual }) {
+  const exception = [but].flat().find(each => concerns(each, run));
+  if (exception && !exception.because) throw new Error('An exception must give its reason');
+  return exception ?? usual;
+}
+
+/** Only the headers that `wanted` names. A value that matches its pattern is given as that. */
+function pick(headers = {}, wanted = {}) {
+  const entries = Object.entries(wanted).map(([name, pattern]) => {
+    const value = headers[name] === undefined ? null : String(headers[name]).replaceAll(', ', ',');
+    const matches = pattern instanceof RegExp && value !== null && pattern.test(value);
+    return [name, matches ? pattern : value];
+  });
+  return Object.fromEntries(entries);
+}
+
+/** Sends a request, and gives what happened and what should have, both in the driver's terms. */
+async function attempt(driver, send, backends, request, outcome) {
+  const { path = '/shop.Orders/Get', times = 1, session, limiter, ...rest } = request;
+  const headers = { ...request.headers };
+  if (session) headers.cookie = `sid=${btoa(`${backends.addressOf(session, driver)};${session}`)}`;
+  backends.reset(limiter);
+  const answers = [];
+  for (let i = 0; i < times; i++) answers.push(await send({ ...rest, path, headers }));
+
+  const distinct = list => [...new Set(list)].sort().join(' ');
+  const { arrivals } = backends;
+  const found = {
+    to: distinct(answers[0].to ?? arrivals.map(({ name }) => name)),
+    status: distinct(answers.map(({ status }) => status)),
+  };
+  const wanted = { to: outcome.to ?? '', status: String(driver.statusOf(outcome)) };
+  const compare = (key, value) => {
+    if (!outcome[key] || driver.sendsNothing) return;
+    found[key] = value;
+    wanted[key] = outcome[key];
+  };
+  compare('saw', pick(arrivals[0]?.headers, outcome.saw));
+  compare('got', pick(answers[0].headers, outcome.got));
+  compare('body', answers[0].body);
+  compare(
+    'asked',
+    backends.limiter.requests.flatMap(({ descriptors }) => descriptors),
+  );
+  return { found, wanted };
+}
+
+async function runCase(t, run, open, backends, testCase, id) {
+  const send = await open(testCase, id);
+  const [found, wanted] = [{}, {}];
+  for (const [index, [request, outcomes]] of testCase.tries.entries()) {
+    if (!concerns(request, run)) continue;
+    const result = await attempt(run.driver, send, backends, request, outcomeFor(run, outcomes));
+    const drift = DRIFT.find(
+      each =>
+        each.case === testCase.name && concerns(each, run) && (each.tries?.includes(index) ?? true),
+    );
+    if (drift) {
+      t.strictSame(result.found, result.wanted, `${testCase.name}, try ${index}`, {
+        todo: drift.today,
+      });
+    } else {
+      found[`try ${index}`] = result.found;
+      wanted[`try ${index}`] = result.wanted;
+    }
+  }
+  await send.close?.();
+  if (Object.keys(wanted).length > 0) t.strictSame(found, wanted, testCase.name);
+}
+
+t.test('every adapter routes and filters alike', async t => {
+  const names = CASES.map(({ name }) => name);
+  t.strictSame(names, [...new Set(names)], 'each case has a name of its own');
+  const backends = await startBackends(t);
+  for (const run of RUNS) {
+    const title = run.profile ? `${run.adapter}, under the profile ${run.profile}` : run.adapter;
+    if (!ADAPTER.test(title)) continue;
+    await t.test(title, async t => {
+      const open = await run.driver.start(t, backends, run.profile);
+      for (const [index, testCase] of CASES.entries()) {
+        if (!concerns(testCase, run) || !CASE.test(testCase.name)) continue;
+        await runCase(t, run, open, backends, testCase, `case-${index}`).catch(error =>
+          t.error(error, testCase.name),
+        );
+      }
+    });
+  }
+});
