@@ -73,8 +73,7 @@ async function attempt(driver, send, backends, request, outcome) {
   return { found, wanted };
 }
 
-async function runCase(t, run, open, backends, testCase, id) {
-  const send = await open(testCase, id);
+async function runCase(t, run, backends, testCase, send) {
   const [found, wanted] = [{}, {}];
   for (const [index, [request, outcomes]] of testCase.tries.entries()) {
     if (!concerns(request, run)) continue;
@@ -92,7 +91,6 @@ async function runCase(t, run, open, backends, testCase, id) {
       wanted[`try ${index}`] = result.wanted;
     }
   }
-  await send.close?.();
   if (Object.keys(wanted).length > 0) t.strictSame(found, wanted, testCase.name);
 }
 
@@ -105,9 +103,13 @@ t.test('every adapter routes and filters alike', async t => {
     if (!ADAPTER.test(title)) continue;
     await t.test(title, async t => {
       const open = await run.driver.start(t, backends, run.profile);
-      for (const [index, testCase] of CASES.entries()) {
-        if (!concerns(testCase, run) || !CASE.test(testCase.name)) continue;
-        await runCase(t, run, open, backends, testCase, `case-${index}`).catch(error =>
+      const cases = CASES.filter(each => concerns(each, run) && CASE.test(each.name));
+      // They are opened together, so that their configuration takes one exchange with the client.
+      const senders = await Promise.all(
+        cases.map(each => open(each, `case-${CASES.indexOf(each)}`)),
+      );
+      for (const [index, testCase] of cases.entries()) {
+        await runCase(t, run, backends, testCase, senders[index]).catch(error =>
           t.error(error, testCase.name),
         );
       }

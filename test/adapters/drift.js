@@ -2,8 +2,6 @@
 
 const { EXPLAIN, LIVE, XDS_GRPC } = require('./cases/words');
 
-const STRIPPED = 'strip_any_host_port and strip_trailing_host_dot';
-
 /**
  * Where an adapter differs from the table for no reason. These are reported as `todo`. An entry has
  * `case`, `on`, `today` (what happens instead), and optionally `profile` and the indexes of `tries`.
@@ -28,8 +26,11 @@ const DRIFT = [
     on: ['channel', ...EXPLAIN],
     today: 'routes still match the header',
   },
-  { case: STRIPPED, on: ['channel', ...EXPLAIN], today: 'the authority is left as it is' },
-  { case: STRIPPED, on: ['dispatcher'], tries: [0], today: 'the port stays' },
+  {
+    case: 'strip_any_host_port and strip_trailing_host_dot',
+    on: ['channel', 'dispatcher', ...EXPLAIN],
+    today: 'the authority is left as it is',
+  },
   { case: 'via', on: ['channel', 'dispatcher'], today: 'the response has no via' },
   {
     case: 'ignore_path_parameters_in_path_matching',

@@ -36,9 +36,11 @@ function callChannel(channel, { path, headers }) {
 }
 
 /** Sends gRPC calls to a port over one plain HTTP/2 connection, which can name any authority. */
-function grpcCaller(port) {
-  const session = http2.connect(`http://127.0.0.1:${port}`).on('error', () => {});
-  async function send({ authority = 'orders', path, headers }) {
+function grpcCaller(t, port) {
+  let session;
+  t.teardown(() => session?.destroy());
+  return async ({ authority = 'orders', path, headers }) => {
+    session ??= http2.connect(`http://127.0.0.1:${port}`).on('error', () => {});
     const stream = session.request({
       ...{ ':method': 'POST', ':authority': authority, ':path': path },
       ...{ 'content-type': 'application/grpc', te: 'trailers', ...headers },
@@ -49,8 +51,7 @@ function grpcCaller(port) {
     await once(stream.end(Buffer.alloc(5)).resume(), 'close');
     const body = decodeURIComponent(got['grpc-message'] ?? '');
     return { status: grpc.status[got['grpc-status']], headers: got, body };
-  }
-  return Object.assign(send, { close: () => session.destroy() });
+  };
 }
 
 const httpCaller =
@@ -59,7 +60,8 @@ const httpCaller =
     request(port, path, { agent, method, headers: { ...headers, host: authority } });
 
 /** The status of a request that the dispatcher fails is the code of its error. */
-async function dispatch(dispatcher, host, { path, method = 'GET', headers }) {
+async function dispatch(dispatcher, host, { authority = host, path, method = 'GET', ...request }) {
+  const headers = { ...request.headers, host: authority };
   try {
     const response = await dispatcher.request({ origin: `http://${host}`, path, method, headers });
     const body = await response.body.text();

@@ -128,9 +128,12 @@ const inbound = (protocol, statusOf, createServer, callerOf) => ({
   statusOf,
   async start(t, backends) {
     const pod = await startPod(t, { server: createServer(backends) });
-    return async testCase => {
-      await pod.setPolicy({ authorizations: [L.authz()], routes: routesOf(testCase, inboundRule) });
-      return callerOf(pod.port);
+    const send = callerOf(t, pod.port);
+    return testCase => {
+      const policy = { authorizations: [L.authz()], routes: routesOf(testCase, inboundRule) };
+      let isSet;
+      // The port has one policy at a time, so a case sets its own when its turn comes.
+      return request => (isSet ??= pod.setPolicy(policy)).then(() => send(request));
     };
   },
 });
@@ -159,6 +162,6 @@ module.exports = {
     'http',
     httpStatusOf(404),
     backends => backends.httpServer(),
-    port => httpCaller(port, new http.Agent()),
+    (_t, port) => httpCaller(port, new http.Agent()),
   ),
 };

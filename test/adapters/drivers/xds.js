@@ -2,12 +2,19 @@
 
 // A driver's `start(t, backends, profile)` gives `open(testCase, id)`, which gives `send(request)`.
 // Its `statusOf(outcome)` is the status with which that adapter reports the outcome.
-const { once } = require('node:events');
 const http = require('node:http');
+const { setImmediate } = require('node:timers/promises');
 const grpc = require('@grpc/grpc-js');
 const { ListenerType, XdsServer, register } = require('xds-mesh');
 const { MeshDispatcher, createProxyHandler } = require('xds-mesh/http');
-const { cluster, endpoints, listener, serverListener } = require('xds-mesh/testing');
+const {
+  cluster,
+  endpoints,
+  listener,
+  routes: tableOf,
+  serverListener,
+} = require('xds-mesh/testing');
+const { until } = require('../../support/caller');
 const { listen } = require('../../support/gateway');
 const { startMesh } = require('../../support/mesh');
 const { set, to, typed } = require('../cases/words');
@@ -65,17 +72,34 @@ async function startShared(t, backends, profile, protocol) {
     apiType: 'DELTA_GRPC',
     controlPlane: { reportMissing: true },
   });
-  async function accept(...resources) {
+  let batch;
+  /** Sends all that it is given in one turn of the event loop together. */
+  function accept(...resources) {
+    batch ??= { resources: [], sent: setImmediate().then(flush) };
+    batch.resources.push(resources);
+    return batch.sent;
+  }
+  async function flush() {
+    const { resources } = batch;
+    batch = undefined;
     const { errorDetail } = await controlPlane.push(resources);
-    if (errorDetail) throw new Error(errorDetail.message);
+    if (errorDetail) t.fail(`A case was rejected: ${errorDetail.message}`);
   }
   await accept(
     NAMES.map(name => [cluster(name), endpoints(name, [backends.addressOf(name, { protocol })])]),
     [cluster('rls'), endpoints('rls', [backends.limiter])],
+    listener('all', {
+      routes: tableOf(
+        'all',
+        NAMES.map(name => to(name)),
+      ),
+    }),
   );
+  // Held, so that no case has to subscribe to the clusters again.
+  xds.watchTarget('all');
 
   /** Serves the case as an API listener. A cluster whose fields it sets is its own, as `a@id`. */
-  function publish(testCase, id) {
+  async function publish(testCase, id, { watch = true } = {}) {
     const { clusters = {}, filters = [], manager } = testCase;
     const rename = name => (name in clusters ? `${name}@${id}` : name);
     const routes = routesOf(testCase, id, original => {
@@ -85,13 +109,17 @@ async function startShared(t, backends, profile, protocol) {
         each.name = rename(each.name);
       return copy;
     });
-    return accept(
+    await accept(
       Object.entries(clusters).map(([name, fields]) => clusterOf(rename(name), name, fields)),
       listener(id, {
         routes,
         connectionManager: { http_filters: [...filters, ROUTER], ...manager },
       }),
     );
+    if (watch)
+      await new Promise(resolve =>
+        xds.watch(ListenerType, id).on('update', resolve).on('error', resolve),
+      );
   }
   return { controlPlane, client: xds, accept, publish };
 }
@@ -121,11 +149,11 @@ const dispatcher = {
   statusOf: httpStatusOf('code'),
   async start(t, backends, profile) {
     const { client, publish } = await startShared(t, backends, profile, 'http');
+    const mesh = new MeshDispatcher({ client });
+    t.teardown(() => mesh.destroy());
     return async (testCase, id) => {
       await publish(testCase, id);
-      const mesh = new MeshDispatcher({ client, listener: id });
-      const send = request => dispatch(mesh, request.authority ?? id, request);
-      return Object.assign(send, { close: () => mesh.destroy() });
+      return request => dispatch(mesh, id, request);
     };
   },
 };
@@ -137,12 +165,21 @@ const gateway = {
     const { client, publish } = await startShared(t, backends, profile, 'http');
     const agent = new http.Agent({ keepAlive: true });
     t.teardown(() => agent.destroy());
+    const start = async () => {
+      const server = http.createServer();
+      return { server, send: httpCaller(await listen(t, server), agent) };
+    };
+    const shared = await start();
     return async (testCase, id) => {
+      await publish(testCase, id, { watch: false });
       const handler = createProxyHandler({ client, listener: id });
-      await publish(testCase, id);
-      // A gateway gives the Listener's limits to its server, so no two cases can share one.
-      const port = await listen(t, http.createServer(handler));
-      return Object.assign(httpCaller(port, agent), { close: handler.close });
+      t.teardown(handler.close);
+      // A gateway gives its connection manager's limits to its server, and they stay.
+      const { server, send } = testCase.manager ? await start() : shared;
+      return request => {
+        server.removeAllListeners('request').on('request', handler);
+        return send(request);
+      };
     };
   },
 };
@@ -162,22 +199,25 @@ const server = {
     const { controlPlane, client, accept } = await startShared(t, backends, profile, 'grpc');
     const xdsServer = backends.serveEveryMethod(new XdsServer({ client }));
     t.teardown(() => xdsServer.forceShutdown());
+    const taken = new Set(['*', 'all']);
+    const findNew = () => controlPlane.subscriptions(ListenerType).find(name => !taken.has(name));
+    const serving = new Set();
+    xdsServer.on('serving', address => serving.add(address));
     return async (testCase, id) => {
-      const known = controlPlane.subscriptions(ListenerType);
-      const findNew = () =>
-        controlPlane
-          .subscriptions(ListenerType)
-          .find(name => name !== '*' && !known.includes(name));
+      // The ports are alike, so a case takes whichever one's Listener is asked for next.
       xdsServer.bindAsync('127.0.0.1:0', grpc.ServerCredentials.createInsecure(), () => {});
-      while (!findNew()) await controlPlane.nextRequest();
-      const [address, port] = /127\.0\.0\.1:(\d+)$/.exec(findNew());
+      let name;
+      while (!(name = findNew())) await controlPlane.nextRequest();
+      taken.add(name);
+      const [address, port] = /127\.0\.0\.1:(\d+)$/.exec(name);
       const { filters, manager: connectionManager } = testCase;
       const routes = routesOf(testCase, id, served);
-      await Promise.all([
-        once(xdsServer, 'serving'),
-        accept(serverListener(address, { routes, filters, connectionManager })),
-      ]);
-      return grpcCaller(port);
+      await accept(serverListener(address, { routes, filters, connectionManager }));
+      const send = grpcCaller(t, port);
+      return async request => {
+        await until(() => serving.has(address), `${address} to serve`);
+        return send(request);
+      };
     };
   },
 };
