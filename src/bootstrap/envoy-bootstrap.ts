@@ -2,7 +2,7 @@ import { flattenLayer } from '../resources/runtime';
 import { messageOf } from '../util/errors';
 import type { Log } from '../util/log';
 import { listSome } from '../util/text';
-import type { RuntimeLayer } from './envoy-config';
+import type { RuntimeLayerConfig } from '../watchers/runtime';
 import { Reading } from './envoy-fields';
 import { SourceReader } from './envoy-sources';
 import { readStaticResources } from './envoy-static';
@@ -76,10 +76,14 @@ function readStaticLayer(field: Field): ReturnType<typeof flattenLayer> {
   }
 }
 
-function readRuntimeLayers(field: Field, sources: SourceReader, reading: Reading): RuntimeLayer[] {
+function readRuntimeLayers(
+  field: Field,
+  sources: SourceReader,
+  reading: Reading,
+): RuntimeLayerConfig[] {
   const names = new Set<string>();
   const layers = reading.only(field, 'layers').get('layers').list();
-  return layers.flatMap((layer): RuntimeLayer[] => {
+  return layers.flatMap((layer): RuntimeLayerConfig[] => {
     reading.only(layer, 'name', 'static_layer', 'rtds_layer');
     const name = layer.get('name').string();
     if (!name) throw layer.get('name').error('is required');
@@ -89,13 +93,13 @@ function readRuntimeLayers(field: Field, sources: SourceReader, reading: Reading
     const values = layer.get('static_layer');
     const rtds = layer.get('rtds_layer');
     if (values.isSet && rtds.isSet) throw rtds.error('cannot be set together with static_layer');
-    if (values.isSet) return [{ name, values: readStaticLayer(values) }];
+    if (values.isSet) return [{ values: readStaticLayer(values) }];
     if (!rtds.isSet) return [];
     reading.only(rtds, 'name', 'rtds_config');
     const resource = rtds.get('name').string();
     if (!resource || resource === '*') throw rtds.get('name').error('must name one resource');
     const source = sources.read(rtds.get('rtds_config'));
     if (!source) throw rtds.get('rtds_config').error('is required');
-    return [{ name, rtds: { name: resource, source } }];
+    return [{ rtds: { name: resource, source } }];
   });
 }

@@ -1,5 +1,5 @@
 import type { ConfigSource, HeaderFile } from '../resources/model/config-source';
-import type { RuntimeLayer as Layer } from '../resources/model/runtime';
+import type { RuntimeLayerConfig } from '../watchers/runtime';
 import type { ServerConfig } from '../rpc/server-config';
 import type { Environment } from '../util/environment';
 
@@ -21,7 +21,7 @@ export interface EnvoyConfig {
   readonly ads?: ConfigSource;
   readonly zones?: Environment['zones'];
   /** Later layers win. */
-  readonly runtimeLayers: readonly RuntimeLayer[];
+  readonly runtimeLayers: readonly RuntimeLayerConfig[];
   /** The servers of `hds_config`, in order of preference. Unset if there is none. */
   readonly hds?: readonly ServerConfig[];
   /** Those of `stats_sinks` that name a Metrics Service. */
@@ -46,10 +46,3 @@ export interface UnreadableResource {
   /** It begins with the path of the field at fault. */
   readonly problem: string;
 }
-
-export type RuntimeLayer =
-  | { readonly name: string; readonly values: Layer['values'] }
-  | {
-      readonly name: string;
-      readonly rtds: { readonly name: string; readonly source: ConfigSource | undefined };
-    };

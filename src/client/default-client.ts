@@ -1,72 +1,96 @@
-// Which client a channel or a server uses.
+// Which client a channel, server, dispatcher, gateway or admin handler uses when it is given none.
 import type { ChannelOptions } from '@grpc/grpc-js';
 import { loadBootstrap, parseBootstrap } from '../bootstrap';
 import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
 import { Log } from '../util/log';
-import { Mesh } from './mesh';
+import { meshOf } from './base-client';
+import type { Mesh } from './mesh';
+import { createXdsMesh, type XdsMesh, XdsProvider } from './xds-provider';
 
 /** Tests written for `@grpc/grpc-js-xds` pass their bootstrap in this channel option. */
 const BOOTSTRAP_OPTION = 'grpc.TEST_ONLY_DO_NOT_USE_IN_PROD.xds_bootstrap_config';
 
-/** What was given to `register()`. */
-export const registration: { mesh?: Mesh; meterProvider?: MeterProviderLike } = {};
+/** What was last given to `register()`. */
+export const registration: { mesh?: XdsMesh; meterProvider?: MeterProviderLike } = {};
 
-let fromEnvironment: Mesh | undefined;
-const fromOption = new Map<string, { mesh: Mesh; channels: number }>();
-
-/** Weak, since being reported on must not keep a client alive. */
-const leased = new Set<WeakRef<Mesh>>();
+let fromEnvironment: XdsMesh | undefined;
+const fromOption = new Map<string, { mesh: XdsMesh; channels: number }>();
+/** The clients that the user made. They are held weakly, so that CSDS keeps none alive. */
+const given = new Set<WeakRef<Mesh>>();
 const noted = new WeakSet<Mesh>();
 
-export interface MeshLease {
-  readonly mesh: Mesh;
+export interface MeshLease<M extends Mesh = Mesh> {
+  readonly mesh: M;
   readonly release?: () => void;
 }
 
+export function setDefault(
+  mesh: XdsMesh | undefined,
+  meterProvider: MeterProviderLike | undefined,
+): void {
+  registration.mesh = mesh;
+  registration.meterProvider = meterProvider;
+  // A gateway takes its client when it is made, which may have been before this.
+  (mesh ?? fromEnvironment)?.meterWith(meterProvider);
+}
+
 /**
- * Throws an XdsError if there is no usable bootstrap. That is not remembered, so it can be fixed.
+ * The mesh of `client`, or else of the process's default client. Throws an XdsError if that has no
+ * usable bootstrap.
  */
-export function leaseMesh(registered: Mesh | undefined, options: ChannelOptions): MeshLease {
+export function meshOrDefault(client: object | undefined): Mesh {
+  return leaseMesh(client ? meshOf(client) : registration.mesh, {}).mesh;
+}
+
+/** Throws an XdsError if there is no usable bootstrap. That is not remembered, so it can be fixed. */
+export function leaseMesh<M extends Mesh>(
+  chosen: M | undefined,
+  options: ChannelOptions,
+): MeshLease<M | XdsMesh> {
   const text: unknown = options[BOOTSTRAP_OPTION];
   if (typeof text === 'string' && text) return leaseForOption(text);
-  if (registered) return { mesh: note(registered) };
+  if (chosen) {
+    note(chosen);
+    return { mesh: chosen };
+  }
   if (!fromEnvironment) {
     const log = new Log();
-    fromEnvironment = new Mesh(loadBootstrap(undefined, log), {}, log);
+    fromEnvironment = createXdsMesh(loadBootstrap(undefined, log), {}, log);
   }
   fromEnvironment.meterWith(registration.meterProvider);
   return { mesh: fromEnvironment };
 }
 
-/** The open clients that are registered, or that a channel, server or dispatcher has used. */
-export function meshesInUse(): Mesh[] {
-  const all = [registration.mesh, fromEnvironment, ...[...leased].map(ref => ref.deref())];
+/** The open xDS clients that are registered, or that an adapter has used. */
+export function meshesInUse(): XdsMesh[] {
+  const all = [registration.mesh, fromEnvironment, ...[...given].map(ref => ref.deref())];
   for (const { mesh } of fromOption.values()) all.push(mesh);
-  return [...new Set(all)].filter((mesh): mesh is Mesh => mesh?.isClosed === false);
+  return [...new Set(all)].filter(
+    (mesh): mesh is XdsMesh => mesh?.provider instanceof XdsProvider && !mesh.isClosed,
+  );
 }
 
-function note(mesh: Mesh): Mesh {
-  if (noted.has(mesh)) return mesh;
-  for (const ref of leased) if (ref.deref()?.isClosed !== false) leased.delete(ref);
+function note(mesh: Mesh): void {
+  if (noted.has(mesh)) return;
+  for (const ref of given) if (ref.deref()?.isClosed !== false) given.delete(ref);
   noted.add(mesh);
-  leased.add(new WeakRef(mesh));
-  return mesh;
+  given.add(new WeakRef(mesh));
 }
 
-function leaseForOption(text: string): MeshLease {
-  let shared = fromOption.get(text);
-  if (!shared) {
-    const log = new Log();
-    const bootstrap = parseBootstrap(text, `the channel option ${BOOTSTRAP_OPTION}`, log);
-    fromOption.set(text, (shared = { mesh: new Mesh(bootstrap, {}, log), channels: 0 }));
-  }
-  const entry = shared;
-  entry.mesh.meterWith(registration.meterProvider);
-  entry.channels++;
-  const release = (): void => {
-    if (--entry.channels > 0) return;
-    fromOption.delete(text);
-    entry.mesh.close();
+function leaseForOption(text: string): MeshLease<XdsMesh> {
+  const log = new Log();
+  const origin = `the channel option ${BOOTSTRAP_OPTION}`;
+  const shared = fromOption.get(text) ?? {
+    mesh: createXdsMesh(parseBootstrap(text, origin, log), {}, log),
+    channels: 0,
   };
-  return { mesh: entry.mesh, release };
+  fromOption.set(text, shared);
+  shared.mesh.meterWith(registration.meterProvider);
+  shared.channels++;
+  const release = (): void => {
+    if (--shared.channels > 0) return;
+    fromOption.delete(text);
+    void shared.mesh.close();
+  };
+  return { mesh: shared.mesh, release };
 }

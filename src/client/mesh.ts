@@ -1,225 +1,158 @@
-import type { Bootstrap } from '../bootstrap';
-import { createFilterTable } from '../filters';
+import type { ClustersDump, XdsDump } from '../inspect/dump';
+import type { ExplainOptions, Explanation } from '../inspect/explain';
 import type { Host } from '../lb/host';
-import type { Source } from '../resources/delivery';
-import { RULES } from '../resources/profile';
-import { formatTargetName, listenerNameOf, type TargetName } from '../resources/target-name';
-import { isXdstp } from '../resources/xdstp';
-import type { ServerConfig } from '../rpc/server-config';
+import type { ProviderConfig } from '../resources/model/tls';
+import { formatTargetName, type TargetName } from '../resources/target-name';
 import type { Certificates } from '../security/certificates';
-import { toWireNode } from '../sources/node';
+import type { LoadReporter } from '../telemetry/load-reporter';
 import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
-import type { FilterServices } from '../upstream/services/services';
-import { holdProcess, systemClock, type Timer } from '../util/clock';
+import { ClientReporter } from '../telemetry/reporter';
+import { SharedClusterServices } from '../upstream/cluster-services';
+import { type Clock, holdProcess, type Random, systemClock, type Timer } from '../util/clock';
 import { reserveDescriptors } from '../util/descriptors';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { INSPECT } from '../util/inspect';
 import type { Log } from '../util/log';
-import { quote } from '../util/text';
 import { TimerQueue } from '../util/timer-queue';
-import { Target, type TargetObserver } from '../watchers/graph/target';
+import type { TargetObserver } from '../watchers/graph/target';
+import { Targets } from '../watchers/graph/targets';
 import type { Resources, Store } from '../watchers/store/store';
-import { unlistedAuthority, withoutAds } from '../watchers/store/unlisted';
 import type { TargetHandle } from '../watchers/target-watch';
 import type { WatchOwner } from '../watchers/watch';
-import { SharedClusterServices } from './cluster-services';
-import type { ConfigSources } from './config-sources';
-import type { Dialect } from './dialect';
-import { Federation } from './federation';
-import { Followers } from './followers';
-import type { XdsClientOptions } from './options';
-import type { Reporting } from './reporting';
-import { LayeredRuntime } from './runtime';
-import { Server, type ServerSettings } from './server';
-import { SharedTargetHandle } from './target-handle';
-import { tlsScopeOf } from './tls-scope';
+import type { XdsProvider } from './xds-provider';
 
-const MAX_RESPONSE_BYTES = 256 * 1024 * 1024;
-
-/** The inside of an XdsClient, which adapters use too: its servers, targets and watches. */
-export class Mesh implements WatchOwner {
+/** What differs between one kind of mesh and another: where resources come from, and their names. */
+export interface MeshProvider {
+  /** The public class, as messages name it. */
+  readonly clientName: string;
+  /** The environment that the provider was given, with whatever it adds. */
   readonly env: Environment;
-  /** One for each distinct config, at the index of its `id`. None connects until it is needed. */
-  readonly servers: readonly Server[];
-  readonly settings: ServerSettings;
-  /** Unset until something comes from anywhere but ADS. */
-  sources: ConfigSources | undefined;
+  /** Where everything that belongs to no target subscribes. */
+  readonly resources: Resources;
+  readonly certificateProviders?: ReadonlyMap<string, ProviderConfig> | undefined;
+  /** Whether no server or source that is in use is out of reach. */
+  readonly isConnected: boolean;
+  /** Begins whatever runs unasked. It is called once the mesh is whole. */
+  start(): void;
+  /** What to subscribe to for a target and host. Throws an XdsError if there can be none such. */
+  locate(
+    name: TargetName,
+    host: string | undefined,
+  ): { name: TargetName; host: string | undefined; listenerName: string };
+  /** The target that an HTTP request to `host` is for. */
+  targetOfHost(host: string): TargetName;
+  /** Where a new target subscribes. */
+  resourcesForTarget(): Resources;
+  /** Adds to a target's problem what an operator needs to find it on the control plane. */
+  describeProblem(name: TargetName, problem: string): string;
+  /** The stores that metrics count. */
+  stores(): Store[];
+  /** Reports the load of the clusters that a server has sent, unless that server has gone. */
+  newLoadReporter?(server: number): LoadReporter | undefined;
+  /** Completes a dump, and yields now and then. */
+  dumpSteps(clusters: ClustersDump, options: { values: boolean }): Generator<void, XdsDump>;
+  explain(target: string, options: ExplainOptions | undefined): Promise<Explanation>;
+  close(): void | Promise<void>;
+}
+
+interface MeshOptions {
+  readonly clock?: Clock | undefined;
+  readonly random?: Random | undefined;
+  readonly meterProvider?: MeterProviderLike | undefined;
+}
+
+/** The inside of a client, which adapters use too: its targets, watches and shared services. */
+export class Mesh<Provider extends MeshProvider = MeshProvider> implements WatchOwner {
+  readonly provider: Provider;
+  readonly env: Environment;
+  readonly targets: Targets;
   readonly services: SharedClusterServices;
-  /** Set if its resources are translated from another protocol. */
-  dialect: Dialect | undefined;
-  readonly runtime: LayeredRuntime | undefined;
-  /** Unset with one server and no authorities. */
-  private readonly federation: Federation | undefined;
-  private readonly shared: Resources;
-  readonly targets = new Map<string, Target>();
   private readonly watches = new Set<{ close(): void }>();
-  private readonly hds: { close(): void } | undefined;
   private readonly releaseDescriptors: () => void;
-  private followers: Followers | undefined;
   private loadedCertificates: Certificates | undefined;
-  private remote: FilterServices | undefined;
-  private loadedReporting: Reporting | undefined;
+  private loadedReporter: ClientReporter | undefined;
   private hold: Timer | undefined;
   private closedError: XdsError | undefined;
+  private closing: Promise<unknown> | undefined;
 
+  /** `createProvider` may keep the mesh, but must not use it before its `start` is called. */
   constructor(
-    readonly bootstrap: Bootstrap,
-    options: XdsClientOptions,
+    options: MeshOptions,
     readonly log: Log,
+    createProvider: (mesh: Mesh, env: Environment) => Provider,
   ) {
-    const { profile = bootstrap.profile, maxResponseBytes = MAX_RESPONSE_BYTES } = options;
-    const clock = new TimerQueue(options.clock ?? systemClock);
-    if (bootstrap.envoy?.runtimeLayers.length) {
-      this.runtime = new LayeredRuntime(bootstrap.envoy.runtimeLayers, this);
-    }
-    this.env = {
-      clock,
+    const provider = createProvider(this, {
+      clock: new TimerQueue(options.clock ?? systemClock),
       random: options.random ?? Math.random,
       log,
-      runtime: this.runtime,
-      localCluster: bootstrap.node.cluster,
-      localNode: bootstrap.node.id,
-      zones: bootstrap.envoy?.zones,
       isDown: cluster => areDown(this.services.hostsOf(cluster)),
-      remote: () =>
-        (this.remote ??= new (
-          require('../upstream/services/services') as typeof import('../upstream/services/services')
-        ).FilterServices(this)),
-    };
-    const variants = new Set(bootstrap.servers.map(({ apiType }) => apiType));
-    const settings: ServerSettings = {
-      node: toWireNode(bootstrap.node, RULES[profile]),
-      rules: RULES[profile],
-      filters: createFilterTable(options.skipFilters),
-      admit: (transport, features) =>
-        (require('./admission') as typeof import('./admission')).admitSource(
-          transport,
-          bootstrap,
-          features,
-        ),
-      tls: tlsScopeOf(bootstrap),
-      adsIsDelta: variants.size === 1 && !bootstrap.authorities ? !variants.has('GRPC') : undefined,
-      serverListenerTemplate: bootstrap.serverListenerTemplate,
-      maxResponseBytes,
-      channelOptions: {
-        ...options.channelOptions,
-        'grpc.max_receive_message_length': maxResponseBytes,
-      },
-      env: this.env,
-    };
-    this.settings = settings;
-    const servers: Server[] = [];
-    this.servers = servers;
-    const addServer = (config: ServerConfig): Server => {
-      const server = new Server(servers.length, config, settings);
-      servers.push(server);
-      return server;
-    };
-    if (bootstrap.servers.length > 1 || bootstrap.authorities) {
-      this.federation = new Federation(bootstrap, addServer, this.env);
-    }
-    const [primary] = bootstrap.servers;
-    this.services = new SharedClusterServices(
-      settings,
-      id => servers[id]?.channel ?? this.sources?.linkOf(id),
-      () => this.certificates,
-    );
-    this.shared = this.dispatch(
-      this.federation?.newScope() ?? (primary && addServer(primary).store),
-    );
-    if (bootstrap.envoy) {
-      const { EnvoyResources } = require('./envoy/resources') as typeof import('./envoy/resources');
-      this.shared = new EnvoyResources(bootstrap.envoy, this.shared, this);
-    }
+    });
+    this.provider = provider;
+    this.env = provider.env;
+    this.targets = new Targets(this.env, () => provider.resourcesForTarget());
+    this.services = new SharedClusterServices(this, server => provider.newLoadReporter?.(server));
     this.meterWith(options.meterProvider);
-    for (const sink of bootstrap.envoy?.metricsSinks ?? []) this.reporting.streamTo(sink);
-    if (bootstrap.envoy?.hds) {
-      this.hds = (require('./hds') as typeof import('./hds')).startHds(bootstrap.envoy.hds, this);
-    }
+    provider.start();
     this.releaseDescriptors = reserveDescriptors();
   }
 
   /** Events and metrics, which cost nothing until this is first read. */
-  get reporting(): Reporting {
-    return (this.env.reporter = this.loadedReporting ??=
-      new (require('./reporting') as typeof import('./reporting')).Reporting(this));
+  get reporter(): ClientReporter {
+    this.loadedReporter ??= new ClientReporter(this.env, this.services, () =>
+      this.provider.stores(),
+    );
+    return (this.env.reporter = this.loadedReporter);
   }
 
   /** Does nothing if it already records with `provider`, or is closed. */
   meterWith(provider: MeterProviderLike | undefined): void {
-    if (provider && !this.closedError) this.reporting.meterWith(provider);
+    if (provider && !this.closedError) this.reporter.meterWith(provider);
   }
 
   get clientName(): string {
-    return 'XdsClient';
+    return this.provider.clientName;
   }
 
   get isClosed(): boolean {
     return this.closedError !== undefined;
   }
 
-  /** For all that belongs to no target. Throws once the client is closed. */
-  get resources(): Resources {
-    if (this.closedError) throw this.closedError;
-    return this.shared;
+  get isConnected(): boolean {
+    return this.provider.isConnected;
   }
 
-  /** For the user's own watches, which follow a resource to the source that it is in use from. */
-  get watched(): Resources {
-    const { resources, bootstrap, servers } = this;
-    const mayNameSources =
-      bootstrap.envoy ??
-      bootstrap.allowedServices ??
-      servers.some(({ config }) => config.features.trusted);
-    if (!mayNameSources) return resources;
-    return (this.followers ??= new Followers(resources, (type, name) =>
-      this.sources?.sourceOf(type, name),
-    ));
+  /** Where everything that belongs to no target subscribes. Throws once the client is closed. */
+  get resources(): Resources {
+    if (this.closedError) throw this.closedError;
+    return this.provider.resources;
   }
 
   /** The certificates of all that this client secures. */
   get certificates(): Certificates {
-    return (this.loadedCertificates ??= new (
-      require('../security/certificates/index') as typeof import('../security/certificates/index')
-    ).Certificates({
-      providers: this.bootstrap.certificateProviders,
-      secrets: this.shared,
-      env: this.env,
-    }));
-  }
-
-  /** A store of resources that the bootstrap holds. It is closed with the client. */
-  storeFor(source: Source): Store {
-    return this.loadSources().addStatic(source);
+    if (this.loadedCertificates) return this.loadedCertificates;
+    const { Certificates } =
+      require('../security/certificates') as typeof import('../security/certificates');
+    const { certificateProviders: providers, resources: secrets, env } = this.provider;
+    return (this.loadedCertificates = new Certificates({ providers, secrets, env }));
   }
 
   /**
    * Joins the graph of a target, which all who dial it share. With no `host`, the graph stops at
    * the routes. Throws an XdsError if it cannot.
    */
-  openTarget(name: TargetName, host: string | undefined, observer: TargetObserver): TargetHandle {
-    const { resources, targets } = this;
-    const listenerName = listenerNameOf(name, this.bootstrap);
-    const key = JSON.stringify([listenerName, host]);
-    const target =
-      targets.get(key) ?? new Target(listenerName, host, this.newScope() ?? resources, this.env);
-    targets.set(key, target);
-    target.name ??= name.authority ? formatTargetName(name) : name.name;
-    return new SharedTargetHandle(target, key, name, observer, this);
-  }
-
-  /** Whether no server or source that is in use is out of reach. */
-  get isConnected(): boolean {
-    return (
-      !this.sources?.failing &&
-      this.servers.every(({ stream }) => ['connected', 'idle'].includes(stream.state))
-    );
+  openTarget(given: TargetName, host: string | undefined, observer: TargetObserver): TargetHandle {
+    if (this.closedError) throw this.closedError;
+    const { name, ...found } = this.provider.locate(given, host);
+    const explain = (error: XdsError): XdsError => this.explain(name, error);
+    const handle = this.targets.open(found.listenerName, found.host, observer, explain);
+    handle.target.name ??= name.authority ? formatTargetName(name) : name.name;
+    return handle;
   }
 
   /** Adds what an operator needs to find the fault on the control plane. */
   explain(name: TargetName, error: XdsError): XdsError {
-    const message = `${formatTargetName(name)}: ${error.message} (node id ${quote(this.bootstrap.node.id)})`;
+    const message = this.provider.describeProblem(name, error.message);
     return new XdsError(error.code, message, { cause: error });
   }
 
@@ -235,28 +168,18 @@ export class Mesh implements WatchOwner {
     this.hold = undefined;
   }
 
-  /** Resolves once the last reports of a closed client have gone. */
-  async drained(): Promise<void> {
-    await Promise.all([this.services.close(), this.loadedReporting?.close()]);
-  }
-
-  close(): void {
-    if (this.closedError) return;
-    this.closedError = new XdsError('CLIENT_CLOSED', `The ${this.clientName} is closed`);
-    void this.loadedReporting?.close();
-    for (const watch of [...this.watches]) watch.close();
-    const targets = [...this.targets.values()];
-    this.targets.clear();
-    for (const target of targets) target.close(this.closedError);
-    this.hds?.close();
-    this.remote?.close();
-    this.runtime?.close();
-    this.loadedCertificates?.close();
-    void this.services.close();
-    for (const { store } of this.servers) store.close();
-    this.sources?.close();
-    this.federation?.close();
-    this.releaseDescriptors();
+  /** Ends everything at once. Resolves when the last reports have gone, however often it is called. */
+  async close(): Promise<void> {
+    if (!this.closedError) {
+      this.closedError = new XdsError('CLIENT_CLOSED', `The ${this.clientName} is closed`);
+      const lastMetrics = this.loadedReporter?.close();
+      for (const watch of [...this.watches]) watch.close();
+      this.targets.close(this.closedError);
+      this.loadedCertificates?.close();
+      this.closing = Promise.all([lastMetrics, this.services.close(), this.provider.close()]);
+      this.releaseDescriptors();
+    }
+    await this.closing;
   }
 
   /** A bootstrap may hold keys. */
@@ -264,33 +187,30 @@ export class Mesh implements WatchOwner {
     return '[Mesh]';
   }
 
-  protected newScope(): Resources | undefined {
-    // Envoy's targets share one set of subscriptions, and so fall back together.
-    if (this.bootstrap.envoy) return undefined;
-    return this.federation && this.dispatch(this.federation.newScope());
+  // RENAME: the members below are the provider's, and go once nothing reads them here.
+  private get xds(): XdsProvider {
+    return this.provider as MeshProvider as XdsProvider;
   }
-
-  /** Sends each subscription to its own source, or else to `ads`. */
-  private dispatch(ads: Resources | undefined): Resources {
-    const lacksAuthorities = !this.federation && !this.bootstrap.envoy;
-    return {
-      subscribe: (type, name, subscriber, source) => {
-        this.followers?.saw(type, name, subscriber, source);
-        if (source && source.transport.kind !== 'ads') {
-          return this.loadSources().subscribe(type, name, subscriber, source);
-        }
-        if (ads && !(lacksAuthorities && isXdstp(name))) {
-          return ads.subscribe(type, name, subscriber, source);
-        }
-        return ads ? unlistedAuthority(type, name) : withoutAds(type, name);
-      },
-    };
+  get bootstrap(): XdsProvider['bootstrap'] {
+    return this.xds.bootstrap ?? { node: {} };
   }
-
-  private loadSources(): ConfigSources {
-    return (this.sources ??= new (
-      require('./config-sources') as typeof import('./config-sources')
-    ).ConfigSources(this));
+  get settings(): XdsProvider['settings'] {
+    return this.xds.settings ?? { env: this.env, filters: {} };
+  }
+  get servers(): XdsProvider['servers'] {
+    return this.xds.servers;
+  }
+  get sources(): XdsProvider['sources'] {
+    return this.xds.sources;
+  }
+  get dialect(): boolean {
+    return !this.xds.bootstrap;
+  }
+  get reporting(): { events: ClientReporter } {
+    return { events: this.reporter };
+  }
+  storeFor(source: Parameters<XdsProvider['sources']['addStatic']>[0]): Store {
+    return this.sources.addStatic(source);
   }
 }
 

@@ -1,13 +1,2 @@
-import type { Bootstrap } from '../bootstrap';
-import type { TlsScope } from '../resources/tls/tls-secrets';
-
-/** What the TLS context of a Cluster or a Listener may name. */
-export function tlsScopeOf({ certificateProviders, envoy }: Bootstrap): TlsScope {
-  return {
-    providers: certificateProviders,
-    secrets: envoy?.staticSecrets,
-    problemWith: secret =>
-      envoy?.unreadable.find(({ label, name }) => label === 'Secret' && name === secret)?.problem,
-    allowsSds: true,
-  };
-}
+// Moved.
+export * from '../bootstrap/tls-scope';

@@ -1,23 +1,43 @@
+import type { ChannelOptions } from '@grpc/grpc-js';
 import { loadBootstrap } from '../bootstrap';
-import type { XdsDump } from '../inspect/dump';
-import type { ExplainOptions, Explanation } from '../inspect/explain';
-import type { TargetSnapshot } from '../resources/model/target';
-import { RULES } from '../resources/profile';
+import { type Profile, RULES } from '../resources/profile';
 import type { ResourceType } from '../resources/resource-type';
-import { Log } from '../util/log';
+import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
+import { checkMeterProvider } from '../telemetry/reporter';
+import type { Clock } from '../util/clock';
+import { Log, type Logger } from '../util/log';
 import { ResourceWatch } from '../watchers/resource-watch';
+import { createFlags, type RuntimeFlags } from '../watchers/runtime';
 import type { Watch } from '../watchers/watch';
-import type { XdsClientEvents } from './events';
-import { Mesh } from './mesh';
-import { checkMeterProvider, type XdsClientOptions } from './options';
-import { watchTarget, whenReady } from './ready';
-import { createFlags, type RuntimeFlags } from './runtime-flags';
+import { BaseClient } from './base-client';
+import { createXdsMesh, type XdsMesh } from './xds-provider';
 
-type Listener<E extends keyof XdsClientEvents> = (event: XdsClientEvents[E]) => unknown;
+export interface XdsClientOptions {
+  /** A file's path, or its content as an object. By default the environment names it. */
+  readonly bootstrap?: string | object;
+  /** Whose defaults apply where gRPC and Envoy differ. By default the bootstrap's kind decides. */
+  readonly profile?: Profile;
+  /** Receives warnings, which otherwise go to stderr. */
+  readonly logger?: Logger;
+  /** An OpenTelemetry `MeterProvider` to record metrics with. */
+  readonly meterProvider?: MeterProviderLike;
+  /** The largest discovery response to accept. 256 MiB by default. */
+  readonly maxResponseBytes?: number;
+  /**
+   * HTTP filters to skip as if they were optional, by the message name or type URL of their config.
+   */
+  readonly skipFilters?: readonly string[];
+  /** For the channel to the control plane, such as its keepalive. */
+  readonly channelOptions?: ChannelOptions;
+  /** For tests: runs TTLs, backoff and timeouts on a clock of your own. */
+  readonly clock?: Clock;
+  /** For tests: the source of weighted choices and jitter, uniform in [0, 1). */
+  readonly random?: () => number;
+}
 
 /** A connection to an xDS control plane, and the resources that it has sent. */
-export class XdsClient {
-  readonly #mesh: Mesh;
+export class XdsClient extends BaseClient {
+  readonly #mesh: XdsMesh;
   #flags: RuntimeFlags | undefined;
 
   /** Reads the bootstrap, and throws an `XdsError` if it is unusable. Connects on first use. */
@@ -31,17 +51,20 @@ export class XdsClient {
     }
     checkMeterProvider(options.meterProvider);
     const log = new Log(options.logger);
-    this.#mesh = new Mesh(loadBootstrap(options.bootstrap, log), options, log);
+    const mesh = createXdsMesh(loadBootstrap(options.bootstrap, log), options, log);
+    super(mesh);
+    this.#mesh = mesh;
   }
 
   /** @internal */
-  static meshOf(client: XdsClient): Mesh {
-    return client.#mesh;
+  static override meshOf(this: void, client: unknown): XdsMesh {
+    if (client instanceof XdsClient) return client.#mesh;
+    throw new TypeError('`client` must be an XdsClient');
   }
 
   /** The values of the bootstrap's runtime layers, to use as feature flags. */
   get runtime(): RuntimeFlags {
-    return (this.#flags ??= createFlags(this.#mesh));
+    return (this.#flags ??= createFlags(this.#mesh.provider.runtime, this.#mesh));
   }
 
   /** Watches one resource, or with `'*'` all of its type. */
@@ -49,63 +72,6 @@ export class XdsClient {
     if (typeof type?.decode !== 'function') {
       throw new TypeError('`type` must be a resource type, such as ClusterType');
     }
-    return new ResourceWatch(this.#mesh, this.#mesh.watched, type, nonEmpty(name));
+    return new ResourceWatch(this.#mesh, this.#mesh.provider.watched, type, this.checkName(name));
   }
-
-  /** Watches the routes, clusters and endpoints of `orders` or `xds:///orders` as one value. */
-  watchTarget(target: string): Watch<TargetSnapshot> {
-    return watchTarget(this.#mesh, nonEmpty(target));
-  }
-
-  /**
-   * Resolves once a target's configuration has all arrived. Rejects as soon as the target is known
-   * to be broken, but waits for an unreachable control plane until `signal` aborts.
-   */
-  async ready(target: string, options: { signal?: AbortSignal } = {}): Promise<TargetSnapshot> {
-    return whenReady(this.#mesh, nonEmpty(target), options.signal);
-  }
-
-  /** Where a request to `target` would go, or else the first link of the chain that is broken. */
-  async explain(target: string, options?: ExplainOptions): Promise<Explanation> {
-    const { explain } = require('../inspect/explain') as typeof import('../inspect/explain');
-    return explain(this.#mesh, nonEmpty(target), options);
-  }
-
-  /** Listens for an event. That neither connects the client nor keeps the process alive. */
-  on<E extends keyof XdsClientEvents>(event: E, listener: Listener<E>): this {
-    this.#mesh.reporting.events.add(event, listener, false);
-    return this;
-  }
-
-  /** Listens for the next event of a kind. */
-  once<E extends keyof XdsClientEvents>(event: E, listener: Listener<E>): this {
-    this.#mesh.reporting.events.add(event, listener, true);
-    return this;
-  }
-
-  /** Removes a listener that `on` or `once` added. */
-  off<E extends keyof XdsClientEvents>(event: E, listener: Listener<E>): this {
-    this.#mesh.reporting.events.remove(event, listener);
-    return this;
-  }
-
-  /** The state of every server and resource, as plain JSON. */
-  dump(): XdsDump {
-    const { dumpMesh } = require('../inspect/dump') as typeof import('../inspect/dump');
-    return dumpMesh(this.#mesh);
-  }
-
-  /**
-   * Ends every watch and stream. New calls on channels that use this client fail. Resolves once any
-   * last load report and metrics are sent, or after about a second.
-   */
-  close(): Promise<void> {
-    this.#mesh.close();
-    return this.#mesh.drained();
-  }
-}
-
-function nonEmpty(name: string): string {
-  if (typeof name !== 'string' || !name) throw new TypeError('The name must be a non-empty string');
-  return name;
 }

@@ -1,94 +1,109 @@
-import type { XdsClientEvents } from '../client/events';
-import { bindMesh } from '../client/mesh-of';
-import { checkMeterProvider } from '../client/options';
-import { watchTarget, whenReady } from '../client/ready';
-import type { XdsDump } from '../inspect/dump';
+import { BaseClient } from '../client/base-client';
+import { Mesh, type MeshProvider } from '../client/mesh';
+import type { ClustersDump, XdsDump } from '../inspect/dump';
 import type { ExplainOptions, Explanation } from '../inspect/explain';
-import type { TargetSnapshot } from '../resources/model/target';
-import type { Watch } from '../watchers/watch';
-import { readConfig } from './config';
-import { bindContext } from './context';
-import { LinkerdMesh } from './mesh';
+import type { TargetName } from '../resources/target-name';
+import { checkMeterProvider, type XdsClientEvents } from '../telemetry/reporter';
+import type { Environment } from '../util/environment';
+import { XdsError } from '../util/errors';
+import { Log } from '../util/log';
+import type { Resources } from '../watchers/store/store';
+import { type LinkerdConfig, readConfig, variableOf } from './config';
+import { bindContext, LinkerdContext } from './context';
+import { Discovery, NO_RESOURCES } from './destination';
+import { completeDump } from './inspect/dump';
 import type { LinkerdClientOptions } from './options';
-import { withoutScheme } from './target-name';
+import { canonicalName, withoutScheme } from './target-name';
 
 /** `nack` is a message that could not be used. Linkerd's controllers cannot be told so. */
 export type LinkerdClientEvents = Pick<XdsClientEvents, 'connection' | 'nack'>;
 
-type Listener<E extends keyof LinkerdClientEvents> = (event: XdsClientEvents[E]) => unknown;
-
 /** A workload's place in a Linkerd mesh: its identity, and what the controllers have sent it. */
-export class LinkerdClient {
-  readonly #mesh: LinkerdMesh;
-  #closing: Promise<unknown> | undefined;
-
+export class LinkerdClient extends BaseClient<keyof LinkerdClientEvents> {
   /**
    * Reads the options and the `LINKERD2_PROXY_*` variables. Throws an `XdsError` if they are
    * unusable.
    */
   constructor(options: LinkerdClientOptions = {}) {
     checkMeterProvider(options.meterProvider);
-    this.#mesh = new LinkerdMesh(readConfig(options), options);
-    bindMesh(this, this.#mesh);
-    bindContext(this, this.#mesh.context);
-    if (this.#mesh.context.config.tap) {
-      (require('./tap') as typeof import('./tap')).startTap(this.#mesh.context);
-    }
+    const config = readConfig(options);
+    const log = new Log(options.logger);
+    const mesh = new Mesh(options, log, (mesh, env) => new LinkerdProvider(config, mesh, env));
+    super(mesh);
+    bindContext(this, mesh.provider.context);
   }
 
-  /** Watches the routes, backends and endpoints of `host:port` or `linkerd:///host:port`. */
-  watchTarget(target: string): Watch<TargetSnapshot> {
-    return watchTarget(this.#mesh, nameOf(target));
-  }
-
-  /**
-   * Resolves once a target's routes and endpoints have arrived. Rejects as soon as the target is
-   * known to be broken, but waits for an unreachable controller until `signal` aborts.
-   */
-  async ready(target: string, options: { signal?: AbortSignal } = {}): Promise<TargetSnapshot> {
-    return whenReady(this.#mesh, nameOf(target), options.signal);
-  }
-
-  /** Where a request to `target` would go, or else the first link of the chain that is broken. */
-  async explain(target: string, options?: ExplainOptions): Promise<Explanation> {
-    const { explain } = require('./inspect/explain') as typeof import('./inspect/explain');
-    return explain(this.#mesh, nameOf(target), options);
-  }
-
-  /** Listens for an event. That neither connects the client nor keeps the process alive. */
-  on<E extends keyof LinkerdClientEvents>(event: E, listener: Listener<E>): this {
-    this.#mesh.reporting.events.add(event, listener, false);
-    return this;
-  }
-
-  /** Listens for the next event of a kind. */
-  once<E extends keyof LinkerdClientEvents>(event: E, listener: Listener<E>): this {
-    this.#mesh.reporting.events.add(event, listener, true);
-    return this;
-  }
-
-  /** Removes a listener that `on` or `once` added. */
-  off<E extends keyof LinkerdClientEvents>(event: E, listener: Listener<E>): this {
-    this.#mesh.reporting.events.remove(event, listener);
-    return this;
-  }
-
-  /**
-   * The state of the controllers, the identity, every target and every served port, as plain JSON.
-   */
-  dump(): XdsDump {
-    const { dumpMesh } = require('../inspect/dump') as typeof import('../inspect/dump');
-    return dumpMesh(this.#mesh);
-  }
-
-  /** Ends every watch and stream. New calls through this client fail. */
-  async close(): Promise<void> {
-    this.#mesh.close();
-    await (this.#closing ??= Promise.all([this.#mesh.context.close(), this.#mesh.drained()]));
+  /** @internal */
+  protected override checkName(name: string): string {
+    return withoutScheme(super.checkName(name));
   }
 }
 
-function nameOf(name: string): string {
-  if (typeof name !== 'string' || !name) throw new TypeError('The name must be a non-empty string');
-  return withoutScheme(name);
+/** @internal Provides a mesh with resources that are translated from Linkerd's messages. */
+export class LinkerdProvider implements MeshProvider {
+  readonly clientName = 'LinkerdClient';
+  readonly resources = NO_RESOURCES;
+  readonly context: LinkerdContext;
+  /** It is unset if the destination controller has no address. */
+  readonly discovery: Discovery | undefined;
+
+  constructor(
+    config: LinkerdConfig,
+    readonly mesh: Mesh,
+    readonly env: Environment,
+  ) {
+    this.context = new LinkerdContext(config, env);
+    const destination = this.context.controller('destination');
+    this.discovery = destination && new Discovery(destination, this.context);
+  }
+
+  get isConnected(): boolean {
+    return !this.discovery?.feeds.some(({ failure, final }) => failure && !final);
+  }
+
+  start(): void {
+    if (this.context.config.tap)
+      (require('./tap') as typeof import('./tap')).startTap(this.context);
+  }
+
+  locate(target: TargetName, host: string | undefined): ReturnType<MeshProvider['locate']> {
+    const name = canonicalName(target);
+    return { name: { authority: '', name }, host: host && name, listenerName: name };
+  }
+
+  targetOfHost(name: string): TargetName {
+    return { authority: '', name };
+  }
+
+  resourcesForTarget(): Resources {
+    if (this.discovery) return this.discovery.newScope();
+    const problem = `Nothing can be discovered: ${variableOf('destinationAddress')} is not set`;
+    throw new XdsError('NO_SOURCE', problem);
+  }
+
+  describeProblem({ name }: TargetName, problem: string): string {
+    // RENAME: this goes once lb/failure.ts uses the labels.
+    const text = problem
+      .replace(/^Cluster /, 'Backend ')
+      .replace(/ClusterLoadAssignment ".*"/, 'the destination controller');
+    return `linkerd:///${name}: ${text}`;
+  }
+
+  stores(): [] {
+    return [];
+  }
+
+  *dumpSteps(clusters: ClustersDump): Generator<void, XdsDump> {
+    yield;
+    return completeDump(this.context, this.discovery?.feeds ?? [], clusters);
+  }
+
+  explain(target: string, options: ExplainOptions | undefined): Promise<Explanation> {
+    const { explain } = require('./inspect/explain') as typeof import('./inspect/explain');
+    return explain(this, target, options);
+  }
+
+  close(): Promise<void> {
+    return this.context.close();
+  }
 }

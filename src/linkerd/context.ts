@@ -1,4 +1,3 @@
-import type { Mesh } from '../client/mesh';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
 import type { LinkerdClient } from './client';
@@ -8,7 +7,7 @@ import { controllerTls } from './controller-tls';
 import { Identity } from './identity';
 import { TapRegistry } from './tap/registry';
 
-const contexts = new WeakMap<LinkerdClient | Mesh, LinkerdContext>();
+const contexts = new WeakMap<LinkerdClient, LinkerdContext>();
 
 /** What the parts of one LinkerdClient share. */
 export class LinkerdContext {
@@ -74,13 +73,13 @@ export class LinkerdContext {
   }
 }
 
-export function bindContext(owner: LinkerdClient | Mesh, context: LinkerdContext): void {
-  contexts.set(owner, context);
+export function bindContext(client: LinkerdClient, context: LinkerdContext): void {
+  contexts.set(client, context);
 }
 
-/** Of a client, or of its mesh. Throws a TypeError for anything else. */
-export function contextOf(owner: LinkerdClient | Mesh): LinkerdContext {
-  const context = contexts.get(owner);
+/** Throws a TypeError unless it is a LinkerdClient. */
+export function contextOf(client: LinkerdClient): LinkerdContext {
+  const context = contexts.get(client);
   if (!context) throw new TypeError('`client` must be a LinkerdClient');
   return context;
 }

@@ -1,5 +1,5 @@
-import type { MeshLease } from '../client/leases';
-import { meshOf } from '../client/mesh-of';
+import type { MeshLease } from '../client/default-client';
+import { meshOf } from '../client/base-client';
 import { XdsResolver } from '../resolver/resolver';
 import { registerScheme } from '../resolver/scheme';
 import type { TargetName } from '../resources/target-name';

@@ -1,6 +1,6 @@
 import { experimental } from '@grpc/grpc-js';
-import { meshesInUse, registration } from '../client/leases';
-import { checkMeterProvider } from '../client/options';
+import { meshesInUse, setDefault } from '../client/default-client';
+import { checkMeterProvider } from '../telemetry/reporter';
 import { XdsClient } from '../client/xds-client';
 import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
 import { XdsResolver } from './resolver';
@@ -19,9 +19,7 @@ let servesStatus = false;
 export function register({ client, meterProvider }: RegisterOptions = {}): void {
   checkMeterProvider(meterProvider);
   registerScheme('xds', XdsResolver);
-  registration.mesh = client && XdsClient.meshOf(client);
-  registration.meterProvider = meterProvider;
-  registration.mesh?.meterWith(meterProvider);
+  setDefault(client && XdsClient.meshOf(client), meterProvider);
   // A service that was registered twice would make `addAdminServicesToServer` throw.
   if (!servesStatus) registerClientStatus();
   servesStatus = true;

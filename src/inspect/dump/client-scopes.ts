@@ -1,6 +1,7 @@
 // Sorts a client's resources by who uses them, for CSDS (gRFC A71). Its targets share their
 // subscriptions, so what belongs to each is found by following names from its Listener.
-import type { Mesh } from '../../client/mesh';
+import type { Bootstrap } from '../../bootstrap';
+import type { XdsStores } from './index';
 import type { Cluster } from '../../resources/model/clusters';
 import type {
   ConnectionManager,
@@ -29,8 +30,17 @@ import { distinctTables, usesOf } from './targets';
 /** By type URL and name. One name may be held from several servers, the preferred one first. */
 type Index = Map<string, Map<string, StoredResource[]>>;
 
-export function clientStatus(mesh: Mesh): ClientStatus {
-  const index = indexOf(mesh);
+interface StatusMesh {
+  readonly targets: { values(): Iterable<Target> };
+  readonly provider: XdsStores & {
+    readonly bootstrap: Bootstrap;
+    readonly settings: Pick<ClientStatus, 'node'>;
+  };
+}
+
+export function clientStatus({ targets, provider }: StatusMesh): ClientStatus {
+  const { bootstrap, settings } = provider;
+  const index = indexOf(provider);
   const scopes = new Map<string, Set<StoredResource>>();
   const claimed = new Set<StoredResource>();
   const add = (scope: string, found: Iterable<StoredResource>): void => {
@@ -39,30 +49,32 @@ export function clientStatus(mesh: Mesh): ClientStatus {
       claimed.add(resource);
     }
   };
-  for (const target of mesh.targets.values()) {
+  for (const target of targets.values()) {
     const name = target.name ?? target.listenerName;
     add(name.startsWith('xds:') ? name : `xds:///${name}`, new Trail(index).ofTarget(target));
   }
   for (const [name, [first]] of index.get(ListenerType.typeUrl) ?? []) {
     const listener = first?.entry.value as Listener | undefined;
-    const isServers = listener ? listener.server : first && !claimed.has(first) && fits(mesh, name);
+    const isServers = listener
+      ? listener.server
+      : first && !claimed.has(first) && fits(bootstrap, name);
     if (isServers) add('#server', new Trail(index).ofServer(name));
   }
   const all = [...index.values()].flatMap(byName => [...byName.values()].flat());
   const rest = all.filter(resource => !claimed.has(resource));
   if (rest.length > 0 || scopes.size === 0) scopes.set('#client', new Set(rest));
-  return { node: mesh.settings.node, metadata: mesh.bootstrap.node.metadata, scopes };
+  return { node: settings.node, metadata: bootstrap.node.metadata, scopes };
 }
 
-function fits({ bootstrap }: Mesh, listenerName: string): boolean {
+function fits(bootstrap: Bootstrap, listenerName: string): boolean {
   const [before, after] = bootstrap.serverListenerTemplate?.split('%s') ?? [];
   if (before === undefined || after === undefined) return listenerName === before;
   return listenerName.startsWith(before);
 }
 
-function indexOf({ servers, sources }: Mesh): Index {
+function indexOf({ servers, sources }: XdsStores): Index {
   const index: Index = new Map();
-  for (const source of [...servers, ...(sources?.open.values() ?? [])]) {
+  for (const source of [...servers, ...sources.open.values()]) {
     const isStatic = 'kind' in source && source.kind === 'static';
     for (const table of source.store.tables.values()) {
       const byName = index.get(table.typeUrl) ?? new Map<string, StoredResource[]>();

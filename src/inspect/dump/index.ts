@@ -1,4 +1,8 @@
-import type { Mesh } from '../../client/mesh';
+import type { Host } from '../../lb/host';
+import type { NodeIdentity, ServerConfig } from '../../rpc/server-config';
+import type { Environment } from '../../util/environment';
+import type { Targets } from '../../watchers/graph/targets';
+import type { ConfigSources } from '../../watchers/store/config-sources';
 import { dumpTable, type TypeDump } from '../../watchers/store/dump';
 import type { Store } from '../../watchers/store/store';
 import { dumpClusters } from './clusters';
@@ -53,19 +57,57 @@ export interface ServerDump {
   readonly types: readonly TypeDump[];
 }
 
-/** @internal Without `values`, resources are listed with their state alone. */
-export function dumpMesh(mesh: Mesh, { values = true } = {}): XdsDump {
-  // A copy that is truly plain, and through which nothing in use can be changed.
-  return toPlain(finish(dumpSteps(mesh, { values }))) as XdsDump;
+/** @internal The part of a dump that is the same for every kind of mesh. */
+export type ClustersDump = Pick<XdsDump, 'targets' | 'clusters'>;
+
+interface DumpOptions {
+  /** Without them, resources are listed with their state alone. */
+  readonly values: boolean;
+}
+
+interface DumpedMesh {
+  readonly env: Environment;
+  readonly targets: Targets;
+  readonly services: { hostsOf(cluster: string): Iterable<Host> };
+  readonly provider: {
+    dumpSteps(clusters: ClustersDump, options: DumpOptions): Generator<void, XdsDump>;
+  };
+}
+
+/** @internal The stores of an xDS client. */
+export interface XdsStores {
+  readonly servers: readonly {
+    readonly config: ServerConfig;
+    readonly stream: { readonly state: ServerDump['state']; readonly error: Error | undefined };
+    readonly store: Store;
+  }[];
+  readonly sources: ConfigSources;
 }
 
 /** @internal */
-export function dumpTargets(mesh: Mesh): TargetDump[] {
+export function dumpMesh(mesh: DumpedMesh): XdsDump {
+  // The copy is truly plain, and nothing that is in use can be changed through it.
+  return toPlain(finish(dumpSteps(mesh, { values: true }))) as XdsDump;
+}
+
+/** @internal */
+export function dumpTargets(mesh: DumpedMesh): TargetDump[] {
   return finish(targetSteps(mesh.targets.values(), mesh.env)).targets;
 }
 
-/** @internal Yields after each resource, target and cluster. The result is for serializing. */
-export function* dumpSteps(mesh: Mesh, { values }: { values: boolean }): Generator<void, XdsDump> {
+/** @internal Yields after each target, cluster and resource. The result is for serializing. */
+export function* dumpSteps(mesh: DumpedMesh, options: DumpOptions): Generator<void, XdsDump> {
+  const { targets, cells } = yield* targetSteps(mesh.targets.values(), mesh.env);
+  const clusters = yield* dumpClusters(cells, name => mesh.services.hostsOf(name));
+  return yield* mesh.provider.dumpSteps({ targets, clusters }, options);
+}
+
+/** @internal Adds an xDS client's node, servers and sources. */
+export function* xdsSteps(
+  client: XdsStores & { readonly bootstrap: { readonly node: NodeIdentity } },
+  clusters: ClustersDump,
+  { values }: DumpOptions,
+): Generator<void, XdsDump> {
   function* typesOf(store: Store): Generator<void, TypeDump[]> {
     const types: TypeDump[] = [];
     for (const table of [...store.tables.values()]) {
@@ -75,21 +117,18 @@ export function* dumpSteps(mesh: Mesh, { values }: { values: boolean }): Generat
   }
 
   const servers: ServerDump[] = [];
-  for (const { config, stream, store } of mesh.servers) {
+  for (const { config, stream, store } of client.servers) {
     const { uri, apiType } = config;
     const error = stream.error?.message;
     servers.push({ uri, apiType, state: stream.state, error, types: yield* typesOf(store) });
   }
   const sources: SourceDump[] = [];
-  for (const { id, kind, store } of [...(mesh.sources?.open.values() ?? [])]) {
+  for (const { id, kind, store } of [...client.sources.open.values()]) {
     const error = store.error?.message;
     sources.push({ id, kind, description: store.origin, error, types: yield* typesOf(store) });
   }
-  const { targets, cells } = yield* targetSteps(mesh.targets.values(), mesh.env);
-  const clusters = yield* dumpClusters(cells, name => mesh.services.hostsOf(name));
-  const { id, cluster, locality } = mesh.bootstrap.node;
-  const dump = { node: { id, cluster, locality }, servers, sources, targets, clusters };
-  return mesh.dialect?.dump(dump) ?? dump;
+  const { id, cluster, locality } = client.bootstrap.node;
+  return { node: { id, cluster, locality }, servers, sources, ...clusters };
 }
 
 function finish<T>(steps: Generator<void, T>): T {

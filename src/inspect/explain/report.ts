@@ -1,4 +1,4 @@
-import type { XdsError } from '../../util/errors';
+import type { XdsError, XdsErrorCode } from '../../util/errors';
 import { printable } from '../../util/text';
 import { ADVICE } from './advice';
 import type { ExplainedRequest } from './request';
@@ -25,6 +25,8 @@ const LINKS: readonly LinkName[] = [
 const MAX_NOTES = 10;
 const MAX_ROUTES = 20;
 const MAX_CLUSTERS = 50;
+
+export type Advice = Readonly<Partial<Record<XdsErrorCode, string>>>;
 
 export interface Fault {
   readonly error: XdsError;
@@ -67,14 +69,15 @@ export class Report {
     if (!this.faults.get(link)?.push(fault)) this.faults.set(link, [fault]);
   }
 
-  finish(): Explanation {
+  /** `advice` says what to check, for the errors where this kind of mesh differs from xDS. */
+  finish(advice: Advice = {}): Explanation {
     const { target, protocol, method, host, path } = this.request;
     for (const faults of this.faults.values()) faults.sort((a, b) => b.share - a.share);
     const clusters = this.clusters.toSorted((a, b) => b.share - a.share);
     const explanation: Explanation = {
       target,
       request: { protocol, method, host, path },
-      broken: this.firstBroken(),
+      broken: this.firstBroken(advice),
       links: LINKS.map(name => this.link(name)),
       // The last is the one that wins.
       routes: this.routes.filter((_, i) => i < MAX_ROUTES - 1 || i === this.routes.length - 1),
@@ -89,11 +92,11 @@ export class Report {
     return JSON.parse(JSON.stringify(explanation)) as Explanation;
   }
 
-  private firstBroken(): Explanation['broken'] {
+  private firstBroken(advice: Advice): Explanation['broken'] {
     for (const link of LINKS) {
       const faults = this.faults.get(link) ?? [];
       if (!faults[0]) continue;
-      const { error, check = ADVICE[error.code][1] } = faults[0];
+      const { error, check = advice[error.code] ?? ADVICE[error.code][1] } = faults[0];
       const share = faults.reduce((sum, fault) => sum + fault.share, 0);
       return { link, code: error.code, message: error.message, check, share: Math.min(share, 1) };
     }

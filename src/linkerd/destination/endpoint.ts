@@ -1,4 +1,5 @@
 import type { Endpoint, Endpoints } from '../../resources/model/clusters';
+import type { Labelled } from '../../resources/labels';
 import type { Http2Keepalive } from '../../resources/model/connections';
 import type { io } from '../../wire/generated/linkerd-destination';
 import { toMilliseconds } from '../../wire/scalars';
@@ -62,7 +63,13 @@ export function toEndpoint(
 }
 
 /** The controller has already chosen by topology, so all are in one locality. */
-export function endpointsOf(name: string, endpoints: readonly Endpoint[]): Endpoints {
+export function endpointsOf(name: string, endpoints: readonly Endpoint[]): Endpoints & Labelled {
   const locality = { region: '', zone: '', subZone: '', weight: 1, endpoints };
-  return { name, priorities: [[locality]], drops: [], overprovisioning: 1.4 };
+  return {
+    name,
+    label: 'the destination controller',
+    priorities: [[locality]],
+    drops: [],
+    overprovisioning: 1.4,
+  };
 }

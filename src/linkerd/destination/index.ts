@@ -8,7 +8,13 @@ import type { Controller } from '../controller';
 import { EndpointsFeed } from './endpoints-feed';
 import type { Feed } from './feed';
 import { Service } from './service';
-import { Slot } from './slot';
+import type { Slot } from './slot';
+import { failedSubscription } from '../../watchers/store/unlisted';
+
+export const NO_RESOURCES: Resources = {
+  subscribe: (type, name) =>
+    failedSubscription(name, new XdsError('NO_SOURCE', `Linkerd has no ${type.label}`)),
+};
 
 /** The streams of every target in use. Each is shared, and closed when its last user leaves. */
 export class Discovery {
@@ -27,17 +33,15 @@ export class Discovery {
   /** One graph's resources. Its clusters are those of the one Listener that it asks for. */
   newScope(): Resources {
     let service: Service | undefined;
-    const slotOf = (type: ResourceType<unknown>, name: string): Slot<unknown> => {
+    const slotOf = (type: ResourceType<unknown>, name: string): Slot<unknown> | undefined => {
       if (type === ListenerType) return (service = this.service(name)).listener;
-      if (type === ClusterType && service) return service.cluster(name);
-      if (type === EndpointsType) return this.endpointsOf(name).slot;
-      const slot = new Slot(name, () => undefined);
-      slot.set(undefined, new XdsError('NO_SOURCE', `Linkerd has no ${type.label}`));
-      return slot;
+      if (type === ClusterType) return service?.cluster(name);
+      return type === EndpointsType ? this.endpointsOf(name).slot : undefined;
     };
     return {
       subscribe: <T>(type: ResourceType<T>, name: string, subscriber: Subscriber<T>) =>
-        slotOf(type, name).subscribe(subscriber) as Subscription<T>,
+        (slotOf(type, name)?.subscribe(subscriber) as Subscription<T> | undefined) ??
+        NO_RESOURCES.subscribe(type, name, subscriber),
     };
   }
 

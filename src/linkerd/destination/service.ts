@@ -173,14 +173,15 @@ export class Service {
   }
 }
 
-function clusterOf({ cluster, source }: Backend): Cluster {
+function clusterOf({ cluster: base, source }: Backend): Cluster {
+  const cluster = { ...base, label: `Backend ${quote(base.name)}` };
   if (source.kind === 'get') return { ...cluster, discovery: { kind: 'eds', name: source.path } };
   const endpoints = endpointsOf(cluster.name, source.kind === 'fixed' ? [source.endpoint] : []);
   return { ...cluster, discovery: { kind: 'static', endpoints } };
 }
 
 function listenerOf(name: string, host: VirtualHost, manager: ConnectionManager): Listener {
-  const virtualHosts = [host];
+  const virtualHosts = [{ ...host, label: `Service ${quote(name)}` }];
   const routes = { name, virtualHosts, ignorePort: false, ignoreCase: true, filterOverrides: {} };
   return { name, http: { ...manager, routes } };
 }

@@ -1,31 +1,30 @@
-import type { ServerDump, XdsDump } from '../../inspect/dump';
+import type { ClustersDump, ServerDump, XdsDump } from '../../inspect/dump';
 import type { ResourceDump, TypeDump } from '../../watchers/store/dump';
 import type { LinkerdConfig } from '../config';
 import type { Controller } from '../controller';
 import type { Feed } from '../destination/feed';
-import type { LinkerdMesh } from '../mesh';
-import { reword } from './words';
+import type { LinkerdContext } from '../context';
 
 /** Adds the controllers, their streams, the identity and the served ports. */
-export function completeDump({ context, discovery }: LinkerdMesh, dump: XdsDump): XdsDump {
-  const feeds = discovery?.feeds ?? [];
-  const parts = [...context.dumps].map(([key, describe]) => [key, describe()] as const);
-  const inOurWords = <T extends { readonly error?: { readonly message: string } }>(item: T): T =>
-    item.error ? { ...item, error: { ...item.error, message: reword(item.error.message) } } : item;
+export function completeDump(
+  context: LinkerdContext,
+  feeds: readonly Feed[],
+  { targets, clusters }: ClustersDump,
+): XdsDump {
   return {
-    ...dump,
     node: { id: workloadOf(context.config), cluster: '' },
     servers: context.allControllers.map(controller => dumpController(controller, feeds)),
-    targets: dump.targets.map(target => ({
-      ...inOurWords(target),
+    sources: [],
+    targets: targets.map(target => ({
+      ...target,
       // There is no Listener for the routes to be part of.
       tables: target.tables.map(table => ({ ...table, inline: false })),
     })),
-    clusters: dump.clusters.map(cluster => ({
-      ...inOurWords(cluster),
+    clusters: clusters.map(cluster => ({
+      ...cluster,
       kind: cluster.kind === 'eds' ? 'discovered' : cluster.kind,
     })),
-    linkerd: Object.fromEntries(parts),
+    linkerd: Object.fromEntries([...context.dumps].map(([key, describe]) => [key, describe()])),
   };
 }
 

@@ -8,20 +8,21 @@ import { XdsError } from '../../util/errors';
 import { listSome, plural, quote } from '../../util/text';
 import type { Feed } from '../destination/feed';
 import type { Service } from '../destination/service';
-import type { LinkerdMesh } from '../mesh';
+import type { LinkerdProvider } from '../client';
 import { canonicalName, withoutScheme } from '../target-name';
 import { ADVICE } from './advice';
 import { workloadOf } from './dump';
-import { reword } from './words';
 
 /** Rejects only if the arguments make no sense. */
 export async function explain(
-  mesh: LinkerdMesh,
+  provider: LinkerdProvider,
   target: string,
   options: ExplainOptions = {},
 ): Promise<Explanation> {
-  const setup = `Linkerd, as ${quote(workloadOf(mesh.context.config))}`;
-  const report = await inquire(mesh, target, options, setup, inquiry => follow(mesh, inquiry));
+  const setup = `Linkerd, as ${quote(workloadOf(provider.context.config))}`;
+  const report = await inquire(provider.mesh, target, options, setup, inquiry =>
+    follow(provider, inquiry),
+  );
   return finish(report);
 }
 
@@ -37,12 +38,12 @@ export function explainSettings(
 }
 
 async function follow(
-  mesh: LinkerdMesh,
+  provider: LinkerdProvider,
   { graph, patience, prober, report }: Inquiry,
 ): Promise<void> {
-  const { identity } = mesh.context;
+  const { identity } = provider.context;
   if (identity && !identity.isSettled) await patience.within(identity.settled());
-  const { discovery, env } = mesh;
+  const { discovery, env, mesh } = provider;
   const service = discovery?.services.get(canonicalName(report.request.name));
   const feeds = new Set(service?.feeds);
   const endpointsOf = (cluster: string): Feed[] => {
@@ -126,25 +127,6 @@ function reportFeeds(feeds: readonly Feed[], report: Report): void {
 }
 
 function finish(report: Report): Explanation {
-  const { broken, links, clusters, target, ...rest } = report.finish();
-  const isGeneral = broken?.check === (broken && XDS_ADVICE[broken.code][1]);
-  return {
-    target: target.replace(/^xds:/, 'linkerd:'),
-    ...rest,
-    ...(broken && {
-      broken: {
-        ...broken,
-        message: reword(broken.message),
-        check: (isGeneral ? ADVICE[broken.code] : undefined) ?? broken.check,
-      },
-    }),
-    links: links.map(link => ({
-      ...link,
-      summary: reword(link.summary),
-      notes: link.notes.map(reword),
-    })),
-    clusters: clusters.map(({ error, ...cluster }) =>
-      error ? { ...cluster, error: { ...error, message: reword(error.message) } } : cluster,
-    ),
-  };
+  const { target, ...rest } = report.finish(ADVICE);
+  return { target: target.replace(/^xds:/, 'linkerd:'), ...rest };
 }

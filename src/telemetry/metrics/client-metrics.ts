@@ -2,11 +2,13 @@ import type { CallObserver, Outcome } from '../../lb/lease';
 import type { ClusterMonitor } from '../../lb/services';
 import type { Cluster } from '../../resources/model/clusters';
 import { ClusterType, EndpointsType } from '../../resources/types';
+import type { Log } from '../../util/log';
+import type { MeterProviderLike } from './meter-provider';
+import { exportTo } from './open-telemetry';
 import type { Clock } from '../../util/clock';
 import { statusName } from '../../util/status';
 import type { Store } from '../../watchers/store/store';
-import { EVERY_TARGET, RECORDED, typeName } from './definitions';
-import { Instrument, type Series } from './instrument';
+import { EVERY_TARGET, Instrument, RECORDED, type Series, typeName } from './instruments';
 
 type Instruments = Readonly<Record<keyof typeof RECORDED, Instrument>>;
 
@@ -46,12 +48,9 @@ export class ClientMetrics {
     for (const cluster of this.ownersOf(name)) clusterExpiries.with(cluster, type).add(1);
   }
 
-  retried(cluster: string): void {
-    this.instruments.retries.with(cluster).add(1);
-  }
-
-  refused(cluster: string, reason: string): void {
-    this.instruments.refusals.with(cluster, reason).add(1);
+  /** Records with an OpenTelemetry provider too, from now on. */
+  exportTo(provider: MeterProviderLike, log: Log): { close(): void } {
+    return exportTo(provider, this, log);
   }
 
   private observerOf(cluster: string): CallObserver {

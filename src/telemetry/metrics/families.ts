@@ -1,8 +1,6 @@
 import { type Metric, type MetricFamily, MetricType } from '../../wire/metrics';
 import type { ClientMetrics } from './client-metrics';
-import type { Definition } from './definitions';
-import { createGauges } from './gauges';
-import type { Series } from './instrument';
+import { createGauges, type Definition, type Series } from './instruments';
 
 export interface FamilyOptions {
   readonly countersAsDeltas: boolean;

@@ -2,9 +2,7 @@ import { messageOf } from '../../util/errors';
 import type { Log } from '../../util/log';
 import { VERSION } from '../../util/version';
 import type { ClientMetrics } from './client-metrics';
-import type { Definition } from './definitions';
-import { createGauges } from './gauges';
-import type { Attributes } from './instrument';
+import { type Attributes, createGauges, type Definition } from './instruments';
 import type { MeterLike, MeterProviderLike } from './meter-provider';
 
 /** OpenTelemetry's `ValueType.INT`. */

@@ -1,0 +1,269 @@
+// Wires a bootstrap's servers and other sources to their stores.
+import type { ChannelOptions } from '@grpc/grpc-js';
+import type { Bootstrap } from '../bootstrap';
+import { tlsScopeOf } from '../bootstrap/tls-scope';
+import { createFilterTable } from '../filters';
+import type { ClustersDump, XdsDump } from '../inspect/dump';
+import type { ExplainOptions, Explanation } from '../inspect/explain';
+import { policies } from '../lb/policies';
+import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
+import { type Profile, RULES } from '../resources/profile';
+import { formatTargetName, listenerNameOf, type TargetName } from '../resources/target-name';
+import type { ValidationContext } from '../resources/validation';
+import { isXdstp } from '../resources/xdstp';
+import { ServerChannel } from '../rpc/server-channel';
+import type { ServerConfig } from '../rpc/server-config';
+import type { SourceFactory, SourceSettings } from '../sources/factory';
+import { DiscoveryStream } from '../sources/grpc/discovery-stream';
+import { toWireNode } from '../sources/node';
+import type { LoadReporter } from '../telemetry/load-reporter';
+import type { FilterServices } from '../upstream/services/services';
+import type { Environment } from '../util/environment';
+import type { Log } from '../util/log';
+import { quote } from '../util/text';
+import { LayeredRuntime } from '../watchers/runtime';
+import { ConfigSources } from '../watchers/store/config-sources';
+import { Federation } from '../watchers/store/federation/federation';
+import { type Resources, Store } from '../watchers/store/store';
+import { unlistedAuthority, withoutAds } from '../watchers/store/unlisted';
+import { Followers } from './followers';
+import { Mesh, type MeshProvider } from './mesh';
+import type { XdsClientOptions } from './xds-client';
+
+const MAX_RESPONSE_BYTES = 256 * 1024 * 1024;
+
+/** One of the bootstrap's ADS servers: its stream, and the store of what it has sent. */
+interface AdsServer {
+  readonly config: ServerConfig;
+  readonly channel: ServerChannel;
+  readonly stream: DiscoveryStream;
+  readonly store: Store;
+}
+
+export type XdsMesh = Mesh<XdsProvider>;
+
+export function createXdsMesh(bootstrap: Bootstrap, options: XdsClientOptions, log: Log): XdsMesh {
+  return new Mesh(options, log, (mesh, env) => new XdsProvider(bootstrap, options, mesh, env));
+}
+
+/** Provides a mesh with the resources that a gRPC or Envoy bootstrap leads to. */
+export class XdsProvider implements MeshProvider {
+  readonly clientName = 'XdsClient';
+  readonly env: Environment;
+  readonly settings: SourceSettings &
+    Pick<ValidationContext, 'filters'> & { context: ValidationContext };
+  /** What the bootstrap's own resources are validated in. Each store varies it. */
+  readonly context: ValidationContext;
+  /** One for each distinct config, at the index of its id. None connects until it is needed. */
+  readonly servers: AdsServer[] = [];
+  readonly sources: ConfigSources;
+  readonly runtime: LayeredRuntime;
+  resources: Resources;
+  /** It is unset with one server and no authorities. */
+  private readonly federation: Federation<ServerConfig> | undefined;
+  private followers: Followers | undefined;
+  private factory: SourceFactory | undefined;
+  private remote: FilterServices | undefined;
+  private hds: { close(): void } | undefined;
+
+  constructor(
+    readonly bootstrap: Bootstrap,
+    options: XdsClientOptions,
+    private readonly mesh: Mesh,
+    base: Environment,
+  ) {
+    const { node, envoy, servers, authorities } = bootstrap;
+    const { profile = bootstrap.profile, maxResponseBytes = MAX_RESPONSE_BYTES } = options;
+    const layers = envoy?.runtimeLayers ?? [];
+    this.runtime = new LayeredRuntime(layers, mesh);
+    const env = (this.env = {
+      ...base,
+      runtime: layers.length > 0 ? this.runtime : undefined,
+      localCluster: node.cluster,
+      localNode: node.id,
+      zones: envoy?.zones,
+      remote: () =>
+        (this.remote ??= new (
+          require('../upstream/services/services') as typeof import('../upstream/services/services')
+        ).FilterServices(mesh)),
+    });
+    const context = (this.context = validationContext(bootstrap, profile, options.skipFilters));
+    const { rules, filters } = context;
+    const channelOptions: ChannelOptions = {
+      ...options.channelOptions,
+      'grpc.max_receive_message_length': maxResponseBytes,
+    };
+    this.settings = {
+      node: toWireNode(node, rules),
+      rules,
+      maxResponseBytes,
+      channelOptions,
+      env,
+      filters,
+      context,
+    };
+
+    if (servers.length > 1 || authorities) {
+      this.federation = new Federation(bootstrap, config => this.addServer(config), env);
+    }
+    const ads = this.federation?.newScope() ?? (servers[0] && this.addServer(servers[0]));
+    this.resources = this.dispatch(ads);
+    this.sources = new ConfigSources({
+      firstId: this.servers.length,
+      context,
+      env,
+      factory: () => this.loadFactory(),
+      onUnused: id => mesh.services.retire(id),
+    });
+  }
+
+  get certificateProviders(): Bootstrap['certificateProviders'] {
+    return this.bootstrap.certificateProviders;
+  }
+
+  get isConnected(): boolean {
+    return (
+      [...this.sources.open.values()].every(({ store }) => !store.error) &&
+      this.servers.every(({ stream }) => ['connected', 'idle'].includes(stream.state))
+    );
+  }
+
+  /** For the user's own watches, which follow a resource to the source that it is in use from. */
+  get watched(): Resources {
+    const { resources } = this.mesh;
+    const { envoy, allowedServices } = this.bootstrap;
+    const mayNameSources =
+      envoy ?? allowedServices ?? this.servers.some(({ config }) => config.features.trusted);
+    if (!mayNameSources) return resources;
+    this.followers ??= new Followers(resources, (type, name) => this.sources.sourceOf(type, name));
+    return this.followers;
+  }
+
+  start(): void {
+    const { mesh, settings, env } = this;
+    const { envoy } = this.bootstrap;
+    if (!envoy) return;
+    const { EnvoyResources } = require('./envoy/resources') as typeof import('./envoy/resources');
+    this.resources = new EnvoyResources(envoy, this.resources, mesh);
+    for (const config of envoy.metricsSinks) {
+      const { MetricsSink } =
+        require('../telemetry/metrics/sink') as typeof import('../telemetry/metrics/sink');
+      const channel = new ServerChannel(config.server, settings.channelOptions, env);
+      mesh.reporter.addExporter(
+        config,
+        metrics => new MetricsSink(channel, config, metrics, settings.node, env),
+      );
+    }
+    if (envoy.hds) {
+      const { startHds } =
+        require('../telemetry/hds/start') as typeof import('../telemetry/hds/start');
+      this.hds = startHds(envoy.hds, settings, this.context, mesh);
+    }
+  }
+
+  locate(name: TargetName, host: string | undefined): ReturnType<MeshProvider['locate']> {
+    return { name, host, listenerName: listenerNameOf(name, this.bootstrap) };
+  }
+
+  /** A URL drops port 80, but Istio names every Listener `host:port`. */
+  targetOfHost(host: string): TargetName {
+    const needsPort = this.bootstrap.node.metadata?.GENERATOR && !/:\d+$/.test(host);
+    return { authority: '', name: needsPort ? `${host}:80` : host };
+  }
+
+  resourcesForTarget(): Resources {
+    // Envoy's targets share one set of subscriptions, and so fall back together.
+    if (this.bootstrap.envoy || !this.federation) return this.resources;
+    return this.dispatch(this.federation.newScope());
+  }
+
+  describeProblem(name: TargetName, problem: string): string {
+    return `${formatTargetName(name)}: ${problem} (node id ${quote(this.bootstrap.node.id)})`;
+  }
+
+  stores(): Store[] {
+    return [...this.servers, ...this.sources.open.values()].map(({ store }) => store);
+  }
+
+  newLoadReporter(id: number): LoadReporter | undefined {
+    const source = this.sources.open.get(id)?.source;
+    const channel = source ? this.factory?.loadReportLink(source) : this.servers[id]?.channel;
+    if (!channel) return undefined;
+    const { LoadReporter } =
+      require('../telemetry/load-reporter') as typeof import('../telemetry/load-reporter');
+    const { node, rules, env } = this.settings;
+    return new LoadReporter(channel, node, rules, env);
+  }
+
+  dumpSteps(clusters: ClustersDump, options: { values: boolean }): Generator<void, XdsDump> {
+    const { xdsSteps } = require('../inspect/dump') as typeof import('../inspect/dump');
+    return xdsSteps(this, clusters, options);
+  }
+
+  explain(target: string, options: ExplainOptions | undefined): Promise<Explanation> {
+    const { explain } = require('../inspect/explain') as typeof import('../inspect/explain');
+    return explain(this.mesh, target, options);
+  }
+
+  close(): void {
+    this.hds?.close();
+    this.remote?.close();
+    this.runtime.close();
+    for (const store of this.stores()) store.close();
+    this.federation?.close();
+  }
+
+  private addServer(config: ServerConfig): Store {
+    const { node, rules, channelOptions, env } = this.settings;
+    const channel = new ServerChannel(config, channelOptions, env);
+    const stream = new DiscoveryStream(channel, node, rules, env);
+    const context = { ...this.context, features: config.features, server: this.servers.length };
+    const store = new Store(stream, context, env);
+    this.servers.push({ config, channel, stream, store });
+    return store;
+  }
+
+  /** Sends each subscription to its own source, or else to `ads`. */
+  private dispatch(ads: Resources | undefined): Resources {
+    const lacksAuthorities = !this.federation && !this.bootstrap.envoy;
+    return {
+      subscribe: (type, name, subscriber, source) => {
+        this.followers?.saw(type, name, subscriber, source);
+        if (source && source.transport.kind !== 'ads') {
+          return this.sources.subscribe(type, name, subscriber, source);
+        }
+        if (!ads) return withoutAds(type, name);
+        if (lacksAuthorities && isXdstp(name)) return unlistedAuthority(type, name);
+        return ads.subscribe(type, name, subscriber, source);
+      },
+    };
+  }
+
+  private loadFactory(): SourceFactory {
+    const { SourceFactory } = require('../sources/factory') as typeof import('../sources/factory');
+    return (this.factory ??= new SourceFactory(this.bootstrap, this.settings, this.servers));
+  }
+}
+
+function validationContext(
+  bootstrap: Bootstrap,
+  profile: Profile,
+  skipFilters: readonly string[] | undefined,
+): ValidationContext {
+  const variants = new Set(bootstrap.servers.map(({ apiType }) => apiType));
+  return {
+    rules: RULES[profile],
+    features: BOOTSTRAP_FEATURES,
+    server: undefined,
+    admit: (transport, features) => {
+      const { admitSource } = require('./admission') as typeof import('./admission');
+      admitSource(transport, bootstrap, features);
+    },
+    tls: tlsScopeOf(bootstrap),
+    // It is unknown if there is no ADS server, or if it depends on which one a name goes to.
+    adsIsDelta: variants.size === 1 && !bootstrap.authorities ? !variants.has('GRPC') : undefined,
+    filters: createFilterTable(skipFilters),
+    policies,
+    serverListenerTemplate: bootstrap.serverListenerTemplate,
+  };
+}
