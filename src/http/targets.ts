@@ -1,24 +1,49 @@
+// A bounded cache from a request's host to its place in the warming graph.
 import { LRUCache } from 'lru-cache';
-import { parseTargetName, type TargetName } from '../client/target-name';
-import type { ConnectionManager } from '../resources/model/routes';
+import type { ConnectionManager, Listener } from '../resources/model/routes';
+import { parseTargetName, type TargetName } from '../resources/target-name';
 import type { HttpRequest } from '../routing/http-request';
-import type { ClusterRef } from '../upstream/http';
 import type { Clock } from '../util/clock';
+import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
-import { RouteGraph } from '../watchers/graph/route-graph';
-import { type Found, HostRoutes } from './targets/host-routes';
-import { ListenerRoutes, type TargetSource } from './targets/listener-routes';
-import { NamedClusters } from './targets/named-clusters';
-import { Pending, wait } from './targets/waiting';
-
-export type { Found };
+import type { HostObserver, HostRoutes, RouteSource } from '../watchers/graph/host-routes';
+import { type NamedCluster, NamedClusters } from '../watchers/graph/named-clusters';
+import type { RouteTable } from '../watchers/graph/route-table';
+import type { TargetHandle, TargetObserver } from '../watchers/graph/target';
+import type { Resources } from '../watchers/store/store';
+import type { TablePlans } from './router/plan';
 
 const MAX_HOSTS = 10_000;
 /** The longest DNS name, and a port. */
 const MAX_HOST_LENGTH = 261;
+/** Each resource has a shorter limit of its own, unless the bootstrap or the server removes it. */
+const TIMEOUT_MS = 60_000;
 
 /** `dialled` names the Listener, if the request's `host` header does not. */
 type Request = HttpRequest & { readonly dialled?: string | undefined };
+
+/** All that finding routes needs of a client. */
+interface TargetSource {
+  readonly env: Environment;
+  readonly provider: { targetOfHost(host: string): TargetName };
+  /** Where the clusters that requests name come from. Reading it may throw an XdsError. */
+  readonly resources: Resources;
+  openTarget(name: TargetName, host: undefined, observer: TargetObserver): TargetHandle;
+}
+
+/** The routes of one host at one moment. */
+export interface Found {
+  readonly table: RouteTable;
+  /** Where the router keeps the table's plans, to save looking them up. */
+  plans?: TablePlans | undefined;
+  /** One of the table's clusters, or else any other by name. */
+  cluster(name: string): NamedCluster;
+  /** Adds the target and the node to an error's message. */
+  explain(error: XdsError): XdsError;
+  /** Keeps the host from being forgotten while a request is in flight, until one `release`. */
+  hold(): void;
+  release(): void;
+}
 
 /** Throws unless the options make sense. */
 export function checkTargetOptions(options: {
@@ -37,13 +62,13 @@ export function checkTargetOptions(options: {
 /** Leads from a request's host to its route table, and remembers a bounded number of hosts. */
 export class HttpTargets {
   private readonly only: string | undefined;
-  private readonly listeners = new Map<string, ListenerRoutes>();
-  private readonly hosts: LRUCache<string, HostRoutes>;
+  private readonly listeners = new Map<string, CachedListener>();
+  private readonly hosts: LRUCache<string, CachedHost>;
   /** Hosts that have lost their place in `hosts`, and stay until their requests end. */
-  private readonly busy = new Map<string, HostRoutes>();
+  private readonly busy = new Map<string, CachedHost>();
   private readonly named: NamedClusters;
   /** The newest of `hosts`, which the next request most likely wants too. */
-  private last: { readonly authority: string; readonly host: HostRoutes } | undefined;
+  private last: { readonly authority: string; readonly host: CachedHost } | undefined;
   private closed: XdsError | undefined;
 
   constructor(
@@ -75,15 +100,20 @@ export class HttpTargets {
     return wait(this.clock, found, () => this.look(request), done);
   }
 
-  /** The settings of the one Listener, which a gateway needs before it knows the host. */
+  /** As `find`, for the one Listener, which a gateway needs before it knows the host. Its `http` is set. */
+  listener(done: (listener: Listener | XdsError) => void): (() => void) | undefined {
+    const found = this.lookForListener();
+    if (!(found instanceof Pending)) return void done(found);
+    return wait(this.clock, found, () => this.lookForListener(), done);
+  }
+
+  // RENAME
   manager(done: (http: ConnectionManager | XdsError) => void): (() => void) | undefined {
-    const http = this.lookForManager();
-    if (!(http instanceof Pending)) return void done(http);
-    return wait(this.clock, http, () => this.lookForManager(), done);
+    return this.listener(found => done(found instanceof XdsError ? found : found.http!));
   }
 
   /** Holds a cluster that a request names. */
-  cluster(name: string): ClusterRef {
+  cluster(name: string): NamedCluster {
     return this.named.get(name);
   }
 
@@ -95,45 +125,46 @@ export class HttpTargets {
     this.listeners.clear();
     this.hosts.clear();
     this.busy.clear();
-    this.named.close();
+    this.named.close(this.closed);
   }
 
   private look(request: Request): Found | XdsError | Pending {
     const { last } = this;
     const isSame = last?.authority === request.authority && request.dialled === undefined;
-    if (isSame && !last.host.listener.target.scopes) return last.host.current();
+    if (isSame && !last.host.listener.handle.target.scopes) return last.host.current();
     const name = request.authority.toLowerCase();
     if (name.length > MAX_HOST_LENGTH) {
       const problem = `The request's host is longer than ${MAX_HOST_LENGTH} characters`;
       return new XdsError('REQUEST_INVALID', problem);
     }
-    const listener = this.listener(this.only ?? request.dialled ?? name);
+    const listener = this.open(this.only ?? request.dialled ?? name);
     if (listener instanceof XdsError) return listener;
-    const routing = listener.target.routingFor(request);
+    const { target } = listener.handle;
+    const found = target.sourceFor(request);
     // A request that no scope matches still keeps its Listener subscribed.
-    const graph = routing instanceof RouteGraph ? routing : listener.target;
-    const isPlain = graph === listener.target && request.dialled === undefined;
-    const key = isPlain ? name : `${name}\n${listener.name}\n${listener.idOf(graph)}`;
-    const host = this.hosts.get(key) ?? this.admit(key, name, listener, graph);
+    const source = found instanceof XdsError ? target.unscoped : found;
+    const isPlain = source === target.unscoped && request.dialled === undefined;
+    const key = isPlain ? name : `${name}\n${listener.name}\n${source.id}`;
+    const host = this.hosts.get(key) ?? this.admit(key, name, listener, source);
     this.last = isPlain ? { authority: request.authority, host } : undefined;
-    if (graph !== routing && routing.error) return listener.explain(routing.error);
-    return host.current();
+    return found instanceof XdsError ? listener.explain(found) : host.current();
   }
 
-  private lookForManager(): ConnectionManager | XdsError | Pending {
+  private lookForListener(): Listener | XdsError | Pending {
     if (this.only === undefined) throw new TypeError('There is no `listener` option');
-    const listener = this.listener(this.only);
-    if (listener instanceof XdsError) return listener;
-    const { table, scopes, error } = listener.target;
-    return (table ?? scopes)?.http ?? (error ? listener.explain(error) : listener);
+    const cached = this.open(this.only);
+    if (cached instanceof XdsError) return cached;
+    const { table, scopes, error } = cached.handle.target;
+    return (table ?? scopes?.context)?.listener ?? (error ? cached.explain(error) : cached);
   }
 
-  private listener(name: string): ListenerRoutes | XdsError {
+  private open(name: string): CachedListener | XdsError {
     const known = this.closed ?? this.listeners.get(name);
     if (known) return known;
     try {
-      const target = this.only === undefined ? this.targetOf(name) : parseTargetName(name);
-      const listener = new ListenerRoutes(name, target, this.source);
+      const target =
+        this.only === undefined ? this.source.provider.targetOfHost(name) : parseTargetName(name);
+      const listener = new CachedListener(name, this.named, target, this.source);
       this.listeners.set(name, listener);
       return listener;
     } catch (error) {
@@ -142,26 +173,20 @@ export class HttpTargets {
     }
   }
 
-  /** A URL drops port 80, but Istio names every Listener `host:port`. */
-  private targetOf(host: string): TargetName {
-    const needsPort = this.source.bootstrap.node.metadata?.GENERATOR && !/:\d+$/.test(host);
-    return { authority: '', name: needsPort ? `${host}:80` : host };
-  }
-
   private admit(
     key: string,
     name: string,
-    listener: ListenerRoutes,
-    graph: RouteGraph,
-  ): HostRoutes {
-    const host = this.busy.get(key) ?? new HostRoutes(name, listener, graph, this.named);
+    listener: CachedListener,
+    source: RouteSource,
+  ): CachedHost {
+    const host = this.busy.get(key) ?? new CachedHost(name, listener, source);
     this.busy.delete(key);
     host.onIdle = undefined;
     this.hosts.set(key, host);
     return host;
   }
 
-  private evict(host: HostRoutes, key: string): void {
+  private evict(host: CachedHost, key: string): void {
     if (this.last?.host === host) this.last = undefined;
     if (host.requests > 0) {
       this.busy.set(key, host);
@@ -174,4 +199,158 @@ export class HttpTargets {
     if (this.only !== undefined || listener.hosts.size > 0) return;
     if (this.listeners.delete(listener.name)) listener.close();
   }
+}
+
+/** Something that has no answer yet, and the requests that are waiting for it to change. */
+abstract class Pending {
+  /** How many requests are waiting for it or using it. */
+  requests = 0;
+  onIdle: (() => void) | undefined;
+  waiting: Set<() => void> | undefined;
+
+  abstract explain(error: XdsError): XdsError;
+
+  release(): void {
+    if (--this.requests === 0) this.onIdle?.();
+  }
+
+  wake(): void {
+    const { waiting } = this;
+    if (!waiting) return;
+    for (const retry of [...waiting]) if (waiting.has(retry)) retry();
+    if (waiting.size === 0) this.waiting = undefined;
+  }
+}
+
+class CachedListener extends Pending implements TargetObserver {
+  readonly handle: TargetHandle;
+  readonly hosts = new Set<CachedHost>();
+
+  constructor(
+    readonly name: string,
+    readonly namedClusters: NamedClusters,
+    targetName: TargetName,
+    source: TargetSource,
+  ) {
+    super();
+    this.handle = source.openTarget(targetName, undefined, this);
+  }
+
+  explain(error: XdsError): XdsError {
+    return this.handle.explain(error);
+  }
+
+  /** A waiting request may belong to another scope by now. */
+  targetChanged(): void {
+    for (const host of [...this.hosts]) host.wake();
+    this.wake();
+  }
+
+  close(): void {
+    for (const host of [...this.hosts]) host.close();
+    this.handle.release();
+    this.wake();
+  }
+}
+
+/** One host in one scope. */
+class CachedHost extends Pending implements HostObserver {
+  private readonly routes: HostRoutes;
+  private found: Found | undefined;
+
+  constructor(
+    name: string,
+    readonly listener: CachedListener,
+    source: RouteSource,
+  ) {
+    super();
+    this.routes = source.addHost(name, this);
+    listener.hosts.add(this);
+  }
+
+  /** Returns itself if requests have to wait. */
+  current(): Found | XdsError | this {
+    const { table, error, paused } = this.routes;
+    if (!table || paused) return error ? this.explain(error) : this;
+    if (this.found?.table !== table) this.found = new FoundTable(table, this);
+    return this.found;
+  }
+
+  explain(error: XdsError): XdsError {
+    return this.listener.explain(error);
+  }
+
+  hostChanged(): void {
+    this.found = undefined;
+    this.wake();
+  }
+
+  close(): void {
+    this.listener.hosts.delete(this);
+    this.routes.close();
+    this.wake();
+  }
+}
+
+class FoundTable implements Found {
+  plans: TablePlans | undefined = undefined;
+
+  constructor(
+    readonly table: RouteTable,
+    private readonly host: CachedHost,
+  ) {}
+
+  cluster(name: string): NamedCluster {
+    return this.table.cells.get(name) ?? this.host.listener.namedClusters.get(name);
+  }
+
+  explain(error: XdsError): XdsError {
+    return this.host.explain(error);
+  }
+
+  hold(): void {
+    this.host.requests++;
+  }
+
+  release(): void {
+    this.host.release();
+  }
+}
+
+/** Calls `look` after each change until it has an answer. Returns a function that cancels. */
+function wait<T>(
+  clock: Clock,
+  first: Pending,
+  look: () => T | XdsError | Pending,
+  done: (result: T | XdsError) => void,
+): () => void {
+  let pending: Pending | undefined;
+  const moveTo = (next: Pending | undefined): void => {
+    const previous = pending;
+    if (next === previous) return;
+    pending = next;
+    if (next) {
+      next.requests++;
+      (next.waiting ??= new Set()).add(retry);
+    } else {
+      timer.cancel();
+    }
+    previous?.waiting?.delete(retry);
+    previous?.release();
+  };
+  const finish = (result: T | XdsError): void => {
+    moveTo(undefined);
+    done(result);
+  };
+  const retry = (): void => {
+    const result = look();
+    if (result instanceof Pending) moveTo(result);
+    else finish(result);
+  };
+  const timer = clock.after(TIMEOUT_MS, () => {
+    const problem = `The routes did not arrive within ${TIMEOUT_MS / 1000} s. Check the control plane`;
+    finish(first.explain(new XdsError('RESOURCE_TIMEOUT', problem)));
+  });
+  moveTo(first);
+  return () => moveTo(undefined);
 }

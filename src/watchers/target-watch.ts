@@ -1,17 +1,13 @@
-import type { TargetSnapshot } from '../resources/model/target';
+import type { ResolvedCluster, ResolvedScope, TargetSnapshot } from '../resources/model/target';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from './graph/cluster-cell';
-import { snapshotOf } from './graph/route-table';
-import type { Target, TargetObserver } from './graph/target';
+import type { RouteTable } from './graph/route-table';
+import type { Scopes } from './graph/scopes';
+import type { TargetHandle, TargetObserver } from './graph/target';
 import { Watch, type WatchOwner } from './watch';
 
-/** A shared target, for as long as one observer needs it. */
-export interface TargetHandle {
-  readonly target: Target;
-  /** Adds the target and the node to an error's message. */
-  explain(error: XdsError): XdsError;
-  release(): void;
-}
+// RENAME
+export type { TargetHandle };
 
 /** A watch of a target's warmed routes, clusters and endpoints. */
 export class TargetWatch extends Watch<TargetSnapshot> implements TargetObserver {
@@ -34,7 +30,9 @@ export class TargetWatch extends Watch<TargetSnapshot> implements TargetObserver
 
   targetChanged(): void {
     const { table, scopes } = this.#handle.target;
-    const found = table ? snapshotOf(this.#name, table) : scopes?.snapshot(this.#name);
+    const found = table
+      ? snapshotOf(this.#name, table)
+      : scopes && snapshotOfScopes(this.#name, scopes);
     const snapshot = found instanceof XdsError ? undefined : found;
     const error = found instanceof XdsError ? found : this.#handle.target.error;
     const isWarming = (table ?? scopes) !== undefined && (!error || error.stage === 'connection');
@@ -58,6 +56,35 @@ export class TargetWatch extends Watch<TargetSnapshot> implements TargetObserver
   protected stop(): void {
     this.#handle.release();
   }
+}
+
+/** Returns undefined while any cluster is still on its way. */
+function snapshotOf(name: string, table: RouteTable): TargetSnapshot | undefined {
+  const clusters = new Map<string, ResolvedCluster>();
+  for (const cell of table.cells.values()) {
+    if (!cell.resolved || !cell.settled) return undefined;
+    clusters.set(cell.name, cell.resolved);
+  }
+  return { name, listener: table.listener, virtualHost: table.virtualHost, clusters };
+}
+
+/** Returns undefined while a scope that is not on demand is on its way, and an error if none can serve. */
+function snapshotOfScopes(name: string, scoped: Scopes): TargetSnapshot | XdsError | undefined {
+  if (!scoped.context) return undefined;
+  const scopes = new Map<string, ResolvedScope>();
+  const clusters = new Map<string, ResolvedCluster>();
+  for (const { scope, host } of scoped.all) {
+    const { settled, table, error } = host;
+    if (!settled && !scope.onDemand) return error;
+    const warm = settled ? table : undefined;
+    scopes.set(scope.name, { scope, virtualHost: warm?.virtualHost, error });
+    for (const { resolved } of warm?.cells.values() ?? []) {
+      if (resolved) clusters.set(resolved.name, resolved);
+    }
+  }
+  const errors = [...scopes.values()].map(({ error }) => error);
+  if (errors.every(Boolean)) return errors[0] ?? scoped.noScope('there are none');
+  return { name, listener: scoped.context.listener, scopes, clusters };
 }
 
 function isSame(a: TargetSnapshot, b: TargetSnapshot | undefined): boolean {

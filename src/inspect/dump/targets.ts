@@ -2,15 +2,13 @@ import type { VirtualHost } from '../../resources/model/routes';
 import type { Environment } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
 import type { ClusterCell } from '../../watchers/graph/cluster-cell';
-import type { RouteGraph } from '../../watchers/graph/route-graph';
+import type { HostRoutes, RouteSource } from '../../watchers/graph/host-routes';
 import type { RouteTable } from '../../watchers/graph/route-table';
-import { ScopeGraph } from '../../watchers/graph/scope-graph';
-import type { Target, TargetUse } from '../../watchers/graph/target';
+import { ScopeRoutes } from '../../watchers/graph/scopes';
+import type { Target } from '../../watchers/graph/target';
 import { dumpError } from './error';
 import { dumpRoute } from './routes';
 import type { TableDump, TargetDump } from './types';
-
-type Use = TargetUse['hosts'][number];
 
 /** The targets, and the cells of every cluster that they use. */
 export function* targetSteps(
@@ -21,21 +19,22 @@ export function* targetSteps(
   const named = new Set<Iterable<ClusterCell>>();
   const targets: TargetDump[] = [];
   for (const target of [...all]) {
-    const uses = usesOf(target, named);
-    const tables = distinctTables(uses);
+    for (const { namedClusters } of target.observers) if (namedClusters) named.add(namedClusters);
+    const hosts = hostsOf(target);
+    const tables = distinctTables(hosts);
     const own = tables.flatMap(({ table }) => [...table.cells.values()]);
     for (const cell of own) cells.add(cell);
-    const hosts = new Set(uses.map(({ name }) => name));
+    const names = new Set(hosts.map(({ name }) => name));
     const { listenerName } = target;
     const name = target.name ?? target.authority ?? listenerName;
-    const host = target.authority ?? (hosts.size === 1 && hosts.has(name) ? name : '*');
+    const host = target.authority ?? (names.size === 1 && names.has(name) ? name : '*');
     targets.push({
       name,
       listener: listenerName,
       host,
       // Callers choose a gateway's hosts, and one that has no routes is no fault of the Listener.
-      ...stateOf(target, host === '*' ? [] : uses, own),
-      tables: tables.map(({ graph, table }) => dumpTable(graph, table, env)),
+      ...stateOf(target, host === '*' ? [] : hosts, own),
+      tables: tables.map(({ source, table }) => dumpTable(source, table, env)),
     });
     yield;
   }
@@ -43,40 +42,38 @@ export function* targetSteps(
   return { targets, cells };
 }
 
-/** For HTTP, the hosts that were asked for. Otherwise the target, or its scopes that are loaded. */
-export function usesOf(target: Target, named: Set<Iterable<ClusterCell>>): Use[] {
-  const { authority: name, scopes, observers } = target;
-  if (name !== undefined) {
-    const graphs = scopes ? [...scopes.graphs].filter(({ active }) => active) : [target];
-    return graphs.map(graph => ({ name, graph, table: graph.table, error: graph.error }));
-  }
-  return [...observers].flatMap(observer => {
-    const use = observer.inUse?.();
-    if (use) named.add(use.named);
-    // A request that no scope matched is held against the target itself.
-    return use?.hosts.filter(({ graph }) => !scopes || graph !== target) ?? [];
-  });
+/** The hosts that HTTP requests have asked for, or else the target's own, in each scope that is loaded. */
+export function hostsOf({ authority, scopes, unscoped }: Target): HostRoutes[] {
+  const sources = scopes ? [...scopes.all].filter(({ active }) => active) : [unscoped];
+  return sources.flatMap(({ host, requestHosts }) =>
+    authority === undefined ? [...(requestHosts ?? [])] : host,
+  );
 }
 
+// RENAME
+export const usesOf = (target: Target, _: unknown): HostRoutes[] => hostsOf(target);
+
 /** A gateway's many hosts share a few virtual hosts. */
-export function distinctTables(uses: readonly Use[]): { graph: RouteGraph; table: RouteTable }[] {
-  const seen = new Map<RouteGraph, Set<VirtualHost>>();
-  return uses.flatMap(({ graph, table }) => {
-    const hosts = seen.get(graph) ?? new Set();
-    if (!table || hosts.has(table.virtualHost)) return [];
-    seen.set(graph, hosts.add(table.virtualHost));
-    return { graph, table };
+export function distinctTables(
+  hosts: readonly HostRoutes[],
+): { source: RouteSource; table: RouteTable }[] {
+  const seen = new Map<RouteSource, Set<VirtualHost>>();
+  return hosts.flatMap(({ source, table }) => {
+    const virtualHosts = seen.get(source) ?? new Set();
+    if (!table || virtualHosts.has(table.virtualHost)) return [];
+    seen.set(source, virtualHosts.add(table.virtualHost));
+    return { source, table };
   });
 }
 
 function stateOf(
   target: Target,
-  uses: readonly Use[],
+  hosts: readonly HostRoutes[],
   cells: readonly ClusterCell[],
 ): Pick<TargetDump, 'state' | 'error'> {
   if (!target.table && !target.scopes) return waitingOrBroken(target.error);
-  if (uses.length > 0 && !uses.some(({ table }) => table)) {
-    return waitingOrBroken(uses.every(({ error }) => error) ? uses[0]?.error : undefined);
+  if (hosts.length > 0 && !hosts.some(({ table }) => table)) {
+    return waitingOrBroken(hosts.every(({ error }) => error) ? hosts[0]?.error : undefined);
   }
   const cold = cells.filter(({ settled }) => !settled);
   if (cold.length === 0) return { state: 'ready' };
@@ -89,9 +86,9 @@ function waitingOrBroken(error: XdsError | undefined): Pick<TargetDump, 'state' 
   return { state, error: dumpError(error) };
 }
 
-function dumpTable(graph: RouteGraph, table: RouteTable, { runtime }: Environment): TableDump {
+function dumpTable(source: RouteSource, table: RouteTable, { runtime }: Environment): TableDump {
   return {
-    scope: graph instanceof ScopeGraph ? graph.scope.name : undefined,
+    scope: source instanceof ScopeRoutes ? source.scope.name : undefined,
     routeConfiguration: table.origin.routes?.name ?? table.routeConfiguration.name,
     inline: !table.origin.routes,
     virtualHost: table.virtualHost.name,

@@ -1,15 +1,18 @@
-import type { Cluster } from '../../resources/model/clusters';
+import { localityKey } from '../../resources/cluster/endpoints';
+import type { Cluster, Discovery, Endpoints } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
-import { ClusterType } from '../../resources/types';
+import { ClusterType, EndpointsType } from '../../resources/types';
 import type { Environment } from '../../util/environment';
 import { isOutage, XdsError } from '../../util/errors';
+import { quote } from '../../util/text';
 import type { Subscriber, Subscription } from '../store/entry';
 import type { Resources } from '../store/store';
-import type { Aggregate } from './aggregate';
-import { ClusterSource, type Found } from './cluster-source';
-import { Grace } from './grace';
+import { Aggregate } from './aggregate';
+import { isRemoval, RemovalGrace } from './dependency';
+import { DnsEndpoints } from './dns';
+import { LedsEndpoints } from './leds';
 
-/** What a cell needs of its target, or of the aggregate above it. */
+/** What a cell needs of its pool, or of the aggregate above it. */
 export interface CellOwner {
   readonly resources: Resources;
   readonly env: Environment;
@@ -21,7 +24,7 @@ export interface CellOwner {
   isWanted(cell: ClusterCell): boolean;
 }
 
-/** One cluster of one target. It outlives route tables, so its changes touch nothing else. */
+/** One cluster of one graph. It outlives route tables, so its changes touch nothing else. */
 export class ClusterCell implements Subscriber<unknown> {
   /** Unset until it is warm. */
   resolved: ResolvedCluster | undefined;
@@ -31,7 +34,7 @@ export class ClusterCell implements Subscriber<unknown> {
   private serving: ClusterSource | undefined;
   /** Set while a cluster that has changed its type or its source of endpoints is warming. */
   private next: ClusterSource | undefined;
-  private grace: Grace | undefined;
+  private grace: RemovalGrace | undefined;
 
   constructor(
     readonly name: string,
@@ -149,7 +152,7 @@ export class ClusterCell implements Subscriber<unknown> {
   }
 
   private ridesOutRemoval(): boolean {
-    this.grace ??= new Grace(this.owner.env.clock, () => this.changed());
+    this.grace ??= new RemovalGrace(this.owner.env.clock, this);
     // A make-before-break server removes it once its successor is ACKed, not once that is warm.
     if (this.next || !this.owner.isWanted(this)) return true;
     this.paused = !this.grace.over;
@@ -162,14 +165,154 @@ export class ClusterCell implements Subscriber<unknown> {
   }
 }
 
-function isRemoval(error: XdsError | undefined): boolean {
-  return error?.code === 'RESOURCE_REMOVED';
-}
-
 function isSame(a: ResolvedCluster, b: ResolvedCluster): boolean {
   if (a.cluster !== b.cluster || a.endpoints !== b.endpoints) return false;
   const { members = [] } = a;
   return (
     members.length === (b.members?.length ?? 0) && members.every((m, i) => m === b.members?.[i])
   );
+}
+
+/** Undefined while something is on its way. */
+type Found = ResolvedCluster | XdsError | undefined;
+
+/** EDS or DNS. */
+interface EndpointSource {
+  readonly value: Endpoints | undefined;
+  readonly error: XdsError | undefined;
+  cancel(): void;
+}
+
+/** One version of a cluster, and the subscriptions that its endpoints or members come from. */
+class ClusterSource {
+  readonly aggregate: Aggregate | undefined;
+  private readonly endpoints: EndpointSource | undefined;
+  private readonly dns: DnsEndpoints | undefined;
+  private leds: LedsEndpoints | undefined;
+  private local: LocalCluster | undefined;
+  /** The last assignment before any needed LEDS. */
+  private plain: Endpoints | undefined;
+
+  constructor(
+    public cluster: Cluster,
+    private readonly cell: ClusterCell,
+    private readonly owner: CellOwner,
+    previous: ClusterSource | undefined,
+  ) {
+    const { discovery } = cluster;
+    if (discovery.kind === 'eds') {
+      this.endpoints = owner.resources.subscribe(
+        EndpointsType,
+        discovery.name,
+        cell,
+        discovery.source,
+      );
+    } else if (discovery.kind === 'aggregate' && !owner.isLeaf) {
+      this.aggregate = new Aggregate(cell, owner);
+    } else if ('family' in discovery) {
+      const changed = (): void => cell.changed();
+      this.dns = new DnsEndpoints(cell.name, discovery, owner.env, changed, previous?.dns);
+      this.endpoints = this.dns;
+    }
+  }
+
+  /** Moves on to `cluster`, unless that needs other subscriptions. */
+  adopt(cluster: Cluster): boolean {
+    const fits =
+      cluster === this.cluster || keyOf(cluster.discovery) === keyOf(this.cluster.discovery);
+    if (fits) this.cluster = cluster;
+    return fits;
+  }
+
+  read(): Found {
+    const { cluster } = this;
+    const { name } = this.cell;
+    const { discovery, unsupported } = cluster;
+    if (unsupported) {
+      return new XdsError(
+        'RESOURCE_INVALID',
+        `Cluster ${quote(name)} takes no request: ${unsupported}`,
+      );
+    }
+    if (discovery.kind === 'aggregate') {
+      const members = this.aggregate ? this.aggregate.refresh(cluster) : [];
+      return members instanceof XdsError ? members : members && { name, cluster, members };
+    }
+    const listed = discovery.kind === 'static' ? discovery.endpoints : this.endpoints?.value;
+    if (!listed) {
+      this.leds?.cancel();
+      this.leds = this.plain = undefined;
+      return this.endpoints?.error;
+    }
+    const endpoints = this.withLeds(listed);
+    if (!endpoints || endpoints instanceof XdsError) return endpoints;
+    return { name, cluster, endpoints: this.withCallers(endpoints) };
+  }
+
+  private withCallers(listed: Endpoints): Endpoints {
+    const { zones } = this.owner.env;
+    if (!zones || !this.cluster.policy.zoneAware) return listed;
+    this.local ??= new LocalCluster(zones, this.owner, () => this.cell.changed());
+    return this.local.fill(listed);
+  }
+
+  private withLeds(listed: Endpoints): Endpoints | XdsError | undefined {
+    if (!this.leds) {
+      if (!listed.priorities.some(each => each.some(({ leds }) => leds)))
+        return (this.plain = listed);
+      this.leds = new LedsEndpoints(this.owner.resources, this.cell, this.plain);
+    }
+    return this.leds.fill(listed);
+  }
+
+  close(): void {
+    this.endpoints?.cancel();
+    this.leds?.cancel();
+    this.local?.close();
+    this.aggregate?.close();
+  }
+}
+
+function keyOf(discovery: Discovery): string {
+  if ('family' in discovery) return JSON.stringify(discovery);
+  return discovery.kind === 'eds'
+    ? `eds ${discovery.source?.key} ${discovery.name}`
+    : discovery.kind;
+}
+
+/** Follows the fleet that this client belongs to, for a zone-aware cluster. Nothing waits for it. */
+class LocalCluster {
+  private readonly cell: ClusterCell;
+  private last: { listed: Endpoints; fleet: Endpoints; result: Endpoints } | undefined;
+
+  constructor(
+    private readonly zones: NonNullable<Environment['zones']>,
+    { resources, env }: CellOwner,
+    changed: () => void,
+  ) {
+    this.cell = new ClusterCell(zones.localCluster, {
+      resources,
+      // The local cluster may be zone-aware itself, as Envoy Gateway's is.
+      env: { ...env, zones: undefined },
+      touch: changed,
+      isWanted: () => true,
+    });
+  }
+
+  /** `listed` with its callers filled in. It is the same object until either changes. */
+  fill(listed: Endpoints): Endpoints {
+    this.cell.refresh();
+    const fleet = this.cell.resolved?.endpoints;
+    if (!fleet) return listed;
+    if (this.last?.listed !== listed || this.last.fleet !== fleet) {
+      const ownLocality = localityKey(this.zones.locality);
+      const callers = { ownLocality, localities: fleet.priorities[0] ?? [] };
+      this.last = { listed, fleet, result: { ...listed, callers } };
+    }
+    return this.last.result;
+  }
+
+  close(): void {
+    this.cell.close();
+  }
 }

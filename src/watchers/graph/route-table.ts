@@ -1,25 +1,30 @@
-import type { ConfigSource } from '../../resources/model/config-source';
 import type {
   ConnectionManager,
   Listener,
   RouteConfiguration,
   VirtualHost,
 } from '../../resources/model/routes';
-import type { ResolvedCluster, TargetSnapshot } from '../../resources/model/target';
+import { VirtualHostType } from '../../resources/on-demand-types';
+import { clustersOf } from '../../resources/route/virtual-hosts';
+import { RouteConfigurationType } from '../../resources/types';
 import type { XdsError } from '../../util/errors';
-import type { ClusterCell } from './cluster-cell';
+import type { Resources } from '../store/store';
+import type { ClusterHolder, ClusterPool, SharedCell } from './cluster-pool';
+import { type Dependency, dependOn, type ResourceReference } from './dependency';
 
-/** One version of a target's routes. It never changes, though its cells do. */
-export interface RouteTable {
+/** One version of a connection manager's routes, before a virtual host is chosen. */
+export interface Routes {
   readonly listener: Listener;
   readonly http: ConnectionManager;
   readonly routeConfiguration: RouteConfiguration;
+  /** The resources that the routes and the virtual host came as, unless they were inline. */
+  readonly origin: Readonly<Record<'routes' | 'host', ResourceReference | undefined>>;
+}
+
+/** One version of a virtual host's routes. It never changes, though its cells do. */
+export interface RouteTable extends Routes {
   readonly virtualHost: VirtualHost;
-  readonly cells: ReadonlyMap<string, ClusterCell>;
-  /** The resources that its routes and its virtual host came as, unless they were inline. */
-  readonly origin: Readonly<
-    Record<'routes' | 'host', { name: string; source: ConfigSource | undefined } | undefined>
-  >;
+  readonly cells: ReadonlyMap<string, SharedCell>;
 }
 
 /** The live state of the routes that a request is to use. */
@@ -32,12 +37,114 @@ export interface Routing {
   readonly paused: boolean;
 }
 
-/** Undefined while any cluster is still on its way. */
-export function snapshotOf(name: string, table: RouteTable): TargetSnapshot | undefined {
-  const clusters = new Map<string, ResolvedCluster>();
-  for (const cell of table.cells.values()) {
-    if (!cell.resolved || !cell.settled) return undefined;
-    clusters.set(cell.name, cell.resolved);
+/** The tables of one graph, and the cells that they share. */
+export interface TablePool {
+  readonly clusters: ClusterPool;
+  /** The newest table of each virtual host that is in use. */
+  readonly tables: Map<VirtualHost, SharedTable>;
+}
+
+/** A table that holds its clusters for as long as any host serves or warms it. */
+export class SharedTable implements RouteTable, ClusterHolder {
+  readonly listener: Listener;
+  readonly http: ConnectionManager;
+  readonly routeConfiguration: RouteConfiguration;
+  /** These stay subscribed, because their TTLs hold even once the Listener has left them. */
+  readonly origin: Readonly<Record<'routes' | 'host', Dependency<unknown> | undefined>>;
+  readonly cells = new Map<string, SharedCell>();
+  private readonly users = new Set<{ changed(): void }>();
+  private unsettledCells = 0;
+  /** How many hosts have it as their newest table. */
+  private wantedBy = 0;
+
+  private constructor(
+    { listener, http, routeConfiguration, origin }: Routes,
+    readonly virtualHost: VirtualHost,
+    private readonly pool: TablePool,
+  ) {
+    this.listener = listener;
+    this.http = http;
+    this.routeConfiguration = routeConfiguration;
+    for (const name of clustersOf(routeConfiguration, virtualHost)) {
+      const cell = pool.clusters.hold(name, this);
+      this.cells.set(name, cell);
+      if (!cell.settled) this.unsettledCells++;
+    }
+    this.origin = {
+      routes: dependOn(RouteConfigurationType, origin.routes, this),
+      host: dependOn(VirtualHostType, origin.host, this),
+    };
   }
-  return { name, listener: table.listener, virtualHost: table.virtualHost, clusters };
+
+  /** The caller must `join` the result. */
+  static of(routes: Routes, virtualHost: VirtualHost, pool: TablePool): SharedTable {
+    const known = pool.tables.get(virtualHost);
+    if (known?.isFor(routes, virtualHost)) return known;
+    const table = new SharedTable(routes, virtualHost, pool);
+    pool.tables.set(virtualHost, table);
+    return table;
+  }
+
+  get resources(): Resources {
+    return this.pool.clusters.resources;
+  }
+
+  /** Whether each cluster has a value, or an error of its own. */
+  get warm(): boolean {
+    return this.unsettledCells === 0;
+  }
+
+  get expired(): boolean {
+    return Boolean(this.origin.routes?.expired) || Boolean(this.origin.host?.expired);
+  }
+
+  get isWanted(): boolean {
+    return this.wantedBy > 0;
+  }
+
+  isFor({ listener, http, routeConfiguration }: Routes, virtualHost: VirtualHost): boolean {
+    return (
+      this.listener === listener &&
+      this.http === http &&
+      this.routeConfiguration === routeConfiguration &&
+      this.virtualHost === virtualHost &&
+      !this.expired
+    );
+  }
+
+  /** `user` is told when the table becomes warm, and when it expires. */
+  join(user: { changed(): void }): void {
+    this.users.add(user);
+  }
+
+  leave(user: { changed(): void }): void {
+    if (!this.users.delete(user) || this.users.size > 0) return;
+    const { tables, clusters } = this.pool;
+    if (tables.get(this.virtualHost) === this) tables.delete(this.virtualHost);
+    this.origin.routes?.cancel();
+    this.origin.host?.cancel();
+    for (const cell of this.cells.values()) clusters.release(cell, this);
+  }
+
+  /** Whether a removed cluster goes on serving depends on whether a wanted table names it. */
+  countWanting(change: 1 | -1): void {
+    const wasWanted = this.isWanted;
+    this.wantedBy += change;
+    if (this.isWanted === wasWanted) return;
+    for (const cell of this.cells.values()) if (cell.lingering) cell.changed();
+  }
+
+  clusterChanged({ settled }: SharedCell, wasSettled: boolean): void {
+    if (settled === wasSettled) return;
+    this.unsettledCells += settled ? -1 : 1;
+    if (this.warm) this.tellUsers();
+  }
+
+  changed(): void {
+    if (this.expired) this.tellUsers();
+  }
+
+  private tellUsers(): void {
+    for (const user of this.users) user.changed();
+  }
 }

@@ -1,16 +1,11 @@
-import type { ConnectionManager, Listener } from '../../resources/model/routes';
-import type { ScopedRoutes } from '../../resources/model/scopes';
-import type { Environment } from '../../util/environment';
+import type { Listener } from '../../resources/model/routes';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
-import type { Subscriber } from '../store/entry';
-import type { Resources } from '../store/store';
 import type { ClusterCell } from './cluster-cell';
-import { type ListenerLink, ReadyListener } from './extensions';
-import { RouteGraph } from './route-graph';
-import type { Routing } from './route-table';
-import type { KeyedRequest } from './scope-key';
-import { Scopes } from './scopes';
+import { RouteSource } from './host-routes';
+import type { RouteTable, Routing } from './route-table';
+import { type KeyedRequest, Scopes } from './scopes';
+import type { ListenerGraph } from './targets';
 
 export interface TargetObserver {
   /**
@@ -18,107 +13,139 @@ export interface TargetObserver {
    * `paused` may have changed too.
    */
   targetChanged(cells: readonly ClusterCell[]): void;
-  /** For dumps, from one who takes the graph on from the routes for itself. */
-  inUse?(): TargetUse;
+  /** The clusters that its requests have named, for dumps. */
+  readonly namedClusters?: Iterable<ClusterCell>;
 }
 
-export interface TargetUse {
-  readonly hosts: readonly (Omit<Routing, 'paused'> & {
-    readonly name: string;
-    readonly graph: RouteGraph;
-  })[];
-  /** The clusters that requests have named. */
-  readonly named: Iterable<ClusterCell>;
+/** A shared target, for as long as one observer needs it. */
+export interface TargetHandle {
+  readonly target: Target;
+  /** Adds the target and the node to an error's message. */
+  explain(error: XdsError): XdsError;
+  release(): void;
 }
 
-/** The warming graph of one Listener and one host. It serves one table, or one for each scope. */
-export class Target extends RouteGraph implements Subscriber<unknown> {
+/**
+ * A Listener as one authority sees it: one table, or one for each scope. A target with no authority
+ * warms the routes alone, and the hosts of HTTP requests are added to it as they come.
+ */
+export class Target implements Routing {
   /** Set, in place of `table`, while scoped routes serve. */
   scopes: Scopes | undefined;
   /** As it was first dialled. */
   name: string | undefined;
   readonly observers = new Set<TargetObserver>();
-  private readonly listener: ListenerLink;
+  /** The routes of a Listener that has no scopes. */
+  readonly unscoped: RouteSource;
   /** The scopes of the newest Listener, which may still be warming. */
   private newestScopes: Scopes | undefined;
-  private announcedScopes: Scopes | undefined;
+  private publishedRoutes: RouteTable | Scopes | XdsError | undefined;
+  private publishedPaused = false;
 
   constructor(
-    readonly listenerName: string,
-    authority: string | undefined,
-    resources: Resources,
-    env: Environment,
+    readonly graph: ListenerGraph,
+    readonly authority: string | undefined,
   ) {
-    super(authority, resources, env);
-    this.listener = new ReadyListener(listenerName, this);
-    this.touch();
+    this.unscoped = new RouteSource(graph, authority);
+    graph.changed();
   }
 
-  /** The routes that apply to `request`. Asking starts to fetch those of an on-demand scope. */
+  get listenerName(): string {
+    return this.graph.name;
+  }
+
+  get table(): RouteTable | undefined {
+    return this.scopes ? undefined : this.unscoped.host.table;
+  }
+
+  get error(): XdsError | undefined {
+    return this.scopes ? undefined : this.unscoped.host.error;
+  }
+
+  get paused(): boolean {
+    return !this.scopes && this.unscoped.host.paused;
+  }
+
+  /** Where the routes of `request` come from. Asking starts to fetch those of an on-demand scope. */
+  sourceFor(request: KeyedRequest): RouteSource | XdsError {
+    return this.scopes?.find(request) ?? this.unscoped;
+  }
+
+  /** The routes that apply to `request`, for the target's own authority. */
   routingFor(request: KeyedRequest): Routing {
-    return this.scopes?.find(request) ?? this;
+    if (!this.scopes) return this.unscoped.host;
+    const found = this.scopes.find(request);
+    return found instanceof XdsError
+      ? { table: undefined, error: found, paused: false }
+      : found.host;
   }
 
   /** Whether calls may be routed to `cell`. */
   serves(cell: ClusterCell): boolean {
-    return this.scopes?.cells.has(cell) ?? this.table?.cells.get(cell.name) === cell;
+    return (this.scopes ?? this.table)?.cells.get(cell.name) === cell;
   }
 
-  /** Any observers that remain are told `reason`. */
-  override close(reason?: XdsError): void {
-    this.listener.cancel();
-    this.setScopes(undefined, undefined);
-    super.close(reason);
-    this.notify([]);
-  }
-
-  protected override get serving(): boolean {
-    return this.table !== undefined || this.scopes !== undefined;
-  }
-
-  protected resolve(): void {
-    const listener = this.listener.value;
-    const http = listener?.http;
-    if (http?.scoped && listener) return this.followScopes(listener, http, http.scoped);
-    this.setScopes(http && this.scopes, undefined);
-    if (!listener) return this.abandon(this.listener.error ?? this.error);
+  /** Takes in the Listener, or the reason that there is none. */
+  follow(listener: Listener | XdsError | undefined): void {
+    if (!listener || listener instanceof XdsError) return this.abandon(listener ?? this.error);
+    const { http } = listener;
     if (!http) {
       const problem = `Listener ${quote(listener.name)} ${listener.unusable ?? 'has no api_listener'}, so it cannot be dialled`;
       return this.abandon(new XdsError('NO_ROUTE', problem));
     }
-    this.follow(listener, http, http.routes, http.routesSource);
-  }
-
-  protected flushed(cells: readonly ClusterCell[], differs: boolean): void {
-    // Scopes that the Listener has left serve until its plain routes are warm, or broken.
-    if (this.scopes && (this.table ?? this.error)) this.setScopes(undefined, undefined);
-    const { scopes, announcedScopes } = this;
-    this.announcedScopes = scopes;
-    const scoped = scopes?.takeChanges();
-    if (differs || scoped || scopes !== announcedScopes || cells.length > 0) {
-      this.notify(scoped ?? cells);
+    if (http.scoped) {
+      this.newestScopes ??= this.scopes ?? new Scopes(this.graph, this.authority);
+      return this.newestScopes.follow(listener, http, http.scoped);
     }
+    if (!this.scopes) this.newestScopes?.close();
+    this.newestScopes = undefined;
+    this.scopes?.supersede(true);
+    this.unscoped.follow({ listener, http, routes: http.routes, source: http.routesSource });
   }
 
-  private followScopes(listener: Listener, http: ConnectionManager, config: ScopedRoutes): void {
-    const scopes = this.newestScopes ?? this.scopes ?? new Scopes(this);
-    scopes.follow(listener, http, config);
-    const lingers = this.table !== undefined && !scopes.settled;
-    this.setScopes(!lingers && scopes.listed ? scopes : undefined, scopes);
-    if (lingers) this.linger();
-    else this.abandon(scopes.error);
-  }
-
-  private setScopes(serving: Scopes | undefined, newest: Scopes | undefined): void {
-    if (!serving && !newest) (this.scopes ?? this.newestScopes)?.close();
-    if (serving && !newest) serving.superseded = true;
-    this.scopes = serving;
-    this.newestScopes = newest;
-  }
-
-  private notify(cells: readonly ClusterCell[]): void {
+  /** Tells its observers what has changed. `cells` are all those of the graph that have. */
+  publish(cells: readonly ClusterCell[], always: boolean): void {
+    this.handOver();
+    const { scopes, paused } = this;
+    const routes = scopes ?? this.table ?? this.error;
+    const retired = scopes?.takeChanges();
+    const differs = routes !== this.publishedRoutes || paused !== this.publishedPaused;
+    this.publishedRoutes = routes;
+    this.publishedPaused = paused;
+    const changed = cells.filter(cell => this.serves(cell)).concat(retired ?? []);
+    if (!always && !differs && !retired && changed.length === 0) return;
     for (const observer of [...this.observers]) {
-      if (this.observers.has(observer)) observer.targetChanged(cells);
+      if (this.observers.has(observer)) observer.targetChanged(changed);
     }
+  }
+
+  /** Any observers that remain are told `reason`. */
+  close(reason?: XdsError): void {
+    this.closeScopes();
+    this.unscoped.close(reason);
+    this.publish([], true);
+  }
+
+  /** When a Listener gains or loses scopes, its old routes serve until the new are warm or broken. */
+  private handOver(): void {
+    const { newestScopes: next, unscoped } = this;
+    if (!next) {
+      if (this.scopes && unscoped.host.settled) this.closeScopes();
+    } else if (this.table && !next.settled) {
+      unscoped.linger();
+    } else {
+      this.scopes = next.listed ? next : undefined;
+      unscoped.abandon(next.error);
+    }
+  }
+
+  private abandon(error: XdsError | undefined): void {
+    this.closeScopes();
+    this.unscoped.abandon(error);
+  }
+
+  private closeScopes(): void {
+    (this.scopes ?? this.newestScopes)?.close();
+    this.scopes = this.newestScopes = undefined;
   }
 }

@@ -1,12 +1,87 @@
+// The warming graph. A Listener's graph has targets, a target has hosts, the hosts of one virtual
+// host share a table, and tables share cluster cells.
+import type { VirtualHost } from '../../resources/model/routes';
+import { isShortage, SHORTAGE_RETRY_MS } from '../../util/descriptors';
 import type { Environment } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
 import type { Resources } from '../store/store';
-import type { TargetHandle } from '../target-watch';
-import { Target, type TargetObserver } from './target';
+import { ClusterPool } from './cluster-pool';
+import { ReadyListener } from './extensions';
+import type { HostOwner, HostRoutes } from './host-routes';
+import type { SharedTable } from './route-table';
+import { Target, type TargetHandle, type TargetObserver } from './target';
 
-/** The targets that one client has open. All who dial a target share it. */
+/** All that one Listener leads to. It takes the changes of one response together. */
+export class ListenerGraph implements HostOwner {
+  /** By authority. */
+  readonly targets = new Map<string | undefined, Target>();
+  readonly tables = new Map<VirtualHost, SharedTable>();
+  readonly clusters: ClusterPool;
+  private readonly listener: ReadyListener;
+  private touched: Set<HostRoutes> | undefined;
+  private isDue = false;
+
+  constructor(
+    readonly name: string,
+    readonly resources: Resources,
+    readonly env: Environment,
+  ) {
+    this.clusters = new ClusterPool(resources, env, this);
+    this.listener = new ReadyListener(name, this);
+  }
+
+  changed(): void {
+    if (!this.isDue) queueMicrotask(() => this.update(false));
+    this.isDue = true;
+  }
+
+  touch(host: HostRoutes): void {
+    (this.touched ??= new Set()).add(host);
+    this.changed();
+  }
+
+  /** Any observers that remain are told `reason`. */
+  close(reason?: XdsError): void {
+    const targets = [...this.targets.values()];
+    this.targets.clear();
+    this.listener.cancel();
+    for (const target of targets) target.close(reason);
+  }
+
+  /**
+   * Goes from the Listener down to the clusters before any table is put in service, so that no
+   * table is judged by cells that are out of date. A retry cannot know how far its first attempt
+   * got, and so takes every cell and target to have changed.
+   */
+  private update(isRetry: boolean): void {
+    const hosts = (this.touched ??= new Set());
+    this.isDue = true;
+    try {
+      const listener = this.targets.size > 0 ? this.listener.read() : undefined;
+      for (const target of this.targets.values()) target.follow(listener);
+      for (const host of hosts) host.refresh();
+      this.touched = undefined;
+      this.isDue = false;
+      const cells = this.clusters.refresh(isRetry);
+      for (const host of hosts) host.promote();
+      for (const host of hosts) host.publish();
+      for (const target of [...this.targets.values()]) target.publish(cells, isRetry);
+    } catch (error) {
+      this.isDue = false;
+      // A config source, or an observer's balancing policy, may have had code to load.
+      if (!isShortage(error)) throw error;
+      this.env.log.warn(`A change of routes or clusters is put off: ${error.message}`);
+      this.env.clock.after(SHORTAGE_RETRY_MS, () => {
+        for (const host of hosts) this.touch(host);
+        this.update(true);
+      });
+    }
+  }
+}
+
+/** The graphs of one client. All who dial a Listener share its graph, until the last lets go. */
 export class Targets {
-  private readonly byKey = new Map<string, Target>();
+  private readonly graphs = new Map<string, ListenerGraph>();
   private closed: XdsError | undefined;
 
   constructor(
@@ -15,35 +90,41 @@ export class Targets {
     private readonly newResources: () => Resources,
   ) {}
 
-  values(): Iterable<Target> {
-    return this.byKey.values();
+  *values(): Iterable<Target> {
+    for (const graph of this.graphs.values()) yield* graph.targets.values();
   }
 
   /** Throws once the client is closed. `explain` adds the target and the node to an error. */
   open(
     listenerName: string,
-    host: string | undefined,
+    authority: string | undefined,
     observer: TargetObserver,
     explain: TargetHandle['explain'],
   ): TargetHandle {
     if (this.closed) throw this.closed;
-    const key = JSON.stringify([listenerName, host]);
-    const target =
-      this.byKey.get(key) ?? new Target(listenerName, host, this.newResources(), this.env);
-    this.byKey.set(key, target);
+    const graph =
+      this.graphs.get(listenerName) ??
+      new ListenerGraph(listenerName, this.newResources(), this.env);
+    this.graphs.set(listenerName, graph);
+    const target = graph.targets.get(authority) ?? new Target(graph, authority);
+    graph.targets.set(authority, target);
     target.observers.add(observer);
-    const release = (): void => {
-      if (!target.observers.delete(observer) || target.observers.size > 0) return;
-      if (this.byKey.delete(key)) target.close();
-    };
-    return { target, explain, release };
+    return { target, explain, release: () => this.release(target, observer) };
   }
 
   /** Any observers that remain are told `reason`. */
   close(reason: XdsError): void {
     this.closed = reason;
-    const targets = [...this.byKey.values()];
-    this.byKey.clear();
-    for (const target of targets) target.close(reason);
+    const graphs = [...this.graphs.values()];
+    this.graphs.clear();
+    for (const graph of graphs) graph.close(reason);
+  }
+
+  private release(target: Target, observer: TargetObserver): void {
+    const { graph, observers, authority } = target;
+    if (!observers.delete(observer) || observers.size > 0 || this.closed) return;
+    graph.targets.delete(authority);
+    target.close();
+    if (graph.targets.size === 0 && this.graphs.delete(graph.name)) graph.close();
   }
 }

@@ -1,0 +1,96 @@
+// How a part of the graph follows a resource that another resource names.
+import type { ConfigSource } from '../../resources/model/config-source';
+import type { ResourceType } from '../../resources/resource-type';
+import type { Clock, Timer } from '../../util/clock';
+import type { XdsError } from '../../util/errors';
+import type { Subscriber, Subscription } from '../store/entry';
+import type { Resources } from '../store/store';
+
+const GRACE_MS = 250;
+
+/** A resource's name, and where to ask for it. */
+export interface ResourceReference {
+  readonly name: string;
+  readonly source: ConfigSource | undefined;
+}
+
+export interface DependencyOwner {
+  readonly resources: Resources;
+  changed(): void;
+}
+
+/** A subscription that is its own subscriber, so that one owner may have two to one resource. */
+export class Dependency<T> implements Subscriber<T>, ResourceReference {
+  private readonly subscription: Subscription<T>;
+
+  constructor(
+    type: ResourceType<T>,
+    readonly name: string,
+    readonly source: ConfigSource | undefined,
+    private readonly owner: DependencyOwner,
+  ) {
+    this.subscription = owner.resources.subscribe(type, name, this, source);
+  }
+
+  get value(): T | undefined {
+    return this.subscription.value;
+  }
+
+  get error(): XdsError | undefined {
+    return this.subscription.error;
+  }
+
+  get expired(): boolean {
+    return !this.value && this.error?.code === 'RESOURCE_EXPIRED';
+  }
+
+  changed(): void {
+    this.owner.changed();
+  }
+
+  cancel(): void {
+    this.subscription.cancel();
+  }
+}
+
+// RENAME
+export { Dependency as Link };
+
+/** Returns `current` if it is to the resource that is `wanted`, and otherwise replaces it. */
+export function dependOn<T>(
+  type: ResourceType<T>,
+  wanted: ResourceReference | undefined,
+  owner: DependencyOwner,
+  current?: Dependency<T>,
+): Dependency<T> | undefined {
+  if (current?.name === wanted?.name && current?.source?.key === wanted?.source?.key) {
+    return current;
+  }
+  const next = wanted && new Dependency(type, wanted.name, wanted.source, owner);
+  current?.cancel();
+  return next;
+}
+
+/**
+ * A server that replaces one resource with another may send the removal before the change that
+ * stops naming it. This is the moment that we wait for that change before failing requests.
+ */
+export class RemovalGrace {
+  over = false;
+  private readonly timer: Timer;
+
+  constructor(clock: Clock, owner: { changed(): void }) {
+    this.timer = clock.after(GRACE_MS, () => {
+      this.over = true;
+      owner.changed();
+    });
+  }
+
+  cancel(): void {
+    this.timer.cancel();
+  }
+}
+
+export function isRemoval(error: XdsError | undefined): boolean {
+  return error?.code === 'RESOURCE_REMOVED';
+}
