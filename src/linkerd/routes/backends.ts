@@ -4,8 +4,9 @@ import type { Cluster, Endpoint } from '../../resources/model/clusters';
 import { FieldError, type Validation } from '../../resources/validation';
 import { messageOf } from '../../util/errors';
 import { quote } from '../../util/text';
-import { type BalancerSettings, type FailureAccrual, peakEwmaPolicy } from '../balancing';
-import { readBackoff } from './limits';
+import type { FailureAccrual } from '../balancing/failure-accrual';
+import { type BalancerSettings, peakEwmaPolicy } from '../balancing/peak-ewma';
+import { readBackoff } from './rule';
 import type * as wire from './wire';
 
 export interface Backend {
@@ -18,15 +19,15 @@ export interface Backend {
 }
 
 /** Throws if the address cannot be used. */
-export type ToEndpoint = (address: NonNullable<wire.Backend['forward']>) => Endpoint;
+export type ToEndpoint = (address: wire.Address) => Endpoint;
 
 /** What a policy's protocol sets for all of its backends. */
-export interface Shared {
+export interface ProtocolSettings {
   readonly http2?: boolean;
   readonly failureAccrual?: FailureAccrual | undefined;
 }
 
-interface Settings extends Shared {
+interface Settings extends ProtocolSettings {
   readonly load?: Partial<BalancerSettings> | undefined;
   readonly failFastMs?: number | undefined;
 }
@@ -37,7 +38,7 @@ const MAX_VARIANTS = 100;
 const PENALTY_MS = 5000;
 const MAX_RETRY_AFTER_MS = 300_000;
 
-/** One target's clusters. */
+/** One target's clusters. Each method gives the name of the cluster for one kind of backend. */
 export class Backends {
   readonly clusters = new Map<string, Backend>();
   private readonly variants = new Map<string, { name: string; definition: unknown }[]>();
@@ -47,7 +48,6 @@ export class Backends {
     private readonly toEndpoint: ToEndpoint,
   ) {}
 
-  /** Each of these gives its cluster's name. */
   get(path: string, settings: Settings = {}): string {
     return this.add(path, { kind: 'get', path }, settings);
   }
@@ -56,12 +56,7 @@ export class Backends {
     return this.add('no backend', { kind: 'none' }, {});
   }
 
-  fixed(
-    field: string,
-    address: NonNullable<wire.Backend['forward']>,
-    check: Validation,
-    settings: Settings = {},
-  ): string {
+  fixed(field: string, address: wire.Address, check: Validation, settings: Settings = {}): string {
     let endpoint;
     try {
       endpoint = this.toEndpoint(address);
@@ -71,12 +66,12 @@ export class Backends {
     return this.add(endpoint.address, { kind: 'fixed', endpoint }, settings);
   }
 
-  /** Undefined for a backend that the controller found invalid. */
-  read(message: wire.Backend, shared: Shared, check: Validation): string | undefined {
+  /** Gives undefined for a backend that the controller found invalid. */
+  read(message: wire.Backend, shared: ProtocolSettings, check: Validation): string | undefined {
     const { forward, balancer, queue } = message;
     const failFastMs = check.duration('queue.failfast_timeout', queue?.failfastTimeout);
-    if (forward)
-      return this.fixed('forward', forward, check, { http2: !!shared.http2, failFastMs });
+    const http2 = !!shared.http2;
+    if (forward) return this.fixed('forward', forward, check, { http2, failFastMs });
     if (!balancer) return undefined;
     const path = balancer.discovery?.dst?.path;
     if (!path) check.reject('balancer.discovery.dst.path', 'is required');

@@ -42,7 +42,7 @@ export function readMethod(method: wire.Method, check: Validation): string {
   return METHODS[method.registered ?? -1] ?? check.reject('method', 'names no method');
 }
 
-/** From 0 to 1. Unset is all. */
+/** Gives a share from 0 to 1. A ratio that is unset means every request. */
 export function readRatio(ratio: wire.Maybe<wire.Ratio>, check: Validation): number {
   if (!ratio) return 1;
   const { numerator, denominator } = ratio;
@@ -57,7 +57,7 @@ export function readStatus(field: string, status: number, check: Validation, lea
   return check.reject(field, `is ${status}, not an HTTP status from ${least} to 599`);
 }
 
-/** Such as `HTTPRoute shop/orders`. */
+/** Names a Kubernetes resource, as in `HTTPRoute shop/orders`. */
 export function nameOf(metadata: wire.Maybe<wire.Metadata>): string {
   const resource = metadata?.resource;
   if (!resource) return metadata?.default ?? '';

@@ -20,7 +20,7 @@ interface Discovered {
 
 interface Translation {
   readonly virtualHost: VirtualHost;
-  /** For the Listener, which adds the routes to it. */
+  /** The Listener's connection manager, still without its routes. */
   readonly manager: ConnectionManager;
   readonly clusters: Map<string, Backend>;
   readonly skipped: string[];
@@ -49,8 +49,8 @@ export function translate({ name, profile, policy, toEndpoint }: Discovered): Tr
 }
 
 /**
- * An `endpoint` does not. The controller gives one for any address at all, and the policy of an
- * EgressNetwork may forbid that address.
+ * A profile's routes and splits displace the policy, but its `endpoint` does not. The controller
+ * gives one for any address at all, and the policy of an EgressNetwork may forbid that address.
  */
 export function displacesPolicy(profile: wire.Profile | undefined): boolean {
   if (!profile) return false;

@@ -1,12 +1,13 @@
 // Linkerd takes the best match of all, and our router the first. These sort one into the other.
-import type { PathMatcher, ValueMatcher } from '../../resources/model/matchers';
+import type { PathMatcher, StringMatcher, ValueMatcher } from '../../resources/model/matchers';
 import type { RouteCondition, RouteMatch } from '../../resources/model/routes';
 import { token } from '../../resources/route/text';
-import { NONE } from '../../resources/validation';
+import { matchesString } from '../../resources/string-match';
+import { NONE, type Validation } from '../../resources/validation';
+import { describeValue } from '../../routing/describe';
 import { quote } from '../../util/text';
 import { asBuffer } from '../../wire/scalars';
 import { type Check, readMethod } from './check';
-import { methodIs, readHost, readQuery } from './conditions';
 import { literalPrefixOf, readPolicyRegex } from './regex';
 import type * as wire from './wire';
 
@@ -24,7 +25,7 @@ interface Ranked<T> {
 
 interface Candidate {
   readonly match: RouteMatch;
-  /** Compared from the left, and the higher wins. */
+  /** Ranks are compared from the left, and the higher wins. */
   readonly rank: readonly number[];
   readonly prefixLength?: number;
   /** Set if the match could not be read, and this takes all that it might have taken. */
@@ -32,11 +33,11 @@ interface Candidate {
 }
 
 interface Reader<T, R extends AnyRoute> {
-  /** Called once for each rule. */
+  /** This is called once for each rule, however many matches the rule has. */
   readonly read: (rule: R['rules'][number], route: R) => T;
   /** What a match that cannot be evaluated leads to. Without it, such a match throws. */
   readonly failing?: (problem: string) => T;
-  /** For requests that have no `:authority`. */
+  /** The host of a request that has no `:authority`, as a gRPC channel's call does not. */
   readonly authority?: string;
 }
 
@@ -87,9 +88,7 @@ export function rankRoutes<T, R extends AnyRoute = AnyRoute>(
     .map(({ match, value, prefixLength }) => ({ match, value, prefixLength }));
 }
 
-/**
- * A prefix that is all of a path ties with an exact or regex match, so it is listed with those too.
- */
+/** A prefix that is a whole path ties with an exact or regex match, so it is listed as one too. */
 function withWholePrefixes<C extends Candidate>(all: C[]): C[] {
   if (all.every(({ prefixLength }) => prefixLength !== undefined)) return all;
   return all.flatMap(candidate => {
@@ -154,9 +153,8 @@ function readPath(
     return { path: { kind: 'exact', value: message.exact ?? '', ignoreCase: false } };
   }
   if (message.kind === 'regex') {
-    return {
-      path: { kind: 'regex', regex: readPolicyRegex('path.regex', message.regex ?? '', check) },
-    };
+    const regex = readPolicyRegex('path.regex', message.regex ?? '', check);
+    return { path: { kind: 'regex', regex } };
   }
   const prefix = message.prefix ?? check.reject('path', 'has none of exact, prefix and regex');
   let prefixLength = prefix.length;
@@ -169,11 +167,8 @@ function readGrpc(message: wire.GrpcMatch, check: Check): Candidate {
   const { service, method } = message.rpc ?? check.reject('rpc', 'is required');
   const headers = check.each('headers', message.headers, header => readHeader(header, check));
   const value = service ? `/${service}/${method}` : '/';
-  const path = {
-    kind: service && method ? 'segments' : 'prefix',
-    value,
-    ignoreCase: false,
-  } as const;
+  const kind = service && method ? 'segments' : 'prefix';
+  const path = { kind, value, ignoreCase: false } as const;
   const conditions = [methodIs('POST')];
   if (!service) {
     conditions.push({
@@ -210,4 +205,62 @@ function compare(a: readonly number[], b: readonly number[]): number {
     if (difference !== 0) return difference;
   }
   return 0;
+}
+
+// The rest are conditions that Linkerd can put on a request, and Envoy's matchers cannot.
+
+/** A gRPC channel's calls have no `:method` yet. */
+export function methodIs(method: string): RouteCondition {
+  return {
+    description: `method is ${quote(method)}`,
+    matches: request => (request.header(':method') ?? 'POST') === method,
+  };
+}
+
+interface RankedHost {
+  /** Any exact name outranks any suffix, and a longer one a shorter. */
+  readonly rank: readonly [kind: number, length: number];
+  readonly condition: RouteCondition;
+}
+
+function readHost(message: wire.HostMatch, authority: string, check: Validation): RankedHost {
+  if (!message.match) check.reject('', 'has neither exact nor suffix');
+  const isExact = message.match === 'exact';
+  const labels = message.suffix?.reverseLabels.toReversed() ?? [];
+  const text = (message.exact ?? labels.map(label => `.${label}`).join('')).toLowerCase();
+  return {
+    rank: [isExact ? 2 : 1, text.length],
+    condition: {
+      description: `host is ${quote(isExact ? text : `*${text}`)}`,
+      matches(request) {
+        let host = (request.header(':authority') ?? authority).replace(/:\d*$/, '').toLowerCase();
+        if (host.endsWith('.') && !text.endsWith('.')) host = host.slice(0, -1);
+        return isExact ? host === text : host.endsWith(text);
+      },
+    },
+  };
+}
+
+/** Unlike Envoy, Linkerd decodes the query, and takes any value of a repeated parameter. */
+function readQuery(message: wire.QueryMatch, check: Validation): RouteCondition {
+  const { name } = message;
+  if (!name) check.reject('name', 'is required');
+  if (!message.value) check.reject('', 'has neither exact nor regex');
+  const test: StringMatcher =
+    message.value === 'regex'
+      ? { kind: 'regex', regex: readPolicyRegex('regex', message.regex ?? '', check, true) }
+      : { kind: 'exact', value: message.exact ?? '', ignoreCase: false };
+  return {
+    description: describeValue('query', { name, test, invert: false, missingIsEmpty: false }),
+    matches(request) {
+      const values = new URLSearchParams(searchOf(request.header(':path'))).getAll(name);
+      return values.some(value => matchesString(test, value));
+    },
+  };
+}
+
+/** The query of a request's target with its `?`, or an empty string. */
+export function searchOf(target = ''): string {
+  const mark = target.indexOf('?');
+  return mark < 0 ? '' : target.slice(mark);
 }

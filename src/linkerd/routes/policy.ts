@@ -3,11 +3,18 @@ import { isDeepStrictEqual } from 'node:util';
 import type { Route } from '../../resources/model/routes';
 import { NONE } from '../../resources/validation';
 import { isUnconditional } from '../../routing/match';
-import { type Backends, readAccrual, type Shared } from './backends';
+import { type Backends, type ProtocolSettings, readAccrual } from './backends';
 import { type Check, nameOf } from './check';
-import { NO_LIMITS, readLimits } from './limits';
 import { ANY_REQUEST, rankRoutes } from './match';
-import { checkChoices, type Choice, failingRule, routeOf, type Rule } from './rule';
+import {
+  checkChoices,
+  type Choice,
+  failingRule,
+  NO_LIMITS,
+  readLimits,
+  routeOf,
+  type Rule,
+} from './rule';
 import { fault, readSteps, type Step, unsupported, type WireFilter } from './steps';
 import type * as wire from './wire';
 
@@ -66,10 +73,7 @@ export class PolicyReader {
     const { check, target } = this;
     return check.within(field, () => {
       const shared = { http2, failureAccrual: readAccrual(message.failureAccrual, check) };
-      const read = (
-        rule: wire.HttpRule | wire.GrpcRule,
-        route: Routes['routes'][number],
-      ): Rule => ({
+      const read = (rule: wire.Rule, route: Routes['routes'][number]): Rule => ({
         name: nameOf(route.metadata),
         limits: readLimits(rule, check),
         allowsL5dHeaders: rule.allowL5dRequestHeaders,
@@ -110,8 +114,8 @@ export class PolicyReader {
   }
 
   private distribution(
-    rule: wire.HttpRule | wire.GrpcRule | wire.OpaqueRule,
-    shared: Shared,
+    rule: wire.Rule | wire.OpaqueRule,
+    shared: ProtocolSettings,
   ): Pick<Rule, 'choices' | 'skipsEmpty'> {
     const { check } = this;
     const steps = readSteps(rule.filters, check);
@@ -143,7 +147,7 @@ export class PolicyReader {
     { backend, filters }: RouteBackend,
     weight: number,
     outer: readonly Step[],
-    shared: Shared,
+    shared: ProtocolSettings,
   ): Choice {
     const { check, backends } = this;
     if (!backend) return check.reject('backend', 'is required');
@@ -157,11 +161,7 @@ export class PolicyReader {
       ...outer.filter(isForResponse),
     ];
     if (cluster !== undefined) return { cluster, weight, steps };
-    return {
-      cluster: backends.none(),
-      weight,
-      steps: [...steps, INVALID_BACKEND],
-      isInvalid: true,
-    };
+    steps.push(INVALID_BACKEND);
+    return { cluster: backends.none(), weight, steps, isInvalid: true };
   }
 }

@@ -3,15 +3,13 @@
 import type { Route, RouteCondition, RouteMatch } from '../../resources/model/routes';
 import { NONE } from '../../resources/validation';
 import { listSome, quote } from '../../util/text';
-import { GRPC_FAILURES } from '../balancing/verdict';
+import { GRPC_FAILURES } from '../balancing/failure-accrual';
+import { SlidingCount } from '../balancing/sliding-count';
 import type { Backends } from './backends';
-import { RetryBudget } from './budget';
 import { type Check, readMethod, readStatus } from './check';
-import { methodIs } from './conditions';
-import { httpRetry, type Limits, NO_LIMITS } from './limits';
-import { ANY_REQUEST } from './match';
+import { ANY_REQUEST, methodIs } from './match';
 import { readProfileRegex } from './regex';
-import { checkChoices, type Choice, routeOf } from './rule';
+import { checkChoices, type Choice, httpRetry, type Limits, NO_LIMITS, routeOf } from './rule';
 import type * as wire from './wire';
 
 interface ResponseClass {
@@ -46,10 +44,8 @@ export function readProfile(
     const test = check.within('condition', () => readCondition(condition, check));
     const limits = readLimits(message, profile?.retryBudget, check);
     const labels = message.metricsLabels;
-    return {
-      ...route(labels['route'] ?? '', { ...ANY_REQUEST, conditions: [test] }, limits),
-      labels,
-    };
+    const match = { ...ANY_REQUEST, conditions: [test] };
+    return { ...route(labels['route'] ?? '', match, limits), labels };
   };
   const routes = check.each('routes', listed, message =>
     check.tolerate('the route is left out', () => readRoute(message), nothing),
@@ -70,20 +66,17 @@ function readChoices(
     if (!IP_TARGET.test(target)) return only(backends.get(target));
     return only(backends.fixed('endpoint', profile.endpoint, check));
   }
-  const split = check.each(
-    'dst_overrides',
-    profile?.dstOverrides ?? NONE,
-    ({ authority, weight }) => {
-      if (weight === 0) return [];
-      if (!authority) {
-        check.skip('authority (which is empty)');
-        return [];
-      }
-      // A profile's author may end a name with a dot, which `Get` refuses.
-      const path = authority.replace(/\.(?=(:\d+)?$)/, '');
-      return [{ cluster: backends.get(path), weight, steps: NONE }];
-    },
-  );
+  const overrides = profile?.dstOverrides ?? NONE;
+  const split = check.each('dst_overrides', overrides, ({ authority, weight }) => {
+    if (weight === 0) return [];
+    if (!authority) {
+      check.skip('authority (which is empty)');
+      return [];
+    }
+    // A profile's author may end a name with a dot, which `Get` refuses.
+    const path = authority.replace(/\.(?=(:\d+)?$)/, '');
+    return [{ cluster: backends.get(path), weight, steps: NONE }];
+  });
   const choices = split.flat();
   return choices.length > 0 ? choices : only(backends.get(serviceOf(target, profile)));
 }
@@ -101,10 +94,7 @@ function readCondition(message: wire.RequestMatch, check: Check): RouteCondition
   if (path) {
     const source = path.regex.trim();
     const matches = readProfileRegex('path.regex', source, check);
-    return {
-      description: `path matches ${quote(source)}`,
-      matches: request => matches(request.path),
-    };
+    return { description: `path matches ${quote(source)}`, matches: ({ path }) => matches(path) };
   }
   if (not) {
     const inner = check.within('not', () => readCondition(not, check));
@@ -168,9 +158,8 @@ function readClass(message: wire.ResponseMatch, check: Check): (status: number) 
     return status => !inner(status);
   }
   const { matches } = all ?? any ?? check.reject('', 'is empty');
-  const parts = check.each(`${all ? 'all' : 'any'}.matches`, matches, each =>
-    readClass(each, check),
-  );
+  const field = all ? 'all.matches' : 'any.matches';
+  const parts = check.each(field, matches, each => readClass(each, check));
   if (all && parts.length > 0) return status => parts.every(part => part(status));
   return status => parts.some(part => part(status));
 }
@@ -184,4 +173,32 @@ function prepareBudget({ retryBudget: given, routes }: wire.Profile, check: Chec
   const ttlMs = check.duration('retry_budget.ttl', given.ttl) ?? 0;
   if (ttlMs < 1000 || ttlMs > 60_000) check.reject('retry_budget.ttl', 'is not from 1 s to 60 s');
   budgets.set(given, new RetryBudget(ratio, minRetriesPerSecond, ttlMs));
+}
+
+/** A share of the requests within a window may be retried, with a reserve for when there are few. */
+class RetryBudget {
+  private readonly requests: SlidingCount;
+  private readonly retries: SlidingCount;
+
+  constructor(
+    readonly ratio: number,
+    readonly perSecond: number,
+    readonly windowMs: number,
+  ) {
+    this.requests = new SlidingCount(windowMs);
+    this.retries = new SlidingCount(windowMs);
+  }
+
+  earn(now: number): void {
+    this.requests.add(1, now);
+  }
+
+  spend(now: number): boolean {
+    const reserve = (this.perSecond * this.windowMs) / 1000;
+    const allowed = reserve + this.ratio * this.requests.add(0, now);
+    // The ratio comes as a 32-bit float, which may fall just short of what was meant.
+    if (this.retries.add(0, now) + 1 > allowed * (1 + 1e-6)) return false;
+    this.retries.add(1, now);
+    return true;
+  }
 }

@@ -90,7 +90,7 @@ function compile(field: string, source: string, check: Validation, isUnicode = f
 }
 
 /**
- * A policy's. A sidecar takes the first match that it finds, and only then asks whether that is all
+ * Reads a policy's regex. A sidecar takes the first match that it finds, and only then asks whether that is all
  * of the text, so `/a|/a/b` does not match `/a/b`.
  */
 export function readPolicyRegex(
@@ -109,7 +109,7 @@ export function readPolicyRegex(
 }
 
 /**
- * A profile's. A sidecar writes `^` and `$` around it with no group, so `/a|/b` matches whatever
+ * Reads a profile's regex. A sidecar writes `^` and `$` around it with no group, so `/a|/b` matches whatever
  * begins with `/a` or ends with `/b`.
  */
 export function readProfileRegex(

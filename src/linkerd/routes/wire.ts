@@ -12,9 +12,10 @@ export type HttpRoute = io.linkerd.proxy.outbound.HttpRoute;
 export type GrpcRoute = io.linkerd.proxy.outbound.GrpcRoute;
 export type OpaqueRoute = io.linkerd.proxy.outbound.OpaqueRoute;
 export type HttpRule = HttpRoute['rules'][number];
-export type GrpcRule = GrpcRoute['rules'][number];
+export type Rule = HttpRule | GrpcRoute['rules'][number];
 export type OpaqueRule = OpaqueRoute['rules'][number];
 export type Backend = io.linkerd.proxy.outbound.Backend;
+export type Address = NonNullable<Backend['forward']>;
 export type Backoff = io.linkerd.proxy.outbound.ExponentialBackoff;
 export type FailureAccrual = io.linkerd.proxy.outbound.FailureAccrual;
 

@@ -3,13 +3,11 @@ import { addressBits } from '../../filters/rbac/address-bits';
 import { messageOf } from '../../util/errors';
 import { io } from '../../wire/generated/linkerd-tap';
 import { MessageReader } from '../../wire/runtime';
-import { bitsFromWire } from './addresses';
-import type { TapLabels, TapPeer, TapRequest } from './registry';
+import type { TapPeer, TapRequest } from './registry';
 
 type Match = io.linkerd.proxy.tap.ObserveRequest.Match;
 type Tcp = io.linkerd.proxy.tap.ObserveRequest.Match.Tcp;
 type Http = io.linkerd.proxy.tap.ObserveRequest.Match.Http;
-type Label = io.linkerd.proxy.tap.ObserveRequest.Match.Label;
 type Test<T> = (subject: T) => boolean;
 
 /** Every request pays for the whole match, so its size is limited. */
@@ -68,28 +66,21 @@ function compile(
     const test = compile(not, `${path}.not`, depth + 1, size);
     return request => !test(request);
   }
-  if (source) {
-    const test = compileTcp(source, `${path}.source`);
-    return request => test(request.source);
+  const side = source ? 'source' : 'destination';
+  const tcp = source ?? destination;
+  if (tcp) {
+    const test = compileTcp(tcp, `${path}.${side}`);
+    return request => test(request[side]);
   }
-  if (destination) {
-    const test = compileTcp(destination, `${path}.destination`);
-    return request => test(request.destination);
-  }
-  if (destinationLabel) {
-    const test = compileLabel(destinationLabel, `${path}.destination_label`);
-    return request => test(request.destination.labels);
-  }
-  if (routeLabel) {
-    const test = compileLabel(routeLabel, `${path}.route_label`);
-    return request => test(request.routeLabels);
+  const label = destinationLabel ?? routeLabel;
+  if (label) {
+    const { key, value } = label;
+    const field = routeLabel ? 'route_label' : 'destination_label';
+    if (!key || !value) refuse(`${path}.${field}`, 'needs a key and a value');
+    return request =>
+      (routeLabel ? request.routeLabels : request.destination.labels)[key] === value;
   }
   return http ? compileHttp(http, `${path}.http`) : refuse(path, 'is required');
-}
-
-function compileLabel({ key, value }: Label, path: string): Test<TapLabels> {
-  if (!key || !value) refuse(path, 'needs a key and a value');
-  return labels => labels[key] === value;
 }
 
 function compileTcp({ ports, netmask }: Tcp, path: string): Test<TapPeer> {
@@ -125,4 +116,12 @@ function compileHttp(http: Http, path: string): Test<TapRequest> {
   if (!name) refuse(`${path}.${field}`, 'is missing or unknown');
   const wanted = field === 'scheme' ? name.toLowerCase() : name;
   return request => request[field] === wanted;
+}
+
+/** An address as `addressBits` writes it, or an empty string if it is unset. */
+function bitsFromWire({ ipv4, ipv6 }: io.linkerd.proxy.net.IPAddress.$Properties): string {
+  const bits = (value: number | bigint, width: number): string =>
+    value.toString(2).padStart(width, '0');
+  if (ipv6) return `v6${bits(ipv6.first ?? 0n, 64)}${bits(ipv6.last ?? 0n, 64)}`;
+  return typeof ipv4 === 'number' ? `v4${bits(ipv4, 32)}` : '';
 }

@@ -26,7 +26,7 @@ export interface TapRequest {
 }
 
 export interface Tap {
-  /** Undefined if the request is of no interest. */
+  /** Gives undefined if the tap does not want the request. */
   offer(request: TapRequest): TappedExchange | undefined;
 }
 
@@ -35,10 +35,6 @@ export class TapRegistry {
   /** Whether anyone is tapping. Check it before putting a `TapRequest` together. */
   active = false;
   private readonly taps = new Set<Tap>();
-
-  get size(): number {
-    return this.taps.size;
-  }
 
   add(tap: Tap): void {
     this.taps.add(tap);
@@ -50,7 +46,7 @@ export class TapRegistry {
     this.active = this.taps.size > 0;
   }
 
-  /** Undefined unless a tap wants the request. */
+  /** Gives undefined unless a tap wants the request. */
   begin(request: TapRequest): TappedExchange | undefined {
     if (!this.active) return undefined;
     const all = [...this.taps].flatMap(tap => tap.offer(request) ?? []);

@@ -1,8 +1,9 @@
+import { addressBits } from '../../filters/rbac/address-bits';
+import { namesCredential, REDACTED, scrub } from '../../routing/describe';
 import type { Clock } from '../../util/clock';
 import { io } from '../../wire/generated/linkerd-tap-events';
-import { toWire } from './addresses';
+import { toDuration } from '../../wire/load';
 import type { TapQuery } from './match';
-import { redact, withoutQuery } from './redact';
 import type { Tap, TapHeaders, TappedExchange, TapPeer, TapRegistry, TapRequest } from './registry';
 
 type Event = io.linkerd.proxy.tap.TapEvent.$Properties;
@@ -12,7 +13,7 @@ type Headers = io.linkerd.proxy.http_types.Headers.$Properties;
 const { TapEvent } = io.linkerd.proxy.tap;
 const { HttpMethod, Scheme } = io.linkerd.proxy.http_types;
 
-/** Events that a slow tapper has not taken. Any more are dropped, and never hold up a request. */
+/** How many events may wait for a slow tapper. Any more are dropped, and hold up no request. */
 const MAX_BUFFERED = 400;
 
 /** The tapper's stream, in object mode. */
@@ -54,7 +55,7 @@ export class TapSession implements Tap {
     return undefined;
   }
 
-  /** The tapper has gone. */
+  /** Stops sending events, as when the tapper has gone. */
   close(): void {
     this.isClosed = true;
     this.owner.taps.remove(this);
@@ -62,8 +63,8 @@ export class TapSession implements Tap {
 
   private follow(id: { base: number; stream: number }, common: Event): TappedExchange {
     const { clock } = this.owner;
-    const since = (start: number | undefined): ReturnType<typeof duration> | null =>
-      start === undefined ? null : duration(clock.now() - start);
+    const since = (start: number | undefined): ReturnType<typeof toDuration> | null =>
+      start === undefined ? null : toDuration(clock.now() - start);
     const begunAt = clock.now();
     let respondedAt: number | undefined;
     let responseBytes = 0;
@@ -116,10 +117,6 @@ export class TapSession implements Tap {
 }
 
 function describe({ direction, source, destination, routeLabels }: TapRequest): Event {
-  const addressOf = (peer: TapPeer): NonNullable<Event['source']> | null => {
-    const ip = toWire(peer.ip);
-    return ip ? { ip, port: peer.port ?? 0 } : null;
-  };
   return {
     proxyDirection: TapEvent.ProxyDirection[direction === 'inbound' ? 'INBOUND' : 'OUTBOUND'],
     source: addressOf(source),
@@ -130,6 +127,15 @@ function describe({ direction, source, destination, routeLabels }: TapRequest): 
   };
 }
 
+function addressOf({ ip = '', port = 0 }: TapPeer): NonNullable<Event['source']> | null {
+  const bits = addressBits(ip);
+  if (!bits) return null;
+  if (bits.startsWith('v4')) return { ip: { ipv4: parseInt(bits.slice(2), 2) }, port };
+  const ipv6 = { first: BigInt(`0b${bits.slice(2, 66)}`), last: BigInt(`0b${bits.slice(66)}`) };
+  return { ip: { ipv6 }, port };
+}
+
+/** A method or a scheme, by its number if the schema has one for it. */
 function named(
   known: object,
   key: string,
@@ -139,6 +145,30 @@ function named(
   return typeof registered === 'number' ? { registered } : { unregistered };
 }
 
-function duration(ms: number): { seconds: number; nanos: number } {
-  return { seconds: Math.floor(ms / 1000), nanos: Math.floor((ms % 1000) * 1e6) };
+/** The values of these headers are URLs, whose user part and query may hold a credential. */
+const LOCATOR = /^referer$|(location|ur[il]|path)$/;
+/** An HTTP authentication scheme, or the start of a JWT, shows a credential under any name. */
+const CREDENTIAL = /^(?:bearer|basic) |\beyJ[\w-]{8}/i;
+
+/** Headers as a tapper may see them. Pseudo-headers are left out: an event has fields for those. */
+function redact(headers: TapHeaders): { name: string; value: Uint8Array }[] {
+  const shown = [];
+  for (const [given, value] of headers()) {
+    const name = given.toLowerCase();
+    if (!name.startsWith(':')) shown.push({ name, value: shownValue(name, value) });
+  }
+  return shown;
+}
+
+function withoutQuery(target: string): string {
+  return target.replace(/[?#].*/s, '');
+}
+
+function shownValue(name: string, value: string | Uint8Array): Uint8Array {
+  const text = typeof value === 'string' ? value : Buffer.from(value).toString('latin1');
+  if (namesCredential(name) || CREDENTIAL.test(text)) return Buffer.from(REDACTED);
+  const safe = LOCATOR.test(name)
+    ? withoutQuery(text).replace(/^([\w+.-]*:?\/\/)[^/]*@/, '$1')
+    : scrub(text);
+  return Buffer.from(safe, 'latin1');
 }

@@ -1,12 +1,59 @@
+// What the end of an attempt says of its endpoint, and when that ejects the endpoint.
 import type { Host } from '../../lb/host';
+import type { Outcome, Trailers } from '../../lb/lease';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
-import type { FailureAccrual } from './settings';
-import { SuccessWindow } from './success-window';
-import type { Verdict } from './verdict';
+import { SlidingCount } from './sliding-count';
 
+export interface Backoff {
+  readonly minMs: number;
+  readonly maxMs: number;
+  /** The share of a delay that may be added to it. */
+  readonly jitter: number;
+}
+
+export interface FailureAccrual {
+  /** How many failures in a row eject an endpoint. With zero, no number of them does. */
+  readonly maxFailures: number;
+  /** Only `unified` accrual has this. Its threshold is from 0 to 1, and zero ejects nothing. */
+  readonly successRate?: { threshold: number; windowMs: number; minRequests: number };
+  readonly backoff: Backoff & { readonly respectRetryAfter: boolean };
+}
+
+/** `limited` is a 429 or RESOURCE_EXHAUSTED. `none` is an attempt that its caller gave up. */
+type Verdict = 'success' | 'limited' | 'failure' | 'none';
+
+const CANCELLED = 1;
+const RESOURCE_EXHAUSTED = 8;
+/** UNKNOWN, DEADLINE_EXCEEDED, PERMISSION_DENIED, INTERNAL, UNAVAILABLE and DATA_LOSS. */
+export const GRPC_FAILURES = new Set([2, 4, 7, 13, 14, 15]);
 /** The least time that a probe has to itself, however short the backoff. */
 const MIN_PROBE_MS = 1000;
+
+export function verdictOf(outcome: Outcome | undefined, trailers: Trailers): Verdict {
+  if (outcome === undefined || outcome === CANCELLED) return 'none';
+  if (outcome === 'local_failure') return 'failure';
+  // gRPC that is sent as an HTTP request is judged as gRPC.
+  const code = outcome < 100 ? outcome : numberIn(trailers, 'grpc-status');
+  if (code === RESOURCE_EXHAUSTED || outcome === 429) return 'limited';
+  return (code === undefined ? outcome >= 500 : GRPC_FAILURES.has(code)) ? 'failure' : 'success';
+}
+
+/** How long a 429, a 503 or a gRPC failure asks to be left alone. Zero if it does not say. */
+export function retryAfterMs(outcome: Outcome | undefined, trailers: Trailers): number {
+  if (outcome !== 429 && outcome !== 503) return numberIn(trailers, 'grpc-retry-pushback-ms') ?? 0;
+  const seconds = numberIn(trailers, 'retry-after');
+  if (seconds !== undefined) return seconds * 1000;
+  const text = String(trailers.get('retry-after')[0]);
+  // `Date.parse` finds a date in almost anything.
+  const wait = text.endsWith(' GMT') ? Date.parse(text) - Date.now() : 0;
+  return wait > 0 ? wait : (numberIn(trailers, 'grpc-retry-pushback-ms') ?? 0);
+}
+
+function numberIn(trailers: Trailers, name: string): number | undefined {
+  const [text] = trailers.get(name);
+  return typeof text === 'string' && /^\d+$/.test(text) ? Number(text) : undefined;
+}
 
 /**
  * One endpoint's failure accrual. It ejects the endpoint, waits, and lets one request through,
@@ -17,7 +64,7 @@ export class Breaker {
   /** Changes with the state, so that answers to requests from before are not counted. */
   private turn = 0;
   private streak = 0;
-  private window: SuccessWindow | undefined;
+  private window: { all: SlidingCount; failed: SlidingCount } | undefined;
   private delayMs = 0;
   private reason = '';
   private timer: Timer | undefined;
@@ -68,10 +115,14 @@ export class Breaker {
     const rule = this.settings.successRate;
     if (!rule?.threshold) return undefined;
     const now = this.env.clock.now();
-    (this.window ??= new SuccessWindow(rule.windowMs, now)).record(success, now);
-    const { successes, total } = this.window;
-    if (total < rule.minRequests || successes / total >= rule.threshold) return undefined;
-    return `${total - successes} of ${total} requests failed`;
+    this.window ??= {
+      all: new SlidingCount(rule.windowMs, now),
+      failed: new SlidingCount(rule.windowMs, now),
+    };
+    const total = this.window.all.add(1, now);
+    const failed = this.window.failed.add(success ? 0 : 1, now);
+    if (total < rule.minRequests || (total - failed) / total >= rule.threshold) return undefined;
+    return `${failed} of ${total} requests failed`;
   }
 
   private eject(delayMs: number, retryAfterMs: number): void {
