@@ -1,8 +1,9 @@
-import { type ChannelCredentials, type ChannelOptions, status } from '@grpc/grpc-js';
+import { type ChannelOptions, status } from '@grpc/grpc-js';
+import { RetryingStream } from '../rpc/retrying-stream';
 import { ServerChannel, type Stream, type StreamEnd } from '../rpc/server-channel';
 import type { ServerConfig } from '../rpc/server-config';
 import type { Environment } from '../util/environment';
-import { XdsError } from '../util/errors';
+import { messageOf, XdsError } from '../util/errors';
 import { connectionFailure, truncate } from '../util/text';
 import {
   type ControllerConfig,
@@ -10,35 +11,38 @@ import {
   type LinkerdConfig,
   variableOf,
 } from './config';
-import { ControllerWatch, type WatchHandler } from './controller-watch';
+import type { ControllerTls } from './controller-tls';
 
 const CALL_TIMEOUT_MS = 10_000;
 const MAX_MESSAGE_BYTES = 64 * 1024 * 1024;
 const FINAL_CODES: readonly status[] = [status.INVALID_ARGUMENT, status.FAILED_PRECONDITION];
+const BACKOFF = { initialMs: 100, maxMs: 60_000, multiplier: 2, addedJitter: 0.1 };
 
-/** How a controller that has a name is reached. */
-export interface ControllerTls {
-  /** Another object once we have another certificate to present. */
-  credentials(): ChannelCredentials;
+export interface WatchHandler {
+  /** A stream has begun, the first or a later one. */
+  opened?(stream: Pick<Stream, 'whenResponsive'>): void;
+  message(bytes: Buffer): void;
+  /** Unless it is `final`, another stream follows. An OK that follows a message is no failure. */
+  failed(error: XdsError, code: status, final: boolean): void;
 }
 
 /** One of Linkerd's controllers. It connects on first use, and never keeps the process alive. */
 export class Controller {
-  /** As in "the Linkerd policy controller at 10.0.0.1:8090". */
+  /** It reads like "the Linkerd policy controller at 10.0.0.1:8090". */
   readonly description: string;
   /** Why it cannot be reached. */
   error: XdsError | undefined;
   private isConnected = false;
-  private link: { channel: ServerChannel; credentials?: ChannelCredentials } | undefined;
+  private connection: { channel: ServerChannel; tls: ControllerTls | undefined } | undefined;
   private readonly users = new Set<{ cancel(): void }>();
   private closed = false;
 
   constructor(
     readonly kind: ControllerName,
     readonly config: ControllerConfig,
-    readonly timeouts: LinkerdConfig['streams'],
+    private readonly timeouts: LinkerdConfig['streams'],
     readonly env: Environment,
-    private readonly tls?: ControllerTls,
+    private readonly createTls?: () => ControllerTls,
   ) {
     this.description = `the Linkerd ${kind} controller at ${config.address}`;
   }
@@ -51,8 +55,8 @@ export class Controller {
   }
 
   /**
-   * Keeps a server stream open until it is cancelled, or ends with one of `finalCodes`. The handler
-   * is never called before this returns.
+   * Keeps a server stream open until it is cancelled, or ends with one of `finalCodes`. It is also
+   * reopened when it falls silent or grows old. The handler is never called before this returns.
    */
   watch(
     method: string,
@@ -61,11 +65,43 @@ export class Controller {
     finalCodes = FINAL_CODES,
   ): { cancel(): void } {
     if (this.closed) return { cancel: () => undefined };
-    const watch = new ControllerWatch(this, { method, request, finalCodes }, handler);
+    const { initialTimeoutMs, idleTimeoutMs, lifetimeMs } = this.timeouts;
+    let silentStreams = 0;
+    /** A delay of zero is no limit. */
+    const reopenAfter = (timer: 'silence' | 'lifetime', delayMs: number): void =>
+      watch.setTimer(timer, delayMs || undefined, () => watch.open());
+    const start = (): Stream => {
+      let hasSpoken = false;
+      return this.attempt(method, request, {
+        opened: stream => {
+          // A Service with no endpoints is silent, and is asked less and less often.
+          const firstMessageMs = initialTimeoutMs * 2 ** Math.min(silentStreams++, 20);
+          reopenAfter('silence', Math.min(firstMessageMs, idleTimeoutMs || Infinity));
+          reopenAfter('lifetime', lifetimeMs);
+          this.guard(() => handler.opened?.(stream));
+        },
+        message: bytes => {
+          hasSpoken = true;
+          silentStreams = 0;
+          watch.backoff.reset();
+          reopenAfter('silence', idleTimeoutMs);
+          this.guard(() => handler.message(bytes));
+        },
+        ended: (error, code) => {
+          const final = finalCodes.includes(code);
+          if (final) watch.close();
+          else watch.retry(Math.min(watch.backoff.next(), BACKOFF.maxMs));
+          if (code !== status.OK || !hasSpoken)
+            this.guard(() => handler.failed(error, code, final));
+        },
+      });
+    };
+    const watch = new RetryingStream(start, BACKOFF, this.env);
+    watch.open();
     const user = {
       cancel: (): void => {
         this.users.delete(user);
-        watch.cancel();
+        watch.close();
       },
     };
     this.users.add(user);
@@ -107,7 +143,7 @@ export class Controller {
   }
 
   /** One stream, with no retry. It counts as `opened` once the controller is known to be there. */
-  attempt(
+  private attempt(
     method: string,
     request: Uint8Array,
     handler: {
@@ -116,8 +152,7 @@ export class Controller {
       ended(error: XdsError, code: status): void;
     },
   ): Stream {
-    const channel = this.channel();
-    const stream = channel.open(method, {
+    const stream = this.channel().open(method, {
       // A watch is always waiting: a change of endpoints or of policy may come at any time.
       isWaiting: () => true,
       opened: () => {
@@ -150,14 +185,13 @@ export class Controller {
   }
 
   private disconnect(): void {
-    this.link?.channel.retire();
-    this.link = undefined;
+    this.connection?.channel.retire();
+    this.connection = undefined;
   }
 
   /** New streams move to a new connection once there is a new certificate to present. */
   private channel(): ServerChannel {
-    const credentials = this.tls?.credentials();
-    if (this.link && this.link.credentials === credentials) return this.link.channel;
+    if (this.connection && !this.connection.tls?.isStale) return this.connection.channel;
     this.disconnect();
     const { address, name } = this.config;
     const server = { uri: `dns:${address}`, credentials: { type: 'insecure' } } as ServerConfig;
@@ -166,9 +200,20 @@ export class Controller {
       'grpc.enable_http_proxy': 0,
       ...(name && { 'grpc.default_authority': address }),
     };
-    const channel = new ServerChannel(server, options, this.env, credentials);
-    this.link = { channel, ...(credentials && { credentials }) };
-    return channel;
+    const tls = this.createTls?.();
+    this.connection = { channel: new ServerChannel(server, options, this.env, tls), tls };
+    return this.connection.channel;
+  }
+
+  /** What is thrown here would otherwise reach grpc-js, and end the process. */
+  private guard(work: () => void): void {
+    try {
+      work();
+    } catch (error) {
+      this.env.log.warn(
+        `A message from ${this.description} could not be handled: ${messageOf(error)}`,
+      );
+    }
   }
 
   private setError(error: XdsError | undefined): void {

@@ -2,8 +2,7 @@
 import type { Socket } from 'node:net';
 import type { SecureContext, TLSSocket } from 'node:tls';
 import type { IssuedCertificate, MeshedPeer } from '../resources/model/peer';
-import { handshake } from '../security/handshake';
-import { describeHandshake } from '../security/handshake-failure';
+import { handshake, handshakeError } from '../security/handshake';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import type { Credentials } from './identity';
@@ -60,9 +59,11 @@ export async function shakeHands(
   try {
     return await handshake(socket, { context, checkPeer }, { serverName, names: [] }, alpn);
   } catch (cause) {
-    const why = describeHandshake(cause, { tls: { identity: hasCertificate } });
-    const problem = `TLS handshake failed: expected the identity ${quote(identity.name)}, but ${why}`;
-    throw new XdsError('HANDSHAKE_FAILED', problem, { cause });
+    throw handshakeError(
+      cause,
+      hasCertificate,
+      `expected the identity ${quote(identity.name)}, but `,
+    );
   }
 }
 
@@ -104,9 +105,7 @@ class Peer implements MeshedPeer {
       secured.write(bytes, error => setImmediate(resolve, error));
     });
     if (!failure && !secured.destroyed) return secured;
-    const cause = failure ?? new Error('the connection closed');
-    const why = describeHandshake(cause, { tls: { identity: true } });
-    throw new XdsError('HANDSHAKE_FAILED', `TLS handshake failed: ${why}`, { cause });
+    throw handshakeError(failure ?? new Error('the connection closed'), true);
   }
 
   toJSON(): object {

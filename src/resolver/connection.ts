@@ -1,11 +1,11 @@
 import { type ChannelOptions, connectivityState, experimental, Metadata } from '@grpc/grpc-js';
-import type { Mesh } from '../client/mesh';
 import type { Connection, ConnectionListener, ConnectionState, LoadWatcher } from '../lb/transport';
 import { parseAddress } from '../resources/address';
 import { addressesOf } from '../resources/cluster/endpoints';
 import { tlsFor } from '../resources/cluster/socket-match';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import { guardTransports, markPlaintext, whyUnusable } from '../rpc/grpc-internals';
+import type { TlsOwner } from '../security/dialer';
 import { connectionFailure } from '../util/text';
 import { MESH_TLS_OPTION } from './credentials';
 import { watchLoad } from './load-stream';
@@ -173,7 +173,7 @@ export interface Destination {
 /** A connection with the TLS and the settings that the endpoint or its cluster asks for. */
 export function openEndpoint(
   { endpoint, cluster, locality }: Destination,
-  mesh: Mesh,
+  owner: TlsOwner,
   channel: GrpcChannel,
   listener: ConnectionListener,
 ): GrpcConnection {
@@ -183,7 +183,7 @@ export function openEndpoint(
     return openConnection(endpoint, channel, listener);
   }
   const { openManaged } = require('./managed') as typeof import('./managed');
-  return openManaged({ endpoint, settings: connection, tls }, mesh, channel, listener);
+  return openManaged(endpoint, connection, tls, owner, channel, listener);
 }
 
 /** A connection as grpc-js makes it. */

@@ -1,94 +1,71 @@
 // Out-of-band load reports: a stream from a backend, on the connection that calls use (gRFC A51).
-import { connectivityState, type experimental, status } from '@grpc/grpc-js';
+import { connectivityState, type experimental, type Metadata, status } from '@grpc/grpc-js';
 import { decodeLoadReport } from '../lb/load-report';
 import type { LoadWatcher } from '../lb/transport';
 import { RULES } from '../resources/profile';
 import { letProcessExit, type Stream, streamsOf } from '../rpc/grpc-internals';
-import { Backoff } from '../util/backoff';
-import type { Timer } from '../util/clock';
+import { RetryingStream } from '../rpc/retrying-stream';
 import { OrcaLoadReportRequest, toDuration } from '../wire/load';
 
 const SERVICE = 'xds.service.orca.v3.OpenRcaService';
 const METHOD = `/${SERVICE}/StreamCoreMetrics`;
-/** A flag for compression, which we do not offer, and the length. */
+/** A message begins with a flag for compression, which we do not offer, and its length. */
 const PREFIX_BYTES = 5;
 
+/** Passes the backend's reports to `watcher`, until the returned function is called. */
 export function watchLoad(
   subchannel: experimental.SubchannelInterface | null,
   authority: string,
   watcher: LoadWatcher,
 ): () => void {
-  const stream = subchannel && new LoadStream(subchannel, authority, watcher);
-  stream?.open();
-  return () => stream?.close();
-}
-
-class LoadStream {
-  private readonly backoff: Backoff;
-  private call: Stream | undefined;
-  private timer: Timer | undefined;
-  private closed = false;
-
-  constructor(
-    private readonly subchannel: experimental.SubchannelInterface,
-    private readonly authority: string,
-    private readonly watcher: LoadWatcher,
-  ) {
-    this.backoff = new Backoff(RULES.grpc.streamBackoff, watcher.env.random);
-  }
-
-  open(): void {
-    this.start().catch(() => this.ended(status.UNAVAILABLE));
-  }
-
-  close(): void {
-    this.closed = true;
-    this.timer?.cancel();
-    this.call?.cancelWithStatus(status.CANCELLED, 'The client closed the stream');
-  }
-
-  private async start(): Promise<void> {
-    const { authority, watcher } = this;
-    const metadata = await this.subchannel.getCallCredentials().generateMetadata({
-      method_name: METHOD,
-      service_url: `https://${authority.replace(/:\d+$/, '')}/${SERVICE}`,
-    });
-    if (this.closed || this.subchannel.getConnectivityState() !== connectivityState.READY) {
-      return this.ended(status.UNAVAILABLE);
-    }
-    const call = streamsOf(this.subchannel)(metadata, authority, METHOD, {
-      onReceiveMetadata: () => undefined,
-      onReceiveMessage: (frame: Buffer) => {
-        if (this.closed) return;
-        const report = frame[0] === 0 && decodeLoadReport(frame.subarray(PREFIX_BYTES));
-        if (report) {
-          this.backoff.reset();
-          watcher.reported(report);
-        }
-        call.startRead();
-      },
-      onReceiveStatus: ({ code }) => this.ended(code),
-    });
-    this.call = call;
-    letProcessExit(this.subchannel, call);
-    call.sendMessageWithContext({}, frameRequest(watcher.intervalMs));
-    call.halfClose();
-    call.startRead();
-  }
-
-  private ended(code: status): void {
-    const { clock, log } = this.watcher.env;
-    this.call = undefined;
-    this.timer?.cancel();
-    if (this.closed) return;
-    if (code !== status.UNIMPLEMENTED) {
-      this.timer = clock.after(this.backoff.next(), () => this.open());
-      return;
-    }
-    const backend = `The backend at ${this.subchannel.getAddress()}`;
+  if (!subchannel) return () => undefined;
+  const ended = (code: status): void => {
+    if (code !== status.UNIMPLEMENTED) return stream.retry();
+    stream.close();
+    const backend = `The backend at ${subchannel.getAddress()}`;
     const problem = `${backend} does not serve ${SERVICE}, which enable_oob_load_report needs`;
-    log.warn(`${problem}. It gets an average share of calls`, `${SERVICE} ${this.authority}`);
-  }
+    watcher.env.log.warn(
+      `${problem}. It gets an average share of calls`,
+      `${SERVICE} ${authority}`,
+    );
+  };
+  const start = (): { cancel(): void } => {
+    let call: Stream | undefined;
+    const attempt = {
+      cancel: () => call?.cancelWithStatus(status.CANCELLED, 'The client closed the stream'),
+    };
+    const isCurrent = (): boolean => stream.current === attempt;
+    const send = (metadata: Metadata): void => {
+      if (!isCurrent()) return;
+      if (subchannel.getConnectivityState() !== connectivityState.READY) return stream.retry();
+      call = streamsOf(subchannel)(metadata, authority, METHOD, {
+        onReceiveMetadata: () => undefined,
+        onReceiveMessage: (frame: Buffer) => {
+          if (!isCurrent()) return;
+          const report = frame[0] === 0 && decodeLoadReport(frame.subarray(PREFIX_BYTES));
+          if (report) {
+            stream.backoff.reset();
+            watcher.reported(report);
+          }
+          call?.startRead();
+        },
+        onReceiveStatus: ({ code }) => isCurrent() && ended(code),
+      });
+      letProcessExit(subchannel, call);
+      call.sendMessageWithContext({}, frameRequest(watcher.intervalMs));
+      call.halfClose();
+      call.startRead();
+    };
+    const service_url = `https://${authority.replace(/:\d+$/, '')}/${SERVICE}`;
+    Promise.resolve(subchannel.getCallCredentials())
+      .then(credentials => credentials.generateMetadata({ method_name: METHOD, service_url }))
+      .then(send)
+      .catch(() => isCurrent() && stream.retry());
+    return attempt;
+  };
+  const stream = new RetryingStream(start, RULES.grpc.streamBackoff, watcher.env);
+  stream.open();
+  return () => stream.close();
 }
 
 function frameRequest(intervalMs: number): Buffer {

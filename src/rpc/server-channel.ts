@@ -1,22 +1,18 @@
-import {
-  type ChannelCredentials,
-  type ChannelOptions,
-  connectivityState,
-  Metadata,
-  status,
-} from '@grpc/grpc-js';
-import { type Dependant, Liveness, SILENCE } from '../sources/grpc/liveness';
+import { type ChannelOptions, connectivityState, Metadata, status } from '@grpc/grpc-js';
+import type { ClientTls } from '../security/client-tls';
 import { systemClock, type Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
 import { asBuffer } from '../wire/scalars';
-import { BackgroundCredentials } from './background-credentials';
-import { clusterTarget } from './cluster-target';
-import { createAuthorizer, createServerCredentials } from './credentials';
-import type { Authorization, Authorizer } from './credentials/authorizer';
-import type { TokenError } from './credentials/token-source';
+import {
+  type Authorization,
+  type Authorizer,
+  createAuthorizer,
+  type TokenError,
+} from './call-credentials';
+import { RpcChannel, serverTarget } from './channel';
+import { type Dependant, Liveness, SILENCE } from './liveness';
 import type { ServerConfig } from './server-config';
-import { ServiceChannel } from './service-channel';
 
 const MAX_MESSAGE = 'grpc.max_receive_message_length';
 const CONNECT_TIMEOUT_MS = 20_000;
@@ -30,12 +26,7 @@ const DEFAULT_OPTIONS: ChannelOptions = {
   'grpc.keepalive_time_ms': 5 * 60_000,
   'grpc.keepalive_timeout_ms': 20_000,
   'grpc-node.flow_control_window': 4 * 1024 * 1024,
-  'grpc.enable_retries': 0,
-  'grpc.service_config_disable_resolution': 1,
 };
-
-/** grpc-js calls a message written once it is in the retry buffer, even with retries off. */
-const UNBUFFERED: ChannelOptions = { 'grpc.per_rpc_retry_buffer_size': 0 };
 
 export interface StreamEnd {
   /** False if the server was never reached, or has fallen silent. */
@@ -60,15 +51,16 @@ export interface StreamHandler {
   isWaiting?(): boolean;
 }
 
-interface Connection {
-  readonly channel: ServiceChannel;
-  readonly credentials: BackgroundCredentials;
-  liveness?: Liveness;
+/** The way to a management server, or to one of a list of them. */
+export interface XdsChannel extends Pick<ServerChannel, 'config' | 'open' | 'disconnect'> {
+  /** Moves on to the next server after a failure. Returns false once each has failed in turn. */
+  rotate?(hadWorked: boolean): boolean;
 }
 
 /** The connection to one management server, shared by its streams. */
 export class ServerChannel {
-  private link: Connection | undefined;
+  private channel: RpcChannel | undefined;
+  private liveness: Liveness | undefined;
   private authorizer: Authorizer | undefined;
   private readonly streams = new Set<Stream>();
   private turn = 0;
@@ -78,8 +70,8 @@ export class ServerChannel {
     readonly config: ServerConfig,
     private readonly options: ChannelOptions,
     private readonly env: Environment,
-    /** In place of those that `config` describes. */
-    private readonly credentials?: ChannelCredentials,
+    /** It takes the place of the credentials that `config` describes. */
+    private readonly tls?: ClientTls,
   ) {}
 
   /**
@@ -91,7 +83,7 @@ export class ServerChannel {
       // Left alone, the channel would go on trying on its own schedule, beside ours.
       // A cluster's next stream starts with its next endpoint, in case this one is at fault.
       if ((neverConnected || this.config.cluster) && this.streams.size === 0) {
-        this.link?.credentials.destroySockets();
+        this.channel?.destroySockets();
         this.disconnect();
       }
       if (this.retired) this.disconnect();
@@ -105,8 +97,8 @@ export class ServerChannel {
     });
     try {
       this.authorizer ??= createAuthorizer(this.config, this.env);
-      const link = (this.link ??= this.connect());
-      stream.startWhenSettled(link.channel, method, this.authorizer, () => this.livenessOf(link));
+      const channel = (this.channel ??= this.connect());
+      stream.startWhenSettled(channel, method, this.authorizer, () => this.livenessOf(channel));
     } catch (error) {
       queueMicrotask(() => stream.fail(messageOf(error)));
     }
@@ -116,9 +108,9 @@ export class ServerChannel {
   /** Closes the connection, unless a stream is using it. */
   disconnect(): void {
     if (this.streams.size > 0) return;
-    this.link?.liveness?.close();
-    this.link?.channel.close();
-    this.link = undefined;
+    this.liveness?.close();
+    this.channel?.close();
+    this.channel = this.liveness = undefined;
   }
 
   /** Closes the connection as soon as no stream is using it. */
@@ -127,41 +119,35 @@ export class ServerChannel {
     this.disconnect();
   }
 
-  private livenessOf(link: Connection): Liveness {
-    if (link.liveness?.isCurrent) return link.liveness;
-    const bytesRead = (): number => link.credentials.bytesRead;
-    const onSilence = (): void => this.giveUp(SILENCE);
-    return (link.liveness = new Liveness(link.channel, bytesRead, this.env.clock, onSilence));
+  private livenessOf(channel: RpcChannel): Liveness {
+    if (this.liveness?.isCurrent) return this.liveness;
+    return (this.liveness = new Liveness(channel, this.env.clock, () => this.giveUp(SILENCE)));
   }
 
   /** Ends every stream, and the connection. */
   private giveUp(reason: string): void {
-    const { link } = this;
+    const { channel } = this;
     // The handlers may open streams, which belong to the next connection.
-    this.link = undefined;
+    this.channel = this.liveness = undefined;
     for (const stream of [...this.streams]) stream.abandon(reason);
-    link?.credentials.destroySockets();
-    link?.channel.close();
+    channel?.destroySockets();
+    channel?.close();
   }
 
-  private connect(): Connection {
-    const { uri, cluster, channelOptions } = this.config;
-    const target = cluster && clusterTarget(cluster, this.turn++);
-    const credentials = new BackgroundCredentials(
-      this.credentials ?? createServerCredentials(this.config, this.env),
-      target?.prepare,
-    );
-    const options = {
+  private connect(): RpcChannel {
+    const { config, tls } = this;
+    const options: ChannelOptions = {
       ...DEFAULT_OPTIONS,
-      ...channelOptions,
+      ...config.channelOptions,
       ...this.options,
-      ...target?.options,
-      ...UNBUFFERED,
+      // grpc-js calls a message written once it is in the retry buffer, even with retries off.
+      'grpc.per_rpc_retry_buffer_size': 0,
     };
     // A negative limit is none.
-    const limit = channelOptions?.[MAX_MESSAGE] ?? -1;
+    const limit = config.channelOptions?.[MAX_MESSAGE] ?? -1;
     if (limit >= 0) options[MAX_MESSAGE] = Math.min(limit, options[MAX_MESSAGE] ?? limit);
-    return { channel: new ServiceChannel(target?.uri ?? uri, credentials, options), credentials };
+    const target = serverTarget(config, this.env, options, this.turn++);
+    return new RpcChannel(tls ? { ...target, tls } : target, options);
   }
 }
 
@@ -169,8 +155,8 @@ export class ServerChannel {
 export class Stream implements Dependant {
   timeout: Timer | undefined;
   connected = false;
-  private channel: ServiceChannel | undefined;
-  private call: ReturnType<ServiceChannel['createCall']> | undefined;
+  private channel: RpcChannel | undefined;
+  private call: ReturnType<RpcChannel['createCall']> | undefined;
   private liveness: Liveness | undefined;
   private firstAnswer: Timer | undefined;
   private isAnswered = false;
@@ -186,7 +172,7 @@ export class Stream implements Dependant {
 
   /** A call waiting on a connecting channel would keep the process alive, so we wait instead. */
   startWhenSettled(
-    channel: ServiceChannel,
+    channel: RpcChannel,
     method: string,
     authorizer: Authorizer | undefined,
     livenessOfReady: () => Liveness,
@@ -269,7 +255,7 @@ export class Stream implements Dependant {
     if (this.finish()) this.handler.ended({ connected, code, details });
   }
 
-  private start(channel: ServiceChannel, method: string, authorization?: Authorization): void {
+  private start(channel: RpcChannel, method: string, authorization?: Authorization): void {
     if (this.connected) this.timeout?.cancel();
     this.call = channel.createCall(method, Infinity, null, null, null);
     this.call.start(authorization?.metadata ?? new Metadata(), {

@@ -3,7 +3,7 @@ import type { ExpectedServer, SanMatcher } from '../resources/model/tls';
 import { matchesString } from '../resources/string-match';
 import { listSome, quote } from '../util/text';
 import { type AltName, readAltNames } from './alt-names';
-import type { TlsMaterial } from './certificates/handle';
+import type { TlsMaterial } from './certificates';
 
 /** A certificate's `*` stands for one whole label, and only the first (gRFC A29). */
 function coversHost(pattern: string, host: string): boolean {

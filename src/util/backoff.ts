@@ -4,6 +4,8 @@ export interface BackoffPolicy {
   readonly initialMs: number;
   readonly maxMs: number;
   readonly multiplier: number;
+  /** If it is set, jitter only lengthens a delay, by up to this share. */
+  readonly addedJitter?: number;
 }
 
 const JITTER = 0.2;
@@ -20,7 +22,9 @@ export class Backoff {
   }
 
   next(): number {
-    const delay = this.baseMs * (1 + JITTER * (2 * this.random() - 1));
+    const { addedJitter } = this.policy;
+    const jitter = addedJitter ? addedJitter * this.random() : JITTER * (2 * this.random() - 1);
+    const delay = this.baseMs * (1 + jitter);
     this.baseMs = Math.min(this.baseMs * this.policy.multiplier, this.policy.maxMs);
     return delay;
   }

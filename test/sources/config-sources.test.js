@@ -205,7 +205,11 @@ t.test('a source that nothing names any more is closed and forgotten', async t =
 
   await controlPlane.push(cluster('orders'));
   await until(() => xds.dump().sources.length + relay.sockets.size === 0);
-  t.equal(XdsClient.meshOf(xds).sources.channels.size, 1, 'only the ADS channel is remembered');
+  t.equal(
+    XdsClient.meshOf(xds).provider.factory.channels.size,
+    1,
+    'only the ADS channel is remembered',
+  );
 });
 
 testBothVariants(t, 'grpc_services take turns, and fail only together', async (t, apiType) => {

@@ -85,7 +85,7 @@ function startPolling(t, { ports = [18001], ...options } = {}) {
   const events = [];
   for (const name of ['update', 'remove', 'error']) watch.on(name, () => events.push(name));
   const rest = () => xds.dump().sources.find(({ kind }) => kind === 'REST');
-  const pollers = () => XdsClient.meshOf(xds).sources.open.get(rest().id).source.pollers;
+  const pollers = () => XdsClient.meshOf(xds).provider.sources.open.get(rest().id).source.pollers;
   const resting = () => until(() => pollers().every(({ state }) => state === 'resting'));
   /** Lets one more round of polls begin. */
   const tick = async () => {
@@ -279,7 +279,7 @@ t.test('a client that its logger closes polls no more', async t => {
   const logger = { warn: () => void xds.close() };
   const { answers, polls, xds, clock, watch, rest, tick } = startPolling(t, { logger });
   await once(watch, 'update');
-  const [poller] = XdsClient.meshOf(xds).sources.open.get(rest().id).source.pollers;
+  const [poller] = XdsClient.meshOf(xds).provider.sources.open.get(rest().id).source.pollers;
   answers.clusters = () => new HttpResponse(null, { status: 503 });
   await tick();
   await until(() => polls.clusters.length === 2 && poller.state !== 'polling');

@@ -174,10 +174,10 @@ for (const [title, getRequestHeaders, pattern] of [
 }
 
 t.test('a bundler lets the optional package be missing', async t => {
-  const entryPoints = [require.resolve('../../dist/rpc/credentials/google-default')];
+  const entryPoints = [require.resolve('../../dist/rpc/call-credentials')];
   const options = {
     entryPoints,
-    external: ['@grpc/grpc-js', '../../*'],
+    external: ['@grpc/grpc-js', './*'],
     bundle: true,
     platform: 'node',
     write: false,

@@ -1,5 +1,5 @@
 import type { IssuedCertificate } from '../../resources/model/peer';
-import type { TlsMaterial } from '../../security/certificates/handle';
+import type { TlsMaterial } from '../../security/certificates';
 import { Backoff } from '../../util/backoff';
 import { holdProcess, type Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';

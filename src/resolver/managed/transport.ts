@@ -6,7 +6,7 @@ import type { Http2Session } from 'node:http2';
 import { requestName } from '../../resources/cluster/socket-match';
 import type { ConnectionSettings, HttpLimits } from '../../resources/model/connections';
 import { refusedCall, type TransportMethods } from '../../rpc/grpc-internals';
-import { Keepalive } from '../../security/dial/keepalive';
+import { Keepalive } from '../../security/keepalive';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { quote } from '../../util/text';

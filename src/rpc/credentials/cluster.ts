@@ -7,7 +7,7 @@ import {
 } from '@grpc/grpc-js';
 import type { Socket } from 'node:net';
 import { type EndpointTls, forRequests, requestName } from '../../resources/cluster/socket-match';
-import type { TlsHandle } from '../../security/certificates/handle';
+import type { TlsHandle } from '../../security/certificates';
 import { alpnForGrpc, handshake } from '../../security/handshake';
 import { messageOf, XdsError } from '../../util/errors';
 

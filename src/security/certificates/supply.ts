@@ -20,7 +20,7 @@ import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import { checkPeerNames } from '../peer-names';
-import type { TlsMaterial, TlsSide } from './handle';
+import type { TlsMaterial, TlsSide } from './index';
 import {
   type Authorities,
   type Context,

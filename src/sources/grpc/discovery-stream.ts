@@ -2,7 +2,7 @@ import { status } from '@grpc/grpc-js';
 import type { Feed, Inbox, Source } from '../../resources/delivery';
 import type { Rules } from '../../resources/profile';
 import { isV2, wrongType } from '../../resources/type-url';
-import type { ServerChannel, Stream, StreamEnd } from '../../rpc/server-channel';
+import type { Stream, StreamEnd, XdsChannel } from '../../rpc/server-channel';
 import { describeStreamEnd, isOversized } from '../../rpc/stream-errors';
 import { Backoff } from '../../util/backoff';
 import type { Clock, Timer } from '../../util/clock';
@@ -39,11 +39,7 @@ const IDLE_MS = 30_000;
 
 export type StreamState = 'idle' | 'connecting' | 'connected' | 'waiting' | 'closed';
 
-/** The way to a server, or to one of a list of servers. */
-export interface Link extends Pick<ServerChannel, 'config' | 'open' | 'disconnect'> {
-  /** Moves on to the next server after a failure. False once each has failed in turn. */
-  rotate?(hadWorked: boolean): boolean;
-}
+export type { XdsChannel as Link }; // RENAME
 
 /** Keeps a discovery stream open for as long as anything is subscribed (gRFC A57). */
 export class DiscoveryStream implements Source, Carrier {
@@ -71,7 +67,7 @@ export class DiscoveryStream implements Source, Carrier {
   private idleTimer: Timer | undefined;
 
   constructor(
-    private readonly channel: Link,
+    private readonly channel: XdsChannel,
     private readonly node: Node,
     rules: Rules,
     private readonly env: Environment,

@@ -1,11 +1,11 @@
 import type { Feed, Inbox, Source } from '../../resources/delivery';
 import type { Rules } from '../../resources/profile';
-import type { ServerChannel, Stream, StreamHandler } from '../../rpc/server-channel';
+import type { ServerChannel, Stream, StreamHandler, XdsChannel } from '../../rpc/server-channel';
 import type { ServerConfig } from '../../rpc/server-config';
 import type { Environment } from '../../util/environment';
 import type { Node } from '../../wire/requests';
 import { pathOf } from '../services';
-import { DiscoveryStream, type Link } from './discovery-stream';
+import { DiscoveryStream } from './discovery-stream';
 
 /** The channel may be shared with sources whose `apiType` differs from that of `config`. */
 export interface Candidate {
@@ -15,7 +15,7 @@ export interface Candidate {
 export type Candidates = readonly [Candidate, ...Candidate[]];
 
 /** One stream's place in a list of servers. It stays with a server for as long as that works. */
-export class Rotation implements Link {
+export class Rotation implements XdsChannel {
   private current: Candidate;
   private failures = 0;
 
@@ -67,7 +67,7 @@ export class PerTypeSource implements Source {
   }
 
   /** To whichever server is sending that type. */
-  linkFor(typeUrl: string): Link | undefined {
+  linkFor(typeUrl: string): XdsChannel | undefined {
     return this.streams.get(typeUrl)?.link;
   }
 

@@ -1,5 +1,8 @@
 import http, { type ClientRequest, type IncomingMessage } from 'node:http';
 import https, { type RequestOptions } from 'node:https';
+import { parseAddress } from '../../resources/address';
+import type { ServerConfig } from '../../rpc/server-config';
+import { connectionOptions } from '../../rpc/server-tls';
 import type { Clock, Timer } from '../../util/clock';
 import { messageOf } from '../../util/errors';
 
@@ -89,4 +92,33 @@ export function post(
     queueMicrotask(() => fail(messageOf(error)));
   }
   return { cancel };
+}
+
+/**
+ * How to make one REST request to a static cluster. Each value of `turn` takes the next endpoint.
+ * Throws if its TLS files can't be read.
+ */
+export function httpOptionsFor(config: ServerConfig, turn = 0): RequestOptions {
+  const { cluster, credentials, metadata = [] } = config;
+  const address = cluster?.addresses[turn % cluster.addresses.length];
+  if (!cluster || !address || !['insecure', 'tls_context'].includes(credentials.type)) {
+    throw new Error('a REST server must be a static cluster');
+  }
+  const place = parseAddress(address);
+  const family = { v4: 4, v6: 6 }[cluster.family as string];
+  return {
+    protocol: 'http:',
+    ...('path' in place ? { socketPath: place.path } : { ...place, family }),
+    headers: {
+      ...Object.fromEntries(metadata.map(([name, value]) => [name, value.reveal()])),
+      host: cluster.authority,
+    },
+    // A shared agent could lend a connection that was verified against other names.
+    agent: false,
+    ...(credentials.type === 'tls_context' && {
+      protocol: 'https:',
+      ...connectionOptions(credentials.tls, cluster),
+      ALPNProtocols: ['http/1.1'],
+    }),
+  };
 }

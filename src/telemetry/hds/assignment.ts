@@ -1,5 +1,5 @@
 import { tlsFor } from '../../resources/cluster/socket-match';
-import type { TlsOwner } from '../../security/dial/tls';
+import type { TlsOwner } from '../../security/dialer';
 import type { Schedule } from '../../upstream/health/check-loop';
 import { asMatched, type Checked, HealthChecker } from '../../upstream/health/checker';
 import { type EndpointHealth, type HealthReport, HealthStatus } from '../../wire/hds';

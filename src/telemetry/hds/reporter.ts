@@ -1,9 +1,8 @@
 import { status } from '@grpc/grpc-js';
 import { RULES } from '../../resources/profile';
 import { FieldError, Validation, type ValidationContext } from '../../resources/validation';
-import type { Stream, StreamEnd } from '../../rpc/server-channel';
-import type { Link } from '../../sources/grpc/discovery-stream';
-import { Backoff } from '../../util/backoff';
+import { RetryingStream } from '../../rpc/retrying-stream';
+import type { Stream, StreamEnd, XdsChannel } from '../../rpc/server-channel';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
@@ -25,47 +24,44 @@ const REJECTION = 'hds rejection';
 
 /** Keeps a Health Discovery stream open, and reports on whatever the server last assigned. */
 export class HealthReporter {
-  private readonly backoff: Backoff;
-  private stream: Stream | undefined;
-  /** Of the last good specifier. Unset while nothing is assigned. */
+  private readonly stream: RetryingStream;
+  /** The interval of the last good specifier, which is unset while nothing is assigned. */
   private intervalMs: number | undefined;
   private accepted: Buffer | undefined;
-  /** Set once this stream has had a specifier. */
+  /** It is set once this stream has had a specifier. */
   private reportedAt: number | undefined;
   private rejection: string | undefined;
-  /** For the next report while there is a stream, and otherwise for the next stream. */
-  private timer: Timer | undefined;
-  private nextRead: Timer | undefined;
   private abandonment: Timer | undefined;
 
   constructor(
-    private readonly link: Link,
+    private readonly channel: XdsChannel,
     private readonly node: Node,
     private readonly assignment: Assignment,
     private readonly context: ValidationContext,
     private readonly env: Environment,
   ) {
-    this.backoff = new Backoff(RULES.envoy.streamBackoff, env.random);
-    this.open();
+    this.stream = new RetryingStream(() => this.start(), RULES.envoy.streamBackoff, env);
+    this.stream.open();
   }
 
   close(): void {
-    this.dropStream();
+    this.stream.close();
     this.abandon();
-    this.link.disconnect();
+    this.channel.disconnect();
   }
 
   private get subject(): string {
-    return `The HDS server at ${this.link.config.uri}`;
+    return `The HDS server at ${this.channel.config.uri}`;
   }
 
-  private open(): void {
-    this.stream = this.link.open(METHOD, {
+  private start(): Stream {
+    this.reportedAt = undefined;
+    return this.channel.open(METHOD, {
       opened: () => {
         const capability = { healthCheckProtocols: PROTOCOLS };
         const healthCheckRequest = { node: this.node, capability };
-        this.stream?.write(ClientMessage.encode({ healthCheckRequest }).finish());
-        this.stream?.read();
+        this.stream.current?.write(ClientMessage.encode({ healthCheckRequest }).finish());
+        this.stream.current?.read();
       },
       received: bytes => this.received(bytes),
       ended: end => this.ended(end),
@@ -83,12 +79,12 @@ export class HealthReporter {
       this.reject(error);
     }
     // A logger may have closed the client.
-    if (!this.stream) return;
+    if (!this.stream.current) return;
     this.abandonment?.cancel();
     this.abandonment = undefined;
     // A server that sends large specifiers without end gets at most a fifth of the process's time.
     const gapMs = Math.max(READ_GAP_MS, 4 * (clock.now() - startedAt));
-    this.nextRead = clock.after(gapMs, () => this.stream?.read());
+    this.stream.setTimer('read', gapMs, () => this.stream.current?.read());
     this.reportedAt ??= clock.now();
     this.schedule(this.reportedAt);
   }
@@ -123,15 +119,15 @@ export class HealthReporter {
 
   /** Counts from the last report, so that a stream of specifiers does not put off the next. */
   private schedule(reportedAt: number): void {
+    const { stream, intervalMs } = this;
     const { clock } = this.env;
-    this.timer?.cancel();
-    if (this.intervalMs === undefined) return;
-    this.timer = clock.after(Math.max(reportedAt + this.intervalMs - clock.now(), 0), () => {
+    if (intervalMs === undefined) return;
+    stream.setTimer('report', Math.max(reportedAt + intervalMs - clock.now(), 0), () => {
       // Each report is whole, so one that would have to queue is left out.
-      if (this.stream?.unsentBytes === 0) {
+      if (stream.current?.unsentBytes === 0) {
         const endpointHealthResponse = this.assignment.report();
-        this.stream.write(ClientMessage.encode({ endpointHealthResponse }).finish());
-        this.backoff.reset();
+        stream.current.write(ClientMessage.encode({ endpointHealthResponse }).finish());
+        stream.backoff.reset();
       }
       this.schedule((this.reportedAt = clock.now()));
     });
@@ -141,9 +137,8 @@ export class HealthReporter {
     const { clock, log } = this.env;
     const { subject } = this;
     const hadWorked = this.reportedAt !== undefined;
-    this.dropStream();
-    const hasAnother = this.link.rotate?.(hadWorked) && !hadWorked;
-    this.timer = clock.after(hasAnother ? 0 : this.backoff.next(), () => this.open());
+    const hasAnother = this.channel.rotate?.(hadWorked) && !hadWorked;
+    this.stream.retry(hasAnother ? 0 : undefined);
     this.abandonment ??= clock.after(ABANDON_MS, () => this.abandon());
     // Any server may end a good stream, but this code is also ours for a message that is too large.
     if (hadWorked && code !== status.RESOURCE_EXHAUSTED) return;
@@ -157,12 +152,5 @@ export class HealthReporter {
     this.abandonment?.cancel();
     this.assignment.replace([]);
     this.accepted = this.intervalMs = undefined;
-  }
-
-  private dropStream(): void {
-    this.timer?.cancel();
-    this.nextRead?.cancel();
-    this.stream?.cancel();
-    this.stream = this.reportedAt = undefined;
   }
 }

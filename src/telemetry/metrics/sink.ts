@@ -1,12 +1,11 @@
+import { RetryingStream } from '../../rpc/retrying-stream';
 import type { ServerChannel, Stream, StreamEnd } from '../../rpc/server-channel';
-import { Backoff } from '../../util/backoff';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { statusName } from '../../util/status';
 import { truncate } from '../../util/text';
 import { type MetricFamily, StreamMetricsMessage } from '../../wire/metrics';
 import type { Node } from '../../wire/requests';
-import { linger } from '../linger';
 import type { ClientMetrics } from './client-metrics';
 import { Families, type FamilyOptions } from './families';
 
@@ -29,15 +28,13 @@ interface SinkOptions extends FamilyOptions {
  */
 export class MetricsSink {
   private readonly families: Families;
-  private readonly backoff: Backoff;
+  private readonly stream: RetryingStream;
   private readonly description: string;
-  private stream: Stream | undefined;
-  /** Unset until the stream can be written to. */
+  /** It is unset until the stream can be written to. */
   private openedAt: number | undefined;
   private identified = false;
   /** What is left of the flush that is under way. */
   private rest: Iterator<MetricFamily, void> | undefined;
-  private retryAt = -Infinity;
   private timer: Timer | undefined;
 
   constructor(
@@ -48,7 +45,8 @@ export class MetricsSink {
     private readonly env: Environment,
   ) {
     this.families = new Families(metrics, options);
-    this.backoff = new Backoff(BACKOFF, env.random);
+    // Once the backoff is over, the next stream waits for a flush.
+    this.stream = new RetryingStream(isRetry => (isRetry ? undefined : this.start()), BACKOFF, env);
     this.description = `The stream to the metrics service at ${channel.config.uri}`;
     this.schedule();
   }
@@ -56,12 +54,9 @@ export class MetricsSink {
   /** Flushes once more, if the server is listening. */
   async close(): Promise<void> {
     this.timer?.cancel();
-    if (this.openedAt !== undefined) this.flush();
-    await linger(
-      () => this.openedAt !== undefined,
-      () => !this.rest,
-    );
-    this.stream?.cancel();
+    if (this.openedAt === undefined) this.stream.close();
+    else this.flush();
+    await this.stream.closeAfter(() => !this.rest);
     this.channel.disconnect();
   }
 
@@ -69,25 +64,24 @@ export class MetricsSink {
     const { clock, log } = this.env;
     this.timer = clock.after(Math.max(this.options.flushIntervalMs, MIN_INTERVAL_MS), () => {
       this.schedule();
-      if (this.openedAt === undefined) return this.open();
+      if (this.stream.isIdle) return this.stream.open();
+      if (this.openedAt === undefined) return;
       if (clock.now() - this.openedAt >= STABLE_MS) {
-        this.backoff.reset();
+        this.stream.backoff.reset();
         log.forget(this.description);
       }
       this.flush();
     });
   }
 
-  private open(): void {
-    const { clock } = this.env;
-    if (this.stream || clock.now() < this.retryAt) return;
-    this.stream = this.channel.open(METHOD, {
+  private start(): Stream {
+    return this.channel.open(METHOD, {
       opened: () => {
-        this.openedAt = clock.now();
-        this.stream?.read();
+        this.openedAt = this.env.clock.now();
+        this.stream.current?.read();
         this.flush();
       },
-      received: () => this.stream?.read(),
+      received: () => this.stream.current?.read(),
       ended: end => this.ended(end),
     });
   }
@@ -116,13 +110,13 @@ export class MetricsSink {
     const identifier = this.identified ? undefined : { node: { ...this.node, metadata: null } };
     this.identified = true;
     const message = StreamMetricsMessage.encode({ identifier, envoyMetrics }).finish();
-    this.stream?.write(message, () => this.writeBatch(rest));
+    this.stream.current?.write(message, () => this.writeBatch(rest));
   }
 
   private ended({ connected, code, details }: StreamEnd): void {
-    this.stream = this.openedAt = this.rest = undefined;
+    this.openedAt = this.rest = undefined;
     this.identified = false;
-    this.retryAt = this.env.clock.now() + this.backoff.next();
+    this.stream.retry();
     const status = statusName(code);
     if (status === 'OK') return;
     const problem = connected ? `ended with ${status}` : 'could not be opened';

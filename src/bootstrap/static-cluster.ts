@@ -1,26 +1,26 @@
 // A management server that is one of an Envoy bootstrap's static clusters.
 import { isIP } from 'node:net';
-import type { EnvoyConfig } from '../../bootstrap/envoy-config';
-import { policies } from '../../lb/policies';
-import { parseAddress } from '../../resources/address';
-import { validateClusterSettings } from '../../resources/cluster/cluster-http';
-import { validateDiscovery } from '../../resources/cluster/discovery';
-import type { Endpoint } from '../../resources/model/clusters';
-import type { HeaderFile } from '../../resources/model/config-source';
-import type { Http2Keepalive } from '../../resources/model/connections';
-import type { UpstreamTls } from '../../resources/model/tls';
-import { RULES } from '../../resources/profile';
-import type { ServerFeatures } from '../../resources/server-features';
-import { UPSTREAM_TLS, validateUpstreamTls } from '../../resources/tls/tls';
-import type { TlsScope } from '../../resources/tls/tls-secrets';
-import { readAutoName } from '../../resources/tls/transport-socket';
-import { wrongType } from '../../resources/type-url';
-import { Validation } from '../../resources/validation';
-import type { ChannelCredentialsConfig, ServerConfig } from '../../rpc/server-config';
-import { MAX_TIMEOUT_MS } from '../../util/clock';
-import { listSome, printable, quote } from '../../util/text';
-import * as wire from '../../wire/config';
-import { typeNameOf } from '../../wire/scalars';
+import { policies } from '../lb/policies';
+import { parseAddress } from '../resources/address';
+import { validateClusterSettings } from '../resources/cluster/cluster-http';
+import { validateDiscovery } from '../resources/cluster/discovery';
+import type { Endpoint } from '../resources/model/clusters';
+import type { HeaderFile } from '../resources/model/config-source';
+import type { Http2Keepalive } from '../resources/model/connections';
+import type { UpstreamTls } from '../resources/model/tls';
+import { RULES } from '../resources/profile';
+import type { ServerFeatures } from '../resources/server-features';
+import { UPSTREAM_TLS, validateUpstreamTls } from '../resources/tls/tls';
+import type { TlsScope } from '../resources/tls/tls-secrets';
+import { readAutoName } from '../resources/tls/transport-socket';
+import { wrongType } from '../resources/type-url';
+import { Validation } from '../resources/validation';
+import type { ChannelCredentialsConfig, ServerConfig } from '../rpc/server-config';
+import { MAX_TIMEOUT_MS } from '../util/clock';
+import { listSome, printable, quote } from '../util/text';
+import * as wire from '../wire/config';
+import { typeNameOf } from '../wire/scalars';
+import type { EnvoyConfig } from './envoy-config';
 
 export type StaticResources = Pick<
   EnvoyConfig,

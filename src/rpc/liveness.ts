@@ -1,5 +1,6 @@
-import { type Channel, connectivityState, Metadata, status } from '@grpc/grpc-js';
-import { type Clock, systemClock, type Timer } from '../../util/clock';
+import { connectivityState, Metadata } from '@grpc/grpc-js';
+import { type Clock, systemClock, type Timer } from '../util/clock';
+import type { RpcChannel } from './channel';
 
 /** Any status will do for an answer, so the server need not have this service. */
 const PROBE_METHOD = '/grpc.health.v1.Health/Check';
@@ -35,7 +36,7 @@ export class Liveness {
   private readonly waiters = new Set<() => void>();
   private timer: Timer | undefined;
   private isProbing = false;
-  private call: ReturnType<Channel['createCall']> | undefined;
+  private cancelProbe: (() => void) | undefined;
   /** In a row, with no sign of life. Sending a probe starts the count again. */
   private quietTicks = 0;
   private heardMessage = false;
@@ -47,12 +48,11 @@ export class Liveness {
 
   /** `channel` must be ready. */
   constructor(
-    private readonly channel: Channel,
-    private readonly bytesRead: () => number,
+    private readonly channel: RpcChannel,
     private readonly clock: Clock,
     private readonly onSilence: () => void,
   ) {
-    this.lastBytesRead = bytesRead();
+    this.lastBytesRead = channel.bytesRead;
     channel.watchConnectivityState(connectivityState.READY, Infinity, () => {
       this.isCurrent = false;
     });
@@ -106,7 +106,7 @@ export class Liveness {
 
   /** A closed channel keeps its connection for as long as a call is under way. */
   close(): void {
-    this.call?.cancelWithStatus(status.CANCELLED, 'The client closed the connection');
+    this.cancelProbe?.();
   }
 
   private schedule(): void {
@@ -120,7 +120,7 @@ export class Liveness {
   }
 
   private tick(): void {
-    const bytesRead = this.bytesRead();
+    const { bytesRead } = this.channel;
     const isTransferring = !this.heardMessage && bytesRead - this.lastBytesRead > TRANSFER_BYTES;
     if (isTransferring) this.responsiveSince = this.clock.now();
     this.quietTicks = this.heardMessage || isTransferring ? 0 : this.quietTicks + 1;
@@ -142,23 +142,15 @@ export class Liveness {
     // A lost connection ends the call with a status too, just before the channel hears of the loss.
     const ended = (): void => void setImmediate(() => this.probed());
     if (!this.isCurrent) return ended();
-    const call = (this.call = this.channel.createCall(PROBE_METHOD, Infinity, null, null, null));
-    call.start(new Metadata(), {
-      onReceiveMetadata: () => undefined,
-      onReceiveMessage: () => call.startRead(),
-      onReceiveStatus: ended,
-    });
-    call.sendMessageWithContext({}, Buffer.alloc(0));
-    call.halfClose();
-    call.startRead();
+    this.cancelProbe = this.channel.unary(PROBE_METHOD, new Metadata(), Buffer.alloc(0), ended);
   }
 
   private probed(): void {
     if (this.isLagging) this.responsiveSince = this.clock.now();
     this.isProbing = this.isLagging = false;
-    this.call = undefined;
+    this.cancelProbe = undefined;
     this.quietTicks = 0;
-    this.lastBytesRead = this.bytesRead();
+    this.lastBytesRead = this.channel.bytesRead;
     this.schedule();
     if (!this.isCurrent) {
       for (const dependant of [...this.dependants]) dependant.stranded();
