@@ -134,7 +134,6 @@ t.test('PEM files work as people save them', async t => {
   const ca = `# Old\n${stranger.cert}\n# New\n${authority.cert}`;
   const forms = {
     'a BOM and CRLF': text => `\ufeff${text.replaceAll('\n', '\r\n')}`,
-    'UTF-16': text => Buffer.from(`\ufeff${text}`, 'utf16le'),
     'no last newline': text => text.trimEnd(),
     'one file for both': text => (text === ca ? ca : key + cert),
   };

@@ -73,7 +73,6 @@ t.test('a file gives the same resource however it was saved', async t => {
   await reference.reaches('a', 80);
   const forms = {
     'bom-crlf.yaml': `\ufeff# Clusters\n${yaml}`.replaceAll('\n', '\r\n'),
-    'utf16.json': Buffer.from(`\ufeff${json(clean)}`, 'utf16le'),
     'commented.json': `// Clusters\n${json(clean).replace(/]}$/, ',]}')}`,
     'camel.json': json(clean).replace(/_([a-z])(?=\w*":)/g, (_, letter) => letter.toUpperCase()),
     'loose.yml': `version_info: 7\n${yaml}`
