@@ -29,7 +29,7 @@ const LARGE = 200;
 const REST_MS_EACH = 0.05;
 const IMMEDIATE_FAIL = 'x-envoy-immediate-health-check-fail';
 
-class Entry implements HostCheck {
+class CheckedHost implements HostCheck {
   readonly watch: HealthWatch;
   verdict: Verdict | undefined;
 
@@ -38,7 +38,7 @@ class Entry implements HostCheck {
     health: ClusterHealth,
     /** It stands until the checks have one of their own. */
     inherited: Verdict | undefined,
-    probed: (entry: Entry, passed: boolean) => void,
+    probed: (entry: CheckedHost, passed: boolean) => void,
   ) {
     this.watch = health.watch(listed.endpoint, listed.locality, passed => probed(this, passed));
     this.verdict = this.watch.verdict ?? inherited;
@@ -63,12 +63,12 @@ class Entry implements HostCheck {
  */
 export class CheckedHosts implements CallObserver {
   detector: OutlierDetector | undefined;
-  private entries = new Map<string, Entry>();
-  private byEndpoint = new Map<Endpoint, Entry>();
+  private entries = new Map<string, CheckedHost>();
+  private byEndpoint = new Map<Endpoint, CheckedHost>();
   private health: ClusterHealth | undefined;
   private isUsed = false;
   /** Those whose verdicts have yet to be taken up, which happens as the hosts are laid out. */
-  private readonly moved = new Set<Entry>();
+  private readonly moved = new Set<CheckedHost>();
   private due: Timer | undefined;
   private restsUntil = -Infinity;
 
@@ -90,19 +90,16 @@ export class CheckedHosts implements CallObserver {
         if (endpoint.healthChecks?.disabled) continue;
         const key = owner.keyOf(endpoint, locality);
         // A host that was serving before it had checks does not stop to wait for them.
-        const inherited = old.has(key)
-          ? old.get(key)?.verdict
-          : owner.hosts.has(key)
-            ? HEALTHY
-            : undefined;
+        const isServing = !old.has(key) && owner.hosts.has(key);
+        const inherited = isServing ? HEALTHY : old.get(key)?.verdict;
         const entry =
           this.entries.get(key) ??
-          new Entry({ key, endpoint, locality }, health, inherited, this.probed);
+          new CheckedHost({ key, endpoint, locality }, health, inherited, this.probed);
         this.entries.set(key, entry);
         this.byEndpoint.set(endpoint, entry);
       }
     }
-    // Only now, so that the checks of an endpoint that stays are never let go.
+    // These close last, so that the checks of an endpoint that stays are never let go.
     for (const { watch } of old.values()) watch.close();
     oldHealth?.close();
   }
@@ -129,7 +126,7 @@ export class CheckedHosts implements CallObserver {
   }
 
   callStarted({ check }: Host): CallEnded | undefined {
-    return check instanceof Entry ? check.callEnded : undefined;
+    return check instanceof CheckedHost ? check.callEnded : undefined;
   }
 
   close(): void {
@@ -143,7 +140,7 @@ export class CheckedHosts implements CallObserver {
     return withVerdict(endpoint, this.byEndpoint.get(endpoint)?.verdict, this.owner.cluster);
   }
 
-  private readonly probed = (entry: Entry, passed: boolean): void => {
+  private readonly probed = (entry: CheckedHost, passed: boolean): void => {
     const { owner } = this;
     const { verdict: previous } = entry;
     const { verdict = previous } = entry.watch;
@@ -158,7 +155,7 @@ export class CheckedHosts implements CallObserver {
   };
 
   /** A burst of changes costs one pass over the endpoints. */
-  private layOutSoon(entry: Entry): void {
+  private layOutSoon(entry: CheckedHost): void {
     this.moved.add(entry);
     if (this.due) return;
     const { clock } = this.owner;
@@ -191,7 +188,7 @@ export function withVerdict(
   const { health } = verdict ?? HEALTHY;
   if (health === 'HEALTHY' || health === endpoint.health || endpoint.health === 'DRAINING')
     return endpoint;
-  // The profile `grpc` has no level for degraded endpoints, and would never use one.
+  // Without the rule `spillsByHealth` there is no level for degraded endpoints, so none is used.
   const canDegrade = isUsable(endpoint) && panicThreshold !== undefined;
   return health !== 'DEGRADED' || canDegrade ? { ...endpoint, health } : endpoint;
 }

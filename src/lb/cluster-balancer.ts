@@ -1,16 +1,16 @@
+import { clusterLabel } from '../resources/labels';
 import type { ResolvedCluster } from '../resources/model/target';
 import { NONE } from '../resources/validation';
 import { trimmed } from '../util/arrays';
-import type { Random } from '../util/clock';
+import type { Clock, Random, Timer } from '../util/clock';
 import { XdsError } from '../util/errors';
 import { listSome, quote } from '../util/text';
 import { WeightedChoice } from '../util/weighted-choice';
-import { FailFast } from './fail-fast';
-import type { ChangeListener } from './group';
 import type { Host } from './host';
-import type { Lease } from './lease';
+import { Lease } from './lease';
+import { spill } from './levels';
 import { type Attempt, Member, type MemberOwner, stopWaiting } from './member';
-import type { Tier } from './tier';
+import type { ChangeListener, Priority } from './priority';
 import type { Connection, ConnectionState } from './transport';
 
 export interface BalancerOwner<C extends Connection> extends MemberOwner<C> {
@@ -27,13 +27,10 @@ export interface BalancerOwner<C extends Connection> extends MemberOwner<C> {
 export class ClusterBalancer<C extends Connection> implements ChangeListener {
   private resolved: ResolvedCluster | undefined;
   private members: readonly Member<C>[] = NONE;
-  /**
-   * Where requests go. If all have failed these are the last, which may still drop or find a host.
-   */
-  private member: Member<C> | undefined;
-  private tier: Tier<C> | undefined;
-  /** Set while `tier` is short of healthy hosts, and shares requests with lower priorities. */
-  private spill: WeightedChoice<Share<C>> | undefined;
+  /** Requests go here. If all have failed it is the last, which may still drop or find a host. */
+  private best: Share<C> | undefined;
+  /** This is set while `best` is short of healthy hosts, and shares requests with lower ones. */
+  private spread: WeightedChoice<Share<C>> | undefined;
   private failure: XdsError | undefined;
   private failFast: FailFast | undefined;
   /** Whether any priority was in use, or on its way to it, when they were last looked at. */
@@ -44,10 +41,10 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
 
   get state(): ConnectionState {
     this.refresh();
-    return this.failure ? 'failed' : (this.tier?.state ?? 'connecting');
+    return this.failure ? 'failed' : (this.best?.priority?.state ?? 'connecting');
   }
 
-  /** Unset means that the cluster is still on its way, or that the balancer is done with. */
+  /** Undefined means that the cluster is still on its way, or that the balancer is done with. */
   update(resolved: ResolvedCluster | undefined): void {
     if (resolved === this.resolved) return;
     this.resolved = resolved;
@@ -82,18 +79,18 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     if (this.stale) this.refresh();
     stopWaiting(attempt);
     const tried = attempt.skipsPrioritiesOf;
-    const share = (tried && this.untried(tried)) ?? this.spill?.choose(this.drawFor(attempt));
-    const member = share?.member ?? this.member;
-    const tier = share?.tier ?? this.tier;
-    if (!member) return this.failure;
+    const share =
+      (tried && this.untried(tried)) ?? this.spread?.choose(this.drawFor(attempt)) ?? this.best;
+    if (!share) return this.failure;
+    const { member, priority } = share;
     const refusal = member.refusal(attempt);
     if (refusal) return refusal;
     if (this.owner.isSaturated?.(member.name)) return member.wait(attempt);
     let host;
     try {
-      host = (attempt.affinity && member.forSession(attempt.affinity)) ?? tier?.pick(attempt);
+      host = (attempt.affinity && member.forSession(attempt.affinity)) ?? priority?.pick(attempt);
     } catch (error) {
-      // How a policy of the user's says that it has failed.
+      // This is how a policy says that it has failed.
       if (error instanceof XdsError) return error;
       throw error;
     }
@@ -106,18 +103,17 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
 
   /** As in Envoy, a request's hash chooses its priority too, so that a key stays in one. */
   private drawFor(attempt: Attempt): Random {
-    const hash = this.tier?.groups[0]?.policy.hashOf?.(attempt);
+    const hash = this.best?.priority?.groups[0]?.policy.hashOf?.(attempt);
     return hash === undefined ? this.owner.env.random : () => (Number(hash % 100n) + 0.5) / 100;
   }
 
   /** The best usable priority that has none of these hosts. */
   private untried(tried: readonly Host[]): Share<C> | undefined {
     for (const member of tried.length > 0 ? this.members : NONE) {
-      for (const tier of member.tiers) {
-        if (tier.groups.some(group => tried.some(host => host.observer === group))) continue;
-        tier.servesRetries = true;
-        tier.refresh();
-        if (tier.holdsCalls) return { member, tier, weight: 1 };
+      for (const priority of member.priorities) {
+        if (priority.groups.some(group => tried.some(host => host.observer === group))) continue;
+        priority.servesRetries = true;
+        if (priority.offer() !== undefined) return { member, priority, weight: 1 };
       }
     }
     return undefined;
@@ -125,7 +121,8 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
 
   /** Has an idle policy connect, with no request to lead the way. */
   wake(): void {
-    if (this.state === 'idle') for (const { policy } of this.tier?.groups ?? NONE) policy.wake?.();
+    if (this.state === 'idle')
+      for (const { policy } of this.best?.priority?.groups ?? NONE) policy.wake?.();
   }
 
   changed(): void {
@@ -141,12 +138,12 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
       const { members } = this;
       const shares = chooseShares(members);
       const [best] = shares;
-      this.member = best?.member ?? members.at(-1);
-      this.tier = best?.tier ?? this.member?.tiers.at(-1);
-      this.spill = shares.length > 1 ? new WeightedChoice(shares) : undefined;
+      const last = members.at(-1);
+      this.best = best ?? (last && { member: last, priority: last.priorities.at(-1), weight: 1 });
+      this.spread = shares.length > 1 ? new WeightedChoice(shares) : undefined;
       const wasUsable = this.usable;
       this.usable = best !== undefined;
-      if (best && (!wasUsable || best.tier.state === 'ready')) this.failFast?.reset();
+      if (best && (!wasUsable || best.priority?.state === 'ready')) this.failFast?.reset();
       this.failure = best ? undefined : this.describeFailure();
     }
   }
@@ -163,7 +160,13 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
       const isEmpty = localities.every(({ endpoints }) => endpoints.length === 0);
       const { owner } = this;
       const expired = (): void => owner.balancerChanged(this);
-      this.failFast = new FailFast(resolved.name, limitMs, isEmpty, owner.env.clock, expired);
+      this.failFast = new FailFast(
+        clusterLabel(resolved.cluster ?? resolved),
+        limitMs,
+        isEmpty,
+        owner.env.clock,
+        expired,
+      );
     }
   }
 
@@ -173,12 +176,19 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     const errors = leavesOf(resolved).flatMap(
       ({ cluster, error }) => error ?? (cluster && byName.get(cluster.name)?.failure()) ?? [],
     );
-    const [first] = errors;
-    if (!first || !resolved?.members) return first;
-    const reasons = listSome(errors, ({ message }) => `(${message})`);
-    const problem = `No member of aggregate cluster ${quote(resolved.name)} is usable: ${reasons}`;
-    return new XdsError(first.code, problem, { cause: first });
+    return resolved?.members ? describeAggregateFailure(resolved.name, errors) : errors[0];
   }
+}
+
+/** `errors` has the failure of each member. */
+export function describeAggregateFailure(
+  name: string,
+  errors: readonly XdsError[],
+): XdsError | undefined {
+  const [first] = errors;
+  const reasons = listSome(errors, ({ message }) => `(${message})`);
+  const problem = `No member of aggregate cluster ${quote(name)} is usable: ${reasons}`;
+  return first && new XdsError(first.code, problem, { cause: first });
 }
 
 function leavesOf(resolved: ResolvedCluster | undefined): readonly ResolvedCluster[] {
@@ -188,32 +198,90 @@ function leavesOf(resolved: ResolvedCluster | undefined): readonly ResolvedClust
 /** A priority that is in use, and its share of requests. */
 interface Share<C extends Connection> {
   readonly member: Member<C>;
-  readonly tier: Tier<C>;
+  /** A member that lists no endpoint has no priority. */
+  readonly priority: Priority<C> | undefined;
   readonly weight: number;
 }
 
 /**
  * The best priorities that are usable or still have time to become so, as many as it takes to carry
- * every request; under the profile `grpc` that is one. Failing those, any that is connecting.
+ * every request; without `spillsByHealth` that is one. Failing those, any that is connecting.
  */
 function chooseShares<C extends Connection>(members: readonly Member<C>[]): Share<C>[] {
-  const all = members.flatMap(member => member.tiers.map(tier => ({ member, tier, weight: 1 })));
-  const chosen: Share<C>[] = [];
-  let left = 1;
-  for (const [index, share] of all.entries()) {
-    const { tier } = share;
-    tier.refresh();
-    if (!tier.holdsCalls) continue;
-    share.weight = Math.min(tier.capacity, left);
-    chosen.push(share);
-    // Shares that should add up to 1 may miss it by a rounding.
-    if ((left -= share.weight) > 1e-9) continue;
-    if (tier.state === 'connecting') break;
-    for (const lower of all.slice(index + 1)) if (!lower.tier.servesRetries) lower.tier.stop();
-    break;
+  const all = members.flatMap(member => member.priorities.map(priority => ({ member, priority })));
+  const { used, isEnough } = spill(all, ({ priority }) => priority.offer());
+  const last = used.at(-1)?.priority;
+  if (!last) {
+    const first = all.find(({ priority }) => priority.state === 'connecting');
+    return first ? [{ ...first, weight: 1 }] : [];
   }
-  if (chosen.length === 0) return all.filter(({ tier }) => tier.state === 'connecting').slice(0, 1);
-  const usable = chosen.filter(({ tier }) => tier.state !== 'connecting');
+  if (isEnough && last.state !== 'connecting') {
+    const lower = all.slice(all.findIndex(({ priority }) => priority === last) + 1);
+    for (const { priority } of lower) if (!priority.servesRetries) priority.stop();
+  }
+  const usable = used.filter(({ priority }) => priority.state !== 'connecting');
   // What spills does not wait for a lower priority to connect, but nor does all go there meanwhile.
-  return usable[0] === chosen[0] ? usable : chosen.slice(0, 1);
+  return usable[0] === used[0] ? usable : used.slice(0, 1);
+}
+
+/**
+ * Lets requests wait out a short spell with no ready endpoint, as during a rollout. Once it has
+ * lasted `limitMs` they fail, and new ones fail at once until it ends.
+ */
+class FailFast {
+  private timer: Timer | undefined;
+
+  /** `expired` is set for a cluster that is empty from the start, and so has been waited for. */
+  constructor(
+    private readonly label: string,
+    public limitMs: number,
+    private expired: boolean,
+    private readonly clock: Clock,
+    private readonly onExpiry: () => void,
+  ) {}
+
+  /** Takes and gives what a pick does that has no lease: an error, or undefined for "wait". */
+  judge(error: XdsError | undefined): XdsError | undefined {
+    if (error && error.stage !== 'endpoint') return error;
+    if (this.expired) {
+      const problem = `${this.label} has had no ready endpoint for ${this.limitMs} ms`;
+      return error ?? new XdsError('ENDPOINTS_UNREACHABLE', problem);
+    }
+    this.timer ??= this.clock.after(this.limitMs, () => {
+      this.expired = true;
+      this.onExpiry();
+    });
+    return undefined;
+  }
+
+  reset(): void {
+    this.timer?.cancel();
+    this.timer = undefined;
+    this.expired = false;
+  }
+}
+
+// Envoy's `previous_hosts`: a retry is picked for again while its host has been tried.
+
+/** 2^64 over the golden ratio, so that steps of it spread evenly round a ring. */
+const HASH_STEP = 0x9e3779b97f4a7c15n;
+
+/** Picks again while the host has been tried, as Envoy's `previous_hosts` does. The last pick stands. */
+export function pickAnother<C extends Connection>(
+  balancer: ClusterBalancer<C>,
+  attempt: Attempt,
+  avoid: readonly Host[],
+  repicks: number,
+): Lease<C> | XdsError | undefined {
+  let result = balancer.pick(attempt);
+  const { hash } = attempt;
+  for (let left = repicks; left > 0; left--) {
+    if (!(result instanceof Lease) || !avoid.includes(result.host)) break;
+    result.release();
+    result.host.requests--;
+    if (attempt.hash !== undefined) attempt.hash = BigInt.asUintN(64, attempt.hash + HASH_STEP);
+    result = balancer.pick(attempt);
+  }
+  attempt.hash = hash;
+  return result;
 }

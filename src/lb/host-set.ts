@@ -1,25 +1,23 @@
 import { isDeepStrictEqual } from 'node:util';
-import { addressesOf, isUsable, localityKey } from '../resources/cluster/endpoints';
+import { addressesOf, isUsable } from '../resources/cluster/endpoints';
 import { tlsFor } from '../resources/cluster/socket-match';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
 import { NONE } from '../resources/validation';
 import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { CheckedHosts } from './checked-hosts';
-import { type ChangeListener, Group } from './group';
 import { Host, type HostObserver, type HostOwner } from './host';
-import { type Level, planLevels } from './levels';
+import { planLevels } from './levels';
 import { createPolicy } from './policies';
+import { type ChangeListener, HostGroup, Priority } from './priority';
 import type { ClusterServices } from './services';
-import { Tier } from './tier';
 import type { Connection, Transport } from './transport';
 
 /** A cluster's endpoints, laid out in priorities and localities. Hosts that stay are left alone. */
 export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver<C> {
-  tiers: readonly Tier<C>[] = NONE;
-  /** Those in no group too: draining, outside the policy's subset, or failing their checks. */
+  priorities: readonly Priority<C>[] = NONE;
+  /** This has the hosts in no group too: draining, outside a subset, or failing their checks. */
   hosts = new Map<string, Host<C>>();
-  /** Unset unless the cluster has active health checks. */
   checks: CheckedHosts | undefined;
   private byAddress: Map<string, Host<C>> | undefined;
 
@@ -71,7 +69,7 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     return undefined;
   }
 
-  /** Its key in `hosts`. */
+  /** Gives an endpoint's key in `hosts`. */
   keyOf(endpoint: Endpoint, locality: Locality): string {
     return keyOf(endpoint) + tlsKeyOf(this.cluster, endpoint, locality);
   }
@@ -83,7 +81,7 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
   close(): void {
     this.checks?.close();
     for (const host of this.hosts.values()) discard(host);
-    this.retire(this.tiers, []);
+    this.retire(this.priorities, []);
   }
 
   /** What the health checks say of an endpoint has changed. */
@@ -102,25 +100,24 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
   }
 
   private layOut(keepPolicies: boolean): void {
-    const { hosts: oldHosts, tiers: oldTiers, cluster, env, listener } = this;
-    const oldGroups = oldTiers.map(({ groups }) => groups);
+    const { hosts: oldHosts, priorities: oldPriorities, cluster, env, listener } = this;
+    const oldGroups = oldPriorities.map(({ groups }) => groups);
     this.hosts = new Map();
     this.byAddress = undefined;
-    this.tiers = this.levels().map(({ localities, headroom, byZone }, priority) => {
-      const tier = oldTiers[priority] ?? new Tier<C>(env, listener);
-      const kept = new Map(keepPolicies ? tier.groups.map(old => [old.key, old]) : []);
-      const groups = [...shares(localities, byZone ?? cluster.policy.byLocality)].map(
-        ([key, members]) => {
-          const group = kept.get(key) ?? this.createGroup(key);
-          group.fullWeight = members[0]?.weight || 1;
-          group.headroom = (key && members[0]?.headroom) || Infinity;
-          const hosts = members.flatMap(locality => this.adopt(locality, oldHosts));
-          group.setHosts(hosts, localities);
-          return group;
-        },
-      );
-      tier.setGroups(groups, headroom, this.endpoints.weighsHealth);
-      return tier;
+    const plans = planLevels(this.checks?.judged() ?? this.endpoints, cluster);
+    this.priorities = plans.map((plan, index) => {
+      const priority = oldPriorities[index] ?? new Priority<C>(env, listener);
+      const kept = new Map(keepPolicies ? priority.groups.map(old => [old.key, old]) : []);
+      const groups = plan.groups.map(({ key, localities, fullWeight, headroom }) => {
+        const group = kept.get(key) ?? this.createGroup(key);
+        group.fullWeight = fullWeight;
+        group.headroom = headroom;
+        const hosts = localities.flatMap(locality => this.adopt(locality, oldHosts));
+        group.setHosts(hosts, plan.localities);
+        return group;
+      });
+      priority.setGroups(groups, plan);
+      return priority;
     });
     for (const { key, endpoint, locality } of this.checks?.failing() ?? NONE) {
       if (!this.hosts.has(key)) this.keep(key, endpoint, locality, oldHosts);
@@ -130,20 +127,13 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
       const isUnused = host.observer === this && !host.pinned && isUsable(host.endpoint);
       if (isUnused) host.disconnect();
     }
-    this.retire(oldTiers.slice(this.tiers.length), oldGroups.slice(0, this.tiers.length).flat());
+    this.retire(
+      oldPriorities.slice(this.priorities.length),
+      oldGroups.slice(0, this.priorities.length).flat(),
+    );
   }
 
-  private levels(): readonly Level[] {
-    const endpoints = this.checks?.judged() ?? this.endpoints;
-    if (this.cluster.panicThreshold === undefined) {
-      return endpoints.priorities.map(localities => ({ localities, headroom: Infinity }));
-    }
-    return planLevels(endpoints, this.cluster);
-  }
-
-  /**
-   * Takes a locality's hosts from `oldHosts` or makes them, and returns those that policies get.
-   */
+  /** Takes a locality's hosts from `oldHosts` or makes them, and returns those that policies get. */
   private adopt(locality: Locality, oldHosts: Map<string, Host<C>>): Host<C>[] {
     const keepsDraining = this.cluster.affinityHealth.includes('DRAINING');
     const usable: Host<C>[] = [];
@@ -164,58 +154,35 @@ export class HostSet<C extends Connection> implements HostOwner<C>, HostObserver
     const host = oldHosts.get(key) ?? new Host(endpoint, locality, this);
     oldHosts.delete(key);
     this.hosts.set(key, host);
-    const keepalive = host.endpoint.http2Keepalive;
+    const before = host.endpoint.http2Keepalive;
+    const now = endpoint.http2Keepalive;
     host.endpoint = endpoint;
     host.locality = locality;
     host.observer = this;
-    if (
-      keepalive !== endpoint.http2Keepalive &&
-      !isDeepStrictEqual(keepalive, endpoint.http2Keepalive)
-    ) {
-      host.disconnect();
-    }
+    if (before !== now && !isDeepStrictEqual(before, now)) host.disconnect();
     const { check } = host;
     host.check = this.checks?.of(key);
     if (host.check !== check) host.publish();
     return host;
   }
 
-  private createGroup(key: string): Group<C> {
+  private createGroup(key: string): HostGroup<C> {
     const { env, listener, cluster } = this;
     const changed = (): void => listener.changed();
-    const policy = createPolicy(cluster.policy, {
-      ...env,
-      hashPolicies: cluster.hashPolicies,
-      changed,
-    });
-    return new Group<C>(key, policy, listener);
+    const context = { ...env, hashPolicies: cluster.hashPolicies, changed };
+    return new HostGroup<C>(key, createPolicy(cluster.policy, context), listener);
   }
 
-  /** Ends `tiers`, and those of `groups` that are out of use. Their hosts are dealt with apart. */
-  private retire(tiers: readonly Tier<C>[], groups: Group<C>[]): void {
-    const candidates = groups.concat(tiers.flatMap(tier => tier.groups));
-    for (const tier of tiers) {
-      tier.setGroups(NONE, 0);
-      tier.stop();
+  /** Ends `priorities`, and those of `groups` that are out of use. Their hosts are dealt with apart. */
+  private retire(priorities: readonly Priority<C>[], groups: HostGroup<C>[]): void {
+    const candidates = groups.concat(priorities.flatMap(priority => priority.groups));
+    for (const priority of priorities) {
+      priority.setGroups(NONE);
+      priority.stop();
     }
-    const inUse = new Set(this.tiers.flatMap(tier => tier.groups));
+    const inUse = new Set(this.priorities.flatMap(priority => priority.groups));
     for (const group of candidates) if (!inUse.has(group)) group.policy.close?.();
   }
-}
-
-/** The localities of a priority, by the group that they share: their own, or one for all. */
-function shares<L extends Locality>(
-  localities: readonly L[],
-  byLocality: boolean,
-): Map<string, L[]> {
-  const byKey = new Map<string, L[]>();
-  for (const locality of byLocality ? localities : NONE) {
-    if (locality.weight === 0) continue;
-    // The empty key is for a group of all.
-    const key = localityKey(locality) || 'unnamed';
-    if (!byKey.get(key)?.push(locality)) byKey.set(key, [locality]);
-  }
-  return byKey.size > 0 ? byKey : byKey.set('', [...localities]);
 }
 
 function listSameHosts(a: Endpoints, b: Endpoints): boolean {
@@ -234,8 +201,7 @@ function keyOf(endpoint: Endpoint): string {
 /** Other TLS settings make another host, so that no connection outlives those it was made under. */
 function tlsKeyOf({ security }: Cluster, endpoint: Endpoint, locality: Locality): string {
   if (endpoint.peer) return ` ${endpoint.peer.key}`;
-  if (!security) return '';
-  const tls = tlsFor(security, endpoint, locality);
+  const tls = security && tlsFor(security, endpoint, locality);
   return tls ? ` ${tls.key}` : '';
 }
 

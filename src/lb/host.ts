@@ -1,7 +1,6 @@
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { Clock, Timer } from '../util/clock';
 import { messageOf, XdsError } from '../util/errors';
-import { pace } from './pacer';
 import type { Verdict } from './services';
 import type { Connection, ConnectionListener, ConnectionState, Transport } from './transport';
 
@@ -18,11 +17,11 @@ export interface HostObserver<C extends Connection> {
 
 /** What active health checks say of a host. */
 export interface HostCheck {
-  /** Unset until they first say. */
+  /** This is unset until their first result. */
   readonly verdict: Verdict | undefined;
-  /** Set while they fail. */
+  /** Why they fail, while they do. */
   readonly failure: string | undefined;
-  /** Until they first say, it gets no request. */
+  /** Whether the first result is awaited. Until then the host gets no request. */
   readonly pending: boolean;
 }
 
@@ -36,17 +35,16 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
   /** Whether a session is tied to it, so that its connection outlasts its priority's use. */
   pinned = false;
   ejected = false;
-  /** Why, if its policy ejected it. */
+  /** The reason for its ejection, if that was not outlier detection's own. */
   ejection: string | undefined;
   activeCalls = 0;
   /** How many requests it has been given. */
   requests = 0;
-  /** Unset unless its cluster has active health checks. */
   check: HostCheck | undefined;
   connection: C | undefined;
   observer: HostObserver<C> | undefined;
-  private link: ConnectionState = 'idle';
-  private linkFailure: string | XdsError = '';
+  private connectionState: ConnectionState = 'idle';
+  private connectionFailure: string | XdsError = '';
   private timeout: Timer | undefined;
 
   constructor(
@@ -70,8 +68,8 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
   /** Why it last failed. */
   get failure(): string | XdsError {
     if (this.ejected) return this.ejection ?? 'ejected by outlier detection';
-    const failure = this.link === 'failed' ? undefined : this.check?.failure;
-    return failure === undefined ? this.linkFailure : `health check failed: ${failure}`;
+    const failure = this.connectionState === 'failed' ? undefined : this.check?.failure;
+    return failure === undefined ? this.connectionFailure : `health check failed: ${failure}`;
   }
 
   /** An ejected host keeps its connection, but is not picked. */
@@ -83,23 +81,19 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
 
   /** Starts connecting, if it is idle. */
   connect(): void {
-    if (this.link !== 'idle') return;
+    if (this.connectionState !== 'idle') return;
     this.become('connecting');
     if (this.connection) this.connection.connect();
     else pace(this);
   }
 
-  /** Called by the pacer, perhaps after we have stopped wanting a connection. */
+  /** `pace` calls this, perhaps after we have stopped wanting a connection. */
   open(): void {
-    if (this.link !== 'connecting' || this.connection) return;
+    if (this.connectionState !== 'connecting' || this.connection) return;
     this.timeout = this.startTimeout();
+    const { transport, cluster } = this.owner;
     try {
-      this.connection = this.owner.transport.open(
-        this.endpoint,
-        this.owner.cluster,
-        this,
-        this.locality,
-      );
+      this.connection = transport.open(this.endpoint, cluster, this, this.locality);
       this.connection.connect();
     } catch (error) {
       this.report('failed', error instanceof XdsError ? error : messageOf(error));
@@ -113,17 +107,18 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
   }
 
   report(state: ConnectionState, reason: string | XdsError = ''): void {
-    if (state === 'failed') this.linkFailure = reason;
+    if (state === 'failed') this.connectionFailure = reason;
     // Otherwise calls would queue behind every attempt to reach an endpoint that is down.
-    if (this.link !== 'failed' || state === 'ready' || state === 'failed') this.become(state);
+    if (this.connectionState !== 'failed' || state === 'ready' || state === 'failed')
+      this.become(state);
     else if (state === 'idle') this.connection?.connect();
   }
 
   private become(state: ConnectionState): void {
-    if (state === this.link && state !== 'failed') return;
-    this.link = state;
+    if (state === this.connectionState && state !== 'failed') return;
+    this.connectionState = state;
     this.timeout?.cancel();
-    // Waiting for the pacer does not count: a host that failed there would never be opened.
+    // Waiting in `pace` does not count: a host that failed there would never be opened.
     this.timeout = state === 'connecting' && this.connection ? this.startTimeout() : undefined;
     this.publish();
   }
@@ -131,8 +126,8 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
   /** Brings `state` up to date, and tells its observer. */
   publish(): void {
     const previous = this.state;
-    const isHeld = this.check?.pending && this.link === 'ready';
-    this.state = this.ejected ? 'failed' : isHeld ? 'connecting' : this.link;
+    const isHeld = this.check?.pending && this.connectionState === 'ready';
+    this.state = this.ejected ? 'failed' : isHeld ? 'connecting' : this.connectionState;
     this.observer?.hostChanged(this, previous);
   }
 
@@ -143,4 +138,26 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
       this.report('failed', this.connection?.obstacle ?? `no answer in ${ms / 1000} s`),
     );
   }
+}
+
+/** Opening a connection costs about 0.1 ms, so a large cluster's are spread over several turns. */
+const PER_TURN = 64;
+
+let waiting: Host[] = [];
+let done = 0;
+let budget = PER_TURN;
+
+/** Opens a host now if this turn of the event loop has room for it, or else in a later turn. */
+function pace(host: Host): void {
+  if (budget === PER_TURN) setImmediate(nextTurn);
+  if (budget-- > 0) host.open();
+  else waiting.push(host);
+}
+
+function nextTurn(): void {
+  const batch = waiting.slice(done, (done += PER_TURN));
+  if (done >= waiting.length) [waiting, done] = [[], 0];
+  budget = PER_TURN - batch.length;
+  if (batch.length > 0) setImmediate(nextTurn);
+  for (const host of batch) host.open();
 }

@@ -19,12 +19,10 @@ export interface CallObserver {
   callStarted(host: Host): CallEnded | undefined;
 }
 
-/**
- * Follows one lease from its pick. One that has `started` is `ended`, before or after its release.
- */
+/** Follows one lease from its pick. One that has `started` is `ended`, before or after release. */
 export interface LeaseWatcher {
   started(): void;
-  /** Some of the response's body has come. May be called any number of times. */
+  /** Some of the response's body has come. It may be called any number of times. */
   answered(): void;
   ended: CallEnded;
   released(): void;
@@ -32,7 +30,7 @@ export interface LeaseWatcher {
 
 /** One request's place on a host. It is counted from the pick, so that a burst is counted too. */
 export class Lease<C extends Connection> {
-  /** Told when the place is given up. */
+  /** This is called when the place is given up. */
   onRelease: (() => void) | undefined;
   watcher: LeaseWatcher | undefined;
   private held = true;
@@ -61,9 +59,7 @@ export class Lease<C extends Connection> {
     this.endings = this.observers.map(observer => observer.callStarted(this.host));
   }
 
-  /**
-   * For HTTP, `trailers` should fall back on the response's headers, where load is reported too.
-   */
+  /** For HTTP, `trailers` should fall back on the response's headers, which report load too. */
   end(ok: boolean, trailers: Trailers, outcome?: Outcome): void {
     this.release();
     this.watcher?.ended(ok, trailers, outcome);
@@ -81,7 +77,7 @@ export class Lease<C extends Connection> {
     this.observers = [];
   }
 
-  /** Gives up the place. May be called any number of times, and before `end`. */
+  /** Gives up the place. It may be called any number of times, and before `end`. */
   release(): void {
     if (!this.held) return;
     this.held = false;

@@ -1,32 +1,30 @@
+import { isUsable } from '../resources/cluster/endpoints';
+import { clusterLabel, endpointsLabel } from '../resources/labels';
 import type { Cluster, Endpoints } from '../resources/model/clusters';
 import { NONE } from '../resources/validation';
 import type { Environment } from '../util/environment';
-import { XdsError } from '../util/errors';
+import { messageOf, XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import { describeFailure } from './failure';
-import { type ChangeListener, Group } from './group';
 import type { Host } from './host';
 import { HostSet } from './host-set';
-import { HttpOutlierDetector } from './http-outliers';
 import { type CallObserver, Lease } from './lease';
 import { OutlierDetector } from './outlier-detector';
 import type { PickRequest } from './policy';
-import { retryLimit } from './retries';
+import { type ChangeListener, HostGroup, type Priority } from './priority';
 import type { ClusterServices, ClusterShare, ClusterUser, EjectionReason } from './services';
-import type { Tier } from './tier';
 import type { Connection, Transport } from './transport';
 
 /** One attempt at a request, which may be picked for many times while it waits. */
 export interface Attempt extends PickRequest {
-  /** Set once it has passed the cluster's drops, so that waiting does not roll for them again. */
+  /** Whether it has passed the cluster's drops, so that waiting does not roll for them again. */
   admitted: boolean;
   /** The addresses of the endpoint that its session is tied to. */
   readonly affinity: readonly string[] | undefined;
-  /** Set for a gRPC call's retry, which is counted here. HTTP's are counted before they are made. */
+  /** A gRPC call's retry is counted here. HTTP's are counted before they are made. */
   readonly isRetry?: boolean;
   /** It goes to a priority that has none of these hosts, if one is usable. */
   readonly skipsPrioritiesOf?: readonly Host[] | undefined;
-  /** Set while it is counted as waiting for a connection. */
+  /** The count of requests waiting for a connection, while it is one of them. */
   waitingIn?: { pending: number } | undefined;
 }
 
@@ -64,8 +62,8 @@ export class Member<C extends Connection> implements ClusterUser {
     return this.set.cluster.name;
   }
 
-  get tiers(): readonly Tier<C>[] {
-    return this.set.tiers;
+  get priorities(): readonly Priority<C>[] {
+    return this.set.priorities;
   }
 
   hosts(): Iterable<Host<C>> {
@@ -81,7 +79,7 @@ export class Member<C extends Connection> implements ClusterUser {
     const isNew = cluster !== set.cluster;
     set.update(cluster, endpoints);
     if (isNew) {
-      // In this order, so that counts that both share are never let go.
+      // The new share is joined first, so that counts that both share are never let go.
       this.share = this.owner.services.join(cluster, this);
       share.close();
     }
@@ -129,12 +127,14 @@ export class Member<C extends Connection> implements ClusterUser {
       requests.retries++;
       lease.onRelease = () => requests.retries--;
     }
-    if (host.observer instanceof Group) lease.watcher = host.observer.policy.leased?.(host);
+    if (host.observer instanceof HostGroup) lease.watcher = host.observer.policy.leased?.(host);
     return lease;
   }
 
   failure(): XdsError {
-    const hosts = this.tiers.flatMap(tier => tier.groups.flatMap(group => group.hosts));
+    const hosts = this.priorities.flatMap(priority =>
+      priority.groups.flatMap(group => group.hosts),
+    );
     return describeFailure(this.set.cluster, this.set.endpoints, hosts, [...this.hosts()]);
   }
 
@@ -149,7 +149,7 @@ export class Member<C extends Connection> implements ClusterUser {
       if (this.owner.env.random() >= fraction) continue;
       this.share.load?.dropped(category);
       const why = `the control plane's drop_overloads has category ${quote(category)}`;
-      return new XdsError('DROPPED', `Cluster ${quote(this.name)} dropped the call: ${why}`);
+      return new XdsError('DROPPED', `${clusterLabel(this.set.cluster)} dropped the call: ${why}`);
     }
     return undefined;
   }
@@ -157,10 +157,8 @@ export class Member<C extends Connection> implements ClusterUser {
   private overflow(state: string, field: string, limit: number): XdsError {
     this.share.load?.dropped(undefined);
     const why = `circuit_breakers.thresholds.${field} is ${limit}`;
-    return new XdsError(
-      'CIRCUIT_OPEN',
-      `Cluster ${quote(this.name)} has too many calls ${state}: ${why}`,
-    );
+    const subject = clusterLabel(this.set.cluster);
+    return new XdsError('CIRCUIT_OPEN', `${subject} has too many calls ${state}: ${why}`);
   }
 
   /** Settles who hears how calls end. Usually nobody does, and then a call pays nothing for it. */
@@ -171,17 +169,12 @@ export class Member<C extends Connection> implements ClusterUser {
       this.detector?.close();
       this.detector = undefined;
     }
-    if (config && this.detector) {
-      this.detector.configure(config);
-    } else if (config?.http) {
-      this.detector = new HttpOutlierDetector(config, this.set, env, ejected);
-    } else if (config) {
-      this.detector = new OutlierDetector(config, () => this.hosts(), env, ejected);
-    }
+    if (config && this.detector) this.detector.configure(config);
+    else if (config) this.detector = new OutlierDetector(config, this.set, env, ejected);
     this.detector?.hostsChanged();
     const { checks } = this.set;
     if (checks) checks.detector = this.detector;
-    const policyListens = this.tiers.some(({ groups }) => groups[0]?.policy.callStarted);
+    const policyListens = this.priorities.some(({ groups }) => groups[0]?.policy.callStarted);
     const observers = [
       checks,
       this.detector,
@@ -195,5 +188,67 @@ export class Member<C extends Connection> implements ClusterUser {
 
 const toPolicy: CallObserver = {
   callStarted: host =>
-    host.observer instanceof Group ? host.observer.policy.callStarted?.(host) : undefined,
+    host.observer instanceof HostGroup ? host.observer.policy.callStarted?.(host) : undefined,
 };
+
+/** How many retries may be under way. Undefined if the cluster sets no limit. */
+export function retryLimit(
+  { http }: Cluster,
+  { active, pending }: ClusterShare['requests'],
+): number | undefined {
+  const budget = http?.retryBudget;
+  if (!budget) return http?.maxRetries;
+  return Math.max(Math.floor(budget.share * (active + pending)), budget.minimum);
+}
+
+/** Why a cluster can take no call. `hosts` are those that its policies pick among, out of `all`. */
+export function describeFailure(
+  cluster: Cluster,
+  endpoints: Endpoints,
+  hosts: readonly Host[],
+  all: readonly Host[] = hosts,
+): XdsError {
+  const subject = clusterLabel(cluster);
+  const failing = all.filter(({ failingChecks }) => failingChecks);
+  const [sick] = failing;
+  const checks = sick
+    ? `health checks failed for ${failing.length} of ${all.length}. ${sick.address}: ${sick.check?.failure}`
+    : '';
+  const host = hosts.find(({ state, ejection }) => state === 'failed' && !ejection) ?? hosts[0];
+  if (host && hosts.every(({ ejection }) => ejection)) {
+    const which = hosts.length > 1 ? `all ${hosts.length} of its endpoints` : 'its only endpoint';
+    const problem = `${subject} has ejected ${which}. ${host.address}: ${host.ejection}`;
+    return new XdsError('NO_HEALTHY_ENDPOINTS', problem);
+  }
+  if (host) {
+    const which = hosts.length > 1 ? `any of its ${hosts.length} endpoints` : 'its endpoint';
+    return describeUnreachable(cluster, which, host, sick && `; and ${checks}`);
+  }
+  if (sick)
+    return new XdsError('NO_HEALTHY_ENDPOINTS', `${subject} has no healthy endpoints: ${checks}`);
+  const list = cluster.discovery.kind === 'eds' ? endpointsLabel(endpoints) : 'its load_assignment';
+  const listed = endpoints.priorities.flat().flatMap(locality => locality.endpoints);
+  if (listed.length === 0) {
+    return new XdsError('NO_ENDPOINTS', `${subject} has no endpoints: ${list} lists none`);
+  }
+  if (cluster.policy.zoneAware?.failsOnPanic && listed.some(isUsable)) {
+    const problem = `${subject} is below healthy_panic_threshold, and has fail_traffic_on_panic`;
+    return new XdsError('NO_HEALTHY_ENDPOINTS', problem);
+  }
+  const marks = [...new Set(listed.map(({ health }) => health))].join(' or ');
+  const problem = `${subject} has no healthy endpoints: ${list} marks all ${listed.length} ${marks}`;
+  return new XdsError('NO_HEALTHY_ENDPOINTS', problem);
+}
+
+/** `which` says what was tried, such as "its endpoint", and `host` is one that failed. */
+export function describeUnreachable(
+  cluster: Cluster,
+  which: string,
+  { address, failure }: { readonly address: string; readonly failure: string | Error },
+  more = '',
+): XdsError {
+  const isTls = failure instanceof XdsError;
+  const problem = `${clusterLabel(cluster)} cannot connect ${isTls ? 'securely ' : ''}to ${which}`;
+  const code = isTls ? failure.code : 'ENDPOINTS_UNREACHABLE';
+  return new XdsError(code, `${problem}. ${address}: ${messageOf(failure)}${more}`);
+}

@@ -1,8 +1,16 @@
-import type { EjectionRule, OutlierDetection, RateRules } from '../resources/model/clusters';
+import type {
+  Cluster,
+  EjectionRule,
+  Endpoints,
+  OutlierDetection,
+  RateRules,
+  StreakRule,
+} from '../resources/model/clusters';
 import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import type { Host } from './host';
-import type { CallEnded, CallObserver } from './lease';
+import type { CallEnded, CallObserver, Outcome } from './lease';
+import { findPanics } from './levels';
 import type { EjectionReason } from './services';
 
 interface Counts {
@@ -11,28 +19,65 @@ interface Counts {
 }
 
 interface Tally extends Counts {
-  /** Of failed connections, resets and timeouts, where those are counted apart. */
+  /** How many failures of each kind it has had in a row. */
+  readonly streaks: Record<Kind, number>;
+  /** Failed connections, resets and timeouts go here, where they are counted apart. */
   readonly local: Counts;
-  /** Grows with each ejection and shrinks with each clean interval. It scales the ejection time. */
+  /** This grows with each ejection and shrinks with each clean interval. It scales the ejection time. */
   multiplier: number;
   ejected: boolean;
-  /** With its jitter added. */
+  /** The time has the ejection's jitter added. */
   ejectedAt: number;
   readonly count: CallEnded;
 }
 
+type Origin = '' | '_local_origin';
 type Enforced = Pick<EjectionRule, 'enforcing'>;
 
-/** Ejects, for a growing time, hosts that fail more than their peers or than a limit (gRFC A50). */
+/** The part of a `HostSet` that is watched. */
+interface Watched {
+  readonly cluster: Cluster;
+  readonly endpoints: Endpoints;
+  readonly hosts: ReadonlyMap<string, Host>;
+  readonly priorities: readonly {
+    readonly groups: readonly { readonly hosts: readonly Host[] }[];
+  }[];
+}
+
+type Kind = 'serverErrors' | 'gatewayFailures' | 'localFailures';
+
+const REASONS: Record<Kind, EjectionReason> = {
+  serverErrors: 'consecutive_5xx',
+  gatewayFailures: 'consecutive_gateway_failure',
+  localFailures: 'consecutive_local_origin_failure',
+};
+
+const GRPC_CANCELLED = 1;
+/** The gRPC codes that Envoy counts as a 5xx, and which. */
+const GRPC_SERVER_ERRORS = new Map([
+  [2, 500], // UNKNOWN
+  [4, 504], // DEADLINE_EXCEEDED
+  [12, 501], // UNIMPLEMENTED
+  [13, 500], // INTERNAL
+  [14, 503], // UNAVAILABLE
+  [15, 500], // DATA_LOSS
+]);
+const IN_PANIC = 'its priority is below healthy_panic_threshold, with fail_traffic_on_panic';
+
+/**
+ * Ejects, for a growing time, hosts that fail more than their peers or than a limit (gRFC A50).
+ * With Envoy's rules, which are `config.http`, it also ejects a host at once for failures in a row.
+ */
 export class OutlierDetector implements CallObserver {
   private readonly tallies = new WeakMap<Host, Tally>();
   private intervalStart: number;
   private timer: Timer | undefined;
+  private closed = false;
 
   constructor(
     public config: OutlierDetection,
-    protected readonly hosts: () => Iterable<Host>,
-    protected readonly env: Environment,
+    private readonly watched: Watched,
+    private readonly env: Environment,
     private readonly onEjected: (reason: EjectionReason) => void,
   ) {
     this.intervalStart = env.clock.now();
@@ -53,7 +98,8 @@ export class OutlierDetector implements CallObserver {
 
   /** The cluster's endpoints or settings may have changed. */
   hostsChanged(): void {
-    // Each host's ejection stands by itself.
+    // Only panic makes one host's ejection depend on the others.
+    if (this.config.http) this.apply();
   }
 
   callStarted(host: Host): CallEnded {
@@ -66,28 +112,85 @@ export class OutlierDetector implements CallObserver {
     if (!tally?.ejected) return;
     tally.ejected = false;
     clear(tally);
-    this.apply([...this.hosts()]);
+    this.apply();
   }
 
   close(): void {
+    this.closed = true;
     this.timer?.cancel();
-    for (const host of this.hosts()) if (host.ejected) host.setEjected(false);
+    for (const host of this.watched.hosts.values()) if (host.ejected) host.setEjected(false);
   }
 
   /** Whether there is room to eject one more of `total` hosts. */
-  protected hasRoom(ejected: number, total: number): boolean {
-    return (100 * ejected) / total < this.config.maxEjectionPercent;
+  private hasRoom(ejected: number, total: number): boolean {
+    const { http, maxEjectionPercent } = this.config;
+    // gRPC asks whether the limit has been reached, and Envoy whether it would be passed.
+    if (!http) return (100 * ejected) / total < maxEjectionPercent;
+    if (ejected === 0 && http.alwaysEjectOne) return true;
+    return (100 * (ejected + 1)) / total <= maxEjectionPercent;
   }
 
-  /** Brings hosts into line with their tallies. */
-  protected apply(hosts: readonly Host[]): void {
-    for (const host of hosts) {
-      if (host.ejected !== this.tallyOf(host).ejected) host.setEjected(!host.ejected);
+  /** Brings hosts into line with their tallies. A priority in panic uses all its hosts, or none. */
+  private apply(): void {
+    const inPanic = new Set(this.config.http ? this.hostsInPanic() : []);
+    const fails = this.watched.cluster.policy.zoneAware?.failsOnPanic ?? false;
+    for (const host of [...this.watched.hosts.values()]) {
+      const panics = inPanic.has(host);
+      const ejected = panics ? fails : this.tallyOf(host).ejected;
+      if (host.ejected !== ejected)
+        host.setEjected(ejected, panics && fails ? IN_PANIC : undefined);
     }
   }
 
-  /** A function that ejects one of `hosts` by a chance, if there is room. `apply` must follow. */
-  protected ejector(
+  private hostsInPanic(): Host[] {
+    const { cluster, endpoints, priorities } = this.watched;
+    const levels = priorities.map(({ groups }) => groups.flatMap(group => group.hosts));
+    const shares = levels.map(
+      hosts => hosts.filter(host => !this.tallyOf(host).ejected).length / (hosts.length || 1),
+    );
+    const panics = findPanics(shares, shares, endpoints, cluster);
+    return levels.filter((_, index) => panics[index]).flat();
+  }
+
+  /** Counts an outcome by Envoy's rules. */
+  private record(host: Host, tally: Tally, outcome: Outcome | undefined): void {
+    const rules = this.config.http;
+    if (!rules || this.closed || outcome === undefined || outcome === GRPC_CANCELLED) return;
+    const { streaks } = tally;
+    const step = (kind: Kind, rule: StreakRule, failed: boolean): void => {
+      // A host comes back from ejection with a clean slate.
+      streaks[kind] = failed && !tally.ejected ? streaks[kind] + 1 : 0;
+      if (rule.length === 0 || streaks[kind] < rule.length) return;
+      streaks[kind] = 0;
+      if (rule.enforcing > 0) this.ejectNow(host, rule, REASONS[kind]);
+    };
+    const isLocal = outcome === 'local_failure';
+    if (rules.localOrigin) {
+      tally.local[isLocal ? 'failures' : 'successes']++;
+      step('localFailures', rules.localOrigin.failures, isLocal);
+      if (isLocal) return;
+    }
+    const status = isLocal ? 503 : (GRPC_SERVER_ERRORS.get(outcome) ?? outcome);
+    const failed = status >= 500 && status < 600;
+    if (failed) tally.failures++;
+    else tally.successes++;
+    step('gatewayFailures', rules.gatewayFailures, status >= 502 && status <= 504);
+    step('serverErrors', rules.serverErrors, failed);
+  }
+
+  private ejectNow(host: Host, rule: StreakRule, reason: EjectionReason): void {
+    const hosts = [...this.watched.hosts.values()];
+    // It may have been removed while the request was in flight.
+    if (!hosts.includes(host)) return;
+    this.ejector(hosts, this.env.clock.now())(host, rule, reason);
+    const { ejected, streaks } = this.tallyOf(host);
+    if (!ejected) return;
+    streaks.serverErrors = streaks.gatewayFailures = streaks.localFailures = 0;
+    this.apply();
+  }
+
+  /** Gives a function that ejects one of `hosts` by a chance, if there is room. `apply` must follow. */
+  private ejector(
     hosts: readonly Host[],
     now: number,
   ): (host: Host, rule: Enforced, reason: EjectionReason) => void {
@@ -108,13 +211,10 @@ export class OutlierDetector implements CallObserver {
   private sweep(): void {
     const { baseEjectionMs, maxEjectionMs, http } = this.config;
     const now = this.intervalStart;
-    const hosts = [...this.hosts()];
+    const hosts = [...this.watched.hosts.values()];
     const eject = this.ejector(hosts, now);
-    const judge = (
-      rules: RateRules,
-      counts: Map<Host, Counts>,
-      origin: '' | '_local_origin',
-    ): void => {
+    const judge = (rules: RateRules, countsOf: (tally: Tally) => Counts, origin: Origin): void => {
+      const counts = new Map(hosts.map(host => [host, countsOf(this.tallyOf(host))]));
       const { successRate, failurePercentage } = rules;
       for (const host of belowMean(counts, successRate))
         eject(host, successRate, `success_rate${origin}`);
@@ -123,33 +223,33 @@ export class OutlierDetector implements CallObserver {
         if (isOver && failures > 0) eject(host, failurePercentage, `failure_percentage${origin}`);
       }
     };
-    judge(this.config, new Map(hosts.map(host => [host, this.tallyOf(host)])), '');
-    if (http?.localOrigin) {
-      const counts = new Map(hosts.map(host => [host, this.tallyOf(host).local]));
-      judge(http.localOrigin, counts, '_local_origin');
-    }
+    judge(this.config, tally => tally, '');
+    if (http?.localOrigin) judge(http.localOrigin, tally => tally.local, '_local_origin');
 
+    const longestMs = Math.max(baseEjectionMs, maxEjectionMs);
     for (const host of hosts) {
       const tally = this.tallyOf(host);
       clear(tally);
-      const ms = Math.min(
-        baseEjectionMs * tally.multiplier,
-        Math.max(baseEjectionMs, maxEjectionMs),
-      );
+      const ms = Math.min(baseEjectionMs * tally.multiplier, longestMs);
       if (!tally.ejected) tally.multiplier = Math.max(tally.multiplier - 1, 0);
       else if (now > tally.ejectedAt && now >= tally.ejectedAt + ms) tally.ejected = false;
     }
-    this.apply(hosts);
+    this.apply();
   }
 
-  protected tallyOf(host: Host): Tally {
+  private tallyOf(host: Host): Tally {
     const known = this.tallies.get(host);
     if (known) return known;
-    const count = (ok: boolean): void => void (ok ? tally.successes++ : tally.failures++);
+    const count: CallEnded = (ok, _, outcome) => {
+      if (this.config.http) this.record(host, tally, outcome);
+      else if (ok) tally.successes++;
+      else tally.failures++;
+    };
     const tally: Tally = {
       successes: 0,
       failures: 0,
       local: { successes: 0, failures: 0 },
+      streaks: { serverErrors: 0, gatewayFailures: 0, localFailures: 0 },
       multiplier: 0,
       ejected: false,
       ejectedAt: 0,
@@ -164,7 +264,7 @@ function clear(tally: Tally): void {
   tally.successes = tally.failures = tally.local.successes = tally.local.failures = 0;
 }
 
-/** The hosts with enough calls to judge. Empty if there are too few of those. */
+/** Gives the hosts with enough calls to judge, or none if there are too few of those. */
 function busyEnough(counts: Map<Host, Counts>, rule: EjectionRule): [Host, Counts][] {
   const least = Math.max(rule.requestVolume, 1);
   const busy = [...counts].filter(([, { successes, failures }]) => successes + failures >= least);

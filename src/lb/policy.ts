@@ -14,9 +14,9 @@ export interface PickRequest {
   readonly path: string;
   /** `name` is in lower case. */
   header(name: string): string | undefined;
-  /** From its route. */
+  /** These are its route's. */
   readonly hashPolicies: readonly HashPolicy[];
-  /** Random, and the same for every request on one channel. */
+  /** This is random, and the same for every request on one channel. */
   readonly channelId: number;
   /** Where a policy keeps the hash, which must not change between picks. */
   hash: bigint | undefined;
@@ -35,9 +35,7 @@ export interface Policy extends Partial<CallObserver> {
   readonly lazy?: boolean;
   /** Narrows the listed hosts to those that are used at all. */
   select?<H extends Host>(hosts: readonly H[], localities: readonly Locality[]): readonly H[];
-  /**
-   * The hosts, their weights or their order may have changed. `localities` are their priority's.
-   */
+  /** The hosts, their weights or their order may have changed. `localities` are the priority's. */
   setHosts?(hosts: readonly Host[], localities: readonly Locality[]): void;
   hostChanged?(host: Host, previous: ConnectionState): void;
   /**
@@ -52,7 +50,7 @@ export interface Policy extends Partial<CallObserver> {
    * request waits. With no host the request waits too, or fails if the policy's state is `failed`.
    */
   pick<H extends Host>(ready: readonly H[], request: PickRequest): H | undefined;
-  /** For a policy that goes by a request's hash, so that its priority can too. */
+  /** A policy that goes by a request's hash gives it here, so that it chooses the priority too. */
   hashOf?(request: PickRequest): bigint | undefined;
   /** A host has been leased, in the same turn as it was picked. */
   leased?(host: Host): LeaseWatcher | undefined;
@@ -66,6 +64,13 @@ export interface PolicyContext extends Environment {
   changed(): void;
 }
 
+export type WeighedHost = Pick<Host, 'weight' | 'locality' | 'state'>;
+
+export interface Weighed<H> {
+  readonly host: H;
+  readonly weight: number;
+}
+
 /** Settings are plain data: they are compared as JSON, and shown in `dump()`. */
 export interface PolicyType<Settings = unknown> {
   /** Reads its own message, from a `load_balancing_policy` list. */
@@ -74,5 +79,14 @@ export interface PolicyType<Settings = unknown> {
   parseFields?(cluster: wire.Cluster, check: Validation): Settings;
   /** Whether the settings ask for a locality to be chosen first, as `wrr_locality` does. */
   localities?(settings: Settings): LocalityChoice;
+  /**
+   * The hosts that it would keep, failed or not, each with its relative share of calls over time.
+   * By default it keeps them all, and they share evenly.
+   */
+  expect?<H extends WeighedHost>(
+    settings: Settings,
+    hosts: readonly H[],
+    localities: readonly Locality[],
+  ): Weighed<H>[];
   create(settings: Settings, context: PolicyContext): Policy;
 }

@@ -1,7 +1,10 @@
-// A request's hash for ring hash and Maglev, equal to Envoy's for the same request.
+// A request's hash for ring hash and Maglev, and the process's one instance of XXH64.
 import { randomBytes } from 'node:crypto';
+import type { XXHashAPI } from 'xxhash-wasm' with { 'resolution-mode': 'import' };
 import type { HttpHashPolicy } from '../resources/model/http';
-import { combineHashes, xxhash } from './policies/xxhash';
+import { monotonicNow } from '../util/clock';
+import { isShortage } from '../util/descriptors';
+import { messageOf, XdsError } from '../util/errors';
 
 /** What hash policies read of an HTTP request or a gRPC call. */
 interface HashedRequest {
@@ -16,7 +19,7 @@ interface HashedRequest {
 type CookiePolicy = Extract<HttpHashPolicy, { kind: 'cookie' }>;
 
 /**
- * Undefined if no policy applies. `self` stands for this process where it is the caller.
+ * Gives Envoy's hash, or undefined if no policy applies. `self` stands for this process where it is the caller.
  * `setCookie` is given each cookie that had to be made up.
  */
 export function hashRequest(
@@ -90,4 +93,49 @@ function newCookie(
   for (const [key, text] of attributes) parts.push(text ? `${key}=${text}` : key);
   setCookie([...parts, 'HttpOnly'].join('; '));
   return value;
+}
+
+// The process's one instance of XXH64, for ring hash and Maglev.
+
+export interface Hasher {
+  readonly hash: (text: string, seed?: bigint) => bigint;
+  readonly hashBytes: (bytes: Uint8Array, seed?: bigint) => bigint;
+}
+
+const RETRY_MS = 1000;
+
+let instance: Hasher | XdsError | undefined;
+let loading: Promise<void> | undefined;
+/** This is set after a failure for want of file descriptors, which will pass. */
+let retryAt: number | undefined;
+
+/** Gives undefined until `loadXxhash` has ended, since WebAssembly compiles only asynchronously. */
+export function xxhash(): Hasher | XdsError | undefined {
+  if (retryAt !== undefined && monotonicNow() >= retryAt) instance = loading = retryAt = undefined;
+  return instance;
+}
+
+/** What to wait for before the first hash, if anything. It never rejects. */
+export function loadXxhash(): Promise<void> | undefined {
+  return xxhash() ? undefined : (loading ??= load());
+}
+
+async function load(): Promise<void> {
+  try {
+    // The package has a CommonJS build, but types only for its ES module.
+    const api = await (require('xxhash-wasm') as () => Promise<XXHashAPI>)();
+    instance = {
+      hash: (text, seed) => api.h64(text, seed),
+      hashBytes: (bytes, seed) => api.h64Raw(bytes, seed),
+    };
+  } catch (cause) {
+    const problem = `Ring hash and Maglev need WebAssembly, which failed: ${messageOf(cause)}`;
+    instance = new XdsError('POLICY_FAILED', problem, { cause });
+    if (isShortage(cause)) retryAt = monotonicNow() + RETRY_MS;
+  }
+}
+
+/** Adds one hash policy's hash to that of the policies before it, as Envoy and gRPC both do. */
+export function combineHashes(earlier: bigint | undefined, hash: bigint): bigint {
+  return (earlier ? BigInt.asUintN(64, earlier << 1n) | (earlier >> 63n) : 0n) ^ hash;
 }

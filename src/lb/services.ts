@@ -5,22 +5,22 @@ import type { Host } from './host';
 import type { CallObserver } from './lease';
 
 export interface ClusterServices {
-  /** Unset unless metrics are wanted. */
+  /** This is set while metrics are wanted. */
   readonly monitor?: ClusterMonitor | undefined;
-  /** Loads on first use. */
+  /** This loads on first use. */
   readonly health: HealthService;
-  /** Must be closed. */
+  /** The share must be closed. */
   join(cluster: Cluster, user?: ClusterUser): ClusterShare;
 }
 
 /** Runs active health checks, once for an endpoint however many watch it. */
 export interface HealthService {
-  /** For a cluster that has checks. Must be closed. */
+  /** The cluster must have checks, and the result must be closed. */
   join(cluster: Cluster, ownTls?: OwnTls): ClusterHealth;
 }
 
 export interface ClusterHealth {
-  /** Must be closed. `listener` is called after each probe, and never at once. */
+  /** The watch must be closed. `listener` is called after each probe, and never at once. */
   watch(endpoint: Endpoint, locality: Locality, listener: (passed: boolean) => void): HealthWatch;
   /** The cluster has had a request, so `no_traffic_interval` no longer applies. */
   used(): void;
@@ -28,7 +28,7 @@ export interface ClusterHealth {
 }
 
 export interface HealthWatch {
-  /** Unset before the first result. The same object until something changes. */
+  /** This is unset before the first result, and then the same object until something changes. */
   readonly verdict: Verdict | undefined;
   /** The endpoint has asked, in answer to a request, to be sent no more. */
   exclude(): void;
@@ -38,7 +38,7 @@ export interface HealthWatch {
 export interface Verdict {
   /** One that is `DRAINING` has asked to be left out, and is not used even in a panic. */
   readonly health: 'HEALTHY' | 'DEGRADED' | 'UNHEALTHY' | 'TIMEOUT' | 'DRAINING';
-  /** Why, unless it is healthy or degraded. It quotes no header or body. */
+  /** The reason, unless it is healthy or degraded. It quotes no header or body. */
   readonly failure?: string;
 }
 
@@ -66,7 +66,7 @@ export interface ClusterMonitor {
 export interface ClusterShare {
   /** What the circuit breaker limits: calls in flight, those waiting to connect, and retries. */
   readonly requests: { active: number; pending: number; retries: number };
-  /** Unset unless the cluster asks for load reports. */
+  /** This is set if the cluster asks for load reports. */
   readonly load: LoadRecorder | undefined;
   /** Calls in flight may still end afterwards. */
   close(): void;

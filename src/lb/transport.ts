@@ -9,7 +9,7 @@ import type { LoadReport } from './load-report';
 export type ConnectionState = 'idle' | 'connecting' | 'ready' | 'failed';
 
 export interface Connection {
-  /** Set while it is held up by something other than the endpoint. */
+  /** What holds it up, while that is something other than the endpoint. */
   readonly obstacle?: XdsError | undefined;
   /** Connects if it is idle. */
   connect(): void;

@@ -6,7 +6,7 @@ import type { Validation } from './validation';
 const UNIX = 'unix:';
 const HOST_NAME = /^[\w.-]{1,254}$/;
 
-/** An endpoint's address in one spelling, so that equal addresses are equal strings. */
+/** Gives an endpoint's address in one spelling, so that equal addresses are equal strings. */
 export function validateAddress(
   message: wire.Address | null | undefined,
   hostNames: boolean,
@@ -21,7 +21,7 @@ export function validateAddress(
   if (!message?.socketAddress) check.reject('socket_address', 'is required');
   const { address, portValue: port, protocol } = message.socketAddress;
   if (protocol !== wire.core.SocketAddress.Protocol.TCP) {
-    check.reject('socket_address.protocol', 'must be TCP');
+    check.refuse('socket_address.protocol', 'must be TCP');
   }
   if (port === 0) check.reject('socket_address.port_value', 'is required');
   if (port > 65535) check.reject('socket_address.port_value', `is ${port}, above 65535`);
@@ -30,14 +30,6 @@ export function validateAddress(
   if (hostNames && HOST_NAME.test(address)) return `${address.replace(/^unix$/, '$&.')}:${port}`;
   const wanted = hostNames ? 'a host name' : 'an IP address';
   check.reject('socket_address.address', `is ${quote(address)}, not ${wanted}`);
-}
-
-/** A short cut for nearly every address, since a cluster may have many thousands. */
-export function plainIpv4(message: wire.Address | null | undefined): string | undefined {
-  const socket = message?.pipe ? undefined : message?.socketAddress;
-  if (socket?.protocol !== wire.core.SocketAddress.Protocol.TCP) return undefined;
-  const { address, portValue: port } = socket;
-  return port > 0 && port <= 65535 && isIPv4(address) ? `${address}:${port}` : undefined;
 }
 
 export function formatAddress(ip: string, port: number): string {

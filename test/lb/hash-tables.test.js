@@ -9,7 +9,7 @@ let skippedSeconds = 0;
 process.hrtime = () => hrtime().map((part, index) => (index === 0 ? part + skippedSeconds : part));
 const { HashingPolicy } = require('../../dist/lb/policies/hashing');
 process.hrtime = hrtime;
-const { loadXxhash, xxhash } = require('../../dist/lb/policies/xxhash');
+const { loadXxhash, xxhash } = require('../../dist/lb/request-hash');
 const { until } = require('../support/caller');
 
 const LARGEST = 8_388_608;

@@ -1,17 +1,19 @@
 import type { Host } from '../../lb/host';
+import { endpointShares } from '../../lb/shares';
 import type { Locality } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
 import { messageOf } from '../../util/errors';
-import type { ClusterCell } from '../../watchers/graph/cluster-cell';
 import { dumpError } from './error';
-import { endpointShares, type LiveHosts } from './shares';
 import type { ClusterDump, EndpointDump } from './types';
+
+/** Gives the hosts of a cluster that is not an aggregate, over all channels and dispatchers. */
+type LiveHosts = (cluster: string) => Iterable<Host>;
 
 const BEST_FIRST = ['ready', 'connecting', 'failed', 'idle'] as const;
 
-/** Each name once, though every target has a cell of its own. One that can serve is preferred. */
+/** Lists each name once, though several targets may hold it. One that can serve is preferred. */
 export function* dumpClusters(
-  cells: Iterable<ClusterCell>,
+  cells: Iterable<{ readonly name: string; readonly resolved: ResolvedCluster | undefined }>,
   liveHosts: LiveHosts,
 ): Generator<void, ClusterDump[]> {
   const byName = new Map<string, ResolvedCluster>();
@@ -68,7 +70,7 @@ function dumpHosts(hosts: readonly Host[]): Partial<EndpointDump> | undefined {
   };
 }
 
-/** `region/zone/sub_zone`, as far as it goes. */
+/** Gives `region/zone/sub_zone`, as far as it goes. */
 export function localityName({ region, zone, subZone }: Locality): string {
   return subZone ? `${region}/${zone}/${subZone}` : zone ? `${region}/${zone}` : region;
 }

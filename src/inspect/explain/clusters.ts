@@ -1,17 +1,17 @@
 // Where one cluster's requests go, or why they go nowhere.
-import { describeFailure } from '../../lb/failure';
-import type { Host } from '../../lb/host';
+import { describeAggregateFailure } from '../../lb/cluster-balancer';
+import { describeFailure, describeUnreachable } from '../../lb/member';
+import { endpointShares, type KnownHost } from '../../lb/shares';
+import { clusterLabel } from '../../resources/labels';
 import type { Cluster, Endpoints } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
 import { percent } from '../../routing/describe';
 import { messageOf, XdsError } from '../../util/errors';
-import { listSome, printable, quote } from '../../util/text';
+import { printable, quote } from '../../util/text';
 import { localityName } from '../dump/clusters';
-import { endpointShares } from '../dump/shares';
-import { type Candidate, surveyEndpoints } from './reach';
+import { type Candidate, type EndpointInspector, surveyEndpoints } from './reach';
 import type { Report } from './report';
 import type { ExplainedEndpoint } from './types';
-import type { Surroundings } from './walk';
 
 const MAX_ENDPOINTS = 100;
 
@@ -27,14 +27,16 @@ interface Leaf {
 export async function explainCluster(
   resolved: ResolvedCluster,
   share: number,
-  around: Surroundings,
+  inspector: EndpointInspector,
   report: Report,
 ): Promise<Candidate[]> {
   const { name, members } = resolved;
   const isHttp = report.request.protocol === 'http';
-  const leaves = await Promise.all((members ?? [resolved]).map(m => survey(m, isHttp, around)));
+  const leaves = await Promise.all((members ?? [resolved]).map(m => survey(m, isHttp, inspector)));
   const serving = leaves.find(leaf => !leaf.error);
-  const error = serving ? refusalOf(serving.resolved, around) : failureOf(resolved, leaves);
+  const errors = leaves.flatMap(leaf => leaf.error ?? []);
+  const failure = members ? describeAggregateFailure(name, errors) : errors[0];
+  const error = serving ? refusalOf(serving.resolved, inspector) : failure;
   if (error) report.fail({ error, share });
   if (serving) for (const leaf of leaves) warnOf(leaf, leaf === serving && !error, report);
 
@@ -52,15 +54,15 @@ export async function explainCluster(
 async function survey(
   resolved: ResolvedCluster,
   isHttp: boolean,
-  around: Surroundings,
+  inspector: EndpointInspector,
 ): Promise<Leaf> {
-  const { name, cluster, endpoints, error } = resolved;
+  const { cluster, endpoints, error } = resolved;
   if (!cluster || !endpoints) return { resolved, candidates: [], error };
   if (isHttp && cluster.http?.problem) {
-    const problem = `Cluster ${quote(name)} cannot take HTTP requests: ${cluster.http.problem}`;
+    const problem = `${clusterLabel(cluster)} cannot take HTTP requests: ${cluster.http.problem}`;
     return { resolved, candidates: [], error: new XdsError('RESOURCE_INVALID', problem) };
   }
-  const candidates = await surveyEndpoints(cluster, endpoints, around);
+  const candidates = await surveyEndpoints(cluster, endpoints, inspector);
   return { resolved, candidates, error: whyUnreachable(cluster, endpoints, candidates) };
 }
 
@@ -69,13 +71,9 @@ function whyUnreachable(
   endpoints: Endpoints,
   candidates: readonly Candidate[],
 ): XdsError | undefined {
-  if (candidates.every(({ isShunned }) => isShunned)) {
-    return describeFailure(
-      cluster,
-      endpoints,
-      [],
-      candidates.flatMap(({ sick }) => sick ?? []),
-    );
+  if (candidates.every(({ isExcluded }) => isExcluded)) {
+    const failing = candidates.flatMap(each => each.failing ?? []);
+    return describeFailure(cluster, endpoints, [], failing);
   }
   const down = candidates.flatMap(({ endpoint: { address }, reach }) =>
     typeof reach === 'object' ? { address, failure: reach.failure } : [],
@@ -85,34 +83,20 @@ function whyUnreachable(
   const all = candidates.length;
   // Probes are spread over the whole list. Other failures say nothing of the endpoints left.
   if (down.length < all && !candidates.some(each => each.wasProbed)) return undefined;
-  const { address, failure } = first;
   const every = all > 1 ? `any of its ${all} endpoints` : 'its endpoint';
   const which = down.length < all ? `any of the ${down.length} endpoints tried, of ${all}` : every;
-  const isIdentity = failure instanceof XdsError;
-  return new XdsError(
-    isIdentity ? failure.code : 'ENDPOINTS_UNREACHABLE',
-    `Cluster ${quote(cluster.name)} cannot connect ${isIdentity ? 'securely ' : ''}to ${which}. ` +
-      `${address}: ${messageOf(failure)}`,
-  );
-}
-
-function failureOf({ name, members }: ResolvedCluster, leaves: Leaf[]): XdsError | undefined {
-  const errors = leaves.flatMap(({ error }) => error ?? []);
-  if (!members || !errors[0]) return errors[0];
-  const reasons = listSome(errors, ({ message }) => `(${message})`);
-  const problem = `No member of aggregate cluster ${quote(name)} is usable: ${reasons}`;
-  return new XdsError(errors[0].code, problem);
+  return describeUnreachable(cluster, which, first);
 }
 
 /** What would turn away every request, though there are endpoints to take it. */
-function refusalOf(leaf: ResolvedCluster, around: Surroundings): XdsError | undefined {
-  const subject = `Cluster ${quote(leaf.name)}`;
+function refusalOf(leaf: ResolvedCluster, inspector: EndpointInspector): XdsError | undefined {
+  const subject = clusterLabel(leaf.cluster ?? leaf);
   const drop = leaf.endpoints?.drops.find(({ fraction }) => fraction >= 1);
   if (drop) {
     const why = `the control plane's drop_overloads has category ${quote(drop.category)} at 100%`;
     return new XdsError('DROPPED', `${subject} drops every request: ${why}`);
   }
-  const active = [...around.hostsOf(leaf.name)].reduce((sum, host) => sum + host.activeCalls, 0);
+  const active = [...inspector.hostsOf(leaf.name)].reduce((sum, host) => sum + host.activeCalls, 0);
   const limit = leaf.cluster?.maxRequests ?? Infinity;
   if (active < limit) return undefined;
   const why = `circuit_breakers.thresholds.max_requests is ${limit}`;
@@ -121,18 +105,16 @@ function refusalOf(leaf: ResolvedCluster, around: Surroundings): XdsError | unde
 
 function warnOf({ resolved, candidates, error }: Leaf, isUsed: boolean, report: Report): void {
   if (error) return report.warn('endpoints', error.message);
-  const subject = `Cluster ${quote(resolved.name)}`;
-  for (const { endpoint, reach, sick, isShunned } of candidates) {
-    if (sick && !isShunned) {
-      const why = `so few are healthy that it is used all the same (${sick.check?.failure})`;
-      report.warn(
-        'endpoints',
-        `${subject} has ${endpoint.address} failing its health check, but ${why}`,
-      );
+  const subject = clusterLabel(resolved.cluster ?? resolved);
+  for (const { endpoint, reach, failing, isExcluded } of candidates) {
+    if (failing && !isExcluded) {
+      const why = `so few are healthy that it is used all the same (${failing.check?.failure})`;
+      const what = `${endpoint.address} failing its health check`;
+      report.warn('endpoints', `${subject} has ${what}, but ${why}`);
     }
     if (typeof reach !== 'object') continue;
-    const link = reach.failure instanceof XdsError ? 'identity' : 'endpoints';
-    report.warn(link, `${subject} cannot use ${endpoint.address}: ${messageOf(reach.failure)}`);
+    const step = reach.failure instanceof XdsError ? 'identity' : 'endpoints';
+    report.warn(step, `${subject} cannot use ${endpoint.address}: ${messageOf(reach.failure)}`);
   }
   for (const { category, fraction } of isUsed ? (resolved.endpoints?.drops ?? []) : []) {
     const what = `${percent(fraction)} of its requests, in category ${quote(category)}`;
@@ -152,12 +134,11 @@ function listEndpoints(
     ]),
   );
   const failed = new Set(leaves.filter(leaf => leaf.error).map(leaf => leaf.resolved.name));
-  // Shares need only a host's address, state and check, so a probe's finding can stand in for one.
-  const hostsOf = (name: string): Host[] =>
+  const hostsOf = (name: string): KnownHost[] =>
     [...(byName.get(name) ?? [])].map(([address, { reach, isLive, check }]) => {
       const hasFailed = failed.has(name) || typeof reach === 'object';
       const state = hasFailed ? 'failed' : isLive ? 'ready' : 'idle';
-      return { address, state, check } as Host;
+      return { address, state, check };
     });
   const isDown = ({ state }: ExplainedEndpoint): number => Number(state === 'down');
   return endpointShares(resolved, hostsOf)

@@ -4,12 +4,12 @@ import type { PolicyConfig } from '../../resources/model/clusters';
 import { NONE, type Validation } from '../../resources/validation';
 import { messageOf, XdsError } from '../../util/errors';
 import { quote, truncate } from '../../util/text';
+import { type google, xds } from '../../wire/generated/policies';
 import { typeNameOf } from '../../wire/scalars';
 import type { Host } from '../host';
 import type { PickRequest, Policy, PolicyContext } from '../policy';
 import { parseGrpcJsPolicy } from './grpc-js';
-import { type Struct, TypedStruct, type Value } from './messages';
-import { type CustomPolicy, type PolicyEndpoint, registered } from './registry';
+import { type CustomPolicy, type PolicyEndpoint, registered } from './index';
 
 type Json = Record<string, unknown>;
 
@@ -17,7 +17,7 @@ const MAX_REASON_LENGTH = 500;
 
 /** Reads a TypedStruct. Gives only the name if no such policy is registered or in grpc-js. */
 export function parseCustom(bytes: Uint8Array, check: Validation): PolicyConfig | string {
-  const { typeUrl, value } = check.decode(TypedStruct, bytes);
+  const { typeUrl, value } = check.decode(xds.type.v3.TypedStruct, bytes);
   const name = typeNameOf(typeUrl);
   const settings = value ? fromStruct(value) : {};
   if (!registered.has(name)) {
@@ -137,13 +137,13 @@ function createView(host: Host): PolicyEndpoint {
   });
 }
 
-function fromStruct({ fields }: Struct): Json {
+function fromStruct({ fields }: google.protobuf.Struct): Json {
   // Maps have no order on the wire, and settings are compared as text.
   const entries = Object.entries(fields).sort(([a], [b]) => (a < b ? -1 : 1));
   return Object.fromEntries(entries.map(([key, value]) => [key, fromValue(value)]));
 }
 
-function fromValue(value: Value | null): unknown {
+function fromValue(value: google.protobuf.Value | null): unknown {
   if (value?.structValue) return fromStruct(value.structValue);
   if (value?.listValue) return value.listValue.values.map(fromValue);
   return value?.kind && value.kind !== 'nullValue' ? value[value.kind] : null;

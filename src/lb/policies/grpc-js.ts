@@ -54,7 +54,7 @@ class Fields {
   }
 }
 
-/** Undefined if grpc-js has no policy of that name. */
+/** Gives undefined if grpc-js has no policy of that name. */
 export function parseGrpcJsPolicy(
   name: string,
   json: Json,
@@ -68,12 +68,11 @@ export function parseGrpcJsPolicy(
     case 'pick_first':
       return pooled(name, { shuffle: fields.boolean('shuffleAddressList')?.value ?? false });
     case 'ring_hash': {
-      const minimumRingSize = fields.number('min_ring_size');
-      const maximumRingSize = fields.number('max_ring_size');
-      return pooled(
-        name,
-        ringSettings({ minimumRingSize, maximumRingSize }, { localityWeights: true }, check),
-      );
+      const message = {
+        minimumRingSize: fields.number('min_ring_size'),
+        maximumRingSize: fields.number('max_ring_size'),
+      };
+      return pooled(name, ringSettings(message, { localityWeights: true }, check));
     }
     case 'weighted_round_robin': {
       const message = {
@@ -86,11 +85,10 @@ export function parseGrpcJsPolicy(
       };
       return pooled('client_side_weighted_round_robin', weightedSettings(message, check));
     }
-    case 'outlier_detection':
-      return {
-        ...parseChild(json.child_policy, check),
-        outlierDetection: parseEjection(fields, check),
-      };
+    case 'outlier_detection': {
+      const child = parseChild(json.child_policy, check);
+      return { ...child, outlierDetection: parseEjection(fields, check) };
+    }
     default:
       return undefined;
   }
@@ -100,7 +98,7 @@ function pooled(name: string, settings: unknown): PolicyConfig {
   return { name, byLocality: false, settings };
 }
 
-/** The first of the list that grpc-js has. */
+/** Takes the first of the list that grpc-js has. */
 function parseChild(list: unknown, check: Validation): PolicyConfig {
   for (const [index, entry] of (Array.isArray(list) ? list : []).entries()) {
     const [[name, json] = []] = isObject(entry) ? Object.entries(entry) : [];
@@ -109,7 +107,7 @@ function parseChild(list: unknown, check: Validation): PolicyConfig {
     const child = check.within(field, () => parseGrpcJsPolicy(name, json, check));
     if (child) return child;
   }
-  check.reject('child_policy', 'has no policy that is built into grpc-js');
+  check.refuse('child_policy', 'has no policy that is built into grpc-js');
 }
 
 /** A rule is enforced only if it is present, and then always unless it says otherwise (gRFC A50). */

@@ -2,7 +2,7 @@
 // that need the same table share it, and large ones are built in turn and limited in total.
 import { XdsError } from '../../util/errors';
 import { runInSlices } from '../../util/slices';
-import type { Hasher } from './xxhash';
+import type { Hasher } from '../request-hash';
 
 export type Hash = Hasher['hash'];
 

@@ -6,9 +6,9 @@ import { NONE, type Validation } from '../../resources/validation';
 import { XdsError } from '../../util/errors';
 import type * as wire from '../../wire/config';
 import type { Host } from '../host';
-import type { PickRequest, Policy, PolicyContext } from '../policy';
+import type { PickRequest, Policy, PolicyContext, Weighed, WeighedHost } from '../policy';
+import { combineHashes, type Hasher, loadXxhash, xxhash } from '../request-hash';
 import type { ConnectionState } from '../transport';
-import { combinedWeights } from './combined-weights';
 import {
   type Hash,
   type HashedHost,
@@ -18,7 +18,7 @@ import {
   type TablePlan,
   useTable,
 } from './hash-tables';
-import { combineHashes, type Hasher, loadXxhash, xxhash } from './xxhash';
+import { combineWeights } from './weighting';
 
 export interface HashingSettings {
   readonly localityWeights: boolean;
@@ -62,7 +62,7 @@ export function parseHashing(
   };
 }
 
-/** For a policy that `lb_policy` names. */
+/** Reads the settings of a policy that `lb_policy` names. */
 export function parseHashingFields(cluster: wire.Cluster, check: Validation): HashingSettings {
   const message = cluster.commonLbConfig?.consistentHashingLbConfig;
   return check.within('common_lb_config.consistent_hashing_lb_config', () =>
@@ -93,10 +93,31 @@ function hashOf(
   return result;
 }
 
+/** Where localities are weighed, one that has no weight gets no place in the table. */
+function placedHosts<H extends WeighedHost>(
+  { localityWeights }: HashingSettings,
+  hosts: readonly H[],
+  localities: readonly Locality[],
+): readonly H[] {
+  const isWeighed = localityWeights && localities.some(({ weight }) => weight > 0);
+  return isWeighed ? hosts.filter(host => host.locality.weight > 0) : hosts;
+}
+
+export function weighHashed<H extends WeighedHost>(
+  settings: HashingSettings,
+  hosts: readonly H[],
+  localities: readonly Locality[],
+): Weighed<H>[] {
+  return combineWeights(
+    placedHosts(settings, hosts, localities),
+    settings.localityWeights ? localities : NONE,
+  );
+}
+
 export class HashingPolicy implements Policy {
   readonly lazy = true;
   private members: readonly Placed[] = NONE;
-  /** With the hosts that its slots stand for. The first pick after a change builds another. */
+  /** `members` are the hosts that its slots stand for. A pick after a change builds another. */
   private table: (HashTable & { id: string; members: readonly Placed[] }) | undefined;
   /** The table that `members` need, and why it was refused if it was. */
   private wanted: { id: string; plan: TablePlan; refusal?: XdsError } | undefined;
@@ -114,21 +135,18 @@ export class HashingPolicy implements Policy {
     this.hasher();
   }
 
-  /** Where localities are weighed, one that has no weight gets no place. */
   select<H extends Host>(hosts: readonly H[], localities: readonly Locality[]): readonly H[] {
-    const isWeighed = this.settings.localityWeights && localities.some(({ weight }) => weight > 0);
-    return isWeighed ? hosts.filter(host => host.locality.weight > 0) : hosts;
+    return placedHosts(this.settings, hosts, localities);
   }
 
   setHosts(hosts: readonly Host[], localities: readonly Locality[]): void {
-    const { localityWeights, byHostname } = this.settings;
-    const weightOf = combinedWeights(localityWeights ? localities : NONE);
-    const members = hosts
-      .map(host => {
+    const { byHostname } = this.settings;
+    const members = weighHashed(this.settings, hosts, localities)
+      .map(({ host, weight }) => {
         const { hashKey, hostname, address } = host.endpoint;
         const key = hashKey || (byHostname && hostname) || address;
         // Other clients order keys by their UTF-8 bytes, and JavaScript by UTF-16 code units.
-        return { host, key, weight: weightOf(host), order: Buffer.from(key).toString('latin1') };
+        return { host, key, weight, order: Buffer.from(key).toString('latin1') };
       })
       .sort((a, b) => compare(a.order, b.order) || compare(a.host.address, b.host.address));
     const plan = this.planFor(members);
@@ -190,7 +208,7 @@ export class HashingPolicy implements Policy {
     this.release?.();
   }
 
-  /** Undefined while it loads, after which waiting requests are picked again. */
+  /** Gives undefined while it loads, after which waiting requests are picked again. */
   private hasher(): Hasher | XdsError | undefined {
     const hasher = xxhash();
     if (hasher || this.awaitsHasher) return hasher;

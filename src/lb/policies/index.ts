@@ -1,57 +1,40 @@
+// Every policy by name: those that are built in, and those that users register.
 import type { PolicyTable } from '../../resources/cluster/lb-policy';
-import type { PolicyConfig } from '../../resources/model/clusters';
-import type { Policy, PolicyContext, PolicyType } from '../policy';
+import type { Locality, PolicyConfig } from '../../resources/model/clusters';
+import { lazy } from '../../util/lazy';
+import { quote } from '../../util/text';
+import type { Policy, PolicyContext, PolicyType, Weighed, WeighedHost } from '../policy';
 import { roundRobin } from './round-robin';
 
-/**
- * By the name of its package in `envoy.extensions.load_balancing_policies`: each policy's message,
- * and how to load it.
- */
-export const BUILT_IN = new Map<string, readonly [message: string, load: () => PolicyType]>([
-  ['round_robin', ['RoundRobin', () => roundRobin]],
-  [
-    'client_side_weighted_round_robin',
-    [
-      'ClientSideWeightedRoundRobin',
-      () =>
-        (require('./weighted-round-robin') as typeof import('./weighted-round-robin'))
-          .weightedRoundRobin,
-    ],
-  ],
-  [
-    'least_request',
-    [
-      'LeastRequest',
-      () => (require('./least-request') as typeof import('./least-request')).leastRequest,
-    ],
-  ],
-  ['maglev', ['Maglev', () => (require('./maglev') as typeof import('./maglev')).maglev]],
-  [
-    'pick_first',
-    ['PickFirst', () => (require('./pick-first') as typeof import('./pick-first')).pickFirst],
-  ],
-  ['random', ['Random', () => (require('./random') as typeof import('./random')).random]],
-  [
-    'random_subsetting',
-    [
-      'RandomSubsetting',
-      () =>
-        (require('./random-subsetting') as typeof import('./random-subsetting')).randomSubsetting,
-    ],
-  ],
-  [
-    'ring_hash',
-    ['RingHash', () => (require('./ring-hash') as typeof import('./ring-hash')).ringHash],
-  ],
-]);
+/** Each policy's package in `envoy.extensions.load_balancing_policies`, and its message there. */
+const MESSAGES = {
+  round_robin: 'RoundRobin',
+  client_side_weighted_round_robin: 'ClientSideWeightedRoundRobin',
+  least_request: 'LeastRequest',
+  maglev: 'Maglev',
+  pick_first: 'PickFirst',
+  random: 'Random',
+  random_subsetting: 'RandomSubsetting',
+  ring_hash: 'RingHash',
+};
+export type BuiltInName = keyof typeof MESSAGES;
+export const BUILT_IN: ReadonlyMap<string, string> = new Map(Object.entries(MESSAGES));
+
+/** Most clusters use round robin, and load none of the others. */
+const others = lazy(() => require('./list') as typeof import('./list'));
+
+function builtIn(name: string): PolicyType | undefined {
+  if (name === 'round_robin') return roundRobin;
+  return BUILT_IN.has(name) ? others().TYPES[name as BuiltInName] : undefined;
+}
 
 /** Policies that no xDS resource can name. The entry point that uses one adds it. */
 export const PRIVATE = new Map<string, Pick<PolicyType, 'create'>>();
 
 export const policies: PolicyTable = {
-  fromList: (list, check) => (require('./list') as typeof import('./list')).parseList(list, check),
+  fromList: (list, check) => others().parseList(list, check),
   fromFields(name, cluster, check) {
-    const type = BUILT_IN.get(name)?.[1]();
+    const type = builtIn(name);
     return type?.parseFields && configOf(name, type, type.parseFields(cluster, check));
   },
 };
@@ -62,7 +45,73 @@ export function configOf(name: string, type: PolicyType, settings: unknown): Pol
 }
 
 export function createPolicy({ name, settings }: PolicyConfig, context: PolicyContext): Policy {
-  const type = BUILT_IN.get(name)?.[1]() ?? PRIVATE.get(name);
-  if (type) return type.create(settings, context);
-  return (require('./custom') as typeof import('./custom')).createCustom(name, settings, context);
+  const type = builtIn(name) ?? PRIVATE.get(name);
+  return type ? type.create(settings, context) : others().createCustom(name, settings, context);
+}
+
+/** Asks a policy's `expect`. */
+export function expectedWeights<H extends WeighedHost>(
+  { name, settings }: PolicyConfig,
+  hosts: readonly H[],
+  localities: readonly Locality[],
+): Weighed<H>[] {
+  const expected = builtIn(name)?.expect?.(settings, hosts, localities);
+  return expected ?? hosts.map(host => ({ host, weight: 1 }));
+}
+
+/** An endpoint, as a policy sees it. It is the same object for as long as the policy has it. */
+export interface PolicyEndpoint {
+  /** `10.0.0.1:80`, `[::1]:80` or `unix:/run/orders.sock`. */
+  readonly address: string;
+  readonly weight: number;
+  readonly locality: { readonly region: string; readonly zone: string; readonly subZone: string };
+  /** This channel's calls to it that have not ended. */
+  readonly activeCalls: number;
+}
+
+export interface PolicyRequest {
+  readonly path: string;
+  /** A header's values, joined by commas. */
+  header(name: string): string | undefined;
+}
+
+/** Chooses among the endpoints of one priority, or of one locality under `wrr_locality`. */
+export interface CustomPolicy {
+  /** Returns one of `ready`, which is never empty and is the same array until it changes. */
+  pick(ready: readonly PolicyEndpoint[], request: PolicyRequest): PolicyEndpoint;
+  /** A call that was sent to `endpoint` has ended. */
+  callEnded?(
+    endpoint: PolicyEndpoint,
+    outcome: { readonly ok: boolean; trailer(name: string): string | Buffer | undefined },
+  ): void;
+  /** The policy will not be used again. */
+  close?(): void;
+}
+
+export interface PolicyDefinition<Config = Record<string, unknown>> {
+  /** Checks the control plane's JSON, and throws to reject it. It may be called more than once. */
+  parse?(json: Record<string, unknown>): Config;
+  create(config: Config): CustomPolicy;
+}
+
+export const registered = new Map<string, PolicyDefinition<unknown>>();
+
+/**
+ * Adds a load balancing policy, which a cluster selects with a `TypedStruct` whose `type_url` ends
+ * in `/name` (gRFC A52). Call it before any client receives such a cluster.
+ */
+export function registerPolicy<Config = Record<string, unknown>>(
+  name: string,
+  definition: PolicyDefinition<Config>,
+): void {
+  if (typeof name !== 'string' || !/^[^/]+$/.test(name)) {
+    throw new TypeError('A policy needs a name with no slash in it, such as "acme.Nearest"');
+  }
+  if (typeof definition?.create !== 'function') {
+    throw new TypeError(`Policy ${quote(name)} needs a create function`);
+  }
+  if (BUILT_IN.has(name) || registered.has(name)) {
+    throw new TypeError(`There is already a policy named ${quote(name)}`);
+  }
+  registered.set(name, definition);
 }

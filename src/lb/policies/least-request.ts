@@ -1,3 +1,4 @@
+// The policies that draw hosts at random: least request, and random itself.
 import {
   type LocalityChoice,
   localityChoiceOf,
@@ -5,12 +6,22 @@ import {
 } from '../../resources/cluster/lb-policy';
 import type { Validation } from '../../resources/validation';
 import type { Random } from '../../util/clock';
+import { envoy } from '../../wire/generated/policies';
 import type { Host } from '../host';
 import type { Policy, PolicyType } from '../policy';
-import { LeastRequest } from './messages';
-import { parseSlowStart, type SlowStartMessage } from './slow-start';
-import { type Tunable, type TunableMessage, tunableOf } from './tunable';
-import { type Weighting, withWeights } from './weighting';
+import {
+  parseSlowStart,
+  type SlowStartMessage,
+  type Tunable,
+  type TunableMessage,
+  tunableOf,
+  weighEndpoints,
+  type Weighting,
+  withWeights,
+} from './weighting';
+
+const { Random: RandomMessage } = envoy.extensions.load_balancing_policies.random.v3;
+const { LeastRequest } = envoy.extensions.load_balancing_policies.least_request.v3;
 
 interface Settings extends Weighting, LocalityChoice {
   readonly choiceCount: number | 'all';
@@ -32,10 +43,8 @@ function settingsOf(message: Message, localities: LocalityChoice, check: Validat
   if (count < 2) check.reject('choice_count', `is ${count}, but must be at least 2`);
   const bias = message.activeRequestBias?.defaultValue ?? 1;
   if (!(bias >= 0 && bias < Infinity)) {
-    check.reject(
-      'active_request_bias.default_value',
-      `is ${bias}, but must be finite and 0 or more`,
-    );
+    const problem = `is ${bias}, but must be finite and 0 or more`;
+    check.reject('active_request_bias.default_value', problem);
   }
   const choices = Math.min(count, check.rules.maxChoiceCount);
   return {
@@ -96,10 +105,21 @@ export const leastRequest: PolicyType<Settings> = {
     );
   },
   localities: settings => settings,
+  expect: weighEndpoints,
   create(settings, context) {
-    const { choiceCount, endpointWeights, slowStart, bias } = settings;
-    const { random } = context;
-    const even = choiceCount === 'all' ? scanning(random) : sampling(choiceCount, random);
-    return endpointWeights || slowStart ? withWeights(even, settings, context, bias) : even;
+    const { choiceCount: count, bias } = settings;
+    const even = count === 'all' ? scanning(context.random) : sampling(count, context.random);
+    return withWeights(even, settings, context, bias);
   },
+};
+
+/** Every ready host is as likely as the next. Envoy's takes no notice of weights either. */
+export const random: PolicyType<LocalityChoice> = {
+  parse(bytes, check) {
+    const { localityLbConfig } = check.decode(RandomMessage, bytes);
+    return validateLocalityChoice('locality_lb_config', localityLbConfig, check);
+  },
+  parseFields: localityChoiceOf,
+  localities: settings => settings,
+  create: (_, context) => sampling(1, context.random),
 };

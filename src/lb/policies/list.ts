@@ -1,20 +1,43 @@
+// Reads a `load_balancing_policy` list, and has the table of policies that one may name.
 import type { PolicyConfig } from '../../resources/model/clusters';
 import { TYPED_STRUCTS } from '../../resources/type-url';
 import type { Validation } from '../../resources/validation';
 import { listSome, quote } from '../../util/text';
 import type * as wire from '../../wire/config';
+import { envoy } from '../../wire/generated/policies';
 import { typeNameOf } from '../../wire/scalars';
-import { BUILT_IN, configOf } from '.';
+import type { PolicyType } from '../policy';
+import { BUILT_IN, type BuiltInName, configOf } from '.';
 import { parseCustom } from './custom';
-import { WrrLocality } from './messages';
+import { leastRequest, random } from './least-request';
+import { maglev } from './maglev';
+import { pickFirst } from './pick-first';
+import { randomSubsetting } from './random-subsetting';
+import { ringHash } from './ring-hash';
+import { roundRobin } from './round-robin';
+import { weightedRoundRobin } from './weighted-round-robin';
 
+export { createCustom } from './custom';
+
+const { WrrLocality } = envoy.extensions.load_balancing_policies.wrr_locality.v3;
 const PACKAGE = 'envoy.extensions.load_balancing_policies';
 const MAX_DEPTH = 16;
+
+export const TYPES: Readonly<Record<BuiltInName, PolicyType>> = {
+  round_robin: roundRobin,
+  client_side_weighted_round_robin: weightedRoundRobin,
+  least_request: leastRequest,
+  maglev,
+  pick_first: pickFirst,
+  random,
+  random_subsetting: randomSubsetting,
+  ring_hash: ringHash,
+};
 
 /** How many lists deep each validation is. */
 const depths = new WeakMap<Validation, number>();
 
-/** Reported from the outermost list: the innermost's path would fill the NACK by itself. */
+/** The outermost list reports this, since the innermost's path would fill the NACK by itself. */
 class TooDeep extends Error {}
 
 /** Takes the first policy that we support. If that one is invalid, so is the list (gRFC A52). */
@@ -37,7 +60,7 @@ export function parseList(
     }
     if (passedOver.length === 0) check.reject('policies', 'is empty');
     const names = listSome(passedOver, name => quote(name));
-    return check.reject('policies', `has no policy that is built in or registered: ${names}`);
+    return check.refuse('policies', `has no policy that is built in or registered: ${names}`);
   } catch (error) {
     if (depth > 0 || !(error instanceof TooDeep)) throw error;
     return check.reject('', `is nested over the limit of ${MAX_DEPTH} policies`);
@@ -46,7 +69,7 @@ export function parseList(
   }
 }
 
-/** The policy, or its name if we do not support it. */
+/** Gives the policy, or its name if we do not support it. */
 function parseEntry(any: wire.Any, check: Validation): PolicyConfig | string {
   const typeName = typeNameOf(any.type_url);
   if (typeName === `${PACKAGE}.wrr_locality.v3.WrrLocality`) {
@@ -56,12 +79,10 @@ function parseEntry(any: wire.Any, check: Validation): PolicyConfig | string {
     );
     return { ...child, byLocality: true, zoneAware: undefined };
   }
-  if (TYPED_STRUCTS.includes(typeName)) {
-    return parseCustom(any.value, check);
-  }
-  for (const [name, [message, load]] of BUILT_IN) {
+  if (TYPED_STRUCTS.includes(typeName)) return parseCustom(any.value, check);
+  for (const [name, message] of BUILT_IN) {
     if (typeName !== `${PACKAGE}.${name}.v3.${message}`) continue;
-    const type = load();
+    const type = TYPES[name as BuiltInName];
     return configOf(name, type, type.parse(any.value, check));
   }
   return typeName;

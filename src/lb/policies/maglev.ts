@@ -1,9 +1,17 @@
 import type { Validation } from '../../resources/validation';
+import { envoy } from '../../wire/generated/policies';
 import { type Int64, toNumber } from '../../wire/scalars';
 import type { PolicyType } from '../policy';
 import type { Hash, HashedHost, HashTable } from './hash-tables';
-import { HashingPolicy, type HashingSettings, parseHashing, parseHashingFields } from './hashing';
-import { Maglev } from './messages';
+import {
+  HashingPolicy,
+  type HashingSettings,
+  parseHashing,
+  parseHashingFields,
+  weighHashed,
+} from './hashing';
+
+const { Maglev } = envoy.extensions.load_balancing_policies.maglev.v3;
 
 interface Settings extends HashingSettings {
   readonly tableSize: number;
@@ -90,6 +98,7 @@ export const maglev: PolicyType<Settings> = {
     ),
     ...parseHashingFields(cluster, check),
   }),
+  expect: weighHashed,
   create(settings, context) {
     const size = settings.tableSize;
     return new HashingPolicy(

@@ -1,23 +1,23 @@
 import type { Locality } from '../../resources/model/clusters';
 import { NONE } from '../../resources/validation';
 import type { Timer } from '../../util/clock';
+import { envoy } from '../../wire/generated/policies';
 import type { Host } from '../host';
 import type { Policy, PolicyContext, PolicyType } from '../policy';
 import type { ConnectionState } from '../transport';
-import { combinedWeights } from './combined-weights';
-import { PickFirst } from './messages';
+import { combineWeights } from './weighting';
+
+const { PickFirst } = envoy.extensions.load_balancing_policies.pick_first.v3;
 
 /** How long a host has to itself before the next is tried as well (gRFC A61). */
 const HEAD_START_MS = 250;
 
-/**
- * Sends everything to the first host that connects, for as long as it stays connected (gRFC A62).
- */
+/** Sends everything to the first host that connects, while it stays connected (gRFC A62). */
 class FirstToConnect implements Policy {
   readonly lazy = true;
   private order: readonly Host[] = NONE;
   private chosen: Host | undefined;
-  /** Set when the chosen host's connection ends, until a request needs another. */
+  /** This is set when the chosen host's connection ends, until a request needs another. */
   private resting = false;
   /** The host that is having its head start. */
   private leader: Host | undefined;
@@ -85,9 +85,8 @@ class FirstToConnect implements Policy {
 
   /** Each host's chance of coming first is in proportion to its weight (gRFC A113). */
   private shuffled(hosts: readonly Host[], localities: readonly Locality[]): Host[] {
-    const weightOf = combinedWeights(localities);
-    return hosts
-      .map(host => ({ host, rank: -Math.log(1 - this.context.random()) / weightOf(host) }))
+    return combineWeights(hosts, localities)
+      .map(({ host, weight }) => ({ host, rank: -Math.log(1 - this.context.random()) / weight }))
       .sort((a, b) => a.rank - b.rank)
       .map(({ host }) => host);
   }
@@ -95,5 +94,12 @@ class FirstToConnect implements Policy {
 
 export const pickFirst: PolicyType<{ readonly shuffle: boolean }> = {
   parse: (bytes, check) => ({ shuffle: check.decode(PickFirst, bytes).shuffleAddressList }),
+  /** Once a host has connected the others are let go, and do not count as failed. */
+  expect({ shuffle }, hosts, localities) {
+    const ready = hosts.filter(({ state }) => state === 'ready');
+    const up = hosts.filter(({ state }) => state !== 'failed');
+    if (shuffle) return combineWeights(ready.length > 0 ? ready : up, localities);
+    return (ready.length > 0 ? ready : up.slice(0, 1)).map(host => ({ host, weight: 1 }));
+  },
   create: ({ shuffle }, context) => new FirstToConnect(shuffle, context),
 };

@@ -2,20 +2,19 @@ import { createHash } from 'node:crypto';
 import { isUsable } from '../../resources/cluster/endpoints';
 import type { Endpoint, Locality, PolicyConfig } from '../../resources/model/clusters';
 import type { Clock } from '../../util/clock';
+import { envoy } from '../../wire/generated/policies';
 import type { Host } from '../host';
 import type { PolicyContext, PolicyType } from '../policy';
-import { createPolicy } from '.';
-import { parseList } from './list';
-import { RandomSubsetting } from './messages';
+import { createPolicy, expectedWeights } from '.';
+
+const { RandomSubsetting } = envoy.extensions.load_balancing_policies.random_subsetting.v3;
 
 interface Settings {
   readonly size: number;
   readonly child: PolicyConfig;
 }
 
-/**
- * Rendezvous hashing (gRFC A68): one endpoint coming or going changes at most one of the subset.
- */
+/** With rendezvous hashing, an endpoint that comes or goes changes at most one (gRFC A68). */
 class Subsetter {
   private readonly byPriority = new WeakMap<readonly Locality[], Map<number, Set<Endpoint>>>();
 
@@ -29,7 +28,7 @@ class Subsetter {
     return new Set(ranked.slice(0, size).map(({ endpoint }) => endpoint));
   }
 
-  /** Worked out once, for all of the localities' policies. */
+  /** The subset is worked out once, for all of the localities' policies. */
   takeAcross(localities: readonly Locality[], size: number): Set<Endpoint> {
     const bySize = this.byPriority.get(localities) ?? new Map<number, Set<Endpoint>>();
     const subset = bySize.get(size) ?? this.take(usableEndpoints(localities), size);
@@ -37,9 +36,7 @@ class Subsetter {
     return subset;
   }
 
-  /**
-   * The seed is private, so the hash need not be other clients' XXH64, which loads asynchronously.
-   */
+  /** The seed is private, so the hash need not be XXH64, which loads asynchronously. */
   private rankOf({ address }: Endpoint): number {
     return createHash('sha256').update(`${this.seed} ${address}`).digest().readUIntBE(0, 6);
   }
@@ -65,10 +62,14 @@ export const randomSubsetting: PolicyType<Settings> = {
   parse(bytes, check) {
     const { subsetSize, childPolicy } = check.decode(RandomSubsetting, bytes);
     const size = subsetSize?.value || check.reject('subset_size', 'must be at least 1');
-    const child = check.within('child_policy', () => parseList(childPolicy, check));
+    const child = check.within('child_policy', () =>
+      check.context.policies.fromList(childPolicy, check),
+    );
     return { size, child };
   },
   localities: ({ child }) => child,
+  /** Over many clients, subsets leave each endpoint the share that the child policy gives it. */
+  expect: ({ child }, hosts, localities) => expectedWeights(child, hosts, localities),
   /** It is the child policy, shown fewer hosts. */
   create({ size, child }, context) {
     // Above `wrr_locality`, the subset is of the whole priority, and only then split by locality.
@@ -77,12 +78,10 @@ export const randomSubsetting: PolicyType<Settings> = {
     const policy = createPolicy(child, context);
     const selectFurther = policy.select?.bind(policy);
     policy.select = <H extends Host>(hosts: readonly H[], localities: readonly Locality[]) => {
+      const listed = hosts.map(host => host.endpoint);
       const subset = spansLocalities
         ? subsetter.takeAcross(localities, size)
-        : subsetter.take(
-            hosts.map(host => host.endpoint),
-            size,
-          );
+        : subsetter.take(listed, size);
       const selected = hosts.filter(host => subset.has(host.endpoint));
       return selectFurther?.(selected, localities) ?? selected;
     };

@@ -1,10 +1,18 @@
 import type { Validation } from '../../resources/validation';
 import * as wire from '../../wire/config';
+import { envoy } from '../../wire/generated/policies';
 import { type Int64, toNumber } from '../../wire/scalars';
 import type { PolicyType } from '../policy';
 import type { Hash, HashedHost, HashTable, TablePlan } from './hash-tables';
-import { HashingPolicy, type HashingSettings, parseHashing, parseHashingFields } from './hashing';
-import { RingHash } from './messages';
+import {
+  HashingPolicy,
+  type HashingSettings,
+  parseHashing,
+  parseHashingFields,
+  weighHashed,
+} from './hashing';
+
+const { RingHash } = envoy.extensions.load_balancing_policies.ring_hash.v3;
 
 interface Settings extends HashingSettings {
   readonly minSize: number;
@@ -41,7 +49,7 @@ export function ringSettings(
 }
 
 function checkFunction(name: string | number, check: Validation): void {
-  if (name !== 'XX_HASH') check.reject('hash_function', `is ${name}; only XX_HASH is supported`);
+  if (name !== 'XX_HASH') check.refuse('hash_function', `is ${name}; only XX_HASH is supported`);
 }
 
 /** The order of the floating-point operations matters: every client must round alike (gRFC A42). */
@@ -151,6 +159,7 @@ export const ringHash: PolicyType<Settings> = {
       return ringSettings(cluster.ringHashLbConfig ?? {}, hashing, check);
     });
   },
+  expect: weighHashed,
   create: (settings, context) =>
     new HashingPolicy(hosts => planRing(hosts, settings), settings, context),
 };

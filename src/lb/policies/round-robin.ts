@@ -6,17 +6,16 @@ import {
 import type { Validation } from '../../resources/validation';
 import type { Host } from '../host';
 import type { Policy, PolicyType } from '../policy';
-import { parseSlowStart, type SlowStartMessage } from './slow-start';
-import { type Weighting, withWeights } from './weighting';
+import {
+  parseSlowStart,
+  type SlowStartMessage,
+  weighEndpoints,
+  type Weighting,
+  withWeights,
+} from './weighting';
 
+type Codec = typeof import('../../wire/generated/policies');
 type Settings = Weighting & LocalityChoice;
-
-/** Nearly every gRPC cluster has these. */
-const USUAL: Settings = Object.freeze({
-  byLocality: true,
-  endpointWeights: false,
-  slowStart: undefined,
-});
 
 class RoundRobin implements Policy {
   /** It starts anywhere, so that a fleet of new clients does not all call the first host. */
@@ -34,17 +33,16 @@ function settingsOf(
   localities: LocalityChoice,
   check: Validation,
 ): Settings {
-  const slowStart = message ? parseSlowStart(message, check) : undefined;
   // gRPC's round robin takes no notice of endpoint weights (gRFC A27).
   const endpointWeights = check.rules.weighsEndpoints;
-  if (localities.byLocality && !endpointWeights && !slowStart) return USUAL;
-  return { ...localities, endpointWeights, slowStart };
+  return { ...localities, endpointWeights, slowStart: parseSlowStart(message, check) };
 }
 
 export const roundRobin: PolicyType<Settings> = {
   parse(bytes, check) {
-    const messages = require('./messages') as typeof import('./messages');
-    const { slowStartConfig, localityLbConfig } = check.decode(messages.RoundRobin, bytes);
+    const { envoy } = require('../../wire/generated/policies') as Codec;
+    const decoder = envoy.extensions.load_balancing_policies.round_robin.v3.RoundRobin;
+    const { slowStartConfig, localityLbConfig } = check.decode(decoder, bytes);
     const localities = validateLocalityChoice('locality_lb_config', localityLbConfig, check);
     return settingsOf(slowStartConfig, localities, check);
   },
@@ -55,9 +53,7 @@ export const roundRobin: PolicyType<Settings> = {
     );
   },
   localities: settings => settings,
-  create(settings, context) {
-    const even = new RoundRobin(Math.floor(context.random() * 2 ** 30));
-    if (!settings.endpointWeights && !settings.slowStart) return even;
-    return withWeights(even, settings, context);
-  },
+  expect: weighEndpoints,
+  create: (settings, context) =>
+    withWeights(new RoundRobin(Math.floor(context.random() * 2 ** 30)), settings, context),
 };

@@ -1,13 +1,52 @@
-// A large assignment is sent whole for each small change. Endpoints whose bytes were in its last
-// version are not decoded again, and keep their identity.
+// The resources that carry endpoints: a ClusterLoadAssignment, and those of LEDS (gRFC A95).
 import * as wire from '../../wire/config';
+import { envoy } from '../../wire/generated/leds';
 import { MessageReader, type Read } from '../../wire/runtime';
-import { asBuffer } from '../../wire/scalars';
-import type { Endpoint, Endpoints } from '../model/clusters';
-import type { Validation } from '../validation';
-import { validateEndpoint, validateEndpoints } from './endpoints';
+import { asBuffer, typeNameOf } from '../../wire/scalars';
+import type { Endpoint, Endpoints, Labels } from '../model/clusters';
+import type { ResourceType } from '../resource-type';
+import { wrongType } from '../type-url';
+import { UnsupportedError, type Validation } from '../validation';
+import { noEndpoints, validateEndpoint, validateEndpoints } from './endpoints';
+import { labelsIn } from './socket-match';
 
-/** By their bytes, as Latin-1. Those with a skipped setting are left out, to be reported again. */
+const { ClusterLoadAssignment } = wire.endpoint;
+/** This many bytes hold about 150 plain endpoints. */
+const LARGE_ASSIGNMENT_BYTES = 4096;
+
+/** A setting that we lack fails the assignment's clusters, on the terms of `decodeCluster`. */
+export function decodeAssignment(bytes: Uint8Array, check: Validation): Endpoints {
+  try {
+    return bytes.length < LARGE_ASSIGNMENT_BYTES
+      ? validateEndpoints(check.decode(ClusterLoadAssignment, bytes), check)
+      : decodeLargeAssignment(asBuffer(bytes), check);
+  } catch (error) {
+    if (!(error instanceof UnsupportedError)) throw error;
+    const message = ClusterLoadAssignment.decode(bytes);
+    const previous = check.previous as Endpoints | undefined;
+    const isServing = previous && !previous.unsupported;
+    if (isServing ? !hasNewLabels(message, previous, check) : check.rules.nacksUnsupported) {
+      throw error;
+    }
+    return { ...noEndpoints(message.clusterName), unsupported: error.message };
+  }
+}
+
+/** Labels choose an endpoint's TLS, so one that no endpoint had before may be asking for more. */
+function hasNewLabels(
+  message: wire.ClusterLoadAssignment,
+  previous: Endpoints,
+  check: Validation,
+): boolean {
+  const textOf = (labels: Labels | undefined): string => JSON.stringify(labels ?? {});
+  const before = previous.priorities.flat().flatMap(each => [each, ...each.endpoints]);
+  const known = new Set(['{}', ...before.map(({ socketLabels }) => textOf(socketLabels))]);
+  return message.endpoints
+    .flatMap(each => [each, ...each.lbEndpoints])
+    .some(({ metadata }) => !known.has(textOf(labelsIn(metadata, check))));
+}
+
+/** The key is the bytes, as Latin-1. One with a skipped setting is left out, to be reported again. */
 type ByBytes = Map<string, Listed>;
 
 const byVersion = new WeakMap<object, ByBytes>();
@@ -17,10 +56,10 @@ class Listed {
   endpoint: Endpoint | undefined;
 
   constructor(
-    /** Until it has been validated. */
+    /** This is dropped once it has been validated. */
     public message: wire.LbEndpoint | undefined,
     readonly fields: number,
-    /** Unset if it is not to be remembered. */
+    /** This is unset if the endpoint is not to be remembered. */
     public bytes: string | undefined,
   ) {}
 }
@@ -57,9 +96,13 @@ class AssignmentReader extends MessageReader {
   }
 }
 
-export function decodeLargeAssignment(bytes: Buffer, check: Validation): Endpoints {
+/**
+ * A large assignment is sent whole for each small change. Endpoints whose bytes were in its last
+ * version are not decoded again, and keep their identity.
+ */
+function decodeLargeAssignment(bytes: Buffer, check: Validation): Endpoints {
   const reader = new AssignmentReader(bytes, byVersion.get(check.previous as object));
-  const message = check.decode(wire.endpoint.ClusterLoadAssignment, reader);
+  const message = check.decode(ClusterLoadAssignment, reader);
   const value = validateEndpoints(message, check, false, entry => {
     const listed = entry as unknown as Listed;
     if (listed.endpoint) return listed.endpoint;
@@ -73,11 +116,42 @@ export function decodeLargeAssignment(bytes: Buffer, check: Validation): Endpoin
   return value;
 }
 
-/** About 150 plain endpoints. */
-const LARGE_ASSIGNMENT_BYTES = 4096;
-
-export function decodeAssignment(bytes: Uint8Array, check: Validation): Endpoints {
-  return bytes.length < LARGE_ASSIGNMENT_BYTES
-    ? validateEndpoints(check.decode(wire.endpoint.ClusterLoadAssignment, bytes), check)
-    : decodeLargeAssignment(asBuffer(bytes), check);
+function decodeEndpoint(bytes: Uint8Array, check: Validation): Endpoint {
+  return validateEndpoint(check.decode(wire.endpoint.LbEndpoint, bytes), false, check);
 }
+
+function decodeCollection(bytes: Uint8Array, check: Validation): readonly Endpoint[] {
+  const { entries } = check.decode(envoy.config.endpoint.v3.LbEndpointCollection, bytes);
+  return check.each('entries', entries, ({ inlineEntry }) =>
+    check.within('inline_entry.resource', () => {
+      const any = inlineEntry?.resource ?? check.reject('', 'is required');
+      if (typeNameOf(any.type_url) !== 'envoy.config.endpoint.v3.LbEndpoint') {
+        check.reject('', wrongType(any.type_url, 'not LbEndpoint'));
+      }
+      return decodeEndpoint(any.value, check);
+    }),
+  );
+}
+
+function unnamed(): never {
+  throw new Error('its type has no name field, so it must come in a Resource that names it');
+}
+
+/** One endpoint of a glob collection. Watch `…/*` for the whole collection. */
+export const LbEndpointType: ResourceType<Endpoint> = {
+  typeUrl: 'type.googleapis.com/envoy.config.endpoint.v3.LbEndpoint',
+  label: 'LbEndpoint',
+  fullState: false,
+  hasGlobs: true,
+  nameOf: unnamed,
+  decode: decodeEndpoint,
+};
+
+/** All the endpoints of one locality. */
+export const LbEndpointCollectionType: ResourceType<readonly Endpoint[]> = {
+  typeUrl: 'type.googleapis.com/envoy.config.endpoint.v3.LbEndpointCollection',
+  label: 'LbEndpointCollection',
+  fullState: false,
+  nameOf: unnamed,
+  decode: decodeCollection,
+};

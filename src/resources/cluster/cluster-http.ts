@@ -1,8 +1,10 @@
 // How a cluster's connections are kept, and the settings that only its HTTP requests use.
+import type { AutoName } from '../model/tls';
+import { validateEnvoyEjection } from './outlier-detection';
 import { isIP } from 'node:net';
 import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
-import { envoy } from '../../wire/generated/upstream-http';
+import type { envoy } from '../../wire/generated/upstream-http';
 import { FOR_GRPC } from '../../wire/runtime';
 import { typeNameOf } from '../../wire/scalars';
 import type {
@@ -25,15 +27,8 @@ import {
   validateHttpLimits,
 } from './protocol-options';
 
-type Options = envoy.extensions.upstreams.http.v3.HttpProtocolOptions;
+export type HttpOptions = envoy.extensions.upstreams.http.v3.HttpProtocolOptions;
 type Thresholds = NonNullable<wire.Cluster['circuitBreakers']>['thresholds'][number];
-type Count = { readonly value: number } | null | undefined;
-
-/** What gRPC calls use too, and so has been read already. */
-interface Shared {
-  readonly limits: Thresholds | undefined;
-  readonly ejection: OutlierDetection | undefined;
-}
 
 /** A cluster's protocol options, from whichever of their two places holds them. */
 interface ProtocolOptions {
@@ -48,46 +43,35 @@ interface ProtocolOptions {
 }
 
 const { USE_DOWNSTREAM_PROTOCOL } = wire.cluster.Cluster.ClusterProtocolSelection;
-export const HTTP_OPTIONS = 'envoy.extensions.upstreams.http.v3.HttpProtocolOptions';
+const HTTP_OPTIONS = 'envoy.extensions.upstreams.http.v3.HttpProtocolOptions';
 const CODEC_FILTER = 'envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec';
 const EXTENSIONS = 'typed_extension_protocol_options';
+const BUDGET_PERCENT = 'circuit_breakers.thresholds.retry_budget.budget_percent';
 const HTTP3 = `${EXTENSIONS}.explicit_http_config.http3_protocol_options`;
+/** The fields of the cluster itself that are read here. */
+const OWN_FIELDS = [
+  'circuitBreakers',
+  'httpProtocolOptions',
+  'http2ProtocolOptions',
+  'commonHttpProtocolOptions',
+  'upstreamConnectionOptions',
+  'upstreamBindConfig',
+  'maxRequestsPerConnection',
+  'protocolSelection',
+] as const;
 
-export function decodeHttpOptions(bytes: Uint8Array, check: Validation, unused?: RegExp): Options {
-  return check.decode(envoy.extensions.upstreams.http.v3.HttpProtocolOptions, bytes, { unused });
-}
-
-export function validateClusterSettings(
-  message: wire.Cluster,
-  shared: Shared,
-  check: Validation,
-): Pick<Cluster, 'connection' | 'http' | 'hashPolicies'> {
-  const extension = extensionOf(message, check);
-  const hashPolicies =
-    extension && check.within(EXTENSIONS, () => validateRequestPolicies(extension, shared, check));
-  const options = protocolOptionsOf(message, extension, check);
-  const connection = validateConnection(message, options, check);
-  let http: ClusterHttp;
-  try {
-    http = validateHttp(message, options, shared, check);
-  } catch (error) {
-    // Other gRPC clients read none of this, and would accept the cluster.
-    if (check.rules.validatesProxySettings || !(error instanceof FieldError)) throw error;
-    http = { problem: error.message };
-  }
-  return { http, ...(connection && { connection }), ...(hashPolicies && { hashPolicies }) };
-}
-
-/** The other extensions are for protocols that are not HTTP. */
-function extensionOf(message: wire.Cluster, check: Validation): Options | undefined {
-  let options: Options | undefined;
+/** Decodes the cluster's `HttpProtocolOptions`. Its other extensions are for other protocols. */
+export function readHttpOptions(message: wire.Cluster, check: Validation): HttpOptions | undefined {
+  let options: HttpOptions | undefined;
   for (const [key, any] of Object.entries(message.typedExtensionProtocolOptions)) {
     const type = typeNameOf(any.type_url);
     if (type === HTTP_OPTIONS) {
       if (options) check.reject(EXTENSIONS, 'has HttpProtocolOptions twice');
-      options = check.within(EXTENSIONS, () => decodeHttpOptions(any.value, check));
+      const codec = require('../../wire/generated/upstream-http') as { envoy: typeof envoy };
+      const { HttpProtocolOptions } = codec.envoy.extensions.upstreams.http.v3;
+      options = check.within(EXTENSIONS, () => check.decode(HttpProtocolOptions, any.value));
     } else if (key === HTTP_OPTIONS || TYPED_STRUCTS.includes(type)) {
-      check.lacks(EXTENSIONS, wrongType(any.type_url, 'which may hide HttpProtocolOptions'));
+      check.refuse(EXTENSIONS, wrongType(any.type_url, 'which may hide HttpProtocolOptions'));
     } else {
       check.skip(EXTENSIONS);
     }
@@ -95,28 +79,77 @@ function extensionOf(message: wire.Cluster, check: Validation): Options | undefi
   return options;
 }
 
-/** Of what a cluster may lay over its requests' routes, we have only the hash policies. */
-function validateRequestPolicies(
-  options: Options,
-  { ejection }: Shared,
+/** The extension's options take the place of the cluster's own, which are deprecated. */
+export function autoNameOf(message: wire.Cluster, extension?: HttpOptions): AutoName | undefined {
+  const options = extension?.upstreamHttpProtocolOptions ?? message.upstreamHttpProtocolOptions;
+  if (!options?.autoSni && !options?.autoSanValidation) return undefined;
+  return {
+    header: options.overrideAutoSniHeader.toLowerCase() || undefined,
+    isSent: options.autoSni,
+    isVerified: options.autoSanValidation,
+  };
+}
+
+/** Only the circuit breakers of the default routing priority apply. */
+export function thresholdsOf(list: readonly Thresholds[] | undefined): Thresholds | undefined {
+  return list?.find(({ priority }) => priority === wire.core.RoutingPriority.DEFAULT);
+}
+
+/** Gives undefined for a cluster that leaves all of these to their defaults, as most do. */
+export function validateSettings(
+  message: wire.Cluster,
+  extension: HttpOptions | undefined,
+  ejection: OutlierDetection | undefined,
   check: Validation,
-): Cluster['hashPolicies'] {
-  check.each('http_filters', options.httpFilters, ({ name, typedConfig, isOptional, disabled }) => {
-    if (typeNameOf(typedConfig?.type_url ?? '') === CODEC_FILTER) return;
-    if (isOptional || disabled) check.skip('');
-    else check.lacks('', `is ${quote(name)}, but a cluster's own filters are not supported`);
-  });
+): Pick<Cluster, 'connection' | 'http' | 'hashPolicies'> | undefined {
+  if (!extension && !ejection && !OWN_FIELDS.some(field => message[field])) return undefined;
+  const overrides =
+    extension && check.within(EXTENSIONS, () => validateRouteOverrides(extension, ejection, check));
+  const options = protocolOptionsOf(message, extension, check);
+  const connection = validateConnection(message, options, check);
+  let http: ClusterHttp;
+  try {
+    http = validateHttp(message, options, ejection, check);
+  } catch (error) {
+    // Other gRPC clients read none of this, and would accept the cluster.
+    if (check.rules.validatesProxySettings || !(error instanceof FieldError)) throw error;
+    http = { problem: error.message };
+  }
+  return { http, ...(connection && { connection }), ...overrides };
+}
+
+// OLD FORM
+export function validateClusterSettings(message: wire.Cluster, _: object, check: Validation) {
+  return validateSettings(message, readHttpOptions(message, check), undefined, check) ?? {};
+}
+
+/** Reads what a cluster lays over the routes of its requests. */
+function validateRouteOverrides(
+  options: HttpOptions,
+  ejection: OutlierDetection | undefined,
+  check: Validation,
+): Pick<Cluster, 'hashPolicies'> | undefined {
+  validateHttpFilters(options, check);
   const onRoutes = 'is supported only on a route';
   if (options.retryPolicy) check.lacks('retry_policy', onRoutes);
   if (options.requestMirrorPolicies.length > 0) check.lacks('request_mirror_policies', onRoutes);
   if (options.outlierDetection && ejection) check.lacks('outlier_detection.error_matcher');
-  return validateOwnHashPolicies(options.hashPolicy, check);
+  const hashPolicies = validateOwnHashPolicies(options.hashPolicy, check);
+  return hashPolicies && { hashPolicies };
+}
+
+function validateHttpFilters({ httpFilters }: HttpOptions, check: Validation): void {
+  check.each('http_filters', httpFilters, ({ name, typedConfig, isOptional, disabled }) => {
+    if (typeNameOf(typedConfig?.type_url ?? '') === CODEC_FILTER) return;
+    if (isOptional || disabled) check.skip('');
+    else check.lacks('', `is ${quote(name)}, but a cluster's own filters are not supported`);
+  });
 }
 
 /** The extension takes the place of the cluster's own fields, which are deprecated. */
 function protocolOptionsOf(
   message: wire.Cluster,
-  options: Options | undefined,
+  options: HttpOptions | undefined,
   check: Validation,
 ): ProtocolOptions {
   const own = {
@@ -177,7 +210,7 @@ export function validateSourceAddresses(
     if (!source) continue;
     const family = isIP(source.address);
     if (!family) check.reject(field, `has ${quote(source.address)}, which is not an IP address`);
-    if (source.portValue) check.reject(field, 'has a port, which only one connection could use');
+    if (source.portValue) check.refuse(field, 'has a port, which only one connection could use');
     addresses = { [family]: source.address, ...addresses };
   }
   return addresses;
@@ -186,13 +219,13 @@ export function validateSourceAddresses(
 function validateHttp(
   message: wire.Cluster,
   options: ProtocolOptions,
-  { limits, ejection }: Shared,
+  ejection: OutlierDetection | undefined,
   check: Validation,
 ): ClusterHttp {
   const { outlierDetection: outliers } = message;
-  const perHost = message.circuitBreakers?.perHostThresholds.find(
-    ({ priority }) => priority === wire.core.RoutingPriority.DEFAULT,
-  );
+  const limits = thresholdsOf(message.circuitBreakers?.thresholds);
+  const perHost = thresholdsOf(message.circuitBreakers?.perHostThresholds);
+  const budget = limits?.retryBudget ?? undefined;
   const protocol = validateProtocol(message, options, check);
   const lacksCase = protocol.http1?.headerCase === 'preserve' && protocol.version !== 'http2';
   const formatter = `${options.versionPath}http_protocol_options.header_key_format.stateful_formatter`;
@@ -203,9 +236,14 @@ function validateHttp(
     maxConnectionsPerHost: perHost?.maxConnections?.value,
     maxPendingRequests: limits?.maxPendingRequests?.value,
     maxRetries: limits?.maxRetries?.value,
-    retryBudget: limits?.retryBudget ? validateBudget(limits.retryBudget, check) : undefined,
+    retryBudget: budget && {
+      share: check.percent(BUDGET_PERCENT, budget.budgetPercent?.value ?? 20),
+      minimum: budget.minRetryConcurrency?.value ?? 3,
+    },
     outlierDetection:
-      ejection && outliers ? validateEnvoyEjection(outliers, ejection, check) : ejection,
+      ejection && outliers
+        ? check.within('outlier_detection', () => validateEnvoyEjection(outliers, ejection, check))
+        : ejection,
   };
 }
 
@@ -215,7 +253,7 @@ function validateProtocol(
   check: Validation,
 ): HttpProtocol {
   if (check.skipped.includes(HTTP3))
-    check.reject(HTTP3, 'is not supported; use HTTP/2 or HTTP/1.1');
+    check.refuse(HTTP3, 'is not supported; use HTTP/2 or HTTP/1.1');
   const field = `${path}common_http_protocol_options`;
   if (common?.headersWithUnderscoresAction) check.skip(`${field}.headers_with_underscores_action`);
   const maxConcurrentStreams = http2?.maxConcurrentStreams?.value;
@@ -234,70 +272,4 @@ function validateProtocol(
     maxRequestsPerConnection: perConnection?.value || undefined,
     maxConcurrentStreams,
   };
-}
-
-function validateBudget(
-  { budgetPercent, minRetryConcurrency }: NonNullable<Thresholds['retryBudget']>,
-  check: Validation,
-): ClusterHttp['retryBudget'] {
-  const field = 'circuit_breakers.thresholds.retry_budget.budget_percent';
-  return {
-    share: check.percent(field, budgetPercent?.value ?? 20),
-    minimum: minRetryConcurrency?.value ?? 3,
-  };
-}
-
-function validateEnvoyEjection(
-  message: wire.OutlierDetection,
-  ejection: OutlierDetection,
-  check: Validation,
-): OutlierDetection {
-  const chance = (name: string, enforcing: Count, fallback: number): number => {
-    const percent = enforcing?.value ?? fallback;
-    if (percent > 100)
-      check.reject(`outlier_detection.enforcing_${name}`, `is ${percent}, above 100`);
-    return percent / 100;
-  };
-  const streak = (name: string, length: Count, enforcing: Count, fallback: number): StreakRule => {
-    const rule = {
-      length: length?.value ?? 5,
-      enforcing: chance(`consecutive_${name}`, enforcing, fallback),
-    };
-    if (length?.value && rule.enforcing && !check.rules.ejectsOnConsecutiveFailures) {
-      check.skip(`outlier_detection.consecutive_${name}${FOR_GRPC}`);
-    }
-    return rule;
-  };
-  const localOrigin: LocalOriginRules = {
-    failures: streak(
-      'local_origin_failure',
-      message.consecutiveLocalOriginFailure,
-      message.enforcingConsecutiveLocalOriginFailure,
-      100,
-    ),
-    successRate: {
-      ...ejection.successRate,
-      enforcing: chance('local_origin_success_rate', message.enforcingLocalOriginSuccessRate, 100),
-    },
-    failurePercentage: {
-      ...ejection.failurePercentage,
-      enforcing: chance(
-        'failure_percentage_local_origin',
-        message.enforcingFailurePercentageLocalOrigin,
-        0,
-      ),
-    },
-  };
-  const http: HttpEjection = {
-    serverErrors: streak('5xx', message.consecutive_5xx, message.enforcingConsecutive_5xx, 100),
-    gatewayFailures: streak(
-      'gateway_failure',
-      message.consecutiveGatewayFailure,
-      message.enforcingConsecutiveGatewayFailure,
-      0,
-    ),
-    localOrigin: message.splitExternalLocalOriginErrors ? localOrigin : undefined,
-    alwaysEjectOne: message.alwaysEjectOneHost?.value ?? false,
-  };
-  return { ...ejection, http };
 }

@@ -1,18 +1,16 @@
+// A Cluster, and what becomes of one that has a valid setting which we lack.
 import * as wire from '../../wire/config';
-import { typeNameOf } from '../../wire/scalars';
-import type {
-  Cluster,
-  ClusterSecurity,
-  Health,
-  LoadReporting,
-  PolicyConfig,
-} from '../model/clusters';
+import { MessageReader } from '../../wire/runtime';
+import { asBuffer, typeNameOf } from '../../wire/scalars';
+import type { Cluster, ClusterSecurity, Health, PolicyConfig } from '../model/clusters';
 import { wrongType } from '../type-url';
-import type { Validation } from '../validation';
+import { FieldError, NONE, UnsupportedError, type Validation } from '../validation';
+import { type HttpOptions, readHttpOptions, thresholdsOf, validateSettings } from './cluster-http';
 import { validateDiscovery } from './discovery';
-import { envoyOnly, healthOf } from './endpoints';
+import { healthOf, noEndpoints, spillsByHealth } from './endpoints';
 import { validatePolicy } from './lb-policy';
 import { validateOutlierDetection } from './outlier-detection';
+import { digestOf } from './socket-match';
 
 const MAX_REQUESTS = 1024;
 const PANIC_PERCENT = 50;
@@ -28,63 +26,152 @@ const CLUSTER_PROVIDED: PolicyConfig = {
   settings: undefined,
 };
 
-export function decodeCluster(bytes: Uint8Array, check: Validation): Cluster {
-  return validateCluster(check.decode(wire.cluster.Cluster, bytes), check);
+/** The fields that ask for TLS. Envoy's API reserves number 11, so the schema cannot name it. */
+const TLS_FIELDS = /^(transport_socket|#11 )/;
+const DISCOVERY_FIELDS = /^(eds_cluster_config|load_assignment|dns_resol)/;
+/** The fields that gRPC reads, and NACKs a value of that it lacks (gRFC A27, A29, A37, A42, A52). */
+const GRPC_FIELDS =
+  /^(type|cluster_type|eds_cluster_config|load_assignment|lb_policy|load_balancing_policy|ring_hash_lb_config|lrs_server|transport_socket|#11 )/;
+
+/** Gathers the settings that we lack, so that the rest of the cluster is validated all the same. */
+class Refusals {
+  /** Each begins with a field's path. */
+  readonly problems: string[] = [];
+
+  decode(bytes: Uint8Array, check: Validation): wire.Cluster {
+    const reader = new MessageReader(asBuffer(bytes));
+    const message = check.decode(wire.cluster.Cluster, reader, { unused: /^/ });
+    for (const { path, problem } of reader.unread ?? NONE) {
+      const why =
+        path === '#11' ? 'is `tls_context` of the v2 API; v3 needs `transport_socket`' : problem;
+      if (why) this.problems.push(`${path} ${why}`);
+      else check.skip(path);
+    }
+    return message;
+  }
+
+  /** Gives undefined if `read` meets a setting that we lack. */
+  read<T>(read: () => T): T | undefined {
+    try {
+      return read();
+    } catch (error) {
+      if (!(error instanceof UnsupportedError)) throw error;
+      this.problems.push(error.message);
+      return undefined;
+    }
+  }
+
+  find(fields: RegExp): string | undefined {
+    return this.problems.find(problem => fields.test(problem));
+  }
 }
 
-export function validateCluster(message: wire.Cluster, check: Validation): Cluster {
-  // Envoy's API reserves this number, so the schema cannot name it.
-  if (check.skipped.includes('#11')) {
-    check.reject('#11', 'is `tls_context` of the v2 API; v3 needs `transport_socket`');
+/**
+ * A cluster with a setting that we lack is accepted, and takes no request. It is NACKed instead if
+ * a gRFC says so, or if the version in use is serving, so that one push cannot take out a fleet.
+ * A serving version is never kept once other TLS is asked for, since it may be the less secure.
+ */
+export function decodeCluster(bytes: Uint8Array, check: Validation): Cluster {
+  const refusals = new Refusals();
+  const message = refusals.decode(bytes, check);
+  const http = refusals.read(() => ({ options: readHttpOptions(message, check) }));
+  const cluster = validateCluster(message, http?.options, refusals, check);
+  const previous = check.previous as Cluster | undefined;
+
+  if (!previous || previous.unsupported) {
+    const problem = check.rules.nacksUnsupported && refusals.find(GRPC_FIELDS);
+    if (problem) throw new FieldError(problem);
+    return cluster;
   }
-  const security = validateSecurity(message, check);
-  const discovery = validateDiscovery(message, check);
-  // Members use their own settings (gRFC A75), so this one could leave them in plaintext.
-  if (security && discovery.kind === 'aggregate') {
-    const field = security.tls ? 'transport_socket' : 'transport_socket_matches';
-    check.reject(field, 'asks for TLS, which an aggregate must leave to its members');
+  // Under gRPC's rules, a setting that only HTTP requests use must not hold back gRPC calls' updates.
+  const guardsHttp = check.rules.validatesProxySettings && !previous.http?.problem;
+  const problem = cluster.unsupported ?? (guardsHttp ? cluster.http?.problem : undefined);
+  if (!problem) return cluster;
+  // HTTP options that could not be read may ask for a check of the server's name.
+  const isTlsKnown = !refusals.find(TLS_FIELDS) && (http ?? !cluster.security);
+  if (isTlsKnown && digestOf(cluster.security ?? NONE) === digestOf(previous.security ?? NONE)) {
+    throw new FieldError(problem);
   }
-  const limits = message.circuitBreakers?.thresholds.find(
-    ({ priority }) => priority === wire.core.RoutingPriority.DEFAULT,
+  return cluster;
+}
+
+/** A part that was refused gets a stand-in, which no request reaches. */
+function validateCluster(
+  message: wire.Cluster,
+  options: HttpOptions | undefined,
+  refusals: Refusals,
+  check: Validation,
+): Cluster {
+  const { name, commonLbConfig: common } = message;
+  const { rules } = check;
+  // A refused field is left out of its message, which would then look invalid for the want of it.
+  const readUnless = <T>(fields: RegExp, read: () => T): T | undefined =>
+    refusals.find(fields) ? undefined : refusals.read(read);
+  const discovery = readUnless(DISCOVERY_FIELDS, () => validateDiscovery(message, check));
+  const isAggregate = discovery?.kind === 'aggregate';
+  const security = readUnless(TLS_FIELDS, () => validateTls(message, options, isAggregate, check));
+  const policy = isAggregate ? undefined : refusals.read(() => validatePolicy(message, check));
+  const ejection = policy?.outlierDetection ?? validateEjection(message, check);
+  const settings = readUnless(/^upstream_bind_config/, () =>
+    validateSettings(message, options, ejection, check),
   );
-  const policy = discovery.kind === 'aggregate' ? CLUSTER_PROVIDED : validatePolicy(message, check);
-  const ejection = policy.outlierDetection ?? validateEjection(message, check);
-  const settings =
-    (ejection ?? hasSettings(message))
-      ? (require('./cluster-http') as typeof import('./cluster-http')).validateClusterSettings(
-          message,
-          { limits, ejection },
-          check,
-        )
-      : undefined;
-  const healthChecks = validateChecks(message, discovery, check);
+  const healthChecks = refusals.read(() => validateChecks(message, isAggregate, check));
+  const loadReporting = refusals.read(() => validateLoadReporting(message, check));
   notePoolSettings(message, check);
   const connectMs = check.duration('connect_timeout', message.connectTimeout);
-  const { unsupported } = check;
-  const { rules } = check;
+  const limits = thresholdsOf(message.circuitBreakers?.thresholds);
+  const unsupported = refusals.find(TLS_FIELDS) ?? refusals.problems[0] ?? check.unsupported;
+  // gRPC has only the rules on rates (gRFC A50).
+  const ejectsOnRates = ejection?.successRate.enforcing || ejection?.failurePercentage.enforcing;
+  const grpcEjection = ejectsOnRates ? ejection : undefined;
   return {
-    name: message.name,
-    discovery,
-    policy,
+    name,
+    discovery: discovery ?? { kind: 'static', endpoints: noEndpoints(name) },
+    policy: policy ?? CLUSTER_PROVIDED,
     connectTimeoutMs: connectMs || rules.connectTimeoutMs,
     ...(connectMs && { setsConnectTimeout: true }),
     maxRequests: limits?.maxRequests?.value ?? MAX_REQUESTS,
     maxPendingRequests: limits?.maxPendingRequests?.value ?? rules.maxPendingRequests,
-    panicThreshold: validatePanicThreshold(message, check),
+    panicThreshold: validatePanicThreshold(common?.healthyPanicThreshold, check),
     outlierDetection: rules.ejectsOnConsecutiveFailures
       ? settings?.http?.outlierDetection
-      : ifEnforced(ejection),
-    loadReporting: validateLoadReporting(message, check),
-    affinityHealth:
-      message.commonLbConfig?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
+      : grpcEjection,
+    loadReporting,
+    affinityHealth: common?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
     ...(security && { security }),
     ...settings,
     ...(healthChecks && { healthChecks }),
-    ...(message.commonLbConfig?.closeConnectionsOnHostSetChange && {
-      reconnectsOnHostChange: true,
-    }),
+    ...(common?.closeConnectionsOnHostSetChange && { reconnectsOnHostChange: true }),
     ...(unsupported !== undefined && { unsupported }),
   };
+}
+
+function validateTls(
+  message: wire.Cluster,
+  options: HttpOptions | undefined,
+  isAggregate: boolean,
+  check: Validation,
+): ClusterSecurity | undefined {
+  if (!message.transportSocket && message.transportSocketMatches.length === 0) return undefined;
+  const { validateSecurity } = require('../tls/tls') as typeof import('../tls/tls');
+  const security = validateSecurity(message, check, options);
+  // Members use their own settings (gRFC A75), so this one could leave them in plaintext.
+  if (security && isAggregate) {
+    const field = security.tls ? 'transport_socket' : 'transport_socket_matches';
+    check.refuse(field, 'asks for TLS, which an aggregate must leave to its members');
+  }
+  return security;
+}
+
+function validateChecks(
+  message: wire.Cluster,
+  isAggregate: boolean,
+  check: Validation,
+): Cluster['healthChecks'] {
+  if (message.deferred.length === 0) return undefined;
+  if (isAggregate) return void check.skip('health_checks');
+  const health = require('./health-checks') as typeof import('./health-checks');
+  return health.validateClusterChecks(message, check);
 }
 
 /** These decide what a connection carries, whose requests share it, and when it is given up. */
@@ -108,53 +195,18 @@ function validateEjection(
   return check.within('outlier_detection', () => validateOutlierDetection(message, check));
 }
 
-/** gRPC has only the rules on rates (gRFC A50). */
-function ifEnforced(ejection: Cluster['outlierDetection']): Cluster['outlierDetection'] {
-  return ejection?.successRate.enforcing || ejection?.failurePercentage.enforcing
-    ? ejection
-    : undefined;
-}
-
-function validateChecks(
-  message: wire.Cluster,
-  { kind }: Cluster['discovery'],
-  check: Validation,
-): Cluster['healthChecks'] {
-  if (message.deferred.length === 0) return undefined;
-  if (kind === 'aggregate') return void check.skip('health_checks');
-  const health = require('./health') as typeof import('./health');
-  return health.validateClusterChecks(message, check);
-}
-
-function hasSettings(message: wire.Cluster): boolean {
-  return Boolean(
-    message.circuitBreakers ??
-    message.httpProtocolOptions ??
-    message.http2ProtocolOptions ??
-    message.upstreamHttpProtocolOptions ??
-    message.upstreamConnectionOptions ??
-    message.upstreamBindConfig ??
-    message.commonHttpProtocolOptions ??
-    message.maxRequestsPerConnection ??
-    (message.protocolSelection || Object.keys(message.typedExtensionProtocolOptions).length),
-  );
-}
-
 function validatePanicThreshold(
-  { commonLbConfig }: wire.Cluster,
+  percent: { readonly value: number } | null | undefined,
   check: Validation,
 ): number | undefined {
   const field = 'common_lb_config.healthy_panic_threshold';
-  const percent = envoyOnly(field, commonLbConfig?.healthyPanicThreshold, PANIC_PERCENT, check);
-  return percent === undefined ? undefined : check.percent(field, percent);
+  if (!spillsByHealth(field, percent, check)) return undefined;
+  return check.percent(field, percent?.value ?? PANIC_PERCENT);
 }
 
-function validateLoadReporting(
-  message: wire.Cluster,
-  check: Validation,
-): LoadReporting | undefined {
+function validateLoadReporting(message: wire.Cluster, check: Validation): Cluster['loadReporting'] {
   if (!message.lrsServer) return undefined;
-  if (!message.lrsServer.self) check.reject('lrs_server', 'must be `self`');
+  if (!message.lrsServer.self) check.refuse('lrs_server', 'must be `self`');
   const { server } = check.context;
   if (server === undefined) return void check.skip('lrs_server');
   return {
@@ -162,10 +214,4 @@ function validateLoadReporting(
     serviceName: message.edsClusterConfig?.serviceName ?? '',
     metrics: message.lrsReportEndpointMetrics,
   };
-}
-
-function validateSecurity(message: wire.Cluster, check: Validation): ClusterSecurity | undefined {
-  if (!message.transportSocket && message.transportSocketMatches.length === 0) return undefined;
-  const sockets = require('../tls/transport-socket') as typeof import('../tls/transport-socket');
-  return sockets.validateSecurity(message, check);
 }

@@ -1,16 +1,17 @@
+// Validates endpoints and their localities, and has the helpers that read the result.
 import { trimmed } from '../../util/arrays';
 import { lazy } from '../../util/lazy';
 import * as wire from '../../wire/config';
-import { plainIpv4, validateAddress } from '../address';
+import { validateAddress } from '../address';
 import { validateConfigSource } from '../config-source';
 import type { Endpoint, Endpoints, Health, LedsConfig, Locality } from '../model/clusters';
 import { MAX_TOTAL_WEIGHT } from '../route/route-action';
 import { NONE, type Validation } from '../validation';
-import { validateLabels } from './socket-match';
+import { labelsIn } from './socket-match';
 
 const OVERPROVISIONING_PERCENT = 140;
 
-const checks = lazy(() => require('./health') as typeof import('./health'));
+const checks = lazy(() => require('./health-checks') as typeof import('./health-checks'));
 
 type ReadEndpoint = (message: wire.LbEndpoint) => Endpoint;
 
@@ -23,8 +24,8 @@ export function validateEndpoints(
 ): Endpoints {
   const { policy } = message;
   const staleAfterMs = check.duration('policy.endpoint_stale_after', policy?.endpointStaleAfter);
-  const weighsHealth =
-    policy?.weightedPriorityHealth && isForEnvoy('policy.weighted_priority_health', check);
+  const weighs = policy?.weightedPriorityHealth;
+  const weighsHealth = spillsByHealth('policy.weighted_priority_health', weighs, check) && weighs;
   return {
     name: message.clusterName,
     priorities: validatePriorities(message.endpoints, read, check),
@@ -32,46 +33,34 @@ export function validateEndpoints(
       category: drop.category,
       fraction: check.fraction('drop_percentage', drop.dropPercentage),
     })),
-    overprovisioning: validateOverprovisioning(message, check),
+    overprovisioning: validateOverprovisioning(policy?.overprovisioningFactor, check),
     ...(weighsHealth ? { weighsHealth } : undefined),
     ...(staleAfterMs ? { staleAfterMs } : undefined),
   };
 }
 
+export function noEndpoints(name: string): Endpoints {
+  return { name, priorities: [], drops: [], overprovisioning: 1 };
+}
+
 function validateOverprovisioning(
-  { policy }: wire.ClusterLoadAssignment,
+  percent: { readonly value: number } | null | undefined,
   check: Validation,
 ): number {
   const field = 'policy.overprovisioning_factor';
-  const percent = envoyOnly(field, policy?.overprovisioningFactor, OVERPROVISIONING_PERCENT, check);
-  if (percent === 0) check.reject(field, 'must be above zero');
-  return (percent ?? 100) / 100;
+  if (!spillsByHealth(field, percent, check)) return 1;
+  if (percent?.value === 0) check.reject(field, 'must be above zero');
+  return (percent?.value ?? OVERPROVISIONING_PERCENT) / 100;
 }
 
-/** A setting that gRPC does not read. Undefined under its profile. */
-export function envoyOnly(
-  field: string,
-  setting: { readonly value: number } | null | undefined,
-  fallback: number,
-  check: Validation,
-): number | undefined {
-  if (check.rules.spillsByHealth) return setting?.value ?? fallback;
-  if (setting) check.skip(field);
-  return undefined;
+/** Asks the rule of that name. Where it is off, a `setting` that needs it is noted as skipped. */
+export function spillsByHealth(field: string, setting: unknown, check: Validation): boolean {
+  if (setting && !check.rules.spillsByHealth) check.skip(field);
+  return check.rules.spillsByHealth;
 }
 
-/** For a setting that is present, and that gRPC does not read. It is skipped under that profile. */
-export function isForEnvoy(field: string, check: Validation): boolean {
-  if (check.rules.spillsByHealth) return true;
-  check.skip(field);
-  return false;
-}
-
-export function localityKey({
-  region,
-  zone,
-  subZone,
-}: Pick<Locality, 'region' | 'zone' | 'subZone'>): string {
+export function localityKey(locality: Pick<Locality, 'region' | 'zone' | 'subZone'>): string {
+  const { region, zone, subZone } = locality;
   return region || zone || subZone ? JSON.stringify([region, zone, subZone]) : '';
 }
 
@@ -87,6 +76,7 @@ function validatePriorities(
   const seenAddresses = new Set<string>();
 
   check.each('endpoints', messages, message => {
+    const { priority } = message;
     const weight = message.loadBalancingWeight?.value ?? 0;
     // gRPC sends nothing to an unweighted locality (gRFC A27). With no weights at all that would
     // leave nothing to call, so then every locality is used.
@@ -98,14 +88,12 @@ function validatePriorities(
     const plain = { region, zone, subZone, weight, endpoints };
     const locality = labelled<Locality>(leds ? { ...plain, leds } : plain, message.metadata, check);
 
-    const key = `${message.priority} ${localityKey(locality)}`;
+    const key = `${priority} ${localityKey(locality)}`;
     if (strictAssignments && anyWeighted && seenLocalities.has(key)) {
-      check.reject('locality', `appears twice at priority ${message.priority}`);
+      check.reject('locality', `appears twice at priority ${priority}`);
     }
     seenLocalities.add(key);
-    const peers = byPriority.get(message.priority);
-    if (peers) peers.push(locality);
-    else byPriority.set(message.priority, [locality]);
+    if (!byPriority.get(priority)?.push(locality)) byPriority.set(priority, [locality]);
   });
 
   return [...byPriority]
@@ -166,18 +154,15 @@ export function validateEndpoint(
   const weight = message.loadBalancingWeight?.value ?? 1;
   if (weight === 0) check.reject('load_balancing_weight', 'must be at least 1');
   const { address, additionalAddresses = NONE, hostname = '' } = message.endpoint ?? {};
+  // The name may become an `:authority` header, so anything that could not be one is left out.
+  const isAuthority = !hostname || /^[\w.~:[\]%-]*$/.test(hostname);
+  if (!isAuthority) check.skip('endpoint.hostname');
   const endpoint: Endpoint = {
-    address:
-      plainIpv4(address) ??
-      check.within('endpoint.address', () => validateAddress(address, hostNames, check)),
+    address: check.within('endpoint.address', () => validateAddress(address, hostNames, check)),
     additionalAddresses: check.each('endpoint.additional_addresses', additionalAddresses, other =>
       check.within('address', () => validateAddress(other.address, false, check)),
     ),
-    // It may become an `:authority` header, so anything that could not be one is left out.
-    hostname:
-      !hostname || /^[\w.~:[\]%-]*$/.test(hostname)
-        ? hostname
-        : (check.skip('endpoint.hostname'), ''),
+    hostname: isAuthority ? hostname : '',
     hashKey: message.metadata?.filterMetadata['envoy.lb']?.fields.hash_key?.stringValue ?? '',
     weight,
     health: healthOf(message.healthStatus),
@@ -199,9 +184,8 @@ function withChecks(
 
 /** Adds what a cluster's `transport_socket_matches` select by, if there is any. */
 function labelled<T>(value: T, metadata: wire.LbEndpoint['metadata'], check: Validation): T {
-  const labels = metadata?.filterMetadata['envoy.transport_socket_match'];
-  if (!labels) return value;
-  return { ...value, socketLabels: validateLabels('metadata', labels, check) };
+  const socketLabels = labelsIn(metadata, check);
+  return socketLabels ? { ...value, socketLabels } : value;
 }
 
 /** A status newer than our schema is not one of those that mean "use it". */

@@ -3,13 +3,13 @@ import { type Int64, toNumber } from '../../wire/scalars';
 import type { Cluster, PolicyConfig, ZoneAwareness } from '../model/clusters';
 import { validateHashPolicies } from '../route/hash-policy';
 import type { Validation } from '../validation';
-import { isForEnvoy } from './endpoints';
+import { spillsByHealth } from './endpoints';
 
 /** What the validators need to know of policies, which parse their own configuration. */
 export interface PolicyTable {
-  /** The first policy of the list that we support (gRFC A52). */
-  fromList(list: wire.LoadBalancingPolicy, check: Validation): PolicyConfig;
-  /** From the older `lb_policy` and its `*_lb_config`, if `name` is one that we support. */
+  /** Takes the first policy of the list that we support (gRFC A52). */
+  fromList(list: wire.LoadBalancingPolicy | null | undefined, check: Validation): PolicyConfig;
+  /** Reads the older `lb_policy` and its `*_lb_config`, if `name` is one that we support. */
   fromFields(name: string, cluster: wire.Cluster, check: Validation): PolicyConfig | undefined;
 }
 
@@ -35,7 +35,7 @@ const { LbPolicy } = wire.cluster.Cluster;
 const MIN_CLUSTER_SIZE = 6;
 const POOLED: LocalityChoice = { byLocality: false };
 /** Envoy goes by zone unless it is told otherwise, though only if its bootstrap has a local cluster. */
-const ENVOY_DEFAULT: LocalityChoice = {
+const DEFAULT_ZONES: LocalityChoice = {
   byLocality: false,
   zoneAware: {
     share: 1,
@@ -56,7 +56,7 @@ export function validatePolicy(message: wire.Cluster, check: Validation): Policy
   const name = LbPolicy[lbPolicy] ?? String(lbPolicy);
   return (
     policies.fromFields(name.toLowerCase(), message, check) ??
-    check.reject('lb_policy', `is ${name}, which is not supported`)
+    check.refuse('lb_policy', `is ${name}, which is not supported`)
   );
 }
 
@@ -65,7 +65,7 @@ export function weighsLocalities({ commonLbConfig }: wire.Cluster, check: Valida
   return check.rules.alwaysWeighsLocalities || Boolean(commonLbConfig?.localityWeightedLbConfig);
 }
 
-/** For a policy that `lb_policy` names. */
+/** Reads the choice for a policy that `lb_policy` names. */
 export function localityChoiceOf(cluster: wire.Cluster, check: Validation): LocalityChoice {
   const choice = validateLocalityChoice('common_lb_config', cluster.commonLbConfig, check);
   return { ...choice, byLocality: weighsLocalities(cluster, check) };
@@ -79,8 +79,8 @@ export function validateLocalityChoice(
   if (message?.localityWeightedLbConfig) return { byLocality: true };
   const zones = message?.zoneAwareLbConfig;
   const path = `${field}.zone_aware_lb_config`;
-  if (!zones) return check.rules.spillsByHealth ? ENVOY_DEFAULT : POOLED;
-  if (!isForEnvoy(path, check)) return POOLED;
+  if (!spillsByHealth(path, zones, check)) return POOLED;
+  if (!zones) return DEFAULT_ZONES;
   const { forceLocalZone: forced } = zones;
   const zoneAware: ZoneAwareness = {
     share: check.percent(`${path}.routing_enabled`, zones.routingEnabled?.value ?? 100),
@@ -93,7 +93,7 @@ export function validateLocalityChoice(
   return { byLocality: false, zoneAware };
 }
 
-/** A cluster's or a policy's `hash_policy`, for gRPC calls and HTTP requests. Unset if it is empty. */
+/** Reads a cluster's or a policy's `hash_policy`, which gRPC calls and HTTP requests both use. */
 export function validateOwnHashPolicies(
   messages: readonly wire.HashPolicy[],
   check: Validation,

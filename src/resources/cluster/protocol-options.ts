@@ -13,7 +13,7 @@ const MAX_HEADERS_KB = 8192;
 const PRESERVE_CASE =
   'envoy.extensions.http.header_formatters.preserve_case.v3.PreserveCaseFormatterConfig';
 
-/** Unset if no PING would ever be sent. */
+/** Gives undefined if no PING would ever be sent. */
 export function validateHttp2Keepalive(
   field: string,
   message: Optional<envoy.config.core.v3.KeepaliveSettings>,
@@ -101,7 +101,7 @@ function validateHeaderCase(
   const field = 'header_key_format.stateful_formatter.typed_config';
   const any = format.statefulFormatter.typedConfig ?? check.reject(field, 'is required');
   if (typeNameOf(any.type_url) !== PRESERVE_CASE) {
-    check.reject(field, wrongType(any.type_url, 'but must be a PreserveCaseFormatterConfig'));
+    check.refuse(field, wrongType(any.type_url, 'but must be a PreserveCaseFormatterConfig'));
   }
   // Its own fields concern the reason phrase, and the case of headers that a proxy adds.
   if (any.value.length > 0) check.skip(field);

@@ -12,23 +12,32 @@ type Struct = NonNullable<wire.LbEndpoint['metadata']>['filterMetadata'][string]
 
 export interface EndpointTls extends ExpectedServer {
   readonly tls: UpstreamTls;
-  /** Equal exactly when a connection made under one will do for the other. */
+  /** Two keys are equal exactly when a connection made under one will do for the other. */
   readonly key: string;
 }
 
 /** RFC 6066 allows no address as SNI, and nothing but a host name. */
 const HOST_NAME = /^[\w.-]{1,255}$/;
 
-const digests = new WeakMap<UpstreamTls, string>();
+const digests = new WeakMap<object, string>();
 
+/** The labels of an endpoint or a locality, which `transport_socket_matches` select by. */
+export function labelsIn(
+  metadata: wire.LbEndpoint['metadata'],
+  check: Validation,
+): Labels | undefined {
+  const struct = metadata?.filterMetadata['envoy.transport_socket_match'];
+  return struct && validateLabels('metadata', struct, check);
+}
+
+/** A map has no order on the wire, so the keys are sorted, and equal labels serialize alike. */
 export function validateLabels(field: string, struct: Struct, check: Validation): Labels {
-  const entries = Object.entries(struct.fields);
+  const entries = Object.entries(struct.fields).sort(([a], [b]) => (a < b ? -1 : 1));
   return check.within(field, () =>
     Object.fromEntries(entries.map(([key, value]) => [key, canonical(value, check)])),
   );
 }
 
-/** As JSON, with the keys in order. */
 function canonical(value: Struct['fields'][string], check: Validation): string {
   const { structValue, listValue } = value;
   if (listValue) {
@@ -37,12 +46,12 @@ function canonical(value: Struct['fields'][string], check: Validation): string {
   if (structValue) {
     const members = Object.entries(validateLabels('fields', structValue, check));
     const texts = members.map(([key, text]) => `${JSON.stringify(key)}:${text}`);
-    return `{${texts.sort().join()}}`;
+    return `{${texts.join()}}`;
   }
   return JSON.stringify(value.stringValue ?? value.numberValue ?? value.boolValue ?? null);
 }
 
-/** Unset for plaintext. The order is Envoy's: endpoint, then locality, then the cluster's own. */
+/** Gives undefined for plaintext. The order is Envoy's: endpoint, then locality, then the cluster's own. */
 export function tlsFor(
   { tls: fallback, matches }: ClusterSecurity,
   endpoint: Endpoint,
@@ -93,7 +102,7 @@ export function forRequests(wanted: EndpointTls, name: string): EndpointTls {
   return { ...result, names: trust.names, hosts: [name], verifiesHost: 'always' };
 }
 
-/** Without its port (gRFC A101), the brackets of an IPv6 address, or a final dot. */
+/** Drops the port (gRFC A101), the brackets of an IPv6 address, and a final dot. */
 function hostOf(authority: string): string {
   if (isIP(authority)) return authority;
   return /^\[(.*)\](?::\d+)?$/.exec(authority)?.[1] ?? authority.replace(/\.?(:\d+)?$/, '');
@@ -103,13 +112,13 @@ function isHostName(host: string): boolean {
   return HOST_NAME.test(host) && !isIP(host);
 }
 
-/** A secret serializes as its fingerprint. */
-function digestOf(tls: UpstreamTls): string {
+/** Equal TLS settings have equal digests. A secret counts by its fingerprint. */
+export function digestOf(tls: object): string {
   let digest = digests.get(tls);
   if (!digest) {
     const text = JSON.stringify(tls, (key, value: unknown) => {
       if (value instanceof ConfigSource) return value.key;
-      return key === 'regex' ? (value as Regex).source : value;
+      return key === 'regex' && typeof value === 'object' ? (value as Regex).source : value;
     });
     digests.set(tls, (digest = createHash('sha256').update(text).digest('base64url')));
   }

@@ -2,15 +2,14 @@ import type { ConfigSource } from './config-source';
 import type { ConnectionSettings, Http1Options, Http2Keepalive } from './connections';
 import type { ClusterChecks, EndpointChecks } from './health-checks';
 import type { HttpHashPolicy } from './http';
-import type { MeshedPeer } from './peer';
-import type { UpstreamTls } from './tls';
+import type { MeshedPeer, UpstreamTls } from './tls';
 
 export interface Cluster {
   readonly name: string;
   readonly discovery: Discovery;
   readonly policy: PolicyConfig;
   readonly connectTimeoutMs: number;
-  /** @internal Unset if that is the profile's default, which HTTP requests do not use. */
+  /** @internal Whether the cluster set that itself. HTTP requests do not use the profile's default. */
   readonly setsConnectTimeout?: true;
   /** @internal Set if requests wait this long for a ready endpoint, and then fail as timed out. */
   readonly failFastMs?: number;
@@ -19,8 +18,8 @@ export interface Cluster {
   /** @internal How many may wait for a connection. Unset is no limit. */
   readonly maxPendingRequests: number | undefined;
   /**
-   * Below this share of healthy endpoints, from 0 to 1, all are used. Unset under the profile
-   * `grpc`, which has no panic, and sends each call to the best priority that is usable at all.
+   * Below this share of healthy endpoints, from 0 to 1, all are used. It is unset without the
+   * rule `spillsByHealth`: each call then goes to the best priority that is usable at all.
    * @internal
    */
   readonly panicThreshold: number | undefined;
@@ -30,19 +29,22 @@ export interface Cluster {
   readonly loadReporting: LoadReporting | undefined;
   /** @internal In which states an endpoint keeps the sessions that are tied to it. */
   readonly affinityHealth: readonly Health[];
-  /** @internal Unset if it asks for no TLS. */
+  /** @internal This is unset if the cluster asks for no TLS. */
   readonly security?: ClusterSecurity;
-  /** @internal For gRPC calls and HTTP requests alike. Unset if it sets none of them. */
+  /** @internal These apply to gRPC calls and HTTP requests alike. */
   readonly connection?: ConnectionSettings;
-  /** @internal Unset if it sets nothing that only HTTP requests use. */
+  /** @internal These are the settings that only HTTP requests use. */
   readonly http?: ClusterHttp;
-  /** @internal Unset if it has no active health checks. */
+  /** @internal */
   readonly healthChecks?: ClusterChecks;
   /** @internal They take the place of a route's. */
   readonly hashPolicies?: readonly HttpHashPolicy[];
   /** @internal Whether every connection is renewed when an endpoint comes or goes. */
   readonly reconnectsOnHostChange?: boolean;
-  /** @internal A valid setting that we lack, with its path. Every request to the cluster fails. */
+  /**
+   * A valid setting that this library lacks, beginning with its path. Every request to the cluster
+   * fails, and the other properties may be stand-ins.
+   */
   readonly unsupported?: string;
 }
 
@@ -64,7 +66,7 @@ export interface HttpProtocol {
   /** `auto` is whichever the TLS handshake agrees on. */
   readonly version: 'http1' | 'http2' | 'auto';
   readonly http1?: Http1Options | undefined;
-  /** Zero is never. */
+  /** With zero, an idle connection is never closed. */
   readonly idleTimeoutMs?: number | undefined;
   readonly maxRequestsPerConnection?: number | undefined;
   readonly maxConcurrentStreams?: number | undefined;
@@ -72,7 +74,7 @@ export interface HttpProtocol {
 
 /** Wherever `tls` is unset, the channel's fallback credentials apply. */
 export interface ClusterSecurity {
-  /** For the endpoints that none of `matches` selects. */
+  /** This is for the endpoints that none of `matches` selects. */
   readonly tls: UpstreamTls | undefined;
   readonly matches: readonly {
     readonly name: string;
@@ -100,7 +102,7 @@ export type Discovery =
 export interface DnsDiscovery {
   /** A logical name is one endpoint with several addresses; a strict one, an endpoint for each. */
   readonly kind: 'logical_dns' | 'strict_dns';
-  /** With host names in their addresses. */
+  /** Their addresses have host names. */
   readonly endpoints: Endpoints;
   readonly family: 'all' | 'v4' | 'v6' | 'prefer_v4' | 'prefer_v6';
   readonly refreshMs: number;
@@ -124,9 +126,7 @@ export interface DnsResolver {
   readonly routableOnly: boolean;
 }
 
-/**
- * gRFC A50. Each `enforcing` is the chance, from 0 to 1, that a host that is found out is ejected.
- */
+/** Each `enforcing` is the chance, from 0 to 1, that a host that breaks a rule is ejected. */
 export interface OutlierDetection {
   readonly intervalMs: number;
   readonly baseEjectionMs: number;
@@ -136,7 +136,7 @@ export interface OutlierDetection {
   readonly maxEjectionPercent: number;
   readonly successRate: EjectionRule & { readonly stdevFactor: number };
   readonly failurePercentage: EjectionRule & { readonly threshold: number };
-  /** Set where hosts are ejected by Envoy's rules: for HTTP requests, and under its profile. */
+  /** Envoy's further rules apply to HTTP requests, and under `ejectsOnConsecutiveFailures`. */
   readonly http?: HttpEjection;
 }
 
@@ -170,7 +170,7 @@ export interface EjectionRule {
 export interface LoadReporting {
   /** The server that sent the cluster, by its place in `dump().servers` or `id` in `sources`. */
   readonly server: number;
-  /** Empty unless the cluster sets `service_name`. */
+  /** This is empty unless the cluster sets `service_name`. */
   readonly serviceName: string;
   /** Which of the backends' ORCA metrics to pass on (gRFC A85). */
   readonly metrics: readonly string[];
@@ -178,10 +178,7 @@ export interface LoadReporting {
 
 export interface PolicyConfig {
   readonly name: string;
-  /**
-   * Whether a locality is chosen by weight first, and the policy then picks within it.
-   * @internal
-   */
+  /** @internal Whether a locality is chosen by weight first, and the policy picks within it. */
   readonly byLocality: boolean;
   /** @internal Plain data, read by the policy. */
   readonly settings: unknown;
@@ -221,6 +218,8 @@ export interface Endpoints {
   readonly staleAfterMs?: number;
   /** @internal A target fills it in for a zone-aware cluster. */
   readonly callers?: Callers;
+  /** A valid setting that this library lacks, beginning with its path. No endpoint is listed. */
+  readonly unsupported?: string;
 }
 
 /** The fleet that this client belongs to: the bootstrap's local cluster. */

@@ -1,7 +1,7 @@
 // How connections are kept, whether a cluster opens them or a Listener accepts them.
 import type { StringMatcher } from './matchers';
 
-/** A cluster's. What is unset was not asked for. */
+/** What a cluster asks of its connections. */
 export interface ConnectionSettings extends HttpLimits {
   readonly http2Keepalive?: Http2Keepalive | undefined;
   readonly tcpKeepalive?: TcpKeepalive | undefined;
@@ -11,7 +11,7 @@ export interface ConnectionSettings extends HttpLimits {
 
 /** Each is unset or above zero. */
 export interface HttpLimits {
-  /** In a cluster's responses, or a Listener's requests. */
+  /** This limits a cluster's responses, or a Listener's requests. */
   readonly maxHeadersCount?: number | undefined;
   readonly maxResponseHeadersBytes?: number | undefined;
   /** A connection that is this old takes no new request, and closes after its last. */
@@ -20,7 +20,7 @@ export interface HttpLimits {
 }
 
 export interface Http2Keepalive {
-  /** Between one PING and the next. Zero is never. */
+  /** The time from one PING to the next. With zero, none is sent at intervals. */
   readonly intervalMs: number;
   /** Up to this share of `intervalMs` is added to each interval at random. */
   readonly jitter: number;
@@ -46,13 +46,12 @@ export interface Http1Options {
   readonly headerCase: 'lower' | 'proper' | 'preserve';
   /** Whether a chunked message may have a `content-length` too, which is then dropped. */
   readonly allowChunkedLength: boolean;
-  /** For a cluster. */
+  /** Only a cluster uses this. */
   readonly sendFullyQualifiedUrl: boolean;
   /** This and the rest are for a Listener. */
   readonly allowAbsoluteUrl: boolean;
   readonly allowCustomMethods: boolean;
   readonly acceptHttp10: boolean;
-  /** It may be empty. */
   readonly defaultHostForHttp10: string;
   readonly ignoredUpgrades: readonly StringMatcher[];
 }

@@ -16,7 +16,7 @@ export interface ClusterChecks {
 }
 
 export interface HealthCheck {
-  /** Equal exactly when the settings are. */
+  /** Two keys are equal exactly when the settings are. */
   readonly key: Concealed<string>;
   readonly probe: HttpProbe | GrpcProbe | TcpProbe;
   readonly timeoutMs: number;
@@ -24,18 +24,18 @@ export interface HealthCheck {
   readonly unhealthyThreshold: number;
   readonly healthyThreshold: number;
   readonly reuseConnection: boolean;
-  /** In place of the cluster's own, if its TLS applies. */
+  /** These replace the cluster's own protocols, if its TLS applies. */
   readonly alpn: readonly string[] | undefined;
-  /** In place of the endpoint's own, to choose among the cluster's `transport_socket_matches`. */
+  /** These replace the endpoint's own labels in choosing among `transport_socket_matches`. */
   readonly socketLabels: Labels | undefined;
 }
 
 export interface CheckIntervals {
   readonly healthyMs: number;
   readonly unhealthyMs: number;
-  /** After a pass that is not yet enough to make the endpoint healthy. */
+  /** The wait after a pass that is not yet enough to make the endpoint healthy. */
   readonly healthyEdgeMs: number;
-  /** After a failure that is not yet enough to make it unhealthy. */
+  /** The wait after a failure that is not yet enough to make it unhealthy. */
   readonly unhealthyEdgeMs: number;
   readonly noTrafficMs: number;
   readonly noTrafficHealthyMs: number;
@@ -68,7 +68,7 @@ export interface HttpProbe {
   readonly searchedBytes: number;
   readonly expected: readonly StatusRange[];
   readonly retriable: readonly StatusRange[];
-  /** For the header `x-envoy-upstream-healthchecked-cluster`. */
+  /** This must match the header `x-envoy-upstream-healthchecked-cluster`. */
   readonly serviceName: StringMatcher | undefined;
 }
 
@@ -97,7 +97,7 @@ export interface EndpointChecks {
 
 /** The TLS that a gRPC channel's own credentials give its calls, and so must give its probes. */
 export interface OwnTls {
-  /** Equal exactly when the handshakes would be. */
+  /** Two keys are equal exactly when the handshakes would be. */
   readonly key: string;
   secure(socket: Socket): Promise<Socket>;
 }

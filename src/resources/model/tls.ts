@@ -1,11 +1,13 @@
-import type { Secret } from '../../util/secret';
+import type { Socket } from 'node:net';
+import type { XdsError } from '../../util/errors';
+import type { Secret as SecretText } from '../../util/secret';
 import type { ConfigSource } from './config-source';
 import type { StringMatcher } from './matchers';
 
 /** Certificates or a key, in PEM. */
 export type Pem =
   | { readonly kind: 'file'; readonly path: string }
-  | { readonly kind: 'inline'; readonly text: Secret };
+  | { readonly kind: 'inline'; readonly text: SecretText };
 
 /** An entry of the bootstrap's `certificate_providers` (gRFC A29). */
 export interface ProviderRef {
@@ -25,7 +27,7 @@ export interface WatchedFiles {
 
 export interface ProviderConfig {
   readonly plugin: string;
-  /** Unset for any plugin but `file_watcher`. */
+  /** Only the plugin `file_watcher` has files. */
   readonly files: WatchedFiles | undefined;
 }
 
@@ -33,7 +35,7 @@ export interface ProviderConfig {
 export interface SecretRef {
   readonly kind: 'sds';
   readonly name: string;
-  /** Unset for the client's ADS server. */
+  /** This is unset for the client's ADS server. */
   readonly source: ConfigSource | undefined;
 }
 
@@ -52,6 +54,8 @@ export interface TrustPart {
   readonly roots: FixedRoots | undefined;
   readonly typed?: readonly SanMatcher[];
   readonly plain?: readonly SanMatcher[];
+  /** A setting of an SDS secret that we lack, with its path. No peer is then believed. */
+  readonly unsupported?: string;
 }
 
 /** A validation context that comes by SDS is merged over `defaults`. */
@@ -61,9 +65,9 @@ export type SanType = 'EMAIL' | 'DNS' | 'URI' | 'IP_ADDRESS' | 'OTHER_NAME';
 
 /** A condition on a certificate's subject alternative names. */
 export interface SanMatcher {
-  /** Unset for any type but `OTHER_NAME`. */
+  /** A matcher with no type accepts any but `OTHER_NAME`. */
   readonly type?: SanType;
-  /** Which `OTHER_NAME`, in dotted form. */
+  /** The kind of `OTHER_NAME`, as a dotted object identifier. */
   readonly oid?: string;
   readonly matcher: StringMatcher;
 }
@@ -90,29 +94,29 @@ export interface CommonTls {
 
 export interface UpstreamTls extends CommonTls {
   readonly trust: Trust;
-  /** Empty if none is sent. */
+  /** No SNI is sent if this is empty. */
   readonly sni: string;
   /** An endpoint's host name replaces `sni`. */
   readonly sniFromHost: boolean;
   /** The name sent must be among the peer's DNS names, which replaces `trust.names`. */
   readonly verifiesSni: boolean;
-  /** Unset unless the cluster takes a name from each request. */
+  /** This is set if the cluster takes a name from each request. */
   readonly autoName?: AutoName | undefined;
 }
 
 /** What a cluster's `upstream_http_protocol_options` do with the host that a request names. */
 export interface AutoName {
-  /** In lower case. A request that has this header is named by it instead. */
+  /** A request that has this header, which is in lower case, is named by it instead. */
   readonly header: string | undefined;
-  /** `auto_sni` */
+  /** Whether it is sent as SNI (`auto_sni`). */
   readonly isSent: boolean;
-  /** `auto_san_validation` */
+  /** Whether the certificate must be for it (`auto_san_validation`). */
   readonly isVerified: boolean;
 }
 
 /** What one connection sends, and whom it accepts. */
 export interface ExpectedServer {
-  /** Empty if no SNI is sent. */
+  /** No SNI is sent if this is empty. */
   readonly serverName: string;
   /** One must match, if there are any. They replace the usual check of the host name (gRFC A29). */
   readonly names: readonly SanMatcher[];
@@ -129,3 +133,60 @@ export interface DownstreamTls extends CommonTls {
   readonly identity: Identity;
   readonly requiresClientCertificate: boolean;
 }
+
+/** Our own certificate, where it is issued to us while we run. */
+export interface IssuedCertificate {
+  /** Whether the first attempt to get one is over, or has been waited for long enough. */
+  readonly isSettled: boolean;
+  /** Resolves once `isSettled`. */
+  settled(): Promise<void>;
+  /** The same object until it is renewed, or why there is none. */
+  current(): object | XdsError;
+  /** Calls `listener` on any change of the above, until the returned function is called. */
+  onChange(listener: () => void): () => void;
+}
+
+/** An endpoint for which discovery gave an identity. There is no way to it but mutual TLS. */
+export interface MeshedPeer {
+  /** Two keys are equal exactly when a connection made to one will do for the other. */
+  readonly key: string;
+  /** The name that its certificate must have. */
+  readonly identity: string;
+  /** What to dial, which may be another port than the endpoint's. */
+  readonly address: string;
+  readonly certificate: IssuedCertificate;
+  /**
+   * Makes a new socket ready for `protocol`, or with none for opaque bytes. If it rejects with an
+   * XdsError, the caller ends the socket.
+   */
+  secure(socket: Socket, protocol: 'http1' | 'http2' | undefined): Promise<Socket>;
+}
+
+/** A token or a key. Printing or serializing it shows nothing. */
+export interface SecretData {
+  /** As UTF-8. If the secret names a file, this reads it, and throws an `XdsError` if it can't. */
+  text(): string;
+  bytes(): Buffer;
+}
+
+/** An SDS secret. Only a generic one offers its content. */
+export type Secret =
+  | {
+      readonly kind: 'generic';
+      readonly name: string;
+      /** Unset if it has `secrets` instead. */
+      readonly secret: SecretData | undefined;
+      readonly secrets: ReadonlyMap<string, SecretData>;
+    }
+  | {
+      readonly kind: 'certificate';
+      readonly name: string;
+      /** @internal */
+      readonly pair: KeyPair;
+    }
+  | {
+      readonly kind: 'validationContext';
+      readonly name: string;
+      /** @internal */
+      readonly trust: TrustPart;
+    };

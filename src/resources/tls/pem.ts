@@ -12,9 +12,9 @@ export interface PemText {
 /** A certificate chain and its key. */
 export interface OwnCertificate {
   readonly label: string;
-  /** In milliseconds since 1970. */
+  /** The time is in milliseconds since 1970. */
   readonly expiresAt: number;
-  /** A function, so that printing this shows no key. */
+  /** This is a function, so that printing the object shows no key. */
   reveal(): { cert: Buffer; key: Buffer };
 }
 
@@ -58,7 +58,7 @@ function parseKey(text: string): KeyObject {
 
 export function parseRoots(roots: PemText): Buffer {
   parseAs(roots, parseCertificates);
-  // The text itself, because it may carry trust settings that a parsed certificate has lost.
+  // The text itself is used, because it may carry trust settings that a parsed certificate has lost.
   return Buffer.from(roots.text);
 }
 

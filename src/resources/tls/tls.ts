@@ -1,17 +1,38 @@
-// TLS contexts. A setting that can't be honoured is rejected, never skipped.
+// Transport sockets and their TLS contexts. A setting that we lack is refused, never skipped, and
+// what asks for anything but plaintext never gets plaintext.
 import { quote } from '../../util/text';
+import type * as config from '../../wire/config';
+import { typeNameOf } from '../../wire/scalars';
 import * as wire from '../../wire/tls';
-import type { CommonTls, DownstreamTls, Identity, TlsVersion, UpstreamTls } from '../model/tls';
+import { autoNameOf, type HttpOptions, readHttpOptions } from '../cluster/cluster-http';
+import { validateLabels } from '../cluster/socket-match';
+import type { ClusterSecurity } from '../model/clusters';
+import type {
+  AutoName,
+  CommonTls,
+  DownstreamTls,
+  Identity,
+  TlsVersion,
+  UpstreamTls,
+} from '../model/tls';
+import { RAW_BUFFER, wrongType } from '../type-url';
 import type { Validation } from '../validation';
-import { type TlsScope, validateCertificate, validateProvider, withSecret } from './tls-secrets';
-import { validateTrust } from './tls-trust';
+import {
+  type TlsScope,
+  validateCertificate,
+  validateProvider,
+  validateTrust,
+  withSecret,
+} from './secrets';
 
 export const UPSTREAM_TLS = 'envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext';
 
-/** By the number of `TlsProtocol`. Node's OpenSSL negotiates nothing below 1.2. */
+/** The index is the number of `TlsProtocol`. Node's OpenSSL negotiates nothing below 1.2. */
 const MINIMUMS: readonly TlsVersion[] = ['TLSv1.2', 'TLSv1.2', 'TLSv1.2', 'TLSv1.2', 'TLSv1.3'];
 const MAXIMUMS = ['TLSv1.3', undefined, undefined, 'TLSv1.2', 'TLSv1.3'] as const;
 const MAX_ALPN_PROTOCOLS = 100;
+/** Every endpoint is compared with each of a cluster's `transport_socket_matches`. */
+const MAX_MATCHES = 256;
 
 export function validateUpstreamTls(
   bytes: Uint8Array,
@@ -20,14 +41,14 @@ export function validateUpstreamTls(
 ): UpstreamTls {
   const message = check.decode(wire.UpstreamTlsContext, bytes);
   const { sni } = message;
-  if (message.allowRenegotiation) check.reject('allow_renegotiation', 'is not supported');
-  if (message.enforceRsaKeyUsage?.value) check.reject('enforce_rsa_key_usage', 'is not supported');
+  if (message.allowRenegotiation) check.refuse('allow_renegotiation');
+  if (message.enforceRsaKeyUsage?.value) check.refuse('enforce_rsa_key_usage');
   if (!/^[!-~]{0,255}$/.test(sni)) check.reject('sni', `is ${quote(sni)}, not a host name`);
   const { trust, ...common } = validateCommon(message.commonTlsContext, scope, check);
   // Envoy would connect to anyone at all; gRPC refuses (gRFC A29).
   if (!trust) {
     const field = 'common_tls_context.validation_context.trusted_ca';
-    check.reject(field, 'is required, or the server could not be verified');
+    check.refuse(field, 'is required, or the server could not be verified');
   }
   return {
     ...common,
@@ -44,19 +65,19 @@ export function validateDownstreamTls(
   check: Validation,
 ): DownstreamTls {
   const message = check.decode(wire.DownstreamTlsContext, bytes);
-  if (message.requireSni?.value) check.reject('require_sni', 'is not supported');
+  if (message.requireSni?.value) check.refuse('require_sni');
   if (Number(message.ocspStaplePolicy) !== 0) {
-    check.reject('ocsp_staple_policy', 'must be LENIENT_STAPLING');
+    check.refuse('ocsp_staple_policy', 'must be LENIENT_STAPLING');
   }
   const { identity, ...common } = validateCommon(message.commonTlsContext, scope, check);
   if (!identity) check.reject('common_tls_context', 'has no certificate to serve');
   // Anyone can get a certificate from the system's roots (gRFC A82).
   if (common.trust?.roots.kind === 'system') {
-    check.reject('common_tls_context', 'has system_root_certs, which a server cannot trust');
+    check.refuse('common_tls_context', 'has system_root_certs, which a server cannot trust');
   }
   const requiresClientCertificate = message.requireClientCertificate?.value ?? false;
   if (requiresClientCertificate && !common.trust) {
-    check.reject('require_client_certificate', 'needs a validation context');
+    check.refuse('require_client_certificate', 'needs a validation context');
   }
   return { ...common, identity, requiresClientCertificate };
 }
@@ -84,7 +105,7 @@ function validateIdentity(
   const { tlsCertificateProviderInstance: provider } = message;
   const { tlsCertificateCertificateProviderInstance: older } = message;
   if (inline.length + secrets.length + (provider || older ? 1 : 0) > 1) {
-    check.reject('', 'has more than one certificate');
+    check.refuse('', 'has more than one certificate');
   }
   if (provider)
     return validateProvider('tls_certificate_provider_instance', provider, scope, check);
@@ -110,7 +131,7 @@ export function validateVersions(
   const minVersion = MINIMUMS[tlsParams?.tlsMinimumProtocolVersion ?? 0];
   const maxVersion = MAXIMUMS[tlsParams?.tlsMaximumProtocolVersion ?? 0];
   if (!minVersion) check.reject('tls_minimum_protocol_version', 'is unknown');
-  if (!maxVersion) check.reject('tls_maximum_protocol_version', 'must be TLSv1_2 or TLSv1_3');
+  if (!maxVersion) check.refuse('tls_maximum_protocol_version', 'must be TLSv1_2 or TLSv1_3');
   if (minVersion > maxVersion) check.reject('tls_minimum_protocol_version', 'is above the maximum');
   return { minVersion, maxVersion };
 }
@@ -119,9 +140,57 @@ export function validateVersions(
 function validateAlpn(entries: readonly string[], check: Validation): string[] {
   const protocols = entries.join().split(',', MAX_ALPN_PROTOCOLS + 1);
   if (protocols.length > MAX_ALPN_PROTOCOLS) {
-    check.reject('alpn_protocols', `is over the limit of ${MAX_ALPN_PROTOCOLS} protocols`);
+    check.refuse('alpn_protocols', `is over the limit of ${MAX_ALPN_PROTOCOLS} protocols`);
   }
   const bad = protocols.find(name => !/^[ -~]{0,255}$/.test(name));
   if (bad) check.reject('alpn_protocols', `has ${quote(bad)}, which is not a protocol's name`);
   return protocols.map(name => name.trim()).filter(Boolean);
+}
+
+// How a cluster secures its connections. What asks for anything but plaintext never gets plaintext.
+
+/** Gives undefined if every connection of the cluster is in plaintext. */
+export function validateSecurity(
+  message: config.Cluster,
+  check: Validation,
+  options?: HttpOptions,
+): ClusterSecurity | undefined {
+  const { transportSocket, transportSocketMatches } = message;
+  if (transportSocketMatches.length > MAX_MATCHES) {
+    check.refuse('transport_socket_matches', `is over the limit of ${MAX_MATCHES} entries`);
+  }
+  const autoName = autoNameOf(message, options);
+  const read = (socket: config.Cluster['transportSocket']): UpstreamTls | undefined => {
+    const tls = validateSocket(socket, check);
+    return tls && autoName ? { ...tls, autoName } : tls;
+  };
+  const tls = transportSocket ? read(transportSocket) : undefined;
+  const matches = check.each('transport_socket_matches', transportSocketMatches, entry => ({
+    name: entry.name,
+    labels: entry.match ? validateLabels('match', entry.match, check) : {},
+    tls: read(entry.transportSocket),
+  }));
+  if (!tls && !matches.some(match => match.tls)) return undefined;
+  return { tls, matches };
+}
+
+// OLD FORM
+export function readAutoName(message: config.Cluster, check: Validation): AutoName | undefined {
+  return autoNameOf(message, readHttpOptions(message, check));
+}
+
+function validateSocket(
+  socket: config.Cluster['transportSocket'],
+  check: Validation,
+): UpstreamTls | undefined {
+  if (!socket) check.reject('transport_socket', 'is required');
+  return check.within('transport_socket.typed_config', () => {
+    const any = socket.typedConfig ?? check.reject('', 'is required');
+    const type = typeNameOf(any.type_url);
+    if (type === RAW_BUFFER) return undefined;
+    if (type !== UPSTREAM_TLS) {
+      check.refuse('', wrongType(any.type_url, 'but must be an UpstreamTlsContext or a RawBuffer'));
+    }
+    return validateUpstreamTls(any.value, check.context.tls, check);
+  });
 }
