@@ -15,13 +15,13 @@ export { XdsChannelCredentials } from './resolver/credentials';
 export { register, type RegisterOptions } from './resolver/register';
 export { LbEndpointCollectionType, LbEndpointType } from './resources/cluster/leds-types';
 export type { Cluster, Endpoint, Endpoints, Locality } from './resources/model/clusters';
-export type { ExtensionConfig } from './resources/model/extensions';
+export type { ExtensionConfig } from './resources/model/listener';
 export type { Listener, Route, RouteConfiguration, VirtualHost } from './resources/model/routes';
 export type { RuntimeLayer, RuntimeValue } from './resources/model/runtime';
-export type { ScopedRouteConfiguration } from './resources/model/scopes';
+export type { ScopedRouteConfiguration } from './resources/model/routes';
 export type { Secret, SecretData } from './resources/model/secret';
 export type { ResolvedCluster, ResolvedScope, TargetSnapshot } from './resources/model/target';
-export { ScopedRouteConfigurationType, VirtualHostType } from './resources/on-demand-types';
+export { ScopedRouteConfigurationType, VirtualHostType } from './resources/types';
 export {
   defineResourceType,
   type ResourceType,

@@ -1,24 +1,26 @@
 // Envoy's CORS filter. All of its settings are on routes and virtual hosts.
+import { matchesString } from '../resources/matchers';
 import type { CorsPolicy } from '../resources/model/http';
 import { validateCorsPolicy } from '../resources/route/cors-policy';
 import { tolerantly } from '../resources/route/reading';
-import { matchesString } from '../resources/string-match';
+import { fractionOf } from '../routing/match';
 import type { RouteRequest } from '../routing/request';
-import type { RuntimeSnapshot } from '../util/environment';
+import type { Refusal, Stream } from '../routing/stream';
 import { XdsError } from '../util/errors';
 import * as wire from '../wire/http-routes';
-import type { Exchange, Filter, FilterDefinition, Refusal } from './filter';
+import type { Filter, FilterType } from './filter';
 
 const PACKAGE = 'envoy.extensions.filters.http.cors.v3';
 
 /** An override's policy, or why it cannot be used. The filter in a chain has neither. */
 interface Config {
-  readonly value?: CorsPolicy;
-  readonly problem?: string;
+  readonly value?: CorsPolicy | undefined;
+  readonly problem?: string | undefined;
 }
 
-export const cors: FilterDefinition<Config> = {
+export const cors: FilterType<Config> = {
   type: `${PACKAGE}.Cors`,
+  sides: ['outbound'],
   httpOnly: true,
   parse(bytes, check) {
     check.decode(wire.cors.Cors, bytes);
@@ -26,14 +28,12 @@ export const cors: FilterDefinition<Config> = {
   },
   override: {
     type: `${PACKAGE}.CorsPolicy`,
-    parse: (bytes, outer) =>
-      tolerantly(outer, check =>
-        validateCorsPolicy(check.decode(wire.cors.CorsPolicy, bytes), check),
-      ),
+    parse: (bytes, check) =>
+      tolerantly(check, () => validateCorsPolicy(check.decode(wire.cors.CorsPolicy, bytes), check)),
   },
-  create(_config, runtime, _inChain, overrides) {
+  create(_, { overrides }) {
     const problem = overrides.find(override => override.problem)?.problem;
-    if (!problem) return new Cors(merge(overrides.map(({ value }) => value)), runtime);
+    if (!problem) return new Cors(merge(overrides.map(({ value }) => value)));
     const error = new XdsError(
       'UNSUPPORTED_ACTION',
       `The route's CorsPolicy cannot be used: ${problem}`,
@@ -51,18 +51,15 @@ function merge(policies: readonly (CorsPolicy | undefined)[]): CorsPolicy | unde
 }
 
 class Cors implements Filter {
-  constructor(
-    private readonly policy: CorsPolicy | undefined,
-    private readonly runtime: RuntimeSnapshot | undefined,
-  ) {}
+  constructor(private readonly policy: CorsPolicy | undefined) {}
 
-  onRequest(exchange: Exchange): Refusal | undefined {
-    const { request, route: { route, virtualHost } = {} } = exchange;
+  onRequest(stream: Stream): Refusal | undefined {
+    const { request, route: { route, virtualHost } = {} } = stream;
     const origin = request.header('origin');
     if (!origin || route?.action.kind !== 'forward') return undefined;
     // The `cors` fields count only where no level has an override.
     const policy = this.policy ?? merge([route.action.http?.cors, virtualHost?.http?.cors]);
-    if (!policy || !this.applies(policy, exchange)) return undefined;
+    if (!policy || !this.applies(policy, stream)) return undefined;
 
     // To Envoy, a matcher that accepts the text `*` accepts every origin.
     const allowed = policy.origins?.some(
@@ -70,7 +67,7 @@ class Cors implements Filter {
     );
     const answers = isPreflight(request) && (allowed || policy.forwardsOtherPreflights === false);
     const add = (name: string, value: string | undefined): void => {
-      if (value !== undefined) exchange.addResponseHeader?.(`access-control-${name}`, value, true);
+      if (value !== undefined) stream.addResponseHeader(`access-control-${name}`, value, true);
     };
     if (allowed) {
       add('allow-origin', origin);
@@ -89,8 +86,8 @@ class Cors implements Filter {
     return { httpStatus: 200, message: 'A CORS preflight was answered', body: '' };
   }
 
-  private applies({ fraction, fractionKey }: CorsPolicy, { env }: Exchange): boolean {
-    const share = (fractionKey ? this.runtime?.fraction(fractionKey) : undefined) ?? fraction;
+  private applies(policy: CorsPolicy, { env }: Stream): boolean {
+    const share = fractionOf(policy, env);
     return share === 1 || env.random() < share;
   }
 }

@@ -1,14 +1,18 @@
 // Fault injection (gRFC A33).
+import { validateHeader } from '../resources/matchers';
+import type { ValueMatcher } from '../resources/model/matchers';
+import { decodeDeferred, tolerantly } from '../resources/route/reading';
 import type { Validation } from '../resources/validation';
+import { matchesHeader } from '../routing/match';
 import type { RouteRequest } from '../routing/request';
+import { filterFailure, type Refusal, type Stream } from '../routing/stream';
 import { holdProcess } from '../util/clock';
 import type { RuntimeSnapshot } from '../util/environment';
-import { XdsError } from '../util/errors';
-import { statusName, UNAVAILABLE } from '../util/status';
+import { statusName } from '../util/status';
 import type * as wire from '../wire/config';
 import { envoy } from '../wire/generated/fault';
-import { covers, type FaultScope, validateScope } from './fault-scope';
-import type { Exchange, FilterDefinition, Forecast, Refusal } from './filter';
+import { envoy as deferred } from '../wire/generated/fault-scope';
+import type { FilterType, Forecast, Verdict } from './filter';
 
 const { HTTPFault } = envoy.extensions.filters.http.fault.v3;
 const DELAY_HEADER = 'x-envoy-fault-delay-request';
@@ -49,8 +53,9 @@ type Overrides = Readonly<Record<Setting, number | undefined>>;
 /** The limit is on the whole process, across clients and channels. */
 let activeFaults = 0;
 
-export const fault: FilterDefinition<FaultConfig> = {
+export const fault: FilterType<FaultConfig> = {
   type: 'envoy.extensions.filters.http.fault.v3.HTTPFault',
+  sides: ['outbound'],
   parse(bytes, check) {
     const message = check.decode(HTTPFault, bytes);
     const { delay, abort, responseRateLimit: rate, maxActiveFaults } = message;
@@ -82,7 +87,7 @@ export const fault: FilterDefinition<FaultConfig> = {
       },
     };
   },
-  create(config, runtime) {
+  create(config, { runtime }) {
     const { delay, abort, rate, keys, scope } = config;
     const overrides = overridesIn(runtime, keys);
     const delays = delay && (overrides.delayShare ?? delay.fraction) > 0;
@@ -90,28 +95,17 @@ export const fault: FilterDefinition<FaultConfig> = {
     const slows = rate && (overrides.rateShare ?? rate.fraction) > 0;
     if (!delays && !aborts && !slows) return undefined;
     if (typeof scope === 'string') {
-      const onRequest = (): Refusal => unusable(scope);
+      const onRequest = (): Refusal =>
+        filterFailure(`The fault filter cannot tell which requests it is for: ${scope}`);
       return { onRequest, foresee: () => ({ refusal: { value: onRequest(), share: 1 } }) };
     }
-    const isCovered = (exchange: Exchange): boolean => !scope || covers(scope, exchange);
+    const isCovered = (stream: Stream): boolean => !scope || covers(scope, stream);
     return {
-      onRequest: exchange =>
-        isCovered(exchange) ? inject(config, overrides, exchange) : undefined,
-      foresee: exchange =>
-        isCovered(exchange) ? forecast(config, overrides, exchange.request) : {},
+      onRequest: stream => (isCovered(stream) ? inject(config, overrides, stream) : undefined),
+      foresee: stream => (isCovered(stream) ? forecast(config, overrides, stream.request) : {}),
     };
   },
 };
-
-function unusable(problem: string): Refusal {
-  const message = `The fault filter cannot tell which requests it is for: ${problem}`;
-  return {
-    httpStatus: 500,
-    grpcStatus: UNAVAILABLE,
-    message,
-    error: new XdsError('FILTER_FAILED', message),
-  };
-}
 
 function overridesIn(runtime: RuntimeSnapshot | undefined, keys: FaultConfig['keys']): Overrides {
   return {
@@ -154,31 +148,31 @@ function abortWith(
 function inject(
   { delay, abort, abortBody, rate, maxActive = Infinity }: FaultConfig,
   overrides: Overrides,
-  exchange: Exchange,
-): Refusal | undefined | Promise<Refusal | undefined> {
+  stream: Stream,
+): Verdict {
   if (activeFaults >= (overrides.maxActive ?? maxActive)) return undefined;
-  const drawnMs = draw(delay, overrides.delayShare, exchange, DELAY_HEADER, delayInHeaders);
-  const drawn = draw(abort, overrides.abortShare, exchange, ABORT_HEADER, abortInHeaders);
+  const drawnMs = draw(delay, overrides.delayShare, stream, DELAY_HEADER, delayInHeaders);
+  const drawn = draw(abort, overrides.abortShare, stream, ABORT_HEADER, abortInHeaders);
   const delayMs = drawnMs && (overrides.delayMs ?? drawnMs);
   let refusal = drawn && withStatus(drawn, overrides);
   if (refusal && abortBody) refusal = { ...refusal, body: abortBody, message: abortBody };
-  const kibps = draw(rate, overrides.rateShare, exchange, RATE_HEADER, rateInHeaders);
-  if (kibps && !refusal) slowDown(kibps, exchange);
-  return delayMs ? wait(delayMs, exchange).then(() => refusal) : refusal;
+  const kibps = draw(rate, overrides.rateShare, stream, RATE_HEADER, rateInHeaders);
+  if (kibps && !refusal) slowDown(kibps, stream);
+  return delayMs ? wait(delayMs, stream).then(() => refusal) : refusal;
 }
 
-function slowDown(kibps: number, exchange: Exchange): void {
+function slowDown(kibps: number, stream: Stream): void {
   activeFaults++;
-  exchange.onEnd(() => activeFaults--);
-  exchange.paceResponse?.(pacer(kibps * 1024, exchange));
+  stream.onEnd(() => activeFaults--);
+  stream.paceResponse(pacer(kibps * 1024, stream));
 }
 
 /** Each piece of a body is held for as long as it would take to send. */
-function pacer(bytesPerSecond: number, exchange: Exchange): (bytes: number) => Promise<void> {
-  const { clock } = exchange.env;
+function pacer(bytesPerSecond: number, stream: Stream): (bytes: number) => Promise<void> {
+  const { clock } = stream.env;
   let dueAt = 0;
   let release: (() => void) | undefined;
-  exchange.onEnd(() => release?.());
+  stream.onEnd(() => release?.());
   return bytes =>
     new Promise(resolve => {
       dueAt = Math.max(dueAt, clock.now()) + (1000 * bytes) / bytesPerSecond;
@@ -213,7 +207,7 @@ function forecast(config: FaultConfig, overrides: Overrides, request: RouteReque
 function draw<T>(
   fault: Fault<T> | undefined,
   runtimeShare: number | undefined,
-  { request, env }: Exchange,
+  { request, env }: Stream,
   header: string,
   fromHeaders: (request: RouteRequest) => T | undefined,
 ): T | undefined {
@@ -261,7 +255,7 @@ function numberIn(request: RouteRequest, name: string): number | undefined {
 }
 
 /** Resolves after the delay, or as soon as the request ends. */
-function wait(delayMs: number, exchange: Exchange): Promise<void> {
+function wait(delayMs: number, stream: Stream): Promise<void> {
   return new Promise(resolve => {
     let waiting = true;
     const finish = (): void => {
@@ -274,7 +268,48 @@ function wait(delayMs: number, exchange: Exchange): Promise<void> {
     };
     activeFaults++;
     const hold = holdProcess();
-    const timer = exchange.env.clock.after(delayMs, finish);
-    exchange.onEnd(finish);
+    const timer = stream.env.clock.after(delayMs, finish);
+    stream.onEnd(finish);
   });
+}
+
+/** The settings that narrow a fault to some requests. */
+interface FaultScope {
+  /** Empty is any. */
+  readonly cluster: string;
+  readonly nodes: readonly string[];
+  readonly headers: readonly ValueMatcher[];
+}
+
+/** A string says why it cannot be honoured. */
+function validateScope(
+  outer: { readonly deferred: readonly Uint8Array[] },
+  check: Validation,
+): FaultScope | string | undefined {
+  const { value, problem } = tolerantly(
+    check,
+    () => {
+      const message = decodeDeferred(
+        deferred.extensions.filters.http.fault.v3.HTTPFault,
+        outer,
+        check,
+      );
+      const headers = message.headers as wire.HeaderMatcher[];
+      return {
+        cluster: message.upstreamCluster,
+        nodes: message.downstreamNodes,
+        headers: check.each('headers', headers, header => validateHeader(header, check)),
+      };
+    },
+    'requests',
+  );
+  return value ?? problem;
+}
+
+function covers({ cluster, nodes, headers }: FaultScope, stream: Stream): boolean {
+  const { request, route } = stream;
+  if (cluster && cluster !== route?.cluster) return false;
+  const node = request.header('x-envoy-downstream-service-node');
+  if (nodes.length > 0 && (node === undefined || !nodes.includes(node))) return false;
+  return headers.every(header => matchesHeader(header, request));
 }

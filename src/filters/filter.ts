@@ -1,98 +1,61 @@
-// The contract between HTTP filters and the adapters that run them. It knows no transport.
-import type { HttpFilterParser } from '../resources/listener/http-filters';
-import type { HttpFilter, Route, VirtualHost } from '../resources/model/routes';
+// The contract between HTTP filters and the runner. It knows no transport.
+import type { FilterParser } from '../resources/listener/http-filters';
 import type { RouteRequest } from '../routing/request';
-import type { Environment, RuntimeSnapshot } from '../util/environment';
-import type { XdsError } from '../util/errors';
+import type { Refusal, Stream, StreamResponse } from '../routing/stream';
+import type { RuntimeSnapshot } from '../util/environment';
 
-export interface FilterDefinition<Config = unknown> extends HttpFilterParser<Config> {
-  /** gRPC channels and servers don't run it. */
+/** One kind of filter. With an entry in ./index.ts, it runs on every adapter of its sides. */
+export interface FilterType<Config = unknown> extends FilterParser<Config> {
+  /** Set if gRPC channels and servers go without it. */
   readonly httpOnly?: true;
   /**
-   * Called for each route that uses `config`, and again if the runtime changes. Undefined if the
-   * filter would do nothing. `inChain` has the configuration that `config` overrides, if it does,
-   * and `overrides` those of every level, most specific first.
+   * It is called for each route that the filter is on for, and again if the runtime changes.
+   * `config` is the most specific override, or else the chain's. Gives undefined if the filter
+   * would do nothing.
    */
-  create(
-    config: Config,
-    runtime: RuntimeSnapshot | undefined,
-    inChain: HttpFilter,
-    overrides: readonly Config[],
-  ): Filter | undefined;
+  create(config: Config, context: FilterContext<Config>): Filter | undefined;
 }
 
-/** What running a filter needs of its definition. */
-export type Runnable<Config = unknown> = Pick<FilterDefinition<Config>, 'httpOnly' | 'create'>;
+export interface FilterContext<Config> {
+  /** The filter's name in its chain. */
+  readonly name: string;
+  readonly inChain: Config;
+  /** Those of every level that has one, the most specific first. */
+  readonly overrides: readonly Config[];
+  readonly runtime: RuntimeSnapshot | undefined;
+  /** Whether its requests come from another process. */
+  readonly isInbound: boolean;
+}
 
-/** Serves every request of its routes, so it keeps no state for any one of them. */
+export type Verdict = Refusal | undefined | Promise<Refusal | undefined>;
+
+/**
+ * Serves every request of its routes, so it keeps the state of one in `Stream.metadata` or a
+ * closure. If it throws or rejects, that request alone fails.
+ */
 export interface Filter {
+  /** The clusters that the request is tied to, of which the first that the route has is used. */
+  pinnedClusters?(request: RouteRequest): readonly string[];
   /**
-   * The one of a route's weighted clusters that the request is tied to. Asked before `onRequest`.
+   * Runs once, before the first attempt, and a promise holds the request back. Among a cluster's
+   * own filters it runs for each attempt, and must decide at once.
    */
-  pinCluster?(request: RouteRequest, clusters: { has(name: string): boolean }): string | undefined;
-  /** Runs once, before the first attempt. A promise holds the request back. */
-  onRequest?(exchange: Exchange): Refusal | undefined | Promise<Refusal | undefined>;
-  /** Runs in its place for an HTTP request that comes from a route whose cluster was retired. */
-  onReroute?(exchange: Exchange): Refusal | undefined;
-  /** What `onRequest` would do, with nothing drawn, counted or sent. */
-  foresee?(exchange: Exchange): Forecast;
-  /** Runs once, if an endpoint answers, before the caller sees the response's headers. */
-  onResponse?(exchange: Exchange, response: Response): void;
+  onRequest?(stream: Stream): Verdict;
+  /**
+   * Runs in its place for a request that comes from a route whose cluster was retired. That request
+   * has been counted already, and may have had the same edits.
+   */
+  onReroute?(stream: Stream): Refusal | undefined;
+  /** Says what `onRequest` would do, with nothing drawn, counted or sent. */
+  foresee?(stream: Stream): Forecast;
+  /** Runs once, last filter first, before the caller sees any response, a local reply included. */
+  onResponse?(stream: Stream, response: StreamResponse): void;
+  /** Runs once, however the stream ends. */
+  onEnd?(stream: Stream): void;
 }
 
 /** Each `share` is of the requests that are like this one, from 0 to 1. */
 export interface Forecast {
   readonly refusal?: { readonly value: Refusal; readonly share: number } | undefined;
   readonly delayMs?: { readonly value: number; readonly share: number } | undefined;
-}
-
-/** One request on its way through the filters. */
-export interface Exchange {
-  readonly request: RouteRequest;
-  readonly env: Environment;
-  /** Where the request is going. `cluster` is empty if it is answered here. */
-  readonly route?:
-    | { readonly route: Route; readonly virtualHost: VirtualHost; readonly cluster: string }
-    | undefined;
-  /** Adds a value to what is sent on. `name` is in lower case, and both are valid in a header. */
-  addRequestHeader?(name: string, value: string, overwrite?: boolean): void;
-  removeRequestHeader?(name: string): void;
-  /** Likewise for whatever response the caller gets, local ones included. */
-  addResponseHeader?(name: string, value: string, overwrite?: boolean): void;
-  /** Each piece of the response's body waits for `pace`, which is never asked for two at once. */
-  paceResponse?(pace: Pace): void;
-  /** Asks for the endpoint that has one of these addresses, for as long as it is usable. */
-  preferEndpoint(addresses: readonly string[]): void;
-  /** `listener` is called when the request ends, however it does. */
-  onEnd(listener: () => void): void;
-}
-
-export type Pace = (bytes: number) => Promise<void>;
-
-export interface Response {
-  /** As the route names it. */
-  readonly cluster: string;
-  /** Those of the endpoint that answered, with the one that was used first. */
-  readonly addresses: readonly string[];
-  /** `value` must be printable ASCII. */
-  addHeader(name: string, value: string): void;
-  removeHeader(name: string): void;
-  removeHeadersWithPrefix(prefix: string): void;
-}
-
-/**
- * Ends a request unsent. At least one status is set; an adapter derives the other if it needs it.
- */
-export interface Refusal {
-  readonly httpStatus?: number;
-  readonly grpcStatus?: number;
-  readonly message: string;
-  readonly headers?: readonly (readonly [string, string])[];
-  /** For HTTP. Unset is Envoy's for that filter, or none. */
-  readonly body?: string;
-  /**
-   * Set for a fault, as against a policy's answer. A dispatcher rejects with it, and a gateway
-   * answers `httpStatus` with no detail.
-   */
-  readonly error?: XdsError;
 }

@@ -1,54 +1,45 @@
-import type { ExtensionTable, FilterParser } from '../resources/listener/extensions';
-import { RBAC, ROUTER, SKIPPED_FILTER } from '../resources/listener/http-filters';
+// The table of HTTP filters.
+import { type FilterParser, type FilterTable, ROUTER } from '../resources/listener/http-filters';
+import { lazy } from '../util/lazy';
 import { typeNameOf } from '../wire/scalars';
-import type { FilterDefinition, Runnable } from './filter';
+import type { FilterType } from './filter';
 import { router } from './router';
 
-const fault = (): FilterDefinition => (require('./fault') as typeof import('./fault')).fault;
-const session = (): FilterDefinition =>
-  (require('./session') as typeof import('./session')).session;
-const rbac = (): FilterDefinition =>
-  (require('./rbac/filter') as typeof import('./rbac/filter')).rbac;
-const cors = (): FilterDefinition => (require('./cors') as typeof import('./cors')).cors;
-const localRateLimit = (): FilterDefinition =>
-  (require('./rate-limit/local') as typeof import('./rate-limit/local')).localRateLimit;
-const globalRateLimit = (): FilterDefinition =>
-  (require('./rate-limit/global') as typeof import('./rate-limit/global')).globalRateLimit;
+/**
+ * Each filter by the package of its messages, which are its configuration and its override. One is
+ * loaded, with its codec, when a resource first names it.
+ */
+export const FILTERS = new Map<string, () => FilterType>(
+  Object.entries({
+    cors: () => (require('./cors') as typeof import('./cors')).cors,
+    fault: () => (require('./fault') as typeof import('./fault')).fault,
+    local_ratelimit: () =>
+      (require('./rate-limit/local') as typeof import('./rate-limit/local')).localRateLimit,
+    ratelimit: () =>
+      (require('./rate-limit/global') as typeof import('./rate-limit/global')).globalRateLimit,
+    rbac: () => (require('./rbac/filter') as typeof import('./rbac/filter')).rbac,
+    stateful_session: () => (require('./session') as typeof import('./session')).session,
+  }).map(([name, load]) => [`envoy.extensions.filters.http.${name}.v3`, lazy<FilterType>(load)]),
+);
 
-/** The HTTP filters that we have, besides the router. Each loads when a resource first names it. */
-const LOADERS = new Map([
-  ['envoy.extensions.filters.http.fault.v3.HTTPFault', fault],
-  ['envoy.extensions.filters.http.stateful_session.v3.StatefulSession', session],
-  ['envoy.extensions.filters.http.stateful_session.v3.StatefulSessionPerRoute', session],
-  [RBAC, rbac],
-  [`${RBAC}PerRoute`, rbac],
-  ['envoy.extensions.filters.http.cors.v3.Cors', cors],
-  ['envoy.extensions.filters.http.cors.v3.CorsPolicy', cors],
-  ['envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit', localRateLimit],
-  ['envoy.extensions.filters.http.ratelimit.v3.RateLimit', globalRateLimit],
-  ['envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute', globalRateLimit],
-]);
-
-/** The router's parser is not here, since every chain needs it. */
-export function findRunnable(type: string): Runnable | undefined {
-  if (type !== ROUTER) return findFilter(type);
-  return router;
-}
-
-function findFilter(type: string): FilterDefinition | undefined {
-  return LOADERS.get(type)?.();
+/** `type` is the message name of a filter's configuration or of its override. */
+export function findFilter(type: string): FilterType | undefined {
+  if (type === ROUTER) return router;
+  const filter = FILTERS.get(type.slice(0, type.lastIndexOf('.')))?.();
+  return filter?.type === type || filter?.override?.type === type ? filter : undefined;
 }
 
 /** The table for one client's validators. `skipFilters` has message names or type URLs. */
-export function createFilterTable(skipFilters: unknown = []): ExtensionTable<FilterParser> {
+export function createFilterTable(skipFilters: unknown = []): FilterTable {
   if (!Array.isArray(skipFilters) || !skipFilters.every(isTypeName)) {
     throw new TypeError('`skipFilters` must be an array of message names or type URLs');
   }
   const skipped = new Set(skipFilters.map(typeNameOf));
   return {
-    get(type) {
+    get(type): FilterParser | undefined {
       const filter = findFilter(type);
-      return skipped.has(type) || skipped.has(filter?.type ?? type) ? SKIPPED_FILTER : filter;
+      if (!skipped.has(type) && !skipped.has(filter?.type ?? type)) return filter;
+      return { type, sides: [], ...filter, parse: () => undefined, waived: true };
     },
   };
 }

@@ -1,27 +1,28 @@
 // What the router's own settings do with the `x-envoy-*` headers of an HTTP request.
-import type { RouterConfig } from '../resources/listener/http-filters';
-import { RETRY_CONDITIONS } from '../resources/route/retry';
-import { GRPC_CODES } from '../resources/route/retry-policy';
+import { type RouterConfig, routerParser } from '../resources/listener/http-filters';
+import { GRPC_CODES, RETRY_CONDITIONS } from '../resources/route/retry';
 import { wholeNumber } from '../routing/retry-conditions';
-import type { Exchange, Refusal, Runnable } from './filter';
+import type { Refusal, Stream } from '../routing/stream';
+import type { FilterType } from './filter';
 
-export const router: Runnable<RouterConfig | undefined> = {
+export const router: FilterType<RouterConfig | undefined> = {
+  ...routerParser,
   httpOnly: true,
   create(config) {
-    if (!config) return undefined;
+    if (!config?.respectsExpectedTimeout && !config?.strictHeaders.length) return undefined;
     const { strictHeaders, respectsExpectedTimeout } = config;
-    const refusal = ({ request }: Exchange): Refusal | undefined => {
+    const refusal = ({ request }: Stream): Refusal | undefined => {
       const name = strictHeaders.find(name => !isValid(name, request.header(name)));
       const body = `invalid header '${name}'`;
       return name ? { httpStatus: 400, body, message: `The request has an ${body}` } : undefined;
     };
     return {
       onReroute: refusal,
-      onRequest(exchange) {
-        const refused = refusal(exchange);
-        const expected = exchange.request.header('x-envoy-expected-rq-timeout-ms');
+      onRequest(stream) {
+        const refused = refusal(stream);
+        const expected = stream.request.header('x-envoy-expected-rq-timeout-ms');
         if (respectsExpectedTimeout && expected !== undefined) {
-          exchange.addRequestHeader?.('x-envoy-upstream-rq-timeout-ms', expected, true);
+          stream.request.headers.set('x-envoy-upstream-rq-timeout-ms', expected);
         }
         return refused;
       },

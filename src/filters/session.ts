@@ -1,4 +1,5 @@
 // Cookie session affinity (gRFCs A55, A60 and A61).
+import { addressesOf } from '../resources/cluster/endpoints';
 import { wrongType } from '../resources/type-url';
 import type { Validation } from '../resources/validation';
 import type { RouteRequest } from '../routing/request';
@@ -6,7 +7,7 @@ import { TOKEN } from '../util/http-syntax';
 import { quote } from '../util/text';
 import { envoy } from '../wire/generated/session';
 import { typeNameOf } from '../wire/scalars';
-import type { Filter, FilterDefinition } from './filter';
+import type { Filter, FilterType } from './filter';
 
 const { StatefulSession, StatefulSessionPerRoute } =
   envoy.extensions.filters.http.stateful_session.v3;
@@ -25,8 +26,9 @@ interface Cookie {
 }
 
 /** With no cookie it does nothing, which is how Istio leaves it for routes to turn on. */
-export const session: FilterDefinition<Cookie | undefined> = {
+export const session: FilterType<Cookie | undefined> = {
   type: TYPE,
+  sides: ['outbound'],
   parse: (bytes, check) => validateSession(check.decode(StatefulSession, bytes), check),
   override: {
     type: `${TYPE}PerRoute`,
@@ -71,24 +73,25 @@ function validateCookie(message: envoy.type.http.v3.Cookie, check: Validation): 
 
 function createFilter(cookie: Cookie): Filter {
   return {
-    pinCluster(request, clusters) {
+    pinnedClusters(request) {
       const cluster = readSession(request, cookie)?.cluster;
-      if (!cluster) return undefined;
       // gRFC A60 also shows the name with a prefix, and in quotes.
-      return [cluster, unquote(cluster).replace(/^cluster:/, '')].find(name => clusters.has(name));
+      return cluster ? [cluster, unquote(cluster).replace(/^cluster:/, '')] : [];
     },
-    onRequest(exchange) {
-      const addresses = readSession(exchange.request, cookie)?.addresses;
-      if (addresses) exchange.preferEndpoint(addresses.split(',').map(unescapeAddress));
+    onRequest(stream) {
+      const addresses = readSession(stream.request, cookie)?.addresses;
+      if (addresses) stream.preferEndpoint(addresses.split(',').map(unescapeAddress));
       return undefined;
     },
-    onResponse({ request }, response) {
-      if (!pathMatches(request.path, cookie.path)) return;
-      const addresses = response.addresses.map(escapeAddress).join();
+    onResponse({ request, route }, { headers, upstream }) {
+      if (!upstream || !route || !pathMatches(request.path, cookie.path)) return;
+      const usedFirst = (a: string, b: string): number =>
+        Number(b === upstream.address) - Number(a === upstream.address);
+      const addresses = addressesOf(upstream.endpoint).sort(usedFirst).map(escapeAddress).join();
       const sent = readSession(request, cookie);
-      if (sent?.addresses === addresses && sent.cluster === response.cluster) return;
-      const value = Buffer.from(`${addresses};${response.cluster}`).toString('base64');
-      response.addHeader('set-cookie', `${cookie.name}=${value}; ${cookie.attributes}`);
+      if (sent?.addresses === addresses && sent.cluster === route.cluster) return;
+      const value = Buffer.from(`${addresses};${route.cluster}`).toString('base64');
+      headers.add('set-cookie', `${cookie.name}=${value}; ${cookie.attributes}`);
     },
   };
 }

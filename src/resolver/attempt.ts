@@ -1,13 +1,13 @@
 // What a route asks of one attempt at a call, beyond reaching its endpoint.
 import type { ChannelOptions, experimental, Metadata } from '@grpc/grpc-js';
 import type { Lease } from '../lb/lease';
+import { isSecuredByChannel, streamsOf, transportOf, withStreams } from '../rpc/grpc-internals';
 import type { RoutedCall } from './call';
 import { editRequests } from './call-edits';
 import { mirrored } from './call-mirrors';
 import { judgeRetries } from './call-retries';
 import type { GrpcConnection } from './connection';
 import type { PickSource } from './picker';
-import { isSecuredByChannel, streamsOf, transportOf, withStreams } from './streams';
 import { tapped } from './tapped';
 
 type Subchannel = experimental.SubchannelInterface;
@@ -26,7 +26,7 @@ export function prepareAttempt(
   metadata: Metadata,
   source: PickSource,
 ): Subchannel | string {
-  const { plan, edits: editPlan, timeouts, retried } = call;
+  const { plan, timeouts, retried } = call;
   const { env, channel } = source;
   const options = call.router?.table.virtualHost.http;
   if (options?.attemptCountInRequest) metadata.set('x-envoy-attempt-count', `${retried + 1}`);
@@ -37,18 +37,18 @@ export function prepareAttempt(
   // Each step wraps the one before, so they act on a request from the last to the first.
   let open = streamsOf(subchannel);
   if (env.tap?.active) open = tapped(open, env.tap, host.endpoint, plan?.route);
-  const hostname = plan?.action.rewritesHost && host.endpoint.hostname;
+  const hostname = plan?.action?.rewritesHost && host.endpoint.hostname;
   if (hostname) {
     const next = open;
     // An authority that the caller chose stands (gRFC A81).
     open = (sent, authority, ...rest) =>
       next(sent, authority === channel.authority ? hostname : authority, ...rest);
   }
-  const copies = editPlan && plan?.mirrors.length ? plan.mirrors : undefined;
-  if (editPlan && copies) open = mirrored(open, call, copies, editPlan, source);
-  if (editPlan?.changesRequest || copies || call.replacedHeaders) {
-    if (editPlan?.untrustedRewrite && isSecuredByChannel(connection)) {
-      const setting = editPlan.untrustedRewrite;
+  const isMirrored = plan !== undefined && plan.mirrors.length > 0;
+  if (isMirrored) open = mirrored(open, call, plan, source);
+  if (plan?.changesRequest || isMirrored || call.replaced) {
+    const setting = plan?.configured.http?.untrustedRewrite ?? plan?.route.http?.untrustedRewrite;
+    if (setting && isSecuredByChannel(connection)) {
       return `The route has ${setting}, but the channel's own TLS credentials vouch for its authority. Only a server with the feature trusted_xds_server may change that`;
     }
     open = editRequests(open, call, transportOf(subchannel));

@@ -1,16 +1,12 @@
 // A route's header edits and rewrites, on gRPC calls. The request's are made as each stream opens,
 // since only then has it the headers that call credentials and grpc-js itself add.
-import type { OutgoingHttpHeaders } from 'node:http2';
 import { type Metadata, status } from '@grpc/grpc-js';
-import type { EditPlan } from '../routing/edit-plan';
-import { applyEdits } from '../routing/header-edits';
+import type { OutgoingHttpHeaders } from 'node:http2';
 import { Http2Headers } from '../routing/http2-headers';
 import { pseudoHeader } from '../routing/request';
 import { type EditableRequest, editRequest } from '../routing/rewrite';
+import { type OpenStream, refusedCall, type Transport } from '../rpc/grpc-internals';
 import type { RoutedCall } from './call';
-import { MetadataHeaders } from './metadata-headers';
-import { refusedCall } from './refused-call';
-import type { OpenStream, Transport } from './streams';
 
 const GRPC = 'application/grpc';
 
@@ -18,6 +14,8 @@ const GRPC = 'application/grpc';
 export class AttemptRequest implements EditableRequest {
   readonly headers: Http2Headers;
   readonly search = '';
+  readonly isGrpc = true;
+  readonly isCall = true;
 
   constructor(
     metadata: Pick<Metadata, 'toHttp2Headers'>,
@@ -32,6 +30,14 @@ export class AttemptRequest implements EditableRequest {
 
   setTarget(target: string): void {
     this.path = target;
+  }
+
+  header(name: string): string | undefined {
+    return pseudoHeader(name, this) ?? this.headers.get(name);
+  }
+
+  queryParameter(): undefined {
+    return undefined;
   }
 
   firstHeader(name: string): string | undefined {
@@ -63,17 +69,19 @@ export function editRequests(
   call: RoutedCall,
   transport: Transport | undefined,
 ): OpenStream {
-  const { edits, cluster } = call;
-  return (metadata, host, path, listener, id) => {
-    const request = new AttemptRequest(metadata, host, path, transport?.userAgent);
+  const { plan, replaced } = call;
+  return (metadata, host, _, listener, id) => {
+    const request = new AttemptRequest(metadata, host, call.path, transport?.userAgent);
     const { headers } = request;
     headers.set('content-type', GRPC);
     if (transport) headers.set('user-agent', transport.userAgent);
-    for (const name of call.replacedHeaders ?? []) {
-      headers.remove(name);
-      for (const value of new MetadataHeaders(call.metadata).all(name)) headers.add(name, value);
+    if (replaced) {
+      const isReplaced = (name: string): boolean => replaced.some(matches => matches(name));
+      headers.removeWhere(isReplaced);
+      for (const [name, value] of call.headers.pairs())
+        if (isReplaced(name)) headers.add(name, value);
     }
-    const error = edits?.changesRequest ? editRequest(request, edits, cluster) : undefined;
+    const error = plan?.changesRequest ? editRequest(request, plan) : undefined;
     if (error) {
       call.lease?.abandon();
       return refusedCall(listener, status.INTERNAL, error.message);
@@ -81,19 +89,4 @@ export function editRequests(
     call.sentRequest = request;
     return open(request.metadata, request.authority, request.path, listener, id);
   };
-}
-
-/** `metadata` is the response's headers or, if it has none, its trailers. */
-export function editResponse(metadata: Metadata, call: RoutedCall, plan: EditPlan): void {
-  const response = new MetadataHeaders(metadata);
-  const { cluster, lease, sentRequest: request = call } = call;
-  const address = lease?.host.address;
-  applyEdits(plan.responseEdits, response, {
-    request,
-    plan,
-    cluster,
-    address,
-    status: 200,
-    response,
-  });
 }

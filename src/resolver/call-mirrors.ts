@@ -5,16 +5,22 @@ import { Lease } from '../lb/lease';
 import { type Attempt, stopWaiting } from '../lb/member';
 import type { Mirror } from '../resources/model/http';
 import { NONE } from '../resources/validation';
-import type { EditPlan } from '../routing/edit-plan';
-import { drawMirrors, editMirror } from '../routing/mirrors';
+import { drawMirrors, editMirror } from '../routing/rewrite';
+import type { RoutePlan } from '../routing/route-plan';
+import {
+  isSecure,
+  isSecuredByChannel,
+  type OpenStream,
+  type Stream,
+  type StreamListener,
+  streamsOf,
+} from '../rpc/grpc-internals';
 import type { Clock, Timer } from '../util/clock';
 import { quote } from '../util/text';
 import type { RoutedCall } from './call';
 import { AttemptRequest } from './call-edits';
 import type { GrpcConnection } from './connection';
 import type { PickSource } from './picker';
-import { isSecuredByChannel, isSecure, type OpenStream, streamsOf } from './streams';
-import type { Stream, StreamListener } from './streams';
 
 /** What the mirrors in flight may hold between them. Past it, a copy is given up. */
 const MAX_HELD_BYTES = 32 * 1024 * 1024;
@@ -31,8 +37,7 @@ let heldBytes = 0;
 export function mirrored(
   open: OpenStream,
   call: RoutedCall,
-  mirrors: readonly Mirror[],
-  plan: EditPlan,
+  plan: RoutePlan,
   source: PickSource,
 ): OpenStream {
   return (metadata, host, path, listener, id) => {
@@ -40,12 +45,12 @@ export function mirrored(
     if (call.mirrors) return stream;
     const wasSecure = call.lease !== undefined && isSecure(call.lease.connection);
     const original = new AttemptRequest(metadata, host, path);
-    const copies = drawMirrors(mirrors, original, source.env).flatMap(({ mirror, cluster }) => {
+    const copies = drawMirrors(plan, original, source.env).flatMap(({ mirror, cluster }) => {
       const cell = call.router?.table.cells.get(cluster);
       // A cell that no table serves must not be given a balancer, which nothing would retire.
       if (!cell || !source.handle.target.serves(cell) || heldBytes > MAX_HELD_BYTES) return [];
       const request = new AttemptRequest(metadata, host, path);
-      editMirror(request, mirror, plan, cluster);
+      editMirror(request, mirror, plan.withCluster(cluster));
       const admits = (connection: GrpcConnection): boolean => {
         const problem = whyNotTo(connection, mirror, wasSecure);
         if (problem)

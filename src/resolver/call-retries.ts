@@ -1,16 +1,21 @@
 // grpc-js retries by status alone, unless a trailer tells it to wait or to stop (gRFC A6). The
 // route's other conditions are applied by writing that trailer, for grpc-js's eyes only.
-import { constants } from 'node:http2';
 import { status } from '@grpc/grpc-js';
+import { constants } from 'node:http2';
 import type { HttpRetry } from '../resources/model/http';
-import { askedDelayMs, coversLoss, coversRequest } from '../routing/retry-conditions';
-import { coversResponse, wholeNumber } from '../routing/retry-conditions';
+import {
+  askedDelayMs,
+  coversLoss,
+  coversRequest,
+  coversResponse,
+  wholeNumber,
+} from '../routing/retry-conditions';
+import type { OpenStream, StreamStatus } from '../rpc/grpc-internals';
 import { MAX_TIMEOUT_MS } from '../util/clock';
 import type { Environment } from '../util/environment';
 import type { RoutedCall } from './call';
 import { MetadataHeaders } from './metadata-headers';
-import { retryingOn } from './method-config';
-import type { OpenStream, StreamStatus } from './streams';
+import { retryingOn } from './route-plan';
 
 const PUSHBACK = 'grpc-retry-pushback-ms';
 const NEVER = -1;
@@ -87,7 +92,7 @@ function covers(
   policy: HttpRetry,
 ): boolean {
   // As in every gRPC client, a status counts whether the backend sent it or it was made up here.
-  if (plan?.action.retry?.grpcCodes.includes(result.code)) return true;
+  if (plan?.action?.retry?.grpcCodes.includes(result.code)) return true;
   const type = headers.get('content-type');
   // A backend's own status has those words too, if it passes on the error of a call that it made.
   const httpStatus = !type?.startsWith('application/grpc') && NOT_GRPC.exec(result.details)?.[1];

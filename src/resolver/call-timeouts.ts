@@ -1,9 +1,13 @@
 import { Metadata, status, type StatusObject } from '@grpc/grpc-js';
-import { formatGrpcTimeout, GRPC_TIMEOUT } from '../routing/grpc-timeout';
-import { parseGrpcTimeout, timeoutBy } from '../routing/grpc-timeout';
+import {
+  formatGrpcTimeout,
+  GRPC_TIMEOUT,
+  parseGrpcTimeout,
+  timeoutBy,
+} from '../routing/grpc-timeout';
+import type { OpenStream, Stream, StreamListener } from '../rpc/grpc-internals';
 import type { Clock, Timer } from '../util/clock';
 import type { CallLimits } from './route-plan';
-import type { OpenStream, Stream, StreamListener } from './streams';
 
 /** A limit that is cheap to start afresh, as an idle timeout is with every message. */
 class Countdown {

@@ -1,27 +1,36 @@
-import { type experimental, type Metadata, status, type StatusObject } from '@grpc/grpc-js';
+import { type experimental, Metadata, status, type StatusObject } from '@grpc/grpc-js';
 import type { Filter } from '../filters/filter';
+import { FilterRunner, refusing } from '../filters/runner';
 import type { Host } from '../lb/host';
 import type { Lease } from '../lb/lease';
 import { type Attempt, stopWaiting } from '../lb/member';
-import type { HttpHashPolicy } from '../resources/model/http';
+import { loadXxhash } from '../lb/policies/xxhash';
+import { hashRequest } from '../lb/request-hash';
+import { addressesOf } from '../resources/cluster/endpoints';
+import type { DirectResponse, HttpHashPolicy } from '../resources/model/http';
 import type { HashPolicy } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
-import type { EditPlan } from '../routing/edit-plan';
-import type { DescribedRequest } from '../routing/header-values';
-import { pseudoHeader, type RouteRequest } from '../routing/request';
+import { admit } from '../routing/connection-manager';
+import { type EditableHeaders, editResponse } from '../routing/header-edits';
+import { pseudoHeader } from '../routing/request';
 import { hostsOfLeftPriorities } from '../routing/retry-conditions';
+import {
+  fitsMetadata,
+  grpcStatusOf,
+  type Refusal,
+  type StreamRequest,
+  type StreamResponse,
+} from '../routing/stream';
+import { isTrailersOnly } from '../rpc/grpc-internals';
 import type { Chance, Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
-import { editResponse } from './call-edits';
-import { hashCall, hashFilter, setCookie } from './call-hash';
 import type { MirroredCall } from './call-mirrors';
 import { CallTimeouts } from './call-timeouts';
 import type { GrpcConnection } from './connection';
-import { FilterRun } from './filter-run';
-import { PLAIN_METHOD, retryingOn } from './method-config';
+import { MetadataHeaders } from './metadata-headers';
 import type { PickSource } from './picker';
-import { DirectAnswer, type RoutePlan, type Router } from './route-plan';
+import { type CallPlan, PLAIN_METHOD, retryingOn, type Router } from './route-plan';
 import type { WaitingRoom } from './waiting-room';
 
 type CallConfig = ReturnType<experimental.ConfigSelector['invoke']>;
@@ -29,12 +38,14 @@ type Outgoing = Parameters<experimental.Filter['sendMessage']>[0];
 
 /** grpc-js sets it on a retry, and on the response to one. */
 const PREVIOUS_ATTEMPTS = 'grpc-previous-rpc-attempts';
+/** It stands for this process, whose calls all come from one address. */
+const SELF = String(Math.random());
 
 /**
  * One call's state. To cost a single allocation, it is at once the config that grpc-js asks for,
  * the information that it hands to each pick, and the filter that hears of the call's end.
  */
-export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest, Attempt {
+export class RoutedCall implements CallConfig, experimental.Filter, StreamRequest, Attempt {
   /**
    * Always OK: grpc-js would replace the reason for any other status, so the picker fails calls.
    */
@@ -46,10 +57,9 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   /** The router that gave `destination`. */
   router: Router | undefined;
   destination: ClusterCell | XdsError | undefined;
-  plan: RoutePlan | undefined;
+  plan: CallPlan | undefined;
   admitted = false;
   hash: bigint | undefined;
-  affinity: readonly string[] | undefined;
   lease: Lease<GrpcConnection> | undefined;
   waitingIn: Attempt['waitingIn'];
   ended = false;
@@ -59,12 +69,12 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   routed: Promise<void> | undefined;
   /** Set if it has timeouts that grpc-js does not keep. */
   timeouts: CallTimeouts | undefined;
-  /** Set if its route edits or mirrors it. */
-  edits: EditPlan | undefined;
-  /** The headers that filters removed or overwrote, which call credentials must not bring back. */
-  replacedHeaders: string[] | undefined;
+  /** These match the headers that filters have edited, which call credentials must not bring back. */
+  replaced: ((name: string) => boolean)[] | undefined;
+  /** Whether grpc-js has copied its metadata for an attempt, so that every edit must be noted. */
+  isStarted = false;
   /** Its last attempt's request, if that was edited. */
-  sentRequest: DescribedRequest | undefined;
+  sentRequest: StreamRequest | undefined;
   mirrors: readonly MirroredCall[] | undefined;
   /** How many attempts came before the present one. */
   retried = 0;
@@ -79,14 +89,17 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
    * Set while its last pick stands refused. A call that waits for ready may yet be picked again.
    */
   reportRefusal: (() => void) | undefined;
-  private filterRun: FilterRun | undefined;
+  private runner: FilterRunner | undefined;
+  private wasAdmitted = false;
+  /** It is set if a filter has thrown on the response, which must not reach the caller. */
+  private broken: Refusal | undefined;
   private responded = false;
   private hashed: { policies: unknown; hash: bigint | undefined; cookies: string[] } | undefined;
   private lastHeader: string | undefined;
   private lastValue: string | undefined;
 
   constructor(
-    readonly path: string,
+    public path: string,
     readonly metadata: Metadata,
     readonly channelId: number,
     /** The channel's. */
@@ -97,8 +110,24 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     return true;
   }
 
+  get isCall(): boolean {
+    return true;
+  }
+
+  get search(): string {
+    return '';
+  }
+
+  get headers(): EditableHeaders {
+    return new CallHeaders(this);
+  }
+
+  get affinity(): readonly string[] | undefined {
+    return this.runner?.affinity;
+  }
+
   get hashPolicies(): readonly HashPolicy[] {
-    return this.plan?.action.hashPolicies ?? NONE;
+    return this.plan?.action?.hashPolicies ?? NONE;
   }
 
   get cluster(): string {
@@ -111,7 +140,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
 
   /** Whether its attempts need nothing but their endpoint. */
   get isPlain(): boolean {
-    return this.plan?.isPlain !== false && !this.edits && !this.timeouts && !this.replacedHeaders;
+    return this.plan?.isPlain !== false && !this.timeouts && !this.replaced;
   }
 
   get waitsForReady(): boolean {
@@ -123,27 +152,33 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
    * routes that have a place for it.
    */
   begin(router: Router, env: Environment): boolean {
-    let filters = this.route(router, env);
-    const policies = this.plan?.action.http?.hashPolicies;
-    if (policies) filters = [...filters, hashFilter(policies, this)];
+    const refusal = admit(this, router.table, env, !this.wasAdmitted);
+    this.wasAdmitted = true;
+    const plan = this.route(router, env);
+    let filters = plan && !plan.problem ? plan.filters : NONE;
+    const last = plan && this.lastStep(plan);
+    if (refusal) filters = [{ name: '', filter: refusing(() => refusal) }];
+    else if (last) filters = [...filters, { name: '', filter: last }];
     if (filters.length === 0) return !(this.destination instanceof XdsError && this.waitsForReady);
-    const { virtualHost } = router.table;
-    const route = this.plan?.route;
-    const where = route && { route, virtualHost, cluster: this.cluster };
-    this.filterRun = new FilterRun(this, filters, env, where);
+    this.runner = new FilterRunner(this, plan, filters, env);
     return true;
   }
 
-  /** Returns the filters that apply on the way to its new destination. */
-  route(router: Router, chance: Chance): readonly Filter[] {
+  /** Moves a call that has been through its filters to new routes. Gives a status if they refuse it. */
+  reroute(router: Router, env: Environment): StatusObject | undefined {
+    const plan = this.route(router, env);
+    if (!plan || plan.problem || (!this.runner && plan.filters.length === 0)) return undefined;
+    this.isStarted = true;
+    const refusal = (this.runner ??= new FilterRunner(this, plan, NONE, env)).reroute(plan);
+    return refusal && this.statusOf(refusal);
+  }
+
+  /** Gives undefined if no route matches. */
+  route(router: Router, chance: Chance): CallPlan | undefined {
     const plan = router.route(this, chance);
     this.router = router;
     this.admitted = false;
-    this.edits = undefined;
-    if (plan instanceof XdsError) {
-      this.destination = plan;
-      return plan instanceof DirectAnswer ? [plan] : NONE;
-    }
+    if (!plan) return void (this.destination = router.noRoute(this));
     this.plan = plan;
     this.hash = undefined;
     // grpc-js throws if a call that began with a retry policy comes to have none.
@@ -153,19 +188,32 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
       : plan.methodConfig;
     // A caller may pass on the count of a call that it received, which would be taken for ours.
     if (this.methodConfig.retryPolicy) this.metadata.remove(PREVIOUS_ATTEMPTS);
-    const cluster = plan.clusters.choose(this, chance);
-    this.destination = router.table.cells.get(cluster?.name ?? '');
-    if (plan.edits && cluster) {
-      this.edits = plan.edits.get(cluster.configured);
-      const problem = this.edits?.grpcProblem;
-      if (problem)
-        this.destination = router.unsupported(this, `cannot forward gRPC calls: ${problem}`);
-    }
-    return cluster?.filters ?? NONE;
+    const { action } = plan.route;
+    this.destination =
+      plan.failure(this) ??
+      (action.kind === 'directResponse'
+        ? new XdsError('UNSUPPORTED_ACTION', answersItself(action))
+        : router.table.cells.get(plan.cluster));
+    return plan;
   }
 
-  startTimeouts({ limits }: RoutePlan, source: PickSource): CallTimeouts {
-    return (this.timeouts ??= new CallTimeouts(limits, source.env.clock, () =>
+  /** What follows the route's filters, and may have to wait as they do. */
+  private lastStep({ route: { action }, settings, problem }: CallPlan): Filter | undefined {
+    if (problem) return undefined;
+    if (action.kind === 'directResponse') {
+      const message = Buffer.from(action.body).toString() || answersItself(action);
+      return refusing(() => ({ httpStatus: action.status, message }));
+    }
+    const policies = settings.hashPolicies;
+    const onRequest = async (): Promise<undefined> => {
+      await loadXxhash();
+      this.hash = policies && this.hashBy(policies);
+    };
+    return policies && { onRequest };
+  }
+
+  startTimeouts(plan: CallPlan, source: PickSource): CallTimeouts {
+    return (this.timeouts ??= new CallTimeouts(plan.limits, source.env.clock, () =>
       source.balancerChanged(),
     ));
   }
@@ -188,7 +236,14 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   hashBy(policies: readonly HttpHashPolicy[]): bigint | undefined {
     if (this.hashed?.policies !== policies) {
       const cookies: string[] = [];
-      const hash = hashCall(policies, this, cookie => cookies.push(cookie));
+      const request = {
+        // Any other repeated header is joined, as gRFC A42 says, whatever else the route hashes.
+        headers: { all: (name: string) => (name === 'cookie' ? this.headers.all(name) : []) },
+        channelId: this.channelId,
+        header: (name: string) => this.header(name),
+        queryParameter: () => undefined,
+      };
+      const hash = hashRequest(policies, request, SELF, cookie => cookies.push(cookie));
       this.hashed = { policies, hash, cookies };
     }
     return this.hashed?.hash;
@@ -203,11 +258,16 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     return this.lastValue;
   }
 
-  /** For a filter, before the call is sent. `replaced` names a header whose values are to go. */
-  editMetadata(replaced: string | undefined): Metadata {
-    if (replaced) (this.replacedHeaders ??= []).push(replaced);
+  /** `replaced` matches the headers whose values, call credentials' included, are to go. */
+  noteEdit(replaced: ((name: string) => boolean) | undefined): void {
+    if (replaced) (this.replaced ??= []).push(replaced);
     this.lastHeader = undefined;
-    return this.metadata;
+  }
+
+  /** Only an edited attempt takes its path from here. */
+  setTarget(path: string): void {
+    this.path = path;
+    this.replaced ??= [];
   }
 
   firstHeader(name: string): string | undefined {
@@ -233,12 +293,11 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
   }
 
   sendMetadata(metadata: Promise<Metadata>): Promise<Metadata> {
-    return this.filterRun || this.routed ? this.afterFilters(metadata) : metadata;
+    return this.runner || this.routed ? this.afterFilters(metadata) : metadata;
   }
 
   receiveMetadata(metadata: Metadata): Metadata {
-    this.respond(metadata);
-    this.filterRun?.respond(metadata);
+    this.respond(metadata, true);
     return metadata;
   }
 
@@ -248,7 +307,9 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
 
   receiveMessage(message: Promise<Buffer>): Promise<Buffer> {
     this.lease?.watcher?.answered();
-    const pace = this.filterRun?.pace;
+    // eslint-disable-next-line @typescript-eslint/prefer-promise-reject-errors -- grpc-js takes it as the status.
+    if (this.broken) return Promise.reject(this.statusOf(this.broken));
+    const pace = this.runner?.pace;
     return pace ? message.then(bytes => pace(bytes.length).then(() => bytes)) : message;
   }
 
@@ -261,32 +322,90 @@ export class RoutedCall implements CallConfig, experimental.Filter, RouteRequest
     this.timeouts?.stop();
     if (this.mirrors) for (const mirror of this.mirrors) mirror.originalEnded();
     this.waitingRoom?.leave(this);
-    if (!this.responded) this.respond(trailers.metadata);
-    this.filterRun?.end(trailers);
-    return trailers;
+    if (!this.responded) this.respond(trailers.metadata, isTrailersOnly(trailers));
+    const result = this.broken ? this.statusOf(this.broken) : trailers;
+    const { response } = this.runner ?? {};
+    this.runner?.end({ httpStatus: response?.status, grpcStatus: result.code });
+    return result;
   }
 
   /** Edits the response's headers or, if it has none, its trailers. */
-  private respond(metadata: Metadata): void {
-    const { edits, lease, hashed } = this;
+  private respond(metadata: Metadata, isFromEndpoint: boolean): void {
+    const { plan, lease, hashed, runner } = this;
     this.responded = true;
-    if (lease && hashed) {
-      for (const cookie of hashed.cookies) setCookie(metadata, cookie);
-    }
-    if (lease && this.router?.table.virtualHost.http?.attemptCountInResponse) {
+    if (lease && plan?.virtualHost.http?.attemptCountInResponse) {
       metadata.set('x-envoy-attempt-count', `${this.retried + 1}`);
     }
-    if (edits?.responseEdits.length) editResponse(metadata, this, edits);
+    if (!runner && !hashed && !plan?.responseEdits.length) return;
+    const headers = new MetadataHeaders(metadata);
+    if (lease) for (const cookie of hashed?.cookies ?? NONE) headers.add('set-cookie', cookie);
+    const upstream = isFromEndpoint && lease ? upstreamOf(lease) : undefined;
+    const response = { status: 200, headers, upstream };
+    if (plan) editResponse(plan, this.sentRequest ?? this, response);
+    this.broken = runner?.respond(response);
+    if (this.broken) headers.removeWhere(() => true);
+  }
+
+  private statusOf(refusal: Refusal): StatusObject {
+    const metadata = new Metadata();
+    for (const [name, value] of refusal.headers ?? NONE) {
+      if (fitsMetadata(name, value)) metadata.add(name, value);
+    }
+    return { code: grpcStatusOf(refusal), details: refusal.message, metadata };
   }
 
   private async afterFilters(metadata: Promise<Metadata>): Promise<Metadata> {
     await this.routed;
-    const run = this.filterRun?.start();
-    const { timeouts } = this;
+    const { runner, timeouts } = this;
+    const run = Promise.resolve(runner?.start()).then(refusal => {
+      if (!refusal) return undefined;
+      runner?.env.reporter?.refused(this.cluster, refusal.error?.code ?? 'FILTER_REFUSED');
+      return this.statusOf(refusal);
+    });
     const expiry = timeouts && new Promise<StatusObject>(resolve => (timeouts.onExpiry = resolve));
-    const refusal = await (run && expiry ? Promise.race([run, expiry]) : run);
+    const status = await (runner && expiry ? Promise.race([run, expiry]) : run);
     // eslint-disable-next-line @typescript-eslint/only-throw-error -- grpc-js takes it as the status.
-    if (refusal) throw refusal;
+    if (status) throw status;
     return metadata;
+  }
+}
+
+const answersItself = ({ status }: DirectResponse): string =>
+  `The route answers by itself, with HTTP status ${status}`;
+
+/** An endpoint with several addresses has answered from the one that won the race. */
+export function upstreamOf({
+  host,
+  connection,
+}: Lease<GrpcConnection>): StreamResponse['upstream'] {
+  const { endpoint, address } = host;
+  const used = addressesOf(endpoint).length > 1 && connection.subchannel?.getAddress();
+  return { endpoint, address: used || address };
+}
+
+/** A call's metadata, as filters edit it. */
+class CallHeaders extends MetadataHeaders {
+  constructor(private readonly call: RoutedCall) {
+    super(call.metadata);
+  }
+
+  /** Node's HTTP/2 refuses to repeat some headers, so repeats are joined as HTTP allows. */
+  override add(name: string, value: string): void {
+    const values = name.endsWith('-bin') ? [] : this.all(name);
+    if (values.length > 0) super.remove(name);
+    super.add(name, [...values, value].join(name === 'cookie' ? '; ' : ','));
+    // grpc-js would overwrite these two.
+    const isAtRisk = this.call.isStarted || name === 'user-agent' || name === 'content-type';
+    this.call.noteEdit(isAtRisk ? other => other === name : undefined);
+  }
+
+  override remove(name: string): void {
+    super.remove(name);
+    this.call.noteEdit(other => other === name);
+  }
+
+  override removeWhere(isUnwanted: (name: string) => boolean): void {
+    super.removeWhere(isUnwanted);
+    this.call.noteEdit(isUnwanted);
   }
 }

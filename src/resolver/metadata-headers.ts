@@ -1,5 +1,6 @@
 import type { Metadata } from '@grpc/grpc-js';
 import type { EditableHeaders } from '../routing/header-edits';
+import { pairsOf } from '../routing/http2-headers';
 
 const NAME = /^[\da-z_.-]+$/;
 const VALUE = /^[ -~]*$/;
@@ -34,5 +35,13 @@ export class MetadataHeaders implements EditableHeaders {
 
   remove(name: string): void {
     this.metadata.remove(name);
+  }
+
+  removeWhere(isUnwanted: (name: string) => boolean): void {
+    for (const name in this.metadata.getMap()) if (isUnwanted(name)) this.metadata.remove(name);
+  }
+
+  pairs(): [string, string][] {
+    return pairsOf(Object.keys(this.metadata.getMap()), this);
   }
 }

@@ -57,6 +57,7 @@ export class XdsPicker implements experimental.Picker {
       guardCallCredentials(picked, metadata);
       return picked;
     }
+    if (!(result instanceof XdsError)) return endWith(result);
     if (!metadata.getOptions().waitForReady) call.admitted = false;
     const { reporter } = this.source.env;
     const { cluster } = call;
@@ -89,14 +90,16 @@ export class XdsPicker implements experimental.Picker {
     return prepareAttempt(call, subchannel, lease, metadata, source);
   }
 
-  private choose(call: RoutedCall): Lease<GrpcConnection> | XdsError | undefined {
+  private choose(call: RoutedCall): Lease<GrpcConnection> | XdsError | StatusObject | undefined {
     const { source } = this;
     const { table, paused, error } = source.handle.target.routingFor(call);
     const router = source.router ?? (table && Router.of(table));
     if (!router || paused) return error;
     // A call that waits or retries keeps its cluster while the routes name it, and then follows
     // them.
-    if (call.router !== router && !names(router, call.destination)) call.route(router, source.env);
+    const isStale = call.router !== router && !names(router, call.destination);
+    const refusal = isStale ? call.reroute(router, source.env) : undefined;
+    if (refusal) return refusal;
     const { destination } = call;
     if (!destination || destination instanceof XdsError) return destination;
     if (destination.paused) return undefined;

@@ -1,45 +1,16 @@
+// What grpc-js needs for the calls of one route, beyond what every adapter does.
 import { type MethodConfig, status } from '@grpc/grpc-js';
-import type { Filter, Refusal } from '../filters/filter';
-import type { DirectResponse, GrpcTimeoutRule, HttpRetry, Mirror } from '../resources/model/http';
-import type {
-  ConnectionManager,
-  ForwardAction,
-  RetryPolicy,
-  Route,
-  WeightedCluster,
-} from '../resources/model/routes';
-import { NONE } from '../resources/validation';
-import { ClusterChoice } from '../routing/cluster-choice';
-import { type EditPlan, planEdits } from '../routing/edit-plan';
-import type { RouteRequest } from '../routing/request';
+import type { GrpcTimeoutRule, HttpRetry } from '../resources/model/http';
+import type { ForwardAction, RetryPolicy } from '../resources/model/routes';
 import { coversLoss } from '../routing/retry-conditions';
-import { createRouteFinder, describeTable, type RouteFinder } from '../routing/route-index';
-import type { Chance } from '../util/environment';
-import { XdsError } from '../util/errors';
-import { quote } from '../util/text';
+import { RoutePlan, Router as AnyRouter } from '../routing/route-plan';
+import { MAX_TIMEOUT_MS } from '../util/clock';
 import type { RouteTable } from '../watchers/graph/route-table';
-import { filtersWithLimits } from './header-limits';
-import { methodConfigFor } from './method-config';
 
-/** What grpc-js needs for the calls of one route, worked out by the first of them. */
-export interface RoutePlan {
-  readonly route: Route;
-  readonly action: ForwardAction;
-  /** Zero is none. */
-  readonly timeoutMs: number;
-  readonly methodConfig: MethodConfig;
-  readonly clusters: ClusterChoice;
-  readonly limits: CallLimits;
-  /** Whether any of `limits` is set. */
-  readonly isTimed: boolean;
-  /** Set if its retries are judged by us, attempt by attempt. */
-  readonly retry: HttpRetry | undefined;
-  readonly mirrors: readonly Mirror[];
-  /** For each cluster whose calls are edited, mirrored or refused. Usually it is unset. */
-  readonly edits: ReadonlyMap<WeightedCluster, EditPlan> | undefined;
-  /** Whether an attempt needs nothing but its endpoint, edits and timeouts aside. */
-  readonly isPlain: boolean;
-}
+export const PLAIN_METHOD: MethodConfig = { name: [] };
+
+/** grpc-js adds up to a fifth as jitter, and Node would run too long a timer at once. */
+const MAX_BACKOFF_MS = Math.floor(MAX_TIMEOUT_MS / 1.2);
 
 /** The timeouts that grpc-js cannot keep. Zero is none. */
 export interface CallLimits {
@@ -58,148 +29,101 @@ export interface CallLimits {
   readonly fallbackMs: number;
 }
 
-/** A direct response, as the failure of a call and as the filter that gives it its status. */
-export class DirectAnswer extends XdsError implements Filter {
-  readonly #response: DirectResponse;
+export class CallPlan extends RoutePlan {
+  /** It is unset unless the route forwards. */
+  readonly action: ForwardAction | undefined;
+  /** The deadline that grpc-js keeps. Zero is none. */
+  readonly timeoutMs: number;
+  readonly methodConfig: MethodConfig;
+  /** Whether it has any timeout that we keep ourselves. */
+  readonly isTimed: boolean;
+  /** It is set if its retries are judged by us, attempt by attempt. */
+  readonly retry: HttpRetry | undefined;
+  /** Whether an attempt needs nothing but its endpoint, timeouts aside. */
+  readonly isPlain: boolean;
 
-  constructor(response: DirectResponse) {
-    super('UNSUPPORTED_ACTION', `The route answers by itself, with HTTP status ${response.status}`);
-    this.#response = response;
+  constructor(...given: ConstructorParameters<typeof RoutePlan>) {
+    super(...given);
+    const action = this.route.action.kind === 'forward' ? this.route.action : undefined;
+    this.action = action;
+    const { fallbackMs, ...own } = this.limits;
+    const policy = this.settings.retry;
+    const retry = policy?.retries && (policy.rules ?? policy.conditions[0]) ? policy : undefined;
+    this.timeoutMs = own.rule?.replaces === 'max_stream_duration' ? 0 : fallbackMs;
+    this.methodConfig = methodConfigFor(
+      this.timeoutMs,
+      retry ? retriesOfUnsent(retry, action?.retry) : action?.retry,
+    );
+    this.isTimed = Object.values(own).some(Boolean);
+    this.retry = retry;
+    const edits = this.changesRequest || this.mirrors.length > 0 || action?.rewritesHost;
+    this.isPlain = !retry && !edits && !this.virtualHost.http;
   }
 
-  onRequest(): Refusal {
-    const { status: httpStatus, body } = this.#response;
-    return { httpStatus, message: Buffer.from(body).toString() || this.message };
+  get limits(): CallLimits {
+    const { action, settings, route } = this;
+    const manager = this.router.table.http;
+    const responseMs = (settings.plain ? settings.timeoutMs : action?.responseTimeoutMs) ?? 0;
+    const { perTryMs = 0, perTryIdleMs = 0, rules } = settings.retry ?? {};
+    const fallbackMs = action?.timeoutMs ?? manager.timeoutMs;
+    const rule = action?.grpcTimeout;
+    // A rule that only repeats the caller's deadline, as Istio's do, costs a call nothing.
+    const yields = rule?.replaces === 'max_stream_duration' && fallbackMs > 0;
+    return {
+      responseMs,
+      answerMs: settings.answerTimeoutMs ?? 0,
+      replayBytes: rules && (route.http?.bufferLimitBytes ?? Infinity),
+      idleMs: settings.idleTimeoutMs ?? manager.settings?.streamIdleMs ?? 0,
+      perTryMs: responseMs > 0 && perTryMs >= responseMs ? 0 : perTryMs,
+      perTryIdleMs,
+      rule: rule?.maxMs || rule?.offsetMs || yields ? rule : undefined,
+      fallbackMs,
+    };
   }
 }
 
 const routers = new WeakMap<RouteTable, Router>();
 
 /** Routes gRPC calls by one table. Channels to the same target share it. */
-export class Router {
-  private readonly finder: RouteFinder;
-  private readonly plans = new Map<Route, RoutePlan>();
-
-  private constructor(readonly table: RouteTable) {
-    this.finder = createRouteFinder(table.virtualHost.routes);
-  }
-
+export class Router extends AnyRouter<RouteTable, CallPlan> {
   static of(table: RouteTable): Router {
-    const router = routers.get(table) ?? new Router(table);
-    routers.set(table, router);
+    let router = routers.get(table);
+    if (!router) routers.set(table, (router = new Router(table, 'channel', CallPlan)));
     return router;
-  }
-
-  route(request: RouteRequest, chance: Chance): RoutePlan | XdsError {
-    const route = this.finder.find(request, chance);
-    if (!route) {
-      return new XdsError(
-        'NO_ROUTE',
-        `No route of ${describeTable(this.table)} matches ${quote(request.path)}`,
-      );
-    }
-    const { action } = route;
-    if (action.kind === 'forward' && !action.clusterHeader) {
-      return this.plans.get(route) ?? this.plan(route, action);
-    }
-    const answer = route.http?.action;
-    if (
-      action.kind === 'unsupported' &&
-      action.answersCalls &&
-      answer?.kind === 'direct_response'
-    ) {
-      return new DirectAnswer(answer);
-    }
-    if (action.kind === 'unsupported' && !route.match.withoutTls) {
-      return this.unsupported(
-        request,
-        `has ${action.field}, not \`route\`, so it forwards nothing`,
-      );
-    }
-    const field = action.kind === 'forward' ? 'cluster_header' : action.field;
-    return this.unsupported(request, `has ${field}, which only HTTP requests can follow`);
-  }
-
-  /** `problem` completes a sentence about the request's route. */
-  unsupported({ path }: RouteRequest, problem: string): XdsError {
-    const route = `The route of ${describeTable(this.table)} that matches ${quote(path)}`;
-    return new XdsError('UNSUPPORTED_ACTION', `${route} ${problem}`);
-  }
-
-  private plan(route: Route, action: ForwardAction): RoutePlan {
-    const { http, virtualHost, routeConfiguration } = this.table;
-    const levels = [route, virtualHost, routeConfiguration];
-    const overrides = levels.map(level => level.filterOverrides);
-    const limits = limitsOf(route, action, http);
-    const { fallbackMs, ...own } = limits;
-    const timeoutMs = limits.rule?.replaces === 'max_stream_duration' ? 0 : fallbackMs;
-    const cells = action.skipsEmpty ? this.table.cells : undefined;
-    const policy = action.http?.retry;
-    const retry = policy?.retries && (policy.rules ?? policy.conditions[0]) ? policy : undefined;
-    const mirrors = levels.find(level => level.http?.mirrors)?.http?.mirrors ?? NONE;
-    const hasSettings = action.http ?? [...levels, ...action.clusters].some(level => level.http);
-    const plan = {
-      route,
-      action,
-      timeoutMs,
-      methodConfig: methodConfigFor(
-        timeoutMs,
-        retry ? retriesOfUnsent(retry, action) : action.retry,
-      ),
-      clusters: new ClusterChoice(
-        action.clusters,
-        filtersWithLimits(http),
-        overrides,
-        'grpc',
-        cells,
-      ),
-      limits,
-      isTimed: Object.values(own).some(Boolean),
-      retry,
-      mirrors,
-      edits: hasSettings ? this.planEdits(route, action, mirrors.length > 0) : undefined,
-      isPlain: !retry && !action.rewritesHost && !virtualHost.http,
-    };
-    this.plans.set(route, plan);
-    return plan;
-  }
-
-  private planEdits(route: Route, action: ForwardAction, isMirrored: boolean): RoutePlan['edits'] {
-    const plans = new Map<WeightedCluster, EditPlan>();
-    for (const cluster of action.clusters) {
-      const plan = planEdits(this.table, route, cluster);
-      const { changesRequest, responseEdits, grpcProblem } = plan;
-      if (isMirrored || changesRequest || responseEdits.length > 0 || grpcProblem) {
-        plans.set(cluster, plan);
-      }
-    }
-    return plans.size > 0 ? plans : undefined;
   }
 }
 
 /** What grpc-js retries by itself. An attempt that gets as far as a stream is judged by us. */
-function retriesOfUnsent(policy: HttpRetry, { retry }: ForwardAction): RetryPolicy {
+function retriesOfUnsent(policy: HttpRetry, byStatus: RetryPolicy | undefined): RetryPolicy {
   const { retries, baseBackoffMs, maxBackoffMs } = policy;
   const unreachable = coversLoss(policy, 'connect_failure') ? [status.UNAVAILABLE] : [];
-  const grpcCodes = [...(retry?.grpcCodes ?? []), ...unreachable];
+  const grpcCodes = [...(byStatus?.grpcCodes ?? []), ...unreachable];
   return { retries, baseBackoffMs, maxBackoffMs, grpcCodes };
 }
 
-function limitsOf(route: Route, action: ForwardAction, manager: ConnectionManager): CallLimits {
-  const { http, grpcTimeout } = action;
-  const responseMs = (http?.plain ? http.timeoutMs : action.responseTimeoutMs) ?? 0;
-  const { perTryMs = 0, perTryIdleMs = 0 } = http?.retry ?? {};
-  const fallbackMs = action.timeoutMs ?? manager.timeoutMs;
-  // A rule that only repeats the caller's deadline, as Istio's do, costs a call nothing.
-  const yields = grpcTimeout?.replaces === 'max_stream_duration' && fallbackMs > 0;
-  return {
-    responseMs,
-    answerMs: http?.answerTimeoutMs ?? 0,
-    replayBytes: http?.retry?.rules && (route.http?.bufferLimitBytes ?? Infinity),
-    idleMs: http?.idleTimeoutMs ?? manager.settings?.streamIdleMs ?? 0,
-    perTryMs: responseMs > 0 && perTryMs >= responseMs ? 0 : perTryMs,
-    perTryIdleMs,
-    rule: grpcTimeout?.maxMs || grpcTimeout?.offsetMs || yields ? grpcTimeout : undefined,
-    fallbackMs,
+/** A route's timeout and retries, which grpc-js carries out. */
+function methodConfigFor(timeoutMs: number, retry: RetryPolicy | undefined): MethodConfig {
+  const config: MethodConfig = { name: [] };
+  // grpc-js runs no timer past Node's longest, and throws on a deadline too far off to encode.
+  if (timeoutMs > 0 && timeoutMs <= MAX_TIMEOUT_MS) {
+    config.timeout = { seconds: Math.floor(timeoutMs / 1000), nanos: (timeoutMs % 1000) * 1e6 };
+  }
+  if (!retry) return config.timeout ? config : PLAIN_METHOD;
+  const seconds = (ms: number): string => `${(Math.min(ms, MAX_BACKOFF_MS) / 1000).toFixed(6)}s`;
+  config.retryPolicy = {
+    maxAttempts: retry.retries + 1,
+    initialBackoff: seconds(retry.baseBackoffMs),
+    maxBackoff: seconds(retry.maxBackoffMs),
+    backoffMultiplier: 2,
+    retryableStatusCodes: [...retry.grpcCodes],
   };
+  return config;
+}
+
+/** grpc-js reads a call's retryable codes each time that an attempt ends. */
+export function retryingOn(config: MethodConfig, retryableStatusCodes: number[]): MethodConfig {
+  const { retryPolicy } = config;
+  return retryPolicy
+    ? { ...config, retryPolicy: { ...retryPolicy, retryableStatusCodes } }
+    : config;
 }

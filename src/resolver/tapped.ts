@@ -1,7 +1,7 @@
-import { constants } from 'node:http2';
 import { type Metadata, status } from '@grpc/grpc-js';
+import { constants } from 'node:http2';
+import { isTrailersOnly, type OpenStream } from '../rpc/grpc-internals';
 import type { AttemptTap, SentAttempt, TapHeaders } from '../util/tap';
-import { isTrailersOnly, type OpenStream } from './streams';
 
 /** Tells `tap` of each stream. */
 export function tapped(

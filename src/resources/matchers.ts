@@ -2,8 +2,7 @@
 import { messageOf } from '../util/errors';
 import { snakeCase, truncate } from '../util/text';
 import type * as wire from '../wire/config';
-import type { Regex, StringMatcher, ValueMatcher } from './model/matchers';
-import { textMatcher } from './string-match';
+import type { PathMatcher, Regex, StringMatcher, ValueMatcher } from './model/matchers';
 import type { Validation } from './validation';
 
 export function validateHeader(message: wire.HeaderMatcher, check: Validation): ValueMatcher {
@@ -75,4 +74,30 @@ export function validateRegex(
     const why = truncate(messageOf(error).replace(/: `.*/s, ''), 200);
     check.reject(`${field}.regex`, `is not a usable RE2 regex: ${why}`);
   }
+}
+
+export function matchesString(matcher: StringMatcher | PathMatcher, text: string): boolean {
+  if (matcher.kind === 'regex') return matcher.regex.matches(text);
+  const { value } = matcher;
+  const subject = matcher.ignoreCase ? text.toLowerCase() : text;
+  switch (matcher.kind) {
+    case 'exact':
+      return subject === value;
+    case 'prefix':
+      return subject.startsWith(value);
+    case 'suffix':
+      return subject.endsWith(value);
+    case 'contains':
+      return subject.includes(value);
+    case 'segments':
+      return subject.startsWith(value) && (subject[value.length] ?? '/') === '/';
+  }
+}
+
+export function textMatcher<Kind>(
+  kind: Kind,
+  value: string,
+  ignoreCase: boolean,
+): { kind: Kind; value: string; ignoreCase: boolean } {
+  return { kind, value: ignoreCase ? value.toLowerCase() : value, ignoreCase };
 }

@@ -22,8 +22,8 @@ export interface Rules {
   readonly keepsRemovedWhileNamed: boolean;
 
   // Routing
-  /** Whether a socket Listener can be called as a target. gRPC dials only an `api_listener`. */
-  readonly dialsSocketListeners: boolean;
+  /** Whether an optional RBAC filter fails a client's requests, rather than being skipped. */
+  readonly enforcesOptionalFilters: boolean;
   /** Whether gRPC calls meet direct responses, `require_tls` and the route settings that we lack. */
   readonly routesCallsAsHttp: boolean;
   readonly ignoresDomainCase: boolean;
@@ -73,7 +73,7 @@ export const RULES: Readonly<Record<Profile, Rules>> = {
     subscribesToAll: false,
     usesInitialFetchTimeout: false,
     keepsRemovedWhileNamed: false,
-    dialsSocketListeners: false,
+    enforcesOptionalFilters: false,
     routesCallsAsHttp: false,
     ignoresDomainCase: false,
     bareHeaderMatchesPresence: false,
@@ -102,7 +102,7 @@ export const RULES: Readonly<Record<Profile, Rules>> = {
     subscribesToAll: true,
     usesInitialFetchTimeout: true,
     keepsRemovedWhileNamed: true,
-    dialsSocketListeners: true,
+    enforcesOptionalFilters: true,
     routesCallsAsHttp: true,
     ignoresDomainCase: true,
     bareHeaderMatchesPresence: true,

@@ -72,9 +72,9 @@ const compiled = new LRUCache<string, WeakRef<CompiledRegex>>({
 const tallies = new WeakMap<Validation, { size: number; known: Map<string, CompiledRegex> }>();
 
 /** Throws if `source` is not valid RE2, or is past a limit. */
-export function compileRegex(source: string, { outermost }: Validation): Regex {
-  const tally = tallies.get(outermost) ?? { size: 0, known: new Map<string, CompiledRegex>() };
-  tallies.set(outermost, tally);
+export function compileRegex(source: string, check: Validation): Regex {
+  const tally = tallies.get(check) ?? { size: 0, known: new Map<string, CompiledRegex>() };
+  tallies.set(check, tally);
   let regex = tally.known.get(source);
   // Some faults are only reported, and validation goes on: it must not go on compiling.
   if (!regex && tally.size <= MAX_RESOURCE_PROGRAM_SIZE) {

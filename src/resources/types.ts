@@ -4,13 +4,19 @@ import { decodeAssignment } from './cluster/assignment';
 import { decodeCluster } from './cluster/cluster';
 import { validateExtensionConfig } from './listener/extension-config';
 import { validateListener } from './listener/listener';
+import { decodeScope } from './listener/scoped-routes';
 import type { Cluster, Endpoints } from './model/clusters';
-import type { ExtensionConfig } from './model/extensions';
-import type { Listener, RouteConfiguration } from './model/routes';
+import type { ExtensionConfig } from './model/listener';
+import type {
+  Listener,
+  RouteConfiguration,
+  ScopedRouteConfiguration,
+  VirtualHost,
+} from './model/routes';
 import type { RuntimeLayer } from './model/runtime';
 import type { Secret } from './model/secret';
 import type { ResourceType } from './resource-type';
-import { validateRouteConfiguration } from './route/route-configuration';
+import { decodeRouteConfiguration, decodeVirtualHost } from './route/route-configuration';
 import { validateRuntime } from './runtime';
 
 export const ListenerType: ResourceType<Listener> = {
@@ -27,8 +33,7 @@ export const RouteConfigurationType: ResourceType<RouteConfiguration> = {
   fullState: false,
   outlivesRemoval: true,
   nameOf: readName,
-  decode: (bytes, check) =>
-    validateRouteConfiguration(check.decode(wire.route.RouteConfiguration, bytes), check),
+  decode: (bytes, check) => decodeRouteConfiguration(bytes, check),
 };
 
 export const ExtensionConfigType: ResourceType<ExtensionConfig> = {
@@ -74,4 +79,25 @@ export const EndpointsType: ResourceType<Endpoints> = {
   nameOf: readName,
   staleAfter: ({ staleAfterMs }) => staleAfterMs,
   decode: (bytes, check) => decodeAssignment(bytes, check),
+};
+
+// The resource types of SRDS and VHDS.
+
+export const ScopedRouteConfigurationType: ResourceType<ScopedRouteConfiguration> = {
+  typeUrl: 'type.googleapis.com/envoy.config.route.v3.ScopedRouteConfiguration',
+  label: 'ScopedRouteConfiguration',
+  fullState: true,
+  nameOf: readName,
+  keyOf: ({ key }) => JSON.stringify(key),
+  decode: (bytes, check) => decodeScope(bytes, check),
+};
+
+/** Served over Delta only, under names of the form `<route configuration>/<host>`. */
+export const VirtualHostType: ResourceType<VirtualHost> = {
+  typeUrl: 'type.googleapis.com/envoy.config.route.v3.VirtualHost',
+  label: 'VirtualHost',
+  fullState: false,
+  bodilessIsAbsent: true,
+  nameOf: readName,
+  decode: decodeVirtualHost,
 };

@@ -1,9 +1,10 @@
 import { messageOf } from '../util/errors';
+import { Secret } from '../util/secret';
 import type * as wire from '../wire/config';
 import { MessageReader } from '../wire/runtime';
 import { asBuffer, toMilliseconds } from '../wire/scalars';
 import type { PolicyTable } from './cluster/lb-policy';
-import type { ExtensionTable, FilterParser } from './listener/extensions';
+import type { FilterTable } from './listener/http-filters';
 import type { ConfigSource, Transport } from './model/config-source';
 import type { Rules } from './profile';
 import type { ServerFeatures } from './server-features';
@@ -25,7 +26,7 @@ export interface ValidationContext {
   /** Which Listeners are a server's, by name. */
   readonly serverListenerTemplate?: string;
   readonly policies: PolicyTable;
-  readonly filters: ExtensionTable<FilterParser>;
+  readonly filters: FilterTable;
 }
 
 /** A resource is invalid. The message begins with the path of the field at fault. */
@@ -44,7 +45,7 @@ interface DecodeOptions {
   readonly unused?: RegExp | undefined;
   /**
    * Matches the start of a field's path, as far as the part of the message that the field would
-   * fail. The caller must read each such part within `contain`, which then gives the problem.
+   * fail. The caller must ask for `refused` in each such part, as `contain` does.
    */
   readonly parts?: RegExp;
 }
@@ -57,29 +58,37 @@ export const NONE: readonly never[] = Object.freeze([]);
 
 /** One resource being validated: it knows which field it is in, and what it has skipped. */
 export class Validation {
-  /** Whose HTTP filters are being read. The validator of a server's Listener sets it. */
-  side: 'client' | 'server' = 'client';
+  rules: Rules;
   /** The value in use, if this is a new version of a resource. */
   previous: unknown;
   /** How many settings have been skipped, of whatever kinds. */
   skips = 0;
   /** The first setting that is valid, and yet beyond us. It begins with the field's path. */
   unsupported: string | undefined;
-  /** That of the whole resource, if this one reads a part of it. */
-  outermost: Validation = this;
   private readonly path: (string | number)[] = [];
   /** The first path of each kind, keyed without its indices. */
   private skippedByKind: Map<string, string> | undefined;
   private refusedParts: Map<string, string> | undefined;
+  private securitySettings: string[] | undefined;
+  /** Which faults the readers that are under way would contain. */
+  private containing: typeof FieldError | undefined;
 
   constructor(
     readonly context: ValidationContext,
     /** The resource's name, for state that outlives its versions. */
     readonly resource = '',
-  ) {}
+  ) {
+    this.rules = context.rules;
+  }
 
-  get rules(): Rules {
-    return this.context.rules;
+  /** The unsupported field that `decode` found in the part that is being read, if it found one. */
+  get refused(): string | undefined {
+    return this.refusedParts?.get(this.pathTo(''));
+  }
+
+  /** Equal for two resources exactly when their TLS and authorization settings are. */
+  get securityId(): string | undefined {
+    return this.securitySettings && new Secret(JSON.stringify(this.securitySettings)).fingerprint;
   }
 
   get skipped(): readonly string[] {
@@ -118,18 +127,30 @@ export class Validation {
     throw new UnsupportedError(`${this.pathTo(field) || 'it'} ${problem}`);
   }
 
+  /** Refuses again what was contained further in, if anything was. */
+  rethrow(problem: string | undefined): void {
+    if (problem) throw new UnsupportedError(problem);
+  }
+
   /** Reads a part that can fail by itself, unless the gRFCs have the whole resource NACKed. */
   contain<T>(read: () => T): Contained<T> {
-    try {
-      const value = read();
-      const problem = this.refusedParts?.get(this.pathTo(''));
-      return problem ? { problem } : { value };
-    } catch (error) {
-      if (error instanceof UnsupportedError && !this.rules.nacksUnsupported) {
-        return { problem: error.message };
-      }
-      throw error;
-    }
+    return this.catching(this.rules.nacksUnsupported ? undefined : UnsupportedError, read);
+  }
+
+  /** Reads a part that fails by itself even if it is invalid, since not every consumer uses it. */
+  containAll<T>(read: () => T): Contained<T> {
+    return this.catching(FieldError, read);
+  }
+
+  /** Reports a contained problem, which begins with a path, among the skipped settings. */
+  noteFailure(problem: string, failing = 'requests'): void {
+    this.skipPath(problem.replace(/ .*/s, ` (${failing} that reach it fail)`));
+  }
+
+  /** Counts a setting towards `securityId`. */
+  noteSecurity(setting: Uint8Array | string = ''): void {
+    const text = typeof setting === 'string' ? setting : asBuffer(setting).toString('latin1');
+    (this.securitySettings ??= []).push(text);
   }
 
   /** Notes a valid setting that can be neither applied nor skipped, so that what needs it fails. */
@@ -139,13 +160,7 @@ export class Validation {
 
   /** Notes a setting that has no effect here. */
   skip(field: string): void {
-    this.skips++;
-    const path = this.pathTo(field);
-    const kind = kindOfPath(path);
-    this.skippedByKind ??= new Map();
-    if (this.skippedByKind.size < MAX_SKIPPED && !this.skippedByKind.has(kind)) {
-      this.skippedByKind.set(kind, path);
-    }
+    this.skipPath(this.pathTo(field));
   }
 
   /** Decodes a message, and skips or refuses the fields that our schema does not read. */
@@ -168,8 +183,9 @@ export class Validation {
         continue;
       }
       const part = this.rules.nacksUnsupported ? undefined : parts?.exec(path)?.[0];
-      if (part === undefined) this.refuse(path, problem);
-      (this.refusedParts ??= new Map()).set(this.pathTo(part), `${this.pathTo(path)} ${problem}`);
+      const message = `${this.pathTo(path)} ${problem}`;
+      if (part === undefined) this.step(() => this.rethrow(message));
+      else (this.refusedParts ??= new Map()).set(this.pathTo(part), message);
     }
     return message;
   }
@@ -202,6 +218,39 @@ export class Validation {
     const denominator = DENOMINATORS[fraction.denominator];
     if (!denominator) this.reject(`${field}.denominator`, `is unknown (${fraction.denominator})`);
     return Math.min(fraction.numerator / denominator, 1);
+  }
+
+  /** Runs a step whose fault ends the validation. A subclass may note the fault and go on. */
+  protected step(run: () => void): void {
+    run();
+  }
+
+  protected isContained(error: unknown): boolean {
+    return this.containing !== undefined && error instanceof this.containing;
+  }
+
+  private catching<T>(kind: typeof FieldError | undefined, read: () => T): Contained<T> {
+    const outer = this.containing;
+    if (outer !== FieldError) this.containing = kind ?? outer;
+    try {
+      const value = read();
+      const problem = this.refused;
+      return problem ? { problem } : { value };
+    } catch (error) {
+      if (kind && error instanceof kind) return { problem: error.message };
+      throw error;
+    } finally {
+      this.containing = outer;
+    }
+  }
+
+  private skipPath(path: string): void {
+    this.skips++;
+    const kind = kindOfPath(path);
+    this.skippedByKind ??= new Map();
+    if (this.skippedByKind.size < MAX_SKIPPED && !this.skippedByKind.has(kind)) {
+      this.skippedByKind.set(kind, path);
+    }
   }
 
   private pathTo(field: string): string {

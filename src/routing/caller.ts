@@ -1,8 +1,8 @@
 // Who is calling, and how far to believe them: `x-forwarded-*`, `x-request-id` and `x-envoy-*`.
 import { randomUUID } from 'node:crypto';
 import { isIP, type Socket } from 'node:net';
-import { addressBits, rangeBits } from '../filters/rbac/address-bits';
 import type { GatewaySettings } from '../resources/model/http-settings';
+import { addressBits, rangeBits } from './address-bits';
 import type { EditableHeaders } from './header-edits';
 import { endsOf, peerOf } from './peer';
 import type { Peer } from './request';
@@ -16,7 +16,7 @@ const UNIX_SOCKET = { remoteAddress: '', remotePort: 0, localAddress: '', localP
 
 /** What `identify` reads and sets of a request. */
 interface Identified {
-  readonly headers: EditableHeaders & { removeWhere(unwanted: (name: string) => boolean): void };
+  readonly headers: EditableHeaders;
   peer?: Peer | undefined;
   clientAddress?: string | undefined;
   internal?: boolean;

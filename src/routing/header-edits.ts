@@ -1,5 +1,8 @@
+import { matchesString } from '../resources/matchers';
 import type { HeaderEdits } from '../resources/model/http';
 import { evaluate, type Facts } from './header-values';
+import type { RoutePlan } from './route-plan';
+import type { StreamResponse } from './stream';
 
 /** The headers of a request or a response, by their names in lower case. */
 export interface EditableHeaders {
@@ -9,6 +12,9 @@ export interface EditableHeaders {
   add(name: string, value: string): void;
   set(name: string, value: string): void;
   remove(name: string): void;
+  removeWhere(isUnwanted: (name: string) => boolean): void;
+  /** Lists each line, in order. */
+  pairs(): [name: string, value: string][];
 }
 
 /** Envoy keeps each of these as one line, and many servers would read only the first of two. */
@@ -34,7 +40,8 @@ export function applyEdits(
   headers: EditableHeaders,
   facts: Facts,
 ): void {
-  for (const { remove, add } of levels) {
+  for (const { remove, removeMatching: matcher, add } of levels) {
+    if (matcher) headers.removeWhere(name => isEditable(name) && matchesString(matcher, name));
     for (const name of remove) headers.remove(name);
     const overwrites: [string, string][] = [];
     const appends: [string, string][] = [];
@@ -49,6 +56,18 @@ export function applyEdits(
     for (const [name, value] of overwrites) headers.set(name, value);
     for (const [name, value] of appends) append(headers, name, value);
   }
+}
+
+const isEditable = (name: string): boolean => !name.startsWith(':') && name !== 'host';
+
+/** Applies a route's edits to the response that its request gets. */
+export function editResponse(
+  route: RoutePlan,
+  request: Facts['request'],
+  response: StreamResponse,
+): void {
+  if (route.responseEdits.length === 0) return;
+  applyEdits(route.responseEdits, response.headers, { request, route, response });
 }
 
 export function append(headers: EditableHeaders, name: string, value: string): void {

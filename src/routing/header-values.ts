@@ -1,25 +1,11 @@
 // Envoy's `%COMMAND%` operators in the values of added headers.
 import { hostname } from 'node:os';
 import type { ValuePart } from '../resources/model/http';
-import type { EditPlan } from './edit-plan';
-import type { RouteRequest } from './request';
+import type { Stream, StreamRequest } from './stream';
 
-/** What the operators read of a request. */
-export interface DescribedRequest extends Pick<RouteRequest, 'peer' | 'clientAddress'> {
-  /** In Envoy's spelling. Unset is `HTTP/2`, as for a gRPC call. */
-  readonly protocol?: string;
-  firstHeader(name: string): string | undefined;
-}
-
-/** What is known of a request so far. */
-export interface Facts {
-  readonly request: DescribedRequest;
-  readonly plan: EditPlan;
-  readonly cluster: string;
-  /** That of the endpoint that answered. */
-  readonly address?: string | undefined;
-  readonly status?: number;
-  readonly response?: { all(name: string): readonly string[] };
+/** What the operators read of a stream. */
+export interface Facts extends Partial<Pick<Stream, 'route' | 'response'>> {
+  readonly request: Pick<StreamRequest, 'peer' | 'clientAddress' | 'protocol' | 'firstHeader'>;
 }
 
 const NOT_IN_A_HEADER = /[^\t\x20-\x7e\x80-\xff]/g;
@@ -44,7 +30,8 @@ function bytesOf(text: string): string {
 }
 
 function operate(command: string, argument: string, facts: Facts): string | number | undefined {
-  const { request, plan, response, status } = facts;
+  const { request, route, response } = facts;
+  const status = response?.status;
   const { peer } = request;
   const client = request.clientAddress ?? peer?.remoteAddress;
   // An address from `x-forwarded-for` has no port.
@@ -53,7 +40,9 @@ function operate(command: string, argument: string, facts: Facts): string | numb
     case 'REQ':
       return either(argument, name => request.firstHeader(name));
     case 'RESP':
-      return either(argument, name => (name === ':status' ? status : response?.all(name)[0]));
+      return either(argument, name =>
+        name === ':status' ? status : response?.headers.all(name)[0],
+      );
     case 'RESPONSE_CODE':
       return status ?? 0;
     case 'DOWNSTREAM_REMOTE_ADDRESS':
@@ -72,17 +61,17 @@ function operate(command: string, argument: string, facts: Facts): string | numb
       return peer?.principals.filter(principal => URI.test(principal)).join();
     case 'UPSTREAM_HOST':
     case 'UPSTREAM_REMOTE_ADDRESS':
-      return facts.address;
+      return response?.upstream?.address;
     case 'UPSTREAM_CLUSTER':
-      return bytesOf(facts.cluster);
+      return route && bytesOf(route.cluster);
     case 'PROTOCOL':
       return request.protocol ?? 'HTTP/2';
     case 'HOSTNAME':
       return (ownHostname ??= bytesOf(hostname()));
     case 'ROUTE_NAME':
-      return bytesOf(plan.route.name);
+      return route && bytesOf(route.route.name);
     case 'VIRTUAL_HOST_NAME':
-      return bytesOf(plan.table.virtualHost.name);
+      return route && bytesOf(route.virtualHost.name);
     default:
       return undefined;
   }

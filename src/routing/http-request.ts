@@ -2,8 +2,10 @@ import { AsyncResource } from 'node:async_hooks';
 import { channel } from 'node:diagnostics_channel';
 import type { Dispatcher } from 'undici';
 import type { LocalReplies } from '../resources/model/http-settings';
+import { bodyOf, peek, toByteStream } from './body';
 import type { HeaderList } from './http-headers';
-import type { Peer, RouteRequest } from './request';
+import type { Peer } from './request';
+import type { Body, StreamRequest } from './stream';
 
 export type RequestBody = Dispatcher.DispatchOptions['body'];
 
@@ -11,12 +13,14 @@ export type RequestBody = Dispatcher.DispatchOptions['body'];
 const TRACERS = channel('undici:request:create');
 
 /** One HTTP request, from a dispatcher or a gateway. It is edited in place on its way. */
-export class HttpRequest implements RouteRequest {
+export class HttpRequest implements StreamRequest {
   /** Without the query. */
   path = '';
   /** With its `?`, or empty. */
   search = '';
   scheme = 'http';
+  /** Only `explain` makes one that stands for a gRPC call. */
+  isCall = false;
   /** As the caller speaks it, in Envoy's spelling: `HTTP/1.0`, `HTTP/1.1` or `HTTP/2`. */
   protocol = 'HTTP/1.1';
   /** The protocol that it asks to upgrade to. */
@@ -80,6 +84,17 @@ export class HttpRequest implements RouteRequest {
 
   firstHeader(name: string): string | undefined {
     return this.headers.all(name)[0] ?? this.header(name);
+  }
+
+  async readBody(limit: number): Promise<Body> {
+    const { body } = this;
+    if (!body || typeof body === 'string' || body instanceof Uint8Array) {
+      return bodyOf(Buffer.isBuffer(body) ? body : Buffer.from(body ?? ''), limit);
+    }
+    const stream = (this.body = toByteStream(body as Parameters<typeof toByteStream>[0]));
+    const start = await peek(stream, limit);
+    if (stream.readableEnded) this.body = null;
+    return start;
   }
 
   /** The first value, as it was sent: Envoy's matchers do not decode it. */

@@ -31,4 +31,19 @@ export class Http2Headers implements EditableHeaders {
   remove(name: string): void {
     delete this.fields[name];
   }
+
+  removeWhere(isUnwanted: (name: string) => boolean): void {
+    for (const name of Object.keys(this.fields)) if (isUnwanted(name)) this.remove(name);
+  }
+
+  pairs(): [string, string][] {
+    return pairsOf(Object.keys(this.fields), this);
+  }
+}
+
+export function pairsOf(
+  names: string[],
+  headers: Pick<EditableHeaders, 'all'>,
+): [string, string][] {
+  return names.flatMap(name => headers.all(name).map((value): [string, string] => [name, value]));
 }

@@ -1,6 +1,6 @@
+import { matchesString } from '../resources/matchers';
 import type { ValueMatcher } from '../resources/model/matchers';
 import type { RouteMatch } from '../resources/model/routes';
-import { matchesString } from '../resources/string-match';
 import type { Chance } from '../util/environment';
 import type { RouteRequest } from './request';
 
@@ -23,10 +23,13 @@ export function matchesValue(matcher: ValueMatcher, found: string | undefined): 
  */
 export function matchesHeader(
   matcher: ValueMatcher,
-  request: Pick<RouteRequest, 'header' | 'headers'>,
+  request: Pick<RouteRequest, 'header' | 'headers' | 'isCall'>,
 ): boolean {
   const joined = request.header(matcher.name);
-  const lines = joined?.includes(',') ? request.headers?.all(matcher.name) : undefined;
+  const lines =
+    joined?.includes(',') && (matcher.eachLine ?? !request.isCall)
+      ? request.headers?.all(matcher.name)
+      : undefined;
   if (!lines || lines.length < 2) return matchesValue(matcher, joined);
   const matches = (line: string): boolean => matchesValue(matcher, line);
   return matcher.invert ? lines.every(matches) : lines.some(matches);
@@ -38,11 +41,18 @@ export function meetsConditions(match: RouteMatch, request: RouteRequest, chance
   if (match.headers.length + match.query.length > 0 && !matchesValues(match, request)) return false;
   if (match.conditions?.some(condition => !condition.matches(request))) return false;
   if (match.grpcOnly && !request.isGrpc) return false;
-  if (match.httpOnly && request.scheme === undefined) return false;
+  if (match.httpOnly && request.isCall) return false;
   if (match.withoutTls && meetsTlsRequirement(match.withoutTls, request)) return false;
-  const key = match.fractionKey;
-  const fraction = (key ? chance.runtime?.snapshot.fraction(key) : undefined) ?? match.fraction;
+  const fraction = fractionOf(match, chance);
   return fraction === 1 || chance.random() < fraction;
+}
+
+/** A share from 0 to 1, as the runtime overrides it. */
+export function fractionOf(
+  { fraction, fractionKey: key }: Pick<RouteMatch, 'fraction' | 'fractionKey'>,
+  { runtime }: Chance,
+): number {
+  return (key ? runtime?.snapshot.fraction(key) : undefined) ?? fraction;
 }
 
 function matchesValues(match: RouteMatch, request: RouteRequest): boolean {
@@ -54,7 +64,7 @@ function matchesValues(match: RouteMatch, request: RouteRequest): boolean {
 
 /** A gRPC call never does: which credentials will carry it is not known here. */
 function meetsTlsRequirement(from: 'all' | 'external', request: RouteRequest): boolean {
-  if (request.scheme === undefined) return false;
+  if (request.isCall) return false;
   if (from === 'external' && request.internal) return true;
   // A gateway has set this header, or kept that of a proxy that it trusts.
   return (request.peer ? request.header('x-forwarded-proto') : request.scheme) === 'https';

@@ -3,7 +3,9 @@ export interface RouteRequest {
   /** Without the query. */
   readonly path: string;
   readonly isGrpc: boolean;
-  /** Set for an HTTP request, and not for a call of a gRPC channel or server. */
+  /** It is true for a call of a gRPC channel or server, which has gRPC's own rules (gRFC A28). */
+  readonly isCall?: boolean;
+  /** It is set for an HTTP request. */
   readonly scheme?: string;
   /** Whether an HTTP request comes from inside the mesh. */
   readonly internal?: boolean;
@@ -13,7 +15,7 @@ export interface RouteRequest {
   readonly clientAddress?: string | undefined;
   /** `name` is in lower case. Repeated headers are joined with commas. */
   header(name: string): string | undefined;
-  /** Set for an HTTP request, whose matchers take each line of a repeated header by itself. */
+  /** The matchers of an HTTP request take each line of a repeated header by itself. */
   readonly headers?: { all(name: string): readonly string[] };
   queryParameter(name: string): string | undefined;
 }
@@ -37,6 +39,11 @@ export interface Peer {
   readonly principals: readonly string[];
   /** Every URI and DNS SAN of the verified certificate, and its subject. */
   readonly names?: readonly string[];
+}
+
+/** A gateway knows whom it trusts, a process trusts itself, and a server trusts no caller. */
+export function isInternal({ internal, peer }: RouteRequest): boolean {
+  return internal ?? !peer;
 }
 
 /** What a pseudo-header of a gRPC call on a channel reads as. */

@@ -1,6 +1,6 @@
 // Whether the outcome of an attempt is one that a policy retries.
 import type { HttpRetry, Loss } from '../resources/model/http';
-import { GRPC_CODES } from '../resources/route/retry-policy';
+import { GRPC_CODES } from '../resources/route/retry';
 import type { EditableHeaders } from './header-edits';
 import { matchesHeader } from './match';
 import type { RouteRequest } from './request';

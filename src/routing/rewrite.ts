@@ -1,20 +1,17 @@
 // What a route changes in a request before it is sent on.
-import type { HostRewrite, PathRewrite } from '../resources/model/http';
+import type { HostRewrite, Mirror, PathRewrite } from '../resources/model/http';
 import type { PathMatcher } from '../resources/model/matchers';
+import type { Chance } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import type { EditPlan } from './edit-plan';
-import { append, applyEdits, type EditableHeaders } from './header-edits';
-import type { DescribedRequest } from './header-values';
+import { append, applyEdits } from './header-edits';
+import { fractionOf } from './match';
+import type { RoutePlan } from './route-plan';
+import type { StreamRequest } from './stream';
 
 /** An HTTP request, or one attempt at a gRPC call. */
-export interface EditableRequest extends DescribedRequest {
-  readonly headers: EditableHeaders;
+export interface EditableRequest extends StreamRequest {
   authority: string;
-  /** Without the query. */
-  readonly path: string;
-  /** With its `?`, or empty. */
-  readonly search: string;
   setTarget(target: string): void;
 }
 
@@ -24,16 +21,12 @@ const NOT_IN_A_TARGET = /[^\x21-\x7e\x80-\xff]+/g;
 const DOT_SEGMENT = /(?:^|[/\\]|%2f|%5c)(?:\.|%2e){2}(?=$|[/\\;?#]|%2f|%5c)/gi;
 
 /** In Envoy's order: headers, then the host, then the path. */
-export function editRequest(
-  request: EditableRequest,
-  plan: EditPlan,
-  cluster: string,
-): XdsError | undefined {
+export function editRequest(request: EditableRequest, plan: RoutePlan): XdsError | undefined {
   const { hostRewrite, pathRewrite, appendForwardedHost } = plan.settings;
   const { headers, path, search } = request;
-  const marks = !plan.table.http?.settings?.suppressEnvoyHeaders;
-  applyEdits(plan.requestEdits, headers, { request, plan, cluster });
-  if (plan.hostRewrite) request.authority = plan.hostRewrite;
+  const marks = !plan.router.table.http.settings?.suppressEnvoyHeaders;
+  applyEdits(plan.requestEdits, headers, { request, route: plan });
+  request.authority = plan.configured.http?.hostRewrite ?? request.authority;
 
   const host = hostRewrite && rewrittenHost(request, hostRewrite);
   if (host) {
@@ -92,4 +85,34 @@ function countDotSegments(path: string): number {
 
 function invalid(result: string): XdsError {
   return new XdsError('REQUEST_INVALID', `The route's rewrite gives this request ${result}`);
+}
+
+/** The mirrors that get a copy of a request, which has had its route's edits. */
+export function drawMirrors(
+  { mirrors }: RoutePlan,
+  request: EditableRequest,
+  chance: Chance,
+): { mirror: Mirror; cluster: string }[] {
+  // One draw serves all, as in Envoy, so a smaller share is a part of each larger one.
+  const drawn = chance.random();
+  return mirrors.flatMap(mirror => {
+    const { clusterHeader } = mirror;
+    const cluster = clusterHeader ? request.firstHeader(clusterHeader) : mirror.cluster;
+    return drawn < fractionOf(mirror, chance) && cluster ? { mirror, cluster } : [];
+  });
+}
+
+export function editMirror(
+  request: EditableRequest,
+  { requestHeaders, hostRewrite, marksHost }: Mirror,
+  plan: RoutePlan,
+): void {
+  if (requestHeaders) applyEdits(requestHeaders, request.headers, { request, route: plan });
+  if (hostRewrite) request.authority = hostRewrite;
+  else if (marksHost) request.authority = shadowOf(request.authority);
+}
+
+/** An IPv6 literal has no room for the suffix. */
+function shadowOf(authority: string): string {
+  return authority.startsWith('[') ? authority : authority.replace(/(?=:)|$/, '-shadow');
 }

@@ -1,8 +1,6 @@
-import { virtualHostLabel } from '../resources/labels';
-import type { Route } from '../resources/model/routes';
-import { matchesString } from '../resources/string-match';
+import { matchesString } from '../resources/matchers';
+import type { RouteMatch } from '../resources/model/routes';
 import type { Chance } from '../util/environment';
-import type { RouteLevels } from './edit-plan';
 import { isUnconditional, meetsConditions } from './match';
 import type { RouteRequest } from './request';
 
@@ -11,18 +9,22 @@ const MIN_INDEXED_ROUTES = 4;
 const MAX_REMEMBERED_PATHS = 2048;
 const MAX_REMEMBERED_PATH_LENGTH = 256;
 
-export interface RouteFinder {
+type Matched = { readonly match: RouteMatch };
+
+export interface RouteFinder<Route extends Matched> {
   /**
    * The first route that matches. `path` is what path matchers see, if not all of the request's.
    */
   find(request: RouteRequest, chance: Chance, path?: string): Route | undefined;
 }
 
-export function createRouteFinder(routes: readonly Route[]): RouteFinder {
+export function createRouteFinder<Route extends Matched>(
+  routes: readonly Route[],
+): RouteFinder<Route> {
   return routes.length < MIN_INDEXED_ROUTES ? new RouteList(routes) : new RouteIndex(routes);
 }
 
-class RouteList implements RouteFinder {
+class RouteList<Route extends Matched> implements RouteFinder<Route> {
   constructor(private readonly routes: readonly Route[]) {}
 
   find(request: RouteRequest, chance: Chance, path = request.path): Route | undefined {
@@ -39,7 +41,7 @@ class RouteList implements RouteFinder {
 /**
  * Routes in a row. If each needs an exact value of one header, it is looked up, not tried in turn.
  */
-class Step {
+class Step<Route extends Matched> {
   private readonly header: string | undefined;
   private readonly all: Route[] = [];
   private readonly byValue = new Map<string | undefined, Route[]>();
@@ -61,12 +63,12 @@ class Step {
   routesFor(request: RouteRequest): readonly Route[] | undefined {
     const value = this.header && request.header(this.header);
     // It may have come on several lines, each of which can match.
-    if (request.headers && value?.includes(',')) return this.all;
+    if (value?.includes(',')) return this.all;
     return this.byValue.get(value);
   }
 }
 
-function exactHeaderOf({ match }: Route): { name: string; value: string } | undefined {
+function exactHeaderOf({ match }: Matched): { name: string; value: string } | undefined {
   for (const { name, test, invert, missingIsEmpty } of match.headers) {
     const isExact = test.kind === 'exact' && !test.ignoreCase && !invert && !missingIsEmpty;
     if (isExact) return { name, value: test.value };
@@ -75,13 +77,13 @@ function exactHeaderOf({ match }: Route): { name: string; value: string } | unde
 }
 
 /** Finds the routes for a path without looking at those for other paths, and remembers them. */
-class RouteIndex implements RouteFinder {
+class RouteIndex<Route extends Matched> implements RouteFinder<Route> {
   /** Route positions by their path or prefix, in lower case. */
   private readonly byText = new Map<string, number[]>();
   private readonly prefixLengths = new Set<number>();
   private readonly regexes: number[] = [];
-  private readonly remembered = new Map<string, readonly Step[]>();
-  private readonly byStem = new Map<string, readonly Step[]>();
+  private readonly remembered = new Map<string, readonly Step<Route>[]>();
+  private readonly byStem = new Map<string, readonly Step<Route>[]>();
 
   constructor(private readonly routes: readonly Route[]) {
     routes.forEach(({ match: { path } }, position) => {
@@ -105,7 +107,7 @@ class RouteIndex implements RouteFinder {
     return undefined;
   }
 
-  private stepsFor(path: string): readonly Step[] {
+  private stepsFor(path: string): readonly Step<Route>[] {
     const text = foldCase(path);
     const lengths = [...this.prefixLengths].filter(length => length < text.length);
     const known = [...lengths, text.length].filter(length =>
@@ -127,8 +129,8 @@ class RouteIndex implements RouteFinder {
   }
 
   /** Those whose path matches, in order, as far as the first that needs nothing else. */
-  private stepsAmong(positions: number[], path: string): readonly Step[] {
-    const found: Step[] = [];
+  private stepsAmong(positions: number[], path: string): readonly Step<Route>[] {
+    const found: Step<Route>[] = [];
     for (const position of positions.sort((a, b) => a - b)) {
       const route = this.routes[position];
       if (!route || !matchesString(route.match.path, path)) continue;
@@ -147,7 +149,7 @@ function boundaryOf(next: string | undefined): string {
   return next === '/' ? '/' : '*';
 }
 
-function remember(cache: Map<string, readonly Step[]>, key: string, steps: readonly Step[]): void {
+function remember<T>(cache: Map<string, T>, key: string, steps: T): void {
   if (cache.size >= MAX_REMEMBERED_PATHS) cache.clear();
   if (key.length <= MAX_REMEMBERED_PATH_LENGTH) cache.set(key, steps);
 }
@@ -157,8 +159,4 @@ function remember(cache: Map<string, readonly Step[]>, key: string, steps: reado
  */
 function foldCase(text: string): string {
   return text.toLowerCase().replaceAll('ς', 'σ');
-}
-
-export function describeTable({ virtualHost, routeConfiguration }: RouteLevels): string {
-  return virtualHostLabel(virtualHost, routeConfiguration);
 }

@@ -1,52 +1,36 @@
 // What a filter chain's connection manager does to each call, apart from its routes and filters.
-import { status } from '@grpc/grpc-js';
 import { constants, type ServerHttp2Stream } from 'node:http2';
-import type { Refusal } from '../filters/filter';
 import type { GatewaySettings } from '../resources/model/http-settings';
-import type { ServerChain } from '../resources/model/server';
+import type { ConnectionManager } from '../resources/model/routes';
 import { identify, stripAuthority } from '../routing/caller';
 import { forwardClientCert } from '../routing/client-cert';
+import { addVia, checkRequest } from '../routing/connection-manager';
 import { formatGrpcTimeout, GRPC_TIMEOUT, parseGrpcTimeout } from '../routing/grpc-timeout';
-import { applyUnderscores, findExcess } from '../routing/header-limits';
-import { normalizePath } from '../routing/path';
+import type { Refusal } from '../routing/stream';
 import type { Clock, Timer } from '../util/clock';
 import type { InboundCall } from './call';
 
 const DEFAULTS: GatewaySettings = {};
 
-const invalid = (problem: string): Refusal => ({
-  httpStatus: 400,
-  message: `The call has ${problem}`,
-});
-
 /** Runs before the call is routed. Undefined if it may go on. */
-export function prepareCall(call: InboundCall, chain: ServerChain): Refusal | undefined {
-  const { received, peer } = call;
-  const settings = chain.settings?.gateway ?? DEFAULTS;
+export function prepareCall(call: InboundCall, http: ConnectionManager): Refusal | undefined {
+  const { headers: received, peer } = call;
+  const settings = http.settings?.gateway ?? DEFAULTS;
   const refusal = settings === DEFAULTS ? undefined : applySettings(call, settings);
   forwardClientCert(received, call.caller.socket, peer, settings);
-  if (chain.maxCallMs > 0) {
+  if (http.timeoutMs > 0) {
     // grpc-js then ends the call, and its handler sees the deadline.
     const askedMs = parseGrpcTimeout(received.get(GRPC_TIMEOUT)) ?? Infinity;
-    if (askedMs > chain.maxCallMs) received.set(GRPC_TIMEOUT, formatGrpcTimeout(chain.maxCallMs));
+    if (askedMs > http.timeoutMs) received.set(GRPC_TIMEOUT, formatGrpcTimeout(http.timeoutMs));
   }
   return refusal;
 }
 
 function applySettings(call: InboundCall, settings: GatewaySettings): Refusal | undefined {
-  const { received, peer } = call;
-  const excess = findExcess(received.flat, '', settings);
-  if (excess) return { grpcStatus: status.RESOURCE_EXHAUSTED, message: `The call has ${excess}` };
-  const drop = (names: ReadonlySet<string>): void => received.removeWhere(name => names.has(name));
-  const refused = applyUnderscores(received.flat, drop, settings);
-  if (refused) return invalid(refused);
-
-  // grpc-js finds a method by its exact path, so one that is left alone has only one reading.
-  const normalizes = settings.normalize || settings.mergeSlashes || settings.escapedSlashes;
-  const verdict = normalizes ? normalizePath(call.path, settings) : undefined;
-  if (verdict && 'problem' in verdict) return invalid(`a path with ${verdict.problem}`);
-  if (verdict?.redirect) return invalid('a path with an escaped slash');
-  call.retarget(stripAuthority(call.authority, peer, settings), verdict?.path ?? call.path);
+  const { headers: received, peer } = call;
+  const refusal = checkRequest(call, settings);
+  if (refusal) return refusal;
+  call.setAuthority(stripAuthority(call.authority, peer, settings));
 
   if (settings.useRemoteAddress || settings.appendsPort) {
     identify({ headers: received }, peer, settings);
@@ -54,20 +38,22 @@ function applySettings(call: InboundCall, settings: GatewaySettings): Refusal | 
   if (settings.scheme) received.set(':scheme', settings.scheme);
   const { via, serverName, serverHeader, echoesRequestId } = settings;
   const requestId = echoesRequestId && received.get('x-request-id');
-  if (requestId) call.addResponseHeader('x-request-id', requestId, true);
-  if (via) call.addResponseHeader('via', via);
-  if (serverName && serverHeader !== 'pass') {
-    call.editResponse(headers => {
-      if (serverHeader === 'overwrite' || !headers.get('server')) headers.set('server', serverName);
-    });
-  }
+  const signs = serverName && serverHeader !== 'pass';
+  if (!requestId && !via && !signs) return undefined;
+  call.editResponse(({ headers }) => {
+    if (requestId) headers.set('x-request-id', requestId);
+    if (via) addVia(headers, via);
+    if (signs && (serverHeader === 'overwrite' || !headers.get('server'))) {
+      headers.set('server', serverName);
+    }
+  });
   return undefined;
 }
 
 /** Runs once grpc-js has the stream, since a listener for its data would else set it flowing. */
 export function limitCall(
   stream: ServerHttp2Stream,
-  { settings }: ServerChain,
+  { settings }: ConnectionManager,
   clock: Clock,
 ): void {
   const { streamIdleMs, gateway } = settings ?? {};

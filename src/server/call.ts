@@ -1,13 +1,19 @@
 import type { IncomingHttpHeaders, OutgoingHttpHeaders, ServerHttp2Stream } from 'node:http2';
 import type { Socket } from 'node:net';
-import type { Exchange } from '../filters/filter';
-import { fitsMetadata, joined } from '../filters/grpc';
+import { peek } from '../routing/body';
 import type { EditableHeaders } from '../routing/header-edits';
+import { HeaderList } from '../routing/http-headers';
 import { Http2Headers } from '../routing/http2-headers';
-import type { Peer, RouteRequest } from '../routing/request';
+import type { Peer } from '../routing/request';
+import type { Body, Outcome, StreamRequest, StreamResponse } from '../routing/stream';
 import type { Environment } from '../util/environment';
+import { messageOf } from '../util/errors';
+import { UNAVAILABLE } from '../util/status';
 
-type ResponseEdit = (headers: EditableHeaders) => void;
+type ResponseEdit = (response: StreamResponse) => void;
+
+const joined = (old: string | undefined, value: string): string =>
+  old === undefined ? value : `${old},${value}`;
 
 /** The connection that a call came by. */
 export interface Caller {
@@ -39,6 +45,10 @@ class ReceivedHeaders implements EditableHeaders {
     return this.flat.filter((_, i, flat) => i % 2 === 1 && flat[i - 1] === name);
   }
 
+  pairs(): [string, string][] {
+    return new HeaderList([...this.flat]).pairs();
+  }
+
   add(name: string, value: string): void {
     this.set(name, joined(this.get(name), value));
   }
@@ -60,13 +70,13 @@ class ReceivedHeaders implements EditableHeaders {
 }
 
 /** A call that has reached a server, as routes and filters see it (gRFC A41). */
-export class InboundCall implements RouteRequest, Exchange {
-  readonly received: ReceivedHeaders;
+export class InboundCall implements StreamRequest {
+  readonly isCall = true;
+  readonly headers: ReceivedHeaders;
   readonly peer: Peer;
   readonly search: string;
   path: string;
   authority: string;
-  route: Exchange['route'];
   private responseEdits: ResponseEdit[] | undefined;
 
   constructor(
@@ -76,7 +86,7 @@ export class InboundCall implements RouteRequest, Exchange {
     readonly caller: Caller,
     readonly env: Environment,
   ) {
-    this.received = new ReceivedHeaders(fields, flat);
+    this.headers = new ReceivedHeaders(fields, flat);
     this.peer = caller.peer;
     const target = fields[':path'] ?? '';
     const query = target.indexOf('?');
@@ -91,44 +101,35 @@ export class InboundCall implements RouteRequest, Exchange {
     this.authority = fields[':authority'] ?? '';
   }
 
-  get request(): RouteRequest {
-    return this;
-  }
-
   get isGrpc(): boolean {
     return this.fields['content-type']?.startsWith('application/grpc') === true;
   }
 
-  get rawHeaders(): readonly string[] {
-    return this.received.flat;
-  }
-
   header(name: string): string | undefined {
     if (name === 'host' || name === ':authority') return this.authority;
-    return name === 'te' ? undefined : this.received.get(name);
+    return name === 'te' || name.endsWith('-bin') ? undefined : this.headers.get(name);
   }
 
   firstHeader(name: string): string | undefined {
     const isAuthority = name === 'host' || name === ':authority';
-    return isAuthority ? this.authority : this.received.all(name)[0];
+    return isAuthority ? this.authority : this.headers.all(name)[0];
   }
 
-  /** Changes them for routes, filters and the handler alike. */
-  retarget(authority: string, path: string): void {
-    if (authority !== this.authority) this.received.set(':authority', (this.authority = authority));
-    if (path !== this.path) this.received.set(':path', (this.path = path) + this.search);
+  /** Changes it for routes, filters and the handler alike. */
+  setAuthority(authority: string): void {
+    if (authority !== this.authority) this.headers.set(':authority', (this.authority = authority));
   }
 
-  addRequestHeader(name: string, value: string, overwrite?: boolean): void {
-    if (fitsMetadata(name, value)) this.received[overwrite ? 'set' : 'add'](name, value);
+  setTarget(target: string): void {
+    this.path = target.slice(0, target.length - this.search.length);
+    this.headers.set(':path', target);
   }
 
-  addResponseHeader(name: string, value: string, overwrite?: boolean): void {
-    if (!fitsMetadata(name, value)) return;
-    this.editResponse(headers => headers[overwrite ? 'set' : 'add'](name, value));
+  readBody(limit: number): Promise<Body> {
+    return peek(this.stream, limit);
   }
 
-  /** grpc-js has no hook for this but an interceptor, which every call would pay for. */
+  /** The last to be added runs first. grpc-js has no hook but an interceptor, which every call would pay for. */
   editResponse(edit: ResponseEdit): void {
     if (this.responseEdits) return void this.responseEdits.push(edit);
     const edits = (this.responseEdits = [edit]);
@@ -137,7 +138,15 @@ export class InboundCall implements RouteRequest, Exchange {
       const headers = new Http2Headers(
         Object.assign(Object.create(null), given) as OutgoingHttpHeaders,
       );
-      for (const each of edits) each(headers);
+      const response = { status: Number(given?.[':status'] ?? 200), headers };
+      try {
+        for (const each of edits.toReversed()) each(response);
+      } catch (error) {
+        this.env.log.warn(`A call was cut short: ${messageOf(error)}`);
+        const failure = { 'content-type': 'application/grpc', 'grpc-status': UNAVAILABLE };
+        respond(failure, { endStream: true });
+        return void this.stream.close();
+      }
       respond(headers.fields, options);
     };
   }
@@ -147,12 +156,17 @@ export class InboundCall implements RouteRequest, Exchange {
     return undefined;
   }
 
-  preferEndpoint(): void {
-    // A server has no endpoints to choose among.
-  }
-
-  onEnd(listener: () => void): void {
-    if (this.stream.destroyed) listener();
-    else this.stream.once('close', listener);
+  onEnd(listener: (outcome: Outcome) => void): void {
+    const { stream } = this;
+    const ended = (): void => {
+      const sent = { ...stream.sentHeaders, ...stream.sentTrailers };
+      const [httpStatus, grpcStatus] = [sent[':status'], sent['grpc-status']].map(code =>
+        code === undefined ? undefined : Number(code),
+      );
+      const error = grpcStatus === undefined ? new Error('The call was cut short') : undefined;
+      listener({ httpStatus, grpcStatus, error });
+    };
+    if (stream.destroyed) ended();
+    else stream.once('close', ended);
   }
 }

@@ -1,4 +1,4 @@
-import type { ChainMatch, ServerChain, ServerListener } from '../resources/model/server';
+import type { ChainMatch, FilterChain, SocketListener } from '../resources/model/listener';
 import type { Ends } from '../routing/peer';
 import { bitsOf } from '../util/ip-bits';
 
@@ -17,7 +17,7 @@ function rangeScore(ranges: readonly string[], bits: string): number {
  * Each criterion in turn keeps only the chains that it fits best. As in Envoy, a chain that loses
  * one is not tried again when the winners fail a later one (gRFC A36).
  */
-export function chooseChain(listener: ServerListener, ends: Ends): ServerChain | undefined {
+export function chooseChain(listener: SocketListener, ends: Ends): FilterChain | undefined {
   const { remoteAddress: remote, remotePort, localAddress: local, localPort } = ends;
   const [source, destination] = [bitsOf(remote), bitsOf(local)];
   const isLocal = remote === local || remote === '::1' || remote.startsWith('127.');

@@ -41,7 +41,7 @@ export class Connection {
     private readonly env: Environment,
     onTimeout: () => void,
   ) {
-    this.settings = chain.config.settings?.gateway ?? {};
+    this.settings = chain.config.http?.settings?.gateway ?? {};
     chain.generation.hold();
     socket.once('close', () => {
       for (const { timer } of this.timers.values()) timer.cancel();
@@ -106,7 +106,7 @@ export class Connection {
     this.chain.generation.release();
     this.chain = chain;
     if (this.timers.has('grace')) return;
-    const { drainTimeoutMs = DRAIN_TIMEOUT_MS } = chain.config.settings?.gateway ?? {};
+    const { drainTimeoutMs = DRAIN_TIMEOUT_MS } = chain.config.http?.settings?.gateway ?? {};
     const delayMs = this.env.random() * Math.min(drainTimeoutMs, graceMs / 2);
     this.within('goaway', delayMs, () => this.close());
     this.within('grace', graceMs, () => this.destroy());

@@ -1,13 +1,13 @@
 import type { Mesh } from '../client/mesh';
+import type { FilterChain, SocketListener } from '../resources/model/listener';
 import type { RouteConfiguration } from '../resources/model/routes';
-import type { ServerChain, ServerListener } from '../resources/model/server';
 import { RouteConfigurationType } from '../resources/types';
 import type { Ends } from '../routing/peer';
 import { quote } from '../util/text';
 import { Link } from '../watchers/graph/routes-link';
 import { chooseChain } from './chain-choice';
 import { type HandshakeOwner, Handshaker } from './handshake';
-import { isServed, Router } from './router';
+import { ChainRouter } from './router';
 
 export interface GenerationOwner extends HandshakeOwner {
   readonly mesh: Mesh;
@@ -16,11 +16,11 @@ export interface GenerationOwner extends HandshakeOwner {
 
 export interface LiveChain {
   readonly generation: Generation;
-  readonly config: ServerChain;
+  readonly config: FilterChain;
   readonly handshaker: Handshaker | undefined;
   readonly link: Link<RouteConfiguration> | undefined;
   /** Unset while it has no routes. */
-  router: Router | undefined;
+  router: ChainRouter | undefined;
 }
 
 /**
@@ -28,14 +28,14 @@ export interface LiveChain {
  * long as anything holds it, so a draining connection still gets each change of policy.
  */
 export class Generation {
-  readonly chains = new Map<ServerChain, LiveChain>();
+  readonly chains = new Map<FilterChain, LiveChain>();
   /** A newer Listener has arrived. */
   superseded = false;
   private holds = 1;
   private awaitedCertificates = 0;
 
   constructor(
-    readonly listener: ServerListener,
+    readonly listener: SocketListener,
     private readonly owner: GenerationOwner,
   ) {
     const { mesh } = owner;
@@ -48,7 +48,7 @@ export class Generation {
     };
     const reachable = listener.chains.filter(chain => chain.match);
     for (const config of reachable.concat(listener.defaultChain ?? [])) {
-      const { tls, routes, routesSource } = config;
+      const { tls, http: { routes, routesSource } = {} } = config;
       const handle = tls && mesh.certificates.open(tls, 'server');
       this.chains.set(config, {
         generation: this,
@@ -79,9 +79,12 @@ export class Generation {
   /** Why some of its calls are sure to fail, if they are. */
   get fault(): string | undefined {
     for (const { router, link, config } of this.chains.values()) {
+      if (config.problem) return config.problem;
       if (!router) return `${config.path} has no routes: ${link?.error?.message ?? 'none yet'}`;
-      const { name, virtualHosts } = router.routes;
-      if (virtualHosts.some(host => !host.routes.every(isServed))) {
+      const { name, virtualHosts } = router.routeConfiguration;
+      if (
+        virtualHosts.some(host => host.routes.some(({ action }) => action.kind !== 'nonForwarding'))
+      ) {
         return `RouteConfiguration ${quote(name)} has a route without non_forwarding_action`;
       }
     }
@@ -107,11 +110,17 @@ export class Generation {
 
   private refresh(): void {
     for (const chain of this.chains.values()) {
-      const { config, link, router } = chain;
-      const routes = typeof config.routes === 'object' ? config.routes : link?.value;
+      const {
+        config: { http },
+        link,
+        router,
+      } = chain;
+      if (!http) continue;
+      const routes = typeof http.routes === 'object' ? http.routes : link?.value;
       // A control plane may remove the old routes as soon as it has sent the new Listener.
       if (!routes && this.superseded && link?.error?.code === 'RESOURCE_REMOVED') continue;
-      if (routes !== router?.routes) chain.router = routes && new Router(routes, config);
+      if (routes !== router?.routeConfiguration)
+        chain.router = routes && new ChainRouter(routes, http);
     }
   }
 }

@@ -54,12 +54,14 @@ export class ListenerWatch {
   private update(): void {
     const { value, error, name } = this.link;
     if (!value) return error && this.fail(error);
-    const listener = value.server;
+    const listener = value.socket;
     if (
-      !listener ||
+      !listener?.address ||
       ![this.address, this.address.replace(/\d+$/, '0')].includes(listener.address)
     ) {
-      const problem = listener ? `has the address ${listener.address}` : 'is not for a server';
+      const problem = listener?.address
+        ? `has the address ${listener.address}`
+        : 'is not for a server';
       return this.fail(new XdsError('LISTENER_MISMATCH', `Listener ${quote(name)} ${problem}`));
     }
     if (listener !== (this.warming ?? this.serving)?.listener) {

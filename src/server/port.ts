@@ -4,6 +4,7 @@ import type { TLSSocket } from 'node:tls';
 import type { Mesh } from '../client/mesh';
 import { formatAddress } from '../resources/address';
 import { fillTemplate } from '../resources/xdstp';
+import { type Ends, endsOf } from '../routing/peer';
 import { keepTcpAlive } from '../security/dial/tcp';
 import { messageOf, XdsError } from '../util/errors';
 import { Connection } from './connection';
@@ -11,7 +12,6 @@ import { XdsServerCredentials } from './credentials';
 import { openGate } from './gate';
 import type { LiveChain } from './generation';
 import { type ListenerOwner, ListenerWatch } from './listener-watch';
-import { type Ends, endsOf } from '../routing/peer';
 
 /** Peers can make a reason differ each time, so only so many are logged in a minute. */
 const WARNINGS_PER_MINUTE = 20;
@@ -123,7 +123,7 @@ export class Port implements ListenerOwner {
     const { drainGraceMs } = this.owner;
     for (const connection of this.connections) {
       const next = this.watch?.serving?.chainFor(connection.ends);
-      if (next?.config.tlsId === connection.chain.config.tlsId)
+      if (next && next.config.tlsId === connection.chain.config.tlsId)
         connection.handOver(next, drainGraceMs);
       else connection.drain(drainGraceMs);
     }

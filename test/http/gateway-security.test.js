@@ -244,7 +244,7 @@ t.test('a Listener that gRPC took first is enforced by a gateway, or not served'
   };
   for (const [settings, status, cause] of [
     [{ filters: [deny({ is_optional: true })] }, 403],
-    [{ filters: [broken] }, 503, /RBAC filter "rbac" is invalid.*permissions/],
+    [{ filters: [broken] }, 503, /filter "rbac" is invalid.*permissions/],
     [{ via: 'a\r\nx-admin: 1' }, 503, /via is .*not a header's value/],
     [{ internal_address_config: { cidr_ranges: [range('ten', 8)] } }, 503, /not an IP range/],
     [

@@ -7,6 +7,8 @@ const { ManualClock } = require('xds-mesh/testing');
 const { RULES } = require('../../dist/resources/profile');
 const { Validation } = require('../../dist/resources/validation');
 const { rbac } = require('../../dist/filters/rbac/filter');
+const { HeaderList } = require('../../dist/routing/http-headers');
+const { HttpRequest } = require('../../dist/routing/http-request');
 const { Log } = require('../../dist/util/log');
 const { encodeJson } = require('../../dist/wire/json');
 const { seededRandom } = require('../support/mesh');
@@ -23,17 +25,20 @@ const PEER = {
 };
 
 const parse = (bytes, profile = 'grpc') =>
-  rbac.parse(bytes, Object.assign(new Validation({ rules: RULES[profile] }), { side: 'server' }));
+  rbac.parse(bytes, new Validation({ rules: RULES[profile] }));
 
 function start(config, profile) {
   const lines = [];
   const env = { clock: new ManualClock(), log: new Log({ warn: line => lines.push(line) }) };
   const parsed = parse(encodeJson(rbac.type, config), profile);
-  const filter = rbac.create(parsed, undefined, { config: parsed });
+  const filter = rbac.create(parsed, { isInbound: true });
   const allows = (peer, path = '/a.A/Get', headers = {}) =>
     !filter.onRequest({
       env,
-      request: { path, peer, isGrpc: true, header: name => headers[name] },
+      request: Object.assign(
+        new HttpRequest('POST', 'a', path, new HeaderList(Object.entries(headers).flat()), null),
+        { peer, isCall: true },
+      ),
     });
   return { ...env, lines, allows };
 }

@@ -350,12 +350,19 @@ t.test('a client goes without RBAC only where that was asked for', async t => {
     await controlPlane.waitForSubscription(ListenerType, 'orders');
     return (await controlPlane.push(listenerWith(filter))).errorDetail?.message ?? 'accepted';
   };
-  t.match(await answer(rbac(DENY_ALL)), /RBAC.*not supported on a client/);
   t.equal(await answer(optional), 'accepted');
   t.equal(await answer(optional, { profile: 'envoy', skipFilters: [TYPE] }), 'accepted');
 
-  const { controlPlane, client } = await startMesh(t, { profile: 'envoy' });
-  const [, ...rest] = service('orders', [await startBackend(t, 'blue')]);
-  await controlPlane.push([listenerWith(optional), ...rest]);
-  t.match((await client.failure('orders')).details, /only a server or a gateway runs.*skipFilters/);
+  for (const [profile, filter] of [
+    ['envoy', optional],
+    ['grpc', rbac(DENY_ALL)],
+  ]) {
+    const { controlPlane, client } = await startMesh(t, { profile });
+    const [, ...rest] = service('orders', [await startBackend(t, 'blue')]);
+    await controlPlane.push([listenerWith(filter), ...rest]);
+    t.match(
+      (await client.failure('orders')).details,
+      /only a server or a gateway runs.*skipFilters/,
+    );
+  }
 });

@@ -2,8 +2,19 @@
 import type { Cluster } from '../../resources/model/clusters';
 import type { Listener, Route, RouteConfiguration } from '../../resources/model/routes';
 import type { ResourceType } from '../../resources/resource-type';
-import { ClusterType, ListenerType, RouteConfigurationType } from '../../resources/types';
+import {
+  ClusterType,
+  EndpointsType,
+  ListenerType,
+  RouteConfigurationType,
+} from '../../resources/types';
 import { listSome } from '../../util/text';
+
+const ACTION_FIELDS = {
+  redirect: 'redirect',
+  directResponse: 'direct_response',
+  nonForwarding: 'non_forwarding_action',
+};
 
 function configurationIn(
   type: ResourceType<unknown>,
@@ -24,19 +35,25 @@ export function limitationOf(type: ResourceType<unknown>, value: unknown): strin
   const unusable = type === ListenerType && (value as Listener | undefined)?.unusable;
   if (unusable) return `cannot be a target: it ${unusable}`;
   const cluster = type === ClusterType ? (value as Cluster | undefined) : undefined;
-  if (cluster?.unsupported) return `takes no request: ${cluster.unsupported}`;
+  const { unsupported } = (
+    type === ClusterType || type === EndpointsType ? (value ?? {}) : {}
+  ) as Partial<Cluster>;
+  if (unsupported) return `takes no request: ${unsupported}`;
   if (cluster?.http?.problem) return `takes no HTTP request: ${cluster.http.problem}`;
   const routes = routesIn(type, value);
   const fields = routes.flatMap(({ action }) => {
-    if (action.kind === 'unsupported') return action.field;
-    return action.clusterHeader ? 'cluster_header' : [];
+    if (action.kind === 'forward') return action.clusterHeader ? 'cluster_header' : [];
+    return action.kind === 'unsupported' ? [] : ACTION_FIELDS[action.kind];
   });
   const configuration = configurationIn(type, value);
   const weighted = routes.flatMap(({ action }) =>
     action.kind === 'forward' ? action.clusters : [],
   );
   const levels = [configuration, ...(configuration?.virtualHosts ?? []), ...routes, ...weighted];
-  const problems = levels.flatMap(level => level?.http?.problem ?? []);
+  const problems = [
+    ...routes.flatMap(({ action }) => (action.kind === 'unsupported' ? action.problem : [])),
+    ...levels.flatMap(level => level?.http?.problem ?? []),
+  ];
   const some = (texts: string[]): string => listSome([...new Set(texts)], String);
   const limitations = [
     fields.length > 0 && `has routes with ${some(fields)}, so gRPC calls that match them fail`,

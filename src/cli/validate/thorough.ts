@@ -1,6 +1,5 @@
-import { FieldError, Validation } from '../../resources/validation';
+import { type Contained, FieldError, Validation } from '../../resources/validation';
 import { messageOf } from '../../util/errors';
-import type { MessageReader } from '../../wire/runtime';
 
 /** A client stops at a resource's first fault. This goes on wherever the rest still makes sense. */
 export class ThoroughValidation extends Validation {
@@ -30,23 +29,28 @@ export class ThoroughValidation extends Validation {
       .flatMap(result => result);
   }
 
-  override decode<M>(decoder: { decode(reader: MessageReader): M }, bytes: Uint8Array): M {
-    const decode = (reader: MessageReader): M => {
-      const message = decoder.decode(reader);
-      reader.unread = reader.unread?.filter(({ path, problem }) => {
-        if (problem) this.attempt(() => this.reject(path, problem));
-        return !problem;
-      });
-      return message;
-    };
-    return super.decode({ decode }, bytes);
+  /** A client would accept the resource, and fail whatever needs this part of it. */
+  override contain<T>(read: () => T): Contained<T> {
+    const result = super.contain(read);
+    if (result.problem) this.note(new FieldError(result.problem));
+    return result;
+  }
+
+  /** What has been noted as a problem is not listed among the skipped settings too. */
+  override noteFailure(problem: string, failing?: string): void {
+    if (this.rules.validatesProxySettings) this.note(new FieldError(problem));
+    else if (!this.problems.includes(problem)) super.noteFailure(problem, failing);
+  }
+
+  protected override step(run: () => void): void {
+    this.attempt(run);
   }
 
   private attempt<T>(read: () => T): T[] {
     try {
       return [read()];
     } catch (error) {
-      if (!(error instanceof FieldError)) throw error;
+      if (!(error instanceof FieldError) || this.isContained(error)) throw error;
       this.note(error);
       return [];
     }

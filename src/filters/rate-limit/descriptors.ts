@@ -1,15 +1,13 @@
 // From a request and its route's rules to the descriptors that it is counted under.
 import { isIPv4, isIPv6, SocketAddress } from 'node:net';
 import { networkInterfaces } from 'node:os';
-import type { RateLimitAction, RateLimitRule } from '../../resources/model/rate-limits';
+import type { RateLimitAction, RateLimitRule } from '../../resources/model/http';
 import { NONE } from '../../resources/validation';
 import { matchesHeader, matchesValue } from '../../routing/match';
 import type { RouteRequest } from '../../routing/request';
+import { filterFailure, type Refusal, type Stream } from '../../routing/stream';
 import type { Environment } from '../../util/environment';
-import { XdsError } from '../../util/errors';
 import { lazy } from '../../util/lazy';
-import { UNAVAILABLE } from '../../util/status';
-import type { Exchange, Refusal } from '../filter';
 import { draw } from './settings';
 
 const LOOPBACK = '127.0.0.1';
@@ -31,9 +29,13 @@ export interface RuleChoice {
   readonly hostRules: 'unless_route' | 'include' | 'ignore';
 }
 
-function rulesFor(choice: RuleChoice, where: Exchange['route']): readonly RateLimitRule[] {
+export function answersItself(plan: Stream['route']): boolean {
+  return plan?.route.action.kind === 'redirect' || plan?.route.action.kind === 'directResponse';
+}
+
+function rulesFor(choice: RuleChoice, where: Stream['route']): readonly RateLimitRule[] {
   if (choice.rules.length > 0) return choice.rules;
-  if (!where || where.route.http?.action) return NONE;
+  if (!where || answersItself(where)) return NONE;
   const { action } = where.route;
   const forward = action.kind === 'forward' ? action : undefined;
   const own = forward?.rateLimits ?? NONE;
@@ -47,19 +49,16 @@ function rulesFor(choice: RuleChoice, where: Exchange['route']): readonly RateLi
 }
 
 /** A refusal if the rules that apply cannot be followed, since the request must not go unlimited. */
-export function describe(choice: RuleChoice, exchange: Exchange): Descriptor[] | Refusal {
-  const rules = rulesFor(choice, exchange.route).filter(rule => isOn(rule, exchange.env));
+export function describe(choice: RuleChoice, stream: Stream): Descriptor[] | Refusal {
+  const rules = rulesFor(choice, stream.route).filter(rule => isOn(rule, stream.env));
   for (const rule of rules) {
-    const problem = problemOf(rule, exchange.request);
-    if (!problem) continue;
-    const message = `A rate limit cannot be applied: ${problem}`;
-    const error = new XdsError('FILTER_FAILED', message);
-    return { httpStatus: 500, grpcStatus: UNAVAILABLE, message, error };
+    const problem = problemOf(rule, stream.request);
+    if (problem) return filterFailure(`A rate limit cannot be applied: ${problem}`);
   }
   return rules.flatMap(rule => {
     const entries: Entry[] = [];
     for (const action of rule.actions) {
-      const entry = entryOf(action, exchange);
+      const entry = entryOf(action, stream);
       if (entry) entries.push(entry);
       else if (!('skipIfAbsent' in action && action.skipIfAbsent)) return [];
     }
@@ -74,13 +73,13 @@ function isOn({ disableKey }: RateLimitRule, env: Environment): boolean {
 }
 
 function problemOf({ problem, actions }: RateLimitRule, request: RouteRequest): string | undefined {
-  const isServer = request.peer && request.scheme === undefined;
+  const isServer = request.peer && request.isCall;
   return isServer && actions.some(({ kind }) => kind === 'destination_cluster')
     ? 'rate_limits has a `destination_cluster` action, and a server has no clusters'
     : problem;
 }
 
-function entryOf(action: RateLimitAction, { request, route, env }: Exchange): Entry | undefined {
+function entryOf(action: RateLimitAction, { request, route, env }: Stream): Entry | undefined {
   const entry = (key: string, value: string | undefined): Entry | undefined =>
     value === undefined ? undefined : { key, value };
   switch (action.kind) {
@@ -95,7 +94,8 @@ function entryOf(action: RateLimitAction, { request, route, env }: Exchange): En
     case 'generic_key':
       return entry(action.key, action.value);
     case 'header':
-      return entry(action.key, firstValue(request, action.name));
+      // Joined repeats would give a caller a fresh descriptor for each value that it adds.
+      return entry(action.key, request.firstHeader(action.name));
     case 'query':
       return entry(action.key, request.queryParameter(action.name));
     case 'header_match':
@@ -108,14 +108,6 @@ function entryOf(action: RateLimitAction, { request, route, env }: Exchange): En
       return matches === action.expectMatch ? entry(action.key, action.value) : undefined;
     }
   }
-}
-
-/** Joined repeats would give a caller a fresh descriptor for each value that it adds. */
-function firstValue(
-  request: RouteRequest & { firstHeader?(name: string): string | undefined },
-  name: string,
-): string | undefined {
-  return request.firstHeader?.(name) ?? request.header(name);
 }
 
 /** The address that a sidecar would see this process's requests come from. */

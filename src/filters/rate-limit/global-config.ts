@@ -3,10 +3,10 @@ import type { HeaderAddition } from '../../resources/model/http';
 import { validateRateLimitRules } from '../../resources/route/rate-limit-rules';
 import { validateGrpcService } from '../../resources/transports';
 import type { Validation } from '../../resources/validation';
+import type { Refusal } from '../../routing/stream';
 import { messageOf } from '../../util/errors';
 import { quote } from '../../util/text';
 import { envoy } from '../../wire/generated/global-rate-limit';
-import type { Refusal } from '../filter';
 import type { RuleChoice } from './descriptors';
 import { validateAdditions } from './headers';
 import {
@@ -92,7 +92,7 @@ export function parseGlobalOverride(bytes: Uint8Array, check: Validation): Globa
     bytes,
   );
   if (overrideOption > RateLimitPerRoute.OverrideOptions.OVERRIDE_POLICY) {
-    check.reject('override_option', 'is not supported, unless it is OVERRIDE_POLICY');
+    check.refuse('override_option', 'is not supported, unless it is OVERRIDE_POLICY');
   }
   return {
     domain,

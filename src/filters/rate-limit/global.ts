@@ -1,18 +1,19 @@
 // The global rate limit, which asks a Rate Limit Service about each request.
-import type { RouteRequest } from '../../routing/request';
+import { isInternal } from '../../routing/request';
+import type { Refusal, Stream } from '../../routing/stream';
 import { XdsError } from '../../util/errors';
 import { printable, truncate } from '../../util/text';
 import { envoy } from '../../wire/generated/rate-limit-requests';
-import type { Exchange, FilterDefinition, Refusal } from '../filter';
+import type { FilterType, Verdict } from '../filter';
 import { type Answer, readAnswer, reportOf, secondsToWait } from './answer';
-import { describe, type Descriptor } from './descriptors';
+import { answersItself, describe, type Descriptor } from './descriptors';
 import {
   type GlobalConfig,
   type GlobalOverride,
   parseGlobal,
   parseGlobalOverride,
 } from './global-config';
-import { addRetryAfter, type Header, withAdditions } from './headers';
+import { addRequestHeader, addRetryAfter, type Header, withAdditions } from './headers';
 import { draw } from './settings';
 
 const type = 'envoy.extensions.filters.http.ratelimit.v3.RateLimit';
@@ -20,53 +21,45 @@ const method = '/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit';
 const MAX_MESSAGE_LENGTH = 500;
 const WARN_EVERY_MS = 60_000;
 
-export const globalRateLimit: FilterDefinition<GlobalOverride> = {
+export const globalRateLimit: FilterType<GlobalOverride> = {
   type,
-  bothSides: true,
+  sides: ['outbound', 'inbound'],
   parse: parseGlobal,
   override: { type: `${type}PerRoute`, parse: parseGlobalOverride },
-  create({ domain, rules, hostRules }, _, inChain) {
-    const base = inChain.config as GlobalConfig;
+  create({ domain, rules, hostRules }, { inChain }) {
+    const base = inChain as GlobalConfig;
     const config = {
       ...base,
       domain: domain || base.domain,
       rules: rules.length > 0 ? rules : base.rules,
       hostRules,
     };
-    return { onRequest: exchange => check(config, exchange) };
+    return { onRequest: stream => check(config, stream) };
   },
 };
 
-function check(
-  config: GlobalConfig,
-  exchange: Exchange,
-): Refusal | undefined | Promise<Refusal | undefined> {
-  const { request, route, env } = exchange;
+function check(config: GlobalConfig, stream: Stream): Verdict {
+  const { request, route, env } = stream;
   // As in Envoy, a redirect or a direct response is not counted.
-  if (route?.route.http?.action || !draw(config.enabled, env)) return undefined;
+  if (answersItself(route) || !draw(config.enabled, env)) return undefined;
   if (config.requestType === (isInternal(request) ? 'external' : 'internal')) return undefined;
-  const descriptors = describe(config, exchange);
+  const descriptors = describe(config, stream);
   if (!Array.isArray(descriptors)) return descriptors;
   if (descriptors.length === 0) return undefined;
-  return ask(config, descriptors, exchange).then(bytes => {
+  return ask(config, descriptors, stream).then(bytes => {
     if (!bytes) return { httpStatus: config.errorStatus, message: 'The request has ended' };
     const answer = bytes instanceof Error ? bytes : readAnswer(bytes);
     return answer instanceof Error
-      ? fail(config, answer, exchange)
-      : obey(config, answer, descriptors, exchange);
+      ? fail(config, answer, stream)
+      : obey(config, answer, descriptors, stream);
   });
-}
-
-/** A gateway knows whom it trusts, a process trusts itself, and a server trusts no caller. */
-function isInternal(request: RouteRequest & { readonly internal?: boolean }): boolean {
-  return request.internal ?? !request.peer;
 }
 
 /** Resolves with nothing if the request ends first. */
 function ask(
   { domain, service, timeoutMs }: GlobalConfig,
   descriptors: readonly Descriptor[],
-  exchange: Exchange,
+  stream: Stream,
 ): Promise<Uint8Array | Error | undefined> {
   const message = envoy.service.ratelimit.v3.RateLimitRequest.encode({
     domain,
@@ -77,17 +70,17 @@ function ask(
     })),
   }).finish();
   return new Promise(resolve => {
-    const services = exchange.env.remote?.();
+    const services = stream.env.remote?.();
     if (!services) return resolve(new Error('this client calls no services'));
     const cancel = services.call(service, { method, message, timeoutMs }, resolve);
-    exchange.onEnd(() => {
+    stream.onEnd(() => {
       cancel();
       resolve(undefined);
     });
   });
 }
 
-function fail(config: GlobalConfig, error: Error, { env, request }: Exchange): Refusal | undefined {
+function fail(config: GlobalConfig, error: Error, { env, request }: Stream): Refusal | undefined {
   const { description } = config.service;
   // Callers can cause an overflow, so it must not lift their limit.
   const isOverflow = error instanceof XdsError && error.code === 'CIRCUIT_OPEN';
@@ -107,9 +100,9 @@ function obey(
   config: GlobalConfig,
   answer: Answer,
   descriptors: readonly Descriptor[],
-  exchange: Exchange,
+  stream: Stream,
 ): Refusal | undefined {
-  const { env } = exchange;
+  const { env } = stream;
   const { overLimit, body } = answer;
   if (answer.trimmed) {
     env.log.warn(`${config.service.description} sent headers that are unsafe or too large to add`);
@@ -127,7 +120,7 @@ function obey(
     const message = printable(truncate(body, MAX_MESSAGE_LENGTH)) || refusal.message;
     return { ...refusal, message, body, headers: all };
   }
-  for (const [name, value] of answer.requestHeaders) exchange.addRequestHeader?.(name, value);
-  for (const [name, value] of headers) exchange.addResponseHeader?.(name, value);
+  for (const [name, value] of answer.requestHeaders) addRequestHeader(stream, name, value);
+  for (const [name, value] of headers) stream.addResponseHeader(name, value);
   return undefined;
 }

@@ -2,8 +2,9 @@
 import type { HeaderAddition } from '../../resources/model/http';
 import { validateAdditions as validateWithOperators } from '../../resources/route/header-edits';
 import type { Validation } from '../../resources/validation';
+import { append } from '../../routing/header-edits';
+import { fitsMetadata, type Refusal, type Stream } from '../../routing/stream';
 import { quote } from '../../util/text';
-import type { Exchange, Refusal } from '../filter';
 
 export type Header = readonly [name: string, value: string];
 
@@ -26,7 +27,7 @@ export function validateAdditions(
   for (const addition of additions) {
     const subject = `has ${quote(addition.name)}`;
     if (addition.value.some(part => typeof part !== 'string')) {
-      check.reject(field, `${subject} with a %COMMAND% operator, which is not supported here`);
+      check.refuse(field, `${subject} with a %COMMAND% operator, which is not supported here`);
     }
     if (!isSafeHeader(addition.name, textOf(addition))) {
       check.reject(field, `${subject}, which is reserved or has a value that is not ASCII`);
@@ -50,11 +51,22 @@ export function withAdditions(
   return result;
 }
 
-export function addToRequest(exchange: Exchange, additions: readonly HeaderAddition[]): void {
+export function addToRequest(stream: Stream, additions: readonly HeaderAddition[]): void {
   for (const addition of additions) {
-    if (!applies(addition, exchange.request.header(addition.name) !== undefined)) continue;
-    exchange.addRequestHeader?.(addition.name, textOf(addition), overwrites(addition));
+    if (!applies(addition, stream.request.header(addition.name) !== undefined)) continue;
+    addRequestHeader(stream, addition.name, textOf(addition), overwrites(addition));
   }
+}
+
+export function addRequestHeader(
+  { request }: Stream,
+  name: string,
+  value: string,
+  overwrite = false,
+): void {
+  if (request.isCall && !fitsMetadata(name, value)) return;
+  if (overwrite) request.headers.set(name, value);
+  else append(request.headers, name, value);
 }
 
 export function addRetryAfter(headers: Header[], { httpStatus }: Refusal, seconds: number): void {

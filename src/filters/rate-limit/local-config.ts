@@ -1,13 +1,12 @@
 import type { HeaderAddition } from '../../resources/model/http';
 import { validateRateLimitRules } from '../../resources/route/rate-limit-rules';
 import type { Validation } from '../../resources/validation';
+import type { Refusal } from '../../routing/stream';
 import { Secret } from '../../util/secret';
 import { envoy } from '../../wire/generated/local-rate-limit';
-import type { Refusal } from '../filter';
-import type { BucketConfig } from './bucket';
 import type { RuleChoice } from './descriptors';
 import { validateAdditions } from './headers';
-import { type DescriptorLimit, keyOf, type Limits } from './limiter';
+import { type BucketConfig, type DescriptorLimit, keyOf, type Limits } from './limiter';
 import {
   overLimit,
   type Share,

@@ -1,9 +1,9 @@
 // What the local and the global filter have in common.
 import { MAX_STAGE } from '../../resources/route/rate-limit-rules';
 import type { Validation } from '../../resources/validation';
+import type { Refusal } from '../../routing/stream';
 import type { Environment } from '../../util/environment';
 import type { envoy } from '../../wire/generated/config';
-import type { Refusal } from '../filter';
 import type { RuleChoice } from './descriptors';
 
 type Message<M> = M | null | undefined;

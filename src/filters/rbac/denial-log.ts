@@ -3,7 +3,7 @@ import type { Peer } from '../../routing/request';
 import type { Environment } from '../../util/environment';
 import type { Log } from '../../util/log';
 import { listSome, quote } from '../../util/text';
-import type { Policy } from './model';
+import type { Policy } from './engine';
 
 const PERIOD_MS = 60_000;
 const MAX_LINES = 50;

@@ -1,12 +1,12 @@
 // Finds the policy that a request matches. Long lists are indexed, and the tests that cost most are
 // answered once for each connection or gRPC method, at a byte for each answer.
 import { LRUCache } from 'lru-cache';
-import type { ValueMatcher } from '../../resources/model/matchers';
-import { matchesString } from '../../resources/string-match';
+import { matchesString } from '../../resources/matchers';
+import type { StringMatcher, ValueMatcher } from '../../resources/model/matchers';
 import { matchesValue } from '../../routing/match';
 import type { Peer } from '../../routing/request';
-import { type Check, Facts, type JudgedRequest } from './facts';
-import type { Policy, Rule, Test } from './model';
+import type { StreamRequest } from '../../routing/stream';
+import { type Check, Facts } from './facts';
 import { RuleIndex } from './rule-index';
 
 /** A shorter list is quicker to try in turn. */
@@ -55,7 +55,7 @@ export class Engine {
   }
 
   /** The first policy that matches, if any does. */
-  match(request: JudgedRequest, peer: Peer): Policy | undefined {
+  match(request: StreamRequest, peer: Peer): Policy | undefined {
     const position = this.first(new Facts(request, peer));
     return position < 0 ? undefined : this.policies[position];
   }
@@ -125,4 +125,45 @@ function matchesHeader(header: ValueMatcher, inDoubt: boolean, facts: Facts): bo
   if (values.length <= 1) return matchesValue(header, values[0]);
   const matches = (value: string): boolean => matchesValue(header, value);
   return header.invert ? values.every(matches) : values.some(matches);
+}
+
+/**
+ * Some questions have no sure answer: a fact is unknown, or Envoy, gRPC and the application would
+ * each read it differently. `inDoubt` is the answer to give then, and is the one that counts against
+ * the caller at that place in the rules.
+ */
+interface Doubtful {
+  readonly inDoubt: boolean;
+}
+
+export type Test =
+  /** `prefix` is in the form that `addressBits` gives. `clientIp` is after the trusted hops. */
+  | (Doubtful & { readonly kind: 'remoteIp' | 'clientIp' | 'localIp'; readonly prefix: string })
+  /** `start` is in the range, `end` is not. */
+  | (Doubtful & { readonly kind: 'localPort'; readonly start: number; readonly end: number })
+  | (Doubtful & {
+      readonly kind: 'path' | 'principal' | 'serverName';
+      readonly text: StringMatcher;
+    })
+  | (Doubtful & { readonly kind: 'header'; readonly header: ValueMatcher })
+  /** Whether the connection has TLS, a gateway is asking, or the request carries a token. */
+  | { readonly kind: 'secure' | 'gateway' | 'token' };
+
+/** Permissions and principals alike. */
+export type Rule =
+  | boolean
+  | Test
+  | { readonly kind: 'and' | 'or'; readonly rules: readonly Rule[] }
+  | { readonly kind: 'not'; readonly rule: Rule };
+
+export interface Policy {
+  readonly name: string;
+  readonly rule: Rule;
+}
+
+export interface RuleSet {
+  /** Whether a request must match a policy, or must match none. */
+  readonly action: 'allow' | 'deny';
+  /** In order of name, so that the one reported does not depend on the encoding. */
+  readonly policies: readonly Policy[];
 }

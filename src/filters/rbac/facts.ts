@@ -1,15 +1,9 @@
 // What policies may ask about a request. Where a fact can be read in several ways, the usual reading
 // comes first, and a test that must count against the caller tries them all.
 import { unescape } from 'node:querystring';
-import type { Peer, RouteRequest } from '../../routing/request';
-import { addressBits } from './address-bits';
-
-/** A server's call and a gateway's request both keep their headers' names and values in one list. */
-export type JudgedRequest = RouteRequest & {
-  readonly search?: string;
-  readonly headers?: { readonly flat?: readonly string[] };
-  readonly rawHeaders?: readonly string[];
-};
+import { addressBits } from '../../routing/address-bits';
+import type { Peer } from '../../routing/request';
+import type { StreamRequest } from '../../routing/stream';
 
 export type Check = (facts: Facts) => boolean;
 
@@ -28,7 +22,7 @@ export class Facts {
   private token: boolean | undefined;
 
   constructor(
-    readonly request: JudgedRequest,
+    readonly request: StreamRequest,
     readonly peer: Peer,
   ) {}
 
@@ -39,11 +33,11 @@ export class Facts {
   /** A JWT filter can be told to look in any header, cookie or parameter, so all are searched. */
   get hasToken(): boolean {
     const { request } = this;
-    const query = unescape(request.search ?? '');
+    const query = unescape(request.search);
     return (this.token ??=
       /bearer/i.test(request.header('authorization') ?? '') ||
       /[?&]access_token=/.test(query) ||
-      [query, ...this.flatHeaders].some(text => JWT.test(text)));
+      [query, ...request.headers.pairs().flat()].some(text => JWT.test(text)));
   }
 
   /** Empty if it is unknown, as on a Unix socket. */
@@ -85,20 +79,19 @@ export class Facts {
    * and Node joins the lines in its own way for the application.
    */
   header(name: string, all: boolean): readonly string[] {
-    const joined = this.request.header(name);
+    // Routes do not see a call's binary headers, and policies do (gRFC A41).
+    const joined = name.endsWith('-bin')
+      ? this.request.headers.get(name)
+      : this.request.header(name);
     const values = joined === undefined ? [] : [asText(joined)];
     if (!all) return values;
     if (name === ':authority' && joined) values.push(asText(joined).toLowerCase());
     // A server's routes do not see `te`.
     if (name === 'te' || joined?.includes(',')) {
-      const lines = this.flatHeaders.filter((_, i, flat) => i % 2 === 1 && flat[i - 1] === name);
+      const lines = this.request.headers.all(name);
       const rejoined = lines.join(name === 'cookie' ? '; ' : ', ');
       if (lines.length > 0) values.push(...[...lines, rejoined].map(asText));
     }
     return values;
-  }
-
-  private get flatHeaders(): readonly string[] {
-    return this.request.rawHeaders ?? this.request.headers?.flat ?? [];
   }
 }

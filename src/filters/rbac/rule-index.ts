@@ -1,7 +1,7 @@
 // Finds the few rules of a long list that a request could match, such as those of a block list.
 import type { StringMatcher } from '../../resources/model/matchers';
+import type { Rule, Test } from './engine';
 import type { Check, Facts } from './facts';
-import type { Rule, Test } from './model';
 
 /** A rule that has keys can match only if, for one of them, the subject begins with the prefix. */
 interface Key {

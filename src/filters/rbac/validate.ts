@@ -1,16 +1,20 @@
 // RBAC rules, from the wire to plain values (gRFC A41).
-import { validateHeader, validateRegex, validateString } from '../../resources/matchers';
+import {
+  matchesString,
+  validateHeader,
+  validateRegex,
+  validateString,
+} from '../../resources/matchers';
 import type { Regex, StringMatcher } from '../../resources/model/matchers';
-import { matchesString } from '../../resources/string-match';
 import { wrongType } from '../../resources/type-url';
 import type { Validation } from '../../resources/validation';
+import { rangeBits } from '../../routing/address-bits';
 import { matchesValue } from '../../routing/match';
 import { quote } from '../../util/text';
 import type * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/rbac';
 import { typeNameOf } from '../../wire/scalars';
-import { rangeBits } from './address-bits';
-import type { Rule, RuleSet } from './model';
+import type { Rule, RuleSet } from './engine';
 
 type Permission = envoy.config.rbac.v3.Permission;
 type Principal = envoy.config.rbac.v3.Principal;
@@ -42,7 +46,7 @@ export function validateRuleSet(
   const { action, auditLoggingOptions: audit } = message;
   if (!(action in Action)) check.reject('action', `is unknown (${action})`);
   check.each('audit_logging_options.logger_configs', audit?.loggerConfigs ?? [], logger => {
-    if (!logger.isOptional) check.reject('', 'is not supported and not marked `is_optional`');
+    if (!logger.isOptional) check.refuse('', 'is not supported and not marked `is_optional`');
   });
   const place = { depth: 0, inDoubt: action === Action.DENY };
   const policies = Object.entries(message.policies)

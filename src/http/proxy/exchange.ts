@@ -1,13 +1,15 @@
 // One request through a gateway, from its arrival until nothing is held for it.
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Duplex } from 'node:stream';
+import { matchesString } from '../../resources/matchers';
 import type {
   GatewaySettings,
   HttpSettings,
   LocalReplies,
 } from '../../resources/model/http-settings';
-import { matchesString } from '../../resources/string-match';
+import type { ConnectionManager } from '../../resources/model/routes';
 import { callerOf } from '../../routing/caller';
+import { addVia } from '../../routing/connection-manager';
 import type { HeaderList } from '../../routing/http-headers';
 import { HttpRequest } from '../../routing/http-request';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
@@ -17,12 +19,11 @@ import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import type { HttpRouter } from '../router';
-import { invalid } from '../router/listener-settings';
 import { hasBody, IncomingBody } from './body';
 import { CallerConnection } from './connection';
 import { removeHopByHop, tokensOf } from './hop-by-hop';
 import { checkTrailers, readRequest } from './incoming';
-import { answerTo, whyUnservable } from './rejection';
+import { answerTo, invalid, whyUnservable } from './rejection';
 import { ResponseWriter } from './response';
 import type { TlsGuard } from './tls';
 import { splice } from './tunnel';
@@ -200,18 +201,19 @@ export class ProxyExchange implements ResponseSink {
     this.stopWaiting = router.targets.manager(http => {
       this.stopWaiting = undefined;
       if (http instanceof XdsError) this.fail({ status: 503, error: http });
-      else this.admit(http.settings ?? NO_SETTINGS, peer);
+      else this.admit(http, peer);
     });
   }
 
-  private admit(settings: HttpSettings, peer: Peer): void {
+  private admit(http: ConnectionManager, peer: Peer): void {
+    const { settings = NO_SETTINGS } = http;
     const { req, res, gateway } = this;
     this.settings = settings.gateway ?? DEFAULTS;
     this.idleMs = settings.streamIdleMs ?? STREAM_IDLE_MS;
     this.localReplies = settings.localReplies;
     this.writer.capitalizes = this.settings.http1?.headerCase === 'proper';
     const tls = settings.connection?.tls;
-    const refusal = whyUnservable(settings) ?? (tls && gateway.tlsGuard().check(req.socket, tls));
+    const refusal = whyUnservable(http) ?? (tls && gateway.tlsGuard().check(req.socket, tls));
     // The Listener may have changed by the time that its roots have come.
     if (refusal instanceof Promise) return void refusal.then(() => this.findListener(peer));
     if (refusal) return this.fail({ ...refusal, error: gateway.explain(refusal.error) });
@@ -257,7 +259,7 @@ export class ProxyExchange implements ResponseSink {
 
   private sign(headers: HeaderList): void {
     const { via, serverName, serverHeader = 'overwrite' } = this.settings;
-    if (via) headers.set('via', [...headers.all('via'), via].join(', '));
+    if (via) addVia(headers, via);
     if (this.requestId) headers.set('x-request-id', this.requestId);
     if (serverHeader === 'overwrite' || (serverHeader === 'ifAbsent' && !headers.get('server'))) {
       headers.set('server', serverName || 'xds-mesh');

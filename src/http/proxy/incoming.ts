@@ -3,16 +3,16 @@ import type { IncomingMessage } from 'node:http';
 import type { GatewaySettings } from '../../resources/model/http-settings';
 import { identify, stripAuthority } from '../../routing/caller';
 import { forwardClientCert } from '../../routing/client-cert';
+import { checkLimits, checkUnderscores } from '../../routing/connection-manager';
 import { HeaderList } from '../../routing/http-headers';
 import { HttpRequest, type RequestBody } from '../../routing/http-request';
 import type { Failure } from '../../routing/http-response';
 import { normalizePath } from '../../routing/path';
 import type { Peer } from '../../routing/request';
 import { quote } from '../../util/text';
-import { checkLimits, checkUnderscores, invalid } from '../router/listener-settings';
 import { mayHaveLostHeaders } from './body';
 import { HOP_BY_HOP, removeHopByHop, tokensOf } from './hop-by-hop';
-import { redirected } from './rejection';
+import { invalid, redirected } from './rejection';
 
 const ABSOLUTE = /^https?:\/\/([^/?]*)\/?(.*)$/is;
 const AUTHORITY = /^(\[[\da-f:.]+\]|[\w.~-]+)(:\d{1,5})?$/i;
@@ -91,8 +91,11 @@ export function checkTrailers(
     .find(name => NOT_A_TRAILER.test(name) || HOP_BY_HOP.has(name) || Object.hasOwn(headers, name));
   return name
     ? invalid(`has the trailer ${quote(name)}, which can only be a header`)
-    : checkLimits('', rawTrailers, settings);
+    : asFailure(checkLimits('', rawTrailers, settings));
 }
+
+const asFailure = (refusal: ReturnType<typeof checkLimits>): Failure | undefined =>
+  refusal && { error: refusal.error, status: refusal.httpStatus ?? 400 };
 
 /** Without a query or a user's name and password, which may hold a token. */
 const quoteTarget = (target: string): string =>
@@ -122,7 +125,7 @@ function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderLis
   }
   if (hosts > 1) return invalid('has more than one Host header');
   if (mayHaveLostHeaders(req)) return invalid("has reached your server's `maxHeadersCount`", 431);
-  const excess = checkLimits(req.url ?? '', rawHeaders, settings);
+  const excess = asFailure(checkLimits(req.url ?? '', rawHeaders, settings));
   if (excess) return excess;
 
   const headers = new HeaderList();
@@ -143,7 +146,7 @@ function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderLis
   const stolen = PROTECTED.find(name => named.has(name));
   if (stolen) return invalid(`names ${stolen} in its Connection header`);
   if (takesTrailers) headers.add('te', 'trailers');
-  return checkUnderscores(headers, settings) ?? headers;
+  return asFailure(checkUnderscores(headers, settings)) ?? headers;
 }
 
 /** False if middleware has set the header to something else. */

@@ -1,9 +1,8 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Duplex } from 'node:stream';
 import { meshOrDefault } from '../../client/mesh-of';
-import { listenerNameOf, parseTargetName } from '../../client/target-name';
+import { parseTargetName } from '../../client/target-name';
 import { XdsClient } from '../../client/xds-client';
-import { expectGateway } from '../../resources/listener/gateways';
 import type { XdsError } from '../../util/errors';
 import { HttpRouter } from '../router';
 import { serverOf } from './body';
@@ -62,8 +61,7 @@ export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
   const name = parseTargetName(options.listener);
   let router: HttpRouter;
   try {
-    expectGateway(mesh.settings, listenerNameOf(name, mesh.bootstrap));
-    router = new HttpRouter(mesh, options);
+    router = new HttpRouter(mesh, options, 'gateway');
   } catch (error) {
     void ownClient?.close();
     throw error;

@@ -1,14 +1,11 @@
 // What a gateway tells the callers whose requests it fails.
 import { type IncomingMessage, STATUS_CODES } from 'node:http';
-import type {
-  GatewaySettings,
-  HttpSettings,
-  LocalReplies,
-} from '../../resources/model/http-settings';
+import { unsupportedBy } from '../../resources/listener/listener';
+import type { LocalReplies } from '../../resources/model/http-settings';
+import type { ConnectionManager } from '../../resources/model/routes';
 import { HeaderList } from '../../routing/http-headers';
 import type { Failure } from '../../routing/http-response';
 import { XdsError } from '../../util/errors';
-import { invalid } from '../router/listener-settings';
 import { mapLocalReply } from '../router/local-reply';
 import type { LocalResponse } from '../router/local-response';
 
@@ -39,27 +36,20 @@ function headerOf({ method, url, headers }: IncomingMessage, name: string): stri
   return headers[name === ':authority' ? 'host' : name]?.toString();
 }
 
+/** `problem` completes a sentence about a request that will not be routed as it was sent. */
+export function invalid(problem: string, status = 400): Failure {
+  return { status, error: new XdsError('REQUEST_INVALID', `The request ${problem}`) };
+}
+
 export function redirected(fault: string, location: string): Failure {
   const headers = new HeaderList(['location', location]);
   return { ...invalid(`has ${fault}, and was redirected`, 307), headers };
 }
 
 /** Why no gateway can serve this Listener, if none can. */
-export function whyUnservable(settings: HttpSettings): Failure | undefined {
-  const problem =
-    settings.problem ??
-    settings.gatewayProblem ??
-    settings.connection?.problem ??
-    protocolProblem(settings.gateway);
+export function whyUnservable(http: ConnectionManager): Failure | undefined {
+  const problem = unsupportedBy('gateway', { http });
   if (!problem) return undefined;
   const error = new XdsError('RESOURCE_INVALID', `A gateway cannot serve the Listener: ${problem}`);
   return { status: 503, error };
-}
-
-function protocolProblem(settings: GatewaySettings | undefined): string | undefined {
-  const codec = settings?.codec ?? 'HTTP1';
-  if (codec !== 'HTTP1') return `codec_type is ${codec}, and a gateway speaks only HTTP/1`;
-  return settings?.http1?.headerCase === 'preserve'
-    ? 'http_protocol_options.header_key_format.stateful_formatter is not supported'
-    : undefined;
 }

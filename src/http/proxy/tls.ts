@@ -12,7 +12,7 @@ import type { TlsHandle, TlsMaterial } from '../../security/certificates/handle'
 import { leadsTo } from '../../security/certificates/spiffe';
 import { checkPeerNames } from '../../security/peer-names';
 import { messageOf, XdsError } from '../../util/errors';
-import { invalid } from '../router/listener-settings';
+import { invalid } from './rejection';
 
 const PEM = /-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----/g;
 const MAX_REMEMBERED_CHAINS = 1000;

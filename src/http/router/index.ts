@@ -4,7 +4,7 @@ import type { HttpRequest } from '../../routing/http-request';
 import type { Flow, ResponseSink } from '../../routing/http-response';
 import { Upstreams } from '../../upstream/http';
 import { HttpTargets } from '../targets';
-import { Passage, type RouterContext } from './passage';
+import { RoutedRequest, type RouterContext } from './routed-request';
 
 const MAX_RETRY_BODY_BYTES = 1024 * 1024;
 
@@ -19,10 +19,12 @@ export class HttpRouter {
   readonly targets: HttpTargets;
   private readonly context: RouterContext;
 
-  constructor(mesh: Mesh, options: RouterOptions) {
+  constructor(mesh: Mesh, options: RouterOptions, role: RouterContext['role'] = 'dispatcher') {
     this.targets = new HttpTargets(mesh, options);
     expectHttp(mesh.settings);
     this.context = {
+      role,
+      routers: new WeakMap(),
       env: mesh.env,
       targets: this.targets,
       upstreams: new Upstreams(mesh),
@@ -36,9 +38,9 @@ export class HttpRouter {
    * filters' refusals arrive as ordinary responses.
    */
   send(request: HttpRequest, sink: ResponseSink): Flow {
-    const passage = new Passage(this.context, request, sink);
-    passage.begin();
-    return passage;
+    const routed = new RoutedRequest(this.context, request, sink);
+    routed.begin();
+    return routed;
   }
 
   close(): Promise<void> {

@@ -1,11 +1,10 @@
 // The responses that no endpoint sends: redirects, direct responses and filters' refusals.
-import type { Refusal } from '../../filters/filter';
-import { grpcStatusOf } from '../../filters/grpc';
-import type { HttpAction, Redirect } from '../../resources/model/http';
+import type { DirectResponse, Redirect } from '../../resources/model/http';
 import type { PathMatcher } from '../../resources/model/matchers';
 import { HeaderList } from '../../routing/http-headers';
 import type { HttpRequest } from '../../routing/http-request';
 import { asTarget, rewrittenPath } from '../../routing/rewrite';
+import { grpcStatusOf, type Refusal } from '../../routing/stream';
 import { mapLocalReply } from './local-reply';
 
 export interface LocalResponse {
@@ -22,7 +21,7 @@ const EMPTY = Buffer.alloc(0);
 const DEFAULT_PORTS: Readonly<Record<string, string | undefined>> = { http: ':80', https: ':443' };
 
 export function actionResponse(
-  action: HttpAction,
+  action: Redirect | DirectResponse,
   request: HttpRequest,
   matched: PathMatcher,
 ): LocalResponse {

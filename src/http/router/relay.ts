@@ -1,16 +1,16 @@
 // What stands between an endpoint's response and the caller, on the few routes that need it.
 import type { Duplex } from 'node:stream';
-import type { Pace } from '../../filters/filter';
 import type { HeaderList } from '../../routing/http-headers';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
+import type { Pace } from '../../routing/stream';
 import { forward, type Forwarding } from '../../upstream/forward';
 import { followsRedirect, redirectedRequest } from './internal-redirect';
-import { Passage, type RouterContext } from './passage';
 import type { Reply } from './reply';
+import { RoutedRequest, type RouterContext } from './routed-request';
 
 /** Forwards a request, and hands its response to `reply`. */
 export function relay(forwarding: Forwarding, context: RouterContext, reply: Reply): Flow {
-  const pace = reply.filters?.pace;
+  const pace = reply.runner?.pace;
   if (pace ?? forwarding.settings.internalRedirect) {
     return new Relay(forwarding, context, reply, pace);
   }
@@ -60,11 +60,11 @@ class Relay implements ResponseSink, Flow {
     this.abort(new Error('The response is a redirect, which is followed'));
     if ('error' in next) return reply.fail(next);
     // The next route's edits and filters take the place of this one's.
-    reply.filters?.end();
-    reply.plan = reply.filters = reply.cookies = undefined;
-    const passage = (this.flow = new Passage(this.context, next, reply));
-    if (this.paused) passage.pause();
-    passage.begin();
+    reply.runner?.end({ httpStatus: status });
+    reply.plan = reply.runner = reply.cookies = undefined;
+    const routed = (this.flow = new RoutedRequest(this.context, next, reply));
+    if (this.paused) routed.pause();
+    routed.begin();
   }
 
   data(chunk: Buffer): void {

@@ -1,23 +1,22 @@
 import type { Duplex } from 'node:stream';
-import type { Refusal } from '../../filters/filter';
+import type { FilterRunner } from '../../filters/runner';
 import type { Host } from '../../lb/host';
-import { applyEdits } from '../../routing/header-edits';
+import { editResponse } from '../../routing/header-edits';
 import { HeaderList } from '../../routing/http-headers';
 import type { HttpRequest } from '../../routing/http-request';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
+import type { RoutePlan } from '../../routing/route-plan';
+import type { Refusal } from '../../routing/stream';
 import type { Environment, Reporter } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Found } from '../targets';
-import type { FilterRun } from './filter-run';
-import { actionResponse, framed, type LocalResponse, refusalResponse } from './local-response';
-import type { Plan } from './plan';
+import { framed, type LocalResponse, refusalResponse } from './local-response';
 
 /** The way back to the caller. It edits the response, and survives a sink that throws. */
 export class Reply implements ResponseSink {
   /** Set if the route's response edits apply. */
-  plan: Plan | undefined = undefined;
-  cluster = '';
-  filters: FilterRun | undefined = undefined;
+  plan: RoutePlan | undefined = undefined;
+  runner: FilterRunner | undefined = undefined;
   host: Host | undefined = undefined;
   /** From hash policies. */
   cookies: string[] | undefined = undefined;
@@ -70,7 +69,7 @@ export class Reply implements ResponseSink {
   }
 
   end(trailers: HeaderList | undefined): void {
-    if (!this.finish()) return;
+    if (!this.finish(undefined, trailers)) return;
     try {
       this.sink.end(trailers);
     } catch (error) {
@@ -93,10 +92,12 @@ export class Reply implements ResponseSink {
   }
 
   fail(failure: Failure): void {
-    if (!this.finish()) return;
+    if (this.over) return;
+    const edited = this.started ? failure : this.edited(failure);
+    this.finish(failure.error);
     const { code } = failure.error;
     if (code !== 'UPSTREAM_FAILED' && code !== 'UPSTREAM_TIMEOUT') this.countRefusal(code);
-    this.tell(this.started ? failure : this.edited(failure));
+    this.tell(edited);
   }
 
   /** Answers in place of an endpoint. */
@@ -110,16 +111,6 @@ export class Reply implements ResponseSink {
     this.end(undefined);
   }
 
-  /** False unless the route is a redirect or a direct response. */
-  answerByRoute(plan: Plan, request: HttpRequest): boolean {
-    const { http, match } = plan.route;
-    if (!http?.action || plan.problem) return false;
-    // Envoy edits no headers of the redirect that `require_tls` makes.
-    if (!match.withoutTls) this.plan = plan;
-    this.local(actionResponse(http.action, request, match.path));
-    return true;
-  }
-
   refuse(refusal: Refusal): void {
     const { error } = refusal;
     if (error) return this.fail({ error, status: refusal.httpStatus ?? 500 });
@@ -131,35 +122,34 @@ export class Reply implements ResponseSink {
 
   /** Something threw where nothing should: the request fails, and the process carries on. */
   crash(cause: unknown): void {
-    if (!this.finish()) return this.report(cause);
+    if (this.over) return this.report(cause);
     const problem = `Handling the request failed: ${messageOf(cause)}`;
     const error = new XdsError('FILTER_FAILED', problem, { cause });
+    this.finish(error);
     this.flow.abort(error);
     this.tell({ error, status: 500 });
   }
 
   /** False if it was over already. */
-  finish(): boolean {
+  finish(error?: Error, trailers?: HeaderList): boolean {
     if (this.over) return false;
     this.over = true;
-    this.release();
+    this.release(error, trailers);
     return true;
   }
 
   /** A cluster that a header names is the caller's to invent, so it is left out. */
   private countRefusal(reason: Parameters<Reporter['refused']>[1]): void {
-    const action = this.plan?.route.action;
-    const isNamed = action?.kind === 'forward' && !action.clusterHeader;
-    this.env.reporter?.refused(isNamed ? this.cluster : '', reason);
+    this.env.reporter?.refused(this.plan?.configured.name ?? '', reason);
   }
 
-  private release(): void {
-    try {
-      this.held?.release();
-      this.filters?.end();
-    } catch (error) {
-      this.report(error);
-    }
+  private release(error?: Error, trailers?: HeaderList): void {
+    this.held?.release();
+    if (!this.runner) return;
+    const { response } = this.runner;
+    const code = (trailers ?? response?.headers)?.get('grpc-status');
+    const grpcStatus = code === undefined ? undefined : Number(code);
+    this.runner.end({ httpStatus: response?.status, grpcStatus, error });
   }
 
   private edited(failure: Failure): Failure {
@@ -168,18 +158,20 @@ export class Reply implements ResponseSink {
       this.edit(failure.status, headers);
     } catch (error) {
       this.report(error);
+      return { ...failure, headers: new HeaderList() };
     }
     return { ...failure, headers };
   }
 
-  private edit(status: number, response: HeaderList): void {
-    const { request, plan, cluster, host } = this;
-    if (host && this.cookies) for (const cookie of this.cookies) response.add('set-cookie', cookie);
-    if (plan && plan.responseEdits.length > 0) {
-      const facts = { request, plan, cluster, address: host?.address, status, response };
-      applyEdits(plan.responseEdits, response, facts);
-    }
-    this.filters?.respond(response, cluster, host);
+  /** Throws if a filter does. */
+  private edit(status: number, headers: HeaderList): void {
+    const { request, plan, runner, host } = this;
+    if (host && this.cookies) for (const cookie of this.cookies) headers.add('set-cookie', cookie);
+    if (!runner && !plan?.responseEdits.length) return;
+    const response = { status, headers, upstream: host };
+    if (plan) editResponse(plan, request, response);
+    const error = runner?.respond(response)?.error;
+    if (error) throw error;
   }
 
   private tell(failure: Failure): void {

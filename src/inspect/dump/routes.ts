@@ -1,5 +1,6 @@
 import type { Route, WeightedCluster } from '../../resources/model/routes';
 import { describeMatch } from '../../routing/describe';
+import { weightsOf } from '../../routing/route-plan';
 import type { RuntimeSnapshot } from '../../util/environment';
 import type { RouteDump } from './types';
 
@@ -18,18 +19,16 @@ export function clusterShares(
   clusters: readonly WeightedCluster[],
   runtime: RuntimeSnapshot | undefined,
 ): RouteDump['clusters'] {
-  const overridden = clusters.map(
-    ({ weight, weightKey }) => (weightKey ? runtime?.integer(weightKey) : undefined) ?? weight,
-  );
-  const weights = overridden.some(Boolean) ? overridden : clusters.map(({ weight }) => weight);
+  const weights = weightsOf(clusters, runtime);
   const total = weights.reduce((sum, weight) => sum + weight, 0);
   return clusters.map(({ name }, index) => ({ name, share: (weights[index] ?? 0) / total }));
 }
 
-function describeAction({ action, http }: Route): string {
+function describeAction({ action }: Route): string {
   if (action.kind === 'forward') {
     return action.clusterHeader ? `the cluster named by the header ${action.clusterHeader}` : '';
   }
-  if (!http?.action) return `${action.field}, which fails the request`;
-  return `${http.action.kind === 'redirect' ? 'redirect' : 'direct response'} ${http.action.status}`;
+  if (action.kind === 'unsupported') return `fails the request, since ${action.problem}`;
+  if (action.kind === 'nonForwarding') return 'non_forwarding_action, which only a server follows';
+  return `${action.kind === 'redirect' ? 'redirect' : 'direct response'} ${action.status}`;
 }

@@ -1,10 +1,11 @@
 import { formatTargetName, parseTargetName, type TargetName } from '../../client/target-name';
-import { pseudoHeader, type RouteRequest } from '../../routing/request';
+import { HeaderList } from '../../routing/http-headers';
+import { HttpRequest } from '../../routing/http-request';
 import type { KeyedRequest } from '../../watchers/graph/scope-key';
 import type { ExplainOptions } from './types';
 
-/** The request that is asked about. Matchers see it as they would a real one of its protocol. */
-export class ExplainedRequest implements RouteRequest, KeyedRequest {
+/** The request that is asked about. Routes see it as they would a real one of its protocol. */
+export class ExplainedRequest implements KeyedRequest {
   readonly protocol: 'grpc' | 'http';
   /** As it is shown. */
   readonly target: string;
@@ -12,15 +13,12 @@ export class ExplainedRequest implements RouteRequest, KeyedRequest {
   /** What is matched against virtual hosts. */
   readonly host: string;
   readonly method: string;
-  readonly scheme?: string;
-  readonly internal = true;
-  readonly headers?: { all(name: string): readonly string[] };
+  /** What routes and filters are shown. */
+  readonly sent: HttpRequest;
   /** Whether it is an HTTP request to a Listener that was named, as a gateway's is. */
   readonly mayBeForGateway: boolean;
   readonly hasPath: boolean;
   path: string;
-  private readonly search: string;
-  private readonly lines = new Map<string, string[]>();
 
   /** Throws a TypeError if the target or the options make no sense. */
   constructor(target: string, { path, method, headers = {} }: ExplainOptions) {
@@ -30,70 +28,50 @@ export class ExplainedRequest implements RouteRequest, KeyedRequest {
     if (method !== undefined && (typeof method !== 'string' || !/^[\w-]+$/.test(method))) {
       throw new TypeError('`method` must be an HTTP method, such as GET');
     }
-    this.readHeaders(headers);
+    const lines = readHeaders(headers);
     const url = parseUrl(target);
     this.protocol = url || method ? 'http' : 'grpc';
     this.method = method?.toUpperCase() ?? (url ? 'GET' : 'POST');
     this.name = url ? { authority: '', name: url.host } : parseTargetName(target);
     this.target = url?.origin ?? formatTargetName(this.name);
-    this.host = this.name.name;
     this.hasPath = path !== undefined || url !== undefined;
     this.mayBeForGateway = this.protocol === 'http' && !url;
     const whole = path ?? (url ? url.pathname + url.search : '/');
-    this.path = whole.replace(/\?.*/s, '');
-    this.search = whole.slice(this.path.length);
-    if (this.protocol === 'grpc') return;
-    this.host = (this.lines.get('host')?.[0] ?? this.host).toLowerCase();
-    this.scheme = url?.protocol.slice(0, -1) ?? 'http';
-    this.headers = { all: name => this.lines.get(name) ?? [] };
-  }
-
-  get isGrpc(): boolean {
-    return /^application\/grpc($|\+)/.test(this.header('content-type') ?? '');
+    const isCall = this.protocol === 'grpc';
+    const authority = (isCall ? undefined : lines.all('host')[0]) ?? this.name.name;
+    this.host = isCall ? authority : authority.toLowerCase();
+    // A call has no query, binary headers are not matched, and the content type is fixed (gRFC A28).
+    lines.removeWhere(name => name === 'host' || (isCall && name.endsWith('-bin')));
+    if (isCall) lines.set('content-type', 'application/grpc');
+    const asked = isCall ? whole.replace(/\?.*/s, '') : whole;
+    this.sent = new HttpRequest(this.method, authority, asked, lines, null);
+    this.sent.isCall = isCall;
+    this.sent.scheme = url?.protocol.slice(0, -1) ?? 'http';
+    this.path = this.sent.path;
   }
 
   header(name: string): string | undefined {
-    return this.valuesOf(name)?.join(',');
+    return this.sent.header(name);
   }
 
   firstHeader(name: string): string | undefined {
-    return this.valuesOf(name)?.[0];
+    return this.sent.firstHeader(name);
   }
+}
 
-  /** The first value, not decoded. */
-  queryParameter(name: string): string | undefined {
-    if (this.protocol === 'grpc') return undefined;
-    const pairs = this.search.slice(1).split('&');
-    return pairs.find(pair => pair === name || pair.startsWith(`${name}=`))?.slice(name.length + 1);
+function readHeaders(headers: unknown): HeaderList {
+  const problem = '`headers` must be a plain object of strings, or of arrays of strings';
+  if (typeof headers !== 'object' || !headers || Symbol.iterator in headers) {
+    throw new TypeError(problem);
   }
-
-  private valuesOf(name: string): readonly string[] | undefined {
-    if (this.protocol === 'grpc') {
-      // Binary headers are not matched, and the content type is always the same (gRFC A28).
-      if (name === 'content-type') return ['application/grpc'];
-      const pseudo = pseudoHeader(name, { authority: this.host, path: this.path });
-      if (pseudo !== undefined) return [pseudo];
-      return name.endsWith('-bin') ? undefined : this.lines.get(name);
-    }
-    if (name === ':method') return [this.method];
-    if (name === ':authority' || name === 'host') return this.lines.get('host') ?? [this.host];
-    if (name === ':path') return [this.path + this.search];
-    return name === ':scheme' && this.scheme ? [this.scheme] : this.lines.get(name);
-  }
-
-  private readHeaders(headers: unknown): void {
-    const problem = '`headers` must be a plain object of strings, or of arrays of strings';
-    if (typeof headers !== 'object' || !headers || Symbol.iterator in headers) {
-      throw new TypeError(problem);
-    }
-    for (const [key, given] of Object.entries(headers)) {
-      const name = key.toLowerCase();
-      for (const value of [given as unknown].flat()) {
-        if (typeof value !== 'string') throw new TypeError(problem);
-        if (!this.lines.get(name)?.push(value)) this.lines.set(name, [value]);
-      }
+  const lines = new HeaderList();
+  for (const [name, given] of Object.entries(headers)) {
+    for (const value of [given as unknown].flat()) {
+      if (typeof value !== 'string') throw new TypeError(problem);
+      lines.add(name.toLowerCase(), value);
     }
   }
+  return lines;
 }
 
 function parseUrl(target: string): URL | undefined {

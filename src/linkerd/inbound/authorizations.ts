@@ -1,5 +1,5 @@
-import { addressBits, rangeBits } from '../../filters/rbac/address-bits';
 import type { Validation } from '../../resources/validation';
+import { addressBits, rangeBits } from '../../routing/address-bits';
 import type { io } from '../../wire/generated/linkerd-inbound';
 import { canonicalDnsName } from '../identity/names';
 import { ipText } from '../ip-text';

@@ -1,9 +1,9 @@
 import { constants, type ServerHttp2Session } from 'node:http2';
 import type { Socket } from 'node:net';
 import type { TLSSocket } from 'node:tls';
-import { addressBits } from '../../filters/rbac/address-bits';
 import { DenialLog } from '../../filters/rbac/denial-log';
 import type { Http2Keepalive } from '../../resources/model/connections';
+import { addressBits } from '../../routing/address-bits';
 import { certificateOf, type Ends, endsOf } from '../../routing/peer';
 import { Keepalive } from '../../security/dial/keepalive';
 import type { Timer } from '../../util/clock';

@@ -1,5 +1,5 @@
 // The policies that no controller sends.
-import { rangeBits } from '../../filters/rbac/address-bits';
+import { rangeBits } from '../../routing/address-bits';
 import type { LinkerdConfig } from '../config';
 import { ANY_REQUEST } from '../routes/match';
 import type { Authorization, PortPolicy, Rule } from './policy';

@@ -1,6 +1,7 @@
 import { type Server, ServerCredentials, status } from '@grpc/grpc-js';
 import { createServer } from 'node:net';
-import { NOT_POST, takeStreams } from '../../server/gate';
+import { takeStreams } from '../../rpc/grpc-internals';
+import { NOT_POST } from '../../server/gate';
 import type { Application, Gatekeeper } from './application';
 import type { Answer } from './policy';
 import { judgeStreams } from './streams';

@@ -1,9 +1,9 @@
 // Judges connections and requests by a port's policy of the moment.
 import { status } from '@grpc/grpc-js';
 import { isDeepStrictEqual } from 'node:util';
-import { addressBits } from '../../filters/rbac/address-bits';
 import { DenialLog } from '../../filters/rbac/denial-log';
-import { matchesString } from '../../resources/string-match';
+import { matchesString } from '../../resources/matchers';
+import { addressBits } from '../../routing/address-bits';
 import { isUnconditional, meetsConditions } from '../../routing/match';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';

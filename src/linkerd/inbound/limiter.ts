@@ -1,5 +1,5 @@
 import { LRUCache } from 'lru-cache';
-import { Bucket } from '../../filters/rate-limit/bucket';
+import { Bucket } from '../../filters/rate-limit/limiter';
 import type { RateLimit } from './policy';
 
 /** A bucket fills in a second, so one is forgotten early only if this many others call within it. */

@@ -1,7 +1,7 @@
 // One application port: its connections, from their first byte, and its policy.
 import { once } from 'node:events';
 import type { AddressInfo, Socket } from 'node:net';
-import { addressBits } from '../../filters/rbac/address-bits';
+import { addressBits } from '../../routing/address-bits';
 import { messageOf } from '../../util/errors';
 import type { LinkerdContext } from '../context';
 import type { TappedExchange } from '../tap/registry';

@@ -1,6 +1,8 @@
-// Runs a route's steps as one HTTP filter, which both adapters and `explain` know how to use.
-import type { Exchange, Filter, Refusal, Runnable } from '../../filters/filter';
+// Runs a route's steps as one HTTP filter, which every adapter and `explain` know how to use.
+import type { Filter, FilterType } from '../../filters/filter';
 import type { FilterOverrides, HttpFilter } from '../../resources/model/routes';
+import { append } from '../../routing/header-edits';
+import type { Refusal, Stream } from '../../routing/stream';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import { searchOf } from './conditions';
@@ -21,7 +23,7 @@ const NAME = 'linkerd.route';
 /** What a sidecar gives a gRPC call that is redirected. */
 const NOT_FOUND = 5;
 /** What the sidecar of a pod that is called tells its caller's sidecar, and not the application. */
-const PROXY_PREFIX = 'l5d-proxy-';
+const isProxyHeader = (name: string): boolean => name.startsWith('l5d-proxy-');
 /** By these a request asks its sidecar for something. We cannot do it, and so do not send it. */
 const DEMANDS = ['l5d-require-id'];
 const ALL_DEMANDS = [
@@ -30,7 +32,12 @@ const ALL_DEMANDS = [
   ...['http', 'grpc', 'limit', 'timeout'].map(name => `l5d-retry-${name}`),
 ];
 
-const definition: Runnable<Config | undefined> = { create: config => config && create(config) };
+const definition: FilterType<Config | undefined> = {
+  type: NAME,
+  sides: ['outbound'],
+  parse: () => undefined,
+  create: config => config && create(config),
+};
 
 export const ROUTE_FILTER: HttpFilter = {
   name: NAME,
@@ -48,76 +55,80 @@ function create(config: Config): Filter {
   const { steps } = config;
   // A response meets its backend's filters before its route's, but each list is in its own order.
   const responseEdits = steps.flatMap(step => (step.kind === 'response' ? step.edits : []));
-  const run = (exchange: Exchange, again: boolean): Refusal | undefined => {
+  const run = (stream: Stream, again: boolean): Refusal | undefined => {
     for (const step of steps) {
-      if (step.kind === 'request') edit(exchange, step.edits, again);
-      if (step.kind === 'fail' && exchange.env.random() >= step.share) continue;
-      const refusal = refusalOf(step, config, exchange);
+      if (step.kind === 'request') edit(stream, step.edits, again);
+      if (step.kind === 'fail' && stream.env.random() >= step.share) continue;
+      const refusal = refusalOf(step, config, stream);
       if (refusal) return refusal;
     }
-    return unmetDemand(config, exchange);
+    return unmetDemand(config, stream);
   };
   return {
-    onRequest: exchange => run(exchange, false),
-    onReroute: exchange => run(exchange, true),
-    foresee(exchange) {
+    onRequest: stream => run(stream, false),
+    onReroute: stream => run(stream, true),
+    foresee(stream) {
       for (const step of steps) {
         const share = step.kind === 'fail' ? step.share : 1;
-        const value = share > 0 && refusalOf(step, config, exchange);
+        const value = share > 0 && refusalOf(step, config, stream);
         if (value) return { refusal: { value, share } };
       }
-      const value = unmetDemand(config, exchange);
+      const value = unmetDemand(config, stream);
       return value ? { refusal: { value, share: 1 } } : {};
     },
-    onResponse(_, response) {
-      response.removeHeadersWithPrefix(PROXY_PREFIX);
+    onResponse(_, { headers, upstream }) {
+      if (!upstream) return;
+      headers.removeWhere(isProxyHeader);
       for (const { kind, name, value } of responseEdits) {
-        if (kind !== 'add') response.removeHeader(name);
-        if (kind !== 'remove') response.addHeader(name, value);
+        if (kind !== 'add') headers.remove(name);
+        if (kind !== 'remove') headers.add(name, value);
       }
     },
   };
 }
 
 /** A request that is routed `again` may have had the same additions from its last route. */
-function edit(exchange: Exchange, edits: readonly HeaderStep[], again: boolean): void {
+function edit(
+  { request: { headers } }: Stream,
+  edits: readonly HeaderStep[],
+  again: boolean,
+): void {
   for (const { kind, name, value } of edits) {
     // The route's `hostRewrite` sets it.
     if (name === 'host') continue;
-    if (kind === 'remove') exchange.removeRequestHeader?.(name);
-    else if (kind === 'set' || !again || !exchange.request.headers?.all(name).includes(value)) {
-      exchange.addRequestHeader?.(name, value, kind === 'set');
-    }
+    if (kind === 'remove') headers.remove(name);
+    else if (kind === 'set') headers.set(name, value);
+    else if (!again || !headers.all(name).includes(value)) append(headers, name, value);
   }
 }
 
-function unmetDemand(config: Config, exchange: Exchange): Refusal | undefined {
+function unmetDemand(config: Config, stream: Stream): Refusal | undefined {
   for (const name of config.allowsL5dHeaders ? ALL_DEMANDS : DEMANDS) {
-    if (exchange.request.header(name) === undefined) continue;
+    if (stream.request.header(name) === undefined) continue;
     const problem = `The request has the header ${name}, which is not supported`;
-    return failWith(fault('UNSUPPORTED_ACTION', 500, problem), config, exchange);
+    return failWith(fault('UNSUPPORTED_ACTION', 500, problem), config, stream);
   }
   return undefined;
 }
 
-function refusalOf(step: Step, config: Config, exchange: Exchange): Refusal | undefined {
-  if (step.kind === 'fail') return failWith(step, config, exchange);
-  return step.kind === 'redirect' ? redirectTo(step.redirect, config, exchange) : undefined;
+function refusalOf(step: Step, config: Config, stream: Stream): Refusal | undefined {
+  if (step.kind === 'fail') return failWith(step, config, stream);
+  return step.kind === 'redirect' ? redirectTo(step.redirect, config, stream) : undefined;
 }
 
-function failWith(failure: Failure, { name }: Config, { request }: Exchange): Refusal {
+function failWith(failure: Failure, { name }: Config, { request }: Stream): Refusal {
   const { httpStatus, grpcStatus, message, code } = failure;
   if (!code) return { httpStatus, grpcStatus, message, body: message };
   const error = new XdsError(code, `${message}, for ${quote(request.path)} at ${quote(name)}`);
   return { httpStatus, grpcStatus, message: error.message, error };
 }
 
-function redirectTo(redirect: Redirect, config: Config, exchange: Exchange): Refusal | undefined {
-  const { request } = exchange;
+function redirectTo(redirect: Redirect, config: Config, stream: Stream): Refusal | undefined {
+  const { request } = stream;
   const { prefixLength } = config;
   if (redirect.prefix !== undefined && prefixLength === undefined) {
     const problem = 'The redirect replaces a prefix, but its route does not match by prefix';
-    return failWith(fault('UNSUPPORTED_ACTION', 500, problem), config, exchange);
+    return failWith(fault('UNSUPPORTED_ACTION', 500, problem), config, stream);
   }
   const from = {
     scheme: request.scheme ?? 'http',

@@ -3,26 +3,25 @@ import { listSome, quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import { typeNameOf } from '../../wire/scalars';
 import { validateConfigSource } from '../config-source';
-import type { ExtensionConfig, ExtensionSource } from '../model/extensions';
+import type { ExtensionConfig, ExtensionSource } from '../model/listener';
 import type { HttpFilter } from '../model/routes';
 import { wrongType } from '../type-url';
 import type { Validation } from '../validation';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
-import {
-  filterTypeUrl,
-  findChainParser,
-  findParser,
-  parseFilter,
-  ROUTER,
-  SKIPPED_FILTER,
-  unsupportedFilter,
-} from './http-filters';
+import { filterTypeUrl, findParser, parseFilter, ROUTER, unsupportedFilter } from './http-filters';
+import { protectServingChains } from './listener';
 
 export function validateExtensionConfig(bytes: Uint8Array, check: Validation): ExtensionConfig {
   const { name, typedConfig } = check.decode(wire.core.TypedExtensionConfig, bytes);
-  return check.within('typed_config', () =>
+  const decoded = check.within('typed_config', () =>
     validateConfig(name, typedConfig ?? check.reject('', 'is required'), check),
   );
+  const { securityId } = check;
+  // A filter's last good configuration serves on, unless that would let in callers that this bars.
+  if (!securityId) check.rethrow(decoded.filter?.unsupported);
+  const config = securityId ? { ...decoded, securityId } : decoded;
+  protectServingChains(config, check);
+  return config;
 }
 
 /** An entry of `http_filters` that has `config_discovery`. Undefined if it is skipped. */
@@ -35,10 +34,13 @@ export function validateDiscoveredFilter(
   check.name('name', name);
   return check.within('config_discovery', () => {
     const types = validateTypes(message, check);
-    const parsers = check.each('type_urls', types, type => findChainParser(type, check));
-    if (parsers.every(parser => !parser || parser === SKIPPED_FILTER)) {
-      if (isOptional || parsers.includes(SKIPPED_FILTER)) return void check.skip('');
-      check.reject('type_urls[0]', unsupportedFilter(message.typeUrls[0] ?? '', check));
+    const parsers = check.each('type_urls', types, type => findParser(type, check));
+    if (parsers.every(parser => !parser || parser.waived)) {
+      if (isOptional || parsers.some(Boolean)) return void check.skip('');
+      const problem = unsupportedFilter(message.typeUrls[0] ?? '');
+      const { problem: unsupported } = check.contain(() => check.refuse('type_urls[0]', problem));
+      check.noteFailure(unsupported ?? problem);
+      return { name, type: '', config: undefined, disabled, unsupported };
     }
     if (types.includes(CONNECTION_MANAGER)) {
       check.reject('type_urls', 'has the connection manager, which is not an HTTP filter');
@@ -47,9 +49,7 @@ export function validateDiscoveredFilter(
     if (isRouter && types.some(type => type !== ROUTER)) {
       check.reject('type_urls', 'mixes the router, which must be last, with other filters');
     }
-    // A filter of the other side would be found when its configuration came, and must not run.
-    const usable = types.filter((type, i) => parsers[i] ?? !findParser(type, check));
-    const discovery = validateSource({ name, types: usable, optional: isOptional }, message, check);
+    const discovery = validateSource({ name, types, optional: isOptional }, message, check);
     return { name, type: isRouter ? ROUTER : '', config: undefined, disabled, discovery };
   });
 }
@@ -109,6 +109,6 @@ function validateConfig(name: string, any: wire.Any, check: Validation): Extensi
     return { name, type: CONNECTION_MANAGER, http: validateConnectionManager(any.value, check) };
   }
   const type = typeNameOf(filterTypeUrl(any, check));
-  const filter = parseFilter(any, 'discovered', true, check);
+  const filter = parseFilter(any, 'chain', true, check);
   return findParser(type, check) ? { name, type, filter } : { name, type, unsupported: true };
 }

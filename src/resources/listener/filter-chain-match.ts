@@ -3,7 +3,7 @@ import { isIP } from 'node:net';
 import { bitsOf, FAMILY_LENGTH } from '../../util/ip-bits';
 import { quote } from '../../util/text';
 import type * as wire from '../../wire/config';
-import type { ChainMatch } from '../model/server';
+import type { ChainMatch } from '../model/listener';
 import type { Validation } from '../validation';
 
 type Message = NonNullable<wire.FilterChain['filterChainMatch']>;
@@ -15,6 +15,16 @@ const MAX_COMBINATIONS = 100_000;
  * Reads the matches of one Listener, of which no two may describe the same connection equally well.
  */
 export class MatchReader {
+  static readonly ANY: ChainMatch = {
+    destinationPort: undefined,
+    destinations: [],
+    rawBuffer: false,
+    directSources: [],
+    sourceType: 'any',
+    sources: [],
+    sourcePorts: [],
+  };
+
   /** The chain that has each combination of single values. */
   private readonly owners = new Map<string, string>();
   /**

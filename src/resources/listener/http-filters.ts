@@ -4,30 +4,42 @@ import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import { typeNameOf } from '../../wire/scalars';
 import { readName } from '../../wire/scan';
+import type { Side } from '../model/listener';
 import type { FilterConfig, FilterOverrides, HttpFilter } from '../model/routes';
-import { TYPED_STRUCTS, wrongType } from '../type-url';
+import { isV2, TYPED_STRUCTS, wrongType } from '../type-url';
 import { NONE, type Validation } from '../validation';
 import { validateDiscoveredFilter } from './extension-config';
-import type { FilterParser } from './extensions';
-import { keepRbac } from './gateway-rbac';
-import { isForProxy } from './gateways';
 
-export const ROUTER = 'envoy.extensions.filters.http.router.v3.Router';
-export const RBAC = 'envoy.extensions.filters.http.rbac.v3.RBAC';
-const FILTER_CONFIG = 'envoy.config.route.v3.FilterConfig';
-export const NO_OVERRIDES: FilterOverrides = Object.freeze(Object.create(null) as FilterOverrides);
-
-export interface HttpFilterParser<Config = unknown> extends FilterParser<Config> {
-  /** Reads `typed_per_filter_config`. Unset if that takes the same message as a chain does. */
-  readonly override?: FilterParser<Config>;
-  /** Clients and servers both run it. */
-  readonly bothSides?: true;
+/** The half of a filter's type that the validators use. */
+export interface FilterParser<Config = unknown> {
+  /** The message name of its configuration in a filter chain. */
+  readonly type: string;
+  readonly sides: readonly Side[];
+  /** Set if it authorizes callers. Neither `is_optional` nor `skipFilters` then waives it inbound. */
+  readonly enforcesSecurity?: true;
+  /** Reads `typed_per_filter_config`. It is unset if that takes the same message as a chain does. */
+  readonly override?: Pick<FilterParser<Config>, 'type' | 'parse'>;
+  /** A table sets this for a type that the user has listed in `skipFilters`. */
+  readonly waived?: true;
+  parse(bytes: Uint8Array, check: Validation): Config;
 }
 
-/** What a filter table gives for a type that the user has asked to skip. */
-export const SKIPPED_FILTER: HttpFilterParser = { type: '', parse: () => undefined };
+/** Finds a filter by the message name of its configuration, and loads it on first use. */
+export interface FilterTable {
+  get(type: string): FilterParser | undefined;
+}
 
-/** Unset for a router that has its defaults. */
+export const ROUTER = 'envoy.extensions.filters.http.router.v3.Router';
+export const NO_OVERRIDES: FilterOverrides = Object.freeze(Object.create(null) as FilterOverrides);
+/** Matches the types of the filters that decide who is let in, whether or not we have them. */
+export const MAY_AUTHORIZE = /auth|rbac/i;
+const FILTER_CONFIG = 'envoy.config.route.v3.FilterConfig';
+/** With an empty configuration in its chain, it acts only on the routes that configure it. */
+const LUA = 'envoy.extensions.filters.http.lua.v3.Lua';
+const CHECKABLE_HEADER =
+  /^x-envoy-(upstream-rq-(per-try-)?timeout-ms|max-retries|retry-(grpc-)?on)$/;
+
+/** It is unset for a router that has its defaults. */
 export interface RouterConfig {
   readonly suppressesHeaders: boolean;
   /** The `x-envoy-*` headers whose invalid values fail a request. */
@@ -35,56 +47,94 @@ export interface RouterConfig {
   readonly respectsExpectedTimeout: boolean;
 }
 
-const CHECKABLE_HEADER =
-  /^x-envoy-(upstream-rq-(per-try-)?timeout-ms|max-retries|retry-(grpc-)?on)$/;
+export const routerParser: FilterParser<RouterConfig | undefined> = {
+  type: ROUTER,
+  sides: ['outbound', 'inbound'],
+  parse(bytes, check) {
+    const message = check.decode(wire.router.Router, bytes);
+    const suppressesHeaders = message.suppressEnvoyHeaders;
+    const respectsExpectedTimeout = message.respectExpectedRqTimeout;
+    const strictHeaders = check.each('strict_check_headers', message.strictCheckHeaders, name =>
+      CHECKABLE_HEADER.test(name)
+        ? name
+        : check.reject('', `is ${quote(name)}, which has no check`),
+    );
+    if (!suppressesHeaders && !respectsExpectedTimeout && !strictHeaders.length) return undefined;
+    return { suppressesHeaders, strictHeaders, respectsExpectedTimeout };
+  },
+};
 
-export interface FilterChain {
-  readonly filters: readonly HttpFilter[];
-  /** Set if an RBAC filter was left out, which a client may do and a gateway may not. */
-  readonly unenforced: string | undefined;
-  readonly suppressEnvoyHeaders: boolean;
+export function findParser(type: string, check: Validation): FilterParser | undefined {
+  return type === ROUTER ? routerParser : check.context.filters.get(type);
 }
 
-export function validateFilterChain(
+/** The router that ends the chain is left out, unless it has settings of its own. */
+export function validateHttpFilters(
   messages: readonly wire.HttpFilter[],
+  isServer: boolean,
   check: Validation,
-): FilterChain {
-  let unenforced: string | undefined;
-  let suppressEnvoyHeaders = false;
+): readonly HttpFilter[] {
   const names = new Set<string>();
   const filters: HttpFilter[] = [];
   let ended = false;
   check.each('http_filters', messages, message => {
-    const { name, typedConfig, configDiscovery, isOptional, disabled } = message;
+    const { name } = message;
     if (!name) check.reject('name', 'is required');
     if (names.has(name)) check.reject('name', `repeats ${quote(name)}`);
     names.add(name);
-    let filter = configDiscovery
-      ? validateDiscoveredFilter(message, configDiscovery, check)
-      : check.within('typed_config', () => parseFilter(typedConfig, 'chain', isOptional, check));
-    if (check.side !== 'server' && mayBeRbac(message, check)) {
-      const kept = keepRbac(message, filter, ended, check);
-      if (typeof kept === 'string') unenforced ??= `its RBAC filter ${quote(name)} ${kept}`;
-      else filter = kept;
-    }
+    const filter = validateHttpFilter(message, isServer, check);
     if (!filter) return;
-    if (ended) check.reject('', 'follows the router, which must be last');
+    if (ended && !filter.waived) check.reject('', 'follows the router, which must be last');
+    if (ended) return void filters.push({ ...filter, unsupported: 'follows the router' });
     ended = filter.type === ROUTER;
-    const options = ended ? (filter.config as RouterConfig | undefined) : undefined;
-    suppressEnvoyHeaders = options?.suppressesHeaders === true;
-    const readsHeaders = options?.respectsExpectedTimeout || options?.strictHeaders.length;
-    if (!ended || configDiscovery || readsHeaders) filters.push({ name, ...filter, disabled });
+    if (!ended || (filter.config ?? filter.discovery ?? filter.unsupported)) filters.push(filter);
   });
   // An empty chain implies the router, as it does in @grpc/grpc-js-xds.
-  if (!ended && messages.length > 0)
+  if (!ended && messages.length > 0) {
     check.reject('http_filters', 'must end with the router filter');
-  return { filters: filters.length ? filters : NONE, unenforced, suppressEnvoyHeaders };
+  }
+  return filters.length > 0 ? filters : NONE;
 }
 
-function mayBeRbac({ typedConfig, configDiscovery }: wire.HttpFilter, check: Validation): boolean {
-  const urls =
-    configDiscovery?.typeUrls ?? (typedConfig ? [filterTypeUrl(typedConfig, check)] : []);
-  return urls.some(url => typeNameOf(url) === RBAC);
+/** Gives undefined for a filter that nobody runs. */
+function validateHttpFilter(
+  message: wire.HttpFilter,
+  isServer: boolean,
+  check: Validation,
+): HttpFilter | undefined {
+  const { name, typedConfig: any, configDiscovery, isOptional, disabled } = message;
+  const urls = configDiscovery?.typeUrls ?? (any ? [filterTypeUrl(any, check)] : []);
+  const parsers = urls.map(url => findParser(typeNameOf(url), check));
+  if (urls.some(url => MAY_AUTHORIZE.test(url))) check.noteSecurity(`${name} ${disabled}`);
+  const guard = parsers.find(parser => parser?.enforcesSecurity);
+  // A gRPC client skips an optional filter of the other side, unread (gRFC A39).
+  const isSkipped = isOptional && !check.rules.enforcesOptionalFilters;
+  const waived =
+    !isServer &&
+    guard !== undefined &&
+    parsers.every(parser => !parser?.sides.includes('outbound')) &&
+    (isSkipped || guard.waived === true);
+  // One client may serve both sides, and a waiver meant for a target must not let callers in.
+  if (guard && findParser((guard.override ?? guard).type, check)?.waived) {
+    const problem = `has type ${quote(guard.type)}, and \`skipFilters\` cannot waive it on a`;
+    if (isServer) check.reject('typed_config', `${problem} server`);
+    check.skip('typed_config');
+    const unsupported = `${problem} gateway`;
+    return { name, type: guard.type, config: undefined, disabled, unsupported, waived };
+  }
+  const read = (): Omit<HttpFilter, 'name'> | undefined =>
+    configDiscovery
+      ? validateDiscoveredFilter(message, configDiscovery, check)
+      : check.within('typed_config', () =>
+          parseFilter(any, isServer ? 'inbound' : 'chain', isOptional, check),
+        );
+  if (!waived) {
+    const filter = read();
+    return filter && { name, ...filter, disabled: disabled || filter.disabled };
+  }
+  const { value, problem } = check.containAll(read);
+  const invalid = problem && { unsupported: `is invalid: ${problem}` };
+  return { name, type: guard.type, config: undefined, ...value, ...invalid, disabled, waived };
 }
 
 export function validateOverrides(
@@ -100,8 +150,11 @@ export function validateOverrides(
       const { config, isOptional, disabled } = check.decode(wire.route.FilterConfig, any.value);
       // To Envoy, an empty `config` turns on a filter that the chain has disabled.
       const enables = check.rules.validatesProxySettings && config?.type_url === '';
-      if (disabled || enables) return { type: '', config: undefined, disabled };
-      return check.within('config', () => parseFilter(config, 'override', isOptional, check));
+      if (!disabled && !enables) {
+        return check.within('config', () => parseFilter(config, 'override', isOptional, check));
+      }
+      if (MAY_AUTHORIZE.test(name)) check.noteSecurity(`${name} ${disabled}`);
+      return { type: '', config: undefined, disabled };
     });
     if (!override) continue;
     overrides ??= Object.create(null) as Record<string, FilterConfig>;
@@ -110,78 +163,44 @@ export function validateOverrides(
   return overrides ?? NO_OVERRIDES;
 }
 
-const router: HttpFilterParser = {
-  type: ROUTER,
-  parse(bytes, check): RouterConfig | undefined {
-    const message = check.decode(wire.router.Router, bytes);
-    const { suppressEnvoyHeaders: suppressesHeaders } = message;
-    const { respectExpectedRqTimeout: respectsExpectedTimeout } = message;
-    const strictHeaders = check.each('strict_check_headers', message.strictCheckHeaders, name =>
-      CHECKABLE_HEADER.test(name)
-        ? name
-        : check.reject('', `is ${quote(name)}, which has no check`),
-    );
-    if (!suppressesHeaders && !respectsExpectedTimeout && !strictHeaders.length) return undefined;
-    return { suppressesHeaders, strictHeaders, respectsExpectedTimeout };
-  },
-};
-
 /**
- * Undefined for a filter that is skipped: by the user, or as an optional one that we do not have.
- * An override or a discovered configuration may serve either side, so only a chain's is checked.
+ * Gives undefined for a filter that is skipped: by the user, or as an optional one that we lack.
+ * Where `place` is a side, a filter that does not run there counts as one that we lack.
  */
 export function parseFilter(
   any: wire.Any | null | undefined,
-  place: 'chain' | 'override' | 'discovered',
+  place: Side | 'chain' | 'override',
   optional: boolean,
   check: Validation,
 ): FilterConfig | undefined {
   const typeUrl = any ? filterTypeUrl(any, check) : '';
   const type = typeNameOf(typeUrl);
-  const filter = place === 'chain' ? findChainParser(type, check) : findParser(type, check);
-  if (filter ? filter === SKIPPED_FILTER : optional) {
-    check.skip('');
-    return undefined;
-  }
+  const known = findParser(type, check);
+  const fits = place === 'chain' || place === 'override' || known?.sides.includes(place);
+  const filter = fits ? known : undefined;
+  if (MAY_AUTHORIZE.test(type)) check.noteSecurity(any?.value);
+  if (known?.waived ?? (optional && !filter)) return void check.skip('');
   if (!any) check.reject('', 'is required');
-  if (!filter) {
-    check.reject('', unsupportedFilter(typeUrl, check));
-  }
-  if (filter === router && place === 'override') {
+  if (!type || isV2(type)) check.reject('', unsupportedFilter(typeUrl));
+  if (filter === routerParser && place === 'override') {
     check.reject('', 'configures the router, which takes no override');
   }
-  const parser = place === 'override' ? (filter.override ?? filter) : filter;
-  if (parser.type !== type)
-    check.reject('', wrongType(typeUrl, `but here it needs ${parser.type}`));
-  let bytes = any.value;
-  if (isStruct(any)) {
-    const { encodeFilterStruct } = require('./filter-struct') as typeof import('./filter-struct');
-    bytes = encodeFilterStruct(type, bytes, check);
-  }
-  return { type: filter.type, config: parser.parse(bytes, check), disabled: false };
+  const { value, problem } = check.contain(() => {
+    const where = place === 'inbound' ? ' on a server' : ' in a cluster';
+    if (!filter) check.refuse('', unsupportedFilter(typeUrl, known ? where : ''));
+    const parser = place === 'override' ? (filter.override ?? filter) : filter;
+    if (parser.type !== type) {
+      check.reject('', wrongType(typeUrl, `but here it needs ${parser.type}`));
+    }
+    return parser.parse(configBytesOf(any, type, check), check);
+  });
+  const config = { type: filter?.type ?? '', config: value, disabled: false };
+  if (!problem) return config;
+  check.noteFailure(problem);
+  return { ...config, disabled: type === LUA && any.value.length === 0, unsupported: problem };
 }
 
-export function findParser(type: string, check: Validation): HttpFilterParser | undefined {
-  return type === ROUTER ? router : check.context.filters.get(type);
-}
-
-/** Clients and servers each have their own filters, and do not know the other's (gRFC A39). */
-export function findChainParser(type: string, check: Validation): HttpFilterParser | undefined {
-  const parser = findParser(type, check);
-  const isServer = check.side === 'server';
-  // One client may serve both sides, and a waiver meant for a target must not open a server.
-  // Skipping the filter skips its overrides, so theirs is the one type to ask about.
-  if (isServer && type === RBAC && findParser(`${RBAC}PerRoute`, check) === SKIPPED_FILTER) {
-    check.reject('', 'is RBAC, which `skipFilters` cannot waive on a server');
-  }
-  if (parser === SKIPPED_FILTER || parser?.bothSides) return parser;
-  if (!parser || parser === router || isServer === (parser.type === RBAC)) return parser;
-  // A proxy's Listener may have both kinds.
-  return isForProxy(check) ? parser : undefined;
-}
-
-export function unsupportedFilter(typeUrl: string, check: Validation): string {
-  const where = findParser(typeNameOf(typeUrl), check) ? ` on a ${check.side}` : '';
+export function unsupportedFilter(typeUrl: string, where = ''): string {
   return wrongType(typeUrl, `which is not supported${where} and not marked \`is_optional\``);
 }
 
@@ -195,4 +214,11 @@ export function filterTypeUrl(any: wire.Any, check: Validation): string {
   } catch (error) {
     check.reject('', `is not a valid protobuf message (${messageOf(error)})`);
   }
+}
+
+/** The configuration as a message of its own type, even if it came as JSON in a TypedStruct. */
+export function configBytesOf(any: wire.Any, type: string, check: Validation): Uint8Array {
+  if (!isStruct(any)) return any.value;
+  const { encodeFilterStruct } = require('./filter-struct') as typeof import('./filter-struct');
+  return encodeFilterStruct(type, any.value, check);
 }

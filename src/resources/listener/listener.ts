@@ -1,58 +1,161 @@
+// A Listener is decoded once, and the same whoever subscribes to it. Each consumer then asks
+// `unsupportedBy` what it cannot do.
+import { listSome, quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import { fieldsAt } from '../../wire/fields';
 import { typeNameOf } from '../../wire/scalars';
 import { readName } from '../../wire/scan';
+import type { FilterChain, Role, SocketListener } from '../model/listener';
 import type { Listener } from '../model/routes';
 import { wrongType } from '../type-url';
-import type { Validation } from '../validation';
+import { FieldError, type Validation } from '../validation';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
-import { isForProxy, noteGateway } from './gateways';
 import { validateSocketListener } from './socket-listener';
 
 const API_LISTENER = 19;
-/** Under the profile `grpc`, nothing in these is a reason for a client to reject a Listener. */
+/** A call comes by no connection, so nothing in these concerns an API listener. */
 const SOCKET_FIELDS = /^(filter_chains|default_filter_chain|listener_filters|address)/;
-/** Nor are these under the profile `envoy`, since a call comes by no connection. */
-const CONNECTION_FIELDS = /^address|^[^.]+\.(filter_chain_match|transport_socket)/;
+/** Only a server binds the address. */
+const ADDRESS = /^address/;
+const CHAIN = /^(filter_chains\[\d+\]|default_filter_chain)(\.filter_chain_match)?/;
 
 export function validateListener(bytes: Uint8Array, check: Validation): Listener {
-  noteGateway(bytes, check);
-  const isEnvoy = isForProxy(check);
-  const unused = isEnvoy ? CONNECTION_FIELDS : SOCKET_FIELDS;
-  if (isForServer(bytes, check.context.serverListenerTemplate)) {
-    const { validateServerListener } =
-      require('./server-listener') as typeof import('./server-listener');
-    return validateServerListener(bytes, check);
-  }
-  const message = check.decode(wire.listener.Listener, bytes, { unused });
-  const { name, apiListener } = message;
+  const decoded =
+    fieldsAt(bytes, API_LISTENER).length > 0
+      ? validateApiListener(bytes, check)
+      : validateSocket(bytes, check);
+  const { securityId } = check;
+  const listener = securityId ? { ...decoded, securityId } : decoded;
+  protectServingChains(listener, check);
+  return listener;
+}
+
+/** Why a role can serve none of the Listener's requests, if it cannot. */
+export function unsupportedBy(role: Role, { http }: Pick<Listener, 'http'>): string | undefined {
+  const settings = http?.settings;
+  if (!settings || role === 'channel') return undefined;
+  if (settings.problem || role === 'dispatcher') return settings.problem;
+  const { codec = 'HTTP1', http1 } = settings.gateway ?? {};
+  const problem = settings.gatewayProblem ?? settings.connection?.problem;
+  if (problem || role === 'server') return problem;
+  if (codec !== 'HTTP1') return `codec_type is ${codec}, and a gateway speaks only HTTP/1`;
+  return http1?.headerCase === 'preserve'
+    ? 'http_protocol_options.header_key_format.stateful_formatter is not supported'
+    : undefined;
+}
+
+function validateApiListener(bytes: Uint8Array, check: Validation): Listener {
+  const message = check.decode(wire.listener.Listener, bytes, { unused: SOCKET_FIELDS });
+  const { name, apiListener, filterChains, defaultFilterChain } = message;
   if (message.address) check.skip('address');
   if (message.useOriginalDst) check.skip('use_original_dst');
-  if (!apiListener && isEnvoy) {
-    return validateSocketListener(message, bytes, check);
-  }
-  if (message.filterChains.length > 0) check.skip('filter_chains');
-  if (message.defaultFilterChain) check.skip('default_filter_chain');
+  if (filterChains.length > 0) check.skip('filter_chains');
+  if (defaultFilterChain) check.skip('default_filter_chain');
   if (message.listenerFilters.length > 0) check.skip('listener_filters');
-  if (!apiListener) return { name, http: undefined };
-  const http = check.within('api_listener.api_listener', () => {
-    const any = apiListener.apiListener ?? check.reject('', 'is required');
+  const { value: http, problem } = check.within('api_listener.api_listener', () => {
+    const any = apiListener?.apiListener ?? check.reject('', 'is required');
     if (typeNameOf(any.type_url) !== CONNECTION_MANAGER) {
       check.reject('', wrongType(any.type_url, 'not HttpConnectionManager'));
     }
-    return validateConnectionManager(any.value, check);
+    return check.contain(() => validateConnectionManager(any.value, check));
   });
+  if (!http) return { name, http, unusable: failing(problem), problem };
   // Envoy ignores them beside an API listener, but whoever wrote them expects callers to be checked.
-  const chains = [...message.filterChains, message.defaultFilterChain];
-  if (!chains.some(chain => chain?.transportSocket)) return { name, http };
-  const problem = 'it has both an api_listener and a filter chain with a transport_socket';
-  return { name, http: { ...http, settings: { ...http.settings, connection: { problem } } } };
+  if (![...filterChains, defaultFilterChain].some(chain => chain?.transportSocket)) {
+    return { name, http };
+  }
+  const connection = {
+    problem: 'it has both an api_listener and a filter chain with a transport_socket',
+  };
+  return { name, http: { ...http, settings: { ...http.settings, connection } } };
+}
+
+function validateSocket(bytes: Uint8Array, check: Validation): Listener {
+  const isServer = isForServer(readName(bytes), check.context.serverListenerTemplate);
+  // The gRFCs speak of API listeners and of servers' Listeners, and not of a proxy's.
+  if (!isServer) check.rules = { ...check.rules, nacksUnsupported: false };
+  const options = { unused: isServer ? undefined : ADDRESS, parts: CHAIN };
+  const message = check.decode(wire.listener.Listener, bytes, options);
+  const socket = validateSocketListener(message, bytes, isServer, check);
+  const { name } = message;
+  const chains = chainsOf(socket);
+  if (isServer) {
+    const [first, ...others] = chains.map(({ http, tls }) => ({ filters: [], ...http, tls }));
+    return { name, http: undefined, socket, server: { chains: others, defaultChain: first } };
+  }
+  if (chains.length === 0) return { name, http: undefined };
+  const candidates = chains.filter(chain => chain.isHttp);
+  const chosen = chooseForTarget(candidates, socket);
+  for (const chain of chains) if (chain !== chosen) check.skip(chain.path);
+  if (!chosen) return { name, http: undefined, unusable: whyNoChain(candidates, chains), socket };
+  const { http, discovery, problem, connection } = chosen;
+  if (problem) return { name, http, unusable: failing(problem), socket };
+  if (chosen.isSelective && !socket.hasMatcher) check.skip(`${chosen.path}.filter_chain_match`);
+  if (discovery) return { name, http, discovery: { ...discovery, connection }, socket };
+  if (!http || !connection) return { name, http, socket };
+  return { name, http: { ...http, settings: { ...http.settings, connection } }, socket };
 }
 
 /** The name tells a server's Listener from a proxy's, which may hold what a server must reject. */
-function isForServer(bytes: Uint8Array, template: string | undefined): boolean {
-  if (template === undefined || fieldsAt(bytes, API_LISTENER).length > 0) return false;
+function isForServer(name: string, template: string | undefined): boolean {
   // An xdstp name's parameters may come in any order.
-  const [prefix = ''] = template.split(template.startsWith('xdstp:') ? /%s|\?/ : '%s');
-  return readName(bytes).startsWith(prefix);
+  const prefix = template?.split(template.startsWith('xdstp:') ? /%s|\?/ : '%s')[0];
+  return prefix !== undefined && name.startsWith(prefix);
+}
+
+export function chainsOf({ chains, defaultChain }: SocketListener): readonly FilterChain[] {
+  return defaultChain ? [...chains, defaultChain] : chains;
+}
+
+/**
+ * A call has no connection to match a chain against. It takes the only one, or else the one that
+ * Envoy gives a connection that nothing singles out.
+ */
+function chooseForTarget(
+  candidates: readonly FilterChain[],
+  { defaultChain }: SocketListener,
+): FilterChain | undefined {
+  if (candidates.length === 1) return candidates[0];
+  const open = candidates.filter(chain => !chain.isSelective && chain !== defaultChain);
+  if (open.length > 1) return undefined;
+  return open[0] ?? candidates.find(chain => chain === defaultChain);
+}
+
+function whyNoChain(candidates: readonly FilterChain[], chains: readonly FilterChain[]): string {
+  if (candidates.length > 0) {
+    return `has ${candidates.length} filter chains with an HTTP connection manager, and only a caller's connection could choose among them`;
+  }
+  const types = [...new Set(chains.flatMap(chain => chain.networkFilters))];
+  const others = types.length > 0 ? `, only ${listSome(types, quote)}` : '';
+  return `has no HTTP connection manager${others}`;
+}
+
+const failing = (problem: string): string => `needs what is not supported (${problem})`;
+
+type Served = Partial<Pick<Listener, 'http' | 'problem' | 'socket' | 'securityId'>>;
+type ChainState = Partial<Pick<FilterChain, 'matchId' | 'http' | 'discovery' | 'problem'>>;
+
+/**
+ * NACKs an update that would fail a whole filter chain that is serving, so that one push cannot take
+ * out a fleet. If it changes TLS or authorization too, the old settings must not stay in force.
+ */
+export function protectServingChains(next: Served, check: Validation): void {
+  const previous = check.previous as Served | undefined;
+  if (!previous || previous.securityId !== next.securityId) return;
+  const statesOf = (served: Served): readonly ChainState[] =>
+    served.socket ? chainsOf(served.socket) : [served];
+  const serving = new Set(
+    statesOf(previous)
+      .filter(chain => (chain.http ?? chain.discovery) && !failureOf(chain))
+      .map(chain => chain.matchId),
+  );
+  for (const chain of statesOf(next)) {
+    const failure = serving.has(chain.matchId) && failureOf(chain);
+    if (failure) throw new FieldError(`${failure}; it would fail a filter chain that is serving`);
+  }
+}
+
+function failureOf({ problem, http }: ChainState): string | undefined {
+  const filter = http?.filters.find(each => each.unsupported && !each.disabled && !each.waived);
+  return problem ?? filter?.unsupported;
 }

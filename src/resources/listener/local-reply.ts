@@ -5,8 +5,7 @@ import { envoy, type google } from '../../wire/generated/local-reply';
 import { validateHeader } from '../matchers';
 import type { LocalReplies, ReplyFilter, ReplyFormat, ReplyPart } from '../model/http-settings';
 import { validateAdditions } from '../route/header-edits';
-import { decodeDeferred, fromEnum } from '../route/reading';
-import { headerText, headerToRead } from '../route/text';
+import { decodeDeferred, fromEnum, headerText, headerToRead } from '../route/reading';
 import type { Validation } from '../validation';
 
 type Optional<Message> = Message | null | undefined;
@@ -40,7 +39,7 @@ export function validateLocalReplies(
       }
       const headers = validateAdditions('headers_to_add', mapper.headersToAdd, check);
       if (headers.some(({ value }) => value.some(part => typeof part !== 'string'))) {
-        check.reject('headers_to_add', 'has an operator, which is not supported here');
+        check.refuse('headers_to_add', 'has an operator, which is not supported here');
       }
       return {
         filter: check.within('filter', () => validateFilter(mapper.filter, check)),
@@ -74,7 +73,7 @@ function validateFilter(
     const flags = check.each(
       field,
       responseFlagFilter.flags,
-      name => FLAGS.get(name) ?? check.reject('', `is ${quote(name)}, which is not supported`),
+      name => FLAGS.get(name) ?? check.refuse('', `is ${quote(name)}, which is not supported`),
     );
     return { kind: 'flag', flags };
   }
@@ -120,7 +119,7 @@ function inlineText(
   check: Validation,
 ): string {
   const inline = source.inlineString ?? source.inlineBytes;
-  return Buffer.from(inline ?? check.reject(field, 'must be given inline')).toString();
+  return Buffer.from(inline ?? check.refuse(field, 'must be given inline')).toString();
 }
 
 function textParts(
@@ -137,7 +136,7 @@ function textParts(
     else if (header) parts.push({ place, source: { header: headerToRead('', header, check) } });
     else if (command)
       parts.push({ place, source: command === 'RESPONSE_CODE' ? 'status' : 'body' });
-    else check.reject('', `has the operator ${quote(whole)}, which is not supported`);
+    else check.refuse('', `has the operator ${quote(whole)}, which is not supported`);
   }
   return [...parts, text.slice(position)].filter(Boolean);
 }

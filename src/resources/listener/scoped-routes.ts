@@ -2,7 +2,7 @@ import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import type { envoy } from '../../wire/generated/config';
 import { validateConfigSource } from '../config-source';
-import type { KeyFragment, ScopedRouteConfiguration, ScopedRoutes } from '../model/scopes';
+import type { KeyFragment, ScopedRouteConfiguration, ScopedRoutes } from '../model/routes';
 import { validateRouteConfiguration } from '../route/route-configuration';
 import type { Validation } from '../validation';
 

@@ -21,6 +21,8 @@ export interface HeaderAddition {
 /** Removals come first. */
 export interface HeaderEdits {
   readonly remove: readonly string[];
+  /** It is tried on each header's name. */
+  readonly removeMatching?: StringMatcher;
   readonly add: readonly HeaderAddition[];
 }
 
@@ -186,11 +188,8 @@ export interface Mirror {
   readonly hostRewrite?: string;
   /** Set if `hostRewrite` is from a server that is not trusted with one (gRFC A81). */
   readonly untrustedRewrite?: boolean;
-  readonly requestHeaders?: HeaderEdits;
+  readonly requestHeaders?: readonly HeaderEdits[];
 }
-
-/** What an HTTP request does on a route whose `action` forwards no gRPC call. */
-export type HttpAction = Redirect | DirectResponse;
 
 export interface Redirect {
   readonly kind: 'redirect';
@@ -200,18 +199,18 @@ export interface Redirect {
   readonly port?: number;
   /** Replaces the whole path. Not set together with `pathRewrite`. */
   readonly path?: string;
+  /** @internal */
   readonly pathRewrite?: PathRewrite;
   readonly stripQuery: boolean;
 }
 
 export interface DirectResponse {
-  readonly kind: 'direct_response';
+  readonly kind: 'directResponse';
   readonly status: number;
+  /** @internal */
   readonly body: Uint8Array;
-}
-
-export interface HttpRoute extends HttpLevel {
-  readonly action?: HttpAction;
+  /** @internal Whether a gRPC call takes its status, as in Envoy, rather than failing. */
+  readonly answersCalls: boolean;
 }
 
 /** What one leaves unset is taken from the policy of a less specific level. */
@@ -228,3 +227,36 @@ export interface CorsPolicy {
   readonly fraction: number;
   readonly fractionKey?: string;
 }
+
+/** Makes one descriptor of a request, unless one of its actions has nothing to give. */
+export interface RateLimitRule {
+  readonly stage: number;
+  /** The runtime key that turns it off. It may be empty. */
+  readonly disableKey: string;
+  readonly actions: readonly RateLimitAction[];
+  readonly hitsAddend?: number;
+  /** What the service is to allow this descriptor, in place of its own limit. */
+  readonly limit?: { readonly requestsPerUnit: number; readonly unit: number };
+  /** Whether the `x-ratelimit` headers cover this descriptor. Unset leaves that to the filter. */
+  readonly reportsLimit?: boolean;
+  /** It stands for rules that could not be read, so a filter that needs them refuses requests. */
+  readonly problem?: string;
+}
+
+export type RateLimitAction =
+  | { readonly kind: 'source_cluster' | 'destination_cluster' | 'remote_address' }
+  | { readonly kind: 'masked_remote_address'; readonly v4Bits: number; readonly v6Bits: number }
+  | { readonly kind: 'generic_key'; readonly key: string; readonly value: string }
+  | {
+      readonly kind: 'header' | 'query';
+      readonly name: string;
+      readonly key: string;
+      readonly skipIfAbsent: boolean;
+    }
+  | {
+      readonly kind: 'header_match' | 'query_match';
+      readonly key: string;
+      readonly value: string;
+      readonly expectMatch: boolean;
+      readonly matchers: readonly ValueMatcher[];
+    };

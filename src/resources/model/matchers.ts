@@ -44,4 +44,6 @@ export interface ValueMatcher {
     | { readonly kind: 'range'; readonly start: string; readonly end: string };
   readonly invert: boolean;
   readonly missingIsEmpty: boolean;
+  /** @internal It is set if even a gRPC call's repeated header is tried line by line, as in Linkerd. */
+  readonly eachLine?: true;
 }

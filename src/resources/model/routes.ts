@@ -1,12 +1,18 @@
 import type { ConfigSource } from './config-source';
-import type { ExtensionSource } from './extensions';
-import type { GrpcTimeoutRule, HttpForward, HttpRoute, HttpRouteConfiguration } from './http';
-import type { HttpVirtualHost, HttpWeightedCluster } from './http';
+import type {
+  DirectResponse,
+  GrpcTimeoutRule,
+  HttpForward,
+  HttpLevel,
+  HttpRouteConfiguration,
+  HttpVirtualHost,
+  HttpWeightedCluster,
+  RateLimitRule,
+  Redirect,
+} from './http';
 import type { HttpSettings } from './http-settings';
+import type { ExtensionSource, FilterChain, SocketListener } from './listener';
 import type { PathMatcher, Regex, ValueMatcher } from './matchers';
-import type { RateLimitRule } from './rate-limits';
-import type { ScopedRoutes } from './scopes';
-import type { ServerListener } from './server';
 
 export interface Listener {
   readonly name: string;
@@ -19,8 +25,19 @@ export interface Listener {
   readonly discovery?: ExtensionSource;
   /** Why `http` is unset, if its filter chains were read. */
   readonly unusable?: string;
-  /** @internal Set for the Listener of an `XdsServer`. */
-  readonly server?: ServerListener;
+  /** @internal The setting that we lack, if that is why an API listener is unusable. */
+  readonly problem?: string;
+  /** @internal It is set unless this is an API listener. */
+  readonly socket?: SocketListener;
+  /** @internal It changes with the Listener's TLS and authorization settings, and with no others. */
+  readonly securityId?: string;
+  /** @internal RENAME: client-scopes.ts is to read `socket`. */
+  readonly server?: {
+    readonly chains: readonly (Pick<ConnectionManager, 'routes' | 'filters'> &
+      Pick<FilterChain, 'tls'>)[];
+    readonly defaultChain:
+      (Pick<ConnectionManager, 'routes' | 'filters'> & Pick<FilterChain, 'tls'>) | undefined;
+  };
 }
 
 export interface ConnectionManager {
@@ -32,7 +49,7 @@ export interface ConnectionManager {
   readonly scoped?: ScopedRoutes;
   /** @internal */
   readonly routesSource?: ConfigSource;
-  /** In order. The router that ends every chain is left out, unless it has requests to check. */
+  /** In order. The router that ends every chain is left out, unless it has settings. */
   readonly filters: readonly HttpFilter[];
   /** For routes that set no timeout of their own. Zero is none. */
   readonly timeoutMs: number;
@@ -48,6 +65,8 @@ export interface FilterConfig {
   readonly type: string;
   readonly config: unknown;
   readonly disabled: boolean;
+  /** @internal What we lack in it, which fails the requests that reach it. */
+  readonly unsupported?: string | undefined;
 }
 
 export interface HttpFilter extends FilterConfig {
@@ -57,6 +76,8 @@ export interface HttpFilter extends FilterConfig {
    * @internal
    */
   readonly discovery?: ExtensionSource;
+  /** @internal Whether channels and dispatchers go without it. It is set only if it guards callers. */
+  readonly waived?: boolean | undefined;
   /** @internal Why it has no configuration, which fails the calls that reach it. */
   readonly problem?: string;
   /**
@@ -105,7 +126,7 @@ export interface Route {
   readonly match: RouteMatch;
   readonly action: RouteAction;
   /** @internal */
-  readonly http?: HttpRoute;
+  readonly http?: HttpLevel;
   /** @internal */
   readonly filterOverrides: FilterOverrides;
 }
@@ -141,12 +162,16 @@ export interface RouteCondition {
 
 export type RouteAction =
   | ForwardAction
-  /** `field` holds an action that fails the calls that match, such as a redirect. */
+  | Redirect
+  | DirectResponse
+  /** A server gives the request to its application. */
+  | { readonly kind: 'nonForwarding' }
+  /** It fails the requests that match. `field` is the setting that we lack, or that is invalid. */
   | {
       readonly kind: 'unsupported';
       readonly field: string;
-      /** @internal Set if a gRPC call takes the status of its direct response, as in Envoy. */
-      readonly answersCalls?: boolean;
+      /** @internal It begins with the field's path. */
+      readonly problem: string;
     };
 
 export interface ForwardAction {
@@ -214,4 +239,35 @@ export interface WeightedCluster {
   readonly http?: HttpWeightedCluster;
   /** @internal */
   readonly filterOverrides: FilterOverrides;
+}
+
+/** A connection manager's way of choosing a RouteConfiguration for each request. */
+export interface ScopedRoutes {
+  readonly name: string;
+  /** How each part of a request's key is found, in order. */
+  readonly fragments: readonly KeyFragment[];
+  /** Unset if they are discovered, from `scopesSource`. */
+  readonly scopes: readonly ScopedRouteConfiguration[] | undefined;
+  readonly scopesSource?: ConfigSource;
+  /** For the scopes that name their routes. */
+  readonly routesSource?: ConfigSource;
+}
+
+export interface KeyFragment {
+  /** In lower case. */
+  readonly header: string;
+  /** What divides the header into elements. If empty, it is all one element. */
+  readonly separator: string;
+  /** The element at this index, or the value of the first that has this key. */
+  readonly element: number | { readonly key: string; readonly separator: string };
+}
+
+/** One scope: the routes of the requests that have its key. */
+export interface ScopedRouteConfiguration {
+  readonly name: string;
+  readonly key: readonly string[];
+  /** The routes themselves, or the name of the RouteConfiguration that has them. */
+  readonly routes: RouteConfiguration | string;
+  /** Whether its routes and clusters are left unfetched until a request needs them. */
+  readonly onDemand: boolean;
 }

@@ -2,8 +2,7 @@ import type * as wire from '../../wire/http-routes';
 import { validateString } from '../matchers';
 import type { CorsPolicy } from '../model/http';
 import type { Validation } from '../validation';
-import { defined, unlessEmpty } from './reading';
-import { headerText } from './text';
+import { defined, headerText, unlessEmpty } from './reading';
 
 /** The `cors` field of a route or a virtual host, which came before the filter's overrides. */
 export function validateCorsField(

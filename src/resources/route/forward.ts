@@ -1,16 +1,33 @@
 import { quote } from '../../util/text';
 import type * as main from '../../wire/config';
 import type * as wire from '../../wire/http-routes';
-import type { HttpForward, HttpRetry, InternalRedirect } from '../model/http';
+import { validateRegex } from '../matchers';
+import type {
+  HostRewrite,
+  HttpForward,
+  HttpRetry,
+  InternalRedirect,
+  Mirror,
+  PathRewrite,
+  Substitution,
+} from '../model/http';
 import { NONE, type Validation } from '../validation';
 import { validateCorsField } from './cors-policy';
-import { validateHttpHashPolicies } from './hash-policies';
-import { addableName } from './header-edits';
+import { validateHttpHashPolicies } from './hash-policy';
+import { addableName, validateMutations } from './header-edits';
 import { REDIRECT_STATUSES } from './local-actions';
-import { defined, fromEnum } from './reading';
+import {
+  atMostOne,
+  defined,
+  fromEnum,
+  headerText,
+  headerToRead,
+  hostText,
+  pathText,
+  unlessEmpty,
+} from './reading';
 import { validateHttpRetry } from './retry';
-import { type RouteScope, validateGrpcTimeout } from './route-action';
-import { headerText } from './text';
+import { type RouteScope, trustsRewrites, validateGrpcTimeout } from './route-action';
 
 const NOT_FOUND_STATUSES = [503, 404, 500];
 /** Each holds its request until the last has been answered. */
@@ -111,4 +128,74 @@ function validateUpgrades(
     upgrades.set(name, enabled?.value ?? true);
   });
   return upgrades;
+}
+
+export function validatePathRewrite(
+  { prefixRewrite, regexRewrite }: Pick<wire.RouteAction, 'prefixRewrite' | 'regexRewrite'>,
+  check: Validation,
+): PathRewrite | undefined {
+  atMostOne({ prefix_rewrite: prefixRewrite, regex_rewrite: regexRewrite }, check);
+  if (regexRewrite) return { kind: 'regex', ...substitution('regex_rewrite', regexRewrite, check) };
+  if (!prefixRewrite) return undefined;
+  return { kind: 'prefix', prefix: pathText('prefix_rewrite', prefixRewrite, check) };
+}
+
+export function validateHostRewrite(
+  message: wire.RouteAction,
+  automatic: boolean,
+  check: Validation,
+): HostRewrite | undefined {
+  const { hostRewriteLiteral, hostRewriteHeader: name, hostRewritePathRegex: regex } = message;
+  const host = hostText('host_rewrite_literal', hostRewriteLiteral, check);
+  atMostOne(
+    {
+      host_rewrite_literal: host,
+      auto_host_rewrite: automatic,
+      host_rewrite_header: name,
+      host_rewrite_path_regex: regex,
+    },
+    check,
+  );
+  if (host) return { kind: 'literal', host };
+  if (name) return { kind: 'header', name: headerToRead('host_rewrite_header', name, check) };
+  if (regex) return { kind: 'path', ...substitution('host_rewrite_path_regex', regex, check) };
+  return automatic ? { kind: 'endpoint' } : undefined;
+}
+
+function substitution(field: string, message: wire.RegexRewrite, check: Validation): Substitution {
+  if (!message.pattern?.regex) check.reject(`${field}.pattern`, 'is required');
+  return {
+    regex: validateRegex(`${field}.pattern`, message.pattern, check),
+    substitution: pathText(`${field}.substitution`, message.substitution, check),
+  };
+}
+
+export function validateMirrors(
+  messages: readonly wire.MirrorPolicy[],
+  check: Validation,
+): readonly Mirror[] | undefined {
+  return unlessEmpty(
+    check.each('request_mirror_policies', messages, message => validateMirror(message, check)),
+  );
+}
+
+function validateMirror(message: wire.MirrorPolicy, check: Validation): Mirror {
+  const { cluster, clusterHeader, runtimeFraction, requestHeadersMutations: mutations } = message;
+  atMostOne({ cluster, cluster_header: clusterHeader }, check);
+  const hostRewrite = hostText('host_rewrite_literal', message.hostRewriteLiteral, check);
+  return {
+    ...(clusterHeader
+      ? { clusterHeader: headerToRead('cluster_header', clusterHeader, check) }
+      : { cluster: check.name('cluster', cluster) }),
+    fraction: runtimeFraction
+      ? check.fraction('runtime_fraction.default_value', runtimeFraction.defaultValue)
+      : 1,
+    marksHost: !message.disableShadowHostSuffixAppend && !hostRewrite,
+    ...defined({
+      fractionKey: runtimeFraction?.runtimeKey || undefined,
+      hostRewrite,
+      untrustedRewrite: hostRewrite && !trustsRewrites(check) ? true : undefined,
+      requestHeaders: unlessEmpty(validateMutations('request_headers_mutations', mutations, check)),
+    }),
+  };
 }

@@ -1,10 +1,9 @@
 import { quote } from '../../util/text';
 import type * as wire from '../../wire/http-routes';
+import { validateString } from '../matchers';
 import type { HeaderAddition, HeaderEdits, HttpLevel, ValuePart } from '../model/http';
-import type { Validation } from '../validation';
-import { parseHeaderValue } from './header-value';
-import { defined, fromEnum } from './reading';
-import { token } from './text';
+import { NONE, type Validation } from '../validation';
+import { defined, fromEnum, headerText, headerToRead, token } from './reading';
 
 const MAX_ADDITIONS = 1000;
 const ACTIONS = ['append', 'add_if_absent', 'overwrite', 'overwrite_if_present'] as const;
@@ -61,24 +60,23 @@ export function validateAdditions(
   return check.each(field, options, option => validateAddition(option, check)).flat();
 }
 
-/** These are applied in order, so a removal also undoes the additions before it. */
+/** Each is a level of its own, since they are applied one after another. */
 export function validateMutations(
   field: string,
   mutations: readonly wire.HeaderMutation[],
   check: Validation,
-): HeaderEdits | undefined {
+): readonly HeaderEdits[] {
   limitCount(field, mutations, check);
-  const remove: string[] = [];
-  let add: HeaderAddition[] = [];
-  check.each(field, mutations, mutation => {
-    const { append } = mutation;
-    if (append)
-      return void check.within('append', () => add.push(...validateAddition(append, check)));
-    const name = editableName('remove', mutation.remove ?? '', check);
-    remove.push(name);
-    add = add.filter(addition => addition.name !== name);
+  return check.each(field, mutations, ({ append, remove, removeOnMatch }): HeaderEdits => {
+    if (append) {
+      return { remove: NONE, add: check.within('append', () => validateAddition(append, check)) };
+    }
+    if (!removeOnMatch) return { remove: [editableName('remove', remove ?? '', check)], add: NONE };
+    const removeMatching = check.within('remove_on_match.key_matcher', () =>
+      validateString(removeOnMatch.keyMatcher ?? check.reject('', 'is required'), check),
+    );
+    return { remove: NONE, removeMatching, add: NONE };
   });
-  return mutations.length > 0 ? { remove, add } : undefined;
 }
 
 function limitCount(field: string, items: readonly unknown[], check: Validation): void {
@@ -115,4 +113,75 @@ function editableName(field: string, text: string, check: Validation): string {
     );
   }
   return token(field, text, check).toLowerCase();
+}
+
+const FIELD = 'header.value';
+const HEADER_COMMANDS = new Set(['REQ', 'RESP']);
+const PLAIN_COMMANDS = new Set([
+  'DOWNSTREAM_LOCAL_ADDRESS',
+  'DOWNSTREAM_LOCAL_ADDRESS_WITHOUT_PORT',
+  'DOWNSTREAM_LOCAL_PORT',
+  'DOWNSTREAM_PEER_URI_SAN',
+  'DOWNSTREAM_REMOTE_ADDRESS',
+  'DOWNSTREAM_REMOTE_ADDRESS_WITHOUT_PORT',
+  'DOWNSTREAM_REMOTE_PORT',
+  'HOSTNAME',
+  'PROTOCOL',
+  'RESPONSE_CODE',
+  'ROUTE_NAME',
+  'UPSTREAM_CLUSTER',
+  'UPSTREAM_HOST',
+  'UPSTREAM_REMOTE_ADDRESS',
+  'VIRTUAL_HOST_NAME',
+]);
+/** An escaped percent sign, an operator, or a percent sign that begins neither. */
+const PERCENT = /%%|%([A-Z\d_]+)(?:\((.*?)\))?(?::(\d+))?%|%/g;
+
+/** Splits a value into its text and its `%COMMAND(argument):length%` operators. */
+export function parseHeaderValue(value: string, check: Validation): readonly ValuePart[] {
+  const text = headerText(FIELD, value, check);
+  const parts: ValuePart[] = [];
+  let literal = '';
+  let position = 0;
+  for (const { 0: whole, 1: command, 2: argument = '', 3: length, index } of text.matchAll(
+    PERCENT,
+  )) {
+    if (whole === '%') {
+      check.reject(
+        FIELD,
+        `has a "%" at offset ${index} that begins no operator; write "%%" for one`,
+      );
+    }
+    literal += text.slice(position, index) + (command ? '' : '%');
+    position = index + whole.length;
+    if (!command) continue;
+    if (literal) parts.push(literal);
+    literal = '';
+    parts.push(validateOperator(command, argument, length, check));
+  }
+  literal += text.slice(position);
+  return literal ? [...parts, literal] : parts;
+}
+
+function validateOperator(
+  command: string,
+  argument: string,
+  length: string | undefined,
+  check: Validation,
+): ValuePart {
+  const operator = `has the operator ${quote(command)}`;
+  if (PLAIN_COMMANDS.has(command)) {
+    if (argument || length) check.reject(FIELD, `${operator}, which takes no argument or length`);
+    return { command, argument };
+  }
+  if (!HEADER_COMMANDS.has(command)) check.refuse(FIELD, `${operator}, which is not supported`);
+  const names = argument.split('?');
+  if (names.length > 2 || names.includes('')) {
+    check.reject(FIELD, `${operator}, which needs a header's name, or two with "?" between`);
+  }
+  return {
+    command,
+    argument: names.map(name => headerToRead(FIELD, name, check)).join('?'),
+    ...(length && { maxLength: Number(length) }),
+  };
 }

@@ -2,12 +2,11 @@
 import type * as main from '../../wire/config';
 import * as wire from '../../wire/http-routes';
 import { NO_OVERRIDES } from '../listener/http-filters';
-import type { DirectResponse, HttpAction, Redirect } from '../model/http';
-import type { Route } from '../model/routes';
+import type { DirectResponse, Redirect } from '../model/http';
+import type { Route, RouteAction, RouteMatch } from '../model/routes';
 import { NONE, type Validation } from '../validation';
-import { atMostOne, decodeDeferred, defined, fromEnum } from './reading';
-import { validatePathRewrite } from './rewrites';
-import { hostText, pathText } from './text';
+import { validatePathRewrite } from './forward';
+import { atMostOne, decodeDeferred, defined, fromEnum, hostText, pathText } from './reading';
 
 export const REDIRECT_STATUSES = [301, 302, 303, 307, 308];
 const SCHEME = /^[a-z][a-z\d+.-]*$/i;
@@ -16,13 +15,14 @@ const MAX_BODY_BYTES = 4096;
 type Deferring = Parameters<typeof decodeDeferred>[1];
 
 /** Its body may hold anything, so neither JSON nor `util.inspect` shows it. */
-class Answer implements DirectResponse {
-  readonly kind = 'direct_response';
+class DirectResponseAction implements DirectResponse {
+  readonly kind = 'directResponse';
   readonly #body: Uint8Array;
 
   constructor(
     readonly status: number,
     body: Uint8Array,
+    readonly answersCalls: boolean,
   ) {
     // A copy, which keeps neither the discovery response nor a pool of buffers alive.
     this.#body = new Uint8Array(body);
@@ -33,11 +33,24 @@ class Answer implements DirectResponse {
   }
 }
 
+export const ANY_REQUEST: RouteMatch = {
+  path: { kind: 'prefix', value: '', ignoreCase: false },
+  headers: NONE,
+  query: NONE,
+  grpcOnly: false,
+  fraction: 1,
+};
+
+/** `problem` begins with a field's path. */
+export function unsupportedAction(problem: string): RouteAction {
+  return { kind: 'unsupported', field: problem.replace(/ .*/s, ''), problem };
+}
+
 export function validateLocalAction(
   { redirect, directResponse }: main.Route,
   maxBodyBytes: number | undefined,
   check: Validation,
-): HttpAction | undefined {
+): RouteAction | undefined {
   if (redirect) return check.within('redirect', () => validateRedirect(redirect, check));
   if (!directResponse) return undefined;
   return check.within('direct_response', () =>
@@ -47,23 +60,13 @@ export function validateLocalAction(
 
 /** The route that goes before all others of a virtual host with `require_tls`. */
 export function tlsRedirect(requirement: number, check: Validation): Route {
-  if (!check.rules.routesCallsAsHttp || check.side === 'server') {
-    check.reject('require_tls', 'is not supported');
-  }
+  if (!check.rules.routesCallsAsHttp) check.refuse('require_tls');
   if (requirement !== 1 && requirement !== 2)
     check.reject('require_tls', `is unknown (${requirement})`);
   return {
     name: '',
-    match: {
-      path: { kind: 'prefix', value: '', ignoreCase: false },
-      headers: NONE,
-      query: NONE,
-      grpcOnly: false,
-      fraction: 1,
-      withoutTls: requirement === 1 ? 'external' : 'all',
-    },
-    action: { kind: 'unsupported', field: 'require_tls' },
-    http: { action: { kind: 'redirect', status: 301, scheme: 'https', stripQuery: false } },
+    match: { ...ANY_REQUEST, withoutTls: requirement === 1 ? 'external' : 'all' },
+    action: { kind: 'redirect', status: 301, scheme: 'https', stripQuery: false },
     filterOverrides: NO_OVERRIDES,
   };
 }
@@ -102,14 +105,14 @@ function validateDirectResponse(
   if (status < 200 || status > 599) check.reject('status', `is ${status}, not from 200 to 599`);
   // Either would let a control plane publish what is on this machine.
   if (body?.filename != null)
-    check.reject('body.filename', 'is not supported; give the body inline');
+    check.refuse('body.filename', 'is not supported; give the body inline');
   if (body?.environmentVariable != null) {
-    check.reject('body.environment_variable', 'is not supported; give the body inline');
+    check.refuse('body.environment_variable', 'is not supported; give the body inline');
   }
   const bytes = body?.inlineBytes ?? Buffer.from(body?.inlineString ?? '');
   if (bytes.length > limit) {
     const setting = '`max_direct_response_body_size_bytes`';
     check.reject('body', `is ${bytes.length} bytes, over the limit of ${limit} (${setting})`);
   }
-  return new Answer(status, bytes);
+  return new DirectResponseAction(status, bytes, check.rules.routesCallsAsHttp);
 }

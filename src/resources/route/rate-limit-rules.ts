@@ -1,10 +1,9 @@
 import * as wire from '../../wire/http-routes';
 import { validateHeader, validateQueryParameter } from '../matchers';
-import type { RateLimitAction, RateLimitRule } from '../model/rate-limits';
+import type { RateLimitAction, RateLimitRule } from '../model/http';
 import type { ForwardAction } from '../model/routes';
 import type { Validation } from '../validation';
-import { defined, tolerantly, unlessEmpty } from './reading';
-import { headerToRead } from './text';
+import { defined, headerToRead, tolerantly, unlessEmpty } from './reading';
 
 export const MAX_STAGE = 10;
 const MAX_HITS = 1_000_000_000;
@@ -18,10 +17,10 @@ const REPORTS_LIMIT = [undefined, false, true];
 export function readRateLimits(
   type: 'VirtualHost' | 'RouteAction',
   { deferred }: { readonly deferred: readonly Uint8Array[] },
-  outerCheck: Validation,
+  check: Validation,
 ): Pick<ForwardAction, 'rateLimits' | 'includesHostRateLimits'> {
   if (deferred.length === 0) return {};
-  const { value, problem = '' } = tolerantly(outerCheck, check => {
+  const { value, problem = '' } = tolerantly(check, () => {
     const message = check.decode<Pick<wire.RouteAction, 'rateLimits' | 'includeVhRateLimits'>>(
       wire.route[type],
       Buffer.concat(deferred),

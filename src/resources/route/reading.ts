@@ -1,7 +1,9 @@
 // What the validators of HTTP settings share.
+import { NOT_IN_VALUE, TOKEN } from '../../util/http-syntax';
+import { quote } from '../../util/text';
 import type { MessageReader } from '../../wire/runtime';
 import type { HttpLevel } from '../model/http';
-import { FieldError, Validation } from '../validation';
+import type { Contained, Validation } from '../validation';
 
 type Defined<T> = { [Key in keyof T]?: Exclude<T[Key], undefined> };
 
@@ -16,38 +18,22 @@ export function decodeDeferred<M>(
 }
 
 /**
- * Runs `read`. Where a gRPC client or server would accept the resource whatever these settings
- * say, a fault in them is returned as a problem rather than thrown.
+ * Reads settings that gRPC's own clients ignore. What we lack in them is contained, and so is a
+ * fault where those clients would accept the resource. `whom` says whom the problem then fails.
  */
-export function tolerantly<T>(
-  check: Validation,
-  read: (check: Validation) => T,
-  failing = 'HTTP requests',
-): { value?: T; problem?: string } {
-  if (check.rules.validatesProxySettings && check.side === 'client') return { value: read(check) };
-  const inner = new Validation(check.context);
-  inner.outermost = check.outermost;
-  try {
-    return { value: read(inner) };
-  } catch (error) {
-    if (!(error instanceof FieldError)) throw error;
-    // Every message begins with a path.
-    inner.skip(error.message.replace(/ .*/s, ` (${failing} that reach it fail)`));
-    return { problem: error.message };
-  } finally {
-    for (const path of inner.skipped) check.skip(path);
+export function tolerantly<T>(check: Validation, read: () => T, whom?: string): Contained<T> {
+  const { validatesProxySettings, routesCallsAsHttp } = check.rules;
+  const result = validatesProxySettings ? check.contain(read) : check.containAll(read);
+  if (result.problem) {
+    check.noteFailure(result.problem, whom ?? (routesCallsAsHttp ? 'requests' : 'HTTP requests'));
   }
+  return result;
 }
 
-/**
- * Fails the requests of a route that has a valid setting which we lack, and nothing else. Under
- * the profile `grpc` its gRPC calls are served, since gRPC's own clients ignore the setting.
- */
-export function lacks(field: string, check: Validation, httpOnly = false): HttpLevel {
-  const problem = `${field} is not supported`;
-  const failsCalls = !httpOnly && check.rules.routesCallsAsHttp;
-  check.skip(`${field} (${failsCalls ? '' : 'HTTP '}requests that reach it fail)`);
-  return failsCalls ? { problem, grpcProblem: problem } : { problem };
+/** A level's problem fails its HTTP requests, and its gRPC calls too unless gRPC's rules apply. */
+export function failing(problem: string | undefined, check: Validation): HttpLevel {
+  if (!problem) return {};
+  return check.rules.routesCallsAsHttp ? { problem, grpcProblem: problem } : { problem };
 }
 
 /** A copy without the properties that are undefined. */
@@ -74,4 +60,49 @@ export function fromEnum<T>(
 export function atMostOne(fields: Record<string, unknown>, check: Validation): void {
   const [first, second] = Object.keys(fields).filter(name => fields[name]);
   if (second) check.reject(second, `cannot be set together with \`${first}\``);
+}
+
+// Text from configuration that ends up in an HTTP message. No error quotes a value: it may be a
+// token.
+
+const NOT_IN_PATH = /[^!-~\x80-\xff]/;
+const NOT_IN_HOST = /[^\w.~!$&'()*+,;=:%[\]-]/;
+const MAX_BYTES = 16_384;
+
+export function token(field: string, text: string, check: Validation): string {
+  if (!text) check.reject(field, 'is required');
+  if (!TOKEN.test(text))
+    check.reject(field, `is ${quote(text)}, which is not a valid name in HTTP`);
+  return bytesOf(field, text, check);
+}
+
+/** Of a header that is only read, so it may be a pseudo-header. In lower case. */
+export function headerToRead(field: string, name: string, check: Validation): string {
+  token(field, name.replace(/^:(?=.)/, ''), check);
+  return name.toLowerCase();
+}
+
+export function headerText(field: string, text: string, check: Validation): string {
+  const bytes = bytesOf(field, text, check);
+  if (NOT_IN_VALUE.test(bytes)) check.reject(field, 'has a line break or other control character');
+  return bytes;
+}
+
+export function pathText(field: string, text: string, check: Validation): string {
+  const bytes = bytesOf(field, text, check);
+  if (NOT_IN_PATH.test(bytes)) check.reject(field, 'has a space or a control character');
+  return bytes;
+}
+
+/** Undefined if it is empty. */
+export function hostText(field: string, text: string, check: Validation): string | undefined {
+  if (NOT_IN_HOST.test(text)) check.reject(field, 'has a character that a host cannot have');
+  return bytesOf(field, text, check) || undefined;
+}
+
+/** Envoy sends UTF-8, and Node writes each character of a header as one byte. */
+function bytesOf(field: string, text: string, check: Validation): string {
+  const size = Buffer.byteLength(text);
+  if (size > MAX_BYTES) check.reject(field, `is over the limit of ${MAX_BYTES} bytes`);
+  return size === text.length ? text : Buffer.from(text).toString('latin1');
 }

@@ -1,4 +1,3 @@
-import { lazy } from '../../util/lazy';
 import { quote } from '../../util/text';
 import type * as wire from '../../wire/config';
 import { FOR_GRPC } from '../../wire/runtime';
@@ -7,15 +6,15 @@ import type { GrpcTimeoutRule, HttpRetry } from '../model/http';
 import type { ForwardAction, RetryPolicy, RouteAction, WeightedCluster } from '../model/routes';
 import { NONE, type Validation } from '../validation';
 import { validateHashPolicies } from './hash-policy';
-import { validateRetryPolicy } from './retry-policy';
+import { validateWeighted } from './levels';
+import { unsupportedAction, validateLocalAction } from './local-actions';
+import { tolerantly } from './reading';
+import { validateRetryPolicy } from './retry';
 
 const STREAM = 'max_stream_duration';
 /** It is repeated for each cluster. */
 const MAX_KEY_PREFIX = 1024;
 export const MAX_TOTAL_WEIGHT = 2 ** 32 - 1;
-
-/** The validators of what gRPC's own clients ignore, which many routes never need. */
-export const httpRoutes = lazy(() => require('./routes') as typeof import('./routes'));
 
 /** The fields of a retry policy and a hedge policy that we lack. */
 export interface LackingRetries {
@@ -31,8 +30,8 @@ export interface RouteScope {
   readonly lacking?: LackingRetries;
   /** Of a direct response. Unset is Envoy's default. */
   readonly maxBodyBytes: number | undefined;
-  /** The names of the cluster specifier plugins, all of which are optional and unsupported. */
-  readonly plugins: ReadonlySet<string>;
+  /** Whether each cluster specifier plugin, by its name, is optional. */
+  readonly plugins: ReadonlyMap<string, boolean>;
 }
 
 /** Undefined for a route that is passed over. */
@@ -43,15 +42,13 @@ export function validateAction(
 ): RouteAction | undefined {
   const { route } = message;
   if (route) return check.within('route', () => validateForward(route, scope, check));
-  // These fail only the calls that match them (gRFC A36).
-  if (message.redirect) return { kind: 'unsupported', field: 'redirect' };
-  if (message.directResponse) {
-    const answersCalls = check.rules.routesCallsAsHttp;
-    return { kind: 'unsupported', field: 'direct_response', ...(answersCalls && { answersCalls }) };
-  }
-  if (message.filterAction) return { kind: 'unsupported', field: 'filter_action' };
-  if (message.nonForwardingAction) return { kind: 'unsupported', field: 'non_forwarding_action' };
-  return { kind: 'unsupported', field: 'an empty action' };
+  if (message.nonForwardingAction) return { kind: 'nonForwarding' };
+  // Any other action fails only the requests that match it (gRFC A36).
+  if (message.filterAction) return unsupportedAction('filter_action is not supported');
+  const { value, problem = 'action is missing' } = tolerantly(check, () =>
+    validateLocalAction(message, scope.maxBodyBytes, check),
+  );
+  return value ?? unsupportedAction(problem);
 }
 
 function validateForward(
@@ -61,7 +58,7 @@ function validateForward(
 ): RouteAction | undefined {
   const clusters = validateClusters(message, scope, check);
   if (!clusters) return undefined;
-  if (typeof clusters === 'string') return { kind: 'unsupported', field: clusters };
+  if (typeof clusters === 'string') return unsupportedAction(clusters);
   return {
     kind: 'forward',
     clusters,
@@ -87,7 +84,7 @@ function validateHostRewrite({ autoHostRewrite }: wire.RouteAction, check: Valid
   return false;
 }
 
-/** A string names the way of choosing a cluster that we lack. Undefined passes over the route. */
+/** A string says why no cluster can be chosen. Undefined passes over the route. */
 function validateClusters(
   message: wire.RouteAction,
   { plugins }: RouteScope,
@@ -113,13 +110,15 @@ function validateClusters(
     : inline
       ? 'inline_cluster_specifier_plugin'
       : '';
-  const isOptional = plugin !== '' || inline?.isOptional;
+  const isOptional = plugin ? plugins.get(plugin) : inline?.isOptional;
   if (check.rules.validatesProxySettings && !isOptional) {
-    check.reject(field || 'cluster', field ? 'is not supported' : 'is required');
+    if (field) check.refuse(field);
+    check.reject('cluster', 'is required');
   }
   // gRFC A28 passes over them all, but a later route would send calls where they were not meant.
   check.skip(field);
-  return isOptional ? undefined : field || 'no cluster';
+  if (isOptional) return undefined;
+  return field ? `${field} is not supported` : 'route has no cluster';
 }
 
 function validateWeights(
@@ -134,7 +133,7 @@ function validateWeights(
     name: check.name('name', cluster.name),
     weight: cluster.weight?.value ?? 0,
     ...(prefix && { weightKey: `${prefix}.${cluster.name}` }),
-    ...(cluster.deferred.length > 0 && { http: httpRoutes().validateWeighted(cluster, check) }),
+    ...(cluster.deferred.length > 0 && { http: validateWeighted(cluster, check) }),
     filterOverrides: validateOverrides(cluster.typedPerFilterConfig, check),
   }));
   const total = clusters.reduce((sum, { weight }) => sum + weight, 0);

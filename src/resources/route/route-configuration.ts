@@ -2,13 +2,37 @@ import { trimmed } from '../../util/arrays';
 import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import { validateConfigSource } from '../config-source';
-import { validateOverrides } from '../listener/http-filters';
-import type { Route, RouteConfiguration, VirtualHost } from '../model/routes';
-import { wrongType } from '../type-url';
+import { NO_OVERRIDES, unsupportedFilter, validateOverrides } from '../listener/http-filters';
+import { textMatcher, validateHeader, validateQueryParameter, validateRegex } from '../matchers';
+import type { PathMatcher, ValueMatcher } from '../model/matchers';
+import type { Route, RouteConfiguration, RouteMatch, VirtualHost } from '../model/routes';
 import type { Validation } from '../validation';
-import { validateRetryPolicy } from './retry-policy';
-import { httpRoutes, type RouteScope, validateAction } from './route-action';
-import { validateRouteMatch } from './route-match';
+import { extendRoute, validateConfiguration, validateHost } from './levels';
+import { ANY_REQUEST, tlsRedirect, unsupportedAction } from './local-actions';
+import { validateRetryPolicy } from './retry';
+import { type RouteScope, validateAction } from './route-action';
+
+/**
+ * The parts that an unsupported field can fail alone, the narrowest first: one condition of a
+ * route, its match, the route, its virtual host, and the whole message.
+ */
+export const ROUTE_PARTS =
+  /^(?:.*?virtual_hosts\[\d+\](?:\.routes\[\d+\](?:\.match(?:\.(?:headers|query_parameters)\[\d+\])?)?)?|)/;
+const HOST_PARTS = /^(?:routes\[\d+\](?:\.match(?:\.(?:headers|query_parameters)\[\d+\])?)?|)/;
+const CONNECT: ValueMatcher = {
+  name: ':method',
+  test: { kind: 'exact', value: 'CONNECT', ignoreCase: false },
+  invert: false,
+  missingIsEmpty: false,
+};
+
+/** One that came by itself, and not inside a Listener. */
+export function decodeRouteConfiguration(bytes: Uint8Array, check: Validation): RouteConfiguration {
+  const message = check.decode(wire.route.RouteConfiguration, bytes, { parts: ROUTE_PARTS });
+  // It would fail every route, so there is nothing to save by accepting it.
+  check.rethrow(check.refused);
+  return validateRouteConfiguration(message, check);
+}
 
 export function validateRouteConfiguration(
   message: wire.RouteConfiguration,
@@ -16,7 +40,7 @@ export function validateRouteConfiguration(
 ): RouteConfiguration {
   const plugins = validatePlugins(message, check);
   const { http, maxBodyBytes } =
-    message.deferred.length > 0 ? httpRoutes().validateConfiguration(message, check) : {};
+    message.deferred.length > 0 ? validateConfiguration(message, check) : {};
   return {
     name: message.name,
     virtualHosts: check.each('virtual_hosts', message.virtualHosts, host =>
@@ -35,8 +59,10 @@ export function validateRouteConfiguration(
  * limits.
  */
 export function decodeVirtualHost(bytes: Uint8Array, check: Validation): VirtualHost {
-  const message = check.decode(wire.route.VirtualHost, bytes);
-  const plugins = new Set(message.routes.map(({ route }) => route?.clusterSpecifierPlugin ?? ''));
+  const message = check.decode(wire.route.VirtualHost, bytes, { parts: HOST_PARTS });
+  const plugins = new Map(
+    message.routes.map(({ route }) => [route?.clusterSpecifierPlugin ?? '', true]),
+  );
   return validateVirtualHost(message, { plugins, maxBodyBytes: Infinity }, check);
 }
 
@@ -54,14 +80,19 @@ function validateVhds(
   return { source };
 }
 
-/** We have no plugins, so each must be optional. Routes that name one are passed over. */
-function validatePlugins(message: wire.RouteConfiguration, check: Validation): Set<string> {
-  const names = check.each('cluster_specifier_plugins', message.clusterSpecifierPlugins, plugin => {
-    if (plugin.isOptional) return plugin.extension?.name ?? '';
-    const typeUrl = plugin.extension?.typedConfig?.type_url ?? '';
-    check.reject('', wrongType(typeUrl, 'which is not supported and not marked `is_optional`'));
+/** We have no plugins. A route that names an optional one is passed over, and any other fails. */
+function validatePlugins(
+  message: wire.RouteConfiguration,
+  check: Validation,
+): RouteScope['plugins'] {
+  const { clusterSpecifierPlugins: plugins } = message;
+  const entries = check.each('cluster_specifier_plugins', plugins, ({ extension, isOptional }) => {
+    if (!isOptional && check.rules.nacksUnsupported) {
+      check.refuse('', unsupportedFilter(extension?.typedConfig?.type_url ?? ''));
+    }
+    return [extension?.name ?? '', isOptional] as const;
   });
-  return new Set(names);
+  return new Map(entries);
 }
 
 function validateVirtualHost(
@@ -69,17 +100,22 @@ function validateVirtualHost(
   outer: Pick<RouteScope, 'plugins' | 'maxBodyBytes'>,
   check: Validation,
 ): VirtualHost {
+  const { name } = message;
+  const domains = check.each('domains', message.domains, domain => validateDomain(domain, check));
+  const problem = check.refused;
+  if (problem) {
+    const routes = [failingRoute('', ANY_REQUEST, problem, check)];
+    return { name, domains, routes, filterOverrides: NO_OVERRIDES };
+  }
   const retry = message.retryPolicy ? validateRetryPolicy(message.retryPolicy, check) : undefined;
   const { httpRetry, lacking, settings } =
-    message.deferred.length > 0 || message.retryPolicy
-      ? httpRoutes().validateHost(message, check)
-      : {};
+    message.deferred.length > 0 || message.retryPolicy ? validateHost(message, check) : {};
   const scope = { retry, httpRetry, lacking, ...outer };
   let routes = check.each('routes', message.routes, route => validateRoute(route, scope, check));
-  if (message.requireTls) routes = [httpRoutes().tlsRedirect(message.requireTls, check), ...routes];
+  if (message.requireTls) routes = [tlsRedirect(message.requireTls, check), ...routes];
   return {
-    name: message.name,
-    domains: check.each('domains', message.domains, domain => validateDomain(domain, check)),
+    name,
+    domains,
     routes: trimmed(routes.filter(route => route !== undefined)),
     ...settings,
     filterOverrides: validateOverrides(message.typedPerFilterConfig, check),
@@ -104,21 +140,28 @@ function validateRoute(
   check: Validation,
 ): Route | undefined {
   const wireMatch = message.match ?? check.reject('match', 'is required');
-  const match = check.within('match', () => validateRouteMatch(wireMatch, check));
-  const action = validateAction(message, scope, check);
-  const filterOverrides = validateOverrides(message.typedPerFilterConfig, check);
-  if (!action) return undefined;
-  const route = { name: message.name, match, action, filterOverrides };
-  if (message.route && action.kind === 'unsupported') return route;
-  return concernsHttp(message, scope)
-    ? httpRoutes().extendRoute(route, message, scope, check)
-    : route;
+  const { match, problem: doubt } = check.within('match', () => validateMatch(wireMatch, check));
+  const { value, problem = doubt } = check.contain(() => {
+    // A field that we lack may stand in place of one that would otherwise be required.
+    check.rethrow(check.refused);
+    const action = validateAction(message, scope, check);
+    const filterOverrides = validateOverrides(message.typedPerFilterConfig, check);
+    const route = action && { name: message.name, match, action, filterOverrides };
+    const isExtended = route && action.kind !== 'unsupported' && concernsHttp(message, scope);
+    return isExtended ? extendRoute(route, message, scope, check) : route;
+  });
+  return problem ? failingRoute(message.name, match, problem, check) : value;
+}
+
+function failingRoute(name: string, match: RouteMatch, problem: string, check: Validation): Route {
+  check.noteFailure(problem);
+  return { name, match, action: unsupportedAction(problem), filterOverrides: NO_OVERRIDES };
 }
 
 function concernsHttp(message: wire.Route, scope: RouteScope): boolean {
   const { route } = message;
   if (message.deferred.length > 0) return true;
-  if (!route) return Boolean(message.redirect ?? message.directResponse);
+  if (!route) return false;
   return (
     route.deferred.length > 0 ||
     route.clusterHeader !== '' ||
@@ -127,4 +170,56 @@ function concernsHttp(message: wire.Route, scope: RouteScope): boolean {
     Boolean(route.autoHostRewrite) ||
     Boolean(route.retryPolicy ?? scope.httpRetry)
   );
+}
+
+/**
+ * A condition that we lack is left out, and `problem` names it. The route then takes every request
+ * that it might have taken, and fails it, since a later route would send it where it was not meant.
+ */
+function validateMatch(
+  message: wire.RouteMatch,
+  check: Validation,
+): { match: RouteMatch; problem: string | undefined } {
+  const { runtimeFraction, prefix, path, pathSeparatedPrefix, safeRegex } = message;
+  let problem = check.refused;
+  const conditions = <M>(
+    field: string,
+    items: readonly M[],
+    read: (item: M, check: Validation) => ValueMatcher,
+  ): readonly ValueMatcher[] => {
+    const all = check.each(field, items, item => {
+      const { refused } = check;
+      problem ??= refused;
+      return refused ? undefined : read(item, check);
+    });
+    return problem ? all.filter(each => each !== undefined) : (all as readonly ValueMatcher[]);
+  };
+  const lacksPath = problem && (prefix ?? path ?? pathSeparatedPrefix ?? safeRegex) == null;
+  const headers = conditions('headers', message.headers, validateHeader);
+  const match = {
+    path: lacksPath ? ANY_REQUEST.path : validatePath(message, check),
+    headers: problem?.includes('.connect_matcher ') ? [CONNECT, ...headers] : headers,
+    query: conditions('query_parameters', message.queryParameters, validateQueryParameter),
+    grpcOnly: Boolean(message.grpc),
+    fraction: runtimeFraction
+      ? check.fraction('runtime_fraction.default_value', runtimeFraction.defaultValue)
+      : 1,
+    ...(runtimeFraction?.runtimeKey && { fractionKey: runtimeFraction.runtimeKey }),
+  };
+  return { match, problem };
+}
+
+function validatePath(message: wire.RouteMatch, check: Validation): PathMatcher {
+  const { prefix, path, pathSeparatedPrefix, safeRegex } = message;
+  const ignoreCase = message.caseSensitive?.value === false;
+  if (path != null) return textMatcher('exact', path, ignoreCase);
+  if (prefix != null) return textMatcher('prefix', prefix, ignoreCase);
+  if (pathSeparatedPrefix != null) {
+    if (check.rules.validatesProxySettings && !/^[^?#]+[^?#/]$/.test(pathSeparatedPrefix)) {
+      check.reject('path_separated_prefix', 'must be a path with no query and no final slash');
+    }
+    return textMatcher('segments', pathSeparatedPrefix, ignoreCase);
+  }
+  if (safeRegex) return { kind: 'regex', regex: validateRegex('safe_regex', safeRegex, check) };
+  check.reject('', 'needs one of `prefix`, `path`, `safe_regex` and `path_separated_prefix`');
 }

@@ -1,7 +1,8 @@
-// The half of a DownstreamTlsContext that judges callers, for a gateway.
+// A filter chain's DownstreamTlsContext, for a server and for a gateway.
 import * as wire from '../../wire/tls';
 import type { CallerTls } from '../model/http-settings';
-import { validateVersions } from '../tls/tls';
+import type { DownstreamTls } from '../model/tls';
+import { validateDownstreamTls, validateVersions } from '../tls/tls';
 import { validateTrust } from '../tls/tls-trust';
 import type { Validation } from '../validation';
 
@@ -9,6 +10,7 @@ import type { Validation } from '../validation';
 const SERVERS_OWN =
   /^(session_|disable_state|prefer_client_ciphers|common_tls_context\.(tls_certificate|key_log|custom_tls_certificate_selector))/;
 
+/** Reads the half that judges callers, which is all that a gateway applies. */
 export function validateCallerTls(bytes: Uint8Array, check: Validation): CallerTls {
   const message = check.decode(wire.DownstreamTlsContext, bytes, { unused: SERVERS_OWN });
   const common = message.commonTlsContext ?? wire.CommonTlsContext.decode(new Uint8Array());
@@ -18,4 +20,12 @@ export function validateCallerTls(bytes: Uint8Array, check: Validation): CallerT
     requiresClientCertificate: message.requireClientCertificate?.value ?? false,
     requiresSni: message.requireSni?.value ?? false,
   }));
+}
+
+export function validateServerTls(bytes: Uint8Array, check: Validation): DownstreamTls {
+  const tls = validateDownstreamTls(bytes, check.context.tls, check);
+  if (tls.alpn.length > 0 && !tls.alpn.includes('h2')) {
+    check.refuse('common_tls_context.alpn_protocols', 'lacks "h2", which gRPC needs');
+  }
+  return tls;
 }

@@ -10,18 +10,26 @@ import type {
 import type { Route, VirtualHost } from '../model/routes';
 import type { Validation } from '../validation';
 import { validateCorsField } from './cors-policy';
-import { validateHttpForward } from './forward';
+import {
+  validateHostRewrite,
+  validateHttpForward,
+  validateMirrors,
+  validatePathRewrite,
+} from './forward';
 import { type EditFields, validateHeaderEdits } from './header-edits';
-import { validateLocalAction } from './local-actions';
-import { validateMirrors } from './mirrors';
 import { readRateLimits } from './rate-limit-rules';
-import { decodeDeferred, defined, lacks, tolerantly, unlessEmpty } from './reading';
+import {
+  decodeDeferred,
+  defined,
+  failing,
+  headerToRead,
+  hostText,
+  token,
+  tolerantly,
+  unlessEmpty,
+} from './reading';
 import { validateHttpRetry } from './retry';
-import { validateHostRewrite, validatePathRewrite } from './rewrites';
 import { type RouteScope, trustsRewrites } from './route-action';
-import { headerToRead, hostText, token } from './text';
-
-export { tlsRedirect } from './local-actions';
 
 type Limits = Pick<wire.Route, 'perRequestBufferLimitBytes' | 'requestBodyBufferLimit'>;
 type Deferring = Parameters<typeof decodeDeferred>[1];
@@ -41,30 +49,27 @@ const HOST_REWRITE_FIELDS = {
  * Reads a level's edits and rewrites. No request may go on without them, whatever it speaks, and
  * a fault in another setting must not cost a gRPC call its edits.
  */
-function readEdits<T extends object>(
-  outerCheck: Validation,
-  read: (check: Validation) => T,
-): Partial<T> & HttpLevel {
-  const { value, problem } = tolerantly(outerCheck, read, 'requests');
+function readEdits<T extends object>(check: Validation, read: () => T): Partial<T> & HttpLevel {
+  const { value, problem } = tolerantly(check, read, 'requests');
   return { ...defined(value ?? ({} as T)), ...defined({ problem, grpcProblem: problem }) };
 }
 
 function headerEditsOf(
   decoder: Parameters<typeof decodeDeferred<EditFields>>[0],
   outer: Deferring,
-  outerCheck: Validation,
+  check: Validation,
 ): HttpLevel {
   if (outer.deferred.length === 0) return {};
-  return readEdits(outerCheck, check =>
+  return readEdits(check, () =>
     validateHeaderEdits(decodeDeferred(decoder, outer, check, NOT_AN_EDIT), check),
   );
 }
 
 export function validateConfiguration(
   outer: main.RouteConfiguration,
-  outerCheck: Validation,
+  check: Validation,
 ): { http: HttpRouteConfiguration; maxBodyBytes: number | undefined } {
-  const edits = readEdits(outerCheck, check => {
+  const edits = readEdits(check, () => {
     const message = decodeDeferred(wire.route.RouteConfiguration, outer, check, NOT_AN_EDIT);
     const internal = check.each('internal_only_headers', message.internalOnlyHeaders, name =>
       token('', name, check).toLowerCase(),
@@ -75,7 +80,7 @@ export function validateConfiguration(
       internalOnlyHeaders: unlessEmpty(internal),
     };
   });
-  const { value, problem } = tolerantly(outerCheck, check => {
+  const { value, problem } = tolerantly(check, () => {
     const message = decodeDeferred(wire.route.RouteConfiguration, outer, check, READ_APART);
     return {
       mirrors: validateMirrors(message.requestMirrorPolicies, check),
@@ -84,18 +89,18 @@ export function validateConfiguration(
     };
   });
   const { maxBodyBytes, ...others } = value ?? {};
-  return { http: defined({ ...others, problem, ...edits }), maxBodyBytes };
+  return { http: defined({ ...others, ...failing(problem, check), ...edits }), maxBodyBytes };
 }
 
 export function validateHost(
   outer: main.VirtualHost,
-  outerCheck: Validation,
+  check: Validation,
 ): Partial<Pick<RouteScope, 'httpRetry' | 'lacking'>> & {
   settings?: Pick<VirtualHost, 'http' | 'rateLimits'>;
 } {
-  const limits = readRateLimits('VirtualHost', outer, outerCheck);
-  const edits = headerEditsOf(wire.route.VirtualHost, outer, outerCheck);
-  const { value, problem } = tolerantly(outerCheck, check => {
+  const limits = readRateLimits('VirtualHost', outer, check);
+  const edits = headerEditsOf(wire.route.VirtualHost, outer, check);
+  const { value, problem } = tolerantly(check, () => {
     const message = decodeDeferred(wire.route.VirtualHost, outer, check, READ_APART);
     const retry = outer.retryPolicy ? validateHttpRetry(outer.retryPolicy, check) : undefined;
     return {
@@ -111,13 +116,13 @@ export function validateHost(
       },
     };
   });
-  const http = unlessEmpty(defined({ ...value?.http, problem, ...edits }));
+  const http = unlessEmpty(defined({ ...value?.http, ...failing(problem, check), ...edits }));
   const settings = defined({ http, ...limits });
   return defined({ httpRetry: value?.httpRetry, lacking: value?.lacking, settings });
 }
 
-export function validateWeighted(outer: Deferring, outerCheck: Validation): HttpWeightedCluster {
-  return readEdits(outerCheck, check => {
+export function validateWeighted(outer: Deferring, check: Validation): HttpWeightedCluster {
+  return readEdits(check, () => {
     const message = decodeDeferred(wire.route.WeightedCluster.ClusterWeight, outer, check);
     const hostRewrite = hostText('host_rewrite_literal', message.hostRewriteLiteral, check);
     const isUntrusted = hostRewrite && !trustsRewrites(check);
@@ -131,16 +136,16 @@ export function extendRoute(
   route: Route,
   outer: main.Route,
   scope: RouteScope,
-  outerCheck: Validation,
+  check: Validation,
 ): Route {
   const { route: forward } = outer;
   const limits =
-    forward && outerCheck.within('route', () => readRateLimits('RouteAction', forward, outerCheck));
-  const edits = headerEditsOf(wire.route.Route, outer, outerCheck);
+    forward && check.within('route', () => readRateLimits('RouteAction', forward, check));
+  const edits = headerEditsOf(wire.route.Route, outer, check);
   const { pathRewrite, hostRewrite, appendForwardedHost, ...rewriting } = forward
-    ? readEdits(outerCheck, check => check.within('route', () => validateRewrites(forward, check)))
+    ? readEdits(check, () => check.within('route', () => validateRewrites(forward, check)))
     : {};
-  const { value, problem } = tolerantly(outerCheck, check => {
+  const { value, problem } = tolerantly(check, () => {
     const message = decodeDeferred(wire.route.Route, outer, check, READ_APART);
     const { mirrors, settings, lacking } = forward
       ? check.within('route', () => validateForward(forward, scope, check))
@@ -148,12 +153,13 @@ export function extendRoute(
     const level = {
       bufferLimitBytes: bufferLimitOf(message),
       mirrors,
-      action: forward ? undefined : validateLocalAction(outer, scope.maxBodyBytes, check),
       ...(lacking && lacks(`route.${lacking.field}`, check, lacking.httpOnly)),
     };
     return { level, settings };
   });
-  const http = unlessEmpty(defined({ problem, ...value?.level, ...rewriting, ...edits }));
+  const http = unlessEmpty(
+    defined({ ...failing(problem, check), ...value?.level, ...rewriting, ...edits }),
+  );
   let { action } = route;
   if (action.kind === 'forward') {
     const clusterHeader = action.clusters.length ? undefined : forward?.clusterHeader.toLowerCase();
@@ -162,6 +168,14 @@ export function extendRoute(
     action = { ...action, ...defined({ clusterHeader, http: settings }), ...limits };
   }
   return { ...route, action, ...(http && { http }) };
+}
+
+/** Fails the requests of a route that has a valid setting which we lack, and nothing else. */
+function lacks(field: string, check: Validation, httpOnly = false): HttpLevel {
+  const problem = `${field} is not supported`;
+  const level = httpOnly ? { problem } : failing(problem, check);
+  check.skip(`${field} (${level.grpcProblem ? '' : 'HTTP '}requests that reach it fail)`);
+  return level;
 }
 
 function validateRewrites(

@@ -1,0 +1,237 @@
+// Makes the filters of a route, and takes a request through them. Every adapter uses this.
+import type { Role } from '../resources/model/listener';
+import type { FilterOverrides, HttpFilter } from '../resources/model/routes';
+import { NONE } from '../resources/validation';
+import { append } from '../routing/header-edits';
+import type { RoutePlan } from '../routing/route-plan';
+import {
+  type Body,
+  filterFailure,
+  fitsMetadata,
+  type Outcome,
+  type Pace,
+  type Refusal,
+  type Stream,
+  type StreamRequest,
+  type StreamResponse,
+} from '../routing/stream';
+import type { Environment, RuntimeSnapshot } from '../util/environment';
+import { messageOf } from '../util/errors';
+import { UNAVAILABLE } from '../util/status';
+import { quote } from '../util/text';
+import type { Filter, FilterType, Verdict } from './filter';
+import { findFilter } from './index';
+
+export interface ActiveFilter {
+  readonly name: string;
+  readonly filter: Filter;
+  /** Whether it judges a request by who is calling. */
+  readonly judgesCallers?: boolean;
+}
+
+/** The filters that have work to do under these overrides, which are listed most specific first. */
+export function createFilters(
+  chain: readonly HttpFilter[],
+  levels: readonly FilterOverrides[],
+  role: Role,
+  runtime: RuntimeSnapshot | undefined,
+): readonly ActiveFilter[] {
+  const filters = chain.flatMap(listed => {
+    const { name } = listed;
+    const latest = listed.latest?.().get(name);
+    const config = latest ? { ...latest, disabled: listed.disabled } : listed;
+    const type = (config.definition?.() as FilterType | undefined) ?? findFilter(config.type);
+    const filter = createFilter(config, type, levels, role, runtime);
+    return filter ? { name, filter, judgesCallers: type?.enforcesSecurity === true } : [];
+  });
+  return filters.length > 0 ? filters : NONE;
+}
+
+function createFilter(
+  listed: HttpFilter,
+  type: FilterType | undefined,
+  levels: readonly FilterOverrides[],
+  role: Role,
+  runtime: RuntimeSnapshot | undefined,
+): Filter | undefined {
+  const { name, problem, config: inChain } = listed;
+  const isInbound = role === 'gateway' || role === 'server';
+  if (listed.waived && !isInbound) return undefined;
+  if (type?.httpOnly && (role === 'channel' || role === 'server') && !listed.unsupported) {
+    return undefined;
+  }
+  // Routes are validated apart from the chain, so an override may be for another type of filter.
+  const found = levels
+    .flatMap(level => level[name] ?? [])
+    .filter(each => !type || each.type === listed.type || each.type === '');
+  if ((found[0] ?? listed).disabled && !found[0]?.unsupported) return undefined;
+  // As in Envoy, a filter whose configuration has not come answers for itself.
+  if (problem)
+    return refusing(() => ({ httpStatus: 500, grpcStatus: UNAVAILABLE, message: problem }));
+  const unsupported = [listed, ...found].find(each => each.unsupported)?.unsupported;
+  if (unsupported) {
+    return refusing(() => filterFailure(`Filter ${quote(name)} cannot run: ${unsupported}`));
+  }
+  const overrides = found.flatMap(each => (each.type ? [each.config] : []));
+  const config = overrides.length > 0 ? overrides[0] : inChain;
+  const filter = type?.create(config, { name, inChain, overrides, runtime, isInbound });
+  if (!filter || isInbound || type?.sides.includes('outbound')) return filter;
+  const advice = 'only a server or a gateway runs; list it in `skipFilters` to go without it';
+  return refusing(() =>
+    filterFailure(`The Listener has the filter ${quote(name)}, which ${advice}`),
+  );
+}
+
+export function refusing(refuse: () => Refusal): Filter {
+  return { onRequest: refuse, onReroute: refuse };
+}
+
+/** One request on its way through its filters. A request that has none needs no runner. */
+export class FilterRunner implements Stream {
+  response: StreamResponse | undefined = undefined;
+  outcome: Outcome | undefined = undefined;
+  readonly timings: Stream['timings'];
+  pace: Pace | undefined = undefined;
+  affinity: readonly string[] | undefined = undefined;
+  private shared: Map<string, unknown> | undefined = undefined;
+  /** The index of the filter that is running. */
+  private position = 0;
+  private added: [position: number, name: string, value: string, overwrite: boolean][] | undefined;
+  private endListeners: (() => void)[] | undefined = undefined;
+
+  constructor(
+    readonly request: StreamRequest,
+    public route: RoutePlan | undefined,
+    private filters: readonly ActiveFilter[],
+    readonly env: Environment,
+  ) {
+    this.timings = { startedAt: env.clock.now() };
+  }
+
+  get metadata(): Map<string, unknown> {
+    return (this.shared ??= new Map<string, unknown>());
+  }
+
+  body(limit: number): Promise<Body> {
+    return new Promise((resolve, reject) => {
+      this.onEnd(() => reject(new Error('the request ended before its body had come')));
+      if (!this.request.readBody) throw new Error('a gRPC channel cannot read a request first');
+      this.request.readBody(limit).then(resolve, reject);
+    });
+  }
+
+  addResponseHeader(name: string, value: string, overwrite = false): void {
+    if (this.request.isCall && !fitsMetadata(name, value)) return;
+    (this.added ??= []).push([this.position, name, value, overwrite]);
+  }
+
+  paceResponse(pace: Pace): void {
+    this.pace = pace;
+  }
+
+  preferEndpoint(addresses: readonly string[]): void {
+    this.affinity = addresses;
+  }
+
+  onEnd(listener: () => void): void {
+    if (this.outcome) listener();
+    else (this.endListeners ??= []).push(listener);
+  }
+
+  /** Gives a promise only if a filter holds the request back. It neither throws nor rejects. */
+  start(from = 0): Verdict {
+    for (let i = from; i < this.filters.length && !this.outcome; i++) {
+      this.position = i;
+      try {
+        const verdict = this.filters[i]?.filter.onRequest?.(this);
+        if (!verdict) continue;
+        if (!(verdict instanceof Promise)) return verdict;
+        return verdict.then(
+          refusal => refusal ?? this.start(i + 1),
+          (error: unknown) => this.failure(error),
+        );
+      } catch (error) {
+        return this.failure(error);
+      }
+    }
+    return undefined;
+  }
+
+  /** Moves the request to another route, whose filters then judge it and see its response. */
+  reroute(route: RoutePlan): Refusal | undefined {
+    const left = this.filters;
+    this.onEnd(() => left.forEach(({ filter }) => filter.onEnd?.(this)));
+    this.route = route;
+    this.filters = route.filters;
+    try {
+      for (const [position, { filter }] of this.filters.entries()) {
+        this.position = position;
+        const refusal = filter.onReroute?.(this);
+        if (refusal) return refusal;
+      }
+      return undefined;
+    } catch (error) {
+      return this.failure(error);
+    }
+  }
+
+  /** Gives a refusal if a filter has thrown, and the response must not reach the caller. */
+  respond(response: StreamResponse): Refusal | undefined {
+    const { filters, added = [] } = this;
+    this.response = response;
+    this.timings.respondedAt = this.env.clock.now();
+    try {
+      // A header that a filter has added is seen by the filters ahead of it, as in Envoy.
+      for (let i = Math.max(filters.length - 1, added.at(-1)?.[0] ?? 0); i >= 0; i--) {
+        this.position = i;
+        for (const [position, name, value, overwrite] of added) {
+          if (position !== i) continue;
+          if (overwrite) response.headers.set(name, value);
+          else append(response.headers, name, value);
+        }
+        filters[i]?.filter.onResponse?.(this, response);
+      }
+      return undefined;
+    } catch (error) {
+      return this.failure(error);
+    }
+  }
+
+  /** Only the first call counts. */
+  end(outcome: Outcome): void {
+    if (this.outcome) return;
+    this.outcome = outcome;
+    this.timings.endedAt = this.env.clock.now();
+    if (this.endListeners) for (const listener of this.endListeners) this.safely(listener);
+    for (const { filter } of this.filters)
+      if (filter.onEnd) this.safely(() => filter.onEnd?.(this));
+  }
+
+  private safely(run: () => void): void {
+    try {
+      run();
+    } catch (error) {
+      this.env.log.warn(`A filter threw as its request ended: ${messageOf(error)}`);
+    }
+  }
+
+  private failure(error: unknown): Refusal {
+    const name = this.filters[this.position]?.name ?? '';
+    return filterFailure(`Filter ${quote(name)} failed: ${messageOf(error)}`, error);
+  }
+}
+
+/** Runs a cluster's own filters on the request of one attempt. Gives undefined if it has none. */
+export function runClusterFilters(
+  chain: readonly HttpFilter[] | undefined,
+  plan: RoutePlan,
+  request: StreamRequest,
+  env: Environment,
+): FilterRunner | Refusal | undefined {
+  if (!chain) return undefined;
+  const filters = createFilters(chain, plan.overrides, plan.router.role, env.runtime?.snapshot);
+  const runner = new FilterRunner(request, plan, filters, env);
+  const verdict = runner.start();
+  if (verdict instanceof Promise) return filterFailure("A cluster's filter must decide at once");
+  return verdict ?? runner;
+}

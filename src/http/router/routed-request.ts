@@ -1,0 +1,338 @@
+// One HTTP request, from finding its table until it is answered here or handed to its cluster.
+import { type ActiveFilter, createFilters, FilterRunner } from '../../filters/runner';
+import type { Host } from '../../lb/host';
+import { loadXxhash } from '../../lb/policies/xxhash';
+import { hashRequest } from '../../lb/request-hash';
+import { unsupportedBy } from '../../resources/listener/listener';
+import type { HttpForward, HttpHashPolicy } from '../../resources/model/http';
+import type { ConnectionManager } from '../../resources/model/routes';
+import { NONE } from '../../resources/validation';
+import { admit } from '../../routing/connection-manager';
+import type { HttpRequest } from '../../routing/http-request';
+import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
+import { drawMirrors, editMirror, editRequest } from '../../routing/rewrite';
+import { RoutePlan, Router } from '../../routing/route-plan';
+import type { Refusal } from '../../routing/stream';
+import type { Forwarding } from '../../upstream/forward';
+import type { ClusterRef, Upstreams } from '../../upstream/http';
+import type { Environment } from '../../util/environment';
+import { XdsError } from '../../util/errors';
+import { quote } from '../../util/text';
+import type { RouteTable } from '../../watchers/graph/route-table';
+import type { Found, HttpTargets } from '../targets';
+import { actionResponse } from './local-response';
+import { relay } from './relay';
+import { Reply } from './reply';
+
+/** What all the requests of one dispatcher or gateway share. */
+export interface RouterContext {
+  readonly role: 'dispatcher' | 'gateway';
+  readonly env: Environment;
+  readonly targets: HttpTargets;
+  readonly upstreams: Upstreams;
+  readonly routers: WeakMap<RouteTable, Router<RouteTable, HttpPlan>>;
+  readonly maxBodyBytes: number;
+  /** It is random, and is hashed where a policy asks who the caller is, and that is this process. */
+  readonly id: string;
+}
+
+class HttpPlan extends RoutePlan {
+  readonly bufferLimitBytes =
+    this.levels.find(level => level?.bufferLimitBytes !== undefined)?.bufferLimitBytes ?? Infinity;
+  readonly hashPolicies: readonly HttpHashPolicy[] =
+    this.settings.hashPolicies ??
+    (this.route.action.kind === 'forward' ? this.route.action.hashPolicies : NONE);
+}
+
+export class RoutedRequest implements Flow {
+  private readonly reply: Reply;
+  private stopWaiting: (() => void) | undefined = undefined;
+  private forwarded: Flow | undefined = undefined;
+  private paused = false;
+  private aborted: Error | undefined = undefined;
+
+  constructor(
+    private readonly context: RouterContext,
+    private readonly request: HttpRequest,
+    sink: ResponseSink,
+  ) {
+    this.reply = new Reply(request, sink, this, context.env);
+  }
+
+  begin(): void {
+    try {
+      const cancel = this.context.targets.find(this.request, found => this.onTable(found));
+      this.stopWaiting ??= cancel;
+    } catch (error) {
+      this.reply.crash(error);
+    }
+  }
+
+  pause(): void {
+    this.paused = true;
+    this.forwarded?.pause();
+  }
+
+  resume(): void {
+    this.paused = false;
+    this.forwarded?.resume();
+  }
+
+  abort(reason: Error): void {
+    if (this.aborted) return;
+    this.aborted = reason;
+    this.reply.finish(reason);
+    this.stopWaiting?.();
+    this.forwarded?.abort(reason);
+  }
+
+  private onTable(found: Found | XdsError): void {
+    this.stopWaiting = undefined;
+    const { context, request, reply } = this;
+    if (reply.over) return;
+    try {
+      if (found instanceof XdsError) return this.withoutTable(found);
+      reply.hold(found);
+      const plan = route(context, found, request, reply, true);
+      if (!plan) return;
+      if (plan instanceof XdsError) this.withoutRoute(found.table.http, plan);
+      else if (plan.filters.length === 0) this.act(found, plan);
+      else this.filter(plan, plan.filters, () => this.act(found, plan));
+    } catch (error) {
+      reply.crash(error);
+    }
+  }
+
+  private withoutTable(error: XdsError): void {
+    const { reply } = this;
+    if (error.code === 'REQUEST_INVALID') return reply.fail({ error, status: 400 });
+    if (error.stage !== 'route') return reply.fail({ error, status: 503 });
+    if (!this.request.peer) return reply.fail({ error, status: 404 });
+    // A caller whom RBAC denies must not learn which hosts exist.
+    this.stopWaiting = this.context.targets.manager(http => {
+      if (http instanceof XdsError) reply.fail({ error, status: 404 });
+      else this.guard(() => this.withoutRoute(http, error));
+    });
+  }
+
+  /** As in Envoy, the filters run all the same, and no override reaches them. */
+  private withoutRoute(http: ConnectionManager, error: XdsError): void {
+    const { role, env } = this.context;
+    const filters = createFilters(http.filters, NONE, role, env.runtime?.snapshot);
+    this.filter(undefined, filters, () => this.reply.fail({ error, status: 404 }));
+  }
+
+  private filter(
+    plan: RoutePlan | undefined,
+    filters: readonly ActiveFilter[],
+    next: () => void,
+  ): void {
+    const { reply } = this;
+    reply.runner = new FilterRunner(this.request, plan, filters, this.context.env);
+    const proceed = (refusal: Refusal | undefined): void => {
+      if (refusal) reply.refuse(refusal);
+      else next();
+    };
+    const verdict = reply.runner.start();
+    if (verdict instanceof Promise) this.after(verdict, proceed);
+    else proceed(verdict);
+  }
+
+  private act(found: Found, plan: HttpPlan): void {
+    const { context, request, reply } = this;
+    if (answerLocally(found, plan, request, reply)) return;
+    const loading = plan.hashPolicies.length > 0 && loadXxhash();
+    if (loading) return this.after(loading, () => this.act(found, plan));
+    const forwarding = new RoutedForwarding(context, request, found, plan, reply);
+    if (!forwarding.prepare()) return;
+    this.forwarded = relay(forwarding, context, reply);
+    if (this.aborted) this.forwarded.abort(this.aborted);
+    else if (this.paused) this.forwarded.pause();
+  }
+
+  private after<T>(promise: Promise<T>, next: (value: T) => void): void {
+    promise.then(
+      value => this.guard(() => next(value)),
+      (error: unknown) => this.reply.crash(error),
+    );
+  }
+
+  private guard(step: () => void): void {
+    try {
+      if (!this.reply.over) step();
+    } catch (error) {
+      this.reply.crash(error);
+    }
+  }
+}
+
+/** Gives an error if no route matches, and undefined if the request has been answered. */
+function route(
+  { role, env, routers }: RouterContext,
+  found: Found,
+  request: HttpRequest,
+  reply: Reply,
+  isFirst: boolean,
+): HttpPlan | XdsError | undefined {
+  const { table } = found;
+  reply.plan = undefined;
+  const why = unsupportedBy(role, table);
+  if (why) {
+    const problem = `Listener ${quote(table.listener.name)} cannot route HTTP: ${why}`;
+    const error = found.explain(new XdsError('RESOURCE_INVALID', problem));
+    return void reply.fail({ error, status: 503 });
+  }
+  request.localReplies = table.http.settings?.localReplies;
+  const refusal = admit(request, table, env, isFirst);
+  if (refusal) {
+    const { error } = refusal;
+    return void reply.refuse(error ? { ...refusal, error: found.explain(error) } : refusal);
+  }
+  let router = routers.get(table);
+  if (!router) routers.set(table, (router = new Router(table, role, HttpPlan)));
+  const plan = router.route(request, env);
+  if (!plan) return found.explain(router.noRoute(request));
+  // As in Envoy, the edits of a route that forwards go on local replies too.
+  if (plan.route.action.kind === 'forward') reply.plan = plan;
+  const failure = request.upgrade === undefined ? undefined : checkUpgrade(found, plan, request);
+  return failure ? void reply.fail(failure) : plan;
+}
+
+/** A gateway allows only the upgrades that are listed. A process's own need only not be turned off. */
+function checkUpgrade(
+  found: Found,
+  plan: RoutePlan,
+  { upgrade = '', peer }: HttpRequest,
+): Failure | undefined {
+  const name = upgrade.toLowerCase();
+  const listed =
+    plan.settings.upgrades?.get(name) ?? found.table.http.settings?.upgrades?.get(name);
+  if (listed ?? !peer) return undefined;
+  const problem = `An upgrade to ${quote(upgrade)} is not enabled in the \`upgrade_configs\` of the route or its connection manager`;
+  return { error: found.explain(new XdsError('UNSUPPORTED_ACTION', problem)), status: 403 };
+}
+
+/** Gives false if the request, which has passed its filters, is to be forwarded. */
+function answerLocally(found: Found, plan: RoutePlan, request: HttpRequest, reply: Reply): boolean {
+  const error = plan.failure(request);
+  const { action, match } = plan.route;
+  if (error) {
+    const status = plan.problem ? 500 : (plan.settings.clusterNotFoundStatus ?? 503);
+    reply.fail({ error: found.explain(error), status });
+  } else if (action.kind === 'redirect' || action.kind === 'directResponse') {
+    reply.plan = plan;
+    reply.local(actionResponse(action, request, match.path));
+  }
+  return reply.over;
+}
+
+/** A request that has passed its filters, made ready for its cluster. */
+class RoutedForwarding implements Forwarding {
+  readonly cluster: ClusterRef;
+  readonly affinity: readonly string[] | undefined;
+  request: HttpRequest;
+  mirrors: Forwarding['mirrors'] = NONE;
+  hash: bigint | undefined = undefined;
+  private hashedBy: readonly HttpHashPolicy[] | undefined = undefined;
+
+  /** `original` stays as filters saw it, for their part in the response and for routing again. */
+  constructor(
+    private readonly context: RouterContext,
+    private readonly original: HttpRequest,
+    private found: Found,
+    private plan: HttpPlan,
+    private readonly reply: Reply,
+  ) {
+    this.request = original;
+    this.cluster = found.cluster(plan.cluster);
+    this.affinity = reply.runner?.affinity;
+  }
+
+  get table(): RouteTable {
+    return this.found.table;
+  }
+
+  get settings(): HttpForward {
+    return this.plan.settings;
+  }
+
+  get bufferLimitBytes(): number {
+    return Math.min(this.plan.bufferLimitBytes, this.context.maxBodyBytes);
+  }
+
+  get route(): object {
+    return this.plan.route;
+  }
+
+  /** Gives false if the route's rewrites cannot be applied, and the request has been answered. */
+  prepare(): boolean {
+    if (!this.edit()) return false;
+    const { request, plan, found } = this;
+    if (plan.mirrors.length === 0 || request.upgrade !== undefined) return true;
+    this.mirrors = drawMirrors(plan, request, this.context.env).map(({ mirror, cluster }) => {
+      const copy = request.copy();
+      editMirror(copy, mirror, plan.withCluster(cluster));
+      return { cluster: found.cluster(cluster), request: copy };
+    });
+    return true;
+  }
+
+  hashBy(policies: readonly HttpHashPolicy[]): bigint | undefined {
+    if (policies === this.hashedBy && this.hash !== undefined) return this.hash;
+    const { reply } = this;
+    // Only the cookies that chose the endpoint will lead back to it.
+    reply.cookies = undefined;
+    const setCookie = (cookie: string): void => void (reply.cookies ??= []).push(cookie);
+    this.hashedBy = policies;
+    return (this.hash = hashRequest(policies, this.request, this.context.id, setCookie));
+  }
+
+  answered(host: Host): void {
+    this.reply.host = host;
+  }
+
+  reroute(done: (cluster: ClusterRef | XdsError) => void): (() => void) | undefined {
+    return this.context.targets.find(this.original, found => {
+      if (found instanceof XdsError) return done(found);
+      try {
+        if (this.follow(found)) return done(found.cluster(this.plan.cluster));
+      } catch (error) {
+        this.reply.crash(error);
+      }
+      // The caller has its answer, so this error only ends the transfer.
+      done(new XdsError('NO_ROUTE', 'The new route does not forward the request'));
+    });
+  }
+
+  explain(error: XdsError): XdsError {
+    return this.found.explain(error);
+  }
+
+  private edit(): boolean {
+    const { original, plan, reply } = this;
+    const request = plan.changesRequest ? original.copy() : original;
+    const error = plan.changesRequest ? editRequest(request, plan) : undefined;
+    if (error) reply.fail({ error: this.explain(error), status: 400 });
+    else this.request = reply.request = request;
+    if (!error && (this.hashedBy || plan.hashPolicies.length > 0)) this.hashBy(plan.hashPolicies);
+    return !error;
+  }
+
+  /**
+   * The request takes the new route's rules, edits and limits, since those of the old were meant for
+   * another cluster. Gives false if it has been answered instead.
+   */
+  private follow(found: Found): boolean {
+    const { context, original, reply } = this;
+    const plan = route(context, found, original, reply, false);
+    if (plan instanceof XdsError) reply.fail({ error: plan, status: 404 });
+    if (!plan || plan instanceof XdsError) return false;
+    reply.runner ??= new FilterRunner(original, plan, NONE, context.env);
+    const refusal = reply.runner.reroute(plan);
+    if (refusal) reply.refuse(refusal);
+    if (refusal || answerLocally(found, plan, original, reply)) return false;
+    this.found = found;
+    this.plan = plan;
+    return this.edit();
+  }
+}
