@@ -7,6 +7,7 @@ import {
   EndpointsType,
   ListenerType,
   RouteConfigurationType,
+  SecretType,
 } from '../../resources/types';
 import { listSome } from '../../util/text';
 
@@ -30,15 +31,18 @@ export function routesIn(type: ResourceType<unknown>, value: unknown): Route[] {
   return configurationIn(type, value)?.virtualHosts.flatMap(host => host.routes) ?? [];
 }
 
+/** The setting that we lack, if that fails every request that needs the resource. */
+export function unsupportedIn(type: ResourceType<unknown>, value: unknown): string | undefined {
+  const whole = type === SecretType ? (value as { trust?: unknown } | undefined)?.trust : value;
+  const isLeaf = type === ClusterType || type === EndpointsType || type === SecretType;
+  return isLeaf ? (whole as Partial<Cluster> | undefined)?.unsupported : undefined;
+}
+
 /** Completes a sentence about the resource. */
 export function limitationOf(type: ResourceType<unknown>, value: unknown): string | undefined {
   const unusable = type === ListenerType && (value as Listener | undefined)?.unusable;
   if (unusable) return `cannot be a target: it ${unusable}`;
   const cluster = type === ClusterType ? (value as Cluster | undefined) : undefined;
-  const { unsupported } = (
-    type === ClusterType || type === EndpointsType ? (value ?? {}) : {}
-  ) as Partial<Cluster>;
-  if (unsupported) return `takes no request: ${unsupported}`;
   if (cluster?.http?.problem) return `takes no HTTP request: ${cluster.http.problem}`;
   const routes = routesIn(type, value);
   const fields = routes.flatMap(({ action }) => {

@@ -11,7 +11,7 @@ import { nameOf } from '../../sources/static/snapshot';
 import { kindOf, quote } from '../../util/text';
 import type { Lenient } from '../../wire/json';
 import { typeNameOf } from '../../wire/scalars';
-import { limitationOf } from './limitations';
+import { limitationOf, unsupportedIn } from './limitations';
 import { plural, type Report } from './report';
 import { ThoroughValidation } from './thorough';
 
@@ -101,8 +101,9 @@ export class ResourceChecker {
       () => type.decode(body.bytes, check),
     );
     for (const path of check.skipped) report.skip(`${at}.${path}`);
-    check.problems.forEach(fail);
-    const limitation = faults.length + check.problems.length === 0 && limitationOf(type, value);
+    const problems = new Set([...check.problems, unsupportedIn(type, value) ?? []].flat());
+    for (const problem of problems) fail(problem);
+    const limitation = faults.length + problems.size === 0 && limitationOf(type, value);
     if (limitation) report.warnings.add(`${subject}${at} ${limitation}`);
     return value;
   }

@@ -116,10 +116,11 @@ function validateHttpFilter(
     (isSkipped || guard.waived === true);
   // One client may serve both sides, and a waiver meant for a target must not let callers in.
   if (guard && findParser((guard.override ?? guard).type, check)?.waived) {
-    const problem = `has type ${quote(guard.type)}, and \`skipFilters\` cannot waive it on a`;
-    if (isServer) check.reject('typed_config', `${problem} server`);
+    const type = `has type ${quote(guard.type)}`;
+    if (isServer)
+      check.reject('typed_config', `${type}, which \`skipFilters\` cannot waive on a server`);
     check.skip('typed_config');
-    const unsupported = `${problem} gateway`;
+    const unsupported = 'is listed in `skipFilters`, which cannot waive it on a gateway';
     return { name, type: guard.type, config: undefined, disabled, unsupported, waived };
   }
   const read = (): Omit<HttpFilter, 'name'> | undefined =>
