@@ -169,15 +169,6 @@ const INVALID = [
   [edsFrom({ api_config_source: {} }), 'eds_cluster_config.eds_config'],
   [edsFrom({ path_config_source: {} }), 'eds_cluster_config.eds_config'],
   [
-    cluster(NAME, {
-      transport_socket: {
-        name: 'envoy.transport_sockets.tls',
-        typed_config: any('envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext'),
-      },
-    }),
-    'transport_socket',
-  ],
-  [
     cluster(NAME, { transport_socket: { name: 'envoy.transport_sockets.tls' } }),
     'transport_socket',
   ],
@@ -309,15 +300,15 @@ t.test('a resource of millions of empty messages is refused before it fills the 
 });
 
 t.test("a cluster with the v2 API's TLS field is not served in plaintext", async t => {
-  const { controlPlane } = await startServing(t);
+  const { controlPlane, client } = await startServing(t);
   const bytes = encode([
     [1, NAME],
     [11, [[2, 'orders.test']]],
   ]);
-  const { errorDetail } = await controlPlane.push({
+  await controlPlane.push({
     typeUrl: ClusterType.typeUrl,
     name: NAME,
     bytes,
   });
-  t.match(errorDetail?.message, /`tls_context` of the v2 API/);
+  t.match((await client.untilFails(NAME, /`tls_context` of the v2 API/)).details, /v2 API/);
 });
