@@ -1,8 +1,7 @@
-import { isObject } from '../util/objects';
+import { isObject } from '../util/collections';
 import { fold } from '../util/text';
-import type { MetricsSinkConfig } from './envoy-config';
-import type { Reading } from './envoy-fields';
-import type { SourceReader } from './envoy-sources';
+import type { MetricsSinkConfig } from './config';
+import type { FieldReader, SourceReader } from './envoy-reader';
 import type { Field } from './field';
 
 const SINK_NAME = 'envoy.stat_sinks.metrics_service';
@@ -16,14 +15,14 @@ const MAX_SINKS = 16;
 export function readMetricsSinks(
   root: Field,
   sources: SourceReader,
-  reading: Reading,
+  fields: FieldReader,
 ): MetricsSinkConfig[] {
   const sinks = root
     .get('stats_sinks')
     .list()
     .filter(sink => {
       if (isMetricsService(sink)) return true;
-      reading.skip(sink.path);
+      fields.skip(sink.path);
       return false;
     });
   if (sinks.length > MAX_SINKS) {
@@ -31,7 +30,7 @@ export function readMetricsSinks(
   }
   const interval = root.get('stats_flush_interval');
   if (sinks.length === 0) {
-    if (interval.isSet) reading.skip(interval.path);
+    if (interval.isSet) fields.skip(interval.path);
     return [];
   }
   const flushIntervalMs = sources.readDuration(interval) ?? FLUSH_INTERVAL_MS;
@@ -39,8 +38,8 @@ export function readMetricsSinks(
     throw interval.error('must be at least 0.001s and less than 300s');
   }
   return sinks.map(sink => {
-    const config = reading.only(
-      reading.only(sink, 'name', 'typed_config').get('typed_config'),
+    const config = fields.only(
+      fields.only(sink, 'name', 'typed_config').get('typed_config'),
       '@type',
       'grpc_service',
       'transport_api_version',
@@ -54,7 +53,7 @@ export function readMetricsSinks(
       throw version.error('is V2; v3 is needed');
     // Summaries are never sent.
     const mode = config.get('histogram_emit_mode');
-    if (mode.isSet && readEnum(mode, HISTOGRAM_MODES) !== 'HISTOGRAM') reading.skip(mode.path);
+    if (mode.isSet && readEnum(mode, HISTOGRAM_MODES) !== 'HISTOGRAM') fields.skip(mode.path);
     return {
       server: sources.readService(config.get('grpc_service')),
       flushIntervalMs,

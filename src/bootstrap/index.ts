@@ -1,11 +1,12 @@
+import { isObject } from '../util/collections';
 import { DocumentError, parseDocument } from '../util/document';
 import { XdsError } from '../util/errors';
 import type { Log } from '../util/log';
-import { isObject } from '../util/objects';
 import { quote } from '../util/text';
 import { checkSize, MIB, readTextFile } from '../util/text-file';
+import type { Bootstrap } from './config';
 import { Field } from './field';
-import { type Bootstrap, readGrpcBootstrap } from './grpc-bootstrap';
+import { readGrpcBootstrap } from './grpc-bootstrap';
 
 export type { Bootstrap };
 

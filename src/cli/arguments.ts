@@ -4,7 +4,7 @@ const UNIT_MS: Readonly<Record<string, number>> = { ms: 1, s: 1000, m: 60_000 };
 const HTTP_URL = /^https?:\/\//i;
 const MAX_TIMEOUT_MS = 24 * 3_600_000;
 
-/** Seconds, unless a unit says otherwise. */
+/** Takes seconds, unless a unit says otherwise, and returns milliseconds. */
 export function parseTimeout(text: string): number {
   const [, amount, unit = 's'] = /^(\d+(?:\.\d+)?|\.\d+)(ms|s|m)?$/.exec(text.toLowerCase()) ?? [];
   const ms = Number(amount) * (UNIT_MS[unit] ?? NaN);
@@ -36,9 +36,7 @@ export const parseTargetOrUrl = (text: string): string =>
 
 export const collect = (item: string, earlier: string[] = []): string[] => [...earlier, item];
 
-/**
- * Unset if one is not `name:value`. The values of a repeated name are joined, as HTTP joins them.
- */
+/** Returns undefined unless each is `name:value`. A repeated name's values are joined, as in HTTP. */
 export function parseHeaders(lines: readonly string[]): Record<string, string> | undefined {
   const headers = new Map<string, string>();
   for (const line of lines) {
@@ -50,7 +48,7 @@ export function parseHeaders(lines: readonly string[]): Record<string, string> |
   return Object.fromEntries(headers);
 }
 
-/** The address of the dump, given that or the admin handler's. Unset if it is no HTTP URL. */
+/** The address of the dump, given that or the admin handler's. It must be an HTTP URL. */
 export function parseDumpUrl(text: string): URL | undefined {
   const whole = text.includes('://') ? text : `http://${text}`;
   const url = URL.canParse(whole) ? new URL(whole) : undefined;

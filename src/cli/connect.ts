@@ -1,7 +1,6 @@
 import { XdsClient } from '../client/xds-client';
 import { LinkerdClient } from '../linkerd/client';
 import { XdsError } from '../util/errors';
-import { isLinkerd } from './linkerd';
 import type { Terminal } from './terminal';
 
 export interface ConnectOptions {
@@ -60,4 +59,9 @@ function createClient({ bootstrap, skipFilter }: ConnectOptions, terminal: Termi
   } finally {
     isReadingBootstrap = false;
   }
+}
+
+/** A `linkerd:` target is Linkerd's, and so is any target with `--linkerd`. */
+export function isLinkerd(target: string | undefined, options: { linkerd?: boolean }): boolean {
+  return options.linkerd === true || /^linkerd:\//.test(target ?? '');
 }

@@ -6,11 +6,10 @@ import type {
   ExplainOptions,
   Explanation,
 } from '../inspect/explain/types';
-import { explainSettings } from '../linkerd/inspect/explain';
+import { explainSettings } from '../linkerd/explain';
 import { percent } from '../routing/describe';
 import { XdsError } from '../util/errors';
-import { type ConnectOptions, withClient } from './connect';
-import { isLinkerd } from './linkerd';
+import { type ConnectOptions, isLinkerd, withClient } from './connect';
 import { bad, bold, dim, good, type Part, type Terminal, warn } from './terminal';
 
 type Options = ConnectOptions & Pick<ExplainOptions, 'path' | 'headers' | 'method' | 'probe'>;

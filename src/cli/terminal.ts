@@ -1,14 +1,7 @@
+import { styleText } from 'node:util';
 import { printable } from '../util/text';
 
-const STYLES = {
-  bold: [1, 22],
-  dim: [2, 22],
-  bad: [31, 39],
-  good: [32, 39],
-  warn: [33, 39],
-} as const;
-
-type Style = keyof typeof STYLES;
+type Style = Parameters<typeof styleText>[0];
 
 /** A piece of a line. One that is false or unset is left out. */
 export type Part = string | { readonly style: Style; readonly text: string } | false | undefined;
@@ -19,9 +12,9 @@ const styled =
 
 export const bold = styled('bold');
 export const dim = styled('dim');
-export const bad = styled('bad');
-export const good = styled('good');
-export const warn = styled('warn');
+export const bad = styled('red');
+export const good = styled('green');
+export const warn = styled('yellow');
 
 const FRAMES = '|/-\\';
 const FRAME_MS = 120;
@@ -39,14 +32,14 @@ export class Terminal {
     this.write(process.stdout, parts.map(part => this.render(part)).join(''));
   }
 
-  /** Indented, or on one line for a stream of values. */
+  /** Prints it indented, or on one line for a stream of values. */
   json(value: unknown, { oneLine = false } = {}): void {
     // JSON leaves C1 controls and direction overrides as they are. Their escapes are JSON's too.
     const text = JSON.stringify(value, undefined, oneLine ? undefined : 2);
     this.write(process.stdout, text.replace(/[^\n]+/g, printable));
   }
 
-  /** A line on stderr. */
+  /** Prints a line on stderr. */
   note(text: string): void {
     this.write(process.stderr, printable(text));
   }
@@ -73,9 +66,8 @@ export class Terminal {
   private render(part: Part): string {
     if (!part) return '';
     if (typeof part === 'string') return printable(part);
-    const [on, off] = STYLES[part.style];
     const text = printable(part.text);
-    return this.hasColour ? `\x1b[${on}m${text}\x1b[${off}m` : text;
+    return this.hasColour ? styleText(part.style, text, { validateStream: false }) : text;
   }
 
   private write(stream: NodeJS.WriteStream, line: string): void {
@@ -87,4 +79,25 @@ export class Terminal {
     if (this.showsIndicator) process.stderr.write(ERASE_LINE);
     this.showsIndicator = false;
   }
+}
+
+export const variantOf = (apiType: string): string =>
+  apiType === 'DELTA_GRPC' ? 'Delta' : 'State of the World';
+
+export const seconds = (ms: number): string => `${Number((ms / 1000).toFixed(ms < 1000 ? 3 : 1))}s`;
+
+/** The local time of day. */
+export const clockTime = (time: Date): string => time.toTimeString().slice(0, 8);
+
+const SIGNALS = ['SIGINT', 'SIGTERM'] as const;
+
+/** Resolves at Ctrl-C or SIGTERM. A second signal ends the process as usual. */
+export function untilInterrupted(): Promise<void> {
+  return new Promise(resolve => {
+    const stop = (): void => {
+      for (const signal of SIGNALS) process.off(signal, stop);
+      resolve();
+    };
+    for (const signal of SIGNALS) process.on(signal, stop);
+  });
 }

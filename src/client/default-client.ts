@@ -1,7 +1,7 @@
 // Which client a channel, server, dispatcher, gateway or admin handler uses when it is given none.
 import type { ChannelOptions } from '@grpc/grpc-js';
 import { loadBootstrap, parseBootstrap } from '../bootstrap';
-import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
+import type { MeterProviderLike } from '../telemetry/metrics/open-telemetry';
 import { Log } from '../util/log';
 import { meshOf } from './base-client';
 import type { Mesh } from './mesh';

@@ -1,2 +1,2 @@
 // Moved.
-export * from '../bootstrap/tls-scope';
+export * from '../bootstrap/config';

@@ -2,7 +2,7 @@ import type { ChannelOptions } from '@grpc/grpc-js';
 import { loadBootstrap } from '../bootstrap';
 import { type Profile, RULES } from '../resources/profile';
 import type { ResourceType } from '../resources/resource-type';
-import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
+import type { MeterProviderLike } from '../telemetry/metrics/open-telemetry';
 import { checkMeterProvider } from '../telemetry/reporter';
 import type { Clock } from '../util/clock';
 import { Log, type Logger } from '../util/log';

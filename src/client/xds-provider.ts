@@ -1,7 +1,7 @@
 // Wires a bootstrap's servers and other sources to their stores.
 import type { ChannelOptions } from '@grpc/grpc-js';
 import type { Bootstrap } from '../bootstrap';
-import { tlsScopeOf } from '../bootstrap/tls-scope';
+import { tlsScopeOf } from '../bootstrap/config';
 import { createFilterTable } from '../filters';
 import type { ClustersDump, XdsDump } from '../inspect/dump';
 import type { ExplainOptions, Explanation } from '../inspect/explain';
@@ -13,7 +13,7 @@ import type { ValidationContext } from '../resources/validation';
 import { isXdstp } from '../resources/xdstp';
 import { ServerChannel } from '../rpc/server-channel';
 import type { ServerConfig } from '../rpc/server-config';
-import type { SourceFactory, SourceSettings } from '../sources/factory';
+import type { KnownServers, SourceFactory, SourceSettings } from '../sources/factory';
 import { DiscoveryStream } from '../sources/grpc/discovery-stream';
 import { toWireNode } from '../sources/node';
 import type { LoadReporter } from '../telemetry/load-reporter';
@@ -187,7 +187,7 @@ export class XdsProvider implements MeshProvider {
 
   newLoadReporter(id: number): LoadReporter | undefined {
     const source = this.sources.open.get(id)?.source;
-    const channel = source ? this.factory?.loadReportLink(source) : this.servers[id]?.channel;
+    const channel = source ? this.factory?.loadReportChannel(source) : this.servers[id]?.channel;
     if (!channel) return undefined;
     const { LoadReporter } =
       require('../telemetry/load-reporter') as typeof import('../telemetry/load-reporter');
@@ -240,9 +240,19 @@ export class XdsProvider implements MeshProvider {
   }
 
   private loadFactory(): SourceFactory {
+    if (this.factory) return this.factory;
     const { SourceFactory } = require('../sources/factory') as typeof import('../sources/factory');
-    return (this.factory ??= new SourceFactory(this.bootstrap, this.settings, this.servers));
+    const { resolveServer } = management();
+    const { bootstrap, settings, servers } = this;
+    const resolve: KnownServers['resolve'] = (server, kind, features) =>
+      resolveServer(server, kind, bootstrap, features);
+    return (this.factory = new SourceFactory({ node: bootstrap.node, resolve }, settings, servers));
   }
+}
+
+/** Only a client whose resources name other servers needs this, and it loads the TLS schema. */
+function management(): typeof import('../bootstrap/management-servers') {
+  return require('../bootstrap/management-servers') as typeof import('../bootstrap/management-servers');
 }
 
 function validationContext(
@@ -255,10 +265,7 @@ function validationContext(
     rules: RULES[profile],
     features: BOOTSTRAP_FEATURES,
     server: undefined,
-    admit: (transport, features) => {
-      const { admitSource } = require('./admission') as typeof import('./admission');
-      admitSource(transport, bootstrap, features);
-    },
+    admit: (transport, features) => management().admitSource(transport, bootstrap, features),
     tls: tlsScopeOf(bootstrap),
     // It is unknown if there is no ADS server, or if it depends on which one a name goes to.
     adsIsDelta: variants.size === 1 && !bootstrap.authorities ? !variants.has('GRPC') : undefined,

@@ -8,12 +8,12 @@ import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { Log } from '../util/log';
 import type { Resources } from '../watchers/store/store';
+import { canonicalName, withoutScheme } from './addresses';
 import { type LinkerdConfig, readConfig, variableOf } from './config';
 import { bindContext, LinkerdContext } from './context';
 import { Discovery, NO_RESOURCES } from './destination';
-import { completeDump } from './inspect/dump';
+import { completeDump } from './dump';
 import type { LinkerdClientOptions } from './options';
-import { canonicalName, withoutScheme } from './target-name';
 
 /** `nack` is a message that could not be used. Linkerd's controllers cannot be told so. */
 export type LinkerdClientEvents = Pick<XdsClientEvents, 'connection' | 'nack'>;
@@ -82,11 +82,7 @@ export class LinkerdProvider implements MeshProvider {
   }
 
   describeProblem({ name }: TargetName, problem: string): string {
-    // RENAME: this goes once lb/failure.ts uses the labels.
-    const text = problem
-      .replace(/^Cluster /, 'Backend ')
-      .replace(/ClusterLoadAssignment ".*"/, 'the destination controller');
-    return `linkerd:///${name}: ${text}`;
+    return `linkerd:///${name}: ${problem}`;
   }
 
   stores(): [] {
@@ -99,7 +95,7 @@ export class LinkerdProvider implements MeshProvider {
   }
 
   explain(target: string, options: ExplainOptions | undefined): Promise<Explanation> {
-    const { explain } = require('./inspect/explain') as typeof import('./inspect/explain');
+    const { explain } = require('./explain') as typeof import('./explain');
     return explain(this, target, options);
   }
 

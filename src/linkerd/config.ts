@@ -2,23 +2,23 @@ import { isIP } from 'node:net';
 import { parseRoots } from '../resources/tls/pem';
 import { messageOf, XdsError } from '../util/errors';
 import { quote } from '../util/text';
+import { formatHostPort, type HostPort, parseHostPort } from './addresses';
 import type { DefaultPolicy, LinkerdClientOptions, LinkerdSettings } from './options';
-import { formatHostPort, type HostPort, Setting } from './setting';
 
 export type { DefaultPolicy, HostPort };
 export type ControllerName = 'destination' | 'policy' | 'identity';
 
 export interface ControllerConfig {
-  /** `host:port` */
+  /** It is `host:port`. */
   readonly address: string;
-  /** Its TLS identity. Unset is plaintext, which only loopback may use. */
+  /** Its TLS identity. Without one it is called in plaintext, which only loopback may use. */
   readonly name: string | undefined;
 }
 
 export interface IdentityConfig {
   readonly name: string;
   readonly tokenFile: string;
-  /** PEM text. */
+  /** This is PEM text. */
   readonly trustAnchors: string;
   readonly minRefreshMs: number;
   readonly maxRefreshMs: number;
@@ -27,13 +27,13 @@ export interface IdentityConfig {
 export interface LinkerdConfig {
   /** One that has no address is never contacted. */
   readonly controllers: Readonly<Record<ControllerName, ControllerConfig | undefined>>;
-  /** PEM text. Set if any controller has a name, or there is an identity. */
+  /** This PEM text is set if any controller has a name, or there is an identity. */
   readonly trustAnchors: string | undefined;
-  /** Set if, and only if, the identity controller is. */
+  /** It is set if, and only if, the identity controller is. */
   readonly identity: IdentityConfig | undefined;
   /** The destination API's `context_token`. It may be empty. */
   readonly contextToken: string;
-  /** Names us in both policy APIs. Empty only with no policy controller. */
+  /** It names us in both policy APIs, and is empty only with no policy controller. */
   readonly workload: string;
   /** After each, a stream is opened afresh. Zero is never. */
   readonly streams: {
@@ -47,7 +47,7 @@ export interface LinkerdConfig {
     /** Each is `ip/prefix`. */
     readonly clusterNetworks: readonly string[];
   };
-  /** Unset if nobody may tap. */
+  /** It is unset if nobody may tap. */
   readonly tap: { readonly name: string; readonly listenAddress: HostPort } | undefined;
 }
 
@@ -83,6 +83,14 @@ const DEFAULT_POLICIES: readonly DefaultPolicy[] = [
   'deny',
   'audit',
 ];
+
+const UNIT_MS: Readonly<Record<string, number>> = {
+  ms: 1,
+  s: 1000,
+  m: 60_000,
+  h: 3_600_000,
+  d: 86_400_000,
+};
 
 type Read = (option: keyof LinkerdSettings) => Setting;
 
@@ -193,4 +201,92 @@ function readTap(read: Read): LinkerdConfig['tap'] {
   read('identityAddress').required('tap is served only over mutual TLS');
   const listenAddress = read('controlListenAddress').listenAddress();
   return { name, listenAddress: listenAddress ?? { host: '0.0.0.0', port: 4190 } };
+}
+
+/** One option, or else its variable. Its errors name whichever was used. */
+class Setting {
+  private readonly value: unknown;
+  private readonly origin: string;
+  /** Both ways to set it. */
+  readonly names: string;
+
+  constructor(option: string, given: unknown, variable: string, text: string | undefined) {
+    const value = given ?? text;
+    this.value = typeof value === 'string' ? value.trim() || undefined : value;
+    this.origin = given == null ? variable : `The option \`${option}\` (${variable})`;
+    this.names = `${variable} (or the option \`${option}\`)`;
+  }
+
+  get isSet(): boolean {
+    return this.value !== undefined;
+  }
+
+  invalid(problem: string): XdsError {
+    return new XdsError('BOOTSTRAP_INVALID', `${this.origin} ${problem}`);
+  }
+
+  /** Throws unless it is set. */
+  required(reason: string): this {
+    if (this.isSet) return this;
+    throw new XdsError('BOOTSTRAP_MISSING', `${this.names} must be set, because ${reason}`);
+  }
+
+  /** It is empty if unset. */
+  text(): string {
+    const { value = '' } = this;
+    if (typeof value !== 'string') throw this.invalid('must be a string');
+    return value;
+  }
+
+  /** Kubernetes leaves `$(NAME)` as it is unless NAME is defined earlier in the list. */
+  expanded(): string {
+    const text = this.text();
+    const [reference] = /\$\(\w+\)/.exec(text) ?? [];
+    if (!reference) return text;
+    throw this.invalid(`holds ${quote(reference)}: define that variable before this one`);
+  }
+
+  /** Text as it is, or an object as JSON. */
+  token(): string {
+    return typeof this.value === 'object' ? JSON.stringify(this.value) : this.expanded();
+  }
+
+  list(): string[] {
+    const items: unknown[] = Array.isArray(this.value) ? this.value : this.text().split(',');
+    return items.map(item => String(item).trim()).filter(Boolean);
+  }
+
+  /** A DNS name in lower case, which is empty if unset. */
+  identity(): string {
+    const text = this.expanded().toLowerCase();
+    if (!text || (text.length <= 253 && /^[\w-]+(\.[\w-]+)*$/.test(text) && !isIP(text)))
+      return text;
+    const example = 'web.shop.serviceaccount.identity.linkerd.cluster.local';
+    throw this.invalid(`is ${quote(text)}, which is not a name like ${example}`);
+  }
+
+  /** Returns milliseconds. */
+  duration(otherwise: number): number {
+    const { value = otherwise } = this;
+    if (typeof value === 'number' && value >= 0 && Number.isFinite(value)) return value;
+    const text = typeof value === 'number' ? String(value) : this.text();
+    const [, count, unit = ''] = /^(\d{1,15})(ms|s|m|h|d)$/.exec(text) ?? [];
+    if (count ?? text === '0') return Number(count ?? 0) * (UNIT_MS[unit] ?? 0);
+    throw this.invalid(`is ${quote(text)}, not a whole number with a unit: ms, s, m, h or d`);
+  }
+
+  /** A name or an IP address, and a port to connect to. */
+  address(): HostPort {
+    const address = parseHostPort(this.expanded());
+    if (address?.port) return address;
+    throw this.invalid(`is ${quote(this.text())}, which is not host:port`);
+  }
+
+  /** An IP address and a port, which may be 0 for any. */
+  listenAddress(): HostPort | undefined {
+    if (!this.isSet) return undefined;
+    const address = parseHostPort(this.expanded());
+    if (address && isIP(address.host)) return address;
+    throw this.invalid(`is ${quote(this.text())}, which is not ip:port`);
+  }
 }

@@ -12,7 +12,7 @@ const contexts = new WeakMap<LinkerdClient, LinkerdContext>();
 /** What the parts of one LinkerdClient share. */
 export class LinkerdContext {
   readonly taps = new TapRegistry();
-  /** Unset if the identity controller has no address. */
+  /** It is unset if the identity controller has no address. */
   readonly identity: Identity | undefined;
   readonly dumps = new Map<string, () => unknown>();
   closed = false;
@@ -40,7 +40,7 @@ export class LinkerdContext {
     }
   }
 
-  /** Undefined if it has no address. */
+  /** Returns undefined if it has no address. */
   controller(name: ControllerName): Controller | undefined {
     return this.controllers.get(name);
   }

@@ -1,4 +1,4 @@
-import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
+import type { MeterProviderLike } from '../telemetry/metrics/open-telemetry';
 import type { Clock } from '../util/clock';
 import type { Logger } from '../util/log';
 

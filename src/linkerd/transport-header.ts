@@ -9,9 +9,9 @@ import { isDnsName } from './identity/names';
 
 export interface TransportHeader {
   readonly port: number;
-  /** The service that a multicluster gateway is to pass the connection to. Otherwise empty. */
+  /** The service that a multicluster gateway is to pass the connection to, if any. */
   readonly name: string;
-  /** Unset if the server is to find out, or to take the bytes as they come. */
+  /** It is unset if the server is to find out, or to take the bytes as they come. */
   readonly protocol?: 'http1' | 'http2' | undefined;
 }
 
@@ -41,7 +41,7 @@ function decode(message: Uint8Array): TransportHeader {
 }
 
 /**
- * The header that `bytes` begin with, and how many of them it takes. Undefined if more are needed.
+ * The header that `bytes` begin with, and how many of them it takes, or undefined if more are needed.
  * Throws as soon as they cannot be one.
  */
 export function parseHeader(bytes: Buffer): { header: TransportHeader; size: number } | undefined {

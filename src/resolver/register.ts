@@ -1,8 +1,8 @@
 import { experimental } from '@grpc/grpc-js';
 import { meshesInUse, setDefault } from '../client/default-client';
-import { checkMeterProvider } from '../telemetry/reporter';
 import { XdsClient } from '../client/xds-client';
-import type { MeterProviderLike } from '../telemetry/metrics/meter-provider';
+import type { MeterProviderLike } from '../telemetry/metrics/open-telemetry';
+import { checkMeterProvider } from '../telemetry/reporter';
 import { XdsResolver } from './resolver';
 import { registerScheme } from './scheme';
 
@@ -26,17 +26,10 @@ export function register({ client, meterProvider }: RegisterOptions = {}): void 
 }
 
 function registerClientStatus(): void {
-  const csds = (): typeof import('../telemetry/csds/service') =>
-    require('../telemetry/csds/service') as typeof import('../telemetry/csds/service');
+  type Csds = typeof import('../inspect/dump/client-scopes');
+  const csds = (): Csds => require('../inspect/dump/client-scopes') as Csds;
   experimental.registerAdminService(
     () => csds().definition,
-    () =>
-      csds().createHandlers(() =>
-        meshesInUse().map(
-          (
-            require('../inspect/dump/client-scopes') as typeof import('../inspect/dump/client-scopes')
-          ).clientStatus,
-        ),
-      ),
+    () => csds().statusHandlers(meshesInUse),
   );
 }

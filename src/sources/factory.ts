@@ -1,20 +1,18 @@
 import type { ChannelOptions } from '@grpc/grpc-js';
-import { resolveServer } from '../client/management';
-import type { Mesh } from '../client/mesh';
-import { createRestSource } from '../client/rest';
 import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
 import type { Source } from '../resources/delivery';
-import type { ConfigSource } from '../resources/model/config-source';
+import type { ApiTransport, ConfigSource, ServerRef } from '../resources/model/config-source';
 import type { Rules } from '../resources/profile';
+import type { ServerFeatures } from '../resources/server-features';
 import { ClusterType } from '../resources/types';
-import { ServerChannel } from '../rpc/server-channel';
-import type { ServerConfig } from '../rpc/server-config';
-import { atLeastOne } from '../util/arrays';
+import { ServerChannel, type XdsChannel } from '../rpc/server-channel';
+import type { NodeIdentity, ServerConfig } from '../rpc/server-config';
+import { atLeastOne } from '../util/collections';
 import type { Environment } from '../util/environment';
 import type { Node } from '../wire/requests';
 import { FileSource } from './file';
-import type { Link } from './grpc/discovery-stream';
 import { type Candidate, PerTypeSource } from './grpc/per-type';
+import { createRestSource } from './rest';
 import { pathOf } from './services';
 
 /** What all of a client's sources have in common. */
@@ -26,13 +24,19 @@ export interface SourceSettings {
   readonly env: Environment;
 }
 
+/** What the bootstrap says of who we are, and of the servers that a source may name. */
+export interface KnownServers {
+  readonly node: NodeIdentity;
+  resolve(server: ServerRef, kind: ApiTransport['kind'], features: ServerFeatures): ServerConfig;
+}
+
 /** Makes the source that a ConfigSource names. Sources that name one server share its channel. */
 export class SourceFactory {
   private readonly channels = new Map<string, { channel: ServerChannel; users: number }>();
   private readonly borrowed = new Map<Source, readonly Candidate[]>();
 
   constructor(
-    private readonly bootstrap: Mesh['bootstrap'],
+    private readonly bootstrap: KnownServers,
     private readonly settings: SourceSettings,
     adsServers: readonly Candidate[],
   ) {
@@ -54,11 +58,11 @@ export class SourceFactory {
     if (transport.kind === 'file') return new FileSource(transport, env, maxResponseBytes);
     const { kind, nodeOnFirstMessageOnly } = transport;
     const servers = transport.servers.map(server => ({
-      ...resolveServer(server, kind, bootstrap, features),
+      ...bootstrap.resolve(server, kind, features),
       nodeOnFirstMessageOnly,
     }));
     if (kind === 'REST') {
-      return createRestSource(description, transport, servers, { bootstrap, settings } as Mesh);
+      return createRestSource(description, transport, servers, { bootstrap, settings });
     }
     const candidates = servers.map(server => this.borrow(server));
     const source = new PerTypeSource(description, atLeastOne(candidates), node, rules, env);
@@ -77,7 +81,7 @@ export class SourceFactory {
   }
 
   /** Where load reports go for the clusters that a source has sent. */
-  loadReportLink(source: Source): Link | undefined {
+  loadReportChannel(source: Source): XdsChannel | undefined {
     return source instanceof PerTypeSource ? source.linkFor(ClusterType.typeUrl) : undefined;
   }
 

@@ -3,7 +3,7 @@ import type { Environment, Reporter } from '../util/environment';
 import { messageOf, type XdsError } from '../util/errors';
 import type { Store } from '../watchers/store/store';
 import type { ClientMetrics } from './metrics/client-metrics';
-import type { MeterProviderLike } from './metrics/meter-provider';
+import type { MeterProviderLike } from './metrics/open-telemetry';
 
 /** What an `XdsClient` emits. `server` is an ADS server's URI, or describes another source. */
 export interface XdsClientEvents {

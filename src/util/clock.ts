@@ -12,7 +12,7 @@ export interface Clock {
   readonly caughtUpAt?: number;
 }
 
-/** Uniform in [0, 1). */
+/** Draws uniformly from [0, 1). */
 export type Random = () => number;
 
 /** Node runs a longer timeout at once. */
@@ -24,7 +24,7 @@ const start = hrtime();
 const isHrtimeReal = String(start) !== String(hrtime());
 
 /**
- * In milliseconds. `performance.now()` would do, but its first use loads a dozen of Node's modules.
+ * Returns milliseconds. `performance.now()` would do, but its first use loads a dozen of Node's modules.
  * `uptime()` costs a few times as much as `hrtime()`.
  */
 export function monotonicNow(): number {
@@ -109,4 +109,36 @@ export const systemClock: Clock = {
 export function holdProcess(): Timer {
   const interval = setInterval(() => undefined, MAX_TIMEOUT_MS);
   return { cancel: () => clearInterval(interval) };
+}
+
+/** How long other work may be kept waiting. */
+const SLICE_MS = 8;
+const STEPS_BETWEEN_CHECKS = 16;
+
+/**
+ * Runs `steps` to its end, letting the event loop turn whenever it has taken a slice of time.
+ * A short job finishes before this returns. It stops for good once `wanted` is false, or once a
+ * step throws, which goes to `failed` if there is one.
+ */
+export function runInSlices<T>(
+  steps: Iterator<void, T>,
+  wanted: () => boolean,
+  done: (result: T) => void,
+  failed?: (error: unknown) => void,
+): void {
+  const until = monotonicNow() + SLICE_MS;
+  for (let count = 1; wanted(); count++) {
+    let step: IteratorResult<void, T>;
+    try {
+      step = steps.next();
+    } catch (error) {
+      if (!failed) throw error;
+      return failed(error);
+    }
+    if (step.done) return done(step.value);
+    if (count % STEPS_BETWEEN_CHECKS === 0 && monotonicNow() > until) {
+      setImmediate(() => runInSlices(steps, wanted, done, failed));
+      return;
+    }
+  }
 }

@@ -82,3 +82,9 @@ export function throwIfShort(cause?: unknown): void {
   lastShortage = undefined;
   if (shortage) throw shortage;
 }
+
+/** For a module that is asked for in a loop: `require` looks it up afresh on every call. */
+export function lazy<T extends object>(load: () => T): () => T {
+  let loaded: T | undefined;
+  return () => (loaded ??= load());
+}

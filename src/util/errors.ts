@@ -1,6 +1,6 @@
 import { printable } from './text';
 
-/** The link of the chain at which something broke. */
+/** The step of a request's way at which something broke. */
 export type XdsErrorStage =
   'bootstrap' | 'connection' | 'resource' | 'route' | 'endpoint' | 'identity' | 'policy';
 

@@ -22,7 +22,7 @@ function isTracing(): boolean {
 
 /** Writes each warning once, and survives a logger that throws. */
 export class Log {
-  /** Unset while tracing is off, so `log.trace?.(text)` builds no text. */
+  /** It is unset while tracing is off, so `log.trace?.(text)` builds no text. */
   readonly trace: ((message: string) => void) | undefined;
   private readonly warned = new Set<string>();
 
@@ -35,7 +35,7 @@ export class Log {
     if (this.isNew(key)) this.write('warn', message);
   }
 
-  /** True the first time it sees `key`. */
+  /** Returns true the first time it sees `key`. */
   isNew(key: string): boolean {
     if (this.warned.has(key)) return false;
     if (this.warned.size >= MAX_REMEMBERED_WARNINGS) this.warned.clear();
@@ -58,3 +58,6 @@ export class Log {
     }
   }
 }
+
+/** The method by which an object tells `util.inspect` what to show. */
+export const INSPECT = Symbol.for('nodejs.util.inspect.custom');

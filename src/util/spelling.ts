@@ -5,13 +5,13 @@ const MAX_LENGTH = 200;
 
 export interface Nearest {
   readonly name: string;
-  /** So close that it is a slip of the hand, and not some other name. */
+  /** Whether it is so close that it is a slip of the hand, and not some other name. */
   readonly isSlip: boolean;
 }
 
 const withoutDigits = (name: string): string => name.replace(/\d/g, '');
 
-/** Insertions, deletions, replacements and swaps of neighbours. It gives up at `limit`. */
+/** Counts insertions, deletions, replacements and swaps of neighbours. It gives up at `limit`. */
 function distance(first: string, second: string, limit: number): number {
   let shared = 0;
   while (shared < first.length && first[shared] === second[shared]) shared++;

@@ -1,13 +1,2 @@
-const NAMES = (
-  'OK CANCELLED UNKNOWN INVALID_ARGUMENT DEADLINE_EXCEEDED NOT_FOUND ALREADY_EXISTS ' +
-  'PERMISSION_DENIED RESOURCE_EXHAUSTED FAILED_PRECONDITION ABORTED OUT_OF_RANGE UNIMPLEMENTED ' +
-  'INTERNAL UNAVAILABLE DATA_LOSS UNAUTHENTICATED'
-).split(' ');
-
-/** The status of a call that the mesh cannot serve. */
-export const UNAVAILABLE = 14;
-
-/** The name of a gRPC status code, for the layers that do not import grpc-js. */
-export function statusName(code: number): string {
-  return NAMES[code] ?? `status ${code}`;
-}
+// Moved.
+export * from './protocol';

@@ -1,7 +1,4 @@
-/**
- * Names and values, in order. A value may repeat under one name. Asked for only if a tap wants
- * them.
- */
+/** Gives names and values in order, and is called only if a tap wants them. A name may repeat. */
 export type TapHeaders = () => Iterable<readonly [name: string, value: string | Uint8Array]>;
 
 export interface TapOutcome {
@@ -11,9 +8,7 @@ export interface TapOutcome {
   readonly trailers?: TapHeaders | undefined;
 }
 
-/**
- * One request that is being tapped. It must be ended, and ignores whatever it is told after that.
- */
+/** One request that is being tapped. It must be ended, and ignores whatever it is told after that. */
 export interface TappedExchange {
   response(status: number, headers: TapHeaders): void;
   /** This many more bytes of the response's body have passed. */
@@ -37,6 +32,6 @@ export interface SentAttempt {
 export interface AttemptTap {
   /** While this is false, it is told nothing. */
   readonly active: boolean;
-  /** Undefined if the attempt is of no interest. */
+  /** Returns undefined if the attempt is of no interest. */
   begin(attempt: SentAttempt): TappedExchange | undefined;
 }

@@ -1,4 +1,3 @@
-import { isUtf8 } from 'node:buffer';
 import { closeSync, constants, fstatSync, openSync, readFileSync } from 'node:fs';
 import { withReserve } from './descriptors';
 import { DocumentError } from './document';
@@ -18,21 +17,13 @@ export function checkSize(bytes: number, maxBytes: number): void {
   }
 }
 
-/** Decodes UTF-8 or UTF-16, and drops a byte order mark. */
-export function decodeText(bytes: Buffer): string {
-  const [first, second] = bytes;
-  // Without a mark, UTF-16 shows in the zero half of its first character, which is ASCII.
-  const bigEndian = (first === 0xfe && second === 0xff) || first === 0;
-  const utf16 = bigEndian || (first === 0xff && second === 0xfe) || second === 0;
-  let text: string | undefined;
-  if (!utf16) text = isUtf8(bytes) ? bytes.toString() : undefined;
-  else if (bytes.length % 2 === 0) {
-    text = (bigEndian ? Buffer.from(bytes).swap16() : bytes).toString('utf16le');
+/** Decodes UTF-8, and drops a byte order mark. */
+export function decodeText(bytes: Uint8Array): string {
+  try {
+    return new TextDecoder('utf-8', { fatal: true }).decode(bytes);
+  } catch {
+    throw new DocumentError('is not UTF-8 text; save it as UTF-8');
   }
-  if (text === undefined || text.includes('\0')) {
-    throw new DocumentError('is not UTF-8 or UTF-16 text; save it as UTF-8');
-  }
-  return text.replace(/^\ufeff+/, '');
 }
 
 export function readTextFile(path: string, maxBytes: number): string {

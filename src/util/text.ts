@@ -16,7 +16,7 @@ export function truncate(text: string, length: number): string {
     : text;
 }
 
-/** For a field's path and its problem, where both ends matter. */
+/** Keeps both ends, which matter in a field's path and its problem. */
 export function truncateMiddle(text: string, length: number): string {
   if (text.length <= length) return text;
   return truncate(text, length / 2) + text.slice(-length / 2).replace(/^[\udc00-\udfff]/, '');

@@ -98,14 +98,36 @@ t.test('a file gives the same result however it was saved', async t => {
   const encodings = {
     'UTF-8': text => text,
     'UTF-8 with a BOM and CRLF': text => `\ufeff${text.replaceAll('\n', '\r\n')}`,
-    'UTF-16LE': text => Buffer.from(`\ufeff${text}`, 'utf16le'),
-    'UTF-16BE': text => Buffer.from(`\ufeff${text}`, 'utf16le').swap16(),
-    'UTF-16 with no BOM': text => Buffer.from(text, 'utf16le'),
   };
   for (const [syntax, text] of Object.entries(texts)) {
     for (const [encoding, encode] of Object.entries(encodings)) {
       t.strictSame(read(file('bootstrap', encode(text))), expected, `${syntax}, ${encoding}`);
     }
+  }
+});
+
+t.test('a file in UTF-16 is refused with the way to mend it', async t => {
+  const file = scratch(t);
+  const encodings = {
+    'UTF-16LE': text => Buffer.from(`\ufeff${text}`, 'utf16le'),
+    'UTF-16BE': text => Buffer.from(`\ufeff${text}`, 'utf16le').swap16(),
+    'UTF-16 with no BOM': text => Buffer.from(text, 'utf16le'),
+  };
+  for (const text of [JSON.stringify(withNode({})), YAML.stringify(withNode({}))]) {
+    for (const [encoding, encode] of Object.entries(encodings)) {
+      const expected = { code: 'BOOTSTRAP_INVALID', message: /bootstrap.*; save it as UTF-8$/ };
+      t.match(refusal(file('bootstrap', encode(text))), expected, encoding);
+    }
+  }
+});
+
+t.test('text that still has its byte order mark is read as if it had none', async t => {
+  const json = JSON.stringify(withNode({ id: 'a' }));
+  const expected = read(JSON.parse(json));
+  const file = scratch(t);
+  // The decoder drops one mark, so the parser meets the second, as it would one in a variable.
+  for (const text of [json, `// note\n${json}`, YAML.stringify(JSON.parse(json))]) {
+    t.strictSame(read(file('bootstrap', `\ufeff\ufeff${text}`)), expected);
   }
 });
 

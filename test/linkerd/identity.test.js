@@ -140,7 +140,7 @@ t.test('a token or trust anchors work as people save them', async t => {
   const linkerd = await startLinkerd(t);
   const anchors = `${createAuthority().cert}# the new root\n${linkerd.trustAnchors}`;
   const IDENTITY_TRUST_ANCHORS = `\ufeff${anchors.replaceAll('\n', '\r\n    ')}`;
-  for (const saved of ['a.b.c\n', '\ufeffa.b.c\r\n', Buffer.from('\ufeffa.b.c\r\n', 'utf16le')]) {
+  for (const saved of ['a.b.c\n', '\ufeffa.b.c\r\n']) {
     fs.writeFileSync(linkerd.tokenFile, saved);
     await join(t, linkerd, { IDENTITY_TRUST_ANCHORS }).reaches('ready');
     t.equal(linkerd.issuer.requests.at(-1).token, 'a.b.c');

@@ -314,22 +314,25 @@ t.test('a provider that throws fails no call, and what is no provider is refused
   t.throws(() => register({ meterProvider: null }), /must be an OpenTelemetry MeterProvider/);
 });
 
-t.test('nothing is loaded for metrics or events until they are asked for', async t => {
+t.test('nothing is loaded for metrics until they are asked for', async t => {
   const { controlPlane } = await startMesh(t);
   await controlPlane.push(service('orders', ['127.0.0.1:1']));
   const script = `
     const xds = new (require('xds-mesh').XdsClient)({ bootstrap: JSON.parse(process.argv[1]) });
     const loaded = () => Object.keys(require.cache)
-      .map(file => /(?:dist|node_modules).*(reporting|metrics|opentelemetry)/.exec(file)?.[1])
+      .map(file => /(?:dist|node_modules).*(metrics|opentelemetry)/.exec(file)?.[1])
       .filter(Boolean);
     xds.ready('orders').then(() => {
-      const before = loaded();
       xds.on('nack', () => {});
-      console.log(JSON.stringify([before, loaded()]));
+      const before = loaded();
+      const instrument = () => ({ addCallback() {} });
+      const meter = { createCounter() {}, createHistogram() {}, createObservableGauge: instrument };
+      require('xds-mesh').register({ client: xds, meterProvider: { getMeter: () => meter } });
+      console.log(JSON.stringify([before, [...new Set(loaded())]]));
     });`;
   const args = ['-e', script, JSON.stringify(controlPlane.bootstrap())];
   const { stdout } = await promisify(execFile)(process.execPath, args, { cwd: __dirname });
-  t.same(JSON.parse(stdout), [[], ['reporting']]);
+  t.same(JSON.parse(stdout), [[], ['metrics']]);
 });
 
 t.test("a password in a source's address reaches no attribute", async t => {

@@ -2,7 +2,7 @@ const { once } = require('node:events');
 const net = require('node:net');
 const t = require('tap');
 const { systemClock } = require('../../dist/util/clock');
-const { runInSlices } = require('../../dist/util/slices');
+const { runInSlices } = require('../../dist/util/clock');
 const { TimerQueue } = require('../../dist/util/timer-queue');
 
 const stall = ms => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms);

@@ -4,7 +4,7 @@ const t = require('tap');
 const { ManualClock } = require('xds-mesh/testing');
 const { Backoff } = require('../../dist/util/backoff');
 const { systemClock } = require('../../dist/util/clock');
-const { DeadlineHeap } = require('../../dist/util/deadline-heap');
+const { DeadlineHeap } = require('../../dist/util/timer-queue');
 const { TimerQueue } = require('../../dist/util/timer-queue');
 
 const SEEDED = { seed: 20_240_607, numRuns: 300 };

@@ -1,7 +1,7 @@
 // Sorts a client's resources by who uses them, for CSDS (gRFC A71). Its targets share their
 // subscriptions, so what belongs to each is found by following names from its Listener.
+import type { UntypedServiceImplementation } from '@grpc/grpc-js';
 import type { Bootstrap } from '../../bootstrap';
-import type { XdsStores } from './index';
 import type { Cluster } from '../../resources/model/clusters';
 import type {
   ConnectionManager,
@@ -23,11 +23,13 @@ import {
 } from '../../resources/types';
 import { canonicalName } from '../../resources/xdstp';
 import type { ClientStatus, StoredResource } from '../../telemetry/csds/response';
+import { createHandlers } from '../../telemetry/csds/service';
 import type { RouteTable } from '../../watchers/graph/route-table';
 import type { Target } from '../../watchers/graph/target';
+import type { XdsStores } from './index';
 import { distinctTables, usesOf } from './targets';
 
-/** By type URL and name. One name may be held from several servers, the preferred one first. */
+/** It is keyed by type URL and name. One name may be held from several servers, the preferred one first. */
 type Index = Map<string, Map<string, StoredResource[]>>;
 
 interface StatusMesh {
@@ -38,7 +40,13 @@ interface StatusMesh {
   };
 }
 
-export function clientStatus({ targets, provider }: StatusMesh): ClientStatus {
+export { definition } from '../../telemetry/csds/service';
+
+export function statusHandlers(meshes: () => StatusMesh[]): UntypedServiceImplementation {
+  return createHandlers(() => meshes().map(clientStatus));
+}
+
+function clientStatus({ targets, provider }: StatusMesh): ClientStatus {
   const { bootstrap, settings } = provider;
   const index = indexOf(provider);
   const scopes = new Map<string, Set<StoredResource>>();
@@ -51,14 +59,17 @@ export function clientStatus({ targets, provider }: StatusMesh): ClientStatus {
   };
   for (const target of targets.values()) {
     const name = target.name ?? target.listenerName;
-    add(name.startsWith('xds:') ? name : `xds:///${name}`, new Trail(index).ofTarget(target));
+    add(
+      name.startsWith('xds:') ? name : `xds:///${name}`,
+      new Dependencies(index).ofTarget(target),
+    );
   }
   for (const [name, [first]] of index.get(ListenerType.typeUrl) ?? []) {
     const listener = first?.entry.value as Listener | undefined;
     const isServers = listener
       ? listener.server
       : first && !claimed.has(first) && fits(bootstrap, name);
-    if (isServers) add('#server', new Trail(index).ofServer(name));
+    if (isServers) add('#server', new Dependencies(index).ofServer(name));
   }
   const all = [...index.values()].flatMap(byName => [...byName.values()].flat());
   const rest = all.filter(resource => !claimed.has(resource));
@@ -89,7 +100,7 @@ function indexOf({ servers, sources }: XdsStores): Index {
 }
 
 /** The resources that one Listener leads to. */
-class Trail {
+class Dependencies {
   private readonly found = new Set<StoredResource>();
   /** The values that the target serves, which tell whose copy of a name it is using. */
   private readonly serving = new Set<unknown>();
@@ -169,7 +180,7 @@ class Trail {
     }
   }
 
-  /** Its value, the first time that it is met. */
+  /** Returns a resource's value, but only the first time that it is met. */
   private take<T>({ typeUrl }: ResourceType<T>, name: string | undefined): T | undefined {
     const copies = name === undefined ? [] : this.index.get(typeUrl)?.get(canonicalName(name));
     const held = copies?.filter(({ entry }) => entry.held);

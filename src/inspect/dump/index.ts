@@ -6,10 +6,9 @@ import type { ConfigSources } from '../../watchers/store/config-sources';
 import { dumpTable, type TypeDump } from '../../watchers/store/dump';
 import type { Store } from '../../watchers/store/store';
 import { dumpClusters } from './clusters';
-import { toPlain } from './plain';
 import { targetSteps } from './targets';
 import type { ClusterDump, LinkerdDump, TargetDump } from './types';
-import { printableValue } from './values';
+import { printableValue, toPlain } from './values';
 
 export type * from './types';
 

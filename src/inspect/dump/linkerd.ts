@@ -8,7 +8,7 @@ export const LINKERD_STATES: ReadonlyMap<string, string> = new Map([
   ['DOES_NOT_EXIST', 'not found'],
 ]);
 
-/** How the identity and each served port stand. */
+/** The state of the identity and of each served port. */
 export function linkerdStates({ linkerd }: XdsDump): {
   subject: string;
   state: string;

@@ -3,9 +3,10 @@ import type { UpstreamTls } from '../../resources/model/tls';
 import { listenerNameOf } from '../../resources/target-name';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
-import { inquire, type Inquiry } from './inquiry';
-import type { Patience } from './patience';
-import { Report } from './report';
+import { ExplainedGraph } from './graph';
+import { Patience } from './patience';
+import { Prober } from './probe';
+import { ExplanationBuilder } from './report';
 import { ExplainedRequest } from './request';
 import { ResourceChain } from './resources';
 import type { ExplainOptions, Explanation } from './types';
@@ -13,10 +14,18 @@ import { walk } from './walk';
 
 export type { ExplainOptions, Explanation };
 
-/**
- * Rejects only if the arguments make no sense.
- * @internal
- */
+/** This is longer than the 15 s after which a resource is known to be missing. */
+const TIMEOUT_MS = 20_000;
+
+/** @internal */
+export interface ExplainContext {
+  readonly graph: ExplainedGraph;
+  readonly patience: Patience;
+  readonly prober: Prober | undefined;
+  readonly report: ExplanationBuilder;
+}
+
+/** @internal Rejects only if the arguments make no sense. */
 export async function explain(
   mesh: Mesh,
   target: string,
@@ -24,25 +33,25 @@ export async function explain(
 ): Promise<Explanation> {
   const { node, envoy } = mesh.bootstrap;
   const setup = `${envoy ? 'Envoy' : 'gRPC'} format, node id ${quote(node.id)}`;
-  const report = await inquire(mesh, target, options, setup, inquiry => follow(mesh, inquiry));
+  const report = await withTarget(mesh, target, options, setup, context => follow(mesh, context));
   return report.finish();
 }
 
-/**
- * For when there can be no client.
- * @internal
- */
+/** @internal Explains why there can be no client. */
 export function explainBootstrap(
   error: XdsError,
   target: string,
   options: ExplainOptions,
 ): Explanation {
-  const report = new Report(new ExplainedRequest(target, options));
+  const report = new ExplanationBuilder(new ExplainedRequest(target, options));
   report.fail({ error, share: 1 });
   return report.finish();
 }
 
-async function follow(mesh: Mesh, { graph, patience, prober, report }: Inquiry): Promise<void> {
+async function follow(
+  mesh: Mesh,
+  { graph, patience, prober, report }: ExplainContext,
+): Promise<void> {
   const { env } = mesh;
   const following = env.runtime?.follow(patience.wake);
   try {
@@ -98,4 +107,39 @@ async function checkCertificates(
   if (material && !(material instanceof XdsError)) return undefined;
   const why = material?.message ?? 'they had not arrived when the wait ended';
   return new XdsError('CERTIFICATE_UNAVAILABLE', `TLS certificates are unavailable: ${why}`);
+}
+
+/**
+ * @internal Holds the target open while `follow` runs, whatever the mesh. `setup` sums up the
+ * client's own settings. Rejects only if the arguments make no sense.
+ */
+export async function withTarget(
+  mesh: Mesh,
+  target: string,
+  options: ExplainOptions,
+  setup: string,
+  follow: (context: ExplainContext) => Promise<void>,
+): Promise<ExplanationBuilder> {
+  const { timeoutMs = TIMEOUT_MS, signal, probe = true } = options;
+  if (typeof timeoutMs !== 'number' || !(timeoutMs >= 0)) {
+    throw new TypeError('`timeoutMs` must be a number of milliseconds');
+  }
+  const report = new ExplanationBuilder(new ExplainedRequest(target, options));
+  report.checked('bootstrap', setup);
+  const patience = new Patience(timeoutMs, signal);
+  const watch = { close: patience.end };
+  let graph: ExplainedGraph | undefined;
+  try {
+    graph = new ExplainedGraph(mesh, report.request, patience);
+    mesh.opened(watch);
+    await follow({ graph, patience, prober: probe ? new Prober(patience) : undefined, report });
+  } catch (error) {
+    if (!(error instanceof XdsError)) throw error;
+    report.fail({ error, share: 1 });
+  } finally {
+    patience.end();
+    graph?.close();
+    mesh.closed(watch);
+  }
+  return report;
 }

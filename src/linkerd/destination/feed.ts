@@ -1,10 +1,17 @@
+// The streams that discovery is built from, and the values that they feed the graph.
 import { status } from '@grpc/grpc-js';
+import { isIP } from 'node:net';
 import type { Stream } from '../../rpc/server-channel';
 import { messageOf, XdsError } from '../../util/errors';
 import { listSome, quote, truncate } from '../../util/text';
+import type { Subscriber, Subscription } from '../../watchers/store/entry';
+import { io } from '../../wire/generated/linkerd-requests';
 import { MessageReader, type UnreadField } from '../../wire/runtime';
+import { NAME_FORM, parseHostPort, toWireIp } from '../addresses';
 import type { Controller } from '../controller';
 import type { WatchHandler } from '../controller-watch';
+
+const { destination, outbound } = io.linkerd.proxy;
 
 /** One of the three streams that discovery uses. */
 export interface Api {
@@ -15,8 +22,6 @@ export interface Api {
   readonly messageType: string;
   readonly finalCodes: readonly status[];
 }
-
-export const NAME_FORM = '<service>.<namespace>.svc.<cluster domain>:<port>';
 
 /** What one stream has said about one name, and what is wrong with it. */
 export abstract class Feed implements WatchHandler {
@@ -46,9 +51,7 @@ export abstract class Feed implements WatchHandler {
     return this.rejection ?? this.failure;
   }
 
-  /**
-   * What is wrong with this name in particular. That a controller has nothing for it is no fault.
-   */
+  /** What is wrong with this name itself. That a controller has nothing for it is no fault. */
   get fault(): XdsError | undefined {
     const isOwn = this.failure?.code !== 'SERVER_UNREACHABLE' && !this.isDeclined;
     return this.rejection ?? (isOwn ? this.failure : undefined);
@@ -83,7 +86,7 @@ export abstract class Feed implements WatchHandler {
   failed(error: XdsError, code: status, final: boolean): void {
     this.final = final;
     this.isDeclined = final && (code === status.NOT_FOUND || code === status.UNIMPLEMENTED);
-    this.failure = reword(error, code);
+    this.failure = errorOfStatus(error, code);
     const { fault } = this;
     if (fault && (final || this.version > 0)) this.controller.env.log.warn(fault.message);
     this.changed();
@@ -123,7 +126,7 @@ export function decode<M>(
 }
 
 /** Some statuses are about the name, not about the controller. */
-function reword(cause: XdsError, code: status): XdsError {
+function errorOfStatus(cause: XdsError, code: status): XdsError {
   // Controllers after 2.20 pass on Kubernetes' own error from `GetProfile`, which has no code.
   const isMissing = code === status.UNKNOWN && /: service "[^"]*" not found$/.test(cause.message);
   if (code === status.NOT_FOUND || isMissing) {
@@ -137,4 +140,107 @@ function reword(cause: XdsError, code: status): XdsError {
   if (code !== status.INVALID_ARGUMENT) return cause;
   const advice = `Write it as ${NAME_FORM}. An ExternalName Service cannot be a target`;
   return new XdsError('TARGET_INVALID', `${cause.message}. ${advice}`, { cause });
+}
+
+interface LatestOwner<M> {
+  /** Throws if the message is unusable. Returns the settings in it that have no effect. */
+  accept(message: M): readonly string[];
+  changed(): void;
+}
+
+/** A stream on which each message replaces the last. */
+export class LatestFeed<M> extends Feed {
+  /** The last good message. */
+  value: M | undefined;
+  private bytes: Buffer | undefined;
+
+  constructor(
+    api: Api,
+    name: string,
+    controller: Controller,
+    request: Uint8Array,
+    private readonly codec: { decode(reader: MessageReader): M },
+    private readonly owner: LatestOwner<M>,
+  ) {
+    super(api, name, controller, request);
+  }
+
+  protected take(bytes: Buffer): void {
+    if (this.bytes?.equals(bytes)) return;
+    const { message, unread } = decode(this.codec, bytes);
+    const unsafe = unread.find(({ problem }) => problem);
+    if (unsafe) throw new Error(`${unsafe.path} ${unsafe.problem}`);
+    const skipped = this.owner.accept(message);
+    this.value = message;
+    this.bytes = bytes;
+    this.version++;
+    this.skip([...unread.map(({ path }) => path), ...skipped]);
+  }
+
+  protected changed(): void {
+    this.owner.changed();
+  }
+}
+
+/** One translated value, as the warming graph subscribes to it. */
+export class Slot<T> {
+  value: T | undefined;
+  error: XdsError | undefined;
+  private readonly subscribers = new Set<{ subscriber: Subscriber<T> }>();
+
+  constructor(
+    readonly name: string,
+    /** Called when the last subscriber has left. */
+    private readonly onUnused: () => void,
+  ) {}
+
+  set(value: T | undefined, error?: XdsError): void {
+    if (value === this.value && error === this.error) return;
+    const change = value === this.value ? 'error' : 'update';
+    this.value = value;
+    this.error = error;
+    for (const { subscriber } of [...this.subscribers]) subscriber.changed(change, this);
+  }
+
+  subscribe(subscriber: Subscriber<T>): Subscription<T> {
+    const entry = { subscriber };
+    this.subscribers.add(entry);
+    return new SlotSubscription(this, () => {
+      if (this.subscribers.delete(entry) && this.subscribers.size === 0) this.onUnused();
+    });
+  }
+}
+
+class SlotSubscription<T> implements Subscription<T> {
+  constructor(
+    private readonly slot: Slot<T>,
+    readonly cancel: () => void,
+  ) {}
+
+  get name(): string {
+    return this.slot.name;
+  }
+
+  get value(): T | undefined {
+    return this.slot.value;
+  }
+
+  get error(): XdsError | undefined {
+    return this.slot.error;
+  }
+
+  covered(): Subscription<T>[] {
+    return [this];
+  }
+}
+
+export function destinationRequest(path: string, contextToken: string): Uint8Array {
+  return destination.GetDestination.encode({ scheme: 'k8s', path, contextToken }).finish();
+}
+
+/** A name is watched by authority, and an IP address by address. */
+export function policyRequest(target: string, sourceWorkload: string): Uint8Array {
+  const { host = '', port = 0 } = parseHostPort(target) ?? {};
+  const spec = isIP(host) ? { addr: { ip: toWireIp(host), port } } : { authority: target };
+  return outbound.TrafficSpec.encode({ sourceWorkload, ...spec }).finish();
 }

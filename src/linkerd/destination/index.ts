@@ -3,13 +3,12 @@ import { ClusterType, EndpointsType, ListenerType } from '../../resources/types'
 import { XdsError } from '../../util/errors';
 import type { Subscriber, Subscription } from '../../watchers/store/entry';
 import type { Resources } from '../../watchers/store/store';
+import { failedSubscription } from '../../watchers/store/unlisted';
 import type { LinkerdContext } from '../context';
 import type { Controller } from '../controller';
-import { EndpointsFeed } from './endpoints-feed';
-import type { Feed } from './feed';
+import { EndpointsFeed } from './endpoints';
+import type { Feed, Slot } from './feed';
 import { Service } from './service';
-import type { Slot } from './slot';
-import { failedSubscription } from '../../watchers/store/unlisted';
 
 export const NO_RESOURCES: Resources = {
   subscribe: (type, name) =>

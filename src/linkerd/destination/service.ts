@@ -1,5 +1,5 @@
-import { isDeepStrictEqual } from 'node:util';
 import { status } from '@grpc/grpc-js';
+import { isDeepStrictEqual } from 'node:util';
 import type { Cluster } from '../../resources/model/clusters';
 import type { ConnectionManager, Listener, VirtualHost } from '../../resources/model/routes';
 import { messageOf, XdsError } from '../../util/errors';
@@ -9,11 +9,8 @@ import { io as outbound } from '../../wire/generated/linkerd-outbound';
 import type { LinkerdContext } from '../context';
 import type { Controller } from '../controller';
 import { type Backend, displacesPolicy, translate } from '../routes';
-import { endpointsOf, toEndpoint } from './endpoint';
-import type { Api, Feed } from './feed';
-import { LatestFeed } from './latest-feed';
-import { destinationRequest, policyRequest } from './requests';
-import { Slot } from './slot';
+import { endpointsOf, toEndpoint } from './endpoints';
+import { type Api, destinationRequest, type Feed, LatestFeed, policyRequest, Slot } from './feed';
 
 type Profile = destination.linkerd.proxy.destination.DestinationProfile;
 type Policy = outbound.linkerd.proxy.outbound.OutboundPolicy;
@@ -34,16 +31,12 @@ const WATCH_POLICY: Api = {
   finalCodes: [...FINAL, status.NOT_FOUND],
 };
 
-/**
- * One `host:port`: its profile and outbound policy, translated into a Listener and its clusters.
- */
+/** Translates the profile and outbound policy of one `host:port` into a Listener and clusters. */
 export class Service {
   readonly listener: Slot<Listener>;
   readonly profile: LatestFeed<Profile>;
   readonly policy: LatestFeed<Policy> | undefined;
-  /**
-   * Those that the graph holds. One that the routes have left serves until its successor is warm.
-   */
+  /** The graph holds these. One that the routes have left serves until its successor is warm. */
   private readonly clusters = new Map<string, Slot<Cluster>>();
   private backends: ReadonlyMap<string, Backend> = new Map();
   private served: { profile: Profile | undefined; policy: Policy | undefined } | undefined;

@@ -1,15 +1,17 @@
 // Takes keys and tokens out of a resource's bytes. Text is kept only where the schema says what it
 // is, so that a field or an extension that we do not know can give nothing away.
-import { type Field, Type } from 'protobufjs/light';
+import { type Field, Type, Writer } from 'protobufjs/light';
 import { isPublicHeader, namesCredential, REDACTED, scrub } from '../../routing/describe';
 import { typeOf } from '../../wire/json';
-import { type Frame, framesOf, lengthDelimited, textAt } from './frames';
+import { MAX_FIELDS, MessageReader } from '../../wire/runtime';
 
 const MAX_DEPTH = 100;
 const MAX_UNKNOWN_DEPTH = 8;
 const EMPTY = Buffer.alloc(0);
 const MARK = Buffer.from(REDACTED);
 const DOUBLE_TAG = 9;
+const LENGTH_DELIMITED = 2;
+const START_GROUP = 3;
 
 /** Fields, as `Message.field`, in which all text is secret. */
 const SECRET =
@@ -20,7 +22,16 @@ const PUBLIC_METADATA = new Set(['envoy.lb', 'envoy.transport_socket_match']);
 const LABEL = /(^s|S)tat(Prefix|Name)$|^observabilityName$|^runtimeKey$/;
 const CERTIFICATE = /-----BEGIN CERTIFICATE-----[\w+/=\s]*-----END CERTIFICATE-----/g;
 
-/** The bytes themselves if there is nothing to hide, and none if the type is not in our schema. */
+/** One field of a protobuf message. */
+interface Frame {
+  readonly number: number;
+  /** The whole field, with its tag. */
+  readonly raw: Buffer;
+  /** It is set for a string, bytes, a message or a packed list. */
+  readonly body: Buffer | undefined;
+}
+
+/** Returns the bytes themselves if there is nothing to hide, and none if the type is not in our schema. */
 export function redact(typeUrl: string, bytes: Buffer): Buffer {
   return redactPacked(typeUrl, bytes, 0);
 }
@@ -91,7 +102,7 @@ function isCertificates(text: string): boolean {
   return text.includes('-----') && text.replace(CERTIFICATE, '').trim() === '';
 }
 
-/** Of a field that the schema does not describe: a duration, a flag or a limit is kept. */
+/** A field that the schema does not describe is kept if it is a duration, a flag or a limit. */
 function keepNumbers(body: Buffer): Buffer {
   return isNumbers(body, 0) ? body : EMPTY;
 }
@@ -117,7 +128,38 @@ function rewrite(
 ): Buffer {
   const parts = frames.map(({ number, raw, body }) => {
     const edited = body?.length ? edit(number, body) : body;
-    return edited && edited !== body ? lengthDelimited(number, edited) : raw;
+    if (!edited || edited === body) return raw;
+    const tag = number * 8 + LENGTH_DELIMITED;
+    return Writer.create().uint32(tag).bytes(edited).finish();
   });
   return parts.every((part, index) => part === frames[index]?.raw) ? bytes : Buffer.concat(parts);
+}
+
+/** Returns undefined if the bytes are not a message, or hold a group, which proto3 never has. */
+function framesOf(bytes: Buffer): Frame[] | undefined {
+  const reader = new MessageReader(bytes);
+  const frames: Frame[] = [];
+  try {
+    while (reader.pos < reader.len) {
+      const start = reader.pos;
+      const tag = reader.tag();
+      if (tag < 8 || (tag & 7) === START_GROUP || frames.length >= MAX_FIELDS) return undefined;
+      let body: Buffer | undefined;
+      if ((tag & 7) === LENGTH_DELIMITED) {
+        const length = reader.size();
+        body = bytes.subarray(reader.pos, reader.skip(length).pos);
+      } else {
+        reader.skipType(tag & 7);
+      }
+      frames.push({ number: tag >>> 3, raw: bytes.subarray(start, reader.pos), body });
+    }
+  } catch {
+    return undefined;
+  }
+  return frames;
+}
+
+/** If a field comes twice, the last counts. */
+function textAt(frames: readonly Frame[], number: number): string {
+  return frames.findLast(frame => frame.number === number)?.body?.toString() ?? '';
 }

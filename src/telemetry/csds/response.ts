@@ -30,11 +30,11 @@ export interface StoredResource {
 export interface ClientStatus {
   readonly node: Node;
   readonly metadata: NodeIdentity['metadata'];
-  /** By `client_scope`. A resource may be in several. */
+  /** They are keyed by `client_scope`. A resource may be in several. */
   readonly scopes: ReadonlyMap<string, Iterable<StoredResource>>;
 }
 
-/** A ClientStatusResponse. It yields after each resource. */
+/** Encodes a ClientStatusResponse, and yields after each resource. */
 export function* encodeStatus(
   clients: Iterable<ClientStatus>,
   withContents: boolean,

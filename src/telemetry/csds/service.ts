@@ -1,9 +1,8 @@
 // The Client Status Discovery Service (gRFC A40).
-import { status, type UntypedServiceImplementation } from '@grpc/grpc-js';
-import type { sendUnaryData, ServerDuplexStream, ServerUnaryCall } from '@grpc/grpc-js';
-import type { MethodDefinition, ServiceDefinition } from '@grpc/grpc-js';
+import type * as grpc from '@grpc/grpc-js';
+import { status } from '@grpc/grpc-js';
+import { runInSlices } from '../../util/clock';
 import { messageOf } from '../../util/errors';
-import { runInSlices } from '../../util/slices';
 import { fieldsAt, flagAt } from '../../wire/fields';
 import type { ClientStatus } from './response';
 
@@ -12,7 +11,7 @@ const EXCLUDE_RESOURCE_CONTENTS = 3;
 
 const same = (bytes: Buffer): Buffer => bytes;
 
-function method(name: string, streams: boolean): MethodDefinition<Buffer, Buffer> {
+function method(name: string, streams: boolean): grpc.MethodDefinition<Buffer, Buffer> {
   return {
     path: `/envoy.service.status.v3.ClientStatusDiscoveryService/${name}`,
     requestStream: streams,
@@ -24,15 +23,15 @@ function method(name: string, streams: boolean): MethodDefinition<Buffer, Buffer
   };
 }
 
-export const definition: ServiceDefinition = {
+export const definition: grpc.ServiceDefinition = {
   FetchClientStatus: method('FetchClientStatus', false),
   StreamClientStatus: method('StreamClientStatus', true),
 };
 
 export function createHandlers(
   clients: () => Iterable<ClientStatus>,
-): UntypedServiceImplementation {
-  function* steps(request: Buffer, done: sendUnaryData<Buffer>): Generator<void> {
+): grpc.UntypedServiceImplementation {
+  function* steps(request: Buffer, done: grpc.sendUnaryData<Buffer>): Generator<void> {
     if (fieldsAt(request, NODE_MATCHERS).length > 0) {
       const details = 'node_matchers are not supported: this process reports only on itself';
       return done({ code: status.INVALID_ARGUMENT, details });
@@ -49,7 +48,7 @@ export function createHandlers(
   const answer = (
     call: { cancelled: boolean },
     request: Buffer,
-    done: sendUnaryData<Buffer>,
+    done: grpc.sendUnaryData<Buffer>,
   ): void =>
     runInSlices(
       steps(request, done),
@@ -58,11 +57,13 @@ export function createHandlers(
     );
 
   return {
-    FetchClientStatus: (call: ServerUnaryCall<Buffer, Buffer>, done: sendUnaryData<Buffer>) =>
-      answer(call, call.request, done),
+    FetchClientStatus: (
+      call: grpc.ServerUnaryCall<Buffer, Buffer>,
+      done: grpc.sendUnaryData<Buffer>,
+    ) => answer(call, call.request, done),
 
-    /** One request at a time, so that a caller that does not read makes nothing pile up. */
-    StreamClientStatus(call: ServerDuplexStream<Buffer, Buffer>) {
+    /** It takes one request at a time, so that a caller that does not read makes nothing pile up. */
+    StreamClientStatus(call: grpc.ServerDuplexStream<Buffer, Buffer>) {
       let busy = false;
       call.on('data', (request: Buffer) => {
         busy = true;

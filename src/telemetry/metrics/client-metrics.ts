@@ -2,13 +2,12 @@ import type { CallObserver, Outcome } from '../../lb/lease';
 import type { ClusterMonitor } from '../../lb/services';
 import type { Cluster } from '../../resources/model/clusters';
 import { ClusterType, EndpointsType } from '../../resources/types';
-import type { Log } from '../../util/log';
-import type { MeterProviderLike } from './meter-provider';
-import { exportTo } from './open-telemetry';
 import type { Clock } from '../../util/clock';
-import { statusName } from '../../util/status';
+import type { Log } from '../../util/log';
+import { statusName } from '../../util/protocol';
 import type { Store } from '../../watchers/store/store';
 import { EVERY_TARGET, Instrument, RECORDED, type Series, typeName } from './instruments';
+import { exportTo, type MeterProviderLike } from './open-telemetry';
 
 type Instruments = Readonly<Record<keyof typeof RECORDED, Instrument>>;
 
@@ -21,7 +20,7 @@ export class ClientMetrics {
     forCluster: name => this.observerOf(name),
     ejected: (name, reason) => this.instruments.ejections.with(name, reason).add(1),
   };
-  /** Cluster names by EDS name. Kept for a moment, since resources tend to expire together. */
+  /** Cluster names by EDS name are kept for a moment, since resources tend to expire together. */
   private owners: Map<string, string[]> | undefined;
 
   constructor(

@@ -7,9 +7,7 @@ export interface FamilyOptions {
   readonly tagsAsLabels: boolean;
 }
 
-/**
- * Turns a client's metrics into Prometheus families for one sink. As in Envoy, each has one series.
- */
+/** Turns a client's metrics into Prometheus families. As in Envoy, each has one series. */
 export class Families {
   private readonly gauges = createGauges();
   private readonly lastSent = new Map<Series, Pick<Series, 'sum' | 'buckets'>>();

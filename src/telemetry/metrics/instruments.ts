@@ -9,7 +9,7 @@ export interface Definition {
   readonly description: string;
   readonly unit: string;
   readonly labels: readonly string[];
-  /** Set for a histogram: the inclusive upper bound of each bucket but the last. */
+  /** A histogram has the inclusive upper bound of each bucket but the last. */
   readonly bounds?: readonly number[];
 }
 
@@ -20,14 +20,19 @@ const CLUSTER = 'xds_mesh.cluster';
 const PROTOCOL = 'xds_mesh.protocol';
 const REASON = 'xds_mesh.reason';
 
-/** Gauges, which are worked out when they are read. */
-export const CONNECTED: Definition = {
+const MAX_SERIES = 10_000;
+const MAX_LABEL_LENGTH = 256;
+/** Every label of the one series that takes what is past the limit. */
+const OVERFLOW = '#other';
+
+/** The two gauges are worked out when they are read. */
+const CONNECTED: Definition = {
   name: 'grpc.xds_client.connected',
   description: '1 while the xDS server works, and otherwise 0.',
   unit: '{connected}',
   labels: [TARGET, SERVER],
 };
-export const RESOURCES: Definition = {
+const RESOURCES: Definition = {
   name: 'grpc.xds_client.resources',
   description: 'The xDS resources that are wanted or held.',
   unit: '{resource}',
@@ -108,11 +113,6 @@ export function typeName(typeUrl: string): string {
   return typeUrl.slice(typeUrl.lastIndexOf('/') + 1);
 }
 
-const MAX_SERIES = 10_000;
-const MAX_LABEL_LENGTH = 256;
-/** Every label of the one series that takes what is past the limit. */
-const OVERFLOW = '#other';
-
 export type Attributes = Record<string, string>;
 type Recorder = (value: number, attributes: Attributes) => void;
 
@@ -145,7 +145,7 @@ export class Series {
 
 /** One metric's series, of which there is a bounded number whatever names it is given. */
 export class Instrument {
-  /** Told of each value as it is added. */
+  /** They are told of each value as it is added. */
   readonly recorders: Recorder[] = [];
   private readonly byLabels = new Map<string, Series>();
 
@@ -170,8 +170,6 @@ export class Instrument {
   }
 }
 
-// The gauges of gRFC A78. A series that has been seen stays, at zero, so that none goes stale.
-
 interface Gauge {
   readonly definition: Definition;
   read(stores: readonly Store[]): Iterable<Series>;
@@ -181,6 +179,7 @@ export function createGauges(): Gauge[] {
   return [gauge(CONNECTED, measureConnections), gauge(RESOURCES, countResources)];
 }
 
+/** A series that has been seen stays, at zero, so that none goes stale. */
 function gauge(
   definition: Definition,
   measure: (instrument: Instrument, stores: readonly Store[]) => void,
@@ -222,7 +221,7 @@ function countResources(instrument: Instrument, stores: readonly Store[]): void 
   }
 }
 
-/** With the states that gRFC A88 adds. */
+/** It includes the states that gRFC A88 adds. */
 function cacheState({ status, held }: Entry<unknown>): string {
   const isStale = held && status !== 'ACKED' && status !== 'TIMEOUT';
   return status.toLowerCase() + (isStale ? '_but_cached' : '');

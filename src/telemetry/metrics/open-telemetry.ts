@@ -2,8 +2,39 @@ import { messageOf } from '../../util/errors';
 import type { Log } from '../../util/log';
 import { VERSION } from '../../util/version';
 import type { ClientMetrics } from './client-metrics';
-import { type Attributes, createGauges, type Definition } from './instruments';
-import type { MeterLike, MeterProviderLike } from './meter-provider';
+import { createGauges, type Definition } from './instruments';
+
+// This is as much of OpenTelemetry's API as we use, so that our types compile without it.
+type Attributes = Record<string, string>;
+
+interface InstrumentOptions {
+  description?: string;
+  unit?: string;
+  valueType?: number;
+  advice?: { explicitBucketBoundaries?: number[] };
+}
+
+type GaugeCallback = (result: { observe(value: number, attributes?: Attributes): void }) => void;
+
+export interface MeterLike {
+  createCounter(
+    name: string,
+    options?: InstrumentOptions,
+  ): { add(value: number, attributes?: Attributes): void };
+  createHistogram(
+    name: string,
+    options?: InstrumentOptions,
+  ): { record(value: number, attributes?: Attributes): void };
+  createObservableGauge(
+    name: string,
+    options?: InstrumentOptions,
+  ): { addCallback(callback: GaugeCallback): void };
+}
+
+/** An OpenTelemetry `MeterProvider`: the SDK's, or the API's `metrics.getMeterProvider()`. */
+export interface MeterProviderLike {
+  getMeter(name: string, version?: string): MeterLike;
+}
 
 /** OpenTelemetry's `ValueType.INT`. */
 const INT = 0;
@@ -11,7 +42,7 @@ const INT = 0;
 /** Clients that share a provider share its gauges, or one's reading would replace another's. */
 const clientsOf = new WeakMap<MeterProviderLike, Set<ClientMetrics>>();
 
-/** Records a client's metrics with `provider`, from now on. */
+/** @internal Records a client's metrics with `provider`, from now on. */
 export function exportTo(
   provider: MeterProviderLike,
   metrics: ClientMetrics,

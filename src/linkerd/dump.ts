@@ -1,9 +1,9 @@
-import type { ClustersDump, ServerDump, XdsDump } from '../../inspect/dump';
-import type { ResourceDump, TypeDump } from '../../watchers/store/dump';
-import type { LinkerdConfig } from '../config';
-import type { Controller } from '../controller';
-import type { Feed } from '../destination/feed';
-import type { LinkerdContext } from '../context';
+import type { ClustersDump, ServerDump, XdsDump } from '../inspect/dump';
+import type { ResourceDump, TypeDump } from '../watchers/store/dump';
+import type { LinkerdConfig } from './config';
+import type { LinkerdContext } from './context';
+import type { Controller } from './controller';
+import type { Feed } from './destination/feed';
 
 /** Adds the controllers, their streams, the identity and the served ports. */
 export function completeDump(

@@ -1,17 +1,46 @@
-import { ADVICE as XDS_ADVICE } from '../../inspect/explain/advice';
-import { inquire, type Inquiry } from '../../inspect/explain/inquiry';
-import { type Fault, Report } from '../../inspect/explain/report';
-import { ExplainedRequest } from '../../inspect/explain/request';
-import type { ExplainOptions, Explanation, LinkName } from '../../inspect/explain/types';
-import { walk } from '../../inspect/explain/walk';
-import { XdsError } from '../../util/errors';
-import { listSome, plural, quote } from '../../util/text';
-import type { Feed } from '../destination/feed';
-import type { Service } from '../destination/service';
-import type { LinkerdProvider } from '../client';
-import { canonicalName, withoutScheme } from '../target-name';
-import { ADVICE } from './advice';
+import { type ExplainContext, withTarget } from '../inspect/explain';
+import {
+  type Advice,
+  ADVICE as XDS_ADVICE,
+  ExplanationBuilder,
+  type Fault,
+} from '../inspect/explain/report';
+import { ExplainedRequest } from '../inspect/explain/request';
+import type { ExplainOptions, Explanation, LinkName } from '../inspect/explain/types';
+import { walk } from '../inspect/explain/walk';
+import { XdsError } from '../util/errors';
+import { listSome, plural, quote } from '../util/text';
+import { canonicalName, NAME_FORM, withoutScheme } from './addresses';
+import type { LinkerdProvider } from './client';
+import type { Feed } from './destination/feed';
+import type { Service } from './destination/service';
 import { workloadOf } from './dump';
+
+const VARIABLES = "Check this container's LINKERD2_PROXY_* variables";
+const LOG = "Check that controller's log";
+
+/** What to check, where Linkerd differs from xDS. */
+const ADVICE: Advice = {
+  BOOTSTRAP_MISSING: VARIABLES,
+  BOOTSTRAP_INVALID: VARIABLES,
+  NO_SOURCE: VARIABLES,
+  TARGET_INVALID: `Write the target as linkerd:///${NAME_FORM}`,
+  SERVER_UNREACHABLE: 'Run `linkerd check`, and check that this pod can reach that controller',
+  STREAM_FAILED: LOG,
+  CLIENT_CLOSED: 'Keep the LinkerdClient open for as long as it is in use',
+  RESOURCE_INVALID: 'Correct the ServiceProfile, HTTPRoute or GRPCRoute that the field comes from',
+  RESOURCE_NOT_FOUND: "Check the Service's name, namespace and port with `kubectl get service`",
+  RESOURCE_UNAVAILABLE: LOG,
+  WAIT_ABORTED: `${LOG}, or wait longer`,
+  NO_ROUTE: "Compare the request with the Service's HTTPRoutes or GRPCRoutes, or add a route",
+  NO_ENDPOINTS:
+    'Check that the Service has ready pods. The controller leaves out a pod that is labelled ' +
+    'as meshed and has no container named linkerd-proxy',
+  CERTIFICATE_UNAVAILABLE:
+    "Check the LINKERD2_PROXY_IDENTITY_* variables, the token, and the identity controller's log",
+  HANDSHAKE_FAILED:
+    "Check LINKERD2_PROXY_IDENTITY_TRUST_ANCHORS, and that the server's certificate is for the name that is expected",
+};
 
 /** Rejects only if the arguments make no sense. */
 export async function explain(
@@ -20,26 +49,26 @@ export async function explain(
   options: ExplainOptions = {},
 ): Promise<Explanation> {
   const setup = `Linkerd, as ${quote(workloadOf(provider.context.config))}`;
-  const report = await inquire(provider.mesh, target, options, setup, inquiry =>
-    follow(provider, inquiry),
+  const report = await withTarget(provider.mesh, target, options, setup, context =>
+    follow(provider, context),
   );
   return finish(report);
 }
 
-/** For when there can be no client. */
+/** Explains why there can be no client. */
 export function explainSettings(
   error: XdsError,
   target: string,
   options: ExplainOptions,
 ): Explanation {
-  const report = new Report(new ExplainedRequest(withoutScheme(target), options));
+  const report = new ExplanationBuilder(new ExplainedRequest(withoutScheme(target), options));
   report.fail({ error, share: 1 });
   return finish(report);
 }
 
 async function follow(
   provider: LinkerdProvider,
-  { graph, patience, prober, report }: Inquiry,
+  { graph, patience, prober, report }: ExplainContext,
 ): Promise<void> {
   const { identity } = provider.context;
   if (identity && !identity.isSettled) await patience.within(identity.settled());
@@ -71,9 +100,7 @@ async function follow(
   if (error) report.warn('identity', `The last request for a certificate failed: ${error}`);
 }
 
-/**
- * The policy controller's faults, and failed handshakes, are told apart from those of discovery.
- */
+/** The policy controller's faults, and failed handshakes, are told apart from those of discovery. */
 function faultOf(error: XdsError, feed: Feed | undefined): Fault {
   if (error.message.includes('TLS handshake failed: ')) {
     return { error, share: 1, link: 'identity', check: ADVICE.HANDSHAKE_FAILED };
@@ -100,7 +127,7 @@ function sourceOfRoutes(service: Service): string {
   return service.policyInForce ? 'the outbound policy' : 'no profile or policy has routes';
 }
 
-function reportFeeds(feeds: readonly Feed[], report: Report): void {
+function reportFeeds(feeds: readonly Feed[], report: ExplanationBuilder): void {
   const controllers = [...new Set(feeds.map(feed => feed.controller))];
   const connected = controllers.filter(({ state }) => state === 'connected');
   if (connected.length > 0) {
@@ -126,7 +153,7 @@ function reportFeeds(feeds: readonly Feed[], report: Report): void {
   }
 }
 
-function finish(report: Report): Explanation {
+function finish(report: ExplanationBuilder): Explanation {
   const { target, ...rest } = report.finish(ADVICE);
   return { target: target.replace(/^xds:/, 'linkerd:'), ...rest };
 }

@@ -1,4 +1,3 @@
-import { resolveServer } from '../client/management';
 import { createFilterTable } from '../filters';
 import { policies } from '../lb/policies';
 import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
@@ -14,26 +13,64 @@ import { validateApiConfigSource, validateManagementServer } from '../resources/
 import { FieldError, Validation } from '../resources/validation';
 import type { ServerConfig } from '../rpc/server-config';
 import { messageOf } from '../util/errors';
+import { nearest } from '../util/spelling';
+import { fold, truncate } from '../util/text';
 import * as wire from '../wire/config';
 import { google } from '../wire/generated/config';
-import { type Reading, Unreadable } from './envoy-fields';
-import type { Field } from './field';
-import type { Bootstrap } from './grpc-bootstrap';
-import { apiTypeOverride } from './servers';
+import { encodeJson, JsonError } from '../wire/json';
+import type { Bootstrap } from './config';
+import { type Field, UnusableField } from './field';
+import { apiTypeOverride } from './grpc-bootstrap';
+import { resolveServer } from './management-servers';
+
+/** Reads the parts of an Envoy bootstrap, and keeps the paths of those that have no effect. */
+export class FieldReader {
+  readonly skipped: string[] = [];
+
+  /** Skips every member of `field` but the `known`. */
+  only(field: Field, ...known: string[]): Field {
+    const folded = known.map(fold);
+    for (const [key, value] of Object.entries(field.object())) {
+      if (value === undefined || value === null || folded.includes(fold(key))) continue;
+      this.skip(join(field.path, key), nearest(key, known)?.name);
+    }
+    return field;
+  }
+
+  skip(path: string, suggestion?: string): void {
+    this.skipped.push(truncate(path, 300) + (suggestion ? ` (did you mean ${suggestion}?)` : ''));
+  }
+
+  /** The bytes that a control plane would send for `field`. Throws an UnusableField. */
+  encode(typeName: string, field: Field, json: unknown = field.value): Uint8Array {
+    try {
+      return encodeJson(typeName, json, {
+        onSkipped: (path, suggestion) => this.skip(join(field.path, path), suggestion),
+      });
+    } catch (error) {
+      if (!(error instanceof JsonError)) throw error;
+      throw new UnusableField(`${field.path}${error.path ? '.' : ': '}${error.message}`);
+    }
+  }
+}
+
+function join(path: string, key: string): string {
+  return path ? `${path}.${key}` : key;
+}
 
 const CORE = 'envoy.config.core.v3';
 
 /** Reads the config sources of an Envoy bootstrap, and makes sure that each can be dialled. */
 export class SourceReader {
-  /** Those of `ads_config`, in order of preference. */
+  /** The servers of `ads_config`, in order of preference. */
   readonly servers: readonly ServerConfig[] = [];
   readonly ads: ConfigSource | undefined;
 
   constructor(
-    /** So far, it has only its static resources. */
+    /** It has only its static resources so far. */
     private readonly bootstrap: Bootstrap,
     adsConfig: Field,
-    private readonly reading: Reading,
+    private readonly fields: FieldReader,
   ) {
     if (!adsConfig.isSet) return;
     const transport = this.readApi(adsConfig);
@@ -44,7 +81,6 @@ export class SourceReader {
     this.ads = new ConfigSource({ kind: 'ads' }, 'ADS', INITIAL_FETCH_TIMEOUT_MS);
   }
 
-  /** Undefined if `field` is not set. */
   read(field: Field): ConfigSource | undefined {
     if (!field.isSet) return undefined;
     const source = this.validate(`${CORE}.ConfigSource`, field, readConfigSource) ?? this.ads;
@@ -74,7 +110,7 @@ export class SourceReader {
     return this.resolveOne(field, server, 'GRPC');
   }
 
-  /** In milliseconds. Undefined if `field` is not set. */
+  /** Returns milliseconds, if `field` is set. */
   readDuration(field: Field): number | undefined {
     if (!field.isSet) return undefined;
     return this.validate('google.protobuf.Duration', field, (bytes, check) =>
@@ -93,8 +129,7 @@ export class SourceReader {
     field: Field,
     read: (bytes: Uint8Array, check: Validation) => T,
   ): T {
-    const bytes = this.reading.encode(typeName, field);
-    if (bytes instanceof Unreadable) throw bytes.toError();
+    const bytes = this.fields.encode(typeName, field);
     const check = new Validation({
       rules: RULES.envoy,
       features: BOOTSTRAP_FEATURES,
@@ -105,10 +140,10 @@ export class SourceReader {
     });
     try {
       const value = check.within(field.path, () => read(bytes, check));
-      for (const path of check.skipped) this.reading.skip(path);
+      for (const path of check.skipped) this.fields.skip(path);
       return value;
     } catch (error) {
-      throw error instanceof FieldError ? new Unreadable(error.message).toError() : error;
+      throw error instanceof FieldError ? new UnusableField(error.message) : error;
     }
   }
 
@@ -131,7 +166,7 @@ export class SourceReader {
     const fault = this.bootstrap.envoy?.unreadable.find(
       ({ label, name }) => label === 'Cluster' && 'cluster' in server && name === server.cluster,
     );
-    if (fault) throw new Unreadable(fault.problem).toError();
+    if (fault) throw new UnusableField(fault.problem);
     try {
       return resolveServer(server, apiType, this.bootstrap, BOOTSTRAP_FEATURES);
     } catch (error) {

@@ -1,25 +1,31 @@
 import { status } from '@grpc/grpc-js';
 import { isDeepStrictEqual } from 'node:util';
+import type { Labelled } from '../../resources/labels';
 import type { Endpoint, Endpoints } from '../../resources/model/clusters';
+import type { Http2Keepalive } from '../../resources/model/connections';
 import type { Stream } from '../../rpc/server-channel';
 import type { Timer } from '../../util/clock';
 import { messageOf, type XdsError } from '../../util/errors';
 import { listSome } from '../../util/text';
 import { io } from '../../wire/generated/linkerd-destination';
 import type { UnreadField } from '../../wire/runtime';
+import { toMilliseconds } from '../../wire/scalars';
+import { ipText } from '../addresses';
 import type { LinkerdContext } from '../context';
 import type { Controller } from '../controller';
-import { addressOf, endpointsOf, toEndpoint } from './endpoint';
-import { type Api, decode, Feed } from './feed';
-import { destinationRequest } from './requests';
-import { Slot } from './slot';
+import { peerOf } from '../dial';
+import type { Identity } from '../identity';
+import { type Api, decode, destinationRequest, Feed, Slot } from './feed';
+
+type WeightedAddr = io.linkerd.proxy.destination.WeightedAddr;
+type Labels = Readonly<Record<string, string>>;
 
 const { Update } = io.linkerd.proxy.destination;
 
 /** The controller says nothing about a Service that has no endpoints. */
 const SILENCE_MS = 3000;
 /**
- * So silence on a later stream means that the Service emptied while none was open, unless the
+ * Silence on a later stream therefore means that the Service emptied while none was open, unless the
  * controller is stuck. Meshed endpoints are kept, since their identity is checked. The others go
  * after this long, since another pod may get their address.
  */
@@ -160,7 +166,7 @@ export class EndpointsFeed extends Feed {
   }
 
   /** A removal is not sent twice, so an unusable address does not hold up the others. */
-  private remove(addresses: readonly Parameters<typeof addressOf>[0][]): void {
+  private remove(addresses: readonly WeightedAddr['addr'][]): void {
     const { size } = this.endpoints;
     const problems: string[] = [];
     for (const [i, address] of addresses.entries()) {
@@ -199,4 +205,68 @@ export class EndpointsFeed extends Feed {
     this.silence?.cancel();
     this.silence = this.silentSince = undefined;
   }
+}
+
+/** Throws unless it has an IP address and a port. */
+function addressOf(address: WeightedAddr['addr']): string {
+  const { ip, port = 0 } = address ?? {};
+  if (port < 1 || port > 65_535) throw new Error(`its port is ${port}, not from 1 to 65535`);
+  const text = ipText(ip);
+  if (!text) throw new Error('it has no IP address');
+  return `${text.includes(':') ? new URL(`http://[${text}]`).hostname : text}:${port}`;
+}
+
+/** As in a sidecar, there is none unless both of its times are given. */
+function keepaliveOf(params: WeightedAddr['http2']): Http2Keepalive | undefined {
+  const { interval, timeout, whileIdle = false } = params?.keepAlive ?? {};
+  if (!interval || !timeout) return undefined;
+  const [intervalMs, timeoutMs] = [toMilliseconds(interval), toMilliseconds(timeout)];
+  if (intervalMs < 1 || timeoutMs < 1) return undefined;
+  return { intervalMs, timeoutMs, whileIdle, jitter: 0, idleIntervalMs: 0 };
+}
+
+/** Throws if it cannot be called as discovery asks. As in a sidecar, its weight is not used. */
+export function toEndpoint(
+  weighted: WeightedAddr,
+  own: Identity | undefined,
+  setLabels?: Labels,
+): Endpoint {
+  const { tlsIdentity: tls, protocolHint: hint } = weighted;
+  const address = addressOf(weighted.addr);
+  const http2Keepalive = keepaliveOf(weighted.http2);
+  const endpoint: Endpoint = {
+    address,
+    additionalAddresses: [],
+    hostname: '',
+    hashKey: '',
+    weight: 1,
+    health: 'HEALTHY',
+    labels: { ...setLabels, ...weighted.metricLabels },
+    ...(http2Keepalive && { http2Keepalive }),
+  };
+  if (!tls) return endpoint;
+  const identity =
+    tls.strategy === 'uriLikeIdentity'
+      ? ({ kind: 'uri', name: tls.uriLikeIdentity?.uri ?? '' } as const)
+      : ({ kind: 'dns', name: tls.dnsLikeIdentity?.name ?? '' } as const);
+  const hints = {
+    identity,
+    serverName: tls.serverName?.name,
+    inboundPort: hint?.opaqueTransport?.inboundPort,
+    opaque: hint?.protocol === 'opaque',
+    authorityOverride: weighted.authorityOverride?.authorityOverride,
+  };
+  return { ...endpoint, peer: peerOf(address, hints, own) };
+}
+
+/** The controller has already chosen by topology, so all are in one locality. */
+export function endpointsOf(name: string, endpoints: readonly Endpoint[]): Endpoints & Labelled {
+  const locality = { region: '', zone: '', subZone: '', weight: 1, endpoints };
+  return {
+    name,
+    label: 'the destination controller',
+    priorities: [[locality]],
+    drops: [],
+    overprovisioning: 1.4,
+  };
 }

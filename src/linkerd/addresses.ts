@@ -1,0 +1,64 @@
+// Targets, `host:port` and IP addresses, as Linkerd's APIs spell them.
+import { isIP } from 'node:net';
+import type { TargetName } from '../resources/target-name';
+import { XdsError } from '../util/errors';
+import { bitsOf, FAMILY_LENGTH } from '../util/ip-bits';
+import { quote } from '../util/text';
+
+export const NAME_FORM = '<service>.<namespace>.svc.<cluster domain>:<port>';
+const MAX_HOST_LENGTH = 253;
+
+export function withoutScheme(target: string): string {
+  return target.replace(/^linkerd:\/\/\//, '');
+}
+
+/** The controllers take `host:port` in lower case, with no trailing dot. The default port is 80. */
+export function canonicalName({ authority, name }: TargetName): string {
+  const text = withoutScheme(name).toLowerCase();
+  const address = parseHostPort(text) ?? parseHostPort(`${text}:80`);
+  if (authority || !address?.port || address.host.length > MAX_HOST_LENGTH) {
+    const problem = `${quote(authority || name)} is not a target. Write linkerd:///${NAME_FORM}, with three slashes`;
+    throw new XdsError('TARGET_INVALID', problem);
+  }
+  const { host, port } = address;
+  const url = `http://[${host}]`;
+  if (host.includes(':') && URL.canParse(url)) return `${new URL(url).hostname}:${port}`;
+  return formatHostPort({ host: host.replace(/\.$/, ''), port });
+}
+
+/** `io.linkerd.proxy.net.IPAddress`, from whichever API. */
+interface WireAddress {
+  readonly ipv4?: number | null;
+  readonly ipv6?: { readonly first: bigint; readonly last: bigint } | null;
+}
+
+/** Returns undefined if it holds no address. An IPv6 address is written in full. */
+export function ipText(address: WireAddress | null | undefined): string | undefined {
+  const { ipv4, ipv6 } = address ?? {};
+  if (ipv4 != null) return [24, 16, 8, 0].map(shift => (ipv4 >>> shift) & 255).join('.');
+  if (!ipv6) return undefined;
+  const hex = ((ipv6.first << 64n) | ipv6.last).toString(16).padStart(32, '0');
+  return hex.replace(/.{4}(?!$)/g, '$&:');
+}
+
+export function toWireIp(ip: string): WireAddress {
+  const bits = BigInt(`0b${bitsOf(ip).slice(FAMILY_LENGTH)}`);
+  if (isIP(ip) === 4) return { ipv4: Number(bits) };
+  return { ipv6: { first: bits >> 64n, last: BigInt.asUintN(64, bits) } };
+}
+
+export interface HostPort {
+  /** An IPv6 address has no brackets. */
+  readonly host: string;
+  readonly port: number;
+}
+
+export function parseHostPort(text: string): HostPort | undefined {
+  const [, v6, name, port] = /^(?:\[([^\]]+)\]|([\w.-]+)):(\d{1,5})$/.exec(text) ?? [];
+  const host = v6 !== undefined && isIP(v6) === 6 ? v6 : name;
+  return host && Number(port) <= 65_535 ? { host, port: Number(port) } : undefined;
+}
+
+export function formatHostPort({ host, port }: HostPort): string {
+  return host.includes(':') ? `[${host}]:${port}` : `${host}:${port}`;
+}
