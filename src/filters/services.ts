@@ -5,7 +5,8 @@ import type { HeaderList } from '../routing/http-headers';
 /**
  * Each method makes one call, with no retry, and returns a function that cancels it. `done` gets the
  * answer or an Error exactly once, perhaps before the method returns, unless the call is cancelled
- * first. A call keeps the process alive only until it ends.
+ * first. A call keeps the process alive only until it ends. In a service's first second, and until it
+ * has answered, a shorter timeout is stretched to that second's end, since it must still connect.
  */
 export interface FilterServices {
   /** A unary call. Any status but OK is an Error. */

@@ -1,10 +1,9 @@
 import type { Dispatcher } from 'undici';
-import { type MeshClient, meshOf, meshOrDefault } from '../client/mesh-of';
+import { type MeshClient, meshOf } from '../client/base-client';
+import { meshOrDefault } from '../client/default-client';
 import { BaseDispatcher, errors } from '../upstream/http/undici';
-import { Delivery } from './dispatcher/delivery';
-import { InFlight } from './dispatcher/in-flight';
-import { MeshHosts } from './dispatcher/mesh-hosts';
-import { Outside } from './dispatcher/outside';
+import { HandlerSink, InFlight } from './dispatcher/handler';
+import { DefaultFallback, MeshHosts } from './dispatcher/origins';
 import { HttpRouter } from './router';
 import { checkTargetOptions } from './targets';
 
@@ -38,7 +37,7 @@ export class MeshDispatcher extends BaseDispatcher {
   // `compose()` calls methods through a Proxy, which `#private` members do not allow.
   private readonly options: MeshDispatcherOptions;
   private readonly hosts: MeshHosts;
-  private readonly outside = new Outside();
+  private readonly defaultFallback = new DefaultFallback();
   private readonly inFlight = new InFlight();
   private router: HttpRouter | undefined;
   private closing: Promise<void> | undefined;
@@ -76,12 +75,12 @@ export class MeshDispatcher extends BaseDispatcher {
 
   /** @internal undici's WebSocket takes its limits on messages from its dispatcher. */
   get webSocketOptions(): unknown {
-    return this.outside.setting('webSocketOptions', this.options.fallback);
+    return this.defaultFallback.setting('webSocketOptions', this.options.fallback);
   }
 
-  /** @internal As does its EventSource. */
+  /** @internal undici's EventSource does the same. */
   get eventSourceOptions(): unknown {
-    return this.outside.setting('eventSourceOptions', this.options.fallback);
+    return this.defaultFallback.setting('eventSourceOptions', this.options.fallback);
   }
 
   /** Reports every failure to `handler`, and never asks the caller to wait for `drain`. */
@@ -92,15 +91,16 @@ export class MeshDispatcher extends BaseDispatcher {
     if (!handler || typeof handler !== 'object') {
       throw new errors.InvalidArgumentError('handler must be an object');
     }
-    const delivery = new Delivery(handler, this.inFlight);
+    const sink = new HandlerSink(handler, this.inFlight);
     try {
       if (this.destroying) throw new errors.ClientDestroyedError();
       if (this.closing) throw new errors.ClientClosedError();
       const host = this.hosts.hostOf(options.origin);
-      if (host === undefined) (this.options.fallback ?? this.outside).dispatch(options, handler);
-      else delivery.send(host, options, (this.router ??= this.createRouter()));
+      if (host === undefined)
+        (this.options.fallback ?? this.defaultFallback).dispatch(options, handler);
+      else sink.send(host, options, this.openRouter());
     } catch (error) {
-      delivery.abort(error as Error);
+      sink.abort(error as Error);
     }
     return true;
   }
@@ -124,9 +124,9 @@ export class MeshDispatcher extends BaseDispatcher {
     if (typeof first === 'function') return this.destroy(null, first);
     if (!this.destroying) {
       const error = first ?? new errors.ClientDestroyedError();
-      // Set first, since a handler may answer its failure with another request.
+      // It is set first, since a handler may answer its failure with another request.
       this.destroying = Promise.resolve().then(async () => {
-        await Promise.all([this.router?.destroy(error), this.outside.destroy(error)]);
+        await Promise.all([this.router?.destroy(error), this.defaultFallback.destroy(error)]);
       });
       this.inFlight.abort(error);
     }
@@ -134,12 +134,12 @@ export class MeshDispatcher extends BaseDispatcher {
   }
 
   private async drain(): Promise<void> {
-    await Promise.all([this.inFlight.drained(), this.outside.close()]);
+    await Promise.all([this.inFlight.drained(), this.defaultFallback.close()]);
     await (this.destroying ?? this.router?.close());
   }
 
-  private createRouter(): HttpRouter {
-    return new HttpRouter(meshOrDefault(this.options.client), this.options);
+  private openRouter(): HttpRouter {
+    return (this.router ??= new HttpRouter(meshOrDefault(this.options.client), this.options));
   }
 }
 

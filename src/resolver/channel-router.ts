@@ -1,26 +1,27 @@
-import { connectivityState } from '@grpc/grpc-js';
-import type { Mesh } from '../client/mesh';
+import { connectivityState, type experimental } from '@grpc/grpc-js';
 import { type BalancerOwner, ClusterBalancer } from '../lb/cluster-balancer';
 import type { ClusterServices } from '../lb/services';
 import type { ConnectionListener } from '../lb/transport';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { OwnTls } from '../resources/model/health-checks';
+import type { UpstreamContext } from '../upstream/cluster';
 import type { Environment } from '../util/environment';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
-import type { KeyedRequest } from '../watchers/graph/scope-key';
-import type { Scopes } from '../watchers/graph/scopes';
+import type { KeyedRequest, Scopes } from '../watchers/graph/scopes';
 import type { TargetHandle } from '../watchers/target-watch';
-import type { GrpcChannel, GrpcConnection } from './connection';
-import { openEndpoint } from './open';
-import { ownTlsOf } from './own-tls';
+import { type GrpcChannel, type GrpcConnection, openEndpoint } from './connection';
+import { ownTlsOf } from './credentials';
 import { type PickSource, XdsPicker } from './picker';
 import { Router } from './route-plan';
 
 type Balancer = ClusterBalancer<GrpcConnection>;
 
-/** One active channel's side of a target: a balancer for each cluster in use, behind one picker. */
+/**
+ * One active channel's side of a target: a balancer for each cluster in use, behind one picker.
+ * grpc-js queues the calls that must wait, so it needs no `Upstream` around each balancer.
+ */
 export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> {
-  /** Unset with no routes, and with scoped ones. */
+  /** It is unset while there are no routes, and when they are scoped. */
   router: Router | undefined;
   private readonly balancers = new Map<ClusterCell, Balancer>();
   private readonly ready = new Set<Balancer>();
@@ -33,18 +34,18 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
 
   constructor(
     readonly handle: TargetHandle,
-    private readonly mesh: Mesh,
+    private readonly context: UpstreamContext,
     readonly channel: GrpcChannel,
   ) {
     this.targetChanged([]);
   }
 
   get env(): Environment {
-    return this.mesh.env;
+    return this.context.env;
   }
 
   get services(): ClusterServices {
-    return this.mesh.services;
+    return this.context.services;
   }
 
   get ownTls(): OwnTls | undefined {
@@ -66,7 +67,7 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
     this.balancerChanged();
   }
 
-  /** Undefined while the call has no routes. */
+  /** Gives undefined while the call has no routes. */
   routerFor(call: KeyedRequest): Router | undefined {
     if (this.router) return this.router;
     const { table } = this.handle.target.routingFor(call);
@@ -89,7 +90,7 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
     listener: ConnectionListener,
     locality: Locality,
   ): GrpcConnection {
-    return openEndpoint({ endpoint, cluster, locality }, this.mesh, this.channel, listener);
+    return openEndpoint({ endpoint, cluster, locality }, this.context, this.channel, listener);
   }
 
   balancerChanged(balancer?: Balancer): void {
@@ -151,5 +152,55 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
       const balancer = cell.resolved && this.balancerFor(cell);
       if (balancer && balancer.state !== 'failed') return balancer.wake();
     }
+  }
+}
+
+export const BALANCER_NAME = 'xds_mesh';
+
+export interface BalancerHost {
+  attach(helper: experimental.ChannelControlHelper): void;
+}
+
+/** grpc-js neither copies nor serialises a resolver's config, so it can carry a live object. */
+export class XdsBalancerConfig implements experimental.TypedLoadBalancingConfig {
+  constructor(readonly host: BalancerHost) {}
+
+  static createFromJson(config: unknown): XdsBalancerConfig {
+    if (config instanceof XdsBalancerConfig) return config;
+    throw new Error(`${BALANCER_NAME} cannot be named in a service config; dial an xds: target`);
+  }
+
+  getLoadBalancerName(): string {
+    return BALANCER_NAME;
+  }
+
+  toJsonObject(): object {
+    return { [BALANCER_NAME]: {} };
+  }
+}
+
+/** The load balancer that grpc-js builds. It only hands the channel's helper to our resolver. */
+export class XdsBalancer implements experimental.LoadBalancer {
+  constructor(private readonly helper: experimental.ChannelControlHelper) {}
+
+  updateAddressList(_: unknown, config: XdsBalancerConfig): boolean {
+    config.host.attach(this.helper);
+    return true;
+  }
+
+  exitIdle(): void {
+    // Clusters connect as calls need them.
+  }
+
+  resetBackoff(): void {
+    // grpc-js gives a balancer no way to reset a subchannel's backoff.
+  }
+
+  destroy(): void {
+    // The resolver is destroyed in the same breath, and it owns the connections.
+  }
+
+  getTypeName(): string {
+    return BALANCER_NAME;
   }
 }

@@ -1,6 +1,6 @@
 import type { Dispatcher } from 'undici';
 import type { RequestBody } from '../../routing/http-request';
-import { isOneShot } from '../../upstream/forward/body-source';
+import { isOneShot } from '../../upstream/forward/body';
 import { errors } from '../../upstream/http/undici';
 import type { Clock, Timer } from '../../util/clock';
 

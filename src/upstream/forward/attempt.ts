@@ -1,21 +1,15 @@
+import { constants } from 'node:http2';
 import type { Duplex } from 'node:stream';
 import type { Lease, Trailers } from '../../lb/lease';
-import { HeaderList } from '../../routing/http-headers';
-import type { Controller, HttpConnection, ResponseHandler } from '../http';
-import { endToEnd } from './response-headers';
-import type { TappedAttempt } from './tapped';
+import { CONNECTION_HEADERS, HeaderList } from '../../routing/http-headers';
+import type { Flow } from '../../routing/http-response';
+import type { AttemptTap, SentAttempt, TapHeaders, TappedExchange } from '../../util/tap';
+import type { HttpConnection } from '../http/connection';
+import type { ResponseHandler } from '../http/sender';
+import type { AttemptFilters, Forwarding } from './index';
+import type { ForwardedRequest } from './request';
 
-export interface AttemptListener {
-  sent(attempt: Attempt): void;
-  informed(status: number, headers: HeaderList): void;
-  responded(attempt: Attempt, status: number, headers: HeaderList, text: string | undefined): void;
-  upgraded(attempt: Attempt, status: number, headers: HeaderList, socket: Duplex): void;
-  data(chunk: Buffer): void;
-  completed(trailers: HeaderList | undefined): void;
-  lost(attempt: Attempt, error: Error): void;
-}
-
-/** The HTTP statuses of the gRPC ones that count against an endpoint. */
+/** These gRPC statuses count against an endpoint, as the HTTP statuses beside them do. */
 const GRPC_FAULTS = new Map([
   ['2', 500],
   ['4', 504],
@@ -25,22 +19,24 @@ const GRPC_FAULTS = new Map([
   ['15', 500],
 ]);
 
+const HOP_BY_HOP = new Set<string>(CONNECTION_HEADERS);
 const NO_TRAILERS: Trailers = { get: () => [] };
 
-/** One try on one endpoint. It ends its lease once, and its listener hears nothing after that. */
+/** One try on one endpoint. It ends its lease once, and its owner hears nothing after that. */
 export class Attempt implements ResponseHandler {
   /** Set only while somebody taps it. */
   tap: TappedAttempt | undefined = undefined;
-  private controller: Controller | undefined = undefined;
+  filters: AttemptFilters | undefined = undefined;
+  private controller: Flow | undefined = undefined;
   private withdraw: (() => void) | undefined = undefined;
   private over = false;
   private status: number | undefined = undefined;
-  /** As the endpoint sent them, before any route's edits. Kept only if the lease is observed. */
+  /** If the lease is observed, the headers are kept as the endpoint sent them, before any edits. */
   private headers: HeaderList | undefined = undefined;
 
   constructor(
     readonly lease: Lease<HttpConnection>,
-    private readonly listener: AttemptListener,
+    private readonly owner: ForwardedRequest,
   ) {
     if (lease.observed) lease.start();
   }
@@ -82,34 +78,38 @@ export class Attempt implements ResponseHandler {
     this.withdraw = withdraw;
   }
 
-  onRequestStart(controller: Controller): void {
+  onRequestStart(controller: Flow): void {
     this.withdraw = undefined;
     // undici cannot drop a request that waits for its connection until it has one.
     if (this.over) return controller.abort(abandoned());
     this.controller = controller;
-    this.listener.sent(this);
+    this.owner.sent(this);
   }
 
   onResponseStart(status: number, flat: string[], text: string): void {
     // No request is sent with `expect`, so a 100 tells its caller nothing.
     if (this.over || status === 100) return;
-    if (status < 200) return this.listener.informed(status, endToEnd(flat));
+    if (status < 200) return this.owner.informed(status, endToEnd(flat));
     this.note(status, flat);
-    this.listener.responded(this, status, endToEnd(flat), text);
+    const headers = endToEnd(flat);
+    this.filters?.onResponse(status, headers);
+    this.owner.responded(this, status, headers, text);
   }
 
   onRequestUpgrade(status: number, flat: string[], socket: Duplex): void {
     if (this.over) return void socket.destroy();
     this.note(status, flat);
     this.controller = undefined;
-    this.listener.upgraded(this, status, new HeaderList(flat), socket);
+    const headers = new HeaderList(flat);
+    this.filters?.onResponse(status, headers);
+    this.owner.upgraded(this, status, headers, socket);
   }
 
   onResponseData(chunk: Buffer): void {
     if (this.over) return;
     this.lease.watcher?.answered();
     this.tap?.data(chunk.length);
-    this.listener.data(chunk);
+    this.owner.data(chunk);
   }
 
   onResponseEnd(flat: string[] | undefined): void {
@@ -117,11 +117,11 @@ export class Attempt implements ResponseHandler {
     const trailers = flat && endToEnd(flat);
     this.tap?.completed(trailers);
     this.end(false, trailers);
-    this.listener.completed(trailers);
+    this.owner.completed(trailers);
   }
 
   onResponseError(error: Error): void {
-    if (!this.over) this.listener.lost(this, error);
+    if (!this.over) this.owner.lost(this, error);
   }
 
   private note(status: number, flat: string[]): void {
@@ -129,6 +129,18 @@ export class Attempt implements ResponseHandler {
     this.tap?.responded(status, flat);
     if (this.lease.observed) this.headers = new HeaderList(flat.slice());
   }
+}
+
+/** Takes over `flat`, and leaves out the headers that belong to the endpoint's connection. */
+function endToEnd(flat: string[]): HeaderList {
+  const headers = new HeaderList(flat);
+  const named = headers
+    .get('connection')
+    ?.toLowerCase()
+    .match(/[^\s,]+/g);
+  const alsoHopByHop = named && new Set(named);
+  headers.removeWhere(name => HOP_BY_HOP.has(name) || alsoHopByHop?.has(name) === true);
+  return headers;
 }
 
 function abandoned(): Error {
@@ -144,4 +156,50 @@ function loadReportsIn(headers?: HeaderList, trailers?: HeaderList): Trailers {
       return name.endsWith('-bin') ? values.map(value => Buffer.from(value, 'base64')) : values;
     },
   };
+}
+
+/** Tells a tap of one attempt. */
+export class TappedAttempt {
+  private status: number | undefined;
+  private grpcStatus: string | undefined;
+
+  private constructor(private readonly exchange: TappedExchange) {}
+
+  /** Gives undefined if the tap has no interest in it. */
+  static begin(
+    tap: AttemptTap,
+    { request: { method, scheme, authority, path }, route }: Forwarding,
+    endpoint: SentAttempt['endpoint'],
+    flat: readonly string[],
+  ): TappedAttempt | undefined {
+    const headers = pairsOf(flat);
+    const exchange = tap.begin({ endpoint, route, method, scheme, authority, path, headers });
+    return exchange && new TappedAttempt(exchange);
+  }
+
+  responded(status: number, flat: string[]): void {
+    this.status = status;
+    this.grpcStatus = new HeaderList(flat).get('grpc-status');
+    this.exchange.response(status, pairsOf(flat));
+  }
+
+  data(bytes: number): void {
+    this.exchange.data(bytes);
+  }
+
+  completed(trailers: HeaderList | undefined): void {
+    const code = trailers?.get('grpc-status') ?? this.grpcStatus ?? '';
+    const grpcStatus = /^\d{1,9}$/.test(code) ? Number(code) : undefined;
+    this.exchange.end({ grpcStatus, trailers: trailers && pairsOf(trailers.flat) });
+  }
+
+  /** It is also called after `completed`, when the tap ignores it. */
+  ended(blamed: boolean): void {
+    const resetCode = blamed ? constants.NGHTTP2_INTERNAL_ERROR : constants.NGHTTP2_CANCEL;
+    this.exchange.end(this.status === 101 ? {} : { resetCode });
+  }
+}
+
+function pairsOf(flat: readonly string[]): TapHeaders {
+  return () => new HeaderList(flat as string[]).pairs();
 }

@@ -1,24 +1,12 @@
+import { finished, type Readable } from 'node:stream';
 import type { RequestBody } from '../../routing/http-request';
-import { bytesOf } from '../http/bytes';
-import type { Outgoing } from '../http/sender';
-import {
-  type BodyReceiver,
-  type BodySource,
-  type OneShotBody,
-  openSource,
-  TRAILERS,
-} from './body-source';
+import { bytesOf, type Outgoing } from '../http/sender';
+import type { ForwardedRequest } from './request';
 
-/** Enough that a small request is complete, and so is timed, even while it has no connection. */
+/** Reading ahead lets a small request be complete, and so be timed, while it has no connection. */
 const READ_AHEAD_BYTES = 64 * 1024;
 const READ_AHEAD_CHUNKS = 256;
 const EMPTY = Buffer.alloc(0);
-
-export interface BodyListener {
-  bodyData(): void;
-  bodyEnded(): void;
-  bodyFailed(error: unknown): void;
-}
 
 /** The size of a body that its caller holds whole. */
 export function sizeOf(body: RequestBody): number {
@@ -27,12 +15,12 @@ export function sizeOf(body: RequestBody): number {
 }
 
 /** Lends a one-shot body to one attempt after another, keeping what was sent up to a limit. */
-export class StreamedBody implements BodyReceiver {
+export class StreamedBody {
   /** How much of what was sent is kept. */
   limitBytes = 0;
   private source: BodySource | undefined;
   private state: 'open' | 'ended' | 'closed' = 'open';
-  /** Read, but not yet sent. */
+  /** These chunks have been read, but not yet sent. */
   private queue: Uint8Array[] = [];
   private queuedBytes = 0;
   /** A copy of what was sent, in one piece so that tiny chunks cost no more than their bytes. */
@@ -47,7 +35,7 @@ export class StreamedBody implements BodyReceiver {
   constructor(
     private readonly body: OneShotBody,
     private readonly declaredBytes: number,
-    private readonly listener: BodyListener,
+    private readonly owner: Pick<ForwardedRequest, 'bodyData' | 'bodyEnded' | 'bodyFailed'>,
   ) {}
 
   /** Whether another attempt could send it from its first byte. */
@@ -61,14 +49,15 @@ export class StreamedBody implements BodyReceiver {
 
   start(): void {
     try {
-      this.source = openSource(this.body, this);
+      const { body } = this;
+      this.source = isStream(body) ? streamSource(body, this) : iterableSource(body, this);
       this.source.resume();
     } catch (error) {
       this.failed(error);
     }
   }
 
-  /** All of a body that has ended, unless it is over the limit or has trailers. */
+  /** Gives all of a body that has ended, unless it is over the limit or has trailers. */
   whole(): Buffer | undefined {
     if (this.state !== 'ended' || this.trailers?.().length) return undefined;
     if (!this.kept || this.sentBytes + this.queuedBytes > this.limitBytes) return undefined;
@@ -86,7 +75,7 @@ export class StreamedBody implements BodyReceiver {
     this.notify();
   }
 
-  /** No other attempt or mirror will want it. */
+  /** Is called once no other attempt or mirror will want the body. */
   stopKeeping(): void {
     this.kept = undefined;
   }
@@ -99,6 +88,7 @@ export class StreamedBody implements BodyReceiver {
     this.recall();
   }
 
+  /** Returns whether it wants more. */
   received(chunk: unknown): boolean {
     if (this.state !== 'open') return false;
     const bytes = bytesOf(chunk);
@@ -114,7 +104,7 @@ export class StreamedBody implements BodyReceiver {
     // Its source may fill the same buffer again as soon as it is asked for more.
     this.queue.push(typeof chunk === 'string' ? bytes : Buffer.from(bytes));
     this.queuedBytes += bytes.length;
-    this.listener.bodyData();
+    this.owner.bodyData();
     this.notify();
     return this.queuedBytes < READ_AHEAD_BYTES && this.queue.length < READ_AHEAD_CHUNKS;
   }
@@ -123,12 +113,12 @@ export class StreamedBody implements BodyReceiver {
     if (this.state !== 'open') return;
     if (this.receivedBytes < this.declaredBytes) return this.failed(this.mismatch('shorter'));
     this.state = 'ended';
-    this.listener.bodyEnded();
+    this.owner.bodyEnded();
     this.notify();
   }
 
   failed(error: unknown): void {
-    if (this.state === 'open') this.listener.bodyFailed(error);
+    if (this.state === 'open') this.owner.bodyFailed(error);
   }
 
   private mismatch(how: string): Error {
@@ -182,4 +172,74 @@ export class StreamedBody implements BodyReceiver {
     this.wake?.();
     this.wake = undefined;
   }
+}
+
+/** A body that can be read only once. */
+type OneShotBody = Readable | Iterable<unknown> | AsyncIterable<unknown>;
+
+/** The key under which a body may have a function that gives its trailers, once it has ended. */
+export const TRAILERS = Symbol('trailers');
+
+interface BodySource {
+  /** Reads until the receiver has had enough. */
+  resume(): void;
+  close(): void;
+}
+
+export function isOneShot(body: unknown): body is OneShotBody {
+  if (typeof body !== 'object' || body === null || ArrayBuffer.isView(body)) return false;
+  return isStream(body) || Symbol.asyncIterator in body || Symbol.iterator in body;
+}
+
+function isStream(body: object): body is Readable {
+  return 'pipe' in body && 'on' in body;
+}
+
+function streamSource(stream: Readable, receiver: StreamedBody): BodySource {
+  const onData = (chunk: unknown): void => {
+    if (!receiver.received(chunk)) stream.pause();
+  };
+  // Its listeners stay, so that an error after `close` is not thrown at the process.
+  finished(stream, { writable: false }, error => {
+    if (error) receiver.failed(error);
+    // Node ends an HTTP/2 server's request as usual when its caller has reset it.
+    else if ('aborted' in stream && stream.aborted === true) receiver.failed(new Error('aborted'));
+    else receiver.ended();
+  });
+  stream.on('data', onData);
+  return {
+    resume: () => void stream.resume(),
+    close() {
+      stream.off('data', onData);
+      // Destroying a server's request would take with it the socket that the response needs.
+      if ('httpVersion' in stream && 'method' in stream && stream.method) stream.resume();
+      else if (typeof stream.destroy === 'function') stream.destroy();
+    },
+  };
+}
+
+function iterableSource(
+  body: Iterable<unknown> | AsyncIterable<unknown>,
+  receiver: StreamedBody,
+): BodySource {
+  let iterator: Iterator<unknown> | AsyncIterator<unknown> | undefined;
+  let reading = false;
+  const read = async (): Promise<void> => {
+    reading = true;
+    iterator ??=
+      Symbol.asyncIterator in body ? body[Symbol.asyncIterator]() : body[Symbol.iterator]();
+    for (;;) {
+      const step = await iterator.next();
+      if (step.done) return receiver.ended();
+      if (!receiver.received(step.value)) break;
+    }
+    reading = false;
+  };
+  const close = async (): Promise<void> => void (await iterator?.return?.());
+  return {
+    resume() {
+      if (!reading) read().catch((error: unknown) => receiver.failed(error));
+    },
+    close: () => void close().catch(() => undefined),
+  };
 }

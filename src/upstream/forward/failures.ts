@@ -3,11 +3,11 @@ import type { Loss } from '../../resources/model/http';
 import { HeaderList } from '../../routing/http-headers';
 import type { Failure } from '../../routing/http-response';
 import { messageOf, XdsError } from '../../util/errors';
-import { connectFailure, MalformedResponse, TurnedAway } from '../http';
+import { connectFailures, MalformedResponse, UnprocessedRequest } from '../http/sender';
 import type { TimeoutKind } from './timeouts';
 
 /** `loss` is unset if the endpoint is not to blame, so that another attempt would do no better. */
-export interface Setback extends Failure {
+export interface AttemptFailure extends Failure {
   readonly loss?: Loss;
 }
 
@@ -35,12 +35,8 @@ const TIMEOUTS: Record<TimeoutKind, string> = {
   cluster_max_stream: "outlasted the cluster's max_stream_duration",
 };
 
-export function describe(cluster: string, address: string | undefined): string {
-  return `the request to ${address === undefined ? '' : `${address} of `}cluster "${cluster}"`;
-}
-
-export function attemptFailure(cause: Error, sent: boolean, request: string): Setback {
-  const unreached = connectFailure(cause);
+export function attemptFailure(cause: Error, sent: boolean, request: string): AttemptFailure {
+  const unreached = connectFailures.get(cause);
   if (unreached) return { error: unreached, status: 503, loss: 'connect_failure' };
   const code = 'code' in cause ? String(cause.code) : '';
   if (INVALID_REQUEST.has(code)) return invalidRequest('the request cannot be sent', cause);
@@ -51,7 +47,7 @@ export function attemptFailure(cause: Error, sent: boolean, request: string): Se
     MALFORMED_CODES.has(code) ||
     code === 'ERR_HTTP2_ERROR' ||
     MALFORMED_TEXT.test(message);
-  const refused = cause instanceof TurnedAway || message.includes('NGHTTP2_REFUSED_STREAM');
+  const refused = cause instanceof UnprocessedRequest || message.includes('NGHTTP2_REFUSED_STREAM');
   return {
     error: new XdsError('UPSTREAM_FAILED', `${request} failed: ${message}`, { cause }),
     status: malformed ? 502 : 503,
@@ -59,20 +55,20 @@ export function attemptFailure(cause: Error, sent: boolean, request: string): Se
   };
 }
 
-/** For a failure that the route's policy covers. */
-export function notRetried(setback: Setback, reason: string): Setback {
-  const { code, message, cause } = setback.error;
+/** Adds why a failure that the route's policy covers was not retried. */
+export function notRetried(failure: AttemptFailure, reason: string): AttemptFailure {
+  const { code, message, cause } = failure.error;
   const error = new XdsError(code, `${message}. It was not retried, because ${reason}`, { cause });
-  return { ...setback, error };
+  return { ...failure, error };
 }
 
-export function invalidRequest(what: string, cause: unknown): Setback {
+export function invalidRequest(what: string, cause: unknown): AttemptFailure {
   const error = new XdsError('REQUEST_INVALID', `${what}: ${messageOf(cause)}`, { cause });
   return { error, status: 400 };
 }
 
-/** The cluster gave no endpoint. */
-export function pickFailure(error: XdsError, clusterNotFoundStatus = 503): Setback {
+/** The failure of a request whose cluster gave no endpoint. */
+export function pickFailure(error: XdsError, clusterNotFoundStatus = 503): AttemptFailure {
   switch (error.code) {
     // Envoy would try such an endpoint again and fail to connect, which a policy may retry.
     case 'ENDPOINTS_UNREACHABLE':

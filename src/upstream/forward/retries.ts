@@ -1,9 +1,11 @@
 import type { Host } from '../../lb/host';
-import type { HttpRetry } from '../../resources/model/http';
+import type { HttpHashPolicy, HttpRetry } from '../../resources/model/http';
+import { NONE } from '../../resources/validation';
 import type { HeaderList } from '../../routing/http-headers';
-import { askedDelayMs } from '../../routing/retry-conditions';
+import { askedDelayMs, hostsOfLeftPriorities } from '../../routing/retry-conditions';
 import type { Environment } from '../../util/environment';
-import type { RetryPlace } from '../http';
+import type { UpstreamAttempt } from '../cluster';
+import type { Forwarding } from './index';
 
 /** What one request has used of its retries, and how long it waits for the next. */
 export class Retries {
@@ -32,7 +34,7 @@ export class Retries {
   }
 
   /** Takes a retry, which is held until `release`, or gives the limit that leaves none. */
-  take(reserve: () => RetryPlace, failed: Host | undefined): string | undefined {
+  take(reserve: () => (() => void) | string, failed: Host | undefined): string | undefined {
     this.release();
     const { rules } = this.policy;
     if (rules) {
@@ -52,7 +54,7 @@ export class Retries {
     this.giveBack = undefined;
   }
 
-  /** Up to half as long again as the response asks, or else anywhere below a doubling ceiling. */
+  /** Waits up to half as long again as the response asks, or else anywhere below a doubling ceiling. */
   delayMs(response: HeaderList | undefined): number {
     const { random } = this.env;
     if (this.policy.rules) return this.policy.rules.delayMs(this.used, random);
@@ -60,5 +62,40 @@ export class Retries {
     if (asked) return asked * (1 + random() / 2);
     const { baseBackoffMs, maxBackoffMs } = this.policy;
     return random() * Math.min(baseBackoffMs * 2 ** Math.min(this.used - 1, 64), maxBackoffMs);
+  }
+}
+
+/** What a cluster's balancer is told of one attempt. */
+export class HttpPick implements UpstreamAttempt {
+  readonly path: string;
+  readonly hashPolicies = NONE;
+  readonly channelId = 0;
+  hash: bigint | undefined;
+  admitted: boolean;
+  readonly affinity: readonly string[] | undefined;
+  readonly avoid: readonly Host[] | undefined;
+  readonly repicks: number;
+  readonly skipsPrioritiesOf: readonly Host[] | undefined;
+
+  /** As in Envoy, a retry is not dropped, and leaves the endpoint that its session is tied to. */
+  constructor(
+    private readonly forwarding: Forwarding,
+    retry: Retries | undefined,
+  ) {
+    this.path = forwarding.request.path;
+    this.hash = forwarding.hash;
+    this.admitted = retry !== undefined;
+    this.affinity = retry ? undefined : forwarding.affinity;
+    this.avoid = retry?.tried;
+    this.repicks = retry?.policy.repicks ?? 0;
+    this.skipsPrioritiesOf = retry && hostsOfLeftPriorities(retry.policy, retry.tried);
+  }
+
+  header(name: string): string | undefined {
+    return this.forwarding.request.header(name);
+  }
+
+  hashBy(policies: readonly HttpHashPolicy[]): bigint | undefined {
+    return this.forwarding.hashBy?.(policies);
   }
 }

@@ -1,14 +1,88 @@
-import type { ConnectionManager } from '../../resources/model/routes';
-import type { Clock } from '../../util/clock';
-import { Alarm } from './alarm';
-import type { Controls } from './controls';
+import type { Clock, Timer } from '../../util/clock';
+import type { Controls } from './envoy-headers';
+import type { Forwarding } from './index';
+
+const SWEEP_MS = 1000;
+
+/**
+ * The alarms of one clock that are not due before its next sweep. Most are cleared by then, and so
+ * never cost a timer.
+ */
+class DistantAlarms {
+  readonly alarms: Alarm[] = [];
+  private sweepAt: number | undefined;
+
+  constructor(private readonly clock: Clock) {}
+
+  /** Gives the alarm's index, or -1 if it is due too soon. */
+  add(alarm: Alarm, at: number, now: number): number {
+    if (at <= (this.sweepAt ?? now + SWEEP_MS)) return -1;
+    if (this.sweepAt === undefined) {
+      this.sweepAt = now + SWEEP_MS;
+      this.clock.after(SWEEP_MS, () => this.sweep());
+    }
+    return this.alarms.push(alarm) - 1;
+  }
+
+  private sweep(): void {
+    this.sweepAt = undefined;
+    for (const alarm of this.alarms.splice(0)) alarm.startTimer();
+  }
+}
+
+const DISTANT = new WeakMap<Clock, DistantAlarms>();
+
+/** A timer that is nearly free to set and to clear. */
+abstract class Alarm {
+  private at = Infinity;
+  private place = -1;
+  private timer: Timer | undefined = undefined;
+  private readonly distant: DistantAlarms;
+
+  constructor(protected readonly clock: Clock) {
+    let distant = DISTANT.get(clock);
+    if (!distant) DISTANT.set(clock, (distant = new DistantAlarms(clock)));
+    this.distant = distant;
+  }
+
+  /** What has fallen due since `at` must be set again, so that the sockets are read first. */
+  protected abstract ring(at: number): void;
+
+  /** Makes it ring no later than `at`. */
+  protected ringBy(at: number, now: number): void {
+    if (at >= this.at) return;
+    this.stop();
+    this.at = at;
+    this.place = this.distant.add(this, at, now);
+    if (this.place < 0) this.startTimer();
+  }
+
+  stop(): void {
+    this.at = Infinity;
+    this.timer?.cancel();
+    this.timer = undefined;
+    if (this.place < 0) return;
+    const { alarms } = this.distant;
+    const last = alarms.pop();
+    if (last && last !== this) {
+      alarms[this.place] = last;
+      last.place = this.place;
+    }
+    this.place = -1;
+  }
+
+  startTimer(): void {
+    const { at, clock } = this;
+    this.place = -1;
+    this.timer = clock.after(at - clock.now(), () => {
+      this.stop();
+      this.ring(at);
+    });
+  }
+}
 
 export type TimeoutKind =
   'route' | 'answer' | 'per_try' | 'per_try_idle' | 'idle' | 'max_stream' | 'cluster_max_stream';
-
-export interface TimeoutListener {
-  timedOut(kind: TimeoutKind, limitMs: number): void;
-}
 
 const ROUTE_MS = 15_000;
 export const STREAM_IDLE_MS = 300_000;
@@ -24,7 +98,7 @@ export class Timeouts extends Alarm {
   private idleMs = 0;
   private maxStreamMs = 0;
   private clusterMaxStreamMs = 0;
-  // When each began to count, or Infinity while it does not.
+  // Each of these is when a timeout began to count, or Infinity while it does not.
   private startedAt: number;
   private activeAt: number;
   private completedAt = Infinity;
@@ -37,15 +111,15 @@ export class Timeouts extends Alarm {
 
   constructor(
     clock: Clock,
-    private readonly listener: TimeoutListener,
+    private readonly listener: { timedOut(kind: TimeoutKind, limitMs: number): void },
   ) {
     super(clock);
     this.startedAt = this.activeAt = clock.now();
   }
 
   /** Takes a route's limits. They count from when the request began, whichever route it had then. */
-  follow(route: Controls, manager: ConnectionManager): void {
-    this.clear();
+  follow(route: Controls, manager: Forwarding['table']['http']): void {
+    this.stop();
     // In Envoy, a route that sets `max_stream_duration` has no `timeout`.
     const ownMs = route.maxStreamMs === undefined ? (route.timeoutMs ?? ROUTE_MS) : 0;
     this.routeMs = route.plain ? (route.timeoutMs ?? 0) : (route.askedTimeoutMs ?? ownMs);
@@ -132,10 +206,6 @@ export class Timeouts extends Alarm {
     this.tunnel = bytes && { bytes, seen: bytes() };
     this.activeAt = bytes ? now : Infinity;
     this.arm(now);
-  }
-
-  stop(): void {
-    this.clear();
   }
 
   protected ring(at: number): void {

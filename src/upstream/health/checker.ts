@@ -3,14 +3,9 @@ import { addressesOf } from '../../resources/cluster/endpoints';
 import { tlsFor } from '../../resources/cluster/socket-match';
 import type { Cluster, Endpoint, Locality } from '../../resources/model/clusters';
 import type { HealthCheck, OwnTls } from '../../resources/model/health-checks';
-import { type Dialer, plainDialer } from '../../security/dial/dialer';
-import { withOwnTls } from '../../security/dial/own-tls';
-import { secure, type TlsOwner } from '../../security/dial/tls';
+import { type Dialer, plainDialer, secure, type TlsOwner, withOwnTls } from '../../security/dialer';
 import { CheckLoop, type Schedule } from './check-loop';
-import { grpcProbe } from './grpc';
-import { httpProbe } from './http';
-import { ASKED_TO_LEAVE, type Probe, type ProbeTarget } from './probe';
-import { tcpProbe } from './tcp';
+import { ASKED_TO_LEAVE, createProbe } from './probe';
 
 export interface Checked {
   readonly cluster: Pick<Cluster, 'name' | 'security' | 'connection'>;
@@ -54,7 +49,7 @@ export class HealthChecker {
     });
   }
 
-  /** The worst of its checks' verdicts. Unset until one has failed or all have passed. */
+  /** Gives the worst of its checks' verdicts, or none until one has failed or all have passed. */
   get verdict(): Verdict | undefined {
     for (const health of WORST_FIRST) {
       const loop = this.loops.find(({ verdict }) => verdict?.health === health);
@@ -63,7 +58,7 @@ export class HealthChecker {
     return undefined;
   }
 
-  /** The schedule's `hasTraffic` has changed. */
+  /** Is called when the schedule's `hasTraffic` has changed. */
   reschedule(): void {
     for (const loop of this.loops) loop.reschedule();
   }
@@ -118,21 +113,11 @@ function dialerFor(checked: Checked, check: HealthCheck, owner: TlsOwner): Diale
   const { problem } = checked.endpoint.healthChecks ?? {};
   if (problem) return { ...plain, dial: () => Promise.reject(new Error(problem)) };
   const ownTls = ownTlsFor(checked, check);
-  if (ownTls) {
-    return withOwnTls(plain, ownTls);
-  }
+  if (ownTls) return withOwnTls(plain, ownTls);
   if (!cluster.security) return plain;
   try {
-    return secure(plain, owner, {
-      security: cluster.security,
-      ...asMatched(checked, check),
-    });
+    return secure(plain, owner, { security: cluster.security, ...asMatched(checked, check) });
   } catch (error) {
     return { ...plain, dial: () => Promise.reject(error as Error) };
   }
-}
-
-function createProbe(probe: HealthCheck['probe'], target: ProbeTarget): Probe {
-  if (probe.kind === 'http') return httpProbe(probe, target);
-  return probe.kind === 'grpc' ? grpcProbe(probe, target) : tcpProbe(probe, target);
 }

@@ -3,10 +3,9 @@ import { addressesOf } from '../../resources/cluster/endpoints';
 import { tlsFor } from '../../resources/cluster/socket-match';
 import type { Cluster } from '../../resources/model/clusters';
 import type { OwnTls } from '../../resources/model/health-checks';
-import type { TlsOwner } from '../../security/dial/tls';
-import type { Schedule } from './check-loop';
+import type { TlsOwner } from '../../security/dialer';
+import { ProbePacer, type Schedule } from './check-loop';
 import { asMatched, type Checked, checkedAddresses, HealthChecker, ownTlsFor } from './checker';
-import { ProbePacer } from './pacer';
 
 type Listener = (passed: boolean) => void;
 
@@ -105,7 +104,7 @@ export class HealthRegistry implements HealthService {
   }
 }
 
-/** Equal exactly when the probes would be. */
+/** Two keys are equal exactly when the probes would be. */
 function keyOf(checked: Checked): string {
   const { cluster, checks, endpoint } = checked;
   const settings = checks.map(check => {

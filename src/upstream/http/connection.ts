@@ -1,57 +1,110 @@
 import { setMaxListeners } from 'node:events';
+import { Socket } from 'node:net';
+import { isDeepStrictEqual } from 'node:util';
 import type { Connection, ConnectionListener } from '../../lb/transport';
-import type { Endpoint, HttpProtocol, Locality } from '../../resources/model/clusters';
-import { holdProcess } from '../../util/clock';
-import type { Environment } from '../../util/environment';
+import { addressesOf } from '../../resources/cluster/endpoints';
+import type { Cluster, Endpoint, HttpProtocol, Locality } from '../../resources/model/clusters';
+import { type Dialer, peerDialer, plainDialer, secure } from '../../security/dialer';
+import { Backoff } from '../../util/backoff';
+import { holdProcess, type Timer } from '../../util/clock';
 import { messageOf, XdsError } from '../../util/errors';
-import type { Dialer, DialerFactory } from './dialer';
-import { cannotConnect, excuse, isExcused } from './failures';
+import type { UpstreamContext } from '../cluster';
 import { Http1Sender } from './http1';
 import { Http2Sender } from './http2/sender';
-import type { Leaf, PoolSettings } from './leaf';
-import { isSocket, type LinkRequest, openLink } from './link';
-import { Prober } from './prober';
-import type { Connect, Link, Outgoing, ResponseHandler, Sender, Senders } from './sender';
+import { Session } from './http2/session';
+import {
+  cannotConnect,
+  type Destination,
+  type DrainingSenders,
+  isOurFault,
+  type Outgoing,
+  type PoolSettings,
+  type ResponseHandler,
+  type Sender,
+  serverNameFailures,
+} from './sender';
 
-export interface ConnectionOwner {
-  readonly env: Environment;
-  readonly dialerFor: DialerFactory;
-  readonly senders: Senders;
+const ALPN = { http1: ['http/1.1'], http2: ['h2'], auto: ['h2', 'http/1.1'] };
+/** This is Envoy's default. */
+const MAX_HEADER_BYTES = 60 * 1024;
+/** A caller chooses its request's server name, so only those used last keep their connections. */
+const MAX_SERVER_NAMES = 64;
+/** It is short, because an endpoint that is back gets no request until we have reconnected. */
+const RECONNECT_BACKOFF = { initialMs: 100, maxMs: 2000, multiplier: 1.6 };
+/** An endpoint that fails again sooner than this has not really been back. */
+const STEADY_MS = 10_000;
+
+/** These were down when the engine let go of them, and must not come back as usable. */
+const leftDown = new WeakSet<Endpoint>();
+
+/** What the connections of a cluster with endpoints share. They outlast changes to it. */
+export class LeafCluster {
+  /** It stays the same object until a setting changes. */
+  settings: PoolSettings;
+  /** Counts the requests that hold an HTTP/1.1 connection, while `max_connections` is set. */
+  busy = 0;
+
+  constructor(public cluster: Cluster) {
+    this.settings = settingsOf(cluster);
+  }
+
+  get isSaturated(): boolean {
+    return this.busy >= (this.settings.maxConnections ?? Infinity);
+  }
+
+  update(cluster: Cluster): this {
+    const settings = settingsOf((this.cluster = cluster));
+    if (!isDeepStrictEqual(settings, this.settings)) this.settings = settings;
+    return this;
+  }
+}
+
+function settingsOf({ http, connection }: Cluster): PoolSettings {
+  const { maxConnections, maxConnectionsPerHost = Infinity } = http ?? {};
+  // Envoy allows one connection whatever the limit, or no request could ever be sent.
+  const limit = maxConnections === 0 ? 1 : maxConnections;
+  return {
+    version: 'http1',
+    ...http?.protocol,
+    ...connection,
+    maxConnections: limit,
+    maxConnectionsPerHost: Math.min(maxConnectionsPerHost || 1, limit ?? Infinity),
+    maxResponseHeadersBytes: connection?.maxResponseHeadersBytes ?? MAX_HEADER_BYTES,
+  };
 }
 
 /** A sender, and what it was made under. */
-interface Current {
+interface ActiveSender {
   readonly sender: Sender;
   readonly settings: PoolSettings;
   readonly credentials: object | undefined;
   readonly abort: AbortController;
 }
 
-/** A caller chooses its request's name, so only those used last keep their connections. */
-const MAX_NAMES = 64;
-
-/** Those that were down when the engine let go of them, and must not come back as usable. */
-const leftDown = new WeakSet<Endpoint>();
-
 /**
  * An endpoint's connections, which are made as requests need them. It counts as ready until one
- * cannot be made, and is then probed until one can.
+ * cannot be made, and is then dialled at growing intervals until one can.
  */
 export class HttpConnection implements Connection {
   private dialer: Dialer | undefined;
-  /** By the name that their handshakes carry, if any, with the last used at the end. */
-  private readonly current = new Map<string | undefined, Current>();
+  /** The key is the server name that the handshakes carry, if any. The last used is at the end. */
+  private readonly senders = new Map<string | undefined, ActiveSender>();
   private last: Sender | undefined;
-  private draining: Promise<unknown> | undefined;
-  private prober: Prober | undefined;
+  private drained: Promise<unknown> | undefined;
+  /** Set while the endpoint is down. */
+  private reconnecting: AbortController | undefined;
+  private backoff: Backoff | undefined;
+  private timer: Timer | undefined;
+  private recoveredAt = -Infinity;
   private closed = false;
 
   constructor(
     private readonly endpoint: Endpoint,
     private readonly locality: Locality,
-    readonly leaf: Leaf,
+    readonly leaf: LeafCluster,
     private readonly listener: ConnectionListener,
-    private readonly owner: ConnectionOwner,
+    private readonly context: UpstreamContext,
+    private readonly draining: DrainingSenders,
   ) {}
 
   get multiplexes(): boolean {
@@ -59,7 +112,7 @@ export class HttpConnection implements Connection {
   }
 
   dispatch(request: Outgoing, handler: ResponseHandler): void {
-    const dialer = this.openDialer();
+    const dialer = (this.dialer ??= this.newDialer());
     const name = dialer.requestName?.(request.headersAsRouted ?? request.headers);
     this.last = this.senderFor(dialer, name);
     this.last.dispatch(request, handler);
@@ -68,15 +121,17 @@ export class HttpConnection implements Connection {
   }
 
   connect(): void {
-    if (this.prober?.isRunning) return;
-    if (leftDown.delete(this.endpoint)) this.probe('now');
+    if (this.reconnecting) return;
+    if (leftDown.delete(this.endpoint)) void this.reconnect(this.goDown());
     else this.listener.report('ready');
   }
 
   close(): void {
     this.closed = true;
-    if (this.prober?.isRunning) leftDown.add(this.endpoint);
-    this.prober?.stop();
+    if (this.reconnecting) leftDown.add(this.endpoint);
+    this.timer?.cancel();
+    this.reconnecting?.abort();
+    this.reconnecting = undefined;
     this.release();
   }
 
@@ -85,81 +140,116 @@ export class HttpConnection implements Connection {
     this.drainAll();
     this.dialer = undefined;
     // A request in flight may still be waiting for its connection.
-    if (dialer) void Promise.resolve(this.draining).then(() => dialer.close());
+    if (dialer) void Promise.resolve(this.drained).then(() => dialer.close());
   }
 
   private drainAll(): void {
-    for (const name of this.current.keys()) this.drain(name);
+    for (const name of this.senders.keys()) this.drain(name);
   }
 
   private drain(name: string | undefined): void {
-    const current = this.current.get(name);
-    if (!current) return;
-    const drained = this.owner.senders.drain(current.sender, current.abort);
-    this.draining = Promise.all([this.draining, drained]).then(() => undefined);
-    this.current.delete(name);
+    const active = this.senders.get(name);
+    if (!active) return;
+    const drained = this.draining.add(active.sender, active.abort);
+    this.drained = Promise.all([this.drained, drained]).then(() => undefined);
+    this.senders.delete(name);
     this.last = undefined;
   }
 
   private senderFor(dialer: Dialer, name: string | undefined): Sender {
-    const { current } = this;
-    const found = current.get(name);
+    const { senders } = this;
+    const found = senders.get(name);
     if (found?.settings === this.leaf.settings && found.credentials === dialer.credentials) {
-      if (current.size > 1 && current.delete(name)) current.set(name, found);
+      if (senders.size > 1 && senders.delete(name)) senders.set(name, found);
       return found.sender;
     }
     // What has changed for this name has changed for the others.
     if (found) this.drainAll();
-    else if (current.size >= MAX_NAMES) this.drain(current.keys().next().value);
+    else if (senders.size >= MAX_SERVER_NAMES) this.drain(senders.keys().next().value);
     return this.newSender(dialer, name);
   }
 
-  private newSender(dialer: Dialer, requestName: string | undefined): Sender {
+  private newSender(dialer: Dialer, name: string | undefined): Sender {
     const { settings } = this.leaf;
     const abort = new AbortController();
     setMaxListeners(0, abort.signal);
-    const connect = ((version: HttpProtocol['version']) =>
-      this.openForRequests(dialer, { version, requestName, wanted: abort.signal })) as Connect;
+    const connect = (version: HttpProtocol['version']): Promise<Socket | Session> =>
+      this.openForRequests(dialer, version, abort.signal, name);
     const { address, http2Keepalive = settings.http2Keepalive } = this.endpoint;
     const sender = new (settings.version === 'http1' ? Http1Sender : Http2Sender)({
       address,
       scheme: dialer.scheme,
       settings: { ...settings, http2Keepalive },
-      connect,
-      env: this.owner.env,
+      connect: connect as Destination['connect'],
+      env: this.context.env,
     });
-    this.current.set(requestName, { sender, settings, credentials: dialer.credentials, abort });
+    this.senders.set(name, { sender, settings, credentials: dialer.credentials, abort });
     return sender;
   }
 
-  private openDialer(): Dialer {
-    return (this.dialer ??= this.owner.dialerFor(this.endpoint, this.leaf.cluster, this.locality));
+  /** It dials in plaintext or with TLS, as the endpoint or its cluster says. */
+  private newDialer(): Dialer {
+    const { endpoint, locality, context } = this;
+    const { connection, security } = this.leaf.cluster;
+    if (endpoint.peer) return peerDialer(endpoint.peer, context.env.clock);
+    const plain = plainDialer(addressesOf(endpoint), context.env.clock, connection);
+    return security ? secure(plain, context, { endpoint, locality, security }) : plain;
   }
 
-  private open(dialer: Dialer, request: LinkRequest): Promise<Link> {
-    return openLink(dialer, request, this.leaf, this.owner.env.clock);
+  /** Dials, and begins HTTP/2 if that is to be spoken. The result keeps no process alive. */
+  private async open(
+    dialer: Dialer,
+    version: HttpProtocol['version'],
+    wanted: AbortSignal,
+    requestName?: string,
+  ): Promise<Socket | Session> {
+    wanted.throwIfAborted();
+    const { settings, cluster } = this.leaf;
+    const abort = new AbortController();
+    const { signal } = abort;
+    const unwanted = (): void => abort.abort(wanted.reason);
+    const timer = this.context.env.clock.after(cluster.connectTimeoutMs, () =>
+      abort.abort(new Error(`no answer in ${cluster.connectTimeoutMs / 1000} s`)),
+    );
+    wanted.addEventListener('abort', unwanted);
+    try {
+      const socket = await dialer.dial({ versions: ALPN[version], requestName, signal });
+      const agreesOnHttp2 = 'alpnProtocol' in socket && socket.alpnProtocol === 'h2';
+      if (version !== 'http2' && !agreesOnHttp2) return socket;
+      const session = new Session(socket, settings);
+      await session.handshake(dialer, signal);
+      return session;
+    } finally {
+      timer.cancel();
+      wanted.removeEventListener('abort', unwanted);
+    }
   }
 
-  private async openForRequests(dialer: Dialer, request: LinkRequest): Promise<Link> {
+  private async openForRequests(
+    dialer: Dialer,
+    version: HttpProtocol['version'],
+    wanted: AbortSignal,
+    requestName: string | undefined,
+  ): Promise<Socket | Session> {
     const fail = (error: unknown): XdsError => {
-      if (isAboutName(dialer, error)) excuse(error);
-      if (!request.wanted.aborted) this.failed(error);
-      return cannotConnect(this.leaf.cluster.name, this.endpoint.address, error);
+      if (isAboutName(dialer, error)) serverNameFailures.add(error);
+      if (!wanted.aborted) this.failed(error);
+      return cannotConnect(this.leaf.cluster, this.endpoint.address, error);
     };
     const hold = holdProcess();
     try {
-      const link = await this.open(dialer, request);
-      if (dialer.refusal && isSocket(link)) {
-        // Before undici's own listener, which fails the request.
-        link.once('error', error => {
-          const refusal = link.bytesRead === 0 && dialer.refusal?.(error);
+      const opened = await this.open(dialer, version, wanted, requestName);
+      if (dialer.refusal && opened instanceof Socket) {
+        // This comes before undici's own listener, which fails the request.
+        opened.once('error', error => {
+          const refusal = opened.bytesRead === 0 && dialer.refusal?.(error);
           if (!refusal) return;
           fail(refusal);
-          // Or the request would hear only of the hang-up that follows.
-          link.destroy();
+          // Otherwise the request would hear only of the hang-up that follows.
+          opened.destroy();
         });
       }
-      return link;
+      return opened;
     } catch (error) {
       throw fail(error);
     } finally {
@@ -168,38 +258,42 @@ export class HttpConnection implements Connection {
   }
 
   private failed(error: unknown): void {
-    if (this.closed || isExcused(error)) return;
-    this.probe('soon');
+    if (this.closed || isOurFault(error)) return;
+    if (!this.reconnecting) this.reconnectLater(this.goDown());
     this.listener.report('failed', error instanceof XdsError ? error : messageOf(error));
   }
 
-  private async reach(wanted: AbortSignal): Promise<void> {
-    const dialer = this.openDialer();
-    try {
-      (await this.open(dialer, { version: this.leaf.settings.version, wanted })).destroy();
-    } catch (error) {
-      if (!isAboutName(dialer, error)) throw error;
-    }
+  private goDown(): AbortSignal {
+    if (this.context.env.clock.now() - this.recoveredAt > STEADY_MS) this.backoff?.reset();
+    return (this.reconnecting = new AbortController()).signal;
   }
 
-  private probe(when: 'now' | 'soon'): void {
-    this.prober ??= new Prober(
-      {
-        reach: wanted => this.reach(wanted),
-        failed: error => this.failed(error),
-        recovered: () => {
-          // It may have come back speaking another version.
-          if (this.leaf.settings.version === 'auto') this.drainAll();
-          this.listener.report('ready');
-        },
-      },
-      this.owner.env,
-    );
-    this.prober.start(when);
+  private reconnectLater(wanted: AbortSignal): void {
+    const { clock, random } = this.context.env;
+    this.backoff ??= new Backoff(RECONNECT_BACKOFF, random);
+    this.timer = clock.after(this.backoff.next(), () => void this.reconnect(wanted));
+  }
+
+  private async reconnect(wanted: AbortSignal): Promise<void> {
+    try {
+      this.dialer ??= this.newDialer();
+      (await this.open(this.dialer, this.leaf.settings.version, wanted)).destroy();
+    } catch (error) {
+      if (!wanted.aborted && !isAboutName(this.dialer, error)) {
+        this.reconnectLater(wanted);
+        return this.failed(error);
+      }
+    }
+    if (wanted.aborted) return;
+    this.reconnecting = undefined;
+    this.recoveredAt = this.context.env.clock.now();
+    // It may have come back speaking another version.
+    if (this.leaf.settings.version === 'auto') this.drainAll();
+    this.listener.report('ready');
   }
 }
 
 /** Where callers choose the name, one that the endpoint lacks must not take it out for the others. */
-function isAboutName(dialer: Dialer, error: unknown): error is XdsError {
-  return !!dialer.requestName && error instanceof XdsError && error.code === 'HANDSHAKE_FAILED';
+function isAboutName(dialer: Dialer | undefined, error: unknown): error is XdsError {
+  return !!dialer?.requestName && error instanceof XdsError && error.code === 'HANDSHAKE_FAILED';
 }

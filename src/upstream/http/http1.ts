@@ -1,80 +1,209 @@
-import type { Socket } from 'node:net';
-import type { Client } from 'undici';
+// HTTP/1.1, on undici's clients.
+import type { Duplex } from 'node:stream';
+import type { Dispatcher } from 'undici';
 import { HeaderList } from '../../routing/http-headers';
-import { LeanSocket } from '../../security/dial/lean-socket';
-import { MAX_TIMEOUT_MS } from '../../util/clock';
-import { ClientPool } from './client-pool';
-import { HeaderDecoder } from './header-decoder';
-import { type Http1Context, RawHandler } from './raw-handler';
-import type { Destination, Outgoing, ResponseHandler, Sender } from './sender';
+import type { Flow } from '../../routing/http-response';
+import { quote } from '../../util/text';
+import { Http1Pool, isFromSocket, type PooledConnection, type PooledRequest } from './http1-pool';
+import {
+  checkHeaderCount,
+  type Destination,
+  MalformedResponse,
+  type Outgoing,
+  type ResponseHandler,
+  type Sender,
+} from './sender';
+import { DISGUISED_CONTINUE, MAX_STATUS_TEXT } from './socket-guard';
 
-/** HTTP/1.1, on undici's clients. */
+const CHUNKED = /^chunked\s*$/i;
+
 export class Http1Sender implements Sender {
   readonly multiplexes = false;
-  private readonly context: Http1Context;
-  /** Unset leaves it to undici, which closes after a HEAD in case the server sends a body. */
-  private readonly reset: true | undefined;
+  private readonly pool: Http1Pool;
 
   constructor(private readonly to: Destination) {
-    const { address, settings, env } = to;
-    const { maxRequestsPerConnection, idleTimeoutMs, maxHeadersCount = Infinity } = settings;
-    this.reset = maxRequestsPerConnection === 1 || undefined;
-    const idleMs = Math.min(Math.ceil(idleTimeoutMs || Infinity), MAX_TIMEOUT_MS);
-    const client: Client.Options = {
-      // undici refuses headers of this very size.
-      maxHeaderSize: settings.maxResponseHeadersBytes + 1,
-      // The route's timeouts are the only ones.
-      headersTimeout: 0,
-      bodyTimeout: 0,
-      // undici sends one more than it is told, and takes zero for no limit.
-      ...(maxRequestsPerConnection && { maxRequestsPerClient: maxRequestsPerConnection - 1 }),
-      // Otherwise undici's few seconds, which seldom race with a server that closes unannounced.
-      ...(idleTimeoutMs !== undefined && { keepAliveTimeout: idleMs, keepAliveMaxTimeout: idleMs }),
-    };
-    const options = {
-      // The origin is only a label. With `https`, undici would reconnect whenever `host` changes.
-      origin: `http://${/^[\d.:]+$/.test(address) ? address : 'localhost'}`,
-      client,
-      connect: () => this.connect(),
-      capitalizesHeaders: settings.http1?.headerCase === 'proper',
-      maxConnections: settings.maxConnectionsPerHost,
-      maxDurationMs: settings.maxConnectionDurationMs,
-    };
-    const pool = new ClientPool(options, env.clock);
-    this.context = { pool, decoder: new HeaderDecoder(), maxHeadersCount };
+    this.pool = new Http1Pool(to);
   }
 
   dispatch(request: Outgoing, handler: ResponseHandler): void {
-    const { method, path, headers, body, upgrade } = request;
-    const { context, reset, to } = this;
-    const isAbsolute = to.settings.http1?.sendFullyQualifiedUrl && path.startsWith('/');
-    // The server name is never used, but without one undici works one out for every request.
-    // Nothing is pipelined, so `blocking` would only have it look at its queue once more.
-    const options = {
-      method,
-      path: isAbsolute ? `${to.scheme}://${new HeaderList(headers).get('host')}${path}` : path,
-      headers,
-      body,
-      upgrade,
-      reset,
-      servername: 'unused',
-      blocking: false,
-    };
-    const withdraw = context.pool.dispatch(new RawHandler(options, request, handler, context));
-    if (withdraw) handler.onRequestQueued?.(withdraw);
+    const withdraw = this.pool.dispatch(new Http1Exchange(request, handler, this.to, this.pool));
+    if (withdraw) handler.onRequestQueued(withdraw);
   }
 
   close(): Promise<void> {
-    return this.context.pool.close();
+    return this.pool.close();
   }
 
   destroy(error: Error): void {
-    this.context.pool.destroy(error);
+    this.pool.destroy(error);
+  }
+}
+
+/** It is a handler of undici's old kind. For the new kind, undici parses headers into an object. */
+class Http1Exchange implements PooledRequest, Dispatcher.DispatchHandler, Flow {
+  private connection: PooledConnection | undefined = undefined;
+  /** Whether its connection was open before it came. */
+  private isReused = false;
+  private paused = false;
+  private over = false;
+  /** How much of the body is to come. It is NaN if chunked, and Infinity if nothing says. */
+  private bytesLeft = Infinity;
+  private endsWithClose = false;
+  private stop: ((reason: Error) => void) | undefined = undefined;
+  private proceed: (() => void) | undefined = undefined;
+
+  constructor(
+    private readonly request: Outgoing,
+    private readonly handler: ResponseHandler,
+    private readonly to: Destination,
+    private readonly pool: Http1Pool,
+  ) {}
+
+  send(connection: PooledConnection, isReused: boolean): void {
+    this.connection = connection;
+    this.isReused = isReused;
+    const { method, path, headers, body, upgrade, scope } = this.request;
+    const { settings, scheme } = this.to;
+    const isAbsolute = settings.http1?.sendFullyQualifiedUrl && path.startsWith('/');
+    const options = {
+      method,
+      path: isAbsolute ? `${scheme}://${new HeaderList(headers).get('host')}${path}` : path,
+      headers,
+      body,
+      upgrade,
+      // Undefined leaves it to undici, which closes after a HEAD in case the server sends a body.
+      reset: settings.maxRequestsPerConnection === 1 || undefined,
+      // The name is never used, but without one undici works one out for every request.
+      servername: 'unused',
+      // Nothing is pipelined, so it would only have undici look at its queue once more.
+      blocking: false,
+    };
+    if (scope) scope.runInAsyncScope(() => connection.client.dispatch(options, this));
+    else connection.client.dispatch(options, this);
   }
 
-  private async connect(): Promise<Socket> {
-    const socket = await this.to.connect('http1');
-    if (socket instanceof LeanSocket) socket.isDrained = true;
-    return socket.ref();
+  pause(): void {
+    this.paused = true;
   }
+
+  resume(): void {
+    if (!this.paused) return;
+    this.paused = false;
+    this.proceed?.();
+  }
+
+  abort(reason: Error): void {
+    this.stop?.(reason);
+  }
+
+  onConnect(abort: (reason: Error) => void): void {
+    this.stop = abort;
+    this.connection?.guard?.requestStarted();
+    this.handler.onRequestStart(this);
+  }
+
+  /** undici calls it just before it writes the end of a streamed body. */
+  onRequestSent(): void {
+    const trailers = this.request.trailers?.();
+    if (trailers?.length) this.connection?.guard?.sendTrailers(trailers);
+  }
+
+  onHeaders(status: number, raw: Buffer[], resume: () => void): boolean {
+    if (status === DISGUISED_CONTINUE) return true;
+    const text = this.connection?.guard?.statusText ?? '';
+    const headers = decode(raw);
+    const problem =
+      checkHeaderCount(raw, this.to.settings) ?? this.readFraming(status, text, headers);
+    if (problem) {
+      this.abort(problem);
+      return true;
+    }
+    this.proceed = resume;
+    this.handler.onResponseStart(status, headers, text);
+    // Paused with no body to come, undici would take a close that follows for a response cut short.
+    if (status !== 304) return !this.paused || status === 204 || this.bytesLeft === 0;
+    if (this.bytesLeft === 0 || this.bytesLeft === Infinity) return true;
+    // A 304 may describe the body that it lacks (RFC 9110, 8.6), and undici would miss that body.
+    // The connection goes, in case the server does send it.
+    this.over = true;
+    this.abort(new Error('the response is complete'));
+    this.handler.onResponseEnd(undefined);
+    return true;
+  }
+
+  onUpgrade(status: number, raw: Buffer[] | string[] | null, socket: Duplex): void {
+    this.connection?.guard?.upgraded();
+    this.discardConnection();
+    this.handler.onRequestUpgrade(status, decode(raw ?? []), socket);
+  }
+
+  onData(chunk: Buffer): boolean {
+    this.bytesLeft -= chunk.length;
+    this.handler.onResponseData(chunk);
+    // Paused on the last byte, undici would take a close that follows for a body cut short.
+    return !this.paused || this.bytesLeft === 0;
+  }
+
+  onComplete(raw: readonly unknown[] | null): void {
+    const { connection, pool } = this;
+    if (!connection) return;
+    const problem =
+      this.endsWithClose && !connection.guard?.endedCleanly()
+        ? new Error('the connection was reset before the response was whole')
+        : checkHeaderCount(raw, this.to.settings);
+    if (problem) return this.onError(problem);
+    // The next request must not wait behind an upload that the server has no use for.
+    if (connection.guard?.socket.writableNeedDrain) pool.discard(connection);
+    else pool.release(connection);
+    this.connection = undefined;
+    this.handler.onResponseEnd(raw?.length ? decode(raw) : undefined);
+  }
+
+  onError(error: Error): void {
+    this.discardConnection();
+    if (this.over) return;
+    // A server may reset a connection, or send it rubbish, between one request and the next.
+    const isStale = this.isReused && !this.stop && isFromSocket(error);
+    this.isReused = false;
+    if (isStale) this.pool.sendOnNew(this);
+    else this.handler.onResponseError(error);
+  }
+
+  /** Notes how the body ends, or gives what is wrong with a response that undici has let through. */
+  private readFraming(status: number, text: string, headers: string[]): Error | undefined {
+    if (status < 100 || status === 101) return malformed(`the status ${status} is out of place`);
+    if (status < 200) return undefined;
+    if (text.length > MAX_STATUS_TEXT) return malformed('its status text is too long');
+    for (let i = 0; i < headers.length; i += 2) {
+      const name = headers[i];
+      const value = headers[i + 1] as string;
+      if (name === 'content-length') this.bytesLeft = Number(value);
+      if (name !== 'transfer-encoding') continue;
+      // Any other coding would reach the caller undecoded, and without the header that names it.
+      if (!CHUNKED.test(value)) return malformed(`its transfer-encoding is ${quote(value)}`);
+      this.bytesLeft = NaN;
+    }
+    const isFramed = this.bytesLeft !== Infinity;
+    if (status === 204 && isFramed && this.bytesLeft !== 0) return malformed('a 204 has no body');
+    this.endsWithClose =
+      !isFramed && this.request.method !== 'HEAD' && status !== 204 && status !== 304;
+    return undefined;
+  }
+
+  private discardConnection(): void {
+    if (this.connection) this.pool.discard(this.connection);
+    this.connection = undefined;
+  }
+}
+
+function malformed(problem: string): Error {
+  return new MalformedResponse(`the response is malformed: ${problem}`);
+}
+
+/** Names and values come in turn, and are Buffers whatever undici's types say. */
+function decode(raw: readonly unknown[]): string[] {
+  return raw.map((bytes, i) => {
+    const text = (bytes as Buffer).toString('latin1');
+    return i % 2 === 0 ? text.toLowerCase() : text;
+  });
 }

@@ -1,83 +1,180 @@
-// The engine for HTTP: a balancer for each cluster in use, and connections to its endpoints.
-import type { Mesh } from '../../client/mesh';
+// Clusters for HTTP requests: an upstream for each one in use, under Envoy's rules in any profile.
 import type { Lease } from '../../lb/lease';
+import { retryLimit } from '../../lb/retries';
+import type { ConnectionListener } from '../../lb/transport';
+import { clusterLabel } from '../../resources/labels';
+import type { Cluster, Endpoint, Locality } from '../../resources/model/clusters';
+import type { ResolvedCluster } from '../../resources/model/target';
 import type { Flow } from '../../routing/http-response';
 import { XdsError } from '../../util/errors';
-import type { HttpConnection } from './connection';
-import { type DialerFactory, dialersOf } from './dialer';
-import { reserveRetry, type RetryPlace } from './retries';
-import { Senders } from './sender';
-import { type ClusterRef, type HttpAttempt, Upstream, type UpstreamOwner } from './upstream';
+import {
+  type Acquired,
+  type ClusterRef,
+  Upstream,
+  type UpstreamAttempt,
+  type UpstreamContext,
+} from '../cluster';
+import { HttpConnection, LeafCluster } from './connection';
+import { DrainingSenders } from './sender';
 
-export type { HttpConnection } from './connection';
-export { connectFailure, isExcused, MalformedResponse, TurnedAway } from './failures';
-export type { RetryPlace } from './retries';
-export type { Controller, ResponseHandler } from './sender';
-export type { ClusterRef, HttpAttempt } from './upstream';
+export type { ClusterRef };
 
+/** These are Envoy's defaults. */
+const CONNECT_TIMEOUT_MS = 5000;
+const MAX_PENDING_REQUESTS = 1024;
+const MAX_RETRIES = 3;
+
+/** The clusters of one dispatcher, gateway or filter's service. */
 export class Upstreams {
-  /** Requests that nobody waits for, such as mirrors. Closing aborts them. */
-  readonly background = new Set<Pick<Flow, 'abort'>>();
-  private readonly byName = new Map<string, Upstream>();
-  private readonly owner: UpstreamOwner;
+  /** Nobody waits for these requests, so closing aborts them. */
+  readonly mirrors = new Set<Pick<Flow, 'abort'>>();
+  /** How much memory they hold between them. */
+  mirroredBytes = 0;
+  private readonly byName = new Map<string, HttpUpstream>();
+  private readonly draining = new DrainingSenders();
   private closed: XdsError | undefined;
 
-  constructor(
-    private readonly mesh: Mesh,
-    dialerFor: DialerFactory = dialersOf(mesh),
-  ) {
-    const { env, services } = mesh;
-    const unused = (name: string): void => void this.byName.delete(name);
-    this.owner = {
-      env,
-      services,
-      dialerFor,
-      senders: new Senders(),
-      unused,
-    };
-  }
+  constructor(private readonly context: UpstreamContext) {}
 
-  /**
-   * Calls back once, at once when it can, and otherwise returns a function that cancels the wait.
-   * `retired` means that the request must be routed again.
-   */
+  /** See `Upstream.acquire`. */
   acquire(
     cluster: ClusterRef,
-    attempt: HttpAttempt,
-    done: (result: Lease<HttpConnection> | XdsError | 'retired') => void,
+    attempt: UpstreamAttempt,
+    done: (result: Acquired<HttpConnection>) => void,
   ): (() => void) | undefined {
     if (this.closed) return void done(this.closed);
     if (cluster.retired) return void done('retired');
-    let upstream = this.byName.get(cluster.name);
-    if (!upstream) {
-      upstream = new Upstream(cluster.name, this.owner);
-      this.byName.set(cluster.name, upstream);
-    }
+    const upstream = this.byName.get(cluster.name) ?? this.add(cluster.name);
     return upstream.acquire(cluster, attempt, done);
   }
 
-  /** Takes a place in the cluster's `max_retries` or `retry_budget`. */
-  reserveRetry({ resolved }: ClusterRef, reachedServer: boolean): RetryPlace {
+  /**
+   * Takes a place in the cluster's `max_retries` or `retry_budget`, across the whole client. Gives
+   * a function to call once to give it back, or else the limit that leaves no place.
+   */
+  reserveRetry({ resolved }: ClusterRef, reachedServer: boolean): (() => void) | string {
+    const cluster = resolved?.cluster;
     // With no cluster there is no limit to apply, and the attempt will say what is wrong.
-    if (!resolved?.cluster) return () => undefined;
-    return reserveRetry(resolved.cluster, reachedServer, this.mesh.services);
+    if (!cluster) return () => undefined;
+    const share = this.context.services.join({ ...cluster, loadReporting: undefined });
+    const { requests } = share;
+    // The default guards servers against a storm of retries, so it spares those that add no load.
+    const limit = retryLimit(cluster, requests) ?? (reachedServer ? MAX_RETRIES : Infinity);
+    if (requests.retries >= limit) {
+      share.close();
+      const field = cluster.http?.retryBudget ? 'retry_budget' : 'max_retries';
+      return `the cluster's ${field} allows ${limit} at a time`;
+    }
+    const places = limit === Infinity ? 0 : 1;
+    requests.retries += places;
+    return () => {
+      requests.retries -= places;
+      share.close();
+    };
   }
 
   /** Requests in flight finish. Those that wait for an endpoint fail. */
   close(): Promise<void> {
     this.stop(new XdsError('CLIENT_CLOSED', 'The dispatcher is closed'));
-    return this.owner.senders.drained();
+    return this.draining.drained();
   }
 
   destroy(error: Error): Promise<void> {
     this.stop(new XdsError('CLIENT_CLOSED', 'The dispatcher is destroyed', { cause: error }));
-    this.owner.senders.destroy(error);
-    return this.owner.senders.drained();
+    this.draining.destroy(error);
+    return this.draining.drained();
+  }
+
+  private add(name: string): HttpUpstream {
+    const upstream = new HttpUpstream(this.context, this.draining, () => this.byName.delete(name));
+    this.byName.set(name, upstream);
+    return upstream;
   }
 
   private stop(error: XdsError): void {
     this.closed ??= error;
-    for (const request of this.background) request.abort(error);
+    for (const request of this.mirrors) request.abort(error);
     for (const upstream of this.byName.values()) upstream.close(this.closed);
   }
+}
+
+/** An upstream that has HTTP's defaults, and keeps to `max_connections`. */
+class HttpUpstream extends Upstream<HttpConnection> {
+  private leaves = new Map<string, LeafCluster>();
+  private limitsConnections = false;
+
+  constructor(
+    context: UpstreamContext,
+    private readonly draining: DrainingSenders,
+    private readonly onClose: () => void,
+  ) {
+    super(context);
+  }
+
+  open(
+    endpoint: Endpoint,
+    cluster: Cluster,
+    listener: ConnectionListener,
+    locality: Locality,
+  ): HttpConnection {
+    const leaf = this.leaves.get(cluster.name) ?? new LeafCluster(cluster);
+    return new HttpConnection(endpoint, locality, leaf, listener, this.context, this.draining);
+  }
+
+  isSaturated(member: string): boolean {
+    return this.limitsConnections && this.leaves.get(member)?.isSaturated === true;
+  }
+
+  override close(result: XdsError | 'retired'): void {
+    this.onClose();
+    super.close(result);
+  }
+
+  protected override adapt(resolved: ResolvedCluster | undefined): ResolvedCluster | undefined {
+    const view = resolved && withHttpRules(resolved);
+    const old = this.leaves;
+    this.leaves = new Map();
+    for (const { name, cluster } of view ? (view.members ?? [view]) : []) {
+      if (!cluster) continue;
+      this.leaves.set(name, old.get(name)?.update(cluster) ?? new LeafCluster(cluster));
+    }
+    this.limitsConnections = [...this.leaves.values()].some(leaf => leaf.settings.maxConnections);
+    return view;
+  }
+
+  protected override leased(lease: Lease<HttpConnection>): void {
+    if (!this.limitsConnections || lease.connection.multiplexes) return;
+    const { leaf } = lease.connection;
+    leaf.busy++;
+    lease.onRelease = () => {
+      leaf.busy--;
+      this.connectionFreed();
+    };
+  }
+
+  protected override isFull(): boolean {
+    return [...this.leaves.values()].every(leaf => leaf.isSaturated);
+  }
+}
+
+/** A cluster always gives the same object, since the engine tells by identity what has changed. */
+const httpClusters = new WeakMap<Cluster, Cluster>();
+
+function withHttpRules(resolved: ResolvedCluster): ResolvedCluster {
+  const { name, cluster, members } = resolved;
+  if (!cluster) return resolved;
+  if (members) return { ...resolved, members: members.map(withHttpRules) };
+  const { http } = cluster;
+  if (http?.problem) {
+    const problem = `${clusterLabel(cluster)} cannot take HTTP requests: ${http.problem}`;
+    return { name, error: new XdsError('RESOURCE_INVALID', problem) };
+  }
+  const view = httpClusters.get(cluster) ?? {
+    ...cluster,
+    connectTimeoutMs: cluster.setsConnectTimeout ? cluster.connectTimeoutMs : CONNECT_TIMEOUT_MS,
+    maxPendingRequests: http?.maxPendingRequests ?? MAX_PENDING_REQUESTS,
+    outlierDetection: http?.outlierDetection,
+  };
+  httpClusters.set(cluster, view);
+  return { ...resolved, cluster: view };
 }

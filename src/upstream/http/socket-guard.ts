@@ -30,7 +30,7 @@ type Written = (error?: NodeJS.ErrnoException | null) => void;
  * - It cannot send a request's trailers.
  */
 export class SocketGuard {
-  /** Of the current response, with a character for each byte. */
+  /** The current response's reason phrase has a character for each byte. */
   statusText = '';
   private awaitsStatus = false;
   private isStatusLine = true;

@@ -1,10 +1,9 @@
 // HTTP/2 on Node's own client. undici 7 gives each request with a body a connection of its own,
 // and answers a graceful GOAWAY by failing one request in flight and sending the others again.
-import type { Socket } from 'node:net';
+import { Socket } from 'node:net';
 import { Http1Sender } from '../http1';
-import { isSocket } from '../link';
-import type { Destination, Link, Outgoing, ResponseHandler, Sender } from '../sender';
-import { PooledSession } from './pooled-session';
+import type { Destination, Outgoing, ResponseHandler, Sender } from '../sender';
+import { PooledSession, type Session } from './session';
 
 type Queued = readonly [Outgoing, ResponseHandler];
 
@@ -36,7 +35,7 @@ export class Http2Sender implements Sender {
     if (pooled) return pooled.send(request, handler);
     const queued: Queued = [request, handler];
     this.queue.add(queued);
-    handler.onRequestQueued?.(() => {
+    handler.onRequestQueued(() => {
       if (this.queue.delete(queued)) this.flushSoon();
     });
     this.flush();
@@ -62,7 +61,7 @@ export class Http2Sender implements Sender {
     return undefined;
   }
 
-  /** Once whatever made the change has finished. */
+  /** Flushes once whatever made the change has finished. */
   private flushSoon(): void {
     if (this.queue.size > 0 || this.closing) queueMicrotask(() => this.flush());
   }
@@ -89,7 +88,7 @@ export class Http2Sender implements Sender {
     if (this.isConnecting || isBarred || open.length >= maxConnectionsPerHost) return;
     this.isConnecting = true;
     this.to.connect(version).then(
-      link => this.connected(link),
+      opened => this.connected(opened),
       (error: Error) => {
         this.isConnecting = false;
         this.failQueue(error);
@@ -97,25 +96,25 @@ export class Http2Sender implements Sender {
     );
   }
 
-  private connected(link: Link): void {
+  private connected(opened: Socket | Session): void {
     this.isConnecting = false;
-    this.agreed = isSocket(link) ? 'http1' : 'http2';
-    if (isSocket(link)) {
-      if (this.queue.size > 0) this.spare = link;
-      else link.destroy();
+    this.agreed = opened instanceof Socket ? 'http1' : 'http2';
+    if (opened instanceof Socket) {
+      if (this.queue.size > 0) this.spare = opened;
+      else opened.destroy();
       return this.flush();
     }
-    if (!link.isOpen) {
-      link.destroy();
+    if (!opened.isOpen) {
+      opened.destroy();
       return this.failQueue(closedUnused());
     }
-    this.sessions.add(new PooledSession(link, this.to, pooled => this.changed(pooled)));
+    this.sessions.add(new PooledSession(opened, this.to, pooled => this.changed(pooled)));
     this.flush();
   }
 
   private changed(pooled: PooledSession): void {
     if (pooled.isClosed && this.sessions.delete(pooled) && pooled.maxActive === 0) {
-      // Or a server that allows no streams, and then hangs up, would be dialled without end.
+      // Otherwise a server that allows no streams, and then hangs up, would be dialled without end.
       this.failQueue(closedUnused());
     }
     this.flushSoon();

@@ -3,64 +3,50 @@ import type { Duplex } from 'node:stream';
 import type { Lease } from '../../lb/lease';
 import type { Loss } from '../../resources/model/http';
 import { HeaderList } from '../../routing/http-headers';
-import type { RequestBody } from '../../routing/http-request';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
 import { coversLoss, coversRequest, coversResponse } from '../../routing/retry-conditions';
+import { holdProcess, type Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
-import {
-  type ClusterRef,
-  type HttpConnection,
-  isExcused,
-  TurnedAway,
-  type Upstreams,
-} from '../http';
-import { Attempt, type AttemptListener } from './attempt';
-import { type BodyListener, sizeOf, StreamedBody } from './body';
-import { isOneShot } from './body-source';
-import { type Controls, takeControls } from './controls';
-import { attemptHeaders, markResponse } from './envoy-headers';
+import type { ClusterRef } from '../cluster';
+import type { Upstreams } from '../http';
+import type { HttpConnection } from '../http/connection';
+import { asError, isOurFault, type Outgoing, UnprocessedRequest } from '../http/sender';
+import { Attempt, TappedAttempt } from './attempt';
+import { isOneShot, sizeOf, StreamedBody } from './body';
+import { attemptHeaders, type Controls, markResponse, takeControls } from './envoy-headers';
 import {
   attemptFailure,
-  describe,
+  type AttemptFailure,
   invalidRequest,
   notRetried,
   pickFailure,
-  type Setback,
   timeoutError,
 } from './failures';
-import type { Forwarding } from './forwarding';
-import { Pick } from './pick';
-import { Retries } from './retries';
-import { TappedAttempt } from './tapped';
-import { type TimeoutKind, type TimeoutListener, Timeouts } from './timeouts';
-import { Wait } from './wait';
-
-/** Whoever wants the request too, once its body is whole. */
-export interface Copies {
-  send(body: RequestBody, timeoutMs: number): void;
-  abort(reason: Error): void;
-}
+import type { Forwarding, Mirrors } from './index';
+import { HttpPick, Retries } from './retries';
+import { type TimeoutKind, Timeouts } from './timeouts';
 
 /** Routes that keep naming a retired cluster must not hold the event loop. */
 const MAX_REROUTES = 16;
-/** For requests that cross a GOAWAY, which need no retry policy. */
+/** A request that crosses a GOAWAY is sent again within these limits, with no retry policy. */
 const MAX_RESENDS = 3;
 const MAX_RESEND_BYTES = 64 * 1024;
 
 /** One request, from its first attempt to the end of its response. */
-export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutListener {
+export class ForwardedRequest implements Flow {
   attempts = 0;
   followsTimeout = false;
   private stage: 'trying' | 'responding' | 'done' = 'trying';
   private cluster: ClusterRef;
   private attempt: Attempt | undefined = undefined;
   private tunnel: Duplex | undefined = undefined;
-  private readonly wait = new Wait();
+  /** Set while it waits for an endpoint, for new routes or for a backoff. */
+  private wait: { readonly cancel: () => void; readonly hold: Timer } | undefined = undefined;
   private reroutes = 0;
   private resends = 0;
-  /** The current attempt's. */
-  private headers: string[] = [];
+  /** What the current attempt sends. */
+  private outgoing: Outgoing | undefined = undefined;
   private paused = false;
   /** Whether any attempt got as far as sending. */
   private touched = false;
@@ -74,7 +60,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     private readonly upstreams: Upstreams,
     private readonly env: Environment,
     private readonly sink: ResponseSink,
-    private readonly copies: Copies | undefined,
+    private readonly mirrors?: Mirrors,
   ) {
     const { body, headers } = forwarding.request;
     this.cluster = forwarding.cluster;
@@ -86,15 +72,15 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   }
 
   start(): void {
-    const { stream, copies, forwarding } = this;
+    const { stream, mirrors, forwarding } = this;
     this.timeouts.start(!stream);
     stream?.start();
     if (this.stage === 'trying') this.acquire();
-    if (!copies || stream || this.stage === 'done') return;
+    if (!mirrors || stream || this.stage === 'done') return;
     const { body } = forwarding.request;
     if (sizeOf(body) > forwarding.bufferLimitBytes) return;
     // The caller may fill its buffer again once it has its response, while a copy is still on its way.
-    copies.send(Buffer.isBuffer(body) ? Buffer.from(body) : body, this.timeouts.routeMs);
+    mirrors.send(Buffer.isBuffer(body) ? Buffer.from(body) : body, this.timeouts.routeMs);
   }
 
   pause(): void {
@@ -110,7 +96,7 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   abort(reason: Error): void {
     if (this.stage === 'done') return;
     this.finish(reason);
-    this.copies?.abort(reason);
+    this.mirrors?.abort(reason);
   }
 
   sent({ lease }: Attempt): void {
@@ -165,13 +151,14 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
 
   lost(attempt: Attempt, error: Error): void {
     if (this.tunnel) return;
-    const mayResend = this.stage === 'trying' && this.stream?.replayable !== false;
-    if (error instanceof TurnedAway && mayResend && this.resends++ < MAX_RESENDS) {
-      return this.dispatch(attempt);
+    const { outgoing } = this;
+    const mayResend = outgoing && this.stage === 'trying' && this.stream?.replayable !== false;
+    if (error instanceof UnprocessedRequest && mayResend && this.resends++ < MAX_RESENDS) {
+      return this.dispatch(attempt, outgoing);
     }
-    const setback = attemptFailure(error, attempt.sent, this.description);
-    attempt.end(setback.loss !== undefined && !isExcused(error));
-    this.setBack(setback);
+    const failure = attemptFailure(error, attempt.sent, this.description);
+    attempt.end(failure.loss !== undefined && !isOurFault(error));
+    this.retryOrFail(failure);
   }
 
   bodyData(): void {
@@ -180,8 +167,8 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
 
   bodyEnded(): void {
     this.timeouts.requestCompleted();
-    const whole = this.copies && this.stream?.whole();
-    if (whole) this.copies?.send(whole, this.timeouts.routeMs);
+    const whole = this.mirrors && this.stream?.whole();
+    if (whole) this.mirrors?.send(whole, this.timeouts.routeMs);
   }
 
   bodyFailed(error: unknown): void {
@@ -194,21 +181,22 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     const streamStatus = this.timeouts.requestIsComplete || this.controls.plain ? 504 : 408;
     if (kind === 'idle' || kind === 'max_stream') return this.fail({ error, status: streamStatus });
     if (kind === 'cluster_max_stream') {
-      return this.setBack({ error, status: streamStatus, loss: 'reset' });
+      return this.retryOrFail({ error, status: streamStatus, loss: 'reset' });
     }
     // An endpoint that has answered may be waiting for a slow reader.
     this.attempt?.abandon(this.stage === 'trying', error);
     const status = this.controls.quietTimeout ? 204 : 504;
     const isFinal = kind === 'route' || kind === 'answer';
-    this.setBack(isFinal ? { error, status } : { error, status, loss: 'timeout' });
+    this.retryOrFail(isFinal ? { error, status } : { error, status, loss: 'timeout' });
   }
 
   private get description(): string {
-    return describe(this.cluster.name, this.attempt?.lease.host.address);
+    const endpoint = this.attempt ? `${this.attempt.lease.host.address} of ` : '';
+    return `the request to ${endpoint}cluster "${this.cluster.name}"`;
   }
 
   private get keepsBody(): boolean {
-    return !!(this.retries ?? this.copies ?? this.forwarding.settings.internalRedirect);
+    return !!(this.retries ?? this.mirrors ?? this.forwarding.settings.internalRedirect);
   }
 
   /** Takes the timeouts and retries of the route that the request has now. */
@@ -227,20 +215,19 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   }
 
   private acquire(): void {
-    const pick = new Pick(this.forwarding, this.attempts > 0 ? this.retries : undefined);
-    const { turn } = this.wait;
+    const pick = new HttpPick(this.forwarding, this.attempts > 0 ? this.retries : undefined);
     const cancel = this.upstreams.acquire(this.cluster, pick, result => {
-      this.wait.end();
+      this.endWait();
       if (result === 'retired') return this.reroute();
       if (!(result instanceof XdsError)) return this.send(result);
       const failsFast = result.stage === 'endpoint' && this.cluster.resolved?.cluster?.failFastMs;
-      const setback: Setback = failsFast
+      const failure: AttemptFailure = failsFast
         ? { error: result, status: 504, loss: 'fail_fast' }
         : pickFailure(result, this.controls.clusterNotFoundStatus);
-      if (setback.loss) this.attempts++;
-      this.setBack(setback);
+      if (failure.loss) this.attempts++;
+      this.retryOrFail(failure);
     });
-    this.wait.begin(turn, cancel);
+    if (cancel) this.startWait(cancel);
   }
 
   private reroute(): void {
@@ -251,9 +238,10 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     // The caller's control headers count on the new route too.
     const { given } = this.controls;
     if (given) this.forwarding.request.headers.flat.splice(0, Infinity, ...given.flat);
-    const { turn } = this.wait;
+    let isAnswered = false;
     const cancel = this.forwarding.reroute(result => {
-      this.wait.end();
+      isAnswered = true;
+      this.endWait();
       if (result instanceof XdsError) {
         return this.fail({ error: result, status: result.stage === 'route' ? 404 : 503 });
       }
@@ -262,43 +250,74 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
       this.timeouts.rerouted();
       this.acquire();
     });
-    this.wait.begin(turn, cancel);
+    if (cancel && !isAnswered) this.startWait(cancel);
+  }
+
+  /** No socket is at work for a request while it waits, so this keeps the process alive. */
+  private startWait(cancel: () => void): void {
+    this.wait = { cancel, hold: holdProcess() };
+  }
+
+  private endWait(): void {
+    this.wait?.hold.cancel();
+    this.wait = undefined;
   }
 
   private send(lease: Lease<HttpConnection>): void {
-    const { forwarding, stream } = this;
-    if (this.attempts > 0) this.env.reporter?.retried(this.cluster.name);
-    const expectedMs = this.timeouts.expectedMs(this.attempts++ > 0);
-    const headers = (this.headers = attemptHeaders(forwarding, lease.host, this, expectedMs));
+    const { forwarding, stream, env } = this;
+    if (this.attempts > 0) env.reporter?.retried(this.cluster.name);
     const attempt = (this.attempt = new Attempt(lease, this));
-    if (this.env.tap?.active) {
-      attempt.tap = TappedAttempt.begin(this.env.tap, forwarding, lease.host.endpoint, headers);
+    try {
+      this.outgoing = this.prepare(attempt);
+    } catch (error) {
+      return this.fail(invalidRequest("the cluster's filters failed on the request", error));
     }
-    this.dispatch(attempt);
+    if (env.tap?.active) {
+      const { headers } = this.outgoing;
+      attempt.tap = TappedAttempt.begin(env.tap, forwarding, lease.host.endpoint, headers);
+    }
+    this.dispatch(attempt, this.outgoing);
     if (!this.keepsBody && !lease.connection.multiplexes) stream?.stopKeeping();
   }
 
-  private dispatch(attempt: Attempt): void {
-    const { headers, stream } = this;
-    const { request, settings } = this.forwarding;
-    const { method, path, search, body, upgrade, scope } = request;
-    const hostIsEndpoints = settings.hostRewrite?.kind === 'endpoint';
-    const options = {
-      method,
-      path: path + search,
-      headers,
-      headersAsRouted: hostIsEndpoints
+  /** Gives the request as the router and the cluster's filters edit it for this attempt alone. */
+  private prepare(attempt: Attempt): Outgoing {
+    const { forwarding } = this;
+    const { request, settings } = forwarding;
+    const { host, connection } = attempt.lease;
+    const expectedMs = this.timeouts.expectedMs(this.attempts++ > 0);
+    const usesHostname = settings.hostRewrite?.kind === 'endpoint';
+    const hostname = usesHostname ? host.endpoint.hostname : undefined;
+    const headers = attemptHeaders(forwarding, hostname, this, expectedMs);
+    let authority = hostname || request.authority;
+    let edited = request;
+    attempt.filters = forwarding.clusterFilters?.(connection.leaf.cluster);
+    if (attempt.filters) {
+      edited = Object.assign(request.copy(), { headers, authority });
+      attempt.filters.onRequest(edited);
+      authority = edited.authority;
+    }
+    headers.add('host', authority);
+    return {
+      method: edited.method,
+      path: edited.path + edited.search,
+      headers: headers.flat,
+      headersAsRouted: usesHostname
         ? [...request.headers.flat, 'host', request.authority]
         : undefined,
-      body: stream?.lend() ?? body,
-      trailers: stream?.trailers,
-      upgrade,
-      scope,
+      body: request.body,
+      trailers: this.stream?.trailers,
+      upgrade: request.upgrade,
+      scope: request.scope,
     };
+  }
+
+  private dispatch(attempt: Attempt, outgoing: Outgoing): void {
+    if (this.stream) outgoing.body = this.stream.lend();
     try {
-      attempt.lease.connection.dispatch(options, attempt);
+      attempt.lease.connection.dispatch(outgoing, attempt);
     } catch (error) {
-      attempt.onResponseError(error instanceof Error ? error : new Error(String(error)));
+      attempt.onResponseError(asError(error));
     }
   }
 
@@ -307,19 +326,19 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     this.stage = 'responding';
     this.retries?.release();
     markResponse(this.forwarding, headers, this.attempts, serviceMs);
-    if (!this.copies) this.stream?.stopKeeping();
+    if (!this.mirrors) this.stream?.stopKeeping();
     this.forwarding.answered(attempt.lease.host);
   }
 
-  private setBack(setback: Setback): void {
+  private retryOrFail(failure: AttemptFailure): void {
     const { retries } = this;
-    const { loss } = setback;
-    if (this.stage !== 'trying' || !retries || !loss) return this.fail(setback);
+    const { loss } = failure;
+    if (this.stage !== 'trying' || !retries || !loss) return this.fail(failure);
     const isCovered = coversLoss(retries.policy, loss);
     if (!isCovered) retries.unneeded();
-    if (!isCovered || retries.exhausted) return this.fail(setback);
+    if (!isCovered || retries.exhausted) return this.fail(failure);
     const obstacle = this.retry(retries, loss);
-    if (obstacle) this.fail(notRetried(setback, obstacle));
+    if (obstacle) this.fail(notRetried(failure, obstacle));
   }
 
   /** Gives up the current attempt for another, or says why the body or the budget allows none. */
@@ -344,10 +363,10 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
     this.timeouts.attemptEnded();
     if (retries.policy.rules && retries.exhausted) this.timeouts.liftPerTry();
     const backoff = this.env.clock.after(retries.delayMs(response), () => {
-      this.wait.end();
+      this.endWait();
       this.acquire();
     });
-    this.wait.begin(this.wait.turn, () => backoff.cancel());
+    this.startWait(() => backoff.cancel());
     return undefined;
   }
 
@@ -367,7 +386,8 @@ export class Transfer implements Flow, AttemptListener, BodyListener, TimeoutLis
   private finish(reason?: Error): void {
     this.stage = 'done';
     this.timeouts.stop();
-    this.wait.cancel();
+    this.wait?.cancel();
+    this.endWait();
     this.retries?.release();
     this.attempt?.abandon(false, reason);
     this.stream?.close();

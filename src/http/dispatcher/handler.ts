@@ -1,22 +1,23 @@
+import { AsyncResource } from 'node:async_hooks';
 import { IncomingMessage, STATUS_CODES } from 'node:http';
 import { type Duplex, Readable } from 'node:stream';
 import type { Dispatcher } from 'undici';
 import type { HeaderList } from '../../routing/http-headers';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
 import { errors } from '../../upstream/http/undici';
+import { MAX_TIMEOUT_MS } from '../../util/clock';
 import type { HttpRouter } from '../router';
 import { CallerTimeouts } from './caller-timeouts';
-import { toObject, toRaw, toRawFor } from './handler-headers';
-import type { InFlight } from './in-flight';
-import { toRequest } from './options';
+import { toRequest } from './request';
 
 /** Hands one response to an undici handler of either kind, and is that handler's controller. */
-export class Delivery implements ResponseSink, Dispatcher.DispatchController {
+export class HandlerSink implements ResponseSink, Dispatcher.DispatchController {
   aborted = false;
   paused = false;
   reason: Error | null = null;
+  /** Its index among the requests in flight, or -1. In a Set, each request would cost more. */
   place = -1;
-  /** As undici tells them apart. */
+  /** Whether the handler is of undici's new kind, by the test that undici uses. */
   private readonly isNew: boolean;
   private headers: HeaderList | undefined = undefined;
   private trailers: HeaderList | undefined = undefined;
@@ -173,10 +174,73 @@ export class Delivery implements ResponseSink, Dispatcher.DispatchController {
       if (this.isNew) this.handler.onResponseError?.(this, error);
       else this.handler.onError?.(error);
     } catch (thrown) {
-      // The caller's own fault, which must not unwind through other requests' state.
+      // This is the caller's own fault, and must not unwind through other requests' state.
       process.nextTick(() => {
         throw thrown;
       });
     }
+  }
+}
+
+/**
+ * Gives headers to a handler of the old kind. Those behind undici's `request`, `stream` and `pipeline` take text
+ * as well as Buffers, which saves encoding each header for them to decode again.
+ */
+function toRawFor(handler: object, headers: HeaderList): Buffer[] {
+  const takesText = handler instanceof AsyncResource && 'responseHeaders' in handler;
+  return takesText ? (headers.flat as unknown as Buffer[]) : toRaw(headers);
+}
+
+function toRaw({ flat }: HeaderList): Buffer[] {
+  return flat.map(text => Buffer.from(text, 'latin1'));
+}
+
+function toObject({ flat }: HeaderList): Record<string, string | string[]> {
+  const object: Record<string, string | string[]> = {};
+  for (let i = 0; i < flat.length; i += 2) {
+    const name = flat[i] as string;
+    const value = flat[i + 1] as string;
+    const known = Object.hasOwn(object, name) ? object[name] : undefined;
+    if (Array.isArray(known)) known.push(value);
+    else if (name !== '__proto__') object[name] = known === undefined ? value : [known, value];
+  }
+  return object;
+}
+
+/** A dispatcher's requests. They keep the process alive, even while they wait with no socket. */
+export class InFlight {
+  private readonly requests: HandlerSink[] = [];
+  /** It is referenced and unreferenced, which costs far less than a timer for each busy spell. */
+  private timer: NodeJS.Timeout | undefined;
+  private onDrained: (() => void) | undefined;
+
+  add(request: HandlerSink): void {
+    if (this.requests.length === 0)
+      (this.timer ??= setInterval(() => undefined, MAX_TIMEOUT_MS)).ref();
+    request.place = this.requests.push(request) - 1;
+  }
+
+  delete(request: HandlerSink): void {
+    if (request.place < 0) return;
+    const last = this.requests.pop();
+    if (last && last !== request) {
+      this.requests[request.place] = last;
+      last.place = request.place;
+    }
+    request.place = -1;
+    if (this.requests.length > 0) return;
+    this.timer?.unref();
+    this.onDrained?.();
+  }
+
+  /** No request may be added after this, or after `abort`. */
+  async drained(): Promise<void> {
+    if (this.requests.length > 0) await new Promise<void>(resolve => (this.onDrained = resolve));
+    clearInterval(this.timer);
+  }
+
+  abort(reason: Error): void {
+    clearInterval(this.timer);
+    for (const request of [...this.requests]) request.abort(reason);
   }
 }
