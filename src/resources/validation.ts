@@ -137,6 +137,11 @@ export class Validation {
     return this.catching(this.rules.nacksUnsupported ? undefined : UnsupportedError, read);
   }
 
+  /** Contains what we lack under any rules, for a caller that decides on the NACK itself. */
+  containUnsupported<T>(read: () => T): Contained<T> {
+    return this.catching(UnsupportedError, read);
+  }
+
   /** Reads a part that fails by itself even if it is invalid, since not every consumer uses it. */
   containAll<T>(read: () => T): Contained<T> {
     return this.catching(FieldError, read);
