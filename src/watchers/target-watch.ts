@@ -1,4 +1,7 @@
+// `watchTarget` and `ready`, which show a target's graph as snapshots.
 import type { ResolvedCluster, ResolvedScope, TargetSnapshot } from '../resources/model/target';
+import { parseTargetName, type TargetName } from '../resources/target-name';
+import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from './graph/cluster-cell';
 import type { RouteTable } from './graph/route-table';
@@ -9,8 +12,20 @@ import { Watch, type WatchOwner } from './watch';
 // RENAME
 export type { TargetHandle };
 
+/** How long a target stays subscribed after `ready`, for the channel that is about to use it. */
+const KEEP_WARM_MS = 60_000;
+
+/** What watching a target needs of a client. */
+interface TargetClient extends WatchOwner {
+  readonly env: Environment;
+  readonly clientName: string;
+  readonly isConnected: boolean;
+  openTarget(name: TargetName, host: string, observer: TargetObserver): TargetHandle;
+  explain(name: TargetName, error: XdsError): XdsError;
+}
+
 /** A watch of a target's warmed routes, clusters and endpoints. */
-export class TargetWatch extends Watch<TargetSnapshot> implements TargetObserver {
+class TargetWatch extends Watch<TargetSnapshot> implements TargetObserver {
   readonly #name: string;
   readonly #handle: TargetHandle;
   #snapshot: TargetSnapshot | undefined;
@@ -98,9 +113,7 @@ function isSame(a: TargetSnapshot, b: TargetSnapshot | undefined): boolean {
   return [...a.clusters].every(([name, resolved]) => b.clusters.get(name) === resolved);
 }
 
-/**
- * The graph words some errors afresh each time it looks. An outage is reported at every attempt.
- */
+/** The graph words some errors afresh each time it looks. An outage is reported at every attempt. */
 function isRepeat(error: XdsError | undefined, last: XdsError | undefined): boolean {
   return error?.stage !== 'connection' && error?.message === last?.message;
 }
@@ -108,4 +121,68 @@ function isRepeat(error: XdsError | undefined, last: XdsError | undefined): bool
 function firstUnreachable(cells: Iterable<ClusterCell> = []): XdsError | undefined {
   for (const { settled, resolved } of cells) if (!settled && resolved) return resolved.error;
   return undefined;
+}
+
+export function watchTarget(
+  client: TargetClient,
+  text: string,
+  owner: WatchOwner = client,
+): Watch<TargetSnapshot> {
+  const name = parseTargetName(text);
+  return new TargetWatch(owner, name.name, observer =>
+    client.openTarget(name, name.name, observer),
+  );
+}
+
+export function whenReady(
+  client: TargetClient,
+  text: string,
+  signal?: AbortSignal,
+): Promise<TargetSnapshot> {
+  const name = parseTargetName(text);
+  return new Promise((resolve, reject) => {
+    let outage: XdsError | undefined;
+    const onAbort = (): void => {
+      const problem = 'The wait was aborted before the control plane had sent everything';
+      const aborted = new XdsError('WAIT_ABORTED', problem, { cause: signal?.reason });
+      fail(outage && !client.isConnected ? outage : client.explain(name, aborted));
+    };
+    const fail = (error: XdsError): void => {
+      reject(error);
+      watch.close();
+    };
+    const watch = watchTarget(client, text, {
+      log: client.log,
+      opened: opened => client.opened(opened),
+      closed: closed => {
+        client.closed(closed);
+        signal?.removeEventListener('abort', onAbort);
+        // Any other reason for the watch to end, or never to open, has settled the promise by then.
+        queueMicrotask(() =>
+          reject(new XdsError('CLIENT_CLOSED', `The ${client.clientName} was closed`)),
+        );
+      },
+    });
+    watch.on('error', error => (error.stage === 'connection' ? (outage = error) : fail(error)));
+    watch.on('update', snapshot => {
+      const clusters = [...snapshot.clusters.values()];
+      const error = clusters.every(cluster => cluster.error) ? clusters[0]?.error : undefined;
+      if (error) return fail(client.explain(name, error));
+      resolve(snapshot);
+      keepWarm(client, name);
+      watch.close();
+    });
+    if (signal?.aborted) onAbort();
+    else signal?.addEventListener('abort', onAbort);
+  });
+}
+
+function keepWarm(client: TargetClient, name: TargetName): void {
+  const timer = client.env.clock.after(KEEP_WARM_MS, () => handle.release());
+  const observer: TargetObserver = {
+    targetChanged: () => {
+      if (handle.target.error?.code === 'CLIENT_CLOSED') timer.cancel();
+    },
+  };
+  const handle = client.openTarget(name, name.name, observer);
 }

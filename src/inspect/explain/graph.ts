@@ -1,11 +1,12 @@
+// How `explain` waits for the warming graph.
 import type { ResolvedCluster } from '../../resources/model/target';
+import { MAX_TIMEOUT_MS } from '../../util/clock';
 import { XdsError } from '../../util/errors';
 import type { ClusterHolder, SharedCell } from '../../watchers/graph/cluster-pool';
 import type { ResourceReference } from '../../watchers/graph/dependency';
 import type { HostRoutes } from '../../watchers/graph/host-routes';
 import type { RouteTable } from '../../watchers/graph/route-table';
 import type { TargetHandle, TargetObserver } from '../../watchers/graph/target';
-import type { Patience } from './patience';
 import type { ExplainedRequest } from './request';
 
 interface TargetOpener {
@@ -32,7 +33,7 @@ export class ExplainedGraph implements ClusterHolder {
   constructor(
     client: TargetOpener,
     private readonly request: ExplainedRequest,
-    private readonly deadline: Patience,
+    private readonly deadline: Deadline,
   ) {
     const host = request.protocol === 'grpc' ? request.host : undefined;
     this.handle = client.openTarget(request.name, host, { targetChanged: deadline.wake });
@@ -85,3 +86,57 @@ export class ExplainedGraph implements ClusterHolder {
     return (this.httpHost = source.addHost(request.host, { hostChanged: this.deadline.wake }));
   }
 }
+
+/** The one deadline of an explanation. It runs in real time, whatever clock the client has. */
+export class Deadline {
+  over = false;
+  private readonly timer: NodeJS.Timeout;
+  private waiting: (() => void)[] = [];
+
+  constructor(
+    timeoutMs: number,
+    private readonly caller: AbortSignal | undefined,
+  ) {
+    this.timer = setTimeout(this.end, Math.min(timeoutMs, MAX_TIMEOUT_MS));
+    if (caller?.aborted) this.end();
+    else caller?.addEventListener('abort', this.end);
+  }
+
+  /** Says that something has changed. */
+  readonly wake = (): void => {
+    const { waiting } = this;
+    this.waiting = [];
+    for (const resolve of waiting) resolve();
+  };
+
+  readonly end = (): void => {
+    clearTimeout(this.timer);
+    this.caller?.removeEventListener('abort', this.end);
+    this.over = true;
+    this.wake();
+  };
+
+  /** Resolves with what `look` gives after as many changes as it takes, or undefined once time is up. */
+  async until<T>(look: () => T | undefined | false): Promise<T | undefined> {
+    for (;;) {
+      // The graph takes in changes, and what is cached already, in microtasks.
+      await new Promise(resolve => setImmediate(resolve));
+      const found = look();
+      if (found || this.over) return found || undefined;
+      await new Promise<void>(resolve => this.waiting.push(resolve));
+    }
+  }
+
+  /** Resolves with undefined if time is up first. `work` must not reject. */
+  async within<T>(work: Promise<T>): Promise<T | undefined> {
+    let result: { value: T } | undefined;
+    void work.then(value => {
+      result = { value };
+      this.wake();
+    });
+    return (await this.until(() => result))?.value;
+  }
+}
+
+// RENAME
+export { Deadline as Patience };

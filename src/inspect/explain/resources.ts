@@ -1,5 +1,4 @@
 // The links between the bootstrap and the route table: connection, version, ACK and references.
-import type { Mesh } from '../../client/mesh';
 import type { Cluster } from '../../resources/model/clusters';
 import { VirtualHostType } from '../../resources/on-demand-types';
 import type { ResourceType } from '../../resources/resource-type';
@@ -9,18 +8,19 @@ import {
   ListenerType,
   RouteConfigurationType,
 } from '../../resources/types';
+import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { listSome, plural, quote } from '../../util/text';
 import type { Entry } from '../../watchers/store/entry';
 import type { Store } from '../../watchers/store/store';
 import { FOR_GRPC } from '../../wire/runtime';
+import type { XdsStores } from '../dump';
 import { ADVICE } from './advice';
 import type { Report } from './report';
 
-interface Sighting<T = unknown> {
-  /** Its type. */
+interface StoredResource<T = unknown> {
   readonly label: string;
-  /** Its type and name. */
+  /** Its type and name, as messages give them. */
   readonly subject: string;
   readonly entry: Entry<T>;
   readonly store: Store;
@@ -28,9 +28,9 @@ interface Sighting<T = unknown> {
 
 /** The resources that one request depends on, as the stores have them. */
 export class ResourceChain {
-  private readonly seen = new Map<string, Sighting>();
+  private readonly seen = new Map<string, StoredResource>();
 
-  constructor(private readonly mesh: Mesh) {}
+  constructor(private readonly client: XdsStores & { readonly env: Environment }) {}
 
   /** `routes` and `host` name the resources that the serving table came as, if there is one. */
   addListener(name: string, routes: string | undefined, host: string | undefined): void {
@@ -53,7 +53,7 @@ export class ResourceChain {
   /** Why time ran out. `otherwise` is what was awaited, if no one resource can be blamed. */
   whyPending(otherwise: string): XdsError {
     const late = [...this.seen.values()].filter(({ entry }) => !entry.held && !entry.ownError);
-    const silent = this.mesh.servers.find(
+    const silent = this.client.servers.find(
       ({ store, stream }) => stream.state === 'connecting' && late.some(l => l.store === store),
     );
     if (silent) {
@@ -73,7 +73,7 @@ export class ResourceChain {
     if (origins) report.checked('connection', origins);
     for (const store of this.stores()) {
       // Any ADS server counts, since one that is down is why a fallback is in use.
-      const isAds = this.mesh.servers.some(server => server.store === store);
+      const isAds = this.client.servers.some(server => server.store === store);
       if (!store.error || !(isAds || stores.includes(store))) continue;
       const isStale = held.some(each => each.store === store);
       const { code, message } = store.error;
@@ -83,10 +83,10 @@ export class ResourceChain {
     report.checked('version', describeVersions(held));
     report.checked('ack', `${plural(held.length, 'resource')} accepted`);
     report.checked('references', describeReferences(held));
-    for (const sighting of held) this.noteOn(sighting, report);
+    for (const resource of held) this.noteOn(resource, report);
   }
 
-  private noteOn({ subject, entry: { held, ownError } }: Sighting, report: Report): void {
+  private noteOn({ subject, entry: { held, ownError } }: StoredResource, report: Report): void {
     if (!held) return;
     if (ownError) {
       const last = `The last good version, ${quote(held.version)}, is still in use`;
@@ -94,7 +94,7 @@ export class ResourceChain {
     }
     if (held.ttl) {
       const seconds = Math.max(
-        Math.round((held.ttl.expiresAt - this.mesh.env.clock.now()) / 1000),
+        Math.round((held.ttl.expiresAt - this.client.env.clock.now()) / 1000),
         0,
       );
       report.note('version', `${subject} expires in ${seconds} s unless it is renewed`);
@@ -106,34 +106,32 @@ export class ResourceChain {
     }
   }
 
-  /** Of several servers that were asked for it, the first that has sent it. */
+  /** If several servers were asked for it, this takes the copy of the first that has sent it. */
   private add<T>(type: ResourceType<T>, name: string): T | undefined {
     const subject = `${type.label} ${quote(name)}`;
-    const sightings = this.stores().flatMap(store =>
-      [...store.tables.values()].flatMap(table => {
-        const entry = table.type === type ? table.entries.get(name) : undefined;
-        return entry ? { label: type.label, subject, entry, store } : [];
-      }),
-    );
-    const best = sightings.find(({ entry }) => entry.held) ?? sightings.at(-1);
+    const copies = this.stores().flatMap(store => {
+      const entry = store.tables.get(type.typeUrl)?.entries.get(name);
+      return entry ? { label: type.label, subject, entry, store } : [];
+    });
+    const best = copies.find(({ entry }) => entry.held) ?? copies.at(-1);
     if (best) this.seen.set(`${type.label} ${name}`, best);
     return best?.entry.value as T | undefined;
   }
 
   private stores(): Store[] {
-    const { servers, sources } = this.mesh;
-    return [...servers, ...(sources?.open.values() ?? [])].map(({ store }) => store);
+    const { servers, sources } = this.client;
+    return [...servers, ...sources.open.values()].map(({ store }) => store);
   }
 }
 
-function describeReferences(held: readonly Sighting[]): string {
+function describeReferences(held: readonly StoredResource[]): string {
   return byType(held, (label, all) =>
     all.length > 1 ? plural(all.length, label) : all[0]?.subject,
   );
 }
 
-function describeVersions(held: readonly Sighting[]): string {
-  const versionsOf = (all: readonly Sighting[]): string[] => [
+function describeVersions(held: readonly StoredResource[]): string {
+  const versionsOf = (all: readonly StoredResource[]): string[] => [
     ...new Set(all.map(({ entry }) => entry.held?.version ?? '')),
   ];
   const [first, ...others] = versionsOf(held);
@@ -142,8 +140,8 @@ function describeVersions(held: readonly Sighting[]): string {
 }
 
 function byType(
-  held: readonly Sighting[],
-  describe: (label: string, all: readonly Sighting[]) => string | undefined,
+  held: readonly StoredResource[],
+  describe: (label: string, all: readonly StoredResource[]) => string | undefined,
 ): string {
   return [...new Set(held.map(({ label }) => label))]
     .map(type =>

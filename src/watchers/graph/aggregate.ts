@@ -49,7 +49,7 @@ export class Aggregate implements CellOwner {
     return this.serving.has(cell);
   }
 
-  /** Its members, or why it has none. Undefined while they are on their way. */
+  /** Returns its members or why it has none, and undefined while they are on their way. */
   refresh({ name, discovery }: Cluster): readonly ResolvedCluster[] | XdsError | undefined {
     const leaves: ClusterCell[] = [];
     this.reached = new Set([name]);
@@ -81,7 +81,7 @@ export class Aggregate implements CellOwner {
     for (const cell of this.cells.values()) cell.close();
   }
 
-  /** False if the tree is too deep. A cluster named twice counts where it comes first. */
+  /** Returns false if the tree is too deep. A cluster named twice counts where it comes first. */
   private walk(names: readonly string[], depth: number, leaves: ClusterCell[]): boolean {
     if (depth >= MAX_DEPTH) return false;
     for (const name of names) {

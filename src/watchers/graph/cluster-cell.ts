@@ -1,10 +1,11 @@
+// Warms one cluster: the Cluster, and then its endpoints or its members.
 import { localityKey } from '../../resources/cluster/endpoints';
+import { clusterLabel } from '../../resources/labels';
 import type { Cluster, Discovery, Endpoints } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
 import { ClusterType, EndpointsType } from '../../resources/types';
 import type { Environment } from '../../util/environment';
 import { isOutage, XdsError } from '../../util/errors';
-import { quote } from '../../util/text';
 import type { Subscriber, Subscription } from '../store/entry';
 import type { Resources } from '../store/store';
 import { Aggregate } from './aggregate';
@@ -16,7 +17,7 @@ import { LedsEndpoints } from './leds';
 export interface CellOwner {
   readonly resources: Resources;
   readonly env: Environment;
-  /** Whether calls go to the cell. Set only by an aggregate, which flattens those beneath it. */
+  /** Whether calls go to the cell. Only an aggregate has this, which flattens those beneath it. */
   isLeaf?(cell: ClusterCell): boolean;
   /** Asks for `refresh` to be called soon. */
   touch(cell: ClusterCell): void;
@@ -26,7 +27,7 @@ export interface CellOwner {
 
 /** One cluster of one graph. It outlives route tables, so its changes touch nothing else. */
 export class ClusterCell implements Subscriber<unknown> {
-  /** Unset until it is warm. */
+  /** It is unset until the cluster is warm. */
   resolved: ResolvedCluster | undefined;
   /** It was removed a moment ago, and calls wait to see whether the routes follow. */
   paused = false;
@@ -114,9 +115,7 @@ export class ClusterCell implements Subscriber<unknown> {
     next?.close();
   }
 
-  /**
-   * The old source serves, and is kept up to date, until the next is warm or the old has lapsed.
-   */
+  /** The old source serves, and is kept up to date, until the next is warm or the old has lapsed. */
   private read(): Found {
     const { next } = this;
     const old = this.serving?.read();
@@ -173,10 +172,10 @@ function isSame(a: ResolvedCluster, b: ResolvedCluster): boolean {
   );
 }
 
-/** Undefined while something is on its way. */
+/** A cluster is undefined while anything that it needs is on its way. */
 type Found = ResolvedCluster | XdsError | undefined;
 
-/** EDS or DNS. */
+/** Where a cluster's endpoints come from: EDS or DNS. */
 interface EndpointSource {
   readonly value: Endpoints | undefined;
   readonly error: XdsError | undefined;
@@ -187,7 +186,6 @@ interface EndpointSource {
 class ClusterSource {
   readonly aggregate: Aggregate | undefined;
   private readonly endpoints: EndpointSource | undefined;
-  private readonly dns: DnsEndpoints | undefined;
   private leds: LedsEndpoints | undefined;
   private local: LocalCluster | undefined;
   /** The last assignment before any needed LEDS. */
@@ -201,18 +199,12 @@ class ClusterSource {
   ) {
     const { discovery } = cluster;
     if (discovery.kind === 'eds') {
-      this.endpoints = owner.resources.subscribe(
-        EndpointsType,
-        discovery.name,
-        cell,
-        discovery.source,
-      );
+      const { name, source } = discovery;
+      this.endpoints = owner.resources.subscribe(EndpointsType, name, cell, source);
     } else if (discovery.kind === 'aggregate' && !owner.isLeaf) {
       this.aggregate = new Aggregate(cell, owner);
     } else if ('family' in discovery) {
-      const changed = (): void => cell.changed();
-      this.dns = new DnsEndpoints(cell.name, discovery, owner.env, changed, previous?.dns);
-      this.endpoints = this.dns;
+      this.endpoints = new DnsEndpoints(cell, discovery, owner.env, previous?.endpoints);
     }
   }
 
@@ -231,7 +223,7 @@ class ClusterSource {
     if (unsupported) {
       return new XdsError(
         'RESOURCE_INVALID',
-        `Cluster ${quote(name)} takes no request: ${unsupported}`,
+        `${clusterLabel(cluster)} takes no request: ${unsupported}`,
       );
     }
     if (discovery.kind === 'aggregate') {
@@ -299,7 +291,7 @@ class LocalCluster {
     });
   }
 
-  /** `listed` with its callers filled in. It is the same object until either changes. */
+  /** Returns `listed` with its callers filled in, which is the same object until either changes. */
   fill(listed: Endpoints): Endpoints {
     this.cell.refresh();
     const fleet = this.cell.resolved?.endpoints;

@@ -1,3 +1,4 @@
+// The endpoints of a cluster that names its hosts in DNS.
 import dns from 'node:dns';
 import { isIP } from 'node:net';
 import { isDeepStrictEqual } from 'node:util';
@@ -9,10 +10,8 @@ import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 
-/**
- * The system resolver cannot be cancelled or given a timeout, so we stop waiting for it instead.
- */
-const PATIENCE_MS = 15_000;
+/** The system resolver cannot be cancelled or given a timeout, so we stop waiting for it instead. */
+const TIMEOUT_MS = 15_000;
 const RETRY_MS = 1000;
 /** Stands for a TTL that the system's resolver does not tell. Few records have a shorter one. */
 const ASSUMED_TTL_MS = 5000;
@@ -20,7 +19,7 @@ const ASSUMED_TTL_MS = 5000;
 interface Lookup {
   /** The last answer, which outlasts any failure to get another. */
   addresses: readonly string[];
-  /** Why the latest attempt failed. Empty if it did not; unset until one has ended. */
+  /** Why the latest attempt failed. It is empty if that succeeded, and unset until one has ended. */
   problem: string | undefined;
   timer?: Timer;
   /** Set while its queries fail, if the cluster says how to retry them. */
@@ -39,16 +38,16 @@ export class DnsEndpoints {
   private cancelled = false;
 
   constructor(
-    private readonly clusterName: string,
+    private readonly cell: { readonly name: string; changed(): void },
     private readonly discovery: DnsDiscovery,
     private readonly env: Environment,
-    private readonly changed: () => void,
-    /** Of the cluster's last version, whose answers must outlast a failure too. */
-    previous: DnsEndpoints | undefined,
+    /** The endpoints of the cluster's last version, whose answers must outlast a failure too. */
+    previous: object | undefined,
   ) {
     this.dns = new DnsLookup(discovery);
     const asksAlike =
-      previous?.discovery.family === discovery.family &&
+      previous instanceof DnsEndpoints &&
+      previous.discovery.family === discovery.family &&
       isDeepStrictEqual(previous.discovery.resolver, discovery.resolver);
     const known = asksAlike ? previous.lookups : undefined;
     for (const { address } of discovery.endpoints.priorities.flat().flatMap(l => l.endpoints)) {
@@ -70,8 +69,8 @@ export class DnsEndpoints {
 
   private resolve(host: string, lookup: Lookup): void {
     const { clock } = this.env;
-    const silence = { addresses: [], problem: `no answer in ${PATIENCE_MS / 1000} s` };
-    lookup.timer = clock.after(PATIENCE_MS, () => this.record(host, lookup, silence));
+    const silence = { addresses: [], problem: `no answer in ${TIMEOUT_MS / 1000} s` };
+    lookup.timer = clock.after(TIMEOUT_MS, () => this.record(host, lookup, silence));
     this.dns.ask(host, answer => {
       if (this.cancelled) return;
       lookup.timer?.cancel();
@@ -127,7 +126,7 @@ export class DnsEndpoints {
     const [[host, { problem = '' }] = ['', {}]] = this.lookups;
     this.value = seen.size > 0 ? { ...endpoints, priorities } : undefined;
     this.error = this.value ? undefined : new XdsError('DNS_FAILED', this.describe(host, problem));
-    this.changed();
+    this.cell.changed();
   }
 
   private expand(endpoint: Endpoint): Endpoint[] {
@@ -142,11 +141,11 @@ export class DnsEndpoints {
   }
 
   private describe(host: string, problem: string): string {
-    return `Cluster ${quote(this.clusterName)} cannot resolve ${quote(host)} in DNS: ${problem}`;
+    return `Cluster ${quote(this.cell.name)} cannot resolve ${quote(host)} in DNS: ${problem}`;
   }
 }
 
-/** Undefined for an address that needs no lookup. */
+/** Returns undefined for an address that needs no lookup. */
 function nameIn(address: string): { host: string; port: number } | undefined {
   const parsed = parseAddress(address);
   return 'host' in parsed && !isIP(parsed.host) ? parsed : undefined;
@@ -156,9 +155,7 @@ function sameSet(a: readonly string[], b: readonly string[]): boolean {
   return a.length === b.length && new Set([...a, ...b]).size === a.length;
 }
 
-// One DNS query, of the system's resolver or of the servers that a cluster names.
-
-export interface Answer {
+interface Answer {
   readonly addresses: readonly string[];
   /** The shortest of the records' TTLs. The system's resolver does not tell it. */
   readonly ttlMs?: number;
@@ -171,12 +168,13 @@ interface DnsRecord extends dns.LookupAddress {
 }
 
 /** These say that the name has no address. Any other error leaves that open. */
-export const NO_RECORDS: readonly unknown[] = [dns.NOTFOUND, dns.NODATA];
+const NO_RECORDS: readonly unknown[] = [dns.NOTFOUND, dns.NODATA];
 /** What c-ares falls back on when the system names no server. */
 const NO_SYSTEM_SERVER = '127.0.0.1';
 const QUERY_OPTIONS = { timeout: 2000, tries: 2 };
 
-export class DnsLookup {
+/** Queries the system's resolver, or the servers that a cluster names. */
+class DnsLookup {
   private readonly resolver: dns.promises.Resolver | undefined;
 
   constructor(private readonly discovery: Pick<DnsDiscovery, 'family' | 'resolver'>) {

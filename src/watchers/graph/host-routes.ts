@@ -100,6 +100,7 @@ export class RouteSource {
 
   /** Follows the routes for an HTTP request's host, in lower case, until the result is closed. */
   addHost(name: string, observer: HostObserver): HostRoutes {
+    this.graph.tables ??= new Map();
     const host = new HostRoutes(this, name, observer);
     host.refresh();
     host.promote();

@@ -24,7 +24,7 @@ export class LedsEndpoints implements Subscriber<unknown> {
     this.owner.changed();
   }
 
-  /** Undefined while a locality is on its way. */
+  /** Returns undefined while a locality is on its way. */
   fill(assignment: Endpoints): Endpoints | XdsError | undefined {
     const needed = configsOf(assignment).map(config => this.collectionFor(config));
     const unanswered = assignment === this.serving ? [] : needed.filter(each => !hasAnswered(each));

@@ -40,8 +40,8 @@ export interface Routing {
 /** The tables of one graph, and the cells that they share. */
 export interface TablePool {
   readonly clusters: ClusterPool;
-  /** The newest table of each virtual host that is in use. */
-  readonly tables: Map<VirtualHost, SharedTable>;
+  /** The newest table of each virtual host. Only HTTP requests bring hosts enough to need it. */
+  tables: Map<VirtualHost, SharedTable> | undefined;
 }
 
 /** A table that holds its clusters for as long as any host serves or warms it. */
@@ -78,10 +78,10 @@ export class SharedTable implements RouteTable, ClusterHolder {
 
   /** The caller must `join` the result. */
   static of(routes: Routes, virtualHost: VirtualHost, pool: TablePool): SharedTable {
-    const known = pool.tables.get(virtualHost);
+    const known = pool.tables?.get(virtualHost);
     if (known?.isFor(routes, virtualHost)) return known;
     const table = new SharedTable(routes, virtualHost, pool);
-    pool.tables.set(virtualHost, table);
+    pool.tables?.set(virtualHost, table);
     return table;
   }
 
@@ -120,7 +120,7 @@ export class SharedTable implements RouteTable, ClusterHolder {
   leave(user: { changed(): void }): void {
     if (!this.users.delete(user) || this.users.size > 0) return;
     const { tables, clusters } = this.pool;
-    if (tables.get(this.virtualHost) === this) tables.delete(this.virtualHost);
+    if (tables?.get(this.virtualHost) === this) tables.delete(this.virtualHost);
     this.origin.routes?.cancel();
     this.origin.host?.cancel();
     for (const cell of this.cells.values()) clusters.release(cell, this);

@@ -13,9 +13,9 @@ import { Target, type TargetHandle, type TargetObserver } from './target';
 
 /** All that one Listener leads to. It takes the changes of one response together. */
 export class ListenerGraph implements HostOwner {
-  /** By authority. */
-  readonly targets = new Map<string | undefined, Target>();
-  readonly tables = new Map<VirtualHost, SharedTable>();
+  /** One for each authority. The list is replaced and never changed, so observers may open more. */
+  targets: readonly Target[] = [];
+  tables: Map<VirtualHost, SharedTable> | undefined;
   readonly clusters: ClusterPool;
   private readonly listener: ReadyListener;
   private touched: Set<HostRoutes> | undefined;
@@ -42,8 +42,8 @@ export class ListenerGraph implements HostOwner {
 
   /** Any observers that remain are told `reason`. */
   close(reason?: XdsError): void {
-    const targets = [...this.targets.values()];
-    this.targets.clear();
+    const { targets } = this;
+    this.targets = [];
     this.listener.cancel();
     for (const target of targets) target.close(reason);
   }
@@ -57,15 +57,15 @@ export class ListenerGraph implements HostOwner {
     const hosts = (this.touched ??= new Set());
     this.isDue = true;
     try {
-      const listener = this.targets.size > 0 ? this.listener.read() : undefined;
-      for (const target of this.targets.values()) target.follow(listener);
+      const listener = this.targets.length > 0 ? this.listener.read() : undefined;
+      for (const target of this.targets) target.follow(listener);
       for (const host of hosts) host.refresh();
       this.touched = undefined;
       this.isDue = false;
       const cells = this.clusters.refresh(isRetry);
       for (const host of hosts) host.promote();
       for (const host of hosts) host.publish();
-      for (const target of [...this.targets.values()]) target.publish(cells, isRetry);
+      for (const target of this.targets) target.publish(cells, isRetry);
     } catch (error) {
       this.isDue = false;
       // A config source, or an observer's balancing policy, may have had code to load.
@@ -91,7 +91,7 @@ export class Targets {
   ) {}
 
   *values(): Iterable<Target> {
-    for (const graph of this.graphs.values()) yield* graph.targets.values();
+    for (const graph of this.graphs.values()) yield* graph.targets;
   }
 
   /** Throws once the client is closed. `explain` adds the target and the node to an error. */
@@ -106,8 +106,9 @@ export class Targets {
       this.graphs.get(listenerName) ??
       new ListenerGraph(listenerName, this.newResources(), this.env);
     this.graphs.set(listenerName, graph);
-    const target = graph.targets.get(authority) ?? new Target(graph, authority);
-    graph.targets.set(authority, target);
+    const known = graph.targets.find(each => each.authority === authority);
+    const target = known ?? new Target(graph, authority);
+    if (!known) graph.targets = graph.targets.concat(target);
     target.observers.add(observer);
     return { target, explain, release: () => this.release(target, observer) };
   }
@@ -121,10 +122,10 @@ export class Targets {
   }
 
   private release(target: Target, observer: TargetObserver): void {
-    const { graph, observers, authority } = target;
+    const { graph, observers } = target;
     if (!observers.delete(observer) || observers.size > 0 || this.closed) return;
-    graph.targets.delete(authority);
+    graph.targets = graph.targets.filter(each => each !== target);
     target.close();
-    if (graph.targets.size === 0 && this.graphs.delete(graph.name)) graph.close();
+    if (graph.targets.length === 0 && this.graphs.delete(graph.name)) graph.close();
   }
 }

@@ -1,8 +1,10 @@
+// One resource of a table, and what its subscribers see of it.
+import { WILDCARD } from '../../resources/delivery';
 import type { ValidationContext } from '../../resources/validation';
 import type { Timer } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
-import type { ResourceStatus } from './status';
+import type { Table } from './table';
 
 /** What is known of one resource. With both fields set, the value is stale but still serves. */
 export interface ResourceState<T> {
@@ -19,14 +21,14 @@ export interface Subscriber<T> {
   changed(change: Change, resource: ResourceState<T>): void;
   /** A resource has new bytes, which may not be valid and must not be kept. */
   delivered?(name: string, bytes: Uint8Array, context: ValidationContext): void;
-  /** For a wildcard: a response has been taken in whole, even an empty one. */
+  /** Tells a wildcard's subscriber that a response has been taken in whole, even an empty one. */
   listed?(): void;
   /** Why a value that is valid in itself must be rejected for this subscriber's sake. */
   objection?(value: T): string | undefined;
 }
 
 export interface Subscription<T> extends ResourceState<T> {
-  /** Itself and, for a wildcard, every resource that it covers. */
+  /** Lists the resource itself and, for a wildcard, every resource that it covers. */
   covered(): ResourceState<T>[];
   cancel(): void;
 }
@@ -44,7 +46,7 @@ export interface Held<T> {
   /** When it was last delivered, by `Date.now()`. */
   updatedAt: number;
   ttl: Lifetime | undefined;
-  /** From the value's own `endpoint_stale_after`. Only its body renews this, not a heartbeat. */
+  /** This comes from the value's own `endpoint_stale_after`. Only its body renews this, not a heartbeat. */
   freshness: Lifetime | undefined;
 }
 
@@ -53,7 +55,7 @@ interface Lifetime {
   readonly expiresAt: number;
 }
 
-/** Whichever ends first. */
+/** Returns whichever of its two lifetimes ends first. */
 export function lifetimeOf({ ttl, freshness }: Held<unknown>): Lifetime | undefined {
   return freshness && freshness.expiresAt < (ttl?.expiresAt ?? Infinity) ? freshness : ttl;
 }
@@ -64,34 +66,23 @@ export class Entry<T> implements ResourceState<T> {
   /** What is wrong with this resource in particular. */
   ownError: XdsError | undefined;
   /** The last bytes that failed validation, so that a resend is not decoded or reported again. */
-  rejected:
-    | {
-        readonly bytes: string;
-        readonly problem: string;
-        readonly version: string;
-        readonly at: number;
-      }
-    | undefined;
-  /** Unset while only a wildcard covers it. */
+  rejected: Readonly<{ bytes: string; problem: string; version: string; at: number }> | undefined;
+  /** It has none while only a wildcard covers it. */
   subscribers: Set<Subscriber<T>> | undefined;
   /** The last response that mentioned it. */
   seenIn = 0;
   expiryTimer: Timer | undefined;
   /** Runs while we wait for the server to send it. */
   absenceTimer: Timer | undefined;
-  /** Envoy's `initial_fetch_timeout`, which takes the place of that wait until the first answer. */
-  deadline:
-    | {
-        readonly at: number;
-        readonly timer: Timer | undefined;
-        /** Set once it has passed, for if the server turns out not to be there. */
-        readonly overdue?: () => void;
-      }
-    | undefined;
+  /**
+   * Envoy's `initial_fetch_timeout`, which takes the place of that wait until the first answer.
+   * Once it has passed, `overdue` is what to do if the server turns out not to be there.
+   */
+  deadline: Readonly<{ at: number; timer: Timer | undefined; overdue?: () => void }> | undefined;
 
   constructor(
     readonly name: string,
-    private readonly table: { readonly connectionError: XdsError | undefined },
+    readonly table: Table<T>,
   ) {}
 
   get value(): T | undefined {
@@ -120,5 +111,53 @@ export class Entry<T> implements ResourceState<T> {
   stopWaiting(): void {
     this.absenceTimer?.cancel();
     this.absenceTimer = undefined;
+  }
+}
+
+/** The states of Envoy's client status API. */
+export type ResourceStatus =
+  'REQUESTED' | 'ACKED' | 'NACKED' | 'DOES_NOT_EXIST' | 'RECEIVED_ERROR' | 'TIMEOUT';
+
+/** One subscriber's view of one name in a table. */
+export class TableSubscription<T> implements Subscription<T> {
+  constructor(
+    /** The name as the subscriber spelt it, where the entry's is canonical. */
+    readonly name: string,
+    private readonly entry: Entry<T>,
+    private readonly subscriber: Subscriber<T>,
+  ) {}
+
+  get value(): T | undefined {
+    return this.entry.value;
+  }
+
+  get error(): XdsError | undefined {
+    return this.entry.error;
+  }
+
+  /** What is wrong with the resource, as opposed to the connection. */
+  get ownError(): XdsError | undefined {
+    return this.entry.ownError;
+  }
+
+  /** Whether we have the resource, or know why not. */
+  get answered(): boolean {
+    return this.name === WILDCARD
+      ? this.entry.table.wildcardAnswered
+      : this.entry.status !== 'REQUESTED';
+  }
+
+  covered(): Entry<T>[] {
+    if (this.name !== WILDCARD) {
+      return [...(this.entry.table.globs?.membersOf(this.entry.name) ?? []), this.entry];
+    }
+    const others = [...this.entry.table.entries.values()].filter(
+      entry => entry.held ?? entry.rejected,
+    );
+    return [...others, this.entry];
+  }
+
+  cancel(): void {
+    this.entry.table.unsubscribe(this.entry.name, this.subscriber);
   }
 }

@@ -1,3 +1,2 @@
-/** The states of Envoy's client status API. */
-export type ResourceStatus =
-  'REQUESTED' | 'ACKED' | 'NACKED' | 'DOES_NOT_EXIST' | 'RECEIVED_ERROR' | 'TIMEOUT';
+// Moved.
+export * from './entry';

@@ -1,13 +1,19 @@
+// All that we hold from one source, whether that source works, and how a dump shows it.
 import type { Source } from '../../resources/delivery';
 import { type ConfigSource, INITIAL_FETCH_TIMEOUT_MS } from '../../resources/model/config-source';
 import type { ResourceType } from '../../resources/resource-type';
 import type { ValidationContext } from '../../resources/validation';
+import { authorityOf } from '../../resources/xdstp';
+import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
-import type { XdsError } from '../../util/errors';
+import { XdsError } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
-import type { Subscriber, Subscription } from './entry';
-import { Standing } from './standing';
+import { quote } from '../../util/text';
+import type { ResourceStatus, Subscriber, Subscription } from './entry';
 import { type Monitor, Table } from './table';
+
+/** A Delta server with no news says nothing, so a stream that lasts this long also counts as good. */
+const STABLE_MS = 30_000;
 
 /** Where the warming graph and watches get their resources. */
 export interface Resources {
@@ -23,23 +29,32 @@ export interface Resources {
 /** Everything that we hold from one source, in a table for each type. */
 export class Store implements Resources {
   readonly tables = new Map<string, Table<unknown>>();
-  /** Set before the first subscription, if at all. */
+  /** If there is one, it must be set before the first subscription. */
   monitor: Monitor | undefined;
   /** Called when the last subscriber has left. */
   onUnused: (() => void) | undefined;
-  readonly standing: Standing;
+  readonly health: SourceHealth;
 
   constructor(
-    private readonly source: Source,
-    private readonly context: ValidationContext,
-    private readonly env: Environment,
+    readonly source: Source,
+    readonly context: ValidationContext,
+    readonly env: Environment,
   ) {
-    const isStatic = context.server === undefined && !context.source;
-    this.standing = new Standing(source, isStatic, this, env);
+    this.health = new SourceHealth(this);
+  }
+
+  // RENAME
+  get standing(): SourceHealth {
+    return this.health;
   }
 
   get origin(): string {
     return this.source.description;
+  }
+
+  /** Whether anything is asked of the source. */
+  get wanted(): boolean {
+    return [...this.tables.values()].some(table => table.wanted);
   }
 
   /** Why the source cannot be read or reached. */
@@ -54,28 +69,16 @@ export class Store implements Resources {
     subscriber: Subscriber<T>,
     source?: ConfigSource,
   ): Subscription<T> {
-    const timeoutMs = source?.initialFetchTimeoutMs ?? INITIAL_FETCH_TIMEOUT_MS;
-    return this.tableOf(type).subscribe(
-      name,
-      subscriber,
-      this.context.rules.usesInitialFetchTimeout ? timeoutMs : undefined,
-    );
+    const timeoutMs = this.context.rules.usesInitialFetchTimeout
+      ? (source?.initialFetchTimeoutMs ?? INITIAL_FETCH_TIMEOUT_MS)
+      : undefined;
+    return this.tableOf(type).subscribe(name, subscriber, timeoutMs);
   }
 
   tableOf<T>(type: ResourceType<T>): Table<T> {
     let table = this.tables.get(type.typeUrl);
     if (!table) {
-      table = new Table<unknown>(
-        type,
-        this.source,
-        this.context,
-        this.env,
-        this.standing,
-        this.monitor,
-      );
-      table.onUnwanted = () => {
-        if (![...this.tables.values()].some(each => each.wanted)) this.onUnused?.();
-      };
+      table = new Table<unknown>(type, this);
       this.tables.set(type.typeUrl, table);
     }
     if (table.type !== type) {
@@ -91,7 +94,131 @@ export class Store implements Resources {
 
   close(): void {
     this.source.close();
-    this.standing.disconnected(undefined);
+    this.health.disconnected(undefined);
     for (const table of this.tables.values()) table.close();
   }
+}
+
+/**
+ * Whether a store's source works, over all its tables and however often it is retried (gRFC A78).
+ */
+export class SourceHealth {
+  /** It is unset until the source has been tried. */
+  works: boolean | undefined;
+  /** The server has accepted a stream and then failed it, so connecting proves nothing. */
+  private mustAnswer = false;
+  private probation: Timer | undefined;
+  /** What the bootstrap holds has no connection to speak of. */
+  private readonly isStatic: boolean;
+
+  constructor(private readonly store: Store) {
+    this.isStatic = store.context.server === undefined && !store.context.source;
+  }
+
+  /** What events and metrics call the source. */
+  get server(): string {
+    return this.store.source.uri ?? this.store.origin;
+  }
+
+  connected(): void {
+    if (!this.mustAnswer) this.answered();
+    else this.probation ??= this.store.env.clock.after(STABLE_MS, () => this.answered());
+  }
+
+  answered(): void {
+    this.endProbation();
+    if (this.works || this.isStatic || this.store.error) return;
+    this.works = true;
+    this.mustAnswer = false;
+    this.store.env.reporter?.connection(this.server, undefined);
+  }
+
+  /** Without an error, the stream ended normally. */
+  disconnected(error: XdsError | undefined): void {
+    this.endProbation();
+    if (!error || this.isStatic) return;
+    this.mustAnswer = error.code === 'STREAM_FAILED' || error.code === 'UNSUPPORTED_VERSION';
+    if (this.works === false) return;
+    this.works = false;
+    this.store.env.reporter?.connection(this.server, error);
+  }
+
+  private endProbation(): void {
+    this.probation?.cancel();
+    this.probation = undefined;
+  }
+}
+
+/** The subscription to an `xdstp:` name that no server may be asked for (gRFC A47). */
+export function unlistedAuthority<T>(type: ResourceType<T>, name: string): Subscription<T> {
+  const error = new XdsError(
+    'AUTHORITY_UNKNOWN',
+    `${type.label} ${quote(name)} belongs to the authority ${quote(authorityOf(name))}, which ` +
+      'is not among the `authorities` in the bootstrap',
+  );
+  return failedSubscription(name, error);
+}
+
+export function withoutAds<T>(type: ResourceType<T>, name: string): Subscription<T> {
+  const problem =
+    `${type.label} ${quote(name)} has nowhere to come from: nothing names another source for it, ` +
+    'and the bootstrap has no `dynamic_resources.ads_config`';
+  return failedSubscription(name, new XdsError('NO_SOURCE', problem));
+}
+
+export function failedSubscription<T>(name: string, error: XdsError): Subscription<T> {
+  const state = { name, value: undefined, error };
+  return { ...state, covered: () => [state], cancel: () => undefined };
+}
+
+export interface TypeDump {
+  readonly typeUrl: string;
+  /** The version of the last response that was accepted whole. */
+  readonly version: string;
+  readonly wildcard: boolean;
+  readonly resources: readonly ResourceDump[];
+}
+
+export interface ResourceDump {
+  readonly name: string;
+  readonly state: ResourceStatus;
+  /** The version of the value in use. */
+  readonly version?: string;
+  /** The version of the update that was rejected, while the state is `NACKED`. */
+  readonly rejectedVersion?: string;
+  readonly ttlMs?: number;
+  readonly expiresInMs?: number;
+  readonly error?: string;
+  /** The paths of settings that have no effect. */
+  readonly skipped?: readonly string[];
+  /**
+   * With `[redacted]` in place of what could be a token. Left out for secrets, and for types from
+   * `defineResourceType`, whose values could hold anything.
+   */
+  readonly value?: unknown;
+}
+
+/** @internal Yields after each resource. Without `show`, values are left out. */
+export function* dumpTable(
+  table: Table<unknown>,
+  show: ((value: unknown) => unknown) | undefined,
+): Generator<void, TypeDump> {
+  const { typeUrl, version, wildcard, type } = table;
+  const now = table.env.clock.now();
+  const resources: ResourceDump[] = [];
+  for (const { name, status, held, rejected, ownError } of [...table.entries.values()]) {
+    resources.push({
+      name,
+      state: status,
+      version: held?.version,
+      rejectedVersion: status === 'NACKED' ? rejected?.version : undefined,
+      ttlMs: held?.ttl?.ms,
+      expiresInMs: held?.ttl && Math.max(Math.round(held.ttl.expiresAt - now), 0),
+      error: ownError?.message,
+      skipped: held?.skipped.length ? held.skipped : undefined,
+      value: held && !type.opaque ? show?.(held.value) : undefined,
+    });
+    yield;
+  }
+  return { typeUrl, version, wildcard, resources };
 }

@@ -1,10 +1,4 @@
-import {
-  type Feed,
-  type Inbox,
-  type Source,
-  type Update,
-  WILDCARD,
-} from '../../resources/delivery';
+import { type Feed, type Inbox, type Update, WILDCARD } from '../../resources/delivery';
 import type { ResourceType } from '../../resources/resource-type';
 import type { ValidationContext } from '../../resources/validation';
 import { canonicalName } from '../../resources/xdstp';
@@ -18,14 +12,13 @@ import {
   type Held,
   lifetimeOf,
   type ResourceState,
+  type ResourceStatus,
   type Subscriber,
+  TableSubscription,
 } from './entry';
-import { Globs } from './globs';
-import { Intake } from './intake';
-import { RecentlyDropped } from './recent';
-import type { Standing } from './standing';
-import type { ResourceStatus } from './status';
-import { Ticket } from './ticket';
+import { type Aliases, Globs, RecentlyDropped, type UniqueKeys } from './indexes';
+import { ResponseHandler } from './response';
+import type { Store } from './store';
 
 const ABSENCE_MS = 15_000;
 const TRANSIENT_ABSENCE_MS = 30_000;
@@ -49,10 +42,14 @@ export class Table<T> implements Inbox {
   recent: RecentlyDropped<T> | undefined;
   /** Whether a response has been applied since the wildcard subscription began. */
   wildcardAnswered = false;
-  onUnwanted: (() => void) | undefined;
+  readonly context: ValidationContext;
+  readonly env: Environment;
   readonly feed: Feed;
   readonly globs: Globs<T> | undefined;
-  /** Unset while there is no wildcard subscription. */
+  /** These are made when a response first needs them. */
+  aliases: Aliases<T> | undefined;
+  keys: UniqueKeys<T> | undefined;
+  /** The wildcard's subscribers, if it has any. */
   private everything: Set<Subscriber<T>> | undefined;
   /** Entries whose absence timer starts with the next request. */
   private readonly unrequested = new Set<Entry<T>>();
@@ -60,21 +57,17 @@ export class Table<T> implements Inbox {
   private readonly abandoned = new Set<string>();
   private responses = 0;
   private forgotSecret = false;
-  /** Since the last response. What only a wildcard covered leaves no entry to show it. */
+  /** Whether anything has expired since the last response. What only a wildcard covered leaves no entry. */
   private hasExpiries = false;
 
   constructor(
     readonly type: ResourceType<T>,
-    private readonly source: Source,
-    readonly context: ValidationContext,
-    readonly env: Environment,
-    readonly standing: Standing,
-    private readonly monitor?: Monitor,
+    readonly store: Store,
   ) {
-    if (type.hasGlobs) {
-      this.globs = new Globs(this.entries);
-    }
-    this.feed = source.attach(this);
+    this.context = store.context;
+    this.env = store.env;
+    if (type.hasGlobs) this.globs = new Globs(this.entries);
+    this.feed = store.source.attach(this);
   }
 
   get typeUrl(): string {
@@ -93,13 +86,13 @@ export class Table<T> implements Inbox {
    * The subscriber hears of changes only; the subscription shows the present state. `timeoutMs`
    * bounds the wait for a first answer, connected or not, and zero means for ever.
    */
-  subscribe(asked: string, subscriber: Subscriber<T>, timeoutMs?: number): Ticket<T> {
+  subscribe(asked: string, subscriber: Subscriber<T>, timeoutMs?: number): TableSubscription<T> {
     const name = canonicalName(asked);
     if (name === WILDCARD) {
       const isFirst = !this.everything;
       (this.everything ??= new Set()).add(subscriber);
       if (isFirst) this.feed.subscribe(name);
-      return new Ticket(name, this, new Entry(name, this), subscriber);
+      return new TableSubscription(name, new Entry(name, this), subscriber);
     }
     const entry = this.entries.get(name) ?? this.addEntry(name);
     const isFirst = !entry.subscribers;
@@ -109,7 +102,7 @@ export class Table<T> implements Inbox {
       if (entry.status === 'REQUESTED') this.startWaiting(entry);
       this.feed.subscribe(name);
     }
-    return new Ticket(asked, this, entry, subscriber);
+    return new TableSubscription(asked, entry, subscriber);
   }
 
   unsubscribe(name: string, subscriber: Subscriber<T>): void {
@@ -184,7 +177,7 @@ export class Table<T> implements Inbox {
   }
 
   apply(update: Update): Generator<void, string | undefined> {
-    return new Intake(this, update, ++this.responses).run();
+    return new ResponseHandler(this, update, ++this.responses).run();
   }
 
   /** A response has been taken in whole. */
@@ -192,8 +185,8 @@ export class Table<T> implements Inbox {
     const firstForWildcard = this.wildcard && !this.wildcardAnswered;
     this.wildcardAnswered = this.wildcard;
     this.hasExpiries = false;
-    this.standing.answered();
-    this.monitor?.answered(this.typeUrl, firstForWildcard);
+    this.store.health.answered();
+    this.store.monitor?.answered(this.typeUrl, firstForWildcard);
     for (const subscriber of this.everything ?? []) subscriber.listed?.();
   }
 
@@ -208,13 +201,13 @@ export class Table<T> implements Inbox {
 
   connected(): void {
     this.opened();
-    if (this.wanted) this.standing.connected();
-    this.monitor?.connected();
+    if (this.wanted) this.store.health.connected();
+    this.store.monitor?.connected();
   }
 
   disconnected(error?: XdsError): void {
-    this.standing.disconnected(error);
-    this.monitor?.disconnected(error);
+    this.store.health.disconnected(error);
+    this.store.monitor?.disconnected(error);
     this.unrequested.clear();
     for (const entry of this.entries.values()) {
       entry.stopWaiting();
@@ -282,7 +275,7 @@ export class Table<T> implements Inbox {
       const problem = `expired: ${this.origin} did not renew it within its ${limit} of ${ttl.ms / 1000} s`;
       const error = this.error('RESOURCE_EXPIRED', entry, problem);
       this.hasExpiries = true;
-      this.env.reporter?.expired(this.standing.server, this.typeUrl, entry.name, error);
+      this.env.reporter?.expired(this.store.health.server, this.typeUrl, entry.name, error);
       this.fail(entry, 'DOES_NOT_EXIST', error, true);
     };
     entry.expiryTimer = clock.after(ttl.expiresAt - clock.now(), () => {
@@ -292,7 +285,7 @@ export class Table<T> implements Inbox {
   }
 
   get origin(): string {
-    return this.source.description;
+    return this.store.origin;
   }
 
   error(code: XdsErrorCode, { name }: Entry<T>, problem: string, cause?: unknown): XdsError {
@@ -439,7 +432,7 @@ export class Table<T> implements Inbox {
       }
     }
     this.abandoned.clear();
-    if (!this.wanted) this.onUnwanted?.();
+    if (!this.store.wanted) this.store.onUnused?.();
   }
 
   private drop(entry: Entry<T>): void {

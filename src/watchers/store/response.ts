@@ -12,10 +12,9 @@ import { throwIfShort } from '../../util/descriptors';
 import { messageOf } from '../../util/errors';
 import { statusName } from '../../util/status';
 import { listSome, printable, quote, truncate, truncateMiddle } from '../../util/text';
-import { Aliases } from './aliases';
 import type { Entry, Held } from './entry';
+import { Aliases, UniqueKeys } from './indexes';
 import type { Table } from './table';
-import { findConflicts } from './unique-keys';
 
 /** Keeps a NACK far below the 4 MiB that servers accept. */
 const MAX_NACK_LENGTH = 100_000;
@@ -24,22 +23,20 @@ const MAX_PROBLEM_LENGTH = 1000;
 type Body = NonNullable<Delivered['body']>;
 
 /** Applies one response to a table: its valid resources, even if others are not (gRFC A46). */
-export class Intake<T> implements RepeatHolder {
+export class ResponseHandler<T> implements RepeatHolder {
   private nack = '';
   private unlistedFailures = 0;
   private bodies = 0;
   private valid = 0;
   private invalid = 0;
-  /** One for all of the response's resources. */
+  /** All of the response's resources count as delivered at this time. */
   private readonly at = Date.now();
   private heartbeats = 0;
   private sawUnnamed = false;
   private context: ValidationContext | undefined;
   /** Valid values of a type with unique keys, which wait until the whole response has been read. */
   private offered: Map<Entry<T>, Held<T>> | undefined;
-  /**
-   * What the response says by real name. It reaches the aliases that it does not itself mention.
-   */
+  /** What the response says by real name, which reaches the aliases that it does not mention. */
   private readonly byRealName: [Entry<T>, Delivered][] = [];
 
   constructor(
@@ -51,13 +48,13 @@ export class Intake<T> implements RepeatHolder {
   *run(): Generator<void, string | undefined> {
     const { table, update } = this;
     let index = 0;
-    const mayRepeat = this.id > 1 && !table.globs && !this.aliases;
+    const mayRepeat = this.id > 1 && !table.globs && !this.table.aliases;
     const resources = mayRepeat ? update.resources.without?.(table.typeUrl, this) : undefined;
     for (const resource of resources ?? update.resources) {
       if (typeof resource === 'number') index += resource - 1;
       else if (resource instanceof Error) this.unnamed(index, resource);
       else if (resource.body) this.take(resource, resource.body, index);
-      else if (table.type.bodilessIsAbsent) this.disown(resource);
+      else if (table.type.bodilessIsAbsent) this.markUnknown(resource);
       else this.heartbeat(resource);
       index++;
       yield;
@@ -76,7 +73,7 @@ export class Intake<T> implements RepeatHolder {
     const nack = more ? `${this.nack}; and ${more} more` : this.nack || undefined;
     if (!nack && (this.bodies > 0 || this.heartbeats === 0)) table.version = version;
     const outcome = { version, valid, invalid, nack };
-    table.env.reporter?.response(table.standing.server, table.typeUrl, outcome);
+    table.env.reporter?.response(table.store.health.server, table.typeUrl, outcome);
     return nack;
   }
 
@@ -94,24 +91,16 @@ export class Intake<T> implements RepeatHolder {
     // In this order, so that a server may remove a resource and also say why.
     for (const name of update.removed) yield this.remove(canonicalName(name));
     for (const error of update.errors) yield this.report(error);
-    if (this.listsEverything()) {
-      table.listedAt = update.version;
-      for (const entry of this.unmentioned()) {
-        // Absence says nothing of a name never received: the response may predate our request.
-        if (!(entry.held ?? entry.rejected)) continue;
-        // It may have been dropped during a pause.
-        if (table.entries.get(entry.name) !== entry) continue;
-        // A reported error explains the absence until the resource is sent again (gRFC A88).
-        if (entry.status !== 'RECEIVED_ERROR') yield table.remove(entry);
-      }
+    if (!this.listsEverything()) return;
+    table.listedAt = update.version;
+    for (const entry of [...table.entries.values()].filter(({ seenIn }) => seenIn !== this.id)) {
+      // Absence says nothing of a name never received: the response may predate our request.
+      if (!(entry.held ?? entry.rejected)) continue;
+      // It may have been dropped during a pause.
+      if (table.entries.get(entry.name) !== entry) continue;
+      // A reported error explains the absence until the resource is sent again (gRFC A88).
+      if (entry.status !== 'RECEIVED_ERROR') yield table.remove(entry);
     }
-  }
-
-  private unmentioned(): Entry<T>[] {
-    const found: Entry<T>[] = [];
-    for (const entry of this.table.entries.values())
-      if (entry.seenIn !== this.id) found.push(entry);
-    return found;
   }
 
   private listsEverything(): boolean {
@@ -137,22 +126,18 @@ export class Intake<T> implements RepeatHolder {
     const entry = table.entryFor(name);
     if (entry) this.store(entry, resource, body);
     else if (resource.invalid ?? isSameType(body.typeUrl, table.typeUrl))
-      this.overhear(name, resource, body);
+      this.updateDropped(name, resource, body);
     else this.unnamed(index, this.mismatch(body), 'does not belong');
-    if (entry) this.aliases?.unbind(entry);
-    for (const holder of this.aliases?.holders(name) ?? [])
+    if (entry) this.table.aliases?.unbind(entry);
+    for (const holder of this.table.aliases?.holders(name) ?? [])
       this.byRealName.push([holder, resource]);
     for (const spelling of resource.aliases) {
       const alias = canonicalName(spelling);
       const aliased = alias === name ? undefined : table.entries.get(alias);
       if (!aliased) continue;
-      Aliases.open(table).bind(aliased, name);
+      (table.aliases ??= new Aliases(table.entries)).bind(aliased, name);
       this.store(aliased, resource, body);
     }
-  }
-
-  private get aliases(): Aliases<T> | undefined {
-    return Aliases.of(this.table);
   }
 
   private passOn(entry: Entry<T>, resource: Delivered): void {
@@ -162,12 +147,12 @@ export class Intake<T> implements RepeatHolder {
     else this.renew(entry, resource);
   }
 
-  /** The server's way of saying that it knows no such virtual host. */
-  private disown(resource: Delivered): void {
+  /** A resource with no body is the server's way of saying that it knows no such virtual host. */
+  private markUnknown(resource: Delivered): void {
     const name = canonicalName(resource.name);
     const named = [name, ...resource.aliases].map(n => this.table.entries.get(canonicalName(n)));
     this.table.recent?.forget(name);
-    for (const entry of [...named, ...(this.aliases?.holders(name) ?? [])]) {
+    for (const entry of [...named, ...(this.table.aliases?.holders(name) ?? [])]) {
       if (entry) this.byRealName.push([entry, resource]);
     }
   }
@@ -177,8 +162,7 @@ export class Intake<T> implements RepeatHolder {
     if (!offered) return;
     const removed = new Set(this.update.removed.map(canonicalName));
     const listsEverything = this.listsEverything();
-    const conflicts = findConflicts(
-      table,
+    const conflicts = (table.keys ??= new UniqueKeys(table)).findConflicts(
       offered,
       ({ name, seenIn }) => seenIn !== this.id && (listsEverything || removed.has(name)),
     );
@@ -293,7 +277,7 @@ export class Intake<T> implements RepeatHolder {
     const entry = table.entries.get(name);
     if (entry) this.renew(entry, resource);
     else if (table.lacks(name)) table.feed.refetch(resource.name);
-    for (const holder of this.aliases?.holders(name) ?? [])
+    for (const holder of this.table.aliases?.holders(name) ?? [])
       this.byRealName.push([holder, resource]);
   }
 
@@ -301,7 +285,7 @@ export class Intake<T> implements RepeatHolder {
   private renew(entry: Entry<T>, resource: Delivered): void {
     const { table, update } = this;
     entry.seenIn = this.id;
-    if (hasNegativeTtl(resource)) return this.object(entry, 'ttl is negative');
+    if (hasNegativeTtl(resource)) return this.refuseResponse(entry, 'ttl is negative');
     const { held } = entry;
     if (!held) {
       // It may also have expired before this watch began. Delta would have sent it again for that.
@@ -321,7 +305,7 @@ export class Intake<T> implements RepeatHolder {
   }
 
   /** Keeps the memory of a dropped resource true while the server goes on sending it. */
-  private overhear(name: string, { version }: Delivered, body: Body): void {
+  private updateDropped(name: string, { version }: Delivered, body: Body): void {
     const held = this.table.recent?.get(name);
     if (held?.bytes === undefined) return;
     if (held.bytes === body.bytes.toString('latin1')) held.version = version;
@@ -346,19 +330,19 @@ export class Intake<T> implements RepeatHolder {
     const outlives = context.rules.keepsRemovedWhileNamed && type.outlivesRemoval;
     const keep = outlives && !!entry?.subscribers;
     this.table.recent?.forget(name);
-    if (entry?.seenIn === this.id) this.object(entry, 'it is both sent and removed');
+    if (entry?.seenIn === this.id) this.refuseResponse(entry, 'it is both sent and removed');
     else if (entry) this.table.remove(entry, '', keep);
     // An alias that this response has given to another resource stays.
-    for (const holder of this.aliases?.holders(name) ?? []) {
+    for (const holder of this.table.aliases?.holders(name) ?? []) {
       if (holder.seenIn !== this.id) this.table.remove(holder, '', outlives);
     }
   }
 
-  /** False, and a failure, if this response has already spoken of the entry. */
+  /** Returns false, and NACKs, if this response has already spoken of the entry. */
   private claim(entry: Entry<T>, otherwise: string): boolean {
     const isFirst = entry.seenIn !== this.id;
     entry.seenIn = this.id;
-    if (!isFirst) this.object(entry, `it ${otherwise}`);
+    if (!isFirst) this.refuseResponse(entry, `it ${otherwise}`);
     return isFirst;
   }
 
@@ -379,8 +363,8 @@ export class Intake<T> implements RepeatHolder {
     this.addFailure(failure);
   }
 
-  /** A fault in the response, not in the resource, whose state it leaves alone. */
-  private object(entry: Entry<T>, problem: string): void {
+  /** NACKs for a fault in the response rather than in the resource, whose state it leaves alone. */
+  private refuseResponse(entry: Entry<T>, problem: string): void {
     const { type, origin, env } = this.table;
     env.log.warn(`${type.label} ${quote(entry.name)} from ${origin}: ${problem}`);
     this.refuse(entry, problem);

@@ -1,37 +1,43 @@
-import { WILDCARD } from '../../../resources/delivery';
-import type { ResourceType } from '../../../resources/resource-type';
-import { XdsError } from '../../../util/errors';
-import type { Change, Entry, ResourceState, Subscriber, Subscription } from '../entry';
-import type { Ticket } from '../ticket';
-import type { Upstream } from './upstream';
+import { WILDCARD } from '../../resources/delivery';
+import type { ResourceType } from '../../resources/resource-type';
+import { XdsError } from '../../util/errors';
+import type {
+  Change,
+  Entry,
+  ResourceState,
+  Subscriber,
+  Subscription,
+  TableSubscription,
+} from './entry';
+import type { ServerState } from './fallback';
 
-export interface LeaseOwner {
-  readonly upstreams: readonly Upstream[];
+export interface FallbackState {
+  readonly upstreams: readonly ServerState[];
   readonly active: number;
   /** Set once every server has failed. */
   readonly outage: XdsError | undefined;
   /** A server has said something about a resource. */
   heard(): void;
-  release(lease: AnyLease): void;
+  release(subscription: AnySubscription): void;
 }
 
-/** What a chain needs of a lease, whatever its type. */
-export type AnyLease = Omit<Lease<unknown>, keyof Subscription<unknown>>;
+/** What the fallback needs of a subscription, whatever its type. */
+export type AnySubscription = Omit<FallbackSubscription<unknown>, keyof Subscription<unknown>>;
 
 /**
  * One subscription, made on the server in use and on each before it. When the server in use
  * changes, it goes on showing the old one's value until the new one has answered.
  */
-export class Lease<T> implements Subscription<T> {
-  /** By the server's place in the chain. */
-  private readonly tickets = new Map<number, Ticket<T>>();
+export class FallbackSubscription<T> implements Subscription<T> {
+  /** The key is the server's place in the order of preference. */
+  private readonly byServer = new Map<number, TableSubscription<T>>();
   /** The server whose value the subscriber sees. */
   shown: number;
   /** The new server's "not found", which to a subscriber that had a value is a removal. */
   private removal: XdsError | undefined;
 
   constructor(
-    private readonly owner: LeaseOwner,
+    private readonly owner: FallbackState,
     private readonly type: ResourceType<T>,
     readonly name: string,
     private readonly subscriber: Subscriber<T>,
@@ -41,24 +47,24 @@ export class Lease<T> implements Subscription<T> {
   }
 
   get value(): T | undefined {
-    return this.tickets.get(this.shown)?.value;
+    return this.byServer.get(this.shown)?.value;
   }
 
   get error(): XdsError | undefined {
-    const own = this.tickets.get(this.shown)?.ownError;
+    const own = this.byServer.get(this.shown)?.ownError;
     if (!own) return this.owner.outage;
     return this.removal?.cause === own ? this.removal : own;
   }
 
   covered(): ResourceState<T>[] {
     if (this.name !== WILDCARD) return [this];
-    const entries = this.tickets.get(this.shown)?.covered().slice(0, -1) ?? [];
+    const entries = this.byServer.get(this.shown)?.covered().slice(0, -1) ?? [];
     return [...entries.map(withoutConnectionError), this];
   }
 
   cancel(): void {
-    for (const ticket of this.tickets.values()) ticket.cancel();
-    this.tickets.clear();
+    for (const subscription of this.byServer.values()) subscription.cancel();
+    this.byServer.clear();
     this.owner.release(this);
   }
 
@@ -74,37 +80,36 @@ export class Lease<T> implements Subscription<T> {
   }
 
   private isAnsweredBy(index: number): boolean {
-    return this.tickets.get(index)?.answered === true;
+    return this.byServer.get(index)?.answered === true;
   }
 
   isHeldBy(index: number): boolean {
     return this.name === WILDCARD
       ? this.isAnsweredBy(index)
-      : this.tickets.get(index)?.value !== undefined;
+      : this.byServer.get(index)?.value !== undefined;
   }
 
   /** Whether that server has said all there is to say. A value that ran out needs saying again. */
   isCachedBy(index: number): boolean {
-    const code = this.tickets.get(index)?.ownError?.code;
+    const code = this.byServer.get(index)?.ownError?.code;
     return this.isAnsweredBy(index) && code !== 'RESOURCE_EXPIRED' && code !== 'RESOURCE_TIMEOUT';
   }
 
   /** Subscribes as far as the server in use, and lets go of later ones unless one is shown. */
   resubscribe(): void {
-    const { tickets, owner } = this;
+    const { byServer, owner } = this;
     owner.upstreams.forEach(({ store }, index) => {
       if (index > owner.active && index !== this.shown) {
-        tickets.get(index)?.cancel();
-        tickets.delete(index);
-      } else if (!tickets.has(index)) {
-        const changed: Subscriber<T>['changed'] = (change, entry) =>
-          this.heard(index, change, entry as Entry<T>);
-        const objection = (value: T): string | undefined => this.subscriber.objection?.(value);
-        const delivered: Subscriber<T>['delivered'] = (...resource) =>
-          this.subscriber.delivered?.(...resource);
-        const listed = (): void => (index === this.shown ? this.subscriber.listed?.() : undefined);
-        const relay = { changed, objection, delivered, listed };
-        tickets.set(index, store.tableOf(this.type).subscribe(this.name, relay));
+        byServer.get(index)?.cancel();
+        byServer.delete(index);
+      } else if (!byServer.has(index)) {
+        const relay: Subscriber<T> = {
+          changed: (change, entry) => this.heard(index, change, entry as Entry<T>),
+          objection: value => this.subscriber.objection?.(value),
+          delivered: (...resource) => this.subscriber.delivered?.(...resource),
+          listed: () => (index === this.shown ? this.subscriber.listed?.() : undefined),
+        };
+        byServer.set(index, store.tableOf(this.type).subscribe(this.name, relay));
       }
     });
   }
@@ -117,7 +122,7 @@ export class Lease<T> implements Subscription<T> {
     if (this.isHeldBy(this.shown) && !(isHeld && this.isSettledBy(active))) return false;
     // With the server in use down, what an earlier one left behind is better than nothing.
     if (!isHeld && upstreams[active]?.failure) {
-      next = [...this.tickets.keys()].find(index => this.isHeldBy(index)) ?? active;
+      next = [...this.byServer.keys()].find(index => this.isHeldBy(index)) ?? active;
     }
     return this.show(next);
   }
@@ -125,7 +130,7 @@ export class Lease<T> implements Subscription<T> {
   /** Gives up the old server's value if the new one has none. An invalid one displaces nothing. */
   acceptAbsence(): void {
     const { active } = this.owner;
-    const cause = this.tickets.get(active)?.ownError;
+    const cause = this.byServer.get(active)?.ownError;
     if (active === this.shown || !this.isSettledBy(active)) return;
     if (cause?.code !== 'RESOURCE_NOT_FOUND' && cause?.code !== 'RESOURCE_REMOVED') return;
     this.removal = new XdsError('RESOURCE_REMOVED', cause.message, { cause });
@@ -133,14 +138,14 @@ export class Lease<T> implements Subscription<T> {
   }
 
   reportOutage(): void {
-    if (this.tickets.size > 0 && this.error === this.owner.outage) {
+    if (this.byServer.size > 0 && this.error === this.owner.outage) {
       this.subscriber.changed('error', this);
     }
   }
 
   private heard(index: number, change: Change, entry: Entry<T>): void {
     const { owner } = this;
-    // One server's failure is the chain's to judge.
+    // One server's failure is the fallback's to judge.
     if (change === 'error' && !entry.ownError) return;
     if (index === this.shown) {
       this.subscriber.changed(
@@ -152,12 +157,12 @@ export class Lease<T> implements Subscription<T> {
   }
 
   private show(index: number): boolean {
-    if (index === this.shown || this.tickets.size === 0) return false;
+    if (index === this.shown || this.byServer.size === 0) return false;
     const lost = new Set(this.covered().flatMap(old => (old.value === undefined ? [] : old.name)));
     this.shown = index;
     this.resubscribe();
     const tell = (change: Change, state: ResourceState<T>): void => {
-      if (this.tickets.size > 0) this.subscriber.changed(change, state);
+      if (this.byServer.size > 0) this.subscriber.changed(change, state);
     };
     for (const state of this.covered()) {
       const had = lost.delete(state.name);
