@@ -1,6 +1,6 @@
 // A bounded cache from a request's host to its place in the warming graph.
 import { LRUCache } from 'lru-cache';
-import type { ConnectionManager, Listener } from '../resources/model/routes';
+import type { ConnectionManager } from '../resources/model/routes';
 import { parseTargetName, type TargetName } from '../resources/target-name';
 import type { HttpRequest } from '../routing/http-request';
 import type { Clock } from '../util/clock';
@@ -11,7 +11,6 @@ import { type NamedCluster, NamedClusters } from '../watchers/graph/named-cluste
 import type { RouteTable } from '../watchers/graph/route-table';
 import type { TargetHandle, TargetObserver } from '../watchers/graph/target';
 import type { Resources } from '../watchers/store/store';
-import type { TablePlans } from './router/plan';
 
 const MAX_HOSTS = 10_000;
 /** The longest DNS name, and a port. */
@@ -34,8 +33,6 @@ interface TargetSource {
 /** The routes of one host at one moment. */
 export interface Found {
   readonly table: RouteTable;
-  /** Where the router keeps the table's plans, to save looking them up. */
-  plans?: TablePlans | undefined;
   /** One of the table's clusters, or else any other by name. */
   cluster(name: string): NamedCluster;
   /** Adds the target and the node to an error's message. */
@@ -100,16 +97,11 @@ export class HttpTargets {
     return wait(this.clock, found, () => this.look(request), done);
   }
 
-  /** As `find`, for the one Listener, which a gateway needs before it knows the host. Its `http` is set. */
-  listener(done: (listener: Listener | XdsError) => void): (() => void) | undefined {
-    const found = this.lookForListener();
-    if (!(found instanceof Pending)) return void done(found);
-    return wait(this.clock, found, () => this.lookForListener(), done);
-  }
-
-  // RENAME
+  /** As `find`, for the settings of the one Listener, which a gateway needs before it knows the host. */
   manager(done: (http: ConnectionManager | XdsError) => void): (() => void) | undefined {
-    return this.listener(found => done(found instanceof XdsError ? found : found.http!));
+    const found = this.lookForManager();
+    if (!(found instanceof Pending)) return void done(found);
+    return wait(this.clock, found, () => this.lookForManager(), done);
   }
 
   /** Holds a cluster that a request names. */
@@ -150,12 +142,12 @@ export class HttpTargets {
     return found instanceof XdsError ? listener.explain(found) : host.current();
   }
 
-  private lookForListener(): Listener | XdsError | Pending {
+  private lookForManager(): ConnectionManager | XdsError | Pending {
     if (this.only === undefined) throw new TypeError('There is no `listener` option');
     const cached = this.open(this.only);
     if (cached instanceof XdsError) return cached;
     const { table, scopes, error } = cached.handle.target;
-    return (table ?? scopes?.context)?.listener ?? (error ? cached.explain(error) : cached);
+    return (table ?? scopes?.context)?.http ?? (error ? cached.explain(error) : cached);
   }
 
   private open(name: string): CachedListener | XdsError {
@@ -293,8 +285,6 @@ class CachedHost extends Pending implements HostObserver {
 }
 
 class FoundTable implements Found {
-  plans: TablePlans | undefined = undefined;
-
   constructor(
     readonly table: RouteTable,
     private readonly host: CachedHost,

@@ -41,8 +41,8 @@ const DIFFERENCES = {
       changes.some(([, label]) => label === INVALID)),
 };
 
-async function play(transport, { steps, mends, ...server }, isDelta) {
-  const run = new Run(transport, { ...server, isDelta });
+async function play(transport, { steps, mends, ...server }, isDelta, counts) {
+  const run = new Run(transport, { ...server, isDelta }, counts);
   const history = [];
   try {
     await run.start();
@@ -69,8 +69,8 @@ async function play(transport, { steps, mends, ...server }, isDelta) {
 
 /** Adds to `counts` the steps played, those on which the variants agreed, and why they parted. */
 async function checkSequence(transport, sequence, counts) {
-  const world = await play(transport, sequence, false);
-  const delta = await play(transport, sequence, true);
+  const world = await play(transport, sequence, false, counts);
+  const delta = await play(transport, sequence, true, counts);
   if (sequence.mends)
     assert.equal(world.at(-1).seen, delta.at(-1).seen, 'the variants end up apart');
   counts.add('steps', sequence.steps.length);

@@ -7,7 +7,18 @@ const { sequence } = require('./sequences');
 const { OnSockets } = require('./transports');
 
 t.test('any sequence of events leaves a client as the model says', async t => {
-  const { steps, agreed } = await checkInMemory('client');
+  const { steps, agreed, ...counts } = await checkInMemory('client');
+  const reached = [
+    'responses',
+    'nacks',
+    'serving',
+    'warmingRoutes',
+    'warmingCluster',
+    'leftRoutes',
+    'removedRoutes',
+    'removedCluster',
+  ];
+  for (const name of reached) t.ok(counts[name] > 0, `${name}: ${counts[name]}`);
   t.ok(agreed > steps / 3, `the two variants were compared on ${agreed} of ${steps} steps`);
 });
 

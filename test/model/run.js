@@ -23,7 +23,8 @@ class Run {
   #complaints = [];
   #timersBefore = activeTimers();
 
-  constructor(transport, { isDelta, saysAbsent, order }) {
+  constructor(transport, { isDelta, saysAbsent, order }, counts) {
+    this.counts = counts;
     this.transport = transport;
     this.order = order;
     this.cache = new CacheModel(isDelta);
@@ -54,6 +55,8 @@ class Run {
 
   async start() {
     await this.#catchUp();
+    // A client that hears nothing would agree with the model at every step.
+    assert.ok(this.server.stream, 'the client has not reached the server');
   }
 
   /** A watcher sees only warm snapshots, so this asks which routes would really take a call. */
@@ -139,6 +142,8 @@ class Run {
     const { stream } = this.server;
     const nonce = stream.send(response);
     const refused = this.cache.receive(response);
+    this.counts.add('responses');
+    if (refused.length > 0) this.counts.add('nacks');
     await this.#catchUp();
     const reply = stream.replies.get(nonce);
     if (refused.length === 0) return assert.equal(reply?.errorDetail, null, 'an ACK is due');
@@ -156,6 +161,9 @@ class Run {
     for (const [key, { seen, expected }] of this.watchers) {
       const [actual, wanted] = [seen(), expected(this)];
       if (actual !== wanted) assert.fail(`${key} shows ${actual}, but the model has ${wanted}`);
+    }
+    for (const target of this.targets.values()) {
+      for (const state of target.states) this.counts.add(state);
     }
     if (this.server.stream) for (const kind of this.order) this.#checkSubscription(kind);
   }

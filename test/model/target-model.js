@@ -93,6 +93,20 @@ class TargetModel {
     return [this.#graceEndsAt, ...[...this.#clusters.values()].map(each => each.graceEndsAt)];
   }
 
+  /** Which of the states that are worth reaching it is in. They are counted after each event. */
+  get states() {
+    const clusters = [...this.#clusters.values()];
+    const states = {
+      serving: this.serving,
+      warmingRoutes: this.warming,
+      warmingCluster: clusters.some(({ next }) => next),
+      leftRoutes: this.serving && this.serving.routes !== this.#routesName,
+      removedRoutes: this.serving && this.#graceEndsAt,
+      removedCluster: clusters.some(({ graceEndsAt }) => graceEndsAt),
+    };
+    return Object.keys(states).filter(name => states[name]);
+  }
+
   /** Returns whether the Listener names routes that are still to come. */
   #followRoutes(cache) {
     const { label: listener } = cache.want(this.name);

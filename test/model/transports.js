@@ -4,7 +4,7 @@ const { once } = require('node:events');
 const net = require('node:net');
 const { setImmediate: turn } = require('node:timers/promises');
 const grpc = require('@grpc/grpc-js');
-const channels = require('@grpc/grpc-js/build/src/channel');
+const { RpcChannel } = require('../../dist/rpc/channel');
 const { until } = require('../support/caller');
 
 const { READY, TRANSIENT_FAILURE } = grpc.connectivityState;
@@ -72,7 +72,7 @@ class UnknownCall {
   startRead() {}
 }
 
-/** Stands in for grpc-js's `Channel` in the whole process. */
+/** Stands in for grpc-js's `Channel` beneath our own, in the whole process. */
 class InMemory {
   uri = '127.0.0.1:1';
   connections = 0;
@@ -80,8 +80,10 @@ class InMemory {
 
   constructor() {
     const transport = this;
-    channels.ChannelImplementation = class MemoryChannel {
-      constructor() {
+    class MemoryChannel {
+      internalChannel = { subchannelPool: { getOrCreateSubchannel() {} } };
+      constructor(uri) {
+        this.getTarget = () => uri;
         transport.connections++;
       }
       getConnectivityState() {
@@ -95,8 +97,9 @@ class InMemory {
       close() {
         transport.connections--;
       }
-    };
-    if (grpc.Channel.name !== 'MemoryChannel') throw new Error('grpc-js has moved its Channel');
+    }
+    Object.setPrototypeOf(RpcChannel, MemoryChannel);
+    Object.setPrototypeOf(RpcChannel.prototype, MemoryChannel.prototype);
   }
 
   async quiet() {

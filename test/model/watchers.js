@@ -1,4 +1,5 @@
 // What a user learns from a watch's events alone, and what the model says that they should.
+const { XdsClient } = require('xds-mesh');
 const { KINDS, kindOf, readHost } = require('./resources');
 
 const STATES = {
@@ -68,7 +69,21 @@ const WATCHERS = {
         );
       })
       .on('remove', () => (snapshot = undefined));
-    return { watch, seen: () => snapshot, expected: ({ targets }) => targets.get(name).snapshot };
+    // The host of an HTTP request must share the target's table, whatever becomes of it.
+    const handle = XdsClient.meshOf(xds).openTarget({ authority: '', name }, name, {
+      targetChanged() {},
+    });
+    const { target } = handle;
+    const host = target.unscoped.addHost(name, { hostChanged() {} });
+    const isAlike = () =>
+      host.table === target.table &&
+      host.paused === target.paused &&
+      host.error?.code === target.error?.code;
+    return {
+      watch: { close: () => (watch.close(), host.close(), handle.release()) },
+      seen: () => (isAlike() ? snapshot : 'other routes to an HTTP host'),
+      expected: ({ targets }) => targets.get(name).snapshot,
+    };
   },
 };
 

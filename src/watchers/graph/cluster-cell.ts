@@ -219,7 +219,9 @@ class ClusterSource {
   read(): Found {
     const { cluster } = this;
     const { name } = this.cell;
-    const { discovery, unsupported } = cluster;
+    const { discovery } = cluster;
+    const listed = discovery.kind === 'static' ? discovery.endpoints : this.endpoints?.value;
+    const unsupported = cluster.unsupported ?? listed?.unsupported;
     if (unsupported) {
       return new XdsError(
         'RESOURCE_INVALID',
@@ -230,7 +232,6 @@ class ClusterSource {
       const members = this.aggregate ? this.aggregate.refresh(cluster) : [];
       return members instanceof XdsError ? members : members && { name, cluster, members };
     }
-    const listed = discovery.kind === 'static' ? discovery.endpoints : this.endpoints?.value;
     if (!listed) {
       this.leds?.cancel();
       this.leds = this.plain = undefined;
