@@ -1,4 +1,3 @@
-import { explainBootstrap } from '../inspect/explain';
 import { ExplainedRequest } from '../inspect/explain/request';
 import type {
   ExplainedCluster,
@@ -6,7 +5,9 @@ import type {
   ExplainOptions,
   Explanation,
 } from '../inspect/explain/types';
-import { explainSettings } from '../linkerd/explain';
+import { explainNoClient } from '../inspect/explain/walk';
+import { withoutScheme } from '../linkerd/addresses';
+import { WORDING } from '../linkerd/explain';
 import { percent } from '../routing/describe';
 import { XdsError } from '../util/errors';
 import { type ConnectOptions, isLinkerd, withClient } from './connect';
@@ -47,8 +48,8 @@ export async function runExplain(
     terminal.waiting('Following the chain', xds.explain(target, asked)),
   ).catch((error: unknown) => {
     if (!(error instanceof XdsError)) throw error;
-    if (!isLinkerd(target, options)) return explainBootstrap(error, target, asked);
-    return explainSettings(error, target, asked);
+    if (!isLinkerd(target, options)) return explainNoClient(error, target, asked);
+    return explainNoClient(error, withoutScheme(target), asked, WORDING);
   });
   if (options.json) terminal.json(explanation);
   else print(explanation, terminal);

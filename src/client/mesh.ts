@@ -45,6 +45,8 @@ export interface MeshProvider {
   resourcesForTarget(): Resources;
   /** Adds to a target's problem what an operator needs to find it on the control plane. */
   describeProblem(name: TargetName, problem: string): string;
+  /** Hears that HTTP requests are to be routed, so that their settings count as used. */
+  expectHttp?(): void;
   /** The stores that metrics count. */
   stores(): Store[];
   /** Reports the load of the clusters that a server has sent, unless that server has gone. */

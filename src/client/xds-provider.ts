@@ -7,6 +7,7 @@ import type { ClustersDump, XdsDump } from '../inspect/dump';
 import type { ExplainOptions, Explanation } from '../inspect/explain';
 import { policies } from '../lb/policies';
 import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
+import { expectHttp } from '../resources/listener/gateways';
 import { type Profile, RULES } from '../resources/profile';
 import { formatTargetName, listenerNameOf, type TargetName } from '../resources/target-name';
 import type { ValidationContext } from '../resources/validation';
@@ -17,7 +18,7 @@ import type { KnownServers, SourceFactory, SourceSettings } from '../sources/fac
 import { DiscoveryStream } from '../sources/grpc/discovery-stream';
 import { toWireNode } from '../sources/node';
 import type { LoadReporter } from '../telemetry/load-reporter';
-import type { FilterServices } from '../upstream/services/services';
+import type { ServicePool } from '../upstream/services';
 import type { Environment } from '../util/environment';
 import type { Log } from '../util/log';
 import { quote } from '../util/text';
@@ -63,7 +64,7 @@ export class XdsProvider implements MeshProvider {
   private readonly federation: Federation<ServerConfig> | undefined;
   private followers: Followers | undefined;
   private factory: SourceFactory | undefined;
-  private remote: FilterServices | undefined;
+  private remote: ServicePool | undefined;
   private hds: { close(): void } | undefined;
 
   constructor(
@@ -82,10 +83,7 @@ export class XdsProvider implements MeshProvider {
       localCluster: node.cluster,
       localNode: node.id,
       zones: envoy?.zones,
-      remote: () =>
-        (this.remote ??= new (
-          require('../upstream/services/services') as typeof import('../upstream/services/services')
-        ).FilterServices(mesh)),
+      remote: () => this.loadRemote(),
     });
     const context = (this.context = validationContext(bootstrap, profile, options.skipFilters));
     const { rules, filters } = context;
@@ -181,6 +179,10 @@ export class XdsProvider implements MeshProvider {
     return `${formatTargetName(name)}: ${problem} (node id ${quote(this.bootstrap.node.id)})`;
   }
 
+  expectHttp(): void {
+    expectHttp(this.context);
+  }
+
   stores(): Store[] {
     return [...this.servers, ...this.sources.open.values()].map(({ store }) => store);
   }
@@ -202,7 +204,7 @@ export class XdsProvider implements MeshProvider {
 
   explain(target: string, options: ExplainOptions | undefined): Promise<Explanation> {
     const { explain } = require('../inspect/explain') as typeof import('../inspect/explain');
-    return explain(this.mesh, target, options);
+    return explain(this.mesh, this, target, options);
   }
 
   close(): void {
@@ -237,6 +239,16 @@ export class XdsProvider implements MeshProvider {
         return ads.subscribe(type, name, subscriber, source);
       },
     };
+  }
+
+  private loadRemote(): ServicePool {
+    if (this.remote) return this.remote;
+    const { ServicePool } =
+      require('../upstream/services') as typeof import('../upstream/services');
+    const { resolveService } = management();
+    return (this.remote = new ServicePool(this.mesh, (ref, features) =>
+      resolveService(ref, this.bootstrap, features),
+    ));
   }
 
   private loadFactory(): SourceFactory {

@@ -1,16 +1,14 @@
-import { type ExplainContext, withTarget } from '../inspect/explain';
 import {
-  type Advice,
   ADVICE as XDS_ADVICE,
   ExplanationBuilder,
   type Fault,
+  type MeshWording,
 } from '../inspect/explain/report';
-import { ExplainedRequest } from '../inspect/explain/request';
 import type { ExplainOptions, Explanation, LinkName } from '../inspect/explain/types';
-import { walk } from '../inspect/explain/walk';
+import { type ExplainContext, withTarget } from '../inspect/explain/walk';
 import { XdsError } from '../util/errors';
 import { listSome, plural, quote } from '../util/text';
-import { canonicalName, NAME_FORM, withoutScheme } from './addresses';
+import { canonicalName, NAME_FORM } from './addresses';
 import type { LinkerdProvider } from './client';
 import type { Feed } from './destination/feed';
 import type { Service } from './destination/service';
@@ -20,7 +18,7 @@ const VARIABLES = "Check this container's LINKERD2_PROXY_* variables";
 const LOG = "Check that controller's log";
 
 /** What to check, where Linkerd differs from xDS. */
-const ADVICE: Advice = {
+const ADVICE: MeshWording['advice'] = {
   BOOTSTRAP_MISSING: VARIABLES,
   BOOTSTRAP_INVALID: VARIABLES,
   NO_SOURCE: VARIABLES,
@@ -42,6 +40,8 @@ const ADVICE: Advice = {
     "Check LINKERD2_PROXY_IDENTITY_TRUST_ANCHORS, and that the server's certificate is for the name that is expected",
 };
 
+export const WORDING: MeshWording = { scheme: 'linkerd', advice: ADVICE };
+
 /** Rejects only if the arguments make no sense. */
 export async function explain(
   provider: LinkerdProvider,
@@ -52,27 +52,16 @@ export async function explain(
   const report = await withTarget(provider.mesh, target, options, setup, context =>
     follow(provider, context),
   );
-  return finish(report);
-}
-
-/** Explains why there can be no client. */
-export function explainSettings(
-  error: XdsError,
-  target: string,
-  options: ExplainOptions,
-): Explanation {
-  const report = new ExplanationBuilder(new ExplainedRequest(withoutScheme(target), options));
-  report.fail({ error, share: 1 });
-  return finish(report);
+  return report.finish(WORDING);
 }
 
 async function follow(
   provider: LinkerdProvider,
-  { graph, patience, prober, report }: ExplainContext,
+  { graph, deadline, report, walk }: ExplainContext,
 ): Promise<void> {
   const { identity } = provider.context;
-  if (identity && !identity.isSettled) await patience.within(identity.settled());
-  const { discovery, env, mesh } = provider;
+  if (identity && !identity.isSettled) await deadline.within(identity.settled());
+  const { discovery } = provider;
   const service = discovery?.services.get(canonicalName(report.request.name));
   const feeds = new Set(service?.feeds);
   const endpointsOf = (cluster: string): Feed[] => {
@@ -85,14 +74,8 @@ async function follow(
     const culprit = awaited.find(feed => feed.error === table) ?? awaited[0];
     report.fail(faultOf(table ?? whyPending(awaited), culprit));
   } else {
-    const clusters = async (names: readonly string[]): ReturnType<typeof graph.clusters> => {
-      const resolved = await graph.clusters(names, name => whyPending(endpointsOf(name)));
-      for (const feed of names.flatMap(endpointsOf)) feeds.add(feed);
-      return resolved;
-    };
-    const hostsOf: typeof mesh.services.hostsOf = name => mesh.services.hostsOf(name);
-    const checkCertificates = (): Promise<undefined> => Promise.resolve(undefined);
-    await walk(table, { env, prober, hostsOf, checkCertificates, clusters }, report);
+    const clusters = await walk(table, name => whyPending(endpointsOf(name)));
+    for (const feed of clusters.flatMap(endpointsOf)) feeds.add(feed);
     if (service) report.checked('references', sourceOfRoutes(service));
   }
   reportFeeds([...feeds], report);
@@ -151,9 +134,4 @@ function reportFeeds(feeds: readonly Feed[], report: ExplanationBuilder): void {
       report.note('ack', `Skipped in the ${subject}: ${listSome(skipped, String)}`);
     }
   }
-}
-
-function finish(report: ExplanationBuilder): Explanation {
-  const { target, ...rest } = report.finish(ADVICE);
-  return { target: target.replace(/^xds:/, 'linkerd:'), ...rest };
 }

@@ -2,6 +2,7 @@
 // subscriptions, so what belongs to each is found by following names from its Listener.
 import type { UntypedServiceImplementation } from '@grpc/grpc-js';
 import type { Bootstrap } from '../../bootstrap';
+import { chainsOf } from '../../resources/listener/listener';
 import type { Cluster } from '../../resources/model/clusters';
 import type {
   ConnectionManager,
@@ -29,7 +30,7 @@ import type { Target } from '../../watchers/graph/target';
 import type { XdsStores } from './index';
 import { distinctTables, usesOf } from './targets';
 
-/** It is keyed by type URL and name. One name may be held from several servers, the preferred one first. */
+/** By type URL and name, it has the copy from each server, and the preferred one comes first. */
 type Index = Map<string, Map<string, StoredResource[]>>;
 
 interface StatusMesh {
@@ -67,7 +68,7 @@ function clientStatus({ targets, provider }: StatusMesh): ClientStatus {
   for (const [name, [first]] of index.get(ListenerType.typeUrl) ?? []) {
     const listener = first?.entry.value as Listener | undefined;
     const isServers = listener
-      ? listener.server
+      ? listener.socket?.address
       : first && !claimed.has(first) && fits(bootstrap, name);
     if (isServers) add('#server', new Dependencies(index).ofServer(name));
   }
@@ -128,9 +129,9 @@ class Dependencies {
   }
 
   ofServer(name: string): Iterable<StoredResource> {
-    const { chains = [], defaultChain } = this.take(ListenerType, name)?.server ?? {};
-    for (const chain of defaultChain ? [...chains, defaultChain] : chains) {
-      this.manager(chain);
+    const socket = this.take(ListenerType, name)?.socket;
+    for (const chain of socket ? chainsOf(socket) : []) {
+      this.manager(chain.http ?? this.take(ExtensionConfigType, chain.discovery?.name)?.http);
       this.secrets(chain.tls);
     }
     return this.found;

@@ -100,7 +100,11 @@ export const ADVICE: Readonly<Record<XdsErrorCode, readonly [LinkName, string]>>
   FILTER_FAILED: ['policy', "Check that filter in the Listener, and the route's override of it"],
 };
 
-export type Advice = Readonly<Partial<Record<XdsErrorCode, string>>>;
+/** How a mesh that is not xDS writes its targets, and what to check where that differs. */
+export interface MeshWording {
+  readonly scheme: string;
+  readonly advice: Readonly<Partial<Record<XdsErrorCode, string>>>;
+}
 
 export interface Fault {
   readonly error: XdsError;
@@ -143,15 +147,14 @@ export class ExplanationBuilder {
     if (!this.faults.get(link)?.push(fault)) this.faults.set(link, [fault]);
   }
 
-  /** `advice` says what to check, for the errors where this kind of mesh differs from xDS. */
-  finish(advice: Advice = {}): Explanation {
+  finish(wording?: MeshWording): Explanation {
     const { target, protocol, method, host, path } = this.request;
     for (const faults of this.faults.values()) faults.sort((a, b) => b.share - a.share);
     const clusters = this.clusters.toSorted((a, b) => b.share - a.share);
     const explanation: Explanation = {
-      target,
+      target: target.replace(/^xds:/, `${wording?.scheme ?? 'xds'}:`),
       request: { protocol, method, host, path },
-      broken: this.firstBroken(advice),
+      broken: this.firstBroken(wording),
       links: LINKS.map(name => this.link(name)),
       // The last is the one that wins.
       routes: this.routes.filter((_, i) => i < MAX_ROUTES - 1 || i === this.routes.length - 1),
@@ -166,11 +169,11 @@ export class ExplanationBuilder {
     return JSON.parse(JSON.stringify(explanation)) as Explanation;
   }
 
-  private firstBroken(advice: Advice): Explanation['broken'] {
+  private firstBroken(wording: MeshWording | undefined): Explanation['broken'] {
     for (const link of LINKS) {
       const faults = this.faults.get(link) ?? [];
       if (!faults[0]) continue;
-      const { error, check = advice[error.code] ?? ADVICE[error.code][1] } = faults[0];
+      const { error, check = wording?.advice[error.code] ?? ADVICE[error.code][1] } = faults[0];
       const share = faults.reduce((sum, fault) => sum + fault.share, 0);
       return { link, code: error.code, message: error.message, check, share: Math.min(share, 1) };
     }

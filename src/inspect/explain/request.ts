@@ -1,4 +1,4 @@
-import { formatTargetName, parseTargetName, type TargetName } from '../../client/target-name';
+import { formatTargetName, parseTargetName, type TargetName } from '../../resources/target-name';
 import { HeaderList } from '../../routing/http-headers';
 import { HttpRequest } from '../../routing/http-request';
 import type { KeyedRequest } from '../../watchers/graph/scope-key';
@@ -7,7 +7,7 @@ import type { ExplainOptions } from './types';
 /** The request that is asked about. Routes see it as they would a real one of its protocol. */
 export class ExplainedRequest implements KeyedRequest {
   readonly protocol: 'grpc' | 'http';
-  /** As it is shown. */
+  /** The target as it is shown. */
   readonly target: string;
   readonly name: TargetName;
   /** What is matched against virtual hosts. */

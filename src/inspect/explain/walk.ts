@@ -1,43 +1,139 @@
-// The chain from a route table on. It knows nothing of where the table and its clusters came from.
+// What explaining a request involves in every kind of mesh: holding its target open until a
+// deadline, and walking from its route table to the endpoints.
 import type { Host } from '../../lb/host';
-import type { ResolvedCluster } from '../../resources/model/target';
 import type { UpstreamTls } from '../../resources/model/tls';
+import type { Certificates } from '../../security/certificates';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { plural } from '../../util/text';
 import type { RouteTable } from '../../watchers/graph/route-table';
+import type { WatchOwner } from '../../watchers/watch';
 import { explainCluster } from './clusters';
-import type { Prober } from './probe';
+import { ExplainedGraph } from './graph';
+import { Patience } from './patience';
+import { Prober } from './probe';
 import type { Candidate } from './reach';
-import type { Report } from './report';
+import { ExplanationBuilder, type MeshWording } from './report';
+import { ExplainedRequest } from './request';
+import type { ExplainOptions, Explanation } from './types';
 import { walkRoutes } from './walk-routes';
+
+/** This is longer than the 15 s after which a resource is known to be missing. */
+const TIMEOUT_MS = 20_000;
 
 export type Table = Pick<RouteTable, 'listener' | 'http' | 'routeConfiguration' | 'virtualHost'>;
 
-/** All that the walk needs of a client. */
-export interface Surroundings {
+export type ExplainedMesh = ConstructorParameters<typeof ExplainedGraph>[0] &
+  WatchOwner & {
+    readonly env: Environment;
+    readonly certificates: Certificates;
+    readonly services: { hostsOf(cluster: string): Iterable<Host> };
+  };
+
+/** How to find out whether a cluster's endpoints can be reached. */
+export interface EndpointChecks {
   readonly env: Environment;
-  /** Unset if no connection may be made. */
+  /** It is unset if no connection may be made. */
   readonly prober: Prober | undefined;
-  /** Waits for them, though not for ever. It gives one for each name, with a value or an error. */
-  readonly clusters: (names: readonly string[]) => Promise<readonly ResolvedCluster[]>;
   readonly hostsOf: (cluster: string) => Iterable<Host>;
-  /** Why no handshake could be begun, if none could. */
+  /** Says why no handshake could be begun, if none could. */
   readonly checkCertificates: (tls: UpstreamTls) => Promise<XdsError | undefined>;
 }
 
-export async function walk(table: Table, around: Surroundings, report: Report): Promise<void> {
-  const shares = [...walkRoutes(table, around.env, report)].sort(([, a], [, b]) => b - a);
-  if (shares.length === 0) return;
-  const byName = new Map(shares);
-  const clusters = await around.clusters([...byName.keys()]);
-  const candidates = await Promise.all(
-    clusters.map(each => explainCluster(each, byName.get(each.name) ?? 0, around, report)),
-  );
-  if (clusters.some(({ error }) => !error)) summarize(candidates.flat(), report);
+// RENAME
+export type { EndpointChecks as Surroundings };
+
+export interface ExplainContext {
+  readonly graph: ExplainedGraph;
+  readonly deadline: Patience;
+  readonly report: ExplanationBuilder;
+  /**
+   * Follows the routes to their clusters' endpoints, and returns those clusters' names.
+   * `whyPending` says what a cluster that has not come in time is waiting for.
+   */
+  readonly walk: (table: Table, whyPending: (cluster: string) => XdsError) => Promise<string[]>;
 }
 
-function summarize(candidates: readonly Candidate[], report: Report): void {
+/**
+ * Holds the target open while `follow` runs. `setup` sums up the client's own settings. Rejects
+ * only if the arguments make no sense.
+ */
+export async function withTarget(
+  mesh: ExplainedMesh,
+  target: string,
+  options: ExplainOptions,
+  setup: string,
+  follow: (context: ExplainContext) => Promise<void>,
+): Promise<ExplanationBuilder> {
+  const { timeoutMs = TIMEOUT_MS, signal, probe = true } = options;
+  if (typeof timeoutMs !== 'number' || !(timeoutMs >= 0)) {
+    throw new TypeError('`timeoutMs` must be a number of milliseconds');
+  }
+  const report = new ExplanationBuilder(new ExplainedRequest(target, options));
+  report.checked('bootstrap', setup);
+  const deadline = new Patience(timeoutMs, signal);
+  const watch = { close: deadline.end };
+  const checks: EndpointChecks = {
+    env: mesh.env,
+    prober: probe ? new Prober(deadline) : undefined,
+    hostsOf: name => mesh.services.hostsOf(name),
+    checkCertificates: tls => checkCertificates(mesh.certificates, tls, deadline),
+  };
+  let opened: ExplainedGraph | undefined;
+  try {
+    const graph = (opened = new ExplainedGraph(mesh, report.request, deadline));
+    mesh.opened(watch);
+    const walk: ExplainContext['walk'] = async (table, whyPending) => {
+      const shares = new Map(
+        [...walkRoutes(table, mesh.env, report)].sort(([, a], [, b]) => b - a),
+      );
+      const names = [...shares.keys()];
+      const clusters = names.length > 0 ? await graph.clusters(names, whyPending) : [];
+      const candidates = await Promise.all(
+        clusters.map(each => explainCluster(each, shares.get(each.name) ?? 0, checks, report)),
+      );
+      if (clusters.some(({ error }) => !error)) summarize(candidates.flat(), report);
+      return names;
+    };
+    await follow({ graph, deadline, report, walk });
+  } catch (error) {
+    if (!(error instanceof XdsError)) throw error;
+    report.fail({ error, share: 1 });
+  } finally {
+    deadline.end();
+    opened?.close();
+    mesh.closed(watch);
+  }
+  return report;
+}
+
+/** Explains why there can be no client. */
+export function explainNoClient(
+  error: XdsError,
+  target: string,
+  options: ExplainOptions,
+  wording?: MeshWording,
+): Explanation {
+  const report = new ExplanationBuilder(new ExplainedRequest(target, options));
+  report.fail({ error, share: 1 });
+  return report.finish(wording);
+}
+
+async function checkCertificates(
+  certificates: Certificates,
+  tls: UpstreamTls,
+  deadline: Patience,
+): Promise<XdsError | undefined> {
+  const handle = certificates.open(tls, 'client');
+  const isReady = await deadline.within(handle.ready().then(() => true));
+  const material = isReady ? handle.current() : undefined;
+  handle.close();
+  if (material && !(material instanceof XdsError)) return undefined;
+  const why = material?.message ?? 'they had not arrived when the wait ended';
+  return new XdsError('CERTIFICATE_UNAVAILABLE', `TLS certificates are unavailable: ${why}`);
+}
+
+function summarize(candidates: readonly Candidate[], report: ExplanationBuilder): void {
   const up = candidates.filter(({ reach }) => reach === 'up');
   const untried = candidates.filter(({ reach }) => !reach).length;
   const total = plural(candidates.length, 'usable endpoint');
@@ -47,8 +143,9 @@ function summarize(candidates: readonly Candidate[], report: Report): void {
   );
   if (candidates.length === 0) return;
   const secured = candidates.filter(({ tls, endpoint }) => tls ?? endpoint.peer);
-  if (secured.length === 0)
+  if (secured.length === 0) {
     return report.checked('identity', 'nothing asks for TLS, so requests are in plaintext');
+  }
   const isProven = secured.some(({ reach, isLive }) => isLive && reach === 'up');
   if (isProven) report.checked('identity', 'TLS is asked for, and this process is connected');
   else if (secured.some(({ endpoint, reach }) => endpoint.peer && reach === 'up')) {

@@ -205,33 +205,25 @@ export class Slot<T> {
   subscribe(subscriber: Subscriber<T>): Subscription<T> {
     const entry = { subscriber };
     this.subscribers.add(entry);
-    return new SlotSubscription(this, () => {
+    const cancel = (): void => {
       if (this.subscribers.delete(entry) && this.subscribers.size === 0) this.onUnused();
-    });
+    };
+    return viewOf(this, cancel);
   }
 }
 
-class SlotSubscription<T> implements Subscription<T> {
-  constructor(
-    private readonly slot: Slot<T>,
-    readonly cancel: () => void,
-  ) {}
-
-  get name(): string {
-    return this.slot.name;
-  }
-
-  get value(): T | undefined {
-    return this.slot.value;
-  }
-
-  get error(): XdsError | undefined {
-    return this.slot.error;
-  }
-
-  covered(): Subscription<T>[] {
-    return [this];
-  }
+function viewOf<T>(slot: Slot<T>, cancel: () => void): Subscription<T> {
+  return {
+    name: slot.name,
+    get value() {
+      return slot.value;
+    },
+    get error() {
+      return slot.error;
+    },
+    covered: () => [slot],
+    cancel,
+  };
 }
 
 export function destinationRequest(path: string, contextToken: string): Uint8Array {
