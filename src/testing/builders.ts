@@ -1,6 +1,7 @@
 // Each builder returns fresh, plain proto-JSON in snake_case. Its last argument replaces fields of
 // that object, in either spelling; a field given as `undefined` is left out.
 import { quote, snakeCase } from '../util/text';
+import type { ApiType } from './protocol';
 import { checkTtl, type JsonResource, type Resource } from './resource';
 import * as types from './type-urls';
 
@@ -94,15 +95,9 @@ export function serverListener(
       typed_config: { '@type': types.DOWNSTREAM_TLS, ...tls },
     },
   };
-  return build(
-    {
-      '@type': types.LISTENER,
-      name: SERVER_LISTENER_TEMPLATE.replace('%s', () => address),
-      address: socketAddress(address),
-      filter_chains: [build(defaults, chain)],
-    },
-    fields,
-  );
+  const name = SERVER_LISTENER_TEMPLATE.replace('%s', () => address);
+  const socket = { address: socketAddress(address), filter_chains: [build(defaults, chain)] };
+  return build({ '@type': types.LISTENER, name, ...socket }, fields);
 }
 
 /** A server's route configuration. Each route takes every call unless given a `match`. */
@@ -171,10 +166,8 @@ export function endpoints(
   const localities = members.filter(isLocality);
   const backends = members.filter((member): member is Backend => !isLocality(member));
   if (backends.length > 0) localities.unshift({ backends });
-  return build(
-    { '@type': types.ENDPOINTS, cluster_name: name, endpoints: localities.map(localityEndpoints) },
-    overrides,
-  );
+  const listed = localities.map(localityEndpoints);
+  return build({ '@type': types.ENDPOINTS, cluster_name: name, endpoints: listed }, overrides);
 }
 
 function isLocality(member: Backend | Locality): member is Locality {
@@ -232,3 +225,66 @@ export function withName(resource: Resource, name: string, aliases?: readonly st
 function enveloped(resource: JsonResource): JsonResource {
   return resource['@type'] === types.WRAPPER ? resource : { '@type': types.WRAPPER, resource };
 }
+
+export interface EnvoyBootstrapOptions {
+  /** `GRPC` by default. */
+  apiType?: ApiType;
+  /** False takes Listeners and Clusters from their own services, as REST always does. */
+  ads?: boolean;
+  node?: object;
+}
+
+/** An Envoy bootstrap in proto-JSON, which a test may edit. */
+// eslint-disable-next-line @typescript-eslint/no-explicit-any
+export type EnvoyBootstrap = Record<string, any>;
+
+const HTTP_OPTIONS = 'envoy.extensions.upstreams.http.v3.HttpProtocolOptions';
+
+export function envoyBootstrap(
+  { path, port, restPort }: { path?: string; port: number; restPort: number },
+  { apiType = 'GRPC', ads = apiType !== 'REST', node }: EnvoyBootstrapOptions,
+): EnvoyBootstrap {
+  if (apiType === 'REST' && ads) throw new TypeError('ADS cannot run over REST');
+  if (apiType === 'REST' && !restPort) {
+    throw new TypeError('REST is served only after ControlPlane.start({ rest: true })');
+  }
+  const api = () => ({
+    api_type: apiType,
+    transport_api_version: 'V3',
+    ...(apiType === 'REST'
+      ? { cluster_names: ['xds-rest'], refresh_delay: '0.05s', request_timeout: '10s' }
+      : { grpc_services: [{ envoy_grpc: { cluster_name: 'xds' } }] }),
+  });
+  const source = () => (ads ? overAds() : { api_config_source: api(), resource_api_version: 'V3' });
+  const overGrpc = {
+    ...staticCluster('xds', path ? { pipe: { path } } : loopback(port)),
+    typed_extension_protocol_options: {
+      [HTTP_OPTIONS]: {
+        '@type': `type.googleapis.com/${HTTP_OPTIONS}`,
+        explicit_http_config: { http2_protocol_options: {} },
+      },
+    },
+  };
+  return {
+    node: node ?? { id: 'test-node', cluster: 'test' },
+    static_resources: {
+      clusters: restPort ? [overGrpc, staticCluster('xds-rest', loopback(restPort))] : [overGrpc],
+    },
+    dynamic_resources: {
+      ...(ads && { ads_config: api() }),
+      lds_config: source(),
+      cds_config: source(),
+    },
+  };
+}
+
+const loopback = (port: number): object => socketAddress(`127.0.0.1:${port}`);
+
+const staticCluster = (name: string, address: object): object => ({
+  name,
+  type: 'STATIC',
+  load_assignment: {
+    cluster_name: name,
+    endpoints: [{ lb_endpoints: [{ endpoint: { address } }] }],
+  },
+});

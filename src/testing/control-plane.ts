@@ -1,26 +1,28 @@
+import { type Server, ServerCredentials, status } from '@grpc/grpc-js';
 import type { Server as HttpServer } from 'node:http';
 import type { AddressInfo } from 'node:net';
 import { resolve } from 'node:path';
-import { ServerCredentials, status, type Server } from '@grpc/grpc-js';
-import { systemClock, type Clock, type Timer } from '../util/clock';
-import { SERVER_LISTENER_TEMPLATE } from './builders';
-import { DiscoveryStream, type StreamHost, type StreamObserver } from './discovery-stream';
-import { envoyBootstrap, type EnvoyBootstrap, type EnvoyBootstrapOptions } from './envoy-bootstrap';
-import { listen } from './grpc-server';
+import { type Clock, systemClock, type Timer } from '../util/clock';
+import {
+  envoyBootstrap,
+  type EnvoyBootstrap,
+  type EnvoyBootstrapOptions,
+  SERVER_LISTENER_TEMPLATE,
+} from './builders';
 import { LoadSink } from './load-sink';
 import type { ClientReply, ClientRequest, ErrorDetail, Variant } from './protocol';
-import { Publisher, type Sent } from './publisher';
-import { RequestLog, type WaitOptions } from './request-log';
+import { Publisher, type Sent, type StreamObserver } from './publisher';
+import type { WaitOptions } from './request-log';
 import {
+  type Entry,
   flatten,
   keyOf,
-  toEntry,
-  type Entry,
   type Nested,
   type Resource,
   type ResourceKey,
+  toEntry,
 } from './resource';
-import { listenForPolls } from './rest-server';
+import { bind, createGrpcServer, listenForPolls } from './servers';
 
 export interface ControlPlaneOptions {
   /** A port on 127.0.0.1. By default, any that is free. */
@@ -68,8 +70,7 @@ type RequestFilter = (request: ClientRequest) => unknown;
 export class ControlPlane {
   /** The load reports of clusters that have an `lrs_server`. */
   readonly load = new LoadSink();
-  private readonly publisher = new Publisher();
-  private readonly log = new RequestLog();
+  private readonly publisher: Publisher;
   private server: Server | undefined;
   private restServer: HttpServer | undefined;
   private boundRestPort = 0;
@@ -77,11 +78,11 @@ export class ControlPlane {
   private lifecycle: Promise<unknown> = Promise.resolve();
   private heartbeats: Timer | undefined;
   private boundPort: number;
-  private streamsOpened = 0;
   private closed = false;
 
   private constructor(private readonly options: ControlPlaneOptions) {
     this.boundPort = options.port ?? 0;
+    this.publisher = new Publisher(options);
   }
 
   static async start(options: ControlPlaneOptions = {}): Promise<ControlPlane> {
@@ -102,7 +103,7 @@ export class ControlPlane {
     return path ? `unix://${resolve(path)}` : `127.0.0.1:${this.boundPort}`;
   }
 
-  /** 0 on a Unix socket. */
+  /** The port, which is 0 on a Unix socket. */
   get port(): number {
     return this.boundPort;
   }
@@ -117,11 +118,9 @@ export class ControlPlane {
     return this.publisher.streams.size;
   }
 
-  /**
-   * The latest requests, oldest first: at most 1,000, with at most a million names between them.
-   */
+  /** The latest requests, oldest first: at most 1,000, with at most a million names in all. */
   get requests(): ClientRequest[] {
-    return [...this.log.requests];
+    return [...this.publisher.log.requests];
   }
 
   /** A gRPC bootstrap that points here, for `new XdsClient({ bootstrap })`. */
@@ -193,24 +192,22 @@ export class ControlPlane {
 
   /** Resolves once a client is subscribed to `name`, by that name or by a wildcard. */
   async waitForSubscription(type: TypeRef, name: string, options?: WaitOptions): Promise<void> {
-    await this.log.until(() => this.subscriptionsTo(type).some(s => s.covers(name)), options);
+    await this.publisher.log.until(() => this.isSubscribed(type, name), options);
   }
 
   /** Resolves once no client is subscribed to `name`. */
   async waitForUnsubscription(type: TypeRef, name: string, options?: WaitOptions): Promise<void> {
-    await this.log.until(() => !this.subscriptionsTo(type).some(s => s.covers(name)), options);
+    await this.publisher.log.until(() => !this.isSubscribed(type, name), options);
   }
 
   /** The first request that matches, whether it is in `requests` already or still to come. */
   async waitForRequest(matches: RequestFilter, options?: WaitOptions): Promise<ClientRequest> {
-    return (
-      this.log.requests.find(request => matches(request)) ?? this.nextRequest(matches, options)
-    );
+    return this.requests.find(request => matches(request)) ?? this.nextRequest(matches, options);
   }
 
   /** The first request from now on that matches. */
   nextRequest(matches: RequestFilter = () => true, options?: WaitOptions): Promise<ClientRequest> {
-    return this.log.until(request => (request && matches(request) ? request : undefined), options);
+    return this.publisher.log.until(request => !!request && !!matches(request) && request, options);
   }
 
   /** Ends every discovery stream with a status, and goes on listening. */
@@ -229,19 +226,13 @@ export class ControlPlane {
       if (this.closed) throw new Error('the control plane is closed');
       this.shutDown();
       const { credentials = ServerCredentials.createInsecure(), apiTypes, path } = this.options;
-      const host = this.streamHost();
-      const { server, port } = await listen(
-        this.address,
-        credentials,
-        apiTypes,
-        (call, method) =>
-          this.publisher.streams.add(new DiscoveryStream(++this.streamsOpened, method, call, host)),
-        server => this.load.serveOn(server),
-      );
+      const server = createGrpcServer(this.publisher, apiTypes);
+      this.load.serveOn(server);
+      const port = await bind(server, this.address, credentials);
       this.server = server;
       if (!path) this.boundPort = port;
       if (!this.options.rest) return;
-      this.restServer = await listenForPolls(this.boundRestPort, host);
+      this.restServer = await listenForPolls(this.boundRestPort, this.publisher);
       this.boundRestPort = (this.restServer.address() as AddressInfo).port;
     });
   }
@@ -251,7 +242,7 @@ export class ControlPlane {
     this.closed = true;
     this.heartbeats?.cancel();
     await this.stop();
-    this.log.close();
+    this.publisher.log.close();
   }
 
   private inTurn(step: () => void | Promise<void>): Promise<void> {
@@ -272,17 +263,8 @@ export class ControlPlane {
     return flatten(resources).map(resource => toEntry(resource, this.options.rest ?? false));
   }
 
-  private streamHost(): StreamHost {
-    return {
-      reportMissing: this.options.reportMissing ?? false,
-      observer: this.options.observer,
-      table: typeUrl => this.publisher.table(typeUrl),
-      onRequest: request => this.log.add(request),
-      onClose: stream => {
-        this.publisher.streams.delete(stream);
-        this.log.notify();
-      },
-    };
+  private isSubscribed(type: TypeRef, name: string): boolean {
+    return this.subscriptionsTo(type).some(subscription => subscription.covers(name));
   }
 
   private subscriptionsTo(type: TypeRef) {

@@ -1,18 +1,13 @@
 // The control plane's end of the load reporting service.
 import { Metadata, type Server, status } from '@grpc/grpc-js';
-import { toJson } from 'protobufjs/ext/protojson.js';
 import { root } from '../wire/json';
-import { toDuration } from '../wire/load';
-import { asBuffer, toMilliseconds } from '../wire/scalars';
-import type { Call } from './discovery-stream';
+import { type ClusterStats, type LocalityStats, toDuration } from '../wire/load';
+import { asBuffer, type Int64, toMilliseconds } from '../wire/scalars';
+import { nodeJson } from './protocol';
+import type { Call } from './publisher';
 
 const METHOD = '/envoy.service.load_stats.v3.LoadReportingService/StreamLoadStats';
 const MAX_REPORTS = 1000;
-const UTILIZATIONS = {
-  cpu_utilization: 'cpuUtilization',
-  mem_utilization: 'memUtilization',
-  application_utilization: 'applicationUtilization',
-} as const;
 
 export interface LoadDemand {
   /** 1,000 by default. */
@@ -34,7 +29,7 @@ export interface ClusterLoadReport {
   /** The client's node, in camelCase proto-JSON. */
   readonly node: Readonly<Record<string, unknown>>;
   readonly intervalMs: number;
-  /** With those of the circuit breaker, which have no category. */
+  /** This includes the circuit breaker's drops, which have no category. */
   readonly dropped: number;
   readonly drops: Readonly<Record<string, number>>;
   readonly localities: readonly (LoadCounts & {
@@ -47,33 +42,18 @@ export interface ClusterLoadReport {
   })[];
 }
 
-interface WireSum {
-  numRequestsFinishedWithMetric: number;
-  totalMetricValue: number;
-}
-
-type WireLocality = Record<`total${'Issued' | 'Successful' | 'Error'}Requests`, number> &
-  Record<(typeof UTILIZATIONS)[keyof typeof UTILIZATIONS], WireSum | null> & {
-    locality: { region: string; zone: string; subZone: string } | null;
-    totalRequestsInProgress: number;
-    loadMetricStats: (WireSum & { metricName: string })[];
-  };
-
-interface WireCluster {
-  clusterName: string;
-  clusterServiceName: string;
-  loadReportInterval: { seconds: number; nanos: number } | null;
-  totalDroppedRequests: number;
-  droppedRequests: { category: string; droppedCount: number }[];
-  upstreamLocalityStats: WireLocality[];
-}
+/** A decoded message has every field, though one that holds a message may be null. */
+type Decoded<T> = T extends Int64
+  ? T
+  : T extends object
+    ? { [K in keyof T]-?: Decoded<NonNullable<T[K]>> }
+    : T;
 
 interface WireRequest {
   node: object | null;
-  clusterStats: WireCluster[];
+  clusterStats: Decoded<ClusterStats>[];
 }
 
-const Node = root.lookupType('envoy.config.core.v3.Node');
 const Request = root.lookupType('envoy.service.load_stats.v3.LoadStatsRequest');
 const Response = root.lookupType('envoy.service.load_stats.v3.LoadStatsResponse');
 const ZERO = { issued: 0, succeeded: 0, failed: 0, dropped: 0 };
@@ -82,7 +62,7 @@ const ZERO = { issued: 0, succeeded: 0, failed: 0, dropped: 0 };
 export class LoadSink {
   private readonly latest: ClusterLoadReport[] = [];
   private readonly sums = new Map<string, typeof ZERO>();
-  /** Those whose clients have introduced themselves. */
+  /** A call is listed once its client has introduced itself. */
   private readonly calls = new Set<Call>();
   private demand: LoadDemand = {};
 
@@ -127,7 +107,7 @@ export class LoadSink {
         return this.end(call, status.INVALID_ARGUMENT, 'the request is not a LoadStatsRequest');
       }
       if (!node) {
-        node = request.node ? (toJson(Node, request.node) as Record<string, unknown>) : {};
+        node = request.node ? nodeJson(request.node) : {};
         this.calls.add(call);
         this.answer(call);
       }
@@ -138,9 +118,8 @@ export class LoadSink {
   private answer(call: Call): void {
     const { intervalMs = 1000, clusters } = this.demand;
     const loadReportingInterval = toDuration(intervalMs);
-    call.write(
-      Response.encode({ clusters, sendAllClusters: !clusters, loadReportingInterval }).finish(),
-    );
+    const response = { clusters, sendAllClusters: !clusters, loadReportingInterval };
+    call.write(Response.encode(response).finish());
   }
 
   private end(call: Call, code: status, details: string): void {
@@ -161,17 +140,15 @@ export class LoadSink {
   }
 }
 
-function toReport(stats: WireCluster, node: Record<string, unknown>): ClusterLoadReport {
-  const drops = stats.droppedRequests.map(
-    drop => [drop.category, Number(drop.droppedCount)] as const,
-  );
+function toReport(stats: Decoded<ClusterStats>, node: Record<string, unknown>): ClusterLoadReport {
+  const { droppedRequests: drops } = stats;
   return {
     cluster: stats.clusterName,
     serviceName: stats.clusterServiceName,
     node,
     intervalMs: stats.loadReportInterval ? toMilliseconds(stats.loadReportInterval) : 0,
     dropped: Number(stats.totalDroppedRequests),
-    drops: Object.fromEntries(drops),
+    drops: Object.fromEntries(drops.map(drop => [drop.category, Number(drop.droppedCount)])),
     localities: stats.upstreamLocalityStats.map(load => ({
       region: load.locality?.region ?? '',
       zone: load.locality?.zone ?? '',
@@ -185,21 +162,17 @@ function toReport(stats: WireCluster, node: Record<string, unknown>): ClusterLoa
   };
 }
 
-function metricsOf(load: WireLocality): Record<string, { calls: number; total: number }> {
+function metricsOf(load: Decoded<LocalityStats>): Record<string, { calls: number; total: number }> {
   const sums = [
-    ...Object.entries(UTILIZATIONS).map(([name, field]) => [name, load[field]] as const),
+    ['cpu_utilization', load.cpuUtilization] as const,
+    ['mem_utilization', load.memUtilization] as const,
+    ['application_utilization', load.applicationUtilization] as const,
     ...load.loadMetricStats.map(sum => [sum.metricName, sum] as const),
-  ];
+  ].filter(([, sum]) => sum);
   return Object.fromEntries(
-    sums.flatMap(([name, sum]) =>
-      sum
-        ? [
-            [
-              name,
-              { calls: Number(sum.numRequestsFinishedWithMetric), total: sum.totalMetricValue },
-            ],
-          ]
-        : [],
-    ),
+    sums.map(([name, { numRequestsFinishedWithMetric: calls, totalMetricValue: total }]) => [
+      name,
+      { calls: Number(calls), total },
+    ]),
   );
 }

@@ -1,8 +1,9 @@
 // The discovery messages of both variants, as the control plane reads and writes them.
 import { toJson } from 'protobufjs/ext/protojson.js';
 import { root } from '../wire/json';
+import { toDuration } from '../wire/load';
 import type { Entry } from './resource';
-import { WRAPPER } from './type-urls';
+import * as types from './type-urls';
 
 export type Variant = 'GRPC' | 'DELTA_GRPC';
 export type ApiType = Variant | 'REST';
@@ -63,27 +64,25 @@ interface WireRequest {
 }
 
 const discovery = (name: string) => root.lookupType(`envoy.service.discovery.v3.${name}`);
-const Node = root.lookupType('envoy.config.core.v3.Node');
 const Wrapper = discovery('Resource');
-const MESSAGES = {
-  GRPC: { request: discovery('DiscoveryRequest'), response: discovery('DiscoveryResponse') },
-  DELTA_GRPC: {
-    request: discovery('DeltaDiscoveryRequest'),
-    response: discovery('DeltaDiscoveryResponse'),
-  },
-};
 
+/** A node in camelCase proto-JSON. */
+export const nodeJson = (node: object): Record<string, unknown> =>
+  toJson(root.lookupType('envoy.config.core.v3.Node'), node) as Record<string, unknown>;
+
+/** Throws if the bytes are no request, or ask for a type that `service` does not carry. */
 export function decodeRequest(
   origin: Pick<ClientRequest, 'stream' | 'apiType' | 'method'>,
   bytes: Uint8Array,
+  service?: Service,
 ): ClientRequest {
-  const variant = origin.apiType === 'REST' ? 'GRPC' : origin.apiType;
-  const request = MESSAGES[variant].request.decode(bytes) as unknown as WireRequest;
+  const type = origin.apiType === 'DELTA_GRPC' ? 'DeltaDiscoveryRequest' : 'DiscoveryRequest';
+  const request = discovery(type).decode(bytes) as unknown as WireRequest;
   const { node, errorDetail } = request;
   return {
     ...origin,
-    typeUrl: request.typeUrl,
-    ...(node && { node: toJson(Node, node) as Record<string, unknown> }),
+    typeUrl: service ? typeFor(service, request.typeUrl) : request.typeUrl,
+    ...(node && { node: nodeJson(node) }),
     nonce: request.responseNonce,
     ...(errorDetail && { errorDetail: { code: errorDetail.code, message: errorDetail.message } }),
     version: request.versionInfo ?? '',
@@ -98,15 +97,8 @@ const anyOf = ({ typeUrl, bytes }: Entry): object => ({ type_url: typeUrl, value
 
 function wrap(entry: Entry, version: string, heartbeat = false): object {
   const { name, aliases, ttlMs } = entry;
-  const wholeMs = Math.round(ttlMs ?? 0);
-  const ttl = { seconds: Math.floor(wholeMs / 1000), nanos: (wholeMs % 1000) * 1e6 };
-  return {
-    name,
-    aliases,
-    version,
-    resource: heartbeat ? undefined : anyOf(entry),
-    ttl: ttlMs === undefined ? undefined : ttl,
-  };
+  const ttl = ttlMs === undefined ? undefined : toDuration(Math.round(ttlMs));
+  return { name, aliases, version, ttl, resource: heartbeat ? undefined : anyOf(entry) };
 }
 
 export function encodeResponse(
@@ -114,18 +106,71 @@ export function encodeResponse(
   { typeUrl, version, nonce }: { typeUrl: string; version: string; nonce: string },
   { entries, removed, unknown = [], heartbeat }: Response,
 ): Uint8Array {
-  const { response } = MESSAGES[apiType];
   if (apiType === 'DELTA_GRPC') {
     const resources = entries.map(entry => wrap(entry, entry.version, heartbeat));
     for (const name of unknown) resources.push({ name, aliases: [name] });
-    return response
+    return discovery('DeltaDiscoveryResponse')
       .encode({ typeUrl, nonce, systemVersionInfo: version, resources, removedResources: removed })
       .finish();
   }
   const resources = entries.map(entry =>
     entry.ttlMs === undefined && !entry.enveloped
       ? anyOf(entry)
-      : { type_url: WRAPPER, value: Wrapper.encode(wrap(entry, version, heartbeat)).finish() },
+      : {
+          type_url: types.WRAPPER,
+          value: Wrapper.encode(wrap(entry, version, heartbeat)).finish(),
+        },
   );
-  return response.encode({ typeUrl, nonce, versionInfo: version, resources }).finish();
+  const response = { typeUrl, nonce, versionInfo: version, resources };
+  return discovery('DiscoveryResponse').encode(response).finish();
+}
+
+export interface Service {
+  /** The full name of the gRPC service. */
+  readonly name: string;
+  /** Its methods are this with `Stream` or `Delta` in front. */
+  readonly stem: string;
+  /** The last part of `/v3/discovery:…`. The types without one have only a Delta method. */
+  readonly rest?: string;
+  /** What it carries; the first is meant by a request that names no type. Empty for ADS. */
+  readonly typeUrls: readonly string[];
+}
+
+const row = (name: string, stem: string, rest: string | undefined, ...typeUrls: string[]) => ({
+  name: `envoy.service.${name}DiscoveryService`,
+  stem,
+  rest,
+  typeUrls,
+});
+
+export const ADS: Service = row('discovery.v3.Aggregated', 'AggregatedResources', undefined);
+
+/** This is written out apart from the client's table, so that a mistake in either shows in a test. */
+export const SERVICES: readonly Service[] = [
+  row('listener.v3.Listener', 'Listeners', 'listeners', types.LISTENER),
+  row('route.v3.Route', 'Routes', 'routes', types.ROUTES),
+  row('route.v3.ScopedRoutes', 'ScopedRoutes', 'scoped-routes', types.SCOPE),
+  row('route.v3.VirtualHost', 'VirtualHosts', undefined, types.VIRTUAL_HOST),
+  row('cluster.v3.Cluster', 'Clusters', 'clusters', types.CLUSTER),
+  row('endpoint.v3.Endpoint', 'Endpoints', 'endpoints', types.ENDPOINTS),
+  row(
+    'endpoint.v3.LocalityEndpoint',
+    'LocalityEndpoints',
+    undefined,
+    types.LB_ENDPOINT,
+    types.LB_ENDPOINT_COLLECTION,
+  ),
+  row('secret.v3.Secret', 'Secrets', 'secrets', types.SECRET),
+  row('runtime.v3.Runtime', 'Runtime', 'runtime', types.RUNTIME),
+  row('extension.v3.ExtensionConfig', 'ExtensionConfigs', 'extension_configs', types.EXTENSION),
+];
+
+/** The type that a request to this service is for. Throws if the service does not carry it. */
+function typeFor({ name, typeUrls }: Service, requested: string): string {
+  const typeUrl = requested || typeUrls[0];
+  if (!typeUrl) throw new Error('type_url is required');
+  if (typeUrls.length > 0 && !typeUrls.includes(typeUrl)) {
+    throw new Error(`${name} serves only ${typeUrls.join(' and ')}`);
+  }
+  return typeUrl;
 }

@@ -37,9 +37,7 @@ export class RequestLog {
     for (const waiter of this.waiters) waiter.check(request);
   }
 
-  /**
-   * Tries `probe` now, then after each request and each end of a stream, until it gives a value.
-   */
+  /** Tries `probe` now, and after each request and each end of a stream, until it has a value. */
   until<T>(
     probe: (request: ClientRequest | undefined) => T | false | undefined,
     { signal }: WaitOptions = {},

@@ -1,8 +1,7 @@
 // What one stream wants of one type, and what it is owed. The rules are those of Envoy's
 // "xDS REST and gRPC protocol" page.
 import type { ClientRequest, Response } from './protocol';
-import type { Entry } from './resource';
-import type { ResourceTable } from './resource-table';
+import type { Entry, ResourceTable } from './resource';
 import { VIRTUAL_HOST } from './type-urls';
 
 /** The glob collection that a name is in: `a/b/c?x=1` is in `a/b/*?x=1` (xRFC TP1). */
@@ -75,7 +74,7 @@ export class DeltaSubscription extends Subscription {
 
   constructor(
     table: ResourceTable,
-    private readonly reportMissing: boolean,
+    private readonly reportMissing = false,
   ) {
     super(table);
   }
