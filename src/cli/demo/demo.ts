@@ -1,53 +1,161 @@
-import { cluster, ControlPlane, endpoints } from '../../testing';
+// What `demo` shows, from start to finish.
+import { setTimeout as sleep } from 'node:timers/promises';
+import { cluster, endpoints, listener, routes, withTtl } from '../../testing';
 import type { Variant } from '../../testing/protocol';
 import { variantOf } from '../words';
-import { CANARY, perform } from './acts';
-import { type CleanUps, joinMesh } from './client';
-import { startGrpcBackend } from './grpc';
-import { startHttpBackend } from './http';
+import { type DemoMesh, withMesh } from './mesh';
 import { Screen } from './screen';
-import { type Caller, Traffic } from './traffic';
+import {
+  grpcCaller,
+  httpCaller,
+  startGrpcBackend,
+  startHttpBackend,
+  type Tally,
+  Traffic,
+} from './traffic';
 
 /** With the deadline of a call in flight and start-up, this keeps the demo under 20 s. */
 const TIME_LIMIT_MS = 16_500;
-const VERSIONS = ['v1', 'v2', 'v3'];
+const FRAME_MS = 50;
+const TTL_MS = 1500;
+const HEARTBEAT_MS = 300;
+/** This many requests are enough for an even split to show on a slow machine. */
+const MIN_REQUESTS = 40;
+const CANARY = ['v1', 'v2'];
+
+interface Demo extends DemoMesh {
+  readonly screen: Screen;
+  readonly signal: AbortSignal;
+}
 
 /** Rejects if a call that should succeed fails, or if the mesh does not do as it was told. */
 export async function runDemo(apiType: Variant, out: NodeJS.WriteStream): Promise<void> {
   const signal = AbortSignal.timeout(TIME_LIMIT_MS);
-  const cleanUps: CleanUps = [];
-  try {
-    const controlPlane = await ControlPlane.start();
-    cleanUps.push(() => controlPlane.close());
-    // Closing it releases any push that still waits for a reply.
-    signal.addEventListener('abort', () => void controlPlane.close());
-    for (const version of VERSIONS) {
-      const backend = await startGrpcBackend(version);
-      cleanUps.push(() => backend.close());
-      await controlPlane.push(cluster(version), endpoints(version, [backend]));
-    }
-    for (const version of CANARY) {
-      const backend = await startHttpBackend(version);
-      cleanUps.push(() => backend.close());
-      await controlPlane.push(cluster(`web-${version}`), endpoints(`web-${version}`, [backend]));
-    }
-    const { xds, dispatcher } = joinMesh(controlPlane, apiType, cleanUps);
+  const screen = new Screen(out);
+  await withMesh(apiType, mesh => perform({ ...mesh, screen, signal }, apiType)).catch(
+    (cause: unknown) => {
+      if (!signal.aborted) throw cause;
+      throw new Error(`the demo did not finish within ${TIME_LIMIT_MS / 1000} s`, { cause });
+    },
+  );
+}
 
-    const screen = new Screen(out);
-    screen.paragraph(
-      `Real gRPC calls and HTTP requests to backends v1, v2 and v3, routed with no sidecar by a ` +
-        `control plane on ${controlPlane.address} (ADS, ${variantOf(apiType)}).`,
-    );
-    const dial = (caller: Caller): Traffic => {
-      const traffic = new Traffic(caller);
-      cleanUps.push(() => traffic.stop());
-      return traffic;
-    };
-    await perform({ controlPlane, xds, screen, signal, dispatcher, dial });
-  } catch (cause) {
-    if (!signal.aborted) throw cause;
-    throw new Error(`the demo did not finish within ${TIME_LIMIT_MS / 1000} s`, { cause });
-  } finally {
-    for (const cleanUp of cleanUps.reverse()) await cleanUp();
+async function perform(demo: Demo, apiType: Variant): Promise<void> {
+  const { controlPlane, screen, keep } = demo;
+  // Closing it releases any push that still waits for a reply.
+  demo.signal.addEventListener('abort', () => void controlPlane.close());
+  for (const name of [...CANARY, 'v3']) {
+    await controlPlane.push(cluster(name), endpoints(name, [keep(await startGrpcBackend(name))]));
+  }
+  for (const version of CANARY) {
+    const backend = keep(await startHttpBackend(version));
+    await controlPlane.push(cluster(`web-${version}`), endpoints(`web-${version}`, [backend]));
+  }
+  screen.paragraph(
+    `Real gRPC calls and HTTP requests to backends v1, v2 and v3, routed with no sidecar by a ` +
+      `control plane on ${controlPlane.address} (ADS, ${variantOf(apiType)}).`,
+  );
+  await controlPlane.push(listener('orders'), routes('orders', 'v1'));
+  const orders = keep(new Traffic(grpcCaller('xds:///orders')));
+  await canary(demo, orders);
+  await outage(demo, orders);
+  await temporaryRoute(demo);
+  await web(demo, orders);
+  await orders.close();
+
+  const { calls, failed, firstFailure } = orders.total;
+  screen.heading(`${calls} calls to xds:///orders from start to finish, ${failed} failed.`);
+  if (firstFailure) throw new Error(`a call to xds:///orders failed: ${firstFailure.message}`);
+}
+
+async function canary(demo: Demo, orders: Traffic): Promise<void> {
+  demo.screen.heading('1. A canary: xds:///orders moves from v1 to v2');
+  for (const [v1, v2, durationMs] of [
+    [100, 0, 1200],
+    [90, 10, 2000],
+    [0, 100, 1200],
+  ] as const) {
+    const weights = Object.entries({ v1, v2 }).filter(([, weight]) => weight > 0);
+    await demo.controlPlane.push(routes('orders', Object.fromEntries(weights)));
+    // An ACK does not wait for the clusters that the new routes name; a snapshot does.
+    for (;;) {
+      const { clusters } = await demo.xds.ready('orders', { signal: demo.signal });
+      if (clusters.size === weights.length && weights.every(([name]) => clusters.has(name))) break;
+      await sleep(5, undefined, { signal: demo.signal });
+    }
+    await show(demo, `${v1}/${v2}`, CANARY, orders, after(durationMs));
   }
 }
+
+async function outage(demo: Demo, orders: Traffic): Promise<void> {
+  const { controlPlane, screen } = demo;
+  screen.heading('2. An outage: the control plane stops, and the last routes keep serving');
+  await controlPlane.stop();
+  await show(demo, 'stopped', CANARY, orders, after(1800));
+  await controlPlane.restart();
+  const shown = after(800);
+  await show(demo, 'restarted', CANARY, orders, () => shown() && controlPlane.streamCount > 0);
+}
+
+async function temporaryRoute(demo: Demo): Promise<void> {
+  const { controlPlane, screen } = demo;
+  screen.heading(`3. A temporary route: xds:///preview goes to v3, with a ${seconds(TTL_MS)} TTL`);
+  controlPlane.setHeartbeats(HEARTBEAT_MS);
+  await controlPlane.push(listener('preview'), withTtl(routes('preview', 'v3'), TTL_MS));
+  const preview = demo.keep(new Traffic(grpcCaller('xds:///preview')));
+  await show(demo, 'renewed', ['v3'], preview, after(TTL_MS + HEARTBEAT_MS));
+
+  controlPlane.setHeartbeats(undefined);
+  const lastRenewal = performance.now();
+  await controlPlane.heartbeat();
+  await show(demo, 'not renewed', ['v3'], preview, () => preview.total.failed > 0);
+  const { at = 0, message } = preview.total.firstFailure ?? {};
+  // Timers may fire a millisecond or two early.
+  if (at - lastRenewal < TTL_MS - 5) {
+    throw new Error(`a call to xds:///preview failed before its route had lapsed: ${message}`);
+  }
+  const lapsed = await show(demo, 'lapsed', ['v3'], preview, after(600));
+  await preview.close();
+  if (lapsed.answers.size > 0) throw new Error('xds:///preview answered after its route lapsed');
+  screen.note(`As intended, calls fail from ${seconds(at - lastRenewal)} after the last renewal:`);
+  screen.note(String(message));
+}
+
+async function web(demo: Demo, orders: Traffic): Promise<void> {
+  const { controlPlane, screen } = demo;
+  screen.heading("4. HTTP beside gRPC: the same client splits fetch('http://shop/') evenly");
+  await controlPlane.push(listener('shop'), routes('shop', { 'web-v1': 1, 'web-v2': 1 }));
+  const shop = demo.keep(new Traffic(httpCaller('http://shop/', demo.dispatcher)));
+  const meanwhile = orders.count();
+  const shown = after(1200);
+  await show(demo, 'HTTP', CANARY, shop, () => shown() && shop.total.calls >= MIN_REQUESTS);
+  screen.finish('gRPC', CANARY, meanwhile);
+  await shop.close();
+  const { firstFailure } = shop.total;
+  if (firstFailure) throw new Error(`a request to http://shop/ failed: ${firstFailure.message}`);
+}
+
+/** Counts calls on one row until `done`. */
+async function show(
+  { screen, signal }: Demo,
+  label: string,
+  backends: readonly string[],
+  traffic: Traffic,
+  done: () => boolean,
+): Promise<Tally> {
+  const tally = traffic.count();
+  while (!done() && !signal.aborted) {
+    screen.update(label, backends, tally);
+    await sleep(FRAME_MS);
+  }
+  screen.finish(label, backends, tally);
+  signal.throwIfAborted();
+  return tally;
+}
+
+function after(durationMs: number): () => boolean {
+  const end = performance.now() + durationMs;
+  return () => performance.now() >= end;
+}
+
+const seconds = (ms: number): string => `${(ms / 1000).toFixed(1)} s`;

@@ -1,25 +1,37 @@
 import { MeshDispatcher } from '../../http';
 import { register, XdsClient } from '../../index';
-import type { ControlPlane } from '../../testing';
+import { ControlPlane } from '../../testing';
 import type { Variant } from '../../testing/protocol';
 
-/** To be run last first. */
-export type CleanUps = (() => unknown)[];
+interface Closable {
+  close(): unknown;
+}
 
-/** One client of the demo's control plane, for gRPC and HTTP alike. */
-export function joinMesh(
-  controlPlane: ControlPlane,
+/** The demo's control plane, and one client of it for gRPC and HTTP alike. */
+export interface DemoMesh {
+  readonly controlPlane: ControlPlane;
+  readonly xds: XdsClient;
+  readonly dispatcher: MeshDispatcher;
+  /** Closes `part` when the demo ends. The parts that were kept last are closed first. */
+  readonly keep: <T extends Closable>(part: T) => T;
+}
+
+export async function withMesh(
   apiType: Variant,
-  cleanUps: CleanUps,
-): { xds: XdsClient; dispatcher: MeshDispatcher } {
-  const xds = new XdsClient({
-    bootstrap: controlPlane.bootstrap({ apiType, node: { id: 'demo' } }),
+  work: (mesh: DemoMesh) => Promise<void>,
+): Promise<void> {
+  const parts: Closable[] = [];
+  const keep = <T extends Closable>(part: T): T => (parts.unshift(part), part);
+  try {
+    const controlPlane = keep(await ControlPlane.start());
+    const bootstrap = controlPlane.bootstrap({ apiType, node: { id: 'demo' } });
     // The faults are meant, and their warnings would break up the output.
-    logger: { warn: () => undefined },
-  });
-  cleanUps.push(() => xds.close());
-  register({ client: xds });
-  const dispatcher = new MeshDispatcher({ client: xds });
-  cleanUps.push(() => dispatcher.destroy());
-  return { xds, dispatcher };
+    const xds = keep(new XdsClient({ bootstrap, logger: { warn: () => undefined } }));
+    register({ client: xds });
+    const dispatcher = new MeshDispatcher({ client: xds });
+    keep({ close: () => dispatcher.destroy() });
+    await work({ controlPlane, xds, dispatcher, keep });
+  } finally {
+    for (const part of parts) await part.close();
+  }
 }

@@ -42,8 +42,8 @@ export class Screen {
     const lines: string[] = [];
     for (const word of printable(text).split(' ')) {
       const longer = `${lines.at(-1)} ${word}`;
-      if (lines.length > 0 && indent.length + longer.length < this.width)
-        lines.splice(-1, 1, longer);
+      const fits = lines.length > 0 && indent.length + longer.length < this.width;
+      if (fits) lines.splice(-1, 1, longer);
       else lines.push(word);
     }
     for (const line of lines) this.out.write(`${indent}${this.paint(line, style)}\n`);

@@ -1,15 +1,24 @@
+// The demo's backends and callers. They are ordinary grpc-js, node:http and `fetch`, which know
+// nothing of xDS but the target.
+import * as grpc from '@grpc/grpc-js';
+import { once } from 'node:events';
+import { createServer, type RequestListener } from 'node:http';
+import type { AddressInfo } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { promisify } from 'node:util';
+import { type Dispatcher, fetch } from 'undici';
 
+const METHOD = '/demo.Shop/WhoAnswers';
 const CALLERS = 4;
 const PAUSE_MS = 8;
-export const DEADLINE_MS = 3000;
+const DEADLINE_MS = 3000;
 
 export interface Backend {
   readonly address: string;
   close(): void;
 }
 
-export interface Caller {
+interface Caller {
   /** Resolves with the name of the backend that answered, or with what went wrong. */
   call(): Promise<string | Error>;
   close?(): void;
@@ -33,7 +42,7 @@ export class Tally {
   }
 }
 
-/** Calls a target without a break until it is stopped. */
+/** Calls a target without a break until it is closed. */
 export class Traffic {
   readonly total = new Tally();
   private recent = new Tally();
@@ -50,7 +59,7 @@ export class Traffic {
   }
 
   /** Resolves once the calls in flight have ended and been counted. */
-  async stop(): Promise<void> {
+  async close(): Promise<void> {
     this.running = false;
     await Promise.all(this.callers);
     this.caller.close?.();
@@ -65,4 +74,61 @@ export class Traffic {
       await sleep(PAUSE_MS);
     }
   }
+}
+
+const encode = (text: string): Buffer => Buffer.from(text);
+const decode = (bytes: Buffer): string => bytes.toString();
+
+/** A server on loopback that answers every call with its name. */
+export async function startGrpcBackend(name: string): Promise<Backend> {
+  const server = new grpc.Server();
+  const answer: grpc.handleUnaryCall<string, string> = (_call, reply) => reply(null, name);
+  server.register(METHOD, answer, encode, decode, 'unary');
+  const bind = promisify(server.bindAsync.bind(server));
+  const port = await bind('127.0.0.1:0', grpc.ServerCredentials.createInsecure());
+  return { address: `127.0.0.1:${port}`, close: () => server.forceShutdown() };
+}
+
+export function grpcCaller(target: string): Caller {
+  // A retry could hide a failure.
+  const client = new grpc.Client(target, grpc.credentials.createInsecure(), {
+    'grpc.enable_retries': 0,
+  });
+  return {
+    call: () =>
+      new Promise(resolve => {
+        const options = { deadline: Date.now() + DEADLINE_MS };
+        client.makeUnaryRequest(METHOD, encode, decode, 'hello', options, (error, name) =>
+          resolve(error ?? name ?? ''),
+        );
+      }),
+    close: () => client.close(),
+  };
+}
+
+/** Serves HTTP on loopback. The port 0 stands for any that is free. */
+export async function listen(listener: RequestListener, port = 0): Promise<Backend> {
+  const server = createServer(listener);
+  await once(server.listen(port, '127.0.0.1'), 'listening');
+  const address = `127.0.0.1:${(server.address() as AddressInfo).port}`;
+  return { address, close: () => server.close().closeAllConnections() };
+}
+
+/** A server that answers every request with its name, and with 503 while it is failing. */
+export const startHttpBackend = (name: string, isFailing = () => false): Promise<Backend> =>
+  listen((_request, response) => response.writeHead(isFailing() ? 503 : 200).end(name));
+
+export function httpCaller(url: string, dispatcher: Dispatcher): Caller {
+  return {
+    async call() {
+      try {
+        const response = await fetch(url, { dispatcher, signal: AbortSignal.timeout(DEADLINE_MS) });
+        const name = await response.text();
+        return response.ok ? name : new Error(`status ${response.status}`);
+      } catch (error) {
+        const { cause } = error as Error;
+        return cause instanceof Error ? cause : (error as Error);
+      }
+    },
+  };
 }

@@ -1,21 +1,37 @@
 // `demo --ui`: a small mesh that keeps changing, and the admin page to watch it on.
-import { once } from 'node:events';
-import { createServer } from 'node:http';
-import type { AddressInfo } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { createAdminHandler } from '../../admin';
-import { ControlPlane } from '../../testing';
+import { cluster, endpoints, listener, type Locality, route, routes, withTtl } from '../../testing';
 import type { Variant } from '../../testing/protocol';
 import { messageOf } from '../../util/errors';
 import { untilInterrupted } from '../interrupt';
-import { type CleanUps, joinMesh } from './client';
-import { grpcCaller } from './grpc';
-import { httpCaller } from './http';
-import { type Scene, setScenes } from './scenes';
+import { type DemoMesh, withMesh } from './mesh';
 import { Screen } from './screen';
-import { Traffic } from './traffic';
+import {
+  type Backend,
+  grpcCaller,
+  httpCaller,
+  listen,
+  startGrpcBackend,
+  startHttpBackend,
+  Traffic,
+} from './traffic';
 
 const SCENE_MS = 7000;
+const TTL_MS = 30_000;
+const HEARTBEAT_MS = 10_000;
+const OUTLIER_DETECTION = {
+  interval: '1s',
+  base_ejection_time: '8s',
+  max_ejection_time: '8s',
+  max_ejection_percent: 50,
+  failure_percentage_threshold: 50,
+  failure_percentage_minimum_hosts: 2,
+  failure_percentage_request_volume: 5,
+  enforcing_failure_percentage: 100,
+};
+
+type Scene = readonly [caption: string, start: () => unknown];
 
 /** Runs until the process is interrupted. */
 export async function runDemoUi(
@@ -24,32 +40,21 @@ export async function runDemoUi(
   out: NodeJS.WriteStream,
 ): Promise<void> {
   const interrupted = untilInterrupted();
-  const stopping = new AbortController();
-  const cleanUps: CleanUps = [];
-  try {
-    const controlPlane = await ControlPlane.start();
-    cleanUps.push(() => controlPlane.close());
-    const scenes = await setScenes(controlPlane, cleanUps);
-    const { xds: client, dispatcher } = joinMesh(controlPlane, apiType, cleanUps);
-
-    const server = createServer(createAdminHandler({ client, targets: ['orders'] }));
-    await once(server.listen(port, '127.0.0.1'), 'listening').catch((cause: unknown) => {
-      throw new Error(`cannot serve the page: ${messageOf(cause)}. Choose another --port.`, {
-        cause,
-      });
+  await withMesh(apiType, async mesh => {
+    const { xds: client, dispatcher, keep } = mesh;
+    const scenes = await setScenes(mesh);
+    const handler = createAdminHandler({ client, targets: ['orders'] });
+    const page = await listen(handler, port).then(keep, (cause: unknown) => {
+      const problem = `cannot serve the page: ${messageOf(cause)}. Choose another --port.`;
+      throw new Error(problem, { cause });
     });
-    cleanUps.push(() => server.close().closeAllConnections());
-    for (const caller of [grpcCaller('xds:///orders'), httpCaller('http://shop/', dispatcher)]) {
-      const traffic = new Traffic(caller);
-      cleanUps.push(() => traffic.stop());
-    }
-    out.write(`The admin page is at http://127.0.0.1:${(server.address() as AddressInfo).port}/\n`);
-    out.write('Press Ctrl-C to stop.\n\n');
+    keep(new Traffic(grpcCaller('xds:///orders')));
+    keep(new Traffic(httpCaller('http://shop/', dispatcher)));
+    const stopping = new AbortController();
+    keep({ close: () => stopping.abort() });
+    out.write(`The admin page is at http://${page.address}/\nPress Ctrl-C to stop.\n\n`);
     await Promise.race([interrupted, play(scenes, new Screen(out), stopping.signal)]);
-  } finally {
-    stopping.abort();
-    for (const cleanUp of cleanUps.reverse()) await cleanUp();
-  }
+  });
 }
 
 async function play(scenes: readonly Scene[], screen: Screen, signal: AbortSignal): Promise<never> {
@@ -59,4 +64,52 @@ async function play(scenes: readonly Scene[], screen: Screen, signal: AbortSigna
       await Promise.all([start(), sleep(SCENE_MS, undefined, { signal })]);
     }
   }
+}
+
+/** Starts the backends, and gives the control plane its first configuration. */
+async function setScenes({ controlPlane, keep }: DemoMesh): Promise<Scene[]> {
+  const zones = async (...starting: Promise<Backend>[]): Promise<Locality[]> => {
+    const backends = await Promise.all(starting.map(each => each.then(keep)));
+    return backends.map((each, i) => ({ backends: [each], region: 'eu', zone: 'abc'.charAt(i) }));
+  };
+  let isFailing = false;
+  const v1 = await zones(startGrpcBackend('v1'), startGrpcBackend('v1'));
+  const v2 = await zones(startGrpcBackend('v2'));
+  const flaky = startHttpBackend('web', () => isFailing);
+  const web = await zones(startHttpBackend('web'), flaky);
+  const assets = await zones(startHttpBackend('assets'));
+  const shop = routes('shop', [route('assets', { match: { prefix: '/assets/' } }), route('web')]);
+
+  const split = (percent: number): Promise<unknown> =>
+    controlPlane.push(routes('orders', { 'orders-v1': 100 - percent, 'orders-v2': percent }));
+  controlPlane.setHeartbeats(HEARTBEAT_MS);
+  await split(10);
+  await controlPlane.push(
+    [listener('orders'), listener('shop'), withTtl(shop, TTL_MS)],
+    [cluster('orders-v1'), endpoints('orders-v1', v1)],
+    [cluster('orders-v2'), endpoints('orders-v2', v2)],
+    [cluster('web', { outlier_detection: OUTLIER_DETECTION }), endpoints('web', web)],
+    [cluster('assets'), endpoints('assets', assets)],
+  );
+  return [
+    ['A canary: orders-v2 gets 10% of the calls to xds:///orders.', () => split(10)],
+    ['The canary grows to 30%.', () => split(30)],
+    [
+      'The control plane lists an endpoint of orders-v2 twice. The update is rejected.',
+      () => controlPlane.push(endpoints('orders-v2', [...v2, ...v2])),
+    ],
+    ['An endpoint of web answers with 503, and is ejected.', () => (isFailing = true)],
+    [
+      'Both are put right.',
+      () => {
+        isFailing = false;
+        return controlPlane.push(endpoints('orders-v2', v2));
+      },
+    ],
+    [
+      'The control plane stops. Traffic goes on, and the process stays ready.',
+      () => controlPlane.stop(),
+    ],
+    ['The control plane is back.', () => controlPlane.restart()],
+  ];
 }
