@@ -1,77 +1,73 @@
-import type { TargetDump } from '../inspect/dump';
+import type { Mesh } from '../client/mesh';
+import { watchTarget } from '../client/ready';
+import { dumpTargets, type TargetDump } from '../inspect/dump';
 import type { TargetSnapshot } from '../resources/model/target';
 import { messageOf } from '../util/errors';
 import { quote } from '../util/text';
 import type { Watch } from '../watchers/watch';
-import type { Subject } from './subject';
 
 const waitingFor = (name: string): string => `${quote(name)} is waiting for its configuration`;
 
-/** Keeps one target subscribed, and knows at any moment why it could not serve. */
-class RequiredTarget {
-  reason: string | undefined;
-  readonly watch: Watch<TargetSnapshot> | undefined;
+/** Keeps the required targets subscribed, and knows at any moment why one could not serve. */
+export class Readiness {
+  /** Each required target has an entry, which is undefined while the target can serve. */
+  private readonly problems = new Map<string, string | undefined>();
+  private readonly watches: Watch<TargetSnapshot>[] = [];
 
-  constructor(subject: Subject, name: string) {
-    const waiting = waitingFor(name);
-    let serving = false;
-    this.reason = waiting;
-    try {
-      this.watch = subject.watchTarget(name);
-    } catch (error) {
-      this.reason = messageOf(error);
-      return;
+  constructor(
+    private readonly mesh: Mesh,
+    targets: readonly string[],
+  ) {
+    for (const name of new Set(targets)) {
+      try {
+        this.require(name);
+      } catch (error) {
+        this.problems.set(name, messageOf(error));
+      }
     }
-    this.watch
+  }
+
+  /** Why the process should get no traffic. The list is empty if it is ready. */
+  reasons(inUse?: readonly TargetDump[]): string[] {
+    try {
+      // Reading this throws once the client is closed.
+      void this.mesh.resources;
+    } catch (error) {
+      return [messageOf(error)];
+    }
+    if (this.problems.size > 0) return [...this.problems.values()].flatMap(text => text ?? []);
+    // With no list to go by, one target that serves is enough. A host with no route counts for
+    // nothing, since any caller of a gateway could name one.
+    const targets = inUse ?? dumpTargets(this.mesh);
+    if (targets.some(({ state }) => state === 'ready')) return [];
+    return targets
+      .filter(({ error }) => error?.stage !== 'route')
+      .map(({ name, error }) => (error ? `${quote(name)}: ${error.message}` : waitingFor(name)));
+  }
+
+  close(): void {
+    for (const watch of this.watches) watch.close();
+  }
+
+  private require(name: string): void {
+    const { mesh, problems } = this;
+    let serving = false;
+    const wait = (): void => {
+      serving = false;
+      problems.set(name, waitingFor(name));
+    };
+    wait();
+    // The client does not own this watch, so the watch does not keep the process alive.
+    const owner = { log: mesh.log, opened: () => undefined, closed: () => undefined };
+    const watch = watchTarget(mesh, name, owner)
       .on('update', snapshot => {
         serving = true;
         const clusters = [...snapshot.clusters.values()];
         const error = clusters.every(cluster => cluster.error) ? clusters[0]?.error : undefined;
-        this.reason = error && `${quote(name)}: ${error.message}`;
+        problems.set(name, error && `${quote(name)}: ${error.message}`);
       })
-      .on('remove', () => {
-        serving = false;
-        this.reason = waiting;
-      })
-      .on('error', error => {
-        if (!serving) this.reason = error.message;
-      });
-  }
-}
-
-/**
- * With no list to go by, one target that serves is enough. A host with no route counts for nothing,
- * since any caller of a gateway could name one.
- */
-function reasonsAmong(targets: readonly TargetDump[]): string[] {
-  if (targets.some(({ state }) => state === 'ready')) return [];
-  return targets
-    .filter(({ error }) => error?.stage !== 'route')
-    .map(({ name, error }) => (error ? `${quote(name)}: ${error.message}` : waitingFor(name)));
-}
-
-export class Readiness {
-  private readonly required: readonly RequiredTarget[];
-
-  constructor(
-    private readonly subject: Subject,
-    targets: readonly string[],
-  ) {
-    this.required = targets.map(name => new RequiredTarget(subject, name));
-  }
-
-  /** Why the process should get no traffic; nothing, if it is ready. */
-  reasons(inUse?: readonly TargetDump[]): string[] {
-    try {
-      this.subject.assertOpen();
-    } catch (error) {
-      return [messageOf(error)];
-    }
-    if (this.required.length === 0) return reasonsAmong(inUse ?? this.subject.targets());
-    return this.required.flatMap(({ reason }) => reason ?? []);
-  }
-
-  close(): void {
-    for (const { watch } of this.required) watch?.close();
+      .on('remove', wait)
+      .on('error', error => serving || problems.set(name, error.message));
+    this.watches.push(watch);
   }
 }

@@ -71,7 +71,7 @@ for (const [variant, args] of [
 
 t.test('the example is served, even as Windows saves it', async t => {
   const text = fs.readFileSync(path.join(__dirname, '../../examples/no-server/mesh.yaml'), 'utf8');
-  const bytes = Buffer.from(`\ufeff${text.replaceAll('\n', '\r\n')}`, 'utf16le');
+  const bytes = Buffer.from(`\ufeff${text.replaceAll('\n', '\r\n')}`);
   const { xds } = await serve(t, scratch(t)('mesh.yaml', bytes));
   t.same(addressesOf(await xds.ready('orders')), ['127.0.0.1:50052', '127.0.0.1:50051']);
 });

@@ -22,11 +22,13 @@ const SVG_TAGS = ['svg', 'path'];
 const NOT_ATTRIBUTES = ['key', 'onclick', 'oninput', 'vars'];
 const keys = new WeakMap<Node, string>();
 
-export const h = (tag: string, props: Props = {}, ...children: Child[]): Described => ({
-  tag,
-  props,
-  children,
-});
+/** Describes an element. The selector is a tag and any classes, as in `span.badge.good`. */
+export function h(selector: string, first?: Props | Child, ...rest: Child[]): Described {
+  const [tag = '', ...classes] = selector.split('.');
+  const hasProps = typeof first === 'object' && !('tag' in first);
+  const props = { ...(hasProps && first), class: classes.join(' ').trim() || undefined };
+  return { tag, props, children: hasProps ? rest : [first as Child, ...rest] };
+}
 
 function create(child: Described | string): ChildNode {
   if (typeof child === 'string') return document.createTextNode(child);
@@ -44,8 +46,7 @@ function update(element: HTMLElement | SVGElement, { tag, props, children }: Des
   for (const name of element.getAttributeNames()) {
     if (!(name in props) && name !== 'style') element.removeAttribute(name);
   }
-  for (const [name, value] of Object.entries(props.vars ?? {}))
-    element.style.setProperty(name, value);
+  for (const entry of Object.entries(props.vars ?? {})) element.style.setProperty(...entry);
   element.onclick = props.onclick ?? null;
   element.oninput = props.oninput ?? null;
   // The edges are drawn afterwards, once the cards can be measured.

@@ -1,9 +1,12 @@
-import type { Problem, View } from '../view/model';
+import type { View } from '../view/model';
 import { type Child, type Described, h } from './dom';
-import { badge, count, duration, plural, rate, kindName } from './format';
-import { flatten, graph, marks } from './graph';
-import { closeDetails } from './keys';
-import { ageOf, type State } from './state';
+import { closeDetails, flatten, graph, marks } from './graph';
+import { ageOf, badge, count, duration, kindName, plural, rate, type State } from './parts';
+
+const LEGEND =
+  '“Set” and “expected” are the shares that the configuration gives, and a line’s width. “Seen” is the share of the last few seconds’ requests. Arrow keys move between cards, and Enter shows details.';
+/** In the details, each resource's facts open with its type. */
+const RESOURCE_LABEL = /^(Listener|Route|Cluster|Profile|OutboundPolicy|Endpoints)/;
 
 function header(state: State): Described {
   const { view, failure, paused } = state;
@@ -12,38 +15,27 @@ function header(state: State): Described {
     : badge({ tone: 'bad', text: 'Not ready' });
   const age = ageOf(state);
   const freshness = paused || failure || age > 3000 ? `As of ${duration(age)} ago` : 'Live';
+  const href = `${location.origin}${location.pathname.replace(/\/?$/, '/')}config_dump`;
   return h(
     'header',
-    {},
-    h('h1', {}, 'xds-mesh'),
-    view && h('span', { class: 'node', title: view.linkerd ? 'Workload' : 'Node id' }, view.nodeId),
+    h('h1', 'xds-mesh'),
+    view && h('span.node', { title: view.linkerd ? 'Workload' : 'Node id' }, view.nodeId),
     h('span', { role: 'status' }, view && !failure && readiness),
-    h('span', { class: 'freshness' }, view && freshness),
-    h('button', { class: 'control', onclick: state.togglePause }, paused ? 'Resume' : 'Pause'),
-    h(
-      'a',
-      { href: `${location.origin}${location.pathname.replace(/\/?$/, '/')}config_dump` },
-      'config_dump',
-    ),
+    h('span.freshness', view && freshness),
+    h('button.control', { onclick: state.togglePause }, paused ? 'Resume' : 'Pause'),
+    h('a', { href }, 'config_dump'),
   );
 }
 
 function summary({ sources, totals }: View): Described {
   const tile = (label: string, value: string, note?: string): Described =>
-    h('div', { class: 'tile' }, h('dt', {}, label), h('dd', {}, h('b', {}, value), note));
-  const planes = sources.map(source =>
-    h(
-      'dd',
-      {},
-      badge(source.badge),
-      h('span', { class: 'title', title: source.name }, source.name),
-      source.kind,
-    ),
+    h('div.tile', h('dt', label), h('dd', h('b', value), note));
+  const planes = sources.map(({ name, kind, badge: mark }) =>
+    h('dd', badge(mark), h('span.title', { title: name }, name), kind),
   );
   return h(
-    'dl',
-    { class: 'summary' },
-    h('div', { class: 'tile sources' }, h('dt', {}, 'Control plane'), ...planes),
+    'dl.summary',
+    h('div.tile.sources', h('dt', 'Control plane'), ...planes),
     tile('Targets', count(totals.targets)),
     tile('Clusters', count(totals.clusters)),
     tile('Endpoints up', count(totals.usableEndpoints), ` of ${count(totals.endpoints)}`),
@@ -51,32 +43,22 @@ function summary({ sources, totals }: View): Described {
   );
 }
 
-function problems(view: View, state: State): Described {
-  const row = ({ badge: mark, subject, message, search }: Problem): Described => {
+function problemList({ problems, problemCount }: View, state: State): Described {
+  const rows = problems.map(({ badge: mark, subject, message, search }) => {
     const onclick = (): void => state.ask({ search, onlyProblems: false, page: 0 });
     const name = search
-      ? h('button', { class: 'link subject', title: 'Find it in the graph', onclick }, subject)
-      : h('span', { class: 'subject' }, subject);
-    return h('li', { key: subject }, badge(mark), h('p', {}, name, ' ', h('span', {}, message)));
-  };
-  const rest = view.problemCount - view.problems.length;
+      ? h('button.link.subject', { title: 'Find it in the graph', onclick }, subject)
+      : h('span.subject', subject);
+    return h('li', { key: subject }, badge(mark), h('p', name, ' ', h('span', message)));
+  });
+  const rest = problemCount - problems.length;
+  if (rest > 0) rows.push(h('li', { key: 'rest' }, `and ${count(rest)} more`));
+  const allClear = badge({ tone: 'good', text: 'No problems' });
   return h(
-    'section',
-    { class: 'problems', 'aria-label': 'Problems' },
-    h(
-      'h2',
-      { 'aria-live': 'polite' },
-      view.problemCount > 0
-        ? plural(view.problemCount, 'problem')
-        : badge({ tone: 'good', text: 'No problems' }),
-    ),
-    view.problemCount > 0 &&
-      h(
-        'ul',
-        { tabindex: '0' },
-        ...view.problems.map(row),
-        rest > 0 && h('li', { key: 'rest' }, `and ${count(rest)} more`),
-      ),
+    'section.problems',
+    { 'aria-label': 'Problems' },
+    h('h2', { 'aria-live': 'polite' }, problemCount ? plural(problemCount, 'problem') : allClear),
+    problemCount > 0 && h('ul', { tabindex: '0' }, ...rows),
   );
 }
 
@@ -85,12 +67,13 @@ function toolbar({ page, pages, paths }: View, { query, ask }: State): Described
     const isPossible = to >= 0 && to < pages;
     // A button that was truly disabled would drop the focus.
     const onclick = isPossible ? () => ask({ page: to }) : undefined;
-    return h('button', { class: 'control', 'aria-disabled': String(!isPossible), onclick }, text);
+    return h('button.control', { 'aria-disabled': String(!isPossible), onclick }, text);
   };
+  const onclick = (): void => ask({ onlyProblems: !query.onlyProblems, page: 0 });
+  const position = pages > 1 && ` · page ${count(page + 1)} of ${count(pages)}`;
   return h(
-    'div',
-    { class: 'toolbar' },
-    h('h2', {}, 'Graph'),
+    'div.toolbar',
+    h('h2', 'Graph'),
     h('input', {
       id: 'search',
       type: 'search',
@@ -98,23 +81,10 @@ function toolbar({ page, pages, paths }: View, { query, ask }: State): Described
       spellcheck: 'false',
       'aria-label': 'Search',
       placeholder: 'Search names and addresses  ( / )',
-      oninput: ({ target }) => ask({ search: (target as HTMLInputElement).value, page: 0 }),
+      oninput: ({ target }: Event) => ask({ search: (target as HTMLInputElement).value, page: 0 }),
     }),
-    h(
-      'button',
-      {
-        class: 'control',
-        'aria-pressed': String(query.onlyProblems),
-        onclick: () => ask({ onlyProblems: !query.onlyProblems, page: 0 }),
-      },
-      'Only problems',
-    ),
-    h(
-      'span',
-      { class: 'paths' },
-      plural(paths, 'path'),
-      pages > 1 && ` · page ${count(page + 1)} of ${count(pages)}`,
-    ),
+    h('button.control', { 'aria-pressed': String(query.onlyProblems), onclick }, 'Only problems'),
+    h('span.paths', plural(paths, 'path'), position),
     pages > 1 && turn('Previous', page - 1),
     pages > 1 && turn('Next', page + 1),
   );
@@ -124,65 +94,29 @@ function details(view: View, state: State): Child {
   if (!state.query.selected) return undefined;
   const card = flatten(view.cards).find(({ key }) => key === state.query.selected);
   const facts = (card?.facts ?? []).map(([label, value]) =>
-    // Each resource's facts open with its type.
-    h(
-      'div',
-      {
-        class: /^(Listener|Route|Cluster|Profile|OutboundPolicy|Endpoints)/.test(label)
-          ? 'resource'
-          : '',
-      },
-      h('dt', {}, label),
-      h('dd', {}, value),
-    ),
+    h(RESOURCE_LABEL.test(label) ? 'div.resource' : 'div', h('dt', label), h('dd', value)),
   );
+  const close = h('button.control', { onclick: () => closeDetails(state) }, 'Close');
   return h(
     'aside',
     { 'aria-label': 'Details' },
-    h(
-      'div',
-      { class: 'line' },
-      h('h2', {}, card ? kindName(card.kind, view) : 'Details'),
-      h('button', { class: 'control', onclick: () => closeDetails(state) }, 'Close'),
-    ),
-    card ? h('h3', {}, card.title) : h('p', {}, 'What you selected is no longer in view.'),
-    card && h('div', { class: 'badges' }, ...marks(card, state)),
-    h('dl', {}, ...facts),
+    h('div.line', h('h2', card ? kindName(card.kind, view) : 'Details'), close),
+    card ? h('h3', card.title) : h('p', 'What you selected is no longer in view.'),
+    card && h('div.badges', ...marks(card, state)),
+    h('dl', ...facts),
   );
+}
+
+function main(view: View, state: State): Described {
+  const parts = [toolbar(view, state), graph(view, state), h('p.legend', LEGEND)];
+  const section = h('section', { 'aria-label': 'Graph' }, ...parts);
+  const content = h('div.content', summary(view), problemList(view, state), section);
+  return h(state.failure ? 'main.stale' : 'main', content, details(view, state));
 }
 
 export function layout(state: State): Child[] {
   const { view, failure } = state;
-  const legend =
-    '“Set” and “expected” are the shares that the configuration gives, and a line’s width. “Seen” is the share of the last few seconds’ requests. Arrow keys move between cards, and Enter shows details.';
-  return [
-    header(state),
-    failure &&
-      h(
-        'p',
-        { class: 'failure', role: 'alert' },
-        h('b', {}, failure),
-        view && ' What follows is its last known state.',
-        ' Trying again every second.',
-      ),
-    view &&
-      h(
-        'main',
-        { class: failure ? 'stale' : '' },
-        h(
-          'div',
-          { class: 'content' },
-          summary(view),
-          problems(view, state),
-          h(
-            'section',
-            { 'aria-label': 'Graph' },
-            toolbar(view, state),
-            graph(view, state),
-            h('p', { class: 'legend' }, legend),
-          ),
-        ),
-        details(view, state),
-      ),
-  ];
+  const notes = [view && ' What follows is its last known state.', ' Trying again every second.'];
+  const alert = failure && h('p.failure', { role: 'alert' }, h('b', failure), ...notes);
+  return [header(state), alert, view && main(view, state)];
 }

@@ -1,25 +1,15 @@
 // The page's script: polls for a view, and draws it.
-import type { Query, View } from '../view/model';
+import { parseQuery, type Query, type View } from '../view/model';
 import { patch } from './dom';
-import { drawEdges } from './edges';
-import { onKey } from './keys';
+import { drawEdges, onKey } from './graph';
 import { layout } from './layout';
-import type { State } from './state';
+import type { State } from './parts';
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 5000;
 
 /** The address holds the query, so that a reload or a shared link shows the same. */
-function savedQuery(): Query {
-  const saved = new URLSearchParams(location.hash.slice(1));
-  return {
-    search: saved.get('search') ?? '',
-    onlyProblems: saved.has('onlyProblems'),
-    page: Number(saved.get('page')) || 0,
-    selected: saved.get('selected') ?? '',
-    expanded: saved.get('expanded') ?? '',
-  };
-}
+const savedQuery = (): Query => parseQuery(new URLSearchParams(location.hash.slice(1)));
 
 const encode = (query: Query): string =>
   new URLSearchParams(
@@ -57,7 +47,7 @@ function render(): void {
   document.title = `${mark}${view ? `${view.nodeId} · ` : ''}xds-mesh`;
 }
 
-/** A view, or why there is none. */
+/** Gives a view, or else the reason why there is none. */
 async function fetchView(query: Query): Promise<View | string> {
   try {
     // The page's own path is the one address that is sure to reach the handler.
@@ -76,7 +66,7 @@ async function fetchView(query: Query): Promise<View | string> {
 
 let isPolling = false;
 
-/** One request at a time, however fast the query changes. */
+/** Keeps one request in flight at most, however fast the query changes. */
 async function poll(): Promise<void> {
   if (isPolling) return;
   isPolling = true;

@@ -17,23 +17,19 @@ export function serverBadge({ state, error }: ServerDump): Badge {
   return error ? bad('unreachable') : quiet(state === 'waiting' ? 'reconnecting' : state);
 }
 
-/** Nothing for a resource that is as it should be. Trouble is milder while a good value serves. */
+const RESOURCE_FAULTS = {
+  NACKED: 'update rejected',
+  DOES_NOT_EXIST: 'missing',
+  RECEIVED_ERROR: 'server error',
+  TIMEOUT: 'timed out',
+};
+
+/** A resource that is as it should be has none. Trouble is milder while a good value serves. */
 export function resourceBadge({ state, version, error }: ResourceDump): Badge | undefined {
   const trouble = version === undefined ? bad : warning;
-  switch (state) {
-    case 'ACKED':
-      return error ? trouble('error') : undefined;
-    case 'REQUESTED':
-      return error ? trouble('unavailable') : quiet('waiting');
-    case 'NACKED':
-      return trouble('update rejected');
-    case 'DOES_NOT_EXIST':
-      return trouble('missing');
-    case 'RECEIVED_ERROR':
-      return trouble('server error');
-    case 'TIMEOUT':
-      return trouble('timed out');
-  }
+  if (state === 'ACKED') return error ? trouble('error') : undefined;
+  if (state === 'REQUESTED') return error ? trouble('unavailable') : quiet('waiting');
+  return trouble(RESOURCE_FAULTS[state]);
 }
 
 export function endpointBadge({ ejected, failingChecks, connection, health }: EndpointDump): Badge {

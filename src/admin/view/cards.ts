@@ -1,17 +1,20 @@
 // Draws one page of paths as trees of cards.
 import { createHash } from 'node:crypto';
+import type { EndpointDump } from '../../inspect/dump';
+import { LINKERD_STATES } from '../../inspect/dump/linkerd';
+import { listSome } from '../../util/text';
 import { bad, clusterBadge, endpointBadge, good, isTrouble, quiet, resourceBadge } from './badges';
-import { clusterFacts, endpointFacts, listenerFacts, routeFacts } from './facts';
 import {
   type ClusterNode,
   type Graph,
+  type GraphNode,
   type ListenerNode,
   type Path,
   type RouteNode,
   searchable,
 } from './graph';
-import type { Card, Query } from './model';
-import { ENDPOINTS, type Held } from './resources';
+import type { Badge, Card, Fact, Query } from './model';
+import { ENDPOINTS, type IndexedResource, LINKERD_ENDPOINTS, LINKERD_ROUTES } from './resources';
 
 const ENDPOINTS_SHOWN = 5;
 const ENDPOINTS_SHOWN_EXPANDED = 200;
@@ -29,21 +32,19 @@ function groupBy<K>(paths: readonly Path[], keyFor: (path: Path) => K): [K, Path
   return [...groups];
 }
 
-/** What a card says of the resources behind it. */
-function marks(held: readonly Held[]): Pick<Card, 'badges' | 'ttls'> {
-  const prefix = (type: string): string => (type === ENDPOINTS ? 'endpoints: ' : '');
-  return {
-    badges: held.flatMap(({ type, resource }) => {
-      const badge = resourceBadge(resource);
-      const skipped = resource.skipped
-        ? [quiet(`${prefix(type)}${resource.skipped.length} skipped`)]
-        : [];
-      return badge ? [{ ...badge, text: prefix(type) + badge.text }, ...skipped] : skipped;
-    }),
-    ttls: held.flatMap(({ type, resource: { expiresInMs } }) =>
-      expiresInMs === undefined ? [] : [{ label: `${prefix(type)}TTL`, expiresInMs }],
-    ),
-  };
+/** What a card says of the resources behind it, after any badge of its `own`. */
+function marks({ resources }: GraphNode, own?: Badge): Pick<Card, 'badges' | 'ttls'> {
+  const badges = own ? [own] : [];
+  const ttls = [];
+  for (const resource of resources) {
+    const { kind, skipped, expiresInMs } = resource;
+    const prefix = kind === ENDPOINTS ? 'endpoints: ' : '';
+    const badge = resourceBadge(resource);
+    if (badge) badges.push({ ...badge, text: prefix + badge.text });
+    if (skipped) badges.push(quiet(`${prefix}${skipped.length} skipped`));
+    if (expiresInMs !== undefined) ttls.push({ label: `${prefix}TTL`, expiresInMs });
+  }
+  return { badges, ttls };
 }
 
 function placeholder(key: string, kind: Card['kind'], title: string, children: Card[]): Card {
@@ -69,14 +70,12 @@ export class Cards {
     );
     if (!node) return placeholder(key, 'Listener', 'No target in use', children);
     const { name, target } = node;
-    const { badges, ttls } = marks(node.held);
     return {
       key,
       kind: 'Listener',
       title: name,
       subtitle: target ? joined(!name.endsWith(target.listener) && target.listener) : 'not dialled',
-      badges: target ? [TARGET_BADGES[target.state], ...badges] : badges,
-      ttls,
+      ...marks(node, target && TARGET_BADGES[target.state]),
       children,
       facts: key === this.query.selected ? listenerFacts(node) : undefined,
     };
@@ -90,26 +89,20 @@ export class Cards {
     );
     if (!node) return placeholder(key, 'Route', 'No route in use', children);
     const { route, table, position } = node;
+    const place = `#${position + 1} in ${table.routeConfiguration || 'the Listener'}`;
     return {
       key,
       kind: 'Route',
       title: route.match,
-      subtitle: joined(
-        `#${position + 1} in ${table.routeConfiguration || 'the Listener'}`,
-        table.scope,
-        route.name,
-        route.action,
-      ),
-      ...marks(node.held),
+      subtitle: joined(place, table.scope, route.name, route.action),
+      ...marks(node),
       rate,
       children,
       facts: key === this.query.selected ? routeFacts(node) : undefined,
     };
   }
 
-  /**
-   * Requests are counted by cluster, so a route's are known only if it has its clusters to itself.
-   */
+  /** Requests are counted by cluster, so a route's are known only if it shares no cluster. */
   private rateOf({ route }: RouteNode): number | undefined {
     let total: number | undefined;
     for (const { name } of route.clusters) {
@@ -122,24 +115,17 @@ export class Cards {
     return total;
   }
 
-  private cluster(
-    parent: string,
-    node: ClusterNode,
-    { share, via }: Path,
-    routeRate?: number,
-  ): Card {
+  private cluster(parent: string, node: ClusterNode, path: Path, routeRate?: number): Card {
+    const { share, via } = path;
     const { name, cluster, rate } = node;
     const key = keyOf(parent, via, name);
-    const { badges, ttls } = marks(node.held);
-    const own = cluster && clusterBadge(cluster);
     const children = this.endpoints(key, node);
     return {
       key,
       kind: 'Cluster',
       title: name,
       subtitle: joined(via && `member of ${via}`, cluster?.kind, cluster?.policy),
-      badges: own ? [own, ...badges] : badges,
-      ttls,
+      ...marks(node, cluster && clusterBadge(cluster)),
       share,
       observed: routeRate && share !== undefined ? (rate ?? 0) / routeRate : undefined,
       rate,
@@ -155,9 +141,7 @@ export class Cards {
     const limit = parent === this.query.expanded ? ENDPOINTS_SHOWN_EXPANDED : ENDPOINTS_SHOWN;
     if (shown.length > ENDPOINTS_SHOWN) {
       const { needle } = this;
-      const found = needle
-        ? shown.filter(({ address }) => searchable([address]).includes(needle))
-        : [];
+      const found = shown.filter(({ address }) => needle && searchable([address]).includes(needle));
       const troubled = shown.filter(endpoint => isTrouble(endpointBadge(endpoint)));
       shown = [...new Set([found, troubled, shown].flatMap(list => list.slice(0, limit)))];
     }
@@ -177,3 +161,71 @@ export class Cards {
     });
   }
 }
+
+const LINKERD_TYPES = [...LINKERD_ROUTES, LINKERD_ENDPOINTS];
+
+type Row = readonly [label: string, value: string | number | false | undefined];
+
+/** The details of a selected card: those of its rows that have a value, and then its resources'. */
+const known = (rows: readonly Row[], resources: readonly IndexedResource[] = []): Fact[] =>
+  [...rows, ...resources.flatMap(resourceRows)]
+    .filter(([, value]) => value || value === 0)
+    .map(([label, value]) => [label, String(value)]);
+
+const resourceRows = ({ kind, source, ...resource }: IndexedResource): Row[] => [
+  [kind, resource.name],
+  ['State', LINKERD_TYPES.includes(kind) ? LINKERD_STATES.get(resource.state) : resource.state],
+  ['Version in use', resource.version],
+  ['Rejected version', resource.rejectedVersion],
+  ['Error', resource.error],
+  ['TTL', resource.ttlMs !== undefined && `${resource.ttlMs / 1000} s`],
+  ['Skipped settings', resource.skipped && listSome(resource.skipped, String)],
+  ['From', source],
+];
+
+const listenerFacts = ({ target, resources }: ListenerNode): Fact[] =>
+  known(
+    [
+      ['Host', target?.host],
+      ['Problem', target?.error?.message],
+    ],
+    resources,
+  );
+
+const routeFacts = ({ route, table, resources }: RouteNode): Fact[] =>
+  known(
+    [
+      ['Name', route.name],
+      ['Match', route.match],
+      ['Action', route.action],
+      ['Virtual host', table.virtualHost],
+      ['Scope', table.scope],
+      ['Defined in', table.inline && 'the Listener'],
+    ],
+    resources,
+  );
+
+const clusterFacts = ({ cluster, resources }: ClusterNode): Fact[] =>
+  known(
+    [
+      ['Kind', cluster?.kind],
+      ['Policy', cluster?.policy],
+      ['Members', cluster?.members && listSome(cluster.members, String)],
+      ['Problem', cluster?.error?.message],
+    ],
+    resources,
+  );
+
+const endpointFacts = (endpoint: EndpointDump): Fact[] =>
+  known([
+    ['Locality', endpoint.locality],
+    ['Priority', endpoint.priority],
+    ['Weight', endpoint.weight],
+    ['Health, as sent', endpoint.health],
+    ['Connection', endpoint.connection],
+    ['Last failure', endpoint.failure],
+    ['Outlier detection', endpoint.ejected && 'ejected'],
+    ['Health checks', endpoint.failingChecks && 'failing'],
+    ['Requests in flight', endpoint.activeRequests],
+    ['Requests so far', endpoint.requests],
+  ]);

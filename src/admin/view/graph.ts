@@ -1,13 +1,11 @@
 // Joins a dump's targets, clusters and resources into paths, which are what is searched and paged.
 import type { ClusterDump, RouteDump, TableDump, TargetDump, XdsDump } from '../../inspect/dump';
 import { printable } from '../../util/text';
-import { clusterBadge, isTrouble } from './badges';
-import { type Counts, sum } from './rates';
+import { clusterBadge, isTrouble, resourceBadge } from './badges';
 import {
   CLUSTER,
   ENDPOINTS,
-  hasTrouble,
-  type Held,
+  type IndexedResource,
   LINKERD_ENDPOINTS,
   LINKERD_ROUTES,
   LISTENER,
@@ -15,11 +13,15 @@ import {
   ROUTES,
 } from './resources';
 
-interface GraphNode {
+/** Requests, or requests a second, by cluster and then by address. */
+export type Counts = ReadonlyMap<string, ReadonlyMap<string, number>>;
+
+export interface GraphNode {
   readonly name: string;
-  readonly held: readonly Held[];
+  /** The resources that it stands for. */
+  readonly resources: readonly IndexedResource[];
   readonly troubled: boolean;
-  /** See `searchable`. */
+  /** What a search looks through, as `searchable` writes it. */
   readonly text: string;
 }
 
@@ -62,47 +64,29 @@ export interface Graph {
 export const searchable = (terms: readonly string[]): string =>
   `\n${terms.map(printable).join('\n').toLowerCase()}\n`;
 
+export const sum = (values: Iterable<number> = []): number =>
+  [...values].reduce((a, b) => a + b, 0);
+
 function nodeOf(
   name: string,
-  found: readonly (Held | undefined)[],
+  found: readonly (IndexedResource | undefined)[],
   terms: readonly string[] = [],
   troubled = false,
 ): GraphNode {
-  const held = found.filter(each => each !== undefined);
-  const text = searchable([name, ...held.map(({ resource }) => resource.name), ...terms]);
-  return { name, held, text, troubled: troubled || held.some(hasTrouble) };
+  const resources = found.filter(each => each !== undefined);
+  const text = searchable([name, ...resources.map(each => each.name), ...terms]);
+  troubled ||= resources.some(each => isTrouble(resourceBadge(each)));
+  return { name, resources, text, troubled };
 }
 
-function* clusterNodes(
-  dump: XdsDump,
-  index: ResourceIndex,
-  rates: Counts | undefined,
-): Generator<void, Map<string, ClusterNode>> {
-  const nodes = new Map<string, ClusterNode>();
-  for (const cluster of dump.clusters) {
-    yield;
-    const { name, endpointsName = '', endpoints, members } = cluster;
-    const held = [
-      index.get(CLUSTER)?.get(name),
-      index.get(ENDPOINTS)?.get(endpointsName),
-      index.get(LINKERD_ENDPOINTS)?.get(endpointsName),
-    ];
-    const addresses = members ? [] : endpoints.map(({ address }) => address);
-    const endpointRates = rates?.get(name);
-    const node = nodeOf(name, held, addresses, isTrouble(clusterBadge(cluster)));
-    nodes.set(name, {
-      ...node,
-      cluster,
-      endpointRates,
-      rate: rates && sum(endpointRates?.values()),
-      uses: 0,
-    });
-  }
-  for (const [name, held] of index.get(CLUSTER) ?? []) {
-    yield;
-    if (!nodes.has(name)) nodes.set(name, { ...nodeOf(name, [held]), uses: 0 });
-  }
-  return nodes;
+function clusterNode(cluster: ClusterDump, index: ResourceIndex, rates?: Counts): ClusterNode {
+  const { name, endpointsName, endpoints, members } = cluster;
+  const lists = [ENDPOINTS, LINKERD_ENDPOINTS].map(kind => index.get(kind, endpointsName));
+  const addresses = members ? [] : endpoints.map(({ address }) => address);
+  const troubled = isTrouble(clusterBadge(cluster));
+  const node = nodeOf(name, [index.get(CLUSTER, name), ...lists], addresses, troubled);
+  const endpointRates = rates?.get(name);
+  return { ...node, cluster, endpointRates, rate: rates && sum(endpointRates?.values()), uses: 0 };
 }
 
 export function* buildGraph(
@@ -110,7 +94,16 @@ export function* buildGraph(
   index: ResourceIndex,
   rates: Counts | undefined,
 ): Generator<void, Graph> {
-  const clusters = yield* clusterNodes(dump, index, rates);
+  const clusters = new Map<string, ClusterNode>();
+  for (const cluster of dump.clusters) {
+    yield;
+    clusters.set(cluster.name, clusterNode(cluster, index, rates));
+  }
+  for (const resource of index.all(CLUSTER)) {
+    yield;
+    const { name } = resource;
+    if (!clusters.has(name)) clusters.set(name, { ...nodeOf(name, [resource]), uses: 0 });
+  }
   const paths: Path[] = [];
   const use = (name: string): ClusterNode => {
     const node = clusters.get(name) ?? { ...nodeOf(name, []), uses: 0 };
@@ -118,7 +111,6 @@ export function* buildGraph(
     node.uses++;
     return node;
   };
-  const unusedListeners = new Map(index.get(LISTENER));
   const seen = new Set<string>();
   for (const target of dump.targets) {
     yield;
@@ -126,20 +118,15 @@ export function* buildGraph(
     const key = JSON.stringify([target.name, target.listener, target.host]);
     if (seen.has(key)) continue;
     seen.add(key);
-    unusedListeners.delete(target.listener);
-    const held = [LISTENER, ...LINKERD_ROUTES].map(type => index.get(type)?.get(target.listener));
-    const listener = { ...nodeOf(target.name, held, [target.host], !!target.error), target };
+    const own = [LISTENER, ...LINKERD_ROUTES].map(kind => index.get(kind, target.listener));
+    const listener = { ...nodeOf(target.name, own, [target.host], !!target.error), target };
     const before = paths.length;
     for (const table of target.tables) {
-      const routes = table.inline ? undefined : index.get(ROUTES)?.get(table.routeConfiguration);
+      const routes = table.inline ? undefined : index.get(ROUTES, table.routeConfiguration);
       for (const [position, each] of table.routes.entries()) {
         yield;
-        const route = {
-          ...nodeOf(each.name, [routes], [each.match]),
-          table,
-          route: each,
-          position,
-        };
+        const node = nodeOf(each.name, [routes], [each.match]);
+        const route = { ...node, table, route: each, position };
         if (each.clusters.length === 0) paths.push({ listener, route });
         for (const { name, share } of each.clusters) {
           yield;
@@ -153,9 +140,10 @@ export function* buildGraph(
     }
     if (paths.length === before) paths.push({ listener });
   }
-  for (const [name, held] of unusedListeners) {
+  const used = new Set(dump.targets.map(({ listener }) => listener));
+  for (const resource of index.all(LISTENER)) {
     yield;
-    paths.push({ listener: nodeOf(name, [held]) });
+    if (!used.has(resource.name)) paths.push({ listener: nodeOf(resource.name, [resource]) });
   }
   for (const cluster of clusters.values()) if (cluster.uses === 0) paths.push({ cluster });
   return { paths, clusters, targetCount: seen.size };

@@ -18,10 +18,20 @@ export interface Query {
   readonly expanded: string;
 }
 
+export function parseQuery(parameters: URLSearchParams): Query {
+  return {
+    search: parameters.get('search') ?? '',
+    onlyProblems: parameters.get('onlyProblems') === 'true',
+    page: Math.max(Math.floor(Number(parameters.get('page'))) || 0, 0),
+    selected: parameters.get('selected') ?? '',
+    expanded: parameters.get('expanded') ?? '',
+  };
+}
+
 export type Fact = readonly [label: string, value: string];
 
 export interface Card {
-  /** The same from one view to the next. */
+  /** A card keeps its key from one view to the next. */
   readonly key: string;
   readonly kind: 'Listener' | 'Route' | 'Cluster' | 'Endpoint';
   readonly title: string;
@@ -30,7 +40,7 @@ export interface Card {
   /** Stands where there is no resource, to keep the columns aligned. */
   readonly placeholder?: boolean;
   readonly ttls?: readonly { readonly label: string; readonly expiresInMs: number }[];
-  /** Of its parent's requests, from 0 to 1: as configured, and as counted. */
+  /** Its share of its parent's requests, from 0 to 1, as configured and as counted. */
   readonly share?: number;
   readonly observed?: number;
   /** Requests a second. */
@@ -38,7 +48,7 @@ export interface Card {
   readonly children?: readonly Card[];
   /** How many of a cluster's endpoints are left out. */
   readonly more?: number;
-  /** On the selected card alone. */
+  /** Only the selected card has these. */
   readonly facts?: readonly Fact[];
 }
 
@@ -46,33 +56,21 @@ export interface Problem {
   readonly badge: Badge;
   readonly subject: string;
   readonly message: string;
-  /** Finds it in the graph. */
+  /** A search that finds its subject in the graph. */
   readonly search?: string;
-}
-
-export interface SourceView {
-  readonly name: string;
-  readonly kind: string;
-  readonly badge: Badge;
-}
-
-export interface Totals {
-  readonly targets: number;
-  readonly clusters: number;
-  readonly endpoints: number;
-  readonly usableEndpoints: number;
-  readonly rate?: number;
 }
 
 export interface View {
   readonly nodeId: string;
   /** Set if the page is to use Linkerd's words. */
-  readonly linkerd?: true;
+  readonly linkerd?: boolean;
   readonly ready: boolean;
   /** How long ago the client's state was read. TTLs count from then. */
   readonly ageMs: number;
-  readonly sources: readonly SourceView[];
-  readonly totals: Totals;
+  readonly sources: readonly { name: string; kind: string; badge: Badge }[];
+  readonly totals: Record<'targets' | 'clusters' | 'endpoints' | 'usableEndpoints', number> & {
+    rate?: number;
+  };
   readonly problems: readonly Problem[];
   readonly problemCount: number;
   readonly cards: readonly Card[];

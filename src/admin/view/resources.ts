@@ -1,19 +1,14 @@
+// A dump's resources, whichever server or source they came from. The page and the command share it.
 import type { XdsDump } from '../../inspect/dump';
 import { supersedes } from '../../inspect/dump/standing';
 import { kindOf } from '../../util/text';
 import type { ResourceDump } from '../../watchers/store/dump';
-import { isTrouble, resourceBadge } from './badges';
 
-/** A resource, and where it came from. */
-export interface Held {
+export interface IndexedResource extends ResourceDump {
   /** The last part of its type's name, such as `Cluster`. */
-  readonly type: string;
+  readonly kind: string;
   readonly source: string;
-  readonly resource: ResourceDump;
 }
-
-/** By type, then by name. */
-export type ResourceIndex = ReadonlyMap<string, ReadonlyMap<string, Held>>;
 
 export const LISTENER = 'Listener';
 export const ROUTES = 'RouteConfiguration';
@@ -22,23 +17,37 @@ export const ENDPOINTS = 'ClusterLoadAssignment';
 export const LINKERD_ROUTES = ['Profile', 'OutboundPolicy'];
 export const LINKERD_ENDPOINTS = 'Endpoints';
 
-export const hasTrouble = (held: Held | undefined): boolean =>
-  held !== undefined && isTrouble(resourceBadge(held.resource));
+export class ResourceIndex {
+  private readonly byKey = new Map<string, IndexedResource>();
 
-export function* indexResources({ servers, sources }: XdsDump): Generator<void, ResourceIndex> {
-  const index = new Map<string, Map<string, Held>>();
-  for (const origin of [...servers, ...sources]) {
-    const source = 'uri' in origin ? origin.uri : origin.description;
-    for (const { typeUrl, resources } of origin.types) {
-      const type = kindOf(typeUrl);
-      const byName = index.get(type) ?? new Map<string, Held>();
-      index.set(type, byName);
-      for (const resource of resources) {
-        yield;
-        if (!supersedes(resource, byName.get(resource.name)?.resource)) continue;
-        byName.set(resource.name, { type, source, resource });
+  static of(dump: XdsDump): ResourceIndex {
+    const index = new ResourceIndex();
+    Array.from(index.read(dump));
+    return index;
+  }
+
+  /** Yields after each resource, so that a large dump can be read in slices. */
+  *read({ servers, sources }: XdsDump): Generator<void, this> {
+    for (const origin of [...servers, ...sources]) {
+      const source = 'uri' in origin ? origin.uri : origin.description;
+      for (const { typeUrl, resources } of origin.types) {
+        const kind = kindOf(typeUrl);
+        for (const resource of resources) {
+          yield;
+          const key = `${kind} ${resource.name}`;
+          if (!supersedes(resource, this.byKey.get(key))) continue;
+          this.byKey.set(key, { ...resource, kind, source });
+        }
       }
     }
+    return this;
   }
-  return index;
+
+  get(kind: string, name = ''): IndexedResource | undefined {
+    return this.byKey.get(`${kind} ${name}`);
+  }
+
+  all(kind?: string): IndexedResource[] {
+    return [...this.byKey.values()].filter(each => !kind || each.kind === kind);
+  }
 }

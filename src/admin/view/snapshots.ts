@@ -1,34 +1,36 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { TargetDump } from '../../inspect/dump';
-import { linkerdStates } from '../../inspect/dump/linkerd';
+import type { ClusterDump, TargetDump, XdsDump } from '../../inspect/dump';
 import { monotonicNow } from '../../util/clock';
-import { inSlices } from '../slices';
-import type { Subject } from '../subject';
-import { bad, good, isUsable, serverBadge } from './badges';
-import { buildGraph, type Graph } from './graph';
-import type { Problem, SourceView, Totals } from './model';
-import { findProblems } from './problems';
-import { RateMeter, sum } from './rates';
-import { indexResources } from './resources';
+import { runInSlices } from '../../util/slices';
+import { isUsable } from './badges';
+import { buildGraph, type Counts, type Graph, sum } from './graph';
+import type { View } from './model';
+import { findProblems, sourcesOf } from './problems';
+import { ResourceIndex } from './resources';
 
 const MIN_AGE_MS = 500;
 /** A snapshot is reused for this many times as long as it took, which bounds the page's cost. */
 const REUSE_FACTOR = 20;
 const MAX_AGE_MS = 10_000;
 /** A busy process may take long over a snapshot, and must not seem to have stopped answering. */
-const PATIENCE_MS = 1000;
+const MAX_WAIT_MS = 1000;
 /** The memory is given back once no page has asked for this long. */
 const FORGET_MS = 30_000;
+/** Rates are averaged over about this long, or else over the time between two readings. */
+const WINDOW_MS = 5000;
 
-export interface Snapshot {
+export interface Snapshot extends Pick<
+  View,
+  'nodeId' | 'linkerd' | 'sources' | 'totals' | 'problems'
+> {
   readonly takenAt: number;
-  readonly nodeId: string;
-  readonly linkerd: true | undefined;
-  readonly sources: readonly SourceView[];
-  readonly totals: Totals;
-  readonly problems: readonly Problem[];
   readonly graph: Graph;
   readonly targets: readonly TargetDump[];
+}
+
+/** Runs a long job between the process's other work. */
+export function inSlices<T>(steps: Generator<void, T>): Promise<T> {
+  return new Promise((resolve, reject) => runInSlices(steps, () => true, resolve, reject));
 }
 
 /** Reads a client for all the pages that are open, no more often than its size allows. */
@@ -36,19 +38,19 @@ export class Snapshots {
   private latest: Promise<Snapshot> | undefined;
   private finished: Snapshot | undefined;
   private staleAt = 0;
-  private meter = new RateMeter();
+  private readings: { at: number; counts: Counts }[] = [];
   private readonly forget = setTimeout(() => {
     this.latest = this.finished = undefined;
-    this.meter = new RateMeter();
+    this.readings = [];
   }, FORGET_MS).unref();
 
-  constructor(private readonly subject: Subject) {}
+  constructor(private readonly dumpSteps: () => Generator<void, XdsDump>) {}
 
   get(): Promise<Snapshot> {
     this.forget.refresh();
     const { finished } = this;
     const newest = this.newest();
-    return finished ? Promise.race([newest, sleep(PATIENCE_MS, finished, { ref: false })]) : newest;
+    return finished ? Promise.race([newest, sleep(MAX_WAIT_MS, finished, { ref: false })]) : newest;
   }
 
   private newest(): Promise<Snapshot> {
@@ -62,17 +64,12 @@ export class Snapshots {
   }
 
   private *take(takenAt: number): Generator<void, Snapshot> {
-    const dump = yield* this.subject.dumpSteps({ values: false });
-    const rates = yield* this.meter.read(dump.clusters, takenAt);
-    const index = yield* indexResources(dump);
+    const dump = yield* this.dumpSteps();
+    const rates = yield* this.rates(dump.clusters, takenAt);
+    const index = yield* new ResourceIndex().read(dump);
     const graph = yield* buildGraph(dump, index, rates);
-    const totals = {
-      targets: graph.targetCount,
-      clusters: graph.clusters.size,
-      endpoints: 0,
-      usableEndpoints: 0,
-      rate: rates && 0,
-    };
+    const counts = { targets: graph.targetCount, clusters: graph.clusters.size };
+    const totals = { ...counts, endpoints: 0, usableEndpoints: 0, rate: rates && 0 };
     for (const { name, endpoints, members } of dump.clusters) {
       yield;
       if (members) continue;
@@ -80,35 +77,44 @@ export class Snapshots {
       totals.usableEndpoints += endpoints.filter(isUsable).length;
       if (totals.rate !== undefined) totals.rate += sum(rates?.get(name)?.values());
     }
-    const sources = [
-      ...dump.servers.map(server => ({
-        name: server.uri,
-        kind: server.controller ?? (server.apiType === 'GRPC' ? 'ADS' : 'Delta ADS'),
-        badge: serverBadge(server),
-      })),
-      ...linkerdStates(dump).map(({ subject, state, error }) => ({
-        name: subject,
-        kind: 'Linkerd',
-        badge: error ? bad(state) : good(state),
-      })),
-      ...dump.sources.map(({ description, kind, error }) => ({
-        name: description,
-        kind,
-        badge: error ? bad('failing') : good('in use'),
-      })),
-    ];
     const problems = yield* findProblems(dump, index);
-    const { node, targets } = dump;
-    this.finished = {
-      takenAt,
-      nodeId: node.id,
+    const client = {
+      nodeId: dump.node.id,
       linkerd: dump.linkerd && true,
-      sources,
-      totals,
-      problems,
-      graph,
-      targets,
+      sources: sourcesOf(dump),
     };
-    return this.finished;
+    return (this.finished = { ...client, takenAt, totals, problems, graph, targets: dump.targets });
+  }
+
+  /** Gives each endpoint's requests a second, except the first time. Unused clusters are left out. */
+  private *rates(
+    clusters: readonly ClusterDump[],
+    at: number,
+  ): Generator<void, Counts | undefined> {
+    const { readings } = this;
+    while (readings[1] && at - readings[1].at >= WINDOW_MS) readings.shift();
+    const [base] = readings;
+    const counts = new Map<string, Map<string, number>>();
+    const rates = new Map<string, Map<string, number>>();
+    for (const { name, endpoints } of clusters) {
+      yield;
+      const used = endpoints.filter(({ requests }) => requests);
+      if (used.length === 0) continue;
+      const now = new Map(used.map(({ address, requests = 0 }) => [address, requests]));
+      counts.set(name, now);
+      if (!base) continue;
+      const before = base.counts.get(name);
+      const own = new Map<string, number>();
+      for (const [address, count] of now) {
+        // A count falls when a channel closes and takes its own part with it.
+        own.set(
+          address,
+          (Math.max(count - (before?.get(address) ?? 0), 0) * 1000) / (at - base.at),
+        );
+      }
+      rates.set(name, own);
+    }
+    readings.push({ at, counts });
+    return base && rates;
   }
 }

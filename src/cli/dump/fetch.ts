@@ -2,9 +2,9 @@ import { get as httpGet, type IncomingMessage } from 'node:http';
 import { get as httpsGet } from 'node:https';
 import type { XdsDump } from '../../inspect/dump';
 import { messageOf } from '../../util/errors';
+import { isObject } from '../../util/objects';
 import { MIB } from '../../util/text-file';
 import { seconds } from '../words';
-import { faultOfDump } from './shape';
 
 const MAX_DUMP_BYTES = 256 * MIB;
 const ADVICE = 'give the URL at which createAdminHandler is mounted';
@@ -57,7 +57,100 @@ function parse(text: string): XdsDump {
     // The parser's message would quote the reply, which could be anything.
     throw new Error(`the reply is not JSON; ${ADVICE}`);
   }
-  const fault = faultOfDump(json);
+  const fault = faultOf(json, DUMP, '');
   if (fault) throw new Error(`the reply is not an xds-mesh dump (${fault}); ${ADVICE}`);
   return json as XdsDump;
+}
+
+/** A field whose name ends in `?` is optional. */
+type Shape = 'string' | 'number' | readonly [Shape] | { readonly [field: string]: Shape };
+
+const ERROR: Shape = { message: 'string' };
+const RESOURCE: Shape = {
+  name: 'string',
+  state: 'string',
+  'version?': 'string',
+  'rejectedVersion?': 'string',
+  'ttlMs?': 'number',
+  'expiresInMs?': 'number',
+  'error?': 'string',
+  'skipped?': ['string'],
+};
+const TYPE: Shape = { typeUrl: 'string', resources: [RESOURCE] };
+const ROUTE: Shape = {
+  name: 'string',
+  match: 'string',
+  'action?': 'string',
+  clusters: [{ name: 'string', share: 'number' }],
+};
+const ENDPOINT: Shape = {
+  address: 'string',
+  priority: 'number',
+  locality: 'string',
+  weight: 'number',
+  health: 'string',
+  share: 'number',
+  'connection?': 'string',
+  'failure?': 'string',
+  'requests?': 'number',
+};
+const TABLE: Shape = {
+  'scope?': 'string',
+  routeConfiguration: 'string',
+  virtualHost: 'string',
+  routes: [ROUTE],
+};
+const TARGET: Shape = {
+  name: 'string',
+  listener: 'string',
+  'host?': 'string',
+  state: 'string',
+  'error?': ERROR,
+  tables: [TABLE],
+};
+const CLUSTER: Shape = {
+  name: 'string',
+  kind: 'string',
+  policy: 'string',
+  'endpointsName?': 'string',
+  'members?': ['string'],
+  'error?': ERROR,
+  endpoints: [ENDPOINT],
+};
+/** What the tree needs of a dump. Other fields pass unchecked, so a newer process can be read. */
+const DUMP: Shape = {
+  node: { id: 'string' },
+  'linkerd?': {
+    'identity?': { name: 'string', state: 'string', 'error?': 'string' },
+    'inbound?': [{ port: 'number', policy: 'string', 'error?': ERROR }],
+  },
+  servers: [
+    { uri: 'string', apiType: 'string', state: 'string', 'error?': 'string', types: [TYPE] },
+  ],
+  sources: [{ description: 'string', 'error?': 'string', types: [TYPE] }],
+  targets: [TARGET],
+  clusters: [CLUSTER],
+};
+
+/** Why `json` does not have this shape, if it does not. */
+function faultOf(json: unknown, shape: Shape, path: string): string | undefined {
+  if (json === undefined) return `${path} is missing`;
+  if (typeof shape === 'string')
+    return typeof json === shape ? undefined : `${path} is not a ${shape}`;
+  if (Array.isArray(shape)) {
+    if (!Array.isArray(json)) return `${path} is not a list`;
+    for (const [index, item] of json.entries()) {
+      const fault = faultOf(item, shape[0] as Shape, `${path}[${index}]`);
+      if (fault) return fault;
+    }
+    return undefined;
+  }
+  if (!isObject(json)) return `${path || 'it'} is not an object`;
+  for (const [key, inner] of Object.entries<Shape>(shape as Record<string, Shape>)) {
+    const field = key.replace('?', '');
+    if (field !== key && json[field] === undefined) continue;
+    const fault = faultOf(json[field], inner, path ? `${path}.${field}` : field);
+    if (fault) return fault;
+  }
+  return undefined;
 }

@@ -1,18 +1,17 @@
 import { parseTargetName } from '../../client/target-name';
-import type { XdsDump } from '../../inspect/dump';
 import { listSome, quote } from '../../util/text';
 import { type ConnectOptions, withClient } from '../connect';
 import type { Terminal } from '../terminal';
 import { seconds } from '../words';
 import { fetchDump } from './fetch';
-import { gather } from './gather';
+import { gather, type Gathered } from './gather';
 import { Tree } from './tree';
 
 interface DumpOptions extends ConnectOptions {
   readonly from?: URL;
 }
 
-/** True if nothing in the dump is broken or still awaited. */
+/** Resolves with true if nothing in the dump is broken or still awaited. */
 export async function runDump(
   target: string | undefined,
   options: DumpOptions,
@@ -20,13 +19,7 @@ export async function runDump(
 ): Promise<boolean> {
   const { from, timeout, json } = options;
   const { dump, isComplete } = from
-    ? {
-        dump: only(
-          target,
-          await terminal.waiting(`Reading ${from.host}`, fetchDump(from, timeout)),
-        ),
-        isComplete: true,
-      }
+    ? await terminal.waiting(`Reading ${from.host}`, readFrom(from, target, timeout))
     : await withClient(target, options, terminal, (xds, signal) =>
         terminal.waiting('Waiting for the control plane', gather(xds, target, signal)),
       );
@@ -41,11 +34,17 @@ export async function runDump(
   return isComplete && tree.isFine;
 }
 
-function only(target: string | undefined, dump: XdsDump): XdsDump {
-  if (target === undefined) return dump;
+/** Another process's dump, narrowed to `target` if there is one. */
+async function readFrom(
+  url: URL,
+  target: string | undefined,
+  timeoutMs: number,
+): Promise<Gathered> {
+  const dump = await fetchDump(url, timeoutMs);
+  if (target === undefined) return { dump, isComplete: true };
   const wanted = parseTargetName(target.replace(/^linkerd:\//, 'xds:/')).name;
   const targets = dump.targets.filter(({ name, listener }) => [name, listener].includes(wanted));
-  if (targets.length > 0) return { ...dump, targets };
+  if (targets.length > 0) return { dump: { ...dump, targets }, isComplete: true };
   const others = listSome(dump.targets, ({ name }) => quote(name)) || 'none';
   throw new Error(`the process is not using the target ${quote(wanted)}; it uses ${others}`);
 }

@@ -1,3 +1,10 @@
+import {
+  ENDPOINTS,
+  type IndexedResource,
+  LINKERD_ENDPOINTS,
+  LINKERD_ROUTES,
+  ResourceIndex,
+} from '../../admin/view/resources';
 import type { ClusterDump, TargetDump, XdsDump } from '../../inspect/dump';
 import { LINKERD_STATES, linkerdStates } from '../../inspect/dump/linkerd';
 import type { EndpointDump, RouteDump, TableDump } from '../../inspect/dump/types';
@@ -5,7 +12,6 @@ import { percent } from '../../routing/describe';
 import { listSome, plural, quote } from '../../util/text';
 import { bad, bold, dim, good, type Part, type Terminal, warn } from '../terminal';
 import { seconds, variantOf } from '../words';
-import { type Found, ResourceIndex } from './resources';
 
 interface Branch {
   readonly parts: Part[];
@@ -21,7 +27,7 @@ export class Tree {
   private readonly roots: Branch[];
   private readonly index: ResourceIndex;
   private readonly clusters: Map<string, ClusterDump>;
-  private readonly drawn = new Set<Found | ClusterDump>();
+  private readonly drawn = new Set<IndexedResource | ClusterDump>();
   /** The names of ClusterLoadAssignments, by their errors. */
   private readonly brokenEndpoints = new Map<string | undefined, string>();
   private readonly faulty = new Set<string>();
@@ -34,12 +40,13 @@ export class Tree {
   constructor(dump: XdsDump, whole: boolean) {
     this.isLinkerd = dump.linkerd !== undefined;
     this.words = this.isLinkerd
-      ? { cluster: 'Backend', endpoints: 'Endpoints' }
-      : { cluster: 'Cluster', endpoints: 'ClusterLoadAssignment' };
-    this.index = new ResourceIndex(dump);
+      ? { cluster: 'Backend', endpoints: LINKERD_ENDPOINTS }
+      : { cluster: 'Cluster', endpoints: ENDPOINTS };
+    this.index = ResourceIndex.of(dump);
     this.clusters = new Map(dump.clusters.map(cluster => [cluster.name, cluster]));
-    for (const { kind, name, error } of this.index.all())
-      if (error && kind === this.words.endpoints) this.brokenEndpoints.set(error, name);
+    for (const { name, error } of this.index.all(this.words.endpoints)) {
+      if (error) this.brokenEndpoints.set(error, name);
+    }
     this.roots = [this.node(dump), ...dump.targets.map(target => this.target(target))];
     if (!whole) return;
     const others = this.index.all().filter(found => !this.drawn.has(found));
@@ -94,15 +101,10 @@ export class Tree {
     if (state !== 'ready') this.faults++;
     const paint = state === 'ready' ? good : state === 'broken' ? bad : warn;
     const before = this.faults;
+    const below = (): Branch[] => tables.map(table => this.table(table));
     const roots = this.isLinkerd
       ? this.service(listener, tables)
-      : [
-          this.resource(
-            'Listener',
-            listener,
-            tables.map(table => this.table(table)),
-          ),
-        ];
+      : [this.resource('Listener', listener, below())];
     const status = state === 'ready' && this.faults > before ? warn('has faults') : paint(state);
     return {
       parts: ['Target ', bold(name), host !== name && ` for host ${host}`, '  ', status],
@@ -111,7 +113,7 @@ export class Tree {
   }
 
   private service(name: string, tables: readonly TableDump[]): Branch[] {
-    const streams = ['Profile', 'OutboundPolicy'].filter(kind => this.index.get(kind, name));
+    const streams = LINKERD_ROUTES.filter(kind => this.index.get(kind, name));
     return [
       ...streams.map(kind => this.resource(kind, name)),
       ...tables.flatMap(({ routes }) => routes.map(route => this.route(route))),
@@ -119,10 +121,8 @@ export class Tree {
   }
 
   private table({ scope, routeConfiguration, inline, virtualHost, routes }: TableDump): Branch {
-    const host = {
-      parts: ['VirtualHost ', bold(virtualHost)],
-      children: routes.map(route => this.route(route)),
-    };
+    const children = routes.map(route => this.route(route));
+    const host = { parts: ['VirtualHost ', bold(virtualHost)], children };
     const table = inline ? host : this.resource('RouteConfiguration', routeConfiguration, [host]);
     return scope === undefined ? table : this.resource('ScopedRouteConfiguration', scope, [table]);
   }
@@ -157,14 +157,9 @@ export class Tree {
       ? this.fault('no endpoint can take requests', true)
       : this.fault(error?.message);
     if (this.faults > before) this.faulty.add(name);
-    return {
-      parts: [
-        lead,
-        ...parts,
-        kind && dim(`  ${[!this.isLinkerd && kind, policy].filter(Boolean).join(', ')}`),
-      ],
-      children: [...children, ...problem],
-    };
+    const summary =
+      kind && dim(`  ${[!this.isLinkerd && kind, policy].filter(Boolean).join(', ')}`);
+    return { parts: [lead, ...parts, summary], children: [...children, ...problem] };
   }
 
   private resource(kind: string, name: string, below: Branch[] = []): Branch {

@@ -1,14 +1,13 @@
+import { logVerbosity, setLogVerbosity } from '@grpc/grpc-js';
 import { resolve } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
-import { logVerbosity, setLogVerbosity } from '@grpc/grpc-js';
 import { PathWatcher, stampOf } from '../../sources/file/path-watcher';
 import { ControlPlane } from '../../testing/control-plane';
 import { holdProcess } from '../../util/clock';
 import { messageOf } from '../../util/errors';
 import { untilInterrupted } from '../interrupt';
 import type { Terminal } from '../terminal';
-import { ClientLog } from './clients';
-import { printEvent, type ServeEvent } from './events';
+import { ClientLog, printEvent, type ServeEvent } from './events';
 import { type Loaded, loadResources } from './load';
 
 export interface ServeOptions {

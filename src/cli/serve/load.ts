@@ -20,7 +20,7 @@ import { typeNameOf } from '../../wire/scalars';
 import { isBootstrap } from '../validate/bootstrap';
 
 export interface Loaded {
-  /** By a label such as `Cluster "orders"`. */
+  /** Each is under a label such as `Cluster "orders"`. */
   readonly resources: ReadonlyMap<string, RawResource>;
   /** The paths of fields that the schema lacks, and that so are not sent. */
   readonly unknown: readonly string[];
