@@ -3,15 +3,16 @@
 // One table of routing and filter cases, run on every adapter. cases/words.js says how to write one.
 //
 //   ADAPTER=server CASE='rate limit' node test/adapters/adapters.test.js
+const fs = require('node:fs');
 const t = require('tap');
-const { DRIFT } = require('./drift');
 const { startBackends } = require('./drivers/backends');
 const linkerd = require('./drivers/linkerd');
 const xds = require('./drivers/xds');
 
-const CASES = ['matching', 'actions', 'edits', 'manager', 'filters'].flatMap(name =>
-  require(`./cases/${name}`),
-);
+const CASES = fs
+  .readdirSync(`${__dirname}/cases`)
+  .filter(file => file !== 'words.js')
+  .flatMap(file => require(`./cases/${file}`));
 const ADAPTER = new RegExp(process.env.ADAPTER ?? '');
 const CASE = new RegExp(process.env.CASE ?? '');
 
@@ -78,18 +79,8 @@ async function runCase(t, run, backends, testCase, send) {
   for (const [index, [request, outcomes]] of testCase.tries.entries()) {
     if (!concerns(request, run)) continue;
     const result = await attempt(run.driver, send, backends, request, outcomeFor(run, outcomes));
-    const drift = DRIFT.find(
-      each =>
-        each.case === testCase.name && concerns(each, run) && (each.tries?.includes(index) ?? true),
-    );
-    if (drift) {
-      t.strictSame(result.found, result.wanted, `${testCase.name}, try ${index}`, {
-        todo: drift.today,
-      });
-    } else {
-      found[`try ${index}`] = result.found;
-      wanted[`try ${index}`] = result.wanted;
-    }
+    found[`try ${index}`] = result.found;
+    wanted[`try ${index}`] = result.wanted;
   }
   if (Object.keys(wanted).length > 0) t.strictSame(found, wanted, testCase.name);
 }

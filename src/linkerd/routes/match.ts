@@ -191,7 +191,7 @@ function readHeader(message: wire.HeaderMatch, check: Check): ValueMatcher {
   const test: ValueMatcher['test'] = message.exact
     ? { kind: 'exact', value: asBuffer(message.exact).toString('latin1'), ignoreCase: false }
     : { kind: 'regex', regex: readPolicyRegex('regex', message.regex ?? '', check) };
-  return { name, test, invert: false, missingIsEmpty: false };
+  return { name, test, invert: false, missingIsEmpty: false, eachLine: true };
 }
 
 function withConditions(match: RouteMatch, more: readonly RouteCondition[]): RouteMatch {

@@ -2,7 +2,7 @@ import * as grpc from '@grpc/grpc-js';
 import { type AddressInfo, createServer, type Socket } from 'node:net';
 import type { Endpoint } from '../../resources/model/clusters';
 import type { Route } from '../../resources/model/routes';
-import { takeStreams } from '../../server/gate';
+import { takeStreams } from '../../rpc/grpc-internals';
 import type { Clock } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';

@@ -1,7 +1,7 @@
 'use strict';
 
 // What a connection manager does to a request before it is routed.
-const { LIVE, XDS, XDS_GRPC, to, virtualHost } = require('./words');
+const { EXPLAIN, LIVE, XDS, XDS_GRPC, to, virtualHost } = require('./words');
 
 const INBOUND = ['gateway', 'server'];
 const BAD = { refused: 'bad request' };
@@ -101,7 +101,16 @@ module.exports = [
     hosts: [virtualHost(['bare.test'], [to('a')]), virtualHost(['*'], [to('b')])],
     tries: ['bare.test:81', 'bare.test.'].map(authority => [
       { authority },
-      { to: 'a', saw: { ':authority': 'bare.test' } },
+      {
+        to: 'a',
+        saw: { ':authority': 'bare.test' },
+        but: {
+          on: ['channel', 'dispatcher', ...EXPLAIN],
+          because:
+            'the name that a process dialled chooses its virtual host, before any manager is known',
+          to: 'b',
+        },
+      },
     ]),
   },
   {
