@@ -11,7 +11,7 @@ import {
   type LinkerdConfig,
   variableOf,
 } from './config';
-import type { ControllerTls } from './controller-tls';
+import type { ControllerTls } from './dial';
 
 const CALL_TIMEOUT_MS = 10_000;
 const MAX_MESSAGE_BYTES = 64 * 1024 * 1024;

@@ -1,8 +1,11 @@
 import type { DnsDiscovery } from '../resources/model/clusters';
 import type { TcpKeepalive } from '../resources/model/connections';
 import type { UpstreamTls } from '../resources/model/tls';
+import type { Rules } from '../resources/profile';
 import type { ServerFeatures } from '../resources/server-features';
 import type { Secret } from '../util/secret';
+import { VERSION } from '../util/version';
+import { type Node, toStruct } from '../wire/requests';
 
 /** How the connection to a management server is secured. */
 export type ChannelCredentialsConfig =
@@ -57,4 +60,24 @@ export interface NodeIdentity {
   readonly locality?: { readonly region: string; readonly zone: string; readonly subZone: string };
   /** JSON values only. */
   readonly metadata?: Readonly<Record<string, unknown>>;
+}
+
+const FEATURES = [
+  'xds.config.supports-resource-ttl',
+  // Envoy's list of client features and its protocol page spell this one differently.
+  'xds.config.resource-in-sotw',
+  'xds.config.supports-resource-in-sotw',
+  'xds.endpoint.supports_lb_endpoint_collection',
+];
+const NO_OVERPROVISIONING = 'envoy.lb.does_not_support_overprovisioning';
+
+/** The `node` that opens every stream. */
+export function toWireNode(identity: NodeIdentity, rules: Rules): Node {
+  return {
+    ...identity,
+    metadata: identity.metadata && toStruct(identity.metadata),
+    userAgentName: 'xds-mesh',
+    userAgentVersion: VERSION,
+    clientFeatures: rules.spillsByHealth ? FEATURES : [NO_OVERPROVISIONING, ...FEATURES],
+  };
 }

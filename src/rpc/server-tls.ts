@@ -10,7 +10,7 @@ import {
   readRoots,
   readWatchedKeyPair,
   readWatchedRoots,
-} from '../security/certificates/parts';
+} from '../security/certificates/files';
 import type { ClientTls } from '../security/client-tls';
 import { alpnForGrpc, clientOptions, handshake } from '../security/handshake';
 import type { Environment } from '../util/environment';

@@ -2,7 +2,7 @@
 
 const { X509Certificate } = require('node:crypto');
 const t = require('tap');
-const { readAltNames } = require('../../dist/security/alt-names');
+const { readAltNames } = require('../../dist/security/peer-names');
 const { checkPeerNames } = require('../../dist/security/peer-names');
 const { createAuthority } = require('../support/certificates');
 

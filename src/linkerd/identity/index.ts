@@ -6,10 +6,15 @@ import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { IdentityConfig } from '../config';
-import { type Anchors, linkerdContexts, parseAnchors } from './anchors';
-import { type Certifier, certify } from './certify';
+import {
+  type Anchors,
+  type Certifier,
+  certify,
+  linkerdContexts,
+  parseAnchors,
+  verify,
+} from './certify';
 import type { SigningRequest } from './request';
-import { verify } from './verify';
 
 export type Credentials = TlsMaterial;
 

@@ -1,4 +1,4 @@
-import { type AltName, readAltNames } from '../../security/alt-names';
+import { type AltName, readAltNames } from '../../security/peer-names';
 import { listSome, quote } from '../../util/text';
 
 export interface IdentityName {

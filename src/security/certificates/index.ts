@@ -1,8 +1,37 @@
+import { constants } from 'node:crypto';
 import type { DetailedPeerCertificate, SecureContext, SecureContextOptions } from 'node:tls';
 import { ConfigSource } from '../../resources/model/config-source';
-import type { CommonTls } from '../../resources/model/tls';
-import type { XdsError } from '../../util/errors';
-import { type Origins, Supply } from './supply';
+import type { Secret } from '../../resources/model/secret';
+import type {
+  CommonTls,
+  FixedRoots,
+  KeyPair,
+  ProviderRef,
+  SanMatcher,
+  SecretRef,
+  TrustPart,
+  WatchedFiles,
+} from '../../resources/model/tls';
+import type { OwnCertificate } from '../../resources/tls/pem';
+import type { TlsScope } from '../../resources/tls/tls-secrets';
+import { mergeTrust } from '../../resources/tls/tls-trust';
+import { SecretType } from '../../resources/types';
+import type { Environment } from '../../util/environment';
+import { messageOf, XdsError } from '../../util/errors';
+import { quote } from '../../util/text';
+import { checkPeerNames } from '../peer-names';
+import {
+  type Authorities,
+  type Context,
+  ContextCache,
+  hasExpired,
+  type Reader,
+  readKeyPair,
+  readRoots,
+  readWatchedKeyPair,
+  readWatchedRoots,
+} from './files';
+import { checkTrustDomain } from './spiffe';
 
 /** The certificates of all that one client secures: its channels and its servers. */
 export class Certificates {
@@ -86,4 +115,240 @@ export interface TlsMaterial {
    * checks both this and `Trust.names`, and need not know where the context came from.
    */
   checkPeer(peer: DetailedPeerCertificate): Error | undefined;
+}
+
+interface SecretWatch {
+  readonly value: Secret | undefined;
+  readonly error: XdsError | undefined;
+  cancel(): void;
+}
+
+/** Where the certificates of one client come from. */
+export interface Origins {
+  readonly providers: TlsScope['providers'];
+  readonly secrets: {
+    subscribe(
+      type: typeof SecretType,
+      name: string,
+      subscriber: { changed(): void; objection(value: Secret): string | undefined },
+      source?: ConfigSource,
+    ): SecretWatch;
+  };
+  readonly env: Environment;
+}
+
+interface Believed {
+  readonly roots: FixedRoots | undefined;
+  /** Those that the caller can't know. */
+  readonly names: readonly SanMatcher[];
+}
+
+/**
+ * With no validation context nobody is trusted, where Node's default would be the system's roots.
+ */
+const NOBODY: Authorities = { ca: Buffer.alloc(0) };
+
+/** A resumed session shows no chain, and would outlive the roots that it was verified against. */
+const SERVER_SETTINGS = { secureOptions: constants.SSL_OP_NO_TICKET, sessionIdContext: 'xds-mesh' };
+
+/** The certificate and roots of one TLS context, as they are now. */
+export class Supply {
+  private readonly contexts: ContextCache;
+  private readonly ownSecret: SecretWatch | undefined;
+  private readonly trustSecret: SecretWatch | undefined;
+  private waiting: { promise: Promise<void>; resolve(): void } | undefined;
+  private isClosed = false;
+  #last: { made: Context; trust: Secret | undefined; material: TlsMaterial } | undefined;
+
+  constructor(
+    private readonly tls: CommonTls,
+    private readonly side: TlsSide,
+    private readonly origins: Origins,
+  ) {
+    const { identity, trust, minVersion, maxVersion } = tls;
+    this.contexts = new ContextCache({
+      minVersion,
+      maxVersion,
+      // As in Envoy and gRPC, an intermediate authority may be the one that is trusted.
+      allowPartialTrustChain: true,
+      ...(side === 'server' && SERVER_SETTINGS),
+    });
+    if (identity?.kind === 'sds') {
+      this.ownSecret = this.watch(identity, secret => {
+        const pair = pairOf(secret);
+        // With nothing to keep, it is better to accept it and wait for the files that it names.
+        if (this.ownSecret?.value) readKeyPair(pair, this.reader());
+      });
+    }
+    const roots = trust?.roots;
+    if (roots?.kind === 'sds') {
+      this.trustSecret = this.watch(roots, secret => {
+        const merged = this.merge(roots.defaults, secret);
+        if (this.trustSecret?.value) this.readAuthorities(merged.roots, this.reader());
+      });
+    }
+  }
+
+  ready(): Promise<void> {
+    if (this.isSettled()) return Promise.resolve();
+    if (!this.waiting) {
+      let resolve = (): void => undefined;
+      const promise = new Promise<void>(done => (resolve = done));
+      this.waiting = { promise, resolve };
+    }
+    return this.waiting.promise;
+  }
+
+  current(): TlsMaterial | XdsError {
+    try {
+      if (this.isClosed) throw new Error('the certificates are no longer being renewed');
+      return this.assemble(this.reader());
+    } catch (cause) {
+      const message = `TLS cannot be used: ${messageOf(cause)}`;
+      return new XdsError('CERTIFICATE_UNAVAILABLE', message, { cause });
+    }
+  }
+
+  close(): void {
+    if (this.isClosed) return;
+    this.isClosed = true;
+    this.ownSecret?.cancel();
+    this.trustSecret?.cancel();
+    this.wake();
+  }
+
+  private assemble(reader: Reader): TlsMaterial {
+    const own = this.readOwn(reader);
+    if (own && hasExpired(own)) {
+      const { identity } = this.tls;
+      const label =
+        identity?.kind === 'sds' ? `the certificate of Secret ${quote(identity.name)}` : own.label;
+      throw new Error(`${label} expired at ${new Date(own.expiresAt).toISOString()}`);
+    }
+    const roots = this.tls.trust?.roots;
+    const believed: Believed =
+      roots?.kind === 'sds'
+        ? use(roots, this.trustSecret, secret => this.merge(roots.defaults, secret))
+        : { roots, names: [] };
+    const authorities = this.readAuthorities(believed.roots, reader);
+    const made = this.contexts.get(own, authorities);
+    const trust = this.trustSecret?.value;
+    if (this.#last?.made !== made || this.#last.trust !== trust) {
+      this.#last = { made, trust, material: createMaterial(made, authorities, believed.names) };
+    }
+    return this.#last.material;
+  }
+
+  private readOwn(reader: Reader): OwnCertificate | undefined {
+    const { identity } = this.tls;
+    if (!identity) return undefined;
+    if (identity.kind === 'pem') return readKeyPair(identity, reader);
+    if (identity.kind === 'sds') {
+      return use(identity, this.ownSecret, secret => readKeyPair(pairOf(secret), reader));
+    }
+    return this.fromProvider(identity, 'certificate_file', files =>
+      readWatchedKeyPair(files, reader),
+    );
+  }
+
+  private readAuthorities(roots: FixedRoots | undefined, reader: Reader): Authorities {
+    if (!roots) return NOBODY;
+    if (roots.kind !== 'provider') return readRoots(roots, reader);
+    return this.fromProvider(roots, 'ca_certificate_file', files =>
+      readWatchedRoots(files, reader),
+    );
+  }
+
+  private fromProvider<T>(
+    { instance }: ProviderRef,
+    field: string,
+    read: (files: WatchedFiles) => T | undefined,
+  ): T {
+    const files = this.origins.providers?.get(instance)?.files;
+    const part = files && read(files);
+    if (!part) throw new Error(`the certificate provider ${quote(instance)} has no ${field}`);
+    return part;
+  }
+
+  private merge(defaults: readonly TrustPart[], secret: Secret): Believed {
+    if (secret.kind !== 'validationContext') throw new Error('validation_context is required');
+    const merged = mergeTrust([...defaults, secret.trust]);
+    if (!merged.roots) {
+      throw new Error('validation_context has no trusted_ca, so the peer could not be verified');
+    }
+    // Anyone can get a certificate from the system's roots (gRFC A82).
+    if (merged.roots.kind === 'system' && this.side === 'server') {
+      throw new Error('validation_context has system_root_certs, which a server cannot trust');
+    }
+    return merged;
+  }
+
+  /** A secret for which `check` throws is NACKed. */
+  private watch({ name, source }: SecretRef, check: (secret: Secret) => void): SecretWatch {
+    const objection = (secret: Secret): string | undefined => {
+      try {
+        return void check(secret);
+      } catch (error) {
+        return messageOf(error);
+      }
+    };
+    return this.origins.secrets.subscribe(
+      SecretType,
+      name,
+      { changed: () => this.wake(), objection },
+      source,
+    );
+  }
+
+  private reader(): Reader {
+    const { clock, log } = this.origins.env;
+    return { now: clock.now(), log };
+  }
+
+  private isSettled(): boolean {
+    const watches = [this.ownSecret, this.trustSecret];
+    return this.isClosed || watches.every(watch => !watch || (watch.value ?? watch.error));
+  }
+
+  private wake(): void {
+    if (!this.isSettled()) return;
+    this.waiting?.resolve();
+    this.waiting = undefined;
+  }
+}
+
+function pairOf(secret: Secret): KeyPair {
+  if (secret.kind !== 'certificate') throw new Error('tls_certificate is required');
+  return secret.pair;
+}
+
+function use<T>(
+  { name }: SecretRef,
+  watch: SecretWatch | undefined,
+  read: (secret: Secret) => T,
+): T {
+  if (!watch?.value) throw watch?.error ?? new Error(`Secret ${quote(name)} has not arrived`);
+  try {
+    return read(watch.value);
+  } catch (cause) {
+    throw new Error(`Secret ${quote(name)}: ${messageOf(cause)}`, { cause });
+  }
+}
+
+function createMaterial(
+  { context, options }: Context,
+  { bundles, isPublic = false }: Authorities,
+  names: readonly SanMatcher[],
+): TlsMaterial {
+  const checkPeer = (peer: DetailedPeerCertificate): Error | undefined => {
+    if (!bundles && names.length === 0) return undefined;
+    try {
+      if (!peer.raw) return new Error('the peer sent no certificate');
+      return (bundles && checkTrustDomain(peer, bundles)) ?? checkPeerNames(peer.raw, names);
+    } catch (cause) {
+      return new Error(`the peer's certificate is unreadable: ${messageOf(cause)}`, { cause });
+    }
+  };
+  const material = { context, options, checksNames: names.length > 0, isPublic, checkPeer };
+  return Object.defineProperty(material, 'options', { enumerable: false });
 }

@@ -4,7 +4,7 @@ import type { DetailedPeerCertificate } from 'node:tls';
 import { parseDocument } from '../../util/document';
 import { isObject } from '../../util/objects';
 import { quote } from '../../util/text';
-import { readAltNames } from '../alt-names';
+import { readAltNames } from '../peer-names';
 
 /** The roots of each trust domain. */
 export type BundleMap = ReadonlyMap<string, readonly X509Certificate[]>;

@@ -13,10 +13,17 @@ import { decodeText, readRegularFile } from '../../util/text-file';
 import { typeOf } from '../../wire/json';
 import { readDiscoveryJson } from '../json-response';
 import type { Response } from '../responses';
-import { Snapshot } from '../static/snapshot';
-import { type Holder, SnapshotFeed } from '../static/snapshot-feed';
-import { endingOf, keepsEnding, marksItsEnd } from './completeness';
-import { isBinary, MAX_FILE_BYTES, parseBinary, parseText, requireResources } from './format';
+import { type Holder, Snapshot, SnapshotFeed } from '../snapshot';
+import {
+  endingOf,
+  isBinary,
+  keepsEnding,
+  marksItsEnd,
+  MAX_FILE_BYTES,
+  parseBinary,
+  parseText,
+  requireResources,
+} from './format';
 import { PathWatcher, type Stamp, stampOf, type Watching } from './path-watcher';
 
 /** How long a file that does not mark its end is left alone after a write, in case more follows. */

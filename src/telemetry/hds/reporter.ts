@@ -9,8 +9,7 @@ import { messageOf } from '../../util/errors';
 import { connectionFailure, listSome, truncate } from '../../util/text';
 import { Capability, ClientMessage } from '../../wire/hds';
 import type { Node } from '../../wire/requests';
-import type { Assignment } from './assignment';
-import { excessOf } from './rationed-pacer';
+import { type Assignment, excessOf } from './assignment';
 import { validateSpecifier } from './specifier';
 
 const METHOD = '/envoy.service.health.v3.HealthDiscoveryService/StreamHealthCheck';

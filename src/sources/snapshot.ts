@@ -3,16 +3,80 @@ import {
   type Feed,
   type Inbox,
   type ReportedError,
+  type Source,
   WILDCARD,
-} from '../../resources/delivery';
-import { canonicalName } from '../../resources/xdstp';
-import { systemClock } from '../../util/clock';
-import { SHORTAGE_RETRY_MS } from '../../util/descriptors';
-import { messageOf, type XdsError } from '../../util/errors';
-import type { Log } from '../../util/log';
-import { runInSlices } from '../../util/slices';
-import { listSome, quote } from '../../util/text';
-import type { Snapshot } from './snapshot';
+} from '../resources/delivery';
+import { isSameType } from '../resources/type-url';
+import { canonicalName } from '../resources/xdstp';
+import { systemClock } from '../util/clock';
+import { SHORTAGE_RETRY_MS, throwIfShort } from '../util/descriptors';
+import type { Environment } from '../util/environment';
+import { messageOf, type XdsError } from '../util/errors';
+import type { Log } from '../util/log';
+import { runInSlices } from '../util/slices';
+import { listSome, quote } from '../util/text';
+import { asBuffer } from '../wire/scalars';
+import { readName } from '../wire/scan';
+
+type Item = Delivered | Error;
+
+/** An error holds its stack, which is far larger than the three bytes that can cause one. */
+const MAX_KEPT_FAULTS = 10_000;
+
+/** Every resource that a local source has at one time. They are read once, when first needed. */
+export class Snapshot {
+  readonly items: Item[] = [];
+  private readonly byName = new Map<string, Delivered[]>();
+  private readonly unread: Iterator<Item>;
+  private faults = 0;
+  private furtherFault: Error | undefined;
+
+  constructor(
+    readonly version: string,
+    resources: Iterable<Item>,
+    readonly errors: readonly ReportedError[] = [],
+  ) {
+    this.unread = resources[Symbol.iterator]();
+  }
+
+  /** Pauses after each resource. Several readers may take turns. */
+  *read(): Generator<void, void> {
+    for (let next = this.unread.next(); !next.done; next = this.unread.next()) {
+      if (next.value instanceof Error || next.value.invalid) throwIfShort();
+      const item = this.lighten(next.value);
+      this.items.push(item);
+      if (!(item instanceof Error)) {
+        for (const name of new Set([nameOf(item), ...item.aliases].map(canonicalName))) {
+          const namesakes = this.byName.get(name);
+          if (namesakes) namesakes.push(item);
+          else this.byName.set(name, [item]);
+        }
+      }
+      yield;
+    }
+  }
+
+  /** Of any type, once `read` has finished. */
+  named(name: string): readonly Delivered[] {
+    return this.byName.get(name) ?? [];
+  }
+
+  private lighten(item: Item): Item {
+    const isFaulty = item instanceof Error || item.invalid;
+    if (!isFaulty || ++this.faults <= MAX_KEPT_FAULTS) return item;
+    this.furtherFault ??= new Error(`it is one of over ${MAX_KEPT_FAULTS} faulty resources`);
+    return item instanceof Error ? this.furtherFault : { ...item, invalid: this.furtherFault };
+  }
+}
+
+/** Empty if the body is unreadable, which the store will report. */
+export function nameOf({ name, body }: Pick<Delivered, 'name' | 'body'>): string {
+  try {
+    return name || (body ? readName(body.bytes) : '');
+  } catch {
+    return '';
+  }
+}
 
 const NOT_FOUND = 5;
 
@@ -162,5 +226,47 @@ export class SnapshotFeed implements Feed {
     return names.map(
       name => given.get(name) ?? { name, code: NOT_FOUND, message: 'it lists no such name' },
     );
+  }
+}
+
+const VERSION = 'static';
+
+/** The resources that are written in the bootstrap itself. They never change. */
+export class StaticSource implements Source, Holder {
+  readonly description = "the bootstrap's static_resources";
+  closed = false;
+  private readonly snapshot: Snapshot;
+
+  constructor(
+    resources: readonly { readonly typeUrl: string; readonly bytes: Uint8Array }[],
+    private readonly env: Pick<Environment, 'log'>,
+  ) {
+    const delivered = resources.map(({ typeUrl, bytes }) => {
+      const body = { typeUrl, bytes: asBuffer(bytes) };
+      return { name: '', aliases: [], version: VERSION, ttlMs: undefined, body };
+    });
+    this.snapshot = new Snapshot(VERSION, delivered);
+    // `has` must answer at once.
+    Array.from(this.snapshot.read());
+  }
+
+  has(typeUrl: string, name: string): boolean {
+    return this.snapshot.named(canonicalName(name)).some(item => this.concerns(item, typeUrl));
+  }
+
+  attach(inbox: Inbox): Feed {
+    return new SnapshotFeed(inbox, this, this.env.log);
+  }
+
+  current(): { snapshot: Snapshot } {
+    return { snapshot: this.snapshot };
+  }
+
+  concerns({ body }: Delivered, typeUrl: string): boolean {
+    return body !== undefined && isSameType(body.typeUrl, typeUrl);
+  }
+
+  close(): void {
+    this.closed = true;
   }
 }

@@ -1,0 +1,386 @@
+import http, { type ClientRequest, type IncomingMessage } from 'node:http';
+import https, { type RequestOptions } from 'node:https';
+import { parseAddress } from '../resources/address';
+import type { Feed, Inbox, Source } from '../resources/delivery';
+import type { ApiTransport } from '../resources/model/config-source';
+import { isSameType, wrongType } from '../resources/type-url';
+import type { NodeIdentity, ServerConfig } from '../rpc/server-config';
+import { connectionOptions } from '../rpc/server-tls';
+import { atLeastOne } from '../util/arrays';
+import type { Clock, Timer } from '../util/clock';
+import type { Environment } from '../util/environment';
+import { messageOf, XdsError } from '../util/errors';
+import { runInSlices } from '../util/slices';
+import { truncate } from '../util/text';
+import type { Node } from '../wire/requests';
+import { parseResponseJson, readDiscoveryJson } from './json-response';
+import type { Response } from './responses';
+import { pathOf } from './services';
+
+/** Polls `/v3/discovery:*` for each resource type that is subscribed to. */
+export class RestSource implements Source {
+  private readonly pollers: Poller[] = [];
+
+  constructor(
+    readonly description: string,
+    private readonly settings: RestSettings,
+    private readonly env: Environment,
+  ) {}
+
+  attach(inbox: Inbox): Feed {
+    const path = pathOf(inbox.typeUrl, 'REST');
+    if (!path) throw new TypeError(`${inbox.typeUrl} has no REST path`);
+    const poller = new Poller(inbox, path, this.settings, this.env);
+    this.pollers.push(poller);
+    return poller;
+  }
+
+  close(): void {
+    for (const poller of this.pollers) poller.close();
+  }
+}
+
+export function createRestSource(
+  description: string,
+  { refreshMs, requestTimeoutMs: timeoutMs }: ApiTransport,
+  configs: readonly ServerConfig[],
+  {
+    bootstrap,
+    settings,
+  }: {
+    bootstrap: { node: NodeIdentity };
+    settings: { node: Node; maxResponseBytes: number; env: Environment };
+  },
+): RestSource {
+  const { node: wireNode, maxResponseBytes, env } = settings;
+  // Each endpoint of each cluster takes its turn.
+  const servers = configs.flatMap(config =>
+    (config.cluster?.addresses ?? ['']).map((_address, turn) => ({
+      uri: config.uri,
+      options: () => httpOptionsFor(config, turn),
+    })),
+  );
+  const { id, cluster, metadata, locality } = bootstrap.node;
+  const node = {
+    id,
+    cluster,
+    metadata,
+    locality: locality && {
+      region: locality.region,
+      zone: locality.zone,
+      sub_zone: locality.subZone,
+    },
+    user_agent_name: wireNode.userAgentName,
+    user_agent_version: wireNode.userAgentVersion,
+    client_features: wireNode.clientFeatures,
+  };
+  return new RestSource(
+    description,
+    { servers: atLeastOne(servers), refreshMs, timeoutMs, maxResponseBytes, node },
+    env,
+  );
+}
+
+const INVALID_ARGUMENT = 3;
+/** A poll that begins this long after its time was held up by a stall of ours. */
+const LATE_MS = 100;
+
+export interface RestSettings extends Limits {
+  readonly servers: readonly [RestServer, ...RestServer[]];
+  readonly refreshMs: number;
+  /** In its JSON form. */
+  readonly node: object;
+}
+
+/** Polls for one resource type, one request at a time. */
+export class Poller implements Feed {
+  readonly answersEverySubscription = true;
+  private server: RestServer;
+  private state: 'resting' | 'polling' | 'closed' = 'resting';
+  /** The request in flight, or the wait for the next. */
+  private pending: Timer | undefined;
+  private waking: NodeJS.Immediate | undefined;
+  /** Names were added since the last request began. */
+  private hasNewNames = false;
+  /** Counts the reasons to have everything sent again, and `resent` those that were met. */
+  private resends = 0;
+  private resent = 0;
+  /** Set during a late poll, and holds the expiries that wait for it. */
+  private heldExpiries: Set<() => void> | undefined;
+  private nonce = '';
+  private nack: string | undefined;
+  /** Since the last poll that worked. */
+  private failures = 0;
+  private readonly lastErrors = new Map<RestServer, XdsError>();
+
+  constructor(
+    private readonly inbox: Inbox,
+    private readonly path: string,
+    private readonly settings: RestSettings,
+    private readonly env: Environment,
+  ) {
+    this.server = settings.servers[0];
+  }
+
+  subscribe(): void {
+    // go-control-plane answers 304 to a version that it knows, even if the names are new.
+    this.resends++;
+    this.hasNewNames = true;
+    this.waking ??= setImmediate(() => {
+      this.waking = undefined;
+      if (this.state === 'resting' && this.hasNewNames) this.poll();
+    });
+  }
+
+  unsubscribe(): void {
+    // The next poll leaves the name out.
+  }
+
+  lapsed(): void {
+    this.resends++;
+  }
+
+  refetch(): void {
+    this.resends++;
+  }
+
+  afterLateRenewal(callback: () => void): Timer | undefined {
+    const held = this.heldExpiries?.add(callback);
+    return held && { cancel: () => void held.delete(callback) };
+  }
+
+  close(): void {
+    this.state = 'closed';
+    this.pending?.cancel();
+    clearImmediate(this.waking);
+  }
+
+  private poll(): void {
+    const { inbox, settings, resends, nack } = this;
+    this.pending?.cancel();
+    this.hasNewNames = false;
+    this.state = inbox.wanted ? 'polling' : 'resting';
+    if (!inbox.wanted) return this.releaseExpiries();
+    // Only a delivery renews a TTL, so we must not be answered with 304 while we hold one.
+    const wantsAll = resends > this.resent || inbox.holdsExpiring();
+    const json = JSON.stringify({
+      version_info: wantsAll ? undefined : inbox.version || undefined,
+      node: settings.node,
+      resource_names: inbox.wildcard ? [] : inbox.names(),
+      type_url: inbox.typeUrl,
+      response_nonce: this.nonce || undefined,
+      error_detail: nack && { code: INVALID_ARGUMENT, message: nack },
+    });
+    this.pending = post(this.server, this.path, json, settings, this.env.clock, outcome => {
+      this.received(outcome, resends);
+    });
+  }
+
+  private received(outcome: Outcome, resends: number): void {
+    if ('problem' in outcome) return this.failed(outcome.problem, outcome.reached);
+    let response: Response | undefined;
+    try {
+      response = outcome.body && this.read(outcome.body);
+    } catch (error) {
+      return this.failed(truncate(messageOf(error), 500), true);
+    }
+    this.failures = 0;
+    for (const { message } of this.lastErrors.values()) this.env.log.forget(message);
+    this.lastErrors.clear();
+    this.inbox.connected();
+    if (!response) return this.answered(undefined);
+    this.resent = resends;
+    this.nonce = response.nonce;
+    runInSlices(
+      this.inbox.apply(response),
+      () => this.state !== 'closed',
+      nack => this.answered(nack),
+      error => {
+        this.resends++;
+        this.failed(`the response could not be applied: ${messageOf(error)}`, true);
+      },
+    );
+  }
+
+  private read(body: Buffer): Response {
+    // The decoder drops a byte order mark.
+    const text = new TextDecoder().decode(body);
+    if (!text.trim()) throw new Error('the response is empty');
+    const json = parseResponseJson(text);
+    const response = readDiscoveryJson(json, this.env.log);
+    const { typeUrl } = this.inbox;
+    if (response.typeUrl && !isSameType(response.typeUrl, typeUrl)) {
+      throw new Error(`the response ${wrongType(response.typeUrl, `not ${typeUrl}`)}`);
+    }
+    // `{}` or an error object from something else must not read as "everything is deleted".
+    if (!response.typeUrl && !response.version && !Object.hasOwn(json as object, 'resources')) {
+      throw new Error('the response is not a DiscoveryResponse');
+    }
+    return response;
+  }
+
+  private answered(nack: string | undefined): void {
+    if (this.state === 'closed') return;
+    this.nack = nack;
+    this.releaseExpiries();
+    if (this.hasNewNames) return this.poll();
+    this.inbox.requested();
+    this.rest();
+  }
+
+  private failed(problem: string, reached: boolean): void {
+    const { server, settings, lastErrors } = this;
+    const { servers } = settings;
+    const message = `Polling ${this.path} on the xDS server at ${server.uri} failed: ${problem}`;
+    const last = lastErrors.get(server);
+    const code = reached ? 'POLL_FAILED' : 'SERVER_UNREACHABLE';
+    const error = last?.message === message ? last : new XdsError(code, message);
+    lastErrors.set(server, error);
+    this.env.log.warn(error.message);
+    // The logger is the user's, and may have closed the client.
+    if (this.state === 'closed') return;
+    this.server = servers[servers.indexOf(server) + 1] ?? servers[0];
+    // One server's version may mean something else to the next.
+    if (this.server !== server) this.resends++;
+    // Watchers hear of it only once every server has been tried.
+    if (++this.failures % servers.length !== 0) return this.poll();
+    this.rest();
+    this.inbox.disconnected(error);
+    this.releaseExpiries();
+  }
+
+  private releaseExpiries(): void {
+    const held = this.heldExpiries ?? [];
+    this.heldExpiries = undefined;
+    for (const expire of held) expire();
+  }
+
+  /** As in Envoy, the jitter is up to the delay itself. */
+  private rest(): void {
+    const { clock, random } = this.env;
+    this.state = 'resting';
+    const delayMs = this.settings.refreshMs * (1 + random());
+    const dueAt = clock.now() + delayMs;
+    this.pending = clock.after(delayMs, () => {
+      if (clock.now() - dueAt > LATE_MS) this.heldExpiries = new Set();
+      this.poll();
+    });
+  }
+}
+
+const JSON_TYPE = 'application/json';
+
+/** One endpoint of an HTTP server. */
+export interface RestServer {
+  /** For messages. */
+  readonly uri: string;
+  /** Its address, TLS settings and headers. It may throw. */
+  options(): RequestOptions;
+}
+
+export interface Limits {
+  readonly timeoutMs: number;
+  readonly maxResponseBytes: number;
+}
+
+export type Outcome =
+  /** Without a body, nothing has changed. */
+  { readonly body: Buffer | undefined } | { readonly problem: string; readonly reached: boolean };
+
+/** Makes one poll. `done` is called once, later, unless the poll is cancelled. */
+export function post(
+  server: RestServer,
+  path: string,
+  json: string,
+  { timeoutMs, maxResponseBytes }: Limits,
+  clock: Clock,
+  done: (outcome: Outcome) => void,
+): Timer {
+  let request: ClientRequest | undefined;
+  let reached = false;
+  let over = false;
+  const cancel = (): void => {
+    over = true;
+    timer.cancel();
+    request?.destroy();
+  };
+  const fail = (problem: string): void => {
+    if (over) return;
+    cancel();
+    done({ problem, reached });
+  };
+  const timer = clock.after(timeoutMs, () => {
+    fail(`no complete answer within the request_timeout of ${timeoutMs / 1000} s`);
+  });
+
+  const read = (response: IncomingMessage): void => {
+    const { statusCode = 0, headers } = response;
+    reached = true;
+    response.on('error', () => fail('the connection closed in the middle of the response'));
+    if (statusCode !== 200 && statusCode !== 304) {
+      // A redirect could take the node's metadata and our credentials to any other server.
+      const isRedirect = statusCode >= 300 && statusCode < 400;
+      return fail(`HTTP status ${statusCode}${isRedirect ? '; redirects are not followed' : ''}`);
+    }
+    const tooLarge = `the response is over the maxResponseBytes limit of ${maxResponseBytes}`;
+    if (statusCode === 200 && Number(headers['content-length']) > maxResponseBytes) {
+      return fail(tooLarge);
+    }
+    const chunks: Buffer[] = [];
+    let size = 0;
+    response.on('data', (chunk: Buffer) => {
+      size += chunk.length;
+      if (size > maxResponseBytes) fail(tooLarge);
+      else chunks.push(chunk);
+    });
+    response.on('end', () => {
+      if (over) return;
+      over = true;
+      timer.cancel();
+      done({ body: statusCode === 200 ? Buffer.concat(chunks) : undefined });
+    });
+  };
+
+  try {
+    const options = server.options();
+    const headers = { ...options.headers, 'content-type': JSON_TYPE, accept: JSON_TYPE };
+    const client = options.protocol === 'https:' ? https : http;
+    request = client.request({ ...options, method: 'POST', path, headers }, read);
+    request.on('socket', socket => socket.unref());
+    // Where a name has several addresses and all fail, the error has a code but no message.
+    request.on('error', ({ message, code }: NodeJS.ErrnoException) => fail(message || `${code}`));
+    request.end(json);
+  } catch (error) {
+    queueMicrotask(() => fail(messageOf(error)));
+  }
+  return { cancel };
+}
+
+/**
+ * How to make one REST request to a static cluster. Each value of `turn` takes the next endpoint.
+ * Throws if its TLS files can't be read.
+ */
+export function httpOptionsFor(config: ServerConfig, turn = 0): RequestOptions {
+  const { cluster, credentials, metadata = [] } = config;
+  const address = cluster?.addresses[turn % cluster.addresses.length];
+  if (!cluster || !address || !['insecure', 'tls_context'].includes(credentials.type)) {
+    throw new Error('a REST server must be a static cluster');
+  }
+  const place = parseAddress(address);
+  const family = { v4: 4, v6: 6 }[cluster.family as string];
+  return {
+    protocol: 'http:',
+    ...('path' in place ? { socketPath: place.path } : { ...place, family }),
+    headers: {
+      ...Object.fromEntries(metadata.map(([name, value]) => [name, value.reveal()])),
+      host: cluster.authority,
+    },
+    // A shared agent could lend a connection that was verified against other names.
+    agent: false,
+    ...(credentials.type === 'tls_context' && {
+      protocol: 'https:',
+      ...connectionOptions(credentials.tls, cluster),
+      ALPNProtocols: ['http/1.1'],
+    }),
+  };
+}
