@@ -1,4 +1,4 @@
-// From a management server's name in a config source to what it takes to connect to it.
+// Turns a management server's name in a config source into what it takes to connect to it.
 import { resolve } from 'node:path';
 import type {
   ApiTransport,
@@ -18,9 +18,17 @@ import { quote } from '../util/text';
 import type { AllowedService } from './allowed-services';
 import { Field } from './field';
 import { HeaderFileValue } from './header-file';
-import type { Bootstrap } from './index';
 import { readServerUri } from './server-uri';
-import { authorityOf, headersOf, resolveCluster, type StaticResources } from './static-cluster';
+import { authorityOf, resolveCluster, type StaticResources } from './static-cluster';
+
+/** Envoy's default limit on a request's headers. */
+const MAX_BYTES = 60 * 1024;
+const MAX_ENTRIES = 100;
+/** The transport writes these itself, or HTTP/2 forbids them. */
+const RESERVED =
+  /^(grpc-.*|__proto__|host|te|connection|keep-alive|proxy-connection|transfer-encoding|upgrade|http2-settings|accept-encoding|content-(type|length|encoding)|user-agent)$/;
+
+type Metadata = NonNullable<ServerConfig['metadata']>;
 
 /** The parts of a bootstrap that say which servers there are. */
 interface KnownServers {
@@ -70,7 +78,7 @@ export function resolveServer(
 }
 
 /**
- * The same for a filter's service, whose cluster may come by CDS. The cluster then has the
+ * Does the same for a filter's service, whose cluster may come by CDS. The cluster then has the
  * credentials, and `uri` is the authority to send.
  */
 export function resolveService(
@@ -79,12 +87,16 @@ export function resolveService(
   features: ServerFeatures,
 ): ServerConfig {
   if (!('cluster' in ref)) return resolveServer(ref, 'GRPC', bootstrap, features);
-  const uri = authorityOf(ref.cluster, ref.authority);
+  const uri = authorityOf(ref.authority, ref.cluster);
   const metadata = readMetadata(ref, []);
   return { uri, credentials: { type: 'insecure' }, apiType: 'GRPC', metadata, features };
 }
 
-// A management server that is named by a `google_grpc` target.
+function headersOf(cluster: string, resources: StaticResources | undefined): readonly HeaderFile[] {
+  const headers = resources?.injectedHeaders.get(cluster) ?? [];
+  if (typeof headers !== 'string') return headers;
+  throw new Error(`the static cluster ${quote(cluster)} ${headers}`);
+}
 
 function readPem(field: string, part: GoogleTls['key']): Pem | undefined {
   if (!part) return undefined;
@@ -129,10 +141,8 @@ function readTarget(target: string): string {
   }
 }
 
-/**
- * A server that is not `trusted` chooses among the `allowed` targets, and never the credentials.
- */
-export function resolveTarget(
+/** A server that is not `trusted` chooses among the `allowed` targets, and never the credentials. */
+function resolveTarget(
   { targetUri, tls }: { readonly targetUri: string; readonly tls: GoogleTls | undefined },
   allowed: ReadonlyMap<string, AllowedService> | undefined,
   trusted: boolean,
@@ -153,17 +163,8 @@ export function resolveTarget(
   return listed;
 }
 
-/** Envoy's default limit on a request's headers. */
-const MAX_BYTES = 60 * 1024;
-const MAX_ENTRIES = 100;
-/** The transport writes these itself, or HTTP/2 forbids them. */
-const RESERVED =
-  /^(grpc-.*|__proto__|host|te|connection|keep-alive|proxy-connection|transfer-encoding|upgrade|http2-settings|accept-encoding|content-(type|length|encoding)|user-agent)$/;
-
-type Metadata = NonNullable<ServerConfig['metadata']>;
-
 /** The headers to send on each stream: `initial_metadata`, and those whose values are in `files`. */
-export function readMetadata(ref: ServerRef, files: readonly HeaderFile[]): Metadata | undefined {
+function readMetadata(ref: ServerRef, files: readonly HeaderFile[]): Metadata | undefined {
   let metadata = readInitialMetadata(ref);
   for (const file of files) {
     const { header } = file;
@@ -204,7 +205,7 @@ function readInitialMetadata(ref: ServerRef): Metadata {
  */
 export function admitSource(
   transport: Transport,
-  bootstrap: Bootstrap,
+  bootstrap: KnownServers,
   features: ServerFeatures,
 ): void {
   if (transport.kind === 'ads') return;

@@ -2,17 +2,15 @@
 import { isIP } from 'node:net';
 import { policies } from '../lb/policies';
 import { parseAddress } from '../resources/address';
-import { validateClusterSettings } from '../resources/cluster/cluster-http';
+import { autoNameOf, readHttpOptions, validateSettings } from '../resources/cluster/cluster-http';
 import { validateDiscovery } from '../resources/cluster/discovery';
 import type { Endpoint } from '../resources/model/clusters';
-import type { HeaderFile } from '../resources/model/config-source';
 import type { Http2Keepalive } from '../resources/model/connections';
 import type { UpstreamTls } from '../resources/model/tls';
 import { RULES } from '../resources/profile';
 import type { ServerFeatures } from '../resources/server-features';
 import { UPSTREAM_TLS, validateUpstreamTls } from '../resources/tls/tls';
 import type { TlsScope } from '../resources/tls/tls-secrets';
-import { readAutoName } from '../resources/tls/transport-socket';
 import { wrongType } from '../resources/type-url';
 import { Validation } from '../resources/validation';
 import type { ChannelCredentialsConfig, ServerConfig } from '../rpc/server-config';
@@ -28,6 +26,7 @@ export type StaticResources = Pick<
 >;
 
 const PLAINTEXT = 'envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer';
+const UNSUPPORTED = 'is not supported for a management server';
 const AUTHORITY = /^(?:[\w.~-]{1,255}|\[[\da-f:.]{2,45}\])(?::\d{1,5})?$/i;
 const { STATIC, STRICT_DNS, LOGICAL_DNS } = wire.cluster.Cluster.DiscoveryType;
 
@@ -39,26 +38,12 @@ function problemWith(
   return resources?.unreadable.find(each => each.label === label && each.name === name)?.problem;
 }
 
-function checkAuthority(authority: string): void {
-  if (authority && !AUTHORITY.test(authority)) {
+/** The authority of calls to a cluster. Envoy sends its name, but not every name can be one. */
+export function authorityOf(given: string, ...candidates: string[]): string {
+  if (given && !AUTHORITY.test(given)) {
     throw new Error('envoy_grpc.authority must be a host, with or without a port');
   }
-}
-
-/** For a cluster whose endpoints are not known yet. */
-export function authorityOf(cluster: string, authority: string): string {
-  checkAuthority(authority);
-  return authority || (AUTHORITY.test(cluster) ? cluster : 'localhost');
-}
-
-export function headersOf(
-  cluster: string,
-  resources: StaticResources | undefined,
-): readonly HeaderFile[] {
-  const headers = resources?.injectedHeaders.get(cluster) ?? [];
-  if (typeof headers === 'string')
-    throw new Error(`the static cluster ${quote(cluster)} ${headers}`);
-  return headers;
+  return given || (candidates.find(text => AUTHORITY.test(text)) ?? 'localhost');
 }
 
 export function resolveCluster(
@@ -73,15 +58,13 @@ export function resolveCluster(
     const known = listSome([...(resources?.staticClusters.keys() ?? [])], quote) || 'none';
     throw new Error(`${quote(name)} is not a static cluster of the bootstrap, which has ${known}`);
   }
-  checkAuthority(authority);
-  const filters = { get: () => undefined };
   const check: Validation = new Validation({
     rules: RULES.envoy,
     features,
     server: 0,
     tls: {},
     policies,
-    filters,
+    filters: { get: () => undefined },
   });
   return check.within(`static_resources.clusters[${quote(name)}]`, () => {
     const message = check.decode(wire.cluster.Cluster, bytes);
@@ -94,10 +77,7 @@ export function resolveCluster(
     }
     if (check.unsupported) throw new Error(check.unsupported);
     if ('resolver' in discovery && discovery.resolver.servers.length > 0) {
-      check.reject(
-        '',
-        'names its own DNS resolvers, which is not supported for a management server',
-      );
+      check.reject('', `names its own DNS resolvers, which ${UNSUPPORTED}`);
     }
     const endpoints = discovery.endpoints.priorities
       .flat()
@@ -105,22 +85,20 @@ export function resolveCluster(
       .filter(({ health }) => ['UNKNOWN', 'HEALTHY', 'DEGRADED'].includes(health));
     const addresses = endpoints.flatMap(each => [each.address, ...each.additionalAddresses]);
     if (addresses.length === 0) check.reject('load_assignment', 'has no healthy endpoint');
-    const shared = { limits: undefined, ejection: undefined };
-    const { connection } = validateClusterSettings(message, shared, check);
+    const options = readHttpOptions(message, check);
+    const connection = validateSettings(message, options, undefined, check)?.connection;
     if (connection?.sourceAddresses) {
-      check.reject('upstream_bind_config', 'is not supported for a management server');
+      check.reject('upstream_bind_config', UNSUPPORTED);
     }
     return {
       channelOptions: keepaliveOptions(connection?.http2Keepalive),
       uri: listSome(addresses, printable),
-      credentials: readCredentials(message, endpoints, resources, check),
+      credentials: readCredentials(message, options, endpoints, resources, check),
       cluster: {
         addresses,
         tcpKeepalive: connection?.tcpKeepalive,
         family: 'family' in discovery ? discovery.family : 'all',
-        // Envoy sends the cluster's name, but not every name can be an authority.
-        authority:
-          authority || ([name, ...addresses].find(text => AUTHORITY.test(text)) ?? 'localhost'),
+        authority: authorityOf(authority, name, ...addresses),
       },
     };
   });
@@ -136,18 +114,19 @@ function keepaliveOptions(keepalive: Http2Keepalive | undefined): ServerConfig['
 
 function readCredentials(
   message: wire.Cluster,
+  options: ReturnType<typeof readHttpOptions>,
   endpoints: readonly Endpoint[],
   resources: StaticResources | undefined,
   check: Validation,
 ): ChannelCredentialsConfig {
   const { transportSocket, transportSocketMatches } = message;
   if (transportSocketMatches.length > 0) {
-    check.reject('transport_socket_matches', 'is not supported for a management server');
+    check.reject('transport_socket_matches', UNSUPPORTED);
   }
   const any = transportSocket?.typedConfig;
   if (!transportSocket || typeNameOf(any?.type_url ?? '') === PLAINTEXT)
     return { type: 'insecure' };
-  const autoName = readAutoName(message, check);
+  const autoName = autoNameOf(message, options);
   return check.within('transport_socket.typed_config', () => {
     if (!any) check.reject('', 'is required');
     if (typeNameOf(any.type_url) !== UPSTREAM_TLS) {

@@ -108,7 +108,7 @@ export class Controller {
     return user;
   }
 
-  /** One attempt at a unary call, for ten seconds at most. Rejects with an XdsError. */
+  /** Makes one attempt at a unary call, for ten seconds at most. Rejects with an XdsError. */
   call(method: string, request: Uint8Array): Promise<Buffer> {
     return new Promise((resolve, reject) => {
       const closed = new XdsError('CLIENT_CLOSED', 'The LinkerdClient is closed');
@@ -142,7 +142,7 @@ export class Controller {
     });
   }
 
-  /** One stream, with no retry. It counts as `opened` once the controller is known to be there. */
+  /** Opens one stream, which counts as `opened` once the controller is known to be there. */
   private attempt(
     method: string,
     request: Uint8Array,

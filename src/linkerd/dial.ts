@@ -1,7 +1,9 @@
-// How a meshed pod is called: mutual TLS and, on a sidecar's inbound port, the transport header.
+// How a meshed pod or a controller is called: mutual TLS and, on a sidecar's inbound port, the
+// transport header.
 import type { Socket } from 'node:net';
 import type { SecureContext, TLSSocket } from 'node:tls';
 import type { IssuedCertificate, MeshedPeer } from '../resources/model/peer';
+import { serialOf } from '../rpc/connector';
 import type { ClientTls, Handshake } from '../security/client-tls';
 import { handshake, handshakeError } from '../security/handshake';
 import { XdsError } from '../util/errors';
@@ -15,24 +17,24 @@ import { encodeHeader, HEADER_ALPN, type TransportHeader } from './transport-hea
 interface PeerHints {
   readonly identity: IdentityName;
   readonly serverName?: string | undefined;
-  /** Of `opaque_transport`. */
+  /** The port that `opaque_transport` names. */
   readonly inboundPort?: number | undefined;
   /** Whether the protocol hint is `opaque`. */
   readonly opaque?: boolean | undefined;
   readonly authorityOverride?: string | undefined;
 }
 
-interface Own extends IssuedCertificate {
+interface OwnIdentity extends IssuedCertificate {
   current(): Credentials | XdsError;
 }
 
-interface Server {
+interface ExpectedPeer {
   readonly identity: IdentityName;
   readonly serverName: string;
   readonly alpn: readonly string[];
 }
 
-const NO_IDENTITY: Own = {
+const NO_IDENTITY: OwnIdentity = {
   isSettled: true,
   settled: () => Promise.resolve(),
   current: () =>
@@ -44,15 +46,12 @@ const NO_IDENTITY: Own = {
   onChange: () => () => undefined,
 };
 
-/** Two clients in one process must not share a connection. */
-const serials = new WeakMap<Own, number>();
-let lastSerial = 0;
-
 /** A handshake with a server that must prove `identity`. Rejects with HANDSHAKE_FAILED. */
-export async function shakeHands(
+async function handshakeWith(
   socket: Socket,
-  { context, hasCertificate }: { context: SecureContext; hasCertificate: boolean },
-  { identity, serverName, alpn }: Server,
+  context: SecureContext,
+  hasCertificate: boolean,
+  { identity, serverName, alpn }: ExpectedPeer,
 ): Promise<TLSSocket> {
   const checkPeer = ({ raw }: { raw: Buffer }): Error | undefined => {
     const holder = otherHolder(raw, identity);
@@ -72,21 +71,21 @@ export async function shakeHands(
 class Peer implements MeshedPeer {
   readonly key: string;
   readonly identity: string;
-  readonly #own: Own;
+  readonly #own: OwnIdentity;
 
   constructor(
     readonly address: string,
-    private readonly server: Server,
+    private readonly server: ExpectedPeer,
     private readonly header: (TransportHeader & { readonly opaque: boolean }) | undefined,
-    own: Own,
+    own: OwnIdentity,
   ) {
-    if (!serials.has(own)) serials.set(own, ++lastSerial);
     this.#own = own;
     this.identity = server.identity.name;
-    this.key = JSON.stringify([serials.get(own), address, server, header]);
+    // Two clients in one process must not share a connection.
+    this.key = JSON.stringify([serialOf(own), address, server, header]);
   }
 
-  get certificate(): Own {
+  get certificate(): OwnIdentity {
     return this.#own;
   }
 
@@ -94,11 +93,7 @@ class Peer implements MeshedPeer {
     const { header, server } = this;
     const own = this.#own.current();
     if (own instanceof XdsError) throw own;
-    const secured = await shakeHands(
-      socket,
-      { context: own.context, hasCertificate: true },
-      server,
-    );
+    const secured = await handshakeWith(socket, own.context, true, server);
     if (!header || secured.alpnProtocol !== HEADER_ALPN) return secured;
     const bytes = encodeHeader({ ...header, protocol: header.opaque ? undefined : protocol });
     // Node aborts the process if HTTP/2 takes over a socket that has a write pending.
@@ -134,8 +129,12 @@ function gatewayTarget(authority: string): { name: string; port: number } | unde
   return { name: checkName(field, host), port: checkPort(field, Number(port)) };
 }
 
-/** For the `peer` of an endpoint that has an identity. Throws if the hints can't be followed. */
-export function peerOf(address: string, hints: PeerHints, own: Own | undefined): MeshedPeer {
+/** Makes the `peer` of an endpoint that has an identity. Throws if the hints cannot be followed. */
+export function peerOf(
+  address: string,
+  hints: PeerHints,
+  own: OwnIdentity | undefined,
+): MeshedPeer {
   const { inboundPort, authorityOverride, opaque = false } = hints;
   const { kind, name } = hints.identity;
   if (!name) throw new Error('tls_identity names no identity');
@@ -199,7 +198,7 @@ export class ControllerTls implements ClientTls {
       const { context } =
         own ?? linkerdContexts().get(undefined, parseAnchors(this.settings.trustAnchors));
       const server = { identity: { kind: 'dns', name }, serverName: name, alpn: [] } as const;
-      return shakeHands(socket, { context, hasCertificate: this.hasCertificate }, server);
+      return handshakeWith(socket, context, this.hasCertificate, server);
     };
   }
 

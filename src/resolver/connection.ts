@@ -13,7 +13,7 @@ import { watchLoad } from './load-stream';
 /** What connections need of the user's channel. */
 export interface GrpcChannel {
   readonly helper: experimental.ChannelControlHelper;
-  /** The user's own, without the resolver's attributes, which would defeat the subchannel pool. */
+  /** The user's options, without the resolver's attributes, which would defeat the pool. */
   readonly options: ChannelOptions;
   readonly target: experimental.GrpcUri;
   /** What its calls carry unless they, or their route, say otherwise. */
@@ -21,9 +21,9 @@ export interface GrpcChannel {
 }
 
 export interface GrpcConnection extends Connection {
-  /** Set at least while it is ready. */
+  /** It is set at least while the connection is ready. */
   readonly subchannel: experimental.SubchannelInterface | null;
-  /** Set if the control plane's TLS secures it, and not the channel's own credentials. */
+  /** Whether the control plane's TLS secures it, and not the channel's own credentials. */
   readonly hasMeshTls?: boolean | undefined;
   watchLoad(watcher: LoadWatcher): () => void;
 }
@@ -37,7 +37,7 @@ const STATES: Record<connectivityState, ConnectionState> = {
 };
 
 /** A subchannel whose private members are not as we expect them is never reported as ready. */
-export function reportState(
+function reportState(
   listener: ConnectionListener,
   subchannel: experimental.SubchannelInterface | null,
   state: connectivityState,
@@ -52,7 +52,7 @@ export function reportState(
 const lastFailures = new WeakMap<object, string>();
 
 /** Every subchannel that a channel's calls may use is made here. */
-export function createSubchannel(
+function createSubchannel(
   helper: experimental.ChannelControlHelper,
   address: experimental.SubchannelAddress,
   options: ChannelOptions,
@@ -64,7 +64,7 @@ export function createSubchannel(
 }
 
 /** The engine's connection, over a grpc-js subchannel. */
-export class SubchannelConnection implements GrpcConnection {
+class SubchannelConnection implements GrpcConnection {
   readonly subchannel: experimental.SubchannelInterface;
 
   constructor(
@@ -96,30 +96,21 @@ export class SubchannelConnection implements GrpcConnection {
     this.subchannel.unref();
   }
 
-  private readonly onState: experimental.ConnectivityStateListener = (
-    real,
-    _,
-    state,
-    __,
-    error,
-  ) => {
-    if (error) lastFailures.set(real.getRealSubchannel(), connectionFailure(error));
+  private readonly onState: experimental.ConnectivityStateListener = (...change) => {
+    const [, , state, , error] = change;
+    if (error) lastFailures.set(this.subchannel.getRealSubchannel(), connectionFailure(error));
     this.report(state);
   };
 
   private report(state: connectivityState): void {
-    const reason = lastFailures.get(this.subchannel.getRealSubchannel());
-    reportState(
-      this.listener,
-      this.subchannel,
-      state,
-      reason ?? 'the last attempt to connect failed',
-    );
+    const { listener, subchannel } = this;
+    const reason = lastFailures.get(subchannel.getRealSubchannel());
+    reportState(listener, subchannel, state, reason ?? 'the last attempt to connect failed');
   }
 }
 
 /** The connection to an endpoint with several addresses: the first of them to answer (gRFC A61). */
-export class RacingConnection implements GrpcConnection {
+class RacingConnection implements GrpcConnection {
   subchannel: experimental.SubchannelInterface | null = null;
   private readonly leaf: experimental.LeafLoadBalancer;
   private closed = false;
@@ -130,6 +121,7 @@ export class RacingConnection implements GrpcConnection {
     listener: ConnectionListener,
   ) {
     const helper = experimental.createChildChannelControlHelper(channel.helper, {
+      createSubchannel: (address, options) => createSubchannel(channel.helper, address, options),
       updateState: (state, picker, error) => {
         if (this.closed) return;
         const isReady = state === connectivityState.READY;
@@ -164,15 +156,9 @@ export class RacingConnection implements GrpcConnection {
   }
 }
 
-export interface Destination {
-  readonly endpoint: Endpoint;
-  readonly cluster: Cluster;
-  readonly locality: Locality;
-}
-
 /** A connection with the TLS and the settings that the endpoint or its cluster asks for. */
 export function openEndpoint(
-  { endpoint, cluster, locality }: Destination,
+  { endpoint, cluster, locality }: { endpoint: Endpoint; cluster: Cluster; locality: Locality },
   owner: TlsOwner,
   channel: GrpcChannel,
   listener: ConnectionListener,
@@ -192,11 +178,7 @@ export function openConnection(
   channel: GrpcChannel,
   listener: ConnectionListener,
 ): GrpcConnection {
-  if (endpoint.additionalAddresses.length === 0) {
-    return new SubchannelConnection(endpoint.address, channel, listener);
-  }
-  const helper = experimental.createChildChannelControlHelper(channel.helper, {
-    createSubchannel: (address, options) => createSubchannel(channel.helper, address, options),
-  });
-  return new RacingConnection(endpoint, { ...channel, helper }, listener);
+  return endpoint.additionalAddresses.length === 0
+    ? new SubchannelConnection(endpoint.address, channel, listener)
+    : new RacingConnection(endpoint, channel, listener);
 }

@@ -7,6 +7,7 @@ import {
   status,
 } from '@grpc/grpc-js';
 import type { OwnTls } from '../resources/model/health-checks';
+import { serialOf } from '../rpc/connector';
 import { credentialsOf, IN_PLAINTEXT, NOT_IN_PLAINTEXT } from '../rpc/grpc-internals';
 import type { GrpcChannel } from './connection';
 
@@ -68,20 +69,16 @@ function refusePlaintext(): CallCredentials {
   );
 }
 
-/** Channels with the same credentials share their health checks. */
-const serials = new WeakMap<ChannelCredentials, number>();
-let lastSerial = 0;
-
-/** The TLS that a channel's calls get where the cluster asks for none. Unset for plaintext. */
+/** The TLS, if any, that a channel's calls get where the cluster asks for none. */
 export function ownTlsOf({ helper, options, target }: GrpcChannel): OwnTls | undefined {
   // Only a subchannel leads to the credentials. This one never connects, and is soon dropped.
   const given = credentialsOf(helper.createSubchannel({ path: '' }, { 'grpc.enable_channelz': 0 }));
   if (given instanceof Error) return { key: given.message, secure: () => Promise.reject(given) };
   const own = given instanceof XdsChannelCredentials ? given.fallback : given;
   if (!own._isSecure()) return undefined;
-  if (!serials.has(own)) serials.set(own, ++lastSerial);
   return {
-    key: JSON.stringify([serials.get(own), options['grpc.ssl_target_name_override'] ?? target]),
+    // Channels with the same credentials share their health checks.
+    key: JSON.stringify([serialOf(own), options['grpc.ssl_target_name_override'] ?? target]),
     async secure(socket) {
       const connector = own._createSecureConnector(target, options);
       try {

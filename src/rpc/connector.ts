@@ -85,6 +85,16 @@ export class Connector implements experimental.SecureConnector {
   }
 }
 
+const serials = new WeakMap<object, number>();
+let lastSerial = 0;
+
+/** Numbers an object, for the key that says which connections may be shared. */
+export function serialOf(object: object): number {
+  const serial = serials.get(object) ?? ++lastSerial;
+  serials.set(object, serial);
+  return serial;
+}
+
 /** grpc-js passes on only the text of an error, and would put the name of its class before it. */
 function asPlainError(cause: unknown): Error {
   return new Error(messageOf(cause), { cause });

@@ -8,18 +8,18 @@ const PROBE_METHOD = '/grpc.health.v1.Health/Check';
 const TICK_MS = 3000;
 const TICKS_BEFORE_PROBE = 2;
 const TICKS_FOR_ANSWER = 6;
-/** More in one tick than pings and window updates account for, so a message is on its way. */
+/** Pings and window updates bring less in one tick, so with this much a message is on its way. */
 const TRANSFER_BYTES = 1024;
-/** Real time between a probe's ticks, so that a clock that a test moves cannot outrun the network. */
+/** This real time passes between a probe's ticks, so a test's clock cannot outrun the network. */
 const TRAVEL_MS = 50;
 
 export const SILENCE = `it has not answered for ${(TICKS_FOR_ANSWER * TICK_MS) / 1000} s`;
 
 /** A stream that wants to know that its server is there. */
-export interface Dependant {
+export interface MonitoredStream {
   isWaiting(): boolean;
   /** The server has sent GOAWAY, so no probe can follow this stream to it. */
-  stranded(): void;
+  draining(): void;
 }
 
 /**
@@ -28,16 +28,16 @@ export interface Dependant {
  * HTTP/2 ping more often than every five minutes, and a proxy would answer a ping itself.
  */
 export class Liveness {
-  /** False once the channel would put a new call on another connection. */
+  /** It turns false once the channel would put a new call on another connection. */
   isCurrent = true;
   /** A proxy in front of a frozen server completes the handshake, so only an answer counts. */
   hasAnswered = false;
-  private readonly dependants = new Set<Dependant>();
+  private readonly streams = new Set<MonitoredStream>();
   private readonly waiters = new Set<() => void>();
   private timer: Timer | undefined;
   private isProbing = false;
   private cancelProbe: (() => void) | undefined;
-  /** In a row, with no sign of life. Sending a probe starts the count again. */
+  /** The ticks in a row with no sign of life. Sending a probe starts the count again. */
   private quietTicks = 0;
   private heardMessage = false;
   private lastBytesRead: number;
@@ -58,18 +58,18 @@ export class Liveness {
     });
   }
 
-  add(dependant: Dependant): void {
-    this.dependants.add(dependant);
+  add(stream: MonitoredStream): void {
+    this.streams.add(stream);
     this.wake();
   }
 
-  /** A dependant may have begun to wait. No timer runs on a quiet connection while none does. */
+  /** A stream may have begun to wait. No timer runs on a quiet connection while none does. */
   wake(): void {
     if (!this.timer) this.schedule();
   }
 
-  delete(dependant: Dependant): void {
-    if (!this.dependants.delete(dependant) || this.dependants.size > 0) return;
+  delete(stream: MonitoredStream): void {
+    if (!this.streams.delete(stream) || this.streams.size > 0) return;
     this.timer?.cancel();
     this.timer = undefined;
   }
@@ -81,8 +81,8 @@ export class Liveness {
   }
 
   /**
-   * For a dependant that is to read something into the server's silence. Calls back once the server
-   * has answered a probe, and has had `forMs` to speak since it was last seen to be held up.
+   * Calls back once the server has answered a probe, and has had `forMs` to speak since it was last
+   * seen to be held up. Only then does its silence about a resource mean anything.
    */
   whenResponsive(forMs: number, callback: () => void): Timer {
     let timer: Timer | undefined;
@@ -114,7 +114,7 @@ export class Liveness {
     const wait = (): void => {
       this.timer = this.clock.after(TICK_MS, () => this.tick());
     };
-    if (this.dependants.size === 0) this.timer = undefined;
+    if (this.streams.size === 0) this.timer = undefined;
     else if (this.isProbing) this.timer = systemClock.after(TRAVEL_MS, wait);
     else wait();
   }
@@ -130,7 +130,7 @@ export class Liveness {
     this.timer = undefined;
     if (this.quietTicks < (this.isProbing ? TICKS_FOR_ANSWER : TICKS_BEFORE_PROBE)) this.schedule();
     else if (this.isProbing) this.onSilence();
-    else if ([...this.dependants].some(each => each.isWaiting())) this.probe();
+    else if ([...this.streams].some(each => each.isWaiting())) this.probe();
     else this.quietTicks = 0;
   }
 
@@ -153,7 +153,7 @@ export class Liveness {
     this.lastBytesRead = this.channel.bytesRead;
     this.schedule();
     if (!this.isCurrent) {
-      for (const dependant of [...this.dependants]) dependant.stranded();
+      for (const stream of [...this.streams]) stream.draining();
       return;
     }
     this.hasAnswered = true;

@@ -11,12 +11,12 @@ import {
   type TokenError,
 } from './call-credentials';
 import { RpcChannel, serverTarget } from './channel';
-import { type Dependant, Liveness, SILENCE } from './liveness';
+import { Liveness, type MonitoredStream, SILENCE } from './liveness';
 import type { ServerConfig } from './server-config';
 
 const MAX_MESSAGE = 'grpc.max_receive_message_length';
 const CONNECT_TIMEOUT_MS = 20_000;
-/** Real time that a new connection has to bring a message before the server is probed. */
+/** A new connection has this much real time to bring a message before the server is probed. */
 const FIRST_MESSAGE_MS = 250;
 /** A server that sends but never reads would otherwise grow our queue of answers without end. */
 const MAX_UNSENT_BYTES = 256 * 1024 * 1024;
@@ -29,7 +29,7 @@ const DEFAULT_OPTIONS: ChannelOptions = {
 };
 
 export interface StreamEnd {
-  /** False if the server was never reached, or has fallen silent. */
+  /** It is false if the server was never reached, or has fallen silent. */
   readonly connected: boolean;
   readonly code: status;
   readonly details: string;
@@ -40,9 +40,9 @@ export interface StreamHandler {
   opened(): void;
   /** The server has answered something on this connection. It comes once, before any message. */
   answered?(): void;
-  /** One for each call of `read`. */
+  /** One message comes for each call of `read`. */
   received(message: Buffer): void;
-  /** Not called after `cancel`. */
+  /** It is not called after `cancel`. */
   ended(end: StreamEnd): void;
   /**
    * Whether something is waiting for a message. While it is, a server that answers nothing at all is
@@ -74,9 +74,7 @@ export class ServerChannel {
     private readonly tls?: ClientTls,
   ) {}
 
-  /**
-   * Makes one attempt at a stream. Backoff is the caller's, so no handler runs before it returns.
-   */
+  /** Makes one attempt at a stream, with no backoff. No handler runs before it returns. */
   open(method: string, handler: StreamHandler): Stream {
     const stream = new Stream(handler, neverConnected => {
       this.streams.delete(stream);
@@ -152,7 +150,7 @@ export class ServerChannel {
 }
 
 /** A bidirectional stream of raw messages. */
-export class Stream implements Dependant {
+export class Stream implements MonitoredStream {
   timeout: Timer | undefined;
   connected = false;
   private channel: RpcChannel | undefined;
@@ -225,12 +223,12 @@ export class Stream implements Dependant {
     this.finish();
   }
 
-  /** See `Liveness.whenResponsive`. For an open stream whose handler has `isWaiting`. */
+  /** See `Liveness.whenResponsive`. The stream must be open, and its handler have `isWaiting`. */
   whenResponsive(forMs: number, callback: () => void): Timer | undefined {
     return this.liveness?.whenResponsive(forMs, callback);
   }
 
-  /** For a handler whose `isWaiting` may have turned true other than by a message. */
+  /** Says that the handler's `isWaiting` may have turned true other than by a message. */
   expect(): void {
     this.liveness?.wake();
   }
@@ -239,7 +237,7 @@ export class Stream implements Dependant {
     return this.handler.isWaiting?.() ?? false;
   }
 
-  stranded(): void {
+  draining(): void {
     this.fail('the server is closing the connection', status.OK);
   }
 

@@ -7,6 +7,15 @@ import type { Secret } from '../util/secret';
 import { VERSION } from '../util/version';
 import { type Node, toStruct } from '../wire/requests';
 
+const FEATURES = [
+  'xds.config.supports-resource-ttl',
+  // Envoy's list of client features and its protocol page spell this one differently.
+  'xds.config.resource-in-sotw',
+  'xds.config.supports-resource-in-sotw',
+  'xds.endpoint.supports_lb_endpoint_collection',
+];
+const NO_OVERPROVISIONING = 'envoy.lb.does_not_support_overprovisioning';
+
 /** How the connection to a management server is secured. */
 export type ChannelCredentialsConfig =
   | { readonly type: 'insecure' }
@@ -14,7 +23,7 @@ export type ChannelCredentialsConfig =
   | { readonly type: 'google_default' }
   | {
       readonly type: 'tls';
-      /** Unset means the system's roots. */
+      /** Without it, the system's roots are trusted. */
       readonly caFile?: string;
       readonly identity?: { readonly certificateFile: string; readonly keyFile: string };
       readonly refreshIntervalMs: number;
@@ -28,7 +37,7 @@ export type ChannelCredentialsConfig =
 
 /** The endpoints of a management server that is a static cluster. */
 export interface ServerCluster {
-  /** At least one, in order of preference, spelt as an endpoint's are. */
+  /** There is at least one. They are in order of preference, and spelt as an endpoint's are. */
   readonly addresses: readonly string[];
   readonly family: DnsDiscovery['family'];
   readonly authority: string;
@@ -40,15 +49,15 @@ export interface ServerConfig {
   /** A target that grpc-js can dial. With `cluster`, it is only for people. */
   readonly uri: string;
   readonly cluster?: ServerCluster;
-  /** Headers for every stream, with names in lower case. Unset if there are none. */
+  /** The headers for every stream, if there are any, with names in lower case. */
   readonly metadata?: readonly (readonly [name: string, value: Pick<Secret, 'reveal'>])[];
-  /** By grpc-js's names. The client's own `channelOptions` come first, and so does a lower limit. */
+  /** Options of grpc-js. The client's own `channelOptions` override them, except a lower limit. */
   readonly channelOptions?: Readonly<Record<string, number>>;
   readonly apiType: 'GRPC' | 'DELTA_GRPC';
   /** Unless it is set, every discovery request carries the node, as some servers need. */
   readonly nodeOnFirstMessageOnly?: boolean;
   readonly credentials: ChannelCredentialsConfig;
-  /** Unset if there are none. Never set with `insecure` credentials. */
+  /** It is never empty, and never set with `insecure` credentials. */
   readonly callCredentials?: readonly { readonly type: 'jwt_token_file'; readonly path: string }[];
   readonly features: ServerFeatures;
 }
@@ -58,18 +67,9 @@ export interface NodeIdentity {
   readonly id: string;
   readonly cluster: string;
   readonly locality?: { readonly region: string; readonly zone: string; readonly subZone: string };
-  /** JSON values only. */
+  /** It holds only JSON values. */
   readonly metadata?: Readonly<Record<string, unknown>>;
 }
-
-const FEATURES = [
-  'xds.config.supports-resource-ttl',
-  // Envoy's list of client features and its protocol page spell this one differently.
-  'xds.config.resource-in-sotw',
-  'xds.config.supports-resource-in-sotw',
-  'xds.endpoint.supports_lb_endpoint_collection',
-];
-const NO_OVERPROVISIONING = 'envoy.lb.does_not_support_overprovisioning';
 
 /** The `node` that opens every stream. */
 export function toWireNode(identity: NodeIdentity, rules: Rules): Node {

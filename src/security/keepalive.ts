@@ -3,14 +3,12 @@ import type { Http2Keepalive } from '../resources/model/connections';
 import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 
-/**
- * Pings an HTTP/2 session, and destroys it once its peer has gone silent. It ends with the session.
- */
+/** Pings an HTTP/2 session for as long as it lasts, and destroys it once its peer falls silent. */
 export class Keepalive {
   private readonly socket: Http2Session['socket'];
   private timer: Timer | undefined;
   private isPinging = false;
-  /** Set while the interval has passed with no request under way, and so with no PING. */
+  /** It is set while the interval has passed with no request under way, and so with no PING. */
   private isDue = false;
   private bytesRead = 0;
   /** When `bytesRead` was last looked at, and the earliest time at which it may have last grown. */

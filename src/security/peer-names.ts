@@ -4,6 +4,16 @@ import { matchesString } from '../resources/string-match';
 import { listSome, quote } from '../util/text';
 import type { TlsMaterial } from './certificates';
 
+const EXTENSIONS = 0xa3;
+const OTHER_NAME = 0xa0;
+const IP_ADDRESS = 0x87;
+const TEXT_TYPES: Readonly<Record<number, SanType>> = { 0x81: 'EMAIL', 0x82: 'DNS', 0x86: 'URI' };
+/** UTF8String, PrintableString and IA5String. */
+const STRING_TAGS = [0x0c, 0x13, 0x16];
+/** 2.5.29.17 */
+const SUBJECT_ALT_NAME = Buffer.from([0x55, 0x1d, 0x11]);
+const MAX_OID_BYTES = 256;
+
 /** A certificate's `*` stands for one whole label, and only the first (gRFC A29). */
 function coversHost(pattern: string, host: string): boolean {
   const normalize = (text: string): string => text.toLowerCase().replace(/\.$/, '');
@@ -64,13 +74,10 @@ function describeMatcher({ type, matcher }: SanMatcher): string {
   return [type, matcher.kind !== 'exact' && matcher.kind, text].filter(Boolean).join(' ');
 }
 
-// Reads a certificate's subject alternative names from its DER (RFC 5280, 4.2.1.6). Node offers
-// them only as one line of text, in which a name may itself hold commas and quotes.
-
 export interface AltName {
   readonly type: SanType;
   readonly value: string;
-  /** For `OTHER_NAME`. */
+  /** Only an `OTHER_NAME` has one. */
   readonly oid?: string;
 }
 
@@ -78,16 +85,6 @@ interface Value {
   readonly tag: number;
   readonly body: Buffer;
 }
-
-const EXTENSIONS = 0xa3;
-const OTHER_NAME = 0xa0;
-const IP_ADDRESS = 0x87;
-const TEXT_TYPES: Readonly<Record<number, SanType>> = { 0x81: 'EMAIL', 0x82: 'DNS', 0x86: 'URI' };
-/** UTF8String, PrintableString and IA5String. */
-const STRING_TAGS = [0x0c, 0x13, 0x16];
-/** 2.5.29.17 */
-const SUBJECT_ALT_NAME = Buffer.from([0x55, 0x1d, 0x11]);
-const MAX_OID_BYTES = 256;
 
 /** The values that lie side by side in `bytes`. None, if their framing is broken. */
 function split(bytes: Buffer | undefined): Value[] {
@@ -138,7 +135,11 @@ function readName({ tag, body }: Value): AltName | undefined {
   return { type: 'OTHER_NAME', oid: formatOid(id.body), value: text.body.toString() };
 }
 
-/** A name that can't be read is left out, so it matches nothing. */
+/**
+ * Reads a certificate's subject alternative names from its DER (RFC 5280, 4.2.1.6). Node offers
+ * them only as one line of text, in which a name may itself hold commas and quotes. A name that
+ * cannot be read is left out, so it matches nothing.
+ */
 export function readAltNames(certificate: Buffer): AltName[] {
   const [signed] = membersOf(certificate);
   const extensions = split(signed?.body).find(({ tag }) => tag === EXTENSIONS);

@@ -85,14 +85,14 @@ const isWrapper = (item: unknown): item is Record<string, unknown> =>
   isObject(item) && isSameType(text(item['@type']), WRAPPER);
 
 /** What can be told of a resource without encoding it. */
-export function identify(item: unknown): { name: string; typeUrl: string } {
+function identify(item: unknown): { name: string; typeUrl: string } {
   const body = isWrapper(item) ? item.resource : item;
   const fields = isObject(body) ? body : {};
   const name = text(fields.name ?? fields.cluster_name ?? fields.clusterName);
   return { name: (isWrapper(item) && text(item.name)) || name, typeUrl: text(fields['@type']) };
 }
 
-/** One item of `resources`. It is an Error only if it is faulty and has no name either. */
+/** Reads one item of `resources`. Returns an Error only if it is faulty and has no name either. */
 export function readJsonResource(
   item: unknown,
   version: string,

@@ -10,14 +10,20 @@ import * as wire from '../wire/config';
 import { asBuffer, toMilliseconds } from '../wire/scalars';
 import { splitRepeated } from '../wire/scan';
 
+const RESOURCES_FIELD = 2;
+const WRAPPER = '/envoy.service.discovery.v3.Resource';
+const NO_ALIASES: readonly string[] = [];
+const FIELD_1 = 0x0a;
+const FIELD_2 = 0x12;
+/** Repeats are told in runs, so that whoever reads the list may pause between them. */
+const MAX_RUN = 32;
+/** This is well below the longest string that V8 can make. */
+const MAX_TEXT_BYTES = 128 * 1024 * 1024;
+
 export interface Response extends Update {
   readonly typeUrl: string;
   readonly nonce: string;
 }
-
-const RESOURCES_FIELD = 2;
-const WRAPPER = '/envoy.service.discovery.v3.Resource';
-const NO_ALIASES: readonly string[] = [];
 
 /** Throws if the envelope is unreadable. */
 export function readResponse(bytes: Buffer): Response {
@@ -75,16 +81,8 @@ function readError({ resourceName, errorDetail }: wire.ResourceError): ReportedE
   return { name: resourceName?.name ?? '', code, message };
 }
 
-// The resources of a response, as they lie in its bytes. Each is read only when it is reached.
-
-const FIELD_1 = 0x0a;
-const FIELD_2 = 0x12;
-/** Repeats are told in runs, so that whoever reads the list may pause between them. */
-const MAX_RUN = 32;
-/** Well below the longest string that V8 can make. */
-const MAX_TEXT_BYTES = 128 * 1024 * 1024;
-
-export class ItemList implements DeliveredList {
+/** The resources of a response, as they lie in its bytes. */
+class ItemList implements DeliveredList {
   constructor(
     protected readonly bytes: Buffer,
     /** The start and the end of each item in turn. */
@@ -106,7 +104,7 @@ export class ItemList implements DeliveredList {
 }
 
 /** A list whose items are `Any` messages. */
-export class AnyList extends ItemList {
+class AnyList extends ItemList {
   /** Parts of one string cost far less to make and to compare than as many buffers. */
   *without(typeUrl: string, holder: RepeatHolder): Generator<Delivered | Error | number> {
     const { bytes, bounds } = this;

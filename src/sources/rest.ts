@@ -7,7 +7,7 @@ import { isSameType, wrongType } from '../resources/type-url';
 import type { NodeIdentity, ServerConfig } from '../rpc/server-config';
 import { connectionOptions } from '../rpc/server-tls';
 import { atLeastOne } from '../util/arrays';
-import type { Clock, Timer } from '../util/clock';
+import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { messageOf, XdsError } from '../util/errors';
 import { runInSlices } from '../util/slices';
@@ -17,99 +17,85 @@ import { parseResponseJson, readDiscoveryJson } from './json-response';
 import type { Response } from './responses';
 import { pathOf } from './services';
 
-/** Polls `/v3/discovery:*` for each resource type that is subscribed to. */
-export class RestSource implements Source {
-  private readonly pollers: Poller[] = [];
-
-  constructor(
-    readonly description: string,
-    private readonly settings: RestSettings,
-    private readonly env: Environment,
-  ) {}
-
-  attach(inbox: Inbox): Feed {
-    const path = pathOf(inbox.typeUrl, 'REST');
-    if (!path) throw new TypeError(`${inbox.typeUrl} has no REST path`);
-    const poller = new Poller(inbox, path, this.settings, this.env);
-    this.pollers.push(poller);
-    return poller;
-  }
-
-  close(): void {
-    for (const poller of this.pollers) poller.close();
-  }
-}
-
-export function createRestSource(
-  description: string,
-  { refreshMs, requestTimeoutMs: timeoutMs }: ApiTransport,
-  configs: readonly ServerConfig[],
-  {
-    bootstrap,
-    settings,
-  }: {
-    bootstrap: { node: NodeIdentity };
-    settings: { node: Node; maxResponseBytes: number; env: Environment };
-  },
-): RestSource {
-  const { node: wireNode, maxResponseBytes, env } = settings;
-  // Each endpoint of each cluster takes its turn.
-  const servers = configs.flatMap(config =>
-    (config.cluster?.addresses ?? ['']).map((_address, turn) => ({
-      uri: config.uri,
-      options: () => httpOptionsFor(config, turn),
-    })),
-  );
-  const { id, cluster, metadata, locality } = bootstrap.node;
-  const node = {
-    id,
-    cluster,
-    metadata,
-    locality: locality && {
-      region: locality.region,
-      zone: locality.zone,
-      sub_zone: locality.subZone,
-    },
-    user_agent_name: wireNode.userAgentName,
-    user_agent_version: wireNode.userAgentVersion,
-    client_features: wireNode.clientFeatures,
-  };
-  return new RestSource(
-    description,
-    { servers: atLeastOne(servers), refreshMs, timeoutMs, maxResponseBytes, node },
-    env,
-  );
-}
-
 const INVALID_ARGUMENT = 3;
+const JSON_TYPE = 'application/json';
 /** A poll that begins this long after its time was held up by a stall of ours. */
 const LATE_MS = 100;
 
-export interface RestSettings extends Limits {
+/** One endpoint of a server's cluster. */
+interface RestServer {
+  readonly config: ServerConfig;
+  readonly address: string;
+}
+
+interface RestSettings extends Pick<ApiTransport, 'refreshMs' | 'requestTimeoutMs'> {
   readonly servers: readonly [RestServer, ...RestServer[]];
-  readonly refreshMs: number;
-  /** In its JSON form. */
-  readonly node: object;
+  readonly maxResponseBytes: number;
+  readonly nodeJson: object;
+  readonly env: Environment;
+}
+
+interface Client {
+  readonly bootstrap: { node: NodeIdentity };
+  readonly settings: { node: Node; maxResponseBytes: number; env: Environment };
+}
+
+/** A response with no body says that nothing has changed. */
+type Outcome = { readonly body?: Buffer } | { readonly problem: string; readonly reached: boolean };
+
+/** Polls `/v3/discovery:*` for each resource type that is subscribed to. */
+export function createRestSource(
+  description: string,
+  transport: ApiTransport,
+  configs: readonly ServerConfig[],
+  { bootstrap, settings: { node, maxResponseBytes, env } }: Client,
+): Source {
+  const servers = atLeastOne(
+    configs.flatMap(config =>
+      (config.cluster?.addresses ?? ['']).map(address => ({ config, address })),
+    ),
+  );
+  const { locality } = bootstrap.node;
+  const nodeJson = {
+    ...bootstrap.node,
+    locality: locality && { ...locality, subZone: undefined, sub_zone: locality.subZone },
+    user_agent_name: node.userAgentName,
+    user_agent_version: node.userAgentVersion,
+    client_features: node.clientFeatures,
+  };
+  const settings = { ...transport, servers, maxResponseBytes, nodeJson, env };
+  const pollers: Poller[] = [];
+  return {
+    description,
+    attach(inbox) {
+      const path = pathOf(inbox.typeUrl, 'REST');
+      if (!path) throw new TypeError(`${inbox.typeUrl} has no REST path`);
+      const poller = new Poller(inbox, path, settings);
+      pollers.push(poller);
+      return poller;
+    },
+    close: () => pollers.forEach(poller => poller.close()),
+  };
 }
 
 /** Polls for one resource type, one request at a time. */
-export class Poller implements Feed {
+class Poller implements Feed {
   readonly answersEverySubscription = true;
   private server: RestServer;
   private state: 'resting' | 'polling' | 'closed' = 'resting';
   /** The request in flight, or the wait for the next. */
   private pending: Timer | undefined;
   private waking: NodeJS.Immediate | undefined;
-  /** Names were added since the last request began. */
+  /** Whether names were added since the last request began. */
   private hasNewNames = false;
   /** Counts the reasons to have everything sent again, and `resent` those that were met. */
   private resends = 0;
   private resent = 0;
-  /** Set during a late poll, and holds the expiries that wait for it. */
+  /** During a late poll, it holds the expiries that wait for the outcome. */
   private heldExpiries: Set<() => void> | undefined;
   private nonce = '';
   private nack: string | undefined;
-  /** Since the last poll that worked. */
+  /** The failures since the last poll that worked. */
   private failures = 0;
   private readonly lastErrors = new Map<RestServer, XdsError>();
 
@@ -117,7 +103,6 @@ export class Poller implements Feed {
     private readonly inbox: Inbox,
     private readonly path: string,
     private readonly settings: RestSettings,
-    private readonly env: Environment,
   ) {
     this.server = settings.servers[0];
   }
@@ -165,15 +150,15 @@ export class Poller implements Feed {
     const wantsAll = resends > this.resent || inbox.holdsExpiring();
     const json = JSON.stringify({
       version_info: wantsAll ? undefined : inbox.version || undefined,
-      node: settings.node,
+      node: settings.nodeJson,
       resource_names: inbox.wildcard ? [] : inbox.names(),
       type_url: inbox.typeUrl,
       response_nonce: this.nonce || undefined,
       error_detail: nack && { code: INVALID_ARGUMENT, message: nack },
     });
-    this.pending = post(this.server, this.path, json, settings, this.env.clock, outcome => {
-      this.received(outcome, resends);
-    });
+    this.pending = post(this.server, this.path, json, settings, outcome =>
+      this.received(outcome, resends),
+    );
   }
 
   private received(outcome: Outcome, resends: number): void {
@@ -185,7 +170,7 @@ export class Poller implements Feed {
       return this.failed(truncate(messageOf(error), 500), true);
     }
     this.failures = 0;
-    for (const { message } of this.lastErrors.values()) this.env.log.forget(message);
+    for (const { message } of this.lastErrors.values()) this.settings.env.log.forget(message);
     this.lastErrors.clear();
     this.inbox.connected();
     if (!response) return this.answered(undefined);
@@ -207,7 +192,7 @@ export class Poller implements Feed {
     const text = new TextDecoder().decode(body);
     if (!text.trim()) throw new Error('the response is empty');
     const json = parseResponseJson(text);
-    const response = readDiscoveryJson(json, this.env.log);
+    const response = readDiscoveryJson(json, this.settings.env.log);
     const { typeUrl } = this.inbox;
     if (response.typeUrl && !isSameType(response.typeUrl, typeUrl)) {
       throw new Error(`the response ${wrongType(response.typeUrl, `not ${typeUrl}`)}`);
@@ -231,12 +216,12 @@ export class Poller implements Feed {
   private failed(problem: string, reached: boolean): void {
     const { server, settings, lastErrors } = this;
     const { servers } = settings;
-    const message = `Polling ${this.path} on the xDS server at ${server.uri} failed: ${problem}`;
+    const message = `Polling ${this.path} on the xDS server at ${server.config.uri} failed: ${problem}`;
     const last = lastErrors.get(server);
     const code = reached ? 'POLL_FAILED' : 'SERVER_UNREACHABLE';
     const error = last?.message === message ? last : new XdsError(code, message);
     lastErrors.set(server, error);
-    this.env.log.warn(error.message);
+    this.settings.env.log.warn(error.message);
     // The logger is the user's, and may have closed the client.
     if (this.state === 'closed') return;
     this.server = servers[servers.indexOf(server) + 1] ?? servers[0];
@@ -257,7 +242,7 @@ export class Poller implements Feed {
 
   /** As in Envoy, the jitter is up to the delay itself. */
   private rest(): void {
-    const { clock, random } = this.env;
+    const { clock, random } = this.settings.env;
     this.state = 'resting';
     const delayMs = this.settings.refreshMs * (1 + random());
     const dueAt = clock.now() + delayMs;
@@ -268,32 +253,12 @@ export class Poller implements Feed {
   }
 }
 
-const JSON_TYPE = 'application/json';
-
-/** One endpoint of an HTTP server. */
-export interface RestServer {
-  /** For messages. */
-  readonly uri: string;
-  /** Its address, TLS settings and headers. It may throw. */
-  options(): RequestOptions;
-}
-
-export interface Limits {
-  readonly timeoutMs: number;
-  readonly maxResponseBytes: number;
-}
-
-export type Outcome =
-  /** Without a body, nothing has changed. */
-  { readonly body: Buffer | undefined } | { readonly problem: string; readonly reached: boolean };
-
 /** Makes one poll. `done` is called once, later, unless the poll is cancelled. */
-export function post(
+function post(
   server: RestServer,
   path: string,
   json: string,
-  { timeoutMs, maxResponseBytes }: Limits,
-  clock: Clock,
+  { requestTimeoutMs: timeoutMs, maxResponseBytes, env }: RestSettings,
   done: (outcome: Outcome) => void,
 ): Timer {
   let request: ClientRequest | undefined;
@@ -309,7 +274,7 @@ export function post(
     cancel();
     done({ problem, reached });
   };
-  const timer = clock.after(timeoutMs, () => {
+  const timer = env.clock.after(timeoutMs, () => {
     fail(`no complete answer within the request_timeout of ${timeoutMs / 1000} s`);
   });
 
@@ -337,15 +302,12 @@ export function post(
       if (over) return;
       over = true;
       timer.cancel();
-      done({ body: statusCode === 200 ? Buffer.concat(chunks) : undefined });
+      done(statusCode === 200 ? { body: Buffer.concat(chunks) } : {});
     });
   };
 
   try {
-    const options = server.options();
-    const headers = { ...options.headers, 'content-type': JSON_TYPE, accept: JSON_TYPE };
-    const client = options.protocol === 'https:' ? https : http;
-    request = client.request({ ...options, method: 'POST', path, headers }, read);
+    request = startRequest(server, path).on('response', read);
     request.on('socket', socket => socket.unref());
     // Where a name has several addresses and all fail, the error has a code but no message.
     request.on('error', ({ message, code }: NodeJS.ErrnoException) => fail(message || `${code}`));
@@ -356,31 +318,28 @@ export function post(
   return { cancel };
 }
 
-/**
- * How to make one REST request to a static cluster. Each value of `turn` takes the next endpoint.
- * Throws if its TLS files can't be read.
- */
-export function httpOptionsFor(config: ServerConfig, turn = 0): RequestOptions {
+/** Throws if a TLS file or a token cannot be read. */
+function startRequest({ config, address }: RestServer, path: string): ClientRequest {
   const { cluster, credentials, metadata = [] } = config;
-  const address = cluster?.addresses[turn % cluster.addresses.length];
-  if (!cluster || !address || !['insecure', 'tls_context'].includes(credentials.type)) {
+  if (!cluster || !['insecure', 'tls_context'].includes(credentials.type)) {
     throw new Error('a REST server must be a static cluster');
   }
   const place = parseAddress(address);
   const family = { v4: 4, v6: 6 }[cluster.family as string];
-  return {
-    protocol: 'http:',
+  const options: RequestOptions = {
     ...('path' in place ? { socketPath: place.path } : { ...place, family }),
+    method: 'POST',
+    path,
     headers: {
       ...Object.fromEntries(metadata.map(([name, value]) => [name, value.reveal()])),
       host: cluster.authority,
+      'content-type': JSON_TYPE,
+      accept: JSON_TYPE,
     },
     // A shared agent could lend a connection that was verified against other names.
     agent: false,
-    ...(credentials.type === 'tls_context' && {
-      protocol: 'https:',
-      ...connectionOptions(credentials.tls, cluster),
-      ALPNProtocols: ['http/1.1'],
-    }),
   };
+  if (credentials.type !== 'tls_context') return http.request(options);
+  const tls = { ...connectionOptions(credentials.tls, cluster), ALPNProtocols: ['http/1.1'] };
+  return https.request({ ...options, ...tls });
 }

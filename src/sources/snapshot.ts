@@ -18,10 +18,12 @@ import { listSome, quote } from '../util/text';
 import { asBuffer } from '../wire/scalars';
 import { readName } from '../wire/scan';
 
-type Item = Delivered | Error;
-
 /** An error holds its stack, which is far larger than the three bytes that can cause one. */
 const MAX_KEPT_FAULTS = 10_000;
+const NOT_FOUND = 5;
+const VERSION = 'static';
+
+type Item = Delivered | Error;
 
 /** Every resource that a local source has at one time. They are read once, when first needed. */
 export class Snapshot {
@@ -56,7 +58,7 @@ export class Snapshot {
     }
   }
 
-  /** Of any type, once `read` has finished. */
+  /** Finds resources of any type, once `read` has finished. */
   named(name: string): readonly Delivered[] {
     return this.byName.get(name) ?? [];
   }
@@ -69,7 +71,7 @@ export class Snapshot {
   }
 }
 
-/** Empty if the body is unreadable, which the store will report. */
+/** It is empty if the body is unreadable, which the store will report. */
 export function nameOf({ name, body }: Pick<Delivered, 'name' | 'body'>): string {
   try {
     return name || (body ? readName(body.bytes) : '');
@@ -78,10 +80,8 @@ export function nameOf({ name, body }: Pick<Delivered, 'name' | 'body'>): string
   }
 }
 
-const NOT_FOUND = 5;
-
 /** A source that has all its resources at hand. */
-export interface Holder {
+export interface SnapshotSource {
   readonly description: string;
   readonly closed: boolean;
   /** The last good snapshot, and what has gone wrong since. */
@@ -94,7 +94,7 @@ export interface Holder {
   objection?(snapshot: Snapshot, typeUrl: string): XdsError | undefined;
 }
 
-/** Serves one type from a holder's snapshots. A new subscription costs only its own resource. */
+/** Serves one type from a source's snapshots. A new subscription costs only its own resource. */
 export class SnapshotFeed implements Feed {
   readonly answersEverySubscription = true;
   private readonly asked = new Set<string>();
@@ -107,7 +107,7 @@ export class SnapshotFeed implements Feed {
 
   constructor(
     private readonly inbox: Inbox,
-    private readonly holder: Holder,
+    private readonly source: SnapshotSource,
     private readonly log: Log,
   ) {}
 
@@ -132,20 +132,20 @@ export class SnapshotFeed implements Feed {
     queueMicrotask(() =>
       runInSlices(
         this.work(),
-        () => !this.holder.closed,
+        () => !this.source.closed,
         () => undefined,
         error => this.startOver(error),
       ),
     );
   }
 
-  /** After a fault of ours. It passes in real time, so the client's clock is not used. */
+  /** A fault of ours passes in real time, so the client's clock is not used. */
   private startOver(error: unknown): void {
-    const { holder } = this;
+    const { source } = this;
     this.log.warn(
-      `${holder.description} could not be applied, and is tried again: ${messageOf(error)}`,
+      `${source.description} could not be applied, and is tried again: ${messageOf(error)}`,
     );
-    holder.discard?.();
+    source.discard?.();
     this.seen = this.served = undefined;
     systemClock.after(SHORTAGE_RETRY_MS, () => {
       this.busy = false;
@@ -154,15 +154,15 @@ export class SnapshotFeed implements Feed {
   }
 
   private *work(): Generator<void, void> {
-    const { inbox, holder } = this;
+    const { inbox, source } = this;
     while (this.stale) {
-      const { snapshot, error } = holder.current();
+      const { snapshot, error } = source.current();
       this.stale = false;
       const before = this.served;
       if (snapshot && snapshot !== this.seen) {
         yield* snapshot.read();
         this.seen = snapshot;
-        this.objection = holder.objection?.(snapshot, inbox.typeUrl);
+        this.objection = source.objection?.(snapshot, inbox.typeUrl);
         if (!this.objection) this.served = snapshot;
       }
       const fault = error ?? this.objection;
@@ -179,9 +179,9 @@ export class SnapshotFeed implements Feed {
   }
 
   private *sendAll(snapshot: Snapshot): Generator<void, void> {
-    const { inbox, holder } = this;
+    const { inbox, source } = this;
     const resources = snapshot.items.filter(
-      item => item instanceof Error || holder.concerns(item, inbox.typeUrl),
+      item => item instanceof Error || source.concerns(item, inbox.typeUrl),
     );
     const held = inbox.heldVersions();
     const absent = inbox.names().filter(name => this.find(snapshot, name).length === 0);
@@ -198,7 +198,7 @@ export class SnapshotFeed implements Feed {
     const kept = absent.filter(name => stillHeld?.has(name));
     if (kept.length === 0) return;
     this.log.warn(
-      `${holder.description} no longer has ${listSome(kept, quote)}; the last good version is still in use`,
+      `${source.description} no longer has ${listSome(kept, quote)}; the last good version is still in use`,
     );
   }
 
@@ -217,7 +217,7 @@ export class SnapshotFeed implements Feed {
   }
 
   private find(snapshot: Snapshot, name: string): Delivered[] {
-    return snapshot.named(name).filter(item => this.holder.concerns(item, this.inbox.typeUrl));
+    return snapshot.named(name).filter(item => this.source.concerns(item, this.inbox.typeUrl));
   }
 
   /** Nothing more is on its way, so a subscriber need not wait to learn that a name is absent. */
@@ -229,10 +229,8 @@ export class SnapshotFeed implements Feed {
   }
 }
 
-const VERSION = 'static';
-
 /** The resources that are written in the bootstrap itself. They never change. */
-export class StaticSource implements Source, Holder {
+export class StaticSource implements Source, SnapshotSource {
   readonly description = "the bootstrap's static_resources";
   closed = false;
   private readonly snapshot: Snapshot;

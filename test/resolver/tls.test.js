@@ -399,8 +399,8 @@ testBothVariants(
     await push(racing(good));
     await caller.untilAnswers('good');
     t.equal(impostor.calls.length, 0);
-    const reply = await push(cluster('orders', { ...aggregate, transport_socket: socket() }));
-    t.match(reply.errorDetail.message, 'an aggregate must leave to its members');
+    await push(cluster('orders', { ...aggregate, transport_socket: socket() }));
+    await caller.untilFails(/an aggregate must leave to its members/);
   },
 );
 
@@ -440,18 +440,17 @@ t.test('TLS that must be rejected leaves a plaintext cluster serving as it was',
   for (const [fields, text] of [
     [{ transport_socket: noRoots }, /transport_socket.*no trusted_ca/],
     [{ transport_socket_matches: [{ transport_socket: noRoots }] }, /matches\[0\].*no trusted_ca/],
-    [
-      { transport_socket_matches: Array(257).fill({ transport_socket: PLAINTEXT }) },
-      /limit of 256/,
-    ],
   ]) {
     t.match((await push(cluster('orders', fields))).errorDetail.message, text);
     t.equal(await caller.whoAnswers(), 'plain');
   }
   t.match(warnings[0], 'the last good version is still in use');
+  const tooMany = Array(257).fill({ transport_socket: PLAINTEXT });
+  await push(cluster('orders', { transport_socket_matches: tooMany }));
+  await caller.untilFails(/limit of 256/);
 });
 
-t.test('a file that asks for a check we cannot make is rejected, and shows no key', async t => {
+t.test('a file that asks for a check we cannot make is refused, and shows no key', async t => {
   const file = path.join(t.testdir(), 'clusters.json');
   const bareKey = ours.key.split('\n').slice(1, -2).join('');
   const keyIn = private_key => ({
@@ -471,7 +470,7 @@ t.test('a file that asks for a check we cannot make is rejected, and shows no ke
       logger: { warn() {} },
     });
     const outcome = await once(xds.watch(ClusterType, 'orders'), 'update').then(
-      () => 'accepted',
+      ([value]) => value.unsupported ?? 'accepted',
       error => error.message,
     );
     await xds.close();

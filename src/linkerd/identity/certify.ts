@@ -10,13 +10,14 @@ import { io as requests } from '../../wire/generated/linkerd-requests';
 import { toNumber } from '../../wire/scalars';
 import { otherHolder } from './names';
 
+const METHOD = '/io.linkerd.proxy.identity.Identity/Certify';
+const MAX_CHAIN = 10;
+
 export interface Certifier {
   call(method: string, request: Uint8Array): Promise<Uint8Array>;
 }
 
-const METHOD = '/io.linkerd.proxy.identity.Identity/Certify';
-
-/** Read for each call, because the kubelet replaces it. */
+/** The token is read for each call, because the kubelet replaces it. */
 function readToken(path: string): string {
   let token: string;
   try {
@@ -35,7 +36,7 @@ function withoutToken(text: string, token: string): string {
   );
 }
 
-/** One `Certify` call. What it throws holds nothing of the token. */
+/** Makes one `Certify` call. What it throws holds nothing of the token. */
 export async function certify(
   controller: Certifier,
   { name, tokenFile }: { readonly name: string; readonly tokenFile: string },
@@ -62,16 +63,12 @@ export async function certify(
   }
 }
 
-// Checks what the identity controller returned, so that a fault shows here and not at every peer.
-
 export interface Issued {
-  /** In DER, the leaf first. */
+  /** The certificates in DER, with the leaf first. */
   readonly chain: readonly Uint8Array[];
-  /** In milliseconds since 1970. */
+  /** The time is in milliseconds since 1970. */
   readonly validUntil: number | undefined;
 }
-
-const MAX_CHAIN = 10;
 
 function parse(der: Uint8Array): X509Certificate {
   try {
@@ -83,7 +80,7 @@ function parse(der: Uint8Array): X509Certificate {
 
 const endOf = ({ validTo }: X509Certificate): number => Date.parse(validTo);
 
-/** From the leaf to a trust anchor. Of issuers that would do, the longest-lived is taken. */
+/** Finds the path to a trust anchor. Of issuers that would do, the longest-lived is taken. */
 function pathOf(leaf: X509Certificate, others: X509Certificate[], anchors: Anchors) {
   const path = [leaf];
   for (let last = leaf; ;) {
@@ -102,7 +99,10 @@ function pathOf(leaf: X509Certificate, others: X509Certificate[], anchors: Ancho
   }
 }
 
-/** Throws unless the chain is trusted, valid now, and for our name and key. */
+/**
+ * Throws unless the chain is trusted, valid now, and for our name and key. A fault of the
+ * controller's then shows here, and not at every peer.
+ */
 export function verify(
   { chain, validUntil = Infinity }: Issued,
   ours: { readonly name: string; readonly key: Secret; readonly anchors: Anchors },

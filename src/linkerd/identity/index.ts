@@ -32,9 +32,7 @@ const FIRST_WAIT_MS = 2000;
 const RENEW_AFTER = 0.7;
 const FIRST_RETRY_MS = 100;
 
-/**
- * This workload's key and certificate. It asks for one at once, and renews it until it is closed.
- */
+/** This workload's key and certificate, which is asked for at once and renewed until `close`. */
 export class Identity implements IssuedCertificate {
   readonly name: string;
   readonly trustAnchors: string;
@@ -44,7 +42,7 @@ export class Identity implements IssuedCertificate {
   readonly #listeners = new Set<() => void>();
   #request: SigningRequest | undefined;
   #credentials: Credentials | undefined;
-  /** Of the last certificate: by the calendar, and by `env.clock`. */
+  /** When the last certificate expires, by the calendar and by `env.clock`. */
   #end: { readonly date: number; readonly time: number } | undefined;
   #failure: string | undefined;
   #error: XdsError | undefined;
@@ -159,7 +157,7 @@ export class Identity implements IssuedCertificate {
     const { key, csr } = (this.#request ??= await createRequest(name));
     if (this.#closed) return;
     if (!this.isSettled) {
-      // Not from the start: a process that is short of CPU spends that long loading its code.
+      // The wait begins only here, since a process short of CPU spends that long loading its code.
       const wait = clock.after(FIRST_WAIT_MS, () => this.isSettled || this.changed());
       void this.settled().then(() => wait.cancel());
     }

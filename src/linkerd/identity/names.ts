@@ -10,7 +10,7 @@ export function isDnsName(text: string): boolean {
   return text.length <= 254 && /^[\w-]{1,63}(\.[\w-]{1,63})*\.?$/.test(text);
 }
 
-/** One spelling for each DNS name. */
+/** Gives each DNS name one spelling. */
 export function canonicalDnsName(name: string): string {
   return name.toLowerCase().replace(/\.$/, '');
 }
@@ -24,10 +24,7 @@ export function identityOf(certificate: Buffer): AltName | undefined {
   return identitiesOf(certificate)[0];
 }
 
-/**
- * Unset if a certificate is for exactly `expected`, and otherwise whom it is for. A `*` is no
- * wildcard.
- */
+/** Says whom a certificate is for, unless that is exactly the given name. A `*` is no wildcard. */
 export function otherHolder(certificate: Buffer, { kind, name }: IdentityName): string | undefined {
   const found = identitiesOf(certificate);
   const matches = ({ type, value }: AltName): boolean =>

@@ -1,12 +1,12 @@
-// Loaded only when a certificate is first asked for, because @peculiar/x509 is large.
-import { KeyObject, webcrypto } from 'node:crypto';
+// This is loaded only when a certificate is first asked for, because @peculiar/x509 is large.
 import { Pkcs10CertificateRequestGenerator, SubjectAlternativeNameExtension } from '@peculiar/x509';
+import { KeyObject, webcrypto } from 'node:crypto';
 import { Secret } from '../../util/secret';
 
 export interface SigningRequest {
-  /** In PEM. */
+  /** The key is in PEM. */
   readonly key: Secret;
-  /** In DER. */
+  /** The request is in DER. */
   readonly csr: Buffer;
 }
 

@@ -5,7 +5,7 @@ import { type EndpointTls, forRequests, requestName } from '../../resources/clus
 import type { Endpoint } from '../../resources/model/clusters';
 import type { ConnectionSettings } from '../../resources/model/connections';
 import type { MeshedPeer } from '../../resources/model/peer';
-import { Connector } from '../../rpc/connector';
+import { Connector, serialOf } from '../../rpc/connector';
 import { INCOMPATIBLE, wrapConnectors } from '../../rpc/grpc-internals';
 import {
   CERTIFICATES_UNAVAILABLE,
@@ -16,7 +16,6 @@ import {
 import type { TlsOwner } from '../../security/dialer';
 import { HANDSHAKE_FAILED, lateRefusal, likelyRefusal } from '../../security/handshake';
 import { withSource } from '../../security/tcp';
-import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { type GrpcChannel, type GrpcConnection, openConnection } from '../connection';
 import { hasOwnTls, MESH_TLS_OPTION } from '../credentials';
@@ -34,9 +33,6 @@ interface ConnectionPlan extends TransportPlan {
   readonly tlsKey?: string;
 }
 
-/** A client's timers and certificates end with it, so two clients share no connection. */
-const clientTokens = new WeakMap<Environment, object>();
-
 export function openManaged(
   endpoint: Endpoint,
   settings: ConnectionSettings | undefined,
@@ -48,8 +44,8 @@ export function openManaged(
   const { env } = owner;
   const { peer, http2Keepalive = settings?.http2Keepalive } = endpoint;
   const plan = { settings: { ...settings, http2Keepalive }, env };
-  if (!clientTokens.has(env)) clientTokens.set(env, {});
-  const options = { ...channel.options, [CLIENT_OPTION]: clientTokens.get(env) };
+  // A client's timers and certificates end with it, so two clients share no connection.
+  const options = { ...channel.options, [CLIENT_OPTION]: serialOf(env) };
   const open = (to: Endpoint, more?: Partial<ConnectionPlan>): GrpcConnection =>
     new ManagedConnection(to, { ...plan, ...more }, { ...channel, options }, listener);
   if (peer) {

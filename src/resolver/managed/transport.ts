@@ -14,7 +14,7 @@ import { quote } from '../../util/text';
 export interface TransportPlan {
   readonly settings: ConnectionSettings;
   readonly env: Environment;
-  /** Set if the handshake was made for one `requestName`, and so is good for no other. */
+  /** It is set if the handshake was made for one `requestName`, and so is good for no other. */
   readonly naming?:
     | {
         readonly name: string;

@@ -1,3 +1,5 @@
+// The two parts of a TLS context, our certificate and the roots, from files or inline text. What
+// was last read lives as long as the configuration that names it.
 import { statSync } from 'node:fs';
 import { dirname } from 'node:path';
 import tls, { createSecureContext, type SecureContext, type SecureContextOptions } from 'node:tls';
@@ -18,13 +20,15 @@ import { type BundleMap, parseBundleMap } from './spiffe';
 const MAX_FILE_BYTES = 16 * MIB;
 /** Some tools replace a file by deleting it and writing another. */
 const REPLACEMENT_MS = 1000;
+const SYSTEM_ROOTS: Authorities = { isPublic: true };
+const ROOT_PREFIX_LENGTH = 200;
 
 /** A file or inline text, and the setting that gave it. */
-export type Input = Pem & { readonly field: string };
+type Input = Pem & { readonly field: string };
 
 /** Who wants the files, for one connection. */
 export interface Reader {
-  /** On the client's clock. */
+  /** The time on the client's clock. */
   readonly now: number;
   readonly log: Log | undefined;
   /** A deleted file does not cut us off from the control plane, as it does from peers. */
@@ -65,7 +69,7 @@ function directoryJustChanged(path: string): boolean {
  * What some files hold, read together. Only a handshake uses them, so they are read again by the
  * first connection after each interval. That needs no timer, and follows any swap of symlinks.
  */
-export class Reloading<T> {
+class Reloading<T> {
   #good: { value: T; readAt: number } | undefined;
   /** The last texts that were parsed, so that the same ones never are again. */
   #parsed: ({ texts: readonly PemText[] } & ({ value: T } | { error: unknown })) | undefined;
@@ -132,19 +136,12 @@ export class Reloading<T> {
   }
 }
 
-// The two parts of a TLS context, our certificate and the roots, from files or inline text. What
-// was last read lives as long as the configuration that names it.
-
 export interface Authorities {
-  /** Unset for the system's. */
+  /** It is unset for the system's roots. */
   readonly ca?: Buffer;
   readonly bundles?: BundleMap;
   readonly isPublic?: boolean;
 }
-
-const SYSTEM_ROOTS: Authorities = { isPublic: true };
-
-const ROOT_PREFIX_LENGTH = 200;
 
 let publicRoots: ReadonlySet<string> | undefined;
 const certificates = new WeakMap<object, Reloading<OwnCertificate>>();
@@ -171,7 +168,7 @@ function pemAuthorities(text: PemText): Authorities {
   return { ca, isPublic: bodiesOf(text.text).some(body => publicRoots?.has(body)) };
 }
 
-/** Enough of each certificate's Base64 to hold its serial number and issuer. */
+/** Takes enough of each certificate's Base64 to hold its serial number and issuer. */
 function bodiesOf(pem: string): string[] {
   return pem
     .split('CERTIFICATE-----')
@@ -185,55 +182,43 @@ function spiffeAuthorities(text: PemText): Authorities {
 }
 
 export function readKeyPair(pair: KeyPair, reader: Reader): OwnCertificate {
-  return cached(certificates, pair, () => {
-    const inputs = [
-      { ...pair.chain, field: 'the certificate chain' },
-      { ...pair.key, field: 'the private key' },
-    ];
-    return new Reloading(inputs, intervalOf(...inputs), parseKeyPair);
-  }).get(reader);
+  const inputs = [
+    { ...pair.chain, field: 'the certificate chain' },
+    { ...pair.key, field: 'the private key' },
+  ];
+  const create = () => new Reloading(inputs, intervalOf(...inputs), parseKeyPair);
+  return cached(certificates, pair, create).get(reader);
 }
 
 export function readRoots(roots: Pem | { kind: 'system' }, reader: Reader): Authorities {
   if (roots.kind === 'system') return SYSTEM_ROOTS;
-  return cached(authorities, roots, () => {
-    const input = { ...roots, field: 'the trusted CA' };
-    return new Reloading([input], intervalOf(roots), pemAuthorities);
-  }).get(reader);
+  const inputs = [{ ...roots, field: 'the trusted CA' }];
+  const create = () => new Reloading(inputs, intervalOf(roots), pemAuthorities);
+  return cached(authorities, roots, create).get(reader);
 }
 
-/** Unset if it names no such files. */
 export function readWatchedKeyPair(
   files: WatchedFiles,
   reader: Reader,
 ): OwnCertificate | undefined {
   const { identity, refreshIntervalMs } = files;
   if (!identity) return undefined;
-  return cached(certificates, files, () => {
-    const inputs = [
-      file('certificate_file', identity.certificateFile),
-      file('private_key_file', identity.keyFile),
-    ];
-    return new Reloading(inputs, refreshIntervalMs, parseKeyPair, hasExpired);
-  }).get(reader);
+  const inputs = [
+    file('certificate_file', identity.certificateFile),
+    file('private_key_file', identity.keyFile),
+  ];
+  const create = () => new Reloading(inputs, refreshIntervalMs, parseKeyPair, hasExpired);
+  return cached(certificates, files, create).get(reader);
 }
 
-/** Unset if it names no such file. */
 export function readWatchedRoots(files: WatchedFiles, reader: Reader): Authorities | undefined {
   const { bundleMapFile, caFile, refreshIntervalMs } = files;
   const path = bundleMapFile ?? caFile;
   if (!path) return undefined;
-  return cached(authorities, files, () => {
-    const input = file(
-      bundleMapFile ? 'spiffe_trust_bundle_map_file' : 'ca_certificate_file',
-      path,
-    );
-    return new Reloading(
-      [input],
-      refreshIntervalMs,
-      bundleMapFile ? spiffeAuthorities : pemAuthorities,
-    );
-  }).get(reader);
+  const field = bundleMapFile ? 'spiffe_trust_bundle_map_file' : 'ca_certificate_file';
+  const parse = bundleMapFile ? spiffeAuthorities : pemAuthorities;
+  const create = () => new Reloading([file(field, path)], refreshIntervalMs, parse);
+  return cached(authorities, files, create).get(reader);
 }
 
 export interface Context {

@@ -33,64 +33,15 @@ import {
 } from './files';
 import { checkTrustDomain } from './spiffe';
 
-/** The certificates of all that one client secures: its channels and its servers. */
-export class Certificates {
-  readonly #supplies = new Map<string, { supply: Supply; users: number }>();
-  readonly #origins: Origins;
-  #isClosed = false;
-
-  constructor(origins: Origins) {
-    this.#origins = origins;
-  }
-
-  open(tls: CommonTls, side: TlsSide): TlsHandle {
-    const { identity, trust, minVersion, maxVersion } = tls;
-    // Names are left out, so clusters that differ only in whom they expect share one context.
-    const key = JSON.stringify(
-      [side, identity, trust?.roots, minVersion, maxVersion],
-      (_, value: unknown) => (value instanceof ConfigSource ? value.key : value),
-    );
-    const shared = this.#supplies.get(key) ?? {
-      supply: new Supply(tls, side, this.#origins),
-      users: 0,
-    };
-    const { supply } = shared;
-    this.#supplies.set(key, shared);
-    shared.users++;
-    if (this.#isClosed) supply.close();
-    let isOpen = true;
-    return {
-      ready: () => supply.ready(),
-      current: () => supply.current(),
-      close: () => {
-        if (!isOpen) return;
-        isOpen = false;
-        shared.users--;
-        // Later, so that a user who closes and reopens keeps the last good files.
-        queueMicrotask(() => {
-          if (shared.users > 0 || this.#supplies.get(key) !== shared) return;
-          this.#supplies.delete(key);
-          supply.close();
-        });
-      },
-    };
-  }
-
-  close(): void {
-    this.#isClosed = true;
-    for (const { supply } of this.#supplies.values()) supply.close();
-  }
-}
-
-export type TlsSide = 'client' | 'server';
+type TlsSide = 'client' | 'server';
 
 /** One user's hold on the certificates of a TLS context. Equal contexts share what is behind it. */
 export interface TlsHandle {
   /** Settles once every part has been read or is known to be missing. Never rejects. */
   ready(): Promise<void>;
   /**
-   * For one new connection: the same object until something rotates. `CERTIFICATE_UNAVAILABLE` if
-   * a part is missing, expired or removed.
+   * Call it for each new connection. It returns the same object until something rotates, or
+   * `CERTIFICATE_UNAVAILABLE` if a part is missing, expired or removed.
    */
   current(): TlsMaterial | XdsError;
   close(): void;
@@ -124,7 +75,7 @@ interface SecretWatch {
 }
 
 /** Where the certificates of one client come from. */
-export interface Origins {
+interface CertificateSources {
   readonly providers: TlsScope['providers'];
   readonly secrets: {
     subscribe(
@@ -137,33 +88,77 @@ export interface Origins {
   readonly env: Environment;
 }
 
-interface Believed {
+interface MergedTrust {
   readonly roots: FixedRoots | undefined;
-  /** Those that the caller can't know. */
+  /** The matchers that came by SDS, which the caller cannot know. */
   readonly names: readonly SanMatcher[];
 }
 
-/**
- * With no validation context nobody is trusted, where Node's default would be the system's roots.
- */
+/** With no validation context nobody is trusted, where Node would trust the system's roots. */
 const NOBODY: Authorities = { ca: Buffer.alloc(0) };
 
 /** A resumed session shows no chain, and would outlive the roots that it was verified against. */
 const SERVER_SETTINGS = { secureOptions: constants.SSL_OP_NO_TICKET, sessionIdContext: 'xds-mesh' };
 
+/** The certificates of all that one client secures: its channels and its servers. */
+export class Certificates {
+  readonly #providers = new Map<string, CertificateProvider>();
+  readonly #sources: CertificateSources;
+  #isClosed = false;
+
+  constructor(sources: CertificateSources) {
+    this.#sources = sources;
+  }
+
+  open(tls: CommonTls, side: TlsSide): TlsHandle {
+    const { identity, trust, minVersion, maxVersion } = tls;
+    // Names are left out, so clusters that differ only in whom they expect share one context.
+    const key = JSON.stringify(
+      [side, identity, trust?.roots, minVersion, maxVersion],
+      (_, value: unknown) => (value instanceof ConfigSource ? value.key : value),
+    );
+    const provider = this.#providers.get(key) ?? new CertificateProvider(tls, side, this.#sources);
+    this.#providers.set(key, provider);
+    provider.users++;
+    if (this.#isClosed) provider.close();
+    let isOpen = true;
+    return {
+      ready: () => provider.ready(),
+      current: () => provider.current(),
+      close: () => {
+        if (!isOpen) return;
+        isOpen = false;
+        provider.users--;
+        // This waits, so that a user who closes and reopens keeps the last good files.
+        queueMicrotask(() => {
+          if (provider.users > 0 || this.#providers.get(key) !== provider) return;
+          this.#providers.delete(key);
+          provider.close();
+        });
+      },
+    };
+  }
+
+  close(): void {
+    this.#isClosed = true;
+    for (const provider of this.#providers.values()) provider.close();
+  }
+}
+
 /** The certificate and roots of one TLS context, as they are now. */
-export class Supply {
+class CertificateProvider {
+  users = 0;
   private readonly contexts: ContextCache;
   private readonly ownSecret: SecretWatch | undefined;
   private readonly trustSecret: SecretWatch | undefined;
-  private waiting: { promise: Promise<void>; resolve(): void } | undefined;
+  private readonly waiters: (() => void)[] = [];
   private isClosed = false;
   #last: { made: Context; trust: Secret | undefined; material: TlsMaterial } | undefined;
 
   constructor(
     private readonly tls: CommonTls,
     private readonly side: TlsSide,
-    private readonly origins: Origins,
+    private readonly sources: CertificateSources,
   ) {
     const { identity, trust, minVersion, maxVersion } = tls;
     this.contexts = new ContextCache({
@@ -183,6 +178,8 @@ export class Supply {
     const roots = trust?.roots;
     if (roots?.kind === 'sds') {
       this.trustSecret = this.watch(roots, secret => {
+        // It is accepted, and believes nobody: the last may trust peers that this one would refuse.
+        if (secret.kind === 'validationContext' && secret.trust.unsupported) return;
         const merged = this.merge(roots.defaults, secret);
         if (this.trustSecret?.value) this.readAuthorities(merged.roots, this.reader());
       });
@@ -191,12 +188,7 @@ export class Supply {
 
   ready(): Promise<void> {
     if (this.isSettled()) return Promise.resolve();
-    if (!this.waiting) {
-      let resolve = (): void => undefined;
-      const promise = new Promise<void>(done => (resolve = done));
-      this.waiting = { promise, resolve };
-    }
-    return this.waiting.promise;
+    return new Promise(resolve => this.waiters.push(resolve));
   }
 
   current(): TlsMaterial | XdsError {
@@ -226,15 +218,15 @@ export class Supply {
       throw new Error(`${label} expired at ${new Date(own.expiresAt).toISOString()}`);
     }
     const roots = this.tls.trust?.roots;
-    const believed: Believed =
+    const merged: MergedTrust =
       roots?.kind === 'sds'
         ? use(roots, this.trustSecret, secret => this.merge(roots.defaults, secret))
         : { roots, names: [] };
-    const authorities = this.readAuthorities(believed.roots, reader);
+    const authorities = this.readAuthorities(merged.roots, reader);
     const made = this.contexts.get(own, authorities);
     const trust = this.trustSecret?.value;
     if (this.#last?.made !== made || this.#last.trust !== trust) {
-      this.#last = { made, trust, material: createMaterial(made, authorities, believed.names) };
+      this.#last = { made, trust, material: createMaterial(made, authorities, merged.names) };
     }
     return this.#last.material;
   }
@@ -264,13 +256,13 @@ export class Supply {
     field: string,
     read: (files: WatchedFiles) => T | undefined,
   ): T {
-    const files = this.origins.providers?.get(instance)?.files;
+    const files = this.sources.providers?.get(instance)?.files;
     const part = files && read(files);
     if (!part) throw new Error(`the certificate provider ${quote(instance)} has no ${field}`);
     return part;
   }
 
-  private merge(defaults: readonly TrustPart[], secret: Secret): Believed {
+  private merge(defaults: readonly TrustPart[], secret: Secret): MergedTrust {
     if (secret.kind !== 'validationContext') throw new Error('validation_context is required');
     const merged = mergeTrust([...defaults, secret.trust]);
     if (!merged.roots) {
@@ -292,7 +284,7 @@ export class Supply {
         return messageOf(error);
       }
     };
-    return this.origins.secrets.subscribe(
+    return this.sources.secrets.subscribe(
       SecretType,
       name,
       { changed: () => this.wake(), objection },
@@ -301,7 +293,7 @@ export class Supply {
   }
 
   private reader(): Reader {
-    const { clock, log } = this.origins.env;
+    const { clock, log } = this.sources.env;
     return { now: clock.now(), log };
   }
 
@@ -311,9 +303,7 @@ export class Supply {
   }
 
   private wake(): void {
-    if (!this.isSettled()) return;
-    this.waiting?.resolve();
-    this.waiting = undefined;
+    if (this.isSettled()) for (const resolve of this.waiters.splice(0)) resolve();
   }
 }
 

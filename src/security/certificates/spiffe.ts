@@ -52,9 +52,7 @@ function hasSigned(issuer: X509Certificate, subject: X509Certificate): boolean {
   return isCurrent && issuer.ca && subject.checkIssued(issuer) && subject.verify(issuer.publicKey);
 }
 
-/**
- * Node links a peer's chain by names alone, which the peer chooses, so each signature is checked.
- */
+/** Node links a chain by names alone, which the peer chooses, so each signature is checked. */
 export function leadsTo(roots: readonly X509Certificate[], peer: DetailedPeerCertificate): boolean {
   let subject = new X509Certificate(peer.raw);
   if (roots.some(root => root.raw.equals(peer.raw))) return true;
@@ -69,9 +67,7 @@ export function leadsTo(roots: readonly X509Certificate[], peer: DetailedPeerCer
   return false;
 }
 
-/**
- * OpenSSL is given the roots of all domains at once, so it would let one vouch for another's peer.
- */
+/** OpenSSL has the roots of all domains at once, so it would let one vouch for another's peer. */
 export function checkTrustDomain(
   peer: DetailedPeerCertificate,
   bundles: BundleMap,

@@ -25,7 +25,7 @@ export function parseBinary(bytes: Buffer): Response {
   }
 }
 
-/** JSON or YAML; the content tells which. Throws a DocumentError. */
+/** Parses JSON or YAML, as the content says. Throws a DocumentError. */
 export function parseText(path: string, bytes: Buffer): unknown {
   if (/\.pb_text$/i.test(path)) {
     throw new DocumentError(
@@ -45,15 +45,15 @@ export function requireResources(document: unknown): void {
   throw new DocumentError(`has no \`resources\` list${hint}`);
 }
 
-// Whether a file that was written in place is all there. Half of a YAML list is a valid list, and
-// would delete the other half.
+// The rest tells whether a file that was written in place is all there. Half of a YAML list is a
+// valid list, and would delete the other half.
 
 /** JSON parses only once its last brace is there, and YAML can say with `...` that it has ended. */
 export function marksItsEnd(text: string): boolean {
   return /^\s*(\{|\/[/*])/.test(text) || text.trimEnd().endsWith('\n...');
 }
 
-/** As much of a document as `keepsEnding` reads, so that the rest need not be kept. */
+/** Keeps as much of a document as `keepsEnding` reads, so that the rest need not be kept. */
 export function endingOf(document: unknown): unknown {
   if (!isObject(document) || !Array.isArray(document.resources)) return document;
   return { ...document, resources: document.resources.slice(-1) };

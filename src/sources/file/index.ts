@@ -13,7 +13,7 @@ import { decodeText, readRegularFile } from '../../util/text-file';
 import { typeOf } from '../../wire/json';
 import { readDiscoveryJson } from '../json-response';
 import type { Response } from '../responses';
-import { type Holder, Snapshot, SnapshotFeed } from '../snapshot';
+import { Snapshot, SnapshotFeed, type SnapshotSource } from '../snapshot';
 import {
   endingOf,
   isBinary,
@@ -24,17 +24,17 @@ import {
   parseText,
   requireResources,
 } from './format';
-import { PathWatcher, type Stamp, stampOf, type Watching } from './path-watcher';
+import { PathWatcher, type Stamp, stampOf, type WatchOptions } from './path-watcher';
 
 /** How long a file that does not mark its end is left alone after a write, in case more follows. */
 const REST_MS = 2000;
 
 /** The resources in a file, which is read again when it is replaced or has been written whole. */
-export class FileSource implements Source, Holder {
+export class FileSource implements Source, SnapshotSource {
   readonly description: string;
   closed = false;
   private readonly path: string;
-  private readonly watching: Watching;
+  private readonly options: WatchOptions;
   private readonly feeds: SnapshotFeed[] = [];
   private watcher: PathWatcher | undefined;
   private stamp: Stamp | undefined;
@@ -53,7 +53,7 @@ export class FileSource implements Source, Holder {
     private readonly maxBytes = MAX_FILE_BYTES,
   ) {
     this.path = resolve(path);
-    this.watching = { directory: watchedDirectory && resolve(watchedDirectory), pollMs };
+    this.options = { directory: watchedDirectory && resolve(watchedDirectory), pollMs };
     this.description = `the file ${quote(this.path)}`;
   }
 
@@ -64,7 +64,7 @@ export class FileSource implements Source, Holder {
   }
 
   current(): { snapshot?: Snapshot; error?: XdsError } {
-    this.watcher ??= new PathWatcher(this.path, this.watching, moved => this.look(moved));
+    this.watcher ??= new PathWatcher(this.path, this.options, moved => this.look(moved));
     // A ConfigMap swaps several files at once, and one may name what is new in another.
     if (!this.watcher.touched) this.look(false);
     return { snapshot: this.snapshot, error: this.error };

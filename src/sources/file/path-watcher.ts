@@ -4,19 +4,19 @@ import { monotonicNow, systemClock, type Timer } from '../../util/clock';
 
 /** An editor moves the old file away, and then writes the new one. */
 const SETTLE_MS = 50;
-/** For what raises no event here: a network mount, a link's distant target, a new directory. */
+/** A network mount, a link's distant target and a new directory raise no event, so we poll. */
 const POLL_MS = 1000;
 
 export interface Stamp {
-  /** Changes when another file takes the path, whether by a move or through a link. */
+  /** It changes when another file takes the path, whether by a move or through a link. */
   readonly identity: string;
   readonly content: string;
-  /** False if it was moved, or given another mode or owner, well after it was written. */
+  /** It is false if the file was moved, or given another mode or owner, well after it was written. */
   readonly wasLastWritten: boolean;
 }
 
-export interface Watching {
-  /** In place of the file's own. Any move there calls for a reload. */
+export interface WatchOptions {
+  /** It is watched in place of the file's own, and any move there calls for a reload. */
   readonly directory: string | undefined;
   /** How often the file is reloaded whatever its stamp. */
   readonly pollMs: number | undefined;
@@ -57,7 +57,7 @@ export class PathWatcher {
 
   constructor(
     private readonly path: string,
-    private readonly watching: Watching | undefined,
+    private readonly options: WatchOptions | undefined,
     /** `moved` is true after a move or poll that calls for a reload whatever the file's stamp. */
     private readonly look: (moved: boolean) => void,
   ) {
@@ -71,13 +71,13 @@ export class PathWatcher {
   }
 
   private arm(): void {
-    const pollMs = this.watching?.pollMs;
+    const pollMs = this.options?.pollMs;
     this.poll = systemClock.after(Math.min(pollMs ?? POLL_MS, POLL_MS), () => {
       this.arm();
       if (monotonicNow() - this.reloadedAt >= (pollMs ?? Infinity)) this.moved = true;
       if (!this.settle) this.lookSoon();
     });
-    const directory = this.watching?.directory ?? dirname(this.path);
+    const directory = this.options?.directory ?? dirname(this.path);
     const { identity } = stampOf(directory);
     if (this.watcher && identity === this.watchedIdentity) return;
     this.watcher?.close();
@@ -95,7 +95,7 @@ export class PathWatcher {
 
   private heard(event: string, name: string | null): void {
     const isOurs = name === basename(this.path);
-    if (event === 'rename' && (isOurs || this.watching?.directory !== undefined)) this.moved = true;
+    if (event === 'rename' && (isOurs || this.options?.directory !== undefined)) this.moved = true;
     if (event === 'change' && isOurs) this.touched = true;
     // Only a write puts the look off: a busy directory must not starve it.
     if (event === 'change' ? isOurs : !this.settle) this.lookSoon();

@@ -15,12 +15,12 @@ export class DeltaFeed extends TypeFeed {
   subscribe(name: string): void {
     // A pending unsubscription stands: we evicted the resource, and need it sent again.
     if (this.started) this.added.add(name);
-    this.carrier.wake();
+    this.stream.wake();
   }
 
   unsubscribe(name: string): void {
     if (this.started && !this.added.delete(name)) this.dropped.add(name);
-    this.carrier.wake();
+    this.stream.wake();
   }
 
   lapsed(): void {
@@ -46,7 +46,7 @@ export class DeltaFeed extends TypeFeed {
 
   protected sendChanges(): void {
     if (!this.started) return this.sendFirst();
-    // Apart, since servers differ on a name that is in both lists of one request.
+    // These go apart, since servers differ on a name that is in both lists of one request.
     for (const names of batches(this.dropped)) this.send({ resourceNamesUnsubscribe: names });
     for (const names of batches(this.added)) this.send({ resourceNamesSubscribe: names });
     this.added.clear();
@@ -86,7 +86,7 @@ export class DeltaFeed extends TypeFeed {
 
   protected send(request: DeltaDiscoveryRequest): void {
     const { typeUrl } = this.inbox;
-    this.carrier.send(node => encodeDeltaRequest({ node, typeUrl, ...request }));
+    this.stream.send(node => encodeDeltaRequest({ node, typeUrl, ...request }));
   }
 }
 

@@ -14,7 +14,7 @@ import type { Node } from '../../wire/requests';
 import { readDeltaResponse, readResponse, type Response } from '../responses';
 import { DeltaFeed } from './delta';
 import { StateOfTheWorldFeed } from './state-of-the-world';
-import type { Carrier, TypeFeed } from './type-feed';
+import type { FeedStream, TypeFeed } from './type-feed';
 
 const ADS = '/envoy.service.discovery.v3.AggregatedDiscoveryService';
 const VARIANTS = {
@@ -30,11 +30,9 @@ const VARIANTS = {
   },
 };
 
-/** Between the starts of two streams, for a server that answers once and closes. */
+/** Streams start at least this far apart, in case a server answers once and closes. */
 const MIN_GAP_MS = 500;
-/**
- * A Delta server with no news says nothing, so a stream that lasts this long also counts as good.
- */
+/** A Delta server with no news says nothing, so a stream that lasts this long counts as good. */
 const STABLE_MS = 30_000;
 const IDLE_MS = 30_000;
 
@@ -43,7 +41,7 @@ export type StreamState = 'idle' | 'connecting' | 'connected' | 'waiting' | 'clo
 export type { XdsChannel as Link }; // RENAME
 
 /** Keeps a discovery stream open for as long as anything is subscribed (gRFC A57). */
-export class DiscoveryStream implements Source, Carrier {
+export class DiscoveryStream implements Source, FeedStream {
   state: StreamState = 'idle';
   /** Why the last stream failed, until the server answers on another. */
   error: XdsError | undefined;
@@ -59,9 +57,9 @@ export class DiscoveryStream implements Source, Carrier {
   private answered = false;
   /** Whether the server has been seen to work since the last failure. */
   private worked = false;
-  /** Set if the stream ended while a response was still being applied. */
+  /** It is set if the stream ended while a response was still being applied. */
   private endedEarly: StreamEnd | undefined;
-  /** Outlives `error` until the server is seen to work, so that each retry is not news. */
+  /** It outlives `error` until the server is seen to work, so that each retry is not news. */
   private lastFailure: XdsError | undefined;
   private flushing: NodeJS.Immediate | undefined;
   private retryTimer: Timer | undefined;
@@ -72,7 +70,7 @@ export class DiscoveryStream implements Source, Carrier {
     private readonly node: Node,
     rules: Rules,
     private readonly env: Environment,
-    /** Of one type's own service. Unset for ADS. */
+    /** The method of one type's own service, which is unset for ADS. */
     private readonly method?: string,
   ) {
     this.clock = env.clock;
@@ -315,14 +313,14 @@ function isRoutine({ code, details }: StreamEnd): boolean {
 }
 
 /** Whether grpc-js ended the stream because a response was over our limit. */
-export function isOversized({ code, details }: StreamEnd): boolean {
+function isOversized({ code, details }: StreamEnd): boolean {
   return (
     code === status.RESOURCE_EXHAUSTED && /^Received message (larger|that decomp)/.test(details)
   );
 }
 
 /** Says why a discovery stream failed, and what to check. */
-export function describeStreamEnd(
+function describeStreamEnd(
   end: StreamEnd,
   { uri, apiType, channelOptions }: ServerConfig,
   method?: string,

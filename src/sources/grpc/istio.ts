@@ -1,24 +1,22 @@
-// What istiod's gRPC generator needs beyond the protocol. Loaded only for a node that names it.
+// What istiod's gRPC generator needs beyond the protocol. It is loaded only if the node names it.
 import { type Feed, type Inbox, type Update, WILDCARD } from '../../resources/delivery';
 import type { Timer } from '../../util/clock';
 import type { Log } from '../../util/log';
 import { quote } from '../../util/text';
 import { DeltaFeed } from './delta';
-import type { Carrier, TypeFeed } from './type-feed';
+import type { FeedStream, TypeFeed } from './type-feed';
 
 const LISTENER = 'type.googleapis.com/envoy.config.listener.v3.Listener';
 const CLUSTER = 'type.googleapis.com/envoy.config.cluster.v3.Cluster';
-/**
- * istiod answers only a request that changes its watch. This name is never in it, so always does.
- */
+/** istiod answers only a request that changes its watch, which this name always does. */
 const PLACEHOLDER = 'xds-mesh.invalid:1';
 const FIRST_RETRY_MS = 1000;
 const MAX_RETRY_MS = 30_000;
 
 /** A Delta feed for the types that istiod mishandles, and undefined for the others. */
-export function deltaFeedFor(inbox: Inbox, carrier: Carrier): TypeFeed | undefined {
+export function deltaFeedFor(inbox: Inbox, stream: FeedStream): TypeFeed | undefined {
   const isMishandled = inbox.typeUrl === LISTENER || inbox.typeUrl === CLUSTER;
-  return isMishandled ? new WholeListFeed(inbox, carrier) : undefined;
+  return isMishandled ? new WholeListFeed(inbox, stream) : undefined;
 }
 
 /** Warns of a Listener name with no port, whose only other sign may be 15 s of silence. */
@@ -62,10 +60,10 @@ class WholeListFeed extends DeltaFeed {
       this.retryMs = FIRST_RETRY_MS;
       return;
     }
-    this.retryTimer ??= this.carrier.clock.after(this.retryMs, () => {
+    this.retryTimer ??= this.stream.clock.after(this.retryMs, () => {
       this.retryMs = Math.min(this.retryMs * 2, MAX_RETRY_MS);
       this.retryIsDue = true;
-      this.carrier.wake();
+      this.stream.wake();
     });
   }
 

@@ -12,7 +12,7 @@ export interface Candidate {
   readonly config: ServerConfig;
   readonly channel: ServerChannel;
 }
-export type Candidates = readonly [Candidate, ...Candidate[]];
+type Candidates = readonly [Candidate, ...Candidate[]];
 
 /** One stream's place in a list of servers. It stays with a server for as long as that works. */
 export class Rotation implements XdsChannel {
@@ -46,7 +46,6 @@ export class Rotation implements XdsChannel {
 
 /** A stream to each resource type's own service, in either variant of the protocol. */
 export class PerTypeSource implements Source {
-  /** By type URL. */
   private readonly streams = new Map<string, { stream: DiscoveryStream; link: Rotation }>();
 
   constructor(
@@ -66,7 +65,7 @@ export class PerTypeSource implements Source {
     return stream.attach(inbox);
   }
 
-  /** To whichever server is sending that type. */
+  /** Returns the channel to whichever server is sending that type. */
   linkFor(typeUrl: string): XdsChannel | undefined {
     return this.streams.get(typeUrl)?.link;
   }

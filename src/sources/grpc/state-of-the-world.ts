@@ -18,7 +18,7 @@ export class StateOfTheWorldFeed extends TypeFeed {
   private wantsResend = false;
   private resendOnNextStream = false;
   private needsNewStream = false;
-  /** Left out of one request, ahead of the next. */
+  /** These names are left out of one request, and are in the next. */
   private readonly rejoining = new Set<string>();
   /** The names in the last request, encoded, for as long as they stand. */
   private listed: Uint8Array | undefined;
@@ -63,7 +63,7 @@ export class StateOfTheWorldFeed extends TypeFeed {
   }
 
   override flush(): void {
-    if (this.needsNewStream && this.inbox.wildcard) this.carrier.restart();
+    if (this.needsNewStream && this.inbox.wildcard) this.stream.restart();
     else super.flush();
   }
 
@@ -93,7 +93,7 @@ export class StateOfTheWorldFeed extends TypeFeed {
   private change(name: string): void {
     if (name === WILDCARD || !this.inbox.wildcard) this.changed = true;
     this.listed = undefined;
-    this.carrier.wake();
+    this.stream.wake();
   }
 
   private send(errorDetail: Answer['errorDetail']): void {
@@ -107,7 +107,7 @@ export class StateOfTheWorldFeed extends TypeFeed {
     this.changed = false;
     this.wantsResend = false;
     const { typeUrl } = inbox;
-    this.carrier.send(node => {
+    this.stream.send(node => {
       const rest = encodeRequest({ node, typeUrl, versionInfo, responseNonce, errorDetail });
       // Two encoded messages in a row read as one with the fields of both.
       return Buffer.concat([rest, names]);

@@ -10,7 +10,7 @@ const FIRST_REFETCH_MS = 2000;
 const MAX_REFETCH_MS = 300_000;
 
 /** What a feed needs of the stream that carries it. */
-export interface Carrier {
+export interface FeedStream {
   readonly clock: Clock;
   /** Asks for `flush` to be called soon, once the stream is open. */
   wake(): void;
@@ -23,7 +23,7 @@ export interface Carrier {
 
 export interface Answer {
   readonly nonce: string;
-  /** Set for a NACK. */
+  /** It is set for a NACK. */
   readonly errorDetail: { readonly code: number; readonly message: string } | undefined;
 }
 
@@ -42,7 +42,7 @@ export abstract class TypeFeed implements Feed {
 
   constructor(
     readonly inbox: Inbox,
-    protected readonly carrier: Carrier,
+    protected readonly stream: FeedStream,
   ) {}
 
   abstract subscribe(name: string): void;
@@ -64,7 +64,7 @@ export abstract class TypeFeed implements Feed {
     names.add(name);
     this.owed ??= {
       names,
-      timer: this.carrier.clock.after(this.refetchMs, () => {
+      timer: this.stream.clock.after(this.refetchMs, () => {
         this.owed = undefined;
         const isLacking = [...names].some(each => this.inbox.lacks(each));
         this.refetchMs = isLacking
@@ -72,13 +72,13 @@ export abstract class TypeFeed implements Feed {
           : FIRST_REFETCH_MS;
         if (!isLacking) return;
         this.lapsed();
-        this.carrier.restart();
+        this.stream.restart();
       }),
     };
   }
 
   whenResponsive(forMs: number, callback: () => void): Timer | undefined {
-    return this.carrier.whenResponsive(forMs, callback);
+    return this.stream.whenResponsive(forMs, callback);
   }
 
   /** Forgets all that belongs to one stream. */
@@ -110,7 +110,7 @@ export abstract class TypeFeed implements Feed {
     const answer = { nonce, errorDetail };
     const delayMs = this.delayFor(failure && `${version} ${failure}`);
     if (delayMs === 0) return this.sendAnswer(answer);
-    const timer = this.carrier.clock.after(delayMs, () => {
+    const timer = this.stream.clock.after(delayMs, () => {
       this.heldBack = undefined;
       if (!this.applying) this.sendAnswer(answer);
     });

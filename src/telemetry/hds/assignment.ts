@@ -8,6 +8,10 @@ import type { Environment } from '../../util/environment';
 import { type EndpointHealth, type HealthReport, HealthStatus } from '../../wire/hds';
 import type { AssignedCluster, AssignedEndpoint } from './specifier';
 
+const PROBES_PER_SECOND = 1000;
+const BURST = 100;
+const TICK_MS = 10;
+
 /** The endpoints that a Health Discovery Service has assigned, and their checkers. */
 export class Assignment {
   private clusters: readonly AssignedCluster[] = [];
@@ -18,7 +22,7 @@ export class Assignment {
 
   constructor(private readonly owner: TlsOwner) {
     // The traffic is other clients', so `no_traffic_interval` would be wrong.
-    this.schedule = { pacer: new RationedPacer(owner.env), hasTraffic: true, isAwaited: false };
+    this.schedule = { pacer: new RateLimitedPacer(owner.env), hasTraffic: true, isAwaited: false };
   }
 
   /** What the checks ask for while every endpoint is healthy. */
@@ -58,7 +62,7 @@ export class Assignment {
   }
 
   report(): HealthReport {
-    // Deprecated, but older servers read nothing else.
+    // This list is deprecated, but older servers read nothing else.
     const flat: EndpointHealth[] = [];
     const clusterEndpointsHealth = this.clusters.map(({ name, localities }) => ({
       clusterName: name,
@@ -83,7 +87,7 @@ function statusOf(checker: HealthChecker | undefined): EndpointHealth['healthSta
   return HealthStatus[health === 'DRAINING' ? 'UNHEALTHY' : health];
 }
 
-/** Equal when the probes would be. The locality plays no part, so an endpoint may move. */
+/** It is equal when the probes would be. The locality plays no part, so an endpoint may move. */
 function keyOf(checked: Checked): string {
   const { cluster, checks, endpoint } = checked;
   const settings = checks.map(check => {
@@ -102,12 +106,8 @@ function keyOf(checked: Checked): string {
   ]);
 }
 
-const PROBES_PER_SECOND = 1000;
-const BURST = 100;
-const TICK_MS = 10;
-
 /** Also limits how many probes begin in a second, whatever intervals their checks ask for. */
-export class RationedPacer extends ProbePacer {
+class RateLimitedPacer extends ProbePacer {
   private readonly due = new Set<Task>();
   private allowance = BURST;
   private countedAt: number;

@@ -13,7 +13,7 @@ import * as config from '../../wire/config';
 import { type ClusterHealthCheck, HealthCheckSpecifier } from '../../wire/hds';
 
 export const MAX_SPECIFIER_BYTES = 4 * 1024 * 1024;
-/** Of clusters, of localities, and of probes: each endpoint counts once for each of its checks. */
+/** The most clusters, localities or probes. An endpoint has a probe for each of its checks. */
 const MAX_ITEMS = 10_000;
 const MAX_NAME_LENGTH = 1024;
 const DEFAULT_INTERVAL_MS = 1000;
@@ -32,7 +32,7 @@ interface AssignedLocality extends Locality {
 }
 
 export interface AssignedEndpoint extends Endpoint {
-  /** As the server spelt it, so that it knows the endpoint in a report. */
+  /** The address as the server spelt it, so that it knows the endpoint in a report. */
   readonly reportedAs: config.Address | null | undefined;
 }
 

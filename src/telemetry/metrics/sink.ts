@@ -23,9 +23,7 @@ interface SinkOptions extends FamilyOptions {
   readonly batchSize: number;
 }
 
-/**
- * Streams metrics to Envoy's Metrics Service. It holds one message at most, however slow that is.
- */
+/** Streams metrics to Envoy's Metrics Service. However slow that is, we hold one message at most. */
 export class MetricsSink {
   private readonly families: Families;
   private readonly stream: RetryingStream;
