@@ -10,15 +10,15 @@ import type {
 import type { Pem } from '../resources/model/tls';
 import { type Profile, RULES } from '../resources/profile';
 import type { ServerFeatures } from '../resources/server-features';
-import { looksLikePem } from '../resources/tls/tls-secrets';
+import { looksLikePem } from '../resources/tls/secrets';
 import type { ChannelCredentialsConfig, ServerConfig } from '../rpc/server-config';
 import { messageOf } from '../util/errors';
 import { Secret } from '../util/secret';
 import { quote } from '../util/text';
-import type { AllowedService } from './allowed-services';
+import type { AllowedService } from './config';
 import { Field } from './field';
+import { readServerUri } from './grpc-bootstrap';
 import { HeaderFileValue } from './header-file';
-import { readServerUri } from './server-uri';
 import { authorityOf, resolveCluster, type StaticResources } from './static-cluster';
 
 /** Envoy's default limit on a request's headers. */

@@ -9,8 +9,8 @@ import type { Http2Keepalive } from '../resources/model/connections';
 import type { UpstreamTls } from '../resources/model/tls';
 import { RULES } from '../resources/profile';
 import type { ServerFeatures } from '../resources/server-features';
+import type { TlsScope } from '../resources/tls/secrets';
 import { UPSTREAM_TLS, validateUpstreamTls } from '../resources/tls/tls';
-import type { TlsScope } from '../resources/tls/tls-secrets';
 import { wrongType } from '../resources/type-url';
 import { Validation } from '../resources/validation';
 import type { ChannelCredentialsConfig, ServerConfig } from '../rpc/server-config';
@@ -18,7 +18,7 @@ import { MAX_TIMEOUT_MS } from '../util/clock';
 import { listSome, printable, quote } from '../util/text';
 import * as wire from '../wire/config';
 import { typeNameOf } from '../wire/scalars';
-import type { EnvoyConfig } from './envoy-config';
+import type { EnvoyConfig } from './config';
 
 export type StaticResources = Pick<
   EnvoyConfig,

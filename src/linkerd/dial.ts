@@ -2,7 +2,7 @@
 // transport header.
 import type { Socket } from 'node:net';
 import type { SecureContext, TLSSocket } from 'node:tls';
-import type { IssuedCertificate, MeshedPeer } from '../resources/model/peer';
+import type { IssuedCertificate, MeshedPeer } from '../resources/model/tls';
 import { serialOf } from '../rpc/connector';
 import type { ClientTls, Handshake } from '../security/client-tls';
 import { handshake, handshakeError } from '../security/handshake';

@@ -1,6 +1,6 @@
 import { experimental } from '@grpc/grpc-js';
 import { exemptFromProxies, incompatible } from '../rpc/grpc-internals';
-import { BALANCER_NAME, XdsBalancer, XdsBalancerConfig } from './balancer';
+import { BALANCER_NAME, XdsBalancer, XdsBalancerConfig } from './channel-router';
 
 /** Throws if the installed grpc-js could send a target of `scheme` past `resolver`. */
 export function registerScheme(

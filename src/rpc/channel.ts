@@ -111,7 +111,7 @@ export class RpcChannel extends Channel {
  * grpc-js holds the process for as long as a stream is open, and has no option against it, but it
  * lets credentials see the socket.
  */
-export class BackgroundCredentials extends ChannelCredentials {
+class BackgroundCredentials extends ChannelCredentials {
   readonly sockets = new Set<Socket>();
 
   constructor(private readonly target: ChannelTarget) {

@@ -1,7 +1,7 @@
 // The one way to secure a socket that we dial, for requests, health checks and our own calls alike.
 import type { Socket } from 'node:net';
 import { type EndpointTls, forRequests, requestName } from '../resources/cluster/socket-match';
-import type { MeshedPeer } from '../resources/model/peer';
+import type { MeshedPeer } from '../resources/model/tls';
 import { XdsError } from '../util/errors';
 import type { Certificates, TlsHandle, TlsMaterial } from './certificates';
 import { alpnForGrpc, handshake, handshakeError } from './handshake';

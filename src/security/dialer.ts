@@ -4,7 +4,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import { type EndpointTls, requestName, tlsFor } from '../resources/cluster/socket-match';
 import type { ClusterSecurity, Endpoint, Locality } from '../resources/model/clusters';
 import type { OwnTls } from '../resources/model/health-checks';
-import type { MeshedPeer } from '../resources/model/peer';
+import type { MeshedPeer } from '../resources/model/tls';
 import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';

@@ -1,6 +1,6 @@
 import { isIP, SocketAddress } from 'node:net';
+import { matchesString } from '../resources/matchers';
 import type { ExpectedServer, SanMatcher, SanType } from '../resources/model/tls';
-import { matchesString } from '../resources/string-match';
 import { listSome, quote } from '../util/text';
 import type { TlsMaterial } from './certificates';
 

@@ -2,9 +2,9 @@
 import type { Delivered } from '../resources/delivery';
 import { isSameType, isV2, wrongType } from '../resources/type-url';
 import { kindOfPath } from '../resources/validation';
+import { isObject } from '../util/collections';
 import { DocumentError, MAX_JSON_DEPTH, nestsTooDeep } from '../util/document';
 import type { Log } from '../util/log';
-import { isObject } from '../util/objects';
 import { didYouMean } from '../util/spelling';
 import { quote } from '../util/text';
 import * as wire from '../wire/config';

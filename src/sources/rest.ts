@@ -6,11 +6,10 @@ import type { ApiTransport } from '../resources/model/config-source';
 import { isSameType, wrongType } from '../resources/type-url';
 import type { NodeIdentity, ServerConfig } from '../rpc/server-config';
 import { connectionOptions } from '../rpc/server-tls';
-import { atLeastOne } from '../util/arrays';
-import type { Timer } from '../util/clock';
+import { runInSlices, type Timer } from '../util/clock';
+import { atLeastOne } from '../util/collections';
 import type { Environment } from '../util/environment';
 import { messageOf, XdsError } from '../util/errors';
-import { runInSlices } from '../util/slices';
 import { truncate } from '../util/text';
 import type { Node } from '../wire/requests';
 import { parseResponseJson, readDiscoveryJson } from './json-response';
@@ -49,7 +48,7 @@ export function createRestSource(
   transport: ApiTransport,
   configs: readonly ServerConfig[],
   { bootstrap, settings: { node, maxResponseBytes, env } }: Client,
-): Source {
+): Source & { readonly pollers: readonly Feed[] } {
   const servers = atLeastOne(
     configs.flatMap(config =>
       (config.cluster?.addresses ?? ['']).map(address => ({ config, address })),
@@ -67,6 +66,7 @@ export function createRestSource(
   const pollers: Poller[] = [];
   return {
     description,
+    pollers,
     attach(inbox) {
       const path = pathOf(inbox.typeUrl, 'REST');
       if (!path) throw new TypeError(`${inbox.typeUrl} has no REST path`);

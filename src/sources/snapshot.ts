@@ -8,12 +8,11 @@ import {
 } from '../resources/delivery';
 import { isSameType } from '../resources/type-url';
 import { canonicalName } from '../resources/xdstp';
-import { systemClock } from '../util/clock';
+import { runInSlices, systemClock } from '../util/clock';
 import { SHORTAGE_RETRY_MS, throwIfShort } from '../util/descriptors';
 import type { Environment } from '../util/environment';
 import { messageOf, type XdsError } from '../util/errors';
 import type { Log } from '../util/log';
-import { runInSlices } from '../util/slices';
 import { listSome, quote } from '../util/text';
 import { asBuffer } from '../wire/scalars';
 import { readName } from '../wire/scan';

@@ -1,4 +1,4 @@
-import type { IssuedCertificate } from '../../resources/model/peer';
+import type { IssuedCertificate } from '../../resources/model/tls';
 import type { TlsMaterial } from '../../security/certificates';
 import { Backoff } from '../../util/backoff';
 import { holdProcess, type Timer } from '../../util/clock';

@@ -4,7 +4,7 @@ import type { ConnectionListener, LoadWatcher } from '../../lb/transport';
 import { type EndpointTls, forRequests, requestName } from '../../resources/cluster/socket-match';
 import type { Endpoint } from '../../resources/model/clusters';
 import type { ConnectionSettings } from '../../resources/model/connections';
-import type { MeshedPeer } from '../../resources/model/peer';
+import type { MeshedPeer } from '../../resources/model/tls';
 import { Connector, serialOf } from '../../rpc/connector';
 import { INCOMPATIBLE, wrapConnectors } from '../../rpc/grpc-internals';
 import {

@@ -1,20 +1,19 @@
 import { constants } from 'node:crypto';
 import type { DetailedPeerCertificate, SecureContext, SecureContextOptions } from 'node:tls';
 import { ConfigSource } from '../../resources/model/config-source';
-import type { Secret } from '../../resources/model/secret';
 import type {
   CommonTls,
   FixedRoots,
   KeyPair,
   ProviderRef,
   SanMatcher,
+  Secret,
   SecretRef,
   TrustPart,
   WatchedFiles,
 } from '../../resources/model/tls';
 import type { OwnCertificate } from '../../resources/tls/pem';
-import type { TlsScope } from '../../resources/tls/tls-secrets';
-import { mergeTrust } from '../../resources/tls/tls-trust';
+import { mergeTrust, type TlsScope } from '../../resources/tls/secrets';
 import { SecretType } from '../../resources/types';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';

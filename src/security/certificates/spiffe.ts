@@ -1,8 +1,8 @@
 // SPIFFE trust bundle maps (gRFC A87).
 import { X509Certificate } from 'node:crypto';
 import type { DetailedPeerCertificate } from 'node:tls';
+import { isObject } from '../../util/collections';
 import { parseDocument } from '../../util/document';
-import { isObject } from '../../util/objects';
 import { quote } from '../../util/text';
 import { readAltNames } from '../peer-names';
 

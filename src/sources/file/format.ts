@@ -1,8 +1,8 @@
 // A resource file holds one DiscoveryResponse, as it does for Envoy.
 import { isDeepStrictEqual } from 'node:util';
+import { isObject } from '../../util/collections';
 import { DocumentError, parseDocument } from '../../util/document';
 import { messageOf } from '../../util/errors';
-import { isObject } from '../../util/objects';
 import { didYouMean, nearest } from '../../util/spelling';
 import { decodeText, MIB } from '../../util/text-file';
 import { readResponse, type Response } from '../responses';

@@ -5,14 +5,14 @@ import { isV2, wrongType } from '../../resources/type-url';
 import type { Stream, StreamEnd, XdsChannel } from '../../rpc/server-channel';
 import type { ServerConfig } from '../../rpc/server-config';
 import { Backoff } from '../../util/backoff';
-import type { Clock, Timer } from '../../util/clock';
+import { type Clock, runInSlices, type Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
-import { runInSlices } from '../../util/slices';
 import { connectionFailure, truncate } from '../../util/text';
 import type { Node } from '../../wire/requests';
 import { readDeltaResponse, readResponse, type Response } from '../responses';
 import { DeltaFeed } from './delta';
+import { istioDeltaFeed, withPortCheck } from './istio';
 import { StateOfTheWorldFeed } from './state-of-the-world';
 import type { FeedStream, TypeFeed } from './type-feed';
 
@@ -37,8 +37,6 @@ const STABLE_MS = 30_000;
 const IDLE_MS = 30_000;
 
 export type StreamState = 'idle' | 'connecting' | 'connected' | 'waiting' | 'closed';
-
-export type { XdsChannel as Link }; // RENAME
 
 /** Keeps a discovery stream open for as long as anything is subscribed (gRFC A57). */
 export class DiscoveryStream implements Source, FeedStream {
@@ -87,16 +85,14 @@ export class DiscoveryStream implements Source, FeedStream {
   }
 
   attach(inbox: Inbox): Feed {
-    const istio =
-      this.node.metadata?.fields?.GENERATOR && (require('./istio') as typeof import('./istio'));
-    const feed =
-      (this.isDelta ? istio?.deltaFeedFor(inbox, this) : undefined) ??
-      new this.variant.Feed(inbox, this);
+    const isIstio = Boolean(this.node.metadata?.fields?.GENERATOR);
+    const special = isIstio && this.isDelta ? istioDeltaFeed(inbox, this) : undefined;
+    const feed = special ?? new this.variant.Feed(inbox, this);
     this.feeds.set(inbox.typeUrl, feed);
     const { error } = this;
     if (error)
       queueMicrotask(() => this.error === error && !this.isOpen && inbox.disconnected(error));
-    return istio ? istio.withPortCheck(feed, this.env.log) : feed;
+    return isIstio ? withPortCheck(feed, this.env.log) : feed;
   }
 
   wake(): void {

@@ -1,4 +1,4 @@
-// What istiod's gRPC generator needs beyond the protocol. It is loaded only if the node names it.
+// What istiod's gRPC generator needs beyond the protocol, for a node that names a GENERATOR.
 import { type Feed, type Inbox, type Update, WILDCARD } from '../../resources/delivery';
 import type { Timer } from '../../util/clock';
 import type { Log } from '../../util/log';
@@ -14,7 +14,7 @@ const FIRST_RETRY_MS = 1000;
 const MAX_RETRY_MS = 30_000;
 
 /** A Delta feed for the types that istiod mishandles, and undefined for the others. */
-export function deltaFeedFor(inbox: Inbox, stream: FeedStream): TypeFeed | undefined {
+export function istioDeltaFeed(inbox: Inbox, stream: FeedStream): TypeFeed | undefined {
   const isMishandled = inbox.typeUrl === LISTENER || inbox.typeUrl === CLUSTER;
   return isMishandled ? new WholeListFeed(inbox, stream) : undefined;
 }

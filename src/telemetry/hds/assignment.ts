@@ -1,8 +1,7 @@
 import { tlsFor } from '../../resources/cluster/socket-match';
 import type { TlsOwner } from '../../security/dialer';
-import type { Schedule } from '../../upstream/health/check-loop';
+import { ProbePacer, type Schedule, type Task } from '../../upstream/health/check-loop';
 import { asMatched, type Checked, HealthChecker } from '../../upstream/health/checker';
-import { ProbePacer, type Task } from '../../upstream/health/pacer';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { type EndpointHealth, type HealthReport, HealthStatus } from '../../wire/hds';

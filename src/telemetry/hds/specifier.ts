@@ -1,12 +1,15 @@
 // A HealthCheckSpecifier: what to probe, and how often to report.
 import { validateAddress } from '../../resources/address';
 import { validateSourceAddresses } from '../../resources/cluster/cluster-http';
-import { validateEndpointChecks, validateHealthChecks } from '../../resources/cluster/health';
+import {
+  validateEndpointChecks,
+  validateHealthChecks,
+} from '../../resources/cluster/health-checks';
 import type { ClusterSecurity, Endpoint, Locality } from '../../resources/model/clusters';
 import type { ConnectionSettings } from '../../resources/model/connections';
 import type { HealthCheck } from '../../resources/model/health-checks';
-import { hostText } from '../../resources/route/text';
-import { validateSecurity } from '../../resources/tls/transport-socket';
+import { hostText } from '../../resources/route/reading';
+import { validateSecurity } from '../../resources/tls/tls';
 import type { Validation } from '../../resources/validation';
 import { quote } from '../../util/text';
 import * as config from '../../wire/config';

@@ -2,7 +2,7 @@ import { RetryingStream } from '../../rpc/retrying-stream';
 import type { ServerChannel, Stream, StreamEnd } from '../../rpc/server-channel';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
-import { statusName } from '../../util/status';
+import { statusName } from '../../util/protocol';
 import { truncate } from '../../util/text';
 import { type MetricFamily, StreamMetricsMessage } from '../../wire/metrics';
 import type { Node } from '../../wire/requests';
