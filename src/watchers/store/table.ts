@@ -125,6 +125,10 @@ export class Table<T> implements Inbox {
     return names;
   }
 
+  isNamed(name: string): boolean {
+    return this.entries.get(canonicalName(name))?.subscribers !== undefined;
+  }
+
   awaitsAny(): boolean {
     for (const { status } of this.entries.values()) if (status === 'REQUESTED') return true;
     return false;
