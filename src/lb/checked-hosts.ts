@@ -1,21 +1,12 @@
 import { isUsable, mapEndpoints } from '../resources/cluster/endpoints';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../resources/model/clusters';
-import type { Clock, Timer } from '../util/clock';
+import type { Timer } from '../util/clock';
 import type { Host, HostCheck } from './host';
+import type { HostSet } from './host-set';
 import type { CallEnded, CallObserver } from './lease';
 import type { OutlierDetector } from './outlier-detector';
 import type { ClusterHealth, HealthService, HealthWatch, Verdict } from './services';
-import type { Connection, Transport } from './transport';
-
-interface Owner {
-  readonly clock: Clock;
-  readonly cluster: Cluster;
-  readonly endpoints: Endpoints;
-  readonly hosts: ReadonlyMap<string, Host>;
-  readonly transport: Pick<Transport<Connection>, 'ownTls'>;
-  keyOf(endpoint: Endpoint, locality: Locality): string;
-  verdictsChanged(): void;
-}
+import type { Connection } from './transport';
 
 interface Listed {
   readonly key: string;
@@ -73,7 +64,7 @@ export class CheckedHosts implements CallObserver {
   private restsUntil = -Infinity;
 
   constructor(
-    private readonly owner: Owner,
+    private readonly owner: HostSet<Connection>,
     private readonly service: HealthService,
   ) {}
 

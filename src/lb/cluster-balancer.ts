@@ -1,11 +1,10 @@
 import { clusterLabel } from '../resources/labels';
 import type { ResolvedCluster } from '../resources/model/target';
 import { NONE } from '../resources/validation';
-import { trimmed } from '../util/arrays';
 import type { Clock, Random, Timer } from '../util/clock';
+import { trimmed, WeightedChoice } from '../util/collections';
 import { XdsError } from '../util/errors';
 import { listSome, quote } from '../util/text';
-import { WeightedChoice } from '../util/weighted-choice';
 import type { Host } from './host';
 import { Lease } from './lease';
 import { spill } from './levels';
@@ -14,7 +13,7 @@ import type { ChangeListener, Priority } from './priority';
 import type { Connection, ConnectionState } from './transport';
 
 export interface BalancerOwner<C extends Connection> extends MemberOwner<C> {
-  /** A request that was told to wait may now get an answer. Must not pick before returning. */
+  /** A request that was told to wait may now get an answer. This must not pick before returning. */
   balancerChanged(balancer: ClusterBalancer<C>): void;
   /** Whether all the connections that this member may have are in use, so that requests wait. */
   isSaturated?(member: string): boolean;
@@ -121,8 +120,8 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
 
   /** Has an idle policy connect, with no request to lead the way. */
   wake(): void {
-    if (this.state === 'idle')
-      for (const { policy } of this.best?.priority?.groups ?? NONE) policy.wake?.();
+    if (this.state !== 'idle') return;
+    for (const { policy } of this.best?.priority?.groups ?? NONE) policy.wake?.();
   }
 
   changed(): void {
@@ -160,13 +159,8 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
       const isEmpty = localities.every(({ endpoints }) => endpoints.length === 0);
       const { owner } = this;
       const expired = (): void => owner.balancerChanged(this);
-      this.failFast = new FailFast(
-        clusterLabel(resolved.cluster ?? resolved),
-        limitMs,
-        isEmpty,
-        owner.env.clock,
-        expired,
-      );
+      const label = clusterLabel(resolved.cluster ?? resolved);
+      this.failFast = new FailFast(label, limitMs, isEmpty, owner.env.clock, expired);
     }
   }
 
@@ -261,12 +255,10 @@ class FailFast {
   }
 }
 
-// Envoy's `previous_hosts`: a retry is picked for again while its host has been tried.
-
 /** 2^64 over the golden ratio, so that steps of it spread evenly round a ring. */
 const HASH_STEP = 0x9e3779b97f4a7c15n;
 
-/** Picks again while the host has been tried, as Envoy's `previous_hosts` does. The last pick stands. */
+/** Picks again while the host has been tried, like Envoy's `previous_hosts`. The last pick stands. */
 export function pickAnother<C extends Connection>(
   balancer: ClusterBalancer<C>,
   attempt: Attempt,

@@ -57,6 +57,10 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
     return this.endpoint.address;
   }
 
+  get cluster(): Cluster {
+    return this.owner.cluster;
+  }
+
   get weight(): number {
     return this.endpoint.weight;
   }

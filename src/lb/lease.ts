@@ -1,3 +1,4 @@
+import type { Cluster } from '../resources/model/clusters';
 import type { Host } from './host';
 import type { Connection } from './transport';
 
@@ -45,6 +46,11 @@ export class Lease<C extends Connection> {
     host.activeCalls++;
     host.requests++;
     requests.active++;
+  }
+
+  /** The current version of its host's cluster, which for an aggregate is a member. */
+  get cluster(): Cluster {
+    return this.host.cluster;
   }
 
   /** Whether `start` has anyone to tell. */

@@ -55,8 +55,6 @@ function entryOf(map: Record<string, number>, prefix: string, name: string): num
   return name.startsWith(prefix) && Object.hasOwn(map, key) ? map[key] : undefined;
 }
 
-// The text and JSON forms of a load report, which HTTP backends put in `endpoint-load-metrics`.
-
 const NUMBERS = new Map(
   (
     ['cpuUtilization', 'memUtilization', 'applicationUtilization', 'rpsFractional', 'eps'] as const
@@ -64,7 +62,7 @@ const NUMBERS = new Map(
 );
 const MAPS = new Map((['namedMetrics', 'utilization'] as const).flatMap(spellings));
 
-/** An unreadable header is no report. */
+/** Reads the text or JSON of `endpoint-load-metrics`. An unreadable header is no report. */
 function parseLoadHeader(text: string): LoadReport | undefined {
   const metrics = text.startsWith('JSON ') ? fromJson(text.slice(5)) : fromText(text);
   if (!metrics) return undefined;

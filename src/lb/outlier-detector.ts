@@ -1,7 +1,5 @@
 import type {
-  Cluster,
   EjectionRule,
-  Endpoints,
   OutlierDetection,
   RateRules,
   StreakRule,
@@ -9,9 +7,11 @@ import type {
 import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import type { Host } from './host';
+import type { HostSet } from './host-set';
 import type { CallEnded, CallObserver, Outcome } from './lease';
 import { findPanics } from './levels';
 import type { EjectionReason } from './services';
+import type { Connection } from './transport';
 
 interface Counts {
   successes: number;
@@ -20,10 +20,10 @@ interface Counts {
 
 interface Tally extends Counts {
   /** How many failures of each kind it has had in a row. */
-  readonly streaks: Record<Kind, number>;
+  streaks: Partial<Record<Kind, number>>;
   /** Failed connections, resets and timeouts go here, where they are counted apart. */
   readonly local: Counts;
-  /** This grows with each ejection and shrinks with each clean interval. It scales the ejection time. */
+  /** This scales the ejection time. It grows with each ejection, and shrinks in a clean interval. */
   multiplier: number;
   ejected: boolean;
   /** The time has the ejection's jitter added. */
@@ -34,23 +34,7 @@ interface Tally extends Counts {
 type Origin = '' | '_local_origin';
 type Enforced = Pick<EjectionRule, 'enforcing'>;
 
-/** The part of a `HostSet` that is watched. */
-interface Watched {
-  readonly cluster: Cluster;
-  readonly endpoints: Endpoints;
-  readonly hosts: ReadonlyMap<string, Host>;
-  readonly priorities: readonly {
-    readonly groups: readonly { readonly hosts: readonly Host[] }[];
-  }[];
-}
-
-type Kind = 'serverErrors' | 'gatewayFailures' | 'localFailures';
-
-const REASONS: Record<Kind, EjectionReason> = {
-  serverErrors: 'consecutive_5xx',
-  gatewayFailures: 'consecutive_gateway_failure',
-  localFailures: 'consecutive_local_origin_failure',
-};
+type Kind = '5xx' | 'gateway_failure' | 'local_origin_failure';
 
 const GRPC_CANCELLED = 1;
 /** The gRPC codes that Envoy counts as a 5xx, and which. */
@@ -76,7 +60,7 @@ export class OutlierDetector implements CallObserver {
 
   constructor(
     public config: OutlierDetection,
-    private readonly watched: Watched,
+    private readonly watched: HostSet<Connection>,
     private readonly env: Environment,
     private readonly onEjected: (reason: EjectionReason) => void,
   ) {
@@ -156,26 +140,25 @@ export class OutlierDetector implements CallObserver {
   private record(host: Host, tally: Tally, outcome: Outcome | undefined): void {
     const rules = this.config.http;
     if (!rules || this.closed || outcome === undefined || outcome === GRPC_CANCELLED) return;
-    const { streaks } = tally;
     const step = (kind: Kind, rule: StreakRule, failed: boolean): void => {
       // A host comes back from ejection with a clean slate.
-      streaks[kind] = failed && !tally.ejected ? streaks[kind] + 1 : 0;
-      if (rule.length === 0 || streaks[kind] < rule.length) return;
-      streaks[kind] = 0;
-      if (rule.enforcing > 0) this.ejectNow(host, rule, REASONS[kind]);
+      const length = failed && !tally.ejected ? (tally.streaks[kind] ?? 0) + 1 : 0;
+      const isReached = rule.length > 0 && length >= rule.length;
+      tally.streaks[kind] = isReached ? 0 : length;
+      if (isReached && rule.enforcing > 0) this.ejectNow(host, rule, `consecutive_${kind}`);
     };
     const isLocal = outcome === 'local_failure';
     if (rules.localOrigin) {
       tally.local[isLocal ? 'failures' : 'successes']++;
-      step('localFailures', rules.localOrigin.failures, isLocal);
+      step('local_origin_failure', rules.localOrigin.failures, isLocal);
       if (isLocal) return;
     }
     const status = isLocal ? 503 : (GRPC_SERVER_ERRORS.get(outcome) ?? outcome);
     const failed = status >= 500 && status < 600;
     if (failed) tally.failures++;
     else tally.successes++;
-    step('gatewayFailures', rules.gatewayFailures, status >= 502 && status <= 504);
-    step('serverErrors', rules.serverErrors, failed);
+    step('gateway_failure', rules.gatewayFailures, status >= 502 && status <= 504);
+    step('5xx', rules.serverErrors, failed);
   }
 
   private ejectNow(host: Host, rule: StreakRule, reason: EjectionReason): void {
@@ -183,9 +166,9 @@ export class OutlierDetector implements CallObserver {
     // It may have been removed while the request was in flight.
     if (!hosts.includes(host)) return;
     this.ejector(hosts, this.env.clock.now())(host, rule, reason);
-    const { ejected, streaks } = this.tallyOf(host);
-    if (!ejected) return;
-    streaks.serverErrors = streaks.gatewayFailures = streaks.localFailures = 0;
+    const tally = this.tallyOf(host);
+    if (!tally.ejected) return;
+    tally.streaks = {};
     this.apply();
   }
 
@@ -249,7 +232,7 @@ export class OutlierDetector implements CallObserver {
       successes: 0,
       failures: 0,
       local: { successes: 0, failures: 0 },
-      streaks: { serverErrors: 0, gatewayFailures: 0, localFailures: 0 },
+      streaks: {},
       multiplier: 0,
       ejected: false,
       ejectedAt: 0,

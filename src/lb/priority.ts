@@ -1,10 +1,9 @@
 // One priority level at run time, and the groups of hosts in it.
 import type { Locality } from '../resources/model/clusters';
 import { NONE } from '../resources/validation';
-import { trimmed } from '../util/arrays';
 import type { Timer } from '../util/clock';
+import { trimmed, WeightedChoice } from '../util/collections';
 import type { Environment } from '../util/environment';
-import { WeightedChoice } from '../util/weighted-choice';
 import type { Host, HostObserver } from './host';
 import { groupWeight, levelCapacity, type LevelPlan } from './levels';
 import type { PickRequest, Policy } from './policy';

@@ -1,6 +1,5 @@
 // A request's hash for ring hash and Maglev, and the process's one instance of XXH64.
 import { randomBytes } from 'node:crypto';
-import type { XXHashAPI } from 'xxhash-wasm' with { 'resolution-mode': 'import' };
 import type { HttpHashPolicy } from '../resources/model/http';
 import { monotonicNow } from '../util/clock';
 import { isShortage } from '../util/descriptors';
@@ -95,7 +94,7 @@ function newCookie(
   return value;
 }
 
-// The process's one instance of XXH64, for ring hash and Maglev.
+type XXHashAPI = import('xxhash-wasm', { with: { 'resolution-mode': 'import' } }).XXHashAPI;
 
 export interface Hasher {
   readonly hash: (text: string, seed?: bigint) => bigint;

@@ -18,7 +18,7 @@ const filter = (name, type, fields) => ({
   ...fields,
 });
 const CODEC = filter('codec', 'upstream_codec.v3.UpstreamCodec');
-const strip = fields => filter('strip', 'header_mutation.v3.HeaderMutation', fields);
+const script = fields => filter('script', 'lua.v3.Lua', fields);
 
 function policyList(typed_config) {
   const policies = [{ typed_extension_config: { name: 'policy', typed_config } }];
@@ -54,7 +54,7 @@ for (const profile of ['grpc', 'envoy']) {
     });
     const dns = inlineCluster('orders', 'STRICT_DNS', [blue]);
     for (const [path, fields] of Object.entries({
-      'http_filters[0] is "strip"': protocolOptions({ http_filters: [strip(), CODEC] }),
+      'http_filters[0].typed_config has type': protocolOptions({ http_filters: [script(), CODEC] }),
       'options.retry_policy': protocolOptions({ retry_policy: { retry_on: '5xx' } }),
       request_mirror_policies: protocolOptions({ request_mirror_policies: [{ cluster: 'other' }] }),
       error_matcher: {
@@ -86,7 +86,7 @@ for (const profile of ['grpc', 'envoy']) {
       t.match(await mesh.failure(ORDERS), { code: 'RESOURCE_INVALID', message: path });
     }
     t.equal(await mesh.client.whoAnswers('other'), 'blue');
-    const harmless = [strip({ is_optional: true }), strip({ disabled: true }), CODEC];
+    const harmless = [script({ is_optional: true }), script({ disabled: true }), CODEC];
     await mesh.push(cluster('orders', protocolOptions({ http_filters: harmless })));
     await mesh.client.untilAnswers('orders', 'blue');
   });

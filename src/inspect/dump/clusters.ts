@@ -3,8 +3,8 @@ import { endpointShares } from '../../lb/shares';
 import type { Locality } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
 import { messageOf } from '../../util/errors';
-import { dumpError } from './error';
 import type { ClusterDump, EndpointDump } from './types';
+import { dumpError } from './values';
 
 /** Gives the hosts of a cluster that is not an aggregate, over all channels and dispatchers. */
 type LiveHosts = (cluster: string) => Iterable<Host>;

@@ -2,7 +2,7 @@
 import { validateOutlierDetection } from '../../resources/cluster/outlier-detection';
 import type { PolicyConfig } from '../../resources/model/clusters';
 import type { Validation } from '../../resources/validation';
-import { isObject } from '../../util/objects';
+import { isObject } from '../../util/collections';
 import type * as wire from '../../wire/config';
 import { configOf } from '.';
 import { ringSettings } from './ring-hash';

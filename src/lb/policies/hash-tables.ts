@@ -1,7 +1,7 @@
 // The process's ring hash and Maglev tables. The largest take seconds and 100 MB each, so policies
 // that need the same table share it, and large ones are built in turn and limited in total.
+import { runInSlices } from '../../util/clock';
 import { XdsError } from '../../util/errors';
-import { runInSlices } from '../../util/slices';
 import type { Hasher } from '../request-hash';
 
 export type Hash = Hasher['hash'];

@@ -1,7 +1,7 @@
 // Every policy by name: those that are built in, and those that users register.
 import type { PolicyTable } from '../../resources/cluster/lb-policy';
 import type { Locality, PolicyConfig } from '../../resources/model/clusters';
-import { lazy } from '../../util/lazy';
+import { lazy } from '../../util/descriptors';
 import { quote } from '../../util/text';
 import type { Policy, PolicyContext, PolicyType, Weighed, WeighedHost } from '../policy';
 import { roundRobin } from './round-robin';

@@ -6,14 +6,13 @@ import {
 } from '../../resources/cluster/lb-policy';
 import type { Validation } from '../../resources/validation';
 import type { Random } from '../../util/clock';
+import type * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/policies';
 import type { Host } from '../host';
 import type { Policy, PolicyType } from '../policy';
 import {
   parseSlowStart,
-  type SlowStartMessage,
   type Tunable,
-  type TunableMessage,
   tunableOf,
   weighEndpoints,
   type Weighting,
@@ -29,11 +28,7 @@ interface Settings extends Weighting, LocalityChoice {
 }
 
 /** What the policy's own message and `least_request_lb_config` have in common. */
-interface Message {
-  readonly choiceCount?: { readonly value: number } | null;
-  readonly activeRequestBias?: TunableMessage | null;
-  readonly slowStartConfig?: SlowStartMessage | null;
-}
+type Message = NonNullable<wire.Cluster['leastRequestLbConfig']>;
 
 /** More choices than this are all but sure to find the least busy host, so every host is looked at. */
 const MAX_CHOICES = 1000;

@@ -20,10 +20,7 @@ interface Settings extends HashingSettings {
 }
 
 /** What the policy's own message and `ring_hash_lb_config` have in common. */
-interface Message {
-  readonly minimumRingSize?: { readonly value: Int64 } | null;
-  readonly maximumRingSize?: { readonly value: Int64 } | null;
-}
+type Message = Omit<NonNullable<wire.Cluster['ringHashLbConfig']>, 'hashFunction'>;
 
 const DEFAULT_MIN_SIZE = 1024;
 const LARGEST_VALID = 8_388_608;

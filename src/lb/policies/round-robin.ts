@@ -6,13 +6,7 @@ import {
 import type { Validation } from '../../resources/validation';
 import type { Host } from '../host';
 import type { Policy, PolicyType } from '../policy';
-import {
-  parseSlowStart,
-  type SlowStartMessage,
-  weighEndpoints,
-  type Weighting,
-  withWeights,
-} from './weighting';
+import { parseSlowStart, weighEndpoints, type Weighting, withWeights } from './weighting';
 
 type Codec = typeof import('../../wire/generated/policies');
 type Settings = Weighting & LocalityChoice;
@@ -29,7 +23,7 @@ class RoundRobin implements Policy {
 }
 
 function settingsOf(
-  message: SlowStartMessage | null | undefined,
+  message: Parameters<typeof parseSlowStart>[0],
   localities: LocalityChoice,
   check: Validation,
 ): Settings {

@@ -154,8 +154,6 @@ export const weightedRoundRobin: PolicyType<Settings> = {
   create: (settings, context) => new WeightedRoundRobin(settings, context),
 };
 
-// A host's weight, from the load that it reports (gRFC A58).
-
 interface Reported {
   readonly weight: number;
   /** When its unbroken run of reports began. */

@@ -5,6 +5,7 @@ import type { Validation } from '../../resources/validation';
 import type { Random } from '../../util/clock';
 import type { Environment, Runtime } from '../../util/environment';
 import type * as wire from '../../wire/config';
+import type { envoy } from '../../wire/generated/config';
 import type { Host } from '../host';
 import type { PickRequest, Policy, PolicyContext, Weighed, WeighedHost } from '../policy';
 import type { ConnectionState } from '../transport';
@@ -132,13 +133,6 @@ export class WeightedScheduler<T> {
   }
 }
 
-/** Envoy has two such messages, with the same fields. */
-export interface SlowStartMessage {
-  readonly slowStartWindow?: wire.Duration | null;
-  readonly aggression?: TunableMessage | null;
-  readonly minWeightPercent?: { readonly value: number } | null;
-}
-
 export interface SlowStartSettings {
   readonly windowMs: number;
   readonly aggression: Tunable;
@@ -148,7 +142,7 @@ export interface SlowStartSettings {
 
 /** Reads a `slow_start_config` field. Without a window there is no slow start. */
 export function parseSlowStart(
-  message: SlowStartMessage | null | undefined,
+  message: envoy.config.cluster.v3.Cluster.SlowStartConfig | null | undefined,
   check: Validation,
 ): SlowStartSettings | undefined {
   if (!message) return undefined;
@@ -158,10 +152,8 @@ export function parseSlowStart(
     if (!(aggression > 0 && aggression < Infinity)) {
       check.reject('aggression.default_value', `is ${aggression}, but must be finite and above 0`);
     }
-    const minimum = check.percent(
-      'min_weight_percent.value',
-      message.minWeightPercent?.value ?? 10,
-    );
+    const percent = message.minWeightPercent?.value ?? 10;
+    const minimum = check.percent('min_weight_percent.value', percent);
     if (!windowMs) return undefined;
     return { windowMs, aggression: tunableOf(message.aggression, aggression), minimum };
   });
@@ -203,17 +195,11 @@ export class SlowStart {
   }
 }
 
-// A number in a policy's settings that a runtime key may override.
-
 /** A number in a policy's settings that a runtime key may override. */
-export interface TunableMessage {
-  readonly defaultValue: number;
-  readonly runtimeKey: string;
-}
-
 export type Tunable = number | { readonly key: string; readonly fallback: number };
+type RuntimeDouble = envoy.config.core.v3.RuntimeDouble;
 
-export function tunableOf(message: TunableMessage | null | undefined, fallback: number): Tunable {
+export function tunableOf(message: RuntimeDouble | null | undefined, fallback: number): Tunable {
   return message?.runtimeKey ? { key: message.runtimeKey, fallback } : fallback;
 }
 

@@ -6,7 +6,7 @@ import { asBuffer, typeNameOf } from '../../wire/scalars';
 import type { Endpoint, Endpoints, Labels } from '../model/clusters';
 import type { ResourceType } from '../resource-type';
 import { wrongType } from '../type-url';
-import { UnsupportedError, type Validation } from '../validation';
+import { FieldError, type Validation } from '../validation';
 import { noEndpoints, validateEndpoint, validateEndpoints } from './endpoints';
 import { labelsIn } from './socket-match';
 
@@ -16,20 +16,19 @@ const LARGE_ASSIGNMENT_BYTES = 4096;
 
 /** A setting that we lack fails the assignment's clusters, on the terms of `decodeCluster`. */
 export function decodeAssignment(bytes: Uint8Array, check: Validation): Endpoints {
-  try {
-    return bytes.length < LARGE_ASSIGNMENT_BYTES
+  const { value, problem } = check.containUnsupported(() =>
+    bytes.length < LARGE_ASSIGNMENT_BYTES
       ? validateEndpoints(check.decode(ClusterLoadAssignment, bytes), check)
-      : decodeLargeAssignment(asBuffer(bytes), check);
-  } catch (error) {
-    if (!(error instanceof UnsupportedError)) throw error;
-    const message = ClusterLoadAssignment.decode(bytes);
-    const previous = check.previous as Endpoints | undefined;
-    const isServing = previous && !previous.unsupported;
-    if (isServing ? !hasNewLabels(message, previous, check) : check.rules.nacksUnsupported) {
-      throw error;
-    }
-    return { ...noEndpoints(message.clusterName), unsupported: error.message };
+      : decodeLargeAssignment(asBuffer(bytes), check),
+  );
+  if (problem === undefined) return value;
+  const message = ClusterLoadAssignment.decode(bytes);
+  const previous = check.previous as Endpoints | undefined;
+  const isServing = previous && !previous.unsupported;
+  if (isServing ? !hasNewLabels(message, previous, check) : check.rules.nacksUnsupported) {
+    throw new FieldError(problem);
   }
+  return { ...noEndpoints(message.clusterName), unsupported: problem };
 }
 
 /** Labels choose an endpoint's TLS, so one that no endpoint had before may be asking for more. */

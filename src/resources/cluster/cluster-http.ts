@@ -1,25 +1,18 @@
 // How a cluster's connections are kept, and the settings that only its HTTP requests use.
-import type { AutoName } from '../model/tls';
-import { validateEnvoyEjection } from './outlier-detection';
 import { isIP } from 'node:net';
 import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import type { envoy } from '../../wire/generated/upstream-http';
-import { FOR_GRPC } from '../../wire/runtime';
 import { typeNameOf } from '../../wire/scalars';
-import type {
-  Cluster,
-  ClusterHttp,
-  HttpEjection,
-  HttpProtocol,
-  LocalOriginRules,
-  OutlierDetection,
-  StreakRule,
-} from '../model/clusters';
+import { MAY_AUTHORIZE, parseFilter } from '../listener/http-filters';
+import type { Cluster, ClusterHttp, HttpProtocol, OutlierDetection } from '../model/clusters';
 import type { ConnectionSettings } from '../model/connections';
+import type { HttpFilter } from '../model/routes';
+import type { AutoName } from '../model/tls';
 import { TYPED_STRUCTS, wrongType } from '../type-url';
 import { FieldError, type Validation } from '../validation';
 import { validateOwnHashPolicies } from './lb-policy';
+import { validateEnvoyEjection } from './outlier-detection';
 import {
   tcpKeepaliveOf,
   validateHttp1Options,
@@ -101,7 +94,7 @@ export function validateSettings(
   extension: HttpOptions | undefined,
   ejection: OutlierDetection | undefined,
   check: Validation,
-): Pick<Cluster, 'connection' | 'http' | 'hashPolicies'> | undefined {
+): Pick<Cluster, 'connection' | 'http' | 'hashPolicies' | 'filters'> | undefined {
   if (!extension && !ejection && !OWN_FIELDS.some(field => message[field])) return undefined;
   const overrides =
     extension && check.within(EXTENSIONS, () => validateRouteOverrides(extension, ejection, check));
@@ -128,22 +121,36 @@ function validateRouteOverrides(
   options: HttpOptions,
   ejection: OutlierDetection | undefined,
   check: Validation,
-): Pick<Cluster, 'hashPolicies'> | undefined {
-  validateHttpFilters(options, check);
+): Pick<Cluster, 'hashPolicies' | 'filters'> {
+  const filters = validateHttpFilters(options, check);
   const onRoutes = 'is supported only on a route';
   if (options.retryPolicy) check.lacks('retry_policy', onRoutes);
   if (options.requestMirrorPolicies.length > 0) check.lacks('request_mirror_policies', onRoutes);
   if (options.outlierDetection && ejection) check.lacks('outlier_detection.error_matcher');
   const hashPolicies = validateOwnHashPolicies(options.hashPolicy, check);
-  return hashPolicies && { hashPolicies };
+  return { ...(hashPolicies && { hashPolicies }), ...(filters.length > 0 && { filters }) };
 }
 
-function validateHttpFilters({ httpFilters }: HttpOptions, check: Validation): void {
-  check.each('http_filters', httpFilters, ({ name, typedConfig, isOptional, disabled }) => {
-    if (typeNameOf(typedConfig?.type_url ?? '') === CODEC_FILTER) return;
-    if (isOptional || disabled) check.skip('');
-    else check.lacks('', `is ${quote(name)}, but a cluster's own filters are not supported`);
+/** The codec that ends the list is left out, as is a filter that we lack and may go without. */
+function validateHttpFilters({ httpFilters }: HttpOptions, check: Validation): HttpFilter[] {
+  const filters = check.each('http_filters', httpFilters, message => {
+    const { name, typedConfig: any, isOptional, disabled } = message;
+    if (typeNameOf(any?.type_url ?? '') === CODEC_FILTER) return [];
+    const mayLack = isOptional || disabled;
+    if (message.configDiscovery && !mayLack) check.refuse('config_discovery');
+    const config = check.within('typed_config', () => parseFilter(any, 'cluster', mayLack, check));
+    if (!disabled) check.rethrow(config?.unsupported);
+    return config ? { name, ...config, disabled } : [];
   });
+  return filters.flat();
+}
+
+/** Whether one of the cluster's own filters may decide which requests are let through. */
+export function asksForAuthorization(options: HttpOptions | undefined): boolean {
+  const required = options?.httpFilters.filter(each => !each.isOptional && !each.disabled) ?? [];
+  return required.some(({ name, typedConfig }) =>
+    MAY_AUTHORIZE.test(`${name} ${typedConfig?.type_url}`),
+  );
 }
 
 /** The extension takes the place of the cluster's own fields, which are deprecated. */

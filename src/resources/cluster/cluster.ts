@@ -4,8 +4,14 @@ import { MessageReader } from '../../wire/runtime';
 import { asBuffer, typeNameOf } from '../../wire/scalars';
 import type { Cluster, ClusterSecurity, Health, PolicyConfig } from '../model/clusters';
 import { wrongType } from '../type-url';
-import { FieldError, NONE, UnsupportedError, type Validation } from '../validation';
-import { type HttpOptions, readHttpOptions, thresholdsOf, validateSettings } from './cluster-http';
+import { FieldError, NONE, type Validation } from '../validation';
+import {
+  asksForAuthorization,
+  type HttpOptions,
+  readHttpOptions,
+  thresholdsOf,
+  validateSettings,
+} from './cluster-http';
 import { validateDiscovery } from './discovery';
 import { healthOf, noEndpoints, spillsByHealth } from './endpoints';
 import { validatePolicy } from './lb-policy';
@@ -31,14 +37,17 @@ const TLS_FIELDS = /^(transport_socket|#11 )/;
 const DISCOVERY_FIELDS = /^(eds_cluster_config|load_assignment|dns_resol)/;
 /** The fields that gRPC reads, and NACKs a value of that it lacks (gRFC A27, A29, A37, A42, A52). */
 const GRPC_FIELDS =
-  /^(type|cluster_type|eds_cluster_config|load_assignment|lb_policy|load_balancing_policy|ring_hash_lb_config|lrs_server|transport_socket|#11 )/;
+  /^(type |cluster_type|eds_cluster_config|load_assignment|lb_policy|load_balancing_policy|ring_hash_lb_config|lrs_server|transport_socket|#11 )/;
 
 /** Gathers the settings that we lack, so that the rest of the cluster is validated all the same. */
 class Refusals {
   /** Each begins with a field's path. */
   readonly problems: string[] = [];
 
-  decode(bytes: Uint8Array, check: Validation): wire.Cluster {
+  constructor(private readonly check: Validation) {}
+
+  decode(bytes: Uint8Array): wire.Cluster {
+    const { check } = this;
     const reader = new MessageReader(asBuffer(bytes));
     const message = check.decode(wire.cluster.Cluster, reader, { unused: /^/ });
     for (const { path, problem } of reader.unread ?? NONE) {
@@ -52,13 +61,9 @@ class Refusals {
 
   /** Gives undefined if `read` meets a setting that we lack. */
   read<T>(read: () => T): T | undefined {
-    try {
-      return read();
-    } catch (error) {
-      if (!(error instanceof UnsupportedError)) throw error;
-      this.problems.push(error.message);
-      return undefined;
-    }
+    const { value, problem } = this.check.containUnsupported(read);
+    if (problem) this.problems.push(problem);
+    return value;
   }
 
   find(fields: RegExp): string | undefined {
@@ -69,11 +74,11 @@ class Refusals {
 /**
  * A cluster with a setting that we lack is accepted, and takes no request. It is NACKed instead if
  * a gRFC says so, or if the version in use is serving, so that one push cannot take out a fleet.
- * A serving version is never kept once other TLS is asked for, since it may be the less secure.
+ * But it is never kept once other TLS, or authorization, is asked for: it may be the less secure.
  */
 export function decodeCluster(bytes: Uint8Array, check: Validation): Cluster {
-  const refusals = new Refusals();
-  const message = refusals.decode(bytes, check);
+  const refusals = new Refusals(check);
+  const message = refusals.decode(bytes);
   const http = refusals.read(() => ({ options: readHttpOptions(message, check) }));
   const cluster = validateCluster(message, http?.options, refusals, check);
   const previous = check.previous as Cluster | undefined;
@@ -86,7 +91,7 @@ export function decodeCluster(bytes: Uint8Array, check: Validation): Cluster {
   // Under gRPC's rules, a setting that only HTTP requests use must not hold back gRPC calls' updates.
   const guardsHttp = check.rules.validatesProxySettings && !previous.http?.problem;
   const problem = cluster.unsupported ?? (guardsHttp ? cluster.http?.problem : undefined);
-  if (!problem) return cluster;
+  if (!problem || asksForAuthorization(http?.options)) return cluster;
   // HTTP options that could not be read may ask for a check of the server's name.
   const isTlsKnown = !refusals.find(TLS_FIELDS) && (http ?? !cluster.security);
   if (isTlsKnown && digestOf(cluster.security ?? NONE) === digestOf(previous.security ?? NONE)) {

@@ -1,6 +1,6 @@
 // Validates endpoints and their localities, and has the helpers that read the result.
-import { trimmed } from '../../util/arrays';
-import { lazy } from '../../util/lazy';
+import { trimmed } from '../../util/collections';
+import { lazy } from '../../util/descriptors';
 import * as wire from '../../wire/config';
 import { validateAddress } from '../address';
 import { validateConfigSource } from '../config-source';

@@ -17,8 +17,7 @@ import type {
   TcpProbe,
 } from '../model/health-checks';
 import { validateAdditions } from '../route/header-edits';
-import { decodeDeferred } from '../route/reading';
-import { hostText, pathText, token } from '../route/text';
+import { decodeDeferred, hostText, pathText, token } from '../route/reading';
 import { FieldError, type Validation } from '../validation';
 import { validateLabels } from './socket-match';
 
@@ -149,8 +148,6 @@ function digestOf(message: wire.HealthCheck): string {
   );
   return createHash('sha256').update(text).digest('base64url');
 }
-
-// What a health check sends, and what it takes for a healthy answer.
 
 function validateProbe(message: wire.HealthCheck, check: Validation): HealthCheck['probe'] {
   const { httpHealthCheck: http, grpcHealthCheck: grpc, tcpHealthCheck: tcp } = message;

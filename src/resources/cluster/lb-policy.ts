@@ -1,7 +1,8 @@
 import * as wire from '../../wire/config';
-import { type Int64, toNumber } from '../../wire/scalars';
+import type { envoy } from '../../wire/generated/policies';
+import { toNumber } from '../../wire/scalars';
 import type { Cluster, PolicyConfig, ZoneAwareness } from '../model/clusters';
-import { validateHashPolicies } from '../route/hash-policy';
+import { validateHashPolicies, validateHttpHashPolicies } from '../route/hash-policy';
 import type { Validation } from '../validation';
 import { spillsByHealth } from './endpoints';
 
@@ -19,16 +20,7 @@ export type LocalityChoice = Pick<PolicyConfig, 'byLocality' | 'zoneAware'>;
 /** What a policy's `locality_lb_config` and a cluster's `common_lb_config` have in common. */
 interface LocalityMessage {
   readonly localityWeightedLbConfig?: object | null;
-  readonly zoneAwareLbConfig?: ZoneAwareMessage | null;
-}
-
-interface ZoneAwareMessage {
-  readonly routingEnabled?: { readonly value: number } | null;
-  readonly minClusterSize?: { readonly value: Int64 } | null;
-  readonly failTrafficOnPanic: boolean;
-  readonly forceLocalityDirectRouting?: boolean;
-  readonly forceLocalZone?: { readonly minSize?: { readonly value: number } | null } | null;
-  readonly localityBasis?: number;
+  readonly zoneAwareLbConfig?: Partial<envoy.extensions.load_balancing_policies.common.v3.LocalityLbConfig.ZoneAwareLbConfig> | null;
 }
 
 const { LbPolicy } = wire.cluster.Cluster;
@@ -88,7 +80,7 @@ export function validateLocalityChoice(
     forcedFrom:
       forced || zones.forceLocalityDirectRouting ? (forced?.minSize?.value ?? 1) : undefined,
     byWeight: Boolean(zones.localityBasis),
-    failsOnPanic: zones.failTrafficOnPanic,
+    failsOnPanic: zones.failTrafficOnPanic ?? false,
   };
   return { byLocality: false, zoneAware };
 }
@@ -99,6 +91,5 @@ export function validateOwnHashPolicies(
   check: Validation,
 ): Cluster['hashPolicies'] {
   if (messages.length === 0) return undefined;
-  const http = require('../route/hash-policies') as typeof import('../route/hash-policies');
-  return http.validateHttpHashPolicies(messages, check) ?? validateHashPolicies(messages, check);
+  return validateHttpHashPolicies(messages, check) ?? validateHashPolicies(messages, check);
 }

@@ -2,6 +2,7 @@ import type { ConfigSource } from './config-source';
 import type { ConnectionSettings, Http1Options, Http2Keepalive } from './connections';
 import type { ClusterChecks, EndpointChecks } from './health-checks';
 import type { HttpHashPolicy } from './http';
+import type { HttpFilter } from './routes';
 import type { MeshedPeer, UpstreamTls } from './tls';
 
 export interface Cluster {
@@ -37,6 +38,8 @@ export interface Cluster {
   readonly http?: ClusterHttp;
   /** @internal */
   readonly healthChecks?: ClusterChecks;
+  /** @internal The cluster's own HTTP filters, which run after the Listener's. */
+  readonly filters?: readonly HttpFilter[];
   /** @internal They take the place of a route's. */
   readonly hashPolicies?: readonly HttpHashPolicy[];
   /** @internal Whether every connection is renewed when an endpoint comes or goes. */

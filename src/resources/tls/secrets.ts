@@ -1,12 +1,12 @@
 // Where certificates and keys come from, and which peers are believed.
 // No error here quotes what could be one.
-import { readName } from '../../wire/scan';
 import { resolve } from 'node:path';
 import { messageOf, XdsError } from '../../util/errors';
 import { Secret as SecretText } from '../../util/secret';
 import { quote } from '../../util/text';
 import { decodeText, MIB, readRegularFile } from '../../util/text-file';
 import { asBuffer } from '../../wire/scalars';
+import { readName } from '../../wire/scan';
 import * as wire from '../../wire/tls';
 import { validateConfigSource } from '../config-source';
 import { validateString } from '../matchers';
@@ -23,7 +23,7 @@ import type {
   Trust,
   TrustPart,
 } from '../model/tls';
-import { UnsupportedError, type Validation } from '../validation';
+import { FieldError, type Validation } from '../validation';
 import { parseKeyPair, parseRoots, type PemText } from './pem';
 
 const MAX_REMEMBERED = 100;
@@ -151,8 +151,6 @@ export function withSecret<T>(
   return check.within(`secrets[${quote(name)}]`, () => read(check.decode(wire.Secret, bytes)));
 }
 
-// Which peers a TLS context believes.
-
 /** The index is the number of `san_type`. */
 const SAN_TYPES = [undefined, 'EMAIL', 'DNS', 'URI', 'IP_ADDRESS', 'OTHER_NAME'] as const;
 
@@ -272,14 +270,12 @@ function validateSanMatcher(message: wire.SanMatcher, check: Validation): SanMat
  * last one would go on trusting the peers that the new one, with its CRL or its pins, may refuse.
  */
 export function validateSecret(bytes: Uint8Array, check: Validation): Secret {
-  try {
-    return readSecret(check.decode(wire.Secret, bytes), check);
-  } catch (error) {
-    const isRefused = error instanceof UnsupportedError;
-    if (!isRefused || !error.message.startsWith('validation_context')) throw error;
-    const trust = { roots: undefined, unsupported: error.message };
-    return { kind: 'validationContext', name: readName(bytes), trust };
-  }
+  const read = (): Secret => readSecret(check.decode(wire.Secret, bytes), check);
+  const { value, problem } = check.containUnsupported(read);
+  if (problem === undefined) return value;
+  if (!problem.startsWith('validation_context')) throw new FieldError(problem);
+  const trust = { roots: undefined, unsupported: problem };
+  return { kind: 'validationContext', name: readName(bytes), trust };
 }
 
 function readSecret(message: wire.Secret, check: Validation): Secret {

@@ -147,8 +147,6 @@ function validateAlpn(entries: readonly string[], check: Validation): string[] {
   return protocols.map(name => name.trim()).filter(Boolean);
 }
 
-// How a cluster secures its connections. What asks for anything but plaintext never gets plaintext.
-
 /** Gives undefined if every connection of the cluster is in plaintext. */
 export function validateSecurity(
   message: config.Cluster,
