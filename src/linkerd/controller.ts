@@ -1,10 +1,10 @@
 import { type ChannelOptions, status } from '@grpc/grpc-js';
 import { RetryingStream } from '../rpc/retrying-stream';
-import { ServerChannel, type Stream, type StreamEnd } from '../rpc/server-channel';
+import { describeStatus, ServerChannel, type Stream, type StreamEnd } from '../rpc/server-channel';
 import type { ServerConfig } from '../rpc/server-config';
 import type { Environment } from '../util/environment';
 import { messageOf, XdsError } from '../util/errors';
-import { connectionFailure, truncate } from '../util/text';
+import { connectionFailure } from '../util/text';
 import {
   type ControllerConfig,
   type ControllerName,
@@ -237,7 +237,7 @@ export class Controller {
           `Check that it is running, and ${variableOf(`${kind}Address`)}${name}`,
       );
     }
-    const outcome = `${status[code] ?? code}${details && code ? `: ${truncate(details, 500)}` : ''}`;
+    const outcome = describeStatus({ code, details: code === status.OK ? '' : details });
     const call = method.slice(method.lastIndexOf('/') + 1);
     return new XdsError('STREAM_FAILED', `${call} on ${description} ended with ${outcome}`);
   }

@@ -3,6 +3,7 @@ import type { ClientTls } from '../security/client-tls';
 import { systemClock, type Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
+import { truncate } from '../util/text';
 import { asBuffer } from '../wire/scalars';
 import {
   type Authorization,
@@ -33,6 +34,11 @@ export interface StreamEnd {
   readonly connected: boolean;
   readonly code: status;
   readonly details: string;
+}
+
+/** The status that a stream ended with, for a message. */
+export function describeStatus({ code, details }: Omit<StreamEnd, 'connected'>): string {
+  return `${status[code] ?? code}${details && `: ${truncate(details, 500)}`}`;
 }
 
 export interface StreamHandler {

@@ -1,10 +1,14 @@
 import { status } from '@grpc/grpc-js';
 import type { Rules } from '../resources/profile';
 import { RetryingStream } from '../rpc/retrying-stream';
-import type { Stream, StreamEnd, XdsChannel } from '../rpc/server-channel';
+import {
+  describeStatus,
+  type Stream,
+  type StreamEnd,
+  type XdsChannel,
+} from '../rpc/server-channel';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
-import { truncate } from '../util/text';
 import { LoadStatsRequest, LoadStatsResponse } from '../wire/load';
 import type { Node } from '../wire/requests';
 import { toMilliseconds } from '../wire/scalars';
@@ -133,7 +137,7 @@ export class LoadReporter {
     if (!connected || this.demand) return this.stream.retry();
     const advice =
       code === status.UNIMPLEMENTED ? ". It may not serve the clusters' `lrs_server`" : '';
-    this.retry(`ended with ${status[code] ?? code}: ${truncate(details, 500)}${advice}`);
+    this.retry(`ended with ${describeStatus({ code, details })}${advice}`);
   }
 
   private retry(problem: string): void {

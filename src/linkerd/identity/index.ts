@@ -35,7 +35,6 @@ const FIRST_RETRY_MS = 100;
 /** This workload's key and certificate, which is asked for at once and renewed until `close`. */
 export class Identity implements IssuedCertificate {
   readonly name: string;
-  readonly trustAnchors: string;
   isSettled = false;
   readonly #anchors: Anchors;
   readonly #backoff: Backoff;
@@ -57,7 +56,6 @@ export class Identity implements IssuedCertificate {
     private readonly env: Environment,
   ) {
     this.name = settings.name;
-    this.trustAnchors = settings.trustAnchors;
     this.#anchors = parseAnchors(settings.trustAnchors);
     const maxMs = Math.max(settings.minRefreshMs, FIRST_RETRY_MS);
     this.#backoff = new Backoff({ initialMs: FIRST_RETRY_MS, maxMs, multiplier: 2 }, env.random);

@@ -2,13 +2,18 @@ import { status } from '@grpc/grpc-js';
 import type { Feed, Inbox, Source } from '../../resources/delivery';
 import type { Rules } from '../../resources/profile';
 import { isV2, wrongType } from '../../resources/type-url';
-import type { Stream, StreamEnd, XdsChannel } from '../../rpc/server-channel';
+import {
+  describeStatus,
+  type Stream,
+  type StreamEnd,
+  type XdsChannel,
+} from '../../rpc/server-channel';
 import type { ServerConfig } from '../../rpc/server-config';
 import { Backoff } from '../../util/backoff';
 import { type Clock, runInSlices, type Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
-import { connectionFailure, truncate } from '../../util/text';
+import { connectionFailure } from '../../util/text';
 import type { Node } from '../../wire/requests';
 import { readDeltaResponse, readResponse, type Response } from '../responses';
 import { DeltaFeed } from './delta';
@@ -338,9 +343,8 @@ function describeStreamEnd(
       advice += ", unless the source's `max_receive_message_length` is lower";
     }
   }
-  const outcome = `${status[end.code] ?? end.code}${end.details ? `: ${truncate(end.details, 500)}` : ''}`;
   return new XdsError(
     'STREAM_FAILED',
-    `The stream to the xDS server at ${uri} ended with ${outcome}${advice}`,
+    `The stream to the xDS server at ${uri} ended with ${describeStatus(end)}${advice}`,
   );
 }

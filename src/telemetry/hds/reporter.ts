@@ -2,7 +2,12 @@ import { status } from '@grpc/grpc-js';
 import { RULES } from '../../resources/profile';
 import { FieldError, Validation, type ValidationContext } from '../../resources/validation';
 import { RetryingStream } from '../../rpc/retrying-stream';
-import type { Stream, StreamEnd, XdsChannel } from '../../rpc/server-channel';
+import {
+  describeStatus,
+  type Stream,
+  type StreamEnd,
+  type XdsChannel,
+} from '../../rpc/server-channel';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
@@ -142,7 +147,7 @@ export class HealthReporter {
     // Any server may end a good stream, but this code is also ours for a message that is too large.
     if (hadWorked && code !== status.RESOURCE_EXHAUSTED) return;
     const problem = connected
-      ? `ended the stream with ${status[code] ?? code}: ${truncate(details, 500)}`
+      ? `ended the stream with ${describeStatus({ code, details })}`
       : `cannot be reached: ${connectionFailure(details)}`;
     log.warn(`${subject} ${problem}`, subject);
   }
