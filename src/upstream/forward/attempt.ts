@@ -19,7 +19,6 @@ const GRPC_FAULTS = new Map([
   ['15', 500],
 ]);
 
-const HOP_BY_HOP = new Set<string>(CONNECTION_HEADERS);
 const NO_TRAILERS: Trailers = { get: () => [] };
 
 /** One try on one endpoint. It ends its lease once, and its owner hears nothing after that. */
@@ -133,13 +132,25 @@ export class Attempt implements ResponseHandler {
 
 /** Takes over `flat`, and leaves out the headers that belong to the endpoint's connection. */
 function endToEnd(flat: string[]): HeaderList {
+  let named: string | undefined;
+  let kept = 0;
+  for (let i = 0; i < flat.length; i += 2) {
+    const name = flat[i] as string;
+    const value = flat[i + 1] as string;
+    if (!(CONNECTION_HEADERS as readonly string[]).includes(name)) {
+      flat[kept++] = name;
+      flat[kept++] = value;
+    } else if (name === 'connection' && value !== 'keep-alive') {
+      named = `${named ?? ''},${value}`;
+    }
+  }
+  // Setting the length costs more, and frees the room that added headers would use.
+  while (flat.length > kept) flat.pop();
   const headers = new HeaderList(flat);
-  const named = headers
-    .get('connection')
-    ?.toLowerCase()
-    .match(/[^\s,]+/g);
-  const alsoHopByHop = named && new Set(named);
-  headers.removeWhere(name => HOP_BY_HOP.has(name) || alsoHopByHop?.has(name) === true);
+  if (named !== undefined) {
+    const names = new Set(named.toLowerCase().match(/[^\s,]+/g));
+    headers.removeWhere(name => names.has(name));
+  }
   return headers;
 }
 

@@ -11,12 +11,16 @@ import type { HttpRequest } from '../../routing/http-request';
 import { wholeNumber } from '../../routing/retry-conditions';
 import type { Forwarding } from './index';
 
+const EXPECTED_TIMEOUT = 'x-envoy-expected-rq-timeout-ms';
+const SERVICE_TIME = 'x-envoy-upstream-service-time';
+
 function suppressesHeaders({ table, settings }: Forwarding): boolean {
   return settings.plain === true || table.http.settings?.suppressEnvoyHeaders === true;
 }
 
 /**
- * Gives an attempt's own copy of the request's headers, with those that Envoy's router adds.
+ * Gives an attempt's own copy of the request's headers, with those that Envoy's router adds and
+ * then `host`.
  * `hostname` is set if the endpoint's own name replaces the authority.
  */
 export function attemptHeaders(
@@ -24,9 +28,22 @@ export function attemptHeaders(
   hostname: string | undefined,
   { attempts, followsTimeout }: { readonly attempts: number; readonly followsTimeout: boolean },
   expectedMs: number,
-): HeaderList {
+): string[] {
   const { request, settings, table } = forwarding;
   const options = table.virtualHost.http;
+  const tellsTimeout = expectedMs > 0 && !suppressesHeaders(forwarding);
+  const { flat } = request.headers;
+  // Most attempts need no more than this, which costs measurably less than editing a copy.
+  if (tellsTimeout && !hostname && !options && !flat.includes(EXPECTED_TIMEOUT)) {
+    const all = new Array<string>(flat.length + 4);
+    let i = 0;
+    for (; i < flat.length; i++) all[i] = flat[i] as string;
+    all[i++] = EXPECTED_TIMEOUT;
+    all[i++] = `${expectedMs}`;
+    all[i++] = 'host';
+    all[i] = request.authority;
+    return all;
+  }
   const headers = request.headers.copy();
   if (hostname && settings.appendForwardedHost) {
     const earlier = headers.get('x-forwarded-host');
@@ -37,15 +54,16 @@ export function attemptHeaders(
       );
     }
   }
-  if (!suppressesHeaders(forwarding)) {
-    if (hostname) headers.set('x-envoy-original-host', request.authority);
-    if (expectedMs > 0) headers.set('x-envoy-expected-rq-timeout-ms', `${expectedMs}`);
+  if (hostname && !suppressesHeaders(forwarding)) {
+    headers.set('x-envoy-original-host', request.authority);
   }
+  if (tellsTimeout) headers.set(EXPECTED_TIMEOUT, `${expectedMs}`);
   if (options?.attemptCountInRequest) headers.set('x-envoy-attempt-count', `${attempts}`);
   if (options?.timeoutRetryHeader && attempts > 1) {
     headers.set('x-envoy-is-timeout-retry', `${followsTimeout}`);
   }
-  return headers;
+  headers.add('host', hostname || request.authority);
+  return headers.flat;
 }
 
 /** Adds the router's headers to a response. `serviceMs` is negative if there is none to tell. */
@@ -57,7 +75,9 @@ export function markResponse(
 ): void {
   // To Envoy, a request for an upgrade is never complete.
   if (serviceMs >= 0 && !forwarding.request.upgrade && !suppressesHeaders(forwarding)) {
-    headers.set('x-envoy-upstream-service-time', `${Math.floor(serviceMs)}`);
+    // It is seldom there already, and looking costs less than removing.
+    if (headers.flat.includes(SERVICE_TIME)) headers.remove(SERVICE_TIME);
+    headers.add(SERVICE_TIME, `${Math.floor(serviceMs)}`);
   }
   if (attempts > 0 && forwarding.table.virtualHost.http?.attemptCountInResponse) {
     headers.set('x-envoy-attempt-count', `${attempts}`);

@@ -288,20 +288,19 @@ export class ForwardedRequest implements Flow {
     const expectedMs = this.timeouts.expectedMs(this.attempts++ > 0);
     const usesHostname = settings.hostRewrite?.kind === 'endpoint';
     const hostname = usesHostname ? host.endpoint.hostname : undefined;
-    const headers = attemptHeaders(forwarding, hostname, this, expectedMs);
-    let authority = hostname || request.authority;
+    let headers = attemptHeaders(forwarding, hostname, this, expectedMs);
     let edited = request;
     attempt.filters = forwarding.clusterFilters?.(connection.leaf.cluster);
     if (attempt.filters) {
-      edited = Object.assign(request.copy(), { headers, authority });
+      const own = new HeaderList(headers.slice(0, -2));
+      edited = Object.assign(request.copy(), { headers: own, authority: headers.at(-1) });
       attempt.filters.onRequest(edited);
-      authority = edited.authority;
+      headers = [...own.flat, 'host', edited.authority];
     }
-    headers.add('host', authority);
     return {
       method: edited.method,
       path: edited.path + edited.search,
-      headers: headers.flat,
+      headers,
       headersAsRouted: usesHostname
         ? [...request.headers.flat, 'host', request.authority]
         : undefined,
