@@ -2,85 +2,6 @@ import type { Clock, Timer } from '../../util/clock';
 import type { Controls } from './envoy-headers';
 import type { Forwarding } from './index';
 
-const SWEEP_MS = 1000;
-
-/**
- * The alarms of one clock that are not due before its next sweep. Most are cleared by then, and so
- * never cost a timer.
- */
-class DistantAlarms {
-  readonly alarms: Alarm[] = [];
-  private sweepAt: number | undefined;
-
-  constructor(private readonly clock: Clock) {}
-
-  /** Gives the alarm's index, or -1 if it is due too soon. */
-  add(alarm: Alarm, at: number, now: number): number {
-    if (at <= (this.sweepAt ?? now + SWEEP_MS)) return -1;
-    if (this.sweepAt === undefined) {
-      this.sweepAt = now + SWEEP_MS;
-      this.clock.after(SWEEP_MS, () => this.sweep());
-    }
-    return this.alarms.push(alarm) - 1;
-  }
-
-  private sweep(): void {
-    this.sweepAt = undefined;
-    for (const alarm of this.alarms.splice(0)) alarm.startTimer();
-  }
-}
-
-const DISTANT = new WeakMap<Clock, DistantAlarms>();
-
-/** A timer that is nearly free to set and to clear. */
-abstract class Alarm {
-  private at = Infinity;
-  private place = -1;
-  private timer: Timer | undefined = undefined;
-  private readonly distant: DistantAlarms;
-
-  constructor(protected readonly clock: Clock) {
-    let distant = DISTANT.get(clock);
-    if (!distant) DISTANT.set(clock, (distant = new DistantAlarms(clock)));
-    this.distant = distant;
-  }
-
-  /** What has fallen due since `at` must be set again, so that the sockets are read first. */
-  protected abstract ring(at: number): void;
-
-  /** Makes it ring no later than `at`. */
-  protected ringBy(at: number, now: number): void {
-    if (at >= this.at) return;
-    this.stop();
-    this.at = at;
-    this.place = this.distant.add(this, at, now);
-    if (this.place < 0) this.startTimer();
-  }
-
-  stop(): void {
-    this.at = Infinity;
-    this.timer?.cancel();
-    this.timer = undefined;
-    if (this.place < 0) return;
-    const { alarms } = this.distant;
-    const last = alarms.pop();
-    if (last && last !== this) {
-      alarms[this.place] = last;
-      last.place = this.place;
-    }
-    this.place = -1;
-  }
-
-  startTimer(): void {
-    const { at, clock } = this;
-    this.place = -1;
-    this.timer = clock.after(at - clock.now(), () => {
-      this.stop();
-      this.ring(at);
-    });
-  }
-}
-
 export type TimeoutKind =
   'route' | 'answer' | 'per_try' | 'per_try_idle' | 'idle' | 'max_stream' | 'cluster_max_stream';
 
@@ -89,8 +10,8 @@ export const STREAM_IDLE_MS = 300_000;
 /** How often a tunnel is looked at within its idle timeout. */
 const TUNNEL_CHECKS = 10;
 
-/** All of a request's timeouts, on one alarm. A limit of zero is none. */
-export class Timeouts extends Alarm {
+/** All of a request's timeouts, on one timer. A limit of zero is none. */
+export class Timeouts {
   routeMs = 0;
   private answerMs = 0;
   private perTryMs = 0;
@@ -107,13 +28,14 @@ export class Timeouts extends Alarm {
   private heardAt = Infinity;
   private awaitsHeaders = false;
   private sending = false;
+  private timer: Timer | undefined = undefined;
+  private dueAt = Infinity;
   private tunnel: { readonly bytes: () => number; seen: number } | undefined = undefined;
 
   constructor(
-    clock: Clock,
+    private readonly clock: Clock,
     private readonly listener: { timedOut(kind: TimeoutKind, limitMs: number): void },
   ) {
-    super(clock);
     this.startedAt = this.activeAt = clock.now();
   }
 
@@ -208,7 +130,14 @@ export class Timeouts extends Alarm {
     this.arm(now);
   }
 
-  protected ring(at: number): void {
+  stop(): void {
+    this.dueAt = Infinity;
+    this.timer?.cancel();
+  }
+
+  /** What has fallen due since `at` gets a new timer, so that the sockets are read first. */
+  private expire(at: number): void {
+    this.dueAt = Infinity;
     const { tunnel, listener } = this;
     const now = this.clock.now();
     if (tunnel && tunnel.seen !== tunnel.bytes()) {
@@ -247,7 +176,10 @@ export class Timeouts extends Alarm {
       due(this.startedAt, this.answerMs),
       this.tunnel ? due(now, this.idleMs / TUNNEL_CHECKS) : Infinity,
     );
-    this.ringBy(first, now);
+    if (first >= this.dueAt) return;
+    this.timer?.cancel();
+    this.dueAt = first;
+    this.timer = this.clock.after(first - this.clock.now(), () => this.expire(first));
   }
 }
 
