@@ -1,3 +1,4 @@
+// Which origins are in the mesh, and where requests for the others go.
 import type { Dispatcher } from 'undici';
 import { Agent, errors, globalDispatcher, unwrap } from '../../upstream/http/undici';
 import { quote } from '../../util/text';

@@ -1,3 +1,5 @@
+// The `x-envoy-*` headers: those with which a trusted caller overrides its route's timeouts and
+// retries, and those that the router adds to each attempt and to the response.
 import type { HttpForward, HttpRetry } from '../../resources/model/http';
 import type { ValueMatcher } from '../../resources/model/matchers';
 import {
@@ -20,8 +22,7 @@ function suppressesHeaders({ table, settings }: Forwarding): boolean {
 
 /**
  * Gives an attempt's own copy of the request's headers, with those that Envoy's router adds and
- * then `host`.
- * `hostname` is set if the endpoint's own name replaces the authority.
+ * then `host`. `hostname` is set if the endpoint's own name replaces the authority.
  */
 export function attemptHeaders(
   forwarding: Forwarding,
@@ -83,9 +84,6 @@ export function markResponse(
     headers.set('x-envoy-attempt-count', `${attempts}`);
   }
 }
-
-// The `x-envoy-*` headers: those with which a trusted caller overrides its route's timeouts and
-// retries, and those that the router adds to each attempt and to the response.
 
 export interface Controls extends HttpForward {
   /** Takes the place of the route's timeout. Zero is none. */

@@ -19,7 +19,7 @@ export interface Schedule {
 
 /** Runs one check against one endpoint, at Envoy's intervals and with its thresholds. */
 export class CheckLoop {
-  /** Unset before the first result. */
+  /** It is unset before the first result. */
   verdict: Verdict | undefined;
   /** How many results in a row have disagreed with the verdict. */
   private streak = 0;
@@ -136,7 +136,7 @@ const SLOTS = 64;
 /** A probe gives up its slot after this long, so that silent endpoints cannot hold up the rest. */
 const HOLD_MS = 100;
 
-/** Is given a function to call when it has finished. */
+/** A task is given a function to call when it has finished. */
 export type Task = (done: () => void) => void;
 
 /** Limits how many of a cluster's probes begin at once. They begin in the order they were due. */

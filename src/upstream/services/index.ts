@@ -58,7 +58,7 @@ export class ServicePool implements FilterServices {
 
   http(cluster: string, request: HttpServiceRequest, done: Done<HttpServiceResponse>): () => void {
     return this.callService(this.httpServices, cluster, request, done, () => {
-      // It loads undici.
+      // This loads undici, which a client that only speaks gRPC never needs.
       const { HttpServiceClient } = require('./http') as typeof import('./http');
       return new HttpServiceClient(new ServiceCluster(cluster, this.context), this.context);
     });

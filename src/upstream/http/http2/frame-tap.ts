@@ -4,7 +4,7 @@ import { Duplex } from 'node:stream';
 import { TLSSocket } from 'node:tls';
 import { catchWritesToClosedPeer } from '../socket-guard';
 
-// RFC 9113, sections 3.4, 4.1 and 6.
+// These sizes, frame types and flags are those of RFC 9113, sections 3.4, 4.1 and 6.
 const PREFACE_BYTES = 24;
 const FRAME_HEAD_BYTES = 9;
 const HEADERS = 1;

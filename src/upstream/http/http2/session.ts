@@ -194,7 +194,7 @@ export class PooledSession {
     this.changed(this);
   }
 
-  /** It takes no new request. */
+  /** Stops it from taking new requests. */
   drain(): void {
     this.left = 0;
     if (!this.hasRequests) this.close();
