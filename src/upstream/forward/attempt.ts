@@ -6,7 +6,7 @@ import type { Flow } from '../../routing/http-response';
 import type { AttemptTap, SentAttempt, TapHeaders, TappedExchange } from '../../util/tap';
 import type { HttpConnection } from '../http/connection';
 import type { ResponseHandler } from '../http/sender';
-import type { AttemptFilters, Forwarding } from './index';
+import type { Forwarding } from './index';
 import type { ForwardedRequest } from './request';
 
 /** These gRPC statuses count against an endpoint, as the HTTP statuses beside them do. */
@@ -25,7 +25,6 @@ const NO_TRAILERS: Trailers = { get: () => [] };
 export class Attempt implements ResponseHandler {
   /** Set only while somebody taps it. */
   tap: TappedAttempt | undefined = undefined;
-  filters: AttemptFilters | undefined = undefined;
   private controller: Flow | undefined = undefined;
   private withdraw: (() => void) | undefined = undefined;
   private over = false;
@@ -90,18 +89,14 @@ export class Attempt implements ResponseHandler {
     if (this.over || status === 100) return;
     if (status < 200) return this.owner.informed(status, endToEnd(flat));
     this.note(status, flat);
-    const headers = endToEnd(flat);
-    this.filters?.onResponse(status, headers);
-    this.owner.responded(this, status, headers, text);
+    this.owner.responded(this, status, endToEnd(flat), text);
   }
 
   onRequestUpgrade(status: number, flat: string[], socket: Duplex): void {
     if (this.over) return void socket.destroy();
     this.note(status, flat);
     this.controller = undefined;
-    const headers = new HeaderList(flat);
-    this.filters?.onResponse(status, headers);
-    this.owner.upgraded(this, status, headers, socket);
+    this.owner.upgraded(this, status, new HeaderList(flat), socket);
   }
 
   onResponseData(chunk: Buffer): void {

@@ -67,6 +67,13 @@ export function invalidRequest(what: string, cause: unknown): AttemptFailure {
   return { error, status: 400 };
 }
 
+/** One of a cluster's filters has thrown. The request fails closed, and is not retried. */
+export function filterFailure(cause: unknown): AttemptFailure {
+  if (cause instanceof XdsError) return { error: cause, status: 503 };
+  const problem = `a filter of the cluster failed: ${messageOf(cause)}`;
+  return { error: new XdsError('UPSTREAM_FAILED', problem, { cause }), status: 503 };
+}
+
 /** The failure of a request whose cluster gave no endpoint. */
 export function pickFailure(error: XdsError, clusterNotFoundStatus = 503): AttemptFailure {
   switch (error.code) {

@@ -53,7 +53,7 @@ export interface Forwarding {
   explain(error: XdsError): XdsError;
 }
 
-/** A cluster's HTTP filters, as they run on one attempt. */
+/** A cluster's HTTP filters, as they run on one attempt. If one throws, the request fails. */
 export interface AttemptFilters {
   /** Edits this attempt's own copy of the request, which has the router's headers already. */
   onRequest(request: HttpRequest): void;

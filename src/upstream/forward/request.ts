@@ -18,12 +18,13 @@ import { attemptHeaders, type Controls, markResponse, takeControls } from './env
 import {
   attemptFailure,
   type AttemptFailure,
+  filterFailure,
   invalidRequest,
   notRetried,
   pickFailure,
   timeoutError,
 } from './failures';
-import type { Forwarding, Mirrors } from './index';
+import type { AttemptFilters, Forwarding, Mirrors } from './index';
 import { HttpPick, Retries } from './retries';
 import { type TimeoutKind, Timeouts } from './timeouts';
 
@@ -47,6 +48,7 @@ export class ForwardedRequest implements Flow {
   private resends = 0;
   /** What the current attempt sends. */
   private outgoing: Outgoing | undefined = undefined;
+  private filters: AttemptFilters | undefined = undefined;
   private paused = false;
   /** Whether any attempt got as far as sending. */
   private touched = false;
@@ -109,6 +111,7 @@ export class ForwardedRequest implements Flow {
   }
 
   responded(attempt: Attempt, status: number, headers: HeaderList, text: string | undefined): void {
+    if (!this.filterResponse(status, headers)) return;
     const { retries } = this;
     if (retries) {
       const tooEarly = retries.policy.rules && !this.timeouts.requestIsComplete;
@@ -125,6 +128,7 @@ export class ForwardedRequest implements Flow {
   }
 
   upgraded(attempt: Attempt, status: number, headers: HeaderList, socket: Duplex): void {
+    if (!this.filterResponse(status, headers)) return void socket.destroy();
     this.accept(attempt, headers, -1);
     this.stage = 'done';
     this.tunnel = socket;
@@ -265,13 +269,15 @@ export class ForwardedRequest implements Flow {
 
   private send(lease: Lease<HttpConnection>): void {
     const { forwarding, stream, env } = this;
-    if (this.attempts > 0) env.reporter?.retried(this.cluster.name);
-    const attempt = (this.attempt = new Attempt(lease, this));
+    const isRetry = this.attempts > 0;
     try {
-      this.outgoing = this.prepare(attempt);
+      this.outgoing = this.prepare(lease);
     } catch (error) {
-      return this.fail(invalidRequest("the cluster's filters failed on the request", error));
+      lease.abandon();
+      return this.fail(filterFailure(error));
     }
+    if (isRetry) env.reporter?.retried(this.cluster.name);
+    const attempt = (this.attempt = new Attempt(lease, this));
     if (env.tap?.active) {
       const { headers } = this.outgoing;
       attempt.tap = TappedAttempt.begin(env.tap, forwarding, lease.host.endpoint, headers);
@@ -281,20 +287,19 @@ export class ForwardedRequest implements Flow {
   }
 
   /** Gives the request as the router and the cluster's filters edit it for this attempt alone. */
-  private prepare(attempt: Attempt): Outgoing {
+  private prepare({ host, connection }: Lease<HttpConnection>): Outgoing {
     const { forwarding } = this;
     const { request, settings } = forwarding;
-    const { host, connection } = attempt.lease;
     const expectedMs = this.timeouts.expectedMs(this.attempts++ > 0);
     const usesHostname = settings.hostRewrite?.kind === 'endpoint';
     const hostname = usesHostname ? host.endpoint.hostname : undefined;
     let headers = attemptHeaders(forwarding, hostname, this, expectedMs);
     let edited = request;
-    attempt.filters = forwarding.clusterFilters?.(connection.leaf.cluster);
-    if (attempt.filters) {
+    this.filters = forwarding.clusterFilters?.(connection.leaf.cluster);
+    if (this.filters) {
       const own = new HeaderList(headers.slice(0, -2));
       edited = Object.assign(request.copy(), { headers: own, authority: headers.at(-1) });
-      attempt.filters.onRequest(edited);
+      this.filters.onRequest(edited);
       headers = [...own.flat, 'host', edited.authority];
     }
     return {
@@ -309,6 +314,17 @@ export class ForwardedRequest implements Flow {
       upgrade: request.upgrade,
       scope: request.scope,
     };
+  }
+
+  /** Returns false if one of the cluster's filters has failed the request. */
+  private filterResponse(status: number, headers: HeaderList): boolean {
+    try {
+      this.filters?.onResponse(status, headers);
+      return true;
+    } catch (error) {
+      this.fail(filterFailure(error));
+      return false;
+    }
   }
 
   private dispatch(attempt: Attempt, outgoing: Outgoing): void {

@@ -6,6 +6,7 @@ const http2 = require('node:http2');
 const https = require('node:https');
 const { promisify } = require('node:util');
 const t = require('tap');
+const { XdsError } = require('xds-mesh');
 const { cluster, endpoints } = require('xds-mesh/testing');
 const { meshOf } = require('../../../dist/client/base-client');
 const { HeaderList } = require('../../../dist/routing/http-headers');
@@ -173,46 +174,62 @@ t.test('undici loads with the first HTTP call, which alone keeps the process ali
   t.same(JSON.parse(stdout), [false, true, 200]);
 });
 
-t.test(
-  "a cluster's filters edit each attempt and mirror, and retries judge their edits",
-  async t => {
-    const backend = await startHttpBackend(t, 'blue');
-    const { mesh } = await startServices(t, [backend]);
-    const upstreams = new Upstreams(mesh);
-    const ref = new ServiceCluster('auth', mesh);
-    t.teardown(() => upstreams.destroy(new Error('done')));
-    const request = new HttpRequest('GET', 'auth', '/', new HeaderList(), null);
-    const retry = {
-      retries: 1,
-      conditions: ['retriable-headers'],
-      responseHeaders: [
-        { name: 'x-again', test: { kind: 'present', present: true }, invert: false },
-      ],
-      requestHeaders: [],
-      baseBackoffMs: 1,
-      maxBackoffMs: 1,
+/** Forwards one request with these filters, and retries it once if the response has `x-again`. */
+async function sendFiltered(t, clusterFilters, { mirrored } = {}) {
+  const backend = await startHttpBackend(t, 'blue');
+  const { mesh } = await startServices(t, [backend]);
+  const upstreams = new Upstreams(mesh);
+  const ref = new ServiceCluster('auth', mesh);
+  t.teardown(() => upstreams.destroy(new Error('done')));
+  const request = new HttpRequest('GET', 'auth', '/', new HeaderList(), null);
+  const retry = {
+    retries: 1,
+    conditions: ['retriable-headers', '5xx', 'reset'],
+    responseHeaders: [{ name: 'x-again', test: { kind: 'present', present: true }, invert: false }],
+    requestHeaders: [],
+    baseBackoffMs: 1,
+    maxBackoffMs: 1,
+  };
+  const mirrors = mirrored ? [{ cluster: ref, request: request.copy() }] : [];
+  const forwarding = { ...unrouted(request, ref, { retry }), mirrors, clusterFilters };
+  const outcome = await new Promise(resolve => {
+    const sink = {
+      start: (_, headers) => resolve({ headers }),
+      data() {},
+      end() {},
+      fail: resolve,
     };
-    const forwarding = {
-      ...unrouted(request, ref, { retry }),
-      mirrors: [{ cluster: ref, request: request.copy() }],
-      clusterFilters: ({ name }) => ({
-        onRequest: copy => copy.headers.add('x-cluster', name),
-        onResponse: (status, headers) => headers.add('x-again', `${status}`),
-      }),
-    };
-    const headers = await new Promise((resolve, fail) =>
-      forward(forwarding, upstreams, mesh.env, {
-        start: (_, h) => resolve(h),
-        data() {},
-        end() {},
-        fail,
-      }),
-    );
-    await until(() => backend.requests.length === 3, 'two attempts and a mirror');
-    t.same(
-      backend.requests.map(seen => seen.headers['x-cluster']),
-      ['auth', 'auth', 'auth'],
-    );
-    t.same([headers.get('x-again'), request.headers.flat], ['200', []]);
-  },
-);
+    forward(forwarding, upstreams, mesh.env, sink);
+  });
+  return { ...outcome, backend, request, hosts: [...mesh.services.hostsOf('auth')] };
+}
+
+t.test("a cluster's filters edit each attempt and mirror, before retries judge it", async t => {
+  const filters = ({ name }) => ({
+    onRequest: copy => copy.headers.add('x-cluster', name),
+    onResponse: (status, headers) => headers.add('x-again', `${status}`),
+  });
+  const { backend, headers, request } = await sendFiltered(t, filters, { mirrored: true });
+  await until(() => backend.requests.length === 3, 'two attempts and a mirror');
+  t.same(
+    backend.requests.map(seen => seen.headers['x-cluster']),
+    ['auth', 'auth', 'auth'],
+  );
+  t.same([headers.get('x-again'), request.headers.flat], ['200', []]);
+});
+
+for (const [method, sent] of Object.entries({ onRequest: 0, onResponse: 1 })) {
+  t.test(
+    `a cluster's filter that throws in ${method} fails the request, with no retry`,
+    async t => {
+      const thrown = new XdsError('RESOURCE_INVALID', 'not supported');
+      const refuse = () => {
+        throw thrown;
+      };
+      const filters = () => ({ onRequest() {}, onResponse() {}, [method]: refuse });
+      const { error, status, backend, hosts } = await sendFiltered(t, filters);
+      t.equal(error, thrown);
+      t.same([status, backend.requests.length, hosts[0].activeCalls], [503, sent, 0]);
+    },
+  );
+}
