@@ -1,10 +1,9 @@
 // A cluster as a thing to call: wait until it has an endpoint, and take a lease on one. How that
 // endpoint is dialled and secured is left to a subclass for each protocol.
-import { type BalancerOwner, ClusterBalancer } from '../lb/cluster-balancer';
+import { type BalancerOwner, ClusterBalancer, pickAnother } from '../lb/cluster-balancer';
 import type { Host } from '../lb/host';
 import { Lease } from '../lb/lease';
 import { type Attempt, stopWaiting } from '../lb/member';
-import { pickAnother } from '../lb/pick-another';
 import type { ClusterServices } from '../lb/services';
 import type { Connection, ConnectionListener } from '../lb/transport';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';

@@ -7,7 +7,7 @@ import type { Dispatcher } from 'undici';
 import { HeaderList } from '../../routing/http-headers';
 import { HttpRequest, type RequestBody } from '../../routing/http-request';
 import { errors } from '../../upstream/http/undici';
-import { NOT_IN_VALUE, TOKEN } from '../../util/http-syntax';
+import { NOT_IN_VALUE, TOKEN } from '../../util/protocol';
 import { quote } from '../../util/text';
 import type { CallerTimeouts } from './caller-timeouts';
 

@@ -3,7 +3,8 @@ import { status as Code } from '@grpc/grpc-js';
 import { hostname as machineName } from 'node:os';
 import { Reader, Writer } from 'protobufjs/minimal';
 import type { Verdict } from '../../lb/services';
-import { MAX_PROBE_BYTES } from '../../resources/cluster/health/probes';
+import { MAX_PROBE_BYTES } from '../../resources/cluster/health-checks';
+import { matchesString } from '../../resources/matchers';
 import type {
   GrpcProbe,
   HealthCheck,
@@ -12,7 +13,6 @@ import type {
   TcpProbe,
 } from '../../resources/model/health-checks';
 import type { HeaderAddition, ValuePart } from '../../resources/model/http';
-import { matchesString } from '../../resources/string-match';
 import type { Dialer } from '../../security/dialer';
 import { ProbeClient, type ProbeResponse } from './client';
 

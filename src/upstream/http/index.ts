@@ -1,6 +1,6 @@
 // Clusters for HTTP requests: an upstream for each one in use, under Envoy's rules in any profile.
 import type { Lease } from '../../lb/lease';
-import { retryLimit } from '../../lb/retries';
+import { retryLimit } from '../../lb/member';
 import type { ConnectionListener } from '../../lb/transport';
 import { clusterLabel } from '../../resources/labels';
 import type { Cluster, Endpoint, Locality } from '../../resources/model/clusters';

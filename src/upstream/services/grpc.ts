@@ -12,7 +12,7 @@ import type { ServerConfig } from '../../rpc/server-config';
 import { serviceTls } from '../../security/client-tls';
 import type { Clock, Timer } from '../../util/clock';
 import { messageOf, XdsError } from '../../util/errors';
-import { statusName } from '../../util/status';
+import { statusName } from '../../util/protocol';
 import { connectionFailure, truncate } from '../../util/text';
 import { Upstream } from '../cluster';
 import { ServiceCluster, type ServiceContext } from './cluster';

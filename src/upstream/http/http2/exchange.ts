@@ -3,7 +3,6 @@ import { type ClientHttp2Stream, constants, type IncomingHttpHeaders } from 'nod
 import { Readable } from 'node:stream';
 import { CONNECTION_HEADERS, HeaderList } from '../../../routing/http-headers';
 import type { Flow } from '../../../routing/http-response';
-import { messageOf } from '../../../util/errors';
 import { onEndStream } from '../../../util/http2';
 import {
   asError,
