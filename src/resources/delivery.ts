@@ -51,6 +51,8 @@ export interface Inbox {
   readonly wanted: boolean;
   /** The names subscribed to, besides the wildcard. */
   names(): string[];
+  /** Whether `name` is among those. */
+  isNamed(name: string): boolean;
   /** Whether the server has yet to say anything of some name. */
   awaitsAny(): boolean;
   /** Whether some value lasts only for as long as it is renewed. */

@@ -1,5 +1,4 @@
 import type { Mesh } from '../../client/mesh';
-import { expectHttp } from '../../resources/listener/gateways';
 import type { HttpRequest } from '../../routing/http-request';
 import type { Flow, ResponseSink } from '../../routing/http-response';
 import { Upstreams } from '../../upstream/http';
@@ -21,7 +20,7 @@ export class HttpRouter {
 
   constructor(mesh: Mesh, options: RouterOptions, role: RouterContext['role'] = 'dispatcher') {
     this.targets = new HttpTargets(mesh, options);
-    expectHttp(mesh.settings);
+    mesh.provider.expectHttp?.();
     this.context = {
       role,
       routers: new WeakMap(),
