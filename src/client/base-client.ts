@@ -2,9 +2,9 @@ import type { XdsDump } from '../inspect/dump';
 import type { ExplainOptions, Explanation } from '../inspect/explain';
 import type { TargetSnapshot } from '../resources/model/target';
 import type { XdsClientEvents } from '../telemetry/reporter';
+import { watchTarget, whenReady } from '../watchers/target-watch';
 import type { Watch } from '../watchers/watch';
 import type { Mesh } from './mesh';
-import { watchTarget, whenReady } from './ready';
 
 type Listener<E extends keyof XdsClientEvents> = (event: XdsClientEvents[E]) => unknown;
 

@@ -24,10 +24,9 @@ import type { Log } from '../util/log';
 import { quote } from '../util/text';
 import { LayeredRuntime } from '../watchers/runtime';
 import { ConfigSources } from '../watchers/store/config-sources';
-import { Federation } from '../watchers/store/federation/federation';
-import { type Resources, Store } from '../watchers/store/store';
-import { unlistedAuthority, withoutAds } from '../watchers/store/unlisted';
-import { Followers } from './followers';
+import { Federation } from '../watchers/store/fallback';
+import { Followers } from '../watchers/store/followers';
+import { type Resources, Store, unlistedAuthority, withoutAds } from '../watchers/store/store';
 import { Mesh, type MeshProvider } from './mesh';
 import type { XdsClientOptions } from './xds-client';
 
@@ -55,7 +54,7 @@ export class XdsProvider implements MeshProvider {
     Pick<ValidationContext, 'filters'> & { context: ValidationContext };
   /** What the bootstrap's own resources are validated in. Each store varies it. */
   readonly context: ValidationContext;
-  /** One for each distinct config, at the index of its id. None connects until it is needed. */
+  /** There is one for each distinct config, at the index of its id. None connects until it is needed. */
   readonly servers: AdsServer[] = [];
   readonly sources: ConfigSources;
   readonly runtime: LayeredRuntime;
@@ -126,7 +125,7 @@ export class XdsProvider implements MeshProvider {
     );
   }
 
-  /** For the user's own watches, which follow a resource to the source that it is in use from. */
+  /** The user's own watches subscribe here, and follow a resource to the source that is in use for it. */
   get watched(): Resources {
     const { resources } = this.mesh;
     const { envoy, allowedServices } = this.bootstrap;
@@ -138,25 +137,11 @@ export class XdsProvider implements MeshProvider {
   }
 
   start(): void {
-    const { mesh, settings, env } = this;
     const { envoy } = this.bootstrap;
     if (!envoy) return;
-    const { EnvoyResources } = require('./envoy/resources') as typeof import('./envoy/resources');
-    this.resources = new EnvoyResources(envoy, this.resources, mesh);
-    for (const config of envoy.metricsSinks) {
-      const { MetricsSink } =
-        require('../telemetry/metrics/sink') as typeof import('../telemetry/metrics/sink');
-      const channel = new ServerChannel(config.server, settings.channelOptions, env);
-      mesh.reporter.addExporter(
-        config,
-        metrics => new MetricsSink(channel, config, metrics, settings.node, env),
-      );
-    }
-    if (envoy.hds) {
-      const { startHds } =
-        require('../telemetry/hds/start') as typeof import('../telemetry/hds/start');
-      this.hds = startHds(envoy.hds, settings, this.context, mesh);
-    }
+    const wiring = require('./envoy-wiring') as typeof import('./envoy-wiring');
+    this.resources = wiring.envoyResources(envoy, this);
+    this.hds = wiring.startReports(envoy, this, this.mesh);
   }
 
   locate(name: TargetName, host: string | undefined): ReturnType<MeshProvider['locate']> {

@@ -1,4 +1,4 @@
-// A bootstrap's runtime layers, static or from RTDS, and the feature flags that users read from them.
+// A bootstrap's runtime layers, static or from RTDS, and the feature flags that users read.
 import { isDeepStrictEqual } from 'node:util';
 import { type ConfigSource, INITIAL_FETCH_TIMEOUT_MS } from '../resources/model/config-source';
 import type { RuntimeLayer, RuntimeValue } from '../resources/model/runtime';
@@ -49,7 +49,7 @@ interface Layer {
   timer?: Timer;
 }
 
-/** @internal A bootstrap's `layered_runtime`. Once started, it stays subscribed until the client closes. */
+/** @internal Once it is started, it stays subscribed until the client closes. */
 export class LayeredRuntime implements Runtime {
   snapshot: Snapshot;
   private readonly layers: readonly Layer[];

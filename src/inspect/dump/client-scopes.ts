@@ -28,7 +28,7 @@ import { createHandlers } from '../../telemetry/csds/service';
 import type { RouteTable } from '../../watchers/graph/route-table';
 import type { Target } from '../../watchers/graph/target';
 import type { XdsStores } from './index';
-import { distinctTables, usesOf } from './targets';
+import { distinctTables, hostsOf } from './targets';
 
 /** By type URL and name, it has the copy from each server, and the preferred one comes first. */
 type Index = Map<string, Map<string, StoredResource[]>>;
@@ -110,12 +110,12 @@ class Dependencies {
   constructor(private readonly index: Index) {}
 
   ofTarget(target: Target): Iterable<StoredResource> {
-    const tables = distinctTables(usesOf(target, new Set())).map(({ table }) => table);
+    const tables = distinctTables(hostsOf(target)).map(({ table }) => table);
     this.host = target.authority;
     for (const table of tables) this.noteServing(table);
     const listener = this.take(ListenerType, target.listenerName);
     this.manager(listener?.http ?? this.take(ExtensionConfigType, listener?.discovery?.name)?.http);
-    for (const { scope } of target.scopes?.graphs ?? []) {
+    for (const { scope } of target.scopes?.all ?? []) {
       this.take(ScopedRouteConfigurationType, scope.name);
       this.routes(scope.routes);
     }

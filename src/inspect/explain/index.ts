@@ -19,9 +19,8 @@ export async function explain(
   options: ExplainOptions = {},
 ): Promise<Explanation> {
   const { bootstrap, env } = client;
-  const newChain = (): ResourceChain => new ResourceChain(client as never);
   const whyPending = (cluster: string): XdsError => {
-    const chain = newChain();
+    const chain = new ResourceChain(client);
     chain.addCluster(cluster);
     return chain.whyPending(`the endpoints of Cluster ${quote(cluster)}`);
   };
@@ -32,7 +31,7 @@ export async function explain(
     await deadline.until(() => env.runtime?.settled ?? true);
     following?.cancel();
     const table = await graph.table();
-    const chain = newChain();
+    const chain = new ResourceChain(client);
     const { routes, host = graph.discovered } = graph.seen?.origin ?? {};
     chain.addListener(listenerNameOf(report.request.name, bootstrap), routes?.name, host?.name);
     if (!table || table instanceof XdsError) {

@@ -9,8 +9,7 @@ import { plural } from '../../util/text';
 import type { RouteTable } from '../../watchers/graph/route-table';
 import type { WatchOwner } from '../../watchers/watch';
 import { explainCluster } from './clusters';
-import { ExplainedGraph } from './graph';
-import { Patience } from './patience';
+import { Deadline, ExplainedGraph } from './graph';
 import { Prober } from './probe';
 import type { Candidate } from './reach';
 import { ExplanationBuilder, type MeshWording } from './report';
@@ -45,7 +44,7 @@ export type { EndpointChecks as Surroundings };
 
 export interface ExplainContext {
   readonly graph: ExplainedGraph;
-  readonly deadline: Patience;
+  readonly deadline: Deadline;
   readonly report: ExplanationBuilder;
   /**
    * Follows the routes to their clusters' endpoints, and returns those clusters' names.
@@ -71,7 +70,7 @@ export async function withTarget(
   }
   const report = new ExplanationBuilder(new ExplainedRequest(target, options));
   report.checked('bootstrap', setup);
-  const deadline = new Patience(timeoutMs, signal);
+  const deadline = new Deadline(timeoutMs, signal);
   const watch = { close: deadline.end };
   const checks: EndpointChecks = {
     env: mesh.env,
@@ -122,7 +121,7 @@ export function explainNoClient(
 async function checkCertificates(
   certificates: Certificates,
   tls: UpstreamTls,
-  deadline: Patience,
+  deadline: Deadline,
 ): Promise<XdsError | undefined> {
   const handle = certificates.open(tls, 'client');
   const isReady = await deadline.within(handle.ready().then(() => true));

@@ -1,7 +1,6 @@
 import { withoutText } from '../../routing/describe';
 import type { NodeIdentity } from '../../rpc/server-config';
-import type { Entry } from '../../watchers/store/entry';
-import type { ResourceStatus } from '../../watchers/store/status';
+import type { Entry, ResourceStatus } from '../../watchers/store/entry';
 import type { Table } from '../../watchers/store/table';
 import { envoy } from '../../wire/generated/client-status';
 import { type Node, toStruct } from '../../wire/requests';

@@ -196,10 +196,10 @@ function gauge(
 /** A server that several stores use works only if it does for each. */
 function measureConnections(instrument: Instrument, stores: readonly Store[]): void {
   const failing = new Set<Series>();
-  for (const { standing } of stores) {
-    if (standing.works === undefined) continue;
-    const series = instrument.with(EVERY_TARGET, standing.server);
-    if (!standing.works) failing.add(series);
+  for (const { health } of stores) {
+    if (health.works === undefined) continue;
+    const series = instrument.with(EVERY_TARGET, health.server);
+    if (!health.works) failing.add(series);
     series.sum = failing.has(series) ? 0 : 1;
   }
 }

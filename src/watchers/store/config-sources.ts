@@ -8,8 +8,7 @@ import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { Subscriber, Subscription } from './entry';
-import { Store } from './store';
-import { failedSubscription } from './unlisted';
+import { failedSubscription, Store } from './store';
 
 /** A source that is in use, and the store of what it has sent. */
 export interface OpenSource {
