@@ -2,7 +2,7 @@
 import type { ConfigSource, HeaderFile } from '../resources/model/config-source';
 import type { ProviderConfig } from '../resources/model/tls';
 import type { Profile } from '../resources/profile';
-import type { TlsScope } from '../resources/tls/tls-secrets';
+import type { TlsScope } from '../resources/tls/secrets';
 import type { NodeIdentity, ServerConfig } from '../rpc/server-config';
 import type { Environment } from '../util/environment';
 import type { RuntimeLayerConfig } from '../watchers/runtime';

@@ -36,7 +36,7 @@ export const parseTargetOrUrl = (text: string): string =>
 
 export const collect = (item: string, earlier: string[] = []): string[] => [...earlier, item];
 
-/** Returns undefined unless each is `name:value`. A repeated name's values are joined, as in HTTP. */
+/** Returns undefined unless each is `name:value`. As in HTTP, repeats are joined. */
 export function parseHeaders(lines: readonly string[]): Record<string, string> | undefined {
   const headers = new Map<string, string>();
   for (const line of lines) {

@@ -42,7 +42,7 @@ export function meshOrDefault(client: object | undefined): Mesh {
   return leaseMesh(client ? meshOf(client) : registration.mesh, {}).mesh;
 }
 
-/** Throws an XdsError if there is no usable bootstrap. That is not remembered, so it can be fixed. */
+/** Throws an XdsError if there is no usable bootstrap. The next call tries again. */
 export function leaseMesh<M extends Mesh>(
   chosen: M | undefined,
   options: ChannelOptions,

@@ -21,7 +21,7 @@ import type { TargetHandle } from '../watchers/target-watch';
 import type { WatchOwner } from '../watchers/watch';
 import type { XdsProvider } from './xds-provider';
 
-/** What differs between one kind of mesh and another: where resources come from, and their names. */
+/** What differs between kinds of mesh: where resources come from, and their names. */
 export interface MeshProvider {
   /** The public class, as messages name it. */
   readonly clientName: string;
@@ -169,7 +169,7 @@ export class Mesh<Provider extends MeshProvider = MeshProvider> implements Watch
     this.hold = undefined;
   }
 
-  /** Ends everything at once. Resolves when the last reports have gone, however often it is called. */
+  /** Ends everything at once. Every call resolves when the last reports have gone. */
   async close(): Promise<void> {
     if (!this.closedError) {
       this.closedError = new XdsError('CLIENT_CLOSED', `The ${this.clientName} is closed`);
@@ -193,25 +193,13 @@ export class Mesh<Provider extends MeshProvider = MeshProvider> implements Watch
     return this.provider as MeshProvider as XdsProvider;
   }
   get bootstrap(): XdsProvider['bootstrap'] {
-    return this.xds.bootstrap ?? { node: {} };
+    return this.xds.bootstrap;
   }
   get settings(): XdsProvider['settings'] {
     return this.xds.settings ?? { env: this.env, filters: {} };
   }
-  get servers(): XdsProvider['servers'] {
-    return this.xds.servers;
-  }
-  get sources(): XdsProvider['sources'] {
-    return this.xds.sources;
-  }
-  get dialect(): boolean {
-    return !this.xds.bootstrap;
-  }
-  get reporting(): { events: ClientReporter } {
-    return { events: this.reporter };
-  }
   storeFor(source: Parameters<XdsProvider['sources']['addStatic']>[0]): Store {
-    return this.sources.addStatic(source);
+    return this.xds.sources.addStatic(source);
   }
 }
 

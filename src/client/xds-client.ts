@@ -6,9 +6,8 @@ import type { MeterProviderLike } from '../telemetry/metrics/open-telemetry';
 import { checkMeterProvider } from '../telemetry/reporter';
 import type { Clock } from '../util/clock';
 import { Log, type Logger } from '../util/log';
-import { ResourceWatch } from '../watchers/resource-watch';
 import { createFlags, type RuntimeFlags } from '../watchers/runtime';
-import type { Watch } from '../watchers/watch';
+import { ResourceWatch, type Watch } from '../watchers/watch';
 import { BaseClient } from './base-client';
 import { createXdsMesh, type XdsMesh } from './xds-provider';
 

@@ -13,10 +13,9 @@ import { formatTargetName, listenerNameOf, type TargetName } from '../resources/
 import type { ValidationContext } from '../resources/validation';
 import { isXdstp } from '../resources/xdstp';
 import { ServerChannel } from '../rpc/server-channel';
-import type { ServerConfig } from '../rpc/server-config';
+import { type ServerConfig, toWireNode } from '../rpc/server-config';
 import type { KnownServers, SourceFactory, SourceSettings } from '../sources/factory';
 import { DiscoveryStream } from '../sources/grpc/discovery-stream';
-import { toWireNode } from '../sources/node';
 import type { LoadReporter } from '../telemetry/load-reporter';
 import type { ServicePool } from '../upstream/services';
 import type { Environment } from '../util/environment';

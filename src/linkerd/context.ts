@@ -3,7 +3,7 @@ import { messageOf } from '../util/errors';
 import type { LinkerdClient } from './client';
 import type { ControllerName, LinkerdConfig } from './config';
 import { Controller } from './controller';
-import { controllerTls } from './controller-tls';
+import { controllerTls } from './dial';
 import { Identity } from './identity';
 import { TapRegistry } from './tap/registry';
 

@@ -83,7 +83,7 @@ async function follow(
   if (error) report.warn('identity', `The last request for a certificate failed: ${error}`);
 }
 
-/** The policy controller's faults, and failed handshakes, are told apart from those of discovery. */
+/** Tells failed handshakes, and the policy controller's faults, from those of discovery. */
 function faultOf(error: XdsError, feed: Feed | undefined): Fault {
   if (error.message.includes('TLS handshake failed: ')) {
     return { error, share: 1, link: 'identity', check: ADVICE.HANDSHAKE_FAILED };

@@ -122,7 +122,7 @@ export class LoadStore {
   }
 }
 
-/** Returns undefined if nothing happened. A locality stays for as long as it has calls in progress. */
+/** Returns undefined if nothing happened. A locality stays while it has calls in progress. */
 function takeStats(cluster: ClusterLoad, now: number): ClusterStats | undefined {
   const { localities, drops, since } = cluster;
   cluster.since = now;

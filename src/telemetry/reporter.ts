@@ -39,7 +39,7 @@ export function checkMeterProvider(provider: MeterProviderLike | undefined): voi
   }
 }
 
-/** @internal Passes what happens in a client on to its listeners, and to its metrics if it has any. */
+/** @internal Passes what happens in a client on to its listeners and its metrics. */
 export class ClientReporter implements Reporter {
   private readonly listeners = new Map<EventName, Set<{ listener: Listener; once: boolean }>>([
     ['connection', new Set()],

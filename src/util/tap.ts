@@ -8,7 +8,7 @@ export interface TapOutcome {
   readonly trailers?: TapHeaders | undefined;
 }
 
-/** One request that is being tapped. It must be ended, and ignores whatever it is told after that. */
+/** One request that is being tapped. It must be ended, and then ignores whatever it is told. */
 export interface TappedExchange {
   response(status: number, headers: TapHeaders): void;
   /** This many more bytes of the response's body have passed. */

@@ -286,16 +286,16 @@ t.test('each kind of static Listener serves, or fails alone and says why', async
   t.equal(await waived.dial('rbac').whoAnswers(), 'blue');
 });
 
-t.test('under the grpc profile a socket Listener is accepted and unused', async t => {
+t.test('under the grpc profile a socket Listener is a target, or is NACKed if invalid', async t => {
   const { controlPlane, client } = await startMesh(t);
-  const failure = client.failure('ingress');
-  await controlPlane.waitForSubscription(ListenerType, 'ingress');
-  const grpc_services = [{ google_grpc: { target_uri: 'a', call_credentials: [{}] } }];
-  const config_source = { api_config_source: { api_type: 'GRPC', grpc_services } };
-  const ahead = [filter(RBAC), { name: 'g', config_discovery: { config_source } }];
-  const listener = proxyListener('ingress', [chain('web', { ahead })]);
-  t.equal((await controlPlane.push(listener)).errorDetail, undefined);
-  t.match((await failure).details, /has no api_listener/);
+  const [, ...rest] = testing.service('web', [await startBackend(t, 'blue')]);
+  await controlPlane.push(proxyListener('web', [chain('web')]), ...rest);
+  t.equal(await client.whoAnswers('web'), 'blue');
+
+  const invalid = proxyListener('web', [chain('web', { ahead: [{ name: 'g' }] })]);
+  const { errorDetail } = await controlPlane.push(invalid);
+  t.match(errorDetail?.message, 'filter_chains[0].filters[0] ("g") needs a typed_config');
+  t.equal(await client.whoAnswers('web'), 'blue');
 });
 
 t.test('a second ADS server takes over when the first is down', async t => {

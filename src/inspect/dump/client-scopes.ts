@@ -11,7 +11,6 @@ import type {
   VirtualHost,
 } from '../../resources/model/routes';
 import type { CommonTls } from '../../resources/model/tls';
-import { ScopedRouteConfigurationType, VirtualHostType } from '../../resources/on-demand-types';
 import type { ResourceType } from '../../resources/resource-type';
 import { findVirtualHost } from '../../resources/route/virtual-hosts';
 import {
@@ -20,7 +19,9 @@ import {
   ExtensionConfigType,
   ListenerType,
   RouteConfigurationType,
+  ScopedRouteConfigurationType,
   SecretType,
+  VirtualHostType,
 } from '../../resources/types';
 import { canonicalName } from '../../resources/xdstp';
 import type { ClientStatus, StoredResource } from '../../telemetry/csds/response';

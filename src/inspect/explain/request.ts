@@ -1,7 +1,7 @@
 import { formatTargetName, parseTargetName, type TargetName } from '../../resources/target-name';
 import { HeaderList } from '../../routing/http-headers';
 import { HttpRequest } from '../../routing/http-request';
-import type { KeyedRequest } from '../../watchers/graph/scope-key';
+import type { KeyedRequest } from '../../watchers/graph/scopes';
 import type { ExplainOptions } from './types';
 
 /** The request that is asked about. Routes see it as they would a real one of its protocol. */

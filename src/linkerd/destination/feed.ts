@@ -8,8 +8,7 @@ import type { Subscriber, Subscription } from '../../watchers/store/entry';
 import { io } from '../../wire/generated/linkerd-requests';
 import { MessageReader, type UnreadField } from '../../wire/runtime';
 import { NAME_FORM, parseHostPort, toWireIp } from '../addresses';
-import type { Controller } from '../controller';
-import type { WatchHandler } from '../controller-watch';
+import type { Controller, WatchHandler } from '../controller';
 
 const { destination, outbound } = io.linkerd.proxy;
 

@@ -31,7 +31,7 @@ interface Frame {
   readonly body: Buffer | undefined;
 }
 
-/** Returns the bytes themselves if there is nothing to hide, and none if the type is not in our schema. */
+/** Returns the same bytes if there is nothing to hide, and none for a type outside our schema. */
 export function redact(typeUrl: string, bytes: Buffer): Buffer {
   return redactPacked(typeUrl, bytes, 0);
 }
