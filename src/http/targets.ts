@@ -64,8 +64,6 @@ export class HttpTargets {
   /** Hosts that have lost their place in `hosts`, and stay until their requests end. */
   private readonly busy = new Map<string, CachedHost>();
   private readonly named: NamedClusters;
-  /** The newest of `hosts`, which the next request most likely wants too. */
-  private last: { readonly authority: string; readonly host: CachedHost } | undefined;
   private closed: XdsError | undefined;
 
   constructor(
@@ -112,7 +110,6 @@ export class HttpTargets {
   /** Fails the requests that are waiting, and lets go of every subscription. */
   close(): void {
     this.closed ??= new XdsError('CLIENT_CLOSED', 'The dispatcher or gateway is closed');
-    this.last = undefined;
     for (const listener of [...this.listeners.values()]) listener.close();
     this.listeners.clear();
     this.hosts.clear();
@@ -121,9 +118,6 @@ export class HttpTargets {
   }
 
   private look(request: Request): Found | XdsError | Pending {
-    const { last } = this;
-    const isSame = last?.authority === request.authority && request.dialled === undefined;
-    if (isSame && !last.host.listener.handle.target.scopes) return last.host.current();
     const name = request.authority.toLowerCase();
     if (name.length > MAX_HOST_LENGTH) {
       const problem = `The request's host is longer than ${MAX_HOST_LENGTH} characters`;
@@ -138,7 +132,6 @@ export class HttpTargets {
     const isPlain = source === target.unscoped && request.dialled === undefined;
     const key = isPlain ? name : `${name}\n${listener.name}\n${source.id}`;
     const host = this.hosts.get(key) ?? this.admit(key, name, listener, source);
-    this.last = isPlain ? { authority: request.authority, host } : undefined;
     return found instanceof XdsError ? listener.explain(found) : host.current();
   }
 
@@ -179,7 +172,6 @@ export class HttpTargets {
   }
 
   private evict(host: CachedHost, key: string): void {
-    if (this.last?.host === host) this.last = undefined;
     if (host.requests > 0) {
       this.busy.set(key, host);
       host.onIdle = () => this.evict(host, key);

@@ -346,3 +346,46 @@ testBothVariants(
     t.same(failures, []);
   },
 );
+
+t.test('a new host is served by the old routes while the next are on their way', async t => {
+  const { controlPlane, whoAnswers, untilAnswers, subscribed } = await start(t);
+  await controlPlane.push(hosting(host('blue', '*')));
+  t.equal(await whoAnswers('http://a'), 'blue');
+  await controlPlane.push(listener('edge', { routes: 'next' }));
+  await subscribed(RouteConfigurationType, 'edge', 'next');
+  t.equal(await whoAnswers('http://b'), 'blue');
+  await controlPlane.push(routes('next', 'green'));
+  await untilAnswers('http://b', 'green');
+  await subscribed(RouteConfigurationType, 'next');
+});
+
+t.test('routes that the Listener leaves before they are warm never serve', async t => {
+  const { controlPlane, whoAnswers, subscribed, green } = await start(t);
+  await controlPlane.remove(endpoints('green', []));
+  await controlPlane.push(hosting(host('blue', '*')), routes('cold', 'green'));
+  t.equal(await whoAnswers('http://a'), 'blue');
+  await controlPlane.push(listener('edge', { routes: 'cold' }));
+  await controlPlane.waitForSubscription(EndpointsType, 'green');
+  await controlPlane.push(listener('edge', { routes: 'absent' }));
+  await subscribed(ClusterType, 'blue');
+  await controlPlane.push(clusterOf(green));
+  t.equal(await whoAnswers('http://a'), 'blue');
+});
+
+t.test('a watch and a dispatcher on one Listener each outlive the other', async t => {
+  const { controlPlane, xds, dispatcher, whoAnswers, untilAnswers, subscribed } = await start(t);
+  await controlPlane.push(hosting(host('blue', 'a'), host('green', 'edge')));
+  const watch = xds.watchTarget('edge');
+  t.equal(await whoAnswers('http://a'), 'blue');
+  await subscribed(ClusterType, 'blue', 'green');
+  watch.close();
+  await subscribed(ClusterType, 'blue');
+  await controlPlane.push(hosting(host('green', 'a'), host('blue', 'edge')));
+  await untilAnswers('http://a', 'green');
+
+  const again = xds.watchTarget('edge');
+  await dispatcher.close();
+  await subscribed(ClusterType, 'blue');
+  again.close();
+  await subscribed(ListenerType);
+});

@@ -19,7 +19,7 @@ export function* targetSteps(
   const named = new Set<Iterable<ClusterCell>>();
   const targets: TargetDump[] = [];
   for (const target of [...all]) {
-    for (const { namedClusters } of target.observers) if (namedClusters) named.add(namedClusters);
+    for (const { observer } of target.handles) named.add(observer.namedClusters ?? []);
     const hosts = hostsOf(target);
     const tables = distinctTables(hosts);
     const own = tables.flatMap(({ table }) => [...table.cells.values()]);

@@ -22,6 +22,7 @@ export interface DependencyOwner {
 /** A subscription that is its own subscriber, so that one owner may have two to one resource. */
 export class Dependency<T> implements Subscriber<T>, ResourceReference {
   private readonly subscription: Subscription<T>;
+  private holds = 1;
 
   constructor(
     type: ResourceType<T>,
@@ -48,8 +49,13 @@ export class Dependency<T> implements Subscriber<T>, ResourceReference {
     this.owner.changed();
   }
 
+  /** Keeps it subscribed, and its owner informed, until one more `cancel`. */
+  retain(): void {
+    this.holds++;
+  }
+
   cancel(): void {
-    this.subscription.cancel();
+    if (--this.holds === 0) this.subscription.cancel();
   }
 }
 
@@ -61,7 +67,7 @@ export function dependOn<T>(
   type: ResourceType<T>,
   wanted: ResourceReference | undefined,
   owner: DependencyOwner,
-  current?: Dependency<T>,
+  current: Dependency<T> | undefined,
 ): Dependency<T> | undefined {
   if (current?.name === wanted?.name && current?.source?.key === wanted?.source?.key) {
     return current;

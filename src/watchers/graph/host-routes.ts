@@ -12,13 +12,15 @@ import { findVirtualHost, noVirtualHost } from '../../resources/route/virtual-ho
 import { RouteConfigurationType } from '../../resources/types';
 import { isOutage, type XdsError } from '../../util/errors';
 import type { Resources } from '../store/store';
+import type { ClusterPool } from './cluster-pool';
 import { type Dependency, dependOn, isRemoval, RemovalGrace } from './dependency';
-import { type Routes, type Routing, SharedTable, type TablePool } from './route-table';
+import { type Routes, type Routing, SharedTable } from './route-table';
 
 const NO_VIRTUAL_HOST: VirtualHost = { name: '', domains: [], routes: [], filterOverrides: {} };
 
 /** What hosts need of their Listener's graph. */
-export interface HostOwner extends TablePool {
+export interface HostOwner {
+  readonly clusters: ClusterPool;
   /** Asks for the host's `refresh`, and then its `publish`, to be called soon. */
   touch(host: HostRoutes): void;
 }
@@ -50,6 +52,8 @@ export class RouteSource {
   /** Its hosts go on following it, but only until other routes are warm. */
   superseded = false;
   rds: Dependency<RouteConfiguration> | undefined;
+  /** The newest table of each virtual host. A lone host has nobody to share with, and does without. */
+  private tables: Map<VirtualHost, SharedTable> | undefined;
   private specifier: RouteSpecifier | undefined;
   private reason: XdsError | undefined;
 
@@ -95,17 +99,32 @@ export class RouteSource {
     this.rds = dependOn(RouteConfigurationType, named, this, this.rds);
     const routeConfiguration = typeof routes === 'object' ? routes : this.rds?.value;
     if (!listener || !http || !routeConfiguration) return undefined;
-    return { listener, http, routeConfiguration, origin: { routes: named, host: undefined } };
+    return { listener, http, routeConfiguration, origin: { routes: this.rds, host: undefined } };
   }
 
   /** Follows the routes for an HTTP request's host, in lower case, until the result is closed. */
   addHost(name: string, observer: HostObserver): HostRoutes {
-    this.graph.tables ??= new Map();
+    this.tables ??= new Map();
     const host = new HostRoutes(this, name, observer);
     host.refresh();
     host.promote();
     (this.requestHosts ??= new Set()).add(host);
     return host;
+  }
+
+  /** The caller must `join` the result, and then `leave` it through this source. */
+  tableFor(routes: Routes, virtualHost: VirtualHost): SharedTable {
+    const known = this.tables?.get(virtualHost);
+    if (known?.isFor(routes, virtualHost)) return known;
+    const table = new SharedTable(routes, virtualHost, this.graph.clusters);
+    // A virtual host that came on demand is its own host's, which alone hears when it expires.
+    if (!routes.origin.host) this.tables?.set(virtualHost, table);
+    return table;
+  }
+
+  leave(table: SharedTable, host: HostRoutes): void {
+    const isShared = this.tables?.get(table.virtualHost) === table;
+    if (table.leave(host) && isShared) this.tables?.delete(table.virtualHost);
   }
 
   changed(): void {
@@ -180,6 +199,7 @@ export class HostRoutes implements Routing {
   /** With nothing serving, a table serves at once, and a request waits for its own cluster alone. */
   promote(): void {
     if (this.warming && (!this.table || this.warming.warm)) this.use(this.warming, undefined);
+    (this.warming ?? this.table)?.notifyWhenWarm(this);
   }
 
   publish(): void {
@@ -212,7 +232,7 @@ export class HostRoutes implements Routing {
     this.error = undefined;
     if ((this.warming ?? this.table)?.isFor(routes, virtualHost)) return true;
     const origin = { ...routes.origin, host: vhds?.value === virtualHost ? vhds : undefined };
-    const next = SharedTable.of({ ...routes, origin }, virtualHost, this.source.graph);
+    const next = this.source.tableFor({ ...routes, origin }, virtualHost);
     this.use(this.table, next === this.table ? undefined : next);
     return true;
   }
@@ -284,8 +304,10 @@ export class HostRoutes implements Routing {
     const before = [this.table, this.warming];
     this.table = serving;
     this.warming = warming;
-    warming?.join(this);
-    for (const table of before) if (table !== serving && table !== warming) table?.leave(this);
+    if (!before.includes(warming)) warming?.join();
+    for (const table of before) {
+      if (table && table !== serving && table !== warming) this.source.leave(table, this);
+    }
   }
 
   private want(table: SharedTable | undefined): void {

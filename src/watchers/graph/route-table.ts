@@ -4,13 +4,10 @@ import type {
   RouteConfiguration,
   VirtualHost,
 } from '../../resources/model/routes';
-import { VirtualHostType } from '../../resources/on-demand-types';
 import { clustersOf } from '../../resources/route/virtual-hosts';
-import { RouteConfigurationType } from '../../resources/types';
 import type { XdsError } from '../../util/errors';
-import type { Resources } from '../store/store';
 import type { ClusterHolder, ClusterPool, SharedCell } from './cluster-pool';
-import { type Dependency, dependOn, type ResourceReference } from './dependency';
+import type { Dependency } from './dependency';
 
 /** One version of a connection manager's routes, before a virtual host is chosen. */
 export interface Routes {
@@ -18,7 +15,7 @@ export interface Routes {
   readonly http: ConnectionManager;
   readonly routeConfiguration: RouteConfiguration;
   /** The resources that the routes and the virtual host came as, unless they were inline. */
-  readonly origin: Readonly<Record<'routes' | 'host', ResourceReference | undefined>>;
+  readonly origin: Readonly<Record<'routes' | 'host', Dependency<unknown> | undefined>>;
 }
 
 /** One version of a virtual host's routes. It never changes, though its cells do. */
@@ -37,56 +34,36 @@ export interface Routing {
   readonly paused: boolean;
 }
 
-/** The tables of one graph, and the cells that they share. */
-export interface TablePool {
-  readonly clusters: ClusterPool;
-  /** The newest table of each virtual host. Only HTTP requests bring hosts enough to need it. */
-  tables: Map<VirtualHost, SharedTable> | undefined;
-}
-
 /** A table that holds its clusters for as long as any host serves or warms it. */
 export class SharedTable implements RouteTable, ClusterHolder {
   readonly listener: Listener;
   readonly http: ConnectionManager;
   readonly routeConfiguration: RouteConfiguration;
-  /** These stay subscribed, because their TTLs hold even once the Listener has left them. */
-  readonly origin: Readonly<Record<'routes' | 'host', Dependency<unknown> | undefined>>;
+  readonly origin: Routes['origin'];
   readonly cells = new Map<string, SharedCell>();
-  private readonly users = new Set<{ changed(): void }>();
-  private unsettledCells = 0;
-  /** How many hosts have it as their newest table. */
+  private users = 0;
+  /** How many of its users have it as their newest table. */
   private wantedBy = 0;
+  private unsettledCells = 0;
+  private waiting: Set<{ changed(): void }> | undefined;
 
-  private constructor(
+  constructor(
     { listener, http, routeConfiguration, origin }: Routes,
     readonly virtualHost: VirtualHost,
-    private readonly pool: TablePool,
+    private readonly clusters: ClusterPool,
   ) {
     this.listener = listener;
     this.http = http;
     this.routeConfiguration = routeConfiguration;
+    this.origin = origin;
     for (const name of clustersOf(routeConfiguration, virtualHost)) {
-      const cell = pool.clusters.hold(name, this);
+      const cell = clusters.hold(name, this);
       this.cells.set(name, cell);
       if (!cell.settled) this.unsettledCells++;
     }
-    this.origin = {
-      routes: dependOn(RouteConfigurationType, origin.routes, this),
-      host: dependOn(VirtualHostType, origin.host, this),
-    };
-  }
-
-  /** The caller must `join` the result. */
-  static of(routes: Routes, virtualHost: VirtualHost, pool: TablePool): SharedTable {
-    const known = pool.tables?.get(virtualHost);
-    if (known?.isFor(routes, virtualHost)) return known;
-    const table = new SharedTable(routes, virtualHost, pool);
-    pool.tables?.set(virtualHost, table);
-    return table;
-  }
-
-  get resources(): Resources {
-    return this.pool.clusters.resources;
+    // Their TTLs hold even once the Listener has left them.
+    origin.routes?.retain();
+    origin.host?.retain();
   }
 
   /** Whether each cluster has a value, or an error of its own. */
@@ -112,18 +89,23 @@ export class SharedTable implements RouteTable, ClusterHolder {
     );
   }
 
-  /** `user` is told when the table becomes warm, and when it expires. */
-  join(user: { changed(): void }): void {
-    this.users.add(user);
+  join(): void {
+    this.users++;
   }
 
-  leave(user: { changed(): void }): void {
-    if (!this.users.delete(user) || this.users.size > 0) return;
-    const { tables, clusters } = this.pool;
-    if (tables?.get(this.virtualHost) === this) tables.delete(this.virtualHost);
+  /** Tells `user` when the table becomes warm, unless it is already. */
+  notifyWhenWarm(user: { changed(): void }): void {
+    if (!this.warm) (this.waiting ??= new Set()).add(user);
+  }
+
+  /** Returns true if that was its last user, and so it has let go of all that it held. */
+  leave(user: { changed(): void }): boolean {
+    this.waiting?.delete(user);
+    if (--this.users > 0) return false;
     this.origin.routes?.cancel();
     this.origin.host?.cancel();
-    for (const cell of this.cells.values()) clusters.release(cell, this);
+    for (const cell of this.cells.values()) this.clusters.release(cell, this);
+    return true;
   }
 
   /** Whether a removed cluster goes on serving depends on whether a wanted table names it. */
@@ -135,16 +117,9 @@ export class SharedTable implements RouteTable, ClusterHolder {
   }
 
   clusterChanged({ settled }: SharedCell, wasSettled: boolean): void {
-    if (settled === wasSettled) return;
-    this.unsettledCells += settled ? -1 : 1;
-    if (this.warm) this.tellUsers();
-  }
-
-  changed(): void {
-    if (this.expired) this.tellUsers();
-  }
-
-  private tellUsers(): void {
-    for (const user of this.users) user.changed();
+    if (settled !== wasSettled) this.unsettledCells += settled ? -1 : 1;
+    if (!this.warm) return;
+    for (const user of this.waiting ?? []) user.changed();
+    this.waiting = undefined;
   }
 }

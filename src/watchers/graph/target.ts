@@ -18,11 +18,24 @@ export interface TargetObserver {
 }
 
 /** A shared target, for as long as one observer needs it. */
-export interface TargetHandle {
-  readonly target: Target;
-  /** Adds the target and the node to an error's message. */
-  explain(error: XdsError): XdsError;
-  release(): void;
+export class TargetHandle {
+  isReleased = false;
+
+  constructor(
+    readonly target: Target,
+    readonly observer: TargetObserver,
+    /** Adds the target and the node to an error's message. */
+    readonly explain: (error: XdsError) => XdsError,
+    private readonly owner: { unused(target: Target): void },
+  ) {}
+
+  release(): void {
+    if (this.isReleased) return;
+    this.isReleased = true;
+    const { target } = this;
+    target.handles = target.handles.filter(each => each !== this);
+    if (target.handles.length === 0) this.owner.unused(target);
+  }
 }
 
 /**
@@ -34,7 +47,8 @@ export class Target implements Routing {
   scopes: Scopes | undefined;
   /** As it was first dialled. */
   name: string | undefined;
-  readonly observers = new Set<TargetObserver>();
+  /** The list is replaced and never changed, so observers may come and go while it is read. */
+  handles: readonly TargetHandle[] = [];
   /** The routes of a Listener that has no scopes. */
   readonly unscoped: RouteSource;
   /** The scopes of the newest Listener, which may still be warming. */
@@ -114,9 +128,8 @@ export class Target implements Routing {
     this.publishedPaused = paused;
     const changed = cells.filter(cell => this.serves(cell)).concat(retired ?? []);
     if (!always && !differs && !retired && changed.length === 0) return;
-    for (const observer of [...this.observers]) {
-      if (this.observers.has(observer)) observer.targetChanged(changed);
-    }
+    for (const handle of this.handles)
+      if (!handle.isReleased) handle.observer.targetChanged(changed);
   }
 
   /** Any observers that remain are told `reason`. */

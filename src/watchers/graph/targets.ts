@@ -1,6 +1,5 @@
 // The warming graph. A Listener's graph has targets, a target has hosts, the hosts of one virtual
 // host share a table, and tables share cluster cells.
-import type { VirtualHost } from '../../resources/model/routes';
 import { isShortage, SHORTAGE_RETRY_MS } from '../../util/descriptors';
 import type { Environment } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
@@ -8,14 +7,12 @@ import type { Resources } from '../store/store';
 import { ClusterPool } from './cluster-pool';
 import { ReadyListener } from './extensions';
 import type { HostOwner, HostRoutes } from './host-routes';
-import type { SharedTable } from './route-table';
-import { Target, type TargetHandle, type TargetObserver } from './target';
+import { Target, TargetHandle, type TargetObserver } from './target';
 
 /** All that one Listener leads to. It takes the changes of one response together. */
 export class ListenerGraph implements HostOwner {
   /** One for each authority. The list is replaced and never changed, so observers may open more. */
   targets: readonly Target[] = [];
-  tables: Map<VirtualHost, SharedTable> | undefined;
   readonly clusters: ClusterPool;
   private readonly listener: ReadyListener;
   private touched: Set<HostRoutes> | undefined;
@@ -109,8 +106,9 @@ export class Targets {
     const known = graph.targets.find(each => each.authority === authority);
     const target = known ?? new Target(graph, authority);
     if (!known) graph.targets = graph.targets.concat(target);
-    target.observers.add(observer);
-    return { target, explain, release: () => this.release(target, observer) };
+    const handle = new TargetHandle(target, observer, explain, this);
+    target.handles = target.handles.concat(handle);
+    return handle;
   }
 
   /** Any observers that remain are told `reason`. */
@@ -121,9 +119,10 @@ export class Targets {
     for (const graph of graphs) graph.close(reason);
   }
 
-  private release(target: Target, observer: TargetObserver): void {
-    const { graph, observers } = target;
-    if (!observers.delete(observer) || observers.size > 0 || this.closed) return;
+  /** Closes a target that nobody holds, and its graph if it was the last. */
+  unused(target: Target): void {
+    if (this.closed) return;
+    const { graph } = target;
     graph.targets = graph.targets.filter(each => each !== target);
     target.close();
     if (graph.targets.length === 0 && this.graphs.delete(graph.name)) graph.close();
