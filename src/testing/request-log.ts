@@ -8,18 +8,13 @@ export interface WaitOptions {
   readonly signal?: AbortSignal;
 }
 
-interface Waiter {
-  check(request: ClientRequest | undefined): void;
-  fail(reason: unknown): void;
-}
-
 const sizeOf = ({ names, subscribe, unsubscribe }: ClientRequest): number =>
   names.length + subscribe.length + unsubscribe.length;
 
 /** The latest requests, and whoever waits for something that a request may bring about. */
 export class RequestLog {
   readonly requests: ClientRequest[] = [];
-  private readonly waiters = new Set<Waiter>();
+  private readonly waiters = new Set<(request?: ClientRequest) => void>();
   private names = 0;
   private closed = false;
 
@@ -34,7 +29,7 @@ export class RequestLog {
   }
 
   notify(request?: ClientRequest): void {
-    for (const waiter of this.waiters) waiter.check(request);
+    for (const check of this.waiters) check(request);
   }
 
   /** Tries `probe` now, and after each request and each end of a stream, until it has a value. */
@@ -43,37 +38,31 @@ export class RequestLog {
     { signal }: WaitOptions = {},
   ): Promise<T> {
     return new Promise((resolve, reject) => {
-      const onAbort = (): void => waiter.fail(signal?.reason);
       const leave = (): void => {
-        this.waiters.delete(waiter);
+        this.waiters.delete(check);
         signal?.removeEventListener('abort', onAbort);
       };
-      const waiter: Waiter = {
-        check(request) {
-          try {
-            const found = probe(request);
-            if (!found) return;
-            leave();
-            resolve(found);
-          } catch (error) {
-            waiter.fail(error);
-          }
-        },
-        fail(reason) {
-          leave();
-          reject(reason instanceof Error ? reason : new Error(String(reason), { cause: reason }));
-        },
+      const onAbort = (): void => check();
+      const check = (request?: ClientRequest): void => {
+        try {
+          signal?.throwIfAborted();
+          const found = probe(request);
+          if (found) resolve(found);
+          else if (this.closed) throw new Error('the control plane is closed');
+          else return;
+        } catch (cause) {
+          reject(cause instanceof Error ? cause : new Error(String(cause), { cause }));
+        }
+        leave();
       };
-      signal?.throwIfAborted();
       signal?.addEventListener('abort', onAbort);
-      this.waiters.add(waiter);
-      waiter.check(undefined);
-      if (this.closed) this.close();
+      this.waiters.add(check);
+      check();
     });
   }
 
   close(): void {
     this.closed = true;
-    for (const waiter of this.waiters) waiter.fail(new Error('the control plane is closed'));
+    this.notify();
   }
 }

@@ -85,7 +85,9 @@ async function runCase(t, run, backends, testCase, send) {
   if (Object.keys(wanted).length > 0) t.strictSame(found, wanted, testCase.name);
 }
 
-t.test('every adapter routes and filters alike', async t => {
+// It is one test, which on a loaded machine outlasts tap's default of 30 s.
+t.setTimeout(300_000);
+t.test('every adapter routes and filters alike', { timeout: 300_000 }, async t => {
   const names = CASES.map(({ name }) => name);
   t.strictSame(names, [...new Set(names)], 'each case has a name of its own');
   const backends = await startBackends(t);

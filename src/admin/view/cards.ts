@@ -164,68 +164,50 @@ export class Cards {
 
 const LINKERD_TYPES = [...LINKERD_ROUTES, LINKERD_ENDPOINTS];
 
-type Row = readonly [label: string, value: string | number | false | undefined];
+type Rows = Record<string, string | number | false | undefined>;
 
 /** The details of a selected card: those of its rows that have a value, and then its resources'. */
-const known = (rows: readonly Row[], resources: readonly IndexedResource[] = []): Fact[] =>
-  [...rows, ...resources.flatMap(resourceRows)]
-    .filter(([, value]) => value || value === 0)
-    .map(([label, value]) => [label, String(value)]);
+const known = (rows: Rows, resources: readonly IndexedResource[] = []): Fact[] =>
+  [rows, ...resources.map(resourceRows)]
+    .flatMap(each => Object.entries(each))
+    .flatMap(([label, value]) => (value || value === 0 ? [[label, String(value)] as const] : []));
 
-const resourceRows = ({ kind, source, ...resource }: IndexedResource): Row[] => [
-  [kind, resource.name],
-  ['State', LINKERD_TYPES.includes(kind) ? LINKERD_STATES.get(resource.state) : resource.state],
-  ['Version in use', resource.version],
-  ['Rejected version', resource.rejectedVersion],
-  ['Error', resource.error],
-  ['TTL', resource.ttlMs !== undefined && `${resource.ttlMs / 1000} s`],
-  ['Skipped settings', resource.skipped && listSome(resource.skipped, String)],
-  ['From', source],
-];
+const resourceRows = ({ kind, source, ...resource }: IndexedResource): Rows => ({
+  [kind]: resource.name,
+  State: LINKERD_TYPES.includes(kind) ? LINKERD_STATES.get(resource.state) : resource.state,
+  'Version in use': resource.version,
+  'Rejected version': resource.rejectedVersion,
+  Error: resource.error,
+  TTL: resource.ttlMs !== undefined && `${resource.ttlMs / 1000} s`,
+  'Skipped settings': resource.skipped && listSome(resource.skipped, String),
+  From: source,
+});
 
 const listenerFacts = ({ target, resources }: ListenerNode): Fact[] =>
-  known(
-    [
-      ['Host', target?.host],
-      ['Problem', target?.error?.message],
-    ],
-    resources,
-  );
+  known({ Host: target?.host, Problem: target?.error?.message }, resources);
 
-const routeFacts = ({ route, table, resources }: RouteNode): Fact[] =>
-  known(
-    [
-      ['Name', route.name],
-      ['Match', route.match],
-      ['Action', route.action],
-      ['Virtual host', table.virtualHost],
-      ['Scope', table.scope],
-      ['Defined in', table.inline && 'the Listener'],
-    ],
-    resources,
-  );
+function routeFacts({ route, table, resources }: RouteNode): Fact[] {
+  const own = { Name: route.name, Match: route.match, Action: route.action };
+  const place = { 'Virtual host': table.virtualHost, Scope: table.scope };
+  return known({ ...own, ...place, 'Defined in': table.inline && 'the Listener' }, resources);
+}
 
-const clusterFacts = ({ cluster, resources }: ClusterNode): Fact[] =>
-  known(
-    [
-      ['Kind', cluster?.kind],
-      ['Policy', cluster?.policy],
-      ['Members', cluster?.members && listSome(cluster.members, String)],
-      ['Problem', cluster?.error?.message],
-    ],
-    resources,
-  );
+function clusterFacts({ cluster, resources }: ClusterNode): Fact[] {
+  const { kind, policy, members, error } = cluster ?? {};
+  const listed = members && listSome(members, String);
+  return known({ Kind: kind, Policy: policy, Members: listed, Problem: error?.message }, resources);
+}
 
 const endpointFacts = (endpoint: EndpointDump): Fact[] =>
-  known([
-    ['Locality', endpoint.locality],
-    ['Priority', endpoint.priority],
-    ['Weight', endpoint.weight],
-    ['Health, as sent', endpoint.health],
-    ['Connection', endpoint.connection],
-    ['Last failure', endpoint.failure],
-    ['Outlier detection', endpoint.ejected && 'ejected'],
-    ['Health checks', endpoint.failingChecks && 'failing'],
-    ['Requests in flight', endpoint.activeRequests],
-    ['Requests so far', endpoint.requests],
-  ]);
+  known({
+    Locality: endpoint.locality,
+    Priority: endpoint.priority,
+    Weight: endpoint.weight,
+    'Health, as sent': endpoint.health,
+    Connection: endpoint.connection,
+    'Last failure': endpoint.failure,
+    'Outlier detection': endpoint.ejected && 'ejected',
+    'Health checks': endpoint.failingChecks && 'failing',
+    'Requests in flight': endpoint.activeRequests,
+    'Requests so far': endpoint.requests,
+  });

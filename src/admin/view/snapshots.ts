@@ -19,10 +19,9 @@ const FORGET_MS = 30_000;
 /** Rates are averaged over about this long, or else over the time between two readings. */
 const WINDOW_MS = 5000;
 
-export interface Snapshot extends Pick<
-  View,
-  'nodeId' | 'linkerd' | 'sources' | 'totals' | 'problems'
-> {
+type Summary = Pick<View, 'nodeId' | 'linkerd' | 'sources' | 'totals' | 'problems'>;
+
+export interface Snapshot extends Summary {
   readonly takenAt: number;
   readonly graph: Graph;
   readonly targets: readonly TargetDump[];
@@ -78,15 +77,12 @@ export class Snapshots {
       if (totals.rate !== undefined) totals.rate += sum(rates?.get(name)?.values());
     }
     const problems = yield* findProblems(dump, index);
-    const client = {
-      nodeId: dump.node.id,
-      linkerd: dump.linkerd && true,
-      sources: sourcesOf(dump),
-    };
-    return (this.finished = { ...client, takenAt, totals, problems, graph, targets: dump.targets });
+    const { node, linkerd, targets } = dump;
+    const client = { nodeId: node.id, linkerd: linkerd && true, sources: sourcesOf(dump) };
+    return (this.finished = { ...client, takenAt, totals, problems, graph, targets });
   }
 
-  /** Gives each endpoint's requests a second, except the first time. Unused clusters are left out. */
+  /** Gives the requests a second of each endpoint that has had any, or nothing the first time. */
   private *rates(
     clusters: readonly ClusterDump[],
     at: number,
@@ -107,10 +103,8 @@ export class Snapshots {
       const own = new Map<string, number>();
       for (const [address, count] of now) {
         // A count falls when a channel closes and takes its own part with it.
-        own.set(
-          address,
-          (Math.max(count - (before?.get(address) ?? 0), 0) * 1000) / (at - base.at),
-        );
+        const added = Math.max(count - (before?.get(address) ?? 0), 0);
+        own.set(address, (added * 1000) / (at - base.at));
       }
       rates.set(name, own);
     }
