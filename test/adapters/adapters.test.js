@@ -4,6 +4,7 @@
 //
 //   ADAPTER=server CASE='rate limit' node test/adapters/adapters.test.js
 const fs = require('node:fs');
+const { isDeepStrictEqual } = require('node:util');
 const t = require('tap');
 const { startBackends } = require('./drivers/backends');
 const linkerd = require('./drivers/linkerd');
@@ -74,15 +75,24 @@ async function attempt(driver, send, backends, request, outcome) {
   return { found, wanted };
 }
 
-async function runCase(t, run, backends, testCase, send) {
-  const [found, wanted] = [{}, {}];
-  for (const [index, [request, outcomes]] of testCase.tries.entries()) {
-    if (!concerns(request, run)) continue;
-    const result = await attempt(run.driver, send, backends, request, outcomeFor(run, outcomes));
-    found[`try ${index}`] = result.found;
-    wanted[`try ${index}`] = result.wanted;
+/** Runs the cases that concern one adapter, and gives the result of each try. */
+async function runCases(t, run, backends) {
+  const open = await run.driver.start(t, backends, run.profile);
+  const cases = CASES.filter(each => concerns(each, run) && CASE.test(each.name));
+  // They are opened together, so that their configuration takes one exchange with the client.
+  const senders = await Promise.all(cases.map(each => open(each, `case-${CASES.indexOf(each)}`)));
+  const results = [];
+  for (const [i, { name, tries }] of cases.entries()) {
+    for (const [index, [request, outcomes]] of tries.entries()) {
+      if (!concerns(request, run)) continue;
+      const outcome = outcomeFor(run, outcomes);
+      const result = await attempt(run.driver, senders[i], backends, request, outcome).catch(
+        error => ({ found: error.stack, wanted: outcome }),
+      );
+      results.push({ title: `${name}, try ${index}`, ...result });
+    }
   }
-  if (Object.keys(wanted).length > 0) t.strictSame(found, wanted, testCase.name);
+  return results;
 }
 
 // It is one test, which on a loaded machine outlasts tap's default of 30 s.
@@ -95,17 +105,11 @@ t.test('every adapter routes and filters alike', { timeout: 300_000 }, async t =
     const title = run.profile ? `${run.adapter}, under the profile ${run.profile}` : run.adapter;
     if (!ADAPTER.test(title)) continue;
     await t.test(title, async t => {
-      const open = await run.driver.start(t, backends, run.profile);
-      const cases = CASES.filter(each => concerns(each, run) && CASE.test(each.name));
-      // They are opened together, so that their configuration takes one exchange with the client.
-      const senders = await Promise.all(
-        cases.map(each => open(each, `case-${CASES.indexOf(each)}`)),
-      );
-      for (const [index, testCase] of cases.entries()) {
-        await runCase(t, run, backends, testCase, senders[index]).catch(error =>
-          t.error(error, testCase.name),
-        );
-      }
+      const results = await runCases(t, run, backends);
+      // tap's assertions are slow, and there are thousands of tries, so only a failure gets one.
+      const failed = results.filter(({ found, wanted }) => !isDeepStrictEqual(found, wanted));
+      for (const { title, found, wanted } of failed) t.strictSame(found, wanted, title);
+      t.equal(failed.length, 0, `${results.length} tries have their outcomes`);
     });
   }
 });
