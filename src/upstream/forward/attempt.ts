@@ -3,10 +3,9 @@ import type { Duplex } from 'node:stream';
 import type { Lease, Trailers } from '../../lb/lease';
 import { CONNECTION_HEADERS, HeaderList } from '../../routing/http-headers';
 import type { Flow } from '../../routing/http-response';
-import type { AttemptTap, SentAttempt, TapHeaders, TappedExchange } from '../../util/tap';
+import type { TappedExchange } from '../../util/tap';
 import type { HttpConnection } from '../http/connection';
 import type { ResponseHandler } from '../http/sender';
-import type { Forwarding } from './index';
 import type { ForwardedRequest } from './request';
 
 /** These gRPC statuses count against an endpoint, as the HTTP statuses beside them do. */
@@ -24,12 +23,12 @@ const NO_TRAILERS: Trailers = { get: () => [] };
 /** One try on one endpoint. It ends its lease once, and its owner hears nothing after that. */
 export class Attempt implements ResponseHandler {
   /** Set only while somebody taps it. */
-  tap: TappedAttempt | undefined = undefined;
+  tap: TappedExchange | undefined = undefined;
   private controller: Flow | undefined = undefined;
   private withdraw: (() => void) | undefined = undefined;
   private over = false;
   private status: number | undefined = undefined;
-  /** If the lease is observed, the headers are kept as the endpoint sent them, before any edits. */
+  /** For a tap or an observed lease, the headers are kept as the endpoint sent them, before any edits. */
   private headers: HeaderList | undefined = undefined;
 
   constructor(
@@ -63,11 +62,12 @@ export class Attempt implements ResponseHandler {
     if (this.over) return;
     this.over = true;
     this.withdraw?.();
-    this.tap?.ended(blamed);
+    // A tap ignores this if it has heard of the response's end.
+    const resetCode = blamed ? constants.NGHTTP2_INTERNAL_ERROR : constants.NGHTTP2_CANCEL;
+    this.tap?.end(this.status === 101 ? {} : { resetCode });
     const { lease, headers } = this;
     if (!lease.observed) return lease.release();
-    const grpcStatus = trailers?.get('grpc-status') ?? headers?.get('grpc-status');
-    const status = (grpcStatus !== undefined && GRPC_FAULTS.get(grpcStatus)) || this.status;
+    const status = GRPC_FAULTS.get(this.grpcStatus(trailers)) ?? this.status;
     if (blamed) lease.end(false, NO_TRAILERS, 'local_failure');
     else lease.end((status ?? 0) < 500, loadReportsIn(headers, trailers), status);
   }
@@ -109,7 +109,11 @@ export class Attempt implements ResponseHandler {
   onResponseEnd(flat: string[] | undefined): void {
     if (this.over) return;
     const trailers = flat && endToEnd(flat);
-    this.tap?.completed(trailers);
+    if (this.tap) {
+      const code = this.grpcStatus(trailers);
+      const grpcStatus = /^\d{1,9}$/.test(code) ? Number(code) : undefined;
+      this.tap.end({ grpcStatus, trailers: trailers && (() => trailers.pairs()) });
+    }
     this.end(false, trailers);
     this.owner.completed(trailers);
   }
@@ -120,8 +124,13 @@ export class Attempt implements ResponseHandler {
 
   private note(status: number, flat: string[]): void {
     this.status = status;
-    this.tap?.responded(status, flat);
-    if (this.lease.observed) this.headers = new HeaderList(flat.slice());
+    if (!this.lease.observed && !this.tap) return;
+    const headers = (this.headers = new HeaderList(flat.slice()));
+    this.tap?.response(status, () => headers.pairs());
+  }
+
+  private grpcStatus(trailers: HeaderList | undefined): string {
+    return trailers?.get('grpc-status') ?? this.headers?.get('grpc-status') ?? '';
   }
 }
 
@@ -162,50 +171,4 @@ function loadReportsIn(headers?: HeaderList, trailers?: HeaderList): Trailers {
       return name.endsWith('-bin') ? values.map(value => Buffer.from(value, 'base64')) : values;
     },
   };
-}
-
-/** Tells a tap of one attempt. */
-export class TappedAttempt {
-  private status: number | undefined;
-  private grpcStatus: string | undefined;
-
-  private constructor(private readonly exchange: TappedExchange) {}
-
-  /** Gives undefined if the tap has no interest in it. */
-  static begin(
-    tap: AttemptTap,
-    { request: { method, scheme, authority, path }, route }: Forwarding,
-    endpoint: SentAttempt['endpoint'],
-    flat: readonly string[],
-  ): TappedAttempt | undefined {
-    const headers = pairsOf(flat);
-    const exchange = tap.begin({ endpoint, route, method, scheme, authority, path, headers });
-    return exchange && new TappedAttempt(exchange);
-  }
-
-  responded(status: number, flat: string[]): void {
-    this.status = status;
-    this.grpcStatus = new HeaderList(flat).get('grpc-status');
-    this.exchange.response(status, pairsOf(flat));
-  }
-
-  data(bytes: number): void {
-    this.exchange.data(bytes);
-  }
-
-  completed(trailers: HeaderList | undefined): void {
-    const code = trailers?.get('grpc-status') ?? this.grpcStatus ?? '';
-    const grpcStatus = /^\d{1,9}$/.test(code) ? Number(code) : undefined;
-    this.exchange.end({ grpcStatus, trailers: trailers && pairsOf(trailers.flat) });
-  }
-
-  /** It is also called after `completed`, when the tap ignores it. */
-  ended(blamed: boolean): void {
-    const resetCode = blamed ? constants.NGHTTP2_INTERNAL_ERROR : constants.NGHTTP2_CANCEL;
-    this.exchange.end(this.status === 101 ? {} : { resetCode });
-  }
-}
-
-function pairsOf(flat: readonly string[]): TapHeaders {
-  return () => new HeaderList(flat as string[]).pairs();
 }

@@ -12,7 +12,7 @@ import type { ClusterRef } from '../cluster';
 import type { Upstreams } from '../http';
 import type { HttpConnection } from '../http/connection';
 import { asError, isOurFault, type Outgoing, UnprocessedRequest } from '../http/sender';
-import { Attempt, TappedAttempt } from './attempt';
+import { Attempt } from './attempt';
 import { isOneShot, sizeOf, StreamedBody } from './body';
 import { attemptHeaders, type Controls, markResponse, takeControls } from './envoy-headers';
 import {
@@ -279,8 +279,11 @@ export class ForwardedRequest implements Flow {
     if (isRetry) env.reporter?.retried(this.cluster.name);
     const attempt = (this.attempt = new Attempt(lease, this));
     if (env.tap?.active) {
-      const { headers } = this.outgoing;
-      attempt.tap = TappedAttempt.begin(env.tap, forwarding, lease.host.endpoint, headers);
+      const { method, scheme, authority, path } = forwarding.request;
+      const sent = new HeaderList(this.outgoing.headers);
+      const request = { method, scheme, authority, path, headers: () => sent.pairs() };
+      const { endpoint } = lease.host;
+      attempt.tap = env.tap.begin({ ...request, endpoint, route: forwarding.route });
     }
     this.dispatch(attempt, this.outgoing);
     if (!this.keepsBody && !lease.connection.multiplexes) stream?.stopKeeping();

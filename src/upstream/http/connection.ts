@@ -9,7 +9,7 @@ import { Backoff } from '../../util/backoff';
 import { holdProcess, type Timer } from '../../util/clock';
 import { messageOf, XdsError } from '../../util/errors';
 import type { UpstreamContext } from '../cluster';
-import { Http1Sender } from './http1';
+import { Http1Sender } from './http1/sender';
 import { Http2Sender } from './http2/sender';
 import { Session } from './http2/session';
 import {

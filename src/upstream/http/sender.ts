@@ -69,7 +69,7 @@ export interface Sender {
   /** Whether requests are known to share connections. */
   readonly multiplexes: boolean;
   dispatch(request: Outgoing, handler: ResponseHandler): void;
-  /** Resolves when the requests in flight have ended, and never rejects. */
+  /** Resolves when the requests in flight have ended, and never rejects. It is called once. */
   close(): Promise<void>;
   destroy(error: Error): void;
 }
@@ -132,6 +132,12 @@ export function cannotConnect(cluster: Cluster, address: string, cause: unknown)
 export function isOurFault(error: unknown): boolean {
   if (!(error instanceof Error)) return false;
   return serverNameFailures.has(error) || isOurFault(error.cause) || isShortage(error);
+}
+
+/** Whether the server broke the connection, or sent it rubbish. */
+export function isFromSocket(error: unknown): boolean {
+  if (!(error instanceof Error)) return false;
+  return 'syscall' in error || error.name === 'SocketError' || error.name === 'HTTPParserError';
 }
 
 /** The server has not processed a request, as when it crossed a GOAWAY (RFC 9113, 8.7). */

@@ -2,7 +2,8 @@
 import type { Socket } from 'node:net';
 import { Duplex } from 'node:stream';
 import { TLSSocket } from 'node:tls';
-import { catchWritesToClosedPeer } from '../socket-guard';
+import { catchWritesToClosedPeer } from '../http1/socket-guard';
+import type { Session } from './session';
 
 // These sizes, frame types and flags are those of RFC 9113, sections 3.4, 4.1 and 6.
 const PREFACE_BYTES = 24;
@@ -18,23 +19,16 @@ const EMPTY = Buffer.alloc(0);
 
 type Done = (error?: Error | null) => void;
 
-export interface TapListener {
-  /** How many fields a header block has. Node silently drops those that are malformed. */
-  headersReceived(streamId: number, fields: number): void;
-  /** nghttp2 has given the connection up, which Node 20 and 24 tell nobody. */
-  protocolFailed(): void;
-}
-
 /** Stands between a session and its socket, and changes nothing. */
 export class FrameTap extends Duplex {
   private block: Buffer[] = [];
   private readonly sent = new FrameReader(PREFACE_BYTES, [GOAWAY], (_head, payload) => {
-    if (payload.readUInt32BE(4) !== 0) this.listener.protocolFailed();
+    if (payload.readUInt32BE(4) !== 0) this.session.protocolFailed();
   });
 
   constructor(
     private readonly socket: Socket,
-    private readonly listener: TapListener,
+    private readonly session: Session,
   ) {
     super();
     const received = new FrameReader(0, [HEADERS, CONTINUATION], (head, payload) =>
@@ -92,7 +86,7 @@ export class FrameTap extends Duplex {
     } else this.block.push(payload);
     if (!(flags & END_HEADERS)) return;
     const streamId = head.readUInt32BE(5) & 0x7fffffff;
-    this.listener.headersReceived(streamId, countFields(Buffer.concat(this.block.splice(0))));
+    this.session.headersReceived(streamId, countFields(Buffer.concat(this.block.splice(0))));
   }
 }
 

@@ -1,7 +1,7 @@
 // HTTP/2 on Node's own client. undici 7 gives each request with a body a connection of its own,
 // and answers a graceful GOAWAY by failing one request in flight and sending the others again.
 import { Socket } from 'node:net';
-import { Http1Sender } from '../http1';
+import { Http1Sender } from '../http1/sender';
 import type { Destination, Outgoing, ResponseHandler, Sender } from '../sender';
 import { PooledSession, type Session } from './session';
 

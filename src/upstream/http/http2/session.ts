@@ -13,7 +13,7 @@ import {
   UnprocessedRequest,
 } from '../sender';
 import { StreamExchange } from './exchange';
-import { FrameTap, type TapListener } from './frame-tap';
+import { FrameTap } from './frame-tap';
 
 const STREAM_WINDOW_BYTES = 1024 * 1024;
 const SESSION_WINDOW_BYTES = 16 * 1024 * 1024;
@@ -26,7 +26,7 @@ const MAX_HEADERS = 2000;
 const MAX_SETTING = 2 ** 32 - 1;
 
 /** One HTTP/2 connection. It does not keep the process alive until `socket` is referenced. */
-export class Session implements TapListener {
+export class Session {
   readonly http2: ClientHttp2Session;
   /** The server's GOAWAY says that it has not processed the streams after this one. */
   lastStreamId = Infinity;
@@ -99,10 +99,12 @@ export class Session implements TapListener {
     });
   }
 
+  /** Is told how many fields a header block has. Node silently drops those that are malformed. */
   headersReceived(streamId: number, fields: number): void {
     this.fieldCounts.get(streamId)?.push(fields);
   }
 
+  /** nghttp2 has given the connection up, which Node 20 and 24 tell nobody. */
   protocolFailed(): void {
     // The write that showed it comes from inside nghttp2.
     setImmediate(() => this.onProtocolError());

@@ -1,8 +1,15 @@
 import type * as undici from 'undici';
-import { MAX_TIMEOUT_MS, type Timer } from '../../util/clock';
-import type { Destination } from './sender';
+import { MAX_TIMEOUT_MS, type Timer } from '../../../util/clock';
+import {
+  type Destination,
+  isFromSocket,
+  type Outgoing,
+  type ResponseHandler,
+  type Sender,
+} from '../sender';
+import { Client, errors } from '../undici';
+import { Http1Exchange } from './exchange';
 import { SocketGuard } from './socket-guard';
-import { Client, errors } from './undici';
 
 /** One connection, which carries one request at a time. */
 export interface PooledConnection {
@@ -14,19 +21,14 @@ export interface PooledConnection {
   isExpired: boolean;
 }
 
-/** A request that holds a pooled connection until its response ends. */
-export interface PooledRequest {
-  send(connection: PooledConnection, isReused: boolean): void;
-  onError(error: Error): void;
-}
-
 /**
  * The HTTP/1.1 connections to one endpoint. undici's `Pool` is as fast, but it cannot withdraw a
  * waiting request, and it dials again while a connection is idle or has only just been freed. Here
  * such a connection is used, but is always polled first: bytes that a server sent behind one
  * response must not pass for the next.
  */
-export class Http1Pool {
+export class Http1Sender implements Sender {
+  readonly multiplexes = false;
   private readonly connections = new Set<PooledConnection>();
   /** The last used goes first, so that those left over from a burst time out. */
   private readonly idle: PooledConnection[] = [];
@@ -35,9 +37,9 @@ export class Http1Pool {
   /** These rest until the turn ends, since some servers close after a response without saying so. */
   private readonly unproven: PooledConnection[] = [];
   /** These requests have been given an open connection, and are sent when the turn ends. */
-  private readonly held: [PooledRequest, PooledConnection][] = [];
+  private readonly held: [Http1Exchange, PooledConnection][] = [];
   /** These wait because there are as many connections as the limit allows. */
-  private readonly waiting = new Set<PooledRequest>();
+  private readonly waiting = new Set<Http1Exchange>();
   /** Set for good once the server has broken a connection that was not idle. */
   private closesUnannounced = false;
   private isTurnEnding = false;
@@ -46,15 +48,15 @@ export class Http1Pool {
   private onClosed: (() => void) | undefined;
   private destroyed: Error | undefined;
 
-  constructor(private readonly to: Destination) {}
+  constructor(readonly to: Destination) {}
 
-  /** If the request has to wait for a connection, gives the function that withdraws it. */
-  dispatch(request: PooledRequest): (() => void) | undefined {
+  dispatch(outgoing: Outgoing, handler: ResponseHandler): void {
+    const request = new Http1Exchange(outgoing, handler, this);
     const refusal = this.destroyed ?? (this.onClosed && new errors.ClientClosedError());
-    if (refusal) return void request.onError(refusal);
-    if (this.waiting.size === 0 && this.hasRoom) return void this.assign(request);
+    if (refusal) return request.onError(refusal);
+    if (this.waiting.size === 0 && this.hasRoom) return this.assign(request);
     this.waiting.add(request);
-    return () => void this.waiting.delete(request);
+    handler.onRequestQueued(() => void this.waiting.delete(request));
   }
 
   /** Takes back a connection whose response is complete. */
@@ -78,7 +80,7 @@ export class Http1Pool {
   }
 
   /** Sends a request on a new connection, unless the pool has been destroyed. */
-  sendOnNew(request: PooledRequest): void {
+  sendOnNew(request: Http1Exchange): void {
     if (this.destroyed) return request.onError(this.destroyed);
     const { address } = this.to;
     // The origin is only a label. With `https`, undici would reconnect whenever `host` changes.
@@ -97,7 +99,6 @@ export class Http1Pool {
     request.send(connection, false);
   }
 
-  /** Resolves when the requests that it has taken have ended. It is called once. */
   close(): Promise<void> {
     return new Promise(resolve => {
       this.onClosed = resolve;
@@ -122,7 +123,7 @@ export class Http1Pool {
     return freed.length + idle.length > 0 || connections.size < to.settings.maxConnectionsPerHost;
   }
 
-  private assign(request: PooledRequest): void {
+  private assign(request: Http1Exchange): void {
     const connection = this.freed.pop() ?? this.idle.pop();
     if (!connection) return this.sendOnNew(request);
     this.held.push([request, connection]);
@@ -201,10 +202,4 @@ function clientOptions({ settings }: Destination): undici.Client.Options {
     // Otherwise it has undici's few seconds, which seldom race with a server's unannounced close.
     ...(idleTimeoutMs !== undefined && { keepAliveTimeout: idleMs, keepAliveMaxTimeout: idleMs }),
   };
-}
-
-/** Whether the server broke the connection, or sent it rubbish. */
-export function isFromSocket(error: unknown): boolean {
-  if (!(error instanceof Error)) return false;
-  return 'syscall' in error || error.name === 'SocketError' || error.name === 'HTTPParserError';
 }

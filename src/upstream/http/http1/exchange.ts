@@ -1,46 +1,25 @@
-// HTTP/1.1, on undici's clients.
 import type { Duplex } from 'node:stream';
 import type { Dispatcher } from 'undici';
-import { HeaderList } from '../../routing/http-headers';
-import type { Flow } from '../../routing/http-response';
-import { quote } from '../../util/text';
-import { Http1Pool, isFromSocket, type PooledConnection, type PooledRequest } from './http1-pool';
+import { HeaderList } from '../../../routing/http-headers';
+import type { Flow } from '../../../routing/http-response';
+import { quote } from '../../../util/text';
 import {
   checkHeaderCount,
-  type Destination,
+  isFromSocket,
   MalformedResponse,
   type Outgoing,
   type ResponseHandler,
-  type Sender,
-} from './sender';
+} from '../sender';
+import type { Http1Sender, PooledConnection } from './sender';
 import { DISGUISED_CONTINUE, MAX_STATUS_TEXT } from './socket-guard';
 
 const CHUNKED = /^chunked\s*$/i;
 
-export class Http1Sender implements Sender {
-  readonly multiplexes = false;
-  private readonly pool: Http1Pool;
-
-  constructor(private readonly to: Destination) {
-    this.pool = new Http1Pool(to);
-  }
-
-  dispatch(request: Outgoing, handler: ResponseHandler): void {
-    const withdraw = this.pool.dispatch(new Http1Exchange(request, handler, this.to, this.pool));
-    if (withdraw) handler.onRequestQueued(withdraw);
-  }
-
-  close(): Promise<void> {
-    return this.pool.close();
-  }
-
-  destroy(error: Error): void {
-    this.pool.destroy(error);
-  }
-}
-
-/** It is a handler of undici's old kind. For the new kind, undici parses headers into an object. */
-class Http1Exchange implements PooledRequest, Dispatcher.DispatchHandler, Flow {
+/**
+ * One request, which holds a pooled connection until its response ends. It is a handler of undici's
+ * old kind, since for the new kind undici parses headers into an object.
+ */
+export class Http1Exchange implements Dispatcher.DispatchHandler, Flow {
   private connection: PooledConnection | undefined = undefined;
   /** Whether its connection was open before it came. */
   private isReused = false;
@@ -55,15 +34,14 @@ class Http1Exchange implements PooledRequest, Dispatcher.DispatchHandler, Flow {
   constructor(
     private readonly request: Outgoing,
     private readonly handler: ResponseHandler,
-    private readonly to: Destination,
-    private readonly pool: Http1Pool,
+    private readonly pool: Http1Sender,
   ) {}
 
   send(connection: PooledConnection, isReused: boolean): void {
     this.connection = connection;
     this.isReused = isReused;
     const { method, path, headers, body, upgrade, scope } = this.request;
-    const { settings, scheme } = this.to;
+    const { settings, scheme } = this.pool.to;
     const isAbsolute = settings.http1?.sendFullyQualifiedUrl && path.startsWith('/');
     const options = {
       method,
@@ -113,7 +91,7 @@ class Http1Exchange implements PooledRequest, Dispatcher.DispatchHandler, Flow {
     const text = this.connection?.guard?.statusText ?? '';
     const headers = decode(raw);
     const problem =
-      checkHeaderCount(raw, this.to.settings) ?? this.readFraming(status, text, headers);
+      checkHeaderCount(raw, this.pool.to.settings) ?? this.readFraming(status, text, headers);
     if (problem) {
       this.abort(problem);
       return true;
@@ -150,7 +128,7 @@ class Http1Exchange implements PooledRequest, Dispatcher.DispatchHandler, Flow {
     const problem =
       this.endsWithClose && !connection.guard?.endedCleanly()
         ? new Error('the connection was reset before the response was whole')
-        : checkHeaderCount(raw, this.to.settings);
+        : checkHeaderCount(raw, this.pool.to.settings);
     if (problem) return this.onError(problem);
     // The next request must not wait behind an upload that the server has no use for.
     if (connection.guard?.socket.writableNeedDrain) pool.discard(connection);

@@ -1,6 +1,6 @@
 import type { Socket } from 'node:net';
 import { TLSSocket } from 'node:tls';
-import { headerLines, withCapitals } from '../../routing/http-headers';
+import { headerLines, withCapitals } from '../../../routing/http-headers';
 
 /** The unassigned status that undici is shown in place of 100. */
 export const DISGUISED_CONTINUE = 109;
