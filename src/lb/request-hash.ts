@@ -94,7 +94,11 @@ function newCookie(
   return value;
 }
 
-type XXHashAPI = import('xxhash-wasm', { with: { 'resolution-mode': 'import' } }).XXHashAPI;
+/** The package has a CommonJS build, but types only for its ES module. */
+interface XXHashAPI {
+  h64(text: string, seed?: bigint): bigint;
+  h64Raw(bytes: Uint8Array, seed?: bigint): bigint;
+}
 
 export interface Hasher {
   readonly hash: (text: string, seed?: bigint) => bigint;
@@ -121,7 +125,6 @@ export function loadXxhash(): Promise<void> | undefined {
 
 async function load(): Promise<void> {
   try {
-    // The package has a CommonJS build, but types only for its ES module.
     const api = await (require('xxhash-wasm') as () => Promise<XXHashAPI>)();
     instance = {
       hash: (text, seed) => api.h64(text, seed),

@@ -4,7 +4,6 @@ import type { Locality } from '../../resources/model/clusters';
 import type { Validation } from '../../resources/validation';
 import type { Random } from '../../util/clock';
 import type { Environment, Runtime } from '../../util/environment';
-import type * as wire from '../../wire/config';
 import type { envoy } from '../../wire/generated/config';
 import type { Host } from '../host';
 import type { PickRequest, Policy, PolicyContext, Weighed, WeighedHost } from '../policy';

@@ -111,11 +111,6 @@ export function validateSettings(
   return { http, ...(connection && { connection }), ...overrides };
 }
 
-// OLD FORM
-export function validateClusterSettings(message: wire.Cluster, _: object, check: Validation) {
-  return validateSettings(message, readHttpOptions(message, check), undefined, check) ?? {};
-}
-
 /** Reads what a cluster lays over the routes of its requests. */
 function validateRouteOverrides(
   options: HttpOptions,
@@ -137,9 +132,12 @@ function validateHttpFilters({ httpFilters }: HttpOptions, check: Validation): H
     const { name, typedConfig: any, isOptional, disabled } = message;
     if (typeNameOf(any?.type_url ?? '') === CODEC_FILTER) return [];
     const mayLack = isOptional || disabled;
-    if (message.configDiscovery && !mayLack) check.refuse('config_discovery');
-    const config = check.within('typed_config', () => parseFilter(any, 'cluster', mayLack, check));
-    if (!disabled) check.rethrow(config?.unsupported);
+    const { value: config, problem } = check.containUnsupported(() => {
+      if (message.configDiscovery && !mayLack) check.refuse('config_discovery');
+      return check.within('typed_config', () => parseFilter(any, 'cluster', mayLack, check));
+    });
+    // This is noted and not thrown, since a management server's cluster deals with its filters itself.
+    if (!disabled) check.unsupported ??= problem ?? config?.unsupported;
     return config ? { name, ...config, disabled } : [];
   });
   return filters.flat();

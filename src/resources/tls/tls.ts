@@ -4,17 +4,10 @@ import { quote } from '../../util/text';
 import type * as config from '../../wire/config';
 import { typeNameOf } from '../../wire/scalars';
 import * as wire from '../../wire/tls';
-import { autoNameOf, type HttpOptions, readHttpOptions } from '../cluster/cluster-http';
+import { autoNameOf, type HttpOptions } from '../cluster/cluster-http';
 import { validateLabels } from '../cluster/socket-match';
 import type { ClusterSecurity } from '../model/clusters';
-import type {
-  AutoName,
-  CommonTls,
-  DownstreamTls,
-  Identity,
-  TlsVersion,
-  UpstreamTls,
-} from '../model/tls';
+import type { CommonTls, DownstreamTls, Identity, TlsVersion, UpstreamTls } from '../model/tls';
 import { RAW_BUFFER, wrongType } from '../type-url';
 import type { Validation } from '../validation';
 import {
@@ -170,11 +163,6 @@ export function validateSecurity(
   }));
   if (!tls && !matches.some(match => match.tls)) return undefined;
   return { tls, matches };
-}
-
-// OLD FORM
-export function readAutoName(message: config.Cluster, check: Validation): AutoName | undefined {
-  return autoNameOf(message, readHttpOptions(message, check));
 }
 
 function validateSocket(
