@@ -259,6 +259,8 @@ testBothVariants(
     await caller.untilAnswers('two');
     t.same(await caller.tally(10), { two: 10 });
     caller.close();
+    // Its clusters are let go in a microtask, which no real timer could come before.
+    await Promise.resolve();
     clock.advance(60_000);
     t.equal(asked.length, 5, 'a closed channel looks nothing up');
   },
