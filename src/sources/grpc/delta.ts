@@ -29,7 +29,7 @@ export class DeltaFeed extends TypeFeed {
 
   protected askAgain(name: string): void {
     // Naming what only the wildcard covers would leave us subscribed to it.
-    if (this.inbox.wildcard) return;
+    if (this.inbox.wildcard && !this.inbox.isNamed(name)) return;
     this.unsubscribe(name);
     this.subscribe(name);
   }
