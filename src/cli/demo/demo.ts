@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { cluster, endpoints, listener, routes, withTtl } from '../../testing';
 import type { Variant } from '../../testing/protocol';
-import { variantOf } from '../words';
+import { variantOf } from '../terminal';
 import { type DemoMesh, withMesh } from './mesh';
 import { Screen } from './screen';
 import {

@@ -4,7 +4,7 @@ import { createAdminHandler } from '../../admin';
 import { cluster, endpoints, listener, type Locality, route, routes, withTtl } from '../../testing';
 import type { Variant } from '../../testing/protocol';
 import { messageOf } from '../../util/errors';
-import { untilInterrupted } from '../interrupt';
+import { untilInterrupted } from '../terminal';
 import { type DemoMesh, withMesh } from './mesh';
 import { Screen } from './screen';
 import {

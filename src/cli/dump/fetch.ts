@@ -4,7 +4,7 @@ import type { XdsDump } from '../../inspect/dump';
 import { messageOf } from '../../util/errors';
 import { isObject } from '../../util/objects';
 import { MIB } from '../../util/text-file';
-import { seconds } from '../words';
+import { seconds } from '../terminal';
 
 const MAX_DUMP_BYTES = 256 * MIB;
 const ADVICE = 'give the URL at which createAdminHandler is mounted';

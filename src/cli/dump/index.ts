@@ -1,8 +1,7 @@
 import { parseTargetName } from '../../client/target-name';
 import { listSome, quote } from '../../util/text';
 import { type ConnectOptions, withClient } from '../connect';
-import type { Terminal } from '../terminal';
-import { seconds } from '../words';
+import { seconds, type Terminal } from '../terminal';
 import { fetchDump } from './fetch';
 import { gather, type Gathered } from './gather';
 import { Tree } from './tree';

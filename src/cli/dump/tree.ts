@@ -10,8 +10,17 @@ import { LINKERD_STATES, linkerdStates } from '../../inspect/dump/linkerd';
 import type { EndpointDump, RouteDump, TableDump } from '../../inspect/dump/types';
 import { percent } from '../../routing/describe';
 import { listSome, plural, quote } from '../../util/text';
-import { bad, bold, dim, good, type Part, type Terminal, warn } from '../terminal';
-import { seconds, variantOf } from '../words';
+import {
+  bad,
+  bold,
+  dim,
+  good,
+  type Part,
+  seconds,
+  type Terminal,
+  variantOf,
+  warn,
+} from '../terminal';
 
 interface Branch {
   readonly parts: Part[];

@@ -1,8 +1,17 @@
 import type { ClientRequest, Response } from '../../testing/protocol';
 import type { StreamObserver } from '../../testing/publisher';
 import { kindOf, listSome, plural, quote, truncateMiddle } from '../../util/text';
-import { bad, bold, dim, good, type Part, type Terminal, warn } from '../terminal';
-import { clockTime, variantOf } from '../words';
+import {
+  bad,
+  bold,
+  clockTime,
+  dim,
+  good,
+  type Part,
+  type Terminal,
+  variantOf,
+  warn,
+} from '../terminal';
 
 const MAX_MESSAGE_LENGTH = 2000;
 

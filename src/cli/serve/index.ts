@@ -5,8 +5,7 @@ import { PathWatcher, stampOf } from '../../sources/file/path-watcher';
 import { ControlPlane } from '../../testing/control-plane';
 import { holdProcess } from '../../util/clock';
 import { messageOf } from '../../util/errors';
-import { untilInterrupted } from '../interrupt';
-import type { Terminal } from '../terminal';
+import { type Terminal, untilInterrupted } from '../terminal';
 import { ClientLog, printEvent, type ServeEvent } from './events';
 import { type Loaded, loadResources } from './load';
 

@@ -5,9 +5,17 @@ import { LINKERD_STATES, linkerdStates } from '../../inspect/dump/linkerd';
 import { percent } from '../../routing/describe';
 import { XdsError } from '../../util/errors';
 import { type ConnectOptions, withClient } from '../connect';
-import { untilInterrupted } from '../interrupt';
-import { bad, bold, dim, good, type Terminal, warn } from '../terminal';
-import { clockTime, seconds } from '../words';
+import {
+  bad,
+  bold,
+  clockTime,
+  dim,
+  good,
+  seconds,
+  type Terminal,
+  untilInterrupted,
+  warn,
+} from '../terminal';
 
 /** Polling finds what raises no event, such as a rejected resource that is mended. */
 const POLL_MS = 250;
