@@ -1,13 +1,7 @@
 import type { PeerCertificate } from 'node:tls';
-import { identityOf } from '../routing/peer';
+import { identityOf, type PeerIdentity } from '../security/peer-certificate';
 
-/** Who a caller's verified certificate says it is. */
-export interface PeerIdentity {
-  /** What RBAC matches: the URI SANs, or else the DNS SANs, or else the subject. */
-  readonly principals: readonly string[];
-  /** Set if the certificate has exactly one URI SAN, and that is a SPIFFE ID. */
-  readonly spiffeId: string | undefined;
-}
+export type { PeerIdentity };
 
 /** Takes a handler's call or an interceptor's. Undefined without a verified client certificate. */
 export function getPeerIdentity(call: {

@@ -1,14 +1,16 @@
 // The inside of an XdsServer, which loads when the first one is made.
-import { type Server, ServerCredentials, status, Metadata, type StatusObject } from '@grpc/grpc-js';
+import { Metadata, type Server, ServerCredentials, status, type StatusObject } from '@grpc/grpc-js';
 import { EventEmitter } from 'node:events';
 import { isIPv4, isIPv6 } from 'node:net';
 import { leaseMesh, registration } from '../client/leases';
 import type { Mesh } from '../client/mesh';
 import { XdsClient } from '../client/xds-client';
+import { guardGrpcServer } from '../inbound/grpc-server';
+import { ListenerPort } from '../inbound/listener-port';
 import { formatAddress } from '../resources/address';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import { Port, type PortOwner } from './port';
+import { XdsServerCredentials } from './credentials';
 import type { XdsServerOptions } from './xds-server';
 
 type BindCallback = (error: Error | null, port: number) => void;
@@ -27,24 +29,27 @@ function checkGrace(name: string, ms: unknown): number {
   throw new TypeError(`\`${name}\` must be a number of milliseconds, zero or more`);
 }
 
-export class Ports implements PortOwner {
+interface Binding {
+  readonly credentials: ServerCredentials;
+  /** The callbacks of `bindAsync`, until the port serves. */
+  readonly waiting: BindCallback[];
+  readonly listeners: Set<StateListener>;
+}
+
+export class Ports {
   readonly events = new EventEmitter();
-  readonly mesh: Mesh;
-  readonly template: string;
-  readonly drainGraceMs: number;
-  readonly maxStreams: number;
-  /** `waiting` has the callbacks of `bindAsync`, until the port serves. */
-  private readonly bound = new Map<
-    Port,
-    { waiting: BindCallback[]; listeners: Set<StateListener> }
-  >();
+  private readonly mesh: Mesh;
+  private readonly template: string;
+  private readonly drainGraceMs: number;
+  private readonly maxStreams: number;
+  private readonly bound = new Map<ListenerPort, Binding>();
   /** These include unbound ones that still have connections. */
-  private readonly live = new Set<Port>();
+  private readonly live = new Set<ListenerPort>();
   private release: (() => void) | undefined;
   private isShutDown = false;
 
   constructor(
-    readonly server: Server,
+    private readonly server: Server,
     options: XdsServerOptions,
   ) {
     const { client, drainGraceTimeMs = DRAIN_GRACE_MS } = options;
@@ -78,19 +83,31 @@ export class Ports implements PortOwner {
       throw new TypeError(`An XdsServer binds to IP:port, but got ${quote(String(address))}`);
     }
     const existing = parsed.port === 0 ? undefined : this.find(address);
-    if (existing) {
-      if (!credentials._equals(existing.credentials)) {
+    const binding = existing && this.bound.get(existing);
+    if (binding) {
+      if (!credentials._equals(binding.credentials)) {
         const error = new Error(`${address} already bound with incompatible credentials`);
         process.nextTick(callback, error, 0);
-      } else if (existing.isServing) process.nextTick(callback, null, existing.port);
-      else this.bound.get(existing)?.waiting.push(callback);
+      } else if (existing.isServing) process.nextTick(callback, null, existing.number);
+      else binding.waiting.push(callback);
       return;
     }
-    const port = new Port(parsed.host, parsed.port, credentials, this);
-    this.bound.set(port, { waiting: [callback], listeners: new Set() });
+    const isXds = credentials instanceof XdsServerCredentials;
+    const own = isXds ? credentials.getFallbackCredentials() : credentials;
+    const application = guardGrpcServer(this.server, { credentials: own });
+    const { template, drainGraceMs, maxStreams } = this;
+    const port: ListenerPort = new ListenerPort(this.mesh, application, {
+      ...parsed,
+      template,
+      drainGraceMs,
+      maxStreams,
+      requiresClientCertificate: () => !isXds && Boolean(own._getConstructorOptions()?.requestCert),
+      stateChanged: error => this.stateChanged(port, error),
+    });
+    this.bound.set(port, { credentials, waiting: [callback], listeners: new Set() });
     this.live.add(port);
     void port.finished.then(() => this.live.delete(port));
-    port.listen(error => this.remove(port, 0, error));
+    port.listen().catch((error: Error) => this.remove(port, 0, error));
   }
 
   unbind(address: string): void {
@@ -117,16 +134,14 @@ export class Ports implements PortOwner {
     this.release = undefined;
   }
 
-  /**
-   * The user's code runs on a tick of its own, so that what it throws or does finds us in order.
-   */
-  stateChanged(port: Port, error: XdsError | undefined): void {
+  /** The user's code runs on a tick of its own, so that what it throws or does finds us in order. */
+  private stateChanged(port: ListenerPort, error: XdsError | undefined): void {
     const entry = this.bound.get(port);
     if (!entry) return;
     const { address } = port;
     if (!error || error.code === 'CLIENT_CLOSED') {
       for (const callback of entry.waiting.splice(0)) {
-        process.nextTick(callback, error ?? null, error ? 0 : port.port);
+        process.nextTick(callback, error ?? null, error ? 0 : port.number);
       }
     }
     process.nextTick(() => {
@@ -139,13 +154,13 @@ export class Ports implements PortOwner {
     });
   }
 
-  private find(address: string): Port | undefined {
+  private find(address: string): ListenerPort | undefined {
     const parsed = parse(address);
     const wanted = parsed && formatAddress(parsed.host, parsed.port);
     return [...this.bound.keys()].find(port => port.address === wanted);
   }
 
-  private remove(port: Port, graceMs: number, error?: Error): void {
+  private remove(port: ListenerPort, graceMs: number, error?: Error): void {
     for (const callback of this.bound.get(port)?.waiting ?? []) {
       process.nextTick(
         callback,
@@ -154,6 +169,6 @@ export class Ports implements PortOwner {
       );
     }
     this.bound.delete(port);
-    port.unbind(graceMs);
+    port.close(graceMs);
   }
 }

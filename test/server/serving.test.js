@@ -99,7 +99,7 @@ testBothVariants(t, 'a changed Listener drains, and fails no call', async (t, ap
   t.equal((await slow[0]).code, grpc.status.OK);
   t.notOk(slow[1].settled);
   await clock.advance(1);
-  t.not((await slow[1]).code, grpc.status.OK);
+  t.equal((await slow[1]).code, grpc.status.UNAVAILABLE);
 });
 
 t.test('a Listener with port 0 is for any port, but only on its own address', async t => {

@@ -6,10 +6,6 @@ import { TRAILERS } from '../../upstream/forward/body-source';
 /** How many of a request's headers Node keeps by default. */
 const MAX_HEADERS = 1000;
 
-export function hasBody({ headers }: IncomingMessage): boolean {
-  return headers['transfer-encoding'] !== undefined || Number(headers['content-length']) > 0;
-}
-
 export function serverOf(socket: Socket): Server | undefined {
   return (socket as { server?: Server }).server;
 }

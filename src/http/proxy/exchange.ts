@@ -1,6 +1,8 @@
 // One request through a gateway, from its arrival until nothing is held for it.
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Duplex } from 'node:stream';
+import { callerOf, signResponse } from '../../inbound/caller';
+import { hasBody } from '../../inbound/request';
 import { matchesString } from '../../resources/matchers';
 import type {
   GatewaySettings,
@@ -8,8 +10,7 @@ import type {
   LocalReplies,
 } from '../../resources/model/http-settings';
 import type { ConnectionManager } from '../../resources/model/routes';
-import { callerOf } from '../../routing/caller';
-import { addVia } from '../../routing/connection-manager';
+import { removeHopByHop, tokensOf } from '../../routing/hop-by-hop';
 import type { HeaderList } from '../../routing/http-headers';
 import { HttpRequest } from '../../routing/http-request';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
@@ -19,9 +20,8 @@ import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import type { HttpRouter } from '../router';
-import { hasBody, IncomingBody } from './body';
+import { IncomingBody } from './body';
 import { CallerConnection } from './connection';
-import { removeHopByHop, tokensOf } from './hop-by-hop';
 import { checkTrailers, readRequest } from './incoming';
 import { answerTo, invalid, whyUnservable } from './rejection';
 import { ResponseWriter } from './response';
@@ -258,12 +258,7 @@ export class ProxyExchange implements ResponseSink {
   }
 
   private sign(headers: HeaderList): void {
-    const { via, serverName, serverHeader = 'overwrite' } = this.settings;
-    if (via) addVia(headers, via);
-    if (this.requestId) headers.set('x-request-id', this.requestId);
-    if (serverHeader === 'overwrite' || (serverHeader === 'ifAbsent' && !headers.get('server'))) {
-      headers.set('server', serverName || 'xds-mesh');
-    }
+    signResponse(headers, this.settings, this.requestId, 'xds-mesh');
   }
 
   private unusable(cause: unknown): void {

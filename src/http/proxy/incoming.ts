@@ -1,9 +1,9 @@
 // From what node:http parsed to a request that is safe to route.
 import type { IncomingMessage } from 'node:http';
+import { forwardClientCert, identify, stripAuthority } from '../../inbound/caller';
 import type { GatewaySettings } from '../../resources/model/http-settings';
-import { identify, stripAuthority } from '../../routing/caller';
-import { forwardClientCert } from '../../routing/client-cert';
 import { checkLimits, checkUnderscores } from '../../routing/connection-manager';
+import { HOP_BY_HOP, removeHopByHop, tokensOf } from '../../routing/hop-by-hop';
 import { HeaderList } from '../../routing/http-headers';
 import { HttpRequest, type RequestBody } from '../../routing/http-request';
 import type { Failure } from '../../routing/http-response';
@@ -11,7 +11,6 @@ import { normalizePath } from '../../routing/path';
 import type { Peer } from '../../routing/request';
 import { quote } from '../../util/text';
 import { mayHaveLostHeaders } from './body';
-import { HOP_BY_HOP, removeHopByHop, tokensOf } from './hop-by-hop';
 import { invalid, redirected } from './rejection';
 
 const ABSOLUTE = /^https?:\/\/([^/?]*)\/?(.*)$/is;

@@ -6,10 +6,10 @@ import { type DetailedPeerCertificate, TLSSocket } from 'node:tls';
 import type { CallerTls } from '../../resources/model/http-settings';
 import type { Trust } from '../../resources/model/tls';
 import type { Failure } from '../../routing/http-response';
-import { certificateOf } from '../../routing/peer';
-import type { Certificates } from '../../security/certificates';
-import type { TlsHandle, TlsMaterial } from '../../security/certificates/handle';
+import { needsCertificate } from '../../security/acceptor';
+import type { Certificates, TlsHandle, TlsMaterial } from '../../security/certificates';
 import { leadsTo } from '../../security/certificates/spiffe';
+import { certificateOf } from '../../security/peer-certificate';
 import { checkPeerNames } from '../../security/peer-names';
 import { messageOf, XdsError } from '../../util/errors';
 import { invalid } from './rejection';
@@ -54,11 +54,7 @@ export class TlsGuard {
     const material = handle.current();
     if (material instanceof XdsError) return { status: 503, error: material };
     const sent = certificateOf(socket);
-    if (!sent) {
-      // SAN matchers would be no barrier if a caller could pass them by sending nothing.
-      const isNeeded = requiresClientCertificate || trust.names.length > 0 || material.checksNames;
-      return isNeeded ? unverified() : undefined;
-    }
+    if (!sent) return needsCertificate(tls, material) ? unverified() : undefined;
     // OpenSSL has checked its dates, uses and constraints, but against the server's own roots.
     if (!socket.authorized) return unverified();
     const chain = (socket.isSessionReused() && this.chains.get(sent.fingerprint256)) || sent;

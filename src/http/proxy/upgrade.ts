@@ -2,9 +2,10 @@
 import { type IncomingMessage, type RequestListener, type Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
+import { hasBody } from '../../inbound/request';
+import { tokensOf } from '../../routing/hop-by-hop';
 import { headerLines } from '../../routing/http-headers';
-import { hasBody, mayHaveLostHeaders, serverOf } from './body';
-import { tokensOf } from './hop-by-hop';
+import { mayHaveLostHeaders, serverOf } from './body';
 
 const MAX_EARLY_BYTES = 64 * 1024;
 /** Before version 26, Node stops parsing at the end of such a request's headers. */

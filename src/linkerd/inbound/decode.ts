@@ -1,13 +1,22 @@
 import type { Regex } from '../../resources/model/matchers';
+import { addressBits, rangeBits } from '../../routing/address-bits';
 import { quote } from '../../util/text';
 import { io } from '../../wire/generated/linkerd-inbound';
+import { canonicalDnsName } from '../identity/names';
+import { ipText } from '../ip-text';
 import { Check } from '../routes/check';
 import { rankRoutes } from '../routes/match';
 import { readPolicyRegex } from '../routes/regex';
 import { readSteps } from '../routes/steps';
-import { addressBitsOf, identityOf, readAuthorizations } from './authorizations';
-import { EVERY_REQUEST } from './defaults';
-import type { PolicyRoute, PortPolicy, RateLimit, Rule } from './policy';
+import {
+  type Authorization,
+  EVERY_REQUEST,
+  isUri,
+  type PolicyRoute,
+  type PortPolicy,
+  type RateLimit,
+  type Rule,
+} from './policy';
 import { looseMatcherOf } from './readings';
 
 type Route = io.linkerd.proxy.inbound.HttpRoute | io.linkerd.proxy.inbound.GrpcRoute;
@@ -26,7 +35,7 @@ export function decodePolicy(bytes: Buffer): { policy: PortPolicy; skipped: read
     name: nameOf(server.labels, 'policy'),
     protocol,
     labels: server.labels,
-    addresses: check.each('server_ips', server.serverIps, ip => addressBitsOf(ip, check)),
+    addresses: check.each('server_ips', server.serverIps, ip => addressBits(textOf(ip, check))),
     authorizations: readAuthorizations(server.authorizations, check),
     rules:
       routes &&
@@ -80,4 +89,46 @@ function readRateLimit(
       identities: clients?.identities.map(identityOf) ?? [],
     })),
   };
+}
+
+function textOf(address: Maybe<io.linkerd.proxy.net.IPAddress>, check: Check): string {
+  return ipText(address) ?? check.reject('', 'has no address');
+}
+
+function rangeOf(network: Maybe<io.linkerd.proxy.net.IPNetwork>, check: Check): string {
+  const [address, length] = [textOf(network?.ip, check), network?.prefixLen ?? 0];
+  return rangeBits(address, length) ?? check.reject('', `is ${address}/${length}, not a network`);
+}
+
+const identityOf = ({ name }: { name: string }): string =>
+  isUri(name) ? name : canonicalDnsName(name);
+
+function callersOf(
+  authentication: io.linkerd.proxy.inbound.Authz['authentication'],
+  check: Check,
+): Authorization['callers'] {
+  if (authentication?.unauthenticated) return 'any';
+  const { unauthenticated, identities: named } = authentication?.meshTLS ?? {};
+  if (unauthenticated) return 'tls';
+  if (!named) return check.reject('authentication', 'does not say whom it permits');
+  return {
+    identities: new Set(named.identities.map(identityOf)),
+    suffixes: named.suffixes.map(({ parts }) =>
+      parts.length > 0 ? `.${canonicalDnsName(parts.join('.'))}` : '',
+    ),
+  };
+}
+
+function readAuthorizations(
+  list: readonly io.linkerd.proxy.inbound.Authz[],
+  check: Check,
+): readonly Authorization[] {
+  return check.each('authorizations', list, ({ metadata, labels, networks, authentication }) => ({
+    isAudit: (metadata ? metadata.default : labels.kind === 'default' && labels.name) === 'audit',
+    networks: check.each('networks', networks, ({ net, except }) => ({
+      range: check.within('net', () => rangeOf(net, check)),
+      except: check.each('except', except, network => rangeOf(network, check)),
+    })),
+    callers: callersOf(authentication, check),
+  }));
 }

@@ -1,105 +1,129 @@
 // Judges connections and requests by a port's policy of the moment.
 import { status } from '@grpc/grpc-js';
 import { isDeepStrictEqual } from 'node:util';
+import type { Verdict } from '../../filters/filter';
 import { DenialLog } from '../../filters/rbac/denial-log';
-import { matchesString } from '../../resources/matchers';
+import { type ActiveFilter, FilterRunner } from '../../filters/runner';
+import type { Connection, Guard } from '../../inbound/connection';
+import { Http2Request } from '../../inbound/http2';
+import { BAD_REQUEST, type InboundRequest } from '../../inbound/request';
 import { addressBits } from '../../routing/address-bits';
 import { isUnconditional, meetsConditions } from '../../routing/match';
+import type { Peer } from '../../routing/request';
+import { createRouteFinder, type RouteFinder } from '../../routing/route-index';
+import type { Refusal, Stream } from '../../routing/stream';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
-import { locationOf } from '../routes/redirect';
-import { PENDING } from './defaults';
+import { runStep } from '../routes/filter';
+import type { Step } from '../routes/steps';
+import type { TapRegistry } from '../tap/registry';
 import { Limiter } from './limiter';
-import { accessOf, type Answer, type Caller, type PortPolicy, type Rule } from './policy';
-import { readingsOf } from './readings';
-import { CLIENT_ID, type InboundRequest } from './request';
+import { accessOf, PENDING, type PortPolicy, type Rule } from './policy';
+import { ambiguityOf, readingsOf } from './readings';
+import { tapRequest } from './tapping';
 
-const answer = (httpStatus: number, grpcStatus: number, message: string): Answer => ({
+const CLIENT_ID = 'l5d-client-id';
+const ORIGINAL_PROTOCOL = 'l5d-orig-proto';
+
+const refusal = (httpStatus: number, grpcStatus: number, message: string): Refusal => ({
   httpStatus,
   grpcStatus,
   message,
 });
 
 // None of these says anything of the rules.
-export const BAD_REQUEST = answer(400, status.INTERNAL, 'The request is malformed');
-const DENIED = answer(403, status.PERMISSION_DENIED, 'The request is not authorized');
-const NO_ROUTE = answer(404, status.NOT_FOUND, 'No route matches the request');
-const LIMITED = answer(429, status.RESOURCE_EXHAUSTED, 'Too many requests');
-const BROKEN = answer(500, status.INTERNAL, 'The request could not be judged');
-const NOT_READY = answer(503, status.UNAVAILABLE, 'The server has no policy yet');
+const DENIED = refusal(403, status.PERMISSION_DENIED, 'The request is not authorized');
+const NO_ROUTE = refusal(404, status.NOT_FOUND, 'No route matches the request');
+const LIMITED = refusal(429, status.RESOURCE_EXHAUSTED, 'Too many requests');
+const BROKEN = refusal(500, status.INTERNAL, 'The request could not be judged');
+const NOT_READY = refusal(503, status.UNAVAILABLE, 'The server has no policy yet');
 
 const denials = new DenialLog('Linkerd policy refused');
 const audits = new DenialLog('Linkerd policy, in audit mode, let through');
 
-export class Guard {
-  /** For the log. */
+/** The stream that this guard's filters are given, whose request is always an inbound one. */
+type InboundStream = Stream & { readonly request: InboundRequest };
+
+interface Routes {
+  readonly rules: readonly Rule[];
+  readonly finder: RouteFinder<Rule>;
+}
+
+export class PolicyGuard implements Guard {
+  readonly identityHeader = CLIENT_ID;
+  /** The port's number, once it listens. */
   port = 0;
+  /** It is unset if connections are judged, and not requests. */
+  private routes: Routes | undefined;
+  private readonly filters = new WeakMap<Rule, readonly ActiveFilter[]>();
   private limiter: Limiter | undefined;
 
   constructor(
     public policy: PortPolicy,
     private readonly env: Environment,
-  ) {}
+    private readonly taps: TapRegistry,
+  ) {
+    this.update(policy);
+  }
 
   update(policy: PortPolicy): void {
+    const { rules, rateLimit } = policy;
     this.policy = policy;
-    const { rateLimit } = policy;
+    this.routes = rules && { rules, finder: createRouteFinder(rules) };
     // A change to something else must not fill the buckets.
     if (isDeepStrictEqual(rateLimit, this.limiter?.limit)) return;
     this.limiter = rateLimit && new Limiter(rateLimit, this.env.clock.now());
   }
 
-  /** Whether a connection may be open. `upgrade` is the request that took it out of HTTP. */
-  admits(caller: Caller, upgrade?: InboundRequest): boolean {
-    const { addresses, rules } = this.policy;
-    if (addresses.length > 0 && !addresses.includes(addressBits(caller.peer.localAddress))) {
-      this.log(denials, caller, 'a connection', 'does not list the address that was called');
+  /** Whether a connection may be open. One that has left HTTP is judged by its last request. */
+  admits({ peer, upgrade }: Connection): boolean {
+    const { addresses } = this.policy;
+    if (addresses.length > 0 && !addresses.includes(addressBits(peer.localAddress))) {
+      this.log(denials, peer, 'a connection', 'does not list the address that was called');
       return false;
     }
-    if (!rules) return this.authorizes(caller, 'a connection');
-    return !upgrade || !('httpStatus' in this.route(rules, upgrade, caller));
+    if (!this.routes) return this.authorizes(peer, 'a connection');
+    if (!upgrade) return true;
+    const request = upgrade();
+    const rule = this.route(this.routes, request);
+    return 'route' in rule && this.authorizes(peer, request.path, rule);
   }
 
-  /** Undefined if the request, whose headers this edits, may go to its handler. */
-  judge(request: InboundRequest, caller: Caller): Answer | undefined {
+  judge(request: InboundRequest): Verdict {
+    const { routes } = this;
+    echoOriginalProtocol(request);
+    nameCaller(request);
+    if (!routes) return undefined;
+    const found = this.route(routes, request);
+    const rule = 'route' in found ? found : undefined;
+    // These filters look at neither the response nor the outcome, so the runner is told of neither.
+    const verdict =
+      'route' in found
+        ? new FilterRunner(request, undefined, this.filtersOf(found), this.env).start()
+        : found;
+    if (this.taps.active) tapRequest(this.taps, request, this.port, this.policy, rule?.route);
+    return verdict;
+  }
+
+  private route(routes: Routes, request: InboundRequest): Rule | Refusal {
+    const { rules, finder } = routes;
+    const { path, peer } = request;
+    const refuse = (answer: Refusal, why: string): Refusal => {
+      this.log(denials, peer, path, why);
+      return answer;
+    };
+    if (this.policy === PENDING) return refuse(NOT_READY, 'is not over');
     try {
-      request.set(CLIENT_ID, caller.identity);
-      const { rules } = this.policy;
-      if (!rules) return undefined;
-      if (this.policy === PENDING) {
-        this.log(denials, caller, request.path, 'is not over');
-        return NOT_READY;
+      const best = finder.find(request, this.env);
+      const ambiguity = ambiguityOf(request) ?? this.slipsPast(routes, best, request);
+      if (ambiguity && !this.treatsAllAlike(rules, peer)) {
+        return refuse(BAD_REQUEST, `has routes that differ for this caller, and ${ambiguity}`);
       }
-      const rule = this.route(rules, request, caller);
-      if ('httpStatus' in rule) return rule;
-      return this.filter(rule, request, caller) ?? this.limit(request, caller);
+      const rule = ambiguity ? rules.find(matchesAll) : best;
+      return rule ?? refuse(NO_ROUTE, 'has no route that matches');
     } catch (error) {
-      this.log(denials, caller, request.path, `could not be applied: ${messageOf(error)}`);
-      return BROKEN;
+      return refuse(BROKEN, `could not be applied: ${messageOf(error)}`);
     }
-  }
-
-  private route(rules: readonly Rule[], request: InboundRequest, caller: Caller): Rule | Answer {
-    const { path } = request;
-    const best = this.ruleFor(rules, request, path);
-    const ambiguity = request.ambiguity ?? this.slipsPast(rules, best, request, caller);
-    if (ambiguity && !this.treatsAllAlike(rules, caller)) {
-      this.log(denials, caller, path, `has routes that differ for this caller, and ${ambiguity}`);
-      return BAD_REQUEST;
-    }
-    const rule = ambiguity ? rules.find(matchesAll) : best;
-    if (!rule) {
-      this.log(denials, caller, path, 'has no route that matches');
-      return NO_ROUTE;
-    }
-    request.route = rule.route;
-    return this.authorizes(caller, path, rule) ? rule : DENIED;
-  }
-
-  private ruleFor(rules: readonly Rule[], request: InboundRequest, path: string): Rule | undefined {
-    return rules.find(
-      ({ match }) => matchesString(match.path, path) && meetsConditions(match, request, this.env),
-    );
   }
 
   /**
@@ -107,23 +131,23 @@ export class Guard {
    * would refuse, or would filter otherwise.
    */
   private slipsPast(
-    rules: readonly Rule[],
+    { rules, finder }: Routes,
     best: Rule | undefined,
     request: InboundRequest,
-    caller: Caller,
   ): string | undefined {
-    if (!best || this.denies(caller, best) || (rules.length === 1 && matchesAll(best))) {
+    const { peer } = request;
+    if (!best || this.denies(peer, best) || (rules.length === 1 && matchesAll(best))) {
       return undefined;
     }
     // To miss a redirect is harmless, and many lead to just such another spelling.
     const isStricter = (rule: Rule): boolean =>
-      this.denies(caller, rule) ||
+      this.denies(peer, rule) ||
       (rule.filters !== best.filters && rule.filters.some(({ kind }) => kind !== 'redirect'));
     const readings = readingsOf(request.path);
     if (!readings) return 'its path can be read in too many ways';
     for (const path of readings) {
       const rule: Rule | undefined =
-        path === request.path ? best : this.ruleFor(rules, request, path);
+        path === request.path ? best : finder.find(request, this.env, path);
       if (!rule || (rule !== best && isStricter(rule))) {
         return 'its path can be read in more than one way';
       }
@@ -140,69 +164,93 @@ export class Guard {
   /** Routers give a HEAD request to the handler for GET. */
   private mightMeet({ match }: Rule, request: InboundRequest): boolean {
     if (meetsConditions(match, request, this.env)) return true;
-    return request.method === 'HEAD' && meetsConditions(match, request.withMethod('GET'), this.env);
+    if (request.method !== 'HEAD') return false;
+    const asGet = Object.create(request, { method: { value: 'GET' } }) as InboundRequest;
+    return meetsConditions(match, asGet, this.env);
   }
 
-  private denies(caller: Caller, { route }: Rule): boolean {
-    return accessOf(caller, this.policy, route) === 'denied';
+  private denies(peer: Peer, { route }: Rule): boolean {
+    return accessOf(peer, this.policy, route) === 'denied';
   }
 
   /** If so, there is nothing to slip past, however the handler reads the request. */
-  private treatsAllAlike(rules: readonly Rule[], caller: Caller): boolean {
+  private treatsAllAlike(rules: readonly Rule[], peer: Peer): boolean {
     const fallback = rules.find(matchesAll);
     if (!fallback) return false;
-    const isDenied = (rule: Rule): boolean => this.denies(caller, rule);
+    const isDenied = (rule: Rule): boolean => this.denies(peer, rule);
     const hasOwnFilters = ({ filters }: Rule): boolean =>
       filters.length > 0 && filters !== fallback.filters;
     return isDenied(fallback) || rules.every(rule => !isDenied(rule) && !hasOwnFilters(rule));
   }
 
-  private authorizes(caller: Caller, what: string, rule?: Rule): boolean {
-    const access = accessOf(caller, this.policy, rule?.route);
+  /** Authorization comes first, then the route's own filters, then the rate limit. */
+  private filtersOf(rule: Rule): readonly ActiveFilter[] {
+    let filters = this.filters.get(rule);
+    if (filters) return filters;
+    filters = [
+      filterOf('authorization', ({ request: { peer, path } }) =>
+        this.authorizes(peer, path, rule) ? undefined : DENIED,
+      ),
+      ...rule.filters.map(step => filterOf(step.kind, stream => this.apply(step, rule, stream))),
+      filterOf('rate limit', ({ request }) => this.limit(request)),
+    ];
+    this.filters.set(rule, filters);
+    return filters;
+  }
+
+  private authorizes(peer: Peer, what: string, rule?: Rule): boolean {
+    const access = accessOf(peer, this.policy, rule?.route);
     if (access === 'allowed') return true;
     const why = `has no authorization for it${rule ? ` on ${rule.route.name}` : ''}`;
-    this.log(access === 'audited' ? audits : denials, caller, what, why);
+    this.log(access === 'audited' ? audits : denials, peer, what, why);
     return access === 'audited';
   }
 
-  private filter(
-    { filters, prefixLength = 0 }: Rule,
-    request: InboundRequest,
-    caller: Caller,
-  ): Answer | undefined {
-    for (const filter of filters) {
-      if (filter.kind === 'redirect') {
-        const { scheme, authority, path, query: search } = request;
-        const location = locationOf(
-          filter.redirect,
-          { scheme, authority, path, search },
-          prefixLength,
-        );
-        if (location)
-          return { ...answer(filter.redirect.status, status.NOT_FOUND, 'Redirected'), location };
-      } else if (filter.kind === 'request') {
-        request.edit(filter.edits);
-        request.set(CLIENT_ID, caller.identity);
-      } else if (filter.kind === 'fail' && this.env.random() < filter.share) {
-        if (!filter.code) return filter;
-        this.log(denials, caller, request.path, `could not be applied: ${filter.message}`);
-        return BROKEN;
-      }
+  private apply(step: Step, rule: Rule, stream: InboundStream): Refusal | undefined {
+    const { request } = stream;
+    const { route, filters: steps, prefixLength = 0 } = rule;
+    const refusal = runStep(step, { name: route.name, steps, prefixLength }, stream);
+    if (step.kind === 'request') {
+      const host = step.edits.findLast(({ name }) => name === 'host');
+      if (host) request.setAuthority(host.value);
+      nameCaller(request);
     }
-    return undefined;
+    // An HTTP caller is told only the status of a failure that the route injects.
+    if (!refusal?.error) return refusal && { ...refusal, body: '' };
+    this.log(denials, request.peer, request.path, `could not be applied: ${refusal.message}`);
+    return BROKEN;
   }
 
-  private limit({ path }: InboundRequest, caller: Caller): Answer | undefined {
+  private limit({ path, peer }: InboundRequest): Refusal | undefined {
     const { limiter } = this;
-    const exceeded = limiter?.exceeded(caller.identity, this.env.clock.now());
+    const exceeded = limiter?.exceeded(peer.principals[0], this.env.clock.now());
     if (!limiter || !exceeded) return undefined;
-    this.log(denials, caller, path, `is over the ${exceeded} limit of ${limiter.limit.name}`);
+    this.log(denials, peer, path, `is over the ${exceeded} limit of ${limiter.limit.name}`);
     return LIMITED;
   }
 
-  private log(log: DenialLog, { peer }: Caller, what: string, why: string): void {
+  private log(log: DenialLog, peer: Peer, what: string, why: string): void {
     log.add(this.env, peer, what, `${this.policy.name} on port ${this.port} ${why}`);
   }
+}
+
+function filterOf(name: string, onRequest: (stream: InboundStream) => Verdict): ActiveFilter {
+  return { name, filter: { onRequest } };
+}
+
+/** Neither the caller nor a route's filter decides what the application is told of the caller. */
+function nameCaller({ headers, peer }: InboundRequest): void {
+  const identity = peer.principals[0];
+  if (identity === undefined) headers.remove(CLIENT_ID);
+  else headers.set(CLIENT_ID, identity);
+}
+
+/** A sidecar that carried HTTP/1 as HTTP/2 is told which version to answer its application in. */
+function echoOriginalProtocol(request: InboundRequest): void {
+  const version = /^HTTP\/1\.[01]/.exec(request.headers.get(ORIGINAL_PROTOCOL) ?? '')?.[0];
+  request.headers.remove(ORIGINAL_PROTOCOL);
+  if (!version || !(request instanceof Http2Request)) return;
+  request.editResponse(({ headers }) => headers.set(ORIGINAL_PROTOCOL, version));
 }
 
 function matchesAll({ match }: Rule): boolean {

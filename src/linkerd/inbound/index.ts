@@ -55,5 +55,5 @@ export function getCallerIdentity(
     { getAuthContext(): { sslPeerCertificate?: PeerCertificate } | null } | { socket: object },
 ): string | undefined {
   const key = 'socket' in request ? request.socket : request.getAuthContext()?.sslPeerCertificate;
-  return key && ports?.identities.get(key);
+  return key && ports?.identityBehind(key);
 }

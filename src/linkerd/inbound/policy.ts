@@ -1,20 +1,15 @@
-// A port's policy, and who it lets in.
+// A port's policy, whom it lets in, and the policies that no controller sends.
 import type { RouteMatch } from '../../resources/model/routes';
+import { addressBits, rangeBits } from '../../routing/address-bits';
 import type { Peer } from '../../routing/request';
+import type { LinkerdConfig } from '../config';
+import { ANY_REQUEST } from '../routes/match';
 import type { Step } from '../routes/steps';
-
-/** The other end of one connection. */
-export interface Caller {
-  readonly peer: Peer;
-  readonly identity: string | undefined;
-  /** Its address, as `addressBits` gives it. */
-  readonly bits: string;
-}
 
 export interface Authorization {
   /** Whether it stands for audit mode, and so lets in those whom the rest would deny. */
   readonly isAudit: boolean;
-  /** Ranges as `rangeBits` gives them. */
+  /** Each range is as `rangeBits` gives it. */
   readonly networks: readonly { readonly range: string; readonly except: readonly string[] }[];
   readonly callers:
     | 'any'
@@ -23,16 +18,8 @@ export interface Authorization {
     | { readonly identities: ReadonlySet<string>; readonly suffixes: readonly string[] };
 }
 
-/** What a caller is sent in place of the handler's response. */
-export interface Answer {
-  readonly httpStatus: number;
-  readonly grpcStatus: number;
-  readonly message: string;
-  readonly location?: string;
-}
-
 export interface PolicyRoute {
-  /** For the log, such as `HTTPRoute "books"`. */
+  /** What the log calls it, such as `HTTPRoute "books"`. */
   readonly name: string;
   readonly labels: Readonly<Record<string, string>>;
   readonly authorizations: readonly Authorization[];
@@ -48,7 +35,7 @@ export interface Rule {
   readonly prefixLength?: number | undefined;
 }
 
-/** Requests a second. Zero is no limit. */
+/** Each rate is in requests a second, and zero is no limit. */
 export interface RateLimit {
   readonly name: string;
   readonly total: number;
@@ -58,21 +45,24 @@ export interface RateLimit {
 }
 
 export interface PortPolicy {
-  /** For the log, such as `Server "web"`. */
+  /** What the log calls it, such as `Server "web"`. */
   readonly name: string;
   readonly protocol: string;
   readonly labels: Readonly<Record<string, string>>;
-  /** The local addresses that may be called, as `addressBits` gives them. Empty is all. */
+  /** The local addresses that may be called, as `addressBits` gives them. An empty list allows all. */
   readonly addresses: readonly string[];
   readonly authorizations: readonly Authorization[];
-  /** Best match first. Unset if callers are judged by the connection, not by the request. */
+  /** The best match comes first. It is unset if connections are judged, and not requests. */
   readonly rules: readonly Rule[] | undefined;
   readonly rateLimit?: RateLimit | undefined;
 }
 
 export const isUri = (identity: string): boolean => identity.includes(':');
 
-function admits({ networks, callers }: Authorization, { peer, identity, bits }: Caller): boolean {
+const addresses = new WeakMap<Peer, string>();
+
+function admits({ networks, callers }: Authorization, peer: Peer, bits: string): boolean {
+  const identity = peer.principals[0];
   const holds = (range: string): boolean => bits.startsWith(range);
   if (!networks.some(({ range, except }) => holds(range) && !except.some(holds))) return false;
   if (callers === 'any') return true;
@@ -84,14 +74,61 @@ function admits({ networks, callers }: Authorization, { peer, identity, bits }: 
 
 type Access = 'allowed' | 'audited' | 'denied';
 
-export function accessOf(caller: Caller, policy: PortPolicy, route?: PolicyRoute): Access {
+export function accessOf(peer: Peer, policy: PortPolicy, route?: PolicyRoute): Access {
+  let bits = addresses.get(peer);
+  if (bits === undefined) addresses.set(peer, (bits = addressBits(peer.remoteAddress)));
   let access: Access = 'denied';
   for (const list of [route?.authorizations ?? [], policy.authorizations]) {
     for (const authorization of list) {
-      if (!admits(authorization, caller)) continue;
+      if (!admits(authorization, peer, bits)) continue;
       if (!authorization.isAudit) return 'allowed';
       access = 'audited';
     }
   }
   return access;
+}
+
+const networksOf = (networks: readonly string[]): Authorization['networks'] =>
+  networks.flatMap(network => {
+    const [address = '', length] = network.split('/');
+    const range = rangeBits(address, Number(length));
+    return range === undefined ? [] : [{ range, except: [] }];
+  });
+
+export const LOOPBACK: Authorization = {
+  isAudit: false,
+  networks: networksOf(['127.0.0.1/32', '::1/128']),
+  callers: 'any',
+};
+
+export const EVERY_REQUEST: Rule = {
+  match: ANY_REQUEST,
+  resembles: () => true,
+  route: { name: 'the default route', labels: {}, authorizations: [] },
+  filters: [],
+};
+
+const policyOf = (name: string, authorizations: Authorization[]): PortPolicy => ({
+  name,
+  protocol: 'detect',
+  labels: {},
+  addresses: [],
+  authorizations,
+  rules: [EVERY_REQUEST],
+});
+
+/** Takes the place of a policy that can't be used, since the one before may allow too much. */
+export const UNUSABLE = policyOf('the unusable policy', []);
+
+/** Stands until the controller has answered, since any other might allow more than it will. */
+export const PENDING = policyOf('the wait for a policy', []);
+
+export function defaultPolicyOf(config: LinkerdConfig['inbound']): PortPolicy {
+  const { defaultPolicy: name, clusterNetworks } = config;
+  const authorization: Authorization = {
+    isAudit: name === 'audit',
+    networks: networksOf(name.startsWith('cluster-') ? clusterNetworks : ['0.0.0.0/0', '::/0']),
+    callers: name.endsWith('-authenticated') ? { identities: new Set(), suffixes: [''] } : 'any',
+  };
+  return policyOf(`the default policy "${name}"`, name === 'deny' ? [] : [authorization]);
 }

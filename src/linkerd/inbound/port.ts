@@ -1,45 +1,60 @@
-// One application port: its connections, from their first byte, and its policy.
-import { once } from 'node:events';
-import type { AddressInfo, Socket } from 'node:net';
+// The ports on which a pod is called: each application's own, and the one that sidecars use for all.
+import { Server as GrpcServer } from '@grpc/grpc-js';
+import { Server as HttpServer } from 'node:http';
+import type { Socket } from 'node:net';
+import type { TLSSocket } from 'node:tls';
+import { DenialLog } from '../../filters/rbac/denial-log';
+import { type Connection, KEEPALIVE, type Protocol } from '../../inbound/connection';
+import { guardGrpcServer } from '../../inbound/grpc-server';
+import { guardHttpServer } from '../../inbound/http-server';
+import { type Application, type ApplicationEvents, Port } from '../../inbound/port';
 import { addressBits } from '../../routing/address-bits';
+import type { TlsAcceptor } from '../../security/acceptor';
+import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
+import { quote } from '../../util/text';
+import type { HostPort } from '../config';
 import type { LinkerdContext } from '../context';
-import type { TappedExchange } from '../tap/registry';
-import { TlsAcceptor } from './accept';
-import type { Application, Gatekeeper } from './application';
-import { Connection } from './connection';
-import { defaultPolicyOf, PENDING } from './defaults';
-import { detect, type Protocol } from './detect';
-import { Guard } from './guard';
-import type { Answer, PortPolicy } from './policy';
-import type { InboundRequest } from './request';
-import { tapRequestOf } from './tapping';
+import type { Identity } from '../identity';
+import { HEADER_ALPN, readHeader } from '../transport-header';
+import { PolicyGuard } from './guard';
+import { meshAcceptor, meshPeerOf } from './identity';
+import { defaultPolicyOf, PENDING, type PortPolicy } from './policy';
 import { PolicyWatch } from './watch';
 
 /** How long requests in flight may take once the port is closed. */
 const GRACE_MS = 30_000;
+/** How long the handshake, the transport header and the first bytes of HTTP may take together. */
+const OPENING_TIMEOUT_MS = 10_000;
+/** A pod that vanishes sends no FIN, and nothing else would close its idle connections. */
+const KEEPALIVE_MS = 10_000;
+const LIMITS = { keepalive: { ...KEEPALIVE, intervalMs: KEEPALIVE_MS } };
 
-export class Port implements Gatekeeper {
+const refusals = new DenialLog('The Linkerd server closed');
+
+export class ApplicationPort implements ApplicationEvents {
   watch: PolicyWatch | undefined;
-  private readonly guard: Guard;
+  private readonly port: Port;
+  private readonly guard: PolicyGuard;
   private readonly application: Application;
   private readonly acceptor: TlsAcceptor | undefined;
-  private readonly connections = new Set<Connection>();
-  /** As `addressBits` gives it. Unset if it listens on every address. */
+  /** The address that it listens on, as `addressBits` gives it, unless it listens on every one. */
   private address: string | undefined;
-  private closing: Promise<void> | undefined;
-  private emptied: (() => void) | undefined;
 
   constructor(
     private readonly context: LinkerdContext,
-    adapt: (port: Gatekeeper) => Application,
+    server: GrpcServer | HttpServer,
     private readonly onClose: () => void,
   ) {
-    const { config, env, identity } = context;
+    const { config, env, identity, taps } = context;
     const policy = config.controllers.policy ? PENDING : defaultPolicyOf(config.inbound);
-    this.guard = new Guard(policy, env);
-    this.acceptor = identity && new TlsAcceptor(identity, { requiresCertificate: false });
-    this.application = adapt(this);
+    this.port = new Port(env, this);
+    this.guard = new PolicyGuard(policy, env, taps);
+    this.acceptor = identity && meshAcceptor(identity, { requiresClientCertificate: false });
+    if (server instanceof HttpServer) this.application = guardHttpServer(server, this);
+    else if (server instanceof GrpcServer) {
+      this.application = guardGrpcServer(server, { stopped: () => this.stopped() });
+    } else throw new TypeError('`server` must be a Server of @grpc/grpc-js or of node:http');
   }
 
   get number(): number {
@@ -47,30 +62,29 @@ export class Port implements Gatekeeper {
   }
 
   async listen(port: number, host: string | undefined, allowsLoopback: boolean): Promise<void> {
-    const { listener } = this.application;
-    try {
-      await once(listener.listen({ port, host }), 'listening');
-    } catch (error) {
-      this.application.release();
-      throw error;
-    }
-    const { address, port: number } = listener.address() as AddressInfo;
+    const { address, port: number } = await this.port.listen(
+      { port, host },
+      this.application.listener,
+    );
     this.guard.port = number;
     this.address = address === '::' || address === '0.0.0.0' ? undefined : addressBits(address);
-    listener.on('error', error =>
-      this.context.env.log.warn(`Port ${this.number}: ${error.message}`),
-    );
-    this.watch = new PolicyWatch(this.context, this.number, allowsLoopback, this.apply);
+    const watch = new PolicyWatch(this.context, number, allowsLoopback, this.apply);
+    this.watch = watch;
+    // Until its last connection has gone, a change of policy can still revoke one.
+    void this.port.finished.then(() => watch.cancel());
   }
 
   accept(socket: Socket): void {
-    const connection = Connection.of(socket, this.context.env);
-    if (!connection || !this.track(connection)) return;
-    detect(socket, protocol => {
+    this.port.accept(socket);
+  }
+
+  accepted(connection: Connection): void {
+    open(connection);
+    connection.inspect(protocol => {
       if (protocol !== 'tls') return this.serve(connection, protocol);
-      if (!this.acceptor) return connection.refuse('it began TLS, and no identity is configured');
-      connection.secure(this.acceptor, secured =>
-        detect(secured, inner => this.serve(connection, inner)),
+      if (!this.acceptor) return refuse(connection, 'it began TLS, and no identity is configured');
+      secure(connection, this.acceptor, () =>
+        connection.inspect(inner => this.serve(connection, inner)),
       );
     });
   }
@@ -78,42 +92,29 @@ export class Port implements Gatekeeper {
   /** Takes a connection that came by the shared port. */
   take(connection: Connection): void {
     // A server that listens on loopback alone is not for other pods, by this way either.
-    const { localAddress } = connection.caller.peer;
-    if (this.address !== undefined && this.address !== addressBits(localAddress)) {
-      return connection.refuse(`port ${this.number} is not served on the address that it called`);
+    if (this.address !== undefined && this.address !== addressBits(connection.ends.localAddress)) {
+      return refuse(connection, `port ${this.number} is not served on the address that it called`);
     }
-    connection.awaited = 'send its first bytes';
-    if (this.track(connection)) detect(connection.socket, inner => this.serve(connection, inner));
+    if (this.port.adopt(connection)) connection.inspect(inner => this.serve(connection, inner));
   }
 
-  judge(request: InboundRequest, { caller }: Connection): Answer | undefined {
-    return this.guard.judge(request, caller);
-  }
-
-  tap(request: InboundRequest, { caller }: Connection): TappedExchange | undefined {
-    const { taps } = this.context;
-    if (!taps.active || !this.guard.policy.rules) return undefined;
-    return taps.begin(tapRequestOf(request, caller, this.number, this.guard.policy));
+  warn(problem: string): void {
+    this.context.env.log.warn(`Port ${this.number} ${problem}`);
   }
 
   stopped(): void {
-    void this.close(Infinity);
+    if (!this.port.isClosed) void this.close(Infinity);
   }
 
   describe(): object {
     const { name, protocol } = this.guard.policy;
-    const connections = this.connections.size;
+    const connections = this.port.connections.size;
     return { port: this.number, policy: name, protocol, ...this.watch?.describe(), connections };
   }
 
   close(graceMs = GRACE_MS): Promise<void> {
-    if (this.connections.size > 0 && graceMs < Infinity) {
-      const timer = this.context.env.clock.after(graceMs, () => {
-        for (const connection of this.connections) connection.destroy();
-      });
-      queueMicrotask(() => void this.closing?.then(() => timer.cancel()));
-    }
-    return (this.closing ??= this.drain());
+    if (!this.port.isClosed) this.onClose();
+    return this.port.close(graceMs);
   }
 
   /** Closes, and leaves the server fit to be served again. */
@@ -122,49 +123,94 @@ export class Port implements Gatekeeper {
     this.application.release();
   }
 
-  private async drain(): Promise<void> {
-    this.onClose();
-    this.application.close();
-    for (const connection of this.connections) {
-      if (connection.awaited) connection.destroy();
-      else connection.session?.close();
-    }
-    if (this.connections.size > 0) await new Promise<void>(resolve => (this.emptied = resolve));
-    // Until now, a change of policy could still revoke a connection.
-    this.watch?.cancel();
-  }
-
   private readonly apply = (policy: PortPolicy): void => {
     this.guard.update(policy);
-    for (const connection of this.connections) {
-      const { awaited, caller, upgrade } = connection;
-      if (!awaited && !this.guard.admits(caller, upgrade)) connection.destroy();
+    for (const connection of this.port.connections) {
+      if (!connection.awaited && !this.guard.admits(connection)) connection.destroy();
     }
   };
 
-  private track(connection: Connection): boolean {
-    if (this.closing) {
-      connection.destroy();
-      return false;
-    }
-    this.connections.add(connection);
-    connection.socket.once('close', () => {
-      this.connections.delete(connection);
-      if (this.connections.size === 0) this.emptied?.();
-    });
-    return true;
-  }
-
   private serve(connection: Connection, protocol: Protocol): void {
-    if (protocol === 'tls') return connection.refuse('it began TLS inside the TLS of the mesh');
-    if (!this.guard.admits(connection.caller)) return connection.destroy();
-    connection.established();
-    // As Node's own servers have it. Its HTTP/2 would never notice a caller that has hung up.
-    connection.socket.allowHalfOpen = protocol === 'http1';
+    if (protocol === 'tls') return refuse(connection, 'it began TLS inside the TLS of the mesh');
+    if (!this.guard.admits(connection)) return connection.destroy();
+    connection.guard = this.guard;
     try {
       this.application.serve(connection, protocol);
     } catch (error) {
-      connection.refuse(`the server could not take it: ${messageOf(error)}`);
+      refuse(connection, `the server could not take it: ${messageOf(error)}`);
     }
   }
+}
+
+/** It reads the transport header of each connection, and passes it to the port that this names. */
+export class SharedPort {
+  /** Resolves to the port's number. */
+  readonly listening: Promise<number>;
+  private readonly port: Port;
+  private readonly acceptor: TlsAcceptor;
+
+  constructor(
+    private readonly env: Environment,
+    identity: Identity,
+    address: HostPort,
+    private readonly ports: ReadonlyMap<number, ApplicationPort>,
+  ) {
+    this.acceptor = meshAcceptor(identity, {
+      requiresClientCertificate: true,
+      protocol: HEADER_ALPN,
+    });
+    this.port = new Port(env, this);
+    this.listening = this.port.listen(address).then(({ port }) => port);
+  }
+
+  accepted(connection: Connection): void {
+    open(connection);
+    secure(connection, this.acceptor, socket => {
+      connection.awaited = 'send its transport header';
+      readHeader(socket, this.env.clock)
+        .then(({ port, name }) => {
+          if (name) throw new Error(`it asked for ${quote(name)}, and this is not a gateway`);
+          const served = this.ports.get(port);
+          if (!served) throw new Error(`it asked for port ${port}, which is not served`);
+          this.port.forget(connection);
+          if (!socket.destroyed) served.take(connection);
+        })
+        .catch((error: unknown) => refuse(connection, messageOf(error)));
+    });
+  }
+
+  warn(problem: string): void {
+    this.env.log.warn(`The inbound port ${problem}`);
+  }
+
+  close(): void {
+    void this.port.close(0);
+  }
+}
+
+function open(connection: Connection): void {
+  connection.limits = LIMITS;
+  connection.socket.setKeepAlive(true, KEEPALIVE_MS);
+  connection.openWithin(OPENING_TIMEOUT_MS, () =>
+    report(connection, `it did not ${connection.awaited} within ${OPENING_TIMEOUT_MS / 1000} s`),
+  );
+}
+
+function secure(
+  connection: Connection,
+  acceptor: TlsAcceptor,
+  secured: (socket: TLSSocket) => void,
+): void {
+  const failed = (reason: string): void =>
+    report(connection, `its TLS handshake failed: ${reason}`);
+  connection.secure(acceptor, { secured, failed }, meshPeerOf);
+}
+
+function refuse(connection: Connection, why: string): void {
+  report(connection, why);
+  connection.destroy();
+}
+
+function report({ env, peer }: Connection, why: string): void {
+  refusals.add(env, peer, `port ${peer.localPort}`, why);
 }

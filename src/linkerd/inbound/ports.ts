@@ -1,21 +1,14 @@
 // All that one client serves.
-import { Server as GrpcServer } from '@grpc/grpc-js';
-import { Server as HttpServer } from 'node:http';
+import type { Server as GrpcServer } from '@grpc/grpc-js';
+import type { Server as HttpServer } from 'node:http';
 import { XdsError } from '../../util/errors';
 import type { LinkerdContext } from '../context';
-import type { Application, Gatekeeper } from './application';
-import { identities } from './connection';
-import { grpcApplication } from './grpc-application';
-import { httpApplication } from './http-application';
 import type { ServedPort, ServeOptions } from './index';
-import { Port } from './port';
-import { SharedPort } from './shared-port';
+import { ApplicationPort, SharedPort } from './port';
 
-export { identities };
+export { identityBehind } from './identity';
 
 const all = new WeakMap<LinkerdContext, Ports>();
-/** A node:http server's `emit` is replaced for good, so it can be served only once. */
-const taken = new WeakSet<HttpServer>();
 
 export function portsOf(context: LinkerdContext): Ports {
   let ports = all.get(context);
@@ -23,23 +16,8 @@ export function portsOf(context: LinkerdContext): Ports {
   return ports;
 }
 
-function adapt(server: GrpcServer | HttpServer, port: Gatekeeper): Application {
-  if (server instanceof GrpcServer) return grpcApplication(server, port);
-  if (!(server instanceof HttpServer)) {
-    throw new TypeError('`server` must be a Server of @grpc/grpc-js or of node:http');
-  }
-  if (server.listening || taken.has(server)) {
-    throw new TypeError(
-      '`server` is listening, or has been served before: `serve` makes it listen',
-    );
-  }
-  taken.add(server);
-  const application = httpApplication(server, port);
-  return { ...application, release: () => (taken.delete(server), application.release()) };
-}
-
 class Ports {
-  private readonly ports = new Map<number, Port>();
+  private readonly ports = new Map<number, ApplicationPort>();
   private shared: SharedPort | undefined;
 
   constructor(private readonly context: LinkerdContext) {
@@ -53,14 +31,10 @@ class Ports {
     if (typeof allowLoopback !== 'boolean')
       throw new TypeError('`allowLoopback` must be a boolean');
     this.checkOpen();
-    const port: Port = new Port(
-      context,
-      gatekeeper => adapt(server, gatekeeper),
-      () => this.remove(port),
-    );
-    await port.listen(options.port, host, allowLoopback);
+    const port: ApplicationPort = new ApplicationPort(context, server, () => this.remove(port));
     let inboundPort;
     try {
+      await port.listen(options.port, host, allowLoopback);
       this.checkOpen();
       // The transport header names a port, and no address.
       if (this.ports.has(port.number)) throw new Error(`Port ${port.number} is served already`);
@@ -92,10 +66,10 @@ class Ports {
     const { identity, config } = context;
     const address = config.inbound.listenAddress;
     if (!identity || !address) return undefined;
-    return (this.shared ??= new SharedPort(context, identity, address, port => ports.get(port)));
+    return (this.shared ??= new SharedPort(context.env, identity, address, ports));
   }
 
-  private remove(port: Port): void {
+  private remove(port: ApplicationPort): void {
     if (this.ports.get(port.number) === port) this.ports.delete(port.number);
     if (this.ports.size > 0) return;
     this.shared?.close();

@@ -1,11 +1,28 @@
 // A route is matched against the path as it was sent, but the application's router may read that
 // path otherwise. These are the readings that routers are known to make.
+import type { InboundRequest } from '../../inbound/request';
 import type { PathMatcher } from '../../resources/model/matchers';
 
 /** No encoder writes a path that has more, and these bound what a caller can make us spend. */
 const MAX_READINGS = 32;
 const MAX_TOTAL_LENGTH = 64 * 1024;
 const PLAIN = /^(?:\/(?![./])[^%\\;/]*)*$/;
+const AUTHORITY = /^(?:[\w.~-]*|\[[\da-f:.]+\])(?::\d*)?$/i;
+const NOT_IN_PATH = /[^!-~]|%00/;
+
+/** Says why there is no telling how a handler would read the path or the host, if that is so. */
+export function ambiguityOf({
+  path,
+  search,
+  authority,
+  headers,
+}: InboundRequest): string | undefined {
+  if (NOT_IN_PATH.test(path)) return 'its path has a character that is not allowed';
+  if (!path.startsWith('/') || (path + search).includes('#')) return 'its target is not a path';
+  const hosts = [...headers.all(':authority'), ...headers.all('host')];
+  if (hosts.some(host => host !== authority)) return 'it names two hosts';
+  return AUTHORITY.test(authority) ? undefined : 'its host is malformed';
+}
 
 const decode = (escape: string): string => String.fromCharCode(parseInt(escape.slice(1), 16));
 

@@ -1,39 +1,43 @@
-// Tells a tap what becomes of a response. None of this runs unless the request is being tapped.
-import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
+// Tells a tap of a request, and of what becomes of it. None of this runs unless someone is tapping.
+import { type OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import type { ServerHttp2Stream } from 'node:http2';
-import type { TapHeaders, TappedExchange, TapRequest } from '../tap/registry';
-import type { Caller, PortPolicy } from './policy';
-import type { InboundRequest } from './request';
+import { Http1Request } from '../../inbound/http-server';
+import { Http2Request } from '../../inbound/http2';
+import type { InboundRequest } from '../../inbound/request';
+import type { TapHeaders, TappedExchange, TapRegistry } from '../tap/registry';
+import type { PolicyRoute, PortPolicy } from './policy';
 
 type Header = readonly [name: string, value: string];
 
 const CANCEL = 8;
 
-export function tapRequestOf(
-  { method, scheme, authority, path, raw, route }: InboundRequest,
-  { peer, identity }: Caller,
+export function tapRequest(
+  taps: TapRegistry,
+  request: InboundRequest,
   port: number,
   { labels }: PortPolicy,
-): TapRequest {
+  route: PolicyRoute | undefined,
+): void {
+  const { method, authority, path, headers, peer } = request;
+  const identity = peer.principals[0];
   const source = {
     tls: peer.secure ? 'true' : 'no_identity',
     ...(identity && { client_id: identity }),
   };
   const server = Object.entries(labels).map(([key, value]): Header => [`srv_${key}`, value]);
-  return {
+  const tap = taps.begin({
     direction: 'inbound',
     source: { ip: peer.remoteAddress, port: peer.remotePort, labels: source },
     destination: { ip: peer.localAddress, port, labels: Object.fromEntries(server) },
     routeLabels: route?.labels ?? {},
     method,
-    scheme,
+    scheme: 'http',
     authority,
     path,
-    headers: () =>
-      raw.flatMap((name, i): Header[] =>
-        i % 2 === 0 && !name.startsWith(':') ? [[name.toLowerCase(), raw[i + 1] ?? '']] : [],
-      ),
-  };
+    headers: () => headers.pairs().filter(([name]) => !name.startsWith(':')),
+  });
+  if (tap && request instanceof Http2Request) tapStream(request.stream, tap);
+  if (tap && request instanceof Http1Request) tapResponse(request, tap);
 }
 
 const listed =
@@ -63,7 +67,7 @@ function countBytes(body: object, tap: TappedExchange): void {
   after(body, 'end', count);
 }
 
-export function tapStream(stream: ServerHttp2Stream, tap: TappedExchange): void {
+function tapStream(stream: ServerHttp2Stream, tap: TappedExchange): void {
   after(stream, 'respond', () =>
     tap.response(Number(stream.sentHeaders[':status']), listed(stream.sentHeaders)),
   );
@@ -79,14 +83,8 @@ export function tapStream(stream: ServerHttp2Stream, tap: TappedExchange): void 
   });
 }
 
-export function tapResponse(response: ServerResponse, tap: TappedExchange): void {
-  after(response, 'writeHead', (...given) => {
-    // Node does not keep the headers that are given here, unless others were set before.
-    const extra = given.find(value => typeof value === 'object' && !Array.isArray(value)) ?? {};
-    const named = Object.entries(extra).map(([name, value]) => [name.toLowerCase(), `${value}`]);
-    const headers = { ...(Object.fromEntries(named) as object), ...response.getHeaders() };
-    tap.response(response.statusCode, listed(headers));
-  });
-  countBytes(response, tap);
-  response.once('close', () => tap.end(response.writableFinished ? {} : { resetCode: CANCEL }));
+function tapResponse(request: Http1Request, tap: TappedExchange): void {
+  request.editResponse(({ status, headers }) => tap.response(status, () => headers.pairs()));
+  if (request.reply instanceof ServerResponse) countBytes(request.reply, tap);
+  request.onEnd(({ error }) => tap.end(error ? { resetCode: CANCEL } : {}));
 }

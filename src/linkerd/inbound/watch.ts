@@ -4,8 +4,7 @@ import { listSome } from '../../util/text';
 import { io } from '../../wire/generated/linkerd-requests';
 import type { LinkerdContext } from '../context';
 import { decodePolicy } from './decode';
-import { LOOPBACK, UNUSABLE } from './defaults';
-import type { PortPolicy } from './policy';
+import { LOOPBACK, type PortPolicy, UNUSABLE } from './policy';
 
 const WATCH_PORT = '/io.linkerd.proxy.inbound.InboundServerPolicies/WatchPort';
 

@@ -11,7 +11,7 @@ import { locationOf, type Redirect } from './redirect';
 import { type Failure, fault, type Step } from './steps';
 
 interface Config {
-  /** The target's. */
+  /** The name of the target, or of the route on the way in. */
   readonly name: string;
   readonly steps: readonly Step[];
   /** How much of the path the route's prefix covers. Unset if it does not match by prefix. */
@@ -57,9 +57,7 @@ function create(config: Config): Filter {
   const responseEdits = steps.flatMap(step => (step.kind === 'response' ? step.edits : []));
   const run = (stream: Stream, again: boolean): Refusal | undefined => {
     for (const step of steps) {
-      if (step.kind === 'request') edit(stream, step.edits, again);
-      if (step.kind === 'fail' && stream.env.random() >= step.share) continue;
-      const refusal = refusalOf(step, config, stream);
+      const refusal = runStep(step, config, stream, again);
       if (refusal) return refusal;
     }
     return unmetDemand(config, stream);
@@ -85,6 +83,18 @@ function create(config: Config): Filter {
       }
     },
   };
+}
+
+/** Takes a request through one step, on the way out or on the way in. */
+export function runStep(
+  step: Step,
+  config: Config,
+  stream: Stream,
+  again = false,
+): Refusal | undefined {
+  if (step.kind === 'request') edit(stream, step.edits, again);
+  if (step.kind === 'fail' && stream.env.random() >= step.share) return undefined;
+  return refusalOf(step, config, stream);
 }
 
 /** A request that is routed `again` may have had the same additions from its last route. */

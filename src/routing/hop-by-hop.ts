@@ -1,5 +1,5 @@
 // Headers that concern one connection, and so are not passed on (RFC 9110, section 7.6.1).
-import { CONNECTION_HEADERS, type HeaderList } from '../../routing/http-headers';
+import { CONNECTION_HEADERS, type HeaderList } from './http-headers';
 
 export const HOP_BY_HOP: ReadonlySet<string> = new Set([...CONNECTION_HEADERS, 'te']);
 

@@ -1,22 +1,19 @@
 // Takes a call that has reached a server through its routes and filters (gRFC A36).
-import { status } from '@grpc/grpc-js';
 import type { Verdict } from '../filters/filter';
 import { FilterRunner } from '../filters/runner';
+import type { GatewaySettings } from '../resources/model/http-settings';
 import type { ConnectionManager, RouteConfiguration, VirtualHost } from '../resources/model/routes';
 import { findVirtualHost } from '../resources/route/virtual-hosts';
-import { admit } from '../routing/connection-manager';
+import { admit, checkRequest } from '../routing/connection-manager';
+import { formatGrpcTimeout, GRPC_TIMEOUT, parseGrpcTimeout } from '../routing/grpc-timeout';
 import { applyEdits, editResponse } from '../routing/header-edits';
 import { type RoutePlan, Router, type Table } from '../routing/route-plan';
 import type { Refusal } from '../routing/stream';
 import { quote } from '../util/text';
-import type { InboundCall } from './call';
-import { prepareCall } from './call-settings';
+import { forwardClientCert, identify, signResponse, stripAuthority } from './caller';
+import { type InboundRequest, NOT_POST, NOT_SERVED } from './request';
 
-/** The same for every fault of configuration, so that a caller learns nothing from it. */
-export const NOT_SERVED: Refusal = {
-  grpcStatus: status.UNAVAILABLE,
-  message: 'The server is not configured to serve this call',
-};
+const DEFAULTS: GatewaySettings = {};
 
 /** One filter chain's connection manager, with one version of its routes. */
 export class ChainRouter {
@@ -31,9 +28,11 @@ export class ChainRouter {
   ) {}
 
   /** Gives undefined if the call may go to its handler. */
-  judge(call: InboundCall): Verdict {
-    const { env } = call;
-    const refusal = prepareCall(call, this.http) ?? admit(call, this, env);
+  judge(call: InboundRequest): Verdict {
+    if (call.method !== 'POST') return NOT_POST;
+    call.treatAsCall();
+    const { env } = call.connection;
+    const refusal = prepare(call, this.http) ?? admit(call, this, env);
     if (refusal) return refusal;
     const router = this.routerFor(call.authority);
     const plan = router?.route(call, env);
@@ -75,17 +74,42 @@ export class ChainRouter {
 
 /** A wrong action fails only a call that has got through the filters. */
 function conclude(
-  call: InboundCall,
+  call: InboundRequest,
   route: RoutePlan,
   refusal: Refusal | undefined,
 ): Refusal | undefined {
   const fault = refusal ? refusal.error?.message : route.problem && `its route ${route.problem}`;
   if (fault) {
-    call.env.log.warn(`A call was refused: ${fault}`);
+    call.connection.env.log.warn(`A call was refused: ${fault}`);
     return NOT_SERVED;
   }
   if (!refusal && route.requestEdits.length > 0) {
     applyEdits(route.requestEdits, call.headers, { request: call, route });
   }
   return refusal;
+}
+
+/** Does what the connection manager asks for before a call is routed, and may refuse the call. */
+function prepare(call: InboundRequest, http: ConnectionManager): Refusal | undefined {
+  const { headers, peer } = call;
+  const settings = http.settings?.gateway ?? DEFAULTS;
+  if (settings !== DEFAULTS) {
+    const refusal = checkRequest(call, settings);
+    if (refusal) return refusal;
+    call.setAuthority(stripAuthority(call.authority, peer, settings));
+    if (settings.useRemoteAddress || settings.appendsPort) identify({ headers }, peer, settings);
+    if (settings.scheme) headers.set(':scheme', settings.scheme);
+    const requestId = settings.echoesRequestId ? headers.get('x-request-id') : undefined;
+    if (requestId || settings.via || settings.serverName) {
+      call.editResponse(response => signResponse(response.headers, settings, requestId));
+    }
+  }
+  forwardClientCert(headers, call.connection.socket, peer, settings);
+  call.limits = http.settings;
+  if (http.timeoutMs > 0) {
+    // grpc-js then ends the call, and its handler sees the deadline.
+    const askedMs = parseGrpcTimeout(headers.get(GRPC_TIMEOUT)) ?? Infinity;
+    if (askedMs > http.timeoutMs) headers.set(GRPC_TIMEOUT, formatGrpcTimeout(http.timeoutMs));
+  }
+  return undefined;
 }

@@ -8,24 +8,25 @@ import {
   type IncomingMessage,
   type OutgoingHttpHeaders,
   request,
+  type ServerResponse,
 } from 'node:http';
 import type { ServerHttp2Stream } from 'node:http2';
-import type { Duplex } from 'node:stream';
-import { CONNECTION_HEADERS } from '../../routing/http-headers';
-import type { Peer } from '../../routing/request';
-import { onEndStream } from '../../util/http2';
-import { Pipe } from './pipe';
-import { CLIENT_ID, type InboundRequest } from './request';
+import { Duplex } from 'node:stream';
+import { HOP_BY_HOP, tokensOf } from '../routing/hop-by-hop';
+import { HeaderList } from '../routing/http-headers';
+import type { Peer } from '../routing/request';
+import { onEndStream } from '../util/http2';
+import type { Http2Request } from './http2';
 
 const MAX_IDLE_PIPES = 64;
-/** Generous, since it is the application that writes them. */
+/** The limit is generous, since it is the application that writes these headers. */
 const MAX_RESPONSE_HEADER_BYTES = 2 ** 20;
 /** For any other method, Node announces a chunked body unless it is given a length. */
 const BODILESS = new Set(['GET', 'HEAD', 'DELETE', 'OPTIONS', 'TRACE']);
-const HOP_BY_HOP = new Set([...CONNECTION_HEADERS, 'http2-settings', 'te']);
-const WRITTEN_APART = new Set([...HOP_BY_HOP, 'host', 'cookie', 'content-length']);
+const NOT_BRIDGED = new Set([...HOP_BY_HOP, 'http2-settings']);
+const WRITTEN_APART = new Set([...NOT_BRIDGED, 'host', 'cookie', 'content-length']);
 
-/** The pipes of one HTTP/2 connection, so all of one caller. */
+/** Pools the pipes of one HTTP/2 connection, so that no two callers ever share one. */
 export class Bridge extends Agent {
   constructor(
     private readonly peer: Peer,
@@ -60,9 +61,9 @@ export class Bridge extends Agent {
   }
 
   /** Throws if HTTP/1.1 can't express the request. */
-  carry(stream: ServerHttp2Stream, inbound: InboundRequest, path: string): void {
+  carry(inbound: Http2Request): void {
+    const { stream, method, target: path } = inbound;
     const headers = requestHeaders(inbound, !stream.endAfterHeaders);
-    const { method } = inbound;
     const maxHeaderSize = MAX_RESPONSE_HEADER_BYTES;
     const sent = request({ agent: this, method, path, headers, maxHeaderSize });
     sent.maxHeadersCount = 0;
@@ -88,13 +89,13 @@ export class Bridge extends Agent {
       answer = response.on('error', fail);
       attempt(() => respond(response, stream, attempt));
     });
-    if (!stream.endAfterHeaders) return sendBody(stream, sent);
+    if (!stream.endAfterHeaders) return sendBody(inbound, sent);
     stream.resume();
     sent.end();
   }
 }
 
-function sendBody(stream: ServerHttp2Stream, sent: ClientRequest): void {
+function sendBody({ stream, connection }: Http2Request, sent: ClientRequest): void {
   let isWhole = !stream.closed && stream.state.remoteClose === 1;
   onEndStream(stream, () => (isWhole = true));
   sent.flushHeaders();
@@ -107,13 +108,12 @@ function sendBody(stream: ServerHttp2Stream, sent: ClientRequest): void {
     sent.write(chunk, resume);
   });
   stream.once('trailers', (_: unknown, __: unknown, raw: string[] = []) => {
-    const pairs = raw.flatMap((name, i): [string, string][] =>
-      i % 2 === 0 && name !== CLIENT_ID && !WRITTEN_APART.has(name)
-        ? [[name, raw[i + 1] ?? '']]
-        : [],
+    const trailers = new HeaderList(raw);
+    trailers.removeWhere(
+      name => WRITTEN_APART.has(name) || name === connection.guard?.identityHeader,
     );
     try {
-      sent.addTrailers(pairs);
+      sent.addTrailers(trailers.pairs());
     } catch (error) {
       sent.destroy(error as Error);
     }
@@ -147,14 +147,11 @@ function respond(
   });
 }
 
-function requestHeaders(inbound: InboundRequest, hasBody: boolean): string[] {
-  const { raw, authority } = inbound;
-  const headers = ['host', authority];
-  for (let i = 0; i < raw.length; i += 2) {
-    const name = raw[i] ?? '';
-    if (!name.startsWith(':') && !WRITTEN_APART.has(name)) headers.push(name, raw[i + 1] ?? '');
-  }
-  const cookies = inbound.all('cookie');
+function requestHeaders(inbound: Http2Request, hasBody: boolean): string[] {
+  const passed = inbound.headers.copy();
+  passed.removeWhere(name => name.startsWith(':') || WRITTEN_APART.has(name));
+  const headers = ['host', inbound.authority, ...passed.flat];
+  const cookies = inbound.headers.all('cookie');
   if (cookies.length > 0) headers.push('cookie', cookies.join('; '));
   // It comes last because Node re-encodes a `content-disposition` that follows it.
   const length = inbound.header('content-length');
@@ -165,8 +162,67 @@ function requestHeaders(inbound: InboundRequest, hasBody: boolean): string[] {
 }
 
 function endToEnd(headers: IncomingHttpHeaders): OutgoingHttpHeaders {
-  const named = headers.connection?.toLowerCase().split(/\s*,\s*/) ?? [];
+  const named = tokensOf(headers.connection);
   return Object.fromEntries(
-    Object.entries(headers).filter(([name]) => !HOP_BY_HOP.has(name) && !named.includes(name)),
+    Object.entries(headers).filter(([name]) => !NOT_BRIDGED.has(name) && !named.includes(name)),
   );
+}
+
+/** One end of a connection in memory, with as much of a socket as HTTP and frameworks use. */
+export class Pipe extends Duplex {
+  other: Pipe = this;
+  /** On the server's end, the response that was last begun. */
+  response: ServerResponse | undefined;
+  /** Set while the pipe waits in a pool, where any byte that comes is nobody's answer. */
+  isPooled = false;
+  private written: (() => void) | undefined;
+  private idle: NodeJS.Timeout | undefined;
+
+  override _read(): void {
+    const { written } = this.other;
+    this.other.written = undefined;
+    written?.();
+  }
+
+  override _write(chunk: Buffer, _: unknown, done: () => void): void {
+    this.idle?.refresh();
+    this.other.idle?.refresh();
+    // The writer may fill its buffer again once it is called back, before the reader has read it.
+    const copy = Buffer.from(chunk);
+    // Neither parser may be entered from inside itself.
+    process.nextTick(() => {
+      if (this.other.isPooled && copy.length > 0) this.other.destroy();
+      if (copy.length === 0 || this.other.destroyed || this.other.push(copy)) done();
+      else this.written = done;
+    });
+  }
+
+  override _final(done: () => void): void {
+    this.other.push(null);
+    done();
+  }
+
+  override _destroy(error: Error | null, done: (error: Error | null) => void): void {
+    clearTimeout(this.idle);
+    process.nextTick(() => {
+      this.other.push(null);
+      this.other.read(0);
+      this._read();
+    });
+    done(error);
+  }
+
+  setTimeout(ms: number, listener?: () => void): this {
+    clearTimeout(this.idle);
+    this.idle = ms > 0 ? setTimeout(() => this.emit('timeout'), ms).unref() : undefined;
+    if (listener) this.once('timeout', listener);
+    return this;
+  }
+
+  /** Handlers call this to be sure that a cut response is not taken for whole. */
+  resetAndDestroy = (): this => this.destroy();
+  setNoDelay = (): this => this;
+  setKeepAlive = (): this => this;
+  ref = (): this => this;
+  unref = (): this => this;
 }

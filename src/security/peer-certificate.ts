@@ -1,58 +1,24 @@
-// What is known of a connection's other end. It is read once, and serves all of its calls.
+// Reads who a peer is from its certificate, once for all of a connection's requests.
 import { X509Certificate } from 'node:crypto';
-import type { Socket } from 'node:net';
-import { type DetailedPeerCertificate, type PeerCertificate, TLSSocket } from 'node:tls';
-import type { Peer } from './request';
-import { readAltNames } from '../security/alt-names';
+import type { DetailedPeerCertificate, PeerCertificate, TLSSocket } from 'node:tls';
+import { readAltNames } from './alt-names';
 
-interface PeerIdentity {
+/** Who a caller's verified certificate says it is. */
+export interface PeerIdentity {
+  /** What RBAC matches: the URI SANs, or else the DNS SANs, or else the subject. */
   readonly principals: readonly string[];
+  /** Set if the certificate has exactly one URI SAN, and that is a SPIFFE ID. */
   readonly spiffeId: string | undefined;
 }
 
-export type Ends = Pick<Peer, 'remoteAddress' | 'remotePort' | 'localAddress' | 'localPort'>;
-
 const identities = new WeakMap<PeerCertificate, PeerIdentity>();
 
-/** A socket that listens on `::` sees IPv4 addresses in IPv6 form. */
-const unmapped = (ip: string): string => ip.replace(/^::ffff:(?=\d+\.)/, '');
-
-/** Undefined if the connection has already gone. */
-export function endsOf(socket: Socket): Ends | undefined {
-  const { remoteAddress, remotePort, localAddress, localPort } = socket;
-  if (!remoteAddress || !remotePort || !localAddress || !localPort) return undefined;
-  return {
-    remoteAddress: unmapped(remoteAddress),
-    remotePort,
-    localAddress: unmapped(localAddress),
-    localPort,
-  };
-}
-
-/** Undefined if the peer sent none. It may not have been verified. */
+/** Gives the certificate that the peer sent, if any. It may not have been verified. */
 export function certificateOf(socket: TLSSocket): DetailedPeerCertificate | undefined {
   const certificate = socket.getPeerCertificate(true) as DetailedPeerCertificate | null;
   // grpc-js asks again in every `getAuthContext()`, and Node would parse it each time.
   socket.getPeerCertificate = () => certificate as DetailedPeerCertificate;
   return certificate?.raw ? certificate : undefined;
-}
-
-export function peerOf(socket: Socket, ends: Ends): Peer {
-  if (!(socket instanceof TLSSocket)) {
-    return { ...ends, secure: false, serverName: '', principals: [] };
-  }
-  const certificate = socket.authorized ? certificateOf(socket) : undefined;
-  let names: readonly string[] | undefined;
-  const { servername } = socket as { servername?: unknown };
-  return {
-    ...ends,
-    secure: true,
-    serverName: typeof servername === 'string' ? servername : '',
-    principals: certificate ? identityOf(certificate).principals : [],
-    get names() {
-      return (names ??= certificate ? allNamesOf(certificate.raw) : []);
-    },
-  };
 }
 
 export function identityOf(certificate: PeerCertificate): PeerIdentity {
@@ -61,7 +27,7 @@ export function identityOf(certificate: PeerCertificate): PeerIdentity {
   return identity;
 }
 
-/** Frozen, since RBAC reads the list that handlers are given. */
+/** The result is frozen, since RBAC reads the list that handlers are given. */
 function readIdentity(der: Buffer): PeerIdentity {
   const [uris = [], hosts = []] = urisAndHostsOf(der);
   const principals = uris.length > 0 ? uris : hosts.length > 0 ? hosts : [subjectOf(der)];
@@ -78,7 +44,7 @@ function urisAndHostsOf(der: Buffer): string[][] {
   );
 }
 
-function allNamesOf(der: Buffer): string[] {
+export function allNamesOf(der: Buffer): string[] {
   const names = urisAndHostsOf(der).flat();
   const subject = subjectOf(der);
   // Envoy writes what is not ASCII in a subject as escaped bytes.

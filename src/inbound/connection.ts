@@ -1,0 +1,228 @@
+// One accepted socket, from its first byte until it closes. It knows neither mesh.
+import type { EventEmitter } from 'node:events';
+import { constants, type ServerHttp2Session } from 'node:http2';
+import type { Socket } from 'node:net';
+import type { TLSSocket } from 'node:tls';
+import type { Verdict } from '../filters/filter';
+import type { Http2Keepalive } from '../resources/model/connections';
+import type { GatewaySettings } from '../resources/model/http-settings';
+import type { Peer } from '../routing/request';
+import type { HandshakeListener, TlsAcceptor } from '../security/acceptor';
+import { Keepalive } from '../security/keepalive';
+import type { Timer } from '../util/clock';
+import type { Environment } from '../util/environment';
+import { messageOf } from '../util/errors';
+import { type Ends, peerOf } from './caller';
+import type { InboundRequest } from './request';
+
+/** What a mesh puts between a connection and the application. */
+export interface Guard {
+  /** Gives undefined if the request, which it may edit, is to go to the application. */
+  judge(request: InboundRequest): Verdict;
+  /** The header in which the mesh names the caller, and which a caller's trailers may not have. */
+  readonly identityHeader?: string;
+}
+
+export interface ConnectionLimits extends Pick<
+  GatewaySettings,
+  'idleTimeoutMs' | 'maxConnectionMs' | 'maxConnectionJitter' | 'maxRequestsPerConnection'
+> {
+  readonly keepalive?: Http2Keepalive | undefined;
+  readonly maxConcurrentStreams?: number | undefined;
+}
+
+export type HttpVersion = 'http1' | 'http2';
+export type Protocol = 'tls' | HttpVersion;
+type Deadline = 'opening' | 'idle' | 'age' | 'goaway' | 'grace';
+
+/**
+ * A caller may vanish, and Node 20 stops reading from one that breaks the protocol and never closes
+ * its socket. Only a PING shows either.
+ */
+export const KEEPALIVE: Http2Keepalive = {
+  intervalMs: 60_000,
+  jitter: 0,
+  timeoutMs: 20_000,
+  idleIntervalMs: 0,
+  whileIdle: true,
+};
+const TLS_HANDSHAKE = 0x16;
+const HTTP2_PREFACE = Buffer.from('PRI * HTTP/2.0');
+
+export class Connection {
+  /** It is the TLS socket, once there is one. */
+  socket: Socket;
+  peer: Peer;
+  /** Until it is set, every request is refused. */
+  guard: Guard | undefined;
+  limits: ConnectionLimits = {};
+  /** Whether its application is a gRPC server. */
+  isGrpc = false;
+  /** The request that took the connection out of HTTP, as it was sent. */
+  upgrade: (() => InboundRequest) | undefined;
+  /** What the caller has yet to do before the application has the connection. */
+  awaited: string | undefined = 'send its first bytes';
+  /** The outermost socket that we may destroy, which one that belongs to a session is not. */
+  private owned: Socket;
+  private session: ServerHttp2Session | undefined;
+  private readonly timers = new Map<Deadline, { timer: Timer; at: number }>();
+  private isClosing = false;
+  private requests = 0;
+  private activeRequests = 0;
+
+  constructor(
+    private readonly tcp: Socket,
+    readonly ends: Ends,
+    readonly env: Environment,
+  ) {
+    this.socket = this.owned = tcp;
+    this.peer = peerOf(tcp, ends);
+    this.onClose(() => this.timers.forEach(({ timer }) => timer.cancel()));
+  }
+
+  onClose(listener: () => void): void {
+    this.tcp.once('close', listener);
+  }
+
+  /** Destroys the connection unless the application has it within `limitMs`. */
+  openWithin(limitMs: number, onTimeout: () => void): void {
+    this.within('opening', limitMs, () => {
+      this.destroy();
+      onTimeout();
+    });
+  }
+
+  /** Looks at the first bytes, and leaves them to be read. Closes a socket that ends before that. */
+  inspect(done: (protocol: Protocol) => void): void {
+    const { socket } = this;
+    this.awaited = 'send its first bytes';
+    let start: Buffer = Buffer.alloc(0);
+    const ended = (): void => void socket.destroy();
+    const read = (): void => {
+      const more = socket.read() as Buffer | null;
+      if (!more) return;
+      start = Buffer.concat([start, more]);
+      const protocol = protocolOf(start);
+      if (!protocol) return;
+      socket.off('readable', read).off('end', ended).unshift(start);
+      // What takes the socket over takes its handle too, which must not be in the middle of a read.
+      setImmediate(() => socket.destroyed || done(protocol));
+    };
+    socket.on('readable', read).on('end', ended);
+  }
+
+  /** `identify` says who the caller is, for a mesh that reads certificates in a way of its own. */
+  secure(
+    acceptor: TlsAcceptor,
+    listener: HandshakeListener,
+    identify: (socket: TLSSocket, ends: Ends) => Peer = peerOf,
+  ): void {
+    this.awaited = 'finish its TLS handshake';
+    acceptor.accept(this.socket, {
+      failed: reason => listener.failed(reason),
+      secured: socket => {
+        this.socket = this.owned = socket;
+        try {
+          this.peer = identify(socket, this.ends);
+        } catch (error) {
+          socket.destroy();
+          return listener.failed(messageOf(error));
+        }
+        listener.secured(socket);
+      },
+    });
+  }
+
+  /** The application has the connection, as HTTP/1 or with this HTTP/2 session. */
+  established(session?: ServerHttp2Session): void {
+    this.awaited = undefined;
+    this.cancel('opening');
+    if (!session) return;
+    this.session = session;
+    if (session.encrypted && !this.peer.secure) {
+      // The application's own credentials have secured it.
+      this.socket = session.socket;
+      this.peer = peerOf(this.socket, this.ends);
+    }
+    // Node would wait for a caller that may never read or hang up.
+    session.once('error', () => this.owned.destroy());
+    // After an orderly end it waits too, and no PING can be sent to a caller that has vanished.
+    session.socket.once('finish', () => this.drain(KEEPALIVE.timeoutMs));
+    const { keepalive, maxConcurrentStreams, maxConnectionMs, maxConnectionJitter } = this.limits;
+    new Keepalive(session, keepalive?.intervalMs ? keepalive : KEEPALIVE, this.env, () => true);
+    if (maxConcurrentStreams !== undefined) session.settings({ maxConcurrentStreams });
+    if (maxConnectionMs) {
+      const ageMs = maxConnectionMs * (1 + (maxConnectionJitter ?? 0) * this.env.random());
+      this.within('age', ageMs, () => this.close());
+    }
+    this.becameIdle();
+    // Its caller is told to reconnect, which unlike a broken handshake fails no call.
+    if (this.isClosing) session.close();
+  }
+
+  streamStarted(stream: EventEmitter): void {
+    const { maxRequestsPerConnection, idleTimeoutMs } = this.limits;
+    if (++this.requests === maxRequestsPerConnection) this.close();
+    if (!idleTimeoutMs) return;
+    this.activeRequests++;
+    this.cancel('idle');
+    stream.once('close', () => --this.activeRequests === 0 && this.becameIdle());
+  }
+
+  /** Takes no more streams, and ends whatever is left after `graceMs`. */
+  drain(graceMs: number): void {
+    this.close();
+    this.within('grace', graceMs, () => this.destroy());
+  }
+
+  /**
+   * Drains from a random moment within `spreadMs`. Node cannot announce a GOAWAY ahead of time, so a
+   * call that crosses one is refused, and gRPC sends it again only once. If servers that get one
+   * update drained together, that call would meet a second GOAWAY.
+   */
+  drainSoon(spreadMs: number, graceMs: number): void {
+    if (this.timers.has('grace')) return;
+    this.within('goaway', this.env.random() * Math.min(spreadMs, graceMs / 2), () => this.close());
+    this.within('grace', graceMs, () => this.destroy());
+  }
+
+  destroy(): void {
+    // With no error, Node would end each stream with NO_ERROR, and half a response would look whole.
+    // A gRPC caller can tell by the missing status, and retries UNAVAILABLE where it would not CANCEL.
+    if (this.isGrpc) this.session?.destroy();
+    else this.session?.destroy(new Error('the connection was closed'), constants.NGHTTP2_CANCEL);
+    this.owned.destroy();
+  }
+
+  private close(): void {
+    this.isClosing = true;
+    this.session?.close();
+  }
+
+  private becameIdle(): void {
+    const { idleTimeoutMs } = this.limits;
+    if (idleTimeoutMs) this.within('idle', idleTimeoutMs, () => this.drain(KEEPALIVE.timeoutMs));
+  }
+
+  /** Of two deadlines of one kind, the earlier stands. */
+  private within(deadline: Deadline, delayMs: number, callback: () => void): void {
+    const { clock } = this.env;
+    const at = clock.now() + delayMs;
+    if (this.tcp.destroyed || at >= (this.timers.get(deadline)?.at ?? Infinity)) return;
+    this.cancel(deadline);
+    this.timers.set(deadline, { at, timer: clock.after(delayMs, callback) });
+  }
+
+  private cancel(deadline: Deadline): void {
+    this.timers.get(deadline)?.timer.cancel();
+    this.timers.delete(deadline);
+  }
+}
+
+/** Gives undefined while `start` could still be either version of HTTP. */
+function protocolOf(start: Buffer): Protocol | undefined {
+  if (start[0] === TLS_HANDSHAKE) return 'tls';
+  const length = Math.min(start.length, HTTP2_PREFACE.length);
+  if (HTTP2_PREFACE.compare(start, 0, length, 0, length) !== 0) return 'http1';
+  return length === HTTP2_PREFACE.length ? 'http2' : undefined;
+}

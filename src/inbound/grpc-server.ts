@@ -1,0 +1,43 @@
+// Guards a grpc-js server: each call is judged before grpc-js sees it.
+import { type Server, ServerCredentials } from '@grpc/grpc-js';
+import { takeStreams } from '../rpc/grpc-internals';
+import { guardStreams } from './http2';
+import type { Application } from './port';
+import { NOT_POST } from './request';
+
+interface Options {
+  /** The user's own, which handle every connection that the mesh has not secured. */
+  readonly credentials?: ServerCredentials;
+  /** It is called when the server is shut down by its own methods. */
+  readonly stopped?: () => void;
+}
+
+/** grpc-js knows of every session, so its own shutdown waits for them or ends them. */
+export function guardGrpcServer(server: Server, { credentials, stopped }: Options): Application {
+  const plain = takeConnections(server, ServerCredentials.createInsecure());
+  const own = credentials ? takeConnections(server, credentials) : undefined;
+  // Both `tryShutdown` and `forceShutdown` come to this.
+  if (stopped) plain.http2.once('close', stopped);
+  return {
+    serve(connection, version) {
+      if (version === 'http1') throw new Error('it spoke HTTP/1 to a gRPC server');
+      connection.isGrpc = true;
+      (own && !connection.peer.secure ? own : plain).inject(connection);
+    },
+    release() {
+      plain.injector.destroy();
+      own?.injector.destroy();
+    },
+  };
+}
+
+function takeConnections(server: Server, credentials: ServerCredentials) {
+  const { injector, http2, serve } = takeStreams(server, credentials);
+  const inject = guardStreams(http2, request => {
+    if (request.method !== 'POST') return NOT_POST;
+    request.writeHeadersTo(request.fields);
+    serve(request.stream, request.fields);
+    return undefined;
+  });
+  return { injector, http2, inject };
+}

@@ -1,0 +1,260 @@
+// Guards a node:http server, which callers may reach by HTTP/1 or, through a bridge, by HTTP/2.
+import { type IncomingMessage, type Server, ServerResponse, STATUS_CODES } from 'node:http';
+import { createServer } from 'node:http2';
+import type { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
+import { bodyOf, peek } from '../routing/body';
+import { headerLines, HeaderList } from '../routing/http-headers';
+import type { Body, Outcome, Refusal } from '../routing/stream';
+import { outliveStreams } from '../util/http2';
+import { Bridge, Pipe } from './bridge';
+import type { Connection } from './connection';
+import { guardStreams } from './http2';
+import type { Application, ApplicationEvents } from './port';
+import { BAD_REQUEST, hasBody, InboundRequest } from './request';
+
+/** Every event by which a request can reach the application. */
+const REQUEST_EVENTS = new Set<unknown>([
+  'request',
+  'checkContinue',
+  'checkExpectation',
+  'upgrade',
+  'connect',
+]);
+const HTTP2_OPTIONS = {
+  settings: { maxConcurrentStreams: 1000 },
+  // A sidecar carries all of its pod's requests on one connection. Node resets new streams once the
+  // others have this many megabytes unsent, and never stops counting those of an abandoned one.
+  // Back pressure bounds what a stream really holds.
+  maxSessionMemory: 2 ** 32 - 1,
+  // These are as many as HTTP/1 takes, and as much as the bridge does.
+  maxHeaderListPairs: 2000,
+  maxSendHeaderBlockLength: 2 ** 20,
+};
+
+/** It is keyed by the socket that the application finds on a request. */
+const connections = new WeakMap<object, Connection>();
+/** A server's `emit` stays replaced once it has listened, so it can be guarded only once. */
+const guarded = new WeakSet<Server>();
+
+export const connectionOf = (socket: object): Connection | undefined => connections.get(socket);
+
+/**
+ * The server listens for itself, so its timeouts, limits and `address()` work as ever. Its `emit`
+ * is replaced, which puts the guard before all listeners, however late they are added.
+ */
+export function guardHttpServer(server: Server, events: ApplicationEvents): Application {
+  if (server.listening || guarded.has(server)) {
+    throw new TypeError(
+      '`server` is listening, or has been served before: `serve` makes it listen',
+    );
+  }
+  guarded.add(server);
+  const emit = server.emit.bind(server) as (event: string, ...given: unknown[]) => boolean;
+  const close = server.close.bind(server);
+  const bridges = new WeakMap<Connection, Bridge>();
+  /** These were admitted by another event, whose listener may well emit `request` for them. */
+  const admitted = new WeakSet<IncomingMessage>();
+
+  function openBridge(connection: Connection): Bridge {
+    const bridge = new Bridge(connection.peer, pipe => {
+      connections.set(pipe, connection);
+      emit('connection', pipe);
+    });
+    bridges.set(connection, bridge);
+    connection.onClose(() => bridge.destroy());
+    return bridge;
+  }
+
+  const http2 = createServer(HTTP2_OPTIONS).on('session', outliveStreams);
+  const inject = guardStreams(http2, request => {
+    const { connection, target, method } = request;
+    // Node would send `delete`, which no route for DELETE has matched, in capitals.
+    if (!target || /^CONNECT$|[a-z]/.test(method)) return BAD_REQUEST;
+    try {
+      (bridges.get(connection) ?? openBridge(connection)).carry(request);
+      return undefined;
+    } catch {
+      return BAD_REQUEST;
+    }
+  });
+
+  function closeIfStopped(): void {
+    if (!server.listening) server.closeIdleConnections();
+  }
+
+  server.emit = (event: string, ...given: unknown[]): boolean => {
+    if (event === 'connection') {
+      events.accept(given[0] as Socket);
+      return true;
+    }
+    if (!REQUEST_EVENTS.has(event)) return emit(event, ...given);
+    const [message, reply] = given as [IncomingMessage, ServerResponse | Duplex];
+    const socket: object = message.socket;
+    if (socket instanceof Pipe && reply instanceof ServerResponse) socket.response = reply;
+    // What comes over a bridge was judged as a stream.
+    const connection = socket instanceof Pipe ? undefined : connections.get(socket);
+    if (!connection || admitted.has(message)) return emit(event, ...given);
+
+    if (reply instanceof ServerResponse) reply.once('close', closeIfStopped);
+    // Node has taken its own listeners off, and from 26 on this need not be the socket itself.
+    else reply.on('error', () => undefined);
+    let isHeard = true;
+    new Http1Request(connection, message, reply, event === 'checkContinue').judge(request => {
+      if (message.socket.destroyed) return undefined;
+      request.handOver();
+      if (event !== 'request') admitted.add(message);
+      isHeard = emit(event, ...given);
+      // A filter that read an empty body has used up its end.
+      if (message.readableEnded) message.emit('end');
+      return undefined;
+    });
+    return isHeard;
+  };
+  server.close = callback => {
+    close(callback);
+    events.stopped();
+    return server;
+  };
+
+  return {
+    listener: server,
+    serve(connection, version) {
+      if (version === 'http2') return inject(connection);
+      const { socket } = connection;
+      connections.set(socket, connection);
+      connection.established();
+      // Node's own HTTP/1 servers have it so, and a TLS socket does not inherit it.
+      socket.allowHalfOpen = true;
+      emit('connection', socket);
+      socket.resume();
+    },
+    release() {
+      guarded.delete(server);
+      Object.assign(server, { emit, close });
+    },
+  };
+}
+
+export class Http1Request extends InboundRequest {
+  readonly protocol: string;
+
+  /** `reply` is the bare connection if the request is an upgrade or a CONNECT. */
+  constructor(
+    connection: Connection,
+    private readonly message: IncomingMessage,
+    readonly reply: ServerResponse | Duplex,
+    private awaitsContinue = false,
+    { url = '', rawHeaders }: Pick<IncomingMessage, 'url' | 'rawHeaders'> = message,
+  ) {
+    const flat = rawHeaders.map((text, i) => (i % 2 ? text : text.toLowerCase()));
+    super(connection, message.method ?? '', url, flat);
+    this.protocol = `HTTP/${message.httpVersion}`;
+  }
+
+  /** Makes the message that the application gets agree with what filters have done. */
+  handOver(): void {
+    const { connection, message, reply, headers } = this;
+    const { url, rawHeaders } = message;
+    if (!(reply instanceof ServerResponse)) {
+      const sent = { url, rawHeaders };
+      connection.upgrade = () => new Http1Request(connection, message, reply, false, sent);
+    }
+    message.url = this.target;
+    const { edited } = headers;
+    if (!edited) return;
+    // Node builds these from as many raw headers as it parsed, so they are read before that changes.
+    const { headers: fields, headersDistinct } = message;
+    this.writeHeadersTo(fields);
+    const kept = rawHeaders.filter(
+      (_, i) => !edited.has(rawHeaders[i - (i % 2)]?.toLowerCase() ?? ''),
+    );
+    for (const name of edited) {
+      const values = headers.all(name);
+      if (values.length > 0) headersDistinct[name] = values;
+      else delete headersDistinct[name];
+      for (const value of values) kept.push(name, value);
+    }
+    message.rawHeaders = kept;
+  }
+
+  async readBody(limit: number): Promise<Body> {
+    const { message, reply } = this;
+    if (!hasBody(message)) return bodyOf(Buffer.alloc(0), limit);
+    // Before Node 26, the body of an upgrade is not parsed, and would read as empty.
+    if (!(reply instanceof ServerResponse)) throw new Error("an upgrade's body cannot be read");
+    if (this.awaitsContinue) reply.writeContinue();
+    this.awaitsContinue = false;
+    return peek(message, limit);
+  }
+
+  onEnd(listener: (outcome: Outcome) => void): void {
+    const { reply } = this;
+    const { socket } = this.message;
+    const ended = (): void => {
+      reply.off('close', ended);
+      socket.off('close', ended);
+      if (!(reply instanceof ServerResponse)) return listener({});
+      const error = reply.writableFinished ? undefined : new Error('The response was cut short');
+      listener({ httpStatus: reply.headersSent ? reply.statusCode : undefined, error });
+    };
+    if (reply.destroyed || socket.destroyed) return ended();
+    reply.once('close', ended);
+    // A response that waits behind another is not told that its connection has closed.
+    if (reply instanceof ServerResponse && !reply.socket) socket.once('close', ended);
+  }
+
+  /** An application that accepts an upgrade writes bytes, so only a refusal of one is edited. */
+  protected interceptResponse(): void {
+    const { reply } = this;
+    if (!(reply instanceof ServerResponse)) return;
+    const writeHead = reply.writeHead.bind(reply);
+    reply.writeHead = (status: number, ...rest: unknown[]) => {
+      const text = typeof rest[0] === 'string' ? rest[0] : undefined;
+      if (reply.headersSent) return writeHead(status, text);
+      const given = listOf(rest.find(each => each && typeof each === 'object') ?? {});
+      const headers = listOf(reply.getHeaders());
+      headers.removeWhere(name => given.get(name) !== undefined);
+      headers.flat.push(...given.flat);
+      if (!this.applyResponseEdits({ status, headers })) reply.destroy();
+      // Only what an edit took away is removed, since Node takes the removal of some as an order.
+      for (const name of reply.getHeaderNames()) {
+        if (headers.get(name) === undefined) reply.removeHeader(name);
+      }
+      for (const [name] of headers.pairs()) {
+        const values = headers.all(name);
+        reply.setHeader(name, values.length > 1 ? values : values.join());
+      }
+      return writeHead(status, text);
+    };
+  }
+
+  protected refuse({ httpStatus: status = 500, headers: own = [], body = '' }: Refusal): void {
+    const { reply } = this;
+    const headers = new HeaderList(own.flat());
+    headers.set('content-length', String(Buffer.byteLength(body)));
+    try {
+      if (reply instanceof ServerResponse)
+        return void reply.writeHead(status, headers.flat).end(body);
+      if (!this.applyResponseEdits({ status, headers })) return void reply.destroy();
+      headers.set('connection', 'close');
+      const statusLine = `HTTP/1.1 ${status} ${STATUS_CODES[status] ?? ''}\r\n`;
+      reply.write(`${statusLine}${headerLines(headers.flat)}\r\n`, 'latin1');
+      reply.end(body, () => reply.destroy());
+    } catch {
+      reply.destroy();
+    }
+  }
+}
+
+/** Reads headers in any form that `writeHead` takes: an object, pairs, or names and values in turn. */
+function listOf(given: object): HeaderList {
+  const entries: unknown[] = Array.isArray(given) ? given : Object.entries(given);
+  const flat = Array.isArray(entries[0]) ? entries.flat() : entries;
+  const headers = new HeaderList();
+  for (let i = 0; i < flat.length; i += 2) {
+    const name = String(flat[i]).toLowerCase();
+    for (const value of [flat[i + 1]].flat()) headers.add(name, String(value));
+  }
+  return headers;
+}

@@ -1,0 +1,196 @@
+// Guards the streams of an HTTP/2 server: that of grpc-js, or ours in front of a node:http server.
+import {
+  constants,
+  type Http2Server,
+  type IncomingHttpHeaders,
+  type OutgoingHttpHeaders,
+  type ServerHttp2Stream,
+} from 'node:http2';
+import type { HttpSettings } from '../resources/model/http-settings';
+import { bodyOf, peek } from '../routing/body';
+import { Http2Headers } from '../routing/http2-headers';
+import {
+  type Body,
+  fitsMetadata,
+  grpcStatusOf,
+  type Outcome,
+  type Refusal,
+} from '../routing/stream';
+import { asHttp2 } from '../security/acceptor';
+import type { Clock, Timer } from '../util/clock';
+import { type Ends, endsOf } from './caller';
+import type { Connection } from './connection';
+import { InboundRequest, NOT_POST, NOT_SERVED } from './request';
+
+const ignore = (): void => undefined;
+
+export class Http2Request extends InboundRequest {
+  /** The arguments of a `trailers` event that came before the application had the stream. */
+  earlyTrailers: unknown[] | undefined = undefined;
+
+  constructor(
+    connection: Connection,
+    readonly stream: ServerHttp2Stream,
+    readonly fields: IncomingHttpHeaders,
+    flat: string[],
+  ) {
+    super(connection, fields[':method'] ?? '', fields[':path'] ?? '', flat);
+  }
+
+  async readBody(limit: number): Promise<Body> {
+    return this.stream.endAfterHeaders ? bodyOf(Buffer.alloc(0), limit) : peek(this.stream, limit);
+  }
+
+  onEnd(listener: (outcome: Outcome) => void): void {
+    const { stream } = this;
+    const ended = (): void => {
+      const sent = { ...stream.sentHeaders, ...stream.sentTrailers };
+      const [httpStatus, grpcStatus] = [sent[':status'], sent['grpc-status']].map(code =>
+        code === undefined ? undefined : Number(code),
+      );
+      const isWhole = this.speaksGrpc
+        ? grpcStatus !== undefined
+        : stream.headersSent && !stream.aborted && !stream.rstCode;
+      const error = isWhole ? undefined : new Error('The call was cut short');
+      listener({ httpStatus, grpcStatus, error });
+    };
+    if (stream.destroyed) ended();
+    else stream.once('close', ended);
+  }
+
+  /** grpc-js has no hook but an interceptor, which every call would pay for. */
+  protected interceptResponse(): void {
+    const { stream } = this;
+    const respond = stream.respond.bind(stream);
+    stream.respond = (given, options) => {
+      const headers = new Http2Headers(Object.assign(noFields(), given));
+      const status = Number(given?.[':status'] ?? 200);
+      if (this.applyResponseEdits({ status, headers })) return respond(headers.fields, options);
+      respond(this.fieldsOf(NOT_SERVED), { endStream: true });
+      stream.close();
+    };
+  }
+
+  protected override hold(): void {
+    this.stream.once('trailers', (...given: unknown[]) => (this.earlyTrailers = given));
+  }
+
+  protected refuse(refusal: Refusal): void {
+    const { stream } = this;
+    if (stream.destroyed || stream.closed) return;
+    const body = this.speaksGrpc ? undefined : refusal.body;
+    try {
+      stream.respond(this.fieldsOf(refusal), { endStream: !body });
+      if (!stream.writableEnded) stream.end(body);
+    } catch (error) {
+      stream.destroy(error as Error);
+    }
+  }
+
+  private get speaksGrpc(): boolean {
+    return this.isCall || this.isGrpc;
+  }
+
+  private fieldsOf(refusal: Refusal): OutgoingHttpHeaders {
+    const { speaksGrpc } = this;
+    const headers = new Http2Headers(noFields());
+    for (const [name, value] of refusal.headers ?? []) {
+      if (!speaksGrpc || fitsMetadata(name, value)) headers.add(name, value);
+    }
+    if (!speaksGrpc) return { ...headers.fields, ':status': refusal.httpStatus ?? 500 };
+    return {
+      ...headers.fields,
+      ':status': refusal === NOT_POST ? refusal.httpStatus : 200,
+      'content-type': 'application/grpc',
+      'grpc-status': grpcStatusOf(refusal),
+      'grpc-message': encodeURI(refusal.message),
+    };
+  }
+}
+
+const noFields = (): OutgoingHttpHeaders => Object.create(null) as OutgoingHttpHeaders;
+
+const keyOf = (ends: Ends): string =>
+  `${ends.remoteAddress} ${ends.remotePort} ${ends.localAddress} ${ends.localPort}`;
+
+/**
+ * Has each stream of `server` judged, and gives those that pass to `serve`. Returns the function
+ * that gives the server a connection.
+ */
+export function guardStreams(
+  server: Http2Server,
+  serve: (request: Http2Request) => Refusal | undefined,
+): (connection: Connection) => void {
+  /** A server that does its own TLS makes a session later, on a socket that shares only addresses. */
+  const arriving = new Map<string, Connection>();
+
+  function start(request: Http2Request): Refusal | undefined {
+    const { stream, limits, connection } = request;
+    if (stream.destroyed || stream.closed) return undefined;
+    try {
+      const refusal = serve(request);
+      if (refusal) return refusal;
+      if (request.earlyTrailers) stream.emit('trailers', ...request.earlyTrailers);
+      // A filter that read an empty body has used up its end.
+      if (stream.readableEnded) stream.emit('end');
+      if (limits) limitStream(stream, limits, connection.env.clock);
+    } catch (error) {
+      stream.destroy(error as Error);
+    }
+    return undefined;
+  }
+
+  server.on('session', session => {
+    const ends = endsOf(session.socket);
+    const connection = ends && arriving.get(keyOf(ends));
+    if (!connection?.awaited) return session.destroy();
+    connection.established(session);
+    session.on(
+      'stream',
+      (stream: ServerHttp2Stream, fields: IncomingHttpHeaders, _: number, flat: string[]) => {
+        stream.on('error', ignore);
+        connection.streamStarted(stream);
+        new Http2Request(connection, stream, fields, flat).judge(start);
+      },
+    );
+  });
+
+  return connection => {
+    const key = keyOf(connection.ends);
+    arriving.set(key, connection);
+    connection.onClose(() => arriving.get(key) === connection && arriving.delete(key));
+    // Node's HTTP/2 would never notice a caller that has hung up on a socket that stays half open.
+    connection.socket.allowHalfOpen = false;
+    server.emit('connection', asHttp2(connection.socket));
+  };
+}
+
+/** Runs once the application has the stream, since a listener for its data would else set it flowing. */
+function limitStream(
+  stream: ServerHttp2Stream,
+  { streamIdleMs, gateway }: HttpSettings,
+  clock: Clock,
+): void {
+  const cancel = (): void => stream.close(constants.NGHTTP2_CANCEL);
+  if (gateway?.requestTimeoutMs) {
+    const timer = clock.after(gateway.requestTimeoutMs, () => {
+      if (!stream.state.remoteClose && !stream.headersSent) cancel();
+    });
+    stream.once('close', () => timer.cancel());
+  }
+  if (!streamIdleMs) return;
+  let activeAt = clock.now();
+  let timer: Timer;
+  const check = (): void => {
+    const leftMs = activeAt + streamIdleMs - clock.now();
+    if (leftMs > 0) timer = clock.after(leftMs, check);
+    else cancel();
+  };
+  check();
+  stream.on('data', () => (activeAt = clock.now())).once('close', () => timer.cancel());
+  const write = stream.write.bind(stream) as (...parameters: unknown[]) => boolean;
+  stream.write = (...parameters: unknown[]) => {
+    activeAt = clock.now();
+    return write(...parameters);
+  };
+}

@@ -1,0 +1,94 @@
+// A listening socket and its connections. What becomes of each connection is up to a mesh.
+import { once } from 'node:events';
+import { type AddressInfo, createServer, type Server, type Socket } from 'node:net';
+import type { Environment } from '../util/environment';
+import { endsOf } from './caller';
+import { Connection, type HttpVersion } from './connection';
+
+/** The user's server, which gets a request only if the guard of its connection lets it. */
+export interface Application {
+  /** It is set if the server listens for itself. Its sockets then come to `ApplicationEvents`. */
+  readonly listener?: Server;
+  /** Throws if the server cannot take the connection. */
+  serve(connection: Connection, version: HttpVersion): void;
+  /** Leaves the server as it was found. */
+  release(): void;
+}
+
+export interface ApplicationEvents {
+  accept(socket: Socket): void;
+  /** The server has been told to stop by its own methods. */
+  stopped(): void;
+}
+
+interface PortOwner {
+  /** Inspects, secures and serves a new connection, or destroys it. */
+  accepted(connection: Connection): void;
+  warn(problem: string): void;
+}
+
+export class Port {
+  readonly connections = new Set<Connection>();
+  /** Resolves once the port is closed and its last connection has gone. */
+  readonly finished: Promise<void>;
+  isClosed = false;
+  private listener: Server | undefined;
+  private finish: (() => void) | undefined;
+
+  constructor(
+    private readonly env: Environment,
+    private readonly owner: PortOwner,
+  ) {
+    this.finished = new Promise(resolve => (this.finish = resolve));
+  }
+
+  async listen(
+    address: { port: number; host?: string | undefined },
+    listener = createServer({ noDelay: true }, socket => this.accept(socket)),
+  ): Promise<AddressInfo> {
+    this.listener = listener;
+    await once(listener.listen(address), 'listening');
+    listener.on('error', error =>
+      this.owner.warn(`could not accept a connection: ${error.message}`),
+    );
+    const bound = listener.address() as AddressInfo;
+    if (this.isClosed) listener.close();
+    return bound;
+  }
+
+  accept(socket: Socket): void {
+    socket.on('error', () => socket.destroy());
+    const ends = endsOf(socket);
+    if (!ends) return void socket.destroy();
+    const connection = new Connection(socket, ends, this.env);
+    if (this.adopt(connection)) this.owner.accepted(connection);
+  }
+
+  /** Counts a connection among its own, or destroys it and gives false if the port is closed. */
+  adopt(connection: Connection): boolean {
+    if (this.isClosed) {
+      connection.destroy();
+      return false;
+    }
+    this.connections.add(connection);
+    connection.onClose(() => this.forget(connection));
+    return true;
+  }
+
+  forget(connection: Connection): void {
+    this.connections.delete(connection);
+    if (this.isClosed && this.connections.size === 0) this.finish?.();
+  }
+
+  /** Stops listening, and gives the requests in flight `graceMs` to finish. */
+  close(graceMs: number): Promise<void> {
+    this.isClosed = true;
+    if (this.listener?.listening) this.listener.close();
+    for (const connection of this.connections) {
+      if (graceMs > 0 && !connection.awaited) connection.drain(graceMs);
+      else connection.destroy();
+    }
+    if (this.connections.size === 0) this.finish?.();
+    return this.finished;
+  }
+}
