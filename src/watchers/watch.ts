@@ -164,7 +164,7 @@ export abstract class Watch<T> extends EventEmitter<WatchEvents<T>> implements A
   }
 }
 
-/** A watch of one resource, or of all of a type. */
+/** @internal A watch of one resource, or of all of a type. */
 export class ResourceWatch<T> extends Watch<T> implements Subscriber<T> {
   readonly #subscription: Subscription<T>;
   /** False until the state at the start is announced, which waits for listeners to be attached. */

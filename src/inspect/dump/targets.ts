@@ -50,9 +50,6 @@ export function hostsOf({ authority, scopes, unscoped }: Target): HostRoutes[] {
   );
 }
 
-// RENAME
-export const usesOf = (target: Target, _: unknown): HostRoutes[] => hostsOf(target);
-
 /** A gateway's many hosts share a few virtual hosts. */
 export function distinctTables(
   hosts: readonly HostRoutes[],

@@ -137,6 +137,3 @@ export class Deadline {
     return (await this.until(() => result))?.value;
   }
 }
-
-// RENAME
-export { Deadline as Patience };

@@ -86,11 +86,6 @@ export class Scopes implements HostObserver {
     return this.byKey.values();
   }
 
-  // RENAME
-  get graphs(): Iterable<ScopeRoutes> {
-    return this.all;
-  }
-
   /** Whether a request could yet start to fetch a scope's routes. */
   get hasDormant(): boolean {
     for (const routes of this.all) if (!routes.active) return true;

@@ -4,6 +4,7 @@ import type { ValidationContext } from '../../resources/validation';
 import type { Timer } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
+import type { ResourceStatus } from './dump';
 import type { Table } from './table';
 
 /** What is known of one resource. With both fields set, the value is stale but still serves. */
@@ -114,9 +115,7 @@ export class Entry<T> implements ResourceState<T> {
   }
 }
 
-/** The states of Envoy's client status API. */
-export type ResourceStatus =
-  'REQUESTED' | 'ACKED' | 'NACKED' | 'DOES_NOT_EXIST' | 'RECEIVED_ERROR' | 'TIMEOUT';
+export type { ResourceStatus };
 
 /** One subscriber's view of one name in a table. */
 export class TableSubscription<T> implements Subscription<T> {

@@ -17,7 +17,7 @@ import type { Monitor } from './table';
 /** A server with no news says nothing on a new stream, so one that lasts this long also works. */
 const QUIET_MS = 5000;
 
-export interface Authority {
+interface Authority {
   /** In order of preference. */
   readonly upstreams: readonly ServerState[];
   /** Falls back even when everything is cached (gRFC A95). */
@@ -25,7 +25,7 @@ export interface Authority {
 }
 
 /** Where each name is looked for. */
-export interface Directory {
+interface Directory {
   /** For wildcards, and for names that are not `xdstp:` ones. */
   readonly plain: Authority;
   readonly authorities: ReadonlyMap<string, Authority>;
@@ -83,7 +83,7 @@ export class Federation<Config> {
  * The resources of one target, or of all plain watches. Each falls back by itself, so that
  * what one target lacks never moves another to a less preferred server (gRFC A71).
  */
-export class FederatedResources implements Resources {
+class FederatedResources implements Resources {
   /** Whether any subscriber still sees a server that is no longer in use. */
   handingOver = false;
   private readonly fallbacks = new Map<Authority, Fallback>();
@@ -305,6 +305,3 @@ export class ServerState implements Monitor {
     for (const observer of this.observers) observer.reviewSoon();
   }
 }
-
-// RENAME
-export { FederatedResources as Scope, ServerState as Upstream };

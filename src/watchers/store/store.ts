@@ -1,4 +1,4 @@
-// All that we hold from one source, whether that source works, and how a dump shows it.
+// All that we hold from one source, and whether that source works.
 import type { Source } from '../../resources/delivery';
 import { type ConfigSource, INITIAL_FETCH_TIMEOUT_MS } from '../../resources/model/config-source';
 import type { ResourceType } from '../../resources/resource-type';
@@ -9,7 +9,7 @@ import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { INSPECT } from '../../util/inspect';
 import { quote } from '../../util/text';
-import type { ResourceStatus, Subscriber, Subscription } from './entry';
+import type { Subscriber, Subscription } from './entry';
 import { type Monitor, Table } from './table';
 
 /** A Delta server with no news says nothing, so a stream that lasts this long also counts as good. */
@@ -41,11 +41,6 @@ export class Store implements Resources {
     readonly env: Environment,
   ) {
     this.health = new SourceHealth(this);
-  }
-
-  // RENAME
-  get standing(): SourceHealth {
-    return this.health;
   }
 
   get origin(): string {
@@ -171,54 +166,5 @@ export function failedSubscription<T>(name: string, error: XdsError): Subscripti
   return { ...state, covered: () => [state], cancel: () => undefined };
 }
 
-export interface TypeDump {
-  readonly typeUrl: string;
-  /** The version of the last response that was accepted whole. */
-  readonly version: string;
-  readonly wildcard: boolean;
-  readonly resources: readonly ResourceDump[];
-}
-
-export interface ResourceDump {
-  readonly name: string;
-  readonly state: ResourceStatus;
-  /** The version of the value in use. */
-  readonly version?: string;
-  /** The version of the update that was rejected, while the state is `NACKED`. */
-  readonly rejectedVersion?: string;
-  readonly ttlMs?: number;
-  readonly expiresInMs?: number;
-  readonly error?: string;
-  /** The paths of settings that have no effect. */
-  readonly skipped?: readonly string[];
-  /**
-   * With `[redacted]` in place of what could be a token. Left out for secrets, and for types from
-   * `defineResourceType`, whose values could hold anything.
-   */
-  readonly value?: unknown;
-}
-
-/** @internal Yields after each resource. Without `show`, values are left out. */
-export function* dumpTable(
-  table: Table<unknown>,
-  show: ((value: unknown) => unknown) | undefined,
-): Generator<void, TypeDump> {
-  const { typeUrl, version, wildcard, type } = table;
-  const now = table.env.clock.now();
-  const resources: ResourceDump[] = [];
-  for (const { name, status, held, rejected, ownError } of [...table.entries.values()]) {
-    resources.push({
-      name,
-      state: status,
-      version: held?.version,
-      rejectedVersion: status === 'NACKED' ? rejected?.version : undefined,
-      ttlMs: held?.ttl?.ms,
-      expiresInMs: held?.ttl && Math.max(Math.round(held.ttl.expiresAt - now), 0),
-      error: ownError?.message,
-      skipped: held?.skipped.length ? held.skipped : undefined,
-      value: held && !type.opaque ? show?.(held.value) : undefined,
-    });
-    yield;
-  }
-  return { typeUrl, version, wildcard, resources };
-}
+// RENAME
+export { dumpTable, type ResourceDump, type TypeDump } from './dump';
