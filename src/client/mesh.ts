@@ -188,18 +188,9 @@ export class Mesh<Provider extends MeshProvider = MeshProvider> implements Watch
     return '[Mesh]';
   }
 
-  // RENAME: the members below are the provider's, and go once nothing reads them here.
-  private get xds(): XdsProvider {
-    return this.provider as MeshProvider as XdsProvider;
-  }
+  // RENAME: server/ports.ts is to read `provider.bootstrap`.
   get bootstrap(): XdsProvider['bootstrap'] {
-    return this.xds.bootstrap;
-  }
-  get settings(): XdsProvider['settings'] {
-    return this.xds.settings ?? { env: this.env, filters: {} };
-  }
-  storeFor(source: Parameters<XdsProvider['sources']['addStatic']>[0]): Store {
-    return this.xds.sources.addStatic(source);
+    return (this.provider as MeshProvider as XdsProvider).bootstrap;
   }
 }
 

@@ -49,8 +49,7 @@ export function createXdsMesh(bootstrap: Bootstrap, options: XdsClientOptions, l
 export class XdsProvider implements MeshProvider {
   readonly clientName = 'XdsClient';
   readonly env: Environment;
-  readonly settings: SourceSettings &
-    Pick<ValidationContext, 'filters'> & { context: ValidationContext };
+  readonly settings: SourceSettings;
   /** What the bootstrap's own resources are validated in. Each store varies it. */
   readonly context: ValidationContext;
   /** There is one for each distinct config, at the index of its id. None connects until it is needed. */
@@ -84,20 +83,12 @@ export class XdsProvider implements MeshProvider {
       remote: () => this.loadRemote(),
     });
     const context = (this.context = validationContext(bootstrap, profile, options.skipFilters));
-    const { rules, filters } = context;
+    const { rules } = context;
     const channelOptions: ChannelOptions = {
       ...options.channelOptions,
       'grpc.max_receive_message_length': maxResponseBytes,
     };
-    this.settings = {
-      node: toWireNode(node, rules),
-      rules,
-      maxResponseBytes,
-      channelOptions,
-      env,
-      filters,
-      context,
-    };
+    this.settings = { node: toWireNode(node, rules), rules, maxResponseBytes, channelOptions, env };
 
     if (servers.length > 1 || authorities) {
       this.federation = new Federation(bootstrap, config => this.addServer(config), env);

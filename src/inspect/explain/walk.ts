@@ -38,9 +38,6 @@ export interface EndpointChecks {
   readonly checkCertificates: (tls: UpstreamTls) => Promise<XdsError | undefined>;
 }
 
-// RENAME
-export type { EndpointChecks as Surroundings };
-
 export interface ExplainContext {
   readonly graph: ExplainedGraph;
   readonly deadline: Deadline;
