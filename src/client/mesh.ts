@@ -14,10 +14,9 @@ import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { INSPECT, type Log } from '../util/log';
 import { TimerQueue } from '../util/timer-queue';
-import type { TargetObserver } from '../watchers/graph/target';
+import type { TargetHandle, TargetObserver } from '../watchers/graph/target';
 import { Targets } from '../watchers/graph/targets';
 import type { Resources, Store } from '../watchers/store/store';
-import type { TargetHandle } from '../watchers/target-watch';
 import type { WatchOwner } from '../watchers/watch';
 import type { XdsProvider } from './xds-provider';
 

@@ -1,5 +1,5 @@
 import type { ClustersDump, ServerDump, XdsDump } from '../inspect/dump';
-import type { ResourceDump, TypeDump } from '../watchers/store/store';
+import type { ResourceDump, TypeDump } from '../watchers/store/dump';
 import type { LinkerdConfig } from './config';
 import type { LinkerdContext } from './context';
 import type { Controller } from './controller';

@@ -3,7 +3,8 @@ import type { NodeIdentity, ServerConfig } from '../../rpc/server-config';
 import type { Environment } from '../../util/environment';
 import type { Targets } from '../../watchers/graph/targets';
 import type { ConfigSources } from '../../watchers/store/config-sources';
-import { dumpTable, type Store, type TypeDump } from '../../watchers/store/store';
+import { dumpTable, type TypeDump } from '../../watchers/store/dump';
+import type { Store } from '../../watchers/store/store';
 import { dumpClusters } from './clusters';
 import { targetSteps } from './targets';
 import type { ClusterDump, LinkerdDump, TargetDump } from './types';
@@ -13,7 +14,7 @@ export type * from './types';
 
 /** Plain JSON. */
 export interface XdsDump {
-  /** Without its metadata, which may hold tokens. */
+  /** Its metadata is left out, since that may hold tokens. */
   readonly node: {
     readonly id: string;
     readonly cluster: string;
@@ -31,7 +32,7 @@ export interface XdsDump {
   readonly targets: readonly TargetDump[];
   /** Every cluster that those targets use, with the members of aggregates. */
   readonly clusters: readonly ClusterDump[];
-  /** Set by a `LinkerdClient`, whose `servers` are its controllers. */
+  /** It is set by a `LinkerdClient`, whose `servers` are its controllers. */
   readonly linkerd?: LinkerdDump;
 }
 

@@ -30,7 +30,7 @@ export interface TableDump {
 
 export interface RouteDump {
   readonly name: string;
-  /** One line of text. */
+  /** Its conditions, as one line of text. */
   readonly match: string;
   /** What it does in place of forwarding to `clusters`, or else empty. */
   readonly action: string;
@@ -40,9 +40,9 @@ export interface RouteDump {
 
 export interface ClusterDump {
   readonly name: string;
-  /** `eds`, `static`, `logical_dns`, `strict_dns` or `aggregate`. Empty while it is unusable. */
+  /** `eds`, `static`, `logical_dns`, `strict_dns` or `aggregate`. It is empty while unusable. */
   readonly kind: string;
-  /** Empty for an aggregate, and while it is unusable. */
+  /** It is empty for an aggregate, and while it is unusable. */
   readonly policy: string;
   /** The name of its ClusterLoadAssignment. */
   readonly endpointsName?: string;
@@ -53,9 +53,7 @@ export interface ClusterDump {
   readonly endpoints: readonly EndpointDump[];
 }
 
-/**
- * From `connection` on, fields are set only while some channel or dispatcher holds the endpoint.
- */
+/** From `connection` on, fields are set only while a channel or dispatcher holds the endpoint. */
 export interface EndpointDump {
   readonly address: string;
   /** In an aggregate, the cluster that it belongs to. */
@@ -64,7 +62,7 @@ export interface EndpointDump {
   /** `region/zone/sub_zone`, without empty parts at the end. */
   readonly locality: string;
   readonly weight: number;
-  /** As the control plane gives it. */
+  /** Its health as the control plane gives it. */
   readonly health: Health;
   /** The expected share of the cluster's requests, from 0 to 1. Drops take theirs first. */
   readonly share: number;
@@ -74,12 +72,12 @@ export interface EndpointDump {
   readonly failingChecks?: boolean;
   readonly failure?: string;
   readonly activeRequests?: number;
-  /** So far. */
+  /** How many requests it has been sent so far. */
   readonly requests?: number;
 }
 
 export interface LinkerdDump {
-  /** Unset if the identity controller has no address. */
+  /** It is unset if the identity controller has no address. */
   readonly identity?: {
     readonly name: string;
     readonly state: 'pending' | 'ready' | 'failed' | 'expired' | 'closed';

@@ -2,7 +2,7 @@ import type { Health } from '../../resources/model/clusters';
 import type { XdsErrorCode } from '../../util/errors';
 
 export interface ExplainOptions {
-  /** With its query, if any. By default that of an `http://` target, or else `/`. */
+  /** It may have a query. By default it is that of an `http://` target, or else `/`. */
   readonly path?: string | undefined;
   readonly headers?: Readonly<Record<string, string | readonly string[]>> | undefined;
   /** Makes it an HTTP request, as an `http://` target does. Otherwise it is a gRPC call. */
@@ -27,9 +27,7 @@ export type LinkName =
   | 'identity'
   | 'policy';
 
-/**
- * Plain JSON. Every `share` is of all requests like this one, from 0 to 1. Texts are for people.
- */
+/** Plain JSON. Every `share` is of all requests like this one, from 0 to 1. Texts are for people. */
 export interface Explanation {
   readonly target: string;
   /** Its path is without the query, and its headers are left out: either may hold a token. */
@@ -39,7 +37,7 @@ export interface Explanation {
     readonly host: string;
     readonly path: string;
   };
-  /** The first broken link. Unset if the request would get through. */
+  /** The first broken link. It is unset if the request would get through. */
   readonly broken?: {
     readonly link: LinkName;
     readonly code: XdsErrorCode;
@@ -53,7 +51,7 @@ export interface Explanation {
   readonly routes: readonly ExplainedRoute[];
   /** Earlier routes that do not match. Of a long list, those that came closest are kept. */
   readonly passedOver: readonly PassedRoute[];
-  /** Largest share first. */
+  /** The largest share comes first. */
   readonly clusters: readonly ExplainedCluster[];
   /** How many were left off each list. */
   readonly omitted: Readonly<Record<'routes' | 'passedOver' | 'clusters', number>>;
@@ -86,7 +84,7 @@ export interface PassedRoute {
 export interface ExplainedCluster {
   readonly name: string;
   readonly share: number;
-  /** Set if it can take no request. */
+  /** It is set if the cluster can take no request. */
   readonly error?: { readonly code: XdsErrorCode; readonly message: string };
   /** Those that are down first, and then the largest share first. */
   readonly endpoints: readonly ExplainedEndpoint[];
@@ -100,10 +98,10 @@ export interface ExplainedEndpoint {
   readonly priority: number;
   /** `region/zone/sub_zone`, without empty parts at the end. */
   readonly locality: string;
-  /** As the control plane gives it. */
+  /** Its health as the control plane gives it. */
   readonly health: Health;
   readonly share: number;
-  /** As this process's connections have found it, or else a probe. */
+  /** What this process's connections have found, or else a probe. */
   readonly state: 'up' | 'down' | 'unknown';
   /** Why it is down. */
   readonly failure?: string;
