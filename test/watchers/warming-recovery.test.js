@@ -1,7 +1,7 @@
 'use strict';
 
 const t = require('tap');
-const { EndpointsType } = require('xds-mesh');
+const { EndpointsType, XdsClient } = require('xds-mesh');
 const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing');
 const { startBackends } = require('../support/backend');
 const { startMesh, testBothVariants } = require('../support/mesh');
@@ -26,4 +26,24 @@ testBothVariants(t, 'new routes wait for a cluster that was just mended', async 
 
   await controlPlane.push(endpoints('red', [red]));
   t.equal(await client.whoAnswers('orders'), 'green');
+});
+
+t.test('a change that ran short of descriptors is announced again', async t => {
+  const { controlPlane, xds, clock } = await startMesh(t, { manualClock: true });
+  await controlPlane.push(service('orders', ['127.0.0.1:1']));
+  await xds.ready('orders');
+  // A channel throws this when it cannot load the code of a cluster's new policy.
+  let shortage = Object.assign(new Error('too many open files'), { code: 'EMFILE' });
+  const announced = [];
+  XdsClient.meshOf(xds).openTarget({ authority: '', name: 'orders' }, 'orders', {
+    targetChanged(cells) {
+      if (shortage) throw shortage;
+      announced.push(...cells.map(({ name }) => name));
+    },
+  });
+  await controlPlane.push(endpoints('orders', ['127.0.0.1:2']));
+  shortage = undefined;
+  t.same(announced, []);
+  await clock.advance(1000);
+  t.same(announced, ['orders']);
 });
