@@ -95,8 +95,8 @@ export class Bridge extends Agent {
   }
 }
 
-function sendBody({ stream, connection }: Http2Request, sent: ClientRequest): void {
-  let isWhole = !stream.closed && stream.state.remoteClose === 1;
+function sendBody({ stream, connection, endedEarly }: Http2Request, sent: ClientRequest): void {
+  let isWhole = endedEarly || (!stream.closed && stream.state.remoteClose === 1);
   onEndStream(stream, () => (isWhole = true));
   sent.flushHeaders();
   // A handler may read on after it has answered, and by then Node's client emits no `drain`.

@@ -8,8 +8,8 @@ import { addressBits, rangeBits } from '../routing/address-bits';
 import { addVia } from '../routing/connection-manager';
 import type { EditableHeaders } from '../routing/header-edits';
 import type { Peer } from '../routing/request';
-import { readAltNames } from '../security/alt-names';
 import { allNamesOf, certificateOf, identityOf, subjectOf } from '../security/peer-certificate';
+import { readAltNames } from '../security/peer-names';
 
 const XFF = 'x-forwarded-for';
 const XFCC = 'x-forwarded-client-cert';

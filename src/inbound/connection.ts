@@ -9,7 +9,7 @@ import type { GatewaySettings } from '../resources/model/http-settings';
 import type { Peer } from '../routing/request';
 import type { HandshakeListener, TlsAcceptor } from '../security/acceptor';
 import { Keepalive } from '../security/keepalive';
-import type { Timer } from '../util/clock';
+import type { Clock, Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
 import { type Ends, peerOf } from './caller';
@@ -217,6 +217,22 @@ export class Connection {
     this.timers.get(deadline)?.timer.cancel();
     this.timers.delete(deadline);
   }
+}
+
+/** Calls `onIdle` once `touch` has not been called for `idleMs`. A touch sets no timer. */
+export function watchIdle(
+  clock: Clock,
+  idleMs: number,
+  onIdle: () => void,
+): { touch: () => void; cancel: () => void } {
+  let activeAt = clock.now();
+  let timer = clock.after(idleMs, check);
+  function check(): void {
+    const leftMs = activeAt + idleMs - clock.now();
+    if (leftMs > 0) timer = clock.after(leftMs, check);
+    else onIdle();
+  }
+  return { touch: () => void (activeAt = clock.now()), cancel: () => timer.cancel() };
 }
 
 /** Gives undefined while `start` could still be either version of HTTP. */

@@ -17,9 +17,10 @@ import {
   type Refusal,
 } from '../routing/stream';
 import { asHttp2 } from '../security/acceptor';
-import type { Clock, Timer } from '../util/clock';
+import type { Clock } from '../util/clock';
+import { onEndStream } from '../util/http2';
 import { type Ends, endsOf } from './caller';
-import type { Connection } from './connection';
+import { type Connection, watchIdle } from './connection';
 import { InboundRequest, NOT_POST, NOT_SERVED } from './request';
 
 const ignore = (): void => undefined;
@@ -27,6 +28,8 @@ const ignore = (): void => undefined;
 export class Http2Request extends InboundRequest {
   /** The arguments of a `trailers` event that came before the application had the stream. */
   earlyTrailers: unknown[] | undefined = undefined;
+  /** Whether the caller ended its request before then, which Node's `state` is late to show. */
+  endedEarly = false;
 
   constructor(
     connection: Connection,
@@ -72,6 +75,7 @@ export class Http2Request extends InboundRequest {
   }
 
   protected override hold(): void {
+    onEndStream(this.stream, () => (this.endedEarly = true));
     this.stream.once('trailers', (...given: unknown[]) => (this.earlyTrailers = given));
   }
 
@@ -179,18 +183,11 @@ function limitStream(
     stream.once('close', () => timer.cancel());
   }
   if (!streamIdleMs) return;
-  let activeAt = clock.now();
-  let timer: Timer;
-  const check = (): void => {
-    const leftMs = activeAt + streamIdleMs - clock.now();
-    if (leftMs > 0) timer = clock.after(leftMs, check);
-    else cancel();
-  };
-  check();
-  stream.on('data', () => (activeAt = clock.now())).once('close', () => timer.cancel());
+  const timer = watchIdle(clock, streamIdleMs, cancel);
+  stream.on('data', timer.touch).once('close', timer.cancel);
   const write = stream.write.bind(stream) as (...parameters: unknown[]) => boolean;
   stream.write = (...parameters: unknown[]) => {
-    activeAt = clock.now();
+    timer.touch();
     return write(...parameters);
   };
 }

@@ -43,10 +43,6 @@ class ReceivedHeaders extends HeaderList {
     super.add(name, value);
   }
 
-  override remove(name: string): void {
-    if (this.flat.includes(name)) this.removeWhere(other => other === name);
-  }
-
   override removeWhere(isUnwanted: (name: string) => boolean): void {
     super.removeWhere(name => {
       if (!isUnwanted(name)) return false;
@@ -127,10 +123,11 @@ export abstract class InboundRequest implements StreamRequest {
 
   /** Changes it for routes, filters and the application alike. */
   setAuthority(authority: string): void {
-    if (authority === this.authority) return;
     this.authority = authority;
     const names = [':authority', 'host'].filter(name => this.headers.get(name) !== undefined);
-    for (const name of names.length > 0 ? names : ['host']) this.headers.set(name, authority);
+    for (const name of names.length > 0 ? names : ['host']) {
+      if ((this.headers.get(name) ?? '') !== authority) this.headers.set(name, authority);
+    }
   }
 
   /** Changes the path. `target` ends with the query that the request already has. */

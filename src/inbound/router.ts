@@ -29,8 +29,8 @@ export class ChainRouter {
 
   /** Gives undefined if the call may go to its handler. */
   judge(call: InboundRequest): Verdict {
-    if (call.method !== 'POST') return NOT_POST;
     call.treatAsCall();
+    if (call.method !== 'POST') return NOT_POST;
     const { env } = call.connection;
     const refusal = prepare(call, this.http) ?? admit(call, this, env);
     if (refusal) return refusal;

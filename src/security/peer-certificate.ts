@@ -1,7 +1,7 @@
 // Reads who a peer is from its certificate, once for all of a connection's requests.
 import { X509Certificate } from 'node:crypto';
 import type { DetailedPeerCertificate, PeerCertificate, TLSSocket } from 'node:tls';
-import { readAltNames } from './alt-names';
+import { readAltNames } from './peer-names';
 
 /** Who a caller's verified certificate says it is. */
 export interface PeerIdentity {

@@ -2,7 +2,7 @@
 import { Metadata, type Server, ServerCredentials, status, type StatusObject } from '@grpc/grpc-js';
 import { EventEmitter } from 'node:events';
 import { isIPv4, isIPv6 } from 'node:net';
-import { leaseMesh, registration } from '../client/leases';
+import { leaseMesh, registration } from '../client/default-client';
 import type { Mesh } from '../client/mesh';
 import { XdsClient } from '../client/xds-client';
 import { guardGrpcServer } from '../inbound/grpc-server';
@@ -10,8 +10,7 @@ import { ListenerPort } from '../inbound/listener-port';
 import { formatAddress } from '../resources/address';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import { XdsServerCredentials } from './credentials';
-import type { XdsServerOptions } from './xds-server';
+import { XdsServerCredentials, type XdsServerOptions } from './xds-server';
 
 type BindCallback = (error: Error | null, port: number) => void;
 type StateListener = (state: StatusObject) => void;

@@ -3,7 +3,7 @@ import type { Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import type { GatewaySettings, HttpSettings } from '../../resources/model/http-settings';
 import type { Environment } from '../../util/environment';
-import { serverOf } from './body';
+import { serverOf } from './incoming';
 
 /** A connection is not read while this many of its requests wait for their turn. */
 const MAX_WAITING = 32;
@@ -12,7 +12,7 @@ interface Exchange {
   abort(reason: string): void;
 }
 
-/** A gateway. It has no tunnels once it is closed. */
+/** This is a gateway, which has no tunnels once it is closed. */
 interface Owner {
   readonly tunnels: unknown;
 }
@@ -58,7 +58,7 @@ export class CallerConnection {
     });
   }
 
-  /** Applies the Listener to the connection, and counts a request. False if it is to be the last. */
+  /** Applies the Listener to the connection, and counts a request. Gives false for the last one. */
   admit(settings: HttpSettings, owner: Owner, { clock, random }: Environment): boolean {
     const { socket } = this;
     const { gateway, connection } = settings;

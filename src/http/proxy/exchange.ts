@@ -3,6 +3,7 @@ import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Duplex } from 'node:stream';
 import { callerOf, signResponse } from '../../inbound/caller';
 import { hasBody } from '../../inbound/request';
+import { unsupportedBy } from '../../resources/listener/listener';
 import { matchesString } from '../../resources/matchers';
 import type {
   GatewaySettings,
@@ -20,14 +21,11 @@ import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import type { HttpRouter } from '../router';
-import { IncomingBody } from './body';
 import { CallerConnection } from './connection';
-import { checkTrailers, readRequest } from './incoming';
-import { answerTo, invalid, whyUnservable } from './rejection';
-import { ResponseWriter } from './response';
+import { checkTrailers, IncomingBody, invalid, readRequest } from './incoming';
+import { answerTo, ResponseWriter } from './response';
 import type { TlsGuard } from './tls';
-import { splice } from './tunnel';
-import { type Offer, offerOf } from './upgrade';
+import { type Offer, offerOf, splice } from './upgrade';
 
 const NO_SETTINGS: HttpSettings = {};
 const DEFAULTS: GatewaySettings = {};
@@ -37,10 +35,10 @@ const CONSUMED =
 export interface Gateway {
   readonly router: HttpRouter;
   readonly env: Environment;
-  /** The callers' ends of upgraded connections. Unset once the gateway is closed. */
+  /** The callers' ends of upgraded connections. It is unset once the gateway is closed. */
   readonly tunnels: Set<Duplex> | undefined;
   tlsGuard(): TlsGuard;
-  /** False if the gateway is itself the `request` listener of the request's server. */
+  /** Gives false if the gateway is itself the `request` listener of the request's server. */
   hasMiddleware(req: IncomingMessage): boolean;
   /** Adds the Listener's name and the node's. */
   explain(error: XdsError): XdsError;
@@ -276,7 +274,7 @@ export class ProxyExchange implements ResponseSink {
   }
 }
 
-/** What is left of an offer without the protocols in `ignore_http_11_upgrade`. */
+/** Gives what is left of an offer without the protocols in `ignore_http_11_upgrade`. */
 function unlessIgnored(offer: Offer | undefined, { http1 }: GatewaySettings): Offer | undefined {
   if (!offer || !http1?.ignoredUpgrades.length) return offer;
   const protocol = offer.protocol
@@ -285,4 +283,12 @@ function unlessIgnored(offer: Offer | undefined, { http1 }: GatewaySettings): Of
     .filter(name => name && !http1.ignoredUpgrades.some(matcher => matchesString(matcher, name)))
     .join();
   return protocol ? { ...offer, protocol } : undefined;
+}
+
+/** Says why no gateway can serve this Listener, if none can. */
+function whyUnservable(http: ConnectionManager): Failure | undefined {
+  const problem = unsupportedBy('gateway', { http });
+  if (!problem) return undefined;
+  const error = new XdsError('RESOURCE_INVALID', `A gateway cannot serve the Listener: ${problem}`);
+  return { status: 503, error };
 }

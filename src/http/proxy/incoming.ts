@@ -1,5 +1,7 @@
-// From what node:http parsed to a request that is safe to route.
-import type { IncomingMessage } from 'node:http';
+// Turns what node:http has parsed into a request that is safe to route.
+import type { IncomingMessage, Server, ServerResponse } from 'node:http';
+import type { Socket } from 'node:net';
+import { Readable } from 'node:stream';
 import { forwardClientCert, identify, stripAuthority } from '../../inbound/caller';
 import type { GatewaySettings } from '../../resources/model/http-settings';
 import { checkLimits, checkUnderscores } from '../../routing/connection-manager';
@@ -9,9 +11,9 @@ import { HttpRequest, type RequestBody } from '../../routing/http-request';
 import type { Failure } from '../../routing/http-response';
 import { normalizePath } from '../../routing/path';
 import type { Peer } from '../../routing/request';
+import { TRAILERS } from '../../upstream/forward/body';
+import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
-import { mayHaveLostHeaders } from './body';
-import { invalid, redirected } from './rejection';
 
 const ABSOLUTE = /^https?:\/\/([^/?]*)\/?(.*)$/is;
 const AUTHORITY = /^(\[[\da-f:.]+\]|[\w.~-]+)(:\d{1,5})?$/i;
@@ -20,6 +22,9 @@ const PROTECTED = ['x-forwarded-for', 'x-forwarded-host', 'x-forwarded-proto'];
 /** They frame or route a request, or say who is calling (RFC 9110, section 6.5.1). */
 const NOT_A_TRAILER =
   /^(content-length|host|trailer|authorization|cookie|forwarded|x-(real-ip|forwarded-.*|envoy-.*))$/;
+
+/** How many of a request's headers Node keeps by default. */
+const MAX_HEADERS = 1000;
 
 /** Express takes the path that a handler is mounted under off `url`. */
 type Mounted = IncomingMessage & { baseUrl?: string; originalUrl?: string };
@@ -93,10 +98,20 @@ export function checkTrailers(
     : asFailure(checkLimits('', rawTrailers, settings));
 }
 
+/** `problem` completes a sentence about a request that will not be routed as it was sent. */
+export function invalid(problem: string, status = 400): Failure {
+  return { status, error: new XdsError('REQUEST_INVALID', `The request ${problem}`) };
+}
+
+function redirected(fault: string, location: string): Failure {
+  const headers = new HeaderList(['location', location]);
+  return { ...invalid(`has ${fault}, and was redirected`, 307), headers };
+}
+
 const asFailure = (refusal: ReturnType<typeof checkLimits>): Failure | undefined =>
   refusal && { error: refusal.error, status: refusal.httpStatus ?? 400 };
 
-/** Without a query or a user's name and password, which may hold a token. */
+/** Leaves out the query, and a user's name and password, any of which may hold a token. */
 const quoteTarget = (target: string): string =>
   quote(target.replace(/[?#].*/s, '').replace(/\/\/[^/]*@/, '//'));
 
@@ -114,7 +129,7 @@ function leaves(mount: string, path: string, settings: GatewaySettings): boolean
   return 'problem' in base || !`${path}/`.startsWith(`${base.path}/`);
 }
 
-/** From `headers` and not `rawHeaders`, so that what middleware judged or set is what is sent. */
+/** Reads `headers` and not `rawHeaders`, so that what middleware judged or set is what is sent. */
 function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderList | Failure {
   const { rawHeaders } = req;
   let hosts = 0;
@@ -148,7 +163,7 @@ function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderLis
   return asFailure(checkUnderscores(headers, settings)) ?? headers;
 }
 
-/** False if middleware has set the header to something else. */
+/** Gives false if middleware has set the header to something else. */
 function isAsSent({ headers, headersDistinct }: IncomingMessage, name: string): boolean {
   const lines = headersDistinct[name];
   if (!lines) return false;
@@ -161,4 +176,70 @@ function isAsSent({ headers, headersDistinct }: IncomingMessage, name: string): 
 function linesOf(req: IncomingMessage, name: string, joined: string): string | string[] {
   const lines = joined.includes(', ') ? req.headersDistinct[name] : undefined;
   return lines?.join(', ') === joined ? lines : joined;
+}
+
+export function serverOf(socket: Socket): Server | undefined {
+  return (socket as { server?: Server }).server;
+}
+
+/** Node silently drops the headers past its server's limit, even one that gives the body's length. */
+export function mayHaveLostHeaders({ rawHeaders, socket }: IncomingMessage): boolean {
+  const limit = serverOf(socket)?.maxHeadersCount ?? MAX_HEADERS;
+  return limit > 0 && rawHeaders.length >= 2 * limit;
+}
+
+/**
+ * A request's body, read only as it is asked for. Destroying it spares the caller's connection,
+ * which still has an answer to carry.
+ */
+export class IncomingBody extends Readable {
+  private started = false;
+  /** Only a chunked body can have any. */
+  readonly [TRAILERS]: (() => string[]) | undefined;
+
+  constructor(
+    private readonly req: IncomingMessage,
+    private readonly res: ServerResponse,
+    /** Called once all of it has come. It may destroy the body, which then never ends. */
+    private readonly beforeEnd: () => void,
+  ) {
+    super();
+    if (req.headers['transfer-encoding']) this[TRAILERS] = () => req.rawTrailers;
+    // Whoever destroys it with an error has that error already.
+    this.on('error', () => undefined);
+  }
+
+  override _read(): void {
+    const { req, res } = this;
+    if (!this.started) {
+      this.started = true;
+      if (!res.headersSent && awaitsContinue(req)) res.writeContinue();
+      req.on('data', this.onData).once('end', this.onEnd);
+    }
+    req.resume();
+  }
+
+  override _destroy(error: Error | null, done: (error: Error | null) => void): void {
+    // The rest is discarded, so that the connection's next request can be read.
+    this.req.off('data', this.onData).off('end', this.onEnd).resume();
+    done(error);
+  }
+
+  private readonly onData = (chunk: Buffer): void => {
+    if (!this.push(chunk)) this.req.pause();
+  };
+
+  private readonly onEnd = (): void => {
+    this.beforeEnd();
+    if (!this.destroyed) this.push(null);
+  };
+}
+
+/** Node sends `100 Continue` itself unless the server has a `checkContinue` listener. */
+function awaitsContinue({ headers, httpVersionMinor, socket }: IncomingMessage): boolean {
+  return (
+    headers.expect !== undefined &&
+    httpVersionMinor === 1 &&
+    Boolean(serverOf(socket)?.listenerCount('checkContinue'))
+  );
 }

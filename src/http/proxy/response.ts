@@ -8,8 +8,12 @@ import {
 } from 'node:http';
 import { Socket } from 'node:net';
 import { TLSSocket } from 'node:tls';
-import { headerLines, type HeaderList, withCapitals } from '../../routing/http-headers';
-import { NOT_IN_VALUE } from '../../util/http-syntax';
+import type { LocalReplies } from '../../resources/model/http-settings';
+import { headerLines, HeaderList, withCapitals } from '../../routing/http-headers';
+import type { Failure } from '../../routing/http-response';
+import { NOT_IN_VALUE } from '../../util/protocol';
+import { mapLocalReply } from '../router/local-reply';
+import type { LocalResponse } from '../router/local-response';
 
 /** The most that is held for a caller who could not be told that a response was cut. */
 const MAX_HELD_BYTES = 16 * 1024 * 1024;
@@ -27,7 +31,7 @@ export class ResponseWriter {
   /** It waits for this turn's bytes, so that a response that is bad from the start can be a 502. */
   private head: Head | undefined;
   private flushing: NodeJS.Immediate | undefined;
-  /** Of the bytes that `content-length` has promised. */
+  /** How many of the bytes that `content-length` has promised are still to come. */
   private remaining: number | undefined;
   private held: Buffer[] | undefined;
   private heldBytes = 0;
@@ -72,7 +76,7 @@ export class ResponseWriter {
     if (!this.held) this.flushing = setImmediate(this.flushSoon);
   }
 
-  /** False if no more should be written until the response emits `drain`. */
+  /** Gives false if no more should be written until the response emits `drain`. */
   write(chunk: Buffer): boolean {
     if (this.remaining !== undefined && (this.remaining -= chunk.length) < 0) {
       throw new Error('its body is longer than its headers say');
@@ -175,4 +179,31 @@ function validate(headers: HeaderList): void {
     validateHeaderName(name);
     validateHeaderValue(name, value);
   }
+}
+
+/** Makes the response to a request that has failed. It tells the status alone, and never the cause. */
+export function answerTo(
+  failure: Failure,
+  req: IncomingMessage,
+  localReplies: LocalReplies | undefined,
+): LocalResponse {
+  const { error, status, headers = new HeaderList() } = failure;
+  const isSilent = (error.stage === 'route' && status !== 431) || error.stage === 'resource';
+  const text = isSilent ? '' : (STATUS_CODES[status] ?? '');
+  const plain = { status, headers, body: Buffer.from(text) };
+  if (text) headers.set('content-type', 'text/plain');
+  const header = (name: string): string | undefined => headerOf(req, name);
+  const answer = localReplies ? mapLocalReply(localReplies, plain, { header }, failure) : plain;
+  const { length } = answer.body;
+  if (length > 0 && !headers.get('content-type')) headers.set('content-type', 'text/plain');
+  if (length > 0 || req.method !== 'HEAD') headers.set('content-length', String(length));
+  const isEmpty = req.method === 'HEAD' || answer.status === 204 || answer.status === 304;
+  return isEmpty ? { ...answer, body: Buffer.alloc(0) } : answer;
+}
+
+/** Gives a header as it was sent, since a request may fail before it has been read. */
+function headerOf({ method, url, headers }: IncomingMessage, name: string): string | undefined {
+  if (name === ':method') return method;
+  if (name === ':path') return url;
+  return headers[name === ':authority' ? 'host' : name]?.toString();
 }

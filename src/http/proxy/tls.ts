@@ -12,14 +12,14 @@ import { leadsTo } from '../../security/certificates/spiffe';
 import { certificateOf } from '../../security/peer-certificate';
 import { checkPeerNames } from '../../security/peer-names';
 import { messageOf, XdsError } from '../../util/errors';
-import { invalid } from './rejection';
+import { invalid } from './incoming';
 
 const PEM = /-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----/g;
 const MAX_REMEMBERED_CHAINS = 1000;
 
 const parsedRoots = new WeakMap<TlsMaterial, readonly X509Certificate[]>();
 
-/** One gateway's. It follows the trusted roots of the Listener that it last saw. */
+/** Each gateway has one, which follows the trusted roots of the Listener that it last saw. */
 export class TlsGuard {
   private current: { tls: CallerTls; handle: TlsHandle; loading?: Promise<void> } | undefined;
   private readonly admitted = new WeakMap<Socket, CallerTls>();
@@ -30,7 +30,7 @@ export class TlsGuard {
 
   constructor(private readonly certificates: Certificates) {}
 
-  /** Why the caller is refused, if it is. A promise means: ask again once it has settled. */
+  /** Says why the caller is refused, if it is. If it gives a promise, ask again once that settles. */
   check(socket: Socket, tls: CallerTls): Failure | Promise<void> | undefined {
     if (this.admitted.get(socket) === tls) return undefined;
     if (!(socket instanceof TLSSocket)) return refused('without TLS, which the Listener requires');
@@ -103,7 +103,7 @@ function whyUntrusted(
   }
 }
 
-/** None for the system's roots, from which anyone can get a certificate (gRFC A82). */
+/** Gives none for the system's roots, from which anyone can get a certificate (gRFC A82). */
 function rootsOf(material: TlsMaterial): readonly X509Certificate[] {
   let roots = parsedRoots.get(material);
   if (!roots) {

@@ -2,10 +2,12 @@
 import { type IncomingMessage, type RequestListener, type Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
+import { watchIdle } from '../../inbound/connection';
 import { hasBody } from '../../inbound/request';
 import { tokensOf } from '../../routing/hop-by-hop';
 import { headerLines } from '../../routing/http-headers';
-import { mayHaveLostHeaders, serverOf } from './body';
+import type { Clock } from '../../util/clock';
+import { mayHaveLostHeaders, serverOf } from './incoming';
 
 const MAX_EARLY_BYTES = 64 * 1024;
 /** Before version 26, Node stops parsing at the end of such a request's headers. */
@@ -15,8 +17,8 @@ const PARSES_BODY = Number.parseInt(process.versions.node) >= 26;
 export interface Offer {
   readonly protocol: string;
   /**
-   * Takes the connection over, and gives what the caller has sent since its request. Unset if the
-   * request has a body.
+   * Takes the connection over, and gives what the caller has sent since its request. It is unset
+   * if the request has a body.
    */
   readonly accept?: () => Buffer;
 }
@@ -25,7 +27,7 @@ const offers = new WeakMap<Socket, Offer>();
 const received = new WeakSet<IncomingMessage>();
 const returned = new WeakSet<Socket>();
 
-/** Undefined too if middleware has removed the header. */
+/** An offer is withdrawn if middleware has removed its header. */
 export function offerOf({ socket, headers }: IncomingMessage): Offer | undefined {
   const offer = offers.get(socket);
   return offer?.accept && headers.upgrade === undefined ? undefined : offer;
@@ -95,7 +97,7 @@ function serve(req: IncomingMessage, head: Buffer, handle: RequestListener): voi
 
 const ignore = (): void => undefined;
 
-/** Undefined if the request was pipelined behind one that is still being answered. */
+/** Gives undefined if the request was pipelined behind one that is still being answered. */
 function responseOn(req: IncomingMessage): ServerResponse | undefined {
   const res = new ServerResponse(req);
   res.shouldKeepAlive = false;
@@ -140,4 +142,23 @@ function returnToServer(req: IncomingMessage, server: Server, head: Buffer): voi
   const text = `${req.method} ${req.url} HTTP/${req.httpVersion}\r\n${headerLines(fields)}\r\n`;
   socket.unshift(Buffer.concat([Buffer.from(text, 'latin1'), head]));
   server.emit('encrypted' in socket ? 'secureConnection' : 'connection', socket);
+}
+
+/** Joins two connections until either closes, or neither has sent anything for `idleMs`. */
+export function splice(caller: Duplex, backend: Duplex, idleMs: number, clock: Clock): void {
+  const destroy = (): void => [caller, backend].forEach(each => each.destroy());
+  const timer = idleMs > 0 ? watchIdle(clock, idleMs, destroy) : undefined;
+  const join = (from: Duplex, to: Duplex): void => {
+    const onClose = (): void => {
+      // What was sent before a clean end is still delivered.
+      if (from.readableEnded && !to.writableFinished) to.once('finish', () => to.destroy());
+      else to.destroy();
+      if (to.destroyed) timer?.cancel();
+    };
+    from.on('error', () => to.destroy()).once('close', onClose);
+    from.on('data', () => timer?.touch()).pipe(to);
+    if (from.destroyed) onClose();
+  };
+  join(caller, backend);
+  join(backend, caller);
 }

@@ -57,7 +57,7 @@ function nameOf({ kind, name = '' }: Labels, noun: string): string {
 }
 
 function readRules(routes: readonly Route[], kind: 'http' | 'grpc', check: Check): Rule[] {
-  // As in a sidecar, which takes this for a controller that knows nothing of routes.
+  // A sidecar takes an empty list for a controller that knows nothing of routes.
   if (routes.length === 0) return [EVERY_REQUEST];
   const read = check.each('routes', routes, message => {
     const labels = labelsOf(message.metadata);

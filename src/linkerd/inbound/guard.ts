@@ -1,7 +1,8 @@
 // Judges connections and requests by a port's policy of the moment.
 import { status } from '@grpc/grpc-js';
+import { LRUCache } from 'lru-cache';
 import { isDeepStrictEqual } from 'node:util';
-import type { Verdict } from '../../filters/filter';
+import { Bucket } from '../../filters/rate-limit/limiter';
 import { DenialLog } from '../../filters/rbac/denial-log';
 import { type ActiveFilter, FilterRunner } from '../../filters/runner';
 import type { Connection, Guard } from '../../inbound/connection';
@@ -17,13 +18,15 @@ import { messageOf } from '../../util/errors';
 import { runStep } from '../routes/filter';
 import type { Step } from '../routes/steps';
 import type { TapRegistry } from '../tap/registry';
-import { Limiter } from './limiter';
-import { accessOf, PENDING, type PortPolicy, type Rule } from './policy';
+import { accessOf, PENDING, type PortPolicy, type RateLimit, type Rule } from './policy';
 import { ambiguityOf, readingsOf } from './readings';
 import { tapRequest } from './tapping';
 
 const CLIENT_ID = 'l5d-client-id';
 const ORIGINAL_PROTOCOL = 'l5d-orig-proto';
+
+/** A bucket fills in a second, so one is forgotten early only if this many others call within it. */
+const MAX_CALLERS = 10_000;
 
 const refusal = (httpStatus: number, grpcStatus: number, message: string): Refusal => ({
   httpStatus,
@@ -89,20 +92,26 @@ export class PolicyGuard implements Guard {
     return 'route' in rule && this.authorizes(peer, request.path, rule);
   }
 
-  judge(request: InboundRequest): Verdict {
+  judge(request: InboundRequest): Refusal | undefined {
     const { routes } = this;
     echoOriginalProtocol(request);
     nameCaller(request);
     if (!routes) return undefined;
     const found = this.route(routes, request);
-    const rule = 'route' in found ? found : undefined;
-    // These filters look at neither the response nor the outcome, so the runner is told of neither.
-    const verdict =
-      'route' in found
-        ? new FilterRunner(request, undefined, this.filtersOf(found), this.env).start()
-        : found;
-    if (this.taps.active) tapRequest(this.taps, request, this.port, this.policy, rule?.route);
-    return verdict;
+    const refusal = 'route' in found ? this.filter(found, request) : found;
+    const route = 'route' in found ? found.route : undefined;
+    if (this.taps.active) tapRequest(this.taps, request, this.port, this.policy, route);
+    return refusal;
+  }
+
+  /** These filters decide at once, and look at neither the response nor the outcome. */
+  private filter(rule: Rule, request: InboundRequest): Refusal | undefined {
+    const runner = new FilterRunner(request, undefined, this.filtersOf(rule), this.env);
+    const refusal = runner.start() as Refusal | undefined;
+    // An HTTP caller is told only the status of a failure that the route injects.
+    if (!refusal?.error) return refusal?.body ? { ...refusal, body: '' } : refusal;
+    this.log(denials, request.peer, request.path, `could not be applied: ${refusal.message}`);
+    return BROKEN;
   }
 
   private route(routes: Routes, request: InboundRequest): Rule | Refusal {
@@ -191,7 +200,7 @@ export class PolicyGuard implements Guard {
       filterOf('authorization', ({ request: { peer, path } }) =>
         this.authorizes(peer, path, rule) ? undefined : DENIED,
       ),
-      ...rule.filters.map(step => filterOf(step.kind, stream => this.apply(step, rule, stream))),
+      ...rule.filters.map(step => filterOf(step.kind, stream => applyStep(step, rule, stream))),
       filterOf('rate limit', ({ request }) => this.limit(request)),
     ];
     this.filters.set(rule, filters);
@@ -204,21 +213,6 @@ export class PolicyGuard implements Guard {
     const why = `has no authorization for it${rule ? ` on ${rule.route.name}` : ''}`;
     this.log(access === 'audited' ? audits : denials, peer, what, why);
     return access === 'audited';
-  }
-
-  private apply(step: Step, rule: Rule, stream: InboundStream): Refusal | undefined {
-    const { request } = stream;
-    const { route, filters: steps, prefixLength = 0 } = rule;
-    const refusal = runStep(step, { name: route.name, steps, prefixLength }, stream);
-    if (step.kind === 'request') {
-      const host = step.edits.findLast(({ name }) => name === 'host');
-      if (host) request.setAuthority(host.value);
-      nameCaller(request);
-    }
-    // An HTTP caller is told only the status of a failure that the route injects.
-    if (!refusal?.error) return refusal && { ...refusal, body: '' };
-    this.log(denials, request.peer, request.path, `could not be applied: ${refusal.message}`);
-    return BROKEN;
   }
 
   private limit({ path, peer }: InboundRequest): Refusal | undefined {
@@ -234,8 +228,21 @@ export class PolicyGuard implements Guard {
   }
 }
 
-function filterOf(name: string, onRequest: (stream: InboundStream) => Verdict): ActiveFilter {
+function filterOf(
+  name: string,
+  onRequest: (stream: InboundStream) => Refusal | undefined,
+): ActiveFilter {
   return { name, filter: { onRequest } };
+}
+
+function applyStep(step: Step, rule: Rule, stream: InboundStream): Refusal | undefined {
+  const { route, filters: steps, prefixLength = 0 } = rule;
+  const refusal = runStep(step, { name: route.name, steps, prefixLength }, stream);
+  if (step.kind !== 'request') return refusal;
+  const host = step.edits.findLast(({ name }) => name === 'host');
+  if (host) stream.request.setAuthority(host.value);
+  nameCaller(stream.request);
+  return refusal;
 }
 
 /** Neither the caller nor a route's filter decides what the application is told of the caller. */
@@ -256,4 +263,39 @@ function echoOriginalProtocol(request: InboundRequest): void {
 function matchesAll({ match }: Rule): boolean {
   const { path } = match;
   return isUnconditional(match) && path.kind === 'prefix' && path.value.length <= 1;
+}
+
+const bucketOf = (rate: number, now: number): Bucket | undefined =>
+  rate > 0 ? new Bucket({ maxTokens: rate, tokensPerFill: rate, fillMs: 1000 }, now) : undefined;
+
+/** The buckets of one HTTPLocalRateLimitPolicy. */
+class Limiter {
+  private readonly total: Bucket | undefined;
+  private readonly overrides = new Map<string, Bucket | undefined>();
+  private readonly callers = new LRUCache<string, Bucket>({ max: MAX_CALLERS });
+
+  constructor(
+    readonly limit: RateLimit,
+    now: number,
+  ) {
+    this.total = bucketOf(limit.total, now);
+    for (const { rate, identities } of limit.overrides) {
+      const bucket = bucketOf(rate, now);
+      for (const identity of identities) this.overrides.set(identity, bucket);
+    }
+  }
+
+  /**
+   * Counts a request, and names the limit that it is over. Callers with no identity count as one.
+   */
+  exceeded(identity: string | undefined, now: number): string | undefined {
+    if (this.total?.take(1, now) === false) return 'total';
+    if (identity !== undefined && this.overrides.has(identity)) {
+      return this.overrides.get(identity)?.take(1, now) === false ? 'override' : undefined;
+    }
+    const key = identity ?? '';
+    let bucket = this.callers.get(key);
+    if (!bucket && (bucket = bucketOf(this.limit.identity, now))) this.callers.set(key, bucket);
+    return bucket?.take(1, now) === false ? 'identity' : undefined;
+  }
 }

@@ -1,12 +1,39 @@
-// All that one client serves.
-import type { Server as GrpcServer } from '@grpc/grpc-js';
-import type { Server as HttpServer } from 'node:http';
-import { XdsError } from '../../util/errors';
+// The ports on which a pod is called: each application's own, and the one that sidecars use for all.
+import { Server as GrpcServer } from '@grpc/grpc-js';
+import { Server as HttpServer } from 'node:http';
+import type { Socket } from 'node:net';
+import type { TLSSocket } from 'node:tls';
+import { DenialLog } from '../../filters/rbac/denial-log';
+import { type Connection, KEEPALIVE, type Protocol } from '../../inbound/connection';
+import { guardGrpcServer } from '../../inbound/grpc-server';
+import { guardHttpServer } from '../../inbound/http-server';
+import { type Application, type ApplicationEvents, Port } from '../../inbound/port';
+import { addressBits } from '../../routing/address-bits';
+import type { TlsAcceptor } from '../../security/acceptor';
+import type { Environment } from '../../util/environment';
+import { messageOf, XdsError } from '../../util/errors';
+import { quote } from '../../util/text';
+import type { HostPort } from '../config';
 import type { LinkerdContext } from '../context';
+import type { Identity } from '../identity';
+import { HEADER_ALPN, readHeader } from '../transport-header';
+import { PolicyGuard } from './guard';
+import { meshAcceptor, meshPeerOf } from './identity';
 import type { ServedPort, ServeOptions } from './index';
-import { ApplicationPort, SharedPort } from './port';
+import { defaultPolicyOf, PENDING, type PortPolicy } from './policy';
+import { PolicyWatch } from './watch';
 
 export { identityBehind } from './identity';
+
+/** How long requests in flight may take once the port is closed. */
+const GRACE_MS = 30_000;
+/** How long the handshake, the transport header and the first bytes of HTTP may take together. */
+const OPENING_TIMEOUT_MS = 10_000;
+/** A pod that vanishes sends no FIN, and nothing else would close its idle connections. */
+const KEEPALIVE_MS = 10_000;
+const LIMITS = { keepalive: { ...KEEPALIVE, intervalMs: KEEPALIVE_MS } };
+
+const refusals = new DenialLog('The Linkerd server closed');
 
 const all = new WeakMap<LinkerdContext, Ports>();
 
@@ -16,6 +43,7 @@ export function portsOf(context: LinkerdContext): Ports {
   return ports;
 }
 
+/** These are all the ports that one client serves. */
 class Ports {
   private readonly ports = new Map<number, ApplicationPort>();
   private shared: SharedPort | undefined;
@@ -75,4 +103,187 @@ class Ports {
     this.shared?.close();
     this.shared = undefined;
   }
+}
+
+class ApplicationPort implements ApplicationEvents {
+  watch: PolicyWatch | undefined;
+  private readonly port: Port;
+  private readonly guard: PolicyGuard;
+  private readonly application: Application;
+  private readonly acceptor: TlsAcceptor | undefined;
+  /** The address that it listens on, as `addressBits` gives it, unless it listens on every one. */
+  private address: string | undefined;
+
+  constructor(
+    private readonly context: LinkerdContext,
+    server: GrpcServer | HttpServer,
+    private readonly onClose: () => void,
+  ) {
+    const { config, env, identity, taps } = context;
+    const policy = config.controllers.policy ? PENDING : defaultPolicyOf(config.inbound);
+    this.port = new Port(env, this);
+    this.guard = new PolicyGuard(policy, env, taps);
+    this.acceptor = identity && meshAcceptor(identity, { requiresClientCertificate: false });
+    if (server instanceof HttpServer) this.application = guardHttpServer(server, this);
+    else if (server instanceof GrpcServer) {
+      this.application = guardGrpcServer(server, { stopped: () => this.stopped() });
+    } else throw new TypeError('`server` must be a Server of @grpc/grpc-js or of node:http');
+  }
+
+  get number(): number {
+    return this.guard.port;
+  }
+
+  async listen(port: number, host: string | undefined, allowsLoopback: boolean): Promise<void> {
+    const { address, port: number } = await this.port.listen(
+      { port, host },
+      this.application.listener,
+    );
+    this.guard.port = number;
+    this.address = address === '::' || address === '0.0.0.0' ? undefined : addressBits(address);
+    const watch = new PolicyWatch(this.context, number, allowsLoopback, this.apply);
+    this.watch = watch;
+    // Until its last connection has gone, a change of policy can still revoke one.
+    void this.port.finished.then(() => watch.cancel());
+  }
+
+  accept(socket: Socket): void {
+    this.port.accept(socket);
+  }
+
+  accepted(connection: Connection): void {
+    open(connection);
+    connection.inspect(protocol => {
+      if (protocol !== 'tls') return this.serve(connection, protocol);
+      if (!this.acceptor) return refuse(connection, 'it began TLS, and no identity is configured');
+      secure(connection, this.acceptor, () =>
+        connection.inspect(inner => this.serve(connection, inner)),
+      );
+    });
+  }
+
+  /** Takes a connection that came by the shared port. */
+  take(connection: Connection): void {
+    // A server that listens on loopback alone is not for other pods, by this way either.
+    if (this.address !== undefined && this.address !== addressBits(connection.ends.localAddress)) {
+      return refuse(connection, `port ${this.number} is not served on the address that it called`);
+    }
+    if (this.port.adopt(connection)) connection.inspect(inner => this.serve(connection, inner));
+  }
+
+  warn(problem: string): void {
+    this.context.env.log.warn(`Port ${this.number} ${problem}`);
+  }
+
+  stopped(): void {
+    if (!this.port.isClosed) void this.close(Infinity);
+  }
+
+  describe(): object {
+    const { name, protocol } = this.guard.policy;
+    const connections = this.port.connections.size;
+    return { port: this.number, policy: name, protocol, ...this.watch?.describe(), connections };
+  }
+
+  close(graceMs = GRACE_MS): Promise<void> {
+    if (!this.port.isClosed) this.onClose();
+    return this.port.close(graceMs);
+  }
+
+  /** Closes, and leaves the server fit to be served again. */
+  async abandon(): Promise<void> {
+    await this.close(0);
+    this.application.release();
+  }
+
+  private readonly apply = (policy: PortPolicy): void => {
+    this.guard.update(policy);
+    for (const connection of this.port.connections) {
+      if (!connection.awaited && !this.guard.admits(connection)) connection.destroy();
+    }
+  };
+
+  private serve(connection: Connection, protocol: Protocol): void {
+    if (protocol === 'tls') return refuse(connection, 'it began TLS inside the TLS of the mesh');
+    if (!this.guard.admits(connection)) return connection.destroy();
+    connection.guard = this.guard;
+    try {
+      this.application.serve(connection, protocol);
+    } catch (error) {
+      refuse(connection, `the server could not take it: ${messageOf(error)}`);
+    }
+  }
+}
+
+/** It reads the transport header of each connection, and passes it to the port that this names. */
+class SharedPort {
+  /** Resolves to the port's number. */
+  readonly listening: Promise<number>;
+  private readonly port: Port;
+  private readonly acceptor: TlsAcceptor;
+
+  constructor(
+    private readonly env: Environment,
+    identity: Identity,
+    address: HostPort,
+    private readonly ports: ReadonlyMap<number, ApplicationPort>,
+  ) {
+    this.acceptor = meshAcceptor(identity, {
+      requiresClientCertificate: true,
+      protocol: HEADER_ALPN,
+    });
+    this.port = new Port(env, this);
+    this.listening = this.port.listen(address).then(({ port }) => port);
+  }
+
+  accepted(connection: Connection): void {
+    open(connection);
+    secure(connection, this.acceptor, socket => {
+      connection.awaited = 'send its transport header';
+      readHeader(socket, this.env.clock)
+        .then(({ port, name }) => {
+          if (name) throw new Error(`it asked for ${quote(name)}, and this is not a gateway`);
+          const served = this.ports.get(port);
+          if (!served) throw new Error(`it asked for port ${port}, which is not served`);
+          this.port.forget(connection);
+          if (!socket.destroyed) served.take(connection);
+        })
+        .catch((error: unknown) => refuse(connection, messageOf(error)));
+    });
+  }
+
+  warn(problem: string): void {
+    this.env.log.warn(`The inbound port ${problem}`);
+  }
+
+  close(): void {
+    void this.port.close(0);
+  }
+}
+
+function open(connection: Connection): void {
+  connection.limits = LIMITS;
+  connection.socket.setKeepAlive(true, KEEPALIVE_MS);
+  connection.openWithin(OPENING_TIMEOUT_MS, () =>
+    report(connection, `it did not ${connection.awaited} within ${OPENING_TIMEOUT_MS / 1000} s`),
+  );
+}
+
+function secure(
+  connection: Connection,
+  acceptor: TlsAcceptor,
+  secured: (socket: TLSSocket) => void,
+): void {
+  const failed = (reason: string): void =>
+    report(connection, `its TLS handshake failed: ${reason}`);
+  connection.secure(acceptor, { secured, failed }, meshPeerOf);
+}
+
+function refuse(connection: Connection, why: string): void {
+  report(connection, why);
+  connection.destroy();
+}
+
+function report({ env, peer }: Connection, why: string): void {
+  refusals.add(env, peer, `port ${peer.localPort}`, why);
 }

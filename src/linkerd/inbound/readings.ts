@@ -43,8 +43,8 @@ const STEPS: readonly ((path: string) => string)[] = [
 ];
 
 /**
- * What `path` becomes under any of the steps in any order, itself first. Undefined if there are too
- * many to judge.
+ * Lists what `path` becomes under any of the steps in any order, itself first. Gives undefined if
+ * there are too many to judge.
  */
 export function readingsOf(path: string): readonly string[] | undefined {
   if (PLAIN.test(path)) return [path];

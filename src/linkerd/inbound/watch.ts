@@ -10,9 +10,9 @@ const WATCH_PORT = '/io.linkerd.proxy.inbound.InboundServerPolicies/WatchPort';
 
 /** Follows one port's policy. While it has nothing new to say, the last policy stands. */
 export class PolicyWatch {
-  /** Why the controller's word is missing or stale. */
+  /** Why the controller's policy is missing or stale. */
   private failure: XdsError | undefined;
-  /** Why its last word can't be used. */
+  /** Why the last policy that it sent can't be used. */
   private rejection: XdsError | undefined;
   private skipped: readonly string[] = [];
   private last: Buffer | undefined;
