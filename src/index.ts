@@ -17,7 +17,7 @@ export { LbEndpointCollectionType, LbEndpointType } from './resources/cluster/le
 export type { Cluster, Endpoint, Endpoints, Locality } from './resources/model/clusters';
 export type { ExtensionConfig } from './resources/model/listener';
 export type { Listener, Route, RouteConfiguration, VirtualHost } from './resources/model/routes';
-export type { RuntimeLayer, RuntimeValue } from './resources/model/runtime';
+export type { RuntimeLayer, RuntimeValue } from './resources/runtime';
 export type { ScopedRouteConfiguration } from './resources/model/routes';
 export type { Secret, SecretData } from './resources/model/secret';
 export type { ResolvedCluster, ResolvedScope, TargetSnapshot } from './resources/model/target';

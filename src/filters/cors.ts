@@ -1,7 +1,7 @@
 // Envoy's CORS filter. All of its settings are on routes and virtual hosts.
 import { matchesString } from '../resources/matchers';
 import type { CorsPolicy } from '../resources/model/http';
-import { validateCorsPolicy } from '../resources/route/cors-policy';
+import { validateCorsPolicy } from '../resources/route/forward';
 import { tolerantly } from '../resources/route/reading';
 import { fractionOf } from '../routing/match';
 import type { RouteRequest } from '../routing/request';

@@ -38,7 +38,7 @@ export interface Filter {
   pinnedClusters?(request: RouteRequest): readonly string[];
   /**
    * Runs once, before the first attempt, and a promise holds the request back. Among a cluster's
-   * own filters it runs for each attempt, and must decide at once.
+   * own filters it runs for each attempt, must decide at once, and can only fail the request.
    */
   onRequest?(stream: Stream): Verdict;
   /**

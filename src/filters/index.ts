@@ -13,6 +13,8 @@ export const FILTERS = new Map<string, () => FilterType>(
   Object.entries({
     cors: () => (require('./cors') as typeof import('./cors')).cors,
     fault: () => (require('./fault') as typeof import('./fault')).fault,
+    header_mutation: () =>
+      (require('./header-mutation') as typeof import('./header-mutation')).headerMutation,
     local_ratelimit: () =>
       (require('./rate-limit/local') as typeof import('./rate-limit/local')).localRateLimit,
     ratelimit: () =>

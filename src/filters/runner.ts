@@ -2,7 +2,7 @@
 import type { Role } from '../resources/model/listener';
 import type { FilterOverrides, HttpFilter } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
-import { append } from '../routing/header-edits';
+import { append, type EditableHeaders } from '../routing/header-edits';
 import type { RoutePlan } from '../routing/route-plan';
 import {
   type Body,
@@ -16,11 +16,12 @@ import {
   type StreamResponse,
 } from '../routing/stream';
 import type { Environment, RuntimeSnapshot } from '../util/environment';
-import { messageOf } from '../util/errors';
+import { messageOf, XdsError } from '../util/errors';
 import { UNAVAILABLE } from '../util/status';
 import { quote } from '../util/text';
 import type { Filter, FilterType, Verdict } from './filter';
 import { findFilter } from './index';
+import type { FilterServices } from './services';
 
 export interface ActiveFilter {
   readonly name: string;
@@ -110,6 +111,11 @@ export class FilterRunner implements Stream {
 
   get metadata(): Map<string, unknown> {
     return (this.shared ??= new Map<string, unknown>());
+  }
+
+  get services(): FilterServices {
+    if (!this.env.remote) throw new Error('this client calls no services');
+    return this.env.remote() as FilterServices; // RENAME
   }
 
   body(limit: number): Promise<Body> {
@@ -221,17 +227,35 @@ export class FilterRunner implements Stream {
   }
 }
 
-/** Runs a cluster's own filters on the request of one attempt. Gives undefined if it has none. */
-export function runClusterFilters(
-  chain: readonly HttpFilter[] | undefined,
-  plan: RoutePlan,
-  request: StreamRequest,
-  env: Environment,
-): FilterRunner | Refusal | undefined {
-  if (!chain) return undefined;
-  const filters = createFilters(chain, plan.overrides, plan.router.role, env.runtime?.snapshot);
-  const runner = new FilterRunner(request, plan, filters, env);
-  const verdict = runner.start();
-  if (verdict instanceof Promise) return filterFailure("A cluster's filter must decide at once");
-  return verdict ?? runner;
+/** A cluster's own filters, on one attempt. Each method throws an XdsError if the attempt must fail. */
+export class AttemptFilters {
+  private runner: FilterRunner | undefined;
+
+  constructor(
+    private readonly chain: readonly HttpFilter[],
+    private readonly plan: RoutePlan,
+    private readonly env: Environment,
+  ) {}
+
+  onRequest(request: StreamRequest): void {
+    const { chain, plan, env } = this;
+    this.runner = new FilterRunner(request, plan, plan.clusterFilters(chain, env), env);
+    const verdict = this.runner.start();
+    this.check(
+      verdict instanceof Promise ? filterFailure("A cluster's filter must not wait") : verdict,
+    );
+  }
+
+  /** The filters see nothing after the response's headers, so they end here. */
+  onResponse(status: number, headers: EditableHeaders): void {
+    this.check(this.runner?.respond({ status, headers }));
+    this.runner?.end({ httpStatus: status });
+  }
+
+  private check(refusal: Refusal | undefined): void {
+    if (!refusal) return;
+    const error = refusal.error ?? new XdsError('FILTER_FAILED', refusal.message);
+    this.runner?.end({ error });
+    throw error;
+  }
 }

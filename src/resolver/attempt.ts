@@ -1,14 +1,23 @@
 // What a route asks of one attempt at a call, beyond reaching its endpoint.
-import type { ChannelOptions, experimental, Metadata } from '@grpc/grpc-js';
+import { type ChannelOptions, type experimental, type Metadata, status } from '@grpc/grpc-js';
+import { constants } from 'node:http2';
+import { AttemptFilters } from '../filters/runner';
 import type { Lease } from '../lb/lease';
-import { isSecuredByChannel, streamsOf, transportOf, withStreams } from '../rpc/grpc-internals';
+import {
+  isSecuredByChannel,
+  isTrailersOnly,
+  type OpenStream,
+  streamsOf,
+  transportOf,
+  withStreams,
+} from '../rpc/grpc-internals';
+import type { AttemptTap, SentAttempt, TapHeaders } from '../util/tap';
 import type { RoutedCall } from './call';
-import { editRequests } from './call-edits';
+import { editRequests, filterAttempt } from './call-edits';
 import { mirrored } from './call-mirrors';
 import { judgeRetries } from './call-retries';
 import type { GrpcConnection } from './connection';
 import type { PickSource } from './picker';
-import { tapped } from './tapped';
 
 type Subchannel = experimental.SubchannelInterface;
 
@@ -22,12 +31,17 @@ const MAX_ATTEMPTS = 5;
 export function prepareAttempt(
   call: RoutedCall,
   subchannel: Subchannel,
-  { connection, host }: Lease<GrpcConnection>,
+  lease: Lease<GrpcConnection>,
   metadata: Metadata,
   source: PickSource,
 ): Subchannel | string {
   const { plan, timeouts, retried } = call;
   const { env, channel } = source;
+  const {
+    connection,
+    host,
+    cluster: { filters },
+  } = lease;
   const options = call.router?.table.virtualHost.http;
   if (options?.attemptCountInRequest) metadata.set('x-envoy-attempt-count', `${retried + 1}`);
   if (options?.timeoutRetryHeader && retried > 0) {
@@ -37,6 +51,7 @@ export function prepareAttempt(
   // Each step wraps the one before, so they act on a request from the last to the first.
   let open = streamsOf(subchannel);
   if (env.tap?.active) open = tapped(open, env.tap, host.endpoint, plan?.route);
+  if (filters && plan) open = filterAttempt(open, new AttemptFilters(filters, plan, env), lease);
   const hostname = plan?.action?.rewritesHost && host.endpoint.hostname;
   if (hostname) {
     const next = open;
@@ -46,7 +61,7 @@ export function prepareAttempt(
   }
   const isMirrored = plan !== undefined && plan.mirrors.length > 0;
   if (isMirrored) open = mirrored(open, call, plan, source);
-  if (plan?.changesRequest || isMirrored || call.replaced) {
+  if (plan?.changesRequest || isMirrored || call.replaced || filters) {
     const setting = plan?.configured.http?.untrustedRewrite ?? plan?.route.http?.untrustedRewrite;
     if (setting && isSecuredByChannel(connection)) {
       return `The route has ${setting}, but the channel's own TLS credentials vouch for its authority. Only a server with the feature trusted_xds_server may change that`;
@@ -64,4 +79,54 @@ export function prepareAttempt(
 function maxRetriesOf(options: ChannelOptions): number {
   if (options['grpc.enable_retries'] === 0) return 0;
   return Number(options['grpc-node.retry_max_attempts_limit'] ?? MAX_ATTEMPTS) - 1;
+}
+
+/** Tells `tap` of each stream. */
+export function tapped(
+  open: OpenStream,
+  tap: AttemptTap,
+  endpoint: SentAttempt['endpoint'],
+  route: SentAttempt['route'],
+): OpenStream {
+  return (metadata, authority, path, listener, ...rest) => {
+    const headers = headersOf(metadata);
+    const sent = { endpoint, route, method: 'POST', scheme: 'http', authority, path, headers };
+    const exchange = tap.begin(sent);
+    if (!exchange) return open(metadata, authority, path, listener, ...rest);
+    let responded = false;
+    const relay: typeof listener = {
+      onReceiveMetadata(received) {
+        responded = true;
+        exchange.response(200, headersOf(received));
+        listener.onReceiveMetadata(received);
+      },
+      onReceiveMessage(message: Buffer) {
+        exchange.data(message.length);
+        listener.onReceiveMessage(message);
+      },
+      onReceiveStatus(result) {
+        const trailers = headersOf(result.metadata);
+        const isBare = !responded && isTrailersOnly(result);
+        if (isBare) exchange.response(200, trailers);
+        const isCancelled = !isBare && result.code === status.CANCELLED;
+        const resetCode = result.rstCode || (isCancelled ? constants.NGHTTP2_CANCEL : undefined);
+        if (resetCode) exchange.end({ resetCode });
+        else exchange.end({ grpcStatus: result.code, trailers: isBare ? undefined : trailers });
+        listener.onReceiveStatus(result);
+      },
+    };
+    try {
+      return open(metadata, authority, path, relay, ...rest);
+    } catch (error) {
+      exchange.end({ resetCode: constants.NGHTTP2_INTERNAL_ERROR });
+      throw error;
+    }
+  };
+}
+
+function headersOf(metadata: Metadata): TapHeaders {
+  return () =>
+    Object.entries(metadata.toHttp2Headers()).flatMap(([name, values]) =>
+      [values ?? []].flat().map(value => [name, String(value)] as const),
+    );
 }

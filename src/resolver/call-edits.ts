@@ -1,12 +1,23 @@
 // A route's header edits and rewrites, on gRPC calls. The request's are made as each stream opens,
 // since only then has it the headers that call credentials and grpc-js itself add.
-import { type Metadata, status } from '@grpc/grpc-js';
+import { Metadata, status } from '@grpc/grpc-js';
 import type { OutgoingHttpHeaders } from 'node:http2';
-import { Http2Headers } from '../routing/http2-headers';
+import type { AttemptFilters } from '../filters/runner';
+import type { Lease } from '../lb/lease';
+import type { EditableHeaders } from '../routing/header-edits';
+import { Http2Headers, pairsOf } from '../routing/http-headers';
 import { pseudoHeader } from '../routing/request';
 import { type EditableRequest, editRequest } from '../routing/rewrite';
-import { type OpenStream, refusedCall, type Transport } from '../rpc/grpc-internals';
+import {
+  isTrailersOnly,
+  type OpenStream,
+  refusedCall,
+  type StreamListener,
+  type Transport,
+} from '../rpc/grpc-internals';
+import { messageOf } from '../util/errors';
 import type { RoutedCall } from './call';
+import type { GrpcConnection } from './connection';
 
 const GRPC = 'application/grpc';
 
@@ -89,4 +100,90 @@ export function editRequests(
     call.sentRequest = request;
     return open(request.metadata, request.authority, request.path, listener, id);
   };
+}
+
+/** Runs the cluster's own filters on one attempt. `open` must be given an edited request. */
+export function filterAttempt(
+  open: OpenStream,
+  filters: AttemptFilters,
+  lease: Lease<GrpcConnection>,
+): OpenStream {
+  return (metadata, host, path, listener, id) => {
+    const request = new AttemptRequest(metadata, host, path);
+    try {
+      filters.onRequest(request);
+    } catch (error) {
+      lease.abandon();
+      return refusedCall(listener, status.UNAVAILABLE, messageOf(error));
+    }
+    let isAnswered = false;
+    /** Gives why the response must not be passed on, if a filter has failed. */
+    const respond = (headers: Metadata): string | undefined => {
+      isAnswered = true;
+      try {
+        return void filters.onResponse(200, new MetadataHeaders(headers));
+      } catch (error) {
+        return messageOf(error);
+      }
+    };
+    const relay: StreamListener = {
+      onReceiveMetadata(headers) {
+        const problem = respond(headers);
+        if (problem) stream.cancelWithStatus(status.UNAVAILABLE, problem);
+        else listener.onReceiveMetadata(headers);
+      },
+      onReceiveMessage: message => listener.onReceiveMessage(message),
+      onReceiveStatus(result) {
+        const details = !isAnswered && isTrailersOnly(result) && respond(result.metadata);
+        const failure = details && { code: status.UNAVAILABLE, details, metadata: new Metadata() };
+        listener.onReceiveStatus(failure || result);
+      },
+    };
+    const stream = open(request.metadata, host, path, relay, id);
+    return stream;
+  };
+}
+
+const NAME = /^[\da-z_.-]+$/;
+const VALUE = /^[ -~]*$/;
+
+/**
+ * Reads and edits metadata as the headers that carry it, so a binary value is its base64. What
+ * metadata cannot hold is left out, as grpc-js leaves it out of a response.
+ */
+export class MetadataHeaders implements EditableHeaders {
+  constructor(private readonly metadata: Metadata) {}
+
+  get(name: string): string | undefined {
+    const values = this.all(name);
+    return values.length > 0 ? values.join() : undefined;
+  }
+
+  all(name: string): string[] {
+    return this.metadata
+      .get(name)
+      .map(value => (typeof value === 'string' ? value : value.toString('base64')));
+  }
+
+  add(name: string, value: string): void {
+    if (!NAME.test(name) || !VALUE.test(value)) return;
+    this.metadata.add(name, name.endsWith('-bin') ? Buffer.from(value, 'base64') : value);
+  }
+
+  set(name: string, value: string): void {
+    this.remove(name);
+    this.add(name, value);
+  }
+
+  remove(name: string): void {
+    this.metadata.remove(name);
+  }
+
+  removeWhere(isUnwanted: (name: string) => boolean): void {
+    for (const name in this.metadata.getMap()) if (isUnwanted(name)) this.metadata.remove(name);
+  }
+
+  pairs(): [string, string][] {
+    return pairsOf(Object.keys(this.metadata.getMap()), this);
+  }
 }

@@ -1,5 +1,6 @@
 // Copies of a gRPC call for a route's `request_mirror_policies`. Nobody waits for their answers.
 import { status } from '@grpc/grpc-js';
+import { AttemptFilters } from '../filters/runner';
 import type { ClusterBalancer } from '../lb/cluster-balancer';
 import { Lease } from '../lb/lease';
 import { type Attempt, stopWaiting } from '../lb/member';
@@ -18,7 +19,7 @@ import {
 import type { Clock, Timer } from '../util/clock';
 import { quote } from '../util/text';
 import type { RoutedCall } from './call';
-import { AttemptRequest } from './call-edits';
+import { AttemptRequest, filterAttempt } from './call-edits';
 import type { GrpcConnection } from './connection';
 import type { PickSource } from './picker';
 
@@ -43,21 +44,30 @@ export function mirrored(
   return (metadata, host, path, listener, id) => {
     const stream = open(metadata, host, path, listener, id);
     if (call.mirrors) return stream;
+    const { env } = source;
     const wasSecure = call.lease !== undefined && isSecure(call.lease.connection);
     const original = new AttemptRequest(metadata, host, path);
-    const copies = drawMirrors(plan, original, source.env).flatMap(({ mirror, cluster }) => {
+    const copies = drawMirrors(plan, original, env).flatMap(({ mirror, cluster }) => {
       const cell = call.router?.table.cells.get(cluster);
       // A cell that no table serves must not be given a balancer, which nothing would retire.
       if (!cell || !source.handle.target.serves(cell) || heldBytes > MAX_HELD_BYTES) return [];
       const request = new AttemptRequest(metadata, host, path);
       editMirror(request, mirror, plan.withCluster(cluster));
-      const admits = (connection: GrpcConnection): boolean => {
+      const streamsFor = (lease: Lease<GrpcConnection>): OpenStream | undefined => {
+        const {
+          connection,
+          cluster: { filters },
+        } = lease;
         const problem = whyNotTo(connection, mirror, wasSecure);
         if (problem)
-          source.env.log.warn(`Calls are not mirrored to cluster ${quote(cluster)}: ${problem}`);
-        return !problem;
+          env.log.warn(`Calls are not mirrored to cluster ${quote(cluster)}: ${problem}`);
+        if (problem || !connection.subchannel) return undefined;
+        const streams = streamsOf(connection.subchannel);
+        return filters
+          ? filterAttempt(streams, new AttemptFilters(filters, plan, env), lease)
+          : streams;
       };
-      return new MirroredCall(request, source.balancerFor(cell), source.env.clock, admits);
+      return new MirroredCall(request, source.balancerFor(cell), env.clock, streamsFor);
     });
     call.mirrors = copies;
     const send = stream.sendMessageWithContext.bind(stream);
@@ -106,7 +116,7 @@ export class MirroredCall implements Attempt {
     private readonly request: AttemptRequest,
     private readonly balancer: ClusterBalancer<GrpcConnection>,
     private readonly clock: Clock,
-    private readonly admits: (connection: GrpcConnection) => boolean,
+    private readonly streamsFor: (lease: Lease<GrpcConnection>) => OpenStream | undefined,
   ) {
     this.hold(CALL_BYTES);
     this.pick();
@@ -144,7 +154,6 @@ export class MirroredCall implements Attempt {
 
   private open(lease: Lease<GrpcConnection>): void {
     const { metadata, authority, path } = this.request;
-    const { subchannel } = lease.connection;
     const listener: StreamListener = {
       onReceiveMetadata: () => undefined,
       onReceiveMessage: () => this.stream?.startRead(),
@@ -155,9 +164,7 @@ export class MirroredCall implements Attempt {
       },
     };
     try {
-      if (subchannel && this.admits(lease.connection)) {
-        this.stream = streamsOf(subchannel)(metadata, authority, path, listener);
-      }
+      this.stream = this.streamsFor(lease)?.(metadata, authority, path, listener);
     } catch {
       // The connection was lost since it was picked.
     }

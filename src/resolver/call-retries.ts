@@ -14,7 +14,7 @@ import type { OpenStream, StreamStatus } from '../rpc/grpc-internals';
 import { MAX_TIMEOUT_MS } from '../util/clock';
 import type { Environment } from '../util/environment';
 import type { RoutedCall } from './call';
-import { MetadataHeaders } from './metadata-headers';
+import { MetadataHeaders } from './call-edits';
 import { retryingOn } from './route-plan';
 
 const PUSHBACK = 'grpc-retry-pushback-ms';

@@ -25,13 +25,13 @@ import { isTrailersOnly } from '../rpc/grpc-internals';
 import type { Chance, Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
+import { MetadataHeaders } from './call-edits';
 import type { MirroredCall } from './call-mirrors';
 import { CallTimeouts } from './call-timeouts';
 import type { GrpcConnection } from './connection';
-import { MetadataHeaders } from './metadata-headers';
 import type { PickSource } from './picker';
+import type { WaitingRoom } from './resolver';
 import { type CallPlan, PLAIN_METHOD, retryingOn, type Router } from './route-plan';
-import type { WaitingRoom } from './waiting-room';
 
 type CallConfig = ReturnType<experimental.ConfigSelector['invoke']>;
 type Outgoing = Parameters<experimental.Filter['sendMessage']>[0];

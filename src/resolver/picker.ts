@@ -86,7 +86,8 @@ export class XdsPicker implements experimental.Picker {
   ): experimental.SubchannelInterface | string | null {
     const { source } = this;
     const { subchannel } = lease.connection;
-    if (!subchannel || (call.isPlain && !source.env.tap?.active)) return subchannel;
+    const isPlain = call.isPlain && !lease.cluster.filters && !source.env.tap?.active;
+    if (!subchannel || isPlain) return subchannel;
     return prepareAttempt(call, subchannel, lease, metadata, source);
   }
 

@@ -2,6 +2,7 @@ import { type ChannelOptions, experimental, Metadata, status } from '@grpc/grpc-
 import { leaseMesh, type MeshLease, registration } from '../client/leases';
 import { formatTargetName, type TargetName } from '../client/target-name';
 import { percentDecode } from '../resources/xdstp';
+import { holdProcess, type Timer } from '../util/clock';
 import { messageOf } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { TargetObserver } from '../watchers/graph/target';
@@ -10,7 +11,6 @@ import { BALANCER_NAME, type BalancerHost, XdsBalancerConfig } from './balancer'
 import { RoutedCall } from './call';
 import { ChannelRouter } from './channel-router';
 import type { Router } from './route-plan';
-import { WaitingRoom } from './waiting-room';
 
 /**
  * One channel's resolver and config selector. grpc-js is given a config once each time the channel
@@ -155,4 +155,52 @@ export class XdsResolver
 function nameOf({ authority = '', path }: experimental.GrpcUri): TargetName {
   if (!authority && path.startsWith('//')) return { authority: path.slice(2), name: '' };
   return { authority, name: percentDecode(authority ? path : path.replace(/^\//, '')) };
+}
+
+/** Never seen, since the call has its status already. */
+const ENDED = new Error('The call has ended');
+
+/**
+ * Holds the calls that start with no route, as when a channel wakes from idle or a scope is loaded
+ * on demand. grpc-js runs a call's filters and reads its retry policy before its first pick, so a
+ * call that waited in the picker would miss them.
+ */
+export class WaitingRoom {
+  private readonly calls = new Map<RoutedCall, () => void>();
+  private hold: Timer | undefined;
+
+  enter(call: RoutedCall): void {
+    this.hold ??= holdProcess();
+    call.waitingRoom = this;
+    call.routed = new Promise((resolve, reject) => {
+      // grpc-js would go on to queue an ended call for a pick, which holds it and the process.
+      this.calls.set(call, () => (call.ended ? reject(ENDED) : resolve()));
+    });
+  }
+
+  leave(call: RoutedCall): void {
+    this.calls.get(call)?.();
+    this.calls.delete(call);
+    call.waitingRoom = undefined;
+    if (this.calls.size > 0) return;
+    this.hold?.cancel();
+    this.hold = undefined;
+  }
+
+  admit(channel: ChannelRouter): void {
+    for (const call of this.calls.keys()) {
+      const router = channel.routerFor(call);
+      if (!router || !call.begin(router, channel.env)) continue;
+      // grpc-js has fixed the call's deadline by now.
+      if (call.plan && call.methodConfig.timeout) {
+        call.startTimeouts(call.plan, channel).endWithin(call.plan.timeoutMs);
+      }
+      this.leave(call);
+    }
+  }
+
+  /** Lets calls go on with no route. */
+  dismiss(which: (call: RoutedCall) => boolean): void {
+    for (const call of this.calls.keys()) if (which(call)) this.leave(call);
+  }
 }

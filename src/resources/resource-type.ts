@@ -1,6 +1,6 @@
 import { XdsError } from '../util/errors';
 import { kindOf } from '../util/text';
-import { readName } from '../wire/scan';
+import { readName } from '../wire/fields';
 import { isV2, wrongType } from './type-url';
 import type { Validation } from './validation';
 

@@ -1,7 +1,6 @@
 // Runtime layers, read by the rules of Envoy's runtime.
 import { quote } from '../util/text';
 import { envoy, type google } from '../wire/generated/runtime';
-import type { RuntimeLayer, RuntimeValue } from './model/runtime';
 import { FieldError, type Validation } from './validation';
 
 const MAX_NESTING = 100;
@@ -91,4 +90,18 @@ function toObject({ fields }: google.protobuf.Struct): object {
       structValue ? toObject(structValue) : (stringValue ?? numberValue ?? boolValue),
     ]),
   );
+}
+
+export type RuntimeValue =
+  | string
+  | number
+  | boolean
+  /** The denominator is 100, 10,000 or 1,000,000. */
+  | { readonly numerator: number; readonly denominator: number };
+
+/** One layer of runtime settings (RTDS). */
+export interface RuntimeLayer {
+  readonly name: string;
+  /** The keys of nested objects are joined with dots. */
+  readonly values: Readonly<Record<string, RuntimeValue | undefined>>;
 }

@@ -1,5 +1,5 @@
 import * as wire from '../wire/config';
-import { readName } from '../wire/scan';
+import { readName } from '../wire/fields';
 import { decodeAssignment } from './cluster/assignment';
 import { decodeCluster } from './cluster/cluster';
 import { validateExtensionConfig } from './listener/extension-config';
@@ -13,11 +13,10 @@ import type {
   ScopedRouteConfiguration,
   VirtualHost,
 } from './model/routes';
-import type { RuntimeLayer } from './model/runtime';
 import type { Secret } from './model/secret';
 import type { ResourceType } from './resource-type';
 import { decodeRouteConfiguration, decodeVirtualHost } from './route/route-configuration';
-import { validateRuntime } from './runtime';
+import { type RuntimeLayer, validateRuntime } from './runtime';
 
 export const ListenerType: ResourceType<Listener> = {
   typeUrl: 'type.googleapis.com/envoy.config.listener.v3.Listener',

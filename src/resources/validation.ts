@@ -5,9 +5,8 @@ import { MessageReader } from '../wire/runtime';
 import { asBuffer, toMilliseconds } from '../wire/scalars';
 import type { PolicyTable } from './cluster/lb-policy';
 import type { FilterTable } from './listener/http-filters';
-import type { ConfigSource, Transport } from './model/config-source';
+import type { ConfigSource, ServerFeatures, Transport } from './model/config-source';
 import type { Rules } from './profile';
-import type { ServerFeatures } from './server-features';
 import type { TlsScope } from './tls/tls-secrets';
 
 /** What a resource's meaning depends on, besides its bytes. */

@@ -43,6 +43,7 @@ export class RoutePlan {
   readonly problem: string | undefined;
   /** Whether the request's headers, host or path are changed before it is sent on. */
   readonly changesRequest: boolean;
+  private ofClusters: WeakMap<object, readonly ActiveFilter[]> | undefined;
 
   constructor(
     readonly router: Router<Table>,
@@ -94,6 +95,16 @@ export class RoutePlan {
     const { virtualHost, routeConfiguration } = this.router.table;
     const levels = [this.configured, this.route, virtualHost, routeConfiguration];
     return levels.map(level => level.filterOverrides);
+  }
+
+  /** A cluster's own filters, which the route's overrides reach as they do the Listener's. */
+  clusterFilters(chain: readonly HttpFilter[], { runtime }: Chance): readonly ActiveFilter[] {
+    let filters = (this.ofClusters ??= new WeakMap()).get(chain);
+    if (!filters) {
+      filters = createFilters(chain, this.overrides, this.router.role, runtime?.snapshot);
+      this.ofClusters.set(chain, filters);
+    }
+    return filters;
   }
 
   /** The same plan, for a cluster that a request or a mirror names. */

@@ -1,4 +1,5 @@
 // One request and its response as routes and filters see them, whatever carries them.
+import type { FilterServices } from '../filters/services';
 import type { Endpoint } from '../resources/model/clusters';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
@@ -20,6 +21,8 @@ export interface Stream {
   /** By the client's clock, in milliseconds. */
   readonly timings: { startedAt: number; respondedAt?: number; endedAt?: number };
   readonly env: Environment;
+  /** How a filter calls a cluster. It throws for a client that has none to call. */
+  readonly services: FilterServices;
   /**
    * Reads at most `limit` bytes of the request's body, which is still sent on whole. It rejects if
    * the request ends first, and on a gRPC channel, where grpc-js shows no message before it is sent.

@@ -20,7 +20,7 @@ export interface Environment {
     readonly localCluster: string;
   };
   /** How filters call out. Loads on first use. */
-  readonly remote?: () => RemoteServices;
+  readonly remote?: () => unknown;
   /** Unset until the client's events are listened to, or its metrics are wanted. */
   reporter?: Reporter;
   /** Unset unless the client can be tapped. */
@@ -44,19 +44,6 @@ export interface Reporter {
   retried(cluster: string): void;
   /** A request has failed by our own decision. `cluster` is empty if it got as far as none. */
   refused(cluster: string, reason: XdsError['code'] | 'FILTER_REFUSED'): void;
-}
-
-/** The gRPC services that filters name. */
-export interface RemoteServices {
-  /**
-   * Makes one unary call, with no retry. `done` is called once, perhaps at once, unless the
-   * function that is returned is called first. A `timeoutMs` of zero is none.
-   */
-  call(
-    service: { readonly description: string },
-    request: { readonly method: string; readonly message: Uint8Array; readonly timeoutMs: number },
-    done: (answer: Uint8Array | Error) => void,
-  ): () => void;
 }
 
 /** What decides a fraction of requests. */

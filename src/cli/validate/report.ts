@@ -4,8 +4,6 @@ import { plural, truncateMiddle } from '../../util/text';
 
 const MAX_LINE_LENGTH = 1000;
 
-export { plural };
-
 /** What was found in one file. */
 export class Report {
   /** What the file turned out to be. */

@@ -1,19 +1,32 @@
 import * as library from '../../index';
 import type { Delivered } from '../../resources/delivery';
+import type { Cluster } from '../../resources/model/clusters';
+import type { Listener, Route, RouteConfiguration } from '../../resources/model/routes';
 import type { ResourceType } from '../../resources/resource-type';
 import { isSameType, wrongType } from '../../resources/type-url';
-import type { ValidationContext } from '../../resources/validation';
+import {
+  ClusterType,
+  EndpointsType,
+  ListenerType,
+  RouteConfigurationType,
+  SecretType,
+} from '../../resources/types';
+import {
+  type Contained,
+  FieldError,
+  Validation,
+  type ValidationContext,
+} from '../../resources/validation';
 import { canonicalName } from '../../resources/xdstp';
 import { requireResources } from '../../sources/file/format';
 import { readEnvelope, readJsonResource } from '../../sources/json-response';
 import type { Response } from '../../sources/responses';
 import { nameOf } from '../../sources/static/snapshot';
-import { kindOf, quote } from '../../util/text';
+import { messageOf } from '../../util/errors';
+import { kindOf, listSome, plural, quote } from '../../util/text';
 import type { Lenient } from '../../wire/json';
 import { typeNameOf } from '../../wire/scalars';
-import { limitationOf, unsupportedIn } from './limitations';
-import { plural, type Report } from './report';
-import { ThoroughValidation } from './thorough';
+import type { Report } from './report';
 
 const TYPES = Object.values<unknown>(library).filter(
   (value): value is ResourceType<unknown> =>
@@ -119,4 +132,130 @@ export class ResourceChecker {
       );
     }
   }
+}
+
+/** A client stops at a resource's first fault. This goes on wherever the rest still makes sense. */
+export class ThoroughValidation extends Validation {
+  readonly problems: string[] = [];
+  /** The paths that hold a fault somewhere below them. */
+  private readonly spoilt = new Set<string>();
+
+  /** `alreadyFaulty` are the paths of fields that were left out for being unreadable. */
+  run<T>(alreadyFaulty: readonly string[], read: () => T): T | undefined {
+    for (const path of alreadyFaulty) this.spoil(path);
+    try {
+      return read();
+    } catch (error) {
+      // A validator may stumble over a list that has lost its faulty items.
+      if (error instanceof FieldError || this.spoilt.size === 0) this.note(error);
+      return undefined;
+    }
+  }
+
+  override each<M, T>(
+    field: string,
+    items: readonly M[],
+    read: (item: M, index: number) => T,
+  ): readonly T[] {
+    return super
+      .each(field, items, (item, index) => this.attempt(() => read(item, index)))
+      .flatMap(result => result);
+  }
+
+  /** A client would accept the resource, and fail whatever needs this part of it. */
+  override contain<T>(read: () => T): Contained<T> {
+    const result = super.contain(read);
+    if (result.problem) this.note(new FieldError(result.problem));
+    return result;
+  }
+
+  /** What has been noted as a problem is not listed among the skipped settings too. */
+  override noteFailure(problem: string, failing?: string): void {
+    if (this.rules.validatesProxySettings) this.note(new FieldError(problem));
+    else if (!this.problems.includes(problem)) super.noteFailure(problem, failing);
+  }
+
+  protected override step(run: () => void): void {
+    this.attempt(run);
+  }
+
+  private attempt<T>(read: () => T): T[] {
+    try {
+      return [read()];
+    } catch (error) {
+      if (!(error instanceof FieldError) || this.isContained(error)) throw error;
+      this.note(error);
+      return [];
+    }
+  }
+
+  /** A complaint about what holds a known fault is most likely its echo. */
+  private note(error: unknown): void {
+    const problem = messageOf(error);
+    const [path = ''] = problem.split(' ', 1);
+    if (!this.spoilt.has(path)) this.problems.push(problem);
+    this.spoil(path);
+  }
+
+  private spoil(path: string): void {
+    this.spoilt.add('it').add(path);
+    for (const { index } of path.matchAll(/[.[]/g)) this.spoilt.add(path.slice(0, index));
+  }
+}
+
+// What a client accepts, and yet cannot serve calls with.
+
+const ACTION_FIELDS = {
+  redirect: 'redirect',
+  directResponse: 'direct_response',
+  nonForwarding: 'non_forwarding_action',
+};
+
+function configurationIn(
+  type: ResourceType<unknown>,
+  value: unknown,
+): RouteConfiguration | undefined {
+  if (type === RouteConfigurationType) return value as RouteConfiguration | undefined;
+  const routes = type === ListenerType && (value as Listener | undefined)?.http?.routes;
+  return typeof routes === 'object' ? routes : undefined;
+}
+
+/** The routes that a validated resource holds itself. */
+export function routesIn(type: ResourceType<unknown>, value: unknown): Route[] {
+  return configurationIn(type, value)?.virtualHosts.flatMap(host => host.routes) ?? [];
+}
+
+/** The setting that we lack, if that fails every request that needs the resource. */
+export function unsupportedIn(type: ResourceType<unknown>, value: unknown): string | undefined {
+  const whole = type === SecretType ? (value as { trust?: unknown } | undefined)?.trust : value;
+  const isLeaf = type === ClusterType || type === EndpointsType || type === SecretType;
+  return isLeaf ? (whole as Partial<Cluster> | undefined)?.unsupported : undefined;
+}
+
+/** Completes a sentence about the resource. */
+export function limitationOf(type: ResourceType<unknown>, value: unknown): string | undefined {
+  const unusable = type === ListenerType && (value as Listener | undefined)?.unusable;
+  if (unusable) return `cannot be a target: it ${unusable}`;
+  const cluster = type === ClusterType ? (value as Cluster | undefined) : undefined;
+  if (cluster?.http?.problem) return `takes no HTTP request: ${cluster.http.problem}`;
+  const routes = routesIn(type, value);
+  const fields = routes.flatMap(({ action }) => {
+    if (action.kind === 'forward') return action.clusterHeader ? 'cluster_header' : [];
+    return action.kind === 'unsupported' ? [] : ACTION_FIELDS[action.kind];
+  });
+  const configuration = configurationIn(type, value);
+  const weighted = routes.flatMap(({ action }) =>
+    action.kind === 'forward' ? action.clusters : [],
+  );
+  const levels = [configuration, ...(configuration?.virtualHosts ?? []), ...routes, ...weighted];
+  const problems = [
+    ...routes.flatMap(({ action }) => (action.kind === 'unsupported' ? action.problem : [])),
+    ...levels.flatMap(level => level?.http?.problem ?? []),
+  ];
+  const some = (texts: string[]): string => listSome([...new Set(texts)], String);
+  const limitations = [
+    fields.length > 0 && `has routes with ${some(fields)}, so gRPC calls that match them fail`,
+    problems.length > 0 && `has routes that fail requests, since ${some(problems)}`,
+  ];
+  return limitations.filter(Boolean).join(', and ') || undefined;
 }

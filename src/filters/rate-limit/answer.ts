@@ -2,7 +2,7 @@
 import { messageOf } from '../../util/errors';
 import { envoy } from '../../wire/generated/global-rate-limit';
 import { asBuffer, toNumber } from '../../wire/scalars';
-import { type Header, isSafeHeader } from './headers';
+import { type Header, isSafeHeader } from './settings';
 
 const { RateLimitResponse } = envoy.service.ratelimit.v3;
 type Response = envoy.service.ratelimit.v3.RateLimitResponse;

@@ -68,7 +68,8 @@ export function describe(choice: RuleChoice, stream: Stream): Descriptor[] | Ref
 
 function isOn({ disableKey }: RateLimitRule, env: Environment): boolean {
   return (
-    !disableKey || draw({ fraction: 1, key: `ratelimit.${disableKey}.http_filter_enabled` }, env)
+    !disableKey ||
+    draw({ fraction: 1, fractionKey: `ratelimit.${disableKey}.http_filter_enabled` }, env)
   );
 }
 

@@ -1,9 +1,15 @@
 // One HTTP request, from finding its table until it is answered here or handed to its cluster.
-import { type ActiveFilter, createFilters, FilterRunner } from '../../filters/runner';
+import {
+  type ActiveFilter,
+  AttemptFilters,
+  createFilters,
+  FilterRunner,
+} from '../../filters/runner';
 import type { Host } from '../../lb/host';
 import { loadXxhash } from '../../lb/policies/xxhash';
 import { hashRequest } from '../../lb/request-hash';
 import { unsupportedBy } from '../../resources/listener/listener';
+import type { Cluster } from '../../resources/model/clusters';
 import type { HttpForward, HttpHashPolicy } from '../../resources/model/http';
 import type { ConnectionManager } from '../../resources/model/routes';
 import { NONE } from '../../resources/validation';
@@ -285,6 +291,10 @@ class RoutedForwarding implements Forwarding {
     const setCookie = (cookie: string): void => void (reply.cookies ??= []).push(cookie);
     this.hashedBy = policies;
     return (this.hash = hashRequest(policies, this.request, this.context.id, setCookie));
+  }
+
+  clusterFilters({ filters }: Cluster): AttemptFilters | undefined {
+    return filters && new AttemptFilters(filters, this.plan, this.context.env);
   }
 
   answered(host: Host): void {

@@ -8,10 +8,10 @@ import {
   validateHttp2Keepalive,
   validateHttpLimits,
 } from '../cluster/protocol-options';
-import { validateConfigSource } from '../config-source';
 import type { GatewaySettings, HttpSettings } from '../model/http-settings';
 import type { ConnectionManager, HttpFilter } from '../model/routes';
 import { ROUTE_PARTS, validateRouteConfiguration } from '../route/route-configuration';
+import { validateConfigSource } from '../transports';
 import type { Validation } from '../validation';
 import { ROUTER, type RouterConfig, validateHttpFilters } from './http-filters';
 import { validateScopedRoutes } from './scoped-routes';

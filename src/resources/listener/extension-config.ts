@@ -2,9 +2,9 @@
 import { listSome, quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import { typeNameOf } from '../../wire/scalars';
-import { validateConfigSource } from '../config-source';
 import type { ExtensionConfig, ExtensionSource } from '../model/listener';
 import type { HttpFilter } from '../model/routes';
+import { validateConfigSource } from '../transports';
 import { wrongType } from '../type-url';
 import type { Validation } from '../validation';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';

@@ -2,8 +2,8 @@
 import { messageOf } from '../../util/errors';
 import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
+import { readName } from '../../wire/fields';
 import { typeNameOf } from '../../wire/scalars';
-import { readName } from '../../wire/scan';
 import type { Side } from '../model/listener';
 import type { FilterConfig, FilterOverrides, HttpFilter } from '../model/routes';
 import { isV2, TYPED_STRUCTS, wrongType } from '../type-url';

@@ -2,9 +2,8 @@
 // `unsupportedBy` what it cannot do.
 import { listSome, quote } from '../../util/text';
 import * as wire from '../../wire/config';
-import { fieldsAt } from '../../wire/fields';
+import { fieldsAt, readName } from '../../wire/fields';
 import { typeNameOf } from '../../wire/scalars';
-import { readName } from '../../wire/scan';
 import type { FilterChain, Role, SocketListener } from '../model/listener';
 import type { Listener } from '../model/routes';
 import { wrongType } from '../type-url';
@@ -78,11 +77,8 @@ function validateSocket(bytes: Uint8Array, check: Validation): Listener {
   const message = check.decode(wire.listener.Listener, bytes, options);
   const socket = validateSocketListener(message, bytes, isServer, check);
   const { name } = message;
+  if (isServer) return { name, http: undefined, socket };
   const chains = chainsOf(socket);
-  if (isServer) {
-    const [first, ...others] = chains.map(({ http, tls }) => ({ filters: [], ...http, tls }));
-    return { name, http: undefined, socket, server: { chains: others, defaultChain: first } };
-  }
   if (chains.length === 0) return { name, http: undefined };
   const candidates = chains.filter(chain => chain.isHttp);
   const chosen = chooseForTarget(candidates, socket);

@@ -1,9 +1,9 @@
 import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import type { envoy } from '../../wire/generated/config';
-import { validateConfigSource } from '../config-source';
 import type { KeyFragment, ScopedRouteConfiguration, ScopedRoutes } from '../model/routes';
 import { validateRouteConfiguration } from '../route/route-configuration';
+import { validateConfigSource } from '../transports';
 import type { Validation } from '../validation';
 
 type WireScopedRoutes = envoy.extensions.filters.network.http_connection_manager.v3.ScopedRoutes;

@@ -1,5 +1,3 @@
-import type { ServerFeatures } from '../server-features';
-
 /** @internal Envoy's default. */
 export const INITIAL_FETCH_TIMEOUT_MS = 15_000;
 
@@ -94,3 +92,15 @@ export interface HeaderFile {
 export type GoogleTls = Readonly<
   Partial<Record<'roots' | 'key' | 'chain', { readonly file: string } | { readonly pem: string }>>
 >;
+
+/** How far a management server is believed, from its `server_features` in the bootstrap. */
+export interface ServerFeatures {
+  /** `ignore_resource_deletion`: a deleted resource keeps serving (gRFC A53). */
+  readonly ignoreResourceDeletion: boolean;
+  /** `fail_on_data_errors`: an invalid or refused resource stops serving (gRFC A88). */
+  readonly failOnDataErrors: boolean;
+  /** `resource_timer_is_transient_error`: silence means slow, not missing (gRFC A88). */
+  readonly resourceTimerIsTransient: boolean;
+  /** `trusted_xds_server` (gRFC A81). */
+  readonly trusted: boolean;
+}

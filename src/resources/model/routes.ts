@@ -11,7 +11,7 @@ import type {
   Redirect,
 } from './http';
 import type { HttpSettings } from './http-settings';
-import type { ExtensionSource, FilterChain, SocketListener } from './listener';
+import type { ExtensionSource, SocketListener } from './listener';
 import type { PathMatcher, Regex, ValueMatcher } from './matchers';
 
 export interface Listener {
@@ -31,13 +31,6 @@ export interface Listener {
   readonly socket?: SocketListener;
   /** @internal It changes with the Listener's TLS and authorization settings, and with no others. */
   readonly securityId?: string;
-  /** @internal RENAME: client-scopes.ts is to read `socket`. */
-  readonly server?: {
-    readonly chains: readonly (Pick<ConnectionManager, 'routes' | 'filters'> &
-      Pick<FilterChain, 'tls'>)[];
-    readonly defaultChain:
-      (Pick<ConnectionManager, 'routes' | 'filters'> & Pick<FilterChain, 'tls'>) | undefined;
-  };
 }
 
 export interface ConnectionManager {

@@ -1,8 +1,9 @@
 import { quote } from '../../util/text';
 import type * as main from '../../wire/config';
 import type * as wire from '../../wire/http-routes';
-import { validateRegex } from '../matchers';
+import { validateRegex, validateString } from '../matchers';
 import type {
+  CorsPolicy,
   HostRewrite,
   HttpForward,
   HttpRetry,
@@ -12,7 +13,6 @@ import type {
   Substitution,
 } from '../model/http';
 import { NONE, type Validation } from '../validation';
-import { validateCorsField } from './cors-policy';
 import { validateHttpHashPolicies } from './hash-policy';
 import { addableName, validateMutations } from './header-edits';
 import { REDIRECT_STATUSES } from './local-actions';
@@ -196,6 +196,38 @@ function validateMirror(message: wire.MirrorPolicy, check: Validation): Mirror {
       hostRewrite,
       untrustedRewrite: hostRewrite && !trustsRewrites(check) ? true : undefined,
       requestHeaders: unlessEmpty(validateMutations('request_headers_mutations', mutations, check)),
+    }),
+  };
+}
+
+/** The `cors` field of a route or a virtual host, which came before the filter's overrides. */
+export function validateCorsField(
+  { cors }: Pick<wire.RouteAction, 'cors'>,
+  check: Validation,
+): CorsPolicy | undefined {
+  return cors ? check.within('cors', () => validateCorsPolicy(cors, check)) : undefined;
+}
+
+export function validateCorsPolicy(message: wire.CorsPolicy, check: Validation): CorsPolicy {
+  const { filterEnabled, allowOriginStringMatch: origins } = message;
+  const text = (field: string, value: string) => headerText(field, value, check) || undefined;
+  if (message.shadowEnabled) check.skip('shadow_enabled');
+  return {
+    fraction: filterEnabled
+      ? check.fraction('filter_enabled.default_value', filterEnabled.defaultValue)
+      : 1,
+    ...defined({
+      fractionKey: filterEnabled?.runtimeKey || undefined,
+      origins: unlessEmpty(
+        check.each('allow_origin_string_match', origins, origin => validateString(origin, check)),
+      ),
+      methods: text('allow_methods', message.allowMethods),
+      headers: text('allow_headers', message.allowHeaders),
+      exposedHeaders: text('expose_headers', message.exposeHeaders),
+      maxAge: text('max_age', message.maxAge),
+      credentials: message.allowCredentials?.value,
+      privateNetwork: message.allowPrivateNetworkAccess?.value,
+      forwardsOtherPreflights: message.forwardNotMatchingPreflights?.value,
     }),
   };
 }

@@ -9,8 +9,8 @@ import type {
 } from '../model/http';
 import type { Route, VirtualHost } from '../model/routes';
 import type { Validation } from '../validation';
-import { validateCorsField } from './cors-policy';
 import {
+  validateCorsField,
   validateHostRewrite,
   validateHttpForward,
   validateMirrors,

@@ -1,11 +1,11 @@
 import { trimmed } from '../../util/arrays';
 import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
-import { validateConfigSource } from '../config-source';
 import { NO_OVERRIDES, unsupportedFilter, validateOverrides } from '../listener/http-filters';
 import { textMatcher, validateHeader, validateQueryParameter, validateRegex } from '../matchers';
 import type { PathMatcher, ValueMatcher } from '../model/matchers';
 import type { Route, RouteConfiguration, RouteMatch, VirtualHost } from '../model/routes';
+import { validateConfigSource } from '../transports';
 import type { Validation } from '../validation';
 import { extendRoute, validateConfiguration, validateHost } from './levels';
 import { ANY_REQUEST, tlsRedirect, unsupportedAction } from './local-actions';

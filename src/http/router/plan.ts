@@ -1,2 +1,0 @@
-// RENAME: http/targets is to stop naming this.
-export type TablePlans = never;
