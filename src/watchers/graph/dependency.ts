@@ -59,9 +59,6 @@ export class Dependency<T> implements Subscriber<T>, ResourceReference {
   }
 }
 
-// RENAME
-export { Dependency as Link };
-
 /** Returns `current` if it is to the resource that is `wanted`, and otherwise replaces it. */
 export function dependOn<T>(
   type: ResourceType<T>,

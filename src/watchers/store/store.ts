@@ -165,6 +165,3 @@ export function failedSubscription<T>(name: string, error: XdsError): Subscripti
   const state = { name, value: undefined, error };
   return { ...state, covered: () => [state], cancel: () => undefined };
 }
-
-// RENAME
-export { dumpTable, type ResourceDump, type TypeDump } from './dump';
