@@ -15,8 +15,7 @@ const LAYERS = [
   ['security'],
   ['rpc'],
   ['sources', 'watchers'],
-  ['routing'],
-  ['filters', 'lb'],
+  ['routing', 'filters', 'lb'],
   ['upstream'],
   ['inbound'],
   ['bootstrap', 'telemetry'],
@@ -28,6 +27,9 @@ const LAYERS = [
   ['admin', 'testing'],
   ['cli'],
 ];
+
+/** A route's plan holds its filters, and filters see that plan, so these two are one layer. */
+const PARTNERS = { routing: 'filters', filters: 'routing' };
 
 const MAY_IMPORT = Object.fromEntries(
   LAYERS.flatMap((row, index) => row.map(layer => [layer, LAYERS.slice(0, index).flat()])),
@@ -62,7 +64,7 @@ const importDirection = {
         Program: node => context.report({ node, messageId: 'unknownLayer', data: { from } }),
       };
     }
-    const allowed = new Set([from, ...MAY_IMPORT[from]]);
+    const allowed = new Set([from, PARTNERS[from], ...MAY_IMPORT[from]]);
 
     function check(node) {
       if (!node) return;
@@ -123,6 +125,22 @@ module.exports = [
       '@typescript-eslint/no-unused-vars': ['error', UNUSED],
       // `require('./x') as typeof import('./x')` is how a module stays off the start-up path.
       '@typescript-eslint/no-require-imports': 'off',
+    },
+  },
+  {
+    files: ['src/**/*.ts'],
+    ignores: ['src/rpc/grpc-internals.ts'],
+    rules: {
+      'no-restricted-syntax': [
+        'error',
+        ...[
+          'Literal[value=/^@grpc.grpc-js.build/]',
+          'Identifier[name=/^(internalChannel|http2Servers|removeActiveCall|getOrCreateSubchannel)$/]',
+        ].map(selector => ({
+          selector,
+          message: "grpc-js's private members belong in src/rpc/grpc-internals.ts.",
+        })),
+      ],
     },
   },
 ];

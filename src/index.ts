@@ -1,8 +1,8 @@
 export type { XdsDump } from './inspect/dump';
-export type { XdsClientEvents } from './client/events';
+export type { XdsClientEvents } from './telemetry/reporter';
 export type { ExplainOptions, Explanation } from './inspect/explain';
-export type { XdsClientOptions } from './client/options';
-export type { RuntimeFlags } from './client/runtime-flags';
+export type { XdsClientOptions } from './client/xds-client';
+export type { RuntimeFlags } from './watchers/runtime';
 export { XdsClient } from './client/xds-client';
 export {
   type CustomPolicy,
@@ -10,16 +10,16 @@ export {
   type PolicyEndpoint,
   type PolicyRequest,
   registerPolicy,
-} from './lb/policies/registry';
+} from './lb/policies';
 export { XdsChannelCredentials } from './resolver/credentials';
 export { register, type RegisterOptions } from './resolver/register';
-export { LbEndpointCollectionType, LbEndpointType } from './resources/cluster/leds-types';
+export { LbEndpointCollectionType, LbEndpointType } from './resources/cluster/assignment';
 export type { Cluster, Endpoint, Endpoints, Locality } from './resources/model/clusters';
 export type { ExtensionConfig } from './resources/model/listener';
 export type { Listener, Route, RouteConfiguration, VirtualHost } from './resources/model/routes';
 export type { RuntimeLayer, RuntimeValue } from './resources/runtime';
 export type { ScopedRouteConfiguration } from './resources/model/routes';
-export type { Secret, SecretData } from './resources/model/secret';
+export type { Secret, SecretData } from './resources/model/tls';
 export type { ResolvedCluster, ResolvedScope, TargetSnapshot } from './resources/model/target';
 export { ScopedRouteConfigurationType, VirtualHostType } from './resources/types';
 export {
@@ -36,8 +36,8 @@ export {
   RuntimeType,
   SecretType,
 } from './resources/types';
-export { XdsServerCredentials } from './server/credentials';
-export { getPeerIdentity, type PeerIdentity } from './server/identity';
+export { XdsServerCredentials } from './server/xds-server';
+export { getPeerIdentity, type PeerIdentity } from './server/xds-server';
 export { XdsServer, type XdsServerEvents, type XdsServerOptions } from './server/xds-server';
 export type { Clock, Timer } from './util/clock';
 export { XdsError, type XdsErrorCode, type XdsErrorStage } from './util/errors';

@@ -1,9 +1,9 @@
 import type { Mesh } from '../client/mesh';
-import { watchTarget } from '../client/ready';
 import { dumpTargets, type TargetDump } from '../inspect/dump';
 import type { TargetSnapshot } from '../resources/model/target';
 import { messageOf } from '../util/errors';
 import { quote } from '../util/text';
+import { watchTarget } from '../watchers/target-watch';
 import type { Watch } from '../watchers/watch';
 
 const waitingFor = (name: string): string => `${quote(name)} is waiting for its configuration`;

@@ -1,7 +1,6 @@
 import { createFilterTable } from '../filters';
 import { policies } from '../lb/policies';
 import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
-import { readConfigSource } from '../resources/config-source';
 import {
   type ApiTransport,
   ConfigSource,
@@ -9,7 +8,11 @@ import {
   type ServerRef,
 } from '../resources/model/config-source';
 import { RULES } from '../resources/profile';
-import { validateApiConfigSource, validateManagementServer } from '../resources/transports';
+import {
+  readConfigSource,
+  validateApiConfigSource,
+  validateManagementServer,
+} from '../resources/transports';
 import { FieldError, Validation } from '../resources/validation';
 import type { ServerConfig } from '../rpc/server-config';
 import { messageOf } from '../util/errors';

@@ -1,5 +1,5 @@
 // The format of gRFC A27. Unknown fields are ignored, as it requires.
-import type { ServerFeatures } from '../resources/server-features';
+import type { ServerFeatures } from '../resources/model/config-source';
 import { authorityOf, percentEncode } from '../resources/xdstp';
 import type { ServerConfig } from '../rpc/server-config';
 import { XdsError } from '../util/errors';

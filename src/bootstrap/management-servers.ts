@@ -4,12 +4,12 @@ import type {
   ApiTransport,
   GoogleTls,
   HeaderFile,
+  ServerFeatures,
   ServerRef,
   Transport,
 } from '../resources/model/config-source';
 import type { Pem } from '../resources/model/tls';
 import { type Profile, RULES } from '../resources/profile';
-import type { ServerFeatures } from '../resources/server-features';
 import { looksLikePem } from '../resources/tls/secrets';
 import type { ChannelCredentialsConfig, ServerConfig } from '../rpc/server-config';
 import { messageOf } from '../util/errors';

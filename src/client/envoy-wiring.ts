@@ -1,7 +1,7 @@
 // Starts what only an Envoy bootstrap has: static resources, metrics sinks and health discovery.
 import type { EnvoyConfig } from '../bootstrap/config';
 import { ServerChannel } from '../rpc/server-channel';
-import { StaticSource } from '../sources/static';
+import { StaticSource } from '../sources/snapshot';
 import { MetricsSink } from '../telemetry/metrics/sink';
 import { EnvoyResources } from '../watchers/envoy/resources';
 import type { Resources } from '../watchers/store/store';

@@ -8,7 +8,7 @@ import type { RouteRequest } from '../routing/request';
 import { filterFailure, type Refusal, type Stream } from '../routing/stream';
 import { holdProcess } from '../util/clock';
 import type { RuntimeSnapshot } from '../util/environment';
-import { statusName } from '../util/status';
+import { statusName } from '../util/protocol';
 import type * as wire from '../wire/config';
 import { envoy } from '../wire/generated/fault';
 import { envoy as deferred } from '../wire/generated/fault-scope';

@@ -1,6 +1,6 @@
 // The table of HTTP filters.
 import { type FilterParser, type FilterTable, ROUTER } from '../resources/listener/http-filters';
-import { lazy } from '../util/lazy';
+import { lazy } from '../util/descriptors';
 import { typeNameOf } from '../wire/scalars';
 import type { FilterType } from './filter';
 import { router } from './router';

@@ -17,7 +17,7 @@ import {
 } from '../routing/stream';
 import type { Environment, RuntimeSnapshot } from '../util/environment';
 import { messageOf, XdsError } from '../util/errors';
-import { UNAVAILABLE } from '../util/status';
+import { UNAVAILABLE } from '../util/protocol';
 import { quote } from '../util/text';
 import type { Filter, FilterType, Verdict } from './filter';
 import { findFilter } from './index';

@@ -3,7 +3,7 @@ import { addressesOf } from '../resources/cluster/endpoints';
 import { wrongType } from '../resources/type-url';
 import type { Validation } from '../resources/validation';
 import type { RouteRequest } from '../routing/request';
-import { TOKEN } from '../util/http-syntax';
+import { TOKEN } from '../util/protocol';
 import { quote } from '../util/text';
 import { envoy } from '../wire/generated/session';
 import { typeNameOf } from '../wire/scalars';

@@ -11,8 +11,6 @@ import { serialOf } from '../rpc/connector';
 import { credentialsOf, IN_PLAINTEXT, NOT_IN_PLAINTEXT } from '../rpc/grpc-internals';
 import type { GrpcChannel } from './connection';
 
-export { guardCallCredentials } from '../rpc/grpc-internals'; // RENAME
-
 /** The option of a subchannel that has the mesh's TLS. Its value tells one TLS from another. */
 export const MESH_TLS_OPTION = 'xds-mesh.tls';
 

@@ -1,7 +1,7 @@
 import { experimental, Metadata, status, type StatusObject } from '@grpc/grpc-js';
-import type { ClusterBalancer } from '../lb/cluster-balancer';
+import { type ClusterBalancer, pickAnother } from '../lb/cluster-balancer';
 import { Lease } from '../lb/lease';
-import { pickAnother } from '../lb/pick-another';
+import { guardCallCredentials } from '../rpc/grpc-internals';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
@@ -9,7 +9,6 @@ import type { TargetHandle } from '../watchers/target-watch';
 import { prepareAttempt } from './attempt';
 import { RoutedCall } from './call';
 import type { GrpcChannel, GrpcConnection } from './connection';
-import { guardCallCredentials } from './credentials';
 import { Router } from './route-plan';
 
 const { COMPLETE, QUEUE, TRANSIENT_FAILURE, DROP } = experimental.PickResultType;

@@ -1,15 +1,19 @@
 import { type ChannelOptions, experimental, Metadata, status } from '@grpc/grpc-js';
-import { leaseMesh, type MeshLease, registration } from '../client/leases';
-import { formatTargetName, type TargetName } from '../client/target-name';
+import { leaseMesh, type MeshLease, registration } from '../client/default-client';
+import { formatTargetName, type TargetName } from '../resources/target-name';
 import { percentDecode } from '../resources/xdstp';
 import { holdProcess, type Timer } from '../util/clock';
 import { messageOf } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { TargetObserver } from '../watchers/graph/target';
 import type { TargetHandle } from '../watchers/target-watch';
-import { BALANCER_NAME, type BalancerHost, XdsBalancerConfig } from './balancer';
 import { RoutedCall } from './call';
-import { ChannelRouter } from './channel-router';
+import {
+  BALANCER_NAME,
+  type BalancerHost,
+  ChannelRouter,
+  XdsBalancerConfig,
+} from './channel-router';
 import type { Router } from './route-plan';
 
 /**

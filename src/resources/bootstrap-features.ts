@@ -1,4 +1,4 @@
-import type { ServerFeatures } from './server-features';
+import type { ServerFeatures } from './model/config-source';
 
 /** The features of what the bootstrap itself holds or names, which is trusted. */
 export const BOOTSTRAP_FEATURES: ServerFeatures = {

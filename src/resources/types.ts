@@ -13,7 +13,7 @@ import type {
   ScopedRouteConfiguration,
   VirtualHost,
 } from './model/routes';
-import type { Secret } from './model/secret';
+import type { Secret } from './model/tls';
 import type { ResourceType } from './resource-type';
 import { decodeRouteConfiguration, decodeVirtualHost } from './route/route-configuration';
 import { type RuntimeLayer, validateRuntime } from './runtime';
@@ -59,7 +59,7 @@ export const SecretType: ResourceType<Secret> = {
   isSecret: true,
   nameOf: readName,
   decode: (bytes, check) =>
-    (require('./tls/secret') as typeof import('./tls/secret')).validateSecret(bytes, check),
+    (require('./tls/secrets') as typeof import('./tls/secrets')).validateSecret(bytes, check),
 };
 
 export const ClusterType: ResourceType<Cluster> = {

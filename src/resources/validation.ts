@@ -7,7 +7,7 @@ import type { PolicyTable } from './cluster/lb-policy';
 import type { FilterTable } from './listener/http-filters';
 import type { ConfigSource, ServerFeatures, Transport } from './model/config-source';
 import type { Rules } from './profile';
-import type { TlsScope } from './tls/tls-secrets';
+import type { TlsScope } from './tls/secrets';
 
 /** What a resource's meaning depends on, besides its bytes. */
 export interface ValidationContext {

@@ -13,10 +13,10 @@ import type {
   WeightedCluster,
 } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
+import { WeightedChoice } from '../util/collections';
 import type { Chance, RuntimeSnapshot } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import { WeightedChoice } from '../util/weighted-choice';
 import type { RouteTable } from '../watchers/graph/route-table';
 import type { RouteRequest } from './request';
 import { createRouteFinder, type RouteFinder } from './route-index';

@@ -3,7 +3,7 @@ import type { FilterServices } from '../filters/services';
 import type { Endpoint } from '../resources/model/clusters';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
-import { UNAVAILABLE } from '../util/status';
+import { UNAVAILABLE } from '../util/protocol';
 import type { EditableHeaders } from './header-edits';
 import type { RouteRequest } from './request';
 import type { RoutePlan } from './route-plan';

@@ -1,8 +1,8 @@
 import type { DnsDiscovery } from '../resources/model/clusters';
+import type { ServerFeatures } from '../resources/model/config-source';
 import type { TcpKeepalive } from '../resources/model/connections';
 import type { UpstreamTls } from '../resources/model/tls';
 import type { Rules } from '../resources/profile';
-import type { ServerFeatures } from '../resources/server-features';
 import type { Secret } from '../util/secret';
 import { VERSION } from '../util/version';
 import { type Node, toStruct } from '../wire/requests';

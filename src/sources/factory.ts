@@ -1,9 +1,13 @@
 import type { ChannelOptions } from '@grpc/grpc-js';
 import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
 import type { Source } from '../resources/delivery';
-import type { ApiTransport, ConfigSource, ServerRef } from '../resources/model/config-source';
+import type {
+  ApiTransport,
+  ConfigSource,
+  ServerFeatures,
+  ServerRef,
+} from '../resources/model/config-source';
 import type { Rules } from '../resources/profile';
-import type { ServerFeatures } from '../resources/server-features';
 import { ClusterType } from '../resources/types';
 import { ServerChannel, type XdsChannel } from '../rpc/server-channel';
 import type { NodeIdentity, ServerConfig } from '../rpc/server-config';

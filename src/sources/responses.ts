@@ -7,8 +7,8 @@ import type {
   Update,
 } from '../resources/delivery';
 import * as wire from '../wire/config';
+import { splitRepeated } from '../wire/fields';
 import { asBuffer, toMilliseconds } from '../wire/scalars';
-import { splitRepeated } from '../wire/scan';
 
 const RESOURCES_FIELD = 2;
 const WRAPPER = '/envoy.service.discovery.v3.Resource';

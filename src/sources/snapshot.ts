@@ -14,8 +14,8 @@ import type { Environment } from '../util/environment';
 import { messageOf, type XdsError } from '../util/errors';
 import type { Log } from '../util/log';
 import { listSome, quote } from '../util/text';
+import { readName } from '../wire/fields';
 import { asBuffer } from '../wire/scalars';
-import { readName } from '../wire/scan';
 
 /** An error holds its stack, which is far larger than the three bytes that can cause one. */
 const MAX_KEPT_FAULTS = 10_000;

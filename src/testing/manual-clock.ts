@@ -1,5 +1,5 @@
 import type { Clock, Timer } from '../util/clock';
-import { DeadlineHeap } from '../util/deadline-heap';
+import { DeadlineHeap } from '../util/timer-queue';
 
 /** A clock that moves only when told to. Pass it as `clock` to test timeouts without waiting. */
 export class ManualClock implements Clock {

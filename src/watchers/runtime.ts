@@ -1,8 +1,13 @@
 // A bootstrap's runtime layers, static or from RTDS, and the feature flags that users read.
 import { isDeepStrictEqual } from 'node:util';
 import { type ConfigSource, INITIAL_FETCH_TIMEOUT_MS } from '../resources/model/config-source';
-import type { RuntimeLayer, RuntimeValue } from '../resources/model/runtime';
-import { booleanOf, fractionOf, integerOf } from '../resources/runtime';
+import {
+  booleanOf,
+  fractionOf,
+  integerOf,
+  type RuntimeLayer,
+  type RuntimeValue,
+} from '../resources/runtime';
 import { RuntimeType } from '../resources/types';
 import type { Timer } from '../util/clock';
 import type { Environment, Runtime, RuntimeSnapshot } from '../util/environment';

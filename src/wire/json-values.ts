@@ -1,6 +1,6 @@
 // The ways in which people, and Envoy's own parser, depart from proto-JSON in a single value.
 import { Enum, type Field, type Type } from 'protobufjs/light';
-import { isObject } from '../util/objects';
+import { isObject } from '../util/collections';
 import { didYouMean, nearest } from '../util/spelling';
 import { listSome, quote } from '../util/text';
 

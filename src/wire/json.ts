@@ -1,9 +1,9 @@
 // Turns proto-JSON into the bytes that a control plane would send, so that JSON and gRPC share one
 // decoder. It uses reflection, which is slow to load: keep it off the main path.
 import { fromJson } from 'protobufjs/ext/protojson.js';
-import { type Enum, Namespace, Root, Type, type Field, type NamespaceBase } from 'protobufjs/light';
+import { type Enum, type Field, Namespace, type NamespaceBase, Root, Type } from 'protobufjs/light';
+import { isObject } from '../util/collections';
 import { messageOf } from '../util/errors';
-import { isObject } from '../util/objects';
 import { didYouMean, type Nearest, nearest } from '../util/spelling';
 import { listSome, printable, quote, snakeCase, truncate } from '../util/text';
 import { schema } from './generated/schema';

@@ -1,6 +1,6 @@
 // A dump's resources, whichever server or source they came from. The page and the command share it.
 import type { XdsDump } from '../../inspect/dump';
-import { supersedes } from '../../inspect/dump/standing';
+import { supersedes } from '../../inspect/dump/fallback-servers';
 import { kindOf } from '../../util/text';
 import type { ResourceDump } from '../../watchers/store/dump';
 

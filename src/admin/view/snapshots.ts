@@ -1,7 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { ClusterDump, TargetDump, XdsDump } from '../../inspect/dump';
-import { monotonicNow } from '../../util/clock';
-import { runInSlices } from '../../util/slices';
+import { monotonicNow, runInSlices } from '../../util/clock';
 import { isUsable } from './badges';
 import { buildGraph, type Counts, type Graph, sum } from './graph';
 import type { View } from './model';

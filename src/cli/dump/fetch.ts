@@ -1,8 +1,8 @@
 import { get as httpGet, type IncomingMessage } from 'node:http';
 import { get as httpsGet } from 'node:https';
 import type { XdsDump } from '../../inspect/dump';
+import { isObject } from '../../util/collections';
 import { messageOf } from '../../util/errors';
-import { isObject } from '../../util/objects';
 import { MIB } from '../../util/text-file';
 import { seconds } from '../terminal';
 

@@ -1,4 +1,4 @@
-import { parseTargetName } from '../../client/target-name';
+import { parseTargetName } from '../../resources/target-name';
 import { listSome, quote } from '../../util/text';
 import { type ConnectOptions, withClient } from '../connect';
 import { seconds, type Terminal } from '../terminal';

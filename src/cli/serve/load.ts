@@ -8,7 +8,7 @@ import {
   requireResources,
 } from '../../sources/file/format';
 import { readEnvelope, readJsonResource } from '../../sources/json-response';
-import { nameOf } from '../../sources/static/snapshot';
+import { nameOf } from '../../sources/snapshot';
 import type { RawResource } from '../../testing/resource';
 import { CLUSTER, LISTENER, SECRET } from '../../testing/type-urls';
 import { DocumentError } from '../../util/document';

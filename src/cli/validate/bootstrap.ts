@@ -1,13 +1,13 @@
 import { type Bootstrap, loadBootstrap } from '../../bootstrap';
+import { tlsScopeOf } from '../../bootstrap/config';
 import { Field } from '../../bootstrap/field';
-import { admitSource } from '../../client/admission';
-import { tlsScopeOf } from '../../client/tls-scope';
+import { admitSource } from '../../bootstrap/management-servers';
 import { ClusterType, ListenerType, SecretType } from '../../resources/types';
 import type { ValidationContext } from '../../resources/validation';
+import { isObject } from '../../util/collections';
 import { DocumentError } from '../../util/document';
 import { messageOf } from '../../util/errors';
 import { Log } from '../../util/log';
-import { isObject } from '../../util/objects';
 import { didYouMean, nearest } from '../../util/spelling';
 import { fold, quote } from '../../util/text';
 import type { Report } from './report';

@@ -21,7 +21,7 @@ import { canonicalName } from '../../resources/xdstp';
 import { requireResources } from '../../sources/file/format';
 import { readEnvelope, readJsonResource } from '../../sources/json-response';
 import type { Response } from '../../sources/responses';
-import { nameOf } from '../../sources/static/snapshot';
+import { nameOf } from '../../sources/snapshot';
 import { messageOf } from '../../util/errors';
 import { kindOf, listSome, plural, quote } from '../../util/text';
 import type { Lenient } from '../../wire/json';

@@ -6,8 +6,8 @@ import { NONE } from '../../resources/validation';
 import { matchesHeader, matchesValue } from '../../routing/match';
 import type { RouteRequest } from '../../routing/request';
 import { filterFailure, type Refusal, type Stream } from '../../routing/stream';
+import { lazy } from '../../util/descriptors';
 import type { Environment } from '../../util/environment';
-import { lazy } from '../../util/lazy';
 import { draw } from './settings';
 
 const LOOPBACK = '127.0.0.1';

@@ -6,7 +6,7 @@ import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
 import { normalizePath } from '../../routing/path';
 import type { Pace } from '../../routing/stream';
 import { forward, type Forwarding } from '../../upstream/forward';
-import { isOneShot } from '../../upstream/forward/body-source';
+import { isOneShot } from '../../upstream/forward/body';
 import { XdsError } from '../../util/errors';
 import type { Reply } from './reply';
 import { RoutedRequest, type RouterContext } from './routed-request';

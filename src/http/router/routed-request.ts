@@ -6,8 +6,7 @@ import {
   FilterRunner,
 } from '../../filters/runner';
 import type { Host } from '../../lb/host';
-import { loadXxhash } from '../../lb/policies/xxhash';
-import { hashRequest } from '../../lb/request-hash';
+import { hashRequest, loadXxhash } from '../../lb/request-hash';
 import { unsupportedBy } from '../../resources/listener/listener';
 import type { Cluster } from '../../resources/model/clusters';
 import type { HttpForward, HttpHashPolicy } from '../../resources/model/http';

@@ -10,7 +10,7 @@ import { messageOf, XdsError } from '../../util/errors';
 import { printable, quote } from '../../util/text';
 import { localityName } from '../dump/clusters';
 import { type Candidate, type EndpointInspector, surveyEndpoints } from './reach';
-import type { Report } from './report';
+import type { ExplanationBuilder } from './report';
 import type { ExplainedEndpoint } from './types';
 
 const MAX_ENDPOINTS = 100;
@@ -28,7 +28,7 @@ export async function explainCluster(
   resolved: ResolvedCluster,
   share: number,
   inspector: EndpointInspector,
-  report: Report,
+  report: ExplanationBuilder,
 ): Promise<Candidate[]> {
   const { name, members } = resolved;
   const isHttp = report.request.protocol === 'http';
@@ -103,7 +103,11 @@ function refusalOf(leaf: ResolvedCluster, inspector: EndpointInspector): XdsErro
   return new XdsError('CIRCUIT_OPEN', `${subject} has ${active} in flight, and ${why}`);
 }
 
-function warnOf({ resolved, candidates, error }: Leaf, isUsed: boolean, report: Report): void {
+function warnOf(
+  { resolved, candidates, error }: Leaf,
+  isUsed: boolean,
+  report: ExplanationBuilder,
+): void {
   if (error) return report.warn('endpoints', error.message);
   const subject = clusterLabel(resolved.cluster ?? resolved);
   for (const { endpoint, reach, failing, isExcluded } of candidates) {

@@ -15,13 +15,17 @@ import { namedByHeader, type RoutePlan, Router } from '../../routing/route-plan'
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { listSome, quote } from '../../util/text';
-import type { Report } from './report';
+import type { ExplanationBuilder } from './report';
 import type { Table } from './walk';
 
 const MAX_PASSED_OVER = 20;
 
 /** Gives each cluster's share of the requests. */
-export function walkRoutes(table: Table, env: Environment, report: Report): Map<string, number> {
+export function walkRoutes(
+  table: Table,
+  env: Environment,
+  report: ExplanationBuilder,
+): Map<string, number> {
   const shares = new Map<string, number>();
   const { sent, mayBeForGateway, hasPath } = report.request;
   if (!isAdmitted(table, env, report)) return shares;
@@ -69,7 +73,7 @@ export function walkRoutes(table: Table, env: Environment, report: Report): Map<
 }
 
 /** Gives false if the connection manager lets the request go no further. */
-function isAdmitted(table: Table, env: Environment, report: Report): boolean {
+function isAdmitted(table: Table, env: Environment, report: ExplanationBuilder): boolean {
   const { request } = report;
   const { sent } = request;
   const why = unsupportedBy(sent.isCall ? 'channel' : 'dispatcher', table);
@@ -98,7 +102,7 @@ interface Tried {
 function tryRoutes(
   router: Router<Table>,
   env: Environment,
-  report: Report,
+  report: ExplanationBuilder,
 ): { takers: (Tried & { share: number })[]; left: number } {
   const { sent } = report.request;
   const path = router.pathToMatch(sent);
@@ -190,7 +194,12 @@ function describeRedirect({ scheme, host, port, path, pathRewrite }: Redirect): 
   return changes.length > 0 ? `redirects to ${changes.join(', ')}` : 'redirects';
 }
 
-function foreseeFilters(plan: RoutePlan, share: number, env: Environment, report: Report): void {
+function foreseeFilters(
+  plan: RoutePlan,
+  share: number,
+  env: Environment,
+  report: ExplanationBuilder,
+): void {
   const stream = new FilterRunner(report.request.sent.copy(), plan, plan.filters, env);
   for (const { name, filter, judgesCallers } of plan.filters) {
     const subject = `Filter ${quote(name)}`;

@@ -1,5 +1,5 @@
 // Small values that profiles and policies share.
-import { token } from '../../resources/route/text';
+import { token } from '../../resources/route/reading';
 import { FieldError, Validation, type ValidationContext } from '../../resources/validation';
 import type * as wire from './wire';
 

@@ -1,8 +1,8 @@
 // Linkerd takes the best match of all, and our router the first. These sort one into the other.
+import { matchesString } from '../../resources/matchers';
 import type { PathMatcher, StringMatcher, ValueMatcher } from '../../resources/model/matchers';
 import type { RouteCondition, RouteMatch } from '../../resources/model/routes';
-import { token } from '../../resources/route/text';
-import { matchesString } from '../../resources/string-match';
+import { token } from '../../resources/route/reading';
 import { NONE, type Validation } from '../../resources/validation';
 import { describeValue } from '../../routing/describe';
 import { quote } from '../../util/text';

@@ -1,8 +1,8 @@
 // Linkerd's filters as plain data: what happens to a request between its route and its backend.
-import { headerText, hostText, pathText, token } from '../../resources/route/text';
+import { headerText, hostText, pathText, token } from '../../resources/route/reading';
 import { NONE, type Validation } from '../../resources/validation';
 import type { XdsErrorCode } from '../../util/errors';
-import { UNAVAILABLE } from '../../util/status';
+import { UNAVAILABLE } from '../../util/protocol';
 import { printable, quote, truncate } from '../../util/text';
 import { asBuffer } from '../../wire/scalars';
 import { type Check, readRatio, readStatus } from './check';

@@ -1,5 +1,5 @@
 // An ObserveRequest, checked and turned into a predicate.
-import { addressBits } from '../../filters/rbac/address-bits';
+import { addressBits } from '../../routing/address-bits';
 import { messageOf } from '../../util/errors';
 import { io } from '../../wire/generated/linkerd-tap';
 import { MessageReader } from '../../wire/runtime';

@@ -1,4 +1,4 @@
-import { addressBits } from '../../filters/rbac/address-bits';
+import { addressBits } from '../../routing/address-bits';
 import { namesCredential, REDACTED, scrub } from '../../routing/describe';
 import type { Clock } from '../../util/clock';
 import { io } from '../../wire/generated/linkerd-tap-events';

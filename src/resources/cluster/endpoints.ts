@@ -3,9 +3,9 @@ import { trimmed } from '../../util/collections';
 import { lazy } from '../../util/descriptors';
 import * as wire from '../../wire/config';
 import { validateAddress } from '../address';
-import { validateConfigSource } from '../config-source';
 import type { Endpoint, Endpoints, Health, LedsConfig, Locality } from '../model/clusters';
 import { MAX_TOTAL_WEIGHT } from '../route/route-action';
+import { validateConfigSource } from '../transports';
 import { NONE, type Validation } from '../validation';
 import { labelsIn } from './socket-match';
 

@@ -2,8 +2,8 @@
 import * as wire from '../../wire/tls';
 import type { CallerTls } from '../model/http-settings';
 import type { DownstreamTls } from '../model/tls';
+import { validateTrust } from '../tls/secrets';
 import { validateDownstreamTls, validateVersions } from '../tls/tls';
-import { validateTrust } from '../tls/tls-trust';
 import type { Validation } from '../validation';
 
 /** The certificate that callers are shown, and their sessions, are the user's own server's. */

@@ -1,5 +1,5 @@
 // What the validators of HTTP settings share.
-import { NOT_IN_VALUE, TOKEN } from '../../util/http-syntax';
+import { NOT_IN_VALUE, TOKEN } from '../../util/protocol';
 import { quote } from '../../util/text';
 import type { MessageReader } from '../../wire/runtime';
 import type { HttpLevel } from '../model/http';

@@ -1,4 +1,4 @@
-import { trimmed } from '../../util/arrays';
+import { trimmed } from '../../util/collections';
 import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import { NO_OVERRIDES, unsupportedFilter, validateOverrides } from '../listener/http-filters';

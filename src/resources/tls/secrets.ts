@@ -5,10 +5,9 @@ import { messageOf, XdsError } from '../../util/errors';
 import { Secret as SecretText } from '../../util/secret';
 import { quote } from '../../util/text';
 import { decodeText, MIB, readRegularFile } from '../../util/text-file';
+import { readName } from '../../wire/fields';
 import { asBuffer } from '../../wire/scalars';
-import { readName } from '../../wire/scan';
 import * as wire from '../../wire/tls';
-import { validateConfigSource } from '../config-source';
 import { validateString } from '../matchers';
 import type {
   FixedRoots,
@@ -23,6 +22,7 @@ import type {
   Trust,
   TrustPart,
 } from '../model/tls';
+import { validateConfigSource } from '../transports';
 import { FieldError, type Validation } from '../validation';
 import { parseKeyPair, parseRoots, type PemText } from './pem';
 

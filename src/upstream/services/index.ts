@@ -6,8 +6,12 @@ import type {
   HttpServiceResponse,
 } from '../../filters/services';
 import { BOOTSTRAP_FEATURES } from '../../resources/bootstrap-features';
-import type { ApiTransport, ConfigSource, ServerRef } from '../../resources/model/config-source';
-import type { ServerFeatures } from '../../resources/server-features';
+import type {
+  ApiTransport,
+  ConfigSource,
+  ServerFeatures,
+  ServerRef,
+} from '../../resources/model/config-source';
 import type { ServerConfig } from '../../rpc/server-config';
 import { type Clock, holdProcess, type Timer } from '../../util/clock';
 import { atLeastOne } from '../../util/collections';
@@ -62,11 +66,6 @@ export class ServicePool implements FilterServices {
       const { HttpServiceClient } = require('./http') as typeof import('./http');
       return new HttpServiceClient(new ServiceCluster(cluster, this.context), this.context);
     });
-  }
-
-  // RENAME
-  call(source: ConfigSource, request: GrpcServiceRequest, done: Done<Uint8Array>): () => void {
-    return this.grpc(source, request, done);
   }
 
   close(): void {

@@ -1,2 +1,0 @@
-// Moved.
-export type { XdsClientOptions } from './xds-client';
