@@ -62,7 +62,7 @@ function renderTables(sources) {
         '',
         // Prettier would pad every row to the width of the longest.
         '<!-- prettier-ignore -->',
-        '| Message | Supported | With conditions | Skipped | Rejected |',
+        '| Message | Supported | With conditions | Skipped | Not supported |',
         '| --- | --- | --- | --- | --- |',
         ...packages.get(name).sort(),
         '',

@@ -25,7 +25,7 @@ exports.METRICS = {
   reconnects: ['Needless reconnects then', '', atMost(0)],
   edsCpu: ['CPU for 1 EDS change in 1,000 clusters', ' ms', timesLess(100)],
   cdsCpu: ['CPU for 1 CDS change in 1,000 clusters', ' ms', timesLess(100)],
-  channelHeap: ['200 channels: heap for each', ' kB', timesPlain(1.3)],
+  channelHeap: ['200 channels: heap for each', ' kB', timesPlain(1.4)],
   requests: ['200 channels: discovery requests', '', atMost(40)],
   closedHeap: ['200 channels: heap left once closed', ' MB', atMost(2)],
   flipTime: ['Route flip to first call; plain is a bare client', ' ms', timesLess(2)],

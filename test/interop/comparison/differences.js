@@ -7,6 +7,7 @@ const REASONS = {
   sessions: 'Session affinity',
   matchers: 'Every route condition counts',
   impliedRouter: 'An empty filter chain',
+  gateways: 'Trusted hops and RBAC',
   unhonoured: 'Settings that cannot be honoured',
   unweighted: 'No locality has a weight',
   namelessLocality: 'A locality with no name',

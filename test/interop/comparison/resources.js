@@ -79,7 +79,7 @@ function listeners() {
       manager({ stat_prefix: 'x', server_name: 'y', use_remote_address: true }),
       ACK,
     ],
-    ['trusted hops', manager({ xff_num_trusted_hops: 1 }), /xff_num_trusted_hops/],
+    ['trusted hops', manager({ xff_num_trusted_hops: 1 }), differs('gateways', NACK, ACK)],
     [
       'original IP detection',
       manager({ original_ip_detection_extensions: [{ name: 'x' }] }),
@@ -105,7 +105,7 @@ function listeners() {
     ['only an unknown optional filter', chain(optional(OTHER)), /router/],
     ['a filter with no configuration', chain({ name: 'bare' }, ROUTER), /typed_config/],
     ['an optional filter with no configuration', chain(optional({ name: 'bare' }), ROUTER), ACK],
-    ['a filter for servers', chain(RBAC, ROUTER), /RBAC/],
+    ['a filter for servers', chain(RBAC, ROUTER), differs('gateways', NACK, ACK)],
     ['an optional filter for servers', chain(optional(RBAC), ROUTER), ACK],
     ['an unknown filter in a TypedStruct', manager(filters({ struct })), /typed_config/],
     [
@@ -455,11 +455,7 @@ function clusters({ a, b }) {
     ],
     ['localities with no policy', list(byLocality()), /endpoint_picking_policy/],
     ['policies nested 17 deep', list(nested(17)), /load_balancing_policy/],
-    [
-      'subsets',
-      main({ lb_subset_config: { subset_selectors: [{ keys: ['v'] }] } }),
-      differs('unhonoured', ACK, /lb_subset_config/),
-    ],
+    ['subsets', main({ lb_subset_config: { subset_selectors: [{ keys: ['v'] }] } }), ACK],
     [
       'circuit breakers',
       main({ circuit_breakers: { thresholds: [{ max_requests: 5, max_connections: 1 }] } }),
