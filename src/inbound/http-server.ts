@@ -11,7 +11,7 @@ import { Bridge, Pipe } from './bridge';
 import type { Connection } from './connection';
 import { guardStreams } from './http2';
 import type { Application, ApplicationEvents } from './port';
-import { BAD_REQUEST, hasBody, InboundRequest } from './request';
+import { BAD_REQUEST, hasBody, InboundRequest, TrackedHeaders } from './request';
 
 /** Every event by which a request can reach the application. */
 const REQUEST_EVENTS = new Set<unknown>([
@@ -208,15 +208,17 @@ export class Http1Request extends InboundRequest {
   protected interceptResponse(): void {
     const { reply } = this;
     if (!(reply instanceof ServerResponse)) return;
-    const writeHead = reply.writeHead.bind(reply);
+    const writeHead = reply.writeHead.bind(reply) as (...given: unknown[]) => ServerResponse;
     reply.writeHead = (status: number, ...rest: unknown[]) => {
       const text = typeof rest[0] === 'string' ? rest[0] : undefined;
       if (reply.headersSent) return writeHead(status, text);
       const given = listOf(rest.find(each => each && typeof each === 'object') ?? {});
-      const headers = listOf(reply.getHeaders());
-      headers.removeWhere(name => given.get(name) !== undefined);
-      headers.flat.push(...given.flat);
+      const earlier = listOf(reply.getHeaders());
+      earlier.removeWhere(name => given.get(name) !== undefined);
+      const headers = new TrackedHeaders([...earlier.flat, ...given.flat]);
       if (!this.applyResponseEdits({ status, headers })) reply.destroy();
+      // A response that is only looked at goes as it was written, with the case of its names.
+      if (!headers.edited) return writeHead(status, ...rest);
       // Only what an edit took away is removed, since Node takes the removal of some as an order.
       for (const name of reply.getHeaderNames()) {
         if (headers.get(name) === undefined) reply.removeHeader(name);

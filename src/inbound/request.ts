@@ -31,11 +31,8 @@ export const BAD_REQUEST: Refusal = {
   message: 'The request is malformed',
 };
 
-/**
- * Routes and filters read the headers as they were sent, since Node drops the repeats of some and
- * joins those of others. This notes which ones they edit, so that Node's copy can be made to agree.
- */
-class ReceivedHeaders extends HeaderList {
+/** It notes which headers are edited, so that Node's own copy of them can be made to agree. */
+export class TrackedHeaders extends HeaderList {
   edited: Set<string> | undefined = undefined;
 
   override add(name: string, value: string): void {
@@ -55,7 +52,8 @@ class ReceivedHeaders extends HeaderList {
 type ResponseEdit = (response: StreamResponse) => void;
 
 export abstract class InboundRequest implements StreamRequest {
-  readonly headers: ReceivedHeaders;
+  /** They are as they were sent, since Node drops the repeats of some and joins those of others. */
+  readonly headers: TrackedHeaders;
   readonly peer: Peer;
   readonly search: string;
   path: string;
@@ -73,7 +71,7 @@ export abstract class InboundRequest implements StreamRequest {
     public target: string,
     flat: string[],
   ) {
-    const headers = (this.headers = new ReceivedHeaders(flat));
+    const headers = (this.headers = new TrackedHeaders(flat));
     this.peer = connection.peer;
     const absolute = target.startsWith('/') ? null : ABSOLUTE_FORM.exec(target);
     const rest = absolute ? target.slice(absolute[0].length).replace(/^(?!\/)/, '/') : target;

@@ -31,7 +31,8 @@ const callers = {
     request.flushHeaders();
     if (trailers) request.addTrailers(trailers);
     const [response] = await once(request.end(body), 'response');
-    return { status: response.statusCode, headers: response.headers, body: await text(response) };
+    const { statusCode: status, rawHeaders } = response;
+    return { status, headers: response.headers, rawHeaders, body: await text(response) };
   },
   async http2(t, port, { headers, body, trailers }) {
     const session = http2.connect(`http://127.0.0.1:${port}`).on('error', () => {});
@@ -116,6 +117,13 @@ for (const [version, caller] of Object.entries(callers)) {
       t.same(seen, []);
     }
   });
+
+  if (version === 'http1') {
+    t.test('a response that is only looked at keeps the case of its names', async t => {
+      const { send } = await start(t, request => request.editResponse(() => {}));
+      t.ok((await send()).rawHeaders.includes('X-Secret'));
+    });
+  }
 
   t.test(`${version}: a response whose edit throws does not reach the caller`, async t => {
     const { send } = await start(t, request => request.editResponse(() => request.missing()));
