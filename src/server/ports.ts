@@ -3,8 +3,8 @@ import { Metadata, type Server, ServerCredentials, status, type StatusObject } f
 import { EventEmitter } from 'node:events';
 import { isIPv4, isIPv6 } from 'node:net';
 import { leaseMesh, registration } from '../client/default-client';
-import type { Mesh } from '../client/mesh';
 import { XdsClient } from '../client/xds-client';
+import type { XdsMesh } from '../client/xds-provider';
 import { guardGrpcServer } from '../inbound/grpc-server';
 import { ListenerPort } from '../inbound/listener-port';
 import { formatAddress } from '../resources/address';
@@ -37,7 +37,7 @@ interface Binding {
 
 export class Ports {
   readonly events = new EventEmitter();
-  private readonly mesh: Mesh;
+  private readonly mesh: XdsMesh;
   private readonly template: string;
   private readonly drainGraceMs: number;
   private readonly maxStreams: number;
@@ -62,7 +62,7 @@ export class Ports {
       : leaseMesh(registration.mesh, options);
     this.mesh = lease.mesh;
     this.release = lease.release;
-    const template = this.mesh.bootstrap.serverListenerTemplate;
+    const template = this.mesh.provider.bootstrap.serverListenerTemplate;
     if (!template) {
       this.release?.();
       const problem = 'An XdsServer needs server_listener_resource_name_template in the bootstrap';

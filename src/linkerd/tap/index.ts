@@ -3,6 +3,7 @@ import { type AddressInfo, createServer, type Socket } from 'node:net';
 import type { Endpoint } from '../../resources/model/clusters';
 import type { Route } from '../../resources/model/routes';
 import { takeStreams } from '../../rpc/grpc-internals';
+import { asHttp2, type TlsAcceptor } from '../../security/acceptor';
 import type { Clock } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
@@ -12,7 +13,7 @@ import type { LinkerdConfig } from '../config';
 import type { LinkerdContext } from '../context';
 import type { Identity } from '../identity';
 import { canonicalDnsName } from '../identity/names';
-import { asHttp2, TlsAcceptor } from '../inbound/accept';
+import { callerNameOf, meshAcceptor } from '../inbound/identity';
 import { formatHostPort } from '../setting';
 import { parseQuery } from './match';
 import type { TapLabels, TapRegistry } from './registry';
@@ -64,7 +65,7 @@ class TapServer {
     env: Environment,
   ) {
     this.clock = env.clock;
-    this.acceptor = new TlsAcceptor(identity, { requiresCertificate: true });
+    this.acceptor = meshAcceptor(identity, { requiresClientCertificate: true });
     this.listener.maxConnections = MAX_CONNECTIONS;
     this.listener.on('connection', socket => this.accept(socket));
     this.listener.on('error', error => {
@@ -102,7 +103,8 @@ class TapServer {
       this.sockets.delete(socket);
     });
     this.acceptor.accept(socket, {
-      secured: (secure, identity) => {
+      secured: secure => {
+        const identity = callerNameOf(secure);
         const isTapper = identity === canonicalDnsName(this.settings.name);
         const who = identity ?? 'a certificate with no name';
         if (isTapper) timer.cancel();
@@ -110,7 +112,7 @@ class TapServer {
         (isTapper ? this.forTapper : this.forStrangers).injectConnection(asHttp2(secure));
       },
       failed: reason => {
-        if (reason) this.failure = printable(`A handshake failed: ${reason}`);
+        this.failure = printable(`A handshake failed: ${reason}`);
       },
     });
   }
