@@ -1,6 +1,6 @@
 // Takes a call that has reached a server through its routes and filters (gRFC A36).
 import type { Verdict } from '../filters/filter';
-import { FilterRunner } from '../filters/runner';
+import { type ActiveFilter, FilterRunner } from '../filters/runner';
 import type { GatewaySettings } from '../resources/model/http-settings';
 import type { ConnectionManager, RouteConfiguration, VirtualHost } from '../resources/model/routes';
 import { findVirtualHost } from '../resources/route/virtual-hosts';
@@ -45,17 +45,8 @@ export class ChainRouter {
       env.log.warn(`A call was refused: ${routes} has no ${what}`, `${routes} ${!router}`);
       return NOT_SERVED;
     }
-    const runner =
-      plan.filters.length > 0 ? new FilterRunner(call, plan, plan.filters, env) : undefined;
-    if (runner) call.onEnd(outcome => runner.end(outcome));
-    if (runner ?? plan.responseEdits.length > 0) {
-      call.editResponse(response => {
-        editResponse(plan, call, response);
-        const error = runner?.respond(response)?.error;
-        if (error) throw error;
-      });
-    }
-    const verdict = runner?.start();
+    const isPlain = plan.filters.length === 0 && plan.responseEdits.length === 0;
+    const verdict = isPlain ? undefined : new InboundRunner(call, plan).run();
     if (!(verdict instanceof Promise)) return conclude(call, plan, verdict);
     return verdict.then(refusal => conclude(call, plan, refusal));
   }
@@ -71,6 +62,55 @@ export class ChainRouter {
     return (this.router = virtualHost && routers.get(virtualHost));
   }
 }
+
+/**
+ * Watching a call's response and end adds about a quarter to its cost, so that begins only once
+ * something needs it.
+ */
+class InboundRunner extends FilterRunner {
+  private isWatching = false;
+
+  constructor(
+    private readonly call: InboundRequest,
+    private readonly plan: RoutePlan,
+  ) {
+    super(call, plan, plan.filters, call.connection.env);
+  }
+
+  run(): Verdict {
+    const { filters, responseEdits } = this.plan;
+    if (responseEdits.length > 0 || filters.some(seesResponseOrEnd)) this.watch();
+    const verdict = this.start();
+    // The filters that are left must not run once the caller has gone.
+    if (verdict instanceof Promise) this.watch();
+    return verdict;
+  }
+
+  override addResponseHeader(name: string, value: string, overwrite?: boolean): void {
+    this.watch();
+    super.addResponseHeader(name, value, overwrite);
+  }
+
+  override onEnd(listener: () => void): void {
+    this.watch();
+    super.onEnd(listener);
+  }
+
+  private watch(): void {
+    if (this.isWatching) return;
+    this.isWatching = true;
+    const { call, plan } = this;
+    call.onEnd(outcome => this.end(outcome));
+    call.editResponse(response => {
+      editResponse(plan, call, response);
+      const error = this.respond(response)?.error;
+      if (error) throw error;
+    });
+  }
+}
+
+const seesResponseOrEnd = ({ filter }: ActiveFilter): boolean =>
+  filter.onResponse !== undefined || filter.onEnd !== undefined;
 
 /** A wrong action fails only a call that has got through the filters. */
 function conclude(
