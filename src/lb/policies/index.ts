@@ -17,7 +17,9 @@ const MESSAGES = {
   random_subsetting: 'RandomSubsetting',
   ring_hash: 'RingHash',
 };
+/** @internal */
 export type BuiltInName = keyof typeof MESSAGES;
+/** @internal */
 export const BUILT_IN: ReadonlyMap<string, string> = new Map(Object.entries(MESSAGES));
 
 /** Most clusters use round robin, and load none of the others. */
@@ -28,9 +30,10 @@ function builtIn(name: string): PolicyType | undefined {
   return BUILT_IN.has(name) ? others().TYPES[name as BuiltInName] : undefined;
 }
 
-/** Policies that no xDS resource can name. The entry point that uses one adds it. */
+/** @internal Policies that no xDS resource can name. The entry point that uses one adds it. */
 export const PRIVATE = new Map<string, Pick<PolicyType, 'create'>>();
 
+/** @internal */
 export const policies: PolicyTable = {
   fromList: (list, check) => others().parseList(list, check),
   fromFields(name, cluster, check) {
@@ -39,17 +42,19 @@ export const policies: PolicyTable = {
   },
 };
 
+/** @internal */
 export function configOf(name: string, type: PolicyType, settings: unknown): PolicyConfig {
   const { byLocality = false, zoneAware } = type.localities?.(settings) ?? {};
   return zoneAware ? { name, byLocality, zoneAware, settings } : { name, byLocality, settings };
 }
 
+/** @internal */
 export function createPolicy({ name, settings }: PolicyConfig, context: PolicyContext): Policy {
   const type = builtIn(name) ?? PRIVATE.get(name);
   return type ? type.create(settings, context) : others().createCustom(name, settings, context);
 }
 
-/** Asks a policy's `expect`. */
+/** @internal Asks a policy's `expect`. */
 export function expectedWeights<H extends WeighedHost>(
   { name, settings }: PolicyConfig,
   hosts: readonly H[],
@@ -94,6 +99,7 @@ export interface PolicyDefinition<Config = Record<string, unknown>> {
   create(config: Config): CustomPolicy;
 }
 
+/** @internal */
 export const registered = new Map<string, PolicyDefinition<unknown>>();
 
 /**
