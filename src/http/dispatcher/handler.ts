@@ -6,6 +6,7 @@ import type { HeaderList } from '../../routing/http-headers';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
 import { errors } from '../../upstream/http/undici';
 import { MAX_TIMEOUT_MS } from '../../util/clock';
+import { IndexedSet } from '../../util/indexed-set';
 import type { HttpRouter } from '../router';
 import { CallerTimeouts } from './caller-timeouts';
 import { toRequest } from './request';
@@ -15,8 +16,8 @@ export class HandlerSink implements ResponseSink, Dispatcher.DispatchController 
   aborted = false;
   paused = false;
   reason: Error | null = null;
-  /** Its index among the requests in flight, or -1. In a Set, each request would cost more. */
-  place = -1;
+  /** This belongs to `InFlight`. */
+  index = -1;
   /** Whether the handler is of undici's new kind, by the test that undici uses. */
   private readonly isNew: boolean;
   private headers: HeaderList | undefined = undefined;
@@ -209,38 +210,31 @@ function toObject({ flat }: HeaderList): Record<string, string | string[]> {
 
 /** A dispatcher's requests. They keep the process alive, even while they wait with no socket. */
 export class InFlight {
-  private readonly requests: HandlerSink[] = [];
+  private readonly requests = new IndexedSet<HandlerSink>();
   /** It is referenced and unreferenced, which costs far less than a timer for each busy spell. */
   private timer: NodeJS.Timeout | undefined;
   private onDrained: (() => void) | undefined;
 
   add(request: HandlerSink): void {
-    if (this.requests.length === 0)
+    if (this.requests.size === 0)
       (this.timer ??= setInterval(() => undefined, MAX_TIMEOUT_MS)).ref();
-    request.place = this.requests.push(request) - 1;
+    this.requests.add(request);
   }
 
   delete(request: HandlerSink): void {
-    if (request.place < 0) return;
-    const last = this.requests.pop();
-    if (last && last !== request) {
-      this.requests[request.place] = last;
-      last.place = request.place;
-    }
-    request.place = -1;
-    if (this.requests.length > 0) return;
+    if (!this.requests.delete(request) || this.requests.size > 0) return;
     this.timer?.unref();
     this.onDrained?.();
   }
 
   /** No request may be added after this, or after `abort`. */
   async drained(): Promise<void> {
-    if (this.requests.length > 0) await new Promise<void>(resolve => (this.onDrained = resolve));
+    if (this.requests.size > 0) await new Promise<void>(resolve => (this.onDrained = resolve));
     clearInterval(this.timer);
   }
 
   abort(reason: Error): void {
     clearInterval(this.timer);
-    for (const request of [...this.requests]) request.abort(reason);
+    for (const request of this.requests.values()) request.abort(reason);
   }
 }

@@ -66,7 +66,7 @@ export class ForwardedRequest implements Flow {
   ) {
     const { body, headers } = forwarding.request;
     this.cluster = forwarding.cluster;
-    this.timeouts = new Timeouts(env.clock, this);
+    this.timeouts = new Timeouts(upstreams.sweep, this);
     this.stream = isOneShot(body)
       ? new StreamedBody(body, Number(headers.get('content-length')), this)
       : undefined;

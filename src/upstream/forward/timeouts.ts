@@ -1,4 +1,5 @@
 import type { Clock, Timer } from '../../util/clock';
+import { IndexedSet } from '../../util/indexed-set';
 import type { Controls } from './envoy-headers';
 import type { Forwarding } from './index';
 
@@ -9,10 +10,38 @@ const ROUTE_MS = 15_000;
 export const STREAM_IDLE_MS = 300_000;
 /** How often a tunnel is looked at within its idle timeout. */
 const TUNNEL_CHECKS = 10;
+const SWEEP_MS = 1000;
+
+/**
+ * Holds back the timers that are not due before its next sweep. Most requests have ended by then,
+ * and a timer for each would add about 5% to their cost.
+ */
+export class TimerSweep {
+  readonly deferred = new IndexedSet<Timeouts>();
+  private sweepAt: number | undefined;
+
+  constructor(readonly clock: Clock) {}
+
+  /** Returns false if `dueAt` is too soon to wait for the sweep. */
+  defer(timeouts: Timeouts, dueAt: number, now: number): boolean {
+    if (dueAt <= (this.sweepAt ?? now + SWEEP_MS)) return false;
+    this.deferred.add(timeouts);
+    if (this.sweepAt !== undefined) return true;
+    this.sweepAt = now + SWEEP_MS;
+    this.clock.after(SWEEP_MS, () => {
+      this.sweepAt = undefined;
+      for (const each of this.deferred.values()) each.startTimer();
+    });
+    return true;
+  }
+}
 
 /** All of a request's timeouts, on one timer. A limit of zero is none. */
 export class Timeouts {
+  /** This belongs to the sweep. */
+  index = -1;
   routeMs = 0;
+  private readonly clock: Clock;
   private answerMs = 0;
   private perTryMs = 0;
   private perTryIdleMs = 0;
@@ -33,10 +62,11 @@ export class Timeouts {
   private tunnel: { readonly bytes: () => number; seen: number } | undefined = undefined;
 
   constructor(
-    private readonly clock: Clock,
+    private readonly sweep: TimerSweep,
     private readonly listener: { timedOut(kind: TimeoutKind, limitMs: number): void },
   ) {
-    this.startedAt = this.activeAt = clock.now();
+    this.clock = sweep.clock;
+    this.startedAt = this.activeAt = this.clock.now();
   }
 
   /** Takes a route's limits. They count from when the request began, whichever route it had then. */
@@ -133,6 +163,13 @@ export class Timeouts {
   stop(): void {
     this.dueAt = Infinity;
     this.timer?.cancel();
+    this.sweep.deferred.delete(this);
+  }
+
+  startTimer(): void {
+    const { dueAt, clock } = this;
+    this.sweep.deferred.delete(this);
+    this.timer = clock.after(dueAt - clock.now(), () => this.expire(dueAt));
   }
 
   /** What has fallen due since `at` gets a new timer, so that the sockets are read first. */
@@ -179,7 +216,7 @@ export class Timeouts {
     if (first >= this.dueAt) return;
     this.timer?.cancel();
     this.dueAt = first;
-    this.timer = this.clock.after(first - this.clock.now(), () => this.expire(first));
+    if (!this.sweep.defer(this, first, now)) this.startTimer();
   }
 }
 

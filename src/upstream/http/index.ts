@@ -14,6 +14,7 @@ import {
   type UpstreamAttempt,
   type UpstreamContext,
 } from '../cluster';
+import { TimerSweep } from '../forward/timeouts';
 import { HttpConnection, LeafCluster } from './connection';
 import { DrainingSenders } from './sender';
 
@@ -30,11 +31,14 @@ export class Upstreams {
   readonly mirrors = new Set<Pick<Flow, 'abort'>>();
   /** How much memory they hold between them. */
   mirroredBytes = 0;
+  readonly sweep: TimerSweep;
   private readonly byName = new Map<string, HttpUpstream>();
   private readonly draining = new DrainingSenders();
   private closed: XdsError | undefined;
 
-  constructor(private readonly context: UpstreamContext) {}
+  constructor(private readonly context: UpstreamContext) {
+    this.sweep = new TimerSweep(context.env.clock);
+  }
 
   /** See `Upstream.acquire`. */
   acquire(

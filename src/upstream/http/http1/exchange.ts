@@ -14,6 +14,9 @@ import type { Http1Sender, PooledConnection } from './sender';
 import { DISGUISED_CONTINUE, MAX_STATUS_TEXT } from './socket-guard';
 
 const CHUNKED = /^chunked\s*$/i;
+/** So many names and values are remembered. Longer text is cheaper to decode than to compare. */
+const REMEMBERED = 32;
+const MAX_REMEMBERED_BYTES = 64;
 
 /**
  * One request, which holds a pooled connection until its response ends. It is a handler of undici's
@@ -89,7 +92,7 @@ export class Http1Exchange implements Dispatcher.DispatchHandler, Flow {
   onHeaders(status: number, raw: Buffer[], resume: () => void): boolean {
     if (status === DISGUISED_CONTINUE) return true;
     const text = this.connection?.guard?.statusText ?? '';
-    const headers = decode(raw);
+    const headers = this.pool.decoder.decode(raw);
     const problem =
       checkHeaderCount(raw, this.pool.to.settings) ?? this.readFraming(status, text, headers);
     if (problem) {
@@ -112,7 +115,7 @@ export class Http1Exchange implements Dispatcher.DispatchHandler, Flow {
   onUpgrade(status: number, raw: Buffer[] | string[] | null, socket: Duplex): void {
     this.connection?.guard?.upgraded();
     this.discardConnection();
-    this.handler.onRequestUpgrade(status, decode(raw ?? []), socket);
+    this.handler.onRequestUpgrade(status, this.pool.decoder.decode(raw ?? []), socket);
   }
 
   onData(chunk: Buffer): boolean {
@@ -134,7 +137,7 @@ export class Http1Exchange implements Dispatcher.DispatchHandler, Flow {
     if (connection.guard?.socket.writableNeedDrain) pool.discard(connection);
     else pool.release(connection);
     this.connection = undefined;
-    this.handler.onResponseEnd(raw?.length ? decode(raw) : undefined);
+    this.handler.onResponseEnd(raw?.length ? pool.decoder.decode(raw) : undefined);
   }
 
   onError(error: Error): void {
@@ -178,10 +181,27 @@ function malformed(problem: string): Error {
   return new MalformedResponse(`the response is malformed: ${problem}`);
 }
 
-/** Names and values come in turn, and are Buffers whatever undici's types say. */
-function decode(raw: readonly unknown[]): string[] {
-  return raw.map((bytes, i) => {
-    const text = (bytes as Buffer).toString('latin1');
-    return i % 2 === 0 ? text.toLowerCase() : text;
-  });
+/** Decodes one endpoint's headers, most of which are the same from one response to the next. */
+export class HeaderDecoder {
+  private readonly last: { readonly sent: string; readonly text: string }[] = [];
+
+  /** Names and values come in turn, and are Buffers whatever undici's types say. */
+  decode(raw: readonly unknown[]): string[] {
+    return raw.map((bytes, i) => this.textOf(bytes as Buffer, i));
+  }
+
+  private textOf(bytes: Buffer, i: number): string {
+    const last = this.last[i];
+    if (last && spells(bytes, last.sent)) return last.text;
+    const sent = bytes.toString('latin1');
+    const text = i % 2 === 0 ? sent.toLowerCase() : sent;
+    if (i < REMEMBERED && sent.length < MAX_REMEMBERED_BYTES) this.last[i] = { sent, text };
+    return text;
+  }
+}
+
+function spells(bytes: Buffer, text: string): boolean {
+  if (bytes.length !== text.length) return false;
+  for (let i = 0; i < text.length; i++) if (bytes[i] !== text.charCodeAt(i)) return false;
+  return true;
 }

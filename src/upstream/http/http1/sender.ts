@@ -8,7 +8,7 @@ import {
   type Sender,
 } from '../sender';
 import { Client, errors } from '../undici';
-import { Http1Exchange } from './exchange';
+import { HeaderDecoder, Http1Exchange } from './exchange';
 import { SocketGuard } from './socket-guard';
 
 /** One connection, which carries one request at a time. */
@@ -29,6 +29,7 @@ export interface PooledConnection {
  */
 export class Http1Sender implements Sender {
   readonly multiplexes = false;
+  readonly decoder = new HeaderDecoder();
   private readonly connections = new Set<PooledConnection>();
   /** The last used goes first, so that those left over from a burst time out. */
   private readonly idle: PooledConnection[] = [];
@@ -169,16 +170,21 @@ export class Http1Sender implements Sender {
   private endTurn(): void {
     this.isTurnEnding = false;
     for (const [request, connection] of this.held.splice(0)) request.send(connection, true);
-    for (const connection of [...this.unproven.splice(0), ...this.freed.splice(0)]) {
-      if (connection.guard && !connection.isExpired) this.idle.push(connection);
-      else this.discard(connection);
-    }
+    this.rest(this.unproven);
+    this.rest(this.freed);
     for (const request of this.waiting) {
       if (!this.hasRoom) break;
       this.waiting.delete(request);
       this.assign(request);
     }
     this.settle();
+  }
+
+  private rest(connections: PooledConnection[]): void {
+    for (let connection; (connection = connections.pop());) {
+      if (connection.guard && !connection.isExpired) this.idle.push(connection);
+      else this.discard(connection);
+    }
   }
 
   private settle(): void {
