@@ -4,7 +4,7 @@
 const fs = require('node:fs');
 const path = require('node:path');
 const esbuild = require('esbuild');
-const { peerDependenciesMeta } = require('../package.json');
+const { exports: entries, peerDependenciesMeta } = require('../package.json');
 
 const src = path.join(__dirname, '../src');
 const dist = path.join(__dirname, '../dist');
@@ -15,6 +15,9 @@ const mapped = { ...common, sourcemap: 'linked' };
 const FOR_RPC = ['./rpc', './aspromise', './eventemitter'];
 
 const idOf = file => path.relative(src, path.resolve(file)).replaceAll(path.sep, '/').slice(0, -3);
+
+const isEntry = file =>
+  Object.values(entries).some(entry => entry.default === `./dist/${idOf(file)}.js`);
 
 const isOurs = file => !path.relative(src, path.resolve(file)).startsWith('..');
 
@@ -170,12 +173,21 @@ async function build() {
     .map(file => path.join(src, file))
     .filter(file => /(?<!\.d)\.[jt]s$/.test(file) && !core.has(idOf(file)))
     .filter(file => !idOf(file).startsWith('admin/browser/'));
-  await esbuild.build({
+  const unbundled = {
     ...mapped,
-    entryPoints: others,
     outbase: src,
     outdir: dist,
     plugins: [lendDescriptorsToLazyLoads],
+    // Each request makes a dozen objects, and V8 runs assignments sooner than class fields.
+    tsconfigRaw: { compilerOptions: { strict: true, useDefineForClassFields: false } },
+  };
+  await esbuild.build({ ...unbundled, entryPoints: others.filter(isEntry) });
+  // esbuild exports through getters, which a request would call dozens of times. Only an entry needs
+  // them, for ESM to find its names, so no module may reassign an export.
+  await esbuild.build({
+    ...unbundled,
+    entryPoints: others.filter(file => !isEntry(file)),
+    footer: { js: 'module.exports = { ...module.exports };' },
   });
 }
 

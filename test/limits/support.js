@@ -19,7 +19,9 @@ function testLimit(t, what, limit, refusal, attempt) {
 /** Gives the first error of a watch, or nothing if a value comes first. */
 const firstError = watch =>
   new Promise(resolve =>
-    watch.on('update', () => resolve()).on('error', error => resolve(error.message)),
+    watch
+      .on('update', value => resolve(value.unsupported))
+      .on('error', error => resolve(error.message)),
   ).finally(() => watch.close());
 
 /** Sends a new client one resource. Nothing is routed, so nothing that it names is dialled. */
