@@ -1,15 +1,19 @@
 'use strict';
 
 // An invalid Cluster is NACKed. A valid setting that we lack fails only the cluster that has it.
+const net = require('node:net');
 const t = require('tap');
 const { ClusterType, EndpointsType, SecretType } = require('xds-mesh');
-const { cluster, endpoints, listener, routes, service } = require('xds-mesh/testing');
+const { cluster, endpoints, listener, route, routes, service } = require('xds-mesh/testing');
 const { run } = require('../cli/command');
+const { listenerWith } = require('../routing/filter-configs');
+const { key, limit, rule, shared } = require('../routing/rate-limit-configs');
 const { startTlsServer, upstreamTls, ca, inline } = require('../security/support');
 const { startBackend } = require('../support/backend');
 const { aggregate, inlineCluster, rawEndpoints } = require('../support/clusters');
 const envoy = require('../support/envoy');
-const { ORDERS, protocolOptions, start, typed } = require('../support/http-upstream');
+const { startHttpBackend } = require('../support/http');
+const { ORDERS, protocolOptions, serve, start, typed } = require('../support/http-upstream');
 const { scratch } = require('../support/scratch');
 
 const extension = (type, fields) => ({
@@ -21,6 +25,11 @@ const CHECK = { timeout: '1s', interval: '1s', healthy_threshold: 1, unhealthy_t
 const NAMED_PORT = { address: { socket_address: { address: '127.0.0.1', named_port: 'http' } } };
 const SUBSETS = { lb_subset_config: { fallback_policy: 'ANY_ENDPOINT' } };
 const tls = fields => ({ transport_socket: upstreamTls(fields) });
+const asTypedStruct = value => ({
+  typed_extension_protocol_options: {
+    http: { '@type': 'type.googleapis.com/xds.type.v3.TypedStruct', type_url: 'a/b', value },
+  },
+});
 const policy = type => ({
   load_balancing_policy: {
     policies: [{ typed_extension_config: extension(`load_balancing_policies.${type}`) }],
@@ -77,6 +86,12 @@ const UNSUPPORTED = [
   [
     'typed_extension_protocol_options.http_filters[0]',
     protocolOptions({ http_filters: [extension('filters.http.rbac.v3.RBAC')] }),
+    { changesSecurity: true },
+  ],
+  ['which may hide HttpProtocolOptions', asTypedStruct({ auto_config: {} })],
+  [
+    'which may hide HttpProtocolOptions',
+    asTypedStruct({ http_filters: [extension('filters.http.rbac.v3.RBAC')] }),
     { changesSecurity: true },
   ],
   [
@@ -167,6 +182,96 @@ for (const profile of ['grpc', 'envoy']) {
     t.match((await client.failure('orders')).details, 'named_port');
   });
 }
+
+t.test('an endpoint in plaintext is not kept once its labels ask for TLS', async t => {
+  const { push, client, blue } = await startServing(t, 'envoy');
+  const [host, port] = blue.address.split(':');
+  const at = (port_value, mode, more) => ({
+    endpoint: { address: { socket_address: { address: host, port_value, ...more } } },
+    metadata: mode && { filter_metadata: { 'envoy.transport_socket_match': { mode } } },
+  });
+  const listing = (...lb_endpoints) => ({
+    ...rawEndpoints('orders'),
+    endpoints: [{ lb_endpoints }],
+  });
+  const fields = {
+    ...tls(),
+    transport_socket_matches: [
+      {
+        match: { mode: 'plain' },
+        transport_socket: extension('transport_sockets.raw_buffer.v3.RawBuffer'),
+      },
+    ],
+  };
+  const byEds = (mode, ...more) => listing(at(Number(port), mode), ...more);
+  const inlined = (mode, more) => {
+    const load_assignment = envoy.inline(byEds(mode));
+    return cluster('orders', { ...fields, ...NOT_EDS, type: 'STATIC', load_assignment, ...more });
+  };
+  const udp = at(1, 'plain', { protocol: 'UDP' });
+  for (const [serving, lacking, path] of [
+    [
+      service('orders', [], { cluster: fields, endpoints: byEds('plain') }),
+      mode => byEds(mode, udp),
+      'protocol must be TCP',
+    ],
+    [inlined('plain'), mode => inlined(mode, SUBSETS), 'lb_subset_config'],
+  ]) {
+    await push(serving);
+    await client.untilAnswers('orders', 'blue');
+    t.match((await push(lacking('plain'))).errorDetail?.message, path);
+    t.equal(await client.whoAnswers('orders'), 'blue');
+    t.notOk((await push(lacking(undefined))).errorDetail);
+    t.match((await client.failure('orders')).details, path);
+  }
+});
+
+t.test("a cluster's disabled filter that we lack fails the routes that turn it on", async t => {
+  const { push, fetch, failure } = await start(t, { profile: 'envoy' });
+  const web = await startHttpBackend(t, 'web');
+  const http_filters = [{ ...extension('filters.http.lua.v3.Lua'), disabled: true }];
+  const typed_per_filter_config = { x: typed('config.route.v3.FilterConfig', { config: {} }) };
+  const on = route('orders', { match: { prefix: '/on' }, typed_per_filter_config });
+  await push(
+    service('orders', [web], {
+      cluster: protocolOptions({ http_filters }),
+      routes: routes('orders', [on, route('orders')]),
+    }),
+  );
+  t.equal((await fetch(ORDERS)).status, 200);
+  t.match((await failure(`${ORDERS}on`)).message, 'Lua');
+  t.equal(web.requests.length, 1);
+});
+
+t.test('nothing connects to a cluster that has a setting we lack', async t => {
+  const { push, client, fetch, failure, xds, blue } = await startServing(t, 'envoy');
+  const untouched = await serve(t, net.createServer());
+  const web = await startHttpBackend(t, 'web');
+  const health_checks = [{ ...CHECK, tcp_health_check: {} }];
+  const fields = { ...tls({ trust: { crl: inline('list') } }), health_checks };
+  const action = { request_mirror_policies: [{ cluster: 'rls' }] };
+  await push(
+    service('rls', [untouched], { cluster: fields }),
+    service('either', [], { cluster: aggregate('either', 'rls', 'other') }),
+    ...Object.entries({ grpc: blue, http: web }).map(([name, backend]) =>
+      service(name, [backend], { routes: routes(name, [route(name, { action })]) }),
+    ),
+    service('orders', [web], {
+      listener: listenerWith(limit(shared({ failure_mode_deny: true }))),
+      routes: routes('orders', 'orders', { virtualHost: { rate_limits: [rule(key('all'))] } }),
+    }),
+  );
+  t.match((await client.failure('rls')).details, 'crl');
+  t.match((await failure('http://rls/')).message, 'crl');
+  t.match(JSON.stringify(await xds.explain('rls')), 'crl');
+  t.equal(await client.whoAnswers('either'), 'blue', "an aggregate's other member serves");
+  await xds.explain('either');
+  t.equal(await client.whoAnswers('grpc'), 'blue', 'a mirrored call');
+  t.equal((await fetch('http://http/')).status, 200, 'a mirrored request');
+  t.equal((await fetch(ORDERS)).status, 500, "a filter's service");
+  t.equal(await client.whoAnswers('other'), 'blue');
+  t.equal(untouched.connections, 0);
+});
 
 t.test('a cluster with TLS is kept while that stays the same, however it is written', async t => {
   const server = await startTlsServer(t, { dns: ['a.test'] });

@@ -3,12 +3,11 @@ import * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/leds';
 import { MessageReader, type Read } from '../../wire/runtime';
 import { asBuffer, typeNameOf } from '../../wire/scalars';
-import type { Endpoint, Endpoints, Labels } from '../model/clusters';
+import type { Endpoint, Endpoints } from '../model/clusters';
 import type { ResourceType } from '../resource-type';
 import { wrongType } from '../type-url';
 import { FieldError, type Validation } from '../validation';
-import { noEndpoints, validateEndpoint, validateEndpoints } from './endpoints';
-import { labelsIn } from './socket-match';
+import { changesLabels, noEndpoints, validateEndpoint, validateEndpoints } from './endpoints';
 
 const { ClusterLoadAssignment } = wire.endpoint;
 /** This many bytes hold about 150 plain endpoints. */
@@ -25,24 +24,10 @@ export function decodeAssignment(bytes: Uint8Array, check: Validation): Endpoint
   const message = ClusterLoadAssignment.decode(bytes);
   const previous = check.previous as Endpoints | undefined;
   const isServing = previous && !previous.unsupported;
-  if (isServing ? !hasNewLabels(message, previous, check) : check.rules.nacksUnsupported) {
+  if (isServing ? !changesLabels(message, previous, check) : check.rules.nacksUnsupported) {
     throw new FieldError(problem);
   }
   return { ...noEndpoints(message.clusterName), unsupported: problem };
-}
-
-/** Labels choose an endpoint's TLS, so one that no endpoint had before may be asking for more. */
-function hasNewLabels(
-  message: wire.ClusterLoadAssignment,
-  previous: Endpoints,
-  check: Validation,
-): boolean {
-  const textOf = (labels: Labels | undefined): string => JSON.stringify(labels ?? {});
-  const before = previous.priorities.flat().flatMap(each => [each, ...each.endpoints]);
-  const known = new Set(['{}', ...before.map(({ socketLabels }) => textOf(socketLabels))]);
-  return message.endpoints
-    .flatMap(each => [each, ...each.lbEndpoints])
-    .some(({ metadata }) => !known.has(textOf(labelsIn(metadata, check))));
 }
 
 /** The key is the bytes, as Latin-1. One with a skipped setting is left out, to be reported again. */

@@ -3,7 +3,7 @@ import { isIP } from 'node:net';
 import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import type { envoy } from '../../wire/generated/upstream-http';
-import { typeNameOf } from '../../wire/scalars';
+import { asBuffer, typeNameOf } from '../../wire/scalars';
 import { MAY_AUTHORIZE, parseFilter } from '../listener/http-filters';
 import type { Cluster, ClusterHttp, HttpProtocol, OutlierDetection } from '../model/clusters';
 import type { ConnectionSettings } from '../model/connections';
@@ -126,18 +126,19 @@ function validateRouteOverrides(
   return { ...(hashPolicies && { hashPolicies }), ...(filters.length > 0 && { filters }) };
 }
 
-/** The codec that ends the list is left out, as is a filter that we lack and may go without. */
+/** The codec that ends the list is left out, as is an optional filter that we lack. */
 function validateHttpFilters({ httpFilters }: HttpOptions, check: Validation): HttpFilter[] {
   const filters = check.each('http_filters', httpFilters, message => {
     const { name, typedConfig: any, isOptional, disabled } = message;
     if (typeNameOf(any?.type_url ?? '') === CODEC_FILTER) return [];
-    const mayLack = isOptional || disabled;
     const { value: config, problem } = check.containUnsupported(() => {
-      if (message.configDiscovery && !mayLack) check.refuse('config_discovery');
-      return check.within('typed_config', () => parseFilter(any, 'cluster', mayLack, check));
+      if (message.configDiscovery && !isOptional) check.refuse('config_discovery');
+      return check.within('typed_config', () => parseFilter(any, 'cluster', isOptional, check));
     });
     // This is noted and not thrown, since a management server's cluster deals with its filters itself.
     if (!disabled) check.unsupported ??= problem ?? config?.unsupported;
+    // One that is disabled fails only the routes that turn it on.
+    if (problem) return { name, type: '', config: undefined, disabled, unsupported: problem };
     return config ? { name, ...config, disabled } : [];
   });
   return filters.flat();
@@ -148,6 +149,13 @@ export function asksForAuthorization(options: HttpOptions | undefined): boolean 
   const required = options?.httpFilters.filter(each => !each.isOptional && !each.disabled) ?? [];
   return required.some(({ name, typedConfig }) =>
     MAY_AUTHORIZE.test(`${name} ${typedConfig?.type_url}`),
+  );
+}
+
+/** Options that cannot be read, as in a TypedStruct, still spell out their filters' names. */
+export function mayHideAuthorization(message: wire.Cluster): boolean {
+  return Object.values(message.typedExtensionProtocolOptions).some(({ value }) =>
+    MAY_AUTHORIZE.test(asBuffer(value).toString('latin1')),
   );
 }
 

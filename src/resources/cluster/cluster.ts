@@ -8,12 +8,13 @@ import { FieldError, NONE, type Validation } from '../validation';
 import {
   asksForAuthorization,
   type HttpOptions,
+  mayHideAuthorization,
   readHttpOptions,
   thresholdsOf,
   validateSettings,
 } from './cluster-http';
 import { validateDiscovery } from './discovery';
-import { healthOf, noEndpoints, spillsByHealth } from './endpoints';
+import { changesLabels, healthOf, noEndpoints, spillsByHealth } from './endpoints';
 import { validatePolicy } from './lb-policy';
 import { validateOutlierDetection } from './outlier-detection';
 import { digestOf } from './socket-match';
@@ -91,13 +92,25 @@ export function decodeCluster(bytes: Uint8Array, check: Validation): Cluster {
   // Under gRPC's rules, a setting that only HTTP requests use must not hold back gRPC calls' updates.
   const guardsHttp = check.rules.validatesProxySettings && !previous.http?.problem;
   const problem = cluster.unsupported ?? (guardsHttp ? cluster.http?.problem : undefined);
-  if (!problem || asksForAuthorization(http?.options)) return cluster;
+  if (!problem) return cluster;
+  if (http ? asksForAuthorization(http.options) : mayHideAuthorization(message)) return cluster;
   // HTTP options that could not be read may ask for a check of the server's name.
   const isTlsKnown = !refusals.find(TLS_FIELDS) && (http ?? !cluster.security);
-  if (isTlsKnown && digestOf(cluster.security ?? NONE) === digestOf(previous.security ?? NONE)) {
-    throw new FieldError(problem);
-  }
+  if (isTlsKnown && hasSameTls(message, cluster, previous, check)) throw new FieldError(problem);
   return cluster;
+}
+
+function hasSameTls(
+  { loadAssignment }: wire.Cluster,
+  { security }: Cluster,
+  previous: Cluster,
+  check: Validation,
+): boolean {
+  if (digestOf(security ?? NONE) !== digestOf(previous.security ?? NONE)) return false;
+  if (!loadAssignment || !security?.matches.length) return true;
+  const { name, discovery } = previous;
+  const listed = 'endpoints' in discovery ? discovery.endpoints : noEndpoints(name);
+  return !changesLabels(loadAssignment, listed, check);
 }
 
 /** A part that was refused gets a stand-in, which no request reaches. */

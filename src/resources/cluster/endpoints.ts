@@ -3,7 +3,7 @@ import { trimmed } from '../../util/collections';
 import { lazy } from '../../util/descriptors';
 import * as wire from '../../wire/config';
 import { validateAddress } from '../address';
-import type { Endpoint, Endpoints, Health, LedsConfig, Locality } from '../model/clusters';
+import type { Endpoint, Endpoints, Health, Labels, LedsConfig, Locality } from '../model/clusters';
 import { MAX_TOTAL_WEIGHT } from '../route/route-action';
 import { validateConfigSource } from '../transports';
 import { NONE, type Validation } from '../validation';
@@ -186,6 +186,39 @@ function withChecks(
 function labelled<T>(value: T, metadata: wire.LbEndpoint['metadata'], check: Validation): T {
   const socketLabels = labelsIn(metadata, check);
   return socketLabels ? { ...value, socketLabels } : value;
+}
+
+/**
+ * Labels choose an endpoint's TLS. So an update may be asking for more if it relabels an endpoint
+ * that is in use, or has labels that none had before. The update need not be one that we can use.
+ */
+export function changesLabels(
+  message: wire.ClusterLoadAssignment,
+  previous: Endpoints,
+  check: Validation,
+): boolean {
+  const textOf = (labels: Labels | undefined): string => JSON.stringify(labels ?? {});
+  const known = new Set([textOf({})]);
+  const byAddress = new Map<string | undefined, string>();
+  for (const locality of previous.priorities.flat()) {
+    const shared = textOf(locality.socketLabels);
+    known.add(shared);
+    for (const { address, socketLabels } of locality.endpoints) {
+      const own = textOf(socketLabels);
+      known.add(own);
+      byAddress.set(address, own + shared);
+    }
+  }
+  return message.endpoints.some(locality => {
+    const shared = textOf(labelsIn(locality.metadata, check));
+    const isRelabelled = ({ endpoint, metadata }: wire.LbEndpoint): boolean => {
+      const own = textOf(labelsIn(metadata, check));
+      const address = check.containAll(() => validateAddress(endpoint?.address, true, check));
+      const before = byAddress.get(address.value);
+      return before === undefined ? !known.has(own) : before !== own + shared;
+    };
+    return !known.has(shared) || locality.lbEndpoints.some(isRelabelled);
+  });
 }
 
 /** A status newer than our schema is not one of those that mean "use it". */
