@@ -201,6 +201,28 @@ t.test('a bad specifier leaves the last good one in use, and the log says why', 
   t.equal(up.requests.length, 1);
 });
 
+t.test('a cluster with a setting that we lack is not probed, and the others are', async t => {
+  const { hds, reports, run, warnings } = await start(t);
+  const [up, other] = [await startHttpBackend(t), await startHttpBackend(t)];
+  const typed_config = {
+    '@type': 'type.googleapis.com/envoy.extensions.transport_sockets.alts.v3.Alts',
+  };
+  const alts = { transport_socket_matches: [{ transport_socket: { name: 'alts', typed_config } }] };
+  const redis = { http_health_check: undefined, custom_health_check: { name: 'redis' } };
+  for (const [lacking, why] of [
+    [assigned('web', [up], ONCE, alts), /transport_socket_matches\[0\]/],
+    [assigned('web', [up], redis), /custom_health_check/],
+  ]) {
+    hds.assign(specifier(assigned('web', [up], ONCE)));
+    await reports('HEALTHY');
+    hds.assign(specifier(lacking, assigned('db', [other], TCP)));
+    await run(() => hds.reports.at(-1).clusterEndpointsHealth[0].clusterName === 'db');
+    t.equal(hds.reports.at(-1).clusterEndpointsHealth.length, 1);
+    t.match(warnings.pop(), why);
+    await run(() => up.sockets.size === 0, 0);
+  }
+});
+
 t.test('a specifier over 4 MiB ends its stream, and the log says why', async t => {
   const { hds, reports, run, warnings } = await start(t);
   hds.assign(specifier());

@@ -95,13 +95,17 @@ export class HealthReporter {
 
   private accept(bytes: Buffer): void {
     const check = new Validation(this.context);
-    const { clusters, intervalMs } = validateSpecifier(bytes, check);
+    const { clusters, intervalMs, unsupported } = validateSpecifier(bytes, check);
     this.assignment.replace(clusters);
     this.intervalMs = intervalMs;
     this.accepted = bytes;
     const { log } = this.env;
     const excess = excessOf(this.assignment.probesPerSecond);
     if (excess) log.warn(`${this.subject} ${excess}`);
+    if (unsupported.length > 0) {
+      const problems = truncate(listSome(unsupported, String), 1000);
+      log.warn(`${this.subject} sent clusters that are neither checked nor reported: ${problems}`);
+    }
     if (check.skipped.length > 0) {
       log.warn(
         `${this.subject} sent settings that are skipped: ${listSome(check.skipped, String)}`,

@@ -42,25 +42,37 @@ export interface AssignedEndpoint extends Endpoint {
 interface Specifier {
   readonly clusters: readonly AssignedCluster[];
   readonly intervalMs: number;
+  /** Why each cluster that has a setting we lack is left out. */
+  readonly unsupported: readonly string[];
 }
 
 export function validateSpecifier(bytes: Uint8Array, check: Validation): Specifier {
-  const { clusterHealthChecks: messages, interval } = check.decode(HealthCheckSpecifier, bytes);
+  const { clusterHealthChecks: messages, interval } = check.decode(HealthCheckSpecifier, bytes, {
+    parts: /^cluster_health_checks\[\d+\]/,
+  });
   const items = countItems(messages, check);
   const askedMs = check.duration('interval', interval) ?? 0;
   const names = new Set<string>();
-  const clusters = check.each('cluster_health_checks', messages, message => {
+  const results = check.each('cluster_health_checks', messages, message => {
     const name = message.clusterName || check.reject('cluster_name', 'is required');
     if (name.length > MAX_NAME_LENGTH) {
       check.reject('cluster_name', `is over the limit of ${MAX_NAME_LENGTH} characters`);
     }
     if (names.has(name)) check.reject('cluster_name', `repeats ${quote(name)}`);
     names.add(name);
-    return validateCluster(message, check);
+    // Its last version is not kept, since that may probe in plaintext where this one asks for TLS.
+    return check.contain(() => {
+      check.rethrow(check.refused);
+      return validateCluster(message, check);
+    });
   });
   // A report costs about as much as its specifier is large, so a large one is sent less often.
   const floorMs = Math.max(MIN_INTERVAL_MS, items / 10, bytes.length / 1024);
-  return { clusters, intervalMs: Math.max(askedMs || DEFAULT_INTERVAL_MS, floorMs) };
+  return {
+    clusters: results.flatMap(({ value }) => value ?? []),
+    intervalMs: Math.max(askedMs || DEFAULT_INTERVAL_MS, floorMs),
+    unsupported: results.flatMap(({ problem }) => problem ?? []),
+  };
 }
 
 /** The largest of the counts that are limited. */

@@ -23,6 +23,6 @@ export function startHds(
   if (!first) return undefined;
   // The other profile skips a check that cannot be run, and the report would then mislead.
   const context = { ...base, rules: RULES.envoy, features: first.config.features };
-  const link = new Rotation([first, ...others]);
-  return new HealthReporter(link, node, new Assignment(owner), context, env);
+  const channel = new Rotation([first, ...others]);
+  return new HealthReporter(channel, node, new Assignment(owner), context, env);
 }
