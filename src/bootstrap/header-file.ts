@@ -2,7 +2,7 @@
 import { status } from '@grpc/grpc-js';
 import { resolve } from 'node:path';
 import type { HeaderFile } from '../resources/model/config-source';
-import { TokenError } from '../rpc/call-credentials';
+import { parseToken, TokenError } from '../rpc/call-credentials';
 import { parseText } from '../sources/file/format';
 import { DocumentError } from '../util/document';
 import { messageOf } from '../util/errors';
@@ -27,9 +27,7 @@ export class HeaderFileValue {
   reveal(): string {
     const { header, prefix, path, secret } = this.file;
     try {
-      const token = (secret ? readSecret(path, secret) : readTextFile(path, MIB)).trim();
-      if (!token) throw new DocumentError('is empty');
-      return prefix + token;
+      return prefix + parseToken(secret ? readSecret(path, secret) : readTextFile(path, MIB));
     } catch (error) {
       const problem = `the file ${quote(path)}, for the header ${header}, ${messageOf(error)}`;
       throw new TokenError(status.UNAVAILABLE, problem);

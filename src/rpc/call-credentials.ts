@@ -13,6 +13,8 @@ const MIN_SECRET_LENGTH = 4;
 const SKEW_MS = 30_000;
 const REFRESH_AHEAD_MS = 60_000;
 const BACKOFF = { initialMs: 1000, maxMs: 120_000, multiplier: 1.6 };
+/** With no byte order mark, UTF-16 passes for UTF-8, and only fails to be a token. */
+const IF_UTF16 = 'if it is in UTF-16, save it as UTF-8';
 const GOOGLE_SCOPE = 'https://www.googleapis.com/auth/cloud-platform';
 
 type Header = readonly [name: string, value: string];
@@ -82,6 +84,14 @@ function toMetadata(headers: readonly Header[]): Metadata {
   return metadata;
 }
 
+/** Returns the token in a file's text. What it throws follows the file's name, and quotes nothing. */
+export function parseToken(text: string): string {
+  const token = text.trim();
+  if (!token) throw new Error('is empty');
+  if (/^[\t -~]+$/.test(token)) return token;
+  throw new Error(`has characters that no token can hold; ${IF_UTF16}`);
+}
+
 /** A token in a file that something else renews (gRFC A97). It is read only as a stream starts. */
 function jwtTokenFile(path: string, { clock, random }: Environment): TokenSource {
   const backoff = new Backoff(BACKOFF, random);
@@ -100,7 +110,7 @@ function jwtTokenFile(path: string, { clock, random }: Environment): TokenSource
     }
     const expiry = expiryOf(token);
     if (expiry === undefined) {
-      return fail(status.UNAUTHENTICATED, 'does not hold a JWT with an `exp` claim');
+      return fail(status.UNAUTHENTICATED, `does not hold a JWT with an \`exp\` claim; ${IF_UTF16}`);
     }
     cached = { token, expiresAt: now + (expiry * 1000 - Date.now()) - SKEW_MS };
     failure = undefined;

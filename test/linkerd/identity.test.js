@@ -147,16 +147,21 @@ t.test('a token or trust anchors work as people save them', async t => {
   }
 });
 
-t.test('a token file that is missing or empty is named, and is looked for again', async t => {
-  const linkerd = await startLinkerd(t);
-  fs.rmSync(linkerd.tokenFile);
-  const { reaches, attemptAfter } = join(t, linkerd);
-  t.match(await reaches('failed'), { error: /token file ".*token" does not exist/ });
-  fs.writeFileSync(linkerd.tokenFile, '\n');
-  t.match(await attemptAfter(100), { error: /token file ".*token" is empty/ });
-  fs.writeFileSync(linkerd.tokenFile, 'token-1');
-  t.match(await attemptAfter(200), { state: 'ready' });
-});
+t.test(
+  'a token file that is missing, empty or in UTF-16 is named, and is looked for again',
+  async t => {
+    const linkerd = await startLinkerd(t);
+    fs.rmSync(linkerd.tokenFile);
+    const { reaches, attemptAfter } = join(t, linkerd);
+    t.match(await reaches('failed'), { error: /token file ".*token" does not exist/ });
+    fs.writeFileSync(linkerd.tokenFile, '\n');
+    t.match(await attemptAfter(100), { error: /token file ".*token" is empty/ });
+    fs.writeFileSync(linkerd.tokenFile, 'token-1', 'utf16le');
+    t.match(await attemptAfter(200), { error: /token file ".*token" .*UTF-16, save it as UTF-8/ });
+    fs.writeFileSync(linkerd.tokenFile, 'token-1');
+    t.match(await attemptAfter(400), { state: 'ready' });
+  },
+);
 
 t.test('neither the token nor the key is shown, even if the controller quotes it', async t => {
   const linkerd = await startLinkerd(t);

@@ -202,6 +202,8 @@ t.test('a file that is unusable at first is named, and used once it is put right
     ['ca.pem', `${authority.cert}-----BEG`, /ca.pem" .*cut short/],
     ['cert.pem', good.key, /cert.pem" holds no PEM certificate/],
     ['key.pem', good.key.slice(0, 150), /key.pem" holds no complete PEM private key/],
+    ['ca.pem', Buffer.from(authority.cert, 'utf16le'), /ca.pem" .*UTF-16, save it as UTF-8/],
+    ['key.pem', Buffer.from(good.key, 'utf16le'), /key.pem" .*UTF-16, save it as UTF-8/],
     ['key.pem', encrypted, /key.pem" holds an encrypted key/],
     ['key.pem', authority.issue({ keyType: 'rsa' }).key, /key.pem" does not match .*cert.pem/],
   ];

@@ -182,6 +182,10 @@ for (const [title, identity, settingsFor] of [
     fs.rmSync(token);
     clock.advance(2000);
     await until(() => watcher.errors.some(({ message }) => /does not exist/.test(message)));
+    fs.writeFileSync(token, 'third-token', 'utf16le');
+    await until(
+      () => clock.advance(1000) ?? /UTF-16, save it as UTF-8/.test(watcher.errors.at(-1)),
+    );
     t.equal(server.streams.length, 2, 'no stream goes without it');
     t.notMatch(watcher.errors.join(), /-token/);
   });

@@ -114,6 +114,12 @@ testBothVariants(t, 'a token file is cached, and read again near expiry', async 
   t.match(await reconnect(), /UNAUTHENTICATED/, 'until 30 s before it expires');
 });
 
+t.test('a token file in UTF-16 is refused with the way to mend it', async t => {
+  const token = scratch(t)('token', Buffer.from(jwt('good'), 'utf16le'));
+  const { orders } = await start(t, fromFile(token));
+  t.match((await orders.failure()).details, /jwt_token_file .*UTF-16, save it as UTF-8/);
+});
+
 t.test('a bad token file is named, never quoted, and tried again', async t => {
   const file = scratch(t);
   const { orders, seen, retryUntil, warnings } = await start(t, fromFile(file('token')));

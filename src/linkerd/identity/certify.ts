@@ -1,5 +1,6 @@
 import { X509Certificate } from 'node:crypto';
 import { type OwnCertificate, parseKeyPair, parseRoots } from '../../resources/tls/pem';
+import { parseToken } from '../../rpc/call-credentials';
 import { ContextCache } from '../../security/certificates/files';
 import { messageOf } from '../../util/errors';
 import type { Secret } from '../../util/secret';
@@ -19,14 +20,11 @@ export interface Certifier {
 
 /** The token is read for each call, because the kubelet replaces it. */
 function readToken(path: string): string {
-  let token: string;
   try {
-    token = readTextFile(path, MIB).trim();
+    return parseToken(readTextFile(path, MIB));
   } catch (cause) {
     throw new Error(`the token file ${quote(path)} ${messageOf(cause)}`, { cause });
   }
-  if (!token) throw new Error(`the token file ${quote(path)} is empty`);
-  return token;
 }
 
 /** A controller may quote the token that it refuses, whole or cut short. */

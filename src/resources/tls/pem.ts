@@ -3,6 +3,9 @@ import { createPrivateKey, type KeyObject, X509Certificate } from 'node:crypto';
 import { createSecureContext } from 'node:tls';
 import { messageOf } from '../../util/errors';
 
+/** With no byte order mark, UTF-16 passes for UTF-8, and only fails to be PEM. */
+const IF_UTF16 = 'if it is in UTF-16, save it as UTF-8';
+
 /** Some PEM, and what errors call it. */
 export interface PemText {
   readonly label: string;
@@ -38,7 +41,7 @@ function parseCertificates(text: string): [X509Certificate, ...X509Certificate[]
     throw new Error('holds a certificate that is cut short or damaged');
   }
   const [first, ...others] = certificates;
-  if (!first) throw new Error('holds no PEM certificate');
+  if (!first) throw new Error(`holds no PEM certificate; ${IF_UTF16}`);
   if (!text.slice(text.lastIndexOf('-----END ')).match(/^-----END [^-]+-----(?!\s*-)/)) {
     throw new Error('is cut short');
   }
@@ -52,7 +55,7 @@ function parseKey(text: string): KeyObject {
   try {
     return createPrivateKey(text);
   } catch {
-    throw new Error('holds no complete PEM private key');
+    throw new Error(`holds no complete PEM private key; ${IF_UTF16}`);
   }
 }
 
