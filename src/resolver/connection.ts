@@ -7,7 +7,6 @@ import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import { guardTransports, markPlaintext, whyUnusable } from '../rpc/grpc-internals';
 import type { TlsOwner } from '../security/dialer';
 import { connectionFailure } from '../util/text';
-import { MESH_TLS_OPTION } from './credentials';
 import { watchLoad } from './load-stream';
 
 /** What connections need of the user's channel. */
@@ -58,7 +57,7 @@ function createSubchannel(
   options: ChannelOptions,
 ): experimental.SubchannelInterface {
   const subchannel = helper.createSubchannel(address, options);
-  if (!(MESH_TLS_OPTION in options)) markPlaintext(subchannel);
+  markPlaintext(subchannel, options);
   guardTransports(subchannel);
   return subchannel;
 }

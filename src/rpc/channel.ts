@@ -1,7 +1,6 @@
 // The channel for our own calls, to a control plane or a filter's service.
 import {
   Channel,
-  ChannelCredentials,
   type ChannelOptions,
   experimental,
   Metadata,
@@ -18,7 +17,7 @@ import { messageOf } from '../util/errors';
 import { connectionFailure } from '../util/text';
 import { asBuffer } from '../wire/scalars';
 import { Connector } from './connector';
-import { guardChannel } from './grpc-internals';
+import { ConnectorCredentials, guardChannel } from './grpc-internals';
 import type { ServerCluster, ServerConfig } from './server-config';
 
 /** What comes before the first host of a target that grpc-js resolves. */
@@ -43,9 +42,10 @@ export class RpcChannel extends Channel {
   private readonly proxy: string | undefined;
 
   constructor(target: ChannelTarget, options: ChannelOptions) {
-    const { uri } = target;
-    const credentials = new BackgroundCredentials(target);
-    super(uri, credentials, {
+    const { uri, tls } = target;
+    const sockets = new Set<Socket>();
+    const createConnector = (): Connector => backgroundConnector(target, sockets);
+    super(uri, new ConnectorCredentials(tls !== undefined, createConnector), {
       'grpc.enable_retries': 0,
       'grpc.service_config_disable_resolution': 1,
       ...options,
@@ -55,7 +55,7 @@ export class RpcChannel extends Channel {
       ...(LOCAL_HOST.test(hostOfTarget(uri)) && { 'grpc.enable_http_proxy': 0 }),
     });
     guardChannel(this);
-    this.sockets = credentials.sockets;
+    this.sockets = sockets;
     const dialled = this.getTarget();
     const isDirect = dialled === uri || dialled === `dns:${uri}`;
     this.proxy = isDirect ? undefined : dialled.replace(/^dns:/, '');
@@ -111,33 +111,16 @@ export class RpcChannel extends Channel {
  * grpc-js holds the process for as long as a stream is open, and has no option against it, but it
  * lets credentials see the socket.
  */
-class BackgroundCredentials extends ChannelCredentials {
-  readonly sockets = new Set<Socket>();
-
-  constructor(private readonly target: ChannelTarget) {
-    super();
-  }
-
-  _isSecure(): boolean {
-    return this.target.tls !== undefined;
-  }
-
-  _equals(other: ChannelCredentials): boolean {
-    return this === other;
-  }
-
-  _createSecureConnector(): experimental.SecureConnector {
-    const { sockets, target } = this;
-    const connector = new Connector(target.tls, target.tcpKeepalive);
-    const connect = connector.connect.bind(connector);
-    connector.connect = async socket => {
-      sockets.add(socket.unref().once('close', () => sockets.delete(socket)));
-      const result = await connect(socket);
-      result.socket.unref().ref = () => result.socket;
-      return result;
-    };
-    return connector;
-  }
+function backgroundConnector(target: ChannelTarget, sockets: Set<Socket>): Connector {
+  const connector = new Connector(target.tls, target.tcpKeepalive);
+  const connect = connector.connect.bind(connector);
+  connector.connect = async socket => {
+    sockets.add(socket.unref().once('close', () => sockets.delete(socket)));
+    const result = await connect(socket);
+    result.socket.unref().ref = () => result.socket;
+    return result;
+  };
+  return connector;
 }
 
 /** The host that a target names, or the first if it lists several. */

@@ -2,15 +2,17 @@
 // is relied on. If one is missing, calls fail with an error that names the installed version:
 // carrying on could drop TLS, a header edit or a policy.
 import {
+  type CallCredentials,
   Channel,
-  type ChannelCredentials,
+  ChannelCredentials,
+  type ChannelOptions,
   type ConnectionInjector,
   connectivityState,
   credentials,
   type experimental,
   Metadata,
   Server,
-  type ServerCredentials,
+  ServerCredentials,
   status,
   type StatusObject,
 } from '@grpc/grpc-js';
@@ -20,7 +22,9 @@ import type {
   Transport as GrpcTransport,
 } from '@grpc/grpc-js/build/src/transport';
 import type { Http2Server, Http2Session, IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
+import type { OwnTls } from '../resources/model/health-checks';
 import { outliveStreams } from '../util/http2';
+import { serialOf } from './connector';
 
 type Subchannel = experimental.SubchannelInterface;
 type RealSubchannel = ReturnType<Subchannel['getRealSubchannel']>;
@@ -31,7 +35,7 @@ export type Stream = ReturnType<OpenStream>;
 export type StreamListener = Parameters<OpenStream>[3];
 export type StreamStatus = Parameters<StreamListener['onReceiveStatus']>[0];
 
-/** One HTTP/2 connection of a subchannel. */
+/** @internal One HTTP/2 connection of a subchannel. */
 export interface Transport extends GrpcTransport {
   readonly userAgent: string;
   readonly session: Http2Session;
@@ -48,7 +52,10 @@ interface SubchannelMembers {
 /** The type of each member that we use, by its path. */
 type Shape = Readonly<Record<string, 'function' | 'object' | 'string'>>;
 
-const CREDENTIALS: Shape = { 'channel.credentials._createSecureConnector': 'function' };
+const CREDENTIALS: Shape = {
+  'channel.credentials._createSecureConnector': 'function',
+  'channel.credentials._isSecure': 'function',
+};
 const SUBCHANNEL: Shape = { createCall: 'function', transport: 'object' };
 const CONNECTORS: Shape = {
   'secureConnector.connect': 'function',
@@ -144,7 +151,7 @@ export function guardChannel(channel: Channel): void {
  * The credentials of the channel that made `subchannel`, without any call credentials. grpc-js
  * shows a balancer neither. If they cannot be found, it returns the error.
  */
-export function credentialsOf(subchannel: Subchannel): ChannelCredentials | Error {
+function credentialsOf(subchannel: Subchannel): ChannelCredentials | Error {
   type Composed = ChannelCredentials & { channelCredentials?: Composed };
   const problem = check('subchannel', subchannel, CREDENTIALS);
   if (problem) return new Error(problem);
@@ -153,9 +160,10 @@ export function credentialsOf(subchannel: Subchannel): ChannelCredentials | Erro
   return found;
 }
 
+/** @internal */
 export type TransportMethods = Pick<Transport, 'createCall' | 'shutdown' | 'addDisconnectListener'>;
 
-/** What takes part in each connection of a subchannel. */
+/** @internal What takes part in each connection of a subchannel. */
 export interface ConnectorHooks {
   /** It takes the place of the connector that the channel's credentials gave. */
   readonly secureConnector: experimental.SecureConnector & { readonly hasConnected: boolean };
@@ -168,6 +176,7 @@ export interface ConnectorHooks {
  * grpc-js lets a balancer choose neither credentials nor socket options, so a subchannel's
  * connectors are wrapped before it first connects. One from the pool may be wrapped already.
  * Until it has connected through both wrappers, `whyUnusable` rejects it.
+ * @internal
  */
 export function wrapConnectors(
   subchannel: Subchannel,
@@ -257,6 +266,7 @@ export function refusedCall(listener: StreamListener, code: status, details: str
 /**
  * The transport of a ready subchannel. Its members are not checked again for each call, since
  * `guardTransports` refuses every stream on a transport that lacks one.
+ * @internal
  */
 export function transportOf(subchannel: Subchannel): Transport | undefined {
   return membersOf(subchannel).transport ?? undefined;
@@ -287,14 +297,120 @@ export function letProcessExit(subchannel: Subchannel, stream: Stream): void {
 }
 
 /** The call credentials of a subchannel in plaintext, by which `guardCallCredentials` knows it. */
-export const IN_PLAINTEXT = credentials.createEmpty();
-export const NOT_IN_PLAINTEXT =
+const IN_PLAINTEXT = credentials.createEmpty();
+const NOT_IN_PLAINTEXT =
   'call credentials are never sent in plaintext: no TLS is configured for this endpoint, ' +
   "and the channel's credentials or their fallback are insecure";
 const inPlaintext = (): typeof IN_PLAINTEXT => IN_PLAINTEXT;
 
-/** Marks a new subchannel that has no TLS of the mesh's, unless its channel secures it. */
-export function markPlaintext(subchannel: Subchannel): void {
+/** The option of a subchannel that has the mesh's TLS. Its value tells one TLS from another. */
+export const MESH_TLS_OPTION = 'xds-mesh.tls';
+
+/** Channel credentials that stand aside wherever the mesh secures the connection (gRFC A29). */
+export class XdsChannelCredentials extends ChannelCredentials {
+  /** @internal */
+  readonly fallback: ChannelCredentials;
+
+  /** @param fallback For clusters that ask for no TLS. It is never used because TLS has failed. */
+  constructor(fallback: ChannelCredentials) {
+    super();
+    if (!(fallback instanceof ChannelCredentials)) {
+      throw new TypeError(
+        'XdsChannelCredentials needs fallback credentials, such as credentials.createInsecure()',
+      );
+    }
+    this.fallback = fallback;
+  }
+
+  _isSecure(): boolean {
+    return true;
+  }
+
+  _equals(other: ChannelCredentials): boolean {
+    return other instanceof XdsChannelCredentials && this.fallback._equals(other.fallback);
+  }
+
+  _createSecureConnector(
+    target: experimental.GrpcUri,
+    options: ChannelOptions,
+    callCredentials?: CallCredentials,
+  ): experimental.SecureConnector {
+    if (MESH_TLS_OPTION in options) {
+      return credentials.createInsecure()._createSecureConnector(target, options, callCredentials);
+    }
+    if (this.fallback._isSecure()) {
+      return this.fallback._createSecureConnector(target, options, callCredentials);
+    }
+    const sent = callCredentials ? refusePlaintext() : IN_PLAINTEXT;
+    return this.fallback._createSecureConnector(target, options, sent);
+  }
+}
+
+/** Whether the channel makes a handshake of its own even where the mesh has made one. */
+export function hasOwnTls(subchannel: Subchannel): boolean {
+  const own = credentialsOf(subchannel);
+  return !(own instanceof Error) && own._isSecure() && !(own instanceof XdsChannelCredentials);
+}
+
+/** grpc-js's insecure credentials would send a token as it is. */
+function refusePlaintext(): CallCredentials {
+  return credentials.createFromMetadataGenerator((_, done) =>
+    done(Object.assign(new Error(NOT_IN_PLAINTEXT), { code: status.UNAUTHENTICATED })),
+  );
+}
+
+/** @internal The TLS, if any, that a channel's calls get where the cluster asks for none. */
+export function ownTlsOf(channel: {
+  readonly helper: experimental.ChannelControlHelper;
+  readonly options: ChannelOptions;
+  readonly target: experimental.GrpcUri;
+}): OwnTls | undefined {
+  const { helper, options, target } = channel;
+  // Only a subchannel leads to the credentials. This one never connects, and is soon dropped.
+  const given = credentialsOf(helper.createSubchannel({ path: '' }, { 'grpc.enable_channelz': 0 }));
+  if (given instanceof Error) return { key: given.message, secure: () => Promise.reject(given) };
+  const own = given instanceof XdsChannelCredentials ? given.fallback : given;
+  if (!own._isSecure()) return undefined;
+  return {
+    // Channels with the same credentials share their health checks.
+    key: JSON.stringify([serialOf(own), options['grpc.ssl_target_name_override'] ?? target]),
+    async secure(socket) {
+      const connector = own._createSecureConnector(target, options);
+      try {
+        await connector.waitForReady();
+        return (await connector.connect(socket)).socket;
+      } finally {
+        connector.destroy();
+      }
+    },
+  };
+}
+
+/** The credentials of a channel of our own, whose sockets all pass through our connectors. */
+export class ConnectorCredentials extends ChannelCredentials {
+  constructor(
+    private readonly hasTls: boolean,
+    private readonly createConnector: () => experimental.SecureConnector,
+  ) {
+    super();
+  }
+
+  _isSecure(): boolean {
+    return this.hasTls;
+  }
+
+  _equals(other: ChannelCredentials): boolean {
+    return this === other;
+  }
+
+  _createSecureConnector(): experimental.SecureConnector {
+    return this.createConnector();
+  }
+}
+
+/** Marks a new subchannel that neither the mesh nor its channel secures. */
+export function markPlaintext(subchannel: Subchannel, options: ChannelOptions): void {
+  if (MESH_TLS_OPTION in options) return;
   const own = credentialsOf(subchannel);
   if (own instanceof Error || !own._isSecure()) subchannel.getCallCredentials = inPlaintext;
 }
@@ -344,6 +460,44 @@ export function exemptFromProxies(scheme: string): void {
   throw new Error(
     incompatible(`it would send ${scheme}: targets to the proxy that the environment names`),
   );
+}
+
+/** Lets the control plane secure an `XdsServer`'s port (gRFC A29). */
+export class XdsServerCredentials extends ServerCredentials {
+  readonly #fallback: ServerCredentials;
+
+  /** `fallback` is used only for a filter chain that asks for no TLS. */
+  constructor(fallback: ServerCredentials) {
+    super({});
+    if (!(fallback instanceof ServerCredentials) || fallback instanceof XdsServerCredentials) {
+      throw new TypeError('XdsServerCredentials needs other ServerCredentials to fall back on');
+    }
+    this.#fallback = fallback;
+  }
+
+  getFallbackCredentials(): ServerCredentials {
+    return this.#fallback;
+  }
+
+  /** Only a plain `Server` asks for these, and its bind fails with what is thrown. */
+  override _getConstructorOptions(): never {
+    throw new Error(
+      'XdsServerCredentials work only with an XdsServer: a plain grpc.Server has no Listener to ' +
+        'take its TLS and access rules from',
+    );
+  }
+
+  _equals(other: ServerCredentials): boolean {
+    return other instanceof XdsServerCredentials && this.#fallback._equals(other.#fallback);
+  }
+}
+
+export function isSameCredentials(a: ServerCredentials, b: ServerCredentials): boolean {
+  return a._equals(b);
+}
+
+export function requestsClientCertificate(serverCredentials: ServerCredentials): boolean {
+  return Boolean(serverCredentials._getConstructorOptions()?.requestCert);
 }
 
 type ServeStream = (stream: ServerHttp2Stream, headers: IncomingHttpHeaders) => void;

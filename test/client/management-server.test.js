@@ -231,6 +231,19 @@ t.test('a server that fails verification is sent nothing, and the error says why
   t.equal(server.calls.length, 0);
 });
 
+t.test('a server whose cluster asks for TLS that we lack is never dialled', async t => {
+  const server = await listen(t);
+  const alts = { '@type': 'type.googleapis.com/envoy.extensions.transport_sockets.alts.v3.Alts' };
+  for (const [options, field] of [
+    [{ tls: { common_tls_context: trusting({ crl: inline('list') }) } }, 'crl'],
+    [{ cluster: { transport_socket: { name: 'alts', typed_config: alts } } }, 'transport_socket'],
+    [{ cluster: { transport_socket_matcher: {} } }, 'transport_socket_matcher'],
+    [{ cluster: { tls_context: {} } }, 'tls_context'],
+  ]) {
+    t.throws(() => connect(t, [server.address], options), { message: field });
+  }
+});
+
 t.test('REST polls use the TLS settings of their cluster', async t => {
   const requests = [];
   const server = https.createServer(serverIdentity, (request, response) => {

@@ -1,14 +1,16 @@
 'use strict';
 
+const { execFile } = require('node:child_process');
 const http2 = require('node:http2');
 const tls = require('node:tls');
 const { Duplex } = require('node:stream');
+const { promisify } = require('node:util');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
-const { XdsChannelCredentials } = require('xds-mesh');
+const { XdsChannelCredentials, XdsServer } = require('xds-mesh');
 const { LinkerdClient, register } = require('xds-mesh/linkerd');
 const { service } = require('xds-mesh/testing');
-const { check, listen, NO_PANIC } = require('../health/support');
+const { check, listen, NO_PANIC, startChecked } = require('../health/support');
 const { DEFAULT_PATH, refusingAddress, startBackend } = require('../support/backend');
 const { createCaller } = require('../support/caller');
 const { createAuthority } = require('../support/certificates');
@@ -132,8 +134,14 @@ t.test('a grpc-js that lacks a private member fails calls, and names its version
     subchannel.connector.connect = async (...args) =>
       Object.assign(await connect(...args), { [member]: undefined });
   };
-  for (const [name, member, change] of [
+  // The member is still there, but setting it has no effect.
+  const frozen = member => subchannel => {
+    const kept = subchannel[member];
+    Object.defineProperty(subchannel, member, { get: () => kept, set() {} });
+  };
+  for (const [name, member, change, cause = `no private member ${member}`] of [
     ['misled', 'connector', renamed],
+    ['misled', 'secureConnector', frozen, "it connected without the mesh's TLS"],
     ['plain', 'createCall', renamed],
     ['plain', 'getAuthContext', transportWithout],
     ['secure', 'userAgent', transportWithout],
@@ -150,9 +158,72 @@ t.test('a grpc-js that lacks a private member fails calls, and names its version
     };
     const { details } = await caller.failure();
     t.match(details, `cannot use @grpc/grpc-js ${version}`, member);
-    t.match(details, `no private member ${member}`, member);
+    t.match(details, cause, member);
   }
   t.strictSame([plain.calls, secure.seen], [[], []]);
+});
+
+t.test("a grpc-js that hides a channel's credentials is sent no call or probe", async t => {
+  const { controlPlane, dial, xds } = await startMesh(t, { profile: 'envoy' });
+  const plain = await startBackend(t, 'plain');
+  const probed = await startChecked(t, 'probed');
+  await controlPlane.push(
+    service('plain', [plain]),
+    service('probed', [probed], { cluster: { health_checks: [check()], ...NO_PANIC } }),
+  );
+  const failureOf = name => {
+    const caller = dial(name, { credentials: createInsecure() });
+    const { internalChannel } = caller.channel;
+    const { credentials, subchannelPool: pool } = internalChannel;
+    internalChannel.credentials = undefined;
+    internalChannel.subchannelPool = {
+      getOrCreateSubchannel: (target, address, options) =>
+        pool.getOrCreateSubchannel(target, address, options, credentials),
+      unrefUnusedSubchannels: () => pool.unrefUnusedSubchannels(),
+    };
+    return caller.failure();
+  };
+  const cause = /cannot use @grpc.grpc-js .* no private member channel.credentials/;
+  t.match((await failureOf('plain')).details, cause);
+  t.strictSame(plain.calls, []);
+  await failureOf('probed');
+  const { endpoints } = xds.dump().clusters.find(({ name }) => name === 'probed');
+  t.match(endpoints, [{ failingChecks: true }]);
+  t.strictSame(probed.probes, []);
+});
+
+t.test('a grpc-js with no subchannel pool reaches no control plane', async t => {
+  const { dial } = await startMesh(t);
+  const { SubchannelPool } = require('@grpc/grpc-js/build/src/subchannel-pool');
+  t.intercept(SubchannelPool.prototype, 'getOrCreateSubchannel', { value: undefined });
+  t.match((await dial('orders').failure()).details, /cannot use .* member .*subchannelPool/);
+});
+
+t.test('a grpc-js that would send our targets to a proxy is not registered with', async t => {
+  const program = `
+    const proxying = require('@grpc/grpc-js/build/src/http_proxy');
+    const { mapProxyName } = proxying;
+    Object.defineProperty(proxying, 'mapProxyName', { get: () => mapProxyName, set() {} });
+    require('xds-mesh').register();`;
+  const env = { ...process.env, grpc_proxy: `http://${(await refusingAddress(t)).address}` };
+  await t.rejects(promisify(execFile)(process.execPath, ['-e', program], { env, cwd: __dirname }), {
+    stderr: /cannot use @grpc.grpc-js .* would send xds: targets to the proxy/,
+  });
+});
+
+t.test('a grpc-js whose server hides its streams binds no port', async t => {
+  const { xds } = await startMesh(t);
+  const server = new XdsServer({ client: xds });
+  t.teardown(() => server.forceShutdown());
+  const kept = server.http2Servers;
+  server.http2Servers = Object.fromEntries(
+    ['get', 'set', 'delete', 'entries', 'keys'].map(name => [name, kept[name].bind(kept)]),
+  );
+  const insecure = grpc.ServerCredentials.createInsecure();
+  t.throws(
+    () => server.bindAsync('127.0.0.1:0', insecure, () => t.fail('it was bound')),
+    /cannot use @grpc.grpc-js .* http2Servers/,
+  );
 });
 
 for (const credentials of [createInsecure(), new XdsChannelCredentials(createInsecure())]) {

@@ -81,12 +81,12 @@ function starve(t, pattern) {
 }
 
 t.test('a file that we ran short on is not blamed, and is read again', async t => {
-  const resources = [cluster('a', { lb_policy: 'RING_HASH', outlier_detection: {} })];
+  const resources = [cluster('a', { lb_policy: 'RING_HASH' })];
   const path = scratch(t)('cds.json', JSON.stringify({ resources }));
   const bootstrap = { dynamic_resources: { cds_config: { path_config_source: { path } } } };
   const xds = new XdsClient({ bootstrap, logger: { warn() {} } });
   t.teardown(() => xds.close());
-  const starved = starve(t, /outlier-detection|ring-hash/);
+  const starved = starve(t, /(^|\/)list(\.js)?$/);
   const a = new Recorder(xds.watch(ClusterType, 'a'));
   await until(() => starved.count > 0);
   starved.end();

@@ -6,7 +6,7 @@ import type { Endpoint } from '../../resources/model/clusters';
 import type { ConnectionSettings } from '../../resources/model/connections';
 import type { MeshedPeer } from '../../resources/model/tls';
 import { Connector, serialOf } from '../../rpc/connector';
-import { INCOMPATIBLE, wrapConnectors } from '../../rpc/grpc-internals';
+import { hasOwnTls, INCOMPATIBLE, MESH_TLS_OPTION, wrapConnectors } from '../../rpc/grpc-internals';
 import {
   CERTIFICATES_UNAVAILABLE,
   type ClientTls,
@@ -18,7 +18,6 @@ import { HANDSHAKE_FAILED, lateRefusal, likelyRefusal } from '../../security/han
 import { withSource } from '../../security/tcp';
 import { XdsError } from '../../util/errors';
 import { type GrpcChannel, type GrpcConnection, openConnection } from '../connection';
-import { hasOwnTls, MESH_TLS_OPTION } from '../credentials';
 import { applySettings, type TransportPlan } from './transport';
 
 /** grpc-js's pool shares a subchannel only between equal options. */
