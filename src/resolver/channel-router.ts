@@ -8,7 +8,7 @@ import type { UpstreamContext } from '../upstream/cluster';
 import type { Environment } from '../util/environment';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { KeyedRequest, Scopes } from '../watchers/graph/scopes';
-import type { TargetHandle } from '../watchers/target-watch';
+import type { TargetHandle } from '../watchers/graph/target';
 import { type GrpcChannel, type GrpcConnection, openEndpoint } from './connection';
 import { ownTlsOf } from './credentials';
 import { type PickSource, XdsPicker } from './picker';
@@ -24,7 +24,8 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
   /** It is unset while there are no routes, and when they are scoped. */
   router: Router | undefined;
   private readonly balancers = new Map<ClusterCell, Balancer>();
-  private readonly ready = new Set<Balancer>();
+  /** Any one balancer that is ready, which is all that the channel's state needs. */
+  private ready: Balancer | undefined;
   private readonly picker = new XdsPicker(this);
   /** Set while a new state is due to be published. */
   private changed: Balancer[] | undefined;
@@ -115,8 +116,10 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
   private publish(): void {
     // Reading a state can add to the list.
     for (const balancer of this.changed ?? []) {
-      if (balancer.state === 'ready') this.ready.add(balancer);
-      else this.ready.delete(balancer);
+      if (balancer.state === 'ready') this.ready ??= balancer;
+      else if (balancer === this.ready) {
+        this.ready = [...this.balancers.values()].find(({ state }) => state === 'ready');
+      }
     }
     this.changed = undefined;
     if (this.closed) return;
@@ -126,7 +129,7 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
   }
 
   private state(): connectivityState {
-    if (this.ready.size > 0) return connectivityState.READY;
+    if (this.ready) return connectivityState.READY;
     const { table, scopes, error } = this.handle.target;
     if (error) return connectivityState.TRANSIENT_FAILURE;
     const cells = (table ?? scopes)?.cells;
@@ -144,7 +147,7 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
   /** Lets a channel become READY with no call to lead the way, by trying its clusters in turn. */
   private probe(): void {
     this.probing = undefined;
-    if (this.ready.size > 0) return;
+    if (this.ready) return;
     for (const [{ resolved }, { state }] of this.balancers) {
       if (resolved && state === 'connecting') return;
     }
