@@ -126,6 +126,23 @@ t.test('a caller that cancels and sends again does not jump the queue', async t 
   t.same(order, ['patient', 'pushy']);
 });
 
+t.test('requests that are given up while they wait for a connection cost none', async t => {
+  const [blue] = await startHttpBackends(t, 'blue');
+  const { push, outcome, dispatcher } = await start(t);
+  const cluster = { circuit_breakers: { per_host_thresholds: [{ max_connections: 1 }] } };
+  await push(service('orders', [blue], { cluster }));
+  const held = hold(blue);
+  const first = outcome();
+  await until(() => held.length === 1);
+  const abort = new AbortController();
+  const waiting = Array.from({ length: 5 }, () => text(dispatcher, { signal: abort.signal }));
+  abort.abort();
+  await Promise.allSettled(waiting);
+  blue.handler = undefined;
+  held[0]();
+  t.same([await first, await outcome(), blue.connections], ['blue', 'blue', 1]);
+});
+
 t.test('closing waits for a request that is about to take a freed connection', async t => {
   const { dispatcher, backend } = await startRaw(t, socket => socket.write(ok()));
   for (let i = 0; i < 10; i++) await text(dispatcher);

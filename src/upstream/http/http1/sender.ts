@@ -22,10 +22,10 @@ export interface PooledConnection {
 }
 
 /**
- * The HTTP/1.1 connections to one endpoint. undici's `Pool` is as fast, but it cannot withdraw a
- * waiting request, and it dials again while a connection is idle or has only just been freed. Here
- * such a connection is used, but is always polled first: bytes that a server sent behind one
- * response must not pass for the next.
+ * The HTTP/1.1 connections to one endpoint. undici's `Pool` is as fast, but it keeps an abandoned
+ * request in its queue and then spends a connection on it, and it dials while another connection is
+ * idle. Nor does it say which connection a request has, which an exchange needs in order to read
+ * its guard, to discard it, and to know that it was stale.
  */
 export class Http1Sender implements Sender {
   readonly multiplexes = false;
@@ -165,7 +165,7 @@ export class Http1Sender implements Sender {
 
   /**
    * undici writes a request that it is given here after the next poll, which finds out a connection
-   * that the server closed, or sent stray bytes on, while we were busy.
+   * that the server closed while we were busy, and keeps stray bytes from passing for a response.
    */
   private endTurn(): void {
     this.isTurnEnding = false;
