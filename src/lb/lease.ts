@@ -12,6 +12,16 @@ export interface Trailers {
  */
 export type Outcome = number | 'local_failure';
 
+/** The gRPC codes that Envoy counts against an endpoint, and the HTTP status that each counts as. */
+export const GRPC_SERVER_ERRORS: ReadonlyMap<number, number> = new Map([
+  [2, 500], // UNKNOWN
+  [4, 504], // DEADLINE_EXCEEDED
+  [12, 501], // UNIMPLEMENTED
+  [13, 500], // INTERNAL
+  [14, 503], // UNAVAILABLE
+  [15, 500], // DATA_LOSS
+]);
+
 /** `outcome` is unset for an HTTP request that its caller gave up. */
 export type CallEnded = (ok: boolean, trailers: Trailers, outcome?: Outcome) => void;
 

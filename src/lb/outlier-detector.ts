@@ -8,7 +8,7 @@ import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import type { Host } from './host';
 import type { HostSet } from './host-set';
-import type { CallEnded, CallObserver, Outcome } from './lease';
+import { type CallEnded, type CallObserver, GRPC_SERVER_ERRORS, type Outcome } from './lease';
 import { findPanics } from './levels';
 import type { EjectionReason } from './services';
 import type { Connection } from './transport';
@@ -37,15 +37,6 @@ type Enforced = Pick<EjectionRule, 'enforcing'>;
 type Kind = '5xx' | 'gateway_failure' | 'local_origin_failure';
 
 const GRPC_CANCELLED = 1;
-/** The gRPC codes that Envoy counts as a 5xx, and which. */
-const GRPC_SERVER_ERRORS = new Map([
-  [2, 500], // UNKNOWN
-  [4, 504], // DEADLINE_EXCEEDED
-  [12, 501], // UNIMPLEMENTED
-  [13, 500], // INTERNAL
-  [14, 503], // UNAVAILABLE
-  [15, 500], // DATA_LOSS
-]);
 const IN_PANIC = 'its priority is below healthy_panic_threshold, with fail_traffic_on_panic';
 
 /**

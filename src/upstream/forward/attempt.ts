@@ -1,22 +1,12 @@
 import { constants } from 'node:http2';
 import type { Duplex } from 'node:stream';
-import type { Lease, Trailers } from '../../lb/lease';
+import { GRPC_SERVER_ERRORS, type Lease, type Trailers } from '../../lb/lease';
 import { CONNECTION_HEADERS, HeaderList } from '../../routing/http-headers';
 import type { Flow } from '../../routing/http-response';
 import type { TappedExchange } from '../../util/tap';
 import type { HttpConnection } from '../http/connection';
 import type { ResponseHandler } from '../http/sender';
 import type { ForwardedRequest } from './request';
-
-/** These gRPC statuses count against an endpoint, as the HTTP statuses beside them do. */
-const GRPC_FAULTS = new Map([
-  ['2', 500],
-  ['4', 504],
-  ['12', 501],
-  ['13', 500],
-  ['14', 503],
-  ['15', 500],
-]);
 
 const NO_TRAILERS: Trailers = { get: () => [] };
 
@@ -67,7 +57,7 @@ export class Attempt implements ResponseHandler {
     this.tap?.end(this.status === 101 ? {} : { resetCode });
     const { lease, headers } = this;
     if (!lease.observed) return lease.release();
-    const status = GRPC_FAULTS.get(this.grpcStatus(trailers)) ?? this.status;
+    const status = GRPC_SERVER_ERRORS.get(Number(this.grpcStatus(trailers))) ?? this.status;
     if (blamed) lease.end(false, NO_TRAILERS, 'local_failure');
     else lease.end((status ?? 0) < 500, loadReportsIn(headers, trailers), status);
   }

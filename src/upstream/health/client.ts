@@ -15,7 +15,7 @@ import type { HttpProbe } from '../../resources/model/health-checks';
 import { outliveStreams } from '../../util/http2';
 import type { ProbeTarget } from './probe';
 
-export interface ProbeRequest {
+interface ProbeRequest {
   readonly method: string;
   readonly host: string;
   readonly path: string;
