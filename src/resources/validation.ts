@@ -85,13 +85,21 @@ export class Validation {
     return this.refusedParts?.get(this.pathTo(''));
   }
 
-  /** Equal for two resources exactly when their TLS and authorization settings are. */
+  /** It differs for two resources whenever their TLS or authorization settings do. */
   get securityId(): string | undefined {
     return this.securitySettings && new Secret(JSON.stringify(this.securitySettings)).fingerprint;
   }
 
   get skipped(): readonly string[] {
     return this.skippedByKind ? [...this.skippedByKind.values()] : NONE;
+  }
+
+  /** The path of a field of the message that is being read, from the top of the resource. */
+  pathTo(field: string): string {
+    const steps = field ? [...this.path, field] : this.path;
+    return steps
+      .map((step, i) => (typeof step === 'number' ? `[${step}]` : i ? `.${step}` : step))
+      .join('');
   }
 
   /** Runs `read` with `field` added to the path. */
@@ -151,10 +159,10 @@ export class Validation {
     this.skipPath(problem.replace(/ .*/s, ` (${failing} that reach it fail)`));
   }
 
-  /** Counts a setting towards `securityId`. */
-  noteSecurity(setting: Uint8Array | string = ''): void {
+  /** Counts a setting towards `securityId`, with the filter chain or other part that it is in. */
+  noteSecurity(setting: Uint8Array | string): void {
     const text = typeof setting === 'string' ? setting : asBuffer(setting).toString('latin1');
-    (this.securitySettings ??= []).push(text);
+    (this.securitySettings ??= []).push(`${this.path[0]} ${text}`);
   }
 
   /** Notes a valid setting that can be neither applied nor skipped, so that what needs it fails. */
@@ -255,13 +263,6 @@ export class Validation {
     if (this.skippedByKind.size < MAX_SKIPPED && !this.skippedByKind.has(kind)) {
       this.skippedByKind.set(kind, path);
     }
-  }
-
-  private pathTo(field: string): string {
-    const steps = field ? [...this.path, field] : this.path;
-    return steps
-      .map((step, i) => (typeof step === 'number' ? `[${step}]` : i ? `.${step}` : step))
-      .join('');
   }
 }
 

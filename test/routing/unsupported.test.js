@@ -3,10 +3,12 @@
 // A valid setting that we lack fails only what needs it, and an invalid one is NACKed.
 const t = require('tap');
 const { ListenerType, RouteConfigurationType } = require('xds-mesh');
-const { listener, route, routes, service } = require('xds-mesh/testing');
+const { listener, route, routes, serverListener, service } = require('xds-mesh/testing');
 const { startBackend } = require('../support/backend');
+const { until } = require('../support/caller');
 const { chainOf, deny, typed } = require('../support/gateway');
 const { startHttpBackend, startHttpMesh } = require('../support/http');
+const { createServer } = require('../support/xds-server');
 
 const FILTERS = 'envoy.extensions.filters.http';
 const WASM = { name: 'f', typed_config: typed(`${FILTERS}.wasm.v3.Wasm`) };
@@ -184,6 +186,133 @@ t.test('one push cannot fail a chain that is serving, unless it changes who is l
   const transport_socket = { name: 'tls', typed_config: TLS };
   await controlPlane.push(socket('rpc', { filters: [WASM] }, { transport_socket }));
   await client.untilFails('rpc', /Wasm/);
+});
+
+const inline = (name, list, options) => {
+  const { '@type': _, ...route_config } = routes(name, list, options);
+  return { rds: undefined, route_config };
+};
+const turning = disabled => ({
+  typed_per_filter_config: {
+    jwt: typed('envoy.config.route.v3.FilterConfig', disabled ? { disabled } : { config: {} }),
+  },
+});
+const guarding = path =>
+  inline('rpc', [route('rpc', { match: { path }, ...turning(false) }), route('rpc')]);
+const WRAPPED = {
+  name: 'wrapped',
+  typed_config: typed('xds.type.v3.TypedStruct', {
+    type_url: 'type.googleapis.com/envoy.extensions.common.matching.v3.ExtensionWithMatcher',
+    value: { extension_config: JWT },
+  }),
+};
+const OFF = { ...JWT, disabled: true };
+
+/** Each row has the settings of a manager that serves, and those that let fewer callers in. */
+const TIGHTENINGS = {
+  'a guard stops being optional': [
+    { filters: [{ ...JWT, is_optional: true }] },
+    { filters: [JWT] },
+  ],
+  'a guard is wrapped in another filter': [{}, { filters: [WRAPPED] }],
+  'a guard moves to another route': [
+    { filters: [OFF], ...guarding(BAD) },
+    { filters: [OFF], ...guarding('/s/Other') },
+  ],
+  'a guard is shown another path': [{ filters: [OFF] }, { filters: [OFF], normalize_path: true }],
+  'a virtual host requires TLS': [
+    inline('rpc', 'rpc'),
+    inline('rpc', 'rpc', { virtualHost: { require_tls: 'ALL' } }),
+  ],
+};
+
+t.test('a push that we cannot serve never leaves laxer security in force', async t => {
+  for (const [what, [before, after]] of Object.entries(TIGHTENINGS)) {
+    await t.test(what, async t => {
+      const { ask, client, controlPlane } = await start(t, name => [listenerOf(name, before)]);
+      t.equal((await client.call('rpc', { path: GOOD })).name, 'up');
+      const failing = ({ filters = [], ...settings }) =>
+        controlPlane.push(listenerOf('rpc', { filters: [WASM, ...filters], ...settings }));
+      t.match((await failing(before)).errorDetail?.message, 'is serving');
+      t.equal((await failing(after)).errorDetail, undefined);
+      await until(async () => (await ask(GOOD))[0] !== 'up');
+    });
+  }
+});
+
+t.test('nor does a connection manager that comes by ECDS', async t => {
+  const managerOf = settings => listenerOf('rpc', settings).api_listener.api_listener;
+  const config = settings =>
+    typed('envoy.config.core.v3.TypedExtensionConfig', {
+      name: 'manager',
+      typed_config: managerOf(settings),
+    });
+  const config_discovery = { config_source: { ads: {} }, type_urls: [managerOf()['@type']] };
+  const { client, controlPlane } = await start(t, () => []);
+  const filter_chains = [{ filters: [{ name: 'manager', config_discovery }] }];
+  await controlPlane.push([{ ...socket('rpc'), filter_chains }, config()]);
+  t.equal((await client.call('rpc')).name, 'up');
+  const lacking = { original_ip_detection_extensions: [{}] };
+  t.match((await controlPlane.push(config(lacking))).errorDetail?.message, 'not supported');
+  t.equal((await controlPlane.push(config({ ...lacking, filters: [JWT] }))).errorDetail, undefined);
+  await client.untilFails('rpc', /original_ip_detection_extensions is not supported/);
+});
+
+/** Starts a server under Envoy's rules, with the Listener that `build` makes for its address. */
+async function serve(t, build) {
+  const mesh = await startHttpMesh(t, { profile: 'envoy' });
+  const port = await createServer(t, mesh).bind();
+  const push = async build => (await mesh.controlPlane.push(build(port.address))).errorDetail;
+  await push(build);
+  await port.bound;
+  return { push, isServed: async () => (await port.dial().call()).code === 0 };
+}
+
+t.test("a server's guards count though its chain is refused before they are read", async t => {
+  const chain = { use_proxy_proto: true };
+  const { push, isServed } = await serve(t, address => serverListener(address));
+  t.match((await push(address => serverListener(address, { chain })))?.message, 'is serving');
+  t.ok(await isServed());
+  t.notOk(await push(address => serverListener(address, { chain, filters: [deny()] })));
+  await until(async () => !(await isServed()));
+});
+
+t.test('no chain takes the connections of one whose match we cannot judge', async t => {
+  const { isServed } = await serve(t, address => {
+    const open = serverListener(address);
+    const [guarded] = serverListener(address, { filters: [deny()] }).filter_chains;
+    const local = { source_type: 'SAME_IP_OR_LOOPBACK' };
+    const narrower = { ...local, destination_port: Number(address.split(':')[1]), suffix_len: 8 };
+    const filter_chains = [
+      { ...open.filter_chains[0], filter_chain_match: local },
+      { ...guarded, filter_chain_match: narrower },
+    ];
+    return { ...open, filter_chains };
+  });
+  t.notOk(await isServed());
+});
+
+t.test('the routes inside a scope fail one by one too', async t => {
+  const scoped_routes = {
+    name: 'scopes',
+    scope_key_builder: { fragments: [{ header_value_extractor: { name: 'x-scope' } }] },
+    scoped_rds: { scoped_rds_config_source: { ads: {} } },
+  };
+  const { ask, controlPlane } = await start(t, name => [
+    listenerOf(name, { rds: undefined, scoped_routes }),
+  ]);
+  const scope = name => {
+    const bad = route(name, { match: { path: BAD }, action: { metadata_match: {} } });
+    return typed('envoy.config.route.v3.ScopedRouteConfiguration', {
+      name,
+      key: { fragments: [{ string_key: name }] },
+      route_configuration: inline(name, [bad, route(name)]).route_config,
+    });
+  };
+  await controlPlane.push(scope('rpc'), scope('web'));
+  const [good, bad] = await Promise.all([GOOD, BAD].map(path => ask(path, { 'x-scope': 'rpc' })));
+  t.equal(good[0], 'up');
+  t.match(bad, twice('metadata_match is not supported'));
 });
 
 t.test("gRPC's rules NACK what the gRFCs say to", async t => {

@@ -15,6 +15,7 @@ import { validateConfigSource } from '../transports';
 import type { Validation } from '../validation';
 import { ROUTER, type RouterConfig, validateHttpFilters } from './http-filters';
 import { validateScopedRoutes } from './scoped-routes';
+import { noteManagerSecurity } from './security-settings';
 
 export const CONNECTION_MANAGER =
   'envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager';
@@ -27,6 +28,7 @@ export function validateConnectionManager(
 ): ConnectionManager {
   const { HttpConnectionManager } = wire.connectionManager;
   const message = check.decode(HttpConnectionManager, bytes, { parts: ROUTE_PARTS });
+  noteManagerSecurity(message, bytes, check);
   const timeout = message.commonHttpProtocolOptions?.maxStreamDuration;
   const routes = validateRoutes(message, check);
   const filters = validateHttpFilters(message.httpFilters, isServer, check);
@@ -235,9 +237,6 @@ function validateConnections(message: Manager, check: Validation): GatewaySettin
     check.reject(`${COMMON}.max_response_headers_kb`, 'can be set only in a cluster');
   }
   const jitter = common?.maxConnectionDurationJitter?.value ?? 0;
-  if (!(jitter >= 0 && jitter <= 100)) {
-    check.reject(`${COMMON}.max_connection_duration_jitter`, `is ${jitter}, not from 0 to 100`);
-  }
   const pings = 'http2_protocol_options.connection_keepalive';
   return {
     maxHeaderCount: limits.maxHeadersCount,
@@ -247,7 +246,7 @@ function validateConnections(message: Manager, check: Validation): GatewaySettin
     ),
     idleTimeoutMs: check.duration(`${COMMON}.idle_timeout`, common?.idleTimeout),
     maxConnectionMs: limits.maxConnectionDurationMs,
-    maxConnectionJitter: jitter / 100,
+    maxConnectionJitter: check.percent(`${COMMON}.max_connection_duration_jitter`, jitter),
     maxRequestsPerConnection: common?.maxRequestsPerConnection?.value,
     drainTimeoutMs: check.duration('drain_timeout', message.drainTimeout),
     http1: validateHttp1Options('http_protocol_options', message.httpProtocolOptions, check),

@@ -3,25 +3,50 @@ import { listSome, quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import { typeNameOf } from '../../wire/scalars';
 import type { ExtensionConfig, ExtensionSource } from '../model/listener';
-import type { HttpFilter } from '../model/routes';
+import type { HttpFilter, RouteConfiguration } from '../model/routes';
+import { failingHost } from '../route/route-configuration';
 import { validateConfigSource } from '../transports';
 import { wrongType } from '../type-url';
 import type { Validation } from '../validation';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
-import { filterTypeUrl, findParser, parseFilter, ROUTER, unsupportedFilter } from './http-filters';
+import {
+  filterTypeUrl,
+  findParser,
+  NO_OVERRIDES,
+  parseFilter,
+  ROUTER,
+  unsupportedFilter,
+} from './http-filters';
 import { protectServingChains } from './listener';
+import { noteGuard } from './security-settings';
 
 export function validateExtensionConfig(bytes: Uint8Array, check: Validation): ExtensionConfig {
   const { name, typedConfig } = check.decode(wire.core.TypedExtensionConfig, bytes);
-  const decoded = check.within('typed_config', () =>
-    validateConfig(name, typedConfig ?? check.reject('', 'is required'), check),
+  const any = typedConfig ?? check.reject('typed_config', 'is required');
+  if (typeNameOf(any.type_url) !== CONNECTION_MANAGER) noteGuard({ name, typedConfig }, check);
+  const { value, problem = '' } = check.within('typed_config', () =>
+    check.contain(() => validateConfig(name, any, check)),
   );
   const { securityId } = check;
-  // A filter's last good configuration serves on, unless that would let in callers that this bars.
-  if (!securityId) check.rethrow(decoded.filter?.unsupported);
+  // The last good configuration serves on, unless that would let in callers that this bars.
+  if (!securityId) check.rethrow(problem || value?.filter?.unsupported);
+  const decoded = value ?? failingManager(name, problem, check);
   const config = securityId ? { ...decoded, securityId } : decoded;
   protectServingChains(config, check);
   return config;
+}
+
+/** A filter contains its own problems, so only a connection manager can fail as a whole. */
+function failingManager(name: string, problem: string, check: Validation): ExtensionConfig {
+  const routes: RouteConfiguration = {
+    name,
+    virtualHosts: [failingHost(name, ['*'], problem, check)],
+    ignorePort: false,
+    ignoreCase: false,
+    filterOverrides: NO_OVERRIDES,
+  };
+  const filters = [{ name, type: '', config: undefined, disabled: false, unsupported: problem }];
+  return { name, type: CONNECTION_MANAGER, http: { routes, filters, timeoutMs: 0 } };
 }
 
 /** An entry of `http_filters` that has `config_discovery`. Undefined if it is skipped. */

@@ -31,7 +31,7 @@ export interface FilterTable {
 
 export const ROUTER = 'envoy.extensions.filters.http.router.v3.Router';
 export const NO_OVERRIDES: FilterOverrides = Object.freeze(Object.create(null) as FilterOverrides);
-/** Matches the types of the filters that decide who is let in, whether or not we have them. */
+/** Matches the names and types of the filters that decide who is let in, whether or not we have them. */
 export const MAY_AUTHORIZE = /auth|rbac/i;
 const FILTER_CONFIG = 'envoy.config.route.v3.FilterConfig';
 /** With an empty configuration in its chain, it acts only on the routes that configure it. */
@@ -105,7 +105,6 @@ function validateHttpFilter(
   const { name, typedConfig: any, configDiscovery, isOptional, disabled } = message;
   const urls = configDiscovery?.typeUrls ?? (any ? [filterTypeUrl(any, check)] : []);
   const parsers = urls.map(url => findParser(typeNameOf(url), check));
-  if (urls.some(url => MAY_AUTHORIZE.test(url))) check.noteSecurity(`${name} ${disabled}`);
   const guard = parsers.find(parser => parser?.enforcesSecurity);
   // A gRPC client skips an optional filter of the other side, unread (gRFC A39).
   const isSkipped = isOptional && !check.rules.enforcesOptionalFilters;
@@ -154,7 +153,6 @@ export function validateOverrides(
       if (!disabled && !enables) {
         return check.within('config', () => parseFilter(config, 'override', isOptional, check));
       }
-      if (MAY_AUTHORIZE.test(name)) check.noteSecurity(`${name} ${disabled}`);
       return { type: '', config: undefined, disabled };
     });
     if (!override) continue;
@@ -179,7 +177,6 @@ export function parseFilter(
   const known = findParser(type, check);
   const fits = place === 'chain' || place === 'override' || known?.sides.includes(place);
   const filter = fits ? known : undefined;
-  if (MAY_AUTHORIZE.test(type)) check.noteSecurity(any?.value);
   if (known?.waived ?? (optional && !filter)) return void check.skip('');
   if (!any) check.reject('', 'is required');
   if (!type || isV2(type)) check.reject('', unsupportedFilter(typeUrl));

@@ -77,8 +77,10 @@ function validateSocket(bytes: Uint8Array, check: Validation): Listener {
   const message = check.decode(wire.listener.Listener, bytes, options);
   const socket = validateSocketListener(message, bytes, isServer, check);
   const { name } = message;
-  if (isServer) return { name, http: undefined, socket };
   const chains = chainsOf(socket);
+  // The matches decide which connections get which chain's TLS and authorization.
+  if (check.securityId) check.noteSecurity(chains.map(chain => chain.matchId).join());
+  if (isServer) return { name, http: undefined, socket };
   if (chains.length === 0) return { name, http: undefined };
   const candidates = chains.filter(chain => chain.isHttp);
   const chosen = chooseForTarget(candidates, socket);

@@ -2,7 +2,7 @@ import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import type { envoy } from '../../wire/generated/config';
 import type { KeyFragment, ScopedRouteConfiguration, ScopedRoutes } from '../model/routes';
-import { validateRouteConfiguration } from '../route/route-configuration';
+import { ROUTE_PARTS, validateRouteConfiguration } from '../route/route-configuration';
 import { validateConfigSource } from '../transports';
 import type { Validation } from '../validation';
 
@@ -37,7 +37,9 @@ export function validateScopedRoutes(message: WireScopedRoutes, check: Validatio
 }
 
 export function decodeScope(bytes: Uint8Array, check: Validation): ScopedRouteConfiguration {
-  return validateScope(check.decode(wire.route.ScopedRouteConfiguration, bytes), check);
+  const message = check.decode(wire.route.ScopedRouteConfiguration, bytes, { parts: ROUTE_PARTS });
+  check.rethrow(check.refused);
+  return validateScope(message, check);
 }
 
 function validateFragment(builder: WireFragment, check: Validation): KeyFragment {

@@ -15,7 +15,8 @@ import type { Validation } from '../validation';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
 import { validateDiscoveredManager } from './extension-config';
 import { MatchReader } from './filter-chain-match';
-import { configBytesOf, filterTypeUrl, MAY_AUTHORIZE } from './http-filters';
+import { configBytesOf, filterTypeUrl } from './http-filters';
+import { noteGuard } from './security-settings';
 
 /** A network filter or a listener filter. */
 interface SocketFilter {
@@ -73,6 +74,7 @@ export function validateSocketListener(
   const matches = new MatchReader(check);
   const encoded = fieldsAt(bytes, FILTER_CHAINS);
   const count = message.filterChains.length + (message.defaultFilterChain ? 1 : 0);
+  let unreadMatch: string | undefined;
 
   const read = (chain: wire.FilterChain, path: string, encoded?: Uint8Array): FilterChain => {
     // A decoded match does not show its skipped fields, so only the bytes tell an empty one.
@@ -91,13 +93,13 @@ export function validateSocketListener(
         isServer ? validateServerChain(chain, check) : validateProxyChain(chain, isHttp, check),
       ),
     }));
+    unreadMatch ??= match.problem;
     const problem = shared.problem ?? match.problem ?? served.problem;
     if (problem && (isServer || isHttp)) check.noteFailure(problem);
     const choosesChain = count > 1 || isSelective || hasMatcher;
     return {
       path,
       matchId: matchBytes?.toString('base64') ?? path,
-      // A chain whose match cannot be read takes every connection that no other does, and fails it.
       match: match.problem ? MatchReader.ANY : match.value,
       isSelective,
       isHttp,
@@ -113,11 +115,16 @@ export function validateSocketListener(
   if (!isServer && message.address) check.skip('address');
   if (!isServer && message.useOriginalDst) check.skip('use_original_dst');
   const { filterChains, defaultFilterChain: last } = message;
+  const chains = filterChains.map((chain, i) => read(chain, `filter_chains[${i}]`, encoded[i]));
+  const defaultChain = last ? read(last, 'default_filter_chain') : undefined;
+  // A match that we cannot read may be the best for any connection, so no other chain may take one.
+  const settle = (chain: FilterChain): FilterChain =>
+    unreadMatch ? { ...chain, http: undefined, problem: unreadMatch } : chain;
   return {
     address,
     hasMatcher,
-    chains: filterChains.map((chain, i) => read(chain, `filter_chains[${i}]`, encoded[i])),
-    defaultChain: last ? read(last, 'default_filter_chain') : undefined,
+    chains: chains.map(settle),
+    defaultChain: defaultChain && settle(defaultChain),
     tcpKeepalive: shared.value,
   };
 }
@@ -169,10 +176,10 @@ function validateProxyChain(message: wire.FilterChain, isHttp: boolean, check: V
 }
 
 function noteSecurity({ transportSocket, filters }: wire.FilterChain, check: Validation): void {
-  if (transportSocket) check.noteSecurity(transportSocket.typedConfig?.value);
+  const any = transportSocket?.typedConfig;
+  if (any) for (const setting of [any.type_url, any.value]) check.noteSecurity(setting);
   for (const filter of filters) {
-    const authorizes = typesOf(filter, check).some(type => MAY_AUTHORIZE.test(type));
-    if (authorizes) check.noteSecurity(filter.typedConfig?.value);
+    if (!typesOf(filter, check).includes(CONNECTION_MANAGER)) noteGuard(filter, check);
   }
 }
 
@@ -212,6 +219,8 @@ function validateServerChain(
 ): Served & Pick<FilterChain, 'handshakeTimeoutMs'> {
   const { transportSocket, transportSocketConnectTimeout: timeout } = message;
   noteSecurity(message, check);
+  // The filters are read first, so that their guards are noted whatever else is refused.
+  const served = check.containUnsupported(() => validateNetworkFilters(message, true, check));
   if (message.useProxyProto?.value) check.refuse('use_proxy_proto', SERVER_LACKS);
   const names = new Set<string>();
   check.each('filters', message.filters, filter => {
@@ -224,6 +233,7 @@ function validateServerChain(
     names.add(filter.name);
   });
   const context = check.within('transport_socket', () => tlsContextOf(transportSocket, check));
+  check.rethrow(served.problem);
   return {
     tls: check.within(
       'transport_socket.typed_config',
@@ -232,7 +242,7 @@ function validateServerChain(
     tlsId: context && new Secret(asBuffer(context).toString('latin1')).fingerprint,
     handshakeTimeoutMs:
       check.duration('transport_socket_connect_timeout', timeout) ?? HANDSHAKE_TIMEOUT_MS,
-    ...validateNetworkFilters(message, true, check),
+    ...served.value,
   };
 }
 

@@ -174,7 +174,8 @@ export function extendRoute(
 function lacks(field: string, check: Validation, httpOnly = false): HttpLevel {
   const problem = `${field} is not supported`;
   const level = httpOnly ? { problem } : failing(problem, check);
-  check.skip(`${field} (${level.grpcProblem ? '' : 'HTTP '}requests that reach it fail)`);
+  const whom = level.grpcProblem ? 'requests' : 'HTTP requests';
+  check.noteFailure(check.pathTo(problem), whom);
   return level;
 }
 

@@ -44,9 +44,10 @@ export function validateAction(
   if (route) return check.within('route', () => validateForward(route, scope, check));
   if (message.nonForwardingAction) return { kind: 'nonForwarding' };
   // Any other action fails only the requests that match it (gRFC A36).
-  if (message.filterAction) return unsupportedAction('filter_action is not supported');
   const { value, problem = 'action is missing' } = tolerantly(check, () =>
-    validateLocalAction(message, scope.maxBodyBytes, check),
+    message.filterAction
+      ? check.refuse('filter_action')
+      : validateLocalAction(message, scope.maxBodyBytes, check),
   );
   return value ?? unsupportedAction(problem);
 }

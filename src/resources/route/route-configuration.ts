@@ -102,11 +102,8 @@ function validateVirtualHost(
 ): VirtualHost {
   const { name } = message;
   const domains = check.each('domains', message.domains, domain => validateDomain(domain, check));
-  const problem = check.refused;
-  if (problem) {
-    const routes = [failingRoute('', ANY_REQUEST, problem, check)];
-    return { name, domains, routes, filterOverrides: NO_OVERRIDES };
-  }
+  const { refused } = check;
+  if (refused) return failingHost(name, domains, refused, check);
   const retry = message.retryPolicy ? validateRetryPolicy(message.retryPolicy, check) : undefined;
   const { httpRetry, lacking, settings } =
     message.deferred.length > 0 || message.retryPolicy ? validateHost(message, check) : {};
@@ -120,6 +117,16 @@ function validateVirtualHost(
     ...settings,
     filterOverrides: validateOverrides(message.typedPerFilterConfig, check),
   };
+}
+
+export function failingHost(
+  name: string,
+  domains: readonly string[],
+  problem: string,
+  check: Validation,
+): VirtualHost {
+  const routes = [failingRoute('', ANY_REQUEST, problem, check)];
+  return { name, domains, routes, filterOverrides: NO_OVERRIDES };
 }
 
 function validateDomain(domain: string, check: Validation): string {
