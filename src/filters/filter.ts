@@ -43,14 +43,14 @@ export interface Filter {
   onRequest?(stream: Stream): Verdict;
   /**
    * Runs in its place for a request that comes from a route whose cluster was retired. That request
-   * has been counted already, and may have had the same edits.
+   * has been counted already, and still has any edits that `Stream.keepForReroute` was not told of.
    */
   onReroute?(stream: Stream): Refusal | undefined;
   /** Says what `onRequest` would do, with nothing drawn, counted or sent. */
   foresee?(stream: Stream): Forecast;
   /** Runs once, last filter first, before the caller sees any response, a local reply included. */
   onResponse?(stream: Stream, response: StreamResponse): void;
-  /** Runs once, however the stream ends. */
+  /** Runs once, however the stream ends, on the first of its routes that had a filter of this name. */
   onEnd?(stream: Stream): void;
 }
 

@@ -2,7 +2,8 @@
 import type { HeaderEdits } from '../resources/model/http';
 import { validateMutations } from '../resources/route/header-edits';
 import type { Validation } from '../resources/validation';
-import { applyEdits } from '../routing/header-edits';
+import { applyEdits, editedBy } from '../routing/header-edits';
+import type { Stream } from '../routing/stream';
 import { envoy } from '../wire/generated/header-mutation';
 import type { FilterType } from './filter';
 
@@ -33,9 +34,14 @@ export const headerMutation: FilterType<Config> = {
     const request = levels.flatMap(level => level.request);
     const response = levels.flatMap(level => level.response);
     if (request.length + response.length === 0) return undefined;
+    const isEdited = editedBy(request);
+    const onRequest = (stream: Stream): undefined => {
+      if (request.length > 0) stream.keepForReroute(isEdited);
+      applyEdits(request, stream.request.headers, stream);
+    };
     return {
-      onRequest: stream => void applyEdits(request, stream.request.headers, stream),
-      onReroute: stream => void applyEdits(request, stream.request.headers, stream, true),
+      onRequest,
+      onReroute: onRequest,
       onResponse: (stream, { headers }) => applyEdits(response, headers, stream),
     };
   },

@@ -1,4 +1,5 @@
 // Makes the filters of a route, and takes a request through them. Every adapter uses this.
+import type { Cluster } from '../resources/model/clusters';
 import type { Role } from '../resources/model/listener';
 import type { FilterOverrides, HttpFilter } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
@@ -99,6 +100,10 @@ export class FilterRunner implements Stream {
   private position = 0;
   private added: [position: number, name: string, value: string, overwrite: boolean][] | undefined;
   private endListeners: (() => void)[] | undefined = undefined;
+  /** What puts back the request's headers, in the order of the edits. */
+  private undos: (() => void)[] | undefined = undefined;
+  /** One filter of each name, from all the routes that the request has had. */
+  private met: readonly ActiveFilter[];
 
   constructor(
     readonly request: StreamRequest,
@@ -107,6 +112,7 @@ export class FilterRunner implements Stream {
     readonly env: Environment,
   ) {
     this.timings = { startedAt: env.clock.now() };
+    this.met = filters;
   }
 
   get metadata(): Map<string, unknown> {
@@ -123,6 +129,15 @@ export class FilterRunner implements Stream {
       this.onEnd(() => reject(new Error('the request ended before its body had come')));
       if (!this.request.readBody) throw new Error('a gRPC channel cannot read a request first');
       this.request.readBody(limit).then(resolve, reject);
+    });
+  }
+
+  keepForReroute(isEdited: (name: string) => boolean): void {
+    const { headers } = this.request;
+    const before = headers.pairs();
+    (this.undos ??= []).push(() => {
+      headers.removeWhere(isEdited);
+      for (const [name, value] of before) if (isEdited(name)) headers.add(name, value);
     });
   }
 
@@ -163,10 +178,15 @@ export class FilterRunner implements Stream {
     return undefined;
   }
 
+  /** Undoes the edits that were meant for its route, which must not choose or reach the next. */
+  leaveRoute(): void {
+    for (const undo of this.undos?.splice(0).reverse() ?? NONE) undo();
+  }
+
   /** Moves the request to another route, whose filters then judge it and see its response. */
   reroute(route: RoutePlan): Refusal | undefined {
-    const left = this.filters;
-    this.onEnd(() => left.forEach(({ filter }) => filter.onEnd?.(this)));
+    const { met } = this;
+    this.met = [...met, ...route.filters.filter(({ name }) => met.every(old => old.name !== name))];
     this.route = route;
     this.filters = route.filters;
     try {
@@ -209,8 +229,7 @@ export class FilterRunner implements Stream {
     this.outcome = outcome;
     this.timings.endedAt = this.env.clock.now();
     if (this.endListeners) for (const listener of this.endListeners) this.safely(listener);
-    for (const { filter } of this.filters)
-      if (filter.onEnd) this.safely(() => filter.onEnd?.(this));
+    for (const { filter } of this.met) if (filter.onEnd) this.safely(() => filter.onEnd?.(this));
   }
 
   private safely(run: () => void): void {
@@ -232,14 +251,21 @@ export class AttemptFilters {
   private runner: FilterRunner | undefined;
 
   constructor(
-    private readonly chain: readonly HttpFilter[],
-    private readonly plan: RoutePlan,
+    private readonly cluster: Pick<Cluster, 'name' | 'filters'>,
+    /** A filter's call to its service has no route. */
+    private readonly plan: RoutePlan | undefined,
     private readonly env: Environment,
   ) {}
 
   onRequest(request: StreamRequest): void {
-    const { chain, plan, env } = this;
-    this.runner = new FilterRunner(request, plan, plan.clusterFilters(chain, env), env);
+    const { cluster, plan, env } = this;
+    const { name, filters: chain = NONE } = cluster;
+    const filters =
+      plan?.clusterFilters(chain, env) ??
+      createFilters(chain, NONE, 'dispatcher', env.runtime?.snapshot);
+    // A mirror's cluster is not its route's.
+    const route = plan?.cluster === name ? plan : plan?.withCluster(name);
+    this.runner = new FilterRunner(request, route, filters, env);
     const verdict = this.runner.start();
     this.check(
       verdict instanceof Promise ? filterFailure("A cluster's filter must not wait") : verdict,

@@ -1,7 +1,6 @@
 // What a route asks of one attempt at a call, beyond reaching its endpoint.
 import { type ChannelOptions, type experimental, type Metadata, status } from '@grpc/grpc-js';
 import { constants } from 'node:http2';
-import { AttemptFilters } from '../filters/runner';
 import type { Lease } from '../lb/lease';
 import {
   isSecuredByChannel,
@@ -37,11 +36,11 @@ export function prepareAttempt(
 ): Subchannel | string {
   const { plan, timeouts, retried } = call;
   const { env, channel } = source;
-  const {
-    connection,
-    host,
-    cluster: { filters },
-  } = lease;
+  const { connection, host, cluster } = lease;
+  const { filters } = cluster;
+  // grpc-js would fail a call that has one of its own beside that of its call credentials, which
+  // `editRequests` is about to replace.
+  if (call.replaced?.some(matches => matches('authorization'))) metadata.remove('authorization');
   const options = call.router?.table.virtualHost.http;
   if (options?.attemptCountInRequest) metadata.set('x-envoy-attempt-count', `${retried + 1}`);
   if (options?.timeoutRetryHeader && retried > 0) {
@@ -51,7 +50,7 @@ export function prepareAttempt(
   // Each step wraps the one before, so they act on a request from the last to the first.
   let open = streamsOf(subchannel);
   if (env.tap?.active) open = tapped(open, env.tap, host.endpoint, plan?.route);
-  if (filters && plan) open = filterAttempt(open, new AttemptFilters(filters, plan, env), lease);
+  if (filters) open = filterAttempt(open, lease, plan, env);
   const hostname = plan?.action?.rewritesHost && host.endpoint.hostname;
   if (hostname) {
     const next = open;

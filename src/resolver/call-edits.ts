@@ -2,12 +2,13 @@
 // since only then has it the headers that call credentials and grpc-js itself add.
 import { Metadata, status } from '@grpc/grpc-js';
 import type { OutgoingHttpHeaders } from 'node:http2';
-import type { AttemptFilters } from '../filters/runner';
+import { AttemptFilters } from '../filters/runner';
 import type { Lease } from '../lb/lease';
 import type { EditableHeaders } from '../routing/header-edits';
 import { Http2Headers, pairsOf } from '../routing/http-headers';
 import { pseudoHeader } from '../routing/request';
 import { type EditableRequest, editRequest } from '../routing/rewrite';
+import type { RoutePlan } from '../routing/route-plan';
 import {
   isTrailersOnly,
   type OpenStream,
@@ -15,6 +16,7 @@ import {
   type StreamListener,
   type Transport,
 } from '../rpc/grpc-internals';
+import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
 import type { RoutedCall } from './call';
 import type { GrpcConnection } from './connection';
@@ -105,10 +107,12 @@ export function editRequests(
 /** Runs the cluster's own filters on one attempt. `open` must be given an edited request. */
 export function filterAttempt(
   open: OpenStream,
-  filters: AttemptFilters,
   lease: Lease<GrpcConnection>,
+  plan: RoutePlan | undefined,
+  env: Environment,
 ): OpenStream {
   return (metadata, host, path, listener, id) => {
+    const filters = new AttemptFilters(lease.cluster, plan, env);
     const request = new AttemptRequest(metadata, host, path);
     try {
       filters.onRequest(request);

@@ -1,6 +1,5 @@
 // Copies of a gRPC call for a route's `request_mirror_policies`. Nobody waits for their answers.
 import { status } from '@grpc/grpc-js';
-import { AttemptFilters } from '../filters/runner';
 import type { ClusterBalancer } from '../lb/cluster-balancer';
 import { Lease } from '../lb/lease';
 import { type Attempt, stopWaiting } from '../lb/member';
@@ -54,18 +53,13 @@ export function mirrored(
       const request = new AttemptRequest(metadata, host, path);
       editMirror(request, mirror, plan.withCluster(cluster));
       const streamsFor = (lease: Lease<GrpcConnection>): OpenStream | undefined => {
-        const {
-          connection,
-          cluster: { filters },
-        } = lease;
+        const { connection } = lease;
         const problem = whyNotTo(connection, mirror, wasSecure);
         if (problem)
           env.log.warn(`Calls are not mirrored to cluster ${quote(cluster)}: ${problem}`);
         if (problem || !connection.subchannel) return undefined;
         const streams = streamsOf(connection.subchannel);
-        return filters
-          ? filterAttempt(streams, new AttemptFilters(filters, plan, env), lease)
-          : streams;
+        return lease.cluster.filters ? filterAttempt(streams, lease, plan, env) : streams;
       };
       return new MirroredCall(request, source.balancerFor(cell), env.clock, streamsFor);
     });

@@ -165,6 +165,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
 
   /** Moves a call that has been through its filters to new routes. Gives a status if they refuse it. */
   reroute(router: Router, env: Environment): StatusObject | undefined {
+    this.runner?.leaveRoute();
     const plan = this.route(router, env);
     if (!plan || plan.problem || (!this.runner && plan.filters.length === 0)) return undefined;
     this.isStarted = true;

@@ -5,7 +5,7 @@ import { guardCallCredentials } from '../rpc/grpc-internals';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
-import type { TargetHandle } from '../watchers/target-watch';
+import type { TargetHandle } from '../watchers/graph/target';
 import { prepareAttempt } from './attempt';
 import { RoutedCall } from './call';
 import type { GrpcChannel, GrpcConnection } from './connection';

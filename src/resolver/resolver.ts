@@ -5,8 +5,7 @@ import { percentDecode } from '../resources/xdstp';
 import { holdProcess, type Timer } from '../util/clock';
 import { messageOf } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
-import type { TargetObserver } from '../watchers/graph/target';
-import type { TargetHandle } from '../watchers/target-watch';
+import type { TargetHandle, TargetObserver } from '../watchers/graph/target';
 import { RoutedCall } from './call';
 import {
   BALANCER_NAME,

@@ -33,14 +33,12 @@ const SINGLE_LINE = new Set([
 
 /**
  * Applies each level in turn. Within one, as in Envoy, removals come first, values and conditions
- * see none of the level's own additions, and overwrites come before appends. With `isRepeat`,
- * a value that is there already is not appended again.
+ * see none of the level's own additions, and overwrites come before appends.
  */
 export function applyEdits(
   levels: readonly HeaderEdits[],
   headers: EditableHeaders,
   facts: Facts,
-  isRepeat = false,
 ): void {
   for (const { remove, removeMatching: matcher, add } of levels) {
     if (matcher) headers.removeWhere(name => isEditable(name) && matchesString(matcher, name));
@@ -49,16 +47,27 @@ export function applyEdits(
     const appends: [string, string][] = [];
     for (const { name, value: parts, action, keepEmpty } of add) {
       if (action === 'add_if_absent' && headers.get(name) !== undefined) continue;
-      if (action === 'overwrite_if_present' && headers.get(name) === undefined) continue;
+      if (action === 'overwrite_if_present' && headers.get(name) === undefined) {
+        // On a channel, this keeps call credentials from adding the header later, unedited.
+        headers.remove(name);
+        continue;
+      }
       const value = evaluate(parts, facts);
       if (value === '' && !keepEmpty) continue;
       const isAppend = action === 'append' || action === 'add_if_absent';
-      if (isRepeat && isAppend && `,${headers.get(name)},`.includes(`,${value},`)) continue;
       (isAppend ? appends : overwrites).push([name, value]);
     }
     for (const [name, value] of overwrites) headers.set(name, value);
     for (const [name, value] of appends) append(headers, name, value);
   }
+}
+
+/** Gives a test for the names of the headers that these levels may change. */
+export function editedBy(levels: readonly HeaderEdits[]): (name: string) => boolean {
+  const names = new Set(levels.flatMap(({ remove, add }) => [...remove, ...add.map(a => a.name)]));
+  const matchers = levels.flatMap(level => level.removeMatching ?? []);
+  return name =>
+    names.has(name) || (isEditable(name) && matchers.some(each => matchesString(each, name)));
 }
 
 const isEditable = (name: string): boolean => !name.startsWith(':') && name !== 'host';

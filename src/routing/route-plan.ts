@@ -109,6 +109,8 @@ export class RoutePlan {
 
   /** The same plan, for a cluster that a request or a mirror names. */
   withCluster(cluster: string): this {
+    // The copies share it, so that a cluster's filters are not made anew for each request.
+    this.ofClusters ??= new WeakMap();
     return Object.create(this, { cluster: { value: cluster } }) as this;
   }
 

@@ -28,6 +28,11 @@ export interface Stream {
    * the request ends first, and on a gRPC channel, where grpc-js shows no message before it is sent.
    */
   body(limit: number): Promise<Body>;
+  /**
+   * Says that the request headers which `isEdited` matches are about to be edited for this route. If
+   * the request is routed again, they are first put back as they are now.
+   */
+  keepForReroute(isEdited: (name: string) => boolean): void;
   /** Adds a header, named in lower case, to whatever response the caller gets. */
   addResponseHeader(name: string, value: string, overwrite?: boolean): void;
   /** Makes each piece of the response's body wait for `pace`, which is never asked for two at once. */

@@ -8,13 +8,20 @@ const { deny, RBAC, startGateway, typed } = require('../support/gateway');
 const { startHttpBackend, startHttpMesh } = require('../support/http');
 
 const OPEN = { typed_per_filter_config: { rbac: typed(`${RBAC}PerRoute`) } };
+const MUTATION = 'envoy.extensions.filters.http.header_mutation.v3.HeaderMutation';
+const mutate = (...request_mutations) => ({ mutations: { request_mutations } });
+const adding = (key, value) => ({ append: { header: { key, value } } });
 const tag = value => ({ request_headers_to_add: [{ header: { key: 'x-route', value } }] });
 
 /** A request is retried once its route has become `next`, and its cluster has been let go. */
 async function retryAfterChange(t, next, init, handler) {
   const retry_policy = { retry_on: '5xx', retry_back_off: { base_interval: '0.001s' } };
-  const first = route('edge', { action: { retry_policy }, ...OPEN, ...tag('old') });
-  const settings = { filters: [deny()], upgrade_configs: [{ upgrade_type: 'websocket' }] };
+  const own = typed(`${MUTATION}PerRoute`, mutate(adding('x-key', 'old'), { remove: 'x-mine' }));
+  const typed_per_filter_config = { ...OPEN.typed_per_filter_config, mutation: own };
+  const first = route('edge', { action: { retry_policy }, typed_per_filter_config, ...tag('old') });
+  const typed_config = typed(MUTATION, mutate(adding('x-seen', '%REQ(x-seen)%+')));
+  const filters = [deny(), { name: 'mutation', typed_config }];
+  const settings = { filters, upgrade_configs: [{ upgrade_type: 'websocket' }] };
   const options = { profile: 'envoy', routes: routes('edge', [first]) };
   const { backend, controlPlane, send } = await startGateway(t, settings, options);
   const green = await startHttpBackend(t, 'green', (req, res, echo) =>
@@ -37,6 +44,14 @@ t.test('a retry whose cluster is retired takes the new route, with its edits alo
   const next = [route('green', { ...OPEN, ...tag('new') })];
   const { seen } = await retryAfterChange(t, next, { method: 'POST', body: 'whole' });
   t.same([seen.backend, seen.headers['x-route'], seen.body], ['green', 'new', 'whole']);
+});
+
+t.test('it is routed and mutated afresh, from the headers that its caller sent', async t => {
+  const match = { prefix: '/', headers: [{ name: 'x-mine', present_match: true }] };
+  const init = { headers: { 'x-mine': '1' } };
+  const { seen } = await retryAfterChange(t, [route('green', { match, ...OPEN })], init);
+  const { 'x-key': key, 'x-mine': mine, 'x-seen': marks } = seen?.headers ?? {};
+  t.strictSame([key, mine, marks], [undefined, '1', '+']);
 });
 
 t.test('a body with no length is whole there, though the new route keeps none', async t => {

@@ -26,7 +26,12 @@ const faulty = fields => ({
     { name: 'router', typed_config: typed('filters.http.router.v3.Router') },
   ],
 });
-const IDENTITY = ca.issue({ dns: Array.from({ length: 3 }, (_, i) => `orders-${i + 1}`) });
+const MUTATION = 'filters.http.header_mutation.v3.HeaderMutation';
+const mutation = (type, request_mutations) => typed(type, { mutations: { request_mutations } });
+const mutating = (...list) => ({
+  http_filters: [{ name: 'm', typed_config: mutation(MUTATION, list) }, faulty().http_filters[1]],
+});
+const IDENTITY = ca.issue({ dns: Array.from({ length: 6 }, (_, i) => `orders-${i + 1}`) });
 const ownTls = () => ({ dial: { credentials: grpc.credentials.createSsl(Buffer.from(ca.cert)) } });
 const ALWAYS = { percentage: { numerator: 100 } };
 
@@ -142,9 +147,9 @@ t.test('an edit reaches the headers that credentials and grpc-js add', async t =
     metadata.set('authorization', 'Bearer secret');
     done(null, metadata);
   });
-  const seen = async (fields, metadata) => {
-    const { code } = await open(await configure(fields, ownTls()), metadata, { credentials }).end()
-      .done;
+  const seen = async (fields, metadata, connectionManager) => {
+    const caller = await configure(fields, { ...ownTls(), connectionManager });
+    const { code } = await open(caller, metadata, { credentials }).end().done;
     t.equal(code, status.OK);
     return backend.calls[0].headers;
   };
@@ -170,6 +175,12 @@ t.test('an edit reaches the headers that credentials and grpc-js add', async t =
   t.match(added['user-agent'], /^grpc-node-js\/[\d.]+,mesh$/);
   t.equal(added['x-copy'], `${PATH} HTTP/2 main`);
   t.strictSame([added.etag, added.te], ['a,b', 'trailers']);
+
+  const mutated = async edit => (await seen({}, {}, mutating(edit))).authorization;
+  t.equal(await mutated({ remove: 'authorization' }), undefined);
+  t.equal(await mutated({ append: add('authorization', 'Basic other', OVERWRITE) }), 'Basic other');
+  const masked = add('authorization', 'masked', { append_action: 'OVERWRITE_IF_EXISTS' });
+  t.not(await mutated({ append: masked }), 'Bearer secret');
 });
 
 t.test('the path and the host are rewritten, once for each attempt', async t => {
@@ -405,6 +416,59 @@ t.test('a retry that follows new routes takes their policy, even if they have no
   other.script.push(fail(status.INTERNAL));
   fail(status.INTERNAL)(backend.calls[0].stream);
   t.strictSame([(await call).code, other.calls.length], [status.INTERNAL, 1]);
+});
+
+t.test('a retry that follows new routes loses the mutations of its old one', async t => {
+  const { controlPlane, backend, other, configure } = await start(t);
+  const m = mutation(`${MUTATION}PerRoute`, [
+    { append: add('x-key', 'old') },
+    { remove: 'x-mine' },
+  ]);
+  const caller = await configure(
+    { action: { retry_policy: { retry_on: 'internal' } }, typed_per_filter_config: { m } },
+    { connectionManager: mutating({ append: add('x-seen', '%REQ(x-seen)%+') }) },
+  );
+  backend.script.push(hang);
+  const call = caller.call({ metadata: { 'x-mine': '1' } });
+  await until(() => backend.calls[0]?.ended);
+  await controlPlane.push(routes(caller.name, 'other'));
+  await until(async () => (await caller.call(), other.calls.length > 0));
+  fail(status.INTERNAL)(backend.calls[0].stream);
+  t.equal((await call).code, status.OK);
+  const { 'x-key': key, 'x-mine': mine, 'x-seen': marks } = other.calls.at(-1).headers;
+  t.strictSame([key, mine, marks], [undefined, '1', '+']);
+});
+
+t.test("each attempt and each mirror meets its own cluster's filters, as they are now", async t => {
+  const { controlPlane, backend, other, clock, configure } = await start(t);
+  const caller = await configure({
+    action: {
+      request_mirror_policies: [{ cluster: 'other' }],
+      retry_policy: { retry_on: 'unavailable' },
+    },
+  });
+  for (const key of ['first', 'second']) {
+    const [filter] = mutating({ append: add('x-key', `${key} %UPSTREAM_CLUSTER%`) }).http_filters;
+    const type = 'upstreams.http.v3.HttpProtocolOptions';
+    const settings = {
+      explicit_http_config: { http2_protocol_options: {} },
+      http_filters: [filter],
+    };
+    const typed_extension_protocol_options = {
+      [`envoy.extensions.${type}`]: typed(type, settings),
+    };
+    await controlPlane.push(
+      ['main', 'other'].map(name => cluster(name, { typed_extension_protocol_options })),
+    );
+    backend.calls.length = other.calls.length = 0;
+    backend.script.push(fail(status.UNAVAILABLE));
+    await caller.whoAnswers();
+    await until(() => (clock.advance(20), other.calls[0]?.ended));
+    t.strictSame(
+      [...backend.calls, ...other.calls].map(({ headers }) => headers['x-key']),
+      [`${key} main`, `${key} main`, `${key} other`],
+    );
+  }
 });
 
 t.test('a cookie keeps calls on one endpoint, and a retry avoids the one that failed', async t => {

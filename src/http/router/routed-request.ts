@@ -292,8 +292,8 @@ class RoutedForwarding implements Forwarding {
     return (this.hash = hashRequest(policies, this.request, this.context.id, setCookie));
   }
 
-  clusterFilters({ filters }: Cluster): AttemptFilters | undefined {
-    return filters && new AttemptFilters(filters, this.plan, this.context.env);
+  clusterFilters(cluster: Cluster): AttemptFilters | undefined {
+    return cluster.filters && new AttemptFilters(cluster, this.plan, this.context.env);
   }
 
   answered(host: Host): void {
@@ -301,6 +301,7 @@ class RoutedForwarding implements Forwarding {
   }
 
   reroute(done: (cluster: ClusterRef | XdsError) => void): (() => void) | undefined {
+    this.reply.runner?.leaveRoute();
     return this.context.targets.find(this.original, found => {
       if (found instanceof XdsError) return done(found);
       try {
