@@ -8,9 +8,14 @@ import type { XdsMesh } from '../client/xds-provider';
 import { guardGrpcServer } from '../inbound/grpc-server';
 import { ListenerPort } from '../inbound/listener-port';
 import { formatAddress } from '../resources/address';
+import {
+  isSameCredentials,
+  requestsClientCertificate,
+  XdsServerCredentials,
+} from '../rpc/grpc-internals';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import { XdsServerCredentials, type XdsServerOptions } from './xds-server';
+import type { XdsServerOptions } from './xds-server';
 
 type BindCallback = (error: Error | null, port: number) => void;
 type StateListener = (state: StatusObject) => void;
@@ -84,7 +89,7 @@ export class Ports {
     const existing = parsed.port === 0 ? undefined : this.find(address);
     const binding = existing && this.bound.get(existing);
     if (binding) {
-      if (!credentials._equals(binding.credentials)) {
+      if (!isSameCredentials(credentials, binding.credentials)) {
         const error = new Error(`${address} already bound with incompatible credentials`);
         process.nextTick(callback, error, 0);
       } else if (existing.isServing) process.nextTick(callback, null, existing.number);
@@ -100,7 +105,7 @@ export class Ports {
       template,
       drainGraceMs,
       maxStreams,
-      requiresClientCertificate: () => !isXds && Boolean(own._getConstructorOptions()?.requestCert),
+      requiresClientCertificate: () => !isXds && requestsClientCertificate(own),
       stateChanged: error => this.stateChanged(port, error),
     });
     this.bound.set(port, { credentials, waiting: [callback], listeners: new Set() });
