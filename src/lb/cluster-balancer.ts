@@ -69,9 +69,14 @@ export class ClusterBalancer<C extends Connection> implements ChangeListener {
     const result = this.pickNow(attempt);
     const { failFast } = this;
     if (!failFast) return result;
-    if (!result || result instanceof XdsError) return failFast.judge(result);
-    failFast.reset();
-    return result;
+    if (result instanceof Lease) {
+      failFast.reset();
+      return result;
+    }
+    const error = failFast.judge(result);
+    // It may have been counted as waiting, and now will not wait.
+    if (error) stopWaiting(attempt);
+    return error;
   }
 
   private pickNow(attempt: Attempt): Lease<C> | XdsError | undefined {
