@@ -1,11 +1,14 @@
 // Unary calls to a filter's gRPC service, which is either a cluster or a gRPC target.
 import { connectivityState, Metadata, status, type StatusObject } from '@grpc/grpc-js';
+import { AttemptFilters } from '../../filters/runner';
 import type { GrpcServiceRequest } from '../../filters/services';
 import { Lease } from '../../lb/lease';
 import type { Connection, ConnectionListener, ConnectionState } from '../../lb/transport';
 import { tlsFor } from '../../resources/cluster/socket-match';
 import type { Cluster, Endpoint, Locality } from '../../resources/model/clusters';
 import { NONE } from '../../resources/validation';
+import { HeaderList } from '../../routing/http-headers';
+import { HttpRequest } from '../../routing/http-request';
 import { type Authorization, type Authorizer, createAuthorizer } from '../../rpc/call-credentials';
 import { type ChannelTarget, clusterTarget, RpcChannel, serverTarget } from '../../rpc/channel';
 import type { ServerConfig } from '../../rpc/server-config';
@@ -13,7 +16,7 @@ import { serviceTls } from '../../security/client-tls';
 import type { Clock, Timer } from '../../util/clock';
 import { messageOf, XdsError } from '../../util/errors';
 import { statusName } from '../../util/protocol';
-import { connectionFailure, truncate } from '../../util/text';
+import { connectionFailure, quote, truncate } from '../../util/text';
 import { Upstream } from '../cluster';
 import { ServiceCluster, type ServiceContext } from './cluster';
 
@@ -34,7 +37,11 @@ export class GrpcServiceClient {
   private readonly upstream: ClusterUpstream | TargetUpstream;
 
   /** With a `cluster`, the config's `uri` is only the authority to send. */
-  constructor(config: ServerConfig, cluster: string | undefined, context: ServiceContext) {
+  constructor(
+    private readonly config: ServerConfig,
+    cluster: string | undefined,
+    private readonly context: ServiceContext,
+  ) {
     this.clock = context.env.clock;
     this.authorizer = createAuthorizer(config, context.env);
     this.upstream =
@@ -54,9 +61,14 @@ export class GrpcServiceClient {
       if (picked === 'retired') return done(new Error('its cluster is gone'));
       const lease = picked instanceof Lease ? picked : undefined;
       const connection = picked instanceof Lease ? picked.connection : picked;
+      let metadata: Metadata;
       try {
-        const metadata = authorization?.metadata.clone() ?? new Metadata();
-        for (const [name, value] of request.metadata ?? []) metadata.add(name, value);
+        metadata = this.metadataFor(request, authorization, lease?.cluster);
+      } catch (error) {
+        lease?.abandon();
+        return done(new Error(messageOf(error)));
+      }
+      try {
         lease?.start();
         cancel = connection.send(method, metadata, message, (end, answer) => {
           cancel = undefined;
@@ -90,6 +102,35 @@ export class GrpcServiceClient {
 
   close(): void {
     this.upstream.close();
+  }
+
+  /** Throws if one of the cluster's own filters fails, or a header cannot be metadata. */
+  private metadataFor(
+    { method, metadata: own = NONE }: GrpcServiceRequest,
+    authorization: Authorization | undefined,
+    cluster: Cluster | undefined,
+  ): Metadata {
+    const headers = new HeaderList();
+    for (const [name, values] of Object.entries(authorization?.metadata.toHttp2Headers() ?? {})) {
+      for (const value of [values].flat()) headers.add(name, String(value));
+    }
+    for (const [name, value] of own) headers.add(name, value);
+    if (cluster?.filters) {
+      const filters = new AttemptFilters(cluster, undefined, this.context.env);
+      filters.onRequest(new HttpRequest('POST', this.config.uri, method, headers, null));
+      // The filter that calls is given only the answer's message, so there is nothing more to edit.
+      filters.onResponse(200, new HeaderList());
+    }
+    const metadata = new Metadata();
+    for (const [name, value] of headers.pairs()) {
+      try {
+        metadata.add(name, name.endsWith('-bin') ? Buffer.from(value, 'base64') : value);
+      } catch {
+        // grpc-js's own message quotes the value, which may be a token.
+        throw new Error(`the header ${quote(name)} cannot be sent as metadata`);
+      }
+    }
+    return metadata;
   }
 }
 

@@ -1,3 +1,4 @@
+import { AttemptFilters } from '../../filters/runner';
 import type { HttpServiceRequest, HttpServiceResponse } from '../../filters/services';
 import { CONNECTION_HEADERS } from '../../routing/http-headers';
 import { HttpRequest } from '../../routing/http-request';
@@ -43,7 +44,10 @@ export class HttpServiceClient {
     };
     // A plain request has no `x-envoy-*` header added or obeyed.
     const forwarding = unrouted(request, this.cluster, { plain: true, timeoutMs });
-    const flow = forward(forwarding, this.upstreams, this.context.env, sink);
+    const { env } = this.context;
+    forwarding.clusterFilters = cluster =>
+      cluster.filters && new AttemptFilters(cluster, undefined, env);
+    const flow = forward(forwarding, this.upstreams, env, sink);
     return () => flow.abort(CALL_ENDED);
   }
 

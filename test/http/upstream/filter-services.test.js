@@ -11,6 +11,7 @@ const { cluster, endpoints } = require('xds-mesh/testing');
 const { meshOf } = require('../../../dist/client/base-client');
 const { HeaderList } = require('../../../dist/routing/http-headers');
 const { HttpRequest } = require('../../../dist/routing/http-request');
+const { Upstream } = require('../../../dist/upstream/cluster');
 const { forward, unrouted } = require('../../../dist/upstream/forward');
 const { Upstreams } = require('../../../dist/upstream/http');
 const { ServicePool } = require('../../../dist/upstream/services');
@@ -136,22 +137,71 @@ for (const [name, outcome] of [
   });
 }
 
-t.test('one cluster takes HTTP/2 calls, and gRPC calls with their metadata', async t => {
+/** An HTTP/2 cluster that answers with these headers of the request, as a gRPC message. */
+async function startEcho(t, names, options) {
   const server = http2.createServer().on('stream', (stream, headers) => {
-    const text = Buffer.from(headers['x-a']);
+    const text = Buffer.from(names.map(name => headers[name]).join());
     stream.on('wantTrailers', () => stream.sendTrailers({ 'grpc-status': '0' }));
     stream.respond({ 'content-type': 'application/grpc' }, { waitForTrailers: true });
     stream.resume().end(Buffer.concat([Buffer.from([0, 0, 0, 0, text.length]), text]));
   });
-  const fields = protocolOptions({ explicit_http_config: { http2_protocol_options: {} } });
+  const fields = protocolOptions({
+    explicit_http_config: { http2_protocol_options: {} },
+    ...options,
+  });
   const { ask, services } = await startServices(t, [await serve(t, server)], fields);
-  t.equal(String((await ask({ headers: ['x-a', 'one'] })).body.subarray(5)), 'one');
   const source = { key: 'auth', transport: { servers: [{ cluster: 'auth' }] } };
   const call = { method: '/a.B/C', message: Buffer.alloc(0), timeoutMs: 0 };
-  const answer = await new Promise(resolve =>
-    services.grpc(source, { ...call, metadata: [['x-a', 'two']] }, resolve),
-  );
-  t.equal(String(answer), 'two');
+  const grpc = metadata =>
+    new Promise(resolve => services.grpc(source, { ...call, metadata }, resolve)).then(String);
+  return { ask, grpc };
+}
+
+t.test('one cluster takes HTTP/2 calls, and gRPC calls with their metadata', async t => {
+  const { ask, grpc } = await startEcho(t, ['x-a', 'x-b-bin']);
+  t.equal(String((await ask({ headers: ['x-a', 'one'] })).body.subarray(5)), 'one,');
+  t.equal(await grpc(Object.entries({ 'x-a': 'two', 'x-b-bin': 'AAEC' })), 'two,AAEC');
+  t.equal(await grpc([['x-a', 'secret\n']]), 'Error: the header "x-a" cannot be sent as metadata');
+});
+
+t.test("a service's cluster runs its own filters on both kinds of call", async t => {
+  const append = { append: { header: { key: 'x-key', value: 'added' } } };
+  const mutations = {
+    request_mutations: [{ remove: 'x-a' }, append],
+    response_mutations: [append],
+  };
+  const http_filters = [
+    ['edit', 'header_mutation.v3.HeaderMutation', { mutations }],
+    ['codec', 'upstream_codec.v3.UpstreamCodec'],
+  ].map(([name, type, fields]) => ({
+    name,
+    typed_config: typed(`extensions.filters.http.${type}`, fields),
+  }));
+  const { ask, grpc } = await startEcho(t, ['x-a', 'x-key'], { http_filters });
+  const { headers, body } = await ask({ headers: ['x-a', 'private'] });
+  t.same([String(body.subarray(5)), headers.get('x-key')], [',added', 'added']);
+  t.equal(await grpc([['x-a', 'private']]), ',added');
+});
+
+t.test('a request that fails fast does not keep a place in max_pending_requests', async t => {
+  const { mesh } = await startServices(t, [await refusingAddress(t)]);
+  const ref = new ServiceCluster('auth', mesh);
+  t.teardown(() => ref.close());
+  const upstream = new (class extends Upstream {
+    open = () => ({ connect() {}, close() {} });
+    adapt = resolved =>
+      resolved && {
+        ...resolved,
+        cluster: { ...resolved.cluster, failFastMs: 1, maxPendingRequests: 1 },
+      };
+  })(mesh);
+  t.teardown(() => upstream.close('retired'));
+  const codes = [];
+  for (let i = 1; i <= 3; i++) {
+    upstream.acquire(ref, { hashPolicies: [] }, ({ code }) => codes.push(code));
+    await until(() => codes.length === i);
+  }
+  t.same(codes, Array(3).fill('ENDPOINTS_UNREACHABLE'));
 });
 
 t.test('undici loads with the first HTTP call, which alone keeps the process alive', async t => {
