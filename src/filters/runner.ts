@@ -59,6 +59,8 @@ function createFilter(
   const { name, problem, config: inChain } = listed;
   const isInbound = role === 'gateway' || role === 'server';
   if (listed.waived && !isInbound) return undefined;
+  // An optional filter is skipped if ECDS has given it a type that we lack.
+  if (listed.discovery?.optional && listed.unsupported && !type) return undefined;
   if (type?.httpOnly && (role === 'channel' || role === 'server') && !listed.unsupported) {
     return undefined;
   }

@@ -79,7 +79,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
   retried = 0;
   /** How the last of those ended, if it got as far as a stream. */
   lastFailure: StatusObject | undefined;
-  /** Their hosts. */
+  /** The hosts that those attempts went to. */
   tried: Host[] | undefined;
   skipsPrioritiesOf: Attempt['skipsPrioritiesOf'];
   /** Whether an attempt has been sent. Kept only while attempts are observed. */
@@ -101,7 +101,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
     public path: string,
     readonly metadata: Metadata,
     readonly channelId: number,
-    /** The channel's. */
+    /** The channel's authority, since grpc-js does not show a call's own. */
     readonly authority = '',
   ) {}
 

@@ -194,7 +194,7 @@ export class Validation {
         this.skip(path);
         continue;
       }
-      const part = this.rules.nacksUnsupported ? undefined : parts?.exec(path)?.[0];
+      const part = parts && !this.rules.nacksUnsupported ? parts.exec(path)?.[0] : undefined;
       const message = `${this.pathTo(path)} ${problem}`;
       if (part === undefined) this.step(() => this.rethrow(message));
       else (this.refusedParts ??= new Map()).set(this.pathTo(part), message);

@@ -130,6 +130,21 @@ t.test('a setting that fails requests is named, at whatever level it is', async 
   );
 });
 
+t.test("under Envoy's rules, each route that would be contained is an error", async t => {
+  const list = [
+    route('a', { action: { priority: 'HIGH' } }),
+    route('a', { route: undefined, filter_action: {} }),
+    route('a', { action: { metadata_match: {} } }),
+  ];
+  const files = { 'f.yaml': { resources: [routes('r', list)] } };
+  const { code, lines } = await check(t, files, '--profile', 'envoy');
+  t.equal(code, 1);
+  t.same(
+    lines.flatMap(line => /error: .*routes\[\d]\.(\S+) is not supported$/.exec(line)?.[1] ?? []),
+    ['route.priority', 'filter_action', 'route.metadata_match'],
+  );
+});
+
 t.test("a slip in an Envoy bootstrap's own fields gets the nearest name", async t => {
   const { stdout } = await check(t, {
     'inner.yaml': { dynamic_resources: { lds_confg: { path: 'lds.yaml' } } },

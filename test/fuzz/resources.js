@@ -74,8 +74,19 @@ const chaos = fault({
 });
 const rate_limits = [R.rule(R.key('a'), R.byHeader('user'), { remote_address: {} })];
 const descriptors = [{ entries: [{ key: 'user', value: 'a' }], token_bucket: R.bucket(1) }];
+const MUTATION = 'filters.http.header_mutation.v3.HeaderMutation';
+const steps = [
+  { remove: 'x-a' },
+  { append: R.adding('x-b', '%REQ(x-c?x-d):4% %ROUTE_NAME%', { append_action: 'ADD_IF_ABSENT' }) },
+  { remove_on_match: { key_matcher: { safe_regex: { regex: 'x-(e|f).*' } } } },
+];
+const mutations = { request_mutations: steps, response_mutations: steps };
+const mutation = named(
+  extension(MUTATION, { mutations, most_specific_header_mutations_wins: true }),
+);
 const filters = [
   rbac,
+  mutation,
   named(chaos),
   named(typed(SESSION, sessionState({ name: 'session', path: '/', ttl: '60s' }))),
   R.limit(R.local(5, { descriptors, rate_limits, response_headers_to_add: [R.adding('a', 'b')] })),
@@ -148,6 +159,7 @@ const routes = [
     typed_per_filter_config: {
       ...A.perRoute({ rules: A.deny({ b: A.policy() }) }),
       cors,
+      mutation: extension(`${MUTATION}PerRoute`, { mutations }),
       chaos: wrapped({ config: chaos, is_optional: true }),
       limit: R.perRoute({ rate_limits }),
       session: typed(`${SESSION}PerRoute`, { stateful_session: sessionState({ name: 's' }) }),
@@ -233,7 +245,10 @@ const clusters = [
     circuit_breakers: { thresholds: [{ max_requests: 9, retry_budget: {} }] },
     common_lb_config: { healthy_panic_threshold: { value: 10 } },
     typed_extension_protocol_options: {
-      [HTTP_OPTIONS]: typed(HTTP_OPTIONS, { explicit_http_config: { http2_protocol_options: {} } }),
+      [HTTP_OPTIONS]: typed(HTTP_OPTIONS, {
+        explicit_http_config: { http2_protocol_options: {} },
+        http_filters: [mutation],
+      }),
     },
   },
   {
@@ -267,6 +282,11 @@ const RESOURCES = [
   X.routes('orders', 'a', { virtualHost, vhds: { config_source: configSource('DELTA_GRPC') } }),
   typed('envoy.config.route.v3.VirtualHost', { name: 'r/a', ...virtualHost, routes }),
   typed('envoy.config.route.v3.ScopedRouteConfiguration', scope),
+  typed('envoy.config.route.v3.ScopedRouteConfiguration', {
+    ...scope,
+    route_configuration_name: undefined,
+    route_configuration: { virtual_hosts: [{ domains: ['*'], routes: routes.slice(0, 2) }] },
+  }),
   ...clusters.map(fields => X.cluster('orders', fields)),
   ...['STATIC', 'LOGICAL_DNS', 'STRICT_DNS'].map(type =>
     staticCluster('orders', ['127.0.0.1:9'], { type }),
@@ -300,7 +320,7 @@ const RESOURCES = [
     extension('transport_sockets.tls.v3.Secret', { name: 'own', ...fields }),
   ),
   typed('envoy.service.runtime.v3.Runtime', { name: 'r', layer: { a: { b: 1, c: 'd' }, e: some } }),
-  ...filters.slice(0, 5).map(filter => typed('envoy.config.core.v3.TypedExtensionConfig', filter)),
+  ...filters.slice(0, 6).map(filter => typed('envoy.config.core.v3.TypedExtensionConfig', filter)),
 ];
 
 module.exports = { RESOURCES, certificate, commonTls, upstreamTls };

@@ -37,6 +37,7 @@ const INVALID_EDITS = [
   [adds('Host', 'a'), 'header.key is "Host"'],
   [adds('Content-Length', '1'), 'only the body may decide'],
   [adds('x', '100%'), 'has a "%" at offset 3'],
+  [adds('x', 'sig%2FQX7%3D%3D%'), 'header.value has an operator, which is not supported'],
   [adds('x', '%START_TIME%'), 'has the operator "START_TIME", which is not supported'],
   [adds('x', '%REQ()%'), "needs a header's name"],
   [adds('x', '%PROTOCOL(a)%'), 'takes no argument'],

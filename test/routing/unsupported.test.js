@@ -258,6 +258,21 @@ t.test('nor does a connection manager that comes by ECDS', async t => {
   await client.untilFails('rpc', /original_ip_detection_extensions is not supported/);
 });
 
+t.test('nor does a guard that comes by ECDS, unless it is optional', async t => {
+  const config = ({ typed_config }) =>
+    typed('envoy.config.core.v3.TypedExtensionConfig', { name: 'f', typed_config });
+  const open = { typed_config: typed(`${FILTERS}.rbac.v3.RBAC`) };
+  const type_urls = [open, JWT].map(filter => filter.typed_config['@type']);
+  const config_discovery = { config_source: { ads: {} }, type_urls };
+  const { ask, controlPlane } = await start(t, name => [
+    listenerOf(name, { filters: [{ name: 'f', config_discovery, is_optional: name === 'web' }] }),
+  ]);
+  await controlPlane.push(config(open));
+  t.same(await ask(GOOD), twice('up'));
+  t.equal((await controlPlane.push(config(JWT))).errorDetail, undefined);
+  t.match(await ask(GOOD), [/JwtAuthentication.*not supported/, /^up$/]);
+});
+
 /** Starts a server under Envoy's rules, with the Listener that `build` makes for its address. */
 async function serve(t, build) {
   const mesh = await startHttpMesh(t, { profile: 'envoy' });

@@ -184,12 +184,7 @@ const BOOTSTRAP: Shape = {
   server_listener_resource_name_template: null,
 };
 
-export function reportUnreadFields(
-  json: unknown,
-  report: Report,
-  shape = BOOTSTRAP,
-  path = '',
-): void {
+function reportUnreadFields(json: unknown, report: Report, shape = BOOTSTRAP, path = ''): void {
   if (Array.isArray(json))
     json.forEach((item, index) => reportUnreadFields(item, report, shape, `${path}[${index}]`));
   if (!isObject(json)) return;

@@ -135,7 +135,7 @@ export class ResourceChecker {
 }
 
 /** A client stops at a resource's first fault. This goes on wherever the rest still makes sense. */
-export class ThoroughValidation extends Validation {
+class ThoroughValidation extends Validation {
   readonly problems: string[] = [];
   /** The paths that hold a fault somewhere below them. */
   private readonly spoilt = new Set<string>();
@@ -226,14 +226,14 @@ export function routesIn(type: ResourceType<unknown>, value: unknown): Route[] {
 }
 
 /** The setting that we lack, if that fails every request that needs the resource. */
-export function unsupportedIn(type: ResourceType<unknown>, value: unknown): string | undefined {
+function unsupportedIn(type: ResourceType<unknown>, value: unknown): string | undefined {
   const whole = type === SecretType ? (value as { trust?: unknown } | undefined)?.trust : value;
   const isLeaf = type === ClusterType || type === EndpointsType || type === SecretType;
   return isLeaf ? (whole as Partial<Cluster> | undefined)?.unsupported : undefined;
 }
 
 /** Completes a sentence about the resource. */
-export function limitationOf(type: ResourceType<unknown>, value: unknown): string | undefined {
+function limitationOf(type: ResourceType<unknown>, value: unknown): string | undefined {
   const unusable = type === ListenerType && (value as Listener | undefined)?.unusable;
   if (unusable) return `cannot be a target: it ${unusable}`;
   const cluster = type === ClusterType ? (value as Cluster | undefined) : undefined;

@@ -167,7 +167,7 @@ export interface GlobalConfig extends GlobalOverride, RuleChoice {
   readonly sendsRetryAfter: boolean;
 }
 
-export function parseGlobal(bytes: Uint8Array, check: Validation): GlobalConfig {
+function parseGlobal(bytes: Uint8Array, check: Validation): GlobalConfig {
   const message = check.decode(RateLimit, bytes);
   const { requestType, rateLimitService: service } = message;
   if (!REQUEST_TYPES.includes(requestType)) {
@@ -205,7 +205,7 @@ export function parseGlobal(bytes: Uint8Array, check: Validation): GlobalConfig 
   };
 }
 
-export function parseGlobalOverride(bytes: Uint8Array, check: Validation): GlobalOverride {
+function parseGlobalOverride(bytes: Uint8Array, check: Validation): GlobalOverride {
   const { domain, rateLimits, vhRateLimits, overrideOption } = check.decode(
     RateLimitPerRoute,
     bytes,

@@ -103,7 +103,7 @@ interface Scope {
 /** By client, or by connection. */
 const scopes = new WeakMap<object, Scope>();
 
-export function limiterFor(owner: object, name: string, limits: Limits, now: number): Limiter {
+function limiterFor(owner: object, name: string, limits: Limits, now: number): Limiter {
   let scope = scopes.get(owner);
   if (!scope) scopes.set(owner, (scope = { limiters: new Map(), sweepAt: MIN_SWEEP_SIZE }));
   const { limiters } = scope;
@@ -118,7 +118,7 @@ export function limiterFor(owner: object, name: string, limits: Limits, now: num
 }
 
 /** Where in its resource `config` is, in terms that other routes' coming and going leave alone. */
-export function placeOf(config: unknown, filter: string, where: Stream['route']): unknown[] {
+function placeOf(config: unknown, filter: string, where: Stream['route']): unknown[] {
   if (!where) return [];
   const { route, virtualHost, cluster } = where;
   const has = (level: { readonly filterOverrides: FilterOverrides }): boolean =>
@@ -161,7 +161,7 @@ export interface LocalConfig extends RuleChoice {
   readonly sendsRetryAfter: boolean;
 }
 
-export function parseLocal(bytes: Uint8Array, isOverride: boolean, check: Validation): LocalConfig {
+function parseLocal(bytes: Uint8Array, isOverride: boolean, check: Validation): LocalConfig {
   const message = check.decode(LocalRateLimit, bytes);
   if (isOverride && !message.tokenBucket)
     check.reject('token_bucket', 'is required in an override');

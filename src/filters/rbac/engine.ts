@@ -184,7 +184,7 @@ interface Table {
 
 const HEADER = 'header ';
 
-export class RuleIndex {
+class RuleIndex {
   private readonly tables = new Map<string, Table>();
   private readonly unkeyed: number[] = [];
 

@@ -104,7 +104,7 @@ class Relay implements ResponseSink, Flow {
 const ABSOLUTE = /^https?:\/\//i;
 
 /** Where the response leads, unless the policy leaves it to the caller. */
-export function followsRedirect(
+function followsRedirect(
   { request, settings }: Forwarding,
   status: number,
   headers: HeaderList,
@@ -118,7 +118,7 @@ export function followsRedirect(
 }
 
 /** As in Envoy, it keeps the edits of the route that was redirected. */
-export function redirectedRequest(
+function redirectedRequest(
   { request, settings, table }: Forwarding,
   url: URL,
   status: number,

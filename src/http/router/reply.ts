@@ -18,7 +18,7 @@ export class Reply implements ResponseSink {
   plan: RoutePlan | undefined = undefined;
   runner: FilterRunner | undefined = undefined;
   host: Host | undefined = undefined;
-  /** From hash policies. */
+  /** The cookies that hash policies have made up. */
   cookies: string[] | undefined = undefined;
   /** Whether the sink has heard the last of it. */
   over = false;
@@ -130,7 +130,7 @@ export class Reply implements ResponseSink {
     this.tell({ error, status: 500 });
   }
 
-  /** False if it was over already. */
+  /** Gives false if it was over already. */
   finish(error?: Error, trailers?: HeaderList): boolean {
     if (this.over) return false;
     this.over = true;

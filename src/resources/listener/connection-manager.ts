@@ -10,6 +10,7 @@ import {
 } from '../cluster/protocol-options';
 import type { GatewaySettings, HttpSettings } from '../model/http-settings';
 import type { ConnectionManager, HttpFilter } from '../model/routes';
+import { fromEnum } from '../route/reading';
 import { ROUTE_PARTS, validateRouteConfiguration } from '../route/route-configuration';
 import { validateConfigSource } from '../transports';
 import type { Validation } from '../validation';
@@ -155,7 +156,7 @@ function validateUpgrades({ upgradeConfigs }: Manager, check: Validation): Map<s
 
 function validateGateway(message: Manager, check: Validation): GatewaySettings {
   const choice = <const T>(field: string, number: number, values: readonly T[]): T =>
-    number in values ? (values[number] as T) : check.reject(field, `is unknown (${number})`);
+    fromEnum(field, number, values, check);
   const headerValue = (field: string, value: string): string =>
     /[^\t -~]/.test(value)
       ? check.reject(field, `is ${quote(value)}, not a header's value`)

@@ -23,9 +23,10 @@ import { noteGuard } from './security-settings';
 export function validateExtensionConfig(bytes: Uint8Array, check: Validation): ExtensionConfig {
   const { name, typedConfig } = check.decode(wire.core.TypedExtensionConfig, bytes);
   const any = typedConfig ?? check.reject('typed_config', 'is required');
-  if (typeNameOf(any.type_url) !== CONNECTION_MANAGER) noteGuard({ name, typedConfig }, check);
+  const isGuard =
+    typeNameOf(any.type_url) !== CONNECTION_MANAGER && noteGuard({ name, typedConfig }, check);
   const { value, problem = '' } = check.within('typed_config', () =>
-    check.contain(() => validateConfig(name, any, check)),
+    check.contain(() => validateConfig(name, any, check, isGuard && !check.rules.nacksUnsupported)),
   );
   const { securityId } = check;
   // The last good configuration serves on, unless that would let in callers that this bars.
@@ -94,13 +95,13 @@ export function validateDiscoveredManager(
 
 /** Why the filter that `wanted` describes cannot take this configuration, if it cannot. */
 export function misfit(
-  { type, unsupported }: ExtensionConfig,
+  { type, unsupported, filter }: ExtensionConfig,
   wanted: Pick<ExtensionSource, 'types' | 'optional'>,
 ): string | undefined {
   if (!wanted.types.includes(type)) {
     return wrongType(type, `but the filter's \`type_urls\` allow ${listSome(wanted.types, quote)}`);
   }
-  return unsupported && !wanted.optional
+  return unsupported && !filter && !wanted.optional
     ? wrongType(type, 'which is not supported and not marked `is_optional`')
     : undefined;
 }
@@ -128,12 +129,20 @@ function validateSource(
   return { ...wanted, source, defaultConfig, warms };
 }
 
-/** Whether an unsupported type matters depends on the filter that asks for it: see `misfit`. */
-function validateConfig(name: string, any: wire.Any, check: Validation): ExtensionConfig {
+/**
+ * Whether an unsupported type matters depends on the filter that asks for it: see `misfit`. With
+ * `failsClosed` it is accepted as a filter that fails requests, so that it replaces the last one.
+ */
+function validateConfig(
+  name: string,
+  any: wire.Any,
+  check: Validation,
+  failsClosed = false,
+): ExtensionConfig {
   if (typeNameOf(any.type_url) === CONNECTION_MANAGER) {
     return { name, type: CONNECTION_MANAGER, http: validateConnectionManager(any.value, check) };
   }
   const type = typeNameOf(filterTypeUrl(any, check));
-  const filter = parseFilter(any, 'chain', true, check);
-  return findParser(type, check) ? { name, type, filter } : { name, type, unsupported: true };
+  const filter = parseFilter(any, 'chain', !failsClosed, check);
+  return { name, type, filter, ...(!findParser(type, check) && { unsupported: true }) };
 }

@@ -21,7 +21,8 @@ export function noteGuard(filter: AnyFilter, check: Validation): boolean {
   const types = [any?.type_url, ...(configDiscovery?.typeUrls ?? [])].join();
   const config = any ? asBuffer(any.value).toString('latin1') : '';
   if (!MAY_AUTHORIZE.test(`${name} ${types}`) && !WRAPPED_GUARD.test(config)) return false;
-  check.noteSecurity(JSON.stringify([name, types, isOptional, disabled, config]));
+  check.noteSecurity(JSON.stringify([name, types, isOptional, disabled]));
+  check.noteSecurity(config);
   return true;
 }
 
@@ -48,8 +49,8 @@ export function noteManagerSecurity(
       manager.pathWithEscapedSlashesAction,
     ]),
   );
-  // Once routes override a guard, any change to them may put a request under other rules.
-  for (const routes of [ROUTE_CONFIG, SCOPED_ROUTES].flatMap(field => fieldsAt(bytes, field))) {
-    if (guards.some(({ name }) => routes.includes(name))) check.noteSecurity(routes);
+  // Routes can override a guard, so any change to them may put a request under other rules.
+  for (const field of [ROUTE_CONFIG, SCOPED_ROUTES]) {
+    for (const routes of fieldsAt(bytes, field)) check.noteSecurity(routes);
   }
 }

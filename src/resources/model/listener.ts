@@ -62,7 +62,7 @@ export interface ExtensionConfig {
   readonly name: string;
   /** The message name of the configuration. */
   readonly type: string;
-  /** Set for an HTTP filter that we run. */
+  /** It is set for an HTTP filter, unless that is skipped. */
   readonly filter?: FilterConfig;
   /** Set for an HTTP connection manager. */
   readonly http?: ConnectionManager;

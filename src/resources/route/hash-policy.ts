@@ -30,7 +30,7 @@ export function validatePolicy(
   return { kind: 'header', name: header.headerName.toLowerCase(), rewrite, terminal };
 }
 
-/** Undefined if gRPC reads them all. */
+/** Gives undefined if gRPC's own reading has all of the policies. */
 export function validateHttpHashPolicies(
   messages: readonly main.HashPolicy[],
   check: Validation,

@@ -84,7 +84,7 @@ function limitCount(field: string, items: readonly unknown[], check: Validation)
     check.reject(field, `is over the limit of ${MAX_ADDITIONS} headers`);
 }
 
-/** Empty for one that is skipped. */
+/** Gives an empty list for an addition that is skipped. */
 function validateAddition(option: wire.HeaderValueOption, check: Validation): HeaderAddition[] {
   const { header, append, appendAction, keepEmptyValue } = option;
   if (!header) check.reject('header', 'is required');
@@ -138,7 +138,7 @@ const PLAIN_COMMANDS = new Set([
 const PERCENT = /%%|%([A-Z\d_]+)(?:\((.*?)\))?(?::(\d+))?%|%/g;
 
 /** Splits a value into its text and its `%COMMAND(argument):length%` operators. */
-export function parseHeaderValue(value: string, check: Validation): readonly ValuePart[] {
+function parseHeaderValue(value: string, check: Validation): readonly ValuePart[] {
   const text = headerText(FIELD, value, check);
   const parts: ValuePart[] = [];
   let literal = '';
@@ -169,7 +169,9 @@ function validateOperator(
   length: string | undefined,
   check: Validation,
 ): ValuePart {
-  const operator = `has the operator ${quote(command)}`;
+  // What lies between two percent signs may be a piece of a URL-encoded token.
+  const isName = /^[A-Z]+(_[A-Z\d]+)*$/.test(command);
+  const operator = isName ? `has the operator ${quote(command)}` : 'has an operator';
   if (PLAIN_COMMANDS.has(command)) {
     if (argument || length) check.reject(FIELD, `${operator}, which takes no argument or length`);
     return { command, argument };

@@ -3,7 +3,7 @@ import { validateHeader, validateQueryParameter } from '../matchers';
 import type { RateLimitAction, RateLimitRule } from '../model/http';
 import type { ForwardAction } from '../model/routes';
 import type { Validation } from '../validation';
-import { defined, headerToRead, tolerantly, unlessEmpty } from './reading';
+import { defined, fromEnum, headerToRead, tolerantly, unlessEmpty } from './reading';
 
 export const MAX_STAGE = 10;
 const MAX_HITS = 1_000_000_000;
@@ -43,14 +43,14 @@ export function validateRateLimitRules(
     const { stage, disableKey, actions, hitsAddend, xRatelimitOption: option } = message;
     if (actions.length === 0) check.reject('actions', 'is required');
     if (hitsAddend && !hitsAddend.number) check.reject('hits_addend.number', 'is required');
-    if (!(option in REPORTS_LIMIT)) check.reject('x_ratelimit_option', `is unknown (${option})`);
+    const reportsLimit = fromEnum('x_ratelimit_option', option, REPORTS_LIMIT, check);
     const hits = hitsAddend?.number?.value.toString();
     return {
       stage: atMost('stage', stage?.value ?? 0, MAX_STAGE, check),
       disableKey,
       actions: check.each('actions', actions, action => validateAction(action, check)),
       ...(hits && { hitsAddend: atMost('hits_addend.number', Number(hits), MAX_HITS, check) }),
-      ...defined({ limit: validateLimit(message, check), reportsLimit: REPORTS_LIMIT[option] }),
+      ...defined({ limit: validateLimit(message, check), reportsLimit }),
     };
   });
 }

@@ -53,7 +53,7 @@ export function fromEnum<T>(
   values: readonly T[],
   check: Validation,
 ): T {
-  return values[number] ?? check.reject(field, `is unknown (${number})`);
+  return number in values ? (values[number] as T) : check.reject(field, `is unknown (${number})`);
 }
 
 /** Rejects a message that sets more than one of `fields`. */
@@ -76,7 +76,7 @@ export function token(field: string, text: string, check: Validation): string {
   return bytesOf(field, text, check);
 }
 
-/** Of a header that is only read, so it may be a pseudo-header. In lower case. */
+/** Gives the name in lower case. The header is only read, so it may be a pseudo-header. */
 export function headerToRead(field: string, name: string, check: Validation): string {
   token(field, name.replace(/^:(?=.)/, ''), check);
   return name.toLowerCase();
@@ -94,7 +94,7 @@ export function pathText(field: string, text: string, check: Validation): string
   return bytes;
 }
 
-/** Undefined if it is empty. */
+/** Gives undefined for an empty host. */
 export function hostText(field: string, text: string, check: Validation): string | undefined {
   if (NOT_IN_HOST.test(text)) check.reject(field, 'has a character that a host cannot have');
   return bytesOf(field, text, check) || undefined;

@@ -156,7 +156,7 @@ export function validateRetryPolicy(
   });
 }
 
-export function validateBackoff(
+function validateBackoff(
   { retryBackOff: backoff }: main.RetryPolicy,
   check: Validation,
 ): Pick<RetryPolicy, 'baseBackoffMs' | 'maxBackoffMs'> {

@@ -16,25 +16,19 @@ const STREAM = 'max_stream_duration';
 const MAX_KEY_PREFIX = 1024;
 export const MAX_TOTAL_WEIGHT = 2 ** 32 - 1;
 
-/** The fields of a retry policy and a hedge policy that we lack. */
-export interface LackingRetries {
-  readonly retry?: string | undefined;
-  readonly hedges?: boolean | undefined;
-}
-
 /** What a route takes from its virtual host and its route configuration. */
 export interface RouteScope {
   readonly retry: RetryPolicy | undefined;
   readonly httpRetry: HttpRetry | undefined;
   /** Why the virtual host's retry or hedge policy cannot be honoured. */
-  readonly lacking?: LackingRetries;
-  /** Of a direct response. Unset is Envoy's default. */
+  readonly lacking?: { readonly retry: string | undefined; readonly hedges: boolean | undefined };
+  /** The limit on a direct response's body. If it is unset, Envoy's default applies. */
   readonly maxBodyBytes: number | undefined;
   /** Whether each cluster specifier plugin, by its name, is optional. */
   readonly plugins: ReadonlyMap<string, boolean>;
 }
 
-/** Undefined for a route that is passed over. */
+/** Gives undefined for a route that is passed over. */
 export function validateAction(
   message: wire.Route,
   scope: RouteScope,

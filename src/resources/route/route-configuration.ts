@@ -26,7 +26,7 @@ const CONNECT: ValueMatcher = {
   missingIsEmpty: false,
 };
 
-/** One that came by itself, and not inside a Listener. */
+/** Decodes one that came by RDS, and not inside a Listener. */
 export function decodeRouteConfiguration(bytes: Uint8Array, check: Validation): RouteConfiguration {
   const message = check.decode(wire.route.RouteConfiguration, bytes, { parts: ROUTE_PARTS });
   // It would fail every route, so there is nothing to save by accepting it.
@@ -54,10 +54,7 @@ export function validateRouteConfiguration(
   };
 }
 
-/**
- * One that came by itself. Its routes cannot be checked against its configuration's plugins or
- * limits.
- */
+/** Decodes one that came by VHDS, which cannot be held to its configuration's plugins or limits. */
 export function decodeVirtualHost(bytes: Uint8Array, check: Validation): VirtualHost {
   const message = check.decode(wire.route.VirtualHost, bytes, { parts: HOST_PARTS });
   const plugins = new Map(
@@ -140,7 +137,7 @@ function validateDomain(domain: string, check: Validation): string {
   return check.rules.ignoresDomainCase ? domain.toLowerCase() : domain;
 }
 
-/** Undefined for a route that is passed over. */
+/** Gives undefined for a route that is passed over. */
 function validateRoute(
   message: wire.Route,
   scope: RouteScope,
