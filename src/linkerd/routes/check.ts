@@ -1,4 +1,5 @@
 // Small values that profiles and policies share.
+import { RULES } from '../../resources/profile';
 import { token } from '../../resources/route/reading';
 import { FieldError, Validation, type ValidationContext } from '../../resources/validation';
 import type * as wire from './wire';
@@ -12,8 +13,8 @@ export class Check extends Validation {
   private readonly contained: string[] = [];
 
   constructor() {
-    // Only xDS validators read a context.
-    super({} as ValidationContext);
+    // Only xDS validators read the rest of a context. Under these rules every refusal is thrown.
+    super({ rules: RULES.grpc } as ValidationContext);
   }
 
   override get skipped(): readonly string[] {
