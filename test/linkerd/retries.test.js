@@ -54,6 +54,22 @@ t.test('a route with no timeout waits for as long as it takes', async t => {
   t.equal(await reply, 'at last');
 });
 
+t.test("a retry that takes a new route has none of the old route's edits", async t => {
+  const requestHeaderModifier = { set: L.headers({ 'x-key': 'old' }), remove: ['x-mine'] };
+  const first = withRule({ retry: retry(), filters: [{ requestHeaderModifier }] });
+  const { who, backends, setPolicy } = await startRouting(t, ['orders', 'green'], first);
+  let held;
+  backends.orders.handler = (_, response) => (held ? response.end('orders') : (held = response));
+  const reply = who('/', { headers: { 'x-mine': '1' } });
+  await until(() => held);
+  setPolicy({ routes: [route([rule('green')])] });
+  await until(async () => (await who()) === 'green');
+  held.writeHead(503).end();
+  t.equal(await reply, 'green');
+  const { 'x-key': key, 'x-mine': mine } = backends.green.lastCall.headers;
+  t.strictSame([key, mine], [undefined, '1']);
+});
+
 t.test('listed statuses are retried, within the limits of count and body', async t => {
   const { send, answer, backend, attempts } = await start(t, withRule({ retry: retry() }));
   const post = body => send('/', { method: 'POST', body });

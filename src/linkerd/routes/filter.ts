@@ -5,10 +5,15 @@ import { append } from '../../routing/header-edits';
 import type { Refusal, Stream } from '../../routing/stream';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
-import { searchOf } from './conditions';
-import type { HeaderStep } from './header-steps';
-import { locationOf, type Redirect } from './redirect';
-import { type Failure, fault, type Step } from './steps';
+import { searchOf } from './match';
+import {
+  type Failure,
+  fault,
+  type HeaderStep,
+  locationOf,
+  type Redirect,
+  type Step,
+} from './steps';
 
 interface Config {
   /** The name of the target, or of the route on the way in. */
@@ -55,16 +60,19 @@ function create(config: Config): Filter {
   const { steps } = config;
   // A response meets its backend's filters before its route's, but each list is in its own order.
   const responseEdits = steps.flatMap(step => (step.kind === 'response' ? step.edits : []));
-  const run = (stream: Stream, again: boolean): Refusal | undefined => {
+  const requestEdits = steps.flatMap(step => (step.kind === 'request' ? step.edits : []));
+  const isEdited = (name: string): boolean => requestEdits.some(each => each.name === name);
+  const run = (stream: Stream): Refusal | undefined => {
+    if (requestEdits.length > 0) stream.keepForReroute(isEdited);
     for (const step of steps) {
-      const refusal = runStep(step, config, stream, again);
+      const refusal = runStep(step, config, stream);
       if (refusal) return refusal;
     }
     return unmetDemand(config, stream);
   };
   return {
-    onRequest: stream => run(stream, false),
-    onReroute: stream => run(stream, true),
+    onRequest: run,
+    onReroute: run,
     foresee(stream) {
       for (const step of steps) {
         const share = step.kind === 'fail' ? step.share : 1;
@@ -86,29 +94,19 @@ function create(config: Config): Filter {
 }
 
 /** Takes a request through one step, on the way out or on the way in. */
-export function runStep(
-  step: Step,
-  config: Config,
-  stream: Stream,
-  again = false,
-): Refusal | undefined {
-  if (step.kind === 'request') edit(stream, step.edits, again);
+export function runStep(step: Step, config: Config, stream: Stream): Refusal | undefined {
+  if (step.kind === 'request') edit(stream, step.edits);
   if (step.kind === 'fail' && stream.env.random() >= step.share) return undefined;
   return refusalOf(step, config, stream);
 }
 
-/** A request that is routed `again` may have had the same additions from its last route. */
-function edit(
-  { request: { headers } }: Stream,
-  edits: readonly HeaderStep[],
-  again: boolean,
-): void {
+function edit({ request: { headers } }: Stream, edits: readonly HeaderStep[]): void {
   for (const { kind, name, value } of edits) {
     // The route's `hostRewrite` sets it.
     if (name === 'host') continue;
     if (kind === 'remove') headers.remove(name);
     else if (kind === 'set') headers.set(name, value);
-    else if (!again || !headers.all(name).includes(value)) append(headers, name, value);
+    else append(headers, name, value);
   }
 }
 
