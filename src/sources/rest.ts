@@ -189,7 +189,7 @@ class Poller implements Feed {
 
   private read(body: Buffer): Response {
     // The decoder drops a byte order mark.
-    const text = new TextDecoder().decode(body);
+    const text = new TextDecoder('utf-8', { fatal: true }).decode(body);
     if (!text.trim()) throw new Error('the response is empty');
     const json = parseResponseJson(text);
     const response = readDiscoveryJson(json, this.settings.env.log);

@@ -140,6 +140,10 @@ const FAILURES = {
   'a redirect': [() => HttpResponse.redirect('http://127.0.0.1:18001/moved', 307), /not followed/],
   'a network error': [() => HttpResponse.error(), /Network error/],
   'bad JSON': [() => new HttpResponse('{"resources": hush'), /not valid JSON/],
+  'Latin-1': [
+    () => new HttpResponse(Buffer.from('{"version_info": "é"}', 'latin1')),
+    /not valid for encoding utf-8/,
+  ],
   'an empty body': [() => new HttpResponse(''), /is empty/],
   'an empty object': [() => HttpResponse.json({}), /not a DiscoveryResponse/],
   'a list': [() => HttpResponse.json([]), /must be an object/],
