@@ -18,7 +18,6 @@ import type { TargetHandle, TargetObserver } from '../watchers/graph/target';
 import { Targets } from '../watchers/graph/targets';
 import type { Resources, Store } from '../watchers/store/store';
 import type { WatchOwner } from '../watchers/watch';
-import type { XdsProvider } from './xds-provider';
 
 /** What differs between kinds of mesh: where resources come from, and their names. */
 export interface MeshProvider {
@@ -185,11 +184,6 @@ export class Mesh<Provider extends MeshProvider = MeshProvider> implements Watch
   /** A bootstrap may hold keys. */
   [INSPECT](): string {
     return '[Mesh]';
-  }
-
-  // RENAME: server/ports.ts is to read `provider.bootstrap`.
-  get bootstrap(): XdsProvider['bootstrap'] {
-    return (this.provider as MeshProvider as XdsProvider).bootstrap;
   }
 }
 

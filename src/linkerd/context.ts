@@ -3,7 +3,7 @@ import { messageOf } from '../util/errors';
 import type { LinkerdClient } from './client';
 import type { ControllerName, LinkerdConfig } from './config';
 import { Controller } from './controller';
-import { controllerTls } from './dial';
+import { ControllerTls } from './dial';
 import { Identity } from './identity';
 import { TapRegistry } from './tap/registry';
 
@@ -34,7 +34,7 @@ export class LinkerdContext {
       const { name } = controller;
       const issuesIdentity = kind === 'identity';
       const tls = name
-        ? controllerTls({ name, trustAnchors, identity, issuesIdentity })
+        ? () => new ControllerTls({ name, trustAnchors, identity, issuesIdentity })
         : undefined;
       this.controllers.set(kind, new Controller(kind, controller, config.streams, env, tls));
     }

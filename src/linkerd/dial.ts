@@ -163,11 +163,6 @@ interface TlsSettings {
   readonly issuesIdentity: boolean;
 }
 
-/** Returns what makes the TLS of each channel to a controller that has a name. */
-export function controllerTls(settings: TlsSettings): () => ControllerTls {
-  return () => new ControllerTls(settings);
-}
-
 /** TLS to the sidecar in front of a controller, which negotiates no ALPN and wants no header. */
 export class ControllerTls implements ClientTls {
   readonly scheme = 'http';

@@ -163,8 +163,8 @@ function credentialsOf(subchannel: Subchannel): ChannelCredentials | Error {
 /** @internal */
 export type TransportMethods = Pick<Transport, 'createCall' | 'shutdown' | 'addDisconnectListener'>;
 
-/** @internal What takes part in each connection of a subchannel. */
-export interface ConnectorHooks {
+/** What takes part in each connection of a subchannel. */
+interface ConnectorHooks {
   /** It takes the place of the connector that the channel's credentials gave. */
   readonly secureConnector: experimental.SecureConnector & { readonly hasConnected: boolean };
   address(address: experimental.SubchannelAddress): experimental.SubchannelAddress;

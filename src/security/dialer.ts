@@ -16,7 +16,7 @@ import { abandon, connectToAny, type SocketSettings } from './tcp';
 /** Looking for new certificates costs too much to do for every request. */
 const ROTATION_CHECK_MS = 1000;
 
-export interface Dial extends ConnectionUse {
+interface Dial extends ConnectionUse {
   /** It is aborted if the dial takes too long or is not wanted, and the dial must then reject. */
   readonly signal: AbortSignal;
 }

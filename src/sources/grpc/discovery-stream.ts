@@ -41,7 +41,7 @@ const MIN_GAP_MS = 500;
 const STABLE_MS = 30_000;
 const IDLE_MS = 30_000;
 
-export type StreamState = 'idle' | 'connecting' | 'connected' | 'waiting' | 'closed';
+type StreamState = 'idle' | 'connecting' | 'connected' | 'waiting' | 'closed';
 
 /** Keeps a discovery stream open for as long as anything is subscribed (gRFC A57). */
 export class DiscoveryStream implements Source, FeedStream {
