@@ -1,1 +1,2 @@
-export { ownTlsOf, XdsChannelCredentials } from '../rpc/grpc-internals'; // RENAME
+// Moved.
+export * from '../rpc/grpc-internals';
