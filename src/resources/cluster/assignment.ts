@@ -13,7 +13,10 @@ const { ClusterLoadAssignment } = wire.endpoint;
 /** This many bytes hold about 150 plain endpoints. */
 const LARGE_ASSIGNMENT_BYTES = 4096;
 
-/** A setting that we lack fails the assignment's clusters, on the terms of `decodeCluster`. */
+/**
+ * A setting that we lack fails the assignment's clusters, on the terms of `decodeCluster`.
+ * @internal
+ */
 export function decodeAssignment(bytes: Uint8Array, check: Validation): Endpoints {
   const { value, problem } = check.containUnsupported(() =>
     bytes.length < LARGE_ASSIGNMENT_BYTES
