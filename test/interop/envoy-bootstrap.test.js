@@ -29,7 +29,7 @@ testBothVariants(t, 'a cache in ADS mode answers, whatever else we reject', asyn
   const { dial } = startEnvoyClient(t, scratch(t), bootstrap);
   const ingress = dial('ingress');
   t.equal(await ingress.whoAnswers(), 'blue');
-  t.match((await dial('scripted').failure()).details, /Lua/);
+  t.match((await dial('scripted').failure()).details, /rejected.*must end with the router/);
   t.match((await dial('none').failure()).details, /The Listeners are .*"ingress"/);
 
   await controlPlane.setSnapshot(snapshot(green, 'second'));

@@ -8,6 +8,7 @@ const REASONS = {
   matchers: 'Every route condition counts',
   impliedRouter: 'An empty filter chain',
   gateways: 'Trusted hops and RBAC',
+  newTls: 'TLS that cannot be set up',
   unhonoured: 'Settings that cannot be honoured',
   unweighted: 'No locality has a weight',
   namelessLocality: 'A locality with no name',

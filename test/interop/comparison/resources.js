@@ -455,7 +455,11 @@ function clusters({ a, b }) {
     ],
     ['localities with no policy', list(byLocality()), /endpoint_picking_policy/],
     ['policies nested 17 deep', list(nested(17)), /load_balancing_policy/],
-    ['subsets', main({ lb_subset_config: { subset_selectors: [{ keys: ['v'] }] } }), ACK],
+    [
+      'subsets',
+      main({ lb_subset_config: { subset_selectors: [{ keys: ['v'] }] } }),
+      differs('unhonoured', ACK, /lb_subset_config/),
+    ],
     [
       'circuit breakers',
       main({ circuit_breakers: { thresholds: [{ max_requests: 5, max_connections: 1 }] } }),
@@ -489,7 +493,7 @@ function clusters({ a, b }) {
       main({ connect_timeout: '1s', per_connection_buffer_limit_bytes: 1024, alt_stat_name: 'x' }),
       ACK,
     ],
-    ['TLS with no context', tls(), /transport_socket/],
+    ['TLS with no context', tls(), differs('newTls', NACK, ACK)],
     ['TLS without roots', tls({ common_tls_context: {} }), /transport_socket/],
     [
       'an unknown transport socket',
