@@ -135,7 +135,7 @@ module.exports = [
         'error',
         ...[
           'Literal[value=/^@grpc.grpc-js.build/]',
-          'Identifier[name=/^(internalChannel|http2Servers|removeActiveCall|getOrCreateSubchannel)$/]',
+          'Identifier[name=/^(internalChannel|http2Servers|removeActiveCall|getOrCreateSubchannel|_isSecure|_equals|_createSecureConnector|_getConstructorOptions)$/]',
         ].map(selector => ({
           selector,
           message: "grpc-js's private members belong in src/rpc/grpc-internals.ts.",

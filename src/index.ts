@@ -11,7 +11,7 @@ export {
   type PolicyRequest,
   registerPolicy,
 } from './lb/policies';
-export { XdsChannelCredentials } from './resolver/credentials';
+export { XdsChannelCredentials, XdsServerCredentials } from './rpc/grpc-internals';
 export { register, type RegisterOptions } from './resolver/register';
 export { LbEndpointCollectionType, LbEndpointType } from './resources/cluster/assignment';
 export type { Cluster, Endpoint, Endpoints, Locality } from './resources/model/clusters';
@@ -36,7 +36,6 @@ export {
   RuntimeType,
   SecretType,
 } from './resources/types';
-export { XdsServerCredentials } from './server/xds-server';
 export { getPeerIdentity, type PeerIdentity } from './server/xds-server';
 export { XdsServer, type XdsServerEvents, type XdsServerOptions } from './server/xds-server';
 export type { Clock, Timer } from './util/clock';

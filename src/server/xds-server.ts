@@ -104,7 +104,6 @@ export class XdsServer extends Server {
   }
 }
 
-export { XdsServerCredentials } from '../rpc/grpc-internals';
 export type { PeerIdentity };
 
 /** Takes a handler's call or an interceptor's. Undefined without a verified client certificate. */
