@@ -1,6 +1,6 @@
 // Compiles src/ into dist/, one file per source file, except that everything the main entry loads
 // at once goes into a single core.js: opening dozens of files would dominate start-up. That
-// includes protobufjs's reader and writer, which are 15 files of their own.
+// includes protobufjs's reader and writer, which are 15 files of their own, and eventemitter3.
 const fs = require('node:fs');
 const path = require('node:path');
 const esbuild = require('esbuild');
@@ -11,6 +11,7 @@ const dist = path.join(__dirname, '../dist');
 const common = { platform: 'node', format: 'cjs', target: 'node20', logLevel: 'warning' };
 const mapped = { ...common, sourcemap: 'linked' };
 
+const IN_CORE = ['protobufjs/minimal', 'eventemitter3'];
 /** The parts of protobufjs that its reader and writer do not use. */
 const FOR_RPC = ['./rpc', './aspromise', './eventemitter'];
 
@@ -54,7 +55,7 @@ const decideWhatIsInCore = {
       if (FOR_RPC.includes(specifier) && !isOurs(resolveDir)) {
         return { path: specifier, namespace: 'unused' };
       }
-      if (specifier === 'protobufjs/minimal' || !isOurs(resolveDir)) return undefined;
+      if (IN_CORE.includes(specifier) || !isOurs(resolveDir)) return undefined;
       if (!specifier.startsWith('.')) return { external: true, path: specifier };
       // A `require()` of one of our own modules is a lazy load.
       if (kind !== 'require-call') return undefined;
@@ -148,8 +149,10 @@ async function build() {
     minifyWhitespace: true,
     lineLimit: 200,
   });
-  const licence = path.join(path.dirname(require.resolve('protobufjs')), 'LICENSE');
-  fs.copyFileSync(licence, path.join(dist, 'core.protobufjs.LICENSE'));
+  for (const [name] of IN_CORE.map(specifier => specifier.split('/'))) {
+    const licence = path.join(path.dirname(require.resolve(name)), 'LICENSE');
+    fs.copyFileSync(licence, path.join(dist, `core.${name}.LICENSE`));
+  }
 
   // Lazy modules and other entries reach the core's modules at their usual paths.
   for (const id of core.keys()) {

@@ -7,7 +7,7 @@ const { writeDeclarations } = require('./declarations');
 
 const protoDir = path.join(__dirname, '../proto');
 const outDir = path.join(__dirname, '../src/wire/generated');
-/** A file for each codec module lists its messages. Only `config` and `requests` load at start. */
+/** A file for each codec module lists its messages. Only its `common` ones, if it says, load with it. */
 const modulesDir = path.join(protoDir, 'modules');
 
 /** The highest field number, which Envoy does not use. */
