@@ -9,12 +9,13 @@ const MAX_KEY_TEXT = 16 * 1024 * 1024;
 const DENOMINATOR_NAMES = ['HUNDRED', 'TEN_THOUSAND', 'MILLION'];
 const DECIMAL = /^\d+(?:\.\d+)?$/;
 
+/** @internal */
 export function validateRuntime(bytes: Uint8Array, check: Validation): RuntimeLayer {
   const { name, layer } = check.decode(envoy.service.runtime.v3.Runtime, bytes);
   return { name, values: flattenLayer('layer', layer ? toObject(layer) : {}) };
 }
 
-/** Throws a FieldError, whose path begins with `field`. */
+/** @internal Throws a FieldError, whose path begins with `field`. */
 export function flattenLayer(field: string, layer: object): RuntimeLayer['values'] {
   const values = Object.create(null) as Record<string, RuntimeValue>;
   let keyText = 0;
@@ -44,7 +45,7 @@ export function flattenLayer(field: string, layer: object): RuntimeLayer['values
   return Object.freeze(values);
 }
 
-/** A number that is not negative, or a string that spells one, rounded down. */
+/** @internal A number that is not negative, or a string that spells one, rounded down. */
 export function integerOf(value: unknown): number | undefined {
   const number = typeof value === 'string' && DECIMAL.test(value.trim()) ? Number(value) : value;
   return typeof number === 'number' && number >= 0 && number < Infinity
@@ -52,13 +53,14 @@ export function integerOf(value: unknown): number | undefined {
     : undefined;
 }
 
-/** From 0 to 1. An integer is a percentage. */
+/** @internal From 0 to 1. An integer is a percentage. */
 export function fractionOf(value: RuntimeValue | undefined): number | undefined {
   if (typeof value === 'object') return Math.min(value.numerator / value.denominator, 1);
   const percent = integerOf(value);
   return percent === undefined ? undefined : Math.min(percent / 100, 1);
 }
 
+/** @internal */
 export function booleanOf(value: RuntimeValue | undefined): boolean | undefined {
   if (typeof value !== 'string') return typeof value === 'boolean' ? value : undefined;
   const word = value.trim().toLowerCase();
