@@ -10,10 +10,19 @@ const { listenerWith } = require('../routing/filter-configs');
 const { key, limit, rule, shared } = require('../routing/rate-limit-configs');
 const { startTlsServer, upstreamTls, ca, inline } = require('../security/support');
 const { startBackend } = require('../support/backend');
+const { until } = require('../support/caller');
 const { aggregate, inlineCluster, rawEndpoints } = require('../support/clusters');
 const envoy = require('../support/envoy');
 const { startHttpBackend } = require('../support/http');
-const { ORDERS, protocolOptions, serve, start, typed } = require('../support/http-upstream');
+const {
+  ORDERS,
+  protocolOptions,
+  serve,
+  start,
+  startHttpBackends,
+  typed,
+} = require('../support/http-upstream');
+const { startRateLimiter } = require('../support/rate-limiter');
 const { scratch } = require('../support/scratch');
 
 const extension = (type, fields) => ({
@@ -271,6 +280,35 @@ t.test('nothing connects to a cluster that has a setting we lack', async t => {
   t.equal((await fetch(ORDERS)).status, 500, "a filter's service");
   t.equal(await client.whoAnswers('other'), 'blue');
   t.equal(untouched.connections, 0);
+});
+
+t.test('a plaintext cluster that turns to TLS we lack gets no more of anything', async t => {
+  const { push, fetch, failure } = await start(t, { profile: 'envoy' });
+  const [web, shadow] = await startHttpBackends(t, 'web', 'shadow');
+  const limiter = await startRateLimiter(t);
+  const health_checks = [{ ...CHECK, http_health_check: { path: '/healthz' } }];
+  const action = { request_mirror_policies: [{ cluster: 'shadow' }] };
+  await push(
+    service('rls', [limiter]),
+    service('shadow', [shadow], { cluster: { health_checks } }),
+    service('orders', [web], {
+      listener: listenerWith(limit(shared())),
+      routes: routes('orders', [route('orders', { action })], {
+        virtualHost: { rate_limits: [rule(key('all'))] },
+      }),
+    }),
+  );
+  await fetch('http://shadow/');
+  await fetch(`${ORDERS}first`);
+  await until(() => shadow.requests.some(({ url }) => url === '/first'), 'the mirror');
+
+  const lacking = tls({ trust: { crl: inline('list') } });
+  await push(cluster('rls', lacking), cluster('shadow', { ...lacking, health_checks }));
+  t.match((await failure('http://shadow/')).message, 'crl');
+  t.equal((await fetch(`${ORDERS}second`)).status, 200);
+  await until(() => shadow.sockets.size === 0, 'the connections of requests and probes to close');
+  t.notOk(shadow.requests.some(({ url }) => url === '/second'));
+  t.equal(limiter.requests.length, 1);
 });
 
 t.test('a cluster with TLS is kept while that stays the same, however it is written', async t => {
