@@ -50,7 +50,10 @@ export interface Filter {
   foresee?(stream: Stream): Forecast;
   /** Runs once, last filter first, before the caller sees any response, a local reply included. */
   onResponse?(stream: Stream, response: StreamResponse): void;
-  /** Runs once, however the stream ends, on the first of its routes that had a filter of this name. */
+  /**
+   * Runs once, however the stream ends, for the first of its routes that had a filter of this name.
+   * Among a cluster's own filters it runs only for an attempt that is answered or refused.
+   */
   onEnd?(stream: Stream): void;
 }
 

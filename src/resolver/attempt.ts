@@ -38,9 +38,6 @@ export function prepareAttempt(
   const { env, channel } = source;
   const { connection, host, cluster } = lease;
   const { filters } = cluster;
-  // grpc-js would fail a call that has one of its own beside that of its call credentials, which
-  // `editRequests` is about to replace.
-  if (call.replaced?.some(matches => matches('authorization'))) metadata.remove('authorization');
   const options = call.router?.table.virtualHost.http;
   if (options?.attemptCountInRequest) metadata.set('x-envoy-attempt-count', `${retried + 1}`);
   if (options?.timeoutRetryHeader && retried > 0) {
@@ -65,7 +62,7 @@ export function prepareAttempt(
     if (setting && isSecuredByChannel(connection)) {
       return `The route has ${setting}, but the channel's own TLS credentials vouch for its authority. Only a server with the feature trusted_xds_server may change that`;
     }
-    open = editRequests(open, call, transportOf(subchannel));
+    open = editRequests(open, call, metadata, transportOf(subchannel));
   }
   const retry = plan?.retry;
   const isLast = retried >= Math.min(retry?.retries ?? 0, maxRetriesOf(channel.options));

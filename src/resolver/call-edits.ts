@@ -77,23 +77,32 @@ function pin(fields: OutgoingHttpHeaders, name: string): void {
   Object.defineProperty(fields, name, { enumerable, get: () => value, set: () => undefined });
 }
 
+/** `picked` is the attempt's metadata, to which grpc-js has yet to add the call credentials. */
 export function editRequests(
   open: OpenStream,
   call: RoutedCall,
+  picked: Metadata,
   transport: Transport | undefined,
 ): OpenStream {
-  const { plan, replaced } = call;
+  const { plan, replaced, conditional } = call;
+  const isReplaced = (name: string): boolean => replaced?.some(matches => matches(name)) === true;
+  // These are put back below. grpc-js would fail a call with two values of `authorization`.
+  if (isReplaced('authorization')) picked.remove('authorization');
+  conditional?.forEach(({ action }, name) => action === 'add_if_absent' && picked.remove(name));
   return (metadata, host, _, listener, id) => {
     const request = new AttemptRequest(metadata, host, call.path, transport?.userAgent);
     const { headers } = request;
     headers.set('content-type', GRPC);
     if (transport) headers.set('user-agent', transport.userAgent);
     if (replaced) {
-      const isReplaced = (name: string): boolean => replaced.some(matches => matches(name));
       headers.removeWhere(isReplaced);
       for (const [name, value] of call.headers.pairs())
         if (isReplaced(name)) headers.add(name, value);
     }
+    conditional?.forEach(({ action, value }, name) => {
+      const isAbsent = headers.get(name) === undefined;
+      if (isAbsent === (action === 'add_if_absent')) headers.set(name, value);
+    });
     const error = plan?.changesRequest ? editRequest(request, plan) : undefined;
     if (error) {
       call.lease?.abandon();

@@ -10,7 +10,7 @@ import type { DirectResponse, HttpHashPolicy } from '../resources/model/http';
 import type { HashPolicy } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
 import { admit } from '../routing/connection-manager';
-import { type EditableHeaders, editResponse } from '../routing/header-edits';
+import { type ConditionalEdit, type EditableHeaders, editResponse } from '../routing/header-edits';
 import { pseudoHeader } from '../routing/request';
 import { hostsOfLeftPriorities } from '../routing/retry-conditions';
 import {
@@ -70,6 +70,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
   timeouts: CallTimeouts | undefined;
   /** These match the headers that filters have edited, which call credentials must not bring back. */
   replaced: ((name: string) => boolean)[] | undefined;
+  /** The edits that depend on whether call credentials add their header, by its name. */
+  conditional: Map<string, ConditionalEdit> | undefined;
   /** Whether grpc-js has copied its metadata for an attempt, so that every edit must be noted. */
   isStarted = false;
   /** Its last attempt's request, if that was edited. */
@@ -260,8 +262,12 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
 
   /** `replaced` matches the headers whose values, call credentials' included, are to go. */
   noteEdit(replaced: ((name: string) => boolean) | undefined): void {
-    if (replaced) (this.replaced ??= []).push(replaced);
     this.lastHeader = undefined;
+    if (!replaced) return;
+    (this.replaced ??= []).push(replaced);
+    for (const name of this.conditional?.keys() ?? NONE) {
+      if (replaced(name)) this.conditional?.delete(name);
+    }
   }
 
   /** Only an edited attempt takes its path from here. */
@@ -394,6 +400,9 @@ class CallHeaders extends MetadataHeaders {
     const values = name.endsWith('-bin') ? [] : this.all(name);
     if (values.length > 0) super.remove(name);
     super.add(name, [...values, value].join(name === 'cookie' ? '; ' : ','));
+    const { conditional } = this.call;
+    // A header that has been added to is no longer only a default.
+    if (conditional?.get(name)?.action === 'add_if_absent') conditional.delete(name);
     // grpc-js would overwrite these two.
     const isAtRisk = this.call.isStarted || name === 'user-agent' || name === 'content-type';
     this.call.noteEdit(isAtRisk ? other => other === name : undefined);
@@ -407,5 +416,10 @@ class CallHeaders extends MetadataHeaders {
   override removeWhere(isUnwanted: (name: string) => boolean): void {
     super.removeWhere(isUnwanted);
     this.call.noteEdit(isUnwanted);
+  }
+
+  decideLater(name: string, edit: ConditionalEdit): void {
+    (this.call.conditional ??= new Map()).set(name, edit);
+    this.call.replaced ??= [];
   }
 }

@@ -15,6 +15,16 @@ export interface EditableHeaders {
   removeWhere(isUnwanted: (name: string) => boolean): void;
   /** Lists each line, in order. */
   pairs(): [name: string, value: string][];
+  /**
+   * It is set on a channel, where call credentials may yet add a header that was absent. It asks
+   * for an edit that depends on that to be decided again once they have.
+   */
+  decideLater?(name: string, edit: ConditionalEdit): void;
+}
+
+export interface ConditionalEdit {
+  readonly action: 'add_if_absent' | 'overwrite_if_present';
+  readonly value: string;
 }
 
 /** Envoy keeps each of these as one line, and many servers would read only the first of two. */
@@ -44,21 +54,21 @@ export function applyEdits(
     if (matcher) headers.removeWhere(name => isEditable(name) && matchesString(matcher, name));
     for (const name of remove) headers.remove(name);
     const overwrites: [string, string][] = [];
-    const appends: [string, string][] = [];
+    const appends: [string, string, 'append' | 'add_if_absent'][] = [];
     for (const { name, value: parts, action, keepEmpty } of add) {
       if (action === 'add_if_absent' && headers.get(name) !== undefined) continue;
-      if (action === 'overwrite_if_present' && headers.get(name) === undefined) {
-        // On a channel, this keeps call credentials from adding the header later, unedited.
-        headers.remove(name);
-        continue;
-      }
       const value = evaluate(parts, facts);
       if (value === '' && !keepEmpty) continue;
-      const isAppend = action === 'append' || action === 'add_if_absent';
-      (isAppend ? appends : overwrites).push([name, value]);
+      if (action === 'append' || action === 'add_if_absent') appends.push([name, value, action]);
+      else if (action === 'overwrite' || headers.get(name) !== undefined) {
+        overwrites.push([name, value]);
+      } else headers.decideLater?.(name, { action, value });
     }
     for (const [name, value] of overwrites) headers.set(name, value);
-    for (const [name, value] of appends) append(headers, name, value);
+    for (const [name, value, action] of appends) {
+      append(headers, name, value);
+      if (action === 'add_if_absent') headers.decideLater?.(name, { action, value });
+    }
   }
 }
 

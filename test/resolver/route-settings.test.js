@@ -31,7 +31,7 @@ const mutation = (type, request_mutations) => typed(type, { mutations: { request
 const mutating = (...list) => ({
   http_filters: [{ name: 'm', typed_config: mutation(MUTATION, list) }, faulty().http_filters[1]],
 });
-const IDENTITY = ca.issue({ dns: Array.from({ length: 6 }, (_, i) => `orders-${i + 1}`) });
+const IDENTITY = ca.issue({ dns: Array.from({ length: 7 }, (_, i) => `orders-${i + 1}`) });
 const ownTls = () => ({ dial: { credentials: grpc.credentials.createSsl(Buffer.from(ca.cert)) } });
 const ALWAYS = { percentage: { numerator: 100 } };
 
@@ -179,8 +179,9 @@ t.test('an edit reaches the headers that credentials and grpc-js add', async t =
   const mutated = async edit => (await seen({}, {}, mutating(edit))).authorization;
   t.equal(await mutated({ remove: 'authorization' }), undefined);
   t.equal(await mutated({ append: add('authorization', 'Basic other', OVERWRITE) }), 'Basic other');
-  const masked = add('authorization', 'masked', { append_action: 'OVERWRITE_IF_EXISTS' });
-  t.not(await mutated({ append: masked }), 'Bearer secret');
+  const ours = append_action => ({ append: add('authorization', 'ours', { append_action }) });
+  t.equal(await mutated(ours('OVERWRITE_IF_EXISTS')), 'ours');
+  t.equal(await mutated(ours('ADD_IF_ABSENT')), 'Bearer secret');
 });
 
 t.test('the path and the host are rewritten, once for each attempt', async t => {
