@@ -1,13 +1,14 @@
 import { AsyncResource } from 'node:async_hooks';
 import { channel } from 'node:diagnostics_channel';
-import type { Dispatcher } from 'undici';
+import type { Readable } from 'node:stream';
 import type { LocalReplies } from '../resources/model/http-settings';
 import { bodyOf, peek, toByteStream } from './body';
 import type { HeaderList } from './http-headers';
 import type { Peer } from './request';
 import type { Body, StreamRequest } from './stream';
 
-export type RequestBody = Dispatcher.DispatchOptions['body'];
+/** As in undici's own types, `Readable` stands for any stream or iterable. */
+export type RequestBody = string | Uint8Array | Readable | null | undefined;
 
 /** Where tracers, such as OpenTelemetry's, hear of a request and read the active span. */
 const TRACERS = channel('undici:request:create');
