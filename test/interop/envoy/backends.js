@@ -4,7 +4,7 @@ const { once } = require('node:events');
 const http = require('node:http');
 const http2 = require('node:http2');
 const { inline, staticCluster } = require('../../support/envoy');
-const { typed } = require('./shapes');
+const { filter, typed } = require('./shapes');
 
 /** Names the exchange that a request belongs to. */
 const ID = 'x-exchange';
@@ -78,6 +78,15 @@ async function startBackends(t) {
   const options = typed('upstreams.http.v3.HttpProtocolOptions', {
     explicit_http_config: { http2_protocol_options: {} },
   });
+  const signs = [{ append: { header: { key: 'x-order', value: 'cluster' } } }];
+  const mutations = { request_mutations: signs, response_mutations: signs };
+  const filtered = typed('upstreams.http.v3.HttpProtocolOptions', {
+    explicit_http_config: { http_protocol_options: {} },
+    http_filters: [
+      filter('own', 'header_mutation.v3.HeaderMutation', { mutations }),
+      filter('codec', 'upstream_codec.v3.UpstreamCodec'),
+    ],
+  });
   const clusters = [
     ...Object.entries({ a, b, shadow, dead }).map(([name, at]) => staticCluster(name, [at])),
     staticCluster('empty', []),
@@ -87,6 +96,9 @@ async function startBackends(t) {
     staticCluster('no-retries', [a], { circuit_breakers: { thresholds: [{ max_retries: 0 }] } }),
     staticCluster('h2', [h2], {
       typed_extension_protocol_options: { [options['@type'].split('/')[1]]: options },
+    }),
+    staticCluster('filtered', [a], {
+      typed_extension_protocol_options: { [options['@type'].split('/')[1]]: filtered },
     }),
   ].map(inline);
 

@@ -199,3 +199,49 @@ exports.faults = {
     ask('POST /delay', 200, {}, { body: 'order' }),
   ],
 };
+
+const both = (...list) => ({ mutations: { request_mutations: list, response_mutations: list } });
+const signs = name => both({ append: add('x-order', name) });
+const mutates = (config, name = 'mutate') =>
+  per(name, 'header_mutation.v3.HeaderMutationPerRoute', config);
+const mutation = fields => ({
+  filters: [
+    filter('first', 'header_mutation.v3.HeaderMutation', signs('first')),
+    filter('mutate', 'header_mutation.v3.HeaderMutation', { ...signs('chain'), ...fields }),
+  ],
+  table: mutates(signs('table')),
+  host: mutates(signs('host')),
+  routes: [
+    on(
+      '/steps',
+      'a',
+      mutates(
+        both(
+          { remove: 'x-gone' },
+          { append: add('x-one', 'new', 'OVERWRITE_IF_EXISTS_OR_ADD') },
+          { append: add('x-copy', '%REQ(x-one)%') },
+          { append: add('x-kept', 'ours', 'ADD_IF_ABSENT') },
+          { append: add('x-absent', 'ours', 'OVERWRITE_IF_EXISTS') },
+          { remove_on_match: { key_matcher: { prefix: 'x-debug-' } } },
+        ),
+      ),
+    ),
+    on('/cluster', 'filtered', {
+      ...mutates(signs('override'), 'own'),
+      request_headers_to_add: [add('x-order', 'edit')],
+      response_headers_to_add: [add('x-order', 'edit')],
+    }),
+    on('/dead', 'dead'),
+    direct('/direct', 200, 'hello', mutates(signs('route'))),
+    on('/routed', 'a', mutates(signs('route'))),
+  ],
+  requests: [
+    ...['/routed', '/cluster', '/direct'].map(path => ask(path, 200)),
+    ask('/steps', 200, sent, { steps: [{ headers: sent }] }),
+    ask('/dead', 503),
+  ],
+});
+const sent = { 'x-gone': '1', 'x-one': 'old', 'x-kept': 'theirs', 'x-debug-a': '1' };
+
+exports.mutation = mutation();
+exports.mostSpecificMutation = mutation({ most_specific_header_mutations_wins: true });
