@@ -265,3 +265,17 @@ t.test('an upgraded socket has its bytes buffered when it says that it is readab
   t.equal(String(await read), 'ab');
   socket.destroy();
 });
+
+t.test('what is written to an upgraded socket is not taken for a request', async t => {
+  const cluster = { http_protocol_options: { header_key_format: { proper_case_words: {} } } };
+  const { dispatcher } = await startRaw(
+    t,
+    socket => socket.removeAllListeners('data').pipe(socket).write(SWITCH),
+    cluster,
+  );
+  const { socket } = await dispatcher.upgrade({ ...GET, protocol: 'raw' });
+  const sent = 'GET / HTTP/1.1\r\nx-a: 1\r\n\r\n';
+  socket.write(sent);
+  t.equal(String(await once(socket.resume(), 'data')), sent);
+  socket.destroy();
+});

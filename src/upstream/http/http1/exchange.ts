@@ -11,7 +11,7 @@ import {
   type ResponseHandler,
 } from '../sender';
 import type { Http1Sender, PooledConnection } from './sender';
-import { DISGUISED_CONTINUE, MAX_STATUS_TEXT } from './socket-guard';
+import { DISGUISED_CONTINUE, MAX_STATUS_TEXT, type SocketGuard } from './socket-guard';
 
 const CHUNKED = /^chunked\s*$/i;
 /** So many names and values are remembered. Longer text is cheaper to decode than to compare. */
@@ -24,6 +24,8 @@ const MAX_REMEMBERED_BYTES = 64;
  */
 export class Http1Exchange implements Dispatcher.DispatchHandler, Flow {
   private connection: PooledConnection | undefined = undefined;
+  /** undici reports a disconnect before an upgrade, so the connection has none by then. */
+  private guard: SocketGuard | undefined = undefined;
   /** Whether its connection was open before it came. */
   private isReused = false;
   private paused = false;
@@ -79,19 +81,20 @@ export class Http1Exchange implements Dispatcher.DispatchHandler, Flow {
 
   onConnect(abort: (reason: Error) => void): void {
     this.stop = abort;
-    this.connection?.guard?.requestStarted();
+    this.guard = this.connection?.guard;
+    this.guard?.requestStarted();
     this.handler.onRequestStart(this);
   }
 
   /** undici calls it just before it writes the end of a streamed body. */
   onRequestSent(): void {
     const trailers = this.request.trailers?.();
-    if (trailers?.length) this.connection?.guard?.sendTrailers(trailers);
+    if (trailers?.length) this.guard?.sendTrailers(trailers);
   }
 
   onHeaders(status: number, raw: Buffer[], resume: () => void): boolean {
     if (status === DISGUISED_CONTINUE) return true;
-    const text = this.connection?.guard?.statusText ?? '';
+    const text = this.guard?.statusText ?? '';
     const headers = this.pool.decoder.decode(raw);
     const problem =
       checkHeaderCount(raw, this.pool.to.settings) ?? this.readFraming(status, text, headers);
@@ -113,7 +116,7 @@ export class Http1Exchange implements Dispatcher.DispatchHandler, Flow {
   }
 
   onUpgrade(status: number, raw: Buffer[] | string[] | null, socket: Duplex): void {
-    this.connection?.guard?.upgraded();
+    this.guard?.upgraded();
     this.discardConnection();
     this.handler.onRequestUpgrade(status, this.pool.decoder.decode(raw ?? []), socket);
   }
@@ -129,12 +132,12 @@ export class Http1Exchange implements Dispatcher.DispatchHandler, Flow {
     const { connection, pool } = this;
     if (!connection) return;
     const problem =
-      this.endsWithClose && !connection.guard?.endedCleanly()
+      this.endsWithClose && !this.guard?.endedCleanly()
         ? new Error('the connection was reset before the response was whole')
         : checkHeaderCount(raw, this.pool.to.settings);
     if (problem) return this.onError(problem);
     // The next request must not wait behind an upload that the server has no use for.
-    if (connection.guard?.socket.writableNeedDrain) pool.discard(connection);
+    if (this.guard?.socket.writableNeedDrain) pool.discard(connection);
     else pool.release(connection);
     this.connection = undefined;
     this.handler.onResponseEnd(raw?.length ? pool.decoder.decode(raw) : undefined);
