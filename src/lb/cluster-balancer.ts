@@ -212,7 +212,7 @@ function chooseShares<C extends Connection>(members: readonly Member<C>[]): Shar
   const last = used.at(-1)?.priority;
   if (!last) {
     const first = all.find(({ priority }) => priority.state === 'connecting');
-    return first ? [{ ...first, weight: 1 }] : [];
+    return first ? [{ weight: 1, ...first }] : [];
   }
   if (isEnough && last.state !== 'connecting') {
     const lower = all.slice(all.findIndex(({ priority }) => priority === last) + 1);

@@ -118,7 +118,8 @@ export function spill<L extends object>(
   for (const level of levels) {
     const room = capacityOf(level);
     if (room === undefined) continue;
-    used.push({ ...level, weight: Math.min(room, left) });
+    // A literal that begins with a spread would cost every balancer a hidden class of its own.
+    used.push({ weight: Math.min(room, left), ...level });
     // Shares that should add up to 1 may miss it by a rounding.
     if ((left -= room) <= 1e-9) return { used, isEnough: true };
   }
