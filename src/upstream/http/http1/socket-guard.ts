@@ -46,12 +46,7 @@ export class SocketGuard {
     private readonly capitalizes: boolean,
   ) {
     if (capitalizes) this.editWrites();
-    const read = socket.read.bind(socket);
-    socket.read = size => {
-      const chunk = read(size) as Buffer | null;
-      if (chunk && this.awaitsStatus) this.readStatus(chunk);
-      return chunk;
-    };
+    this.watchReads();
     // Such a write never ends, so that undici sends no more.
     catchWritesToClosedPeer(socket, (error, done) => {
       if (this.isTunnel) done(error);
@@ -84,6 +79,34 @@ export class SocketGuard {
     if (socket instanceof TLSSocket) return !socket.localAddress || !!socket.remoteAddress;
     socket.write(EMPTY);
     return this.writeFailure !== 'ECONNRESET';
+  }
+
+  /**
+   * undici only calls `read()` on `readable`, so a chunk is offered to it as it arrives, which saves
+   * the stream's buffering and two ticks. What it does not take, being paused, is buffered as usual.
+   */
+  private watchReads(): void {
+    const { socket } = this;
+    const read = socket.read.bind(socket);
+    const push = socket.push.bind(socket);
+    const isBuffering = (): boolean => this.isTunnel || socket.readableLength > 0;
+    let offered: Buffer | null = null;
+    const take = (): Buffer | null => {
+      const chunk = offered;
+      offered = null;
+      return chunk;
+    };
+    socket.push = (chunk: Buffer | null) => {
+      if (!chunk || isBuffering()) return push(chunk);
+      offered = chunk;
+      socket.emit('readable');
+      return !take() || push(chunk);
+    };
+    socket.read = size => {
+      const chunk = size !== undefined || isBuffering() ? (read(size) as Buffer | null) : take();
+      if (chunk && this.awaitsStatus) this.readStatus(chunk);
+      return chunk;
+    };
   }
 
   /** undici writes a request's head and framing as strings, and its body as bytes. */
