@@ -9,9 +9,6 @@ import type { Scopes } from './graph/scopes';
 import type { TargetHandle, TargetObserver } from './graph/target';
 import { Watch, type WatchOwner } from './watch';
 
-// RENAME
-export type { TargetHandle };
-
 /** How long a target stays subscribed after `ready`, for the channel that is about to use it. */
 const KEEP_WARM_MS = 60_000;
 

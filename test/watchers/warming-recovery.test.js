@@ -3,6 +3,7 @@
 const t = require('tap');
 const { EndpointsType, XdsClient } = require('xds-mesh');
 const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing');
+const { NamedClusters } = require('../../dist/watchers/graph/named-clusters');
 const { startBackends } = require('../support/backend');
 const { startMesh, testBothVariants } = require('../support/mesh');
 
@@ -41,9 +42,25 @@ t.test('a change that ran short of descriptors is announced again', async t => {
       announced.push(...cells.map(({ name }) => name));
     },
   });
+  new NamedClusters(XdsClient.meshOf(xds)).get('orders').subscribe(() => {
+    if (shortage) throw shortage;
+    announced.push('named');
+  });
   await controlPlane.push(endpoints('orders', ['127.0.0.1:2']));
   shortage = undefined;
   t.same(announced, []);
   await clock.advance(1000);
-  t.same(announced, ['orders']);
+  t.same(announced.sort(), ['named', 'orders']);
+});
+
+testBothVariants(t, 'endpoints are followed when their source is respelt', async (t, apiType) => {
+  const { controlPlane, client } = await startMesh(t, { apiType, profile: 'envoy' });
+  const [blue, green] = await startBackends(t, 'blue', 'green');
+  await controlPlane.push(service('orders', [blue]));
+  t.equal(await client.whoAnswers('orders'), 'blue');
+  // For a moment, the cluster has two subscriptions to one resource.
+  const eds_config = { ads: {}, initial_fetch_timeout: '5s' };
+  await controlPlane.push(cluster('orders', { eds_cluster_config: { eds_config } }));
+  await controlPlane.push(endpoints('orders', [green]));
+  await client.untilAnswers('orders', 'green');
 });

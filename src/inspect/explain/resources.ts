@@ -8,6 +8,7 @@ import {
   ListenerType,
   RouteConfigurationType,
 } from '../../resources/types';
+import { canonicalName } from '../../resources/xdstp';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { listSome, plural, quote } from '../../util/text';
@@ -110,7 +111,7 @@ export class ResourceChain {
   private add<T>(type: ResourceType<T>, name: string): T | undefined {
     const subject = `${type.label} ${quote(name)}`;
     const copies = this.stores().flatMap(store => {
-      const entry = store.tables.get(type.typeUrl)?.entries.get(name);
+      const entry = store.tables.get(type.typeUrl)?.entries.get(canonicalName(name));
       return entry ? { label: type.label, subject, entry, store } : [];
     });
     const best = copies.find(({ entry }) => entry.held) ?? copies.at(-1);

@@ -81,7 +81,6 @@ export class Prefetch implements Subscriber<unknown> {
       const problem = types && misfit(config as ExtensionConfig, { types, optional: true });
       return problem && `typed_config ${problem}`;
     };
-    // Each has a subscriber of its own, since two resources may name the same one.
     if (type !== ExtensionConfigType || this.type !== ListenerType) {
       return this.resources.subscribe(type, name, { changed: () => undefined, objection }, source);
     }

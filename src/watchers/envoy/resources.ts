@@ -160,9 +160,7 @@ class Catalog {
   private subscribeToAll(subscriber: Subscriber<unknown>): Subscription<unknown> {
     const { type, source } = this.settings;
     const isDynamic = ({ name }: ResourceState<unknown>): boolean => !this.staticNames.has(name);
-    // This is an object of its own, since the subscriber may also be on one of these by name.
-    const relay: Subscriber<unknown> = { changed: (...change) => subscriber.changed(...change) };
-    const statics = [...this.staticNames].map(name => this.subscribe(name, relay));
+    const statics = [...this.staticNames].map(name => this.subscribe(name, subscriber));
     const changed: Subscriber<unknown>['changed'] = (change, resource) => {
       if (isDynamic(resource)) subscriber.changed(change, resource);
     };

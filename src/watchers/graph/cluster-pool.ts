@@ -1,3 +1,4 @@
+import { isShortage, SHORTAGE_RETRY_MS } from '../../util/descriptors';
 import type { Environment } from '../../util/environment';
 import type { Resources } from '../store/store';
 import { type CellOwner, ClusterCell } from './cluster-cell';
@@ -55,7 +56,7 @@ export class ClusterPool implements CellOwner {
 
   touch(cell: ClusterCell): void {
     if (this.graph) this.graph.changed();
-    else if (!this.touched) queueMicrotask(() => this.refresh());
+    else if (!this.touched) queueMicrotask(() => this.update(false));
     (this.touched ??= new Set()).add(cell);
   }
 
@@ -86,4 +87,19 @@ export class ClusterPool implements CellOwner {
     }
     return changed;
   }
+
+  private update(isRetry: boolean): void {
+    try {
+      this.refresh(isRetry);
+    } catch (error) {
+      retryIfShort(error, this.env, () => this.update(true));
+    }
+  }
+}
+
+/** A config source or a balancing policy may have code to load in the middle of an update. */
+export function retryIfShort(error: unknown, { log, clock }: Environment, retry: () => void): void {
+  if (!isShortage(error)) throw error;
+  log.warn(`A change of routes or clusters is put off: ${error.message}`);
+  clock.after(SHORTAGE_RETRY_MS, retry);
 }

@@ -3,7 +3,7 @@ import type { ConfigSource } from '../../resources/model/config-source';
 import type { ResourceType } from '../../resources/resource-type';
 import type { Clock, Timer } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
-import type { Subscriber, Subscription } from '../store/entry';
+import type { Subscription } from '../store/entry';
 import type { Resources } from '../store/store';
 
 const GRACE_MS = 250;
@@ -19,8 +19,8 @@ export interface DependencyOwner {
   changed(): void;
 }
 
-/** A subscription that is its own subscriber, so that one owner may have two to one resource. */
-export class Dependency<T> implements Subscriber<T>, ResourceReference {
+/** A subscription that may outlast its owner's need of it, for as long as it is retained. */
+export class Dependency<T> implements ResourceReference {
   private readonly subscription: Subscription<T>;
   private holds = 1;
 
@@ -28,9 +28,9 @@ export class Dependency<T> implements Subscriber<T>, ResourceReference {
     type: ResourceType<T>,
     readonly name: string,
     readonly source: ConfigSource | undefined,
-    private readonly owner: DependencyOwner,
+    owner: DependencyOwner,
   ) {
-    this.subscription = owner.resources.subscribe(type, name, this, source);
+    this.subscription = owner.resources.subscribe(type, name, owner, source);
   }
 
   get value(): T | undefined {
@@ -43,10 +43,6 @@ export class Dependency<T> implements Subscriber<T>, ResourceReference {
 
   get expired(): boolean {
     return !this.value && this.error?.code === 'RESOURCE_EXPIRED';
-  }
-
-  changed(): void {
-    this.owner.changed();
   }
 
   /** Keeps it subscribed, and its owner informed, until one more `cancel`. */

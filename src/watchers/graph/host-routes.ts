@@ -31,7 +31,7 @@ export interface HostObserver {
 }
 
 /** The routes that a connection manager or a scope gives, inline or by name. */
-export interface RouteSpecifier {
+interface RouteSpecifier {
   readonly listener: Listener;
   readonly http: ConnectionManager;
   readonly routes: RouteConfiguration | string | undefined;
@@ -264,7 +264,9 @@ export class HostRoutes implements Routing {
       this.promote();
       if (!this.table) return false;
     }
-    return this.lack(error, error);
+    const isCurrent = this.lack(error, error);
+    if (!this.table) this.abandon(error);
+    return isCurrent;
   }
 
   /**
@@ -278,7 +280,9 @@ export class HostRoutes implements Routing {
       this.use(table, undefined);
     }
     if (table && isRemoval(cause)) {
-      this.grace ??= new RemovalGrace(source.graph.clusters.env.clock, this);
+      // Hosts that have no table yet go by that of the source's own host.
+      const affected = this === source.host ? source : this;
+      this.grace ??= new RemovalGrace(source.graph.clusters.env.clock, affected);
       this.paused = !this.grace.over;
     } else {
       this.endGrace();

@@ -231,7 +231,7 @@ export class Scopes implements HostObserver {
 class ScopeList implements Subscriber<Scope> {
   /** Whether the source has said what it has, or has been silent for too long. */
   answered = false;
-  private readonly subscription: Subscription<Scope> & { readonly answered?: boolean };
+  private readonly subscription: Subscription<Scope>;
   /** By name, with undefined for a scope that has gone. */
   private changes = new Map<string, Scope | undefined>();
   private timer: Timer | undefined;

@@ -1,10 +1,9 @@
 // The warming graph. A Listener's graph has targets, a target has hosts, the hosts of one virtual
 // host share a table, and tables share cluster cells.
-import { isShortage, SHORTAGE_RETRY_MS } from '../../util/descriptors';
 import type { Environment } from '../../util/environment';
 import type { XdsError } from '../../util/errors';
 import type { Resources } from '../store/store';
-import { ClusterPool } from './cluster-pool';
+import { ClusterPool, retryIfShort } from './cluster-pool';
 import { ReadyListener } from './extensions';
 import type { HostOwner, HostRoutes } from './host-routes';
 import { Target, TargetHandle, type TargetObserver } from './target';
@@ -65,10 +64,7 @@ export class ListenerGraph implements HostOwner {
       for (const target of this.targets) target.publish(cells, isRetry);
     } catch (error) {
       this.isDue = false;
-      // A config source, or an observer's balancing policy, may have had code to load.
-      if (!isShortage(error)) throw error;
-      this.env.log.warn(`A change of routes or clusters is put off: ${error.message}`);
-      this.env.clock.after(SHORTAGE_RETRY_MS, () => {
+      retryIfShort(error, this.env, () => {
         for (const host of hosts) this.touch(host);
         this.update(true);
       });

@@ -11,7 +11,7 @@ import type { Subscriber, Subscription } from './entry';
 import { failedSubscription, Store } from './store';
 
 /** A source that is in use, and the store of what it has sent. */
-export interface OpenSource {
+interface OpenSource {
   /** Follows on from the ids of the bootstrap's servers, and is never used again. */
   readonly id: number;
   readonly kind: Exclude<Transport['kind'], 'ads'> | 'static';
@@ -72,7 +72,7 @@ export class ConfigSources {
   sourceOf({ typeUrl }: ResourceType<unknown>, name: string): ConfigSource | undefined {
     const canonical = canonicalName(name);
     for (const { store, config } of this.byKey.values()) {
-      if (store.tables.get(typeUrl)?.entries.get(canonical)?.subscribers) return config;
+      if (store.tables.get(typeUrl)?.entries.get(canonical)?.subscriptions) return config;
     }
     return undefined;
   }

@@ -29,7 +29,9 @@ export interface Subscriber<T> {
 }
 
 export interface Subscription<T> extends ResourceState<T> {
-  /** Lists the resource itself and, for a wildcard, every resource that it covers. */
+  /** Whether we have the resource or know why not, or a wildcard has had a response. */
+  readonly answered?: boolean;
+  /** Lists what a wildcard or a glob covers, and last the resource itself. */
   covered(): ResourceState<T>[];
   cancel(): void;
 }
@@ -68,8 +70,8 @@ export class Entry<T> implements ResourceState<T> {
   ownError: XdsError | undefined;
   /** The last bytes that failed validation, so that a resend is not decoded or reported again. */
   rejected: Readonly<{ bytes: string; problem: string; version: string; at: number }> | undefined;
-  /** It has none while only a wildcard covers it. */
-  subscribers: Set<Subscriber<T>> | undefined;
+  /** It is unset while only a wildcard covers it. Cancelled ones stay until the table's sweep. */
+  subscriptions: TableSubscription<T>[] | undefined;
   /** The last response that mentioned it. */
   seenIn = 0;
   expiryTimer: Timer | undefined;
@@ -99,6 +101,11 @@ export class Entry<T> implements ResourceState<T> {
     return `[Entry ${this.status}]`;
   }
 
+  /** Those who subscribe during the calls are not told, and nor are those who have left. */
+  tell(change: Change, resource: ResourceState<T>): void {
+    this.subscriptions?.forEach(({ subscriber }) => subscriber?.changed(change, resource));
+  }
+
   stopExpiry(): void {
     this.expiryTimer?.cancel();
     this.expiryTimer = undefined;
@@ -117,13 +124,15 @@ export class Entry<T> implements ResourceState<T> {
 
 export type { ResourceStatus };
 
-/** One subscriber's view of one name in a table. */
+/** One view of one name in a table. A subscriber may have several, and cancels each by itself. */
 export class TableSubscription<T> implements Subscription<T> {
+  /** It is unset once the subscription is cancelled. */
+  subscriber: Subscriber<T> | undefined;
+
   constructor(
     /** The name as the subscriber spelt it, where the entry's is canonical. */
     readonly name: string,
-    private readonly entry: Entry<T>,
-    private readonly subscriber: Subscriber<T>,
+    readonly entry: Entry<T>,
   ) {}
 
   get value(): T | undefined {
@@ -139,7 +148,6 @@ export class TableSubscription<T> implements Subscription<T> {
     return this.entry.ownError;
   }
 
-  /** Whether we have the resource, or know why not. */
   get answered(): boolean {
     return this.name === WILDCARD
       ? this.entry.table.wildcardAnswered
@@ -157,6 +165,7 @@ export class TableSubscription<T> implements Subscription<T> {
   }
 
   cancel(): void {
-    this.entry.table.unsubscribe(this.entry.name, this.subscriber);
+    if (this.subscriber) this.entry.table.sweepSoon(this.entry);
+    this.subscriber = undefined;
   }
 }

@@ -56,8 +56,11 @@ export class FallbackSubscription<T> implements Subscription<T> {
     return this.removal?.cause === own ? this.removal : own;
   }
 
+  get answered(): boolean {
+    return this.isAnsweredBy(this.shown);
+  }
+
   covered(): ResourceState<T>[] {
-    if (this.name !== WILDCARD) return [this];
     const entries = this.byServer.get(this.shown)?.covered().slice(0, -1) ?? [];
     return [...entries.map(withoutConnectionError), this];
   }
@@ -84,9 +87,10 @@ export class FallbackSubscription<T> implements Subscription<T> {
   }
 
   isHeldBy(index: number): boolean {
-    return this.name === WILDCARD
-      ? this.isAnsweredBy(index)
-      : this.byServer.get(index)?.value !== undefined;
+    if (this.name === WILDCARD) return this.isAnsweredBy(index);
+    // A glob has no value but those of its members.
+    const covered = this.byServer.get(index)?.covered() ?? [];
+    return covered.some(({ value }) => value !== undefined);
   }
 
   /** Whether that server has said all there is to say. A value that ran out needs saying again. */
@@ -148,10 +152,8 @@ export class FallbackSubscription<T> implements Subscription<T> {
     // One server's failure is the fallback's to judge.
     if (change === 'error' && !entry.ownError) return;
     if (index === this.shown) {
-      this.subscriber.changed(
-        change,
-        this.name === WILDCARD ? withoutConnectionError(entry) : this,
-      );
+      const isOwn = entry === this.byServer.get(index)?.entry;
+      this.subscriber.changed(change, isOwn ? this : withoutConnectionError(entry));
     }
     owner.heard();
   }

@@ -208,8 +208,8 @@ export class ResponseHandler<T> implements RepeatHolder {
 
   /** Takes a value that is valid in itself. */
   private offer(entry: Entry<T>, held: Held<T>, version: string, ttl: Held<T>['ttl']): void {
-    for (const subscriber of entry.subscribers ?? []) {
-      const objection = subscriber.objection?.(held.value);
+    for (const { subscriber } of entry.subscriptions ?? []) {
+      const objection = subscriber?.objection?.(held.value);
       // These bytes are not remembered as bad, since they may suit the next subscriber.
       if (objection) return this.reject(entry, { version }, '', new FieldError(objection));
     }
@@ -328,7 +328,7 @@ export class ResponseHandler<T> implements RepeatHolder {
     const { entries, type, context } = this.table;
     const entry = entries.get(name);
     const outlives = context.rules.keepsRemovedWhileNamed && type.outlivesRemoval;
-    const keep = outlives && !!entry?.subscribers;
+    const keep = outlives && !!entry?.subscriptions;
     this.table.recent?.forget(name);
     if (entry?.seenIn === this.id) this.refuseResponse(entry, 'it is both sent and removed');
     else if (entry) this.table.remove(entry, '', keep);

@@ -97,7 +97,7 @@ export class Store implements Resources {
 /**
  * Whether a store's source works, over all its tables and however often it is retried (gRFC A78).
  */
-export class SourceHealth {
+class SourceHealth {
   /** It is unset until the source has been tried. */
   works: boolean | undefined;
   /** The server has accepted a stream and then failed it, so connecting proves nothing. */

@@ -11,7 +11,6 @@ import {
   Entry,
   type Held,
   lifetimeOf,
-  type ResourceState,
   type ResourceStatus,
   type Subscriber,
   TableSubscription,
@@ -49,12 +48,12 @@ export class Table<T> implements Inbox {
   /** These are made when a response first needs them. */
   aliases: Aliases<T> | undefined;
   keys: UniqueKeys<T> | undefined;
-  /** The wildcard's subscribers, if it has any. */
-  private everything: Set<Subscriber<T>> | undefined;
+  /** Holds the wildcard's subscriptions, if it has any. */
+  private everything: Entry<T> | undefined;
   /** Entries whose absence timer starts with the next request. */
   private readonly unrequested = new Set<Entry<T>>();
-  /** Names that lost their last subscriber in this tick, and may yet gain another. */
-  private readonly abandoned = new Set<string>();
+  /** Entries that lost a subscriber in this tick, and may yet gain another. */
+  private readonly unswept = new Set<Entry<T>>();
   private responses = 0;
   private forgotSecret = false;
   /** Whether anything has expired since the last response. What only a wildcard covered leaves no entry. */
@@ -88,28 +87,28 @@ export class Table<T> implements Inbox {
    */
   subscribe(asked: string, subscriber: Subscriber<T>, timeoutMs?: number): TableSubscription<T> {
     const name = canonicalName(asked);
-    if (name === WILDCARD) {
-      const isFirst = !this.everything;
-      (this.everything ??= new Set()).add(subscriber);
-      if (isFirst) this.feed.subscribe(name);
-      return new TableSubscription(name, new Entry(name, this), subscriber);
+    const entry =
+      name === WILDCARD
+        ? (this.everything ??= new Entry(name, this))
+        : (this.entries.get(name) ?? this.addEntry(name));
+    const subscription = new TableSubscription(asked, entry);
+    const isFirst = !entry.subscriptions;
+    // Most entries only ever have one, and a push sets aside room for many.
+    if (entry.subscriptions) entry.subscriptions.push(subscription);
+    else entry.subscriptions = [subscription];
+    if (name !== WILDCARD && entry.status === 'REQUESTED') {
+      if (timeoutMs !== undefined) this.limitWait(entry, timeoutMs);
+      if (isFirst) this.startWaiting(entry);
     }
-    const entry = this.entries.get(name) ?? this.addEntry(name);
-    const isFirst = !entry.subscribers;
-    (entry.subscribers ??= new Set()).add(subscriber);
-    if (timeoutMs !== undefined && entry.status === 'REQUESTED') this.limitWait(entry, timeoutMs);
-    if (isFirst) {
-      if (entry.status === 'REQUESTED') this.startWaiting(entry);
-      this.feed.subscribe(name);
-    }
-    return new TableSubscription(asked, entry, subscriber);
+    // A remembered value may have been served just now, when the subscriber could not yet read it.
+    subscription.subscriber = subscriber;
+    if (isFirst) this.feed.subscribe(name);
+    return subscription;
   }
 
-  unsubscribe(name: string, subscriber: Subscriber<T>): void {
-    const subscribers = name === WILDCARD ? this.everything : this.entries.get(name)?.subscribers;
-    if (!subscribers?.delete(subscriber) || subscribers.size > 0) return;
-    if (this.abandoned.size === 0) queueMicrotask(() => this.sweep());
-    this.abandoned.add(name);
+  sweepSoon(entry: Entry<T>): void {
+    if (this.unswept.size === 0) queueMicrotask(() => this.sweep());
+    this.unswept.add(entry);
   }
 
   /** The entry that a delivered resource belongs in, unless nobody asked for it. */
@@ -121,12 +120,12 @@ export class Table<T> implements Inbox {
 
   names(): string[] {
     const names: string[] = [];
-    for (const entry of this.entries.values()) if (entry.subscribers) names.push(entry.name);
+    for (const entry of this.entries.values()) if (entry.subscriptions) names.push(entry.name);
     return names;
   }
 
   isNamed(name: string): boolean {
-    return this.entries.get(canonicalName(name))?.subscribers !== undefined;
+    return this.entries.get(canonicalName(name))?.subscriptions !== undefined;
   }
 
   awaitsAny(): boolean {
@@ -191,12 +190,15 @@ export class Table<T> implements Inbox {
     this.hasExpiries = false;
     this.store.health.answered();
     this.store.monitor?.answered(this.typeUrl, firstForWildcard);
-    for (const subscriber of this.everything ?? []) subscriber.listed?.();
+    for (const { subscriber } of this.everything?.subscriptions ?? []) subscriber?.listed?.();
   }
 
-  delivered({ name, subscribers }: Entry<T>, bytes: Uint8Array): void {
-    for (const each of this.everything ?? []) each.delivered?.(name, bytes, this.context);
-    for (const each of subscribers ?? []) each.delivered?.(name, bytes, this.context);
+  delivered(entry: Entry<T>, bytes: Uint8Array): void {
+    for (const each of [this.everything, entry]) {
+      for (const { subscriber } of each?.subscriptions ?? []) {
+        subscriber?.delivered?.(entry.name, bytes, this.context);
+      }
+    }
   }
 
   opened(): void {
@@ -223,9 +225,9 @@ export class Table<T> implements Inbox {
     if (!error) return;
     for (const entry of [...this.entries.values()]) {
       this.revive(entry);
-      if (!entry.ownError) tell(entry.subscribers, 'error', entry);
+      if (!entry.ownError) entry.tell('error', entry);
     }
-    tell(this.everything, 'error', new Entry(WILDCARD, this));
+    this.everything?.tell('error', this.everything);
   }
 
   /** Serves `held`, and restarts its TTL. */
@@ -249,7 +251,7 @@ export class Table<T> implements Inbox {
       this.env.log.warn(`${error.message}; the last good version is still in use`, error.message);
     }
     if (loses || !isRepeat) this.notify(loses ? 'remove' : 'error', entry);
-    if (!entry.held && !entry.subscribers && status !== 'NACKED') this.evict(entry);
+    if (!entry.held && !entry.subscriptions && status !== 'NACKED') this.evict(entry);
   }
 
   /** The server no longer has it, or never did. */
@@ -411,31 +413,33 @@ export class Table<T> implements Inbox {
     this.entries.delete(entry.name);
     this.globs?.delete(entry);
     for (const member of this.globs?.membersOf(entry.name) ?? []) {
-      if (!member.subscribers && !this.wildcard) this.evict(member);
+      if (!member.subscriptions && !this.wildcard) this.evict(member);
     }
   }
 
   private notify(change: Change, entry: Entry<T>): void {
-    tell(entry.subscribers, change, entry);
-    tell(this.globs?.over(entry.name)?.subscribers, change, entry);
-    tell(this.everything, change, entry);
+    entry.tell(change, entry);
+    this.globs?.over(entry.name)?.tell(change, entry);
+    this.everything?.tell(change, entry);
   }
 
   private sweep(): void {
-    for (const name of this.abandoned) {
-      const entry = this.entries.get(name);
-      if (name === WILDCARD && this.everything?.size === 0) {
+    for (const entry of this.unswept) {
+      const { name } = entry;
+      const left = entry.subscriptions?.filter(({ subscriber }) => subscriber);
+      entry.subscriptions = left?.length ? left : undefined;
+      if (entry.subscriptions) continue;
+      if (entry === this.everything) {
         this.everything = undefined;
         this.wildcardAnswered = false;
-        for (const other of this.entries.values()) if (!other.subscribers) this.evict(other);
+        for (const other of this.entries.values()) if (!other.subscriptions) this.evict(other);
         this.feed.unsubscribe(name);
-      } else if (entry?.subscribers?.size === 0) {
-        entry.subscribers = undefined;
+      } else if (entry === this.entries.get(name)) {
         if (!(this.wildcard || this.globs?.over(name)) || !entry.held) this.drop(entry);
         this.feed.unsubscribe(name);
       }
     }
-    this.abandoned.clear();
+    this.unswept.clear();
     if (!this.store.wanted) this.store.onUnused?.();
   }
 
@@ -448,17 +452,5 @@ export class Table<T> implements Inbox {
     }
     this.recent ??= new RecentlyDropped(this.env.clock);
     this.recent.remember(entry.name, entry.held);
-  }
-}
-
-/** Those who subscribe during the calls are not told, and nor are those who have left. */
-function tell<T>(
-  subscribers: Set<Subscriber<T>> | undefined,
-  change: Change,
-  resource: ResourceState<T>,
-): void {
-  if (!subscribers) return;
-  for (const subscriber of [...subscribers]) {
-    if (subscribers.has(subscriber)) subscriber.changed(change, resource);
   }
 }
