@@ -1,6 +1,6 @@
 // Checks generated cases against a model, with no sockets, and prints what it counted.
 //
-//   MODEL_RUNS=100000 MODEL_SEED=2 node test/model/in-memory.js client|routes
+//   MODEL_RUNS=100000 MODEL_SEED=2 node test/model/in-memory.js client|routes|users
 const { check, setting } = require('./check');
 
 // Errors are routine here, and only their messages are printed.
@@ -15,10 +15,11 @@ const SUBJECTS = {
     return [sequence, 300, (each, counts) => checkSequence(transport, each, counts)];
   },
   routes: () => [require('./route-model').routingCase, 1000, require('./route-index').checkRoutes],
+  users: () => [require('./graph-users').usersCase, 500, require('./graph-users').checkUsers],
 };
 
 async function main(subject) {
-  if (!Object.hasOwn(SUBJECTS, subject)) throw new Error('Name a subject: client or routes');
+  if (!Object.hasOwn(SUBJECTS, subject)) throw new Error('Name a subject: client, routes or users');
   const [arbitrary, quickRuns, body] = SUBJECTS[subject]();
   let done = 0;
   const counts = await check(arbitrary, setting('MODEL_RUNS', quickRuns), async (...given) => {

@@ -15,6 +15,11 @@ t.test('the route index finds what a first-match scan finds, for gRPC and HTTP',
   t.ok(matched > lookups / 4, `${matched} of ${lookups} requests match some route`);
 });
 
+t.test('users of one Listener end up with what a new graph gives, and leave nothing', async t => {
+  const { channels, scopedChannels } = await checkInMemory('users');
+  t.ok(channels > 100 && scopedChannels > 20, `${channels} channels, ${scopedChannels} scoped`);
+});
+
 t.test('a gRPC call goes to the backend of the first route that matches it', async t => {
   const { controlPlane, client } = await startMesh(t, { random });
   const names = Array.from({ length: MAX_ROUTES }, (_, index) => `c${index}`);
