@@ -2,9 +2,8 @@
 // aggregates change. Whatever the order, each must end up with what a new graph would give it.
 const assert = require('node:assert/strict');
 const fc = require('fast-check');
-const { XdsError } = require('xds-mesh');
+const { XdsError, ...types } = require('xds-mesh');
 const { ManualClock } = require('xds-mesh/testing');
-const types = require('xds-mesh');
 const { HttpTargets } = require('../../dist/http/targets');
 const { Targets } = require('../../dist/watchers/graph/targets');
 

@@ -7,6 +7,7 @@ const { accept } = require('../routing/filter-configs');
 const { startBackends } = require('../support/backend');
 const { startMesh } = require('../support/mesh');
 const { check, checkInMemory } = require('./check');
+const { checkUsers } = require('./graph-users');
 const { expectFirstMatch, flatten, random } = require('./route-index');
 const { MAX_ROUTES, routingCase } = require('./route-model');
 
@@ -18,6 +19,11 @@ t.test('the route index finds what a first-match scan finds, for gRPC and HTTP',
 t.test('users of one Listener end up with what a new graph gives, and leave nothing', async t => {
   const { channels, scopedChannels } = await checkInMemory('users');
   t.ok(channels > 100 && scopedChannels > 20, `${channels} channels, ${scopedChannels} scoped`);
+});
+
+t.test('a host with no virtual host follows the Listener to routes that do not exist', async t => {
+  const steps = [['set', 0, 0], ['set', 2, 2], ['request', 'a', 'k1'], ['turn'], ['set', 0, 1]];
+  await t.resolves(checkUsers({ start: [], steps }, { add() {} }));
 });
 
 t.test('a gRPC call goes to the backend of the first route that matches it', async t => {

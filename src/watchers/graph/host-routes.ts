@@ -258,8 +258,10 @@ export class HostRoutes implements Routing {
 
   private lackRoutes(): boolean {
     const { host, error } = this.source;
-    // A gateway meets new hosts all the time. Each starts from the routes that still serve.
-    if (!this.table && host.table && !host.table.expired) {
+    // A gateway meets new hosts all the time. Each starts from the routes that still serve, which
+    // are those of the source's own host once that has caught up.
+    if (!this.table && host.table) host.refresh();
+    if (!this.table && host.table) {
       this.follow(host.table);
       this.promote();
       if (!this.table) return false;
