@@ -157,8 +157,9 @@ export function filterAttempt(
   };
 }
 
-const NAME = /^[\da-z_.-]+$/;
-const VALUE = /^[ -~]*$/;
+/** Whether grpc-js's `Metadata` takes a header. */
+export const metadataHolds = (name: string, value: string): boolean =>
+  /^[\da-z_.-]+$/.test(name) && /^[ -~]*$/.test(value);
 
 /**
  * Reads and edits metadata as the headers that carry it, so a binary value is its base64. What
@@ -179,7 +180,7 @@ export class MetadataHeaders implements EditableHeaders {
   }
 
   add(name: string, value: string): void {
-    if (!NAME.test(name) || !VALUE.test(value)) return;
+    if (!metadataHolds(name, value)) return;
     this.metadata.add(name, name.endsWith('-bin') ? Buffer.from(value, 'base64') : value);
   }
 

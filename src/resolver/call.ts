@@ -24,7 +24,7 @@ import { isTrailersOnly } from '../rpc/grpc-internals';
 import type { Chance, Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
-import { MetadataHeaders } from './call-edits';
+import { MetadataHeaders, metadataHolds } from './call-edits';
 import type { MirroredCall } from './call-mirrors';
 import { CallTimeouts } from './call-timeouts';
 import type { GrpcConnection } from './connection';
@@ -72,6 +72,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
   replaced: ((name: string) => boolean)[] | undefined;
   /** The edits that depend on whether call credentials add their header, by its name. */
   conditional: Map<string, ConditionalEdit> | undefined;
+  /** The headers that filters have added and that metadata cannot hold. Each attempt is given them. */
+  outsideMetadata: Map<string, string> | undefined;
   /** Whether grpc-js has copied its metadata for an attempt, so that every edit must be noted. */
   isStarted = false;
   /** Its last attempt's request, if that was edited. */
@@ -395,26 +397,41 @@ class CallHeaders extends MetadataHeaders {
     super(call.metadata);
   }
 
+  override all(name: string): string[] {
+    const value = this.call.outsideMetadata?.get(name);
+    return value === undefined ? super.all(name) : [value];
+  }
+
+  override pairs(): [string, string][] {
+    return [...super.pairs(), ...(this.call.outsideMetadata ?? [])];
+  }
+
   /** Node's HTTP/2 refuses to repeat some headers, so repeats are joined as HTTP allows. */
   override add(name: string, value: string): void {
     const values = name.endsWith('-bin') ? [] : this.all(name);
     if (values.length > 0) super.remove(name);
-    super.add(name, [...values, value].join(name === 'cookie' ? '; ' : ','));
+    const joined = [...values, value].join(name === 'cookie' ? '; ' : ',');
+    const isHeld = metadataHolds(name, joined);
+    if (isHeld) super.add(name, joined);
+    else (this.call.outsideMetadata ??= new Map()).set(name, joined);
     const { conditional } = this.call;
     // A header that has been added to is no longer only a default.
     if (conditional?.get(name)?.action === 'add_if_absent') conditional.delete(name);
     // grpc-js would overwrite these two.
-    const isAtRisk = this.call.isStarted || name === 'user-agent' || name === 'content-type';
+    const isOverwritten = name === 'user-agent' || name === 'content-type';
+    const isAtRisk = this.call.isStarted || isOverwritten || !isHeld;
     this.call.noteEdit(isAtRisk ? other => other === name : undefined);
   }
 
   override remove(name: string): void {
     super.remove(name);
+    this.call.outsideMetadata?.delete(name);
     this.call.noteEdit(other => other === name);
   }
 
   override removeWhere(isUnwanted: (name: string) => boolean): void {
     super.removeWhere(isUnwanted);
+    this.call.outsideMetadata?.forEach((_, name, all) => isUnwanted(name) && all.delete(name));
     this.call.noteEdit(isUnwanted);
   }
 

@@ -74,7 +74,10 @@ const UNUSABLE = {
     const other = socketListener('other');
     other.filter_chains[0].filters[0].typed_config.http_filters.unshift({
       name: 'lua',
-      typed_config: { '@type': 'type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua' },
+      typed_config: {
+        '@type': 'type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua',
+        default_source_code: { inline_string: 'function envoy_on_request(handle) end' },
+      },
     });
     return [other, routes('other', 'billing')];
   },

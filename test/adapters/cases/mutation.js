@@ -73,6 +73,33 @@ module.exports = [
     ],
   },
   {
+    name: 'header mutation: a name or value that gRPC metadata cannot hold is sent',
+    on: OUTBOUND,
+    filters: [
+      filter({
+        request_mutations: [
+          { append: add('x-city', 'Malmö') },
+          { append: add('x-odd~name', 'yes') },
+          { append: add('x-gone', 'Malmö') },
+          { remove: 'x-gone' },
+        ],
+      }),
+    ],
+    tries: [
+      [
+        { headers: { 'x-city': 'Lund' } },
+        {
+          to: 'a',
+          saw: {
+            'x-city': Buffer.from('Lund,Malmö').toString('latin1'),
+            'x-odd~name': 'yes',
+            'x-gone': null,
+          },
+        },
+      ],
+    ],
+  },
+  {
     name: 'header mutation: every level applies, the least specific last',
     on: LIVE,
     filters: [filter(signs('chain'))],
