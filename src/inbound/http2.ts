@@ -8,7 +8,7 @@ import {
 } from 'node:http2';
 import type { HttpSettings } from '../resources/model/http-settings';
 import { bodyOf, peek } from '../routing/body';
-import { Http2Headers } from '../routing/http2-headers';
+import { Http2Headers } from '../routing/http-headers';
 import {
   type Body,
   fitsMetadata,

@@ -4,13 +4,13 @@ import type { ClusterServices } from '../lb/services';
 import type { ConnectionListener } from '../lb/transport';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { OwnTls } from '../resources/model/health-checks';
+import { ownTlsOf } from '../rpc/grpc-internals';
 import type { UpstreamContext } from '../upstream/cluster';
 import type { Environment } from '../util/environment';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { KeyedRequest, Scopes } from '../watchers/graph/scopes';
 import type { TargetHandle } from '../watchers/graph/target';
 import { type GrpcChannel, type GrpcConnection, openEndpoint } from './connection';
-import { ownTlsOf } from './credentials';
 import { type PickSource, XdsPicker } from './picker';
 import { Router } from './route-plan';
 

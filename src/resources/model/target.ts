@@ -1,7 +1,6 @@
 import type { XdsError } from '../../util/errors';
 import type { Cluster, Endpoints } from './clusters';
-import type { Listener, VirtualHost } from './routes';
-import type { ScopedRouteConfiguration } from './scopes';
+import type { Listener, ScopedRouteConfiguration, VirtualHost } from './routes';
 
 /** A cluster with its `endpoints`, an aggregate with its `members`, or an `error`. */
 export interface ResolvedCluster {
