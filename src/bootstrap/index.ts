@@ -11,7 +11,7 @@ import { readGrpcBootstrap } from './grpc-bootstrap';
 export type { Bootstrap };
 
 const MAX_BOOTSTRAP_BYTES = 16 * MIB;
-const ENVOY_FIELDS = [
+export const ENVOY_FIELDS = [
   'static_resources',
   'dynamic_resources',
   'layered_runtime',

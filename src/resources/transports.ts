@@ -22,7 +22,7 @@ const REQUEST_TIMEOUT_MS = 1000;
 const MIN_REFRESH_MS = 20;
 const MAX_SERVERS = 100;
 
-export function describeSource(message: wire.ConfigSource, check: Validation): ConfigSource {
+function describeSource(message: wire.ConfigSource, check: Validation): ConfigSource {
   const { source: parent, features, rules, admit } = check.context;
   if (message.resourceApiVersion === wire.core.ApiVersion.V2) {
     check.reject('resource_api_version', 'is V2; v3 is needed');

@@ -32,7 +32,7 @@ export interface ValidationContext {
 export class FieldError extends Error {}
 
 /** A setting is valid, but we lack it. It is NACKed unless `Validation.contain` catches it. */
-export class UnsupportedError extends FieldError {}
+class UnsupportedError extends FieldError {}
 
 /** What was read, or else the setting in it that we lack, beginning with the field's path. */
 export type Contained<T> =

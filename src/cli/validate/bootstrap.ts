@@ -1,4 +1,4 @@
-import { type Bootstrap, loadBootstrap } from '../../bootstrap';
+import { type Bootstrap, ENVOY_FIELDS, loadBootstrap } from '../../bootstrap';
 import { tlsScopeOf } from '../../bootstrap/config';
 import { Field } from '../../bootstrap/field';
 import { admitSource } from '../../bootstrap/management-servers';
@@ -13,15 +13,7 @@ import { fold, quote } from '../../util/text';
 import type { Report } from './report';
 import { ResourceChecker, routesIn } from './resources';
 
-const ENVOY_KEYS = [
-  'static_resources',
-  'dynamic_resources',
-  'layered_runtime',
-  'hds_config',
-  'stats_sinks',
-  'admin',
-];
-const KEYS = [...ENVOY_KEYS, 'xds_servers', 'node', 'authorities'];
+const KEYS = [...ENVOY_FIELDS, 'xds_servers', 'node', 'authorities'];
 const SOURCE_KEYS = ['apiconfigsource', 'adsconfig', 'hdsconfig', 'statssinks'];
 
 /**
@@ -43,7 +35,7 @@ export function checkBootstrap(
   const isEnvoy = bootstrap
     ? bootstrap.envoy !== undefined
     : !keys.some(key => fold(key) === 'xdsservers') &&
-      keys.some(key => nearest(key, ENVOY_KEYS)?.isSlip);
+      keys.some(key => nearest(key, ENVOY_FIELDS)?.isSlip);
   report.content = isEnvoy ? 'Envoy bootstrap' : 'gRPC bootstrap';
   if (!isEnvoy) return reportUnreadFields(document, report);
 

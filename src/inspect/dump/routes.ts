@@ -15,7 +15,7 @@ export function dumpRoute(route: Route, runtime: RuntimeSnapshot | undefined): R
 }
 
 /** A route's clusters, with the runtime's overrides applied as a request would find them. */
-export function clusterShares(
+function clusterShares(
   clusters: readonly WeightedCluster[],
   runtime: RuntimeSnapshot | undefined,
 ): RouteDump['clusters'] {
