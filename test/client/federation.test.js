@@ -3,10 +3,12 @@
 const { once } = require('node:events');
 const t = require('tap');
 const { ClusterType, EndpointsType, ListenerType, XdsClient, register } = require('xds-mesh');
-const { ControlPlane, ManualClock, withTtl } = require('xds-mesh/testing');
+const { LbEndpointType, ScopedRouteConfigurationType } = require('xds-mesh');
+const { ControlPlane, ManualClock, withName, withTtl } = require('xds-mesh/testing');
 const { cluster, endpoints, listener, routes, service } = require('xds-mesh/testing');
 const { startBackends } = require('../support/backend');
 const { createCaller, until } = require('../support/caller');
+const { socketOf } = require('../support/clusters');
 const { seededRandom, startMesh, testBothVariants } = require('../support/mesh');
 
 const LISTENER = 'envoy.config.listener.v3.Listener';
@@ -319,3 +321,46 @@ testBothVariants(t, 'a past outage is not held against an idle server', async (t
   t.equal(await dial('xds:///orders').whoAnswers(), 'blue');
   t.equal(warnings.filter(text => text.includes('Falling back')).length, 2, 'both are logged');
 });
+
+t.test('the endpoints of a LEDS glob come from the server in use', async t => {
+  const { planes, dial, restart } = await start(t, 'DELTA_GRPC', 2);
+  const backends = await startBackends(t, 'blue', 'green');
+  const leds_cluster_locality_config = { leds_config: { self: {} }, leds_collection_name: 'all/*' };
+  const locality = { locality: {}, load_balancing_weight: 1, leds_cluster_locality_config };
+  for (const [index, backend] of backends.entries()) {
+    const member = { '@type': LbEndpointType.typeUrl, endpoint: { address: socketOf(backend) } };
+    await planes[index].push(
+      service('orders', []).slice(0, 3),
+      endpoints('orders', [], { endpoints: [locality] }),
+      withName(member, `all/${backend.name}`),
+    );
+  }
+  await planes[0].stop();
+  const orders = dial('xds:///orders');
+  t.equal(await orders.whoAnswers(), 'green');
+  await restart(0);
+  await orders.untilAnswers('blue');
+});
+
+t.test(
+  'an empty list of scopes is an answer, though there is a server to fall back to',
+  async t => {
+    const { planes, xds, clock, server } = await start(t, 'GRPC', 2);
+    const scope = { '@type': ScopedRouteConfigurationType.typeUrl, name: 'gone' };
+    const scoped = listener('orders');
+    delete scoped.api_listener.api_listener.rds;
+    scoped.api_listener.api_listener.scoped_routes = {
+      name: 'tenants',
+      scope_key_builder: { fragments: [{ header_value_extractor: { name: 'x-tenant' } }] },
+      rds_config_source: { ads: {} },
+      scoped_rds: { scoped_rds_config_source: { ads: {} } },
+    };
+    await planes[0].push(scoped);
+    await planes[0].push(scope);
+    await planes[0].remove(scope);
+    const failure = t.rejects(xds.ready('orders'), { code: 'NO_SCOPE' });
+    await until(() => server(0).types.some(({ wildcard, version }) => wildcard && version));
+    await clock.advance(100);
+    await failure;
+  },
+);

@@ -206,3 +206,19 @@ testBothVariants(t, 'a connection manager can be discovered too', async (t, apiT
   clock.advance(5000);
   await orders.untilFails(/Filter "http" of Listener "orders" has no config.*expired/);
 });
+
+t.test('a config that was dropped a moment ago serves again during an outage', async t => {
+  const { controlPlane, xds, resource } = await start(
+    t,
+    { manualClock: false },
+    discovered('chaos'),
+  );
+  await controlPlane.push(config('chaos', fault()));
+  const first = xds.watchTarget('orders');
+  await once(first, 'update');
+  await controlPlane.stop();
+  await until(() => xds.dump().servers[0].error, 'the outage');
+  first.close();
+  await until(() => !resource(ExtensionConfigType, 'chaos'), 'the config to be dropped');
+  t.match(await xds.ready('orders'), { listener: { http: { filters: [{ name: 'chaos' }] } } });
+});
