@@ -136,8 +136,7 @@ async function build() {
     metafile: true,
     write: false,
   });
-  const forwards = file => fs.readFileSync(file, 'utf8').startsWith('// Moved.');
-  const isShared = file => isOurs(file) && idOf(file) !== 'wire/long' && !forwards(file);
+  const isShared = file => isOurs(file) && idOf(file) !== 'wire/long';
   const core = await exportsOf(Object.keys(metafile.inputs).filter(isShared));
   await esbuild.build({
     ...bundled,

@@ -123,7 +123,7 @@ export class FilterRunner implements Stream {
 
   get services(): FilterServices {
     if (!this.env.remote) throw new Error('this client calls no services');
-    return this.env.remote() as FilterServices; // RENAME
+    return this.env.remote() as FilterServices;
   }
 
   body(limit: number): Promise<Body> {

@@ -19,7 +19,7 @@ export interface Environment {
     readonly locality: { readonly region: string; readonly zone: string; readonly subZone: string };
     readonly localCluster: string;
   };
-  /** How filters call out. Loads on first use. */
+  /** Gives the `FilterServices`, which this layer cannot name. They load on first use. */
   readonly remote?: () => unknown;
   /** Unset until the client's events are listened to, or its metrics are wanted. */
   reporter?: Reporter;

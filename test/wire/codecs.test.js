@@ -8,7 +8,7 @@ const { Field, Root, Type, Writer } = require('protobufjs');
 const t = require('tap');
 const { root } = require('../../dist/wire/json');
 const { MessageReader } = require('../../dist/wire/runtime');
-const { readName, splitRepeated } = require('../../dist/wire/scan');
+const { readName, splitRepeated } = require('../../dist/wire/fields');
 const { root: linkerdRoot } = require('../support/linkerd/wire');
 const { seededRandom } = require('../support/mesh');
 

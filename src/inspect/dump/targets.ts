@@ -6,9 +6,9 @@ import type { HostRoutes, RouteSource } from '../../watchers/graph/host-routes';
 import type { RouteTable } from '../../watchers/graph/route-table';
 import { ScopeRoutes } from '../../watchers/graph/scopes';
 import type { Target } from '../../watchers/graph/target';
-import { dumpError } from './error';
 import { dumpRoute } from './routes';
 import type { TableDump, TargetDump } from './types';
+import { dumpError } from './values';
 
 /** The targets, and the cells of every cluster that they use. */
 export function* targetSteps(

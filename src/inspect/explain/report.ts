@@ -191,6 +191,3 @@ export class ExplanationBuilder {
     return { name, state: fault ? 'broken' : unbroken, summary: printable(summary ?? ''), notes };
   }
 }
-
-// RENAME
-export { ExplanationBuilder as Report };

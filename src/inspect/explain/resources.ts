@@ -1,12 +1,12 @@
 // The links between the bootstrap and the route table: connection, version, ACK and references.
 import type { Cluster } from '../../resources/model/clusters';
-import { VirtualHostType } from '../../resources/on-demand-types';
 import type { ResourceType } from '../../resources/resource-type';
 import {
   ClusterType,
   EndpointsType,
   ListenerType,
   RouteConfigurationType,
+  VirtualHostType,
 } from '../../resources/types';
 import { canonicalName } from '../../resources/xdstp';
 import type { Environment } from '../../util/environment';
@@ -16,8 +16,7 @@ import type { Entry } from '../../watchers/store/entry';
 import type { Store } from '../../watchers/store/store';
 import { FOR_GRPC } from '../../wire/runtime';
 import type { XdsStores } from '../dump';
-import { ADVICE } from './advice';
-import type { Report } from './report';
+import { ADVICE, type ExplanationBuilder } from './report';
 
 interface StoredResource<T = unknown> {
   readonly label: string;
@@ -65,7 +64,7 @@ export class ResourceChain {
     return new XdsError('WAIT_ABORTED', `The wait ended before ${what || otherwise} had arrived`);
   }
 
-  report(report: Report): void {
+  report(report: ExplanationBuilder): void {
     const all = [...this.seen.values()];
     const held = all.filter(({ entry }) => entry.held);
     const stores = [...new Set(all.map(({ store }) => store))];
@@ -87,7 +86,10 @@ export class ResourceChain {
     for (const resource of held) this.noteOn(resource, report);
   }
 
-  private noteOn({ subject, entry: { held, ownError } }: StoredResource, report: Report): void {
+  private noteOn(
+    { subject, entry: { held, ownError } }: StoredResource,
+    report: ExplanationBuilder,
+  ): void {
     if (!held) return;
     if (ownError) {
       const last = `The last good version, ${quote(held.version)}, is still in use`;

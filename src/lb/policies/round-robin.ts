@@ -29,7 +29,7 @@ function settingsOf(
 ): Settings {
   // gRPC's round robin takes no notice of endpoint weights (gRFC A27).
   const endpointWeights = check.rules.weighsEndpoints;
-  return { ...localities, endpointWeights, slowStart: parseSlowStart(message, check) };
+  return { endpointWeights, slowStart: parseSlowStart(message, check), ...localities };
 }
 
 export const roundRobin: PolicyType<Settings> = {

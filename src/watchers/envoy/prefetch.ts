@@ -1,19 +1,19 @@
 // Subscribes as Envoy does, to all that its Listeners and Clusters name.
-import { readConfigSource } from '../../resources/config-source';
 import { WILDCARD } from '../../resources/delivery';
 import { CONNECTION_MANAGER } from '../../resources/listener/connection-manager';
 import { misfit } from '../../resources/listener/extension-config';
 import type { ConfigSource } from '../../resources/model/config-source';
-import type { ExtensionConfig } from '../../resources/model/extensions';
-import type { ScopedRouteConfiguration } from '../../resources/model/scopes';
-import { ScopedRouteConfigurationType } from '../../resources/on-demand-types';
+import type { ExtensionConfig } from '../../resources/model/listener';
+import type { ScopedRouteConfiguration } from '../../resources/model/routes';
 import type { ResourceType } from '../../resources/resource-type';
+import { readConfigSource } from '../../resources/transports';
 import {
   ClusterType,
   EndpointsType,
   ExtensionConfigType,
   ListenerType,
   RouteConfigurationType,
+  ScopedRouteConfigurationType,
   SecretType,
 } from '../../resources/types';
 import { FieldError, Validation, type ValidationContext } from '../../resources/validation';

@@ -1,6 +1,6 @@
 // Completes a Listener with the configurations that it leaves to ECDS.
 import { misfit } from '../../resources/listener/extension-config';
-import type { ExtensionConfig, ExtensionSource } from '../../resources/model/extensions';
+import type { ExtensionConfig, ExtensionSource } from '../../resources/model/listener';
 import type { HttpFilter, Listener } from '../../resources/model/routes';
 import { ExtensionConfigType, ListenerType } from '../../resources/types';
 import type { Environment } from '../../util/environment';

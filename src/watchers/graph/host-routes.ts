@@ -7,9 +7,8 @@ import type {
   RouteConfiguration,
   VirtualHost,
 } from '../../resources/model/routes';
-import { VirtualHostType } from '../../resources/on-demand-types';
 import { findVirtualHost, noVirtualHost } from '../../resources/route/virtual-hosts';
-import { RouteConfigurationType } from '../../resources/types';
+import { RouteConfigurationType, VirtualHostType } from '../../resources/types';
 import { isOutage, type XdsError } from '../../util/errors';
 import type { Resources } from '../store/store';
 import type { ClusterPool } from './cluster-pool';

@@ -1,5 +1,5 @@
+import { LbEndpointCollectionType, LbEndpointType } from '../../resources/cluster/assignment';
 import { addressesOf } from '../../resources/cluster/endpoints';
-import { LbEndpointCollectionType, LbEndpointType } from '../../resources/cluster/leds-types';
 import type { Endpoint, Endpoints, LedsConfig } from '../../resources/model/clusters';
 import { isOutage, type XdsError } from '../../util/errors';
 import type { Subscriber, Subscription } from '../store/entry';

@@ -1,13 +1,14 @@
 // Scoped routes: a request's headers make a key, and the scope with that key gives its routes.
 import { WILDCARD } from '../../resources/delivery';
 import type { ConfigSource } from '../../resources/model/config-source';
-import type { ConnectionManager, Listener } from '../../resources/model/routes';
 import type {
+  ConnectionManager,
   KeyFragment,
+  Listener,
   ScopedRouteConfiguration as Scope,
   ScopedRoutes,
-} from '../../resources/model/scopes';
-import { ScopedRouteConfigurationType } from '../../resources/on-demand-types';
+} from '../../resources/model/routes';
+import { ScopedRouteConfigurationType } from '../../resources/types';
 import type { Timer } from '../../util/clock';
 import { XdsError } from '../../util/errors';
 import { listSome, quote } from '../../util/text';

@@ -3,7 +3,7 @@ import { WILDCARD } from '../../resources/delivery';
 import type { ValidationContext } from '../../resources/validation';
 import type { Timer } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
-import { INSPECT } from '../../util/inspect';
+import { INSPECT } from '../../util/log';
 import type { ResourceStatus } from './dump';
 import type { Table } from './table';
 

@@ -10,7 +10,7 @@ import {
 import { canonicalName } from '../../resources/xdstp';
 import { throwIfShort } from '../../util/descriptors';
 import { messageOf } from '../../util/errors';
-import { statusName } from '../../util/status';
+import { statusName } from '../../util/protocol';
 import { listSome, printable, quote, truncate, truncateMiddle } from '../../util/text';
 import type { Entry, Held } from './entry';
 import { Aliases, UniqueKeys } from './indexes';

@@ -7,7 +7,7 @@ import { authorityOf } from '../../resources/xdstp';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
-import { INSPECT } from '../../util/inspect';
+import { INSPECT } from '../../util/log';
 import { quote } from '../../util/text';
 import type { Subscriber, Subscription } from './entry';
 import { type Monitor, Table } from './table';

@@ -4,7 +4,7 @@ import type { ValidationContext } from '../../resources/validation';
 import { canonicalName } from '../../resources/xdstp';
 import type { Environment } from '../../util/environment';
 import { isOutage, XdsError, type XdsErrorCode } from '../../util/errors';
-import { INSPECT } from '../../util/inspect';
+import { INSPECT } from '../../util/log';
 import { quote } from '../../util/text';
 import {
   type Change,
