@@ -1,4 +1,3 @@
-import * as wire from '../wire/config';
 import { readName } from '../wire/fields';
 import { decodeAssignment } from './cluster/assignment';
 import { decodeCluster } from './cluster/cluster';
