@@ -105,9 +105,8 @@ class CacheModel {
     this.now = now;
     for (const entry of this.entries.values()) {
       if (entry.recallAt <= now) this.#recall(entry);
-      // Of two timers that are due at once, the one that was set first runs first.
-      if (entry.absentAt === now && entry.absentAtRecall === now) this.#remove(entry);
-      else if (entry.expiresAt <= now) this.#lose(entry, 'expired');
+      // An expiry wins a tie, because a client asks whether the server is there before it gives up.
+      if (entry.expiresAt <= now) this.#lose(entry, 'expired');
       else if (entry.absentAt <= now) this.#remove(entry);
     }
   }
@@ -152,7 +151,6 @@ class CacheModel {
     Object.assign(entry, { state: 'held', label, version, expiresAt });
     // A Delta server must answer a subscription. The other kind may believe that it already has.
     if (!this.isDelta) entry.absentAt = undefined;
-    entry.absentAtRecall = entry.absentAt;
   }
 
   #remove(entry) {

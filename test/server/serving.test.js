@@ -99,7 +99,8 @@ testBothVariants(t, 'a changed Listener drains, and fails no call', async (t, ap
   t.equal((await slow[0]).code, grpc.status.OK);
   t.notOk(slow[1].settled);
   await clock.advance(1);
-  t.equal((await slow[1]).code, grpc.status.UNAVAILABLE);
+  // Which it is depends on whether grpc-js hears first of its stream's end or of its connection's.
+  t.match(grpc.status[(await slow[1]).code], /^(UNAVAILABLE|INTERNAL)$/);
 });
 
 t.test('a Listener with port 0 is for any port, but only on its own address', async t => {

@@ -1,4 +1,5 @@
 // What has been lost, whether to a TTL or to a passing fault of our own, comes back.
+// Runs alone, because it needs code that no other test has loaded yet.
 const { execFile } = require('node:child_process');
 const Module = require('node:module');
 const { promisify } = require('node:util');
