@@ -31,19 +31,23 @@ export interface ActiveFilter {
   readonly judgesCallers?: boolean;
 }
 
-/** The filters that have work to do under these overrides, which are listed most specific first. */
+/**
+ * The filters that have work to do under these overrides, which are listed most specific first.
+ * `owner` is the resource that lists them, for errors to name.
+ */
 export function createFilters(
   chain: readonly HttpFilter[],
   levels: readonly FilterOverrides[],
   role: Role,
   runtime: RuntimeSnapshot | undefined,
+  owner = 'the Listener',
 ): readonly ActiveFilter[] {
   const filters = chain.flatMap(listed => {
     const { name } = listed;
     const latest = listed.latest?.().get(name);
     const config = latest ? { ...latest, disabled: listed.disabled } : listed;
     const type = (config.definition?.() as FilterType | undefined) ?? findFilter(config.type);
-    const filter = createFilter(config, type, levels, role, runtime);
+    const filter = createFilter(config, type, levels, role, runtime, owner);
     return filter ? { name, filter, judgesCallers: type?.enforcesSecurity === true } : [];
   });
   return filters.length > 0 ? filters : NONE;
@@ -55,6 +59,7 @@ function createFilter(
   levels: readonly FilterOverrides[],
   role: Role,
   runtime: RuntimeSnapshot | undefined,
+  owner: string,
 ): Filter | undefined {
   const { name, problem, config: inChain } = listed;
   const isInbound = role === 'gateway' || role === 'server';
@@ -74,7 +79,9 @@ function createFilter(
     return refusing(() => ({ httpStatus: 500, grpcStatus: UNAVAILABLE, message: problem }));
   const unsupported = [listed, ...found].find(each => each.unsupported)?.unsupported;
   if (unsupported) {
-    return refusing(() => filterFailure(`Filter ${quote(name)} cannot run: ${unsupported}`));
+    return refusing(() =>
+      filterFailure(`Filter ${quote(name)} of ${owner} cannot run: ${unsupported}`),
+    );
   }
   const overrides = found.flatMap(each => (each.type ? [each.config] : []));
   const config = overrides.length > 0 ? overrides[0] : inChain;
@@ -263,8 +270,8 @@ export class AttemptFilters {
     const { cluster, plan, env } = this;
     const { name, filters: chain = NONE } = cluster;
     const filters =
-      plan?.clusterFilters(chain, env) ??
-      createFilters(chain, NONE, 'dispatcher', env.runtime?.snapshot);
+      plan?.clusterFilters(cluster, env) ??
+      createFilters(chain, NONE, 'dispatcher', env.runtime?.snapshot, `Cluster ${quote(name)}`);
     // A mirror's cluster is not its route's.
     const route = plan?.cluster === name ? plan : plan?.withCluster(name);
     this.runner = new FilterRunner(request, route, filters, env);

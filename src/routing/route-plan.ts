@@ -2,6 +2,7 @@
 // dispatchers, gateways, servers and `explain` all ask this.
 import { type ActiveFilter, createFilters } from '../filters/runner';
 import { virtualHostLabel } from '../resources/labels';
+import type { Cluster } from '../resources/model/clusters';
 import type { HeaderEdits, HttpForward, HttpLevel, Mirror } from '../resources/model/http';
 import type { Role } from '../resources/model/listener';
 import type {
@@ -23,7 +24,7 @@ import { createRouteFinder, type RouteFinder } from './route-index';
 
 /** A server's table has no clusters. */
 export type Table = Pick<RouteTable, 'http' | 'routeConfiguration' | 'virtualHost'> &
-  Partial<Pick<RouteTable, 'cells'>>;
+  Partial<Pick<RouteTable, 'cells' | 'listener'>>;
 
 const NO_SETTINGS: HttpForward = {};
 /** It stands in where a route lists no clusters, since its filters run all the same. */
@@ -61,7 +62,8 @@ export class RoutePlan {
     const edits = (side: 'requestHeaders' | 'responseHeaders'): readonly HeaderEdits[] =>
       ordered.some(level => level?.[side]) ? ordered.flatMap(level => level?.[side] ?? []) : NONE;
     this.cluster = configured.name;
-    this.filters = createFilters(table.http.filters, this.overrides, role, runtime);
+    const owner = table.listener && `Listener ${quote(table.listener.name)}`;
+    this.filters = createFilters(table.http.filters, this.overrides, role, runtime, owner);
     this.requestEdits = edits('requestHeaders');
     // Envoy edits no headers of the redirect that `require_tls` makes.
     const responseEdits = route.match.withoutTls ? NONE : edits('responseHeaders');
@@ -98,10 +100,14 @@ export class RoutePlan {
   }
 
   /** A cluster's own filters, which the route's overrides reach as they do the Listener's. */
-  clusterFilters(chain: readonly HttpFilter[], { runtime }: Chance): readonly ActiveFilter[] {
+  clusterFilters(
+    { name, filters: chain = NONE }: Pick<Cluster, 'name' | 'filters'>,
+    { runtime }: Chance,
+  ): readonly ActiveFilter[] {
     let filters = (this.ofClusters ??= new WeakMap()).get(chain);
     if (!filters) {
-      filters = createFilters(chain, this.overrides, this.router.role, runtime?.snapshot);
+      const owner = `Cluster ${quote(name)}`;
+      filters = createFilters(chain, this.overrides, this.router.role, runtime?.snapshot, owner);
       this.ofClusters.set(chain, filters);
     }
     return filters;

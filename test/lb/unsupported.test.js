@@ -248,7 +248,7 @@ t.test("a cluster's disabled filter that we lack fails the routes that turn it o
     }),
   );
   t.equal((await fetch(ORDERS)).status, 200);
-  t.match((await failure(`${ORDERS}on`)).message, 'Lua');
+  t.match((await failure(`${ORDERS}on`)).message, /Cluster "orders".*Lua/);
   t.equal(web.requests.length, 1);
 });
 

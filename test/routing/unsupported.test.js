@@ -139,7 +139,10 @@ t.test('a filter that we lack fails closed from a cold start, except where it is
     routes(name, [route(name, { match: { path: GOOD }, ...off }), route(name)]),
   ]);
   t.same(await ask(GOOD), twice('up'));
-  t.match(await ask(BAD), twice(/http_filters\[0].*wasm.v3.Wasm/));
+  t.match(await ask(BAD), [
+    /Listener "rpc".*http_filters\[0].*wasm.v3.Wasm/,
+    /Listener "web".*http_filters\[0].*wasm.v3.Wasm/,
+  ]);
 });
 
 const socket = (name, settings, { filters = [], ...fields } = {}) => {
