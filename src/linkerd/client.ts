@@ -20,6 +20,9 @@ export type LinkerdClientEvents = Pick<XdsClientEvents, 'connection' | 'nack'>;
 
 /** A workload's place in a Linkerd mesh: its identity, and what the controllers have sent it. */
 export class LinkerdClient extends BaseClient<keyof LinkerdClientEvents> {
+  /** It keeps an XdsClient, which has every public member of this class, from passing for one. */
+  declare private readonly brand: never;
+
   /**
    * Reads the options and the `LINKERD2_PROXY_*` variables. Throws an `XdsError` if they are
    * unusable.
