@@ -129,6 +129,9 @@ async function startSecureFleet(t, { apiType } = {}) {
     const resources = [];
     const servers = [];
     const pairs = [];
+    const secrets = sds ? shapes.secrets(certificates) : [];
+    // A server may be given the port of an earlier one, and must not get that one's Listener.
+    await controlPlane.setSnapshot(secrets);
     for (const server of stacks) {
       const { port, isServing } = await server.serve(t);
       servers.push({ side: server.side, isServing });
@@ -148,9 +151,7 @@ async function startSecureFleet(t, { apiType } = {}) {
         pairs.push({ client, server, targets, channels: {} });
       }
     }
-    const publish = () =>
-      controlPlane.setSnapshot([resources, sds ? shapes.secrets(certificates) : []]);
-    await publish();
+    await controlPlane.setSnapshot([resources, secrets]);
     for (const { side, isServing } of servers) {
       await until(isServing, `the server (${side})`).catch(error => {
         throw new Error(`${error.message}: ${controlPlane.nacks.at(-1)?.error}`);
