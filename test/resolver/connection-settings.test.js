@@ -10,20 +10,21 @@ const { startBackend } = require('../support/backend');
 const { until } = require('../support/caller');
 const { startMesh } = require('../support/mesh');
 
-/** The cluster `orders`, whose backend is behind a relay that can be made to drop everything. */
+/** The cluster `orders`, behind a relay whose open connections can be made to drop everything. */
 async function start(t, cluster) {
   const mesh = await startMesh(t, { manualClock: true });
   const backend = await startBackend(t, 'blue');
-  const relay = { received: 0, isCut: false };
+  const dead = new Set();
+  const relay = { received: 0, cut: () => relay.sockets.forEach(socket => dead.add(socket)) };
   const server = net.createServer({ noDelay: true }, socket => {
     const onward = net
       .connect(backend.port, backend.host)
       .setNoDelay()
       .on('error', () => {});
-    socket.on('data', bytes => relay.isCut || onward.write(bytes));
+    socket.on('data', bytes => dead.has(socket) || onward.write(bytes));
     onward.on(
       'data',
-      bytes => ((relay.received += bytes.length), relay.isCut || socket.write(bytes)),
+      bytes => ((relay.received += bytes.length), dead.has(socket) || socket.write(bytes)),
     );
     socket.on('close', () => onward.destroy());
   });
@@ -62,10 +63,9 @@ t.test('connection_keepalive keeps a live connection, and ends a dead one', asyn
   clock.advance(5000);
   await settle();
   t.notOk(call.settled);
-  relay.isCut = true;
+  relay.cut();
   await until(() => (clock.advance(1000), call.settled));
   t.equal((await call).code, status.UNAVAILABLE);
-  relay.isCut = false;
   backend.release();
   await until(async () => (clock.advance(1000), (await caller.call({ timeoutMs: 500 })).name));
 });
@@ -75,7 +75,7 @@ t.test('connection_idle_interval checks a quiet connection when it is next used'
     t,
     keepalive({ timeout: '2s', connection_idle_interval: '30s' }),
   );
-  relay.isCut = true;
+  relay.cut();
   clock.advance(60_000);
   const call = caller.call();
   await until(() => (clock.advance(1000), call.settled));
@@ -103,7 +103,7 @@ t.test('a connection that is draining is still watched', async t => {
     ...common({ max_connection_duration: '1s' }),
   });
   const { call } = await holdCall();
-  relay.isCut = true;
+  relay.cut();
   await until(() => (clock.advance(1000), call.settled));
   t.match(await call, { code: status.UNAVAILABLE });
 });
