@@ -135,7 +135,7 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
     this.observer?.hostChanged(this, previous);
   }
 
-  /** grpc-js waits for ever on a peer that accepts the connection and says nothing. */
+  /** Requests stop waiting for the connection, although a channel lets the attempt run on a while. */
   private startTimeout(): Timer {
     const ms = this.owner.cluster.connectTimeoutMs;
     return this.owner.clock.after(ms, () =>

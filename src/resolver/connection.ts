@@ -4,7 +4,13 @@ import { parseAddress } from '../resources/address';
 import { addressesOf } from '../resources/cluster/endpoints';
 import { tlsFor } from '../resources/cluster/socket-match';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
-import { guardTransports, markPlaintext, whyUnusable } from '../rpc/grpc-internals';
+import type { HandshakeLimit } from '../rpc/connector';
+import {
+  guardTransports,
+  limitHandshakes,
+  markPlaintext,
+  whyUnusable,
+} from '../rpc/grpc-internals';
 import type { TlsOwner } from '../security/dialer';
 import { connectionFailure } from '../util/text';
 import { watchLoad } from './load-stream';
@@ -18,6 +24,14 @@ export interface GrpcChannel {
   /** What its calls carry unless they, or their route, say otherwise. */
   readonly authority: string;
 }
+
+/** The channel, as it connects to one cluster. */
+export interface ClusterChannel extends GrpcChannel {
+  readonly handshake: HandshakeLimit;
+}
+
+/** gRPC's backoff protocol gives every attempt this long, although calls stop waiting sooner. */
+const MIN_CONNECT_TIMEOUT_MS = 20_000;
 
 export interface GrpcConnection extends Connection {
   /** It is set at least while the connection is ready. */
@@ -52,13 +66,14 @@ const lastFailures = new WeakMap<object, string>();
 
 /** Every subchannel that a channel's calls may use is made here. */
 function createSubchannel(
-  helper: experimental.ChannelControlHelper,
+  { helper, handshake }: ClusterChannel,
   address: experimental.SubchannelAddress,
   options: ChannelOptions,
 ): experimental.SubchannelInterface {
   const subchannel = helper.createSubchannel(address, options);
   markPlaintext(subchannel, options);
   guardTransports(subchannel);
+  limitHandshakes(subchannel, handshake);
   return subchannel;
 }
 
@@ -68,11 +83,11 @@ class SubchannelConnection implements GrpcConnection {
 
   constructor(
     address: string,
-    private readonly channel: GrpcChannel,
+    private readonly channel: ClusterChannel,
     private readonly listener: ConnectionListener,
   ) {
     const { helper, options } = channel;
-    this.subchannel = createSubchannel(helper, parseAddress(address), options);
+    this.subchannel = createSubchannel(channel, parseAddress(address), options);
     this.subchannel.ref();
     this.subchannel.addConnectivityStateListener(this.onState);
     helper.addChannelzChild(this.subchannel.getChannelzRef());
@@ -116,11 +131,11 @@ class RacingConnection implements GrpcConnection {
 
   constructor(
     endpoint: Endpoint,
-    private readonly channel: GrpcChannel,
+    private readonly channel: ClusterChannel,
     listener: ConnectionListener,
   ) {
     const helper = experimental.createChildChannelControlHelper(channel.helper, {
-      createSubchannel: (address, options) => createSubchannel(channel.helper, address, options),
+      createSubchannel: (address, options) => createSubchannel(channel, address, options),
       updateState: (state, picker, error) => {
         if (this.closed) return;
         const isReady = state === connectivityState.READY;
@@ -159,10 +174,12 @@ class RacingConnection implements GrpcConnection {
 export function openEndpoint(
   { endpoint, cluster, locality }: { endpoint: Endpoint; cluster: Cluster; locality: Locality },
   owner: TlsOwner,
-  channel: GrpcChannel,
+  grpcChannel: GrpcChannel,
   listener: ConnectionListener,
 ): GrpcConnection {
-  const { security, connection } = cluster;
+  const { security, connection, connectTimeoutMs } = cluster;
+  const ms = Math.max(connectTimeoutMs, MIN_CONNECT_TIMEOUT_MS);
+  const channel = { ...grpcChannel, handshake: { clock: owner.env.clock, ms } };
   const tls = security && tlsFor(security, endpoint, locality);
   if (!tls && !connection && !endpoint.peer && !endpoint.http2Keepalive) {
     return openConnection(endpoint, channel, listener);
@@ -174,7 +191,7 @@ export function openEndpoint(
 /** A connection as grpc-js makes it. */
 export function openConnection(
   endpoint: Endpoint,
-  channel: GrpcChannel,
+  channel: ClusterChannel,
   listener: ConnectionListener,
 ): GrpcConnection {
   return endpoint.additionalAddresses.length === 0

@@ -1,9 +1,15 @@
-import { type CallCredentials, credentials, type experimental } from '@grpc/grpc-js';
+import {
+  type CallCredentials,
+  connectivityState,
+  credentials,
+  type experimental,
+} from '@grpc/grpc-js';
 import type { Socket } from 'node:net';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import type { TcpKeepalive } from '../resources/model/connections';
 import type { ClientTls, Handshake } from '../security/client-tls';
 import { abandon, keepTcpAlive } from '../security/tcp';
+import type { Clock } from '../util/clock';
 import { messageOf } from '../util/errors';
 
 const NO_CALL_CREDENTIALS = credentials.createEmpty();
@@ -82,6 +88,53 @@ export class Connector implements experimental.SecureConnector {
     await nextTurn();
     if (inner instanceof Error) throw inner;
     return inner;
+  }
+}
+
+/** How long a socket has for the TLS and HTTP/2 handshakes. */
+export interface HandshakeLimit {
+  readonly clock: Clock;
+  readonly ms: number;
+}
+
+/** Ends a socket whose handshakes take too long. Its subchannel then backs off, and dials again. */
+export class TimedConnector implements experimental.SecureConnector {
+  constructor(
+    private readonly inner: experimental.SecureConnector,
+    private readonly subchannel: experimental.SubchannelInterface,
+    public limit: HandshakeLimit,
+  ) {}
+
+  connect(socket: Socket): Promise<experimental.SecureConnectResult> {
+    const { subchannel } = this;
+    const { clock, ms } = this.limit;
+    const timer = clock.after(ms, () => {
+      // grpc-js no longer listens to the socket of a subchannel that has been let go.
+      socket.on('error', stop).destroy(new Error(`no answer in ${ms / 1000} s`));
+    });
+    const onState = (): void => {
+      if (subchannel.getConnectivityState() === connectivityState.READY) stop();
+    };
+    const stop = (): void => {
+      timer.cancel();
+      socket.off('close', stop);
+      subchannel.removeConnectivityStateListener(onState);
+    };
+    socket.on('close', stop);
+    subchannel.addConnectivityStateListener(onState);
+    return this.inner.connect(socket);
+  }
+
+  waitForReady(): Promise<void> {
+    return this.inner.waitForReady();
+  }
+
+  getCallCredentials(): CallCredentials {
+    return this.inner.getCallCredentials();
+  }
+
+  destroy(): void {
+    this.inner.destroy();
   }
 }
 

@@ -24,7 +24,7 @@ import type {
 import type { Http2Server, Http2Session, IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
 import type { OwnTls } from '../resources/model/health-checks';
 import { outliveStreams } from '../util/http2';
-import { serialOf } from './connector';
+import { type HandshakeLimit, serialOf, TimedConnector } from './connector';
 
 type Subchannel = experimental.SubchannelInterface;
 type RealSubchannel = ReturnType<Subchannel['getRealSubchannel']>;
@@ -206,6 +206,24 @@ export function wrapConnectors(
     },
     shutdown: () => connector.shutdown(),
   };
+}
+
+/**
+ * grpc-js waits for ever on a peer that accepts the connection and says nothing, and so never dials
+ * it again. A subchannel from the pool takes the limit that it was given last.
+ * @internal
+ */
+export function limitHandshakes(subchannel: Subchannel, limit: HandshakeLimit): void {
+  const real = membersOf(subchannel);
+  if (check('subchannel', real, CONNECTORS)) return;
+  const { secureConnector } = real;
+  if (secureConnector instanceof TimedConnector) secureConnector.limit = limit;
+  else
+    real.secureConnector = new TimedConnector(
+      secureConnector,
+      subchannel.getRealSubchannel(),
+      limit,
+    );
 }
 
 /** Only a subchannel's `createCall` sees an attempt's final headers, its stream and its status. */

@@ -17,7 +17,7 @@ import type { TlsOwner } from '../../security/dialer';
 import { HANDSHAKE_FAILED, lateRefusal, likelyRefusal } from '../../security/handshake';
 import { withSource } from '../../security/tcp';
 import { XdsError } from '../../util/errors';
-import { type GrpcChannel, type GrpcConnection, openConnection } from '../connection';
+import { type ClusterChannel, type GrpcConnection, openConnection } from '../connection';
 import { applySettings, type TransportPlan } from './transport';
 
 /** grpc-js's pool shares a subchannel only between equal options. */
@@ -37,7 +37,7 @@ export function openManaged(
   settings: ConnectionSettings | undefined,
   wanted: EndpointTls | undefined,
   owner: TlsOwner,
-  channel: GrpcChannel,
+  channel: ClusterChannel,
   listener: ConnectionListener,
 ): GrpcConnection {
   const { env } = owner;
@@ -70,7 +70,7 @@ class ManagedConnection implements GrpcConnection {
   constructor(
     endpoint: Endpoint,
     private readonly plan: ConnectionPlan,
-    channel: GrpcChannel,
+    channel: ClusterChannel,
     private readonly listener: ConnectionListener,
   ) {
     const { tls, tlsKey, settings, naming } = plan;
