@@ -174,12 +174,12 @@ class RacingConnection implements GrpcConnection {
 export function openEndpoint(
   { endpoint, cluster, locality }: { endpoint: Endpoint; cluster: Cluster; locality: Locality },
   owner: TlsOwner,
-  grpcChannel: GrpcChannel,
+  { helper, options, target, authority }: GrpcChannel,
   listener: ConnectionListener,
 ): GrpcConnection {
   const { security, connection, connectTimeoutMs } = cluster;
   const ms = Math.max(connectTimeoutMs, MIN_CONNECT_TIMEOUT_MS);
-  const channel = { ...grpcChannel, handshake: { clock: owner.env.clock, ms } };
+  const channel = { helper, options, target, authority, handshake: { clock: owner.env.clock, ms } };
   const tls = security && tlsFor(security, endpoint, locality);
   if (!tls && !connection && !endpoint.peer && !endpoint.http2Keepalive) {
     return openConnection(endpoint, channel, listener);
