@@ -48,14 +48,16 @@ async function play(transport, { steps, mends, ...server }, isDelta, counts) {
     await run.start();
     for (const step of mends ? [...steps, ...MENDING] : steps) {
       run.cache.heardAbsent = false;
+      run.cache.expired = new Set();
       const seen = await run.play(step);
       if (step === steps.at(-1)) run.checkServing();
       const entries = new Map();
       for (const { name, state, label } of run.cache.entries.values()) {
         entries.set(name, { state, label });
       }
-      const { heardAbsent } = run.cache;
-      history.push({ seen, entries, heardAbsent, isConnected: Boolean(run.server.stream) });
+      const { heardAbsent, expired } = run.cache;
+      const isConnected = Boolean(run.server.stream);
+      history.push({ seen, entries, heardAbsent, expired, isConnected });
     }
   } catch (error) {
     await run.xds.close();
@@ -86,7 +88,9 @@ async function checkSequence(transport, sequence, counts) {
     }
     const steps = sequence.steps.slice(0, index + 1);
     const changes = steps.flatMap(([action, ...rest]) => (action === 'set' ? rest : []));
-    const facts = (apart.length > 0 ? apart : NAMES).map(name => ({
+    // What expired in one variant alone, and came back within the step, may have taken a table with it.
+    const lapsed = NAMES.filter(name => a.expired.has(name) !== b.expired.has(name));
+    const facts = (apart.length > 0 ? [...apart, ...lapsed] : NAMES).map(name => ({
       steps,
       saysAbsent: sequence.saysAbsent,
       heardAbsent: b.heardAbsent,

@@ -17,6 +17,8 @@ class CacheModel {
   wildcards = new Set();
   /** Set when the server says that a name which is still awaited does not exist. */
   heardAbsent = false;
+  /** The names whose TTL has run out, although they may have come again since. */
+  expired = new Set();
   #remembered = new Map();
   /** By kind: the last version accepted whole, and the last that listed every resource. */
   #accepted = {};
@@ -159,6 +161,7 @@ class CacheModel {
   }
 
   #lose(entry, state) {
+    if (state === 'expired') this.expired.add(entry.name);
     this.#settle(entry);
     Object.assign(entry, { state, label: undefined, expiresAt: undefined });
     if (!this.named.has(entry.name)) this.entries.delete(entry.name);
