@@ -48,16 +48,16 @@ async function play(transport, { steps, mends, ...server }, isDelta, counts) {
     await run.start();
     for (const step of mends ? [...steps, ...MENDING] : steps) {
       run.cache.heardAbsent = false;
-      run.cache.expired = new Set();
       const seen = await run.play(step);
       if (step === steps.at(-1)) run.checkServing();
       const entries = new Map();
       for (const { name, state, label } of run.cache.entries.values()) {
         entries.set(name, { state, label });
       }
-      const { heardAbsent, expired } = run.cache;
+      const { heardAbsent } = run.cache;
+      const expiredAt = new Map(run.cache.expiredAt);
       const isConnected = Boolean(run.server.stream);
-      history.push({ seen, entries, heardAbsent, expired, isConnected });
+      history.push({ seen, entries, heardAbsent, expiredAt, isConnected });
     }
   } catch (error) {
     await run.xds.close();
@@ -88,8 +88,8 @@ async function checkSequence(transport, sequence, counts) {
     }
     const steps = sequence.steps.slice(0, index + 1);
     const changes = steps.flatMap(([action, ...rest]) => (action === 'set' ? rest : []));
-    // What expired in one variant alone, and came back within the step, may have taken a table with it.
-    const lapsed = NAMES.filter(name => a.expired.has(name) !== b.expired.has(name));
+    // Entries that agree may have expired at different times, and let go of tables and names then.
+    const lapsed = NAMES.filter(name => a.expiredAt.get(name) !== b.expiredAt.get(name));
     const facts = (apart.length > 0 ? [...apart, ...lapsed] : NAMES).map(name => ({
       steps,
       saysAbsent: sequence.saysAbsent,

@@ -17,8 +17,8 @@ class CacheModel {
   wildcards = new Set();
   /** Set when the server says that a name which is still awaited does not exist. */
   heardAbsent = false;
-  /** The names whose TTL has run out, although they may have come again since. */
-  expired = new Set();
+  /** When each name's TTL last ran out, although it may have come again since. */
+  expiredAt = new Map();
   #remembered = new Map();
   /** By kind: the last version accepted whole, and the last that listed every resource. */
   #accepted = {};
@@ -107,10 +107,13 @@ class CacheModel {
     this.now = now;
     for (const entry of this.entries.values()) {
       if (entry.recallAt <= now) this.#recall(entry);
-      // An expiry wins a tie, because a client asks whether the server is there before it gives up.
       if (entry.expiresAt <= now) this.#lose(entry, 'expired');
-      else if (entry.absentAt <= now) this.#remove(entry);
     }
+  }
+
+  /** This loses every tie, because a client asks whether the server is there before it gives up. */
+  giveUpOnAbsent() {
+    for (const entry of this.entries.values()) if (entry.absentAt <= this.now) this.#remove(entry);
   }
 
   #take(kind, { name, label, version, ttlMs }) {
@@ -161,7 +164,7 @@ class CacheModel {
   }
 
   #lose(entry, state) {
-    if (state === 'expired') this.expired.add(entry.name);
+    if (state === 'expired') this.expiredAt.set(entry.name, this.now);
     this.#settle(entry);
     Object.assign(entry, { state, label: undefined, expiresAt: undefined });
     if (!this.named.has(entry.name)) this.entries.delete(entry.name);

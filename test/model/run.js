@@ -109,6 +109,8 @@ class Run {
       }
       clock.advance(next - cache.now);
       cache.timeIs(clock.now());
+      this.#updateModel();
+      cache.giveUpOnAbsent();
       await this.#catchUp();
       await this.#answer();
     }
