@@ -1,35 +1,23 @@
 'use strict';
 
 const fs = require('node:fs');
-const net = require('node:net');
 const { status } = require('@grpc/grpc-js');
 const t = require('tap');
 const { service } = require('xds-mesh/testing');
-const { listen, settle } = require('../health/support');
+const { settle } = require('../health/support');
 const { startBackend } = require('../support/backend');
 const { until } = require('../support/caller');
 const { startMesh } = require('../support/mesh');
+const { startRelay } = require('../support/relay');
 
 /** The cluster `orders`, behind a relay whose open connections can be made to drop everything. */
 async function start(t, cluster) {
   const mesh = await startMesh(t, { manualClock: true });
   const backend = await startBackend(t, 'blue');
-  const dead = new Set();
-  const relay = { received: 0, cut: () => relay.sockets.forEach(socket => dead.add(socket)) };
-  const server = net.createServer({ noDelay: true }, socket => {
-    const onward = net
-      .connect(backend.port, backend.host)
-      .setNoDelay()
-      .on('error', () => {});
-    socket.on('data', bytes => dead.has(socket) || onward.write(bytes));
-    onward.on(
-      'data',
-      bytes => ((relay.received += bytes.length), dead.has(socket) || socket.write(bytes)),
-    );
-    socket.on('close', () => onward.destroy());
-  });
-  Object.assign(relay, await listen(t, server));
-  const { errorDetail } = await mesh.controlPlane.push(service('orders', [relay], { cluster }));
+  const relay = await startRelay(t, backend.port);
+  const { errorDetail } = await mesh.controlPlane.push(
+    service('orders', [relay.address], { cluster }),
+  );
   t.notOk(errorDetail);
   const caller = mesh.dial('orders');
   await caller.whoAnswers();
@@ -53,11 +41,12 @@ t.test('connection_keepalive keeps a live connection, and ends a dead one', asyn
     keepalive({ interval: '10s', timeout: '2s', interval_jitter: { value: 0 } }),
   );
   const { call } = await holdCall();
+  const [socket] = relay.sockets;
   for (let pings = 0; pings < 2; pings++) {
     await settle();
-    const { received } = relay;
+    const { bytesWritten } = socket;
     clock.advance(10_000);
-    await until(() => relay.received > received, 'the answer to a PING');
+    await until(() => socket.bytesWritten > bytesWritten, 'the answer to a PING');
   }
   await settle();
   clock.advance(5000);

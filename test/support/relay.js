@@ -25,6 +25,11 @@ class Relay {
     return `127.0.0.1:${this.#server.address().port}`;
   }
 
+  /** Its end of each open connection from a client. */
+  get sockets() {
+    return [...this.#pairs].map(([near]) => near);
+  }
+
   /** Nothing more crosses the connections that are open, and new ones work. */
   cut() {
     for (const [near, far] of this.#pairs) near.unpipe(far) && far.unpipe(near);
