@@ -1,4 +1,5 @@
 // Makes the filters of a route, and takes a request through them. Every adapter uses this.
+import { clusterLabel } from '../resources/labels';
 import type { Cluster } from '../resources/model/clusters';
 import type { Role } from '../resources/model/listener';
 import type { FilterOverrides, HttpFilter } from '../resources/model/routes';
@@ -271,7 +272,7 @@ export class AttemptFilters {
     const { name, filters: chain = NONE } = cluster;
     const filters =
       plan?.clusterFilters(cluster, env) ??
-      createFilters(chain, NONE, 'dispatcher', env.runtime?.snapshot, `Cluster ${quote(name)}`);
+      createFilters(chain, NONE, 'dispatcher', env.runtime?.snapshot, clusterLabel(cluster));
     // A mirror's cluster is not its route's.
     const route = plan?.cluster === name ? plan : plan?.withCluster(name);
     this.runner = new FilterRunner(request, route, filters, env);

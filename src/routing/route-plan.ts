@@ -1,7 +1,7 @@
 // Finds a request's route and cluster, and works out once what happens to such requests. Channels,
 // dispatchers, gateways, servers and `explain` all ask this.
 import { type ActiveFilter, createFilters } from '../filters/runner';
-import { virtualHostLabel } from '../resources/labels';
+import { clusterLabel, virtualHostLabel } from '../resources/labels';
 import type { Cluster } from '../resources/model/clusters';
 import type { HeaderEdits, HttpForward, HttpLevel, Mirror } from '../resources/model/http';
 import type { Role } from '../resources/model/listener';
@@ -101,12 +101,13 @@ export class RoutePlan {
 
   /** A cluster's own filters, which the route's overrides reach as they do the Listener's. */
   clusterFilters(
-    { name, filters: chain = NONE }: Pick<Cluster, 'name' | 'filters'>,
+    cluster: Pick<Cluster, 'name' | 'filters'>,
     { runtime }: Chance,
   ): readonly ActiveFilter[] {
+    const { filters: chain = NONE } = cluster;
     let filters = (this.ofClusters ??= new WeakMap()).get(chain);
     if (!filters) {
-      const owner = `Cluster ${quote(name)}`;
+      const owner = clusterLabel(cluster);
       filters = createFilters(chain, this.overrides, this.router.role, runtime?.snapshot, owner);
       this.ofClusters.set(chain, filters);
     }
