@@ -4,7 +4,7 @@ import { parseAddress } from '../resources/address';
 import { addressesOf } from '../resources/cluster/endpoints';
 import { tlsFor } from '../resources/cluster/socket-match';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
-import type { HandshakeLimit } from '../rpc/connector';
+import { type HandshakeLimit, MIN_CONNECT_TIMEOUT_MS } from '../rpc/connector';
 import {
   guardTransports,
   limitHandshakes,
@@ -29,9 +29,6 @@ export interface GrpcChannel {
 export interface ClusterChannel extends GrpcChannel {
   readonly handshake: HandshakeLimit;
 }
-
-/** gRPC's backoff protocol gives every attempt this long, although calls stop waiting sooner. */
-const MIN_CONNECT_TIMEOUT_MS = 20_000;
 
 export interface GrpcConnection extends Connection {
   /** It is set at least while the connection is ready. */

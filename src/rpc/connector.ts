@@ -91,6 +91,9 @@ export class Connector implements experimental.SecureConnector {
   }
 }
 
+/** gRPC's backoff protocol gives every attempt to connect this long. */
+export const MIN_CONNECT_TIMEOUT_MS = 20_000;
+
 /** How long a socket has for the TLS and HTTP/2 handshakes. */
 export interface HandshakeLimit {
   readonly clock: Clock;

@@ -12,11 +12,11 @@ import {
   type TokenError,
 } from './call-credentials';
 import { RpcChannel, serverTarget } from './channel';
+import { MIN_CONNECT_TIMEOUT_MS } from './connector';
 import { Liveness, type MonitoredStream, SILENCE } from './liveness';
 import type { ServerConfig } from './server-config';
 
 const MAX_MESSAGE = 'grpc.max_receive_message_length';
-const CONNECT_TIMEOUT_MS = 20_000;
 /** A new connection has this much real time to bring a message before the server is probed. */
 const FIRST_MESSAGE_MS = 250;
 /** A server that sends but never reads would otherwise grow our queue of answers without end. */
@@ -93,8 +93,8 @@ export class ServerChannel {
       if (this.retired) this.disconnect();
     });
     this.streams.add(stream);
-    stream.timeout = this.env.clock.after(CONNECT_TIMEOUT_MS, () => {
-      const reason = `no answer within ${CONNECT_TIMEOUT_MS / 1000} s`;
+    stream.timeout = this.env.clock.after(MIN_CONNECT_TIMEOUT_MS, () => {
+      const reason = `no answer within ${MIN_CONNECT_TIMEOUT_MS / 1000} s`;
       // Streams that took turns to wait on a dead handshake would otherwise keep it for ever.
       if (stream.connected) stream.fail(reason);
       else this.giveUp(reason);
