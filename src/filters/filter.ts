@@ -61,4 +61,6 @@ export interface Filter {
 export interface Forecast {
   readonly refusal?: { readonly value: Refusal; readonly share: number } | undefined;
   readonly delayMs?: { readonly value: number; readonly share: number } | undefined;
+  /** Why it lets the request through or not, such as the rule that decides, as a clause. */
+  readonly reason?: string | undefined;
 }

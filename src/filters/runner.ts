@@ -63,7 +63,7 @@ function createFilter(
   owner: string,
 ): Filter | undefined {
   const { name, problem, config: inChain } = listed;
-  const isInbound = role === 'gateway' || role === 'server';
+  const isInbound = role !== 'channel' && role !== 'dispatcher';
   if (listed.waived && !isInbound) return undefined;
   // An optional filter is skipped if ECDS has given it a type that we lack.
   if (listed.discovery?.optional && listed.unsupported && !type) return undefined;

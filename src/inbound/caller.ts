@@ -64,6 +64,10 @@ export function peerOf(socket: Socket, ends: Ends): Peer {
     get names() {
       return (names ??= certificate ? allNamesOf(certificate.raw) : []);
     },
+    certificate: certificate?.raw,
+    get localCertificate() {
+      return (socket.getCertificate() as Partial<PeerCertificate> | null)?.raw;
+    },
   };
 }
 

@@ -6,7 +6,6 @@ import {
   type OutgoingHttpHeaders,
   type ServerHttp2Stream,
 } from 'node:http2';
-import type { HttpSettings } from '../resources/model/http-settings';
 import { bodyOf, peek } from '../routing/body';
 import { Http2Headers } from '../routing/http-headers';
 import {
@@ -21,7 +20,7 @@ import type { Clock } from '../util/clock';
 import { onEndStream } from '../util/http2';
 import { type Ends, endsOf } from './caller';
 import { type Connection, watchIdle } from './connection';
-import { InboundRequest, NOT_POST, NOT_SERVED } from './request';
+import { InboundRequest, NOT_POST, NOT_SERVED, type RequestLimits } from './request';
 
 const ignore = (): void => undefined;
 
@@ -172,18 +171,18 @@ export function guardStreams(
 /** Runs once the application has the stream, since a listener for its data would else set it flowing. */
 function limitStream(
   stream: ServerHttp2Stream,
-  { streamIdleMs, gateway }: HttpSettings,
+  { idleMs, requestMs }: RequestLimits,
   clock: Clock,
 ): void {
   const cancel = (): void => stream.close(constants.NGHTTP2_CANCEL);
-  if (gateway?.requestTimeoutMs) {
-    const timer = clock.after(gateway.requestTimeoutMs, () => {
+  if (requestMs) {
+    const timer = clock.after(requestMs, () => {
       if (!stream.state.remoteClose && !stream.headersSent) cancel();
     });
     stream.once('close', () => timer.cancel());
   }
-  if (!streamIdleMs) return;
-  const timer = watchIdle(clock, streamIdleMs, cancel);
+  if (!idleMs) return;
+  const timer = watchIdle(clock, idleMs, cancel);
   stream.on('data', timer.touch).once('close', timer.cancel);
   const write = stream.write.bind(stream) as (...parameters: unknown[]) => boolean;
   stream.write = (...parameters: unknown[]) => {

@@ -1,9 +1,16 @@
 // A request that has reached a server, as routes and filters see it, whichever HTTP carried it.
 import type { IncomingMessage } from 'node:http';
-import type { HttpSettings } from '../resources/model/http-settings';
 import { HeaderList } from '../routing/http-headers';
 import type { Peer } from '../routing/request';
-import type { Body, Outcome, Refusal, StreamRequest, StreamResponse } from '../routing/stream';
+import type {
+  Body,
+  Outcome,
+  Pace,
+  Refusal,
+  Stream,
+  StreamRequest,
+  StreamResponse,
+} from '../routing/stream';
 import { messageOf } from '../util/errors';
 import { UNAVAILABLE } from '../util/protocol';
 import type { Connection } from './connection';
@@ -49,18 +56,37 @@ export class TrackedHeaders extends HeaderList {
   }
 }
 
+/** Each is in milliseconds, and zero or unset is no limit. */
+export interface RequestLimits {
+  /** With no byte in either direction. */
+  readonly idleMs?: number | undefined;
+  /** For the caller to send the whole request, unless the response has begun. */
+  readonly requestMs?: number | undefined;
+  /** From the request's last byte to the response's, as a route's `timeout` is. */
+  readonly responseMs?: number | undefined;
+  /** From first to last. */
+  readonly totalMs?: number | undefined;
+}
+
 type ResponseEdit = (response: StreamResponse) => void;
 
 export abstract class InboundRequest implements StreamRequest {
   /** They are as they were sent, since Node drops the repeats of some and joins those of others. */
   readonly headers: TrackedHeaders;
   readonly peer: Peer;
-  readonly search: string;
+  search: string;
   path: string;
   authority: string;
   isCall = false;
-  /** The timeouts that hold for an HTTP/2 stream once the application has it. */
-  limits: HttpSettings | undefined = undefined;
+  /** A connection manager sets these, as `identify` does. */
+  clientAddress: string | undefined = undefined;
+  internal = false;
+  scheme = 'http';
+  /** The timeouts that hold once the application has the request. */
+  limits: RequestLimits | undefined = undefined;
+  /** What filters have left for the application, and how fast its response may go. */
+  filtered: (Pick<Stream, 'metadata'> & { readonly pace: Pace | undefined }) | undefined =
+    undefined;
   private responseEdits: ResponseEdit[] | undefined = undefined;
 
   /** `flat` alternates names, in lower case, and values. */
@@ -128,10 +154,12 @@ export abstract class InboundRequest implements StreamRequest {
     }
   }
 
-  /** Changes the path. `target` ends with the query that the request already has. */
+  /** Changes the path and the query. */
   setTarget(target: string): void {
+    const mark = target.indexOf('?');
     this.target = target;
-    this.path = target.slice(0, target.length - this.search.length);
+    this.path = mark < 0 ? target : target.slice(0, mark);
+    this.search = target.slice(this.path.length);
     if (this.headers.get(':path') !== undefined) this.headers.set(':path', target);
   }
 

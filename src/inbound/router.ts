@@ -145,7 +145,10 @@ function prepare(call: InboundRequest, http: ConnectionManager): Refusal | undef
     }
   }
   forwardClientCert(headers, call.connection.socket, peer, settings);
-  call.limits = http.settings;
+  call.limits = http.settings && {
+    idleMs: http.settings.streamIdleMs,
+    requestMs: settings.requestTimeoutMs,
+  };
   if (http.timeoutMs > 0) {
     // grpc-js then ends the call, and its handler sees the deadline.
     const askedMs = parseGrpcTimeout(headers.get(GRPC_TIMEOUT)) ?? Infinity;

@@ -28,6 +28,8 @@ export interface Peer {
   readonly remotePort: number;
   readonly localAddress: string;
   readonly localPort: number;
+  /** The socket's own far address, if a PROXY header has given the four values above. */
+  readonly directAddress?: string | undefined;
   /** Whether the connection uses TLS. */
   readonly secure: boolean;
   /** From SNI, or empty. */
@@ -39,6 +41,11 @@ export interface Peer {
   readonly principals: readonly string[];
   /** Every URI and DNS SAN of the verified certificate, and its subject. */
   readonly names?: readonly string[];
+  /** The caller's verified certificate and the one that it was shown, in DER. */
+  readonly certificate?: Buffer | undefined;
+  readonly localCertificate?: Buffer | undefined;
+  /** What listener filters have found, by namespace. A network filter's `Stream` begins with it. */
+  readonly metadata?: ReadonlyMap<string, unknown> | undefined;
 }
 
 /** A gateway knows whom it trusts, a process trusts itself, and a server trusts no caller. */

@@ -8,6 +8,11 @@ import type { EditableHeaders } from './header-edits';
 import type { RouteRequest } from './request';
 import type { RoutePlan } from './route-plan';
 
+/** The namespace that holds the claims of each verified token, by its provider's name. */
+export const VERIFIED_CLAIMS = 'xds_mesh.jwt_claims';
+/** The namespace in which `explain` leaves claims, for filters to take as a verified token's. */
+export const ASSUMED_CLAIMS = 'xds_mesh.assumed_claims';
+
 export interface Stream {
   readonly request: StreamRequest;
   /** It is unset if no route matches. */
@@ -50,6 +55,10 @@ export interface StreamRequest extends RouteRequest {
   readonly search: string;
   /** In Envoy's spelling. A gRPC call leaves it unset, which means `HTTP/2`. */
   readonly protocol?: string;
+  /** It is set for a network filter, whose request is a connection, with no path and no headers. */
+  readonly isConnection?: boolean;
+  /** Changes the path and the query. A gRPC channel's call and a connection have neither to change. */
+  setTarget?(target: string): void;
   /** The first line of a header, which may be a pseudo-header. */
   firstHeader(name: string): string | undefined;
   /** The adapter's half of `Stream.body`, if it can have one. */

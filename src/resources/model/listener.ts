@@ -4,11 +4,17 @@ import type { ConnectionDemands } from './http-settings';
 import type { ConnectionManager, FilterConfig } from './routes';
 import type { DownstreamTls } from './tls';
 
-/** Who takes a request through a Listener. A gateway is the way in joined to the way out. */
-export type Role = 'channel' | 'dispatcher' | 'gateway' | 'server';
+/**
+ * Who takes a request through a Listener. A gateway is the way in joined to the way out. A `server`
+ * is a gRPC server under gRPC's own Listener (gRFC A36), and any other stands in for a `sidecar`.
+ */
+export type Role = 'channel' | 'dispatcher' | 'gateway' | 'server' | 'sidecar';
 
-/** Where a filter can run. `cluster` is among a cluster's own filters, once for each attempt. */
-export type Side = 'outbound' | 'inbound' | 'cluster';
+/**
+ * Where a filter can run. `cluster` is among a cluster's own filters, once for each attempt, and
+ * `network` is among a filter chain's network filters, once for each connection.
+ */
+export type Side = 'outbound' | 'inbound' | 'cluster' | 'network';
 
 /** The part of a Listener that takes connections. */
 export interface SocketListener {
