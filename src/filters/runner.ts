@@ -30,6 +30,8 @@ export interface ActiveFilter {
   readonly filter: Filter;
   /** Whether it judges a request by who is calling. */
   readonly judgesCallers?: boolean;
+  /** Its place in the chain, which is the same for every route. */
+  readonly index?: number;
 }
 
 /**
@@ -43,13 +45,13 @@ export function createFilters(
   runtime: RuntimeSnapshot | undefined,
   owner = 'the Listener',
 ): readonly ActiveFilter[] {
-  const filters = chain.flatMap(listed => {
+  const filters = chain.flatMap((listed, index) => {
     const { name } = listed;
     const latest = listed.latest?.().get(name);
     const config = latest ? { ...latest, disabled: listed.disabled } : listed;
     const type = (config.definition?.() as FilterType | undefined) ?? findFilter(config.type);
     const filter = createFilter(config, type, levels, role, runtime, owner);
-    return filter ? { name, filter, judgesCallers: type?.enforcesSecurity === true } : [];
+    return filter ? { name, filter, judgesCallers: type?.enforcesSecurity === true, index } : [];
   });
   return filters.length > 0 ? filters : NONE;
 }
@@ -94,8 +96,12 @@ function createFilter(
   );
 }
 
-export function refusing(refuse: () => Refusal): Filter {
-  return { onRequest: refuse, onReroute: refuse };
+export function refusing(refuse: () => Refusal): Filter & { readonly refusesAll: true } {
+  return { onRequest: refuse, onReroute: refuse, refusesAll: true };
+}
+
+function guardsRoute({ judgesCallers, filter }: ActiveFilter): boolean {
+  return judgesCallers === true || 'refusesAll' in filter;
 }
 
 /** One request on its way through its filters. A request that has none needs no runner. */
@@ -114,6 +120,7 @@ export class FilterRunner implements Stream {
   private undos: (() => void)[] | undefined = undefined;
   /** One filter of each name, from all the routes that the request has had. */
   private met: readonly ActiveFilter[];
+  private isRouteStale = false;
 
   constructor(
     readonly request: StreamRequest,
@@ -151,6 +158,10 @@ export class FilterRunner implements Stream {
     });
   }
 
+  clearRouteCache(): void {
+    this.isRouteStale = true;
+  }
+
   addResponseHeader(name: string, value: string, overwrite = false): void {
     if (this.request.isCall && !fitsMetadata(name, value)) return;
     (this.added ??= []).push([this.position, name, value, overwrite]);
@@ -171,9 +182,11 @@ export class FilterRunner implements Stream {
 
   /** Gives a promise only if a filter holds the request back. It neither throws nor rejects. */
   start(from = 0): Verdict {
-    for (let i = from; i < this.filters.length && !this.outcome; i++) {
-      this.position = i;
+    for (let i = from; !this.outcome; i++) {
       try {
+        const refusal = this.isRouteStale ? this.followRematch(i) : undefined;
+        if (refusal || i >= this.filters.length) return refusal;
+        this.position = i;
         const verdict = this.filters[i]?.filter.onRequest?.(this);
         if (!verdict) continue;
         if (!(verdict instanceof Promise)) return verdict;
@@ -195,10 +208,8 @@ export class FilterRunner implements Stream {
 
   /** Moves the request to another route, whose filters then judge it and see its response. */
   reroute(route: RoutePlan): Refusal | undefined {
-    const { met } = this;
-    this.met = [...met, ...route.filters.filter(({ name }) => met.every(old => old.name !== name))];
     this.route = route;
-    this.filters = route.filters;
+    this.setFilters(route.filters);
     try {
       for (const [position, { filter }] of this.filters.entries()) {
         this.position = position;
@@ -240,6 +251,44 @@ export class FilterRunner implements Stream {
     this.timings.endedAt = this.env.clock.now();
     if (this.endListeners) for (const listener of this.endListeners) this.safely(listener);
     for (const { filter } of this.met) if (filter.onEnd) this.safely(() => filter.onEnd?.(this));
+  }
+
+  /**
+   * Matches the request as it now is within its virtual host, after a filter has cleared the route
+   * cache, and gives undefined if no route matches. An adapter that overrides this must read `route`
+   * again once the filters have passed, and act on that: its edits, its action, or its absence.
+   */
+  protected rematch(): RoutePlan | undefined {
+    return this.route;
+  }
+
+  /** `passed` filters have let the request through. They stay, to see its response. */
+  private followRematch(passed: number): Refusal | undefined {
+    this.isRouteStale = false;
+    const before = this.route?.filters;
+    this.route = this.rematch();
+    // With no route the old filters carry on, so that a caller whom they deny learns nothing.
+    if (!this.route || this.route.filters === before) return undefined;
+    const ran = this.filters.slice(0, passed);
+    const reached = Math.max(...ran.map(({ index = 0 }) => index));
+    const pending: ActiveFilter[] = [];
+    // Envoy never goes back, which lets a request skip the authorization of the route it ends on.
+    for (const next of this.route.filters) {
+      if (ran.every(({ name }) => name !== next.name)) {
+        if ((next.index ?? 0) > reached || guardsRoute(next)) pending.push(next);
+      } else if (guardsRoute(next)) {
+        const refusal = next.filter.onReroute?.(this);
+        if (refusal) return refusal;
+      }
+    }
+    this.setFilters([...ran, ...pending]);
+    return undefined;
+  }
+
+  private setFilters(filters: readonly ActiveFilter[]): void {
+    const { met } = this;
+    this.met = [...met, ...filters.filter(({ name }) => met.every(old => old.name !== name))];
+    this.filters = filters;
   }
 
   private safely(run: () => void): void {

@@ -38,6 +38,11 @@ export interface Stream {
    * the request is routed again, they are first put back as they are now.
    */
   keepForReroute(isEdited: (name: string) => boolean): void;
+  /**
+   * Has the request matched to a route again once this filter's `onRequest` has let it through. The
+   * filters that follow are those of the new route, and so are the security filters ahead of it.
+   */
+  clearRouteCache(): void;
   /** Adds a header, named in lower case, to whatever response the caller gets. */
   addResponseHeader(name: string, value: string, overwrite?: boolean): void;
   /** Makes each piece of the response's body wait for `pace`, which is never asked for two at once. */

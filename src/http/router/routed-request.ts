@@ -49,6 +49,26 @@ class HttpPlan extends RoutePlan {
     (this.route.action.kind === 'forward' ? this.route.action.hashPolicies : NONE);
 }
 
+class RoutedRunner extends FilterRunner {
+  declare route: HttpPlan | undefined;
+
+  constructor(
+    private readonly router: Router<RouteTable, HttpPlan>,
+    private readonly reply: Reply,
+    plan: HttpPlan | undefined,
+    filters: readonly ActiveFilter[],
+    env: Environment,
+  ) {
+    super(reply.request, plan, filters, env);
+  }
+
+  protected override rematch(): HttpPlan | undefined {
+    const plan = this.router.route(this.request, this.env);
+    this.reply.plan = plan?.route.action.kind === 'forward' ? plan : undefined;
+    return plan;
+  }
+}
+
 export class RoutedRequest implements Flow {
   private readonly reply: Reply;
   private stopWaiting: (() => void) | undefined = undefined;
@@ -100,9 +120,20 @@ export class RoutedRequest implements Flow {
       reply.hold(found);
       const plan = route(context, found, request, reply, true);
       if (!plan) return;
-      if (plan instanceof XdsError) this.withoutRoute(found.table.http, plan);
-      else if (plan.filters.length === 0) this.act(found, plan);
-      else this.filter(plan, plan.filters, () => this.act(found, plan));
+      const isRouted = !(plan instanceof XdsError);
+      if (isRouted && plan.filters.length === 0) return this.act(found, plan);
+      const router = routerOf(context, found.table);
+      const first = isRouted ? plan : undefined;
+      const filters = first?.filters ?? this.unroutedFilters(found.table.http);
+      const runner = new RoutedRunner(router, reply, first, filters, context.env);
+      this.filter(runner, () => {
+        const last = runner.route;
+        if (!last)
+          return reply.fail({ error: found.explain(router.noRoute(request)), status: 404 });
+        const failure = last === first ? undefined : checkUpgrade(found, last, request);
+        if (failure) reply.fail(failure);
+        else this.act(found, last);
+      });
     } catch (error) {
       reply.crash(error);
     }
@@ -116,29 +147,30 @@ export class RoutedRequest implements Flow {
     // A caller whom RBAC denies must not learn which hosts exist.
     this.stopWaiting = this.context.targets.manager(http => {
       if (http instanceof XdsError) reply.fail({ error, status: 404 });
-      else this.guard(() => this.withoutRoute(http, error));
+      else this.guard(() => this.withoutHost(http, error));
     });
   }
 
-  /** As in Envoy, the filters run all the same, and no override reaches them. */
-  private withoutRoute(http: ConnectionManager, error: XdsError): void {
-    const { role, env } = this.context;
-    const filters = createFilters(http.filters, NONE, role, env.runtime?.snapshot);
-    this.filter(undefined, filters, () => this.reply.fail({ error, status: 404 }));
+  private withoutHost(http: ConnectionManager, error: XdsError): void {
+    const filters = this.unroutedFilters(http);
+    const runner = new FilterRunner(this.request, undefined, filters, this.context.env);
+    this.filter(runner, () => this.reply.fail({ error, status: 404 }));
   }
 
-  private filter(
-    plan: RoutePlan | undefined,
-    filters: readonly ActiveFilter[],
-    next: () => void,
-  ): void {
+  /** As in Envoy, the filters run even with no route, and no override reaches them. */
+  private unroutedFilters(http: ConnectionManager): readonly ActiveFilter[] {
+    const { role, env } = this.context;
+    return createFilters(http.filters, NONE, role, env.runtime?.snapshot);
+  }
+
+  private filter(runner: FilterRunner, next: () => void): void {
     const { reply } = this;
-    reply.runner = new FilterRunner(this.request, plan, filters, this.context.env);
+    reply.runner = runner;
     const proceed = (refusal: Refusal | undefined): void => {
       if (refusal) reply.refuse(refusal);
       else next();
     };
-    const verdict = reply.runner.start();
+    const verdict = runner.start();
     if (verdict instanceof Promise) this.after(verdict, proceed);
     else proceed(verdict);
   }
@@ -171,14 +203,24 @@ export class RoutedRequest implements Flow {
   }
 }
 
+function routerOf(
+  { role, routers }: RouterContext,
+  table: RouteTable,
+): Router<RouteTable, HttpPlan> {
+  let router = routers.get(table);
+  if (!router) routers.set(table, (router = new Router(table, role, HttpPlan)));
+  return router;
+}
+
 /** Gives an error if no route matches, and undefined if the request has been answered. */
 function route(
-  { role, env, routers }: RouterContext,
+  context: RouterContext,
   found: Found,
   request: HttpRequest,
   reply: Reply,
   isFirst: boolean,
 ): HttpPlan | XdsError | undefined {
+  const { role, env } = context;
   const { table } = found;
   reply.plan = undefined;
   const why = unsupportedBy(role, table);
@@ -193,13 +235,12 @@ function route(
     const { error } = refusal;
     return void reply.refuse(error ? { ...refusal, error: found.explain(error) } : refusal);
   }
-  let router = routers.get(table);
-  if (!router) routers.set(table, (router = new Router(table, role, HttpPlan)));
+  const router = routerOf(context, table);
   const plan = router.route(request, env);
   if (!plan) return found.explain(router.noRoute(request));
   // As in Envoy, the edits of a route that forwards go on local replies too.
   if (plan.route.action.kind === 'forward') reply.plan = plan;
-  const failure = request.upgrade === undefined ? undefined : checkUpgrade(found, plan, request);
+  const failure = checkUpgrade(found, plan, request);
   return failure ? void reply.fail(failure) : plan;
 }
 
@@ -207,8 +248,9 @@ function route(
 function checkUpgrade(
   found: Found,
   plan: RoutePlan,
-  { upgrade = '', peer }: HttpRequest,
+  { upgrade, peer }: HttpRequest,
 ): Failure | undefined {
+  if (upgrade === undefined) return undefined;
   const name = upgrade.toLowerCase();
   const listed =
     plan.settings.upgrades?.get(name) ?? found.table.http.settings?.upgrades?.get(name);
