@@ -23,6 +23,10 @@ export const FILTERS = new Map<string, () => FilterType>(
     stateful_session: () => (require('./session') as typeof import('./session')).session,
   }).map(([name, load]) => [`envoy.extensions.filters.http.${name}.v3`, lazy<FilterType>(load)]),
 );
+FILTERS.set(
+  'envoy.extensions.filters.network.rbac.v3',
+  lazy<FilterType>(() => (require('./rbac/filter') as typeof import('./rbac/filter')).networkRbac),
+);
 
 /** `type` is the message name of a filter's configuration or of its override. */
 export function findFilter(type: string): FilterType | undefined {

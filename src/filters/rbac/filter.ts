@@ -54,8 +54,18 @@ export const rbac: FilterType<RbacConfig> = {
   },
 };
 
+export const networkRbac: FilterType<RbacConfig> = {
+  type: 'envoy.extensions.filters.network.rbac.v3.RBAC',
+  sides: ['network'],
+  enforcesSecurity: true,
+  parse: (bytes, check) =>
+    validate(check.decode(envoy.extensions.filters.network.rbac.v3.RBAC, bytes), check),
+  create: (config, context) => rbac.create(config, context),
+};
+
 function validate(
-  message: envoy.extensions.filters.http.rbac.v3.RBAC | null | undefined,
+  message:
+    Pick<envoy.extensions.filters.http.rbac.v3.RBAC, 'rules' | 'shadowRules'> | null | undefined,
   check: Validation,
 ): RbacConfig {
   const read = (field: string, rules?: envoy.config.rbac.v3.RBAC | null): RuleSet | undefined =>
