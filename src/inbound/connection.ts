@@ -32,7 +32,9 @@ export interface ConnectionLimits extends Pick<
 }
 
 export type HttpVersion = 'http1' | 'http2';
-export type Protocol = 'tls' | HttpVersion;
+export type Protocol = HttpVersion | 'tls' | 'tcp';
+/** The ends of a connection as a PROXY header gives them. */
+export type RestoredEnds = Ends & Pick<Peer, 'directAddress' | 'metadata'>;
 type Deadline = 'opening' | 'idle' | 'age' | 'goaway' | 'grace';
 
 /**
@@ -53,6 +55,8 @@ export class Connection {
   /** It is the TLS socket, once there is one. */
   socket: Socket;
   peer: Peer;
+  /** Where it is set, `peer` has these and not `ends`, which are the socket's own. */
+  restored: RestoredEnds | undefined;
   /** Until it is set, every request is refused. */
   guard: Guard | undefined;
   limits: ConnectionLimits = {};
@@ -92,23 +96,71 @@ export class Connection {
     });
   }
 
-  /** Looks at the first bytes, and leaves them to be read. Closes a socket that ends before that. */
-  inspect(done: (protocol: Protocol) => void): void {
+  restore(ends: RestoredEnds): void {
+    this.restored = ends;
+    this.peer = peerOf(this.socket, ends);
+  }
+
+  /**
+   * Shows `parse` all that has come, until it says how many bytes to consume, and puts the rest back.
+   * It must bound what it waits for. Closes a socket that ends before that. The function that is
+   * returned stops the read and puts everything back, and `done` is then not called.
+   */
+  read(
+    parse: (start: Buffer) => number | undefined,
+    done: () => void,
+    failed?: (error: unknown) => void,
+  ): () => void {
     const { socket } = this;
-    this.awaited = 'send its first bytes';
-    let start: Buffer = Buffer.alloc(0);
+    let buffer: Buffer = Buffer.alloc(0);
+    let length = 0;
+    let next: NodeJS.Immediate | undefined;
     const ended = (): void => void socket.destroy();
+    const putBack = (consumed: number): void => {
+      socket.off('readable', read).off('end', ended);
+      if (consumed < length && !socket.destroyed) socket.unshift(buffer.subarray(consumed, length));
+      length = 0;
+    };
     const read = (): void => {
       const more = socket.read() as Buffer | null;
       if (!more) return;
-      start = Buffer.concat([start, more]);
-      const protocol = protocolOf(start);
-      if (!protocol) return;
-      socket.off('readable', read).off('end', ended).unshift(start);
+      if (length === 0) buffer = more;
+      else {
+        // The buffer doubles, so that bytes which come one by one are not copied again for each.
+        const needed = length + more.length;
+        if (needed > buffer.length) buffer = Buffer.concat([buffer], 2 * needed);
+        more.copy(buffer, length);
+      }
+      length += more.length;
+      let consumed;
+      try {
+        consumed = parse(buffer.subarray(0, length));
+      } catch (error) {
+        this.destroy();
+        putBack(length);
+        return failed?.(error);
+      }
+      // This read finds an end that came with the last bytes, for which there is no other event.
+      if (consumed === undefined) return read();
+      putBack(consumed);
       // What takes the socket over takes its handle too, which must not be in the middle of a read.
-      setImmediate(() => socket.destroyed || done(protocol));
+      next = setImmediate(() => socket.destroyed || done());
     };
     socket.on('readable', read).on('end', ended);
+    return () => {
+      clearImmediate(next);
+      putBack(0);
+    };
+  }
+
+  /** Looks at the first bytes, and leaves them to be read. Returns what `read` does. */
+  inspect(done: (protocol: HttpVersion | 'tls') => void): () => void {
+    this.awaited = 'send its first bytes';
+    let protocol: HttpVersion | 'tls' | undefined;
+    return this.read(
+      start => ((protocol = protocolOf(start)) ? 0 : undefined),
+      () => protocol && done(protocol),
+    );
   }
 
   /** `identify` says who the caller is, for a mesh that reads certificates in a way of its own. */
@@ -123,7 +175,7 @@ export class Connection {
       secured: socket => {
         this.socket = this.owned = socket;
         try {
-          this.peer = identify(socket, this.ends);
+          this.peer = identify(socket, this.restored ?? this.ends);
         } catch (error) {
           socket.destroy();
           return listener.failed(messageOf(error));
@@ -131,6 +183,12 @@ export class Connection {
         listener.secured(socket);
       },
     });
+  }
+
+  /** The application's own handshake has ended. */
+  securedByApplication(socket: TLSSocket): void {
+    this.socket = this.owned = socket.on('error', () => socket.destroy());
+    this.peer = peerOf(socket, this.restored ?? this.ends);
   }
 
   /** The application has the connection, as HTTP/1 or with this HTTP/2 session. */
@@ -142,7 +200,7 @@ export class Connection {
     if (session.encrypted && !this.peer.secure) {
       // The application's own credentials have secured it.
       this.socket = session.socket;
-      this.peer = peerOf(this.socket, this.ends);
+      this.peer = peerOf(this.socket, this.restored ?? this.ends);
     }
     // Node would wait for a caller that may never read or hang up.
     session.once('error', () => this.owned.destroy());
@@ -236,7 +294,7 @@ export function watchIdle(
 }
 
 /** Gives undefined while `start` could still be either version of HTTP. */
-function protocolOf(start: Buffer): Protocol | undefined {
+function protocolOf(start: Buffer): HttpVersion | 'tls' | undefined {
   if (start[0] === TLS_HANDSHAKE) return 'tls';
   const length = Math.min(start.length, HTTP2_PREFACE.length);
   if (HTTP2_PREFACE.compare(start, 0, length, 0, length) !== 0) return 'http1';

@@ -1,6 +1,6 @@
 // Guards a grpc-js server: each call is judged before grpc-js sees it.
 import { type Server, ServerCredentials } from '@grpc/grpc-js';
-import { takeStreams } from '../rpc/grpc-internals';
+import { requestsClientCertificate, takeStreams } from '../rpc/grpc-internals';
 import { guardStreams } from './http2';
 import type { Application } from './port';
 import { NOT_POST } from './request';
@@ -19,8 +19,12 @@ export function guardGrpcServer(server: Server, { credentials, stopped }: Option
   // Both `tryShutdown` and `forceShutdown` come to this.
   if (stopped) plain.http2.once('close', stopped);
   return {
-    serve(connection, version) {
-      if (version === 'http1') throw new Error('it spoke HTTP/1 to a gRPC server');
+    kind: 'grpc',
+    ownTls: credentials?._isSecure()
+      ? { requiresClientCertificate: () => requestsClientCertificate(credentials) }
+      : undefined,
+    serve(connection, protocol) {
+      if (protocol === 'http1') throw new Error('it spoke HTTP/1 to a gRPC server');
       connection.isGrpc = true;
       (own && !connection.peer.secure ? own : plain).inject(connection);
     },

@@ -1,15 +1,21 @@
 // Guards a node:http server, which callers may reach by HTTP/1 or, through a bridge, by HTTP/2.
 import { type IncomingMessage, type Server, ServerResponse, STATUS_CODES } from 'node:http';
-import { createServer } from 'node:http2';
-import type { Socket } from 'node:net';
+import {
+  createServer,
+  type Http2Server,
+  type SecureServerOptions,
+  type ServerHttp2Session,
+} from 'node:http2';
 import type { Duplex } from 'node:stream';
+import type { TLSSocket } from 'node:tls';
 import { bodyOf, peek } from '../routing/body';
 import { headerLines, HeaderList } from '../routing/http-headers';
 import type { Body, Outcome, Refusal } from '../routing/stream';
 import { outliveStreams } from '../util/http2';
 import { Bridge, Pipe } from './bridge';
 import type { Connection } from './connection';
-import { guardStreams } from './http2';
+import { forHttp2, guardSession, guardStreams } from './http2';
+import { type Emit, guardNodeServer, type Original } from './node-server';
 import type { Application, ApplicationEvents } from './port';
 import { BAD_REQUEST, hasBody, InboundRequest, TrackedHeaders } from './request';
 
@@ -34,60 +40,112 @@ const HTTP2_OPTIONS = {
 
 /** It is keyed by the socket that the application finds on a request. */
 const connections = new WeakMap<object, Connection>();
-/** A server's `emit` stays replaced once it has listened, so it can be guarded only once. */
-const guarded = new WeakSet<Server>();
 
 export const connectionOf = (socket: object): Connection | undefined => connections.get(socket);
 
-/**
- * The server listens for itself, so its timeouts, limits and `address()` work as ever. Its `emit`
- * is replaced, which puts the guard before all listeners, however late they are added.
- */
 export function guardHttpServer(server: Server, events: ApplicationEvents): Application {
-  if (server.listening || guarded.has(server)) {
-    throw new TypeError(
-      '`server` is listening, or has been served before: `serve` makes it listen',
-    );
-  }
-  guarded.add(server);
-  const emit = server.emit.bind(server) as (event: string, ...given: unknown[]) => boolean;
-  const close = server.close.bind(server);
-  const bridges = new WeakMap<Connection, Bridge>();
+  return guardNodeServer(server, events, original => {
+    const bridges = new WeakMap<Connection, Bridge>();
+
+    function openBridge(connection: Connection): Bridge {
+      const bridge = new Bridge(connection.peer, pipe => {
+        connections.set(pipe, connection);
+        original.deliver(pipe);
+      });
+      bridges.set(connection, bridge);
+      connection.onClose(() => bridge.destroy());
+      return bridge;
+    }
+
+    const http2 = createServer(HTTP2_OPTIONS).on('session', outliveStreams);
+    const inject = guardStreams(http2, request => {
+      const { connection, target, method } = request;
+      // Node would send `delete`, which no route for DELETE has matched, in capitals.
+      if (!target || /^CONNECT$|[a-z]/.test(method)) return BAD_REQUEST;
+      try {
+        (bridges.get(connection) ?? openBridge(connection)).carry(request);
+        return undefined;
+      } catch {
+        return BAD_REQUEST;
+      }
+    });
+
+    return {
+      kind: 'http',
+      emit: guardRequests(server, original.emit),
+      serve(connection, protocol) {
+        if (protocol === 'http2') inject(connection);
+        else serveHttp1(connection, original);
+      },
+    };
+  });
+}
+
+export function guardHttp2Server(server: Http2Server, events: ApplicationEvents): Application {
+  // Node keeps a server's options under a symbol, and has no other way to read this one.
+  const allowsHttp1 = Object.getOwnPropertySymbols(server).some(
+    key => (Reflect.get(server, key) as SecureServerOptions | undefined)?.allowHTTP1 === true,
+  );
+  return guardNodeServer(server, events, original => {
+    const emitRequest = guardRequests(server, original.emit);
+    /** Node makes a session as soon as it is given the socket. */
+    let arriving: Connection | undefined;
+    return {
+      kind: 'http2',
+      emit(event, given) {
+        if (event !== 'session') return emitRequest(event, given);
+        const session = given[0] as ServerHttp2Session;
+        outliveStreams(session);
+        if (!arriving) session.destroy();
+        else {
+          guardSession(arriving, session, (request, emit) => {
+            request.writeHeadersTo(request.fields);
+            return void emit();
+          });
+        }
+        arriving = undefined;
+        return original.emit(event, session);
+      },
+      serve(connection, protocol) {
+        const { socket } = connection;
+        const isHttp2 =
+          protocol === 'tls' ? (socket as TLSSocket).alpnProtocol === 'h2' : protocol === 'http2';
+        if (isHttp2) {
+          arriving = connection;
+          original.deliver(forHttp2(socket));
+        } else if (allowsHttp1) {
+          Object.assign(socket, { alpnProtocol: 'http/1.1' });
+          serveHttp1(connection, original);
+        } else if (protocol === 'tls') connection.destroy();
+        else throw new Error('it spoke HTTP/1 to an HTTP/2 server that lacks `allowHTTP1`');
+      },
+    };
+  });
+}
+
+function serveHttp1(connection: Connection, original: Original): void {
+  const { socket } = connection;
+  connections.set(socket, connection);
+  connection.established();
+  // Node's own HTTP/1 servers have it so, and a TLS socket does not inherit it.
+  socket.allowHalfOpen = true;
+  original.deliver(socket);
+  socket.resume();
+}
+
+/** Gives an `emit` that passes on an HTTP/1 request only once its guard has passed it. */
+function guardRequests(
+  server: Server | Http2Server,
+  emit: Emit,
+): (event: string | symbol, given: unknown[]) => boolean {
   /** These were admitted by another event, whose listener may well emit `request` for them. */
   const admitted = new WeakSet<IncomingMessage>();
 
-  function openBridge(connection: Connection): Bridge {
-    const bridge = new Bridge(connection.peer, pipe => {
-      connections.set(pipe, connection);
-      emit('connection', pipe);
-    });
-    bridges.set(connection, bridge);
-    connection.onClose(() => bridge.destroy());
-    return bridge;
-  }
-
-  const http2 = createServer(HTTP2_OPTIONS).on('session', outliveStreams);
-  const inject = guardStreams(http2, request => {
-    const { connection, target, method } = request;
-    // Node would send `delete`, which no route for DELETE has matched, in capitals.
-    if (!target || /^CONNECT$|[a-z]/.test(method)) return BAD_REQUEST;
-    try {
-      (bridges.get(connection) ?? openBridge(connection)).carry(request);
-      return undefined;
-    } catch {
-      return BAD_REQUEST;
-    }
-  });
-
   function closeIfStopped(): void {
-    if (!server.listening) server.closeIdleConnections();
+    if (!server.listening) (server as Partial<Server>).closeIdleConnections?.();
   }
 
-  server.emit = (event: string, ...given: unknown[]): boolean => {
-    if (event === 'connection') {
-      events.accept(given[0] as Socket);
-      return true;
-    }
+  return (event, given) => {
     if (!REQUEST_EVENTS.has(event)) return emit(event, ...given);
     const [message, reply] = given as [IncomingMessage, ServerResponse | Duplex];
     const socket: object = message.socket;
@@ -110,29 +168,6 @@ export function guardHttpServer(server: Server, events: ApplicationEvents): Appl
       return undefined;
     });
     return isHeard;
-  };
-  server.close = callback => {
-    close(callback);
-    events.stopped();
-    return server;
-  };
-
-  return {
-    listener: server,
-    serve(connection, version) {
-      if (version === 'http2') return inject(connection);
-      const { socket } = connection;
-      connections.set(socket, connection);
-      connection.established();
-      // Node's own HTTP/1 servers have it so, and a TLS socket does not inherit it.
-      socket.allowHalfOpen = true;
-      emit('connection', socket);
-      socket.resume();
-    },
-    release() {
-      guarded.delete(server);
-      Object.assign(server, { emit, close });
-    },
   };
 }
 

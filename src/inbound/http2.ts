@@ -4,8 +4,10 @@ import {
   type Http2Server,
   type IncomingHttpHeaders,
   type OutgoingHttpHeaders,
+  type ServerHttp2Session,
   type ServerHttp2Stream,
 } from 'node:http2';
+import type { Socket } from 'node:net';
 import { bodyOf, peek } from '../routing/body';
 import { Http2Headers } from '../routing/http-headers';
 import {
@@ -20,6 +22,7 @@ import type { Clock } from '../util/clock';
 import { onEndStream } from '../util/http2';
 import { type Ends, endsOf } from './caller';
 import { type Connection, watchIdle } from './connection';
+import type { Emit } from './node-server';
 import { InboundRequest, NOT_POST, NOT_SERVED, type RequestLimits } from './request';
 
 const ignore = (): void => undefined;
@@ -116,56 +119,72 @@ const noFields = (): OutgoingHttpHeaders => Object.create(null) as OutgoingHttpH
 const keyOf = (ends: Ends): string =>
   `${ends.remoteAddress} ${ends.remotePort} ${ends.localAddress} ${ends.localPort}`;
 
-/**
- * Has each stream of `server` judged, and gives those that pass to `serve`. Returns the function
- * that gives the server a connection.
- */
+/** Gives the application a request that has passed. `emit` is the session's own way to do so. */
+type ServeStream = (request: Http2Request, emit: () => void) => Refusal | undefined;
+
+/** Has each stream of a session judged, before any listener hears of it. */
+export function guardSession(
+  connection: Connection,
+  session: ServerHttp2Session,
+  serve: ServeStream,
+): void {
+  const emit = session.emit.bind(session) as Emit;
+  connection.established(session);
+  session.emit = (event: string | symbol, ...given: unknown[]): boolean => {
+    if (event !== 'stream') return emit(event, ...given);
+    const [stream, fields, , flat] = given as [ServerHttp2Stream, IncomingHttpHeaders, 0, string[]];
+    stream.on('error', ignore);
+    connection.streamStarted(stream);
+    new Http2Request(connection, stream, fields, flat).judge(request =>
+      start(request, serve, () => emit(event, ...given)),
+    );
+    return true;
+  };
+}
+
+function start(request: Http2Request, serve: ServeStream, emit: () => void): Refusal | undefined {
+  const { stream, limits, connection } = request;
+  if (stream.destroyed || stream.closed) return undefined;
+  try {
+    const refusal = serve(request, emit);
+    if (refusal) return refusal;
+    if (request.earlyTrailers) stream.emit('trailers', ...request.earlyTrailers);
+    // A filter that read an empty body has used up its end.
+    if (stream.readableEnded) stream.emit('end');
+    if (limits) limitStream(stream, limits, connection.env.clock);
+  } catch (error) {
+    stream.destroy(error as Error);
+  }
+  return undefined;
+}
+
+/** Guards every session of a server of ours, and returns the function that gives it a connection. */
 export function guardStreams(
   server: Http2Server,
-  serve: (request: Http2Request) => Refusal | undefined,
+  serve: ServeStream,
 ): (connection: Connection) => void {
   /** A server that does its own TLS makes a session later, on a socket that shares only addresses. */
   const arriving = new Map<string, Connection>();
 
-  function start(request: Http2Request): Refusal | undefined {
-    const { stream, limits, connection } = request;
-    if (stream.destroyed || stream.closed) return undefined;
-    try {
-      const refusal = serve(request);
-      if (refusal) return refusal;
-      if (request.earlyTrailers) stream.emit('trailers', ...request.earlyTrailers);
-      // A filter that read an empty body has used up its end.
-      if (stream.readableEnded) stream.emit('end');
-      if (limits) limitStream(stream, limits, connection.env.clock);
-    } catch (error) {
-      stream.destroy(error as Error);
-    }
-    return undefined;
-  }
-
   server.on('session', session => {
     const ends = endsOf(session.socket);
     const connection = ends && arriving.get(keyOf(ends));
-    if (!connection?.awaited) return session.destroy();
-    connection.established(session);
-    session.on(
-      'stream',
-      (stream: ServerHttp2Stream, fields: IncomingHttpHeaders, _: number, flat: string[]) => {
-        stream.on('error', ignore);
-        connection.streamStarted(stream);
-        new Http2Request(connection, stream, fields, flat).judge(start);
-      },
-    );
+    if (connection?.awaited) guardSession(connection, session, serve);
+    else session.destroy();
   });
 
   return connection => {
     const key = keyOf(connection.ends);
     arriving.set(key, connection);
     connection.onClose(() => arriving.get(key) === connection && arriving.delete(key));
-    // Node's HTTP/2 would never notice a caller that has hung up on a socket that stays half open.
-    connection.socket.allowHalfOpen = false;
-    server.emit('connection', asHttp2(connection.socket));
+    server.emit('connection', forHttp2(connection.socket));
   };
+}
+
+export function forHttp2(socket: Socket): Socket {
+  // Node's HTTP/2 would never notice a caller that has hung up on a socket that stays half open.
+  socket.allowHalfOpen = false;
+  return asHttp2(socket);
 }
 
 /** Runs once the application has the stream, since a listener for its data would else set it flowing. */

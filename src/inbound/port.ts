@@ -3,14 +3,20 @@ import { once } from 'node:events';
 import { type AddressInfo, createServer, type Server, type Socket } from 'node:net';
 import type { Environment } from '../util/environment';
 import { endsOf } from './caller';
-import { Connection, type HttpVersion } from './connection';
+import { Connection, type Protocol } from './connection';
 
 /** The user's server, which gets a request only if the guard of its connection lets it. */
 export interface Application {
+  readonly kind: 'grpc' | 'http' | 'http2' | 'tcp';
   /** It is set if the server listens for itself. Its sockets then come to `ApplicationEvents`. */
   readonly listener?: Server;
-  /** Throws if the server cannot take the connection. */
-  serve(connection: Connection, version: HttpVersion): void;
+  /** It is set if the server has TLS of its own, which it uses wherever the mesh has used none. */
+  readonly ownTls?: { requiresClientCertificate(): boolean } | undefined;
+  /**
+   * Throws if the server cannot take the connection. 'tls' is for a server that has `ownTls`, and
+   * 'tcp' is for one of that kind.
+   */
+  serve(connection: Connection, protocol: Protocol): void;
   /** Leaves the server as it was found. */
   release(): void;
 }

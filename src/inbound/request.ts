@@ -82,6 +82,8 @@ export abstract class InboundRequest implements StreamRequest {
   clientAddress: string | undefined = undefined;
   internal = false;
   scheme = 'http';
+  /** The protocol that it asks to upgrade to. */
+  upgrade: string | undefined = undefined;
   /** The timeouts that hold once the application has the request. */
   limits: RequestLimits | undefined = undefined;
   /** What filters have left for the application, and how fast its response may go. */

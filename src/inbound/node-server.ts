@@ -1,0 +1,111 @@
+// Takes over one of Node's own servers, all of which are net.Servers, and guards a plain TCP one.
+import type { Server, Socket } from 'node:net';
+import { Server as TlsServer, type TLSSocket } from 'node:tls';
+import type { Connection, Protocol } from './connection';
+import type { Application, ApplicationEvents } from './port';
+
+export type Emit = (event: string | symbol, ...given: unknown[]) => boolean;
+
+/** What differs between the kinds of server. */
+interface Adapter {
+  readonly kind: Application['kind'];
+  /** `protocol` is 'tls' if the server's own handshake has just ended. It may throw. */
+  serve(connection: Connection, protocol: Protocol): void;
+  /** Stands in for the server's `emit`. */
+  readonly emit?: (event: string | symbol, given: unknown[]) => boolean;
+}
+
+/** The server as it was found. */
+export interface Original {
+  readonly emit: Emit;
+  /** Gives it a socket that is past any TLS. */
+  deliver(socket: object): void;
+}
+
+/** A server's `emit` stays replaced once it has listened, so it can be guarded only once. */
+const guarded = new WeakSet<Server>();
+
+/**
+ * The server listens for itself, so its timeouts, limits and `address()` work as ever. Its `emit`
+ * is replaced, which puts the guard before all listeners, however late they are added.
+ */
+export function guardNodeServer(
+  server: Server,
+  events: ApplicationEvents,
+  adapt: (original: Original) => Adapter,
+): Application {
+  if (server.listening || guarded.has(server)) {
+    throw new TypeError(
+      '`server` is listening, or has been served before: `serve` makes it listen',
+    );
+  }
+  guarded.add(server);
+  const emit = server.emit.bind(server) as Emit;
+  const close = server.close.bind(server);
+  const hasTls = server instanceof TlsServer;
+  const adapter = adapt({
+    emit,
+    deliver(socket) {
+      // A socket that the mesh has secured names the server that did so.
+      emit(hasTls ? 'secureConnection' : 'connection', Object.assign(socket, { server }));
+    },
+  });
+  /** These are in the server's own handshake, by the socket under it. */
+  const securing = new WeakMap<object, Connection>();
+
+  function secured(socket: TLSSocket): void {
+    // Node links a TLS socket to the one under it by this field alone.
+    const connection = securing.get(Reflect.get(socket, '_parent') as object);
+    if (!connection) return void socket.destroy();
+    connection.securedByApplication(socket);
+    adapter.serve(connection, 'tls');
+  }
+
+  server.emit = (event: string | symbol, ...given: unknown[]): boolean => {
+    if (event === 'connection') events.accept(given[0] as Socket);
+    else if (event === 'secureConnection' && hasTls) secured(given[0] as TLSSocket);
+    else return adapter.emit ? adapter.emit(event, given) : emit(event, ...given);
+    return true;
+  };
+  server.close = callback => {
+    close(callback);
+    events.stopped();
+    return server;
+  };
+
+  const requiresClientCertificate = (): boolean => Reflect.get(server, 'requestCert') === true;
+  return {
+    kind: adapter.kind,
+    listener: server,
+    ownTls: hasTls ? { requiresClientCertificate } : undefined,
+    serve(connection, protocol) {
+      // A server that has TLS takes no plaintext, whatever the first bytes look like.
+      if (!hasTls || connection.peer.secure) {
+        if (protocol === 'tls') throw new Error('it began TLS, which the server does not expect');
+        return adapter.serve(connection, protocol);
+      }
+      connection.awaited = 'finish its TLS handshake';
+      securing.set(connection.socket, connection);
+      emit('connection', connection.socket);
+    },
+    release() {
+      guarded.delete(server);
+      Object.assign(server, { emit, close });
+    },
+  };
+}
+
+export function guardTcpServer(server: Server, events: ApplicationEvents): Application {
+  return guardNodeServer(server, events, original => ({
+    kind: 'tcp',
+    serve(connection) {
+      const { socket } = connection;
+      const options = server as { allowHalfOpen?: boolean; pauseOnConnect?: boolean };
+      connection.established();
+      // A socket that the mesh has secured does not inherit these.
+      socket.allowHalfOpen = options.allowHalfOpen === true;
+      if (options.pauseOnConnect) socket.pause();
+      original.deliver(socket);
+    },
+  }));
+}
