@@ -11,6 +11,7 @@ import {
   filterFailure,
   fitsMetadata,
   type Outcome,
+  type Overwrite,
   type Pace,
   type Refusal,
   type Stream,
@@ -104,6 +105,18 @@ function guardsRoute({ judgesCallers, filter }: ActiveFilter): boolean {
   return judgesCallers === true || 'refusesAll' in filter;
 }
 
+export function addHeader(
+  headers: EditableHeaders,
+  name: string,
+  value: string,
+  overwrite: Overwrite,
+): void {
+  if (!overwrite) return append(headers, name, value);
+  if (overwrite === true || (headers.get(name) === undefined) === (overwrite === 'add_if_absent')) {
+    headers.set(name, value);
+  }
+}
+
 /** One request on its way through its filters. A request that has none needs no runner. */
 export class FilterRunner implements Stream {
   response: StreamResponse | undefined = undefined;
@@ -114,7 +127,8 @@ export class FilterRunner implements Stream {
   private shared: Map<string, unknown> | undefined = undefined;
   /** The index of the filter that is running. */
   private position = 0;
-  private added: [position: number, name: string, value: string, overwrite: boolean][] | undefined;
+  private added:
+    [position: number, name: string, value: string, overwrite: Overwrite][] | undefined;
   private endListeners: (() => void)[] | undefined = undefined;
   /** What puts back the request's headers, in the order of the edits. */
   private undos: (() => void)[] | undefined = undefined;
@@ -162,7 +176,7 @@ export class FilterRunner implements Stream {
     this.isRouteStale = true;
   }
 
-  addResponseHeader(name: string, value: string, overwrite = false): void {
+  addResponseHeader(name: string, value: string, overwrite: Overwrite = false): void {
     if (this.request.isCall && !fitsMetadata(name, value)) return;
     (this.added ??= []).push([this.position, name, value, overwrite]);
   }
@@ -232,9 +246,7 @@ export class FilterRunner implements Stream {
       for (let i = Math.max(filters.length - 1, added.at(-1)?.[0] ?? 0); i >= 0; i--) {
         this.position = i;
         for (const [position, name, value, overwrite] of added) {
-          if (position !== i) continue;
-          if (overwrite) response.headers.set(name, value);
-          else append(response.headers, name, value);
+          if (position === i) addHeader(response.headers, name, value, overwrite);
         }
         filters[i]?.filter.onResponse?.(this, response);
       }
@@ -278,7 +290,8 @@ export class FilterRunner implements Stream {
         if ((next.index ?? 0) > reached || guardsRoute(next)) pending.push(next);
       } else if (guardsRoute(next)) {
         const refusal = next.filter.onReroute?.(this);
-        if (refusal) return refusal;
+        if (refusal?.canJudgeAgain) pending.push(next);
+        else if (refusal) return refusal;
       }
     }
     this.setFilters([...ran, ...pending]);

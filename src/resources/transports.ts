@@ -122,7 +122,11 @@ export function validateGrpcService(message: GrpcService, check: Validation): Se
 
 export function validateManagementServer(message: GrpcService, check: Validation): ServerRef {
   const { envoyGrpc, googleGrpc } = message;
-  const metadata = check.each('initial_metadata', message.initialMetadata, ({ key, value }) => {
+  if (message.timeout) check.skip('timeout');
+  if (message.retryPolicy) check.skip('retry_policy');
+  const metadata = check.each('initial_metadata', message.initialMetadata, header => {
+    const { key, value, rawValue } = header;
+    if (rawValue.length > 0) check.refuse('raw_value');
     const name = validateMetadataKey('key', key, check);
     // The value is not quoted, as it is often a token.
     if (!/^[ -~]*$/.test(value)) check.reject('value', 'must be printable ASCII');

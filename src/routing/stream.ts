@@ -4,7 +4,7 @@ import type { Endpoint } from '../resources/model/clusters';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { UNAVAILABLE } from '../util/protocol';
-import type { EditableHeaders } from './header-edits';
+import type { ConditionalEdit, EditableHeaders } from './header-edits';
 import type { RouteRequest } from './request';
 import type { RoutePlan } from './route-plan';
 
@@ -43,8 +43,11 @@ export interface Stream {
    * filters that follow are those of the new route, and so are the security filters ahead of it.
    */
   clearRouteCache(): void;
-  /** Adds a header, named in lower case, to whatever response the caller gets. */
-  addResponseHeader(name: string, value: string, overwrite?: boolean): void;
+  /**
+   * Adds a header, named in lower case, to whatever response the caller gets. It is appended, unless
+   * `overwrite` is true or names a condition.
+   */
+  addResponseHeader(name: string, value: string, overwrite?: Overwrite): void;
   /** Makes each piece of the response's body wait for `pace`, which is never asked for two at once. */
   paceResponse(pace: Pace): void;
   /** Asks for the endpoint that has one of these addresses, for as long as it is usable. */
@@ -52,6 +55,8 @@ export interface Stream {
   /** Calls `listener` when the stream ends, however it does. */
   onEnd(listener: () => void): void;
 }
+
+export type Overwrite = boolean | ConditionalEdit['action'];
 
 export interface StreamRequest extends RouteRequest {
   /** An edit is seen by later filters, and by the endpoint or the application. */
@@ -101,12 +106,17 @@ export interface Refusal {
   readonly message: string;
   readonly headers?: readonly (readonly [string, string])[];
   /** The body of an HTTP response. There is none if it is unset. */
-  readonly body?: string;
+  readonly body?: string | Buffer;
   /**
    * It is set for a fault, as against a policy's answer. A dispatcher rejects with it, and a gateway
    * or a server answers with no detail.
    */
   readonly error?: XdsError;
+  /**
+   * `onReroute` sets it if `onRequest` could judge the new route. After `clearRouteCache` that then
+   * runs again, in place of this refusal.
+   */
+  readonly canJudgeAgain?: true;
 }
 
 /** The refusal of a request that a filter cannot judge, and so must not let through. */

@@ -88,6 +88,7 @@ function limitCount(field: string, items: readonly unknown[], check: Validation)
 function validateAddition(option: wire.HeaderValueOption, check: Validation): HeaderAddition[] {
   const { header, append, appendAction, keepEmptyValue } = option;
   if (!header) check.reject('header', 'is required');
+  if (header.rawValue.length > 0) check.refuse('header.raw_value');
   if (append && appendAction) check.reject('append', 'cannot be set together with `append_action`');
   const name = addableName('header.key', header.key, check);
   if (PER_CONNECTION.has(name)) {
