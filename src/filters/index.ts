@@ -15,6 +15,7 @@ export const FILTERS = new Map<string, () => FilterType>(
     fault: () => (require('./fault') as typeof import('./fault')).fault,
     header_mutation: () =>
       (require('./header-mutation') as typeof import('./header-mutation')).headerMutation,
+    jwt_authn: () => (require('./jwt/filter') as typeof import('./jwt/filter')).jwtAuthn,
     local_ratelimit: () =>
       (require('./rate-limit/local') as typeof import('./rate-limit/local')).localRateLimit,
     ratelimit: () =>

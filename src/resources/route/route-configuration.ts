@@ -180,7 +180,7 @@ function concernsHttp(message: wire.Route, scope: RouteScope): boolean {
  * A condition that we lack is left out, and `problem` names it. The route then takes every request
  * that it might have taken, and fails it, since a later route would send it where it was not meant.
  */
-function validateMatch(
+export function validateMatch(
   message: wire.RouteMatch,
   check: Validation,
 ): { match: RouteMatch; problem: string | undefined } {

@@ -1,0 +1,282 @@
+// Envoy's jwt_authn filter, on a server and on a gateway.
+import { NONE } from '../../resources/validation';
+import { createRouteFinder, type RouteFinder } from '../../routing/route-index';
+import {
+  ASSUMED_CLAIMS,
+  filterFailure,
+  fitsMetadata,
+  type Refusal,
+  type Stream,
+  type StreamRequest,
+  VERIFIED_CLAIMS,
+} from '../../routing/stream';
+import { listSome, quote } from '../../util/text';
+import type { Filter, FilterType, Forecast, Verdict } from '../filter';
+import { AUDIENCE_NOT_ALLOWED, type Failure, MISSING } from './failures';
+import { KeySet } from './key-set';
+import { removeToken } from './locations';
+import { assumeToken, type JsonObject } from './token';
+import {
+  type Demand,
+  type JwtConfig,
+  type JwtOverride,
+  NOTHING,
+  type Requirement,
+  type Rule,
+  validateJwtConfig,
+  validateJwtOverride,
+} from './validate';
+import { type Accepted, ForecastVerifier, Providers, RerouteVerifier, Verifier } from './verifier';
+
+const PACKAGE = 'envoy.extensions.filters.http.jwt_authn.v3';
+/** Envoy uses it whatever the filter is named. */
+const NAMESPACE = 'envoy.filters.http.jwt_authn';
+const MAX_REALM_PATH_LENGTH = 256;
+
+/** Routes that share a configuration share what has been worked out from it. */
+const authenticators = new WeakMap<JwtConfig, Authenticator>();
+
+export const jwtAuthn: FilterType<JwtConfig | JwtOverride> = {
+  type: `${PACKAGE}.JwtAuthentication`,
+  sides: ['inbound'],
+  enforcesSecurity: true,
+  parse: validateJwtConfig,
+  override: { type: `${PACKAGE}.PerRouteConfig`, parse: validateJwtOverride },
+  create(config, { name, inChain }) {
+    if (!('providers' in inChain)) return undefined;
+    const authenticator = authenticators.get(inChain) ?? new Authenticator(inChain);
+    authenticators.set(inChain, authenticator);
+    return new JwtFilter(name, authenticator, 'providers' in config ? undefined : config);
+  },
+};
+
+/** What all of one configuration's routes have in common. */
+class Authenticator {
+  readonly providers: Providers;
+  readonly rules: RouteFinder<Rule>;
+  /** It has every key that the filter can supply, which tells a matcher that a filter has looked. */
+  private readonly blankMetadata: JsonObject;
+  private readonly isWritten: ((header: string) => boolean) | undefined;
+  private hasStarted = false;
+
+  constructor(readonly config: JwtConfig) {
+    const { providers, rules } = config;
+    this.providers = new Providers(providers);
+    this.rules = createRouteFinder(rules);
+    const keys = providers.flatMap(each => [
+      each.payloadInMetadata,
+      each.headerInMetadata,
+      each.failureInMetadata,
+    ]);
+    this.blankMetadata = Object.fromEntries(keys.filter(Boolean).map(key => [key, undefined]));
+    const written = providers
+      .flatMap(each => [each.payloadHeader, ...each.claimHeaders.map(({ name }) => name)])
+      .filter(Boolean);
+    const names = new Set(written.map(withHyphens));
+    this.isWritten = names.size > 0 ? header => names.has(withHyphens(header)) : undefined;
+  }
+
+  /** Starts the fetches that `async_fetch` asks for. No sooner does a filter have a way to call out. */
+  start(stream: Stream): void {
+    if (this.hasStarted) return;
+    this.hasStarted = true;
+    for (const { keys } of this.providers.all) {
+      if (keys instanceof KeySet || !keys.fetchesAhead) continue;
+      this.providers.keysFrom(keys, stream).refresh(keys);
+    }
+  }
+
+  /** Removes the caller's own copies of the headers that any provider writes. */
+  removeForgeries(stream: Stream): void {
+    const { isWritten } = this;
+    if (!isWritten) return;
+    stream.request.headers.removeWhere(name => {
+      if (!isWritten(name)) return false;
+      // The forged header may have chosen the route.
+      stream.clearRouteCache();
+      return true;
+    });
+  }
+
+  /** Leaves the tokens' claims for the filters that follow, and for the application. */
+  apply(stream: Stream, accepted: readonly Accepted[], failures?: JsonObject): void {
+    const { request, metadata } = stream;
+    const before = metadata.get(NAMESPACE) as JsonObject | undefined;
+    let entries = before ? { ...this.blankMetadata, ...before } : this.blankMetadata;
+    if (failures) entries = { ...entries, ...failures };
+    for (const { provider, location, output } of accepted) {
+      for (const [name, value] of output.headers) {
+        if (!request.isCall || fitsMetadata(name, value)) request.headers.add(name, value);
+      }
+      removeToken(location, provider.forward, request);
+      if (output.clearsRouteCache) stream.clearRouteCache();
+      entries = { ...entries, ...output.metadata };
+      const others = metadata.get(VERIFIED_CLAIMS) as JsonObject | undefined;
+      const claims = others ? Object.freeze({ ...others, ...output.claims }) : output.claims;
+      metadata.set(VERIFIED_CLAIMS, claims);
+    }
+    metadata.set(NAMESPACE, entries);
+  }
+}
+
+/** How a request got through, in case it is routed again. */
+interface Admission {
+  readonly override: JwtOverride | undefined;
+  readonly accepted: readonly Accepted[];
+}
+
+class JwtFilter implements Filter {
+  private readonly config: JwtConfig;
+  /** The namespace of its `Admission`. */
+  private readonly ownNamespace: string;
+
+  constructor(
+    private readonly name: string,
+    private readonly authenticator: Authenticator,
+    private readonly override: JwtOverride | undefined,
+  ) {
+    this.config = authenticator.config;
+    this.ownNamespace = `xds_mesh.jwt_authn.${name}`;
+  }
+
+  onRequest(stream: Stream): Verdict {
+    const { authenticator } = this;
+    authenticator.start(stream);
+    authenticator.removeForgeries(stream);
+    const requirement = this.requirementFor(stream);
+    if (!('kind' in requirement)) return requirement;
+    return this.enforce(requirement, new Verifier(authenticator.providers, stream), stream);
+  }
+
+  onReroute(stream: Stream): Refusal | undefined {
+    const { authenticator, override } = this;
+    const earlier = stream.metadata.get(this.ownNamespace) as Admission | undefined;
+    const isSame =
+      !earlier?.override === !override &&
+      earlier?.override?.requirementName === override?.requirementName;
+    if (earlier && isSame) return undefined;
+    if (!earlier) authenticator.removeForgeries(stream);
+    const requirement = this.requirementFor(stream);
+    if (!('kind' in requirement)) return requirement;
+    const known = earlier?.accepted ?? NONE;
+    const verifier = new RerouteVerifier(authenticator.providers, stream, known);
+    const failure = verifier.judge(requirement) as Failure | undefined;
+    if (failure && verifier.isInDoubt) {
+      return this.cannotRun('the request has moved to a route that needs a token not yet verified');
+    }
+    // A token that was accepted before has had its headers written already.
+    const added = verifier.accepted.filter(
+      ({ token, output }) =>
+        !known.some(
+          old => old.token === token && String(old.output.headers) === String(output.headers),
+        ),
+    );
+    authenticator.apply(stream, added, verifier.failures);
+    stream.metadata.set(this.ownNamespace, { override, accepted: [...known, ...added] });
+    return failure && this.refuse(failure, stream.request);
+  }
+
+  foresee(stream: Stream): Forecast {
+    const { authenticator } = this;
+    authenticator.removeForgeries(stream);
+    const requirement = this.requirementFor(stream);
+    if (!('kind' in requirement)) {
+      return { refusal: { value: requirement, share: 1 }, reason: requirement.message };
+    }
+    const claims = stream.metadata.get(ASSUMED_CLAIMS);
+    const assumed = claims ? assumeToken(claims) : undefined;
+    const verifier = new ForecastVerifier(authenticator.providers, stream, assumed);
+    const failure = verifier.judge(requirement) as Failure | undefined;
+    const value = this.conclude(failure, verifier, stream);
+    if (value) {
+      const reason = `it needs ${describe(requirement)}, and the answer is ${quote(failure?.message ?? '')}`;
+      return { refusal: { value, share: 1 }, reason };
+    }
+    if (requirement === NOTHING) return { reason: 'it needs no token' };
+    const names = listSome(verifier.accepted, ({ provider }) => quote(provider.name));
+    if (!names) return { reason: 'it may go without a valid token' };
+    return { reason: `provider ${names} accepts its token, if the signature is good` };
+  }
+
+  private requirementFor({ request, env }: Stream): Requirement | Refusal {
+    const { config, override } = this;
+    if (config.bypassesPreflight && isPreflight(request)) return NOTHING;
+    const name = override?.requirementName;
+    let demand: Demand | undefined = NOTHING;
+    if (!override) demand = this.authenticator.rules.find(request, env)?.demand ?? config.otherwise;
+    if (name !== undefined) {
+      demand = Object.hasOwn(config.named, name) ? config.named[name] : undefined;
+      if (!demand) return this.refuseName(name);
+    }
+    return demand.kind === 'unsupported' ? this.cannotRun(demand.problem) : demand;
+  }
+
+  private enforce(requirement: Requirement, verifier: Verifier, stream: Stream): Verdict {
+    const judgement = verifier.judge(requirement);
+    if (!(judgement instanceof Promise)) return this.conclude(judgement, verifier, stream);
+    return judgement.then(() =>
+      stream.outcome ? undefined : this.enforce(requirement, verifier, stream),
+    );
+  }
+
+  private conclude(
+    failure: Failure | undefined,
+    { accepted, failures }: Verifier,
+    stream: Stream,
+  ): Refusal | undefined {
+    const refusal = failure && this.refuse(failure, stream.request);
+    this.authenticator.apply(stream, accepted, failures);
+    stream.metadata.set(this.ownNamespace, { override: this.override, accepted });
+    return refusal;
+  }
+
+  private refuse(failure: Failure, request: StreamRequest): Refusal {
+    const httpStatus = failure === AUDIENCE_NOT_ALLOWED ? 403 : 401;
+    if (this.config.stripsFailures) return { httpStatus, message: '' };
+    const { message } = failure;
+    const error = failure === MISSING ? '' : ', error="invalid_token"';
+    const challenge = `Bearer realm="${realmOf(request)}"${error}`;
+    return { httpStatus, message, body: message, headers: [['www-authenticate', challenge]] };
+  }
+
+  /** Routes are validated apart from the filter, so a wrong name is found only by a request. */
+  private refuseName(name: string): Refusal {
+    if (this.config.stripsFailures) return { httpStatus: 403, message: '' };
+    const names = Object.keys(this.config.named).sort().join();
+    const message = `Failed JWT authentication: Wrong requirement_name: ${name}. It should be one of [${names}]`;
+    return { httpStatus: 403, message, body: message };
+  }
+
+  private cannotRun(problem: string): Refusal {
+    return filterFailure(`Filter ${quote(this.name)} cannot run: ${problem}`);
+  }
+}
+
+/** CGI, and the frameworks that follow it, read `x_user` and `x-user` as one header. */
+function withHyphens(header: string): string {
+  return header.includes('_') ? header.replaceAll('_', '-') : header;
+}
+
+function isPreflight(request: StreamRequest): boolean {
+  return (
+    request.header(':method') === 'OPTIONS' &&
+    Boolean(request.header('origin') && request.header('access-control-request-method'))
+  );
+}
+
+/** The request's URL. The caller chose its text, so nothing in it may end the quoted string. */
+function realmOf(request: StreamRequest): string {
+  const scheme = request.header('x-forwarded-proto') ?? (request.peer?.secure ? 'https' : 'http');
+  const path = request.header('x-envoy-original-path') ?? request.header(':path') ?? '';
+  const url = `${scheme}://${request.header(':authority')}${path.slice(0, MAX_REALM_PATH_LENGTH)}`;
+  return url.replace(/[^ !#-[\]-~]/g, text =>
+    Buffer.from(text, 'latin1').toString('hex').toUpperCase().replace(/../g, '%$&'),
+  );
+}
+
+function describe(requirement: Requirement): string {
+  if (requirement.kind === 'provider') return `a token from provider ${quote(requirement.name)}`;
+  if (requirement.kind === 'optional') return 'a valid token or none';
+  const none = requirement.kind === 'any' && requirement.allows ? ', or no token' : '';
+  return `${requirement.kind} of (${listSome(requirement.of, describe)}${none})`;
+}
