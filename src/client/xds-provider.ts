@@ -79,6 +79,7 @@ export class XdsProvider implements MeshProvider {
       runtime: layers.length > 0 ? this.runtime : undefined,
       localCluster: node.cluster,
       localNode: node.id,
+      localMetadata: node.metadata,
       zones: envoy?.zones,
       remote: () => this.loadRemote(),
     });

@@ -12,6 +12,8 @@ import { router } from './router';
 export const FILTERS = new Map<string, () => FilterType>(
   Object.entries({
     cors: () => (require('./cors') as typeof import('./cors')).cors,
+    ext_authz: () =>
+      (require('./ext-authz/filter') as typeof import('./ext-authz/filter')).extAuthz,
     fault: () => (require('./fault') as typeof import('./fault')).fault,
     header_mutation: () =>
       (require('./header-mutation') as typeof import('./header-mutation')).headerMutation,
@@ -23,6 +25,12 @@ export const FILTERS = new Map<string, () => FilterType>(
     rbac: () => (require('./rbac/filter') as typeof import('./rbac/filter')).rbac,
     stateful_session: () => (require('./session') as typeof import('./session')).session,
   }).map(([name, load]) => [`envoy.extensions.filters.http.${name}.v3`, lazy<FilterType>(load)]),
+);
+FILTERS.set(
+  'envoy.extensions.filters.network.ext_authz.v3',
+  lazy<FilterType>(
+    () => (require('./ext-authz/filter') as typeof import('./ext-authz/filter')).networkExtAuthz,
+  ),
 );
 FILTERS.set(
   'envoy.extensions.filters.network.rbac.v3',

@@ -9,7 +9,7 @@ import type { HeaderList } from '../routing/http-headers';
  * has answered, a shorter timeout is stretched to that second's end, since it must still connect.
  */
 export interface FilterServices {
-  /** A unary call. Any status but OK is an Error. */
+  /** A unary call. Any status but OK is a `GrpcStatusError`. */
   grpc(
     service: ConfigSource,
     request: GrpcServiceRequest,
@@ -21,6 +21,16 @@ export interface FilterServices {
     request: HttpServiceRequest,
     done: (answer: HttpServiceResponse | Error) => void,
   ): () => void;
+}
+
+/** Its message quotes the service's own words. */
+export class GrpcStatusError extends Error {
+  constructor(
+    readonly code: number,
+    message: string,
+  ) {
+    super(message);
+  }
 }
 
 export interface GrpcServiceRequest {
@@ -45,6 +55,8 @@ export interface HttpServiceRequest {
   readonly timeoutMs: number;
   /** A response with a longer body is an Error, and is read no further. */
   readonly maxResponseBytes: number;
+  /** If it is set, such a response is an answer instead, with its body cut at the limit. */
+  readonly truncates?: boolean;
 }
 
 export interface HttpServiceResponse {

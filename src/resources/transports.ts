@@ -120,6 +120,33 @@ export function validateGrpcService(message: GrpcService, check: Validation): Se
   return server;
 }
 
+/**
+ * Reads a filter's `grpc_service`. The result is a ConfigSource, because that keeps tokens and keys
+ * from being printed, and its description begins with `what`.
+ */
+export function validateFilterService(
+  message: GrpcService,
+  what: string,
+  check: Validation,
+): ConfigSource {
+  const server = check.within('grpc_service', () => validateGrpcService(message, check));
+  const transport: ApiTransport = {
+    kind: 'GRPC',
+    servers: [server],
+    forFilter: true,
+    refreshMs: 0,
+    requestTimeoutMs: 0,
+  };
+  const { admit, features } = check.context;
+  try {
+    admit?.(transport, features);
+  } catch (error) {
+    check.reject('grpc_service', `cannot be used: ${messageOf(error)}`);
+  }
+  const where = 'cluster' in server ? `cluster ${quote(server.cluster)}` : quote(server.targetUri);
+  return new ConfigSource(transport, `${what} at ${where}`, 0, features);
+}
+
 export function validateManagementServer(message: GrpcService, check: Validation): ServerRef {
   const { envoyGrpc, googleGrpc } = message;
   if (message.timeout) check.skip('timeout');

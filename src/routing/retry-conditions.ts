@@ -35,7 +35,7 @@ export function coversLoss({ conditions, rules }: HttpRetry, loss: Loss): boolea
 }
 
 export function coversResponse(
-  policy: HttpRetry,
+  policy: Pick<HttpRetry, 'conditions' | 'rules' | 'statuses' | 'responseHeaders'>,
   status: number,
   headers: Pick<EditableHeaders, 'get' | 'all'>,
 ): boolean {

@@ -14,6 +14,8 @@ export interface Environment {
   readonly localCluster?: string;
   /** The `id` of the bootstrap's node. */
   readonly localNode?: string;
+  /** The `metadata` of the bootstrap's node. */
+  readonly localMetadata?: Readonly<Record<string, unknown>> | undefined;
   /** Set if an Envoy bootstrap has `cluster_manager.local_cluster_name`. */
   readonly zones?: {
     readonly locality: { readonly region: string; readonly zone: string; readonly subZone: string };

@@ -1,13 +1,13 @@
 // The global rate limit, which asks a Rate Limit Service about each request.
-import { type ApiTransport, ConfigSource } from '../../resources/model/config-source';
+import type { ConfigSource } from '../../resources/model/config-source';
 import type { HeaderAddition } from '../../resources/model/http';
 import { validateRateLimitRules } from '../../resources/route/rate-limit-rules';
-import { validateGrpcService } from '../../resources/transports';
+import { validateFilterService } from '../../resources/transports';
 import type { Validation } from '../../resources/validation';
 import { append } from '../../routing/header-edits';
 import { isInternal } from '../../routing/request';
 import { fitsMetadata, type Refusal, type Stream } from '../../routing/stream';
-import { messageOf, XdsError } from '../../util/errors';
+import { XdsError } from '../../util/errors';
 import { printable, quote, truncate } from '../../util/text';
 import { envoy } from '../../wire/generated/global-rate-limit';
 import { envoy as requests } from '../../wire/generated/rate-limit-requests';
@@ -220,7 +220,6 @@ function parseGlobalOverride(bytes: Uint8Array, check: Validation): GlobalOverri
   };
 }
 
-/** A ConfigSource, because that keeps tokens and keys from being printed. */
 function validateService(
   { grpcService, transportApiVersion }: envoy.config.ratelimit.v3.RateLimitServiceConfig,
   check: Validation,
@@ -229,20 +228,5 @@ function validateService(
     check.reject('transport_api_version', 'is V2; v3 is needed');
   }
   if (!grpcService) check.reject('grpc_service', 'is required');
-  const server = check.within('grpc_service', () => validateGrpcService(grpcService, check));
-  const transport: ApiTransport = {
-    kind: 'GRPC',
-    servers: [server],
-    forFilter: true,
-    refreshMs: 0,
-    requestTimeoutMs: 0,
-  };
-  const { admit, features } = check.context;
-  try {
-    admit?.(transport, features);
-  } catch (error) {
-    check.reject('grpc_service', `cannot be used: ${messageOf(error)}`);
-  }
-  const where = 'cluster' in server ? `cluster ${quote(server.cluster)}` : quote(server.targetUri);
-  return new ConfigSource(transport, `The rate limit service at ${where}`, 0, features);
+  return validateFilterService(grpcService, 'The rate limit service', check);
 }

@@ -4,8 +4,9 @@ import type { PolicyConfig } from '../../resources/model/clusters';
 import { NONE, type Validation } from '../../resources/validation';
 import { messageOf, XdsError } from '../../util/errors';
 import { quote, truncate } from '../../util/text';
-import { type google, xds } from '../../wire/generated/policies';
+import { xds } from '../../wire/generated/policies';
 import { typeNameOf } from '../../wire/scalars';
+import { fromStruct } from '../../wire/struct';
 import type { Host } from '../host';
 import type { PickRequest, Policy, PolicyContext } from '../policy';
 import { parseGrpcJsPolicy } from './grpc-js';
@@ -135,16 +136,4 @@ function createView(host: Host): PolicyEndpoint {
       return host.activeCalls;
     },
   });
-}
-
-function fromStruct({ fields }: google.protobuf.Struct): Json {
-  // Maps have no order on the wire, and settings are compared as text.
-  const entries = Object.entries(fields).sort(([a], [b]) => (a < b ? -1 : 1));
-  return Object.fromEntries(entries.map(([key, value]) => [key, fromValue(value)]));
-}
-
-function fromValue(value: google.protobuf.Value | null): unknown {
-  if (value?.structValue) return fromStruct(value.structValue);
-  if (value?.listValue) return value.listValue.values.map(fromValue);
-  return value?.kind && value.kind !== 'nullValue' ? value[value.kind] : null;
 }

@@ -122,6 +122,8 @@ export interface Route {
   readonly http?: HttpLevel;
   /** @internal */
   readonly filterOverrides: FilterOverrides;
+  /** @internal An encoded Metadata message, which only a filter that asks for it decodes. */
+  readonly metadata?: Uint8Array;
 }
 
 export interface RouteMatch {

@@ -156,9 +156,10 @@ export function validateRetryPolicy(
   });
 }
 
-function validateBackoff(
-  { retryBackOff: backoff }: main.RetryPolicy,
+export function validateBackoff(
+  { retryBackOff: backoff }: Pick<main.RetryPolicy, 'retryBackOff'>,
   check: Validation,
+  unsetMs = BASE_BACKOFF_MS,
 ): Pick<RetryPolicy, 'baseBackoffMs' | 'maxBackoffMs'> {
   const interval = (field: string, value: main.Duration | null | undefined): number | undefined => {
     const ms = check.duration(field, value);
@@ -166,7 +167,7 @@ function validateBackoff(
     return ms && Math.max(ms, 1);
   };
   if (backoff && !backoff.baseInterval) check.reject('base_interval', 'is required');
-  const baseBackoffMs = interval('base_interval', backoff?.baseInterval) ?? BASE_BACKOFF_MS;
+  const baseBackoffMs = interval('base_interval', backoff?.baseInterval) ?? unsetMs;
   const maxBackoffMs = interval('max_interval', backoff?.maxInterval) ?? 10 * baseBackoffMs;
   if (maxBackoffMs < baseBackoffMs) check.reject('max_interval', 'is less than `base_interval`');
   return { baseBackoffMs, maxBackoffMs };

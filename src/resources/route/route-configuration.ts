@@ -1,6 +1,7 @@
 import { trimmed } from '../../util/collections';
 import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
+import { fieldsAt } from '../../wire/fields';
 import { NO_OVERRIDES, unsupportedFilter, validateOverrides } from '../listener/http-filters';
 import { textMatcher, validateHeader, validateQueryParameter, validateRegex } from '../matchers';
 import type { PathMatcher, ValueMatcher } from '../model/matchers';
@@ -18,6 +19,8 @@ import { type RouteScope, validateAction } from './route-action';
  */
 export const ROUTE_PARTS =
   /^(?:.*?virtual_hosts\[\d+\](?:\.routes\[\d+\](?:\.match(?:\.(?:headers|query_parameters)\[\d+\])?)?)?|)/;
+/** It opens the field `metadata` of a Route. */
+const METADATA_TAG = 0x22;
 const HOST_PARTS = /^(?:routes\[\d+\](?:\.match(?:\.(?:headers|query_parameters)\[\d+\])?)?|)/;
 const CONNECT: ValueMatcher = {
   name: ':method',
@@ -150,11 +153,26 @@ function validateRoute(
     check.rethrow(check.refused);
     const action = validateAction(message, scope, check);
     const filterOverrides = validateOverrides(message.typedPerFilterConfig, check);
-    const route = action && { name: message.name, match, action, filterOverrides };
+    const route = action && {
+      name: message.name,
+      match,
+      action,
+      filterOverrides,
+      ...takeMetadata(message),
+    };
     const isExtended = route && action.kind !== 'unsupported' && concernsHttp(message, scope);
     return isExtended ? extendRoute(route, message, scope, check) : route;
   });
   return problem ? failingRoute(message.name, match, problem, check) : value;
+}
+
+/** Takes it out of the deferred fields, so that it does not make its route cost what those do. */
+function takeMetadata(message: wire.Route): Pick<Route, 'metadata'> | undefined {
+  const isMetadata = (field: Uint8Array): boolean => field[0] === METADATA_TAG;
+  if (!message.deferred.some(isMetadata)) return undefined;
+  const fields = message.deferred.filter(isMetadata);
+  message.deferred = message.deferred.filter(field => !isMetadata(field));
+  return { metadata: Buffer.concat(fields.flatMap(field => fieldsAt(field, METADATA_TAG >>> 3))) };
 }
 
 function failingRoute(name: string, match: RouteMatch, problem: string, check: Validation): Route {

@@ -1,7 +1,7 @@
 // Unary calls to a filter's gRPC service, which is either a cluster or a gRPC target.
 import { connectivityState, Metadata, status, type StatusObject } from '@grpc/grpc-js';
 import { AttemptFilters } from '../../filters/runner';
-import type { GrpcServiceRequest } from '../../filters/services';
+import { type GrpcServiceRequest, GrpcStatusError } from '../../filters/services';
 import { Lease } from '../../lb/lease';
 import type { Connection, ConnectionListener, ConnectionState } from '../../lb/transport';
 import { tlsFor } from '../../resources/cluster/socket-match';
@@ -137,7 +137,7 @@ export class GrpcServiceClient {
 function errorOf({ code, details }: StatusObject, authorization?: Authorization): Error {
   if (code === status.OK) return new Error('it sent no answer');
   const text = authorization?.redact(details) ?? details;
-  return new Error(`${statusName(code)}: ${truncate(text, 500)}`);
+  return new GrpcStatusError(code, `${statusName(code)}: ${truncate(text, 500)}`);
 }
 
 /** A cluster of any kind, with its policy, limits and TLS. */

@@ -34,7 +34,9 @@ export class HttpServiceClient {
     const sink: ResponseSink = {
       start: (status, headers) => (head = { status, headers }),
       data(chunk) {
-        if ((bytes += chunk.length) <= maxResponseBytes) chunks.push(chunk);
+        chunks.push(chunk);
+        if ((bytes += chunk.length) <= maxResponseBytes) return;
+        if (call.truncates) done({ ...head, body: Buffer.concat(chunks, maxResponseBytes) });
         else done(new Error(`its response is over the limit of ${maxResponseBytes} bytes`));
       },
       end: () => done({ ...head, body: Buffer.concat(chunks) }),

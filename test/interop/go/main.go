@@ -9,6 +9,7 @@ import (
 )
 
 var tools = map[string]func(args []string) error{
+	"authorizer":    runAuthorizer,
 	"backends":      runBackends,
 	"client":        runClient,
 	"collector":     runCollector,

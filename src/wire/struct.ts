@@ -1,0 +1,13 @@
+import type { google } from './generated/config';
+
+/** A Struct as plain JSON. Its keys are sorted, since maps have no order on the wire. */
+export function fromStruct({ fields }: google.protobuf.Struct): Record<string, unknown> {
+  const entries = Object.entries(fields).sort(([a], [b]) => (a < b ? -1 : 1));
+  return Object.fromEntries(entries.map(([key, value]) => [key, fromValue(value)]));
+}
+
+function fromValue(value: google.protobuf.Value | null): unknown {
+  if (value?.structValue) return fromStruct(value.structValue);
+  if (value?.listValue) return value.listValue.values.map(fromValue);
+  return value?.kind && value.kind !== 'nullValue' ? value[value.kind] : null;
+}
