@@ -37,6 +37,7 @@ export {
   SecretType,
 } from './resources/types';
 export { getPeerIdentity, type PeerIdentity } from './server/xds-server';
+export { serve, type ServedPort, type ServeOptions } from './server/serve';
 export { XdsServer, type XdsServerEvents, type XdsServerOptions } from './server/xds-server';
 export type { Clock, Timer } from './util/clock';
 export { XdsError, type XdsErrorCode, type XdsErrorStage } from './util/errors';

@@ -1,3 +1,4 @@
+import type { ServedPort, ServeOptions } from '../inbound/served-port';
 import type { ClustersDump, XdsDump } from '../inspect/dump';
 import type { ExplainOptions, Explanation } from '../inspect/explain';
 import type { Host } from '../lb/host';
@@ -52,6 +53,7 @@ export interface MeshProvider {
   /** Completes a dump, and yields now and then. */
   dumpSteps(clusters: ClustersDump, options: { values: boolean }): Generator<void, XdsDump>;
   explain(target: string, options: ExplainOptions | undefined): Promise<Explanation>;
+  serve(server: unknown, options: ServeOptions): Promise<ServedPort>;
   close(): void | Promise<void>;
 }
 

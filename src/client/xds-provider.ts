@@ -3,6 +3,7 @@ import type { ChannelOptions } from '@grpc/grpc-js';
 import type { Bootstrap } from '../bootstrap';
 import { tlsScopeOf } from '../bootstrap/config';
 import { createFilterTable } from '../filters';
+import type { ServedPort, ServeOptions } from '../inbound/served-port';
 import type { ClustersDump, XdsDump } from '../inspect/dump';
 import type { ExplainOptions, Explanation } from '../inspect/explain';
 import { policies } from '../lb/policies';
@@ -181,6 +182,13 @@ export class XdsProvider implements MeshProvider {
   explain(target: string, options: ExplainOptions | undefined): Promise<Explanation> {
     const { explain } = require('../inspect/explain') as typeof import('../inspect/explain');
     return explain(this.mesh, this, target, options);
+  }
+
+  serve(server: unknown, options: ServeOptions): Promise<ServedPort> {
+    const { serveListener } = require('../inbound/serve') as typeof import('../inbound/serve');
+    const { serverListenerTemplate: template, envoy } = this.bootstrap;
+    this.expectHttp();
+    return serveListener(this.mesh, { template, listsAll: envoy !== undefined }, server, options);
   }
 
   close(): void {

@@ -17,6 +17,12 @@ const PROTO = 'x-forwarded-proto';
 const PORT = 'x-forwarded-port';
 /** Other headers from which backends take a caller's address. To CGI, `_` is the same as `-`. */
 const CLAIMS = new Set(['forwarded', 'x-real-ip', 'x_real_ip', 'x_forwarded_for']);
+/** Naming one of these in `Connection` would remove what a proxy in front of us said. */
+export const FORWARDING_HEADERS = [XFF, 'x-forwarded-host', PROTO];
+export const AUTHORITY = /^(\[[\da-f:.]+\]|[\w.~-]+)(:\d{1,5})?$/i;
+/** These are a caller's orders to a proxy, which an application may pass on to its own. */
+const ORDERS =
+  /^x-envoy-(internal|retriable-.*|retry-.*|max-retries|upstream-(rq|alt)-.*|expected-rq-timeout-ms|force-trace|ip-tags|original-url|hedge-.*)$/;
 const UNIX_SOCKET = { remoteAddress: '', remotePort: 0, localAddress: '', localPort: 0 };
 
 /** What `identify` reads and sets of a request. */
@@ -35,7 +41,7 @@ const prefixes = new WeakMap<object, readonly string[]>();
 export type Ends = Pick<Peer, 'remoteAddress' | 'remotePort' | 'localAddress' | 'localPort'>;
 
 /** A socket that listens on `::` sees IPv4 addresses in IPv6 form. */
-const unmapped = (ip: string): string => ip.replace(/^::ffff:(?=\d+\.)/, '');
+export const unmapped = (ip: string): string => ip.replace(/^::ffff:(?=\d+\.)/, '');
 
 /** Gives undefined if the connection has gone, and taken its addresses with it. */
 export function endsOf(socket: Socket): Ends | undefined {
@@ -130,6 +136,35 @@ export function identify(
     headers.add('x-envoy-external-address', request.clientAddress);
   if (!settings.skipsRequestId) setRequestId(headers, isEdge && !settings.keepsExternalRequestId);
 }
+
+/**
+ * Does the same where `use_remote_address` is off on a served port. A sidecar passes on what proxies
+ * before it have said, so the application sees that. Policies believe it only from a caller that
+ * has a certificate or an internal address, or if the Listener counts trusted hops.
+ */
+export function identifyAsSidecar(request: Identified, peer: Peer, settings: GatewaySettings): void {
+  const { headers } = request;
+  const { trustedHops = 0 } = settings;
+  const chain = headers.get(XFF);
+  const claimed = addressFromEnd(chain, trustedHops);
+  const isBelieved =
+    claimed !== undefined &&
+    (trustedHops > 0 || peer.principals.length > 0 || isInternal(peer.remoteAddress, settings));
+  request.clientAddress = isBelieved ? claimed : peer.remoteAddress;
+  request.internal = isBelieved && !chain?.includes(',') && isInternal(claimed, settings);
+  headers.removeWhere(isOrder);
+  if (request.internal) headers.add('x-envoy-internal', 'true');
+  const scheme = peer.secure ? 'https' : 'http';
+  const proto = headers.get(PROTO)?.toLowerCase();
+  if (proto === undefined) headers.add(PROTO, scheme);
+  request.scheme = proto === 'http' || proto === 'https' ? proto : scheme;
+  if (settings.appendsPort && headers.get(PORT) === undefined) {
+    headers.add(PORT, String(peer.localPort));
+  }
+  if (!settings.skipsRequestId) setRequestId(headers, false);
+}
+
+const isOrder = (name: string): boolean => isControlHeader(name) && ORDERS.test(name);
 
 /** Takes off the port and the host's final dot, where the Listener says to. */
 export function stripAuthority(authority: string, peer: Peer, settings: GatewaySettings): string {

@@ -1,18 +1,20 @@
-// A Listener's filter chains: what each needs before it can serve, and which takes a connection.
-import type { ChainMatch, FilterChain, SocketListener } from '../resources/model/listener';
+// A Listener's filter chains on one port, with what each needs before it can serve.
+import { type ActiveFilter, createFilters } from '../filters/runner';
+import type { FilterChain, ServedChain, SocketListener } from '../resources/model/listener';
 import type { RouteConfiguration } from '../resources/model/routes';
 import { RouteConfigurationType } from '../resources/types';
+import { NONE } from '../resources/validation';
 import { TlsAcceptor } from '../security/acceptor';
 import type { Certificates, TlsHandle } from '../security/certificates';
 import type { Environment } from '../util/environment';
-import { bitsOf } from '../util/ip-bits';
+import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import { Dependency } from '../watchers/graph/dependency';
+import { Dependency, type DependencyOwner } from '../watchers/graph/dependency';
 import type { Resources } from '../watchers/store/store';
-import type { Ends } from './caller';
-import { ChainRouter } from './router';
-
-const NO_MATCH = -1;
+import { chainsForPort, chooseChain, type Inspected } from './chain-match';
+import type { Connection } from './connection';
+import type { Application } from './port';
+import { ChainRouter, type ServerRole } from './router';
 
 /** What a server uses of its client. */
 export interface ListenerServices {
@@ -21,15 +23,91 @@ export interface ListenerServices {
   readonly certificates: Certificates;
 }
 
-export interface LiveChain {
-  readonly version: ListenerVersion;
-  readonly config: FilterChain;
+export function roleOf(listener: SocketListener, kind: Application['kind']): ServerRole {
+  return listener.isGrpc && kind === 'grpc' ? 'server' : 'sidecar';
+}
+
+/** Why a chain can give an application of this kind no connection, if it cannot. */
+export function problemOf(
+  { path, served, serverProblem, http }: FilterChain,
+  kind: Application['kind'],
+): string | undefined {
+  if (!served || !http) return serverProblem;
+  if (kind === 'tcp') return `${path} is for HTTP, and a TCP server needs a tcp_proxy`;
+  if (kind !== 'grpc') return undefined;
+  if (http.settings?.gateway?.codec === 'HTTP1') {
+    return `${path} has the codec_type HTTP1, but gRPC needs HTTP/2`;
+  }
+  const alpn = served.tls?.alpn ?? NONE;
+  const lacksHttp2 = alpn.length > 0 && !alpn.includes('h2');
+  return lacksHttp2 ? `${path} lacks "h2" in its alpn_protocols, which gRPC needs` : undefined;
+}
+
+export class LiveChain {
+  /** Exactly one of these is set. */
+  readonly served: ServedChain | undefined;
+  readonly problem: string | undefined;
   readonly certificates: TlsHandle | undefined;
-  readonly acceptor: TlsAcceptor | undefined;
   /** It is set if the routes come by RDS. */
   readonly rds: Dependency<RouteConfiguration> | undefined;
   /** It is unset while the chain has no routes. */
   router: ChainRouter | undefined;
+  private readonly acceptors = new Map<string | undefined, TlsAcceptor>();
+  private filters: { runtime: unknown; active: readonly ActiveFilter[] } | undefined;
+
+  constructor(
+    readonly version: ListenerVersion,
+    readonly config: FilterChain,
+    private readonly services: ListenerServices,
+    owner: DependencyOwner,
+  ) {
+    this.problem = problemOf(config, version.kind);
+    if (this.problem) return;
+    const { routes, routesSource } = config.http ?? {};
+    this.served = config.served;
+    const tls = config.served?.tls;
+    this.certificates = tls && services.certificates.open(tls, 'server');
+    if (typeof routes !== 'string') return;
+    this.rds = new Dependency(RouteConfigurationType, routes, routesSource, owner);
+  }
+
+  /** Why it lets no request or connection through, if that is so. */
+  get failure(): string | undefined {
+    const { problem, config, router, rds } = this;
+    if (problem) return problem;
+    if (!config.http || router) return undefined;
+    return `${config.path} has no routes: ${rds?.error?.message ?? 'none yet'}`;
+  }
+
+  get networkFilters(): readonly ActiveFilter[] {
+    const runtime = this.services.env.runtime?.snapshot;
+    if (!this.filters || this.filters.runtime !== runtime) {
+      const active = createFilters(this.served?.filters ?? NONE, NONE, 'sidecar', runtime);
+      this.filters = { runtime, active };
+    }
+    return this.filters.active;
+  }
+
+  /** Node refuses a caller that shares no ALPN value with it, so each value has its own acceptor. */
+  acceptorFor(protocol: string | undefined): TlsAcceptor | undefined {
+    const { certificates, acceptors } = this;
+    const tls = this.served?.tls;
+    if (tls && certificates && !acceptors.has(protocol)) {
+      acceptors.set(protocol, new TlsAcceptor(certificates, { ...tls, protocol }));
+    }
+    return acceptors.get(protocol);
+  }
+
+  refresh(): void {
+    const { rds, router, version, config } = this;
+    const { http } = config;
+    if (!http || this.problem) return;
+    const routes = typeof http.routes === 'object' ? http.routes : rds?.value;
+    // A control plane may remove the old routes as soon as it has sent the new Listener.
+    if (!routes && version.superseded && rds?.error?.code === 'RESOURCE_REMOVED') return;
+    if (routes === router?.routeConfiguration) return;
+    this.router = routes && new ChainRouter(routes, http, version.role, version.listener.isGrpc);
+  }
 }
 
 /**
@@ -37,47 +115,39 @@ export interface LiveChain {
  * long as anything holds it, so a draining connection still gets each change of policy.
  */
 export class ListenerVersion {
-  readonly chains = new Map<FilterChain, LiveChain>();
+  readonly role: ServerRole;
   /** It is true once a newer Listener has arrived. */
   superseded = false;
+  private readonly chains = new Map<FilterChain, LiveChain>();
   private holds = 1;
   private awaitedCertificates = 0;
 
   constructor(
     readonly listener: SocketListener,
+    private readonly port: number,
+    readonly kind: Application['kind'],
     services: ListenerServices,
     changed: () => void,
   ) {
+    this.role = roleOf(listener, kind);
     const owner = {
       resources: services.resources,
       changed: () => {
-        this.refresh();
+        for (const chain of this.chains.values()) chain.refresh();
         changed();
       },
     };
-    const reachable = listener.chains.filter(chain => chain.match);
-    for (const config of reachable.concat(listener.defaultChain ?? [])) {
-      const { tls, http: { routes, routesSource } = {} } = config;
-      const certificates = tls && services.certificates.open(tls, 'server');
-      this.chains.set(config, {
-        version: this,
-        config,
-        certificates,
-        acceptor: tls && certificates && new TlsAcceptor(certificates, { ...tls, protocol: 'h2' }),
-        rds:
-          typeof routes === 'string'
-            ? new Dependency(RouteConfigurationType, routes, routesSource, owner)
-            : undefined,
-        router: undefined,
-      });
-      if (!certificates) continue;
+    for (const config of chainsForPort(listener, port)) {
+      const chain = new LiveChain(this, config, services, owner);
+      this.chains.set(config, chain);
+      chain.refresh();
+      if (!chain.certificates) continue;
       this.awaitedCertificates++;
-      void certificates.ready().then(() => {
+      void chain.certificates.ready().then(() => {
         this.awaitedCertificates--;
         changed();
       });
     }
-    this.refresh();
   }
 
   /** Whether all that it names has arrived or failed (gRFC A36). */
@@ -88,9 +158,10 @@ export class ListenerVersion {
 
   /** Why some of its calls are sure to fail, if they are. */
   get fault(): string | undefined {
-    for (const { router, rds, config } of this.chains.values()) {
-      if (config.problem) return config.problem;
-      if (!router) return `${config.path} has no routes: ${rds?.error?.message ?? 'none yet'}`;
+    for (const { failure, router, config } of this.chains.values()) {
+      // A sidecar's Listener has chains for each protocol, and a TCP server needs only its own.
+      if (failure && !(this.kind === 'tcp' && config.served)) return failure;
+      if (!router || this.role !== 'server') continue;
       const { name, virtualHosts } = router.routeConfiguration;
       if (
         virtualHosts.some(host => host.routes.some(({ action }) => action.kind !== 'nonForwarding'))
@@ -98,11 +169,21 @@ export class ListenerVersion {
         return `RouteConfiguration ${quote(name)} has a route without non_forwarding_action`;
       }
     }
-    return undefined;
+    return this.failure;
   }
 
-  chainFor(ends: Ends): LiveChain | undefined {
-    const config = chooseChain(this.listener, ends);
+  /** Why no caller at all can be served, if that is so. */
+  get failure(): string | undefined {
+    const failures = [...this.chains.values()].map(({ failure, certificates }) => {
+      const material = certificates?.current();
+      return failure ?? (material instanceof XdsError ? material.message : undefined);
+    });
+    if (failures.includes(undefined)) return undefined;
+    return failures[0] ?? `its Listener has no filter chain for port ${this.port}`;
+  }
+
+  chainFor({ restored, ends }: Connection, inspected: Inspected): LiveChain | undefined {
+    const config = chooseChain(this.listener, restored ?? ends, inspected);
     return config && this.chains.get(config);
   }
 
@@ -117,54 +198,4 @@ export class ListenerVersion {
       certificates?.close();
     }
   }
-
-  private refresh(): void {
-    for (const chain of this.chains.values()) {
-      const { rds, router } = chain;
-      const { http } = chain.config;
-      if (!http) continue;
-      const routes = typeof http.routes === 'object' ? http.routes : rds?.value;
-      // A control plane may remove the old routes as soon as it has sent the new Listener.
-      if (!routes && this.superseded && rds?.error?.code === 'RESOURCE_REMOVED') continue;
-      if (routes !== router?.routeConfiguration)
-        chain.router = routes && new ChainRouter(routes, http);
-    }
-  }
-}
-
-/** A range of no bits still names a family, and so beats having no range. */
-function rangeScore(ranges: readonly string[], bits: string): number {
-  if (ranges.length === 0) return 0;
-  return ranges.reduce(
-    (best, range) => (bits.startsWith(range) ? Math.max(best, range.length) : best),
-    NO_MATCH,
-  );
-}
-
-/**
- * Each criterion in turn keeps only the chains that it fits best. As in Envoy, a chain that loses
- * one is not tried again when the winners fail a later one (gRFC A36).
- */
-function chooseChain(listener: SocketListener, ends: Ends): FilterChain | undefined {
-  const { remoteAddress: remote, remotePort, localAddress: local, localPort } = ends;
-  const [source, destination] = [bitsOf(remote), bitsOf(local)];
-  const isLocal = remote === local || remote === '::1' || remote.startsWith('127.');
-  const type = isLocal ? 'local' : 'external';
-  const criteria: ((match: ChainMatch) => number)[] = [
-    ({ destinationPort: port }) => (port === undefined ? 0 : port === localPort ? 1 : NO_MATCH),
-    match => rangeScore(match.destinations, destination),
-    match => Number(match.rawBuffer),
-    match => rangeScore(match.directSources, source),
-    ({ sourceType }) => (sourceType === 'any' ? 0 : sourceType === type ? 1 : NO_MATCH),
-    match => rangeScore(match.sources, source),
-    ({ sourcePorts: ports }) =>
-      ports.length === 0 ? 0 : ports.includes(remotePort) ? 1 : NO_MATCH,
-  ];
-  let { chains } = listener;
-  for (const criterion of criteria) {
-    const scores = chains.map(({ match }) => (match ? criterion(match) : NO_MATCH));
-    const best = scores.reduce((a, b) => Math.max(a, b), 0);
-    chains = chains.filter((_, index) => scores[index] === best);
-  }
-  return chains[0] ?? listener.defaultChain;
 }

@@ -1,90 +1,121 @@
 // A port that takes its filter chains from an xDS Listener, and follows that Listener as it changes.
 import { formatAddress } from '../resources/address';
-import type { Listener } from '../resources/model/routes';
-import { ListenerType } from '../resources/types';
-import { fillTemplate } from '../resources/xdstp';
 import { keepTcpAlive } from '../security/tcp';
-import { messageOf, XdsError } from '../util/errors';
-import { quote } from '../util/text';
-import { Dependency } from '../watchers/graph/dependency';
-import type { Ends } from './caller';
+import { XdsError } from '../util/errors';
+import { listSome, quote } from '../util/text';
+import { ChainGuard } from './chain-guard';
+import type { Inspected } from './chain-match';
 import { type ListenerServices, ListenerVersion, type LiveChain } from './chains';
 import type { Connection } from './connection';
-import { type Application, Port } from './port';
-import { NOT_SERVED } from './request';
+import { type FoundListener, type ListenerWatch, watchListener } from './find-listener';
+import type { ClientHello } from './inspectors';
+import { runListenerFilters } from './listener-filters';
+import { type Application, type ApplicationEvents, Port } from './port';
 
 /** Peers can make a reason differ each time, so only so many are logged in a minute. */
 const WARNINGS_PER_MINUTE = 20;
-const DRAIN_TIMEOUT_MS = 5000;
+export const DRAIN_GRACE_MS = 600_000;
 
 /** What a port uses of its client, which calls `close` on whatever is still open when it closes. */
-interface Client extends ListenerServices {
+export interface PortClient extends ListenerServices {
   opened(watch: { close(): void }): void;
   closed(watch: { close(): void }): void;
 }
 
 interface ListenerPortOptions {
-  readonly host: string;
+  /** With none, it listens on every address, which its Listener knows as 0.0.0.0. */
+  readonly host: string | undefined;
   readonly port: number;
-  /** The name of the Listener, with `%s` for the port's address. */
-  readonly template: string;
+  /** Gives the name of the Listener for the port's address, or undefined if it is to be found. */
+  readonly listenerName: (address: string) => string | undefined;
   readonly drainGraceMs: number;
   /** The application's own limit on a connection's streams, which a Listener cannot raise. */
-  readonly maxStreams: number;
-  /** Whether the application's own TLS requires one, which a Listener's may then not waive. */
-  readonly requiresClientCertificate: () => boolean;
+  readonly maxStreams?: number | undefined;
+  /** Whether a Listener's TLS may ask for less than the application's own does. */
+  readonly overridesOwnTls?: boolean;
   /** It is given no error when the port starts to serve. */
-  readonly stateChanged: (error: XdsError | undefined) => void;
+  readonly stateChanged?: (error: XdsError | undefined) => void;
+  /** It is called whenever `readiness` may have changed. */
+  readonly updated?: () => void;
+}
+
+export function checkGrace(name: string, ms: unknown): number {
+  if (typeof ms === 'number' && ms >= 0) return ms;
+  throw new TypeError(`\`${name}\` must be a number of milliseconds, zero or more`);
 }
 
 /** While it is not serving, it closes each connection at once (gRFC A36). */
 export class ListenerPort {
   /** Resolves once the port is closed and its last connection has gone. */
   readonly finished: Promise<void>;
+  readonly application: Application;
+  readonly maxStreams: number;
   /** A zero is replaced once the port listens. */
   number: number;
   isServing = false;
+  private host: string;
   private readonly port: Port;
-  /** The chain that judges each connection's requests. */
-  private readonly chains = new Map<Connection, LiveChain>();
-  private listener: Dependency<Listener> | undefined;
+  private readonly guards = new Set<ChainGuard>();
+  private listener: ListenerWatch | undefined;
   private serving: ListenerVersion | undefined;
   /** A newer Listener, which serves once its routes and certificates have come. */
   private warming: ListenerVersion | undefined;
   private isUpdateDue = false;
   /** What was last said of why the port does not serve, and of why its calls will fail. */
-  private failure: string | undefined;
+  private failure: XdsError | undefined;
   private fault: string | undefined;
   private warnings = { count: 0, since: -Infinity };
   private readonly watch = {
     close: (): void => {
       this.stopWatching();
-      this.report(new XdsError('CLIENT_CLOSED', 'The XdsClient is closed'));
+      this.failure = new XdsError('CLIENT_CLOSED', 'The XdsClient is closed');
+      this.report(this.failure);
       this.drain(this.options.drainGraceMs);
+      this.options.updated?.();
     },
   };
 
   constructor(
-    private readonly client: Client,
-    private readonly application: Application,
+    private readonly client: PortClient,
+    guard: (events: ApplicationEvents) => Application,
     private readonly options: ListenerPortOptions,
   ) {
+    this.host = options.host ?? '0.0.0.0';
     this.number = options.port;
-    this.port = new Port(client.env, this);
-    this.finished = this.port.finished.then(() => application.release());
+    this.maxStreams = options.maxStreams ?? Infinity;
+    const port = (this.port = new Port(client.env, this));
+    this.finished = port.finished;
+    this.application = guard({
+      accept: socket => port.accept(socket),
+      stopped: () => void (port.isClosed || this.close(Infinity)),
+    });
   }
 
   get address(): string {
-    return formatAddress(this.options.host, this.number);
+    return formatAddress(this.host, this.number);
+  }
+
+  get isClosed(): boolean {
+    return this.port.isClosed;
+  }
+
+  /** It is true if some caller can be served, and undefined until that is known. */
+  get readiness(): true | XdsError | undefined {
+    if (!this.serving) return this.failure;
+    const { failure } = this.serving;
+    const problem = `The server on ${this.address} can serve no caller: ${failure}`;
+    return failure === undefined || new XdsError('RESOURCE_INVALID', problem);
   }
 
   async listen(): Promise<void> {
-    const { host, port, template } = this.options;
-    this.number = (await this.port.listen({ host, port }, this.application.listener)).port;
+    const { host, port, listenerName } = this.options;
+    const bound = await this.port.listen({ host, port }, this.application.listener);
+    this.number = bound.port;
+    if (host !== undefined) this.host = bound.address;
     if (this.port.isClosed) return;
-    const owner = { resources: this.client.resources, changed: this.changed };
-    const name = fillTemplate(template, this.address);
-    this.listener = new Dependency(ListenerType, name, undefined, owner);
+    const address = { host: this.host, port: this.number };
+    const name = listenerName(this.address);
+    this.listener = watchListener(this.client.resources, name, address, this.changed);
     this.changed();
     this.client.opened(this.watch);
   }
@@ -93,52 +124,22 @@ export class ListenerPort {
     for (const connection of this.port.connections) connection.drain(graceMs);
   }
 
-  close(graceMs: number): void {
+  close(graceMs: number): Promise<void> {
     this.isServing = false;
     this.stopWatching();
-    void this.port.close(graceMs);
+    const finished = this.port.close(graceMs);
+    this.options.updated?.();
+    return finished;
   }
 
   accepted(connection: Connection): void {
-    const { serving } = this;
-    const { ends, socket } = connection;
-    if (!serving) return connection.destroy();
-    const chain = serving.chainFor(ends);
-    if (!chain) {
-      this.warn(`has no filter chain for a connection from ${ends.remoteAddress}`);
-      return connection.destroy();
-    }
-    const problem = this.tlsProblem(chain, ends);
-    if (problem) {
-      this.warn(`refused a connection: ${problem}`);
-      return connection.destroy();
-    }
-    const { tcpKeepalive } = serving.listener;
-    if (tcpKeepalive) keepTcpAlive(socket, tcpKeepalive);
-    const { http, handshakeTimeoutMs } = chain.config;
-    const settings = http?.settings?.gateway;
-    const { keepalive, maxConcurrentStreams: streams = Infinity } = settings?.http2 ?? {};
-    const maxConcurrentStreams = streams < this.options.maxStreams ? streams : undefined;
-    connection.limits = { ...settings, keepalive, maxConcurrentStreams };
-    this.assign(connection, chain);
-    connection.onClose(() => this.assign(connection, undefined));
-
-    const failed = (reason: string): void => this.warn(`refused a TLS handshake: ${reason}`);
-    const serve = (): void => {
-      try {
-        this.application.serve(connection, 'http2');
-      } catch (error) {
-        connection.destroy();
-        failed(messageOf(error));
-      }
-    };
-    if (handshakeTimeoutMs > 0) {
-      connection.openWithin(handshakeTimeoutMs, () =>
-        failed(`it took over ${handshakeTimeoutMs} ms`),
-      );
-    }
-    if (chain.acceptor) connection.secure(chain.acceptor, { secured: serve, failed });
-    else serve();
+    const listener = this.serving?.listener;
+    if (!listener) return connection.destroy();
+    if (listener.tcpKeepalive) keepTcpAlive(connection.socket, listener.tcpKeepalive);
+    runListenerFilters(connection, listener, {
+      done: (inspected, hello) => this.inspected(connection, inspected, hello),
+      failed: reason => this.warn(`refused a connection: ${reason}`),
+    });
   }
 
   warn(problem: string): void {
@@ -152,24 +153,39 @@ export class ListenerPort {
     log.warn(message);
   }
 
-  /** A connection holds its chain's Listener, whose routes are followed until it lets go. */
-  private assign(connection: Connection, chain: LiveChain | undefined): void {
-    chain?.version.hold();
-    this.chains.get(connection)?.version.release();
-    if (!chain) return void this.chains.delete(connection);
-    this.chains.set(connection, chain);
-    connection.guard = {
-      judge: request => (chain.router ? chain.router.judge(request) : NOT_SERVED),
-    };
+  private inspected(
+    connection: Connection,
+    inspected: Inspected,
+    hello: ClientHello | undefined,
+  ): void {
+    if (!this.serving) return connection.destroy();
+    const chain = this.serving.chainFor(connection, inspected);
+    const problem = chain && (chain.problem ?? this.tlsProblem(chain, connection, inspected));
+    if (!chain || problem) {
+      const caller = describe(connection.peer.remoteAddress, inspected, this.serving);
+      this.warn(problem ? `refused a connection: ${problem}` : `has no filter chain for ${caller}`);
+      return connection.destroy();
+    }
+    const guard = new ChainGuard(connection, inspected, chain, this);
+    this.guards.add(guard);
+    connection.onClose(() => this.guards.delete(guard));
+    guard.open(hello);
   }
 
   /** Says why `chain` would give a connection less security than has been asked for, if it would. */
-  private tlsProblem({ config: { tls } }: LiveChain, ends: Ends): string | undefined {
-    if (!tls) {
-      const isComing = this.warming?.chainFor(ends)?.config.tls;
-      return isComing && 'its newest Listener asks for TLS, and awaits certificates or routes';
+  private tlsProblem(
+    { served }: LiveChain,
+    connection: Connection,
+    inspected: Inspected,
+  ): string | undefined {
+    const { warming, options, application } = this;
+    if (!served?.tls) {
+      const coming = warming?.chainFor(connection, inspected)?.config;
+      const isShutOut = warming && (!coming?.served || coming.served.tls);
+      return isShutOut && 'its newest Listener awaits certificates or routes, and takes no such connection in plaintext';
     }
-    return !tls.requiresClientCertificate && this.options.requiresClientCertificate()
+    const isWeaker = !served.tls.requiresClientCertificate && !options.overridesOwnTls;
+    return isWeaker && application.ownTls?.requiresClientCertificate()
       ? "its credentials require a client certificate, and its Listener's TLS does not"
       : undefined;
   }
@@ -180,23 +196,20 @@ export class ListenerPort {
     this.isUpdateDue = true;
     queueMicrotask(() => {
       this.isUpdateDue = false;
-      if (this.listener) this.update(this.listener);
+      const current = this.listener?.current();
+      if (current instanceof XdsError) this.fail(current);
+      else if (current) this.update(current);
+      this.options.updated?.();
     });
   };
 
-  private update({ value, error, name }: Dependency<Listener>): void {
-    if (!value) return error && this.fail(error);
-    const listener = value.socket;
-    const address = listener?.address;
-    if (!address || ![this.address, this.address.replace(/\d+$/, '0')].includes(address)) {
-      const problem = address ? `has the address ${address}` : 'is not for a server';
-      return this.fail(new XdsError('LISTENER_MISMATCH', `Listener ${quote(name)} ${problem}`));
-    }
-    if (listener !== (this.warming ?? this.serving)?.listener) {
-      const { warming } = this;
-      this.warming = new ListenerVersion(listener, this.client, this.changed);
+  private update({ socket }: FoundListener): void {
+    if (socket !== (this.warming ?? this.serving)?.listener) {
+      const { warming, number, application, client, changed } = this;
+      this.warming = new ListenerVersion(socket, number, application.kind, client, changed);
       warming?.release();
       if (this.serving) this.serving.superseded = true;
+      else this.failure = undefined;
       if (!this.warming.warm) this.drainInsecure();
     }
     if (this.warming?.warm) this.replace(this.warming, undefined);
@@ -204,31 +217,25 @@ export class ListenerPort {
   }
 
   private drainInsecure(): void {
-    for (const [connection, chain] of this.chains) {
-      if (this.tlsProblem(chain, connection.ends)) connection.drain(this.options.drainGraceMs);
+    for (const guard of this.guards) {
+      const { chain, connection, inspected } = guard;
+      if (this.tlsProblem(chain, connection, inspected)) guard.revoke(this.options.drainGraceMs);
     }
   }
 
   private fail(error: XdsError): void {
     this.warming?.release();
     this.warming = undefined;
-    if (error.message !== this.failure) this.replace(undefined, error);
+    if (error.message !== this.failure?.message) this.replace(undefined, error);
   }
 
-  /** Every connection drains. Meanwhile its new chain judges its requests, if their TLS is the same. */
   private replace(next: ListenerVersion | undefined, error: XdsError | undefined): void {
-    const { drainGraceMs } = this.options;
     const old = this.serving;
     this.serving = next;
     this.warming = undefined;
-    this.failure = error?.message;
-    for (const [connection, { config }] of this.chains) {
-      const chain = next?.chainFor(connection.ends);
-      if (chain && chain.config.tlsId === config.tlsId) {
-        this.assign(connection, chain);
-        const { drainTimeoutMs = DRAIN_TIMEOUT_MS } = chain.config.http?.settings?.gateway ?? {};
-        connection.drainSoon(drainTimeoutMs, drainGraceMs);
-      } else connection.drain(drainGraceMs);
+    this.failure = error;
+    for (const guard of this.guards) {
+      guard.follow(next?.chainFor(guard.connection, guard.inspected), this.options.drainGraceMs);
     }
     if (error ?? !this.isServing) this.report(error);
     old?.release();
@@ -246,7 +253,7 @@ export class ListenerPort {
     this.isServing = !error;
     if (error) this.announce(`The server on ${this.address} is not serving: ${error.message}`);
     else this.client.env.log.trace?.(`The server on ${this.address} is serving`);
-    this.options.stateChanged(error);
+    this.options.stateChanged?.(error);
   }
 
   /** gRFC A36 asks for a warning when calls are sure to fail, and another when that is over. */
@@ -264,4 +271,14 @@ export class ListenerPort {
     log.forget(message);
     log.warn(message);
   }
+}
+
+function describe(address: string, inspected: Inspected, { listener }: ListenerVersion): string {
+  const { transportProtocol, serverName, applicationProtocols: protocols } = inspected;
+  if (!listener.inspection) return `a connection from ${address}`;
+  return [
+    `a ${transportProtocol === 'tls' ? 'TLS' : 'plaintext'} connection from ${address}`,
+    serverName && ` for ${quote(serverName)}`,
+    protocols.length > 0 ? ` that speaks ${listSome(protocols, quote)}` : '',
+  ].join('');
 }

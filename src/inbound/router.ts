@@ -1,70 +1,180 @@
-// Takes a call that has reached a server through its routes and filters (gRFC A36).
+// Takes a request that has reached a served port through its routes and filters.
 import type { Verdict } from '../filters/filter';
-import { type ActiveFilter, FilterRunner } from '../filters/runner';
-import type { GatewaySettings } from '../resources/model/http-settings';
+import { type ActiveFilter, createFilters, FilterRunner } from '../filters/runner';
+import type { HttpForward } from '../resources/model/http';
 import type { ConnectionManager, RouteConfiguration, VirtualHost } from '../resources/model/routes';
 import { findVirtualHost } from '../resources/route/virtual-hosts';
-import { admit, checkRequest } from '../routing/connection-manager';
-import { formatGrpcTimeout, GRPC_TIMEOUT, parseGrpcTimeout } from '../routing/grpc-timeout';
-import { applyEdits, editResponse } from '../routing/header-edits';
+import { NONE } from '../resources/validation';
+import { admit } from '../routing/connection-manager';
+import { editResponse } from '../routing/header-edits';
+import { actionResponse, mapLocalReply, refusalResponse } from '../routing/local-response';
+import { editRequest } from '../routing/rewrite';
 import { type RoutePlan, Router, type Table } from '../routing/route-plan';
 import type { Refusal } from '../routing/stream';
+import { EXPECTED_TIMEOUT, withGrpcTimeout } from '../upstream/forward/envoy-headers';
+import { ROUTE_MS, STREAM_IDLE_MS } from '../upstream/forward/timeouts';
+import type { Environment, RuntimeSnapshot } from '../util/environment';
 import { quote } from '../util/text';
-import { forwardClientCert, identify, signResponse, stripAuthority } from './caller';
-import { type InboundRequest, NOT_POST, NOT_SERVED } from './request';
+import { prepareCall, prepareRequest } from './connection-manager';
+import { type InboundRequest, NOT_SERVED, type RequestLimits } from './request';
 
-const DEFAULTS: GatewaySettings = {};
+export type ServerRole = 'server' | 'sidecar';
+
+const NO_ROUTE: Refusal = { httpStatus: 404, message: 'No route matches the request' };
+const NO_UPGRADE: Refusal = { httpStatus: 403, message: 'The upgrade is not enabled' };
 
 /** One filter chain's connection manager, with one version of its routes. */
 export class ChainRouter {
   private readonly routers = new Map<VirtualHost, Router<Table>>();
-  /** Nearly every call has the authority of the one before. */
+  /** Nearly every request has the authority of the one before. */
   private authority: string | undefined;
   private router: Router<Table> | undefined;
+  private readonly limits = new WeakMap<HttpForward, RequestLimits>();
+  private unrouted: { runtime?: RuntimeSnapshot; filters: readonly ActiveFilter[] } | undefined;
 
+  /** `isGrpc` says that the Listener is gRPC's own kind, which has none of Envoy's default limits. */
   constructor(
     readonly routeConfiguration: RouteConfiguration,
     readonly http: ConnectionManager,
+    readonly role: ServerRole,
+    private readonly isGrpc: boolean,
   ) {}
 
-  /** Gives undefined if the call may go to its handler. */
-  judge(call: InboundRequest): Verdict {
-    call.treatAsCall();
-    if (call.method !== 'POST') return NOT_POST;
-    const { env } = call.connection;
-    const refusal = prepare(call, this.http) ?? admit(call, this, env);
-    if (refusal) return refusal;
-    const router = this.routerFor(call.authority);
-    const plan = router?.route(call, env);
-    if (!plan) {
-      const what = router
-        ? `route for ${quote(call.path)}`
-        : `virtual host for ${quote(call.authority)}`;
-      const routes = `RouteConfiguration ${quote(this.routeConfiguration.name)}`;
-      // Callers choose the names, so those are not part of the key.
-      env.log.warn(`A call was refused: ${routes} has no ${what}`, `${routes} ${!router}`);
-      return NOT_SERVED;
-    }
-    const isPlain = plan.filters.length === 0 && plan.responseEdits.length === 0;
-    const verdict = isPlain ? undefined : new InboundRunner(call, plan).run();
-    if (!(verdict instanceof Promise)) return conclude(call, plan, verdict);
-    return verdict.then(refusal => conclude(call, plan, refusal));
+  /** Gives undefined if the request may go to the application. */
+  judge(request: InboundRequest): Verdict {
+    const { env } = request.connection;
+    const early = this.prepare(request);
+    if (early) return this.answer(request, early);
+    const router = this.routerFor(request.authority);
+    const plan = router?.route(request, env);
+    const refusal = this.checkRoute(request, plan);
+    if (refusal) return this.answer(request, refusal);
+    const filters = this.filtersOf(plan, env);
+    if (filters.length === 0 && !plan?.responseEdits.length) return this.conclude(request, plan);
+    const runner = (request.filtered = new InboundRunner(request, router, plan, filters));
+    const verdict = runner.run();
+    if (!(verdict instanceof Promise)) return this.conclude(request, runner.route, verdict);
+    return verdict.then(refusal => this.conclude(request, runner.route, refusal));
   }
 
-  private routerFor(authority: string): Router<Table> | undefined {
+  /** Does what the connection manager asks for before routing, and may refuse the request. */
+  prepare(request: InboundRequest): Refusal | undefined {
+    const prepare = this.role === 'server' ? prepareCall : prepareRequest;
+    return prepare(request, this.http) ?? admit(request, this, request.connection.env);
+  }
+
+  routerFor(authority: string): Router<Table> | undefined {
     if (authority === this.authority) return this.router;
     const { routeConfiguration, http, routers } = this;
     const virtualHost = findVirtualHost(routeConfiguration, authority);
     if (virtualHost && !routers.has(virtualHost)) {
-      routers.set(virtualHost, new Router({ http, routeConfiguration, virtualHost }, 'server'));
+      routers.set(virtualHost, new Router({ http, routeConfiguration, virtualHost }, this.role));
     }
     this.authority = authority;
     return (this.router = virtualHost && routers.get(virtualHost));
   }
+
+  /** Gives a refusal for a request that its route, or the lack of one, keeps from every filter. */
+  checkRoute(request: InboundRequest, plan: RoutePlan | undefined): Refusal | undefined {
+    if (!plan && this.role === 'server') return this.withoutRoute(request);
+    const name = request.upgrade?.toLowerCase();
+    if (name === undefined || name === 'h2c') return undefined;
+    const listed = plan?.settings.upgrades?.get(name) ?? this.http.settings?.upgrades?.get(name);
+    // gRPC's own Listeners have no reason to list any.
+    if (listed ?? this.isGrpc) return undefined;
+    const problem = "is not enabled in the Listener's `upgrade_configs`";
+    request.connection.env.log.warn(`An upgrade to ${quote(name)} ${problem}`, problem);
+    return NO_UPGRADE;
+  }
+
+  /** As in Envoy, filters run even with no route, so a caller that they deny learns nothing. */
+  filtersOf(plan: RoutePlan | undefined, env: Environment): readonly ActiveFilter[] {
+    if (plan) return plan.filters;
+    const runtime = env.runtime?.snapshot;
+    if (!this.unrouted || this.unrouted.runtime !== runtime) {
+      const filters = createFilters(this.http.filters, NONE, this.role, runtime);
+      this.unrouted = { runtime, filters };
+    }
+    return this.unrouted.filters;
+  }
+
+  /** Acts on the route of a request, unless its filters have given `refusal`. */
+  conclude(request: InboundRequest, plan: RoutePlan | undefined, refusal?: Refusal): Refusal | undefined {
+    const { log } = request.connection.env;
+    // A wrong action fails only a request that has got through the filters.
+    const fault = refusal ? refusal.error?.message : plan?.problem && `its route ${plan.problem}`;
+    if (fault) {
+      log.warn(`A call was refused: ${fault}`);
+      return this.answer(request, { ...NOT_SERVED, httpStatus: refusal?.httpStatus ?? 500 });
+    }
+    if (refusal) return this.answer(request, refusal);
+    if (!plan) return this.answer(request, this.withoutRoute(request));
+    const last = this.checkRoute(request, plan) ?? this.act(request, plan);
+    return last && this.answer(request, last);
+  }
+
+  private act(request: InboundRequest, plan: RoutePlan): Refusal | undefined {
+    const { action, match } = plan.route;
+    if (action.kind === 'redirect' || action.kind === 'directResponse') {
+      const { status: httpStatus, headers, body } = actionResponse(action, request, match.path);
+      return { httpStatus, headers: headers.pairs(), body, message: body.toString() };
+    }
+    if (plan.changesRequest) {
+      const { authority } = request;
+      const error = editRequest(request, plan);
+      if (error) return { httpStatus: 400, message: error.message };
+      if (request.authority !== authority) request.setAuthority(request.authority);
+    }
+    if (this.role === 'server') return undefined;
+    const { settings } = plan;
+    const isTimed = (settings.grpcTimeout ?? settings.maxStreamMs) && request.isGrpc;
+    const timed = isTimed ? withGrpcTimeout(request.headers, settings) : settings;
+    const { responseMs } = (request.limits = this.limitsOf(timed, action.kind === 'forward'));
+    if (responseMs && !this.http.settings?.suppressEnvoyHeaders) {
+      request.headers.set(EXPECTED_TIMEOUT, String(Math.ceil(responseMs)));
+    }
+    return undefined;
+  }
+
+  private limitsOf(route: HttpForward, isForwarded: boolean): RequestLimits {
+    const known = isForwarded ? this.limits.get(route) : undefined;
+    if (known) return known;
+    const { settings, timeoutMs } = this.http;
+    // In Envoy, a route that sets `max_stream_duration` has no `timeout`.
+    const hasTimeout = isForwarded && route.maxStreamMs === undefined;
+    const limits = {
+      idleMs: route.idleTimeoutMs ?? settings?.streamIdleMs ?? (this.isGrpc ? 0 : STREAM_IDLE_MS),
+      requestMs: settings?.gateway?.requestTimeoutMs,
+      responseMs: hasTimeout ? (route.timeoutMs ?? ROUTE_MS) : 0,
+      totalMs: route.maxStreamMs ?? timeoutMs,
+    };
+    if (isForwarded) this.limits.set(route, limits);
+    return limits;
+  }
+
+  private withoutRoute({ path, authority, connection }: InboundRequest): Refusal {
+    const hasHost = this.routerFor(authority) !== undefined;
+    const what = hasHost ? `route for ${quote(path)}` : `virtual host for ${quote(authority)}`;
+    const routes = `RouteConfiguration ${quote(this.routeConfiguration.name)}`;
+    // Callers choose the names, so those are not part of the key.
+    connection.env.log.warn(`A call was refused: ${routes} has no ${what}`, `${routes} ${hasHost}`);
+    return this.role === 'server' ? NOT_SERVED : NO_ROUTE;
+  }
+
+  /** Applies the Listener's `local_reply_config`, which leaves a filter's answer in good faith alone. */
+  private answer(request: InboundRequest, refusal: Refusal): Refusal {
+    const replies = this.http.settings?.localReplies;
+    const given = replies && refusalResponse(refusal);
+    if (!given || given.isFinal) return refusal;
+    const flag = refusal === NO_ROUTE ? 'NR' : undefined;
+    const { status, headers, body } = mapLocalReply(replies, given, request, flag);
+    const message = body === given.body ? refusal.message : body.toString();
+    return { ...refusal, httpStatus: status, headers: headers.pairs(), body, message };
+  }
 }
 
 /**
- * Watching a call's response and end adds about a quarter to its cost, so that begins only once
+ * Watching a request's response and end adds about a quarter to its cost, so that begins only once
  * something needs it.
  */
 class InboundRunner extends FilterRunner {
@@ -72,14 +182,15 @@ class InboundRunner extends FilterRunner {
 
   constructor(
     private readonly call: InboundRequest,
-    private readonly plan: RoutePlan,
+    private readonly router: Router<Table> | undefined,
+    plan: RoutePlan | undefined,
+    private readonly first: readonly ActiveFilter[],
   ) {
-    super(call, plan, plan.filters, call.connection.env);
+    super(call, plan, first, call.connection.env);
   }
 
   run(): Verdict {
-    const { filters, responseEdits } = this.plan;
-    if (responseEdits.length > 0 || filters.some(seesResponseOrEnd)) this.watch();
+    if (this.route?.responseEdits.length || this.first.some(seesResponseOrEnd)) this.watch();
     const verdict = this.start();
     // The filters that are left must not run once the caller has gone.
     if (verdict instanceof Promise) this.watch();
@@ -96,13 +207,18 @@ class InboundRunner extends FilterRunner {
     super.onEnd(listener);
   }
 
+  protected override rematch(): RoutePlan | undefined {
+    this.watch();
+    return this.router?.route(this.call, this.env);
+  }
+
   private watch(): void {
     if (this.isWatching) return;
     this.isWatching = true;
-    const { call, plan } = this;
+    const { call } = this;
     call.onEnd(outcome => this.end(outcome));
     call.editResponse(response => {
-      editResponse(plan, call, response);
+      if (this.route) editResponse(this.route, call, response);
       const error = this.respond(response)?.error;
       if (error) throw error;
     });
@@ -111,48 +227,3 @@ class InboundRunner extends FilterRunner {
 
 const seesResponseOrEnd = ({ filter }: ActiveFilter): boolean =>
   filter.onResponse !== undefined || filter.onEnd !== undefined;
-
-/** A wrong action fails only a call that has got through the filters. */
-function conclude(
-  call: InboundRequest,
-  route: RoutePlan,
-  refusal: Refusal | undefined,
-): Refusal | undefined {
-  const fault = refusal ? refusal.error?.message : route.problem && `its route ${route.problem}`;
-  if (fault) {
-    call.connection.env.log.warn(`A call was refused: ${fault}`);
-    return NOT_SERVED;
-  }
-  if (!refusal && route.requestEdits.length > 0) {
-    applyEdits(route.requestEdits, call.headers, { request: call, route });
-  }
-  return refusal;
-}
-
-/** Does what the connection manager asks for before a call is routed, and may refuse the call. */
-function prepare(call: InboundRequest, http: ConnectionManager): Refusal | undefined {
-  const { headers, peer } = call;
-  const settings = http.settings?.gateway ?? DEFAULTS;
-  if (settings !== DEFAULTS) {
-    const refusal = checkRequest(call, settings);
-    if (refusal) return refusal;
-    call.setAuthority(stripAuthority(call.authority, peer, settings));
-    if (settings.useRemoteAddress || settings.appendsPort) identify({ headers }, peer, settings);
-    if (settings.scheme) headers.set(':scheme', settings.scheme);
-    const requestId = settings.echoesRequestId ? headers.get('x-request-id') : undefined;
-    if (requestId || settings.via || settings.serverName) {
-      call.editResponse(response => signResponse(response.headers, settings, requestId));
-    }
-  }
-  forwardClientCert(headers, call.connection.socket, peer, settings);
-  call.limits = http.settings && {
-    idleMs: http.settings.streamIdleMs,
-    requestMs: settings.requestTimeoutMs,
-  };
-  if (http.timeoutMs > 0) {
-    // grpc-js then ends the call, and its handler sees the deadline.
-    const askedMs = parseGrpcTimeout(headers.get(GRPC_TIMEOUT)) ?? Infinity;
-    if (askedMs > http.timeoutMs) headers.set(GRPC_TIMEOUT, formatGrpcTimeout(http.timeoutMs));
-  }
-  return undefined;
-}

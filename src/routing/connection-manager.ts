@@ -48,20 +48,21 @@ export function admit(
 }
 
 /** Holds a request to the limits on its headers, and makes its path plain where that is asked for. */
-export function checkRequest(request: Request, settings: GatewaySettings): Refusal | undefined {
+export function checkRequest(request: Request, settings: GatewaySettings, role?: 'sidecar'): Refusal | undefined {
   const { headers, path, search, peer } = request;
-  // A server's headers have the path among them.
+  // Over HTTP/2, a served port's headers have the path among them.
   const excess =
     (settings.maxHeaderBytes ?? settings.maxHeaderCount) !== undefined &&
-    checkLimits(peer ? '' : path + search, headers.pairs().flat(), settings);
+    checkLimits(headers.get(':path') ? '' : path + search, headers.pairs().flat(), settings);
   const refusal = excess || checkUnderscores(headers, settings);
   if (refusal) return refusal;
   // grpc-js finds a method by its exact path, and a process trusts its own, so a path is left alone
   // unless the Listener asks. An escaped slash from another process is then refused by default.
   const { normalize = false, mergeSlashes = false, escapedSlashes: asked } = settings;
-  if (!normalize && !mergeSlashes && (asked ?? 'keep') === 'keep') return undefined;
-  const escapedSlashes = asked ?? (peer ? 'reject' : 'keep');
-  const verdict = normalizePath(path, { normalize, mergeSlashes, escapedSlashes });
+  if (!role && !normalize && !mergeSlashes && (asked ?? 'keep') === 'keep') return undefined;
+  // An application gets the slashes that a sidecar would give it, and its routes may depend on them.
+  const escapedSlashes = asked ?? (peer && !role ? 'reject' : 'keep');
+  const verdict = normalizePath(path, { normalize, mergeSlashes, escapedSlashes }, role !== undefined);
   if ('problem' in verdict) return invalid(`is for ${quote(path)}, which has ${verdict.problem}`);
   const target = verdict.path + search;
   if (verdict.redirect && request.isCall) return invalid('has a path with an escaped slash');

@@ -149,6 +149,7 @@ function problemOf(
   if (setting) return `cannot forward ${isCall ? 'gRPC calls' : 'HTTP'}: ${setting}`;
   const isServed = action.kind === 'nonForwarding';
   if (role === 'server') return isServed ? undefined : 'lacks non_forwarding_action';
+  if (role === 'sidecar') return undefined;
   if (isServed) return 'has non_forwarding_action, not `route`, so it forwards nothing';
   const field =
     (action.kind === 'forward' && action.clusterHeader && 'cluster_header') ||

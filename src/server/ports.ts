@@ -6,11 +6,12 @@ import { leaseMesh, registration } from '../client/default-client';
 import { XdsClient } from '../client/xds-client';
 import type { XdsMesh } from '../client/xds-provider';
 import { guardGrpcServer } from '../inbound/grpc-server';
-import { ListenerPort } from '../inbound/listener-port';
+import { checkGrace, DRAIN_GRACE_MS, ListenerPort } from '../inbound/listener-port';
+import type { Application } from '../inbound/port';
 import { formatAddress } from '../resources/address';
+import { fillTemplate } from '../resources/xdstp';
 import {
   isSameCredentials,
-  requestsClientCertificate,
   XdsServerCredentials,
 } from '../rpc/grpc-internals';
 import { XdsError } from '../util/errors';
@@ -20,17 +21,10 @@ import type { XdsServerOptions } from './xds-server';
 type BindCallback = (error: Error | null, port: number) => void;
 type StateListener = (state: StatusObject) => void;
 
-const DRAIN_GRACE_MS = 600_000;
-
 function parse(address: string): { host: string; port: number } | undefined {
   const [, v6 = '', v4 = '', port] = /^(?:\[(.+)\]|([^:]+)):(\d{1,5})$/.exec(address) ?? [];
   const isValid = (isIPv6(v6) || isIPv4(v4)) && Number(port) <= 65535;
   return isValid ? { host: v6 || v4, port: Number(port) } : undefined;
-}
-
-function checkGrace(name: string, ms: unknown): number {
-  if (typeof ms === 'number' && ms >= 0) return ms;
-  throw new TypeError(`\`${name}\` must be a number of milliseconds, zero or more`);
 }
 
 interface Binding {
@@ -98,19 +92,22 @@ export class Ports {
     }
     const isXds = credentials instanceof XdsServerCredentials;
     const own = isXds ? credentials.getFallbackCredentials() : credentials;
-    const application = guardGrpcServer(this.server, { credentials: own });
+    const guard = (): Application => guardGrpcServer(this.server, { credentials: own });
     const { template, drainGraceMs, maxStreams } = this;
-    const port: ListenerPort = new ListenerPort(this.mesh, application, {
+    const port: ListenerPort = new ListenerPort(this.mesh, guard, {
       ...parsed,
-      template,
+      listenerName: bound => fillTemplate(template, bound),
       drainGraceMs,
       maxStreams,
-      requiresClientCertificate: () => !isXds && requestsClientCertificate(own),
+      overridesOwnTls: isXds,
       stateChanged: error => this.stateChanged(port, error),
     });
     this.bound.set(port, { credentials, waiting: [callback], listeners: new Set() });
     this.live.add(port);
-    void port.finished.then(() => this.live.delete(port));
+    void port.finished.then(() => {
+      this.live.delete(port);
+      port.application.release();
+    });
     port.listen().catch((error: Error) => this.remove(port, 0, error));
   }
 
@@ -173,6 +170,6 @@ export class Ports {
       );
     }
     this.bound.delete(port);
-    port.close(graceMs);
+    void port.close(graceMs);
   }
 }

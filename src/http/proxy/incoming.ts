@@ -2,7 +2,7 @@
 import type { IncomingMessage, Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import { Readable } from 'node:stream';
-import { forwardClientCert, identify, stripAuthority } from '../../inbound/caller';
+import { AUTHORITY, FORWARDING_HEADERS, forwardClientCert, identify, stripAuthority } from '../../inbound/caller';
 import type { GatewaySettings } from '../../resources/model/http-settings';
 import { checkLimits, checkUnderscores } from '../../routing/connection-manager';
 import { HOP_BY_HOP, removeHopByHop, tokensOf } from '../../routing/hop-by-hop';
@@ -16,9 +16,6 @@ import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 
 const ABSOLUTE = /^https?:\/\/([^/?]*)\/?(.*)$/is;
-const AUTHORITY = /^(\[[\da-f:.]+\]|[\w.~-]+)(:\d{1,5})?$/i;
-/** Naming one of these in `Connection` would remove what a proxy in front of us said. */
-const PROTECTED = ['x-forwarded-for', 'x-forwarded-host', 'x-forwarded-proto'];
 /** They frame or route a request, or say who is calling (RFC 9110, section 6.5.1). */
 const NOT_A_TRAILER =
   /^(content-length|host|trailer|authorization|cookie|forwarded|x-(real-ip|forwarded-.*|envoy-.*))$/;
@@ -157,7 +154,7 @@ function readHeaders(req: IncomingMessage, settings: GatewaySettings): HeaderLis
   }
   const takesTrailers = tokensOf(headers.get('te')).includes('trailers');
   const named = removeHopByHop(headers, name => isAsSent(req, name));
-  const stolen = PROTECTED.find(name => named.has(name));
+  const stolen = FORWARDING_HEADERS.find(name => named.has(name));
   if (stolen) return invalid(`names ${stolen} in its Connection header`);
   if (takesTrailers) headers.add('te', 'trailers');
   return asFailure(checkUnderscores(headers, settings)) ?? headers;

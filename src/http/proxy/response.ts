@@ -12,7 +12,7 @@ import type { LocalReplies } from '../../resources/model/http-settings';
 import { headerLines, HeaderList, withCapitals } from '../../routing/http-headers';
 import type { Failure } from '../../routing/http-response';
 import { NOT_IN_VALUE } from '../../util/protocol';
-import { type LocalResponse, mapLocalReply } from '../router/local-response';
+import { type LocalResponse, mapLocalReply } from '../../routing/local-response';
 
 /** The most that is held for a caller who could not be told that a response was cut. */
 const MAX_HELD_BYTES = 16 * 1024 * 1024;

@@ -10,7 +10,7 @@ import type { Refusal } from '../../routing/stream';
 import type { Environment, Reporter } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Found } from '../targets';
-import { framed, type LocalResponse, refusalResponse } from './local-response';
+import { framed, type LocalResponse, refusalResponse } from '../../routing/local-response';
 
 /** The way back to the caller. It edits the response, and survives a sink that throws. */
 export class Reply implements ResponseSink {

@@ -25,7 +25,7 @@ import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { RouteTable } from '../../watchers/graph/route-table';
 import type { Found, HttpTargets } from '../targets';
-import { actionResponse } from './local-response';
+import { actionResponse } from '../../routing/local-response';
 import { relay } from './relay';
 import { Reply } from './reply';
 

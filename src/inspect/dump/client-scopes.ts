@@ -3,6 +3,7 @@
 import type { UntypedServiceImplementation } from '@grpc/grpc-js';
 import type { Bootstrap } from '../../bootstrap';
 import { chainsOf } from '../../resources/listener/listener';
+import { isForCallers } from '../../resources/listener/socket-listener';
 import type { Cluster } from '../../resources/model/clusters';
 import type {
   ConnectionManager,
@@ -69,7 +70,7 @@ function clientStatus({ targets, provider }: StatusMesh): ClientStatus {
   for (const [name, [first]] of index.get(ListenerType.typeUrl) ?? []) {
     const listener = first?.entry.value as Listener | undefined;
     const isServers = listener
-      ? listener.socket?.address
+      ? listener.socket && isForCallers(listener.socket)
       : first && !claimed.has(first) && fits(bootstrap, name);
     if (isServers) add('#server', new Dependencies(index).ofServer(name));
   }
@@ -133,7 +134,7 @@ class Dependencies {
     const socket = this.take(ListenerType, name)?.socket;
     for (const chain of socket ? chainsOf(socket) : []) {
       this.manager(chain.http ?? this.take(ExtensionConfigType, chain.discovery?.name)?.http);
-      this.secrets(chain.tls);
+      this.secrets(chain.served?.tls);
     }
     return this.found;
   }

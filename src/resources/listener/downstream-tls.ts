@@ -23,9 +23,5 @@ export function validateCallerTls(bytes: Uint8Array, check: Validation): CallerT
 }
 
 export function validateServerTls(bytes: Uint8Array, check: Validation): DownstreamTls {
-  const tls = validateDownstreamTls(bytes, check.context.tls, check);
-  if (tls.alpn.length > 0 && !tls.alpn.includes('h2')) {
-    check.refuse('common_tls_context.alpn_protocols', 'lacks "h2", which gRPC needs');
-  }
-  return tls;
+  return validateDownstreamTls(bytes, check.context.tls, check);
 }

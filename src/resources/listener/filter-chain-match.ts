@@ -1,4 +1,4 @@
-// Which connections a server's filter chain takes (gRFC A36).
+// Which connections a filter chain takes.
 import { isIP } from 'node:net';
 import { bitsOf, FAMILY_LENGTH } from '../../util/ip-bits';
 import { quote } from '../../util/text';
@@ -18,7 +18,9 @@ export class MatchReader {
   static readonly ANY: ChainMatch = {
     destinationPort: undefined,
     destinations: [],
-    rawBuffer: false,
+    serverNames: [],
+    transportProtocol: '',
+    applicationProtocols: [],
     directSources: [],
     sourceType: 'any',
     sources: [],
@@ -32,9 +34,13 @@ export class MatchReader {
    */
   private readonly ids = new Map<string | number, number>();
 
-  constructor(private readonly check: Validation) {}
+  /** gRPC leaves out a chain that only an inspector could choose, as if it were not there. */
+  constructor(
+    private readonly check: Validation,
+    private readonly dropsInspected: boolean,
+  ) {}
 
-  /** Undefined if it needs a listener filter, and so never matches. */
+  /** Gives undefined for a chain that is left out. */
   read(message: Message | null | undefined, owner: string): ChainMatch | undefined {
     const check: Validation = this.check;
     const { serverNames = [], applicationProtocols = [], transportProtocol = '' } = message ?? {};
@@ -42,7 +48,13 @@ export class MatchReader {
     const match: ChainMatch = {
       destinationPort: port,
       destinations: this.ranges('prefix_ranges', message?.prefixRanges),
-      rawBuffer: transportProtocol === 'raw_buffer',
+      serverNames: check.each('server_names', serverNames, name =>
+        !this.dropsInspected && name.includes('*') && !name.startsWith('*.')
+          ? check.reject('', `is ${quote(name)}, but a wildcard must be a whole first label`)
+          : name.toLowerCase().replace(/^\*(?=\.)/, ''),
+      ),
+      transportProtocol,
+      applicationProtocols,
       directSources: this.ranges('direct_source_prefix_ranges', message?.directSourcePrefixRanges),
       sourceType:
         SOURCE_TYPES[message?.sourceType ?? 0] ?? check.reject('source_type', 'is unknown'),
@@ -54,7 +66,7 @@ export class MatchReader {
     this.claim(owner, [
       [port ?? ''],
       match.destinations,
-      serverNames,
+      match.serverNames,
       [transportProtocol],
       applicationProtocols,
       match.directSources,
@@ -62,8 +74,10 @@ export class MatchReader {
       match.sources,
       match.sourcePorts,
     ]);
-    const needsMore = serverNames.length + applicationProtocols.length > 0;
-    return needsMore || (transportProtocol && !match.rawBuffer) ? undefined : match;
+    const needsInspector =
+      serverNames.length + applicationProtocols.length > 0 ||
+      !['', 'raw_buffer'].includes(transportProtocol);
+    return needsInspector && this.dropsInspected ? undefined : match;
   }
 
   private ranges(field: string, ranges: Message['prefixRanges'] = []): readonly string[] {

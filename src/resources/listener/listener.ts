@@ -9,12 +9,12 @@ import type { Listener } from '../model/routes';
 import { wrongType } from '../type-url';
 import { FieldError, type Validation } from '../validation';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
-import { validateSocketListener } from './socket-listener';
+import { isForCallers, validateSocketListener } from './socket-listener';
 
 const API_LISTENER = 19;
 /** A call comes by no connection, so nothing in these concerns an API listener. */
 const SOCKET_FIELDS = /^(filter_chains|default_filter_chain|listener_filters|address)/;
-/** Only a server binds the address. */
+/** Another kind of address only keeps a proxy's Listener from being found by its port. */
 const ADDRESS = /^address/;
 const CHAIN = /^(filter_chains\[\d+\]|default_filter_chain)(\.filter_chain_match)?/;
 
@@ -29,14 +29,14 @@ export function validateListener(bytes: Uint8Array, check: Validation): Listener
   return listener;
 }
 
-/** Why a role can serve none of the Listener's requests, if it cannot. */
-export function unsupportedBy(role: Role, { http }: Pick<Listener, 'http'>): string | undefined {
+/** Why a role can serve none of the Listener's requests. A served port asks each chain instead. */
+export function unsupportedBy(role: Exclude<Role, 'server' | 'sidecar'>, { http }: Pick<Listener, 'http'>): string | undefined {
   const settings = http?.settings;
   if (!settings || role === 'channel') return undefined;
   if (settings.problem || role === 'dispatcher') return settings.problem;
   const { codec = 'HTTP1', http1 } = settings.gateway ?? {};
   const problem = settings.gatewayProblem ?? settings.connection?.problem;
-  if (problem || role === 'server') return problem;
+  if (problem) return problem;
   if (codec !== 'HTTP1') return `codec_type is ${codec}, and a gateway speaks only HTTP/1`;
   return http1?.headerCase === 'preserve'
     ? 'http_protocol_options.header_key_format.stateful_formatter is not supported'
@@ -84,11 +84,15 @@ function validateSocket(bytes: Uint8Array, check: Validation): Listener {
   if (chains.length === 0) return { name, http: undefined };
   const candidates = chains.filter(chain => chain.isHttp);
   const chosen = chooseForTarget(candidates, socket);
-  for (const chain of chains) if (chain !== chosen) check.skip(chain.path);
+  // No port is served by an outbound Listener, so only the chain that a target takes has any use.
+  const isOutbound = socket.direction === 'outbound';
+  for (const chain of chains) if (isOutbound && chain !== chosen) check.skip(chain.path);
   if (!chosen) return { name, http: undefined, unusable: whyNoChain(candidates, chains), socket };
-  const { http, discovery, problem, connection } = chosen;
-  if (problem) return { name, http, unusable: failing(problem), socket };
-  if (chosen.isSelective && !socket.hasMatcher) check.skip(`${chosen.path}.filter_chain_match`);
+  const { http, discovery, problem = chosen.targetProblem, connection } = chosen;
+  if (problem) return { name, http: undefined, unusable: failing(problem), socket };
+  if (isOutbound && chosen.isSelective && !socket.hasMatcher) {
+    check.skip(`${chosen.path}.filter_chain_match`);
+  }
   if (discovery) return { name, http, discovery: { ...discovery, connection }, socket };
   if (!http || !connection) return { name, http, socket };
   return { name, http: { ...http, settings: { ...http.settings, connection } }, socket };
@@ -131,7 +135,7 @@ function whyNoChain(candidates: readonly FilterChain[], chains: readonly FilterC
 const failing = (problem: string): string => `needs what is not supported (${problem})`;
 
 type Served = Partial<Pick<Listener, 'http' | 'problem' | 'socket' | 'securityId'>>;
-type ChainState = Partial<Pick<FilterChain, 'matchId' | 'http' | 'discovery' | 'problem'>>;
+type ChainState = Partial<FilterChain>;
 
 /**
  * NACKs an update that would fail a whole filter chain that is serving, so that one push cannot take
@@ -140,20 +144,22 @@ type ChainState = Partial<Pick<FilterChain, 'matchId' | 'http' | 'discovery' | '
 export function protectServingChains(next: Served, check: Validation): void {
   const previous = check.previous as Served | undefined;
   if (!previous || previous.securityId !== next.securityId) return;
+  const isInbound = next.socket !== undefined && isForCallers(next.socket);
   const statesOf = (served: Served): readonly ChainState[] =>
     served.socket ? chainsOf(served.socket) : [served];
   const serving = new Set(
     statesOf(previous)
-      .filter(chain => (chain.http ?? chain.discovery) && !failureOf(chain))
+      .filter(chain => (chain.http ?? chain.discovery ?? (isInbound && chain.served)) && !failureOf(chain, isInbound))
       .map(chain => chain.matchId),
   );
   for (const chain of statesOf(next)) {
-    const failure = serving.has(chain.matchId) && failureOf(chain);
+    const failure = serving.has(chain.matchId) && failureOf(chain, isInbound);
     if (failure) throw new FieldError(`${failure}; it would fail a filter chain that is serving`);
   }
 }
 
-function failureOf({ problem, http }: ChainState): string | undefined {
+function failureOf(chain: ChainState, isInbound: boolean): string | undefined {
+  const { http, problem = isInbound ? chain.serverProblem : chain.targetProblem } = chain;
   const filter = http?.filters.find(each => each.unsupported && !each.disabled && !each.waived);
   return problem ?? filter?.unsupported;
 }

@@ -1,7 +1,7 @@
 import type { ConfigSource } from './config-source';
 import type { TcpKeepalive } from './connections';
-import type { ConnectionDemands } from './http-settings';
-import type { ConnectionManager, FilterConfig } from './routes';
+import type { ConnectionDemands, GatewaySettings } from './http-settings';
+import type { ConnectionManager, FilterConfig, HttpFilter } from './routes';
 import type { DownstreamTls } from './tls';
 
 /**
@@ -18,8 +18,18 @@ export type Side = 'outbound' | 'inbound' | 'cluster' | 'network';
 
 /** The part of a Listener that takes connections. */
 export interface SocketListener {
-  /** It is set for a server's Listener, as `ip:port` in its shortest spelling. Port 0 is any. */
+  /** It is `ip:port` in its shortest spelling, and unset for any other kind. Port 0 is any. */
   readonly address: string | undefined;
+  /** Whether it is gRPC's own kind, which the bootstrap's template names (gRFC A36). */
+  readonly isGrpc: boolean;
+  readonly direction: 'inbound' | 'outbound' | undefined;
+  /**
+   * It is set if connections to other ports are redirected to it. With `unclaimed`, it hands on
+   * those that have a Listener of their own.
+   */
+  readonly takesRedirected: 'all' | 'unclaimed' | undefined;
+  /** It is unset if there are no listener filters to run. */
+  readonly inspection: Inspection | undefined;
   readonly chains: readonly FilterChain[];
   readonly defaultChain: FilterChain | undefined;
   /** Whether something other than `filter_chain_match` gives a connection its chain. */
@@ -27,9 +37,42 @@ export interface SocketListener {
   readonly tcpKeepalive: TcpKeepalive | undefined;
 }
 
+/** What is read from a connection before it has a chain. */
+export interface Inspection {
+  readonly filters: readonly ListenerFilter[];
+  /** It is for all of them together. Zero is no limit. */
+  readonly timeoutMs: number;
+  readonly continuesOnTimeout: boolean;
+}
+
+export type ListenerFilter = { readonly disabledFor?: PortPredicate | undefined } & (
+  | { readonly kind: 'tls'; readonly maxBytes: number; readonly closesIfMalformed: boolean }
+  | { readonly kind: 'http' }
+  | ProxyProtocol
+);
+
+export interface ProxyProtocol {
+  readonly kind: 'proxy';
+  readonly isOptional: boolean;
+  readonly versions: readonly (1 | 2)[];
+  /** Where the values of version 2's extensions go, in a connection's metadata. */
+  readonly rules: readonly {
+    readonly type: number;
+    readonly namespace: string;
+    readonly key: string;
+    readonly encoding: 'utf8' | 'base64';
+  }[];
+}
+
+export type PortPredicate =
+  /** `start` is in the range, and `end` is not. */
+  | { readonly kind: 'range'; readonly start: number; readonly end: number }
+  | { readonly kind: 'any' | 'all' | 'none'; readonly of: readonly PortPredicate[] };
+
 export interface FilterChain {
   /** Its place in the Listener, as a field's path. */
   readonly path: string;
+  readonly name: string;
   /** It is unset if no connection can match, and in the default chain. */
   readonly match: ChainMatch | undefined;
   /** It tells which chain of the Listener's last version this one replaces. */
@@ -42,21 +85,44 @@ export interface FilterChain {
   /** At most one of these is set: its manager, where that comes from, or why it serves nothing. */
   readonly http?: ConnectionManager | undefined;
   readonly discovery?: ExtensionSource | undefined;
-  readonly problem?: string;
-  /** A server's TLS, with an id that is equal exactly when two chains ask for the same. */
-  readonly tls?: DownstreamTls | undefined;
-  readonly tlsId?: string | undefined;
-  /** Zero is no limit. */
-  readonly handshakeTimeoutMs: number;
+  readonly problem?: string | undefined;
+  /** One of these is set: how a served port uses it, or why that cannot. */
+  readonly served?: ServedChain | undefined;
+  readonly serverProblem?: string | undefined;
+  /** Why a target or a gateway cannot use it, though a served port may. */
+  readonly targetProblem?: string | undefined;
   /** What a proxy's chain asks of a gateway's connections. */
   readonly connection?: ConnectionDemands | undefined;
 }
+
+export interface ServedChain {
+  /** It is equal exactly when two chains are. */
+  readonly id: string;
+  /** Its TLS, with an id that is equal exactly when two chains ask for the same. */
+  readonly tls: DownstreamTls | undefined;
+  readonly tlsId: string | undefined;
+  /** Zero is no limit. */
+  readonly handshakeTimeoutMs: number;
+  /** The network filters ahead of the last. */
+  readonly filters: readonly HttpFilter[];
+  /** It is set if the last is a TCP proxy, which gives the connection to the application. */
+  readonly tcp: TcpProxy | undefined;
+}
+
+export type TcpProxy = Pick<
+  GatewaySettings,
+  'idleTimeoutMs' | 'maxConnectionMs' | 'maxConnectionJitter'
+>;
 
 /** An empty list matches anything. A range is its leading bits, as `bitsOf` writes them. */
 export interface ChainMatch {
   readonly destinationPort: number | undefined;
   readonly destinations: readonly string[];
-  readonly rawBuffer: boolean;
+  /** They are in lower case, and one that begins with a dot stands for every name that ends so. */
+  readonly serverNames: readonly string[];
+  /** It is empty for any. */
+  readonly transportProtocol: string;
+  readonly applicationProtocols: readonly string[];
   readonly directSources: readonly string[];
   readonly sourceType: 'any' | 'local' | 'external';
   readonly sources: readonly string[];

@@ -13,7 +13,7 @@ import type { HttpRequest } from '../../routing/http-request';
 import { wholeNumber } from '../../routing/retry-conditions';
 import type { Forwarding } from './index';
 
-const EXPECTED_TIMEOUT = 'x-envoy-expected-rq-timeout-ms';
+export const EXPECTED_TIMEOUT = 'x-envoy-expected-rq-timeout-ms';
 const SERVICE_TIME = 'x-envoy-upstream-service-time';
 
 function suppressesHeaders({ table, settings }: Forwarding): boolean {
@@ -144,7 +144,7 @@ export function takeControls(request: HttpRequest, route: HttpForward): Controls
 }
 
 /** The endpoint is told of a timeout that is shorter than the caller's. */
-function withGrpcTimeout(headers: HeaderList, route: HttpForward): HttpForward {
+export function withGrpcTimeout(headers: HeaderList, route: HttpForward): HttpForward {
   const { grpcTimeout: rule } = route;
   const askedMs = parseGrpcTimeout(headers.get(GRPC_TIMEOUT));
   const ms = (rule && timeoutBy(rule, askedMs)) ?? route.maxStreamMs;

@@ -6,7 +6,7 @@ import type { Forwarding } from './index';
 export type TimeoutKind =
   'route' | 'answer' | 'per_try' | 'per_try_idle' | 'idle' | 'max_stream' | 'cluster_max_stream';
 
-const ROUTE_MS = 15_000;
+export const ROUTE_MS = 15_000;
 export const STREAM_IDLE_MS = 300_000;
 /** How often a tunnel is looked at within its idle timeout. */
 const TUNNEL_CHECKS = 10;

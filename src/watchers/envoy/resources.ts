@@ -164,12 +164,16 @@ class Catalog {
     const changed: Subscriber<unknown>['changed'] = (change, resource) => {
       if (isDynamic(resource)) subscriber.changed(change, resource);
     };
-    const others = source && this.dynamic.subscribe(type, WILDCARD, { changed }, source);
+    const listed = (): void => subscriber.listed?.();
+    const others = source && this.dynamic.subscribe(type, WILDCARD, { changed, listed }, source);
     return {
       name: WILDCARD,
       value: undefined,
       get error(): XdsError | undefined {
         return others?.error;
+      },
+      get answered(): boolean {
+        return !others || others.answered === true;
       },
       covered: () => [...statics, ...(others?.covered().filter(isDynamic) ?? [])],
       cancel: () => {

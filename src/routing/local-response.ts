@@ -1,15 +1,15 @@
 // The responses that no endpoint sends: redirects, direct responses and filters' refusals.
-import type { DirectResponse, Redirect } from '../../resources/model/http';
-import type { LocalReplies, ReplyFilter, ReplyPart } from '../../resources/model/http-settings';
-import type { PathMatcher } from '../../resources/model/matchers';
-import { applyEdits, type Facts } from '../../routing/header-edits';
-import { HeaderList } from '../../routing/http-headers';
-import type { HttpRequest } from '../../routing/http-request';
-import type { Failure } from '../../routing/http-response';
-import { matchesHeader } from '../../routing/match';
-import type { RouteRequest } from '../../routing/request';
-import { asTarget, rewrittenPath } from '../../routing/rewrite';
-import { grpcStatusOf, type Refusal } from '../../routing/stream';
+import type { DirectResponse, Redirect } from '../resources/model/http';
+import type { LocalReplies, ReplyFilter, ReplyPart } from '../resources/model/http-settings';
+import type { PathMatcher } from '../resources/model/matchers';
+import { applyEdits, type Facts } from './header-edits';
+import { HeaderList } from './http-headers';
+import type { HttpRequest } from './http-request';
+import type { Failure } from './http-response';
+import { matchesHeader } from './match';
+import type { RouteRequest } from './request';
+import { asTarget, rewrittenPath } from './rewrite';
+import { grpcStatusOf, type Refusal } from './stream';
 
 export interface LocalResponse {
   readonly status: number;
@@ -21,12 +21,14 @@ export interface LocalResponse {
   readonly isFinal?: boolean;
 }
 
+type Located = Pick<HttpRequest, 'scheme' | 'authority' | 'path' | 'search' | 'headers'>;
+
 const EMPTY = Buffer.alloc(0);
 const DEFAULT_PORTS: Readonly<Record<string, string | undefined>> = { http: ':80', https: ':443' };
 
 export function actionResponse(
   action: Redirect | DirectResponse,
-  request: HttpRequest,
+  request: Located,
   matched: PathMatcher,
 ): LocalResponse {
   const { status } = action;
@@ -74,7 +76,7 @@ export function framed(given: LocalResponse, request: HttpRequest): LocalRespons
 
 function locationOf(
   redirect: Omit<Redirect, 'kind' | 'status'>,
-  request: HttpRequest,
+  request: Located,
   matched: PathMatcher,
 ): string {
   const { scheme = request.scheme, port, pathRewrite } = redirect;
@@ -89,7 +91,7 @@ function locationOf(
 }
 
 /** The port is dropped if there is a new one, or if it is the default of a scheme that is left. */
-function hostOf({ authority, headers, scheme }: HttpRequest, to: string, newPort: boolean): string {
+function hostOf({ authority, headers, scheme }: Located, to: string, newPort: boolean): string {
   const port = /:\d*$/.exec(authority)?.[0];
   if (!port) return authority;
   const from = headers.get('x-forwarded-proto') ?? scheme;
@@ -101,15 +103,14 @@ function hostOf({ authority, headers, scheme }: HttpRequest, to: string, newPort
 
 type Request = Pick<RouteRequest, 'header' | 'headers'>;
 
-/** `failure` is set if the response stands for one. */
+/** `flag` is Envoy's response flag, if the response has one. */
 export function mapLocalReply(
   { mappers, format: usualFormat }: LocalReplies,
   response: LocalResponse,
   request: Request,
-  failure?: Failure,
+  flag?: string,
 ): LocalResponse {
   const { headers } = response;
-  const flag = failure && flagOf(failure);
   const mapper = mappers.find(({ filter }) => matches(filter, response.status, flag, request));
   const status = mapper?.status ?? response.status;
   const format = mapper?.format ?? usualFormat;
@@ -126,7 +127,7 @@ export function mapLocalReply(
 }
 
 /** Envoy's response flag, where a code tells it. */
-function flagOf({ error, status }: Failure): string | undefined {
+export function flagOf({ error, status }: Failure): string | undefined {
   switch (error.code) {
     case 'NO_SCOPE':
     case 'NO_VIRTUAL_HOST':

@@ -1,0 +1,81 @@
+// Which of a Listener's filter chains takes a connection.
+import type { ChainMatch, FilterChain, SocketListener } from '../resources/model/listener';
+import type { Peer } from '../routing/request';
+import { bitsOf } from '../util/ip-bits';
+import type { Ends } from './caller';
+
+const NO_MATCH = -1;
+
+/** What listener filters have learnt of a connection. */
+export interface Inspected {
+  /** It is in lower case, and empty if there is none. */
+  readonly serverName: string;
+  readonly transportProtocol: 'raw_buffer' | 'tls';
+  /** The caller's favourite comes first. */
+  readonly applicationProtocols: readonly string[];
+}
+
+/** With no values it is 0, which any match beats. `score` gives zero for a value that does not fit. */
+function best<T>(values: readonly T[], score: (value: T) => number): number {
+  if (values.length === 0) return 0;
+  return values.reduce((most, value) => Math.max(most, score(value) || NO_MATCH), NO_MATCH);
+}
+
+/** A range of no bits still names a family, and so beats having no range. */
+const rangeScore = (ranges: readonly string[], bits: string): number =>
+  best(ranges, range => (bits.startsWith(range) ? range.length : 0));
+
+/** The name itself beats every wildcard, and a longer wildcard beats a shorter one. */
+function nameScore(pattern: string, name: string): number {
+  if (!pattern.startsWith('.')) return pattern === name ? Infinity : 0;
+  return name.length > pattern.length && name.endsWith(pattern) ? pattern.length : 0;
+}
+
+/**
+ * Each criterion in turn keeps only the chains that it fits best. As in Envoy, a chain that loses
+ * one is not tried again when the winners fail a later one (gRFC A36).
+ */
+export function chooseChain(
+  listener: SocketListener,
+  ends: Ends & Pick<Peer, 'directAddress'>,
+  { serverName, transportProtocol, applicationProtocols: offered }: Inspected,
+): FilterChain | undefined {
+  const { remoteAddress: remote, remotePort, localAddress: local, localPort } = ends;
+  const [source, destination] = [bitsOf(remote), bitsOf(local)];
+  const direct = ends.directAddress ? bitsOf(ends.directAddress) : source;
+  const isLocal = remote === local || remote === '::1' || remote.startsWith('127.');
+  const type = isLocal ? 'local' : 'external';
+  const one = <T>(wanted: T, any: T, given: T): number =>
+    wanted === any ? 0 : wanted === given ? 1 : NO_MATCH;
+  const criteria: ((match: ChainMatch) => number)[] = [
+    match => one(match.destinationPort, undefined, localPort),
+    match => rangeScore(match.destinations, destination),
+    match => best(match.serverNames, pattern => nameScore(pattern, serverName)),
+    match => one(match.transportProtocol, '', transportProtocol),
+    match =>
+      best(match.applicationProtocols, protocol =>
+        offered.includes(protocol) ? offered.length - offered.indexOf(protocol) : 0,
+      ),
+    match => rangeScore(match.directSources, direct),
+    match => one(match.sourceType, 'any', type),
+    match => rangeScore(match.sources, source),
+    match => best(match.sourcePorts, port => Number(port === remotePort)),
+  ];
+  let { chains } = listener;
+  for (const criterion of criteria) {
+    const scores = chains.map(({ match }) => (match ? criterion(match) : NO_MATCH));
+    const most = scores.reduce((a, b) => Math.max(a, b), 0);
+    chains = chains.filter((_, index) => scores[index] === most);
+  }
+  return chains[0] ?? listener.defaultChain;
+}
+
+/** The chains that some connection to `port` could get. */
+export function chainsForPort(listener: SocketListener, port: number): readonly FilterChain[] {
+  const { chains, defaultChain, inspection, takesRedirected } = listener;
+  const forPort = (wanted: number | undefined): FilterChain[] =>
+    chains.filter(({ match }) => match && match.destinationPort === wanted);
+  const mayNamePort = !takesRedirected && inspection?.filters.some(({ kind }) => kind === 'proxy');
+  const own = mayNamePort ? chains.filter(({ match }) => match) : forPort(port);
+  return (own.length > 0 ? own : forPort(undefined)).concat(defaultChain ?? []);
+}

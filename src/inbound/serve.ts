@@ -1,0 +1,72 @@
+// `serve` for an xDS client: one server on one port that follows a Listener.
+import { fillTemplate } from '../resources/xdstp';
+import { XdsError } from '../util/errors';
+import { guardServer } from './application';
+import { checkGrace, DRAIN_GRACE_MS, ListenerPort, type PortClient } from './listener-port';
+import type { ServedPort, ServeOptions } from './served-port';
+
+const CLOSE_GRACE_MS = 30_000;
+
+/** What a bootstrap says of servers' Listeners. */
+interface ListenerSource {
+  readonly template: string | undefined;
+  /** Whether the control plane can be asked for all Listeners, as a sidecar's can. */
+  readonly listsAll: boolean;
+}
+
+export async function serveListener(
+  client: PortClient,
+  { template, listsAll }: ListenerSource,
+  server: unknown,
+  options: ServeOptions,
+): Promise<ServedPort> {
+  const { host, listener, drainGraceMs = DRAIN_GRACE_MS } = options;
+  if (listener !== undefined && (typeof listener !== 'string' || ['', '*'].includes(listener))) {
+    throw new TypeError('`listener` must be the name of a Listener');
+  }
+  if (!listener && !template && !listsAll) {
+    const problem = 'server_listener_resource_name_template in the bootstrap, or a `listener`';
+    throw new XdsError('BOOTSTRAP_INVALID', `\`serve\` needs ${problem}`);
+  }
+  const waiters = new Set<() => void>();
+  const port = new ListenerPort(client, events => guardServer(server, events), {
+    host,
+    port: options.port,
+    listenerName: address => listener ?? (template && fillTemplate(template, address)),
+    drainGraceMs: checkGrace('drainGraceMs', drainGraceMs),
+    updated: () => waiters.forEach(check => check()),
+  });
+  try {
+    await port.listen();
+  } catch (error) {
+    await port.close(0);
+    port.application.release();
+    throw error;
+  }
+
+  function ready({ signal }: { signal?: AbortSignal } = {}): Promise<void> {
+    return new Promise((resolve, reject) => {
+      const check = (): void => {
+        const state = port.readiness;
+        // A control plane that is out of reach may yet come back.
+        const isOpen = state === undefined || (state !== true && state.stage === 'connection');
+        if (isOpen && !signal?.aborted && !port.isClosed) return;
+        waiters.delete(check);
+        signal?.removeEventListener('abort', check);
+        const what = port.isClosed ? 'The port was closed' : 'The wait was aborted';
+        const problem = `${what} before ${port.address} had its Listener, routes and certificates`;
+        if (state === true) resolve();
+        else reject(state ?? new XdsError('WAIT_ABORTED', problem, { cause: signal?.reason }));
+      };
+      waiters.add(check);
+      signal?.addEventListener('abort', check);
+      check();
+    });
+  }
+
+  return {
+    port: port.number,
+    ready,
+    close: async ({ graceMs = CLOSE_GRACE_MS } = {}) => port.close(checkGrace('graceMs', graceMs)),
+  };
+}

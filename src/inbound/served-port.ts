@@ -1,0 +1,34 @@
+// What `serve` takes and gives, in every mesh.
+
+export interface ServeOptions {
+  /** The application's port, as its pod and its Service name it. Zero picks a free one. */
+  port: number;
+  /** By default, every address. */
+  host?: string;
+  /**
+   * Under xDS, the Listener to follow. By default it is the one that a gRPC bootstrap's template
+   * names, or the one that a sidecar would use.
+   */
+  listener?: string;
+  /** Under xDS, how long a connection may go on once its filter chain has changed: 10 minutes. */
+  drainGraceMs?: number;
+  /**
+   * Under Linkerd, whether 127.0.0.1 and ::1 are let in whatever the controller's policy says, as a
+   * sidecar lets them in. On by default.
+   */
+  allowLoopback?: boolean;
+}
+
+/** A server that is being served in the mesh. */
+export interface ServedPort {
+  readonly port: number;
+  /** Under Linkerd, the port that sidecars call for all of a pod's servers, if one is configured. */
+  readonly inboundPort?: number | undefined;
+  /**
+   * Waits for the port's first policy and for a certificate. Rejects with the cause if the policy
+   * can't be used, or if `signal` aborts first.
+   */
+  ready(options?: { signal?: AbortSignal }): Promise<void>;
+  /** Stops listening, and gives the requests in flight `graceMs` to finish: 30 s by default. */
+  close(options?: { graceMs?: number }): Promise<void>;
+}

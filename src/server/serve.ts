@@ -1,0 +1,22 @@
+import type { Server as GrpcServer } from '@grpc/grpc-js';
+import type { Server as NetServer } from 'node:net';
+import type { MeshClient } from '../client/base-client';
+import { meshOrDefault } from '../client/default-client';
+import type { ServedPort, ServeOptions } from '../inbound/served-port';
+
+export type { ServedPort, ServeOptions };
+
+/**
+ * Makes a server of grpc-js, node:http, node:http2 or node:net listen as part of the mesh, in place
+ * of its `bindAsync` or `listen`. The control plane then decides its TLS and who may call it. With
+ * no `client`, it takes the process's default one.
+ */
+export async function serve(
+  client: MeshClient | undefined,
+  server: GrpcServer | NetServer,
+  options: ServeOptions,
+): Promise<ServedPort> {
+  const { port } = (options as Partial<ServeOptions> | undefined) ?? {};
+  if (!Number.isInteger(port)) throw new TypeError('`port` must be a whole number');
+  return meshOrDefault(client).provider.serve(server, options);
+}
