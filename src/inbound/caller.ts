@@ -142,7 +142,11 @@ export function identify(
  * before it have said, so the application sees that. Policies believe it only from a caller that
  * has a certificate or an internal address, or if the Listener counts trusted hops.
  */
-export function identifyAsSidecar(request: Identified, peer: Peer, settings: GatewaySettings): void {
+export function identifyAsSidecar(
+  request: Identified,
+  peer: Peer,
+  settings: GatewaySettings,
+): void {
   const { headers } = request;
   const { trustedHops = 0 } = settings;
   const chain = headers.get(XFF);

@@ -152,7 +152,8 @@ export class ChainGuard implements Guard {
     if (this.stage === 'closed') return;
     if (this.stage === 'securing') this.stage = 'filtering';
     this.runner?.end({});
-    const runner = filters.length > 0 ? connectionRunner(connection.peer, filters, connection.env) : undefined;
+    const runner =
+      filters.length > 0 ? connectionRunner(connection.peer, filters, connection.env) : undefined;
     this.runner = runner;
     this.pending = undefined;
     const verdict = runner?.start();

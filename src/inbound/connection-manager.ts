@@ -4,7 +4,7 @@ import type { ConnectionManager } from '../resources/model/routes';
 import { checkRequest, invalid } from '../routing/connection-manager';
 import { formatGrpcTimeout, GRPC_TIMEOUT, parseGrpcTimeout } from '../routing/grpc-timeout';
 import { HOP_BY_HOP, tokensOf } from '../routing/hop-by-hop';
-import type { Refusal } from '../routing/stream';
+import type { Refusal, StreamRequest } from '../routing/stream';
 import {
   AUTHORITY,
   FORWARDING_HEADERS,
@@ -44,7 +44,10 @@ export function prepareCall(call: InboundRequest, http: ConnectionManager): Refu
 }
 
 /** For any other request, which is to reach the application as it would from a sidecar. */
-export function prepareRequest(request: InboundRequest, http: ConnectionManager): Refusal | undefined {
+export function prepareRequest(
+  request: InboundRequest,
+  http: ConnectionManager,
+): Refusal | undefined {
   const { headers, peer } = request;
   const settings = http.settings?.gateway ?? DEFAULTS;
   const refusal =
@@ -61,7 +64,8 @@ export function prepareRequest(request: InboundRequest, http: ConnectionManager)
 
 /** Leaves one host and one path, so that the policy and the application cannot read different ones. */
 function checkTarget(request: InboundRequest, settings: GatewaySettings): Refusal | undefined {
-  const { path, search, target, headers, protocol } = request;
+  const { path, search, target, headers } = request;
+  const { protocol }: StreamRequest = request;
   const { acceptHttp10, defaultHostForHttp10 = '', allowAbsoluteUrl } = settings.http1 ?? {};
   if (protocol === 'HTTP/1.0' && !acceptHttp10) {
     return invalid('uses HTTP/1.0, and the Listener lacks `accept_http_10`', 426);

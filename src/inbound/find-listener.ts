@@ -61,7 +61,8 @@ export function checkNamed(
   const { socket } = value;
   const mismatch = (problem: string): XdsError =>
     new XdsError('LISTENER_MISMATCH', `Listener ${quote(name)} ${problem}`);
-  if (!socket || socket.direction === 'outbound' && !socket.isGrpc) return mismatch('is not for a server');
+  if (!socket || (socket.direction === 'outbound' && !socket.isGrpc))
+    return mismatch('is not for a server');
   const fits = [port, 0].some(number => formatAddress(host, number) === socket.address);
   return socket.isGrpc && !fits ? mismatch(`has the address ${socket.address}`) : { name, socket };
 }
@@ -72,10 +73,14 @@ export function findListener(
   address: PortAddress,
 ): FoundListener | XdsError {
   const listeners = servable(all);
-  const redirected = (kind: SocketListener['takesRedirected']): FoundListener | XdsError | undefined =>
+  const redirected = (
+    kind: SocketListener['takesRedirected'],
+  ): FoundListener | XdsError | undefined =>
     only(
       preferFamily(
-        listeners.filter(({ socket }) => socket.direction === 'inbound' && socket.takesRedirected === kind),
+        listeners.filter(
+          ({ socket }) => socket.direction === 'inbound' && socket.takesRedirected === kind,
+        ),
         address,
       ),
       address,
@@ -101,7 +106,9 @@ function servable(all: readonly ResourceState<Listener>[]): FoundListener[] {
 
 function hostOf({ socket }: FoundListener, port?: number): string | undefined {
   const parsed = socket.address === undefined ? undefined : parseAddress(socket.address);
-  return parsed && 'host' in parsed && parsed.port === (port ?? parsed.port) ? parsed.host : undefined;
+  return parsed && 'host' in parsed && parsed.port === (port ?? parsed.port)
+    ? parsed.host
+    : undefined;
 }
 
 /** The very address beats a wildcard. A port on every address also takes a Listener on just one. */

@@ -34,7 +34,9 @@ export const UNINSPECTED: Inspected = {
 
 /** The listener filters that run for connections to `port`. */
 export function listenerFiltersFor({ inspection }: SocketListener, port: number): ListenerFilter[] {
-  return inspection?.filters.filter(({ disabledFor }) => !disabledFor || !holds(disabledFor, port)) ?? [];
+  return (
+    inspection?.filters.filter(({ disabledFor }) => !disabledFor || !holds(disabledFor, port)) ?? []
+  );
 }
 
 function holds(predicate: PortPredicate, port: number): boolean {
@@ -76,7 +78,8 @@ export function runListenerFilters(
   };
 
   function parser(filter: ListenerFilter): (start: Buffer, seen: number) => number | undefined {
-    if (filter.kind === 'proxy') return start => restoreEnds(connection, socketListener, filter, start);
+    if (filter.kind === 'proxy')
+      return start => restoreEnds(connection, socketListener, filter, start);
     if (filter.kind === 'http') {
       return (start, seen) => {
         const version = readHttpVersion(start, seen);

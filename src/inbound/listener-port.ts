@@ -182,7 +182,10 @@ export class ListenerPort {
     if (!served?.tls) {
       const coming = warming?.chainFor(connection, inspected)?.config;
       const isShutOut = warming && (!coming?.served || coming.served.tls);
-      return isShutOut && 'its newest Listener awaits certificates or routes, and takes no such connection in plaintext';
+      return (
+        isShutOut &&
+        'its newest Listener awaits certificates or routes, and takes no such connection in plaintext'
+      );
     }
     const isWeaker = !served.tls.requiresClientCertificate && !options.overridesOwnTls;
     return isWeaker && application.ownTls?.requiresClientCertificate()

@@ -99,7 +99,11 @@ export class ChainRouter {
   }
 
   /** Acts on the route of a request, unless its filters have given `refusal`. */
-  conclude(request: InboundRequest, plan: RoutePlan | undefined, refusal?: Refusal): Refusal | undefined {
+  conclude(
+    request: InboundRequest,
+    plan: RoutePlan | undefined,
+    refusal?: Refusal,
+  ): Refusal | undefined {
     const { log } = request.connection.env;
     // A wrong action fails only a request that has got through the filters.
     const fault = refusal ? refusal.error?.message : plan?.problem && `its route ${plan.problem}`;

@@ -1,5 +1,6 @@
 import { BaseClient } from '../client/base-client';
 import { Mesh, type MeshProvider } from '../client/mesh';
+import type { ServedPort, ServeOptions } from '../inbound/served-port';
 import type { ClustersDump, XdsDump } from '../inspect/dump';
 import type { ExplainOptions, Explanation } from '../inspect/explain';
 import type { TargetName } from '../resources/target-name';
@@ -10,7 +11,8 @@ import { Log } from '../util/log';
 import type { Resources } from '../watchers/store/store';
 import { canonicalName, withoutScheme } from './addresses';
 import { type LinkerdConfig, readConfig, variableOf } from './config';
-import { bindContext, LinkerdContext } from './context';
+import { LinkerdContext } from './context';
+import { servePort } from './inbound';
 import { Discovery, NO_RESOURCES } from './destination';
 import { completeDump } from './dump';
 import type { LinkerdClientOptions } from './options';
@@ -31,9 +33,7 @@ export class LinkerdClient extends BaseClient<keyof LinkerdClientEvents> {
     checkMeterProvider(options.meterProvider);
     const config = readConfig(options);
     const log = new Log(options.logger);
-    const mesh = new Mesh(options, log, (mesh, env) => new LinkerdProvider(config, mesh, env));
-    super(mesh);
-    bindContext(this, mesh.provider.context);
+    super(new Mesh(options, log, (mesh, env) => new LinkerdProvider(config, mesh, env)));
   }
 
   /** @internal */
@@ -100,6 +100,10 @@ export class LinkerdProvider implements MeshProvider {
   explain(target: string, options: ExplainOptions | undefined): Promise<Explanation> {
     const { explain } = require('./explain') as typeof import('./explain');
     return explain(this, target, options);
+  }
+
+  serve(server: unknown, options: ServeOptions): Promise<ServedPort> {
+    return servePort(this.context, server, options);
   }
 
   close(): Promise<void> {

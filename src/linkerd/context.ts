@@ -1,13 +1,10 @@
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
-import type { LinkerdClient } from './client';
 import type { ControllerName, LinkerdConfig } from './config';
 import { Controller } from './controller';
 import { ControllerTls } from './dial';
 import { Identity } from './identity';
 import { TapRegistry } from './tap/registry';
-
-const contexts = new WeakMap<LinkerdClient, LinkerdContext>();
 
 /** What the parts of one LinkerdClient share. */
 export class LinkerdContext {
@@ -71,15 +68,4 @@ export class LinkerdContext {
         this.env.log.warn(`Closing the LinkerdClient: ${messageOf(outcome.reason)}`);
     }
   }
-}
-
-export function bindContext(client: LinkerdClient, context: LinkerdContext): void {
-  contexts.set(client, context);
-}
-
-/** Throws a TypeError unless it is a LinkerdClient. */
-export function contextOf(client: LinkerdClient): LinkerdContext {
-  const context = contexts.get(client);
-  if (!context) throw new TypeError('`client` must be a LinkerdClient');
-  return context;
 }

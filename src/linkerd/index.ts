@@ -7,7 +7,8 @@ import { LinkerdClient } from './client';
 
 export { LinkerdClient, type LinkerdClientEvents } from './client';
 export type { LinkerdClientOptions } from './options';
-export { getCallerIdentity, serve, type ServedPort, type ServeOptions } from './inbound';
+export { getCallerIdentity } from './inbound';
+export { serve, type ServedPort, type ServeOptions } from '../server/serve';
 
 export interface RegisterOptions {
   /** By default, the first call makes a client from the `LINKERD2_PROXY_*` variables. */

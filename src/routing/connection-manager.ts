@@ -48,7 +48,11 @@ export function admit(
 }
 
 /** Holds a request to the limits on its headers, and makes its path plain where that is asked for. */
-export function checkRequest(request: Request, settings: GatewaySettings, role?: 'sidecar'): Refusal | undefined {
+export function checkRequest(
+  request: Request,
+  settings: GatewaySettings,
+  role?: 'sidecar',
+): Refusal | undefined {
   const { headers, path, search, peer } = request;
   // Over HTTP/2, a served port's headers have the path among them.
   const excess =
@@ -62,7 +66,11 @@ export function checkRequest(request: Request, settings: GatewaySettings, role?:
   if (!role && !normalize && !mergeSlashes && (asked ?? 'keep') === 'keep') return undefined;
   // An application gets the slashes that a sidecar would give it, and its routes may depend on them.
   const escapedSlashes = asked ?? (peer && !role ? 'reject' : 'keep');
-  const verdict = normalizePath(path, { normalize, mergeSlashes, escapedSlashes }, role !== undefined);
+  const verdict = normalizePath(
+    path,
+    { normalize, mergeSlashes, escapedSlashes },
+    role !== undefined,
+  );
   if ('problem' in verdict) return invalid(`is for ${quote(path)}, which has ${verdict.problem}`);
   const target = verdict.path + search;
   if (verdict.redirect && request.isCall) return invalid('has a path with an escaped slash');

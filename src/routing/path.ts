@@ -22,7 +22,11 @@ const DOT_SEGMENT = /\/\.\.?($|[/;]|%3b)/i;
 const decode = (escape: string): string => String.fromCharCode(parseInt(escape.slice(1), 16));
 
 /** `given` begins with a slash, and has no query or fragment. */
-export function normalizePath(given: string, settings: PathSettings, keepsEmptySegments = false): PathVerdict {
+export function normalizePath(
+  given: string,
+  settings: PathSettings,
+  keepsEmptySegments = false,
+): PathVerdict {
   if (!SUSPECT.test(given)) return { path: given, redirect: false };
   const { normalize, mergeSlashes, escapedSlashes = 'reject' } = settings;
   if (/[^!-~]|%00/.test(given)) return { problem: 'a character that is not allowed' };
@@ -47,7 +51,8 @@ export function normalizePath(given: string, settings: PathSettings, keepsEmptyS
 
   if (path.includes('\\')) return { problem: 'a backslash, and `normalize_path` is not set' };
   // To a URL parser, what follows two slashes at the start is a host.
-  if (keepsEmptySegments ? path.startsWith('//') : path.includes('//')) return { problem: 'a doubled slash, and `merge_slashes` is not set' };
+  if (keepsEmptySegments ? path.startsWith('//') : path.includes('//'))
+    return { problem: 'a doubled slash, and `merge_slashes` is not set' };
   if (DOT_SEGMENT.test(path.replace(ESCAPED_SLASH, '/'))) {
     return { problem: 'a dot segment that `normalize_path` has not resolved' };
   }

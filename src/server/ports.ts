@@ -10,10 +10,7 @@ import { checkGrace, DRAIN_GRACE_MS, ListenerPort } from '../inbound/listener-po
 import type { Application } from '../inbound/port';
 import { formatAddress } from '../resources/address';
 import { fillTemplate } from '../resources/xdstp';
-import {
-  isSameCredentials,
-  XdsServerCredentials,
-} from '../rpc/grpc-internals';
+import { isSameCredentials, XdsServerCredentials } from '../rpc/grpc-internals';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import type { XdsServerOptions } from './xds-server';

@@ -2,7 +2,13 @@
 import type { IncomingMessage, Server, ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
 import { Readable } from 'node:stream';
-import { AUTHORITY, FORWARDING_HEADERS, forwardClientCert, identify, stripAuthority } from '../../inbound/caller';
+import {
+  AUTHORITY,
+  FORWARDING_HEADERS,
+  forwardClientCert,
+  identify,
+  stripAuthority,
+} from '../../inbound/caller';
 import type { GatewaySettings } from '../../resources/model/http-settings';
 import { checkLimits, checkUnderscores } from '../../routing/connection-manager';
 import { HOP_BY_HOP, removeHopByHop, tokensOf } from '../../routing/hop-by-hop';

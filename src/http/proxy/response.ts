@@ -12,7 +12,7 @@ import type { LocalReplies } from '../../resources/model/http-settings';
 import { headerLines, HeaderList, withCapitals } from '../../routing/http-headers';
 import type { Failure } from '../../routing/http-response';
 import { NOT_IN_VALUE } from '../../util/protocol';
-import { type LocalResponse, mapLocalReply } from '../../routing/local-response';
+import { flagOf, type LocalResponse, mapLocalReply } from '../../routing/local-response';
 
 /** The most that is held for a caller who could not be told that a response was cut. */
 const MAX_HELD_BYTES = 16 * 1024 * 1024;
@@ -192,7 +192,9 @@ export function answerTo(
   const plain = { status, headers, body: Buffer.from(text) };
   if (text) headers.set('content-type', 'text/plain');
   const header = (name: string): string | undefined => headerOf(req, name);
-  const answer = localReplies ? mapLocalReply(localReplies, plain, { header }, failure) : plain;
+  const answer = localReplies
+    ? mapLocalReply(localReplies, plain, { header }, flagOf(failure))
+    : plain;
   const { length } = answer.body;
   if (length > 0 && !headers.get('content-type')) headers.set('content-type', 'text/plain');
   if (length > 0 || req.method !== 'HEAD') headers.set('content-length', String(length));

@@ -1,48 +1,17 @@
-import type { Server as GrpcServer } from '@grpc/grpc-js';
-import type { Server as HttpServer } from 'node:http';
 import type { PeerCertificate } from 'node:tls';
-import type { LinkerdClient } from '../client';
-import { contextOf } from '../context';
-
-export interface ServeOptions {
-  /** The application's port, as its pod and its Service name it. Zero picks a free one. */
-  port: number;
-  /** By default, every address. */
-  host?: string;
-  /**
-   * Whether 127.0.0.1 and ::1 are let in whatever the controller's policy says, as a sidecar lets
-   * them in. On by default.
-   */
-  allowLoopback?: boolean;
-}
-
-/** A server that is being served in the mesh. */
-export interface ServedPort {
-  readonly port: number;
-  /** The port that sidecars call for all of a pod's servers, if one is configured. */
-  readonly inboundPort: number | undefined;
-  /**
-   * Waits for the port's first policy and for a certificate. Rejects with the cause if the policy
-   * can't be used, or if `signal` aborts first.
-   */
-  ready(options?: { signal?: AbortSignal }): Promise<void>;
-  /** Stops listening, and gives the requests in flight `graceMs` to finish: 30 s by default. */
-  close(options?: { graceMs?: number }): Promise<void>;
-}
+import type { ServedPort, ServeOptions } from '../../inbound/served-port';
+import type { LinkerdContext } from '../context';
 
 let ports: typeof import('./ports') | undefined;
 
-/**
- * Makes a grpc-js or node:http server listen as a pod of the mesh, in place of its `bindAsync` or
- * `listen`. It accepts mutual TLS, and each request is judged by the port's policy.
- */
-export async function serve(
-  client: LinkerdClient,
-  server: GrpcServer | HttpServer,
+/** The port accepts mutual TLS, and each request is judged by its policy. */
+export function servePort(
+  context: LinkerdContext,
+  server: unknown,
   options: ServeOptions,
 ): Promise<ServedPort> {
   ports ??= require('./ports') as typeof import('./ports');
-  return ports.portsOf(contextOf(client)).serve(server, options);
+  return ports.portsOf(context).serve(server, options);
 }
 
 /**

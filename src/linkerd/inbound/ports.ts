@@ -8,6 +8,7 @@ import { type Connection, KEEPALIVE, type Protocol } from '../../inbound/connect
 import { guardGrpcServer } from '../../inbound/grpc-server';
 import { guardHttpServer } from '../../inbound/http-server';
 import { type Application, type ApplicationEvents, Port } from '../../inbound/port';
+import type { ServedPort, ServeOptions } from '../../inbound/served-port';
 import { addressBits } from '../../routing/address-bits';
 import type { TlsAcceptor } from '../../security/acceptor';
 import type { Environment } from '../../util/environment';
@@ -19,7 +20,6 @@ import type { Identity } from '../identity';
 import { HEADER_ALPN, readHeader } from '../transport-header';
 import { PolicyGuard } from './guard';
 import { meshAcceptor, meshPeerOf } from './identity';
-import type { ServedPort, ServeOptions } from './index';
 import { defaultPolicyOf, PENDING, type PortPolicy } from './policy';
 import { PolicyWatch } from './watch';
 
@@ -52,10 +52,9 @@ class Ports {
     context.addDump('inbound', () => [...this.ports.values()].map(port => port.describe()));
   }
 
-  async serve(server: GrpcServer | HttpServer, options: ServeOptions): Promise<ServedPort> {
+  async serve(server: unknown, options: ServeOptions): Promise<ServedPort> {
     const { context } = this;
     const { host, allowLoopback = true } = options;
-    if (!Number.isInteger(options.port)) throw new TypeError('`port` must be a whole number');
     if (typeof allowLoopback !== 'boolean')
       throw new TypeError('`allowLoopback` must be a boolean');
     this.checkOpen();
@@ -116,7 +115,7 @@ class ApplicationPort implements ApplicationEvents {
 
   constructor(
     private readonly context: LinkerdContext,
-    server: GrpcServer | HttpServer,
+    server: unknown,
     private readonly onClose: () => void,
   ) {
     const { config, env, identity, taps } = context;

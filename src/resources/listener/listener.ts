@@ -30,7 +30,10 @@ export function validateListener(bytes: Uint8Array, check: Validation): Listener
 }
 
 /** Why a role can serve none of the Listener's requests. A served port asks each chain instead. */
-export function unsupportedBy(role: Exclude<Role, 'server' | 'sidecar'>, { http }: Pick<Listener, 'http'>): string | undefined {
+export function unsupportedBy(
+  role: Exclude<Role, 'server' | 'sidecar'>,
+  { http }: Pick<Listener, 'http'>,
+): string | undefined {
   const settings = http?.settings;
   if (!settings || role === 'channel') return undefined;
   if (settings.problem || role === 'dispatcher') return settings.problem;
@@ -149,7 +152,11 @@ export function protectServingChains(next: Served, check: Validation): void {
     served.socket ? chainsOf(served.socket) : [served];
   const serving = new Set(
     statesOf(previous)
-      .filter(chain => (chain.http ?? chain.discovery ?? (isInbound && chain.served)) && !failureOf(chain, isInbound))
+      .filter(
+        chain =>
+          (chain.http ?? chain.discovery ?? (isInbound && chain.served)) &&
+          !failureOf(chain, isInbound),
+      )
       .map(chain => chain.matchId),
   );
   for (const chain of statesOf(next)) {

@@ -188,7 +188,9 @@ function validateTransport(
     check.duration('transport_socket_connect_timeout', timeout) ?? HANDSHAKE_TIMEOUT_MS;
   if (!context) return { tls: undefined, tlsId: undefined, handshakeTimeoutMs };
   const { validateServerTls } = require('./downstream-tls') as typeof import('./downstream-tls');
-  const tls = check.within('transport_socket.typed_config', () => validateServerTls(context, check));
+  const tls = check.within('transport_socket.typed_config', () =>
+    validateServerTls(context, check),
+  );
   return { tls, tlsId: fingerprint(context), handshakeTimeoutMs };
 }
 

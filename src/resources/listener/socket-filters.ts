@@ -20,7 +20,10 @@ const LISTENER_FILTERS =
   /^envoy\.(?:extensions\.)?filters\.listener\.(tls_inspector|http_inspector|original_dst|proxy_protocol)(?:\.v3\.\w+)?$/;
 
 /** The types that its configuration may have, which are one unless that comes by ECDS. */
-export function typesOf({ typedConfig, configDiscovery }: SocketFilter, check: Validation): string[] {
+export function typesOf(
+  { typedConfig, configDiscovery }: SocketFilter,
+  check: Validation,
+): string[] {
   const urls = typedConfig ? [filterTypeUrl(typedConfig, check)] : configDiscovery?.typeUrls;
   return urls?.map(typeNameOf) ?? [];
 }

@@ -85,7 +85,13 @@ export function validateSocketListener(
       noteSecurity(chain, check);
       const end = check.contain(() => validateManager(chain, isHttp, isGrpc, check));
       const served = isServable
-        ? forServers().validateServedChain(chain, encoded, end.value?.http, { isGrpc, isInbound }, check)
+        ? forServers().validateServedChain(
+            chain,
+            encoded,
+            end.value?.http,
+            { isGrpc, isInbound },
+            check,
+          )
         : { value: undefined, ...OUTBOUND };
       const target = isHttp && !isGrpc ? check.contain(() => refuseAhead(chain, check)) : undefined;
       return { match, end, served, targetProblem: target?.problem };
@@ -94,7 +100,9 @@ export function validateSocketListener(
     unreadMatch ??= match.problem;
     const problem = shared.problem ?? end.problem;
     const serverProblem = problem ?? port.problem ?? match.problem ?? served.problem;
-    const noted = isInbound ? serverProblem : isHttp && (problem ?? (served.problem && targetProblem));
+    const noted = isInbound
+      ? serverProblem
+      : isHttp && (problem ?? (served.problem && targetProblem));
     if (noted) check.noteFailure(noted);
     const choosesChain = count > 1 || isSelective || hasMatcher;
     return {
