@@ -144,9 +144,8 @@ export function refusalOf(
   const fault = faultOf(edits);
   if (fault) return fault;
   const headers = new HeaderList();
-  for (const { name, value, overwrite = false } of edits) {
-    if (isForResponse(name)) addHeader(headers, name, value.trim(), overwrite);
-  }
+  // As in Envoy, every line is kept whatever its action, since there is nothing yet to overwrite.
+  for (const { name, value } of edits) if (isForResponse(name)) headers.add(name, value.trim());
   const body = maxDeniedBodyBytes > 0 ? whole.subarray(0, maxDeniedBodyBytes) : whole;
   if (body.length > 0 && !headers.get('content-type')) headers.add('content-type', 'text/plain');
   return {

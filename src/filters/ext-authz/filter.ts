@@ -1,7 +1,7 @@
 // External authorization, which asks a service about each request or each connection.
 import { booleanOf, type RuntimeValue } from '../../resources/runtime';
 import type { Peer } from '../../routing/request';
-import { type Body, filterFailure, type Refusal, type Stream } from '../../routing/stream';
+import { type Body, type Refusal, type Stream } from '../../routing/stream';
 import { fractionOf } from '../../routing/match';
 import { UNAVAILABLE } from '../../util/protocol';
 import type { Filter, FilterType, Forecast, Verdict } from '../filter';
@@ -36,6 +36,7 @@ const OFF_BY_SHARE = '`filter_enabled` is zero, so no service is asked';
 
 const DENIED: Refusal = { httpStatus: 403, message: 'Access denied' };
 const ENDED: Refusal = { httpStatus: 400, message: 'The request has ended' };
+const UNUSABLE: Refusal = { httpStatus: 500, message: 'The request could not be authorized' };
 const TOO_LARGE: Refusal = {
   httpStatus: 413,
   grpcStatus: 8,
@@ -136,6 +137,9 @@ class RequestAuthorizer implements Filter {
     const { headers, peer } = stream.request;
     if (!progresses.get(stream)?.written.includes(FAILURE_MARK)) headers.remove(FAILURE_MARK);
     if (begin(config, stream, HTTP_NAMESPACE)) return this.whenOff(stream);
+    // As in Envoy, a request that has no route is not put to the service. `onReroute` catches it if
+    // a later filter finds it one.
+    if (!stream.route) return undefined;
     if (draw(config.enabled, stream.env)) return peer ? this.authorize(stream, peer) : DENIED;
     return this.whenOff(stream) ?? this.pass(stream, []);
   }
@@ -179,7 +183,9 @@ class RequestAuthorizer implements Filter {
     }
     const verdict = this.obey(answer, stream);
     if (typeof verdict !== 'string') return verdict;
-    return filterFailure(`The answer of the authorization service at ${service.where} ${verdict}`);
+    const subject = `The answer of the authorization service at ${service.where}`;
+    stream.env.log.warn(`${subject} ${verdict}. Such requests are refused`);
+    return UNUSABLE;
   }
 
   /** Gives text if the answer cannot be followed. */
