@@ -5,6 +5,14 @@ export type { XdsClientOptions } from './client/xds-client';
 export type { RuntimeFlags } from './watchers/runtime';
 export { XdsClient } from './client/xds-client';
 export {
+  type FilterDefinition,
+  type FilterHeaders,
+  type FilterRefusal,
+  type FilterRequest,
+  type FilterResponse,
+  registerFilter,
+} from './filters/custom/register';
+export {
   type CustomPolicy,
   type PolicyDefinition,
   type PolicyEndpoint,

@@ -63,4 +63,6 @@ export interface Forecast {
   readonly delayMs?: { readonly value: number; readonly share: number } | undefined;
   /** Why it lets the request through or not, such as the rule that decides, as a clause. */
   readonly reason?: string | undefined;
+  /** It is set if only a real request would show the outcome, as when a service decides it. */
+  readonly isUndecided?: boolean | undefined;
 }

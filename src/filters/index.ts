@@ -37,11 +37,14 @@ FILTERS.set(
   lazy<FilterType>(() => (require('./rbac/filter') as typeof import('./rbac/filter')).networkRbac),
 );
 
+/** The filters that users have registered, by the message names of their configurations. */
+export const REGISTERED = new Map<string, FilterType>();
+
 /** `type` is the message name of a filter's configuration or of its override. */
 export function findFilter(type: string): FilterType | undefined {
   if (type === ROUTER) return router;
   const filter = FILTERS.get(type.slice(0, type.lastIndexOf('.')))?.();
-  return filter?.type === type || filter?.override?.type === type ? filter : undefined;
+  return filter?.type === type || filter?.override?.type === type ? filter : REGISTERED.get(type);
 }
 
 /** The table for one client's validators. `skipFilters` has message names or type URLs. */

@@ -52,7 +52,8 @@ export function createFilters(
     const config = latest ? { ...latest, disabled: listed.disabled } : listed;
     const type = (config.definition?.() as FilterType | undefined) ?? findFilter(config.type);
     const filter = createFilter(config, type, levels, role, runtime, owner);
-    return filter ? { name, filter, judgesCallers: type?.enforcesSecurity === true, index } : [];
+    const judgesCallers = type?.enforcesSecurity ?? type?.mayAuthorize ?? false;
+    return filter ? { name, filter, judgesCallers, index } : [];
   });
   return filters.length > 0 ? filters : NONE;
 }

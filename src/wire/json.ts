@@ -9,6 +9,7 @@ import { listSome, printable, quote, snakeCase, truncate } from '../util/text';
 import { schema } from './generated/schema';
 import { misfit, spellsDefault, tidyScalar, tidyWellKnown } from './json-values';
 import { typeNameOf } from './scalars';
+import { READ_AS_JSON } from './struct';
 
 const MAX_DEPTH = 100;
 const MAX_DETAIL_LENGTH = 300;
@@ -86,6 +87,8 @@ const fieldsByKey = new Map<Type, Map<string, Field>>();
 
 const child = (path: string, key: string): string => (path ? `${path}.${key}` : key);
 const Any = root.lookupType('google.protobuf.Any');
+const Struct = root.lookupType('google.protobuf.Struct');
+const TypedStruct = root.lookupType('xds.type.v3.TypedStruct');
 const isWellKnown = (type: Type): boolean => type.parent === Any.parent;
 
 function asObject(json: unknown, path: string): Record<string, unknown> {
@@ -101,6 +104,13 @@ function readAny(json: unknown, path: string, depth: number, lenient?: Lenient):
   const type = typeOf(typeUrl);
   if (!type) {
     const name = typeNameOf(typeUrl);
+    if (READ_AS_JSON.has(name)) {
+      const bytes = TypedStruct.encode({
+        typeUrl,
+        value: readMessage(Struct, body, path, depth + 1, lenient),
+      }).finish();
+      return { typeUrl: `type.googleapis.com/${TypedStruct.fullName.slice(1)}`, bytes };
+    }
     const meant = lenient && search(Any, name, path, lenient);
     if (!meant?.isSlip) return { typeUrl, bytes: NO_BYTES };
     throw new JsonError(child(path, '@type'), `is not a known type${didYouMean(meant.name)}`);

@@ -1,5 +1,11 @@
 import type { google } from './generated/config';
 
+/**
+ * The names of messages that our schema lacks, and that a user's code reads as JSON. One that comes
+ * in a JSON document is packed in a TypedStruct, since its fields would otherwise be lost.
+ */
+export const READ_AS_JSON = new Set<string>();
+
 /** A Struct as plain JSON. Its keys are sorted, since maps have no order on the wire. */
 export function fromStruct({ fields }: google.protobuf.Struct): Record<string, unknown> {
   const entries = Object.entries(fields).sort(([a], [b]) => (a < b ? -1 : 1));

@@ -176,7 +176,10 @@ t.test('every configuration is valid, and has no setting that is skipped', async
     if (!file || text.includes(FAULTY)) return [];
     return write(where.replace(/[/:]/g, '-'), JSON.stringify(file));
   });
-  const run = startNode(t, [CLI, 'validate', '--json', ...files]);
+  // The command knows a user's filter only if that is loaded first.
+  const { text } = blocksIn('js').find(block => block.text.includes('registerFilter('));
+  const filters = write('filters.js', text.replace("'xds-mesh'", JSON.stringify(ROOT)));
+  const run = startNode(t, ['--require', filters, CLI, 'validate', '--json', ...files]);
   await run.ended;
   const reports = JSON.parse(run.stdout).files;
   t.equal(reports.length, files.length);

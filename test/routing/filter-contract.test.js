@@ -1,6 +1,7 @@
 'use strict';
 
-// What any filter may count on, on every adapter. Users cannot add one, so this adds to the table.
+// What any filter may count on, on every adapter. It is more than `registerFilter` shows, so this
+// adds to the table.
 const http = require('node:http');
 const { Readable } = require('node:stream');
 const { text } = require('node:stream/consumers');

@@ -212,9 +212,10 @@ function foreseeFilters(
     }
     // `onReroute` counts nothing, since a real request may meet it any number of times.
     const value = filter.foresee ? undefined : filter.onReroute?.(stream);
-    const { delayMs, refusal }: Forecast = filter.foresee?.(stream) ?? {
+    const { delayMs, refusal, reason, isUndecided }: Forecast = filter.foresee?.(stream) ?? {
       refusal: value && { value, share: 1 },
     };
+    if (isUndecided) report.note('policy', `${subject} also applies, and was not tried: ${reason}`);
     if (delayMs?.value && delayMs.share > 0) {
       const part = percent(delayMs.share * share);
       report.warn('policy', `${subject} delays ${part} of requests by ${delayMs.value} ms`);

@@ -2,8 +2,9 @@
 import { isPromise } from 'node:util/types';
 import type { PolicyConfig } from '../../resources/model/clusters';
 import { NONE, type Validation } from '../../resources/validation';
-import { messageOf, XdsError } from '../../util/errors';
-import { quote, truncate } from '../../util/text';
+import { XdsError } from '../../util/errors';
+import { quote } from '../../util/text';
+import { reasonOf, synchronous } from '../../util/user-code';
 import { xds } from '../../wire/generated/policies';
 import { typeNameOf } from '../../wire/scalars';
 import { fromStruct } from '../../wire/struct';
@@ -13,8 +14,6 @@ import { parseGrpcJsPolicy } from './grpc-js';
 import { type CustomPolicy, type PolicyEndpoint, registered } from './index';
 
 type Json = Record<string, unknown>;
-
-const MAX_REASON_LENGTH = 500;
 
 /** Reads a TypedStruct. Gives only the name if no such policy is registered or in grpc-js. */
 export function parseCustom(bytes: Uint8Array, check: Validation): PolicyConfig | string {
@@ -107,17 +106,6 @@ function configFor(name: string, json: Json): unknown {
   const definition = registered.get(name);
   const copy = structuredClone(json);
   return definition?.parse ? synchronous(definition.parse(copy)) : copy;
-}
-
-function synchronous<T>(result: T): T {
-  if (!isPromise(result)) return result;
-  // Left unhandled, its rejection would end the process.
-  result.catch(() => undefined);
-  throw new Error('it returned a promise, but must be synchronous');
-}
-
-function reasonOf(error: unknown): string {
-  return truncate(messageOf(error), MAX_REASON_LENGTH);
 }
 
 function createView(host: Host): PolicyEndpoint {

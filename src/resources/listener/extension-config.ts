@@ -12,6 +12,7 @@ import { CONNECTION_MANAGER, validateConnectionManager } from './connection-mana
 import {
   filterTypeUrl,
   findParser,
+  isHttp,
   NO_OVERRIDES,
   parseFilter,
   ROUTER,
@@ -61,9 +62,9 @@ export function validateDiscoveredFilter(
   return check.within('config_discovery', () => {
     const types = validateTypes(message, check);
     const parsers = check.each('type_urls', types, type => findParser(type, check));
-    if (parsers.every(parser => !parser || parser.waived)) {
-      if (isOptional || parsers.some(Boolean)) return void check.skip('');
-      const problem = unsupportedFilter(message.typeUrls[0] ?? '');
+    if (parsers.every(parser => !isHttp(parser) || parser?.waived)) {
+      if (isOptional || parsers.some(parser => parser?.waived)) return void check.skip('');
+      const problem = unsupportedFilter(message.typeUrls[0] ?? '', parsers[0] && 'chain');
       const { problem: unsupported } = check.contain(() => check.refuse('type_urls[0]', problem));
       check.noteFailure(unsupported ?? problem);
       return { name, type: '', config: undefined, disabled, unsupported };
@@ -144,5 +145,6 @@ function validateConfig(
   }
   const type = typeNameOf(filterTypeUrl(any, check));
   const filter = parseFilter(any, 'chain', !failsClosed, check);
-  return { name, type, filter, ...(!findParser(type, check) && { unsupported: true }) };
+  const parser = findParser(type, check);
+  return { name, type, filter, ...(!isHttp(parser) && !parser?.waived && { unsupported: true }) };
 }

@@ -17,17 +17,24 @@ export interface FilterParser<Config = unknown> {
   readonly sides: readonly Side[];
   /** Set if it authorizes callers. Neither `is_optional` nor `skipFilters` then waives it inbound. */
   readonly enforcesSecurity?: true;
+  /** It is set for a user's filter, any change to which may be a change to who is let in. */
+  readonly mayAuthorize?: true;
   /** Reads `typed_per_filter_config`. It is unset if that takes the same message as a chain does. */
-  readonly override?: Pick<FilterParser<Config>, 'type' | 'parse'>;
+  readonly override?: Pick<FilterParser<Config>, 'type' | 'parse' | 'parseStruct'>;
   /** A table sets this for a type that the user has listed in `skipFilters`. */
   readonly waived?: true;
   parse(bytes: Uint8Array, check: Validation): Config;
+  /** Reads a whole TypedStruct, for a type that our schema lacks. */
+  parseStruct?(bytes: Uint8Array, check: Validation): Config;
 }
 
 /** Finds a filter by the message name of its configuration, and loads it on first use. */
 export interface FilterTable {
   get(type: string): FilterParser | undefined;
 }
+
+/** Where a configuration is: on one side, in any connection manager, or on a route. */
+type Place = Side | 'chain' | 'override';
 
 export const ROUTER = 'envoy.extensions.filters.http.router.v3.Router';
 export const NO_OVERRIDES: FilterOverrides = Object.freeze(Object.create(null) as FilterOverrides);
@@ -168,14 +175,15 @@ export function validateOverrides(
  */
 export function parseFilter(
   any: wire.Any | null | undefined,
-  place: Side | 'chain' | 'override',
+  place: Place,
   optional: boolean,
   check: Validation,
 ): FilterConfig | undefined {
   const typeUrl = any ? filterTypeUrl(any, check) : '';
   const type = typeNameOf(typeUrl);
   const known = findParser(type, check);
-  const fits = place === 'chain' || place === 'override' || known?.sides.includes(place);
+  const fits =
+    place === 'override' || (place === 'chain' ? isHttp(known) : known?.sides.includes(place));
   const filter = fits ? known : undefined;
   if (known?.waived ?? (optional && !filter)) return void check.skip('');
   if (!any) check.reject('', 'is required');
@@ -184,12 +192,12 @@ export function parseFilter(
     check.reject('', 'configures the router, which takes no override');
   }
   const { value, problem } = check.contain(() => {
-    const where = place === 'inbound' ? ' on a server' : ' in a cluster';
-    if (!filter) check.refuse('', unsupportedFilter(typeUrl, known ? where : ''));
+    if (!filter) check.refuse('', unsupportedFilter(typeUrl, known && place));
     const parser = place === 'override' ? (filter.override ?? filter) : filter;
     if (parser.type !== type) {
       check.reject('', wrongType(typeUrl, `but here it needs ${parser.type}`));
     }
+    if (parser.parseStruct && isStruct(any)) return parser.parseStruct(any.value, check);
     return parser.parse(configBytesOf(any, type, check), check);
   });
   const config = { type: filter?.type ?? '', config: value, disabled: false };
@@ -198,7 +206,21 @@ export function parseFilter(
   return { ...config, disabled: type === LUA && any.value.length === 0, unsupported: problem };
 }
 
-export function unsupportedFilter(typeUrl: string, where = ''): string {
+/** Whether it may be among a connection manager's filters. */
+export function isHttp(parser: FilterParser | undefined): boolean {
+  return parser?.sides.some(side => side === 'outbound' || side === 'inbound') ?? false;
+}
+
+const PLACES: Partial<Record<Place, string>> = {
+  chain: ' as an HTTP filter',
+  inbound: ' on a server',
+  cluster: ' in a cluster',
+  network: ' as a network filter',
+};
+
+/** `place` is given for a filter that we have, but not there. */
+export function unsupportedFilter(typeUrl: string, place?: Place): string {
+  const where = (place && PLACES[place]) ?? '';
   return wrongType(typeUrl, `which is not supported${where} and not marked \`is_optional\``);
 }
 

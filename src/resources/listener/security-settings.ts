@@ -3,9 +3,9 @@
 // Where it is in doubt a setting counts, so that an update fails closed and is not NACKed.
 import type * as wire from '../../wire/config';
 import { fieldsAt } from '../../wire/fields';
-import { asBuffer } from '../../wire/scalars';
+import { asBuffer, typeNameOf } from '../../wire/scalars';
 import type { Validation } from '../validation';
-import { MAY_AUTHORIZE } from './http-filters';
+import { filterTypeUrl, findParser, MAY_AUTHORIZE } from './http-filters';
 
 type AnyFilter = Pick<wire.HttpFilter, 'name'> & Partial<wire.HttpFilter>;
 
@@ -18,9 +18,15 @@ const SCOPED_ROUTES = 31;
 export function noteGuard(filter: AnyFilter, check: Validation): boolean {
   const { name, typedConfig, configDiscovery, isOptional, disabled } = filter;
   const any = typedConfig ?? configDiscovery?.defaultConfig;
-  const types = [any?.type_url, ...(configDiscovery?.typeUrls ?? [])].join();
+  const urls = [any?.type_url ?? '', ...(configDiscovery?.typeUrls ?? [])];
+  const types = urls.join();
   const config = any ? asBuffer(any.value).toString('latin1') : '';
-  if (!MAY_AUTHORIZE.test(`${name} ${types}`) && !WRAPPED_GUARD.test(config)) return false;
+  const inner = any && check.containAll(() => filterTypeUrl(any, check)).value;
+  const isGuard =
+    MAY_AUTHORIZE.test(`${name} ${types} ${inner}`) ||
+    WRAPPED_GUARD.test(config) ||
+    [inner ?? '', ...urls].some(url => findParser(typeNameOf(url), check)?.mayAuthorize);
+  if (!isGuard) return false;
   check.noteSecurity(JSON.stringify([name, types, isOptional, disabled]));
   check.noteSecurity(config);
   return true;

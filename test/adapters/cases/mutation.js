@@ -1,14 +1,9 @@
 'use strict';
 
 // The header mutation filter, at the Listener, on routes and among a cluster's own filters.
-const { LIVE, OUTBOUND, add, set, to, typed, weighted } = require('./words');
+const { LIVE, OUTBOUND, add, set, to, typed, weighted, withFilters } = require('./words');
 
 const TYPE = 'envoy.extensions.filters.http.header_mutation.v3.HeaderMutation';
-const OPTIONS = 'envoy.extensions.upstreams.http.v3.HttpProtocolOptions';
-const CODEC = {
-  name: 'codec',
-  typed_config: typed('envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec'),
-};
 
 const both = (...list) => ({ request_mutations: list, response_mutations: list });
 const signs = name => both({ append: add('x-order', name) });
@@ -18,14 +13,6 @@ const filter = (mutations, fields, name = 'f') => ({
 });
 const at = (mutations, name = 'f') => ({
   typed_per_filter_config: { [name]: typed(`${TYPE}PerRoute`, { mutations }) },
-});
-const withFilters = (...filters) => ({
-  typed_extension_protocol_options: {
-    [OPTIONS]: typed(OPTIONS, {
-      explicit_http_config: { http_protocol_options: {} },
-      http_filters: [...filters, CODEC],
-    }),
-  },
 });
 const ordered = (saw, got = saw) => ({ to: 'a', saw: { 'x-order': saw }, got: { 'x-order': got } });
 const levels = { table: at(signs('table')), host: at(signs('host')) };

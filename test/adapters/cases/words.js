@@ -31,6 +31,8 @@ const HTTP = ['dispatcher', 'gateway'];
 const OUTBOUND = ['channel', ...HTTP];
 /** The xDS adapters that take real requests. */
 const LIVE = [...OUTBOUND, 'server'];
+/** Those of them whose requests come from a caller. */
+const CALLED = ['gateway', 'server'];
 const EXPLAIN = ['explain gRPC', 'explain HTTP'];
 const XDS = [...LIVE, ...EXPLAIN];
 const XDS_GRPC = ['channel', 'server', 'explain gRPC'];
@@ -66,8 +68,23 @@ const virtualHost = (domains, routes, fields) => ({ name: domains[0], domains, r
 const add = (key, value, append_action) => ({ header: { key, value }, append_action });
 const set = (key, value) => add(key, value, 'OVERWRITE_IF_EXISTS_OR_ADD');
 
+const OPTIONS = 'envoy.extensions.upstreams.http.v3.HttpProtocolOptions';
+const CODEC = {
+  name: 'codec',
+  typed_config: typed('envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec'),
+};
+/** The fields of a cluster that has filters of its own. */
+const withFilters = (...filters) => ({
+  typed_extension_protocol_options: {
+    [OPTIONS]: typed(OPTIONS, {
+      explicit_http_config: { http_protocol_options: {} },
+      http_filters: [...filters, CODEC],
+    }),
+  },
+});
+
 module.exports = {
-  ...{ ALL, EXPLAIN, HTTP, LINKERD_HTTP, LINKERD_IN, LINKERD_OUT, LIVE, OUTBOUND },
+  ...{ ALL, CALLED, EXPLAIN, HTTP, LINKERD_HTTP, LINKERD_IN, LINKERD_OUT, LIVE, OUTBOUND },
   ...{ XDS, XDS_GRPC, XDS_HTTP },
-  ...{ add, matching, set, to, typed, virtualHost, weighted },
+  ...{ add, matching, set, to, typed, virtualHost, weighted, withFilters },
 };

@@ -33,6 +33,7 @@ const REFUSALS = {
   'no cluster': { grpc: 'UNAVAILABLE', http: 503, code: 'RESOURCE_NOT_FOUND' },
   'wrong action': { grpc: 'UNAVAILABLE', http: 500, code: 'UNSUPPORTED_ACTION' },
   'no cluster named': { grpc: 'UNAVAILABLE', http: 503, code: 'NO_ROUTE' },
+  'filter failed': { grpc: 'UNAVAILABLE', http: 500, code: 'FILTER_FAILED' },
   'bad request': { grpc: 'INTERNAL', http: 400, code: 'REQUEST_INVALID' },
   'too large': { grpc: 'RESOURCE_EXHAUSTED', http: 431, code: 'REQUEST_INVALID' },
 };
