@@ -44,8 +44,9 @@ export {
   RuntimeType,
   SecretType,
 } from './resources/types';
-export { getPeerIdentity, type PeerIdentity } from './server/xds-server';
 export { serve, type ServedPort, type ServeOptions } from './server/serve';
+export { getJwtClaims, getPeerIdentity } from './routing/served-request';
+export type { PeerIdentity } from './security/peer-certificate';
 export { XdsServer, type XdsServerEvents, type XdsServerOptions } from './server/xds-server';
 export type { Clock, Timer } from './util/clock';
 export { XdsError, type XdsErrorCode, type XdsErrorStage } from './util/errors';

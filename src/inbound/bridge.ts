@@ -1,6 +1,7 @@
 // Serves HTTP/2 streams from a node:http server. Frameworks such as Express replace the prototypes
 // of a request and its response, so they need real ones: each stream is replayed as HTTP/1.1 over a
 // connection in memory.
+import { randomBytes } from 'node:crypto';
 import {
   Agent,
   type ClientRequest,
@@ -19,6 +20,7 @@ import { onEndStream } from '../util/http2';
 import type { Http2Request } from './http2';
 
 const MAX_IDLE_PIPES = 64;
+const WEBSOCKET_KEY = 'sec-websocket-key';
 /** The limit is generous, since it is the application that writes these headers. */
 const MAX_RESPONSE_HEADER_BYTES = 2 ** 20;
 /** For any other method, Node announces a chunked body unless it is given a length. */
@@ -52,6 +54,7 @@ export class Bridge extends Agent {
   override keepSocketAlive(near: Pipe): boolean {
     const { response, writableLength } = near.other;
     near.isPooled = !!response?.writableEnded && writableLength + near.readableLength === 0;
+    near.other.request = near.other.response = undefined;
     return near.isPooled;
   }
 
@@ -63,10 +66,16 @@ export class Bridge extends Agent {
   /** Throws if HTTP/1.1 can't express the request. */
   carry(inbound: Http2Request): void {
     const { stream, method, target: path } = inbound;
-    const headers = requestHeaders(inbound, !stream.endAfterHeaders);
+    const { upgrade } = inbound;
+    const headers = requestHeaders(inbound, !stream.endAfterHeaders && !upgrade);
+    // A WebSocket over HTTP/2 has no key, unless a proxy has passed on that of its own caller.
+    const needsKey = upgrade?.toLowerCase() === 'websocket' && !inbound.header(WEBSOCKET_KEY);
+    if (upgrade) headers.push('connection', 'upgrade', 'upgrade', upgrade);
+    if (needsKey) headers.push(WEBSOCKET_KEY, randomBytes(16).toString('base64'));
     const maxHeaderSize = MAX_RESPONSE_HEADER_BYTES;
     const sent = request({ agent: this, method, path, headers, maxHeaderSize });
     sent.maxHeadersCount = 0;
+    sent.once('socket', (near: Duplex) => ((near as Pipe).other.request = inbound));
     let answer: IncomingMessage | undefined;
     // `close()` would end the body first, and the caller would take it for whole.
     const fail = (error: unknown): void => void stream.destroy(error as Error);
@@ -87,15 +96,43 @@ export class Bridge extends Agent {
     );
     sent.on('response', response => {
       answer = response.on('error', fail);
+      // The caller would take any success for the acceptance of its upgrade.
+      if (upgrade && (response.statusCode ?? 0) < 300) response.statusCode = 502;
       attempt(() => respond(response, stream, attempt));
     });
+    if (upgrade) {
+      sent.on('upgrade', (response, near: Duplex, head: Buffer) => {
+        answer = response;
+        if (needsKey) delete response.headers['sec-websocket-accept'];
+        near.on('error', fail);
+        stream.once('close', () => near.destroy());
+        attempt(() => tunnel(stream, response, near, head));
+      });
+      return void sent.end();
+    }
     if (!stream.endAfterHeaders) return sendBody(inbound, sent);
     stream.resume();
     sent.end();
   }
 }
 
-function sendBody({ stream, connection, endedEarly }: Http2Request, sent: ClientRequest): void {
+function tunnel(
+  stream: ServerHttp2Stream,
+  { headers }: IncomingMessage,
+  near: Duplex,
+  head: Buffer,
+): void {
+  stream.respond({ ...endToEnd(headers), ':status': 200 });
+  if (head.length > 0) stream.write(head);
+  near.allowHalfOpen = true;
+  near.pipe(stream).pipe(near);
+  // A pipe ends in the same way whether the application has ended its half or destroyed it.
+  const far = (near as Pipe).other;
+  const close = (): void => void setImmediate(() => stream.close());
+  stream.once('finish', () => (far.destroyed ? close() : far.once('close', close)));
+}
+
+function sendBody({ stream, endedEarly }: Http2Request, sent: ClientRequest): void {
   let isWhole = endedEarly || (!stream.closed && stream.state.remoteClose === 1);
   onEndStream(stream, () => (isWhole = true));
   sent.flushHeaders();
@@ -108,12 +145,8 @@ function sendBody({ stream, connection, endedEarly }: Http2Request, sent: Client
     sent.write(chunk, resume);
   });
   stream.once('trailers', (_: unknown, __: unknown, raw: string[] = []) => {
-    const trailers = new HeaderList(raw);
-    trailers.removeWhere(
-      name => WRITTEN_APART.has(name) || name === connection.guard?.identityHeader,
-    );
     try {
-      sent.addTrailers(trailers.pairs());
+      sent.addTrailers(new HeaderList(raw).pairs());
     } catch (error) {
       sent.destroy(error as Error);
     }
@@ -171,7 +204,8 @@ function endToEnd(headers: IncomingHttpHeaders): OutgoingHttpHeaders {
 /** One end of a connection in memory, with as much of a socket as HTTP and frameworks use. */
 export class Pipe extends Duplex {
   other: Pipe = this;
-  /** On the server's end, the response that was last begun. */
+  /** On the server's end, the request that was last sent, and its response. */
+  request: Http2Request | undefined;
   response: ServerResponse | undefined;
   /** Set while the pipe waits in a pool, where any byte that comes is nobody's answer. */
   isPooled = false;

@@ -1,19 +1,20 @@
 // One accepted socket, from its first byte until it closes. It knows neither mesh.
-import type { EventEmitter } from 'node:events';
 import { constants, type ServerHttp2Session } from 'node:http2';
 import type { Socket } from 'node:net';
-import type { TLSSocket } from 'node:tls';
+import type { PeerCertificate, TLSSocket } from 'node:tls';
 import type { Verdict } from '../filters/filter';
 import type { Http2Keepalive } from '../resources/model/connections';
 import type { GatewaySettings } from '../resources/model/http-settings';
 import type { Peer } from '../routing/request';
 import type { HandshakeListener, TlsAcceptor } from '../security/acceptor';
 import { Keepalive } from '../security/keepalive';
+import { certificateOf, identityOf, type PeerIdentity } from '../security/peer-certificate';
 import type { Clock, Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
 import { type Ends, peerOf } from './caller';
 import type { InboundRequest } from './request';
+import { Countdown, onPush, onWrite, Sweeper } from './timeouts';
 
 /** What a mesh puts between a connection and the application. */
 export interface Guard {
@@ -25,17 +26,30 @@ export interface Guard {
 
 export interface ConnectionLimits extends Pick<
   GatewaySettings,
-  'idleTimeoutMs' | 'maxConnectionMs' | 'maxConnectionJitter' | 'maxRequestsPerConnection'
+  | 'idleTimeoutMs'
+  | 'maxConnectionMs'
+  | 'maxConnectionJitter'
+  | 'maxRequestsPerConnection'
+  | 'requestHeadersTimeoutMs'
+  | 'maxHeaderBytes'
+  | 'http1'
 > {
   readonly keepalive?: Http2Keepalive | undefined;
   readonly maxConcurrentStreams?: number | undefined;
+}
+
+/** What draining needs of an HTTP/1 connection. */
+interface Http1Session {
+  endAfterResponse(): void;
+  /** It does the same, and closes the connection at once if it is idle. */
+  close(): void;
 }
 
 export type HttpVersion = 'http1' | 'http2';
 export type Protocol = HttpVersion | 'tls' | 'tcp';
 /** The ends of a connection as a PROXY header gives them. */
 export type RestoredEnds = Ends & Pick<Peer, 'directAddress' | 'metadata'>;
-type Deadline = 'opening' | 'idle' | 'age' | 'goaway' | 'grace';
+type Deadline = 'opening' | 'age' | 'goaway' | 'grace';
 
 /**
  * A caller may vanish, and Node 20 stops reading from one that breaks the protocol and never closes
@@ -66,9 +80,13 @@ export class Connection {
   upgrade: (() => InboundRequest) | undefined;
   /** What the caller has yet to do before the application has the connection. */
   awaited: string | undefined = 'send its first bytes';
+  readonly sweeper: Sweeper;
   /** The outermost socket that we may destroy, which one that belongs to a session is not. */
   private owned: Socket;
   private session: ServerHttp2Session | undefined;
+  private http1: Http1Session | undefined;
+  private idleTimeout: Countdown | undefined;
+  private certificate: PeerCertificate | undefined;
   private readonly timers = new Map<Deadline, { timer: Timer; at: number }>();
   private isClosing = false;
   private requests = 0;
@@ -81,7 +99,16 @@ export class Connection {
   ) {
     this.socket = this.owned = tcp;
     this.peer = peerOf(tcp, ends);
-    this.onClose(() => this.timers.forEach(({ timer }) => timer.cancel()));
+    this.sweeper = new Sweeper(env.clock);
+    this.onClose(() => {
+      this.sweeper.stop();
+      this.timers.forEach(({ timer }) => timer.cancel());
+    });
+  }
+
+  /** Who the caller's verified certificate says it is. */
+  get identity(): PeerIdentity | undefined {
+    return this.certificate && identityOf(this.certificate);
   }
 
   onClose(listener: () => void): void {
@@ -157,10 +184,11 @@ export class Connection {
   inspect(done: (protocol: HttpVersion | 'tls') => void): () => void {
     this.awaited = 'send its first bytes';
     let protocol: HttpVersion | 'tls' | undefined;
-    return this.read(
-      start => ((protocol = protocolOf(start)) ? 0 : undefined),
-      () => protocol && done(protocol),
-    );
+    const parse = (start: Buffer): number | undefined => {
+      protocol = protocolOf(start);
+      return protocol && 0;
+    };
+    return this.read(parse, () => protocol && done(protocol));
   }
 
   /** `identify` says who the caller is, for a mesh that reads certificates in a way of its own. */
@@ -191,11 +219,27 @@ export class Connection {
     this.peer = peerOf(socket, this.restored ?? this.ends);
   }
 
-  /** The application has the connection, as HTTP/1 or with this HTTP/2 session. */
-  established(session?: ServerHttp2Session): void {
-    this.awaited = undefined;
-    this.cancel('opening');
-    if (!session) return;
+  /** The application has the connection, as bytes. */
+  establishedTcp(): void {
+    const { socket, env } = this;
+    this.established(() => this.destroy());
+    const { idleTimeout } = this;
+    if (!idleTimeout) return;
+    const touch = (): void => idleTimeout.start(env.clock.now());
+    onPush(socket, touch);
+    onWrite(socket, touch);
+  }
+
+  establishedHttp1(session: Http1Session): void {
+    this.http1 = session;
+    this.established(
+      () => this.close(),
+      () => this.socket.destroySoon(),
+    );
+    if (this.isClosing || this.timers.has('goaway')) session.endAfterResponse();
+  }
+
+  establishedHttp2(session: ServerHttp2Session): void {
     this.session = session;
     if (session.encrypted && !this.peer.secure) {
       // The application's own credentials have secured it.
@@ -206,28 +250,29 @@ export class Connection {
     session.once('error', () => this.owned.destroy());
     // After an orderly end it waits too, and no PING can be sent to a caller that has vanished.
     session.socket.once('finish', () => this.drain(KEEPALIVE.timeoutMs));
-    const { keepalive, maxConcurrentStreams, maxConnectionMs, maxConnectionJitter } = this.limits;
+    const { keepalive, maxConcurrentStreams } = this.limits;
     new Keepalive(session, keepalive?.intervalMs ? keepalive : KEEPALIVE, this.env, () => true);
     if (maxConcurrentStreams !== undefined) session.settings({ maxConcurrentStreams });
-    if (maxConnectionMs) {
-      const ageMs = maxConnectionMs * (1 + (maxConnectionJitter ?? 0) * this.env.random());
-      this.within('age', ageMs, () => this.close());
-    }
-    this.becameIdle();
+    this.established(
+      () => this.close(),
+      () => this.drain(KEEPALIVE.timeoutMs),
+    );
     // Its caller is told to reconnect, which unlike a broken handshake fails no call.
     if (this.isClosing) session.close();
   }
 
-  streamStarted(stream: EventEmitter): void {
-    const { maxRequestsPerConnection, idleTimeoutMs } = this.limits;
-    if (++this.requests === maxRequestsPerConnection) this.close();
-    if (!idleTimeoutMs) return;
+  requestStarted(): void {
     this.activeRequests++;
-    this.cancel('idle');
-    stream.once('close', () => --this.activeRequests === 0 && this.becameIdle());
+    this.idleTimeout?.stop();
+    if (++this.requests === this.limits.maxRequestsPerConnection) this.close();
   }
 
-  /** Takes no more streams, and ends whatever is left after `graceMs`. */
+  /** It need be called only if there is an idle timeout. */
+  requestEnded(): void {
+    if (--this.activeRequests === 0) this.idleTimeout?.start(this.env.clock.now());
+  }
+
+  /** Takes no more requests, and ends whatever is left after `graceMs`. */
   drain(graceMs: number): void {
     this.close();
     this.within('grace', graceMs, () => this.destroy());
@@ -236,11 +281,14 @@ export class Connection {
   /**
    * Drains from a random moment within `spreadMs`. Node cannot announce a GOAWAY ahead of time, so a
    * call that crosses one is refused, and gRPC sends it again only once. If servers that get one
-   * update drained together, that call would meet a second GOAWAY.
+   * update drained together, that call would meet a second GOAWAY. An HTTP/1 caller can be told only
+   * in a response, so an idle one is given all of that time to ask for one.
    */
   drainSoon(spreadMs: number, graceMs: number): void {
     if (this.timers.has('grace')) return;
-    this.within('goaway', this.env.random() * Math.min(spreadMs, graceMs / 2), () => this.close());
+    const share = this.http1 ? 1 : this.env.random();
+    this.http1?.endAfterResponse();
+    this.within('goaway', share * Math.min(spreadMs, graceMs / 2), () => this.close());
     this.within('grace', graceMs, () => this.destroy());
   }
 
@@ -255,11 +303,22 @@ export class Connection {
   private close(): void {
     this.isClosing = true;
     this.session?.close();
+    this.http1?.close();
   }
 
-  private becameIdle(): void {
-    const { idleTimeoutMs } = this.limits;
-    if (idleTimeoutMs) this.within('idle', idleTimeoutMs, () => this.drain(KEEPALIVE.timeoutMs));
+  private established(onAged: () => void, onIdle = onAged): void {
+    const { env, limits, peer } = this;
+    const { maxConnectionMs, maxConnectionJitter = 0, idleTimeoutMs } = limits;
+    this.awaited = undefined;
+    this.cancel('opening');
+    // It cannot be read once the socket has closed, when a handler may still ask.
+    if (peer.principals.length > 0) this.certificate = certificateOf(this.socket as TLSSocket);
+    if (maxConnectionMs) {
+      this.within('age', maxConnectionMs * (1 + maxConnectionJitter * env.random()), onAged);
+    }
+    if (!idleTimeoutMs) return;
+    this.idleTimeout = new Countdown(this.sweeper, idleTimeoutMs, onIdle);
+    this.idleTimeout.start(env.clock.now());
   }
 
   /** Of two deadlines of one kind, the earlier stands. */

@@ -1,6 +1,6 @@
 // Guards a grpc-js server: each call is judged before grpc-js sees it.
 import { type Server, ServerCredentials } from '@grpc/grpc-js';
-import { requestsClientCertificate, takeStreams } from '../rpc/grpc-internals';
+import { hasServerTls, requestsClientCertificate, takeStreams } from '../rpc/grpc-internals';
 import { guardStreams } from './http2';
 import type { Application } from './port';
 import { NOT_POST } from './request';
@@ -20,9 +20,10 @@ export function guardGrpcServer(server: Server, { credentials, stopped }: Option
   if (stopped) plain.http2.once('close', stopped);
   return {
     kind: 'grpc',
-    ownTls: credentials?._isSecure()
-      ? { requiresClientCertificate: () => requestsClientCertificate(credentials) }
-      : undefined,
+    ownTls:
+      credentials && hasServerTls(credentials)
+        ? { requiresClientCertificate: () => requestsClientCertificate(credentials) }
+        : undefined,
     serve(connection, protocol) {
       if (protocol === 'http1') throw new Error('it spoke HTTP/1 to a gRPC server');
       connection.isGrpc = true;
@@ -39,8 +40,12 @@ function takeConnections(server: Server, credentials: ServerCredentials) {
   const { injector, http2, serve } = takeStreams(server, credentials);
   const inject = guardStreams(http2, request => {
     if (request.method !== 'POST') return NOT_POST;
-    request.writeHeadersTo(request.fields);
-    serve(request.stream, request.fields);
+    request.writeHeaders();
+    try {
+      serve(request.stream, request.fields);
+    } catch (error) {
+      request.stream.destroy(error as Error);
+    }
     return undefined;
   });
   return { injector, http2, inject };

@@ -9,29 +9,26 @@ import {
 } from 'node:http2';
 import type { Socket } from 'node:net';
 import { bodyOf, peek } from '../routing/body';
-import { Http2Headers } from '../routing/http-headers';
-import {
-  type Body,
-  fitsMetadata,
-  grpcStatusOf,
-  type Outcome,
-  type Refusal,
-} from '../routing/stream';
+import { HeaderList, Http2Headers } from '../routing/http-headers';
+import { type Marked, SERVED } from '../routing/served-request';
+import type { Body, Outcome, Refusal } from '../routing/stream';
 import { asHttp2 } from '../security/acceptor';
-import type { Clock } from '../util/clock';
 import { onEndStream } from '../util/http2';
 import { type Ends, endsOf } from './caller';
-import { type Connection, watchIdle } from './connection';
+import type { Connection } from './connection';
 import type { Emit } from './node-server';
-import { InboundRequest, NOT_POST, NOT_SERVED, type RequestLimits } from './request';
+import { InboundRequest, localReply, NOT_SERVED, paceWrites } from './request';
+import { Countdown, FLUSH_MS, onPush, onWrite } from './timeouts';
 
 const ignore = (): void => undefined;
 
 export class Http2Request extends InboundRequest {
+  readonly protocol = 'HTTP/2';
   /** The arguments of a `trailers` event that came before the application had the stream. */
   earlyTrailers: unknown[] | undefined = undefined;
   /** Whether the caller ended its request before then, which Node's `state` is late to show. */
   endedEarly = false;
+  private stopPacing: (() => void) | undefined = undefined;
 
   constructor(
     connection: Connection,
@@ -39,11 +36,84 @@ export class Http2Request extends InboundRequest {
     readonly fields: IncomingHttpHeaders,
     flat: string[],
   ) {
-    super(connection, fields[':method'] ?? '', fields[':path'] ?? '', flat);
+    // An extended CONNECT (RFC 8441) is how HTTP/2 carries a GET that asks for an upgrade.
+    const upgrade = fields[':protocol']?.toString();
+    const method = upgrade === undefined ? (fields[':method'] ?? '') : 'GET';
+    super(connection, method, fields[':path'] ?? '', flat);
+    this.upgrade = upgrade;
+  }
+
+  get progress(): 'none' | 'begun' | 'ended' {
+    const { headersSent, writableEnded } = this.stream;
+    return !headersSent ? 'none' : writableEnded ? 'ended' : 'begun';
   }
 
   async readBody(limit: number): Promise<Body> {
-    return this.stream.endAfterHeaders ? bodyOf(Buffer.alloc(0), limit) : peek(this.stream, limit);
+    const { stream, headers } = this;
+    if (stream.endAfterHeaders || this.upgrade) return bodyOf(Buffer.alloc(0), limit);
+    if (headers.get('expect')?.toLowerCase() === '100-continue') {
+      // A caller that heard it from the application too might send its body twice.
+      headers.remove('expect');
+      stream.additionalHeaders({ ':status': 100 });
+    }
+    // Node discards the rest of a body only if nothing has ever read from it.
+    stream.once('finish', () => stream.readableFlowing ?? stream.resume());
+    return peek(stream, limit);
+  }
+
+  /** Makes the edits of the headers to the object and the list that Node parsed them into. */
+  writeHeaders(): void {
+    const { headers, fields } = this;
+    if (!headers.isEdited) return;
+    for (const name of headers.names) {
+      const values = headers.all(name);
+      if (values.length === 0) delete fields[name];
+      else fields[name] = values.join(this.isCall ? ',' : name === 'cookie' ? '; ' : ', ');
+    }
+  }
+
+  /** Has `serve` give the stream to the application, and replays what it missed while it was held. */
+  handOver(serve: () => Refusal | undefined): Refusal | undefined {
+    const { stream, earlyTrailers } = this;
+    if (stream.destroyed || stream.closed) return undefined;
+    (stream as Marked)[SERVED] = this;
+    // grpc-js ignores a request's trailers.
+    if (!stream.endAfterHeaders && !this.connection.isGrpc) {
+      stream.on('trailers', (trailers: IncomingHttpHeaders, _: number, raw: string[] = []) =>
+        this.dropForgedTrailers([trailers], raw),
+      );
+    }
+    const pace = this.filtered?.pace;
+    if (pace) this.stopPacing = paceWrites(stream, pace);
+    const refusal = serve();
+    if (refusal) return refusal;
+    if (earlyTrailers) stream.emit('trailers', ...earlyTrailers);
+    // A filter that read an empty body has used up its end.
+    if (stream.readableEnded) stream.emit('end');
+    return undefined;
+  }
+
+  timedOut(refusal: Refusal): void {
+    const { stream, connection } = this;
+    this.isOver = true;
+    this.stopPacing?.();
+    if (this.isCall || stream.headersSent || stream.closed) return reset(stream);
+    this.refuse(refusal);
+    // The application may yet answer, which would throw if it could tell that we have.
+    Object.defineProperty(stream, 'headersSent', { value: false });
+    const mute = { write: () => true, end: () => stream, additionalHeaders: ignore };
+    Object.assign(stream, mute, {
+      respond: ignore,
+      respondWithFD: ignore,
+      respondWithFile: ignore,
+    });
+    stream.emit('aborted');
+    const close = (): void => void setImmediate(() => stream.close());
+    if (stream.writableFinished) close();
+    else stream.once('finish', close);
+    const flush = new Countdown(connection.sweeper, FLUSH_MS, () => stream.destroy());
+    flush.start(connection.env.clock.now());
+    stream.once('close', () => connection.sweeper.forget(flush));
   }
 
   onEnd(listener: (outcome: Outcome) => void): void {
@@ -53,9 +123,10 @@ export class Http2Request extends InboundRequest {
       const [httpStatus, grpcStatus] = [sent[':status'], sent['grpc-status']].map(code =>
         code === undefined ? undefined : Number(code),
       );
-      const isWhole = this.speaksGrpc
-        ? grpcStatus !== undefined
-        : stream.headersSent && !stream.aborted && !stream.rstCode;
+      const isWhole =
+        this.isCall || this.isGrpc
+          ? grpcStatus !== undefined
+          : stream.headersSent && !stream.aborted && !stream.rstCode;
       const error = isWhole ? undefined : new Error('The call was cut short');
       listener({ httpStatus, grpcStatus, error });
     };
@@ -63,17 +134,39 @@ export class Http2Request extends InboundRequest {
     else stream.once('close', ended);
   }
 
+  protected watchTraffic(onTraffic: (isRequestEnd?: boolean) => void): boolean {
+    const { stream } = this;
+    if (stream.destroyed) this.ended();
+    stream.once('close', () => this.ended());
+    if (this.limits?.idleMs) onWrite(stream, onTraffic);
+    if (stream.endAfterHeaders || stream.state.remoteClose === 1) return true;
+    onPush(stream, isEnd => onTraffic(isEnd && !stream.closed));
+    return false;
+  }
+
   /** grpc-js has no hook but an interceptor, which every call would pay for. */
   protected interceptResponse(): void {
     const { stream } = this;
     const respond = stream.respond.bind(stream);
-    stream.respond = (given, options) => {
-      const headers = new Http2Headers(Object.assign(noFields(), given));
-      const status = Number(given?.[':status'] ?? 200);
-      if (this.applyResponseEdits({ status, headers })) return respond(headers.fields, options);
-      respond(this.fieldsOf(NOT_SERVED), { endStream: true });
-      stream.close();
+    const edited = (given: OutgoingHttpHeaders | undefined): OutgoingHttpHeaders | undefined => {
+      const headers = headersOf(given);
+      const status = Number(headers.fields[':status'] ?? 200);
+      if (this.applyResponseEdits({ status, headers })) return headers.fields;
+      respond(this.fieldsOf({ ...NOT_SERVED, body: '' }).fields, { endStream: true });
+      return void stream.close();
     };
+    stream.respond = (given, options) => {
+      const fields = edited(given);
+      if (fields) respond(fields, options);
+    };
+    if (this.connection.isGrpc) return;
+    for (const name of ['respondWithFD', 'respondWithFile'] as const) {
+      const method = Reflect.get(stream, name) as (...given: unknown[]) => void;
+      stream[name] = (file: unknown, given?: OutgoingHttpHeaders, options?: unknown) => {
+        const fields = edited(given);
+        if (fields) method.call(stream, file, fields, options);
+      };
+    }
   }
 
   protected override hold(): void {
@@ -84,37 +177,46 @@ export class Http2Request extends InboundRequest {
   protected refuse(refusal: Refusal): void {
     const { stream } = this;
     if (stream.destroyed || stream.closed) return;
-    const body = this.speaksGrpc ? undefined : refusal.body;
     try {
-      stream.respond(this.fieldsOf(refusal), { endStream: !body });
+      const { fields, body } = this.fieldsOf(refusal);
+      stream.respond(fields, { endStream: !body });
       if (!stream.writableEnded) stream.end(body);
     } catch (error) {
       stream.destroy(error as Error);
     }
   }
 
-  private get speaksGrpc(): boolean {
-    return this.isCall || this.isGrpc;
-  }
-
-  private fieldsOf(refusal: Refusal): OutgoingHttpHeaders {
-    const { speaksGrpc } = this;
-    const headers = new Http2Headers(noFields());
-    for (const [name, value] of refusal.headers ?? []) {
-      if (!speaksGrpc || fitsMetadata(name, value)) headers.add(name, value);
-    }
-    if (!speaksGrpc) return { ...headers.fields, ':status': refusal.httpStatus ?? 500 };
-    return {
-      ...headers.fields,
-      ':status': refusal === NOT_POST ? refusal.httpStatus : 200,
-      'content-type': 'application/grpc',
-      'grpc-status': grpcStatusOf(refusal),
-      'grpc-message': encodeURI(refusal.message),
-    };
+  private fieldsOf(refusal: Refusal): { fields: OutgoingHttpHeaders; body: string | Buffer } {
+    const { status, headers, body } = localReply(refusal, this);
+    return { fields: Object.assign(headersOf(headers.flat).fields, { ':status': status }), body };
   }
 }
 
-const noFields = (): OutgoingHttpHeaders => Object.create(null) as OutgoingHttpHeaders;
+/** Copies headers from an object, or from names and values in turn, which Node 24 takes too. */
+function headersOf(given: OutgoingHttpHeaders | string[] = {}): Http2Headers {
+  const headers = new Http2Headers(Object.create(null) as OutgoingHttpHeaders);
+  if (Array.isArray(given)) {
+    for (const [name, value] of new HeaderList(given).pairs())
+      headers.add(name.toLowerCase(), value);
+    return headers;
+  }
+  // The marks of sensitive headers are under a symbol.
+  const fields = Object.assign(headers.fields, given);
+  for (const name of Object.keys(fields)) {
+    const lower = name.toLowerCase();
+    if (lower === name) continue;
+    fields[lower] = lower in fields ? [...headers.all(lower), ...headers.all(name)] : fields[name];
+    delete fields[name];
+  }
+  return headers;
+}
+
+/** `close` would first end the response, and half of one would look whole. */
+function reset(stream: ServerHttp2Stream): void {
+  stream.end = () => stream;
+  stream.close(constants.NGHTTP2_CANCEL);
+  stream.destroy();
+}
 
 const keyOf = (ends: Ends): string =>
   `${ends.remoteAddress} ${ends.remotePort} ${ends.localAddress} ${ends.localPort}`;
@@ -129,33 +231,19 @@ export function guardSession(
   serve: ServeStream,
 ): void {
   const emit = session.emit.bind(session) as Emit;
-  connection.established(session);
+  const ended = (): void => connection.requestEnded();
+  connection.establishedHttp2(session);
   session.emit = (event: string | symbol, ...given: unknown[]): boolean => {
     if (event !== 'stream') return emit(event, ...given);
     const [stream, fields, , flat] = given as [ServerHttp2Stream, IncomingHttpHeaders, 0, string[]];
     stream.on('error', ignore);
-    connection.streamStarted(stream);
+    connection.requestStarted();
+    if (connection.limits.idleTimeoutMs) stream.on('close', ended);
     new Http2Request(connection, stream, fields, flat).judge(request =>
-      start(request, serve, () => emit(event, ...given)),
+      request.handOver(() => serve(request, () => emit(event, ...given))),
     );
     return true;
   };
-}
-
-function start(request: Http2Request, serve: ServeStream, emit: () => void): Refusal | undefined {
-  const { stream, limits, connection } = request;
-  if (stream.destroyed || stream.closed) return undefined;
-  try {
-    const refusal = serve(request, emit);
-    if (refusal) return refusal;
-    if (request.earlyTrailers) stream.emit('trailers', ...request.earlyTrailers);
-    // A filter that read an empty body has used up its end.
-    if (stream.readableEnded) stream.emit('end');
-    if (limits) limitStream(stream, limits, connection.env.clock);
-  } catch (error) {
-    stream.destroy(error as Error);
-  }
-  return undefined;
 }
 
 /** Guards every session of a server of ours, and returns the function that gives it a connection. */
@@ -185,27 +273,4 @@ export function forHttp2(socket: Socket): Socket {
   // Node's HTTP/2 would never notice a caller that has hung up on a socket that stays half open.
   socket.allowHalfOpen = false;
   return asHttp2(socket);
-}
-
-/** Runs once the application has the stream, since a listener for its data would else set it flowing. */
-function limitStream(
-  stream: ServerHttp2Stream,
-  { idleMs, requestMs }: RequestLimits,
-  clock: Clock,
-): void {
-  const cancel = (): void => stream.close(constants.NGHTTP2_CANCEL);
-  if (requestMs) {
-    const timer = clock.after(requestMs, () => {
-      if (!stream.state.remoteClose && !stream.headersSent) cancel();
-    });
-    stream.once('close', () => timer.cancel());
-  }
-  if (!idleMs) return;
-  const timer = watchIdle(clock, idleMs, cancel);
-  stream.on('data', timer.touch).once('close', timer.cancel);
-  const write = stream.write.bind(stream) as (...parameters: unknown[]) => boolean;
-  stream.write = (...parameters: unknown[]) => {
-    timer.touch();
-    return write(...parameters);
-  };
 }

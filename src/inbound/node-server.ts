@@ -1,6 +1,7 @@
 // Takes over one of Node's own servers, all of which are net.Servers, and guards a plain TCP one.
 import type { Server, Socket } from 'node:net';
 import { Server as TlsServer, type TLSSocket } from 'node:tls';
+import { type Marked, SERVED } from '../routing/served-request';
 import type { Connection, Protocol } from './connection';
 import type { Application, ApplicationEvents } from './port';
 
@@ -68,7 +69,10 @@ export function guardNodeServer(
     return true;
   };
   server.close = callback => {
+    // Node would destroy a connection whose response has been ended, however much of it is unsent.
+    Object.assign(server, { closeIdleConnections: () => undefined });
     close(callback);
+    Reflect.deleteProperty(server, 'closeIdleConnections');
     events.stopped();
     return server;
   };
@@ -101,11 +105,14 @@ export function guardTcpServer(server: Server, events: ApplicationEvents): Appli
     serve(connection) {
       const { socket } = connection;
       const options = server as { allowHalfOpen?: boolean; pauseOnConnect?: boolean };
-      connection.established();
+      connection.establishedTcp();
+      (socket as Marked)[SERVED] = { connection };
       // A socket that the mesh has secured does not inherit these.
       socket.allowHalfOpen = options.allowHalfOpen === true;
       if (options.pauseOnConnect) socket.pause();
       original.deliver(socket);
+      // A caller that sent nothing may have ended its half while a filter held the connection.
+      if (socket.readableEnded) socket.emit('end');
     },
   }));
 }

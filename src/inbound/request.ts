@@ -1,22 +1,34 @@
 // A request that has reached a server, as routes and filters see it, whichever HTTP carried it.
 import type { IncomingMessage } from 'node:http';
+import type { Writable } from 'node:stream';
+import { HOP_BY_HOP } from '../routing/hop-by-hop';
 import { HeaderList } from '../routing/http-headers';
+import { queryParameterOf } from '../routing/http-request';
 import type { Peer } from '../routing/request';
-import type {
-  Body,
-  Outcome,
-  Pace,
-  Refusal,
-  Stream,
-  StreamRequest,
-  StreamResponse,
+import {
+  type Body,
+  fitsMetadata,
+  grpcStatusOf,
+  type Outcome,
+  type Pace,
+  type Refusal,
+  type Stream,
+  type StreamRequest,
+  type StreamResponse,
 } from '../routing/stream';
 import { messageOf } from '../util/errors';
 import { UNAVAILABLE } from '../util/protocol';
 import type { Connection } from './connection';
+import { type RequestLimits, RequestTimeout } from './timeouts';
+
+export type { RequestLimits };
 
 const INTERNAL = 13;
+const GRPC = 'application/grpc';
 const ABSOLUTE_FORM = /^https?:\/\/([\w.:[\]-]*)(?=[/?]|$)/i;
+/** They frame or route a request, or say who is calling (RFC 9110, section 6.5.1). */
+const NOT_A_TRAILER =
+  /^(content-length|host|trailer|authorization|cookie|forwarded|x-(real-ip|request-id|forwarded-.*|envoy-.*))$/;
 
 /** It is the same for every fault of configuration, so that a caller learns nothing from it. */
 export const NOT_SERVED: Refusal = {
@@ -38,34 +50,49 @@ export const BAD_REQUEST: Refusal = {
   message: 'The request is malformed',
 };
 
-/** It notes which headers are edited, so that Node's own copy of them can be made to agree. */
+/** It notes what is edited, so that Node's own copy can be made to agree, and trailers checked. */
 export class TrackedHeaders extends HeaderList {
-  edited: Set<string> | undefined = undefined;
+  isEdited = false;
+  /** Every name that has been set or removed, even if there was no such header. Some may repeat. */
+  readonly names: string[] = [];
+  private patterns: ((name: string) => boolean)[] | undefined = undefined;
 
   override add(name: string, value: string): void {
-    (this.edited ??= new Set()).add(name);
-    super.add(name, value);
+    this.isEdited = true;
+    this.names.push(name);
+    this.flat.push(name, value);
+  }
+
+  override set(name: string, value: string): void {
+    this.remove(name);
+    this.isEdited = true;
+    this.flat.push(name, value);
+  }
+
+  override remove(name: string): void {
+    this.names.push(name);
+    const { flat } = this;
+    for (let i = 0; i < flat.length; i += 2) {
+      if (flat[i] !== name) continue;
+      this.isEdited = true;
+      return super.removeWhere(other => other === name);
+    }
   }
 
   override removeWhere(isUnwanted: (name: string) => boolean): void {
+    (this.patterns ??= []).push(isUnwanted);
     super.removeWhere(name => {
       if (!isUnwanted(name)) return false;
-      (this.edited ??= new Set()).add(name);
+      this.isEdited = true;
+      this.names.push(name);
       return true;
     });
   }
-}
 
-/** Each is in milliseconds, and zero or unset is no limit. */
-export interface RequestLimits {
-  /** With no byte in either direction. */
-  readonly idleMs?: number | undefined;
-  /** For the caller to send the whole request, unless the response has begun. */
-  readonly requestMs?: number | undefined;
-  /** From the request's last byte to the response's, as a route's `timeout` is. */
-  readonly responseMs?: number | undefined;
-  /** From first to last. */
-  readonly totalMs?: number | undefined;
+  /** Whether the mesh has decided what this header is, or that there is none. */
+  isDecided(name: string): boolean {
+    return this.names.includes(name) || (this.patterns?.some(matches => matches(name)) ?? false);
+  }
 }
 
 type ResponseEdit = (response: StreamResponse) => void;
@@ -89,7 +116,12 @@ export abstract class InboundRequest implements StreamRequest {
   /** What filters have left for the application, and how fast its response may go. */
   filtered: (Pick<Stream, 'metadata'> & { readonly pace: Pace | undefined }) | undefined =
     undefined;
-  private responseEdits: ResponseEdit[] | undefined = undefined;
+  /** In Envoy's spelling. */
+  abstract readonly protocol: string;
+  protected responseEdits: ResponseEdit[] | undefined = undefined;
+  /** It is set once the request has ended or timed out, after which no verdict counts. */
+  protected isOver = false;
+  private timeout: RequestTimeout | undefined = undefined;
 
   /** `flat` alternates names, in lower case, and values. */
   constructor(
@@ -105,20 +137,29 @@ export abstract class InboundRequest implements StreamRequest {
     const rest = absolute ? target.slice(absolute[0].length).replace(/^(?!\/)/, '/') : target;
     const mark = rest.indexOf('?');
     this.path = mark < 0 ? rest : rest.slice(0, mark);
-    this.search = rest.slice(this.path.length);
-    this.authority = absolute?.[1] ?? headers.get(':authority') ?? headers.all('host')[0] ?? '';
+    this.search = mark < 0 ? '' : rest.slice(mark);
+    this.authority = absolute?.[1] ?? headers.get(':authority') ?? first(flat, 'host') ?? '';
   }
 
+  /** How much of its response the application has written. */
+  abstract get progress(): 'none' | 'begun' | 'ended';
   abstract readBody(limit: number): Promise<Body>;
   abstract onEnd(listener: (outcome: Outcome) => void): void;
+  /** Gives the caller `refusal` if no response has begun, and else a reset. */
+  abstract timedOut(refusal: Refusal): void;
+  /** Reports bytes that go either way. Gives true if all of the request has come already. */
+  protected abstract watchTraffic(onTraffic: (isRequestEnd?: boolean) => void): boolean;
   /** Arranges for `applyResponseEdits` to see the head of the response before it is sent. */
   protected abstract interceptResponse(): void;
   protected abstract refuse(refusal: Refusal): void;
   /** It is called if a filter holds the request back. */
   protected hold?(): void;
 
+  /** grpc-js takes any type that begins so, where Envoy does not count gRPC-Web. */
   get isGrpc(): boolean {
-    return this.headers.get('content-type')?.startsWith('application/grpc') === true;
+    const type = this.headers.get('content-type');
+    if (!type?.startsWith(GRPC)) return false;
+    return this.isCall || type === GRPC || type[GRPC.length] === '+';
   }
 
   /** Applies gRPC's own rules, under which a call has no query and some headers are hidden (gRFC A41). */
@@ -135,20 +176,27 @@ export abstract class InboundRequest implements StreamRequest {
     if (name === ':method') return this.method;
     if (name === ':authority' || name === 'host') return this.authority;
     if (name === ':path') return this.path + this.search;
-    const isHidden = this.isCall && (name === 'te' || name.endsWith('-bin'));
-    return isHidden ? undefined : this.headers.get(name);
+    if (this.isCall) {
+      return name === 'te' || name.endsWith('-bin') ? undefined : this.headers.get(name);
+    }
+    if (name === ':scheme') return this.scheme;
+    return name === 'upgrade' ? this.upgrade : this.headers.get(name);
   }
 
   firstHeader(name: string): string | undefined {
-    return name.startsWith(':') || name === 'host' ? this.header(name) : this.headers.all(name)[0];
+    const isOwn = name.startsWith(':') || name === 'host' || name === 'upgrade';
+    return isOwn ? this.header(name) : first(this.headers.flat, name);
   }
 
   queryParameter(name: string): string | undefined {
-    return this.isCall ? undefined : (new URLSearchParams(this.search).get(name) ?? undefined);
+    return this.isCall ? undefined : queryParameterOf(this.search, name);
   }
 
   /** Changes it for routes, filters and the application alike. */
   setAuthority(authority: string): void {
+    const { headers } = this;
+    const isSame = authority === this.authority && headers.get(':authority') === undefined;
+    if (isSame && headers.get('host') === authority) return;
     this.authority = authority;
     const names = [':authority', 'host'].filter(name => this.headers.get(name) !== undefined);
     for (const name of names.length > 0 ? names : ['host']) {
@@ -167,8 +215,9 @@ export abstract class InboundRequest implements StreamRequest {
 
   /** The last edit to be added runs first. A response that has none is not intercepted. */
   editResponse(edit: ResponseEdit): void {
-    if (!this.responseEdits) this.interceptResponse();
-    (this.responseEdits ??= []).unshift(edit);
+    if (this.responseEdits) return void this.responseEdits.unshift(edit);
+    this.responseEdits = [edit];
+    this.interceptResponse();
   }
 
   /** Asks the connection's guard, and then refuses the request or calls `serve`, which still may. */
@@ -181,24 +230,39 @@ export abstract class InboundRequest implements StreamRequest {
     }
     if (!(verdict instanceof Promise)) return this.conclude(verdict, serve);
     this.hold?.();
+    // A filter may wait for a body that never comes.
+    this.applyLimits(false);
     void verdict
       .catch((error: unknown) => this.failed(error))
       // What a handler throws is then an uncaught exception, as it is without us.
       .then(refusal => process.nextTick(() => this.conclude(refusal, serve)));
   }
 
-  /** Makes the edits of the headers to the object that Node parsed them into. */
-  writeHeadersTo(fields: Record<string, unknown>): void {
-    if (!this.headers.edited) return;
-    for (const name of this.headers.edited) {
-      const values = this.headers.all(name);
-      if (values.length === 0) delete fields[name];
-      else fields[name] = values.join(this.isCall ? ',' : name === 'cookie' ? '; ' : ', ');
-    }
+  /** It is called once nothing more can be sent or received for the request. */
+  ended(): void {
+    this.isOver = true;
+    if (this.timeout) this.connection.sweeper.forget(this.timeout);
+  }
+
+  /** No rule sees a trailer, and some applications take one for a header. `raw` is edited in place. */
+  dropForgedTrailers(views: Record<string, unknown>[], raw: string[]): void {
+    const isOwned = (name: string): boolean =>
+      NOT_A_TRAILER.test(name) ||
+      HOP_BY_HOP.has(name) ||
+      name === this.connection.guard?.identityHeader ||
+      this.headers.isDecided(name);
+    new HeaderList(raw).removeWhere(sent => {
+      const name = sent.toLowerCase();
+      // To CGI, `_` is the same as `-`.
+      if (!isOwned(name) && !isOwned(name.replaceAll('_', '-'))) return false;
+      for (const view of views) delete view[name];
+      return true;
+    });
   }
 
   /** Gives false if an edit threw, in which case the response must not reach the caller. */
   protected applyResponseEdits(response: StreamResponse): boolean {
+    if (this.timeout) this.timeout.activeAt = this.connection.env.clock.now();
     try {
       for (const edit of this.responseEdits ?? []) edit(response);
       return true;
@@ -212,8 +276,31 @@ export abstract class InboundRequest implements StreamRequest {
     verdict: Refusal | undefined,
     serve: (request: this) => Refusal | undefined,
   ): void {
+    if (!verdict && !this.isOver) this.applyLimits(true);
+    if (this.isOver) return;
     const refusal = verdict ?? serve(this);
     if (refusal) this.refuse(refusal);
+  }
+
+  private applyLimits(isServed: boolean): void {
+    const { limits } = this;
+    if (!limits || !(limits.idleMs || limits.responseMs || limits.requestMs || limits.totalMs)) {
+      return;
+    }
+    const { sweeper, env } = this.connection;
+    const now = env.clock.now();
+    if (!this.timeout) {
+      const timeout = (this.timeout = new RequestTimeout(this, now));
+      const isWhole = this.watchTraffic(isRequestEnd => {
+        timeout.activeAt = env.clock.now();
+        if (!isRequestEnd || this.isOver || timeout.receivedAt < Infinity) return;
+        timeout.receivedAt = timeout.activeAt;
+        sweeper.watch(timeout, timeout.activeAt);
+      });
+      if (isWhole) timeout.receivedAt = now;
+    }
+    if (isServed) this.timeout.servedAt = now;
+    sweeper.watch(this.timeout, now);
   }
 
   private failed(error: unknown): Refusal {
@@ -222,6 +309,54 @@ export abstract class InboundRequest implements StreamRequest {
     );
     return NOT_SERVED;
   }
+}
+
+function first(flat: readonly string[], name: string): string | undefined {
+  for (let i = 0; i < flat.length; i += 2) if (flat[i] === name) return flat[i + 1];
+  return undefined;
+}
+
+export interface LocalReply {
+  readonly status: number;
+  readonly headers: HeaderList;
+  readonly body: string | Buffer;
+}
+
+/** A refusal as Envoy would send it, which is in gRPC's own form for a gRPC caller. */
+export function localReply(refusal: Refusal, request?: InboundRequest): LocalReply {
+  const { httpStatus: status = 200, message } = refusal;
+  const body = refusal.body?.length ? refusal.body : '';
+  if (request?.isCall || request?.isGrpc) {
+    const headers = new HeaderList(refusal.headers?.filter(pair => fitsMetadata(...pair)).flat());
+    const text = Buffer.from((!request.isCall && body) || message).toString();
+    headers.set('content-type', GRPC);
+    headers.set('grpc-status', String(grpcStatusOf(refusal)));
+    if (text) headers.set('grpc-message', text.replace(/[^ -$&-~]+/g, encodeURIComponent));
+    if (request.protocol !== 'HTTP/2') headers.set('content-length', '0');
+    return { status: refusal === NOT_POST ? status : 200, headers, body: '' };
+  }
+  const headers = new HeaderList(refusal.headers?.flat());
+  if (status === 204 || status === 304) return { status, headers, body: '' };
+  headers.set('content-length', String(Buffer.byteLength(body)));
+  if (body && !headers.get('content-type')) headers.add('content-type', 'text/plain');
+  return { status, headers, body: request?.method === 'HEAD' ? '' : body };
+}
+
+/** Holds each write for `pace`, below the stream's buffer, until the returned function is called. */
+export function paceWrites(stream: Writable, pace: Pace): () => void {
+  const write = stream._write.bind(stream);
+  const writev = stream._writev?.bind(stream);
+  const paced = (
+    chunk: string,
+    encoding: BufferEncoding,
+    done: (error?: Error | null) => void,
+  ): void => {
+    pace(Buffer.byteLength(chunk, encoding))
+      .then(() => (stream.destroyed ? done() : write(chunk, encoding, done)))
+      .catch(done);
+  };
+  Object.assign(stream, { _write: paced, _writev: undefined });
+  return () => void Object.assign(stream, { _write: write, _writev: writev });
 }
 
 export function hasBody({ headers }: IncomingMessage): boolean {

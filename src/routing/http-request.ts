@@ -98,12 +98,16 @@ export class HttpRequest implements StreamRequest {
     return start;
   }
 
-  /** The first value, as it was sent: Envoy's matchers do not decode it. */
   queryParameter(name: string): string | undefined {
-    for (const pair of this.search.slice(1).split('&')) {
-      if (pair === name) return '';
-      if (pair.startsWith(name) && pair[name.length] === '=') return pair.slice(name.length + 1);
-    }
-    return undefined;
+    return queryParameterOf(this.search, name);
   }
+}
+
+/** The first value, as it was sent: Envoy's matchers do not decode it. */
+export function queryParameterOf(search: string, name: string): string | undefined {
+  for (const pair of search.slice(1).split('&')) {
+    if (pair === name) return '';
+    if (pair.startsWith(name) && pair[name.length] === '=') return pair.slice(name.length + 1);
+  }
+  return undefined;
 }

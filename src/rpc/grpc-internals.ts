@@ -514,6 +514,18 @@ export function isSameCredentials(a: ServerCredentials, b: ServerCredentials): b
   return a._equals(b);
 }
 
+export function hasServerTls(serverCredentials: ServerCredentials): boolean {
+  return serverCredentials._isSecure();
+}
+
+/** A handler's call leads through each interceptor's to the one that has the HTTP/2 stream. */
+export function streamOfCall(call: object): object | undefined {
+  type Link = { call?: Link; nextCall?: Link; stream?: object };
+  let link = call as Link | undefined;
+  while (link && !link.stream) link = link.nextCall ?? link.call;
+  return link?.stream;
+}
+
 export function requestsClientCertificate(serverCredentials: ServerCredentials): boolean {
   return Boolean(serverCredentials._getConstructorOptions()?.requestCert);
 }

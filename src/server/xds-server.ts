@@ -4,9 +4,7 @@ import {
   type ServerOptions,
   type StatusObject,
 } from '@grpc/grpc-js';
-import type { PeerCertificate } from 'node:tls';
 import type { XdsClient } from '../client/xds-client';
-import { identityOf, type PeerIdentity } from '../security/peer-certificate';
 import type { XdsError } from '../util/errors';
 import type { Ports } from './ports';
 
@@ -102,14 +100,4 @@ export class XdsServer extends Server {
   removeServingStateListener(address: string, listener: (state: StatusObject) => void): void {
     this.#ports.listenersOf(address)?.delete(listener);
   }
-}
-
-export type { PeerIdentity };
-
-/** Takes a handler's call or an interceptor's. Undefined without a verified client certificate. */
-export function getPeerIdentity(call: {
-  getAuthContext(): { sslPeerCertificate?: PeerCertificate } | null;
-}): PeerIdentity | undefined {
-  const certificate = call.getAuthContext()?.sslPeerCertificate;
-  return certificate && identityOf(certificate);
 }

@@ -94,6 +94,8 @@ export class PolicyGuard implements Guard {
 
   judge(request: InboundRequest): Refusal | undefined {
     const { routes } = this;
+    // No sidecar sends an upgrade over HTTP/2, and a change of policy could not revoke one.
+    if (request.upgrade && request instanceof Http2Request) return BAD_REQUEST;
     echoOriginalProtocol(request);
     nameCaller(request);
     if (!routes) return undefined;

@@ -1,8 +1,8 @@
 // Mesh TLS as a server speaks it, and who a caller's certificate says it is.
 import type { TLSSocket } from 'node:tls';
 import type { Ends } from '../../inbound/caller';
-import { connectionOf } from '../../inbound/http-server';
 import type { Peer } from '../../routing/request';
+import { type Marked, SERVED } from '../../routing/served-request';
 import { type AcceptSettings, TlsAcceptor } from '../../security/acceptor';
 import { certificateOf } from '../../security/peer-certificate';
 import type { Identity } from '../identity';
@@ -39,5 +39,5 @@ export function meshPeerOf(socket: TLSSocket, ends: Ends): Peer {
 
 /** Takes the socket of an HTTP request, or the certificate of a gRPC call. */
 export function identityBehind(key: object): string | undefined {
-  return identities.get(connectionOf(key)?.peer ?? key);
+  return identities.get((key as Marked)[SERVED]?.connection.peer ?? key);
 }

@@ -1,7 +1,7 @@
 // Tells a tap of a request, and of what becomes of it. None of this runs unless someone is tapping.
 import { type OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import type { ServerHttp2Stream } from 'node:http2';
-import { Http1Request } from '../../inbound/http-server';
+import { Http1Request } from '../../inbound/http1';
 import { Http2Request } from '../../inbound/http2';
 import type { InboundRequest } from '../../inbound/request';
 import type { TapHeaders, TappedExchange, TapRegistry } from '../tap/registry';
