@@ -67,7 +67,7 @@ t.test('`skipFilters` does not waive network RBAC on a server', async t => {
   const listener = serverListener(address);
   const [chain] = listener.filter_chains;
   chain.filters.unshift({ name: 'rbac', typed_config: { '@type': NETWORK_RBAC } });
-  t.match((await controlPlane.push(listener)).errorDetail?.message, /network RBAC.*be waived/);
+  t.match((await controlPlane.push(listener)).errorDetail?.message, /network.rbac.*cannot waive/);
 });
 
 t.test('a filter chain with an unknown field is not served in plaintext', async t => {

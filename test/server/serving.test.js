@@ -9,10 +9,11 @@ const { route, routes, serverListener, serverRoutes } = require('xds-mesh/testin
 const { rbac } = require('../routing/rbac-configs');
 const { until } = require('../support/caller');
 const { startMesh, testBothVariants } = require('../support/mesh');
+const { tcpProxy } = require('../support/sidecar');
 const { HELD_PATH, connect, createServer } = require('../support/xds-server');
 
 const insecure = () => grpc.ServerCredentials.createInsecure();
-const version = number => ({ stat_prefix: `v${number}` });
+const version = number => ({ connectionManager: { stat_prefix: `v${number}` } });
 const range = (address_prefix, prefix_len) => [{ address_prefix, prefix_len }];
 
 async function start(t, meshOptions, serverOptions) {
@@ -171,19 +172,17 @@ testBothVariants(t, 'what a server cannot honour is NACKed', async (t, apiType) 
   const ports = Array.from({ length: 400 }, (_, i) => i + 1);
   const router = plain.filters[0].typed_config.http_filters[0].typed_config;
   const cases = [
-    [{ listener_filters: [{ name: 'tls_inspector' }] }, 'listener_filters is not supported'],
+    [{ listener_filters: [{ name: 'tls_inspector' }] }, 'listener_filters is not allowed'],
     [{ use_original_dst: true }, 'use_original_dst is not supported'],
     [{ address: undefined }, 'address.socket_address is required'],
     [{ filter_chains: [] }, 'needs `filter_chains`'],
-    [{ chain: { use_proxy_proto: true } }, 'use_proxy_proto'],
+    [{ chain: { filters: [tcpProxy()] } }, 'TcpProxy", which is not allowed'],
     [{ chain: { filters: [{ name: 'x', typed_config: router }, ...plain.filters] } }, 'filters[0]'],
     [{ chain: { transport_socket: { name: 'x', typed_config: router } } }, 'not DownstreamTls'],
     [{ tls: {} }, 'has no certificate to serve'],
     [{ connectionManager: { xff_num_trusted_hops: 1 } }, 'xff_num_trusted_hops'],
     [{ additional_addresses: [{}] }, 'additional_addresses is not supported'],
-    [{ connectionManager: { codec_type: 'HTTP1' } }, 'gRPC needs HTTP/2'],
-    [{ connectionManager: { local_reply_config: {} } }, 'local_reply_config is not supported'],
-    [{ connectionManager: { request_headers_timeout: '1s' } }, 'request_headers_timeout is not'],
+    [{ connectionManager: { codec_type: 'HTTP3' } }, 'codec_type is HTTP3'],
     [matching({}, undefined), 'duplicates a match of filter_chains[0]'],
     [matching({ server_names: ['a', 'b'] }, { server_names: ['b'] }), 'duplicates'],
     [matching(...['1::1', '1:0::2'].map(ip => ({ prefix_ranges: range(ip, 64) }))), 'duplicates'],

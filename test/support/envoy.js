@@ -62,8 +62,7 @@ function socketListener(name, options) {
 /** Saves `bootstrap` as YAML in the scratch directory `file`, and registers a client of it. */
 function startEnvoyClient(t, file, bootstrap, options) {
   const warnings = [];
-  // No port is opened for a socket Listener, so each one is reported for its address.
-  const warn = message => /skipped: address$/.test(message) || warnings.push(message);
+  const warn = message => warnings.push(message);
   const xds = new XdsClient({
     bootstrap: file('envoy.yaml', YAML.stringify(bootstrap)),
     logger: { warn },

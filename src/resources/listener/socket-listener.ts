@@ -104,6 +104,10 @@ export function validateSocketListener(
       ? serverProblem
       : isHttp && (problem ?? (served.problem && targetProblem));
     if (noted) check.noteFailure(noted);
+    // Only a served port has any use for TLS or for a chain without HTTP.
+    else if (isServable && serverProblem && (chain.transportSocket ?? !isHttp)) {
+      check.skip(isHttp ? `${path}.transport_socket` : path);
+    }
     const choosesChain = count > 1 || isSelective || hasMatcher;
     return {
       path,
