@@ -29,11 +29,12 @@ export async function serveListener(
     throw new XdsError('BOOTSTRAP_INVALID', `\`serve\` needs ${problem}`);
   }
   const waiters = new Set<() => void>();
-  const port = new ListenerPort(client, events => guardServer(server, events), {
+  const port: ListenerPort = new ListenerPort(client, events => guardServer(server, events), {
     host,
     port: options.port,
     listenerName: address => listener ?? (template && fillTemplate(template, address)),
     drainGraceMs: checkGrace('drainGraceMs', drainGraceMs),
+    stateChanged: error => void (error?.code === 'CLIENT_CLOSED' && port.close(CLOSE_GRACE_MS)),
     updated: () => waiters.forEach(check => check()),
   });
   try {

@@ -12,7 +12,10 @@ const { allowing, callerTls, downstreamTls, httpInspector, manager, networkRbac 
 const { originalDst, proxyProtocol, startSidecar, tcpProxy, tlsInspector } = sidecar;
 
 const plain = (mark, filter_chain_match) => ({ filter_chain_match, filters: [manager(mark)] });
-const secure = (mark, match, tls) => ({ ...plain(mark, match), transport_socket: downstreamTls(tls) });
+const secure = (mark, match, tls) => ({
+  ...plain(mark, match),
+  transport_socket: downstreamTls(tls),
+});
 const range = (address_prefix, prefix_len = 32) => [{ address_prefix, prefix_len }];
 const u16 = number => [number >> 8, number & 0xff];
 const V2 = Buffer.from('\r\n\r\n\0\r\nQUIT\n');
@@ -29,7 +32,11 @@ async function clientHello(t, options) {
   const server = net.createServer().listen(0, '127.0.0.1');
   t.teardown(() => server.close());
   await until(() => server.listening);
-  const client = require('node:tls').connect({ ...server.address(), host: '127.0.0.1', ...options });
+  const client = require('node:tls').connect({
+    ...server.address(),
+    host: '127.0.0.1',
+    ...options,
+  });
   client.on('error', () => {});
   return new Promise(resolve =>
     server.once('connection', socket =>
@@ -41,17 +48,28 @@ async function clientHello(t, options) {
 t.test('one port takes both plaintext and mutual TLS', async t => {
   const { push, get, warnings } = await startSidecar(t);
   const istio = ['istio-http/1.1', 'istio-h2'];
-  const mesh = secure('mesh', { transport_protocol: 'tls', application_protocols: istio }, { alpn: ['h2', 'http/1.1'] });
+  const mesh = secure(
+    'mesh',
+    { transport_protocol: 'tls', application_protocols: istio },
+    { alpn: ['h2', 'http/1.1'] },
+  );
   const open = plain('open', { transport_protocol: 'raw_buffer' });
   await push({ listener_filters: [tlsInspector()], filter_chains: [mesh, open] });
   t.same(warnings, []);
   t.equal((await get()).chain, 'open');
   for (const ALPNProtocols of [['istio-http/1.1'], ['istio-http/1.1', 'http/1.1']]) {
-    t.equal((await get({ tls: callerTls('web', { ALPNProtocols }) })).chain, 'mesh', ALPNProtocols.join());
+    t.equal(
+      (await get({ tls: callerTls('web', { ALPNProtocols }) })).chain,
+      'mesh',
+      ALPNProtocols.join(),
+    );
   }
   t.equal((await get({ tls: callerTls(undefined, { ALPNProtocols: istio }) })).status, 'closed');
   t.equal((await get({ tls: callerTls('web', { ALPNProtocols: ['x\n'] }) })).status, 'closed');
-  t.match(warnings.at(-1), 'no filter chain for a TLS connection from 127.0.0.1 that speaks "x\\n"');
+  t.match(
+    warnings.at(-1),
+    'no filter chain for a TLS connection from 127.0.0.1 that speaks "x\\u000a"',
+  );
 
   await push({ listener_filters: [tlsInspector()], filter_chains: [mesh] });
   t.equal((await get()).status, 'closed', 'and then only mutual TLS');
@@ -107,14 +125,18 @@ t.test('the HTTP inspector tells HTTP from other protocols, however the bytes co
     t.equal(await (await open()).say(text), 'tcp', JSON.stringify(text));
     const slow = await open();
     const answer = slow.say();
-    for (const byte of text) await new Promise(resolve => slow.socket.write(byte, () => turn().then(resolve)));
+    for (const byte of text)
+      await new Promise(resolve => slow.socket.write(byte, () => turn().then(resolve)));
     t.equal(await answer, 'tcp', 'a byte at a time');
   }
 });
 
 t.test('a server that speaks first is not kept waiting by an inspector', async t => {
   const server = net.createServer(socket => socket.on('error', () => {}).write('hello'));
-  const { push, open, port, clock, warnings } = await startSidecar(t, { server, manualClock: true });
+  const { push, open, port, clock, warnings } = await startSidecar(t, {
+    server,
+    manualClock: true,
+  });
   const filter_chains = [{ filters: [tcpProxy()] }];
   const here = { destination_port_range: { start: port, end: port + 1 } };
   const predicates = [here, { or_match: { rules: [{ not_match: here }, { any_match: true }] } }];
@@ -122,9 +144,14 @@ t.test('a server that speaks first is not kept waiting by an inspector', async t
     await push({ listener_filters: [tlsInspector({}, disabled)], filter_chains });
     t.equal(await (await open()).say(), 'hello');
   }
-  const listener_filters = [tlsInspector({}, { and_match: { rules: [here, { not_match: here }] } })];
+  const listener_filters = [
+    tlsInspector({}, { and_match: { rules: [here, { not_match: here }] } }),
+  ];
   for (const continues of [true, false]) {
-    const timeout = { listener_filters_timeout: '2s', continue_on_listener_filters_timeout: continues };
+    const timeout = {
+      listener_filters_timeout: '2s',
+      continue_on_listener_filters_timeout: continues,
+    };
     await push({ listener_filters, filter_chains, ...timeout });
     const silent = await open();
     t.equal(await (await open()).say('x'), 'hello');
@@ -150,26 +177,29 @@ t.test('with no timeout, a caller may stay silent but must finish what it begins
   t.equal((await silent.get()).chain, 'open');
 });
 
-t.test('a ClientHello may come in pieces, and one that stalls or is too large is closed', async t => {
-  const { push, open, get, clock, warnings } = await startSidecar(t, { manualClock: true });
-  const hello = await clientHello(t, { servername: 'app.example' });
-  const record = bytes => Buffer.from([0x16, 3, 1, ...u16(bytes.length), ...bytes]);
-  const filter_chains = [secure('named', { server_names: ['app.example'] })];
-  await push({ listener_filters: [tlsInspector()], filter_chains });
-  const split = Buffer.concat([record(hello.subarray(5, 9)), record(hello.subarray(9))]);
-  const stalled = await open({ prefix: split.subarray(0, 40) });
-  await get();
-  t.match(await stalled.say(split.subarray(40)), /^\x16\x03\x03/, 'the handshake begins'); // eslint-disable-line no-control-regex
-  await clock.advance(10_000);
-  await stalled.closed;
-  t.match(warnings.at(-1), 'refused a TLS handshake: it took over 10000 ms');
+t.test(
+  'a ClientHello may come in pieces, and one that stalls or is too large is closed',
+  async t => {
+    const { push, open, get, clock, warnings } = await startSidecar(t, { manualClock: true });
+    const hello = await clientHello(t, { servername: 'app.example' });
+    const record = bytes => Buffer.from([0x16, 3, 1, ...u16(bytes.length), ...bytes]);
+    const filter_chains = [secure('named', { server_names: ['app.example'] })];
+    await push({ listener_filters: [tlsInspector()], filter_chains });
+    const split = Buffer.concat([record(hello.subarray(5, 9)), record(hello.subarray(9))]);
+    const stalled = await open({ prefix: split.subarray(0, 40) });
+    await get();
+    t.match(await stalled.say(split.subarray(40)), /^\x16\x03\x03/, 'the handshake begins'); // eslint-disable-line no-control-regex
+    await clock.advance(10_000);
+    await stalled.closed;
+    t.match(warnings.at(-1), 'refused a TLS handshake: it took over 10000 ms');
 
-  t.equal(await (await open()).say(Buffer.from([0x16, 3, 1, 0xff, 0xff])), 'closed');
-  t.match(warnings.at(-1), 'its ClientHello is over 16384 bytes');
-  await push({ filter_chains: [secure('any')] });
-  t.equal((await get()).status, 'closed');
-  t.match(warnings.at(-1), 'the caller does not speak TLS');
-});
+    t.equal(await (await open()).say(Buffer.from([0x16, 3, 1, 0xff, 0xff])), 'closed');
+    t.match(warnings.at(-1), 'its ClientHello is over 16384 bytes');
+    await push({ filter_chains: [secure('any')] });
+    t.equal((await get()).status, 'closed');
+    t.match(warnings.at(-1), 'the caller does not speak TLS');
+  },
+);
 
 t.test('the PROXY protocol gives chains, policies and the application the real caller', async t => {
   const { push, get } = await startSidecar(t);
@@ -206,7 +236,11 @@ t.test('a missing or malformed PROXY header costs that connection alone', async 
   const { push, get, open, warnings, clock } = await startSidecar(t, { manualClock: true });
   const filter_chains = [plain('open')];
   const good = 'PROXY TCP4 203.0.113.9 10.0.0.1 1234 443\r\n';
-  await push({ listener_filters: [proxyProtocol()], filter_chains, continue_on_listener_filters_timeout: true });
+  await push({
+    listener_filters: [proxyProtocol()],
+    filter_chains,
+    continue_on_listener_filters_timeout: true,
+  });
   const cases = [
     ['', 'sent no PROXY header of version 1 or 2'],
     [good.replace('TCP4', 'TCP6'), 'has a malformed address'],
@@ -236,42 +270,61 @@ t.test('a missing or malformed PROXY header costs that connection alone', async 
   t.same([(await get()).status, (await get({ prefix: good })).status], ['closed', 200]);
 });
 
-t.test("a PROXY header cannot choose another port's chain, and its extensions reach RBAC", async t => {
-  const { push, get, port } = await startSidecar(t);
-  const rules = [{ tlv_type: 0xea, on_tlv_present: { key: 'link' } }];
-  const value = { string_match: { exact: 'ok' } };
-  const filter = 'envoy.filters.listener.proxy_protocol';
-  const rbac = networkRbac(allowing({ metadata: { filter, path: [{ key: 'link' }], value } }));
-  await push({
-    listener_filters: [originalDst(), proxyProtocol({ rules })],
-    filter_chains: [
-      { filter_chain_match: { destination_port: port }, filters: [rbac, manager('own')] },
-      plain('other', { destination_port: 443 }),
-    ],
-  });
-  const saying = text => ({ prefix: proxyV2('10.0.0.1', '10.0.0.2', [0xea, 0, 2, ...Buffer.from(text)]) });
-  t.equal((await get(saying('ok'))).chain, 'own');
-  t.equal((await get(saying('no'))).status, 'closed');
-});
+t.test(
+  "a PROXY header cannot choose another port's chain, and its extensions reach RBAC",
+  async t => {
+    const { push, get, port } = await startSidecar(t);
+    const rules = [{ tlv_type: 0xea, on_tlv_present: { key: 'link' } }];
+    const value = { string_match: { exact: 'ok' } };
+    const filter = 'envoy.filters.listener.proxy_protocol';
+    const rbac = networkRbac(allowing({ metadata: { filter, path: [{ key: 'link' }], value } }));
+    await push({
+      listener_filters: [originalDst(), proxyProtocol({ rules })],
+      filter_chains: [
+        { filter_chain_match: { destination_port: port }, filters: [rbac, manager('own')] },
+        plain('other', { destination_port: 443 }),
+      ],
+    });
+    const saying = text => ({
+      prefix: proxyV2('10.0.0.1', '10.0.0.2', [0xea, 0, 2, ...Buffer.from(text)]),
+    });
+    t.equal((await get(saying('ok'))).chain, 'own');
+    t.equal((await get(saying('no'))).status, 'closed');
+  },
+);
 
 t.test('no damage to its first bytes lets a caller in or harms the next', async t => {
   let reached = 0;
   const server = net.createServer(socket => (reached++, socket.on('error', () => {}).write('in')));
   const { push, open } = await startSidecar(t, { server });
   await push({
-    listener_filters: [proxyProtocol({ allow_requests_without_proxy_protocol: true }), tlsInspector(), httpInspector()],
+    listener_filters: [
+      proxyProtocol({ allow_requests_without_proxy_protocol: true }),
+      tlsInspector(),
+      httpInspector(),
+    ],
     filter_chains: [{ filters: [tcpProxy()], transport_socket: downstreamTls() }],
   });
   const hello = await clientHello(t, { servername: 'app', ALPNProtocols: ['h2'] });
-  const starts = [hello, proxyV2('::1', '::1', [1, 0, 1, 0]), 'PROXY TCP4 1.1.1.1 1.1.1.1 1 1\r\n', 'GET / HTTP/1.1\r\n'];
+  const starts = [
+    hello,
+    proxyV2('::1', '::1', [1, 0, 1, 0]),
+    'PROXY TCP4 1.1.1.1 1.1.1.1 1 1\r\n',
+    'GET / HTTP/1.1\r\n',
+  ];
   const edits = fc.array(fc.tuple(fc.nat(), fc.nat(255)), { maxLength: 4 });
-  const property = fc.asyncProperty(fc.constantFrom(...starts), edits, fc.nat(400), async (start, changes, length) => {
-    const bytes = Buffer.from(start);
-    for (const [at, byte] of changes) bytes[at % bytes.length] = byte;
-    const { socket, closed } = await open();
-    socket.resume().end(length % 2 ? bytes : bytes.subarray(0, length));
-    await closed;
-  });
+  const property = fc.asyncProperty(
+    fc.constantFrom(...starts),
+    edits,
+    fc.nat(400),
+    async (start, changes, length) => {
+      const bytes = Buffer.from(start);
+      for (const [at, byte] of changes) bytes[at % bytes.length] = byte;
+      const { socket, closed } = await open();
+      socket.resume().end(length % 2 ? bytes : bytes.subarray(0, length));
+      await closed;
+    },
+  );
   await fc.assert(property, { seed: 1, numRuns: 300 });
   t.equal(reached, 0);
   t.equal(await (await open({ tls: callerTls('web') })).say(), 'in');

@@ -21,13 +21,17 @@ const web = { authenticated: { principal_name: { exact: 'spiffe://shop/web' } } 
 const httpRbac = fields => named('rbac', 'filters.http.rbac.v3.RBAC', fields);
 const echoServer = () =>
   net.createServer(socket =>
-    socket.on('error', () => {}).on('data', data => socket.write(`${data} ${getPeerIdentity(socket)?.spiffeId}`)),
+    socket
+      .on('error', () => {})
+      .on('data', data => socket.write(`${data} ${getPeerIdentity(socket)?.spiffeId}`)),
   );
 
 testBothVariants(t, 'nothing reaches the application before its policy', async (t, apiType) => {
   const { controlPlane, served, port, push, get } = await startSidecar(t, { apiType });
   t.equal((await get()).status, 'closed');
-  await t.rejects(served.ready({ signal: AbortSignal.abort() }), { code: /WAIT_ABORTED|NOT_FOUND/ });
+  await t.rejects(served.ready({ signal: AbortSignal.abort() }), {
+    code: /WAIT_ABORTED|NOT_FOUND/,
+  });
   await push(chainsOf('own'));
   await served.ready();
   t.equal((await get()).chain, 'own');
@@ -80,7 +84,8 @@ t.test('`serve` takes a named Listener, the default client, and says what is wro
     t.teardown(() => served.close({ graceMs: 0 }));
     return served;
   };
-  const chainAt = async ({ port }) => (await (await fetch(`http://127.0.0.1:${port}`)).json()).headers['x-chain'];
+  const chainAt = async ({ port }) =>
+    (await (await fetch(`http://127.0.0.1:${port}`)).json()).headers['x-chain'];
   await controlPlane.push(inboundListener('public', 1, chainsOf('named')));
   const named = await start(undefined, { host: '127.0.0.1', port: 0, listener: 'public' });
   await named.ready();
@@ -92,13 +97,20 @@ t.test('`serve` takes a named Listener, the default client, and says what is wro
   await waiting;
 
   const server = http.createServer(echoRequest);
-  await t.rejects(serve(xds, server, { host: '127.0.0.1', port: named.port }), { code: 'EADDRINUSE' });
+  await t.rejects(serve(xds, server, { host: '127.0.0.1', port: named.port }), {
+    code: 'EADDRINUSE',
+  });
   const again = await serve(xds, server, { host: '127.0.0.1', port: 0 });
   await controlPlane.push(serverListener(`127.0.0.1:${again.port}`));
   await again.ready();
   await again.close();
 
-  for (const options of [undefined, { port: '80' }, { port: 0, listener: '' }, { port: 0, drainGraceMs: -1 }]) {
+  for (const options of [
+    undefined,
+    { port: '80' },
+    { port: 0, listener: '' },
+    { port: 0, drainGraceMs: -1 },
+  ]) {
     await t.rejects(start(xds, options), TypeError);
   }
   await t.rejects(serve(xds, {}, { port: 0 }), TypeError);
@@ -116,7 +128,11 @@ t.test('only the connections whose chain has changed are drained', async t => {
   const listener = (fields, more) => ({
     listener_filters: [tlsInspector()],
     filter_chains: [
-      { filter_chain_match: { transport_protocol: 'tls' }, filters: [manager('mesh')], transport_socket: downstreamTls() },
+      {
+        filter_chain_match: { transport_protocol: 'tls' },
+        filters: [manager('mesh')],
+        transport_socket: downstreamTls(),
+      },
       { filters: [manager('open', fields)] },
     ],
     ...more,
@@ -139,7 +155,9 @@ t.test('only the connections whose chain has changed are drained', async t => {
 t.test('a TCP server gets only the connections that its network filters allow', async t => {
   const { push, open, warnings } = await startSidecar(t, { server: echoServer() });
   const listener = (principal, tls) => ({
-    filter_chains: [{ filters: [networkRbac(allowing(principal)), tcpProxy()], transport_socket: tls }],
+    filter_chains: [
+      { filters: [networkRbac(allowing(principal)), tcpProxy()], transport_socket: tls },
+    ],
   });
   await push(listener({ any: true }));
   const plain = await open();
@@ -148,9 +166,13 @@ t.test('a TCP server gets only the connections that its network filters allow', 
   const tls = downstreamTls({ alpn: ['istio-peer-exchange', 'h2'] });
   await push(listener({ any: true }, tls));
   t.equal(await plain.say('hi'), 'closed', 'plaintext ends as soon as TLS is asked for');
-  const as = name => open({ tls: callerTls(name, { ALPNProtocols: ['istio-peer-exchange', 'istio'] }) });
+  const as = name =>
+    open({ tls: callerTls(name, { ALPNProtocols: ['istio-peer-exchange', 'istio'] }) });
   const [allowed, denied] = [await as('web'), await as('ads')];
-  t.same([await allowed.say('a'), await denied.say('b')], ['a spiffe://shop/web', 'b spiffe://shop/ads']);
+  t.same(
+    [await allowed.say('a'), await denied.say('b')],
+    ['a spiffe://shop/web', 'b spiffe://shop/ads'],
+  );
   t.equal(allowed.socket.alpnProtocol, false);
 
   await push(listener(web, tls));
@@ -163,36 +185,48 @@ t.test('a TCP server gets only the connections that its network filters allow', 
   t.equal(await (await open()).say('GET / HTTP/1.1\r\n\r\n'), 'closed');
 });
 
-t.test('a connection waits for a network filter, and so do its requests when that changes', async t => {
-  const asked = [];
-  registerFilter('test.sidecar.Gate', { sides: ['network'], onRequest: () => new Promise(resolve => asked.push(resolve)) });
-  const gate = version => ({
-    name: 'gate',
-    typed_config: { '@type': 'type.googleapis.com/xds.type.v3.TypedStruct', type_url: 'type.googleapis.com/test.sidecar.Gate', value: { version } },
-  });
-  let requests = 0;
-  const server = http.createServer((req, res) => res.end(String(++requests)));
-  const { push, open } = await startSidecar(t, { server, manualClock: true });
-  const pushGate = version => push({ filter_chains: [{ filters: [gate(version), manager()] }] });
-  await pushGate(1);
-  const caller = await open();
-  const first = caller.get();
-  await until(() => asked[0]);
-  await pushGate(2);
-  asked[0]();
-  await until(() => asked[1]);
-  t.equal(requests, 0, "the old chain's answer counts for nothing");
-  asked[1]();
-  t.equal((await first).body, '1');
+t.test(
+  'a connection waits for a network filter, and so do its requests when that changes',
+  async t => {
+    const asked = [];
+    registerFilter('test.sidecar.Gate', {
+      sides: ['network'],
+      onRequest: () => new Promise(resolve => asked.push(resolve)),
+    });
+    const gate = version => ({
+      name: 'gate',
+      typed_config: {
+        '@type': 'type.googleapis.com/xds.type.v3.TypedStruct',
+        type_url: 'type.googleapis.com/test.sidecar.Gate',
+        value: { version },
+      },
+    });
+    let requests = 0;
+    const server = http.createServer((req, res) => res.end(String(++requests)));
+    const { push, open } = await startSidecar(t, { server, manualClock: true });
+    const pushGate = version => push({ filter_chains: [{ filters: [gate(version), manager()] }] });
+    await pushGate(1);
+    const caller = await open();
+    const first = caller.get();
+    await until(() => asked[0]);
+    await pushGate(2);
+    asked[0]();
+    await until(() => asked[1]);
+    t.equal(requests, 0, "the old chain's answer counts for nothing");
+    asked[1]();
+    t.equal((await first).body, '1');
 
-  await pushGate(3);
-  const second = caller.get();
-  (await until(() => asked[2]))({ status: 403 });
-  t.same([(await second).status, requests], ['closed', 1]);
-});
+    await pushGate(3);
+    const second = caller.get();
+    (await until(() => asked[2]))({ status: 403 });
+    t.same([(await second).status, requests], ['closed', 1]);
+  },
+);
 
 t.test('an HTTP or gRPC server takes the connections of a TCP proxy', async t => {
-  const filter_chains = [{ filters: [networkRbac(allowing(web)), tcpProxy()], transport_socket: downstreamTls() }];
+  const filter_chains = [
+    { filters: [networkRbac(allowing(web)), tcpProxy()], transport_socket: downstreamTls() },
+  ];
   const site = await startSidecar(t);
   await site.push({ filter_chains });
   t.equal((await site.get({ tls: callerTls('web') }, '/a/../b')).seen.url, '/a/../b');
@@ -200,7 +234,13 @@ t.test('an HTTP or gRPC server takes the connections of a TCP proxy', async t =>
 
   const server = new grpc.Server();
   const answer = (call, reply) => reply(null, Buffer.from(getPeerIdentity(call).spiffeId));
-  server.register(DEFAULT_PATH, answer, bytes => bytes, bytes => bytes, 'unary');
+  server.register(
+    DEFAULT_PATH,
+    answer,
+    bytes => bytes,
+    bytes => bytes,
+    'unary',
+  );
   const { push, port } = await startSidecar(t, { server });
   const call = name => connect(t, `127.0.0.1:${port}`, callerTls(name)).call();
   await push({ filter_chains });
@@ -210,32 +250,56 @@ t.test('an HTTP or gRPC server takes the connections of a TCP proxy', async t =>
   t.same([await call('web'), await call('ads')], ['spiffe://shop/web', 'PERMISSION_DENIED']);
 });
 
-t.test('what a served port lacks fails its own chain, and cannot take out one that serves', async t => {
-  const { push, get, warnings, served } = await startSidecar(t);
-  const unknown = { name: 'redis', typed_config: { '@type': 'type.googleapis.com/xds.type.v3.TypedStruct', type_url: 'type.googleapis.com/acme.Redis' } };
-  const near = { source_prefix_ranges: [{ address_prefix: '127.0.0.2', prefix_len: 32 }] };
-  const broken = { filter_chain_match: near, filters: [unknown, manager('near')] };
-  await push({ filter_chains: [broken] });
-  await t.rejects(served.ready(), { message: /can serve no caller: .*acme.Redis/ });
-  t.notOk((await push({ filter_chains: [broken, { filters: [manager('rest')] }] })).errorDetail);
-  await served.ready();
-  t.same([(await get({ localAddress: '127.0.0.2' })).status, (await get()).chain], ['closed', 'rest']);
-  t.match(warnings.at(-1), /refused a connection: filter_chains\[0\].filters\[0\].*acme.Redis/);
+t.test(
+  'what a served port lacks fails its own chain, and cannot take out one that serves',
+  async t => {
+    const { push, get, warnings, served } = await startSidecar(t);
+    const unknown = {
+      name: 'redis',
+      typed_config: {
+        '@type': 'type.googleapis.com/xds.type.v3.TypedStruct',
+        type_url: 'type.googleapis.com/acme.Redis',
+      },
+    };
+    const near = { source_prefix_ranges: [{ address_prefix: '127.0.0.2', prefix_len: 32 }] };
+    const broken = { filter_chain_match: near, filters: [unknown, manager('near')] };
+    await push({ filter_chains: [broken] });
+    await t.rejects(served.ready(), { message: /can serve no caller: .*acme.Redis/ });
+    t.notOk((await push({ filter_chains: [broken, { filters: [manager('rest')] }] })).errorDetail);
+    await served.ready();
+    t.same(
+      [(await get({ localAddress: '127.0.0.2' })).status, (await get()).chain],
+      ['closed', 'rest'],
+    );
+    t.match(warnings.at(-1), /refused a connection: filter_chains\[0\].filters\[0\].*acme.Redis/);
 
-  const reply = await push({ filter_chains: [broken, { filters: [unknown, manager('rest')] }] });
-  t.match(reply.errorDetail.message, 'it would fail a filter chain that is serving');
-  t.equal((await get()).chain, 'rest');
-});
+    const reply = await push({ filter_chains: [broken, { filters: [unknown, manager('rest')] }] });
+    t.match(reply.errorDetail.message, 'it would fail a filter chain that is serving');
+    t.equal((await get()).chain, 'rest');
+  },
+);
 
 t.test('a route answers, rewrites or refuses as it would in a sidecar', async t => {
   const { push, get, open } = await startSidecar(t);
   const routes = [
     { match: { path: '/moved' }, redirect: { path_redirect: '/new' } },
-    { match: { path: '/direct' }, direct_response: { status: 418, body: { inline_string: 'tea' } } },
-    { match: { prefix: '/v1/' }, route: { cluster: 'app', prefix_rewrite: '/', host_rewrite_literal: 'inner' } },
+    {
+      match: { path: '/direct' },
+      direct_response: { status: 418, body: { inline_string: 'tea' } },
+    },
+    {
+      match: { prefix: '/v1/' },
+      route: { cluster: 'app', prefix_rewrite: '/', host_rewrite_literal: 'inner' },
+    },
   ];
   const local_reply_config = {
-    mappers: [{ filter: { response_flag_filter: { flags: ['NR'] } }, status_code: 410, body: { inline_string: 'gone' } }],
+    mappers: [
+      {
+        filter: { response_flag_filter: { flags: ['NR'] } },
+        status_code: 410,
+        body: { inline_string: 'gone' },
+      },
+    ],
   };
   await push(chainsOf('http', { routes, local_reply_config, normalize_path: true }));
   t.match(await get({}, '/moved?a'), { status: 301, headers: { location: 'http://app/new?a' } });
@@ -253,11 +317,19 @@ t.test('the application is told who is calling, and a caller cannot forge that',
   const far = { remote_ip: { address_prefix: '203.0.113.9', prefix_len: 32 } };
   const listener = fields => ({
     listener_filters: [tlsInspector()],
-    filter_chains: [{ filter_chain_match: { transport_protocol: 'tls' }, transport_socket: downstreamTls() }, {}].map(chain => ({ ...chain, filters: [manager('http', fields)] })),
+    filter_chains: [
+      { filter_chain_match: { transport_protocol: 'tls' }, transport_socket: downstreamTls() },
+      {},
+    ].map(chain => ({ ...chain, filters: [manager('http', fields)] })),
   });
   const mesh = { tls: callerTls('web') };
   const forged = { 'x-forwarded-client-cert': 'URI=spiffe://shop/admin' };
-  await push(listener({ forward_client_cert_details: 'SANITIZE_SET', set_current_client_cert_details: { uri: true } }));
+  await push(
+    listener({
+      forward_client_cert_details: 'SANITIZE_SET',
+      set_current_client_cert_details: { uri: true },
+    }),
+  );
   t.match(
     (await get(mesh, '/', forged)).seen.headers['x-forwarded-client-cert'],
     /^By=spiffe:\/\/shop\/app;Hash=\w{64};URI=spiffe:\/\/shop\/web$/,

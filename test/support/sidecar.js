@@ -6,9 +6,10 @@ const { once } = require('node:events');
 const http = require('node:http');
 const net = require('node:net');
 const tls = require('node:tls');
-const { XdsClient, serve } = require('xds-mesh');
+const { ListenerType, XdsClient, serve } = require('xds-mesh');
 const { ControlPlane, ManualClock, listener } = require('xds-mesh/testing');
 const { ca, inline, typed } = require('../security/support');
+const { until } = require('./caller');
 const { apiSource, managementClusters, inline: bare } = require('./envoy');
 
 const named = (name, type, fields) => ({ name, typed_config: typed(type, fields) });
@@ -98,6 +99,7 @@ async function startSidecar(t, { server, apiType = 'GRPC', manualClock, ...optio
   const served = await serve(xds, server, { host: '127.0.0.1', port: 0, ...options.serve });
   t.teardown(() => served.close({ graceMs: 0 }));
   const { port } = served;
+  await until(() => controlPlane.subscriptions(ListenerType).length > 0);
   const push = fields => controlPlane.push(inboundListener('in', port, fields));
 
   async function open({ tls: secure, prefix, localAddress } = {}) {
