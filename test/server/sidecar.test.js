@@ -185,43 +185,45 @@ t.test('a TCP server gets only the connections that its network filters allow', 
   t.equal(await (await open()).say('GET / HTTP/1.1\r\n\r\n'), 'closed');
 });
 
-t.test(
-  'a connection waits for a network filter, and so do its requests when that changes',
-  async t => {
-    const asked = [];
-    registerFilter('test.sidecar.Gate', {
-      sides: ['network'],
-      onRequest: () => new Promise(resolve => asked.push(resolve)),
-    });
-    const gate = version => ({
-      name: 'gate',
-      typed_config: {
-        '@type': 'type.googleapis.com/xds.type.v3.TypedStruct',
-        type_url: 'type.googleapis.com/test.sidecar.Gate',
-        value: { version },
-      },
-    });
-    let requests = 0;
-    const server = http.createServer((req, res) => res.end(String(++requests)));
-    const { push, open } = await startSidecar(t, { server, manualClock: true });
-    const pushGate = version => push({ filter_chains: [{ filters: [gate(version), manager()] }] });
-    await pushGate(1);
-    const caller = await open();
-    const first = caller.get();
-    await until(() => asked[0]);
-    await pushGate(2);
-    asked[0]();
-    await until(() => asked[1]);
-    t.equal(requests, 0, "the old chain's answer counts for nothing");
-    asked[1]();
-    t.equal((await first).body, '1');
+t.test('a connection and its requests wait for a network filter', async t => {
+  const asked = [];
+  registerFilter('test.sidecar.Gate', {
+    sides: ['network'],
+    onRequest: () => new Promise(resolve => asked.push(resolve)),
+  });
+  const gate = version => ({
+    name: 'gate',
+    typed_config: {
+      '@type': 'type.googleapis.com/xds.type.v3.TypedStruct',
+      type_url: 'type.googleapis.com/test.sidecar.Gate',
+      value: { version },
+    },
+  });
+  let requests = 0;
+  const server = http.createServer((req, res) => res.end(String(++requests)));
+  const { push, open } = await startSidecar(t, { server, manualClock: true });
+  const pushGate = version => push({ filter_chains: [{ filters: [gate(version), manager()] }] });
+  await pushGate(1);
+  const caller = await open();
+  const first = caller.get();
+  await until(() => asked[0]);
+  await pushGate(2);
+  asked[0]();
+  await until(() => asked[1]);
+  t.equal(requests, 0, "the old chain's answer counts for nothing");
+  asked[1]();
+  t.equal((await first).body, '1');
 
-    await pushGate(3);
-    const second = caller.get();
-    (await until(() => asked[2]))({ status: 403 });
-    t.same([(await second).status, requests], ['closed', 1]);
-  },
-);
+  await caller.closed;
+
+  const next = await open();
+  (await until(() => asked[2]))();
+  t.equal((await next.get()).body, '2');
+  await pushGate(3);
+  const held = next.get();
+  (await until(() => asked[3]))({ status: 403 });
+  t.same([(await held).status, requests], ['closed', 2]);
+});
 
 t.test('an HTTP or gRPC server takes the connections of a TCP proxy', async t => {
   const filter_chains = [
