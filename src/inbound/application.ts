@@ -4,6 +4,7 @@ import { Server as HttpServer } from 'node:http';
 import type { Http2Server } from 'node:http2';
 import { Server as HttpsServer } from 'node:https';
 import { Server as NetServer } from 'node:net';
+import { ownCredentials } from './grpc-framework';
 import { guardGrpcServer } from './grpc-server';
 import { guardHttp2Server, guardHttpServer } from './http-server';
 import { guardTcpServer } from './node-server';
@@ -29,5 +30,8 @@ export function guardServer(server: unknown, events: ApplicationEvents): Applica
       '`server` must be a plain grpc-js Server: an XdsServer binds its own ports',
     );
   }
-  return guardGrpcServer(server, { stopped: () => events.stopped() });
+  return guardGrpcServer(server, {
+    credentials: ownCredentials.get(server),
+    stopped: () => events.stopped(),
+  });
 }

@@ -7,7 +7,7 @@ import { NOT_POST } from './request';
 
 interface Options {
   /** The user's own, which handle every connection that the mesh has not secured. */
-  readonly credentials?: ServerCredentials;
+  readonly credentials?: ServerCredentials | undefined;
   /** It is called when the server is shut down by its own methods. */
   readonly stopped?: () => void;
 }

@@ -1,12 +1,9 @@
 // The ports on which a pod is called: each application's own, and the one that sidecars use for all.
-import { Server as GrpcServer } from '@grpc/grpc-js';
-import { Server as HttpServer } from 'node:http';
 import type { Socket } from 'node:net';
 import type { TLSSocket } from 'node:tls';
 import { DenialLog } from '../../filters/rbac/denial-log';
+import { guardServer } from '../../inbound/application';
 import { type Connection, KEEPALIVE, type Protocol } from '../../inbound/connection';
-import { guardGrpcServer } from '../../inbound/grpc-server';
-import { guardHttpServer } from '../../inbound/http-server';
 import { type Application, type ApplicationEvents, Port } from '../../inbound/port';
 import type { ServedPort, ServeOptions } from '../../inbound/served-port';
 import { addressBits } from '../../routing/address-bits';
@@ -123,10 +120,13 @@ class ApplicationPort implements ApplicationEvents {
     this.port = new Port(env, this);
     this.guard = new PolicyGuard(policy, env, taps);
     this.acceptor = identity && meshAcceptor(identity, { requiresClientCertificate: false });
-    if (server instanceof HttpServer) this.application = guardHttpServer(server, this);
-    else if (server instanceof GrpcServer) {
-      this.application = guardGrpcServer(server, { stopped: () => this.stopped() });
-    } else throw new TypeError('`server` must be a Server of @grpc/grpc-js or of node:http');
+    this.application = guardServer(server, this);
+    // A policy's routes would not hold for a TCP server, and all TLS here is taken for the mesh's.
+    if (this.application.kind !== 'tcp' && !this.application.ownTls) return;
+    this.application.release();
+    throw new TypeError(
+      'Under Linkerd, `server` must be a Server for gRPC or HTTP, with no TLS of its own',
+    );
   }
 
   get number(): number {
