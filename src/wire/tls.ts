@@ -1,8 +1,13 @@
 // Short names for the TLS messages, which the main path does not load.
 import { envoy } from './generated/tls';
 
-export const { CommonTlsContext, UpstreamTlsContext, DownstreamTlsContext, Secret } =
-  envoy.extensions.transport_sockets.tls.v3;
+export const {
+  CommonTlsContext,
+  UpstreamTlsContext,
+  DownstreamTlsContext,
+  Secret,
+  SPIFFECertValidatorConfig,
+} = envoy.extensions.transport_sockets.tls.v3;
 
 export type CommonTlsContext = envoy.extensions.transport_sockets.tls.v3.CommonTlsContext;
 export type DataSource = envoy.config.core.v3.DataSource;

@@ -47,7 +47,13 @@ export interface KeyPair {
 
 export type Identity = KeyPair | ProviderRef | SecretRef;
 
-export type FixedRoots = Pem | ProviderRef | { readonly kind: 'system' };
+/** Envoy's SPIFFE validator, under which only the roots of a peer's own trust domain vouch for it. */
+export type SpiffeRoots =
+  | { readonly kind: 'spiffe'; readonly domains: readonly { name: string; roots: Pem }[] }
+  /** This is a SPIFFE trust bundle map, which is JSON and not PEM. */
+  | { readonly kind: 'spiffe'; readonly bundleMap: Pem };
+
+export type FixedRoots = Pem | ProviderRef | SpiffeRoots | { readonly kind: 'system' };
 
 /** One validation context. A combined context has several. */
 export interface TrustPart {

@@ -30,7 +30,7 @@ export function parseAs<T>({ label, text }: PemText, parse: (text: string) => T)
 }
 
 /** Node takes any bytes for a list of roots, and drops what it can't parse without a word. */
-function parseCertificates(text: string): [X509Certificate, ...X509Certificate[]] {
+export function parseCertificates(text: string): [X509Certificate, ...X509Certificate[]] {
   let certificates: X509Certificate[];
   try {
     certificates = text

@@ -6,7 +6,7 @@ import { Secret as SecretText } from '../../util/secret';
 import { quote } from '../../util/text';
 import { decodeText, MIB, readRegularFile } from '../../util/text-file';
 import { readName } from '../../wire/fields';
-import { asBuffer } from '../../wire/scalars';
+import { asBuffer, typeNameOf } from '../../wire/scalars';
 import * as wire from '../../wire/tls';
 import { validateString } from '../matchers';
 import type {
@@ -16,17 +16,23 @@ import type {
   ProviderConfig,
   ProviderRef,
   SanMatcher,
+  SanType,
   Secret,
   SecretData,
   SecretRef,
+  SpiffeRoots,
   Trust,
   TrustPart,
 } from '../model/tls';
 import { validateConfigSource } from '../transports';
+import { wrongType } from '../type-url';
 import { FieldError, type Validation } from '../validation';
-import { parseKeyPair, parseRoots, type PemText } from './pem';
+import { parseBundleMap, TRUST_DOMAIN } from './bundle-map';
+import { parseAs, parseKeyPair, parseRoots, type PemText } from './pem';
 
 const MAX_REMEMBERED = 100;
+const MAX_TRUST_DOMAINS = 1000;
+const SPIFFE_VALIDATOR = 'envoy.extensions.transport_sockets.tls.v3.SPIFFECertValidatorConfig';
 
 /** What a TLS context may refer to by name. */
 export interface TlsScope {
@@ -88,7 +94,7 @@ function checkInline(
   for (const [label, pem] of Object.entries(pems)) {
     if (pem.kind === 'file') return;
     texts.push({ label, text: pem.text.reveal() });
-    key += pem.text.fingerprint;
+    key += label + pem.text.fingerprint;
   }
   // A management server's certificates are checked on connecting.
   if (!check.context.tls.allowsSds || sound.has(key)) return;
@@ -209,10 +215,15 @@ export function mergeTrust(parts: readonly TrustPart[]): {
 } {
   for (const { unsupported } of parts) if (unsupported) throw new Error(unsupported);
   const typed = parts.flatMap(part => part.typed ?? []);
-  return {
-    roots: parts.findLast(part => part.roots)?.roots,
-    names: typed.length > 0 ? typed : parts.flatMap(part => part.plain ?? []),
-  };
+  const names = typed.length > 0 ? typed : parts.flatMap(part => part.plain ?? []);
+  const spiffe = parts.findLast(part => part.roots?.kind === 'spiffe')?.roots;
+  if (!spiffe) return { roots: parts.findLast(part => part.roots)?.roots, names };
+  // The SPIFFE validator replaces any trusted_ca, and matches only URIs. Where there are only other
+  // matchers Envoy would accept any name, so they are kept.
+  const uris = names.flatMap((name): SanMatcher | [] =>
+    (name.type ?? 'URI') === 'URI' ? { ...name, type: 'URI' } : [],
+  );
+  return { roots: spiffe, names: uris.length > 0 ? uris : names };
 }
 
 function validatePart(
@@ -244,6 +255,16 @@ function validateRoots(
   scope: TlsScope,
   check: Validation,
 ): FixedRoots | undefined {
+  const validator = message.customValidatorConfig;
+  if (validator) {
+    // The link to a management server has no place to check a peer's trust domain.
+    if (!scope.allowsSds) check.refuse('custom_validator_config', 'is not supported here');
+    return check.within('custom_validator_config.typed_config', () => {
+      const any = validator.typedConfig ?? check.reject('', 'is required');
+      if (typeNameOf(any.type_url) === SPIFFE_VALIDATOR) return validateSpiffe(any.value, check);
+      check.refuse('', wrongType(any.type_url, 'which is not supported'));
+    });
+  }
   const provider = message.caCertificateProviderInstance;
   if (provider) return validateProvider('ca_certificate_provider_instance', provider, scope, check);
   if (!message.trustedCa) return message.systemRootCerts ? { kind: 'system' } : undefined;
@@ -252,7 +273,42 @@ function validateRoots(
   return roots;
 }
 
-function validateSanMatcher(message: wire.SanMatcher, check: Validation): SanMatcher {
+function validateSpiffe(bytes: Uint8Array, check: Validation): SpiffeRoots {
+  const { trustDomains, trustBundles } = check.decode(wire.SPIFFECertValidatorConfig, bytes);
+  if (trustBundles) {
+    if (trustDomains.length > 0) check.skip('trust_domains');
+    const bundleMap = validatePem('trust_bundles', trustBundles, check);
+    checkInline({ trust_bundles: bundleMap }, check, text => parseAs(text, parseBundleMap));
+    return { kind: 'spiffe', bundleMap };
+  }
+  if (trustDomains.length === 0) check.reject('', 'needs trust_domains or trust_bundles');
+  if (trustDomains.length > MAX_TRUST_DOMAINS) {
+    check.refuse('trust_domains', `is over the limit of ${MAX_TRUST_DOMAINS} entries`);
+  }
+  const names = new Set<string>();
+  const domains = check.each('trust_domains', trustDomains, entry => {
+    const { name, trustBundle, workloadTrustDomain } = entry;
+    if (!TRUST_DOMAIN.test(name)) {
+      check.reject('name', `is ${quote(name)}, which is not a trust domain's name`);
+    }
+    const roots = validatePem('trust_bundle', trustBundle, check);
+    checkInline({ trust_bundle: roots }, check, parseRoots);
+    // Such an entry is for the connections that an Envoy filter has marked, and here none is.
+    if (workloadTrustDomain) {
+      check.skip('workload_trust_domain');
+      return [];
+    }
+    if (names.has(name)) check.reject('name', `repeats ${quote(name)}`);
+    names.add(name);
+    return { name, roots };
+  });
+  return { kind: 'spiffe', domains: domains.flat() };
+}
+
+export function validateSanMatcher(
+  message: wire.SanMatcher,
+  check: Validation,
+): SanMatcher & { type: SanType } {
   const { sanType, oid, matcher: condition } = message;
   const type = SAN_TYPES[sanType];
   if (!type) check.reject('san_type', 'must be EMAIL, DNS, URI, IP_ADDRESS or OTHER_NAME');

@@ -3,10 +3,12 @@
 import { statSync } from 'node:fs';
 import { dirname } from 'node:path';
 import tls, { createSecureContext, type SecureContext, type SecureContextOptions } from 'node:tls';
-import type { KeyPair, Pem, WatchedFiles } from '../../resources/model/tls';
+import type { KeyPair, Pem, SpiffeRoots, WatchedFiles } from '../../resources/model/tls';
+import { type BundleMap, parseBundleMap } from '../../resources/tls/bundle-map';
 import {
   type OwnCertificate,
   parseAs,
+  parseCertificates,
   parseKeyPair,
   parseRoots,
   type PemText,
@@ -15,7 +17,6 @@ import { messageOf } from '../../util/errors';
 import type { Log } from '../../util/log';
 import { quote } from '../../util/text';
 import { MIB, readTextFile } from '../../util/text-file';
-import { type BundleMap, parseBundleMap } from './spiffe';
 
 const MAX_FILE_BYTES = 16 * MIB;
 /** Some tools replace a file by deleting it and writing another. */
@@ -176,9 +177,29 @@ function bodiesOf(pem: string): string[] {
     .filter(body => body.length === ROOT_PREFIX_LENGTH && body.startsWith('MI'));
 }
 
-function spiffeAuthorities(text: PemText): Authorities {
-  const bundles = parseAs(text, parseBundleMap);
+function bundledAuthorities(bundles: BundleMap): Authorities {
   return { ca: Buffer.from([...bundles.values()].flat().join('')), bundles };
+}
+
+function spiffeAuthorities(text: PemText): Authorities {
+  return bundledAuthorities(parseAs(text, parseBundleMap));
+}
+
+function reloadingSpiffe(roots: SpiffeRoots): Reloading<Authorities> {
+  if ('bundleMap' in roots) {
+    const input = { ...roots.bundleMap, field: 'trust_bundles' };
+    return new Reloading([input], intervalOf(input), spiffeAuthorities);
+  }
+  const { domains } = roots;
+  const inputs = domains.map(({ name, roots }) => ({
+    ...roots,
+    field: `the trust_bundle of ${quote(name)}`,
+  }));
+  return new Reloading(inputs, intervalOf(...inputs), (...texts) =>
+    bundledAuthorities(
+      new Map(texts.map((text, i) => [domains[i]?.name ?? '', parseAs(text, parseCertificates)])),
+    ),
+  );
 }
 
 export function readKeyPair(pair: KeyPair, reader: Reader): OwnCertificate {
@@ -190,8 +211,14 @@ export function readKeyPair(pair: KeyPair, reader: Reader): OwnCertificate {
   return cached(certificates, pair, create).get(reader);
 }
 
-export function readRoots(roots: Pem | { kind: 'system' }, reader: Reader): Authorities {
+export function readRoots(
+  roots: Pem | SpiffeRoots | { kind: 'system' },
+  reader: Reader,
+): Authorities {
   if (roots.kind === 'system') return SYSTEM_ROOTS;
+  if (roots.kind === 'spiffe') {
+    return cached(authorities, roots, () => reloadingSpiffe(roots)).get(reader);
+  }
   const inputs = [{ ...roots, field: 'the trusted CA' }];
   const create = () => new Reloading(inputs, intervalOf(roots), pemAuthorities);
   return cached(authorities, roots, create).get(reader);

@@ -51,7 +51,7 @@ export interface TlsMaterial {
   readonly context: SecureContext;
   /** What `context` was made from. It holds the key, so it is not enumerable. */
   readonly options: SecureContextOptions;
-  /** Whether `checkPeer` applies SAN matchers, which a peer with no certificate must not evade. */
+  /** Whether `checkPeer` demands certain names, which a peer with no certificate must not evade. */
   readonly checksNames: boolean;
   /** Whether the roots include a public authority, which issues certificates to anyone. */
   readonly isPublic?: boolean;
@@ -59,7 +59,7 @@ export interface TlsMaterial {
    * Must be called on every peer certificate, after OpenSSL has verified its chain against
    * `context`. Pass `getPeerCertificate(true)`, and do not resume sessions, which have no chain.
    *
-   * It ties a peer's trust domain to that domain's roots in a SPIFFE bundle map. Where the
+   * It ties a peer's trust domain to that domain's roots, where those are SPIFFE's. Where the
    * validation context comes by SDS, it also applies the SAN matchers: the secret's joined to the
    * default context's, of which any one may match. `Trust.names` is then empty, so a caller always
    * checks both this and `Trust.names`, and need not know where the context came from.
@@ -225,7 +225,10 @@ class CertificateProvider {
     const made = this.contexts.get(own, authorities);
     const trust = this.trustSecret?.value;
     if (this.#last?.made !== made || this.#last.trust !== trust) {
-      this.#last = { made, trust, material: createMaterial(made, authorities, merged.names) };
+      // As in Envoy, the SPIFFE validator wants every caller to have a SPIFFE ID.
+      const needsId = this.side === 'server' && merged.roots?.kind === 'spiffe';
+      const material = createMaterial(made, authorities, merged.names, needsId);
+      this.#last = { made, trust, material };
     }
     return this.#last.material;
   }
@@ -328,6 +331,7 @@ function createMaterial(
   { context, options }: Context,
   { bundles, isPublic = false }: Authorities,
   names: readonly SanMatcher[],
+  needsId: boolean,
 ): TlsMaterial {
   const checkPeer = (peer: DetailedPeerCertificate): Error | undefined => {
     if (!bundles && names.length === 0) return undefined;
@@ -338,6 +342,7 @@ function createMaterial(
       return new Error(`the peer's certificate is unreadable: ${messageOf(cause)}`, { cause });
     }
   };
-  const material = { context, options, checksNames: names.length > 0, isPublic, checkPeer };
+  const checksNames = needsId || names.length > 0;
+  const material = { context, options, checksNames, isPublic, checkPeer };
   return Object.defineProperty(material, 'options', { enumerable: false });
 }
