@@ -4,11 +4,14 @@ import type { StringMatcher } from '../resources/model/matchers';
 import type { Validation } from '../resources/validation';
 import type { envoy } from '../wire/generated/rbac';
 
-export interface MetadataMatcher {
+export interface MetadataPath {
   /** The namespace. */
   readonly filter: string;
   /** It has at least one key. */
   readonly path: readonly string[];
+}
+
+export interface MetadataMatcher extends MetadataPath {
   readonly value: JsonMatcher;
   readonly invert: boolean;
 }
@@ -19,24 +22,32 @@ export type JsonMatcher =
   /** `start` is in the range, `end` is not. */
   | { readonly kind: 'range'; readonly start: number; readonly end: number }
   | { readonly kind: 'string'; readonly text: StringMatcher }
-  | { readonly kind: 'present' }
+  /** A container is a list or an object. */
+  | { readonly kind: 'present' | 'container' }
   | { readonly kind: 'list'; readonly oneOf: JsonMatcher }
   | { readonly kind: 'or'; readonly matchers: readonly JsonMatcher[] };
 
 type Metadata = ReadonlyMap<string, unknown>;
 
 export function validateMetadataMatcher(
-  { filter, path, value, invert }: envoy.type.matcher.v3.MetadataMatcher,
+  message: envoy.type.matcher.v3.MetadataMatcher,
   check: Validation,
 ): MetadataMatcher {
+  return {
+    ...validateMetadataPath(message, check),
+    value: validateJsonMatcher('value', message.value, check),
+    invert: message.invert,
+  };
+}
+
+export function validateMetadataPath(
+  { filter, path }: { filter: string; path: readonly { key: string }[] },
+  check: Validation,
+): MetadataPath {
   if (!filter) check.reject('filter', 'is required');
   if (path.length === 0) check.reject('path', 'needs at least one entry');
-  return {
-    filter,
-    path: check.each('path', path, ({ key }) => key || check.reject('key', 'is required')),
-    value: validateJsonMatcher('value', value, check),
-    invert,
-  };
+  const keys = check.each('path', path, ({ key }) => key || check.reject('key', 'is required'));
+  return { filter, path: keys };
 }
 
 export function validateJsonMatcher(
@@ -87,18 +98,12 @@ export function matchesMetadata(matcher: MetadataMatcher, metadata: Metadata): b
 }
 
 /** A filter that can supply a key sets it whenever it runs, if only to `undefined`. */
-export function isSupplied(
-  { filter, path }: Pick<MetadataMatcher, 'filter' | 'path'>,
-  metadata: Metadata,
-): boolean {
+export function isSupplied({ filter, path }: MetadataPath, metadata: Metadata): boolean {
   return has(metadata.get(filter), path[0] ?? '');
 }
 
 /** Undefined if it is absent. */
-export function metadataValue(
-  { filter, path }: Pick<MetadataMatcher, 'filter' | 'path'>,
-  metadata: Metadata,
-): unknown {
+export function metadataValue({ filter, path }: MetadataPath, metadata: Metadata): unknown {
   let value = metadata.get(filter);
   for (const key of path) value = has(value, key) ? value[key] : undefined;
   return value;
@@ -119,6 +124,8 @@ export function matchesJson(matcher: JsonMatcher, value: unknown): boolean {
       return typeof value === 'string' && matchesString(matcher.text, value);
     case 'present':
       return value !== undefined;
+    case 'container':
+      return typeof value === 'object' && value !== null;
     case 'list':
       return Array.isArray(value) && value.some(item => matchesJson(matcher.oneOf, item));
     case 'or':

@@ -24,7 +24,8 @@ const {
 
 const [YES, NO, DOUBT] = ['matches', 'does not match', 'is in doubt'];
 const JWT = 'eyJhbGciOiJub25lIn0.eyJzdWIiOiJ4In0.';
-const CLAIM = { filter: 'envoy.filters.http.jwt_authn', path: [{ key: 'sub' }] };
+const at = (filter, key) => ({ filter, path: [{ key }], value: { present_match: true } });
+const CLAIM = at('envoy.filters.http.jwt_authn', 'sub');
 const bearer = { authorization: 'bearer opaque' };
 const twice = { 'x-role': ['a', 'b'] };
 const is = (name, exact, more) => policy(header(name, exact, more));
@@ -44,8 +45,8 @@ const ROWS = [
   [DOUBT, who({ metadata: CLAIM }), {}, '?access%5Ftoken=opaque'],
   [NO, policy(path({ exact: '/other' }), { metadata: CLAIM }), bearer],
   [YES, who([{ metadata: CLAIM }, ANY]), bearer],
-  [NO, who({ metadata: { filter: 'istio_authn', path: [{ key: 'request.auth.claims' }] } })],
-  [DOUBT, who({ metadata: { filter: 'istio_authn', path: [{ key: 'source.principal' }] } })],
+  [NO, who({ metadata: at('istio_authn', 'request.auth.claims') })],
+  [DOUBT, who({ metadata: at('istio_authn', 'source.principal') })],
   [DOUBT, who({ sourced_metadata: { metadata_matcher: CLAIM, metadata_source: 'ROUTE' } })],
   [DOUBT, who({ not_id: { filter_state: { key: 'peer', string_match: { exact: 'x' } } } })],
   [DOUBT, who({ custom: { name: 'other' } })],

@@ -31,10 +31,11 @@ function start(config, profile) {
   const lines = [];
   const env = { clock: new ManualClock(), log: new Log({ warn: line => lines.push(line) }) };
   const parsed = parse(encodeJson(rbac.type, config), profile);
-  const filter = rbac.create(parsed, { isInbound: true });
+  const filter = rbac.create(parsed, { inChain: parsed, isInbound: true });
   const allows = (peer, path = '/a.A/Get', headers = {}) =>
     !filter.onRequest({
       env,
+      metadata: new Map(),
       request: Object.assign(
         new HttpRequest('POST', 'a', path, new HeaderList(Object.entries(headers).flat()), null),
         { peer, isCall: true },
@@ -141,7 +142,9 @@ t.test('random rules decide as a naive reading of them does', t => {
   };
   const shared = [
     () => ANY,
-    () => ({ metadata: { invert: flip() } }),
+    () => ({
+      metadata: { filter: 'a', path: [{ key: 'b' }], value: { bool_match: true }, invert: flip() },
+    }),
     () => path(text(PATHS)),
     () => ({
       header: { name: pick(['x-a', 'X-B']), string_match: text(VALUES), invert_match: flip() },

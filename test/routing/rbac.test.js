@@ -284,8 +284,8 @@ t.test('rules that cannot be honoured are rejected, and the last good ones stay'
   for (const [pattern, config] of [
     [/policies\["p"\].condition is not supported/, only({ ...policy(), condition: {} })],
     [/checked_condition is not supported/, only({ ...policy(), checked_condition: {} })],
-    [/\.matcher is not supported/, { matcher: {} }],
-    [/shadow_matcher is not supported/, { shadow_matcher: {} }],
+    [/\.matcher.matcher_list.matchers needs at least one/, { matcher: { matcher_list: {} } }],
+    [/shadow_matcher.on_no_match needs an `action`/, { shadow_matcher: { on_no_match: {} } }],
     [/uri_template.typed_config is required/, only(policy({ not_rule: { uri_template: {} } }))],
     [/is not a valid template/, only(policy(configs.template('/a/{b')))],
     [/rules.action is unknown \(3\)/, { rules: { action: 3 } }],
@@ -320,7 +320,9 @@ t.test('rules that cannot be honoured are rejected, and the last good ones stay'
   await rejects(/name is not a known field/, [
     struct(only(policy(ANY, { authenticated: { name: 'a' } }))),
   ]);
-  await rejects(/rbac.matcher is not supported/, [rbac({})], { host: perRoute({ matcher: {} }) });
+  await rejects(/rbac.matcher.matcher_tree.input is required/, [rbac({})], {
+    host: perRoute({ matcher: { matcher_tree: {} } }),
+  });
   await rejects(/needs .*RBACPerRoute/, [rbac({})], { host: { rbac: rbac({}).typed_config } });
   await rejects(/HTTPFault.*not supported on a server/, [
     { name: 'fault', typed_config: abort(10) },

@@ -3,13 +3,12 @@ import type { Peer } from '../../routing/request';
 import type { Environment } from '../../util/environment';
 import type { Log } from '../../util/log';
 import { listSome, quote } from '../../util/text';
-import type { Policy } from './engine';
 
 const PERIOD_MS = 60_000;
 const MAX_LINES = 50;
 
 /** The policy that denied, or undefined if none allowed, or else the reason in words. */
-type Reason = Policy | string | undefined;
+type Reason = { readonly name: string } | string | undefined;
 
 interface Period {
   /** Each caller and policy gets one line, so that a busy caller does not hide the others. */

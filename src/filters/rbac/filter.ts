@@ -1,15 +1,16 @@
-// Authorization on a server (gRFC A41) and on a gateway.
+// Authorization of requests (gRFC A41) and of connections, on a server and on a gateway.
 import type { Validation } from '../../resources/validation';
-import type { Peer } from '../../routing/request';
 import type { Refusal, Stream } from '../../routing/stream';
+import { quote } from '../../util/text';
 import { envoy } from '../../wire/generated/rbac';
-import type { FilterType } from '../filter';
+import type { Filter, FilterType, Forecast } from '../filter';
 import { DenialLog } from './denial-log';
-import { Engine, type RuleSet } from './engine';
-import { validateRuleSet } from './validate';
+import { Engine } from './engine';
+import { Facts } from './facts';
+import { type Policy, type RuleSet, validateRuleMatcher, validateRules } from './validate';
 
 const RBAC = 'envoy.extensions.filters.http.rbac.v3.RBAC';
-const messages = envoy.extensions.filters.http.rbac.v3;
+const { http, network } = envoy.extensions.filters;
 /** The same whatever the cause, so that a caller learns nothing of the rules. */
 const DENIED: Refusal = {
   httpStatus: 403,
@@ -17,40 +18,49 @@ const DENIED: Refusal = {
   message: 'Access denied',
   body: 'RBAC: access denied',
 };
+/** Istio's shadow rules of this prefix deny nothing. They choose what goes to ext_authz. */
+const ISTIO_CUSTOM = 'istio_ext_authz_';
 
 interface RbacConfig {
   readonly rules: RuleSet | undefined;
   readonly shadowRules: RuleSet | undefined;
+  /** These begin the keys of dynamic metadata. A network filter writes none for its `rules`. */
+  readonly prefix: string | undefined;
+  readonly shadowPrefix: string;
+  readonly delayDenyMs?: number | undefined;
 }
 
-type Judge = (stream: Stream, peer: Peer) => Refusal | undefined;
+type Fields = Readonly<Record<string, unknown>>;
+type Message = envoy.extensions.filters.http.rbac.v3.RBAC;
 
 const denials = new DenialLog('RBAC denied');
 const shadowDenials = new DenialLog('RBAC shadow rules would have denied');
-/** Routes that share a configuration share what has been worked out for each connection. */
-const judges = new WeakMap<RbacConfig, Judge>();
+/** Routes that share their rules share one index of them. */
+const engines = new WeakMap<RuleSet, Engine<Policy>>();
 
 export const rbac: FilterType<RbacConfig> = {
   type: RBAC,
   sides: ['inbound'],
   enforcesSecurity: true,
-  parse: (bytes, check) => validate(check.decode(messages.RBAC, bytes), check),
+  parse: (bytes, check) => validateHttp(check.decode(http.rbac.v3.RBAC, bytes), check),
   override: {
     type: `${RBAC}PerRoute`,
     parse(bytes, check) {
       // Without `rbac`, it turns the filter off for its routes.
-      const message = check.decode(messages.RBACPerRoute, bytes).rbac;
-      return check.within('rbac', () => validate(message, check));
+      const message = check.decode(http.rbac.v3.RBACPerRoute, bytes).rbac;
+      return check.within('rbac', () => validateHttp(message, check));
     },
   },
-  create(config, { isInbound }) {
+  create(config, { inChain, isInbound }) {
     // Shadow rules refuse nothing, so a process's own requests may go without them.
-    if (!config.rules && !(config.shadowRules && isInbound)) return undefined;
-    const decide = judges.get(config) ?? createJudge(config);
-    judges.set(config, decide);
-    const authorize = (stream: Stream): Refusal | undefined =>
-      stream.request.peer ? decide(stream, stream.request.peer) : DENIED;
-    return { onRequest: authorize, onReroute: authorize };
+    if (!config.rules && !(isInbound && (config.shadowRules ?? inChain.shadowRules))) {
+      return undefined;
+    }
+    const prefix = config.prefix || inChain.prefix;
+    const shadowPrefix = config.shadowPrefix || inChain.shadowPrefix;
+    const judge = new Judge({ ...config, prefix, shadowPrefix }, 'envoy.filters.http.rbac');
+    const authorize = (stream: Stream): Refusal | undefined => judge.authorize(stream);
+    return { onRequest: authorize, onReroute: authorize, foresee: stream => judge.foresee(stream) };
   },
 };
 
@@ -58,39 +68,163 @@ export const networkRbac: FilterType<RbacConfig> = {
   type: 'envoy.extensions.filters.network.rbac.v3.RBAC',
   sides: ['network'],
   enforcesSecurity: true,
-  parse: (bytes, check) =>
-    validate(check.decode(envoy.extensions.filters.network.rbac.v3.RBAC, bytes), check),
-  create: (config, context) => rbac.create(config, context),
+  parse(bytes, check) {
+    const message = check.decode(network.rbac.v3.RBAC, bytes);
+    return {
+      ...validateRuleSets(message, true, check),
+      prefix: undefined,
+      shadowPrefix: message.shadowRulesStatPrefix,
+      delayDenyMs: check.duration('delay_deny', message.delayDeny),
+    };
+  },
+  create(config): Filter | undefined {
+    if (!config.rules && !config.shadowRules) return undefined;
+    const { delayDenyMs } = config;
+    const judge = new Judge(config, 'envoy.filters.network.rbac');
+    return {
+      onRequest(stream) {
+        const refusal = judge.authorize(stream);
+        if (!refusal || !delayDenyMs) return refusal;
+        return new Promise(resolve => {
+          const timer = stream.env.clock.after(delayDenyMs, () => resolve(refusal));
+          stream.onEnd(() => {
+            timer.cancel();
+            resolve(refusal);
+          });
+        });
+      },
+      foresee: stream => judge.foresee(stream),
+    };
+  },
 };
 
-function validate(
-  message:
-    Pick<envoy.extensions.filters.http.rbac.v3.RBAC, 'rules' | 'shadowRules'> | null | undefined,
-  check: Validation,
-): RbacConfig {
-  const read = (field: string, rules?: envoy.config.rbac.v3.RBAC | null): RuleSet | undefined =>
-    rules ? check.within(field, () => validateRuleSet(rules, check)) : undefined;
+function validateHttp(message: Message | null | undefined, check: Validation): RbacConfig {
   return {
-    rules: read('rules', message?.rules),
-    shadowRules: read('shadow_rules', message?.shadowRules),
+    ...validateRuleSets(message ?? {}, false, check),
+    prefix: message?.rulesStatPrefix ?? '',
+    shadowPrefix: message?.shadowRulesStatPrefix ?? '',
   };
 }
 
-function createJudge({ rules, shadowRules }: RbacConfig): Judge {
-  const enforce = rules && judge(rules, denials);
-  const rehearse = shadowRules && judge(shadowRules, shadowDenials);
-  return (stream, peer) => {
-    rehearse?.(stream, peer);
-    return enforce?.(stream, peer);
+function validateRuleSets(
+  message: Partial<Pick<Message, 'rules' | 'matcher' | 'shadowRules' | 'shadowMatcher'>>,
+  isNetwork: boolean,
+  check: Validation,
+): Pick<RbacConfig, 'rules' | 'shadowRules'> {
+  const read = (
+    prefix: string,
+    rules: Message['rules'],
+    matcher: Message['matcher'],
+  ): RuleSet | undefined => {
+    if (matcher) {
+      // As the API says, a matcher replaces the rules beside it.
+      if (rules) check.skip(`${prefix}rules`);
+      return check.within(`${prefix}matcher`, () => validateRuleMatcher(matcher, isNetwork, check));
+    }
+    if (!rules) return undefined;
+    return check.within(`${prefix}rules`, () => validateRules(rules, isNetwork, check));
+  };
+  return {
+    rules: read('', message.rules, message.matcher),
+    shadowRules: read('shadow_', message.shadowRules, message.shadowMatcher),
   };
 }
 
-function judge({ action, policies }: RuleSet, log: DenialLog): Judge {
-  const engine = new Engine(policies);
-  return ({ request, env }, peer) => {
-    const policy = engine.match(request, peer);
-    if (action === 'allow' ? policy : !policy) return undefined;
-    log.add(env, peer, request.path, policy);
+/** Decides by one configuration, and leaves the dynamic metadata that Envoy's filter does. */
+class Judge {
+  private readonly enforced: Engine<Policy> | undefined;
+  private readonly shadow: Engine<Policy> | undefined;
+  private readonly enforcedKeys: Keys | undefined;
+  private readonly shadowKeys: Keys;
+
+  constructor(
+    private readonly config: RbacConfig,
+    private readonly namespace: string,
+  ) {
+    const { rules, shadowRules, prefix, shadowPrefix } = config;
+    this.enforced = rules && engineOf(rules);
+    this.shadow = shadowRules && engineOf(shadowRules);
+    this.enforcedKeys = prefix === undefined ? undefined : keysOf(`${prefix}enforced`);
+    this.shadowKeys = keysOf(`${shadowPrefix}shadow`);
+  }
+
+  authorize(stream: Stream): Refusal | undefined {
+    const { request, env } = stream;
+    const { peer } = request;
+    const { rules, shadowRules, shadowPrefix } = this.config;
+    if (!peer) return DENIED;
+    const [policy, shadowPolicy] = this.match(stream, new Facts(stream, peer));
+    const what = request.isConnection ? 'a connection' : request.path;
+    if (denies(shadowRules, shadowPolicy) && !shadowPrefix.startsWith(ISTIO_CUSTOM)) {
+      shadowDenials.add(env, peer, what, shadowPolicy);
+    }
+    if (!denies(rules, policy)) return undefined;
+    denials.add(env, peer, what, policy);
     return DENIED;
-  };
+  }
+
+  foresee(stream: Stream): Forecast {
+    const { peer } = stream.request;
+    const { rules, shadowRules, delayDenyMs } = this.config;
+    const refusal = { value: DENIED, share: 1 };
+    if (!peer) return { refusal, reason: 'the caller is unknown' };
+    const [policy, shadowPolicy] = this.match(stream, new Facts(stream, peer));
+    const reason = rules
+      ? describe(rules, policy, '')
+      : shadowRules && describe(shadowRules, shadowPolicy, 'shadow ');
+    if (!denies(rules, policy)) return { reason };
+    return { refusal, reason, delayMs: delayDenyMs ? { value: delayDenyMs, share: 1 } : undefined };
+  }
+
+  private match({ metadata }: Stream, facts: Facts): [Policy | undefined, Policy | undefined] {
+    const { rules, shadowRules } = this.config;
+    const shadowPolicy = this.shadow?.match(facts);
+    const policy = this.enforced?.match(facts);
+    const fields = { ...(metadata.get(this.namespace) as Fields | undefined) };
+    record(fields, this.shadowKeys, shadowRules, shadowPolicy);
+    if (this.enforcedKeys) record(fields, this.enforcedKeys, rules, policy);
+    metadata.set(this.namespace, fields);
+    if (rules?.logs) {
+      const shared = metadata.get('envoy.common') as Fields | undefined;
+      metadata.set('envoy.common', { ...shared, access_log_hint: policy?.action === 'LOG' });
+    }
+    return [policy, shadowPolicy];
+  }
+}
+
+interface Keys {
+  readonly policy: string;
+  readonly result: string;
+}
+
+function keysOf(prefix: string): Keys {
+  return { policy: `${prefix}_effective_policy_id`, result: `${prefix}_engine_result` };
+}
+
+/** As in Envoy, a key that gets no value here keeps the one that an earlier RBAC filter gave it. */
+function record(
+  fields: Record<string, unknown>,
+  keys: Keys,
+  rules: RuleSet | undefined,
+  policy: Policy | undefined,
+): void {
+  const result = rules && (denies(rules, policy) ? 'denied' : 'allowed');
+  fields[keys.policy] = policy?.id ?? fields[keys.policy];
+  fields[keys.result] = result ?? fields[keys.result];
+}
+
+function engineOf(rules: RuleSet): Engine<Policy> {
+  const engine =
+    engines.get(rules) ?? new Engine(rules.branches, ({ action }) => action === 'DENY');
+  engines.set(rules, engine);
+  return engine;
+}
+
+function denies(rules: RuleSet | undefined, policy: Policy | undefined): boolean {
+  return policy ? policy.action === 'DENY' : rules?.action === 'ALLOW';
+}
+
+function describe({ action }: RuleSet, policy: Policy | undefined, kind: string): string {
+  if (!policy) return `no ${kind}${action} policy matches`;
+  return `the ${kind}${policy.action} policy ${quote(policy.name)} matches`;
 }

@@ -1,81 +1,132 @@
-// RBAC rules, from the wire to plain values (gRFC A41).
-import {
-  matchesString,
-  validateHeader,
-  validateRegex,
-  validateString,
-} from '../../resources/matchers';
-import type { Regex, StringMatcher } from '../../resources/model/matchers';
+// RBAC's `rules` (gRFC A41) and the actions of its `matcher`, from the wire to plain values.
+import { textMatcher, validateHeader, validateString } from '../../resources/matchers';
+import type { StringMatcher } from '../../resources/model/matchers';
 import { wrongType } from '../../resources/type-url';
 import type { Validation } from '../../resources/validation';
-import { rangeBits } from '../../routing/address-bits';
-import { matchesValue } from '../../routing/match';
 import { quote } from '../../util/text';
 import type * as wire from '../../wire/config';
-import { envoy } from '../../wire/generated/rbac';
+import { envoy, type xds } from '../../wire/generated/rbac';
 import { typeNameOf } from '../../wire/scalars';
-import type { Rule, RuleSet } from './engine';
+import { validateMetadataMatcher } from '../metadata';
+import { unpack, validateMatcher } from './matcher';
+import {
+  allOf,
+  anyOf,
+  type Branch,
+  headerRule,
+  metadataRule,
+  not,
+  PATH,
+  rangeRule,
+  type Rule,
+  type Subject,
+  textRule,
+  unknown,
+} from './rules';
+import { validateUriTemplate } from './uri-template';
 
 type Permission = envoy.config.rbac.v3.Permission;
 type Principal = envoy.config.rbac.v3.Principal;
+type Extension = envoy.config.core.v3.TypedExtensionConfig;
 type Read<M> = (message: M, check: Validation, place: Place) => Rule;
 
 interface Place {
   readonly depth: number;
-  /** The answer that counts against the caller: a match in a DENY, and the opposite under a `not`. */
-  readonly inDoubt: boolean;
+  /** Whether the rules judge connections, whose requests they cannot see. */
+  readonly isNetwork: boolean;
 }
 
-const { Action } = envoy.config.rbac.v3.RBAC;
+export interface Policy {
+  /** What logs and `explain` call it. */
+  readonly name: string;
+  /** What dynamic metadata calls it. */
+  readonly id: string;
+  readonly action: 'ALLOW' | 'DENY' | 'LOG';
+}
+
+export interface RuleSet {
+  readonly branches: readonly Branch<Policy>[];
+  /** The action of its policies. Only with `ALLOW` is a request that matches none of them denied. */
+  readonly action: Policy['action'];
+  /** Whether any of its policies has the action `LOG`. */
+  readonly logs: boolean;
+}
+
+/** The index is the number of `Action`. */
+const ACTIONS = ['ALLOW', 'DENY', 'LOG'] as const;
 const { MetadataSource } = envoy.config.rbac.v3;
 const MAX_DEPTH = 32;
 const MAX_PORT = 65535;
-/** These concern one hop and not the request, so a policy never sees them. */
-const HOP_BY_HOP = ['keep-alive', 'proxy-connection', 'transfer-encoding'];
-/** Envoy's policies can see these, but a gateway has taken them off by then. */
-const CONSUMED = ['connection', 'expect', 'trailer'];
 const URI_TEMPLATE = 'envoy.extensions.path.match.uri_template.v3.UriTemplateMatchConfig';
 const { UriTemplateMatchConfig } = envoy.extensions.path.match.uri_template.v3;
-const GATEWAY: Rule = { kind: 'gateway' };
+const MTLS = 'envoy.extensions.rbac.principals.mtls_authenticated.v3.Config';
+const { Config: MtlsConfig } = envoy.extensions.rbac.principals.mtls_authenticated.v3;
+const TLS: Rule = { kind: 'hasTls' };
 
-/** Undefined for rules that decide nothing. */
-export function validateRuleSet(
+export function validateRules(
   message: envoy.config.rbac.v3.RBAC,
+  isNetwork: boolean,
   check: Validation,
-): RuleSet | undefined {
-  const { action, auditLoggingOptions: audit } = message;
-  if (!(action in Action)) check.reject('action', `is unknown (${action})`);
-  check.each('audit_logging_options.logger_configs', audit?.loggerConfigs ?? [], logger => {
+): RuleSet {
+  const action = validateAction(message.action, check);
+  const loggers = message.auditLoggingOptions?.loggerConfigs ?? [];
+  check.each('audit_logging_options.logger_configs', loggers, logger => {
     if (!logger.isOptional) check.refuse('', 'is not supported and not marked `is_optional`');
   });
-  const place = { depth: 0, inDoubt: action === Action.DENY };
-  const policies = Object.entries(message.policies)
+  const place = { depth: 0, isNetwork };
+  // They go in order of name, so that the one reported does not depend on the encoding.
+  const branches = Object.entries(message.policies)
     .sort(([a], [b]) => (a < b ? -1 : 1))
     .map(([name, policy]) => ({
-      name,
-      rule: check.within(`policies[${quote(name)}]`, (): Rule => ({
-        kind: 'and',
-        rules: [
-          set('or', 'permissions', policy.permissions, permission, check, place),
-          set('or', 'principals', policy.principals, principal, check, place),
-        ],
-      })),
+      action: { name, id: name, action },
+      rule: check.within(`policies[${quote(name)}]`, () =>
+        allOf([
+          anyOf(list('permissions', policy.permissions, permission, check, place)),
+          anyOf(list('principals', policy.principals, principal, check, place)),
+        ]),
+      ),
     }));
-  if (action === Action.LOG) return void check.skip('');
-  return { action: action === Action.ALLOW ? 'allow' : 'deny', policies };
+  return { branches, action, logs: action === 'LOG' };
+}
+
+export function validateRuleMatcher(
+  message: xds.type.matcher.v3.Matcher,
+  isNetwork: boolean,
+  check: Validation,
+): RuleSet {
+  let logs = false;
+  const readAction = (extension: xds.core.v3.TypedExtensionConfig): Policy => {
+    const { type, url, bytes } = unpack(extension, check);
+    return check.within('typed_config', () => {
+      if (type !== 'envoy.config.rbac.v3.Action') check.reject('', wrongType(url, 'not Action'));
+      const { name: id, action: number } = check.decode(envoy.config.rbac.v3.Action, bytes);
+      if (!id) check.reject('name', 'is required');
+      const action = validateAction(number, check);
+      logs ||= action === 'LOG';
+      // Envoy Gateway calls every action ALLOW or DENY, and gives its rule's name to the extension.
+      return { name: (id === action && extension.name) || id, id, action };
+    });
+  };
+  const branches = validateMatcher(message, { isNetwork, readAction }, check);
+  return { branches, action: 'ALLOW', logs };
+}
+
+function validateAction(number: number, check: Validation): Policy['action'] {
+  return ACTIONS[number] ?? check.reject('action', `is unknown (${number})`);
 }
 
 function permission(message: Permission, check: Validation, place: Place): Rule {
   const { andRules, orRules, notRule, destinationIp, requestedServerName, uriTemplate } = message;
   const { destinationPort: port, destinationPortRange: ports } = message;
-  const { inDoubt } = place;
-  if (andRules) return set('and', 'and_rules.rules', andRules.rules, permission, check, place);
-  if (orRules) return set('or', 'or_rules.rules', orRules.rules, permission, check, place);
-  if (notRule) return not('not_rule', notRule, permission, check, place);
-  if (destinationIp) return ipRange('localIp', 'destination_ip', destinationIp, check, place);
+  if (andRules) return allOf(list('and_rules.rules', andRules.rules, permission, check, place));
+  if (orRules) return anyOf(list('or_rules.rules', orRules.rules, permission, check, place));
+  if (notRule) {
+    return not(check.within('not_rule', () => permission(notRule, check, deeper(place, check))));
+  }
+  if (destinationIp) return rangeRule('destination_ip', { kind: 'localIp' }, destinationIp, check);
   if (port != null) {
     if (port > MAX_PORT) check.reject('destination_port', `is ${port}, above ${MAX_PORT}`);
-    return { kind: 'localPort', start: port, end: port + 1, inDoubt };
+    return textRule({ kind: 'localPort' }, textMatcher('exact', String(port), false), check);
   }
   if (ports) {
     const { start, end } = ports;
@@ -85,174 +136,135 @@ function permission(message: Permission, check: Validation, place: Place): Rule 
         `is [${start}, ${end}), which is not a range of ports`,
       );
     }
-    return { kind: 'localPort', start, end, inDoubt };
+    return { kind: 'localPort', start, end };
   }
   if (requestedServerName) {
-    const name = text('requested_server_name', requestedServerName, check);
-    const sent: Rule = { kind: 'serverName', text: name, inDoubt };
-    if (check.rules.matchesServerName) return sent;
-    // A gRPC server takes the name to be empty, whatever the caller sent.
-    return choose(GATEWAY, sent, either(sent, matchesString(name, ''), place));
+    return text('requested_server_name', { kind: 'serverName' }, requestedServerName, check);
   }
-  if (uriTemplate) {
-    const regex = check.within('uri_template.typed_config', () => template(uriTemplate, check));
-    return { kind: 'path', text: { kind: 'regex', regex }, inDoubt };
-  }
-  return message.matcher ? unknown('matcher', check, place) : common(message, check, place);
+  if (uriTemplate)
+    return ofRequest('uri_template', check, place, () => template(uriTemplate, check));
+  return message.matcher ? unknown('matcher', check) : common(message, check, place);
 }
 
 function principal(message: Principal, check: Validation, place: Place): Rule {
   const { andIds, orIds, notId, authenticated, sourceIp, directRemoteIp, remoteIp } = message;
-  if (andIds) return set('and', 'and_ids.ids', andIds.ids, principal, check, place);
-  if (orIds) return set('or', 'or_ids.ids', orIds.ids, principal, check, place);
-  if (notId) return not('not_id', notId, principal, check, place);
+  if (andIds) return allOf(list('and_ids.ids', andIds.ids, principal, check, place));
+  if (orIds) return anyOf(list('or_ids.ids', orIds.ids, principal, check, place));
+  if (notId)
+    return not(check.within('not_id', () => principal(notId, check, deeper(place, check))));
   if (authenticated) {
-    const { principalName } = authenticated;
-    if (!principalName) return { kind: 'secure' };
-    const name = text('authenticated.principal_name', principalName, check);
-    const named: Rule = { kind: 'principal', text: name, inDoubt: place.inDoubt };
-    return { kind: 'and', rules: [{ kind: 'secure' }, named] };
+    const { principalName: name } = authenticated;
+    if (!name) return TLS;
+    return allOf([TLS, text('authenticated.principal_name', { kind: 'principal' }, name, check)]);
   }
-  if (sourceIp) return ipRange('remoteIp', 'source_ip', sourceIp, check, place);
-  if (directRemoteIp) return ipRange('remoteIp', 'direct_remote_ip', directRemoteIp, check, place);
-  if (remoteIp) return ipRange('clientIp', 'remote_ip', remoteIp, check, place);
-  if (message.filterState) return unknown('filter_state', check, place);
-  return message.custom ? unknown('custom', check, place) : common(message, check, place);
+  if (sourceIp) return rangeRule('source_ip', { kind: 'remoteIp' }, sourceIp, check);
+  if (directRemoteIp) {
+    return rangeRule('direct_remote_ip', { kind: 'directIp' }, directRemoteIp, check);
+  }
+  if (remoteIp) return rangeRule('remote_ip', { kind: 'clientIp' }, remoteIp, check);
+  if (message.filterState) return unknown('filter_state', check);
+  if (!message.custom) return common(message, check, place);
+  const any = message.custom.typedConfig;
+  return any && typeNameOf(any.type_url) === MTLS
+    ? check.within('custom.typed_config', () => mtlsAuthenticated(any.value, check))
+    : unknown('custom', check);
 }
 
 function common(message: Permission | Principal, check: Validation, place: Place): Rule {
-  const { any, header, urlPath, metadata, sourcedMetadata } = message;
+  const { any, header, urlPath, sourcedMetadata } = message;
   if (any != null) return any || check.reject('any', 'must be true');
-  if (header) return check.within('header', () => headerRule(header, check, place));
+  if (header) return ofRequest('header', check, place, () => headerCondition(header, check));
   if (urlPath) {
-    const path = text('url_path.path', urlPath.path, check);
-    return { kind: 'path', text: path, inDoubt: place.inDoubt };
+    return ofRequest('url_path', check, place, () => text('path', PATH, urlPath.path, check));
   }
-  if (metadata) return metadataRule('metadata', metadata, check, place);
+  if (message.metadata) return metadata('metadata', message.metadata, check);
   if (!sourcedMetadata) check.reject('', 'has no rule');
   const { metadataMatcher, metadataSource } = sourcedMetadata;
-  return metadataMatcher && metadataSource === MetadataSource.DYNAMIC
-    ? metadataRule('sourced_metadata', metadataMatcher, check, place)
-    : unknown('sourced_metadata', check, place);
+  return metadataSource === MetadataSource.DYNAMIC
+    ? metadata('sourced_metadata.metadata_matcher', metadataMatcher, check)
+    : unknown('sourced_metadata', check);
 }
 
-/** Metadata is what Envoy's other filters have found out, and none of those runs here. */
-function metadataRule(
+/** Envoy tries these on a connection as if it were an empty request, which no DENY would stop. */
+function ofRequest(field: string, check: Validation, place: Place, read: () => Rule): Rule {
+  const rule = check.within(field, read);
+  return place.isNetwork ? unknown(field, check) : rule;
+}
+
+function metadata(
   field: string,
-  { filter, path, invert }: envoy.type.matcher.v3.MetadataMatcher,
+  message: envoy.type.matcher.v3.MetadataMatcher | null | undefined,
   check: Validation,
-  place: Place,
 ): Rule {
-  const doubtful = unknown(field, check, place);
-  const isClaim =
-    filter === 'envoy.filters.http.jwt_authn' ||
-    (filter === 'istio_authn' && path[0]?.key.startsWith('request.auth.'));
-  // A request with no token has no claims, and no matcher holds for a value that is absent.
-  return isClaim ? choose({ kind: 'token' }, doubtful, invert) : doubtful;
+  if (!message) check.reject(field, 'is required');
+  const matcher = check.within(field, () => validateMetadataMatcher(message, check));
+  const rule = metadataRule(matcher, matcher.value);
+  return matcher.invert ? not(rule) : rule;
 }
 
-function unknown(field: string, check: Validation, { inDoubt }: Place): boolean {
-  check.skip(`${field} (cannot be evaluated, so it counts against the caller)`);
-  return inDoubt;
-}
-
-function headerRule(message: wire.HeaderMatcher, check: Validation, place: Place): Rule {
+function headerCondition(message: wire.HeaderMatcher, check: Validation): Rule {
   const header = validateHeader(message, check);
-  const { name } = header;
-  const { inDoubt } = place;
-  if (name === ':scheme' || name.startsWith('grpc-')) {
+  if (check.rules.nacksUnsupported && /^(:scheme$|grpc-)/.test(header.name)) {
     check.reject('name', `is ${quote(message.name)}, which a policy may not match`);
   }
-  if (name === 'host')
-    return { kind: 'header', header: { ...header, name: ':authority' }, inDoubt };
-  const sent: Rule = { kind: 'header', header, inDoubt };
-  const absent = matchesValue(header, undefined);
-  if (HOP_BY_HOP.includes(name)) return absent;
-  if (CONSUMED.includes(name)) return choose(GATEWAY, inDoubt, sent);
-  // gRPC hides this header from policies (gRFC A41), and Envoy does not.
-  return name === 'te' ? either(sent, absent, place) : sent;
+  return header.name === ':scheme' ? unknown('name', check) : headerRule(header);
 }
 
-/** `*` and `{name}` are one segment of a path, `**` is any number, and `{name=a/*}` names a part. */
-function template(
-  { typedConfig: any }: envoy.config.core.v3.TypedExtensionConfig,
-  check: Validation,
-): Regex {
-  if (!any) check.reject('', 'is required');
-  if (typeNameOf(any.type_url) !== URI_TEMPLATE) {
-    check.reject('', wrongType(any.type_url, 'not UriTemplateMatchConfig'));
+function template(extension: Extension, check: Validation): Rule {
+  const { type, url, bytes } = unpack(extension, check);
+  return check.within('typed_config', () => {
+    if (type !== URI_TEMPLATE) check.reject('', wrongType(url, 'not UriTemplateMatchConfig'));
+    const { pathTemplate } = check.decode(UriTemplateMatchConfig, bytes);
+    return {
+      kind: 'template',
+      template: validateUriTemplate('path_template', pathTemplate, check),
+    };
+  });
+}
+
+function mtlsAuthenticated(bytes: Uint8Array, check: Validation): Rule {
+  const { sanMatcher, anyValidatedClientCertificate } = check.decode(MtlsConfig, bytes);
+  if (!sanMatcher) {
+    if (anyValidatedClientCertificate) return { kind: 'hasCertificate' };
+    check.reject('', 'needs `san_matcher` or `any_validated_client_certificate`');
   }
-  const { pathTemplate } = check.decode(UriTemplateMatchConfig, any.value);
-  const globs = pathTemplate.replace(/\{\w+(?:=([^{}]+))?\}/g, (_, part?: string) => part ?? '*');
-  if (!globs.startsWith('/') || /[{}]|\*{3}|[^/*]\*/.test(globs)) {
-    check.reject('path_template', `is ${quote(pathTemplate)}, which is not a valid template`);
-  }
-  const regex = globs.replace(/\*\*?|[\\^$.|?+()[\]]/g, part =>
-    part === '**' ? '.*' : part === '*' ? '[^/]+' : `\\${part}`,
-  );
-  return validateRegex('path_template', { regex }, check);
-}
-
-function choose(condition: Rule, then: Rule, otherwise: Rule): Rule {
-  return {
-    kind: 'or',
-    rules: [
-      { kind: 'and', rules: [condition, then] },
-      { kind: 'and', rules: [{ kind: 'not', rule: condition }, otherwise] },
-    ],
-  };
-}
-
-/** Two readings of one rule, which leave it in doubt where they disagree. */
-function either(one: Rule, other: Rule, { inDoubt }: Place): Rule {
-  return { kind: inDoubt ? 'or' : 'and', rules: [one, other] };
-}
-
-function ipRange(
-  kind: 'localIp' | 'remoteIp' | 'clientIp',
-  field: string,
-  { addressPrefix, prefixLen }: envoy.config.core.v3.CidrRange,
-  check: Validation,
-  { inDoubt }: Place,
-): Rule {
-  const length = prefixLen?.value ?? 0;
-  const prefix = rangeBits(addressPrefix, length);
-  if (!prefix) check.reject(field, `is ${quote(`${addressPrefix}/${length}`)}, not an IP range`);
-  return { kind, prefix, inDoubt };
+  const { validateSanMatcher } =
+    require('../../resources/tls/secrets') as typeof import('../../resources/tls/secrets');
+  const san = check.within('san_matcher', () => validateSanMatcher(sanMatcher, check));
+  const { type, oid, matcher } = san;
+  // A certificate for `*.shop` is one for `web.shop`.
+  const texts: StringMatcher[] =
+    type === 'DNS' && matcher.kind === 'exact'
+      ? [matcher.value, matcher.value.replace(/^[^.]+(?=\.)/, '*')].map(host =>
+          textMatcher('exact', host, true),
+        )
+      : [matcher];
+  return anyOf(texts.map(one => textRule({ kind: 'san', type, oid }, one, check)));
 }
 
 function text(
   field: string,
+  subject: Subject,
   message: wire.StringMatcher | null | undefined,
   check: Validation,
-): StringMatcher {
+): Rule {
   if (!message) check.reject(field, 'is required');
-  return check.within(field, () => validateString(message, check));
+  return check.within(field, () => textRule(subject, validateString(message, check), check));
 }
 
-function set<M>(
-  kind: 'and' | 'or',
+function list<M>(
   field: string,
   items: readonly M[],
   read: Read<M>,
   check: Validation,
   place: Place,
-): Rule {
+): readonly Rule[] {
   // As in Envoy. An empty list would match everything or nothing, and neither is likely meant.
   if (items.length === 0) check.reject(field, 'needs at least one entry');
-  const rules = check.each(field, items, item => read(item, check, deeper(place, check)));
-  return rules.length === 1 ? (rules[0] as Rule) : { kind, rules };
+  return check.each(field, items, item => read(item, check, deeper(place, check)));
 }
 
-function not<M>(field: string, item: M, read: Read<M>, check: Validation, place: Place): Rule {
-  const negated = { ...place, inDoubt: !place.inDoubt };
-  return {
-    kind: 'not',
-    rule: check.within(field, () => read(item, check, deeper(negated, check))),
-  };
-}
-
-function deeper({ depth, inDoubt }: Place, check: Validation): Place {
-  if (depth >= MAX_DEPTH) check.reject('', `is nested over ${MAX_DEPTH} rules deep`);
-  return { depth: depth + 1, inDoubt };
+function deeper(place: Place, check: Validation): Place {
+  if (place.depth >= MAX_DEPTH) check.reject('', `is nested over ${MAX_DEPTH} rules deep`);
+  return { ...place, depth: place.depth + 1 };
 }
