@@ -102,5 +102,5 @@ export function registerFilter<Config = Record<string, unknown>>(
   definition: FilterDefinition<Config>,
 ): void {
   const { addFilter } = require('./definition') as typeof import('./definition');
-  addFilter(type, definition as FilterDefinition<unknown>);
+  addFilter(type, definition);
 }
