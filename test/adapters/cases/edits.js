@@ -157,7 +157,7 @@ module.exports = [
   },
   {
     name: "a route's own answer gets the response's edits",
-    on: [...HTTP, 'channel'],
+    on: [...HTTP, 'HTTP server', 'channel'],
     host: signed('host'),
     routes: [
       { match: matching('/s/Moved'), redirect: { path_redirect: '/new' }, ...signed('route') },

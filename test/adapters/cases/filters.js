@@ -12,7 +12,7 @@ const {
 } = require('../../routing/rate-limit-configs');
 const rbac = require('../../routing/rbac-configs');
 const {
-  EXPLAIN,
+  CALLED, EXPLAIN,
   HTTP,
   LINKERD_IN,
   LINKERD_OUT,
@@ -26,8 +26,7 @@ const {
   weighted,
 } = require('./words');
 
-const FAULTY = [...OUTBOUND, ...EXPLAIN];
-const GUARDED = ['gateway', 'server'];
+const FAULTY = [...OUTBOUND, 'HTTP server', ...EXPLAIN];
 const A = { to: 'a' };
 const OFF = wrapped({ disabled: true });
 
@@ -317,7 +316,7 @@ module.exports = [
 
   {
     name: 'RBAC: ALLOW admits only what a policy matches',
-    on: GUARDED,
+    on: CALLED,
     filters: [
       filter(
         rules(
@@ -336,7 +335,7 @@ module.exports = [
   },
   {
     name: 'RBAC: DENY sees the normalised path and any line of a header, and is not optional',
-    on: GUARDED,
+    on: CALLED,
     manager: { normalize_path: true },
     filters: [
       filter(rules(denying([rbac.path({ exact: '/s/Delete' }), rbac.header('x-role', 'guest')])), {
@@ -351,7 +350,7 @@ module.exports = [
   },
   {
     name: 'RBAC: an override with no rules turns it off',
-    on: GUARDED,
+    on: CALLED,
     filters: [filter(rules(denying()))],
     routes: [to('a', '/s/Open', overriding(rulesHere())), to('a')],
     tries: [
@@ -361,7 +360,7 @@ module.exports = [
   },
   {
     name: 'RBAC: it judges a request whose route would not serve it',
-    on: GUARDED,
+    on: CALLED,
     filters: [filter(rules(denying()))],
     routes: [{ match: matching(), redirect: { path_redirect: '/new' } }],
     tries: [[{}, DENIED]],
@@ -375,7 +374,7 @@ module.exports = [
 
   {
     name: 'CORS: preflights and responses',
-    on: HTTP,
+    on: [...HTTP, 'HTTP server'],
     filters: [filter(CORS)],
     host: overriding(
       corsPolicy(WEB, { allow_methods: 'PUT', max_age: '60', expose_headers: 'x-reply' }),
@@ -408,7 +407,7 @@ module.exports = [
   },
   {
     name: "CORS: a later filter's refusal has its headers",
-    on: HTTP,
+    on: [...HTTP, 'HTTP server'],
     filters: [filter(CORS), filter(closed('local'), { name: 'limit' })],
     host: overriding(corsPolicy(WEB)),
     tries: [[{ headers: { origin: WEB } }, { filtered: 429, got: ALLOWS_WEB }]],

@@ -1,9 +1,8 @@
 'use strict';
 
 // What a connection manager does to a request before it is routed.
-const { EXPLAIN, LIVE, XDS, XDS_GRPC, to, virtualHost } = require('./words');
+const { CALLED, EXPLAIN, LIVE, XDS, XDS_GRPC, to, virtualHost } = require('./words');
 
-const INBOUND = ['gateway', 'server'];
 const BAD = { refused: 'bad request' };
 const TOO_LARGE = { refused: 'too large' };
 const CLEANED = { to: 'a', saw: { ':path': '/s/Get' } };
@@ -121,13 +120,13 @@ module.exports = [
   },
   {
     name: 'server_name',
-    on: INBOUND,
+    on: CALLED,
     manager: { server_name: 'shop' },
     tries: [[{}, { to: 'a', got: { server: 'shop' } }]],
   },
   {
     name: 'a caller cannot claim a certificate',
-    on: INBOUND,
+    on: CALLED,
     tries: [
       [
         { headers: { 'x-forwarded-client-cert': 'URI=spiffe://shop/admin' } },
@@ -137,7 +136,7 @@ module.exports = [
   },
   {
     name: 'use_remote_address',
-    on: INBOUND,
+    on: CALLED,
     manager: { use_remote_address: true },
     tries: [
       [

@@ -30,13 +30,13 @@ const HTTP = ['dispatcher', 'gateway'];
 /** The xDS adapters that send a request on to a cluster. */
 const OUTBOUND = ['channel', ...HTTP];
 /** The xDS adapters that take real requests. */
-const LIVE = [...OUTBOUND, 'server'];
+const LIVE = [...OUTBOUND, 'server', 'HTTP server'];
 /** Those of them whose requests come from a caller. */
-const CALLED = ['gateway', 'server'];
+const CALLED = ['gateway', 'server', 'HTTP server'];
 const EXPLAIN = ['explain gRPC', 'explain HTTP'];
 const XDS = [...LIVE, ...EXPLAIN];
 const XDS_GRPC = ['channel', 'server', 'explain gRPC'];
-const XDS_HTTP = [...HTTP, 'explain HTTP'];
+const XDS_HTTP = [...HTTP, 'HTTP server', 'explain HTTP'];
 const LINKERD_OUT = ['Linkerd channel', 'Linkerd dispatcher'];
 const LINKERD_IN = ['Linkerd gRPC server', 'Linkerd HTTP server'];
 const LINKERD_HTTP = ['Linkerd dispatcher', 'Linkerd HTTP server'];

@@ -5,7 +5,7 @@
 const http = require('node:http');
 const { setImmediate } = require('node:timers/promises');
 const grpc = require('@grpc/grpc-js');
-const { ListenerType, XdsServer, register } = require('xds-mesh');
+const { ListenerType, XdsServer, register, serve } = require('xds-mesh');
 const { MeshDispatcher, createProxyHandler } = require('xds-mesh/http');
 const {
   cluster,
@@ -223,6 +223,39 @@ const server = {
   },
 };
 
+/** Under a sidecar's Listener, a route to any cluster is served. */
+function forwarded(original) {
+  const { route, request_headers_to_add = [] } = original;
+  if (!route?.cluster) return original;
+  const edits = [...request_headers_to_add, set(ROUTE_HEADER, route.cluster)];
+  return { ...original, request_headers_to_add: edits };
+}
+
+function sidecarListener(testCase, name) {
+  const { filters, manager: connectionManager } = testCase;
+  const routes = routesOf(testCase, name, forwarded);
+  const fields = { name, traffic_direction: 'INBOUND' };
+  return serverListener('0.0.0.0:15006', { routes, filters, connectionManager, ...fields });
+}
+
+const httpServer = {
+  protocol: 'http',
+  statusOf: httpStatusOf('http'),
+  async start(t, backends, profile) {
+    const { client, accept } = await startShared(t, backends, profile, 'http');
+    const agent = new http.Agent({ keepAlive: true });
+    t.teardown(() => agent.destroy());
+    return async (testCase, id) => {
+      await accept(sidecarListener(testCase, id));
+      const options = { host: '127.0.0.1', port: 0, listener: id };
+      const port = await serve(client, backends.httpServer(), options);
+      t.teardown(() => port.close({ graceMs: 0 }));
+      await port.ready();
+      return httpCaller(port.port, agent);
+    };
+  },
+};
+
 const explain = protocol => ({
   protocol,
   sendsNothing: true,
@@ -259,6 +292,7 @@ module.exports = {
   dispatcher,
   gateway,
   server,
+  'HTTP server': httpServer,
   'explain gRPC': explain('grpc'),
   'explain HTTP': explain('http'),
 };
