@@ -1,5 +1,6 @@
 // The contract between HTTP filters and the runner. It knows no transport.
 import type { FilterParser } from '../resources/listener/http-filters';
+import type { Role } from '../resources/model/listener';
 import type { RouteRequest } from '../routing/request';
 import type { Refusal, Stream, StreamResponse } from '../routing/stream';
 import type { RuntimeSnapshot } from '../util/environment';
@@ -23,6 +24,7 @@ export interface FilterContext<Config> {
   /** Those of every level that has one, the most specific first. */
   readonly overrides: readonly Config[];
   readonly runtime: RuntimeSnapshot | undefined;
+  readonly role: Role;
   /** Whether its requests come from another process. */
   readonly isInbound: boolean;
 }

@@ -90,7 +90,7 @@ function createFilter(
   }
   const overrides = found.flatMap(each => (each.type ? [each.config] : []));
   const config = overrides.length > 0 ? overrides[0] : inChain;
-  const filter = type?.create(config, { name, inChain, overrides, runtime, isInbound });
+  const filter = type?.create(config, { name, inChain, overrides, runtime, role, isInbound });
   if (!filter || isInbound || type?.sides.includes('outbound')) return filter;
   const advice = 'only a server or a gateway runs; list it in `skipFilters` to go without it';
   return refusing(() =>

@@ -14,6 +14,7 @@ import { asBuffer } from '../../wire/scalars';
 import { fromStruct, READ_AS_JSON } from '../../wire/struct';
 import type { Filter, FilterContext, FilterType } from '../filter';
 import { findFilter, REGISTERED } from '../index';
+import { refusing } from '../runner';
 import type { FilterDefinition } from './register';
 import { FilterView } from './view';
 
@@ -43,13 +44,13 @@ class Parsed {
   }
 }
 
-/** One filter's view of one request, and the configurations under which it judged that. */
+/** One filter's view of one request, and the configuration under which it judged that. */
 interface Visit {
   readonly view: FilterView;
   readonly judgedBy: string;
 }
 
-/** They are kept by the name of their filter. */
+/** Each request has one for each of its filters. */
 const visits = new WeakMap<Stream, Map<string, Visit>>();
 
 export function addFilter(type: string, definition: Definition): void {
@@ -65,7 +66,15 @@ export function addFilter(type: string, definition: Definition): void {
     ...(sides.every(side => side === 'inbound' || side === 'network') && {
       enforcesSecurity: true,
     }),
-    create: (config, context) => createFilter(definition, config, context),
+    create(config, context) {
+      const isServed = context.role === 'server' || context.role === 'sidecar';
+      if (!isServed || sides.includes('inbound') || sides.includes('network')) {
+        return createFilter(definition, config, context);
+      }
+      // A proxy's Listener is read before it is known whether a gateway or a served port follows it.
+      const problem = `Filter ${quote(context.name)} is not registered for the side "inbound"`;
+      return refusing(() => filterFailure(problem));
+    },
   };
   for (const name of override ? [type, override.type] : [type]) {
     REGISTERED.set(name, filter);
@@ -156,7 +165,8 @@ function createFilter(
   { name, inChain }: FilterContext<Parsed>,
 ): Filter {
   const { timeoutMs = TIMEOUT_MS } = definition;
-  const settings = config.fingerprint + inChain.fingerprint;
+  // Two filters of a chain may have the same name.
+  const key = `${name} ${inChain.fingerprint}`;
   const filter: Filter = {
     foresee: () => ({ isUndecided: true, reason: "it is the application's own code" }),
   };
@@ -164,21 +174,21 @@ function createFilter(
     filter.onRequest = stream => {
       const view = new FilterView(stream);
       const known = visits.get(stream) ?? new Map<string, Visit>();
-      visits.set(stream, known.set(name, { view, judgedBy: settings }));
+      visits.set(stream, known.set(key, { view, judgedBy: config.fingerprint }));
       return view.judge(timeoutMs, request =>
         definition.onRequest?.(request, config.value, inChain.value),
       );
     };
     // What a user's code counts or sends must not happen twice unless the new route has other rules.
     filter.onReroute = stream => {
-      if (visits.get(stream)?.get(name)?.judgedBy === settings) return undefined;
+      if (visits.get(stream)?.get(key)?.judgedBy === config.fingerprint) return undefined;
       const problem = `Filter ${quote(name)} has not judged the request by the rules of its new route`;
       return { ...filterFailure(problem), canJudgeAgain: true };
     };
   }
   if (definition.onResponse) {
     filter.onResponse = (stream, response) => {
-      const view = visits.get(stream)?.get(name)?.view ?? new FilterView(stream);
+      const view = visits.get(stream)?.get(key)?.view ?? new FilterView(stream);
       view.show(response, shown => definition.onResponse?.(shown, config.value, inChain.value));
     };
   }

@@ -87,7 +87,10 @@ export function validateHttpFilters(
   check.each('http_filters', messages, message => {
     const { name } = message;
     if (!name) check.reject('name', 'is required');
-    if (names.has(name)) check.reject('name', `repeats ${quote(name)}`);
+    // Envoy allows a repeat, and Istio gives each of a sidecar's RBAC filters the same name.
+    if (names.has(name) && check.rules.nacksUnsupported) {
+      check.reject('name', `repeats ${quote(name)}`);
+    }
     names.add(name);
     const filter = validateHttpFilter(message, isServer, check);
     if (!filter) return;

@@ -21,6 +21,7 @@ const onServer = {
   ...WRONG,
 };
 const inGrpc = { on: XDS_GRPC, because: 'gRFCs A28 and A36 fail any other action', ...WRONG };
+const anyCluster = { on: ['HTTP server'], because: 'any cluster is the application', to: 'a' };
 
 /** A case whose one route has these fields in its RouteAction. */
 const rewriting = (name, action, request, saw, more) => ({
@@ -57,8 +58,8 @@ module.exports = [
     on: XDS,
     routes: [{ match: matching(), route: { cluster_header: 'x-cluster' } }, to('a')],
     tries: [
-      [{ headers: { 'x-cluster': 'b' } }, { to: 'b', but: inGrpc }],
-      [{}, { refused: 'no cluster named', but: inGrpc }],
+      [{ headers: { 'x-cluster': 'b' } }, { to: 'b', but: [inGrpc, anyCluster] }],
+      [{}, { refused: 'no cluster named', but: [inGrpc, anyCluster] }],
     ],
   },
   {

@@ -12,7 +12,8 @@ const {
 } = require('../../routing/rate-limit-configs');
 const rbac = require('../../routing/rbac-configs');
 const {
-  CALLED, EXPLAIN,
+  CALLED,
+  EXPLAIN,
   HTTP,
   LINKERD_IN,
   LINKERD_OUT,
@@ -365,7 +366,7 @@ module.exports = [
     routes: [{ match: matching(), redirect: { path_redirect: '/new' } }],
     tries: [[{}, DENIED]],
   },
-  ...overrideCases('RBAC', GUARDED, {
+  ...overrideCases('RBAC', CALLED, {
     config: n => rules(denying(rbac.header('x-level', `${n}`))),
     override: n => rulesHere(denying(rbac.header('x-level', `${n}`))),
     request: n => ({ headers: { 'x-level': `${n}` } }),

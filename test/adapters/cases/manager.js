@@ -86,7 +86,7 @@ module.exports = [
       to: 'b',
       saw: { ':path': '/t/../s/Get' },
       but: {
-        on: ['gateway'],
+        on: ['gateway', 'HTTP server'],
         because: 'its backend might resolve a path that rules saw unresolved',
         ...BAD,
       },

@@ -226,8 +226,9 @@ const server = {
 /** Under a sidecar's Listener, a route to any cluster is served. */
 function forwarded(original) {
   const { route, request_headers_to_add = [] } = original;
-  if (!route?.cluster) return original;
-  const edits = [...request_headers_to_add, set(ROUTE_HEADER, route.cluster)];
+  if (!route) return original;
+  const name = route.cluster ?? route.weighted_clusters?.clusters[0].name ?? 'a';
+  const edits = [...request_headers_to_add, set(ROUTE_HEADER, name)];
   return { ...original, request_headers_to_add: edits };
 }
 
