@@ -287,7 +287,7 @@ export class FilterRunner implements Stream {
     const pending: ActiveFilter[] = [];
     // Envoy never goes back, which lets a request skip the authorization of the route it ends on.
     for (const next of this.route.filters) {
-      if (ran.every(({ name }) => name !== next.name)) {
+      if (ran.every(({ index }) => index !== next.index)) {
         if ((next.index ?? 0) > reached || guardsRoute(next)) pending.push(next);
       } else if (guardsRoute(next)) {
         const refusal = next.filter.onReroute?.(this);
