@@ -33,6 +33,8 @@ const CLI = path.join(ROOT, manifest.bin['xds-mesh']);
 const SERVING_PORT = '9901';
 /** Each of these pages has a test that counts its programs, and runs them all. */
 const RUN_ELSEWHERE = ['docs/http.md', 'docs/gateway.md', 'docs/linkerd-server.md'];
+/** test/examples runs it under its own Listener. */
+const EXAMPLE = 'examples/express/app.js';
 /** A file that is wrong on purpose. test/cli/validate.test.js compares what is said of it. */
 const FAULTY = 'clusters.yaml';
 /** Programs whose comments do not say all that they must print. */
@@ -103,7 +105,7 @@ t.test('every block is in a language that is checked', async t => {
 t.test('every program runs, and prints what its comments say', async t => {
   const { env } = await startWorld(t);
   for (const { page, where, language, text } of blocksIn('js', 'diff')) {
-    if (RUN_ELSEWHERE.includes(page)) continue;
+    if (RUN_ELSEWHERE.includes(page) || text === read(EXAMPLE)) continue;
     const port = await freePort();
     const source = language === 'diff' ? text.replace(/^-.*\n|^[+ ]/gm, '') : text;
     const program = source.replaceAll(SERVING_PORT, port).replaceAll(':50051', `:${port}`);

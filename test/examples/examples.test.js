@@ -2,6 +2,7 @@ const { execFile } = require('node:child_process');
 const path = require('node:path');
 const { promisify } = require('node:util');
 const t = require('tap');
+const { BLOCKS, read } = require('../docs/manual');
 
 async function run(name) {
   const file = path.join(__dirname, '../../examples', name);
@@ -39,4 +40,21 @@ t.test('the gateway example rewrites, redirects and limits', async t => {
     '/report: 429 local_rate_limited',
     '/other: 404',
   ]);
+});
+
+t.test('the Express service lets in one workload with a token, as its page shows', async t => {
+  t.strictSame((await run('express/main.js')).trim().split('\n'), [
+    'web: 200 orders of ann, for spiffe://shop/web',
+    'web, with no token: 401 Jwt is missing',
+    'web, deleting: 403 RBAC: access denied',
+    'ads: 403 RBAC: access denied',
+    'no certificate: refused',
+    'plaintext: refused',
+  ]);
+  t.strictSame(
+    BLOCKS.filter(({ page }) => page === 'docs/server.md')
+      .slice(0, 2)
+      .map(({ text }) => text),
+    ['app.js', 'listener.yaml'].map(name => read(`examples/express/${name}`)),
+  );
 });
