@@ -31,7 +31,7 @@ function describeMessage(type, method) {
     `namespace ${type.name} {`,
     `interface $Properties { ${properties.join(' ')} }`,
     method === 'encode'
-      ? `function encode(message: ${self}.$Properties): $Writer;`
+      ? `function encode(message: ${self}.$Properties, capacity?: number): $Writer;`
       : `function decode(input: $Reader | Uint8Array): ${self};`,
     ...type.nestedArray.flatMap(nested => describe(nested, method)),
     '}',

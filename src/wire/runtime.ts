@@ -211,6 +211,13 @@ export function decoder<M>(read: Read<M>): (input: Uint8Array | MessageReader) =
   };
 }
 
-export function encoder<M>(write: (message: M, writer: Writer) => Writer): (message: M) => Writer {
-  return message => write(message, Writer.create());
+/** A `capacity` in bytes saves copying a large message each time that it outgrows its buffer. */
+export function encoder<M>(
+  write: (message: M, writer: Writer) => Writer,
+): (message: M, capacity?: number) => Writer {
+  return (message, capacity) => {
+    const writer = Writer.create();
+    if (capacity) writer.buf = Buffer.allocUnsafe(capacity);
+    return write(message, writer);
+  };
 }

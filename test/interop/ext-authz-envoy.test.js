@@ -3,15 +3,17 @@
 // Real Envoy and we get the same Listeners and requests, and ask the same authorization services.
 
 const http = require('node:http');
+const https = require('node:https');
 const t = require('tap');
-const { XdsClient } = require('xds-mesh');
+const { serve, XdsClient } = require('xds-mesh');
 const { createProxyHandler } = require('xds-mesh/http');
 const authz = require('../support/authorizer');
+const { createAuthority } = require('../support/certificates');
 const { inline, staticCluster } = require('../support/envoy');
 const { listen, request } = require('../support/gateway');
 const { startHttpBackend } = require('../support/http');
 const { startEnvoy } = require('./envoy/process');
-const { gatewayListener, on } = require('./envoy/shapes');
+const { gatewayListener, on, typed } = require('./envoy/shapes');
 const { GoTool } = require('./support/go');
 
 const { allow, extAuthz, httpService, names, option, perRoute, refuse } = authz;
@@ -64,6 +66,23 @@ const HTTP_ANSWERS = [
   { reply: [503, { 'x-d': 'service' }, 'broken'] },
 ];
 
+const ca = createAuthority();
+const transport_socket = authz.mutualTls(
+  ca,
+  ca.issue({ uri: ['spiffe://shop/cart'], dns: ['cart'] }),
+);
+const CALLERS = [
+  { uri: ['spiffe://shop/web'] },
+  { dns: ['web', 'www'] },
+  { organization: 'Shop, Inc' },
+].map(names => ({
+  ...ca.issue(names),
+  transport: https,
+  ca: ca.cert,
+  servername: 'cart',
+}));
+const TLS_DETAILS = { include_peer_certificate: true, include_tls_session: true };
+
 /** Each has the filter's settings, perhaps routes, and requests with what the service is to answer. */
 const GROUPS = {
   attributes: {
@@ -97,6 +116,18 @@ const GROUPS = {
       { headers: { 'x-twice': ['one', 'two'], 'x-empty': '', 'x-bytes': 'caf\xc3\xa9 \xff' } },
       { method: 'DELETE', ...sent },
     ],
+  },
+  tls: { config: TLS_DETAILS, chain: () => ({ transport_socket }), cases: CALLERS },
+  network: {
+    config: { filter_enabled: { default_value: { numerator: 0 } } },
+    chain: ({ filters }) => ({
+      transport_socket,
+      filters: [
+        authz.networkExtAuthz({ ...TLS_DETAILS, bootstrap_metadata_labels_key: 'labels' }),
+        ...filters,
+      ],
+    }),
+    cases: CALLERS,
   },
   raw: {
     config: { encode_raw_headers: true, disallowed_headers: names('x-b', 'x-request-id') },
@@ -247,6 +278,22 @@ const GROUPS = {
   },
 };
 
+/** `chain` replaces the fields of the filter chain, given those that it would have. */
+function listenerOf(name, { config, routes = [on('/')], host, chain }) {
+  const listener = gatewayListener(name, { filters: [extAuthz(config)], routes, host });
+  const [usual] = listener.filter_chains;
+  // Envoy knows the name that a connection asks for only from this filter.
+  const inspector = {
+    name: 'tls',
+    typed_config: typed('filters.listener.tls_inspector.v3.TlsInspector'),
+  };
+  return {
+    ...listener,
+    listener_filters: chain && [inspector],
+    filter_chains: [{ ...usual, ...chain?.(usual) }],
+  };
+}
+
 /** These differ from run to run, or are the proxy's own and not the filter's. */
 const UNSTEADY =
   /^(date|server|connection|keep-alive|transfer-encoding|x-request-id|x-forwarded-for|x-envoy-(internal|expected-rq-timeout-ms|upstream-service-time))$/;
@@ -287,9 +334,7 @@ t.test('authorization services are asked and obeyed as they are by Envoy', { ski
     node: { id: 'node', cluster: 'test', metadata: { labels: { app: 'shop' } } },
     static_resources: {
       clusters,
-      listeners: groups.map(([name, { config, routes = [on('/')], host }]) =>
-        gatewayListener(name, { filters: [extAuthz(config)], routes, host }),
-      ),
+      listeners: groups.map(([name, group]) => listenerOf(name, group)),
     },
   });
   const envoy = await startEnvoy(bootstrapOf(Object.entries(GROUPS)));
@@ -317,22 +362,44 @@ t.test('authorization services are asked and obeyed as they are by Envoy', { ski
     };
   }
 
-  for (const [name, group] of Object.entries(GROUPS)) {
-    await t.test(name, async t => {
-      const client = new XdsClient({
-        bootstrap: bootstrapOf([[name, group]]),
-        logger: { warn() {} },
-      });
-      t.teardown(() => client.close());
-      const handler = createProxyHandler({ client, listener: name });
+  const PLACES = {
+    async gateway(t, client, listener) {
+      const handler = createProxyHandler({ client, listener });
       t.teardown(() => handler.close());
-      const port = await listen(t, http.createServer(handler));
-      for (const { except, ...one } of group.cases) {
-        const theirs = await observe(envoy.ports[name], one);
-        const ours = await observe(port, one);
-        for (const seen of [ours, theirs]) delete seen[except];
-        t.strictSame(ours, theirs, JSON.stringify(one));
-      }
-    });
+      return listen(t, http.createServer(handler));
+    },
+    async server(t, client, listener) {
+      const server = http.createServer((req, res) => app.server.emit('request', req, res));
+      const served = await serve(client, server, { host: '127.0.0.1', port: 0, listener });
+      t.teardown(() => served.close({ graceMs: 0 }));
+      await served.ready();
+      return served.port;
+    },
+  };
+  for (const [name, group] of Object.entries(GROUPS)) {
+    for (const place of group.chain ? ['server'] : Object.keys(PLACES)) {
+      await t.test(`${name} (${place})`, async t => {
+        const bootstrap = bootstrapOf([[name, group]]);
+        const client = new XdsClient({ bootstrap, logger: { warn() {} } });
+        t.teardown(() => client.close());
+        const port = await PLACES[place](t, client, name);
+        for (const { except, ...one } of group.cases) {
+          const theirs = await observe(envoy.ports[name], one);
+          const ours = await observe(port, one);
+          for (const seen of [ours, theirs]) delete seen[except];
+          t.strictSame(
+            ours,
+            theirs,
+            JSON.stringify({
+              ...one,
+              cert: undefined,
+              key: undefined,
+              ca: undefined,
+              transport: undefined,
+            }),
+          );
+        }
+      });
+    }
   }
 });

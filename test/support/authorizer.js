@@ -39,6 +39,28 @@ const networkExtAuthz = fields => ({
   }),
 });
 
+const TCP_PROXY = {
+  name: 'tcp',
+  typed_config: typed('envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy', {
+    stat_prefix: 'tcp',
+    cluster: 'a',
+  }),
+};
+
+/** A transport socket that shows this certificate, and requires one of `ca`'s. */
+const mutualTls = (ca, { cert, key }) => ({
+  name: 'envoy.transport_sockets.tls',
+  typed_config: typed('envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext', {
+    require_client_certificate: true,
+    common_tls_context: {
+      tls_certificates: [
+        { certificate_chain: { inline_string: cert }, private_key: { inline_string: key } },
+      ],
+      validation_context: { trusted_ca: { inline_string: ca.cert } },
+    },
+  }),
+});
+
 /** The fields of a route or a virtual host that give the filter these settings. */
 const perRoute = (fields, name = 'authz') => ({
   typed_per_filter_config: { [name]: typed(`${EXT_AUTHZ}PerRoute`, fields) },
@@ -88,10 +110,12 @@ module.exports = {
   extAuthz,
   grpcService,
   httpService,
+  mutualTls,
   names,
   networkExtAuthz,
   option,
   perRoute,
   refuse,
   startAuthorizer,
+  TCP_PROXY,
 };

@@ -110,7 +110,7 @@ function editOf({ header, append, appendAction }: Option, unset: boolean): Heade
     value: isAscii
       ? value
       : (value || !rawValue ? Buffer.from(value) : asBuffer(rawValue)).toString('latin1'),
-    overwrite: append ? !append.value : appendAction === 0 ? unset : ACTIONS[appendAction - 1],
+    overwrite: append ? !append.value : appendAction ? ACTIONS[appendAction - 1] : unset,
   };
 }
 

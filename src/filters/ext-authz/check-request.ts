@@ -72,7 +72,8 @@ export function encodeRequestCheck(
       ...(body && (asBytes ? { rawBody: body.bytes } : { body: sanitize(body.bytes) })),
     },
   };
-  return encode(attributes);
+  const headerBytes = lines.reduce((sum, [name, value]) => sum + name.length + value.length, 0);
+  return encode(attributes, headerBytes + (body?.bytes.length ?? 0));
 }
 
 /** An HTTP service gets the caller's own method, path and host, and only some of its headers. */
@@ -106,8 +107,10 @@ export function httpCheck(
   };
 }
 
-function encode(attributes: Attributes): Uint8Array {
-  return envoy.service.auth.v3.CheckRequest.encode({ attributes }).finish();
+function encode(attributes: Attributes, knownBytes = 0): Uint8Array {
+  // The guess at the size of the rest need not be right, as the buffer grows if it must.
+  const capacity = knownBytes + (knownBytes >> 4) + 1024;
+  return envoy.service.auth.v3.CheckRequest.encode({ attributes }, capacity).finish(true);
 }
 
 function attributesOf(

@@ -123,7 +123,7 @@ export function isWaived(config: CheckConfig, failure: Failed, { env, request }:
   const isLetIn = config.shadowMode || (config.failureModeAllow && !failure.isProvoked);
   const callers = request.isConnection ? 'Connections' : 'Requests';
   const effect = `${callers} ${isLetIn ? 'go unchecked' : 'are refused'}`;
-  const service = `The authorization service at ${config.service.where}`;
+  const service = `Asking ${config.service.description}`;
   const period = Math.floor(env.clock.now() / WARN_EVERY_MS);
   env.log.warn(
     `${service} failed: ${failure.problem}. ${effect}`,

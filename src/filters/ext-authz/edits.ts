@@ -25,6 +25,9 @@ const ENCODED = /^(?:[\w*.+-]|%[\da-f]{2})*$/i;
 
 const isSystem = (name: string): boolean => name.startsWith(':') || name === 'host';
 
+/** `trim` would also take the byte 0xA0 off the end of a UTF-8 character. */
+const trimmed = (value: string): string => value.replace(/^[ \t]+|(?<![ \t])[ \t]+$/g, '');
+
 function isValid({ name, value, overwrite }: HeaderEdit): boolean {
   const isName = TOKEN.test(name.replace(/^:/, '')) && name !== '__proto__';
   return isName && !NOT_IN_VALUE.test(value) && overwrite !== undefined;
@@ -92,14 +95,14 @@ export function applyAnswer(answer: Allowed, stream: Stream): string[] {
   for (const { name, value, overwrite = true } of answer.headers) {
     if (!isSystem(name)) {
       if (!request.isCall || fitsCall(name, value))
-        addHeader(headers, name, value.trim(), overwrite);
+        addHeader(headers, name, trimmed(value), overwrite);
       // The caller's own value must not pass for the one that cannot be sent.
       else if (overwrite && !/^grpc-|^content-type$/.test(name)) headers.remove(name);
     } else if (name === ':path' && overwrite !== 'add_if_absent') request.setTarget?.(value);
   }
   for (const name of answer.headersToRemove) headers.remove(name);
   for (const { name, value, overwrite } of answer.responseHeaders) {
-    if (isForResponse(name)) stream.addResponseHeader(name, value.trim(), overwrite);
+    if (isForResponse(name)) stream.addResponseHeader(name, trimmed(value), overwrite);
   }
   const names = [...answer.headers.map(({ name }) => name), ...answer.headersToRemove];
   if (request.isCall || answer.parameters.length + answer.parametersToRemove.length === 0)
@@ -145,7 +148,7 @@ export function refusalOf(
   if (fault) return fault;
   const headers = new HeaderList();
   // As in Envoy, every line is kept whatever its action, since there is nothing yet to overwrite.
-  for (const { name, value } of edits) if (isForResponse(name)) headers.add(name, value.trim());
+  for (const { name, value } of edits) if (isForResponse(name)) headers.add(name, trimmed(value));
   const body = maxDeniedBodyBytes > 0 ? whole.subarray(0, maxDeniedBodyBytes) : whole;
   if (body.length > 0 && !headers.get('content-type')) headers.add('content-type', 'text/plain');
   return {

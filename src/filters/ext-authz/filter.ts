@@ -104,7 +104,7 @@ function begin(config: CheckConfig, stream: Stream, namespace: string): boolean 
 
 function reasonOf(config: CheckConfig): string {
   const role = config.shadowMode ? 'is asked in shadow mode' : 'decides';
-  return `the authorization service at ${config.service.where} ${role}`;
+  return `${config.service.description} ${role}`;
 }
 
 /** What the filters of this kind have done for one request. */
@@ -183,7 +183,7 @@ class RequestAuthorizer implements Filter {
     }
     const verdict = this.obey(answer, stream);
     if (typeof verdict !== 'string') return verdict;
-    const subject = `The answer of the authorization service at ${service.where}`;
+    const subject = `The answer of ${service.description}`;
     stream.env.log.warn(`${subject} ${verdict}. Such requests are refused`);
     return UNUSABLE;
   }

@@ -19,6 +19,7 @@ import network = envoy.extensions.filters.network.ext_authz.v3;
 
 type Message<M> = M | null | undefined;
 
+const SERVICE = 'the authorization service';
 const TIMEOUT_MS = 200;
 const ALWAYS: Share = { fraction: 1, fractionKey: '' };
 const HTTP_RETRY_ON = '5xx,gateway-error,connect-failure,reset';
@@ -36,8 +37,8 @@ export interface Retry {
 }
 
 interface ServiceBase {
-  /** It completes "The authorization service at". */
-  readonly where: string;
+  /** It names the service in the middle of a sentence. */
+  readonly description: string;
   /** It covers all attempts. Zero is none. */
   readonly timeoutMs: number;
   readonly retry: Retry | undefined;
@@ -229,11 +230,11 @@ function validateService(
   if (!grpcService) return undefined;
   const { timeout, retryPolicy } = grpcService;
   const target = { ...grpcService, timeout: null, retryPolicy: null };
-  const source = validateFilterService(target, 'The authorization service', check);
+  const source = validateFilterService(target, SERVICE, check);
   return {
     kind: 'grpc',
     source,
-    where: source.description.replace(/^.*? at /, ''),
+    description: source.description,
     timeoutMs: check.duration('grpc_service.timeout', timeout) ?? TIMEOUT_MS,
     retry: check.within('grpc_service', () => validateRetry(retryPolicy, '', check)),
   };
@@ -260,7 +261,7 @@ function validateHttp(message: http.HttpService, check: Validation): HttpService
   return {
     kind: 'http',
     cluster,
-    where: `cluster ${quote(cluster)}`,
+    description: `${SERVICE} at cluster ${quote(cluster)}`,
     timeoutMs: check.duration('server_uri.timeout', serverUri.timeout) ?? TIMEOUT_MS,
     retry: validateRetry(message.retryPolicy, HTTP_RETRY_ON, check),
     pathPrefix: path('path_prefix', pathPrefix),
