@@ -67,30 +67,25 @@ export function validateMatcher<Action>(
       })
     : [];
   return [
-    ...listed.flat(),
+    ...listed,
     ...(tree ? check.within('matcher_tree', () => validateTree(tree, scope, check)) : []),
-    ...(onNoMatch ? validateOnMatch('on_no_match', onNoMatch, true, scope, check) : []),
+    ...(onNoMatch ? [validateOnMatch('on_no_match', onNoMatch, true, scope, check)] : []),
   ];
 }
 
-/** Gives no branch for `keep_matching`, whose action is only for Envoy to log. */
 function validateOnMatch<Action>(
   field: string,
   message: xds.type.matcher.v3.Matcher.OnMatch | null | undefined,
   rule: Rule,
   scope: MatcherScope<Action>,
   check: Validation,
-): Branch<Action>[] {
-  const { action, matcher, keepMatching } = message ?? check.reject(field, 'is required');
-  const branch = action
-    ? { rule, action: check.within(`${field}.action`, () => scope.readAction(action)) }
-    : matcher
-      ? {
-          rule,
-          branches: check.within(`${field}.matcher`, () => validateMatcher(matcher, scope, check)),
-        }
-      : check.reject(field, 'needs an `action` or a `matcher`');
-  return keepMatching ? [] : [branch];
+): Branch<Action> {
+  const { action, matcher } = message ?? check.reject(field, 'is required');
+  if (action)
+    return { rule, action: check.within(`${field}.action`, () => scope.readAction(action)) };
+  if (!matcher) check.reject(field, 'needs an `action` or a `matcher`');
+  const branches = check.within(`${field}.matcher`, () => validateMatcher(matcher, scope, check));
+  return { rule, branches };
 }
 
 function validateTree<Action>(
@@ -106,7 +101,7 @@ function validateTree<Action>(
   const { map } = exactMatchMap ?? prefixMatchMap ?? check.reject('', 'needs a map');
   const entries = Object.entries(map).sort(([a], [b]) => b.length - a.length);
   if (entries.length === 0) check.reject(`${kind}_match_map.map`, 'needs at least one entry');
-  return entries.flatMap(([key, onMatch]) => {
+  return entries.map(([key, onMatch]) => {
     const rule = inputRule(subject, textMatcher(kind, key, false), check);
     return validateOnMatch(`${kind}_match_map.map[${quote(key)}]`, onMatch, rule, scope, check);
   });
@@ -124,7 +119,7 @@ function validateIpTree<Action>(
   }
   const { rangeMatchers } = check.decode(xds.type.matcher.v3.IPMatcher, bytes);
   const branches = check.each('range_matchers', rangeMatchers, ({ ranges, onMatch }) => {
-    const then = validateOnMatch('on_match', onMatch, true, scope, check);
+    const then = [validateOnMatch('on_match', onMatch, true, scope, check)];
     return atLeast(1, 'ranges', ranges, check, range => {
       const rule =
         typeof subject === 'object'

@@ -18,19 +18,17 @@ const PATH_CHARACTERS = "\\w.~%!$&'()+,;:@=*-";
 const VARIABLE = /\{[a-z]\w*(?:=([^{}]+))?\}/gi;
 const GLOBS = new RegExp(`^/[/${PATH_CHARACTERS}]*$`);
 const WILDCARD = /(\*\*?)/;
-/** Envoy wants a wildcard that has no name at the start of its segment. */
-const AFTER_TEXT = /[^/*=]\*/;
-const AMBIGUOUS = /\*\*.*\*|\*[^/*]+\*/;
+const STAR_AFTER_TEXT = /[^/*{]\*|\*{3}/;
+const TOO_MANY_WILDCARDS = /\*\*.*\*|\*[^/*]+\*/;
 
 export function validateUriTemplate(field: string, text: string, check: Validation): UriTemplate {
   if (text.length > MAX_LENGTH) check.reject(field, `is over ${MAX_LENGTH} characters long`);
+  // Envoy takes such a star for a letter, where its author most likely meant a wildcard.
+  if (STAR_AFTER_TEXT.test(text.replace(/\{\w+=/g, '{'))) {
+    check.refuse(field, `is ${quote(text)}, which has a \`*\` that does not begin a segment`);
+  }
   const globs = text.replace(VARIABLE, (_, part?: string) => part ?? '*');
-  if (
-    !GLOBS.test(globs) ||
-    AFTER_TEXT.test(text) ||
-    AMBIGUOUS.test(globs) ||
-    /[*}]\{|\}\*/.test(text)
-  ) {
+  if (!GLOBS.test(globs) || TOO_MANY_WILDCARDS.test(globs) || /[*}]\{/.test(text)) {
     check.reject(field, `is ${quote(text)}, which is not a valid template`);
   }
   const parts = globs.split(WILDCARD);
