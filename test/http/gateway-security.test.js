@@ -23,7 +23,7 @@ const {
 const { startMesh } = require('../support/mesh');
 
 const TLS = 'envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext';
-const JWT = 'envoy.extensions.filters.http.jwt_authn.v3.JwtAuthentication';
+const BASIC = 'envoy.extensions.filters.http.basic_auth.v3.BasicAuth';
 const UUID = /^[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}$/;
 const range = (address_prefix, prefix_len) => ({ address_prefix, prefix_len });
 const LOOPBACK = { internal_address_config: { cidr_ranges: [range('127.0.0.0', 8)] } };
@@ -288,18 +288,20 @@ t.test(
 );
 
 t.test('a filter that cannot be applied needs a waiver, and RBAC takes none', async t => {
-  const typed_config = typed('xds.type.v3.TypedStruct', { type_url: `type.googleapis.com/${JWT}` });
-  const jwt = { name: 'jwt', typed_config };
-  const strict = await startGateway(t, { filters: [jwt] });
+  const typed_config = typed('xds.type.v3.TypedStruct', {
+    type_url: `type.googleapis.com/${BASIC}`,
+  });
+  const basic = { name: 'basic', typed_config };
+  const strict = await startGateway(t, { filters: [basic] });
   t.equal(await strict.statusOf('/'), 503);
-  t.match(strict.errors[0].message, /JwtAuthentication/);
+  t.match(strict.errors[0].message, /BasicAuth/);
   t.equal(
-    await (await startGateway(t, { filters: [{ ...jwt, is_optional: true }] })).statusOf('/'),
+    await (await startGateway(t, { filters: [{ ...basic, is_optional: true }] })).statusOf('/'),
     200,
   );
 
   const bootstrap = strict.controlPlane.bootstrap();
-  const own = createProxyHandler({ listener: 'edge', bootstrap, skipFilters: [JWT] });
+  const own = createProxyHandler({ listener: 'edge', bootstrap, skipFilters: [BASIC] });
   t.teardown(own.close);
   t.equal((await request(await listen(t, http.createServer(own)), '/')).status, 200);
 

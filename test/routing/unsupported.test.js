@@ -12,7 +12,7 @@ const { createServer } = require('../support/xds-server');
 
 const FILTERS = 'envoy.extensions.filters.http';
 const WASM = { name: 'f', typed_config: typed(`${FILTERS}.wasm.v3.Wasm`) };
-const JWT = { name: 'jwt', typed_config: typed(`${FILTERS}.jwt_authn.v3.JwtAuthentication`) };
+const GUARD = { name: 'guard', typed_config: typed(`${FILTERS}.basic_auth.v3.BasicAuth`) };
 const LUA = { name: 'f', typed_config: typed(`${FILTERS}.lua.v3.Lua`) };
 const MUTATION = `${FILTERS}.header_mutation.v3.HeaderMutation`;
 const SESSION = `${FILTERS}.stateful_session.v3.StatefulSession`;
@@ -179,7 +179,7 @@ t.test('one push cannot fail a chain that is serving, unless it changes who is l
       t.same(await ask(GOOD), twice('up'));
       t.match(await refusal(build('rpc', [])), named);
       t.same(await ask(GOOD), twice('up'));
-      t.equal(await refusal(build('rpc', [JWT])), undefined);
+      t.equal(await refusal(build('rpc', [GUARD])), undefined);
       await client.untilFails('rpc', /not supported/);
       t.equal((await ask(GOOD))[1], 'up', 'the other Listener serves on');
     });
@@ -197,7 +197,7 @@ const inline = (name, list, options) => {
 };
 const turning = disabled => ({
   typed_per_filter_config: {
-    jwt: typed('envoy.config.route.v3.FilterConfig', disabled ? { disabled } : { config: {} }),
+    guard: typed('envoy.config.route.v3.FilterConfig', disabled ? { disabled } : { config: {} }),
   },
 });
 const guarding = path =>
@@ -206,16 +206,16 @@ const WRAPPED = {
   name: 'wrapped',
   typed_config: typed('xds.type.v3.TypedStruct', {
     type_url: 'type.googleapis.com/envoy.extensions.common.matching.v3.ExtensionWithMatcher',
-    value: { extension_config: JWT },
+    value: { extension_config: GUARD },
   }),
 };
-const OFF = { ...JWT, disabled: true };
+const OFF = { ...GUARD, disabled: true };
 
 /** Each row has the settings of a manager that serves, and those that let fewer callers in. */
 const TIGHTENINGS = {
   'a guard stops being optional': [
-    { filters: [{ ...JWT, is_optional: true }] },
-    { filters: [JWT] },
+    { filters: [{ ...GUARD, is_optional: true }] },
+    { filters: [GUARD] },
   ],
   'a guard is wrapped in another filter': [{}, { filters: [WRAPPED] }],
   'a guard moves to another route': [
@@ -257,7 +257,10 @@ t.test('nor does a connection manager that comes by ECDS', async t => {
   t.equal((await client.call('rpc')).name, 'up');
   const lacking = { original_ip_detection_extensions: [{}] };
   t.match((await controlPlane.push(config(lacking))).errorDetail?.message, 'not supported');
-  t.equal((await controlPlane.push(config({ ...lacking, filters: [JWT] }))).errorDetail, undefined);
+  t.equal(
+    (await controlPlane.push(config({ ...lacking, filters: [GUARD] }))).errorDetail,
+    undefined,
+  );
   await client.untilFails('rpc', /original_ip_detection_extensions is not supported/);
 });
 
@@ -265,15 +268,15 @@ t.test('nor does a guard that comes by ECDS, unless it is optional', async t => 
   const config = ({ typed_config }) =>
     typed('envoy.config.core.v3.TypedExtensionConfig', { name: 'f', typed_config });
   const open = { typed_config: typed(`${FILTERS}.rbac.v3.RBAC`) };
-  const type_urls = [open, JWT].map(filter => filter.typed_config['@type']);
+  const type_urls = [open, GUARD].map(filter => filter.typed_config['@type']);
   const config_discovery = { config_source: { ads: {} }, type_urls };
   const { ask, controlPlane } = await start(t, name => [
     listenerOf(name, { filters: [{ name: 'f', config_discovery, is_optional: name === 'web' }] }),
   ]);
   await controlPlane.push(config(open));
   t.same(await ask(GOOD), twice('up'));
-  t.equal((await controlPlane.push(config(JWT))).errorDetail, undefined);
-  t.match(await ask(GOOD), [/JwtAuthentication.*not supported/, /^up$/]);
+  t.equal((await controlPlane.push(config(GUARD))).errorDetail, undefined);
+  t.match(await ask(GOOD), [/BasicAuth.*not supported/, /^up$/]);
 });
 
 /** Starts a server under Envoy's rules, with the Listener that `build` makes for its address. */
