@@ -14,6 +14,7 @@ const SCENARIOS = {
   ...require('./scenarios/memory'),
   ...require('./scenarios/scale'),
   ...require('./scenarios/server'),
+  ...require('./scenarios/http-server'),
   ...require('./scenarios/http'),
   ...require('./scenarios/linkerd'),
 };

@@ -1,15 +1,9 @@
 const assert = require('node:assert/strict');
-const { once } = require('node:events');
-const fs = require('node:fs');
-const net = require('node:net');
-const os = require('node:os');
-const path = require('node:path');
 const { status } = require('@grpc/grpc-js');
 const { serverListener } = require('xds-mesh/testing');
-const { createAuthority } = require('../../test/support/certificates');
-const { OURS, PLAIN, Rig, median, range } = require('../support/rig');
+const { CALLER, MUTUAL_TLS, freeAddress, runWithCertificates } = require('../support/mutual-tls');
+const { OURS, PLAIN, median, range } = require('../support/rig');
 
-const CALLER = 'spiffe://bench/caller';
 const ALLOWED = { 'x-role': 'reader' };
 const RBAC = 'type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC';
 
@@ -29,42 +23,15 @@ function policy(i, isLast) {
 function listenerFor(address) {
   const entries = range(100, i => [`p${String(i).padStart(2, '0')}`, policy(i, i === 99)]);
   const rules = { action: 'ALLOW', policies: Object.fromEntries(entries) };
-  const provider = { instance_name: 'default' };
-  const common_tls_context = {
-    tls_certificate_provider_instance: provider,
-    validation_context: { ca_certificate_provider_instance: provider },
-  };
   return serverListener(address, {
-    tls: { common_tls_context, require_client_certificate: true },
+    tls: MUTUAL_TLS,
     filters: [{ name: 'rbac', typed_config: { '@type': RBAC, rules } }],
   });
 }
 
-async function freeAddress() {
-  const probe = net.createServer().listen(0, '127.0.0.1');
-  await once(probe, 'listening');
-  const { port } = probe.address();
-  await once(probe.close(), 'close');
-  return `127.0.0.1:${port}`;
-}
-
-async function measure(rig, directory, { contenders, size }) {
-  const authority = createAuthority();
-  const pems = { ca: authority.cert, ...authority.issue({ dns: ['bench'] }) };
-  const file = name => {
-    fs.writeFileSync(path.join(directory, name), pems[name]);
-    return path.join(directory, name);
-  };
-  const config = {
-    certificate_file: file('cert'),
-    private_key_file: file('key'),
-    ca_certificate_file: file('ca'),
-  };
-  const env = await rig.env(undefined, {
-    certificate_providers: { default: { plugin_name: 'file_watcher', config } },
-  });
+async function measure(rig, { pems, callerPems, env }, { contenders, size }) {
   const caller = rig.start('tls-caller.js');
-  await caller.useCertificate({ ca: authority.cert, ...authority.issue({ uri: [CALLER] }) });
+  await caller.useCertificate(callerPems);
 
   const runs = new Map();
   for (const contender of contenders(OURS, PLAIN)) {
@@ -94,11 +61,4 @@ async function measure(rig, directory, { contenders, size }) {
   ];
 }
 
-exports.server = async run => {
-  const directory = fs.mkdtempSync(path.join(os.tmpdir(), 'xds-bench-'));
-  try {
-    return await Rig.run(rig => measure(rig, directory, run));
-  } finally {
-    fs.rmSync(directory, { recursive: true });
-  }
-};
+exports.server = run => runWithCertificates((rig, tls) => measure(rig, tls, run));
