@@ -106,6 +106,19 @@ t.test('a fetch that fails says why, and leaves the last keys in use', async t =
   }
 });
 
+t.test('a failure long ago does not excuse old keys from being refreshed first', async t => {
+  const { idp, answerTo, clock, warnings } = await start(t);
+  const token = first.sign();
+  t.equal(await answerTo(token), 'ok');
+  idp.handler = failing(503);
+  clock.advance(60_000);
+  t.equal(await answerTo(token), 'ok');
+  t.match(warnings.join(), 'status 503');
+  idp.handler = serving(second);
+  clock.advance(60_000);
+  t.match(await answerTo(token), "Jwks doesn't have key");
+});
+
 t.test('a silent server holds requests for a second if there are old keys', async t => {
   const { idp, answerTo, clock } = await start(t);
   t.equal(await answerTo(first.sign()), 'ok');

@@ -1,6 +1,5 @@
 // Key sets that are fetched through a cluster, refreshed, and kept while their server is down.
 import { LRUCache } from 'lru-cache';
-import type { FilterServices, HttpServiceResponse } from '../services';
 import { HeaderList } from '../../routing/http-headers';
 import type { Stream } from '../../routing/stream';
 import { Backoff, type BackoffPolicy } from '../../util/backoff';
@@ -8,6 +7,7 @@ import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
 import { quote } from '../../util/text';
+import type { FilterServices, HttpServiceResponse } from '../services';
 import { KeySet, MAX_KEY_SET_BYTES } from './key-set';
 import type { Token } from './token';
 
@@ -49,8 +49,8 @@ export class RemoteKeys {
   /** The last set that was fetched, however old. */
   current: KeySet | undefined = undefined;
   private fetchedAt = -Infinity;
-  /** It is unset unless the last fetch failed. */
-  private failedAt: number | undefined = undefined;
+  /** When the last fetch ended, if it failed. */
+  private failedAt = -Infinity;
   private unknownKeyAt = -Infinity;
   private fetch: Fetch | undefined = undefined;
   private refreshTimer: Timer | undefined = undefined;
@@ -72,11 +72,9 @@ export class RemoteKeys {
     return keys;
   }
 
-  /** The keys, unless they have expired and their server is not known to be down. */
+  /** The keys, for a request that cannot wait. It is unset if they ought to be refreshed first. */
   usable(source: RemoteSource): KeySet | undefined {
-    return this.isDue(source) && this.failedAt === undefined && !this.fetch
-      ? undefined
-      : this.current;
+    return !this.isDue(source) || this.fetch || this.isDown(source) ? this.current : undefined;
   }
 
   /** Starts a fetch if the keys are missing or expired. Gives whether they are. */
@@ -92,7 +90,7 @@ export class RemoteKeys {
     const isDue = this.refresh(source);
     if (this.current?.hasKeyFor(token)) {
       // A server that is known to be down holds nobody up.
-      return isDue && this.failedAt === undefined ? this.fetch?.refreshWait : undefined;
+      return isDue && !this.isDown(source) ? this.fetch?.refreshWait : undefined;
     }
     // The issuer may have begun to sign with a new key.
     const now = this.env.clock.now();
@@ -106,10 +104,15 @@ export class RemoteKeys {
     return this.env.clock.now() >= this.fetchedAt + cacheMs;
   }
 
+  /** An old failure says nothing of the server, which may since have withdrawn a key. */
+  private isDown({ failedRefetchMs }: RemoteSource): boolean {
+    return this.env.clock.now() < this.failedAt + failedRefetchMs + MAX_WAIT_MS;
+  }
+
   /** Gives false if one is under way, or the last failed only just now. */
   private startFetch(source: RemoteSource): boolean {
     const { clock } = this.env;
-    if (this.fetch || clock.now() < (this.failedAt ?? -Infinity) + source.failedRefetchMs) {
+    if (this.fetch || clock.now() < this.failedAt + source.failedRefetchMs) {
       return false;
     }
     const fetch: Fetch = (this.fetch = {});
@@ -139,7 +142,7 @@ export class RemoteKeys {
     }
     log.forget(subject);
     this.fetchedAt = clock.now();
-    this.failedAt = undefined;
+    this.failedAt = -Infinity;
     if (source.fetchesAhead) this.scheduleRefresh(source);
   }
 

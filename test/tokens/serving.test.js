@@ -1,0 +1,86 @@
+'use strict';
+
+// Tokens at a node:http server under `serve`.
+const http = require('node:http');
+const t = require('tap');
+const { getJwtClaims, registerFilter, serve } = require('xds-mesh');
+const { route, routes, serverListener } = require('xds-mesh/testing');
+const { request, typed } = require('../support/gateway');
+const { startMesh } = require('../support/mesh');
+const { allOf, bearer, createIssuer, jwtFilter } = require('../support/tokens');
+
+const [user, service] = ['user', 'service'].map(name => createIssuer(name));
+const PROVIDERS = {
+  user: user.provider({ claim_to_headers: [{ header_name: 'x-user', claim_name: 'sub' }] }),
+  service: service.provider({ from_headers: [{ name: 'x-service' }] }),
+};
+
+/** `seen` has each request that reached the application. */
+async function start(t, filters) {
+  const { controlPlane, xds } = await startMesh(t);
+  const seen = [];
+  const server = http.createServer((req, res) => res.end(String(seen.push(req))));
+  const served = await serve(xds, server, { host: '127.0.0.1', port: 0, listener: 'inbound' });
+  t.teardown(() => served.close({ graceMs: 0 }));
+  const settings = { name: 'inbound', filters, routes: routes('inbound', [route('application')]) };
+  await controlPlane.push(serverListener(`127.0.0.1:${served.port}`, settings));
+  await served.ready();
+  return { seen, send: (path, headers) => request(served.port, path, { headers }) };
+}
+
+t.test("a handler gets each provider's claims, and cannot change them for others", async t => {
+  const { send, seen } = await start(t, [
+    jwtFilter(PROVIDERS, { requires: allOf('user', 'service') }),
+  ]);
+  const headers = {
+    ...bearer(user.sign({ roles: ['reader'] })),
+    'x-service': service.sign({ sub: 'cart' }),
+  };
+  await send('/', headers);
+  t.equal(getJwtClaims(seen[0], 'service').sub, 'cart');
+  t.throws(() => getJwtClaims(seen[0], 'user').roles.push('admin'), TypeError);
+  await send('/', headers);
+  t.same(getJwtClaims(seen[1], 'user'), { iss: 'user', sub: 'ann', roles: ['reader'] });
+});
+
+t.test('no view of the request shows a forged header or a removed token', async t => {
+  const { send, seen } = await start(t, [jwtFilter(PROVIDERS)]);
+  const token = user.sign();
+  await send(`/a?access_token=${token}&b=c`, { 'X-User': 'root', x_user: 'root' });
+  await send('/', { ...bearer(token), 'x-user': ['root', 'root'] });
+  for (const { url, headers, rawHeaders, headersDistinct } of seen) {
+    t.equal(headers['x-user'], 'ann');
+    t.notMatch(JSON.stringify([url, headers, rawHeaders, headersDistinct]), /root|eyJ/);
+  }
+  t.same(
+    seen.map(({ url }) => url),
+    ['/a?b=c', '/'],
+  );
+  const twice = { authorization: [`Bearer ${token}`, 'Bearer forged'] };
+  t.equal((await send('/', twice)).status, 401);
+});
+
+t.test('a token that repeats is judged without waiting', async t => {
+  const steps = [];
+  registerFilter('test.tokens.Step', {
+    sides: ['inbound'],
+    parse: ({ step }) => step,
+    onRequest(_, step) {
+      steps.push(step);
+      if (step === 'before') queueMicrotask(() => steps.push('microtask'));
+    },
+  });
+  const step = name => ({
+    name,
+    typed_config: typed('xds.type.v3.TypedStruct', {
+      type_url: 'type.googleapis.com/test.tokens.Step',
+      value: { step: name },
+    }),
+  });
+  const { send } = await start(t, [step('before'), jwtFilter(PROVIDERS), step('after')]);
+  const headers = bearer(user.sign());
+  await send('/', headers);
+  t.same(steps.splice(0), ['before', 'microtask', 'after']);
+  await send('/', headers);
+  t.same(steps, ['before', 'after', 'microtask']);
+});
