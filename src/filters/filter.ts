@@ -48,6 +48,8 @@ export interface Filter {
    * has been counted already, and still has any edits that `Stream.keepForReroute` was not told of.
    */
   onReroute?(stream: Stream): Refusal | undefined;
+  /** It is set if, like a security filter, it must see a route that a later filter has chosen. */
+  readonly guardsRoute?: true;
   /** Says what `onRequest` would do, with nothing drawn, counted or sent. */
   foresee?(stream: Stream): Forecast;
   /** Runs once, last filter first, before the caller sees any response, a local reply included. */

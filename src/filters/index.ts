@@ -23,6 +23,7 @@ export const FILTERS = new Map<string, () => FilterType>(
     ratelimit: () =>
       (require('./rate-limit/global') as typeof import('./rate-limit/global')).globalRateLimit,
     rbac: () => (require('./rbac/filter') as typeof import('./rbac/filter')).rbac,
+    set_metadata: () => (require('./set-metadata') as typeof import('./set-metadata')).setMetadata,
     stateful_session: () => (require('./session') as typeof import('./session')).session,
   }).map(([name, load]) => [`envoy.extensions.filters.http.${name}.v3`, lazy<FilterType>(load)]),
 );

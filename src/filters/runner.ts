@@ -98,14 +98,19 @@ function createFilter(
   );
 }
 
-export function refusing(refuse: () => Refusal): Filter & { readonly refusesAll: true } {
-  return { onRequest: refuse, onReroute: refuse, refusesAll: true };
+export function refusing(refuse: () => Refusal): Filter {
+  return { onRequest: refuse, onReroute: refuse, guardsRoute: true };
 }
 
 function guardsRoute({ judgesCallers, filter }: ActiveFilter): boolean {
-  return judgesCallers === true || 'refusesAll' in filter;
+  return judgesCallers === true || filter.guardsRoute === true;
 }
 
+function undoAll(undos: (() => void)[] | undefined): void {
+  for (const undo of undos?.splice(0).reverse() ?? NONE) undo();
+}
+
+/** Adds a header as `overwrite` says to. */
 export function addHeader(
   headers: EditableHeaders,
   name: string,
@@ -135,6 +140,8 @@ export class FilterRunner implements Stream {
   private undos: (() => void)[] | undefined = undefined;
   /** One filter of each name, from all the routes that the request has had. */
   private met: readonly ActiveFilter[];
+  /** What takes back the metadata that was meant for its route, in the order of the writes. */
+  private metadataUndos: (() => void)[] | undefined = undefined;
   private isRouteStale = false;
 
   constructor(
@@ -170,6 +177,15 @@ export class FilterRunner implements Stream {
     (this.undos ??= []).push(() => {
       headers.removeWhere(isEdited);
       for (const [name, value] of before) if (isEdited(name)) headers.add(name, value);
+    });
+  }
+
+  setRouteMetadata(namespace: string, value: unknown): void {
+    const { metadata } = this;
+    const before = metadata.get(namespace);
+    metadata.set(namespace, value);
+    (this.metadataUndos ??= []).push(() => {
+      if (metadata.get(namespace) === value) metadata.set(namespace, before);
     });
   }
 
@@ -218,12 +234,13 @@ export class FilterRunner implements Stream {
 
   /** Undoes the edits that were meant for its route, which must not choose or reach the next. */
   leaveRoute(): void {
-    for (const undo of this.undos?.splice(0).reverse() ?? NONE) undo();
+    undoAll(this.undos);
   }
 
   /** Moves the request to another route, whose filters then judge it and see its response. */
   reroute(route: RoutePlan): Refusal | undefined {
     this.route = route;
+    undoAll(this.metadataUndos);
     this.setFilters(route.filters);
     try {
       for (const [position, { filter }] of this.filters.entries()) {
@@ -282,6 +299,7 @@ export class FilterRunner implements Stream {
     this.route = this.rematch();
     // With no route the old filters carry on, so that a caller whom they deny learns nothing.
     if (!this.route || this.route.filters === before) return undefined;
+    undoAll(this.metadataUndos);
     const ran = this.filters.slice(0, passed);
     const reached = Math.max(...ran.map(({ index = 0 }) => index));
     const pending: ActiveFilter[] = [];

@@ -38,6 +38,8 @@ export interface Stream {
    * the request is routed again, they are first put back as they are now.
    */
   keepForReroute(isEdited: (name: string) => boolean): void;
+  /** Sets a namespace of `metadata` for as long as the request keeps this route. */
+  setRouteMetadata(namespace: string, value: unknown): void;
   /**
    * Has the request matched to a route again once this filter's `onRequest` has let it through. The
    * filters that follow are those of the new route, and so are the security filters ahead of it.

@@ -6,10 +6,12 @@ const {
   allow,
   extAuthz,
   grpcService,
+  httpService,
   names,
   option,
   perRoute,
   refuse,
+  setMetadata,
 } = require('../support/authorizer');
 const { until } = require('../support/caller');
 const { RBAC, typed } = require('../support/gateway');
@@ -426,3 +428,37 @@ testBoth('a caller that leaves in the middle of its body is never checked', asyn
   t.equal(await statusOf(), 200);
   t.same([authorizer.checks.length, app.requests.length], [2, 2]);
 });
+
+testBoth(
+  "kgateway's metadata turns the filter off for its route, and for no route after it",
+  async (t, start) => {
+    const off = setMetadata('off', { metadata_namespace: 'kgateway', value: { disable: true } });
+    const turnOn = { off: typed('envoy.config.route.v3.FilterConfig', { config: {} }) };
+    const second = extAuthz(
+      {
+        http_service: httpService({
+          authorization_response: { allowed_upstream_headers: names('x-tier') },
+        }),
+        clear_route_cache: true,
+      },
+      'second',
+    );
+    const filter_enabled_metadata = {
+      ...metadata('kgateway', 'disable', { bool_match: true }),
+      invert: true,
+    };
+    const { authorizer, service, statusOf } = await start(
+      { filter_enabled_metadata },
+      {
+        profile: 'envoy',
+        before: [{ ...off, disabled: true }],
+        after: [second],
+        routes: [byTier(), { match: { prefix: '/open' }, typed_per_filter_config: turnOn }, {}],
+      },
+    );
+    authorizer.answer = refuse();
+    t.same([await statusOf('/'), await statusOf('/open')], [403, 200]);
+    service.handler = (_, res) => res.setHeader('x-tier', 'gold').end();
+    t.equal(await statusOf('/open'), 403);
+  },
+);

@@ -129,6 +129,42 @@ const GROUPS = {
     }),
     cases: CALLERS,
   },
+  metadata: {
+    config: { metadata_context_namespaces: ['a', 'b', 'absent'] },
+    before: [
+      authz.setMetadata(
+        'first',
+        { metadata_namespace: 'a', value: { list: [1], deep: { x: 1 }, kind: [1] } },
+        { metadata_namespace: 'b', value: { x: 1 } },
+      ),
+      authz.setMetadata(
+        'second',
+        {
+          metadata_namespace: 'a',
+          allow_overwrite: true,
+          value: { list: [2], deep: { y: null }, kind: 'text' },
+        },
+        { metadata_namespace: 'b', value: { x: 2 } },
+      ),
+    ],
+    routes: [
+      on(
+        '/own',
+        {},
+        {
+          typed_per_filter_config: {
+            second: authz.setMetadata('', {
+              metadata_namespace: 'b',
+              allow_overwrite: true,
+              value: { z: 3 },
+            }).typed_config,
+          },
+        },
+      ),
+      on('/'),
+    ],
+    cases: [{}, { path: '/own' }],
+  },
   raw: {
     config: { encode_raw_headers: true, disallowed_headers: names('x-b', 'x-request-id') },
     cases: [sent, { headers: { 'x-twice': ['one', 'two'], 'x-bytes': '\xff' } }],
@@ -279,8 +315,8 @@ const GROUPS = {
 };
 
 /** `chain` replaces the fields of the filter chain, given those that it would have. */
-function listenerOf(name, { config, routes = [on('/')], host, chain }) {
-  const listener = gatewayListener(name, { filters: [extAuthz(config)], routes, host });
+function listenerOf(name, { config, before = [], routes = [on('/')], host, chain }) {
+  const listener = gatewayListener(name, { filters: [...before, extAuthz(config)], routes, host });
   const [usual] = listener.filter_chains;
   // Envoy knows the name that a connection asks for only from this filter.
   const inspector = {

@@ -66,6 +66,11 @@ const perRoute = (fields, name = 'authz') => ({
   typed_per_filter_config: { [name]: typed(`${EXT_AUTHZ}PerRoute`, fields) },
 });
 
+const setMetadata = (name, ...metadata) => ({
+  name,
+  typed_config: typed('envoy.extensions.filters.http.set_metadata.v3.Config', { metadata }),
+});
+
 const names = (...exact) => ({ patterns: exact.map(name => ({ exact: name })) });
 const option = (key, value, fields) => ({ header: { key, value }, ...fields });
 const allow = (okResponse, fields) => ({ status: {}, okResponse, ...fields });
@@ -116,6 +121,7 @@ module.exports = {
   option,
   perRoute,
   refuse,
+  setMetadata,
   startAuthorizer,
   TCP_PROXY,
 };

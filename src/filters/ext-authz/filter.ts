@@ -195,11 +195,10 @@ class RequestAuthorizer implements Filter {
       const edits = validateEdits(answer, config, stream.request);
       if (typeof edits === 'string' && !config.shadowMode) return edits;
       const removed = this.removeForged(stream);
-      return this.pass(
-        stream,
-        typeof edits === 'string' ? [] : applyAnswer(edits, stream),
-        removed,
-      );
+      if (typeof edits === 'string') return this.pass(stream, removed);
+      const { written } = progressOf(stream);
+      for (const { name, overwrite } of edits.headers) if (overwrite === true) written.push(name);
+      return this.pass(stream, [...removed, ...applyAnswer(edits, stream)]);
     }
     const isLetIn = answer.kind === 'failed' ? isWaived(config, answer, stream) : config.shadowMode;
     if (!isLetIn) {
@@ -210,7 +209,7 @@ class RequestAuthorizer implements Filter {
       stream.request.headers.set(FAILURE_MARK, 'true');
       progressOf(stream).written.push(FAILURE_MARK);
     }
-    return this.pass(stream, [], removed);
+    return this.pass(stream, removed);
   }
 
   /**
@@ -229,16 +228,13 @@ class RequestAuthorizer implements Filter {
     return removed;
   }
 
-  private pass(stream: Stream, edited: string[], removed: string[] = []): undefined {
+  /** `edited` names the request headers that have changed. */
+  private pass(stream: Stream, edited: readonly string[]): undefined {
     const { clearsRouteCache, routingHeaders } = this.config;
-    const progress = progressOf(stream);
-    progress.passed.push(this.#key);
-    progress.written.push(...edited);
+    progressOf(stream).passed.push(this.#key);
     const affectsRoute = (name: string): boolean =>
       routingHeaders.length === 0 || name === ':path' || routingHeaders.includes(name);
-    if (clearsRouteCache && (edited.some(affectsRoute) || removed.some(affectsRoute))) {
-      stream.clearRouteCache();
-    }
+    if (clearsRouteCache && edited.some(affectsRoute)) stream.clearRouteCache();
     return undefined;
   }
 }

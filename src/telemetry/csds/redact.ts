@@ -15,7 +15,7 @@ const START_GROUP = 3;
 
 /** Fields, as `Message.field`, in which all text is secret. */
 const SECRET =
-  /^(HeaderValue\.value|DataSource\.inlineString|CheckSettings\.contextExtensions|Payload\.text|TypedStruct\.value|Entry\.value|\w+\.descriptorValue|Fragment\.stringKey|\w+\.responseBody)$/;
+  /^(HeaderValue\.value|DataSource\.inlineString|CheckSettings\.contextExtensions|(Config|Metadata)\.value|Payload\.text|TypedStruct\.value|Entry\.value|\w+\.descriptorValue|Fragment\.stringKey|\w+\.responseBody)$/;
 /** The metadata that chooses endpoints. Any other namespace could hold anything. */
 const PUBLIC_METADATA = new Set(['envoy.lb', 'envoy.transport_socket_match']);
 /** Text that the schema knows only by name, and that names statistics or runtime keys. */
