@@ -1,8 +1,9 @@
 'use strict';
 
+const http = require('node:http');
 const t = require('tap');
-const { ListenerType } = require('xds-mesh');
-const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing');
+const { ListenerType, serve, XdsClient } = require('xds-mesh');
+const { cluster, endpoints, route, routes, serverListener, service } = require('xds-mesh/testing');
 const {
   extAuthz,
   grpcService,
@@ -12,7 +13,8 @@ const {
   startAuthorizer,
 } = require('../support/authorizer');
 const { until } = require('../support/caller');
-const { edge, startGateway } = require('../support/gateway');
+const { inline, staticCluster } = require('../support/envoy');
+const { edge, request, startGateway } = require('../support/gateway');
 const { startHttpBackend, startHttpMesh } = require('../support/http');
 const { startMesh } = require('../support/mesh');
 const { protect } = require('./protected');
@@ -124,5 +126,49 @@ t.test(
       held.writeHead(502).end();
       t.equal(await status, expected);
     }
+  },
+);
+
+t.test(
+  "the runtime turns the filter off and denies, and the node's labels go with a check",
+  async t => {
+    const authorizer = await startAuthorizer(t);
+    const filters = [
+      extAuthz({
+        filter_enabled: { default_value: { numerator: 100 }, runtime_key: 'enabled' },
+        deny_at_disable: { default_value: false, runtime_key: 'deny' },
+        bootstrap_metadata_labels_key: 'labels',
+      }),
+    ];
+    const listener = serverListener('127.0.0.1:8080', {
+      name: 'cart',
+      filters,
+      routes: routes('cart', 'app'),
+    });
+    for (const [static_layer, expected] of [
+      [{ deny: true }, 200],
+      [{ enabled: 0 }, 200],
+      [{ enabled: 0, deny: true }, 403],
+    ]) {
+      const bootstrap = {
+        node: { id: 'cart', cluster: 'shop', metadata: { labels: { app: 'cart' } } },
+        static_resources: {
+          listeners: [inline(listener)],
+          clusters: [inline(staticCluster('authz', [authorizer]))],
+        },
+        layered_runtime: { layers: [{ name: 'static', static_layer }] },
+      };
+      const client = new XdsClient({ bootstrap, logger: { warn() {} } });
+      t.teardown(() => client.close());
+      const server = http.createServer((_, res) => res.end());
+      const served = await serve(client, server, { host: '127.0.0.1', port: 0, listener: 'cart' });
+      t.teardown(() => served.close({ graceMs: 0 }));
+      await served.ready();
+      t.equal((await request(served.port, '/')).status, expected);
+    }
+    t.same(
+      authorizer.checks.map(check => check.destination.labels),
+      [{ app: 'cart' }],
+    );
   },
 );
