@@ -31,10 +31,12 @@ import { type Accepted, ForecastVerifier, Providers, RerouteVerifier, Verifier }
 const PACKAGE = 'envoy.extensions.filters.http.jwt_authn.v3';
 /** Envoy uses it whatever the filter is named. */
 const NAMESPACE = 'envoy.filters.http.jwt_authn';
+const ADMISSIONS = 'xds_mesh.jwt_authn.';
 const MAX_REALM_PATH_LENGTH = 256;
 
 /** Routes that share a configuration share what has been worked out from it. */
 const authenticators = new WeakMap<JwtConfig, Authenticator>();
+let authenticatorCount = 0;
 
 export const jwtAuthn: FilterType<JwtConfig | JwtOverride> = {
   type: `${PACKAGE}.JwtAuthentication`,
@@ -52,10 +54,13 @@ export const jwtAuthn: FilterType<JwtConfig | JwtOverride> = {
 
 /** What all of one configuration's routes have in common. */
 class Authenticator {
+  /** The namespace of its `Admission`. Filters may share a name, so that would not do. */
+  readonly ownNamespace = `${ADMISSIONS}${authenticatorCount++}`;
   readonly providers: Providers;
   readonly rules: RouteFinder<Rule>;
   /** It has every key that the filter can supply, which tells a matcher that a filter has looked. */
   private readonly blankMetadata: JsonObject;
+  private readonly metadataSize: number;
   private readonly isWritten: ((header: string) => boolean) | undefined;
   private hasStarted = false;
 
@@ -69,6 +74,7 @@ class Authenticator {
       each.failureInMetadata,
     ]);
     this.blankMetadata = Object.fromEntries(keys.filter(Boolean).map(key => [key, undefined]));
+    this.metadataSize = Object.keys(this.blankMetadata).length;
     const written = providers
       .flatMap(each => [each.payloadHeader, ...each.claimHeaders.map(({ name }) => name)])
       .filter(Boolean);
@@ -110,7 +116,8 @@ class Authenticator {
       }
       removeToken(location, provider.forward, request);
       if (output.clearsRouteCache) stream.clearRouteCache();
-      entries = { ...entries, ...output.metadata };
+      const isWhole = !before && output.metadataSize === this.metadataSize;
+      entries = isWhole ? output.metadata : { ...entries, ...output.metadata };
       const others = metadata.get(VERIFIED_CLAIMS) as JsonObject | undefined;
       const claims = others ? Object.freeze({ ...others, ...output.claims }) : output.claims;
       metadata.set(VERIFIED_CLAIMS, claims);
@@ -127,8 +134,6 @@ interface Admission {
 
 class JwtFilter implements Filter {
   private readonly config: JwtConfig;
-  /** The namespace of its `Admission`. */
-  private readonly ownNamespace: string;
 
   constructor(
     private readonly name: string,
@@ -136,7 +141,6 @@ class JwtFilter implements Filter {
     private readonly override: JwtOverride | undefined,
   ) {
     this.config = authenticator.config;
-    this.ownNamespace = `xds_mesh.jwt_authn.${name}`;
   }
 
   onRequest(stream: Stream): Verdict {
@@ -150,7 +154,7 @@ class JwtFilter implements Filter {
 
   onReroute(stream: Stream): Refusal | undefined {
     const { authenticator, override } = this;
-    const earlier = stream.metadata.get(this.ownNamespace) as Admission | undefined;
+    const earlier = stream.metadata.get(this.authenticator.ownNamespace) as Admission | undefined;
     const isSame =
       !earlier?.override === !override &&
       earlier?.override?.requirementName === override?.requirementName;
@@ -172,7 +176,10 @@ class JwtFilter implements Filter {
         ),
     );
     authenticator.apply(stream, added, verifier.failures);
-    stream.metadata.set(this.ownNamespace, { override, accepted: [...known, ...added] });
+    stream.metadata.set(this.authenticator.ownNamespace, {
+      override,
+      accepted: [...known, ...added],
+    });
     return failure && this.refuse(failure, stream.request);
   }
 
@@ -226,7 +233,7 @@ class JwtFilter implements Filter {
   ): Refusal | undefined {
     const refusal = failure && this.refuse(failure, stream.request);
     this.authenticator.apply(stream, accepted, failures);
-    stream.metadata.set(this.ownNamespace, { override: this.override, accepted });
+    stream.metadata.set(this.authenticator.ownNamespace, { override: this.override, accepted });
     return refusal;
   }
 

@@ -43,6 +43,7 @@ export interface Output {
   readonly fitsHeaders: boolean;
   /** The entries for the filter's namespace. */
   readonly metadata: JsonObject;
+  readonly metadataSize: number;
   /** The entry for `VERIFIED_CLAIMS`. */
   readonly claims: JsonObject;
   readonly clearsRouteCache: boolean;
@@ -93,13 +94,15 @@ function createOutput(provider: Provider, token: Token): Output {
     const length = provider.padsPayloadHeader ? Math.ceil(payload.length / 4) * 4 : 0;
     headers.unshift([payloadHeader, payload.padEnd(length, '=')]);
   }
+  const metadata = {
+    ...(headerInMetadata && { [headerInMetadata]: header }),
+    ...(payloadInMetadata && { [payloadInMetadata]: normalize(claims, provider) }),
+  };
   return {
     headers,
     fitsHeaders: headers.every(([, value]) => HEADER_VALUE.test(value)),
-    metadata: {
-      ...(headerInMetadata && { [headerInMetadata]: header }),
-      ...(payloadInMetadata && { [payloadInMetadata]: normalize(claims, provider) }),
-    },
+    metadata,
+    metadataSize: Object.keys(metadata).length,
     claims: Object.freeze({ [provider.name]: claims }),
     clearsRouteCache: provider.clearsRouteCache && affectsRoute,
   };

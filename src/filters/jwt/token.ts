@@ -24,6 +24,8 @@ const MAX_DEPTH = 100;
 const MAX_CACHED_BYTES = 8 * 1024 * 1024;
 /** A token counts for at least this much, which bounds their number too. */
 const MIN_CACHED_BYTES = 1024;
+/** A token is looked up by the end of its signature, since hashing all of it would cost the most. */
+const CACHE_KEY_LENGTH = 24;
 const utf8 = new TextDecoder('utf-8', { fatal: true });
 
 /**
@@ -32,7 +34,7 @@ const utf8 = new TextDecoder('utf-8', { fatal: true });
  */
 const verified = new LRUCache<string, Token>({
   maxSize: MAX_CACHED_BYTES,
-  sizeCalculation: (_, text) => Math.max(text.length, MIN_CACHED_BYTES),
+  sizeCalculation: token => Math.max(token.reveal().length, MIN_CACHED_BYTES),
 });
 
 /** A well-formed token, which may yet be forged. Printing it does not show its text. */
@@ -58,7 +60,7 @@ export class Token {
 
   markSignedBy(fingerprint: string): void {
     this.signer = fingerprint;
-    verified.set(this.#text, this);
+    verified.set(this.#text.slice(-CACHE_KEY_LENGTH), this);
   }
 }
 
@@ -69,7 +71,8 @@ export function bareAudience(audience: string): string {
 
 export function readToken(text: string): Token | Failure {
   if (text.length > failures.MAX_TOKEN_BYTES) return failures.TOO_LONG;
-  return verified.get(text) ?? parse(text);
+  const known = verified.get(text.slice(-CACHE_KEY_LENGTH));
+  return known?.reveal() === text ? known : parse(text);
 }
 
 /** The checks come in Envoy's order, so that a token with several faults gets the same answer. */
