@@ -1,11 +1,14 @@
-import { ExplainedRequest } from '../inspect/explain/request';
+import { Caller } from '../inspect/explain/caller';
+import { ExplanationBuilder, INBOUND } from '../inspect/explain/report';
+import { type Asked, ExplainedRequest } from '../inspect/explain/request';
 import type {
+  ExplainedCaller,
   ExplainedCluster,
+  ExplainedFilter,
   ExplainedLink,
   ExplainOptions,
   Explanation,
 } from '../inspect/explain/types';
-import { explainNoClient } from '../inspect/explain/walk';
 import { withoutScheme } from '../linkerd/addresses';
 import { WORDING } from '../linkerd/explain';
 import { percent } from '../routing/describe';
@@ -13,7 +16,19 @@ import { XdsError } from '../util/errors';
 import { type ConnectOptions, isLinkerd, withClient } from './connect';
 import { bad, bold, dim, good, type Part, type Terminal, warn } from './terminal';
 
-type Options = ConnectOptions & Pick<ExplainOptions, 'path' | 'headers' | 'method' | 'probe'>;
+type Options = ConnectOptions & Omit<ExplainOptions, 'timeoutMs' | 'signal'>;
+
+/** The flags that describe a caller, as commander gives them. */
+export interface CallerFlags extends Pick<
+  ExplainedCaller,
+  'destination' | 'tls' | 'identity' | 'alpn' | 'tcp'
+> {
+  readonly inbound?: boolean;
+  readonly source?: string;
+  readonly sni?: string;
+  readonly claims?: string;
+  readonly listener?: string;
+}
 
 const MAX_ENDPOINTS = 10;
 const MARKS: Record<ExplainedLink['state'], Part> = {
@@ -22,17 +37,57 @@ const MARKS: Record<ExplainedLink['state'], Part> = {
   broken: bad('BROKEN '),
   unchecked: dim('-      '),
 };
+const VERDICTS: Record<ExplainedFilter['verdict'], Part> = {
+  allows: good(' allows'),
+  refuses: bad('REFUSES'),
+  undecided: warn('      ?'),
+};
+/** The fields of a caller whose flags have other names. */
+const FLAGS: Record<string, string> = { address: 'source', port: 'source', serverName: 'sni' };
 const NAME_WIDTH = 12;
 const UNDER_SUMMARY = ' '.repeat(11 + NAME_WIDTH);
 
+/** Gives undefined unless one of the flags asks about a served port. */
+export function callerOf(flags: CallerFlags): ExplainedCaller | undefined {
+  const { inbound, listener, source, destination, tls, identity, sni, alpn, claims, tcp } = flags;
+  const [, v6, v4, port] = /^(?:\[(.+)\]|([^:]+))(?::(\d+))?$/.exec(source ?? '') ?? [];
+  const caller = {
+    address: v6 ?? v4 ?? source,
+    port: port === undefined ? undefined : Number(port),
+    ...{ destination, tls, identity, serverName: sni, alpn, tcp },
+    claims: claims === undefined ? undefined : parseClaims(claims),
+  };
+  const isAsked = [inbound, listener, ...Object.values(caller)].some(each => each !== undefined);
+  return isAsked ? caller : undefined;
+}
+
+/** What is not an object is refused later, with no quotation, since it may be a whole token. */
+function parseClaims(text: string): ExplainedCaller['claims'] {
+  try {
+    return JSON.parse(text) as ExplainedCaller['claims'];
+  } catch {
+    return text as never;
+  }
+}
+
+function reportOn(target: string, options: Options): ExplanationBuilder<Asked> {
+  return options.caller
+    ? new ExplanationBuilder(new Caller(target, options), INBOUND)
+    : new ExplanationBuilder(new ExplainedRequest(target, options));
+}
+
 /** Why there can be no such request, in the command line's terms. */
 export function faultOfRequest(target: string, options: Options): string | undefined {
+  if (options.caller && isLinkerd(target, options))
+    return 'a caller can be explained only under xDS';
   try {
-    new ExplainedRequest(target, options);
+    reportOn(target, options);
     return undefined;
   } catch (error) {
     if (!(error instanceof TypeError)) throw error;
-    return error.message.replace(/^`(\w+)`/, '--$1').replace(/^The /, 'the ');
+    return error.message
+      .replace(/^`(?:caller\.)?(\w+)`/, (_, name: string) => `--${FLAGS[name] ?? name}`)
+      .replace(/^(The|A) /, word => word.toLowerCase());
   }
 }
 
@@ -42,14 +97,16 @@ export async function runExplain(
   options: Options,
   terminal: Terminal,
 ): Promise<boolean> {
-  const { path, headers, method, probe, timeout: timeoutMs } = options;
-  const asked = { path, headers, method, probe, timeoutMs };
+  const { path, headers, method, probe, caller, listener, timeout: timeoutMs } = options;
+  const asked = { path, headers, method, probe, caller, listener, timeoutMs };
   const explanation = await withClient(target, options, terminal, xds =>
     terminal.waiting('Following the chain', xds.explain(target, asked)),
   ).catch((error: unknown) => {
     if (!(error instanceof XdsError)) throw error;
-    if (!isLinkerd(target, options)) return explainNoClient(error, target, asked);
-    return explainNoClient(error, withoutScheme(target), asked, WORDING);
+    const isXds = !isLinkerd(target, options);
+    const report = reportOn(isXds ? target : withoutScheme(target), options);
+    report.fail({ error, share: 1 });
+    return report.finish(isXds ? undefined : WORDING);
   });
   if (options.json) terminal.json(explanation);
   else print(explanation, terminal);
@@ -59,8 +116,8 @@ export async function runExplain(
 /** The verdict comes last, where the eye lands. */
 function print(explanation: Explanation, out: Terminal): void {
   const { target, request, links, clusters, omitted, broken } = explanation;
-  const kind = request.protocol === 'grpc' ? 'gRPC' : request.method;
-  out.line(bold(target), `  ${kind} ${request.path}`);
+  const kind = { grpc: 'gRPC', http: request.method, tcp: 'TCP' }[request.protocol];
+  out.line(bold(target), `  ${kind} ${request.path}`.trimEnd());
   out.line();
   for (const { name, state, summary, notes } of links) {
     const text = name === broken?.link ? broken.code : summary;
@@ -69,6 +126,7 @@ function print(explanation: Explanation, out: Terminal): void {
     for (const note of notes) out.line(UNDER_SUMMARY, state === 'ok' ? dim(note) : note);
   }
   printRoutes(explanation, out);
+  printFilters(explanation.served?.filters ?? [], out);
   if (clusters.length > 0) heading(target.startsWith('linkerd:') ? 'Backends' : 'Clusters', out);
   for (const cluster of clusters) printCluster(cluster, out);
   printOmitted(omitted.clusters, 'clusters', out);
@@ -93,6 +151,15 @@ function printRoutes({ routes, passedOver, omitted }: Explanation, out: Terminal
   }
   printOmitted(omitted.passedOver, 'routes that do not match', out);
   printOmitted(omitted.routes, 'routes that take a fraction', out);
+}
+
+function printFilters(filters: readonly ExplainedFilter[], out: Terminal): void {
+  if (filters.length > 0) heading('Filters', out);
+  for (const { name, kind, verdict, reason, share } of filters) {
+    const scope = [kind === 'network' && 'network', share < 1 && percent(share)].filter(Boolean);
+    const title = scope.length > 0 ? `${name} (${scope.join(', ')})` : name;
+    out.line(VERDICTS[verdict], '  ', bold(title), reason && `: ${reason}`);
+  }
 }
 
 function printCluster(cluster: ExplainedCluster, out: Terminal): void {

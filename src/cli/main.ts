@@ -15,6 +15,7 @@ import {
   withoutCredentials,
 } from './arguments';
 import type { ConnectOptions } from './connect';
+import type { CallerFlags } from './explain';
 import type { ServeOptions } from './serve';
 import { Terminal } from './terminal';
 import type { ValidateOptions } from './validate';
@@ -80,24 +81,52 @@ connecting('explain')
   .description(
     'Walks the chain from the bootstrap to the endpoints. Shows the route that wins, why earlier ' +
       'ones did not, and the clusters and endpoints with their shares. Exits with 1, and says ' +
-      'what to check, if a link is broken.',
+      'what to check, if a link is broken. For a served port, it shows which filter chain takes ' +
+      'a caller, whether its TLS admits them, and which rule decides their request.',
   )
-  .argument('<target>', `${TARGET}, or a URL such as http://orders/items`, parseTargetOrUrl)
+  .argument(
+    '<target>',
+    `${TARGET}, a URL such as http://orders/items, or a served [IP:]port`,
+    parseTargetOrUrl,
+  )
   .option('--path <path>', "the request's path")
   .option('--header <name:value>', 'a header of the request; may be repeated', collect)
   .option('--method <method>', 'explain an HTTP request with this method')
   .option('--no-probe', 'open no test connections to endpoints')
   .option('--json', 'print the explanation as JSON')
-  .addHelpText('after', examples('explain orders --path /shop.Orders/Get --header x-canary:1'))
+  .optionsGroup('For a served port (each implies --inbound):')
+  .option('--inbound', 'explain a request that comes in to the port')
+  .option('--listener <name>', 'the Listener that `serve` was told to follow')
+  .option('--source <ip[:port]>', "the caller's address (default: 192.0.2.1)")
+  .option('--destination <ip>', 'the address that it dialled, if the port is bound to all')
+  .option('--tls', 'it speaks TLS, as the next three imply')
+  .option('--identity <name>', 'the URI or DNS name in its certificate')
+  .option('--sni <name>', 'the server name that it asks for')
+  .option('--alpn <protocol>', 'a protocol that it offers; may be repeated', collect)
+  .option('--claims <json>', 'the claims of a well signed token that it carries')
+  .option('--tcp', 'it connects to a TCP server, and makes no request')
+  .addHelpText(
+    'after',
+    examples(
+      'explain orders --path /shop.Orders/Get --header x-canary:1',
+      'explain 8080 --identity spiffe://shop/web --method GET --path /admin',
+    ),
+  )
   .action(
-    async (target: string, options: ConnectOptions & { header?: string[] }, command: Command) => {
+    async (
+      target: string,
+      options: ConnectOptions & CallerFlags & { header?: string[] },
+      command: Command,
+    ) => {
       // The header is not quoted, since it may hold a token.
       const headers =
         parseHeaders(options.header ?? []) ?? command.error('error: --header takes name:value');
-      const { faultOfRequest, runExplain } = require('./explain') as typeof import('./explain');
-      const fault = faultOfRequest(target, { ...options, headers });
+      const { callerOf, faultOfRequest, runExplain } =
+        require('./explain') as typeof import('./explain');
+      const asked = { ...options, headers, caller: callerOf(options) };
+      const fault = faultOfRequest(target, asked);
       if (fault) command.error(`error: ${fault}`);
-      conclude(await runExplain(target, { ...options, headers }, terminal));
+      conclude(await runExplain(target, asked, terminal));
     },
   );
 
@@ -178,9 +207,14 @@ program
   )
   .argument('<file...>', 'JSON or YAML, or a binary DiscoveryResponse named *.pb')
   .addOption(
-    new Option('--profile <name>', "whose rules apply to resources, as the client's `profile`")
-      .choices(['envoy', 'grpc'])
-      .default('envoy'),
+    new Option(
+      '--profile <name>',
+      "whose rules apply, as the client's `profile` (default: envoy, or grpc for a gRPC server's Listener)",
+    ).choices(['envoy', 'grpc']),
+  )
+  .option(
+    '--server-template <template>',
+    "the bootstrap's server_listener_resource_name_template, which tells a gRPC server's Listener",
   )
   .addOption(skipFilter())
   .option('--json', 'print the findings as JSON')

@@ -26,7 +26,8 @@ const RUNS = [
 
 /** Whether something with an optional `on` and `profile` applies to this run. */
 const concerns = ({ on, profile }, run) =>
-  (!on || on.includes(run.adapter)) && (!profile || profile === run.profile);
+  (!on || on.includes(run.driver.standsFor ?? run.adapter)) &&
+  (!profile || profile === run.profile);
 
 function outcomeFor(run, { but = [], ...usual }) {
   const exception = [but].flat().find(each => concerns(each, run));
@@ -52,6 +53,7 @@ async function attempt(driver, send, backends, request, outcome) {
   backends.reset(limiter);
   const answers = [];
   for (let i = 0; i < times; i++) answers.push(await send({ ...rest, path, headers }));
+  if (!answers[0]) return undefined;
 
   const distinct = list => [...new Set(list)].sort().join(' ');
   const { arrivals } = backends;
@@ -89,7 +91,7 @@ async function runCases(t, run, backends) {
       const result = await attempt(run.driver, senders[i], backends, request, outcome).catch(
         error => ({ found: error.stack, wanted: outcome }),
       );
-      results.push({ title: `${name}, try ${index}`, ...result });
+      if (result) results.push({ title: `${name}, try ${index}`, ...result });
     }
   }
   return results;

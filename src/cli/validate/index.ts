@@ -1,6 +1,6 @@
 import { createFilterTable } from '../../filters';
 import { policies } from '../../lb/policies';
-import { type Profile, RULES } from '../../resources/profile';
+import { type Profile, RULES, type Rules } from '../../resources/profile';
 import type { ValidationContext } from '../../resources/validation';
 import { isBinary, MAX_FILE_BYTES, parseBinary, parseText } from '../../sources/file/format';
 import { DocumentError } from '../../util/document';
@@ -12,7 +12,8 @@ import { Report } from './report';
 import { ResourceChecker } from './resources';
 
 export interface ValidateOptions {
-  readonly profile: Profile;
+  readonly profile?: Profile;
+  readonly serverTemplate?: string;
   readonly skipFilter?: readonly string[];
   readonly json?: boolean;
 }
@@ -24,7 +25,7 @@ export function validateFiles(
   terminal: Terminal,
 ): boolean {
   const context: ValidationContext = {
-    rules: RULES[options.profile],
+    rules: RULES[options.profile ?? 'envoy'],
     features: {
       ignoreResourceDeletion: false,
       failOnDataErrors: false,
@@ -34,6 +35,7 @@ export function validateFiles(
     server: undefined,
     tls: { allowsSds: true, isUnknown: true },
     policies,
+    serverListenerTemplate: options.serverTemplate,
     filters: createFilterTable(options.skipFilter),
   };
   const summaries: object[] = [];
@@ -41,7 +43,7 @@ export function validateFiles(
   for (const file of files) {
     const report = new Report();
     try {
-      checkFile(file, report, context);
+      checkFile(file, report, context, RULES[options.profile ?? 'grpc']);
     } catch (error) {
       report.errors.add(
         error instanceof DocumentError ? `the file ${error.message}` : messageOf(error),
@@ -55,9 +57,14 @@ export function validateFiles(
   return passed;
 }
 
-function checkFile(file: string, report: Report, context: ValidationContext): void {
+function checkFile(
+  file: string,
+  report: Report,
+  context: ValidationContext,
+  serverRules: Rules,
+): void {
   const bytes = readRegularFile(file, MAX_FILE_BYTES);
-  const checker = new ResourceChecker(report, context);
+  const checker = new ResourceChecker(report, context, serverRules);
   if (isBinary(file)) return checker.checkBinary(parseBinary(bytes));
   const document = parseText(file, bytes);
   if (isBootstrap(document)) checkBootstrap(file, document, report, context);

@@ -1,7 +1,10 @@
 import * as library from '../../index';
 import type { Delivered } from '../../resources/delivery';
+import { chainsOf } from '../../resources/listener/listener';
+import { isForCallers } from '../../resources/listener/socket-listener';
 import type { Cluster } from '../../resources/model/clusters';
 import type { Listener, Route, RouteConfiguration } from '../../resources/model/routes';
+import type { Rules } from '../../resources/profile';
 import type { ResourceType } from '../../resources/resource-type';
 import { isSameType, wrongType } from '../../resources/type-url';
 import {
@@ -27,6 +30,7 @@ import { kindOf, listSome, plural, quote } from '../../util/text';
 import type { Lenient } from '../../wire/json';
 import { typeNameOf } from '../../wire/scalars';
 import type { Report } from './report';
+import { isGrpcListener, servedLimitations } from './served';
 
 const TYPES = Object.values<unknown>(library).filter(
   (value): value is ResourceType<unknown> =>
@@ -43,9 +47,11 @@ interface Leeway {
 export class ResourceChecker {
   private readonly places = new Map<string, string>();
 
+  /** `serverRules` are those for a gRPC server's Listener, where there may be one. */
   constructor(
     private readonly report: Report,
     private readonly context: ValidationContext,
+    private readonly serverRules?: Rules,
   ) {}
 
   checkDocument(document: unknown): void {
@@ -108,17 +114,37 @@ export class ResourceChecker {
     else this.places.set(key, at);
     if (syntaxOnly) return undefined;
 
-    const check = new ThoroughValidation(this.context);
+    const check = new ThoroughValidation(this.contextFor(type, name, body.bytes));
     const value = check.run(
       faults.map(({ path }) => path),
       () => type.decode(body.bytes, check),
     );
     for (const path of check.skipped) report.skip(`${at}.${path}`);
     const problems = new Set([...check.problems, unsupportedIn(type, value) ?? []].flat());
+    const socket = type === ListenerType ? (value as Listener | undefined)?.socket : undefined;
+    // What only a target or a gateway lacks is no fault in a chain that a port can serve.
+    for (const { served, targetProblem = '' } of socket ? chainsOf(socket) : []) {
+      if (served) problems.delete(targetProblem);
+    }
     for (const problem of problems) fail(problem);
-    const limitation = faults.length + problems.size === 0 && limitationOf(type, value);
-    if (limitation) report.warnings.add(`${subject}${at} ${limitation}`);
+    if (faults.length + problems.size > 0) return value;
+    const limitations = [
+      !(socket && isForCallers(socket)) && limitationOf(type, value),
+      ...(socket ? servedLimitations(value as Listener, socket) : []),
+    ];
+    for (const text of limitations) if (text) report.warnings.add(`${subject}${at} ${text}`);
     return value;
+  }
+
+  /** A client knows a gRPC server's Listener by its bootstrap's template, which we may not have. */
+  private contextFor(
+    type: ResourceType<unknown>,
+    name: string,
+    bytes: Uint8Array,
+  ): ValidationContext {
+    const { context, serverRules: rules } = this;
+    if (!rules || type !== ListenerType || !isGrpcListener(name, bytes, context)) return context;
+    return { ...context, rules, serverListenerTemplate: context.serverListenerTemplate ?? name };
   }
 
   private finish({ typeUrl }: Response, count: number): void {
@@ -216,7 +242,9 @@ function configurationIn(
   value: unknown,
 ): RouteConfiguration | undefined {
   if (type === RouteConfigurationType) return value as RouteConfiguration | undefined;
-  const routes = type === ListenerType && (value as Listener | undefined)?.http?.routes;
+  const { http, socket } = (type === ListenerType && (value as Listener | undefined)) || {};
+  // To a served port, every cluster is the application.
+  const routes = socket && isForCallers(socket) ? undefined : http?.routes;
   return typeof routes === 'object' ? routes : undefined;
 }
 
@@ -239,8 +267,11 @@ function limitationOf(type: ResourceType<unknown>, value: unknown): string | und
   const cluster = type === ClusterType ? (value as Cluster | undefined) : undefined;
   if (cluster?.http?.problem) return `takes no HTTP request: ${cluster.http.problem}`;
   const routes = routesIn(type, value);
+  // Routes that forward nothing, and serve something, are a server's.
+  const isServers = routes.every(({ action }) => action.kind !== 'forward');
   const fields = routes.flatMap(({ action }) => {
     if (action.kind === 'forward') return action.clusterHeader ? 'cluster_header' : [];
+    if (action.kind === 'nonForwarding' && isServers && type !== ListenerType) return [];
     return action.kind === 'unsupported' ? [] : ACTION_FIELDS[action.kind];
   });
   const configuration = configurationIn(type, value);

@@ -77,7 +77,7 @@ export const networkExtAuthz: FilterType<CheckConfig> = {
     },
     foresee(stream) {
       const isOff = begin(config, stream, NETWORK_NAMESPACE);
-      return { reason: isOff ? OFF_BY_METADATA : reasonOf(config) };
+      return { reason: isOff ? OFF_BY_METADATA : reasonOf(config), isUndecided: !isOff };
     },
   }),
 };
@@ -155,7 +155,8 @@ class RequestAuthorizer implements Filter {
     const offShare = isOff ? 1 : 1 - fractionOf(config.enabled, stream.env);
     const value = offShare > 0 ? this.whenOff(stream) : undefined;
     const reason = isOff ? OFF_BY_METADATA : offShare === 1 ? OFF_BY_SHARE : reasonOf(config);
-    return { reason, refusal: value && { value, share: offShare } };
+    const refusal = value && { value, share: offShare };
+    return { reason, refusal, isUndecided: offShare < 1 };
   }
 
   private whenOff({ env }: Stream): Refusal | undefined {

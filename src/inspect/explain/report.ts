@@ -1,8 +1,9 @@
 import type { XdsError, XdsErrorCode } from '../../util/errors';
 import { printable } from '../../util/text';
-import type { ExplainedRequest } from './request';
+import type { Asked, ExplainedRequest } from './request';
 import type {
   ExplainedCluster,
+  ExplainedFilter,
   ExplainedLink,
   ExplainedRoute,
   Explanation,
@@ -10,19 +11,18 @@ import type {
   PassedRoute,
 } from './types';
 
-const LINKS: readonly LinkName[] = [
-  'bootstrap',
-  'connection',
-  'version',
-  'ack',
-  'references',
-  'route',
-  'endpoints',
+const TO_RESOURCES = ['bootstrap', 'connection', 'version', 'ack', 'references'] as const;
+const OUTBOUND: readonly LinkName[] = [...TO_RESOURCES, 'route', 'endpoints', 'identity', 'policy'];
+export const INBOUND: readonly LinkName[] = [
+  ...TO_RESOURCES,
+  'chain',
   'identity',
+  'route',
   'policy',
 ];
 const MAX_NOTES = 10;
 const MAX_ROUTES = 20;
+const MAX_FILTERS = 200;
 const MAX_CLUSTERS = 50;
 
 const BACKEND = "Check the backends' logs";
@@ -116,9 +116,11 @@ export interface Fault {
 }
 
 /** Gathers what a walk finds, in any order. */
-export class ExplanationBuilder {
+export class ExplanationBuilder<Request extends Asked = ExplainedRequest> {
   readonly routes: ExplainedRoute[] = [];
   readonly clusters: ExplainedCluster[] = [];
+  readonly filters: ExplainedFilter[] = [];
+  served: Omit<NonNullable<Explanation['served']>, 'filters'> | undefined;
   passedOver: readonly PassedRoute[] = [];
   omittedPassedOver = 0;
   private readonly faults = new Map<LinkName, Fault[]>();
@@ -126,7 +128,10 @@ export class ExplanationBuilder {
   private readonly notes = new Map<LinkName, Set<string>>();
   private readonly warnings = new Map<LinkName, Set<string>>();
 
-  constructor(readonly request: ExplainedRequest) {}
+  constructor(
+    readonly request: Request,
+    private readonly links = OUTBOUND,
+  ) {}
 
   /** Says that a link was looked at, and what was seen. */
   checked(link: LinkName, summary: string): void {
@@ -143,7 +148,9 @@ export class ExplanationBuilder {
   }
 
   fail(fault: Fault): void {
-    const link = fault.link ?? ADVICE[fault.error.code][0];
+    const usual = fault.link ?? ADVICE[fault.error.code][0];
+    // A served port has no endpoints, and a fault must not be lost for want of its link.
+    const link = this.links.includes(usual) ? usual : 'policy';
     if (!this.faults.get(link)?.push(fault)) this.faults.set(link, [fault]);
   }
 
@@ -155,7 +162,8 @@ export class ExplanationBuilder {
       target: target.replace(/^xds:/, `${wording?.scheme ?? 'xds'}:`),
       request: { protocol, method, host, path },
       broken: this.firstBroken(wording),
-      links: LINKS.map(name => this.link(name)),
+      links: this.links.map(name => this.link(name)),
+      served: this.served && { ...this.served, filters: this.filters.slice(0, MAX_FILTERS) },
       // The last is the one that wins.
       routes: this.routes.filter((_, i) => i < MAX_ROUTES - 1 || i === this.routes.length - 1),
       passedOver: this.passedOver,
@@ -170,7 +178,7 @@ export class ExplanationBuilder {
   }
 
   private firstBroken(wording: MeshWording | undefined): Explanation['broken'] {
-    for (const link of LINKS) {
+    for (const link of this.links) {
       const faults = this.faults.get(link) ?? [];
       if (!faults[0]) continue;
       const { error, check = wording?.advice[error.code] ?? ADVICE[error.code][1] } = faults[0];

@@ -2,12 +2,18 @@ import { formatTargetName, parseTargetName, type TargetName } from '../../resour
 import { HeaderList } from '../../routing/http-headers';
 import { HttpRequest } from '../../routing/http-request';
 import type { KeyedRequest } from '../../watchers/graph/scopes';
-import type { ExplainOptions } from './types';
+import type { ExplainOptions, Explanation } from './types';
+
+/** What an explanation says of the request that it is about. */
+export interface Asked extends Readonly<Explanation['request']> {
+  /** The target as it is shown. */
+  readonly target: string;
+  readonly hasPath: boolean;
+}
 
 /** The request that is asked about. Routes see it as they would a real one of its protocol. */
-export class ExplainedRequest implements KeyedRequest {
+export class ExplainedRequest implements Asked, KeyedRequest {
   readonly protocol: 'grpc' | 'http';
-  /** The target as it is shown. */
   readonly target: string;
   readonly name: TargetName;
   /** What is matched against virtual hosts. */
@@ -21,14 +27,11 @@ export class ExplainedRequest implements KeyedRequest {
   path: string;
 
   /** Throws a TypeError if the target or the options make no sense. */
-  constructor(target: string, { path, method, headers = {} }: ExplainOptions) {
-    if (path !== undefined && (typeof path !== 'string' || !path.startsWith('/'))) {
-      throw new TypeError('`path` must start with a slash');
-    }
-    if (method !== undefined && (typeof method !== 'string' || !/^[\w-]+$/.test(method))) {
-      throw new TypeError('`method` must be an HTTP method, such as GET');
-    }
-    const lines = readHeaders(headers);
+  constructor(target: string, options: ExplainOptions) {
+    const { path, method, caller, listener } = options;
+    if (caller !== undefined) throw new TypeError('`caller` needs an xDS client');
+    if (listener !== undefined) throw new TypeError('`listener` needs a `caller`');
+    const lines = checkRequest(options);
     const url = parseUrl(target);
     this.protocol = url || method ? 'http' : 'grpc';
     this.method = method?.toUpperCase() ?? (url ? 'GET' : 'POST');
@@ -57,6 +60,17 @@ export class ExplainedRequest implements KeyedRequest {
   firstHeader(name: string): string | undefined {
     return this.sent.firstHeader(name);
   }
+}
+
+/** Gives its headers. Throws a TypeError if they, its path or its method make no sense. */
+export function checkRequest({ path, method, headers = {} }: ExplainOptions): HeaderList {
+  if (path !== undefined && (typeof path !== 'string' || !path.startsWith('/'))) {
+    throw new TypeError('`path` must start with a slash');
+  }
+  if (method !== undefined && (typeof method !== 'string' || !/^[\w-]+$/.test(method))) {
+    throw new TypeError('`method` must be an HTTP method, such as GET');
+  }
+  return readHeaders(headers);
 }
 
 function readHeaders(headers: unknown): HeaderList {

@@ -17,6 +17,7 @@ import type { Store } from '../../watchers/store/store';
 import { FOR_GRPC } from '../../wire/runtime';
 import type { XdsStores } from '../dump';
 import { ADVICE, type ExplanationBuilder } from './report';
+import type { Asked } from './request';
 
 interface StoredResource<T = unknown> {
   readonly label: string;
@@ -64,7 +65,7 @@ export class ResourceChain {
     return new XdsError('WAIT_ABORTED', `The wait ended before ${what || otherwise} had arrived`);
   }
 
-  report(report: ExplanationBuilder): void {
+  report(report: ExplanationBuilder<Asked>): void {
     const all = [...this.seen.values()];
     const held = all.filter(({ entry }) => entry.held);
     const stores = [...new Set(all.map(({ store }) => store))];
@@ -88,7 +89,7 @@ export class ResourceChain {
 
   private noteOn(
     { subject, entry: { held, ownError } }: StoredResource,
-    report: ExplanationBuilder,
+    report: ExplanationBuilder<Asked>,
   ): void {
     if (!held) return;
     if (ownError) {
@@ -102,7 +103,7 @@ export class ResourceChain {
       );
       report.note('version', `${subject} expires in ${seconds} s unless it is renewed`);
     }
-    const isHttp = report.request.protocol === 'http';
+    const isHttp = report.request.protocol !== 'grpc';
     const skipped = held.skipped.filter(path => !(isHttp && path.endsWith(FOR_GRPC)));
     if (skipped.length > 0) {
       report.note('ack', `${subject} has skipped settings: ${listSome(skipped, String)}`);

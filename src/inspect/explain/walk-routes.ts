@@ -1,6 +1,6 @@
 // What a Listener's routes and filters would do with a request. It asks the code that serves, but
 // adds up fractions where that would draw them, and runs no filter that would count or call out.
-import type { Forecast } from '../../filters/filter';
+import type { Filter, Forecast } from '../../filters/filter';
 import { FilterRunner } from '../../filters/runner';
 import { unsupportedBy } from '../../resources/listener/listener';
 import { matchesString } from '../../resources/matchers';
@@ -11,11 +11,18 @@ import { admit } from '../../routing/connection-manager';
 import { describeMatch, describeValue, percent } from '../../routing/describe';
 import { fractionOf, matchesHeader, matchesValue, meetsConditions } from '../../routing/match';
 import type { RouteRequest } from '../../routing/request';
-import { namedByHeader, type RoutePlan, Router } from '../../routing/route-plan';
+import {
+  namedByHeader,
+  type RoutePlan,
+  Router,
+  type Table as RoutedTable,
+} from '../../routing/route-plan';
+import type { Stream } from '../../routing/stream';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { listSome, quote } from '../../util/text';
 import type { ExplanationBuilder } from './report';
+import type { Asked } from './request';
 import type { Table } from './walk';
 
 const MAX_PASSED_OVER = 20;
@@ -31,8 +38,7 @@ export function walkRoutes(
   if (!isAdmitted(table, env, report)) return shares;
   const role = sent.isCall ? 'channel' : mayBeForGateway ? 'gateway' : 'dispatcher';
   const router = new Router(table, role);
-  const { takers, left } = tryRoutes(router, env, report);
-  report.checked('route', router.label);
+  const { plans, left } = plansFor(router, sent, env, report);
   if (left > 0) {
     const which = left < 1 ? `${percent(left)} of the requests for ` : '';
     const problem = `No route of ${router.label} matches ${which}${quote(sent.path)}`;
@@ -41,35 +47,42 @@ export function walkRoutes(
     const check = hasPath ? undefined : advice;
     report.fail({ error: new XdsError('NO_ROUTE', problem), share: left, check });
   }
-  for (const { index, route, share } of takers) {
-    const plans = router
-      .plansOf(route, env.runtime?.snapshot)
-      .filter(({ weight }) => weight > 0)
-      .map(plan => namedByHeader(plan, sent));
-    const total = plans.reduce((sum, { weight }) => sum + weight, 0);
-    const action = describeAction(plans, total);
-    report.routes.push({
-      index,
-      name: route.name,
-      match: describeMatch(route.match),
-      action,
-      share,
-    });
-    for (const plan of plans) {
-      const part = (share * plan.weight) / total;
-      const problem = problemOf(plan);
-      if (problem) {
-        const code = plan.problem ? 'UNSUPPORTED_ACTION' : 'NO_ROUTE';
-        const error = new XdsError(code, `Route ${index} of ${router.label} ${problem}`);
-        report.fail({ error, share: part });
-        continue;
-      }
-      report.checked('policy', 'no filter, drop or limit refuses it outright');
-      foreseeFilters(plan, part, env, report);
-      if (plan.cluster) shares.set(plan.cluster, (shares.get(plan.cluster) ?? 0) + part);
+  for (const { index, plan, share } of plans) {
+    const problem = problemOf(plan);
+    if (problem) {
+      const code = plan.problem ? 'UNSUPPORTED_ACTION' : 'NO_ROUTE';
+      const error = new XdsError(code, `Route ${index} of ${router.label} ${problem}`);
+      report.fail({ error, share });
+      continue;
     }
+    report.checked('policy', 'no filter, drop or limit refuses it outright');
+    foreseeFilters(plan, share, env, report);
+    if (plan.cluster) shares.set(plan.cluster, (shares.get(plan.cluster) ?? 0) + share);
   }
   return shares;
+}
+
+/** Reports the routes that take the request, and gives their plans. None takes the share `left`. */
+export function plansFor(
+  router: Router<RoutedTable>,
+  request: RouteRequest,
+  env: Environment,
+  report: ExplanationBuilder<Asked>,
+): { plans: { index: number; plan: RoutePlan; share: number }[]; left: number } {
+  const { takers, left } = tryRoutes(router, request, env, report);
+  report.checked('route', router.label);
+  const plans = takers.flatMap(({ index, route, share }) => {
+    const own = router
+      .plansOf(route, env.runtime?.snapshot)
+      .filter(({ weight }) => weight > 0)
+      .map(plan => namedByHeader(plan, request));
+    const total = own.reduce((sum, { weight }) => sum + weight, 0);
+    const action = describeAction(own, total);
+    const match = describeMatch(route.match);
+    report.routes.push({ index, name: route.name, match, action, share });
+    return own.map(plan => ({ index, plan, share: (share * plan.weight) / total }));
+  });
+  return { plans, left };
 }
 
 /** Gives false if the connection manager lets the request go no further. */
@@ -100,11 +113,11 @@ interface Tried {
 
 /** Notes why the other routes are passed over. `left` is the share of requests that none takes. */
 function tryRoutes(
-  router: Router<Table>,
+  router: Router<RoutedTable>,
+  sent: RouteRequest,
   env: Environment,
-  report: ExplanationBuilder,
+  report: ExplanationBuilder<Asked>,
 ): { takers: (Tried & { share: number })[]; left: number } {
-  const { sent } = report.request;
   const path = router.pathToMatch(sent);
   const takers = [];
   const near: (Tried & { why: string })[] = [];
@@ -170,8 +183,11 @@ function problemOf({ problem, cluster, route: { action } }: RoutePlan): string |
 function describeAction(plans: readonly RoutePlan[], total: number): string {
   const [first] = plans;
   if (!first) return '';
-  if (plans.every(problemOf)) return problemOf(first) ?? '';
   const { action } = first.route;
+  const isServed = first.router.role === 'server' || first.router.role === 'sidecar';
+  const isLocal = action.kind === 'redirect' || action.kind === 'directResponse';
+  if (isServed && !isLocal) return first.problem ?? 'to the application';
+  if (plans.every(problemOf)) return problemOf(first) ?? '';
   if (action.kind === 'redirect')
     return `${describeRedirect(action)}, with status ${action.status}`;
   if (action.kind === 'directResponse') return `answers by itself, with status ${action.status}`;
@@ -207,25 +223,43 @@ function foreseeFilters(
       report.note('policy', `${subject} was not tried: on a gateway it judges by who is calling`);
       continue;
     }
-    if (!filter.foresee && !filter.onReroute) {
-      report.note('policy', `${subject} also applies, and was not tried`);
+    const forecast = forecastOf(filter, stream);
+    const { refusal, reason, isUndecided } = forecast;
+    if (isUndecided) {
+      report.note(
+        'policy',
+        `${subject} also applies, and was not tried${reason ? `: ${reason}` : ''}`,
+      );
     }
-    // `onReroute` counts nothing, since a real request may meet it any number of times.
-    const value = filter.foresee ? undefined : filter.onReroute?.(stream);
-    const { delayMs, refusal, reason, isUndecided }: Forecast = filter.foresee?.(stream) ?? {
-      refusal: value && { value, share: 1 },
-    };
-    if (isUndecided) report.note('policy', `${subject} also applies, and was not tried: ${reason}`);
-    if (delayMs?.value && delayMs.share > 0) {
-      const part = percent(delayMs.share * share);
-      report.warn('policy', `${subject} delays ${part} of requests by ${delayMs.value} ms`);
-    }
-    if (!refusal || refusal.share === 0) continue;
+    reportForecast(name, forecast, share, report);
+    if (!refusal || refusal.share < 1) continue;
+    const problem = `${subject} refuses ${percent(share)} of requests: ${refusal.value.message}`;
+    return report.fail({ error: new XdsError('FILTER_FAILED', problem), share });
+  }
+}
+
+export function forecastOf(filter: Filter, stream: Stream): Forecast {
+  if (filter.foresee) return filter.foresee(stream);
+  if (!filter.onReroute) return { isUndecided: true };
+  // `onReroute` counts nothing, since a real request may meet it any number of times.
+  const value = filter.onReroute(stream);
+  return { refusal: value && { value, share: 1 } };
+}
+
+/** Warns of a delay, and of a refusal that only some requests meet. */
+export function reportForecast(
+  name: string,
+  { delayMs, refusal }: Forecast,
+  share: number,
+  report: ExplanationBuilder<Asked>,
+): void {
+  const subject = `Filter ${quote(name)}`;
+  if (delayMs?.value && delayMs.share > 0) {
+    const part = percent(delayMs.share * share);
+    report.warn('policy', `${subject} delays ${part} of requests by ${delayMs.value} ms`);
+  }
+  if (refusal && refusal.share > 0 && refusal.share < 1) {
     const part = percent(refusal.share * share);
-    const problem = `${subject} refuses ${part} of requests: ${refusal.value.message}`;
-    if (refusal.share >= 1) {
-      return report.fail({ error: new XdsError('FILTER_FAILED', problem), share });
-    }
-    report.warn('policy', problem);
+    report.warn('policy', `${subject} refuses ${part} of requests: ${refusal.value.message}`);
   }
 }

@@ -11,9 +11,9 @@ import type { WatchOwner } from '../../watchers/watch';
 import { explainCluster } from './clusters';
 import { Deadline, ExplainedGraph } from './graph';
 import { type Candidate, Prober } from './reach';
-import { ExplanationBuilder, type MeshWording } from './report';
+import { ExplanationBuilder } from './report';
 import { ExplainedRequest } from './request';
-import type { ExplainOptions, Explanation } from './types';
+import type { ExplainOptions } from './types';
 import { walkRoutes } from './walk-routes';
 
 /** This is longer than the 15 s after which a resource is known to be missing. */
@@ -60,13 +60,10 @@ export async function withTarget(
   setup: string,
   follow: (context: ExplainContext) => Promise<void>,
 ): Promise<ExplanationBuilder> {
-  const { timeoutMs = TIMEOUT_MS, signal, probe = true } = options;
-  if (typeof timeoutMs !== 'number' || !(timeoutMs >= 0)) {
-    throw new TypeError('`timeoutMs` must be a number of milliseconds');
-  }
+  const { probe = true } = options;
   const report = new ExplanationBuilder(new ExplainedRequest(target, options));
   report.checked('bootstrap', setup);
-  const deadline = new Deadline(timeoutMs, signal);
+  const deadline = deadlineOf(options);
   const watch = { close: deadline.end };
   const checks: EndpointChecks = {
     env: mesh.env,
@@ -102,16 +99,11 @@ export async function withTarget(
   return report;
 }
 
-/** Explains why there can be no client. */
-export function explainNoClient(
-  error: XdsError,
-  target: string,
-  options: ExplainOptions,
-  wording?: MeshWording,
-): Explanation {
-  const report = new ExplanationBuilder(new ExplainedRequest(target, options));
-  report.fail({ error, share: 1 });
-  return report.finish(wording);
+export function deadlineOf({ timeoutMs = TIMEOUT_MS, signal }: ExplainOptions): Deadline {
+  if (typeof timeoutMs !== 'number' || !(timeoutMs >= 0)) {
+    throw new TypeError('`timeoutMs` must be a number of milliseconds');
+  }
+  return new Deadline(timeoutMs, signal);
 }
 
 async function checkCertificates(

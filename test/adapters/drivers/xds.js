@@ -229,7 +229,7 @@ function forwarded(original) {
   if (!route) return original;
   const name = route.cluster ?? route.weighted_clusters?.clusters[0].name ?? 'a';
   const edits = [...request_headers_to_add, set(ROUTE_HEADER, name)];
-  return { ...original, request_headers_to_add: edits };
+  return { ...original, name, request_headers_to_add: edits };
 }
 
 function sidecarListener(testCase, name) {
@@ -288,6 +288,48 @@ const explain = protocol => ({
   },
 });
 
+/** It takes the cases of the adapter that it stands for, less the tries that it cannot decide. */
+const explainServed = (standsFor, protocol) => ({
+  protocol,
+  standsFor,
+  sendsNothing: true,
+  statusOf({ refused, filtered, answered }) {
+    if (refused === 'no host') return 'NO_ROUTE';
+    return REFUSALS[refused]?.code ?? (filtered ? 'FILTER_FAILED' : answered ? 'answered' : 'OK');
+  },
+  async start(t, backends, profile) {
+    const { client, accept } = await startShared(t, backends, profile, protocol);
+    let ports = 0;
+    return async (testCase, id) => {
+      const address = `127.0.0.1:${++ports}`;
+      const { filters, manager: connectionManager } = testCase;
+      const routes = routesOf(testCase, id, each => ({
+        ...served(each),
+        name: each.route?.cluster,
+      }));
+      const resource =
+        protocol === 'grpc'
+          ? serverListener(address, { routes, filters, connectionManager })
+          : sidecarListener(testCase, id);
+      await accept(resource);
+      // Held, so that each try need not subscribe again.
+      client.watch(ListenerType, resource.name);
+      return async ({ authority = 'orders', path, method = 'GET', headers }) => {
+        const found = await client.explain(address, {
+          caller: { address: '127.0.0.1' },
+          listener: resource.name,
+          ...{ path, headers: { ...headers, host: authority } },
+          method: protocol === 'http' ? method : undefined,
+        });
+        if (found.served.filters.some(({ verdict }) => verdict === 'undecided')) return undefined;
+        if (found.broken) return { status: found.broken.code, to: [] };
+        const to = found.routes.filter(({ action }) => action === 'to the application');
+        return { status: to.length > 0 ? 'OK' : 'answered', to: to.map(({ name }) => name) };
+      };
+    };
+  },
+});
+
 module.exports = {
   channel,
   dispatcher,
@@ -296,4 +338,6 @@ module.exports = {
   'HTTP server': httpServer,
   'explain gRPC': explain('grpc'),
   'explain HTTP': explain('http'),
+  'explain server': explainServed('server', 'grpc'),
+  'explain HTTP server': explainServed('HTTP server', 'http'),
 };
