@@ -8,7 +8,7 @@ import type { RouteRequest } from '../routing/request';
 import type { Refusal, Stream } from '../routing/stream';
 import { XdsError } from '../util/errors';
 import * as wire from '../wire/http-routes';
-import type { Filter, FilterType } from './filter';
+import type { Filter, FilterType, Forecast } from './filter';
 
 const PACKAGE = 'envoy.extensions.filters.http.cors.v3';
 
@@ -52,6 +52,12 @@ function merge(policies: readonly (CorsPolicy | undefined)[]): CorsPolicy | unde
 
 class Cors implements Filter {
   constructor(private readonly policy: CorsPolicy | undefined) {}
+
+  foresee({ request }: Stream): Forecast {
+    const isUndecided =
+      request.header(':method') === 'OPTIONS' && Boolean(request.header('origin'));
+    return { isUndecided, reason: isUndecided ? 'it may answer a preflight itself' : undefined };
+  }
 
   onRequest(stream: Stream): Refusal | undefined {
     const { request, route: { route, virtualHost } = {} } = stream;

@@ -67,14 +67,16 @@ export class Caller implements Asked {
     if (this.protocol === 'grpc' && headers.get('content-type') === undefined) {
       headers.add('content-type', 'application/grpc');
     }
-    this.flat = [this.protocol === 'grpc' ? ':authority' : 'host', authority, ...headers.flat];
+    const isSecure = caller.tls ?? (identity ?? serverName ?? alpn) !== undefined;
+    const head =
+      this.protocol === 'grpc' ? [':scheme', isSecure ? 'https' : 'http', ':authority'] : ['host'];
+    this.flat = [...head, authority, ...headers.flat];
     this.ends = {
       remoteAddress: caller.address ?? OUTSIDE,
       remotePort: caller.port ?? EPHEMERAL_PORT,
       localAddress: caller.destination ?? host,
       localPort: port,
     };
-    const isSecure = caller.tls ?? (identity ?? serverName ?? alpn) !== undefined;
     this.tls = isSecure
       ? { identity, serverName: serverName ?? '', alpn: alpn ?? USUAL_ALPN[this.protocol] }
       : undefined;

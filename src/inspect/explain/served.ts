@@ -31,6 +31,7 @@ import { forecastOf, plansFor, reportForecast } from './walk-routes';
 
 type Report = ExplanationBuilder<Caller>;
 
+const NOT_TRIED = 'only a real request could try it';
 const CHAIN_ADVICE =
   "Compare the caller with each chain's `filter_chain_match`, and check the listener filters";
 const TLS_ADVICE = "Compare the caller's TLS with the chain's `transport_socket`";
@@ -311,7 +312,8 @@ class Walk {
     const { refusal, isUndecided } = forecast;
     const isRefused = refusal !== undefined && refusal.share >= 1;
     const isUnsure = !isRefused && (isUndecided === true || Boolean(refusal?.share));
-    const reason = forecast.reason ?? (isRefused ? refusal.value.message : '');
+    const reason =
+      forecast.reason ?? (isRefused ? refusal.value.message : isUndecided ? NOT_TRIED : '');
     const entry: ExplainedFilter = {
       name,
       kind: request.isConnection ? 'network' : 'http',
@@ -323,6 +325,9 @@ class Walk {
     this.isUndecided ||= isUnsure;
     reportForecast(name, forecast, share, report);
     if (!isRefused) return undefined;
+    if (this.isUndecided) {
+      report.note('policy', 'An earlier filter was not tried, and what it adds could change this');
+    }
     const { httpStatus, error } = refusal.value;
     const status = report.request.protocol === 'http' && httpStatus ? ` with ${httpStatus}` : '';
     const part = share < 1 ? `${percent(share)} of requests` : 'the request';
