@@ -64,14 +64,14 @@ function watchedContext(files: WatchedFiles, { clock, log }: Environment): () =>
 
 /** TLS as an Envoy cluster or a `google_grpc` target describes it. */
 function contextOf(tls: UpstreamTls, log?: Log): SecureContext {
-  const { identity, minVersion, maxVersion } = tls;
+  const { identity, minVersion, maxVersion, algorithms } = tls;
   const { roots } = tls.trust;
   if (roots.kind === 'provider' || roots.kind === 'sds' || (identity && identity.kind !== 'pem')) {
     throw new Error('neither a certificate provider nor SDS can secure a management server');
   }
   // As in Envoy and gRPC, an intermediate authority may be the one that is trusted.
   const cache =
-    caches.get(tls) ?? new ContextCache({ minVersion, maxVersion, allowPartialTrustChain: true });
+    caches.get(tls) ?? new ContextCache({ minVersion, maxVersion, ...algorithms, allowPartialTrustChain: true });
   caches.set(tls, cache);
   // These files have no interval, so the time does not matter.
   const reader = { now: 0, log, isControlPlane: true };

@@ -2,6 +2,7 @@
 import * as wire from '../../wire/tls';
 import type { CallerTls } from '../model/http-settings';
 import type { DownstreamTls } from '../model/tls';
+import { validateAlgorithms } from '../tls/algorithms';
 import { validateTrust } from '../tls/secrets';
 import { validateDownstreamTls, validateVersions } from '../tls/tls';
 import type { Validation } from '../validation';
@@ -14,6 +15,10 @@ const SERVERS_OWN =
 export function validateCallerTls(bytes: Uint8Array, check: Validation): CallerTls {
   const message = check.decode(wire.DownstreamTlsContext, bytes, { unused: SERVERS_OWN });
   const common = message.commonTlsContext ?? wire.CommonTlsContext.decode(new Uint8Array());
+  if (check.within('common_tls_context.tls_params', () => validateAlgorithms(common, check))) {
+    const fields = 'cipher_suites, ecdh_curves or signature_algorithms';
+    check.refuse('common_tls_context.tls_params', `has ${fields}, which your own server decides`);
+  }
   return check.within('common_tls_context', () => ({
     trust: validateTrust(common, check.context.tls, check),
     ...check.within('tls_params', () => validateVersions(common, check)),

@@ -93,6 +93,8 @@ export type TlsVersion = 'TLSv1.2' | 'TLSv1.3';
 export interface CommonTls {
   readonly identity: Identity | undefined;
   readonly trust: Trust | undefined;
+  /** It is unset if all are Node's defaults. */
+  readonly algorithms?: TlsAlgorithms | undefined;
   readonly minVersion: TlsVersion;
   readonly maxVersion: TlsVersion;
   readonly alpn: readonly string[];
@@ -196,3 +198,6 @@ export type Secret =
       /** @internal */
       readonly trust: TrustPart;
     };
+
+/** Each is a list in OpenSSL's form, under the name of Node's option for it. */
+export type TlsAlgorithms = Readonly<Partial<Record<'ciphers' | 'ecdhCurve' | 'sigalgs', string>>>;

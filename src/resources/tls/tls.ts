@@ -10,6 +10,7 @@ import type { ClusterSecurity } from '../model/clusters';
 import type { CommonTls, DownstreamTls, Identity, TlsVersion, UpstreamTls } from '../model/tls';
 import { RAW_BUFFER, wrongType } from '../type-url';
 import type { Validation } from '../validation';
+import { validateAlgorithms } from './algorithms';
 import {
   type TlsScope,
   validateCertificate,
@@ -85,6 +86,7 @@ function validateCommon(
     identity: validateIdentity(common, scope, check),
     trust: validateTrust(common, scope, check),
     ...check.within('tls_params', () => validateVersions(common, check)),
+    algorithms: check.within('tls_params', () => validateAlgorithms(common, check)),
     alpn: validateAlpn(common.alpnProtocols, check),
   }));
 }

@@ -110,10 +110,10 @@ export class Certificates {
   }
 
   open(tls: CommonTls, side: TlsSide): TlsHandle {
-    const { identity, trust, minVersion, maxVersion } = tls;
+    const { identity, trust, minVersion, maxVersion, algorithms } = tls;
     // Names are left out, so clusters that differ only in whom they expect share one context.
     const key = JSON.stringify(
-      [side, identity, trust?.roots, minVersion, maxVersion],
+      [side, identity, trust?.roots, minVersion, maxVersion, algorithms],
       (_, value: unknown) => (value instanceof ConfigSource ? value.key : value),
     );
     const provider = this.#providers.get(key) ?? new CertificateProvider(tls, side, this.#sources);
@@ -159,13 +159,14 @@ class CertificateProvider {
     private readonly side: TlsSide,
     private readonly sources: CertificateSources,
   ) {
-    const { identity, trust, minVersion, maxVersion } = tls;
+    const { identity, trust, minVersion, maxVersion, algorithms } = tls;
     this.contexts = new ContextCache({
       minVersion,
       maxVersion,
       // As in Envoy and gRPC, an intermediate authority may be the one that is trusted.
       allowPartialTrustChain: true,
       ...(side === 'server' && SERVER_SETTINGS),
+      ...algorithms,
     });
     if (identity?.kind === 'sds') {
       this.ownSecret = this.watch(identity, secret => {
