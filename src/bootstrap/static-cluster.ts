@@ -1,5 +1,6 @@
 // A management server that is one of an Envoy bootstrap's static clusters.
 import { isIP } from 'node:net';
+import { createFilterTable } from '../filters';
 import { policies } from '../lb/policies';
 import { parseAddress } from '../resources/address';
 import { autoNameOf, readHttpOptions, validateSettings } from '../resources/cluster/cluster-http';
@@ -64,7 +65,7 @@ export function resolveCluster(
     server: 0,
     tls: {},
     policies,
-    filters: { get: () => undefined },
+    filters: { ...createFilterTable(), get: () => undefined },
   });
   return check.within(`static_resources.clusters[${quote(name)}]`, () => {
     const message = check.decode(wire.cluster.Cluster, bytes);

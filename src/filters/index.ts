@@ -55,6 +55,11 @@ export function createFilterTable(skipFilters: unknown = []): FilterTable {
   }
   const skipped = new Set(skipFilters.map(typeNameOf));
   return {
+    parseChainMatcher: (bytes, check) =>
+      (require('./chain-matcher') as typeof import('./chain-matcher')).validateChainMatcher(
+        bytes,
+        check,
+      ),
     get(type): FilterParser | undefined {
       const filter = findFilter(type);
       if (!skipped.has(type) && !skipped.has(filter?.type ?? type)) return filter;

@@ -1,16 +1,16 @@
 // A connection under its filter chain: its handshake, its network filters, the judging of its
 // requests, and what becomes of it when the Listener changes.
+import { connectionRunner } from '../filters/connection';
 import type { Verdict } from '../filters/filter';
 import type { FilterRunner } from '../filters/runner';
 import { MAX_CLIENT_HELLO_BYTES } from '../resources/listener/served-listener';
+import type { Inspected } from '../resources/model/listener';
 import type { Refusal } from '../routing/stream';
 import { messageOf } from '../util/errors';
-import type { Inspected } from './chain-match';
 import type { LiveChain } from './chains';
 import type { Connection, ConnectionLimits, Guard, Protocol } from './connection';
 import { type ClientHello, readClientHello } from './inspectors';
 import { SILENCE_MS } from './listener-filters';
-import { connectionRunner } from './network-filters';
 import type { Application } from './port';
 import { type InboundRequest, NOT_SERVED } from './request';
 

@@ -1,19 +1,14 @@
 // Which of a Listener's filter chains takes a connection.
-import type { ChainMatch, FilterChain, SocketListener } from '../resources/model/listener';
-import type { Peer } from '../routing/request';
+import type {
+  ChainMatch,
+  ConnectionEnds,
+  FilterChain,
+  Inspected,
+  SocketListener,
+} from '../resources/model/listener';
 import { bitsOf } from '../util/ip-bits';
-import type { Ends } from './caller';
 
 const NO_MATCH = -1;
-
-/** What listener filters have learnt of a connection. */
-export interface Inspected {
-  /** It is in lower case, and empty if there is none. */
-  readonly serverName: string;
-  readonly transportProtocol: 'raw_buffer' | 'tls';
-  /** The caller's favourite comes first. */
-  readonly applicationProtocols: readonly string[];
-}
 
 /** With no values it is 0, which any match beats. `score` gives zero for a value that does not fit. */
 function best<T>(values: readonly T[], score: (value: T) => number): number {
@@ -37,13 +32,18 @@ function nameScore(pattern: string, name: string): number {
  */
 export function chooseChain(
   listener: SocketListener,
-  ends: Ends & Pick<Peer, 'directAddress'>,
-  { serverName, transportProtocol, applicationProtocols: offered }: Inspected,
+  ends: ConnectionEnds,
+  inspected: Inspected,
 ): FilterChain | undefined {
+  const { serverName, transportProtocol, applicationProtocols: offered } = inspected;
   const { remoteAddress: remote, remotePort, localAddress: local, localPort } = ends;
   const [source, destination] = [bitsOf(remote), bitsOf(local)];
   const direct = ends.directAddress ? bitsOf(ends.directAddress) : source;
   const isLocal = remote === local || remote === '::1' || remote.startsWith('127.');
+  if (listener.matcher) {
+    const name = listener.matcher(ends, inspected, isLocal);
+    return listener.chains.find(chain => chain.name === name) ?? listener.defaultChain;
+  }
   const type = isLocal ? 'local' : 'external';
   const one = <T>(wanted: T, any: T, given: T): number =>
     wanted === any ? 0 : wanted === given ? 1 : NO_MATCH;

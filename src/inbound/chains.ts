@@ -1,6 +1,11 @@
 // A Listener's filter chains on one port, with what each needs before it can serve.
 import { type ActiveFilter, createFilters } from '../filters/runner';
-import type { FilterChain, ServedChain, SocketListener } from '../resources/model/listener';
+import type {
+  FilterChain,
+  Inspected,
+  ServedChain,
+  SocketListener,
+} from '../resources/model/listener';
 import type { RouteConfiguration } from '../resources/model/routes';
 import { RouteConfigurationType } from '../resources/types';
 import { NONE } from '../resources/validation';
@@ -11,7 +16,7 @@ import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import { Dependency, type DependencyOwner } from '../watchers/graph/dependency';
 import type { Resources } from '../watchers/store/store';
-import { chainsForPort, chooseChain, type Inspected } from './chain-match';
+import { chainsForPort, chooseChain } from './chain-match';
 import type { Connection } from './connection';
 import type { Application } from './port';
 import { ChainRouter, type ServerRole } from './router';

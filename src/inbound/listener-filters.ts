@@ -1,5 +1,6 @@
 // Runs a Listener's listener filters on a new connection, to learn what its filter chain is chosen by.
 import type {
+  Inspected,
   ListenerFilter,
   PortPredicate,
   ProxyProtocol,
@@ -7,7 +8,6 @@ import type {
 } from '../resources/model/listener';
 import type { Timer } from '../util/clock';
 import { messageOf } from '../util/errors';
-import type { Inspected } from './chain-match';
 import type { Connection } from './connection';
 import { type ClientHello, readClientHello, readHttpVersion } from './inspectors';
 import { readProxyHeader } from './proxy-protocol';

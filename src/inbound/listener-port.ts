@@ -1,10 +1,10 @@
 // A port that takes its filter chains from an xDS Listener, and follows that Listener as it changes.
 import { formatAddress } from '../resources/address';
+import type { Inspected } from '../resources/model/listener';
 import { keepTcpAlive } from '../security/tcp';
 import { XdsError } from '../util/errors';
 import { listSome, quote } from '../util/text';
 import { ChainGuard } from './chain-guard';
-import type { Inspected } from './chain-match';
 import { type ListenerServices, ListenerVersion, type LiveChain } from './chains';
 import type { Connection } from './connection';
 import { type FoundListener, type ListenerWatch, watchListener } from './find-listener';

@@ -71,7 +71,8 @@ function contextOf(tls: UpstreamTls, log?: Log): SecureContext {
   }
   // As in Envoy and gRPC, an intermediate authority may be the one that is trusted.
   const cache =
-    caches.get(tls) ?? new ContextCache({ minVersion, maxVersion, ...algorithms, allowPartialTrustChain: true });
+    caches.get(tls) ??
+    new ContextCache({ minVersion, maxVersion, ...algorithms, allowPartialTrustChain: true });
   caches.set(tls, cache);
   // These files have no interval, so the time does not matter.
   const reader = { now: 0, log, isControlPlane: true };

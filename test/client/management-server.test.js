@@ -313,7 +313,7 @@ t.test('a setting that cannot be honoured is refused by name, and no secret is q
       'provider_instance',
     ],
     [common(trusting({ trusted_ca: { filename: '-----BEGIN hunter2' } })), 'filename holds PEM'],
-    [common({ ...trusting(), tls_params: { cipher_suites: ['AES128-SHA'] } }), 'cipher_suites'],
+    [common({ ...trusting(), tls_params: { cipher_suites: ['UNHEARD-OF'] } }), 'cipher_suites'],
     [
       common({ ...trusting(), tls_params: { tls_maximum_protocol_version: 'TLSv1_1' } }),
       'tls_maximum',

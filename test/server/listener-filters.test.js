@@ -101,6 +101,89 @@ t.test('a connection gets the most specific chain for its name and protocols', a
   t.match(reply.errorDetail.message, 'a wildcard must be a whole first label');
 });
 
+t.test("`filter_chain_matcher` names the chain in place of each one's match", async t => {
+  const { push, get, port, served } = await startSidecar(t);
+  const input = name => sidecar.named(name, `matching.common_inputs.network.v3.${name}Input`);
+  const to = value => ({
+    action: {
+      name: value,
+      typed_config: { '@type': 'type.googleapis.com/google.protobuf.StringValue', value },
+    },
+  });
+  const by = (name, map, on_no_match, kind = 'exact_match_map') => ({
+    matcher: { matcher_tree: { input: input(name), [kind]: { map } }, on_no_match },
+  });
+  const overTls = by(
+    'ServerName',
+    { 'app.example': to('named') },
+    by('ApplicationProtocol', { "'first'": to('alpn') }, to('gone'), 'prefix_match_map'),
+  );
+  const inPlain = by('SourceType', { local: to('local') });
+  const pushMatcher = ({ matcher }) =>
+    push({
+      listener_filters: [tlsInspector()],
+      filter_chain_matcher: matcher,
+      filter_chains: [
+        { name: 'named', ...secure('named', { destination_port: 1 }) },
+        { name: 'alpn', ...secure('alpn') },
+        { name: 'local', ...plain('local') },
+      ],
+      default_filter_chain: secure('default'),
+    });
+  await pushMatcher(by('Acme', { a: to('local') }));
+  await t.rejects(served.ready(), { message: /filter_chain_matcher has a condition that cannot/ });
+  await pushMatcher(
+    by('DestinationPort', {
+      [port]: by('TransportProtocol', { tls: overTls, raw_buffer: inPlain }),
+    }),
+  );
+  const chainOf = async hello => (await get({ tls: callerTls('web', hello) })).chain;
+  t.equal(await chainOf({ servername: 'App.example' }), 'named');
+  t.equal(await chainOf({ ALPNProtocols: ['first', 'second'] }), 'alpn');
+  t.equal(await chainOf({ ALPNProtocols: ['second', 'first'] }), 'default');
+  t.equal((await get()).chain, 'local');
+});
+
+t.test('a chain offers only the cipher suites, curves and signatures that it lists', async t => {
+  const { push, get, served } = await startSidecar(t);
+  const pushParams = tls_params => {
+    const chain = secure('a');
+    chain.transport_socket.typed_config.common_tls_context.tls_params = tls_params;
+    return push({ filter_chains: [chain] });
+  };
+  const statusWith = async options => (await get({ tls: callerTls('web', options) })).status;
+  const old = name => ({ maxVersion: 'TLSv1.2', ciphers: `ECDHE-ECDSA-${name}` });
+  const cases = [
+    [
+      { cipher_suites: ['[ECDHE-ECDSA-AES256-GCM-SHA384|UNHEARD-OF]'] },
+      old('AES256-GCM-SHA384'),
+      old('AES128-GCM-SHA256'),
+    ],
+    [{ cipher_suites: ['AES128-GCM-SHA256'] }, { minVersion: 'TLSv1.3' }, old('AES128-GCM-SHA256')],
+    [{ ecdh_curves: ['P-384', 'unheard-of'] }, { ecdhCurve: 'P-384' }, { ecdhCurve: 'X25519' }],
+    [
+      { signature_algorithms: ['ecdsa_secp256r1_sha256'] },
+      old('AES256-GCM-SHA384'),
+      { ...old('AES256-GCM-SHA384'), sigalgs: 'ECDSA+SHA384' },
+    ],
+  ];
+  for (const [params, fitting, other] of cases) {
+    await pushParams(params);
+    t.same(
+      [await statusWith(fitting), await statusWith(other)],
+      [200, 'closed'],
+      JSON.stringify(params),
+    );
+  }
+  for (const [cipher_suites, message] of [
+    [['ALL'], /has no name that Node/],
+    [['AES128-SHA', '-RSA'], /has "-RSA"/],
+  ]) {
+    await pushParams({ cipher_suites });
+    await t.rejects(served.ready(), { message });
+  }
+});
+
 t.test('the HTTP inspector tells HTTP from other protocols, however the bytes come', async t => {
   const server = net.createServer(socket => socket.on('error', () => {}).write('tcp'));
   const { push, open } = await startSidecar(t, { server });

@@ -49,7 +49,7 @@ export class Facts {
   private token: boolean | undefined = undefined;
 
   constructor(
-    private readonly stream: Stream,
+    private readonly stream: Pick<Stream, 'request' | 'metadata'>,
     readonly peer: Peer,
   ) {
     this.request = stream.request;

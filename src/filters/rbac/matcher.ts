@@ -31,6 +31,8 @@ type Input = Subject | 'cel' | undefined;
 export interface MatcherScope<Action> {
   /** Whether it judges connections, which have no headers. */
   readonly isNetwork: boolean;
+  /** Any inputs of its own, by their message names. */
+  readonly inputs?: ReadonlyMap<string, Subject>;
   readAction(action: Extension): Action;
 }
 
@@ -193,7 +195,7 @@ function validateCustom(extension: Extension, input: Input, check: Validation): 
 
 function validateInput(
   extension: Extension | null | undefined,
-  { isNetwork }: MatcherScope<unknown>,
+  { isNetwork, inputs: own }: MatcherScope<unknown>,
   check: Validation,
 ): Input {
   if (!extension) check.reject('input', 'is required');
@@ -207,7 +209,7 @@ function validateInput(
       const { headerName } = check.decode(envoy.type.matcher.v3.HttpRequestHeaderMatchInput, bytes);
       return { kind: 'header', name: headerName.toLowerCase() };
     }
-    if (type !== `${NETWORK}.DynamicMetadataInput`) return PLAIN_INPUTS.get(type);
+    if (type !== `${NETWORK}.DynamicMetadataInput`) return own?.get(type) ?? PLAIN_INPUTS.get(type);
     const message = check.decode(inputs.network.v3.DynamicMetadataInput, bytes);
     return { kind: 'metadata', ...validateMetadataPath(message, check) };
   });

@@ -4,7 +4,7 @@ import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import { readName } from '../../wire/fields';
 import { typeNameOf } from '../../wire/scalars';
-import type { Side } from '../model/listener';
+import type { ChainMatcher, Side } from '../model/listener';
 import type { FilterConfig, FilterOverrides, HttpFilter } from '../model/routes';
 import { isV2, TYPED_STRUCTS, wrongType } from '../type-url';
 import { NONE, type Validation } from '../validation';
@@ -31,6 +31,8 @@ export interface FilterParser<Config = unknown> {
 /** Finds a filter by the message name of its configuration, and loads it on first use. */
 export interface FilterTable {
   get(type: string): FilterParser | undefined;
+  /** Reads a Listener's `filter_chain_matcher`, which runs on the filters' own matching. */
+  parseChainMatcher(bytes: Uint8Array, check: Validation): ChainMatcher;
 }
 
 /** Where a configuration is: on one side, in any connection manager, or on a route. */

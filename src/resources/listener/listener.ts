@@ -81,8 +81,6 @@ function validateSocket(bytes: Uint8Array, check: Validation): Listener {
   const socket = validateSocketListener(message, bytes, isServer, check);
   const { name } = message;
   const chains = chainsOf(socket);
-  // The matches decide which connections get which chain's TLS and authorization.
-  if (check.securityId) check.noteSecurity(chains.map(chain => chain.matchId).join());
   if (isServer) return { name, http: undefined, socket };
   if (chains.length === 0) return { name, http: undefined };
   const candidates = chains.filter(chain => chain.isHttp);

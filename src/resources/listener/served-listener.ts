@@ -6,6 +6,7 @@ import { fieldsAt } from '../../wire/fields';
 import { envoy } from '../../wire/generated/served';
 import { asBuffer } from '../../wire/scalars';
 import type {
+  ChainMatcher,
   Inspection,
   ListenerFilter,
   PortPredicate,
@@ -37,10 +38,10 @@ const TCP_PROXY = 'envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy';
 const NOT_ON_A_SERVER = {
   udp_listener_config: 18,
   internal_listener: 27,
-  filter_chain_matcher: 32,
   additional_addresses: 33,
   fcds_config: 36,
 };
+const FILTER_CHAIN_MATCHER = 32;
 const SERVER_LACKS = 'is not supported on a server';
 const NOT_FOR_GRPC = "is not allowed in a gRPC server's Listener under the grpc profile";
 const INSPECTION_TIMEOUT_MS = 15_000;
@@ -86,6 +87,26 @@ export function validateInspection(
     timeoutMs: timeoutMs ?? INSPECTION_TIMEOUT_MS,
     continuesOnTimeout: message.continueOnListenerFiltersTimeout,
   };
+}
+
+/** `bytes` are those that `message` was decoded from. */
+export function validateChainMatcher(
+  message: wire.Listener,
+  bytes: Uint8Array,
+  check: Validation,
+): ChainMatcher | undefined {
+  const parts = fieldsAt(bytes, FILTER_CHAIN_MATCHER);
+  if (parts.length === 0) return undefined;
+  const names = new Set<string>();
+  check.each('filter_chains', message.filterChains, ({ name }) => {
+    if (!name) check.reject('name', 'is required with `filter_chain_matcher`');
+    if (names.has(name)) check.reject('name', `repeats ${quote(name)}`);
+    names.add(name);
+  });
+  const encoded = Buffer.concat(parts);
+  return check.within('filter_chain_matcher', () =>
+    check.context.filters.parseChainMatcher(encoded, check),
+  );
 }
 
 /** Gives undefined for one with nothing to read. A served port's own address is the original one. */

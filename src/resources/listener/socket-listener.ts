@@ -61,6 +61,7 @@ export function validateSocketListener(
   const port = isServable
     ? contain(() => ({
         inspection: forServers().validateInspection(message, bytes, check),
+        matcher: forServers().validateChainMatcher(message, bytes, check),
         tcpKeepalive: validateTcpKeepalive(message, check),
       }))
     : { value: undefined, ...OUTBOUND };
@@ -80,7 +81,11 @@ export function validateSocketListener(
     const isHttp = chain.filters.some(each => typesOf(each, check).includes(CONNECTION_MANAGER));
     const use = check.within(path, () => {
       const match = check.within('filter_chain_match', () =>
-        contain(() => matchBytes && matches.read(chain.filterChainMatch, path)),
+        contain(
+          () =>
+            matchBytes &&
+            (hasMatcher ? MatchReader.ANY : matches.read(chain.filterChainMatch, path)),
+        ),
       );
       noteSecurity(chain, check);
       const end = check.contain(() => validateManager(chain, isHttp, isGrpc, check));
@@ -112,7 +117,7 @@ export function validateSocketListener(
     return {
       path,
       name: chain.name,
-      matchId: matchBytes?.toString('base64') ?? path,
+      matchId: matchBytes ? (hasMatcher ? chain.name : matchBytes.toString('base64')) : path,
       match: match.problem ? MatchReader.ANY : match.value,
       isSelective,
       isHttp,
@@ -137,6 +142,12 @@ export function validateSocketListener(
   // A match that we cannot read may be the best for any connection, so no other chain may take one.
   const settle = (chain: FilterChain): FilterChain =>
     unreadMatch ? { ...chain, served: undefined, serverProblem: unreadMatch } : chain;
+  // The matches decide which connections get which chain's TLS and authorization.
+  if (check.securityId) {
+    check.noteSecurity(chains.map(chain => chain.matchId).join() + Boolean(last));
+    for (const part of MATCHERS.flatMap(number => fieldsAt(bytes, number)))
+      check.noteSecurity(part);
+  }
   const restores = listenerFilters.some(each => listenerFilterOf(each, check) === 'original_dst');
   return {
     address,
@@ -145,6 +156,7 @@ export function validateSocketListener(
     takesRedirected: message.useOriginalDst?.value ? 'unclaimed' : restores ? 'all' : undefined,
     inspection: port.value?.inspection,
     hasMatcher,
+    matcher: port.value?.matcher,
     chains: chains.map(settle),
     defaultChain: defaultChain && settle(defaultChain),
     tcpKeepalive: port.value?.tcpKeepalive,

@@ -34,8 +34,35 @@ export interface SocketListener {
   readonly defaultChain: FilterChain | undefined;
   /** Whether something other than `filter_chain_match` gives a connection its chain. */
   readonly hasMatcher: boolean;
+  /** It is set if that is `filter_chain_matcher`, and a served port can use it. */
+  readonly matcher: ChainMatcher | undefined;
   readonly tcpKeepalive: TcpKeepalive | undefined;
 }
+
+/** What listener filters have learnt of a connection. */
+export interface Inspected {
+  /** It is in lower case, and empty if there is none. */
+  readonly serverName: string;
+  readonly transportProtocol: 'raw_buffer' | 'tls';
+  /** The caller's favourite comes first. */
+  readonly applicationProtocols: readonly string[];
+}
+
+export interface ConnectionEnds {
+  readonly remoteAddress: string;
+  readonly remotePort: number;
+  readonly localAddress: string;
+  readonly localPort: number;
+  readonly directAddress?: string | undefined;
+  readonly metadata?: ReadonlyMap<string, unknown> | undefined;
+}
+
+/** Gives the name of a connection's filter chain. `isLocal` says that it is from this host. */
+export type ChainMatcher = (
+  ends: ConnectionEnds,
+  inspected: Inspected,
+  isLocal: boolean,
+) => string | undefined;
 
 /** What is read from a connection before it has a chain. */
 export interface Inspection {

@@ -21,10 +21,17 @@ export function validateAlgorithms(
   { tlsParams: params }: wire.CommonTlsContext,
   check: Validation,
 ): TlsAlgorithms | undefined {
-  function read(field: string, option: keyof TlsAlgorithms, entries: readonly string[] = []): TlsAlgorithms {
+  function read(
+    field: string,
+    option: keyof TlsAlgorithms,
+    entries: readonly string[] = [],
+  ): TlsAlgorithms {
     if (entries.length === 0) return {};
     // Suites that are equally preferred are written `[A|B]`.
-    const names = entries.join(':').replace(/[[\]]/g, '').split(/[:|]/, MAX_NAMES + 1);
+    const names = entries
+      .join(':')
+      .replace(/[[\]]/g, '')
+      .split(/[:|]/, MAX_NAMES + 1);
     if (names.length > MAX_NAMES) check.refuse(field, `is over the limit of ${MAX_NAMES} names`);
     const removal = names.find(name => /^[!-]/.test(name));
     if (removal) check.refuse(field, `has ${quote(removal)}; list only the names to allow`);

@@ -1,5 +1,5 @@
 // Takes a connection through its chain's network filters, which see it as a request with nothing in it.
-import { type ActiveFilter, FilterRunner } from '../filters/runner';
+import { type ActiveFilter, FilterRunner } from './runner';
 import { HeaderList } from '../routing/http-headers';
 import type { Peer } from '../routing/request';
 import type { StreamRequest } from '../routing/stream';
@@ -7,12 +7,8 @@ import type { Environment } from '../util/environment';
 
 const none = (): undefined => undefined;
 
-export function connectionRunner(
-  peer: Peer,
-  filters: readonly ActiveFilter[],
-  env: Environment,
-): FilterRunner {
-  const request: StreamRequest = {
+export function connectionRequest(peer: Peer): StreamRequest {
+  return {
     isConnection: true,
     isGrpc: false,
     path: '',
@@ -23,7 +19,14 @@ export function connectionRunner(
     firstHeader: none,
     queryParameter: none,
   };
-  const runner = new FilterRunner(request, undefined, filters, env);
+}
+
+export function connectionRunner(
+  peer: Peer,
+  filters: readonly ActiveFilter[],
+  env: Environment,
+): FilterRunner {
+  const runner = new FilterRunner(connectionRequest(peer), undefined, filters, env);
   peer.metadata?.forEach((value, namespace) => runner.metadata.set(namespace, value));
   return runner;
 }
