@@ -13,6 +13,7 @@ const { Log } = require('../../dist/util/log');
 const { encodeJson } = require('../../dist/wire/json');
 const { seededRandom } = require('../support/mesh');
 const { ANY, allow, cidr, deny, header, named, path, policy } = require('./rbac-configs');
+const { REQUEST, SHAPES } = require('./rbac-shapes');
 
 const PEER = {
   remoteAddress: '10.1.2.3',
@@ -41,7 +42,7 @@ function start(config, profile) {
         { peer, isCall: true },
       ),
     });
-  return { ...env, lines, allows };
+  return { ...env, lines, filter, allows };
 }
 
 const ADDRESSES = [
@@ -227,9 +228,79 @@ t.test(
   },
 );
 
+t.test('no shape of rule that control planes send costs more when there are more', async t => {
+  /** Every test reads the request or its metadata, so their reads count the tests. */
+  function readsAmong(config) {
+    let reads = 0;
+    const counted = object =>
+      new Proxy(object, {
+        get(target, key) {
+          reads++;
+          return target instanceof Map ? target[key].bind(target) : target[key];
+        },
+      });
+    const { path, headers, peer } = REQUEST;
+    const request = new HttpRequest('GET', 'a', path, new HeaderList([...headers]), null);
+    const { reason } = start(config, 'envoy').filter.foresee({
+      request: counted(Object.assign(request, { peer: counted(peer) })),
+      metadata: counted(new Map(REQUEST.metadata)),
+    });
+    return { reason, reads };
+  }
+  for (const [name, make] of Object.entries(SHAPES)) {
+    const [few, many] = [10, 1000].map(count => readsAmong(make(count)));
+    t.equal(many.reason, 'the ALLOW policy "7" matches', name);
+    t.ok(many.reads <= few.reads + 5, `${few.reads} reads, and then ${many.reads}`);
+  }
+});
+
+t.test('the index finds a regex for every text that it matches', async t => {
+  const random = seededRandom(7);
+  const pick = items => items[Math.floor(random() * items.length)];
+  const join = (count, items) => Array.from({ length: count }, () => pick(items)).join('');
+  const atoms = [
+    'a',
+    'b',
+    'a',
+    'b',
+    '\\.',
+    '.',
+    '[^]a]',
+    '[ab]',
+    '\\w',
+    '\\x61',
+    '(a|b)',
+    '(?:ab)',
+  ];
+  const quantified = atoms.flatMap(atom => ['', '', '', '?', '*', '+', '{0,2}'].map(q => atom + q));
+  const others = Array.from({ length: 8 }, (_, i) => header('x-other', String(i)));
+  const texts = Array.from({ length: 40 }, (_, i) => join(1 + (i % 4), 'aabb.]A'));
+  let matches = 0;
+  for (let round = 0; round < 200; round++) {
+    const parts = join(pick([1, 2, 3]), [...quantified, '|', '|', '\\Qa.\\E']);
+    const regex = pick(['', '', '^', '(?i)']) + parts + pick(['', '$']);
+    const rule = { header: { name: 'x-a', string_match: { safe_regex: { regex } } } };
+    const [alone, indexed] = [[rule], [...others, rule]].map(rules => {
+      const { allows } = start({ rules: allow({ p: policy(rules) }) });
+      return texts.filter(text => allows(PEER, '/', { 'x-a': text }));
+    });
+    matches += alone.length;
+    if (alone.join() !== indexed.join()) return t.fail(`${regex} misses some of ${alone}`);
+  }
+  t.ok(matches > 500, `${matches} matches`);
+});
+
+t.test('a long value that repeats what many rules look for is judged at once', async t => {
+  const regex = i => ({ header: { name: 'x-a', safe_regex_match: { regex: `.*/${i}/.*z\\d` } } });
+  const { allows } = start({ rules: deny({ p: policy([...Array(50).keys()].map(regex)) }) });
+  const value = '/1/2/3'.repeat(10_000);
+  t.ok(allows(PEER, '/', { 'x-a': value }));
+  t.notOk(allows(PEER, '/', { 'x-a': `${value}z1` }));
+});
+
 t.test('paths past those that are remembered are judged all the same', async t => {
   const { allows } = start({ rules: deny({ p: policy(path({ safe_regex: { regex: '.*7' } })) }) });
-  const paths = Array.from({ length: 300 }, (_, i) => `/${'a'.repeat(i)}/${i}`);
+  const paths = Array.from({ length: 1500 }, (_, i) => `/${'a'.repeat(i % 300)}/${i}`);
   t.same(
     paths.filter(path => !allows(PEER, path)),
     paths.filter(path => path.endsWith('7')),

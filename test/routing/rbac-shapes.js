@@ -88,6 +88,7 @@ const SHAPES = {
     ),
   ),
   'names of claims': rules(i => policy(ANY, claim(`flag${i}`, stringOrList('on')))),
+  'names of flags': rules(i => policy(ANY, claim(`flag${i}`, { present_match: true }))),
   'names of headers': rules(i => policy(header(`x-flag${i}`, 'on'))),
   ports: rules(i => policy({ destination_port: i })),
   'server names': rules(i => policy({ requested_server_name: { exact: `host${i}.shop` } })),

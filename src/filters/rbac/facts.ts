@@ -4,7 +4,6 @@ import { LRUCache } from 'lru-cache';
 import { unescape } from 'node:querystring';
 import { NONE } from '../../resources/validation';
 import { addressBits } from '../../routing/address-bits';
-import { HttpRequest } from '../../routing/http-request';
 import type { Peer } from '../../routing/request';
 import { ASSUMED_CLAIMS, type Stream, type StreamRequest } from '../../routing/stream';
 import { subjectOf } from '../../security/peer-certificate';
@@ -51,6 +50,8 @@ export class Facts {
   constructor(
     private readonly stream: Pick<Stream, 'request' | 'metadata'>,
     readonly peer: Peer,
+    /** A gateway judges the request that it will send on, and a server the one that it was sent. */
+    readonly isGateway: boolean,
   ) {
     this.request = stream.request;
   }
@@ -65,11 +66,6 @@ export class Facts {
 
   get isCall(): boolean {
     return this.request.isCall === true;
-  }
-
-  /** A gateway judges the request that it will send on, and a server the one that it was sent. */
-  get isGateway(): boolean {
-    return this.request instanceof HttpRequest && !this.isCall;
   }
 
   /** With `all` it gives every reading, and else only those that are sure. */

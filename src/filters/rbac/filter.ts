@@ -1,9 +1,11 @@
 // Authorization of requests (gRFC A41) and of connections, on a server and on a gateway.
+import type { Role } from '../../resources/model/listener';
 import type { Validation } from '../../resources/validation';
+import type { Peer } from '../../routing/request';
 import type { Refusal, Stream } from '../../routing/stream';
 import { quote } from '../../util/text';
 import { envoy } from '../../wire/generated/rbac';
-import type { Filter, FilterType, Forecast } from '../filter';
+import type { FilterType, Forecast } from '../filter';
 import { DenialLog } from './denial-log';
 import { Engine } from './engine';
 import { Facts } from './facts';
@@ -51,14 +53,14 @@ export const rbac: FilterType<RbacConfig> = {
       return check.within('rbac', () => validateHttp(message, check));
     },
   },
-  create(config, { inChain, isInbound }) {
+  create(config, { inChain, isInbound, role }) {
     // Shadow rules refuse nothing, so a process's own requests may go without them.
     if (!config.rules && !(isInbound && (config.shadowRules ?? inChain.shadowRules))) {
       return undefined;
     }
     const prefix = config.prefix || inChain.prefix;
     const shadowPrefix = config.shadowPrefix || inChain.shadowPrefix;
-    const judge = new Judge({ ...config, prefix, shadowPrefix }, 'envoy.filters.http.rbac');
+    const judge = new Judge({ ...config, prefix, shadowPrefix }, 'envoy.filters.http.rbac', role);
     const authorize = (stream: Stream): Refusal | undefined => judge.authorize(stream);
     return { onRequest: authorize, onReroute: authorize, foresee: stream => judge.foresee(stream) };
   },
@@ -77,10 +79,10 @@ export const networkRbac: FilterType<RbacConfig> = {
       delayDenyMs: check.duration('delay_deny', message.delayDeny),
     };
   },
-  create(config): Filter | undefined {
+  create(config, { role }) {
     if (!config.rules && !config.shadowRules) return undefined;
     const { delayDenyMs } = config;
-    const judge = new Judge(config, 'envoy.filters.network.rbac');
+    const judge = new Judge(config, 'envoy.filters.network.rbac', role);
     return {
       onRequest(stream) {
         const refusal = judge.authorize(stream);
@@ -140,6 +142,7 @@ class Judge {
   constructor(
     private readonly config: RbacConfig,
     private readonly namespace: string,
+    private readonly role: Role,
   ) {
     const { rules, shadowRules, prefix, shadowPrefix } = config;
     this.enforced = rules && engineOf(rules);
@@ -153,7 +156,7 @@ class Judge {
     const { peer } = request;
     const { rules, shadowRules, shadowPrefix } = this.config;
     if (!peer) return DENIED;
-    const [policy, shadowPolicy] = this.match(stream, new Facts(stream, peer));
+    const [policy, shadowPolicy] = this.match(stream, peer);
     const what = request.isConnection ? 'a connection' : request.path;
     if (denies(shadowRules, shadowPolicy) && !shadowPrefix.startsWith(ISTIO_CUSTOM)) {
       shadowDenials.add(env, peer, what, shadowPolicy);
@@ -168,7 +171,7 @@ class Judge {
     const { rules, shadowRules, delayDenyMs } = this.config;
     const refusal = { value: DENIED, share: 1 };
     if (!peer) return { refusal, reason: 'the caller is unknown' };
-    const [policy, shadowPolicy] = this.match(stream, new Facts(stream, peer));
+    const [policy, shadowPolicy] = this.match(stream, peer);
     const reason = rules
       ? describe(rules, policy, '')
       : shadowRules && describe(shadowRules, shadowPolicy, 'shadow ');
@@ -176,8 +179,10 @@ class Judge {
     return { refusal, reason, delayMs: delayDenyMs ? { value: delayDenyMs, share: 1 } : undefined };
   }
 
-  private match({ metadata }: Stream, facts: Facts): [Policy | undefined, Policy | undefined] {
+  private match(stream: Stream, peer: Peer): [Policy | undefined, Policy | undefined] {
     const { rules, shadowRules } = this.config;
+    const { metadata } = stream;
+    const facts = new Facts(stream, peer, this.role === 'gateway');
     const shadowPolicy = this.shadow?.match(facts);
     const policy = this.enforced?.match(facts);
     const fields = { ...(metadata.get(this.namespace) as Fields | undefined) };

@@ -42,6 +42,15 @@ export function needOf(rule: Rule, inDoubt: boolean): Need {
     }
     case 'text':
       return keys(rule.subject, literalsOf(rule.text));
+    case 'json': {
+      // No matcher holds for a value that is absent.
+      const path = rule.path.slice(0, -1);
+      if (path.length === 0) return NOTHING;
+      return keys(
+        { kind: 'metadataKeys', filter: rule.filter, path },
+        inOrder(rule.path.slice(-1)),
+      );
+    }
     case 'template':
       return keys(PATH, inOrder(rule.template.literals));
     case 'header': {
