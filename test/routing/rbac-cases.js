@@ -130,8 +130,22 @@ const CASES = [
   ],
   [
     'metadata that no filter supplies is in doubt',
-    { rules: deny({ p: policy(path({ exact: '/a' }), metadata('other', ['a'], text('b'))) }) },
+    {
+      rules: deny({
+        unsupplied: policy(path({ exact: '/a' }), metadata('other', ['a'], text('b'))),
+      }),
+    },
     ...paths({ '/a': STRICTER, '/b': YES }),
+  ],
+  [
+    'so are claims, if the token was verified and removed by a filter that does not supply them',
+    {
+      rules: deny({
+        p: policy(ANY, metadata('istio_authn', ['request.auth.principal'], text('a'))),
+      }),
+    },
+    [token({ sub: 'a' }), STRICTER],
+    [{}, YES],
   ],
   [
     'shadow rules leave their policy and result, under their prefix',

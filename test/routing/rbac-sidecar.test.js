@@ -23,9 +23,13 @@ const tcpChain = (configs, transport_socket) => ({
 });
 
 t.test('a served port decides by every form of rule', async t => {
-  const { push, port } = await startSidecar(t);
+  const { push, port, warnings } = await startSidecar(t);
   t.notOk((await push(LISTENER)).errorDetail);
   await runCases(t, port, 403);
+  t.match(
+    warnings.join(),
+    'policy "unsupplied", and no filter supplies the metadata "a" of "other"',
+  );
 });
 
 t.test("a served port's rules see the headers that gRPC hides or a gateway consumes", async t => {

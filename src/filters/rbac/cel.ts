@@ -139,7 +139,7 @@ function subjectOf(expr: Expr): Subject | undefined {
 
 /** `a.b['c']` has three steps. */
 function stepsOf({ identExpr, selectExpr, callExpr }: Expr): string[] | undefined {
-  if (identExpr) return [identExpr.name];
+  if (identExpr) return identExpr.name.split('.');
   const [indexed, index] = callExpr?.function === '_[_]' ? callExpr.args : [];
   const operand = selectExpr?.testOnly === false ? selectExpr.operand : indexed;
   const step = selectExpr?.field ?? index?.constExpr?.stringValue;

@@ -22,18 +22,19 @@ export class DenialLog {
   /** `verdict` begins each line. */
   constructor(private readonly verdict: string) {}
 
-  add(env: Environment, peer: Peer, path: string, policy: Reason): void {
+  /** `note` ends the line. */
+  add(env: Environment, peer: Peer, path: string, policy: Reason, note = ''): void {
     const period = this.periods.get(env.log) ?? this.begin(env);
     const name = typeof policy === 'string' ? policy : policy?.name;
     const key = JSON.stringify([name, peer.principals[0] ?? peer.remoteAddress]);
     const isDue = period.logged.size < MAX_LINES && !period.logged.has(key);
     if (!isDue) {
       period.unlogged++;
-      env.log.trace?.(this.describe(peer, path, policy));
+      env.log.trace?.(this.describe(peer, path, policy) + note);
       return;
     }
     period.logged.add(key);
-    write(env.log, this.describe(peer, path, policy));
+    write(env.log, this.describe(peer, path, policy) + note);
   }
 
   private describe(peer: Peer, path: string, policy: Reason): string {

@@ -5,7 +5,12 @@ import { unescape } from 'node:querystring';
 import { NONE } from '../../resources/validation';
 import { addressBits } from '../../routing/address-bits';
 import type { Peer } from '../../routing/request';
-import { ASSUMED_CLAIMS, type Stream, type StreamRequest } from '../../routing/stream';
+import {
+  ASSUMED_CLAIMS,
+  type Stream,
+  type StreamRequest,
+  VERIFIED_CLAIMS,
+} from '../../routing/stream';
 import { subjectOf } from '../../security/peer-certificate';
 import { type AltName, readAltNames } from '../../security/peer-names';
 import { isObject } from '../../util/collections';
@@ -44,6 +49,8 @@ const port = (number: number): Readings => (number ? [String(number)] : undefine
 export class Facts {
   /** It lets rules tell that they have met this request already, without keeping it. */
   readonly id = ++lastId;
+  /** The first metadata that was asked for in vain, which helps to explain a denial. */
+  unsupplied: MetadataPath | undefined = undefined;
   private readonly request: StreamRequest;
   private token: boolean | undefined = undefined;
 
@@ -133,7 +140,9 @@ export class Facts {
       at.filter === 'envoy.filters.http.jwt_authn' ||
       (at.filter === 'istio_authn' && at.path[0]?.startsWith('request.auth.') === true);
     // A request with no token has no claims.
-    return isClaim && !this.mayHaveToken;
+    if (isClaim && !this.mayHaveToken) return true;
+    this.unsupplied ??= at;
+    return false;
   }
 
   metadata(at: MetadataPath): unknown {
@@ -177,7 +186,10 @@ export class Facts {
   private get mayHaveToken(): boolean {
     if (this.token !== undefined) return this.token;
     const { request } = this;
-    if (request.isConnection || this.stream.metadata.get(ASSUMED_CLAIMS)) return true;
+    const { metadata } = this.stream;
+    if (request.isConnection || metadata.get(ASSUMED_CLAIMS)) return true;
+    // A filter that has verified a token may also have taken it off the request.
+    if (Object.keys(metadata.get(VERIFIED_CLAIMS) ?? {}).length > 0) return true;
     const query = unescape(request.search);
     return (this.token =
       /bearer/i.test(request.header('authorization') ?? '') ||

@@ -1,7 +1,6 @@
 // Authorization of requests (gRFC A41) and of connections, on a server and on a gateway.
 import type { Role } from '../../resources/model/listener';
 import type { Validation } from '../../resources/validation';
-import type { Peer } from '../../routing/request';
 import type { Refusal, Stream } from '../../routing/stream';
 import { quote } from '../../util/text';
 import { envoy } from '../../wire/generated/rbac';
@@ -156,13 +155,14 @@ class Judge {
     const { peer } = request;
     const { rules, shadowRules, shadowPrefix } = this.config;
     if (!peer) return DENIED;
-    const [policy, shadowPolicy] = this.match(stream, peer);
+    const facts = new Facts(stream, peer, this.role === 'gateway');
+    const [policy, shadowPolicy] = this.match(stream, facts);
     const what = request.isConnection ? 'a connection' : request.path;
     if (denies(shadowRules, shadowPolicy) && !shadowPrefix.startsWith(ISTIO_CUSTOM)) {
       shadowDenials.add(env, peer, what, shadowPolicy);
     }
     if (!denies(rules, policy)) return undefined;
-    denials.add(env, peer, what, policy);
+    denials.add(env, peer, what, policy, doubtOf(facts));
     return DENIED;
   }
 
@@ -171,18 +171,18 @@ class Judge {
     const { rules, shadowRules, delayDenyMs } = this.config;
     const refusal = { value: DENIED, share: 1 };
     if (!peer) return { refusal, reason: 'the caller is unknown' };
-    const [policy, shadowPolicy] = this.match(stream, peer);
+    const facts = new Facts(stream, peer, this.role === 'gateway');
+    const [policy, shadowPolicy] = this.match(stream, facts);
     const reason = rules
       ? describe(rules, policy, '')
       : shadowRules && describe(shadowRules, shadowPolicy, 'shadow ');
     if (!denies(rules, policy)) return { reason };
-    return { refusal, reason, delayMs: delayDenyMs ? { value: delayDenyMs, share: 1 } : undefined };
+    const delayMs = delayDenyMs ? { value: delayDenyMs, share: 1 } : undefined;
+    return { refusal, reason: `${reason}${doubtOf(facts)}`, delayMs };
   }
 
-  private match(stream: Stream, peer: Peer): [Policy | undefined, Policy | undefined] {
+  private match({ metadata }: Stream, facts: Facts): [Policy | undefined, Policy | undefined] {
     const { rules, shadowRules } = this.config;
-    const { metadata } = stream;
-    const facts = new Facts(stream, peer, this.role === 'gateway');
     const shadowPolicy = this.shadow?.match(facts);
     const policy = this.enforced?.match(facts);
     const fields = { ...(metadata.get(this.namespace) as Fields | undefined) };
@@ -227,6 +227,12 @@ function engineOf(rules: RuleSet): Engine<Policy> {
 
 function denies(rules: RuleSet | undefined, policy: Policy | undefined): boolean {
   return policy ? policy.action === 'DENY' : rules?.action === 'ALLOW';
+}
+
+function doubtOf({ unsupplied }: Facts): string {
+  if (!unsupplied) return '';
+  const key = `${quote(unsupplied.path[0] ?? '')} of ${quote(unsupplied.filter)}`;
+  return `, and no filter supplies the metadata ${key}, which counts against the caller`;
 }
 
 function describe({ action }: RuleSet, policy: Policy | undefined, kind: string): string {
