@@ -42,6 +42,6 @@ export function validateChainMatcher(bytes: Uint8Array, check: Validation): Chai
       ApplicationProtocol: applicationProtocols.map(name => `'${name}'`).join() || undefined,
       SourceType: isLocal ? 'local' : undefined,
     });
-    return engine.match(new Facts({ request: connectionRequest(peer), metadata }, peer));
+    return engine.match(new Facts({ request: connectionRequest(peer), metadata }, peer, false));
   };
 }

@@ -1,17 +1,16 @@
 // What a served port would do with a caller. It holds the port's Listener as `serve` does, and asks
 // the code that serves at each step: the chain, its TLS, its network filters, its routes and filters.
 import type { DetailedPeerCertificate } from 'node:tls';
+import { connectionRunner } from '../../filters/connection';
 import type { Forecast } from '../../filters/filter';
 import { type ActiveFilter, FilterRunner } from '../../filters/runner';
-import type { Inspected } from '../../inbound/chain-match';
 import { type ListenerServices, ListenerVersion, type LiveChain } from '../../inbound/chains';
 import type { Connection } from '../../inbound/connection';
 import { type FoundListener, watchListener } from '../../inbound/find-listener';
 import { listenerFiltersFor, UNINSPECTED } from '../../inbound/listener-filters';
-import { connectionRunner } from '../../inbound/network-filters';
 import type { InboundRequest } from '../../inbound/request';
 import type { ChainRouter } from '../../inbound/router';
-import type { SocketListener } from '../../resources/model/listener';
+import type { Inspected, SocketListener } from '../../resources/model/listener';
 import { percent } from '../../routing/describe';
 import type { Peer } from '../../routing/request';
 import type { RoutePlan } from '../../routing/route-plan';
