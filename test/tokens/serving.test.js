@@ -3,7 +3,7 @@
 // Tokens at a node:http server under `serve`.
 const http = require('node:http');
 const t = require('tap');
-const { getJwtClaims, registerFilter, serve } = require('xds-mesh');
+const { ClusterType, getJwtClaims, registerFilter, serve } = require('xds-mesh');
 const { route, routes, serverListener } = require('xds-mesh/testing');
 const { request, typed } = require('../support/gateway');
 const { startMesh } = require('../support/mesh');
@@ -25,7 +25,12 @@ async function start(t, filters) {
   const settings = { name: 'inbound', filters, routes: routes('inbound', [route('application')]) };
   await controlPlane.push(serverListener(`127.0.0.1:${served.port}`, settings));
   await served.ready();
-  return { seen, send: (path, headers) => request(served.port, path, { headers }) };
+  return {
+    seen,
+    controlPlane,
+    send: (path, headers) => request(served.port, path, { headers }),
+    explain: options => xds.explain('http://inbound/', { listener: 'inbound', ...options }),
+  };
 }
 
 t.test("a handler gets each provider's claims, and cannot change them for others", async t => {
@@ -83,4 +88,25 @@ t.test('a token that repeats is judged without waiting', async t => {
   t.same(steps.splice(0), ['before', 'microtask', 'after']);
   await send('/', headers);
   t.same(steps, ['before', 'after', 'microtask']);
+});
+
+t.test('`explain` says what the filter makes of a caller, and fetches no keys', async t => {
+  const http_uri = { uri: 'http://idp/keys', cluster: 'idp', timeout: '1s' };
+  const provider = {
+    issuer: 'user',
+    audiences: ['api'],
+    remote_jwks: { http_uri, async_fetch: {} },
+  };
+  const { explain, controlPlane } = await start(t, [jwtFilter({ user: provider })]);
+  const forecast = async options => {
+    const [{ verdict, reason }] = (await explain(options)).filters;
+    return `${verdict}: ${reason}`;
+  };
+  const as = claims => forecast({ caller: { claims } });
+  t.equal(await as({ iss: 'user', aud: 'api' }), 'allows: provider "user" accepts its token');
+  t.match(await as({ iss: 'user' }), /^refuses: .*"Audiences in Jwt are not allowed"/);
+  t.match(await as(undefined), /^refuses: it needs a token from provider "user".*"Jwt is missing"/);
+  const headers = bearer(user.sign({ aud: 'api' }));
+  t.match(await forecast({ caller: {}, headers }), /^undecided: .*if the signature is good/);
+  t.notOk(controlPlane.subscriptions(ClusterType).includes('idp'));
 });

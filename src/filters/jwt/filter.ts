@@ -202,7 +202,10 @@ class JwtFilter implements Filter {
     if (requirement === NOTHING) return { reason: 'it needs no token' };
     const names = listSome(verifier.accepted, ({ provider }) => quote(provider.name));
     if (!names) return { reason: 'it may go without a valid token' };
-    return { reason: `provider ${names} accepts its token, if the signature is good` };
+    const reason = `provider ${names} accepts its token`;
+    return assumed
+      ? { reason }
+      : { reason: `${reason} if the signature is good`, isUndecided: true };
   }
 
   private requirementFor({ request, env }: Stream): Requirement | Refusal {

@@ -1,10 +1,11 @@
 // A JSON Web Key Set, and the check of a token's signature against it.
 import { createPublicKey, createSecretKey, type KeyObject } from 'node:crypto';
 import { compactVerify } from 'jose';
+import { isObject } from '../../util/collections';
 import { Secret } from '../../util/secret';
 import { checkSize, decodeText, MIB } from '../../util/text-file';
 import { type Failure, NO_SUCH_KEY, NOT_VERIFIED } from './failures';
-import { isObject, type Token } from './token';
+import type { Token } from './token';
 
 export const MAX_KEY_SET_BYTES = MIB;
 /** A token that names no key is tried against each. */

@@ -1,6 +1,7 @@
 // What one provider asks of a token's claims, and what it makes of a token that it has accepted.
 import { matchesString } from '../../resources/matchers';
 import type { StringMatcher } from '../../resources/model/matchers';
+import { isObject } from '../../util/collections';
 import {
   AUDIENCE_NOT_ALLOWED,
   EXPIRED,
@@ -11,7 +12,7 @@ import {
 import type { KeySet } from './key-set';
 import type { Location } from './locations';
 import type { RemoteSource } from './remote-keys';
-import { type Claims, isObject, type JsonObject, type Token } from './token';
+import type { Claims, JsonObject, Token } from './token';
 
 /** A text that is empty, or a list of audiences that is, sets nothing. */
 export interface Provider {

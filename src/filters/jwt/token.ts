@@ -1,5 +1,6 @@
 // Reads a JSON Web Token, and remembers those whose signatures have been verified.
 import { LRUCache } from 'lru-cache';
+import { isObject } from '../../util/collections';
 import * as failures from './failures';
 import type { Failure } from './failures';
 
@@ -116,10 +117,6 @@ function checkClaimTypes(claims: JsonObject): Failure | undefined {
 
 function isTextOrAbsent(value: unknown): boolean {
   return value === undefined || typeof value === 'string';
-}
-
-export function isObject(value: unknown): value is JsonObject {
-  return typeof value === 'object' && value !== null && !Array.isArray(value);
 }
 
 function parseObject(base64url: string): JsonObject | undefined {
