@@ -29,7 +29,8 @@ async function start(t, filters) {
     seen,
     controlPlane,
     send: (path, headers) => request(served.port, path, { headers }),
-    explain: options => xds.explain('http://inbound/', { listener: 'inbound', ...options }),
+    explain: options =>
+      xds.explain(String(served.port), { method: 'GET', listener: 'inbound', ...options }),
   };
 }
 
@@ -65,7 +66,7 @@ t.test('no view of the request shows a forged header or a removed token', async 
   t.equal((await send('/', twice)).status, 401);
 });
 
-t.test('a token that repeats is judged without waiting', async t => {
+t.test('a token that repeats is judged without waiting, until others crowd it out', async t => {
   const steps = [];
   registerFilter('test.tokens.Step', {
     sides: ['inbound'],
@@ -88,6 +89,12 @@ t.test('a token that repeats is judged without waiting', async t => {
   t.same(steps.splice(0), ['before', 'microtask', 'after']);
   await send('/', headers);
   t.same(steps, ['before', 'after', 'microtask']);
+
+  // Together these are more than the 8 MiB that are kept.
+  const padding = 'x'.repeat(11_500);
+  for (let n = 0; n < 560; n++) await send('/', bearer(user.sign({ n, padding })));
+  await send('/', headers);
+  t.same(steps.slice(-3), ['before', 'microtask', 'after']);
 });
 
 t.test('`explain` says what the filter makes of a caller, and fetches no keys', async t => {
