@@ -172,3 +172,19 @@ t.test(
     );
   },
 );
+
+t.test('explain names the service that would decide, and asks it nothing', async t => {
+  const off = {
+    filter_enabled: { default_value: { numerator: 0 } },
+    deny_at_disable: { default_value: true },
+  };
+  for (const [fields, verdict, reason] of [
+    [{}, 'undecided', 'the authorization service at cluster "authz" decides'],
+    [off, 'refuses', '`filter_enabled` is zero'],
+  ]) {
+    const { xds, port, authorizer } = await protect(t, 'server', fields);
+    const { served } = await xds.explain(`127.0.0.1:${port}`, { caller: {}, listener: 'edge' });
+    t.match(served.filters, [{ name: 'authz', verdict, reason }]);
+    t.equal(authorizer.checks.length, 0);
+  }
+});
