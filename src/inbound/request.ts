@@ -162,6 +162,10 @@ export abstract class InboundRequest implements StreamRequest {
     return this.isCall || type === GRPC || type[GRPC.length] === '+';
   }
 
+  get isRoutedLoosely(): boolean {
+    return !this.isCall && !this.connection.isGrpc;
+  }
+
   /** Applies gRPC's own rules, under which a call has no query and some headers are hidden (gRFC A41). */
   treatAsCall(): void {
     this.isCall = true;

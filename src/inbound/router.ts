@@ -16,11 +16,16 @@ import { ROUTE_MS, STREAM_IDLE_MS } from '../upstream/forward/timeouts';
 import type { Environment, RuntimeSnapshot } from '../util/environment';
 import { quote } from '../util/text';
 import { prepareCall, prepareRequest } from './connection-manager';
+import { isMistakable } from './mistakable';
 import { type InboundRequest, NOT_SERVED, type RequestLimits } from './request';
 
 export type ServerRole = 'server' | 'sidecar';
 
 const NO_ROUTE: Refusal = { httpStatus: 404, message: 'No route matches the request' };
+const MISTAKABLE: Refusal = {
+  httpStatus: 400,
+  message: 'The application could take the path for that of a route with other rules',
+};
 const NO_UPGRADE: Refusal = { httpStatus: 403, message: 'The upgrade is not enabled' };
 
 /** One filter chain's connection manager, with one version of its routes. */
@@ -77,6 +82,7 @@ export class ChainRouter {
   /** Gives a refusal for a request that its route, or the lack of one, keeps from every filter. */
   checkRoute(request: InboundRequest, plan: RoutePlan | undefined): Refusal | undefined {
     if (!plan && this.role === 'server') return this.withoutRoute(request);
+    if (plan && isMistakable(request, plan, request.connection.env)) return MISTAKABLE;
     const name = request.upgrade?.toLowerCase();
     if (name === undefined || name === 'h2c') return undefined;
     const listed = plan?.settings.upgrades?.get(name) ?? this.http.settings?.upgrades?.get(name);

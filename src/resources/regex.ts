@@ -14,6 +14,7 @@ const WIDE_RANGE_END = /-(?:\\x\{|[\u0100-\uffff])/g;
 
 class CompiledRegex implements Regex {
   readonly #program: RE2JS;
+  #folded: RE2JS | undefined;
 
   constructor(readonly source: string) {
     if (source.length > MAX_SOURCE_LENGTH) {
@@ -33,6 +34,14 @@ class CompiledRegex implements Regex {
 
   matches(text: string): boolean {
     return this.#program.matches(text);
+  }
+
+  /** A range of wide characters is slow to fold, so an expression that has one keeps its case. */
+  matchesIgnoringCase(text: string): boolean {
+    this.#folded ??= this.source.match(WIDE_RANGE_END)
+      ? this.#program
+      : RE2JS.compile(this.source, RE2JS.CASE_INSENSITIVE);
+    return this.#folded.matches(text);
   }
 
   firstMatch(text: string): string | undefined {

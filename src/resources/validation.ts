@@ -19,6 +19,8 @@ export interface ValidationContext {
   readonly source?: ConfigSource;
   /** Throws if it may not name that source. Unset where resources are checked but never used. */
   readonly admit?: (transport: Transport, features: ServerFeatures) => void;
+  /** It is set where resources are only checked, perhaps far from the files that they name. */
+  readonly isOffline?: boolean;
   /** Set only for a resource that came over ADS. */
   readonly adsIsDelta?: boolean;
   readonly tls: TlsScope;

@@ -5,6 +5,8 @@ export interface RouteRequest {
   readonly isGrpc: boolean;
   /** It is true for a call of a gRPC channel or server, which has gRPC's own rules (gRFC A28). */
   readonly isCall?: boolean;
+  /** It is true if an HTTP application's own router will read the path, as ./loose-path.ts says. */
+  readonly isRoutedLoosely?: boolean;
   /** It is set for an HTTP request. */
   readonly scheme?: string;
   /** Whether an HTTP request comes from inside the mesh. */

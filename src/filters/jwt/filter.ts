@@ -1,5 +1,7 @@
 // Envoy's jwt_authn filter, on a server and on a gateway.
+import { isDeepStrictEqual } from 'node:util';
 import { NONE } from '../../resources/validation';
+import { createLooseFinder, type LooseFinder } from '../../routing/loose-path';
 import { createRouteFinder, type RouteFinder } from '../../routing/route-index';
 import {
   ASSUMED_CLAIMS,
@@ -57,7 +59,8 @@ class Authenticator {
   /** The namespace of its `Admission`. Filters may share a name, so that would not do. */
   readonly ownNamespace = `${ADMISSIONS}${authenticatorCount++}`;
   readonly providers: Providers;
-  readonly rules: RouteFinder<Rule>;
+  private readonly rules: RouteFinder<Rule>;
+  private readonly looseRules: LooseFinder<Rule> | undefined;
   /** It has every key that the filter can supply, which tells a matcher that a filter has looked. */
   private readonly blankMetadata: JsonObject;
   private readonly metadataSize: number;
@@ -68,6 +71,7 @@ class Authenticator {
     const { providers, rules } = config;
     this.providers = new Providers(providers);
     this.rules = createRouteFinder(rules);
+    this.looseRules = createLooseFinder(rules);
     const keys = providers.flatMap(each => [
       each.payloadInMetadata,
       each.headerInMetadata,
@@ -90,6 +94,15 @@ class Authenticator {
       if (keys instanceof KeySet || !keys.fetchesAhead) continue;
       this.providers.keysFrom(keys, stream).refresh(keys);
     }
+  }
+
+  /** A request must also meet the rule for any path that the application may take its own for. */
+  demandOf({ request, env }: Stream): Demand {
+    const own = this.rules.find(request, env)?.demand ?? this.config.otherwise;
+    const other = this.looseRules?.(request, env)?.demand;
+    if (!other || other === NOTHING || own.kind === 'unsupported') return own;
+    if (own === NOTHING || other.kind === 'unsupported') return other;
+    return isDeepStrictEqual(own, other) ? own : { kind: 'all', of: [own, other] };
   }
 
   /** Removes the caller's own copies of the headers that any provider writes. */
@@ -208,12 +221,12 @@ class JwtFilter implements Filter {
       : { reason: `${reason} if the signature is good`, isUndecided: true };
   }
 
-  private requirementFor({ request, env }: Stream): Requirement | Refusal {
+  private requirementFor(stream: Stream): Requirement | Refusal {
     const { config, override } = this;
-    if (config.bypassesPreflight && isPreflight(request)) return NOTHING;
+    if (config.bypassesPreflight && isPreflight(stream.request)) return NOTHING;
     const name = override?.requirementName;
     let demand: Demand | undefined = NOTHING;
-    if (!override) demand = this.authenticator.rules.find(request, env)?.demand ?? config.otherwise;
+    if (!override) demand = this.authenticator.demandOf(stream);
     if (name !== undefined) {
       demand = Object.hasOwn(config.named, name) ? config.named[name] : undefined;
       if (!demand) return this.refuseName(name);

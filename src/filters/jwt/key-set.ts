@@ -21,14 +21,16 @@ interface Key {
 
 /** Printing or serializing it shows no key. */
 export class KeySet {
-  readonly #keys: readonly Key[];
-  readonly fingerprint: string;
+  readonly #keys: readonly Key[] = [];
+  readonly fingerprint: string = '';
 
   /**
    * Keys that cannot verify signatures are passed over (RFC 7517, section 5). It throws an Error
-   * whose message continues a sentence about the set, and quotes none of it.
+   * whose message continues a sentence about the set, and quotes none of it. With no bytes, it
+   * verifies nothing.
    */
-  constructor(bytes: Uint8Array) {
+  constructor(bytes: Uint8Array | undefined) {
+    if (!bytes) return;
     checkSize(bytes.length, MAX_KEY_SET_BYTES);
     const text = decodeText(bytes);
     const entries = parseEntries(text);

@@ -269,6 +269,7 @@ function validateLocalKeys(source: envoy.config.core.v3.DataSource, check: Valid
     check.refuse(local, 'needs trusted_xds_server');
   }
   if (source.watchedDirectory) check.skip('local_jwks.watched_directory');
+  if (local && check.context.isOffline) return new KeySet(undefined);
   const text = variable
     ? Object.hasOwn(process.env, variable) && process.env[variable]
     : inlineString;

@@ -88,7 +88,7 @@ export class Engine<Action> {
         return matchesHeader(test.header, inDoubt, facts);
       case 'template': {
         const pattern = inDoubt ? test.template.loose : test.template.strict;
-        return facts.paths(inDoubt).some(path => pattern.test(path));
+        return facts.read(test.subject, inDoubt)?.some(path => pattern.test(path)) ?? inDoubt;
       }
       case 'json':
         return facts.knows(test) ? matchesJson(test.value, facts.metadata(test)) : inDoubt;
@@ -105,7 +105,8 @@ export class Engine<Action> {
   private matches(text: StringMatcher, value: string, subject: Subject, facts: Facts): boolean {
     if (text.kind !== 'regex') return matchesString(text, value);
     const { regex } = text;
-    if (value.length > MAX_REMEMBERED_LENGTH || (subject.kind === 'path' && !facts.isCall)) {
+    const isPath = subject.kind === 'path' || subject.kind === 'loosePath';
+    if (value.length > MAX_REMEMBERED_LENGTH || (isPath && !facts.isCall)) {
       return regex.matches(value);
     }
     const known = this.answers.get(regex)?.get(value);

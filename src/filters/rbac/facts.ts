@@ -4,6 +4,7 @@ import { LRUCache } from 'lru-cache';
 import { unescape } from 'node:querystring';
 import { NONE } from '../../resources/validation';
 import { addressBits } from '../../routing/address-bits';
+import { foldPath, withOtherEnd } from '../../routing/loose-path';
 import type { Peer } from '../../routing/request';
 import {
   ASSUMED_CLAIMS,
@@ -81,6 +82,13 @@ export class Facts {
     switch (subject.kind) {
       case 'path':
         return this.paths(all);
+      case 'loosePath': {
+        if (!request.isRoutedLoosely) return NONE;
+        const folded = this.paths(all).map(foldPath);
+        const paths = subject.eitherEnd ? [...folded, ...folded.map(withOtherEnd)] : folded;
+        const query = subject.withQuery && request.search.toLowerCase();
+        return query ? paths.map(path => path + query) : paths;
+      }
       case 'header':
         return this.header(subject.name, all);
       case 'headerNames':
@@ -167,6 +175,8 @@ export class Facts {
     const values = joined === undefined ? [] : [asText(joined)];
     if (!all) return values;
     if (name === ':authority' && joined) values.push(asText(joined).toLowerCase());
+    // Express and Fastify answer HEAD with the handler for GET.
+    if (name === ':method' && joined === 'HEAD' && this.request.isRoutedLoosely) values.push('GET');
     // A server's routes do not see `te`.
     if (name === 'te' || joined?.includes(',')) {
       const lines = this.request.headers.all(name);

@@ -1,6 +1,6 @@
 // Works out what text a request must have for a rule to hold, which is what rules are indexed by.
 import type { StringMatcher } from '../../resources/model/matchers';
-import { ANY_TEXT, PATH, type Rule, type Subject } from './rules';
+import { ANY_TEXT, type Rule, type Subject } from './rules';
 
 export type Literal = Exclude<StringMatcher, { kind: 'regex' }>;
 
@@ -52,7 +52,7 @@ export function needOf(rule: Rule, inDoubt: boolean): Need {
       );
     }
     case 'template':
-      return keys(PATH, inOrder(rule.template.literals));
+      return keys(rule.subject, inOrder(rule.template.literals));
     case 'header': {
       const { name, test, invert, missingIsEmpty } = rule.header;
       if (invert || missingIsEmpty || (test.kind === 'present' && !test.present)) return NOTHING;

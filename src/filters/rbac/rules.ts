@@ -4,6 +4,7 @@ import type { StringMatcher, ValueMatcher } from '../../resources/model/matchers
 import type { SanType } from '../../resources/model/tls';
 import type { Validation } from '../../resources/validation';
 import { rangeBits } from '../../routing/address-bits';
+import { coversEitherEnd, foldMatcher } from '../../routing/loose-path';
 import { matchesValue } from '../../routing/match';
 import { quote } from '../../util/text';
 import type { JsonMatcher, MetadataPath } from '../metadata';
@@ -12,6 +13,8 @@ import type { UriTemplate } from './uri-template';
 /** Something about a request that is read as text. It may have no value, or several. */
 export type Subject =
   | { readonly kind: 'path' | 'principal' | 'serverName' | 'certificateSubject' | 'headerNames' }
+  /** The path as a loose router reads it, which only a served HTTP request has. */
+  | { readonly kind: 'loosePath'; readonly eitherEnd: boolean; readonly withQuery: boolean }
   /** `direct` is the socket's, `remote` follows a PROXY header, and `client` the trusted hops. */
   | { readonly kind: 'directIp' | 'remoteIp' | 'clientIp' | 'localIp' }
   | { readonly kind: 'clientPort' | 'localPort' | 'clientIpAndPort' }
@@ -26,7 +29,7 @@ export type Subject =
 export type Test =
   | { readonly kind: 'text'; readonly subject: Subject; readonly text: StringMatcher }
   | { readonly kind: 'header'; readonly header: ValueMatcher }
-  | { readonly kind: 'template'; readonly template: UriTemplate }
+  | { readonly kind: 'template'; readonly subject: Subject; readonly template: UriTemplate }
   | (MetadataPath & { readonly kind: 'json'; readonly value: JsonMatcher })
   /** `start` is in the range, `end` is not. */
   | { readonly kind: 'localPort'; readonly start: number; readonly end: number }
@@ -91,9 +94,28 @@ export function textRule(subject: Subject, text: StringMatcher, check: Validatio
     return headerRule({ name: subject.name, test: text, invert: false, missingIsEmpty: false });
   }
   const sent: Rule = { kind: 'text', subject, text };
+  if (subject.kind === 'path') return orLoosely(sent, looseText(text, false));
   if (subject.kind !== 'serverName' || check.rules.matchesServerName) return sent;
   // A gRPC server takes the name to be empty, whatever the caller sent.
   return choose(CALL, either(sent, matchesString(text, '')), sent);
+}
+
+export function templateRule(template: UriTemplate, folded: UriTemplate): Rule {
+  const subject: Subject = { kind: 'loosePath', eitherEnd: true, withQuery: false };
+  return orLoosely(
+    { kind: 'template', subject: PATH, template },
+    { kind: 'template', subject, template: folded },
+  );
+}
+
+/** A path that matches only as the application may read it is in doubt. */
+function orLoosely(sent: Rule, loose: Rule): Rule {
+  return anyOf([sent, either(false, loose)]);
+}
+
+function looseText(text: StringMatcher, withQuery: boolean): Rule {
+  const subject: Subject = { kind: 'loosePath', eitherEnd: coversEitherEnd(text), withQuery };
+  return { kind: 'text', subject, text: foldMatcher(text) };
 }
 
 export function headerRule(header: ValueMatcher): Rule {
@@ -102,6 +124,12 @@ export function headerRule(header: ValueMatcher): Rule {
   // Over HTTP/2 it is the caller's word, and Envoy makes up one of its own for HTTP/1.1.
   if (name === ':scheme') return DOUBT;
   const sent: Rule = { kind: 'header', header };
+  const { test, invert } = header;
+  if (name === ':path' && test.kind !== 'present' && test.kind !== 'range') {
+    const plain: Rule = { kind: 'header', header: { ...header, invert: false } };
+    const rule = orLoosely(plain, looseText(test, true));
+    return invert ? not(rule) : rule;
+  }
   const absent = matchesValue(header, undefined);
   if (HOP_BY_HOP.includes(name)) return absent;
   if (CONSUMED.includes(name)) return choose(GATEWAY, DOUBT, sent);

@@ -20,10 +20,11 @@ import {
   rangeRule,
   type Rule,
   type Subject,
+  templateRule,
   textRule,
   unknown,
 } from './rules';
-import { validateUriTemplate } from './uri-template';
+import { type UriTemplate, validateUriTemplate } from './uri-template';
 
 type Permission = envoy.config.rbac.v3.Permission;
 type Principal = envoy.config.rbac.v3.Principal;
@@ -215,10 +216,8 @@ function template(extension: Extension, check: Validation): Rule {
   return check.within('typed_config', () => {
     if (type !== URI_TEMPLATE) check.reject('', wrongType(url, 'not UriTemplateMatchConfig'));
     const { pathTemplate } = check.decode(UriTemplateMatchConfig, bytes);
-    return {
-      kind: 'template',
-      template: validateUriTemplate('path_template', pathTemplate, check),
-    };
+    const read = (text: string): UriTemplate => validateUriTemplate('path_template', text, check);
+    return templateRule(read(pathTemplate), read(pathTemplate.toLowerCase()));
   });
 }
 

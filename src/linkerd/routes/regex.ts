@@ -103,6 +103,7 @@ export function readPolicyRegex(
   return {
     source,
     matches: text => regex.matches(text) && regex.firstMatch(text) === text,
+    matchesIgnoringCase: text => regex.matchesIgnoringCase(text),
     firstMatch: text => regex.firstMatch(text),
     replaceAll: (text, substitution) => regex.replaceAll(text, substitution),
   };

@@ -3,6 +3,8 @@ export interface Regex {
   readonly source: string;
   /** Whether the whole of `text` matches. */
   matches(text: string): boolean;
+  /** @internal */
+  matchesIgnoringCase(text: string): boolean;
   /**
    * The leftmost part of `text` that matches, with the earliest alternative preferred.
    * @internal
