@@ -106,7 +106,7 @@ t.test('`explain` says what the filter makes of a caller, and fetches no keys', 
   };
   const { explain, controlPlane } = await start(t, [jwtFilter({ user: provider })]);
   const forecast = async options => {
-    const [{ verdict, reason }] = (await explain(options)).filters;
+    const [{ verdict, reason }] = (await explain(options)).served.filters;
     return `${verdict}: ${reason}`;
   };
   const as = claims => forecast({ caller: { claims } });
