@@ -71,7 +71,8 @@ export class ChainRouter {
   routerFor(authority: string): Router<Table> | undefined {
     if (authority === this.authority) return this.router;
     const { routeConfiguration, http, routers } = this;
-    const virtualHost = findVirtualHost(routeConfiguration, authority);
+    const ignoresCase = this.role === 'sidecar' || routeConfiguration.ignoreCase;
+    const virtualHost = findVirtualHost(routeConfiguration, authority, ignoresCase);
     if (virtualHost && !routers.has(virtualHost)) {
       routers.set(virtualHost, new Router({ http, routeConfiguration, virtualHost }, this.role));
     }

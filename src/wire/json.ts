@@ -116,7 +116,13 @@ function readAny(json: unknown, path: string, depth: number, lenient?: Lenient):
     throw new JsonError(child(path, '@type'), `is not a known type${didYouMean(meant.name)}`);
   }
   const message = isWellKnown(type)
-    ? readMessage(type, body.value, child(path, 'value'), depth + 1, lenient)
+    ? readMessage(
+        type,
+        body.value ?? (type.name === 'Empty' ? {} : undefined),
+        child(path, 'value'),
+        depth + 1,
+        lenient,
+      )
     : readMessage(type, body, path, depth + 1, lenient);
   return { typeUrl, bytes: type.encode(message).finish() };
 }

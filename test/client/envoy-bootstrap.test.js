@@ -25,7 +25,10 @@ const { ExtensionConfigType, ScopedRouteConfigurationType, XdsClient, register }
 const { ControlPlane, ManualClock, cluster, endpoints, routes } = testing;
 
 const RBAC = 'envoy.extensions.filters.network.rbac.v3.RBAC';
-const filter = type => ({ name: 'f', typed_config: { '@type': `type.googleapis.com/${type}` } });
+const filter = (type, fields) => ({
+  name: 'f',
+  typed_config: { '@type': `type.googleapis.com/${type}`, ...fields },
+});
 const TLS = filter('envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext');
 const bare = ({ '@type': _, ...fields }) => fields;
 const inline = to => routes('inline', to);
@@ -244,7 +247,7 @@ t.test('each kind of static Listener serves, or fails alone and says why', async
   const [blue, green] = await startBackends(t, 'blue', 'green');
   const [toBlue, toGreen] = [chain(inline('blue')), chain(inline('green'))];
   const only = (base, name) => ({ ...base, filter_chain_match: { server_names: [name] } });
-  const tcp = { filters: [filter(TCP_PROXY)] };
+  const tcp = { filters: [filter(TCP_PROXY, { cluster: 'blue' })] };
   const inspector = filter('envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector');
   const limiter = filter('envoy.extensions.filters.listener.local_ratelimit.v3.LocalRateLimit');
   const cases = {

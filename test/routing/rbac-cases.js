@@ -218,7 +218,7 @@ const CASES = [
       '/admin/': NO,
       '/admin/a|b': STRICTER,
       '/admin': YES,
-      '/Admin/a': YES,
+      '/Admin/a': STRICTER,
       '/admin%21': YES,
     }),
   ],

@@ -289,12 +289,15 @@ async function serve(t, build) {
   return { push, isServed: async () => (await port.dial().call()).code === 0 };
 }
 
-t.test("a server's guards count though its chain is refused before they are read", async t => {
-  const chain = { use_proxy_proto: true };
+t.test("a server's guards count though its chain is refused", async t => {
+  const connectionManager = { codec_type: 'HTTP3' };
   const { push, isServed } = await serve(t, address => serverListener(address));
-  t.match((await push(address => serverListener(address, { chain })))?.message, 'is serving');
+  t.match(
+    (await push(address => serverListener(address, { connectionManager })))?.message,
+    'is serving',
+  );
   t.ok(await isServed());
-  t.notOk(await push(address => serverListener(address, { chain, filters: [deny()] })));
+  t.notOk(await push(address => serverListener(address, { connectionManager, filters: [deny()] })));
   await until(async () => !(await isServed()));
 });
 

@@ -101,7 +101,9 @@ export function textRule(subject: Subject, text: StringMatcher, check: Validatio
 }
 
 export function templateRule(template: UriTemplate, folded: UriTemplate): Rule {
-  const subject: Subject = { kind: 'loosePath', eitherEnd: true, withQuery: false };
+  // One that takes any ending is a prefix.
+  const eitherEnd = !template.loose.source.endsWith('.*$');
+  const subject: Subject = { kind: 'loosePath', eitherEnd, withQuery: false };
   return orLoosely(
     { kind: 'template', subject: PATH, template },
     { kind: 'template', subject, template: folded },
