@@ -30,6 +30,7 @@ interface Identified {
   readonly headers: EditableHeaders;
   peer?: Peer | undefined;
   clientAddress?: string | undefined;
+  doubtedAddress?: string | undefined;
   internal?: boolean;
   scheme?: string;
 }
@@ -140,7 +141,8 @@ export function identify(
 /**
  * Does the same where `use_remote_address` is off on a served port. A sidecar passes on what proxies
  * before it have said, so the application sees that. Policies believe it only from a caller that
- * has a certificate or an internal address, or if the Listener counts trusted hops.
+ * has a certificate or an internal address, or if the Listener counts trusted hops. From any other it
+ * can only count against the caller.
  */
 export function identifyAsSidecar(
   request: Identified,
@@ -155,9 +157,10 @@ export function identifyAsSidecar(
     claimed !== undefined &&
     (trustedHops > 0 || peer.principals.length > 0 || isInternal(peer.remoteAddress, settings));
   request.clientAddress = isBelieved ? claimed : peer.remoteAddress;
+  request.doubtedAddress = isBelieved ? undefined : claimed;
   request.internal = isBelieved && !chain?.includes(',') && isInternal(claimed, settings);
-  headers.removeWhere(isOrder);
-  if (request.internal) headers.add('x-envoy-internal', 'true');
+  if (request.internal) headers.set('x-envoy-internal', 'true');
+  else headers.removeWhere(isOrder);
   const scheme = peer.secure ? 'https' : 'http';
   const proto = headers.get(PROTO)?.toLowerCase();
   if (proto === undefined) headers.add(PROTO, scheme);

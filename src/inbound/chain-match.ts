@@ -39,7 +39,9 @@ export function chooseChain(
   const { remoteAddress: remote, remotePort, localAddress: local, localPort } = ends;
   const [source, destination] = [bitsOf(remote), bitsOf(local)];
   const direct = ends.directAddress ? bitsOf(ends.directAddress) : source;
-  const isLocal = remote === local || remote === '::1' || remote.startsWith('127.');
+  // To gRPC all of 127.0.0.0/8 is loopback, and to Envoy just one address of it.
+  const isLoopback = listener.isGrpc ? remote.startsWith('127.') : remote === '127.0.0.1';
+  const isLocal = isLoopback || remote === '::1' || remote === local;
   if (listener.matcher) {
     const name = listener.matcher(ends, inspected, isLocal);
     return listener.chains.find(chain => chain.name === name) ?? listener.defaultChain;

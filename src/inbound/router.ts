@@ -6,8 +6,9 @@ import type { ConnectionManager, RouteConfiguration, VirtualHost } from '../reso
 import { findVirtualHost } from '../resources/route/virtual-hosts';
 import { NONE } from '../resources/validation';
 import { admit } from '../routing/connection-manager';
-import { editResponse } from '../routing/header-edits';
+import { type EditableHeaders, editResponse } from '../routing/header-edits';
 import { actionResponse, mapLocalReply, refusalResponse } from '../routing/local-response';
+import { wholeNumber } from '../routing/retry-conditions';
 import { editRequest } from '../routing/rewrite';
 import { type RoutePlan, Router, type Table } from '../routing/route-plan';
 import type { Refusal } from '../routing/stream';
@@ -26,6 +27,9 @@ const MISTAKABLE: Refusal = {
   httpStatus: 400,
   message: 'The application could take the path for that of a route with other rules',
 };
+/** The body of the answer to a request whose route's `timeout` has run out. */
+const ROUTE_TIMEOUT = 'upstream request timeout';
+const ROUTER_ORDERS = /^x-envoy-(retr(y|iable)-|max-retries$|hedge-|upstream-(rq|alt)-)/;
 const NO_UPGRADE: Refusal = { httpStatus: 403, message: 'The upgrade is not enabled' };
 
 /** One filter chain's connection manager, with one version of its routes. */
@@ -50,12 +54,17 @@ export class ChainRouter {
     const { env } = request.connection;
     const early = this.prepare(request);
     if (early) return this.answer(request, early);
+    if (this.http.settings?.localReplies) this.mapTimeouts(request);
     const router = this.routerFor(request.authority);
     const plan = router?.route(request, env);
     const refusal = this.checkRoute(request, plan);
     if (refusal) return this.answer(request, refusal);
     const filters = this.filtersOf(plan, env);
     if (filters.length === 0 && !plan?.responseEdits.length) return this.conclude(request, plan);
+    if (this.role === 'sidecar') {
+      // A filter may wait for a body that never comes.
+      request.limits = this.limitsOf(plan?.settings ?? {}, plan?.route.action.kind === 'forward');
+    }
     const runner = (request.filtered = new InboundRunner(request, router, plan, filters));
     const verdict = runner.run();
     if (!(verdict instanceof Promise)) return this.conclude(request, runner.route, verdict);
@@ -64,8 +73,10 @@ export class ChainRouter {
 
   /** Does what the connection manager asks for before routing, and may refuse the request. */
   prepare(request: InboundRequest): Refusal | undefined {
-    const prepare = this.role === 'server' ? prepareCall : prepareRequest;
-    return prepare(request, this.http) ?? admit(request, this, request.connection.env);
+    const { role, http, isGrpc } = this;
+    const refusal =
+      role === 'server' ? prepareCall(request, http) : prepareRequest(request, http, isGrpc);
+    return refusal ?? admit(request, this, request.connection.env);
   }
 
   routerFor(authority: string): Router<Table> | undefined {
@@ -121,7 +132,7 @@ export class ChainRouter {
     if (refusal) return this.answer(request, refusal);
     if (!plan) return this.answer(request, this.withoutRoute(request));
     const last = this.checkRoute(request, plan) ?? this.act(request, plan);
-    return last && this.answer(request, last);
+    return last && this.mapReply(request, last);
   }
 
   private act(request: InboundRequest, plan: RoutePlan): Refusal | undefined {
@@ -140,7 +151,8 @@ export class ChainRouter {
     const { settings } = plan;
     const isTimed = (settings.grpcTimeout ?? settings.maxStreamMs) && request.isGrpc;
     const timed = isTimed ? withGrpcTimeout(request.headers, settings) : settings;
-    const { responseMs } = (request.limits = this.limitsOf(timed, action.kind === 'forward'));
+    const ordered = request.internal ? takeOrders(request.headers, timed) : timed;
+    const { responseMs } = (request.limits = this.limitsOf(ordered, action.kind === 'forward'));
     if (responseMs && !this.http.settings?.suppressEnvoyHeaders) {
       request.headers.set(EXPECTED_TIMEOUT, String(Math.ceil(responseMs)));
     }
@@ -172,16 +184,34 @@ export class ChainRouter {
     return this.role === 'server' ? NOT_SERVED : NO_ROUTE;
   }
 
-  /** Applies the Listener's `local_reply_config`, which leaves a filter's answer in good faith alone. */
+  /** As in Envoy, a filter's answer in good faith, such as to a CORS preflight, is left alone. */
   private answer(request: InboundRequest, refusal: Refusal): Refusal {
+    if ((refusal.httpStatus ?? 500) < 400) return refusal;
+    return this.mapReply(request, refusal, refusal === NO_ROUTE ? 'NR' : undefined);
+  }
+
+  private mapTimeouts(request: InboundRequest): void {
+    const timedOut = request.timedOut.bind(request);
+    request.timedOut = refusal =>
+      timedOut(this.mapReply(request, refusal, refusal.body === ROUTE_TIMEOUT ? 'UT' : undefined));
+  }
+
+  /** Applies the Listener's `local_reply_config`. `flag` is Envoy's response flag, if there is one. */
+  private mapReply(request: InboundRequest, refusal: Refusal, flag?: string): Refusal {
     const replies = this.http.settings?.localReplies;
-    const given = replies && refusalResponse(refusal);
-    if (!given || given.isFinal) return refusal;
-    const flag = refusal === NO_ROUTE ? 'NR' : undefined;
+    if (!replies) return refusal;
+    const given = refusalResponse(refusal);
     const { status, headers, body } = mapLocalReply(replies, given, request, flag);
     const message = body === given.body ? refusal.message : body.toString();
     return { ...refusal, httpStatus: status, headers: headers.pairs(), body, message };
   }
+}
+
+/** Removes an internal caller's orders to the router, and gives `route` with the timeout that it asks for. */
+function takeOrders(headers: EditableHeaders, route: HttpForward): HttpForward {
+  const timeoutMs = wholeNumber(headers.get('x-envoy-upstream-rq-timeout-ms'));
+  headers.removeWhere(name => ROUTER_ORDERS.test(name));
+  return timeoutMs === undefined ? route : { ...route, timeoutMs };
 }
 
 /**

@@ -20,6 +20,20 @@ export function invalid(problem: string, httpStatus = 400): Refusal & { error: X
   return { httpStatus, ...grpc, message: error.message, error };
 }
 
+const STATUS_TEXTS = {
+  400: 'Bad Request',
+  426: 'Upgrade Required',
+  431: 'Request Header Fields Too Large',
+};
+
+/** The same, for a fault that Envoy's codec would find, whose answer has the status's text for a body. */
+export function malformed(
+  problem: string,
+  httpStatus: keyof typeof STATUS_TEXTS = 400,
+): ReturnType<typeof invalid> {
+  return { ...invalid(problem, httpStatus), body: STATUS_TEXTS[httpStatus] };
+}
+
 /**
  * Gives a refusal if the request is to go no further. One from another process has been through
  * `checkRequest` or its parts on the way in, and cleaning its path again would decode it twice.
@@ -87,12 +101,12 @@ export function checkLimits(
   { maxHeaderBytes, maxHeaderCount = Infinity }: GatewaySettings,
 ): ReturnType<typeof invalid> | undefined {
   if (flat.length / 2 > maxHeaderCount) {
-    return invalid('has more headers than `max_headers_count`', 431);
+    return malformed('has more headers than `max_headers_count`', 431);
   }
   if (!maxHeaderBytes) return undefined;
   const size = flat.reduce((sum, text) => sum + text.length, target.length);
   return size > maxHeaderBytes
-    ? invalid('has headers over `max_request_headers_kb`', 431)
+    ? malformed('has headers over `max_request_headers_kb`', 431)
     : undefined;
 }
 
@@ -103,7 +117,9 @@ export function checkUnderscores(
   if (underscores === 'allow') return undefined;
   if (underscores === 'drop') return void headers.removeWhere(name => name.includes('_'));
   const [name] = headers.pairs().find(([name]) => name.includes('_')) ?? [];
-  return name ? invalid(`has the header ${quote(name)}, and underscores are rejected`) : undefined;
+  return name
+    ? malformed(`has the header ${quote(name)}, and underscores are rejected`)
+    : undefined;
 }
 
 export function addVia(headers: EditableHeaders, via: string): void {

@@ -15,6 +15,8 @@ export interface RouteRequest {
   readonly peer?: Peer | undefined;
   /** On a gateway, the caller's address after `x-forwarded-for` and the trusted hops. */
   readonly clientAddress?: string | undefined;
+  /** The address that Envoy would take from `x-forwarded-for`, where nothing shows it to be true. */
+  readonly doubtedAddress?: string | undefined;
   /** `name` is in lower case. Repeated headers are joined with commas. */
   header(name: string): string | undefined;
   /** The matchers of an HTTP request take each line of a repeated header by itself. */

@@ -101,6 +101,8 @@ export class Facts {
         return [peer.serverName.toLowerCase(), ...(all ? [peer.serverName] : NONE)];
       case 'san':
       case 'sanList': {
+        // Without TLS, Envoy's matcher has no answer for these inputs, and so denies.
+        if (subject.kind === 'sanList' && !peer.secure) return undefined;
         const names = namesOf(peer)
           .altNames.filter(({ type, oid }) => type === subject.type && oid === subject.oid)
           .map(({ value }) => value);
@@ -108,13 +110,13 @@ export class Facts {
         return all ? [names.join(), ...names] : [names.join()];
       }
       case 'certificateSubject':
-        return [namesOf(peer).subject].filter(isString);
+        return peer.secure ? [namesOf(peer).subject].filter(isString) : undefined;
       case 'directIp':
         return ip(peer.directAddress ?? peer.remoteAddress);
       case 'remoteIp':
         return ip(peer.remoteAddress);
       case 'clientIp':
-        return ip(request.clientAddress ?? peer.remoteAddress);
+        return this.clientIps(all);
       case 'localIp':
         return ip(peer.localAddress);
       case 'localPort':
@@ -122,7 +124,7 @@ export class Facts {
       case 'clientPort':
         return peer.remotePort ? [String(this.clientPort)] : undefined;
       case 'clientIpAndPort':
-        return ip(request.clientAddress ?? peer.remoteAddress)?.map(
+        return this.clientIps(all)?.map(
           host => `${host.includes(':') ? `[${host}]` : host}:${this.clientPort}`,
         );
       case 'bits':
@@ -139,6 +141,13 @@ export class Facts {
         return Array.isArray(value) ? value.filter(isString) : NONE;
       }
     }
+  }
+
+  /** A caller that names another address may be lying, or may be a proxy for the whole world. */
+  private clientIps(all: boolean): Readings {
+    const { clientAddress = this.peer.remoteAddress, doubtedAddress } = this.request;
+    if (doubtedAddress === undefined || doubtedAddress === clientAddress) return ip(clientAddress);
+    return all ? [clientAddress, doubtedAddress].flatMap(each => ip(each) ?? NONE) : NONE;
   }
 
   /** What no filter here supplies might come from one of Envoy's. */
