@@ -75,4 +75,4 @@ async function exchange(port, backends, request) {
   return seen;
 }
 
-module.exports = { exchange };
+module.exports = { exchange, steady };
