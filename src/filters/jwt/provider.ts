@@ -128,11 +128,12 @@ function headerValueOf(claim: unknown): string {
   return `${BigInt(claim)}${claim >= 0 && claim < 2 ** 64 ? '' : '.000000'}`;
 }
 
+/** It gives a copy that is not frozen, because V8 is slow to walk a frozen list, as matchers must. */
 function normalize(claims: Claims, { spaceDelimitedClaims }: Provider): JsonObject {
   const lists = spaceDelimitedClaims.flatMap(name => {
     const claim = claims[name];
     const words = typeof claim === 'string' ? claim.split(' ').filter(Boolean) : [];
-    return words.length > 0 ? [[name, Object.freeze(words)] as const] : [];
+    return words.length > 0 ? [[name, words] as const] : [];
   });
-  return lists.length > 0 ? Object.freeze({ ...claims, ...Object.fromEntries(lists) }) : claims;
+  return { ...structuredClone(claims), ...Object.fromEntries(lists) };
 }
