@@ -4,6 +4,8 @@
 const STATED = {
   'Ambiguous paths':
     'An application could read the path differently from a route or an RBAC rule, so it gets 400.',
+  'Other spellings of a guarded path':
+    'Express ignores letter case and a final slash, and gives HEAD to its handler for GET.',
   'Escaped punctuation in a path':
     'Rules and the application must read one path, so `-`, `.`, `_` and `~` are always unescaped.',
   'Ambiguous hosts':

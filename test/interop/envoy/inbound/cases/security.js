@@ -10,7 +10,7 @@ const { jwtOverride, keySet } = require('../../../../support/tokens');
 const { ANN, as, ask, authority, BOB, chain, differs, filter, H2, header } = require('../shapes');
 const { httpInspector, mutualTls, networkFilter, on, onlyPort } = require('../shapes');
 const { originalDst, overH2As, permissive, proxyProtocol, proxyV2, range } = require('../shapes');
-const { raw, spiffe, STRANGER, tcpProxy, text, tlsInspector, typed } = require('../shapes');
+const { direct, raw, spiffe, STRANGER, tcpProxy, text, tlsInspector, typed } = require('../shapes');
 
 const shop = createIssuer('shop');
 const partner = createIssuer('partner', { alg: 'RS256' });
@@ -419,6 +419,32 @@ exports['RBAC rules'] = {
     ask('/query?a=c', 403),
     ...['/users/1/orders', '/users/1/orders?a=/b', '/files/a/b.txt'].map(path => ask(path, 200)),
     ...['/users/1/2/orders', '/users/1/orders/', '/files/a.png'].map(path => ask(path, 403)),
+  ],
+};
+
+const respelt = (line, ours) => differs('Other spellings of a guarded path', ours, ask(line, 200));
+
+exports['paths that an application may read as one'] = {
+  listener: plain({
+    filters: [
+      jwtFilter({ shop: shop.provider() }, { rules: [rule('/account', by('shop'))] }),
+      rbac(
+        'deny',
+        rules('DENY', {
+          admin: policy({ url_path: { path: { exact: '/admin' } } }),
+          read: policy(under('/report'), { header: header(':method', { exact: 'GET' }) }),
+        }),
+      ),
+    ],
+    routes: [direct('/private', 403, 'no'), on('/')],
+  }),
+  requests: [
+    ...['/admin', '/report', '/private'].map(path => ask(path, 403)),
+    ask('/account', 401),
+    ...['/Other/', '/admin/users', 'POST /report'].map(line => ask(line, 200)),
+    ...['/Admin', '/admin/', 'HEAD /report'].map(line => respelt(line, 403)),
+    respelt('/Account', 401),
+    respelt('/Private', 400),
   ],
 };
 
