@@ -32,7 +32,12 @@ const { BLOCKS, ROOT, blocksIn, read } = require('./manual');
 const CLI = path.join(ROOT, manifest.bin['xds-mesh']);
 const SERVING_PORT = '9901';
 /** Each of these pages has a test that counts its programs, and runs them all. */
-const RUN_ELSEWHERE = ['docs/http.md', 'docs/gateway.md', 'docs/linkerd-server.md'];
+const RUN_ELSEWHERE = [
+  'docs/http.md',
+  'docs/gateway.md',
+  'docs/linkerd-server.md',
+  'docs/frameworks.md',
+];
 /** test/examples runs it under its own Listener. */
 const EXAMPLE = 'examples/express/app.js';
 /** A file that is wrong on purpose. test/cli/validate.test.js compares what is said of it. */
