@@ -4,10 +4,20 @@ const net = require('node:net');
 const path = require('node:path');
 const t = require('tap');
 const { bin } = require('xds-mesh/package.json');
-const { cluster, endpoints, listener, route, routes, service } = require('xds-mesh/testing');
+const {
+  cluster,
+  endpoints,
+  listener,
+  route,
+  routes,
+  serverListener,
+  serverRoutes,
+  service,
+} = require('xds-mesh/testing');
 const YAML = require('yaml');
 const { encodeJson } = require('../../dist/wire/json');
 const { scratch } = require('../support/scratch');
+const sidecar = require('../support/sidecar');
 
 const root = path.join(__dirname, '../..');
 
@@ -254,3 +264,89 @@ t.test('--json gives the findings of all files as one document', async t => {
     ],
   });
 });
+
+/** Validates each Listener as a file of its own, and gives what was said of each. */
+async function findings(t, listeners, ...options) {
+  const files = listeners.map((each, i) => [`${i}.yaml`, { resources: [each] }]);
+  const { stdout } = await check(t, Object.fromEntries(files), '--json', ...options);
+  return JSON.parse(stdout).files.map(({ errors, warnings, skipped }) =>
+    [
+      ...errors.map(text => `error: ${text}`),
+      ...warnings.map(text => `warning: ${text}`),
+      ...skipped.map(text => `skipped: ${text}`),
+    ].join('\n'),
+  );
+}
+
+t.test("a gRPC server's Listener is read as that server would, with no bootstrap", async t => {
+  const provider = { instance_name: 'default' };
+  const withTls = (more, fields) =>
+    serverListener('0.0.0.0:80', {
+      tls: {
+        require_client_certificate: true,
+        common_tls_context: { tls_certificate_provider_instance: provider, ...more },
+      },
+      ...fields,
+    });
+  const trust = { validation_context: { ca_certificate_provider_instance: provider } };
+  const inspects = withTls(trust, { listener_filters: [sidecar.tlsInspector()] });
+  const forwards = serverListener('0.0.0.0:80', { routes: routes('a', [route('a')]) });
+  t.match(
+    await findings(t, [
+      withTls(trust),
+      serverRoutes('in'),
+      withTls({}),
+      withTls({}, { name: 'any name' }),
+      inspects,
+      withTls({ ...trust, alpn_protocols: ['http/1.1'] }),
+      forwards,
+    ]),
+    [
+      /^$/,
+      /^$/,
+      /^error: .*require_client_certificate needs a validation context$/,
+      /^error: .*require_client_certificate/,
+      /^error: .*listener_filters is not allowed/,
+      /^warning: .*a gRPC server closes, since filter_chains\[0\] lacks "h2"/,
+      /^warning: .*a route of filter_chains\[0\] lacks non_forwarding_action$/,
+    ],
+  );
+  t.same(await findings(t, [inspects], '--profile', 'envoy'), ['']);
+  const unusual = withTls({}, { name: 'in/0.0.0.0:80', routes: 'in' });
+  t.match(await findings(t, [unusual], '--server-template', 'in/%s'), [/^error: .*require_client/]);
+});
+
+t.test(
+  "a sidecar's Listener is not taken for a target, and each chain's fault is named",
+  async t => {
+    const { allowing, downstreamTls, inboundListener, manager, named, networkRbac } = sidecar;
+    const guard = networkRbac(allowing({ any: true }));
+    const chains = last => [
+      {
+        filter_chain_match: { transport_protocol: 'tls' },
+        transport_socket: downstreamTls(),
+        filters: [guard, manager()],
+      },
+      { filters: [guard, last] },
+    ];
+    const inbound = (last, fields) =>
+      inboundListener('in', 80, {
+        listener_filters: [sidecar.tlsInspector()],
+        filter_chains: chains(last),
+        ...fields,
+      });
+    const redis = named('redis', 'filters.network.redis_proxy.v3.RedisProxy');
+    t.match(
+      await findings(t, [
+        inbound(sidecar.tcpProxy()),
+        inbound(redis),
+        inbound(redis, { traffic_direction: undefined }),
+      ]),
+      [
+        /^$/,
+        /^error: .*filter_chains\[1\].filters\[1\].*RedisProxy.*not supported/,
+        /filter_chains\[1\].filters\[1\].*RedisProxy.*not supported/,
+      ],
+    );
+  },
+);

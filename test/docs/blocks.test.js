@@ -18,7 +18,7 @@ const net = require('node:net');
 const path = require('node:path');
 const t = require('tap');
 const { createAdminHandler } = require('xds-mesh/admin');
-const { cluster, listener, route, routes, service } = require('xds-mesh/testing');
+const { cluster, listener, route, routes, serverListener, service } = require('xds-mesh/testing');
 const YAML = require('yaml');
 const manifest = require('../../package.json');
 const { startBackend } = require('../support/backend');
@@ -57,6 +57,7 @@ async function startWorld(t) {
   await controlPlane.push(
     service('orders', [await startBackend(t, 'orders')]),
     service('cart', [await startHttpBackend(t, 'cart')]),
+    serverListener('0.0.0.0:7070'),
     {
       typeUrl: 'type.googleapis.com/acme.flags.v1.Flag',
       name,

@@ -7,9 +7,11 @@ const { Writer } = require('protobufjs');
 const t = require('tap');
 const { ExtensionConfigType, ListenerType, registerFilter } = require('xds-mesh');
 const { cluster, endpoints, route, routes } = require('xds-mesh/testing');
+const { withFilters } = require('../adapters/cases/words');
 const { until } = require('../support/caller');
 const { edge, startGateway, typed } = require('../support/gateway');
 const { startHttpBackend } = require('../support/http');
+const { callerTls, downstreamTls, manager, startSidecar } = require('../support/sidecar');
 
 const ENVOY = { profile: 'envoy' };
 let registrations = 0;
@@ -219,6 +221,55 @@ t.test('a filter does not run on a side that it does not list', async t => {
     t.equal(await statusOf(), 500);
     t.match(errors[0].message, 'not supported as an HTTP filter');
   }
+});
+
+t.test('nor does a served port run one that is only for outbound requests', async t => {
+  const { entry } = define({ sides: ['outbound'], onRequest: () => t.fail('it ran') });
+  const { push, served, get, warnings } = await startSidecar(t);
+  await push({ filter_chains: [{ filters: [manager('a', { filters: [entry()] })] }] });
+  await served.ready();
+  t.equal((await get()).status, 500);
+  t.match(warnings.join(), 'not registered for the side "inbound"');
+});
+
+t.test('a network filter judges each connection once, and fails that one alone', async t => {
+  const seen = [];
+  const { entry } = define({
+    sides: ['network'],
+    timeoutMs: 100,
+    onRequest({ protocol, peer }, { banned }) {
+      const name = peer.principals[0].split('/').pop();
+      seen.push(`${protocol} ${name}`);
+      if (name === 'throws') throw new Error('broken');
+      if (name === 'hangs') return new Promise(() => {});
+      return name === banned ? { status: 403 } : undefined;
+    },
+  });
+  const { push, served, open, get, warnings } = await startSidecar(t);
+  const filters = [entry({ banned: 'eve' }), manager()];
+  await push({ filter_chains: [{ transport_socket: downstreamTls(), filters }] });
+  await served.ready();
+  const ann = await open({ tls: callerTls('ann') });
+  t.equal((await ann.get()).status, 200);
+  for (const name of ['eve', 'throws', 'hangs']) {
+    t.equal((await get({ tls: callerTls(name) })).status, 'closed', name);
+  }
+  t.equal((await ann.get()).status, 200);
+  t.same(seen, ['tcp ann', 'tcp eve', 'tcp throws', 'tcp hangs']);
+  t.match(warnings, [/"f" failed: broken/, /"f" failed: it gave no answer within 100 ms/]);
+});
+
+t.test("a cluster's filter that waits fails its request, and its signal aborts", async t => {
+  let signal;
+  const { entry } = define({
+    sides: ['cluster'],
+    onRequest: request => once((signal = request.signal), 'abort'),
+  });
+  const { controlPlane, statusOf, errors } = await startGateway(t);
+  await controlPlane.push(cluster('edge', withFilters(entry())));
+  await until(async () => (await statusOf()) >= 500);
+  t.match(errors[0], { code: 'FILTER_FAILED', message: /must not wait/ });
+  t.ok(signal.aborted);
 });
 
 t.test('its configuration is in no dump, and `explain` does not run it', async t => {
