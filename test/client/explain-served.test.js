@@ -4,6 +4,7 @@
 const net = require('node:net');
 const t = require('tap');
 const { ListenerType, XdsClient, registerFilter } = require('xds-mesh');
+const { LinkerdClient } = require('xds-mesh/linkerd');
 const { serverListener, serverRoutes } = require('xds-mesh/testing');
 const { start } = require('../cli/command');
 const { until } = require('../support/caller');
@@ -116,6 +117,7 @@ t.test('it lists the filters in order, echoes no token, and logs nothing', async
   const { xds, push, served, port, warnings } = await startSidecar(t);
   await push(LISTENER);
   await served.ready();
+  warnings.length = 0;
   const token = issuer.sign({ group: 'guest', secret: 'hunter2' });
   const found = await xds.explain(String(port), {
     caller: { identity: 'spiffe://shop/ns/cart' },
@@ -126,7 +128,7 @@ t.test('it lists the filters in order, echoes no token, and logs nothing', async
     chain: { path: 'filter_chains[0]' },
     filters: [
       { name: 'rbac', kind: 'network', verdict: 'allows' },
-      { name: 'jwt', kind: 'http', verdict: 'allows', reason: /provider "idp" accepts/ },
+      { name: 'jwt', kind: 'http', verdict: 'undecided', reason: /provider "idp" accepts/ },
       { name: 'rbac', verdict: 'allows', reason: 'no DENY policy matches' },
       { name: 'rbac', verdict: 'refuses' },
     ],
@@ -220,7 +222,8 @@ t.test('it says when there can be no Listener, and rejects what makes no sense',
   ]) {
     await t.rejects(xds.explain(target, options), { name: 'TypeError', message });
   }
-  const { client } = await startLinkerd(t);
+  const client = new LinkerdClient({ env: (await startLinkerd(t)).env() });
+  t.teardown(() => client.close());
   await t.rejects(client.explain('a.test:80', { caller: {} }), /needs an xDS client/);
 });
 

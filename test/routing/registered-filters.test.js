@@ -256,7 +256,7 @@ t.test('a network filter judges each connection once, and fails that one alone',
   }
   t.equal((await ann.get()).status, 200);
   t.same(seen, ['tcp ann', 'tcp eve', 'tcp throws', 'tcp hangs']);
-  t.match(warnings, [/"f" failed: broken/, /"f" failed: it gave no answer within 100 ms/]);
+  t.match(warnings.join(), /"f" failed: broken.*"f" failed: it gave no answer within 100 ms/);
 });
 
 t.test("a cluster's filter that waits fails its request, and its signal aborts", async t => {

@@ -32,7 +32,8 @@ type Report = ExplanationBuilder<Caller>;
 
 const NOT_TRIED = 'only a real request could try it';
 const CHAIN_ADVICE =
-  "Compare the caller with each chain's `filter_chain_match`, and check the listener filters";
+  "Compare the caller with each chain's `filter_chain_match`. A mesh's own callers may offer " +
+  'an ALPN value of their own, such as istio-http/1.1';
 const TLS_ADVICE = "Compare the caller's TLS with the chain's `transport_socket`";
 const RULE_ADVICE = 'If the caller should be let in, change that rule or what the caller presents';
 const ROUTE_ADVICE = "Compare the request's host, path and headers with the chain's routes";
@@ -254,29 +255,31 @@ class Walk {
   ): void {
     const { report, env } = this;
     let plan = first;
-    let refusal = manager.checkRoute(request, plan);
-    if (!refusal) {
-      const filters = this.foreseeing(manager.filtersOf(plan, env), share);
-      const runner: FilterRunner = new ForecastRunner(request, plan, filters, env, () => {
-        const next = rematch();
-        if (next?.route === plan?.route) return runner.route;
-        const name = next ? `the route ${quote(next.route.name)}` : 'no route';
-        report.note('route', `A filter has the request matched again, and it then takes ${name}`);
-        plan = next;
-        const value = next && this.foreseeing(next.filters, share);
-        return next && (Object.create(next, { filters: { value } }) as RoutePlan);
-      });
-      const { claims } = report.request;
-      if (claims) runner.metadata.set(ASSUMED_CLAIMS, claims);
-      if (runner.start()) return;
-      refusal = manager.conclude(request, plan);
-    }
+    const refused = (refusal: Refusal): void => {
+      const code = !plan ? 'NO_ROUTE' : plan.problem ? 'UNSUPPORTED_ACTION' : 'REQUEST_INVALID';
+      this.answer(refusal, share, code);
+    };
+    const early = manager.checkRoute(request, plan);
+    if (early) return refused(early);
+    const filters = this.foreseeing(manager.filtersOf(plan, env), share);
+    const runner: FilterRunner = new ForecastRunner(request, plan, filters, env, () => {
+      const next = rematch();
+      if (next?.route === plan?.route) return runner.route;
+      const name = next ? `the route ${quote(next.route.name)}` : 'no route';
+      report.note('route', `A filter has the request matched again, and it then takes ${name}`);
+      plan = next;
+      const value = next && this.foreseeing(next.filters, share);
+      return next && (Object.create(next, { filters: { value } }) as RoutePlan);
+    });
+    const { claims } = report.request;
+    if (claims) runner.metadata.set(ASSUMED_CLAIMS, claims);
+    if (runner.start()) return;
+    const answer = manager.conclude(request, plan);
     const { kind } = plan?.route.action ?? {};
-    if (!refusal) this.pass('the request reaches the application');
-    else if (!plan) this.answer(refusal, share, 'NO_ROUTE');
-    else if (!plan.problem && (kind === 'redirect' || kind === 'directResponse')) {
-      this.pass(`its route answers it, with status ${refusal.httpStatus}`);
-    } else this.answer(refusal, share, 'UNSUPPORTED_ACTION');
+    if (!answer) this.pass('the request reaches the application');
+    else if (!plan?.problem && (kind === 'redirect' || kind === 'directResponse')) {
+      this.pass(`its route answers it, with status ${answer.httpStatus}`);
+    } else refused(answer);
   }
 
   private pass(outcome: string): void {
