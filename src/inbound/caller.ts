@@ -112,6 +112,7 @@ export function identify(
     : claimed !== undefined && !chain?.includes(',') && isInternal(claimed, settings);
   request.peer = peer;
   request.clientAddress = claimed ?? peer.remoteAddress;
+  request.doubtedAddress = useRemoteAddress || isBehindProxy ? undefined : addressFromEnd(chain, 0);
   request.internal = isFirstHand && isNear;
 
   // The header must not end with the caller's own claim, even if its socket has no address.

@@ -88,6 +88,8 @@ export class Connection {
   private idleTimeout: Countdown | undefined;
   private certificate: PeerCertificate | undefined;
   private readonly timers = new Map<Deadline, { timer: Timer; at: number }>();
+  /** They are too many for the socket's own, of which Node warns past ten. */
+  private readonly closeListeners: (() => void)[] = [];
   private isClosing = false;
   private requests = 0;
   private activeRequests = 0;
@@ -100,9 +102,10 @@ export class Connection {
     this.socket = this.owned = tcp;
     this.peer = peerOf(tcp, ends);
     this.sweeper = new Sweeper(env.clock);
-    this.onClose(() => {
+    tcp.once('close', () => {
       this.sweeper.stop();
       this.timers.forEach(({ timer }) => timer.cancel());
+      for (const listener of this.closeListeners.splice(0)) listener();
     });
   }
 
@@ -112,7 +115,7 @@ export class Connection {
   }
 
   onClose(listener: () => void): void {
-    this.tcp.once('close', listener);
+    this.closeListeners.push(listener);
   }
 
   /** Destroys the connection unless the application has it within `limitMs`. */

@@ -29,6 +29,7 @@ export class HttpRequest implements StreamRequest {
   /** Set on a gateway. */
   peer: Peer | undefined = undefined;
   clientAddress: string | undefined = undefined;
+  doubtedAddress: string | undefined = undefined;
   /** Whether its `x-envoy-*` headers are believed. A process trusts its own requests. */
   internal = true;
   /** Its Listener's, once that is known. */

@@ -156,6 +156,13 @@ t.test('an edge gateway records the caller, and trusts only internal addresses',
   t.has(inside, { 'x-envoy-internal': 'true', 'x-request-id': 'mine', 'x-envoy-custom': '1' });
 });
 
+t.test('an address that is not believed can still count against its caller', async t => {
+  const filters = [deny({ principal: { remote_ip: range('10.0.0.0', 8) } })];
+  const { statusOf } = await startGateway(t, { filters });
+  const from = address => statusOf('/', { headers: { 'x-forwarded-for': address } });
+  t.same([await from('10.0.0.1'), await from('192.0.2.1')], [403, 200]);
+});
+
 t.test('behind a proxy, `remote_ip` is the client and `direct_remote_ip` the proxy', async t => {
   const from = chain => ({ headers: { 'x-forwarded-for': chain } });
   const start = principal =>
