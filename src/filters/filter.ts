@@ -15,6 +15,8 @@ export interface FilterType<Config = unknown> extends FilterParser<Config> {
    * would do nothing.
    */
   create(config: Config, context: FilterContext<Config>): Filter | undefined;
+  /** What must still be done to a caller's request on a route for which the filter is disabled. */
+  whenDisabled?(inChain: Config): Filter | undefined;
 }
 
 export interface FilterContext<Config> {

@@ -52,6 +52,10 @@ export function createFilters(
     const config = latest ? { ...latest, disabled: listed.disabled } : listed;
     const type = (config.definition?.() as FilterType | undefined) ?? findFilter(config.type);
     const filter = createFilter(config, type, levels, role, runtime, owner);
+    const isServed = role !== 'channel' && role !== 'dispatcher';
+    const remnant = !filter && isServed && config.config && type?.whenDisabled?.(config.config);
+    // With a place of its own, the filter itself can still run if the request is matched again.
+    if (remnant) return { name, filter: remnant, index: index + 0.5 };
     const judgesCallers = type?.enforcesSecurity ?? type?.mayAuthorize ?? false;
     return filter ? { name, filter, judgesCallers, index } : [];
   });

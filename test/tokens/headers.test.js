@@ -3,7 +3,7 @@
 // Where tokens are found, and what the filters and the application that follow are shown.
 const t = require('tap');
 const { route, routes, serverListener } = require('xds-mesh/testing');
-const { deny, startGateway } = require('../support/gateway');
+const { deny, startGateway, typed } = require('../support/gateway');
 const { startMesh } = require('../support/mesh');
 const tokens = require('../support/tokens');
 const { connect, createServer } = require('../support/xds-server');
@@ -115,6 +115,22 @@ t.test('a caller cannot forge a header that any provider writes, on any path', a
   }
   const headers = { ...bearer(token), connection: 'x-user' };
   t.equal((await send('/a', { headers })).seen.headers['x-user'], 'ann', 'nor have one dropped');
+});
+
+t.test('nor where the filter is disabled, though another may write the header', async t => {
+  const filter = jwtFilter({
+    shop: shop.provider({ claim_to_headers: [claimHeader('x-user', 'sub')] }),
+  });
+  const jwt = typed('envoy.config.route.v3.FilterConfig', { disabled: true });
+  const off = route('edge', { match: { path: '/off' }, typed_per_filter_config: { jwt } });
+  const { send } = await startGateway(
+    t,
+    { filters: [filter, { ...filter, name: 'second', disabled: true }] },
+    { routes: routes('edge', [off, route('edge')]) },
+  );
+  const headers = { ...bearer(token), 'x-user': 'root' };
+  t.equal((await send('/off', { headers })).seen.headers['x-user'], undefined);
+  t.equal((await send('/', { headers })).seen.headers['x-user'], 'ann');
 });
 
 t.test('RBAC sees the payload, the header and the failure in metadata', async t => {

@@ -48,11 +48,33 @@ export const jwtAuthn: FilterType<JwtConfig | JwtOverride> = {
   override: { type: `${PACKAGE}.PerRouteConfig`, parse: validateJwtOverride },
   create(config, { name, inChain }) {
     if (!('providers' in inChain)) return undefined;
-    const authenticator = authenticators.get(inChain) ?? new Authenticator(inChain);
-    authenticators.set(inChain, authenticator);
-    return new JwtFilter(name, authenticator, 'providers' in config ? undefined : config);
+    return new JwtFilter(
+      name,
+      authenticatorOf(inChain),
+      'providers' in config ? undefined : config,
+    );
+  },
+  whenDisabled(inChain) {
+    if (!('providers' in inChain)) return undefined;
+    const authenticator = authenticatorOf(inChain);
+    const clean = (stream: Stream): undefined =>
+      void authenticator.removeForgeries(stream, headersWrittenOn(stream));
+    return { onRequest: clean, onReroute: clean };
   },
 };
+
+function authenticatorOf(config: JwtConfig): Authenticator {
+  const authenticator = authenticators.get(config) ?? new Authenticator(config);
+  authenticators.set(config, authenticator);
+  return authenticator;
+}
+
+/** The names of the headers that a filter of this type has already filled from a token. */
+function headersWrittenOn({ metadata }: Stream): readonly string[] {
+  return [...metadata]
+    .flatMap(([key, value]) => (key.startsWith(ADMISSIONS) ? (value as Admission).accepted : []))
+    .flatMap(({ output }) => output.headers.map(([name]) => name));
+}
 
 /** What all of one configuration's routes have in common. */
 class Authenticator {
@@ -106,11 +128,11 @@ class Authenticator {
   }
 
   /** Removes the caller's own copies of the headers that any provider writes. */
-  removeForgeries(stream: Stream): void {
+  removeForgeries(stream: Stream, genuine: readonly string[] = NONE): void {
     const { isWritten } = this;
     if (!isWritten) return;
     stream.request.headers.removeWhere(name => {
-      if (!isWritten(name)) return false;
+      if (!isWritten(name) || genuine.includes(name)) return false;
       // The forged header may have chosen the route.
       stream.clearRouteCache();
       return true;
