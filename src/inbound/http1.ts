@@ -271,7 +271,9 @@ export class Http1Request extends InboundRequest {
     const { response } = this;
     if (!response) return;
     const writeHead = response.writeHead.bind(response) as (...given: unknown[]) => ServerResponse;
-    response.writeHead = (status: number, second?: unknown, third?: unknown) => {
+    // V8 puts a function that is written straight into a property in its old generation, where it
+    // would keep the whole request alive until a full collection.
+    const intercepted = (status: number, second?: unknown, third?: unknown): ServerResponse => {
       if (response.headersSent || this.isOver) return writeHead(status, second, third);
       const text = typeof second === 'string' ? second : undefined;
       const given = third ?? second;
@@ -280,6 +282,7 @@ export class Http1Request extends InboundRequest {
       if (!this.applyResponseEdits({ status, headers })) response.destroy();
       return writeHead(status, text);
     };
+    response.writeHead = intercepted;
   }
 
   protected refuse(refusal: Refusal): void {

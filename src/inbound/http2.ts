@@ -155,17 +155,20 @@ export class Http2Request extends InboundRequest {
       respond(this.fieldsOf({ ...NOT_SERVED, body: '' }).fields, { endStream: true });
       return void stream.close();
     };
-    stream.respond = (given, options) => {
+    // Written straight into the property, it would keep the request alive until a full collection.
+    const intercepted: typeof respond = (given, options) => {
       const fields = edited(given);
       if (fields) respond(fields, options);
     };
+    stream.respond = intercepted;
     if (this.connection.isGrpc) return;
     for (const name of ['respondWithFD', 'respondWithFile'] as const) {
       const method = Reflect.get(stream, name) as (...given: unknown[]) => void;
-      stream[name] = (file: unknown, given?: OutgoingHttpHeaders, options?: unknown) => {
+      const withFile = (file: unknown, given?: OutgoingHttpHeaders, options?: unknown): void => {
         const fields = edited(given);
         if (fields) method.call(stream, file, fields, options);
       };
+      stream[name] = withFile;
     }
   }
 

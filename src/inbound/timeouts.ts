@@ -145,16 +145,19 @@ export function timeout(httpStatus: number, body: string): Refusal {
 /** Tells of each chunk that arrives, and of the end. A listener for data would set it flowing. */
 export function onPush(stream: Readable, listener: (isEnd: boolean) => void): void {
   const push = stream.push.bind(stream);
-  stream.push = (chunk: unknown, encoding) => {
+  // Written straight into the property, it would keep the request alive until a full collection.
+  const watched: Readable['push'] = (chunk: unknown, encoding) => {
     listener(chunk === null);
     return push(chunk, encoding);
   };
+  stream.push = watched;
 }
 
 export function onWrite(stream: Pick<Writable, 'write'>, listener: () => void): void {
   const write = stream.write.bind(stream) as (...given: unknown[]) => boolean;
-  stream.write = (chunk: unknown, encoding?: unknown, done?: unknown) => {
+  const watched = (chunk: unknown, encoding?: unknown, done?: unknown): boolean => {
     listener();
     return write(chunk, encoding, done);
   };
+  stream.write = watched;
 }
