@@ -83,7 +83,6 @@ function checkStaticResources(
   const context: ValidationContext = {
     ...base,
     tls: bootstrap ? tlsScopeOf(bootstrap) : base.tls,
-    isOffline: true,
     admit: bootstrap && ((transport, features) => admitSource(transport, bootstrap, features)),
   };
   const checker = new ResourceChecker(report, context);

@@ -33,6 +33,7 @@ export function validateFiles(
       trusted: true,
     },
     server: undefined,
+    isOffline: true,
     tls: { allowsSds: true, isUnknown: true },
     policies,
     serverListenerTemplate: options.serverTemplate,
