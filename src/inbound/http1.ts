@@ -9,7 +9,14 @@ import { headerLines, HeaderList, pairsOf } from '../routing/http-headers';
 import { type Marked, SERVED } from '../routing/served-request';
 import type { Body, Outcome, Refusal } from '../routing/stream';
 import type { Connection } from './connection';
-import { InboundRequest, type LocalReply, localReply, paceWrites } from './request';
+import {
+  indexOfName,
+  InboundRequest,
+  type LocalReply,
+  localReply,
+  paceWrites,
+  type TrackedHeaders,
+} from './request';
 import { Countdown, FLUSH_MS, onPush, onWrite, timeout } from './timeouts';
 
 /** A connection is not read while this many of its requests wait for their turn. */
@@ -33,14 +40,17 @@ type Serve = (request: Http1Request) => undefined;
 export class Http1Session {
   private current: Http1Request | undefined;
   private readonly waiting: [Http1Request, Serve][] = [];
-  /** Whether some of a request's headers have come, and not all. */
+  /** Whether a request's headers have begun and not ended. It is known only if they are timed. */
   private isArriving = false;
+  /** Any byte past this many belongs to a request that is on its way. */
+  private bytesServed: number;
   private isEnding = false;
   private isPaused = false;
   private readonly headersTimeout: Countdown | undefined;
 
   constructor(readonly connection: Connection) {
     const { socket, limits, sweeper } = connection;
+    this.bytesServed = socket.bytesRead - socket.readableLength;
     socket.once('close', () => this.current?.ended());
     // Node resumes a socket after each request that it parses.
     socket.on('resume', () => this.isPaused && socket.pause());
@@ -58,10 +68,13 @@ export class Http1Session {
     const onIncoming = parser?.onIncoming;
     const onBegin = parser?.constructor.kOnMessageBegin;
     if (!onIncoming || onBegin === undefined) return;
-    parser[onBegin] = () => {
-      this.isArriving = true;
-      if (!this.current) this.headersTimeout?.start(connection.env.clock.now());
-    };
+    // A call from the parser costs too much to make for every connection's requests.
+    if (this.headersTimeout) {
+      parser[onBegin] = () => {
+        this.isArriving = true;
+        if (!this.current) this.headersTimeout?.start(connection.env.clock.now());
+      };
+    }
     parser.onIncoming = (message, keepAlive) => {
       this.isArriving = false;
       this.headersTimeout?.stop();
@@ -88,7 +101,7 @@ export class Http1Session {
   close(): void {
     this.endAfterResponse();
     const { socket } = this.connection;
-    if (!this.current && !this.isArriving && socket.readableLength === 0) socket.destroySoon();
+    if (!this.current && socket.bytesRead <= this.bytesServed) socket.destroySoon();
   }
 
   private begin(request: Http1Request, serve: Serve): void {
@@ -104,6 +117,8 @@ export class Http1Session {
   private readonly next = (): void => {
     const { connection, waiting } = this;
     const { socket } = connection;
+    // The rest of a body that is being discarded would pass for another request.
+    this.bytesServed = this.current?.isReceived ? socket.bytesRead : Infinity;
     this.current = undefined;
     connection.requestEnded();
     const next = waiting.shift();
@@ -172,6 +187,10 @@ export class Http1Request extends InboundRequest {
     return (response?.headersSent ?? this.hasWritten) ? 'begun' : 'none';
   }
 
+  get isReceived(): boolean {
+    return !this.hasBody || this.message.complete;
+  }
+
   /** It is its turn, and `next` is called when that is over. */
   begin(next: () => void): void {
     this.next = next;
@@ -192,7 +211,7 @@ export class Http1Request extends InboundRequest {
       if (this.responseEdits) this.interceptHead(reply as Duplex);
     }
     message.url = this.target;
-    if (headers.isEdited) replaceHeaders(message, headers.flat);
+    if (headers.isEdited) replaceHeaders(message, headers);
     if (this.isChunked) {
       if (message.complete) this.cleanTrailers();
       else onPush(message, isEnd => isEnd && this.cleanTrailers());
@@ -253,10 +272,9 @@ export class Http1Request extends InboundRequest {
   protected watchTraffic(onTraffic: (isRequestEnd?: boolean) => void): boolean {
     const { message, reply, response } = this;
     if (response) {
-      const isWhole = !this.hasBody || message.complete;
-      if (!isWhole) onPush(message, onTraffic);
+      if (!this.isReceived) onPush(message, onTraffic);
       if (this.limits?.idleMs) onWrite(response, onTraffic);
-      return isWhole;
+      return this.isReceived;
     }
     // What follows an upgrade is its body, which has no end.
     onPush(reply as Duplex, () => onTraffic());
@@ -363,19 +381,32 @@ function withLowerCaseNames(raw: readonly string[]): string[] {
   return flat;
 }
 
-/** Node then builds each of its views of the headers if it is asked for, as it would have. */
-function replaceHeaders(message: IncomingMessage, flat: readonly string[]): void {
+/** Node has built `headers` already, and builds `headersDistinct` only if it is asked for. */
+function replaceHeaders(message: IncomingMessage, edited: TrackedHeaders): void {
   const parsed = message as unknown as {
     headers: unknown;
     headersDistinct: unknown;
+    _addHeaderLine(name: string, value: string, fields: object): void;
     _addHeaderLines(raw: string[], count: number): void;
   };
-  const { complete } = message;
+  const { complete, headers: fields } = message;
+  const { flat, names } = edited;
+  for (const name of names) {
+    const at = indexOfName(flat, name, 0);
+    if (at >= 0 && name !== 'set-cookie' && indexOfName(flat, name, at + 2) < 0) {
+      fields[name] = flat[at + 1];
+      continue;
+    }
+    if (fields[name] !== undefined) delete fields[name];
+    // Node has a rule of its own for the repeats of each header.
+    if (at >= 0) for (const value of edited.all(name)) parsed._addHeaderLine(name, value, fields);
+  }
+  // It would else add them all to these, or take them for trailers, and would ignore an empty list.
   parsed.headers = parsed.headersDistinct = null;
-  // It would else take them for trailers, and would ignore an empty list.
   message.complete = false;
   parsed._addHeaderLines(flat.length > 0 ? flat.slice() : ['host', ''], flat.length);
   message.complete = complete;
+  message.headers = fields;
 }
 
 /** Takes headers in any form that `writeHead` does: an object, pairs, or names and values in turn. */

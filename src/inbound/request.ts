@@ -72,21 +72,23 @@ export class TrackedHeaders extends HeaderList {
   override remove(name: string): void {
     this.names.push(name);
     const { flat } = this;
-    for (let i = 0; i < flat.length; i += 2) {
-      if (flat[i] !== name) continue;
+    for (let at = indexOfName(flat, name, 0); at >= 0; at = indexOfName(flat, name, at)) {
       this.isEdited = true;
-      return super.removeWhere(other => other === name);
+      for (let i = at + 2; i < flat.length; i++) flat[i - 2] = flat[i] as string;
+      // To set the length would call into the runtime.
+      flat.pop();
+      flat.pop();
     }
   }
 
   override removeWhere(isUnwanted: (name: string) => boolean): void {
     (this.patterns ??= []).push(isUnwanted);
-    super.removeWhere(name => {
-      if (!isUnwanted(name)) return false;
-      this.isEdited = true;
-      this.names.push(name);
-      return true;
-    });
+    const { flat } = this;
+    let i = 0;
+    while (i < flat.length && !isUnwanted(flat[i] as string)) i += 2;
+    if (i === flat.length) return;
+    this.isEdited = true;
+    super.removeWhere(name => isUnwanted(name) && this.names.push(name) > 0);
   }
 
   /** Whether the mesh has decided what this header is, or that there is none. */
@@ -315,9 +317,14 @@ export abstract class InboundRequest implements StreamRequest {
   }
 }
 
+export function indexOfName(flat: readonly string[], name: string, from: number): number {
+  for (let i = from; i < flat.length; i += 2) if (flat[i] === name) return i;
+  return -1;
+}
+
 function first(flat: readonly string[], name: string): string | undefined {
-  for (let i = 0; i < flat.length; i += 2) if (flat[i] === name) return flat[i + 1];
-  return undefined;
+  const at = indexOfName(flat, name, 0);
+  return at < 0 ? undefined : flat[at + 1];
 }
 
 export interface LocalReply {

@@ -30,6 +30,8 @@ export interface Timeout {
  */
 export class Sweeper {
   private readonly timeouts = new Set<Timeout>();
+  /** It stays out of the set, which one request after another would keep rebuilding. */
+  private newest: Timeout | undefined;
   private timer: Timer | undefined;
   private dueAt = Infinity;
 
@@ -37,7 +39,10 @@ export class Sweeper {
 
   /** It must be called again if the timeout's time has become earlier. */
   watch(timeout: Timeout, now: number): void {
-    this.timeouts.add(timeout);
+    if (timeout !== this.newest && !this.timeouts.has(timeout)) {
+      if (this.newest) this.timeouts.add(this.newest);
+      this.newest = timeout;
+    }
     const dueAt = timeout.check(now);
     if (dueAt >= this.dueAt) return;
     this.timer?.cancel();
@@ -46,18 +51,22 @@ export class Sweeper {
   }
 
   forget(timeout: Timeout): void {
-    this.timeouts.delete(timeout);
+    if (timeout === this.newest) this.newest = undefined;
+    else this.timeouts.delete(timeout);
   }
 
   stop(): void {
     this.timer?.cancel();
     this.timeouts.clear();
+    this.newest = undefined;
     this.dueAt = -Infinity;
   }
 
   private readonly sweep = (): void => {
     const now = this.clock.now();
     this.dueAt = Infinity;
+    if (this.newest) this.timeouts.add(this.newest);
+    this.newest = undefined;
     for (const timeout of this.timeouts) this.watch(timeout, now);
   };
 }
