@@ -53,7 +53,8 @@ export class Bridge extends Agent {
   /** What a handler writes past the length that it announced must not answer the next request. */
   override keepSocketAlive(near: Pipe): boolean {
     const { response, writableLength } = near.other;
-    near.isPooled = !!response?.writableEnded && writableLength + near.readableLength === 0;
+    const isDone = !!response?.writableEnded && !near.other.request?.upgrade;
+    near.isPooled = isDone && writableLength + near.readableLength === 0;
     near.other.request = near.other.response = undefined;
     return near.isPooled;
   }
@@ -67,6 +68,8 @@ export class Bridge extends Agent {
   carry(inbound: Http2Request): void {
     const { stream, method, target: path } = inbound;
     const { upgrade } = inbound;
+    // No body would follow, and the server would take the next request for it.
+    if (upgrade && inbound.header('content-length')) throw new Error('an upgrade has no length');
     const headers = requestHeaders(inbound, !stream.endAfterHeaders && !upgrade);
     // A WebSocket over HTTP/2 has no key, unless a proxy has passed on that of its own caller.
     const needsKey = upgrade?.toLowerCase() === 'websocket' && !inbound.header(WEBSOCKET_KEY);

@@ -115,6 +115,7 @@ export function guardHttp2Server(server: Http2Server, events: ApplicationEvents)
           protocol === 'tls' ? (socket as TLSSocket).alpnProtocol === 'h2' : protocol === 'http2';
         if (isHttp2) {
           arriving = connection;
+          (socket as Marked)[SERVED] = { connection };
           original.deliver(forHttp2(socket));
         } else if (allowsHttp1) {
           Object.assign(socket, { alpnProtocol: 'http/1.1' });

@@ -9,6 +9,7 @@ import {
 } from 'node:http2';
 import type { Socket } from 'node:net';
 import { bodyOf, peek } from '../routing/body';
+import { tokensOf } from '../routing/hop-by-hop';
 import { HeaderList, Http2Headers } from '../routing/http-headers';
 import { type Marked, SERVED } from '../routing/served-request';
 import type { Body, Outcome, Refusal } from '../routing/stream';
@@ -17,7 +18,7 @@ import { onEndStream } from '../util/http2';
 import { type Ends, endsOf } from './caller';
 import type { Connection } from './connection';
 import type { Emit } from './node-server';
-import { InboundRequest, localReply, NOT_SERVED, paceWrites } from './request';
+import { BAD_REQUEST, InboundRequest, localReply, NOT_SERVED, paceWrites } from './request';
 import { Countdown, FLUSH_MS, onPush, onWrite } from './timeouts';
 
 const ignore = (): void => undefined;
@@ -76,6 +77,8 @@ export class Http2Request extends InboundRequest {
   handOver(serve: () => Refusal | undefined): Refusal | undefined {
     const { stream, earlyTrailers } = this;
     if (stream.destroyed || stream.closed) return undefined;
+    // A tunnel for h2c would carry requests that no rule sees.
+    if (this.upgrade && tokensOf(this.upgrade).includes('h2c')) return BAD_REQUEST;
     (stream as Marked)[SERVED] = this;
     // grpc-js ignores a request's trailers.
     if (!stream.endAfterHeaders && !this.connection.isGrpc) {

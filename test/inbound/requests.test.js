@@ -308,6 +308,9 @@ t.test('a WebSocket over HTTP/2 reaches an HTTP/1 application as a GET', async t
   t.equal((await open('/chat', { ':protocol': 'other' }).answer).status, 403);
   t.equal((await open('/nothing').end()).status, 400);
   app.server.removeAllListeners('upgrade');
+  // The application would wait for that body, and take the next request for it.
+  t.equal((await open('/chat', { 'content-length': '5' }).answer).status, 400);
+  t.ok([400, 403].includes((await open('/chat', { ':protocol': 'h2c' }).answer).status));
   t.equal((await open('/chat').end()).status, 502, 'an ordinary 200 is no acceptance');
 });
 

@@ -3,6 +3,7 @@
 const { once } = require('node:events');
 const http = require('node:http');
 const http2 = require('node:http2');
+const https = require('node:https');
 const net = require('node:net');
 const t = require('tap');
 const { getCallerIdentity, serve } = require('xds-mesh/linkerd');
@@ -92,6 +93,15 @@ t.test(
     t.match(await answer, /^HTTP\/1.1 200/);
   },
 );
+
+t.test('a node:http2 server is guarded too', async t => {
+  const handler = (request, response) => response.end(getCallerIdentity(request));
+  const pod = await startPod(t, { server: http2.createServer(handler) });
+  const session = await pod.connect();
+  t.equal((await send(session)).body, WEB);
+  await pod.setPolicy({ authorizations: [] });
+  t.equal((await send(session)).status, 403);
+});
 
 t.test('Express and Fastify serve both versions of HTTP', async t => {
   const express = require('express')();
@@ -287,6 +297,8 @@ t.test('serve refuses what it cannot protect, and can be tried again on a free p
     /must be a Server/,
   );
   await t.rejects(serve(pod.client, pod.server, at(0)), /is listening/);
+  for (const other of [net, https])
+    await t.rejects(serve(pod.client, other.createServer(), at(0)), /with no TLS of its own/);
   await t.rejects(serve(pod.client, reporter(), { ...at(0), allowLoopback: 'false' }), /boolean/);
   const server = reporter();
   await t.rejects(serve(pod.client, server, at(pod.port)), { code: 'EADDRINUSE' });
