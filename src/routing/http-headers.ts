@@ -27,7 +27,11 @@ export class HeaderList {
   }
 
   all(name: string): string[] {
-    return this.flat.filter((_, i) => i % 2 === 1 && this.flat[i - 1] === name);
+    const { flat } = this;
+    const values: string[] = [];
+    for (let i = 0; i < flat.length; i += 2)
+      if (flat[i] === name) values.push(flat[i + 1] as string);
+    return values;
   }
 
   pairs(): [name: string, value: string][] {
@@ -58,7 +62,8 @@ export class HeaderList {
       flat[kept++] = flat[i] as string;
       flat[kept++] = flat[i + 1] as string;
     }
-    flat.length = kept;
+    // To set the length is a call out of compiled code, which to pop is not.
+    while (flat.length > kept) flat.pop();
   }
 
   copy(): HeaderList {

@@ -128,12 +128,15 @@ function headerValueOf(claim: unknown): string {
   return `${BigInt(claim)}${claim >= 0 && claim < 2 ** 64 ? '' : '.000000'}`;
 }
 
-/** It gives a copy that is not frozen, because V8 is slow to walk a frozen list, as matchers must. */
+/**
+ * RBAC remembers its answers for a frozen object. The lists in it are not frozen, because V8 is slow
+ * to walk such a list.
+ */
 function normalize(claims: Claims, { spaceDelimitedClaims }: Provider): JsonObject {
   const lists = spaceDelimitedClaims.flatMap(name => {
     const claim = claims[name];
     const words = typeof claim === 'string' ? claim.split(' ').filter(Boolean) : [];
     return words.length > 0 ? [[name, words] as const] : [];
   });
-  return { ...structuredClone(claims), ...Object.fromEntries(lists) };
+  return Object.freeze({ ...structuredClone(claims), ...Object.fromEntries(lists) });
 }

@@ -1,9 +1,10 @@
-// Finds the action that a request's rules lead to. It keeps nothing for each connection.
+// Finds the action that a request's rules lead to.
 import { matchesString } from '../../resources/matchers';
 import type { Regex, StringMatcher, ValueMatcher } from '../../resources/model/matchers';
 import { matchesValue } from '../../routing/match';
 import { matchesJson } from '../metadata';
 import type { Facts } from './facts';
+import { Memo, sourceOf } from './memo';
 import { type Entry, firstOf } from './rule-index';
 import type { Branch, Rule, Subject, Test } from './rules';
 
@@ -20,6 +21,7 @@ export class Engine<Action> {
   private readonly compiled = new Map<readonly Branch<Action>[], Engine<Action>['match']>();
   private readonly answers = new Map<Regex, Map<string, boolean>>();
   private answerCount = 0;
+  private readonly memo = new Memo();
 
   constructor(
     branches: readonly Branch<Action>[],
@@ -32,7 +34,10 @@ export class Engine<Action> {
   private compileBranches(branches: readonly Branch<Action>[]): Engine<Action>['match'] {
     const known = this.compiled.get(branches);
     if (known) return known;
-    const first = firstOf(branches.map(branch => this.compileBranch(branch)));
+    const first = firstOf(
+      branches.map(branch => this.compileBranch(branch)),
+      this.memo,
+    );
     let lastFacts = 0;
     let action: Action | undefined;
     const match = (facts: Facts): Action | undefined => {
@@ -56,25 +61,34 @@ export class Engine<Action> {
     return { rule, inDoubt: true, decide };
   }
 
-  private entry<T>(rule: Rule, inDoubt: boolean, result: T): Entry<T> {
-    const holds = this.compile(rule, inDoubt);
+  private entry<T>(rule: Rule, inDoubt: boolean, result: T, isRemembered = false): Entry<T> {
+    const holds = this.compile(rule, inDoubt, isRemembered);
     return { rule, inDoubt, decide: facts => (holds(facts) ? result : undefined) };
   }
 
-  /** `inDoubt` is the answer to give where there is no sure one. */
-  private compile(rule: Rule, inDoubt: boolean): Check {
+  /**
+   * `inDoubt` is the answer to give where there is no sure one. `isRemembered` says that the rule is
+   * part of one whose answers are remembered.
+   */
+  private compile(rule: Rule, inDoubt: boolean, isRemembered = false): Check {
     if (typeof rule === 'boolean') return () => rule;
+    const source = isRemembered ? undefined : sourceOf(rule);
+    if (source) return this.memo.of(source, this.compile(rule, inDoubt, true));
     if (rule.kind === 'not') {
-      const check = this.compile(rule.rule, !inDoubt);
+      const check = this.compile(rule.rule, !inDoubt, isRemembered);
       return facts => !check(facts);
     }
     if (!('rules' in rule)) return facts => this.answer(rule, inDoubt, facts);
     if (rule.kind === 'or' || (rule.kind === 'either' && inDoubt)) {
-      const first = firstOf(rule.rules.map(member => this.entry(member, inDoubt, true)));
+      const entries = rule.rules.map(member => this.entry(member, inDoubt, true, isRemembered));
+      const first = firstOf(entries, this.memo);
       return facts => first(facts) === true;
     }
-    const checks = rule.rules.map(member => this.compile(member, inDoubt));
-    return facts => checks.every(check => check(facts));
+    const checks = rule.rules.map(member => this.compile(member, inDoubt, isRemembered));
+    return facts => {
+      for (const check of checks) if (!check(facts)) return false;
+      return true;
+    };
   }
 
   private answer(test: Test, inDoubt: boolean, facts: Facts): boolean {

@@ -137,6 +137,8 @@ class Judge {
   private readonly shadow: Engine<Policy> | undefined;
   private readonly enforcedKeys: Keys | undefined;
   private readonly shadowKeys: Keys;
+  /** Most requests are decided as the one before was, and can share its metadata. */
+  private last: Decision | undefined = undefined;
 
   constructor(
     private readonly config: RbacConfig,
@@ -156,7 +158,7 @@ class Judge {
     const { rules, shadowRules, shadowPrefix } = this.config;
     if (!peer) return DENIED;
     const facts = new Facts(stream, peer, this.role === 'gateway');
-    const [policy, shadowPolicy] = this.match(stream, facts);
+    const { policy, shadowPolicy } = this.match(stream, facts);
     const what = request.isConnection ? 'a connection' : request.path;
     if (denies(shadowRules, shadowPolicy) && !shadowPrefix.startsWith(ISTIO_CUSTOM)) {
       shadowDenials.add(env, peer, what, shadowPolicy);
@@ -172,7 +174,7 @@ class Judge {
     const refusal = { value: DENIED, share: 1 };
     if (!peer) return { refusal, reason: 'the caller is unknown' };
     const facts = new Facts(stream, peer, this.role === 'gateway');
-    const [policy, shadowPolicy] = this.match(stream, facts);
+    const { policy, shadowPolicy } = this.match(stream, facts);
     const reason = rules
       ? describe(rules, policy, '')
       : shadowRules && describe(shadowRules, shadowPolicy, 'shadow ');
@@ -181,20 +183,38 @@ class Judge {
     return { refusal, reason: `${reason}${doubtOf(facts)}`, delayMs };
   }
 
-  private match({ metadata }: Stream, facts: Facts): [Policy | undefined, Policy | undefined] {
+  private match({ metadata }: Stream, facts: Facts): Decision {
     const { rules, shadowRules } = this.config;
     const shadowPolicy = this.shadow?.match(facts);
     const policy = this.enforced?.match(facts);
-    const fields = { ...(metadata.get(this.namespace) as Fields | undefined) };
-    record(fields, this.shadowKeys, shadowRules, shadowPolicy);
-    if (this.enforcedKeys) record(fields, this.enforcedKeys, rules, policy);
-    metadata.set(this.namespace, fields);
+    const before = metadata.get(this.namespace) as Fields | undefined;
+    let { last } = this;
+    if (
+      !last ||
+      last.before !== before ||
+      last.policy !== policy ||
+      last.shadowPolicy !== shadowPolicy
+    ) {
+      const fields = { ...before };
+      record(fields, this.shadowKeys, shadowRules, shadowPolicy);
+      if (this.enforcedKeys) record(fields, this.enforcedKeys, rules, policy);
+      last = this.last = { before, policy, shadowPolicy, fields };
+    }
+    metadata.set(this.namespace, last.fields);
     if (rules?.logs) {
       const shared = metadata.get('envoy.common') as Fields | undefined;
       metadata.set('envoy.common', { ...shared, access_log_hint: policy?.action === 'LOG' });
     }
-    return [policy, shadowPolicy];
+    return last;
   }
+}
+
+interface Decision {
+  readonly policy: Policy | undefined;
+  readonly shadowPolicy: Policy | undefined;
+  /** The filter's metadata as it was found, and as it is left. */
+  readonly before: Fields | undefined;
+  readonly fields: Fields;
 }
 
 interface Keys {

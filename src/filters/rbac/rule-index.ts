@@ -1,6 +1,7 @@
 // Finds the few rules of a long list that a request could match. Each rule is filed under the keys
 // that the fewest others share, and rules that still share one are filed again by what else they need.
 import type { Facts } from './facts';
+import { type Memo, type Source, sourceOf } from './memo';
 import { type Key, type Need, needOf } from './rule-keys';
 import type { Rule, Subject } from './rules';
 
@@ -31,6 +32,7 @@ interface Scope {
   readonly used: readonly string[];
   /** How many more keys the list may file, so that its memory stays in proportion to its size. */
   readonly budget: { keys: number };
+  readonly memo: Memo;
 }
 
 /** A shorter list is quicker to try in turn. */
@@ -40,7 +42,10 @@ const MAX_FILINGS = 16;
 const MAX_KEY_LENGTH = 256;
 
 /** What it returns gives the result of the first entry that has one. Ask it once for each `Facts`. */
-export function firstOf<T>(entries: readonly Entry<T>[]): (facts: Facts) => T | undefined {
+export function firstOf<T>(
+  entries: readonly Entry<T>[],
+  memo: Memo,
+): (facts: Facts) => T | undefined {
   if (entries.length < MIN_INDEXED) {
     return facts => {
       for (const { decide } of entries) {
@@ -51,7 +56,7 @@ export function firstOf<T>(entries: readonly Entry<T>[]): (facts: Facts) => T | 
     };
   }
   const budget = { keys: 0 };
-  const all = new Bucket<T>({ used: [], budget });
+  const all = new Bucket<T>({ used: [], budget, memo });
   entries.forEach(({ rule, inDoubt, decide }, position) => {
     const need = needOf(rule, inDoubt);
     const keys = keysIn(need);
@@ -80,7 +85,9 @@ class Bucket<T> {
   search(search: Search<T>): void {
     if (this.lastFacts === search.facts.id) return;
     this.lastFacts = search.facts.id;
-    for (const group of (this.groups ??= this.index())) group.search(search);
+    for (const group of (this.groups ??= this.index())) {
+      for (const bucket of group.find(search.facts)) bucket.search(search);
+    }
     for (const candidate of this.candidates) {
       if (candidate.position >= search.position) return;
       if (candidate.lastFacts === search.facts.id) continue;
@@ -109,7 +116,9 @@ class Bucket<T> {
       const rarest = rarestKeys(candidate.need, key => uses.get(key.table)?.get(key.text.value));
       for (const key of rarest?.keys ?? []) {
         const [names, name] = namesOf(key.subject);
-        const group = ensure(groups, JSON.stringify(names ?? ''), () => new Group<T>(names, scope));
+        const source = sourceOf(key.subject);
+        const id = JSON.stringify([names, source]);
+        const group = ensure(groups, id, () => new Group<T>(names, source, scope));
         group.add(name, key, candidate);
       }
       return !rarest;
@@ -122,11 +131,16 @@ class Bucket<T> {
 class Group<T> {
   private readonly tables = new Map<string, Table<T>>();
   private readonly byName = new Map<string, Table<T>[]>();
+  /** Gives the buckets whose keys a request meets. */
+  readonly find: (facts: Facts) => readonly Bucket<T>[];
 
   constructor(
     private readonly names: Subject | undefined,
+    source: Source | undefined,
     private readonly scope: Scope,
-  ) {}
+  ) {
+    this.find = scope.memo.of(source, facts => this.search(facts));
+  }
 
   add(name: string, key: Key, candidate: Candidate<T>): void {
     ensure(this.tables, key.table, () => {
@@ -136,15 +150,15 @@ class Group<T> {
     }).add(key.text.value, candidate);
   }
 
-  search(search: Search<T>): void {
+  private search(facts: Facts): Bucket<T>[] {
     const isLarge = this.names && this.byName.size >= MIN_INDEXED;
-    const names = isLarge ? search.facts.read(this.names, true) : undefined;
-    if (!names) for (const table of this.tables.values()) table.search(search);
-    else {
-      for (const name of new Set(names)) {
-        for (const table of this.byName.get(name) ?? []) table.search(search);
-      }
-    }
+    const names = isLarge ? facts.read(this.names, true) : undefined;
+    const tables = names
+      ? [...new Set(names)].flatMap(name => this.byName.get(name) ?? [])
+      : this.tables.values();
+    const found: Bucket<T>[] = [];
+    for (const table of tables) table.search(facts, found);
+    return found.length > MIN_INDEXED ? [...new Set(found)] : found;
   }
 }
 
@@ -174,28 +188,27 @@ class Table<T> {
     if (key.inDoubt) this.ifUnknown.add(candidate);
   }
 
-  search(search: Search<T>): void {
+  /** Adds to `found` the buckets whose text a request has. */
+  search(facts: Facts, found: Bucket<T>[]): void {
     const { subject, inDoubt, text } = this.key;
-    const readings = search.facts.read(subject, inDoubt);
-    if (!readings) return this.ifUnknown.search(search);
+    const readings = facts.read(subject, inDoubt);
+    if (!readings) return void found.push(this.ifUnknown);
     for (const reading of readings) {
       const value = text.ignoreCase ? reading.toLowerCase() : reading;
-      if (text.kind === 'exact') {
-        this.buckets.get(value)?.search(search);
-        continue;
-      }
-      this.buckets.get(0)?.search(search);
-      const starts = text.kind === 'contains' ? value.length : 1;
-      for (let start = 0; start < starts; start++) this.walk(value, start, search);
+      const whole = this.buckets.get(text.kind === 'exact' ? value : 0);
+      if (whole) found.push(whole);
+      const starts = text.kind === 'contains' ? value.length : Number(text.kind !== 'exact');
+      for (let start = 0; start < starts; start++) this.walk(value, start, found);
     }
   }
 
-  private walk(value: string, start: number, search: Search<T>): void {
+  private walk(value: string, start: number, found: Bucket<T>[]): void {
     let node: number | undefined = 0;
     for (let i = start; i < value.length; i++) {
       node = this.edges.get(this.edge(node, value, i));
       if (node === undefined) return;
-      this.buckets.get(node)?.search(search);
+      const bucket = this.buckets.get(node);
+      if (bucket) found.push(bucket);
     }
   }
 
