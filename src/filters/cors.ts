@@ -20,7 +20,7 @@ interface Config {
 
 export const cors: FilterType<Config> = {
   type: `${PACKAGE}.Cors`,
-  sides: ['outbound'],
+  sides: ['outbound', 'inbound'],
   httpOnly: true,
   parse(bytes, check) {
     check.decode(wire.cors.Cors, bytes);

@@ -55,7 +55,7 @@ let activeFaults = 0;
 
 export const fault: FilterType<FaultConfig> = {
   type: 'envoy.extensions.filters.http.fault.v3.HTTPFault',
-  sides: ['outbound'],
+  sides: ['outbound', 'inbound'],
   parse(bytes, check) {
     const message = check.decode(HTTPFault, bytes);
     const { delay, abort, responseRateLimit: rate, maxActiveFaults } = message;

@@ -1,5 +1,10 @@
 // Guards the requests of one HTTP/1 connection, which Node has parsed for a user's server.
-import { type IncomingMessage, ServerResponse, STATUS_CODES } from 'node:http';
+import {
+  type IncomingHttpHeaders,
+  type IncomingMessage,
+  ServerResponse,
+  STATUS_CODES,
+} from 'node:http';
 import type { Duplex } from 'node:stream';
 import { matchesString } from '../resources/matchers';
 import { bodyOf, peek } from '../routing/body';
@@ -389,17 +394,17 @@ function replaceHeaders(message: IncomingMessage, edited: TrackedHeaders): void 
     _addHeaderLine(name: string, value: string, fields: object): void;
     _addHeaderLines(raw: string[], count: number): void;
   };
-  const { complete, headers: fields } = message;
+  const { complete, headers: sent } = message;
   const { flat, names } = edited;
-  for (const name of names) {
-    const at = indexOfName(flat, name, 0);
-    if (at >= 0 && name !== 'set-cookie' && indexOfName(flat, name, at + 2) < 0) {
-      fields[name] = flat[at + 1];
-      continue;
-    }
-    if (fields[name] !== undefined) delete fields[name];
+  // To delete a property would cost more than this copy does, and would slow every later read.
+  const fields = (Object.getPrototypeOf(sent) ? {} : Object.create(null)) as IncomingHttpHeaders;
+  for (const name in sent) if (!names.includes(name)) fields[name] = sent[name];
+  for (let i = 0; i < flat.length; i += 2) {
+    const name = flat[i] as string;
+    if (!names.includes(name)) continue;
+    if (indexOfName(flat, name, 0) === i && name !== 'set-cookie') fields[name] = flat[i + 1];
     // Node has a rule of its own for the repeats of each header.
-    if (at >= 0) for (const value of edited.all(name)) parsed._addHeaderLine(name, value, fields);
+    else parsed._addHeaderLine(name, flat[i + 1] as string, fields);
   }
   // It would else add them all to these, or take them for trailers, and would ignore an empty list.
   parsed.headers = parsed.headersDistinct = null;

@@ -96,7 +96,7 @@ export class ChainRouter {
     if (!plan && this.role === 'server') return this.withoutRoute(request);
     if (plan && isMistakable(request, plan, request.connection.env)) return MISTAKABLE;
     const name = request.upgrade?.toLowerCase();
-    if (name === undefined || name === 'h2c') return undefined;
+    if (name === undefined) return undefined;
     const listed = plan?.settings.upgrades?.get(name) ?? this.http.settings?.upgrades?.get(name);
     // gRPC's own Listeners have no reason to list any.
     if (listed ?? this.isGrpc) return undefined;

@@ -4,7 +4,7 @@ const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { ListenerType, XdsClient, XdsServer, XdsServerCredentials } = require('xds-mesh');
 const { ControlPlane, service } = require('xds-mesh/testing');
-const { ROUTER, abort, accept, listenerWith, typed, wrapped } = require('./filter-configs');
+const { ROUTER, SESSION, accept, listenerWith, typed, wrapped } = require('./filter-configs');
 const { startBackend } = require('../support/backend');
 const { createCaller, until } = require('../support/caller');
 const { createAuthority } = require('../support/certificates');
@@ -324,8 +324,8 @@ t.test('rules that cannot be honoured are rejected, and the last good ones stay'
     host: perRoute({ matcher: { matcher_tree: {} } }),
   });
   await rejects(/needs .*RBACPerRoute/, [rbac({})], { host: { rbac: rbac({}).typed_config } });
-  await rejects(/HTTPFault.*not supported on a server/, [
-    { name: 'fault', typed_config: abort(10) },
+  await rejects(/StatefulSession.*not supported on a server/, [
+    { name: 'session', typed_config: typed(SESSION) },
   ]);
   t.equal(await code(), PERMISSION_DENIED);
 });

@@ -6,7 +6,7 @@ const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { XdsClient, getPeerIdentity, registerFilter, serve } = require('xds-mesh');
 const linkerd = require('xds-mesh/linkerd');
-const { serverListener } = require('xds-mesh/testing');
+const { serverListener, serverRoutes } = require('xds-mesh/testing');
 const { DEFAULT_PATH } = require('../support/backend');
 const { until } = require('../support/caller');
 const { startMesh, testBothVariants } = require('../support/mesh');
@@ -342,4 +342,24 @@ t.test('the application is told who is calling, and a caller cannot forge that',
   const relayed = { 'x-forwarded-for': '203.0.113.9', 'x-forwarded-proto': 'http' };
   t.has((await get(mesh, '/', relayed)).seen.headers, relayed, 'a proxy of the mesh is believed');
   t.equal((await get({}, '/', relayed)).status, 403, 'and a stranger is not');
+});
+
+t.test("faults and CORS work on an HTTP server under gRPC's own Listener", async t => {
+  const { controlPlane, xds } = await startMesh(t);
+  const served = await serve(xds, http.createServer(echoRequest), { host: '127.0.0.1', port: 0 });
+  const address = `127.0.0.1:${served.port}`;
+  const fault = named('fault', 'filters.http.fault.v3.HTTPFault', {
+    abort: { http_status: 418, percentage: { numerator: 100 } },
+  });
+  const policy = named('cors', 'filters.http.cors.v3.CorsPolicy', {
+    allow_origin_string_match: [{ exact: 'https://shop.test' }],
+  });
+  const routes = serverRoutes('in', [{ typed_per_filter_config: { cors: policy.typed_config } }]);
+  const filters = [named('cors', 'filters.http.cors.v3.Cors'), fault];
+  await controlPlane.push(serverListener(address, { filters, routes }));
+  await served.ready();
+  const { status, headers } = await fetch(`http://${address}`, {
+    headers: { origin: 'https://shop.test' },
+  });
+  t.same([status, headers.get('access-control-allow-origin')], [418, 'https://shop.test']);
 });

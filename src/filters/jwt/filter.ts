@@ -105,7 +105,11 @@ class Authenticator {
       .flatMap(each => [each.payloadHeader, ...each.claimHeaders.map(({ name }) => name)])
       .filter(Boolean);
     const names = new Set(written.map(withHyphens));
-    this.isWritten = names.size > 0 ? header => names.has(withHyphens(header)) : undefined;
+    // To look a header up would hash it, which costs far more than to compare its length.
+    const lengths = new Set(written.map(name => name.length));
+    const isWritten = (header: string): boolean =>
+      lengths.has(header.length) && names.has(withHyphens(header));
+    this.isWritten = names.size > 0 ? isWritten : undefined;
   }
 
   /** Starts the fetches that `async_fetch` asks for. No sooner does a filter have a way to call out. */

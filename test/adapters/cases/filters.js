@@ -27,7 +27,7 @@ const {
   weighted,
 } = require('./words');
 
-const FAULTY = [...OUTBOUND, 'HTTP server', ...EXPLAIN];
+const FAULTY = [...OUTBOUND, 'server', 'HTTP server', ...EXPLAIN];
 const A = { to: 'a' };
 const OFF = wrapped({ disabled: true });
 

@@ -39,7 +39,7 @@ module.exports = [
   ['a listener filter', listener({ listener_filters: [{ name: 'x' }] }), /listener_filters/],
   ['use_original_dst', listener({ use_original_dst: true }), /use_original_dst/],
   ['trusted hops', manager({ xff_num_trusted_hops: 1 }), /xff_num_trusted_hops/],
-  ['a filter for clients', filter('fault.v3.HTTPFault'), /http_filters/],
+  ['a filter for clients', filter('stateful_session.v3.StatefulSession'), /http_filters/],
   ['require_sni', tls({ require_sni: true }), /require_sni/],
   ['strict stapling', tls({ ocsp_staple_policy: 'MUST_STAPLE' }), /ocsp_staple_policy/],
   ['no certificate', common({ tls_certificate_provider_instance: undefined }), /certificate/],
