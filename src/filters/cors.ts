@@ -62,9 +62,12 @@ class Cors implements Filter {
   onRequest(stream: Stream): Refusal | undefined {
     const { request, route: { route, virtualHost } = {} } = stream;
     const origin = request.header('origin');
-    if (!origin || route?.action.kind !== 'forward') return undefined;
+    const action = route?.action;
+    if (!origin || (action?.kind !== 'forward' && action?.kind !== 'nonForwarding'))
+      return undefined;
+    const own = action.kind === 'forward' ? action.http?.cors : undefined;
     // The `cors` fields count only where no level has an override.
-    const policy = this.policy ?? merge([route.action.http?.cors, virtualHost?.http?.cors]);
+    const policy = this.policy ?? merge([own, virtualHost?.http?.cors]);
     if (!policy || !this.applies(policy, stream)) return undefined;
 
     // To Envoy, a matcher that accepts the text `*` accepts every origin.

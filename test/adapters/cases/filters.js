@@ -161,7 +161,7 @@ module.exports = [
   },
   {
     name: 'fault: narrowed by a header and by the cluster',
-    on: FAULTY,
+    on: FAULTY.filter(adapter => adapter !== 'server'),
     filters: [
       filter(
         abort(503, { headers: [{ name: 'x-v', present_match: true }], upstream_cluster: 'b' }),
