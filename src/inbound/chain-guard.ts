@@ -39,6 +39,8 @@ export class ChainGuard implements Guard {
   /** It is set while network filters hold the connection, and resolves once they have let go. */
   private pending: Promise<void> | undefined;
   private stage: 'securing' | 'filtering' | 'admitted' | 'closed' = 'securing';
+  /** It is set while the port's Listener has no chain that can judge the connection. */
+  private isRevoked = false;
 
   /** It holds its chain's Listener, whose routes are followed until it lets go. */
   constructor(
@@ -91,31 +93,39 @@ export class ChainGuard implements Guard {
   judge(request: InboundRequest): Verdict {
     if (this.pending) return this.pending.then(() => this.judge(request));
     const { router, served } = this.chain;
-    if (this.stage === 'closed') return NOT_SERVED;
+    if (this.stage === 'closed' || this.isRevoked) return NOT_SERVED;
     if (router) return router.judge(request);
     return served?.tcp ? undefined : NOT_SERVED;
   }
 
   /**
    * Takes the chain that a new Listener gives it, if there is one. An unchanged chain changes nothing.
-   * Otherwise it drains, and meanwhile the new chain judges it, if their TLS is the same.
+   * Otherwise it drains, and meanwhile the new chain judges it, if its TLS and PROXY filters are the same.
    */
   follow(next: LiveChain | undefined, graceMs: number): void {
     const { connection, chain } = this;
-    const { served } = chain;
-    if (!next?.served || next.served.tlsId !== served?.tlsId) return this.revoke(graceMs);
+    const { served, version } = chain;
+    const isSamePeer =
+      next?.served?.tlsId === served?.tlsId && next?.version.proxyId === version.proxyId;
+    if (!next?.served || !isSamePeer) return this.revoke(graceMs);
     next.version.hold();
     this.chain = next;
-    chain.version.release();
-    if (next.served.id === served?.id) return;
+    this.isRevoked = false;
+    version.release();
+    if (next.served.id === served?.id && next.version.inspectionId === version.inspectionId) return;
     const { drainTimeoutMs = DRAIN_TIMEOUT_MS } = next.config.http?.settings?.gateway ?? {};
     connection.drainSoon(drainTimeoutMs, graceMs);
     if (this.stage !== 'securing') this.filter();
   }
 
-  /** Its chain would no longer let it in. A TCP connection has no request that it could finish. */
+  /**
+   * Its chain would no longer let it in, so it is closed unless it may have a request to finish. A
+   * gRPC caller that is still connecting gets a GOAWAY, which unlike a broken handshake fails no call.
+   */
   revoke(graceMs: number): void {
-    if (this.owner.application.kind === 'tcp') this.close();
+    const { kind } = this.owner.application;
+    this.isRevoked = true;
+    if (kind === 'tcp' || (this.connection.awaited && kind !== 'grpc')) this.close();
     else this.connection.drain(graceMs);
   }
 
@@ -179,6 +189,8 @@ export class ChainGuard implements Guard {
   private handOver(): void {
     const { connection, chain, owner } = this;
     const { kind, ownTls } = owner.application;
+    // The caller hung up while a filter held the connection, and there will be no event for that.
+    if (kind !== 'tcp' && connection.socket.readableEnded) return this.close();
     const refused = (reason: string): void => owner.warn(`refused a connection: ${reason}`);
     const serve = (protocol: Protocol): void => {
       const codec = this.chain.config.http?.settings?.gateway?.codec;

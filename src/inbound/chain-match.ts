@@ -8,23 +8,69 @@ import type {
 } from '../resources/model/listener';
 import { bitsOf } from '../util/ip-bits';
 
-const NO_MATCH = -1;
+type Value = string | number;
 
-/** With no values it is 0, which any match beats. `score` gives zero for a value that does not fit. */
-function best<T>(values: readonly T[], score: (value: T) => number): number {
-  if (values.length === 0) return 0;
-  return values.reduce((most, value) => Math.max(most, score(value) || NO_MATCH), NO_MATCH);
+/** What a connection offers a criterion, best first. `lengths` are those of its values, longest first. */
+type Offer = (lengths: readonly number[]) => readonly Value[];
+
+/** They are in Envoy's order. A chain that has no value for one fits any connection, though worst. */
+const CRITERIA: readonly ((match: ChainMatch) => readonly Value[])[] = [
+  ({ destinationPort: port }) => (port === undefined ? [] : [port]),
+  match => match.destinations,
+  match => match.serverNames,
+  ({ transportProtocol: protocol }) => (protocol ? [protocol] : []),
+  match => match.applicationProtocols,
+  match => match.directSources,
+  ({ sourceType: type }) => (type === 'any' ? [] : [type]),
+  match => match.sources,
+  match => match.sourcePorts,
+];
+
+/** The chains that the criteria so far have left. It is divided by the next when that is first needed. */
+class Branch {
+  private next: Map<Value | undefined, Branch> | undefined;
+  private lengths: readonly number[] = [];
+
+  constructor(readonly chains: FilterChain[] = []) {}
+
+  follow(depth: number, offer: Offer): Branch | undefined {
+    const next = (this.next ??= this.divide(depth));
+    return next.get(offer(this.lengths).find(value => next.has(value)));
+  }
+
+  private divide(depth: number): Map<Value | undefined, Branch> {
+    const next = new Map<Value | undefined, Branch>();
+    for (const chain of this.chains) {
+      const values = chain.match && CRITERIA[depth]?.(chain.match);
+      for (const value of values?.length === 0 ? [undefined] : (values ?? [])) {
+        if (!next.has(value)) next.set(value, new Branch());
+        next.get(value)?.chains.push(chain);
+      }
+    }
+    const lengths = [...next.keys()].flatMap(key => (typeof key === 'string' ? key.length : []));
+    this.lengths = [...new Set(lengths)].sort((a, b) => b - a);
+    return next;
+  }
 }
+
+const roots = new WeakMap<SocketListener, Branch>();
 
 /** A range of no bits still names a family, and so beats having no range. */
-const rangeScore = (ranges: readonly string[], bits: string): number =>
-  best(ranges, range => (bits.startsWith(range) ? range.length : 0));
+const rangesOf =
+  (address: string): Offer =>
+  lengths => {
+    const bits = lengths.length > 0 ? bitsOf(address) : '';
+    return lengths.map(length => bits.slice(0, length));
+  };
 
-/** The name itself beats every wildcard, and a longer wildcard beats a shorter one. */
-function nameScore(pattern: string, name: string): number {
-  if (!pattern.startsWith('.')) return pattern === name ? Infinity : 0;
-  return name.length > pattern.length && name.endsWith(pattern) ? pattern.length : 0;
-}
+/** The name itself beats every wildcard, which begins with a dot, and a longer one beats a shorter. */
+const patternsOf =
+  (name: string): Offer =>
+  lengths =>
+    lengths
+      .filter(length => length <= name.length)
+      .map(length => name.slice(name.length - length))
+      .filter(pattern => pattern.startsWith('.') !== (pattern === name));
 
 /**
  * Each criterion in turn keeps only the chains that it fits best. As in Envoy, a chain that loses
@@ -35,10 +81,7 @@ export function chooseChain(
   ends: ConnectionEnds,
   inspected: Inspected,
 ): FilterChain | undefined {
-  const { serverName, transportProtocol, applicationProtocols: offered } = inspected;
-  const { remoteAddress: remote, remotePort, localAddress: local, localPort } = ends;
-  const [source, destination] = [bitsOf(remote), bitsOf(local)];
-  const direct = ends.directAddress ? bitsOf(ends.directAddress) : source;
+  const { remoteAddress: remote, localAddress: local } = ends;
   // To gRPC all of 127.0.0.0/8 is loopback, and to Envoy just one address of it.
   const isLoopback = listener.isGrpc ? remote.startsWith('127.') : remote === '127.0.0.1';
   const isLocal = isLoopback || remote === '::1' || remote === local;
@@ -46,30 +89,21 @@ export function chooseChain(
     const name = listener.matcher(ends, inspected, isLocal);
     return listener.chains.find(chain => chain.name === name) ?? listener.defaultChain;
   }
-  const type = isLocal ? 'local' : 'external';
-  const one = <T>(wanted: T, any: T, given: T): number =>
-    wanted === any ? 0 : wanted === given ? 1 : NO_MATCH;
-  const criteria: ((match: ChainMatch) => number)[] = [
-    match => one(match.destinationPort, undefined, localPort),
-    match => rangeScore(match.destinations, destination),
-    match => best(match.serverNames, pattern => nameScore(pattern, serverName)),
-    match => one(match.transportProtocol, '', transportProtocol),
-    match =>
-      best(match.applicationProtocols, protocol =>
-        offered.includes(protocol) ? offered.length - offered.indexOf(protocol) : 0,
-      ),
-    match => rangeScore(match.directSources, direct),
-    match => one(match.sourceType, 'any', type),
-    match => rangeScore(match.sources, source),
-    match => best(match.sourcePorts, port => Number(port === remotePort)),
+  const offers: Offer[] = [
+    () => [ends.localPort],
+    rangesOf(local),
+    patternsOf(inspected.serverName),
+    () => [inspected.transportProtocol],
+    () => inspected.applicationProtocols,
+    rangesOf(ends.directAddress || remote),
+    () => [isLocal ? 'local' : 'external'],
+    rangesOf(remote),
+    () => [ends.remotePort],
   ];
-  let { chains } = listener;
-  for (const criterion of criteria) {
-    const scores = chains.map(({ match }) => (match ? criterion(match) : NO_MATCH));
-    const most = scores.reduce((a, b) => Math.max(a, b), 0);
-    chains = chains.filter((_, index) => scores[index] === most);
-  }
-  return chains[0] ?? listener.defaultChain;
+  let branch = roots.get(listener);
+  if (!branch) roots.set(listener, (branch = new Branch([...listener.chains])));
+  for (const [depth, offer] of offers.entries()) branch = branch?.follow(depth, offer);
+  return branch?.chains[0] ?? listener.defaultChain;
 }
 
 /** The chains that some connection to `port` could get. */

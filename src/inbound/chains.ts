@@ -14,10 +14,11 @@ import type { Certificates, TlsHandle } from '../security/certificates';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import { Dependency, type DependencyOwner } from '../watchers/graph/dependency';
+import { Dependency } from '../watchers/graph/dependency';
 import type { Resources } from '../watchers/store/store';
 import { chainsForPort, chooseChain } from './chain-match';
 import type { Connection } from './connection';
+import { listenerFiltersFor } from './listener-filters';
 import type { Application } from './port';
 import { ChainRouter, type ServerRole } from './router';
 
@@ -64,7 +65,7 @@ export class LiveChain {
     readonly version: ListenerVersion,
     readonly config: FilterChain,
     private readonly services: ListenerServices,
-    owner: DependencyOwner,
+    changed: () => void,
   ) {
     this.problem = problemOf(config, version.kind);
     if (this.problem) return;
@@ -72,8 +73,16 @@ export class LiveChain {
     this.served = config.served;
     const tls = config.served?.tls;
     this.certificates = tls && services.certificates.open(tls, 'server');
-    if (typeof routes !== 'string') return;
-    this.rds = new Dependency(RouteConfigurationType, routes, routesSource, owner);
+    if (typeof routes === 'string') {
+      this.rds = new Dependency(RouteConfigurationType, routes, routesSource, {
+        resources: services.resources,
+        changed: () => {
+          this.refresh();
+          changed();
+        },
+      });
+    }
+    this.refresh();
   }
 
   /** Why it lets no request or connection through, if that is so. */
@@ -103,10 +112,10 @@ export class LiveChain {
     return acceptors.get(protocol);
   }
 
-  refresh(): void {
+  private refresh(): void {
     const { rds, router, version, config } = this;
     const { http } = config;
-    if (!http || this.problem) return;
+    if (!http) return;
     const routes = typeof http.routes === 'object' ? http.routes : rds?.value;
     // A control plane may remove the old routes as soon as it has sent the new Listener.
     if (!routes && version.superseded && rds?.error?.code === 'RESOURCE_REMOVED') return;
@@ -121,6 +130,9 @@ export class LiveChain {
  */
 export class ListenerVersion {
   readonly role: ServerRole;
+  /** These are equal exactly when the port's listener filters are, and its PROXY filters. */
+  readonly inspectionId: string;
+  readonly proxyId: string;
   /** It is true once a newer Listener has arrived. */
   superseded = false;
   private readonly chains = new Map<FilterChain, LiveChain>();
@@ -135,17 +147,12 @@ export class ListenerVersion {
     changed: () => void,
   ) {
     this.role = roleOf(listener, kind);
-    const owner = {
-      resources: services.resources,
-      changed: () => {
-        for (const chain of this.chains.values()) chain.refresh();
-        changed();
-      },
-    };
+    const filters = listenerFiltersFor(listener, port).map(each => ({ ...each, disabledFor: 0 }));
+    this.inspectionId = JSON.stringify(filters);
+    this.proxyId = JSON.stringify(filters.filter(each => each.kind === 'proxy'));
     for (const config of chainsForPort(listener, port)) {
-      const chain = new LiveChain(this, config, services, owner);
+      const chain = new LiveChain(this, config, services, changed);
       this.chains.set(config, chain);
-      chain.refresh();
       if (!chain.certificates) continue;
       this.awaitedCertificates++;
       void chain.certificates.ready().then(() => {
@@ -179,12 +186,14 @@ export class ListenerVersion {
 
   /** Why no caller at all can be served, if that is so. */
   get failure(): string | undefined {
-    const failures = [...this.chains.values()].map(({ failure, certificates }) => {
-      const material = certificates?.current();
-      return failure ?? (material instanceof XdsError ? material.message : undefined);
-    });
-    if (failures.includes(undefined)) return undefined;
-    return failures[0] ?? `its Listener has no filter chain for port ${this.port}`;
+    let first: string | undefined;
+    // It stops at one that works, since each chain's certificates take milliseconds to load.
+    for (const { failure, certificates } of this.chains.values()) {
+      const material = failure ? undefined : certificates?.current();
+      if (!failure && !(material instanceof XdsError)) return undefined;
+      first ??= failure ?? (material as XdsError).message;
+    }
+    return first ?? `its Listener has no filter chain for port ${this.port}`;
   }
 
   chainFor({ restored, ends }: Connection, inspected: Inspected): LiveChain | undefined {

@@ -54,6 +54,8 @@ export function runListenerFilters(
   const pending = listenerFiltersFor(socketListener, connection.ends.localPort);
   const { timeoutMs = 0, continuesOnTimeout = false } = socketListener.inspection ?? {};
   if (pending.length === 0) return listener.done(UNINSPECTED, undefined);
+  // The connection keeps these closures, which must not keep a Listener that has been replaced.
+  const { takesRedirected } = socketListener;
   const { clock } = connection.env;
   let inspected = UNINSPECTED;
   let hello: ClientHello | undefined;
@@ -79,7 +81,7 @@ export function runListenerFilters(
 
   function parser(filter: ListenerFilter): (start: Buffer, seen: number) => number | undefined {
     if (filter.kind === 'proxy')
-      return start => restoreEnds(connection, socketListener, filter, start);
+      return start => restoreEnds(connection, takesRedirected, filter, start);
     if (filter.kind === 'http') {
       return (start, seen) => {
         const version = readHttpVersion(start, seen);
@@ -127,7 +129,7 @@ export function runListenerFilters(
 
 function restoreEnds(
   connection: Connection,
-  { takesRedirected }: SocketListener,
+  takesRedirected: SocketListener['takesRedirected'],
   filter: ProxyProtocol,
   start: Buffer,
 ): number | undefined {

@@ -237,6 +237,10 @@ export class ListenerPort {
     this.serving = next;
     this.warming = undefined;
     this.failure = error;
+    if (next?.inspectionId !== old?.inspectionId) {
+      // These are in listener filters that no longer hold, which might believe a PROXY header.
+      for (const connection of this.port.connections) if (!connection.guard) connection.destroy();
+    }
     for (const guard of this.guards) {
       guard.follow(next?.chainFor(guard.connection, guard.inspected), this.options.drainGraceMs);
     }

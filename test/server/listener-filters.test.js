@@ -409,3 +409,27 @@ t.test('no damage to its first bytes lets a caller in or harms the next', async 
   t.equal(reached, 0);
   t.equal(await (await open({ tls: callerTls('web') })).say(), 'in');
 });
+
+t.test('a change of listener filters reaches the connections that are open', async t => {
+  const { push, open, clock } = await startSidecar(t, { manualClock: true });
+  const filter_chains = [
+    plain('trusted', { source_prefix_ranges: range('10.0.0.1') }),
+    plain('any'),
+  ];
+  const prefix = 'PROXY TCP4 10.0.0.1 10.0.0.2 1 2\r\n';
+  await push({ filter_chains, listener_filters: [proxyProtocol()] });
+  const [silent, proxied] = [await open(), await open({ prefix })];
+  t.equal((await proxied.get()).chain, 'trusted');
+  await push({ filter_chains });
+  t.equal(await silent.say(`${prefix}GET / HTTP/1.1\r\nhost: app\r\n\r\n`), 'closed');
+  t.equal((await proxied.get()).status, 'closed', 'its header is no longer believed');
+
+  const direct = await open();
+  await direct.get();
+  const everyPort = { any_match: true };
+  await push({ filter_chains, listener_filters: [proxyProtocol({}, everyPort)] });
+  await clock.advance(5000);
+  t.equal((await direct.get()).headers.connection, 'keep-alive', 'that filter is not for its port');
+  await push({ filter_chains, listener_filters: [httpInspector()] });
+  t.has(await direct.get(), { status: 200, headers: { connection: 'close' } });
+});

@@ -2,6 +2,8 @@
 
 const http = require('node:http');
 const net = require('node:net');
+const v8 = require('node:v8');
+const vm = require('node:vm');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { XdsClient, getPeerIdentity, registerFilter, serve } = require('xds-mesh');
@@ -140,7 +142,7 @@ t.test('only the connections whose chain has changed are drained', async t => {
   await push(listener());
   const [mesh, plain] = [await open({ tls: callerTls('web') }), await open()];
   t.same([(await mesh.get()).chain, (await plain.get()).chain], ['mesh', 'open']);
-  await push(listener(undefined, { stat_prefix: 'other' }));
+  await push(listener(undefined, { listener_filters_timeout: '20s' }));
   await clock.advance(5000);
   t.same([(await mesh.get()).status, (await plain.get()).status], [200, 200]);
 
@@ -150,6 +152,54 @@ t.test('only the connections whose chain has changed are drained', async t => {
   await plain.closed;
   await clock.advance(600_000);
   t.equal((await mesh.get()).status, 200);
+});
+
+t.test('a connection that was opened early gets no request past a stricter Listener', async t => {
+  const { push, open, controlPlane, port } = await startSidecar(t);
+  const strict = { filter_chains: [{ filters: [manager()], transport_socket: downstreamTls() }] };
+  for (const change of [
+    () => push(strict),
+    () => controlPlane.remove(inboundListener('in', port)),
+  ]) {
+    await push(chainsOf('open'));
+    const [silent, begun] = [await open(), await open()];
+    begun.socket.write('GET / HT');
+    // By the time that a later caller has its answer, the server has read that.
+    t.equal((await (await open()).get()).status, 200);
+    await change();
+    t.equal((await silent.get()).status, 'closed');
+    t.match(await begun.say('TP/1.1\r\nhost: app\r\n\r\n'), /^HTTP.1.1 503/);
+  }
+});
+
+t.test("a passthrough Listener does not stand in for a port's own that has no chains", async t => {
+  const { controlPlane, push, get } = await startSidecar(t);
+  await controlPlane.push(
+    inboundListener('passthrough', 15006, { ...chainsOf('open'), use_original_dst: true }),
+  );
+  t.equal((await get()).chain, 'open');
+  await push({});
+  t.equal((await get()).status, 'closed');
+});
+
+t.test('open connections do not keep the Listeners that they came under', async t => {
+  const { push, open } = await startSidecar(t);
+  v8.setFlagsFromString('--expose-gc');
+  const collect = vm.runInNewContext('gc');
+  const filter_chains = Array.from({ length: 1000 }, (_, i) => ({
+    filter_chain_match: i > 0 ? { server_names: [`name-${i}`] } : undefined,
+    filters: [manager()],
+  }));
+  const sizes = [];
+  for (let i = 1; i <= 12; i++) {
+    const listener_filters_timeout = `${i}s`;
+    await push({ listener_filters: [tlsInspector()], listener_filters_timeout, filter_chains });
+    t.equal((await (await open()).get()).status, 200);
+    collect();
+    sizes.push(process.memoryUsage().heapUsed);
+  }
+  // Each version takes over 2 MB.
+  t.ok(sizes[11] - sizes[3] < 8e6, `the heap went from ${sizes[3]} to ${sizes[11]} bytes`);
 });
 
 t.test('a TCP server gets only the connections that its network filters allow', async t => {
@@ -223,6 +273,15 @@ t.test('a connection and its requests wait for a network filter', async t => {
   const held = next.get();
   (await until(() => asked[3]))({ status: 403 });
   t.same([(await held).status, requests], ['closed', 2]);
+
+  const leaving = await open();
+  await new Promise(resolve => leaving.socket.resume().end(resolve));
+  // By the time that a later connection is asked about, the server has read that end.
+  await open();
+  await until(() => asked[5]);
+  asked[4]();
+  await leaving.closed;
+  t.pass('a caller that hangs up meanwhile leaves no socket behind');
 });
 
 t.test('an HTTP or gRPC server takes the connections of a TCP proxy', async t => {

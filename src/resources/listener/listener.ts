@@ -81,8 +81,8 @@ function validateSocket(bytes: Uint8Array, check: Validation): Listener {
   const socket = validateSocketListener(message, bytes, isServer, check);
   const { name } = message;
   const chains = chainsOf(socket);
-  if (isServer) return { name, http: undefined, socket };
-  if (chains.length === 0) return { name, http: undefined };
+  // One with no chains still claims its port, which a laxer Listener would otherwise take.
+  if (isServer || chains.length === 0) return { name, http: undefined, socket };
   const candidates = chains.filter(chain => chain.isHttp);
   const chosen = chooseForTarget(candidates, socket);
   // No port is served by an outbound Listener, so only the chain that a target takes has any use.
