@@ -1,6 +1,7 @@
 // How a filter calls out, by gRPC or HTTP. src/upstream/services has the implementation.
 import type { ConfigSource } from '../resources/model/config-source';
 import type { HeaderList } from '../routing/http-headers';
+import { XdsError } from '../util/errors';
 
 /**
  * Each method makes one call, with no retry, and returns a function that cancels it. `done` gets the
@@ -33,6 +34,23 @@ export class GrpcStatusError extends Error {
   }
 }
 
+/** The service has sent a response whose head is too large or malformed. */
+export class UnreadableResponse extends Error {}
+
+/** As the implementations of gRPC for Go, C++, Node, Java, .NET and Rust put it. */
+const TOO_LARGE =
+  /^(RESOURCE_EXHAUSTED|OUT_OF_RANGE).*message.*(larger than max|exceeds|too large)/i;
+
+/**
+ * Whether a caller can bring the error about while the service is well. It can flood the service, or
+ * make a request that cannot be sent or read, or one that spoils a response which repeats it.
+ */
+export function isProvoked(error: Error): boolean {
+  if (error instanceof GrpcStatusError) return TOO_LARGE.test(error.message);
+  if (error instanceof XdsError) return ['CIRCUIT_OPEN', 'REQUEST_INVALID'].includes(error.code);
+  return error instanceof UnreadableResponse;
+}
+
 export interface GrpcServiceRequest {
   /** The whole path, as in `/package.Service/Method`. */
   readonly method: string;
@@ -55,7 +73,10 @@ export interface HttpServiceRequest {
   readonly timeoutMs: number;
   /** A response with a longer body is an Error, and is read no further. */
   readonly maxResponseBytes: number;
-  /** If it is set, such a response is an answer instead, with its body cut at the limit. */
+  /**
+   * If it is set, such a response is an answer instead, with its body cut at the limit. So is one
+   * with a status other than 200 whose body breaks off.
+   */
   readonly truncates?: boolean;
 }
 

@@ -183,3 +183,8 @@ function either<T>(argument: string, read: (name: string) => T | undefined): T |
 function withPort(address: string | undefined, port = 0): string | undefined {
   return address && (address.includes(':') ? `[${address}]:${port}` : `${address}:${port}`);
 }
+
+/** CGI, and the frameworks that follow it, read `x_user` and `x-user` as one header. */
+export function withHyphens(header: string): string {
+  return header.includes('_') ? header.replaceAll('_', '-') : header;
+}

@@ -2,6 +2,7 @@
 
 const { inspect } = require('node:util');
 const t = require('tap');
+const { cluster } = require('xds-mesh/testing');
 const {
   allow,
   grpcService,
@@ -68,8 +69,45 @@ testBoth(
 
 t.test('a caller cannot get in by making its check too large for the service', async t => {
   const fields = { failure_mode_allow: true, with_request_body: { max_request_bytes: 2 ** 23 } };
-  const { statusOf } = await protect(t, 'server', fields);
+  const { statusOf, authorizer } = await protect(t, 'server', fields);
   t.equal(await statusOf('/', { method: 'POST', body: Buffer.alloc(2 ** 22 + 1) }), 403);
+  for (const [code, details, status] of [
+    [8, 'gRPC message exceeds maximum size 4194304: 4194305', 403],
+    [11, 'Error, decoded message length too large: found 4194305 bytes', 403],
+    [8, 'out of quota', 200],
+  ]) {
+    authorizer.answer = failing(code, details);
+    t.equal(await statusOf(), status, details);
+  }
+});
+
+t.test('nor by making such a check just before it floods the service', async t => {
+  const { statusOf, authorizer, controlPlane } = await protect(t, 'server', {
+    failure_mode_allow: true,
+  });
+  const circuit_breakers = { thresholds: [{ max_requests: 1 }] };
+  await controlPlane.push(cluster('authz', { circuit_breakers }));
+  authorizer.answer = failing(8, 'Received message larger than max');
+  t.equal(await statusOf(), 403);
+  authorizer.answer = undefined;
+  statusOf().catch(() => {});
+  await until(() => authorizer.checks.length === 2);
+  t.equal(await statusOf(), 403);
+});
+
+t.test('nor by spoiling a denial that repeats its request', async t => {
+  const fields = { failure_mode_allow: true, http_service: httpService() };
+  const { statusOf, service } = await protect(t, 'server', fields);
+  for (const [rest, status] of [
+    [`location: /login?to=${'%25'.repeat(25_000)}\r\n\r\n`, 403],
+    ['location: /login?to=\x01\r\n\r\n', 403],
+    ['content-length: 9\r\n\r\ncut', 302],
+  ]) {
+    service.handler = req => req.socket.end(`HTTP/1.1 302 Found\r\n${rest}`);
+    t.equal(await statusOf(), status);
+  }
+  service.handler = req => req.socket.destroy();
+  t.equal(await statusOf(), 200, 'a service that says nothing has failed');
 });
 
 t.test('a service has 200 ms to answer by default', async t => {

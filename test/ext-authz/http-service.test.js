@@ -98,9 +98,13 @@ testBoth('a caller cannot supply a header that the service may set', async (t, s
   });
   for (const status of [200, 503]) {
     service.handler = replying(status);
-    const { headers } = (await send('/', { headers: { 'x-user': 'admin', authorization: 'own' } }))
-      .seen;
-    t.same([headers['x-user'], headers.authorization], [undefined, 'own']);
+    const { headers } = (
+      await send('/', { headers: { 'x-user': 'admin', x_user: 'admin', authorization: 'own' } })
+    ).seen;
+    t.same(
+      [headers['x-user'], headers.x_user, headers.authorization],
+      [undefined, undefined, 'own'],
+    );
     t.ok(headers['x-request-id']);
   }
 });

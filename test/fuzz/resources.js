@@ -7,6 +7,7 @@ const { configSource, socketListener, staticCluster } = require('../support/envo
 const { SESSION, fault, sessionState, typed, wrapped } = require('../routing/filter-configs');
 const R = require('../routing/rate-limit-configs');
 const A = require('../routing/rbac-configs');
+const { GUARDS } = require('./guards');
 
 const extension = (name, fields) => typed(`envoy.extensions.${name}`, fields);
 const named = typed_config => ({ name: 'it', typed_config });
@@ -321,6 +322,7 @@ const RESOURCES = [
   ),
   typed('envoy.service.runtime.v3.Runtime', { name: 'r', layer: { a: { b: 1, c: 'd' }, e: some } }),
   ...filters.slice(0, 6).map(filter => typed('envoy.config.core.v3.TypedExtensionConfig', filter)),
+  ...GUARDS,
 ];
 
 module.exports = { RESOURCES, certificate, commonTls, upstreamTls };

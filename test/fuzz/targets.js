@@ -19,6 +19,13 @@ const { RULES } = require('../../dist/resources/profile');
 const { FieldError, Validation } = require('../../dist/resources/validation');
 const xdstp = require('../../dist/resources/xdstp');
 const { createFilterTable } = require('../../dist/filters');
+const { readGrpcAnswer } = require('../../dist/filters/ext-authz/answer');
+const { applyAnswer, refusalOf, validateEdits } = require('../../dist/filters/ext-authz/edits');
+const { KeySet } = require('../../dist/filters/jwt/key-set');
+const { outputOf } = require('../../dist/filters/jwt/provider');
+const { Token, readToken } = require('../../dist/filters/jwt/token');
+const { HeaderList } = require('../../dist/routing/http-headers');
+const { HttpRequest } = require('../../dist/routing/http-request');
 const format = require('../../dist/sources/file/format');
 const { readDiscoveryJson } = require('../../dist/sources/json-response');
 const { toWireNode } = require('../../dist/rpc/server-config');
@@ -30,6 +37,7 @@ const { outbound } = require('../../dist/wire/generated/linkerd-outbound').io.li
 const { JsonError, encodeAny, encodeJson, typeOf } = require('../../dist/wire/json');
 const linkerdWire = require('../support/linkerd/wire');
 const { BOOTSTRAPS, ENVOY, GRPC } = require('./bootstraps');
+const { ANSWERS, CLAIMS, KEY_SETS } = require('./guards');
 const { MESSAGES, ORDERS } = require('./linkerd');
 const { mutateBytes, mutateText } = require('./mutate-bytes');
 const { createJsonMutator, save } = require('./mutate-json');
@@ -135,6 +143,26 @@ const linkerd = (name, parse) => dice => {
 };
 const routesOf = found => translate({ name: ORDERS, toEndpoint: to => toEndpoint(to), ...found });
 
+function acceptToken(claims) {
+  const parts = [Buffer.from('{"alg":"ES256"}'), claims, Buffer.from('signature')];
+  const token = readToken(parts.map(part => Buffer.from(part).toString('base64url')).join('.'));
+  if (!(token instanceof Token)) throw new FieldError(token.message);
+  const claimHeaders = Object.keys(token.claims).map(name => ({ name, path: [name] }));
+  const provider = { claimHeaders, payloadInMetadata: 'a', spaceDelimitedClaims: ['scope'] };
+  return outputOf(provider, token).headers;
+}
+
+function obey(bytes) {
+  const answer = readGrpcAnswer(bytes);
+  const request = new HttpRequest('GET', 'app', '/?a=1&d', new HeaderList(['x-a', 'c']), null);
+  const result =
+    answer.kind === 'allowed'
+      ? validateEdits(answer, {}, request)
+      : refusalOf(answer.reply, 403, {});
+  if (answer.problem || typeof result === 'string') throw new FieldError(answer.problem ?? result);
+  return result.kind ? applyAnswer(result, { request, addResponseHeader() {} }) : result;
+}
+
 const TARGETS = {
   bootstrap: dice =>
     documents(
@@ -169,6 +197,19 @@ const TARGETS = {
       bytes => decodeAll(format.parseBinary(bytes)),
       isA(DocumentError, FieldError),
     ),
+  token: dice => documents(dice, CLAIMS, acceptToken, isA(FieldError)),
+  'key-set': dice =>
+    documents(
+      dice,
+      KEY_SETS,
+      bytes => new KeySet(bytes),
+      error => error instanceof DocumentError || isPlain(error),
+    ),
+  'check-response': dice => {
+    const name = 'envoy.service.auth.v3.CheckResponse';
+    const seeds = ANSWERS.map(json => encoded({ '@type': `type.googleapis.com/${name}`, ...json }));
+    return binary(dice, seeds, obey, isA(FieldError));
+  },
   'xds-target': names(['xds:///orders:80', 'xds://a/b%2Fc?z=1&y=2', 'xds:a', 'orders'], name =>
     xdstp.canonicalName(listenerNameOf(name, grpc)),
   ),

@@ -6,6 +6,7 @@ const { ClusterType, ListenerType, RouteConfigurationType, RuntimeType } = requi
 const { SecretType, XdsClient, defineResourceType, register } = require('xds-mesh');
 const { registerPolicy } = require('xds-mesh');
 const { ControlPlane, cluster, endpoints, listener, route, routes } = require('xds-mesh/testing');
+const { matching: parts, rbac } = require('../routing/rbac-configs');
 const { until } = require('../support/caller');
 const { createAuthority } = require('../support/certificates');
 const { decode, encode, startCsds } = require('../support/csds');
@@ -48,6 +49,11 @@ const filtered = filter =>
     },
   });
 const matching = match => routes('x', [route('orders', { match: { prefix: '/', ...match } })]);
+const { action, cel, extension, headerInput, is, list, tree } = parts;
+/** The dump names this condition by its path, as one that cannot be evaluated. */
+const unreadable = {
+  matcher: list([[is(extension('acme.Input'), { exact: 'a' }), action('DENY')]]),
+};
 const FlagType = defineResourceType({ typeUrl: 'type.googleapis.com/acme.Flag', decode: String });
 registerPolicy('acme.Policy', { create: () => ({ pick: ready => ready[0] }) });
 
@@ -256,6 +262,20 @@ const CASES = {
         },
       }),
     }),
+  ],
+  "what RBAC's matcher compares a header with": [
+    ListenerType,
+    filtered(
+      rbac({
+        matcher: list(
+          [
+            [is(headerInput('x-api-key'), { exact: TOKEN }), action('ALLOW')],
+            [cel({ const_expr: { string_value: TOKEN } }), action('ALLOW')],
+          ],
+          { matcher: tree(headerInput('x-api-key'), 'exact', { [TOKEN]: unreadable }) },
+        ),
+      }),
+    ),
   ],
   "a rate limit's headers and descriptors": [
     ListenerType,

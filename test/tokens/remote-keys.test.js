@@ -1,6 +1,7 @@
 'use strict';
 
 // Key sets that are fetched through a cluster.
+const { gzipSync } = require('node:zlib');
 const t = require('tap');
 const { cluster, endpoints } = require('xds-mesh/testing');
 const { until } = require('../support/caller');
@@ -14,6 +15,7 @@ const serving =
   (_, res) =>
     res.end(keySet(...issuers.map(({ jwk }) => jwk)));
 const failing = status => (_, res) => res.writeHead(status).end();
+const zipping = text => (_, res) => res.setHeader('content-encoding', 'gzip').end(gzipSync(text));
 const FETCH_FAILED = 'Jwks remote fetch is failed';
 
 /** A gateway whose keys come from the server `idp`, and are kept for 60 s of a manual clock. */
@@ -55,6 +57,12 @@ t.test('requests share one fetch, whose keys outlast an update of the Listener',
   t.match(idp.requests[0], { method: 'GET', url: '/keys?v=1', headers: { host: 'idp.example' } });
 });
 
+t.test('a set may come compressed, and with a byte order mark', async t => {
+  const { idp, answerTo } = await start(t);
+  idp.handler = zipping(`\uFEFF${keySet(first.jwk)}\r\n`);
+  t.equal(await answerTo(first.sign()), 'ok');
+});
+
 t.test('a key that is withdrawn stops vouching for its tokens once the set expires', async t => {
   const { idp, answerTo, clock } = await start(t);
   const token = first.sign();
@@ -86,6 +94,10 @@ t.test('a fetch that fails says why, and leaves the last keys in use', async t =
     [failing(503), 'has status 503'],
     [req => req.socket.destroy(), ''],
     [(_, res) => res.end('{"keys": secret'), 'is not JSON'],
+    [(_, res) => res.writeHead(301, { location: '/new' }).end(), 'redirects are not followed'],
+    [(_, res) => res.end('{"jwks_uri": "secret"}'), 'is an OpenID configuration'],
+    [(_, res) => res.end(first.publicKey.export({ type: 'spki', format: 'pem' })), 'is PEM'],
+    [zipping(keySet(second.jwk).padEnd(2 ** 20 + 1)), 'unpacks to at most 1048576'],
     [serving(), 'has no key that can verify'],
     [serving(...tooMany), 'has 101 keys, above the limit of 100'],
     [(_, res) => res.end(keySet(second.jwk).padEnd(2 ** 20 + 1)), 'over the limit of 1048576'],

@@ -4,10 +4,9 @@ import { GRPC_CODES } from '../../resources/route/retry';
 import { coversResponse } from '../../routing/retry-conditions';
 import type { Stream } from '../../routing/stream';
 import { Backoff } from '../../util/backoff';
-import { XdsError } from '../../util/errors';
 import { statusName, UNAVAILABLE } from '../../util/protocol';
 import { matchesMetadata } from '../metadata';
-import { GrpcStatusError, type HttpServiceRequest } from '../services';
+import { GrpcStatusError, type HttpServiceRequest, isProvoked } from '../services';
 import { type Answer, type Failed, readGrpcAnswer, readHttpAnswer } from './answer';
 import type { CheckConfig, GrpcService, HttpService, Retry } from './settings';
 
@@ -95,23 +94,15 @@ function ask(
 }
 
 function failureOf(error: Error): Failed {
-  const isProvoked = isCallersDoing(error);
   const problem =
     error instanceof GrpcStatusError
       ? `the call ended with ${statusName(error.code)}`
       : error.message;
-  return { kind: 'failed', problem, isProvoked };
-}
-
-/** A caller can flood the service, or make a check that cannot be sent or is too large to be read. */
-function isCallersDoing(error: Error): boolean {
-  if (error instanceof GrpcStatusError)
-    return /^RESOURCE_EXHAUSTED.*larger than max/.test(error.message);
-  return error instanceof XdsError && ['CIRCUIT_OPEN', 'REQUEST_INVALID'].includes(error.code);
+  return { kind: 'failed', problem, isProvoked: isProvoked(error) };
 }
 
 function coversError(retry: Retry | undefined, error: Error): boolean {
-  if (!retry || isCallersDoing(error)) return false;
+  if (!retry || isProvoked(error)) return false;
   const code = error instanceof GrpcStatusError ? error.code : UNAVAILABLE;
   return retry.conditions.some(
     word => GRPC_CODES.get(word) === code || (code === UNAVAILABLE && ON_LOSS.includes(word)),

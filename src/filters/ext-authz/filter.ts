@@ -1,7 +1,8 @@
 // External authorization, which asks a service about each request or each connection.
 import { booleanOf, type RuntimeValue } from '../../resources/runtime';
+import { withHyphens } from '../../routing/header-edits';
 import type { Peer } from '../../routing/request';
-import { type Body, type Refusal, type Stream } from '../../routing/stream';
+import type { Body, Refusal, Stream } from '../../routing/stream';
 import { fractionOf } from '../../routing/match';
 import { UNAVAILABLE } from '../../util/protocol';
 import type { Filter, FilterType, Forecast, Verdict } from '../filter';
@@ -223,8 +224,12 @@ class RequestAuthorizer implements Filter {
     if (service.kind !== 'http' || service.upstreamHeaders.length === 0) return removed;
     const { written } = progressOf(stream);
     stream.request.headers.removeWhere(name => {
-      const isForged = isListed(service.upstreamHeaders, name) && !NEVER_FORGED.test(name);
-      return isForged && !written.includes(name) && removed.push(name) > 0;
+      const isOurs = [name, withHyphens(name)].some(each =>
+        isListed(service.upstreamHeaders, each),
+      );
+      return (
+        isOurs && !NEVER_FORGED.test(name) && !written.includes(name) && removed.push(name) > 0
+      );
     });
     return removed;
   }

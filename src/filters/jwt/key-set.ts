@@ -81,10 +81,13 @@ function parseEntries(text: string): unknown[] {
     set = JSON.parse(text);
   } catch {
     // The parser's own message quotes the text.
-    throw new Error('is not JSON');
+    const isPem = text.trimStart().startsWith('-----BEGIN ');
+    throw new Error(isPem ? 'is PEM, and a JSON Web Key Set is needed' : 'is not JSON');
   }
-  if (!isObject(set) || !Array.isArray(set.keys)) throw new Error('has no list named "keys"');
-  return set.keys;
+  const { keys, jwks_uri: uri } = isObject(set) ? set : ({} as Record<string, unknown>);
+  if (Array.isArray(keys)) return keys;
+  if (uri) throw new Error('is an OpenID configuration, whose "jwks_uri" says where the keys are');
+  throw new Error('has no list named "keys"');
 }
 
 function importKey(jwk: unknown): Key | undefined {

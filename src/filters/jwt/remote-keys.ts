@@ -1,4 +1,5 @@
 // Key sets that are fetched through a cluster, refreshed, and kept while their server is down.
+import { gunzipSync } from 'node:zlib';
 import { LRUCache } from 'lru-cache';
 import { HeaderList } from '../../routing/http-headers';
 import type { Stream } from '../../routing/stream';
@@ -183,10 +184,23 @@ export class RemoteKeys {
 
 function keySetOf(answer: HttpServiceResponse | Error): KeySet {
   if (answer instanceof Error) throw answer;
-  if (answer.status !== 200) throw new Error(`its response has status ${answer.status}`);
+  const { status, headers, body } = answer;
+  if (status !== 200) {
+    const redirect = headers.get('location') ? ', and redirects are not followed' : '';
+    throw new Error(`its response has status ${status}${redirect}`);
+  }
   try {
-    return new KeySet(answer.body);
+    return new KeySet(headers.get('content-encoding') === 'gzip' ? unzip(body) : body);
   } catch (error) {
     throw new Error(`its response ${messageOf(error)}`);
+  }
+}
+
+/** An object store sends a file as it was uploaded, whatever the request accepts. */
+function unzip(body: Buffer): Buffer {
+  try {
+    return gunzipSync(body, { maxOutputLength: MAX_KEY_SET_BYTES });
+  } catch {
+    throw new Error(`is not gzip that unpacks to at most ${MAX_KEY_SET_BYTES} bytes`);
   }
 }

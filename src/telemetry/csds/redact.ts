@@ -15,7 +15,7 @@ const START_GROUP = 3;
 
 /** Fields, as `Message.field`, in which all text is secret. */
 const SECRET =
-  /^(HeaderValue\.value|DataSource\.inlineString|CheckSettings\.contextExtensions|(Config|Metadata)\.value|Payload\.text|TypedStruct\.value|Entry\.value|\w+\.descriptorValue|Fragment\.stringKey|\w+\.responseBody)$/;
+  /^(HeaderValue\.value|DataSource\.inlineString|CheckSettings\.contextExtensions|Constant\.stringValue|(Config|Metadata)\.value|Payload\.text|TypedStruct\.value|Entry\.value|\w+\.descriptorValue|Fragment\.stringKey|\w+\.responseBody)$/;
 /** The metadata that chooses endpoints. Any other namespace could hold anything. */
 const PUBLIC_METADATA = new Set(['envoy.lb', 'envoy.transport_socket_match']);
 /** Text that the schema knows only by name, and that names statistics or runtime keys. */
@@ -56,15 +56,38 @@ function redactMessage(type: Type, bytes: Buffer, secret: boolean, depth: number
   // In these the first field is a name, and the others say what it holds.
   const guarded = /^(Header|QueryParameter)Matcher$/.test(type.name)
     ? !isPublicHeader(textAt(frames, 1))
-    : type.name === 'CookieAttribute' && namesCredential(textAt(frames, 1));
-  return rewrite(bytes, frames, (number, body) => {
+    : type.name === 'SinglePredicate'
+      ? readsSecret(frames)
+      : type.name === 'CookieAttribute' && namesCredential(textAt(frames, 1));
+  const hasSecretKeys = type.name === 'MatcherTree' && readsSecret(frames);
+  return rewrite(bytes, frames, (number, given) => {
     const field = type.fieldsById[number];
-    if (!field) return keepNumbers(body);
+    if (!field) return keepNumbers(given);
+    const body = hasSecretKeys && field.name.endsWith('Map') ? withoutKeys(given) : given;
     const hide = secret || (guarded && number !== 1) || SECRET.test(`${type.name}.${field.name}`);
     return field.map
       ? redactEntry(field, body, hide, depth)
       : redactValue(field, body, hide, depth);
   });
+}
+
+/** Whether the input of a generic matcher is a parameter, or a header that may hold a secret. */
+function readsSecret(frames: readonly Frame[]): boolean {
+  const any = framesAt(framesAt(frames, 1), 2);
+  return (
+    /(Header|Trailer|Param)MatchInput$/.test(textAt(any, 1)) &&
+    !isPublicHeader(textAt(framesAt(any, 2), 1))
+  );
+}
+
+/** The keys of a MatchMap are numbered, so that its entries stay apart. */
+function withoutKeys(map: Buffer): Buffer {
+  let count = 0;
+  const edit = (bytes: Buffer, first: (body: Buffer) => Buffer): Buffer => {
+    const frames = framesOf(bytes);
+    return frames ? rewrite(bytes, frames, (n, body) => (n === 1 ? first(body) : body)) : EMPTY;
+  };
+  return edit(map, entry => edit(entry, () => Buffer.from(`${REDACTED} ${++count}`)));
 }
 
 function redactEntry(field: Field, bytes: Buffer, secret: boolean, depth: number): Buffer {
@@ -157,6 +180,11 @@ function framesOf(bytes: Buffer): Frame[] | undefined {
     return undefined;
   }
   return frames;
+}
+
+/** If a message comes twice, the two are merged. */
+function framesAt(frames: readonly Frame[], number: number): Frame[] {
+  return frames.flatMap(frame => (frame.number === number && framesOf(frame.body ?? EMPTY)) || []);
 }
 
 /** If a field comes twice, the last counts. */

@@ -1,5 +1,9 @@
 import { AttemptFilters } from '../../filters/runner';
-import type { HttpServiceRequest, HttpServiceResponse } from '../../filters/services';
+import {
+  type HttpServiceRequest,
+  type HttpServiceResponse,
+  UnreadableResponse,
+} from '../../filters/services';
 import { CONNECTION_HEADERS } from '../../routing/http-headers';
 import { HttpRequest } from '../../routing/http-request';
 import type { ResponseSink } from '../../routing/http-response';
@@ -30,19 +34,24 @@ export class HttpServiceClient {
     const request = new HttpRequest(method, authority, path, headers, body);
     const chunks: Buffer[] = [];
     let bytes = 0;
-    let head: Omit<HttpServiceResponse, 'body'>;
+    let head = { status: 0, headers };
+    const answer = (): void =>
+      done({ ...head, body: Buffer.concat(chunks, Math.min(bytes, maxResponseBytes)) });
     const sink: ResponseSink = {
       start: (status, headers) => (head = { status, headers }),
       data(chunk) {
         chunks.push(chunk);
         if ((bytes += chunk.length) <= maxResponseBytes) return;
-        if (call.truncates) done({ ...head, body: Buffer.concat(chunks, maxResponseBytes) });
+        if (call.truncates) answer();
         else done(new Error(`its response is over the limit of ${maxResponseBytes} bytes`));
       },
-      end: () => done({ ...head, body: Buffer.concat(chunks) }),
+      end: answer,
       // No upgrade is asked for, so a 101 is a failure before it gets here.
       upgrade: (_status, _headers, socket) => void socket.destroy(),
-      fail: ({ error }) => done(error),
+      fail({ error, status }) {
+        if (call.truncates && head.status > 200) answer();
+        else done(status === 502 ? new UnreadableResponse(error.message) : error);
+      },
     };
     // A plain request has no `x-envoy-*` header added or obeyed.
     const forwarding = unrouted(request, this.cluster, { plain: true, timeoutMs });

@@ -1,9 +1,10 @@
 // Calls from filters to the gRPC and HTTP services that they name.
-import type {
-  FilterServices,
-  GrpcServiceRequest,
-  HttpServiceRequest,
-  HttpServiceResponse,
+import {
+  type FilterServices,
+  type GrpcServiceRequest,
+  type HttpServiceRequest,
+  type HttpServiceResponse,
+  isProvoked,
 } from '../../filters/services';
 import { BOOTSTRAP_FEATURES } from '../../resources/bootstrap-features';
 import type {
@@ -151,6 +152,7 @@ class Service<Request extends { readonly timeoutMs: number }, Answer> {
     if (outcome instanceof XdsError && outcome.code === 'CIRCUIT_OPEN') {
       return this.isFailing ? new Error(outcome.message) : outcome;
     }
+    if (outcome instanceof Error && isProvoked(outcome)) return outcome;
     this.isFailing = outcome instanceof Error;
     if (!this.isFailing) this.warmAt = 0;
     return outcome;
