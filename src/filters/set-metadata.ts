@@ -61,9 +61,9 @@ function validateEntry(
   // Handlers take what is there for the claims of a verified token.
   if (namespace.startsWith('xds_mesh.')) check.reject('metadata_namespace', 'is reserved');
   if (!value) return [];
-  return [
-    { namespace, overwrites: allowOverwrite, fields: new Map(Object.entries(fromStruct(value))) },
-  ];
+  // Metadata is JSON, in which a NaN is null.
+  const json = JSON.parse(JSON.stringify(fromStruct(value))) as object;
+  return [{ namespace, overwrites: allowOverwrite, fields: new Map(Object.entries(json)) }];
 }
 
 /** As in Envoy, objects are merged, lists are joined, and any other value is replaced. */

@@ -38,16 +38,26 @@ export function coversEitherEnd({ kind }: StringMatcher | PathMatcher): boolean 
   return kind === 'exact' || kind === 'suffix' || kind === 'regex';
 }
 
-/** Finds the route that a loose router would take a request for, if its path as sent misses that. */
+/** Fastify 4 takes all that follows a semicolon for the query. */
+export function beforeSemicolon(path: string): string {
+  return path.replace(/;.*/s, '');
+}
+
+/** Finds the route that a loose router would take a request for, if it misses that as it was sent. */
 export type LooseFinder<Route> = (request: RouteRequest, chance: Chance) => Route | undefined;
 
-/** Gives undefined if no route depends on the path. */
-export function createLooseFinder<Route extends { readonly match: RouteMatch }>(
+type Matched = { readonly match: RouteMatch };
+
+const testsMethod = ({ match }: Matched): boolean =>
+  match.headers.some(({ name }) => name === ':method');
+
+/** Gives undefined if no route depends on the path or the method. */
+export function createLooseFinder<Route extends Matched>(
   routes: readonly Route[],
 ): LooseFinder<Route> | undefined {
   const isAny = ({ match: { path } }: Route): boolean =>
     path.kind === 'prefix' && ['', '/'].includes(path.value);
-  if (routes.every(isAny)) return undefined;
+  if (routes.every(isAny) && !routes.some(testsMethod)) return undefined;
   const finder = createRouteFinder(
     routes.flatMap(route =>
       spellings(foldMatcher(route.match.path)).map(path => ({
@@ -56,10 +66,22 @@ export function createLooseFinder<Route extends { readonly match: RouteMatch }>(
       })),
     ),
   );
-  return (request, chance) => {
-    const route =
-      request.isRoutedLoosely && finder.find(request, chance, foldPath(request.path))?.route;
+  function find(request: RouteRequest, chance: Chance, path: string): Route | undefined {
+    const route = finder.find(request, chance, path)?.route;
+    // Routers answer HEAD with the handler for GET. A route that names methods has said otherwise.
+    if (request.header(':method') === 'HEAD' && !(route && testsMethod(route))) {
+      const header = (name: string): unknown => (name === ':method' ? 'GET' : request.header(name));
+      const get = Object.create(request, { header: { value: header } }) as RouteRequest;
+      const forGet = finder.find(get, chance, path)?.route;
+      if (forGet && testsMethod(forGet)) return forGet;
+    }
     return route && !matchesString(route.match.path, request.path) ? route : undefined;
+  }
+  return (request, chance) => {
+    if (!request.isRoutedLoosely) return undefined;
+    const path = foldPath(request.path);
+    const route = find(request, chance, path);
+    return route ?? (path.includes(';') ? find(request, chance, beforeSemicolon(path)) : undefined);
   };
 }
 

@@ -402,6 +402,15 @@ testBoth(
   },
 );
 
+testBoth('and if the new route has other metadata that it is told of', async (t, start) => {
+  const { authorizer, statusOf } = await start(
+    { clear_route_cache: true, route_metadata_context_namespaces: ['shop'] },
+    { routes: [byTier({ metadata: { filter_metadata: { shop: { needs: 'gold' } } } }), {}] },
+  );
+  authorizer.answer = check => (check.routeMetadataContext.filterMetadata ? refuse() : GOLD);
+  t.same([await statusOf(), authorizer.checks.length], [403, 2]);
+});
+
 testBoth('a caller that leaves cancels its check', async (t, start) => {
   const { authorizer, port, app, warnings } = await start({
     grpc_service: grpcService({ timeout: '0s' }),

@@ -65,6 +65,8 @@ function contextOf(profile) {
     rules: RULES[profile],
     features: { trusted: true },
     server: 0,
+    // A trusted control plane's `local_jwks` file is otherwise read as its Listener arrives.
+    isOffline: true,
     admit: (transport, features) => admitSource(transport, bootstrap, features),
     tls: tlsScopeOf({ ...bootstrap, certificateProviders: grpc.certificateProviders }),
     serverListenerTemplate: grpc.serverListenerTemplate,

@@ -73,7 +73,7 @@ t.test('a DENY covers every spelling that the application takes for its path', a
 });
 
 t.test('a rule that asks for a token covers those spellings too', async t => {
-  const { push, statuses } = await start(t);
+  const { push, statuses, port } = await start(t);
   const keys = [await exportJWK((await generateKeyPair('ES256')).publicKey)];
   const providers = { login: { local_jwks: { inline_string: JSON.stringify({ keys }) } } };
   const requires = { provider_name: 'login' };
@@ -87,7 +87,17 @@ t.test('a rule that asks for a token covers those spellings too', async t => {
   ]) {
     await pushRules({ match, requires }, { match: { prefix: '/' } });
     t.same(await statuses(...DISGUISES, '/API/list/'), [401, 401, 401, 200]);
+    t.same(await statuses('/api/deleteUser;a/b', '/api/list;a'), [401, 200]);
   }
+  const method = exact => ({
+    prefix: '/',
+    headers: [{ name: ':method', string_match: { exact } }],
+  });
+  const head = async () => (await fetch(`http://127.0.0.1:${port}/`, { method: 'HEAD' })).status;
+  await pushRules({ match: method('GET'), requires });
+  t.equal(await head(), 401, 'HEAD reaches the handler for GET');
+  await pushRules({ match: method('GET'), requires }, { match: method('HEAD') });
+  t.equal(await head(), 200, 'unless it has a rule of its own');
   await pushRules({ match: { path: '/health' } }, { match: { prefix: '/' }, requires });
   t.same(await statuses('/health', '/HEALTH'), [200, 401], 'an open path is no wider');
 });

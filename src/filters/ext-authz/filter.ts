@@ -5,6 +5,7 @@ import type { Peer } from '../../routing/request';
 import type { Body, Refusal, Stream } from '../../routing/stream';
 import { fractionOf } from '../../routing/match';
 import { UNAVAILABLE } from '../../util/protocol';
+import { asBuffer } from '../../wire/scalars';
 import type { Filter, FilterType, Forecast, Verdict } from '../filter';
 import { draw } from '../rate-limit/settings';
 import type { Answer } from './answer';
@@ -146,7 +147,7 @@ class RequestAuthorizer implements Filter {
   }
 
   onReroute(stream: Stream): Refusal | undefined {
-    if (progresses.get(stream)?.passed.includes(this.#key)) return undefined;
+    if (progresses.get(stream)?.passed.includes(this.keyFor(stream))) return undefined;
     return isOffByMetadata(this.config, stream) ? this.whenOff(stream) : UNCHECKED;
   }
 
@@ -158,6 +159,12 @@ class RequestAuthorizer implements Filter {
     const reason = isOff ? OFF_BY_METADATA : offShare === 1 ? OFF_BY_SHARE : reasonOf(config);
     const refusal = value && { value, share: offShare };
     return { reason, refusal, isUndecided: offShare < 1 };
+  }
+
+  /** The service may go by the route's metadata too. */
+  private keyFor({ route }: Stream): string {
+    const metadata = this.config.routeMetadataNamespaces.length > 0 && route?.route.metadata;
+    return metadata ? this.#key + asBuffer(metadata).toString('latin1') : this.#key;
   }
 
   private whenOff({ env }: Stream): Refusal | undefined {
@@ -237,7 +244,7 @@ class RequestAuthorizer implements Filter {
   /** `edited` names the request headers that have changed. */
   private pass(stream: Stream, edited: readonly string[]): undefined {
     const { clearsRouteCache, routingHeaders } = this.config;
-    progressOf(stream).passed.push(this.#key);
+    progressOf(stream).passed.push(this.keyFor(stream));
     const affectsRoute = (name: string): boolean =>
       routingHeaders.length === 0 || name === ':path' || routingHeaders.includes(name);
     if (clearsRouteCache && edited.some(affectsRoute)) stream.clearRouteCache();
