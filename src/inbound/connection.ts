@@ -52,7 +52,7 @@ export type RestoredEnds = Ends & Pick<Peer, 'directAddress' | 'metadata'>;
 type Deadline = 'opening' | 'age' | 'goaway' | 'grace';
 
 /**
- * A caller may vanish, and Node 20 stops reading from one that breaks the protocol and never closes
+ * A caller may vanish, and Node may stop reading from one that breaks the protocol and never close
  * its socket. Only a PING shows either.
  */
 export const KEEPALIVE: Http2Keepalive = {
@@ -244,6 +244,7 @@ export class Connection {
 
   establishedHttp2(session: ServerHttp2Session): void {
     this.session = session;
+    feedWhileAlive(this.socket, session);
     if (session.encrypted && !this.peer.secure) {
       // The application's own credentials have secured it.
       this.socket = session.socket;
@@ -353,6 +354,17 @@ export function watchIdle(
     else onIdle();
   }
   return { touch: () => void (activeAt = clock.now()), cancel: () => timer.cancel() };
+}
+
+/**
+ * On the next tick Node gives a new session the bytes that the socket holds, and throws if the session
+ * has ended first. From Node 26 on they go a chunk at a time, so any chunk can end it.
+ */
+function feedWhileAlive(socket: Socket, session: ServerHttp2Session): void {
+  if (socket.readableLength === 0) return;
+  const read = socket.read.bind(socket);
+  socket.read = (size): unknown => (session.destroyed ? null : read(size));
+  process.nextTick(() => Reflect.deleteProperty(socket, 'read'));
 }
 
 /** Gives undefined while `start` could still be either version of HTTP. */

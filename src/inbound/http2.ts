@@ -259,19 +259,27 @@ export function guardStreams(
 ): (connection: Connection) => void {
   /** A server that does its own TLS makes a session later, on a socket that shares only addresses. */
   const arriving = new Map<string, Connection>();
+  /** Any other makes one at once. By then a caller that has reset its socket has no address. */
+  let injected: Connection | undefined;
 
   server.on('session', session => {
-    const ends = endsOf(session.socket);
-    const connection = ends && arriving.get(keyOf(ends));
+    const ends = injected ? undefined : endsOf(session.socket);
+    const connection = ends ? arriving.get(keyOf(ends)) : injected;
     if (connection?.awaited) guardSession(connection, session, serve);
     else session.destroy();
   });
 
   return connection => {
+    injected = connection;
+    try {
+      server.emit('connection', forHttp2(connection.socket));
+    } finally {
+      injected = undefined;
+    }
+    if (!connection.awaited) return;
     const key = keyOf(connection.ends);
     arriving.set(key, connection);
     connection.onClose(() => arriving.get(key) === connection && arriving.delete(key));
-    server.emit('connection', forHttp2(connection.socket));
   };
 }
 

@@ -6,10 +6,11 @@ const http2 = require('node:http2');
 const https = require('node:https');
 const net = require('node:net');
 const { text } = require('node:stream/consumers');
+const { setImmediate: turn } = require('node:timers/promises');
 const tls = require('node:tls');
 const t = require('tap');
 const { WebSocket, WebSocketServer } = require('ws');
-const { getJwtClaims, getPeerIdentity, serve, XdsServer } = require('xds-mesh');
+const { getJwtClaims, getPeerIdentity, registerFilter, serve, XdsServer } = require('xds-mesh');
 const { ca } = require('../security/support');
 const { until } = require('../support/caller');
 const S = require('../support/sidecar');
@@ -384,4 +385,42 @@ t.test('serve says what it needs of a server that it cannot guard', async t => {
   });
   t.teardown(() => own.forceShutdown());
   await refuses(own, /XdsServer binds its own/);
+});
+
+t.test('an HTTP/2 session that ends before its first bytes are read harms nothing', async t => {
+  const asked = [];
+  registerFilter('test.requests.Gate', {
+    sides: ['network'],
+    onRequest: () => new Promise(resolve => asked.push(resolve)),
+  });
+  const gate = {
+    name: 'gate',
+    typed_config: {
+      '@type': 'type.googleapis.com/xds.type.v3.TypedStruct',
+      type_url: 'type.googleapis.com/test.requests.Gate',
+    },
+  };
+  const preface = Buffer.from('PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0', 'latin1');
+  const goaway = Buffer.from([0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1]);
+  for (const server of [http.createServer(), http2.createServer()]) {
+    const { push, port } = await S.startSidecar(t, { server });
+    await push({ filter_chains: [{ filters: [gate, S.manager()], ...mutual }] });
+    for (const isReset of [false, true]) {
+      const tcp = net.connect({ host: '127.0.0.1', port, noDelay: true }).on('error', () => {});
+      const socket = tls.connect({ socket: tcp, ...S.callerTls('web', { ALPNProtocols: ['h2'] }) });
+      const closed = new Promise(resolve => socket.on('error', () => {}).once('close', resolve));
+      const pass = await until(() => asked.pop());
+      // The turns let the server read each as a chunk of its own.
+      for (const chunk of [Buffer.concat([preface, goaway]), goaway, goaway]) {
+        await new Promise(resolve => socket.write(chunk, resolve));
+        await turn();
+        await turn();
+      }
+      if (isReset) tcp.resetAndDestroy();
+      pass();
+      socket.resume();
+      await closed;
+    }
+  }
+  t.pass('nothing was thrown');
 });
