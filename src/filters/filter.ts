@@ -3,7 +3,7 @@ import type { FilterParser } from '../resources/listener/http-filters';
 import type { Role } from '../resources/model/listener';
 import type { RouteRequest } from '../routing/request';
 import type { Refusal, Stream, StreamResponse } from '../routing/stream';
-import type { RuntimeSnapshot } from '../util/environment';
+import type { Environment, RuntimeSnapshot } from '../util/environment';
 
 /** One kind of filter. With an entry in ./index.ts, it runs on every adapter of its sides. */
 export interface FilterType<Config = unknown> extends FilterParser<Config> {
@@ -15,6 +15,8 @@ export interface FilterType<Config = unknown> extends FilterParser<Config> {
    * would do nothing.
    */
   create(config: Config, context: FilterContext<Config>): Filter | undefined;
+  /** Starts work that requests will need, as a Listener reaches a served port. */
+  prepare?(inChain: Config, env: Environment): void;
   /** What must still be done to a caller's request on a route for which the filter is disabled. */
   whenDisabled?(inChain: Config): Filter | undefined;
 }

@@ -66,6 +66,9 @@ function validatePattern(
   const { doubleMatch, stringMatch, boolMatch, presentMatch, listMatch, orMatch } = message;
   if (message.nullMatch) return { kind: 'equal', value: null };
   if (boolMatch != null) return { kind: 'equal', value: boolMatch };
+  if ([doubleMatch?.exact, doubleMatch?.range?.start, doubleMatch?.range?.end].includes(NaN)) {
+    check.reject('double_match', 'has a NaN, which nothing would match');
+  }
   if (doubleMatch?.exact != null) return { kind: 'equal', value: doubleMatch.exact };
   if (doubleMatch?.range) return { kind: 'range', ...doubleMatch.range };
   if (stringMatch) {

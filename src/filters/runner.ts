@@ -24,7 +24,7 @@ import { UNAVAILABLE } from '../util/protocol';
 import { quote } from '../util/text';
 import type { Filter, FilterType, Verdict } from './filter';
 import { findFilter } from './index';
-import type { FilterServices } from './services';
+import { type FilterServices, servicesOf } from './services';
 
 export interface ActiveFilter {
   readonly name: string;
@@ -102,12 +102,27 @@ function createFilter(
   );
 }
 
+/** Lets the filters of a Listener that has just reached a served port begin their work. */
+export function prepareFilters(chain: readonly HttpFilter[], env: Environment): void {
+  for (const { type, config } of chain) if (config) findFilter(type)?.prepare?.(config, env);
+}
+
 export function refusing(refuse: () => Refusal): Filter {
   return { onRequest: refuse, onReroute: refuse, guardsRoute: true };
 }
 
 function guardsRoute({ judgesCallers, filter }: ActiveFilter): boolean {
   return judgesCallers === true || filter.guardsRoute === true;
+}
+
+/** It waits its turn among the new route's filters, since it may read what those ahead of it leave. */
+function judgingAgain(filter: Filter): Filter {
+  return {
+    onRequest(stream) {
+      const refusal = filter.onReroute?.(stream);
+      return refusal?.canJudgeAgain ? filter.onRequest?.(stream) : refusal;
+    },
+  };
 }
 
 function undoAll(undos: (() => void)[] | undefined): void {
@@ -163,8 +178,7 @@ export class FilterRunner implements Stream {
   }
 
   get services(): FilterServices {
-    if (!this.env.remote) throw new Error('this client calls no services');
-    return this.env.remote() as FilterServices;
+    return servicesOf(this.env);
   }
 
   body(limit: number): Promise<Body> {
@@ -219,8 +233,8 @@ export class FilterRunner implements Stream {
   start(from = 0): Verdict {
     for (let i = from; !this.outcome; i++) {
       try {
-        const refusal = this.isRouteStale ? this.followRematch(i) : undefined;
-        if (refusal || i >= this.filters.length) return refusal;
+        if (this.isRouteStale) this.followRematch(i);
+        if (i >= this.filters.length) return undefined;
         this.position = i;
         const verdict = this.filters[i]?.filter.onRequest?.(this);
         if (!verdict) continue;
@@ -297,28 +311,28 @@ export class FilterRunner implements Stream {
   }
 
   /** `passed` filters have let the request through. They stay, to see its response. */
-  private followRematch(passed: number): Refusal | undefined {
+  private followRematch(passed: number): void {
     this.isRouteStale = false;
     const before = this.route?.filters;
     this.route = this.rematch();
     // With no route the old filters carry on, so that a caller whom they deny learns nothing.
-    if (!this.route || this.route.filters === before) return undefined;
+    if (!this.route || this.route.filters === before) return;
     undoAll(this.metadataUndos);
     const ran = this.filters.slice(0, passed);
     const reached = Math.max(...ran.map(({ index = 0 }) => index));
     const pending: ActiveFilter[] = [];
     // Envoy never goes back, which lets a request skip the authorization of the route it ends on.
     for (const next of this.route.filters) {
-      if (ran.every(({ index }) => index !== next.index)) {
+      const place = ran.findIndex(({ index }) => index === next.index);
+      if (place < 0) {
         if ((next.index ?? 0) > reached || guardsRoute(next)) pending.push(next);
       } else if (guardsRoute(next)) {
-        const refusal = next.filter.onReroute?.(this);
-        if (refusal?.canJudgeAgain) pending.push(next);
-        else if (refusal) return refusal;
+        // It sees the response once, with the new route's settings.
+        ran[place] = next;
+        pending.push({ ...next, filter: judgingAgain(next.filter) });
       }
     }
     this.setFilters([...ran, ...pending]);
-    return undefined;
   }
 
   private setFilters(filters: readonly ActiveFilter[]): void {

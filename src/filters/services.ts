@@ -1,6 +1,7 @@
 // How a filter calls out, by gRPC or HTTP. src/upstream/services has the implementation.
 import type { ConfigSource } from '../resources/model/config-source';
 import type { HeaderList } from '../routing/http-headers';
+import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 
 /**
@@ -22,6 +23,11 @@ export interface FilterServices {
     request: HttpServiceRequest,
     done: (answer: HttpServiceResponse | Error) => void,
   ): () => void;
+}
+
+export function servicesOf(env: Environment): FilterServices {
+  if (!env.remote) throw new Error('this client calls no services');
+  return env.remote() as FilterServices;
 }
 
 /** Its message quotes the service's own words. */

@@ -1,10 +1,12 @@
 // A port that takes its filter chains from an xDS Listener, and follows that Listener as it changes.
+import { prepareFilters } from '../filters/runner';
 import { formatAddress } from '../resources/address';
 import type { Inspected } from '../resources/model/listener';
 import { keepTcpAlive } from '../security/tcp';
 import { XdsError } from '../util/errors';
 import { listSome, quote } from '../util/text';
 import { ChainGuard } from './chain-guard';
+import { chainsForPort } from './chain-match';
 import { type ListenerServices, ListenerVersion, type LiveChain } from './chains';
 import type { Connection } from './connection';
 import { type FoundListener, type ListenerWatch, watchListener } from './find-listener';
@@ -210,6 +212,9 @@ export class ListenerPort {
     if (socket !== (this.warming ?? this.serving)?.listener) {
       const { warming, number, application, client, changed } = this;
       this.warming = new ListenerVersion(socket, number, application.kind, client, changed);
+      for (const { http } of chainsForPort(socket, number)) {
+        if (http) prepareFilters(http.filters, client.env);
+      }
       warming?.release();
       if (this.serving) this.serving.superseded = true;
       else this.failure = undefined;

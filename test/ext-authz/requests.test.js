@@ -2,6 +2,7 @@
 
 const http = require('node:http');
 const t = require('tap');
+const { registerFilter } = require('xds-mesh');
 const {
   allow,
   extAuthz,
@@ -15,6 +16,7 @@ const {
 } = require('../support/authorizer');
 const { until } = require('../support/caller');
 const { RBAC, typed } = require('../support/gateway');
+const { bearer, createIssuer, jwtFilter } = require('../support/tokens');
 const { protect, testBoth } = require('./protected');
 
 const post = (body, headers) => ({ method: 'POST', body, headers });
@@ -402,7 +404,46 @@ testBoth(
   },
 );
 
-testBoth('and if the new route has other metadata that it is told of', async (t, start) => {
+registerFilter('test.authz.Mark', {
+  onRequest() {},
+  onResponse: ({ headers }, { mark }) => headers.append('x-mark', mark),
+});
+
+testBoth(
+  "a filter that judges both routes sees the response once, as the new one's",
+  async (t, start) => {
+    const mark = mark =>
+      typed('xds.type.v3.TypedStruct', {
+        type_url: 'type.googleapis.com/test.authz.Mark',
+        value: { mark },
+      });
+    const { authorizer, send } = await start(
+      { clear_route_cache: true },
+      {
+        before: [{ name: 'mark', typed_config: mark('old') }],
+        routes: [byTier({ typed_per_filter_config: { mark: mark('new') } }), {}],
+      },
+    );
+    authorizer.answer = GOLD;
+    t.equal((await send()).headers['x-mark'], 'new');
+  },
+);
+
+testBoth('a path that the service moves a request to needs its token', async (t, start) => {
+  const issuer = createIssuer();
+  const rules = [{ match: { prefix: '/admin' }, requires: { provider_name: 'shop' } }];
+  const { authorizer, statusOf } = await start(
+    { clear_route_cache: true },
+    {
+      before: [jwtFilter({ shop: issuer.provider() }, { rules })],
+      routes: [{ match: { prefix: '/admin' } }, {}],
+    },
+  );
+  authorizer.answer = allow({ headers: [option(':path', '/admin')] });
+  t.same([await statusOf(), await statusOf('/', { headers: bearer(issuer.sign()) })], [401, 200]);
+});
+
+testBoth('the service is asked again if the new route has other metadata', async (t, start) => {
   const { authorizer, statusOf } = await start(
     { clear_route_cache: true, route_metadata_context_namespaces: ['shop'] },
     { routes: [byTier({ metadata: { filter_metadata: { shop: { needs: 'gold' } } } }), {}] },

@@ -89,6 +89,7 @@ t.test('a matcher that is invalid is rejected, and one that we lack fails closed
       /cidr_ranges\[0\] is "a\/8", not an IP range/,
       list([[matching.inRanges(headerInput('a'), cidr('a', 8))]]),
     ],
+    [/has a NaN/, list([[matching.hasMetadata('a', ['b'], { double_match: { exact: 'NaN' } })]])],
     [/path needs at least one/, list([[matching.hasMetadata('a', [], { bool_match: true })]])],
   ]) {
     t.match(await rejection(matcher), pattern);

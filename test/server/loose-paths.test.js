@@ -52,8 +52,8 @@ t.test('a DENY covers every spelling that the application takes for its path', a
     for (const filter of forms) {
       await push({ filters: [filter] });
       t.same(
-        await statuses(...DISGUISES, '/api//deleteUser', '/API/list/'),
-        [403, 403, 403, 403, 200],
+        await statuses(...DISGUISES, '/api//deleteUser', '/api/deleteUser;a/b', '/API/list/'),
+        [403, 403, 403, 403, 403, 200],
         JSON.stringify(permission),
       );
     }

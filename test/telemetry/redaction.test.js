@@ -49,7 +49,11 @@ const filtered = filter =>
     },
   });
 const matching = match => routes('x', [route('orders', { match: { prefix: '/', ...match } })]);
-const { action, cel, headerInput, is, list, tree } = parts;
+const { action, cel, extension, headerInput, is, list, tree } = parts;
+/** The dump names this condition by its path, as one that cannot be evaluated. */
+const unreadable = {
+  matcher: list([[is(extension('acme.Input'), { exact: 'a' }), action('DENY')]]),
+};
 const FlagType = defineResourceType({ typeUrl: 'type.googleapis.com/acme.Flag', decode: String });
 registerPolicy('acme.Policy', { create: () => ({ pick: ready => ready[0] }) });
 
@@ -268,7 +272,7 @@ const CASES = {
             [is(headerInput('x-api-key'), { exact: TOKEN }), action('ALLOW')],
             [cel({ const_expr: { string_value: TOKEN } }), action('ALLOW')],
           ],
-          { matcher: tree(headerInput('x-api-key'), 'exact', { [TOKEN]: action('DENY') }) },
+          { matcher: tree(headerInput('x-api-key'), 'exact', { [TOKEN]: unreadable }) },
         ),
       }),
     ),

@@ -4,6 +4,7 @@
 // where a comment says otherwise.
 const t = require('tap');
 const { route, routes } = require('xds-mesh/testing');
+const { deny, metadata, policy, rbac } = require('../routing/rbac-configs');
 const { startGateway } = require('../support/gateway');
 const tokens = require('../support/tokens');
 
@@ -15,6 +16,7 @@ const PROVIDERS = {
   b: b.provider({ from_headers: [{ name: 'x-token' }] }),
   c: c.provider({ audiences: ['own'] }),
 };
+const NAMESPACE = 'envoy.filters.http.jwt_authn';
 const forgedA = createIssuer('a').sign();
 const REQUESTS = {
   nothing: {},
@@ -168,10 +170,58 @@ t.test('a claim may choose the route, whose own requirement then holds too', asy
   t.equal((await as('eve')).seen.headers['x-a'], 'eve', 'the header is written once');
   // Envoy checks the first route's requirement alone, and believes a forged header's route.
   t.equal((await as('bob')).body, 'Jwt is missing');
-  t.equal((await as('bob', { 'x-token': b.sign() })).status, 500, 'it cannot wait for a signature');
+  t.equal((await as('bob', { 'x-token': b.sign() })).body, 'for bob');
+  t.equal((await as('bob', { 'x-token': createIssuer('b').sign() })).status, 401);
 
   const unmoved = await start(t, { requirement_map }, list);
   t.ok((await unmoved.send('/', { headers: REQUESTS.a })).seen, 'without clear_route_cache');
   const forged = { ...bearer(a.sign({ sub: 'mallory' })), 'x-a': 'ann' };
   t.equal((await unmoved.send('/', { headers: forged })).seen.headers['x-a'], 'mallory');
+});
+
+t.test("the new route's policy sees the claims that the new route's provider finds", async t => {
+  const fields = {
+    claim_to_headers: [{ header_name: 'x-a', claim_name: 'sub' }],
+    forward: true,
+    clear_route_cache: true,
+  };
+  const providers = {
+    first: a.provider(fields),
+    same: a.provider({ ...fields, payload_in_metadata: 'same' }),
+    other: b.provider({ from_headers: [{ name: 'x-token' }], payload_in_metadata: 'other' }),
+  };
+  const requirement_map = { all: allOf('same', 'other') };
+  const isBanned = key => metadata(NAMESPACE, [key, 'banned'], { bool_match: true });
+  const rules = deny({ banned: policy(undefined, ['same', 'other'].map(isBanned)) });
+  const moved = routeWith('/', { requirement_name: 'all' }, [{ name: 'x-a', present_match: true }]);
+  // This filter has the request matched again only after the policy has first seen it.
+  const last = { from_headers: [{ name: 'x-last' }], payload_in_metadata: 'last' };
+  const late = jwtFilter({ c: c.provider({ ...last, clear_route_cache: true }) });
+  for (const isLate of [false, true]) {
+    providers.first.clear_route_cache = !isLate;
+    const filters = [jwtFilter(providers, { requirement_map }), rbac({ rules })];
+    if (isLate) filters.push({ ...late, name: 'late' });
+    const table = routes('edge', [moved, route('edge')]);
+    const { send } = await startGateway(t, { filters }, { routes: table });
+    const as = (same, other) =>
+      send('/', {
+        headers: { ...bearer(a.sign(same)), 'x-token': b.sign(other), 'x-last': c.sign() },
+      });
+    t.equal((await as()).seen.headers['x-a'], 'ann');
+    t.equal((await as({ banned: true })).status, 403);
+    t.equal((await as({}, { banned: true })).status, 403);
+  }
+});
+
+t.test('a long query or token is read once, however many providers look at it', async t => {
+  const names = Array.from({ length: 500 }, (_, n) => `p${n}`);
+  const providers = Object.fromEntries(names.map(issuer => [issuer, a.provider({ issuer })]));
+  const filters = [jwtFilter(providers, { requires: anyOf(...names) })];
+  const { statusOf } = await startGateway(t, { filters });
+  await statusOf('/');
+  const since = process.cpuUsage();
+  t.equal(await statusOf(`/?${'%&'.repeat(7000)}`), 401);
+  const headers = bearer(a.sign({ lists: Array(3500).fill([]), jti: 1 }));
+  t.equal(await statusOf('/', { headers }), 401);
+  t.ok(process.cpuUsage(since).user < 250_000);
 });

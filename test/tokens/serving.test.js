@@ -4,33 +4,36 @@
 const http = require('node:http');
 const t = require('tap');
 const { ClusterType, getJwtClaims, registerFilter, serve } = require('xds-mesh');
-const { route, routes, serverListener } = require('xds-mesh/testing');
+const { cluster, endpoints, route, routes, serverListener } = require('xds-mesh/testing');
+const { until } = require('../support/caller');
 const { request, typed } = require('../support/gateway');
+const { startHttpBackend } = require('../support/http');
 const { startMesh } = require('../support/mesh');
-const { allOf, bearer, createIssuer, jwtFilter } = require('../support/tokens');
+const { allOf, bearer, createIssuer, jwtFilter, keySet } = require('../support/tokens');
 
 const [user, service] = ['user', 'service'].map(name => createIssuer(name));
 const PROVIDERS = {
   user: user.provider({ claim_to_headers: [{ header_name: 'x-user', claim_name: 'sub' }] }),
   service: service.provider({ from_headers: [{ name: 'x-service' }] }),
 };
+const ROUTES = routes('inbound', [route('application')]);
 
 /** `seen` has each request that reached the application. */
-async function start(t, filters) {
+async function start(t, filters, table = ROUTES) {
   const { controlPlane, xds } = await startMesh(t);
   const seen = [];
   const server = http.createServer((req, res) => res.end(String(seen.push(req))));
   const served = await serve(xds, server, { host: '127.0.0.1', port: 0, listener: 'inbound' });
   t.teardown(() => served.close({ graceMs: 0 }));
-  const settings = { name: 'inbound', filters, routes: routes('inbound', [route('application')]) };
+  const settings = { name: 'inbound', filters, routes: table };
   await controlPlane.push(serverListener(`127.0.0.1:${served.port}`, settings));
   await served.ready();
   return {
     seen,
     controlPlane,
     send: (path, headers) => request(served.port, path, { headers }),
-    explain: options =>
-      xds.explain(String(served.port), { method: 'GET', listener: 'inbound', ...options }),
+    explain: (options, port = served.port) =>
+      xds.explain(String(port), { method: 'GET', listener: 'inbound', ...options }),
   };
 }
 
@@ -104,9 +107,12 @@ t.test('`explain` says what the filter makes of a caller, and fetches no keys', 
     audiences: ['api'],
     remote_jwks: { http_uri, async_fetch: {} },
   };
-  const { explain, controlPlane } = await start(t, [jwtFilter({ user: provider })]);
+  const { explain, controlPlane } = await start(t, []);
+  const settings = { name: 'other', filters: [jwtFilter({ user: provider })], routes: ROUTES };
+  await controlPlane.push(serverListener('127.0.0.1:9', settings));
   const forecast = async options => {
-    const [{ verdict, reason }] = (await explain(options)).served.filters;
+    const [{ verdict, reason }] = (await explain({ ...options, listener: 'other' }, '9')).served
+      .filters;
     return `${verdict}: ${reason}`;
   };
   const as = claims => forecast({ caller: { claims } });
@@ -116,4 +122,24 @@ t.test('`explain` says what the filter makes of a caller, and fetches no keys', 
   const headers = bearer(user.sign({ aud: 'api' }));
   t.match(await forecast({ caller: {}, headers }), /^undecided: .*if the signature is good/);
   t.notOk(controlPlane.subscriptions(ClusterType).includes('idp'));
+});
+
+t.test('`explain` keeps a token that was removed before the route changed', async t => {
+  const headers = [{ name: 'x-user', present_match: true }];
+  const table = routes('inbound', [route('a', { match: { prefix: '/', headers } }), route('b')]);
+  const filter = jwtFilter({ user: { ...PROVIDERS.user, clear_route_cache: true } });
+  const { explain, send } = await start(t, [filter], table);
+  const sent = bearer(user.sign());
+  t.equal((await send('/', sent)).status, 200);
+  t.notOk((await explain({ caller: {}, headers: sent })).broken);
+});
+
+t.test('`async_fetch` gets the keys when the Listener arrives', async t => {
+  const idp = await startHttpBackend(t, 'idp', (_, res) => res.end(keySet(user.jwk)));
+  const http_uri = { uri: 'http://idp/keys', cluster: 'idp', timeout: '5s' };
+  const provider = { remote_jwks: { http_uri, async_fetch: {} } };
+  const { send, controlPlane } = await start(t, [jwtFilter({ user: provider })]);
+  await controlPlane.push(cluster('idp'), endpoints('idp', [idp]));
+  await until(() => idp.requests.length === 1);
+  t.same([(await send('/', bearer(user.sign()))).status, idp.requests.length], [200, 1]);
 });

@@ -1,6 +1,7 @@
 // Envoy's jwt_authn filter, on a server and on a gateway.
 import { isDeepStrictEqual } from 'node:util';
 import { NONE } from '../../resources/validation';
+import { withHyphens } from '../../routing/header-edits';
 import { createLooseFinder, type LooseFinder } from '../../routing/loose-path';
 import { createRouteFinder, type RouteFinder } from '../../routing/route-index';
 import {
@@ -12,6 +13,7 @@ import {
   type StreamRequest,
   VERIFIED_CLAIMS,
 } from '../../routing/stream';
+import type { Environment } from '../../util/environment';
 import { listSome, quote } from '../../util/text';
 import type { Filter, FilterType, Forecast, Verdict } from '../filter';
 import { AUDIENCE_NOT_ALLOWED, type Failure, MISSING } from './failures';
@@ -28,7 +30,7 @@ import {
   validateJwtConfig,
   validateJwtOverride,
 } from './validate';
-import { type Accepted, ForecastVerifier, Providers, RerouteVerifier, Verifier } from './verifier';
+import { type Accepted, ForecastVerifier, Providers, Verifier } from './verifier';
 
 const PACKAGE = 'envoy.extensions.filters.http.jwt_authn.v3';
 /** Envoy uses it whatever the filter is named. */
@@ -53,6 +55,9 @@ export const jwtAuthn: FilterType<JwtConfig | JwtOverride> = {
       authenticatorOf(inChain),
       'providers' in config ? undefined : config,
     );
+  },
+  prepare(inChain, env) {
+    if ('providers' in inChain) authenticatorOf(inChain).start(env);
   },
   whenDisabled(inChain) {
     if (!('providers' in inChain)) return undefined;
@@ -112,13 +117,13 @@ class Authenticator {
     this.isWritten = names.size > 0 ? isWritten : undefined;
   }
 
-  /** Starts the fetches that `async_fetch` asks for. No sooner does a filter have a way to call out. */
-  start(stream: Stream): void {
+  /** Starts the fetches that `async_fetch` asks for, unless it has already. */
+  start(env: Environment): void {
     if (this.hasStarted) return;
     this.hasStarted = true;
     for (const { keys } of this.providers.all) {
       if (keys instanceof KeySet || !keys.fetchesAhead) continue;
-      this.providers.keysFrom(keys, stream).refresh(keys);
+      this.providers.keysFrom(keys, env).refresh(keys);
     }
   }
 
@@ -147,10 +152,13 @@ class Authenticator {
   apply(stream: Stream, accepted: readonly Accepted[], failures?: JsonObject): void {
     const { request, metadata } = stream;
     const before = metadata.get(NAMESPACE) as JsonObject | undefined;
+    const isRerouted = before && metadata.has(this.ownNamespace);
     let entries = before ? { ...this.blankMetadata, ...before } : this.blankMetadata;
     if (failures) entries = { ...entries, ...failures };
     for (const { provider, location, output } of accepted) {
       for (const [name, value] of output.headers) {
+        // Another provider may have written it, on the request's former route.
+        if (isRerouted && request.headers.all(name).includes(value)) continue;
         if (!request.isCall || fitsMetadata(name, value)) request.headers.add(name, value);
       }
       removeToken(location, provider.forward, request);
@@ -168,6 +176,8 @@ class Authenticator {
 /** How a request got through, in case it is routed again. */
 interface Admission {
   readonly override: JwtOverride | undefined;
+  readonly path: string;
+  readonly requirement: Requirement;
   readonly accepted: readonly Accepted[];
 }
 
@@ -184,56 +194,40 @@ class JwtFilter implements Filter {
 
   onRequest(stream: Stream): Verdict {
     const { authenticator } = this;
-    authenticator.start(stream);
-    authenticator.removeForgeries(stream);
-    const requirement = this.requirementFor(stream);
+    authenticator.start(stream.env);
+    const earlier = this.admissionOf(stream);
+    const requirement = this.begin(stream, earlier);
     if (!('kind' in requirement)) return requirement;
-    return this.enforce(requirement, new Verifier(authenticator.providers, stream), stream);
+    const verifier = new Verifier(authenticator.providers, stream, earlier?.accepted ?? NONE);
+    return this.enforce(requirement, verifier, stream);
   }
 
   onReroute(stream: Stream): Refusal | undefined {
-    const { authenticator, override } = this;
-    const earlier = stream.metadata.get(this.authenticator.ownNamespace) as Admission | undefined;
-    const isSame =
-      !earlier?.override === !override &&
-      earlier?.override?.requirementName === override?.requirementName;
-    if (earlier && isSame) return undefined;
-    if (!earlier) authenticator.removeForgeries(stream);
-    const requirement = this.requirementFor(stream);
+    const earlier = this.admissionOf(stream);
+    if (earlier && this.stillHolds(earlier, stream)) return undefined;
+    const requirement = this.begin(stream, earlier);
     if (!('kind' in requirement)) return requirement;
-    const known = earlier?.accepted ?? NONE;
-    const verifier = new RerouteVerifier(authenticator.providers, stream, known);
-    const failure = verifier.judge(requirement) as Failure | undefined;
-    if (failure && verifier.isInDoubt) {
-      return this.cannotRun('the request has moved to a route that needs a token not yet verified');
+    const verifier = new Verifier(this.authenticator.providers, stream, earlier?.accepted ?? NONE);
+    const judgement = verifier.judge(requirement);
+    if (!(judgement instanceof Promise)) {
+      return this.conclude(requirement, judgement, verifier, stream);
     }
-    // A token that was accepted before has had its headers written already.
-    const added = verifier.accepted.filter(
-      ({ token, output }) =>
-        !known.some(
-          old => old.token === token && String(old.output.headers) === String(output.headers),
-        ),
-    );
-    authenticator.apply(stream, added, verifier.failures);
-    stream.metadata.set(this.authenticator.ownNamespace, {
-      override,
-      accepted: [...known, ...added],
-    });
-    return failure && this.refuse(failure, stream.request);
+    const problem = 'the request has moved to a route that needs a token not yet verified';
+    return { ...this.cannotRun(problem), canJudgeAgain: true };
   }
 
   foresee(stream: Stream): Forecast {
-    const { authenticator } = this;
-    authenticator.removeForgeries(stream);
-    const requirement = this.requirementFor(stream);
+    const earlier = this.admissionOf(stream);
+    const requirement = this.begin(stream, earlier);
     if (!('kind' in requirement)) {
       return { refusal: { value: requirement, share: 1 }, reason: requirement.message };
     }
     const claims = stream.metadata.get(ASSUMED_CLAIMS);
     const assumed = claims ? assumeToken(claims) : undefined;
-    const verifier = new ForecastVerifier(authenticator.providers, stream, assumed);
+    const { providers } = this.authenticator;
+    const verifier = new ForecastVerifier(providers, stream, earlier?.accepted ?? NONE, assumed);
     const failure = verifier.judge(requirement) as Failure | undefined;
-    const value = this.conclude(failure, verifier, stream);
+    const value = this.conclude(requirement, failure, verifier, stream);
     if (value) {
       const reason = `it needs ${describe(requirement)}, and the answer is ${quote(failure?.message ?? '')}`;
       return { refusal: { value, share: 1 }, reason };
@@ -247,8 +241,21 @@ class JwtFilter implements Filter {
       : { reason: `${reason} if the signature is good`, isUndecided: true };
   }
 
-  private requirementFor(stream: Stream): Requirement | Refusal {
+  private admissionOf({ metadata }: Stream): Admission | undefined {
+    return metadata.get(this.authenticator.ownNamespace) as Admission | undefined;
+  }
+
+  /** The rules are not tried again for the same path, since one may test for a token that has gone. */
+  private stillHolds({ override, path }: Admission, { request }: Stream): boolean {
+    if (!override || !this.override) return override === this.override && path === request.path;
+    return override.requirementName === this.override.requirementName;
+  }
+
+  /** Removes forged headers from a request that is new to the filter, and says what it needs. */
+  private begin(stream: Stream, earlier: Admission | undefined): Requirement | Refusal {
     const { config, override } = this;
+    if (!earlier) this.authenticator.removeForgeries(stream);
+    else if (this.stillHolds(earlier, stream)) return earlier.requirement;
     if (config.bypassesPreflight && isPreflight(stream.request)) return NOTHING;
     const name = override?.requirementName;
     let demand: Demand | undefined = NOTHING;
@@ -262,20 +269,27 @@ class JwtFilter implements Filter {
 
   private enforce(requirement: Requirement, verifier: Verifier, stream: Stream): Verdict {
     const judgement = verifier.judge(requirement);
-    if (!(judgement instanceof Promise)) return this.conclude(judgement, verifier, stream);
+    if (!(judgement instanceof Promise))
+      return this.conclude(requirement, judgement, verifier, stream);
     return judgement.then(() =>
       stream.outcome ? undefined : this.enforce(requirement, verifier, stream),
     );
   }
 
   private conclude(
+    requirement: Requirement,
     failure: Failure | undefined,
-    { accepted, failures }: Verifier,
+    { accepted: all, earlier, failures }: Verifier,
     stream: Stream,
   ): Refusal | undefined {
-    const refusal = failure && this.refuse(failure, stream.request);
-    this.authenticator.apply(stream, accepted, failures);
-    stream.metadata.set(this.authenticator.ownNamespace, { override: this.override, accepted });
+    const { authenticator, override } = this;
+    const { request } = stream;
+    const refusal = failure && this.refuse(failure, request);
+    const added = earlier.length > 0 ? all.filter(each => !isAmong(earlier, each)) : all;
+    authenticator.apply(stream, added, failures);
+    const accepted = earlier.length > 0 ? [...earlier, ...added] : added;
+    const admission: Admission = { override, path: request.path, requirement, accepted };
+    stream.metadata.set(authenticator.ownNamespace, admission);
     return refusal;
   }
 
@@ -301,9 +315,8 @@ class JwtFilter implements Filter {
   }
 }
 
-/** CGI, and the frameworks that follow it, read `x_user` and `x-user` as one header. */
-function withHyphens(header: string): string {
-  return header.includes('_') ? header.replaceAll('_', '-') : header;
+function isAmong(known: readonly Accepted[], { provider, token }: Accepted): boolean {
+  return known.some(old => old.provider === provider && old.token.reveal() === token.reveal());
 }
 
 function isPreflight(request: StreamRequest): boolean {

@@ -50,8 +50,14 @@ function findParameter(name: string, search: string): readonly string[] {
   return pair === undefined ? NONE : [unescape(pair.replace(/^[^=]*=?/, ''))];
 }
 
+/** `unescape` throws and catches for each malformed escape, which a long query could make costly. */
 function isParameter(pair: string, name: string): boolean {
-  return unescape(pair.replace(/=.*/s, '')) === name;
+  const key = pair.replace(/=.*/s, '');
+  if (!key.includes('%')) return key === name;
+  const bytes = key.replace(/%([\da-f]{2})/gi, (_, hex: string) =>
+    String.fromCharCode(parseInt(hex, 16)),
+  );
+  return Buffer.from(bytes, 'latin1').toString() === name;
 }
 
 function findCookie(name: string, lines: readonly string[]): readonly string[] {

@@ -2,13 +2,12 @@
 import { gunzipSync } from 'node:zlib';
 import { LRUCache } from 'lru-cache';
 import { HeaderList } from '../../routing/http-headers';
-import type { Stream } from '../../routing/stream';
 import { Backoff, type BackoffPolicy } from '../../util/backoff';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
 import { quote } from '../../util/text';
-import type { FilterServices, HttpServiceResponse } from '../services';
+import { type HttpServiceResponse, servicesOf } from '../services';
 import { KeySet, MAX_KEY_SET_BYTES } from './key-set';
 import type { Token } from './token';
 
@@ -57,25 +56,17 @@ export class RemoteKeys {
   private refreshTimer: Timer | undefined = undefined;
   private isUsed = false;
 
-  private constructor(
-    private readonly env: Environment,
-    private readonly services: FilterServices,
-  ) {}
+  private constructor(private readonly env: Environment) {}
 
-  static of({ cluster, uri }: RemoteSource, { env, services }: Stream): RemoteKeys {
+  static of({ cluster, uri }: RemoteSource, env: Environment): RemoteKeys {
     const sets =
       setsByClient.get(env) ??
       new LRUCache({ maxSize: MAX_REMEMBERED_SETS, sizeCalculation: () => 1 });
     setsByClient.set(env, sets);
     const name = JSON.stringify([cluster, uri]);
-    const keys = sets.get(name) ?? new RemoteKeys(env, services);
+    const keys = sets.get(name) ?? new RemoteKeys(env);
     sets.set(name, keys);
     return keys;
-  }
-
-  /** The keys, for a request that cannot wait. It is unset if they ought to be refreshed first. */
-  usable(source: RemoteSource): KeySet | undefined {
-    return !this.isDue(source) || this.fetch || this.isDown(source) ? this.current : undefined;
   }
 
   /** Starts a fetch if the keys are missing or expired. Gives whether they are. */
@@ -178,7 +169,7 @@ export class RemoteKeys {
       timeoutMs,
       maxResponseBytes: MAX_KEY_SET_BYTES,
     };
-    return new Promise(resolve => this.services.http(cluster, request, resolve));
+    return new Promise(resolve => servicesOf(this.env).http(cluster, request, resolve));
   }
 }
 

@@ -1,6 +1,7 @@
 // Judges one request's tokens against a requirement, as Envoy's verifiers do.
 import { NONE } from '../../resources/validation';
 import type { Stream } from '../../routing/stream';
+import type { Environment } from '../../util/environment';
 import {
   type Failure,
   FETCH_FAILED,
@@ -52,9 +53,9 @@ export class Providers {
     return find(issuer) ?? find('');
   }
 
-  keysFrom(source: RemoteSource, stream: Stream): RemoteKeys {
+  keysFrom(source: RemoteSource, env: Environment): RemoteKeys {
     let keys = this.remoteKeys.get(source);
-    if (!keys) this.remoteKeys.set(source, (keys = RemoteKeys.of(source, stream)));
+    if (!keys) this.remoteKeys.set(source, (keys = RemoteKeys.of(source, env)));
     return keys;
   }
 }
@@ -68,13 +69,15 @@ export class Verifier {
   accepted: Accepted[] = [];
   /** By their keys in the metadata. */
   failures: Record<string, Failure> | undefined = undefined;
-  private unverified: Map<string, Token> | undefined = undefined;
+  private found: Map<Location, readonly (Token | Failure)[]> | undefined = undefined;
   private signatures: { token: Token; keys: KeySet; failure: Failure | undefined }[] | undefined;
   private awaited: Set<RemoteKeys> | undefined = undefined;
 
+  /** `earlier` has the tokens that were accepted on the request's former routes. */
   constructor(
     protected readonly providers: Providers,
-    protected readonly stream: Stream,
+    private readonly stream: Stream,
+    readonly earlier: readonly Accepted[],
   ) {}
 
   judge(requirement: Requirement): Judgement {
@@ -85,14 +88,17 @@ export class Verifier {
 
   /** `owner` is the provider that is looking, unless they all are. */
   protected tokensAt(location: Location, _owner?: Provider): readonly (Token | Failure)[] {
-    const texts = findTokens(location, this.stream.request);
-    if (texts.length === 0) return NONE;
-    return texts.length > MAX_TOKENS ? [TOO_MANY] : texts.map(text => this.read(text));
+    const found = this.found?.get(location) ?? this.read(location);
+    if (this.earlier.length === 0) return found;
+    const removed = this.earlier.filter(
+      each => each.location === location && isRemoved(location, each.provider.forward),
+    );
+    return [...new Set(removed.map(({ token }) => token)), ...found];
   }
 
   protected checkSignature(token: Token, { keys: source }: Provider): Judgement {
     if (source instanceof KeySet) return this.verifyWith(source, token);
-    const remote = this.providers.keysFrom(source, this.stream);
+    const remote = this.providers.keysFrom(source, this.stream.env);
     // A request waits for each key set at most once.
     const fetched = this.awaited?.has(remote) ? undefined : remote.waitFor(token, source);
     if (!fetched) return remote.current ? this.verifyWith(remote.current, token) : FETCH_FAILED;
@@ -204,47 +210,24 @@ export class Verifier {
     return failure;
   }
 
-  private read(text: string): Token | Failure {
-    const token = this.unverified?.get(text) ?? readToken(text);
-    if (token instanceof Token && !token.signer) (this.unverified ??= new Map()).set(text, token);
-    return token;
+  /** A location is read once, however many providers and passes there are, unless that is cheap. */
+  private read(location: Location): readonly (Token | Failure)[] {
+    const texts = findTokens(location, this.stream.request);
+    const tokens = texts.length > MAX_TOKENS ? [TOO_MANY] : texts.map(readToken);
+    if (this.providers.all.length > 1 || !tokens.every(isSigned)) {
+      (this.found ??= new Map()).set(location, tokens);
+    }
+    return tokens;
   }
+}
+
+function isSigned(token: Token | Failure): boolean {
+  return token instanceof Token && token.signer !== undefined;
 }
 
 function excuse(judgement: Judgement, allows: Allowance | undefined): Judgement {
   if (judgement instanceof Promise) return judgement;
   return allows === 'failed' || (allows && judgement === MISSING) ? undefined : judgement;
-}
-
-/** Judges a request that has moved to another route, and that can no longer be held back. */
-export class RerouteVerifier extends Verifier {
-  /** Whether it met a token whose signature has never been checked. */
-  isInDoubt = false;
-
-  /** `earlier` has the tokens that were accepted on the first route. */
-  constructor(
-    providers: Providers,
-    stream: Stream,
-    private readonly earlier: readonly Accepted[],
-  ) {
-    super(providers, stream);
-  }
-
-  protected override tokensAt(location: Location): readonly (Token | Failure)[] {
-    const removed = this.earlier.filter(
-      each => each.location === location && isRemoved(location, each.provider.forward),
-    );
-    return [...removed.map(({ token }) => token), ...super.tokensAt(location)];
-  }
-
-  protected override checkSignature(token: Token, { keys: source }: Provider): Judgement {
-    const { providers, stream } = this;
-    const keys =
-      source instanceof KeySet ? source : providers.keysFrom(source, stream).usable(source);
-    if (keys?.hasSignerOf(token)) return undefined;
-    this.isInDoubt = true;
-    return FETCH_FAILED;
-  }
 }
 
 /** Says what would happen if every signature were good, and so fetches nothing. */
@@ -253,9 +236,10 @@ export class ForecastVerifier extends Verifier {
   constructor(
     providers: Providers,
     stream: Stream,
+    earlier: readonly Accepted[],
     private readonly assumed: Token | Failure | undefined,
   ) {
-    super(providers, stream);
+    super(providers, stream, earlier);
   }
 
   protected override tokensAt(location: Location, owner?: Provider): readonly (Token | Failure)[] {

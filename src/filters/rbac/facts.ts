@@ -4,7 +4,7 @@ import { LRUCache } from 'lru-cache';
 import { unescape } from 'node:querystring';
 import { NONE } from '../../resources/validation';
 import { addressBits } from '../../routing/address-bits';
-import { foldPath, withOtherEnd } from '../../routing/loose-path';
+import { beforeSemicolon, foldPath, withOtherEnd } from '../../routing/loose-path';
 import type { Peer } from '../../routing/request';
 import {
   ASSUMED_CLAIMS,
@@ -169,7 +169,9 @@ export class Facts {
   /** Routes and servlet containers may drop a segment's `;parameters`. */
   paths(all: boolean): readonly string[] {
     const { path } = this.request;
-    return all && path.includes(';') ? [path, path.replace(/;[^/]*/g, '')] : [path];
+    return all && path.includes(';')
+      ? [path, path.replace(/;[^/]*/g, ''), beforeSemicolon(path)]
+      : [path];
   }
 
   /**

@@ -4,6 +4,7 @@ import { textMatcher, validateString } from '../../resources/matchers';
 import type { StringMatcher } from '../../resources/model/matchers';
 import { wrongType } from '../../resources/type-url';
 import type { Validation } from '../../resources/validation';
+import { isPublicHeader, REDACTED } from '../../routing/describe';
 import { quote } from '../../util/text';
 import { envoy, xds } from '../../wire/generated/rbac';
 import { typeNameOf } from '../../wire/scalars';
@@ -103,9 +104,12 @@ function validateTree<Action>(
   const { map } = exactMatchMap ?? prefixMatchMap ?? check.reject('', 'needs a map');
   const entries = Object.entries(map).sort(([a], [b]) => b.length - a.length);
   if (entries.length === 0) check.reject(`${kind}_match_map.map`, 'needs at least one entry');
+  const isSecret =
+    typeof subject === 'object' && subject.kind === 'header' && !isPublicHeader(subject.name);
   return entries.map(([key, onMatch]) => {
     const rule = inputRule(subject, textMatcher(kind, key, false), check);
-    return validateOnMatch(`${kind}_match_map.map[${quote(key)}]`, onMatch, rule, scope, check);
+    const field = `${kind}_match_map.map[${isSecret ? REDACTED : quote(key)}]`;
+    return validateOnMatch(field, onMatch, rule, scope, check);
   });
 }
 
