@@ -57,8 +57,6 @@ export class Http1Session {
     const { socket, limits, sweeper } = connection;
     this.bytesServed = socket.bytesRead - socket.readableLength;
     socket.once('close', () => this.current?.ended());
-    // Node resumes a socket after each request that it parses.
-    socket.on('resume', () => this.isPaused && socket.pause());
     if (!limits.requestHeadersTimeoutMs) return;
     this.headersTimeout = new Countdown(sweeper, limits.requestHeadersTimeoutMs, () => {
       answerOn(socket, localReply(timeout(408, 'request header timeout')));
@@ -69,7 +67,11 @@ export class Http1Session {
   /** It is called once the server has the socket. */
   watchParser(): void {
     const { connection } = this;
-    const { parser } = connection.socket as { parser?: Parser | null };
+    const { socket } = connection;
+    // Node resumes a socket after each request that it parses, and its own listener, which must come
+    // before this one, then reads on even if the socket has been paused again. Only the event stops it.
+    socket.on('resume', () => this.isPaused && socket.pause().emit('pause'));
+    const { parser } = socket as { parser?: Parser | null };
     const onIncoming = parser?.onIncoming;
     const onBegin = parser?.constructor.kOnMessageBegin;
     if (!onIncoming || onBegin === undefined) return;

@@ -1,11 +1,12 @@
 'use strict';
 
 const { once } = require('node:events');
+const http = require('node:http');
 const net = require('node:net');
 const { text } = require('node:stream/consumers');
 const t = require('tap');
 const { until } = require('../support/caller');
-const { named, startSidecar, tcpProxy } = require('../support/sidecar');
+const { manager, named, startSidecar, tcpProxy } = require('../support/sidecar');
 const { hook, startApp, testEachWay } = require('./support');
 
 const common = fields => ({ common_http_protocol_options: fields });
@@ -268,4 +269,27 @@ t.test('a TCP connection ends when it is idle or old', async t => {
     app.clock.advance(1);
     await closed;
   }
+});
+
+t.test('a caller that pipelines without end is read no faster than it is served', async t => {
+  let socket;
+  const held = [];
+  const server = http.createServer((request, response) => {
+    ({ socket } = request);
+    if (request.url === '/hold') held.push(response);
+    else response.end();
+  });
+  const { push, open, get } = await startSidecar(t, { server });
+  await push({ filter_chains: [{ filters: [manager()] }] });
+  const request = path => `GET ${path} HTTP/1.1\r\nhost: app\r\nx-pad: ${'x'.repeat(1000)}\r\n\r\n`;
+  const caller = await open();
+  caller.socket.resume().write(request('/hold') + request('/').repeat(2000) + request('/hold'));
+  await until(() => held[0]);
+  const flooded = socket;
+  // These give the server every chance to read on.
+  for (let i = 0; i < 20; i++) await get();
+  t.ok(flooded.bytesRead < 300_000, `it read ${flooded.bytesRead} bytes`);
+  held[0].end();
+  await until(() => held[1]);
+  t.pass('the rest are served in their turn');
 });
