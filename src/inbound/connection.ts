@@ -62,6 +62,8 @@ export const KEEPALIVE: Http2Keepalive = {
   idleIntervalMs: 0,
   whileIdle: true,
 };
+/** How long an HTTP/1 caller that has ended its half may take to read the rest. */
+const HALF_CLOSED_MS = 3_600_000;
 const TLS_HANDSHAKE = 0x16;
 const HTTP2_PREFACE = Buffer.from('PRI * HTTP/2.0');
 
@@ -235,6 +237,8 @@ export class Connection {
 
   establishedHttp1(session: Http1Session): void {
     this.http1 = session;
+    // Node never finishes a write to a caller that reset the connection as its handshake ended.
+    this.socket.once('end', () => this.destroyWithin(HALF_CLOSED_MS));
     this.established(
       () => this.close(),
       () => this.socket.destroySoon(),
@@ -252,8 +256,12 @@ export class Connection {
     }
     // Node would wait for a caller that may never read or hang up.
     session.once('error', () => this.owned.destroy());
-    // After an orderly end it waits too, and no PING can be sent to a caller that has vanished.
-    session.socket.once('finish', () => this.drain(KEEPALIVE.timeoutMs));
+    // It reports no end, orderly or not, until its last write is done and the caller has hung up.
+    const destroy = session.destroy.bind(session);
+    session.destroy = (...given) => {
+      this.destroyWithin(KEEPALIVE.timeoutMs);
+      destroy(...given);
+    };
     const { keepalive, maxConcurrentStreams } = this.limits;
     new Keepalive(session, keepalive?.intervalMs ? keepalive : KEEPALIVE, this.env, () => true);
     if (maxConcurrentStreams !== undefined) session.settings({ maxConcurrentStreams });
@@ -279,7 +287,7 @@ export class Connection {
   /** Takes no more requests, and ends whatever is left after `graceMs`. */
   drain(graceMs: number): void {
     this.close();
-    this.within('grace', graceMs, () => this.destroy());
+    this.destroyWithin(graceMs);
   }
 
   /**
@@ -293,7 +301,7 @@ export class Connection {
     const share = this.http1 ? 1 : this.env.random();
     this.http1?.endAfterResponse();
     this.within('goaway', share * Math.min(spreadMs, graceMs / 2), () => this.close());
-    this.within('grace', graceMs, () => this.destroy());
+    this.destroyWithin(graceMs);
   }
 
   destroy(): void {
@@ -302,6 +310,10 @@ export class Connection {
     if (this.isGrpc) this.session?.destroy();
     else this.session?.destroy(new Error('the connection was closed'), constants.NGHTTP2_CANCEL);
     this.owned.destroy();
+  }
+
+  private destroyWithin(graceMs: number): void {
+    this.within('grace', graceMs, () => this.destroy());
   }
 
   private close(): void {

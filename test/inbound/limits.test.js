@@ -4,9 +4,18 @@ const { once } = require('node:events');
 const http = require('node:http');
 const net = require('node:net');
 const { text } = require('node:stream/consumers');
+const tls = require('node:tls');
+const { promisify } = require('node:util');
 const t = require('tap');
 const { until } = require('../support/caller');
-const { manager, named, startSidecar, tcpProxy } = require('../support/sidecar');
+const {
+  callerTls,
+  downstreamTls,
+  manager,
+  named,
+  startSidecar,
+  tcpProxy,
+} = require('../support/sidecar');
 const { hook, startApp, testEachWay } = require('./support');
 
 const common = fields => ({ common_http_protocol_options: fields });
@@ -292,4 +301,26 @@ t.test('a caller that pipelines without end is read no faster than it is served'
   held[0].end();
   await until(() => held[1]);
   t.pass('the rest are served in their turn');
+});
+
+t.test('a caller that resets as its handshake ends leaves no socket behind', async t => {
+  const { push, port, server, clock, get } = await startSidecar(t, { manualClock: true });
+  const routes = [{ match: { prefix: '/' }, direct_response: { status: 403 } }];
+  const filters = [manager('closed', { routes })];
+  await push({ filter_chains: [{ filters, transport_socket: downstreamTls() }] });
+  const count = promisify(server.getConnections.bind(server));
+  // Which of these leaves Node with a write that never ends depends on its version.
+  for (const bytes of ['PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n', 'GET / HTTP/1.1\r\nhost: app\r\n\r\n']) {
+    for (const isReset of [true, false]) {
+      const tcp = net.connect({ host: '127.0.0.1', port, noDelay: true }).on('error', () => {});
+      const socket = tls.connect({ socket: tcp, ...callerTls('web') }).on('error', () => {});
+      await once(socket, 'secureConnect');
+      socket.write(bytes);
+      if (isReset) tcp.resetAndDestroy();
+      else socket.destroy();
+      t.equal((await get({ tls: callerTls('web') }, '/', { connection: 'close' })).status, 403);
+    }
+  }
+  await clock.advance(3_600_000);
+  await until(async () => (await count()) === 0);
 });
