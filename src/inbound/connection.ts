@@ -260,7 +260,10 @@ export class Connection {
     const destroy = session.destroy.bind(session);
     session.destroy = (...given) => {
       this.destroyWithin(KEEPALIVE.timeoutMs);
-      destroy(...given);
+      // Node would write to it, and abort as the failed write made it parse the frames that are left.
+      // The socket's close ends the session with no write.
+      if (isReset(this.tcp)) this.owned.destroy();
+      else destroy(...given);
     };
     const { keepalive, maxConcurrentStreams } = this.limits;
     new Keepalive(session, keepalive?.intervalMs ? keepalive : KEEPALIVE, this.env, () => true);
@@ -377,6 +380,12 @@ function feedWhileAlive(socket: Socket, session: ServerHttp2Session): void {
   const read = socket.read.bind(socket);
   socket.read = (size): unknown => (session.destroyed ? null : read(size));
   process.nextTick(() => Reflect.deleteProperty(socket, 'read'));
+}
+
+/** Whether the caller has reset a socket that is still open. `remoteAddress` would be a cached one. */
+function isReset(socket: Socket): boolean {
+  const { _handle: handle } = socket as { _handle?: { getpeername?(out: object): number } | null };
+  return Boolean(handle?.getpeername?.({}));
 }
 
 /** Gives undefined while `start` could still be either version of HTTP. */
