@@ -2,6 +2,7 @@
 
 const { once } = require('node:events');
 const http = require('node:http');
+const http2 = require('node:http2');
 const net = require('node:net');
 const { text } = require('node:stream/consumers');
 const tls = require('node:tls');
@@ -326,24 +327,29 @@ t.test('a caller that resets as its handshake ends leaves no socket behind', asy
 });
 
 t.test('an HTTP/2 caller that breaks off and leaves does not abort the process', async t => {
-  const { push, port, get } = await startSidecar(t);
-  await push({ filter_chains: [{ filters: [manager()], transport_socket: downstreamTls() }] });
+  const server = http2.createServer({ allowHTTP1: true }, (request, response) => {
+    if (request.method === 'GET') response.end();
+  });
+  const { push, port, get } = await startSidecar(t, { server });
+  const transport_socket = downstreamTls({ mutual: false });
+  await push({ filter_chains: [{ filters: [manager()], transport_socket }] });
   const frame = (type, flags, id, body) => [0, 0, body.length, type, flags, 0, 0, 0, id, ...body];
-  // The headers are those of a POST to `http://a/`, and the last frame is a GOAWAY with an error.
-  const posts = [1, 3, 5].flatMap(id => [
-    ...frame(1, 4, id, [0x83, 0x86, 0x84, 1, 1, 97]),
-    ...frame(0, 0, id, [104, 105]),
-  ]);
-  const frames = Buffer.from([...posts, ...frame(7, 0, 0, [0, 0, 0, 0, 0, 0, 0, 1])]);
+  // The headers are those of a POST to `http://a/`, and the GOAWAY has an error.
+  const post = id => [...frame(1, 4, id, [0x83, 0x86, 0x84, 1, 1, 97]), ...frame(0, 0, id, [0])];
+  const goaway = frame(7, 0, 0, [0, 0, 0, 0, 0, 0, 0, 1]);
+  const frames = Buffer.from([...[1, 3, 5].flatMap(post), ...goaway, ...post(7)]);
   const options = callerTls('web', { ALPNProtocols: ['h2'] });
-  for (let i = 0; i < 5; i++) {
+  // Only some orders of the server's reads and writes bring it about.
+  for (let order = 0; order < 24; order++) {
     const tcp = net.connect({ host: '127.0.0.1', port, noDelay: true }).on('error', () => {});
     const socket = tls.connect({ socket: tcp, ...options }).on('error', () => {});
     await once(socket, 'secureConnect');
     socket.write('PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0');
-    await new Promise(setImmediate);
+    if (order & 1) await new Promise(setImmediate);
     socket.write(frames);
-    socket.destroy();
-    t.equal((await get({ tls: callerTls('web') })).status, 200);
+    for (let turn = 0; turn < order >> 2; turn++) await new Promise(setImmediate);
+    if (order & 2) tcp.resetAndDestroy();
+    else socket.destroy();
   }
+  t.equal((await get({ tls: callerTls('web') })).status, 200);
 });
