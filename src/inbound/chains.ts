@@ -15,6 +15,7 @@ import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import { Dependency } from '../watchers/graph/dependency';
+import { DiscoveredFilters } from '../watchers/graph/extensions';
 import type { Resources } from '../watchers/store/store';
 import { chainsForPort, chooseChain } from './chain-match';
 import type { Connection } from './connection';
@@ -56,6 +57,8 @@ export class LiveChain {
   readonly certificates: TlsHandle | undefined;
   /** It is set if the routes come by RDS. */
   readonly rds: Dependency<RouteConfiguration> | undefined;
+  /** It is set if any of its HTTP filters comes by ECDS. */
+  readonly ecds: DiscoveredFilters | undefined;
   /** It is unset while the chain has no routes. */
   router: ChainRouter | undefined;
   private readonly acceptors = new Map<string | undefined, TlsAcceptor>();
@@ -73,14 +76,18 @@ export class LiveChain {
     this.served = config.served;
     const tls = config.served?.tls;
     this.certificates = tls && services.certificates.open(tls, 'server');
+    const owner = {
+      resources: services.resources,
+      changed: () => {
+        this.refresh();
+        changed();
+      },
+    };
     if (typeof routes === 'string') {
-      this.rds = new Dependency(RouteConfigurationType, routes, routesSource, {
-        resources: services.resources,
-        changed: () => {
-          this.refresh();
-          changed();
-        },
-      });
+      this.rds = new Dependency(RouteConfigurationType, routes, routesSource, owner);
+    }
+    if (config.http?.filters.some(filter => filter.discovery)) {
+      this.ecds = new DiscoveredFilters({ name: config.path, http: config.http }, owner);
     }
     this.refresh();
   }
@@ -113,13 +120,13 @@ export class LiveChain {
   }
 
   private refresh(): void {
-    const { rds, router, version, config } = this;
-    const { http } = config;
+    const { rds, ecds, router, version, config } = this;
+    const http = ecds ? ecds.read() : config.http;
     if (!http) return;
     const routes = typeof http.routes === 'object' ? http.routes : rds?.value;
     // A control plane may remove the old routes as soon as it has sent the new Listener.
     if (!routes && version.superseded && rds?.error?.code === 'RESOURCE_REMOVED') return;
-    if (routes === router?.routeConfiguration) return;
+    if (router && routes === router.routeConfiguration && http === router.http) return;
     this.router = routes && new ChainRouter(routes, http, version.role, version.listener.isGrpc);
   }
 }
@@ -165,7 +172,9 @@ export class ListenerVersion {
   /** Whether all that it names has arrived or failed (gRFC A36). */
   get warm(): boolean {
     if (this.awaitedCertificates > 0) return false;
-    return [...this.chains.values()].every(({ rds }) => !rds || (rds.value ?? rds.error));
+    return [...this.chains.values()].every(
+      ({ rds, ecds }) => (!rds || (rds.value ?? rds.error)) && (!ecds || ecds.read()),
+    );
   }
 
   /** Why some of its calls are sure to fail, if they are. */
@@ -207,8 +216,9 @@ export class ListenerVersion {
 
   release(): void {
     if (--this.holds > 0) return;
-    for (const { rds, certificates } of this.chains.values()) {
+    for (const { rds, ecds, certificates } of this.chains.values()) {
       rds?.cancel();
+      ecds?.cancel();
       certificates?.close();
     }
   }

@@ -25,6 +25,8 @@ export interface ListenerWatch {
   cancel(): void;
 }
 
+const UNREAD = 'has additional_addresses, which are not supported';
+
 const isEveryAddress = (host: string): boolean => host === '0.0.0.0' || host === '::';
 
 /** With no `name`, it watches every Listener. */
@@ -89,10 +91,15 @@ export function findListener(
   if (found) return found;
   // Nothing tells which port a rejected Listener was for, and it may be stricter than any other.
   const rejected = all.find(({ value, error }) => !value && error?.code === 'RESOURCE_INVALID');
+  const unread = listeners.find(
+    ({ socket }) => socket.hasOtherAddresses && !socket.takesRedirected,
+  );
   const problem = `No inbound Listener has the address ${formatAddress(address.host, address.port)}`;
   const names = listSome(listeners, ({ name }) => quote(name));
   return (
     rejected?.error ??
+    (unread &&
+      new XdsError('LISTENER_MISMATCH', `${problem}, and ${quote(unread.name)} ${UNREAD}`)) ??
     redirected('unclaimed') ??
     new XdsError('RESOURCE_NOT_FOUND', `${problem}${names && `. There are ${names}`}`)
   );

@@ -128,7 +128,9 @@ export function guardHttp2Server(server: Http2Server, events: ApplicationEvents)
 }
 
 function serveHttp1(server: object, original: Original, connection: Connection): void {
-  const { socket } = connection;
+  const { socket, limits } = connection;
+  // Other proxies expect a connection to last as long as the Listener says, where Node allows 5 s.
+  if (limits.idleTimeoutMs !== undefined) Object.assign(server, { keepAliveTimeout: 0 });
   const session = new Http1Session(connection);
   sessions.set(socket, session);
   connection.establishedHttp1(session);

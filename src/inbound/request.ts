@@ -1,7 +1,7 @@
 // A request that has reached a server, as routes and filters see it, whichever HTTP carried it.
 import type { IncomingMessage } from 'node:http';
 import type { Writable } from 'node:stream';
-import { HOP_BY_HOP } from '../routing/hop-by-hop';
+import { HOP_BY_HOP, NOT_A_TRAILER } from '../routing/hop-by-hop';
 import { HeaderList } from '../routing/http-headers';
 import { queryParameterOf } from '../routing/http-request';
 import type { Peer } from '../routing/request';
@@ -26,9 +26,6 @@ export type { RequestLimits };
 const INTERNAL = 13;
 const GRPC = 'application/grpc';
 const ABSOLUTE_FORM = /^https?:\/\/([\w.:[\]-]*)(?=[/?]|$)/i;
-/** They frame or route a request, or say who is calling (RFC 9110, section 6.5.1). */
-const NOT_A_TRAILER =
-  /^(content-length|host|trailer|authorization|cookie|forwarded|x-(real-ip|request-id|forwarded-.*|envoy-.*))$/;
 
 /** It is the same for every fault of configuration, so that a caller learns nothing from it. */
 export const NOT_SERVED: Refusal = {
@@ -254,6 +251,7 @@ export abstract class InboundRequest implements StreamRequest {
   dropForgedTrailers(views: Record<string, unknown>[], raw: string[]): void {
     const isOwned = (name: string): boolean =>
       NOT_A_TRAILER.test(name) ||
+      name === 'x-request-id' ||
       HOP_BY_HOP.has(name) ||
       name === this.connection.guard?.identityHeader ||
       this.headers.isDecided(name);

@@ -3,6 +3,10 @@ import { CONNECTION_HEADERS, type HeaderList } from './http-headers';
 
 export const HOP_BY_HOP: ReadonlySet<string> = new Set([...CONNECTION_HEADERS, 'te']);
 
+/** They frame or route a request, or say who is calling (RFC 9110, section 6.5.1). */
+export const NOT_A_TRAILER =
+  /^(content-length|host|trailer|authorization|cookie|forwarded|x-(real-ip|forwarded-.*|envoy-.*))$/;
+
 /** The members of a comma-separated header, in lower case. */
 export function tokensOf(value: string | undefined): string[] {
   return value ? value.split(',').map(token => token.trim().toLowerCase()) : [];

@@ -6,7 +6,13 @@ const v8 = require('node:v8');
 const vm = require('node:vm');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
-const { XdsClient, getPeerIdentity, registerFilter, serve } = require('xds-mesh');
+const {
+  ExtensionConfigType,
+  XdsClient,
+  getPeerIdentity,
+  registerFilter,
+  serve,
+} = require('xds-mesh');
 const linkerd = require('xds-mesh/linkerd');
 const { serverListener, serverRoutes } = require('xds-mesh/testing');
 const { DEFAULT_PATH } = require('../support/backend');
@@ -421,4 +427,45 @@ t.test("faults and CORS work on an HTTP server under gRPC's own Listener", async
     headers: { origin: 'https://shop.test' },
   });
   t.same([status, headers.get('access-control-allow-origin')], [418, 'https://shop.test']);
+});
+
+t.test(
+  "a passthrough Listener does not stand in for one that may have the port's address",
+  async t => {
+    const { controlPlane, port, get, served } = await startSidecar(t);
+    const address = { socket_address: { address: '127.0.0.1', port_value: port } };
+    await controlPlane.push(
+      inboundListener('passthrough', 15006, { ...chainsOf('open'), use_original_dst: true }),
+      inboundListener('own', 1, { ...chainsOf('own'), additional_addresses: [{ address }] }),
+    );
+    t.equal((await get()).status, 'closed');
+    await t.rejects(served.ready(), { message: /"own" has additional_addresses/ });
+  },
+);
+
+t.test("the Listener's idle timeout takes the place of Node's own", async t => {
+  const { push, open, clock } = await startSidecar(t, { manualClock: true });
+  await push(chainsOf('http'));
+  const caller = await open();
+  t.equal((await caller.get()).headers['keep-alive'], undefined);
+  await clock.advance(3_599_999);
+  t.equal((await caller.get()).status, 200);
+  await clock.advance(3_600_000);
+  await caller.closed;
+});
+
+t.test('a filter may come by ECDS, and nobody gets in before it has', async t => {
+  const { controlPlane, push, get, open, served } = await startSidecar(t);
+  const { typed_config } = httpRbac({ rules: {} });
+  const config_discovery = { config_source: { ads: {} }, type_urls: [typed_config['@type']] };
+  const pushRules = fields =>
+    controlPlane.push({ '@type': ExtensionConfigType.typeUrl, ...httpRbac(fields) });
+  await push(chainsOf('http', { filters: [{ name: 'rbac', config_discovery }] }));
+  t.equal((await get()).status, 'closed');
+  await pushRules({ rules: {} });
+  await served.ready();
+  const caller = await open();
+  t.equal((await caller.get()).status, 403);
+  await pushRules(allowing({ any: true }));
+  t.equal((await caller.get()).status, 200);
 });

@@ -11,7 +11,7 @@ import {
 } from '../../inbound/caller';
 import type { GatewaySettings } from '../../resources/model/http-settings';
 import { checkLimits, checkUnderscores } from '../../routing/connection-manager';
-import { HOP_BY_HOP, removeHopByHop, tokensOf } from '../../routing/hop-by-hop';
+import { HOP_BY_HOP, NOT_A_TRAILER, removeHopByHop, tokensOf } from '../../routing/hop-by-hop';
 import { HeaderList } from '../../routing/http-headers';
 import { HttpRequest, type RequestBody } from '../../routing/http-request';
 import type { Failure } from '../../routing/http-response';
@@ -22,9 +22,6 @@ import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 
 const ABSOLUTE = /^https?:\/\/([^/?]*)\/?(.*)$/is;
-/** They frame or route a request, or say who is calling (RFC 9110, section 6.5.1). */
-const NOT_A_TRAILER =
-  /^(content-length|host|trailer|authorization|cookie|forwarded|x-(real-ip|forwarded-.*|envoy-.*))$/;
 
 /** How many of a request's headers Node keeps by default. */
 const MAX_HEADERS = 1000;

@@ -20,6 +20,7 @@ import type { Contained, Validation } from '../validation';
 import { CONNECTION_MANAGER } from './connection-manager';
 import { configBytesOf, parseFilter } from './http-filters';
 import {
+  ADDITIONAL_ADDRESSES,
   listenerFilterOf,
   refuseFilter,
   type SocketFilter,
@@ -38,7 +39,7 @@ const TCP_PROXY = 'envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy';
 const NOT_ON_A_SERVER = {
   udp_listener_config: 18,
   internal_listener: 27,
-  additional_addresses: 33,
+  additional_addresses: ADDITIONAL_ADDRESSES,
   fcds_config: 36,
 };
 const FILTER_CHAIN_MATCHER = 32;
@@ -278,16 +279,11 @@ function tcpProxy(bytes: Uint8Array, check: Validation): TcpProxy {
 
 /** Refuses what a served port cannot apply. */
 function checkManager(http: ConnectionManager, followsGrfc: boolean, check: Validation): void {
-  const { routes, filters, settings = {} } = http;
+  const { routes, settings = {} } = http;
   const { codec, trustedHops, maxHeaderBytes = 0, maxHeaderCount = 0 } = settings.gateway ?? {};
   check.rethrow(settings.problem);
   if (!routes) check.refuse('scoped_routes', SERVER_LACKS);
   if (typeof routes === 'object' && routes.vhds) check.refuse('route_config.vhds', SERVER_LACKS);
-  const discovered = filters.find(filter => filter.discovery)?.name;
-  if (discovered) {
-    const problem = `has ${quote(discovered)}, whose config_discovery ${SERVER_LACKS}`;
-    check.refuse('http_filters', problem);
-  }
   if (trustedHops && followsGrfc) {
     check.refuse('xff_num_trusted_hops', `${NOT_FOR_GRPC} (gRFC A41)`);
   }

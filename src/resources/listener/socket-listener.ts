@@ -14,7 +14,13 @@ import { validateDiscoveredManager } from './extension-config';
 import { MatchReader } from './filter-chain-match';
 import { configBytesOf } from './http-filters';
 import { noteGuard } from './security-settings';
-import { listenerFilterOf, refuseFilter, tlsContextOf, typesOf } from './socket-filters';
+import {
+  ADDITIONAL_ADDRESSES,
+  listenerFilterOf,
+  refuseFilter,
+  tlsContextOf,
+  typesOf,
+} from './socket-filters';
 
 const FILTER_CHAINS = 3;
 const DEFAULT_FILTER_CHAIN = 25;
@@ -151,6 +157,7 @@ export function validateSocketListener(
   const restores = listenerFilters.some(each => listenerFilterOf(each, check) === 'original_dst');
   return {
     address,
+    hasOtherAddresses: fieldsAt(bytes, ADDITIONAL_ADDRESSES).length > 0,
     isGrpc,
     direction,
     takesRedirected: message.useOriginalDst?.value ? 'unclaimed' : restores ? 'all' : undefined,

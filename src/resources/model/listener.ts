@@ -20,6 +20,8 @@ export type Side = 'outbound' | 'inbound' | 'cluster' | 'network';
 export interface SocketListener {
   /** It is `ip:port` in its shortest spelling, and unset for any other kind. Port 0 is any. */
   readonly address: string | undefined;
+  /** Whether it has `additional_addresses`, which are not read. */
+  readonly hasOtherAddresses: boolean;
   /** Whether it is gRPC's own kind, which the bootstrap's template names (gRFC A36). */
   readonly isGrpc: boolean;
   readonly direction: 'inbound' | 'outbound' | undefined;

@@ -63,6 +63,29 @@ export class ReadyListener {
   }
 }
 
+/** The connection manager of one filter chain, with the configs of its filters filled in. */
+export class DiscoveredFilters {
+  private readonly completion: Completion;
+
+  /** `listener` stands for the chain, and has that manager as its own. */
+  constructor(
+    private readonly listener: Listener,
+    owner: DependencyOwner,
+  ) {
+    this.completion = new Completion(filterGaps(), owner);
+  }
+
+  /** Gives undefined until each config has arrived or failed. */
+  read(): Listener['http'] {
+    const found = this.completion.complete(this.listener);
+    return found instanceof XdsError ? undefined : found?.http;
+  }
+
+  cancel(): void {
+    this.completion.complete(undefined);
+  }
+}
+
 const MANAGER_GAP: Gaps = {
   find: ({ discovery }) => (discovery ? [discovery] : []),
   fill(listener, configs) {
