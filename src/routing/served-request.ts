@@ -5,14 +5,16 @@ import { identityOf, type PeerIdentity } from '../security/peer-certificate';
 import type { Peer } from './request';
 import { type Stream, VERIFIED_CLAIMS } from './stream';
 
-/** The key under which a message, a stream or a socket that was let through has its `Served`. */
+/** @internal The key under which a message, a stream or a socket that was let through has its `Served`. */
 export const SERVED = Symbol('xds-mesh');
 
+/** @internal */
 export interface Served {
   readonly connection: { readonly peer: Peer; readonly identity: PeerIdentity | undefined };
   readonly filtered?: Pick<Stream, 'metadata'> | undefined;
 }
 
+/** @internal */
 export interface Marked {
   [SERVED]?: Served | undefined;
 }

@@ -2,7 +2,13 @@
 
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
-const { ListenerType, XdsClient, XdsServer, XdsServerCredentials } = require('xds-mesh');
+const {
+  ExtensionConfigType,
+  ListenerType,
+  XdsClient,
+  XdsServer,
+  XdsServerCredentials,
+} = require('xds-mesh');
 const { ControlPlane, service } = require('xds-mesh/testing');
 const { ROUTER, SESSION, accept, listenerWith, typed, wrapped } = require('./filter-configs');
 const { startBackend } = require('../support/backend');
@@ -124,7 +130,7 @@ async function start(t, options) {
   }
   const code = async options => (await call(options)).code;
   const logged = () => warnings.filter(line => line.startsWith('xds-mesh: RBAC'));
-  return { port, push, serve, call, code, handled, logged };
+  return { controlPlane, port, push, serve, call, code, handled, logged };
 }
 
 t.test(
@@ -330,11 +336,13 @@ t.test('rules that cannot be honoured are rejected, and the last good ones stay'
   t.equal(await code(), PERMISSION_DENIED);
 });
 
-t.test('an optional filter that would come by ECDS is rejected, not skipped', async t => {
-  const { push } = await start(t);
+t.test('an optional filter that would come by ECDS is waited for, not skipped', async t => {
+  const { push, code, controlPlane } = await start(t);
   const config_discovery = { config_source: { ads: {} }, type_urls: [TYPE] };
-  const { errorDetail } = await push([{ name: 'rbac', config_discovery, is_optional: true }]);
-  t.match(errorDetail?.message, /config_discovery is not supported on a server/);
+  await push([{ name: 'rbac', config_discovery, is_optional: true }]);
+  await until(() => controlPlane.subscriptions(ExtensionConfigType).includes('rbac'));
+  await controlPlane.push({ '@type': ExtensionConfigType.typeUrl, ...rbac(DENY_ALL) });
+  t.equal(await code(), PERMISSION_DENIED);
 });
 
 t.test('`skipFilters` does not open a server', async t => {

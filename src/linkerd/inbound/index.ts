@@ -4,7 +4,7 @@ import type { LinkerdContext } from '../context';
 
 let ports: typeof import('./ports') | undefined;
 
-/** The port accepts mutual TLS, and each request is judged by its policy. */
+/** @internal The port accepts mutual TLS, and each request is judged by its policy. */
 export function servePort(
   context: LinkerdContext,
   server: unknown,
