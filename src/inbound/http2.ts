@@ -12,7 +12,7 @@ import { bodyOf, peek } from '../routing/body';
 import { tokensOf } from '../routing/hop-by-hop';
 import { HeaderList, Http2Headers } from '../routing/http-headers';
 import { type Marked, SERVED } from '../routing/served-request';
-import type { Body, Outcome, Refusal } from '../routing/stream';
+import { type Body, type Outcome, type Refusal, VERIFIED_CLAIMS } from '../routing/stream';
 import { asHttp2 } from '../security/acceptor';
 import { onEndStream } from '../util/http2';
 import { type Ends, endsOf } from './caller';
@@ -79,14 +79,21 @@ export class Http2Request extends InboundRequest {
     if (stream.destroyed || stream.closed) return undefined;
     // A tunnel for h2c would carry requests that no rule sees.
     if (this.upgrade && tokensOf(this.upgrade).includes('h2c')) return BAD_REQUEST;
-    (stream as Marked)[SERVED] = this;
+    // A stream outlives its call by a collection, and would keep all of this request alive with it.
+    const { connection, filtered } = this;
+    const metadata = filtered?.metadata;
+    const hasClaims = metadata?.has(VERIFIED_CLAIMS);
+    (stream as Marked)[SERVED] = {
+      connection,
+      filtered: metadata && hasClaims ? { metadata } : undefined,
+    };
     // grpc-js ignores a request's trailers.
-    if (!stream.endAfterHeaders && !this.connection.isGrpc) {
+    if (!stream.endAfterHeaders && !connection.isGrpc) {
       stream.on('trailers', (trailers: IncomingHttpHeaders, _: number, raw: string[] = []) =>
         this.dropForgedTrailers([trailers], raw),
       );
     }
-    const pace = this.filtered?.pace;
+    const pace = filtered?.pace;
     if (pace) this.stopPacing = paceWrites(stream, pace);
     const refusal = serve();
     if (refusal) return refusal;
