@@ -30,7 +30,7 @@ export interface ListenerServices {
   readonly certificates: Certificates;
 }
 
-export function roleOf(listener: SocketListener, kind: Application['kind']): ServerRole {
+function roleOf(listener: SocketListener, kind: Application['kind']): ServerRole {
   return listener.isGrpc && kind === 'grpc' ? 'server' : 'sidecar';
 }
 

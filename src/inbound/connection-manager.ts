@@ -4,7 +4,7 @@ import type { ConnectionManager } from '../resources/model/routes';
 import { checkRequest, invalid, malformed } from '../routing/connection-manager';
 import { formatGrpcTimeout, GRPC_TIMEOUT, parseGrpcTimeout } from '../routing/grpc-timeout';
 import { HOP_BY_HOP, tokensOf } from '../routing/hop-by-hop';
-import type { Refusal, StreamRequest } from '../routing/stream';
+import type { Refusal } from '../routing/stream';
 import {
   AUTHORITY,
   FORWARDING_HEADERS,
@@ -87,8 +87,7 @@ function checkDefaultLimits(
 
 /** Leaves one host and one path, so that the policy and the application cannot read different ones. */
 function checkTarget(request: InboundRequest, settings: GatewaySettings): Refusal | undefined {
-  const { path, search, target, headers } = request;
-  const { protocol }: StreamRequest = request;
+  const { path, search, target, headers, protocol } = request;
   const { acceptHttp10, defaultHostForHttp10 = '', allowAbsoluteUrl } = settings.http1 ?? {};
   if (protocol === 'HTTP/1.0' && !acceptHttp10) {
     return malformed('uses HTTP/1.0, and the Listener lacks `accept_http_10`', 426);

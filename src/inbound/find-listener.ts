@@ -55,7 +55,7 @@ export function watchListener(
 }
 
 /** gRPC's own Listener must have the port's address (gRFC A36). Any other is the user's choice. */
-export function checkNamed(
+function checkNamed(
   { name, value, error }: ResourceState<Listener>,
   { host, port }: PortAddress,
 ): FoundListener | XdsError | undefined {
@@ -70,7 +70,7 @@ export function checkNamed(
 }
 
 /** Gives the Listener that a sidecar would give the connections to `address`. */
-export function findListener(
+function findListener(
   all: readonly ResourceState<Listener>[],
   address: PortAddress,
 ): FoundListener | XdsError {

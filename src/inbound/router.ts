@@ -19,6 +19,7 @@ import { quote } from '../util/text';
 import { prepareCall, prepareRequest } from './connection-manager';
 import { isMistakable } from './mistakable';
 import { type InboundRequest, NOT_SERVED, type RequestLimits } from './request';
+import { ROUTE_TIMEOUT } from './timeouts';
 
 export type ServerRole = 'server' | 'sidecar';
 
@@ -27,8 +28,6 @@ const MISTAKABLE: Refusal = {
   httpStatus: 400,
   message: 'The application could take the path for that of a route with other rules',
 };
-/** The body of the answer to a request whose route's `timeout` has run out. */
-const ROUTE_TIMEOUT = 'upstream request timeout';
 const ROUTER_ORDERS = /^x-envoy-(retr(y|iable)-|max-retries$|hedge-|upstream-(rq|alt)-)/;
 const NO_UPGRADE: Refusal = { httpStatus: 403, message: 'The upgrade is not enabled' };
 
@@ -148,9 +147,7 @@ export class ChainRouter {
       if (request.authority !== authority) request.setAuthority(request.authority);
     }
     if (this.role === 'server') return undefined;
-    const { settings } = plan;
-    const isTimed = (settings.grpcTimeout ?? settings.maxStreamMs) && request.isGrpc;
-    const timed = isTimed ? withGrpcTimeout(request.headers, settings) : settings;
+    const timed = withGrpcTimeout(request, plan.settings);
     const ordered = request.internal ? takeOrders(request.headers, timed) : timed;
     const { responseMs } = (request.limits = this.limitsOf(ordered, action.kind === 'forward'));
     if (responseMs && !this.http.settings?.suppressEnvoyHeaders) {

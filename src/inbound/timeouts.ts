@@ -6,6 +6,8 @@ import type { Clock, Timer } from '../util/clock';
 const DEADLINE_EXCEEDED = 4;
 /** How long a caller whose request has timed out may take to read that it has. */
 export const FLUSH_MS = 1000;
+/** The body of the answer to a request whose route's `timeout` has run out. */
+export const ROUTE_TIMEOUT = 'upstream request timeout';
 
 /** Each is in milliseconds, and zero or unset is no limit. */
 export interface RequestLimits {
@@ -140,7 +142,7 @@ export class RequestTimeout implements Timeout {
     if (dueAt === total) {
       const refusal = timeout(httpStatus, 'downstream duration timeout');
       request.timedOut({ ...refusal, grpcStatus: DEADLINE_EXCEEDED });
-    } else if (dueAt === response) request.timedOut(timeout(504, 'upstream request timeout'));
+    } else if (dueAt === response) request.timedOut(timeout(504, ROUTE_TIMEOUT));
     else
       request.timedOut(timeout(httpStatus, dueAt === idle ? 'stream timeout' : 'request timeout'));
     return Infinity;

@@ -131,8 +131,7 @@ export function takeControls(request: HttpRequest, route: HttpForward): Controls
     request.headers.remove('expect');
     return route;
   }
-  const isTimedAsGrpc = (route.grpcTimeout ?? route.maxStreamMs) && request.isGrpc;
-  const settings = isTimedAsGrpc ? withGrpcTimeout(request.headers, route) : route;
+  const settings = withGrpcTimeout(request, route);
   for (let i = 0; i < flat.length; i += 2) {
     if (!CONSUMED.has(flat[i] as string)) continue;
     const given = request.headers.copy();
@@ -144,7 +143,12 @@ export function takeControls(request: HttpRequest, route: HttpForward): Controls
 }
 
 /** The endpoint is told of a timeout that is shorter than the caller's. */
-export function withGrpcTimeout(headers: HeaderList, route: HttpForward): HttpForward {
+export function withGrpcTimeout(
+  request: Pick<HttpRequest, 'headers' | 'isGrpc'>,
+  route: HttpForward,
+): HttpForward {
+  if (!(route.grpcTimeout ?? route.maxStreamMs) || !request.isGrpc) return route;
+  const { headers } = request;
   const { grpcTimeout: rule } = route;
   const askedMs = parseGrpcTimeout(headers.get(GRPC_TIMEOUT));
   const ms = (rule && timeoutBy(rule, askedMs)) ?? route.maxStreamMs;
