@@ -22,9 +22,10 @@ const LAYERS = [
   ['inspect'],
   ['client'],
   ['resolver', 'server', 'http'],
+  ['outbound'],
   [ENTRIES],
   ['linkerd'],
-  ['admin', 'testing'],
+  ['auto', 'admin', 'testing'],
   ['cli'],
 ];
 

@@ -18,9 +18,6 @@ const MAX_HOST_LENGTH = 261;
 /** Each resource has a shorter limit of its own, unless the bootstrap or the server removes it. */
 const TIMEOUT_MS = 60_000;
 
-/** `dialled` names the Listener, if the request's `host` header does not. */
-type Request = HttpRequest & { readonly dialled?: string | undefined };
-
 /** All that finding routes needs of a client. */
 interface TargetSource {
   readonly env: Environment;
@@ -89,7 +86,7 @@ export class HttpTargets {
    * Calls back once, at once when it can, when the request has a table or an error. Returns a
    * cancel function if it is waiting.
    */
-  find(request: Request, done: (found: Found | XdsError) => void): (() => void) | undefined {
+  find(request: HttpRequest, done: (found: Found | XdsError) => void): (() => void) | undefined {
     const found = this.look(request);
     if (!(found instanceof Pending)) return void done(found);
     return wait(this.clock, found, () => this.look(request), done);
@@ -117,7 +114,7 @@ export class HttpTargets {
     this.named.close(this.closed);
   }
 
-  private look(request: Request): Found | XdsError | Pending {
+  private look(request: HttpRequest): Found | XdsError | Pending {
     const name = request.authority.toLowerCase();
     if (name.length > MAX_HOST_LENGTH) {
       const problem = `The request's host is longer than ${MAX_HOST_LENGTH} characters`;

@@ -1,11 +1,14 @@
 import { XdsError } from '../util/errors';
 import { quote } from '../util/text';
+import type { Inspected } from './model/listener';
 import { fillTemplate, percentDecode } from './xdstp';
 
 /** A target as the user wrote it: `xds://authority/name`, or `xds:///name` with no authority. */
 export interface TargetName {
   readonly authority: string;
   readonly name: string;
+  /** It is set for a connection that is not read as HTTP, and chooses its filter chain. */
+  readonly connection?: Inspected | undefined;
 }
 
 /** Takes a whole `xds:` URI, whose escapes are decoded, or the name alone. */

@@ -26,6 +26,8 @@ export class HttpRequest implements StreamRequest {
   protocol = 'HTTP/1.1';
   /** The protocol that it asks to upgrade to. */
   upgrade: string | undefined = undefined;
+  /** The host and port that name its Listener, if they are not its `authority`. */
+  dialled: string | undefined = undefined;
   /** Set on a gateway. */
   peer: Peer | undefined = undefined;
   clientAddress: string | undefined = undefined;

@@ -13,11 +13,6 @@ import type { CallerTimeouts } from './caller-timeouts';
 
 const PATH = /^\/[\x21-\xff]*$/;
 
-class OutboundRequest extends HttpRequest {
-  /** The URL's host, if a `host` header has taken its place. It still names the Listener. */
-  dialled: string | undefined = undefined;
-}
-
 export function toRequest(
   host: string,
   options: Dispatcher.DispatchOptions,
@@ -37,7 +32,7 @@ export function toRequest(
   const given = toBody(options.body, headers);
   const body = timeouts ? timeouts.watch(given) : given;
   const target = query ? withQuery(path, query) : path;
-  const request = new OutboundRequest(method, authority ?? host, target, headers, body);
+  const request = new HttpRequest(method, authority ?? host, target, headers, body);
   if (request.authority !== host) request.dialled = host;
   if (upgrade) request.upgrade = upgrade;
   return request;

@@ -27,14 +27,14 @@ import {
   tlsContextOf,
   typesOf,
 } from './socket-filters';
+import { TCP_PROXY, validateTcpProxy } from './tcp-proxy';
 
 type Predicate = NonNullable<wire.Listener['listenerFilters'][number]['filterDisabled']>;
 
-const { listener: listenerFilters, network } = envoy.extensions.filters;
+const { listener: listenerFilters } = envoy.extensions.filters;
 const { ProxyProtocol: ProxyProtocolMessage } = listenerFilters.proxy_protocol.v3;
 const TLS_INSPECTOR = 'envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector';
 const PROXY_PROTOCOL = 'envoy.extensions.filters.listener.proxy_protocol.v3.ProxyProtocol';
-const TCP_PROXY = 'envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy';
 /** The schema skips these, though they decide who can connect, or which chain they get. */
 const NOT_ON_A_SERVER = {
   udp_listener_config: 18,
@@ -47,7 +47,6 @@ const SERVER_LACKS = 'is not supported on a server';
 const NOT_FOR_GRPC = "is not allowed in a gRPC server's Listener under the grpc profile";
 const INSPECTION_TIMEOUT_MS = 15_000;
 const HANDSHAKE_TIMEOUT_MS = 10_000;
-const TCP_IDLE_MS = 3_600_000;
 export const MAX_CLIENT_HELLO_BYTES = 16 * 1024;
 /** Node refuses a call that has more, and grpc-js gives no way to change that. */
 const MAX_HEADER_KB = 128;
@@ -248,7 +247,7 @@ function validateNetworkFilters(
       if (type === CONNECTION_MANAGER) return http && checkManager(http, followsGrfc, check);
       if (type === TCP_PROXY) {
         if (followsGrfc) check.refuse('', wrongType(type, `which ${NOT_FOR_GRPC}`));
-        return void (tcp = tcpProxy(configBytesOf(any, type, check), check));
+        return void (tcp = validateTcpProxy(configBytesOf(any, type, check), check));
       }
       const filter = parseFilter(any, 'network', false, check);
       check.rethrow(filter?.unsupported);
@@ -261,20 +260,6 @@ function validateNetworkFilters(
   return isGrpc
     ? check.reject('filters', problem)
     : check.refuse('filters', `${problem} or a TCP proxy`);
-}
-
-function tcpProxy(bytes: Uint8Array, check: Validation): TcpProxy {
-  const message = check.decode(network.tcp_proxy.v3.TcpProxy, bytes);
-  if (!message.cluster && !message.weightedClusters?.clusters.length) {
-    check.reject('', 'needs `cluster` or `weighted_clusters`');
-  }
-  const duration = 'max_downstream_connection_duration';
-  const jitter = message.maxDownstreamConnectionDurationJitterPercentage?.value ?? 0;
-  return {
-    idleTimeoutMs: check.duration('idle_timeout', message.idleTimeout) ?? TCP_IDLE_MS,
-    maxConnectionMs: check.duration(duration, message.maxDownstreamConnectionDuration),
-    maxConnectionJitter: check.percent(`${duration}_jitter_percentage`, jitter),
-  };
 }
 
 /** Refuses what a served port cannot apply. */

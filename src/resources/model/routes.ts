@@ -11,7 +11,7 @@ import type {
   Redirect,
 } from './http';
 import type { HttpSettings } from './http-settings';
-import type { ExtensionSource, SocketListener } from './listener';
+import type { ExtensionSource, SocketListener, TcpProxy } from './listener';
 import type { PathMatcher, Regex, ValueMatcher } from './matchers';
 
 export interface Listener {
@@ -48,6 +48,8 @@ export interface ConnectionManager {
   readonly timeoutMs: number;
   /** @internal Unset if all are at their defaults. */
   readonly settings?: HttpSettings;
+  /** @internal It is set if this stands for a TCP proxy. Its first route then has the clusters. */
+  readonly tcp?: TcpProxy;
 }
 
 export interface FilterConfig {

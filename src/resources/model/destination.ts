@@ -1,0 +1,32 @@
+import type { TargetName } from '../target-name';
+import type { Inspected, Inspection } from './listener';
+
+/** Where an application asks to connect. */
+export interface Dialled {
+  /** A name in lower case with no final dot, or an IP address with no brackets. */
+  readonly host: string;
+  readonly port: number;
+  /** It is set if the address was dialled, and `host` is the name that the application looked up. */
+  readonly address?: string | undefined;
+  /** It is set if the first bytes are known ahead, as they are for a TLS socket. */
+  readonly inspected?: Inspected | undefined;
+  /** Looks `host` up as the application would, once at most. It gives nothing if that fails. */
+  resolve(): Promise<readonly string[]>;
+}
+
+/** What a sidecar would do with a connection, as far as that is known before its first bytes. */
+export type Destination =
+  /** The mesh would pass it on untouched, so the application may connect for itself. */
+  | 'outside'
+  | {
+      /** It is set if the first bytes must be read before `route` is asked. */
+      readonly inspection: Inspection | undefined;
+      route(inspected: Inspected): ConnectionRoute;
+    };
+
+/** Any problem with a target is found when it is opened. */
+export type ConnectionRoute =
+  /** Its requests are routed as a dispatcher's to `http://<dialled>/` are. */
+  | { readonly kind: 'http'; readonly dialled: string }
+  /** The target's connection manager has `tcp`, and its first route has the clusters. */
+  | { readonly kind: 'tcp'; readonly target: TargetName };
