@@ -23,7 +23,7 @@ const SUITES = {
   // Its tests spend a part of their time waiting.
   library: { folders: [], jobs: os.availableParallelism() + 1, seconds: 300, env: NO_EXTRA_ROOTS },
   programs: {
-    folders: ['cli', 'docs', 'examples', 'fuzz', 'limits'],
+    folders: ['auto', 'cli', 'docs', 'examples', 'fuzz', 'limits'],
     jobs: 2,
     seconds: 120,
     env: NO_EXTRA_ROOTS,

@@ -14,6 +14,8 @@ const BOOTSTRAP_OPTION = 'grpc.TEST_ONLY_DO_NOT_USE_IN_PROD.xds_bootstrap_config
 export const registration: { mesh?: XdsMesh; meterProvider?: MeterProviderLike } = {};
 
 let fromEnvironment: XdsMesh | undefined;
+/** It is set under `xds-mesh/auto`, and gives the mesh that the whole process has joined. */
+let joined: (() => Mesh) | undefined;
 const fromOption = new Map<string, { mesh: XdsMesh; channels: number }>();
 /** The clients that the user made. They are held weakly, so that CSDS keeps none alive. */
 const given = new Set<WeakRef<Mesh>>();
@@ -34,12 +36,29 @@ export function setDefault(
   (mesh ?? fromEnvironment)?.meterWith(meterProvider);
 }
 
+/** Puts `mesh`, which is first called when it is needed, in place of the environment's client. */
+export function setJoined(mesh: () => Mesh): void {
+  joined = mesh;
+}
+
+/** The mesh that `xds-mesh/auto` has joined, if that is loaded. */
+export function joinedMesh(): Mesh | undefined {
+  const mesh = joined?.();
+  if (isXds(mesh)) fromEnvironment = mesh;
+  mesh?.meterWith(registration.meterProvider);
+  return mesh;
+}
+
+function isXds(mesh: Mesh | undefined): mesh is XdsMesh {
+  return mesh?.provider instanceof XdsProvider;
+}
+
 /**
  * The mesh of `client`, or else of the process's default client. Throws an XdsError if that has no
  * usable bootstrap.
  */
 export function meshOrDefault(client: object | undefined): Mesh {
-  return leaseMesh(client ? meshOf(client) : registration.mesh, {}).mesh;
+  return leaseMesh(client ? meshOf(client) : (registration.mesh ?? joinedMesh()), {}).mesh;
 }
 
 /** Throws an XdsError if there is no usable bootstrap. The next call tries again. */
@@ -53,6 +72,7 @@ export function leaseMesh<M extends Mesh>(
     note(chosen);
     return { mesh: chosen };
   }
+  joinedMesh();
   if (!fromEnvironment) {
     const log = new Log();
     fromEnvironment = createXdsMesh(loadBootstrap(undefined, log), {}, log);
@@ -65,9 +85,7 @@ export function leaseMesh<M extends Mesh>(
 export function meshesInUse(): XdsMesh[] {
   const all = [registration.mesh, fromEnvironment, ...[...given].map(ref => ref.deref())];
   for (const { mesh } of fromOption.values()) all.push(mesh);
-  return [...new Set(all)].filter(
-    (mesh): mesh is XdsMesh => mesh?.provider instanceof XdsProvider && !mesh.isClosed,
-  );
+  return [...new Set(all)].filter((mesh): mesh is XdsMesh => isXds(mesh) && !mesh.isClosed);
 }
 
 function note(mesh: Mesh): void {

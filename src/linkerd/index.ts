@@ -1,9 +1,9 @@
 import { meshOf } from '../client/base-client';
-import type { MeshLease } from '../client/default-client';
+import { joinedMesh, type MeshLease } from '../client/default-client';
 import { XdsResolver } from '../resolver/resolver';
 import { registerScheme } from '../resolver/scheme';
 import type { TargetName } from '../resources/target-name';
-import { LinkerdClient } from './client';
+import { LinkerdClient, LinkerdProvider } from './client';
 
 export { LinkerdClient, type LinkerdClientEvents } from './client';
 export type { LinkerdClientOptions } from './options';
@@ -22,6 +22,8 @@ class LinkerdResolver extends XdsResolver {
   private readonly client = registered;
 
   protected override lease(): MeshLease {
+    const joined = this.client ? undefined : joinedMesh();
+    if (joined?.provider instanceof LinkerdProvider) return { mesh: joined };
     return { mesh: meshOf(this.client ?? (fromEnvironment ??= new LinkerdClient())) };
   }
 

@@ -1,12 +1,7 @@
 // Which origins are in the mesh, and where requests for the others go.
 import type { Dispatcher } from 'undici';
 import { Agent, errors, globalDispatcher, unwrap } from '../../upstream/http/undici';
-import { quote } from '../../util/text';
-
-/** A name with `*` at one end at most, or an IPv6 address, and then perhaps a port. */
-const PATTERN = /^(\*?[\p{L}\p{N}_.-]*|[\p{L}\p{N}_.-]+\*|\[[\da-f:.]+\])(?::(\d+))?$/u;
-/** An IPv4 address inside an IPv6 one, as a URL writes it. */
-const MAPPED = /^\[::ffff:([\da-f]+):([\da-f]+)\]$/;
+import { hostMatcher, nameOf } from '../../util/host-patterns';
 
 type Test = (host: string) => boolean;
 
@@ -17,7 +12,9 @@ export class MeshHosts {
   private lastHost: string | undefined;
 
   constructor(hosts: readonly string[] | Test | undefined) {
-    this.includes = hosts === undefined || typeof hosts === 'function' ? hosts : compile(hosts);
+    if (hosts === undefined || typeof hosts === 'function') this.includes = hosts;
+    else if (Array.isArray(hosts)) this.includes = hostMatcher(hosts, '`hosts`');
+    else throw new TypeError('`hosts` must be an array or a function');
   }
 
   /** Gives the origin's host, with any port but 80, or undefined if it is not in the mesh. */
@@ -33,36 +30,6 @@ export class MeshHosts {
     const { lastHost: host, includes } = this;
     return host !== undefined && (!includes || includes(host)) ? host : undefined;
   }
-}
-
-/**
- * Gives one spelling for each host. A URL has already settled letter case, escapes, Unicode and the forms
- * of an IP address, but it keeps a name's final dot and an IPv4-mapped address.
- */
-function nameOf({ hostname }: URL): string {
-  const [, high, low] = MAPPED.exec(hostname) ?? [];
-  if (high && low) return new URL(`http://0x${high}${low.padStart(4, '0')}`).hostname;
-  return hostname.replace(/(?<=[^.])\.+$/, '');
-}
-
-function compile(patterns: readonly string[]): Test {
-  if (!Array.isArray(patterns)) throw new TypeError('`hosts` must be an array or a function');
-  const sources = patterns.map((pattern: unknown) => {
-    const [, written = '', port] =
-      (typeof pattern === 'string' && PATTERN.exec(pattern.toLowerCase())) || [];
-    // A URL reads a name that ends in a number as a whole IP address, which `*.0.1` is not.
-    const origin = `http://${written}`;
-    const name = URL.canParse(origin) ? nameOf(new URL(origin)) : written;
-    if (!name) {
-      const examples = '"orders", "orders:8080" or "*.svc.cluster.local"';
-      throw new TypeError(`\`hosts\` has ${quote(String(pattern))}, which is not like ${examples}`);
-    }
-    const host = name.replace(/[.[\]]/g, '\\$&').replace('*', '(?:[^:]+|\\[.+\\])');
-    if (port === undefined) return `${host}(?::\\d+)?`;
-    return Number(port) === 80 ? host : `${host}:${Number(port)}`;
-  });
-  const any = new RegExp(`^(?:${sources.join('|')})$`);
-  return host => any.test(host);
 }
 
 /** Marks a request's options with the `DefaultFallback` that passed it on, and the dispatcher it chose. */

@@ -1,0 +1,120 @@
+// The `XDS_MESH_*` variables, which say what stays outside the mesh and how long traffic waits.
+import { isIP, isIPv6 } from 'node:net';
+import { addressBits, rangeBits } from '../routing/address-bits';
+import { MAX_TIMEOUT_MS } from '../util/clock';
+import { messageOf, XdsError } from '../util/errors';
+import { hostMatcher } from '../util/host-patterns';
+import { didYouMean, nearest } from '../util/spelling';
+import { quote } from '../util/text';
+
+const VARIABLES = [
+  'XDS_MESH_EXCLUDE_INBOUND_PORTS',
+  'XDS_MESH_EXCLUDE_OUTBOUND_PORTS',
+  'XDS_MESH_EXCLUDE_HOSTS',
+  'XDS_MESH_INCLUDE_HOSTS',
+  'XDS_MESH_WAIT_MS',
+  'XDS_MESH_SKIP_FILTERS',
+] as const;
+const WAIT_MS = 30_000;
+
+type Variable = (typeof VARIABLES)[number];
+/** `host` is a name in lower case, or an IP address with no brackets. */
+type HostTest = (host: string, port: number) => boolean;
+
+export interface Settings {
+  readonly inbound: {
+    /** How long a caller waits for the port's first configuration. */
+    readonly waitMs: number;
+    readonly isExcluded: (port: number) => boolean;
+  };
+  readonly outbound: {
+    /** How long a connection waits for the configuration that says where it goes. */
+    readonly waitMs: number;
+    readonly isExcluded: HostTest;
+    /** If it is set, only these hosts are in the mesh, and each is asked for by its name. */
+    readonly isIncluded?: HostTest;
+  };
+  readonly skipFilters: readonly string[];
+}
+
+/** Throws an XdsError that names the variable at fault. */
+export function readSettings(): Settings {
+  checkSpelling();
+  const waitMs = readWait('XDS_MESH_WAIT_MS');
+  const isExcludedPort = readPorts('XDS_MESH_EXCLUDE_OUTBOUND_PORTS');
+  const isExcludedHost = readHosts('XDS_MESH_EXCLUDE_HOSTS');
+  return {
+    inbound: { waitMs, isExcluded: readPorts('XDS_MESH_EXCLUDE_INBOUND_PORTS') },
+    outbound: {
+      waitMs,
+      isExcluded: (host, port) => isExcludedPort(port) || isExcludedHost?.(host, port) === true,
+      isIncluded: readHosts('XDS_MESH_INCLUDE_HOSTS'),
+    },
+    skipFilters: readList('XDS_MESH_SKIP_FILTERS'),
+  };
+}
+
+/** An application may have variables of its own with our prefix, so only a near miss is refused. */
+function checkSpelling(): void {
+  for (const name of Object.keys(process.env)) {
+    const meant = name.startsWith('XDS_MESH_') ? nearest(name, VARIABLES) : undefined;
+    if (meant?.isSlip && meant.name !== name) {
+      throw invalid(`${quote(name)} is not a variable of xds-mesh${didYouMean(meant.name)}`);
+    }
+  }
+}
+
+function readList(variable: Variable): string[] {
+  return (process.env[variable] ?? '').split(/[\s,]+/).filter(Boolean);
+}
+
+function readWait(variable: Variable): number {
+  const text = process.env[variable]?.trim();
+  if (!text) return WAIT_MS;
+  if (/^[1-9]\d*$/.test(text) && Number(text) <= MAX_TIMEOUT_MS) return Number(text);
+  const wanted = `a whole number of milliseconds from 1 to ${MAX_TIMEOUT_MS}`;
+  throw invalid(`${variable} is ${quote(text)}, which is not ${wanted}`);
+}
+
+function readPorts(variable: Variable): (port: number) => boolean {
+  const ranges = readList(variable).map(item => {
+    const [, first, last = first] = /^(\d+)(?:-(\d+))?$/.exec(item) ?? [];
+    const [low, high] = [Number(first), Number(last)];
+    if (low >= 1 && low <= high && high <= 65535) return { low, high };
+    const wanted = 'a port from 1 to 65535, or a range like 9000-9099';
+    throw invalid(`${variable} has ${quote(item)}, which is not ${wanted}`);
+  });
+  return port => ranges.some(({ low, high }) => port >= low && port <= high);
+}
+
+function readHosts(variable: Variable): HostTest | undefined {
+  const items = readList(variable);
+  if (items.length === 0) return undefined;
+  const isRange = (item: string): boolean => item.includes('/') || isIP(item) !== 0;
+  const ranges = items.filter(isRange).map(item => readRange(variable, item));
+  const patterns = items.filter(item => !isRange(item));
+  let matches: (host: string) => boolean;
+  try {
+    matches = hostMatcher(patterns, variable);
+  } catch (error) {
+    throw invalid(messageOf(error));
+  }
+  return (host, port) => {
+    const bits = ranges.length > 0 ? addressBits(host) : '';
+    if (ranges.some(range => bits.startsWith(range))) return true;
+    const name = isIPv6(host) ? `[${host}]` : host.replace(/\.$/, '');
+    return matches(port === 80 ? name : `${name}:${port}`);
+  };
+}
+
+/** An address alone is a range of one. */
+function readRange(variable: Variable, item: string): string {
+  const [, address = '', length] = /^(.*)\/(\d+)$/.exec(item) ?? [];
+  const bits = length ? rangeBits(address, Number(length)) : addressBits(item);
+  if (bits) return bits;
+  throw invalid(`${variable} has ${quote(item)}, which is not a range like 10.0.0.0/8`);
+}
+
+function invalid(problem: string): XdsError {
+  return new XdsError('BOOTSTRAP_INVALID', problem);
+}
