@@ -9,7 +9,7 @@ import {
 import type { Duplex } from 'node:stream';
 import { Server as TlsServer, type TLSSocket } from 'node:tls';
 import { type Marked, SERVED } from '../routing/served-request';
-import { outliveStreams } from '../util/http2';
+import { outliveStreams, ROOMY_SESSION } from '../util/http2';
 import { Bridge, Pipe } from './bridge';
 import type { Connection } from './connection';
 import { Http1Request, Http1Session } from './http1';
@@ -28,13 +28,7 @@ const REQUEST_EVENTS = new Set<unknown>([
 ]);
 const HTTP2_OPTIONS = {
   settings: { maxConcurrentStreams: 1000, enableConnectProtocol: true },
-  // A sidecar carries all of its pod's requests on one connection. Node resets new streams once the
-  // others have this many megabytes unsent, and never stops counting those of an abandoned one.
-  // Back pressure bounds what a stream really holds.
-  maxSessionMemory: 2 ** 32 - 1,
-  // These are as many as HTTP/1 takes, and as much as the bridge does.
-  maxHeaderListPairs: 2000,
-  maxSendHeaderBlockLength: 2 ** 20,
+  ...ROOMY_SESSION,
 };
 
 /** It is keyed by the socket that the application finds on a request. */

@@ -14,7 +14,7 @@ import { HeaderList, Http2Headers } from '../routing/http-headers';
 import { type Marked, SERVED } from '../routing/served-request';
 import { type Body, type Outcome, type Refusal, VERIFIED_CLAIMS } from '../routing/stream';
 import { asHttp2 } from '../security/acceptor';
-import { onEndStream } from '../util/http2';
+import { onEndStream, resetStream } from '../util/http2';
 import { type Ends, endsOf } from './caller';
 import type { Connection } from './connection';
 import type { Emit } from './node-server';
@@ -107,7 +107,9 @@ export class Http2Request extends InboundRequest {
     const { stream, connection } = this;
     this.isOver = true;
     this.stopPacing?.();
-    if (this.isCall || stream.headersSent || stream.closed) return reset(stream);
+    if (this.isCall || stream.headersSent || stream.closed) {
+      return resetStream(stream, constants.NGHTTP2_CANCEL);
+    }
     this.refuse(refusal);
     // The application may yet answer, which would throw if it could tell that we have.
     Object.defineProperty(stream, 'headersSent', { value: false });
@@ -222,13 +224,6 @@ function headersOf(given: OutgoingHttpHeaders | string[] = {}): Http2Headers {
     delete fields[name];
   }
   return headers;
-}
-
-/** `close` would first end the response, and half of one would look whole. */
-function reset(stream: ServerHttp2Stream): void {
-  stream.end = () => stream;
-  stream.close(constants.NGHTTP2_CANCEL);
-  stream.destroy();
 }
 
 const keyOf = (ends: Ends): string =>

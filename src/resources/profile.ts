@@ -58,6 +58,8 @@ export interface Rules {
   readonly connectTimeoutMs: number;
   /** The default of that circuit breaker. Unset is no limit. */
   readonly maxPendingRequests: number | undefined;
+  /** Whether a cluster that names no version of HTTP takes its caller's. Envoy's takes HTTP/1.1. */
+  readonly followsCallerByDefault: boolean;
   /** Whether `dns_lookup_family: AUTO` tries both families (gRFC A61). */
   readonly dnsTriesBothFamilies: boolean;
   /** Whether the `hostname` of an endpoint found by DNS includes its port (gRFC A81). */
@@ -91,6 +93,7 @@ export const RULES: Readonly<Record<Profile, Rules>> = {
     requiresHashFunction: true,
     connectTimeoutMs: 20_000,
     maxPendingRequests: undefined,
+    followsCallerByDefault: true,
     dnsTriesBothFamilies: true,
     dnsHostnameHasPort: true,
   },
@@ -120,6 +123,7 @@ export const RULES: Readonly<Record<Profile, Rules>> = {
     requiresHashFunction: false,
     connectTimeoutMs: 5_000,
     maxPendingRequests: 1024,
+    followsCallerByDefault: false,
     dnsTriesBothFamilies: false,
     dnsHostnameHasPort: false,
   },

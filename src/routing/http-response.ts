@@ -23,6 +23,8 @@ export interface Failure {
   readonly error: XdsError;
   /** What Envoy would answer. */
   readonly status: number;
+  /** For a gRPC call. Unset is the usual reading of `status`. */
+  readonly grpcStatus?: number | undefined;
   /** For a gateway's answer: the route's response edits, and those of filters. */
   readonly headers?: HeaderList;
 }

@@ -55,23 +55,30 @@ export function refusalResponse(refusal: Refusal): LocalResponse {
 }
 
 /** Sets the headers that describe the body. A gRPC request gets its answer in gRPC's own form. */
-export function framed(given: LocalResponse, request: HttpRequest): LocalResponse {
+export function framed(given: LocalResponse, request: HttpRequest, flag?: string): LocalResponse {
   const { localReplies } = request;
   const response =
-    localReplies && !given.isFinal ? mapLocalReply(localReplies, given, request) : given;
+    localReplies && !given.isFinal ? mapLocalReply(localReplies, given, request, flag) : given;
   const { status, headers, body } = response;
   if (request.isGrpc) {
-    const code = grpcStatusOf({ grpcStatus: response.grpcStatus, httpStatus: status });
     headers.set('content-type', 'application/grpc');
-    headers.set('grpc-status', String(code));
-    const message = body.toString().replace(/[^ -$&-~]+/g, encodeURIComponent);
-    if (message) headers.set('grpc-message', message);
+    setGrpcStatus(headers, response);
     return { status: 200, headers, body: EMPTY };
   }
   if (status === 204 || status === 304) return { status, headers, body: EMPTY };
   headers.set('content-length', String(body.length));
   if (body.length > 0 && !headers.get('content-type')) headers.add('content-type', 'text/plain');
   return request.method === 'HEAD' ? { status, headers, body: EMPTY } : response;
+}
+
+/** Puts a response's status and body in the headers or trailers that end a gRPC call. */
+export function setGrpcStatus(
+  headers: HeaderList,
+  { status, grpcStatus, body }: Omit<LocalResponse, 'headers'>,
+): void {
+  headers.set('grpc-status', String(grpcStatusOf({ grpcStatus, httpStatus: status })));
+  const message = body.toString().replace(/[^ -$&-~]+/g, encodeURIComponent);
+  if (message) headers.set('grpc-message', message);
 }
 
 function locationOf(

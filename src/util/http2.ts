@@ -1,4 +1,22 @@
+import { EventEmitter } from 'node:events';
 import type { Http2Session, Http2Stream } from 'node:http2';
+
+/** The options of a server's session whose caller carries many requests on one connection. */
+export const ROOMY_SESSION = {
+  // Node resets new streams once the others have this many megabytes unsent, and never stops
+  // counting those of an abandoned one. Back pressure bounds what a stream really holds.
+  maxSessionMemory: 2 ** 32 - 1,
+  // These are as many as HTTP/1 takes, and as much as the bridge to it does.
+  maxHeaderListPairs: 2000,
+  maxSendHeaderBlockLength: 2 ** 20,
+};
+
+/** `close` alone would first end the response, and half of one would look whole. */
+export function resetStream(stream: Http2Stream, code: number): void {
+  stream.end = () => stream;
+  stream.close(code);
+  stream.destroy();
+}
 
 /**
  * Calls back when the peer's END_STREAM arrives. Node ends the body in just the same way if the
@@ -23,8 +41,25 @@ const untilCollection = new FinalizationRegistry<unknown>(() => undefined);
  */
 export function outliveStreams(session: Http2Session): void {
   // The native half is among these, and the session lets go of it as it is destroyed.
-  const internals = Object.getOwnPropertySymbols(session).map((key): unknown =>
-    Reflect.get(session, key),
-  );
+  const internals = internalsOf(session);
   session.once('close', () => setImmediate(() => untilCollection.register({}, internals)));
+}
+
+/**
+ * A stream of the `node:http2` client that speaks on `socket`, if that is who does. Node keeps a
+ * socket's session, and a session's map of streams, under private symbols.
+ */
+export function clientStreamOf(socket: object, id: number): Http2Stream | undefined {
+  for (const session of internalsOf(socket)) {
+    if (!(session instanceof EventEmitter)) continue;
+    for (const state of internalsOf(session)) {
+      const stream = (state as { streams?: Map<number, Http2Stream> } | null)?.streams?.get?.(id);
+      if (stream) return stream;
+    }
+  }
+  return undefined;
+}
+
+function internalsOf(owner: object): unknown[] {
+  return Object.getOwnPropertySymbols(owner).map((key): unknown => Reflect.get(owner, key));
 }

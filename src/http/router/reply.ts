@@ -112,8 +112,8 @@ export class Reply implements ResponseSink {
   }
 
   refuse(refusal: Refusal): void {
-    const { error } = refusal;
-    if (error) return this.fail({ error, status: refusal.httpStatus ?? 500 });
+    const { error, grpcStatus } = refusal;
+    if (error) return this.fail({ error, status: refusal.httpStatus ?? 500, grpcStatus });
     const response = refusalResponse(refusal);
     // A filter may also answer in good faith, as to a CORS preflight.
     if (!this.over && (refusal.httpStatus ?? 500) >= 400) this.countRefusal('FILTER_REFUSED');

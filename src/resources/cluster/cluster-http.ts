@@ -9,6 +9,7 @@ import type { Cluster, ClusterHttp, HttpProtocol, OutlierDetection } from '../mo
 import type { ConnectionSettings } from '../model/connections';
 import type { HttpFilter } from '../model/routes';
 import type { AutoName } from '../model/tls';
+import type { Rules } from '../profile';
 import { TYPED_STRUCTS, wrongType } from '../type-url';
 import { FieldError, type Validation } from '../validation';
 import { validateOwnHashPolicies } from './lb-policy';
@@ -81,6 +82,18 @@ export function autoNameOf(message: wire.Cluster, extension?: HttpOptions): Auto
     isSent: options.autoSni,
     isVerified: options.autoSanValidation,
   };
+}
+
+/** Whether each request keeps the version of HTTP that its caller speaks. */
+export function followsCaller(
+  message: wire.Cluster,
+  extension: HttpOptions | undefined,
+  rules: Rules,
+): boolean {
+  if (extension?.explicitHttpConfig ?? extension?.autoConfig) return false;
+  if (extension) return !!extension.useDownstreamProtocolConfig || rules.followsCallerByDefault;
+  if (message.protocolSelection === USE_DOWNSTREAM_PROTOCOL) return true;
+  return rules.followsCallerByDefault && !message.httpProtocolOptions;
 }
 
 /** Only the circuit breakers of the default routing priority apply. */
@@ -171,7 +184,7 @@ function protocolOptionsOf(
     common: message.commonHttpProtocolOptions,
   };
   if (!options) {
-    // A request reaches us as HTTP/1.1, so that is what following it comes to.
+    // A caller that speaks HTTP/2 is seen to by `followsCaller`.
     const followsDownstream = message.protocolSelection === USE_DOWNSTREAM_PROTOCOL;
     const version = own.http2 && !followsDownstream ? 'http2' : 'http1';
     return { ...own, version, path: '', versionPath: '' };

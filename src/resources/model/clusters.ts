@@ -12,6 +12,8 @@ export interface Cluster {
   readonly connectTimeoutMs: number;
   /** @internal Whether the cluster set that itself. HTTP requests do not use the profile's default. */
   readonly setsConnectTimeout?: true;
+  /** @internal Whether a request that came over HTTP/2 stays so, though others use HTTP/1.1. */
+  readonly followsCaller?: true;
   /** @internal Set if requests wait this long for a ready endpoint, and then fail as timed out. */
   readonly failFastMs?: number;
   /** The circuit breaker: how many calls may be in flight from one client. */

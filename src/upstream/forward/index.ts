@@ -24,7 +24,7 @@ export interface Forwarding {
   readonly request: HttpRequest;
   readonly cluster: ClusterRef;
   readonly table: {
-    readonly http: Pick<ConnectionManager, 'settings' | 'timeoutMs'>;
+    readonly http: Pick<ConnectionManager, 'settings' | 'timeoutMs' | 'tcp'>;
     readonly virtualHost: Pick<VirtualHost, 'http'>;
   };
   /** A tap is told of it. A mirror has none. */
@@ -121,6 +121,7 @@ export class Mirrors {
       // Envoy marks a copy as its own request. Its control headers are still not obeyed.
       headers.set('x-envoy-internal', 'true');
       copy.internal = false;
+      copy.protocol = request.protocol;
       const forwarding = unrouted(copy, cluster, { timeoutMs }, original.table);
       forwarding.clusterFilters = picked => original.clusterFilters?.(picked);
       const mirror = new ForwardedRequest(forwarding, upstreams, this.env, {

@@ -1,6 +1,7 @@
 import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import type { Lease } from '../../lb/lease';
+import type { Cluster } from '../../resources/model/clusters';
 import type { Loss } from '../../resources/model/http';
 import { HeaderList } from '../../routing/http-headers';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
@@ -33,6 +34,19 @@ const MAX_REROUTES = 16;
 /** A request that crosses a GOAWAY is sent again within these limits, with no retry policy. */
 const MAX_RESENDS = 3;
 const MAX_RESEND_BYTES = 64 * 1024;
+const DEADLINE_EXCEEDED = 4;
+
+/**
+ * A TCP proxy would pass on whatever its caller speaks. gRPC works only over HTTP/2, and Linkerd,
+ * whose routes are `plain`, never takes a caller off it.
+ */
+function versionFor(
+  { request, settings, table }: Forwarding,
+  cluster: Cluster,
+): Outgoing['version'] {
+  if (request.protocol !== 'HTTP/2') return table.http.tcp ? 'http1' : undefined;
+  return cluster.followsCaller || settings.plain || request.isGrpc ? 'http2' : undefined;
+}
 
 /** One request, from its first attempt to the end of its response. */
 export class ForwardedRequest implements Flow {
@@ -183,7 +197,10 @@ export class ForwardedRequest implements Flow {
     if (this.tunnel) return void this.tunnel.destroy();
     const error = timeoutError(kind, limitMs, this.description);
     const streamStatus = this.timeouts.requestIsComplete || this.controls.plain ? 504 : 408;
-    if (kind === 'idle' || kind === 'max_stream') return this.fail({ error, status: streamStatus });
+    if (kind === 'idle') return this.fail({ error, status: streamStatus });
+    if (kind === 'max_stream') {
+      return this.fail({ error, status: streamStatus, grpcStatus: DEADLINE_EXCEEDED });
+    }
     if (kind === 'cluster_max_stream') {
       return this.retryOrFail({ error, status: streamStatus, loss: 'reset' });
     }
@@ -315,6 +332,7 @@ export class ForwardedRequest implements Flow {
       body: request.body,
       trailers: this.stream?.trailers,
       upgrade: request.upgrade,
+      version: versionFor(forwarding, connection.leaf.cluster),
       scope: request.scope,
     };
   }
@@ -388,7 +406,7 @@ export class ForwardedRequest implements Flow {
     return undefined;
   }
 
-  private fail({ error, status, headers = new HeaderList() }: Failure): void {
+  private fail({ error, status, grpcStatus, headers = new HeaderList() }: Failure): void {
     if (this.stage === 'done') return;
     const answered = this.stage === 'responding';
     this.finish(error);
@@ -397,7 +415,7 @@ export class ForwardedRequest implements Flow {
       this.sink.start(status, headers);
       this.sink.end(undefined);
     } else {
-      this.sink.fail({ error: this.forwarding.explain(error), status, headers });
+      this.sink.fail({ error: this.forwarding.explain(error), status, grpcStatus, headers });
     }
   }
 

@@ -11,7 +11,7 @@ import { messageOf, XdsError } from '../../util/errors';
 import type { UpstreamContext } from '../cluster';
 import { Http1Sender } from './http1/sender';
 import { Http2Sender } from './http2/sender';
-import { Session } from './http2/session';
+import { NotHttp2, Session } from './http2/session';
 import {
   cannotConnect,
   type Destination,
@@ -21,7 +21,7 @@ import {
   type PoolSettings,
   type ResponseHandler,
   type Sender,
-  serverNameFailures,
+  callersFailures,
 } from './sender';
 
 const ALPN = { http1: ['http/1.1'], http2: ['h2'], auto: ['h2', 'http/1.1'] };
@@ -87,7 +87,10 @@ interface ActiveSender {
  */
 export class HttpConnection implements Connection {
   private dialer: Dialer | undefined;
-  /** The key is the server name that the handshakes carry, if any. The last used is at the end. */
+  /**
+   * The key is the server name that the handshakes carry, if any, after any version of HTTP that is
+   * not the cluster's. The last used is at the end.
+   */
   private readonly senders = new Map<string | undefined, ActiveSender>();
   private last: Sender | undefined;
   private drained: Promise<unknown> | undefined;
@@ -114,7 +117,7 @@ export class HttpConnection implements Connection {
   dispatch(request: Outgoing, handler: ResponseHandler): void {
     const dialer = (this.dialer ??= this.newDialer());
     const name = dialer.requestName?.(request.headersAsRouted ?? request.headers);
-    this.last = this.senderFor(dialer, name);
+    this.last = this.senderFor(dialer, name, request.version);
     this.last.dispatch(request, handler);
     // The endpoint went between the pick and now.
     if (this.closed) this.release();
@@ -156,35 +159,46 @@ export class HttpConnection implements Connection {
     this.last = undefined;
   }
 
-  private senderFor(dialer: Dialer, name: string | undefined): Sender {
+  private senderFor(
+    dialer: Dialer,
+    name: string | undefined,
+    version = this.leaf.settings.version,
+  ): Sender {
     const { senders } = this;
-    const found = senders.get(name);
-    if (found?.settings === this.leaf.settings && found.credentials === dialer.credentials) {
-      if (senders.size > 1 && senders.delete(name)) senders.set(name, found);
+    const { settings } = this.leaf;
+    const key = version === settings.version ? name : `${version}\n${name}`;
+    const found = senders.get(key);
+    if (found?.settings === settings && found.credentials === dialer.credentials) {
+      if (senders.size > 1 && senders.delete(key)) senders.set(key, found);
       return found.sender;
     }
     // What has changed for this name has changed for the others.
     if (found) this.drainAll();
     else if (senders.size >= MAX_SERVER_NAMES) this.drain(senders.keys().next().value);
-    return this.newSender(dialer, name);
+    const active = this.newSender(dialer, name, version);
+    senders.set(key, active);
+    return active.sender;
   }
 
-  private newSender(dialer: Dialer, name: string | undefined): Sender {
+  private newSender(
+    dialer: Dialer,
+    name: string | undefined,
+    version: HttpProtocol['version'],
+  ): ActiveSender {
     const { settings } = this.leaf;
     const abort = new AbortController();
     setMaxListeners(0, abort.signal);
-    const connect = (version: HttpProtocol['version']): Promise<Socket | Session> =>
-      this.openForRequests(dialer, version, abort.signal, name);
+    const connect = (offered: HttpProtocol['version']): Promise<Socket | Session> =>
+      this.openForRequests(dialer, offered, abort.signal, name);
     const { address, http2Keepalive = settings.http2Keepalive } = this.endpoint;
-    const sender = new (settings.version === 'http1' ? Http1Sender : Http2Sender)({
+    const sender = new (version === 'http1' ? Http1Sender : Http2Sender)({
       address,
       scheme: dialer.scheme,
-      settings: { ...settings, http2Keepalive },
+      settings: { ...settings, version, http2Keepalive },
       connect: connect as Destination['connect'],
       env: this.context.env,
     });
-    this.senders.set(name, { sender, settings, credentials: dialer.credentials, abort });
-    return sender;
+    return { sender, settings, credentials: dialer.credentials, abort };
   }
 
   /** It dials in plaintext or with TLS, as the endpoint or its cluster says. */
@@ -232,7 +246,9 @@ export class HttpConnection implements Connection {
     requestName: string | undefined,
   ): Promise<Socket | Session> {
     const fail = (error: unknown): XdsError => {
-      if (isAboutName(dialer, error)) serverNameFailures.add(error);
+      const lacksCallersVersion =
+        error instanceof NotHttp2 && version !== this.leaf.settings.version;
+      if (lacksCallersVersion || isAboutName(dialer, error)) callersFailures.add(error);
       if (!wanted.aborted) this.failed(error);
       return cannotConnect(this.leaf.cluster, this.endpoint.address, error);
     };

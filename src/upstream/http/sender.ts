@@ -23,6 +23,8 @@ export interface Outgoing {
   /** Gives names and values in turn, once the body has ended. Unset if there can be none. */
   readonly trailers: (() => readonly string[]) | undefined;
   readonly upgrade: string | undefined;
+  /** It is set if the request is not to use the version of HTTP that its cluster names. */
+  readonly version?: 'http1' | 'http2' | undefined;
   readonly scope: AsyncResource | undefined;
 }
 
@@ -113,8 +115,8 @@ export function bytesOf(chunk: unknown): Uint8Array | undefined {
  */
 export const connectFailures = new WeakMap<Error, XdsError>();
 
-/** Handshakes that failed for a name that the caller chose, and may well work for another. */
-export const serverNameFailures = new WeakSet<Error>();
+/** Handshakes that failed for a name or a version that the caller chose, and may work for another. */
+export const callersFailures = new WeakSet<Error>();
 
 /** `cause` is an XdsError if the fault is one of identity. */
 export function cannotConnect(cluster: Cluster, address: string, cause: unknown): XdsError {
@@ -131,7 +133,7 @@ export function cannotConnect(cluster: Cluster, address: string, cause: unknown)
 /** Whether a failure says nothing of its endpoint, as when this process is out of descriptors. */
 export function isOurFault(error: unknown): boolean {
   if (!(error instanceof Error)) return false;
-  return serverNameFailures.has(error) || isOurFault(error.cause) || isShortage(error);
+  return callersFailures.has(error) || isOurFault(error.cause) || isShortage(error);
 }
 
 /** Whether the server broke the connection, or sent it rubbish. */

@@ -1,7 +1,7 @@
 import { createHash } from 'node:crypto';
 import { type ClientHttp2Stream, constants, type IncomingHttpHeaders } from 'node:http2';
 import { Readable } from 'node:stream';
-import { CONNECTION_HEADERS, HeaderList } from '../../../routing/http-headers';
+import { HeaderList } from '../../../routing/http-headers';
 import type { Flow } from '../../../routing/http-response';
 import { onEndStream } from '../../../util/http2';
 import {
@@ -15,6 +15,7 @@ import {
   UnprocessedRequest,
 } from '../sender';
 import { errors } from '../undici';
+import { type Fields, toFields } from './fields';
 import type { PooledSession } from './session';
 
 /** One request on one stream. */
@@ -135,7 +136,7 @@ export class StreamExchange implements Flow {
 
   private sendTrailers(stream: ClientHttp2Stream, flat: readonly string[]): void {
     try {
-      stream.sendTrailers(toFields(flat));
+      stream.sendTrailers(toFields(withinLimit(flat)));
     } catch (error) {
       this.abort(asError(error));
       this.cancel?.abort();
@@ -215,18 +216,14 @@ function cutShort(): Error {
   return new errors.SocketError('the HTTP/2 stream closed before the response was whole');
 }
 
-type Fields = Record<string, string>;
 type Payload = Uint8Array | AsyncIterable<Uint8Array> | undefined;
 
-/** HTTP/2 forbids them (RFC 9113, 8.2.2). */
-const CONNECTION_FIELDS = new Set([...CONNECTION_HEADERS, 'http2-settings']);
 /** A WebSocket's accept value is a hash of its key and this (RFC 6455, 1.3). */
 const WEBSOCKET_GUID = '258EAFA5-E914-47DA-95CA-C5AB0DC85B11';
 /** nghttp2 sends no more than 64 KiB, and Node then closes a connection that others are using. */
 const MAX_REQUEST_HEADER_BYTES = 63 * 1024;
 /** What nghttp2 reckons for each header, besides its name and value. */
 const HEADER_OVERHEAD_BYTES = 12;
-const SPACE = 0x20;
 
 function requestFields({ method, path, headers, upgrade }: Outgoing, scheme: string): Fields {
   const fields = Object.create(null) as Fields;
@@ -237,39 +234,16 @@ function requestFields({ method, path, headers, upgrade }: Outgoing, scheme: str
     fields[':scheme'] = scheme;
     fields[':path'] = path;
   }
-  return toFields(headers, fields, method.length + path.length);
+  return toFields(withinLimit(headers, method.length + path.length), fields);
 }
 
-/** Adds a request's headers or trailers to `fields`, which take `bytes` already. */
-function toFields(
-  headers: readonly string[],
-  fields = Object.create(null) as Fields,
-  bytes = 0,
-): Fields {
-  for (let i = 0; i < headers.length; i += 2) {
-    const name = headers[i]?.toLowerCase() ?? '';
-    const value = withoutPadding(headers[i + 1] ?? '');
-    if (CONNECTION_FIELDS.has(name) || (name === 'te' && value !== 'trailers')) continue;
-    bytes += name.length + value.length + HEADER_OVERHEAD_BYTES;
-    const earlier = fields[name];
-    if (name === 'host') fields[':authority'] = value;
-    else if (earlier === undefined) fields[name] = value;
-    else fields[name] = earlier + (name === 'cookie' ? '; ' : ', ') + value;
-  }
-  if (bytes <= MAX_REQUEST_HEADER_BYTES) return fields;
+/** Throws if a request's headers or trailers, with `bytes` more, are too large to send. */
+function withinLimit(flat: readonly string[], bytes = 0): readonly string[] {
+  for (const text of flat) bytes += text.length + HEADER_OVERHEAD_BYTES / 2;
+  if (bytes <= MAX_REQUEST_HEADER_BYTES) return flat;
   throw new errors.InvalidArgumentError(
     `its path and headers are over the ${MAX_REQUEST_HEADER_BYTES} bytes that HTTP/2 can send`,
   );
-}
-
-/** HTTP/1.1 ignores space around a value, where HTTP/2 forbids it (RFC 9113, 8.2.1). */
-function withoutPadding(value: string): string {
-  let start = 0;
-  let end = value.length;
-  // `trim` would also take the byte 0xa0.
-  while (start < end && value.charCodeAt(start) <= SPACE) start++;
-  while (start < end && value.charCodeAt(end - 1) <= SPACE) end--;
-  return value.slice(start, end);
 }
 
 /** Gives `fields` the length of a body that is at hand, and keeps undici's rules for a wrong one. */
@@ -304,7 +278,7 @@ function receivedFields(raw: readonly string[], sent: number, settings: PoolSett
 
 /** Makes the answer to an extended CONNECT into the one that HTTP/1.1 would have given. */
 function addUpgradeFields(flat: string[], protocol: string, request: Fields): void {
-  const key = request['sec-websocket-key'];
+  const key = request['sec-websocket-key']?.toString();
   flat.push('connection', 'upgrade', 'upgrade', protocol);
   if (key === undefined || new HeaderList(flat).get('sec-websocket-accept') !== undefined) return;
   const hash = createHash('sha1').update(key + WEBSOCKET_GUID);

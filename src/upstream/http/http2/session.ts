@@ -25,6 +25,9 @@ const HEADER_OVERHEAD_BYTES = 32;
 const MAX_HEADERS = 2000;
 const MAX_SETTING = 2 ** 32 - 1;
 
+/** The server took the connection, and did not answer its preface. */
+export class NotHttp2 extends Error {}
+
 /** One HTTP/2 connection. It does not keep the process alive until `socket` is referenced. */
 export class Session {
   readonly http2: ClientHttp2Session;
@@ -85,7 +88,7 @@ export class Session {
       const aborted = (): void => fail(signal.reason as Error);
       const broken = (cause?: Error): void => {
         const problem = `the server did not answer in HTTP/2 (${cause?.message ?? 'it hung up'})`;
-        fail((cause && dialer.refusal?.(cause)) ?? new Error(problem, { cause }));
+        fail((cause && dialer.refusal?.(cause)) ?? new NotHttp2(problem, { cause }));
       };
       http2.once('error', broken).once('close', broken);
       http2.once('remoteSettings', () => {

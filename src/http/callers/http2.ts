@@ -1,0 +1,153 @@
+// Serves the cleartext HTTP/2 session that a client in this process speaks on a MeshSocket.
+import { errorMonitor } from 'node:events';
+import {
+  createServer,
+  type Http2Server,
+  type IncomingHttpHeaders,
+  type ServerHttp2Session,
+  type ServerHttp2Stream,
+} from 'node:http2';
+import { Duplex } from 'node:stream';
+import {
+  type Chunk,
+  type MeshSocket,
+  type Receiver,
+  socketError,
+} from '../../upstream/mesh-socket';
+import { lazy } from '../../util/descriptors';
+import { messageOf, XdsError } from '../../util/errors';
+import { clientStreamOf, outliveStreams, ROOMY_SESSION } from '../../util/http2';
+import type { HttpRouter } from '../router';
+import { type ExplainReset, Http2Exchange } from './http2-exchange';
+
+const STREAM_WINDOW_BYTES = 256 * 1024;
+const SESSION_WINDOW_BYTES = 16 * 1024 * 1024;
+const OPTIONS = {
+  ...ROOMY_SESSION,
+  // The limits of the Listener and the endpoint apply later, with errors that name them.
+  settings: { initialWindowSize: STREAM_WINDOW_BYTES, maxHeaderListSize: 2 ** 20 },
+  // The caller is our own process, which may cancel as many calls as it likes. Node 20 lacks these.
+  streamResetBurst: 2 ** 32 - 1,
+  streamResetRate: 2 ** 32 - 1,
+};
+
+/** It never listens, and only makes sessions. */
+const sessionServer = lazy((): Http2Server => createServer(OPTIONS));
+
+/** `dialled` names the Listener, and each request's authority picks the virtual host. */
+export function receiveHttp2(socket: MeshSocket, router: HttpRouter, dialled: string): Receiver {
+  const transport = new SessionTransport(socket);
+  const server = sessionServer();
+  server.once('session', session => serveSession(session, socket, router, dialled));
+  server.emit('connection', transport);
+  return transport.receiver;
+}
+
+function serveSession(
+  session: ServerHttp2Session,
+  socket: MeshSocket,
+  router: HttpRouter,
+  dialled: string,
+): void {
+  outliveStreams(session);
+  session.setLocalWindowSize(SESSION_WINDOW_BYTES);
+  session.on('error', (cause: Error) => {
+    const problem = `The caller broke the rules of HTTP/2: ${messageOf(cause)}`;
+    socket.fail(new XdsError('REQUEST_INVALID', problem, { cause }));
+  });
+
+  // A client's `session.unref()` never reaches a socket that has no descriptor, and an idle gRPC
+  // channel would keep the process alive for ever. So only open streams do.
+  let streams = 0;
+  const streamClosed = (): void => void (--streams === 0 && socket.unref());
+  socket.unref();
+
+  // A reset has only a code, so the cause is put on the error that the client's Node makes of it.
+  const explainReset: ExplainReset = (streamId, cause, hasResponse) => {
+    const stream = clientStreamOf(socket, streamId);
+    const explained = socketError(cause, hasResponse ? 'read' : 'connect');
+    const { message, stack } = explained;
+    stream?.once(errorMonitor, (error: Error) =>
+      Object.assign(error, explained, { message, stack, cause }),
+    );
+    return stream !== undefined;
+  };
+
+  // Node's types leave out the last argument.
+  type Arrival = [ServerHttp2Stream, IncomingHttpHeaders, flags: number, raw?: string[]];
+  session.on('stream', (...[stream, fields, , raw = []]: Arrival) => {
+    const exchange = new Http2Exchange(stream, fields, raw, explainReset);
+    if (stream.destroyed) return;
+    if (streams++ === 0) socket.ref();
+    stream.on('close', streamClosed);
+    if (exchange.request.authority !== dialled) exchange.request.dialled = dialled;
+    exchange.run(router);
+  });
+}
+
+/**
+ * Our session's end of the socket. Bytes cross it in an immediate, because each session writes from
+ * inside nghttp2, which must not be entered again by the other's answer.
+ */
+class SessionTransport extends Duplex {
+  /** The callback of a write of ours that the application has no room for. */
+  private written: (() => void) | undefined;
+  /** The callback of a write of the application's that we have no room for. */
+  private taken: (() => void) | undefined;
+
+  readonly receiver: Receiver = {
+    write: (chunks, done) =>
+      void setImmediate(() => {
+        if (this.destroyed || this.push(bytesOf(chunks))) done();
+        else this.taken = done;
+      }),
+    end: done => {
+      done();
+      setImmediate(() => this.destroy());
+    },
+    resume: () => {
+      const { written } = this;
+      this.written = undefined;
+      written?.();
+    },
+    closed: () => void setImmediate(() => this.destroy()),
+  };
+
+  constructor(private readonly socket: MeshSocket) {
+    // Node reads nothing while it is writing, so two sessions that each waited for the other to read
+    // would wait for ever. Flow control keeps a client well within this.
+    super({ readableHighWaterMark: 2 * SESSION_WINDOW_BYTES });
+  }
+
+  override _read(): void {
+    const { taken } = this;
+    this.taken = undefined;
+    taken?.();
+  }
+
+  override _writev(chunks: Chunk[], done: () => void): void {
+    setImmediate(() => {
+      if (this.destroyed || this.socket.destroyed || this.socket.push(bytesOf(chunks))) done();
+      else this.written = done;
+    });
+  }
+
+  override _final(done: () => void): void {
+    done();
+    this.destroy();
+  }
+
+  override _destroy(error: Error | null, done: (error: Error | null) => void): void {
+    this._read();
+    setImmediate(() => this.socket.destroyed || this.socket.push(null));
+    done(error);
+  }
+}
+
+function bytesOf(chunks: readonly Chunk[]): Buffer {
+  return Buffer.concat(
+    chunks.map(({ chunk, encoding }) =>
+      typeof chunk === 'string' ? Buffer.from(chunk, encoding) : chunk,
+    ),
+  );
+}
