@@ -1,35 +1,17 @@
 import type { Dispatcher } from 'undici';
-import { type MeshClient, meshOf } from '../client/base-client';
 import { meshOrDefault } from '../client/default-client';
 import { BaseDispatcher, errors } from '../upstream/http/undici';
 import { HandlerSink, InFlight } from './dispatcher/handler';
-import { DefaultFallback, MeshHosts } from './dispatcher/origins';
+import { DefaultFallback } from './dispatcher/fallback';
+import { checkOptions, MeshHosts, type MeshHttpOptions, requireNode } from './options';
 import { HttpRouter } from './router';
-import { checkTargetOptions } from './targets';
 
-export interface MeshDispatcherOptions {
-  /**
-   * An XdsClient or a LinkerdClient. By default, the one given to `register()`, or else one made
-   * from the environment's bootstrap.
-   */
-  readonly client?: MeshClient;
-  /** The one Listener that routes every host. By default, a URL's host and port name it. */
-  readonly listener?: string;
-  /**
-   * Which hosts of `http:` URLs are in the mesh: names such as `orders`, `orders:8080` and
-   * `*.svc.cluster.local`, or a function of the host and any port. By default, all are. An `https:`
-   * URL never is, since a cluster might send it unencrypted.
-   */
-  readonly hosts?: readonly string[] | ((host: string) => boolean);
+export interface MeshDispatcherOptions extends MeshHttpOptions {
   /**
    * Takes all other requests, and is not closed with this one. By default, the global dispatcher,
    * or the one that was global before this one.
    */
   readonly fallback?: Dispatcher;
-  /** How many idle hosts stay subscribed. 10,000 by default. */
-  readonly maxHosts?: number;
-  /** How much of a request's body is kept for retries and mirrors. 1 MiB by default. */
-  readonly maxRetryBodyBytes?: number;
 }
 
 /** An undici dispatcher that routes requests by xDS: `fetch('http://orders/', { dispatcher })`. */
@@ -46,20 +28,11 @@ export class MeshDispatcher extends BaseDispatcher {
   /** Connects to nothing until the first request. */
   constructor(options: MeshDispatcherOptions = {}) {
     super();
-    const runtime = ['Bun', 'Deno'].find(name => name.toLowerCase() in process.versions);
-    if (runtime) {
-      throw new TypeError(
-        `A MeshDispatcher needs Node: ${runtime}'s \`fetch\` ignores a dispatcher, so requests would go round the mesh`,
-      );
-    }
-    const { client, fallback, maxRetryBodyBytes: bytes = 0 } = options;
-    checkTargetOptions(options);
-    if (client !== undefined) meshOf(client);
+    requireNode('MeshDispatcher', '`fetch` ignores a dispatcher');
+    const { fallback } = options;
+    checkOptions(options);
     if (fallback !== undefined && typeof fallback?.dispatch !== 'function') {
       throw new TypeError('`fallback` must be an undici dispatcher');
-    }
-    if (!Number.isSafeInteger(bytes) || bytes < 0) {
-      throw new TypeError('`maxRetryBodyBytes` must be an integer, zero or more');
     }
     this.options = { ...options };
     this.hosts = new MeshHosts(options.hosts);
@@ -95,7 +68,10 @@ export class MeshDispatcher extends BaseDispatcher {
     try {
       if (this.destroying) throw new errors.ClientDestroyedError();
       if (this.closing) throw new errors.ClientClosedError();
-      const host = this.hosts.hostOf(options.origin);
+      const { origin } = options;
+      if (!origin)
+        throw new errors.InvalidArgumentError('origin must be a non-empty string or URL');
+      const host = this.hosts.hostOf(String(origin));
       if (host === undefined)
         (this.options.fallback ?? this.defaultFallback).dispatch(options, handler);
       else sink.send(host, options, this.openRouter());

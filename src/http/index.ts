@@ -1,6 +1,7 @@
 import type { MeshDispatcherOptions } from './dispatcher';
 import * as internal from './dispatcher';
 
+export { MeshAgent, type MeshAgentOptions } from './agent';
 export type { MeshDispatcherOptions } from './dispatcher';
 export { createProxyHandler, type ProxyHandler, type ProxyHandlerOptions } from './proxy';
 

@@ -12,6 +12,14 @@ export type RequestBody = string | Uint8Array | Readable | null | undefined;
 
 /** Where tracers, such as OpenTelemetry's, hear of a request and read the active span. */
 const TRACERS = channel('undici:request:create');
+/** Every copy of OpenTelemetry's API shares its context manager, and this key, by these names. */
+const OPEN_TELEMETRY = Symbol.for('opentelemetry.js.api.1');
+const SUPPRESS_TRACING = Symbol.for('OpenTelemetry SDK Context Key SUPPRESS_TRACING');
+
+interface ContextManager {
+  active(): { setValue(key: symbol, value: unknown): unknown };
+  with<T>(context: unknown, run: () => T): T;
+}
 
 /** One HTTP request, from a dispatcher or a gateway. It is edited in place on its way. */
 export class HttpRequest implements StreamRequest {
@@ -37,7 +45,7 @@ export class HttpRequest implements StreamRequest {
   /** Its Listener's, once that is known. */
   localReplies: LocalReplies | undefined = undefined;
   /** Its caller's async context, which undici is to see however long the request has waited. */
-  readonly scope = TRACERS.hasSubscribers ? new AsyncResource('xds-mesh') : undefined;
+  scope = TRACERS.hasSubscribers ? new AsyncResource('xds-mesh') : undefined;
 
   /** `headers` has neither `host` nor any that belongs to one connection. */
   constructor(
@@ -55,6 +63,16 @@ export class HttpRequest implements StreamRequest {
     const mark = target.indexOf('?');
     this.path = mark < 0 ? target : target.slice(0, mark);
     this.search = mark < 0 ? '' : target.slice(mark);
+  }
+
+  /** Is for a request that its own client library has traced, which undici must not trace again. */
+  hideFromTracers(): void {
+    if (!this.scope) return;
+    const api = Reflect.get(globalThis, OPEN_TELEMETRY) as { context?: ContextManager } | undefined;
+    const manager = api?.context;
+    if (!manager) return;
+    const quiet = manager.active().setValue(SUPPRESS_TRACING, true);
+    this.scope = manager.with(quiet, () => new AsyncResource('xds-mesh'));
   }
 
   /** It has headers of its own, and shares the body. */

@@ -13,6 +13,7 @@ import { headerLines, HeaderList, withCapitals } from '../../routing/http-header
 import type { Failure } from '../../routing/http-response';
 import { NOT_IN_VALUE } from '../../util/protocol';
 import { flagOf, type LocalResponse, mapLocalReply } from '../../routing/local-response';
+import { frameBody, hasNoBody } from '../framing';
 
 /** The most that is held for a caller who could not be told that a response was cut. */
 const MAX_HELD_BYTES = 16 * 1024 * 1024;
@@ -53,23 +54,12 @@ export class ResponseWriter {
 
   start(status: number, headers: HeaderList, statusText?: string): void {
     const { req, res } = this;
-    const isEmpty = req.method === 'HEAD' || status < 200 || status === 204 || status === 304;
+    const isEmpty = hasNoBody(req.method, status);
     const isChunkable = !isEmpty && res.useChunkedEncodingByDefault;
-    const length = headers.get('content-length');
-    // Node throws if trailers are announced where there can be none.
-    const hasTrailers = headers.get('trailer') !== undefined;
-    if (hasTrailers && !isChunkable) headers.remove('trailer');
-    if (length !== undefined) {
-      headers.remove('content-length');
-      // Node decodes a `content-disposition` as UTF-8 if it follows the length, so that goes last.
-      const isKept = status >= 200 && status !== 204 && !(hasTrailers && isChunkable);
-      if (isKept) headers.add('content-length', length);
-    }
-    this.remaining = isEmpty ? 0 : length === undefined ? undefined : Number(length);
-    if (Number.isNaN(this.remaining)) throw new Error('its content-length is not a number');
+    this.remaining = frameBody(status, headers, isEmpty, isChunkable);
     this.head = { status, headers, statusText };
     if (isEmpty) return;
-    if (length === undefined && !isChunkable) this.delimitByClosing();
+    if (this.remaining === undefined && !isChunkable) this.delimitByClosing();
     // A stream of events may say nothing for a long time. A backend's socket that is closed for bad
     // bytes says so after this turn's immediates, hence the second.
     if (!this.held) this.flushing = setImmediate(this.flushSoon);
@@ -198,8 +188,7 @@ export function answerTo(
   const { length } = answer.body;
   if (length > 0 && !headers.get('content-type')) headers.set('content-type', 'text/plain');
   if (length > 0 || req.method !== 'HEAD') headers.set('content-length', String(length));
-  const isEmpty = req.method === 'HEAD' || answer.status === 204 || answer.status === 304;
-  return isEmpty ? { ...answer, body: Buffer.alloc(0) } : answer;
+  return hasNoBody(req.method, answer.status) ? { ...answer, body: Buffer.alloc(0) } : answer;
 }
 
 /** Gives a header as it was sent, since a request may fail before it has been read. */

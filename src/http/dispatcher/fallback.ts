@@ -1,36 +1,5 @@
-// Which origins are in the mesh, and where requests for the others go.
 import type { Dispatcher } from 'undici';
-import { Agent, errors, globalDispatcher, unwrap } from '../../upstream/http/undici';
-import { hostMatcher, nameOf } from '../../util/host-patterns';
-
-type Test = (host: string) => boolean;
-
-/** Decides which origins are in the mesh. */
-export class MeshHosts {
-  private readonly includes: Test | undefined;
-  private lastOrigin: string | undefined;
-  private lastHost: string | undefined;
-
-  constructor(hosts: readonly string[] | Test | undefined) {
-    if (hosts === undefined || typeof hosts === 'function') this.includes = hosts;
-    else if (Array.isArray(hosts)) this.includes = hostMatcher(hosts, '`hosts`');
-    else throw new TypeError('`hosts` must be an array or a function');
-  }
-
-  /** Gives the origin's host, with any port but 80, or undefined if it is not in the mesh. */
-  hostOf(origin: string | URL | undefined): string | undefined {
-    if (!origin) throw new errors.InvalidArgumentError('origin must be a non-empty string or URL');
-    const text = String(origin);
-    if (text !== this.lastOrigin) {
-      const url = new URL(text);
-      this.lastOrigin = text;
-      this.lastHost =
-        url.protocol === 'http:' ? nameOf(url) + (url.port && `:${url.port}`) : undefined;
-    }
-    const { lastHost: host, includes } = this;
-    return host !== undefined && (!includes || includes(host)) ? host : undefined;
-  }
-}
+import { Agent, globalDispatcher, unwrap } from '../../upstream/http/undici';
 
 /** Marks a request's options with the `DefaultFallback` that passed it on, and the dispatcher it chose. */
 const SENT = Symbol('sent');
