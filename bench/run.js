@@ -16,6 +16,7 @@ const SCENARIOS = {
   ...require('./scenarios/server'),
   ...require('./scenarios/http-server'),
   ...require('./scenarios/http'),
+  ...require('./scenarios/agent'),
   ...require('./scenarios/linkerd'),
 };
 
