@@ -1,6 +1,7 @@
 // Targets, `host:port` and IP addresses, as Linkerd's APIs spell them.
 import { isIP } from 'node:net';
 import type { TargetName } from '../resources/target-name';
+import { addressBits, rangeBits } from '../routing/address-bits';
 import { XdsError } from '../util/errors';
 import { bitsOf, FAMILY_LENGTH } from '../util/ip-bits';
 import { quote } from '../util/text';
@@ -26,6 +27,20 @@ export function canonicalName({ authority, name }: TargetName): string {
   return formatHostPort({ host: host.replace(/\.$/, ''), port });
 }
 
+/**
+ * A target has a Listener for requests, and one for its other connections by each TLS server name,
+ * which is empty for plain TCP. This follows the target's name in that of the Listener.
+ */
+export function listenerSuffix(serverName: string | undefined): string {
+  if (serverName === undefined) return '';
+  return serverName ? ` (TLS for ${serverName})` : ' (TCP)';
+}
+
+export function parseListenerName(text: string): { name: string; serverName: string | undefined } {
+  const [, name, serverName = ''] = /^(\S+) \((?:TCP|TLS for (.*))\)$/s.exec(text) ?? [];
+  return name ? { name, serverName } : { name: text, serverName: undefined };
+}
+
 /** `io.linkerd.proxy.net.IPAddress`, from whichever API. */
 interface WireAddress {
   readonly ipv4?: number | null;
@@ -45,6 +60,21 @@ export function toWireIp(ip: string): WireAddress {
   const bits = BigInt(`0b${bitsOf(ip).slice(FAMILY_LENGTH)}`);
   if (isIP(ip) === 4) return { ipv4: Number(bits) };
   return { ipv6: { first: bits >> 64n, last: BigInt.asUintN(64, bits) } };
+}
+
+/** The leading bits of a network that is written `ip/prefix`. */
+export function rangeOf(network: string): string | undefined {
+  const [address = '', length] = network.split('/');
+  return rangeBits(address, Number(length));
+}
+
+/** Makes a test of whether an IP address is in any of the networks. */
+export function within(networks: readonly string[]): (ip: string) => boolean {
+  const ranges = networks.flatMap(network => rangeOf(network) ?? []);
+  return ip => {
+    const bits = addressBits(ip);
+    return ranges.some(range => bits.startsWith(range));
+  };
 }
 
 export interface HostPort {

@@ -3,19 +3,21 @@ import { Mesh, type MeshProvider } from '../client/mesh';
 import type { ServedPort, ServeOptions } from '../inbound/served-port';
 import type { ClustersDump, XdsDump } from '../inspect/dump';
 import type { ExplainOptions, Explanation } from '../inspect/explain';
+import type { Destination, Dialled } from '../resources/model/destination';
 import type { TargetName } from '../resources/target-name';
 import { checkMeterProvider, type XdsClientEvents } from '../telemetry/reporter';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import { Log } from '../util/log';
 import type { Resources } from '../watchers/store/store';
-import { canonicalName, withoutScheme } from './addresses';
+import { canonicalName, listenerSuffix, withoutScheme } from './addresses';
 import { type LinkerdConfig, readConfig, variableOf } from './config';
 import { LinkerdContext } from './context';
 import { servePort } from './inbound';
 import { Discovery, NO_RESOURCES } from './destination';
 import { completeDump } from './dump';
 import type { LinkerdClientOptions } from './options';
+import type { Destinations } from './outbound';
 
 /** `nack` is a message that could not be used. Linkerd's controllers cannot be told so. */
 export type LinkerdClientEvents = Pick<XdsClientEvents, 'connection' | 'nack'>;
@@ -49,6 +51,7 @@ export class LinkerdProvider implements MeshProvider {
   readonly context: LinkerdContext;
   /** It is unset if the destination controller has no address. */
   readonly discovery: Discovery | undefined;
+  private loadedDestinations: Destinations | undefined;
 
   constructor(
     config: LinkerdConfig,
@@ -71,17 +74,24 @@ export class LinkerdProvider implements MeshProvider {
 
   locate(target: TargetName, host: string | undefined): ReturnType<MeshProvider['locate']> {
     const name = canonicalName(target);
-    return { name: { authority: '', name }, host: host && name, listenerName: name };
+    const listenerName = name + listenerSuffix(target.connection?.serverName);
+    return { name: { authority: '', name }, host: host && name, listenerName };
   }
 
   targetOfHost(name: string): TargetName {
     return { authority: '', name };
   }
 
+  findDestination(dialled: Dialled, signal: AbortSignal): Destination | Promise<Destination> {
+    return this.destinations.find(dialled, signal);
+  }
+
+  knowsHost(host: string, signal: AbortSignal): Promise<boolean> {
+    return this.destinations.knows(host, signal);
+  }
+
   resourcesForTarget(): Resources {
-    if (this.discovery) return this.discovery.newScope();
-    const problem = `Nothing can be discovered: ${variableOf('destinationAddress')} is not set`;
-    throw new XdsError('NO_SOURCE', problem);
+    return this.requireDiscovery().newScope();
   }
 
   describeProblem({ name }: TargetName, problem: string): string {
@@ -108,5 +118,18 @@ export class LinkerdProvider implements MeshProvider {
 
   close(): Promise<void> {
     return this.context.close();
+  }
+
+  private get destinations(): Destinations {
+    if (this.loadedDestinations) return this.loadedDestinations;
+    const { Destinations } = require('./outbound') as typeof import('./outbound');
+    const discovery = (): Discovery => this.requireDiscovery();
+    return (this.loadedDestinations = new Destinations(this.context, discovery));
+  }
+
+  private requireDiscovery(): Discovery {
+    if (this.discovery) return this.discovery;
+    const problem = `Nothing can be discovered: ${variableOf('destinationAddress')} is not set`;
+    throw new XdsError('NO_SOURCE', problem);
   }
 }

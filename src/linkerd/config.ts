@@ -41,6 +41,14 @@ export interface LinkerdConfig {
     readonly idleTimeoutMs: number;
     readonly lifetimeMs: number;
   };
+  readonly outbound: {
+    /** Each is `ip/prefix`. If there are none, any address may be the cluster's. */
+    readonly profileNetworks: readonly string[];
+    /** How long a connection may be silent before it is taken for TCP. */
+    readonly detectTimeoutMs: number;
+    /** How long a destination that nobody dials stays watched. */
+    readonly discoveryIdleMs: number;
+  };
   readonly inbound: {
     readonly listenAddress: HostPort | undefined;
     readonly defaultPolicy: DefaultPolicy;
@@ -55,6 +63,7 @@ const VARIABLES: Readonly<Record<keyof LinkerdSettings, string>> = {
   destinationAddress: 'DESTINATION_SVC_ADDR',
   destinationName: 'DESTINATION_SVC_NAME',
   destinationContext: 'DESTINATION_CONTEXT',
+  profileNetworks: 'DESTINATION_PROFILE_NETWORKS',
   policyAddress: 'POLICY_SVC_ADDR',
   policyName: 'POLICY_SVC_NAME',
   policyWorkload: 'POLICY_WORKLOAD',
@@ -69,6 +78,8 @@ const VARIABLES: Readonly<Record<keyof LinkerdSettings, string>> = {
   streamInitialTimeout: 'CONTROL_STREAM_INITIAL_TIMEOUT',
   streamIdleTimeout: 'CONTROL_STREAM_IDLE_TIMEOUT',
   streamLifetime: 'CONTROL_STREAM_LIFETIME',
+  outboundDetectTimeout: 'OUTBOUND_DETECT_TIMEOUT',
+  outboundDiscoveryIdleTimeout: 'OUTBOUND_DISCOVERY_IDLE_TIMEOUT',
   inboundListenAddress: 'INBOUND_LISTEN_ADDR',
   inboundDefaultPolicy: 'INBOUND_DEFAULT_POLICY',
   controlListenAddress: 'CONTROL_LISTEN_ADDR',
@@ -128,6 +139,11 @@ export function readConfig(
       idleTimeoutMs: read('streamIdleTimeout').duration(5 * 60_000),
       lifetimeMs: read('streamLifetime').duration(60 * 60_000),
     },
+    outbound: {
+      profileNetworks: read('profileNetworks').networks(),
+      detectTimeoutMs: read('outboundDetectTimeout').duration(10_000),
+      discoveryIdleMs: read('outboundDiscoveryIdleTimeout').duration(5000),
+    },
     inbound: readInbound(read),
     tap: readTap(read),
   };
@@ -184,13 +200,7 @@ function readInbound(read: Read): LinkerdConfig['inbound'] {
   }
   const networks = read('clusterNetworks');
   if (wanted.startsWith('cluster-')) networks.required(`the default policy is ${wanted}`);
-  const clusterNetworks = networks.list();
-  for (const network of clusterNetworks) {
-    const [, ip = '', prefix] = /^([^/%]+)\/(\d{1,3})$/.exec(network) ?? [];
-    if (!isIP(ip) || Number(prefix) > (isIP(ip) === 4 ? 32 : 128)) {
-      throw networks.invalid(`has ${quote(network)}, which is not a network like 10.0.0.0/8`);
-    }
-  }
+  const clusterNetworks = networks.networks();
   const listenAddress = read('inboundListenAddress').listenAddress();
   return { listenAddress, defaultPolicy, clusterNetworks };
 }
@@ -251,9 +261,17 @@ class Setting {
     return typeof this.value === 'object' ? JSON.stringify(this.value) : this.expanded();
   }
 
-  list(): string[] {
+  /** Each is `ip/prefix`. */
+  networks(): string[] {
     const items: unknown[] = Array.isArray(this.value) ? this.value : this.text().split(',');
-    return items.map(item => String(item).trim()).filter(Boolean);
+    const networks = items.map(item => String(item).trim()).filter(Boolean);
+    for (const network of networks) {
+      const [, ip = '', prefix] = /^([^/%]+)\/(\d{1,3})$/.exec(network) ?? [];
+      if (!isIP(ip) || Number(prefix) > (isIP(ip) === 4 ? 32 : 128)) {
+        throw this.invalid(`has ${quote(network)}, which is not a network like 10.0.0.0/8`);
+      }
+    }
+    return networks;
   }
 
   /** A DNS name in lower case, which is empty if unset. */

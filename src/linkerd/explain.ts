@@ -8,10 +8,10 @@ import type { ExplainOptions, Explanation, LinkName } from '../inspect/explain/t
 import { type ExplainContext, withTarget } from '../inspect/explain/walk';
 import { XdsError } from '../util/errors';
 import { listSome, plural, quote } from '../util/text';
-import { canonicalName, NAME_FORM } from './addresses';
+import { NAME_FORM } from './addresses';
 import type { LinkerdProvider } from './client';
 import type { Feed } from './destination/feed';
-import type { Service } from './destination/service';
+import type { ServiceListener } from './destination/service';
 import { workloadOf } from './dump';
 
 const VARIABLES = "Check this container's LINKERD2_PROXY_* variables";
@@ -62,21 +62,22 @@ async function follow(
   const { identity } = provider.context;
   if (identity && !identity.isSettled) await deadline.within(identity.settled());
   const { discovery } = provider;
-  const service = discovery?.services.get(canonicalName(report.request.name));
-  const feeds = new Set(service?.feeds);
+  const { listenerName } = provider.locate(report.request.name, undefined);
+  const listener = discovery?.listeners.get(listenerName);
+  const feeds = new Set(listener?.service.feeds);
   const endpointsOf = (cluster: string): Feed[] => {
-    const feed = discovery?.endpoints.get(service?.pathOf(cluster) ?? '');
+    const feed = discovery?.endpoints.get(listener?.pathOf(cluster) ?? '');
     return feed ? [feed] : [];
   };
   const table = await graph.table();
   if (!table || table instanceof XdsError) {
-    const awaited = service?.awaited ?? [];
+    const awaited = listener?.awaited ?? [];
     const culprit = awaited.find(feed => feed.error === table) ?? awaited[0];
     report.fail(faultOf(table ?? whyPending(awaited), culprit));
   } else {
     const clusters = await walk(table, name => whyPending(endpointsOf(name)));
     for (const feed of clusters.flatMap(endpointsOf)) feeds.add(feed);
-    if (service) report.checked('references', sourceOfRoutes(service));
+    if (listener) report.checked('references', sourceOfRoutes(listener));
   }
   reportFeeds([...feeds], report);
   const { error } = identity?.describe() ?? {};
@@ -105,9 +106,9 @@ function whyPending(feeds: readonly Feed[]): XdsError {
   return new XdsError('WAIT_ABORTED', `The wait ended before ${what || 'the routes'} had arrived`);
 }
 
-function sourceOfRoutes(service: Service): string {
-  if (service.isProfileInForce) return 'a ServiceProfile, which displaces any outbound policy';
-  return service.policyInForce ? 'the outbound policy' : 'no profile or policy has routes';
+function sourceOfRoutes(listener: ServiceListener): string {
+  if (listener.isProfileInForce) return 'a ServiceProfile, which displaces any outbound policy';
+  return listener.policyInForce ? 'the outbound policy' : 'no profile or policy has routes';
 }
 
 function reportFeeds(feeds: readonly Feed[], report: ExplanationBuilder): void {

@@ -13,6 +13,8 @@ export interface LinkerdSettings {
   readonly destinationName?: string;
   /** `DESTINATION_CONTEXT` */
   readonly destinationContext?: string | { ns: string; nodeName?: string; pod?: string };
+  /** `DESTINATION_PROFILE_NETWORKS`: where the cluster's pods and Services are. */
+  readonly profileNetworks?: string | readonly string[];
   /** `POLICY_SVC_ADDR` */
   readonly policyAddress?: string;
   /** `POLICY_SVC_NAME` */
@@ -41,6 +43,10 @@ export interface LinkerdSettings {
   readonly streamIdleTimeout?: Duration;
   /** `CONTROL_STREAM_LIFETIME` */
   readonly streamLifetime?: Duration;
+  /** `OUTBOUND_DETECT_TIMEOUT`: how long a connection may be silent before it is taken for TCP. */
+  readonly outboundDetectTimeout?: Duration;
+  /** `OUTBOUND_DISCOVERY_IDLE_TIMEOUT`: how long a destination that nobody dials stays watched. */
+  readonly outboundDiscoveryIdleTimeout?: Duration;
   /** `INBOUND_LISTEN_ADDR`: `ip:port`. */
   readonly inboundListenAddress?: string;
   /** `INBOUND_DEFAULT_POLICY`: that of every served port, if there is no policy controller. */

@@ -35,6 +35,8 @@ export abstract class Feed implements WatchHandler {
   /** Why its last message was not used. */
   rejection: XdsError | undefined;
   skipped: readonly string[] = [];
+  /** Whether it is watched to learn if the name is a Service at all, so that a refusal is no news. */
+  isProbe = false;
   private readonly watch: { cancel(): void };
 
   constructor(
@@ -87,7 +89,8 @@ export abstract class Feed implements WatchHandler {
     this.isDeclined = final && (code === status.NOT_FOUND || code === status.UNIMPLEMENTED);
     this.failure = errorOfStatus(error, code);
     const { fault } = this;
-    if (fault && (final || this.version > 0)) this.controller.env.log.warn(fault.message);
+    if (fault && ((final && !this.isProbe) || this.version > 0))
+      this.controller.env.log.warn(fault.message);
     this.changed();
   }
 

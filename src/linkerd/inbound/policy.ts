@@ -1,7 +1,8 @@
 // A port's policy, whom it lets in, and the policies that no controller sends.
 import type { RouteMatch } from '../../resources/model/routes';
-import { addressBits, rangeBits } from '../../routing/address-bits';
+import { addressBits } from '../../routing/address-bits';
 import type { Peer } from '../../routing/request';
+import { rangeOf } from '../addresses';
 import type { LinkerdConfig } from '../config';
 import { ANY_REQUEST } from '../routes/match';
 import type { Step } from '../routes/steps';
@@ -90,8 +91,7 @@ export function accessOf(peer: Peer, policy: PortPolicy, route?: PolicyRoute): A
 
 const networksOf = (networks: readonly string[]): Authorization['networks'] =>
   networks.flatMap(network => {
-    const [address = '', length] = network.split('/');
-    const range = rangeBits(address, Number(length));
+    const range = rangeOf(network);
     return range === undefined ? [] : [{ range, except: [] }];
   });
 

@@ -2,7 +2,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Cluster, Endpoint } from '../../resources/model/clusters';
 import { FieldError, type Validation } from '../../resources/validation';
-import { messageOf } from '../../util/errors';
+import { messageOf, type XdsErrorCode } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { FailureAccrual } from '../balancing/failure-accrual';
 import { type BalancerSettings, peakEwmaPolicy } from '../balancing/peak-ewma';
@@ -11,11 +11,15 @@ import type * as wire from './wire';
 
 export interface Backend {
   readonly cluster: Cluster;
-  /** `none` has no endpoints: a filter answers whatever is routed to it. */
+  /**
+   * `none` has no endpoints: a filter answers whatever is routed to it. A connection meets no
+   * filters, so a `refusal` is a cluster that has an error for whatever is routed to it.
+   */
   readonly source:
     | { readonly kind: 'get'; readonly path: string }
     | { readonly kind: 'fixed'; readonly endpoint: Endpoint }
-    | { readonly kind: 'none' };
+    | { readonly kind: 'none' }
+    | { readonly kind: 'refusal'; readonly code: XdsErrorCode; readonly message: string };
 }
 
 /** Throws if the address cannot be used. */
@@ -43,8 +47,10 @@ export class Backends {
   readonly clusters = new Map<string, Backend>();
   private readonly variants = new Map<string, { name: string; definition: unknown }[]>();
 
+  /** `suffix` tells these clusters from those of the target's other Listeners. */
   constructor(
     private readonly target: string,
+    private readonly suffix: string,
     private readonly toEndpoint: ToEndpoint,
   ) {}
 
@@ -54,6 +60,10 @@ export class Backends {
 
   none(): string {
     return this.add('no backend', { kind: 'none' }, {});
+  }
+
+  refusal(code: XdsErrorCode, message: string): string {
+    return this.add('refusal', { kind: 'refusal', code, message }, {});
   }
 
   fixed(field: string, address: wire.Address, check: Validation, settings: Settings = {}): string {
@@ -89,7 +99,7 @@ export class Backends {
     if (variants.length >= MAX_VARIANTS) {
       throw new FieldError(`backend ${quote(label)} has over ${MAX_VARIANTS} different settings`);
     }
-    const base = label === this.target ? label : `${label} for ${this.target}`;
+    const base = (label === this.target ? label : `${label} for ${this.target}`) + this.suffix;
     const name = variants.length === 0 ? base : `${base} (${variants.length + 1})`;
     variants.push({ name, definition });
     this.clusters.set(name, { cluster: clusterOf(name, settings), source });

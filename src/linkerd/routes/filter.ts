@@ -56,6 +56,10 @@ export function overridesFor(config: Config): FilterOverrides {
   return { [NAME]: { type: NAME, config, disabled: false } };
 }
 
+export function hasSteps(overrides: FilterOverrides): boolean {
+  return (overrides[NAME]?.config as Config).steps.length > 0;
+}
+
 function create(config: Config): Filter {
   const { steps } = config;
   // A response meets its backend's filters before its route's, but each list is in its own order.

@@ -217,28 +217,58 @@ export function methodIs(method: string): RouteCondition {
   };
 }
 
-interface RankedHost {
+interface RankedName {
   /** Any exact name outranks any suffix, and a longer one a shorter. */
   readonly rank: readonly [kind: number, length: number];
-  readonly condition: RouteCondition;
+  readonly pattern: string;
+  readonly matches: (name: string) => boolean;
 }
 
-function readHost(message: wire.HostMatch, authority: string, check: Validation): RankedHost {
+/** A request's host and a TLS handshake's server name are matched alike. */
+function readName(message: wire.HostMatch, check: Validation): RankedName {
   if (!message.match) check.reject('', 'has neither exact nor suffix');
   const isExact = message.match === 'exact';
   const labels = message.suffix?.reverseLabels.toReversed() ?? [];
   const text = (message.exact ?? labels.map(label => `.${label}`).join('')).toLowerCase();
   return {
     rank: [isExact ? 2 : 1, text.length],
-    condition: {
-      description: `host is ${quote(isExact ? text : `*${text}`)}`,
-      matches(request) {
-        let host = (request.header(':authority') ?? authority).replace(/:\d*$/, '').toLowerCase();
-        if (host.endsWith('.') && !text.endsWith('.')) host = host.slice(0, -1);
-        return isExact ? host === text : host.endsWith(text);
-      },
+    pattern: isExact ? text : `*${text}`,
+    matches(given) {
+      const name = given.endsWith('.') && !text.endsWith('.') ? given.slice(0, -1) : given;
+      return isExact ? name === text : name.endsWith(text);
     },
   };
+}
+
+function readHost(
+  message: wire.HostMatch,
+  authority: string,
+  check: Validation,
+): Pick<RankedName, 'rank'> & { readonly condition: RouteCondition } {
+  const { rank, pattern, matches } = readName(message, check);
+  return {
+    rank,
+    condition: {
+      description: `host is ${quote(pattern)}`,
+      matches: request =>
+        matches((request.header(':authority') ?? authority).replace(/:\d*$/, '').toLowerCase()),
+    },
+  };
+}
+
+/** The index of the route that Linkerd would choose for a server name, or -1 if none matches. */
+export function chooseTlsRoute(
+  routes: readonly wire.TlsRoute[],
+  serverName: string,
+  check: Validation,
+): number {
+  const matching = check.each('routes', routes, ({ snis }, index) => {
+    const names = check.each('snis', snis, sni => readName(sni, check));
+    if (names.length === 0) return [{ index, rank: [0, 0] as const }];
+    return names.filter(name => name.matches(serverName)).map(({ rank }) => ({ index, rank }));
+  });
+  // The sort is stable, so ties go to the earliest.
+  return matching.flat().sort((a, b) => compare(b.rank, a.rank))[0]?.index ?? -1;
 }
 
 /** Unlike Envoy, Linkerd decodes the query, and takes any value of a repeated parameter. */

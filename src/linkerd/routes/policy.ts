@@ -3,9 +3,10 @@ import { isDeepStrictEqual } from 'node:util';
 import type { Route } from '../../resources/model/routes';
 import { NONE } from '../../resources/validation';
 import { isUnconditional } from '../../routing/match';
+import { quote } from '../../util/text';
 import { type Backends, type ProtocolSettings, readAccrual } from './backends';
 import { type Check, nameOf } from './check';
-import { ANY_REQUEST, rankRoutes } from './match';
+import { ANY_REQUEST, chooseTlsRoute, rankRoutes } from './match';
 import {
   checkChoices,
   type Choice,
@@ -15,7 +16,7 @@ import {
   routeOf,
   type Rule,
 } from './rule';
-import { fault, readSteps, type Step, unsupported, type WireFilter } from './steps';
+import { type Failure, fault, readSteps, type Step, unsupported, type WireFilter } from './steps';
 import type * as wire from './wire';
 
 interface Routes {
@@ -29,6 +30,12 @@ interface RouteBackend {
 }
 
 const NO_ROUTE = fault('NO_ROUTE', 404, 'No route of the outbound policy matches');
+const NEEDS_TLS = fault(
+  'UNSUPPORTED_ACTION',
+  500,
+  'The outbound policy has protocol.tls, which takes only TLS that names its server',
+);
+const NEEDS_HTTP = fault('UNSUPPORTED_ACTION', 500, 'The outbound policy takes only HTTP');
 const NO_BACKEND = fault('UNSUPPORTED_ACTION', 500, 'The route has no backend');
 const INVALID_BACKEND = fault('UNSUPPORTED_ACTION', 500, "The route's backend is invalid");
 
@@ -46,13 +53,8 @@ export class PolicyReader {
       if (http1) return this.routes('http1', http1, false);
       if (http2) return this.routes('http2', http2, true);
       if (grpc) return this.routes('grpc', grpc, true);
-      if (opaque) return check.within('opaque', () => this.opaque(opaque.routes));
-      if (tls) {
-        const refuse = (): never =>
-          check.reject('tls', "routes an application's own TLS, which is not supported");
-        const rule = check.tolerate('all requests fail', refuse, this.failing);
-        return [routeOf(this.target, ANY_REQUEST, rule)];
-      }
+      if (opaque) return [routeOf(this.target, ANY_REQUEST, this.opaque(opaque.routes))];
+      if (tls) return [routeOf(this.target, ANY_REQUEST, this.refusing(NEEDS_TLS))];
       if (!detect) return check.reject('', 'is required');
       return check.within('detect', () => {
         const first = detect.http1 ?? check.reject('http1', 'is required');
@@ -67,6 +69,25 @@ export class PolicyReader {
         ];
       });
     });
+  }
+
+  /** The one route of a connection that is not read as HTTP. It has no `serverName` unless it is TLS. */
+  readConnection({ protocol }: wire.Policy, serverName: string): Route {
+    const { check, backends } = this;
+    const { detect, opaque, tls } = protocol ?? {};
+    const rule = check.within('protocol', () => {
+      if (opaque) return this.opaque(opaque.routes);
+      if (tls) return check.within('tls', () => this.tls(tls.routes, serverName));
+      if (!detect) return this.refusing(NEEDS_HTTP);
+      return check.within('detect', () => this.opaque(detect.opaque?.routes ?? NONE));
+    });
+    const choices = rule.choices.map((choice): Choice => {
+      const failure = choice.steps.find(step => step.kind === 'fail');
+      if (!failure) return choice;
+      const cluster = backends.refusal(failure.code ?? 'FILTER_FAILED', failure.message);
+      return { cluster, weight: choice.weight, steps: NONE, isInvalid: true };
+    });
+    return routeOf(this.target, ANY_REQUEST, { ...rule, choices });
   }
 
   private routes(field: 'http1' | 'http2' | 'grpc', message: Routes, http2: boolean): Route[] {
@@ -90,27 +111,43 @@ export class PolicyReader {
       const coversAll = routes.some(
         ({ match }) => match.path === ANY_REQUEST.path && isUnconditional(match),
       );
-      return coversAll ? routes : [...routes, this.noRoute()];
+      if (coversAll) return routes;
+      return [...routes, routeOf(target, ANY_REQUEST, this.refusing(NO_ROUTE))];
     });
   }
 
-  /** Nothing of a request is read, so the first rule takes them all. */
-  private opaque(routes: readonly wire.OpaqueRoute[]): Route[] {
+  private opaque(routes: readonly wire.OpaqueRoute[]): Rule {
+    const { check } = this;
     const [route] = routes;
+    return check.within('opaque', () => {
+      if (routes.length > 1) check.skip('routes[1]');
+      return check.within('routes[0]', () => this.firstRule(route));
+    });
+  }
+
+  /** Every route is read, so that a fault is found when the policy comes. */
+  private tls(routes: readonly wire.TlsRoute[], serverName: string): Rule {
+    const rules = this.check.each('routes', routes, route => this.firstRule(route));
+    const chosen = rules[chooseTlsRoute(routes, serverName, this.check)];
+    if (!serverName) return this.refusing(NEEDS_TLS);
+    const problem = `No TLSRoute matches the server name ${quote(serverName)}`;
+    return chosen ?? this.refusing(fault('NO_ROUTE', 404, problem));
+  }
+
+  /** These rules have nothing to match, so the first takes everything. */
+  private firstRule(route: wire.OpaqueRoute | wire.TlsRoute | undefined): Rule {
     const rule = route?.rules[0];
-    if (!rule) return [this.noRoute()];
-    if (routes.length > 1) this.check.skip('routes[1]');
-    if (route.rules.length > 1) this.check.skip('routes[0].rules[1]');
-    const chosen = this.check.within('routes[0].rules[0]', () => this.distribution(rule, {}));
-    const name = nameOf(route.metadata);
-    return [routeOf(this.target, ANY_REQUEST, { name, limits: NO_LIMITS, ...chosen })];
+    if (!rule) return this.refusing(NO_ROUTE);
+    if (route.rules.length > 1) this.check.skip('rules[1]');
+    const chosen = this.check.within('rules[0]', () => this.distribution(rule, {}));
+    return { name: nameOf(route.metadata), limits: NO_LIMITS, ...chosen };
   }
 
   private readonly failing = (problem: string): Rule =>
     failingRule('unsupported', unsupported(problem), this.backends);
 
-  private noRoute(): Route {
-    return routeOf(this.target, ANY_REQUEST, failingRule('no route', NO_ROUTE, this.backends));
+  private refusing(failure: Failure): Rule {
+    return failingRule('no route', failure, this.backends);
   }
 
   private distribution(

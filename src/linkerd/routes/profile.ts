@@ -53,6 +53,18 @@ export function readProfile(
   return [...routes.flat(), route('default', ANY_REQUEST, NO_LIMITS)];
 }
 
+/** The one route of a connection that is not read as HTTP. */
+export function readConnectionProfile(
+  target: string,
+  profile: wire.Profile | undefined,
+  backends: Backends,
+  check: Check,
+): Route {
+  const choices = readChoices(target, profile, backends, check);
+  const rule = { name: 'default', choices, limits: NO_LIMITS, skipsEmpty: true };
+  return routeOf(target, ANY_REQUEST, rule);
+}
+
 function readChoices(
   target: string,
   profile: wire.Profile | undefined,

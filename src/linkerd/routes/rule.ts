@@ -4,7 +4,7 @@ import type { RetryPolicy, Route, RouteMatch } from '../../resources/model/route
 import { NONE, type Validation } from '../../resources/validation';
 import type { Backoff } from '../balancing/failure-accrual';
 import type { Backends } from './backends';
-import { overridesFor } from './filter';
+import { hasSteps, overridesFor } from './filter';
 import type { Failure, Step } from './steps';
 import type * as wire from './wire';
 
@@ -79,6 +79,14 @@ export function routeOf(
     ...(bufferLimitBytes !== undefined && { http: { bufferLimitBytes } }),
     filterOverrides: {},
   };
+}
+
+/** Whether a route has no filter, timeout or retry. */
+export function onlyForwards({ action }: Route): boolean {
+  if (action.kind !== 'forward') return false;
+  const { maxStreamMs, timeoutMs, idleTimeoutMs, answerTimeoutMs, retry } = action.http ?? {};
+  if ([maxStreamMs, timeoutMs, idleTimeoutMs, answerTimeoutMs, retry].some(Boolean)) return false;
+  return !action.clusters.some(({ filterOverrides }) => hasSteps(filterOverrides));
 }
 
 /** A rule's timeouts and retries, in the form that each adapter takes. */
