@@ -1,7 +1,7 @@
 // A bounded cache from a request's host to its place in the warming graph.
 import { LRUCache } from 'lru-cache';
 import type { ConnectionManager } from '../resources/model/routes';
-import { parseTargetName, type TargetName } from '../resources/target-name';
+import { formatTargetName, parseTargetName, type TargetName } from '../resources/target-name';
 import type { HttpRequest } from '../routing/http-request';
 import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
@@ -37,6 +37,8 @@ export interface Found {
   /** Keeps the host from being forgotten while a request is in flight, until one `release`. */
   hold(): void;
   release(): void;
+  /** Calls `listener` when the host's routes may have changed, until the returned function is called. */
+  subscribe(listener: () => void): () => void;
 }
 
 /** Throws unless the options make sense. */
@@ -92,6 +94,24 @@ export class HttpTargets {
     return wait(this.clock, found, () => this.look(request), done);
   }
 
+  /** As `find`, for a connection, which has a target and no host. */
+  findTarget(
+    target: TargetName,
+    done: (found: Found | XdsError) => void,
+  ): (() => void) | undefined {
+    const key = JSON.stringify([formatTargetName(target), target.connection]);
+    const look = (): Found | XdsError | Pending => {
+      const listener = this.open(key, target);
+      if (listener instanceof XdsError) return listener;
+      const { unscoped } = listener.handle.target;
+      const host =
+        this.hosts.get(key) ?? this.admit(key, target.name.toLowerCase(), listener, unscoped);
+      return host.current();
+    };
+    const found = look();
+    return found instanceof Pending ? wait(this.clock, found, look, done) : void done(found);
+  }
+
   /** As `find`, for the settings of the one Listener, which a gateway needs before it knows the host. */
   manager(done: (http: ConnectionManager | XdsError) => void): (() => void) | undefined {
     const found = this.lookForManager();
@@ -105,8 +125,8 @@ export class HttpTargets {
   }
 
   /** Fails the requests that are waiting, and lets go of every subscription. */
-  close(): void {
-    this.closed ??= new XdsError('CLIENT_CLOSED', 'The dispatcher or gateway is closed');
+  close(problem = 'The dispatcher or gateway is closed'): void {
+    this.closed ??= new XdsError('CLIENT_CLOSED', problem);
     for (const listener of [...this.listeners.values()]) listener.close();
     this.listeners.clear();
     this.hosts.clear();
@@ -140,12 +160,13 @@ export class HttpTargets {
     return (table ?? scopes?.context)?.http ?? (error ? cached.explain(error) : cached);
   }
 
-  private open(name: string): CachedListener | XdsError {
+  private open(name: string, given?: TargetName): CachedListener | XdsError {
     const known = this.closed ?? this.listeners.get(name);
     if (known) return known;
     try {
       const target =
-        this.only === undefined ? this.source.provider.targetOfHost(name) : parseTargetName(name);
+        given ??
+        (this.only === undefined ? this.source.provider.targetOfHost(name) : parseTargetName(name));
       const listener = new CachedListener(name, this.named, target, this.source);
       this.listeners.set(name, listener);
       return listener;
@@ -293,6 +314,11 @@ class FoundTable implements Found {
 
   release(): void {
     this.host.release();
+  }
+
+  subscribe(listener: () => void): () => void {
+    (this.host.waiting ??= new Set()).add(listener);
+    return () => this.host.waiting?.delete(listener);
   }
 }
 

@@ -6,6 +6,7 @@ import type { FilterRunner } from '../filters/runner';
 import { MAX_CLIENT_HELLO_BYTES } from '../resources/listener/served-listener';
 import type { Inspected } from '../resources/model/listener';
 import type { Refusal } from '../routing/stream';
+import { PEER_EXCHANGE } from '../security/client-tls';
 import { messageOf } from '../util/errors';
 import type { LiveChain } from './chains';
 import type { Connection, ConnectionLimits, Guard, Protocol } from './connection';
@@ -23,8 +24,6 @@ const SPOKEN = {
   http: ['http/1.1', 'h2'],
   tcp: [] as string[],
 };
-/** A caller that is granted this one begins with Istio's metadata, which no application expects. */
-const PEER_EXCHANGE = 'istio-peer-exchange';
 
 export interface GuardOwner {
   readonly application: Application;

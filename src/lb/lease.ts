@@ -8,9 +8,16 @@ export interface Trailers {
 
 /**
  * How an attempt ended: its gRPC code (below 100) or HTTP status, or a failed connection, a reset
- * or a timeout.
+ * or a timeout. A TCP proxy's connection has outcomes of its own.
  */
-export type Outcome = number | 'local_failure';
+export type Outcome = number | 'local_failure' | 'connect_failure' | 'closed' | 'reset';
+
+export const NO_TRAILERS: Trailers = { get: () => [] };
+
+/** Whether the endpoint failed without answering. Envoy judges a TCP endpoint by its connects alone. */
+export function isLocalFailure(outcome: Outcome | undefined): boolean {
+  return outcome === 'local_failure' || outcome === 'connect_failure';
+}
 
 /** The gRPC codes that Envoy counts against an endpoint, and the HTTP status that each counts as. */
 export const GRPC_SERVER_ERRORS: ReadonlyMap<number, number> = new Map([
@@ -28,6 +35,8 @@ export type CallEnded = (ok: boolean, trailers: Trailers, outcome?: Outcome) => 
 export interface CallObserver {
   /** An attempt was sent to `host`. What this returns is called once, when that attempt ends. */
   callStarted(host: Host): CallEnded | undefined;
+  /** A TCP proxy has connected to `host`, which is a success however the connection ends. */
+  connected?(host: Host): void;
 }
 
 /** Follows one lease from its pick. One that has `started` is `ended`, before or after release. */
@@ -73,6 +82,13 @@ export class Lease<C extends Connection> {
     this.watcher?.started();
     if (this.observers.length === 0) return;
     this.endings = this.observers.map(observer => observer.callStarted(this.host));
+  }
+
+  /** A TCP proxy has connected. The endpoint is judged now, and the place is held until `end`. */
+  connected(): void {
+    this.watcher?.ended(true, NO_TRAILERS, 200);
+    this.watcher = undefined;
+    for (const observer of this.observers) observer.connected?.(this.host);
   }
 
   /** For HTTP, `trailers` should fall back on the response's headers, which report load too. */

@@ -8,7 +8,13 @@ import type { Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import type { Host } from './host';
 import type { HostSet } from './host-set';
-import { type CallEnded, type CallObserver, GRPC_SERVER_ERRORS, type Outcome } from './lease';
+import {
+  type CallEnded,
+  type CallObserver,
+  GRPC_SERVER_ERRORS,
+  isLocalFailure,
+  type Outcome,
+} from './lease';
 import { findPanics } from './levels';
 import type { EjectionReason } from './services';
 import type { Connection } from './transport';
@@ -81,6 +87,10 @@ export class OutlierDetector implements CallObserver {
     return this.tallyOf(host).count;
   }
 
+  connected(host: Host): void {
+    this.record(host, this.tallyOf(host), 200);
+  }
+
   /** Ends a host's ejection early. */
   pardon(host: Host): void {
     const tally = this.tallies.get(host);
@@ -130,7 +140,9 @@ export class OutlierDetector implements CallObserver {
   /** Counts an outcome by Envoy's rules. */
   private record(host: Host, tally: Tally, outcome: Outcome | undefined): void {
     const rules = this.config.http;
-    if (!rules || this.closed || outcome === undefined || outcome === GRPC_CANCELLED) return;
+    const isLocal = isLocalFailure(outcome);
+    const code = isLocal ? 503 : outcome;
+    if (!rules || this.closed || typeof code !== 'number' || code === GRPC_CANCELLED) return;
     const step = (kind: Kind, rule: StreakRule, failed: boolean): void => {
       // A host comes back from ejection with a clean slate.
       const length = failed && !tally.ejected ? (tally.streaks[kind] ?? 0) + 1 : 0;
@@ -138,13 +150,12 @@ export class OutlierDetector implements CallObserver {
       tally.streaks[kind] = isReached ? 0 : length;
       if (isReached && rule.enforcing > 0) this.ejectNow(host, rule, `consecutive_${kind}`);
     };
-    const isLocal = outcome === 'local_failure';
     if (rules.localOrigin) {
       tally.local[isLocal ? 'failures' : 'successes']++;
       step('local_origin_failure', rules.localOrigin.failures, isLocal);
       if (isLocal) return;
     }
-    const status = isLocal ? 503 : (GRPC_SERVER_ERRORS.get(outcome) ?? outcome);
+    const status = GRPC_SERVER_ERRORS.get(code) ?? code;
     const failed = status >= 500 && status < 600;
     if (failed) tally.failures++;
     else tally.successes++;

@@ -64,8 +64,8 @@ export interface ClusterMonitor {
 }
 
 export interface ClusterShare {
-  /** What the circuit breaker limits: calls in flight, those waiting to connect, and retries. */
-  readonly requests: { active: number; pending: number; retries: number };
+  /** What the circuit breaker limits: calls in flight, those waiting to connect, retries, and a TCP proxy's connections. */
+  readonly requests: { active: number; pending: number; retries: number; connections: number };
   /** This is set if the cluster asks for load reports. */
   readonly load: LoadRecorder | undefined;
   /** Calls in flight may still end afterwards. */

@@ -17,6 +17,8 @@ export interface ConnectionUse {
   readonly isGrpc?: boolean;
   /** Whether a gRPC channel's own TLS follows the handshake, in place of HTTP/2. */
   readonly carriesTls?: boolean;
+  /** Whether it carries an application's own bytes, so that either half may end before the other. */
+  readonly isOpaque?: boolean;
 }
 
 /** If it rejects, the caller ends the socket. */
@@ -44,6 +46,8 @@ export interface ClientTls {
 export const CERTIFICATES_UNAVAILABLE = 'TLS certificates are unavailable: ';
 
 const HTTP_VERSIONS = ['h2', 'http/1.1'];
+/** Both ends of a connection that agrees on this one begin with Istio's metadata, which no application expects. */
+export const PEER_EXCHANGE = 'istio-peer-exchange';
 
 /** The TLS that a cluster asks for at one endpoint. */
 export class ClusterTls implements ClientTls {
@@ -112,9 +116,10 @@ export class ClusterTls implements ClientTls {
   }
 
   /** The cluster's own list, without a version of HTTP that we would not go on to speak. */
-  private alpnFor({ versions, isGrpc }: ConnectionUse): readonly string[] {
+  private alpnFor({ versions, isGrpc, isOpaque }: ConnectionUse): readonly string[] {
     const { tls } = this.wanted;
     if (isGrpc) return alpnForGrpc(tls);
+    if (isOpaque) return tls.alpn.filter(id => id !== PEER_EXCHANGE);
     if (versions.length === 0) return tls.alpn;
     const listed = tls.alpn.filter(id => versions.includes(id) || !HTTP_VERSIONS.includes(id));
     return listed.length > 0 ? listed : versions;
@@ -147,10 +152,10 @@ export class PeerTls implements ClientTls {
     const { peer } = this;
     const current = peer.certificate.current();
     if (current instanceof XdsError) throw current;
-    return (socket, { versions, carriesTls }) => {
+    return (socket, { versions, carriesTls, isOpaque }) => {
       // No version is negotiated, so HTTP/2 is spoken only where nothing else may be.
       const protocol = versions.includes('http/1.1') ? 'http1' : 'http2';
-      return peer.secure(socket, carriesTls ? undefined : protocol);
+      return peer.secure(socket, carriesTls || isOpaque ? undefined : protocol);
     };
   }
 }

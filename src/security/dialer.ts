@@ -1,8 +1,9 @@
 // How a socket to an endpoint is made. Requests and health checks use whatever it gives them.
 import type { Socket } from 'node:net';
 import { setImmediate as nextTurn } from 'node:timers/promises';
+import { addressesOf } from '../resources/cluster/endpoints';
 import { type EndpointTls, requestName, tlsFor } from '../resources/cluster/socket-match';
-import type { ClusterSecurity, Endpoint, Locality } from '../resources/model/clusters';
+import type { Cluster, ClusterSecurity, Endpoint, Locality } from '../resources/model/clusters';
 import type { OwnTls } from '../resources/model/health-checks';
 import type { MeshedPeer } from '../resources/model/tls';
 import type { Clock } from '../util/clock';
@@ -52,7 +53,11 @@ export function plainDialer(
 ): Dialer {
   return {
     scheme: 'http',
-    dial: ({ signal }) => connectToAny(addresses, signal, clock, settings),
+    async dial({ signal, isOpaque = false }) {
+      const socket = await connectToAny(addresses, signal, clock, settings);
+      socket.allowHalfOpen = isOpaque;
+      return socket;
+    },
     close: () => undefined,
   };
 }
@@ -65,6 +70,18 @@ export function secure(
 ): Dialer {
   const wanted = tlsFor(to.security, to.endpoint, to.locality);
   return wanted ? new ClusterDialer(plain, wanted, owner) : plain;
+}
+
+/** Dials in plaintext or with TLS, as the endpoint or its cluster says. */
+export function endpointDialer(
+  { connection, security }: Cluster,
+  endpoint: Endpoint,
+  locality: Locality,
+  owner: TlsOwner,
+): Dialer {
+  if (endpoint.peer) return peerDialer(endpoint.peer, owner.env.clock);
+  const plain = plainDialer(addressesOf(endpoint), owner.env.clock, connection);
+  return security ? secure(plain, owner, { endpoint, locality, security }) : plain;
 }
 
 export function peerDialer(peer: MeshedPeer, clock: Clock): Dialer {
@@ -103,7 +120,7 @@ class TlsDialer<Tls extends ClientTls> implements Dialer {
       void Promise.resolve(this.tls.settled?.()).then(resolve);
     });
     const handshake = this.tls.prepare();
-    const socket = await this.plain.dial({ versions: [], signal });
+    const socket = await this.plain.dial(dial);
     const stop = (): void => abandon(socket);
     signal.addEventListener('abort', stop);
     try {

@@ -89,6 +89,15 @@ export function connectToAny(
   });
 }
 
+/**
+ * libuv reports a reset as an ordinary end if it comes together with the last bytes, but the system
+ * then knows of no peer. This holds only while our half is open, and if `remoteAddress` has never
+ * been read, since Node remembers it.
+ */
+export function hasLostPeer(socket: Socket): boolean {
+  return Boolean(socket.localAddress) && !socket.remoteAddress;
+}
+
 /** Ends a socket in the next turn, since we may be inside the callback of its handshake. */
 export function abandon(socket: Socket): void {
   setImmediate(() => socket.destroy());

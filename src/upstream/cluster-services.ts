@@ -65,7 +65,13 @@ export class SharedClusterServices implements ClusterServices {
 
   join({ name, discovery, loadReporting }: Cluster, user?: ClusterUser): ClusterShare {
     const key = JSON.stringify([name, discovery.kind === 'eds' ? discovery.name : '']);
-    const requests = this.counters.get(key) ?? { active: 0, pending: 0, retries: 0, users: 0 };
+    const requests = this.counters.get(key) ?? {
+      active: 0,
+      pending: 0,
+      retries: 0,
+      connections: 0,
+      users: 0,
+    };
     this.counters.set(key, requests);
     requests.users++;
     const load =

@@ -12,6 +12,10 @@ import type { Certificates } from '../security/certificates';
 import type { Environment } from '../util/environment';
 import type { XdsError } from '../util/errors';
 
+/** These are Envoy's defaults. */
+const CONNECT_TIMEOUT_MS = 5000;
+const MAX_PENDING_REQUESTS = 1024;
+
 /** What calling a cluster takes from its client. */
 export interface UpstreamContext {
   readonly env: Environment;
@@ -190,4 +194,14 @@ export abstract class Upstream<C extends Connection> implements BalancerOwner<C>
   private dismiss(waiter: Waiter<C>): void {
     if (this.waiters.delete(waiter)) stopWaiting(waiter.attempt);
   }
+}
+
+/** A cluster as HTTP and TCP use it, which gRPC's rules say nothing of. */
+export function withEnvoyDefaults(cluster: Cluster): Cluster {
+  return {
+    ...cluster,
+    connectTimeoutMs: cluster.setsConnectTimeout ? cluster.connectTimeoutMs : CONNECT_TIMEOUT_MS,
+    maxPendingRequests: cluster.http?.maxPendingRequests ?? MAX_PENDING_REQUESTS,
+    outlierDetection: cluster.http?.outlierDetection,
+  };
 }

@@ -1,6 +1,7 @@
 // The socket that an application holds when the mesh carries its connection.
 import { type AddressInfo, isIP, Socket } from 'node:net';
-import { holdProcess, type Timer } from '../util/clock';
+import { setImmediate, setInterval } from 'node:timers';
+import { MAX_TIMEOUT_MS } from '../util/clock';
 import type { XdsError } from '../util/errors';
 
 /** What the application has written. A string comes with its encoding, as in `_writev`. */
@@ -18,7 +19,9 @@ export interface Receiver {
   /** The application has room for more, since `push` last gave false. */
   resume(): void;
   /** The socket is destroyed, and all that was held for it must be freed. */
-  closed(): void;
+  closed(isReset?: boolean): void;
+  /** The socket's `tuning` has changed. */
+  tune?(): void;
 }
 
 export interface SocketEnds {
@@ -28,115 +31,243 @@ export interface SocketEnds {
   readonly localPort?: number | undefined;
 }
 
+/** What the application has asked of TCP. What is unset is left as the mesh has it. */
+interface Tuning {
+  readonly noDelay?: boolean;
+  /** How long the connection is silent before the first probe. Zero leaves that as it is. */
+  readonly keepAliveMs?: number;
+}
+
+type Callback = (error?: Error | null) => void;
+
 /** How many sockets keep the process alive. They share a timer, since pools count one in and out for each request. */
 let holders = 0;
-let hold: Timer | undefined;
+let hold: NodeJS.Timeout | undefined;
 
 /**
  * A `net.Socket` with no descriptor, whose bytes go to a `Receiver` in this process. It has no
  * private fields and no initialisers, because `auto` turns an application's own socket into one.
  */
 export class MeshSocket extends Socket {
+  declare tuning: Tuning | undefined;
+  /** Opens it again, when `connect` is called after it has closed. */
+  declare reopen: (() => void) | undefined;
   declare private receiver: Receiver | undefined;
-  /** The write or end that came before there was a receiver. */
+  /** The write or end that came before there was a receiver that could take it. */
   declare private waiting: ((receiver: Receiver) => void) | undefined;
+  /** The callback of the write that is under way, and the function by which a receiver ends it. */
+  declare private writing: Callback | undefined;
+  declare private written: () => void;
+  /** Whether the receiver is busy with what an earlier one had consumed. */
+  declare private isReplaying: boolean;
   declare private ends: SocketEnds;
+  declare private isUnreferenced: boolean;
+  declare private isReading: boolean;
   declare private holdsProcess: boolean;
+  declare private isReset: boolean;
+  declare private wasAskedForHandle: boolean;
   declare private received: number;
   declare private sent: number;
 
-  /** It is `connecting` from here on, until `connected`. */
+  /** It is `connecting` from here on, until `connected`. Like any socket, it may have closed before. */
   open(ends: SocketEnds): this {
-    this.receiver = this.waiting = undefined;
+    if (this.destroyed) {
+      (this as unknown as { _undestroy(): void })._undestroy();
+      // Node gives a socket a `write` of its own that fails, once the peer has ended.
+      Reflect.deleteProperty(this, 'write');
+    }
+    this.receiver = this.waiting = this.writing = undefined;
+    this.isReplaying = this.isReset = this.wasAskedForHandle = false;
+    this.isReading = true;
+    // This is how Node remembers an `unref` that came before `connect`.
+    this.isUnreferenced = this.listenerCount('connect', UNREF) > 0;
+    this.off('connect', UNREF);
     this.ends = ends;
     this.received = this.sent = 0;
+    this.written = () => {
+      const { writing } = this;
+      this.writing = undefined;
+      this.updateHold();
+      this.touch();
+      writing?.();
+    };
     Reflect.set(this, 'connecting', true);
-    return this.ref();
+    this.updateHold();
+    return this;
   }
 
   /** Takes the place of any receiver before it. `early` is what that one has consumed. */
   attach(receiver: Receiver, early: readonly Chunk[] = [], done?: () => void): void {
     if (this.destroyed) return receiver.closed();
     this.receiver = receiver;
-    const { waiting } = this;
-    this.waiting = undefined;
-    if (early.length > 0) receiver.write(early, () => (done ?? waiting)?.(receiver));
-    else waiting?.(receiver);
+    const proceed = (): void => {
+      const { waiting } = this;
+      this.waiting = undefined;
+      this.isReplaying = false;
+      if (this.receiver) waiting?.(this.receiver);
+      done?.();
+    };
+    if (early.length === 0) return proceed();
+    this.isReplaying = true;
+    receiver.write(early, proceed);
   }
 
   /** Tells the application that it is connected, unless it has been told. */
-  connected(ends = this.ends): void {
+  connected(ends?: Partial<SocketEnds>): void {
     if (!this.connecting || this.destroyed) return;
-    this.ends = ends;
+    if (ends) this.ends = { ...this.ends, ...ends };
     Reflect.set(this, 'connecting', false);
-    this.emit('connect');
-    this.emit('ready');
+    this.updateHold();
+    this.touch();
+    this.announce();
     // As Node does, so that the end of a connection is noticed though nobody reads.
     if (!this.isPaused()) this.read(0);
   }
 
   /** Destroys it with the error that Node would give, whose cause says what the mesh found. */
   fail(cause: XdsError): void {
-    this.destroy(socketError(cause, this.connecting ? 'connect' : 'read'));
+    if (!this.connecting) return void this.destroy(socketError(cause, 'read'));
+    // An application that dials again on each error must not keep the event loop from turning.
+    const { written } = this;
+    setImmediate(() => {
+      if (this.written === written) this.destroy(socketError(cause, 'connect'));
+    });
+  }
+
+  /**
+   * A library that is handed a socket may connect it, as pg does. The mesh has chosen where it leads,
+   * so the address is ignored.
+   */
+  override connect(...given: unknown[]): this {
+    const listener = given.at(-1);
+    if (typeof listener === 'function') this.once('connect', listener as () => void);
+    if (this.destroyed) this.reopen?.();
+    else if (!this.connecting) process.nextTick(() => this.destroyed || this.announce());
+    return this;
+  }
+
+  /**
+   * `tls.connect` takes a socket with no handle for one that has yet to connect, and would wait for
+   * ever. So whoever has just looked for the handle hears of the connection, late as that is.
+   */
+  // eslint-disable-next-line @typescript-eslint/no-explicit-any -- Each event has arguments of its own.
+  override once(event: string, listener: (...given: any[]) => void): this {
+    if (event !== 'connect' || !this.wasAskedForHandle) return super.once(event, listener);
+    this.wasAskedForHandle = false;
+    process.nextTick(() => this.destroyed || listener.call(this));
+    return this;
   }
 
   override push(chunk: Buffer | null): boolean {
     if (chunk) this.received += chunk.length;
     this.touch();
-    return super.push(chunk);
+    if (super.push(chunk)) return true;
+    this.isReading = false;
+    this.updateHold();
+    return false;
   }
 
   override _read(): void {
+    if (!this.isReading) {
+      this.isReading = true;
+      this.updateHold();
+    }
     this.receiver?.resume();
   }
 
-  override _write(chunk: Chunk['chunk'], encoding: BufferEncoding, done: () => void): void {
+  override _write(chunk: Chunk['chunk'], encoding: BufferEncoding, done: Callback): void {
     this._writev([{ chunk, encoding }], done);
   }
 
-  override _writev(chunks: Chunk[], done: () => void): void {
-    for (const { chunk, encoding } of chunks) this.sent += Buffer.byteLength(chunk, encoding);
+  override _writev(chunks: Chunk[], done: Callback): void {
+    for (const each of chunks) this.sent += lengthOf(each);
     this.touch();
-    if (this.receiver) this.receiver.write(chunks, done);
-    else this.waiting = receiver => receiver.write(chunks, done);
+    this.writing = done;
+    if (this.receiver && !this.isReplaying) this.receiver.write(chunks, this.written);
+    else this.waiting = receiver => receiver.write(chunks, this.written);
+    this.updateHold();
   }
 
   override _final(done: () => void): void {
-    if (this.receiver) this.receiver.end(done);
+    if (this.receiver && !this.isReplaying) this.receiver.end(done);
     else this.waiting = receiver => receiver.end(done);
   }
 
-  override _destroy(error: Error | null, done: (error?: Error | null) => void): void {
-    const { receiver } = this;
-    this.receiver = this.waiting = undefined;
-    this.unref().setTimeout(0);
+  override _destroy(error: Error | null, done: Callback): void {
+    const { receiver, writing, connecting } = this;
+    this.receiver = this.waiting = this.writing = undefined;
     Reflect.set(this, 'connecting', false);
-    receiver?.closed();
+    this.updateHold();
+    receiver?.closed(this.isReset);
     done(error);
-    process.nextTick(() => this.emit('close', error !== null));
+    writing?.(error ?? cancelled(connecting));
+    // Node, too, lets the event loop turn first.
+    setImmediate(() => this.emit('close', Boolean(error)));
+  }
+
+  /** The timer is stopped here, since `setTimeout` does nothing by the time of `_destroy`. */
+  override destroy(...given: [Error?]): this {
+    if (this.timeout) this.setTimeout(0);
+    return super.destroy(...given);
+  }
+
+  override resetAndDestroy(): this {
+    this.isReset = true;
+    return this.destroy();
   }
 
   override ref(): this {
-    if (this.holdsProcess || this.destroyed) return this;
-    this.holdsProcess = true;
-    if (holders++ === 0) hold = holdProcess();
+    this.isUnreferenced = false;
+    this.updateHold();
     return this;
   }
 
   override unref(): this {
-    if (!this.holdsProcess) return this;
-    this.holdsProcess = false;
-    if (--holders === 0) hold?.cancel();
+    this.isUnreferenced = true;
+    this.updateHold();
     return this;
   }
 
-  override resetAndDestroy(): this {
-    return this.destroy();
+  override setNoDelay(noDelay = true): this {
+    return this.tuning?.noDelay === noDelay ? this : this.retune({ noDelay });
+  }
+
+  /** The mesh keeps probing its own connections, so turning this off does nothing. */
+  override setKeepAlive(
+    enable: boolean | { enable?: boolean; initialDelay?: number } = false,
+    keepAliveMs = 0,
+  ): this {
+    if (enable instanceof Object) return this.setKeepAlive(enable.enable, enable.initialDelay);
+    return !enable || this.tuning?.keepAliveMs === keepAliveMs
+      ? this
+      : this.retune({ keepAliveMs });
   }
 
   override address(): AddressInfo {
     const { localAddress: address = '0.0.0.0', localPort: port = 0 } = this.ends;
-    return { address, port, family: `IPv${isIP(address)}` };
+    return { address, family: `IPv${isIP(address)}`, port };
+  }
+
+  private retune(change: Tuning): this {
+    this.tuning = { ...this.tuning, ...change };
+    this.receiver?.tune?.();
+    return this;
+  }
+
+  private announce(): void {
+    this.emit('connect');
+    this.emit('ready');
+  }
+
+  /** As Node's own, it keeps the process alive while it connects or writes, or is referenced and reads. */
+  private updateHold(): void {
+    const isBusy = this.connecting || this.writing !== undefined;
+    const holds = (isBusy || (this.isReading && !this.isUnreferenced)) && !this.destroyed;
+    if (holds === Boolean(this.holdsProcess)) return;
+    this.holdsProcess = holds;
+    hold ??= setInterval(() => undefined, MAX_TIMEOUT_MS);
+    if (holds && holders++ === 0) hold.ref();
+    else if (!holds && --holders === 0) hold.unref();
   }
 
   /** Puts off the socket's `timeout` event, by the method that Node's own reads and writes call. */
@@ -146,17 +277,28 @@ export class MeshSocket extends Socket {
 
   static {
     // Node's types call these fields, though they are accessors that read the descriptor.
+    const remote = (socket: MeshSocket) => (socket.connecting ? undefined : socket.ends);
     const getters: Record<string, (socket: MeshSocket) => unknown> = {
-      pending: socket => socket.connecting,
+      pending: socket => socket.connecting || socket.destroyed,
       bytesRead: socket => socket.received,
-      bytesWritten: socket => socket.sent,
+      bytesWritten: socket =>
+        (Reflect.get(socket, 'writableBuffer') as Chunk[]).reduce(
+          (sum, each) => sum + lengthOf(each),
+          socket.sent,
+        ),
       bufferSize: socket => socket.writableLength,
-      remoteAddress: socket => socket.ends.remoteAddress,
-      remotePort: socket => socket.ends.remotePort,
-      remoteFamily: socket => `IPv${isIP(socket.ends.remoteAddress) || 4}`,
+      remoteAddress: socket => remote(socket)?.remoteAddress,
+      remotePort: socket => remote(socket)?.remotePort,
+      remoteFamily: socket => remote(socket) && `IPv${isIP(socket.ends.remoteAddress) || 4}`,
       localAddress: socket => socket.address().address,
       localPort: socket => socket.address().port,
       localFamily: socket => socket.address().family,
+      _handle(socket) {
+        if (socket.connecting || socket.wasAskedForHandle) return null;
+        socket.wasAskedForHandle = true;
+        process.nextTick(() => (socket.wasAskedForHandle = false));
+        return null;
+      },
     };
     for (const [name, read] of Object.entries(getters)) {
       Object.defineProperty(this.prototype, name, {
@@ -168,9 +310,22 @@ export class MeshSocket extends Socket {
   }
 }
 
+const UNREF = Reflect.get(Socket.prototype, 'unref') as () => void;
+
+function lengthOf({ chunk, encoding }: Chunk): number {
+  return typeof chunk === 'string' ? Buffer.byteLength(chunk, encoding) : chunk.length;
+}
+
+/** What Node gives the callback of a write that `destroy` has overtaken. */
+function cancelled(wasConnecting: boolean): Error {
+  const code = wasConnecting ? 'ERR_SOCKET_CLOSED_BEFORE_CONNECTION' : 'ECANCELED';
+  return Object.assign(new Error(`write ${code}: The socket was destroyed`), { code });
+}
+
 /** Client libraries decide by `code` whether to try again, and know only the system's codes. */
 export function socketError(cause: XdsError, syscall: 'connect' | 'read'): NodeJS.ErrnoException {
-  const isRefusal = syscall === 'connect' || !cause.code.startsWith('UPSTREAM_');
+  const isCutOff = cause.code.startsWith('UPSTREAM_') || cause.code === 'CLIENT_CLOSED';
+  const isRefusal = syscall === 'connect' || !isCutOff;
   const code =
     cause.code === 'UPSTREAM_TIMEOUT' ? 'ETIMEDOUT' : isRefusal ? 'ECONNREFUSED' : 'ECONNRESET';
   return Object.assign(new Error(`${syscall} ${code}: ${cause.message}`, { cause }), {

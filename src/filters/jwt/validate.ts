@@ -1,5 +1,6 @@
 // Reads the configuration of Envoy's jwt_authn filter.
 import { resolve } from 'node:path';
+import { validateBackoff } from '../../resources/backoff';
 import { validateString } from '../../resources/matchers';
 import type { RouteMatch } from '../../resources/model/routes';
 import { validateMatch } from '../../resources/route/route-configuration';
@@ -306,18 +307,7 @@ function validateRemoteSource(message: wire.RemoteJwks, check: Validation): Remo
       check.duration(refetchField, asyncFetch?.failedRefetchDuration) ?? DEFAULT_RETRY_MS,
     retries: retryPolicy ? (retryPolicy.numRetries?.value ?? 1) : 0,
     backoff: check.within('retry_policy.retry_back_off', () =>
-      validateBackoff(retryPolicy?.retryBackOff, check),
+      validateBackoff(retryPolicy?.retryBackOff, check, DEFAULT_RETRY_MS),
     ),
   };
-}
-
-function validateBackoff(
-  message: envoy.config.core.v3.BackoffStrategy | null | undefined,
-  check: Validation,
-): RemoteSource['backoff'] {
-  const initialMs = check.duration('base_interval', message?.baseInterval) ?? DEFAULT_RETRY_MS;
-  const maxMs = check.duration('max_interval', message?.maxInterval) ?? 10 * initialMs;
-  if (initialMs < 1) check.reject('base_interval', 'must be at least 1 ms');
-  if (maxMs < initialMs) check.reject('max_interval', 'is less than base_interval');
-  return { initialMs, maxMs, multiplier: 2 };
 }

@@ -1,6 +1,6 @@
 // What the end of an attempt says of its endpoint, and when that ejects the endpoint.
 import type { Host } from '../../lb/host';
-import type { Outcome, Trailers } from '../../lb/lease';
+import { isLocalFailure, type Outcome, type Trailers } from '../../lb/lease';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { SlidingCount } from './sliding-count';
@@ -31,8 +31,8 @@ export const GRPC_FAILURES = new Set([2, 4, 7, 13, 14, 15]);
 const MIN_PROBE_MS = 1000;
 
 export function verdictOf(outcome: Outcome | undefined, trailers: Trailers): Verdict {
-  if (outcome === undefined || outcome === CANCELLED) return 'none';
-  if (outcome === 'local_failure') return 'failure';
+  if (isLocalFailure(outcome)) return 'failure';
+  if (typeof outcome !== 'number' || outcome === CANCELLED) return 'none';
   // gRPC that is sent as an HTTP request is judged as gRPC.
   const code = outcome < 100 ? outcome : numberIn(trailers, 'grpc-status');
   if (code === RESOURCE_EXHAUSTED || outcome === 429) return 'limited';

@@ -162,6 +162,7 @@ function validateCluster(
     ...settings,
     ...(healthChecks && { healthChecks }),
     ...(common?.closeConnectionsOnHostSetChange && { reconnectsOnHostChange: true }),
+    ...(message.closeConnectionsOnHostHealthFailure && { closesOnHealthFailure: true }),
     ...(unsupported !== undefined && { unsupported }),
   };
 }

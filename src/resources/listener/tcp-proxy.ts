@@ -1,11 +1,13 @@
 // A TCP proxy: on a served port it gives a connection to the application, and on the way out to a cluster.
 import { envoy } from '../../wire/generated/served';
+import { validateBackoff } from '../backoff';
 import type { TcpProxy } from '../model/listener';
 import type { ConnectionManager, Route, WeightedCluster } from '../model/routes';
 import { NONE, type Validation } from '../validation';
 
 export const TCP_PROXY = 'envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy';
 const IDLE_MS = 3_600_000;
+const BY_SOURCE = [{ kind: 'source_ip', terminal: false }] as const;
 
 export function validateTcpProxy(bytes: Uint8Array, check: Validation): TcpProxy {
   return settingsOf(decode(bytes, check), check);
@@ -17,12 +19,13 @@ export function validateTcpProxy(bytes: Uint8Array, check: Validation): TcpProxy
  */
 export function validateOutboundTcpProxy(bytes: Uint8Array, check: Validation): ConnectionManager {
   const message = decode(bytes, check);
-  const weighted = message.weightedClusters?.clusters ?? [{ name: message.cluster, weight: 1 }];
-  const clusters = weighted.map(({ name, weight }): WeightedCluster => ({
-    name,
-    weight,
-    filterOverrides: {},
-  }));
+  const { hashPolicy, backoffOptions } = message;
+  const connectAttempts = message.maxConnectAttempts?.value ?? 1;
+  if (connectAttempts < 1) check.reject('max_connect_attempts', 'is 0, but must be at least 1');
+  if (hashPolicy.length > 1) check.reject('hash_policy', 'has more than one policy');
+  const backoff = backoffOptions
+    ? check.within('backoff_options', () => validateBackoff(backoffOptions, check))
+    : undefined;
   const route: Route = {
     name: '',
     match: {
@@ -34,12 +37,12 @@ export function validateOutboundTcpProxy(bytes: Uint8Array, check: Validation): 
     },
     action: {
       kind: 'forward',
-      clusters,
+      clusters: validateClusters(message, check),
       timeoutMs: 0,
       retry: undefined,
       hashPolicies: NONE,
       rewritesHost: false,
-      http: { plain: true },
+      http: { plain: true, ...(hashPolicy[0]?.sourceIp && { hashPolicies: BY_SOURCE }) },
     },
     filterOverrides: {},
   };
@@ -49,7 +52,7 @@ export function validateOutboundTcpProxy(bytes: Uint8Array, check: Validation): 
     routes: { name, virtualHosts, ignorePort: true, ignoreCase: true, filterOverrides: {} },
     filters: NONE,
     timeoutMs: 0,
-    tcp: settingsOf(message, check),
+    tcp: { ...settingsOf(message, check), connectAttempts, backoff },
   };
 }
 
@@ -61,6 +64,16 @@ function decode(bytes: Uint8Array, check: Validation): Message {
     check.reject('', 'needs `cluster` or `weighted_clusters`');
   }
   return message;
+}
+
+function validateClusters(message: Message, check: Validation): readonly WeightedCluster[] {
+  const { cluster, weightedClusters: weighted } = message;
+  if (!weighted) return [{ name: check.name('cluster', cluster), weight: 1, filterOverrides: {} }];
+  if (cluster) check.reject('weighted_clusters', 'cannot be set together with cluster');
+  return check.each('weighted_clusters.clusters', weighted.clusters, ({ name, weight }) => {
+    if (weight < 1) check.reject('weight', 'is 0, but must be at least 1');
+    return { name: check.name('name', name), weight, filterOverrides: {} };
+  });
 }
 
 function settingsOf(message: Message, check: Validation): TcpProxy {

@@ -46,6 +46,8 @@ export interface Cluster {
   readonly hashPolicies?: readonly HttpHashPolicy[];
   /** @internal Whether every connection is renewed when an endpoint comes or goes. */
   readonly reconnectsOnHostChange?: boolean;
+  /** @internal Whether a TCP proxy's connections end when their endpoint is ejected or fails its checks. */
+  readonly closesOnHealthFailure?: boolean;
   /**
    * A valid setting that this library lacks, beginning with its path. Every request to the cluster
    * fails, and the other properties may be stand-ins.

@@ -1,3 +1,4 @@
+import type { BackoffPolicy } from '../../util/backoff';
 import type { ConfigSource } from './config-source';
 import type { TcpKeepalive } from './connections';
 import type { ConnectionDemands, GatewaySettings } from './http-settings';
@@ -141,7 +142,12 @@ export interface ServedChain {
 export type TcpProxy = Pick<
   GatewaySettings,
   'idleTimeoutMs' | 'maxConnectionMs' | 'maxConnectionJitter'
->;
+> & {
+  /** How many endpoints an outbound connection may try. Unset is one. */
+  readonly connectAttempts?: number | undefined;
+  /** The wait between those attempts. Unset is none. */
+  readonly backoff?: BackoffPolicy | undefined;
+};
 
 /** An empty list matches anything. A range is its leading bits, as `bitsOf` writes them. */
 export interface ChainMatch {

@@ -86,7 +86,8 @@ export class ClientMetrics {
 }
 
 function describeOutcome(outcome: Outcome | undefined): [protocol: string, status: string] {
-  if (typeof outcome !== 'number') return ['http', outcome ?? 'cancelled'];
+  if (outcome === undefined) return ['http', 'cancelled'];
+  if (typeof outcome !== 'number') return [outcome === 'local_failure' ? 'http' : 'tcp', outcome];
   return outcome < 100 ? ['grpc', statusName(outcome)] : ['http', String(outcome)];
 }
 

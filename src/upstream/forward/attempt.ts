@@ -1,14 +1,12 @@
 import { constants } from 'node:http2';
 import type { Duplex } from 'node:stream';
-import { GRPC_SERVER_ERRORS, type Lease, type Trailers } from '../../lb/lease';
+import { GRPC_SERVER_ERRORS, type Lease, NO_TRAILERS, type Trailers } from '../../lb/lease';
 import { CONNECTION_HEADERS, HeaderList } from '../../routing/http-headers';
 import type { Flow } from '../../routing/http-response';
 import type { TappedExchange } from '../../util/tap';
 import type { HttpConnection } from '../http/connection';
 import type { ResponseHandler } from '../http/sender';
 import type { ForwardedRequest } from './request';
-
-const NO_TRAILERS: Trailers = { get: () => [] };
 
 /** One try on one endpoint. It ends its lease once, and its owner hears nothing after that. */
 export class Attempt implements ResponseHandler {

@@ -2,9 +2,8 @@ import { setMaxListeners } from 'node:events';
 import { Socket } from 'node:net';
 import { isDeepStrictEqual } from 'node:util';
 import type { Connection, ConnectionListener } from '../../lb/transport';
-import { addressesOf } from '../../resources/cluster/endpoints';
 import type { Cluster, Endpoint, HttpProtocol, Locality } from '../../resources/model/clusters';
-import { type Dialer, peerDialer, plainDialer, secure } from '../../security/dialer';
+import { type Dialer, endpointDialer } from '../../security/dialer';
 import { Backoff } from '../../util/backoff';
 import { holdProcess, type Timer } from '../../util/clock';
 import { messageOf, XdsError } from '../../util/errors';
@@ -201,13 +200,8 @@ export class HttpConnection implements Connection {
     return { sender, settings, credentials: dialer.credentials, abort };
   }
 
-  /** It dials in plaintext or with TLS, as the endpoint or its cluster says. */
   private newDialer(): Dialer {
-    const { endpoint, locality, context } = this;
-    const { connection, security } = this.leaf.cluster;
-    if (endpoint.peer) return peerDialer(endpoint.peer, context.env.clock);
-    const plain = plainDialer(addressesOf(endpoint), context.env.clock, connection);
-    return security ? secure(plain, context, { endpoint, locality, security }) : plain;
+    return endpointDialer(this.leaf.cluster, this.endpoint, this.locality, this.context);
   }
 
   /** Dials, and begins HTTP/2 if that is to be spoken. The result keeps no process alive. */

@@ -13,6 +13,7 @@ import {
   Upstream,
   type UpstreamAttempt,
   type UpstreamContext,
+  withEnvoyDefaults,
 } from '../cluster';
 import { TimerSweep } from '../forward/timeouts';
 import { HttpConnection, LeafCluster } from './connection';
@@ -20,9 +21,7 @@ import { DrainingSenders } from './sender';
 
 export type { ClusterRef };
 
-/** These are Envoy's defaults. */
-const CONNECT_TIMEOUT_MS = 5000;
-const MAX_PENDING_REQUESTS = 1024;
+/** This is Envoy's default. */
 const MAX_RETRIES = 3;
 
 /** The clusters of one dispatcher, gateway or filter's service. */
@@ -173,12 +172,7 @@ function withHttpRules(resolved: ResolvedCluster): ResolvedCluster {
     const problem = `${clusterLabel(cluster)} cannot take HTTP requests: ${http.problem}`;
     return { name, error: new XdsError('RESOURCE_INVALID', problem) };
   }
-  const view = httpClusters.get(cluster) ?? {
-    ...cluster,
-    connectTimeoutMs: cluster.setsConnectTimeout ? cluster.connectTimeoutMs : CONNECT_TIMEOUT_MS,
-    maxPendingRequests: http?.maxPendingRequests ?? MAX_PENDING_REQUESTS,
-    outlierDetection: http?.outlierDetection,
-  };
+  const view = httpClusters.get(cluster) ?? withEnvoyDefaults(cluster);
   httpClusters.set(cluster, view);
   return { ...resolved, cluster: view };
 }

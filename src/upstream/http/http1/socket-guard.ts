@@ -1,5 +1,6 @@
 import type { Socket } from 'node:net';
 import { TLSSocket } from 'node:tls';
+import { hasLostPeer } from '../../../security/tcp';
 import { headerLines, withCapitals } from '../../../routing/http-headers';
 
 /** The unassigned status that undici is shown in place of 100. */
@@ -74,9 +75,8 @@ export class SocketGuard {
   endedCleanly(): boolean {
     const { socket } = this;
     if (socket.destroyed) return false;
-    // libuv reports a reset as an ordinary end if it comes together with the last bytes. The system
-    // then fails the next write, which TLS hides, and knows of no peer.
-    if (socket instanceof TLSSocket) return !socket.localAddress || !!socket.remoteAddress;
+    // After a reset that looked like an end, the system fails the next write, which TLS hides.
+    if (socket instanceof TLSSocket) return !hasLostPeer(socket);
     socket.write(EMPTY);
     return this.writeFailure !== 'ECONNRESET';
   }
