@@ -4,6 +4,8 @@ import { isMainThread } from 'node:worker_threads';
 import { setJoined } from '../client/default-client';
 import { XdsError } from '../util/errors';
 import { findMesh } from './find-mesh';
+import { passOn } from './inheritance';
+import { captureServers } from './servers';
 import { readSettings } from './settings';
 
 /** Every copy of this package knows it, so that only the first to load patches anything. */
@@ -26,6 +28,8 @@ function join(): void {
   // It is a function, which makes the client when something first needs it.
   const mesh = findMesh(settings.skipFilters);
   setJoined(mesh);
+  captureServers(mesh, settings.inbound);
+  passOn();
 }
 
 if (!(JOINED in globalThis)) {

@@ -179,6 +179,8 @@ export class Connection {
       next = setImmediate(() => socket.destroyed || done());
     };
     socket.on('readable', read).on('end', ended);
+    // Its caller may have hung up while it waited for the port's first configuration.
+    if (socket.readableEnded) ended();
     return () => {
       clearImmediate(next);
       putBack(0);

@@ -1,7 +1,9 @@
 // Guards a grpc-js server: each call is judged before grpc-js sees it.
 import { type Server, ServerCredentials } from '@grpc/grpc-js';
+import type { ServerHttp2Stream } from 'node:http2';
+import type { Refusal } from '../routing/stream';
 import { hasServerTls, requestsClientCertificate, takeStreams } from '../rpc/grpc-internals';
-import { guardStreams } from './http2';
+import { guardStreams, type Http2Request } from './http2';
 import type { Application } from './port';
 import { NOT_POST } from './request';
 
@@ -38,15 +40,26 @@ export function guardGrpcServer(server: Server, { credentials, stopped }: Option
 
 function takeConnections(server: Server, credentials: ServerCredentials) {
   const { injector, http2, serve } = takeStreams(server, credentials);
-  const inject = guardStreams(http2, request => {
-    if (request.method !== 'POST') return NOT_POST;
-    request.writeHeaders();
-    try {
-      serve(request.stream, request.fields);
-    } catch (error) {
-      request.stream.destroy(error as Error);
-    }
-    return undefined;
-  });
+  const inject = guardStreams(http2, request =>
+    serveCall(request, () => serve(request.stream, request.fields)),
+  );
   return { injector, http2, inject };
+}
+
+/** Has `serve` give grpc-js a stream that its guard has passed. */
+export function serveCall(request: Http2Request, serve: () => void): Refusal | undefined {
+  if (request.method !== 'POST') return NOT_POST;
+  request.writeHeaders();
+  request.stream.on('aborted', hideEnd);
+  try {
+    serve();
+  } catch (error) {
+    request.stream.destroy(error as Error);
+  }
+  return undefined;
+}
+
+/** Node also ends the request of a stream that is cut, which a handler would take for the whole. */
+function hideEnd(this: ServerHttp2Stream): void {
+  this.removeAllListeners('end');
 }

@@ -9,11 +9,13 @@ import {
 import type { Duplex } from 'node:stream';
 import { Server as TlsServer, type TLSSocket } from 'node:tls';
 import { type Marked, SERVED } from '../routing/served-request';
+import { isGrpcListener } from '../rpc/grpc-internals';
 import { outliveStreams, ROOMY_SESSION } from '../util/http2';
 import { Bridge, Pipe } from './bridge';
 import type { Connection } from './connection';
+import { serveCall } from './grpc-server';
 import { Http1Request, Http1Session } from './http1';
-import { forHttp2, guardSession, guardStreams } from './http2';
+import { forHttp2, guardSession, guardStreams, type Http2Request } from './http2';
 import { type Emit, guardNodeServer, type Original } from './node-server';
 import type { Application, ApplicationEvents } from './port';
 import { BAD_REQUEST } from './request';
@@ -71,7 +73,9 @@ export function guardHttpServer(server: Server, events: ApplicationEvents): Appl
   });
 }
 
+/** Under `xds-mesh/auto`, a grpc-js server of any copy comes here, as the server that it listens with. */
 export function guardHttp2Server(server: Http2Server, events: ApplicationEvents): Application {
+  const isGrpc = isGrpcListener(server);
   // Node keeps a server's options under a symbol, and has no other way to read this one.
   const allowsHttp1 = Object.getOwnPropertySymbols(server).some(
     key => (Reflect.get(server, key) as SecureServerOptions | undefined)?.allowHTTP1 === true,
@@ -88,18 +92,13 @@ export function guardHttp2Server(server: Http2Server, events: ApplicationEvents)
     /** Node makes a session as soon as it is given the socket. */
     let arriving: Connection | undefined;
     return {
-      kind: 'http2',
+      kind: isGrpc ? 'grpc' : 'http2',
       emit(event, given) {
         if (event !== 'session') return emitRequest(event, given);
         const session = given[0] as ServerHttp2Session;
         outliveStreams(session);
         if (!arriving) session.destroy();
-        else {
-          guardSession(arriving, session, (request, emit) => {
-            request.writeHeaders();
-            return void emit();
-          });
-        }
+        else guardSession(arriving, session, isGrpc ? serveCall : serveStream);
         arriving = undefined;
         return original.emit(event, session);
       },
@@ -109,6 +108,7 @@ export function guardHttp2Server(server: Http2Server, events: ApplicationEvents)
           protocol === 'tls' ? (socket as TLSSocket).alpnProtocol === 'h2' : protocol === 'http2';
         if (isHttp2) {
           arriving = connection;
+          connection.isGrpc = isGrpc;
           (socket as Marked)[SERVED] = { connection };
           original.deliver(forHttp2(socket));
         } else if (allowsHttp1) {
@@ -119,6 +119,11 @@ export function guardHttp2Server(server: Http2Server, events: ApplicationEvents)
       },
     };
   });
+}
+
+function serveStream(request: Http2Request, emit: () => void): undefined {
+  request.writeHeaders();
+  emit();
 }
 
 function serveHttp1(server: object, original: Original, connection: Connection): void {

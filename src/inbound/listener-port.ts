@@ -111,6 +111,7 @@ export class ListenerPort {
 
   async listen(): Promise<void> {
     const { host, port, listenerName } = this.options;
+    const wasListening = this.application.listener?.listening;
     const bound = await this.port.listen({ host, port }, this.application.listener);
     this.number = bound.port;
     if (host !== undefined) this.host = bound.address;
@@ -119,7 +120,8 @@ export class ListenerPort {
     const name = listenerName(this.address);
     this.listener = watchListener(this.client.resources, name, address, this.changed);
     this.changed();
-    this.client.opened(this.watch);
+    // That would hold the process even after `unref()`, and the client of `auto` never closes.
+    if (!wasListening) this.client.opened(this.watch);
   }
 
   drain(graceMs: number): void {

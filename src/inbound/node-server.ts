@@ -23,8 +23,13 @@ export interface Original {
   deliver(socket: object): void;
 }
 
-/** A server's `emit` stays replaced once it has listened, so it can be guarded only once. */
-const guarded = new WeakSet<Server>();
+/** A server's `emit` stays replaced once it has closed, for the connections that it still has. */
+const releases = new WeakMap<Server, () => void>();
+
+/** Takes off any guard that a server has. Unless it gets another at once, end its connections. */
+export function releaseNodeServer(server: Server): void {
+  releases.get(server)?.();
+}
 
 /**
  * The server listens for itself, so its timeouts, limits and `address()` work as ever. Its `emit`
@@ -35,14 +40,15 @@ export function guardNodeServer(
   events: ApplicationEvents,
   adapt: (original: Original) => Adapter,
 ): Application {
-  if (server.listening || guarded.has(server)) {
-    throw new TypeError(
-      '`server` is listening, or has been served before: `serve` makes it listen',
-    );
-  }
-  guarded.add(server);
+  if (releases.has(server)) throw new TypeError('`server` has been served before');
   const emit = server.emit.bind(server) as Emit;
   const close = server.close.bind(server);
+  const release = (): void => {
+    if (releases.get(server) !== release) return;
+    releases.delete(server);
+    Object.assign(server, { emit, close });
+  };
+  releases.set(server, release);
   const hasTls = server instanceof TlsServer;
   const adapter = adapt({
     emit,
@@ -92,10 +98,7 @@ export function guardNodeServer(
       securing.set(connection.socket, connection);
       emit('connection', connection.socket);
     },
-    release() {
-      guarded.delete(server);
-      Object.assign(server, { emit, close });
-    },
+    release,
   };
 }
 

@@ -4,6 +4,7 @@ import { type AddressInfo, createServer, type Server, type Socket } from 'node:n
 import type { Environment } from '../util/environment';
 import { endsOf } from './caller';
 import { Connection, type Protocol } from './connection';
+import { OWN_LISTEN } from './served-port';
 
 /** The user's server, which gets a request only if the guard of its connection lets it. */
 export interface Application {
@@ -48,12 +49,14 @@ export class Port {
     this.finished = new Promise(resolve => (this.finish = resolve));
   }
 
+  /** A server that `xds-mesh/auto` has found listening is taken as it is, and keeps its errors. */
   async listen(
     address: { port: number; host?: string | undefined },
     listener = createServer({ noDelay: true }, socket => this.accept(socket)),
   ): Promise<AddressInfo> {
     this.listener = listener;
-    await once(listener.listen(address), 'listening');
+    if (listener.listening) return listener.address() as AddressInfo;
+    await once(listener.listen({ ...address, [OWN_LISTEN]: true }), 'listening');
     listener.on('error', error =>
       this.owner.warn(`could not accept a connection: ${error.message}`),
     );

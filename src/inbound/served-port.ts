@@ -1,5 +1,11 @@
 // What `serve` takes and gives, in every mesh.
 
+/**
+ * @internal It marks the options of a `listen` that is our own, which `xds-mesh/auto` leaves alone.
+ * A bundled application may have another copy of this package, so every copy has the same symbol.
+ */
+export const OWN_LISTEN = Symbol.for('xds-mesh.listen');
+
 export interface ServeOptions {
   /** The application's port, as its pod and its Service name it. Zero picks a free one. */
   port: number;

@@ -5,8 +5,11 @@ import { identityOf, type PeerIdentity } from '../security/peer-certificate';
 import type { Peer } from './request';
 import { type Stream, VERIFIED_CLAIMS } from './stream';
 
-/** @internal The key under which a message, a stream or a socket that was let through has its `Served`. */
-export const SERVED = Symbol('xds-mesh');
+/**
+ * @internal The key under which a message, a stream or a socket that was let through has its `Served`.
+ * An application that bundles its own copy of this package can read what `xds-mesh/auto` has set.
+ */
+export const SERVED = Symbol.for('xds-mesh.served');
 
 /** @internal */
 export interface Served {

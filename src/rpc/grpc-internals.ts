@@ -550,11 +550,12 @@ export function takeStreams(
     throw new Error(incompatible("its server's private member http2Servers has changed"));
   }
   http2.removeAllListeners('stream').on('session', outliveStreams);
-  const serve: ServeStream = (stream, headers) => listener(stream.on('aborted', hideEnd), headers);
-  return { injector, http2, serve };
+  return { injector, http2, serve: listener };
 }
 
-/** Node also ends the request of a stream that is cut, which a handler would take for the whole. */
-function hideEnd(this: ServerHttp2Stream): void {
-  this.removeAllListeners('end');
+/** Whether any copy of grpc-js made this server, which shows only in its listener's name. */
+export function isGrpcListener(http2: Http2Server): boolean {
+  return http2
+    .listeners('stream')
+    .some(({ name }) => name === 'bound _streamHandler' || name === 'bound _channelzStreamHandler');
 }

@@ -1,5 +1,5 @@
 import type { Server as GrpcServer } from '@grpc/grpc-js';
-import type { Server as NetServer } from 'node:net';
+import { Server as NetServer } from 'node:net';
 import type { MeshClient } from '../client/base-client';
 import { meshOrDefault } from '../client/default-client';
 import type { ServedPort, ServeOptions } from '../inbound/served-port';
@@ -20,6 +20,9 @@ export async function serve(
 ): Promise<ServedPort> {
   const { port } = (options as Partial<ServeOptions> | undefined) ?? {};
   if (!Number.isInteger(port)) throw new TypeError('`port` must be a whole number');
+  if (server instanceof NetServer && server.listening) {
+    throw new TypeError('`server` is listening already: `serve` makes it listen');
+  }
   const { provider } = meshOrDefault(client);
   if (typeof server !== 'function') return provider.serve(server, options);
   const { grpcServerOf } =

@@ -1,5 +1,6 @@
 import * as grpc from '@grpc/grpc-js';
 import { type AddressInfo, createServer, type Socket } from 'node:net';
+import { OWN_LISTEN } from '../../inbound/served-port';
 import type { Endpoint } from '../../resources/model/clusters';
 import type { Route } from '../../resources/model/routes';
 import { takeStreams } from '../../rpc/grpc-internals';
@@ -73,7 +74,9 @@ class TapServer {
       this.failure = `Tap cannot listen on ${address}: ${messageOf(error)}`;
       env.log.warn(this.failure);
     });
-    this.listener.listen({ ...settings.listenAddress, exclusive: true }).unref();
+    this.listener
+      .listen({ ...settings.listenAddress, exclusive: true, [OWN_LISTEN]: true })
+      .unref();
   }
 
   describe(): object {
