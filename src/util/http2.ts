@@ -41,13 +41,13 @@ const untilCollection = new FinalizationRegistry<unknown>(() => undefined);
  */
 export function outliveStreams(session: Http2Session): void {
   // The native half is among these, and the session lets go of it as it is destroyed.
-  const internals = internalsOf(session);
+  const internals = internalsOf(session, Object.getOwnPropertySymbols(session));
   session.once('close', () => setImmediate(() => untilCollection.register({}, internals)));
 }
 
 /**
  * A stream of the `node:http2` client that speaks on `socket`, if that is who does. Node keeps a
- * socket's session, and a session's map of streams, under private symbols.
+ * socket's session, and a session's map of streams, under private keys.
  */
 export function clientStreamOf(socket: object, id: number): Http2Stream | undefined {
   for (const session of internalsOf(socket)) {
@@ -60,6 +60,6 @@ export function clientStreamOf(socket: object, id: number): Http2Stream | undefi
   return undefined;
 }
 
-function internalsOf(owner: object): unknown[] {
-  return Object.getOwnPropertySymbols(owner).map((key): unknown => Reflect.get(owner, key));
+function internalsOf(owner: object, keys = Reflect.ownKeys(owner)): unknown[] {
+  return keys.map((key): unknown => Reflect.get(owner, key));
 }
