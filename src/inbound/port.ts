@@ -91,8 +91,10 @@ export class Port {
 
   /** Stops listening, and gives the requests in flight `graceMs` to finish. */
   close(graceMs: number): Promise<void> {
+    // Once it has closed, the application's server may be listening again, for another port.
+    const listener = this.isClosed ? undefined : this.listener;
     this.isClosed = true;
-    if (this.listener?.listening) this.listener.close();
+    if (listener?.listening) listener.close();
     for (const connection of this.connections) {
       if (graceMs > 0 && !connection.awaited) connection.drain(graceMs);
       else connection.destroy();
