@@ -557,5 +557,5 @@ export function takeStreams(
 export function isGrpcListener(http2: Http2Server): boolean {
   return http2
     .listeners('stream')
-    .some(({ name }) => name === 'bound _streamHandler' || name === 'bound _channelzStreamHandler');
+    .some(({ name }) => name === 'bound _streamHandler' || name === 'bound _channelzHandler');
 }
