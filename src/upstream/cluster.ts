@@ -126,7 +126,7 @@ export abstract class Upstream<C extends Connection> implements BalancerOwner<C>
   }
 
   /** A protocol that limits its connections counts them here, and calls `connectionFreed`. */
-  protected leased?(lease: Lease<C>): void;
+  protected leased?(lease: Lease<C>, attempt: UpstreamAttempt): void;
 
   /** Whether every connection that the cluster may have is in use. */
   protected isFull?(): boolean;
@@ -167,7 +167,7 @@ export abstract class Upstream<C extends Connection> implements BalancerOwner<C>
     const result = avoid?.length
       ? pickAnother(this.balancer, attempt, avoid, repicks)
       : this.balancer.pick(attempt);
-    if (result instanceof Lease) this.leased?.(result);
+    if (result instanceof Lease) this.leased?.(result, attempt);
     return result;
   }
 

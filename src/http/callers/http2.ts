@@ -8,6 +8,7 @@ import {
   type ServerHttp2Stream,
 } from 'node:http2';
 import { Duplex } from 'node:stream';
+import { watchForFailure } from '../../upstream/http/http2/frame-tap';
 import {
   type Chunk,
   type MeshSocket,
@@ -15,7 +16,6 @@ import {
   socketError,
 } from '../../upstream/mesh-socket';
 import { lazy } from '../../util/descriptors';
-import { messageOf, XdsError } from '../../util/errors';
 import { clientStreamOf, outliveStreams, ROOMY_SESSION } from '../../util/http2';
 import type { HttpRouter } from '../router';
 import { type ExplainReset, Http2Exchange } from './http2-exchange';
@@ -51,10 +51,8 @@ function serveSession(
 ): void {
   outliveStreams(session);
   session.setLocalWindowSize(SESSION_WINDOW_BYTES);
-  session.on('error', (cause: Error) => {
-    const problem = `The caller broke the rules of HTTP/2: ${messageOf(cause)}`;
-    socket.fail(new XdsError('REQUEST_INVALID', problem, { cause }));
-  });
+  // The session tells its client with a GOAWAY, and then closes.
+  session.on('error', () => undefined);
 
   // A client's `session.unref()` never reaches a socket that has no descriptor, and an idle gRPC
   // channel would keep the process alive for ever. So only open streams do.
@@ -81,6 +79,8 @@ function serveSession(
     if (streams++ === 0) socket.ref();
     stream.on('close', streamClosed);
     if (exchange.request.authority !== dialled) exchange.request.dialled = dialled;
+    // Whoever traces the call has done so by now, and this context is only that of the session.
+    exchange.request.hideFromTracers();
     exchange.run(router);
   });
 }
@@ -94,6 +94,8 @@ class SessionTransport extends Duplex {
   private written: (() => void) | undefined;
   /** The callback of a write of the application's that we have no room for. */
   private taken: (() => void) | undefined;
+  /** Some versions of Node leave a session open that nghttp2 has given up. */
+  private readonly sent = watchForFailure('server', () => this.destroySoon());
 
   readonly receiver: Receiver = {
     write: (chunks, done) =>
@@ -103,14 +105,14 @@ class SessionTransport extends Duplex {
       }),
     end: done => {
       done();
-      setImmediate(() => this.destroy());
+      this.destroySoon();
     },
     resume: () => {
       const { written } = this;
       this.written = undefined;
       written?.();
     },
-    closed: () => void setImmediate(() => this.destroy()),
+    closed: () => this.destroySoon(),
   };
 
   constructor(private readonly socket: MeshSocket) {
@@ -127,7 +129,10 @@ class SessionTransport extends Duplex {
 
   override _writev(chunks: Chunk[], done: () => void): void {
     setImmediate(() => {
-      if (this.destroyed || this.socket.destroyed || this.socket.push(bytesOf(chunks))) done();
+      if (this.destroyed || this.socket.destroyed) return done();
+      const bytes = bytesOf(chunks);
+      this.sent.read(bytes);
+      if (this.socket.push(bytes)) done();
       else this.written = done;
     });
   }
@@ -141,6 +146,10 @@ class SessionTransport extends Duplex {
     this._read();
     setImmediate(() => this.socket.destroyed || this.socket.push(null));
     done(error);
+  }
+
+  private destroySoon(): void {
+    setImmediate(() => this.destroy());
   }
 }
 

@@ -1,7 +1,6 @@
 import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import type { Lease } from '../../lb/lease';
-import type { Cluster } from '../../resources/model/clusters';
 import type { Loss } from '../../resources/model/http';
 import { HeaderList } from '../../routing/http-headers';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
@@ -26,7 +25,7 @@ import {
   timeoutError,
 } from './failures';
 import type { AttemptFilters, Forwarding, Mirrors } from './index';
-import { HttpPick, Retries } from './retries';
+import { HttpPick, Retries, versionFor } from './retries';
 import { type TimeoutKind, Timeouts } from './timeouts';
 
 /** Routes that keep naming a retired cluster must not hold the event loop. */
@@ -35,18 +34,6 @@ const MAX_REROUTES = 16;
 const MAX_RESENDS = 3;
 const MAX_RESEND_BYTES = 64 * 1024;
 const DEADLINE_EXCEEDED = 4;
-
-/**
- * A TCP proxy would pass on whatever its caller speaks. gRPC works only over HTTP/2, and Linkerd,
- * whose routes are `plain`, never takes a caller off it.
- */
-function versionFor(
-  { request, settings, table }: Forwarding,
-  cluster: Cluster,
-): Outgoing['version'] {
-  if (request.protocol !== 'HTTP/2') return table.http.tcp ? 'http1' : undefined;
-  return cluster.followsCaller || settings.plain || request.isGrpc ? 'http2' : undefined;
-}
 
 /** One request, from its first attempt to the end of its response. */
 export class ForwardedRequest implements Flow {
@@ -302,8 +289,9 @@ export class ForwardedRequest implements Flow {
       const { endpoint } = lease.host;
       attempt.tap = env.tap.begin({ ...request, endpoint, route: forwarding.route });
     }
+    const { version } = this.outgoing;
     this.dispatch(attempt, this.outgoing);
-    if (!this.keepsBody && !lease.connection.multiplexes) stream?.stopKeeping();
+    if (!this.keepsBody && !lease.connection.multiplexes(version)) stream?.stopKeeping();
   }
 
   /** Gives the request as the router and the cluster's filters edit it for this attempt alone. */

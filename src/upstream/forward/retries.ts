@@ -1,10 +1,12 @@
 import type { Host } from '../../lb/host';
+import type { Cluster } from '../../resources/model/clusters';
 import type { HttpHashPolicy, HttpRetry } from '../../resources/model/http';
 import { NONE } from '../../resources/validation';
 import type { HeaderList } from '../../routing/http-headers';
 import { askedDelayMs, hostsOfLeftPriorities } from '../../routing/retry-conditions';
 import type { Environment } from '../../util/environment';
-import type { UpstreamAttempt } from '../cluster';
+import type { HttpAttempt } from '../http';
+import type { Outgoing } from '../http/sender';
 import type { Forwarding } from './index';
 
 /** What one request has used of its retries, and how long it waits for the next. */
@@ -66,7 +68,7 @@ export class Retries {
 }
 
 /** What a cluster's balancer is told of one attempt. */
-export class HttpPick implements UpstreamAttempt {
+export class HttpPick implements HttpAttempt {
   readonly path: string;
   readonly hashPolicies = NONE;
   readonly channelId = 0;
@@ -91,6 +93,10 @@ export class HttpPick implements UpstreamAttempt {
     this.skipsPrioritiesOf = retry && hostsOfLeftPriorities(retry.policy, retry.tried);
   }
 
+  version(cluster: Cluster): Outgoing['version'] {
+    return versionFor(this.forwarding, cluster);
+  }
+
   header(name: string): string | undefined {
     return this.forwarding.request.header(name);
   }
@@ -98,4 +104,17 @@ export class HttpPick implements UpstreamAttempt {
   hashBy(policies: readonly HttpHashPolicy[]): bigint | undefined {
     return this.forwarding.hashBy?.(policies);
   }
+}
+
+/**
+ * The version of HTTP for a request that is not to use its cluster's.
+ * A TCP proxy would pass on whatever its caller speaks. gRPC works only over HTTP/2, and Linkerd,
+ * whose routes are `plain`, never takes a caller off it.
+ */
+export function versionFor(
+  { request, settings, table }: Forwarding,
+  cluster: Cluster,
+): Outgoing['version'] {
+  if (request.protocol !== 'HTTP/2') return table.http.tcp ? 'http1' : undefined;
+  return cluster.followsCaller || settings.plain || request.isGrpc ? 'http2' : undefined;
 }

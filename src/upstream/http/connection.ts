@@ -109,15 +109,17 @@ export class HttpConnection implements Connection {
     private readonly draining: DrainingSenders,
   ) {}
 
-  get multiplexes(): boolean {
+  multiplexes(version: Outgoing['version']): boolean {
+    if (version) return version === 'http2';
     return this.last?.multiplexes ?? this.leaf.settings.version === 'http2';
   }
 
   dispatch(request: Outgoing, handler: ResponseHandler): void {
     const dialer = (this.dialer ??= this.newDialer());
     const name = dialer.requestName?.(request.headersAsRouted ?? request.headers);
-    this.last = this.senderFor(dialer, name, request.version);
-    this.last.dispatch(request, handler);
+    const sender = this.senderFor(dialer, name, request.version);
+    if (!request.version) this.last = sender;
+    sender.dispatch(request, handler);
     // The endpoint went between the pick and now.
     if (this.closed) this.release();
   }

@@ -17,9 +17,13 @@ import {
 } from '../cluster';
 import { TimerSweep } from '../forward/timeouts';
 import { HttpConnection, LeafCluster } from './connection';
-import { DrainingSenders } from './sender';
+import { DrainingSenders, type Outgoing } from './sender';
 
 export type { ClusterRef };
+
+export interface HttpAttempt extends UpstreamAttempt {
+  version(cluster: Cluster): Outgoing['version'];
+}
 
 /** This is Envoy's default. */
 const MAX_RETRIES = 3;
@@ -42,7 +46,7 @@ export class Upstreams {
   /** See `Upstream.acquire`. */
   acquire(
     cluster: ClusterRef,
-    attempt: UpstreamAttempt,
+    attempt: HttpAttempt,
     done: (result: Acquired<HttpConnection>) => void,
   ): (() => void) | undefined {
     if (this.closed) return void done(this.closed);
@@ -145,9 +149,10 @@ class HttpUpstream extends Upstream<HttpConnection> {
     return view;
   }
 
-  protected override leased(lease: Lease<HttpConnection>): void {
-    if (!this.limitsConnections || lease.connection.multiplexes) return;
+  protected override leased(lease: Lease<HttpConnection>, attempt: HttpAttempt): void {
+    if (!this.limitsConnections) return;
     const { leaf } = lease.connection;
+    if (lease.connection.multiplexes(attempt.version(leaf.cluster))) return;
     leaf.busy++;
     lease.onRelease = () => {
       leaf.busy--;

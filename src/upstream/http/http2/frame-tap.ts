@@ -22,9 +22,7 @@ type Done = (error?: Error | null) => void;
 /** Stands between a session and its socket, and changes nothing. */
 export class FrameTap extends Duplex {
   private block: Buffer[] = [];
-  private readonly sent = new FrameReader(PREFACE_BYTES, [GOAWAY], (_head, payload) => {
-    if (payload.readUInt32BE(4) !== 0) this.session.protocolFailed();
-  });
+  private readonly sent = watchForFailure('client', () => this.session.protocolFailed());
 
   constructor(
     private readonly socket: Socket,
@@ -88,6 +86,16 @@ export class FrameTap extends Duplex {
     const streamId = head.readUInt32BE(5) & 0x7fffffff;
     this.session.headersReceived(streamId, countFields(Buffer.concat(this.block.splice(0))));
   }
+}
+
+/** Reads what a session sends, for the GOAWAY by which nghttp2 gives up its connection. */
+export function watchForFailure(
+  side: 'client' | 'server',
+  onFailure: () => void,
+): Pick<FrameReader, 'read'> {
+  return new FrameReader(side === 'client' ? PREFACE_BYTES : 0, [GOAWAY], (_head, payload) => {
+    if (payload.readUInt32BE(4) !== 0) onFailure();
+  });
 }
 
 /** Finds the frames of some types in a run of bytes, and passes over the rest without copying. */
