@@ -1,5 +1,5 @@
 // The ports on which a pod is called: each application's own, and the one that sidecars use for all.
-import type { Socket } from 'node:net';
+import { createServer, type Socket } from 'node:net';
 import type { TLSSocket } from 'node:tls';
 import { DenialLog } from '../../filters/rbac/denial-log';
 import { guardServer } from '../../inbound/application';
@@ -103,6 +103,8 @@ class Ports {
 
 class ApplicationPort implements ApplicationEvents {
   watch: PolicyWatch | undefined;
+  /** Whether `xds-mesh/auto` found it listening, so that early callers wait and are not refused. */
+  holdsCallers = false;
   private readonly port: Port;
   private readonly guard: PolicyGuard;
   private readonly application: Application;
@@ -134,6 +136,7 @@ class ApplicationPort implements ApplicationEvents {
   }
 
   async listen(port: number, host: string | undefined, allowsLoopback: boolean): Promise<void> {
+    this.holdsCallers = this.application.listener?.listening === true;
     const { address, port: number } = await this.port.listen(
       { port, host },
       this.application.listener,
@@ -167,7 +170,11 @@ class ApplicationPort implements ApplicationEvents {
     if (this.address !== undefined && this.address !== addressBits(connection.ends.localAddress)) {
       return refuse(connection, `port ${this.number} is not served on the address that it called`);
     }
-    if (this.port.adopt(connection)) connection.inspect(inner => this.serve(connection, inner));
+    if (!this.port.adopt(connection)) return;
+    const { watch, guard, holdsCallers } = this;
+    const inspect = (): void => void connection.inspect(inner => this.serve(connection, inner));
+    if (!holdsCallers || !watch || guard.policy !== PENDING) inspect();
+    else hold(connection, signal => watch.ready(signal), inspect);
   }
 
   warn(problem: string): void {
@@ -223,7 +230,7 @@ class SharedPort {
 
   constructor(
     private readonly env: Environment,
-    identity: Identity,
+    private readonly identity: Identity,
     address: HostPort,
     private readonly ports: ReadonlyMap<number, ApplicationPort>,
   ) {
@@ -232,11 +239,25 @@ class SharedPort {
       protocol: HEADER_ALPN,
     });
     this.port = new Port(env, this);
-    this.listening = this.port.listen(address).then(({ port }) => port);
+    // It lasts as long as the application's ports do, which hold the process or not as they please.
+    const listener = createServer({ noDelay: true }, socket => this.port.accept(socket)).unref();
+    this.listening = this.port.listen(address, listener).then(({ port }) => port);
   }
 
   accepted(connection: Connection): void {
+    const { identity, ports } = this;
+    const isEarly = identity.current() instanceof XdsError;
     open(connection);
+    if (!isEarly || ![...ports.values()].some(port => port.holdsCallers)) this.route(connection);
+    else
+      hold(
+        connection,
+        signal => identity.whenReady(signal),
+        () => this.route(connection),
+      );
+  }
+
+  private route(connection: Connection): void {
     secure(connection, this.acceptor, socket => {
       connection.awaited = 'send its transport header';
       readHeader(socket, this.env.clock)
@@ -266,6 +287,19 @@ function open(connection: Connection): void {
   connection.openWithin(OPENING_TIMEOUT_MS, () =>
     report(connection, `it did not ${connection.awaited} within ${OPENING_TIMEOUT_MS / 1000} s`),
   );
+}
+
+/** Goes on once `ready` has settled, unless the time to open the connection has run out by then. */
+function hold(
+  connection: Connection,
+  ready: (signal: AbortSignal) => Promise<void>,
+  next: () => void,
+): void {
+  const closed = new AbortController();
+  connection.awaited = 'find our certificate and policy ready';
+  connection.onClose(() => closed.abort());
+  const settled = (): void => void (connection.socket.destroyed || next());
+  ready(closed.signal).then(settled, settled);
 }
 
 function secure(
