@@ -38,7 +38,11 @@ const sessionServer = lazy((): Http2Server => createServer(OPTIONS));
 export function receiveHttp2(socket: MeshSocket, router: HttpRouter, dialled: string): Receiver {
   const transport = new SessionTransport(socket);
   const server = sessionServer();
-  server.once('session', session => serveSession(session, socket, router, dialled));
+  server.once('session', (session: ServerHttp2Session) => {
+    serveSession(session, socket, router, dialled);
+    // Node 20.18 would wait for ever to reset the streams that were writing.
+    transport.once('close', () => setImmediate(() => session.destroy()));
+  });
   server.emit('connection', transport);
   return transport.receiver;
 }
