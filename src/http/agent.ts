@@ -6,7 +6,7 @@ import { MeshSocket } from '../upstream/mesh-socket';
 import { messageOf, XdsError } from '../util/errors';
 import { quote } from '../util/text';
 import { receiveHttp1 } from './callers/http1';
-import { checkOptions, MeshHosts, type MeshHttpOptions, requireNode } from './options';
+import { checkOptions, hostIn, MeshHosts, type MeshHttpOptions, requireNode } from './options';
 import { HttpRouter } from './router';
 
 /** The rest of an `http.Agent`'s options say how to dial, which is for a cluster to say. */
@@ -20,8 +20,6 @@ const POOL_OPTIONS = [
 ] as const;
 /** A URL would take these for the end of its host. */
 const NOT_IN_HOST = /[\s/\\?#@]/;
-/** The key under which a request's options have the host that names its Listener. */
-const DIALLED = Symbol('dialled');
 
 export interface MeshAgentOptions
   extends MeshHttpOptions, Pick<AgentOptions, (typeof POOL_OPTIONS)[number]> {
@@ -32,11 +30,9 @@ export interface MeshAgentOptions
   readonly fallback?: Agent;
 }
 
-type Options = ClientRequestArgs & { [DIALLED]?: string };
-
 /** What `ClientRequest` asks of any agent, though Node's types leave it out. */
 interface AgentLike {
-  addRequest(request: ClientRequest, options: Options): void;
+  addRequest(request: ClientRequest, options: ClientRequestArgs): void;
   readonly options?: { readonly proxyEnv?: unknown };
 }
 
@@ -69,20 +65,19 @@ export class MeshAgent extends Agent {
   }
 
   /** @internal Throws, as `http.request` then does, if the request can go nowhere. */
-  addRequest(request: ClientRequest, options: Options): void {
+  addRequest(request: ClientRequest, options: ClientRequestArgs): void {
     // Node checks this too, but not when another agent passes a request on.
     if (request.protocol !== 'http:') {
       const problem = `A MeshAgent takes only http: URLs, since it might send ${request.protocol} unencrypted`;
       throw Object.assign(new TypeError(problem), { code: 'ERR_INVALID_PROTOCOL' });
     }
-    const dialled = options.socketPath ? undefined : this.hosts.hostOf(originOf(options));
-    if (dialled === undefined) return this.passOn(request, options);
-    options[DIALLED] = dialled;
-    base.addRequest.call(this, request, options);
+    const isInMesh = !options.socketPath && this.hosts.hostOf(originOf(options)) !== undefined;
+    if (isInMesh) base.addRequest.call(this, request, options);
+    else this.passOn(request, options);
   }
 
   /** @internal */
-  override createConnection(options: Options): Duplex {
+  override createConnection(options: ClientRequestArgs): Duplex {
     const { host, port, timeout } = options;
     const remoteAddress = host && isIP(host) ? host : '0.0.0.0';
     const socket = new MeshSocket().open({ remoteAddress, remotePort: Number(port ?? 80) });
@@ -121,12 +116,11 @@ export class MeshAgent extends Agent {
     void router?.destroy(new XdsError('CLIENT_CLOSED', 'The agent is destroyed'));
   }
 
-  private connect(socket: MeshSocket, options: Options): void {
+  private connect(socket: MeshSocket, options: ClientRequestArgs): void {
     if (socket.destroyed) return;
     let receiver;
     try {
-      // A wrapper may call `createConnection` itself, and is then not let out of the mesh.
-      const dialled = options[DIALLED] ?? new URL(originOf(options)).host;
+      const dialled = hostIn(new URL(originOf(options)));
       this.router ??= new HttpRouter(meshOrDefault(this.settings.client), this.settings);
       receiver = receiveHttp1(socket, this.router, dialled);
     } catch (cause) {
@@ -139,7 +133,7 @@ export class MeshAgent extends Agent {
     socket.attach(receiver);
   }
 
-  private passOn(request: ClientRequest, options: Options): void {
+  private passOn(request: ClientRequest, options: ClientRequestArgs): void {
     const usual = this.passedOn.has(request) ? this.replaced : http.globalAgent;
     const agent = (this.settings.fallback ?? usual) as unknown as AgentLike;
     this.passedOn.add(request);
@@ -150,7 +144,7 @@ export class MeshAgent extends Agent {
   }
 }
 
-function originOf({ host, port }: Options): string {
+function originOf({ host, port }: ClientRequestArgs): string {
   const name = host ?? 'localhost';
   if (NOT_IN_HOST.test(name)) {
     throw Object.assign(new TypeError(`${quote(name)} is not a host`), { code: 'ERR_INVALID_URL' });
@@ -164,7 +158,7 @@ function originOf({ host, port }: Options): string {
  * Node rewrites a request for its agent's `proxyEnv` only while it makes that request. So a twin is made
  * with that agent, and never sent, to learn whether the proxy applies and what it needs.
  */
-function addressToProxy(request: ClientRequest, options: Options, agent: AgentLike): void {
+function addressToProxy(request: ClientRequest, options: ClientRequestArgs, agent: AgentLike): void {
   if (request.headersSent) return;
   const idle = Object.assign(Object.create(agent) as Agent, { addRequest: () => undefined });
   const twin = new ClientRequest({ ...options, agent: idle });

@@ -42,6 +42,9 @@ export function requireNode(name: string, fault: string): void {
   );
 }
 
+/** @internal The one spelling of an `http:` URL's host, with any port but 80. It names a Listener. */
+export const hostIn = (url: URL): string => nameOf(url) + (url.port && `:${url.port}`);
+
 /** @internal Decides which origins are in the mesh. */
 export class MeshHosts {
   private readonly includes: ((host: string) => boolean) | undefined;
@@ -63,7 +66,7 @@ export class MeshHosts {
       const url = new URL(origin);
       this.lastOrigin = origin;
       this.lastHost =
-        url.protocol === 'http:' ? nameOf(url) + (url.port && `:${url.port}`) : undefined;
+        url.protocol === 'http:' ? hostIn(url) : undefined;
     }
     const { lastHost: host, includes } = this;
     return host !== undefined && (!includes || includes(host)) ? host : undefined;

@@ -71,4 +71,11 @@ async function dispatch(dispatcher, host, { authority = host, path, method = 'GE
   }
 }
 
-module.exports = { callChannel, dispatch, grpcCaller, httpCaller, openChannel };
+/** As `dispatch`, through an `http.Agent`. */
+function callAgent(agent, host, { authority = host, path, method, headers }) {
+  return request(80, path, { agent, host, method, headers: { ...headers, host: authority } }).catch(
+    error => ({ status: error.cause?.code ?? error.message }),
+  );
+}
+
+module.exports = { callAgent, callChannel, dispatch, grpcCaller, httpCaller, openChannel };

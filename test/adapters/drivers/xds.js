@@ -6,7 +6,7 @@ const http = require('node:http');
 const { setImmediate } = require('node:timers/promises');
 const grpc = require('@grpc/grpc-js');
 const { ListenerType, XdsServer, register, serve } = require('xds-mesh');
-const { MeshDispatcher, createProxyHandler } = require('xds-mesh/http');
+const { MeshAgent, MeshDispatcher, createProxyHandler } = require('xds-mesh/http');
 const {
   cluster,
   endpoints,
@@ -19,7 +19,14 @@ const { listen } = require('../../support/gateway');
 const { startMesh } = require('../../support/mesh');
 const { set, to, typed } = require('../cases/words');
 const { NAMES, ROUTE_HEADER } = require('./backends');
-const { callChannel, dispatch, grpcCaller, httpCaller, openChannel } = require('./callers');
+const {
+  callAgent,
+  callChannel,
+  dispatch,
+  grpcCaller,
+  httpCaller,
+  openChannel,
+} = require('./callers');
 
 const ROUTER = {
   name: 'router',
@@ -155,6 +162,20 @@ const dispatcher = {
     return async (testCase, id) => {
       await publish(testCase, id);
       return request => dispatch(mesh, id, request);
+    };
+  },
+};
+
+const agent = {
+  ...dispatcher,
+  standsFor: 'dispatcher',
+  async start(t, backends, profile) {
+    const { client, publish } = await startShared(t, backends, profile, 'http');
+    const mesh = new MeshAgent({ client });
+    t.teardown(() => mesh.destroy());
+    return async (testCase, id) => {
+      await publish(testCase, id);
+      return request => callAgent(mesh, id, request);
     };
   },
 };
@@ -333,6 +354,7 @@ const explainServed = (standsFor, protocol) => ({
 module.exports = {
   channel,
   dispatcher,
+  agent,
   gateway,
   server,
   'HTTP server': httpServer,
