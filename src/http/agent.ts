@@ -158,7 +158,11 @@ function originOf({ host, port }: ClientRequestArgs): string {
  * Node rewrites a request for its agent's `proxyEnv` only while it makes that request. So a twin is made
  * with that agent, and never sent, to learn whether the proxy applies and what it needs.
  */
-function addressToProxy(request: ClientRequest, options: ClientRequestArgs, agent: AgentLike): void {
+function addressToProxy(
+  request: ClientRequest,
+  options: ClientRequestArgs,
+  agent: AgentLike,
+): void {
   if (request.headersSent) return;
   const idle = Object.assign(Object.create(agent) as Agent, { addRequest: () => undefined });
   const twin = new ClientRequest({ ...options, agent: idle });

@@ -65,8 +65,7 @@ export class MeshHosts {
     if (origin !== this.lastOrigin) {
       const url = new URL(origin);
       this.lastOrigin = origin;
-      this.lastHost =
-        url.protocol === 'http:' ? hostIn(url) : undefined;
+      this.lastHost = url.protocol === 'http:' ? hostIn(url) : undefined;
     }
     const { lastHost: host, includes } = this;
     return host !== undefined && (!includes || includes(host)) ? host : undefined;

@@ -38,6 +38,7 @@ const { JsonError, encodeAny, encodeJson, typeOf } = require('../../dist/wire/js
 const linkerdWire = require('../support/linkerd/wire');
 const { BOOTSTRAPS, ENVOY, GRPC } = require('./bootstraps');
 const { ANSWERS, CLAIMS, KEY_SETS } = require('./guards');
+const { http1Requests } = require('./http1');
 const { MESSAGES, ORDERS } = require('./linkerd');
 const { mutateBytes, mutateText } = require('./mutate-bytes');
 const { createJsonMutator, save } = require('./mutate-json');
@@ -212,6 +213,7 @@ const TARGETS = {
     const seeds = ANSWERS.map(json => encoded({ '@type': `type.googleapis.com/${name}`, ...json }));
     return binary(dice, seeds, obey, isA(FieldError));
   },
+  'http1-request': http1Requests,
   'xds-target': names(['xds:///orders:80', 'xds://a/b%2Fc?z=1&y=2', 'xds:a', 'orders'], name =>
     xdstp.canonicalName(listenerNameOf(name, grpc)),
   ),

@@ -6,6 +6,8 @@ import { messageOf, XdsError } from '../../util/errors';
 
 /** Carries an upgraded connection's bytes both ways, from its first `resume` on. */
 export class Tunnel implements Receiver {
+  private isClosed = false;
+
   constructor(
     private readonly socket: MeshSocket,
     private readonly backend: Duplex,
@@ -32,7 +34,7 @@ export class Tunnel implements Receiver {
   }
 
   end(done: () => void): void {
-    this.backend.end(() => done());
+    this.backend.end(() => this.settle(undefined, done));
   }
 
   resume(): void {
@@ -40,10 +42,12 @@ export class Tunnel implements Receiver {
   }
 
   closed(): void {
+    this.isClosed = true;
     this.backend.destroy();
   }
 
   private settle(cause: Error | null | undefined, proceed: () => void): void {
+    if (this.isClosed) return;
     if (!cause) return this.scope.runInAsyncScope(proceed);
     const problem = `The upgraded connection was lost: ${messageOf(cause)}`;
     const error = new XdsError('UPSTREAM_FAILED', problem, { cause });

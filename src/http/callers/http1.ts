@@ -1,6 +1,7 @@
 // Serves the HTTP/1.x requests that a client library writes to a MeshSocket, each by its own route.
 import { AsyncResource } from 'node:async_hooks';
 import type { Duplex } from 'node:stream';
+import { clearImmediate, setImmediate } from 'node:timers';
 import { AUTHORITY } from '../../inbound/caller';
 import { HOP_BY_HOP, NOT_A_TRAILER, removeHopByHop, tokensOf } from '../../routing/hop-by-hop';
 import { HeaderList } from '../../routing/http-headers';
@@ -40,7 +41,7 @@ class Http1Receiver implements Receiver {
   /** Whether no more requests will be served. */
   private isOver = false;
   private isFull = false;
-  private isFlushDue = false;
+  private flushing: NodeJS.Immediate | undefined = undefined;
   private failure: XdsError | undefined = undefined;
   /** How many bytes of whole responses the socket has been given. */
   private wholeBytes = 0;
@@ -77,9 +78,10 @@ class Http1Receiver implements Receiver {
 
   closed(): void {
     this.isOver = true;
+    // The application may connect the same socket again, and nothing of ours may reach it then.
+    clearImmediate(this.flushing);
     this.exchange?.abort(new Error('The caller disconnected'));
-    this.exchange = undefined;
-    this.dropWrite();
+    this.exchange = this.written = this.failure = undefined;
   }
 
   /** The application may write again once all of its last write has been read. */
@@ -100,14 +102,12 @@ class Http1Receiver implements Receiver {
   }
 
   flushSoon(): void {
-    if (this.isFlushDue) return;
-    this.isFlushDue = true;
-    setImmediate(this.flushInScope);
+    this.flushing ??= setImmediate(this.flushInScope);
   }
 
   private readonly flushInScope = (): void => {
-    this.isFlushDue = false;
-    if (!this.socket.destroyed) this.scope.runInAsyncScope(this.flush, this);
+    this.flushing = undefined;
+    this.scope.runInAsyncScope(this.flush, this);
   };
 
   private flush(): void {
@@ -292,6 +292,7 @@ class Exchange implements ResponseSink {
   upgrade(status: number, headers: HeaderList, backend: Duplex): void {
     const { response } = this;
     this.backend = backend.on('error', () => undefined).pause();
+    backend.allowHalfOpen = true;
     const protocol = headers.get('upgrade') ?? this.offer ?? '';
     removeHopByHop(headers);
     headers.flat.push('connection', 'upgrade', 'upgrade', protocol);

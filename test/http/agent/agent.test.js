@@ -4,7 +4,6 @@ const { execFile } = require('node:child_process');
 const { once } = require('node:events');
 const http = require('node:http');
 const https = require('node:https');
-const path = require('node:path');
 const { promisify } = require('node:util');
 const t = require('tap');
 const { ListenerType, XdsError } = require('xds-mesh');
@@ -61,7 +60,9 @@ t.test('a timeout of the request or of the agent is emitted', async t => {
   const shared = await startAgent(t, { agent: { timeout: 10 } });
   own.hold();
   shared.hold();
-  for (const request of [own.open({ timeout: 10 }), own.open().setTimeout(10), shared.open()]) {
+  const ways = [() => own.open({ timeout: 10 }), () => own.open().setTimeout(10), shared.open];
+  for (const open of ways) {
+    const request = open();
     await once(request.end(), 'timeout');
     t.equal((await errorOf(request.destroy())).code, 'ECONNRESET');
   }
@@ -143,7 +144,7 @@ t.test('other hosts and Unix sockets go to the fallback', async t => {
   t.teardown(() => fallback.destroy());
   const { ask, open } = await startAgent(t, { agent: { hosts: ['orders'], fallback } });
   const outside = await startHttpBackend(t, 'outside');
-  const socketPath = path.join(scratch(t), 'socket');
+  const socketPath = scratch(t)('socket');
   const local = http.createServer((_, res) => res.end('unix'));
   await serve(t, local, socketPath);
 

@@ -71,7 +71,9 @@ async function digestOf(req, res) {
 /** A backend that takes only mutual TLS, and the fields of a cluster that speaks HTTP/2 to it. */
 async function startSecure(t, handler, settings) {
   const ca = createAuthority();
-  const [ours, theirs] = ['web', 'orders'].map(name => ca.issue({ uri: [`spiffe://shop/${name}`] }));
+  const [ours, theirs] = ['web', 'orders'].map(name =>
+    ca.issue({ uri: [`spiffe://shop/${name}`] }),
+  );
   const options = { cert: theirs.cert, key: theirs.key, ca: ca.cert, requestCert: true, settings };
   const backend = await serve(t, http2.createSecureServer(options, handler));
   const inline = text => ({ inline_string: text });
