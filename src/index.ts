@@ -19,6 +19,7 @@ export {
   type PolicyRequest,
   registerPolicy,
 } from './lb/policies';
+export { connect, type ConnectOptions } from './outbound/connect';
 export { XdsChannelCredentials, XdsServerCredentials } from './rpc/grpc-internals';
 export { register, type RegisterOptions } from './resolver/register';
 export { LbEndpointCollectionType, LbEndpointType } from './resources/cluster/assignment';

@@ -7,6 +7,7 @@ import { findMesh } from './find-mesh';
 import { passOn } from './inheritance';
 import { captureServers } from './servers';
 import { readSettings } from './settings';
+import { captureSockets } from './sockets';
 
 /** Every copy of this package knows it, so that only the first to load patches anything. */
 const JOINED = Symbol.for('xds-mesh.auto');
@@ -28,6 +29,7 @@ function join(): void {
   // It is a function, which makes the client when something first needs it.
   const mesh = findMesh(settings.skipFilters);
   setJoined(mesh);
+  captureSockets(mesh, settings.outbound);
   captureServers(mesh, settings.inbound);
   passOn();
 }

@@ -17,7 +17,7 @@ import { XdsError } from '../util/errors';
 import { INSPECT, type Log } from '../util/log';
 import { TimerQueue } from '../util/timer-queue';
 import type { TargetHandle, TargetObserver } from '../watchers/graph/target';
-import { Targets } from '../watchers/graph/targets';
+import { type Located, Targets } from '../watchers/graph/targets';
 import type { Resources, Store } from '../watchers/store/store';
 import type { WatchOwner } from '../watchers/watch';
 
@@ -35,10 +35,7 @@ export interface MeshProvider {
   /** Begins whatever runs unasked. It is called once the mesh is whole. */
   start(): void;
   /** What to subscribe to for a target and host. Throws an XdsError if there can be none such. */
-  locate(
-    name: TargetName,
-    host: string | undefined,
-  ): { name: TargetName; host: string | undefined; listenerName: string };
+  locate(name: TargetName, host: string | undefined): Located & { name: TargetName };
   /** The target that an HTTP request to `host` is for. */
   targetOfHost(host: string): TargetName;
   /**
@@ -154,7 +151,7 @@ export class Mesh<Provider extends MeshProvider = MeshProvider> implements Watch
     if (this.closedError) throw this.closedError;
     const { name, ...found } = this.provider.locate(given, host);
     const explain = (error: XdsError): XdsError => this.explain(name, error);
-    const handle = this.targets.open(found.listenerName, found.host, observer, explain);
+    const handle = this.targets.open(found, observer, explain);
     handle.target.name ??= name.authority ? formatTargetName(name) : name.name;
     return handle;
   }

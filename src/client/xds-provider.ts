@@ -9,6 +9,7 @@ import type { ExplainOptions, Explanation } from '../inspect/explain';
 import { policies } from '../lb/policies';
 import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
 import { expectHttp } from '../resources/listener/gateways';
+import type { Destination, Dialled } from '../resources/model/destination';
 import { type Profile, RULES } from '../resources/profile';
 import { formatTargetName, listenerNameOf, type TargetName } from '../resources/target-name';
 import type { ValidationContext } from '../resources/validation';
@@ -22,6 +23,7 @@ import type { ServicePool } from '../upstream/services';
 import type { Environment } from '../util/environment';
 import type { Log } from '../util/log';
 import { quote } from '../util/text';
+import type { Redirection } from '../watchers/outbound';
 import { LayeredRuntime } from '../watchers/runtime';
 import { ConfigSources } from '../watchers/store/config-sources';
 import { Federation } from '../watchers/store/fallback';
@@ -63,6 +65,7 @@ export class XdsProvider implements MeshProvider {
   private followers: Followers | undefined;
   private factory: SourceFactory | undefined;
   private remote: ServicePool | undefined;
+  private redirection: Redirection | undefined;
   private hds: { close(): void } | undefined;
 
   constructor(
@@ -137,7 +140,18 @@ export class XdsProvider implements MeshProvider {
   }
 
   locate(name: TargetName, host: string | undefined): ReturnType<MeshProvider['locate']> {
-    return { name, host, listenerName: listenerNameOf(name, this.bootstrap) };
+    const listenerName = listenerNameOf(name, this.bootstrap);
+    const isPlain = name.isListener || !(name.connection || this.redirects);
+    if (isPlain) return { name, host, listenerName };
+    return { name, host, listenerName, ...this.loadRedirection().locate(name, listenerName) };
+  }
+
+  findDestination(dialled: Dialled, signal: AbortSignal): Destination | Promise<Destination> {
+    return this.loadRedirection().findDestination(dialled, signal);
+  }
+
+  async knowsHost(host: string, signal: AbortSignal): Promise<boolean> {
+    return this.loadRedirection().knowsHost(host, signal);
   }
 
   /** A URL drops port 80, but Istio names every Listener `host:port`. */
@@ -193,10 +207,24 @@ export class XdsProvider implements MeshProvider {
 
   close(): void {
     this.hds?.close();
+    this.redirection?.close();
     this.remote?.close();
     this.runtime.close();
     for (const store of this.stores()) store.close();
     this.federation?.close();
+  }
+
+  /** Whether a host and port may lead to a Listener that has another name. */
+  private get redirects(): boolean {
+    const listsAll = this.bootstrap.envoy && this.context.rules.subscribesToAll;
+    return Boolean(listsAll || this.redirection?.isListing);
+  }
+
+  private loadRedirection(): Redirection {
+    if (this.redirection) return this.redirection;
+    const { Redirection } =
+      require('../watchers/outbound') as typeof import('../watchers/outbound');
+    return (this.redirection = new Redirection(this.mesh, this.bootstrap, () => this.redirects));
   }
 
   private addServer(config: ServerConfig): Store {

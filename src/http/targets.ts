@@ -166,7 +166,9 @@ export class HttpTargets {
     try {
       const target =
         given ??
-        (this.only === undefined ? this.source.provider.targetOfHost(name) : parseTargetName(name));
+        (this.only === undefined
+          ? this.source.provider.targetOfHost(name)
+          : { ...parseTargetName(name), isListener: true });
       const listener = new CachedListener(name, this.named, target, this.source);
       this.listeners.set(name, listener);
       return listener;

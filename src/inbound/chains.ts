@@ -1,4 +1,5 @@
 // A Listener's filter chains on one port, with what each needs before it can serve.
+import { chainsForPort, chooseChain, listenerFiltersFor } from '../resources/listener/chain-match';
 import { type ActiveFilter, createFilters } from '../filters/runner';
 import type {
   FilterChain,
@@ -17,9 +18,7 @@ import { quote } from '../util/text';
 import { Dependency } from '../watchers/graph/dependency';
 import { DiscoveredFilters } from '../watchers/graph/extensions';
 import type { Resources } from '../watchers/store/store';
-import { chainsForPort, chooseChain } from './chain-match';
 import type { Connection } from './connection';
-import { listenerFiltersFor } from './listener-filters';
 import type { Application } from './port';
 import { ChainRouter, type ServerRole } from './router';
 

@@ -92,7 +92,7 @@ function findListener(
   // Nothing tells which port a rejected Listener was for, and it may be stricter than any other.
   const rejected = all.find(({ value, error }) => !value && error?.code === 'RESOURCE_INVALID');
   const unread = listeners.find(
-    ({ socket }) => socket.hasOtherAddresses && !socket.takesRedirected,
+    ({ socket }) => socket.otherAddresses.length > 0 && !socket.takesRedirected,
   );
   const problem = `No inbound Listener has the address ${formatAddress(address.host, address.port)}`;
   const names = listSome(listeners, ({ name }) => quote(name));

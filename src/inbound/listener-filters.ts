@@ -1,8 +1,8 @@
 // Runs a Listener's listener filters on a new connection, to learn what its filter chain is chosen by.
+import { listenerFiltersFor, UNINSPECTED } from '../resources/listener/chain-match';
 import type {
   Inspected,
   ListenerFilter,
-  PortPredicate,
   ProxyProtocol,
   SocketListener,
 } from '../resources/model/listener';
@@ -24,26 +24,6 @@ export interface InspectionListener {
   done(inspected: Inspected, hello: ClientHello | undefined): void;
   /** The connection has been closed. */
   failed(reason: string): void;
-}
-
-export const UNINSPECTED: Inspected = {
-  serverName: '',
-  transportProtocol: 'raw_buffer',
-  applicationProtocols: [],
-};
-
-/** The listener filters that run for connections to `port`. */
-export function listenerFiltersFor({ inspection }: SocketListener, port: number): ListenerFilter[] {
-  return (
-    inspection?.filters.filter(({ disabledFor }) => !disabledFor || !holds(disabledFor, port)) ?? []
-  );
-}
-
-function holds(predicate: PortPredicate, port: number): boolean {
-  if (predicate.kind === 'range') return port >= predicate.start && port < predicate.end;
-  const test = (each: PortPredicate): boolean => holds(each, port);
-  if (predicate.kind === 'all') return predicate.of.every(test);
-  return predicate.of.some(test) === (predicate.kind === 'any');
 }
 
 export function runListenerFilters(

@@ -6,7 +6,7 @@ import { keepTcpAlive } from '../security/tcp';
 import { XdsError } from '../util/errors';
 import { listSome, quote } from '../util/text';
 import { ChainGuard } from './chain-guard';
-import { chainsForPort } from './chain-match';
+import { chainsForPort } from '../resources/listener/chain-match';
 import { type ListenerServices, ListenerVersion, type LiveChain } from './chains';
 import type { Connection } from './connection';
 import { type FoundListener, type ListenerWatch, watchListener } from './find-listener';

@@ -12,6 +12,7 @@ import {
   whyUnusable,
 } from '../rpc/grpc-internals';
 import type { TlsOwner } from '../security/dialer';
+import { direct } from '../util/direct';
 import { connectionFailure } from '../util/text';
 import { watchLoad } from './load-stream';
 
@@ -67,7 +68,7 @@ function createSubchannel(
   address: experimental.SubchannelAddress,
   options: ChannelOptions,
 ): experimental.SubchannelInterface {
-  const subchannel = helper.createSubchannel(address, options);
+  const subchannel = helper.createSubchannel(direct(address), options);
   markPlaintext(subchannel, options);
   guardTransports(subchannel);
   limitHandshakes(subchannel, handshake);

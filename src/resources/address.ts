@@ -39,6 +39,26 @@ export function formatAddress(ip: string, port: number): string {
   return `[${shortest}${zone ? `%${zone}` : ''}]:${port}`;
 }
 
+/** Reads a target that is a host, with a port or else at 80. The host is given in one spelling. */
+export function parseHostPort(text: string): { host: string; port: number } | undefined {
+  const [, v6, name, port = 80] = /^(?:\[([^\]]+)\]|([\w.-]+))(?::(\d{1,5}))?$/.exec(text) ?? [];
+  const host = v6 !== undefined && isIPv6(v6) ? v6 : name;
+  const isValid = host && host.length <= 254 && Number(port) > 0 && Number(port) <= 65535;
+  return isValid ? { host: canonicalHost(host), port: Number(port) } : undefined;
+}
+
+/** A name loses its capitals and its final dot, and an IPv4 address the IPv6 one that it is inside. */
+export function canonicalHost(host: string): string {
+  if (!isIPv6(host)) return host.toLowerCase().replace(/(?<=[^.])\.$/, '');
+  return formatAddress(host, 0).replace(/^\[(?:::ffff:(?=\d+\.))?|\]:0$/g, '');
+}
+
+/** Whether a host, as `canonicalHost` gives it, is this machine's own. So is one that is unspecified. */
+export function isLoopback(host: string): boolean {
+  if (isIPv4(host)) return host.startsWith('127.') || host === '0.0.0.0';
+  return host === '::1' || host === '::' || host === 'localhost' || host.endsWith('.localhost');
+}
+
 /** The reverse of `validateAddress`, in the form that `net.connect` takes. */
 export function parseAddress(address: string): { host: string; port: number } | { path: string } {
   // Envoy writes a socket in Linux's abstract namespace with a leading @.

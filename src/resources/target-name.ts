@@ -7,6 +7,8 @@ import { fillTemplate, percentDecode } from './xdstp';
 export interface TargetName {
   readonly authority: string;
   readonly name: string;
+  /** It is set if this is a Listener's own name, and is never taken for a host and port. */
+  readonly isListener?: boolean;
   /** It is set for a connection that is not read as HTTP, and chooses its filter chain. */
   readonly connection?: Inspected | undefined;
 }

@@ -1,6 +1,7 @@
 // What our own calls send to prove who we are: initial metadata, and tokens.
 import { Metadata, status } from '@grpc/grpc-js';
 import { Backoff } from '../util/backoff';
+import { exemptAddress } from '../util/direct';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
 import { quote } from '../util/text';
@@ -16,6 +17,12 @@ const BACKOFF = { initialMs: 1000, maxMs: 120_000, multiplier: 1.6 };
 /** With no byte order mark, UTF-16 passes for UTF-8, and only fails to be a token. */
 const IF_UTF16 = 'if it is in UTF-16, save it as UTF-8';
 const GOOGLE_SCOPE = 'https://www.googleapis.com/auth/cloud-platform';
+/** Where Google's library gets tokens. It must reach them before there is any configuration. */
+const GOOGLE_TOKEN_HOSTS = [
+  '169.254.169.254',
+  'metadata.google.internal',
+  ...['www', 'oauth2', 'sts', 'iamcredentials'].map(name => `${name}.googleapis.com:443`),
+];
 
 type Header = readonly [name: string, value: string];
 
@@ -155,6 +162,10 @@ function googleDefault(): TokenSource {
       `google_default needs a package that could not be loaded (${problem}): run \`npm install google-auth-library\``,
       { cause },
     );
+  }
+  const { GCE_METADATA_IP, GCE_METADATA_HOST } = process.env;
+  for (const host of [...GOOGLE_TOKEN_HOSTS, GCE_METADATA_IP, GCE_METADATA_HOST]) {
+    if (host) exemptAddress(host);
   }
   const auth = new library.GoogleAuth({ scopes: GOOGLE_SCOPE });
   return async () => {

@@ -12,6 +12,7 @@ import type { Socket } from 'node:net';
 import { parseAddress } from '../resources/address';
 import type { TcpKeepalive } from '../resources/model/connections';
 import type { ClientTls } from '../security/client-tls';
+import { direct, exemptAddress, exemptLookup } from '../util/direct';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
 import { connectionFailure } from '../util/text';
@@ -59,6 +60,8 @@ export class RpcChannel extends Channel {
     const dialled = this.getTarget();
     const isDirect = dialled === uri || dialled === `dns:${uri}`;
     this.proxy = isDirect ? undefined : dialled.replace(/^dns:/, '');
+    if (this.proxy) exemptAddress(this.proxy);
+    exemptLookup(hostOfTarget(this.proxy ?? uri));
   }
 
   /** The total over the connections that are open. */
@@ -210,7 +213,10 @@ async function resolveAddress(
 ): Promise<experimental.SubchannelAddress[]> {
   const place = parseAddress(address);
   if ('path' in place) return [place];
-  const found = await lookup(place.host, { all: true, family: { v4: 4, v6: 6 }[family as string] });
+  const found = await lookup(
+    place.host,
+    direct({ all: true, family: { v4: 4, v6: 6 }[family as string] } as const),
+  );
   const preferred = { prefer_v4: 4, prefer_v6: 6 }[family as string];
   return found
     .sort((a, b) => Number(b.family === preferred) - Number(a.family === preferred))

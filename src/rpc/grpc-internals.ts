@@ -25,6 +25,7 @@ import type { Http2Server, Http2Session, IncomingHttpHeaders, ServerHttp2Stream 
 import type { OwnTls } from '../resources/model/health-checks';
 import { outliveStreams } from '../util/http2';
 import { type HandshakeLimit, serialOf, TimedConnector } from './connector';
+import { direct } from '../util/direct';
 
 type Subchannel = experimental.SubchannelInterface;
 type RealSubchannel = ReturnType<Subchannel['getRealSubchannel']>;
@@ -140,8 +141,9 @@ export function guardChannel(channel: Channel): void {
   const pool = (channel as unknown as { internalChannel: { subchannelPool: SubchannelPool } })
     .internalChannel.subchannelPool;
   const create = pool.getOrCreateSubchannel.bind(pool);
-  pool.getOrCreateSubchannel = (...parameters) => {
-    const subchannel = create(...parameters);
+  pool.getOrCreateSubchannel = (target, address, ...rest) => {
+    // grpc-js gives the address to `net.connect` as its options.
+    const subchannel = create(target, direct(address), ...rest);
     guardTransports(subchannel);
     return subchannel;
   };

@@ -2,6 +2,7 @@ import { isIP, Socket } from 'node:net';
 import { parseAddress } from '../resources/address';
 import type { ConnectionSettings, TcpKeepalive } from '../resources/model/connections';
 import type { Clock, Timer } from '../util/clock';
+import { direct } from '../util/direct';
 
 /** How long an address has to itself before the next is tried as well (RFC 8305). */
 const HEAD_START_MS = 250;
@@ -68,7 +69,7 @@ export function connectToAny(
       const address = untried.shift();
       if (address === undefined) return;
       const socket = new Socket(OPTIONS)
-        .connect(withSource(parseAddress(address), settings))
+        .connect(direct(withSource(parseAddress(address), settings)))
         .unref();
       racing.add(socket);
       socket.once('connect', () => {

@@ -8,6 +8,7 @@ import type { NodeIdentity, ServerConfig } from '../rpc/server-config';
 import { connectionOptions } from '../rpc/server-tls';
 import { runInSlices, type Timer } from '../util/clock';
 import { atLeastOne } from '../util/collections';
+import { direct } from '../util/direct';
 import type { Environment } from '../util/environment';
 import { messageOf, XdsError } from '../util/errors';
 import { truncate } from '../util/text';
@@ -339,7 +340,7 @@ function startRequest({ config, address }: RestServer, path: string): ClientRequ
     // A shared agent could lend a connection that was verified against other names.
     agent: false,
   };
-  if (credentials.type !== 'tls_context') return http.request(options);
+  if (credentials.type !== 'tls_context') return http.request(direct(options));
   const tls = { ...connectionOptions(credentials.tls, cluster), ALPNProtocols: ['http/1.1'] };
-  return https.request({ ...options, ...tls });
+  return https.request(direct({ ...options, ...tls }));
 }

@@ -27,6 +27,8 @@ export interface UpstreamContext {
 /** A cluster, as one set of routes knows it. */
 export interface ClusterRef {
   readonly name: string;
+  /** It is set where the name does not tell which refs may share an upstream. See `keyOf`. */
+  readonly key?: string;
   readonly resolved: ResolvedCluster | undefined;
   readonly paused: boolean;
   /** Set once no route names it: its waiting requests must be routed again. */
@@ -34,6 +36,9 @@ export interface ClusterRef {
   /** Calls `listener` on any change of the above, until the returned function is called. */
   subscribe(listener: () => void): () => void;
 }
+
+/** Refs share an upstream if they have one key. An `ORIGINAL_DST` cluster has one for each destination. */
+export const keyOf = (ref: ClusterRef): string => ref.key ?? ref.name;
 
 export interface UpstreamAttempt extends Attempt {
   /** These hosts have been tried, and are avoided by picking again up to `repicks` times. */
@@ -61,6 +66,7 @@ export abstract class Upstream<C extends Connection> implements BalancerOwner<C>
   private readonly warmRefs = new Set<ClusterRef>();
   private followed: ResolvedCluster | undefined;
   private readonly waiters = new Set<Waiter<C>>();
+  private key: string | undefined;
   private isWaking = false;
   /** Set while a connection is free that the waiters have not been offered. */
   private hasFreed = false;
@@ -87,6 +93,7 @@ export abstract class Upstream<C extends Connection> implements BalancerOwner<C>
     done: (result: Acquired<C>) => void,
   ): (() => void) | undefined {
     if (!this.refs.has(ref)) {
+      this.key ??= keyOf(ref);
       const changed = (): void => this.refChanged(ref);
       this.refs.set(ref, ref.subscribe(changed));
       changed();
@@ -140,16 +147,22 @@ export abstract class Upstream<C extends Connection> implements BalancerOwner<C>
 
   private refChanged(ref: ClusterRef): void {
     if (!this.refs.has(ref)) return;
-    if (ref.retired) {
+    const hasLeft = this.hasLeft(ref);
+    if (hasLeft) {
       this.refs.get(ref)?.();
       this.refs.delete(ref);
       if (this.refs.size === 0) return this.close('retired');
     }
-    if (ref.resolved?.cluster && !ref.retired) this.warmRefs.add(ref);
+    if (ref.resolved?.cluster && !hasLeft) this.warmRefs.add(ref);
     else this.warmRefs.delete(ref);
     const [first] = this.warmRefs;
     this.follow(first?.resolved);
     this.balancerChanged();
+  }
+
+  /** A ref's key may change once its cluster arrives, and its requests then start again. */
+  private hasLeft(ref: ClusterRef): boolean {
+    return ref.retired || keyOf(ref) !== this.key;
   }
 
   private follow(resolved: ResolvedCluster | undefined): void {
@@ -159,7 +172,7 @@ export abstract class Upstream<C extends Connection> implements BalancerOwner<C>
   }
 
   private pick(ref: ClusterRef, attempt: UpstreamAttempt): Acquired<C> | undefined {
-    if (ref.retired) return 'retired';
+    if (this.hasLeft(ref)) return 'retired';
     const { resolved } = ref;
     if (!resolved || ref.paused) return undefined;
     if (resolved.error) return resolved.error;

@@ -263,7 +263,8 @@ function unsupportedIn(type: ResourceType<unknown>, value: unknown): string | un
 /** Completes a sentence about the resource. */
 function limitationOf(type: ResourceType<unknown>, value: unknown): string | undefined {
   const unusable = type === ListenerType && (value as Listener | undefined)?.unusable;
-  if (unusable) return `cannot be a target: it ${unusable}`;
+  const role = (value as Listener | undefined)?.tcp ? "a gateway's" : 'a target';
+  if (unusable) return `cannot be ${role}: it ${unusable}`;
   const cluster = type === ClusterType ? (value as Cluster | undefined) : undefined;
   if (cluster?.http?.problem) return `takes no HTTP request: ${cluster.http.problem}`;
   const routes = routesIn(type, value);

@@ -39,6 +39,10 @@ export class ExplainedGraph implements ClusterHolder {
     this.handle = client.openTarget(request.name, host, { targetChanged: deadline.wake });
   }
 
+  get listenerName(): string {
+    return this.handle.target.listenerName;
+  }
+
   /** Resolves with undefined if time runs out. */
   table(): Promise<RouteTable | XdsError | undefined> {
     return this.deadline.until(() => {

@@ -1,7 +1,6 @@
 // Explains a request under an xDS bootstrap.
 import type { Bootstrap } from '../../bootstrap';
 import type { ListenerServices } from '../../inbound/chains';
-import { listenerNameOf } from '../../resources/target-name';
 import { fillTemplate } from '../../resources/xdstp';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
@@ -40,7 +39,7 @@ export async function explain(
     const table = await graph.table();
     const chain = new ResourceChain(client);
     const { routes, host = graph.discovered } = graph.seen?.origin ?? {};
-    chain.addListener(listenerNameOf(report.request.name, bootstrap), routes?.name, host?.name);
+    chain.addListener(graph.listenerName, routes?.name, host?.name);
     if (!table || table instanceof XdsError) {
       report.fail({ error: table ?? chain.whyPending('the routes'), share: 1 });
     } else {

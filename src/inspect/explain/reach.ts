@@ -8,6 +8,7 @@ import { addressesOf, isUsable } from '../../resources/cluster/endpoints';
 import { tlsFor } from '../../resources/cluster/socket-match';
 import type { Cluster, Endpoint, Endpoints, Locality } from '../../resources/model/clusters';
 import type { UpstreamTls } from '../../resources/model/tls';
+import { direct } from '../../util/direct';
 import { messageOf, XdsError } from '../../util/errors';
 
 /** What is needed of a client to tell how its endpoints are doing. */
@@ -134,7 +135,7 @@ export class Prober {
     const attempts = (peer ? [peer.address] : addressesOf(endpoint)).slice(0, MAX_ADDRESSES).map(
       address =>
         new Promise((resolve, reject) => {
-          const socket = connect({ ...parseAddress(address), timeout: waitMs });
+          const socket = connect(direct({ ...parseAddress(address), timeout: waitMs }));
           sockets.push(socket);
           socket.on('error', reject).once('connect', () => {
             if (!peer) return resolve(socket);

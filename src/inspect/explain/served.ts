@@ -7,7 +7,7 @@ import { type ActiveFilter, FilterRunner } from '../../filters/runner';
 import { type ListenerServices, ListenerVersion, type LiveChain } from '../../inbound/chains';
 import type { Connection } from '../../inbound/connection';
 import { type FoundListener, watchListener } from '../../inbound/find-listener';
-import { listenerFiltersFor, UNINSPECTED } from '../../inbound/listener-filters';
+import { listenerFiltersFor, UNINSPECTED } from '../../resources/listener/chain-match';
 import type { InboundRequest } from '../../inbound/request';
 import type { ChainRouter } from '../../inbound/router';
 import type { Inspected, SocketListener } from '../../resources/model/listener';

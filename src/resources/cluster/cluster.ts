@@ -129,7 +129,12 @@ function validateCluster(
   const discovery = readUnless(DISCOVERY_FIELDS, () => validateDiscovery(message, check));
   const isAggregate = discovery?.kind === 'aggregate';
   const security = readUnless(TLS_FIELDS, () => validateTls(message, options, isAggregate, check));
-  const policy = isAggregate ? undefined : refusals.read(() => validatePolicy(message, check));
+  const policy =
+    discovery?.kind === 'original_dst'
+      ? check.context.policies.fromFields('round_robin', message, check)
+      : isAggregate
+        ? undefined
+        : refusals.read(() => validatePolicy(message, check));
   const ejection = policy?.outlierDetection ?? validateEjection(message, check);
   const settings = readUnless(/^upstream_bind_config/, () =>
     validateSettings(message, options, ejection, check),

@@ -1,4 +1,4 @@
-// Where a cluster's endpoints come from: EDS, its own list, DNS, or other clusters.
+// Where a cluster's endpoints come from: EDS, its own list, DNS, the caller, or other clusters.
 import { isIP } from 'node:net';
 import * as wire from '../../wire/config';
 import { envoy } from '../../wire/generated/dns';
@@ -46,6 +46,11 @@ export function validateDiscovery(message: wire.Cluster, check: Validation): Dis
     }
     const settings = check.within(CUSTOM, () => validateDnsCluster(any.value, check));
     return withEndpoints(settings, message, check);
+  }
+  // gRPC has no such cluster (gRFC A37), nor any Listener that a connection is redirected to.
+  if (type === DiscoveryType.ORIGINAL_DST && !check.rules.nacksUnsupported) {
+    if (message.loadAssignment) check.reject('load_assignment', 'cannot be set with ORIGINAL_DST');
+    return { kind: 'original_dst' };
   }
   switch (type) {
     case DiscoveryType.EDS:

@@ -43,6 +43,19 @@ export function noEndpoints(name: string): Endpoints {
   return { name, priorities: [], drops: [], overprovisioning: 1 };
 }
 
+export function soleEndpoint(name: string, address: string): Endpoints {
+  const endpoint: Endpoint = {
+    address,
+    additionalAddresses: NONE,
+    hostname: '',
+    hashKey: '',
+    weight: 1,
+    health: 'UNKNOWN',
+  };
+  const locality = { region: '', zone: '', subZone: '', weight: 1, endpoints: [endpoint] };
+  return { ...noEndpoints(name), priorities: [[locality]] };
+}
+
 function validateOverprovisioning(
   percent: { readonly value: number } | null | undefined,
   check: Validation,

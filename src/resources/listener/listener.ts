@@ -13,7 +13,8 @@ import { isForCallers, validateSocketListener } from './socket-listener';
 
 const API_LISTENER = 19;
 /** A call comes by no connection, so nothing in these concerns an API listener. */
-const SOCKET_FIELDS = /^(filter_chains|default_filter_chain|listener_filters|address)/;
+const SOCKET_FIELDS =
+  /^(filter_chains|default_filter_chain|listener_filters|(additional_)?address)/;
 /** Another kind of address only keeps a proxy's Listener from being found by its port. */
 const ADDRESS = /^address/;
 const CHAIN = /^(filter_chains\[\d+\]|default_filter_chain)(\.filter_chain_match)?/;
@@ -34,6 +35,7 @@ export function unsupportedBy(
   role: Exclude<Role, 'server' | 'sidecar'>,
   { http }: Pick<Listener, 'http'>,
 ): string | undefined {
+  if (http?.tcp && role === 'gateway') return 'it has no HTTP connection manager, only a TCP proxy';
   const settings = http?.settings;
   if (!settings || role === 'channel') return undefined;
   if (settings.problem || role === 'dispatcher') return settings.problem;
@@ -50,6 +52,7 @@ function validateApiListener(bytes: Uint8Array, check: Validation): Listener {
   const message = check.decode(wire.listener.Listener, bytes, { unused: SOCKET_FIELDS });
   const { name, apiListener, filterChains, defaultFilterChain } = message;
   if (message.address) check.skip('address');
+  if (message.additionalAddresses.length > 0) check.skip('additional_addresses');
   if (message.useOriginalDst) check.skip('use_original_dst');
   if (filterChains.length > 0) check.skip('filter_chains');
   if (defaultFilterChain) check.skip('default_filter_chain');
@@ -85,15 +88,18 @@ function validateSocket(bytes: Uint8Array, check: Validation): Listener {
   if (isServer || chains.length === 0) return { name, http: undefined, socket };
   const candidates = chains.filter(chain => chain.isHttp);
   const chosen = chooseForTarget(candidates, socket);
-  // No port is served by an outbound Listener, so only the chain that a target takes has any use.
-  const isOutbound = socket.direction === 'outbound';
-  for (const chain of chains) if (isOutbound && chain !== chosen) check.skip(chain.path);
-  if (!chosen) return { name, http: undefined, unusable: whyNoChain(candidates, chains), socket };
-  const { http, discovery, problem = chosen.targetProblem, connection } = chosen;
+  if (chosen) return throughChain(name, socket, chosen);
+  const isTcp = candidates.length === 0 && !isForCallers(socket);
+  const proxy = isTcp ? chooseForTarget(chains, socket) : undefined;
+  if (proxy && (proxy.tcp ?? socket.direction)) return throughChain(name, socket, proxy);
+  return { name, http: undefined, unusable: whyNoChain(candidates, chains), socket };
+}
+
+/** The Listener as it is to a target that takes `chain`. */
+export function throughChain(name: string, socket: SocketListener, chain: FilterChain): Listener {
+  const { http, tcp, discovery, problem = chain.targetProblem, connection } = chain;
   if (problem) return { name, http: undefined, unusable: failing(problem), socket };
-  if (isOutbound && chosen.isSelective && !socket.hasMatcher) {
-    check.skip(`${chosen.path}.filter_chain_match`);
-  }
+  if (tcp) return { name, http: undefined, tcp, unusable: whyNoChain([], [chain]), socket };
   if (discovery) return { name, http, discovery: { ...discovery, connection }, socket };
   if (!http || !connection) return { name, http, socket };
   return { name, http: { ...http, settings: { ...http.settings, connection } }, socket };
@@ -152,7 +158,7 @@ export function protectServingChains(next: Served, check: Validation): void {
     statesOf(previous)
       .filter(
         chain =>
-          (chain.http ?? chain.discovery ?? (isInbound && chain.served)) &&
+          (chain.http ?? chain.discovery ?? chain.tcp ?? (isInbound && chain.served)) &&
           !failureOf(chain, isInbound),
       )
       .map(chain => chain.matchId),

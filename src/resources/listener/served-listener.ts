@@ -1,4 +1,4 @@
-// The parts of a Listener that only a served port reads: listener filters, TLS and network filters.
+// The parts of a Listener that only a connection meets: listener filters, TLS and network filters.
 import { Secret } from '../../util/secret';
 import { quote } from '../../util/text';
 import type * as wire from '../../wire/config';
@@ -20,7 +20,6 @@ import type { Contained, Validation } from '../validation';
 import { CONNECTION_MANAGER } from './connection-manager';
 import { configBytesOf, parseFilter } from './http-filters';
 import {
-  ADDITIONAL_ADDRESSES,
   listenerFilterOf,
   refuseFilter,
   type SocketFilter,
@@ -35,11 +34,11 @@ const { listener: listenerFilters } = envoy.extensions.filters;
 const { ProxyProtocol: ProxyProtocolMessage } = listenerFilters.proxy_protocol.v3;
 const TLS_INSPECTOR = 'envoy.extensions.filters.listener.tls_inspector.v3.TlsInspector';
 const PROXY_PROTOCOL = 'envoy.extensions.filters.listener.proxy_protocol.v3.ProxyProtocol';
-/** The schema skips these, though they decide who can connect, or which chain they get. */
+/** A served port lacks these, which decide who can connect, or which chain they get. */
 const NOT_ON_A_SERVER = {
   udp_listener_config: 18,
   internal_listener: 27,
-  additional_addresses: ADDITIONAL_ADDRESSES,
+  additional_addresses: 33,
   fcds_config: 36,
 };
 const FILTER_CHAIN_MATCHER = 32;
@@ -60,15 +59,17 @@ export function checkGrpcListener(message: wire.Listener, check: Validation): vo
   }
 }
 
-/** `bytes` are those that `message` was decoded from. */
-export function validateInspection(
-  message: wire.Listener,
-  bytes: Uint8Array,
-  check: Validation,
-): Inspection | undefined {
+/** Refuses a Listener's fields that a served port would have to honour, and cannot. */
+export function checkServable(bytes: Uint8Array, check: Validation): void {
   for (const [field, number] of Object.entries(NOT_ON_A_SERVER)) {
     if (fieldsAt(bytes, number).length > 0) check.refuse(field, SERVER_LACKS);
   }
+}
+
+export function validateInspection(
+  message: wire.Listener,
+  check: Validation,
+): Inspection | undefined {
   const filters = check
     .each('listener_filters', message.listenerFilters, filter => {
       const read = validateListenerFilter(filter, check);

@@ -13,9 +13,6 @@ export interface SocketFilter {
   readonly configDiscovery?: wire.ExtensionConfigSource | null;
 }
 
-/** The number of that field of a Listener. */
-export const ADDITIONAL_ADDRESSES = 33;
-
 type KnownListenerFilter = 'tls_inspector' | 'http_inspector' | 'original_dst' | 'proxy_protocol';
 
 /** They go by a message name or by their own. */

@@ -7,6 +7,7 @@ import { tcpKeepaliveOf } from '../cluster/protocol-options';
 import type { TcpKeepalive } from '../model/connections';
 import type { ConnectionDemands } from '../model/http-settings';
 import type { FilterChain, SocketListener } from '../model/listener';
+import type { ConnectionManager } from '../model/routes';
 import { DOWNSTREAM_TLS, isV2, wrongType } from '../type-url';
 import type { Contained, Validation } from '../validation';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
@@ -14,20 +15,15 @@ import { validateDiscoveredManager } from './extension-config';
 import { MatchReader } from './filter-chain-match';
 import { configBytesOf } from './http-filters';
 import { noteGuard } from './security-settings';
-import {
-  ADDITIONAL_ADDRESSES,
-  listenerFilterOf,
-  refuseFilter,
-  tlsContextOf,
-  typesOf,
-} from './socket-filters';
+import { listenerFilterOf, refuseFilter, tlsContextOf, typesOf } from './socket-filters';
 
 const FILTER_CHAINS = 3;
 const DEFAULT_FILTER_CHAIN = 25;
 const FILTER_CHAIN_MATCH = 1;
+const FCDS_CONFIG = 36;
 /** These give a connection its chain in place of `filter_chain_match`. */
-const MATCHERS = [32, 36];
-const DIRECTIONS = [undefined, 'inbound', 'outbound'] as const;
+const MATCHERS = [32, FCDS_CONFIG];
+export const DIRECTIONS = [undefined, 'inbound', 'outbound'] as const;
 /** Control planes send Linux's numbers for an option's level and name. */
 const SOCKET_OPTIONS = { '1/9': 'on', '6/4': 'time', '6/5': 'interval', '6/6': 'probes' } as const;
 const TCP_USER_TIMEOUT = '6/18';
@@ -61,17 +57,23 @@ export function validateSocketListener(
     if (isGrpc) forServers().checkGrpcListener(message, check);
     check.each('listener_filters', listenerFilters, filter => {
       if (!listenerFilterOf(filter, check)) refuseFilter(filter, check);
-      else if (!isServable) check.skip('');
     });
   });
   const port = isServable
-    ? contain(() => ({
-        inspection: forServers().validateInspection(message, bytes, check),
-        matcher: forServers().validateChainMatcher(message, bytes, check),
-        tcpKeepalive: validateTcpKeepalive(message, check),
-      }))
+    ? contain(() => {
+        forServers().checkServable(bytes, check);
+        return validateTcpKeepalive(message, check);
+      })
     : { value: undefined, ...OUTBOUND };
-  const readAddress = (): string => check.within('address', () => ownAddress(message, check));
+  const choice = contain(() => {
+    if (fieldsAt(bytes, FCDS_CONFIG).length > 0) check.refuse('fcds_config');
+    return {
+      inspection: forServers().validateInspection(message, check),
+      matcher: forServers().validateChainMatcher(message, bytes, check),
+    };
+  });
+  const readAddress = (): string =>
+    check.within('address', () => ownAddress(message.address, check));
   const address = isGrpc ? readAddress() : check.containAll(readAddress).value;
   const hasMatcher = MATCHERS.some(number => fieldsAt(bytes, number).length > 0);
   const matches = new MatchReader(check, isGrpc && listenerFilters.length === 0);
@@ -105,18 +107,20 @@ export function validateSocketListener(
           )
         : { value: undefined, ...OUTBOUND };
       const target = isHttp && !isGrpc ? check.contain(() => refuseAhead(chain, check)) : undefined;
-      return { match, end, served, targetProblem: target?.problem };
+      const proxy = isHttp || isInbound ? undefined : check.containAll(() => tcpOf(chain, check));
+      return { match, end, served, tcp: proxy?.value, targetProblem: (target ?? proxy)?.problem };
     });
-    const { match, end, served, targetProblem } = use;
+    const { match, end, served, tcp, targetProblem } = use;
     unreadMatch ??= match.problem;
     const problem = shared.problem ?? end.problem;
-    const serverProblem = problem ?? port.problem ?? match.problem ?? served.problem;
+    const serverProblem =
+      problem ?? port.problem ?? choice.problem ?? match.problem ?? served.problem;
     const noted = isInbound
       ? serverProblem
-      : isHttp && (problem ?? (served.problem && targetProblem));
+      : (isHttp || !isServable) && (problem ?? (served.problem && targetProblem));
     if (noted) check.noteFailure(noted);
-    // Only a served port has any use for TLS or for a chain without HTTP.
-    else if (isServable && serverProblem && (chain.transportSocket ?? !isHttp)) {
+    // Only a served port has any use for TLS, or for a chain that is neither HTTP nor a TCP proxy.
+    else if (isServable && serverProblem && (chain.transportSocket ?? !(isHttp || tcp))) {
       check.skip(isHttp ? `${path}.transport_socket` : path);
     }
     const choosesChain = count > 1 || isSelective || hasMatcher;
@@ -129,15 +133,13 @@ export function validateSocketListener(
       isHttp,
       networkFilters,
       targetProblem,
-      ...(problem ? { problem } : end.value),
+      ...(problem ? { problem } : { ...end.value, tcp }),
       ...(serverProblem ? { serverProblem } : { served: served.value }),
       ...(!isGrpc && isHttp && { connection: demands(message, chain, path, choosesChain, check) }),
     };
   };
 
   if (isGrpc && count === 0) check.reject('', 'needs `filter_chains` or `default_filter_chain`');
-  if (!isServable && message.address) check.skip('address');
-  if (!isServable && message.useOriginalDst) check.skip('use_original_dst');
   const encoded = fieldsAt(bytes, FILTER_CHAINS);
   const chains = filterChains.map((chain, i) =>
     read(chain, `filter_chains[${i}]`, encoded[i] as Uint8Array),
@@ -157,25 +159,46 @@ export function validateSocketListener(
   const restores = listenerFilters.some(each => listenerFilterOf(each, check) === 'original_dst');
   return {
     address,
-    hasOtherAddresses: fieldsAt(bytes, ADDITIONAL_ADDRESSES).length > 0,
+    otherAddresses: check.each(
+      'additional_addresses',
+      message.additionalAddresses,
+      other => check.containAll(() => ownAddress(other.address, check)).value,
+    ),
     isGrpc,
     direction,
     takesRedirected: message.useOriginalDst?.value ? 'unclaimed' : restores ? 'all' : undefined,
-    inspection: port.value?.inspection,
+    inspection: choice.value?.inspection,
     hasMatcher,
-    matcher: port.value?.matcher,
+    matcher: choice.value?.matcher,
+    choiceProblem: choice.problem ?? unreadMatch,
     chains: chains.map(settle),
     defaultChain: defaultChain && settle(defaultChain),
-    tcpKeepalive: port.value?.tcpKeepalive,
+    tcpKeepalive: port.value,
   };
 }
 
 /** Unlike an endpoint's, its port may be 0. */
-function ownAddress({ address }: wire.Listener, check: Validation): string {
+function ownAddress(address: wire.Listener['address'], check: Validation): string {
   const socket = address?.socketAddress;
   if (socket?.portValue !== 0) return validateAddress(address, false, check);
   validateAddress({ socketAddress: { ...socket, portValue: 1 } }, false, check);
   return formatAddress(socket.address, 0);
+}
+
+/** Reads a chain that does not end in an HTTP connection manager, as a target would use it. */
+function tcpOf(chain: wire.FilterChain, check: Validation): ConnectionManager {
+  const { TCP_PROXY, validateOutboundTcpProxy } =
+    require('./tcp-proxy') as typeof import('./tcp-proxy');
+  const last = chain.filters.at(-1);
+  const any = last && typesOf(last, check)[0] === TCP_PROXY && last.typedConfig;
+  if (!any) check.refuse('filters', 'must end with an HTTP connection manager or a TCP proxy');
+  refuseAhead(chain, check);
+  if (check.within('transport_socket', () => tlsContextOf(chain.transportSocket, check))) {
+    check.refuse('transport_socket', 'asks for TLS from the caller, which only a server can end');
+  }
+  return check.within(`filters[${chain.filters.length - 1}].typed_config`, () =>
+    validateOutboundTcpProxy(configBytesOf(any, TCP_PROXY, check), check),
+  );
 }
 
 function noteSecurity({ transportSocket, filters }: wire.FilterChain, check: Validation): void {
@@ -214,7 +237,7 @@ function validateManager(
   return end ?? {};
 }
 
-/** A target and a gateway run no network filter but the connection manager. */
+/** A target and a gateway run no network filter but the last. */
 function refuseAhead({ filters }: wire.FilterChain, check: Validation): void {
   check.each('filters', filters.slice(0, -1), filter => {
     const [type = ''] = typesOf(filter, check);

@@ -103,6 +103,8 @@ export type Discovery =
     }
   | { readonly kind: 'static'; readonly endpoints: Endpoints }
   | DnsDiscovery
+  /** The one endpoint is whatever host and port the target names. */
+  | { readonly kind: 'original_dst' }
   /** Other clusters, most preferred first. */
   | { readonly kind: 'aggregate'; readonly clusters: readonly string[] };
 

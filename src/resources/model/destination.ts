@@ -6,6 +6,8 @@ export interface Dialled {
   /** A name in lower case with no final dot, or an IP address with no brackets. */
   readonly host: string;
   readonly port: number;
+  /** It is set if the caller says that this target is in the mesh, which is then asked for it by name. */
+  readonly target?: TargetName | undefined;
   /** It is set if the address was dialled, and `host` is the name that the application looked up. */
   readonly address?: string | undefined;
   /** It is set if the first bytes are known ahead, as they are for a TLS socket. */
@@ -21,12 +23,19 @@ export type Destination =
   | {
       /** It is set if the first bytes must be read before `route` is asked. */
       readonly inspection: Inspection | undefined;
+      /** `inspected` is what those filters found. It throws an XdsError if nothing takes that. */
       route(inspected: Inspected): ConnectionRoute;
     };
 
 /** Any problem with a target is found when it is opened. */
 export type ConnectionRoute =
   /** Its requests are routed as a dispatcher's to `http://<dialled>/` are. */
-  | { readonly kind: 'http'; readonly dialled: string }
+  | {
+      readonly kind: 'http';
+      readonly dialled: string;
+      /** It is set if the host of the first request may yet show that the connection is outside. */
+      readonly isOutside?: ((authority: string) => boolean) | undefined;
+    }
+  | { readonly kind: 'outside' }
   /** The target's connection manager has `tcp`, and its first route has the clusters. */
   | { readonly kind: 'tcp'; readonly target: TargetName };

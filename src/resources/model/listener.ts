@@ -21,8 +21,8 @@ export type Side = 'outbound' | 'inbound' | 'cluster' | 'network';
 export interface SocketListener {
   /** It is `ip:port` in its shortest spelling, and unset for any other kind. Port 0 is any. */
   readonly address: string | undefined;
-  /** Whether it has `additional_addresses`, which are not read. */
-  readonly hasOtherAddresses: boolean;
+  /** Its `additional_addresses`, which a served port does not take. */
+  readonly otherAddresses: readonly (string | undefined)[];
   /** Whether it is gRPC's own kind, which the bootstrap's template names (gRFC A36). */
   readonly isGrpc: boolean;
   readonly direction: 'inbound' | 'outbound' | undefined;
@@ -37,8 +37,10 @@ export interface SocketListener {
   readonly defaultChain: FilterChain | undefined;
   /** Whether something other than `filter_chain_match` gives a connection its chain. */
   readonly hasMatcher: boolean;
-  /** It is set if that is `filter_chain_matcher`, and a served port can use it. */
+  /** It is set if that is `filter_chain_matcher`, and we can use it. */
   readonly matcher: ChainMatcher | undefined;
+  /** Why no connection can be given its chain, if none can. */
+  readonly choiceProblem: string | undefined;
   readonly tcpKeepalive: TcpKeepalive | undefined;
 }
 
@@ -116,6 +118,8 @@ export interface FilterChain {
   readonly http?: ConnectionManager | undefined;
   readonly discovery?: ExtensionSource | undefined;
   readonly problem?: string | undefined;
+  /** It is set if it ends in a TCP proxy that a target can use. */
+  readonly tcp?: ConnectionManager | undefined;
   /** One of these is set: how a served port uses it, or why that cannot. */
   readonly served?: ServedChain | undefined;
   readonly serverProblem?: string | undefined;

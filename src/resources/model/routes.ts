@@ -16,13 +16,15 @@ import type { PathMatcher, Regex, ValueMatcher } from './matchers';
 
 export interface Listener {
   readonly name: string;
-  /** Unset for a Listener that a client cannot dial, such as a TCP proxy. */
+  /** Unset for a Listener that has no routes for a client, such as a TCP proxy. */
   readonly http: ConnectionManager | undefined;
   /**
    * Set if its connection manager comes by ECDS. Only a target's Listener then has `http`.
    * @internal
    */
   readonly discovery?: ExtensionSource;
+  /** @internal It takes the place of `http` for a target, if the Listener is a TCP proxy. */
+  readonly tcp?: ConnectionManager | undefined;
   /** Why `http` is unset, if its filter chains were read. */
   readonly unusable?: string;
   /** @internal The setting that we lack, if that is why an API listener is unusable. */

@@ -85,7 +85,7 @@ function rank(domain: string): number {
 }
 
 /** A wildcard stands for at least one character. */
-function covers(domain: string, host: string): boolean {
+export function covers(domain: string, host: string): boolean {
   if (domain === '*') return true;
   if (host.length < domain.length) return false;
   return domain.startsWith('*')

@@ -10,6 +10,7 @@ import { XdsError } from '../../util/errors';
 import {
   type Acquired,
   type ClusterRef,
+  keyOf,
   Upstream,
   type UpstreamAttempt,
   type UpstreamContext,
@@ -51,7 +52,8 @@ export class Upstreams {
   ): (() => void) | undefined {
     if (this.closed) return void done(this.closed);
     if (cluster.retired) return void done('retired');
-    const upstream = this.byName.get(cluster.name) ?? this.add(cluster.name);
+    const key = keyOf(cluster);
+    const upstream = this.byName.get(key) ?? this.add(key);
     return upstream.acquire(cluster, attempt, done);
   }
 

@@ -11,6 +11,7 @@ import { type Dialer, endpointDialer } from '../../security/dialer';
 import { messageOf, XdsError } from '../../util/errors';
 import {
   type ClusterRef,
+  keyOf,
   Upstream,
   type UpstreamAttempt,
   type UpstreamContext,
@@ -33,8 +34,8 @@ export class TcpUpstreams {
     attempt: UpstreamAttempt,
     done: (result: EndpointConnection | XdsError | 'retired') => void,
   ): (() => void) | undefined {
-    const { name, retired } = ref;
-    if (retired) return void done('retired');
+    const name = keyOf(ref);
+    if (ref.retired) return void done('retired');
     const upstream =
       this.byName.get(name) ?? new TcpUpstream(this.context, () => this.byName.delete(name));
     this.byName.set(name, upstream);

@@ -1,5 +1,5 @@
 // Warms one cluster: the Cluster, and then its endpoints or its members.
-import { localityKey } from '../../resources/cluster/endpoints';
+import { localityKey, soleEndpoint } from '../../resources/cluster/endpoints';
 import { clusterLabel } from '../../resources/labels';
 import type { Cluster, Discovery, Endpoints } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
@@ -53,6 +53,12 @@ export class ClusterCell implements Subscriber<unknown> {
   /** Whether the Cluster has arrived, though its endpoints may not have. */
   get exists(): boolean {
     return this.cluster.value !== undefined;
+  }
+
+  /** Cells with one key have the same endpoints, and may share connections. */
+  get key(): string {
+    const isOwn = this.resolved?.cluster?.discovery.kind === 'original_dst';
+    return isOwn ? `${this.name}\n${this.owner.resources.destination}` : this.name;
   }
 
   /** Whether it is serving something that was removed. */
@@ -175,7 +181,7 @@ function isSame(a: ResolvedCluster, b: ResolvedCluster): boolean {
 /** A cluster is undefined while anything that it needs is on its way. */
 type Found = ResolvedCluster | XdsError | undefined;
 
-/** Where a cluster's endpoints come from: EDS or DNS. */
+/** Where a cluster's endpoints come from: EDS, DNS or the target. */
 interface EndpointSource {
   readonly value: Endpoints | undefined;
   readonly error: XdsError | undefined;
@@ -205,6 +211,9 @@ class ClusterSource {
       this.aggregate = new Aggregate(cell, owner);
     } else if ('family' in discovery) {
       this.endpoints = new DnsEndpoints(cell, discovery, owner.env, previous?.endpoints);
+    } else if (discovery.kind === 'original_dst') {
+      const destination = owner.isLeaf ? undefined : owner.resources.destination;
+      this.endpoints = originalDestination(cluster, destination);
     }
   }
 
@@ -264,6 +273,14 @@ class ClusterSource {
     this.local?.close();
     this.aggregate?.close();
   }
+}
+
+/** A name is looked up for each connection, as its caller would have done, and so is not watched. */
+function originalDestination(cluster: Cluster, address: string | undefined): EndpointSource {
+  const cancel = (): void => undefined;
+  if (address) return { value: soleEndpoint(cluster.name, address), error: undefined, cancel };
+  const problem = `${clusterLabel(cluster)} has the type ORIGINAL_DST, so only a request or connection to a host and port can use it, and not through an aggregate`;
+  return { value: undefined, error: new XdsError('NO_ENDPOINTS', problem), cancel };
 }
 
 function keyOf(discovery: Discovery): string {

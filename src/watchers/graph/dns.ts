@@ -6,6 +6,7 @@ import { formatAddress, parseAddress } from '../../resources/address';
 import type { DnsDiscovery, Endpoint, Endpoints } from '../../resources/model/clusters';
 import { Backoff } from '../../util/backoff';
 import type { Timer } from '../../util/clock';
+import { direct } from '../../util/direct';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
@@ -191,14 +192,8 @@ class DnsLookup {
     if (this.resolver) return void this.askServers(this.resolver, host).then(done);
     // A final dot turns off the search domains, and the hosts file too.
     const isAbsolute = !settings.usesSearchDomains && host !== 'localhost';
-    const options = {
-      all: true,
-      family: family === 'v4' ? 4 : family === 'v6' ? 6 : 0,
-      hints: settings.routableOnly ? dns.ADDRCONFIG : 0,
-    } as const;
-    dns.lookup(isAbsolute ? host.replace(/\.?$/, '.') : host, options, (error, records) =>
-      done(error ? failure([error]) : answerOf(records, family)),
-    );
+    const name = isAbsolute ? host.replace(/\.?$/, '.') : host;
+    askSystem(name, { family, routableOnly: settings.routableOnly }, done);
   }
 
   /** A query that is under way would keep the process alive. */
@@ -225,6 +220,21 @@ class DnsLookup {
     );
     return records.length > 0 ? answerOf(records, family) : failure(errors);
   }
+}
+
+export function askSystem(
+  host: string,
+  { family, routableOnly }: { family: DnsDiscovery['family']; routableOnly?: boolean },
+  done: (answer: Answer) => void,
+): void {
+  const options = {
+    all: true,
+    family: family === 'v4' ? 4 : family === 'v6' ? 6 : 0,
+    hints: routableOnly ? dns.ADDRCONFIG : 0,
+  } as const;
+  dns.lookup(host, direct(options), (error, records) =>
+    done(error ? failure([error]) : answerOf(records, family)),
+  );
 }
 
 function answerOf(records: readonly DnsRecord[], family: DnsDiscovery['family']): Answer {

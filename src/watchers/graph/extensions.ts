@@ -42,6 +42,10 @@ export class ReadyListener {
     });
   }
 
+  get name(): string {
+    return this.subscription.name;
+  }
+
   /** Reading is what asks for a Listener's configs, so that one response's changes are taken together. */
   read(): Found {
     const { subscription, owner } = this;

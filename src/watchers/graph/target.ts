@@ -102,7 +102,7 @@ export class Target implements Routing {
   /** Takes in the Listener, or the reason that there is none. */
   follow(listener: Listener | XdsError | undefined): void {
     if (!listener || listener instanceof XdsError) return this.abandon(listener ?? this.error);
-    const { http } = listener;
+    const http = listener.http ?? listener.tcp;
     if (!http) {
       const problem = `Listener ${quote(listener.name)} ${listener.unusable ?? 'has no api_listener'}, so it cannot be dialled`;
       return this.abandon(new XdsError('NO_ROUTE', problem));

@@ -8,6 +8,16 @@ import { ReadyListener } from './extensions';
 import type { HostOwner, HostRoutes } from './host-routes';
 import { Target, TargetHandle, type TargetObserver } from './target';
 
+/** Where a target is in the graph. */
+export interface Located {
+  readonly listenerName: string;
+  readonly host: string | undefined;
+  /** Targets with one key share a graph. By default it is the Listener's name. */
+  readonly key?: string;
+  /** Changes what a new graph sees of its resources. */
+  readonly scope?: (resources: Resources) => Resources;
+}
+
 /** All that one Listener leads to. It takes the changes of one response together. */
 export class ListenerGraph implements HostOwner {
   /** One for each authority. The list is replaced and never changed, so observers may open more. */
@@ -18,12 +28,18 @@ export class ListenerGraph implements HostOwner {
   private isDue = false;
 
   constructor(
-    readonly name: string,
+    readonly key: string,
+    name: string,
     readonly resources: Resources,
     readonly env: Environment,
   ) {
     this.clusters = new ClusterPool(resources, env, this);
     this.listener = new ReadyListener(name, this);
+  }
+
+  /** That of its Listener, which for a host and port may be another than was asked for. */
+  get name(): string {
+    return this.listener.name;
   }
 
   changed(): void {
@@ -89,16 +105,17 @@ export class Targets {
 
   /** Throws once the client is closed. `explain` adds the target and the node to an error. */
   open(
-    listenerName: string,
-    authority: string | undefined,
+    { listenerName, host: authority, key = listenerName, scope }: Located,
     observer: TargetObserver,
     explain: TargetHandle['explain'],
   ): TargetHandle {
     if (this.closed) throw this.closed;
-    const graph =
-      this.graphs.get(listenerName) ??
-      new ListenerGraph(listenerName, this.newResources(), this.env);
-    this.graphs.set(listenerName, graph);
+    let graph = this.graphs.get(key);
+    if (!graph) {
+      const resources = this.newResources();
+      graph = new ListenerGraph(key, listenerName, scope?.(resources) ?? resources, this.env);
+      this.graphs.set(key, graph);
+    }
     const known = graph.targets.find(each => each.authority === authority);
     const target = known ?? new Target(graph, authority);
     if (!known) graph.targets = graph.targets.concat(target);
@@ -121,6 +138,6 @@ export class Targets {
     const { graph } = target;
     graph.targets = graph.targets.filter(each => each !== target);
     target.close();
-    if (graph.targets.length === 0 && this.graphs.delete(graph.name)) graph.close();
+    if (graph.targets.length === 0 && this.graphs.delete(graph.key)) graph.close();
   }
 }

@@ -12,6 +12,8 @@ export interface ResourceState<T> {
   readonly name: string;
   readonly value: T | undefined;
   readonly error: XdsError | undefined;
+  /** The last bytes that failed validation, as Latin-1. */
+  readonly rejected?: { readonly bytes: string } | undefined;
 }
 
 /** A new value, the loss of the value, or an error that leaves the value as it was. */
@@ -141,6 +143,10 @@ export class TableSubscription<T> implements Subscription<T> {
 
   get error(): XdsError | undefined {
     return this.entry.error;
+  }
+
+  get rejected(): ResourceState<T>['rejected'] {
+    return this.entry.rejected;
   }
 
   /** What is wrong with the resource, as opposed to the connection. */

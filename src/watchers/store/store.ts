@@ -17,6 +17,8 @@ const STABLE_MS = 30_000;
 
 /** Where the warming graph and watches get their resources. */
 export interface Resources {
+  /** The host and port that the graph's target stands for, where `ORIGINAL_DST` clusters lead. */
+  readonly destination?: string | undefined;
   /** Without a `source`, the bootstrap says where a resource of this type comes from. */
   subscribe<T>(
     type: ResourceType<T>,

@@ -4,9 +4,11 @@ import type {
   ConnectionEnds,
   FilterChain,
   Inspected,
+  ListenerFilter,
+  PortPredicate,
   SocketListener,
-} from '../resources/model/listener';
-import { bitsOf } from '../util/ip-bits';
+} from '../model/listener';
+import { bitsOf } from '../../util/ip-bits';
 
 type Value = string | number;
 
@@ -114,4 +116,24 @@ export function chainsForPort(listener: SocketListener, port: number): readonly 
   const mayNamePort = !takesRedirected && inspection?.filters.some(({ kind }) => kind === 'proxy');
   const own = mayNamePort ? chains.filter(({ match }) => match) : forPort(port);
   return (own.length > 0 ? own : forPort(undefined)).concat(defaultChain ?? []);
+}
+
+export const UNINSPECTED: Inspected = {
+  serverName: '',
+  transportProtocol: 'raw_buffer',
+  applicationProtocols: [],
+};
+
+/** The listener filters that run for connections to `port`. */
+export function listenerFiltersFor({ inspection }: SocketListener, port: number): ListenerFilter[] {
+  return (
+    inspection?.filters.filter(({ disabledFor }) => !disabledFor || !holds(disabledFor, port)) ?? []
+  );
+}
+
+function holds(predicate: PortPredicate, port: number): boolean {
+  if (predicate.kind === 'range') return port >= predicate.start && port < predicate.end;
+  const test = (each: PortPredicate): boolean => holds(each, port);
+  if (predicate.kind === 'all') return predicate.of.every(test);
+  return predicate.of.some(test) === (predicate.kind === 'any');
 }

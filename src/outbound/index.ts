@@ -1,0 +1,161 @@
+// The way out for a connection: find its Listener, read its first bytes, and give it to its chain.
+import type { Socket } from 'node:net';
+import type { Mesh } from '../client/mesh';
+import type { HttpRouter } from '../http/router';
+import { readClientHello, readHttpVersion } from '../inbound/inspectors';
+import { formatAddress } from '../resources/address';
+import { UNINSPECTED } from '../resources/listener/chain-match';
+import type { ConnectionRoute, Destination, Dialled } from '../resources/model/destination';
+import type { Inspected, Inspection } from '../resources/model/listener';
+import type { MeshSocket, Receiver } from '../upstream/mesh-socket';
+import { Relay } from '../upstream/tcp/relay';
+import { holdProcess } from '../util/clock';
+import { messageOf, XdsError } from '../util/errors';
+import { FirstBytes } from './first-bytes';
+import { TcpRouter } from './tcp';
+
+const TLS_HANDSHAKE = 0x16;
+const HOST_HEADER = /\r\nhost:[ \t]*([^\r]*?)[ \t]*\r\n/i;
+const MAX_HEAD_BYTES = 16 * 1024;
+
+const byMesh = new WeakMap<Mesh, Outbound>();
+
+/** What all the connections of one client share. */
+export class Outbound {
+  private tcp: TcpRouter | undefined;
+  private http: HttpRouter | undefined;
+
+  private constructor(private readonly mesh: Mesh) {}
+
+  static of(mesh: Mesh): Outbound {
+    const outbound = byMesh.get(mesh) ?? new Outbound(mesh);
+    byMesh.set(mesh, outbound);
+    return outbound;
+  }
+
+  /** Calls back at once when it can, and never once `socket` has closed. */
+  find(
+    dialled: Dialled,
+    socket: Socket,
+    waitMs: number,
+    done: (found: Destination | XdsError) => void,
+  ): void {
+    const { provider, env } = this.mesh;
+    const controller = new AbortController();
+    const failure = (error: unknown): XdsError =>
+      this.explain(
+        dialled.target ?? { authority: '', name: formatAddress(dialled.host, dialled.port) },
+        error,
+      );
+    let found;
+    try {
+      found = provider.findDestination?.(dialled, controller.signal) ?? 'outside';
+    } catch (error) {
+      found = failure(error);
+    }
+    if (!(found instanceof Promise)) return done(found);
+    let isWanted = true;
+    const abort = (): void => {
+      const problem = `Its configuration did not arrive within ${waitMs / 1000} s. Check the control plane`;
+      controller.abort(new XdsError('RESOURCE_TIMEOUT', problem));
+    };
+    const timers = [env.clock.after(waitMs, abort), holdProcess()];
+    const closed = (): void => {
+      isWanted = false;
+      timers.forEach(timer => timer.cancel());
+      abort();
+    };
+    socket.once('close', closed);
+    void found.catch(failure).then(result => {
+      timers.forEach(timer => timer.cancel());
+      socket.off('close', closed);
+      // A promise's callback would turn the application's own exception into a rejection.
+      process.nextTick(() => isWanted && !socket.destroyed && done(result));
+    });
+  }
+
+  /** `dial` opens the connection that the application asked for, in case that proves to be outside. */
+  carry(
+    socket: MeshSocket,
+    destination: Exclude<Destination, 'outside'>,
+    dial: () => Socket,
+  ): void {
+    const first = new FirstBytes(socket, this.mesh.env.clock);
+    const passThrough = (): Receiver => this.passThrough(socket, dial());
+    const take = (route: ConnectionRoute): void => {
+      if (route.kind === 'outside') return first.handOver(passThrough());
+      if (route.kind === 'tcp') {
+        return first.handOver(
+          (this.tcp ??= new TcpRouter(this.mesh)).receive(socket, route.target),
+        );
+      }
+      first.read(
+        start => readHttpVersion(start),
+        version => {
+          const start = first.bytes;
+          if (start[0] === TLS_HANDSHAKE) throw tlsToHttp(route.dialled);
+          const authority =
+            route.isOutside && HOST_HEADER.exec(start.toString('latin1', 0, MAX_HEAD_BYTES))?.[1];
+          if (authority && route.isOutside(authority)) return first.handOver(passThrough());
+          first.handOver(this.receiveHttp(socket, version === 'h2c', route.dialled));
+        },
+      );
+    };
+    const { inspection } = destination;
+    if (!inspection) return first.guard(() => take(destination.route(UNINSPECTED)));
+    first.read(
+      start => inspect(start, inspection),
+      inspected => take(destination.route(inspected ?? UNINSPECTED)),
+      inspection,
+    );
+  }
+
+  /** The application gets the system's own errors, as it would have without the mesh. */
+  private passThrough(socket: MeshSocket, upstream: Socket): Receiver {
+    const relay = new Relay(socket, upstream.unref(), this.mesh.env.clock, error =>
+      socket.destroy(error),
+    );
+    return {
+      write: (chunks, done) => relay.write(chunks, done),
+      end: done => relay.end(done),
+      resume: () => relay.resume(),
+      closed: (isReset = false) => relay.close(isReset),
+    };
+  }
+
+  private receiveHttp(socket: MeshSocket, isHttp2: boolean, dialled: string): Receiver {
+    const { HttpRouter } = require('../http/router') as typeof import('../http/router');
+    const router = (this.http ??= new HttpRouter(this.mesh, {}));
+    const receive = isHttp2
+      ? (require('../http/callers/http2') as typeof import('../http/callers/http2')).receiveHttp2
+      : (require('../http/callers/http1') as typeof import('../http/callers/http1')).receiveHttp1;
+    return receive(socket, router, dialled);
+  }
+
+  private explain(target: NonNullable<Dialled['target']>, cause: unknown): XdsError {
+    const error =
+      cause instanceof XdsError
+        ? cause
+        : new XdsError('FILTER_FAILED', messageOf(cause), { cause });
+    return this.mesh.explain(target, error);
+  }
+}
+
+/** Gives undefined while more bytes could change the answer. */
+function inspect(start: Buffer, { filters }: Inspection): Inspected | undefined {
+  for (const filter of filters) {
+    const hello = filter.kind === 'tls' ? readClientHello(start, filter.maxBytes) : null;
+    if (hello === undefined) return undefined;
+    if (!hello) continue;
+    const { serverName, protocols: applicationProtocols } = hello;
+    return { serverName, transportProtocol: 'tls', applicationProtocols };
+  }
+  const version = filters.some(({ kind }) => kind === 'http') ? readHttpVersion(start) : null;
+  if (version === undefined) return undefined;
+  return version ? { ...UNINSPECTED, applicationProtocols: [version] } : UNINSPECTED;
+}
+
+function tlsToHttp(target: string): XdsError {
+  const problem = `The application began TLS to ${target}, where the mesh expects plain HTTP and adds any TLS itself`;
+  return new XdsError('REQUEST_INVALID', problem);
+}
