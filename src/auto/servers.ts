@@ -3,8 +3,7 @@ import { type AddressInfo, type ListenOptions, Server, type Socket } from 'node:
 import type { Mesh } from '../client/mesh';
 import type { Emit } from '../inbound/node-server';
 import { OWN_LISTEN, type ServedPort } from '../inbound/served-port';
-import { formatAddress } from '../resources/address';
-import { isLoopback } from '../routing/address-bits';
+import { canonicalHost, formatAddress, isLoopback } from '../resources/address';
 import { messageOf, XdsError } from '../util/errors';
 import type { Settings } from './settings';
 
@@ -31,8 +30,7 @@ export function captureServers(mesh: () => Mesh, rules: Rules): void {
     const hasHost = Boolean(options.host ?? (typeof given[1] === 'string' && given[1]));
     whenBound(this, announce => {
       const address = this.address();
-      const isInMesh =
-        isTcp(address) && !isLoopback(address.address) && !rules.isExcluded(address.port);
+      const isInMesh = isExposed(address) && !rules.isExcluded(address.port);
       release(this, isInMesh);
       if (!isInMesh) return announce();
       // With no host, Node listens on `::`, which Listeners know as 0.0.0.0.
@@ -43,8 +41,12 @@ export function captureServers(mesh: () => Mesh, rules: Rules): void {
   };
 }
 
-function isTcp(address: ReturnType<Server['address']>): address is AddressInfo {
-  return typeof address === 'object' && address?.port !== undefined;
+/** Whether it is a TCP address that another machine could call. */
+function isExposed(address: ReturnType<Server['address']>): address is AddressInfo {
+  if (typeof address !== 'object' || address?.port === undefined) return false;
+  const host = canonicalHost(address.address);
+  // These two lead to loopback when they are dialled, but here they mean every address.
+  return host === '0.0.0.0' || host === '::' || !isLoopback(host);
 }
 
 /** Calls `bound` before anything hears of the server or its callers. `announce` emits `listening`. */

@@ -18,7 +18,7 @@ const VARIABLES = [
 const WAIT_MS = 30_000;
 
 type Variable = (typeof VARIABLES)[number];
-/** `host` is a name in lower case, or an IP address with no brackets. */
+/** `host` is a name in lower case, or an IP address with no brackets. A lookup has port 0. */
 type HostTest = (host: string, port: number) => boolean;
 
 export interface Settings {
@@ -43,12 +43,19 @@ export function readSettings(): Settings {
   const waitMs = readWait('XDS_MESH_WAIT_MS');
   const isExcludedPort = readPorts('XDS_MESH_EXCLUDE_OUTBOUND_PORTS');
   const isExcludedHost = readHosts('XDS_MESH_EXCLUDE_HOSTS');
+  const included = readList('XDS_MESH_INCLUDE_HOSTS');
+  const isIncluded = readHosts('XDS_MESH_INCLUDE_HOSTS', included);
+  const withoutPorts = included.map(item => (isIP(item) ? item : item.replace(/:\d+$/, '')));
+  const isIncludedOnAnyPort = readHosts('XDS_MESH_INCLUDE_HOSTS', withoutPorts);
   return {
     inbound: { waitMs, isExcluded: readPorts('XDS_MESH_EXCLUDE_INBOUND_PORTS') },
     outbound: {
       waitMs,
-      isExcluded: (host, port) => isExcludedPort(port) || isExcludedHost?.(host, port) === true,
-      isIncluded: readHosts('XDS_MESH_INCLUDE_HOSTS'),
+      isExcluded: (host, port) => isExcludedPort(port) || isExcludedHost(host, port),
+      isIncluded:
+        included.length > 0
+          ? (host, port) => (port ? isIncluded : isIncludedOnAnyPort)(host, port)
+          : undefined,
     },
     skipFilters: readList('XDS_MESH_SKIP_FILTERS'),
   };
@@ -87,9 +94,8 @@ function readPorts(variable: Variable): (port: number) => boolean {
   return port => ranges.some(({ low, high }) => port >= low && port <= high);
 }
 
-function readHosts(variable: Variable): HostTest | undefined {
-  const items = readList(variable);
-  if (items.length === 0) return undefined;
+function readHosts(variable: Variable, items = readList(variable)): HostTest {
+  if (items.length === 0) return () => false;
   const isRange = (item: string): boolean => item.includes('/') || isIP(item) !== 0;
   const ranges = items.filter(isRange).map(item => readRange(variable, item));
   const patterns = items.filter(item => !isRange(item));

@@ -2,17 +2,10 @@
 import { bitsOf, FAMILY_LENGTH } from '../util/ip-bits';
 
 const IPV4_MAPPED = `v6${'0'.repeat(80)}${'1'.repeat(16)}`;
-const LOOPBACK_V4 = 'v401111111';
-const LOOPBACK_V6 = `v6${'0'.repeat(127)}1`;
 
 /** Empty if it is not an IP address. */
 export function addressBits(address: string): string {
   return unmapped(bitsOf(address));
-}
-
-export function isLoopback(address: string): boolean {
-  const bits = addressBits(address);
-  return bits.startsWith(LOOPBACK_V4) || bits === LOOPBACK_V6;
 }
 
 /** Undefined if it is not an IP address, or has fewer bits than `length`. */
