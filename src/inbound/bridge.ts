@@ -4,11 +4,10 @@
 import { randomBytes } from 'node:crypto';
 import {
   Agent,
-  type ClientRequest,
+  ClientRequest,
   type IncomingHttpHeaders,
   type IncomingMessage,
   type OutgoingHttpHeaders,
-  request,
   type ServerResponse,
 } from 'node:http';
 import type { ServerHttp2Stream } from 'node:http2';
@@ -76,7 +75,8 @@ export class Bridge extends Agent {
     if (upgrade) headers.push('connection', 'upgrade', 'upgrade', upgrade);
     if (needsKey) headers.push(WEBSOCKET_KEY, randomBytes(16).toString('base64'));
     const maxHeaderSize = MAX_RESPONSE_HEADER_BYTES;
-    const sent = request({ agent: this, method, path, headers, maxHeaderSize });
+    // Tracing wraps `http.request`, and would give this hop a span and put that in the headers.
+    const sent = new ClientRequest({ agent: this, method, path, headers, maxHeaderSize });
     sent.maxHeadersCount = 0;
     sent.once('socket', (near: Duplex) => ((near as Pipe).other.request = inbound));
     let answer: IncomingMessage | undefined;

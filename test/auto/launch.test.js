@@ -1,12 +1,14 @@
 'use strict';
 
 const fs = require('node:fs');
+const http2 = require('node:http2');
 const path = require('node:path');
 const esbuild = require('esbuild');
 const t = require('tap');
 const { ControlPlane } = require('xds-mesh/testing');
 const pod = require('../support/pod');
 const { scratch } = require('../support/scratch');
+const { callerTls } = require('../support/sidecar');
 
 const { APP, ROOT, ask, checkJoined, dial, launch } = pod;
 const NODE = process.execPath;
@@ -124,6 +126,12 @@ for (const [order, flags] of Object.entries(ORDERS)) {
       const sent = services.requests.filter(({ traceparent }) => traceparent?.includes(client.id));
       t.match(sent, [{ traceparent: /^[\da-f-]{55}$/ }], 'the service is told of that span alone');
     }
+    // An HTTP/2 request reaches Express as HTTP/1, by a client of ours that must leave no trace.
+    const session = http2.connect(`https://127.0.0.1:${ports.http}`, callerTls('web'));
+    const seen = JSON.parse(Buffer.concat(await session.request().toArray()));
+    session.close();
+    t.equal(seen.traceparent, undefined);
+    t.same(Object.keys(await run.line()), ['name', 'id'], 'its one span has no parent');
     await dial(t, ports.grpc).whoAnswers();
     t.match(await run.line(), { name: 'grpc server' });
     process.kill(run.child.pid);

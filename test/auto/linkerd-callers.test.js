@@ -1,11 +1,9 @@
 'use strict';
 
-const { once } = require('node:events');
-const net = require('node:net');
 const t = require('tap');
 const L = require('../support/linkerd');
 const { ORDERS, get, received } = require('../support/linkerd-server');
-const { launch } = require('../support/pod');
+const { freePort, launch } = require('../support/pod');
 
 const PROGRAM = `
   const server = require('node:http')
@@ -14,14 +12,6 @@ const PROGRAM = `
       if (request.url === '/unref') server.unref();
     })
     .listen(() => console.log(server.address().port));`;
-
-async function freePort() {
-  const probe = net.createServer();
-  await once(probe.listen(0), 'listening');
-  const { port } = probe.address();
-  await once(probe.close(), 'close');
-  return port;
-}
 
 t.test(
   'under Linkerd, early callers of either port wait for the certificate and policy',

@@ -19,7 +19,14 @@ const { createAdminHandler } = require('xds-mesh/admin');
 const { ControlPlane } = require('xds-mesh/testing');
 const { DEFAULT_PATH } = require('../support/backend');
 const { createCaller, until } = require('../support/caller');
-const { ask, askInPlaintext, dial, serverTls, virtualInbound } = require('../support/pod');
+const {
+  ask,
+  askInPlaintext,
+  dial,
+  freePort,
+  serverTls,
+  virtualInbound,
+} = require('../support/pod');
 const { scratch } = require('../support/scratch');
 const { callerTls, inboundListener, manager } = require('../support/sidecar');
 
@@ -32,10 +39,7 @@ let excludedPort;
 
 t.before(async () => {
   controlPlane = await ControlPlane.start();
-  const probe = net.createServer();
-  await once(probe.listen(0), 'listening');
-  excludedPort = probe.address().port;
-  probe.close();
+  excludedPort = await freePort();
   process.env.GRPC_XDS_BOOTSTRAP_CONFIG = JSON.stringify(controlPlane.envoyBootstrap());
   process.env.XDS_MESH_EXCLUDE_INBOUND_PORTS = `1-2, ${excludedPort}`;
   await controlPlane.push(virtualInbound());

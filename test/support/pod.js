@@ -5,6 +5,7 @@
 const { spawn } = require('node:child_process');
 const { once } = require('node:events');
 const https = require('node:https');
+const net = require('node:net');
 const path = require('node:path');
 const { createInterface } = require('node:readline');
 const grpc = require('@grpc/grpc-js');
@@ -157,6 +158,15 @@ async function startServices(t) {
   };
 }
 
+/** For a program that must be told its port before it starts. */
+async function freePort() {
+  const probe = net.createServer();
+  await once(probe.listen(0), 'listening');
+  const { port } = probe.address();
+  await once(probe.close(), 'close');
+  return port;
+}
+
 /** The variables that give the application its mesh and its targets. */
 const podEnv = bootstrap => ({
   GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(bootstrap),
@@ -239,6 +249,7 @@ module.exports = {
   askInPlaintext,
   checkJoined,
   dial,
+  freePort,
   launch,
   outbound,
   podEnv,
