@@ -28,6 +28,6 @@ exports.agent = ({ contenders, size }) =>
     return [
       ...(await measure('agentGet', 15, client => client.batch(count, WIDTH, address))),
       ...(await measure('agentPost', 8, client => client.batch(count, WIDTH, address, ORDER))),
-      ...(await measure('agentBulk', 3, client => client.echo(size(2 ** 26, 2 ** 18)))),
+      ...(await measure('agentBulk', 5, client => client.echo(size(2 ** 26, 2 ** 18)))),
     ];
   });

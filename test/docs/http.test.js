@@ -21,7 +21,14 @@ t.test("the HTTP page's programs run, and exit by themselves", async t => {
   await controlPlane.push(service('orders', [blue]));
   await controlPlane.push(routes('orders', paths));
   const env = { GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(controlPlane.bootstrap()) };
-  const outputs = [/^200 .*blue/, /^200\n$/, /^200 .*blue.*\n200\nnews\n$/, /^NO_ROUTE /];
+  const outputs = [
+    /^200 .*blue/,
+    /^200\n$/,
+    /^200 .*blue.*\n200\nnews\n$/,
+    /^(200\n){5}$/,
+    /^NO_ROUTE /,
+    /^ECONNREFUSED NO_ROUTE\n$/,
+  ];
   t.equal(programs.length, outputs.length);
   for (const [i, program] of programs.entries()) {
     const args = ['--input-type=module', '-e', program];

@@ -43,6 +43,7 @@ t.test('importing any entry leaves the globals as they were', async t => {
     const before = look();
     for (const name of names) require(`xds-mesh${name.slice(1)}`);
     new (require('xds-mesh/http').MeshDispatcher)();
+    new (require('xds-mesh/http').MeshAgent)();
     return [...look()]
       .filter(([key, value]) => before.get(key) !== 'lazy' && !Object.is(before.get(key), value))
       .map(([key]) => key);

@@ -16,10 +16,15 @@ export class Tunnel implements Receiver {
     const onData = (chunk: Buffer): void => {
       if (!socket.push(chunk)) backend.pause();
     };
+    const onEnd = (): void => {
+      socket.push(null);
+      // As Node does, so that the end is noticed though nobody reads.
+      socket.read(0);
+    };
     // The application's own socket says whether the process is to stay alive.
     if (backend instanceof Socket) backend.unref();
     backend.on('data', chunk => scope.runInAsyncScope(onData, undefined, chunk));
-    finished(backend, { writable: false }, error => this.settle(error, () => socket.push(null)));
+    finished(backend, { writable: false }, error => this.settle(error, onEnd));
   }
 
   write(chunks: readonly Chunk[], done: () => void): void {

@@ -152,6 +152,8 @@ class Http1Receiver implements Receiver {
     this.isOver = true;
     this.dropWrite();
     this.socket.push(null);
+    // As Node does, so that the end is noticed though nobody reads.
+    this.socket.read(0);
   }
 
   private dropWrite(): void {
