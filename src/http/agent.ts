@@ -2,10 +2,10 @@ import http, { Agent, type AgentOptions, ClientRequest, type ClientRequestArgs }
 import { isIP } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { meshOrDefault } from '../client/default-client';
-import { MeshSocket } from '../upstream/mesh-socket';
+import type * as sockets from '../upstream/mesh-socket';
 import { messageOf, XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import { receiveHttp1 } from './callers/http1';
+import type * as http1 from './callers/http1';
 import { checkOptions, hostIn, MeshHosts, type MeshHttpOptions, requireNode } from './options';
 import { HttpRouter } from './router';
 
@@ -78,6 +78,8 @@ export class MeshAgent extends Agent {
 
   /** @internal */
   override createConnection(options: ClientRequestArgs): Duplex {
+    // This and the HTTP/1 server load here, since those who only use `fetch` need neither.
+    const { MeshSocket } = require('../upstream/mesh-socket') as typeof sockets;
     const { host, port, timeout } = options;
     const remoteAddress = host && isIP(host) ? host : '0.0.0.0';
     const socket = new MeshSocket().open({ remoteAddress, remotePort: Number(port ?? 80) });
@@ -116,10 +118,11 @@ export class MeshAgent extends Agent {
     void router?.destroy(new XdsError('CLIENT_CLOSED', 'The agent is destroyed'));
   }
 
-  private connect(socket: MeshSocket, options: ClientRequestArgs): void {
+  private connect(socket: sockets.MeshSocket, options: ClientRequestArgs): void {
     if (socket.destroyed) return;
     let receiver;
     try {
+      const { receiveHttp1 } = require('./callers/http1') as typeof http1;
       const dialled = hostIn(new URL(originOf(options)));
       this.router ??= new HttpRouter(meshOrDefault(this.settings.client), this.settings);
       receiver = receiveHttp1(socket, this.router, dialled);

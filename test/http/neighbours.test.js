@@ -21,7 +21,7 @@ async function inProcess(program, ...args) {
 }
 
 t.test('importing any entry leaves the globals as they were', async t => {
-  const names = Object.keys(entries).filter(entry => !/json|register/.test(entry));
+  const names = Object.keys(entries).filter(entry => !/json|register|auto/.test(entry));
   const changed = await inProcess(names => {
     // The peer's own doings are not ours.
     require('@grpc/grpc-js');

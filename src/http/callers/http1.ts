@@ -107,7 +107,7 @@ class Http1Receiver implements Receiver {
 
   private readonly flushInScope = (): void => {
     this.flushing = undefined;
-    this.scope.runInAsyncScope(this.flush, this);
+    this.scope.runInAsyncScope(() => this.flush());
   };
 
   private flush(): void {
