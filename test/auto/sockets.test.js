@@ -9,6 +9,7 @@ const http = require('node:http');
 const http2 = require('node:http2');
 const https = require('node:https');
 const net = require('node:net');
+const { pipeline } = require('node:stream');
 const tls = require('node:tls');
 const { promisify } = require('node:util');
 const t = require('tap');
@@ -231,10 +232,7 @@ t.test('an egress proxy is used as before', async t => {
   const proxy = await startHttpBackend(t, 'proxy');
   proxy.server.on('connect', (_, socket) => {
     socket.write('HTTP/1.1 200 OK\r\n\r\n');
-    socket
-      .on('error', () => {})
-      .pipe(net.connect(outside.port, '127.0.0.1'))
-      .pipe(socket);
+    pipeline(socket, net.connect(outside.port, '127.0.0.1'), socket, () => socket.destroy());
   });
   await configure(httpListener('0.0.0.0', proxy.port, { blackhole: ['cart'] }), virtualOutbound());
   for (const host of ['outside.example', '192.0.2.99']) {
@@ -259,13 +257,13 @@ t.test('a passthrough route that guards or edits is not left out', async t => {
   t.equal((await get(url, { headers: { 'x-secret': 's' } })).backend, 'outside');
   t.equal(outside.requests[0].headers['x-secret'], undefined);
 
-  const filters = [named('lua', 'filters.http.lua.v3.Lua')];
+  const filters = [named('wasm', 'filters.http.wasm.v3.Wasm')];
   await configure(virtualOutbound());
   await configure(httpListener('0.0.0.0', outside.port, {}, { filters }), virtualOutbound());
   await until(() =>
     get(url).then(
       () => false,
-      error => /Lua/.test(error.cause?.message),
+      error => /Wasm/.test(error.cause?.message),
     ),
   );
 });
@@ -296,10 +294,7 @@ t.test("the application's own TLS passes through, inside the mesh's if it has an
     dns: ['payments.example', 'vault', 'outside.example'],
   });
   const sidecar = tls.createServer(ca.issue({ uri: ['spiffe://shop/vault'] }), socket => {
-    socket
-      .on('error', () => {})
-      .pipe(net.connect(payments.port, '127.0.0.1'))
-      .pipe(socket);
+    pipeline(socket, net.connect(payments.port, '127.0.0.1'), socket, () => socket.destroy());
   });
   await once(sidecar.listen(0, '127.0.0.1'), 'listening');
   t.teardown(() => sidecar.close());
