@@ -1,7 +1,7 @@
 // A bounded cache from a request's host to its place in the warming graph.
 import { LRUCache } from 'lru-cache';
 import type { ConnectionManager } from '../resources/model/routes';
-import { formatTargetName, parseTargetName, type TargetName } from '../resources/target-name';
+import { parseTargetName, type TargetName } from '../resources/target-name';
 import type { HttpRequest } from '../routing/http-request';
 import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
@@ -99,7 +99,7 @@ export class HttpTargets {
     target: TargetName,
     done: (found: Found | XdsError) => void,
   ): (() => void) | undefined {
-    const key = JSON.stringify([formatTargetName(target), target.connection]);
+    const key = JSON.stringify(target);
     const look = (): Found | XdsError | Pending => {
       const listener = this.open(key, target);
       if (listener instanceof XdsError) return listener;

@@ -7,6 +7,12 @@ export interface ConnectOptions {
    * from the environment's bootstrap.
    */
   readonly client?: MeshClient;
+  /** Destroys the socket with an AbortError. */
+  readonly signal?: AbortSignal;
+  /** The socket emits `timeout` after this many milliseconds of silence, as with `setTimeout`. */
+  readonly timeout?: number;
+  /** Whether the socket may still be written to once the endpoint has ended its half. */
+  readonly allowHalfOpen?: boolean;
 }
 
 /**
@@ -16,5 +22,7 @@ export interface ConnectOptions {
 export function connect(target: string, options: ConnectOptions = {}): Socket {
   if (typeof target !== 'string' || !target)
     throw new TypeError('`target` must be a non-empty string');
+  if (options.signal !== undefined && typeof options.signal?.aborted !== 'boolean')
+    throw new TypeError('`signal` must be an AbortSignal');
   return (require('./open') as typeof import('./open')).open(target, options);
 }

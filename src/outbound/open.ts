@@ -1,6 +1,7 @@
 // What `connect` does, which is kept off the main entry's start-up.
 import { lookup } from 'node:dns/promises';
 import { Socket } from 'node:net';
+import { addAbortSignal } from 'node:stream';
 import { meshOrDefault } from '../client/default-client';
 import { canonicalHost, parseHostPort } from '../resources/address';
 import { UNINSPECTED } from '../resources/listener/chain-match';
@@ -15,7 +16,8 @@ import type { ConnectOptions } from './connect';
 /** It is as long as a request waits for its routes. */
 const WAIT_MS = 60_000;
 
-export function open(text: string, { client }: ConnectOptions): Socket {
+export function open(text: string, options: ConnectOptions): Socket {
+  const { client, signal, timeout, allowHalfOpen = false } = options;
   const mesh = meshOrDefault(client);
   const target = parseTargetName(text.replace(/^linkerd:\/\/\//, ''));
   const { host = target.name, port = 0 } = parseHostPort(target.name) ?? {};
@@ -31,10 +33,16 @@ export function open(text: string, { client }: ConnectOptions): Socket {
     route: () => ({ kind: 'tcp', target: { ...target, connection: UNINSPECTED } }),
   };
   const outbound = Outbound.of(mesh);
-  const socket = new MeshSocket().open({ remoteAddress: host, remotePort: port });
-  outbound.find(dialled, socket, WAIT_MS, found => {
-    if (found instanceof XdsError) socket.fail(found);
-    else outbound.carry(socket, found === 'outside' ? asTcp : found, dial);
-  });
+  const socket = new MeshSocket({ allowHalfOpen });
+  if (timeout !== undefined) socket.setTimeout(timeout);
+  socket.reopen = () => {
+    socket.open({ remoteAddress: host, remotePort: port });
+    if (signal && addAbortSignal(signal, socket).destroyed) return;
+    outbound.find(dialled, socket, WAIT_MS, found => {
+      if (found instanceof XdsError) socket.fail(found);
+      else outbound.carry(socket, found === 'outside' ? asTcp : found, dial);
+    });
+  };
+  socket.reopen();
   return socket;
 }
