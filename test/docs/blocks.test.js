@@ -34,6 +34,7 @@ const SERVING_PORT = '9901';
 /** Each of these pages has a test that counts its programs, and runs them all. */
 const RUN_ELSEWHERE = [
   'docs/http.md',
+  'docs/tcp.md',
   'docs/gateway.md',
   'docs/linkerd-server.md',
   'docs/frameworks.md',
