@@ -256,7 +256,7 @@ t.test('each kind of static Listener serves, or fails alone and says why', async
     fallback: ['green', [only(toBlue, 'a')], { default_filter_chain: toGreen }],
     tls: ['blue', [{ ...toBlue, transport_socket: TLS }], { listener_filters: [inspector] }],
     sni: [/2 filter chains/, [only(toBlue, 'a'), only(toGreen, 'b')]],
-    tcp: [/no HTTP connection manager, only ".*TcpProxy"/, [tcp]],
+    tcp: ['blue', [tcp]],
     rbac: [/RBAC.*skipFilters/, [chain(inline('blue'), { ahead: [filter(RBAC)] })]],
     after: [/must be last/, [{ filters: [...toBlue.filters, filter(RBAC)] }]],
     limited: [/listener_filters\[0].*LocalRateLimit/, [toBlue], { listener_filters: [limiter] }],

@@ -53,7 +53,6 @@ const TLS = { grfc: true, changesSecurity: true };
 const HTTP = { httpOnly: true };
 
 const UNSUPPORTED = [
-  ['type is ORIGINAL_DST', { ...NOT_EDS, type: 'ORIGINAL_DST' }, GRFC],
   [
     'cluster_type.typed_config',
     { ...NOT_EDS, cluster_type: extension('clusters.redis.v3.RedisClusterConfig') },

@@ -120,7 +120,7 @@ class Users {
   }
 
   openTarget(_, host, observer) {
-    return this.targets.open('l', host, observer, error => error);
+    return this.targets.open({ listenerName: 'l', host }, observer, error => error);
   }
 
   toggleChannel(host) {
