@@ -18,6 +18,7 @@ const SCENARIOS = {
   ...require('./scenarios/http'),
   ...require('./scenarios/agent'),
   ...require('./scenarios/linkerd'),
+  ...require('./scenarios/auto'),
 };
 
 /** What a scenario is told of the round. */

@@ -7,10 +7,11 @@ const { cpu } = require('../support/meter');
 const { range } = require('../support/rig');
 const { serve } = require('../support/worker');
 
-const [address] = process.argv.slice(2);
+// With `close` after the address, each request has a connection of its own.
+const [address, reuse] = process.argv.slice(2);
 const [host, port] = (address ?? 'orders').split(':');
 const agent = address
-  ? new http.Agent({ keepAlive: true })
+  ? new http.Agent({ keepAlive: reuse !== 'close' })
   : new (require('xds-mesh/http').MeshAgent)();
 
 /** Resolves with the size of the response's body, once `write` has sent the request's. */

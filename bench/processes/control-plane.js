@@ -23,6 +23,7 @@ serve({
     await Promise.all([xds.close(), other.close()]);
   },
   bootstrap: apiType => plane.bootstrap({ apiType, serverFeatures: ['xds_v3'] }),
+  envoyBootstrap: () => plane.envoyBootstrap(),
   /** Resolves, once the clients have accepted them, with the time at which they were pushed. */
   async push(...resources) {
     const pushedAt = now();

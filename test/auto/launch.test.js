@@ -47,6 +47,23 @@ for (const flag of [REQUIRE, IMPORT]) {
   });
 }
 
+t.test('the variables say which hosts and ports are in the mesh', async t => {
+  // DNS knows neither service, so only the mesh can reach them.
+  const cases = [
+    [{ XDS_MESH_EXCLUDE_HOSTS: '10.0.0.0/8, CA*' }, '502 200'],
+    [{ XDS_MESH_EXCLUDE_HOSTS: 'cart:1,orders' }, '200 502'],
+    [{ XDS_MESH_EXCLUDE_OUTBOUND_PORTS: '8000-8099' }, '502 200'],
+    [{ XDS_MESH_INCLUDE_HOSTS: 'orders:9090' }, '502 200'],
+    [{ XDS_MESH_INCLUDE_HOSTS: '*', XDS_MESH_EXCLUDE_HOSTS: 'cart' }, '502 200'],
+  ];
+  for (const [variables, expected] of cases) {
+    const run = launch(t, [NODE, ...REQUIRE, APP], { env: { ...env, ...variables } });
+    const { http } = await run.line();
+    const answers = await Promise.all([ask(http, '/fetch'), ask(http, '/grpc')]);
+    t.equal(answers.map(answer => answer.slice(0, 3)).join(' '), expected, { variables, answers });
+  }
+});
+
 const CHILDREN = {
   spawn: 'a spawned process',
   fork: 'a forked process',

@@ -218,7 +218,7 @@ t.test('servers of https, http2 and net are guarded', async t => {
   t.equal(String(await hear('stranger').catch(() => '')), '');
 });
 
-async function startGrpc(t, options) {
+async function startGrpc(t, options, credentials = grpc.ServerCredentials.createInsecure()) {
   const server = new grpc.Server(options);
   t.teardown(() => server.forceShutdown());
   const held = [];
@@ -227,12 +227,15 @@ async function startGrpc(t, options) {
   server.register(DEFAULT_PATH, reply, asIs, asIs, 'unary');
   server.register('/a/Held', (...all) => held.push(() => reply(...all)), asIs, asIs, 'unary');
   const bind = promisify(server.bindAsync.bind(server));
-  return { server, held, port: await bind('0.0.0.0:0', grpc.ServerCredentials.createInsecure()) };
+  return { server, held, port: await bind('0.0.0.0:0', credentials) };
 }
 
 t.test('a grpc-js server is guarded, and its shutdown waits for calls', async t => {
-  for (const options of [{}, { 'grpc.enable_channelz': 0 }]) {
-    const { server, held, port } = await startGrpc(t, options);
+  const { cert, key } = serverTls('own');
+  const pair = { cert_chain: Buffer.from(cert), private_key: Buffer.from(key) };
+  const ownTls = grpc.ServerCredentials.createSsl(null, [pair]);
+  for (const given of [[], [{ 'grpc.enable_channelz': 0 }], [{}, ownTls]]) {
+    const { server, held, port } = await startGrpc(t, ...given);
     const web = dial(t, port);
     t.equal(await web.whoAnswers(), WEB);
     t.equal((await dial(t, port, 'stranger').failure()).code, grpc.status.PERMISSION_DENIED);
