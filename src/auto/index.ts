@@ -4,6 +4,7 @@ import { isMainThread } from 'node:worker_threads';
 import { setJoined } from '../client/default-client';
 import { XdsError } from '../util/errors';
 import { findMesh } from './find-mesh';
+import { routeGrpc } from './grpc';
 import { passOn } from './inheritance';
 import { captureServers } from './servers';
 import { readSettings } from './settings';
@@ -30,6 +31,7 @@ function join(): void {
   const mesh = findMesh(settings.skipFilters);
   setJoined(mesh);
   captureSockets(mesh, settings.outbound);
+  routeGrpc(mesh, settings.outbound);
   captureServers(mesh, settings.inbound);
   passOn();
 }

@@ -16,6 +16,9 @@ import { direct } from '../util/direct';
 import { connectionFailure } from '../util/text';
 import { watchLoad } from './load-stream';
 
+/** It marks a channel that `auto` has taken over, whose call credentials go wherever they did before. */
+export const ORDINARY_TARGET_OPTION = 'xds-mesh.ordinary-target';
+
 /** What connections need of the user's channel. */
 export interface GrpcChannel {
   readonly helper: experimental.ChannelControlHelper;
@@ -69,7 +72,7 @@ function createSubchannel(
   options: ChannelOptions,
 ): experimental.SubchannelInterface {
   const subchannel = helper.createSubchannel(direct(address), options);
-  markPlaintext(subchannel, options);
+  if (!options[ORDINARY_TARGET_OPTION]) markPlaintext(subchannel, options);
   guardTransports(subchannel);
   limitHandshakes(subchannel, handshake);
   return subchannel;

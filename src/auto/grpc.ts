@@ -1,0 +1,241 @@
+// Gives grpc-js's channels our resolver. A call that meets the patched socket is framed three times,
+// and costs over twice as much, so an ordinary target takes the resolver wherever that does the same.
+// A bundled copy of grpc-js is out of reach, and always meets the socket.
+import {
+  type ChannelCredentials,
+  type ChannelOptions,
+  experimental,
+  Metadata,
+  status,
+} from '@grpc/grpc-js';
+import { mapProxyName, type ProxyMapResult } from '@grpc/grpc-js/build/src/http_proxy';
+import { mapUriDefaultScheme } from '@grpc/grpc-js/build/src/resolver';
+import { parseUri } from '@grpc/grpc-js/build/src/uri-parser';
+import dns from 'node:dns/promises';
+import { Socket } from 'node:net';
+import type { MeshLease } from '../client/default-client';
+import type { Mesh } from '../client/mesh';
+import { ORDINARY_TARGET_OPTION } from '../resolver/connection';
+import { XdsResolver } from '../resolver/resolver';
+import { registerScheme } from '../resolver/scheme';
+import { canonicalHost, formatAddress, isLoopback, parseHostPort } from '../resources/address';
+import { UNINSPECTED } from '../resources/listener/chain-match';
+import type { Destination, Dialled } from '../resources/model/destination';
+import type { Inspected } from '../resources/model/listener';
+import { ConnectorCredentials } from '../rpc/grpc-internals';
+import { direct, isExempt } from '../util/direct';
+import { XdsError } from '../util/errors';
+import type { Settings } from './settings';
+
+type Channels = typeof import('@grpc/grpc-js/build/src/internal-channel');
+type Rules = Settings['outbound'];
+
+const SCHEME = 'xds-mesh-auto';
+/** grpc-js keeps an option with this prefix from its subchannels, so channels still share them. */
+const TARGET_OPTION = `${experimental.SUBCHANNEL_ARGS_EXCLUDE_KEY_PREFIX}.${SCHEME}`;
+const GRPC_PORT = 443;
+const H2C: Inspected = { ...UNINSPECTED, applicationProtocols: ['h2c'] };
+
+/** A host and port that may be in the mesh. */
+interface OrdinaryTarget {
+  readonly uri: experimental.GrpcUri;
+  readonly host: string;
+  readonly port: number;
+  /** What the channel's first bytes show. */
+  readonly inspected: Inspected;
+  /** Whether our resolver may carry its calls. */
+  readonly isRoutable: boolean;
+  /** It is set if grpc-js would have gone through the proxy that the environment names. */
+  readonly proxy: ProxyMapResult | undefined;
+  readonly mesh: () => Mesh;
+  readonly rules: Rules;
+}
+
+export function routeGrpc(mesh: () => Mesh, rules: Rules): void {
+  registerScheme('xds', XdsResolver);
+  registerScheme(SCHEME, OrdinaryResolver);
+
+  // A resolver sees neither its channel's credentials nor, under a proxy variable, its target.
+  const channels = require('@grpc/grpc-js/build/src/internal-channel') as Channels;
+  channels.InternalChannel = class extends channels.InternalChannel {
+    declare private readonly ordinary: OrdinaryTarget | undefined;
+
+    constructor(target: string, credentials: ChannelCredentials, options: ChannelOptions) {
+      const uri = uriOf(target);
+      const ordinary = uri && readTarget(uri, credentials, options, mesh, rules);
+      if (!ordinary) super(target, credentials, options);
+      else {
+        const own = { ...options, [TARGET_OPTION]: ordinary };
+        super(`${SCHEME}:${ordinary.uri.path}`, credentials, own);
+      }
+      this.ordinary = ordinary;
+    }
+
+    override getTarget(): string {
+      return this.ordinary ? experimental.uriToString(this.ordinary.uri) : super.getTarget();
+    }
+  };
+}
+
+/** Reads a target as grpc-js will. Linkerd's code is loaded only if a channel asks for it. */
+function uriOf(target: string): experimental.GrpcUri | null {
+  const uri = parseUri(target);
+  if (uri && target.startsWith('linkerd://') && mapUriDefaultScheme(uri) !== uri) {
+    (require('../linkerd') as typeof import('../linkerd')).register();
+  }
+  return uri && mapUriDefaultScheme(uri);
+}
+
+/** Gives undefined for a channel that is left as it is. */
+function readTarget(
+  uri: experimental.GrpcUri,
+  credentials: ChannelCredentials,
+  options: ChannelOptions,
+  mesh: () => Mesh,
+  rules: Rules,
+): OrdinaryTarget | undefined {
+  const isOwn = credentials instanceof ConnectorCredentials;
+  if (isOwn || !['dns', 'ipv4', 'ipv6'].includes(uri.scheme ?? '')) return undefined;
+  const place = parseHostPort(uri.path) && experimental.splitHostPort(uri.path);
+  if (!place) return undefined;
+  const [host, port] = [canonicalHost(place.host), place.port ?? GRPC_PORT];
+  if (isLoopback(host) || isExempt(host, port) || rules.isExcluded(host, port)) return undefined;
+  if (rules.isIncluded?.(host, port) === false) return undefined;
+
+  const mapped = mapProxyName(uri, options);
+  const proxy = mapped.target === uri ? undefined : mapped;
+  // grpc-js has its own error for credentials that are missing.
+  const hasTls = (credentials as ChannelCredentials | undefined)?._isSecure?.() !== false;
+  // Our resolver's config would take the place of the channel's own retries and timeouts.
+  const isRoutable = !hasTls && !options['grpc.service_config']?.includes('"methodConfig"');
+  if (!isRoutable && !proxy) return undefined;
+  const inspected: Inspected = hasTls
+    ? { serverName: host, transportProtocol: 'tls', applicationProtocols: ['h2'] }
+    : H2C;
+  return { uri, host, port, inspected, isRoutable, proxy, mesh, rules };
+}
+
+/** Asks the mesh where a target leads, and then stands for our resolver or for grpc-js's own. */
+class OrdinaryResolver implements experimental.Resolver {
+  private readonly target: OrdinaryTarget;
+  /** grpc-js keeps a config selector across idle times, so a channel never changes kind. */
+  private chosen: experimental.Resolver | undefined;
+  private isProxied = false;
+  /** It never connects. The search ends if it is destroyed, as any connection's does. */
+  private seeker: Socket | undefined;
+  private readonly retry = new experimental.BackoffTimeout(() => this.updateResolution());
+
+  constructor(
+    _uri: experimental.GrpcUri,
+    private readonly listener: experimental.ResolverListener,
+    private readonly options: ChannelOptions,
+  ) {
+    this.target = options[TARGET_OPTION] as OrdinaryTarget;
+    this.retry.unref();
+  }
+
+  static getDefaultAuthority({ path }: experimental.GrpcUri): string {
+    return path;
+  }
+
+  updateResolution(): void {
+    // A host that goes through the proxy meets no socket of ours, and may have joined the mesh since.
+    if (this.chosen && !this.isProxied) return this.chosen.updateResolution();
+    if (this.seeker) return;
+    const { Outbound } = require('../outbound') as typeof import('../outbound');
+    const { mesh, rules } = this.target;
+    this.seeker = new Socket();
+    Outbound.of(mesh()).find(dialledOf(this.target), this.seeker, rules.waitMs, found => {
+      this.seeker = undefined;
+      if (found instanceof XdsError) this.failed(found);
+      else this.follow(found);
+    });
+  }
+
+  destroy(): void {
+    this.seeker?.destroy();
+    this.seeker = undefined;
+    this.retry.stop();
+    this.chosen?.destroy();
+  }
+
+  private follow(destination: Destination): void {
+    const { target, listener, options } = this;
+    const proxy = destination === 'outside' ? target.proxy : undefined;
+    this.retry.reset();
+    if (!proxy || !this.isProxied) {
+      const dialled = this.chosen ? undefined : httpRouteOf(destination, target);
+      const extra = proxy?.extraOptions;
+      this.isProxied = proxy !== undefined;
+      this.chosen?.destroy();
+      this.chosen = dialled
+        ? new JoinedResolver(dialled, target, listener, options)
+        : experimental.createResolver(
+            proxy?.target ?? target.uri,
+            // A resolver's attributes become options of its subchannels.
+            (list, attributes, ...rest) => listener(list, { ...attributes, ...extra }, ...rest),
+            options,
+          );
+    }
+    this.chosen?.updateResolution();
+  }
+
+  private failed({ message: details }: XdsError): void {
+    const error = { code: status.UNAVAILABLE, details, metadata: new Metadata() };
+    this.retry.runOnce();
+    // grpc-js forbids an answer before `updateResolution` returns.
+    process.nextTick(() => {
+      if (this.retry.isRunning()) this.listener({ ok: false, error }, {}, { ok: false, error }, '');
+    });
+  }
+}
+
+function dialledOf({ host, port, inspected, mesh, rules }: OrdinaryTarget): Dialled {
+  const hostPort = formatAddress(host, port).replace(/:80$/, '');
+  return {
+    host,
+    port,
+    inspected,
+    target: rules.isIncluded && mesh().provider.targetOfHost(hostPort),
+    async resolve() {
+      const found = await dns.lookup(host, direct({ all: true } as const)).catch(() => []);
+      const addresses = found.map(({ address }) => canonicalHost(address));
+      return addresses.some(address => rules.isExcluded(address, port)) ? [] : addresses;
+    },
+  };
+}
+
+/** Gives the name of the Listener, if our resolver is to route the channel's calls by it. */
+function httpRouteOf(destination: Destination, target: OrdinaryTarget): string | undefined {
+  if (destination === 'outside' || !target.isRoutable) return undefined;
+  try {
+    const route = destination.route(target.inspected);
+    return route.kind === 'http' ? route.dialled : undefined;
+  } catch {
+    // No chain takes it, which each of its sockets will be told.
+    return undefined;
+  }
+}
+
+class JoinedResolver extends XdsResolver {
+  private readonly mesh: Mesh;
+
+  constructor(
+    dialled: string,
+    { uri, mesh }: OrdinaryTarget,
+    listener: experimental.ResolverListener,
+    options: ChannelOptions,
+  ) {
+    const { authority, name } = mesh().provider.targetOfHost(dialled);
+    super({ scheme: SCHEME, authority, path: encodeURIComponent(name) }, listener, {
+      ...options,
+      'grpc.default_authority': options['grpc.default_authority'] || uri.path,
+      [ORDINARY_TARGET_OPTION]: 1,
+    });
+    this.mesh = mesh();
+  }
+
+  protected override lease(): MeshLease {
+    return { mesh: this.mesh };
+  }
+}
