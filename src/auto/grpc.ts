@@ -8,9 +8,6 @@ import {
   Metadata,
   status,
 } from '@grpc/grpc-js';
-import { mapProxyName, type ProxyMapResult } from '@grpc/grpc-js/build/src/http_proxy';
-import { mapUriDefaultScheme } from '@grpc/grpc-js/build/src/resolver';
-import { parseUri } from '@grpc/grpc-js/build/src/uri-parser';
 import dns from 'node:dns/promises';
 import { Socket } from 'node:net';
 import type { MeshLease } from '../client/default-client';
@@ -20,14 +17,14 @@ import { XdsResolver } from '../resolver/resolver';
 import { registerScheme } from '../resolver/scheme';
 import { canonicalHost, formatAddress, isLoopback, parseHostPort } from '../resources/address';
 import { UNINSPECTED } from '../resources/listener/chain-match';
-import type { Destination, Dialled } from '../resources/model/destination';
+import type { ConnectionRoute, Destination, Dialled } from '../resources/model/destination';
 import type { Inspected } from '../resources/model/listener';
-import { ConnectorCredentials } from '../rpc/grpc-internals';
+import { channelModules, ConnectorCredentials, isInsecure } from '../rpc/grpc-internals';
 import { direct, isExempt } from '../util/direct';
 import { XdsError } from '../util/errors';
 import type { Settings } from './settings';
 
-type Channels = typeof import('@grpc/grpc-js/build/src/internal-channel');
+type ProxiedTarget = ReturnType<ReturnType<typeof channelModules>['proxies']['mapProxyName']>;
 type Rules = Settings['outbound'];
 
 const SCHEME = 'xds-mesh-auto';
@@ -35,18 +32,21 @@ const SCHEME = 'xds-mesh-auto';
 const TARGET_OPTION = `${experimental.SUBCHANNEL_ARGS_EXCLUDE_KEY_PREFIX}.${SCHEME}`;
 const GRPC_PORT = 443;
 const H2C: Inspected = { ...UNINSPECTED, applicationProtocols: ['h2c'] };
+const OUTSIDE: ConnectionRoute = { kind: 'outside' };
 
 /** A host and port that may be in the mesh. */
 interface OrdinaryTarget {
   readonly uri: experimental.GrpcUri;
   readonly host: string;
   readonly port: number;
+  /** What its calls carry, unless they say otherwise. */
+  readonly authority: string;
   /** What the channel's first bytes show. */
   readonly inspected: Inspected;
   /** Whether our resolver may carry its calls. */
   readonly isRoutable: boolean;
   /** It is set if grpc-js would have gone through the proxy that the environment names. */
-  readonly proxy: ProxyMapResult | undefined;
+  readonly proxy: ProxiedTarget | undefined;
   readonly mesh: () => Mesh;
   readonly rules: Rules;
 }
@@ -56,7 +56,7 @@ export function routeGrpc(mesh: () => Mesh, rules: Rules): void {
   registerScheme(SCHEME, OrdinaryResolver);
 
   // A resolver sees neither its channel's credentials nor, under a proxy variable, its target.
-  const channels = require('@grpc/grpc-js/build/src/internal-channel') as Channels;
+  const { channels } = channelModules();
   channels.InternalChannel = class extends channels.InternalChannel {
     declare private readonly ordinary: OrdinaryTarget | undefined;
 
@@ -78,12 +78,14 @@ export function routeGrpc(mesh: () => Mesh, rules: Rules): void {
 }
 
 /** Reads a target as grpc-js will. Linkerd's code is loaded only if a channel asks for it. */
-function uriOf(target: string): experimental.GrpcUri | null {
-  const uri = parseUri(target);
-  if (uri && target.startsWith('linkerd://') && mapUriDefaultScheme(uri) !== uri) {
+function uriOf(target: string): experimental.GrpcUri | undefined {
+  const { uris, resolvers } = channelModules();
+  const uri = uris.parseUri(target);
+  if (!uri) return undefined;
+  if (target.startsWith('linkerd://') && resolvers.mapUriDefaultScheme(uri) !== uri) {
     (require('../linkerd') as typeof import('../linkerd')).register();
   }
-  return uri && mapUriDefaultScheme(uri);
+  return resolvers.mapUriDefaultScheme(uri) ?? undefined;
 }
 
 /** Gives undefined for a channel that is left as it is. */
@@ -102,17 +104,17 @@ function readTarget(
   if (isLoopback(host) || isExempt(host, port) || rules.isExcluded(host, port)) return undefined;
   if (rules.isIncluded?.(host, port) === false) return undefined;
 
-  const mapped = mapProxyName(uri, options);
+  const mapped = channelModules().proxies.mapProxyName(uri, options);
   const proxy = mapped.target === uri ? undefined : mapped;
-  // grpc-js has its own error for credentials that are missing.
-  const hasTls = (credentials as ChannelCredentials | undefined)?._isSecure?.() !== false;
+  const hasTls = !isInsecure(credentials);
   // Our resolver's config would take the place of the channel's own retries and timeouts.
   const isRoutable = !hasTls && !options['grpc.service_config']?.includes('"methodConfig"');
   if (!isRoutable && !proxy) return undefined;
   const inspected: Inspected = hasTls
     ? { serverName: host, transportProtocol: 'tls', applicationProtocols: ['h2'] }
     : H2C;
-  return { uri, host, port, inspected, isRoutable, proxy, mesh, rules };
+  const authority = options['grpc.default_authority'] || uri.path;
+  return { uri, host, port, authority, inspected, isRoutable, proxy, mesh, rules };
 }
 
 /** Asks the mesh where a target leads, and then stands for our resolver or for grpc-js's own. */
@@ -148,7 +150,7 @@ class OrdinaryResolver implements experimental.Resolver {
     Outbound.of(mesh()).find(dialledOf(this.target), this.seeker, rules.waitMs, found => {
       this.seeker = undefined;
       if (found instanceof XdsError) this.failed(found);
-      else this.follow(found);
+      else this.follow(routeOf(found, this.target));
     });
   }
 
@@ -159,17 +161,17 @@ class OrdinaryResolver implements experimental.Resolver {
     this.chosen?.destroy();
   }
 
-  private follow(destination: Destination): void {
+  private follow(route: ConnectionRoute | undefined): void {
     const { target, listener, options } = this;
-    const proxy = destination === 'outside' ? target.proxy : undefined;
+    const proxy = route?.kind === 'outside' ? target.proxy : undefined;
     this.retry.reset();
     if (!proxy || !this.isProxied) {
-      const dialled = this.chosen ? undefined : httpRouteOf(destination, target);
+      const isRouted = route?.kind === 'http' && target.isRoutable && !this.chosen;
       const extra = proxy?.extraOptions;
       this.isProxied = proxy !== undefined;
       this.chosen?.destroy();
-      this.chosen = dialled
-        ? new JoinedResolver(dialled, target, listener, options)
+      this.chosen = isRouted
+        ? new JoinedResolver(route.dialled, target, listener, options)
         : experimental.createResolver(
             proxy?.target ?? target.uri,
             // A resolver's attributes become options of its subchannels.
@@ -190,12 +192,14 @@ class OrdinaryResolver implements experimental.Resolver {
   }
 }
 
-function dialledOf({ host, port, inspected, mesh, rules }: OrdinaryTarget): Dialled {
+function dialledOf(target: OrdinaryTarget): Dialled {
+  const { host, port, inspected, mesh, rules } = target;
   const hostPort = formatAddress(host, port).replace(/:80$/, '');
   return {
     host,
     port,
-    inspected,
+    // With this, the mesh takes `host` for the host of the requests too.
+    inspected: target.authority === target.uri.path ? inspected : undefined,
     target: rules.isIncluded && mesh().provider.targetOfHost(hostPort),
     async resolve() {
       const found = await dns.lookup(host, direct({ all: true } as const)).catch(() => []);
@@ -205,14 +209,13 @@ function dialledOf({ host, port, inspected, mesh, rules }: OrdinaryTarget): Dial
   };
 }
 
-/** Gives the name of the Listener, if our resolver is to route the channel's calls by it. */
-function httpRouteOf(destination: Destination, target: OrdinaryTarget): string | undefined {
-  if (destination === 'outside' || !target.isRoutable) return undefined;
+/** Gives undefined if no chain takes the channel's connections, which each of them will be told. */
+function routeOf(destination: Destination, target: OrdinaryTarget): ConnectionRoute | undefined {
+  if (destination === 'outside') return OUTSIDE;
   try {
     const route = destination.route(target.inspected);
-    return route.kind === 'http' ? route.dialled : undefined;
+    return route.kind === 'http' && route.isOutside?.(target.authority) ? OUTSIDE : route;
   } catch {
-    // No chain takes it, which each of its sockets will be told.
     return undefined;
   }
 }
@@ -222,14 +225,14 @@ class JoinedResolver extends XdsResolver {
 
   constructor(
     dialled: string,
-    { uri, mesh }: OrdinaryTarget,
+    { authority: host, mesh }: OrdinaryTarget,
     listener: experimental.ResolverListener,
     options: ChannelOptions,
   ) {
     const { authority, name } = mesh().provider.targetOfHost(dialled);
     super({ scheme: SCHEME, authority, path: encodeURIComponent(name) }, listener, {
       ...options,
-      'grpc.default_authority': options['grpc.default_authority'] || uri.path,
+      'grpc.default_authority': host,
       [ORDINARY_TARGET_OPTION]: 1,
     });
     this.mesh = mesh();

@@ -5,6 +5,7 @@ import { setJoined } from '../client/default-client';
 import { XdsError } from '../util/errors';
 import { findMesh } from './find-mesh';
 import { routeGrpc } from './grpc';
+import { forwardReferences } from './http2';
 import { passOn } from './inheritance';
 import { captureServers } from './servers';
 import { readSettings } from './settings';
@@ -31,6 +32,7 @@ function join(): void {
   const mesh = findMesh(settings.skipFilters);
   setJoined(mesh);
   captureSockets(mesh, settings.outbound);
+  forwardReferences();
   routeGrpc(mesh, settings.outbound);
   captureServers(mesh, settings.inbound);
   passOn();

@@ -23,6 +23,7 @@ import type {
 } from '@grpc/grpc-js/build/src/transport';
 import type { Http2Server, Http2Session, IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
 import type { OwnTls } from '../resources/model/health-checks';
+import { lazy } from '../util/descriptors';
 import { outliveStreams } from '../util/http2';
 import { type HandshakeLimit, serialOf, TimedConnector } from './connector';
 import { direct } from '../util/direct';
@@ -464,8 +465,7 @@ let isAskedForProxy = false;
  */
 export function exemptFromProxies(scheme: string): void {
   if (directSchemes.size === 0) {
-    const proxying =
-      require('@grpc/grpc-js/build/src/http_proxy') as typeof import('@grpc/grpc-js/build/src/http_proxy');
+    const { proxies: proxying } = channelModules();
     const { mapProxyName } = proxying;
     proxying.mapProxyName = (target, options) => {
       isAskedForProxy = true;
@@ -480,6 +480,22 @@ export function exemptFromProxies(scheme: string): void {
   throw new Error(
     incompatible(`it would send ${scheme}: targets to the proxy that the environment names`),
   );
+}
+
+/** @internal The modules in which grpc-js makes a channel, and reads its target. */
+export const channelModules = lazy(() => ({
+  channels:
+    require('@grpc/grpc-js/build/src/internal-channel') as typeof import('@grpc/grpc-js/build/src/internal-channel'),
+  uris: require('@grpc/grpc-js/build/src/uri-parser') as typeof import('@grpc/grpc-js/build/src/uri-parser'),
+  resolvers:
+    require('@grpc/grpc-js/build/src/resolver') as typeof import('@grpc/grpc-js/build/src/resolver'),
+  proxies:
+    require('@grpc/grpc-js/build/src/http_proxy') as typeof import('@grpc/grpc-js/build/src/http_proxy'),
+}));
+
+/** It takes anything, so that grpc-js can give its own error for what are not credentials. */
+export function isInsecure(given: unknown): boolean {
+  return given instanceof ChannelCredentials && !given._isSecure();
 }
 
 /** Lets the control plane secure an `XdsServer`'s port (gRFC A29). */

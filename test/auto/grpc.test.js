@@ -9,7 +9,7 @@ const path = require('node:path');
 const { buildSync } = require('esbuild');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
-const { ControlPlane, service } = require('xds-mesh/testing');
+const { ControlPlane, route, routes, service } = require('xds-mesh/testing');
 const { ca } = require('../security/support');
 const { startBackend, startBackends } = require('../support/backend');
 const { until } = require('../support/caller');
@@ -33,7 +33,8 @@ function startCaller(t, env, program = CALLER) {
   const command = [process.execPath, '-r', 'xds-mesh/auto', program];
   const run = launch(t, command, { env: { TEST_HOSTS, ...env } });
   return {
-    call: (target, how) => run.line(run.child.stdin.write(`${JSON.stringify({ target, ...how })}\n`)),
+    call: (target, how) =>
+      run.line(run.child.stdin.write(`${JSON.stringify({ target, ...how })}\n`)),
     exit: () => (run.child.stdin.end(), run.ended),
   };
 }
@@ -110,6 +111,25 @@ t.test("a channel's own retry policy still applies", async t => {
   t.equal(await exit(), 0, 'an idle session lets the process exit');
 });
 
+t.test("a node:http2 stream with no route fails alone, with the mesh's cause", async t => {
+  const { controlPlane, env } = await startSidecarMesh(t);
+  const match = { prefix: '/test.Service/' };
+  await controlPlane.push(routes('0.0.0.0:7070:routes', [route('orders', { match })]));
+  const program = `
+    const session = require('node:http2').connect('http://orders:7070');
+    const call = { ':method': 'POST', ':path': '/test.Service/Call', 'content-type': 'application/grpc' };
+    session.request().on('error', ({ code, cause }) => {
+      session.request(call).end(Buffer.alloc(5)).resume().on('trailers', trailers => {
+        console.log(JSON.stringify([code, cause.name, cause.code, trailers['grpc-status']]));
+        session.close();
+      });
+    });`;
+  const command = [process.execPath, '-r', 'xds-mesh/auto', '-e', program];
+  const run = launch(t, command, { env: { TEST_HOSTS, ...env } });
+  t.same(await run.line(), ['ECONNREFUSED', 'XdsError', 'NO_ROUTE', '0']);
+  t.equal(await run.ended, 0);
+});
+
 t.test('a bundled grpc-js is routed too', async t => {
   const { orders, env } = await startSidecarMesh(t);
   const outfile = path.join(t.testdir(), 'bundle.js');
@@ -130,7 +150,7 @@ t.test("only hosts outside the mesh go through the environment's proxy", async t
   const [outside, late] = await startBackends(t, 'outside', 'late');
   const proxy = await startProxy(t, outside);
   const variables = { http_proxy: proxy.url, XDS_MESH_EXCLUDE_HOSTS: 'orders.shop' };
-  const { call } = startCaller(t, { ...env, ...variables });
+  const { call, exit } = startCaller(t, { ...env, ...variables });
 
   t.match(await call('orders:7070'), { name: 'orders' });
   t.match(await call('vault:8200', { roots: ca.cert }), { name: 'vault' }, 'with its own TLS');
@@ -139,13 +159,14 @@ t.test("only hosts outside the mesh go through the environment's proxy", async t
   t.match(await call('orders.shop:7070'), { name: 'outside' }, 'a host that is excluded');
   t.same(proxy.asked, ['outside.example:9000', 'orders.shop:7070']);
 
+  // A host that joins the mesh leaves the proxy when it next connects.
   await controlPlane.push(
     staticCluster('late', [late.address]),
     tcpListener('233.252.0.9', 9000, 'late'),
   );
   outside.dropConnections();
   await until(async () => (await call('outside.example:9000')).name === 'late');
-  t.pass('a host that joins the mesh leaves the proxy when it next connects');
+  t.equal(await exit(), 0);
 });
 
 t.test('under a gRPC bootstrap, a channel is routed again after it has been idle', async t => {
