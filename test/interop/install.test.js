@@ -20,7 +20,7 @@ const INSTALL_MS = 240_000;
 /** From a program's last output. Shorter than the client's idle timers, so a wait for one fails. */
 const EXIT_MS = 14_000;
 
-/** The Node executables that run what is installed, oldest first. `.ci/run` names three. */
+/** The Node executables that run what is installed, oldest first. `.ci/run` names four. */
 const NODES = process.env.TEST_NODES?.split(path.delimiter) ?? [process.execPath];
 const [OLDEST_GRPC_JS] = manifest.peerDependencies['@grpc/grpc-js'].match(/\d+\.\d+\.\d+/);
 
