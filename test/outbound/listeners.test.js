@@ -12,7 +12,7 @@ const { ControlPlane, ManualClock, listener, routes } = require('xds-mesh/testin
 const { ca, startTlsServer, upstreamTls } = require('../security/support');
 const { startBackend } = require('../support/backend');
 const { createCaller, until } = require('../support/caller');
-const { staticCluster } = require('../support/envoy');
+const { inline, staticCluster } = require('../support/envoy');
 const { startHttpBackend } = require('../support/http');
 const outbound = require('../support/outbound');
 const { named, networkRbac, tcpProxy, tlsInspector } = require('../support/sidecar');
@@ -143,6 +143,20 @@ t.test("an ORIGINAL_DST cluster's TLS is used, as for a headless Service", async
   socket.write('GET / HTTP/1.1\r\nhost: pod\r\nconnection: close\r\n\r\n');
   t.match((await socket.toArray()).join(''), /^HTTP\/1.1 200/);
 });
+
+t.test(
+  'an original destination that refused a request is tried by the next, and is not probed',
+  async t => {
+    const { controlPlane, get } = await start(t, { clock: new ManualClock() });
+    const outside = await startHttpBackend(t, 'outside');
+    await controlPlane.push(virtualOutbound());
+    await new Promise(resolve => outside.server.close(resolve));
+    t.match(await get(`http://${outside.address}/`), /^ENDPOINTS_UNREACHABLE: .*ECONNREFUSED/);
+    await once(outside.server.listen(outside.port, '127.0.0.1'), 'listening');
+    t.equal(await get(`http://${outside.address}/`), 'outside');
+    t.equal(outside.connections, 1);
+  },
+);
 
 t.test('the blackhole chain lets nothing out', async t => {
   const { controlPlane, get, say } = await start(t);
@@ -315,6 +329,14 @@ t.test("a Listener's own name is never taken for a host", async t => {
   const gateway = await startHttpBackend(t, 'gateway', handler);
   t.equal((await fetch(`http://${gateway.address}/`)).status, 503);
   t.match(errors[0].message, 'only a TCP proxy');
+});
+
+t.test("the first connection of a client finds the bootstrap's own Listeners", async t => {
+  const listeners = [virtualOutbound(), tcpListener('10.0.0.1', 6379, 'redis')].map(inline);
+  const clusters = (await backends(t, startTcpBackend, 'redis')).map(inline);
+  const client = new XdsClient({ bootstrap: { static_resources: { listeners, clusters } } });
+  t.teardown(() => client.close());
+  t.equal(await exchange(connect('10.0.0.1:6379', { client })), 'redis:hi');
 });
 
 t.test('an inbound Listener takes no outbound connection', async t => {

@@ -271,6 +271,8 @@ export class HttpConnection implements Connection {
 
   private failed(error: unknown): void {
     if (this.closed || isOurFault(error)) return;
+    // There is no other endpoint to turn to, and a scan would leave every address being probed.
+    if (this.leaf.cluster.discovery.kind === 'original_dst') return;
     if (!this.reconnecting) this.reconnectLater(this.goDown());
     this.listener.report('failed', error instanceof XdsError ? error : messageOf(error));
   }

@@ -1,14 +1,8 @@
 // Does for a client what redirection to a sidecar does: it leads a host and port to their Listener.
 import { LRUCache } from 'lru-cache';
 import { isIP } from 'node:net';
-import { formatAddress, isLoopback, parseHostPort } from '../../resources/address';
-import { listenerFiltersFor, UNINSPECTED } from '../../resources/listener/chain-match';
-import { MAX_CLIENT_HELLO_BYTES } from '../../resources/listener/served-listener';
-import type { ConfigSource } from '../../resources/model/config-source';
-import type { ConnectionRoute, Destination, Dialled } from '../../resources/model/destination';
-import type { Inspected, Inspection } from '../../resources/model/listener';
-import type { Listener } from '../../resources/model/routes';
-import type { ResourceType } from '../../resources/resource-type';
+import { formatAddress, parseHostPort } from '../../resources/address';
+import type { Destination, Dialled } from '../../resources/model/destination';
 import {
   type ListenerTemplates,
   listenerNameOf,
@@ -20,26 +14,15 @@ import { isOutage, XdsError } from '../../util/errors';
 import type { Located } from '../graph/targets';
 import type { Subscriber, Subscription } from '../store/entry';
 import type { Resources } from '../store/store';
-import { type Arrival, arrivalAt, AS_HTTP, chainFor, passesThrough } from './chains';
-import { type Claim, OutboundListeners } from './listeners';
+import { destinationOf, findDialled, type Found } from './destination';
+import { OutboundListeners } from './listeners';
 import { ListenerSearch } from './search';
 
 /** How many of the targets that connections have named stay subscribed. */
 const MAX_NAMED = 10_000;
-/** A URL leaves out the first, and a gRPC target the second, so a Listener's name may too. */
-const DEFAULT_PORTS = [80, 443];
-/** An API listener has only routes, so TLS that the application makes itself must be told apart. */
-const FOR_API_LISTENER: Inspection = {
-  filters: [{ kind: 'tls', maxBytes: MAX_CLIENT_HELLO_BYTES, closesIfMalformed: false }],
-  timeoutMs: 0,
-  continuesOnTimeout: false,
-};
-const CANNOT_LIST = 'If it cannot list them, name the hosts of the mesh in XDS_MESH_INCLUDE_HOSTS';
 
 /** An answer, the reason for a failure or for a wait that may yet end, or a plain wait. */
 type Look<T> = () => T | XdsError | undefined;
-
-type Found = Destination | 'unresolved';
 
 interface Client {
   readonly env: Environment;
@@ -75,18 +58,16 @@ export class Redirection {
     const scope = (resources: Resources): Resources => ({
       destination: place && formatAddress(place.host, place.port),
       subscribe: <T>(
-        type: ResourceType<T>,
-        name: string,
-        subscriber: Subscriber<T>,
-        source?: ConfigSource,
-      ) =>
-        type === ListenerType
-          ? (this.search(
-              target,
-              resources,
-              subscriber as Subscriber<unknown>,
-            ) as Subscription<unknown> as Subscription<T>)
-          : resources.subscribe(type, name, subscriber, source),
+        ...[type, name, subscriber, source]: Parameters<typeof resources.subscribe<T>>
+      ) => {
+        if (type !== ListenerType) return resources.subscribe(type, name, subscriber, source);
+        const search: Subscription<unknown> = this.search(
+          target,
+          resources,
+          subscriber as Subscriber<unknown>,
+        );
+        return search as Subscription<T>;
+      },
     });
     return { key: `${listenerName}\n${JSON.stringify(connection)}`, scope };
   }
@@ -94,8 +75,11 @@ export class Redirection {
   findDestination(dialled: Dialled, signal: AbortSignal): Destination | Promise<Destination> {
     const { target, host, address = isIP(host) ? host : undefined } = dialled;
     if (target) return this.until(() => this.lookUp(target, dialled), signal);
-    const look = (addresses: readonly string[] | undefined): Found | Promise<Found> =>
-      this.until(() => this.redirect(dialled, addresses), signal);
+    const look = (addresses: readonly string[] | undefined): Found | Promise<Found> => {
+      const find = (listeners: OutboundListeners): ReturnType<Look<Found>> =>
+        findDialled({ ...dialled, addresses, listeners, templates: this.bootstrap });
+      return this.until(() => this.whenListed('outside', find), signal);
+    };
     const first = look(address ? [address] : undefined);
     if (first !== 'unresolved' && !(first instanceof Promise)) return first;
     return (async () => {
@@ -107,7 +91,7 @@ export class Redirection {
   }
 
   knowsHost(host: string, signal: AbortSignal): boolean | Promise<boolean> {
-    return this.until(() => this.whenListed(listeners => listeners.knows(host)), signal);
+    return this.until(() => this.whenListed(false, listeners => listeners.knows(host)), signal);
   }
 
   close(): void {
@@ -132,7 +116,7 @@ export class Redirection {
   private search(
     target: TargetName,
     resources: Resources,
-    subscriber: Subscriber<Listener>,
+    subscriber: Subscriber<unknown>,
   ): ListenerSearch {
     const place = this.placeOf(target);
     return new ListenerSearch(
@@ -156,87 +140,18 @@ export class Redirection {
     return arrival || value ? destinationOf(target, arrival, dialled) : error;
   }
 
-  private whenListed<T>(look: (listeners: OutboundListeners) => T): T | XdsError | undefined {
+  /** `look` gives `absent` for a host that the Listeners do not have, which only a whole list can show. */
+  private whenListed<T>(absent: T, look: (listeners: OutboundListeners) => T): T | XdsError {
     const { listeners } = this;
-    // A gRPC client's control plane may answer only by name, and every host would then look outside.
-    if (listeners.isListed && (this.bootstrap.envoy || !listeners.isEmpty)) return look(listeners);
+    const found = listeners.isListed ? look(listeners) : absent;
+    // A gRPC client's control plane may answer only by name, and every other host would look outside.
+    const isWhole = this.bootstrap.envoy ? listeners.isListed : listeners.hasSentUnasked;
+    if (found !== absent || isWhole) return found;
     const { error } = listeners;
-    if (isOutage(error)) return error;
-    const problem = `The control plane has listed no Listeners. ${CANNOT_LIST}`;
+    if (error && isOutage(error)) return error;
+    const advice = 'If it cannot, name the hosts of the mesh in XDS_MESH_INCLUDE_HOSTS';
+    const problem = `The control plane has not listed its Listeners. ${advice}`;
     return new XdsError('STREAM_FAILED', problem, { cause: error });
-  }
-
-  /** `addresses` are those of the host, if they are known. */
-  private redirect(
-    dialled: Dialled,
-    addresses: readonly string[] | undefined,
-  ): Destination | 'unresolved' | XdsError | undefined {
-    return this.whenListed(listeners => {
-      const { host, port } = dialled;
-      const hostPort = formatAddress(host, port);
-      for (const name of [hostPort, host]) {
-        const target = { authority: '', name };
-        const named = listeners.named(listenerNameOf(target, this.bootstrap));
-        const arrival = named?.value && arrivalAt(named.value);
-        const isOwnPort = arrival ? [0, port].includes(arrival.port) : DEFAULT_PORTS.includes(port);
-        if (!named || (name === host && !isOwnPort)) continue;
-        return named.value ? destinationOf(target, arrival, dialled) : named.error;
-      }
-      // An address that was dialled may be one pod of many that its name stands for.
-      const known =
-        isIP(host) || dialled.address ? 'unclaimed' : listeners.findByDomain(host, port);
-      if (!known) return undefined;
-      if (typeof known === 'object') return this.arrive(known, hostPort, known.ip ?? '', dialled);
-      // The application's own lookup will give the error, or will lead nowhere near a sidecar.
-      if (addresses?.every(isLoopback)) return 'outside';
-      const claim = listeners.findByAddress(addresses, port);
-      if (claim === 'unclaimed') return listeners.unreadable ?? 'outside';
-      if (claim === 'unresolved') return claim;
-      const address = claim.ip ?? addresses?.find(each => !isLoopback(each)) ?? '';
-      const isOutside = !claim.ip && this.isOutside(claim, address, dialled);
-      if (isOutside !== false) return isOutside && 'outside';
-      return address
-        ? this.arrive(claim, formatAddress(address, port), address, dialled)
-        : 'unresolved';
-    });
-  }
-
-  private arrive(
-    { listener: { value, error }, ip }: Claim,
-    name: string,
-    address: string,
-    dialled: Dialled,
-  ): Destination | XdsError | undefined {
-    const arrival = value && arrivalAt(value, { address, port: dialled.port });
-    if (!arrival) return error;
-    const isOutside = (authority: string): boolean =>
-      passesThrough(chainFor(arrival, AS_HTTP), [authority], this.listeners) === true;
-    const mayBeOutside = !ip && isIP(dialled.host) && isOutside(dialled.host);
-    return destinationOf(
-      { authority: '', name },
-      arrival,
-      dialled,
-      mayBeOutside ? isOutside : undefined,
-    );
-  }
-
-  /** Whether the connection would be passed through, whatever its first bytes may be. */
-  private isOutside({ listener }: Claim, address: string, dialled: Dialled): boolean | undefined {
-    const { host, port, inspected } = dialled;
-    const arrival = listener.value && arrivalAt(listener.value, { address, port });
-    if (!arrival) return false;
-    // A bare address says nothing of the host or the server name that will follow.
-    const { chains, defaultChain } = arrival.socket;
-    const goesByName = [...chains, defaultChain].some(
-      each => each?.isHttp || each?.match?.serverNames.length,
-    );
-    if (isIP(host) && !inspected && goesByName) return false;
-    const asTls: Inspected = { ...UNINSPECTED, transportProtocol: 'tls', serverName: host };
-    const hosts = [host, address].flatMap(each => (each ? [each, formatAddress(each, port)] : []));
-    const verdicts = (inspected ? [inspected] : [UNINSPECTED, AS_HTTP, asTls]).map(bytes =>
-      passesThrough(chainFor(arrival, bytes), hosts, this.listeners),
-    );
-    return verdicts.includes(false) ? false : !verdicts.includes(undefined) || undefined;
   }
 
   /** Calls `look` after each change until it has an answer. An outage is waited out, until `signal` aborts. */
@@ -269,33 +184,4 @@ export class Redirection {
       })
     );
   }
-}
-
-/** `arrival` is unset for an API listener. */
-function destinationOf(
-  target: TargetName,
-  arrival: Arrival | undefined,
-  { inspected }: Dialled,
-  isOutside?: (authority: string) => boolean,
-): Destination {
-  const http: ConnectionRoute = { kind: 'http', dialled: target.name, isOutside };
-  if (!arrival) {
-    if (inspected?.transportProtocol === 'tls') return 'outside';
-    return {
-      inspection: FOR_API_LISTENER,
-      route: bytes => (bytes.transportProtocol === 'tls' ? { kind: 'outside' } : http),
-    };
-  }
-  const { socket, port } = arrival;
-  // Whoever wrote a PROXY header for this Listener was another proxy.
-  const filters = listenerFiltersFor(socket, port).filter(({ kind }) => kind !== 'proxy');
-  return {
-    inspection:
-      socket.inspection && filters.length > 0 ? { ...socket.inspection, filters } : undefined,
-    route(connection) {
-      const chain = chainFor(arrival, connection);
-      if (chain instanceof XdsError) throw chain;
-      return chain.isHttp ? http : { kind: 'tcp', target: { ...target, connection } };
-    },
-  };
 }

@@ -60,6 +60,8 @@ interface Held {
 
 /** All of a client's Listeners, by the outbound connections that they take. */
 export class OutboundListeners {
+  /** Whether a Listener has come that nothing asked for by name, so that the wildcard is honoured. */
+  hasSentUnasked = false;
   private readonly all: Subscription<Listener>;
   private readonly followers = new Set<() => void>();
   private readonly domains = new Map<number, Domains>();
@@ -67,6 +69,7 @@ export class OutboundListeners {
   /** The routes and clusters that have been read since the Listeners last changed, and before. */
   private held = new Map<string, Held>();
   private stale = new Map<string, Held>();
+  private hasLoaded = false;
   private isDue = false;
 
   constructor(
@@ -77,20 +80,29 @@ export class OutboundListeners {
       this.current = undefined;
       this.changed();
     };
-    this.all = resources.subscribe(ListenerType, WILDCARD, { changed, listed: changed });
+    const listed = (): void => {
+      this.hasSentUnasked ||= this.all.covered().some(({ isAsked }) => isAsked === false);
+      changed();
+    };
+    this.all = resources.subscribe(ListenerType, WILDCARD, { changed, listed });
+    if (this.isListed) listed();
   }
 
   /** Whether the control plane has said which Listeners there are. Until it has, `error` may say why. */
   get isListed(): boolean {
-    return this.all.answered === true;
+    return this.all.answered === true && !this.isLoading;
+  }
+
+  /** Whether the bootstrap's own Listeners have yet to be validated, which takes a moment. */
+  get isLoading(): boolean {
+    const isUnread = ({ name, value, error }: ResourceState<Listener>): boolean =>
+      name !== WILDCARD && !value && !error;
+    this.hasLoaded ||= !this.all.covered().some(isUnread);
+    return !this.hasLoaded;
   }
 
   get error(): XdsError | undefined {
     return this.all.error;
-  }
-
-  get isEmpty(): boolean {
-    return this.index.byName.size === 0;
   }
 
   get unreadable(): XdsError | undefined {

@@ -84,6 +84,7 @@ export class ListenerSearch implements Subscription<Listener> {
     const { place } = this;
     const listeners = this.named?.value ? undefined : place?.listeners();
     this.unfollow ??= listeners?.follow(this.changed);
+    if (listeners?.isLoading) return this.take(undefined);
     if (!place || !listeners?.isListed || listeners.named(this.asked)) return this.takeNamed();
     const { host, port } = place;
     let addresses = isIP(host) ? [host] : undefined;

@@ -12,6 +12,8 @@ export interface ResourceState<T> {
   readonly name: string;
   readonly value: T | undefined;
   readonly error: XdsError | undefined;
+  /** It is false if only a wildcard covers it. */
+  readonly isAsked?: boolean;
   /** The last bytes that failed validation, as Latin-1. */
   readonly rejected?: { readonly bytes: string } | undefined;
 }
@@ -96,6 +98,10 @@ export class Entry<T> implements ResourceState<T> {
 
   get error(): XdsError | undefined {
     return this.ownError ?? this.table.connectionError;
+  }
+
+  get isAsked(): boolean {
+    return this.subscriptions !== undefined;
   }
 
   /** A resource's bytes may hold a key. */
