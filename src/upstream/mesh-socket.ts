@@ -196,6 +196,7 @@ export class MeshSocket extends Socket {
   override _destroy(error: Error | null, done: Callback): void {
     const { receiver, writing, connecting } = this;
     this.receiver = this.waiting = this.writing = undefined;
+    this.isReading = false;
     Reflect.set(this, 'connecting', false);
     this.updateHold();
     receiver?.closed(this.isReset);
@@ -262,8 +263,8 @@ export class MeshSocket extends Socket {
   /** As Node's own, it keeps the process alive while it connects or writes, or is referenced and reads. */
   private updateHold(): void {
     const isBusy = this.connecting || this.writing !== undefined;
-    const holds = (isBusy || (this.isReading && !this.isUnreferenced)) && !this.destroyed;
-    if (holds === Boolean(this.holdsProcess)) return;
+    const holds = isBusy || (this.isReading === true && !this.isUnreferenced);
+    if (holds === Boolean(this.holdsProcess) || (holds && this.destroyed)) return;
     this.holdsProcess = holds;
     hold ??= setInterval(() => undefined, MAX_TIMEOUT_MS);
     if (holds && holders++ === 0) hold.ref();

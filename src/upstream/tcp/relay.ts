@@ -1,4 +1,6 @@
-// Carries bytes both ways between an application's socket and an endpoint's.
+// Carries bytes both ways between an application's socket and an endpoint's. The application's
+// stream has buffered them already, so they pass by the other's, whose cost would be as much again
+// as all the rest of ours.
 import type { Socket } from 'node:net';
 import { hasLostPeer, keepTcpAlive } from '../../security/tcp';
 import type { Clock } from '../../util/clock';
@@ -11,6 +13,8 @@ import type { Chunk, MeshSocket } from '../mesh-socket';
 const SEND_BUFFER_BYTES = 16 * 1024;
 /** How long those bytes may take to leave once the application's socket has gone. */
 const LINGER_MS = 1000;
+/** It is what a stream calls the encoding of bytes. */
+const BUFFER = 'buffer' as BufferEncoding;
 
 export class Relay {
   /** When bytes last went either way. */
@@ -19,42 +23,30 @@ export class Relay {
   /** It is set while the application waits for a write. */
   private written: (() => void) | undefined;
   private isPaused = false;
+  private isClosed = false;
 
   /** `upstream` must allow half-open connections. */
   constructor(
     private readonly socket: MeshSocket,
     private readonly upstream: Socket,
     private readonly clock: Clock,
-    failed: (error: Error) => void,
+    private readonly failed: (error: Error) => void,
   ) {
     this.activeAt = clock.now();
     this.isEncrypted = 'encrypted' in upstream;
     upstream.on('error', failed);
-    const ended = (): void => {
-      if (!upstream.writableEnded && hasLostPeer(upstream))
-        return failed(new Error('read ECONNRESET'));
-      socket.push(null);
-      // As Node does, so that the end is noticed though nobody reads.
-      socket.read(0);
-    };
-    // An endpoint may end its half while the handshake is being reported.
-    if (upstream.readableEnded) setImmediate(() => upstream.destroyed || ended());
-    else upstream.on('end', ended);
-    upstream.on('data', this.received);
+    // The application must first hear that it is connected.
+    process.nextTick(() => this.startReading());
   }
 
   write(chunks: readonly Chunk[], done: () => void): void {
-    const { upstream } = this;
-    const isCopied = this.isEncrypted && this.hasRoomFor(chunks);
-    if (chunks.length > 1) upstream.cork();
-    for (const { chunk, encoding } of chunks) {
-      const bytes = isCopied && typeof chunk !== 'string' ? Buffer.from(chunk) : chunk;
-      upstream.write(bytes, encoding, this.flushed);
-    }
-    if (chunks.length > 1) upstream.uncork();
-    if (upstream.errored) return;
-    if (isCopied || upstream.writableLength === 0) done();
-    else this.written = done;
+    const { upstream, flushed } = this;
+    if (this.isEncrypted) return this.encrypt(chunks, done);
+    this.written = done;
+    const [first] = chunks;
+    if (!first || chunks.length > 1) return upstream._writev?.([...chunks], flushed);
+    const { chunk, encoding } = first;
+    upstream._write(chunk, typeof chunk === 'string' ? encoding : BUFFER, flushed);
   }
 
   end(done: () => void): void {
@@ -64,47 +56,79 @@ export class Relay {
   resume(): void {
     if (!this.isPaused) return;
     this.isPaused = false;
-    this.upstream.resume();
+    this.upstream._read(0);
   }
 
   /** `ownsKeepalive` is set if the cluster says how to probe, which the application cannot change. */
   tune(ownsKeepalive: boolean): void {
-    const { noDelay, keepAliveMs } = this.socket.tuning ?? {};
+    const { noDelay, keepAliveMs: timeMs } = this.socket.tuning ?? {};
     if (noDelay !== undefined) this.upstream.setNoDelay(noDelay);
-    if (keepAliveMs && !ownsKeepalive)
-      keepTcpAlive(this.upstream, {
-        timeMs: keepAliveMs,
-        intervalMs: undefined,
-        probes: undefined,
-      });
+    if (!timeMs || ownsKeepalive) return;
+    keepTcpAlive(this.upstream, { timeMs, intervalMs: undefined, probes: undefined });
   }
 
   close(isReset: boolean): void {
-    const { upstream } = this;
-    upstream.off('data', this.received).removeAllListeners('end');
+    const { upstream, written } = this;
+    this.isClosed = true;
+    this.written = undefined;
     if (isReset) return reset(upstream);
-    if (this.written || upstream.writableLength === 0) return void upstream.destroy();
+    if (written || upstream.writableLength === 0) return void upstream.destroy();
     const timer = this.clock.after(LINGER_MS, () => reset(upstream));
     upstream.once('close', () => timer.cancel()).destroySoon();
   }
 
-  private hasRoomFor(chunks: readonly Chunk[]): boolean {
-    let length = this.upstream.writableLength;
-    for (const { chunk } of chunks) length += chunk.length;
-    return length <= SEND_BUFFER_BYTES;
+  /** An endpoint may have sent bytes, or ended its half, while its handshake was being reported. */
+  private startReading(): void {
+    const { upstream } = this;
+    const push = upstream.push.bind(upstream);
+    upstream.push = (chunk: Buffer | null) => (chunk ? this.received(chunk) : push(null));
+    const early = upstream.read() as Buffer | null;
+    if (early) this.received(early);
+    if (upstream.readableEnded) this.ended();
+    else upstream.on('end', () => this.ended());
   }
 
-  private readonly received = (chunk: Buffer): void => {
+  /** Gives false to stop reading. */
+  private received(chunk: Buffer): boolean {
     this.activeAt = this.clock.now();
-    if (this.socket.push(chunk)) return;
+    if (this.isClosed || this.socket.push(chunk)) return true;
     this.isPaused = true;
-    this.upstream.pause();
-  };
+    return false;
+  }
+
+  private ended(): void {
+    const { socket, upstream } = this;
+    if (this.isClosed) return;
+    if (!upstream.writableEnded && hasLostPeer(upstream)) {
+      const details = { code: 'ECONNRESET', syscall: 'read' };
+      return this.failed(Object.assign(new Error('read ECONNRESET'), details));
+    }
+    this.isPaused = false;
+    socket.push(null);
+    // As Node does, so that the end is noticed though nobody reads.
+    socket.read(0);
+  }
+
+  private encrypt(chunks: readonly Chunk[], done: () => void): void {
+    const { upstream } = this;
+    const length = chunks.reduce((sum, { chunk }) => sum + chunk.length, upstream.writableLength);
+    const hasRoom = length <= SEND_BUFFER_BYTES;
+    upstream.cork();
+    for (const { chunk, encoding } of chunks) {
+      const bytes = hasRoom && typeof chunk !== 'string' ? Buffer.from(chunk) : chunk;
+      upstream.write(bytes, encoding, this.flushed);
+    }
+    upstream.uncork();
+    if (hasRoom) done();
+    else this.written = done;
+  }
 
   private readonly flushed = (error?: Error | null): void => {
-    const { written } = this;
+    const { written, upstream } = this;
+    // As a stream does, this reports a failed write only after `write` has returned.
+    if (error) return void upstream.destroy(error);
     this.activeAt = this.clock.now();
-    if (!written || error || this.upstream.writableLength > 0) return;
+    if (!written || (this.isEncrypted && upstream.writableLength > 0)) return;
     this.written = undefined;
     written();
   };
