@@ -78,7 +78,7 @@ t.test("an address's policy applies although its profile has an endpoint", async
   const backends = { firstAvailable: { backends: [{ backend: { forward } }] } };
   const setFilters = filters =>
     linkerd.outbound.set(
-      'address',
+      TARGET,
       L.outboundPolicy(TARGET, { routes: [{ rules: [{ backends, filters }] }] }),
     );
   setProfile({ endpoint: blue.endpoint });
@@ -88,7 +88,7 @@ t.test("an address's policy applies although its profile has an endpoint", async
   setFilters([]);
   await grpc.untilAnswers('blue');
   t.match(blue.calls, [{ secure: true }], 'and a meshed pod is still called over TLS');
-  linkerd.outbound.set('address', { protocol: { tls: {} } });
+  linkerd.outbound.set(TARGET, { protocol: { tls: {} } });
   await t.resolves(
     grpc.untilFails(/protocol\.tls/),
     'TLSRoutes do not leave the last policy in force',

@@ -11,7 +11,7 @@ const { observe } = require('./linkerd/tap');
 const wire = require('./linkerd/wire');
 const { scratch } = require('./scratch');
 
-const { add, identityOf, outboundPolicy, profile, remove, toEndpoint } = messages;
+const { add, identityOf, ipText, outboundPolicy, profile, remove, toEndpoint } = messages;
 const NOT_FOUND = 5;
 const TAP_IDENTITY = identityOf('tap', 'linkerd-viz');
 const CONTROLLER_NAMES = {
@@ -20,32 +20,38 @@ const CONTROLLER_NAMES = {
   policy: identityOf('linkerd-destination', 'linkerd'),
 };
 
+const hostOf = path => path.replace(/:\d+$/, '');
+const isAddress = path => /^(\d+\.\d|\[)/.test(path);
+
 class Linkerd {
   root = createAuthority({ commonName: 'root.linkerd.cluster.local' });
   authority = this.root.intermediate({ commonName: 'identity.linkerd.cluster.local' });
   trustAnchors = this.root.cert;
   issuer = new Issuer(this.authority);
-  /** `Get`, by path. An unknown one is NOT_FOUND. */
+  /** `Get`, by path. An unknown one is NOT_FOUND, unless its Service has another port. */
   destination = new Topic({
     request: 'destination.GetDestination',
     response: 'destination.Update',
     keyOf: ({ path }) => path,
-    otherwise: path => ({ code: NOT_FOUND, details: `service ${path} not found` }),
+    otherwise: path =>
+      [...this.#endpoints.keys()].some(known => hostOf(known) === hostOf(path))
+        ? {}
+        : { code: NOT_FOUND, details: `service ${path} not found` },
   });
   /** `GetProfile`, by path. An unknown one has the default profile. */
   profiles = new Topic({
     request: 'destination.GetDestination',
     response: 'destination.DestinationProfile',
     keyOf: ({ path }) => path,
-    otherwise: path => ({ messages: [profile({ fullyQualifiedName: path.split(':')[0] })] }),
+    otherwise: path => ({ messages: [profile({ fullyQualifiedName: hostOf(path) })] }),
   });
-  /** `Watch`, by authority. An unknown one has the default policy, and an address is NOT_FOUND. */
+  /** `Watch`, by authority or `ip:port`. An unknown name has the default policy, and an address none. */
   outbound = new Topic({
     request: 'outbound.TrafficSpec',
     response: 'outbound.OutboundPolicy',
-    keyOf: ({ authority }) => authority ?? 'address',
+    keyOf: ({ authority, addr }) => authority ?? `${ipText(addr.ip)}:${addr.port}`,
     otherwise: key =>
-      key === 'address' ? { code: NOT_FOUND } : { messages: [outboundPolicy(key)] },
+      isAddress(key) ? { code: NOT_FOUND } : { messages: [outboundPolicy(key)] },
   });
   /** `WatchPort`, by port. An unknown one is silent. */
   inbound = new Topic({
@@ -125,6 +131,12 @@ class Linkerd {
     this.destination.prepare(path, ...(after.length ? [add(after)] : []));
     if (added.length) this.destination.push(path, add(added));
     if (removed.length) this.destination.push(path, remove(removed));
+  }
+
+  /** Gives a Service's port a cluster IP, `address`, which then has its profile and policy. */
+  setClusterIp(address, path, policy = outboundPolicy(path)) {
+    this.profiles.set(address, profile({ fullyQualifiedName: hostOf(path) }));
+    this.outbound.set(address, policy);
   }
 
   /** `mode` is 'transport-header' (the default), 'opaque', 'transparent' or 'unmeshed'. */

@@ -35,12 +35,14 @@ class MeshedBackend {
   refusals = [];
   /** `(request, response, call) => void` replaces the usual answer. The body is read already. */
   handler;
+  /** `socket => void` makes it a TCP server. `calls` then has an entry for each connection. */
+  tcp;
   application;
   inbound;
   #mode;
 
-  constructor(name, { identity, credentials, host, mode = 'transport-header', handler }) {
-    Object.assign(this, { name, identity, handler });
+  constructor(name, { identity, credentials, host, mode = 'transport-header', handler, tcp }) {
+    Object.assign(this, { name, identity, handler, tcp });
     this.#mode = mode;
     for (const via of ['application', 'inbound']) {
       const options = {
@@ -103,6 +105,7 @@ class MeshedBackend {
   }
 
   async #accept(socket, via, secure) {
+    if (this.#mode === 'unmeshed' && this.tcp) return this.#serve(socket, { via, secure: false });
     const [first] = await peek(socket, 1);
     if (first === TLS_HANDSHAKE) secure.emit('connection', socket);
     else if (via === 'inbound') throw new Error('plaintext on the inbound port');
@@ -123,6 +126,10 @@ class MeshedBackend {
   }
 
   async #serve(socket, peer) {
+    if (this.tcp) {
+      this.calls.push(peer);
+      return this.tcp(socket);
+    }
     const protocol =
       peer.header?.protocol ?? (String(await peek(socket, 3)) === 'PRI' ? 'http2' : 'http1');
     const server = (protocol === 'http2' ? http2 : http).createServer((request, response) => {

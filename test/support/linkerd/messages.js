@@ -16,6 +16,12 @@ function ip(address) {
   return { ipv6: { first, last } };
 }
 
+function ipText({ ipv4, ipv6 }) {
+  if (!ipv6) return [24, 16, 8, 0].map(shift => (ipv4 >>> shift) & 255).join('.');
+  const hex = ((BigInt(ipv6.first ?? 0) << 64n) | BigInt(ipv6.last ?? 0)).toString(16);
+  return new URL(`http://[${hex.padStart(32, '0').replace(/.{4}(?!$)/g, '$&:')}]`).hostname;
+}
+
 const tcpAddress = ({ host = '127.0.0.1', port }) => ({ ip: ip(host), port });
 
 function cidr(text) {
@@ -92,6 +98,37 @@ function outboundPolicy(path, { routes, grpcRoutes, failureAccrual } = {}) {
   return { metadata, protocol: { detect } };
 }
 
+/** An OutboundPolicy for an opaque port. `rule` has `backends`, and may have `filters`. */
+const opaquePolicy = rule => ({
+  protocol: { opaque: { routes: [{ metadata: byDefault('opaq'), rules: [rule] }] } },
+});
+
+/** An OutboundPolicy of TLSRoutes, from rules by server name. `*` alone matches every name. */
+function tlsPolicy(rules) {
+  const sniOf = name =>
+    name.startsWith('*.')
+      ? { suffix: { reverseLabels: name.split('.').slice(1).reverse() } }
+      : { exact: name };
+  const routes = Object.entries(rules).map(([name, rule]) => ({
+    metadata: resource('TLSRoute', name),
+    snis: name === '*' ? [] : [sniOf(name)],
+    rules: [rule],
+  }));
+  return { protocol: { tls: { routes } } };
+}
+
+/** What an address outside the cluster has. With `deny`, an EgressNetwork forbids it. */
+function egressPolicy({ host, port }, { deny = false, ...httpRule } = {}) {
+  const backend = { forward: endpoint({ host, port }) };
+  const routes = rule => ({
+    routes: [{ rules: [{ backends: { firstAvailable: { backends: [{ backend }] } }, ...rule }] }],
+  });
+  const failureInjector = { status: 403, message: 'traffic not allowed' };
+  const http = routes({ filters: deny ? [{ failureInjector }] : [], ...httpRule });
+  const opaque = routes({ filters: deny ? [{ forbidden: {} }] : [] });
+  return { protocol: { detect: { timeout: duration(10_000), http1: http, http2: http, opaque } } };
+}
+
 /** An Authz. It needs no TLS unless given `identities` or `suffixes`; the suffix '' is anyone's. */
 function authz({
   name = 'allow',
@@ -138,15 +175,19 @@ module.exports = {
   byDefault,
   cidr,
   duration,
+  egressPolicy,
   endpoint,
   headers,
   identityOf,
   ip,
+  ipText,
+  opaquePolicy,
   outboundPolicy,
   profile,
   remove,
   resource,
   server,
   tcpAddress,
+  tlsPolicy,
   toEndpoint,
 };
