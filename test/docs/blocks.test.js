@@ -71,6 +71,9 @@ async function startWorld(t) {
     const pod = await linkerd.startBackend(name);
     linkerd.setEndpoints(`${name}.shop.svc.cluster.local:8080`, [pod]);
   }
+  const redis = 'redis.shop.svc.cluster.local:6379';
+  const tcp = socket => socket.on('data', () => socket.write('+PONG\r\n'));
+  linkerd.setEndpoints(redis, [await linkerd.startBackend('redis', { mode: 'opaque', tcp })]);
   const bootstrap = JSON.stringify(controlPlane.bootstrap());
   return { xds, env: { GRPC_XDS_BOOTSTRAP_CONFIG: bootstrap, ...linkerd.env() } };
 }

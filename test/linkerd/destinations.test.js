@@ -50,19 +50,22 @@ t.test('a short name that DNS does not know is completed as a resolver would', a
   );
 });
 
-t.test("a meshed pod is called over mutual TLS by its address or its StatefulSet's name", async t => {
-  const { linkerd, hear, lookups, startTcp } = await startDialling(t);
-  const pod = await startTcp('db-0');
-  const name = `db-0.db.shop.svc.cluster.local:${pod.port}`;
-  linkerd.setEndpoints(name, [pod]);
-  linkerd.outbound.refuse(name, status.NOT_FOUND);
-  for (const target of [addressOf(pod), name]) {
-    linkerd.profiles.set(target, L.profile({ endpoint: pod.endpoint, opaqueProtocol: true }));
-    t.equal(await hear(target), 'db-0');
-  }
-  t.match(pod.calls, [{ secure: true }, { secure: true }]);
-  t.same([pod.application.connections, lookups], [0, []]);
-});
+t.test(
+  "a meshed pod is called over mutual TLS by its address or its StatefulSet's name",
+  async t => {
+    const { linkerd, hear, lookups, startTcp } = await startDialling(t);
+    const pod = await startTcp('db-0');
+    const name = `db-0.db.shop.svc.cluster.local:${pod.port}`;
+    linkerd.setEndpoints(name, [pod]);
+    linkerd.outbound.refuse(name, status.NOT_FOUND);
+    for (const target of [addressOf(pod), name]) {
+      linkerd.profiles.set(target, L.profile({ endpoint: pod.endpoint, opaqueProtocol: true }));
+      t.equal(await hear(target), 'db-0');
+    }
+    t.match(pod.calls, [{ secure: true }, { secure: true }]);
+    t.same([pod.application.connections, lookups], [0, []]);
+  },
+);
 
 t.test('a full name that only DNS can follow goes by its address', async t => {
   const dialling = await startDialling(t);
@@ -99,14 +102,17 @@ t.test('loopback is not discovered, and needs no controller', async t => {
   t.same([await hear(`${host}:${port}`), await hear(`local.test:${port}`)], ['local', 'local']);
 });
 
-t.test("only the policy controller is asked about an address outside the cluster's networks", async t => {
-  const variables = { DESTINATION_PROFILE_NETWORKS: '127.0.9.0/24' };
-  const { linkerd, client, startTcp } = await startDialling(t, { variables });
-  const server = await startTcp('host', { mode: 'unmeshed' });
-  linkerd.outbound.set(addressOf(server), L.egressPolicy(server));
-  await client.ready(addressOf(server));
-  t.same([linkerd.outbound.requests.length, linkerd.profiles.requests.length], [1, 0]);
-});
+t.test(
+  "only the policy controller is asked about an address outside the cluster's networks",
+  async t => {
+    const variables = { DESTINATION_PROFILE_NETWORKS: '127.0.9.0/24' };
+    const { linkerd, client, startTcp } = await startDialling(t, { variables });
+    const server = await startTcp('host', { mode: 'unmeshed' });
+    linkerd.outbound.set(addressOf(server), L.egressPolicy(server));
+    await client.ready(addressOf(server));
+    t.same([linkerd.outbound.requests.length, linkerd.profiles.requests.length], [1, 0]);
+  },
+);
 
 t.test("an EgressNetwork's policy applies to an outside host, from when it changes", async t => {
   const dialling = await startDialling(t);
@@ -146,17 +152,20 @@ t.test('a name is not left to Node if any of its addresses is forbidden', async 
 });
 
 for (const kind of ['destination', 'policy']) {
-  t.test(`while the ${kind} controller is down, a new address waits and is not dialled`, async t => {
-    const dialling = await startDialling(t);
-    const { linkerd, client, hear } = dialling;
-    const server = await startUnmeshed(dialling, 'pod');
-    await linkerd.ports[kind].stop();
-    const heard = hear(addressOf(server));
-    await until(() => client.dump().servers.some(({ state }) => state === 'waiting'));
-    t.equal(server.connections, 0);
-    await linkerd.ports[kind].start();
-    t.equal(await heard, 'pod');
-  });
+  t.test(
+    `while the ${kind} controller is down, a new address waits and is not dialled`,
+    async t => {
+      const dialling = await startDialling(t);
+      const { linkerd, client, hear } = dialling;
+      const server = await startUnmeshed(dialling, 'pod');
+      await linkerd.ports[kind].stop();
+      const heard = hear(addressOf(server));
+      await until(() => client.dump().servers.some(({ state }) => state === 'waiting'));
+      t.equal(server.connections, 0);
+      await linkerd.ports[kind].start();
+      t.equal(await heard, 'pod');
+    },
+  );
 }
 
 t.test("an unmeshed pod's address is not trusted once the controller is lost", async t => {
@@ -208,7 +217,10 @@ t.test('a scan keeps a bounded number of streams, and none once it is idle', asy
   const { port } = await startTcp('one', { mode: 'unmeshed' });
   const hosts = Array.from({ length: 800 }, (_, i) => `127.1.${i >> 8}.${i & 255}`);
   for (const host of hosts) {
-    linkerd.profiles.prepare(`${host}:${port}`, L.profile({ endpoint: L.endpoint({ host, port }) }));
+    linkerd.profiles.prepare(
+      `${host}:${port}`,
+      L.profile({ endpoint: L.endpoint({ host, port }) }),
+    );
   }
   let most = 0;
   const errors = await Promise.all(

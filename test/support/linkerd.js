@@ -50,8 +50,7 @@ class Linkerd {
     request: 'outbound.TrafficSpec',
     response: 'outbound.OutboundPolicy',
     keyOf: ({ authority, addr }) => authority ?? `${ipText(addr.ip)}:${addr.port}`,
-    otherwise: key =>
-      isAddress(key) ? { code: NOT_FOUND } : { messages: [outboundPolicy(key)] },
+    otherwise: key => (isAddress(key) ? { code: NOT_FOUND } : { messages: [outboundPolicy(key)] }),
   });
   /** `WatchPort`, by port. An unknown one is silent. */
   inbound = new Topic({

@@ -38,15 +38,15 @@ const APPLICATIONS = {
 async function startGoMesh(t) {
   const go = new GoTool('mesh', [], {}, 'linkerd');
   t.teardown(() => go.close());
-  const seen = { request: [], call: [], refusal: [], tap: [], 'tap-end': [] };
+  const seen = { request: [], call: [], connection: [], refusal: [], tap: [], 'tap-end': [] };
   for (const name of Object.keys(seen)) go.on(name, event => seen[name].push(event));
   const { ports, trustAnchors } = await go.send('controllers', L.CONTROLLER_NAMES);
   const file = scratch(t);
   const set = (topic, key, message) =>
     go.send('set', { topic, key: String(key), message: toProtoJson(message) });
 
-  /** A Node pod, set up by variables alone. */
-  async function startPod(account, { token = `token of ${L.identityOf(account)}` } = {}) {
+  /** A pod's variables. `more` adds others, named without their prefix. */
+  function envOf(account, { token = `token of ${L.identityOf(account)}`, ...more } = {}) {
     const identity = L.identityOf(account);
     const variables = {
       DESTINATION_CONTEXT: JSON.stringify({ ns: 'shop', nodeName: 'node-1', pod: `${account}-1` }),
@@ -58,13 +58,20 @@ async function startGoMesh(t) {
       INBOUND_DEFAULT_POLICY: 'deny',
       CONTROL_LISTEN_ADDR: '127.0.0.1:0',
       TAP_SVC_NAME: L.TAP_IDENTITY,
+      ...more,
     };
     for (const [controller, name] of Object.entries(L.CONTROLLER_NAMES)) {
       variables[`${controller.toUpperCase()}_SVC_ADDR`] = `127.0.0.1:${ports[controller]}`;
       variables[`${controller.toUpperCase()}_SVC_NAME`] = name;
     }
     const entries = Object.entries(variables).map(([name, v]) => [`LINKERD2_PROXY_${name}`, v]);
-    const client = new LinkerdClient({ env: Object.fromEntries(entries), logger: { warn() {} } });
+    return Object.fromEntries(entries);
+  }
+
+  /** A Node pod, set up by variables alone. */
+  async function startPod(account, settings) {
+    const identity = L.identityOf(account);
+    const client = new LinkerdClient({ env: envOf(account, settings), logger: { warn() {} } });
     const dispatcher = new MeshDispatcher({ client });
     t.teardown(() => Promise.all([dispatcher.destroy(), client.close()]));
     return {
@@ -96,15 +103,20 @@ async function startGoMesh(t) {
   return {
     seen,
     set,
+    envOf,
     startPod,
     call: args => go.send('call', { authority: 'orders.shop', path: DEFAULT_PATH, ...args }),
     async startBackend(name, identity = L.identityOf('orders')) {
       return { identity, ...(await go.send('backend', { name, identity })) };
     },
-    /** A Service with its default profile and policy. */
-    async addService(path, pods) {
+    /** Meshes a TCP server that listens on loopback. */
+    async addSidecar(port, identity = L.identityOf('redis')) {
+      return { identity, ...(await go.send('sidecar', { port, identity })) };
+    },
+    /** A Service with its default profile, and by default its default policy. */
+    async addService(path, pods, policy = L.outboundPolicy(path)) {
       await set('profiles', path, L.profile({ fullyQualifiedName: path.split(':')[0] }));
-      await set('outbound', path, L.outboundPolicy(path));
+      await set('outbound', path, policy);
       await set('destination', path, L.add(pods));
     },
   };

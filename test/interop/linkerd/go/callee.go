@@ -109,11 +109,10 @@ func (ca *authority) startBackend(args struct{ Name, Identity string }) (any, er
 		}
 	})
 
-	config, err := ca.tlsConfig(args.Identity)
+	config, err := ca.inboundConfig(args.Identity)
 	if err != nil {
 		return nil, err
 	}
-	config.ClientAuth = tls.RequireAndVerifyClientCert
 	application, port, err := listen()
 	if err != nil {
 		return nil, err
@@ -127,4 +126,50 @@ func (ca *authority) startBackend(args struct{ Name, Identity string }) (any, er
 	go server.Serve(inboundListener{application, config, 0})
 	go server.Serve(inboundListener{direct, withALPN, port})
 	return object{"port": port, "inboundPort": inboundPort}, nil
+}
+
+func (ca *authority) inboundConfig(identity string) (*tls.Config, error) {
+	config, err := ca.tlsConfig(identity)
+	if err == nil {
+		config.ClientAuth = tls.RequireAndVerifyClientCert
+	}
+	return config, err
+}
+
+// startSidecar puts an inbound port in front of a TCP server that the test runs on loopback.
+func (ca *authority) startSidecar(args struct {
+	Identity string
+	Port     int
+}) (any, error) {
+	config, err := ca.inboundConfig(args.Identity)
+	if err != nil {
+		return nil, err
+	}
+	config.NextProtos = []string{transportALPN}
+	direct, inboundPort, err := listen()
+	if err != nil {
+		return nil, err
+	}
+	listener := inboundListener{direct, config, args.Port}
+	go func() {
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			go relay(conn.(admitted), args.Port)
+		}
+	}()
+	return object{"port": args.Port, "inboundPort": inboundPort}, nil
+}
+
+func relay(conn admitted, port int) {
+	defer conn.Close()
+	emit(object{"event": "connection", "clientId": clientID(conn.state), "header": conn.header})
+	server, err := net.DialTCP("tcp", nil, &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: port})
+	if err != nil {
+		return
+	}
+	defer server.Close()
+	go func() {
+		io.Copy(server, conn)
+		server.CloseWrite()
+	}()
+	io.Copy(conn, server)
 }

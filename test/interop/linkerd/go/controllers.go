@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"crypto/tls"
+	"encoding/binary"
 	"encoding/json"
 	"encoding/pem"
 	"fmt"
@@ -119,7 +120,12 @@ type outboundServer struct {
 }
 
 func (s outboundServer) Watch(request *outbound.TrafficSpec, stream outbound.OutboundPolicies_WatchServer) error {
-	return s.serve(subject{"outbound", request.GetAuthority()}, request, stream)
+	key := request.GetAuthority()
+	if addr := request.GetAddr(); addr != nil {
+		ip := net.IP(binary.BigEndian.AppendUint32(nil, addr.GetIp().GetIpv4()))
+		key = fmt.Sprintf("%s:%d", ip, addr.GetPort())
+	}
+	return s.serve(subject{"outbound", key}, request, stream)
 }
 
 type inboundServer struct {

@@ -32,6 +32,7 @@ func runMesh([]string) error {
 		"controllers": command(controllers.start),
 		"set":         command(controllers.set),
 		"backend":     command(ca.startBackend),
+		"sidecar":     command(ca.startSidecar),
 		"call":        command(ca.call),
 		"tap":         command(ca.observe),
 	})
