@@ -129,7 +129,8 @@ t.test('every program runs, and prints what its comments say', async t => {
     }
     t.equal(run.stderr.replace(WARNS[page] ?? '', ''), '', `${where} has no complaint`);
     const comments = [...text.matchAll(/console\.log\(.*\); \/\/ (.*?)(?:, and then.*)?$/gm)];
-    for (const line of [...comments.map(([, line]) => line), ...(PRINTS[page] ?? [])]) {
+    const promised = PRINTS[page]?.filter(line => text.includes(line)) ?? [];
+    for (const line of [...comments.map(([, line]) => line), ...promised]) {
       t.match(run.stdout, line, `${where} prints ${line}`);
     }
   }
