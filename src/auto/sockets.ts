@@ -83,6 +83,7 @@ function toDialled(
   const included = isIncluded && hosts.find(host => isIncluded(host, port));
   if (isIncluded && !included) return undefined;
   const hostPort = included && formatAddress(included, port).replace(/:80$/, '');
+  let hasExcluded = false;
   return {
     host: name ?? given,
     port,
@@ -90,8 +91,10 @@ function toDialled(
     target: hostPort ? mesh().provider.targetOfHost(hostPort) : undefined,
     async resolve() {
       const addresses = (await lookup.find()).map(({ address }) => canonicalHost(address));
-      return addresses.some(address => isExcluded(address, port)) ? [] : addresses;
+      hasExcluded = addresses.some(address => isExcluded(address, port));
+      return hasExcluded ? [] : addresses;
     },
+    isExcluded: () => hasExcluded,
   };
 }
 

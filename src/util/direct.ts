@@ -19,7 +19,7 @@ export function exemptAddress(address: string): void {
 
 /** For a name that a library looks up for us, whose failure must not wait for the mesh's word. */
 export function exemptLookup(host: string): void {
-  exemptLookups.add(host.toLowerCase());
+  exemptLookups.add(host.toLowerCase().replace(/\.$/, ''));
 }
 
 export function isExemptLookup(host: string): boolean {

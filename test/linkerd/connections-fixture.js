@@ -1,6 +1,8 @@
 'use strict';
 
+const dns = require('node:dns');
 const { once } = require('node:events');
+const { isIP } = require('node:net');
 const { connect } = require('xds-mesh');
 const L = require('../support/linkerd');
 const { startClient } = require('./client-fixture');
@@ -21,16 +23,19 @@ async function startDialling(t, { variables, ...options } = {}) {
   const records = {};
   const lookups = [];
 
-  function lookup(host, { all }, done) {
+  async function lookup(host) {
+    if (isIP(host)) return [{ address: host, family: isIP(host) }];
     lookups.push(host);
-    const found = (records[host] ?? []).map(address => ({ address, family: 4 }));
-    const error = Object.assign(new Error(`getaddrinfo ENOTFOUND ${host}`), { code: 'ENOTFOUND' });
-    if (found.length === 0) process.nextTick(done, error);
-    else process.nextTick(done, null, all ? found : found[0].address, 4);
+    if (records[host]) return records[host].map(address => ({ address, family: 4 }));
+    throw Object.assign(new Error(`getaddrinfo ENOTFOUND ${host}`), { code: 'ENOTFOUND' });
   }
+  t.capture(dns.promises, 'lookup', lookup);
+  t.capture(dns, 'lookup', (host, { all }, done) => {
+    lookup(host).then(found => done(null, all ? found : found[0].address, 4), done);
+  });
 
   function dial(target) {
-    const socket = connect(target, { client, lookup });
+    const socket = connect(target, { client });
     t.teardown(() => void socket.destroy());
     return socket;
   }

@@ -181,5 +181,7 @@ t.test('the dump and explain show where a connection goes', async t => {
   const { targets, clusters } = client.dump();
   t.match(targets, [{ listener: `${REDIS} (TCP)` }]);
   t.match(clusters, [{ name: `${REDIS} (TCP)` }]);
-  t.match(await client.explain(REDIS), { ok: true });
+  const { broken, routes } = await client.explain(REDIS);
+  t.equal(broken, undefined);
+  t.match(routes, [{ name: 'opaq', action: `to "${REDIS}"` }]);
 });

@@ -42,7 +42,7 @@ t.test('a short name that DNS does not know is completed as a resolver would', a
   for (const host of ['redis', 'redis.shop', 'redis.shop.svc']) {
     t.equal(await hear(`${host}:6379`), 'redis', host);
   }
-  t.equal((await failure('nothing.test:6379')).code, 'ENOTFOUND');
+  t.equal((await failure('nothing.test:6379')).cause.code, 'DNS_FAILED');
   t.same(
     linkerd.outbound.requests.map(({ authority }) => authority),
     [REDIS],
@@ -84,7 +84,7 @@ t.test('a full name that only DNS can follow goes by its address', async t => {
   t.same(warnings, []);
 });
 
-t.test('an address that a sidecar would forward untouched is left to Node', async t => {
+t.test('an address that a sidecar would forward untouched is connected to directly', async t => {
   const dialling = await startDialling(t);
   const { linkerd, client, hear } = dialling;
   const [pod, host] = [await startUnmeshed(dialling, 'pod'), await startUnmeshed(dialling, 'host')];
@@ -139,7 +139,7 @@ t.test('an outside host is carried if its policy has a timeout', async t => {
   t.ok(isCarried(client));
 });
 
-t.test('a name is not left to Node if any of its addresses is forbidden', async t => {
+t.test('a name is never connected to an address that is forbidden', async t => {
   const dialling = await startDialling(t);
   const { linkerd, failure, records, startTcp } = dialling;
   const denied = await startTcp('denied', { mode: 'unmeshed', host: '127.0.0.2' });

@@ -1,18 +1,18 @@
 // Finds what a sidecar would do with a connection. A sidecar sees only the address that was dialled.
 // We may also have a name, and a Service's full name saves the look-up.
 import { setMaxListeners } from 'node:events';
-import { isIP, isIPv4 } from 'node:net';
+import { isIP } from 'node:net';
+import { formatAddress, isLoopback, parseHostPort } from '../../resources/address';
 import type { Destination, Dialled } from '../../resources/model/destination';
-import { addressBits } from '../../routing/address-bits';
 import { XdsError } from '../../util/errors';
-import { canonicalName, formatHostPort, parseHostPort, within } from '../addresses';
+import { quote } from '../../util/text';
+import { canonicalName, within } from '../addresses';
 import type { LinkerdConfig } from '../config';
 import type { LinkerdContext } from '../context';
 import type { Discovery } from '../destination';
 import { type Found, Watches } from './watches';
 
-/** No pod's redirection takes these. Linux connects to loopback in place of the last two. */
-const isLoopback = within(['127.0.0.0/8', '::1/128', '0.0.0.0/32', '::/128']);
+const UNTOUCHED: Destination = { inspection: undefined, route: () => ({ kind: 'outside' }) };
 /** A name with more addresses than this is carried to its first, and the others are not watched. */
 const MAX_ADDRESSES = 32;
 /** A Service's name, or that of one of its pods, up to the cluster's domain. */
@@ -38,11 +38,16 @@ export class Destinations {
   }
 
   find(dialled: Dialled, signal: AbortSignal): Destination | Promise<Destination> {
-    const { host, port, address = host } = dialled;
-    const known = this.watches.peek(formatHostPort({ host: address, port }));
-    if (known && !(known instanceof XdsError)) return known.isOutside ? 'outside' : known;
-    if (!isIP(address)) return this.byName(dialled, signal);
-    return this.isLocal(address) ? 'outside' : this.byAddresses([address], port, signal);
+    const { target, address } = dialled;
+    // A target may have no port, or be no host at all.
+    const { host, port } = (target && parseHostPort(canonicalName(target))) ?? dialled;
+    const known = this.watches.peek(nameOf(address ?? host, port));
+    if (known && !(known instanceof XdsError)) {
+      return known.isOutside ? outside(dialled, known) : known;
+    }
+    const asked = { ...dialled, host, port };
+    if (!isIP(address ?? host)) return this.byName(asked, signal);
+    return this.byAddresses([address ?? host], asked, signal);
   }
 
   async knows(host: string, signal: AbortSignal): Promise<boolean> {
@@ -58,11 +63,13 @@ export class Destinations {
     if (named && !(named instanceof XdsError)) return named;
     // An ExternalName Service is known only to DNS, and so are some names of a headless one.
     const addresses = await dialled.resolve();
-    if (addresses.length > 0) return this.byAddresses(addresses, port, signal);
-    if (named) throw named;
-    const completed = await this.search(host, port, signal);
+    if (addresses.length > 0) return this.byAddresses(addresses, dialled, signal);
+    if (dialled.isExcluded?.()) return 'outside';
+    const completed = named ?? (await this.search(host, port, signal));
+    if (completed && !(completed instanceof XdsError)) return completed;
     // With no address to connect to, the application meets the failure of its own look-up.
-    return !completed || completed instanceof XdsError ? 'outside' : completed;
+    if (!dialled.target) return 'outside';
+    throw named ?? new XdsError('DNS_FAILED', `${quote(host)} is no Service, and has no address`);
   }
 
   /** Gives the Service that a name stands for, or why the last that it might stand for is none. */
@@ -86,46 +93,54 @@ export class Destinations {
    */
   private async byAddresses(
     addresses: readonly string[],
-    port: number,
+    dialled: Dialled,
     signal: AbortSignal,
   ): Promise<Destination> {
     const remote = addresses.filter(address => !this.isLocal(address));
+    if (remote.length === 0) return outside(dialled, UNTOUCHED);
     const asked = remote.slice(0, remote.length > MAX_ADDRESSES ? 1 : undefined);
     if (asked.length > 1) setMaxListeners(2 * MAX_ADDRESSES, signal);
     const answers = await Promise.all(
       asked.map(address =>
-        this.watches.answer(nameOf(address, port), signal).catch((error: XdsError) => error),
+        this.watches
+          .answer(nameOf(address, dialled.port), signal)
+          .catch((error: XdsError) => error),
       ),
     );
-    const [first] = answers;
+    const first = answers[0] as Found | XdsError;
     if (first instanceof XdsError) throw first;
-    const outside = answers.filter(found => !(found instanceof XdsError) && found.isOutside);
-    return !first || outside.length === remote.length ? 'outside' : first;
+    const isOutside = answers.every(found => !(found instanceof XdsError) && found.isOutside);
+    return isOutside && asked.length === remote.length ? outside(dialled, first) : first;
   }
 
   private isServiceName(host: string): boolean {
     return host.endsWith(this.domain) && SERVICE.test(host.slice(0, -this.domain.length));
   }
 
-  /** A cluster's own networks come first, since one on a single machine may be on loopback. */
+  /** No sidecar sees loopback. A cluster's own networks come first, since one on a single machine may be on loopback. */
   private isLocal(address: string): boolean {
     return isLoopback(address) && !this.isInCluster(address);
   }
 }
 
-/** The controllers know an IPv4 address only as such, and no address has a zone. */
-function nameOf(address: string, port: number): string {
-  if (isIPv4(address)) return `${address}:${port}`;
-  const bits = addressBits(address);
-  const octets = bits.startsWith('v4') ? bits.slice(2).match(/.{8}/g) : null;
-  const host = octets?.map(octet => parseInt(octet, 2)).join('.') ?? address.replace(/%.*/s, '');
-  return canonicalName({ authority: '', name: formatHostPort({ host, port }) });
+/**
+ * A caller that has asked for the mesh has no other way to connect. Its name is `carried` to the
+ * address that was judged, since another look-up might give another.
+ */
+function outside({ host, target }: Dialled, carried: Destination): Destination {
+  if (!target) return 'outside';
+  return isIP(host) ? UNTOUCHED : carried;
+}
+
+/** To the controllers, no address has a zone. */
+function nameOf(host: string, port: number): string {
+  return formatAddress(host.replace(/%.*/s, ''), port);
 }
 
 /** The destination controller is a Service too. If the guess is wrong, names only go by DNS. */
 function clusterDomainOf({ controllers }: LinkerdConfig): string {
   const { host = '' } = parseHostPort(controllers.destination?.address ?? '') ?? {};
-  return /\.svc\.(.+?)\.?$/.exec(host.toLowerCase())?.[1] ?? 'cluster.local';
+  return /\.svc\.(.+)$/.exec(host)?.[1] ?? 'cluster.local';
 }
 
 function namespaceOf({ contextToken }: LinkerdConfig): string | undefined {

@@ -13,8 +13,9 @@ import type { Feed } from '../destination/feed';
 import type { Service } from '../destination/service';
 import { passesThrough } from '../routes';
 
+type Handling = Exclude<Destination, 'outside'>;
 /** How the mesh carries a destination's connections, which it need not if `isOutside`. */
-export type Found = Exclude<Destination, 'outside'> & { readonly isOutside: boolean };
+export type Found = Handling & { readonly isOutside: boolean };
 
 /** The limit of those that are kept, and also of those that are waited for at once. */
 const MAX_WATCHES = 256;
@@ -200,6 +201,8 @@ class Watch {
     const isOutside = !isName && isUntouched(service);
     // Unless a policy says where the address is, it may have gone to a meshed pod since we last heard.
     if (isOutside && !policy && profileFeed?.error) return void (this.problem = profileFeed.error);
+    // Nothing of such a connection is read, so its server may speak first.
+    if (isOutside) return { ...always(tcpRoute(name, '')), isOutside };
     return { ...handlingOf(service, this.context.config.outbound.detectTimeoutMs), isOutside };
   }
 }
@@ -219,10 +222,7 @@ function isUntouched(service: Service): boolean {
 }
 
 /** The result may outlive the watch, and so holds on to none of its messages. */
-function handlingOf(
-  { name, profile, policy }: Service,
-  timeoutMs: number,
-): Exclude<Destination, 'outside'> {
+function handlingOf({ name, profile, policy }: Service, timeoutMs: number): Handling {
   const http: ConnectionRoute = { kind: 'http', dialled: name };
   const tcp = tcpRoute(name, '');
   const inspect = (filter: Inspection['filters'][number]): Inspection => ({
@@ -235,14 +235,16 @@ function handlingOf(
     const route = ({ serverName }: Inspected): ConnectionRoute => tcpRoute(name, serverName);
     return { inspection: inspect(TLS_INSPECTOR), route };
   }
-  if (kind !== 'detect' || profile?.opaqueProtocol) {
-    const only = kind === 'detect' || kind === 'opaque' ? tcp : http;
-    return { inspection: undefined, route: () => only };
-  }
+  if (kind !== 'detect') return always(kind === 'opaque' ? tcp : http);
+  if (profile?.opaqueProtocol) return always(tcp);
   // The ALPN values of an application's own TLS do not make it HTTP.
   const route = ({ transportProtocol, applicationProtocols }: Inspected): ConnectionRoute =>
     transportProtocol === 'raw_buffer' && applicationProtocols.length > 0 ? http : tcp;
   return { inspection: inspect({ kind: 'http' }), route };
+}
+
+function always(route: ConnectionRoute): Handling {
+  return { inspection: undefined, route: () => route };
 }
 
 /** Only TLSRoutes look at a connection, so all others of a target share one Listener. */

@@ -14,6 +14,8 @@ export interface Dialled {
   readonly inspected?: Inspected | undefined;
   /** Looks `host` up as the application would, once at most. It gives nothing if that fails. */
   resolve(): Promise<readonly string[]>;
+  /** Whether `resolve` gave nothing because the operator keeps one of the addresses outside. */
+  isExcluded?(): boolean;
 }
 
 /** What a sidecar would do with a connection, as far as that is known before its first bytes. */
