@@ -1,10 +1,9 @@
 'use strict';
 
-const dns = require('node:dns');
 const { once } = require('node:events');
-const { isIP } = require('node:net');
 const { connect } = require('xds-mesh');
 const L = require('../support/linkerd');
+const { stubDns } = require('../support/outbound');
 const { startClient } = require('./client-fixture');
 
 const REDIS = 'redis.shop.svc.cluster.local:6379';
@@ -21,18 +20,7 @@ async function startDialling(t, { variables, ...options } = {}) {
   const started = await startClient(t, { variables: { ...networks, ...variables }, ...options });
   const { linkerd, client } = started;
   const records = {};
-  const lookups = [];
-
-  async function lookup(host) {
-    if (isIP(host)) return [{ address: host, family: isIP(host) }];
-    lookups.push(host);
-    if (records[host]) return records[host].map(address => ({ address, family: 4 }));
-    throw Object.assign(new Error(`getaddrinfo ENOTFOUND ${host}`), { code: 'ENOTFOUND' });
-  }
-  t.capture(dns.promises, 'lookup', lookup);
-  t.capture(dns, 'lookup', (host, { all }, done) => {
-    lookup(host).then(found => done(null, all ? found : found[0].address, 4), done);
-  });
+  const lookups = stubDns(t, records);
 
   function dial(target) {
     const socket = connect(target, { client });

@@ -108,8 +108,8 @@ function stubDns(t, records) {
     if (isName) asked.push(host);
     const address = isName ? records[host] : host;
     if (!address) throw Object.assign(new Error(`ENOTFOUND ${host}`), { code: 'ENOTFOUND' });
-    const found = { address, family: net.isIP(address) };
-    return all ? [found] : found;
+    const found = [address].flat().map(each => ({ address: each, family: net.isIP(each) }));
+    return all ? found : found[0];
   };
   dns.promises.lookup = async (host, options) => find(host, options);
   dns.lookup = (host, ...rest) => {

@@ -28,6 +28,8 @@ export abstract class Feed implements WatchHandler {
   version = 0;
   /** Why the stream is down. */
   failure: XdsError | undefined;
+  /** Whether a message has come since the stream was last down. */
+  isCurrent = false;
   /** Whether the stream is down for good. */
   final = false;
   /** Whether the controller has said that it has nothing of this kind, for good. */
@@ -71,6 +73,7 @@ export abstract class Feed implements WatchHandler {
   message(bytes: Buffer): void {
     const { log, reporter } = this.controller.env;
     this.failure = this.rejection = undefined;
+    this.isCurrent = true;
     let nack: string | undefined;
     try {
       this.take(bytes);
@@ -86,6 +89,7 @@ export abstract class Feed implements WatchHandler {
 
   failed(error: XdsError, code: status, final: boolean): void {
     this.final = final;
+    this.isCurrent = false;
     this.isDeclined = final && (code === status.NOT_FOUND || code === status.UNIMPLEMENTED);
     this.failure = errorOfStatus(error, code);
     const { fault } = this;

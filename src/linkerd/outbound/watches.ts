@@ -200,7 +200,8 @@ class Watch {
     if (unanswered.length > 0) return void (this.problem = unanswered.find(f => f.error)?.error);
     const isOutside = !isName && isUntouched(service);
     // Unless a policy says where the address is, it may have gone to a meshed pod since we last heard.
-    if (isOutside && !policy && profileFeed?.error) return void (this.problem = profileFeed.error);
+    const isStale = profileFeed && (!profileFeed.isCurrent || profileFeed.rejection);
+    if (isOutside && !policy && isStale) return void (this.problem = profileFeed.error);
     // Nothing of such a connection is read, so its server may speak first.
     if (isOutside) return { ...always(tcpRoute(name, '')), isOutside };
     return { ...handlingOf(service, this.context.config.outbound.detectTimeoutMs), isOutside };

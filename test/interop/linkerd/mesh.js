@@ -44,6 +44,8 @@ async function startGoMesh(t) {
   const file = scratch(t);
   const set = (topic, key, message) =>
     go.send('set', { topic, key: String(key), message: toProtoJson(message) });
+  const tap = (port, identity, request, as = L.TAP_IDENTITY) =>
+    go.send('tap', { port, identity, as, request });
 
   /** A pod's variables. `more` adds others, named without their prefix. */
   function envOf(account, { token = `token of ${L.identityOf(account)}`, ...more } = {}) {
@@ -93,9 +95,9 @@ async function startGoMesh(t) {
         await served.ready();
         return { identity, port: served.port, inboundPort: served.inboundPort };
       },
-      async tap(request, as = L.TAP_IDENTITY) {
+      async tap(request, as) {
         const address = await until(() => client.dump().linkerd.tap.address);
-        await go.send('tap', { port: Number(address.split(':')[1]), identity, as, request });
+        await tap(Number(address.split(':')[1]), identity, request, as);
       },
     };
   }
@@ -103,6 +105,7 @@ async function startGoMesh(t) {
   return {
     seen,
     set,
+    tap,
     envOf,
     startPod,
     call: args => go.send('call', { authority: 'orders.shop', path: DEFAULT_PATH, ...args }),
