@@ -1,9 +1,12 @@
 'use strict';
 
+const { once } = require('node:events');
 const http = require('node:http');
+const http2 = require('node:http2');
 const { text } = require('node:stream/consumers');
 const t = require('tap');
-const { createCaller, until } = require('../support/caller');
+const { DEFAULT_PATH } = require('../support/backend');
+const { until } = require('../support/caller');
 const L = require('../support/linkerd');
 const { APP, launch } = require('../support/pod');
 const { answerAsRedis } = require('../support/redis');
@@ -70,19 +73,33 @@ t.test('an application that imports nothing of ours has mutual TLS both ways', a
   const ports = await run.line();
   const authorizations = [L.authz({ identities: [CALLER] })];
   for (const port of Object.values(ports)) linkerd.inbound.set(port, L.server({ authorizations }));
-  async function ask(path) {
-    const socket = await linkerd.dial({ port: ports.http, identity: WEB, as: CALLER });
-    return new Promise((resolve, reject) => {
-      const answered = response => resolve(text(response));
-      http.get({ path, createConnection: () => socket }, answered).on('error', reject);
-    });
+  // A policy always allows 127.0.0.1.
+  const dial = (port, as) => linkerd.dial({ port, identity: WEB, as, from: '127.0.0.2' });
+  async function ask(path, as = CALLER) {
+    const socket = await dial(ports.http, as);
+    const [response] = await once(http.get({ path, createConnection: () => socket }), 'response');
+    return response.statusCode === 200 ? text(response) : response.resume().statusCode;
+  }
+  async function call(as) {
+    const socket = await dial(ports.grpc, as);
+    const session = http2.connect('http://web', { createConnection: () => socket });
+    t.teardown(() => session.destroy());
+    const headers = {
+      ':method': 'POST',
+      ':path': DEFAULT_PATH,
+      'content-type': 'application/grpc',
+    };
+    const stream = session.request({ ...headers, te: 'trailers' }).end(L.frame(Buffer.alloc(0)));
+    const [response] = await once(stream, 'response');
+    return response['grpc-status'] ?? text(stream);
   }
 
   t.equal(JSON.parse(await ask('/'))['l5d-client-id'], CALLER, 'Express knows its caller');
-  const forging = { metadata: { 'l5d-client-id': CALLER } };
-  const headers = await createCaller(t, `127.0.0.1:${ports.grpc}`).whoAnswers(forging);
-  t.notMatch(headers, CALLER, 'a caller of grpc-js cannot claim a name');
-  const answers = await Promise.all(['/fetch', '/axios', '/grpc', '/redis'].map(ask));
+  t.match(await call(CALLER), `"l5d-client-id":"${CALLER}"`, 'so does grpc-js');
+  for (const stranger of [L.identityOf('stranger'), null]) {
+    t.same([await ask('/', stranger), await call(stranger)], [403, '7'], `${stranger} is refused`);
+  }
+  const answers = await Promise.all(['/fetch', '/axios', '/grpc', '/redis'].map(path => ask(path)));
   t.same(answers, ['cart', 'cart', 'orders', 'hello']);
   t.same(
     Object.values(pods).map(({ calls }) => calls.map(c => `${c.clientId} ${c.header.protocol}`)),
@@ -93,7 +110,7 @@ t.test('an application that imports nothing of ours has mutual TLS both ways', a
     ['192.0.2.30:8080', CART, ORDERS, 'orders.shop.svc.cluster.local:80', REDIS].sort(),
     "the client's own connections are not discovered",
   );
-  t.equal(run.stderr, '');
+  t.equal(run.stderr.replace(/^xds-mesh: Linkerd policy refused .*\n/gm, ''), '');
 });
 
 t.test('only what a sidecar would forward untouched is left to Node', async t => {

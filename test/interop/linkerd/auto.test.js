@@ -63,7 +63,7 @@ t.test('an application that imports nothing of ours joins Linkerd under auto', a
     [1, 1, 2].map(version => ({ clientId: WEB, version })),
     'the pods know the application',
   );
-  t.match(mesh.seen.connection, [{ clientId: WEB, header: { Protocol: 0 } }]);
+  t.match(mesh.seen.connection, [{ clientId: WEB, header: { protocol: 0 } }]);
   t.same(mesh.seen.refusal, []);
 
   await mesh.tap(tapPort, WEB, { limit: 1, match: { http: { path: { exact: '/' } } } });

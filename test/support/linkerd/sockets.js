@@ -31,9 +31,10 @@ async function readBytes(socket, count) {
  * Connects as a sidecar does, and gives a socket for the `createConnection` of http or http2.
  * `header` is `{ port, name, protocol }`, or bytes; without it no ALPN is offered.
  */
-async function dialAsSidecar({ host = '127.0.0.1', port, identity, ca, cert, key, header }) {
+async function dialAsSidecar({ host = '127.0.0.1', port, identity, ca, cert, key, header, from }) {
   const socket = tls.connect({
     ...{ host, port, ca, cert, key, servername: identity, minVersion: 'TLSv1.3' },
+    localAddress: from,
     ALPNProtocols: header && [TRANSPORT_ALPN],
   });
   await once(socket, 'secureConnect');
