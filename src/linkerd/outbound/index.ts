@@ -117,7 +117,7 @@ export class Destinations {
     return host.endsWith(this.domain) && SERVICE.test(host.slice(0, -this.domain.length));
   }
 
-  /** No sidecar sees loopback. A cluster's own networks come first, since one on a single machine may be on loopback. */
+  /** No sidecar sees loopback, but a cluster on one machine may say that its networks are there. */
   private isLocal(address: string): boolean {
     return isLoopback(address) && !this.isInCluster(address);
   }
