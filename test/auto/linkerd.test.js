@@ -107,7 +107,7 @@ t.test('an application that imports nothing of ours has mutual TLS both ways', a
   );
   t.same(
     [...new Set(linkerd.profiles.requests.map(({ path }) => path))].sort(),
-    ['192.0.2.30:8080', CART, ORDERS, 'orders.shop.svc.cluster.local:80', REDIS].sort(),
+    ['192.0.2.30:8080', CART, ORDERS, REDIS].sort(),
     "the client's own connections are not discovered",
   );
   t.equal(run.stderr.replace(/^xds-mesh: Linkerd policy refused .*\n/gm, ''), '');
@@ -145,4 +145,17 @@ t.test('only what a sidecar would forward untouched is left to Node', async t =>
   await until(() => /unreachable/.test(run.stderr));
   t.same(await dial(`own.test:${port}`), native, 'an excluded address needs no controller');
   t.match(await dial(`192.0.2.11:${port}`), { code: 'ECONNREFUSED', cause: 'SERVER_UNREACHABLE' });
+});
+
+t.test('a lookup that DNS fails is answered only for a Service that exists', async t => {
+  const linkerd = await L.startLinkerd(t);
+  linkerd.setEndpoints(CART, [await linkerd.startBackend('cart')]);
+  const names = ['cart', 'cart.shop.svc.cluster.local', 'gone.shop.svc.cluster.local', 'a.test'];
+  const program = `
+    const { lookup } = require('node:dns/promises');
+    const outcome = name => lookup(name).then(() => 'found', ({ code }) => code);
+    Promise.all(${JSON.stringify(names)}.map(outcome)).then(all => console.log(JSON.stringify(all)));`;
+  const run = startPod(t, linkerd, ['-e', program]);
+  t.same(await run.line(), ['found', 'found', 'ENOTFOUND', 'ENOTFOUND']);
+  t.equal(await run.ended, 0, 'and the watches do not hold the process');
 });

@@ -30,8 +30,6 @@ t.test('an application that imports nothing of ours joins Linkerd under auto', a
   await once(redis, 'listening');
   await mesh.addService(CART, [await mesh.startBackend('cart')]);
   await mesh.addService(ORDERS, [await mesh.startBackend('orders')]);
-  // These controllers are silent about what they are not told, and grpc-js looks up a name with no port.
-  await mesh.addService(ORDERS.replace(':8080', ':80'), []);
   const opaque = L.opaquePolicy({ backends: L.backends(REDIS) });
   await mesh.addService(REDIS, [await mesh.addSidecar(redis.address().port)], opaque);
   const [inboundPort, tapPort] = await twoFreePorts();
