@@ -195,6 +195,7 @@ class OrdinaryResolver implements experimental.Resolver {
 function dialledOf(target: OrdinaryTarget): Dialled {
   const { host, port, inspected, mesh, rules } = target;
   const hostPort = formatAddress(host, port).replace(/:80$/, '');
+  let hasExcluded = false;
   return {
     host,
     port,
@@ -204,8 +205,10 @@ function dialledOf(target: OrdinaryTarget): Dialled {
     async resolve() {
       const found = await dns.lookup(host, direct({ all: true } as const)).catch(() => []);
       const addresses = found.map(({ address }) => canonicalHost(address));
-      return addresses.some(address => rules.isExcluded(address, port)) ? [] : addresses;
+      hasExcluded = addresses.some(address => rules.isExcluded(address, port));
+      return hasExcluded ? [] : addresses;
     },
+    isExcluded: () => hasExcluded,
   };
 }
 

@@ -5,6 +5,7 @@ import { isIP, type LookupFunction, Socket, type TcpSocketConnectOpts } from 'no
 import type { Mesh } from '../client/mesh';
 import { canonicalHost, formatAddress, isLoopback } from '../resources/address';
 import type { Dialled } from '../resources/model/destination';
+import { holdProcess } from '../util/clock';
 import { lazy } from '../util/descriptors';
 import { direct, isDirect, isExempt } from '../util/direct';
 import { isStandIn, nameOf, watchLookups } from './dns';
@@ -42,10 +43,14 @@ export function captureSockets(mesh: () => Mesh, rules: Rules): void {
   watchLookups(async host => {
     if (rules.isExcluded(host, 0)) return false;
     if (rules.isIncluded) return rules.isIncluded(host, 0);
+    // Node's own lookup keeps the process alive until it has answered.
+    const hold = holdProcess();
     try {
       return (await mesh().provider.knowsHost?.(host, AbortSignal.timeout(rules.waitMs))) === true;
     } catch {
       return false;
+    } finally {
+      hold.cancel();
     }
   });
 }
