@@ -5,7 +5,12 @@ import type { HttpRouter } from '../http/router';
 import { readClientHello, readHttpVersion } from '../inbound/inspectors';
 import { formatAddress } from '../resources/address';
 import { UNINSPECTED } from '../resources/listener/chain-match';
-import type { ConnectionRoute, Destination, Dialled } from '../resources/model/destination';
+import {
+  type ConnectionRoute,
+  type Destination,
+  type Dialled,
+  MAX_DESTINATIONS,
+} from '../resources/model/destination';
 import type { Inspected, Inspection } from '../resources/model/listener';
 import type { MeshSocket, Receiver } from '../upstream/mesh-socket';
 import { Relay } from '../upstream/tcp/relay';
@@ -125,7 +130,7 @@ export class Outbound {
 
   private receiveHttp(socket: MeshSocket, isHttp2: boolean, dialled: string): Receiver {
     const { HttpRouter } = require('../http/router') as typeof import('../http/router');
-    const router = (this.http ??= new HttpRouter(this.mesh, {}));
+    const router = (this.http ??= new HttpRouter(this.mesh, { maxHosts: MAX_DESTINATIONS }));
     const receive = isHttp2
       ? (require('../http/callers/http2') as typeof import('../http/callers/http2')).receiveHttp2
       : (require('../http/callers/http1') as typeof import('../http/callers/http1')).receiveHttp1;

@@ -5,6 +5,7 @@ import { type Found, HttpTargets } from '../http/targets';
 import type { Host } from '../lb/host';
 import { hashRequest, loadXxhash } from '../lb/request-hash';
 import { parseAddress } from '../resources/address';
+import { MAX_DESTINATIONS } from '../resources/model/destination';
 import type { HttpHashPolicy } from '../resources/model/http';
 import type { TcpProxy } from '../resources/model/listener';
 import type { TargetName } from '../resources/target-name';
@@ -55,7 +56,7 @@ export class TcpRouter {
   constructor(mesh: Mesh) {
     this.context = {
       env: mesh.env,
-      targets: new HttpTargets(mesh, {}),
+      targets: new HttpTargets(mesh, { maxHosts: MAX_DESTINATIONS }),
       upstreams: new TcpUpstreams(mesh),
       routers: new WeakMap(),
       connections: new Set(),

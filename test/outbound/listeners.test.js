@@ -339,6 +339,25 @@ t.test("the first connection of a client finds the bootstrap's own Listeners", a
   t.equal(await exchange(connect('10.0.0.1:6379', { client })), 'redis:hi');
 });
 
+t.test('a connection that waits for its Listener fails when the client closes', async t => {
+  const { controlPlane, client, say } = await start(t);
+  await controlPlane.stop();
+  const outcome = say('redis:6379');
+  await client.close();
+  t.match(await outcome, /^CLIENT_CLOSED/);
+});
+
+t.test('a scan by connections keeps a bounded number of targets', async t => {
+  const { controlPlane, client, say } = await start(t);
+  await controlPlane.push(virtualOutbound('blackhole'));
+  const outcomes = await Promise.all(
+    Array.from({ length: 1500 }, (_, i) => say(`10.1.0.0:${i + 1}`)),
+  );
+  t.ok(outcomes.every(text => text.startsWith('NO_ENDPOINTS')));
+  await until(() => client.dump().targets.length === 1000);
+  await until(() => controlPlane.subscriptions(ListenerType).join() === '*');
+});
+
 t.test('an inbound Listener takes no outbound connection', async t => {
   const { controlPlane, say } = await start(t);
   const inbound = { traffic_direction: 'INBOUND', filter_chains: [tcpChain('app')] };

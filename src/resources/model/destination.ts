@@ -1,6 +1,9 @@
 import type { TargetName } from '../target-name';
 import type { Inspected, Inspection } from './listener';
 
+/** How many idle destinations of connections stay warm. Each costs about 7 kB, and a scan fills them all. */
+export const MAX_DESTINATIONS = 1000;
+
 /** Where an application asks to connect. */
 export interface Dialled {
   /** A name in lower case with no final dot, or an IP address with no brackets. */

@@ -2,7 +2,11 @@
 import { LRUCache } from 'lru-cache';
 import { isIP } from 'node:net';
 import { formatAddress, parseHostPort } from '../../resources/address';
-import type { Destination, Dialled } from '../../resources/model/destination';
+import {
+  type Destination,
+  type Dialled,
+  MAX_DESTINATIONS,
+} from '../../resources/model/destination';
 import {
   type ListenerTemplates,
   listenerNameOf,
@@ -18,9 +22,6 @@ import { destinationOf, findDialled, type Found } from './destination';
 import { OutboundListeners } from './listeners';
 import { ListenerSearch } from './search';
 
-/** How many of the targets that connections have named stay subscribed. */
-const MAX_NAMED = 10_000;
-
 /** An answer, the reason for a failure or for a wait that may yet end, or a plain wait. */
 type Look<T> = () => T | XdsError | undefined;
 
@@ -32,9 +33,10 @@ interface Client {
 
 export class Redirection {
   private all: OutboundListeners | undefined;
+  private closed: XdsError | undefined;
   private readonly waiters = new Set<() => void>();
   private readonly named = new LRUCache<string, ListenerSearch>({
-    maxSize: MAX_NAMED,
+    maxSize: MAX_DESTINATIONS,
     sizeCalculation: () => 1,
     dispose: search => search.cancel(),
   });
@@ -74,7 +76,7 @@ export class Redirection {
 
   findDestination(dialled: Dialled, signal: AbortSignal): Destination | Promise<Destination> {
     const { target, host, address = isIP(host) ? host : undefined } = dialled;
-    if (target) return this.until(() => this.lookUp(target, dialled), signal);
+    if (target) return this.lookUp(target, dialled, signal);
     const look = (addresses: readonly string[] | undefined): Found | Promise<Found> => {
       const find = (listeners: OutboundListeners): ReturnType<Look<Found>> =>
         findDialled({ ...dialled, addresses, listeners, templates: this.bootstrap });
@@ -95,6 +97,7 @@ export class Redirection {
   }
 
   close(): void {
+    this.closed = new XdsError('CLIENT_CLOSED', 'The XdsClient is closed');
     this.named.clear();
     this.wake();
   }
@@ -129,15 +132,24 @@ export class Redirection {
   }
 
   /** Finds the destination of a target that the caller knows to be in the mesh. */
-  private lookUp(target: TargetName, dialled: Dialled): Destination | XdsError | undefined {
-    const { resources } = this.client;
+  private lookUp(
+    target: TargetName,
+    dialled: Dialled,
+    signal: AbortSignal,
+  ): Destination | Promise<Destination> {
     const name = listenerNameOf(target, this.bootstrap);
-    let search = this.named.get(name);
-    if (!search) {
-      this.named.set(name, (search = this.search(target, resources, { changed: this.wake })));
-    }
-    const { arrival, value, error } = search;
-    return arrival || value ? destinationOf(target, arrival, dialled) : error;
+    const known = this.named.get(name);
+    const search = known ?? this.search(target, this.client.resources, { changed: this.wake });
+    const look = (): ReturnType<Look<Destination>> => {
+      const { arrival, value, error } = search;
+      return arrival || value ? destinationOf(target, arrival, dialled) : error;
+    };
+    if (known) return this.until(look, signal);
+    // It joins the cache last, so that a burst of other targets cannot push it out while it waits.
+    return (async () => this.until(look, signal))().finally(() => {
+      if (this.named.has(name) || this.closed) search.cancel();
+      else this.named.set(name, search);
+    });
   }
 
   /** `look` gives `absent` for a host that the Listeners do not have, which only a whole list can show. */
@@ -158,9 +170,10 @@ export class Redirection {
   private until<T>(look: Look<T>, signal: AbortSignal): T | Promise<T> {
     let outage: XdsError | undefined;
     const answer = (): T | undefined => {
+      if (this.closed) throw this.closed;
       const found = look();
       if (!(found instanceof XdsError)) return found;
-      if (!isOutage(found) || found.code === 'CLIENT_CLOSED') throw found;
+      if (!isOutage(found)) throw found;
       return void (outage = found);
     };
     return (

@@ -1,0 +1,89 @@
+'use strict';
+
+// Under a gRPC bootstrap, `auto` learns which hosts are in the mesh by asking for every Listener.
+
+const t = require('tap');
+const { ControlPlane, service } = require('xds-mesh/testing');
+const { startTlsServer, ca } = require('../security/support');
+const { startHttpBackend } = require('../support/http');
+const { launch } = require('../support/pod');
+
+/** Runs `main(given)` under `auto`, and gives its result. */
+async function run(t, controlPlane, main, given, env) {
+  const source = `(${main})(${JSON.stringify(given)}).then(result => console.error('=' + JSON.stringify(result)))`;
+  const bootstrap = { GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(controlPlane.bootstrap()) };
+  const program = launch(t, [process.execPath, '-r', 'xds-mesh/auto', '-e', source], {
+    env: { ...bootstrap, ...env },
+  });
+  t.equal(await program.ended, 0, 'it exits by itself');
+  return JSON.parse(/^=(.*)$/m.exec(program.stderr)[1]);
+}
+
+const fetchEach = urls =>
+  Promise.all(
+    urls.map(url =>
+      fetch(url).then(
+        async response => (await response.json()).backend,
+        ({ cause }) => `${cause.code}: ${cause.cause?.message}`,
+      ),
+    ),
+  );
+
+async function start(t) {
+  const controlPlane = await ControlPlane.start();
+  t.teardown(() => controlPlane.close());
+  const [cart, outside] = await Promise.all(
+    ['cart', 'outside'].map(name => startHttpBackend(t, name)),
+  );
+  const env = { TEST_HOSTS: JSON.stringify({ 'outside.test': '127.0.0.1' }) };
+  return { controlPlane, cart, outsideUrl: `http://outside.test:${outside.port}/`, env };
+}
+
+t.test('a host is in the mesh if a Listener is named for it', async t => {
+  const { controlPlane, cart, outsideUrl, env } = await start(t);
+  await controlPlane.push(service('cart', [cart.address]), service('shop:8080', [cart.address]));
+  const urls = ['http://cart/', 'http://shop:8080/', outsideUrl, 'http://shop:8081/'];
+  t.same(await run(t, controlPlane, fetchEach, urls, env), [
+    'cart',
+    'cart',
+    'outside',
+    'ENOTFOUND: undefined',
+  ]);
+});
+
+t.test('with no list, no host is taken to be outside, and the error names the fix', async t => {
+  const { controlPlane, outsideUrl, env } = await start(t);
+  const [outcome] = await run(t, controlPlane, fetchEach, [outsideUrl], {
+    ...env,
+    XDS_MESH_WAIT_MS: '500',
+  });
+  t.match(outcome, /^ECONNREFUSED: .*has not listed its Listeners.*XDS_MESH_INCLUDE_HOSTS/);
+});
+
+t.test('with the control plane down, a connection fails in bounded time and says so', async t => {
+  const { controlPlane, env } = await start(t);
+  await controlPlane.stop();
+  const [outcome] = await run(t, controlPlane, fetchEach, ['http://cart/'], {
+    ...env,
+    XDS_MESH_WAIT_MS: '2000',
+  });
+  t.match(outcome, /^ECONNREFUSED: .*is unreachable/);
+});
+
+t.test("the application's own TLS passes an API listener by, however late it begins", async t => {
+  const { controlPlane, cart } = await start(t);
+  const { port } = await startTlsServer(t, { dns: ['cart'] });
+  await controlPlane.push(service(`cart:${port}`, [cart.address]));
+  const handshakes = async ({ port, ca }) => {
+    const { once } = require('node:events');
+    const [net, tls] = [require('node:net'), require('node:tls')];
+    const plain = net.connect(port, 'cart');
+    await once(plain, 'connect');
+    const sockets = [tls.connect({ socket: plain, ca }), tls.connect({ host: 'cart', port, ca })];
+    await Promise.all(sockets.map(socket => once(socket, 'secureConnect')));
+    return sockets.map(socket => socket.destroy().authorized);
+  };
+  const env = { TEST_HOSTS: JSON.stringify({ cart: '127.0.0.1' }) };
+  t.same(await run(t, controlPlane, handshakes, { port, ca: ca.cert }, env), [true, true]);
+  t.equal(cart.connections, 0);
+});
