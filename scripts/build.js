@@ -129,6 +129,8 @@ async function buildAdminPage() {
 async function build() {
   removeOldCode();
   await buildAdminPage();
+  // The demo shows this program's source, and runs it as it was written.
+  fs.cpSync(path.join(src, 'cli/demo/app.mjs'), path.join(dist, 'cli/demo/app.mjs'));
   const { metafile } = await esbuild.build({
     ...bundled,
     entryPoints: [path.join(src, 'index.ts')],

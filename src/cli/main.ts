@@ -226,10 +226,11 @@ program
 
 program
   .command('demo')
-  .summary('watch real calls follow a canary, an outage and a TTL')
+  .summary('watch an unchanged application join a mesh')
   .description(
-    'Starts a control plane and three backends on loopback, and sends real gRPC calls through ' +
-      'xds:///. Ends within 20 seconds. Exits with 1 if a call that should succeed fails.',
+    'Starts a control plane and backends on loopback, and runs an ordinary application under ' +
+      'xds-mesh/auto, whose two ports require mutual TLS. Real calls then follow a canary, an ' +
+      'outage and a TTL. Takes about 20 seconds. Exits with 1 if a call that should succeed fails.',
   )
   .option('--delta', 'use Delta xDS instead of State of the World')
   .option('--ui', 'serve the admin page on loopback, and keep running until Ctrl-C')

@@ -1,4 +1,4 @@
-// Preloaded into the demo: its backends fail the twentieth call.
+// Preloaded into the demo: its backends without TLS fail the twentieth call.
 const { Server, status } = require('@grpc/grpc-js');
 
 const { register } = Server.prototype;
@@ -6,7 +6,7 @@ let calls = 0;
 
 Server.prototype.register = function (name, handler, serialize, deserialize, type) {
   const spoilt = (call, reply) =>
-    ++calls === 20
+    !call.getAuthContext().sslPeerCertificate && ++calls === 20
       ? reply({ code: status.INTERNAL, details: 'spoilt by the test' })
       : handler(call, reply);
   return register.call(

@@ -6,7 +6,7 @@ const { bin, version } = require('xds-mesh/package.json');
 const command = path.join(__dirname, '../..', bin['xds-mesh']);
 
 function run(args, nodeArgs = []) {
-  const options = { env: { ...process.env, NODE_OPTIONS: '' }, timeout: 25_000 };
+  const options = { env: { ...process.env, NODE_OPTIONS: '' }, timeout: 75_000 };
   return new Promise(resolve => {
     execFile(process.execPath, [...nodeArgs, command, ...args], options, (error, stdout, stderr) =>
       resolve({ code: error ? (error.signal ?? error.code) : 0, stdout, stderr }),
@@ -14,11 +14,14 @@ function run(args, nodeArgs = []) {
   });
 }
 
-/** The counts on the row with this label. */
+/** The counts on the first row with this label. */
 function row(stdout, label) {
-  const figures = new RegExp(`^ +${label} +(.*)$`, 'm').exec(stdout)[1];
+  const figures = new RegExp(`^ +${label} +(.* failed \\d+)$`, 'm').exec(stdout)[1];
   return Object.fromEntries(
-    [...figures.matchAll(/(v\d|failed) +(\d+)/g)].map(([, name, count]) => [name, Number(count)]),
+    [...figures.matchAll(/(v\d|served|denied|closed|failed) +(\d+)/g)].map(([, name, count]) => [
+      name,
+      Number(count),
+    ]),
   );
 }
 
@@ -48,23 +51,41 @@ t.test('wrong usage exits with 2, and says why on stderr', async t => {
 });
 
 for (const [variant, demo] of Object.entries(demos)) {
-  t.test(`the demo shows a canary, an outage, a TTL and HTTP over ${variant}`, async t => {
-    const { code, stdout, stderr } = await demo;
-    t.same([code, stderr], [0, '']);
-    t.match(stdout.replaceAll('\n', ' '), variant);
-    t.match(stdout, /^[\n -~]+$/, 'piped output is plain text');
+  t.test(
+    `the demo shows an unchanged application, a canary, an outage and a TTL over ${variant}`,
+    async t => {
+      const { code, stdout, stderr } = await demo;
+      t.same([code, stderr], [0, '']);
+      t.match(stdout.replaceAll('\n', ' '), variant);
+      t.match(stdout, /^[\n -~]+$/, 'piped output is plain text');
 
-    const served = label => Object.keys(row(stdout, label)).filter(key => row(stdout, label)[key]);
-    t.same(served('100/0'), ['v1']);
-    t.same(served('90/10'), ['v1', 'v2']);
-    t.ok(row(stdout, '90/10').v1 > row(stdout, '90/10').v2);
-    for (const label of ['0/100', 'stopped', 'restarted']) t.same(served(label), ['v2'], label);
-    t.same(served('renewed'), ['v3']);
-    t.same(served('lapsed'), ['failed']);
-    t.same(served('HTTP'), ['v1', 'v2']);
-    t.same(served('gRPC'), ['v2']);
-    t.match(stdout, /\d+ calls to xds:\/\/\/orders from start to finish, 0 failed/);
-  });
+      const served = (label, text = stdout) =>
+        Object.keys(row(text, label)).filter(key => row(text, label)[key]);
+      t.match(stdout, '$ node -r xds-mesh/auto app.mjs');
+      const imports = [...stdout.matchAll(/^ +import .*'(.*)';$/gm)].map(([, name]) => name);
+      t.same(
+        imports.filter(name => !name.startsWith('node:')),
+        ['@grpc/grpc-js'],
+      );
+      for (const protocol of ['HTTP', 'gRPC']) {
+        t.same(served(`web, ${protocol}`), ['served']);
+        t.same(served(`ads, ${protocol}`), ['denied']);
+      }
+      t.same(served('plaintext'), ['closed']);
+      const [before, after] = stdout.split('moves all three to v2');
+      for (const client of ['fetch', 'http.request', 'grpc-js', 'net.connect']) {
+        t.same([served(client, before), served(client, after)], [['v1'], ['v2']], client);
+      }
+
+      t.same(served('100/0'), ['v1']);
+      t.same(served('90/10'), ['v1', 'v2']);
+      t.ok(row(stdout, '90/10').v1 > row(stdout, '90/10').v2);
+      for (const label of ['0/100', 'stopped', 'restarted']) t.same(served(label), ['v2'], label);
+      t.same(served('renewed'), ['v3']);
+      t.same(served('lapsed'), ['failed']);
+      t.match(stdout, /\d+ calls to xds:\/\/\/orders from start to finish, 0 failed/);
+    },
+  );
 }
 
 t.test('the demo exits with 1 if a single call that should succeed fails', async t => {

@@ -1,32 +1,18 @@
 // What `demo` shows, from start to finish.
-import { setTimeout as sleep } from 'node:timers/promises';
 import { cluster, endpoints, listener, routes, withTtl } from '../../testing';
 import type { Variant } from '../../testing/protocol';
 import { variantOf } from '../terminal';
-import { type DemoMesh, withMesh } from './mesh';
+import { unchangedApp } from './auto';
+import { withMesh } from './mesh';
 import { Screen } from './screen';
-import {
-  grpcCaller,
-  httpCaller,
-  startGrpcBackend,
-  startHttpBackend,
-  type Tally,
-  Traffic,
-} from './traffic';
+import { after, type Demo, show, until } from './stage';
+import { grpcCaller, startGrpcBackend, Traffic } from './traffic';
 
-/** With the deadline of a call in flight and start-up, this keeps the demo under 20 s. */
-const TIME_LIMIT_MS = 16_500;
-const FRAME_MS = 50;
+/** It ends a demo that hangs. One that works takes under 20 s, unless the machine is very busy. */
+const TIME_LIMIT_MS = 60_000;
 const TTL_MS = 1500;
 const HEARTBEAT_MS = 300;
-/** This many requests are enough for an even split to show on a slow machine. */
-const MIN_REQUESTS = 40;
 const CANARY = ['v1', 'v2'];
-
-interface Demo extends DemoMesh {
-  readonly screen: Screen;
-  readonly signal: AbortSignal;
-}
 
 /** Rejects if a call that should succeed fails, or if the mesh does not do as it was told. */
 export async function runDemo(apiType: Variant, out: NodeJS.WriteStream): Promise<void> {
@@ -44,23 +30,20 @@ async function perform(demo: Demo, apiType: Variant): Promise<void> {
   const { controlPlane, screen, keep } = demo;
   // Closing it releases any push that still waits for a reply.
   demo.signal.addEventListener('abort', () => void controlPlane.close());
+  screen.paragraph(
+    `Real traffic with no sidecar, all on this machine, under a control plane on ` +
+      `${controlPlane.address} (ADS, ${variantOf(apiType)}).`,
+  );
+  await unchangedApp(demo, apiType);
+
   for (const name of [...CANARY, 'v3']) {
     await controlPlane.push(cluster(name), endpoints(name, [keep(await startGrpcBackend(name))]));
   }
-  for (const version of CANARY) {
-    const backend = keep(await startHttpBackend(version));
-    await controlPlane.push(cluster(`web-${version}`), endpoints(`web-${version}`, [backend]));
-  }
-  screen.paragraph(
-    `Real gRPC calls and HTTP requests to backends v1, v2 and v3, routed with no sidecar by a ` +
-      `control plane on ${controlPlane.address} (ADS, ${variantOf(apiType)}).`,
-  );
   await controlPlane.push(listener('orders'), routes('orders', 'v1'));
   const orders = keep(new Traffic(grpcCaller('xds:///orders')));
   await canary(demo, orders);
   await outage(demo, orders);
   await temporaryRoute(demo);
-  await web(demo, orders);
   await orders.close();
 
   const { calls, failed, firstFailure } = orders.total;
@@ -69,29 +52,28 @@ async function perform(demo: Demo, apiType: Variant): Promise<void> {
 }
 
 async function canary(demo: Demo, orders: Traffic): Promise<void> {
-  demo.screen.heading('1. A canary: xds:///orders moves from v1 to v2');
+  demo.screen.heading('2. A canary, through the library: xds:///orders moves from v1 to v2');
   for (const [v1, v2, durationMs] of [
-    [100, 0, 1200],
-    [90, 10, 2000],
-    [0, 100, 1200],
+    [100, 0, 800],
+    [90, 10, 1600],
+    [0, 100, 800],
   ] as const) {
     const weights = Object.entries({ v1, v2 }).filter(([, weight]) => weight > 0);
     await demo.controlPlane.push(routes('orders', Object.fromEntries(weights)));
     // An ACK does not wait for the clusters that the new routes name; a snapshot does.
-    for (;;) {
+    await until(demo, async () => {
       const { clusters } = await demo.xds.ready('orders', { signal: demo.signal });
-      if (clusters.size === weights.length && weights.every(([name]) => clusters.has(name))) break;
-      await sleep(5, undefined, { signal: demo.signal });
-    }
+      return clusters.size === weights.length && weights.every(([name]) => clusters.has(name));
+    });
     await show(demo, `${v1}/${v2}`, CANARY, orders, after(durationMs));
   }
 }
 
 async function outage(demo: Demo, orders: Traffic): Promise<void> {
   const { controlPlane, screen } = demo;
-  screen.heading('2. An outage: the control plane stops, and the last routes keep serving');
+  screen.heading('3. An outage: the control plane stops, and the last routes keep serving');
   await controlPlane.stop();
-  await show(demo, 'stopped', CANARY, orders, after(1800));
+  await show(demo, 'stopped', CANARY, orders, after(1200));
   await controlPlane.restart();
   const shown = after(800);
   await show(demo, 'restarted', CANARY, orders, () => shown() && controlPlane.streamCount > 0);
@@ -99,7 +81,7 @@ async function outage(demo: Demo, orders: Traffic): Promise<void> {
 
 async function temporaryRoute(demo: Demo): Promise<void> {
   const { controlPlane, screen } = demo;
-  screen.heading(`3. A temporary route: xds:///preview goes to v3, with a ${seconds(TTL_MS)} TTL`);
+  screen.heading(`4. A temporary route: xds:///preview goes to v3, with a ${seconds(TTL_MS)} TTL`);
   controlPlane.setHeartbeats(HEARTBEAT_MS);
   await controlPlane.push(listener('preview'), withTtl(routes('preview', 'v3'), TTL_MS));
   const preview = demo.keep(new Traffic(grpcCaller('xds:///preview')));
@@ -119,43 +101,6 @@ async function temporaryRoute(demo: Demo): Promise<void> {
   if (lapsed.answers.size > 0) throw new Error('xds:///preview answered after its route lapsed');
   screen.note(`As intended, calls fail from ${seconds(at - lastRenewal)} after the last renewal:`);
   screen.note(String(message));
-}
-
-async function web(demo: Demo, orders: Traffic): Promise<void> {
-  const { controlPlane, screen } = demo;
-  screen.heading("4. HTTP beside gRPC: the same client splits fetch('http://shop/') evenly");
-  await controlPlane.push(listener('shop'), routes('shop', { 'web-v1': 1, 'web-v2': 1 }));
-  const shop = demo.keep(new Traffic(httpCaller('http://shop/', demo.dispatcher)));
-  const meanwhile = orders.count();
-  const shown = after(1200);
-  await show(demo, 'HTTP', CANARY, shop, () => shown() && shop.total.calls >= MIN_REQUESTS);
-  screen.finish('gRPC', CANARY, meanwhile);
-  await shop.close();
-  const { firstFailure } = shop.total;
-  if (firstFailure) throw new Error(`a request to http://shop/ failed: ${firstFailure.message}`);
-}
-
-/** Counts calls on one row until `done`. */
-async function show(
-  { screen, signal }: Demo,
-  label: string,
-  backends: readonly string[],
-  traffic: Traffic,
-  done: () => boolean,
-): Promise<Tally> {
-  const tally = traffic.count();
-  while (!done() && !signal.aborted) {
-    screen.update(label, backends, tally);
-    await sleep(FRAME_MS);
-  }
-  screen.finish(label, backends, tally);
-  signal.throwIfAborted();
-  return tally;
-}
-
-function after(durationMs: number): () => boolean {
-  const end = performance.now() + durationMs;
-  return () => performance.now() >= end;
 }
 
 const seconds = (ms: number): string => `${(ms / 1000).toFixed(1)} s`;

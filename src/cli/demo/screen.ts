@@ -16,6 +16,9 @@ const STYLES: Readonly<Record<string, { glyph: string; colour: number }>> = {
   v1: { glyph: '█', colour: 34 },
   v2: { glyph: '▒', colour: 32 },
   v3: { glyph: '▓', colour: 35 },
+  served: { glyph: '█', colour: 32 },
+  denied: { glyph: '░', colour: 33 },
+  closed: { glyph: '░', colour: 33 },
 };
 const FAILED = { glyph: '×', colour: 31 };
 
@@ -32,6 +35,18 @@ export class Screen {
   heading(text: string): void {
     this.out.write('\n');
     this.paragraph(text, '', BOLD);
+  }
+
+  /** Begins a part of an act. */
+  step(text: string): void {
+    this.out.write('\n');
+    this.paragraph(text, INDENT);
+  }
+
+  /** Prints the lines as they are. */
+  code(text: string, { isContinued = false } = {}): void {
+    const lines = text.split(/\r?\n/).map(line => line && INDENT + printable(line));
+    this.out.write(`${isContinued ? '' : '\n'}${lines.join('\n')}\n`);
   }
 
   note(text: string): void {

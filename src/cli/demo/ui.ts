@@ -75,7 +75,7 @@ async function setScenes({ controlPlane, keep }: DemoMesh): Promise<Scene[]> {
   let isFailing = false;
   const v1 = await zones(startGrpcBackend('v1'), startGrpcBackend('v1'));
   const v2 = await zones(startGrpcBackend('v2'));
-  const flaky = startHttpBackend('web', () => isFailing);
+  const flaky = startHttpBackend('web', { isFailing: () => isFailing });
   const web = await zones(startHttpBackend('web'), flaky);
   const assets = await zones(startHttpBackend('assets'));
   const shop = routes('shop', [route('assets', { match: { prefix: '/assets/' } }), route('web')]);
