@@ -4,9 +4,9 @@ const { promisify } = require('node:util');
 const t = require('tap');
 const { BLOCKS, read } = require('../docs/manual');
 
-async function run(name) {
+async function run(name, options) {
   const file = path.join(__dirname, '../../examples', name);
-  return (await promisify(execFile)(process.execPath, [file])).stdout;
+  return (await promisify(execFile)(process.execPath, [file], options)).stdout;
 }
 
 t.test('the first example follows the control plane, and exits by itself', async t => {
@@ -28,8 +28,17 @@ t.test('the mutual TLS example lets one workload in, and logs why it denies anot
   ]);
 });
 
-t.test('fetch follows routes and a rewrite, and says when there is no route', async t => {
-  t.match(await run('fetch.js'), /^blue \/items\ngreen \/items\n.*no route/i);
+t.test('an application that imports nothing of ours is guarded and routed', async t => {
+  const NODE_OPTIONS = `--require ${JSON.stringify(require.resolve('../support/no-dns'))}`;
+  t.match((await run('auto/main.js', { env: { NODE_OPTIONS } })).trim().split('\n'), [
+    'web, HTTP: 200 {"fetch":"cart v1","axios":"cart v1","grpc":"orders v1"}',
+    'web, gRPC: hello',
+    'ads, HTTP: 403 RBAC: access denied',
+    'ads, gRPC: 7 PERMISSION_DENIED',
+    'web, HTTP: 200 {"fetch":"cart v2","axios":"cart v2","grpc":"orders v2"}',
+    'web, gRPC: hello',
+  ]);
+  t.notMatch(read('examples/auto/app.js') + read('examples/auto/shop.js'), "require('xds-mesh");
 });
 
 t.test('the gateway example rewrites, redirects and limits', async t => {
