@@ -33,6 +33,7 @@ const CLI = path.join(ROOT, manifest.bin['xds-mesh']);
 const SERVING_PORT = '9901';
 /** Each of these pages has a test that counts its programs, and runs them all. */
 const RUN_ELSEWHERE = [
+  'README.md',
   'docs/http.md',
   'docs/tcp.md',
   'docs/gateway.md',
@@ -45,7 +46,6 @@ const EXAMPLE = 'examples/express/app.js';
 const FAULTY = 'clusters.yaml';
 /** Programs whose comments do not say all that they must print. */
 const PRINTS = {
-  'README.md': ['connected'],
   'docs/linkerd.md': ['connected'],
 };
 /** The warning of an example that sends a bad update on purpose. */
@@ -221,9 +221,13 @@ t.test('every command works', async t => {
     return run.stdout !== '' && run.stderr === '';
   }
 
+  const installed = word => word.replace('node_modules/xds-mesh', ROOT);
+
   function works([program, first, ...rest]) {
     const isPeer = name => name.replace(/(?<=.)@.*/, '') in manifest.peerDependencies;
-    if (program === 'npx' && first === 'xds-mesh') return runCommand(rest);
+    if (program === 'npx' && first === 'xds-mesh') return runCommand(rest.map(installed));
+    // readme.test.js runs the one program that is started in this way.
+    if (program === 'node' && first === '-r') return rest.join(' ') === 'xds-mesh/auto app.mjs';
     if (program === 'node') return fs.existsSync(path.join(ROOT, first));
     if (program !== 'npm') return false;
     if (first === 'install') return rest.every(name => isPeer(name) || name.startsWith('git+'));

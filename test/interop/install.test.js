@@ -167,6 +167,12 @@ t.test('installed from a tarball', { timeout: 3 * INSTALL_MS }, async t => {
     t.strictSame(warnings, []);
   });
 
+  await t.test("it has the mesh that the README's first steps serve", async t => {
+    const readme = fs.readFileSync(path.join(ROOT, 'README.md'), 'utf8');
+    const [, file] = /xds-mesh serve (\S+\.yaml)/.exec(readme);
+    t.match((await run(app, ['npx', '--no', '--', 'xds-mesh', 'validate', file])).stdout, file);
+  });
+
   for (const executable of NODES) {
     const env = { ...variables, ...pathWith(executable) };
     const node = (args, cwd = app) => run(cwd, [executable, ...args], { env, exitMs: EXIT_MS });
@@ -206,6 +212,7 @@ t.test('installed from a tarball', { timeout: 3 * INSTALL_MS }, async t => {
       const explained = JSON.parse((await command('explain', 'orders', '--json')).stdout);
       t.match(explained.clusters, [{ name: 'orders', endpoints: [{ state: 'up' }] }]);
       const { stdout, stderr } = await command('demo');
+      t.match(stdout, /net\.connect .* v2 +\d+ \(100%\)/, 'its application runs under auto');
       t.match(stdout, /canary/i);
       t.match(stdout, /TTL/);
       t.equal(stderr, '');
