@@ -134,6 +134,18 @@ t.test('idle_timeout counts from the last byte either way, and is an hour by def
   await until(() => blue.sockets.size === 0);
 });
 
+t.test('a connection that has been busy reaches its idle_timeout at most 100 ms late', async t => {
+  const backends = await startGreeters(t, 'blue');
+  const proxy = { idle_timeout: '0.05s' };
+  const { greeted, clock } = await start(t, backends, { proxy }, { manualClock: true });
+  const socket = await greeted();
+  for (let i = 0; i < 200; i++) await (clock.advance(2), ping(socket));
+  clock.advance(49);
+  t.notOk(socket.destroyed);
+  clock.advance(101);
+  t.match(await errorOf(socket), { code: 'ETIMEDOUT' });
+});
+
 t.test('max_downstream_connection_duration ends even a busy connection', async t => {
   const proxy = { idle_timeout: '0s', max_downstream_connection_duration: '7200s' };
   const backends = await startGreeters(t, 'blue');

@@ -3,7 +3,7 @@
 // as all the rest of ours.
 import type { Socket } from 'node:net';
 import { hasLostPeer, keepTcpAlive } from '../../security/tcp';
-import type { Clock } from '../../util/clock';
+import type { Clock, Timer } from '../../util/clock';
 import type { Chunk, MeshSocket } from '../mesh-socket';
 
 /**
@@ -13,12 +13,16 @@ import type { Chunk, MeshSocket } from '../mesh-socket';
 const SEND_BUFFER_BYTES = 16 * 1024;
 /** How long those bytes may take to leave once the application's socket has gone. */
 const LINGER_MS = 1000;
+/** Reading the clock for every small message would show, so after this many it is left for a while. */
+const TIMED_CHUNKS = 64;
+const REST_MS = 100;
 /** It is what a stream calls the encoding of bytes. */
 const BUFFER = 'buffer' as BufferEncoding;
 
 export class Relay {
-  /** When bytes last went either way. */
-  activeAt: number;
+  private touchedAt: number;
+  private touches = 0;
+  private rest: Timer | undefined;
   private readonly isEncrypted: boolean;
   /** It is set while the application waits for a write. */
   private written: (() => void) | undefined;
@@ -32,18 +36,23 @@ export class Relay {
     private readonly clock: Clock,
     private readonly failed: (error: Error) => void,
   ) {
-    this.activeAt = clock.now();
+    this.touchedAt = clock.now();
     this.isEncrypted = 'encrypted' in upstream;
     upstream.on('error', failed);
     // The application must first hear that it is connected.
     process.nextTick(() => this.startReading());
   }
 
+  /** When bytes last went either way. For a busy connection it may be up to `REST_MS` later. */
+  get activeAt(): number {
+    return this.touches > TIMED_CHUNKS ? this.clock.now() : this.touchedAt;
+  }
+
   write(chunks: readonly Chunk[], done: () => void): void {
     const { upstream, flushed } = this;
     if (this.isEncrypted) return this.encrypt(chunks, done);
     this.written = done;
-    const [first] = chunks;
+    const first = chunks[0];
     if (!first || chunks.length > 1) return upstream._writev?.([...chunks], flushed);
     const { chunk, encoding } = first;
     upstream._write(chunk, typeof chunk === 'string' ? encoding : BUFFER, flushed);
@@ -70,6 +79,7 @@ export class Relay {
   close(isReset: boolean): void {
     const { upstream, written } = this;
     this.isClosed = true;
+    this.rest?.cancel();
     this.written = undefined;
     if (isReset) return reset(upstream);
     if (written || upstream.writableLength === 0) return void upstream.destroy();
@@ -90,10 +100,20 @@ export class Relay {
 
   /** Gives false to stop reading. */
   private received(chunk: Buffer): boolean {
-    this.activeAt = this.clock.now();
+    this.touch();
     if (this.isClosed || this.socket.push(chunk)) return true;
     this.isPaused = true;
     return false;
+  }
+
+  private touch(): void {
+    if (this.touches > TIMED_CHUNKS || this.isClosed) return;
+    this.touchedAt = this.clock.now();
+    if (++this.touches <= TIMED_CHUNKS) return;
+    this.rest = this.clock.after(REST_MS, () => {
+      this.touches = 0;
+      this.touch();
+    });
   }
 
   private ended(): void {
@@ -127,7 +147,7 @@ export class Relay {
     const { written, upstream } = this;
     // As a stream does, this reports a failed write only after `write` has returned.
     if (error) return void upstream.destroy(error);
-    this.activeAt = this.clock.now();
+    this.touch();
     if (!written || (this.isEncrypted && upstream.writableLength > 0)) return;
     this.written = undefined;
     written();
