@@ -17,6 +17,7 @@ const SCENARIOS = {
   ...require('./scenarios/http-server'),
   ...require('./scenarios/http'),
   ...require('./scenarios/agent'),
+  ...require('./scenarios/tcp'),
   ...require('./scenarios/linkerd'),
   ...require('./scenarios/auto'),
 };

@@ -13,6 +13,6 @@ t.test('every benchmark scenario reaches the right backends, at a tiny size', as
   t.same(
     [...stderr.matchAll(/(\w+) passed/g)].map(([, name]) => name).join(),
     'start,oneRoute,manyRoutes,flip,endpoint,clusters,channels,regexes,delta,growth,server,' +
-      `httpServer,rules,httpOneRoute,httpManyRoutes,${sidecar ? 'sidecar,' : ''}largeBody,agent,linkerdCall,linkerdEndpoint,auto`,
+      `httpServer,rules,httpOneRoute,httpManyRoutes,${sidecar ? 'sidecar,' : ''}largeBody,agent,tcp,linkerdCall,linkerdEndpoint,auto`,
   );
 });
