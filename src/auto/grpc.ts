@@ -8,24 +8,21 @@ import {
   Metadata,
   status,
 } from '@grpc/grpc-js';
-import dns from 'node:dns/promises';
 import { Socket } from 'node:net';
 import type { MeshLease } from '../client/default-client';
 import type { Mesh } from '../client/mesh';
 import { ORDINARY_TARGET_OPTION } from '../resolver/connection';
 import { XdsResolver } from '../resolver/resolver';
 import { registerScheme } from '../resolver/scheme';
-import { canonicalHost, formatAddress, isLoopback, parseHostPort } from '../resources/address';
+import { canonicalHost, isLoopback, parseHostPort } from '../resources/address';
 import { UNINSPECTED } from '../resources/listener/chain-match';
 import type { ConnectionRoute, Destination, Dialled } from '../resources/model/destination';
 import type { Inspected } from '../resources/model/listener';
 import { channelModules, ConnectorCredentials, isInsecure } from '../rpc/grpc-internals';
-import { direct, isExempt } from '../util/direct';
 import { XdsError } from '../util/errors';
-import type { Settings } from './settings';
+import { Lookup, type Rules, toDialled } from './dialled';
 
 type ProxiedTarget = ReturnType<ReturnType<typeof channelModules>['proxies']['mapProxyName']>;
-type Rules = Settings['outbound'];
 
 const SCHEME = 'xds-mesh-auto';
 /** grpc-js keeps an option with this prefix from its subchannels, so channels still share them. */
@@ -37,8 +34,7 @@ const OUTSIDE: ConnectionRoute = { kind: 'outside' };
 /** A host and port that may be in the mesh. */
 interface OrdinaryTarget {
   readonly uri: experimental.GrpcUri;
-  readonly host: string;
-  readonly port: number;
+  readonly dialled: Dialled;
   /** What its calls carry, unless they say otherwise. */
   readonly authority: string;
   /** What the channel's first bytes show. */
@@ -101,8 +97,8 @@ function readTarget(
   const place = parseHostPort(uri.path) && experimental.splitHostPort(uri.path);
   if (!place) return undefined;
   const [host, port] = [canonicalHost(place.host), place.port ?? GRPC_PORT];
-  if (isLoopback(host) || isExempt(host, port) || rules.isExcluded(host, port)) return undefined;
-  if (rules.isIncluded?.(host, port) === false) return undefined;
+  const asked = !isLoopback(host) && toDialled(host, port, new Lookup(host, {}), rules, mesh);
+  if (!asked) return undefined;
 
   const mapped = channelModules().proxies.mapProxyName(uri, options);
   const proxy = mapped.target === uri ? undefined : mapped;
@@ -114,7 +110,9 @@ function readTarget(
     ? { serverName: host, transportProtocol: 'tls', applicationProtocols: ['h2'] }
     : H2C;
   const authority = options['grpc.default_authority'] || uri.path;
-  return { uri, host, port, authority, inspected, isRoutable, proxy, mesh, rules };
+  // With `inspected`, the mesh takes the host that is dialled for that of the requests too.
+  const dialled = { ...asked, inspected: authority === uri.path ? inspected : undefined };
+  return { uri, dialled, authority, inspected, isRoutable, proxy, mesh, rules };
 }
 
 /** Asks the mesh where a target leads, and then stands for our resolver or for grpc-js's own. */
@@ -145,9 +143,9 @@ class OrdinaryResolver implements experimental.Resolver {
     if (this.chosen && !this.isProxied) return this.chosen.updateResolution();
     if (this.seeker) return;
     const { Outbound } = require('../outbound') as typeof import('../outbound');
-    const { mesh, rules } = this.target;
+    const { mesh, rules, dialled } = this.target;
     this.seeker = new Socket();
-    Outbound.of(mesh()).find(dialledOf(this.target), this.seeker, rules.waitMs, found => {
+    Outbound.of(mesh()).find(dialled, this.seeker, rules.waitMs, found => {
       this.seeker = undefined;
       if (found instanceof XdsError) this.failed(found);
       else this.follow(routeOf(found, this.target));
@@ -190,26 +188,6 @@ class OrdinaryResolver implements experimental.Resolver {
       if (this.retry.isRunning()) this.listener({ ok: false, error }, {}, { ok: false, error }, '');
     });
   }
-}
-
-function dialledOf(target: OrdinaryTarget): Dialled {
-  const { host, port, inspected, mesh, rules } = target;
-  const hostPort = formatAddress(host, port).replace(/:80$/, '');
-  let hasExcluded = false;
-  return {
-    host,
-    port,
-    // With this, the mesh takes `host` for the host of the requests too.
-    inspected: target.authority === target.uri.path ? inspected : undefined,
-    target: rules.isIncluded && mesh().provider.targetOfHost(hostPort),
-    async resolve() {
-      const found = await dns.lookup(host, direct({ all: true } as const)).catch(() => []);
-      const addresses = found.map(({ address }) => canonicalHost(address));
-      hasExcluded = addresses.some(address => rules.isExcluded(address, port));
-      return hasExcluded ? [] : addresses;
-    },
-    isExcluded: () => hasExcluded,
-  };
 }
 
 /** Gives undefined if no chain takes the channel's connections, which each of them will be told. */

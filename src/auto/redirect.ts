@@ -3,7 +3,7 @@ import { type AddressInfo, createServer, Socket, type TcpSocketConnectOpts } fro
 import { TLSSocket } from 'node:tls';
 import type { Mesh } from '../client/mesh';
 import { Outbound } from '../outbound';
-import type { Destination, Dialled } from '../resources/model/destination';
+import type { Dialled } from '../resources/model/destination';
 import type { Inspected } from '../resources/model/listener';
 import { type Chunk, MeshSocket, type SocketEnds, socketError } from '../upstream/mesh-socket';
 import { XdsError } from '../util/errors';
@@ -11,15 +11,13 @@ import type { ConnectOptions } from './sockets';
 
 const LOOPBACK = '127.0.0.1';
 
-type Inside = Exclude<Destination, 'outside'>;
-
 /** One call of `connect`. */
 interface Call {
   readonly socket: Socket;
   readonly options: ConnectOptions;
   readonly dialled: Dialled;
   /** It is Node's own `connect`. */
-  native(socket: Socket, options: TcpSocketConnectOpts): Socket;
+  readonly native: (socket: Socket, options: TcpSocketConnectOpts) => Socket;
 }
 
 /** An application's own socket, for as long as the mesh carries it. */
@@ -39,44 +37,51 @@ class AdoptedSocket extends MeshSocket {
 export function redirect(call: Call, mesh: Mesh, waitMs: number): void {
   const { socket, options } = call;
   const outbound = Outbound.of(mesh);
-  const isAdoptable = canAdopt(socket);
-  const dialled = {
-    ...call.dialled,
-    inspected: socket instanceof TLSSocket ? helloOf(options) : undefined,
-  };
-  // A lookup that never answers gives a socket its handle, and leaves it connecting.
-  if (!isAdoptable && (socket.destroyed || !Reflect.get(socket, '_handle'))) {
-    call.native(socket, { port: options.port, host: 'mesh.invalid', lookup: () => undefined });
-  }
-  Object.assign(socket, { connecting: true, _host: options.host });
-  outbound.find(dialled, socket, waitMs, found => {
+  const dialled =
+    socket instanceof TLSSocket ? { ...call.dialled, inspected: helloOf(options) } : call.dialled;
+  let isAdoptable: boolean | undefined;
+  const hold = (): boolean => (isAdoptable ??= markConnecting(call));
+  const isKnown = outbound.find(dialled, socket, waitMs, found => {
+    if (found === 'outside') {
+      return isAdoptable === undefined
+        ? void call.native(socket, options)
+        : connectNatively(call, options);
+    }
+    const adopts = hold();
     if (found instanceof XdsError) {
       return void setImmediate(() => socket.destroy(socketError(found, 'connect')));
     }
-    if (found === 'outside') return connectNatively(call, options);
     const ends = { remoteAddress: dialled.address ?? dialled.host, remotePort: dialled.port };
-    const carrier = isAdoptable ? adopt(socket) : relayTo(call, ends);
-    carry(outbound, carrier.open(ends), found, call);
+    const carrier = adopts
+      ? (Object.setPrototypeOf(socket, AdoptedSocket.prototype) as MeshSocket)
+      : relayTo(call, ends);
+    const dial = (): Socket =>
+      call.native(new Socket({ allowHalfOpen: true }).setNoDelay(), options);
+    outbound.carry(carrier.open(ends), found, dial);
   });
+  if (!isKnown) hold();
 }
 
-function carry(outbound: Outbound, socket: MeshSocket, destination: Inside, call: Call): void {
-  const dial = (): Socket =>
-    call.native(new Socket({ allowHalfOpen: true, noDelay: true } as object), call.options);
-  outbound.carry(socket, destination, dial);
-}
-
-/** Only a plain socket that has never had a descriptor, and reads as a stream, can do without one. */
-function canAdopt(socket: Socket): boolean {
-  const hasOwnBuffer = Object.getOwnPropertySymbols(socket).some(
-    key => key.description === 'kBuffer' && Reflect.get(socket, key),
-  );
+/** Has a socket keep what it is told until it is connected. Gives whether it can be adopted. */
+function markConnecting({ socket, options, native }: Call): boolean {
   const isFresh = !socket.destroyed && !Reflect.get(socket, '_handle');
-  return Object.getPrototypeOf(socket) === Socket.prototype && isFresh && !hasOwnBuffer;
+  const isAdoptable = isFresh && isPlain(socket);
+  // A lookup that never answers gives a socket its handle, and leaves it connecting.
+  if (!isAdoptable && (isFresh || socket.destroyed)) {
+    native(socket, { port: options.port, host: 'mesh.invalid', lookup: () => undefined });
+  }
+  Object.assign(socket, { connecting: true, _host: options.host });
+  return isAdoptable;
 }
 
-function adopt(socket: Socket): MeshSocket {
-  return Object.setPrototypeOf(socket, AdoptedSocket.prototype) as MeshSocket;
+/** A subclass would lose its methods, and Node fills the buffer of `onread` from a descriptor. */
+function isPlain(socket: Socket): boolean {
+  const isOwnBuffer = (key: symbol): unknown =>
+    key.description === 'kBuffer' && Reflect.get(socket, key);
+  return (
+    Object.getPrototypeOf(socket) === Socket.prototype &&
+    !Object.getOwnPropertySymbols(socket).some(isOwnBuffer)
+  );
 }
 
 function connectNatively({ socket, native }: Call, options: TcpSocketConnectOpts): void {

@@ -2,7 +2,7 @@ import type { ServedPort, ServeOptions } from '../inbound/served-port';
 import type { ClustersDump, XdsDump } from '../inspect/dump';
 import type { ExplainOptions, Explanation } from '../inspect/explain';
 import type { Host } from '../lb/host';
-import type { Destination, Dialled } from '../resources/model/destination';
+import type { Destination, Dialled, Wait } from '../resources/model/destination';
 import type { ProviderConfig } from '../resources/model/tls';
 import { formatTargetName, type TargetName } from '../resources/target-name';
 import type { Certificates } from '../security/certificates';
@@ -39,11 +39,11 @@ export interface MeshProvider {
   /** The target that an HTTP request to `host` is for. */
   targetOfHost(host: string): TargetName;
   /**
-   * What a sidecar would do with a new connection. It waits for configuration until `signal` aborts,
+   * What a sidecar would do with a new connection. It waits for configuration until `wait` ends,
    * and throws or rejects with an XdsError. An answer that is known already comes at once.
    */
-  findDestination?(dialled: Dialled, signal: AbortSignal): Destination | Promise<Destination>;
-  /** Whether it routes a name, on any port, that DNS does not know. It waits as the above does. */
+  findDestination?(dialled: Dialled, wait: Wait): Destination | Promise<Destination>;
+  /** Whether it routes a name, on any port, that DNS does not know. It waits until `signal` aborts. */
   knowsHost?(host: string, signal: AbortSignal): Promise<boolean>;
   /** Where a new target subscribes. */
   resourcesForTarget(): Resources;

@@ -9,7 +9,7 @@ import type { ExplainOptions, Explanation } from '../inspect/explain';
 import { policies } from '../lb/policies';
 import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
 import { expectHttp } from '../resources/listener/gateways';
-import type { Destination, Dialled } from '../resources/model/destination';
+import type { Destination, Dialled, Wait } from '../resources/model/destination';
 import { type Profile, RULES } from '../resources/profile';
 import { formatTargetName, listenerNameOf, type TargetName } from '../resources/target-name';
 import type { ValidationContext } from '../resources/validation';
@@ -146,8 +146,8 @@ export class XdsProvider implements MeshProvider {
     return { name, host, listenerName, ...this.loadRedirection().locate(name, listenerName) };
   }
 
-  findDestination(dialled: Dialled, signal: AbortSignal): Destination | Promise<Destination> {
-    return this.loadRedirection().findDestination(dialled, signal);
+  findDestination(dialled: Dialled, wait: Wait): Destination | Promise<Destination> {
+    return this.loadRedirection().findDestination(dialled, wait);
   }
 
   async knowsHost(host: string, signal: AbortSignal): Promise<boolean> {

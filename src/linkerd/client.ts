@@ -3,7 +3,7 @@ import { Mesh, type MeshProvider } from '../client/mesh';
 import type { ServedPort, ServeOptions } from '../inbound/served-port';
 import type { ClustersDump, XdsDump } from '../inspect/dump';
 import type { ExplainOptions, Explanation } from '../inspect/explain';
-import type { Destination, Dialled } from '../resources/model/destination';
+import type { Destination, Dialled, Wait } from '../resources/model/destination';
 import type { TargetName } from '../resources/target-name';
 import { checkMeterProvider, type XdsClientEvents } from '../telemetry/reporter';
 import type { Environment } from '../util/environment';
@@ -82,8 +82,8 @@ export class LinkerdProvider implements MeshProvider {
     return { authority: '', name };
   }
 
-  findDestination(dialled: Dialled, signal: AbortSignal): Destination | Promise<Destination> {
-    return this.destinations.find(dialled, signal);
+  findDestination(dialled: Dialled, wait: Wait): Destination | Promise<Destination> {
+    return this.destinations.find(dialled, wait);
   }
 
   knowsHost(host: string, signal: AbortSignal): Promise<boolean> {

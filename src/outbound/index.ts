@@ -38,13 +38,13 @@ export class Outbound {
     return outbound;
   }
 
-  /** Calls back at once when it can, and never once `socket` has closed. */
+  /** Calls back at once when it can, and gives whether it has. It never does once `socket` has closed. */
   find(
     dialled: Dialled,
     socket: Socket,
     waitMs: number,
     done: (found: Destination | XdsError) => void,
-  ): void {
+  ): boolean {
     const { provider, env } = this.mesh;
     const controller = new AbortController();
     const failure = (error: unknown): XdsError =>
@@ -54,11 +54,14 @@ export class Outbound {
       );
     let found;
     try {
-      found = provider.findDestination?.(dialled, controller.signal) ?? 'outside';
+      found = provider.findDestination?.(dialled, controller) ?? 'outside';
     } catch (error) {
       found = failure(error);
     }
-    if (!(found instanceof Promise)) return done(found);
+    if (!(found instanceof Promise)) {
+      done(found);
+      return true;
+    }
     let isWanted = true;
     const abort = (): void => {
       const problem = `Its configuration did not arrive within ${waitMs / 1000} s. Check the control plane`;
@@ -77,6 +80,7 @@ export class Outbound {
       // A promise's callback would turn the application's own exception into a rejection.
       process.nextTick(() => isWanted && !socket.destroyed && done(result));
     });
+    return false;
   }
 
   /** `dial` opens the connection that the application asked for, in case that proves to be outside. */

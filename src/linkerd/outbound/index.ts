@@ -3,7 +3,7 @@
 import { setMaxListeners } from 'node:events';
 import { isIP } from 'node:net';
 import { formatAddress, isLoopback, parseHostPort } from '../../resources/address';
-import type { Destination, Dialled } from '../../resources/model/destination';
+import type { Destination, Dialled, Wait } from '../../resources/model/destination';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import { canonicalName, within } from '../addresses';
@@ -37,7 +37,7 @@ export class Destinations {
     ];
   }
 
-  find(dialled: Dialled, signal: AbortSignal): Destination | Promise<Destination> {
+  find(dialled: Dialled, wait: Wait): Destination | Promise<Destination> {
     const { target, address } = dialled;
     // A target may have no port, or be no host at all.
     const { host, port } = (target && parseHostPort(canonicalName(target))) ?? dialled;
@@ -46,6 +46,7 @@ export class Destinations {
       return known.isOutside ? outside(dialled, known) : known;
     }
     const asked = { ...dialled, host, port };
+    const { signal } = wait;
     if (!isIP(address ?? host)) return this.byName(asked, signal);
     return this.byAddresses([address ?? host], asked, signal);
   }

@@ -21,6 +21,9 @@ export interface Dialled {
   isExcluded?(): boolean;
 }
 
+/** Its signal aborts when a wait is to end. Node makes one only as it is read, which costs. */
+export type Wait = Pick<AbortController, 'signal'>;
+
 /** What a sidecar would do with a connection, as far as that is known before its first bytes. */
 export type Destination =
   /** The mesh would pass it on untouched, so the application may connect for itself. */

@@ -6,6 +6,7 @@ import {
   type Destination,
   type Dialled,
   MAX_DESTINATIONS,
+  type Wait,
 } from '../../resources/model/destination';
 import {
   type ListenerTemplates,
@@ -74,13 +75,16 @@ export class Redirection {
     return { key: `${listenerName}\n${JSON.stringify(connection)}`, scope };
   }
 
-  findDestination(dialled: Dialled, signal: AbortSignal): Destination | Promise<Destination> {
+  findDestination(dialled: Dialled, wait: Wait): Destination | Promise<Destination> {
     const { target, host, address = isIP(host) ? host : undefined } = dialled;
-    if (target) return this.lookUp(target, dialled, signal);
+    if (target) return this.lookUp(target, dialled, wait);
     const look = (addresses: readonly string[] | undefined): Found | Promise<Found> => {
       const find = (listeners: OutboundListeners): ReturnType<Look<Found>> =>
-        findDialled({ ...dialled, addresses, listeners, templates: this.bootstrap });
-      return this.until(() => this.whenListed('outside', find), signal);
+        listeners.remember(
+          JSON.stringify([host, dialled.port, addresses, dialled.address, dialled.inspected]),
+          () => findDialled({ ...dialled, addresses, listeners, templates: this.bootstrap }),
+        );
+      return this.until(() => this.whenListed('outside', find), wait);
     };
     const first = look(address ? [address] : undefined);
     if (first !== 'unresolved' && !(first instanceof Promise)) return first;
@@ -93,7 +97,7 @@ export class Redirection {
   }
 
   knowsHost(host: string, signal: AbortSignal): boolean | Promise<boolean> {
-    return this.until(() => this.whenListed(false, listeners => listeners.knows(host)), signal);
+    return this.until(() => this.whenListed(false, listeners => listeners.knows(host)), { signal });
   }
 
   close(): void {
@@ -135,7 +139,7 @@ export class Redirection {
   private lookUp(
     target: TargetName,
     dialled: Dialled,
-    signal: AbortSignal,
+    wait: Wait,
   ): Destination | Promise<Destination> {
     const name = listenerNameOf(target, this.bootstrap);
     const known = this.named.get(name);
@@ -144,9 +148,9 @@ export class Redirection {
       const { arrival, value, error } = search;
       return arrival || value ? destinationOf(target, arrival, dialled) : error;
     };
-    if (known) return this.until(look, signal);
+    if (known) return this.until(look, wait);
     // It joins the cache last, so that a burst of other targets cannot push it out while it waits.
-    return (async () => this.until(look, signal))().finally(() => {
+    return (async () => this.until(look, wait))().finally(() => {
       if (this.named.has(name) || this.closed) search.cancel();
       else this.named.set(name, search);
     });
@@ -166,8 +170,8 @@ export class Redirection {
     return new XdsError('STREAM_FAILED', problem, { cause: error });
   }
 
-  /** Calls `look` after each change until it has an answer. An outage is waited out, until `signal` aborts. */
-  private until<T>(look: Look<T>, signal: AbortSignal): T | Promise<T> {
+  /** Calls `look` after each change until it has an answer. An outage is waited out, until `wait` ends. */
+  private until<T>(look: Look<T>, wait: Wait): T | Promise<T> {
     let outage: XdsError | undefined;
     const answer = (): T | undefined => {
       if (this.closed) throw this.closed;
@@ -179,6 +183,7 @@ export class Redirection {
     return (
       answer() ??
       new Promise<T>((resolve, reject) => {
+        const { signal } = wait;
         const retry = (): void => {
           try {
             const found = answer();

@@ -6,6 +6,7 @@ import { WILDCARD } from '../../resources/delivery';
 import { chainsOf } from '../../resources/listener/listener';
 import { DIRECTIONS, isForCallers } from '../../resources/listener/socket-listener';
 import type { ConfigSource } from '../../resources/model/config-source';
+import { MAX_DESTINATIONS } from '../../resources/model/destination';
 import type { SocketListener } from '../../resources/model/listener';
 import type { ConnectionManager, Listener, RouteConfiguration } from '../../resources/model/routes';
 import type { ResourceType } from '../../resources/resource-type';
@@ -65,6 +66,7 @@ export class OutboundListeners {
   private readonly all: Subscription<Listener>;
   private readonly followers = new Set<() => void>();
   private readonly domains = new Map<number, Domains>();
+  private readonly answers = new Map<string, unknown>();
   private current: Index | undefined;
   /** The routes and clusters that have been read since the Listeners last changed, and before. */
   private held = new Map<string, Held>();
@@ -113,6 +115,16 @@ export class OutboundListeners {
   follow(listener: () => void): () => void {
     this.followers.add(listener);
     return () => void this.followers.delete(listener);
+  }
+
+  /** Keeps what was worked out from the Listeners, their routes and their clusters, until one changes. */
+  remember<T>(key: string, work: () => T): T {
+    const known = this.answers.get(key) as T | undefined;
+    if (known !== undefined) return known;
+    if (this.answers.size >= MAX_DESTINATIONS) this.answers.clear();
+    const answer = work();
+    this.answers.set(key, answer);
+    return answer;
   }
 
   named(name: string): ResourceState<Listener> | undefined {
@@ -185,6 +197,7 @@ export class OutboundListeners {
 
   private changed(): void {
     this.domains.clear();
+    this.answers.clear();
     if (this.isDue) return;
     this.isDue = true;
     queueMicrotask(() => {
