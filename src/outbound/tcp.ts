@@ -13,7 +13,7 @@ import { NONE } from '../resources/validation';
 import { HeaderList } from '../routing/http-headers';
 import { Router } from '../routing/route-plan';
 import type { UpstreamAttempt } from '../upstream/cluster';
-import type { Chunk, MeshSocket, Receiver } from '../upstream/mesh-socket';
+import { type Chunk, type MeshSocket, type Receiver, writeLater } from '../upstream/mesh-socket';
 import { type EndpointConnection, TcpUpstreams } from '../upstream/tcp';
 import { Relay } from '../upstream/tcp/relay';
 import { Backoff } from '../util/backoff';
@@ -120,7 +120,7 @@ class ProxiedConnection implements Receiver {
 
   write(chunks: readonly Chunk[], done: () => void): void {
     if (this.relay) this.relay.write(chunks, done);
-    else this.early = relay => relay.write(chunks, done);
+    else this.early = writeLater(chunks, done);
   }
 
   end(done: () => void): void {

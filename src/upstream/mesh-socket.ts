@@ -184,7 +184,7 @@ export class MeshSocket extends Socket {
     this.touch();
     this.writing = done;
     if (this.receiver && !this.isReplaying) this.receiver.write(chunks, this.written);
-    else this.waiting = receiver => receiver.write(chunks, this.written);
+    else this.waiting = writeLater(chunks, this.written);
     this.updateHold();
   }
 
@@ -312,6 +312,11 @@ export class MeshSocket extends Socket {
 }
 
 const UNREF = Reflect.get(Socket.prototype, 'unref') as () => void;
+
+/** Made in the method that writes, this closure would cost every write an allocation. */
+export function writeLater(chunks: readonly Chunk[], done: () => void) {
+  return (receiver: Pick<Receiver, 'write'>): void => receiver.write(chunks, done);
+}
 
 function lengthOf({ chunk, encoding }: Chunk): number {
   return typeof chunk === 'string' ? Buffer.byteLength(chunk, encoding) : chunk.length;
