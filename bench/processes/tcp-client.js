@@ -5,7 +5,6 @@ const net = require('node:net');
 const { Readable } = require('node:stream');
 const { zeros } = require('../support/bodies');
 const { cpu } = require('../support/meter');
-const { range } = require('../support/rig');
 const { serve } = require('../support/worker');
 
 const MESSAGE = '*2\r\n$3\r\nGET\r\n$9\r\norders:42\r\n';
@@ -15,7 +14,7 @@ const open = port =>
   port
     ? net.connect({ host: '127.0.0.1', port, noDelay: true })
     : (mesh ??= require('xds-mesh')).connect('db');
-let sockets;
+let kept;
 
 /** Sends a message whenever the last has come back, `count` times. */
 function converse(socket, count) {
@@ -30,11 +29,11 @@ function converse(socket, count) {
 }
 
 serve({
-  /** In µs for each round trip, on `width` sockets that stay open. */
-  async messages(port, count, width) {
-    sockets ??= range(width, () => open(port));
+  /** In µs for each round trip, on a socket that stays open. */
+  async messages(port, count) {
+    kept ??= open(port);
     const start = cpu();
-    await Promise.all(sockets.map(socket => converse(socket, count / width)));
+    await converse(kept, count);
     return (1000 * (cpu() - start)) / count;
   },
   /** In ms, to send `bytes` and get them back. */

@@ -1,8 +1,6 @@
 const { tcpService } = require('../../test/support/tcp');
 const { OURS, PLAIN, Rig, meansInTurn, range } = require('../support/rig');
 
-const WIDTH = 10;
-
 exports.tcp = ({ contenders, size }) =>
   Rig.run(async rig => {
     const port = await rig.start('tcp-backend.js').open();
@@ -21,7 +19,7 @@ exports.tcp = ({ contenders, size }) =>
       return (await meansInTurn(runs, size(turns, 1))).map(sample => [metric, ...sample]);
     };
     return [
-      ...(await measure('tcpMessage', 15, 'messages', [size(5000, 10), WIDTH])),
+      ...(await measure('tcpMessage', 15, 'messages', [size(3000, 10)])),
       ...(await measure('tcpOpen', 8, 'connections', [size(200, 2)])),
       // What bulk costs depends on how V8 collects read buffers, and that on the rest of the heap.
       ...(await measure('tcpBulk', 8, 'echo', [size(2 ** 25, 2 ** 18)], OURS)),

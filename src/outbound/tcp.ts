@@ -1,4 +1,5 @@
 // Envoy's TCP proxy, for the connections of this process.
+import { AsyncResource } from 'node:async_hooks';
 import type { Socket } from 'node:net';
 import type { Mesh } from '../client/mesh';
 import { type Found, HttpTargets } from '../http/targets';
@@ -96,6 +97,8 @@ class ProxiedConnection implements Receiver {
   private stopWaiting: (() => void) | undefined;
   private unsubscribe: (() => void) | undefined;
   private isOver = false;
+  /** Its events must come in its caller's async context, and not in that of whatever ended its wait. */
+  private readonly scope = new AsyncResource('XDS_MESH_CONNECTION');
 
   constructor(
     private readonly context: RouterContext,
@@ -153,7 +156,7 @@ class ProxiedConnection implements Receiver {
   fail(error: XdsError): void {
     if (this.isOver) return;
     this.closed(true);
-    this.socket.fail(error);
+    this.scope.runInAsyncScope(() => this.socket.fail(error));
   }
 
   /** Keeps the way to cancel a step, unless it has ended at once and the next is waiting. */
@@ -196,7 +199,7 @@ class ProxiedConnection implements Receiver {
         result => {
           if (result === 'retired') this.route();
           else if (result instanceof XdsError) this.fail(found.explain(result));
-          else this.dial(result, found, tcp);
+          else this.scope.runInAsyncScope(() => this.dial(result, found, tcp));
         },
       ),
     );
@@ -221,6 +224,9 @@ class ProxiedConnection implements Receiver {
   private dial(endpoint: EndpointConnection, found: Found, tcp: TcpProxy): void {
     this.endpoint = endpoint;
     this.attempts++;
+    this.cancel('drain');
+    this.unsubscribe?.();
+    this.unsubscribe = found.subscribe(() => this.routesChanged());
     // What the application's listeners throw must be an exception, and not a rejection of ours.
     void endpoint
       .dial()
@@ -254,7 +260,6 @@ class ProxiedConnection implements Receiver {
     });
     this.relay = relay;
     endpoint.onUnhealthy = error => this.fail(found.explain(error));
-    this.unsubscribe = found.subscribe(() => this.routesChanged());
     const { idleTimeoutMs, maxConnectionMs, maxConnectionJitter = 0 } = tcp;
     if (idleTimeoutMs) this.watchIdleness(relay, idleTimeoutMs);
     if (maxConnectionMs) {
@@ -284,8 +289,7 @@ class ProxiedConnection implements Receiver {
       const isError = found instanceof XdsError;
       if (isError && found.code === 'CLIENT_CLOSED') return this.fail(found);
       if (isError ? isOutage(found) : found.table.cells.has(this.cluster)) {
-        this.timers.get('drain')?.cancel();
-        this.timers.delete('drain');
+        this.cancel('drain');
       } else if (!this.timers.has('drain')) {
         const problem = `was drained, ${DRAIN_MS / 1000} s after its Listener stopped leading to cluster ${quote(this.cluster)}`;
         this.after('drain', DRAIN_MS, () => this.timeOut(problem));
@@ -297,6 +301,11 @@ class ProxiedConnection implements Receiver {
 
   private after(name: Deadline, ms: number, act: () => void): void {
     this.timers.set(name, this.context.env.clock.after(ms, act));
+  }
+
+  private cancel(name: Deadline): void {
+    this.timers.get(name)?.cancel();
+    this.timers.delete(name);
   }
 
   private timeOut(problem: string): void {

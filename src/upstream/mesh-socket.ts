@@ -65,6 +65,8 @@ export class MeshSocket extends Socket {
   declare private isReading: boolean;
   declare private holdsProcess: boolean;
   declare private isReset: boolean;
+  /** Whether it is destroyed and has yet to emit `close`, which a new connection must not hear. */
+  declare private isClosing: boolean;
   declare private wasAskedForHandle: boolean;
   declare private received: number;
   declare private sent: number;
@@ -141,7 +143,8 @@ export class MeshSocket extends Socket {
   override connect(...given: unknown[]): this {
     const listener = given.at(-1);
     if (typeof listener === 'function') this.once('connect', listener as () => void);
-    if (this.destroyed) this.reopen?.();
+    if (this.isClosing) this.once('close', () => this.destroyed && this.reopen?.());
+    else if (this.destroyed) this.reopen?.();
     else if (!this.connecting) process.nextTick(() => this.destroyed || this.announce());
     return this;
   }
@@ -197,13 +200,17 @@ export class MeshSocket extends Socket {
     const { receiver, writing, connecting } = this;
     this.receiver = this.waiting = this.writing = undefined;
     this.isReading = false;
+    this.isClosing = true;
     Reflect.set(this, 'connecting', false);
     this.updateHold();
     receiver?.closed(this.isReset);
     done(error);
     writing?.(error ?? cancelled(connecting));
     // Node, too, lets the event loop turn first.
-    setImmediate(() => this.emit('close', Boolean(error)));
+    setImmediate(() => {
+      this.isClosing = false;
+      this.emit('close', Boolean(error));
+    });
   }
 
   /** The timer is stopped here, since `setTimeout` does nothing by the time of `_destroy`. */

@@ -46,7 +46,11 @@ const CASES = {
   'mutual TLS with half-close': { to: ['secure'], cluster: mutualTls(), use: inTurn(1) },
   'another identity': { to: ['secure'], cluster: mutualTls({ name: 'other' }), use: inTurn(1) },
   'an endpoint that is down keeps its share': { to: ['blue', 'down'], use: inTurn(6) },
-  max_connect_attempts: { to: ['blue', 'down'], proxy: { max_connect_attempts: 2 }, use: inTurn(6) },
+  max_connect_attempts: {
+    to: ['blue', 'down'],
+    proxy: { max_connect_attempts: 2 },
+    use: inTurn(6),
+  },
   'a failed handshake is tried again': {
     to: ['secure', 'blue'],
     cluster: mutualTls(),
@@ -58,7 +62,11 @@ const CASES = {
     cluster: { outlier_detection: { consecutive_5xx: 3, max_ejection_percent: 50 } },
     use: inTurn(12),
   },
-  max_connections: { to: ['blue'], cluster: thresholds({ max_connections: 1 }), use: besideAnother },
+  max_connections: {
+    to: ['blue'],
+    cluster: thresholds({ max_connections: 1 }),
+    use: besideAnother,
+  },
   max_requests: { to: ['blue'], cluster: thresholds({ max_requests: 1 }), use: besideAnother },
   max_pending_requests: {
     to: ['blue'],
@@ -77,11 +85,23 @@ t.test('connections fare as they do through Envoy', { skip }, async t => {
   const [blue, green] = await startGreeters(t, 'blue', 'green');
   const secure = await startTcpBackend(t, socket => socket.pipe(socket), serverTls());
   const backends = { blue, green, secure, down: await refusingAddress(t) };
-  const cases = Object.entries(CASES).map(([title, each], i) => ({ ...each, title, name: `c${i}` }));
+  const cases = Object.entries(CASES).map(([title, each], i) => ({
+    ...each,
+    title,
+    name: `c${i}`,
+  }));
   const static_resources = {
-    listeners: cases.map(({ name, proxy }) => inline({ ...tcpListener(name, proxy), address: LOOPBACK })),
+    listeners: cases.map(({ name, proxy }) =>
+      inline({ ...tcpListener(name, proxy), address: LOOPBACK }),
+    ),
     clusters: cases.map(({ name, to, cluster }) =>
-      inline(staticCluster(name, to.map(key => backends[key].address), cluster)),
+      inline(
+        staticCluster(
+          name,
+          to.map(key => backends[key].address),
+          cluster,
+        ),
+      ),
     ),
   };
   const envoy = await startEnvoy({ static_resources });

@@ -229,6 +229,36 @@ for (const closes of [true, false]) {
   );
 }
 
+t.test(
+  'an endpoint that fails its health checks loses its connections, if the cluster says so',
+  async t => {
+    const [blue] = await startGreeters(t, 'blue');
+    const timing = { timeout: '5s', interval: '1s', healthy_threshold: 1, unhealthy_threshold: 1 };
+    const health_checks = [{ ...timing, tcp_health_check: {} }];
+    const cluster = { health_checks, close_connections_on_host_health_failure: true };
+    const { greeted, clock } = await start(
+      t,
+      [blue],
+      { cluster },
+      { manualClock: true, profile: 'envoy' },
+    );
+    const socket = await greeted();
+    blue.server.close();
+    await until(() => socket.destroyed || clock.advance(1000));
+    t.match(await errorOf(socket), { code: 'ECONNRESET', message: /health check failed/ });
+  },
+);
+
+t.test('closing the client stops a dial that is under way', async t => {
+  const backend = await startStalling(t);
+  const { open, xds } = await start(t, [backend], { cluster: mutualTls() }, { manualClock: true });
+  const failed = errorOf(open());
+  await until(() => backend.connections === 1);
+  await xds.close();
+  t.match(await failed, { cause: { code: 'CLIENT_CLOSED' } });
+  await until(() => backend.sockets.size === 0);
+});
+
 t.test('an open connection outlives its endpoint, while new ones follow the change', async t => {
   const [blue, green] = await startGreeters(t, 'blue', 'green');
   const { greeted, push, whoAnswers } = await start(t, [blue]);

@@ -2,6 +2,7 @@
 
 // What `connect` gives is compared with Node's own socket to the same server.
 
+const { AsyncLocalStorage } = require('node:async_hooks');
 const { execFile } = require('node:child_process');
 const { once } = require('node:events');
 const http = require('node:http');
@@ -160,6 +161,48 @@ t.test(
     await dial();
     t.equal(await text(socket.end('!')), 'blue!', 'a socket that has closed is dialled again');
     t.same([blue.connections, outside.connections], [2, 0]);
+  },
+);
+
+t.test('an application may connect it again from its error listener', async t => {
+  const [blue] = await startGreeters(t, 'blue');
+  const { open, push } = await startTcpMesh(t);
+  await push(tcpService('db', [await refusingAddress(t), blue]));
+  const answers = [1, 2].map(() => {
+    const socket = open().on('error', () => socket.connect());
+    return new Promise(resolve => socket.once('data', resolve));
+  });
+  t.equal((await Promise.all(answers)).join(), 'blue,blue');
+});
+
+t.test("its events come in its caller's async context, though it has waited", async t => {
+  const storage = new AsyncLocalStorage();
+  t.teardown(() => storage.disable());
+  const { open } = await startWith(t, ...(await startGreeters(t, 'blue')));
+  const contextOf = socket =>
+    new Promise(resolve => socket.once('data', () => resolve(storage.getStore())));
+  t.same(await Promise.all(['a', 'b'].map(id => contextOf(storage.run(id, open)))), ['a', 'b']);
+});
+
+t.test(
+  "keepalive and no-delay reach the endpoint's socket, unless the cluster has a say",
+  async t => {
+    const [blue] = await startGreeters(t, 'blue');
+    const { greeted, push } = await startWith(t, blue);
+    const tcp_keepalive = { keepalive_time: 9 };
+    const cluster = { upstream_connection_options: { tcp_keepalive } };
+    await push(tcpService('probed', [blue], { cluster }));
+    const { prototype } = net.Socket;
+    const [free, probed] = [await greeted('db'), await greeted('probed')];
+    const keepAlive = t.capture(prototype, 'setKeepAlive', prototype.setKeepAlive);
+    const noDelay = t.capture(prototype, 'setNoDelay', prototype.setNoDelay);
+    free.setKeepAlive(true, 7000).setNoDelay(false);
+    probed.setKeepAlive(true, 8000);
+    t.same(new Set(keepAlive().map(({ args }) => args[1])), new Set([7000]));
+    t.same(
+      noDelay().map(({ args }) => args),
+      [[false]],
+    );
   },
 );
 
