@@ -20,13 +20,14 @@ t.test("the README's first steps give its output, and follow an edit of the mesh
   const serve = start(t, ['serve', write('mesh.yaml', mesh), '--port', '0']);
   const [, name, value] = await serve.sees(/export (\w+)='(.*)'\n/);
   const program = write('app.mjs', app.text.replace('8080', port));
-  const { child } = launch(t, [process.execPath, '-r', 'xds-mesh/auto', program], {
+  const run = launch(t, [process.execPath, '-r', 'xds-mesh/auto', program], {
     env: { [name]: value },
   });
   let stdout = '';
-  child.stdout.on('data', text => (stdout += text));
-  await until(() => stdout.split('\n').length > 2, 'both answers');
-  t.equal(stdout, output.text);
+  run.child.stdout.on('data', text => (stdout += text));
+  await until(() => stdout.split('\n').length > 2 && run.stderr, 'both answers and the log');
+  const [logged] = /^xds-mesh: .*\n/m.exec(output.text);
+  t.same([stdout, run.stderr], [output.text.replace(logged, ''), logged]);
 
   write('mesh.yaml', mesh.replace('prefix: /admin', 'prefix: /private'));
   const status = async path => (await fetch(`http://127.0.0.1:${port}${path}`)).status;
