@@ -49,7 +49,7 @@ export function parseHostPort(text: string): { host: string; port: number } | un
 
 /** A name loses its capitals and its final dot, and an IPv4 address the IPv6 one that it is inside. */
 export function canonicalHost(host: string): string {
-  if (!isIPv6(host)) return host.toLowerCase().replace(/(?<=[^.])\.$/, '');
+  if (!host.includes(':') || !isIPv6(host)) return host.toLowerCase().replace(/(?<=[^.])\.$/, '');
   return formatAddress(host, 0).replace(/^\[(?:::ffff:(?=\d+\.))?|\]:0$/g, '');
 }
 

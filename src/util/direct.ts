@@ -9,7 +9,7 @@ const exemptLookups = new Set<string>();
 
 /** Marks the options of a `connect` or a `lookup`, which a library may pass on for us, as the mesh's own. */
 export function direct<T extends object>(options: T): T {
-  return { ...options, [DIRECT]: true };
+  return Object.assign({ [DIRECT]: true }, options);
 }
 
 /** For the connections that a library opens for us with options of its own making. */
