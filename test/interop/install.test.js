@@ -203,7 +203,8 @@ t.test('installed from a tarball', { timeout: 3 * INSTALL_MS }, async t => {
 
     await t.test(`${on}, ESM can import by name all that each entry exports`, async t => {
       const entries = Object.keys(manifest.exports)
-        .filter(entry => !entry.endsWith('.json'))
+        // `auto` exports nothing, and would refuse to start with both of these meshes named.
+        .filter(entry => !entry.endsWith('.json') && entry !== './auto')
         .map(entry => path.posix.join(manifest.name, entry));
       t.strictSame(await node(['named-exports.mjs', ...entries]), printed(''));
     });
