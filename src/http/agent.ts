@@ -62,18 +62,18 @@ export class MeshAgent extends Agent {
     if ('proxyEnv' in options) throw new TypeError('`proxyEnv` belongs on the `fallback` agent');
     this.settings = { ...options };
     this.hosts = new MeshHosts(options.hosts);
+    // For `agent: false`, Node calls the global agent's constructor, which would lose these options.
+    Object.defineProperty(this, 'constructor', {
+      value: new Proxy(new.target, {
+        construct: (target, given) =>
+          given.length > 0 ? (Reflect.construct(target, given) as Agent) : this.singleUse(),
+      }),
+    });
   }
 
   /** @internal Throws, as `http.request` then does, if the request can go nowhere. */
   addRequest(request: ClientRequest, options: ClientRequestArgs): void {
-    // Node checks this too, but not when another agent passes a request on.
-    if (request.protocol !== 'http:') {
-      const problem = `A MeshAgent takes only http: URLs, since it might send ${request.protocol} unencrypted`;
-      throw Object.assign(new TypeError(problem), { code: 'ERR_INVALID_PROTOCOL' });
-    }
-    const isInMesh = !options.socketPath && this.hosts.hostOf(originOf(options)) !== undefined;
-    if (isInMesh) base.addRequest.call(this, request, options);
-    else this.passOn(request, options);
+    this.route(request, options, this.settings.fallback);
   }
 
   /** @internal */
@@ -118,6 +118,17 @@ export class MeshAgent extends Agent {
     void router?.destroy(new XdsError('CLIENT_CLOSED', 'The agent is destroyed'));
   }
 
+  private route(request: ClientRequest, options: ClientRequestArgs, fallback?: Agent): void {
+    // Node checks this too, but not when another agent passes a request on.
+    if (request.protocol !== 'http:') {
+      const problem = `A MeshAgent takes only http: URLs, since it might send ${request.protocol} unencrypted`;
+      throw Object.assign(new TypeError(problem), { code: 'ERR_INVALID_PROTOCOL' });
+    }
+    const isInMesh = !options.socketPath && this.hosts.hostOf(originOf(options)) !== undefined;
+    if (isInMesh) base.addRequest.call(this, request, options);
+    else this.passOn(request, options, fallback);
+  }
+
   private connect(socket: sockets.MeshSocket, options: ClientRequestArgs): void {
     if (socket.destroyed) return;
     let receiver;
@@ -136,9 +147,17 @@ export class MeshAgent extends Agent {
     socket.attach(receiver);
   }
 
-  private passOn(request: ClientRequest, options: ClientRequestArgs): void {
+  /** Its request goes where this agent's would, and asks for its connection to be closed afterwards. */
+  private singleUse(): Agent {
+    const fallback = this.settings.fallback ?? new (this.replaced.constructor as typeof Agent)();
+    const addRequest: AgentLike['addRequest'] = (request, options) =>
+      this.route(request, options, fallback);
+    return Object.assign(new Agent(), { addRequest });
+  }
+
+  private passOn(request: ClientRequest, options: ClientRequestArgs, fallback?: Agent): void {
     const usual = this.passedOn.has(request) ? this.replaced : http.globalAgent;
-    const agent = (this.settings.fallback ?? usual) as unknown as AgentLike;
+    const agent = (fallback ?? usual) as unknown as AgentLike;
     this.passedOn.add(request);
     if (agent.options?.proxyEnv) addressToProxy(request, options, agent);
     // Node reads the socket's timeout from here.
