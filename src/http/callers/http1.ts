@@ -3,7 +3,7 @@ import { AsyncResource } from 'node:async_hooks';
 import type { Duplex } from 'node:stream';
 import { clearImmediate, setImmediate } from 'node:timers';
 import { AUTHORITY } from '../../inbound/caller';
-import { HOP_BY_HOP, NOT_A_TRAILER, removeHopByHop, tokensOf } from '../../routing/hop-by-hop';
+import { forwardedTrailers, removeHopByHop, tokensOf } from '../../routing/hop-by-hop';
 import { HeaderList } from '../../routing/http-headers';
 import { HttpRequest, type RequestBody } from '../../routing/http-request';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
@@ -32,8 +32,8 @@ export function receiveHttp1(socket: MeshSocket, router: HttpRouter, dialled: st
  */
 class Http1Receiver implements Receiver {
   readonly parser = new RequestParser();
-  /** As with any socket, events have its own async context, and not that of a pooled connection. */
-  private readonly scope = new AsyncResource('xds-mesh');
+  /** Events have the async context of their request's writer, as on a socket that an agent reuses. */
+  private scope = new AsyncResource('xds-mesh');
   private exchange: Exchange | undefined = undefined;
   /** Tells the application that its last write has been taken. */
   private written: (() => void) | undefined = undefined;
@@ -57,8 +57,12 @@ class Http1Receiver implements Receiver {
     if (this.isOver) return void setImmediate(done);
     this.parser.feed(chunks);
     this.written = done;
-    if (this.exchange) this.exchange.wakeUpload();
-    else this.serveNext();
+    if (this.exchange) {
+      this.exchange.wakeUpload();
+    } else {
+      this.scope = new AsyncResource('xds-mesh');
+      this.serveNext();
+    }
     this.releaseWrite();
   }
 
@@ -330,7 +334,8 @@ class Exchange implements ResponseSink {
     if (piece === 'end' && parser.trailers.length === 0) return start;
     this.isUploading = true;
     const body = this.upload(start, awaitsContinue);
-    const trailers = Number.isNaN(this.head.length) ? () => trailersOf(parser) : undefined;
+    const isChunked = Number.isNaN(this.head.length);
+    const trailers = isChunked ? () => forwardedTrailers(parser.trailers) : undefined;
     // undici takes any async iterable, though its types name only streams.
     return Object.assign(body, { [TRAILERS]: trailers }) as unknown as RequestBody;
   }
@@ -402,13 +407,6 @@ function toRequest(head: RequestHead, dialled: string): HttpRequest {
 function offerOf({ headers, isHttp10, length }: RequestHead): string | undefined {
   const offer = headers.get('upgrade');
   return !offer || isHttp10 || length !== 0 || tokensOf(offer).includes('h2c') ? undefined : offer;
-}
-
-/** Some endpoints take a trailer for a header, and no route or filter has seen it. */
-function trailersOf({ trailers }: RequestParser): string[] {
-  const list = new HeaderList(trailers);
-  list.removeWhere(name => NOT_A_TRAILER.test(name) || HOP_BY_HOP.has(name));
-  return list.flat;
 }
 
 const cutShort = (): XdsError => invalid('was cut short by the end of its connection');

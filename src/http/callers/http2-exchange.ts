@@ -2,6 +2,7 @@
 // of what carries the session.
 import { constants, type IncomingHttpHeaders, type ServerHttp2Stream } from 'node:http2';
 import { type Duplex, Readable } from 'node:stream';
+import { forwardedTrailers } from '../../routing/hop-by-hop';
 import { HeaderList } from '../../routing/http-headers';
 import { HttpRequest } from '../../routing/http-request';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
@@ -19,7 +20,7 @@ const ignore = (): void => undefined;
 /**
  * Gives the caller the cause of the reset that is to follow, and returns false if it has no way to.
  */
-export type ExplainReset = (streamId: number, cause: XdsError, hasResponse: boolean) => boolean;
+export type ExplainReset = (streamId: number, cause: XdsError) => boolean;
 
 export class Http2Exchange implements ResponseSink {
   readonly request: HttpRequest;
@@ -58,6 +59,11 @@ export class Http2Exchange implements ResponseSink {
       const error = new XdsError('UNSUPPORTED_ACTION', 'CONNECT is not supported over HTTP/2');
       return this.fail({ error, status: 501 });
     }
+    // An HTTP/1 endpoint would take a URL's host in place of the one that was routed.
+    if (!request.path.startsWith('/')) {
+      const error = new XdsError('REQUEST_INVALID', 'The request has a :path that is not a path');
+      return this.fail({ error, status: 400 });
+    }
     // The router removes the header, so no endpoint would answer it.
     if (this.body && request.headers.get('expect')?.toLowerCase() === '100-continue') {
       this.inform(100, new HeaderList());
@@ -82,9 +88,8 @@ export class Http2Exchange implements ResponseSink {
     const { stream } = this;
     if (this.isGone) return;
     this.sendHeld();
-    // Node has ended the stream already if the method or the status allows no body. The endpoint's
-    // connection may read into the same memory again.
-    if (stream.writableEnded || stream.write(Buffer.from(chunk)) || this.paused) return;
+    // Node has ended the stream already if the method or the status allows no body.
+    if (stream.writableEnded || stream.write(chunk) || this.paused) return;
     this.paused = true;
     this.flow?.pause();
     stream.once('drain', () => {
@@ -128,7 +133,7 @@ export class Http2Exchange implements ResponseSink {
       setGrpcStatus(trailers, response);
       return this.end(trailers);
     }
-    const isExplained = !request.isGrpc && this.explainReset(stream.id ?? 0, error, headersSent);
+    const isExplained = !request.isGrpc && this.explainReset(stream.id ?? 0, error);
     if (isExplained || headersSent) return resetStream(stream, constants.NGHTTP2_INTERNAL_ERROR);
     const answer = framed(response, request, flagOf(failure));
     this.start(answer.status, answer.headers);
@@ -190,7 +195,7 @@ class StreamBody extends Readable {
     if (mayHaveTrailers) {
       let trailers: string[] = [];
       stream.once('trailers', (_: unknown, __: unknown, raw: string[] = []) => (trailers = raw));
-      this[TRAILERS] = () => trailers;
+      this[TRAILERS] = () => forwardedTrailers(trailers);
     }
     stream.on('data', (chunk: Buffer) => {
       if (!this.destroyed && !this.push(chunk)) stream.pause();

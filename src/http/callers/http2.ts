@@ -65,9 +65,10 @@ function serveSession(
   socket.unref();
 
   // A reset has only a code, so the cause is put on the error that the client's Node makes of it.
-  const explainReset: ExplainReset = (streamId, cause, hasResponse) => {
+  const explainReset: ExplainReset = (streamId, cause) => {
     const stream = clientStreamOf(socket, streamId);
-    const explained = socketError(cause, hasResponse ? 'read' : 'connect');
+    // A refusal would tell the client that no endpoint has seen the request, and it is safe to repeat.
+    const explained = socketError(cause, 'read');
     const { message, stack } = explained;
     stream?.once(errorMonitor, (error: Error) =>
       Object.assign(error, explained, { message, stack, cause }),

@@ -1,5 +1,6 @@
 'use strict';
 
+const { AsyncLocalStorage } = require('node:async_hooks');
 const { execFile } = require('node:child_process');
 const { once } = require('node:events');
 const http = require('node:http');
@@ -170,6 +171,34 @@ t.test('as the global agent, it leaves other hosts to the one that it replaced',
     t.equal(req.agent, original);
   }
   t.match((await answerTo(http.request('http://orders/', { lookup }))).body, /blue/);
+});
+
+t.test('as the global agent, its options also hold for a request with `agent: false`', async t => {
+  const { xds } = await startAgent(t);
+  const outside = await startHttpBackend(t, 'outside');
+  const { globalAgent } = http;
+  t.teardown(() => (http.globalAgent = globalAgent));
+  const agent = (http.globalAgent = new MeshAgent({ client: xds, hosts: ['orders'] }));
+  t.teardown(() => agent.destroy());
+  const ask = host => answerTo(http.request(`http://${host}/`, { agent: false, lookup }));
+
+  t.match(await ask('orders'), { body: /blue/, headers: { connection: 'close' } });
+  t.match(await ask(outside.address), { body: /outside/, headers: { connection: 'close' } });
+  await until(() => count(agent.sockets) + count(agent.freeSockets) === 0);
+});
+
+t.test("a failure on a reused socket is heard in its own request's async context", async t => {
+  const { ask, backend, open } = await startAgent(t);
+  const storage = new AsyncLocalStorage();
+  t.teardown(() => storage.disable());
+  await storage.run('first', ask);
+  backend.handler = req => req.socket.destroy();
+  const request = storage.run('second', open).end();
+  const heard = ['error', 'close'].map(
+    event => new Promise(resolve => request.on(event, () => resolve(storage.getStore()))),
+  );
+  t.strictSame(await Promise.all(heard), ['second', 'second']);
+  t.ok(request.reusedSocket);
 });
 
 const skip = !process.allowedNodeEnvironmentFlags.has('--use-env-proxy') && 'Node has no proxyEnv';

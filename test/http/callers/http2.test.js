@@ -249,7 +249,7 @@ t.test("an endpoint's reset fails its stream, and never passes for an end", asyn
     far.destroy(new Error('broken'));
     return answer;
   };
-  await t.rejects(cut(POST, false), { cause: { code: 'UPSTREAM_FAILED' } });
+  await t.rejects(cut(POST, false), { code: 'ECONNRESET', cause: { code: 'UPSTREAM_FAILED' } });
   await t.rejects(cut(POST, true), { code: 'ECONNRESET', cause: { code: 'UPSTREAM_FAILED' } });
   const status = { 'grpc-status': '14', 'grpc-message': /NGHTTP2_INTERNAL_ERROR/ };
   t.match(await cut(GRPC, false), { headers: status });
@@ -315,6 +315,21 @@ t.test('a gRPC call is retried with its message', async t => {
   (await backend.next()).respond({ 'grpc-status': 14 }, { endStream: true });
   echo(await backend.next());
   t.match(await answer, { body: 'message' });
+});
+
+t.test('a URL in place of a path is refused', async t => {
+  const { send } = await startHttp2Mesh(t);
+  const refusal = { cause: { code: 'REQUEST_INVALID' } };
+  await t.rejects(send({ ':scheme': 'other', ':path': 'http://admin/' }), refusal);
+});
+
+t.test('a trailer that can only be a header is dropped', async t => {
+  const { open, backend } = await startHttp2Mesh(t);
+  const sent = open(POST, { waitForTrailers: true }).end('question');
+  sent.on('wantTrailers', () => sent.sendTrailers({ 'x-forwarded-for': '::1', 'x-sum': '7' }));
+  const stream = await backend.next();
+  await bodyOf(stream);
+  t.strictSame(Object.keys(stream.trailers), ['x-sum']);
 });
 
 t.test('CONNECT is refused', async t => {
