@@ -3,7 +3,7 @@
 // Under a gRPC bootstrap, `auto` learns which hosts are in the mesh by asking for every Listener.
 
 const t = require('tap');
-const { ControlPlane, service } = require('xds-mesh/testing');
+const { ControlPlane, service, withTtl } = require('xds-mesh/testing');
 const { startTlsServer, ca } = require('../security/support');
 const { startHttpBackend } = require('../support/http');
 const { launch } = require('../support/pod');
@@ -49,6 +49,58 @@ t.test('a host is in the mesh if a Listener is named for it', async t => {
     'outside',
     'ENOTFOUND: undefined',
   ]);
+});
+
+t.test('a bootstrap with a fallback server learns the list from whichever answers', async t => {
+  const { controlPlane, cart, outsideUrl, env } = await start(t);
+  const gone = await ControlPlane.start();
+  const [down] = gone.bootstrap().xds_servers;
+  await gone.close();
+  await controlPlane.push(service('cart', [cart.address]));
+  const bootstrap = controlPlane.bootstrap();
+  const [up] = bootstrap.xds_servers;
+  for (const xds_servers of [
+    [up, down],
+    [down, up],
+  ]) {
+    const GRPC_XDS_BOOTSTRAP_CONFIG = JSON.stringify({ ...bootstrap, xds_servers });
+    const variables = { ...env, GRPC_XDS_BOOTSTRAP_CONFIG, XDS_MESH_WAIT_MS: '5000' };
+    const outcomes = await run(t, controlPlane, fetchEach, ['http://cart/', outsideUrl], variables);
+    t.same(outcomes, ['cart', 'outside']);
+  }
+});
+
+t.test("a list of plain names says nothing of an authority's Listeners", async t => {
+  const { controlPlane, cart, outsideUrl, env } = await start(t);
+  await controlPlane.push(service('cart', [cart.address]));
+  const GRPC_XDS_BOOTSTRAP_CONFIG = JSON.stringify({
+    ...controlPlane.bootstrap(),
+    client_default_listener_resource_name_template:
+      'xdstp://a/envoy.config.listener.v3.Listener/%s',
+    authorities: { a: {} },
+  });
+  const variables = { ...env, GRPC_XDS_BOOTSTRAP_CONFIG, XDS_MESH_WAIT_MS: '1500' };
+  const [outcome] = await run(t, controlPlane, fetchEach, [outsideUrl], variables);
+  t.match(outcome, /^ECONNREFUSED: .*XDS_MESH_INCLUDE_HOSTS/);
+});
+
+t.test('a host whose Listener has expired fails, and is not taken to be outside', async t => {
+  const { controlPlane, cart, outsideUrl, env } = await start(t);
+  const name = new URL(outsideUrl).host;
+  const [own, ...rest] = service(name, [cart.address]);
+  await controlPlane.push(withTtl(own, 300), rest);
+  const firstFailure = async ({ host, port }) => {
+    const { once } = require('node:events');
+    for (;;) {
+      const socket = require('node:net').connect(port, host);
+      const [error] = await once(socket, 'connect').catch(error => [error]);
+      if (error) return error.cause.code;
+      if (socket.remoteAddress === '127.0.0.1') return socket.destroy() && 'outside';
+      await once(socket.destroy(), 'close');
+    }
+  };
+  const { hostname: host, port } = new URL(outsideUrl);
+  t.equal(await run(t, controlPlane, firstFailure, { host, port }, env), 'RESOURCE_EXPIRED');
 });
 
 t.test('with no list, no host is taken to be outside, and the error names the fix', async t => {

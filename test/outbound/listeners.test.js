@@ -8,7 +8,7 @@ const tls = require('node:tls');
 const t = require('tap');
 const { ListenerType, XdsClient, connect, register } = require('xds-mesh');
 const { MeshAgent, MeshDispatcher, createProxyHandler } = require('xds-mesh/http');
-const { ControlPlane, ManualClock, listener, routes } = require('xds-mesh/testing');
+const { ControlPlane, ManualClock, listener, routes, withTtl } = require('xds-mesh/testing');
 const { ca, startTlsServer, upstreamTls } = require('../security/support');
 const { startBackend } = require('../support/backend');
 const { createCaller, until } = require('../support/caller');
@@ -310,6 +310,31 @@ t.test('what cannot be served fails by name, and never falls through to the catc
     'it was NACKed',
   );
   t.equal(await say(outside.address), 'outside:hi', 'the rest is served');
+});
+
+t.test('a Listener that has expired keeps its address until the control plane answers', async t => {
+  const clock = new ManualClock();
+  const { controlPlane, say } = await start(t, { clock });
+  await controlPlane.push(
+    await backends(t, startTcpBackend, 'own', 'rest'),
+    virtualOutbound('rest'),
+    withTtl(tcpListener('10.96.0.70', 6379, 'own'), 60_000),
+  );
+  t.equal(await say('10.96.0.70:6379'), 'own:hi');
+  await controlPlane.stop();
+  await until(async () => {
+    await clock.advance(10_000);
+    return (await say('10.96.0.70:6379')) !== 'own:hi';
+  });
+  t.match(await say('10.96.0.70:6379'), /^RESOURCE_EXPIRED: /);
+  t.equal(await say('10.96.0.71:6379'), 'rest:hi');
+
+  await controlPlane.remove(tcpListener('10.96.0.70', 6379, 'own'));
+  await controlPlane.restart();
+  await until(async () => {
+    await clock.advance(10_000);
+    return (await say('10.96.0.70:6379')) === 'rest:hi';
+  });
 });
 
 t.test("a Listener's own name is never taken for a host", async t => {

@@ -161,7 +161,9 @@ export class Redirection {
     const { listeners } = this;
     const found = listeners.isListed ? look(listeners) : absent;
     // A gRPC client's control plane may answer only by name, and every other host would look outside.
-    const isWhole = this.bootstrap.envoy ? listeners.isListed : listeners.hasSentUnasked;
+    const isWhole =
+      listeners.isListed &&
+      (this.bootstrap.envoy ?? listeners.volunteers(this.bootstrap.listenerTemplate));
     if (found !== absent || isWhole) return found;
     const { error } = listeners;
     if (error && isOutage(error)) return error;

@@ -12,10 +12,11 @@ import type { ConnectionManager, Listener, RouteConfiguration } from '../../reso
 import type { ResourceType } from '../../resources/resource-type';
 import { covers } from '../../resources/route/virtual-hosts';
 import { ListenerType, RouteConfigurationType } from '../../resources/types';
+import { authorityOf, canonicalName } from '../../resources/xdstp';
 import type { Clock, Timer } from '../../util/clock';
 import { XdsError } from '../../util/errors';
 import * as wire from '../../wire/config';
-import type { ResourceState, Subscription } from '../store/entry';
+import type { Change, ResourceState, Subscription } from '../store/entry';
 import type { Resources } from '../store/store';
 
 /** Routes that take longer than this no longer hold up the other Listeners of their port. */
@@ -54,6 +55,11 @@ interface Domains {
   isComplete: boolean;
 }
 
+/** It has `last`, and no value, if its TTL has run out. */
+interface ListenerState extends ResourceState<Listener> {
+  readonly last?: Listener | undefined;
+}
+
 interface Held {
   readonly subscription: Subscription<unknown>;
   timer: Timer | undefined;
@@ -61,8 +67,12 @@ interface Held {
 
 /** All of a client's Listeners, by the outbound connections that they take. */
 export class OutboundListeners {
-  /** Whether a Listener has come that nothing asked for by name, so that the wildcard is honoured. */
-  hasSentUnasked = false;
+  /** The authorities of the Listeners that have come though nothing asked for them by name. */
+  private readonly volunteering = new Set<string>();
+  /** The store has let go of a value by the time that it reports the loss. */
+  private readonly values = new Map<string, Listener>();
+  /** They claim what they did until the control plane next answers, or an outage would lead round the mesh. */
+  private readonly lapsed = new Map<string, ListenerState>();
   private readonly all: Subscription<Listener>;
   private readonly followers = new Set<() => void>();
   private readonly domains = new Map<number, Domains>();
@@ -78,16 +88,26 @@ export class OutboundListeners {
     private readonly resources: Resources,
     private readonly clock: Clock,
   ) {
-    const changed = (): void => {
+    const reindex = (): void => {
       this.current = undefined;
       this.changed();
     };
+    const changed = (change: Change, listener: ResourceState<Listener>): void => {
+      this.note(change, listener);
+      reindex();
+    };
     const listed = (): void => {
-      this.hasSentUnasked ||= this.all.covered().some(({ isAsked }) => isAsked === false);
-      changed();
+      this.lapsed.clear();
+      if (this.volunteering.size === 0) this.noteAll();
+      reindex();
     };
     this.all = resources.subscribe(ListenerType, WILDCARD, { changed, listed });
-    if (this.isListed) listed();
+    this.noteAll();
+  }
+
+  /** Whether the control plane has shown that it sends Listeners with names like this one unasked. */
+  volunteers(name: string): boolean {
+    return this.volunteering.has(authorityOf(name));
   }
 
   /** Whether the control plane has said which Listeners there are. Until it has, `error` may say why. */
@@ -128,7 +148,7 @@ export class OutboundListeners {
   }
 
   named(name: string): ResourceState<Listener> | undefined {
-    return this.index.byName.get(name);
+    return this.index.byName.get(canonicalName(name));
   }
 
   /** Gives the one Listener whose routes know the name, if there is one and its address is not needed. */
@@ -176,6 +196,22 @@ export class OutboundListeners {
     return this.hold(type, name, source).subscription as Subscription<T>;
   }
 
+  private noteAll(): void {
+    for (const listener of this.all.covered()) this.note('update', listener);
+  }
+
+  private note(change: Change, { name, value, error, isAsked }: ResourceState<Listener>): void {
+    if (value) {
+      this.values.set(name, value);
+      this.lapsed.delete(name);
+      if (isAsked === false) this.volunteering.add(authorityOf(name));
+    } else if (change === 'remove') {
+      const last = this.values.get(name);
+      this.values.delete(name);
+      if (error?.code === 'RESOURCE_EXPIRED') this.lapsed.set(name, { name, value, error, last });
+    }
+  }
+
   private hold<T>(type: ResourceType<T>, name: string, source: ConfigSource | undefined): Held {
     const key = `${type.label} ${source?.key} ${name}`;
     let held = this.held.get(key) ?? this.stale.get(key);
@@ -213,7 +249,7 @@ export class OutboundListeners {
       timer?.cancel();
     }
     [this.stale, this.held] = [this.held, new Map<string, Held>()];
-    return (this.current = indexListeners(this.all.covered()));
+    return (this.current = indexListeners([...this.all.covered(), ...this.lapsed.values()]));
   }
 
   private domainsOf(port: number): Domains {
@@ -264,7 +300,7 @@ type Placement = Pick<SocketListener, 'direction' | 'isGrpc' | 'takesRedirected'
   readonly addresses: readonly (string | undefined)[];
 };
 
-function indexListeners(all: readonly ResourceState<Listener>[]): Index {
+function indexListeners(all: readonly ListenerState[]): Index {
   const byName = new Map<string, ResourceState<Listener>>();
   const placed: [ResourceState<Listener>, Placement][] = [];
   let unreadable: Index['unreadable'];
@@ -301,10 +337,14 @@ function indexListeners(all: readonly ResourceState<Listener>[]): Index {
 }
 
 /**
- * A Listener that was rejected still claims its address, or its connections would pass through with
- * none of its TLS. It gives null if that cannot be read, and undefined for an API listener.
+ * A Listener that was rejected or has lapsed still claims its address, or its connections would pass
+ * through with none of its TLS. It gives null if that cannot be read, and undefined for an API listener.
  */
-function placementOf({ value, rejected }: ResourceState<Listener>): Placement | null | undefined {
+function placementOf({
+  last,
+  value = last,
+  rejected,
+}: ListenerState): Placement | null | undefined {
   const socket = value?.socket;
   if (value) return socket && { ...socket, addresses: [socket.address, ...socket.otherAddresses] };
   if (!rejected) return null;

@@ -177,6 +177,7 @@ export class FallbackSubscription<T> implements Subscription<T> {
   }
 }
 
-function withoutConnectionError<T>({ name, value, ownError }: Entry<T>): ResourceState<T> {
-  return { name, value, error: ownError };
+function withoutConnectionError<T>(entry: Entry<T>): ResourceState<T> {
+  const { name, value, ownError: error, isAsked, rejected } = entry;
+  return { name, value, error, isAsked, rejected };
 }
