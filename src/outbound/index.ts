@@ -1,4 +1,5 @@
 // The way out for a connection: find its Listener, read its first bytes, and give it to its chain.
+import { errorMonitor } from 'node:events';
 import type { Socket } from 'node:net';
 import type { Mesh } from '../client/mesh';
 import type { HttpRouter } from '../http/router';
@@ -73,10 +74,17 @@ export class Outbound {
       timers.forEach(timer => timer.cancel());
       abort();
     };
-    socket.once('close', closed);
+    // A library's own limit on connecting may end first, as undici's does, and would not say why.
+    const blame = (error: Error): void => {
+      if (error.cause !== undefined || !Object.isExtensible(error)) return;
+      const problem =
+        'The connection was still waiting for its configuration, or for DNS. Check the control plane';
+      error.cause = failure(new XdsError('WAIT_ABORTED', problem));
+    };
+    socket.once('close', closed).once(errorMonitor as unknown as string, blame);
     void found.catch(failure).then(result => {
       timers.forEach(timer => timer.cancel());
-      socket.off('close', closed);
+      socket.off('close', closed).off(errorMonitor, blame);
       // A promise's callback would turn the application's own exception into a rejection.
       process.nextTick(() => isWanted && !socket.destroyed && done(result));
     });

@@ -122,6 +122,17 @@ t.test('with the control plane down, a connection fails in bounded time and says
   t.match(outcome, /^ECONNREFUSED: .*is unreachable/);
 });
 
+t.test("a library's own connect timeout names the wait for configuration as its cause", async t => {
+  const { controlPlane } = await start(t);
+  await controlPlane.stop();
+  const timeOut = async () => {
+    const { Agent, request } = require('undici');
+    const dispatcher = new Agent({ connectTimeout: 1 });
+    return request('http://cart/', { dispatcher }).catch(({ code, cause }) => [code, cause.code]);
+  };
+  t.same(await run(t, controlPlane, timeOut), ['UND_ERR_CONNECT_TIMEOUT', 'WAIT_ABORTED']);
+});
+
 t.test("the application's own TLS passes an API listener by, however late it begins", async t => {
   const { controlPlane, cart } = await start(t);
   const { port } = await startTlsServer(t, { dns: ['cart'] });
