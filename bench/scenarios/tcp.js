@@ -22,6 +22,7 @@ exports.tcp = ({ contenders, size }) =>
       ...(await measure('tcpMessage', 15, 'messages', [size(3000, 10)])),
       ...(await measure('tcpOpen', 8, 'connections', [size(200, 2)])),
       // What bulk costs depends on how V8 collects read buffers, and that on the rest of the heap.
-      ...(await measure('tcpBulk', 8, 'echo', [size(2 ** 25, 2 ** 18)], OURS)),
+      // An echo is long enough to span several collections.
+      ...(await measure('tcpBulk', 4, 'echo', [size(250e6, 1e6)], OURS)),
     ];
   });

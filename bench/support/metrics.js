@@ -47,7 +47,7 @@ exports.METRICS = {
   agentPost: ['MeshAgent: CPU per POST of 1 kB', ' µs', timesPlain(1.5)],
   agentBulk: ['MeshAgent: CPU for 64 MiB up and down', ' ms', timesPlain(1.5)],
   tcpMessage: ['connect: CPU per small round trip', ' µs', timesPlain(1.1)],
-  tcpBulk: ['connect: CPU for 32 MiB up and down', ' ms', timesPlain(1.1)],
+  tcpBulk: ['connect: CPU for 250 MB up and down', ' ms', timesPlain(1.1)],
   tcpOpen: ['connect: CPU to open, use and close', ' µs', timesPlain(2.5)],
   sidecarLatency: ['HTTP median latency; plain is through Envoy', ' µs', timesSidecar(1)],
   sidecarCpu: ['HTTP CPU per request; plain includes Envoy', ' µs', timesSidecar(1)],
