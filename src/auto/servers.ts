@@ -3,7 +3,7 @@ import { type AddressInfo, type ListenOptions, Server, type Socket } from 'node:
 import type { Mesh } from '../client/mesh';
 import type { Emit } from '../inbound/node-server';
 import { OWN_LISTEN, type ServedPort } from '../inbound/served-port';
-import { canonicalHost, formatAddress, isLoopback } from '../resources/address';
+import { canonicalHost, formatAddress, isLoopbackIp } from '../resources/address';
 import { messageOf, XdsError } from '../util/errors';
 import type { Settings } from './settings';
 
@@ -44,9 +44,7 @@ export function captureServers(mesh: () => Mesh, rules: Rules): void {
 /** Whether it is a TCP address that another machine could call. */
 function isExposed(address: ReturnType<Server['address']>): address is AddressInfo {
   if (typeof address !== 'object' || address?.port === undefined) return false;
-  const host = canonicalHost(address.address);
-  // These two lead to loopback when they are dialled, but here they mean every address.
-  return host === '0.0.0.0' || host === '::' || !isLoopback(host);
+  return !isLoopbackIp(canonicalHost(address.address));
 }
 
 /** Calls `bound` before anything hears of the server or its callers. `announce` emits `listening`. */

@@ -1,5 +1,6 @@
 // Targets, `host:port` and IP addresses, as Linkerd's APIs spell them.
 import { isIP } from 'node:net';
+import { formatAddress, splitHostPort } from '../resources/address';
 import type { TargetName } from '../resources/target-name';
 import { addressBits, rangeBits } from '../routing/address-bits';
 import { XdsError } from '../util/errors';
@@ -16,7 +17,7 @@ export function withoutScheme(target: string): string {
 /** The controllers take `host:port` in lower case, with no trailing dot. The default port is 80. */
 export function canonicalName({ authority, name }: TargetName): string {
   const text = withoutScheme(name).toLowerCase();
-  const address = parseHostPort(text) ?? parseHostPort(`${text}:80`);
+  const address = splitHostPort(text, 80);
   if (authority || !address?.port || address.host.length > MAX_HOST_LENGTH) {
     const problem = `${quote(authority || name)} is not a target. Write linkerd:///${NAME_FORM}, with three slashes`;
     throw new XdsError('TARGET_INVALID', problem);
@@ -24,7 +25,7 @@ export function canonicalName({ authority, name }: TargetName): string {
   const { host, port } = address;
   const url = `http://[${host}]`;
   if (host.includes(':') && URL.canParse(url)) return `${new URL(url).hostname}:${port}`;
-  return formatHostPort({ host: host.replace(/\.$/, ''), port });
+  return formatAddress(host.replace(/\.$/, ''), port);
 }
 
 /**
@@ -75,20 +76,4 @@ export function within(networks: readonly string[]): (ip: string) => boolean {
     const bits = addressBits(ip);
     return ranges.some(range => bits.startsWith(range));
   };
-}
-
-export interface HostPort {
-  /** An IPv6 address has no brackets. */
-  readonly host: string;
-  readonly port: number;
-}
-
-export function parseHostPort(text: string): HostPort | undefined {
-  const [, v6, name, port] = /^(?:\[([^\]]+)\]|([\w.-]+)):(\d{1,5})$/.exec(text) ?? [];
-  const host = v6 !== undefined && isIP(v6) === 6 ? v6 : name;
-  return host && Number(port) <= 65_535 ? { host, port: Number(port) } : undefined;
-}
-
-export function formatHostPort({ host, port }: HostPort): string {
-  return host.includes(':') ? `[${host}]:${port}` : `${host}:${port}`;
 }

@@ -1,11 +1,11 @@
 import { isIP } from 'node:net';
+import { formatAddress, type HostPort, isLoopbackIp, splitHostPort } from '../resources/address';
 import { parseRoots } from '../resources/tls/pem';
 import { messageOf, XdsError } from '../util/errors';
 import { quote } from '../util/text';
-import { formatHostPort, type HostPort, parseHostPort } from './addresses';
 import type { DefaultPolicy, LinkerdClientOptions, LinkerdSettings } from './options';
 
-export type { DefaultPolicy, HostPort };
+export type { DefaultPolicy };
 export type ControllerName = 'destination' | 'policy' | 'identity';
 
 export interface ControllerConfig {
@@ -153,13 +153,11 @@ function readController(read: Read, kind: ControllerName): ControllerConfig | un
   if (!read(`${kind}Address`).isSet) return undefined;
   const address = read(`${kind}Address`).address();
   const name = read(`${kind}Name`);
-  if (!isLoopback(address.host)) name.required(`the ${kind} controller is not on loopback`);
+  // The token may go in plaintext, and DNS could lead any other name off this machine.
+  const isLocal = isLoopbackIp(address.host) || /^localhost\.?$/i.test(address.host);
+  if (!isLocal) name.required(`the ${kind} controller is not on loopback`);
   if (name.isSet) read('trustAnchors').required(`the ${kind} controller is reached over TLS`);
-  return { address: formatHostPort(address), name: name.identity() || undefined };
-}
-
-function isLoopback(host: string): boolean {
-  return isIP(host) === 4 ? host.startsWith('127.') : /^(::1|localhost\.?)$/i.test(host);
+  return { address: formatAddress(address.host, address.port), name: name.identity() || undefined };
 }
 
 function readTrustAnchors(setting: Setting): string | undefined {
@@ -295,7 +293,7 @@ class Setting {
 
   /** A name or an IP address, and a port to connect to. */
   address(): HostPort {
-    const address = parseHostPort(this.expanded());
+    const address = splitHostPort(this.expanded());
     if (address?.port) return address;
     throw this.invalid(`is ${quote(this.text())}, which is not host:port`);
   }
@@ -303,7 +301,7 @@ class Setting {
   /** An IP address and a port, which may be 0 for any. */
   listenAddress(): HostPort | undefined {
     if (!this.isSet) return undefined;
-    const address = parseHostPort(this.expanded());
+    const address = splitHostPort(this.expanded());
     if (address && isIP(address.host)) return address;
     throw this.invalid(`is ${quote(this.text())}, which is not ip:port`);
   }

@@ -39,12 +39,24 @@ export function formatAddress(ip: string, port: number): string {
   return `[${shortest}${zone ? `%${zone}` : ''}]:${port}`;
 }
 
-/** Reads a target that is a host, with a port or else at 80. The host is given in one spelling. */
-export function parseHostPort(text: string): { host: string; port: number } | undefined {
-  const [, v6, name, port = 80] = /^(?:\[([^\]]+)\]|([\w.-]+))(?::(\d{1,5}))?$/.exec(text) ?? [];
+export interface HostPort {
+  /** An IPv6 address has no brackets. */
+  readonly host: string;
+  readonly port: number;
+}
+
+/** Reads `host:port` as it is written. The port may be 0, and is required if it has no default. */
+export function splitHostPort(text: string, defaultPort?: number): HostPort | undefined {
+  const [, v6, name, digits] = /^(?:\[([^\]]+)\]|([\w.-]+))(?::(\d{1,5}))?$/.exec(text) ?? [];
   const host = v6 !== undefined && isIPv6(v6) ? v6 : name;
-  const isValid = host && host.length <= 254 && Number(port) > 0 && Number(port) <= 65535;
-  return isValid ? { host: canonicalHost(host), port: Number(port) } : undefined;
+  const port = digits === undefined ? defaultPort : Number(digits);
+  return host && port !== undefined && port <= 65535 ? { host, port } : undefined;
+}
+
+/** Reads a target that is a host, with a port or else at 80. The host is given in one spelling. */
+export function parseHostPort(text: string): HostPort | undefined {
+  const { host = '', port } = splitHostPort(text, 80) ?? {};
+  return port && host.length <= 254 ? { host: canonicalHost(host), port } : undefined;
 }
 
 /** A name loses its capitals and its final dot, and an IPv4 address the IPv6 one that it is inside. */
@@ -53,10 +65,17 @@ export function canonicalHost(host: string): string {
   return formatAddress(host, 0).replace(/^\[(?:::ffff:(?=\d+\.))?|\]:0$/g, '');
 }
 
-/** Whether a host, as `canonicalHost` gives it, is this machine's own. So is one that is unspecified. */
+/** Whether no other machine can reach an address, or call from it. */
+export function isLoopbackIp(ip: string): boolean {
+  return isIPv4(ip) ? ip.startsWith('127.') : ip === '::1';
+}
+
+/**
+ * Whether dialling a host, as `canonicalHost` gives it, leads to this machine. An unspecified address
+ * does, although a server that is bound to one is open to all.
+ */
 export function isLoopback(host: string): boolean {
-  if (isIPv4(host)) return host.startsWith('127.') || host === '0.0.0.0';
-  return host === '::1' || host === '::' || host === 'localhost' || host.endsWith('.localhost');
+  return isLoopbackIp(host) || /^(?:0\.0\.0\.0|::|(?:.*\.)?localhost)$/.test(host);
 }
 
 /** The reverse of `validateAddress`, in the form that `net.connect` takes. */

@@ -9,6 +9,7 @@ import {
 } from '@grpc/grpc-js';
 import { lookup } from 'node:dns/promises';
 import type { Socket } from 'node:net';
+import { canonicalHost, isLoopback } from '../resources/address';
 import { parseAddress } from '../resources/address';
 import type { TcpKeepalive } from '../resources/model/connections';
 import type { ClientTls } from '../security/client-tls';
@@ -23,7 +24,6 @@ import type { ServerCluster, ServerConfig } from './server-config';
 
 /** What comes before the first host of a target that grpc-js resolves. */
 const SCHEME = /^(?:dns|ipv4|ipv6):(?!\d+$)(?:\/\/[^/]*\/|\/)?/;
-const LOCAL_HOST = /^(?:(?:.+\.)?localhost\.?|(?:::ffff:)?127(?:\.\d+){3}|0\.0\.0\.0|[0:]*:0*1?)$/i;
 const CLUSTER_SCHEME = 'xds-mesh-cluster';
 const CLUSTER_OPTION = 'xds-mesh.cluster';
 
@@ -53,7 +53,7 @@ export class RpcChannel extends Channel {
       ...target.options,
       'grpc.use_local_subchannel_pool': 1,
       // grpc-js would use the environment's proxy even for an address on this machine.
-      ...(LOCAL_HOST.test(hostOfTarget(uri)) && { 'grpc.enable_http_proxy': 0 }),
+      ...(isLoopback(canonicalHost(hostOfTarget(uri))) && { 'grpc.enable_http_proxy': 0 }),
     });
     guardChannel(this);
     this.sockets = sockets;

@@ -1,13 +1,14 @@
 // The streams that discovery is built from, and the values that they feed the graph.
 import { status } from '@grpc/grpc-js';
 import { isIP } from 'node:net';
+import { splitHostPort } from '../../resources/address';
 import type { Stream } from '../../rpc/server-channel';
 import { messageOf, XdsError } from '../../util/errors';
 import { listSome, quote, truncate } from '../../util/text';
 import type { Subscriber, Subscription } from '../../watchers/store/entry';
 import { io } from '../../wire/generated/linkerd-requests';
 import { MessageReader, type UnreadField } from '../../wire/runtime';
-import { NAME_FORM, parseHostPort, toWireIp } from '../addresses';
+import { NAME_FORM, toWireIp } from '../addresses';
 import type { Controller, WatchHandler } from '../controller';
 
 const { destination, outbound } = io.linkerd.proxy;
@@ -238,7 +239,7 @@ export function destinationRequest(path: string, contextToken: string): Uint8Arr
 
 /** A name is watched by authority, and an IP address by address. */
 export function policyRequest(target: string, sourceWorkload: string): Uint8Array {
-  const { host = '', port = 0 } = parseHostPort(target) ?? {};
+  const { host = '', port = 0 } = splitHostPort(target) ?? {};
   const spec = isIP(host) ? { addr: { ip: toWireIp(host), port } } : { authority: target };
   return outbound.TrafficSpec.encode({ sourceWorkload, ...spec }).finish();
 }

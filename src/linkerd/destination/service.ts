@@ -1,6 +1,7 @@
 import { status } from '@grpc/grpc-js';
 import { isIP } from 'node:net';
 import { isDeepStrictEqual } from 'node:util';
+import { splitHostPort } from '../../resources/address';
 import type { Cluster } from '../../resources/model/clusters';
 import type { ConnectionManager, Listener, VirtualHost } from '../../resources/model/routes';
 import { NONE } from '../../resources/validation';
@@ -9,7 +10,7 @@ import type { Log } from '../../util/log';
 import { quote } from '../../util/text';
 import { io as destination } from '../../wire/generated/linkerd-destination';
 import { io as outbound } from '../../wire/generated/linkerd-outbound';
-import { listenerSuffix, parseHostPort, toWireIp, within } from '../addresses';
+import { listenerSuffix, toWireIp, within } from '../addresses';
 import type { LinkerdContext } from '../context';
 import type { Controller } from '../controller';
 import { type Backend, displacesPolicy, translate, type Translation } from '../routes';
@@ -57,7 +58,7 @@ export class Service {
     // Each is judged alone, so that neither is blamed for the other, or hidden by it.
     const accept = (profile?: Profile, policy?: Policy): string[] =>
       [undefined, ''].flatMap(serverName => this.translate(serverName, profile, policy).skipped);
-    const { host = '', port = 0 } = parseHostPort(name) ?? {};
+    const { host = '', port = 0 } = splitHostPort(name) ?? {};
     const networks = settings.profileNetworks;
     if (isIP(host) && networks.length > 0 && !within(networks)(host)) {
       const endpoint = { addr: { ip: toWireIp(host), port } };

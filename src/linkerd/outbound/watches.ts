@@ -1,12 +1,12 @@
 // The destinations that were dialled lately, each kept up to date by its controllers.
 import { LRUCache } from 'lru-cache';
 import { isIP } from 'node:net';
+import { splitHostPort } from '../../resources/address';
 import type { ConnectionRoute, Destination } from '../../resources/model/destination';
 import type { Inspected, Inspection } from '../../resources/model/listener';
 import type { Timer } from '../../util/clock';
 import { XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
-import { parseHostPort } from '../addresses';
 import type { LinkerdContext } from '../context';
 import type { Discovery } from '../destination';
 import type { Feed } from '../destination/feed';
@@ -154,7 +154,7 @@ class Watch {
     private readonly discovery: Discovery,
     private readonly context: LinkerdContext,
   ) {
-    if (!isIP(parseHostPort(name)?.host ?? '')) {
+    if (!isIP(splitHostPort(name)?.host ?? '')) {
       const feed = (this.endpoints = discovery.endpointsOf(name));
       feed.isProbe = true;
       const silence = context.env.clock.after(REFUSAL_MS, () => this.update(true));

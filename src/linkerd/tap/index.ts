@@ -1,6 +1,7 @@
 import * as grpc from '@grpc/grpc-js';
 import { type AddressInfo, createServer, type Socket } from 'node:net';
 import { OWN_LISTEN } from '../../inbound/served-port';
+import { formatAddress } from '../../resources/address';
 import type { Endpoint } from '../../resources/model/clusters';
 import type { Route } from '../../resources/model/routes';
 import { takeStreams } from '../../rpc/grpc-internals';
@@ -10,7 +11,6 @@ import type { Environment } from '../../util/environment';
 import { messageOf } from '../../util/errors';
 import type { AttemptTap, SentAttempt, TappedExchange } from '../../util/tap';
 import { printable } from '../../util/text';
-import { formatHostPort } from '../addresses';
 import type { LinkerdConfig } from '../config';
 import type { LinkerdContext } from '../context';
 import type { Identity } from '../identity';
@@ -70,7 +70,7 @@ class TapServer {
     this.listener.maxConnections = MAX_CONNECTIONS;
     this.listener.on('connection', socket => this.accept(socket));
     this.listener.on('error', error => {
-      const address = formatHostPort(settings.listenAddress);
+      const address = formatAddress(settings.listenAddress.host, settings.listenAddress.port);
       this.failure = `Tap cannot listen on ${address}: ${messageOf(error)}`;
       env.log.warn(this.failure);
     });
@@ -83,7 +83,7 @@ class TapServer {
     const bound = this.listener.address() as AddressInfo | null;
     return {
       tapper: this.settings.name,
-      ...(bound && { address: formatHostPort({ host: bound.address, port: bound.port }) }),
+      ...(bound && { address: formatAddress(bound.address, bound.port) }),
       taps: this.calls,
       droppedEvents: this.dropped,
       ...(this.failure && { lastFailure: this.failure }),
