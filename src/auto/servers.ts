@@ -90,7 +90,8 @@ function serve(
 ): void {
   const name = `The server on ${formatAddress(address.host ?? '0.0.0.0', address.port)}`;
   // The guard is on by the time that this returns, unless it is going to reject.
-  const serving = (async () => mesh().provider.serve(server, address))();
+  const serving = (async () =>
+    mesh().provider.serve(server, { ...address, holdMs: rules.waitMs }))();
 
   const open = intercept(server, (event, [socket], pass) => {
     if (event === 'connection') void hold(socket as Socket, pass);

@@ -92,6 +92,7 @@ export class Connection {
   private readonly timers = new Map<Deadline, { timer: Timer; at: number }>();
   /** They are too many for the socket's own, of which Node warns past ten. */
   private readonly closeListeners: (() => void)[] = [];
+  private passesTls = false;
   private isClosing = false;
   private requests = 0;
   private activeRequests = 0;
@@ -116,6 +117,11 @@ export class Connection {
     return this.certificate && identityOf(this.certificate);
   }
 
+  /** Whether a server that has TLS of its own is to use it on this connection. */
+  get needsOwnTls(): boolean {
+    return this.passesTls || !this.peer.secure;
+  }
+
   onClose(listener: () => void): void {
     this.closeListeners.push(listener);
   }
@@ -126,6 +132,11 @@ export class Connection {
       this.destroy();
       onTimeout();
     });
+  }
+
+  /** Lifts that limit, for a wait that has one of its own. */
+  clearOpening(): void {
+    this.cancel('opening');
   }
 
   restore(ends: RestoredEnds): void {
@@ -220,10 +231,19 @@ export class Connection {
     });
   }
 
+  /**
+   * The application's own TLS is to run inside any of the mesh's. It has authorities of its own, so
+   * it changes nothing of who the mesh takes the caller to be.
+   */
+  passTlsThrough(): void {
+    this.keepCertificate();
+    this.passesTls = true;
+  }
+
   /** The application's own handshake has ended. */
   securedByApplication(socket: TLSSocket): void {
     this.socket = this.owned = socket.on('error', () => socket.destroy());
-    this.peer = peerOf(socket, this.restored ?? this.ends);
+    if (!this.passesTls) this.peer = peerOf(socket, this.restored ?? this.ends);
   }
 
   /** The application has the connection, as bytes. */
@@ -251,7 +271,7 @@ export class Connection {
   establishedHttp2(session: ServerHttp2Session): void {
     this.session = session;
     feedWhileAlive(this.socket, session);
-    if (session.encrypted && !this.peer.secure) {
+    if (session.encrypted && !this.peer.secure && !this.passesTls) {
       // The application's own credentials have secured it.
       this.socket = session.socket;
       this.peer = peerOf(this.socket, this.restored ?? this.ends);
@@ -328,18 +348,22 @@ export class Connection {
   }
 
   private established(onAged: () => void, onIdle = onAged): void {
-    const { env, limits, peer } = this;
+    const { env, limits } = this;
     const { maxConnectionMs, maxConnectionJitter = 0, idleTimeoutMs } = limits;
     this.awaited = undefined;
     this.cancel('opening');
-    // It cannot be read once the socket has closed, when a handler may still ask.
-    if (peer.principals.length > 0) this.certificate = certificateOf(this.socket as TLSSocket);
+    if (!this.passesTls) this.keepCertificate();
     if (maxConnectionMs) {
       this.within('age', maxConnectionMs * (1 + maxConnectionJitter * env.random()), onAged);
     }
     if (!idleTimeoutMs) return;
     this.idleTimeout = new Countdown(this.sweeper, idleTimeoutMs, onIdle);
     this.idleTimeout.start(env.clock.now());
+  }
+
+  /** It cannot be read once the socket has closed, when a handler may still ask. */
+  private keepCertificate(): void {
+    if (this.peer.principals.length > 0) this.certificate = certificateOf(this.socket as TLSSocket);
   }
 
   /** Of two deadlines of one kind, the earlier stands. */

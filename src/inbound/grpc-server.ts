@@ -8,7 +8,7 @@ import type { Application } from './port';
 import { NOT_POST } from './request';
 
 interface Options {
-  /** The user's own, which handle every connection that the mesh has not secured. */
+  /** The user's own, which handle every connection that `needsOwnTls`. */
   readonly credentials?: ServerCredentials | undefined;
   /** It is called when the server is shut down by its own methods. */
   readonly stopped?: () => void;
@@ -29,7 +29,7 @@ export function guardGrpcServer(server: Server, { credentials, stopped }: Option
     serve(connection, protocol) {
       if (protocol === 'http1') throw new Error('it spoke HTTP/1 to a gRPC server');
       connection.isGrpc = true;
-      (own && !connection.peer.secure ? own : plain).inject(connection);
+      (own && connection.needsOwnTls ? own : plain).inject(connection);
     },
     release() {
       plain.injector.destroy();

@@ -90,7 +90,7 @@ export function guardNodeServer(
     ownTls: hasTls ? { requiresClientCertificate } : undefined,
     serve(connection, protocol) {
       // A server that has TLS takes no plaintext, whatever the first bytes look like.
-      if (!hasTls || connection.peer.secure) {
+      if (!hasTls || !connection.needsOwnTls) {
         if (protocol === 'tls') throw new Error('it began TLS, which the server does not expect');
         return adapter.serve(connection, protocol);
       }
@@ -114,8 +114,10 @@ export function guardTcpServer(server: Server, events: ApplicationEvents): Appli
       socket.allowHalfOpen = options.allowHalfOpen === true;
       if (options.pauseOnConnect) socket.pause();
       original.deliver(socket);
-      // A caller that sent nothing may have ended its half while a filter held the connection.
-      if (socket.readableEnded) socket.emit('end');
+      // A caller that sent nothing may have ended its half while the mesh held the connection.
+      if (!socket.readableEnded) return;
+      socket.emit('end');
+      if (!socket.allowHalfOpen) socket.end();
     },
   }));
 }

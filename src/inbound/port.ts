@@ -11,7 +11,7 @@ export interface Application {
   readonly kind: 'grpc' | 'http' | 'http2' | 'tcp';
   /** It is set if the server listens for itself. Its sockets then come to `ApplicationEvents`. */
   readonly listener?: Server;
-  /** It is set if the server has TLS of its own, which it uses wherever the mesh has used none. */
+  /** It is set if the server has TLS of its own, which it uses on a connection that `needsOwnTls`. */
   readonly ownTls?: { requiresClientCertificate(): boolean } | undefined;
   /**
    * Throws if the server cannot take the connection. 'tls' is for a server that has `ownTls`, and

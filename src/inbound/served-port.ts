@@ -23,6 +23,8 @@ export interface ServeOptions {
    * sidecar lets them in. On by default.
    */
   allowLoopback?: boolean;
+  /** @internal How long early callers of Linkerd's inbound port wait. Without it they are refused. */
+  holdMs?: number;
 }
 
 /** A server that is being served in the mesh. */

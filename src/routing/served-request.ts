@@ -30,7 +30,8 @@ interface Wrapper extends Marked {
   getAuthContext?(): { sslPeerCertificate?: PeerCertificate } | null;
 }
 
-function servedOf(given: Wrapper): Served | undefined {
+/** @internal */
+export function servedOf(given: Wrapper): Served | undefined {
   if (given.getAuthContext) return (streamOfCall(given) as Marked | undefined)?.[SERVED];
   const request = given.raw ?? given.req;
   return given[SERVED] ?? given.stream?.[SERVED] ?? request?.[SERVED] ?? request?.stream?.[SERVED];

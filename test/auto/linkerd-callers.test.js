@@ -1,8 +1,13 @@
 'use strict';
 
+const { once } = require('node:events');
+const tls = require('node:tls');
 const t = require('tap');
+const { connect } = require('xds-mesh');
+const { LinkerdClient } = require('xds-mesh/linkerd');
+const { createAuthority } = require('../support/certificates');
 const L = require('../support/linkerd');
-const { ORDERS, get, received } = require('../support/linkerd-server');
+const { ORDERS, get, received, until } = require('../support/linkerd-server');
 const { freePort, launch } = require('../support/pod');
 
 const PROGRAM = `
@@ -41,3 +46,71 @@ t.test(
     t.equal(await run.ended, 0, 'the port for sidecars does not hold the process');
   },
 );
+
+/** A TCP server that speaks first, and servers with TLS of their own. It prints their ports. */
+const BYTE_SERVERS = `
+  const options = JSON.parse(process.env.OWN_TLS);
+  const greet = socket => socket.on('error', () => {}).write('hello');
+  const servers = [
+    require('node:net').createServer(greet),
+    require('node:tls').createServer(options, greet),
+    require('node:https').createServer(options, (request, response) =>
+      response.end(request.headers['l5d-client-id']),
+    ),
+  ];
+  Promise.all(servers.map(server => require('node:events').once(server.listen(), 'listening'))).then(
+    () => console.log(JSON.stringify(servers.map(server => server.address().port))),
+  );`;
+
+async function startByteServers(t, more) {
+  const linkerd = await L.startLinkerd(t);
+  const inboundPort = await freePort();
+  const own = createAuthority();
+  const env = {
+    ...linkerd.env({ account: 'orders', INBOUND_LISTEN_ADDR: `127.0.0.1:${inboundPort}` }),
+    OWN_TLS: JSON.stringify(own.issue({ dns: ['orders.test'] })),
+    ...more,
+  };
+  const run = launch(t, [process.execPath, '-r', 'xds-mesh/auto', '-e', BYTE_SERVERS], { env });
+  const ports = await run.line();
+  // A policy always allows 127.0.0.1.
+  const sidecar = { identity: ORDERS, port: inboundPort, from: '127.0.0.2' };
+  const dial = (port, as) => linkerd.dial({ ...sidecar, header: { port }, as: L.identityOf(as) });
+  const secure = socket =>
+    tls.connect({ socket, servername: 'orders.test', ca: own.cert }).on('error', () => {});
+  return { linkerd, inboundPort, run, ports, dial, secure };
+}
+
+t.test('under Linkerd, TCP, TLS and HTTPS servers are authorized by connection', async t => {
+  const { linkerd, inboundPort, ports, dial, secure } = await startByteServers(t);
+  const [tcpPort, tlsPort, httpsPort] = ports;
+  const allow = account => {
+    const authorizations = [L.authz({ identities: [L.identityOf(account)] })];
+    for (const port of ports) linkerd.inbound.set(port, L.server({ authorizations }));
+  };
+  const open = [await dial(tcpPort, 'web'), secure(await dial(tlsPort, 'web'))];
+  allow('web');
+  for (const socket of open) t.equal(String(await once(socket, 'data')), 'hello');
+  const request = secure(await dial(httpsPort, 'web'));
+  request.write(get('/'));
+  t.match(await received(request), /^HTTP\/1.1 200 .*web\.shop\./s);
+  for (const port of ports) t.equal(await received(await dial(port, 'cart')), '');
+
+  const path = 'orders.shop.svc.cluster.local:6379';
+  const endpoint = L.endpoint({ port: tcpPort, inboundPort, identity: ORDERS, hint: 'opaque' });
+  linkerd.setEndpoints(path, [endpoint]);
+  linkerd.outbound.set(path, L.opaquePolicy({ backends: L.backends(path) }));
+  const client = new LinkerdClient({ env: linkerd.env() });
+  t.teardown(() => client.close());
+  t.equal(await received(connect(path, { client }).end()), 'hello', 'another client calls it');
+
+  allow('cart');
+  t.same(await Promise.all(open.map(received)), ['', ''], 'a change of policy closes them');
+});
+
+t.test("an early caller of Linkerd's inbound port waits for XDS_MESH_WAIT_MS", async t => {
+  const { run, ports, dial } = await startByteServers(t, { XDS_MESH_WAIT_MS: '300' });
+  // It may run out before the handshake, if the certificate is slow.
+  t.equal(await dial(ports[0], 'web').then(received, () => ''), '');
+  await until(() => /no certificate or policy within 300 ms/.test(run.stderr), 'the warning');
+});

@@ -3,7 +3,6 @@
 const { once } = require('node:events');
 const http = require('node:http');
 const http2 = require('node:http2');
-const https = require('node:https');
 const net = require('node:net');
 const t = require('tap');
 const { getCallerIdentity, serve } = require('xds-mesh/linkerd');
@@ -297,8 +296,6 @@ t.test('serve refuses what it cannot protect, and can be tried again on a free p
     /must be a Server/,
   );
   await t.rejects(serve(pod.client, pod.server, at(0)), /is listening/);
-  for (const other of [net, https])
-    await t.rejects(serve(pod.client, other.createServer(), at(0)), /with no TLS of its own/);
   await t.rejects(serve(pod.client, reporter(), { ...at(0), allowLoopback: 'false' }), /boolean/);
   const server = reporter();
   await t.rejects(serve(pod.client, server, at(pod.port)), { code: 'EADDRINUSE' });

@@ -41,6 +41,7 @@ export function decodePolicy(bytes: Buffer): { policy: PortPolicy; skipped: read
       routes &&
       check.within(`protocol.${protocol}`, () => readRules(routes, grpc ? 'grpc' : 'http', check)),
     rateLimit: readRateLimit(detect?.httpLocalRateLimit ?? http?.localRateLimit),
+    detectTimeoutMs: check.duration('protocol.detect.timeout', detect?.timeout),
   };
   return { policy, skipped: check.skipped };
 }

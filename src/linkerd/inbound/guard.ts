@@ -18,6 +18,7 @@ import { messageOf } from '../../util/errors';
 import { runStep } from '../routes/filter';
 import type { Step } from '../routes/steps';
 import type { TapRegistry } from '../tap/registry';
+import type { Payload } from './detect';
 import { accessOf, PENDING, type PortPolicy, type RateLimit, type Rule } from './policy';
 import { ambiguityOf, readingsOf } from './readings';
 import { tapRequest } from './tapping';
@@ -60,6 +61,8 @@ export class PolicyGuard implements Guard {
   private routes: Routes | undefined;
   private readonly filters = new WeakMap<Rule, readonly ActiveFilter[]>();
   private limiter: Limiter | undefined;
+  /** These are the connections whose bytes go to the application as they come. */
+  private readonly forwarded = new WeakMap<Connection, Payload>();
 
   constructor(
     public policy: PortPolicy,
@@ -78,14 +81,22 @@ export class PolicyGuard implements Guard {
     this.limiter = rateLimit && new Limiter(rateLimit, this.env.clock.now());
   }
 
+  /** From now on, the connection as a whole needs an authorization. */
+  forward(connection: Connection, payload: Payload): void {
+    this.forwarded.set(connection, payload);
+  }
+
   /** Whether a connection may be open. One that has left HTTP is judged by its last request. */
-  admits({ peer, upgrade }: Connection): boolean {
+  admits(connection: Connection): boolean {
+    const { peer, upgrade } = connection;
     const { addresses } = this.policy;
     if (addresses.length > 0 && !addresses.includes(addressBits(peer.localAddress))) {
       this.log(denials, peer, 'a connection', 'does not list the address that was called');
       return false;
     }
     if (!this.routes) return this.authorizes(peer, 'a connection');
+    const payload = this.forwarded.get(connection);
+    if (payload && !this.admitsPayload(peer, payload, this.routes)) return false;
     if (!upgrade) return true;
     const request = upgrade();
     const rule = this.route(this.routes, request);
@@ -102,8 +113,28 @@ export class PolicyGuard implements Guard {
     const found = this.route(routes, request);
     const refusal = 'route' in found ? this.filter(found, request) : found;
     const route = 'route' in found ? found.route : undefined;
-    if (this.taps.active) tapRequest(this.taps, request, this.port, this.policy, route);
+    // What the application's own TLS protects is not for a tap to see.
+    if (this.taps.active && !this.forwarded.has(request.connection)) {
+      tapRequest(this.taps, request, this.port, this.policy, route);
+    }
     return refusal;
+  }
+
+  /** A route's authorizations count for nothing here, since there is no request to match it. */
+  private admitsPayload(peer: Peer, payload: Payload, { rules }: Routes): boolean {
+    const { protocol, rateLimit } = this.policy;
+    let why;
+    if (this.policy === PENDING) why = 'is not over';
+    else if (protocol !== 'detect') {
+      why = `has the protocol ${protocol}, and the server speaks TCP or TLS of its own`;
+    } else if (
+      payload === 'http' &&
+      (rateLimit || !rules.some(matchesAll) || rules.some(({ filters }) => filters.length > 0))
+    ) {
+      why = 'has routes or a rate limit, which cannot be applied to HTTP for a TCP server';
+    } else return this.authorizes(peer, 'a connection');
+    this.log(denials, peer, 'a connection', why);
+    return false;
   }
 
   /** These filters decide at once, and look at neither the response nor the outcome. */

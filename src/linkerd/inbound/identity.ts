@@ -2,15 +2,15 @@
 import type { TLSSocket } from 'node:tls';
 import type { Ends } from '../../inbound/caller';
 import type { Peer } from '../../routing/request';
-import { type Marked, SERVED } from '../../routing/served-request';
+import { servedOf } from '../../routing/served-request';
 import { type AcceptSettings, TlsAcceptor } from '../../security/acceptor';
 import { certificateOf } from '../../security/peer-certificate';
 import type { Identity } from '../identity';
 import { canonicalDnsName, identityOf } from '../identity/names';
 import { isUri } from './policy';
 
-/** It is keyed by the peer of a connection, and by the certificate that a gRPC call has. */
-const identities = new WeakMap<object, string | undefined>();
+/** Only these have names that Linkerd has verified. */
+const meshPeers = new WeakSet<Peer>();
 
 /** It serves whatever certificate the identity holds at the time. */
 export function meshAcceptor(identity: Identity, settings: AcceptSettings): TlsAcceptor {
@@ -32,12 +32,12 @@ export function callerNameOf(socket: TLSSocket): string | undefined {
 export function meshPeerOf(socket: TLSSocket, ends: Ends): Peer {
   const name = callerNameOf(socket);
   const peer = { ...ends, secure: true, serverName: '', principals: name ? [name] : [] };
-  const certificate = certificateOf(socket);
-  if (certificate) identities.set(certificate, name).set(peer, name);
+  meshPeers.add(peer);
   return peer;
 }
 
-/** Takes the socket of an HTTP request, or the certificate of a gRPC call. */
+/** Takes a socket or a gRPC call. */
 export function identityBehind(key: object): string | undefined {
-  return identities.get((key as Marked)[SERVED]?.connection.peer ?? key);
+  const peer = servedOf(key)?.connection.peer;
+  return peer && meshPeers.has(peer) ? peer.principals[0] : undefined;
 }

@@ -1,3 +1,4 @@
+import type { Socket } from 'node:net';
 import type { PeerCertificate } from 'node:tls';
 import type { ServedPort, ServeOptions } from '../../inbound/served-port';
 import type { LinkerdContext } from '../context';
@@ -16,13 +17,14 @@ export function servePort(
 
 /**
  * The name in the caller's verified certificate, such as
- * `web.shop.serviceaccount.identity.linkerd.cluster.local`. Takes a gRPC call or an HTTP request.
- * Undefined if the caller has none, or did not come through `serve`.
+ * `web.shop.serviceaccount.identity.linkerd.cluster.local`. Takes a gRPC call, an HTTP request or a
+ * socket. Undefined if the caller has none, or did not come through `serve`.
  */
 export function getCallerIdentity(
   request:
-    { getAuthContext(): { sslPeerCertificate?: PeerCertificate } | null } | { socket: object },
+    | { getAuthContext(): { sslPeerCertificate?: PeerCertificate } | null }
+    | { socket: object }
+    | Socket,
 ): string | undefined {
-  const key = 'socket' in request ? request.socket : request.getAuthContext()?.sslPeerCertificate;
-  return key && ports?.identityBehind(key);
+  return ports?.identityBehind('socket' in request ? request.socket : request);
 }

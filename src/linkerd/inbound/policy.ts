@@ -56,6 +56,8 @@ export interface PortPolicy {
   /** The best match comes first. It is unset if connections are judged, and not requests. */
   readonly rules: readonly Rule[] | undefined;
   readonly rateLimit?: RateLimit | undefined;
+  /** How long a caller may be silent before it is taken for TCP. */
+  readonly detectTimeoutMs?: number | undefined;
 }
 
 export const isUri = (identity: string): boolean => identity.includes(':');

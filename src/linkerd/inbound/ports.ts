@@ -14,7 +14,8 @@ import { messageOf, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
 import type { LinkerdContext } from '../context';
 import type { Identity } from '../identity';
-import { HEADER_ALPN, readHeader } from '../transport-header';
+import { HEADER_ALPN, readHeader, type TransportHeader } from '../transport-header';
+import { detectHttp, detectMeshTls, type Payload } from './detect';
 import { PolicyGuard } from './guard';
 import { meshAcceptor, meshPeerOf } from './identity';
 import { defaultPolicyOf, PENDING, type PortPolicy } from './policy';
@@ -51,11 +52,13 @@ class Ports {
 
   async serve(server: unknown, options: ServeOptions): Promise<ServedPort> {
     const { context } = this;
-    const { host, allowLoopback = true } = options;
+    const { host, allowLoopback = true, holdMs } = options;
     if (typeof allowLoopback !== 'boolean')
       throw new TypeError('`allowLoopback` must be a boolean');
     this.checkOpen();
-    const port: ApplicationPort = new ApplicationPort(context, server, () => this.remove(port));
+    const port: ApplicationPort = new ApplicationPort(context, server, holdMs, () =>
+      this.remove(port),
+    );
     let inboundPort;
     try {
       await port.listen(options.port, host, allowLoopback);
@@ -103,8 +106,6 @@ class Ports {
 
 class ApplicationPort implements ApplicationEvents {
   watch: PolicyWatch | undefined;
-  /** Whether `xds-mesh/auto` found it listening, so that early callers wait and are not refused. */
-  holdsCallers = false;
   private readonly port: Port;
   private readonly guard: PolicyGuard;
   private readonly application: Application;
@@ -115,6 +116,8 @@ class ApplicationPort implements ApplicationEvents {
   constructor(
     private readonly context: LinkerdContext,
     server: unknown,
+    /** It is set under `xds-mesh/auto`, where early callers wait and are not refused. */
+    readonly holdMs: number | undefined,
     private readonly onClose: () => void,
   ) {
     const { config, env, identity, taps } = context;
@@ -123,20 +126,18 @@ class ApplicationPort implements ApplicationEvents {
     this.guard = new PolicyGuard(policy, env, taps);
     this.acceptor = identity && meshAcceptor(identity, { requiresClientCertificate: false });
     this.application = guardServer(server, this);
-    // A policy's routes would not hold for a TCP server, and all TLS here is taken for the mesh's.
-    if (this.application.kind !== 'tcp' && !this.application.ownTls) return;
-    this.application.release();
-    throw new TypeError(
-      'Under Linkerd, `server` must be a Server for gRPC or HTTP, with no TLS of its own',
-    );
   }
 
   get number(): number {
     return this.guard.port;
   }
 
+  /** Whether the server takes bytes that we cannot read as requests: TCP, or TLS of its own. */
+  private get takesBytes(): boolean {
+    return this.application.kind === 'tcp' || this.application.ownTls !== undefined;
+  }
+
   async listen(port: number, host: string | undefined, allowsLoopback: boolean): Promise<void> {
-    this.holdsCallers = this.application.listener?.listening === true;
     const { address, port: number } = await this.port.listen(
       { port, host },
       this.application.listener,
@@ -155,6 +156,7 @@ class ApplicationPort implements ApplicationEvents {
 
   accepted(connection: Connection): void {
     open(connection);
+    if (this.takesBytes) return this.detectTls(connection);
     connection.inspect(protocol => {
       if (protocol !== 'tls') return this.serve(connection, protocol);
       if (!this.acceptor) return refuse(connection, 'it began TLS, and no identity is configured');
@@ -165,16 +167,20 @@ class ApplicationPort implements ApplicationEvents {
   }
 
   /** Takes a connection that came by the shared port. */
-  take(connection: Connection): void {
+  take(connection: Connection, header: TransportHeader, acceptedAt: number): void {
     // A server that listens on loopback alone is not for other pods, by this way either.
     if (this.address !== undefined && this.address !== addressBits(connection.ends.localAddress)) {
       return refuse(connection, `port ${this.number} is not served on the address that it called`);
     }
     if (!this.port.adopt(connection)) return;
-    const { watch, guard, holdsCallers } = this;
-    const inspect = (): void => void connection.inspect(inner => this.serve(connection, inner));
-    if (!holdsCallers || !watch || guard.policy !== PENDING) inspect();
-    else hold(connection, signal => watch.ready(signal), inspect);
+    const { watch, guard, holdMs } = this;
+    const next = (): void => {
+      if (this.takesBytes) return this.forward(connection, header.protocol ? 'http' : 'opaque');
+      connection.socket.allowHalfOpen = false;
+      connection.inspect(inner => this.serve(connection, inner));
+    };
+    if (holdMs === undefined || !watch || guard.policy !== PENDING) next();
+    else hold(connection, { acceptedAt, holdMs }, signal => watch.ready(signal), next);
   }
 
   warn(problem: string): void {
@@ -205,17 +211,54 @@ class ApplicationPort implements ApplicationEvents {
   private readonly apply = (policy: PortPolicy): void => {
     this.guard.update(policy);
     for (const connection of this.port.connections) {
-      if (!connection.awaited && !this.guard.admits(connection)) connection.destroy();
+      if (connection.guard && !this.guard.admits(connection)) connection.destroy();
     }
   };
 
+  /** As a sidecar does, it reads nothing on an opaque port, and looks for no HTTP on a TLS one. */
+  private detectTls(connection: Connection): void {
+    const { acceptor, guard, context } = this;
+    if (guard.policy.protocol === 'opaque') return this.forward(connection, 'opaque');
+    const next = (): void => {
+      const { protocol, detectTimeoutMs } = guard.policy;
+      if (protocol !== 'detect' || this.application.ownTls) this.forward(connection, 'opaque');
+      else {
+        detectHttp(connection, detectTimeoutMs, isHttp =>
+          this.forward(connection, isHttp ? 'http' : 'opaque'),
+        );
+      }
+    };
+    if (!acceptor || !context.identity) return next();
+    detectMeshTls(connection, context.identity.name, guard.policy.detectTimeoutMs, isMesh => {
+      open(connection);
+      if (isMesh) secure(connection, acceptor, () => soon(connection, next));
+      // A caller that has been silent for all that time is not waited for again.
+      else if (connection.socket.readableLength === 0) this.forward(connection, 'opaque');
+      else next();
+    });
+  }
+
+  private forward(connection: Connection, payload: Payload): void {
+    const { ownTls } = this.application;
+    this.guard.forward(connection, payload);
+    if (ownTls) connection.passTlsThrough();
+    open(connection);
+    this.handOver(connection, ownTls ? 'tls' : 'tcp');
+  }
+
   private serve(connection: Connection, protocol: Protocol): void {
-    if (protocol === 'tls') return refuse(connection, 'it began TLS inside the TLS of the mesh');
+    if (protocol === 'tls') refuse(connection, 'it began TLS inside the TLS of the mesh');
+    else this.handOver(connection, protocol);
+  }
+
+  private handOver(connection: Connection, protocol: Protocol): void {
     if (!this.guard.admits(connection)) return connection.destroy();
     connection.guard = this.guard;
     try {
       this.application.serve(connection, protocol);
     } catch (error) {
+      // The application has thrown this itself, once it had the connection.
+      if (protocol === 'tcp' && !connection.awaited) throw error;
       refuse(connection, `the server could not take it: ${messageOf(error)}`);
     }
   }
@@ -245,31 +288,35 @@ class SharedPort {
   }
 
   accepted(connection: Connection): void {
-    const { identity, ports } = this;
-    const isEarly = identity.current() instanceof XdsError;
+    const { identity, ports, env } = this;
+    const acceptedAt = env.clock.now();
+    const route = (): void => this.route(connection, acceptedAt);
     open(connection);
-    if (!isEarly || ![...ports.values()].some(port => port.holdsCallers)) this.route(connection);
-    else
-      hold(
-        connection,
-        signal => identity.whenReady(signal),
-        () => this.route(connection),
-      );
+    if (!(identity.current() instanceof XdsError)) return route();
+    const holdMs = [...ports.values()].find(port => port.holdMs !== undefined)?.holdMs;
+    if (holdMs === undefined) route();
+    else hold(connection, { acceptedAt, holdMs }, signal => identity.whenReady(signal), route);
   }
 
-  private route(connection: Connection): void {
+  private route(connection: Connection, acceptedAt: number): void {
     secure(connection, this.acceptor, socket => {
       connection.awaited = 'send its transport header';
-      readHeader(socket, this.env.clock)
-        .then(({ port, name }) => {
-          if (name) throw new Error(`it asked for ${quote(name)}, and this is not a gateway`);
-          const served = this.ports.get(port);
-          if (!served) throw new Error(`it asked for port ${port}, which is not served`);
-          this.port.forget(connection);
-          if (!socket.destroyed) served.take(connection);
-        })
-        .catch((error: unknown) => refuse(connection, messageOf(error)));
+      // The caller of a server that speaks first may end its half right after the header.
+      socket.allowHalfOpen = true;
+      readHeader(socket, this.env.clock).then(
+        header => soon(connection, () => this.pass(connection, header, acceptedAt)),
+        (error: unknown) => refuse(connection, messageOf(error)),
+      );
     });
+  }
+
+  private pass(connection: Connection, header: TransportHeader, acceptedAt: number): void {
+    const { port, name } = header;
+    if (name) return refuse(connection, `it asked for ${quote(name)}, and this is not a gateway`);
+    const served = this.ports.get(port);
+    if (!served) return refuse(connection, `it asked for port ${port}, which is not served`);
+    this.port.forget(connection);
+    served.take(connection, header, acceptedAt);
   }
 
   warn(problem: string): void {
@@ -289,17 +336,35 @@ function open(connection: Connection): void {
   );
 }
 
-/** Goes on once `ready` has settled, unless the time to open the connection has run out by then. */
+/** Goes on once `ready` has settled. All of one connection's waits have `holdMs` between them. */
 function hold(
   connection: Connection,
+  { acceptedAt, holdMs }: { acceptedAt: number; holdMs: number },
   ready: (signal: AbortSignal) => Promise<void>,
   next: () => void,
 ): void {
   const closed = new AbortController();
   connection.awaited = 'find our certificate and policy ready';
   connection.onClose(() => closed.abort());
-  const settled = (): void => void (connection.socket.destroyed || next());
+  connection.clearOpening();
+  connection.openWithin(Math.max(0, acceptedAt + holdMs - connection.env.clock.now()), () =>
+    report(connection, `we had no certificate or policy within ${holdMs} ms (XDS_MESH_WAIT_MS)`),
+  );
+  const settled = (): void =>
+    soon(connection, () => {
+      connection.clearOpening();
+      open(connection);
+      next();
+    });
   ready(closed.signal).then(settled, settled);
+}
+
+/**
+ * The server may take over the socket's handle, which must not be in the middle of a read, and what
+ * it throws must not be caught by a promise of ours.
+ */
+function soon(connection: Connection, next: () => void): void {
+  setImmediate(() => connection.socket.destroyed || next());
 }
 
 function secure(
