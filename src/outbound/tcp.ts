@@ -45,7 +45,6 @@ interface RouterContext {
   readonly targets: HttpTargets;
   readonly upstreams: TcpUpstreams;
   readonly routers: WeakMap<RouteTable, Router>;
-  readonly connections: Set<ProxiedConnection>;
   /** It is random, and is hashed where a policy asks for the source address, which is this process's. */
   readonly id: string;
 }
@@ -60,7 +59,6 @@ export class TcpRouter {
       targets: new HttpTargets(mesh, { maxHosts: MAX_DESTINATIONS }),
       upstreams: new TcpUpstreams(mesh),
       routers: new WeakMap(),
-      connections: new Set(),
       id: String(mesh.env.random()),
     };
   }
@@ -70,15 +68,6 @@ export class TcpRouter {
     const connection = new ProxiedConnection(this.context, socket, target);
     connection.route();
     return connection;
-  }
-
-  /** Fails every connection, as a sidecar's exit would. */
-  close(): void {
-    const { connections, targets, upstreams } = this.context;
-    const error = new XdsError('CLIENT_CLOSED', 'The client is closed');
-    for (const connection of connections) connection.fail(error);
-    targets.close(error.message);
-    upstreams.close(error);
   }
 }
 
@@ -104,9 +93,7 @@ class ProxiedConnection implements Receiver {
     private readonly context: RouterContext,
     private readonly socket: MeshSocket,
     private readonly target: TargetName,
-  ) {
-    context.connections.add(this);
-  }
+  ) {}
 
   /** Each attempt takes the routes as they are by then. */
   route(): void {
@@ -142,7 +129,6 @@ class ProxiedConnection implements Receiver {
   closed(isReset = false): void {
     if (this.isOver) return;
     this.isOver = true;
-    this.context.connections.delete(this);
     this.stopWaiting?.();
     this.unsubscribe?.();
     for (const timer of this.timers.values()) timer.cancel();
@@ -153,7 +139,7 @@ class ProxiedConnection implements Receiver {
   }
 
   /** Neither end may take a connection that was cut short for a whole one. */
-  fail(error: XdsError): void {
+  private fail(error: XdsError): void {
     if (this.isOver) return;
     this.closed(true);
     this.scope.runInAsyncScope(() => this.socket.fail(error));

@@ -43,10 +43,6 @@ export class TcpUpstreams {
       done(lease === 'retired' || lease instanceof XdsError ? lease : upstream.admit(lease)),
     );
   }
-
-  close(error: XdsError): void {
-    for (const upstream of this.byName.values()) upstream.close(error);
-  }
 }
 
 class TcpUpstream extends Upstream<TcpEndpoint> {

@@ -1,6 +1,4 @@
-// Carries bytes both ways between an application's socket and an endpoint's. The application's
-// stream has buffered them already, so they pass by the other's, whose cost would be as much again
-// as all the rest of ours.
+// Carries bytes both ways between an application's socket and an endpoint's.
 import type { Socket } from 'node:net';
 import { hasLostPeer, keepTcpAlive } from '../../security/tcp';
 import type { Clock, Timer } from '../../util/clock';
@@ -16,8 +14,6 @@ const LINGER_MS = 1000;
 /** Reading the clock for every small message would show, so after this many it is left for a while. */
 const TIMED_CHUNKS = 64;
 const REST_MS = 100;
-/** It is what a stream calls the encoding of bytes. */
-const BUFFER = 'buffer' as BufferEncoding;
 
 export class Relay {
   private touchedAt: number;
@@ -49,13 +45,17 @@ export class Relay {
   }
 
   write(chunks: readonly Chunk[], done: () => void): void {
-    const { upstream, flushed } = this;
-    if (this.isEncrypted) return this.encrypt(chunks, done);
-    this.written = done;
-    const first = chunks[0];
-    if (!first || chunks.length > 1) return upstream._writev?.([...chunks], flushed);
-    const { chunk, encoding } = first;
-    upstream._write(chunk, typeof chunk === 'string' ? encoding : BUFFER, flushed);
+    const { upstream } = this;
+    const isCopied = this.isEncrypted && this.hasRoomFor(chunks);
+    if (chunks.length > 1) upstream.cork();
+    for (const { chunk, encoding } of chunks) {
+      const bytes = isCopied && typeof chunk !== 'string' ? Buffer.from(chunk) : chunk;
+      upstream.write(bytes, encoding, this.flushed);
+    }
+    if (chunks.length > 1) upstream.uncork();
+    if (upstream.errored) return;
+    if (isCopied || upstream.writableLength === 0) done();
+    else this.written = done;
   }
 
   end(done: () => void): void {
@@ -65,7 +65,7 @@ export class Relay {
   resume(): void {
     if (!this.isPaused) return;
     this.isPaused = false;
-    this.upstream._read(0);
+    this.upstream.resume();
   }
 
   /** `ownsKeepalive` is set if the cluster says how to probe, which the application cannot change. */
@@ -90,20 +90,16 @@ export class Relay {
   /** An endpoint may have sent bytes, or ended its half, while its handshake was being reported. */
   private startReading(): void {
     const { upstream } = this;
-    const push = upstream.push.bind(upstream);
-    upstream.push = (chunk: Buffer | null) => (chunk ? this.received(chunk) : push(null));
-    const early = upstream.read() as Buffer | null;
-    if (early) this.received(early);
+    upstream.on('data', (chunk: Buffer) => this.received(chunk));
     if (upstream.readableEnded) this.ended();
     else upstream.on('end', () => this.ended());
   }
 
-  /** Gives false to stop reading. */
-  private received(chunk: Buffer): boolean {
+  private received(chunk: Buffer): void {
     this.touch();
-    if (this.isClosed || this.socket.push(chunk)) return true;
+    if (this.isClosed || this.socket.push(chunk)) return;
     this.isPaused = true;
-    return false;
+    this.upstream.pause();
   }
 
   private touch(): void {
@@ -129,26 +125,15 @@ export class Relay {
     socket.read(0);
   }
 
-  private encrypt(chunks: readonly Chunk[], done: () => void): void {
-    const { upstream } = this;
-    const length = chunks.reduce((sum, { chunk }) => sum + chunk.length, upstream.writableLength);
-    const hasRoom = length <= SEND_BUFFER_BYTES;
-    upstream.cork();
-    for (const { chunk, encoding } of chunks) {
-      const bytes = hasRoom && typeof chunk !== 'string' ? Buffer.from(chunk) : chunk;
-      upstream.write(bytes, encoding, this.flushed);
-    }
-    upstream.uncork();
-    if (hasRoom) done();
-    else this.written = done;
+  private hasRoomFor(chunks: readonly Chunk[]): boolean {
+    const length = chunks.reduce((sum, { chunk }) => sum + chunk.length, 0);
+    return this.upstream.writableLength + length <= SEND_BUFFER_BYTES;
   }
 
   private readonly flushed = (error?: Error | null): void => {
-    const { written, upstream } = this;
-    // As a stream does, this reports a failed write only after `write` has returned.
-    if (error) return void upstream.destroy(error);
+    const { written } = this;
     this.touch();
-    if (!written || (this.isEncrypted && upstream.writableLength > 0)) return;
+    if (!written || error || this.upstream.writableLength > 0) return;
     this.written = undefined;
     written();
   };
