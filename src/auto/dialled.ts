@@ -5,7 +5,7 @@ import type { Mesh } from '../client/mesh';
 import { canonicalHost, formatAddress } from '../resources/address';
 import type { Dialled } from '../resources/model/destination';
 import { direct, isExempt } from '../util/direct';
-import { isStandIn, nameOf } from './dns';
+import { isShared, isStandIn, nameOf } from './dns';
 import type { Settings } from './settings';
 
 export type Rules = Settings['outbound'];
@@ -29,6 +29,7 @@ export function toDialled(
     host: name ?? given,
     port,
     address: name && given,
+    isShared: name !== undefined && isShared(given),
     inspected: undefined,
     target: hostPort ? mesh().provider.targetOfHost(hostPort) : undefined,
     async resolve() {
@@ -38,6 +39,13 @@ export function toDialled(
     },
     isExcluded: () => hasExcluded,
   };
+}
+
+/** A name of the mesh needs no DNS, so a failure of DNS itself does not refuse it. */
+function isDnsFailure({ code = '', syscall = '' }: NodeJS.ErrnoException): boolean {
+  return (
+    /^(getaddrinfo|query)/.test(syscall) || [dns.NOTFOUND, dns.NODATA, 'EAI_AGAIN'].includes(code)
+  );
 }
 
 type Answered = (error: Error | null, found: LookupAddress[]) => void;
@@ -52,11 +60,30 @@ export class Lookup {
     private readonly options: LookupOptions & { readonly lookup?: LookupFunction | undefined },
   ) {}
 
+  /** Whether the application has a `lookup` of its own, which may be there to keep it from some hosts. */
+  get isOwn(): boolean {
+    return (this.options.lookup ?? dns.lookup) !== dns.lookup;
+  }
+
+  /** It is empty until the host has been looked up. */
+  get addresses(): readonly LookupAddress[] {
+    return this.answer?.[1] ?? [];
+  }
+
+  /** Whether the application's `lookup` refuses the host. It may be shown a stand-in address. */
+  async refuses(): Promise<boolean> {
+    if (!this.answer && !isIP(this.host)) await this.find(options => options);
+    const [error] = this.answer ?? [];
+    return !!error && !isDnsFailure(error);
+  }
+
   /** Gives nothing if the lookup fails. */
-  find(): Promise<LookupAddress[]> {
+  find(mark: (options: LookupOptions) => LookupOptions = direct): Promise<LookupAddress[]> {
     const { family = 0, hints = family ? 0 : dns.ADDRCONFIG } = this.options;
     const found = new Promise<LookupAddress[]>(resolve => {
-      this.ask({ family, hints }, (...answer) => resolve((this.answer = answer)[1]));
+      this.ask(mark({ family, hints, all: true }), (...answer) =>
+        resolve((this.answer = answer)[1]),
+      );
     });
     // What the application's `lookup` throws is its connection's error.
     return found.catch((error: Error) => (this.answer = [error, []])[1]);
@@ -70,26 +97,23 @@ export class Lookup {
       else done(null, first.address, first.family);
     };
     if (this.answer) process.nextTick(answered, ...this.answer);
-    else this.ask(options, answered);
+    else this.ask(direct(options), answered);
   };
 
   private ask(options: LookupOptions, done: Answered): void {
     const { host } = this;
     const lookup = this.options.lookup ?? (dns.lookup as LookupFunction);
-    lookup(
-      host,
-      direct({ family: options.family, hints: options.hints, all: true }),
-      (error, found, family) => {
-        if (error) return done(error, []);
-        // The application's `lookup` may give one address whatever it is asked, or call `dns.lookup`.
-        const all = Array.isArray(found)
-          ? found
-          : [{ address: found, family: family ?? isIP(found) }];
-        if (all.length > 0 && !all.some(({ address }) => isStandIn(address)))
-          return done(null, all);
-        const details = { code: dns.NOTFOUND, syscall: 'getaddrinfo', hostname: host };
-        done(Object.assign(new Error(`getaddrinfo ENOTFOUND ${host}`), details), []);
-      },
-    );
+    lookup(host, options, (error, found, family) => {
+      if (error) return done(error, []);
+      // The application's `lookup` may give one address whatever it is asked, or call `dns.lookup`.
+      const all = Array.isArray(found)
+        ? found
+        : [{ address: found, family: family ?? isIP(found) }];
+      const isReal = ({ address }: LookupAddress): boolean =>
+        typeof address === 'string' && !isStandIn(address);
+      if (all.length > 0 && all.every(isReal)) return done(null, all);
+      const details = { code: dns.NOTFOUND, syscall: 'getaddrinfo', hostname: host };
+      done(Object.assign(new Error(`getaddrinfo ENOTFOUND ${host}`), details), []);
+    });
   }
 }

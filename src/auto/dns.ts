@@ -15,12 +15,28 @@ const NO_ANSWER = [dns.NOTFOUND, 'EAI_AGAIN'];
 type Found = string | LookupAddress | readonly LookupAddress[];
 type Callback = (error: NodeJS.ErrnoException | null, found?: Found, family?: number) => void;
 
-const names = new LRUCache<string, string>({ maxSize: MAX_NAMES, sizeCalculation: () => 1 });
-const standIns = new LRUCache<string, string>({ maxSize: MAX_NAMES, sizeCalculation: () => 1 });
-let issued = 0;
+const BOUNDS = { maxSize: MAX_NAMES, sizeCalculation: () => 1 };
+const names = new LRUCache<string, { readonly name: string; readonly isShared: boolean }>(BOUNDS);
+const standIns = new LRUCache<string, string>(BOUNDS);
+/** It starts anywhere, so that an address from another thread or process is unlikely to mean a name here. */
+let issued = Math.floor(Math.random() * 0x10000);
 
 /** The name whose lookup last gave this address. */
-export const nameOf = (address: string): string | undefined => names.get(address);
+export const nameOf = (address: string): string | undefined => names.get(address)?.name;
+
+/** Whether the lookups of several names have given this address, as they do for a CDN's. */
+export const isShared = (address: string): boolean => names.get(address)?.isShared === true;
+
+/** The address that stands for a name of the mesh. */
+export function standInOf(name: string): string {
+  let address = standIns.get(name);
+  while (!address || (nameOf(address) ?? name) !== name) {
+    address = `${STAND_IN}${(++issued >> 8) & 255}.${issued & 255}`;
+  }
+  standIns.set(name, address);
+  names.set(address, { name, isShared: false });
+  return address;
+}
 
 export const isStandIn = (address: string): boolean =>
   address.startsWith(STAND_IN) && names.has(address);
@@ -39,9 +55,7 @@ export function watchLookups(isInMesh: (host: string) => Promise<boolean>): void
       family !== 6 &&
       family !== 'IPv6';
     if (!mayAnswer || isExemptLookup(host) || !(await isInMesh(host))) throw error;
-    const address = standIns.get(host) ?? `${STAND_IN}${(++issued >> 8) & 255}.${issued & 255}`;
-    standIns.set(host, address);
-    names.set(address, host);
+    const address = standInOf(host);
     return all ? [{ address, family: 4 }] : { address, family: 4 };
   }
 
@@ -82,10 +96,13 @@ function isWatched(name: unknown, options: unknown): boolean {
   return typeof name === 'string' && name !== '' && !isIP(name) && !isDirect(options);
 }
 
-function remember(name: string, found: Found | undefined): Found | undefined {
+function remember(given: string, found: Found | undefined): Found | undefined {
+  const name = canonicalHost(given);
   for (const each of [found ?? []].flat()) {
     const address = canonicalHost(typeof each === 'string' ? each : each.address);
-    if (!isLoopback(address)) names.set(address, canonicalHost(name));
+    if (isLoopback(address)) continue;
+    const last = names.get(address);
+    names.set(address, { name, isShared: !!last && (last.isShared || last.name !== name) });
   }
   return found;
 }

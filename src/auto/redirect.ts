@@ -1,12 +1,22 @@
 // Holds an application's socket until the mesh has said where it goes, and then takes it there.
-import { type AddressInfo, createServer, Socket, type TcpSocketConnectOpts } from 'node:net';
+import {
+  type AddressInfo,
+  type BlockList,
+  createServer,
+  isIP,
+  Socket,
+  type TcpSocketConnectOpts,
+} from 'node:net';
 import { TLSSocket } from 'node:tls';
 import type { Mesh } from '../client/mesh';
 import { Outbound } from '../outbound';
+import { canonicalHost } from '../resources/address';
 import type { Dialled } from '../resources/model/destination';
 import type { Inspected } from '../resources/model/listener';
 import { type Chunk, MeshSocket, type SocketEnds, socketError } from '../upstream/mesh-socket';
 import { XdsError } from '../util/errors';
+import type { Lookup } from './dialled';
+import { standInOf } from './dns';
 import type { ConnectOptions } from './sockets';
 
 const LOOPBACK = '127.0.0.1';
@@ -15,6 +25,7 @@ const LOOPBACK = '127.0.0.1';
 interface Call {
   readonly socket: Socket;
   readonly options: ConnectOptions;
+  readonly lookup: Lookup;
   readonly dialled: Dialled;
   /** It is Node's own `connect`. */
   readonly native: (socket: Socket, options: TcpSocketConnectOpts) => Socket;
@@ -52,14 +63,51 @@ export function redirect(call: Call, mesh: Mesh, waitMs: number): void {
       return void setImmediate(() => socket.destroy(socketError(found, 'connect')));
     }
     const ends = { remoteAddress: dialled.address ?? dialled.host, remotePort: dialled.port };
-    const carrier = adopts
-      ? (Object.setPrototypeOf(socket, AdoptedSocket.prototype) as MeshSocket)
-      : relayTo(call, ends);
     const dial = (): Socket =>
       call.native(new Socket({ allowHalfOpen: true }).setNoDelay(), options);
-    outbound.carry(carrier.open(ends), found, dial);
+    unlessRefused(call, () => {
+      const carrier = adopts ? adopt(call) : relayTo(call, ends);
+      outbound.carry(carrier.open(ends), found, dial);
+    });
   });
   if (!isKnown) hold();
+}
+
+function adopt(call: Call): MeshSocket {
+  process.nextTick(announceLookup, call);
+  return Object.setPrototypeOf(call.socket, AdoptedSocket.prototype) as MeshSocket;
+}
+
+/** An application keeps its users' URLs from inner hosts by a `lookup` or a `blockList`, which Node would obey. */
+function unlessRefused(call: Call, proceed: () => void): void {
+  const { socket, options, lookup } = call;
+  const blockList = Reflect.get(socket, 'blockList') as BlockList | undefined;
+  if (!blockList && !lookup.isOwn) return proceed();
+  let hasClosed = false;
+  const closed = (): void => void (hasClosed = true);
+  const decide = (isRefused: boolean): void => {
+    socket.off('close', closed);
+    if (hasClosed || socket.destroyed) return;
+    // Node reports the error that the lookup gave, and dials nothing.
+    if (isRefused) return connectNatively(call, options);
+    const blocked = [options.host, ...lookup.addresses.map(({ address }) => address)].find(
+      address => isIP(address) && blockList?.check(address, isIP(address) === 6 ? 'ipv6' : 'ipv4'),
+    );
+    if (!blocked) return proceed();
+    const error = new Error(`IP(${blocked}) is blocked by net.BlockList`);
+    socket.destroy(Object.assign(error, { code: 'ERR_IP_BLOCKED' }));
+  };
+  socket.once('close', closed);
+  void lookup.refuses().then(isRefused => process.nextTick(decide, isRefused));
+}
+
+/** Clients time the lookup of a name by this event, and some check the address that it gives. */
+function announceLookup({ socket, options: { host }, lookup }: Call): void {
+  if (socket.destroyed || socket.listenerCount('lookup') === 0 || isIP(host)) return;
+  const known = lookup.addresses.map(({ address }) => address);
+  for (const address of known.length > 0 ? known : [standInOf(canonicalHost(host))]) {
+    socket.emit('lookup', null, address, isIP(address), host);
+  }
 }
 
 /** Has a socket keep what it is told until it is connected. Gives whether it can be adopted. */
@@ -137,6 +185,7 @@ function relayTo(call: Call, ends: SocketEnds): MeshSocket {
     callers.delete(own);
     stopListening();
     own.pipe(carrier.unref()).pipe(own);
+    holdWhileBehind(own, socket);
     // The application may close its socket while its last bytes are still on their way through us.
     own.once('close', hadError => (hadError ? carrier.resetAndDestroy() : carrier.destroySoon()));
     own.once('end', () =>
@@ -148,6 +197,7 @@ function relayTo(call: Call, ends: SocketEnds): MeshSocket {
   carrier.on('error', fail).once('connect', () => {
     server.on('error', fail).listen({ host: LOOPBACK, port: 0, exclusive: true }, () => {
       const { port } = server.address() as AddressInfo;
+      announceLookup(call);
       if (socket.destroyed) return void server.close();
       disguise(socket, { ...ends, remoteAddress: carrier.remoteAddress ?? ends.remoteAddress });
       connectNatively(call, { host: LOOPBACK, port });
@@ -155,6 +205,32 @@ function relayTo(call: Call, ends: SocketEnds): MeshSocket {
   });
   socket.once('connect', join).once('close', abandon);
   return carrier;
+}
+
+/**
+ * The system would send what a socket has written after its process had ended, but here the process
+ * must pass it on. So `reader` keeps the process alive until it has read all that `writer` has sent.
+ */
+function holdWhileBehind(reader: Socket, writer: Socket): void {
+  type Handle = { readonly bytesWritten: number; readonly _parent?: Handle } | null;
+  let sent = 0;
+  const update = (): void => {
+    // A TLS socket counts its plain text, and the handle beneath it what the reader will get.
+    const handle = Reflect.get(writer, '_handle') as Handle;
+    sent = (handle?._parent ?? handle)?.bytesWritten ?? sent;
+    if (reader.bytesRead < sent) reader.ref();
+    else reader.unref();
+  };
+  const write = Reflect.get(writer, '_writeGeneric') as (...given: unknown[]) => unknown;
+  Reflect.set(writer, '_writeGeneric', (...given: unknown[]) => {
+    const done = given.pop() as (error?: Error) => void;
+    return write.call(writer, ...given, (error?: Error) => {
+      update();
+      done(error);
+    });
+  });
+  writer.once('close', () => Reflect.deleteProperty(writer, '_writeGeneric'));
+  reader.on('data', update);
 }
 
 /** The application sees where its connection leads, and not the port that relays it. */

@@ -37,7 +37,11 @@ export function captureSockets(mesh: () => Mesh, rules: Rules): void {
     const dialled =
       !isDirect(asked) && toDialled(canonicalHost(host), options.port, lookup, rules, mesh);
     if (!dialled) return native(this, options);
-    redirection().redirect({ socket: this, options, dialled, native }, mesh(), rules.waitMs);
+    redirection().redirect(
+      { socket: this, options, lookup, dialled, native },
+      mesh(),
+      rules.waitMs,
+    );
     return this;
   };
 

@@ -198,6 +198,59 @@ t.test('a client that looks a name up for itself still reaches the mesh', async 
   );
 });
 
+t.test('an address that two names have led to is judged by its Host header', async t => {
+  const [origin, outside] = await Promise.all(
+    ['origin', 'outside'].map(name => startHttpBackend(t, name)),
+  );
+  await configure(
+    staticCluster('origin', [origin.address]),
+    httpListener('0.0.0.0', outside.port, { origin: ['in.cdn.example'] }),
+    virtualOutbound(),
+  );
+  const hosts = { 'in.cdn.example': 'origin', 'out.cdn.example': 'outside' };
+  for (const host of Object.keys(hosts)) {
+    records[host] = '192.0.2.60';
+    await dns.promises.lookup(host);
+  }
+  for (const [host, backend] of Object.entries(hosts)) {
+    const answer = await get(`http://192.0.2.60:${outside.port}/`, { headers: { host } });
+    t.equal(answer.backend, backend);
+  }
+});
+
+t.test("the application's own guards keep it from a host of the mesh", async t => {
+  const cart = await startHttpBackend(t, 'cart');
+  await configure(
+    staticCluster('cart', [cart.address]),
+    httpListener('0.0.0.0', 8080, { cart: ['cart', 'undns'] }),
+    virtualOutbound(),
+  );
+  const refusal = new Error('That address is not public');
+  const lookup = (host, options, done) =>
+    dns.lookup(host, options, error => done(error ?? refusal));
+  const agent = new http.Agent();
+  agent.createConnection = options =>
+    net.connect(options).on('lookup', function (_, address) {
+      if (net.isIP(address)) this.destroy(refusal);
+    });
+  for (const url of ['http://cart:8080/', 'http://undns:8080/']) {
+    await t.rejects(get(url, { lookup }), refusal, 'a lookup');
+    await t.rejects(get(url, { agent }), refusal, 'a listener for the lookup');
+  }
+  if ('blockList' in new net.Socket({ blockList: new net.BlockList() })) {
+    const blockList = new net.BlockList();
+    blockList.addSubnet('192.0.2.0', 24);
+    for (const host of ['cart', '192.0.2.5']) {
+      await t.rejects(get(`http://${host}:8080/`, { blockList }), { code: 'ERR_IP_BLOCKED' });
+    }
+  }
+  t.equal(cart.requests.length, 0);
+
+  const noAnswer = Object.assign(new Error('No answer'), { code: 'ENOTFOUND' });
+  const { backend } = await get('http://undns:8080/', { lookup: (_, __, done) => done(noAnswer) });
+  t.equal(backend, 'cart', 'a lookup that only fails refuses nothing');
+});
+
 t.test("a host outside the mesh gets Node's own socket, and its errors", async t => {
   const outside = await startHttpBackend(t, 'outside');
   const raw = await startTcpBackend(t, 'raw');
@@ -331,6 +384,10 @@ t.test("the application's own TLS passes through, inside the mesh's if it has an
   const session = http2.connect(`https://vault:${port}`, { ca: ca.cert });
   t.match(await once(session.request({ ':path': '/' }).resume(), 'response'), [{ ':status': 200 }]);
   session.close();
+
+  const timed = tls.connect({ host: 'vault', port, ca: ca.cert });
+  t.same(await once(timed, 'lookup'), [null, '192.0.2.81', 4, 'vault'], 'got times the lookup');
+  timed.destroy();
 
   const plain = net.connect(port, 'vault');
   await once(plain, 'connect');

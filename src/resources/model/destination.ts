@@ -13,6 +13,8 @@ export interface Dialled {
   readonly target?: TargetName | undefined;
   /** It is set if the address was dialled, and `host` is the name that the application looked up. */
   readonly address?: string | undefined;
+  /** Whether other names have led to `address` too, so that `host` may not be the one that is meant. */
+  readonly isShared?: boolean;
   /** It is set if the first bytes are known ahead, as they are for a TLS socket. */
   readonly inspected?: Inspected | undefined;
   /** Looks `host` up as the application would, once at most. It gives nothing if that fails. */

@@ -73,11 +73,16 @@ function arrive(
   if (!arrival) return error;
   const isPassed = (authority: string): boolean | undefined =>
     passesThrough(chainFor(arrival, AS_HTTP), [authority], listeners);
-  const mayBeOutside = !ip && isIP(question.host) !== 0 && isPassed(question.host);
+  const mayBeOutside = !ip && isBare(question) && isPassed(question.address ?? question.host);
   if (mayBeOutside === undefined) return undefined;
   const target = { authority: '', name: formatAddress(host, port) };
   const byHost = mayBeOutside ? (authority: string) => isPassed(authority) === true : undefined;
   return destinationOf(target, arrival, question, byHost);
+}
+
+/** A bare address says nothing of the host or the server name that will follow. */
+function isBare({ host, isShared = false }: Dialled): boolean {
+  return isShared || isIP(host) !== 0;
 }
 
 /** Whether the connection would be passed through, whatever its first bytes may be. */
@@ -85,11 +90,10 @@ function isOutside({ listener }: Claim, address: string, question: Question): bo
   const { host, port, inspected, listeners } = question;
   const arrival = listener.value && arrivalAt(listener.value, { address, port });
   if (!arrival) return false;
-  // A bare address says nothing of the host or the server name that will follow.
   const goesByName = chainsOf(arrival.socket).some(
     ({ isHttp, match }) => isHttp || match?.serverNames.length,
   );
-  if (isIP(host) && !inspected && goesByName) return false;
+  if (isBare(question) && !inspected && goesByName) return false;
   const asTls: Inspected = { ...UNINSPECTED, transportProtocol: 'tls', serverName: host };
   const hosts = [host, address].flatMap(each => (each ? [each, formatAddress(each, port)] : []));
   const verdicts = (inspected ? [inspected] : [UNINSPECTED, AS_HTTP, asTls]).map(bytes =>

@@ -76,12 +76,19 @@ export class Redirection {
   }
 
   findDestination(dialled: Dialled, wait: Wait): Destination | Promise<Destination> {
-    const { target, host, address = isIP(host) ? host : undefined } = dialled;
+    const { target, host, isShared, address = isIP(host) ? host : undefined } = dialled;
     if (target) return this.lookUp(target, dialled, wait);
     const look = (addresses: readonly string[] | undefined): Found | Promise<Found> => {
       const find = (listeners: OutboundListeners): ReturnType<Look<Found>> =>
         listeners.remember(
-          JSON.stringify([host, dialled.port, addresses, dialled.address, dialled.inspected]),
+          JSON.stringify([
+            host,
+            dialled.port,
+            addresses,
+            dialled.address,
+            isShared,
+            dialled.inspected,
+          ]),
           () => findDialled({ ...dialled, addresses, listeners, templates: this.bootstrap }),
         );
       return this.until(() => this.whenListed('outside', find), wait);
