@@ -19,6 +19,8 @@ import { Tunnel } from './http1-tunnel';
 const ABSOLUTE = /^(https?):\/\/([^/?]*)\/?(.*)$/i;
 /** So much of a response may gather in one turn of the event loop, before its endpoint is paused. */
 const MAX_WAITING_BYTES = 1024 * 1024;
+/** So much does not wait for the turn to end, since V8 frees buffers cheaply only if they die young. */
+const PROMPT_BYTES = 16 * 1024;
 
 /** `dialled` names the Listener, while each request's own host picks the virtual host. */
 export function receiveHttp1(socket: MeshSocket, router: HttpRouter, dialled: string): Receiver {
@@ -27,8 +29,9 @@ export function receiveHttp1(socket: MeshSocket, router: HttpRouter, dialled: st
 
 /**
  * Pipelined requests are served one at a time, as in Envoy. Whatever the application is to hear waits
- * for the end of the event loop's turn, so that it never runs inside its own `write` or inside the
- * router, and a loop of requests that are answered locally cannot starve everything else.
+ * for a later tick, so that it never runs inside its own `write` or inside the router. A response's end
+ * waits for the end of the event loop's turn, so that a loop of requests that are answered locally
+ * cannot starve everything else.
  */
 class Http1Receiver implements Receiver {
   readonly parser = new RequestParser();
@@ -107,6 +110,12 @@ class Http1Receiver implements Receiver {
 
   flushSoon(): void {
     this.flushing ??= setImmediate(this.flushInScope);
+  }
+
+  flushPromptly(): void {
+    process.nextTick(() => {
+      if (this.exchange?.response.isEnded === false) this.scope.runInAsyncScope(() => this.flush());
+    });
   }
 
   private readonly flushInScope = (): void => {
@@ -278,7 +287,11 @@ class Exchange implements ResponseSink {
     } catch (cause) {
       return this.unusable(cause);
     }
-    if (this.response.waitingBytes > MAX_WAITING_BYTES) this.pause();
+    const { waitingBytes } = this.response;
+    if (waitingBytes > MAX_WAITING_BYTES) this.pause();
+    const hasJustFilled =
+      waitingBytes >= PROMPT_BYTES && waitingBytes - chunk.length < PROMPT_BYTES;
+    if (hasJustFilled) this.receiver.flushPromptly();
     this.receiver.flushSoon();
   }
 
@@ -326,7 +339,8 @@ class Exchange implements ResponseSink {
     const pieces: Buffer[] = [];
     let size = 0;
     let piece;
-    while (size <= MAX_PIECE_BYTES && Buffer.isBuffer((piece = parser.readBody()))) {
+    const limit = this.head.length > MAX_PIECE_BYTES ? 0 : MAX_PIECE_BYTES;
+    while (size <= limit && Buffer.isBuffer((piece = parser.readBody()))) {
       pieces.push(piece);
       size += piece.length;
     }

@@ -2,17 +2,16 @@ import { constants } from 'node:http2';
 import type { Duplex } from 'node:stream';
 import { GRPC_SERVER_ERRORS, type Lease, NO_TRAILERS, type Trailers } from '../../lb/lease';
 import { CONNECTION_HEADERS, HeaderList } from '../../routing/http-headers';
-import type { Flow } from '../../routing/http-response';
 import type { TappedExchange } from '../../util/tap';
 import type { HttpConnection } from '../http/connection';
-import type { ResponseHandler } from '../http/sender';
+import type { RequestController, ResponseHandler } from '../http/sender';
 import type { ForwardedRequest } from './request';
 
 /** One try on one endpoint. It ends its lease once, and its owner hears nothing after that. */
 export class Attempt implements ResponseHandler {
   /** Set only while somebody taps it. */
   tap: TappedExchange | undefined = undefined;
-  private controller: Flow | undefined = undefined;
+  private controller: RequestController | undefined = undefined;
   private withdraw: (() => void) | undefined = undefined;
   private over = false;
   private status: number | undefined = undefined;
@@ -29,6 +28,10 @@ export class Attempt implements ResponseHandler {
   /** Whether any of the request may have left. */
   get sent(): boolean {
     return this.controller !== undefined;
+  }
+
+  get unflushedBytes(): number {
+    return this.controller?.unflushedBytes ?? Infinity;
   }
 
   pause(): void {
@@ -64,7 +67,7 @@ export class Attempt implements ResponseHandler {
     this.withdraw = withdraw;
   }
 
-  onRequestStart(controller: Flow): void {
+  onRequestStart(controller: RequestController): void {
     this.withdraw = undefined;
     // undici cannot drop a request that waits for its connection until it has one.
     if (this.over) return controller.abort(abandoned());

@@ -1,12 +1,16 @@
 import { finished, type Readable } from 'node:stream';
 import type { RequestBody } from '../../routing/http-request';
-import { bytesOf, type Outgoing } from '../http/sender';
+import { bytesOf, type Outgoing, type RequestController } from '../http/sender';
 import type { ForwardedRequest } from './request';
 
 /** Reading ahead lets a small request be complete, and so be timed, while it has no connection. */
 const READ_AHEAD_BYTES = 64 * 1024;
 const READ_AHEAD_CHUNKS = 256;
+/** A chunk that fills over a quarter of this is copied into memory that is used again. */
+const BLOCK_BYTES = 64 * 1024;
 const EMPTY = Buffer.alloc(0);
+
+type Borrower = Pick<RequestController, 'unflushedBytes'>;
 
 /** The size of a body that its caller holds whole. */
 export function sizeOf(body: RequestBody): number {
@@ -29,6 +33,8 @@ export class StreamedBody {
   private receivedBytes = 0;
   /** Counts loans, so that an abandoned attempt can take nothing more. */
   private loan = 0;
+  /** A new buffer for each chunk of a long body would have V8 collect the whole heap again and again. */
+  private spare: ArrayBufferLike[] = [];
   private wake: (() => void) | undefined;
 
   /** `declaredBytes` is NaN if the request has no `content-length`. */
@@ -64,10 +70,11 @@ export class StreamedBody {
     return Buffer.concat([this.kept.subarray(0, this.sentBytes), ...this.queue]);
   }
 
-  lend(): RequestBody {
+  lend(borrower: Borrower): RequestBody {
     this.recall();
+    const replay = this.kept?.subarray(0, this.sentBytes);
     // undici takes any async iterable, though its types name only streams.
-    return this.chunks(this.loan, this.kept?.subarray(0, this.sentBytes)) as unknown as RequestBody;
+    return this.chunks(this.loan, borrower, replay) as unknown as RequestBody;
   }
 
   recall(): void {
@@ -84,6 +91,7 @@ export class StreamedBody {
     if (this.state === 'open') this.source?.close();
     this.state = 'closed';
     this.queue = [];
+    this.spare = [];
     this.stopKeeping();
     this.recall();
   }
@@ -101,8 +109,7 @@ export class StreamedBody {
       this.failed(this.mismatch('longer'));
       return false;
     }
-    // Its source may fill the same buffer again as soon as it is asked for more.
-    this.queue.push(typeof chunk === 'string' ? bytes : Buffer.from(bytes));
+    this.queue.push(this.copy(bytes, typeof chunk === 'string'));
     this.queuedBytes += bytes.length;
     this.owner.bodyData();
     this.notify();
@@ -121,6 +128,15 @@ export class StreamedBody {
     if (this.state === 'open') this.owner.bodyFailed(error);
   }
 
+  /** Its source may fill the same buffer again as soon as it is asked for more. */
+  private copy(bytes: Uint8Array, isOurs: boolean): Uint8Array {
+    if (!fitsBlock(bytes)) return isOurs ? bytes : Buffer.from(bytes);
+    const block = this.spare.pop() ?? Buffer.allocUnsafeSlow(BLOCK_BYTES).buffer;
+    const copy = Buffer.from(block, 0, bytes.length);
+    copy.set(bytes);
+    return copy;
+  }
+
   private mismatch(how: string): Error {
     return new Error(`it is ${how} than its content-length of ${this.declaredBytes}`);
   }
@@ -133,15 +149,26 @@ export class StreamedBody {
     return isLast && this.state === 'open' ? undefined : this.queue.shift();
   }
 
-  private async *chunks(loan: number, replay: Buffer | undefined): AsyncGenerator<Uint8Array> {
+  private async *chunks(
+    loan: number,
+    borrower: Borrower,
+    replay: Buffer | undefined,
+  ): AsyncGenerator<Uint8Array> {
+    /** The blocks that the borrower has, each with the place in the body where it ends. */
+    const lent: { block: ArrayBufferLike; end: number }[] = [];
     if (replay?.length) yield replay;
     for (;;) {
       // Returning would make a part of the body look like the whole of it.
       if (loan !== this.loan) throw new Error('the attempt was abandoned');
+      while (lent[0] && lent[0].end <= this.sentBytes - borrower.unflushedBytes) {
+        this.spare.push(lent[0].block);
+        lent.shift();
+      }
       const chunk = this.next();
       if (chunk) {
         this.queuedBytes -= chunk.length;
         this.keep(chunk);
+        if (fitsBlock(chunk)) lent.push({ block: chunk.buffer, end: this.sentBytes });
         yield chunk;
       } else if (this.state === 'ended') {
         return;
@@ -173,6 +200,9 @@ export class StreamedBody {
     this.wake = undefined;
   }
 }
+
+const fitsBlock = ({ length }: Uint8Array): boolean =>
+  length > BLOCK_BYTES / 4 && length <= BLOCK_BYTES;
 
 /** A body that can be read only once. */
 type OneShotBody = Readable | Iterable<unknown> | AsyncIterable<unknown>;

@@ -337,7 +337,7 @@ export class ForwardedRequest implements Flow {
   }
 
   private dispatch(attempt: Attempt, outgoing: Outgoing): void {
-    if (this.stream) outgoing.body = this.stream.lend();
+    if (this.stream) outgoing.body = this.stream.lend(attempt);
     try {
       attempt.lease.connection.dispatch(outgoing, attempt);
     } catch (error) {

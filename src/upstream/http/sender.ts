@@ -28,6 +28,11 @@ export interface Outgoing {
   readonly scope: AsyncResource | undefined;
 }
 
+export interface RequestController extends Flow {
+  /** The connection may yet read this many of the last bytes that it took from the body, and no others. */
+  readonly unflushedBytes: number;
+}
+
 /**
  * Headers and trailers are names, in lower case, and values in turn, with a character for each byte.
  * The handler may edit them.
@@ -36,7 +41,7 @@ export interface ResponseHandler {
   /** The request has to wait for a connection. After `withdraw`, it is not sent. */
   onRequestQueued(withdraw: () => void): void;
   /** The request has its connection. It may fail without ever having one. */
-  onRequestStart(controller: Flow): void;
+  onRequestStart(controller: RequestController): void;
   /** It is also called for each 1xx response. */
   onResponseStart(status: number, headers: string[], text: string): void;
   onRequestUpgrade(status: number, headers: string[], socket: Duplex): void;

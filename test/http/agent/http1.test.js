@@ -1,13 +1,15 @@
 'use strict';
 
 // HTTP/1 as any client may write it to a socket of the mesh.
+const { randomBytes } = require('node:crypto');
 const { once } = require('node:events');
-const { text } = require('node:stream/consumers');
+const { buffer: bytesOf, text } = require('node:stream/consumers');
 const { setImmediate: turn } = require('node:timers/promises');
 const t = require('tap');
 const { errorOf, startAgent } = require('../../support/agent');
 const { until } = require('../../support/caller');
 const { script } = require('../../support/forwarding');
+const { H2, startHttp2Backend } = require('../../support/http2-callers');
 const { startRawHttp2 } = require('../../support/raw-backends');
 
 const head = (line, ...fields) => [line, 'Host: orders', ...fields, '', ''].join('\r\n');
@@ -144,6 +146,36 @@ t.test('a streamed body is retried, and its writer may reuse its buffer', async 
   t.ok(body === [...'abc'].map(letter => letter.repeat(buffer.length)).join(''));
   t.equal(backend.requests.length, 2);
 });
+
+for (const version of ['HTTP/1.1', 'HTTP/2']) {
+  t.test(
+    `an upload from one buffer is intact after its ${version} endpoint has stalled`,
+    async t => {
+      const other = version === 'HTTP/2' && (await startHttp2Backend(t));
+      const mesh = await startAgent(t, other ? { cluster: H2, backends: () => [other] } : {});
+      mesh.hold();
+      const whole = randomBytes(24 * MIB.length);
+      const request = mesh.open({ method: 'PUT' }).on('error', () => {});
+      let offset = 0;
+      const sending = (async () => {
+        // Several of the smaller size fit in a socket's own buffer, where they wait to be sent.
+        const buffer = Buffer.alloc(2 ** 16);
+        for (let i = 0; offset < whole.length; i++) {
+          const size = whole.copy(buffer, 0, offset, offset + (i % 8 ? 17_000 : buffer.length));
+          await new Promise(done => request.write(buffer.subarray(0, size), done));
+          offset += size;
+        }
+        request.end();
+      })();
+      const upload = other ? await other.next() : (await mesh.held()).req;
+      for (let stalled = 0, last; stalled < 200; await turn()) {
+        [stalled, last] = [offset === last ? stalled + 1 : 0, offset];
+      }
+      t.ok((await bytesOf(upload)).equals(whole));
+      await sending;
+    },
+  );
+}
 
 t.test('both bodies stream at once, and a slow reader holds up the writer', async t => {
   const { held, hold, open } = await startAgent(t);

@@ -1,13 +1,13 @@
 import type { Duplex } from 'node:stream';
 import type { Dispatcher } from 'undici';
 import { HeaderList } from '../../../routing/http-headers';
-import type { Flow } from '../../../routing/http-response';
 import { quote } from '../../../util/text';
 import {
   checkHeaderCount,
   isFromSocket,
   MalformedResponse,
   type Outgoing,
+  type RequestController,
   type ResponseHandler,
 } from '../sender';
 import type { Http1Sender, PooledConnection } from './sender';
@@ -22,7 +22,7 @@ const MAX_REMEMBERED_BYTES = 64;
  * One request, which holds a pooled connection until its response ends. It is a handler of undici's
  * old kind, since for the new kind undici parses headers into an object.
  */
-export class Http1Exchange implements Dispatcher.DispatchHandler, Flow {
+export class Http1Exchange implements Dispatcher.DispatchHandler, RequestController {
   private connection: PooledConnection | undefined = undefined;
   /** undici reports a disconnect before an upgrade, so the connection has none by then. */
   private guard: SocketGuard | undefined = undefined;
@@ -41,6 +41,11 @@ export class Http1Exchange implements Dispatcher.DispatchHandler, Flow {
     private readonly handler: ResponseHandler,
     private readonly pool: Http1Sender,
   ) {}
+
+  get unflushedBytes(): number {
+    const socket = this.guard?.socket;
+    return !socket || socket.destroyed ? Infinity : socket.writableLength;
+  }
 
   send(connection: PooledConnection, isReused: boolean): void {
     this.connection = connection;

@@ -2,7 +2,6 @@ import { createHash } from 'node:crypto';
 import { type ClientHttp2Stream, constants, type IncomingHttpHeaders } from 'node:http2';
 import { Readable } from 'node:stream';
 import { HeaderList } from '../../../routing/http-headers';
-import type { Flow } from '../../../routing/http-response';
 import { onEndStream } from '../../../util/http2';
 import {
   asError,
@@ -11,6 +10,7 @@ import {
   MalformedResponse,
   type Outgoing,
   type PoolSettings,
+  type RequestController,
   type ResponseHandler,
   UnprocessedRequest,
 } from '../sender';
@@ -19,7 +19,7 @@ import { type Fields, toFields } from './fields';
 import type { PooledSession } from './session';
 
 /** One request on one stream. */
-export class StreamExchange implements Flow {
+export class StreamExchange implements RequestController {
   private paused = false;
   private stream: ClientHttp2Stream | undefined;
   /** Unlike `close`, it resets the stream without first ending the body as if that were whole. */
@@ -46,6 +46,12 @@ export class StreamExchange implements Flow {
   get isUnsent(): boolean {
     const { heard, stream } = this;
     return !heard && !stream?.closed && stream?.state.state === constants.NGHTTP2_STREAM_STATE_IDLE;
+  }
+
+  get unflushedBytes(): number {
+    const { stream, upload } = this;
+    if (!stream || !upload || stream.closed || stream.destroyed) return Infinity;
+    return upload.readableLength + stream.writableLength;
   }
 
   start(): void {
