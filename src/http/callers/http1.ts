@@ -99,6 +99,14 @@ class Http1Receiver implements Receiver {
     written();
   }
 
+  /**
+   * A real socket never ends a write in a microtask. If ours did, between a request's `write` and the
+   * tick that passes it on, Node 26 would never emit the `drain` that it has promised.
+   */
+  releaseWriteSoon(): void {
+    if (this.written) setImmediate(() => this.releaseWrite());
+  }
+
   fail(error: XdsError): void {
     if (this.isOver) return;
     this.isOver = true;
@@ -372,12 +380,12 @@ class Exchange implements ResponseSink {
       } else {
         await new Promise<void>(resolve => {
           this.wake = resolve;
-          receiver.releaseWrite();
+          receiver.releaseWriteSoon();
         });
       }
     }
     this.isUploading = false;
-    receiver.releaseWrite();
+    receiver.releaseWriteSoon();
   }
 
   private readPiece(): Buffer | 'end' | undefined {

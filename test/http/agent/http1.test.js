@@ -177,6 +177,25 @@ for (const version of ['HTTP/1.1', 'HTTP/2']) {
   );
 }
 
+t.test('a writer that is told to wait always hears `drain`', async t => {
+  const { held, hold, open } = await startAgent(t);
+  hold();
+  const request = open({ method: 'PUT' }).on('error', () => {});
+  request.write('start');
+  (await held()).req.resume();
+  // Neither write fills the socket, though the two together do.
+  const piece = Buffer.alloc(0.6 * request.writableHighWaterMark);
+  for (let microtasks = 0; microtasks < 10; microtasks++) {
+    await until(() => request.writableLength === 0);
+    request.write(piece);
+    await new Promise(resolve => process.nextTick(resolve));
+    for (let i = 0; i < microtasks; i++) await undefined;
+    request.write(piece);
+    await until(() => !request.writableNeedDrain, 'drain');
+  }
+  t.equal(request.writableNeedDrain, false);
+});
+
 t.test('both bodies stream at once, and a slow reader holds up the writer', async t => {
   const { held, hold, open } = await startAgent(t);
   hold();
