@@ -8,6 +8,13 @@ const { Declarations } = require('./api-declarations');
 
 const root = path.join(__dirname, '..');
 const REPORT = path.join(root, 'API.md');
+/** `xds-mesh/auto` loads only where there is a mesh, and patches the process that loads it. */
+function valuesOf(entry) {
+  const args = ['-p', `JSON.stringify(Object.keys(require('${entry}')))`];
+  const env = { GRPC_XDS_BOOTSTRAP_CONFIG: '{"static_resources":{}}' };
+  return JSON.parse(execFileSync(process.execPath, args, { cwd: root, env }));
+}
+
 const HEAD = `# Public API
 
 All that a user can reach, and so all that must be kept. \`npm run api:update\` writes this page from
@@ -37,7 +44,7 @@ function describeEntries() {
   return entries.flatMap(({ name, types }) => {
     const all = declarations.exportsOf(types);
     const namesOf = isValue => all.flatMap(it => (it.isValue === isValue ? it.name : [])).sort();
-    const values = Object.keys(require(name)).sort();
+    const values = valuesOf(name).sort();
     if (list(values) !== list(namesOf(true))) {
       throw new Error(`${name} exports ${list(values)}, but declares ${list(namesOf(true))}.`);
     }

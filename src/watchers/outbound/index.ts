@@ -15,7 +15,7 @@ import {
 } from '../../resources/target-name';
 import { ListenerType } from '../../resources/types';
 import type { Environment } from '../../util/environment';
-import { isOutage, XdsError } from '../../util/errors';
+import { isOutage, messageOf, XdsError } from '../../util/errors';
 import type { Located } from '../graph/targets';
 import type { Subscriber, Subscription } from '../store/entry';
 import type { Resources } from '../store/store';
@@ -64,11 +64,7 @@ export class Redirection {
         ...[type, name, subscriber, source]: Parameters<typeof resources.subscribe<T>>
       ) => {
         if (type !== ListenerType) return resources.subscribe(type, name, subscriber, source);
-        const search: Subscription<unknown> = this.search(
-          target,
-          resources,
-          subscriber as Subscriber<unknown>,
-        );
+        const search: Subscription<unknown> = this.search(target, resources, subscriber);
         return search as Subscription<T>;
       },
     });
@@ -200,7 +196,7 @@ export class Redirection {
             if (found === undefined) throw outage ?? signal.reason;
             resolve(found);
           } catch (error) {
-            reject(error as Error);
+            reject(error instanceof Error ? error : new Error(messageOf(error)));
           }
           this.waiters.delete(retry);
           signal.removeEventListener('abort', retry);
