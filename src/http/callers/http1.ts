@@ -14,7 +14,7 @@ import { quote } from '../../util/text';
 import type { HttpRouter } from '../router';
 import { invalid, MAX_PIECE_BYTES, type RequestHead, RequestParser } from './http1-parser';
 import { ResponseEncoder } from './http1-response';
-import { Tunnel } from './http1-tunnel';
+import { receiveTunnel } from './http1-tunnel';
 
 const ABSOLUTE = /^(https?):\/\/([^/?]*)\/?(.*)$/i;
 /** So much of a response may gather in one turn of the event loop, before its endpoint is paused. */
@@ -146,6 +146,8 @@ class Http1Receiver implements Receiver {
       this.exchange = undefined;
       this.wholeBytes = socket.bytesRead;
       if (response.closes) return this.finish();
+      // Nothing more will come, and no server will close it if its response is never read.
+      socket.unref();
     }
     this.serveNext();
     this.releaseWrite();
@@ -158,6 +160,7 @@ class Http1Receiver implements Receiver {
     try {
       const head = parser.readHead();
       if (head) {
+        if (this.wholeBytes > 0) this.socket.ref();
         this.exchange = new Exchange(this, head);
         this.exchange.send(this.router, this.dialled);
       } else if (this.hasEnded) {
@@ -193,14 +196,13 @@ class Http1Receiver implements Receiver {
 
   private openTunnel(backend: Duplex, response: ResponseEncoder): void {
     const { socket, written } = this;
-    const tunnel = new Tunnel(socket, backend, this.scope);
+    const tunnel = receiveTunnel(socket, backend, this.scope, this.router.clock);
     this.exchange = this.written = undefined;
     this.isOver = true;
     const early = this.parser.takeRest();
     socket.attach(tunnel, early, written);
     if (this.hasEnded) backend.end();
     for (const piece of response.take()) socket.push(piece);
-    tunnel.resume();
   }
 }
 

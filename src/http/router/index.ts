@@ -2,6 +2,7 @@ import type { Mesh } from '../../client/mesh';
 import type { HttpRequest } from '../../routing/http-request';
 import type { Flow, ResponseSink } from '../../routing/http-response';
 import { Upstreams } from '../../upstream/http';
+import type { Clock } from '../../util/clock';
 import { HttpTargets } from '../targets';
 import { RoutedRequest, type RouterContext } from './routed-request';
 
@@ -30,6 +31,10 @@ export class HttpRouter {
       maxBodyBytes: options.maxRetryBodyBytes ?? MAX_RETRY_BODY_BYTES,
       id: String(mesh.env.random()),
     };
+  }
+
+  get clock(): Clock {
+    return this.context.env.clock;
   }
 
   /**

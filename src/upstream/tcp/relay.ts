@@ -1,11 +1,12 @@
 // Carries bytes both ways between an application's socket and an endpoint's.
-import type { Socket } from 'node:net';
+import { Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
 import { hasLostPeer, keepTcpAlive } from '../../security/tcp';
 import type { Clock, Timer } from '../../util/clock';
 import type { Chunk, MeshSocket } from '../mesh-socket';
 
 /**
- * Node ends no write to a TLS socket at once, though the system takes a plain one so. This much is
+ * Node ends no write to a TLS socket or an HTTP/2 stream at once, though the system takes a plain one so. This much is
  * taken all the same, or an application that writes twice and destroys its socket would lose bytes.
  */
 const SEND_BUFFER_BYTES = 16 * 1024;
@@ -19,7 +20,7 @@ export class Relay {
   private touchedAt: number;
   private touches = 0;
   private rest: Timer | undefined;
-  private readonly isEncrypted: boolean;
+  private readonly writesLate: boolean;
   /** It is set while the application waits for a write. */
   private written: (() => void) | undefined;
   private isPaused = false;
@@ -27,13 +28,13 @@ export class Relay {
 
   /** `upstream` must allow half-open connections. */
   constructor(
-    private readonly socket: MeshSocket,
-    private readonly upstream: Socket,
+    private readonly socket: Pick<MeshSocket, 'push' | 'read' | 'tuning'>,
+    private readonly upstream: Duplex,
     private readonly clock: Clock,
     private readonly failed: (error: Error) => void,
   ) {
     this.touchedAt = clock.now();
-    this.isEncrypted = 'encrypted' in upstream;
+    this.writesLate = 'encrypted' in upstream || !(upstream instanceof Socket);
     upstream.on('error', failed);
     // The application must first hear that it is connected.
     process.nextTick(() => this.startReading());
@@ -46,7 +47,7 @@ export class Relay {
 
   write(chunks: readonly Chunk[], done: () => void): void {
     const { upstream } = this;
-    const isCopied = this.isEncrypted && this.hasRoomFor(chunks);
+    const isCopied = this.writesLate && this.hasRoomFor(chunks);
     if (chunks.length > 1) upstream.cork();
     for (const { chunk, encoding } of chunks) {
       const bytes = isCopied && typeof chunk !== 'string' ? Buffer.from(chunk) : chunk;
@@ -70,6 +71,7 @@ export class Relay {
 
   /** `ownsKeepalive` is set if the cluster says how to probe, which the application cannot change. */
   tune(ownsKeepalive: boolean): void {
+    if (!(this.upstream instanceof Socket)) return;
     const { noDelay, keepAliveMs: timeMs } = this.socket.tuning ?? {};
     if (noDelay !== undefined) this.upstream.setNoDelay(noDelay);
     if (!timeMs || ownsKeepalive) return;
@@ -84,7 +86,7 @@ export class Relay {
     if (isReset) return reset(upstream);
     if (written || upstream.writableLength === 0) return void upstream.destroy();
     const timer = this.clock.after(LINGER_MS, () => reset(upstream));
-    upstream.once('close', () => timer.cancel()).destroySoon();
+    upstream.once('close', () => timer.cancel()).end(() => upstream.destroy());
   }
 
   /** An endpoint may have sent bytes, or ended its half, while its handshake was being reported. */
@@ -115,7 +117,7 @@ export class Relay {
   private ended(): void {
     const { socket, upstream } = this;
     if (this.isClosed) return;
-    if (!upstream.writableEnded && hasLostPeer(upstream)) {
+    if (!upstream.writableEnded && upstream instanceof Socket && hasLostPeer(upstream)) {
       const details = { code: 'ECONNRESET', syscall: 'read' };
       return this.failed(Object.assign(new Error('read ECONNRESET'), details));
     }
@@ -140,7 +142,8 @@ export class Relay {
 }
 
 /** Only a TCP socket can be reset, and Node leaks one that is in the middle of ending its half. */
-function reset(socket: Socket): void {
+function reset(socket: Duplex): void {
+  if (!(socket instanceof Socket)) return void socket.destroy();
   const tcp = (Reflect.get(socket, '_parent') as Socket | null) ?? socket;
   const isEnding = socket.writableEnded && !socket.writableFinished;
   if (!socket.destroyed && !tcp.destroyed && tcp.localPort && !isEnding) tcp.resetAndDestroy();

@@ -279,6 +279,8 @@ t.test('a traced request has one span and one traceparent, and holds no process'
     );
     socket.destroy();
     await once((await once(get(), 'response'))[0].resume(), 'end');
+    // Nobody reads this one, so its socket never goes back to the pool.
+    await once(get(), 'response');
     return { spans, traceparent: headers.traceparent, isRecording: span.isRecording() };
   }, controlPlane.bootstrap());
   t.equal(spans.length, 1);

@@ -158,6 +158,24 @@ t.test('ws reaches a server that speaks only HTTP/2', async t => {
   socket.terminate();
 });
 
+t.test('what is written to an upgraded socket just before it is destroyed arrives', async t => {
+  const { server, options } = await startSecure(t, undefined, { enableConnectProtocol: true });
+  const heard = new Promise(resolve =>
+    server.on('stream', stream => {
+      let bytes = '';
+      stream.on('error', () => {}).respond();
+      stream.on('data', chunk => (bytes += chunk)).on('close', () => resolve(bytes));
+    }),
+  );
+  const { open } = await startAgent(t, options);
+  const request = open({ headers: { connection: 'upgrade', upgrade: 'echo' } });
+  const [, socket] = await once(request.end(), 'upgrade');
+  socket.write('last ');
+  socket.write('words');
+  socket.destroy();
+  t.equal(await heard, 'last words');
+});
+
 t.test('ws hears of a refusal, and either end hears when the other is gone', async t => {
   const { agent, backend } = await startAgent(t);
   const open = () => new WebSocket('ws://orders/feed', { agent, lookup });
