@@ -2,6 +2,8 @@
 
 // Under a gRPC bootstrap, `auto` learns which hosts are in the mesh by asking for every Listener.
 
+const { once } = require('node:events');
+const http2 = require('node:http2');
 const t = require('tap');
 const { ControlPlane, service, withTtl } = require('xds-mesh/testing');
 const { startTlsServer, ca } = require('../security/support');
@@ -132,6 +134,33 @@ t.test("a library's own connect timeout names the wait for configuration as its 
   };
   t.same(await run(t, controlPlane, timeOut), ['UND_ERR_CONNECT_TIMEOUT', 'WAIT_ABORTED']);
 });
+
+t.test(
+  'what is layered over a waiting socket to an outside host can release the process',
+  async t => {
+    const { controlPlane, cart, env } = await start(t);
+    const secure = await startTlsServer(t, { dns: ['outside.test'] });
+    const plain = http2.createServer();
+    await once(plain.listen(0, '127.0.0.1'), 'listening');
+    t.teardown(() => plain.close());
+    await controlPlane.push(service('cart', [cart.address]));
+    const idle = async ({ ports, ca }) => {
+      const { once } = require('node:events');
+      const session = require('node:http2').connect(`http://outside.test:${ports[0]}`);
+      const beneath = require('node:net').connect(ports[1], 'outside.test');
+      const socket = require('node:tls').connect({
+        socket: beneath,
+        ca,
+        servername: 'outside.test',
+      });
+      await Promise.all([once(session, 'remoteSettings'), once(socket, 'secureConnect')]);
+      session.unref();
+      return socket.resume().unref().authorized;
+    };
+    const given = { ports: [plain.address().port, secure.port], ca: ca.cert };
+    t.equal(await run(t, controlPlane, idle, given, env), true);
+  },
+);
 
 t.test("the application's own TLS passes an API listener by, however late it begins", async t => {
   const { controlPlane, cart } = await start(t);
