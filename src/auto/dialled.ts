@@ -102,7 +102,7 @@ export class Lookup {
 
   private ask(options: LookupOptions, done: Answered): void {
     const { host } = this;
-    const lookup = this.options.lookup ?? (dns.lookup as LookupFunction);
+    const lookup = this.options.lookup ?? dns.lookup;
     lookup(host, options, (error, found, family) => {
       if (error) return done(error, []);
       // The application's `lookup` may give one address whatever it is asked, or call `dns.lookup`.

@@ -21,7 +21,7 @@ import { FirstBytes } from './first-bytes';
 import { TcpRouter } from './tcp';
 
 const TLS_HANDSHAKE = 0x16;
-const HOST_HEADER = /\r\nhost:[ \t]*([^\r]*?)[ \t]*\r\n/i;
+const HOST_HEADER = /\r\nhost:([^\r]*)\r\n/i;
 const MAX_HEAD_BYTES = 16 * 1024;
 
 const byMesh = new WeakMap<Mesh, Outbound>();
@@ -113,7 +113,7 @@ export class Outbound {
           if (start[0] === TLS_HANDSHAKE) throw tlsToHttp(route.dialled);
           const authority =
             route.isOutside && HOST_HEADER.exec(start.toString('latin1', 0, MAX_HEAD_BYTES))?.[1];
-          if (authority && route.isOutside(authority)) return first.handOver(passThrough());
+          if (authority && route.isOutside(authority.trim())) return first.handOver(passThrough());
           first.handOver(this.receiveHttp(socket, version === 'h2c', route.dialled));
         },
       );

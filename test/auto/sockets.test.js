@@ -218,6 +218,19 @@ t.test('an address that two names have led to is judged by its Host header', asy
   }
 });
 
+t.test('a long run of spaces in a Host header does not stall the process', async t => {
+  const cart = await startHttpBackend(t, 'cart');
+  await configure(
+    staticCluster('cart', [cart.address]),
+    httpListener('0.0.0.0', 8080, { cart: ['cart'] }),
+    virtualOutbound(),
+  );
+  const socket = net.connect(8080, '192.0.2.5');
+  await promisify(socket.write).call(socket, `GET / HTTP/1.1\r\nHost:${' '.repeat(10_000)}`);
+  socket.write('cart\r\nConnection: close\r\n\r\n');
+  t.match((await socket.toArray()).join(''), /x-backend: cart/);
+});
+
 t.test("the application's own guards keep it from a host of the mesh", async t => {
   const cart = await startHttpBackend(t, 'cart');
   await configure(
