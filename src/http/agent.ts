@@ -108,12 +108,14 @@ export class MeshAgent extends Agent {
   }
 
   /**
-   * Fails the requests in flight, and frees its connections and subscriptions. Like any agent, it starts
+   * Fails its requests, and frees its connections and subscriptions. Like any agent, it starts
    * afresh if it is used again.
    */
   override destroy(): void {
     const { router } = this;
     this.router = undefined;
+    // Node would give those that wait for a socket new ones, and they would subscribe again.
+    for (const request of Object.values(this.requests).flat()) request?.destroy();
     super.destroy();
     void router?.destroy(new XdsError('CLIENT_CLOSED', 'The agent is destroyed'));
   }

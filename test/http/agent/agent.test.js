@@ -140,6 +140,16 @@ t.test('destroy() fails what is in flight and frees all, and the agent still wor
   t.equal((await ask()).statusCode, 200);
 });
 
+t.test('destroy() also fails the requests that wait for a socket', async t => {
+  const { agent, backend, held, hold, open } = await startAgent(t, { agent: { maxSockets: 1 } });
+  hold();
+  const errors = [0, 1, 2].map(() => errorOf(open().end()));
+  await held();
+  agent.destroy();
+  for (const error of errors) t.equal((await error).code, 'ECONNRESET');
+  t.equal(backend.requests.length, 1);
+});
+
 t.test('other hosts and Unix sockets go to the fallback', async t => {
   const fallback = localAgent({ keepAlive: true });
   t.teardown(() => fallback.destroy());
