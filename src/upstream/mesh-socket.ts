@@ -279,7 +279,7 @@ export class MeshSocket extends Socket {
   }
 
   /** Puts off the socket's `timeout` event, by the method that Node's own reads and writes call. */
-  private touch(): void {
+  touch(): void {
     if (this.timeout) (this as unknown as { _unrefTimer(): void })._unrefTimer();
   }
 

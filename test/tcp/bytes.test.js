@@ -82,6 +82,26 @@ for (const kind of ['plaintext', 'mutual TLS']) {
     t.equal(await readAll(await accepted), 'one two three');
   });
 
+  t.test(`all that was written before destroySoon reaches a slow endpoint (${kind})`, async t => {
+    const { open, accepted } = await start(t);
+    const socket = open();
+    socket.write(Buffer.alloc(MIB / 2));
+    socket.destroySoon();
+    const [far] = await Promise.all([accepted, once(socket, 'close')]);
+    t.equal((await buffer(far)).length, MIB / 2);
+  });
+
+  t.test(`long writes of text and bytes arrive whole and in order (${kind})`, async t => {
+    const { open, accepted } = await start(t);
+    const parts = ['é'.repeat(MIB + 1), randomBytes(MIB - 2), 'x', randomBytes(3 * MIB), ''];
+    const socket = open();
+    socket.cork();
+    for (const part of parts) socket.write(part);
+    socket.end();
+    const sent = Buffer.concat(parts.map(part => Buffer.from(part)));
+    t.ok((await buffer(await accepted)).equals(sent));
+  });
+
   for (const slow of ['endpoint', 'application']) {
     t.test(`an ${slow} that does not read holds the other back (${kind})`, async t => {
       const { open, accepted } = await start(t);

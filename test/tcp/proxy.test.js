@@ -134,6 +134,18 @@ t.test('idle_timeout counts from the last byte either way, and is an hour by def
   await until(() => blue.sockets.size === 0);
 });
 
+t.test('a connection is not idle while one long write is on its way', async t => {
+  const [blue] = await startGreeters(t, 'blue');
+  const { greeted, clock } = await start(t, [blue], {}, { manualClock: true });
+  const socket = await greeted();
+  const [far] = blue.sockets;
+  const total = 48 * 2 ** 20;
+  // The whole takes three hours.
+  far.unpipe().on('data', ({ length }) => clock.advance(Math.floor((length / total) * 10_800_000)));
+  far.on('end', () => far.end()).resume();
+  t.equal(await errorOf(socket.end(Buffer.alloc(total))), null);
+});
+
 t.test('a connection that has been busy reaches its idle_timeout at most 100 ms late', async t => {
   const backends = await startGreeters(t, 'blue');
   const proxy = { idle_timeout: '0.05s' };

@@ -12,6 +12,8 @@ import type { Chunk, MeshSocket } from '../mesh-socket';
 const SEND_BUFFER_BYTES = 16 * 1024;
 /** How long those bytes may take to leave once the application's socket has gone. */
 const LINGER_MS = 1000;
+/** A longer write goes in pieces, since only the end of one shows the timeouts that bytes are moving. */
+const PIECE_BYTES = 1024 * 1024;
 /** Reading the clock for every small message would show, so after this many it is left for a while. */
 const TIMED_CHUNKS = 64;
 const REST_MS = 100;
@@ -23,12 +25,13 @@ export class Relay {
   private readonly writesLate: boolean;
   /** It is set while the application waits for a write. */
   private written: (() => void) | undefined;
+  private hasWritten = false;
   private isPaused = false;
   private isClosed = false;
 
   /** `upstream` must allow half-open connections. */
   constructor(
-    private readonly socket: Pick<MeshSocket, 'push' | 'read' | 'tuning'>,
+    private readonly socket: Pick<MeshSocket, 'push' | 'read' | 'tuning'> & { touch?(): void },
     private readonly upstream: Duplex,
     private readonly clock: Clock,
     private readonly failed: (error: Error) => void,
@@ -47,7 +50,10 @@ export class Relay {
 
   write(chunks: readonly Chunk[], done: () => void): void {
     const { upstream } = this;
-    const isCopied = this.writesLate && this.hasRoomFor(chunks);
+    const length = chunks.reduce(addLength, 0);
+    if (length > PIECE_BYTES) return this.writePieces(piecesOf(chunks), done);
+    const isCopied = this.writesLate && upstream.writableLength + length <= SEND_BUFFER_BYTES;
+    this.hasWritten = true;
     if (chunks.length > 1) upstream.cork();
     for (const { chunk, encoding } of chunks) {
       const bytes = isCopied && typeof chunk !== 'string' ? Buffer.from(chunk) : chunk;
@@ -84,9 +90,32 @@ export class Relay {
     this.rest?.cancel();
     this.written = undefined;
     if (isReset) return reset(upstream);
-    if (written || upstream.writableLength === 0) return void upstream.destroy();
-    const timer = this.clock.after(LINGER_MS, () => reset(upstream));
-    upstream.once('close', () => timer.cancel()).end(() => upstream.destroy());
+    const lingers = this.mayGetTickets || upstream.writableLength > 0;
+    if (written || upstream.destroyed || !lingers) return void upstream.destroy();
+    const timer = this.clock.after(LINGER_MS, () =>
+      upstream.writableLength > 0 ? reset(upstream) : upstream.destroy(),
+    );
+    upstream.once('close', () => timer.cancel());
+    // Node closes it once the endpoint has ended its half too.
+    if (this.mayGetTickets) (upstream as Socket).ref().resume().end();
+    else upstream.end(() => upstream.destroy());
+  }
+
+  /**
+   * A TLS 1.3 server sends its session tickets after the handshake, ahead of any data. If they met a
+   * closed socket, the system would reset the connection and drop what it had yet to send.
+   */
+  private get mayGetTickets(): boolean {
+    const { upstream } = this;
+    if (!(upstream instanceof Socket && 'encrypted' in upstream)) return false;
+    return this.hasWritten && upstream.bytesRead === 0 && !upstream.readableEnded;
+  }
+
+  private writePieces(pieces: Iterator<readonly Chunk[], void>, done: () => void): void {
+    const { value: piece } = pieces.next();
+    if (!piece) return done();
+    this.socket.touch?.();
+    this.write(piece, () => this.writePieces(pieces, done));
   }
 
   /** An endpoint may have sent bytes, or ended its half, while its handshake was being reported. */
@@ -99,7 +128,8 @@ export class Relay {
 
   private received(chunk: Buffer): void {
     this.touch();
-    if (this.isClosed || this.socket.push(chunk)) return;
+    if (this.isClosed) return void (this.upstream.writableLength > 0 || this.upstream.destroy());
+    if (this.socket.push(chunk)) return;
     this.isPaused = true;
     this.upstream.pause();
   }
@@ -127,11 +157,6 @@ export class Relay {
     socket.read(0);
   }
 
-  private hasRoomFor(chunks: readonly Chunk[]): boolean {
-    const length = chunks.reduce((sum, { chunk }) => sum + chunk.length, 0);
-    return this.upstream.writableLength + length <= SEND_BUFFER_BYTES;
-  }
-
   private readonly flushed = (error?: Error | null): void => {
     const { written } = this;
     this.touch();
@@ -139,6 +164,25 @@ export class Relay {
     this.written = undefined;
     written();
   };
+}
+
+function addLength(sum: number, { chunk }: Chunk): number {
+  return sum + chunk.length;
+}
+
+function* piecesOf(chunks: readonly Chunk[]): Generator<readonly Chunk[], void> {
+  let piece: Chunk[] = [];
+  let room = PIECE_BYTES;
+  for (const { chunk, encoding } of chunks) {
+    let rest = typeof chunk === 'string' ? Buffer.from(chunk, encoding) : chunk;
+    while (rest.length > room) {
+      yield [...piece, { chunk: rest.subarray(0, room), encoding }];
+      [piece, rest, room] = [[], rest.subarray(room), PIECE_BYTES];
+    }
+    piece.push({ chunk: rest, encoding });
+    room -= rest.length;
+  }
+  yield piece;
 }
 
 /** Only a TCP socket can be reset, and Node leaks one that is in the middle of ending its half. */
