@@ -26,6 +26,8 @@ export interface ApplicationEvents {
   accept(socket: Socket): void;
   /** The server has been told to stop by its own methods. */
   stopped(): void;
+  /** It is set if some connections come by another port, so that the server does not wait for them. */
+  whenDrained?(done: () => void): void;
 }
 
 interface PortOwner {

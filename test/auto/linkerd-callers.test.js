@@ -47,6 +47,28 @@ t.test(
   },
 );
 
+t.test('`close` waits for the requests that came by the inbound port', async t => {
+  const linkerd = await L.startLinkerd(t);
+  const inboundPort = await freePort();
+  const env = linkerd.env({ account: 'orders', INBOUND_LISTEN_ADDR: `127.0.0.1:${inboundPort}` });
+  const program = `
+    const server = require('node:http').createServer((request, response) => {
+      server.close(() => process.exit(0));
+      process.stdin.once('data', () => response.end('finished'));
+      setImmediate(() => console.log('"closing"'));
+    });
+    server.listen(() => console.log(server.address().port));`;
+  const run = launch(t, [process.execPath, '-r', 'xds-mesh/auto', '-e', program], { env });
+  const port = await run.line();
+  linkerd.inbound.set(port, L.server({ authorizations: [L.authz()] }));
+  const socket = await linkerd.dial({ identity: ORDERS, port: inboundPort, header: { port } });
+  const answer = received(socket, socket.write(get('/')));
+  t.equal(await run.line(), 'closing');
+  run.child.stdin.write('go');
+  t.match(await answer, /^HTTP\/1.1 200 .*finished$/s);
+  t.equal(await run.ended, 0);
+});
+
 /** A TCP server that speaks first, and servers with TLS of their own. It prints their ports. */
 const BYTE_SERVERS = `
   const options = JSON.parse(process.env.OWN_TLS);

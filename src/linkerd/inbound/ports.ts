@@ -191,6 +191,11 @@ class ApplicationPort implements ApplicationEvents {
     if (!this.port.isClosed) void this.close(Infinity);
   }
 
+  whenDrained(done: () => void): void {
+    if (!this.port.isClosed || this.port.connections.size === 0) done();
+    else void this.port.finished.then(() => process.nextTick(done));
+  }
+
   describe(): object {
     const { name, protocol } = this.guard.policy;
     const connections = this.port.connections.size;
