@@ -1,7 +1,7 @@
 // The way in: each server that listens on a TCP address other than loopback is served as by `serve`.
 import { type AddressInfo, type ListenOptions, Server, type Socket } from 'node:net';
 import type { Mesh } from '../client/mesh';
-import type { Emit } from '../inbound/node-server';
+import { intercept } from '../inbound/intercept';
 import { OWN_LISTEN, type ServedPort } from '../inbound/served-port';
 import { canonicalHost, formatAddress, isLoopbackIp } from '../resources/address';
 import { messageOf, XdsError } from '../util/errors';
@@ -9,8 +9,15 @@ import type { Settings } from './settings';
 
 type Rules = Settings['inbound'];
 
-/** Each server's last port. It guards the connections that are left when the server closes. */
-const ports = new WeakMap<Server, ServedPort>();
+/** One `listen` in the mesh. */
+interface Service {
+  /** It is unset until the mesh has taken the server. */
+  port?: ServedPort;
+  readonly stopHolding: () => void;
+}
+
+/** Each server's last. It guards the connections that are left when the server closes. */
+const services = new WeakMap<Server, Service>();
 /** Each stops the wait for a server to be bound. A `listen` that fails leaves one behind. */
 const waits = new WeakMap<Server, () => void>();
 
@@ -39,6 +46,14 @@ export function captureServers(mesh: () => Mesh, rules: Rules): void {
     });
     return this;
   };
+
+  // The application may have bound `close` before the guard put its own on the server.
+  const close = Reflect.get(Server.prototype, 'close') as Server['close'];
+  Server.prototype.close = function (this: Server, callback): Server {
+    close.call(this, callback);
+    void services.get(this)?.port?.close({ graceMs: Infinity });
+    return this;
+  };
 }
 
 /** Whether it is a TCP address that another machine could call. */
@@ -49,35 +64,42 @@ function isExposed(address: ReturnType<Server['address']>): address is AddressIn
 
 /** Calls `bound` before anything hears of the server or its callers. `announce` emits `listening`. */
 function whenBound(server: Server, bound: (announce: () => void) => void): void {
-  const stop = intercept(server, (event, given) => {
-    if (!server.listening || (event !== 'listening' && event !== 'connection')) return false;
+  const { next, stop } = intercept(server, (event, given) => {
+    const isFirst = server.listening && (event === 'listening' || event === 'connection');
+    if (!isFirst) return next(event, ...given);
     stop();
-    const emit = (): void => void server.emit(event, ...given);
     if (event === 'connection') {
       // A cluster's worker may be sent a caller just ahead of its `listening` event.
       bound(() => undefined);
-      emit();
-    } else if (hasClusterWorkers()) {
-      // The primary listens with a server of its own, whose handle it takes for its workers here.
-      emit();
-      if (server.listening) bound(() => undefined);
-    } else bound(emit);
+      server.emit(event, ...given);
+    } else if (mayBeForWorkers(server)) {
+      try {
+        next(event, ...given);
+      } finally {
+        if (server.listening) bound(() => undefined);
+      }
+    } else bound(() => next(event, ...given));
     return true;
   });
   waits.set(server, stop);
 }
 
-function hasClusterWorkers(): boolean {
+/**
+ * A cluster's primary listens with a bare server of its own, whose handle it takes for its workers
+ * on `listening`. So that event must come before any guard.
+ */
+function mayBeForWorkers(server: Server): boolean {
   const { workers = {} } = require('node:cluster') as typeof import('node:cluster').default;
-  return Object.keys(workers).length > 0;
+  return server.constructor === Server && Object.keys(workers).length > 0;
 }
 
 /** A server that listens again loses its old guard, and any connection that no new one will judge. */
 function release(server: Server, isServedAgain: boolean): void {
-  const port = ports.get(server);
-  if (!port) return;
-  ports.delete(server);
-  if (!isServedAgain) void port.close({ graceMs: 0 });
+  const service = services.get(server);
+  if (!service) return;
+  services.delete(server);
+  service.stopHolding();
+  if (!isServedAgain) void service.port?.close({ graceMs: 0 });
   const { releaseNodeServer } =
     require('../inbound/node-server') as typeof import('../inbound/node-server');
   releaseNodeServer(server);
@@ -93,64 +115,47 @@ function serve(
   const serving = (async () =>
     mesh().provider.serve(server, { ...address, holdMs: rules.waitMs }))();
 
-  const open = intercept(server, (event, [socket], pass) => {
-    if (event === 'connection') void hold(socket as Socket, pass);
-    return event === 'connection';
+  const { next, stop: stopHolding } = intercept(server, (event, given) => {
+    if (event !== 'connection') return next(event, ...given);
+    void hold(given[0] as Socket);
+    return true;
   });
+  const service: Service = { stopHolding };
+  services.set(server, service);
+  const isCurrent = (): boolean => server.listening && services.get(server) === service;
 
   /** Keeps a caller from the guard, which would refuse it, until the port has its configuration. */
-  async function hold(socket: Socket, admit: () => void): Promise<void> {
+  async function hold(socket: Socket): Promise<void> {
     socket.on('error', () => socket.destroy());
     const signal = AbortSignal.timeout(rules.waitMs);
     const port = await serving.catch(() => undefined);
     // If the configuration is unusable, the guard refuses the caller and says why.
-    await port?.ready({ signal }).then(open, () => undefined);
+    await port?.ready({ signal }).then(stopHolding, () => undefined);
     if (signal.aborted) {
       const problem = `had no configuration within ${rules.waitMs} ms (XDS_MESH_WAIT_MS)`;
       mesh().log.warn(`${name} closed a connection, since it ${problem}`);
     }
-    if (!port || signal.aborted || socket.destroyed) socket.destroy();
-    else process.nextTick(admit);
+    process.nextTick(() => {
+      if (!port || signal.aborted || socket.destroyed || !isCurrent()) socket.destroy();
+      else next('connection', socket);
+    });
   }
 
   // The application's listeners run on a tick of their own, so that what they throw is uncaught.
   serving.then(
     port => {
-      ports.set(server, port);
-      process.nextTick(() => server.listening && announce());
+      service.port = port;
+      if (isCurrent()) process.nextTick(() => isCurrent() && announce());
+      else void port.close({ graceMs: 0 });
     },
     (cause: unknown) => {
+      if (services.get(server) !== service) return;
       if (server.listening) server.close();
-      open();
+      stopHolding();
       const fix = `To keep it outside, add ${address.port} to XDS_MESH_EXCLUDE_INBOUND_PORTS or listen on loopback`;
       const code = cause instanceof XdsError ? cause.code : 'LISTENER_MISMATCH';
       const problem = `${name} cannot be served in the mesh: ${messageOf(cause)}. ${fix}`;
       process.nextTick(() => server.emit('error', new XdsError(code, problem, { cause })));
     },
   );
-}
-
-/**
- * Offers a server's events to `take`, until the function that it returns is called. One that `take`
- * gives true for goes no further until its `pass` is called.
- */
-function intercept(
-  server: Server,
-  take: (event: string | symbol, given: unknown[], pass: () => void) => boolean,
-): () => void {
-  const own = Object.getOwnPropertyDescriptor(server, 'emit');
-  const next = Reflect.get(server, 'emit') as Emit;
-  let isOn = true;
-  const emit: Emit = (event, ...given) => {
-    const pass = (): boolean => next.call(server, event, ...given);
-    return (isOn && take(event, given, pass)) || pass();
-  };
-  server.emit = emit;
-  return () => {
-    isOn = false;
-    // Something else may have wrapped it meanwhile, and then it stays and passes everything on.
-    if (server.emit !== emit) return;
-    if (own) Object.defineProperty(server, 'emit', own);
-    else Reflect.deleteProperty(server, 'emit');
-  };
 }

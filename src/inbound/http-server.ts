@@ -16,7 +16,8 @@ import type { Connection } from './connection';
 import { serveCall } from './grpc-server';
 import { Http1Request, Http1Session } from './http1';
 import { forHttp2, guardSession, guardStreams, type Http2Request } from './http2';
-import { type Emit, guardNodeServer, type Original } from './node-server';
+import type { Emit } from './intercept';
+import { guardNodeServer, type Original } from './node-server';
 import type { Application, ApplicationEvents } from './port';
 import { BAD_REQUEST } from './request';
 

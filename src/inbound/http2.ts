@@ -17,7 +17,7 @@ import { asHttp2 } from '../security/acceptor';
 import { onEndStream, resetStream } from '../util/http2';
 import { type Ends, endsOf } from './caller';
 import type { Connection } from './connection';
-import type { Emit } from './node-server';
+import type { Emit } from './intercept';
 import { BAD_REQUEST, InboundRequest, localReply, NOT_SERVED, paceWrites } from './request';
 import { Countdown, FLUSH_MS, onPush, onWrite } from './timeouts';
 

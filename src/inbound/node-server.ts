@@ -3,9 +3,8 @@ import type { Server, Socket } from 'node:net';
 import { Server as TlsServer, type TLSSocket } from 'node:tls';
 import { type Marked, SERVED } from '../routing/served-request';
 import type { Connection, Protocol } from './connection';
+import { type Emit, intercept } from './intercept';
 import type { Application, ApplicationEvents } from './port';
-
-export type Emit = (event: string | symbol, ...given: unknown[]) => boolean;
 
 /** What differs between the kinds of server. */
 interface Adapter {
@@ -41,12 +40,13 @@ export function guardNodeServer(
   adapt: (original: Original) => Adapter,
 ): Application {
   if (releases.has(server)) throw new TypeError('`server` has been served before');
-  const emit = server.emit.bind(server) as Emit;
+  const { next: emit, stop } = intercept(server, take);
   const close = server.close.bind(server);
   const release = (): void => {
     if (releases.get(server) !== release) return;
     releases.delete(server);
-    Object.assign(server, { emit, close });
+    stop();
+    server.close = close;
   };
   releases.set(server, release);
   const hasTls = server instanceof TlsServer;
@@ -68,12 +68,14 @@ export function guardNodeServer(
     adapter.serve(connection, 'tls');
   }
 
-  server.emit = (event: string | symbol, ...given: unknown[]): boolean => {
+  function take(event: string | symbol, given: unknown[]): boolean {
     if (event === 'connection') events.accept(given[0] as Socket);
     else if (event === 'secureConnection' && hasTls) secured(given[0] as TLSSocket);
+    else if (event === 'close' && events.whenDrained) events.whenDrained(() => emit(event));
     else return adapter.emit ? adapter.emit(event, given) : emit(event, ...given);
     return true;
-  };
+  }
+
   server.close = callback => {
     // Node would destroy a connection whose response has been ended, however much of it is unsent.
     Object.assign(server, { closeIdleConnections: () => undefined });

@@ -115,6 +115,56 @@ t.test('a connection that the application injects does not take the guard’s pl
   await checkGuarded(t, await bound);
 });
 
+t.test('an `emit` that the application puts on a server does not take the guard off', async t => {
+  for (const when of ['before listening', 'after listening', 'after a request']) {
+    const server = http.createServer(answer);
+    const { emit } = server;
+    const seen = [];
+    const bound = listening(t, server, 0);
+    if (when !== 'before listening') await bound;
+    if (when === 'after a request') await ask(await bound);
+    server.emit = function (event, ...given) {
+      if (event === 'request') seen.push(nameOf(given[0]));
+      return emit.call(this, event, ...given);
+    };
+    await checkGuarded(t, await bound, when);
+    t.same(seen, [WEB], 'and it sees what the guard has passed');
+  }
+});
+
+t.test('a wrapper of `emit` may put off every event', async t => {
+  const server = http.createServer(answer);
+  const port = await listening(t, server, 0);
+  const { emit } = server;
+  server.emit = (...given) => process.nextTick(() => emit.apply(server, given));
+  await checkGuarded(t, port);
+});
+
+t.test('a wrapper of `emit` keeps its identity, and outlasts a second listen', async t => {
+  const server = http.createServer(answer);
+  await listening(t, server, 0);
+  const { emit } = server;
+  let requests = 0;
+  const wrapper = (event, ...given) => {
+    if (event === 'request') requests++;
+    return emit.call(server, event, ...given);
+  };
+  server.emit = wrapper;
+  t.equal(server.emit, wrapper);
+  await checkGuarded(t, await listening(t, server.close(), 0));
+  t.equal(requests, 1);
+});
+
+t.test('a `close` that was bound early still ends idle HTTP/2 connections', async t => {
+  const server = http.createServer(answer);
+  const close = promisify(server.close.bind(server));
+  const port = await listening(t, server, 0);
+  const session = http2.connect(`https://127.0.0.1:${port}`, callerTls('web'));
+  t.teardown(() => session.destroy());
+  t.equal(String(await session.request().toArray()), WEB);
+  await t.resolves(Promise.all([close(), once(session, 'close')]));
+});
+
 t.test('a signal closes the server', async t => {
   const server = http.createServer(answer);
   const controller = new AbortController();

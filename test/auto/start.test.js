@@ -92,6 +92,28 @@ t.test('a server that is closed or unreferenced does not hold the process', asyn
   }
 });
 
+t.test('a cluster’s primary is guarded, even if its `listening` listener throws', async t => {
+  const controlPlane = await startControlPlane(t);
+  await controlPlane.push(virtualInbound());
+  const program = `
+    const cluster = require('node:cluster');
+    process.on('uncaughtException', () => {});
+    cluster.setupPrimary({ exec: ${JSON.stringify(scratch(t)('worker.js', ''))}, execArgv: [] });
+    cluster.fork();
+    const servers = [
+      require('node:http').createServer((_, response) => response.end()),
+      require('node:net').createServer(socket => socket.end('HTTP/1.0 200 OK\\r\\n\\r\\n')),
+    ];
+    for (const server of servers) server.listen(() => {
+      console.log(server.address().port);
+      throw new Error('a fault of its own');
+    });`;
+  const run = node(t, ['-e', program], joining(controlPlane.envoyBootstrap()));
+  for (const port of [await run.line(), await run.line()]) {
+    t.equal(await askInPlaintext(port), 'closed');
+  }
+});
+
 t.test('a second copy patches nothing, and sees what the first has verified', async t => {
   const controlPlane = await startControlPlane(t);
   await controlPlane.push(virtualInbound());
