@@ -5,7 +5,7 @@ import { setJoined } from '../client/default-client';
 import { XdsError } from '../util/errors';
 import { findMesh } from './find-mesh';
 import { routeGrpc } from './grpc';
-import { forwardReferences } from './http2';
+import { forwardReferences } from './references';
 import { passOn } from './inheritance';
 import { captureServers } from './servers';
 import { readSettings } from './settings';

@@ -1,12 +1,5 @@
 // Holds an application's socket until the mesh has said where it goes, and then takes it there.
-import {
-  type AddressInfo,
-  type BlockList,
-  createServer,
-  isIP,
-  Socket,
-  type TcpSocketConnectOpts,
-} from 'node:net';
+import { type BlockList, isIP, Socket, type TcpSocketConnectOpts } from 'node:net';
 import { TLSSocket } from 'node:tls';
 import type { Mesh } from '../client/mesh';
 import { Outbound } from '../outbound';
@@ -17,9 +10,8 @@ import { type Chunk, MeshSocket, type SocketEnds, socketError } from '../upstrea
 import { XdsError } from '../util/errors';
 import type { Lookup } from './dialled';
 import { standInOf } from './dns';
+import { relayTo } from './relay';
 import type { ConnectOptions } from './sockets';
-
-const LOOPBACK = '127.0.0.1';
 
 /** One call of `connect`. */
 interface Call {
@@ -66,7 +58,7 @@ export function redirect(call: Call, mesh: Mesh, waitMs: number): void {
     const dial = (): Socket =>
       call.native(new Socket({ allowHalfOpen: true }).setNoDelay(), options);
     unlessRefused(call, () => {
-      const carrier = adopts ? adopt(call) : relayTo(call, ends);
+      const carrier = adopts ? adopt(call) : relay(call, ends);
       outbound.carry(carrier.open(ends), found, dial);
     });
   });
@@ -76,6 +68,13 @@ export function redirect(call: Call, mesh: Mesh, waitMs: number): void {
 function adopt(call: Call): MeshSocket {
   process.nextTick(announceLookup, call);
   return Object.setPrototypeOf(call.socket, AdoptedSocket.prototype) as MeshSocket;
+}
+
+function relay(call: Call, ends: SocketEnds): MeshSocket {
+  return relayTo(call.socket, ends, to => {
+    announceLookup(call);
+    if (!call.socket.destroyed) connectNatively(call, to);
+  });
 }
 
 /** An application keeps its users' URLs from inner hosts by a `lookup` or a `blockList`, which Node would obey. */
@@ -152,91 +151,4 @@ function helloOf({ servername = '', ALPNProtocols: protocols }: ConnectOptions):
     transportProtocol: 'tls',
     applicationProtocols,
   };
-}
-
-/**
- * Gives a socket that carries the bytes of one which needs a descriptor, as a TLS socket does. The
- * two are joined over loopback, by a port that is open only until then and takes no other caller.
- */
-function relayTo(call: Call, ends: SocketEnds): MeshSocket {
-  const { socket } = call;
-  const carrier = new MeshSocket({ allowHalfOpen: true });
-  const callers = new Set<Socket>();
-  const server = createServer({ allowHalfOpen: true, noDelay: true }, caller => {
-    callers.add(caller.on('error', () => caller.destroy()).unref());
-    join();
-  });
-  const stopListening = (): void => {
-    server.close();
-    for (const caller of callers) caller.destroy();
-    socket.off('connect', join).off('close', abandon);
-  };
-  const abandon = (): void => {
-    stopListening();
-    carrier.destroy();
-  };
-  function join(): void {
-    if (socket.connecting) return;
-    const { localAddress, localPort } = socket;
-    const own = [...callers].find(
-      it => it.remotePort === localPort && it.remoteAddress === localAddress,
-    );
-    if (!own) return;
-    callers.delete(own);
-    stopListening();
-    own.pipe(carrier.unref()).pipe(own);
-    holdWhileBehind(own, socket);
-    // The application may close its socket while its last bytes are still on their way through us.
-    own.once('close', hadError => (hadError ? carrier.resetAndDestroy() : carrier.destroySoon()));
-    own.once('end', () =>
-      socket.destroyed ? carrier.destroySoon() : socket.once('close', () => carrier.destroySoon()),
-    );
-    carrier.once('close', hadError => (hadError ? own.destroy() : own.destroySoon()));
-  }
-  const fail = (error: Error): void => void socket.destroy(error);
-  carrier.on('error', fail).once('connect', () => {
-    server.on('error', fail).listen({ host: LOOPBACK, port: 0, exclusive: true }, () => {
-      const { port } = server.address() as AddressInfo;
-      announceLookup(call);
-      if (socket.destroyed) return void server.close();
-      disguise(socket, { ...ends, remoteAddress: carrier.remoteAddress ?? ends.remoteAddress });
-      connectNatively(call, { host: LOOPBACK, port });
-    });
-  });
-  socket.once('connect', join).once('close', abandon);
-  return carrier;
-}
-
-/**
- * The system would send what a socket has written after its process had ended, but here the process
- * must pass it on. So `reader` keeps the process alive until it has read all that `writer` has sent.
- */
-function holdWhileBehind(reader: Socket, writer: Socket): void {
-  type Handle = { readonly bytesWritten: number; readonly _parent?: Handle } | null;
-  let sent = 0;
-  const update = (): void => {
-    // A TLS socket counts its plain text, and the handle beneath it what the reader will get.
-    const handle = Reflect.get(writer, '_handle') as Handle;
-    sent = (handle?._parent ?? handle)?.bytesWritten ?? sent;
-    if (reader.bytesRead < sent) reader.ref();
-    else reader.unref();
-  };
-  const write = Reflect.get(writer, '_writeGeneric') as (...given: unknown[]) => unknown;
-  Reflect.set(writer, '_writeGeneric', (...given: unknown[]) => {
-    const done = given.pop() as (error?: Error) => void;
-    return write.call(writer, ...given, (error?: Error) => {
-      update();
-      done(error);
-    });
-  });
-  writer.once('close', () => Reflect.deleteProperty(writer, '_writeGeneric'));
-  reader.on('data', update);
-}
-
-/** The application sees where its connection leads, and not the port that relays it. */
-function disguise(socket: Socket, ends: SocketEnds): void {
-  for (const [name, value] of Object.entries(ends)) {
-    Object.defineProperty(socket, name, { value, configurable: true });
-    socket.once('close', () => Reflect.deleteProperty(socket, name));
-  }
 }

@@ -124,6 +124,26 @@ t.test('with the control plane down, a connection fails in bounded time and says
   t.match(outcome, /^ECONNREFUSED: .*is unreachable/);
 });
 
+t.test(
+  'a host outside the mesh still goes through the proxy that the environment names',
+  async t => {
+    const { controlPlane, cart } = await start(t);
+    const proxy = await startHttpBackend(t, 'proxy');
+    await controlPlane.push(service('cart', [cart.address]));
+    const getEach = urls =>
+      Promise.all(urls.map(async url => (await require('axios').get(url)).data.backend));
+    const env = {
+      TEST_HOSTS: JSON.stringify({ 'proxy.test': '127.0.0.1' }),
+      http_proxy: `http://proxy.test:${proxy.port}`,
+      no_proxy: 'cart',
+    };
+    t.same(await run(t, controlPlane, getEach, ['http://api.example/', 'http://cart/'], env), [
+      'proxy',
+      'cart',
+    ]);
+  },
+);
+
 t.test("a library's own connect timeout names the wait for configuration as its cause", async t => {
   const { controlPlane } = await start(t);
   await controlPlane.stop();

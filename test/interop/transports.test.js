@@ -48,7 +48,7 @@ t.test('a REST poll with nothing new is answered 304, and calls go on', async t 
 
 // In ADS mode the cache answers only a request that names every resource of its type, including
 // those that only an unusable Listener, or no Listener that is dialled, refers to.
-const UNUSABLE = {
+const NEIGHBOURS = {
   'a TCP proxy': () => [
     listener('other', {
       api_listener: undefined,
@@ -83,14 +83,14 @@ const UNUSABLE = {
   },
 };
 
-for (const [what, unusable] of Object.entries(UNUSABLE)) {
+for (const [what, neighbour] of Object.entries(NEIGHBOURS)) {
   testBothVariants(
     t,
     `a cache in ADS mode serves a socket Listener beside ${what}`,
     async (t, apiType) => {
       const [blue, green, red] = await startBackends(t, 'blue', 'green', 'red');
       const snapshot = (name, backend) => [
-        unusable(),
+        neighbour(),
         ['orders', 'billing'].map(each => socketListener(each)),
         [routes('orders', name), cluster(name), endpoints(name, [backend])],
         [routes('billing'), cluster('billing'), endpoints('billing', [red])],
@@ -102,10 +102,8 @@ for (const [what, unusable] of Object.entries(UNUSABLE)) {
       });
       const orders = dial('orders');
       t.equal(await orders.whoAnswers(), 'blue');
-      t.match(
-        (await dial('other').failure()).details,
-        /other.*(tcp_?proxy|lua|connection manager)/is,
-      );
+      if (what === 'a TCP proxy') t.equal(await dial('other').whoAnswers(), 'red');
+      else t.match((await dial('other').failure()).details, /other.*lua/is);
 
       await controlPlane.setSnapshot(snapshot('first', green));
       await orders.untilAnswers('green');
