@@ -51,7 +51,7 @@ export function captureSockets(mesh: () => Mesh, rules: Rules): void {
     // Node's own lookup keeps the process alive until it has answered.
     const hold = holdProcess();
     try {
-      return (await mesh().provider.knowsHost?.(host, AbortSignal.timeout(rules.waitMs))) === true;
+      return await mesh().provider.knowsHost(host, AbortSignal.timeout(rules.waitMs));
     } catch {
       return false;
     } finally {

@@ -42,9 +42,9 @@ export interface MeshProvider {
    * What a sidecar would do with a new connection. It waits for configuration until `wait` ends,
    * and throws or rejects with an XdsError. An answer that is known already comes at once.
    */
-  findDestination?(dialled: Dialled, wait: Wait): Destination | Promise<Destination>;
+  findDestination(dialled: Dialled, wait: Wait): Destination | Promise<Destination>;
   /** Whether it routes a name, on any port, that DNS does not know. It waits until `signal` aborts. */
-  knowsHost?(host: string, signal: AbortSignal): Promise<boolean>;
+  knowsHost(host: string, signal: AbortSignal): Promise<boolean>;
   /** Where a new target subscribes. */
   resourcesForTarget(): Resources;
   /** Adds to a target's problem what an operator needs to find it on the control plane. */

@@ -55,7 +55,7 @@ export class Outbound {
       );
     let found;
     try {
-      found = provider.findDestination?.(dialled, controller) ?? 'outside';
+      found = provider.findDestination(dialled, controller);
     } catch (error) {
       found = failure(error);
     }

@@ -9,8 +9,7 @@ import {
 } from '@grpc/grpc-js';
 import { lookup } from 'node:dns/promises';
 import type { Socket } from 'node:net';
-import { canonicalHost, isLoopback } from '../resources/address';
-import { parseAddress } from '../resources/address';
+import { canonicalHost, isLoopback, parseAddress } from '../resources/address';
 import type { TcpKeepalive } from '../resources/model/connections';
 import type { ClientTls } from '../security/client-tls';
 import { direct, exemptAddress, exemptLookup } from '../util/direct';

@@ -24,9 +24,9 @@ import type {
 import type { Http2Server, Http2Session, IncomingHttpHeaders, ServerHttp2Stream } from 'node:http2';
 import type { OwnTls } from '../resources/model/health-checks';
 import { lazy } from '../util/descriptors';
+import { direct } from '../util/direct';
 import { outliveStreams } from '../util/http2';
 import { type HandshakeLimit, serialOf, TimedConnector } from './connector';
-import { direct } from '../util/direct';
 
 type Subchannel = experimental.SubchannelInterface;
 type RealSubchannel = ReturnType<Subchannel['getRealSubchannel']>;

@@ -337,7 +337,8 @@ function cancelled(wasConnecting: boolean): Error {
 
 /** Client libraries decide by `code` whether to try again, and know only the system's codes. */
 export function socketError(cause: XdsError, syscall: 'connect' | 'read'): NodeJS.ErrnoException {
-  const isCutOff = cause.code.startsWith('UPSTREAM_') || cause.code === 'CLIENT_CLOSED';
+  // A refusal invites a resend, and after any of these an endpoint may have had the request.
+  const isCutOff = /^(UPSTREAM_|CLIENT_CLOSED|FILTER_FAILED)/.test(cause.code);
   const isRefusal = syscall === 'connect' || !isCutOff;
   const code =
     cause.code === 'UPSTREAM_TIMEOUT' ? 'ETIMEDOUT' : isRefusal ? 'ECONNREFUSED' : 'ECONNRESET';

@@ -7,9 +7,9 @@ const http = require('node:http');
 const https = require('node:https');
 const { promisify } = require('node:util');
 const t = require('tap');
-const { ListenerType, XdsError } = require('xds-mesh');
+const { ListenerType, XdsError, registerFilter } = require('xds-mesh');
 const { MeshAgent } = require('xds-mesh/http');
-const { route, routes, service } = require('xds-mesh/testing');
+const { listener, route, routes, service } = require('xds-mesh/testing');
 const { answerTo, errorOf, localAgent, lookup, startAgent } = require('../../support/agent');
 const { until } = require('../../support/caller');
 const { startHttpBackend } = require('../../support/http');
@@ -24,6 +24,20 @@ async function inProcess(program, ...args) {
   const options = { cwd: __dirname, env: {} };
   return JSON.parse((await promisify(execFile)(process.execPath, ['-e', source], options)).stdout);
 }
+
+t.test('a request that fails after its endpoint has had it is not said to be refused', async t => {
+  registerFilter('agent.Broken', {
+    onResponse() {
+      throw new Error('broken');
+    },
+  });
+  const { open, controlPlane, backend } = await startAgent(t);
+  const type = name => `type.googleapis.com/${name}`;
+  const typed_config = { '@type': type('xds.type.v3.TypedStruct'), type_url: type('agent.Broken') };
+  await controlPlane.push(listener('orders', { filters: [{ name: 'broken', typed_config }] }));
+  t.match(await errorOf(open().end()), { code: 'ECONNRESET', cause: { code: 'FILTER_FAILED' } });
+  t.equal(backend.requests.length, 1);
+});
 
 t.test('each request on a kept socket takes its own route', async t => {
   const { ask, controlPlane, xds } = await startAgent(t);
