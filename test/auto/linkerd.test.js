@@ -159,3 +159,20 @@ t.test('a lookup that DNS fails is answered only for a Service that exists', asy
   t.same(await run.line(), ['found', 'found', 'ENOTFOUND', 'ENOTFOUND']);
   t.equal(await run.ended, 0, 'and the watches do not hold the process');
 });
+
+t.test('the address that such a lookup gives leads to the Service', async t => {
+  const linkerd = await L.startLinkerd(t);
+  const pod = await linkerd.startBackend('redis', { mode: 'opaque', tcp: it => it.write('hello') });
+  linkerd.setEndpoints(REDIS, [inCluster(pod)]);
+  linkerd.outbound.set(REDIS, L.opaquePolicy({ backends: L.backends(REDIS) }));
+  for (const name of ['redis', 'redis.shop.svc.cluster.local']) {
+    const program = `
+      require('node:dns').lookup('${name}', (_, host) =>
+        require('node:net')
+          .connect({ host, port: 8080 })
+          .on('data', bytes => console.log(JSON.stringify(String(bytes))))
+          .on('error', ({ message }) => console.log(JSON.stringify(message))));`;
+    const run = startPod(t, linkerd, ['-e', program], { env: { XDS_MESH_WAIT_MS: '5000' } });
+    t.equal(await run.line(), 'hello', name);
+  }
+});
