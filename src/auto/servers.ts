@@ -48,7 +48,7 @@ export function captureServers(mesh: () => Mesh, rules: Rules): void {
   };
 
   // The application may have bound `close` before the guard put its own on the server.
-  const close = Reflect.get(Server.prototype, 'close') as Server['close'];
+  const close = Reflect.get(Server.prototype, 'close');
   Server.prototype.close = function (this: Server, callback): Server {
     close.call(this, callback);
     void services.get(this)?.port?.close({ graceMs: Infinity });
