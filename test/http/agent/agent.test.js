@@ -34,7 +34,15 @@ t.test('a request that fails after its endpoint has had it is not said to be ref
   const { open, controlPlane, backend } = await startAgent(t);
   const type = name => `type.googleapis.com/${name}`;
   const typed_config = { '@type': type('xds.type.v3.TypedStruct'), type_url: type('agent.Broken') };
-  await controlPlane.push(listener('orders', { filters: [{ name: 'broken', typed_config }] }));
+  const router = {
+    name: 'router',
+    typed_config: { '@type': type('envoy.extensions.filters.http.router.v3.Router') },
+  };
+  await controlPlane.push(
+    listener('orders', {
+      connectionManager: { http_filters: [{ name: 'broken', typed_config }, router] },
+    }),
+  );
   t.match(await errorOf(open().end()), { code: 'ECONNRESET', cause: { code: 'FILTER_FAILED' } });
   t.equal(backend.requests.length, 1);
 });
