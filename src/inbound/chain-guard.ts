@@ -206,22 +206,33 @@ export class ChainGuard implements Guard {
         refused(messageOf(error));
       }
     };
-    if (ownTls && !connection.peer.secure) {
-      const limitMs = chain.served?.handshakeTimeoutMs || SILENCE_MS;
+    // The connection keeps these closures, which must not keep a chain that has been replaced.
+    const limitMs = chain.served?.handshakeTimeoutMs || SILENCE_MS;
+    const serveOwnTls = (): void => {
       connection.openWithin(limitMs, () =>
         owner.warn(`refused a TLS handshake: it took over ${limitMs} ms`),
       );
-      return serve('tls');
-    }
-    if (kind === 'tcp') return serve('tcp');
+      serve('tls');
+    };
+    if (ownTls && !connection.peer.secure) return serveOwnTls();
+    // A TCP proxy carries whatever comes, and a caller that expects the server's own TLS begins that.
+    const mayNestTls = ownTls !== undefined && chain.served?.tcp !== undefined;
     const { alpnProtocol } = connection.socket as { alpnProtocol?: unknown };
-    if (kind === 'grpc' || alpnProtocol === 'h2') return serve('http2');
-    if (alpnProtocol === 'http/1.1') return serve('http1');
+    const agreed =
+      kind === 'grpc' || alpnProtocol === 'h2'
+        ? 'http2'
+        : alpnProtocol === 'http/1.1'
+          ? 'http1'
+          : undefined;
+    const known = kind === 'tcp' ? 'tcp' : agreed;
+    if (known && !mayNestTls) return serve(known);
     const { idleTimeoutMs } = connection.limits;
     const cancel = this.within(idleTimeoutMs || SILENCE_MS, () => undefined);
     connection.inspect(protocol => {
       cancel();
-      serve(protocol);
+      if (protocol !== 'tls' || !mayNestTls) return serve(known ?? protocol);
+      connection.passTlsThrough();
+      serveOwnTls();
     });
   }
 

@@ -25,6 +25,7 @@ export function receiveTunnel(
   const near = {
     push: (chunk: Buffer | null) => scope.runInAsyncScope(() => socket.push(chunk)),
     read: (size?: number): unknown => scope.runInAsyncScope((): unknown => socket.read(size)),
+    touch: () => socket.touch(),
     tuning: undefined,
   };
   // The application's own socket says whether the process is to stay alive.
