@@ -125,8 +125,8 @@ export class HttpTargets {
   }
 
   /** Fails the requests that are waiting, and lets go of every subscription. */
-  close(problem = 'The dispatcher or gateway is closed'): void {
-    this.closed ??= new XdsError('CLIENT_CLOSED', problem);
+  close(): void {
+    this.closed ??= new XdsError('CLIENT_CLOSED', 'The dispatcher or gateway is closed');
     for (const listener of [...this.listeners.values()]) listener.close();
     this.listeners.clear();
     this.hosts.clear();
