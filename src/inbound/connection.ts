@@ -13,6 +13,7 @@ import type { Clock, Timer } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
 import { type Ends, peerOf } from './caller';
+import { TLS_HANDSHAKE } from './inspectors';
 import type { InboundRequest } from './request';
 import { Countdown, onPush, onWrite, Sweeper } from './timeouts';
 
@@ -64,7 +65,6 @@ export const KEEPALIVE: Http2Keepalive = {
 };
 /** How long an HTTP/1 caller that has ended its half may take to read the rest. */
 const HALF_CLOSED_MS = 3_600_000;
-const TLS_HANDSHAKE = 0x16;
 const HTTP2_PREFACE = Buffer.from('PRI * HTTP/2.0');
 
 export class Connection {

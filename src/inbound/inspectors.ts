@@ -8,7 +8,7 @@ export interface ClientHello {
   readonly protocols: readonly string[];
 }
 
-const HANDSHAKE = 0x16;
+export const TLS_HANDSHAKE = 0x16;
 const CLIENT_HELLO = 1;
 const RECORD_HEADER_BYTES = 5;
 const MESSAGE_HEADER_BYTES = 4;
@@ -29,7 +29,7 @@ export function readClientHello(start: Buffer, maxBytes: number): ClientHello | 
   let received = 0;
   let needed: number | undefined;
   for (let at = 0; needed === undefined || received < needed;) {
-    if (at < start.length && start[at] !== HANDSHAKE) return null;
+    if (at < start.length && start[at] !== TLS_HANDSHAKE) return null;
     if (at + 1 < start.length && start[at + 1] !== 3) return null;
     if (at + RECORD_HEADER_BYTES > start.length) return undefined;
     const end = at + RECORD_HEADER_BYTES + start.readUInt16BE(at + 3);

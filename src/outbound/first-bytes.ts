@@ -1,5 +1,5 @@
 import type { Inspection } from '../resources/model/listener';
-import type { Chunk, MeshSocket, Receiver } from '../upstream/mesh-socket';
+import { bufferOf, type Chunk, type MeshSocket, type Receiver } from '../upstream/mesh-socket';
 import type { Clock, Timer } from '../util/clock';
 import { messageOf, XdsError } from '../util/errors';
 
@@ -71,10 +71,7 @@ export class FirstBytes implements Receiver {
   }
 
   write(chunks: readonly Chunk[], done: () => void): void {
-    const more = chunks.map(({ chunk, encoding }) =>
-      typeof chunk === 'string' ? Buffer.from(chunk, encoding) : chunk,
-    );
-    this.bytes = Buffer.concat([this.bytes, ...more]);
+    this.bytes = Buffer.concat([this.bytes, ...chunks.map(bufferOf)]);
     this.written = done;
     this.look?.(false);
     const { written } = this;

@@ -3,7 +3,7 @@ import { errorMonitor } from 'node:events';
 import type { Socket } from 'node:net';
 import type { Mesh } from '../client/mesh';
 import type { HttpRouter } from '../http/router';
-import { readClientHello, readHttpVersion } from '../inbound/inspectors';
+import { readClientHello, readHttpVersion, TLS_HANDSHAKE } from '../inbound/inspectors';
 import { formatAddress } from '../resources/address';
 import { UNINSPECTED } from '../resources/listener/chain-match';
 import {
@@ -20,7 +20,6 @@ import { messageOf, XdsError } from '../util/errors';
 import { FirstBytes } from './first-bytes';
 import { TcpRouter } from './tcp';
 
-const TLS_HANDSHAKE = 0x16;
 const HOST_HEADER = /\r\nhost:([^\r]*)\r\n/i;
 const MAX_HEAD_BYTES = 16 * 1024;
 

@@ -71,7 +71,10 @@ export abstract class Upstream<C extends Connection> implements BalancerOwner<C>
   /** Set while a connection is free that the waiters have not been offered. */
   private hasFreed = false;
 
-  constructor(protected readonly context: UpstreamContext) {
+  constructor(
+    protected readonly context: UpstreamContext,
+    private readonly onClose?: () => void,
+  ) {
     this.env = context.env;
     this.services = context.services;
   }
@@ -117,6 +120,7 @@ export abstract class Upstream<C extends Connection> implements BalancerOwner<C>
 
   /** Leases stay good, and those who wait are given `result`. */
   close(result: XdsError | 'retired'): void {
+    this.onClose?.();
     for (const unsubscribe of this.refs.values()) unsubscribe();
     this.refs.clear();
     this.warmRefs.clear();

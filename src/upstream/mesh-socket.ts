@@ -325,6 +325,10 @@ export function writeLater(chunks: readonly Chunk[], done: () => void) {
   return (receiver: Pick<Receiver, 'write'>): void => receiver.write(chunks, done);
 }
 
+export function bufferOf({ chunk, encoding }: Chunk): Buffer {
+  return typeof chunk === 'string' ? Buffer.from(chunk, encoding) : chunk;
+}
+
 function lengthOf({ chunk, encoding }: Chunk): number {
   return typeof chunk === 'string' ? Buffer.byteLength(chunk, encoding) : chunk.length;
 }

@@ -10,6 +10,7 @@ import {
 import { Duplex } from 'node:stream';
 import { watchForFailure } from '../../upstream/http/http2/frame-tap';
 import {
+  bufferOf,
   type Chunk,
   type MeshSocket,
   type Receiver,
@@ -159,9 +160,5 @@ class SessionTransport extends Duplex {
 }
 
 function bytesOf(chunks: readonly Chunk[]): Buffer {
-  return Buffer.concat(
-    chunks.map(({ chunk, encoding }) =>
-      typeof chunk === 'string' ? Buffer.from(chunk, encoding) : chunk,
-    ),
-  );
+  return Buffer.concat(chunks.map(bufferOf));
 }

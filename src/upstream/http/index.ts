@@ -115,9 +115,9 @@ class HttpUpstream extends Upstream<HttpConnection> {
   constructor(
     context: UpstreamContext,
     private readonly draining: DrainingSenders,
-    private readonly onClose: () => void,
+    onClose: () => void,
   ) {
-    super(context);
+    super(context, onClose);
   }
 
   open(
@@ -132,11 +132,6 @@ class HttpUpstream extends Upstream<HttpConnection> {
 
   isSaturated(member: string): boolean {
     return this.limitsConnections && this.leaves.get(member)?.isSaturated === true;
-  }
-
-  override close(result: XdsError | 'retired'): void {
-    this.onClose();
-    super.close(result);
   }
 
   protected override adapt(resolved: ResolvedCluster | undefined): ResolvedCluster | undefined {

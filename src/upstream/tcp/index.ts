@@ -49,13 +49,6 @@ class TcpUpstream extends Upstream<TcpEndpoint> {
   /** Its open connections, by their endpoint. */
   readonly connections = new Map<Host, Set<EndpointConnection>>();
 
-  constructor(
-    context: UpstreamContext,
-    private readonly onClose: () => void,
-  ) {
-    super(context);
-  }
-
   open(
     endpoint: Endpoint,
     cluster: Cluster,
@@ -98,11 +91,6 @@ class TcpUpstream extends Upstream<TcpEndpoint> {
   override balancerChanged(): void {
     super.balancerChanged();
     if (this.connections.size > 0) queueMicrotask(() => this.cutOffUnhealthy());
-  }
-
-  override close(result: XdsError | 'retired'): void {
-    this.onClose();
-    super.close(result);
   }
 
   protected override adapt(resolved: ResolvedCluster | undefined): ResolvedCluster | undefined {

@@ -3,7 +3,7 @@ import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { hasLostPeer, keepTcpAlive } from '../../security/tcp';
 import type { Clock, Timer } from '../../util/clock';
-import type { Chunk, MeshSocket } from '../mesh-socket';
+import { bufferOf, type Chunk, type MeshSocket } from '../mesh-socket';
 
 /**
  * Node ends no write to a TLS socket or an HTTP/2 stream at once, though the system takes a plain one so. This much is
@@ -173,8 +173,9 @@ function addLength(sum: number, { chunk }: Chunk): number {
 function* piecesOf(chunks: readonly Chunk[]): Generator<readonly Chunk[], void> {
   let piece: Chunk[] = [];
   let room = PIECE_BYTES;
-  for (const { chunk, encoding } of chunks) {
-    let rest = typeof chunk === 'string' ? Buffer.from(chunk, encoding) : chunk;
+  for (const each of chunks) {
+    const { encoding } = each;
+    let rest = bufferOf(each);
     while (rest.length > room) {
       yield [...piece, { chunk: rest.subarray(0, room), encoding }];
       [piece, rest, room] = [[], rest.subarray(room), PIECE_BYTES];
