@@ -146,13 +146,14 @@ class ScriptedServer {
   #opened = new Inbox();
   #server;
 
-  /** It answers UNIMPLEMENTED to a variant that is not in `apiTypes`. */
-  constructor(apiTypes = Object.keys(VARIANTS)) {
+  /** It answers UNIMPLEMENTED to a variant that is not in `apiTypes`. `path` names a Unix socket. */
+  constructor(apiTypes = Object.keys(VARIANTS), path = undefined) {
     this.apiTypes = apiTypes;
+    this.path = path;
   }
 
   get uri() {
-    return `127.0.0.1:${this.port}`;
+    return this.path ? `unix://${this.path}` : `127.0.0.1:${this.port}`;
   }
 
   /** Listens, on the same port as before if it has been stopped. */

@@ -17,6 +17,7 @@ import { connectionFailure } from '../../util/text';
 import type { Node } from '../../wire/requests';
 import { readDeltaResponse, readResponse, type Response } from '../responses';
 import { DeltaFeed } from './delta';
+import { Evictions } from './evictions';
 import { istioDeltaFeed, withPortCheck } from './istio';
 import { StateOfTheWorldFeed } from './state-of-the-world';
 import type { FeedStream, TypeFeed } from './type-feed';
@@ -52,6 +53,8 @@ export class DiscoveryStream implements Source, FeedStream {
   private readonly variant: (typeof VARIANTS)[keyof typeof VARIANTS];
   private readonly feeds = new Map<string, TypeFeed>();
   private readonly backoff: Backoff;
+  /** It is set behind Istio's agent. */
+  private readonly evictions: Evictions | undefined;
   private stream: Stream | undefined;
   private startedAt = 0;
   /** Whether the stream can be written to. It is `connecting` until the server answers something. */
@@ -64,6 +67,8 @@ export class DiscoveryStream implements Source, FeedStream {
   private endedEarly: StreamEnd | undefined;
   /** It outlives `error` until the server is seen to work, so that each retry is not news. */
   private lastFailure: XdsError | undefined;
+  /** Whether the wait for the next stream is only to give another client its turn. */
+  private isGivingWay = false;
   private flushing: NodeJS.Immediate | undefined;
   private retryTimer: Timer | undefined;
   private idleTimer: Timer | undefined;
@@ -79,6 +84,7 @@ export class DiscoveryStream implements Source, FeedStream {
     this.clock = env.clock;
     this.variant = VARIANTS[channel.config.apiType];
     this.backoff = new Backoff(rules.streamBackoff, env.random);
+    this.evictions = method ? undefined : Evictions.at(this.uri, node, env);
   }
 
   get description(): string {
@@ -132,8 +138,13 @@ export class DiscoveryStream implements Source, FeedStream {
     return this.variant === VARIANTS.DELTA_GRPC;
   }
 
+  private get isWaiting(): boolean {
+    return [...this.feeds.values()].some(({ inbox }) => inbox.needsServer());
+  }
+
   private open(): void {
     this.state = 'connecting';
+    this.isGivingWay = false;
     this.startedAt = this.clock.now();
     this.sentNode = false;
     this.answered = false;
@@ -143,7 +154,7 @@ export class DiscoveryStream implements Source, FeedStream {
       answered: () => this.connected(),
       received: bytes => this.received(bytes),
       ended: end => this.ended(end),
-      isWaiting: () => [...this.feeds.values()].some(({ inbox }) => inbox.needsServer()),
+      isWaiting: () => this.isWaiting,
     });
   }
 
@@ -166,6 +177,11 @@ export class DiscoveryStream implements Source, FeedStream {
     const feeds = [...this.feeds.values()];
     for (const feed of feeds) if (this.isOpen) feed.flush();
     this.stream?.expect();
+    // A call that needs a new resource must not sit out another client's turn.
+    if (this.isGivingWay && this.isWaiting) {
+      this.isGivingWay = false;
+      this.openAfter(MIN_GAP_MS);
+    }
     if (feeds.some(({ inbox }) => inbox.wanted)) {
       this.idleTimer?.cancel();
       this.idleTimer = undefined;
@@ -239,7 +255,13 @@ export class DiscoveryStream implements Source, FeedStream {
       this.endedEarly = end;
       return;
     }
-    const wasStable = end.connected && this.clock.now() - this.startedAt >= STABLE_MS;
+    const ageMs = this.clock.now() - this.startedAt;
+    if (this.evictions && end.code === status.OK) {
+      this.stop('waiting');
+      this.isGivingWay = true;
+      return this.openAfter(this.evictions.add(ageMs));
+    }
+    const wasStable = end.connected && ageMs >= STABLE_MS;
     const wasGood = this.answered ? !isOversized(end) : this.isDelta && wasStable && isRoutine(end);
     if (wasGood || wasStable) {
       this.worked = true;
@@ -264,13 +286,9 @@ export class DiscoveryStream implements Source, FeedStream {
     if (hasUntried) {
       // Watchers hear of a failure only once every server has been tried.
       log.warn(error.message);
-      if (this.answered) this.retryTimer = this.clock.after(MIN_GAP_MS, () => this.open());
-      else this.open();
-      return;
+      return this.openAfter(this.answered ? MIN_GAP_MS : 0);
     }
-    const delayMs = error ? this.backoff.next() : this.startedAt + MIN_GAP_MS - this.clock.now();
-    if (delayMs > 0) this.retryTimer = this.clock.after(delayMs, () => this.open());
-    else this.open();
+    this.openAfter(error ? this.backoff.next() : this.startedAt + MIN_GAP_MS - this.clock.now());
     if (!error) return;
     const failure = this.lastFailure?.message === error.message ? this.lastFailure : error;
     this.error = this.lastFailure = failure;
@@ -278,8 +296,15 @@ export class DiscoveryStream implements Source, FeedStream {
     for (const { inbox } of [...this.feeds.values()]) inbox.disconnected(failure);
   }
 
+  private openAfter(delayMs: number): void {
+    this.retryTimer?.cancel();
+    if (delayMs > 0) this.retryTimer = this.clock.after(delayMs, () => this.open());
+    else this.open();
+  }
+
   private stop(state: StreamState): void {
     this.state = state;
+    this.isGivingWay = false;
     this.isOpen = false;
     this.stream?.cancel();
     this.stream = undefined;
