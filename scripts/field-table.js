@@ -38,6 +38,7 @@ function rowOf(type) {
   for (const field of type.fieldsArray.toSorted((a, b) => (a.name < b.name ? -1 : 1))) {
     const note = NOTE.exec(field.comment ?? '')?.[1];
     if (note) notes.push(`\`${field.name}\`: ${note.replaceAll('|', '\\|')}`);
+    else if (field.type === 'mesh.Unused') notes.push(`\`${field.name}\`: accepted and unused`);
     else (cells[field.type] ?? cells.supported).push(`\`${field.name}\``);
   }
   if (type.options?.['(strict)']) cells['mesh.Rejected'].push('any other');

@@ -13,7 +13,8 @@ const modulesDir = path.join(protoDir, 'modules');
 /** The highest field number, which Envoy does not use. */
 const DEFERRED_ID = 2 ** 29 - 1;
 const deferralOf = ({ options }) => (options?.['(http)'] ? '+' : options?.['(deferred)'] && '*');
-const markerOf = ({ type }) => ({ 'mesh.Rejected': '!', 'mesh.Skipped': '=' })[type];
+const MARKERS = { 'mesh.Rejected': '!', 'mesh.Skipped': '=', 'mesh.Unused': '~' };
+const markerOf = ({ type }) => MARKERS[type];
 
 /**
  * Takes the marker fields out of the schema, and returns what each message leaves unread. A message

@@ -115,13 +115,14 @@ export class MessageReader extends BufferReader {
   }
 
   /**
-   * `markers` lists the message's marker fields, as ` 4=skipped_name 9!rejected_name`. It begins
+   * `markers` lists the message's marker fields, as ` 2~unused 4=skipped 9!rejected`. It begins
    * with `!` if the message is strict. Being text, it costs nothing until it is needed.
    */
   skipField(tag: number, markers: string): void {
     const number = tag >>> 3;
     if (number === 0) throw new Error('invalid field number 0');
     this.skipType(tag & 7, this.depth, number);
+    if (markers.includes(` ${number}~`)) return;
     const name = marked(markers, ` ${number}=`);
     const rejected = name ? undefined : marked(markers, ` ${number}!`);
     const isUnsafe = !name && markers.startsWith('!');
