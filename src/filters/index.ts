@@ -37,6 +37,10 @@ FILTERS.set(
   'envoy.extensions.filters.network.rbac.v3',
   lazy<FilterType>(() => (require('./rbac/filter') as typeof import('./rbac/filter')).networkRbac),
 );
+FILTERS.set(
+  'istio.envoy.config.filter.http.alpn.v2alpha1',
+  lazy<FilterType>(() => (require('./istio-alpn') as typeof import('./istio-alpn')).istioAlpn),
+);
 
 /** The filters that users have registered, by the message names of their configurations. */
 export const REGISTERED = new Map<string, FilterType>();

@@ -91,7 +91,14 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
     listener: ConnectionListener,
     locality: Locality,
   ): GrpcConnection {
-    return openEndpoint({ endpoint, cluster, locality }, this.context, this.channel, listener);
+    const alpn = this.router?.table.http.alpn;
+    return openEndpoint(
+      { endpoint, cluster, locality },
+      this.context,
+      this.channel,
+      listener,
+      alpn,
+    );
   }
 
   balancerChanged(balancer?: Balancer): void {

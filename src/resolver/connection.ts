@@ -4,6 +4,7 @@ import { parseAddress } from '../resources/address';
 import { addressesOf } from '../resources/cluster/endpoints';
 import { tlsFor } from '../resources/cluster/socket-match';
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
+import type { AlpnOverrides } from '../resources/model/tls';
 import { type HandshakeLimit, MIN_CONNECT_TIMEOUT_MS } from '../rpc/connector';
 import {
   guardTransports,
@@ -32,6 +33,7 @@ export interface GrpcChannel {
 /** The channel, as it connects to one cluster. */
 export interface ClusterChannel extends GrpcChannel {
   readonly handshake: HandshakeLimit;
+  readonly alpn: AlpnOverrides | undefined;
 }
 
 export interface GrpcConnection extends Connection {
@@ -177,10 +179,12 @@ export function openEndpoint(
   owner: TlsOwner,
   { helper, options, target, authority }: GrpcChannel,
   listener: ConnectionListener,
+  alpn?: AlpnOverrides,
 ): GrpcConnection {
   const { security, connection, connectTimeoutMs } = cluster;
   const ms = Math.max(connectTimeoutMs, MIN_CONNECT_TIMEOUT_MS);
-  const channel = { helper, options, target, authority, handshake: { clock: owner.env.clock, ms } };
+  const handshake = { clock: owner.env.clock, ms };
+  const channel = { helper, options, target, authority, handshake, alpn };
   const tls = security && tlsFor(security, endpoint, locality);
   if (!tls && !connection && !endpoint.peer && !endpoint.http2Keepalive) {
     return openConnection(endpoint, channel, listener);

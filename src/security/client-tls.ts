@@ -1,7 +1,7 @@
 // The one way to secure a socket that we dial, for requests, health checks and our own calls alike.
 import type { Socket } from 'node:net';
 import { type EndpointTls, forRequests, requestName } from '../resources/cluster/socket-match';
-import type { MeshedPeer } from '../resources/model/tls';
+import type { AlpnOverrides, MeshedPeer } from '../resources/model/tls';
 import { XdsError } from '../util/errors';
 import type { Certificates, TlsHandle, TlsMaterial } from './certificates';
 import { alpnForGrpc, handshake, handshakeError } from './handshake';
@@ -12,6 +12,8 @@ export interface ConnectionUse {
   readonly versions: readonly string[];
   /** What to offer, whatever the versions and the cluster's own list. */
   readonly alpn?: readonly string[] | undefined;
+  /** What the Listener would have offered in place of the cluster's own list. */
+  readonly overrides?: AlpnOverrides | undefined;
   /** What `Dialer.requestName` gave for the requests that it is to carry. */
   readonly requestName?: string | undefined;
   readonly isGrpc?: boolean;
@@ -46,8 +48,6 @@ export interface ClientTls {
 export const CERTIFICATES_UNAVAILABLE = 'TLS certificates are unavailable: ';
 
 const HTTP_VERSIONS = ['h2', 'http/1.1'];
-/** Both ends of a connection that agrees on this one begin with Istio's metadata, which no application expects. */
-export const PEER_EXCHANGE = 'istio-peer-exchange';
 
 /** The TLS that a cluster asks for at one endpoint. */
 export class ClusterTls implements ClientTls {
@@ -62,6 +62,8 @@ export class ClusterTls implements ClientTls {
   constructor(
     certificates: Certificates,
     private readonly wanted: EndpointTls,
+    /** They are for the connections whose `ConnectionUse` has none. */
+    private readonly overrides?: AlpnOverrides,
   ) {
     this.#handle = certificates.open(wanted.tls, 'client');
     void this.settled();
@@ -115,13 +117,18 @@ export class ClusterTls implements ClientTls {
     return (this.#used = material);
   }
 
-  /** The cluster's own list, without a version of HTTP that we would not go on to speak. */
-  private alpnFor({ versions, isGrpc, isOpaque }: ConnectionUse): readonly string[] {
+  /** The Listener's list or else the cluster's, without a version of HTTP that we would not speak. */
+  private alpnFor({
+    versions,
+    isGrpc,
+    overrides = this.overrides,
+  }: ConnectionUse): readonly string[] {
     const { tls } = this.wanted;
-    if (isGrpc) return alpnForGrpc(tls);
-    if (isOpaque) return tls.alpn.filter(id => id !== PEER_EXCHANGE);
     if (versions.length === 0) return tls.alpn;
-    const listed = tls.alpn.filter(id => versions.includes(id) || !HTTP_VERSIONS.includes(id));
+    const override = versions.includes('h2') ? overrides?.http2 : overrides?.http1;
+    const alpn = override && !tls.keepsAlpn ? override : tls.alpn;
+    if (isGrpc) return alpnForGrpc({ alpn });
+    const listed = alpn.filter(id => versions.includes(id) || !HTTP_VERSIONS.includes(id));
     return listed.length > 0 ? listed : versions;
   }
 }

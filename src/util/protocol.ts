@@ -18,3 +18,6 @@ export const UNAVAILABLE = 14;
 export function statusName(code: number): string {
   return NAMES[code] ?? `status ${code}`;
 }
+
+/** Both ends of a connection that agrees on this ALPN value begin with Istio's metadata, which we do not speak. */
+export const PEER_EXCHANGE = 'istio-peer-exchange';

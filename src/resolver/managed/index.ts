@@ -57,8 +57,8 @@ export function openManaged(
   const named = forRequests(wanted, name);
   const { autoName } = wanted.tls;
   return open(endpoint, {
-    tls: new ClusterTls(owner.certificates, named),
-    tlsKey: named.key,
+    tls: new ClusterTls(owner.certificates, named, channel.alpn),
+    tlsKey: named.key + (channel.alpn?.key ?? ''),
     naming: autoName && { name, header: autoName.header, rewrittenHost: endpoint.hostname },
   });
 }

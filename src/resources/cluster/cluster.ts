@@ -2,6 +2,7 @@
 import * as wire from '../../wire/config';
 import { MessageReader } from '../../wire/runtime';
 import { asBuffer, typeNameOf } from '../../wire/scalars';
+import { filterTypeUrl } from '../listener/http-filters';
 import type { Cluster, ClusterSecurity, Health, PolicyConfig } from '../model/clusters';
 import { wrongType } from '../type-url';
 import { FieldError, NONE, type Validation } from '../validation';
@@ -26,6 +27,7 @@ const HTTP_POOLS = [
   'envoy.extensions.upstreams.http.generic.v3.GenericConnectionPoolProto',
   'envoy.extensions.upstreams.http.http.v3.HttpConnectionPoolProto',
 ];
+const METADATA_EXCHANGE = 'envoy.tcp.metadataexchange.config.MetadataExchange';
 const AFFINITY_HEALTH: readonly Health[] = ['UNKNOWN', 'HEALTHY'];
 /** An aggregate's members each use their own policy (gRFC A75). */
 const CLUSTER_PROVIDED: PolicyConfig = {
@@ -141,6 +143,7 @@ function validateCluster(
   );
   const healthChecks = refusals.read(() => validateChecks(message, isAggregate, check));
   const loadReporting = refusals.read(() => validateLoadReporting(message, check));
+  refusals.read(() => validateNetworkFilters(message, check));
   notePoolSettings(message, check);
   const connectMs = check.duration('connect_timeout', message.connectTimeout);
   const limits = thresholdsOf(message.circuitBreakers?.thresholds);
@@ -198,6 +201,15 @@ function validateChecks(
   if (isAggregate) return void check.skip('health_checks');
   const health = require('./health-checks') as typeof import('./health-checks');
   return health.validateClusterChecks(message, check);
+}
+
+/** Istio's exchange acts only on a connection that has agreed to it by ALPN, which ours never do. */
+function validateNetworkFilters({ filters }: wire.Cluster, check: Validation): void {
+  check.each('filters', filters, ({ typedConfig: any }) => {
+    const typeUrl = any ? filterTypeUrl(any, check) : '';
+    if (typeNameOf(typeUrl) === METADATA_EXCHANGE) return;
+    check.refuse('typed_config', wrongType(typeUrl, 'which is not supported'));
+  });
 }
 
 /** These decide what a connection carries, whose requests share it, and when it is given up. */

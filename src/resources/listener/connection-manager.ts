@@ -10,11 +10,12 @@ import {
 } from '../cluster/protocol-options';
 import type { GatewaySettings, HttpSettings } from '../model/http-settings';
 import type { ConnectionManager, HttpFilter } from '../model/routes';
+import type { AlpnOverrides } from '../model/tls';
 import { fromEnum } from '../route/reading';
 import { ROUTE_PARTS, validateRouteConfiguration } from '../route/route-configuration';
 import { validateConfigSource } from '../transports';
 import type { Validation } from '../validation';
-import { ROUTER, type RouterConfig, validateHttpFilters } from './http-filters';
+import { ISTIO_ALPN, ROUTER, type RouterConfig, validateHttpFilters } from './http-filters';
 import { validateScopedRoutes } from './scoped-routes';
 import { noteManagerSecurity } from './security-settings';
 
@@ -34,11 +35,14 @@ export function validateConnectionManager(
   const routes = validateRoutes(message, check);
   const filters = validateHttpFilters(message.httpFilters, isServer, check);
   check.rethrow(check.refused);
+  const alpn = filters.find(({ type, disabled }) => type === ISTIO_ALPN && !disabled)?.config as
+    AlpnOverrides | undefined;
   // With a spread at the front, V8 would give each Listener's a hidden class of its own.
   const manager = {
     filters,
     timeoutMs: check.duration(`${COMMON}.max_stream_duration`, timeout) ?? 0,
     ...routes,
+    ...(alpn && { alpn }),
   };
   if (filters.length === 0 && !hasSettings(message, check)) return manager;
   const read = (): HttpSettings => validateSettings(message, bytes, filters, check);

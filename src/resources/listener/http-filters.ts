@@ -39,6 +39,7 @@ export interface FilterTable {
 type Place = Side | 'chain' | 'override';
 
 export const ROUTER = 'envoy.extensions.filters.http.router.v3.Router';
+export const ISTIO_ALPN = 'istio.envoy.config.filter.http.alpn.v2alpha1.FilterConfig';
 export const NO_OVERRIDES: FilterOverrides = Object.freeze(Object.create(null) as FilterOverrides);
 /** Matches the names and types of the filters that decide who is let in, whether or not we have them. */
 export const MAY_AUTHORIZE = /auth|rbac/i;

@@ -13,6 +13,7 @@ import type {
 import type { HttpSettings } from './http-settings';
 import type { ExtensionSource, SocketListener, TcpProxy } from './listener';
 import type { PathMatcher, Regex, ValueMatcher } from './matchers';
+import type { AlpnOverrides } from './tls';
 
 export interface Listener {
   readonly name: string;
@@ -52,6 +53,8 @@ export interface ConnectionManager {
   readonly settings?: HttpSettings;
   /** @internal It is set if this stands for a TCP proxy. Its first route then has the clusters. */
   readonly tcp?: TcpProxy;
+  /** @internal */
+  readonly alpn?: AlpnOverrides;
 }
 
 export interface FilterConfig {

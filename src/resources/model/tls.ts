@@ -100,7 +100,17 @@ export interface CommonTls {
   readonly alpn: readonly string[];
 }
 
+/** What a Listener's requests offer by ALPN in place of their cluster's list, by version of HTTP. */
+export interface AlpnOverrides {
+  readonly http1: readonly string[] | undefined;
+  readonly http2: readonly string[] | undefined;
+  /** It is equal for equal lists. */
+  readonly key: string;
+}
+
 export interface UpstreamTls extends CommonTls {
+  /** It is set if `AlpnOverrides` do not apply. */
+  readonly keepsAlpn?: true;
   readonly trust: Trust;
   /** No SNI is sent if this is empty. */
   readonly sni: string;

@@ -1,5 +1,6 @@
 // Transport sockets and their TLS contexts. A setting that we lack is refused, never skipped, and
 // what asks for anything but plaintext never gets plaintext.
+import { PEER_EXCHANGE } from '../../util/protocol';
 import { quote } from '../../util/text';
 import type * as config from '../../wire/config';
 import { typeNameOf } from '../../wire/scalars';
@@ -46,6 +47,7 @@ export function validateUpstreamTls(
   }
   return {
     ...common,
+    alpn: common.alpn.filter(isOffered),
     trust,
     sni,
     sniFromHost: message.autoHostSni,
@@ -87,7 +89,7 @@ function validateCommon(
     trust: validateTrust(common, scope, check),
     ...check.within('tls_params', () => validateVersions(common, check)),
     algorithms: check.within('tls_params', () => validateAlgorithms(common, check)),
-    alpn: validateAlpn(common.alpnProtocols, check),
+    alpn: validateAlpn('alpn_protocols', common.alpnProtocols, check),
   }));
 }
 
@@ -132,15 +134,26 @@ export function validateVersions(
 }
 
 /** Envoy lets one entry list several, as in "h2,http/1.1". */
-function validateAlpn(entries: readonly string[], check: Validation): string[] {
+function validateAlpn(field: string, entries: readonly string[], check: Validation): string[] {
   const protocols = entries.join().split(',', MAX_ALPN_PROTOCOLS + 1);
   if (protocols.length > MAX_ALPN_PROTOCOLS) {
-    check.refuse('alpn_protocols', `is over the limit of ${MAX_ALPN_PROTOCOLS} protocols`);
+    check.refuse(field, `is over the limit of ${MAX_ALPN_PROTOCOLS} protocols`);
   }
   const bad = protocols.find(name => !/^[ -~]{0,255}$/.test(name));
-  if (bad) check.reject('alpn_protocols', `has ${quote(bad)}, which is not a protocol's name`);
+  if (bad) check.reject(field, `has ${quote(bad)}, which is not a protocol's name`);
   return protocols.map(name => name.trim()).filter(Boolean);
 }
+
+/** Reads a list that we are to offer to servers. */
+export function validateUpstreamAlpn(
+  field: string,
+  entries: readonly string[],
+  check: Validation,
+): string[] {
+  return validateAlpn(field, entries, check).filter(isOffered);
+}
+
+const isOffered = (protocol: string): boolean => protocol !== PEER_EXCHANGE;
 
 /** Gives undefined if every connection of the cluster is in plaintext. */
 export function validateSecurity(
@@ -153,9 +166,13 @@ export function validateSecurity(
     check.refuse('transport_socket_matches', `is over the limit of ${MAX_MATCHES} entries`);
   }
   const autoName = autoNameOf(message, options);
+  // Istio says so of a cluster whose TLS is for a server outside the mesh.
+  const keepsAlpn =
+    message.metadata?.filterMetadata.istio?.fields.alpn_override?.stringValue === 'false';
   const read = (socket: config.Cluster['transportSocket']): UpstreamTls | undefined => {
     const tls = validateSocket(socket, check);
-    return tls && autoName ? { ...tls, autoName } : tls;
+    if (!tls || (!autoName && !keepsAlpn)) return tls;
+    return { ...tls, ...(autoName && { autoName }), ...(keepsAlpn && { keepsAlpn }) };
   };
   const tls = transportSocket ? read(transportSocket) : undefined;
   const matches = check.each('transport_socket_matches', transportSocketMatches, entry => ({

@@ -24,7 +24,7 @@ export interface Forwarding {
   readonly request: HttpRequest;
   readonly cluster: ClusterRef;
   readonly table: {
-    readonly http: Pick<ConnectionManager, 'settings' | 'timeoutMs' | 'tcp'>;
+    readonly http: Pick<ConnectionManager, 'settings' | 'timeoutMs' | 'tcp' | 'alpn'>;
     readonly virtualHost: Pick<VirtualHost, 'http'>;
   };
   /** A tap is told of it. A mirror has none. */

@@ -321,6 +321,7 @@ export class ForwardedRequest implements Flow {
       trailers: this.stream?.trailers,
       upgrade: request.upgrade,
       version: versionFor(forwarding, connection.leaf.cluster),
+      alpn: forwarding.table.http.alpn,
       scope: request.scope,
     };
   }

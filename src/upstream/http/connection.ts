@@ -3,6 +3,7 @@ import { Socket } from 'node:net';
 import { isDeepStrictEqual } from 'node:util';
 import type { Connection, ConnectionListener } from '../../lb/transport';
 import type { Cluster, Endpoint, HttpProtocol, Locality } from '../../resources/model/clusters';
+import type { AlpnOverrides } from '../../resources/model/tls';
 import { type Dialer, endpointDialer } from '../../security/dialer';
 import { Backoff } from '../../util/backoff';
 import { holdProcess, type Timer } from '../../util/clock';
@@ -72,6 +73,12 @@ function settingsOf({ http, connection }: Cluster): PoolSettings {
   };
 }
 
+/** What a request asks of the handshake of its connection. */
+interface Offer {
+  readonly requestName: string | undefined;
+  readonly overrides: AlpnOverrides | undefined;
+}
+
 /** A sender, and what it was made under. */
 interface ActiveSender {
   readonly sender: Sender;
@@ -87,8 +94,8 @@ interface ActiveSender {
 export class HttpConnection implements Connection {
   private dialer: Dialer | undefined;
   /**
-   * The key is the server name that the handshakes carry, if any, after any version of HTTP that is
-   * not the cluster's. The last used is at the end.
+   * The key is the server name that the handshakes carry, if any, after any version of HTTP or ALPN
+   * values that are not the cluster's. The last used is at the end.
    */
   private readonly senders = new Map<string | undefined, ActiveSender>();
   private last: Sender | undefined;
@@ -117,7 +124,7 @@ export class HttpConnection implements Connection {
   dispatch(request: Outgoing, handler: ResponseHandler): void {
     const dialer = (this.dialer ??= this.newDialer());
     const name = dialer.requestName?.(request.headersAsRouted ?? request.headers);
-    const sender = this.senderFor(dialer, name, request.version);
+    const sender = this.senderFor(dialer, name, request);
     if (!request.version) this.last = sender;
     sender.dispatch(request, handler);
     // The endpoint went between the pick and now.
@@ -163,11 +170,15 @@ export class HttpConnection implements Connection {
   private senderFor(
     dialer: Dialer,
     name: string | undefined,
-    version = this.leaf.settings.version,
+    { version: wanted, alpn }: Outgoing,
   ): Sender {
     const { senders } = this;
     const { settings } = this.leaf;
-    const key = version === settings.version ? name : `${version}\n${name}`;
+    const version = wanted ?? settings.version;
+    const overrides = dialer.scheme === 'https' ? alpn : undefined;
+    const offer =
+      overrides && name !== undefined ? `${overrides.key}\n${name}` : (overrides?.key ?? name);
+    const key = version === settings.version ? offer : `${version}\n${offer}`;
     const found = senders.get(key);
     if (found?.settings === settings && found.credentials === dialer.credentials) {
       if (senders.size > 1 && senders.delete(key)) senders.set(key, found);
@@ -176,21 +187,17 @@ export class HttpConnection implements Connection {
     // What has changed for this name has changed for the others.
     if (found) this.drainAll();
     else if (senders.size >= MAX_SERVER_NAMES) this.drain(senders.keys().next().value);
-    const active = this.newSender(dialer, name, version);
+    const active = this.newSender(dialer, { requestName: name, overrides }, version);
     senders.set(key, active);
     return active.sender;
   }
 
-  private newSender(
-    dialer: Dialer,
-    name: string | undefined,
-    version: HttpProtocol['version'],
-  ): ActiveSender {
+  private newSender(dialer: Dialer, offer: Offer, version: HttpProtocol['version']): ActiveSender {
     const { settings } = this.leaf;
     const abort = new AbortController();
     setMaxListeners(0, abort.signal);
     const connect = (offered: HttpProtocol['version']): Promise<Socket | Session> =>
-      this.openForRequests(dialer, offered, abort.signal, name);
+      this.openForRequests(dialer, offered, abort.signal, offer);
     const { address, http2Keepalive = settings.http2Keepalive } = this.endpoint;
     const sender = new (version === 'http1' ? Http1Sender : Http2Sender)({
       address,
@@ -211,7 +218,7 @@ export class HttpConnection implements Connection {
     dialer: Dialer,
     version: HttpProtocol['version'],
     wanted: AbortSignal,
-    requestName?: string,
+    offer?: Offer,
   ): Promise<Socket | Session> {
     wanted.throwIfAborted();
     const { settings, cluster } = this.leaf;
@@ -223,7 +230,7 @@ export class HttpConnection implements Connection {
     );
     wanted.addEventListener('abort', unwanted);
     try {
-      const socket = await dialer.dial({ versions: ALPN[version], requestName, signal });
+      const socket = await dialer.dial({ versions: ALPN[version], ...offer, signal });
       const agreesOnHttp2 = 'alpnProtocol' in socket && socket.alpnProtocol === 'h2';
       if (version !== 'http2' && !agreesOnHttp2) return socket;
       const session = new Session(socket, settings);
@@ -239,7 +246,7 @@ export class HttpConnection implements Connection {
     dialer: Dialer,
     version: HttpProtocol['version'],
     wanted: AbortSignal,
-    requestName: string | undefined,
+    offer: Offer,
   ): Promise<Socket | Session> {
     const fail = (error: unknown): XdsError => {
       const lacksCallersVersion =
@@ -250,7 +257,7 @@ export class HttpConnection implements Connection {
     };
     const hold = holdProcess();
     try {
-      const opened = await this.open(dialer, version, wanted, requestName);
+      const opened = await this.open(dialer, version, wanted, offer);
       if (dialer.refusal && opened instanceof Socket) {
         // This comes before undici's own listener, which fails the request.
         opened.once('error', error => {

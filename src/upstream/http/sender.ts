@@ -5,6 +5,7 @@ import type { Duplex } from 'node:stream';
 import { clusterLabel } from '../../resources/labels';
 import type { Cluster, HttpProtocol } from '../../resources/model/clusters';
 import type { ConnectionSettings } from '../../resources/model/connections';
+import type { AlpnOverrides } from '../../resources/model/tls';
 import type { RequestBody } from '../../routing/http-request';
 import type { Flow } from '../../routing/http-response';
 import { isShortage } from '../../util/descriptors';
@@ -25,6 +26,7 @@ export interface Outgoing {
   readonly upgrade: string | undefined;
   /** It is set if the request is not to use the version of HTTP that its cluster names. */
   readonly version?: 'http1' | 'http2' | undefined;
+  readonly alpn?: AlpnOverrides | undefined;
   readonly scope: AsyncResource | undefined;
 }
 
