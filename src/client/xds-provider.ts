@@ -9,9 +9,11 @@ import type { ExplainOptions, Explanation } from '../inspect/explain';
 import { policies } from '../lb/policies';
 import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
 import { expectHttp } from '../resources/listener/gateways';
+import type { Cluster } from '../resources/model/clusters';
 import type { Destination, Dialled, Wait } from '../resources/model/destination';
 import { type Profile, RULES } from '../resources/profile';
 import { formatTargetName, listenerNameOf, type TargetName } from '../resources/target-name';
+import { ClusterType } from '../resources/types';
 import type { ValidationContext } from '../resources/validation';
 import { isXdstp } from '../resources/xdstp';
 import { ServerChannel } from '../rpc/server-channel';
@@ -84,6 +86,8 @@ export class XdsProvider implements MeshProvider {
       localCluster: node.cluster,
       localNode: node.id,
       localMetadata: node.metadata,
+      localLocality: node.locality,
+      findCluster: (name: string) => this.findCluster(name),
       zones: envoy?.zones,
       remote: () => this.loadRemote(),
     });
@@ -176,6 +180,15 @@ export class XdsProvider implements MeshProvider {
 
   stores(): Store[] {
     return [...this.servers, ...this.sources.open.values()].map(({ store }) => store);
+  }
+
+  /** Filters ask this for each request, so it makes no list of the stores. */
+  private findCluster(name: string): Cluster | undefined {
+    let cluster;
+    for (const { store } of this.servers) cluster ??= store.peek(ClusterType, name);
+    if (cluster) return cluster;
+    for (const { store } of this.sources.open.values()) cluster ??= store.peek(ClusterType, name);
+    return cluster;
   }
 
   newLoadReporter(id: number): LoadReporter | undefined {

@@ -41,6 +41,17 @@ FILTERS.set(
   'istio.envoy.config.filter.http.alpn.v2alpha1',
   lazy<FilterType>(() => (require('./istio-alpn') as typeof import('./istio-alpn')).istioAlpn),
 );
+for (const [name, load] of Object.entries({
+  'io.istio.http.peer_metadata': () =>
+    (require('./istio/peer-metadata') as typeof import('./istio/peer-metadata')).peerMetadata,
+  stats: () => (require('./istio/stats') as typeof import('./istio/stats')).istioStats,
+  'envoy.extensions.filters.http.grpc_stats.v3': () =>
+    (require('./istio/inert') as typeof import('./istio/inert')).grpcStats,
+  'envoy.tcp.metadataexchange.config': () =>
+    (require('./istio/inert') as typeof import('./istio/inert')).metadataExchange,
+})) {
+  FILTERS.set(name, lazy<FilterType>(load));
+}
 
 /** The filters that users have registered, by the message names of their configurations. */
 export const REGISTERED = new Map<string, FilterType>();

@@ -16,6 +16,10 @@ export interface Environment {
   readonly localNode?: string;
   /** The `metadata` of the bootstrap's node. */
   readonly localMetadata?: Readonly<Record<string, unknown>> | undefined;
+  /** The `locality` of the bootstrap's node. */
+  readonly localLocality?: { readonly region: string; readonly zone: string } | undefined;
+  /** Gives what filters read of a Cluster that the client holds already, and asks for none. */
+  readonly findCluster?: (name: string) => { readonly name: string; readonly istio?: IstioCluster } | undefined;
   /** Set if an Envoy bootstrap has `cluster_manager.local_cluster_name`. */
   readonly zones?: {
     readonly locality: { readonly region: string; readonly zone: string; readonly subZone: string };
@@ -29,6 +33,17 @@ export interface Environment {
   tap?: AttemptTap;
   /** Whether a cluster is in use, and all of its endpoints are unreachable or ejected. */
   readonly isDown?: (cluster: string) => boolean;
+}
+
+/** What istiod says of a cluster. */
+export interface IstioCluster {
+  /** These three name its Service, and may be empty. */
+  readonly host: string;
+  readonly name: string;
+  readonly namespace: string;
+  readonly isExternal: boolean;
+  /** Whether its requests go without the caller's workload metadata. */
+  readonly disablesExchange: boolean;
 }
 
 /** Hears what an operator may want to know. Each `server` is the name of a store. */

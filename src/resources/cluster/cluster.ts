@@ -17,6 +17,7 @@ import {
 } from './cluster-http';
 import { validateDiscovery } from './discovery';
 import { changesLabels, healthOf, noEndpoints, spillsByHealth } from './endpoints';
+import { readIstioMetadata } from './istio-metadata';
 import { validatePolicy } from './lb-policy';
 import { validateOutlierDetection } from './outlier-detection';
 import { digestOf } from './socket-match';
@@ -151,6 +152,7 @@ function validateCluster(
   // gRPC has only the rules on rates (gRFC A50).
   const ejectsOnRates = ejection?.successRate.enforcing || ejection?.failurePercentage.enforcing;
   const grpcEjection = ejectsOnRates ? ejection : undefined;
+  const istio = readIstioMetadata(message);
   return {
     name,
     discovery: discovery ?? { kind: 'static', endpoints: noEndpoints(name) },
@@ -169,6 +171,7 @@ function validateCluster(
     ...(security && { security }),
     ...settings,
     ...(healthChecks && { healthChecks }),
+    ...(istio && { istio }),
     ...(common?.closeConnectionsOnHostSetChange && { reconnectsOnHostChange: true }),
     ...(message.closeConnectionsOnHostHealthFailure && { closesOnHealthFailure: true }),
     ...(unsupported !== undefined && { unsupported }),

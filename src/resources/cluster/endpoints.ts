@@ -170,6 +170,7 @@ export function validateEndpoint(
   // The name may become an `:authority` header, so anything that could not be one is left out.
   const isAuthority = !hostname || /^[\w.~:[\]%-]*$/.test(hostname);
   if (!isAuthority) check.skip('endpoint.hostname');
+  const workload = message.metadata?.filterMetadata.istio?.fields.workload?.stringValue;
   const endpoint: Endpoint = {
     address: check.within('endpoint.address', () => validateAddress(address, hostNames, check)),
     additionalAddresses: check.each('endpoint.additional_addresses', additionalAddresses, other =>
@@ -179,6 +180,7 @@ export function validateEndpoint(
     hashKey: message.metadata?.filterMetadata['envoy.lb']?.fields.hash_key?.stringValue ?? '',
     weight,
     health: healthOf(message.healthStatus),
+    ...(workload && { workload }),
   };
   return labelled(withChecks(endpoint, message.endpoint, check), message.metadata, check);
 }

@@ -17,6 +17,8 @@ export interface FilterParser<Config = unknown> {
   readonly sides: readonly Side[];
   /** Set if it authorizes callers. Neither `is_optional` nor `skipFilters` then waives it inbound. */
   readonly enforcesSecurity?: true;
+  /** Set if it only describes traffic. As a network filter, it is then allowed on the way out too. */
+  readonly isTelemetry?: true;
   /** It is set for a user's filter, any change to which may be a change to who is let in. */
   readonly mayAuthorize?: true;
   /** Reads `typed_per_filter_config`. It is unset if that takes the same message as a chain does. */

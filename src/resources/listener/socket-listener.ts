@@ -1,5 +1,6 @@
 // The filter chains of a Listener that takes connections: gRPC's own (gRFCs A36 and A29) or a proxy's.
 // A proxy's may be used by a target, a gateway or a served port, so each chain says which can use it.
+import { trimmed } from '../../util/collections';
 import type * as wire from '../../wire/config';
 import { fieldsAt } from '../../wire/fields';
 import { formatAddress, validateAddress } from '../address';
@@ -7,13 +8,13 @@ import { tcpKeepaliveOf } from '../cluster/protocol-options';
 import type { TcpKeepalive } from '../model/connections';
 import type { ConnectionDemands } from '../model/http-settings';
 import type { FilterChain, SocketListener } from '../model/listener';
-import type { ConnectionManager } from '../model/routes';
+import type { ConnectionManager, HttpFilter } from '../model/routes';
 import { DOWNSTREAM_TLS, isV2, wrongType } from '../type-url';
-import type { Contained, Validation } from '../validation';
+import { type Contained, NONE, type Validation } from '../validation';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
 import { validateDiscoveredManager } from './extension-config';
 import { MatchReader } from './filter-chain-match';
-import { configBytesOf } from './http-filters';
+import { configBytesOf, parseFilter } from './http-filters';
 import { noteGuard } from './security-settings';
 import { listenerFilterOf, refuseFilter, tlsContextOf, typesOf } from './socket-filters';
 
@@ -106,7 +107,7 @@ export function validateSocketListener(
             check,
           )
         : { value: undefined, ...OUTBOUND };
-      const target = isHttp && !isGrpc ? check.contain(() => refuseAhead(chain, check)) : undefined;
+      const target = isHttp && !isGrpc ? check.contain(() => validateAhead(chain, check)) : undefined;
       const proxy = isHttp || isInbound ? undefined : check.containAll(() => tcpOf(chain, check));
       return { match, end, served, tcp: proxy?.value, targetProblem: (target ?? proxy)?.problem };
     });
@@ -192,12 +193,12 @@ function tcpOf(chain: wire.FilterChain, check: Validation): ConnectionManager {
   const last = chain.filters.at(-1);
   const any = last && typesOf(last, check)[0] === TCP_PROXY && last.typedConfig;
   if (!any) check.refuse('filters', 'must end with an HTTP connection manager or a TCP proxy');
-  refuseAhead(chain, check);
+  const filters = validateAhead(chain, check);
   if (check.within('transport_socket', () => tlsContextOf(chain.transportSocket, check))) {
     check.refuse('transport_socket', 'asks for TLS from the caller, which only a server can end');
   }
   return check.within(`filters[${chain.filters.length - 1}].typed_config`, () =>
-    validateOutboundTcpProxy(configBytesOf(any, TCP_PROXY, check), check),
+    validateOutboundTcpProxy(configBytesOf(any, TCP_PROXY, check), filters, check),
   );
 }
 
@@ -237,15 +238,21 @@ function validateManager(
   return end ?? {};
 }
 
-/** A target and a gateway run no network filter but the last. */
-function refuseAhead({ filters }: wire.FilterChain, check: Validation): void {
+/** Ahead of the last network filter, a target and a gateway take only those for telemetry. */
+function validateAhead({ filters }: wire.FilterChain, check: Validation): readonly HttpFilter[] {
+  const taken: HttpFilter[] = [];
   check.each('filters', filters.slice(0, -1), filter => {
+    const { name, typedConfig: any } = filter;
     const [type = ''] = typesOf(filter, check);
     const parser = check.context.filters.get(type);
     if (!parser?.sides.includes('network') || parser.waived) return refuseFilter(filter, check);
     const advice = 'which only a served port runs; list it in `skipFilters` to go without it';
-    check.refuse('typed_config', wrongType(type, advice));
+    if (!parser.isTelemetry) check.refuse('typed_config', wrongType(type, advice));
+    if (!any) return refuseFilter(filter, check);
+    const config = check.within('typed_config', () => parseFilter(any, 'network', false, check));
+    if (config) taken.push({ name, ...config });
   });
+  return taken.length > 0 ? trimmed(taken) : NONE;
 }
 
 /**

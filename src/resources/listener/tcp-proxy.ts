@@ -2,7 +2,7 @@
 import { envoy } from '../../wire/generated/served';
 import { validateBackoff } from '../backoff';
 import type { TcpProxy } from '../model/listener';
-import type { ConnectionManager, Route, WeightedCluster } from '../model/routes';
+import type { ConnectionManager, HttpFilter, Route, WeightedCluster } from '../model/routes';
 import { NONE, type Validation } from '../validation';
 
 export const TCP_PROXY = 'envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy';
@@ -17,7 +17,7 @@ export function validateTcpProxy(bytes: Uint8Array, check: Validation): TcpProxy
  * On the way out, a TCP proxy stands as a connection manager with one route. It then warms, and is
  * explained, as any other, and a request that meets it goes to its cluster unchanged.
  */
-export function validateOutboundTcpProxy(bytes: Uint8Array, check: Validation): ConnectionManager {
+export function validateOutboundTcpProxy(bytes: Uint8Array, networkFilters: readonly HttpFilter[], check: Validation): ConnectionManager {
   const message = decode(bytes, check);
   const { hashPolicy, backoffOptions } = message;
   const connectAttempts = message.maxConnectAttempts?.value ?? 1;
@@ -52,7 +52,7 @@ export function validateOutboundTcpProxy(bytes: Uint8Array, check: Validation): 
     routes: { name, virtualHosts, ignorePort: true, ignoreCase: true, filterOverrides: {} },
     filters: NONE,
     timeoutMs: 0,
-    tcp: { ...settingsOf(message, check), connectAttempts, backoff },
+    tcp: { ...settingsOf(message, check), connectAttempts, backoff, networkFilters },
   };
 }
 

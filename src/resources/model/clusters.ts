@@ -1,3 +1,4 @@
+import type { IstioCluster } from '../../util/environment';
 import type { ConfigSource } from './config-source';
 import type { ConnectionSettings, Http1Options, Http2Keepalive } from './connections';
 import type { ClusterChecks, EndpointChecks } from './health-checks';
@@ -42,6 +43,8 @@ export interface Cluster {
   readonly healthChecks?: ClusterChecks;
   /** @internal The cluster's own HTTP filters, which run after the Listener's. */
   readonly filters?: readonly HttpFilter[];
+  /** @internal */
+  readonly istio?: IstioCluster;
   /** @internal They take the place of a route's. */
   readonly hashPolicies?: readonly HttpHashPolicy[];
   /** @internal Whether every connection is renewed when an endpoint comes or goes. */
@@ -273,6 +276,8 @@ export interface Endpoint {
   readonly labels?: Readonly<Record<string, string>>;
   /** @internal */
   readonly healthChecks?: EndpointChecks;
+  /** @internal What istiod says of its workload, as five names with `;` between them. */
+  readonly workload?: string;
   /** @internal */
   readonly socketLabels?: Labels;
   /** @internal Set if it must be called over mutual TLS, whatever its cluster or channel says. */

@@ -151,6 +151,8 @@ export type TcpProxy = Pick<
   readonly connectAttempts?: number | undefined;
   /** The wait between those attempts. Unset is none. */
   readonly backoff?: BackoffPolicy | undefined;
+  /** Those ahead of it on the way out, which only describe its connections. */
+  readonly networkFilters?: readonly HttpFilter[];
 };
 
 /** An empty list matches anything. A range is its leading bits, as `bitsOf` writes them. */

@@ -72,6 +72,11 @@ export class Store implements Resources {
     return this.tableOf(type).subscribe(name, subscriber, timeoutMs);
   }
 
+  /** The value that it holds, if any. Nothing is asked of the source. */
+  peek<T>(type: ResourceType<T>, name: string): T | undefined {
+    return this.tables.get(type.typeUrl)?.entries.get(name)?.value as T | undefined;
+  }
+
   tableOf<T>(type: ResourceType<T>): Table<T> {
     let table = this.tables.get(type.typeUrl);
     if (!table) {
