@@ -5,6 +5,7 @@ import { intercept } from '../inbound/intercept';
 import { OWN_LISTEN, type ServedPort } from '../inbound/served-port';
 import { canonicalHost, formatAddress, isLoopbackIp } from '../resources/address';
 import { messageOf, XdsError } from '../util/errors';
+import { sidecarAddress } from '../util/protocol';
 import type { Settings } from './settings';
 
 type Rules = Settings['inbound'];
@@ -113,16 +114,23 @@ function serve(
   const name = `The server on ${formatAddress(address.host ?? '0.0.0.0', address.port)}`;
   // The guard is on by the time that this returns, unless it is going to reject.
   const serving = (async () =>
-    mesh().provider.serve(server, { ...address, holdMs: rules.waitMs }))();
+    mesh().provider.serve(server, { ...address, holdMs: rules.waitMs, isCaptured: true }))();
 
   const { next, stop: stopHolding } = intercept(server, (event, given) => {
-    if (event !== 'connection') return next(event, ...given);
+    if (event !== 'connection' || isSpared(given[0] as Socket)) return next(event, ...given);
     void hold(given[0] as Socket);
     return true;
   });
   const service: Service = { stopHolding };
   services.set(server, service);
   const isCurrent = (): boolean => server.listening && services.get(server) === service;
+
+  /** Istio's sidecar never sees the pod's own callers on loopback, so they wait for no configuration. */
+  function isSpared(socket: Socket): boolean {
+    if (!service.port || !sidecarAddress(mesh().env.localNode)) return false;
+    const { isOverLoopback } = require('../inbound/unjudged') as typeof import('../inbound/unjudged');
+    return isOverLoopback(socket);
+  }
 
   /** Keeps a caller from the guard, which would refuse it, until the port has its configuration. */
   async function hold(socket: Socket): Promise<void> {

@@ -14,8 +14,8 @@ import type { ServerHttp2Stream } from 'node:http2';
 import { Duplex } from 'node:stream';
 import { HOP_BY_HOP, tokensOf } from '../routing/hop-by-hop';
 import { HeaderList } from '../routing/http-headers';
-import type { Peer } from '../routing/request';
 import { onEndStream } from '../util/http2';
+import type { Ends } from './caller';
 import type { Http2Request } from './http2';
 
 const MAX_IDLE_PIPES = 64;
@@ -30,7 +30,7 @@ const WRITTEN_APART = new Set([...NOT_BRIDGED, 'host', 'cookie', 'content-length
 /** Pools the pipes of one HTTP/2 connection, so that no two callers ever share one. */
 export class Bridge extends Agent {
   constructor(
-    private readonly peer: Peer,
+    private readonly ends: Ends,
     private readonly connect: (pipe: Pipe) => void,
   ) {
     super({ keepAlive: true, maxFreeSockets: MAX_IDLE_PIPES });
@@ -41,7 +41,7 @@ export class Bridge extends Agent {
     const [near, far] = [new Pipe({ allowHalfOpen: false, defaultEncoding: 'latin1' }), new Pipe()];
     near.other = far;
     far.other = near;
-    const { remoteAddress, remotePort, localAddress, localPort } = this.peer;
+    const { remoteAddress, remotePort, localAddress, localPort } = this.ends;
     const address = (): object => ({ address: localAddress, port: localPort });
     this.connect(
       Object.assign(far, { remoteAddress, remotePort, localAddress, localPort, address }),

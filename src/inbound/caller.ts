@@ -56,6 +56,11 @@ export function endsOf(socket: Socket): Ends | undefined {
   };
 }
 
+/** As `endsOf`, but a Unix socket has ends too, which are empty. */
+export function anyEndsOf(socket: Socket): Ends | undefined {
+  return endsOf(socket) ?? (socket.destroyed || socket.localAddress ? undefined : UNIX_SOCKET);
+}
+
 export function peerOf(socket: Socket, ends: Ends): Peer {
   if (!(socket instanceof TLSSocket)) {
     return { ...ends, secure: false, serverName: '', principals: [] };
@@ -82,8 +87,7 @@ export function peerOf(socket: Socket, ends: Ends): Peer {
 export function callerOf(socket: Socket): Peer | undefined {
   let peer = peers.get(socket);
   if (peer) return peer;
-  const ends =
-    endsOf(socket) ?? (socket.destroyed || socket.localAddress ? undefined : UNIX_SOCKET);
+  const ends = anyEndsOf(socket);
   if (ends) peers.set(socket, (peer = peerOf(socket, ends)));
   return peer;
 }

@@ -29,6 +29,8 @@ export interface GuardOwner {
   readonly application: Application;
   /** The application's own limit on a connection's streams, which a Listener cannot raise. */
   readonly maxStreams: number;
+  /** Whether the application is shown the sidecar's connection in place of the caller's. */
+  readonly masksCallers: boolean;
   warn(problem: string): void;
 }
 
@@ -50,6 +52,9 @@ export class ChainGuard implements Guard {
   ) {
     chain.version.hold();
     connection.guard = this;
+    // Rules on SNI hold for TLS that passes through too, where only the inspector has seen the name.
+    const { serverName } = inspected;
+    if (serverName) connection.peer = { ...connection.peer, serverName };
     connection.limits = this.limits();
     connection.onClose(() => {
       this.stage = 'closed';
@@ -191,6 +196,11 @@ export class ChainGuard implements Guard {
     // The caller hung up while a filter held the connection, and there will be no event for that.
     if (kind !== 'tcp' && connection.socket.readableEnded) return this.close();
     const refused = (reason: string): void => owner.warn(`refused a connection: ${reason}`);
+    if (chain.served?.tcp && chain.cluster?.takeConnection(connection) === false) {
+      this.close();
+      return refused('the application has all that `max_connections` allows');
+    }
+    if (owner.masksCallers) connection.mask = chain.cluster?.endsFor(connection.ends);
     const serve = (protocol: Protocol): void => {
       const codec = this.chain.config.http?.settings?.gateway?.codec;
       if (codec && protocol !== 'tls' && protocol.toUpperCase() !== codec) {

@@ -14,10 +14,12 @@ import { TlsAcceptor } from '../security/acceptor';
 import type { Certificates, TlsHandle } from '../security/certificates';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
+import { sidecarAddress } from '../util/protocol';
 import { quote } from '../util/text';
 import { Dependency } from '../watchers/graph/dependency';
 import { DiscoveredFilters } from '../watchers/graph/extensions';
 import type { Resources } from '../watchers/store/store';
+import { ApplicationCluster, clusterOf } from './application-cluster';
 import type { Connection } from './connection';
 import type { Application } from './port';
 import { ChainRouter, type ServerRole } from './router';
@@ -58,6 +60,8 @@ export class LiveChain {
   readonly rds: Dependency<RouteConfiguration> | undefined;
   /** It is set if any of its HTTP filters comes by ECDS. */
   readonly ecds: DiscoveredFilters | undefined;
+  /** It is set under Istio's virtualInbound. */
+  readonly cluster: ApplicationCluster | undefined;
   /** It is unset while the chain has no routes. */
   router: ChainRouter | undefined;
   private readonly acceptors = new Map<string | undefined, TlsAcceptor>();
@@ -79,9 +83,14 @@ export class LiveChain {
       resources: services.resources,
       changed: () => {
         this.refresh();
+        this.cluster?.wake();
         changed();
       },
     };
+    const { env } = services;
+    const isVirtual = version.listener.takesRedirected === 'all' && sidecarAddress(env.localNode);
+    const name = isVirtual && clusterOf(config);
+    if (name) this.cluster = new ApplicationCluster(name, owner, env, version.reaches);
     if (typeof routes === 'string') {
       this.rds = new Dependency(RouteConfigurationType, routes, routesSource, owner);
     }
@@ -93,7 +102,7 @@ export class LiveChain {
 
   /** Why it lets no request or connection through, if that is so. */
   get failure(): string | undefined {
-    const { problem, config, router, rds } = this;
+    const { problem = this.cluster?.problem, config, router, rds } = this;
     if (problem) return problem;
     if (!config.http || router) return undefined;
     return `${config.path} has no routes: ${rds?.error?.message ?? 'none yet'}`;
@@ -126,7 +135,8 @@ export class LiveChain {
     // A control plane may remove the old routes as soon as it has sent the new Listener.
     if (!routes && version.superseded && rds?.error?.code === 'RESOURCE_REMOVED') return;
     if (router && routes === router.routeConfiguration && http === router.http) return;
-    this.router = routes && new ChainRouter(routes, http, version.role, version.listener.isGrpc);
+    const { role, listener } = version;
+    this.router = routes && new ChainRouter(routes, http, role, listener.isGrpc, this.cluster);
   }
 }
 
@@ -151,6 +161,8 @@ export class ListenerVersion {
     readonly kind: Application['kind'],
     services: ListenerServices,
     changed: () => void,
+    /** With it, a chain serves only if its Cluster leads to the application. */
+    readonly reaches?: (endpoints: string[] | undefined) => boolean,
   ) {
     this.role = roleOf(listener, kind);
     const filters = listenerFiltersFor(listener, port).map(each => ({ ...each, disabledFor: 0 }));
@@ -172,7 +184,8 @@ export class ListenerVersion {
   get warm(): boolean {
     if (this.awaitedCertificates > 0) return false;
     return [...this.chains.values()].every(
-      ({ rds, ecds }) => (!rds || (rds.value ?? rds.error)) && (!ecds || ecds.read()),
+      ({ rds, ecds, cluster }) =>
+        (!rds || (rds.value ?? rds.error)) && (!ecds || ecds.read()) && cluster?.isWarm !== false,
     );
   }
 
@@ -215,7 +228,8 @@ export class ListenerVersion {
 
   release(): void {
     if (--this.holds > 0) return;
-    for (const { rds, ecds, certificates } of this.chains.values()) {
+    for (const { rds, ecds, cluster, certificates } of this.chains.values()) {
+      cluster?.cancel();
       rds?.cancel();
       ecds?.cancel();
       certificates?.close();

@@ -73,6 +73,8 @@ export class Connection {
   peer: Peer;
   /** Where it is set, `peer` has these and not `ends`, which are the socket's own. */
   restored: RestoredEnds | undefined;
+  /** Where it is set, the application's socket shows these ends, and none of the mesh's TLS. */
+  mask: Ends | undefined;
   /** Until it is set, every request is refused. */
   guard: Guard | undefined;
   limits: ConnectionLimits = {};

@@ -27,7 +27,7 @@ export interface ListenerWatch {
 
 const UNREAD = 'has additional_addresses, which are not supported';
 
-const isEveryAddress = (host: string): boolean => host === '0.0.0.0' || host === '::';
+export const isEveryAddress = (host: string): boolean => host === '0.0.0.0' || host === '::';
 
 /** With no `name`, it watches every Listener. */
 export function watchListener(

@@ -42,7 +42,7 @@ export function guardHttpServer(server: Server, events: ApplicationEvents): Appl
     const bridges = new WeakMap<Connection, Bridge>();
 
     function openBridge(connection: Connection): Bridge {
-      const bridge = new Bridge(connection.peer, pipe =>
+      const bridge = new Bridge(connection.mask ?? connection.peer, pipe =>
         deliverHttp1(server, original, connection, pipe),
       );
       bridges.set(connection, bridge);

@@ -13,6 +13,7 @@ import { type FoundListener, type ListenerWatch, watchListener } from './find-li
 import type { ClientHello } from './inspectors';
 import { runListenerFilters } from './listener-filters';
 import { type Application, type ApplicationEvents, Port } from './port';
+import { isOverLoopback, serveUnjudged } from './unjudged';
 
 /** Peers can make a reason differ each time, so only so many are logged in a minute. */
 const WARNINGS_PER_MINUTE = 20;
@@ -35,6 +36,13 @@ interface ListenerPortOptions {
   readonly maxStreams?: number | undefined;
   /** Whether a Listener's TLS may ask for less than the application's own does. */
   readonly overridesOwnTls?: boolean;
+  /** Whether callers on 127.0.0.1 and ::1 go unjudged. */
+  readonly allowsLoopback?: boolean;
+  /**
+   * It is set where the port stands in for Istio's sidecar before an unchanged application. It says
+   * whether that is at one of a Cluster's endpoints or, given none, at this port itself.
+   */
+  readonly reaches?: ((endpoints: string[] | undefined) => boolean) | undefined;
   /** It is given no error when the port starts to serve. */
   readonly stateChanged?: (error: XdsError | undefined) => void;
   /** It is called whenever `readiness` may have changed. */
@@ -52,6 +60,7 @@ export class ListenerPort {
   readonly finished: Promise<void>;
   readonly application: Application;
   readonly maxStreams: number;
+  readonly masksCallers: boolean;
   /** A zero is replaced once the port listens. */
   number: number;
   isServing = false;
@@ -85,6 +94,7 @@ export class ListenerPort {
     this.host = options.host ?? '0.0.0.0';
     this.number = options.port;
     this.maxStreams = options.maxStreams ?? Infinity;
+    this.masksCallers = options.reaches !== undefined;
     const port = (this.port = new Port(client.env, this));
     this.finished = port.finished;
     this.application = guard({
@@ -110,8 +120,8 @@ export class ListenerPort {
   }
 
   async listen(): Promise<void> {
-    const { host, port, listenerName } = this.options;
-    const wasListening = this.application.listener?.listening;
+    const { host, port, listenerName, reaches } = this.options;
+    const isCaptured = reaches ?? this.application.listener?.listening;
     const bound = await this.port.listen({ host, port }, this.application.listener);
     this.number = bound.port;
     if (host !== undefined) this.host = bound.address;
@@ -121,7 +131,7 @@ export class ListenerPort {
     this.listener = watchListener(this.client.resources, name, address, this.changed);
     this.changed();
     // That would hold the process even after `unref()`, and the client of `auto` never closes.
-    if (!wasListening) this.client.opened(this.watch);
+    if (!isCaptured) this.client.opened(this.watch);
   }
 
   drain(graceMs: number): void {
@@ -137,6 +147,9 @@ export class ListenerPort {
   }
 
   accepted(connection: Connection): void {
+    if (this.options.allowsLoopback && isOverLoopback(connection.socket)) {
+      return serveUnjudged(connection, this.application);
+    }
     const listener = this.serving?.listener;
     if (!listener) return connection.destroy();
     if (listener.tcpKeepalive) keepTcpAlive(connection.socket, listener.tcpKeepalive);
@@ -164,7 +177,8 @@ export class ListenerPort {
   ): void {
     if (!this.serving) return connection.destroy();
     const chain = this.serving.chainFor(connection, inspected);
-    const problem = chain && (chain.problem ?? this.tlsProblem(chain, connection, inspected));
+    const problem =
+      chain && (chain.problem ?? chain.cluster?.problem ?? this.tlsProblem(chain, connection, inspected));
     if (!chain || problem) {
       const caller = describe(connection.peer.remoteAddress, inspected, this.serving);
       this.warn(problem ? `refused a connection: ${problem}` : `has no filter chain for ${caller}`);
@@ -213,7 +227,8 @@ export class ListenerPort {
   private update({ socket }: FoundListener): void {
     if (socket !== (this.warming ?? this.serving)?.listener) {
       const { warming, number, application, client, changed } = this;
-      this.warming = new ListenerVersion(socket, number, application.kind, client, changed);
+      const { reaches } = this.options;
+      this.warming = new ListenerVersion(socket, number, application.kind, client, changed, reaches);
       for (const { http } of chainsForPort(socket, number)) {
         if (http) prepareFilters(http.filters, client.env);
       }

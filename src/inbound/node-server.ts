@@ -2,6 +2,7 @@
 import type { Server, Socket } from 'node:net';
 import { Server as TlsServer, type TLSSocket } from 'node:tls';
 import { type Marked, SERVED } from '../routing/served-request';
+import type { Ends } from './caller';
 import type { Connection, Protocol } from './connection';
 import { type Emit, intercept } from './intercept';
 import type { Application, ApplicationEvents } from './port';
@@ -65,7 +66,12 @@ export function guardNodeServer(
     const connection = securing.get(Reflect.get(socket, '_parent') as object);
     if (!connection) return void socket.destroy();
     connection.securedByApplication(socket);
-    adapter.serve(connection, 'tls');
+    handOver(connection, 'tls');
+  }
+
+  function handOver(connection: Connection, protocol: Protocol): void {
+    if (connection.mask) maskSocket(connection.socket, connection.mask, hasTls);
+    adapter.serve(connection, protocol);
   }
 
   function take(event: string | symbol, given: unknown[]): boolean {
@@ -94,7 +100,7 @@ export function guardNodeServer(
       // A server that has TLS takes no plaintext, whatever the first bytes look like.
       if (!hasTls || !connection.needsOwnTls) {
         if (protocol === 'tls') throw new Error('it began TLS, which the server does not expect');
-        return adapter.serve(connection, protocol);
+        return handOver(connection, protocol);
       }
       connection.awaited = 'finish its TLS handshake';
       securing.set(connection.socket, connection);
@@ -102,6 +108,20 @@ export function guardNodeServer(
     },
     release,
   };
+}
+
+/** Applications decide by these whom to take for a proxy, and whether a caller came by HTTPS. */
+function maskSocket(socket: Socket, ends: Ends, hasTls: boolean): void {
+  const isMapped = socket.localAddress?.startsWith('::ffff:');
+  const shown = (ip: string): string => (isMapped && !ip.includes(':') ? `::ffff:${ip}` : ip);
+  Object.defineProperties(socket, {
+    remoteAddress: { value: shown(ends.remoteAddress), configurable: true },
+    localAddress: { value: shown(ends.localAddress), configurable: true },
+    localPort: { value: ends.localPort, configurable: true },
+  });
+  if (!hasTls && 'encrypted' in socket) {
+    Object.assign(socket, { encrypted: undefined, authorized: undefined });
+  }
 }
 
 export function guardTcpServer(server: Server, events: ApplicationEvents): Application {

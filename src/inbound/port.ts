@@ -2,7 +2,7 @@
 import { once } from 'node:events';
 import { type AddressInfo, createServer, type Server, type Socket } from 'node:net';
 import type { Environment } from '../util/environment';
-import { endsOf } from './caller';
+import { type Ends, endsOf } from './caller';
 import { Connection, type Protocol } from './connection';
 import { OWN_LISTEN } from './served-port';
 
@@ -67,9 +67,8 @@ export class Port {
     return bound;
   }
 
-  accept(socket: Socket): void {
+  accept(socket: Socket, ends: Ends | undefined = endsOf(socket)): void {
     socket.on('error', () => socket.destroy());
-    const ends = endsOf(socket);
     if (!ends) return void socket.destroy();
     const connection = new Connection(socket, ends, this.env);
     if (this.adopt(connection)) this.owner.accepted(connection);

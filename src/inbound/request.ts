@@ -115,6 +115,8 @@ export abstract class InboundRequest implements StreamRequest {
   /** What filters have left for the application, and how fast its response may go. */
   filtered: (Pick<Stream, 'metadata'> & { readonly pace: Pace | undefined }) | undefined =
     undefined;
+  /** Whether its response is the application's, as against a refusal. */
+  isServed = false;
   /** In Envoy's spelling. */
   abstract readonly protocol: string;
   protected responseEdits: ResponseEdit[] | undefined = undefined;
@@ -282,8 +284,11 @@ export abstract class InboundRequest implements StreamRequest {
   ): void {
     if (!verdict && !this.isOver) this.applyLimits(true);
     if (this.isOver) return;
+    this.isServed = !verdict;
     const refusal = verdict ?? serve(this);
-    if (refusal) this.refuse(refusal);
+    if (!refusal) return;
+    this.isServed = false;
+    this.refuse(refusal);
   }
 
   private applyLimits(isServed: boolean): void {

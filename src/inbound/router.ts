@@ -16,6 +16,7 @@ import { EXPECTED_TIMEOUT, withGrpcTimeout } from '../upstream/forward/envoy-hea
 import { ROUTE_MS, STREAM_IDLE_MS } from '../upstream/forward/timeouts';
 import type { Environment, RuntimeSnapshot } from '../util/environment';
 import { quote } from '../util/text';
+import type { ApplicationCluster } from './application-cluster';
 import { prepareCall, prepareRequest } from './connection-manager';
 import { isMistakable } from './mistakable';
 import { type InboundRequest, NOT_SERVED, type RequestLimits } from './request';
@@ -46,6 +47,7 @@ export class ChainRouter {
     readonly http: ConnectionManager,
     readonly role: ServerRole,
     private readonly isGrpc: boolean,
+    private readonly cluster: ApplicationCluster | undefined,
   ) {}
 
   /** Gives undefined if the request may go to the application. */
@@ -59,15 +61,15 @@ export class ChainRouter {
     const refusal = this.checkRoute(request, plan);
     if (refusal) return this.answer(request, refusal);
     const filters = this.filtersOf(plan, env);
-    if (filters.length === 0 && !plan?.responseEdits.length) return this.conclude(request, plan);
+    if (filters.length === 0 && !plan?.responseEdits.length) return this.finish(request, plan);
     if (this.role === 'sidecar') {
       // A filter may wait for a body that never comes.
       request.limits = this.limitsOf(plan?.settings ?? {}, plan?.route.action.kind === 'forward');
     }
     const runner = (request.filtered = new InboundRunner(request, router, plan, filters));
     const verdict = runner.run();
-    if (!(verdict instanceof Promise)) return this.conclude(request, runner.route, verdict);
-    return verdict.then(refusal => this.conclude(request, runner.route, refusal));
+    if (!(verdict instanceof Promise)) return this.finish(request, runner.route, verdict);
+    return verdict.then(refusal => this.finish(request, runner.route, refusal));
   }
 
   /** Does what the connection manager asks for before routing, and may refuse the request. */
@@ -132,6 +134,10 @@ export class ChainRouter {
     if (!plan) return this.answer(request, this.withoutRoute(request));
     const last = this.checkRoute(request, plan) ?? this.act(request, plan);
     return last && this.mapReply(request, last);
+  }
+
+  private finish(request: InboundRequest, plan: RoutePlan | undefined, refusal?: Refusal): Verdict {
+    return this.conclude(request, plan, refusal) ?? (plan && this.cluster?.forward(request, plan));
   }
 
   private act(request: InboundRequest, plan: RoutePlan): Refusal | undefined {

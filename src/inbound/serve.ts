@@ -1,7 +1,10 @@
 // `serve` for an xDS client: one server on one port that follows a Listener.
+import type { Server } from 'node:net';
 import { fillTemplate } from '../resources/xdstp';
 import { XdsError } from '../util/errors';
+import { sidecarAddress } from '../util/protocol';
 import { guardServer } from './application';
+import { IngressPorts, reacherOf } from './ingress-ports';
 import { checkGrace, DRAIN_GRACE_MS, ListenerPort, type PortClient } from './listener-port';
 import type { ServedPort, ServeOptions } from './served-port';
 
@@ -21,6 +24,9 @@ export async function serveListener(
   options: ServeOptions,
 ): Promise<ServedPort> {
   const { host, listener, drainGraceMs = DRAIN_GRACE_MS } = options;
+  const podAddress = options.isCaptured ? sidecarAddress(client.env.localNode) : undefined;
+  const { allowLoopback = podAddress !== undefined } = options;
+  if (typeof allowLoopback !== 'boolean') throw new TypeError('`allowLoopback` must be a boolean');
   if (listener !== undefined && (typeof listener !== 'string' || ['', '*'].includes(listener))) {
     throw new TypeError('`listener` must be the name of a Listener');
   }
@@ -28,12 +34,15 @@ export async function serveListener(
     const problem = 'server_listener_resource_name_template in the bootstrap, or a `listener`';
     throw new XdsError('BOOTSTRAP_INVALID', `\`serve\` needs ${problem}`);
   }
+  const isAtEndpoint = podAddress ? reacherOf(server as Server) : undefined;
   const waiters = new Set<() => void>();
   const port: ListenerPort = new ListenerPort(client, events => guardServer(server, events), {
     host,
     port: options.port,
     listenerName: address => listener ?? (template && fillTemplate(template, address)),
     drainGraceMs: checkGrace('drainGraceMs', drainGraceMs),
+    allowsLoopback: allowLoopback,
+    reaches: isAtEndpoint && (endpoints => !endpoints || isAtEndpoint(endpoints)),
     stateChanged: error => void (error?.code === 'CLIENT_CLOSED' && port.close(CLOSE_GRACE_MS)),
     updated: () => waiters.forEach(check => check()),
   });
@@ -44,6 +53,10 @@ export async function serveListener(
     port.application.release();
     throw error;
   }
+  const ingress =
+    podAddress && !port.isClosed
+      ? new IngressPorts(client, podAddress, server as Server, port)
+      : undefined;
 
   function ready({ signal }: { signal?: AbortSignal } = {}): Promise<void> {
     return new Promise((resolve, reject) => {
@@ -68,6 +81,9 @@ export async function serveListener(
   return {
     port: port.number,
     ready,
-    close: async ({ graceMs = CLOSE_GRACE_MS } = {}) => port.close(checkGrace('graceMs', graceMs)),
+    async close({ graceMs = CLOSE_GRACE_MS } = {}) {
+      checkGrace('graceMs', graceMs);
+      await Promise.all([port.close(graceMs), ingress?.close(graceMs)]);
+    },
   };
 }

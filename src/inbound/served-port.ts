@@ -19,12 +19,14 @@ export interface ServeOptions {
   /** Under xDS, how long a connection may go on once its filter chain has changed: 10 minutes. */
   drainGraceMs?: number;
   /**
-   * Under Linkerd, whether 127.0.0.1 and ::1 are let in whatever the controller's policy says, as a
-   * sidecar lets them in. On by default.
+   * Whether 127.0.0.1 and ::1 are let in whatever the mesh's policy says, as a sidecar lets them in.
+   * It is on by default under Linkerd, and off under xDS.
    */
   allowLoopback?: boolean;
   /** @internal How long early callers of Linkerd's inbound port wait. Without it they are refused. */
   holdMs?: number;
+  /** @internal It is set by `xds-mesh/auto`, for a listening server that knows nothing of the mesh. */
+  isCaptured?: boolean;
 }
 
 /** A server that is being served in the mesh. */

@@ -102,6 +102,7 @@ export class Countdown implements Timeout {
 
 interface TimedRequest {
   readonly limits: RequestLimits | undefined;
+  isServed: boolean;
   /** How much of its response the application has written. */
   readonly progress: 'none' | 'begun' | 'ended';
   /** Gives the caller `refusal` if no response has begun, and else a reset. */
@@ -137,6 +138,7 @@ export class RequestTimeout implements Timeout {
     const dueAt = Math.min(idle, total, upload, response);
     if (now < dueAt) return dueAt;
     this.isOver = true;
+    request.isServed = false;
     // The statuses and the words are Envoy's, which blames the caller only for an unfinished request.
     const httpStatus = isReceived ? 504 : 408;
     if (dueAt === total) {

@@ -21,3 +21,8 @@ export function statusName(code: number): string {
 
 /** Both ends of a connection that agrees on this ALPN value begin with Istio's metadata, which we do not speak. */
 export const PEER_EXCHANGE = 'istio-peer-exchange';
+
+/** The pod's address, if a node id is that of an Istio sidecar. */
+export function sidecarAddress(nodeId: string | undefined): string | undefined {
+  return /^sidecar~([^~]+)~/.exec(nodeId ?? '')?.[1];
+}

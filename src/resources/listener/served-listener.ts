@@ -60,8 +60,10 @@ export function checkGrpcListener(message: wire.Listener, check: Validation): vo
 }
 
 /** Refuses a Listener's fields that a served port would have to honour, and cannot. */
-export function checkServable(bytes: Uint8Array, check: Validation): void {
+export function checkServable(bytes: Uint8Array, takesAll: boolean, check: Validation): void {
   for (const [field, number] of Object.entries(NOT_ON_A_SERVER)) {
+    // A Listener to which every port is redirected is the same at each of its addresses.
+    if (takesAll && field === 'additional_addresses') continue;
     if (fieldsAt(bytes, number).length > 0) check.refuse(field, SERVER_LACKS);
   }
 }

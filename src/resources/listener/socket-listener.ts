@@ -54,6 +54,8 @@ export function validateSocketListener(
   const contain = <T>(read: () => T): Contained<T> =>
     isInbound ? check.contain(read) : check.containAll(read);
 
+  const restores = listenerFilters.some(each => listenerFilterOf(each, check) === 'original_dst');
+  const takesRedirected = message.useOriginalDst?.value ? 'unclaimed' : restores ? 'all' : undefined;
   const shared = check.contain(() => {
     if (isGrpc) forServers().checkGrpcListener(message, check);
     check.each('listener_filters', listenerFilters, filter => {
@@ -62,7 +64,7 @@ export function validateSocketListener(
   });
   const port = isServable
     ? contain(() => {
-        forServers().checkServable(bytes, check);
+        forServers().checkServable(bytes, takesRedirected === 'all', check);
         return validateTcpKeepalive(message, check);
       })
     : { value: undefined, ...OUTBOUND };
@@ -157,7 +159,6 @@ export function validateSocketListener(
     for (const part of MATCHERS.flatMap(number => fieldsAt(bytes, number)))
       check.noteSecurity(part);
   }
-  const restores = listenerFilters.some(each => listenerFilterOf(each, check) === 'original_dst');
   return {
     address,
     otherAddresses: check.each(
@@ -167,7 +168,7 @@ export function validateSocketListener(
     ),
     isGrpc,
     direction,
-    takesRedirected: message.useOriginalDst?.value ? 'unclaimed' : restores ? 'all' : undefined,
+    takesRedirected,
     inspection: choice.value?.inspection,
     hasMatcher,
     matcher: choice.value?.matcher,

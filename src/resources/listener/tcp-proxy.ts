@@ -10,7 +10,8 @@ const IDLE_MS = 3_600_000;
 const BY_SOURCE = [{ kind: 'source_ip', terminal: false }] as const;
 
 export function validateTcpProxy(bytes: Uint8Array, check: Validation): TcpProxy {
-  return settingsOf(decode(bytes, check), check);
+  const message = decode(bytes, check);
+  return { ...settingsOf(message, check), cluster: message.cluster || undefined };
 }
 
 /**

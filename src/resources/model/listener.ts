@@ -147,6 +147,8 @@ export type TcpProxy = Pick<
   GatewaySettings,
   'idleTimeoutMs' | 'maxConnectionMs' | 'maxConnectionJitter'
 > & {
+  /** On a served port, the Cluster that stands for the application. It is unset if there are several. */
+  readonly cluster?: string | undefined;
   /** How many endpoints an outbound connection may try. Unset is one. */
   readonly connectAttempts?: number | undefined;
   /** The wait between those attempts. Unset is none. */

@@ -14,7 +14,7 @@ import { wholeNumber } from '../../routing/retry-conditions';
 import type { Forwarding } from './index';
 
 export const EXPECTED_TIMEOUT = 'x-envoy-expected-rq-timeout-ms';
-const SERVICE_TIME = 'x-envoy-upstream-service-time';
+export const SERVICE_TIME = 'x-envoy-upstream-service-time';
 
 function suppressesHeaders({ table, settings }: Forwarding): boolean {
   return settings.plain === true || table.http.settings?.suppressEnvoyHeaders === true;
