@@ -24,7 +24,7 @@ const LAYERS = [
   ['resolver', 'server', 'http'],
   ['outbound'],
   [ENTRIES],
-  ['linkerd'],
+  ['istio', 'linkerd'],
   ['auto', 'admin', 'testing'],
   ['cli'],
 ];

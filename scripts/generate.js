@@ -9,6 +9,8 @@ const protoDir = path.join(__dirname, '../proto');
 const outDir = path.join(__dirname, '../src/wire/generated');
 /** A file for each codec module lists its messages. Only its `common` ones, if it says, load with it. */
 const modulesDir = path.join(protoDir, 'modules');
+/** These folders are compiled apart from Envoy's schema, for the modules that are named after them. */
+const APART = ['linkerd', 'istio-ca'];
 
 /** The highest field number, which Envoy does not use. */
 const DEFERRED_ID = 2 ** 29 - 1;
@@ -93,11 +95,11 @@ function generate() {
   );
 
   const [first, second] = [false, true].map(keepsDeferred => prepare(paths, keepsDeferred));
-  const linkerd = prepare(protosIn(path.join(protoDir, 'linkerd')), false);
+  const apart = APART.map(name => ({ name, ...prepare(protosIn(path.join(protoDir, name)), false) }));
   for (const file of fs.readdirSync(modulesDir)) {
     const messages = require(path.join(modulesDir, file));
     const xds = messages.deferred ? second : first;
-    const { schema, unreadByMessage } = file.startsWith('linkerd-') ? linkerd : xds;
+    const { schema, unreadByMessage } = apart.find(({ name }) => file.startsWith(`${name}-`)) ?? xds;
     writeCodec(path.basename(file, '.json'), messages, schema, unreadByMessage);
   }
 }

@@ -3,7 +3,8 @@ import { loadBootstrap } from '../bootstrap';
 import { meshOf } from '../client/base-client';
 import type { Mesh } from '../client/mesh';
 import { createXdsMesh } from '../client/xds-provider';
-import { lazy } from '../util/descriptors';
+import { hasMounts, mountsOf } from '../istio/mounts';
+import type { Pod } from '../istio/pod';
 import { XdsError } from '../util/errors';
 import { Log } from '../util/log';
 
@@ -12,30 +13,50 @@ const LINKERD = ['DESTINATION', 'POLICY', 'IDENTITY'].map(
   controller => `LINKERD2_PROXY_${controller}_SVC_ADDR`,
 );
 
+interface FoundMesh {
+  /** It is set if the mesh is Istio, found by its mounts. */
+  readonly pod?: Pod;
+  create(options: { readonly skipFilters: readonly string[] }): Mesh;
+}
+
 /**
  * Checks the mesh's settings now, and throws an XdsError if they are missing or unusable. The client
  * is made on first use, since it may report to its control plane or open a port as soon as it exists,
  * and tools such as npm load us too.
  */
-export function findMesh(skipFilters: readonly string[]): () => Mesh {
+export function findMesh(): FoundMesh {
   const [xds, linkerd] = [XDS, LINKERD].map(names => names.find(name => process.env[name]));
   if (xds && linkerd) {
     const problem = `${xds} and ${linkerd} name two meshes, and a process can join only one`;
     throw new XdsError('BOOTSTRAP_INVALID', problem);
   }
+  const log = new Log();
   if (xds) {
-    const log = new Log();
     const bootstrap = loadBootstrap(undefined, log);
-    return lazy(() => createXdsMesh(bootstrap, { skipFilters }, log));
+    return { create: options => createXdsMesh(bootstrap, options, log) };
   }
   if (linkerd) {
     const options = { env: { ...process.env } };
     (require('../linkerd/config') as typeof import('../linkerd/config')).readConfig(options);
-    return lazy(() => {
-      const { LinkerdClient } = require('../linkerd/client') as typeof import('../linkerd/client');
-      return meshOf(new LinkerdClient(options));
-    });
+    return {
+      create() {
+        const { LinkerdClient } = require('../linkerd/client') as typeof import('../linkerd/client');
+        return meshOf(new LinkerdClient(options));
+      },
+    };
   }
-  const problem = `the environment names no mesh: none of ${[...XDS, ...LINKERD].join(', ')} is set`;
+  if (hasMounts(process.env)) {
+    const pod = (require('../istio/pod') as typeof import('../istio/pod')).readPod(process.env);
+    return {
+      pod,
+      create(options) {
+        const { createIstioMesh } = require('../istio/provider') as typeof import('../istio/provider');
+        return createIstioMesh(pod, options, log);
+      },
+    };
+  }
+  const problem =
+    `the environment names no mesh: none of ${[...XDS, ...LINKERD].join(', ')} is set, and ` +
+    `the pod has none of Istio's mounts, such as ${mountsOf(process.env).token}`;
   throw new XdsError('BOOTSTRAP_MISSING', problem);
 }

@@ -2,6 +2,7 @@
 import { writeSync } from 'node:fs';
 import { isMainThread } from 'node:worker_threads';
 import { setJoined } from '../client/default-client';
+import { lazy } from '../util/descriptors';
 import { XdsError } from '../util/errors';
 import { findMesh } from './find-mesh';
 import { routeGrpc } from './grpc';
@@ -27,9 +28,10 @@ function checkRuntime(): void {
 
 function join(): void {
   checkRuntime();
+  const found = findMesh();
   const settings = readSettings();
   // It is a function, which makes the client when something first needs it.
-  const mesh = findMesh(settings.skipFilters);
+  const mesh = lazy(() => found.create({ skipFilters: settings.skipFilters }));
   setJoined(mesh);
   captureSockets(mesh, settings.outbound);
   forwardReferences();

@@ -1,5 +1,6 @@
 // The `XDS_MESH_*` variables, which say what stays outside the mesh and how long traffic waits.
 import { isIP, isIPv6 } from 'node:net';
+import { ROOT_VARIABLE } from '../istio/mounts';
 import { addressBits, rangeBits } from '../routing/address-bits';
 import { MAX_TIMEOUT_MS } from '../util/clock';
 import { messageOf, XdsError } from '../util/errors';
@@ -14,6 +15,7 @@ const VARIABLES = [
   'XDS_MESH_INCLUDE_HOSTS',
   'XDS_MESH_WAIT_MS',
   'XDS_MESH_SKIP_FILTERS',
+  ROOT_VARIABLE,
 ] as const;
 const WAIT_MS = 30_000;
 

@@ -1,5 +1,5 @@
 // What a bootstrap says, in whichever format it was written.
-import type { ConfigSource, HeaderFile } from '../resources/model/config-source';
+import type { ConfigSource, HeaderFile, Transport } from '../resources/model/config-source';
 import type { ProviderConfig } from '../resources/model/tls';
 import type { Profile } from '../resources/profile';
 import type { TlsScope } from '../resources/tls/secrets';
@@ -24,6 +24,8 @@ export interface Bootstrap {
   /** The Listener's name for a server, with `%s` where its address goes (gRFC A36). */
   readonly serverListenerTemplate?: string;
   readonly envoy?: EnvoyConfig;
+  /** Whether the client itself stands in for a source that resources name, and so never dials it. */
+  readonly isOwnSource?: (transport: Transport) => boolean;
 }
 
 /** An entry of `authorities` (gRFC A47). */

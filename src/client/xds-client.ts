@@ -49,10 +49,14 @@ export class XdsClient extends BaseClient {
       throw new TypeError('`maxResponseBytes` must be a positive integer');
     }
     checkMeterProvider(options.meterProvider);
-    const log = new Log(options.logger);
-    const mesh = createXdsMesh(loadBootstrap(options.bootstrap, log), options, log);
+    const mesh = new.target.createMesh(options, new Log(options.logger));
     super(mesh);
     this.#mesh = mesh;
+  }
+
+  /** @internal */
+  protected static createMesh(options: XdsClientOptions, log: Log): XdsMesh {
+    return createXdsMesh(loadBootstrap(options.bootstrap, log), options, log);
   }
 
   /** @internal */

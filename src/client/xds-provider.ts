@@ -52,7 +52,7 @@ export function createXdsMesh(bootstrap: Bootstrap, options: XdsClientOptions, l
 
 /** Provides a mesh with the resources that a gRPC or Envoy bootstrap leads to. */
 export class XdsProvider implements MeshProvider {
-  readonly clientName = 'XdsClient';
+  readonly clientName: string = 'XdsClient';
   readonly env: Environment;
   readonly settings: SourceSettings;
   /** What the bootstrap's own resources are validated in. Each store varies it. */
@@ -302,7 +302,9 @@ function validationContext(
     rules: RULES[profile],
     features: BOOTSTRAP_FEATURES,
     server: undefined,
-    admit: (transport, features) => management().admitSource(transport, bootstrap, features),
+    admit(transport, features) {
+      if (!bootstrap.isOwnSource?.(transport)) management().admitSource(transport, bootstrap, features);
+    },
     tls: tlsScopeOf(bootstrap),
     // It is unknown if there is no ADS server, or if it depends on which one a name goes to.
     adsIsDelta: variants.size === 1 && !bootstrap.authorities ? !variants.has('GRPC') : undefined,

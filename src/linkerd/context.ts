@@ -3,7 +3,7 @@ import { messageOf } from '../util/errors';
 import type { ControllerName, LinkerdConfig } from './config';
 import { Controller } from './controller';
 import { ControllerTls } from './dial';
-import { Identity } from './identity';
+import { createIdentity, type Identity } from './identity';
 import { TapRegistry } from './tap/registry';
 
 /** What the parts of one LinkerdClient share. */
@@ -22,7 +22,7 @@ export class LinkerdContext {
   ) {
     const issuer = (): Controller => this.controllers.get('identity') as Controller;
     const identity = (this.identity =
-      config.identity && new Identity(config.identity, issuer, env));
+      config.identity && createIdentity(config.identity, issuer, env));
     if (identity) this.addDump('identity', () => identity.describe());
     const { trustAnchors = '' } = config;
     for (const kind of ['destination', 'policy', 'identity'] as const) {

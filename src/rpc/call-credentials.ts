@@ -1,6 +1,7 @@
 // What our own calls send to prove who we are: initial metadata, and tokens.
 import { Metadata, status } from '@grpc/grpc-js';
 import { Backoff } from '../util/backoff';
+import { isObject } from '../util/collections';
 import { exemptAddress } from '../util/direct';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
@@ -99,6 +100,15 @@ export function parseToken(text: string): string {
   throw new Error(`has characters that no token can hold; ${IF_UTF16}`);
 }
 
+/** Reads a token that the kubelet replaces, as each call must. Throws a TokenError. */
+export function readToken(path: string): string {
+  try {
+    return parseToken(readTextFile(path, MIB));
+  } catch (error) {
+    throw new TokenError(status.UNAVAILABLE, `the token file ${quote(path)} ${messageOf(error)}`);
+  }
+}
+
 /** A token in a file that something else renews (gRFC A97). It is read only as a stream starts. */
 function jwtTokenFile(path: string, { clock, random }: Environment): TokenSource {
   const backoff = new Backoff(BACKOFF, random);
@@ -115,8 +125,8 @@ function jwtTokenFile(path: string, { clock, random }: Environment): TokenSource
     } catch (error) {
       return fail(status.UNAVAILABLE, messageOf(error));
     }
-    const expiry = expiryOf(token);
-    if (expiry === undefined) {
+    const expiry = claimsOf(token)?.exp;
+    if (typeof expiry !== 'number' || !Number.isFinite(expiry)) {
       return fail(status.UNAUTHENTICATED, `does not hold a JWT with an \`exp\` claim; ${IF_UTF16}`);
     }
     cached = { token, expiresAt: now + (expiry * 1000 - Date.now()) - SKEW_MS };
@@ -132,12 +142,12 @@ function jwtTokenFile(path: string, { clock, random }: Environment): TokenSource
   };
 }
 
-/** Returns the `exp` claim, in seconds since 1970. Checking the rest is the server's job. */
-function expiryOf(token: string): number | undefined {
+/** Returns a JWT's claims, if it is one. Checking its signature is the server's job. */
+export function claimsOf(token: string): Readonly<Record<string, unknown>> | undefined {
   const payload = /^[\w=-]+\.([\w=-]+)\.[\w=-]*$/.exec(token)?.[1] ?? '';
   try {
-    const { exp } = JSON.parse(Buffer.from(payload, 'base64url').toString()) as { exp?: unknown };
-    return typeof exp === 'number' && Number.isFinite(exp) ? exp : undefined;
+    const claims: unknown = JSON.parse(Buffer.from(payload, 'base64url').toString());
+    return isObject(claims) ? claims : undefined;
   } catch {
     return undefined;
   }

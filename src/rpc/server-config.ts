@@ -44,7 +44,7 @@ export interface ServerCluster {
   readonly tcpKeepalive?: TcpKeepalive;
 }
 
-/** One management server. It is plain data, so equal configs have equal JSON. */
+/** One management server. Equal configs have equal JSON. */
 export interface ServerConfig {
   /** A target that grpc-js can dial. With `cluster`, it is only for people. */
   readonly uri: string;
@@ -60,6 +60,8 @@ export interface ServerConfig {
   /** It is never empty, and never set with `insecure` credentials. */
   readonly callCredentials?: readonly { readonly type: 'jwt_token_file'; readonly path: string }[];
   readonly features: ServerFeatures;
+  /** What to do about a stream that has failed, where a bootstrap's fields are not the answer. */
+  readonly advise?: (end: { readonly connected: boolean; readonly code: number }) => string | undefined;
 }
 
 /** Who we say we are. */

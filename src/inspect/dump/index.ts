@@ -7,7 +7,7 @@ import { dumpTable, type TypeDump } from '../../watchers/store/dump';
 import type { Store } from '../../watchers/store/store';
 import { dumpClusters } from './clusters';
 import { targetSteps } from './targets';
-import type { ClusterDump, LinkerdDump, TargetDump } from './types';
+import type { ClusterDump, IstioDump, LinkerdDump, TargetDump } from './types';
 import { printableValue, toPlain } from './values';
 
 export type * from './types';
@@ -34,6 +34,8 @@ export interface XdsDump {
   readonly clusters: readonly ClusterDump[];
   /** It is set by a `LinkerdClient`, whose `servers` are its controllers. */
   readonly linkerd?: LinkerdDump;
+  /** It is set by an `IstioClient`. */
+  readonly istio?: IstioDump;
 }
 
 export interface SourceDump {

@@ -97,3 +97,8 @@ export interface LinkerdDump {
     readonly connections: number;
   }[];
 }
+
+export interface IstioDump {
+  /** The workload's certificate. It is unset until the client is first used. */
+  readonly identity?: LinkerdDump['identity'];
+}

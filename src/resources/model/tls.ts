@@ -53,7 +53,10 @@ export type SpiffeRoots =
   /** This is a SPIFFE trust bundle map, which is JSON and not PEM. */
   | { readonly kind: 'spiffe'; readonly bundleMap: Pem };
 
-export type FixedRoots = Pem | ProviderRef | SpiffeRoots | { readonly kind: 'system' };
+/** With a `crl`, every certificate of a peer's chain must be covered by a list, and not be on it. */
+export type PemRoots = Pem & { readonly crl?: Pem };
+
+export type FixedRoots = PemRoots | ProviderRef | SpiffeRoots | { readonly kind: 'system' };
 
 /** One validation context. A combined context has several. */
 export interface TrustPart {

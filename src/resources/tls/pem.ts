@@ -65,6 +65,18 @@ export function parseRoots(roots: PemText): Buffer {
   return Buffer.from(roots.text);
 }
 
+/** Node reads only the first list of a text, so each is given to it apart. */
+export function parseRevocationLists(text: string): string[] {
+  const crl = text.split(/(?=-----BEGIN )/).filter(block => block.startsWith('-----BEGIN X509 CRL'));
+  if (crl.length === 0) throw new Error(`holds no PEM revocation list; ${IF_UTF16}`);
+  try {
+    createSecureContext({ crl, ca: Buffer.alloc(0) });
+  } catch {
+    throw new Error('holds a revocation list that is cut short or damaged');
+  }
+  return crl;
+}
+
 /** A rotation in progress may leave the two unrelated. */
 export function parseKeyPair(chainText: PemText, keyText: PemText): OwnCertificate {
   const chain = parseAs(chainText, parseCertificates);

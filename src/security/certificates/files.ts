@@ -3,13 +3,14 @@
 import { statSync } from 'node:fs';
 import { dirname } from 'node:path';
 import tls, { createSecureContext, type SecureContext, type SecureContextOptions } from 'node:tls';
-import type { KeyPair, Pem, SpiffeRoots, WatchedFiles } from '../../resources/model/tls';
+import type { KeyPair, Pem, PemRoots, SpiffeRoots, WatchedFiles } from '../../resources/model/tls';
 import { type BundleMap, parseBundleMap } from '../../resources/tls/bundle-map';
 import {
   type OwnCertificate,
   parseAs,
   parseCertificates,
   parseKeyPair,
+  parseRevocationLists,
   parseRoots,
   type PemText,
 } from '../../resources/tls/pem';
@@ -140,6 +141,7 @@ class Reloading<T> {
 export interface Authorities {
   /** It is unset for the system's roots. */
   readonly ca?: Buffer;
+  readonly crl?: string[];
   readonly bundles?: BundleMap;
   readonly isPublic?: boolean;
 }
@@ -162,11 +164,12 @@ function cached<T>(cache: WeakMap<object, T>, key: object, create: () => T): T {
   return value;
 }
 
-function pemAuthorities(text: PemText): Authorities {
+function pemAuthorities(text: PemText, revocations?: PemText): Authorities {
   const ca = parseRoots(text);
+  const crl = revocations && parseAs(revocations, parseRevocationLists);
   // A file such as /etc/ssl/certs/ca-certificates.crt is the system's roots by another name.
   publicRoots ??= new Set(tls.rootCertificates.flatMap(bodiesOf));
-  return { ca, isPublic: bodiesOf(text.text).some(body => publicRoots?.has(body)) };
+  return { ca, crl, isPublic: bodiesOf(text.text).some(body => publicRoots?.has(body)) };
 }
 
 /** Takes enough of each certificate's Base64 to hold its serial number and issuer. */
@@ -212,15 +215,16 @@ export function readKeyPair(pair: KeyPair, reader: Reader): OwnCertificate {
 }
 
 export function readRoots(
-  roots: Pem | SpiffeRoots | { kind: 'system' },
+  roots: PemRoots | SpiffeRoots | { kind: 'system' },
   reader: Reader,
 ): Authorities {
   if (roots.kind === 'system') return SYSTEM_ROOTS;
   if (roots.kind === 'spiffe') {
     return cached(authorities, roots, () => reloadingSpiffe(roots)).get(reader);
   }
-  const inputs = [{ ...roots, field: 'the trusted CA' }];
-  const create = () => new Reloading(inputs, intervalOf(roots), pemAuthorities);
+  const inputs: Input[] = [{ ...roots, field: 'the trusted CA' }];
+  if (roots.crl) inputs.push({ ...roots.crl, field: 'the revocation list' });
+  const create = () => new Reloading(inputs, intervalOf(...inputs), pemAuthorities);
   return cached(authorities, roots, create).get(reader);
 }
 
@@ -261,7 +265,7 @@ export class ContextCache {
 
   get(own: OwnCertificate | undefined, roots: Authorities): Context {
     if (this.#last?.roots === roots && this.#last.own === own) return this.#last.made;
-    const options = { ...this.settings, ...own?.reveal(), ca: roots.ca };
+    const options = { ...this.settings, ...own?.reveal(), ca: roots.ca, crl: roots.crl };
     // With this flag Node 20 makes a store of its own, which lacks NODE_EXTRA_CA_CERTS.
     if (!roots.ca) delete options.allowPartialTrustChain;
     this.#last = { own, roots, made: { context: createSecureContext(options), options } };

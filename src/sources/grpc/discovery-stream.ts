@@ -348,18 +348,23 @@ function isOversized({ code, details }: StreamEnd): boolean {
 /** Says why a discovery stream failed, and what to check. */
 function describeStreamEnd(
   end: StreamEnd,
-  { uri, apiType, channelOptions }: ServerConfig,
+  { uri, apiType, channelOptions, advise }: ServerConfig,
   method?: string,
 ): XdsError {
+  const ownAdvice = advise?.(end);
   if (!end.connected) {
+    const fix =
+      ownAdvice ??
+      'Check that it is running, and its address and credentials (`server_uri` and `channel_creds` in a gRPC bootstrap)';
     return new XdsError(
       'SERVER_UNREACHABLE',
-      `The xDS server at ${uri} is unreachable: ${connectionFailure(end.details)}. Check that it ` +
-        'is running, and its address and credentials (`server_uri` and `channel_creds` in a gRPC bootstrap)',
+      `The xDS server at ${uri} is unreachable: ${connectionFailure(end.details)}. ${fix}`,
     );
   }
   let advice = '';
-  if (end.code === status.UNIMPLEMENTED) {
+  if (ownAdvice) {
+    advice = `. ${ownAdvice}`;
+  } else if (end.code === status.UNIMPLEMENTED) {
     const other = apiType === 'GRPC' ? 'DELTA_GRPC' : 'GRPC';
     advice = `. It may not serve ${method ?? apiType}: try "api_type": "${other}". The v3 API is needed`;
   } else if (isOversized(end)) {
