@@ -11,6 +11,7 @@ import { BOOTSTRAP_FEATURES } from '../resources/bootstrap-features';
 import { expectHttp } from '../resources/listener/gateways';
 import type { Cluster } from '../resources/model/clusters';
 import type { Destination, Dialled, Wait } from '../resources/model/destination';
+import type { AlpnOverrides } from '../resources/model/tls';
 import { type Profile, RULES } from '../resources/profile';
 import { formatTargetName, listenerNameOf, type TargetName } from '../resources/target-name';
 import { ClusterType } from '../resources/types';
@@ -35,6 +36,12 @@ import { Mesh, type MeshProvider } from './mesh';
 import type { XdsClientOptions } from './xds-client';
 
 const MAX_RESPONSE_BYTES = 256 * 1024 * 1024;
+/** istiod gives proxyless clients no ALPN values, but a PERMISSIVE sidecar knows mutual TLS by these. */
+const SIDECAR_ALPN: AlpnOverrides = {
+  http1: ['istio-http/1.1', 'istio', 'http/1.1'],
+  http2: ['istio-h2', 'istio', 'h2'],
+  key: 'sidecar',
+};
 
 /** One of the bootstrap's ADS servers: its stream, and the store of what it has sent. */
 interface AdsServer {
@@ -306,6 +313,7 @@ function validationContext(
       if (!bootstrap.isOwnSource?.(transport)) management().admitSource(transport, bootstrap, features);
     },
     tls: tlsScopeOf(bootstrap),
+    defaultAlpn: bootstrap.node.metadata?.GENERATOR ? SIDECAR_ALPN : undefined,
     // It is unknown if there is no ADS server, or if it depends on which one a name goes to.
     adsIsDelta: variants.size === 1 && !bootstrap.authorities ? !variants.has('GRPC') : undefined,
     filters: createFilterTable(skipFilters),

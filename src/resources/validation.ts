@@ -6,6 +6,7 @@ import { asBuffer, toMilliseconds } from '../wire/scalars';
 import type { PolicyTable } from './cluster/lb-policy';
 import type { FilterTable } from './listener/http-filters';
 import type { ConfigSource, ServerFeatures, Transport } from './model/config-source';
+import type { AlpnOverrides } from './model/tls';
 import type { Rules } from './profile';
 import type { TlsScope } from './tls/secrets';
 
@@ -24,6 +25,8 @@ export interface ValidationContext {
   /** Set only for a resource that came over ADS. */
   readonly adsIsDelta?: boolean;
   readonly tls: TlsScope;
+  /** What the requests of a Listener offer by ALPN if it has no filter that says. */
+  readonly defaultAlpn?: AlpnOverrides | undefined;
   /** Which Listeners are a server's, by name. */
   readonly serverListenerTemplate?: string;
   readonly policies: PolicyTable;

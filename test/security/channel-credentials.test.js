@@ -8,8 +8,9 @@ const { promisify } = require('node:util');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { XdsChannelCredentials, XdsServer } = require('xds-mesh');
+const { MeshDispatcher } = require('xds-mesh/http');
 const { LinkerdClient, register } = require('xds-mesh/linkerd');
-const { service } = require('xds-mesh/testing');
+const { ControlPlane, service } = require('xds-mesh/testing');
 const { check, listen, NO_PANIC, startChecked } = require('../health/support');
 const { DEFAULT_PATH, refusingAddress, startBackend } = require('../support/backend');
 const { createCaller } = require('../support/caller');
@@ -52,6 +53,27 @@ t.test("a call offers its cluster's ALPN, by which a sidecar knows it", async t 
   await controlPlane.push(secured('orders', await listen(t, server), { alpn: ['istio,http/1.1'] }));
   await client.failure('orders');
   t.strictSame(offered, ['istio', 'h2']);
+});
+
+t.test("Istio's proxyless clients offer what a PERMISSIVE sidecar looks for", async t => {
+  const controlPlane = await ControlPlane.start();
+  t.teardown(() => controlPlane.close());
+  const node = { id: 'web', metadata: { GENERATOR: 'grpc' } };
+  const { xds, client } = await startMesh(t, { bootstrap: controlPlane.bootstrap({ node }) });
+  const offered = {};
+  for (const name of ['orders:7070', 'cart:8080']) {
+    const ALPNCallback = ({ protocols }) => (offered[name] = protocols).at(-1);
+    const server = tls.createServer({ ...ca.issue(), ALPNCallback }, socket => socket.destroy());
+    await controlPlane.push(secured(name, await listen(t, server)));
+  }
+  const dispatcher = new MeshDispatcher({ client: xds });
+  t.teardown(() => dispatcher.close());
+  await client.failure('orders:7070');
+  await t.rejects(dispatcher.request({ origin: 'http://cart:8080', path: '/', method: 'GET' }));
+  t.strictSame(offered, {
+    'orders:7070': ['istio-h2', 'istio', 'h2'],
+    'cart:8080': ['istio-http/1.1', 'istio', 'http/1.1'],
+  });
 });
 
 t.test(

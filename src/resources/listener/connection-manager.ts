@@ -35,8 +35,8 @@ export function validateConnectionManager(
   const routes = validateRoutes(message, check);
   const filters = validateHttpFilters(message.httpFilters, isServer, check);
   check.rethrow(check.refused);
-  const alpn = filters.find(({ type, disabled }) => type === ISTIO_ALPN && !disabled)?.config as
-    AlpnOverrides | undefined;
+  const alpnFilter = filters.find(({ type, disabled }) => type === ISTIO_ALPN && !disabled);
+  const alpn = (alpnFilter?.config as AlpnOverrides | undefined) ?? check.context.defaultAlpn;
   // With a spread at the front, V8 would give each Listener's a hidden class of its own.
   const manager = {
     filters,
