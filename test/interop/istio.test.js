@@ -7,7 +7,7 @@ const fs = require('node:fs');
 const path = require('node:path');
 const t = require('tap');
 const { ALLOWED } = require('./istio/differences');
-const { Shop } = require('./istio/shop');
+const { Shop, assertNone } = require('./istio/shop');
 
 t.setTimeout(1_200_000);
 
@@ -17,10 +17,14 @@ const skip = !ISTIO_BIN && "set ISTIO_BIN to a folder with Istio's pilot-discove
 const isWhole = !AREA && !PHASE && !CASE;
 const isChosen = request => new RegExp(CASE).test(JSON.stringify(request));
 
-t.test('the docs list every difference from a sidecar that is allowed', { skip: !isWhole }, async t => {
-  const page = fs.readFileSync(require.resolve('../../docs/istio.md'), 'utf8');
-  for (const name of Object.keys(ALLOWED)) t.ok(page.includes(`| ${name} `), name);
-});
+t.test(
+  'the docs list every difference from a sidecar that is allowed',
+  { skip: !isWhole },
+  async t => {
+    const page = fs.readFileSync(require.resolve('../../docs/istio.md'), 'utf8');
+    for (const name of Object.keys(ALLOWED)) t.ok(page.includes(`| ${name} `), name);
+  },
+);
 
 t.test('a pod with no sidecar cannot be told from one that has it', { skip }, async t => {
   const phases = fs
@@ -39,7 +43,7 @@ t.test('a pod with no sidecar cannot be told from one that has it', { skip }, as
       await phase.run?.(t, shop);
       const isExpected = line => phase.warnings?.some(pattern => pattern.test(line));
       const complaints = shop.complaints().filter(line => !isExpected(line));
-      t.strictSame(complaints, [], 'nothing is NACKed, and there is no warning');
+      assertNone(t, complaints, 'nothing is NACKed, and there is no warning');
     });
   }
 

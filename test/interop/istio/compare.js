@@ -52,11 +52,14 @@ function unmet(actual, expected, path = []) {
   const fault = wanted => [`${path.join('.')} is ${JSON.stringify(actual)}, not ${wanted}`];
   if (expected instanceof RegExp) return expected.test(actual ?? '') ? [] : fault(expected);
   if (typeof expected === 'function') return expected(actual) ? [] : fault(expected);
-  if (typeof expected !== 'object') return actual === expected ? [] : fault(JSON.stringify(expected));
+  if (typeof expected !== 'object')
+    return actual === expected ? [] : fault(JSON.stringify(expected));
   if (Array.isArray(expected) && actual?.length !== expected.length) {
     return fault(`${expected.length} long`);
   }
-  return Object.entries(expected).flatMap(([key, each]) => unmet(actual?.[key], each, [...path, key]));
+  return Object.entries(expected).flatMap(([key, each]) =>
+    unmet(actual?.[key], each, [...path, key]),
+  );
 }
 
 module.exports = { differences, normalize, unmet };

@@ -27,6 +27,12 @@ function appModeOf(pod) {
   return !pod.hasAgent && labels['security.istio.io/tlsMode'] === 'istio' ? 'auto' : 'plain';
 }
 
+/** Fails with a line for each fault. A stack would only point here. */
+function assertNone(t, faults, title) {
+  t.ok(faults.length === 0, title, { diagnostic: false });
+  for (const fault of faults) t.comment(`  ${fault}`);
+}
+
 class Shop {
   /** How many requests were put to both pods, and how many showed each allowed difference. */
   compared = 0;
@@ -59,7 +65,9 @@ class Shop {
     const given = toObjects(typeof objects === 'function' ? await objects(this) : objects);
     await rig.setMeshConfig(meshConfig);
     await this.replace(given);
-    await rig.startPods(...given.filter(each => each.kind === 'Pod').map(each => each.metadata.name));
+    await rig.startPods(
+      ...given.filter(each => each.kind === 'Pod').map(each => each.metadata.name),
+    );
     rig.setNames(names);
     const idle = rig.pods.filter(pod => !pod.pid('app') && appModeOf(pod) !== 'none');
     await Promise.all(idle.map(pod => this.startApp(pod.name)));
@@ -112,8 +120,12 @@ class Shop {
     const socketPath = `${pod.folder}/control.sock`;
     fs.rmSync(socketPath, { force: true });
     const preload = appModeOf(pod) === 'auto' ? ['-r', 'xds-mesh/auto'] : [];
-    const settings = { CONTROL_SOCKET: socketPath, SEEN_FOLDER: `${this.rig.folder}/state`, ...env };
-    this.#logsRead.set(name, pod.log().length);
+    const settings = {
+      CONTROL_SOCKET: socketPath,
+      SEEN_FOLDER: `${this.rig.folder}/state`,
+      ...env,
+    };
+    if (!this.#logsRead.has(name)) this.#logsRead.set(name, pod.log().length);
     pod.start([process.execPath, ...preload, APP], { env: settings });
     await pod.waitFor('app', async () => (await this.appState(name)).waiting === 0 || !listens);
   }
@@ -136,7 +148,8 @@ class Shop {
     const answer = JSON.parse(await post({ socketPath, method: 'POST', agent: false }, text));
 
     const file = path.join(this.rig.folder, 'state', id);
-    const read = () => (fs.existsSync(file) ? fs.readFileSync(file, 'utf8').match(/.+/g) : []) ?? [];
+    const read = () =>
+      (fs.existsSync(file) ? fs.readFileSync(file, 'utf8').match(/.+/g) : []) ?? [];
     // A mirror may arrive after the answer. If it never does, the case's expectation says so.
     const count = Array.isArray(expect?.seen) ? expect.seen.length : 0;
     await until('arrivals', () => read().length >= count, 2).catch(() => {});
@@ -165,14 +178,16 @@ class Shop {
     // Answers that are tallied are meant to vary, so no two of them can be compared.
     const found = tally ? [] : differences(...answers, request);
     for (const { what, sidecar, ours } of found.filter(each => !each.allowed)) {
-      faults.add(`${what}: ${JSON.stringify(sidecar)} with a sidecar, ${JSON.stringify(ours)} ours`);
+      faults.add(
+        `${what}: ${JSON.stringify(sidecar)} with a sidecar, ${JSON.stringify(ours)} ours`,
+      );
     }
     for (const kind of new Set(found.map(each => each.allowed).filter(Boolean))) {
       this.allowed.set(kind, (this.allowed.get(kind) ?? 0) + 1);
     }
     if (!tally) this.compared++;
     const title = name ?? JSON.stringify(rest).replaceAll('"', '').slice(1, 200).replace(/\}$/, '');
-    t.ok(faults.size === 0, title, { faults: [...faults], at: null, stack: '' });
+    assertNone(t, [...faults], title);
   }
 
   /** The NACKs and the lines that our pods' applications have printed since the last call. */
@@ -189,4 +204,4 @@ class Shop {
   }
 }
 
-module.exports = { Shop };
+module.exports = { Shop, assertNone };

@@ -56,7 +56,10 @@ const CLIENTS = {
     onEnd(() => aborter.abort());
     const { signal } = aborter;
     const response = await fetch(url, { method, headers, body, redirect: 'manual', signal });
-    Object.assign(answer, { status: response.status, headers: Object.fromEntries(response.headers) });
+    Object.assign(answer, {
+      status: response.status,
+      headers: Object.fromEntries(response.headers),
+    });
     await readBody(response.body, answer);
   },
 

@@ -17,7 +17,9 @@ if (WORKERS && cluster.isPrimary) {
   const listening = require('./servers').listen();
   const control = async (request, response) => {
     const answer =
-      request.method === 'POST' ? await call(await json(request)) : { ...listening, pid: process.pid };
+      request.method === 'POST'
+        ? await call(await json(request))
+        : { ...listening, pid: process.pid };
     response.end(JSON.stringify(answer));
   };
   http.createServer(control).listen(CONTROL_SOCKET);

@@ -114,13 +114,19 @@ function check(call, done) {
   const files = fs.readdirSync(proto).filter(file => file.endsWith('.proto'));
   check.root ??= require('protobufjs').loadSync(files.map(file => path.join(proto, file)));
   const typeOf = name => check.root.lookupType(`envoy.service.auth.v3.Check${name}`);
-  const { source, destination, request } = typeOf('Request').decode(call.request).toJSON().attributes;
+  const { source, destination, request } = typeOf('Request')
+    .decode(call.request)
+    .toJSON().attributes;
   const { headers, method, path: url, host } = request?.http ?? {};
   const principals = { source: source.principal, destination: destination.principal };
   record(headers?.['x-case'], { method, url, host, headers, ...principals });
   const isAllowed = headers ? headers['x-pass'] === 'yes' : source.principal?.endsWith('/sa/cart');
   const checked = value => [{ header: { key: 'x-checked', value } }];
-  const deniedResponse = { status: { code: 403 }, headers: checked('no'), body: 'refused by authz' };
+  const deniedResponse = {
+    status: { code: 403 },
+    headers: checked('no'),
+    body: 'refused by authz',
+  };
   const answer = isAllowed
     ? { status: {}, okResponse: { headers: checked('yes') } }
     : { status: { code: grpc.status.PERMISSION_DENIED }, deniedResponse };

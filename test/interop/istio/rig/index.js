@@ -291,7 +291,8 @@ class Rig {
     const { kubernetes, programs } = this;
     const definitions = '/apis/apiextensions.k8s.io/v1/customresourcedefinitions';
     for (const text of fs.readFileSync(programs.crds, 'utf8').split(/^---$/m)) {
-      if (/^kind:/m.test(text)) await kubernetes.call('POST', definitions, text, 'application/yaml');
+      if (/^kind:/m.test(text))
+        await kubernetes.call('POST', definitions, text, 'application/yaml');
     }
     await this.apply({ apiVersion: 'v1', kind: 'Namespace', metadata: { name: 'istio-system' } });
     const templates = ['configmap', 'istiod-injector-configmap', 'mutatingwebhook'];

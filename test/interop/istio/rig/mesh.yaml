@@ -54,7 +54,17 @@ items:
     spec:
       clusterIP: 10.96.0.30
       selector: { app: cart }
-      ports: [{ name: http, port: 80, targetPort: 8080 }, *h2c, *grpc, *tcp, *greeter, *https, *web, *echo]
+      ports:
+        [
+          { name: http, port: 80, targetPort: 8080 },
+          *h2c,
+          *grpc,
+          *tcp,
+          *greeter,
+          *https,
+          *web,
+          *echo,
+        ]
   - apiVersion: v1
     kind: Service
     metadata: { name: legacy }
@@ -71,13 +81,34 @@ items:
       workloadSelector: { labels: { stock-envoy: 'true' } }
       configPatches:
         - applyTo: HTTP_FILTER
-          match: { listener: { filterChain: { filter: { name: &manager envoy.filters.network.http_connection_manager, subFilter: { name: istio.metadata_exchange } } } } }
+          match:
+            {
+              listener:
+                {
+                  filterChain:
+                    {
+                      filter:
+                        {
+                          name: &manager envoy.filters.network.http_connection_manager,
+                          subFilter: { name: istio.metadata_exchange },
+                        },
+                    },
+                },
+            }
           patch: { operation: REMOVE }
         - applyTo: HTTP_FILTER
-          match: { listener: { filterChain: { filter: { name: *manager, subFilter: { name: istio.stats } } } } }
+          match:
+            {
+              listener:
+                { filterChain: { filter: { name: *manager, subFilter: { name: istio.stats } } } },
+            }
           patch: { operation: REMOVE }
         - applyTo: HTTP_FILTER
-          match: { listener: { filterChain: { filter: { name: *manager, subFilter: { name: istio.alpn } } } } }
+          match:
+            {
+              listener:
+                { filterChain: { filter: { name: *manager, subFilter: { name: istio.alpn } } } },
+            }
           patch: { operation: REMOVE }
         - applyTo: NETWORK_FILTER
           match: { listener: { filterChain: { filter: { name: istio.metadata_exchange } } } }
@@ -153,7 +184,10 @@ items:
             - { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
             - { name: POD_NAMESPACE, valueFrom: { fieldRef: { fieldPath: metadata.namespace } } }
             - { name: INSTANCE_IP, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
-            - { name: SERVICE_ACCOUNT, valueFrom: { fieldRef: { fieldPath: spec.serviceAccountName } } }
+            - {
+                name: SERVICE_ACCOUNT,
+                valueFrom: { fieldRef: { fieldPath: spec.serviceAccountName } },
+              }
           volumeMounts:
             - { name: istio-token, mountPath: /var/run/secrets/tokens }
             - { name: istiod-ca-cert, mountPath: /var/run/secrets/istio }
@@ -162,7 +196,8 @@ items:
         - name: istio-token
           projected:
             sources:
-              - serviceAccountToken: { audience: istio-ca, expirationSeconds: 43200, path: istio-token }
+              - serviceAccountToken:
+                  { audience: istio-ca, expirationSeconds: 43200, path: istio-token }
         - { name: istiod-ca-cert, configMap: { name: istio-ca-root-cert } }
         - name: istio-podinfo
           downwardAPI:

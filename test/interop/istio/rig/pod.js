@@ -237,7 +237,10 @@ class Pod {
     }
     const { name, secretName = name, optional } = configMap ?? secret;
     const source = configMap ? `${base}/configmaps/${name}` : `${base}/secrets/${secretName}`;
-    const { data = {} } = await until(source, async () => (await kubernetes.get(source)) ?? optional);
+    const { data = {} } = await until(
+      source,
+      async () => (await kubernetes.get(source)) ?? optional,
+    );
     const encoding = secret ? 'base64' : 'utf8';
     return Object.entries(data).map(([file, text]) => [file, Buffer.from(text, encoding)]);
   }
