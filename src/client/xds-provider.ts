@@ -152,6 +152,11 @@ export class XdsProvider implements MeshProvider {
 
   locate(name: TargetName, host: string | undefined): ReturnType<MeshProvider['locate']> {
     const listenerName = listenerNameOf(name, this.bootstrap);
+    if (name.chain !== undefined) {
+      const { locateChain } =
+        require('../watchers/graph/chain-view') as typeof import('../watchers/graph/chain-view');
+      return { name, host, listenerName, ...locateChain(listenerName, name.chain) };
+    }
     const isPlain = name.isListener || !(name.connection || this.redirects);
     if (isPlain) return { name, host, listenerName };
     return { name, host, listenerName, ...this.loadRedirection().locate(name, listenerName) };

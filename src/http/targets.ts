@@ -113,10 +113,27 @@ export class HttpTargets {
   }
 
   /** As `find`, for the settings of the one Listener, which a gateway needs before it knows the host. */
-  manager(done: (http: ConnectionManager | XdsError) => void): (() => void) | undefined {
-    const found = this.lookForManager();
+  manager(
+    chain: string | undefined,
+    done: (http: ConnectionManager | XdsError) => void,
+  ): (() => void) | undefined {
+    const found = this.lookForManager(chain);
     if (!(found instanceof Pending)) return void done(found);
-    return wait(this.clock, found, () => this.lookForManager(), done);
+    return wait(this.clock, found, () => this.lookForManager(chain), done);
+  }
+
+  /** Lets go of the one Listener's other filter chains. */
+  keepChains(kept: ReadonlySet<string | undefined>): void {
+    for (const [name, listener] of [...this.listeners]) {
+      const { chain } = listener.targetName;
+      if (chain === undefined || kept.has(chain)) continue;
+      for (const [key, host] of [...this.hosts.entries(), ...this.busy]) {
+        if (host.listener === listener) this.hosts.delete(key);
+        if (host.listener === listener) this.busy.delete(key);
+      }
+      this.listeners.delete(name);
+      listener.close();
+    }
   }
 
   /** Holds a cluster that a request names. */
@@ -140,21 +157,30 @@ export class HttpTargets {
       const problem = `The request's host is longer than ${MAX_HOST_LENGTH} characters`;
       return new XdsError('REQUEST_INVALID', problem);
     }
-    const listener = this.open(this.only ?? request.dialled ?? name);
+    const { chain, dialled } = request;
+    const listener = this.only === undefined ? this.open(dialled ?? name) : this.openOnly(chain);
     if (listener instanceof XdsError) return listener;
     const { target } = listener.handle;
     const found = target.sourceFor(request);
     // A request that no scope matches still keeps its Listener subscribed.
     const source = found instanceof XdsError ? target.unscoped : found;
-    const isPlain = source === target.unscoped && request.dialled === undefined;
+    const isPlain = source === target.unscoped && (dialled ?? chain) === undefined;
     const key = isPlain ? name : `${name}\n${listener.name}\n${source.id}`;
     const host = this.hosts.get(key) ?? this.admit(key, name, listener, source);
     return found instanceof XdsError ? listener.explain(found) : host.current();
   }
 
-  private lookForManager(): ConnectionManager | XdsError | Pending {
-    if (this.only === undefined) throw new TypeError('There is no `listener` option');
-    const cached = this.open(this.only);
+  private openOnly(chain: string | undefined): CachedListener | XdsError {
+    const { only } = this;
+    if (only === undefined) throw new TypeError('There is no `listener` option');
+    const key = chain === undefined ? only : `${only}\n${chain}`;
+    return (
+      this.listeners.get(key) ?? this.open(key, { ...parseTargetName(only), isListener: true, chain })
+    );
+  }
+
+  private lookForManager(chain: string | undefined): ConnectionManager | XdsError | Pending {
+    const cached = this.openOnly(chain);
     if (cached instanceof XdsError) return cached;
     const { table, scopes, error } = cached.handle.target;
     return (table ?? scopes?.context)?.http ?? (error ? cached.explain(error) : cached);
@@ -164,11 +190,7 @@ export class HttpTargets {
     const known = this.closed ?? this.listeners.get(name);
     if (known) return known;
     try {
-      const target =
-        given ??
-        (this.only === undefined
-          ? this.source.provider.targetOfHost(name)
-          : { ...parseTargetName(name), isListener: true });
+      const target = given ?? this.source.provider.targetOfHost(name);
       const listener = new CachedListener(name, this.named, target, this.source);
       this.listeners.set(name, listener);
       return listener;
@@ -233,7 +255,7 @@ class CachedListener extends Pending implements TargetObserver {
   constructor(
     readonly name: string,
     readonly namedClusters: NamedClusters,
-    targetName: TargetName,
+    readonly targetName: TargetName,
     source: TargetSource,
   ) {
     super();

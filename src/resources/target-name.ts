@@ -9,6 +9,8 @@ export interface TargetName {
   readonly name: string;
   /** It is set if this is a Listener's own name, and is never taken for a host and port. */
   readonly isListener?: boolean;
+  /** With `isListener`, the `matchId` of the one filter chain that is meant. */
+  readonly chain?: string | undefined;
   /** It is set for a connection that is not read as HTTP, and chooses its filter chain. */
   readonly connection?: Inspected | undefined;
 }

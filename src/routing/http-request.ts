@@ -38,6 +38,8 @@ export class HttpRequest implements StreamRequest {
   dialled: string | undefined = undefined;
   /** Set on a gateway. */
   peer: Peer | undefined = undefined;
+  /** The `matchId` of its filter chain, on a gateway whose Listener has a choice of them. */
+  chain: string | undefined = undefined;
   clientAddress: string | undefined = undefined;
   doubtedAddress: string | undefined = undefined;
   /** Whether its `x-envoy-*` headers are believed. A process trusts its own requests. */

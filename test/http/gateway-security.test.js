@@ -323,7 +323,7 @@ const mutual = {
 
 t.test('a socket Listener is not served with less than it asks for', async t => {
   t.equal(await (await startGateway(t, socketListener(chainOf()))).statusOf('/'), 200);
-  const selective = chainOf({}, { filter_chain_match: { server_names: ['admin'] } });
+  const selective = chainOf({}, { filter_chain_match: { source_ports: [1] } });
   const config_discovery = {
     config_source: { ads: {} },
     type_urls: [edge().api_listener.api_listener['@type']],

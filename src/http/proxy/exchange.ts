@@ -21,10 +21,10 @@ import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import type { HttpRouter } from '../router';
+import type { ChainId, GatewayChains } from './chains';
 import { CallerConnection } from './connection';
 import { checkTrailers, IncomingBody, invalid, readRequest } from './incoming';
 import { answerTo, ResponseWriter } from './response';
-import type { TlsGuard } from './tls';
 import { type Offer, offerOf, splice } from './upgrade';
 
 const NO_SETTINGS: HttpSettings = {};
@@ -37,7 +37,7 @@ export interface Gateway {
   readonly env: Environment;
   /** The callers' ends of upgraded connections. It is unset once the gateway is closed. */
   readonly tunnels: Set<Duplex> | undefined;
-  tlsGuard(): TlsGuard;
+  readonly chains: GatewayChains;
   /** Gives false if the gateway is itself the `request` listener of the request's server. */
   hasMiddleware(req: IncomingMessage): boolean;
   /** Adds the Listener's name and the node's. */
@@ -48,6 +48,7 @@ export interface Gateway {
 export class ProxyExchange implements ResponseSink {
   private readonly connection: CallerConnection;
   private readonly writer: ResponseWriter;
+  private chain: ChainId;
   private settings = DEFAULTS;
   private idleMs = STREAM_IDLE_MS;
   private localReplies: LocalReplies | undefined;
@@ -190,15 +191,24 @@ export class ProxyExchange implements ResponseSink {
   }
 
   private findListener(peer: Peer): void {
-    const { router, tunnels } = this.gateway;
+    const { router, tunnels, chains } = this.gateway;
+    const { socket } = this.req;
     if (this.over) return;
     if (!tunnels) {
       const error = new XdsError('CLIENT_CLOSED', 'The gateway is closed');
       return this.fail({ status: 503, error });
     }
-    this.stopWaiting = router.targets.manager(http => {
+    const chain = chains.choose(socket);
+    if (chain instanceof XdsError) {
+      // Envoy closes such a connection before it has read a request.
+      this.gateway.report(this.gateway.explain(chain), this.req);
+      return void socket.destroy();
+    }
+    this.chain = chain;
+    this.stopWaiting = router.targets.manager(chain, http => {
       this.stopWaiting = undefined;
-      if (http instanceof XdsError) this.fail({ status: 503, error: http });
+      if (chains.choose(socket) !== chain) process.nextTick(() => this.findListener(peer));
+      else if (http instanceof XdsError) this.fail({ status: 503, error: http });
       else this.admit(http, peer);
     });
   }
@@ -211,7 +221,7 @@ export class ProxyExchange implements ResponseSink {
     this.localReplies = settings.localReplies;
     this.writer.capitalizes = this.settings.http1?.headerCase === 'proper';
     const tls = settings.connection?.tls;
-    const refusal = whyUnservable(http) ?? (tls && gateway.tlsGuard().check(req.socket, tls));
+    const refusal = whyUnservable(http) ?? (tls && gateway.chains.checkTls(this.chain, req.socket, tls));
     // The Listener may have changed by the time that its roots have come.
     if (refusal instanceof Promise) return void refusal.then(() => this.findListener(peer));
     if (refusal) return this.fail({ ...refusal, error: gateway.explain(refusal.error) });
@@ -231,6 +241,7 @@ export class ProxyExchange implements ResponseSink {
       gateway.hasMiddleware(req),
     );
     if (!(request instanceof HttpRequest)) return this.fail(request);
+    request.chain = this.chain;
     request.upgrade = this.offer?.protocol;
     request.localReplies = this.localReplies;
     const isTraced = request.internal && request.headers.get('x-envoy-force-trace') !== undefined;

@@ -1,14 +1,15 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Duplex } from 'node:stream';
+import type { TlsOptions } from 'node:tls';
 import { meshOrDefault } from '../../client/default-client';
 import { XdsClient } from '../../client/xds-client';
 import { parseTargetName } from '../../resources/target-name';
 import type { Environment } from '../../util/environment';
 import { messageOf, type XdsError } from '../../util/errors';
 import { HttpRouter } from '../router';
+import { GatewayChains } from './chains';
 import { type Gateway, ProxyExchange } from './exchange';
 import { serverOf } from './incoming';
-import { TlsGuard } from './tls';
 import { receiveUpgrade } from './upgrade';
 
 type ErrorListener = (error: XdsError, req: IncomingMessage) => unknown;
@@ -49,6 +50,11 @@ export interface ProxyHandler {
    */
   readonly upgrade: (req: IncomingMessage, socket: Duplex, head: Buffer) => void;
   /**
+   * Options for your https server, with which each caller is shown the certificate that the Listener
+   * has for its SNI name.
+   */
+  readonly tlsOptions: () => Pick<TlsOptions, 'SNICallback'>;
+  /**
    * Ends upgraded connections and answers new requests with 503. Resolves once the rest have ended.
    */
   readonly close: () => Promise<void>;
@@ -71,11 +77,11 @@ export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
     void ownClient?.close();
     throw error;
   }
-  let guard: TlsGuard | undefined;
+  const chains = new GatewayChains(mesh, name, router.targets);
   const gateway = {
     router,
     env: mesh.env,
-    tlsGuard: () => (guard ??= new TlsGuard(mesh.certificates)),
+    chains,
     tunnels: new Set<Duplex>() as Gateway['tunnels'],
     hasMiddleware: ({ socket }: IncomingMessage): boolean =>
       !serverOf(socket)?.listeners('request').includes(handle),
@@ -89,16 +95,32 @@ export function createProxyHandler(options: ProxyHandlerOptions): ProxyHandler {
   const upgrade = (req: IncomingMessage, stream: Duplex, head: Buffer): void =>
     receiveUpgrade(req, stream, head, handle);
 
+  const tlsOptions: ProxyHandler['tlsOptions'] = () => {
+    chains.givesCertificates = true;
+    return {
+      SNICallback: (serverName, done) =>
+        void chains.contextFor(serverName).then(
+          context => done(null, context),
+          (error: XdsError) => {
+            // Callers choose the names, so those are not part of the key.
+            const message = `The gateway refused a TLS handshake: ${error.message}`;
+            mesh.env.log.warn(message, `gateway handshake ${error.code}`);
+            done(error);
+          },
+        ),
+    };
+  };
+
   let closing: Promise<void> | undefined;
   const shutDown = async (): Promise<void> => {
     const { tunnels } = gateway;
     gateway.tunnels = undefined;
     tunnels?.forEach(socket => socket.destroy());
-    guard?.close();
+    chains.close();
     await router.close();
     await ownClient?.close();
   };
-  return Object.assign(handle, { upgrade, close: () => (closing ??= shutDown()) });
+  return Object.assign(handle, { upgrade, tlsOptions, close: () => (closing ??= shutDown()) });
 }
 
 function checkOptions(options: Partial<ProxyHandlerOptions> | undefined): void {

@@ -2,9 +2,9 @@
 import { LRUCache } from 'lru-cache';
 import { X509Certificate } from 'node:crypto';
 import type { Socket } from 'node:net';
-import { type DetailedPeerCertificate, TLSSocket } from 'node:tls';
+import { type DetailedPeerCertificate, type SecureContext, TLSSocket } from 'node:tls';
 import type { CallerTls } from '../../resources/model/http-settings';
-import type { Trust } from '../../resources/model/tls';
+import type { DownstreamTls, Trust } from '../../resources/model/tls';
 import type { Failure } from '../../routing/http-response';
 import { needsCertificate } from '../../security/acceptor';
 import type { Certificates, TlsHandle, TlsMaterial } from '../../security/certificates';
@@ -19,9 +19,10 @@ const MAX_REMEMBERED_CHAINS = 1000;
 
 const parsedRoots = new WeakMap<TlsMaterial, readonly X509Certificate[]>();
 
-/** Each gateway has one, which follows the trusted roots of the Listener that it last saw. */
+/** Each of a gateway's filter chains has one, which follows the certificates that it last named. */
 export class TlsGuard {
   private current: { tls: CallerTls; handle: TlsHandle; loading?: Promise<void> } | undefined;
+  private own: { tls: DownstreamTls; handle: TlsHandle } | undefined;
   private readonly admitted = new WeakMap<Socket, CallerTls>();
   /** A resumed session has only its leaf, so the chains that callers sent are kept by that leaf. */
   private readonly chains = new LRUCache<string, DetailedPeerCertificate>({
@@ -39,7 +40,22 @@ export class TlsGuard {
     return outcome;
   }
 
+  /** Gives what a handshake is to use, or rejects with the reason why there is none. */
+  async contextFor(tls: DownstreamTls): Promise<SecureContext> {
+    if (this.own?.tls !== tls) {
+      const opened = this.certificates.open(tls, 'server');
+      this.own?.handle.close();
+      this.own = { tls, handle: opened };
+    }
+    const { handle } = this.own;
+    await handle.ready();
+    const material = handle.current();
+    if (material instanceof XdsError) throw material;
+    return material.context;
+  }
+
   close(): void {
+    this.own?.handle.close();
     this.current?.handle.close();
   }
 

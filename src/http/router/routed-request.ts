@@ -145,7 +145,7 @@ export class RoutedRequest implements Flow {
     if (error.stage !== 'route') return reply.fail({ error, status: 503 });
     if (!this.request.peer) return reply.fail({ error, status: 404 });
     // A caller whom RBAC denies must not learn which hosts exist.
-    this.stopWaiting = this.context.targets.manager(http => {
+    this.stopWaiting = this.context.targets.manager(this.request.chain, http => {
       if (http instanceof XdsError) reply.fail({ error, status: 404 });
       else this.guard(() => this.withoutHost(http, error));
     });

@@ -19,6 +19,10 @@ const SOCKET_FIELDS =
 const ADDRESS = /^address/;
 const CHAIN = /^(filter_chains\[\d+\]|default_filter_chain)(\.filter_chain_match)?/;
 
+const CHOOSES_CHAIN = {
+  problem: 'it chooses a filter chain by more than the SNI name, which a gateway does not do',
+};
+
 export function validateListener(bytes: Uint8Array, check: Validation): Listener {
   const decoded =
     fieldsAt(bytes, API_LISTENER).length > 0
@@ -88,7 +92,10 @@ function validateSocket(bytes: Uint8Array, check: Validation): Listener {
   if (isServer || chains.length === 0) return { name, http: undefined, socket };
   const candidates = chains.filter(chain => chain.isHttp);
   const chosen = chooseForTarget(candidates, socket);
-  if (chosen) return throughChain(name, socket, chosen);
+  if (chosen) {
+    const connection = choosesChain(socket) ? CHOOSES_CHAIN : chosen.connection;
+    return throughChain(name, socket, { ...chosen, connection });
+  }
   const isTcp = candidates.length === 0 && !isForCallers(socket);
   const proxy = isTcp ? chooseForTarget(chains, socket) : undefined;
   if (proxy && (proxy.tcp ?? socket.direction)) return throughChain(name, socket, proxy);
@@ -114,6 +121,12 @@ function isForServer(name: string, template: string | undefined): boolean {
 
 export function chainsOf({ chains, defaultChain }: SocketListener): readonly FilterChain[] {
   return defaultChain ? [...chains, defaultChain] : chains;
+}
+
+/** Whether it depends on a connection which chain that gets, if any. */
+export function choosesChain(socket: SocketListener): boolean {
+  const chains = chainsOf(socket);
+  return socket.hasMatcher || chains.length > 1 || chains.some(chain => chain.isSelective);
 }
 
 /**

@@ -9,7 +9,7 @@ import type { TcpKeepalive } from '../model/connections';
 import type { ConnectionDemands } from '../model/http-settings';
 import type { FilterChain, SocketListener } from '../model/listener';
 import type { ConnectionManager, HttpFilter } from '../model/routes';
-import { DOWNSTREAM_TLS, isV2, wrongType } from '../type-url';
+import { isV2, wrongType } from '../type-url';
 import { type Contained, NONE, type Validation } from '../validation';
 import { CONNECTION_MANAGER, validateConnectionManager } from './connection-manager';
 import { validateDiscoveredManager } from './extension-config';
@@ -126,7 +126,8 @@ export function validateSocketListener(
     else if (isServable && serverProblem && (chain.transportSocket ?? !(isHttp || tcp))) {
       check.skip(isHttp ? `${path}.transport_socket` : path);
     }
-    const choosesChain = count > 1 || isSelective || hasMatcher;
+    // No gateway chooses among the chains of a Listener that is for a process's own ports.
+    const isForGateway = isHttp && !isGrpc && !(isInbound && (count > 1 || isSelective));
     return {
       path,
       name: chain.name,
@@ -138,7 +139,7 @@ export function validateSocketListener(
       targetProblem,
       ...(problem ? { problem } : { ...end.value, tcp }),
       ...(serverProblem ? { serverProblem } : { served: served.value }),
-      ...(!isGrpc && isHttp && { connection: demands(message, chain, path, choosesChain, check) }),
+      ...(isForGateway && { connection: demands(message, chain, path, check) }),
     };
   };
 
@@ -264,12 +265,8 @@ function demands(
   listener: wire.Listener,
   { useProxyProto, filters, transportSocket }: wire.FilterChain,
   path: string,
-  choosesChain: boolean,
   check: Validation,
 ): ConnectionDemands | undefined {
-  if (choosesChain) {
-    return { problem: 'it chooses a filter chain by the connection, which a gateway does not do' };
-  }
   const readsProxyProtocol = listener.listenerFilters.some(
     filter => listenerFilterOf(filter, check) === 'proxy_protocol',
   );
@@ -284,10 +281,6 @@ function demands(
   const readTls = (): ConnectionDemands['tls'] => {
     const context = tlsContextOf(transportSocket, check);
     if (!context) return undefined;
-    if (!check.context.filters.get(DOWNSTREAM_TLS)?.waived) {
-      const advice = `set that up on your own server, and list ${DOWNSTREAM_TLS} in \`skipFilters\``;
-      check.refuse('', `asks for TLS; ${advice}`);
-    }
     const { validateCallerTls } = require('./downstream-tls') as typeof import('./downstream-tls');
     return check.within('typed_config', () => validateCallerTls(context, check));
   };

@@ -1,7 +1,7 @@
 import type { Http1Options, Http2Keepalive, TcpKeepalive } from './connections';
 import type { HeaderAddition } from './http';
 import type { ValueMatcher } from './matchers';
-import type { CommonTls } from './tls';
+import type { CommonTls, DownstreamTls } from './tls';
 
 /**
  * What a connection manager sets for HTTP requests alone. Whatever is unset has Envoy's default.
@@ -68,6 +68,10 @@ export interface ConnectionDemands {
 export interface CallerTls extends Pick<CommonTls, 'trust' | 'minVersion' | 'maxVersion'> {
   readonly requiresClientCertificate: boolean;
   readonly requiresSni: boolean;
+  /** Whether `skipFilters` says that the user's server has been set up for it. */
+  readonly isWaived: boolean;
+  /** The whole context, if it has a certificate that a handshake can use. */
+  readonly own: DownstreamTls | undefined;
 }
 
 export interface PathSettings {

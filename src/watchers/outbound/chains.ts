@@ -1,7 +1,6 @@
 // Which filter chain an outbound connection gets, and whether that only passes it through.
 import { formatAddress, parseHostPort } from '../../resources/address';
 import { chooseChain, listenerFiltersFor, UNINSPECTED } from '../../resources/listener/chain-match';
-import { throughChain } from '../../resources/listener/listener';
 import type { Cluster } from '../../resources/model/clusters';
 import type { HttpLevel } from '../../resources/model/http';
 import type { FilterChain, Inspected, SocketListener } from '../../resources/model/listener';
@@ -10,6 +9,7 @@ import { findVirtualHost } from '../../resources/route/virtual-hosts';
 import { ClusterType } from '../../resources/types';
 import { isOutage, XdsError } from '../../util/errors';
 import { quote } from '../../util/text';
+import { viewOf } from '../graph/chain-view';
 import type { OutboundListeners } from './listeners';
 
 /** What a request stands for where there is no connection to inspect. */
@@ -57,16 +57,10 @@ export function chainFor(arrival: Arrival, bytes: Inspected): FilterChain | XdsE
   return new XdsError('NO_ROUTE', `${label} has no filter chain for this connection to ${to}`);
 }
 
-/** A chain always gives the same object, since the graph tells by identity what has changed. */
-const views = new WeakMap<FilterChain, Listener>();
-
 /** The Listener as it is to a connection, which meets one of its chains. */
 export function listenerFor(arrival: Arrival, bytes: Inspected): Listener | XdsError {
   const chain = chainFor(arrival, bytes);
-  if (chain instanceof XdsError) return chain;
-  const view = views.get(chain) ?? throughChain(arrival.name, arrival.socket, chain);
-  views.set(chain, view);
-  return view;
+  return chain instanceof XdsError ? chain : viewOf(arrival.name, arrival.socket, chain);
 }
 
 /**
