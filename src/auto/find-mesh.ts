@@ -7,6 +7,7 @@ import { hasMounts, mountsOf } from '../istio/mounts';
 import type { Pod } from '../istio/pod';
 import { XdsError } from '../util/errors';
 import { Log } from '../util/log';
+import { sidecarAddress } from '../util/protocol';
 
 const XDS = ['GRPC_XDS_BOOTSTRAP', 'GRPC_XDS_BOOTSTRAP_CONFIG'];
 const LINKERD = ['DESTINATION', 'POLICY', 'IDENTITY'].map(
@@ -16,6 +17,8 @@ const LINKERD = ['DESTINATION', 'POLICY', 'IDENTITY'].map(
 interface FoundMesh {
   /** It is set if the mesh is Istio, found by its mounts. */
   readonly pod?: Pod;
+  /** The pod's address, if the process is to stand in for an Istio sidecar by either way. */
+  readonly sidecarAddress?: string | undefined;
   create(options: { readonly skipFilters: readonly string[] }): Mesh;
 }
 
@@ -33,7 +36,10 @@ export function findMesh(): FoundMesh {
   const log = new Log();
   if (xds) {
     const bootstrap = loadBootstrap(undefined, log);
-    return { create: options => createXdsMesh(bootstrap, options, log) };
+    return {
+      sidecarAddress: bootstrap.envoy && sidecarAddress(bootstrap.node.id),
+      create: options => createXdsMesh(bootstrap, options, log),
+    };
   }
   if (linkerd) {
     const options = { env: { ...process.env } };
@@ -49,6 +55,7 @@ export function findMesh(): FoundMesh {
     const pod = (require('../istio/pod') as typeof import('../istio/pod')).readPod(process.env);
     return {
       pod,
+      sidecarAddress: pod.ip,
       create(options) {
         const { createIstioMesh } = require('../istio/provider') as typeof import('../istio/provider');
         return createIstioMesh(pod, options, log);

@@ -36,7 +36,7 @@ function join(): void {
   captureSockets(mesh, settings.outbound);
   forwardReferences();
   routeGrpc(mesh, settings.outbound);
-  captureServers(mesh, settings.inbound);
+  captureServers(mesh, settings.inbound, found.sidecarAddress);
   passOn();
 }
 

@@ -5,7 +5,6 @@ import { intercept } from '../inbound/intercept';
 import { OWN_LISTEN, type ServedPort } from '../inbound/served-port';
 import { canonicalHost, formatAddress, isLoopbackIp } from '../resources/address';
 import { messageOf, XdsError } from '../util/errors';
-import { sidecarAddress } from '../util/protocol';
 import type { Settings } from './settings';
 
 type Rules = Settings['inbound'];
@@ -13,8 +12,8 @@ type Rules = Settings['inbound'];
 /** One `listen` in the mesh. */
 interface Service {
   /** It is unset until the mesh has taken the server. */
-  port?: ServedPort;
-  readonly stopHolding: () => void;
+  port?: Pick<ServedPort, 'close'>;
+  readonly stopHolding?: () => void;
 }
 
 /** Each server's last. It guards the connections that are left when the server closes. */
@@ -24,9 +23,10 @@ const waits = new WeakMap<Server, () => void>();
 
 /**
  * Node's own `listen` reads the arguments and binds, so its errors and `address()` are as ever. Only
- * the bound address says for sure what a name, a descriptor or a handle was.
+ * the bound address says for sure what a name, a descriptor or a handle was. `podAddress` is set
+ * under Istio.
  */
-export function captureServers(mesh: () => Mesh, rules: Rules): void {
+export function captureServers(mesh: () => Mesh, rules: Rules, podAddress?: string): void {
   const listen = Reflect.get(Server.prototype, 'listen') as (...given: unknown[]) => Server;
   Server.prototype.listen = function (this: Server, ...given: unknown[]): Server {
     const wasListening = this.listening;
@@ -40,10 +40,13 @@ export function captureServers(mesh: () => Mesh, rules: Rules): void {
       const address = this.address();
       const isInMesh = isExposed(address) && !rules.isExcluded(address.port);
       release(this, isInMesh);
-      if (!isInMesh) return announce();
+      if (!isInMesh) {
+        if (podAddress && address) awaitIngress(this, mesh(), podAddress);
+        return announce();
+      }
       // With no host, Node listens on `::`, which Listeners know as 0.0.0.0.
       const host = hasHost || address.address !== '::' ? address.address : undefined;
-      serve(this, { host, port: address.port }, { mesh, rules, announce });
+      serve(this, { host, port: address.port }, { mesh, rules, podAddress, announce });
     });
     return this;
   };
@@ -99,22 +102,37 @@ function release(server: Server, isServedAgain: boolean): void {
   const service = services.get(server);
   if (!service) return;
   services.delete(server);
-  service.stopHolding();
+  service.stopHolding?.();
   if (!isServedAgain) void service.port?.close({ graceMs: 0 });
   const { releaseNodeServer } =
     require('../inbound/node-server') as typeof import('../inbound/node-server');
   releaseNodeServer(server);
 }
 
+/** A server that is outside the mesh may yet be the `defaultEndpoint` of a port that is in it. */
+function awaitIngress(server: Server, mesh: Mesh, podAddress: string): void {
+  const { IngressPorts } =
+    require('../inbound/ingress-ports') as typeof import('../inbound/ingress-ports');
+  const ports = new IngressPorts(mesh, podAddress, server, undefined);
+  services.set(server, { port: { close: async options => ports.close(options?.graceMs ?? 0) } });
+}
+
+interface Capture {
+  readonly mesh: () => Mesh;
+  readonly rules: Rules;
+  readonly podAddress: string | undefined;
+  readonly announce: () => void;
+}
+
 function serve(
   server: Server,
   address: { host: string | undefined; port: number },
-  { mesh, rules, announce }: { mesh: () => Mesh; rules: Rules; announce: () => void },
+  { mesh, rules, podAddress, announce }: Capture,
 ): void {
   const name = `The server on ${formatAddress(address.host ?? '0.0.0.0', address.port)}`;
   // The guard is on by the time that this returns, unless it is going to reject.
   const serving = (async () =>
-    mesh().provider.serve(server, { ...address, holdMs: rules.waitMs, isCaptured: true }))();
+    mesh().provider.serve(server, { ...address, holdMs: rules.waitMs, podAddress }))();
 
   const { next, stop: stopHolding } = intercept(server, (event, given) => {
     if (event !== 'connection' || isSpared(given[0] as Socket)) return next(event, ...given);
@@ -127,7 +145,7 @@ function serve(
 
   /** Istio's sidecar never sees the pod's own callers on loopback, so they wait for no configuration. */
   function isSpared(socket: Socket): boolean {
-    if (!service.port || !sidecarAddress(mesh().env.localNode)) return false;
+    if (!service.port || !podAddress) return false;
     const { isOverLoopback } = require('../inbound/unjudged') as typeof import('../inbound/unjudged');
     return isOverLoopback(socket);
   }

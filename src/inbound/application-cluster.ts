@@ -2,6 +2,7 @@
 // keeps that Cluster's limits, and does to a request what the sidecar's router would.
 import type { Verdict } from '../filters/filter';
 import { parseHostPort } from '../resources/address';
+import { WILDCARD } from '../resources/delivery';
 import type { Cluster } from '../resources/model/clusters';
 import type { FilterChain } from '../resources/model/listener';
 import { ClusterType } from '../resources/types';
@@ -12,6 +13,7 @@ import { SERVICE_TIME } from '../upstream/forward/envoy-headers';
 import type { Environment } from '../util/environment';
 import { quote } from '../util/text';
 import { Dependency, type DependencyOwner } from '../watchers/graph/dependency';
+import type { Subscription } from '../watchers/store/entry';
 import type { Ends } from './caller';
 import type { Connection } from './connection';
 import { type InboundRequest, NOT_SERVED } from './request';
@@ -60,6 +62,7 @@ export function endpointsOf({ discovery }: Cluster): string[] | undefined {
 
 export class ApplicationCluster {
   private readonly resource: Dependency<Cluster>;
+  private readonly listing: Subscription<Cluster>;
   private readonly load: Load;
   private checked: { cluster: Cluster; problem: string | undefined } | undefined;
 
@@ -71,13 +74,19 @@ export class ApplicationCluster {
     private readonly reaches: ((endpoints: string[] | undefined) => boolean) | undefined,
   ) {
     this.resource = new Dependency(ClusterType, name, undefined, owner);
+    const listed = (): void => owner.changed();
+    this.listing = owner.resources.subscribe(ClusterType, WILDCARD, {
+      changed: () => undefined,
+      listed,
+    });
     const byName = loads.get(env) ?? new Map<string, Load>();
     this.load = byName.get(name) ?? new Load();
     loads.set(env, byName.set(name, this.load));
   }
 
+  /** istiod sends Clusters ahead of their Listener, so a new policy need not wait for one that it left out. */
   get isWarm(): boolean {
-    return (this.resource.value ?? this.resource.error) !== undefined;
+    return Boolean(this.resource.value ?? this.resource.error ?? this.listing.answered);
   }
 
   /** Why the application is not to have this chain's callers, if it is not. */
@@ -148,6 +157,7 @@ export class ApplicationCluster {
 
   cancel(): void {
     this.resource.cancel();
+    this.listing.cancel();
   }
 
   private get maxConnections(): number {

@@ -2,7 +2,6 @@
 import type { Server } from 'node:net';
 import { fillTemplate } from '../resources/xdstp';
 import { XdsError } from '../util/errors';
-import { sidecarAddress } from '../util/protocol';
 import { guardServer } from './application';
 import { IngressPorts, reacherOf } from './ingress-ports';
 import { checkGrace, DRAIN_GRACE_MS, ListenerPort, type PortClient } from './listener-port';
@@ -24,8 +23,7 @@ export async function serveListener(
   options: ServeOptions,
 ): Promise<ServedPort> {
   const { host, listener, drainGraceMs = DRAIN_GRACE_MS } = options;
-  const podAddress = options.isCaptured ? sidecarAddress(client.env.localNode) : undefined;
-  const { allowLoopback = podAddress !== undefined } = options;
+  const { podAddress, allowLoopback = podAddress !== undefined } = options;
   if (typeof allowLoopback !== 'boolean') throw new TypeError('`allowLoopback` must be a boolean');
   if (listener !== undefined && (typeof listener !== 'string' || ['', '*'].includes(listener))) {
     throw new TypeError('`listener` must be the name of a Listener');

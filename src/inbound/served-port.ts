@@ -25,8 +25,8 @@ export interface ServeOptions {
   allowLoopback?: boolean;
   /** @internal How long early callers of Linkerd's inbound port wait. Without it they are refused. */
   holdMs?: number;
-  /** @internal It is set by `xds-mesh/auto`, for a listening server that knows nothing of the mesh. */
-  isCaptured?: boolean;
+  /** @internal The pod's address, where `xds-mesh/auto` stands in for Istio's sidecar. */
+  podAddress?: string | undefined;
 }
 
 /** A server that is being served in the mesh. */

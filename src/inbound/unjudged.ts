@@ -7,9 +7,14 @@ import type { Application } from './port';
 const OPEN: Guard = { judge: () => undefined };
 const PROTOCOLS = { grpc: 'http2', http2: 'http2', http: 'http1', tcp: 'tcp' } as const;
 
-/** Istio's redirection spares these two addresses, and not the rest of 127.0.0.0/8. */
-export function isOverLoopback({ remoteAddress, localAddress = '' }: Socket): boolean {
-  return remoteAddress === localAddress && ['127.0.0.1', '::1'].includes(unmapped(localAddress));
+/**
+ * Only the pod itself can call from 127.0.0.1 or ::1. Istio's redirection spares what it sends to
+ * those and to the pod's own address, but not to the rest of 127.0.0.0/8.
+ */
+export function isOverLoopback({ remoteAddress = '', localAddress = '' }: Socket): boolean {
+  const [remote, local] = [unmapped(remoteAddress), unmapped(localAddress)];
+  if (remote !== '127.0.0.1' && remote !== '::1') return false;
+  return local === remote || !local.startsWith('127.');
 }
 
 export function serveUnjudged(connection: Connection, application: Application): void {

@@ -1,0 +1,228 @@
+'use strict';
+
+// This process is an Istio pod at 127.0.0.2, with no sidecar. Its callers dial loopback, which stays
+// outside the mesh on the way out.
+
+const { once } = require('node:events');
+const http = require('node:http');
+const http2 = require('node:http2');
+const https = require('node:https');
+const net = require('node:net');
+const { text } = require('node:stream/consumers');
+const tls = require('node:tls');
+const t = require('tap');
+const { cluster } = require('xds-mesh/testing');
+const { until } = require('../support/caller');
+const { request } = require('../support/gateway');
+const { createPod, startIstiod } = require('../support/istiod');
+const { freePort, serverTls } = require('../support/pod');
+const { scratch } = require('../support/scratch');
+const sidecar = require('../support/sidecar');
+
+const POD = '127.0.0.2';
+const UNLIMITED = 2 ** 32 - 1;
+const { allowing, callerTls, downstreamTls, manager, named, networkRbac, tcpProxy } = sidecar;
+const web = allowing({ authenticated: { principal_name: { exact: 'spiffe://shop/web' } } });
+
+let controlPlane;
+const cleanups = [];
+t.before(async () => {
+  const suite = { teardown: cleanup => cleanups.push(cleanup) };
+  const istiod = await startIstiod(suite);
+  ({ controlPlane } = istiod);
+  Object.assign(process.env, createPod(suite, istiod, { env: { INSTANCE_IP: POD } }).env);
+  require('xds-mesh/auto');
+});
+t.teardown(() => Promise.all(cleanups.map(cleanup => cleanup())));
+
+/** Sends one port's chain and its Cluster. `to` is a Sidecar's `defaultEndpoint`. */
+async function configure(port, { limits, to, isTcp, chain, settings, fields } = {}) {
+  const name = `inbound|${port}||`;
+  const thresholds = ['connections', 'pending_requests', 'requests'].map(limit => [
+    `max_${limit}`,
+    limits?.[limit] ?? UNLIMITED,
+  ]);
+  const address = to?.path ? { pipe: to } : { socket_address: { address: '127.0.0.1', ...to } };
+  const endpoints = [{ lb_endpoints: [{ endpoint: { address } }] }];
+  const where = to
+    ? { type: 'STATIC', load_assignment: { cluster_name: name, endpoints } }
+    : {
+        type: 'ORIGINAL_DST',
+        lb_policy: 'CLUSTER_PROVIDED',
+        upstream_bind_config: { source_address: { address: '127.0.0.6', port_value: 0 } },
+      };
+  const circuit_breakers = { thresholds: [Object.fromEntries(thresholds)] };
+  const decorator = { operation: `web:${port}/*` };
+  const routes = [{ match: { prefix: '/' }, route: { cluster: name, timeout: '0s' }, decorator }];
+  const rbac = named('rbac', 'filters.http.rbac.v3.RBAC', web);
+  const filters = isTcp
+    ? [networkRbac(web), tcpProxy({ cluster: name })]
+    : [manager('in', { routes, filters: [rbac], tracing: {}, ...settings })];
+  const transport_socket = downstreamTls({ alpn: ['istio-peer-exchange', 'h2', 'http/1.1'] });
+  await controlPlane.push(
+    cluster(name, { eds_cluster_config: undefined, circuit_breakers, ...where }),
+  );
+  await controlPlane.push(
+    sidecar.inboundListener('virtualInbound', 15006, {
+      listener_filters: [sidecar.originalDst(), sidecar.tlsInspector()],
+      filter_chains: [
+        { filter_chain_match: { destination_port: port }, transport_socket, filters, ...chain },
+      ],
+      ...fields,
+    }),
+  );
+}
+
+async function listening(t, server, ...args) {
+  t.teardown(() => void server.close());
+  await once(server.listen(...args), 'listening');
+  return server.address().port;
+}
+
+function describe({ socket, headers }, response) {
+  const { remoteAddress, localPort, encrypted } = socket;
+  response.setHeader('content-type', 'application/json');
+  response.end(JSON.stringify({ remoteAddress, localPort, encrypted, headers }));
+}
+
+const closed = () => ({ status: 'closed' });
+const ask = (port, path = '/', { as = 'web', ...init } = {}) =>
+  request(port, path, { host: POD, transport: https, ...callerTls(as), ...init }).catch(closed);
+const askPlainly = (port, host, init) => request(port, '/', { host, ...init }).catch(closed);
+
+async function askOverHttp2(t, port, path = '/') {
+  const session = http2.connect(`https://${POD}:${port}`, callerTls('web'));
+  t.teardown(() => session.destroy());
+  const stream = session.request({ ':path': path });
+  const [headers] = await once(stream, 'response');
+  return { status: headers[':status'], headers, body: await text(stream) };
+}
+
+t.test("the pod's own callers on loopback are not judged, and wait for nothing", async t => {
+  const port = await listening(t, http.createServer(describe), 0, '0.0.0.0');
+  t.match(await askPlainly(port, '127.0.0.1'), { seen: { remoteAddress: '127.0.0.1' } });
+  await configure(port);
+  t.equal((await askPlainly(port, '127.0.0.1')).status, 200);
+  t.equal((await askPlainly(port, POD)).status, 'closed');
+  t.equal((await askPlainly(port, '127.0.0.1', { localAddress: POD })).status, 'closed');
+  t.equal((await ask(port, '/', { as: 'ads' })).status, 403);
+});
+
+t.test("an application sees its sidecar's connection, and not the caller's", async t => {
+  const port = await listening(t, http.createServer(describe), 0, '0.0.0.0');
+  await configure(port);
+  const { seen } = await ask(port, '/', { headers: { connection: 'keep-alive' } });
+  t.match(seen, { remoteAddress: '127.0.0.6', localPort: port });
+  t.same([seen.encrypted, seen.headers.connection], [undefined, undefined]);
+  t.equal(JSON.parse((await askOverHttp2(t, port)).body).remoteAddress, '127.0.0.6');
+
+  const other = await listening(t, http2.createServer(describe), 0, '0.0.0.0');
+  await configure(other);
+  const { remoteAddress, encrypted } = JSON.parse((await askOverHttp2(t, other)).body);
+  t.same([remoteAddress, encrypted], ['127.0.0.6', undefined]);
+});
+
+t.test("only the application's own answers have a service time", async t => {
+  const port = await listening(t, http.createServer(describe), 0);
+  const TIME = 'x-envoy-upstream-service-time';
+  await configure(port);
+  t.match((await ask(port)).headers[TIME], /^\d+$/);
+  t.match((await askOverHttp2(t, port)).headers[TIME], /^\d+$/);
+  t.equal((await ask(port, '/', { as: 'ads' })).headers[TIME], undefined);
+});
+
+t.test("requests wait, and then overflow, at the limits of the port's Cluster", async t => {
+  const held = [];
+  const server = http.createServer((_, response) => held.push(response));
+  const port = await listening(t, server, 0);
+  await configure(port, { limits: { connections: 1, pending_requests: 1 } });
+  const first = ask(port);
+  await until(() => held.length === 1);
+  const others = [ask(port), ask(port)];
+  t.match(await Promise.race(others), {
+    status: 503,
+    headers: { 'x-envoy-overloaded': 'true' },
+    body: /reset reason: overflow$/,
+  });
+  t.equal(held.length, 1);
+  held[0].end();
+  await until(() => held.length === 2);
+  held[1].end();
+  const statuses = (await Promise.all([first, ...others])).map(({ status }) => status);
+  t.same(statuses.sort(), [200, 200, 503]);
+
+  await configure(port, { limits: { requests: 1 } });
+  const next = ask(port);
+  await until(() => held.length === 3);
+  t.equal((await ask(port)).status, 503);
+  held[2].end();
+  t.equal((await next).status, 200);
+});
+
+t.test('a TCP port takes only so many connections, and never agrees to peer exchange', async t => {
+  const server = net.createServer(socket => socket.on('error', () => {}).write('hello'));
+  const port = await listening(t, server, 0);
+  await configure(port, { isTcp: true, limits: { connections: 1 } });
+  const greeting = async () => {
+    const ALPNProtocols = ['istio-peer-exchange', 'istio'];
+    const socket = tls.connect(port, POD, callerTls('web', { ALPNProtocols }));
+    t.teardown(() => socket.destroy());
+    const said = await new Promise(resolve => socket.on('data', resolve).on('close', resolve).on('error', () => {}));
+    return { socket, said: Buffer.isBuffer(said) ? String(said) : 'closed' };
+  };
+  const first = await greeting();
+  t.same([first.said, first.socket.alpnProtocol], ['hello', false]);
+  t.equal((await greeting()).said, 'closed');
+  first.socket.destroy();
+  await until(async () => (await greeting()).said === 'hello');
+});
+
+t.test("a rule on SNI holds for the application's own TLS", async t => {
+  const port = await listening(t, https.createServer(serverTls('app'), describe), 0);
+  const permissions = [{ requested_server_name: { exact: 'admin.shop' } }];
+  const policies = { admin: { permissions, principals: [{ any: true }] } };
+  const filters = [networkRbac({ rules: { action: 'DENY', policies } }), tcpProxy()];
+  await configure(port, { chain: { transport_socket: undefined, filters } });
+  t.match(await ask(port, '/', { servername: 'www.shop' }), { seen: { encrypted: true } });
+  t.equal((await ask(port, '/', { servername: 'admin.shop' })).status, 'closed');
+});
+
+t.test('a pod with both families of addresses is served', async t => {
+  const port = await listening(t, http.createServer(describe), 0);
+  const address = { socket_address: { address: '::', port_value: 15006 } };
+  await configure(port, { fields: { additional_addresses: [{ address }] } });
+  t.equal((await ask(port)).status, 200);
+});
+
+t.test("a Sidecar's defaultEndpoint leads a port to a server elsewhere", async t => {
+  const path = scratch(t)('app.sock');
+  for (const [where, samePort] of [
+    [[0, '127.0.0.1'], true],
+    [[0, '127.0.0.1'], false],
+    [[0], false],
+    [[path], false],
+  ]) {
+    const server = http.createServer(describe);
+    const own = await listening(t, server, ...where);
+    const port = samePort ? own : await freePort();
+    t.equal((await ask(port)).status, 'closed');
+    await configure(port, { to: own ? { port_value: own } : { path } });
+    await until(async () => (await ask(port)).status === 200);
+    if (own) t.match((await ask(port)).seen, { remoteAddress: /127.0.0.1$/, localPort: own });
+    t.equal((await ask(port, '/', { as: 'ads' })).status, 403);
+    t.equal((await askPlainly(port, POD)).status, 'closed');
+    t.equal((await askPlainly(own, '127.0.0.1', own ? {} : { socketPath: path })).status, 200);
+
+    if (samePort) await configure(port);
+    else await once(server.close(), 'close');
+    await until(async () => (await ask(port)).status === 'closed');
+  }
+});
+
+t.test('a server gets no caller that its Cluster sends to another', async t => {
+  const port = await listening(t, http.createServer(describe), 0);
+  await configure(port, { to: { port_value: port } });
+  t.equal((await ask(port)).status, 200);
+  await configure(port, { to: { port_value: 1 } });
+  t.equal((await ask(port)).status, 'closed');
+});

@@ -1,0 +1,106 @@
+'use strict';
+
+// A Listener as Istio gives it to an ingress gateway: a chain, routes and a secret for each SNI name.
+
+const { once } = require('node:events');
+const https = require('node:https');
+const tls = require('node:tls');
+const t = require('tap');
+const { routes } = require('xds-mesh/testing');
+const { createAuthority } = require('../support/certificates');
+const { chainOf, socketListener, startGateway, typed } = require('../support/gateway');
+const { tlsInspector } = require('../support/sidecar');
+
+const TLS = 'envoy.extensions.transport_sockets.tls.v3';
+const shop = createAuthority();
+const staff = createAuthority({ commonName: 'Staff' });
+const overAds = name => ({ name: `kubernetes://${name}`, sds_config: { ads: {} } });
+const secret = (name, fields) => typed(`${TLS}.Secret`, { name: overAds(name).name, ...fields });
+
+function certificateFor(host, commonName = host) {
+  const { cert, key } = shop.issue({ commonName, dns: [host] });
+  const pair = { certificate_chain: { inline_string: cert }, private_key: { inline_string: key } };
+  return secret(host, { tls_certificate: pair });
+}
+
+function chainFor(host, isMutual = false) {
+  const context = typed(`${TLS}.DownstreamTlsContext`, {
+    require_client_certificate: isMutual,
+    common_tls_context: {
+      tls_certificate_sds_secret_configs: [overAds(host)],
+      validation_context_sds_secret_config: isMutual ? overAds('staff-cacert') : undefined,
+    },
+  });
+  return chainOf(
+    { rds: { config_source: { ads: {} }, route_config_name: host } },
+    {
+      filter_chain_match: { server_names: [host] },
+      transport_socket: { name: 'tls', typed_config: context },
+    },
+  );
+}
+
+const listenerOf = (...chains) => ({
+  ...socketListener(...chains),
+  traffic_direction: 'OUTBOUND',
+  listener_filters: [tlsInspector()],
+});
+
+function routesOf(host) {
+  const answer = { match: { prefix: '/' }, direct_response: { status: 200, body: { inline_string: host } } };
+  return routes(host, [], { virtual_hosts: [{ name: host, domains: [host], routes: [answer] }] });
+}
+
+async function start(t, optionsOf = handler => handler.tlsOptions()) {
+  const serve = handler =>
+    https.createServer({ ...optionsOf(handler), requestCert: true, rejectUnauthorized: false }, handler);
+  const listener = listenerOf(chainFor('www.shop'), chainFor('admin.shop', true));
+  const gateway = await startGateway(t, listener, { serve, profile: 'envoy' });
+  await gateway.controlPlane.push([
+    ...['www.shop', 'admin.shop', 'new.shop'].flatMap(host => [routesOf(host), certificateFor(host)]),
+    secret('staff-cacert', { validation_context: { trusted_ca: { inline_string: staff.cert } } }),
+  ]);
+  const ask = (servername, { host = servername, ...init } = {}) =>
+    gateway
+      .send('/', { transport: https, ca: shop.cert, servername, headers: { host }, ...init })
+      .then(({ status, body }) => (status === 200 ? body : status), () => 'closed');
+  return { ...gateway, ask };
+}
+
+t.test('each SNI name has its own certificate, routes and callers', async t => {
+  const { ask, warnings } = await start(t);
+  const alice = staff.issue({ commonName: 'alice' });
+  t.equal(await ask('www.shop'), 'www.shop');
+  t.equal(await ask('admin.shop', alice), 'admin.shop');
+  t.same(warnings, []);
+  t.equal(await ask('admin.shop'), 403);
+  t.equal(await ask('admin.shop', shop.issue({ commonName: 'alice' })), 403);
+  t.equal(await ask('www.shop', { host: 'admin.shop' }), 404, 'another name is no way round');
+  t.equal(await ask('other.shop'), 'closed');
+});
+
+t.test('chains and certificates are followed as they change', async t => {
+  const { ask, controlPlane, port } = await start(t);
+  const agent = new https.Agent({ keepAlive: true });
+  t.teardown(() => agent.destroy());
+  t.equal(await ask('www.shop', { agent }), 'www.shop');
+  await controlPlane.push(certificateFor('www.shop', 'renewed'));
+  const socket = tls.connect(port, '127.0.0.1', { ca: shop.cert, servername: 'www.shop' });
+  await once(socket, 'secureConnect');
+  t.equal(socket.getPeerCertificate().subject.CN, 'renewed');
+  socket.destroy();
+
+  await controlPlane.push(listenerOf(chainFor('www.shop', true), chainFor('new.shop')));
+  t.equal(await ask('new.shop'), 'new.shop');
+  t.equal(await ask('www.shop', { agent }), 403, 'an open connection meets the new demands');
+  await controlPlane.push(listenerOf(chainFor('new.shop')));
+  t.equal(await ask('www.shop', { agent }), 'closed');
+  await controlPlane.push(listenerOf(chainFor('www.shop')));
+  t.equal(await ask('www.shop'), 'www.shop');
+});
+
+t.test("a server that has not taken the Listener's certificates serves nothing", async t => {
+  const { ask, errors } = await start(t, () => shop.issue({ dns: ['www.shop'] }));
+  t.equal(await ask('www.shop'), 503);
+  t.match(errors[0].message, /tlsOptions\(\)/);
+});
