@@ -119,6 +119,9 @@ class Shop {
     const pod = this.rig.pod(name);
     const socketPath = `${pod.folder}/control.sock`;
     fs.rmSync(socketPath, { force: true });
+    const { GRPC_XDS_BOOTSTRAP: bootstrap } = pod.asApplication([]).env;
+    // The kubelet would restart the application until the agent had written this.
+    if (bootstrap) await pod.waitFor('agent', () => JSON.parse(fs.readFileSync(pod.path(bootstrap))));
     const preload = appModeOf(pod) === 'auto' ? ['-r', 'xds-mesh/auto'] : [];
     const settings = {
       CONTROL_SOCKET: socketPath,
@@ -176,7 +179,8 @@ class Shop {
       answers.push(normalize(all.at(-1), this.rig.pod(pod)));
     }
     // Answers that are tallied are meant to vary, so no two of them can be compared.
-    const found = tally ? [] : differences(...answers, request);
+    // An answer that is not as expected would differ in every value, which only hides its fault.
+    const found = tally || faults.size > 0 ? [] : differences(...answers, request);
     for (const { what, sidecar, ours } of found.filter(each => !each.allowed)) {
       faults.add(
         `${what}: ${JSON.stringify(sidecar)} with a sidecar, ${JSON.stringify(ours)} ours`,
@@ -188,6 +192,10 @@ class Shop {
     if (!tally) this.compared++;
     const title = name ?? JSON.stringify(rest).replaceAll('"', '').slice(1, 200).replace(/\}$/, '');
     assertNone(t, [...faults], title);
+  }
+
+  async compareAll(t, requests, pods) {
+    for (const request of requests) await this.compare(t, request, pods);
   }
 
   /** The NACKs and the lines that our pods' applications have printed since the last call. */

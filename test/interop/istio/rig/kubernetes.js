@@ -24,6 +24,8 @@ function request(options, body) {
         reject(Object.assign(new Error(`${options.path}: ${status} ${answer}`), { status }));
       }, reject);
     });
+    // Node would not frame the body of a DELETE.
+    if (body) call.setHeader('content-length', Buffer.byteLength(body));
     call.on('error', reject).end(body);
   });
 }
