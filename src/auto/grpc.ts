@@ -164,7 +164,9 @@ class OrdinaryResolver implements experimental.Resolver {
     const proxy = route?.kind === 'outside' ? target.proxy : undefined;
     this.retry.reset();
     if (!proxy || !this.isProxied) {
-      const isRouted = route?.kind === 'http' && target.isRoutable && !this.chosen;
+      // A channel has gRPC's own retries, timeouts and statuses, and a sidecar has those of HTTP.
+      const isRoutable = target.isRoutable && !target.mesh().env.podAddress;
+      const isRouted = route?.kind === 'http' && isRoutable && !this.chosen;
       const extra = proxy?.extraOptions;
       this.isProxied = proxy !== undefined;
       this.chosen?.destroy();

@@ -39,7 +39,7 @@ class AdoptedSocket extends MeshSocket {
 
 export function redirect(call: Call, mesh: Mesh, waitMs: number): void {
   const { socket, options } = call;
-  const outbound = Outbound.of(mesh);
+  const outbound = Outbound.forCaptured(mesh);
   const dialled =
     socket instanceof TLSSocket ? { ...call.dialled, inspected: helloOf(options) } : call.dialled;
   let isAdoptable: boolean | undefined;
@@ -54,7 +54,9 @@ export function redirect(call: Call, mesh: Mesh, waitMs: number): void {
     if (found instanceof XdsError) {
       return void setImmediate(() => socket.destroy(socketError(found, 'connect')));
     }
-    const ends = { remoteAddress: dialled.address ?? dialled.host, remotePort: dialled.port };
+    const remoteAddress = dialled.address ?? call.lookup.addresses[0]?.address ?? dialled.host;
+    const { podAddress: localAddress } = mesh.env;
+    const ends = { remoteAddress, remotePort: dialled.port, ...(localAddress && { localAddress }) };
     const dial = (): Socket =>
       call.native(new Socket({ allowHalfOpen: true }).setNoDelay(), options);
     unlessRefused(call, () => {

@@ -25,6 +25,7 @@ import type { LoadReporter } from '../telemetry/load-reporter';
 import type { ServicePool } from '../upstream/services';
 import type { Environment } from '../util/environment';
 import type { Log } from '../util/log';
+import { sidecarAddress } from '../util/protocol';
 import { quote } from '../util/text';
 import type { Redirection } from '../watchers/outbound';
 import { LayeredRuntime } from '../watchers/runtime';
@@ -92,6 +93,7 @@ export class XdsProvider implements MeshProvider {
       runtime: layers.length > 0 ? this.runtime : undefined,
       localCluster: node.cluster,
       localNode: node.id,
+      podAddress: isIstioProxy(bootstrap, profile) ? sidecarAddress(node.id) : undefined,
       localMetadata: node.metadata,
       localLocality: node.locality,
       findCluster: (name: string) => this.findCluster(name),
@@ -304,6 +306,13 @@ function management(): typeof import('../bootstrap/management-servers') {
   return require('../bootstrap/management-servers') as typeof import('../bootstrap/management-servers');
 }
 
+/** Istio's proxyless gRPC clients have a sidecar's kind of id too. */
+function isIstioProxy({ node }: Bootstrap, profile: Profile): boolean {
+  return (
+    profile === 'envoy' && !node.metadata?.GENERATOR && /^(sidecar|router)~/.test(node.id ?? '')
+  );
+}
+
 function validationContext(
   bootstrap: Bootstrap,
   profile: Profile,
@@ -315,8 +324,10 @@ function validationContext(
     features: BOOTSTRAP_FEATURES,
     server: undefined,
     admit(transport, features) {
-      if (!bootstrap.isOwnSource?.(transport)) management().admitSource(transport, bootstrap, features);
+      if (!bootstrap.isOwnSource?.(transport))
+        management().admitSource(transport, bootstrap, features);
     },
+    isIstioProxy: isIstioProxy(bootstrap, profile),
     tls: tlsScopeOf(bootstrap),
     defaultAlpn: bootstrap.node.metadata?.GENERATOR ? SIDECAR_ALPN : undefined,
     // It is unknown if there is no ADS server, or if it depends on which one a name goes to.

@@ -24,17 +24,32 @@ const HOST_HEADER = /\r\nhost:([^\r]*)\r\n/i;
 const MAX_HEAD_BYTES = 16 * 1024;
 
 const byMesh = new WeakMap<Mesh, Outbound>();
+const sidecars = new WeakMap<Mesh, Outbound>();
 
 /** What all the connections of one client share. */
 export class Outbound {
   private tcp: TcpRouter | undefined;
   private http: HttpRouter | undefined;
 
-  private constructor(private readonly mesh: Mesh) {}
+  private constructor(
+    private readonly mesh: Mesh,
+    private readonly isSidecar = false,
+  ) {}
 
   static of(mesh: Mesh): Outbound {
     const outbound = byMesh.get(mesh) ?? new Outbound(mesh);
     byMesh.set(mesh, outbound);
+    return outbound;
+  }
+
+  /**
+   * It is for an application that knows nothing of us. Under Istio that must meet a sidecar's
+   * failures, which are responses and closed connections, and not our errors.
+   */
+  static forCaptured(mesh: Mesh): Outbound {
+    if (!mesh.env.podAddress) return Outbound.of(mesh);
+    const outbound = sidecars.get(mesh) ?? new Outbound(mesh, true);
+    sidecars.set(mesh, outbound);
     return outbound;
   }
 
@@ -102,7 +117,7 @@ export class Outbound {
       if (route.kind === 'outside') return first.handOver(passThrough());
       if (route.kind === 'tcp') {
         return first.handOver(
-          (this.tcp ??= new TcpRouter(this.mesh)).receive(socket, route.target),
+          (this.tcp ??= new TcpRouter(this.mesh, this.isSidecar)).receive(socket, route.target),
         );
       }
       first.read(
@@ -141,7 +156,8 @@ export class Outbound {
 
   private receiveHttp(socket: MeshSocket, isHttp2: boolean, dialled: string): Receiver {
     const { HttpRouter } = require('../http/router') as typeof import('../http/router');
-    const router = (this.http ??= new HttpRouter(this.mesh, { maxHosts: MAX_DESTINATIONS }));
+    const options = { maxHosts: MAX_DESTINATIONS };
+    const router = (this.http ??= new HttpRouter(this.mesh, options, 'dispatcher', this.isSidecar));
     const receive = isHttp2
       ? (require('../http/callers/http2') as typeof import('../http/callers/http2')).receiveHttp2
       : (require('../http/callers/http1') as typeof import('../http/callers/http1')).receiveHttp1;

@@ -14,7 +14,13 @@ import { NONE } from '../resources/validation';
 import { HeaderList } from '../routing/http-headers';
 import { Router } from '../routing/route-plan';
 import type { UpstreamAttempt } from '../upstream/cluster';
-import { type Chunk, type MeshSocket, type Receiver, writeLater } from '../upstream/mesh-socket';
+import {
+  type Chunk,
+  type MeshSocket,
+  type Receiver,
+  socketError,
+  writeLater,
+} from '../upstream/mesh-socket';
 import { type EndpointConnection, TcpUpstreams } from '../upstream/tcp';
 import { Relay } from '../upstream/tcp/relay';
 import { Backoff } from '../util/backoff';
@@ -45,27 +51,31 @@ interface RouterContext {
   readonly targets: HttpTargets;
   readonly upstreams: TcpUpstreams;
   readonly routers: WeakMap<RouteTable, Router>;
-  /** It is random, and is hashed where a policy asks for the source address, which is this process's. */
+  /** It is hashed where a policy asks for the source address, and is random if that is unknown. */
   readonly id: string;
+  /** Whether the application is connected at once, and then cut off if no endpoint answers. */
+  readonly isSidecar: boolean;
 }
 
 /** Takes connections to the clusters of their targets' TCP proxies. */
 export class TcpRouter {
   private readonly context: RouterContext;
 
-  constructor(mesh: Mesh) {
+  constructor(mesh: Mesh, isSidecar: boolean) {
     this.context = {
       env: mesh.env,
       targets: new HttpTargets(mesh, { maxHosts: MAX_DESTINATIONS }),
       upstreams: new TcpUpstreams(mesh),
       routers: new WeakMap(),
-      id: String(mesh.env.random()),
+      id: mesh.env.podAddress ?? String(mesh.env.random()),
+      isSidecar,
     };
   }
 
-  /** The socket hears that it is connected once an endpoint has answered, or else it fails. */
+  /** Unless it has a sidecar, the socket is connected once an endpoint has answered, or else fails. */
   receive(socket: MeshSocket, target: TargetName): Receiver {
     const connection = new ProxiedConnection(this.context, socket, target);
+    if (this.context.isSidecar) process.nextTick(() => socket.connected());
     connection.route();
     return connection;
   }
@@ -141,8 +151,11 @@ class ProxiedConnection implements Receiver {
   /** Neither end may take a connection that was cut short for a whole one. */
   private fail(error: XdsError): void {
     if (this.isOver) return;
+    const { context, socket, relay } = this;
     this.closed(true);
-    this.scope.runInAsyncScope(() => this.socket.fail(error));
+    if (!context.isSidecar || relay) return this.scope.runInAsyncScope(() => socket.fail(error));
+    context.env.log.trace?.(`A connection was closed: ${error.message}`);
+    this.scope.runInAsyncScope(() => setImmediate(() => hangUp(socket, error)));
   }
 
   /** Keeps the way to cancel a step, unless it has ended at once and the next is waiting. */
@@ -299,4 +312,16 @@ class ProxiedConnection implements Receiver {
     const error = new XdsError('UPSTREAM_TIMEOUT', message);
     this.fail(this.found?.explain(error) ?? error);
   }
+}
+
+/** Closes a connection as a sidecar does, whose system resets it if any bytes are left unread. */
+function hangUp(socket: MeshSocket, cause: XdsError): void {
+  const reset = (): void => void socket.destroy(socketError(cause, 'read', 'ECONNRESET'));
+  if (socket.destroyed) return;
+  if (socket.bytesWritten > 0 || socket.writableEnded) return reset();
+  const ignore = (): void => undefined;
+  socket.attach({ write: reset, end: done => done(), resume: ignore, closed: ignore });
+  socket.push(null);
+  // As Node does, so that the end is noticed though nobody reads.
+  socket.read(0);
 }

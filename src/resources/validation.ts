@@ -1,7 +1,7 @@
 import { messageOf } from '../util/errors';
 import { Secret } from '../util/secret';
 import type * as wire from '../wire/config';
-import { MessageReader } from '../wire/runtime';
+import { FOR_GRPC, MessageReader } from '../wire/runtime';
 import { asBuffer, toMilliseconds } from '../wire/scalars';
 import type { PolicyTable } from './cluster/lb-policy';
 import type { FilterTable } from './listener/http-filters';
@@ -24,6 +24,8 @@ export interface ValidationContext {
   readonly isOffline?: boolean;
   /** Set only for a resource that came over ADS. */
   readonly adsIsDelta?: boolean;
+  /** Whether the client takes the place of an Istio sidecar or gateway. */
+  readonly isIstioProxy?: boolean;
   readonly tls: TlsScope;
   /** What the requests of a Listener offer by ALPN if it has no filter that says. */
   readonly defaultAlpn?: AlpnOverrides | undefined;
@@ -177,6 +179,8 @@ export class Validation {
 
   /** Notes a setting that has no effect here. */
   skip(field: string): void {
+    // Under Istio, an application's own gRPC calls are routed as HTTP requests.
+    if (this.context.isIstioProxy && field.endsWith(FOR_GRPC)) return;
     this.skipPath(this.pathTo(field));
   }
 

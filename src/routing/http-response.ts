@@ -25,6 +25,8 @@ export interface Failure {
   readonly status: number;
   /** For a gRPC call. Unset is the usual reading of `status`. */
   readonly grpcStatus?: number | undefined;
+  /** The body of Envoy's answer, where an endpoint's silence or loss has more to it than `error.code` says. */
+  readonly text?: string | undefined;
   /** For a gateway's answer: the route's response edits, and those of filters. */
   readonly headers?: HeaderList;
 }

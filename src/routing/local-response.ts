@@ -2,6 +2,7 @@
 import type { DirectResponse, Redirect } from '../resources/model/http';
 import type { LocalReplies, ReplyFilter, ReplyPart } from '../resources/model/http-settings';
 import type { PathMatcher } from '../resources/model/matchers';
+import type { XdsErrorCode } from '../util/errors';
 import { applyEdits, type Facts } from './header-edits';
 import { HeaderList } from './http-headers';
 import type { HttpRequest } from './http-request';
@@ -54,6 +55,20 @@ export function refusalResponse(refusal: Refusal): LocalResponse {
   };
 }
 
+const FAILURE_TEXTS: Partial<Record<XdsErrorCode, string>> = {
+  DNS_FAILED: 'no healthy upstream',
+  NO_ENDPOINTS: 'no healthy upstream',
+  NO_HEALTHY_ENDPOINTS: 'no healthy upstream',
+  DROPPED: 'drop overload',
+};
+
+/** What a sidecar answers where the mesh has no response to give. */
+export function failureResponse(failure: Failure): LocalResponse {
+  const { error, status, grpcStatus, headers = new HeaderList() } = failure;
+  const { text = FAILURE_TEXTS[error.code] ?? '' } = failure;
+  return { status, grpcStatus, headers, body: Buffer.from(text) };
+}
+
 /** Sets the headers that describe the body. A gRPC request gets its answer in gRPC's own form. */
 export function framed(given: LocalResponse, request: HttpRequest, flag?: string): LocalResponse {
   const { localReplies } = request;
@@ -66,7 +81,9 @@ export function framed(given: LocalResponse, request: HttpRequest, flag?: string
     return { status: 200, headers, body: EMPTY };
   }
   if (status === 204 || status === 304) return { status, headers, body: EMPTY };
-  headers.set('content-length', String(body.length));
+  const isSized = body.length > 0 || request.protocol !== 'HTTP/2';
+  if (isSized) headers.set('content-length', String(body.length));
+  else headers.remove('content-length');
   if (body.length > 0 && !headers.get('content-type')) headers.add('content-type', 'text/plain');
   return request.method === 'HEAD' ? { status, headers, body: EMPTY } : response;
 }

@@ -340,14 +340,20 @@ function cancelled(wasConnecting: boolean): Error {
 }
 
 /** Client libraries decide by `code` whether to try again, and know only the system's codes. */
-export function socketError(cause: XdsError, syscall: 'connect' | 'read'): NodeJS.ErrnoException {
-  // A refusal invites a resend, and after any of these an endpoint may have had the request.
-  const isCutOff = /^(UPSTREAM_|CLIENT_CLOSED|FILTER_FAILED)/.test(cause.code);
-  const isRefusal = syscall === 'connect' || !isCutOff;
-  const code =
-    cause.code === 'UPSTREAM_TIMEOUT' ? 'ETIMEDOUT' : isRefusal ? 'ECONNREFUSED' : 'ECONNRESET';
+export function socketError(
+  cause: XdsError,
+  syscall: 'connect' | 'read',
+  code = systemCodeOf(cause, syscall),
+): NodeJS.ErrnoException {
   return Object.assign(new Error(`${syscall} ${code}: ${cause.message}`, { cause }), {
     code,
     syscall,
   });
+}
+
+function systemCodeOf({ code }: XdsError, syscall: 'connect' | 'read'): string {
+  if (code === 'UPSTREAM_TIMEOUT') return 'ETIMEDOUT';
+  // A refusal invites a resend, and after any of these an endpoint may have had the request.
+  const isCutOff = /^(UPSTREAM_|CLIENT_CLOSED|FILTER_FAILED)/.test(code);
+  return syscall === 'connect' || !isCutOff ? 'ECONNREFUSED' : 'ECONNRESET';
 }

@@ -14,12 +14,16 @@ export interface Environment {
   readonly localCluster?: string;
   /** The `id` of the bootstrap's node. */
   readonly localNode?: string;
+  /** It is set if the client takes the place of this pod's Istio sidecar. */
+  readonly podAddress?: string | undefined;
   /** The `metadata` of the bootstrap's node. */
   readonly localMetadata?: Readonly<Record<string, unknown>> | undefined;
   /** The `locality` of the bootstrap's node. */
   readonly localLocality?: { readonly region: string; readonly zone: string } | undefined;
   /** Gives what filters read of a Cluster that the client holds already, and asks for none. */
-  readonly findCluster?: (name: string) => { readonly name: string; readonly istio?: IstioCluster } | undefined;
+  readonly findCluster?: (
+    name: string,
+  ) => { readonly name: string; readonly istio?: IstioCluster } | undefined;
   /** Set if an Envoy bootstrap has `cluster_manager.local_cluster_name`. */
   readonly zones?: {
     readonly locality: { readonly region: string; readonly zone: string; readonly subZone: string };

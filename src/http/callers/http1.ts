@@ -21,6 +21,9 @@ const ABSOLUTE = /^(https?):\/\/([^/?]*)\/?(.*)$/i;
 const MAX_WAITING_BYTES = 1024 * 1024;
 /** So much does not wait for the turn to end, since V8 frees buffers cheaply only if they die young. */
 const PROMPT_BYTES = 16 * 1024;
+const BAD_REQUEST =
+  'HTTP/1.1 400 Bad Request\r\ncontent-length: 11\r\ncontent-type: text/plain\r\n' +
+  'server: envoy\r\nconnection: close\r\n\r\nBad Request';
 
 /** `dialled` names the Listener, while each request's own host picks the virtual host. */
 export function receiveHttp1(socket: MeshSocket, router: HttpRouter, dialled: string): Receiver {
@@ -168,8 +171,18 @@ class Http1Receiver implements Receiver {
         this.finish();
       }
     } catch (error) {
-      this.fail(asRefusal(error));
+      if (this.router.answersFailures) this.refuse();
+      else this.fail(asRefusal(error));
     }
+  }
+
+  private refuse(): void {
+    this.isOver = true;
+    this.exchange = undefined;
+    this.flushing = setImmediate(() => {
+      this.socket.push(Buffer.from(BAD_REQUEST));
+      this.finish();
+    });
   }
 
   private finish(): void {

@@ -5,6 +5,7 @@ import { Upstreams } from '../../upstream/http';
 import type { Clock } from '../../util/clock';
 import { HttpTargets } from '../targets';
 import { RoutedRequest, type RouterContext } from './routed-request';
+import { ownPeer } from './sidecar';
 
 const MAX_RETRY_BODY_BYTES = 1024 * 1024;
 
@@ -19,7 +20,14 @@ export class HttpRouter {
   readonly targets: HttpTargets;
   private readonly context: RouterContext;
 
-  constructor(mesh: Mesh, options: RouterOptions, role: RouterContext['role'] = 'dispatcher') {
+  /** With `answersFailures`, a request that fails before its response gets a sidecar's answer. */
+  constructor(
+    mesh: Mesh,
+    options: RouterOptions,
+    role: RouterContext['role'] = 'dispatcher',
+    readonly answersFailures = false,
+  ) {
+    const { podAddress } = mesh.env;
     this.targets = new HttpTargets(mesh, options);
     mesh.provider.expectHttp?.();
     this.context = {
@@ -30,6 +38,8 @@ export class HttpRouter {
       upstreams: new Upstreams(mesh),
       maxBodyBytes: options.maxRetryBodyBytes ?? MAX_RETRY_BODY_BYTES,
       id: String(mesh.env.random()),
+      self: podAddress && role === 'dispatcher' ? ownPeer(podAddress) : undefined,
+      answersFailures,
     };
   }
 

@@ -1,16 +1,27 @@
 import type { Duplex } from 'node:stream';
 import type { FilterRunner } from '../../filters/runner';
 import type { Host } from '../../lb/host';
+import type { GatewaySettings } from '../../resources/model/http-settings';
 import { editResponse } from '../../routing/header-edits';
 import { HeaderList } from '../../routing/http-headers';
 import type { HttpRequest } from '../../routing/http-request';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
 import type { RoutePlan } from '../../routing/route-plan';
 import type { Refusal } from '../../routing/stream';
-import type { Environment, Reporter } from '../../util/environment';
+import type { Reporter } from '../../util/environment';
 import { messageOf, XdsError } from '../../util/errors';
 import type { Found } from '../targets';
-import { framed, type LocalResponse, refusalResponse } from '../../routing/local-response';
+import {
+  failureResponse,
+  flagOf,
+  framed,
+  type LocalResponse,
+  refusalResponse,
+} from '../../routing/local-response';
+import type { RouterContext } from './routed-request';
+import { signAsSidecar } from './sidecar';
+
+const NO_SETTINGS: GatewaySettings = {};
 
 /** The way back to the caller. It edits the response, and survives a sink that throws. */
 export class Reply implements ResponseSink {
@@ -20,6 +31,8 @@ export class Reply implements ResponseSink {
   host: Host | undefined = undefined;
   /** The cookies that hash policies have made up. */
   cookies: string[] | undefined = undefined;
+  /** It is set if the response is to be signed as an Istio sidecar with these settings would. */
+  sidecar: GatewaySettings | undefined;
   /** Whether the sink has heard the last of it. */
   over = false;
   private started = false;
@@ -30,8 +43,10 @@ export class Reply implements ResponseSink {
     public request: HttpRequest,
     private readonly sink: ResponseSink,
     private readonly flow: Flow,
-    private readonly env: Environment,
-  ) {}
+    private readonly context: Pick<RouterContext, 'env' | 'answersFailures'>,
+  ) {
+    this.sidecar = context.answersFailures ? NO_SETTINGS : undefined;
+  }
 
   /** Keeps the request's host subscribed until it is over. */
   hold(found: Found): void {
@@ -140,7 +155,7 @@ export class Reply implements ResponseSink {
 
   /** A cluster that a header names is the caller's to invent, so it is left out. */
   private countRefusal(reason: Parameters<Reporter['refused']>[1]): void {
-    this.env.reporter?.refused(this.plan?.configured.name ?? '', reason);
+    this.context.env.reporter?.refused(this.plan?.configured.name ?? '', reason);
   }
 
   private release(error?: Error, trailers?: HeaderList): void {
@@ -167,22 +182,35 @@ export class Reply implements ResponseSink {
   private edit(status: number, headers: HeaderList): void {
     const { request, plan, runner, host } = this;
     if (host && this.cookies) for (const cookie of this.cookies) headers.add('set-cookie', cookie);
-    if (!runner && !plan?.responseEdits.length) return;
-    const response = { status, headers, upstream: host };
-    if (plan) editResponse(plan, request, response);
-    const error = runner?.respond(response)?.error;
-    if (error) throw error;
+    if (runner || plan?.responseEdits.length) {
+      const response = { status, headers, upstream: host };
+      if (plan) editResponse(plan, request, response);
+      const error = runner?.respond(response)?.error;
+      if (error) throw error;
+    }
+    if (this.sidecar) signAsSidecar(headers, this.sidecar);
   }
 
   private tell(failure: Failure): void {
     try {
-      this.sink.fail(failure);
+      if (this.context.answersFailures && !this.started) this.answer(failure);
+      else this.sink.fail(failure);
     } catch (error) {
       this.report(error);
     }
   }
 
+  /** The application sees no error, so the trace is where an operator finds the cause. */
+  private answer(failure: Failure): void {
+    const { sink, request } = this;
+    const { status, headers, body } = framed(failureResponse(failure), request, flagOf(failure));
+    this.context.env.log.trace?.(`A request got ${failure.status}: ${failure.error.message}`);
+    sink.start(status, headers);
+    if (body.length > 0) sink.data(body);
+    sink.end(undefined);
+  }
+
   private report(error: unknown): void {
-    this.env.log.warn(`The handler of an HTTP response threw: ${messageOf(error)}`);
+    this.context.env.log.warn(`The handler of an HTTP response threw: ${messageOf(error)}`);
   }
 }

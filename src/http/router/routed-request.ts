@@ -15,6 +15,7 @@ import { NONE } from '../../resources/validation';
 import { admit } from '../../routing/connection-manager';
 import type { HttpRequest } from '../../routing/http-request';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
+import type { Peer } from '../../routing/request';
 import { drawMirrors, editMirror, editRequest } from '../../routing/rewrite';
 import { RoutePlan, Router } from '../../routing/route-plan';
 import type { Refusal } from '../../routing/stream';
@@ -28,6 +29,7 @@ import type { Found, HttpTargets } from '../targets';
 import { actionResponse } from '../../routing/local-response';
 import { relay } from './relay';
 import { Reply } from './reply';
+import { identifyOwn, nameOperation } from './sidecar';
 
 /** What all the requests of one dispatcher or gateway share. */
 export interface RouterContext {
@@ -39,6 +41,10 @@ export interface RouterContext {
   readonly maxBodyBytes: number;
   /** It is random, and is hashed where a policy asks who the caller is, and that is this process. */
   readonly id: string;
+  /** It is set if the router takes the place of an Istio sidecar, whose caller this is. */
+  readonly self: Peer | undefined;
+  /** Whether a failure becomes the response that a sidecar would give. */
+  readonly answersFailures: boolean;
 }
 
 class HttpPlan extends RoutePlan {
@@ -81,7 +87,7 @@ export class RoutedRequest implements Flow {
     private readonly request: HttpRequest,
     sink: ResponseSink,
   ) {
-    this.reply = new Reply(request, sink, this, context.env);
+    this.reply = new Reply(request, sink, this, context);
   }
 
   begin(): void {
@@ -130,7 +136,7 @@ export class RoutedRequest implements Flow {
         const last = runner.route;
         if (!last)
           return reply.fail({ error: found.explain(router.noRoute(request)), status: 404 });
-        const failure = last === first ? undefined : checkUpgrade(found, last, request);
+        const failure = last === first ? undefined : checkUpgrade(found, last, request, context);
         if (failure) reply.fail(failure);
         else this.act(found, last);
       });
@@ -230,6 +236,9 @@ function route(
     return void reply.fail({ error, status: 503 });
   }
   request.localReplies = table.http.settings?.localReplies;
+  const settings = context.self && table.http.settings?.gateway;
+  reply.sidecar = settings;
+  if (settings && isFirst) identifyOwn(request, context.self, settings);
   const refusal = admit(request, table, env, isFirst);
   if (refusal) {
     const { error } = refusal;
@@ -240,21 +249,24 @@ function route(
   if (!plan) return found.explain(router.noRoute(request));
   // As in Envoy, the edits of a route that forwards go on local replies too.
   if (plan.route.action.kind === 'forward') reply.plan = plan;
-  const failure = checkUpgrade(found, plan, request);
+  if (settings) nameOperation(request, plan);
+  const failure = checkUpgrade(found, plan, request, context);
   return failure ? void reply.fail(failure) : plan;
 }
 
-/** A gateway allows only the upgrades that are listed. A process's own need only not be turned off. */
+/** A gateway or a sidecar allows only the upgrades that are listed. A process's own need only not be turned off. */
 function checkUpgrade(
   found: Found,
   plan: RoutePlan,
   { upgrade, peer }: HttpRequest,
+  { self }: RouterContext,
 ): Failure | undefined {
   if (upgrade === undefined) return undefined;
   const name = upgrade.toLowerCase();
   const listed =
     plan.settings.upgrades?.get(name) ?? found.table.http.settings?.upgrades?.get(name);
-  if (listed ?? !peer) return undefined;
+  const needsListing = peer ?? (self && !found.table.http.tcp);
+  if (listed ?? !needsListing) return undefined;
   const problem = `An upgrade to ${quote(upgrade)} is not enabled in the \`upgrade_configs\` of the route or its connection manager`;
   return { error: found.explain(new XdsError('UNSUPPORTED_ACTION', problem)), status: 403 };
 }

@@ -22,6 +22,8 @@ import { noteManagerSecurity } from './security-settings';
 export const CONNECTION_MANAGER =
   'envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager';
 
+const TRACING = 7;
+
 /** Throws as `check.refuse` does for a setting that would fail all of its requests. */
 export function validateConnectionManager(
   bytes: Uint8Array,
@@ -43,6 +45,7 @@ export function validateConnectionManager(
     timeoutMs: check.duration(`${COMMON}.max_stream_duration`, timeout) ?? 0,
     ...routes,
     ...(alpn && { alpn }),
+    ...(fieldsAt(bytes, TRACING).length > 0 && { traces: true as const }),
   };
   if (filters.length === 0 && !hasSettings(message, check)) return manager;
   const read = (): HttpSettings => validateSettings(message, bytes, filters, check);

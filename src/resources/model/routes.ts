@@ -55,6 +55,8 @@ export interface ConnectionManager {
   readonly tcp?: TcpProxy;
   /** @internal */
   readonly alpn?: AlpnOverrides;
+  /** @internal Whether it has `tracing`. We make no spans, but send the headers that go with them. */
+  readonly traces?: true;
 }
 
 export interface FilterConfig {
@@ -131,6 +133,8 @@ export interface Route {
   readonly filterOverrides: FilterOverrides;
   /** @internal An encoded Metadata message, which only a filter that asks for it decodes. */
   readonly metadata?: Uint8Array;
+  /** @internal The name of its spans, which a connection manager that `traces` passes on. */
+  readonly operation?: string;
 }
 
 export interface RouteMatch {

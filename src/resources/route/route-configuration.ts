@@ -159,6 +159,7 @@ function validateRoute(
       action,
       filterOverrides,
       ...takeMetadata(message),
+      ...operationOf(message, check),
     };
     const isExtended = route && action.kind !== 'unsupported' && concernsHttp(message, scope);
     return isExtended ? extendRoute(route, message, scope, check) : route;
@@ -173,6 +174,16 @@ function takeMetadata(message: wire.Route): Pick<Route, 'metadata'> | undefined 
   const fields = message.deferred.filter(isMetadata);
   message.deferred = message.deferred.filter(field => !isMetadata(field));
   return { metadata: Buffer.concat(fields.flatMap(field => fieldsAt(field, METADATA_TAG >>> 3))) };
+}
+
+/** Only Istio's proxies tell one another of it, and it is kept only if a header can hold it. */
+function operationOf(
+  { decorator }: wire.Route,
+  check: Validation,
+): Pick<Route, 'operation'> | undefined {
+  if (!decorator || !check.context.isIstioProxy || decorator.propagate?.value === false)
+    return undefined;
+  return /^[ -~]+$/.test(decorator.operation) ? { operation: decorator.operation } : undefined;
 }
 
 function failingRoute(name: string, match: RouteMatch, problem: string, check: Validation): Route {

@@ -3,12 +3,14 @@ import type { Loss } from '../../resources/model/http';
 import { HeaderList } from '../../routing/http-headers';
 import type { Failure } from '../../routing/http-response';
 import { messageOf, XdsError } from '../../util/errors';
-import { connectFailures, MalformedResponse, UnprocessedRequest } from '../http/sender';
+import { connectFailures, MalformedResponse, NO_ANSWER, UnprocessedRequest } from '../http/sender';
 import type { TimeoutKind } from './timeouts';
 
 /** `loss` is unset if the endpoint is not to blame, so that another attempt would do no better. */
 export interface AttemptFailure extends Failure {
   readonly loss?: Loss;
+  /** Envoy's name for the way in which the attempt was lost. */
+  readonly resetReason?: string;
 }
 
 const INVALID_REQUEST = new Set([
@@ -37,7 +39,7 @@ const TIMEOUTS: Record<TimeoutKind, string> = {
 
 export function attemptFailure(cause: Error, sent: boolean, request: string): AttemptFailure {
   const unreached = connectFailures.get(cause);
-  if (unreached) return { error: unreached, status: 503, loss: 'connect_failure' };
+  if (unreached) return connectFailure(unreached);
   const code = 'code' in cause ? String(cause.code) : '';
   if (INVALID_REQUEST.has(code)) return invalidRequest('the request cannot be sent', cause);
   const message = messageOf(cause);
@@ -52,7 +54,27 @@ export function attemptFailure(cause: Error, sent: boolean, request: string): At
     error: new XdsError('UPSTREAM_FAILED', `${request} failed: ${message}`, { cause }),
     status: malformed ? 502 : 503,
     loss: refused ? 'refused_stream' : sent ? 'reset' : 'unsent',
+    resetReason: malformed
+      ? 'protocol error'
+      : refused
+        ? 'remote refused stream reset'
+        : code === 'ERR_HTTP2_STREAM_ERROR'
+          ? 'remote reset'
+          : 'connection termination',
   };
+}
+
+function connectFailure(error: XdsError): AttemptFailure {
+  const isSilent = error.message.includes(NO_ANSWER);
+  const resetReason = isSilent ? 'connection timeout' : 'remote connection failure';
+  return { error, status: 503, loss: 'connect_failure', resetReason };
+}
+
+/** What Envoy's answer says of a request whose last attempt was lost, if it was. */
+export function resetText({ resetReason }: AttemptFailure, isRetry: boolean): string | undefined {
+  if (!resetReason) return undefined;
+  const which = isRetry ? 'retried and the latest reset reason' : 'reset reason';
+  return `upstream connect error or disconnect/reset before headers. ${which}: ${resetReason}`;
 }
 
 /** Adds why a failure that the route's policy covers was not retried. */
@@ -80,12 +102,23 @@ export function pickFailure(error: XdsError, clusterNotFoundStatus = 503): Attem
     // Envoy would try such an endpoint again and fail to connect, which a policy may retry.
     case 'ENDPOINTS_UNREACHABLE':
     case 'HANDSHAKE_FAILED':
-      return { error, status: 503, loss: 'connect_failure' };
-    case 'CIRCUIT_OPEN':
-      return { error, status: 503, headers: new HeaderList(['x-envoy-overloaded', 'true']) };
+      return connectFailure(error);
+    case 'CIRCUIT_OPEN': {
+      const headers = new HeaderList(['x-envoy-overloaded', 'true']);
+      return { error, status: 503, headers, resetReason: 'overflow' };
+    }
     default:
       return { error, status: error.stage === 'resource' ? clusterNotFoundStatus : 503 };
   }
+}
+
+/** The body of Envoy's answer to a request whose time has run out. */
+export function timeoutText(kind: TimeoutKind): string {
+  if (kind === 'idle') return 'stream timeout';
+  if (kind === 'max_stream') return 'downstream duration timeout';
+  return kind === 'cluster_max_stream'
+    ? 'upstream max stream duration reached'
+    : 'upstream request timeout';
 }
 
 export function timeoutError(kind: TimeoutKind, limitMs: number, request: string): XdsError {

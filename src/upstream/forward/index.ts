@@ -3,6 +3,7 @@ import type { Host } from '../../lb/host';
 import type { Cluster } from '../../resources/model/clusters';
 import type { HttpForward, HttpHashPolicy } from '../../resources/model/http';
 import type { ConnectionManager, VirtualHost } from '../../resources/model/routes';
+import { append } from '../../routing/header-edits';
 import type { HeaderList } from '../../routing/http-headers';
 import { HttpRequest, type RequestBody } from '../../routing/http-request';
 import type { Flow, ResponseSink } from '../../routing/http-response';
@@ -120,6 +121,8 @@ export class Mirrors {
       const copy = new HttpRequest(method, authority, path + search, headers, body);
       // Envoy marks a copy as its own request. Its control headers are still not obeyed.
       headers.set('x-envoy-internal', 'true');
+      const { podAddress } = this.env;
+      if (podAddress) append(headers, 'x-forwarded-for', podAddress);
       copy.internal = false;
       copy.protocol = request.protocol;
       const forwarding = unrouted(copy, cluster, { timeoutMs }, original.table);

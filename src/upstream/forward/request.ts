@@ -3,7 +3,7 @@ import type { Duplex } from 'node:stream';
 import type { Lease } from '../../lb/lease';
 import type { Loss } from '../../resources/model/http';
 import { HeaderList } from '../../routing/http-headers';
-import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
+import type { Flow, ResponseSink } from '../../routing/http-response';
 import { coversLoss, coversRequest, coversResponse } from '../../routing/retry-conditions';
 import { holdProcess, type Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
@@ -22,7 +22,9 @@ import {
   invalidRequest,
   notRetried,
   pickFailure,
+  resetText,
   timeoutError,
+  timeoutText,
 } from './failures';
 import type { AttemptFilters, Forwarding, Mirrors } from './index';
 import { HttpPick, Retries, versionFor } from './retries';
@@ -183,19 +185,20 @@ export class ForwardedRequest implements Flow {
   timedOut(kind: TimeoutKind, limitMs: number): void {
     if (this.tunnel) return void this.tunnel.destroy();
     const error = timeoutError(kind, limitMs, this.description);
+    const text = timeoutText(kind);
     const streamStatus = this.timeouts.requestIsComplete || this.controls.plain ? 504 : 408;
-    if (kind === 'idle') return this.fail({ error, status: streamStatus });
+    if (kind === 'idle') return this.fail({ error, text, status: streamStatus });
     if (kind === 'max_stream') {
-      return this.fail({ error, status: streamStatus, grpcStatus: DEADLINE_EXCEEDED });
+      return this.fail({ error, text, status: streamStatus, grpcStatus: DEADLINE_EXCEEDED });
     }
     if (kind === 'cluster_max_stream') {
-      return this.retryOrFail({ error, status: streamStatus, loss: 'reset' });
+      return this.retryOrFail({ error, text, status: streamStatus, loss: 'reset' });
     }
     // An endpoint that has answered may be waiting for a slow reader.
     this.attempt?.abandon(this.stage === 'trying', error);
     const status = this.controls.quietTimeout ? 204 : 504;
     const isFinal = kind === 'route' || kind === 'answer';
-    this.retryOrFail(isFinal ? { error, status } : { error, status, loss: 'timeout' });
+    this.retryOrFail(isFinal ? { error, text, status } : { error, text, status, loss: 'timeout' });
   }
 
   private get description(): string {
@@ -395,8 +398,9 @@ export class ForwardedRequest implements Flow {
     return undefined;
   }
 
-  private fail({ error, status, grpcStatus, headers = new HeaderList() }: Failure): void {
+  private fail(failure: AttemptFailure): void {
     if (this.stage === 'done') return;
+    const { error, status, grpcStatus, headers = new HeaderList() } = failure;
     const answered = this.stage === 'responding';
     this.finish(error);
     markResponse(this.forwarding, headers, this.attempts, -1);
@@ -404,7 +408,8 @@ export class ForwardedRequest implements Flow {
       this.sink.start(status, headers);
       this.sink.end(undefined);
     } else {
-      this.sink.fail({ error: this.forwarding.explain(error), status, grpcStatus, headers });
+      const text = failure.text ?? resetText(failure, this.attempts > 1);
+      this.sink.fail({ error: this.forwarding.explain(error), status, grpcStatus, text, headers });
     }
   }
 

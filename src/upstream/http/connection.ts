@@ -17,6 +17,7 @@ import {
   type Destination,
   type DrainingSenders,
   isOurFault,
+  NO_ANSWER,
   type Outgoing,
   type PoolSettings,
   type ResponseHandler,
@@ -226,7 +227,7 @@ export class HttpConnection implements Connection {
     const { signal } = abort;
     const unwanted = (): void => abort.abort(wanted.reason);
     const timer = this.context.env.clock.after(cluster.connectTimeoutMs, () =>
-      abort.abort(new Error(`no answer in ${cluster.connectTimeoutMs / 1000} s`)),
+      abort.abort(new Error(`${NO_ANSWER} ${cluster.connectTimeoutMs / 1000} s`)),
     );
     wanted.addEventListener('abort', unwanted);
     try {

@@ -122,6 +122,9 @@ export function bytesOf(chunk: unknown): Uint8Array | undefined {
  */
 export const connectFailures = new WeakMap<Error, XdsError>();
 
+/** The first words of why an endpoint was given up after its cluster's `connect_timeout`. */
+export const NO_ANSWER = 'no answer in';
+
 /** Handshakes that failed for a name or a version that the caller chose, and may work for another. */
 export const callersFailures = new WeakSet<Error>();
 

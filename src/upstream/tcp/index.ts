@@ -17,7 +17,7 @@ import {
   type UpstreamContext,
   withEnvoyDefaults,
 } from '../cluster';
-import { cannotConnect, isOurFault } from '../http/sender';
+import { cannotConnect, isOurFault, NO_ANSWER } from '../http/sender';
 
 /** This is Envoy's default. */
 const MAX_CONNECTIONS = 1024;
@@ -186,7 +186,7 @@ export class EndpointConnection {
     const { lease, abort } = this;
     const { cluster } = lease;
     const timer = this.upstream.env.clock.after(cluster.connectTimeoutMs, () =>
-      abort.abort(new Error(`no answer in ${cluster.connectTimeoutMs / 1000} s`)),
+      abort.abort(new Error(`${NO_ANSWER} ${cluster.connectTimeoutMs / 1000} s`)),
     );
     try {
       const { socket, dialer } = await lease.connection.dial(abort.signal);

@@ -32,6 +32,8 @@ interface Question extends Dialled {
   readonly addresses: readonly string[] | undefined;
   readonly listeners: OutboundListeners;
   readonly templates: ListenerTemplates;
+  /** Istio redirects no connection that a pod makes to this address of its own. */
+  readonly podAddress: string | undefined;
 }
 
 /** Gives undefined while something that it needs is on its way. */
@@ -51,7 +53,7 @@ export function findDialled(question: Question): Found | XdsError | undefined {
   if (!known) return undefined;
   if (typeof known === 'object') return arrive(known, host, known.ip ?? '', question);
   // The application's own lookup will give the error, or will lead nowhere near a sidecar.
-  if (addresses?.every(isLoopback)) return 'outside';
+  if (addresses?.every(each => isLoopback(each) || each === question.podAddress)) return 'outside';
   const claim = listeners.findByAddress(addresses, port);
   if (claim === 'unclaimed') return listeners.unreadable ?? 'outside';
   if (claim === 'unresolved') return claim;

@@ -85,7 +85,14 @@ export class Redirection {
             isShared,
             dialled.inspected,
           ]),
-          () => findDialled({ ...dialled, addresses, listeners, templates: this.bootstrap }),
+          () =>
+            findDialled({
+              ...dialled,
+              addresses,
+              listeners,
+              templates: this.bootstrap,
+              podAddress: this.client.env.podAddress,
+            }),
         );
       return this.until(() => this.whenListed('outside', find), wait);
     };
