@@ -1,10 +1,10 @@
 import type { IncomingMessage, OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import { pipeline } from 'node:stream/promises';
-import { setImmediate as nextTurn } from 'node:timers/promises';
 import { type MeshClient, meshOf } from '../client/base-client';
 import { meshOrDefault, registration } from '../client/default-client';
 import type { Mesh } from '../client/mesh';
 import { dumpSteps } from '../inspect/dump';
+import { inChunks } from '../util/chunks';
 import { messageOf } from '../util/errors';
 import { printable } from '../util/text';
 import { html, policy } from './page';
@@ -30,7 +30,6 @@ interface Followed {
 }
 
 const MAX_REASONS = 20;
-const CHUNK_LENGTH = 64 * 1024;
 /** A dump is split deeply enough to reach each resource, target's route and cluster's endpoint. */
 const SPLIT_DEPTH = 6;
 const NOT_FOUND = 'Not found. The paths under this handler are /, /ready and /config_dump.\n';
@@ -96,7 +95,10 @@ async function serve(
   }
   if (route === 'config_dump') {
     const dump = await inSlices(dumpSteps(mesh, { values: true }));
-    return pipeline(jsonChunks(dump), response.writeHead(200, { ...HEADERS, ...JSON_TYPE }));
+    return pipeline(
+      inChunks(piecesOf(dump, SPLIT_DEPTH), ['\n']),
+      response.writeHead(200, { ...HEADERS, ...JSON_TYPE }),
+    );
   }
   followed.snapshots ??= new Snapshots(() => dumpSteps(mesh, { values: false }));
   const snapshot = await followed.snapshots.get();
@@ -145,17 +147,4 @@ function* piecesOf(value: unknown, depth: number): Generator<string> {
     separator = ',';
   }
   yield isList ? ']' : '}';
-}
-
-/** The text of `JSON.stringify(dump)`, with a turn of the event loop after each chunk. */
-async function* jsonChunks(dump: unknown): AsyncGenerator<string> {
-  let chunk = '';
-  for (const piece of piecesOf(dump, SPLIT_DEPTH)) {
-    chunk += piece;
-    if (chunk.length < CHUNK_LENGTH) continue;
-    yield chunk;
-    chunk = '';
-    await nextTurn();
-  }
-  yield `${chunk}\n`;
 }

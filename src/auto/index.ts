@@ -2,6 +2,7 @@
 import { writeSync } from 'node:fs';
 import { isMainThread } from 'node:worker_threads';
 import { setJoined } from '../client/default-client';
+import type { ProcessStatus } from '../istio/status/process';
 import { lazy } from '../util/descriptors';
 import { XdsError } from '../util/errors';
 import { findMesh } from './find-mesh';
@@ -31,12 +32,21 @@ function join(): void {
   const found = findMesh();
   const settings = readSettings();
   // It is a function, which makes the client when something first needs it.
-  const mesh = lazy(() => found.create({ skipFilters: settings.skipFilters }));
+  const mesh = lazy(() => {
+    const made = found.create({ skipFilters: settings.skipFilters });
+    status?.joined(made);
+    return made;
+  });
+  const { statusPorts } = settings;
+  const status: ProcessStatus | undefined =
+    found.pod &&
+    statusPorts &&
+    (require('./status') as typeof import('./status')).serveStatus(found.pod, statusPorts, mesh);
   setJoined(mesh);
   captureSockets(mesh, settings.outbound);
   forwardReferences();
   routeGrpc(mesh, settings.outbound);
-  captureServers(mesh, settings.inbound, found.sidecarAddress);
+  captureServers(mesh, settings.inbound, found.sidecarAddress, status);
   passOn();
 }
 

@@ -3,6 +3,7 @@ import { type AddressInfo, type ListenOptions, Server, type Socket } from 'node:
 import type { Mesh } from '../client/mesh';
 import { intercept } from '../inbound/intercept';
 import { OWN_LISTEN, type ServedPort } from '../inbound/served-port';
+import type { ProcessStatus } from '../istio/status/process';
 import { canonicalHost, formatAddress, isLoopbackIp } from '../resources/address';
 import { messageOf, XdsError } from '../util/errors';
 import type { Settings } from './settings';
@@ -26,7 +27,12 @@ const waits = new WeakMap<Server, () => void>();
  * the bound address says for sure what a name, a descriptor or a handle was. `podAddress` is set
  * under Istio.
  */
-export function captureServers(mesh: () => Mesh, rules: Rules, podAddress?: string): void {
+export function captureServers(
+  mesh: () => Mesh,
+  rules: Rules,
+  podAddress?: string,
+  status?: ProcessStatus,
+): void {
   const listen = Reflect.get(Server.prototype, 'listen') as (...given: unknown[]) => Server;
   Server.prototype.listen = function (this: Server, ...given: unknown[]): Server {
     const wasListening = this.listening;
@@ -46,7 +52,7 @@ export function captureServers(mesh: () => Mesh, rules: Rules, podAddress?: stri
       }
       // With no host, Node listens on `::`, which Listeners know as 0.0.0.0.
       const host = hasHost || address.address !== '::' ? address.address : undefined;
-      serve(this, { host, port: address.port }, { mesh, rules, podAddress, announce });
+      serve(this, { host, port: address.port }, { mesh, rules, podAddress, status, announce });
     });
     return this;
   };
@@ -121,18 +127,20 @@ interface Capture {
   readonly mesh: () => Mesh;
   readonly rules: Rules;
   readonly podAddress: string | undefined;
+  readonly status: ProcessStatus | undefined;
   readonly announce: () => void;
 }
 
 function serve(
   server: Server,
   address: { host: string | undefined; port: number },
-  { mesh, rules, podAddress, announce }: Capture,
+  { mesh, rules, podAddress, status, announce }: Capture,
 ): void {
   const name = `The server on ${formatAddress(address.host ?? '0.0.0.0', address.port)}`;
   // The guard is on by the time that this returns, unless it is going to reject.
   const serving = (async () =>
     mesh().provider.serve(server, { ...address, holdMs: rules.waitMs, podAddress }))();
+  status?.serves(server, serving);
 
   const { next, stop: stopHolding } = intercept(server, (event, given) => {
     if (event !== 'connection' || isSpared(given[0] as Socket)) return next(event, ...given);
@@ -146,7 +154,8 @@ function serve(
   /** Istio's sidecar never sees the pod's own callers on loopback, so they wait for no configuration. */
   function isSpared(socket: Socket): boolean {
     if (!service.port || !podAddress) return false;
-    const { isOverLoopback } = require('../inbound/unjudged') as typeof import('../inbound/unjudged');
+    const { isOverLoopback } =
+      require('../inbound/unjudged') as typeof import('../inbound/unjudged');
     return isOverLoopback(socket);
   }
 

@@ -1,6 +1,7 @@
 // The `XDS_MESH_*` variables, which say what stays outside the mesh and how long traffic waits.
 import { isIP, isIPv6 } from 'node:net';
 import { ROOT_VARIABLE } from '../istio/mounts';
+import type { StatusPorts } from '../istio/status/settings';
 import { addressBits, rangeBits } from '../routing/address-bits';
 import { MAX_TIMEOUT_MS } from '../util/clock';
 import { messageOf, XdsError } from '../util/errors';
@@ -15,6 +16,7 @@ const VARIABLES = [
   'XDS_MESH_INCLUDE_HOSTS',
   'XDS_MESH_WAIT_MS',
   'XDS_MESH_SKIP_FILTERS',
+  'XDS_MESH_STATUS_PORTS',
   ROOT_VARIABLE,
 ] as const;
 const WAIT_MS = 30_000;
@@ -37,6 +39,8 @@ export interface Settings {
     readonly isIncluded?: HostTest;
   };
   readonly skipFilters: readonly string[];
+  /** Istio's ports for metrics and for readiness, unless they are turned off. */
+  readonly statusPorts: StatusPorts | undefined;
 }
 
 /** Throws an XdsError that names the variable at fault. */
@@ -60,6 +64,7 @@ export function readSettings(): Settings {
           : undefined,
     },
     skipFilters: readList('XDS_MESH_SKIP_FILTERS'),
+    statusPorts: readStatusPorts('XDS_MESH_STATUS_PORTS'),
   };
 }
 
@@ -94,6 +99,18 @@ function readPorts(variable: Variable): (port: number) => boolean {
     throw invalid(`${variable} has ${quote(item)}, which is not ${wanted}`);
   });
   return port => ranges.some(({ low, high }) => port >= low && port <= high);
+}
+
+function readStatusPorts(variable: Variable): StatusPorts | undefined {
+  const items = readList(variable);
+  if (items.join() === 'off') return undefined;
+  if (items.length === 0) return { stats: 15020, ready: 15021 };
+  const [stats = 0, ready = 0] = items.map(item => (/^\d+$/.test(item) ? Number(item) : 0));
+  const isValid = [stats, ready].every(port => port >= 1 && port <= 65535);
+  if (isValid && stats !== ready && items.length === 2) return { stats, ready };
+  throw invalid(
+    `${variable} is ${quote(items.join())}, which is not "off" or two ports like 15020,15021`,
+  );
 }
 
 function readHosts(variable: Variable, items = readList(variable)): HostTest {

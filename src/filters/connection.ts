@@ -7,7 +7,7 @@ import type { Environment } from '../util/environment';
 
 const none = (): undefined => undefined;
 
-export function connectionRequest(peer: Peer): StreamRequest {
+export function connectionRequest(peer: Peer | undefined): StreamRequest {
   return {
     isConnection: true,
     isGrpc: false,
@@ -22,11 +22,11 @@ export function connectionRequest(peer: Peer): StreamRequest {
 }
 
 export function connectionRunner(
-  peer: Peer,
+  peer: Peer | undefined,
   filters: readonly ActiveFilter[],
   env: Environment,
 ): FilterRunner {
   const runner = new FilterRunner(connectionRequest(peer), undefined, filters, env);
-  peer.metadata?.forEach((value, namespace) => runner.metadata.set(namespace, value));
+  peer?.metadata?.forEach((value, namespace) => runner.metadata.set(namespace, value));
   return runner;
 }

@@ -55,6 +55,7 @@ let activeFaults = 0;
 
 export const fault: FilterType<FaultConfig> = {
   type: 'envoy.extensions.filters.http.fault.v3.HTTPFault',
+  responseFlag: 'FI',
   sides: ['outbound', 'inbound'],
   parse(bytes, check) {
     const message = check.decode(HTTPFault, bytes);
@@ -158,6 +159,7 @@ function inject(
   if (refusal && abortBody) refusal = { ...refusal, body: abortBody, message: abortBody };
   const kibps = draw(rate, overrides.rateShare, stream, RATE_HEADER, rateInHeaders);
   if (kibps && !refusal) slowDown(kibps, stream);
+  if (delayMs) stream.traffic?.flag('DI');
   return delayMs ? wait(delayMs, stream).then(() => refusal) : refusal;
 }
 

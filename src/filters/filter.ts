@@ -9,6 +9,8 @@ import type { Environment, RuntimeSnapshot } from '../util/environment';
 export interface FilterType<Config = unknown> extends FilterParser<Config> {
   /** Set if gRPC channels and servers go without it. */
   readonly httpOnly?: true;
+  /** Envoy's response flag for a request that it refuses. */
+  readonly responseFlag?: string;
   /**
    * It is called for each route that the filter is on for, and again if the runtime changes.
    * `config` is the most specific override, or else the chain's. Gives undefined if the filter
@@ -54,6 +56,11 @@ export interface Filter {
   onReroute?(stream: Stream): Refusal | undefined;
   /** It is set if, like a security filter, it must see a route that a later filter has chosen. */
   readonly guardsRoute?: true;
+  /**
+   * It is set if it reads `Stream.traffic`. Its `onEnd` then runs even for a request that the
+   * connection manager refuses ahead of every filter.
+   */
+  readonly measures?: true;
   /** Says what `onRequest` would do, with nothing drawn, counted or sent. */
   foresee?(stream: Stream): Forecast;
   /** Runs once, last filter first, before the caller sees any response, a local reply included. */

@@ -18,6 +18,7 @@ import {
   type StreamRequest,
   type StreamResponse,
 } from '../routing/stream';
+import { Traffic } from '../routing/traffic';
 import type { Environment, RuntimeSnapshot } from '../util/environment';
 import { messageOf, XdsError } from '../util/errors';
 import { UNAVAILABLE } from '../util/protocol';
@@ -33,6 +34,7 @@ export interface ActiveFilter {
   readonly judgesCallers?: boolean;
   /** Its place in the chain, which is the same for every route. */
   readonly index?: number;
+  readonly responseFlag?: string | undefined;
 }
 
 /**
@@ -57,7 +59,7 @@ export function createFilters(
     // With a place of its own, the filter itself can still run if the request is matched again.
     if (remnant) return { name, filter: remnant, index: index + 0.5 };
     const judgesCallers = type?.enforcesSecurity ?? type?.mayAuthorize ?? false;
-    return filter ? { name, filter, judgesCallers, index } : [];
+    return filter ? { name, filter, judgesCallers, index, responseFlag: type?.responseFlag } : [];
   });
   return filters.length > 0 ? filters : NONE;
 }
@@ -111,6 +113,10 @@ export function refusing(refuse: () => Refusal): Filter {
   return { onRequest: refuse, onReroute: refuse, guardsRoute: true };
 }
 
+export function measures({ filter }: ActiveFilter): boolean {
+  return filter.measures === true;
+}
+
 function guardsRoute({ judgesCallers, filter }: ActiveFilter): boolean {
   return judgesCallers === true || filter.guardsRoute === true;
 }
@@ -147,6 +153,7 @@ export class FilterRunner implements Stream {
   response: StreamResponse | undefined = undefined;
   outcome: Outcome | undefined = undefined;
   readonly timings: Stream['timings'];
+  traffic: Traffic | undefined;
   pace: Pace | undefined = undefined;
   affinity: readonly string[] | undefined = undefined;
   private shared: Map<string, unknown> | undefined = undefined;
@@ -171,6 +178,7 @@ export class FilterRunner implements Stream {
   ) {
     this.timings = { startedAt: env.clock.now() };
     this.met = filters;
+    this.traffic = filters.some(measures) ? new Traffic(request.isGrpc) : undefined;
   }
 
   get metadata(): Map<string, unknown> {
@@ -238,9 +246,9 @@ export class FilterRunner implements Stream {
         this.position = i;
         const verdict = this.filters[i]?.filter.onRequest?.(this);
         if (!verdict) continue;
-        if (!(verdict instanceof Promise)) return verdict;
+        if (!(verdict instanceof Promise)) return this.flagged(verdict);
         return verdict.then(
-          refusal => refusal ?? this.start(i + 1),
+          refusal => (refusal ? this.flagged(refusal) : this.start(i + 1)),
           (error: unknown) => this.failure(error),
         );
       } catch (error) {
@@ -339,6 +347,11 @@ export class FilterRunner implements Stream {
     const { met } = this;
     this.met = [...met, ...filters.filter(({ name }) => met.every(old => old.name !== name))];
     this.filters = filters;
+  }
+
+  private flagged(refusal: Refusal): Refusal {
+    if (!this.outcome) this.traffic?.flag(this.filters[this.position]?.responseFlag);
+    return refusal;
   }
 
   private safely(run: () => void): void {

@@ -29,6 +29,7 @@ const OVERFLOW: Refusal = {
   httpStatus: 503,
   message: OVERFLOW_TEXT,
   body: OVERFLOW_TEXT,
+  responseFlag: 'UO',
   headers: [['x-envoy-overloaded', 'true']],
 };
 
@@ -98,7 +99,10 @@ export class ApplicationCluster {
       const endpoints = endpointsOf(cluster);
       const where = endpoints ? endpoints.join(', ') || 'no endpoint' : 'another server';
       const problem = `Cluster ${quote(name)} sends its callers to ${where}`;
-      this.checked = { cluster, problem: this.reaches?.(endpoints) === false ? problem : undefined };
+      this.checked = {
+        cluster,
+        problem: this.reaches?.(endpoints) === false ? problem : undefined,
+      };
     }
     return this.checked.problem;
   }

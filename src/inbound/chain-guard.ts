@@ -165,9 +165,17 @@ export class ChainGuard implements Guard {
     const filters = this.chain.networkFilters;
     if (this.stage === 'closed') return;
     if (this.stage === 'securing') this.stage = 'filtering';
-    this.runner?.end({});
     const runner =
       filters.length > 0 ? connectionRunner(connection.peer, filters, connection.env) : undefined;
+    if (runner?.traffic && this.runner?.traffic) {
+      // It is still the same connection, so what has been reported of it goes on.
+      runner.traffic = this.runner.traffic;
+      this.runner.traffic = undefined;
+    } else if (runner?.traffic) {
+      runner.traffic.cluster = this.chain.served?.tcp?.cluster ?? '';
+      runner.traffic.follow(connection.socket, 'caller');
+    }
+    this.runner?.end({});
     this.runner = runner;
     this.pending = undefined;
     const verdict = runner?.start();

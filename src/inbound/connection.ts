@@ -6,6 +6,7 @@ import type { Verdict } from '../filters/filter';
 import type { Http2Keepalive } from '../resources/model/connections';
 import type { GatewaySettings } from '../resources/model/http-settings';
 import type { Peer } from '../routing/request';
+import type { Traffic } from '../routing/traffic';
 import type { HandshakeListener, TlsAcceptor } from '../security/acceptor';
 import { Keepalive } from '../security/keepalive';
 import { certificateOf, identityOf, type PeerIdentity } from '../security/peer-certificate';
@@ -98,6 +99,8 @@ export class Connection {
   private isClosing = false;
   private requests = 0;
   private activeRequests = 0;
+  private measuredRead = 0;
+  private measuredWritten = 0;
 
   constructor(
     private readonly tcp: Socket,
@@ -122,6 +125,14 @@ export class Connection {
   /** Whether a server that has TLS of its own is to use it on this connection. */
   get needsOwnTls(): boolean {
     return this.passesTls || !this.peer.secure;
+  }
+
+  /** HTTP/1 has one request at a time, which is given all that has passed since the last ended. */
+  measureRequest({ request, response }: Traffic): void {
+    const { bytesRead, bytesWritten } = this.socket;
+    // A TLS socket has no counts between the loss of its handle and its own destruction.
+    this.measuredRead += request.bytes = Math.max(bytesRead - this.measuredRead || 0, 0);
+    this.measuredWritten += response.bytes = Math.max(bytesWritten - this.measuredWritten || 0, 0);
   }
 
   onClose(listener: () => void): void {

@@ -13,6 +13,7 @@ import { tokensOf } from '../routing/hop-by-hop';
 import { headerLines, HeaderList, pairsOf } from '../routing/http-headers';
 import { type Marked, SERVED } from '../routing/served-request';
 import type { Body, Outcome, Refusal } from '../routing/stream';
+import type { Traffic } from '../routing/traffic';
 import type { Connection } from './connection';
 import {
   indexOfName,
@@ -162,6 +163,7 @@ export class Http1Request extends InboundRequest {
   private readonly hasBody: boolean;
   private endListeners: ((outcome: Outcome) => void)[] | undefined = undefined;
   private outcome: Outcome | undefined = undefined;
+  private traffic: Traffic | undefined = undefined;
   private next: (() => void) | undefined = undefined;
   private stopPacing: (() => void) | undefined = undefined;
   /** Whether the application has written to the bare connection. */
@@ -248,6 +250,10 @@ export class Http1Request extends InboundRequest {
     return peek(message, limit);
   }
 
+  override measure(traffic: Traffic): void {
+    this.traffic = traffic;
+  }
+
   onEnd(listener: (outcome: Outcome) => void): void {
     if (this.isOver) listener(this.outcome ?? this.describeEnd());
     else (this.endListeners ??= []).push(listener);
@@ -259,6 +265,7 @@ export class Http1Request extends InboundRequest {
     this.next = undefined;
     super.ended();
     this.stopPacing?.();
+    if (this.traffic) this.connection.measureRequest(this.traffic);
     if (this.endListeners) {
       const outcome = this.outcome ?? this.describeEnd();
       for (const listener of this.endListeners) listener(outcome);

@@ -13,6 +13,7 @@ import { tokensOf } from '../routing/hop-by-hop';
 import { HeaderList, Http2Headers } from '../routing/http-headers';
 import { type Marked, SERVED } from '../routing/served-request';
 import { type Body, type Outcome, type Refusal, VERIFIED_CLAIMS } from '../routing/stream';
+import type { Traffic } from '../routing/traffic';
 import { asHttp2 } from '../security/acceptor';
 import { onEndStream, resetStream } from '../util/http2';
 import { type Ends, endsOf } from './caller';
@@ -128,13 +129,23 @@ export class Http2Request extends InboundRequest {
     stream.once('close', () => connection.sweeper.forget(flush));
   }
 
+  override measure(traffic: Traffic): void {
+    const stream = this.stream as MeasuredStream;
+    // Some of the body may have come with the headers.
+    if (stream.readableLength > 0)
+      for (const chunk of stream.readableBuffer) traffic.request.count(chunk);
+    stream[TRAFFIC] = traffic;
+    stream.push = measuredPush;
+    stream._write = measuredWrite;
+    stream._writev = measuredWritev;
+  }
+
   onEnd(listener: (outcome: Outcome) => void): void {
     const { stream } = this;
     const ended = (): void => {
-      const sent = { ...stream.sentHeaders, ...stream.sentTrailers };
-      const [httpStatus, grpcStatus] = [sent[':status'], sent['grpc-status']].map(code =>
-        code === undefined ? undefined : Number(code),
-      );
+      const { sentHeaders, sentTrailers } = stream as Partial<ServerHttp2Stream>;
+      const httpStatus = numberOf(sentHeaders?.[':status']);
+      const grpcStatus = numberOf(sentTrailers?.['grpc-status'] ?? sentHeaders?.['grpc-status']);
       const isWhole =
         this.isCall || this.isGrpc
           ? grpcStatus !== undefined
@@ -205,6 +216,46 @@ export class Http2Request extends InboundRequest {
     const { status, headers, body } = localReply(refusal, this);
     return { fields: Object.assign(headersOf(headers.flat).fields, { ':status': status }), body };
   }
+}
+
+const numberOf = (code: unknown): number | undefined =>
+  code === undefined ? undefined : Number(code);
+
+// Every measured stream shares these three, which would otherwise be closures for each request.
+
+type MeasuredStream = ServerHttp2Stream & { [TRAFFIC]: Traffic; readableBuffer: Iterable<Buffer> };
+type Written = (error?: Error | null) => void;
+
+const TRAFFIC = Symbol('xds-mesh.traffic');
+const original = (stream: MeasuredStream): ServerHttp2Stream =>
+  Object.getPrototypeOf(stream) as ServerHttp2Stream;
+
+function measuredPush(
+  this: MeasuredStream,
+  chunk: Buffer | null,
+  encoding?: BufferEncoding,
+): boolean {
+  if (chunk) this[TRAFFIC].request.count(chunk);
+  return original(this).push.call(this, chunk, encoding);
+}
+
+function measuredWrite(
+  this: MeasuredStream,
+  chunk: Buffer | string,
+  encoding: BufferEncoding,
+  done: Written,
+): void {
+  this[TRAFFIC].response.count(chunk, encoding);
+  original(this)._write.call(this, chunk, encoding, done);
+}
+
+function measuredWritev(
+  this: MeasuredStream,
+  chunks: { chunk: Buffer | string; encoding: BufferEncoding }[],
+  done: Written,
+): void {
+  for (const { chunk, encoding } of chunks) this[TRAFFIC].response.count(chunk, encoding);
+  original(this)._writev?.call(this, chunks, done);
 }
 
 /** Copies headers from an object, or from names and values in turn, which Node 24 takes too. */

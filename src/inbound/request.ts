@@ -16,6 +16,7 @@ import {
   type StreamRequest,
   type StreamResponse,
 } from '../routing/stream';
+import type { Traffic } from '../routing/traffic';
 import { messageOf } from '../util/errors';
 import { UNAVAILABLE } from '../util/protocol';
 import type { Connection } from './connection';
@@ -113,7 +114,8 @@ export abstract class InboundRequest implements StreamRequest {
   /** The timeouts that hold once the application has the request. */
   limits: RequestLimits | undefined = undefined;
   /** What filters have left for the application, and how fast its response may go. */
-  filtered: (Pick<Stream, 'metadata'> & { readonly pace: Pace | undefined }) | undefined =
+  filtered:
+    (Pick<Stream, 'metadata' | 'traffic'> & { readonly pace: Pace | undefined }) | undefined =
     undefined;
   /** Whether its response is the application's, as against a refusal. */
   isServed = false;
@@ -146,6 +148,8 @@ export abstract class InboundRequest implements StreamRequest {
   abstract get progress(): 'none' | 'begun' | 'ended';
   abstract readBody(limit: number): Promise<Body>;
   abstract onEnd(listener: (outcome: Outcome) => void): void;
+  /** Has its bytes counted in `traffic` by the time that it ends. It is called before any filter runs. */
+  measure?(traffic: Traffic): void;
   /** Gives the caller `refusal` if no response has begun, and else a reset. */
   abstract timedOut(refusal: Refusal): void;
   /** Reports bytes that go either way. Gives true if all of the request has come already. */
@@ -288,6 +292,7 @@ export abstract class InboundRequest implements StreamRequest {
     const refusal = verdict ?? serve(this);
     if (!refusal) return;
     this.isServed = false;
+    this.filtered?.traffic?.flag(refusal.responseFlag);
     this.refuse(refusal);
   }
 

@@ -1,6 +1,6 @@
 // Takes a request that has reached a served port through its routes and filters.
 import type { Verdict } from '../filters/filter';
-import { type ActiveFilter, createFilters, FilterRunner } from '../filters/runner';
+import { type ActiveFilter, createFilters, FilterRunner, measures } from '../filters/runner';
 import type { HttpForward } from '../resources/model/http';
 import type { ConnectionManager, RouteConfiguration, VirtualHost } from '../resources/model/routes';
 import { findVirtualHost } from '../resources/route/virtual-hosts';
@@ -24,7 +24,11 @@ import { ROUTE_TIMEOUT } from './timeouts';
 
 export type ServerRole = 'server' | 'sidecar';
 
-const NO_ROUTE: Refusal = { httpStatus: 404, message: 'No route matches the request' };
+const NO_ROUTE: Refusal = {
+  httpStatus: 404,
+  responseFlag: 'NR',
+  message: 'No route matches the request',
+};
 const MISTAKABLE: Refusal = {
   httpStatus: 400,
   message: 'The application could take the path for that of a route with other rules',
@@ -54,12 +58,12 @@ export class ChainRouter {
   judge(request: InboundRequest): Verdict {
     const { env } = request.connection;
     const early = this.prepare(request);
-    if (early) return this.answer(request, early);
+    if (early) return this.refuseEarly(request, undefined, early);
     if (this.http.settings?.localReplies) this.mapTimeouts(request);
     const router = this.routerFor(request.authority);
     const plan = router?.route(request, env);
     const refusal = this.checkRoute(request, plan);
-    if (refusal) return this.answer(request, refusal);
+    if (refusal) return this.refuseEarly(request, plan, refusal);
     const filters = this.filtersOf(plan, env);
     if (filters.length === 0 && !plan?.responseEdits.length) return this.finish(request, plan);
     if (this.role === 'sidecar') {
@@ -136,6 +140,20 @@ export class ChainRouter {
     return last && this.mapReply(request, last);
   }
 
+  /** As in Envoy, a request that is refused ahead of every filter is still reported. */
+  private refuseEarly(
+    request: InboundRequest,
+    plan: RoutePlan | undefined,
+    refusal: Refusal,
+  ): Refusal {
+    const filters = this.filtersOf(plan, request.connection.env).filter(measures);
+    if (filters.length > 0) {
+      const runner = (request.filtered = new InboundRunner(request, undefined, plan, filters));
+      void runner.run();
+    }
+    return this.answer(request, refusal);
+  }
+
   private finish(request: InboundRequest, plan: RoutePlan | undefined, refusal?: Refusal): Verdict {
     return this.conclude(request, plan, refusal) ?? (plan && this.cluster?.forward(request, plan));
   }
@@ -190,7 +208,7 @@ export class ChainRouter {
   /** As in Envoy, a filter's answer in good faith, such as to a CORS preflight, is left alone. */
   private answer(request: InboundRequest, refusal: Refusal): Refusal {
     if ((refusal.httpStatus ?? 500) < 400) return refusal;
-    return this.mapReply(request, refusal, refusal === NO_ROUTE ? 'NR' : undefined);
+    return this.mapReply(request, refusal, refusal.responseFlag);
   }
 
   private mapTimeouts(request: InboundRequest): void {
@@ -234,6 +252,7 @@ class InboundRunner extends FilterRunner {
   }
 
   run(): Verdict {
+    if (this.traffic) this.call.measure?.(this.traffic);
     if (this.route?.responseEdits.length || this.first.some(seesResponseOrEnd)) this.watch();
     const verdict = this.start();
     // The filters that are left must not run once the caller has gone.

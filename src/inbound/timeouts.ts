@@ -1,6 +1,6 @@
 // The timeouts of a connection and of its requests, all of which share one timer.
 import type { Readable, Writable } from 'node:stream';
-import type { Refusal } from '../routing/stream';
+import type { Refusal, Stream } from '../routing/stream';
 import type { Clock, Timer } from '../util/clock';
 
 const DEADLINE_EXCEEDED = 4;
@@ -105,6 +105,7 @@ interface TimedRequest {
   isServed: boolean;
   /** How much of its response the application has written. */
   readonly progress: 'none' | 'begun' | 'ended';
+  readonly filtered?: Pick<Stream, 'traffic'> | undefined;
   /** Gives the caller `refusal` if no response has begun, and else a reset. */
   timedOut(refusal: Refusal): void;
 }
@@ -141,6 +142,7 @@ export class RequestTimeout implements Timeout {
     request.isServed = false;
     // The statuses and the words are Envoy's, which blames the caller only for an unfinished request.
     const httpStatus = isReceived ? 504 : 408;
+    request.filtered?.traffic?.flag(dueAt === total ? 'DT' : dueAt === response ? 'UT' : 'SI');
     if (dueAt === total) {
       const refusal = timeout(httpStatus, 'downstream duration timeout');
       request.timedOut({ ...refusal, grpcStatus: DEADLINE_EXCEEDED });

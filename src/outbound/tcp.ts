@@ -2,6 +2,8 @@
 import { AsyncResource } from 'node:async_hooks';
 import type { Socket } from 'node:net';
 import type { Mesh } from '../client/mesh';
+import { connectionRunner } from '../filters/connection';
+import { createFilters, type FilterRunner } from '../filters/runner';
 import { type Found, HttpTargets } from '../http/targets';
 import type { Host } from '../lb/host';
 import { hashRequest, loadXxhash } from '../lb/request-hash';
@@ -12,6 +14,7 @@ import type { TcpProxy } from '../resources/model/listener';
 import type { TargetName } from '../resources/target-name';
 import { NONE } from '../resources/validation';
 import { HeaderList } from '../routing/http-headers';
+import { flagOf } from '../routing/local-response';
 import { Router } from '../routing/route-plan';
 import type { UpstreamAttempt } from '../upstream/cluster';
 import {
@@ -96,6 +99,8 @@ class ProxiedConnection implements Receiver {
   private stopWaiting: (() => void) | undefined;
   private unsubscribe: (() => void) | undefined;
   private isOver = false;
+  /** It is set if its chain has network filters, which only report on it. */
+  private runner: FilterRunner | undefined;
   /** Its events must come in its caller's async context, and not in that of whatever ended its wait. */
   private readonly scope = new AsyncResource('XDS_MESH_CONNECTION');
 
@@ -139,6 +144,7 @@ class ProxiedConnection implements Receiver {
   closed(isReset = false): void {
     if (this.isOver) return;
     this.isOver = true;
+    this.runner?.end({});
     this.stopWaiting?.();
     this.unsubscribe?.();
     for (const timer of this.timers.values()) timer.cancel();
@@ -152,6 +158,8 @@ class ProxiedConnection implements Receiver {
   private fail(error: XdsError): void {
     if (this.isOver) return;
     const { context, socket, relay } = this;
+    // Envoy flags a TCP proxy's connection only if it could not be made.
+    if (!relay) this.runner?.traffic?.flag(flagOf({ error, status: 404 }));
     this.closed(true);
     if (!context.isSidecar || relay) return this.scope.runInAsyncScope(() => socket.fail(error));
     context.env.log.trace?.(`A connection was closed: ${error.message}`);
@@ -191,6 +199,7 @@ class ProxiedConnection implements Receiver {
     const loading = hashPolicies.length > 0 && loadXxhash();
     if (loading) return void loading.then(() => this.route());
     this.cluster = plan.cluster;
+    this.startFilters(tcp);
     this.wait(() =>
       this.context.upstreams.acquire(
         found.cluster(plan.cluster),
@@ -202,6 +211,16 @@ class ProxiedConnection implements Receiver {
         },
       ),
     );
+  }
+
+  private startFilters({ networkFilters = NONE }: TcpProxy): void {
+    const { env } = this.context;
+    if (!this.runner && networkFilters.length > 0) {
+      const filters = createFilters(networkFilters, NONE, 'dispatcher', env.runtime?.snapshot);
+      this.runner = connectionRunner(undefined, filters, env);
+      void this.runner.start();
+    }
+    if (this.runner?.traffic) this.runner.traffic.cluster = this.cluster;
   }
 
   private attempt(policies: readonly HttpHashPolicy[]): UpstreamAttempt {
@@ -223,6 +242,8 @@ class ProxiedConnection implements Receiver {
   private dial(endpoint: EndpointConnection, found: Found, tcp: TcpProxy): void {
     this.endpoint = endpoint;
     this.attempts++;
+    if (this.runner?.traffic)
+      this.runner.traffic.upstream = { host: endpoint.host, connection: {} };
     this.cancel('drain');
     this.unsubscribe?.();
     this.unsubscribe = found.subscribe(() => this.routesChanged());
@@ -258,6 +279,11 @@ class ProxiedConnection implements Receiver {
       this.fail(found.explain(refusal ?? endpoint.failure(cause)));
     });
     this.relay = relay;
+    const traffic = this.runner?.traffic;
+    if (traffic) {
+      traffic.upstream = { host: endpoint.host, connection: { principals: endpoint.principals } };
+      traffic.follow(upstream, 'endpoint');
+    }
     endpoint.onUnhealthy = error => this.fail(found.explain(error));
     const { idleTimeoutMs, maxConnectionMs, maxConnectionJitter = 0 } = tcp;
     if (idleTimeoutMs) this.watchIdleness(relay, idleTimeoutMs);

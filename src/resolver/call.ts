@@ -11,6 +11,7 @@ import type { HashPolicy } from '../resources/model/routes';
 import { NONE } from '../resources/validation';
 import { admit } from '../routing/connection-manager';
 import { type ConditionalEdit, type EditableHeaders, editResponse } from '../routing/header-edits';
+import { flagOf } from '../routing/local-response';
 import { pseudoHeader } from '../routing/request';
 import { hostsOfLeftPriorities } from '../routing/retry-conditions';
 import {
@@ -20,6 +21,7 @@ import {
   type StreamRequest,
   type StreamResponse,
 } from '../routing/stream';
+import type { Traffic } from '../routing/traffic';
 import { isTrailersOnly } from '../rpc/grpc-internals';
 import type { Chance, Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
@@ -37,8 +39,13 @@ type Outgoing = Parameters<experimental.Filter['sendMessage']>[0];
 
 /** grpc-js sets it on a retry, and on the response to one. */
 const PREVIOUS_ATTEMPTS = 'grpc-previous-rpc-attempts';
+/** These are grpc-js's words for a call that its caller has ended, and one that lost its stream. */
+const GIVEN_UP = /^(Cancelled (on client|by parent)|Deadline exceeded after)/;
+const CUT_OFF = /^(Connection dropped|Received RST_STREAM)/;
 /** It stands for this process, whose calls all come from one address. */
 const SELF = String(Math.random());
+/** grpc-js itself handles a message that a filter has failed. */
+const ignore = (): void => undefined;
 
 /**
  * One call's state. To cost a single allocation, it is at once the config that grpc-js asks for,
@@ -92,6 +99,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
    * Set while its last pick stands refused. A call that waits for ready may yet be picked again.
    */
   reportRefusal: (() => void) | undefined;
+  /** Why its last pick failed, if it did. */
+  pickError: XdsError | undefined;
   private runner: FilterRunner | undefined;
   private wasAdmitted = false;
   /** It is set if a filter has thrown on the response, which must not reach the caller. */
@@ -305,11 +314,15 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
   }
 
   receiveMetadata(metadata: Metadata): Metadata {
+    const traffic = this.runner?.traffic;
+    if (traffic) traffic.upstream = this.lease;
     this.respond(metadata, true);
     return metadata;
   }
 
   sendMessage(message: Outgoing): Outgoing {
+    const meter = this.runner?.traffic?.request;
+    if (meter) message.then(sent => meter.countMessage(sent.message), ignore);
     return message;
   }
 
@@ -317,6 +330,8 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
     this.lease?.watcher?.answered();
     // eslint-disable-next-line @typescript-eslint/prefer-promise-reject-errors -- grpc-js takes it as the status.
     if (this.broken) return Promise.reject(this.statusOf(this.broken));
+    const meter = this.runner?.traffic?.response;
+    if (meter) message.then(bytes => meter.countMessage(bytes), ignore);
     const pace = this.runner?.pace;
     return pace ? message.then(bytes => pace(bytes.length).then(() => bytes)) : message;
   }
@@ -330,11 +345,31 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
     this.timeouts?.stop();
     if (this.mirrors) for (const mirror of this.mirrors) mirror.originalEnded();
     this.waitingRoom?.leave(this);
+    const traffic = this.runner?.traffic;
+    const isAbandoned = traffic && this.noteEnd(traffic, trailers) && !this.responded;
     if (!this.responded) this.respond(trailers.metadata, isTrailersOnly(trailers));
     const result = this.broken ? this.statusOf(this.broken) : trailers;
     const { response } = this.runner ?? {};
-    this.runner?.end({ httpStatus: response?.status, grpcStatus: result.code });
+    const httpStatus = isAbandoned ? undefined : response?.status;
+    this.runner?.end({ httpStatus, grpcStatus: result.code });
     return result;
+  }
+
+  /** Gives true if the caller has given the call up, which grpc-js shows only by its status. */
+  private noteEnd(traffic: Traffic, trailers: StatusObject): boolean {
+    const { lease, pickError: error, timeouts } = this;
+    traffic.upstream = lease;
+    const { code, details } = trailers;
+    if (code === status.OK || isTrailersOnly(trailers)) return false;
+    const isTimedOut = timeouts?.status !== undefined || timeouts?.attemptTimedOut === true;
+    if (!isTimedOut && GIVEN_UP.test(details)) {
+      traffic.flag('DC');
+      return true;
+    }
+    if (isTimedOut) traffic.flag('UT');
+    else if (error) traffic.flag(flagOf({ error, status: error.stage === 'route' ? 404 : 503 }));
+    else if (lease && (!this.responded || CUT_OFF.test(details))) traffic.flag('UC');
+    return false;
   }
 
   /** Edits the response's headers or, if it has none, its trailers. */

@@ -13,6 +13,7 @@ import {
   whyUnusable,
 } from '../rpc/grpc-internals';
 import type { TlsOwner } from '../security/dialer';
+import type { Principals } from '../security/peer-certificate';
 import { direct } from '../util/direct';
 import { connectionFailure } from '../util/text';
 import { watchLoad } from './load-stream';
@@ -41,6 +42,7 @@ export interface GrpcConnection extends Connection {
   readonly subchannel: experimental.SubchannelInterface | null;
   /** Whether the control plane's TLS secures it, and not the channel's own credentials. */
   readonly hasMeshTls?: boolean | undefined;
+  readonly principals?: Principals | undefined;
   watchLoad(watcher: LoadWatcher): () => void;
 }
 

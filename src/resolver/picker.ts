@@ -40,6 +40,7 @@ export class XdsPicker implements experimental.Picker {
     const result = this.choose(call);
     if (call.plan?.isTimed) call.startTimeouts(call.plan, this.source);
     call.reportRefusal = undefined;
+    call.pickError = result instanceof XdsError ? result : undefined;
     if (!result) return WAIT;
     if (result instanceof Lease) {
       call.lease = result;

@@ -157,6 +157,7 @@ export function flagOf({ error, status }: Failure): string | undefined {
     case 'NO_VIRTUAL_HOST':
     case 'NO_ROUTE':
       return status === 404 ? 'NR' : undefined;
+    case 'DNS_FAILED':
     case 'NO_ENDPOINTS':
     case 'NO_HEALTHY_ENDPOINTS':
       return 'UH';
@@ -164,8 +165,14 @@ export function flagOf({ error, status }: Failure): string | undefined {
       return 'UO';
     case 'UPSTREAM_TIMEOUT':
       return status === 504 ? 'UT' : undefined;
+    case 'ENDPOINTS_UNREACHABLE':
+    case 'HANDSHAKE_FAILED':
+    case 'CERTIFICATE_UNAVAILABLE':
+      return 'UF';
+    case 'UPSTREAM_FAILED':
+      return status === 502 ? 'UPE' : 'UC';
     default:
-      return undefined;
+      return error.stage === 'resource' ? 'NC' : undefined;
   }
 }
 

@@ -7,6 +7,7 @@ import { UNAVAILABLE } from '../util/protocol';
 import type { ConditionalEdit, EditableHeaders } from './header-edits';
 import type { RouteRequest } from './request';
 import type { RoutePlan } from './route-plan';
+import type { Traffic } from './traffic';
 
 /** The namespace that holds the claims of each verified token, by its provider's name. */
 export const VERIFIED_CLAIMS = 'xds_mesh.jwt_claims';
@@ -25,6 +26,8 @@ export interface Stream {
   readonly metadata: Map<string, unknown>;
   /** By the client's clock, in milliseconds. */
   readonly timings: { startedAt: number; respondedAt?: number; endedAt?: number };
+  /** It is set if one of its filters `measures`. */
+  readonly traffic: Traffic | undefined;
   readonly env: Environment;
   /** How a filter calls a cluster. It throws for a client that has none to call. */
   readonly services: FilterServices;
@@ -109,6 +112,8 @@ export interface Refusal {
   readonly headers?: readonly (readonly [string, string])[];
   /** The body of an HTTP response. There is none if it is unset. */
   readonly body?: string | Buffer;
+  /** Envoy's response flag, for a refusal that is not a filter's. */
+  readonly responseFlag?: string;
   /**
    * It is set for a fault, as against a policy's answer. A dispatcher rejects with it, and a gateway
    * or a server answers with no detail.

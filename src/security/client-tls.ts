@@ -1,10 +1,12 @@
 // The one way to secure a socket that we dial, for requests, health checks and our own calls alike.
 import type { Socket } from 'node:net';
+import type { TLSSocket } from 'node:tls';
 import { type EndpointTls, forRequests, requestName } from '../resources/cluster/socket-match';
 import type { AlpnOverrides, MeshedPeer } from '../resources/model/tls';
 import { XdsError } from '../util/errors';
 import type { Certificates, TlsHandle, TlsMaterial } from './certificates';
 import { alpnForGrpc, handshake, handshakeError } from './handshake';
+import { type Principals, principalsOf } from './peer-certificate';
 
 /** What a new connection is for. */
 export interface ConnectionUse {
@@ -32,6 +34,8 @@ export interface ClientTls {
   readonly scheme: 'http' | 'https';
   /** Whether we present a certificate, which helps to explain a refusal. */
   readonly hasCertificate: boolean;
+  /** Those of its latest connection. */
+  readonly principals?: Principals | undefined;
   /** Resolves once the certificates have arrived, or are known to be missing. */
   settled?(): Promise<void> | undefined;
   /**
@@ -58,6 +62,9 @@ export class ClusterTls implements ClientTls {
   readonly #handle: TlsHandle;
   #used: TlsMaterial | undefined;
   #generation = {};
+  /** Certificates are slow to read, so that is left until somebody asks. */
+  #unread: WeakRef<TLSSocket> | undefined;
+  #principals: Principals | undefined;
 
   constructor(
     certificates: Certificates,
@@ -78,6 +85,13 @@ export class ClusterTls implements ClientTls {
     return this.#generation;
   }
 
+  get principals(): Principals | undefined {
+    const socket = this.#unread?.deref();
+    this.#unread = undefined;
+    if (socket && !socket.destroyed) this.#principals = principalsOf(socket);
+    return this.#principals;
+  }
+
   async settled(): Promise<void> {
     await this.#handle.ready();
     this.isSettled = true;
@@ -91,9 +105,15 @@ export class ClusterTls implements ClientTls {
     return (socket, use) => {
       const { requestName: name, alpn = this.alpnFor(use) } = use;
       const expected = name === undefined ? this.wanted : forRequests(this.wanted, name);
-      return handshake(socket, material, expected, alpn).catch((cause: unknown) => {
-        throw handshakeError(cause, this.hasCertificate);
-      });
+      return handshake(socket, material, expected, alpn).then(
+        secured => {
+          this.#unread = new WeakRef(secured);
+          return secured;
+        },
+        (cause: unknown) => {
+          throw handshakeError(cause, this.hasCertificate);
+        },
+      );
     };
   }
 

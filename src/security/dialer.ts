@@ -12,6 +12,7 @@ import { XdsError } from '../util/errors';
 import type { Certificates } from './certificates';
 import { type ClientTls, ClusterTls, type ConnectionUse, PeerTls } from './client-tls';
 import { handshakeError, lateRefusal } from './handshake';
+import type { Principals } from './peer-certificate';
 import { abandon, connectToAny, type SocketSettings } from './tcp';
 
 /** Looking for new certificates costs too much to do for every request. */
@@ -26,6 +27,8 @@ export interface Dialer {
   readonly scheme: 'http' | 'https';
   /** Connections are replaced when this changes, as when certificates rotate. */
   readonly credentials?: object | undefined;
+  /** Those of its latest connection, if it makes them with a cluster's TLS. */
+  readonly principals?: Principals | undefined;
   /**
    * It is set if the handshake depends on the request, whose `headers` are names and values in
    * turn. Requests with different names must not share a connection.
@@ -135,6 +138,10 @@ class TlsDialer<Tls extends ClientTls> implements Dialer {
     } finally {
       signal.removeEventListener('abort', stop);
     }
+  }
+
+  get principals(): Principals | undefined {
+    return this.tls.principals;
   }
 
   refusal(cause: Error): XdsError | undefined {

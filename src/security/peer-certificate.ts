@@ -21,6 +21,22 @@ export function certificateOf(socket: TLSSocket): DetailedPeerCertificate | unde
   return certificate?.raw ? certificate : undefined;
 }
 
+/** The first URI SAN of each end's certificate, as Istio's metrics name them. Each may be empty. */
+export interface Principals {
+  readonly local: string;
+  readonly peer: string;
+}
+
+export function principalOf(der: Buffer | undefined): string {
+  return (der && urisAndHostsOf(der)[0]?.[0]) ?? '';
+}
+
+/** The socket must not have been destroyed. */
+export function principalsOf(socket: TLSSocket): Principals {
+  const own = socket.getCertificate() as Partial<PeerCertificate> | null;
+  return { local: principalOf(own?.raw), peer: principalOf(certificateOf(socket)?.raw) };
+}
+
 export function identityOf(certificate: PeerCertificate): PeerIdentity {
   let identity = identities.get(certificate);
   if (!identity) identities.set(certificate, (identity = readIdentity(certificate.raw)));

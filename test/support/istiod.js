@@ -207,6 +207,8 @@ function createPod(t, istiod, { account = 'web', namespace = 'shop', ...pod } = 
     SERVICE_ACCOUNT: account,
     PROXY_CONFIG: JSON.stringify({ discoveryAddress: istiod.address }),
     ISTIOD_SAN: ISTIOD,
+    // Tests run side by side, and would share the usual two ports.
+    XDS_MESH_STATUS_PORTS: 'off',
     ...pod.env,
   };
   return { env, paths, write };

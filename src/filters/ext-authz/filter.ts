@@ -55,6 +55,7 @@ const UNCHECKED: Refusal = {
 
 export const extAuthz: FilterType<HttpConfig | RouteConfig> = {
   type: HTTP_TYPE,
+  responseFlag: 'UAEX',
   sides: ['inbound'],
   enforcesSecurity: true,
   parse: parseHttpFilter,
@@ -69,6 +70,7 @@ export const extAuthz: FilterType<HttpConfig | RouteConfig> = {
 export const networkExtAuthz: FilterType<CheckConfig> = {
   type: 'envoy.extensions.filters.network.ext_authz.v3.ExtAuthz',
   sides: ['network'],
+  responseFlag: 'UAEX',
   enforcesSecurity: true,
   parse: parseNetworkFilter,
   create: config => ({

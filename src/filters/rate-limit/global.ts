@@ -37,6 +37,7 @@ const WARN_EVERY_MS = 60_000;
 export const globalRateLimit: FilterType<GlobalOverride> = {
   type,
   sides: ['outbound', 'inbound'],
+  responseFlag: 'RL',
   parse: parseGlobal,
   override: { type: `${type}PerRoute`, parse: parseGlobalOverride },
   create({ domain, rules, hostRules }, { inChain }) {

@@ -38,6 +38,7 @@ const type = 'envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit';
 export const localRateLimit: FilterType<LocalConfig> = {
   type,
   sides: ['outbound', 'inbound'],
+  responseFlag: 'RL',
   parse: (bytes, check) => parseLocal(bytes, false, check),
   override: { type, parse: (bytes, check) => parseLocal(bytes, true, check) },
   create(config, { name }) {

@@ -1,3 +1,4 @@
+import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import type { FilterRunner } from '../../filters/runner';
 import type { Host } from '../../lb/host';
@@ -22,6 +23,9 @@ import type { RouterContext } from './routed-request';
 import { signAsSidecar } from './sidecar';
 
 const NO_SETTINGS: GatewaySettings = {};
+/** What a request's first line and `host` take besides their values, and a usual status line. */
+const REQUEST_LINE_BYTES = '  HTTP/1.1\r\nhost: '.length;
+const STATUS_LINE_BYTES = 'HTTP/1.1 200 OK'.length;
 
 /** The way back to the caller. It edits the response, and survives a sink that throws. */
 export class Reply implements ResponseSink {
@@ -54,6 +58,15 @@ export class Reply implements ResponseSink {
     found.hold();
   }
 
+  /** Gives the request its filters, before they have edited it. */
+  watch(runner: FilterRunner): void {
+    this.runner = runner;
+    const { method, path, search, authority, protocol, headers } = this.request;
+    if (protocol === 'HTTP/2') return;
+    const bytes = method.length + path.length + search.length + authority.length;
+    runner.traffic?.request.countHead(bytes + REQUEST_LINE_BYTES, headers);
+  }
+
   inform(status: number, headers: HeaderList): void {
     if (this.over) return;
     try {
@@ -76,6 +89,7 @@ export class Reply implements ResponseSink {
 
   data(chunk: Buffer): void {
     if (this.over) return;
+    this.runner?.traffic?.response.count(chunk);
     try {
       this.sink.data(chunk);
     } catch (error) {
@@ -95,6 +109,7 @@ export class Reply implements ResponseSink {
   upgrade(status: number, headers: HeaderList, socket: Duplex): void {
     if (this.over) return void socket.destroy();
     this.over = true;
+    if (socket instanceof Socket) this.runner?.traffic?.follow(socket, 'endpoint', socket);
     if (socket.closed) this.release();
     else socket.once('close', () => this.release());
     try {
@@ -108,6 +123,7 @@ export class Reply implements ResponseSink {
 
   fail(failure: Failure): void {
     if (this.over) return;
+    this.runner?.traffic?.flag(flagOf(failure));
     const edited = this.started ? failure : this.edited(failure);
     this.finish(failure.error);
     const { code } = failure.error;
@@ -189,6 +205,8 @@ export class Reply implements ResponseSink {
       if (error) throw error;
     }
     if (this.sidecar) signAsSidecar(headers, this.sidecar);
+    if (request.protocol !== 'HTTP/2')
+      runner?.traffic?.response.countHead(STATUS_LINE_BYTES, headers);
   }
 
   private tell(failure: Failure): void {

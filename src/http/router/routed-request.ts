@@ -4,6 +4,7 @@ import {
   AttemptFilters,
   createFilters,
   FilterRunner,
+  measures,
 } from '../../filters/runner';
 import type { Host } from '../../lb/host';
 import { hashRequest, loadXxhash } from '../../lb/request-hash';
@@ -19,6 +20,7 @@ import type { Peer } from '../../routing/request';
 import { drawMirrors, editMirror, editRequest } from '../../routing/rewrite';
 import { RoutePlan, Router } from '../../routing/route-plan';
 import type { Refusal } from '../../routing/stream';
+import type { Traffic } from '../../routing/traffic';
 import type { Forwarding } from '../../upstream/forward';
 import type { ClusterRef, Upstreams } from '../../upstream/http';
 import type { Environment } from '../../util/environment';
@@ -171,7 +173,7 @@ export class RoutedRequest implements Flow {
 
   private filter(runner: FilterRunner, next: () => void): void {
     const { reply } = this;
-    reply.runner = runner;
+    reply.watch(runner);
     const proceed = (refusal: Refusal | undefined): void => {
       if (refusal) reply.refuse(refusal);
       else next();
@@ -242,6 +244,7 @@ function route(
   const refusal = admit(request, table, env, isFirst);
   if (refusal) {
     const { error } = refusal;
+    measureRefusal(context, table, reply);
     return void reply.refuse(error ? { ...refusal, error: found.explain(error) } : refusal);
   }
   const router = routerOf(context, table);
@@ -251,7 +254,16 @@ function route(
   if (plan.route.action.kind === 'forward') reply.plan = plan;
   if (settings) nameOperation(request, plan);
   const failure = checkUpgrade(found, plan, request, context);
-  return failure ? void reply.fail(failure) : plan;
+  if (!failure) return plan;
+  measureRefusal(context, table, reply);
+  return void reply.fail(failure);
+}
+
+/** As in Envoy, a request that is refused ahead of every filter is still reported. */
+function measureRefusal({ role, env }: RouterContext, { http }: RouteTable, reply: Reply): void {
+  if (reply.runner) return;
+  const filters = createFilters(http.filters, NONE, role, env.runtime?.snapshot).filter(measures);
+  if (filters.length > 0) reply.watch(new FilterRunner(reply.request, reply.plan, filters, env));
 }
 
 /** A gateway or a sidecar allows only the upgrades that are listed. A process's own need only not be turned off. */
@@ -313,6 +325,10 @@ class RoutedForwarding implements Forwarding {
 
   get settings(): HttpForward {
     return this.plan.settings;
+  }
+
+  get traffic(): Traffic | undefined {
+    return this.reply.runner?.traffic;
   }
 
   get bufferLimitBytes(): number {

@@ -15,6 +15,7 @@ import {
 } from '../../security/client-tls';
 import type { TlsOwner } from '../../security/dialer';
 import { HANDSHAKE_FAILED, lateRefusal, likelyRefusal } from '../../security/handshake';
+import type { Principals } from '../../security/peer-certificate';
 import { withSource } from '../../security/tcp';
 import { XdsError } from '../../util/errors';
 import { type ClusterChannel, type GrpcConnection, openConnection } from '../connection';
@@ -100,6 +101,11 @@ class ManagedConnection implements GrpcConnection {
     return this.plan.tls !== undefined && subchannel !== null && !hasOwnTls(subchannel);
   }
 
+  get principals(): Principals | undefined {
+    const { subchannel } = this;
+    return subchannel ? securedBy.get(subchannel.getRealSubchannel())?.principals : undefined;
+  }
+
   get obstacle(): XdsError | undefined {
     const { tls } = this.plan;
     if (!(tls instanceof ClusterTls) || tls.isSettled) return undefined;
@@ -126,6 +132,9 @@ class ManagedConnection implements GrpcConnection {
   }
 }
 
+/** A subchannel from the pool keeps the TLS of the connection that first had it. */
+const securedBy = new WeakMap<object, ClientTls>();
+
 /** The subchannel may outlive its connection in the pool, so this must not refer to that. */
 function manage(
   subchannel: experimental.SubchannelInterface,
@@ -133,6 +142,8 @@ function manage(
 ): experimental.SubchannelInterface {
   const { tls, settings } = plan;
   const carriesTls = hasOwnTls(subchannel);
+  const real = subchannel.getRealSubchannel();
+  if (tls && !securedBy.has(real)) securedBy.set(real, tls);
   wrapConnectors(subchannel, own => ({
     secureConnector: new Connector(tls, settings.tcpKeepalive, own, carriesTls),
     address: address => withSource(address, settings),

@@ -111,7 +111,7 @@ export class StreamedBody {
     }
     this.queue.push(this.copy(bytes, typeof chunk === 'string'));
     this.queuedBytes += bytes.length;
-    this.owner.bodyData();
+    this.owner.bodyData(bytes);
     this.notify();
     return this.queuedBytes < READ_AHEAD_BYTES && this.queue.length < READ_AHEAD_CHUNKS;
   }

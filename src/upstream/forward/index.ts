@@ -7,6 +7,7 @@ import { append } from '../../routing/header-edits';
 import type { HeaderList } from '../../routing/http-headers';
 import { HttpRequest, type RequestBody } from '../../routing/http-request';
 import type { Flow, ResponseSink } from '../../routing/http-response';
+import type { Traffic } from '../../routing/traffic';
 import type { Environment } from '../../util/environment';
 import { XdsError } from '../../util/errors';
 import type { ClusterRef } from '../cluster';
@@ -36,6 +37,8 @@ export interface Forwarding {
   /** Each has an edited copy of the request, whose body is ignored. */
   readonly mirrors: readonly { readonly cluster: ClusterRef; readonly request: HttpRequest }[];
   readonly hash: bigint | undefined;
+  /** It is set if a filter reports on the request. */
+  readonly traffic?: Traffic | undefined;
   readonly affinity: readonly string[] | undefined;
   /** Gives its hash by its cluster's own policies, which override the route's. A mirror has none. */
   hashBy?(policies: readonly HttpHashPolicy[]): bigint | undefined;

@@ -79,10 +79,11 @@ export class ForwardedRequest implements Flow {
   start(): void {
     const { stream, mirrors, forwarding } = this;
     this.timeouts.start(!stream);
+    const { body } = forwarding.request;
+    if (body && !isOneShot(body)) forwarding.traffic?.request.count(body);
     stream?.start();
     if (this.stage === 'trying') this.acquire();
     if (!mirrors || stream || this.stage === 'done') return;
-    const { body } = forwarding.request;
     if (sizeOf(body) > forwarding.bufferLimitBytes) return;
     // The caller may fill its buffer again once it has its response, while a copy is still on its way.
     mirrors.send(Buffer.isBuffer(body) ? Buffer.from(body) : body, this.timeouts.routeMs);
@@ -119,7 +120,8 @@ export class ForwardedRequest implements Flow {
     if (retries) {
       const tooEarly = retries.policy.rules && !this.timeouts.requestIsComplete;
       if (tooEarly || !coversResponse(retries.policy, status, headers)) retries.unneeded();
-      else if (!retries.exhausted && !this.retry(retries, undefined, headers)) return;
+      else if (retries.exhausted) this.forwarding.traffic?.flag('URX');
+      else if (!this.retry(retries, undefined, headers)) return;
     }
     const { stream, forwarding } = this;
     // If the redirect is followed, the next request takes its body from this one.
@@ -168,7 +170,8 @@ export class ForwardedRequest implements Flow {
     this.retryOrFail(failure);
   }
 
-  bodyData(): void {
+  bodyData(chunk: Uint8Array): void {
+    this.forwarding.traffic?.request.count(chunk);
     this.timeouts.requestData();
   }
 
@@ -277,6 +280,7 @@ export class ForwardedRequest implements Flow {
   private send(lease: Lease<HttpConnection>): void {
     const { forwarding, stream, env } = this;
     const isRetry = this.attempts > 0;
+    if (forwarding.traffic) forwarding.traffic.upstream = lease;
     try {
       this.outgoing = this.prepare(lease);
     } catch (error) {
@@ -364,6 +368,7 @@ export class ForwardedRequest implements Flow {
     if (this.stage !== 'trying' || !retries || !loss) return this.fail(failure);
     const isCovered = coversLoss(retries.policy, loss);
     if (!isCovered) retries.unneeded();
+    else if (retries.exhausted) this.forwarding.traffic?.flag('URX');
     if (!isCovered || retries.exhausted) return this.fail(failure);
     const obstacle = this.retry(retries, loss);
     if (obstacle) this.fail(notRetried(failure, obstacle));

@@ -5,6 +5,7 @@ import type { Connection, ConnectionListener } from '../../lb/transport';
 import type { Cluster, Endpoint, HttpProtocol, Locality } from '../../resources/model/clusters';
 import type { AlpnOverrides } from '../../resources/model/tls';
 import { type Dialer, endpointDialer } from '../../security/dialer';
+import type { Principals } from '../../security/peer-certificate';
 import { Backoff } from '../../util/backoff';
 import { holdProcess, type Timer } from '../../util/clock';
 import { messageOf, XdsError } from '../../util/errors';
@@ -116,6 +117,10 @@ export class HttpConnection implements Connection {
     private readonly context: UpstreamContext,
     private readonly draining: DrainingSenders,
   ) {}
+
+  get principals(): Principals | undefined {
+    return this.dialer?.principals;
+  }
 
   multiplexes(version: Outgoing['version']): boolean {
     if (version) return version === 'http2';

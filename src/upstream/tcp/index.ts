@@ -8,6 +8,7 @@ import { clusterLabel } from '../../resources/labels';
 import type { Cluster, Endpoint, Locality } from '../../resources/model/clusters';
 import type { ResolvedCluster } from '../../resources/model/target';
 import { type Dialer, endpointDialer } from '../../security/dialer';
+import type { Principals } from '../../security/peer-certificate';
 import { messageOf, XdsError } from '../../util/errors';
 import {
   type ClusterRef,
@@ -204,6 +205,10 @@ export class EndpointConnection {
     } finally {
       timer.cancel();
     }
+  }
+
+  get principals(): Principals | undefined {
+    return this.dialer?.principals;
   }
 
   /** In TLS 1.3, a server's refusal of our certificate comes after the dial, as an error. */
