@@ -10,6 +10,7 @@ import { readMetricsSinks } from './envoy-stats';
 import { refuseUnsupported } from './envoy-unsupported';
 import { type Field, readJsonObject, readNode, UnusableField } from './field';
 import { injectedHeaders } from './header-file';
+import { adaptAgentBootstrap } from './istio-agent';
 
 const TYPE_NAMES = {
   Listener: 'envoy.config.listener.v3.Listener',
@@ -20,7 +21,8 @@ const TYPE_NAMES = {
 const NO_LOCALITY = { region: '', zone: '', subZone: '' };
 
 /** Envoy's v3 `Bootstrap` message, as far as it concerns a client. */
-export function readEnvoyBootstrap(root: Field, log: Log): Bootstrap {
+export function readEnvoyBootstrap(given: Field, log: Log, file?: string): Bootstrap {
+  const root = adaptAgentBootstrap(given, file);
   refuseUnsupported(root);
   const fields = new FieldReader();
   fields.only(

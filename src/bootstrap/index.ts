@@ -20,7 +20,7 @@ export const ENVOY_FIELDS = [
   'admin',
 ];
 
-function interpret(document: unknown, log: Log): Bootstrap {
+function interpret(document: unknown, log: Log, file: string | undefined): Bootstrap {
   if (!isObject(document)) {
     const hint = typeof document === 'string' ? "; a file's path goes in GRPC_XDS_BOOTSTRAP" : '';
     throw new DocumentError(`must be a JSON or YAML object, in gRPC's format or Envoy's${hint}`);
@@ -29,15 +29,15 @@ function interpret(document: unknown, log: Log): Bootstrap {
   if (!root.get('xds_servers').isSet && ENVOY_FIELDS.some(name => root.get(name).isSet)) {
     const { readEnvoyBootstrap } =
       require('./envoy-bootstrap') as typeof import('./envoy-bootstrap');
-    return readEnvoyBootstrap(root, log);
+    return readEnvoyBootstrap(root, log, file);
   }
   return readGrpcBootstrap(root, log);
 }
 
 /** Reads the document that `read` returns, and says in any error where it came from. */
-function load(subject: string, log: Log, read: () => unknown): Bootstrap {
+function load(subject: string, log: Log, read: () => unknown, file?: string): Bootstrap {
   try {
-    return interpret(read(), log);
+    return interpret(read(), log, file);
   } catch (error) {
     if (!(error instanceof DocumentError)) throw error;
     const cause = error.cause as NodeJS.ErrnoException | undefined;
@@ -58,9 +58,8 @@ function loadFile(path: string, origin: string, placeForText: string, log: Log):
       `${origin} holds a bootstrap's text, not a file's path; ${placeForText}`,
     );
   }
-  return load(`the bootstrap file ${quote(path)} (from ${origin})`, log, () =>
-    parseDocument(readTextFile(path, MAX_BOOTSTRAP_BYTES)),
-  );
+  const read = (): unknown => parseDocument(readTextFile(path, MAX_BOOTSTRAP_BYTES));
+  return load(`the bootstrap file ${quote(path)} (from ${origin})`, log, read, path);
 }
 
 /** Reads a bootstrap's text. `origin` is the variable or option that held it. */

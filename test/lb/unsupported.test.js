@@ -342,8 +342,11 @@ t.test('a validation context by SDS that asks for a check we lack believes nobod
   const fields = { ...tls({ common_tls_context }), max_requests_per_connection: 1 };
   await push(service('orders', [`127.0.0.1:${server.port}`], { cluster: fields }), roots());
   t.equal((await fetch(ORDERS)).status, 200);
-  t.notOk((await push(roots({ crl: inline('list') }))).errorDetail);
-  t.match((await failure(ORDERS)).message, 'validation_context.crl is not supported');
+  t.notOk((await push(roots({ verify_certificate_spki: ['a'] }))).errorDetail);
+  t.match(
+    (await failure(ORDERS)).message,
+    'validation_context.verify_certificate_spki is not supported',
+  );
   t.equal(server.seen.length, 1);
 });
 

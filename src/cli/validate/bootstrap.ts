@@ -1,6 +1,7 @@
 import { type Bootstrap, ENVOY_FIELDS, loadBootstrap } from '../../bootstrap';
 import { tlsScopeOf } from '../../bootstrap/config';
 import { Field } from '../../bootstrap/field';
+import { adaptAgentBootstrap } from '../../bootstrap/istio-agent';
 import { admitSource } from '../../bootstrap/management-servers';
 import { ClusterType, ListenerType, SecretType } from '../../resources/types';
 import type { ValidationContext } from '../../resources/validation';
@@ -48,7 +49,12 @@ export function checkBootstrap(
     if (!/^static_resources\.(listeners|clusters|secrets)\[/.test(path)) report.skip(path);
   }
   try {
-    checkStaticResources(new Field(document), bootstrap, report, context);
+    checkStaticResources(
+      adaptAgentBootstrap(new Field(document), file),
+      bootstrap,
+      report,
+      context,
+    );
   } catch (error) {
     // The lists themselves are malformed, which loading has reported.
     if (bootstrap || !(error instanceof DocumentError)) throw error;

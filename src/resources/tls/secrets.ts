@@ -218,6 +218,9 @@ export function mergeTrust(parts: readonly TrustPart[]): {
   const names = typed.length > 0 ? typed : parts.flatMap(part => part.plain ?? []);
   const spiffe = parts.findLast(part => part.roots?.kind === 'spiffe')?.roots;
   if (!spiffe) return { roots: parts.findLast(part => part.roots)?.roots, names };
+  if (parts.some(({ roots }) => roots && 'crl' in roots)) {
+    throw new Error('validation_context.crl is not supported with the SPIFFE validator');
+  }
   // The SPIFFE validator replaces any trusted_ca, and matches only URIs. Where there are only other
   // matchers Envoy would accept any name, so they are kept.
   const uris = names.flatMap((name): SanMatcher | [] =>
@@ -230,7 +233,10 @@ function validatePart(
   message: wire.ValidationContext,
   scope: TlsScope,
   check: Validation,
+  { isSds = false } = {},
 ): TrustPart {
+  // A later part's roots replace an earlier part's, and would take its revocations away with them.
+  if (message.crl && !isSds) check.refuse('crl');
   if (message.requireSignedCertificateTimestamp?.value) {
     check.refuse('require_signed_certificate_timestamp');
   }
@@ -240,7 +246,7 @@ function validatePart(
     check.refuse('trust_chain_verification', 'must be VERIFY_TRUST_CHAIN');
   }
   return {
-    roots: validateRoots(message, scope, check),
+    roots: withRevocations(validateRoots(message, scope, check), message, check),
     typed: check.each('match_typed_subject_alt_names', message.matchTypedSubjectAltNames, item =>
       validateSanMatcher(item, check),
     ),
@@ -248,6 +254,18 @@ function validatePart(
       matcher: validateString(item, check),
     })),
   };
+}
+
+function withRevocations(
+  roots: FixedRoots | undefined,
+  { crl: source }: wire.ValidationContext,
+  check: Validation,
+): FixedRoots | undefined {
+  if (!source) return roots;
+  if (roots?.kind !== 'file' && roots?.kind !== 'inline') {
+    check.refuse('crl', 'is supported only beside trusted_ca');
+  }
+  return { ...roots, crl: validatePem('crl', source, check) };
 }
 
 function validateRoots(
@@ -343,7 +361,7 @@ function readSecret(message: wire.Secret, check: Validation): Secret {
   }
   if (validationContext) {
     const trust = check.within('validation_context', () =>
-      validatePart(validationContext, scope, check),
+      validatePart(validationContext, scope, check, { isSds: true }),
     );
     return { kind: 'validationContext', name, trust };
   }
