@@ -1,8 +1,8 @@
-const fs = require('node:fs');
 const { cluster, endpoints, route, routes, service } = require('xds-mesh/testing');
 const { startEnvoy } = require('../../test/interop/envoy/process');
 const { gatewayListener } = require('../../test/interop/envoy/shapes');
 const { inline, staticCluster } = require('../../test/support/envoy');
+const { cpuOf } = require('../support/meter');
 const { OURS, PLAIN, Rig, meansInTurn, median, range } = require('../support/rig');
 
 const PATH = '/orders/42';
@@ -48,12 +48,6 @@ function throughput(metric, routeCount, { contenders, size }) {
 
 exports.httpOneRoute = run => throughput('httpOneRoute', 1, run);
 exports.httpManyRoutes = run => throughput('httpManyRoutes', run.size(1000, 21), run);
-
-/** Another process's CPU time on all its threads, in ms. Linux gives each thread's in ns. */
-function cpuOf(pid) {
-  const ns = task => parseInt(fs.readFileSync(`/proc/${pid}/task/${task}/schedstat`, 'utf8'));
-  return fs.readdirSync(`/proc/${pid}/task`).reduce((sum, task) => sum + ns(task) / 1e6, 0);
-}
 
 const sidecar = ({ contenders, size }) =>
   Rig.run(async rig => {

@@ -1,4 +1,5 @@
-// What a process under test measures of itself.
+// What a process under test measures of itself, and what Linux says of another.
+const fs = require('node:fs');
 const { setTimeout: pause } = require('node:timers/promises');
 const { setFlagsFromString } = require('node:v8');
 
@@ -42,4 +43,16 @@ async function heap() {
   return least;
 }
 
-module.exports = { PATIENCE_MS, cpu, cpuWhenIdle, heap, until };
+/** Another process's CPU time on all its threads, in ms. Linux gives each thread's in ns. */
+function cpuOf(pid) {
+  const ns = task => parseInt(fs.readFileSync(`/proc/${pid}/task/${task}/schedstat`, 'utf8'));
+  return fs.readdirSync(`/proc/${pid}/task`).reduce((sum, task) => sum + ns(task) / 1e6, 0);
+}
+
+/** A line of a process's `smaps_rollup`, such as `Rss` or `Pss`, in MB. */
+function memoryOf(pid, kind) {
+  const text = fs.readFileSync(`/proc/${pid}/smaps_rollup`, 'utf8');
+  return new RegExp(`^${kind}: +(\\d+)`, 'm').exec(text)[1] / 1024;
+}
+
+module.exports = { PATIENCE_MS, cpu, cpuOf, cpuWhenIdle, heap, memoryOf, until };

@@ -42,16 +42,19 @@ function toRows(results) {
 }
 
 function toTable(rows) {
-  const lines = [
+  return markdownTable(
     ['Scenario', 'Plain', 'grpc-js-xds', 'xds-mesh', 'Ratio', 'Goal'],
-    Array(6).fill('---'),
-    ...rows.map(({ label, figures, ratio, goal }) => [
+    rows.map(({ label, figures, ratio, goal }) => [
       label,
       ...CONTENDERS.map(contender => figures[contender].text),
       ratio,
       goal,
     ]),
-  ];
+  );
+}
+
+function markdownTable(head, rows) {
+  const lines = [head, head.map(() => '---'), ...rows];
   const widths = lines[0].map((_, i) => Math.max(...lines.map(cells => cells[i].length)));
   const pad = (cell, i) => cell.padEnd(widths[i], cell === '---' ? '-' : ' ');
   return lines.map(cells => `| ${cells.map(pad).join(' | ')} |`).join('\n');
@@ -64,4 +67,4 @@ function describeRun(rounds) {
   return `Medians of ${rounds} rounds, with the lowest and highest in brackets. ${os.type()} on ${machine}; ${software}.`;
 }
 
-module.exports = { CONTENDERS, describeRun, format, toRows, toTable };
+module.exports = { CONTENDERS, describeRun, format, markdownTable, summarise, toRows, toTable };

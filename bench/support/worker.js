@@ -15,9 +15,10 @@ function serve(methods) {
 }
 
 /** In the parent: an object with the methods of bench/processes/`name`, and `stop()`. */
-function startWorker(name, { args = [], env, execArgv = [] } = {}) {
+function startWorker(name, { args = [], env, execPath, execArgv = [] } = {}) {
   const child = fork(path.join(__dirname, '../processes', name), args, {
     env: { ...process.env, ...env },
+    execPath,
     execArgv,
     stdio: ['ignore', 'ignore', 'pipe', 'ipc'],
   });
