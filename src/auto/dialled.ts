@@ -15,12 +15,14 @@ export function toDialled(
   given: string,
   port: number,
   lookup: Lookup,
-  { isExcluded, isIncluded }: Rules,
+  { isExcluded, isIncluded, isUncaptured }: Rules,
   mesh: () => Mesh,
 ): Dialled | undefined {
   const name = nameOf(given);
   const hosts = name ? [name, given] : [given];
   if (hosts.some(host => isExcluded(host, port) || isExempt(host, port))) return undefined;
+  if (isUncaptured && isIP(given) && !isStandIn(given) && isUncaptured(given, port))
+    return undefined;
   const included = isIncluded && hosts.find(host => isIncluded(host, port));
   if (isIncluded && !included) return undefined;
   const hostPort = included && formatAddress(included, port).replace(/:80$/, '');
@@ -32,9 +34,12 @@ export function toDialled(
     isShared: name !== undefined && isShared(given),
     inspected: undefined,
     target: hostPort ? mesh().provider.targetOfHost(hostPort) : undefined,
+    goesByAddress: isUncaptured !== undefined && !isIP(given),
     async resolve() {
       const addresses = (await lookup.find()).map(({ address }) => canonicalHost(address));
-      hasExcluded = addresses.some(address => isExcluded(address, port));
+      // A name with an address that a sidecar would see stays in the mesh, whichever is dialled.
+      const isUnseen = addresses.length > 0 && addresses.every(each => isUncaptured?.(each, port));
+      hasExcluded = isUnseen || addresses.some(address => isExcluded(address, port));
       return hasExcluded ? [] : addresses;
     },
     isExcluded: () => hasExcluded,

@@ -46,7 +46,8 @@ export function findMesh(): FoundMesh {
     (require('../linkerd/config') as typeof import('../linkerd/config')).readConfig(options);
     return {
       create() {
-        const { LinkerdClient } = require('../linkerd/client') as typeof import('../linkerd/client');
+        const { LinkerdClient } =
+          require('../linkerd/client') as typeof import('../linkerd/client');
         return meshOf(new LinkerdClient(options));
       },
     };
@@ -57,7 +58,8 @@ export function findMesh(): FoundMesh {
       pod,
       sidecarAddress: pod.ip,
       create(options) {
-        const { createIstioMesh } = require('../istio/provider') as typeof import('../istio/provider');
+        const { createIstioMesh } =
+          require('../istio/provider') as typeof import('../istio/provider');
         return createIstioMesh(pod, options, log);
       },
     };

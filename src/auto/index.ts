@@ -30,7 +30,7 @@ function checkRuntime(): void {
 function join(): void {
   checkRuntime();
   const found = findMesh();
-  const settings = readSettings();
+  const settings = readSettings(found.pod?.annotations);
   // It is a function, which makes the client when something first needs it.
   const mesh = lazy(() => {
     const made = found.create({ skipFilters: settings.skipFilters });

@@ -17,6 +17,8 @@ export interface Dialled {
   readonly isShared?: boolean;
   /** It is set if the first bytes are known ahead, as they are for a TLS socket. */
   readonly inspected?: Inspected | undefined;
+  /** Whether the host's addresses may keep it outside even if the mesh knows its name. */
+  readonly goesByAddress?: boolean;
   /** Looks `host` up as the application would, once at most. It gives nothing if that fails. */
   resolve(): Promise<readonly string[]>;
   /** Whether `resolve` gave nothing because the operator keeps one of the addresses outside. */

@@ -73,6 +73,13 @@ export class Redirection {
 
   findDestination(dialled: Dialled, wait: Wait): Destination | Promise<Destination> {
     const { target, host, isShared, address = isIP(host) ? host : undefined } = dialled;
+    if (dialled.goesByAddress) {
+      return dialled.resolve().then(found => {
+        if (dialled.isExcluded?.()) return 'outside';
+        const resolve = (): Promise<readonly string[]> => Promise.resolve(found);
+        return this.findDestination({ ...dialled, goesByAddress: false, resolve }, wait);
+      });
+    }
     if (target) return this.lookUp(target, dialled, wait);
     const look = (addresses: readonly string[] | undefined): Found | Promise<Found> => {
       const find = (listeners: OutboundListeners): ReturnType<Look<Found>> =>
