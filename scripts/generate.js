@@ -95,11 +95,15 @@ function generate() {
   );
 
   const [first, second] = [false, true].map(keepsDeferred => prepare(paths, keepsDeferred));
-  const apart = APART.map(name => ({ name, ...prepare(protosIn(path.join(protoDir, name)), false) }));
+  const apart = APART.map(name => ({
+    name,
+    ...prepare(protosIn(path.join(protoDir, name)), false),
+  }));
   for (const file of fs.readdirSync(modulesDir)) {
     const messages = require(path.join(modulesDir, file));
     const xds = messages.deferred ? second : first;
-    const { schema, unreadByMessage } = apart.find(({ name }) => file.startsWith(`${name}-`)) ?? xds;
+    const { schema, unreadByMessage } =
+      apart.find(({ name }) => file.startsWith(`${name}-`)) ?? xds;
     writeCodec(path.basename(file, '.json'), messages, schema, unreadByMessage);
   }
 }

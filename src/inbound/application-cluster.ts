@@ -79,6 +79,7 @@ export class ApplicationCluster {
     this.listing = owner.resources.subscribe(ClusterType, WILDCARD, {
       changed: () => undefined,
       listed,
+      isPassive: true,
     });
     const byName = loads.get(env) ?? new Map<string, Load>();
     this.load = byName.get(name) ?? new Load();

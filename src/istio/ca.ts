@@ -65,7 +65,11 @@ export class CertificateAuthority implements Issuer<Credentials> {
     const answer = await this.call(request);
     const { chain, roots } = readAnswer(answer);
     const own = verify(
-      { chain: parseAs({ label: 'the answer', text: chain }, parseCertificates).map(({ raw }) => raw) },
+      {
+        chain: parseAs({ label: 'the answer', text: chain }, parseCertificates).map(
+          ({ raw }) => raw,
+        ),
+      },
       {
         key,
         anchors: parseAs({ label: "the answer's root", text: roots }, parseCertificates),
@@ -93,7 +97,9 @@ export class CertificateAuthority implements Issuer<Credentials> {
 
   /** The authority takes the name from the token, and the trust domain is its own to choose. */
   private otherHolder(certificate: Buffer): string | undefined {
-    const ids = readAltNames(certificate).flatMap(({ type, value }) => (type === 'URI' ? value : []));
+    const ids = readAltNames(certificate).flatMap(({ type, value }) =>
+      type === 'URI' ? value : [],
+    );
     if (ids.some(id => id.replace(/^spiffe:\/\/[^/]+/, '') === this.path)) return undefined;
     const found = listSome(ids, quote) || 'no SPIFFE ID';
     return `${found}. Check that POD_NAMESPACE and SERVICE_ACCOUNT are the pod's own`;

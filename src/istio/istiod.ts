@@ -23,7 +23,10 @@ export function serverConfig(pod: Pod, server: Server, headerPrefix: string): Se
   const { address } = server;
   const headers = Object.entries(pod.env)
     .filter(([name]) => name.startsWith(headerPrefix))
-    .map(([name, value = '']) => [name.slice(headerPrefix.length).toLowerCase(), new Secret(value)] as const);
+    .map(
+      ([name, value = '']) =>
+        [name.slice(headerPrefix.length).toLowerCase(), new Secret(value)] as const,
+    );
   return {
     uri: address,
     cluster: { addresses: [address], family: 'all', authority: address },

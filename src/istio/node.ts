@@ -16,7 +16,13 @@ const CANONICAL_REVISION = 'service.istio.io/canonical-revision';
 const LAST_APPLIED = 'kubectl.kubernetes.io/last-applied-configuration';
 
 /** With these, istiod would send what only the agent or Envoy can use, or would leave policy out. */
-const WITHHELD = ['GENERATOR', 'ENABLE_HBONE', 'DNS_CAPTURE', 'DNS_AUTO_ALLOCATE', 'ENABLE_SELF_DISCOVERY'];
+const WITHHELD = [
+  'GENERATOR',
+  'ENABLE_HBONE',
+  'DNS_CAPTURE',
+  'DNS_AUTO_ALLOCATE',
+  'ENABLE_SELF_DISCOVERY',
+];
 
 /**
  * A node's ProxyConfig replaces the whole of the mesh's `defaultConfig`, which the injector merges
@@ -41,7 +47,8 @@ export function nodeOf(pod: Pod, type: NodeType, log: Log): NodeIdentity {
   const network = labels['topology.istio.io/network'];
   const app = labels.app ?? labels['app.kubernetes.io/name'] ?? labels[CANONICAL_NAME];
   const { serviceCluster, meshId } = proxyConfig;
-  const isNamed = typeof serviceCluster === 'string' && !['', 'istio-proxy'].includes(serviceCluster);
+  const isNamed =
+    typeof serviceCluster === 'string' && !['', 'istio-proxy'].includes(serviceCluster);
   return {
     id: `${type}~${pod.ip}~${name}.${namespace}~${namespace}.svc.${pod.clusterDomain}`,
     cluster: isNamed ? serviceCluster : `${app}.${namespace}`,
@@ -120,7 +127,8 @@ function ownerOf({ name, labels }: Pod): { api: string; kind: string; name: stri
 function labelsOf(pod: Pod, workload: string): Strings {
   const { 'pod-template-hash': _hash, ...labels } = pod.labels;
   const name = labels[CANONICAL_NAME] || labels['app.kubernetes.io/name'] || labels.app || workload;
-  const revision = labels[CANONICAL_REVISION] || labels['app.kubernetes.io/version'] || labels.version;
+  const revision =
+    labels[CANONICAL_REVISION] || labels['app.kubernetes.io/version'] || labels.version;
   return {
     ...labels,
     [CANONICAL_NAME]: name.slice(0, 63).replace(/^[-_.]+|[-_.]+$/g, ''),

@@ -30,7 +30,11 @@ export function createIstioMesh(
   log: Log,
 ): IstioMesh {
   const bootstrap = bootstrapOf(pod, options.nodeType ?? 'sidecar', log);
-  return new Mesh(options, log, (mesh, env) => new IstioProvider(pod, bootstrap, options, mesh, env));
+  return new Mesh(
+    options,
+    log,
+    (mesh, env) => new IstioProvider(pod, bootstrap, options, mesh, env),
+  );
 }
 
 /**
@@ -111,7 +115,7 @@ export class IstioProvider extends XdsProvider {
   waitsFor(): string | undefined {
     // The first subscription to anything asks for everything, for as long as the client lasts.
     if (!this.certificate) {
-      this.resources.subscribe(ClusterType, WILDCARD, { changed: () => undefined });
+      this.resources.subscribe(ListenerType, WILDCARD, { changed: () => undefined }).cancel();
     }
     const current = this.certify().identity.current();
     if (current instanceof XdsError) return current.message;
@@ -120,7 +124,10 @@ export class IstioProvider extends XdsProvider {
     return missing;
   }
 
-  override *dumpSteps(clusters: ClustersDump, options: { values: boolean }): Generator<void, XdsDump> {
+  override *dumpSteps(
+    clusters: ClustersDump,
+    options: { values: boolean },
+  ): Generator<void, XdsDump> {
     const dump = yield* super.dumpSteps(clusters, options);
     return { ...dump, istio: { identity: this.certificate?.identity.describe() } };
   }

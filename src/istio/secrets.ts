@@ -70,9 +70,10 @@ export class AgentSecrets {
   private update(): void {
     const current = this.identity.current();
     if (current instanceof XdsError || current === this.credentials) return;
-    const [chain, key, roots] = [current.chain, current.key, current.roots].map(
-      (text): Pem => ({ kind: 'inline', text }),
-    ) as [Pem, Pem, Pem];
+    const [chain, key, roots] = [current.chain, current.key, current.roots].map((text): Pem => ({
+      kind: 'inline',
+      text,
+    })) as [Pem, Pem, Pem];
     this.own = { kind: 'certificate', name: 'default', pair: { kind: 'pem', chain, key } };
     // Unchanged roots keep their value, and with it the last good revocation list.
     if (current.roots.fingerprint !== this.credentials?.roots.fingerprint) {

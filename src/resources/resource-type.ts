@@ -21,6 +21,8 @@ export interface ResourceType<T> {
   readonly opaque?: boolean;
   /** @internal It is kept neither after its removal nor after its last subscriber has left. */
   readonly isSecret?: boolean;
+  /** @internal A sidecar is sent all of them and uses few, so the rest may be kept as bytes alone. */
+  readonly isMostlyUnused?: boolean;
   /** @internal A resource with no body does not exist, and is never a heartbeat. */
   readonly bodilessIsAbsent?: boolean;
   /** @internal In milliseconds: how long a value lasts unless it is delivered again. */

@@ -65,6 +65,7 @@ export const ClusterType: ResourceType<Cluster> = {
   typeUrl: 'type.googleapis.com/envoy.config.cluster.v3.Cluster',
   label: 'Cluster',
   fullState: true,
+  isMostlyUnused: true,
   nameOf: readName,
   decode: (bytes, check) => decodeCluster(bytes, check),
 };
@@ -75,6 +76,7 @@ export const EndpointsType: ResourceType<Endpoints> = {
   fullState: false,
   outlivesRemoval: true,
   nameOf: readName,
+  isMostlyUnused: true,
   staleAfter: ({ staleAfterMs }) => staleAfterMs,
   decode: (bytes, check) => decodeAssignment(bytes, check),
 };

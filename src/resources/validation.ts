@@ -22,6 +22,8 @@ export interface ValidationContext {
   readonly admit?: (transport: Transport, features: ServerFeatures) => void;
   /** It is set where resources are only checked, perhaps far from the files that they name. */
   readonly isOffline?: boolean;
+  /** Whether the bulk of a large first delivery is validated only as something comes to use it. */
+  readonly defersUnused?: boolean;
   /** Set only for a resource that came over ADS. */
   readonly adsIsDelta?: boolean;
   /** Whether the client takes the place of an Istio sidecar or gateway. */
@@ -60,13 +62,19 @@ const MAX_NESTING = 100;
 const MAX_SKIPPED = 100;
 const MAX_DURATION_MS = 315_576_000_000_000;
 const DENOMINATORS = [100, 10_000, 1_000_000];
+/** So many of a list are never deferred, so that a fault which they all share is NACKed. */
+export const EAGER_ITEMS = 100;
 export const NONE: readonly never[] = Object.freeze([]);
 
 /** One resource being validated: it knows which field it is in, and what it has skipped. */
 export class Validation {
   rules: Rules;
-  /** The value in use, if this is a new version of a resource. */
-  previous: unknown;
+  /** What holds the value in use, if this is a new version of a resource. */
+  held: { readonly value: unknown } | undefined;
+  /** Whether the same bytes might read otherwise later, for our variables, directory or user's code. */
+  dependsOnProcess = false;
+  /** It is set if a part may be left until it is used, and then gives that part a Validation. */
+  later: (<T>(read: (check: Validation) => T) => T) | undefined;
   /** How many settings have been skipped, of whatever kinds. */
   skips = 0;
   /** The first setting that is valid, and yet beyond us. It begins with the field's path. */
@@ -85,6 +93,11 @@ export class Validation {
     readonly resource = '',
   ) {
     this.rules = context.rules;
+  }
+
+  /** The value in use, which may have to be decoded again for this. */
+  get previous(): unknown {
+    return this.held?.value;
   }
 
   /** The unsupported field that `decode` found in the part that is being read, if it found one. */

@@ -61,7 +61,10 @@ export interface ServerConfig {
   readonly callCredentials?: readonly { readonly type: 'jwt_token_file'; readonly path: string }[];
   readonly features: ServerFeatures;
   /** What to do about a stream that has failed, where a bootstrap's fields are not the answer. */
-  readonly advise?: (end: { readonly connected: boolean; readonly code: number }) => string | undefined;
+  readonly advise?: (end: {
+    readonly connected: boolean;
+    readonly code: number;
+  }) => string | undefined;
 }
 
 /** Who we say we are. */

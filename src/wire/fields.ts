@@ -9,10 +9,31 @@ const LENGTH_DELIMITED = 2;
  * breaks, the rest of that message is left out.
  */
 export function fieldsAt(bytes: Uint8Array, ...path: number[]): Buffer[] {
-  return path.reduce(
-    (messages, number) => messages.flatMap(message => fieldsOf(message, number)),
-    [asBuffer(bytes)],
-  );
+  const found: Buffer[] = [];
+  collect(new MessageReader(asBuffer(bytes)), path, 0, found);
+  return found;
+}
+
+/** One reader serves for the whole path, since a view and a reader for each step would cost far more. */
+function collect(reader: MessageReader, path: number[], depth: number, found: Buffer[]): void {
+  const { len } = reader;
+  const number = path[depth];
+  if (number === undefined)
+    return void found.push((reader.buf as Buffer).subarray(reader.pos, len));
+  try {
+    while (seek(reader, (number << 3) | LENGTH_DELIMITED)) {
+      const length = reader.uint32();
+      const start = reader.pos;
+      const end = reader.skip(length).pos;
+      reader.pos = start;
+      reader.len = end;
+      collect(reader, path, depth + 1, found);
+      reader.pos = end;
+      reader.len = len;
+    }
+  } catch {
+    // Saying what is wrong with it is the decoder's job.
+  }
 }
 
 /** Empty if it is not set. */
@@ -25,29 +46,24 @@ export function stringAt(bytes: Uint8Array, ...path: number[]): string {
 }
 
 export function flagAt(bytes: Uint8Array, number: number): boolean {
-  return scan(asBuffer(bytes), number << 3, reader => reader.bool()).at(-1) ?? false;
-}
-
-function fieldsOf(message: Buffer, number: number): Buffer[] {
-  return scan(message, (number << 3) | LENGTH_DELIMITED, reader => {
-    const length = reader.uint32();
-    return message.subarray(reader.pos, reader.skip(length).pos);
-  });
-}
-
-function scan<T>(message: Buffer, wanted: number, read: (reader: MessageReader) => T): T[] {
-  const reader = new MessageReader(message);
-  const found: T[] = [];
+  const reader = new MessageReader(asBuffer(bytes));
+  let flag = false;
   try {
-    for (let count = 0; reader.pos < reader.len && count < MAX_FIELDS; count++) {
-      const tag = reader.uint32();
-      if (tag === wanted) found.push(read(reader));
-      else reader.skipType(tag & 7);
-    }
+    while (seek(reader, number << 3)) flag = reader.bool();
   } catch {
-    // Saying what is wrong with it is the decoder's job.
+    // As above, the decoder reports it.
   }
-  return found;
+  return flag;
+}
+
+/** Moves past the next tag that is the one wanted, if there is one. Throws if the framing breaks. */
+function seek(reader: MessageReader, wanted: number): boolean {
+  while (reader.pos < reader.len) {
+    const tag = reader.field();
+    if (tag === wanted) return true;
+    reader.skipType(tag & 7);
+  }
+  return false;
 }
 
 const NAME_TAG = (1 << 3) | LENGTH_DELIMITED;

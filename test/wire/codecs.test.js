@@ -12,6 +12,9 @@ const { readName, splitRepeated } = require('../../dist/wire/fields');
 const { root: linkerdRoot } = require('../support/linkerd/wire');
 const { seededRandom } = require('../support/mesh');
 
+const istioCaRoot = protobuf
+  .loadSync(path.join(__dirname, '../../proto/istio-ca/ca.proto'))
+  .resolveAll();
 const MODULES = path.join(__dirname, '../../proto/modules');
 const ROUNDS = 12;
 
@@ -172,7 +175,11 @@ for (const file of fs.readdirSync(MODULES)) {
     if (direction === 'common') continue;
     t.test(`the messages of ${name} ${direction} as protobufjs's do`, async t => {
       for (const type of typesUnder(
-        name.startsWith('linkerd-') ? linkerdRoot : root,
+        name.startsWith('linkerd-')
+          ? linkerdRoot
+          : name.startsWith('istio-ca-')
+            ? istioCaRoot
+            : root,
         names,
         deferred,
       )) {

@@ -86,6 +86,7 @@ export function decodeCluster(bytes: Uint8Array, check: Validation): Cluster {
   const message = refusals.decode(bytes);
   const http = refusals.read(() => ({ options: readHttpOptions(message, check) }));
   const cluster = validateCluster(message, http?.options, refusals, check);
+  if (cluster.unsupported === undefined && !cluster.http?.problem) return cluster;
   const previous = check.previous as Cluster | undefined;
 
   if (!previous || previous.unsupported) {

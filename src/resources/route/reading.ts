@@ -38,8 +38,9 @@ export function failing(problem: string | undefined, check: Validation): HttpLev
 
 /** A copy without the properties that are undefined. */
 export function defined<T extends object>(settings: T): Defined<T> {
-  const entries = Object.entries(settings).filter(([, value]) => value !== undefined);
-  return Object.fromEntries(entries) as Defined<T>;
+  const copy: Partial<T> = {};
+  for (const key in settings) if (settings[key] !== undefined) copy[key] = settings[key];
+  return copy as Defined<T>;
 }
 
 export function unlessEmpty<T extends object>(value: T): T | undefined {

@@ -2,12 +2,14 @@ import { trimmed } from '../../util/collections';
 import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
 import { fieldsAt } from '../../wire/fields';
+import { asBuffer } from '../../wire/scalars';
 import { NO_OVERRIDES, unsupportedFilter, validateOverrides } from '../listener/http-filters';
 import { textMatcher, validateHeader, validateQueryParameter, validateRegex } from '../matchers';
 import type { PathMatcher, ValueMatcher } from '../model/matchers';
 import type { Route, RouteConfiguration, RouteMatch, VirtualHost } from '../model/routes';
 import { validateConfigSource } from '../transports';
 import type { Validation } from '../validation';
+import type { HostReader, HostValidator } from './large-configuration';
 import { extendRoute, validateConfiguration, validateHost } from './levels';
 import { ANY_REQUEST, tlsRedirect, unsupportedAction } from './local-actions';
 import { validateRetryPolicy } from './retry';
@@ -22,6 +24,8 @@ export const ROUTE_PARTS =
 /** It opens the field `metadata` of a Route. */
 const METADATA_TAG = 0x22;
 const HOST_PARTS = /^(?:routes\[\d+\](?:\.match(?:\.(?:headers|query_parameters)\[\d+\])?)?|)/;
+/** This many bytes hold about 130 of Istio's virtual hosts. */
+const LARGE_CONFIGURATION_BYTES = 65_536;
 const CONNECT: ValueMatcher = {
   name: ':method',
   test: { kind: 'exact', value: 'CONNECT', ignoreCase: false },
@@ -31,24 +35,46 @@ const CONNECT: ValueMatcher = {
 
 /** Decodes one that came by RDS, and not inside a Listener. */
 export function decodeRouteConfiguration(bytes: Uint8Array, check: Validation): RouteConfiguration {
-  const message = check.decode(wire.route.RouteConfiguration, bytes, { parts: ROUTE_PARTS });
+  const hosts = bytes.length < LARGE_CONFIGURATION_BYTES ? undefined : hostReaderOf(bytes);
+  const message = check.decode(wire.route.RouteConfiguration, hosts ?? bytes, {
+    parts: ROUTE_PARTS,
+  });
   // It would fail every route, so there is nothing to save by accepting it.
   check.rethrow(check.refused);
-  return validateRouteConfiguration(message, check);
+  return validateRouteConfiguration(message, check, hosts);
+}
+
+function hostReaderOf(bytes: Uint8Array): HostReader {
+  const { HostReader } = require('./large-configuration') as typeof import('./large-configuration');
+  return new HostReader(asBuffer(bytes));
+}
+
+/** It is made apart from the rest, since a virtual host may keep it. */
+function hostValidator(outer: Pick<RouteScope, 'plugins' | 'maxBodyBytes'>): HostValidator {
+  return {
+    scope: JSON.stringify([[...outer.plugins], outer.maxBodyBytes]),
+    parts: HOST_PARTS,
+    host: (message, check) => validateVirtualHost(message, outer, check),
+    domain: validateDomain,
+    failing: failingHost,
+  };
 }
 
 export function validateRouteConfiguration(
   message: wire.RouteConfiguration,
   check: Validation,
+  hosts?: HostReader,
 ): RouteConfiguration {
   const plugins = validatePlugins(message, check);
   const { http, maxBodyBytes } =
     message.deferred.length > 0 ? validateConfiguration(message, check) : {};
   return {
     name: message.name,
-    virtualHosts: check.each('virtual_hosts', message.virtualHosts, host =>
-      validateVirtualHost(host, { plugins, maxBodyBytes }, check),
-    ),
+    virtualHosts:
+      hosts?.validate(hostValidator({ plugins, maxBodyBytes }), check) ??
+      check.each('virtual_hosts', message.virtualHosts, host =>
+        validateVirtualHost(host, { plugins, maxBodyBytes }, check),
+      ),
     ...(message.vhds && { vhds: validateVhds(message, check) }),
     ignorePort: message.ignorePortInHostMatching,
     ignoreCase: check.rules.ignoresDomainCase,

@@ -67,7 +67,9 @@ export function parseRoots(roots: PemText): Buffer {
 
 /** Node reads only the first list of a text, so each is given to it apart. */
 export function parseRevocationLists(text: string): string[] {
-  const crl = text.split(/(?=-----BEGIN )/).filter(block => block.startsWith('-----BEGIN X509 CRL'));
+  const crl = text
+    .split(/(?=-----BEGIN )/)
+    .filter(block => block.startsWith('-----BEGIN X509 CRL'));
   if (crl.length === 0) throw new Error(`holds no PEM revocation list; ${IF_UTF16}`);
   try {
     createSecureContext({ crl, ca: Buffer.alloc(0) });

@@ -79,4 +79,3 @@ export function verify({ chain, validUntil = Infinity }: Issued, ours: Expected)
   );
   return { ...own, expiresAt };
 }
-

@@ -109,7 +109,8 @@ export class DiscoveryStream implements Source, FeedStream {
   wake(): void {
     if (this.state === 'idle') this.open();
     // Everything that changes in one turn of the event loop goes out together.
-    else if (this.state !== 'closed') this.flushing ??= setImmediate(() => this.flush());
+    else if (this.state !== 'closed')
+      this.flushing ??= setImmediate(() => this.flushUnlessApplying());
   }
 
   restart(): void {
@@ -142,6 +143,10 @@ export class DiscoveryStream implements Source, FeedStream {
     return [...this.feeds.values()].some(({ inbox }) => inbox.needsServer());
   }
 
+  private get isApplying(): boolean {
+    return [...this.feeds.values()].some(feed => feed.applying);
+  }
+
   private open(): void {
     this.state = 'connecting';
     this.isGivingWay = false;
@@ -169,6 +174,12 @@ export class DiscoveryStream implements Source, FeedStream {
     this.env.log.trace?.(`Connected to ${this.description}`);
     this.state = 'connected';
     this.clearError();
+  }
+
+  /** No answer is read while a response is applied, so all that it leads to goes in one request. */
+  private flushUnlessApplying(): void {
+    if (this.isApplying) this.flushing = setImmediate(() => this.flushUnlessApplying());
+    else this.flush();
   }
 
   private flush(): void {
@@ -251,7 +262,7 @@ export class DiscoveryStream implements Source, FeedStream {
 
   private ended(end: StreamEnd): void {
     // A server that answers once and closes would otherwise never get a long response applied.
-    if ([...this.feeds.values()].some(feed => feed.applying)) {
+    if (this.isApplying) {
       this.endedEarly = end;
       return;
     }

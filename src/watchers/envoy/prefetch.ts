@@ -17,12 +17,16 @@ import {
   SecretType,
 } from '../../resources/types';
 import { FieldError, Validation, type ValidationContext } from '../../resources/validation';
+import { trimmed } from '../../util/collections';
 import { fieldsAt, flagAt, stringAt } from '../../wire/fields';
 import { typeNameOf } from '../../wire/scalars';
 import type { Change, ResourceState, Subscriber } from '../store/entry';
 import type { Resources } from '../store/store';
 
 const GONE = ['RESOURCE_REMOVED', 'RESOURCE_NOT_FOUND', 'RESOURCE_EXPIRED'];
+
+/** It only keeps a subscription open. */
+const PASSIVE: Subscriber<unknown> = { changed: () => undefined, isPassive: true };
 
 interface Hold {
   cancel(): void;
@@ -39,6 +43,7 @@ export class Prefetch implements Subscriber<unknown> {
   private configs: Prefetch | undefined;
   /** How many holds there are on each filter's config. */
   private readonly configHolds = new Map<string, number>();
+  private last: { bytes: Buffer; context: ValidationContext; source: ConfigSource } | undefined;
 
   constructor(
     private readonly type: ResourceType<unknown>,
@@ -49,14 +54,17 @@ export class Prefetch implements Subscriber<unknown> {
     this.set(name, referencesOf(this.type, bytes), context);
   }
 
-  changed(_: Change, { name, value, error }: ResourceState<unknown>): void {
-    if (value === undefined && (!error || GONE.includes(error.code))) this.release(name);
+  changed(change: Change, resource: ResourceState<unknown>): void {
+    const { name, error } = resource;
+    // The value is read last, since that may decode it.
+    if (change === 'update' || (error && !GONE.includes(error.code))) return;
+    if (resource.value === undefined) this.release(name);
   }
 
   private set(name: string, references: Reference[], context: ValidationContext): void {
     const holds = references.flatMap(each => this.hold(each, context) ?? []);
     this.release(name);
-    if (holds.length > 0) this.holds.set(name, holds);
+    if (holds.length > 0) this.holds.set(name, trimmed(holds));
   }
 
   private release(name: string): void {
@@ -69,22 +77,32 @@ export class Prefetch implements Subscriber<unknown> {
     if (!name || (name === WILDCARD && !next) || !reference.source) return undefined;
     let source: ConfigSource | undefined;
     try {
-      source = readConfigSource(reference.source, new Validation(context));
+      source = this.readSource(reference.source, context);
     } catch (error) {
       // There is nowhere to ask. The resource's own validator says why.
       if (error instanceof FieldError) return undefined;
       throw error;
     }
     if (next) return this.holdAll(type, source, next, context);
+    if (!types) return this.resources.subscribe(type, name, PASSIVE, source);
     // A config of the wrong type is rejected even before a call needs it.
     const objection = (config: unknown): string | undefined => {
-      const problem = types && misfit(config as ExtensionConfig, { types, optional: true });
+      const problem = misfit(config as ExtensionConfig, { types, optional: true });
       return problem && `typed_config ${problem}`;
     };
-    if (type !== ExtensionConfigType || this.type !== ListenerType) {
+    if (this.type !== ListenerType) {
       return this.resources.subscribe(type, name, { changed: () => undefined, objection }, source);
     }
     return this.holdConfig(name, source, objection);
+  }
+
+  /** Every cluster of a mesh names the same source for its endpoints. */
+  private readSource(bytes: Uint8Array, context: ValidationContext): ConfigSource {
+    const { last } = this;
+    if (last?.context === context && last.bytes.equals(bytes)) return last.source;
+    const source = readConfigSource(bytes, new Validation(context));
+    this.last = { bytes: Buffer.from(bytes), context, source };
+    return source;
   }
 
   /** It follows values and not bytes, since the wildcard may have been answered already. */
@@ -237,11 +255,12 @@ function endpointsOf(cluster: Uint8Array): Reference[] {
  * `ads` or `self`: no other source withholds secrets, so we need not hold keys that nothing uses.
  */
 function secretsOf(sockets: readonly Uint8Array[]): Reference[] {
+  const isTls = (socket: Uint8Array): boolean =>
+    /\.tls\.v3\.(Up|Down)streamTlsContext$/.test(stringAt(socket, 3, 1));
   return sockets
-    .flatMap(socket => fieldsAt(socket, 3))
-    .filter(any => /\.tls\.v3\.(Up|Down)streamTlsContext$/.test(stringAt(any, 1)))
-    .flatMap(any => fieldsAt(any, 2, 1))
-    .flatMap(common => [...fieldsAt(common, 6), ...fieldsAt(common, 7), ...fieldsAt(common, 8, 2)])
+    .filter(isTls)
+    .flatMap(socket => fieldsAt(socket, 3, 2, 1))
+    .flatMap(common => fieldsAt(common, 6).concat(fieldsAt(common, 7), fieldsAt(common, 8, 2)))
     .filter(config => fieldsAt(config, 2, 3).length + fieldsAt(config, 2, 5).length > 0)
     .map(config => ({
       type: SecretType,

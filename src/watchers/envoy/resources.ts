@@ -107,6 +107,7 @@ class Catalog {
     if (!source) return;
     const prefetch = new Prefetch(type, this.dynamic);
     const subscriber: Subscriber<unknown> = {
+      isPassive: true,
       changed: (change, resource) => {
         this.description = undefined;
         prefetch.changed(change, resource);
@@ -165,7 +166,9 @@ class Catalog {
       if (isDynamic(resource)) subscriber.changed(change, resource);
     };
     const listed = (): void => subscriber.listed?.();
-    const others = source && this.dynamic.subscribe(type, WILDCARD, { changed, listed }, source);
+    const { isPassive } = subscriber;
+    const others =
+      source && this.dynamic.subscribe(type, WILDCARD, { changed, listed, isPassive }, source);
     return {
       name: WILDCARD,
       value: undefined,

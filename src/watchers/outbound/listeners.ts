@@ -275,11 +275,19 @@ export class OutboundListeners {
       if (timer) into.isComplete = false;
     }
     if (!routes || routes instanceof XdsError) return;
-    for (const given of routes.virtualHosts.flatMap(host => host.domains)) {
-      const [, domain = '', ownPort = port] = /^(.*?)(?::(\d+))?$/s.exec(given.toLowerCase()) ?? [];
-      if (domain === '*' || Number(ownPort) !== port) continue;
-      if (domain.includes('*')) into.wildcards.push([domain, claim]);
-      else into.exact.set(domain, (into.exact.get(domain) ?? new Set()).add(claim));
+    // A large mesh has thousands of domains that are one Listener's alone, so they share this set.
+    const alone = new Set([claim]);
+    for (const { domains } of routes.virtualHosts) {
+      for (const given of domains) {
+        const ownPort = /:(\d+)$/.exec(given);
+        const domain = given.slice(0, ownPort?.index).toLowerCase();
+        if (domain === '*' || (ownPort && Number(ownPort[1]) !== port)) continue;
+        const others = into.exact.get(domain);
+        if (domain.includes('*')) into.wildcards.push([domain, claim]);
+        else if (!others) into.exact.set(domain, alone);
+        else if (!others.has(claim))
+          into.exact.set(domain, (others.size > 1 ? others : new Set(others)).add(claim));
+      }
     }
   }
 }

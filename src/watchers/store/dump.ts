@@ -40,7 +40,9 @@ export function* dumpTable(
   const { typeUrl, version, wildcard, type } = table;
   const now = table.env.clock.now();
   const resources: ResourceDump[] = [];
-  for (const { name, status, held, rejected, ownError } of [...table.entries.values()]) {
+  for (const entry of [...table.entries.values()]) {
+    table.validate(entry);
+    const { name, status, held, rejected, ownError } = entry;
     resources.push({
       name,
       state: status,
@@ -50,7 +52,7 @@ export function* dumpTable(
       expiresInMs: held?.ttl && Math.max(Math.round(held.ttl.expiresAt - now), 0),
       error: ownError?.message,
       skipped: held?.skipped.length ? held.skipped : undefined,
-      value: held && !type.opaque ? show?.(held.value) : undefined,
+      value: held && !type.opaque ? show?.(held.peek()) : undefined,
     });
     yield;
   }

@@ -1,9 +1,10 @@
 // One resource of a table, and what its subscribers see of it.
 import { WILDCARD } from '../../resources/delivery';
-import type { ValidationContext } from '../../resources/validation';
+import { NONE, type ValidationContext } from '../../resources/validation';
 import type { Timer } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
 import { INSPECT } from '../../util/log';
+import type { Decoder } from './decoder';
 import type { ResourceStatus } from './dump';
 import type { Table } from './table';
 
@@ -28,6 +29,8 @@ export interface Subscriber<T> {
   delivered?(name: string, bytes: Uint8Array, context: ValidationContext): void;
   /** Tells a wildcard's subscriber that a response has been taken in whole, even an empty one. */
   listed?(): void;
+  /** It only keeps resources coming, and reads no value, so none need be kept for its sake. */
+  readonly isPassive?: boolean | undefined;
   /** Why a value that is valid in itself must be rejected for this subscriber's sake. */
   objection?(value: T): string | undefined;
 }
@@ -41,20 +44,40 @@ export interface Subscription<T> extends ResourceState<T> {
 }
 
 /** An accepted resource. */
-export interface Held<T> {
-  readonly value: T;
-  /**
-   * Its bytes as a Latin-1 string. A view would pin the whole response, and a small Buffer pins
-   * the 8 kB pool that it was cut from.
-   */
-  readonly bytes: string;
-  readonly skipped: readonly string[];
-  version: string;
+export class Held<T> {
+  version = '';
   /** When it was last delivered, by `Date.now()`. */
-  updatedAt: number;
+  updatedAt = 0;
   ttl: Lifetime | undefined;
-  /** This comes from the value's own `endpoint_stale_after`. Only its body renews this, not a heartbeat. */
+  /** This comes from `staleAfterMs`. Only its body renews this, not a heartbeat. */
   freshness: Lifetime | undefined;
+
+  skipped: readonly string[] = NONE;
+  /** This is the value's own `endpoint_stale_after`. */
+  staleAfterMs: number | undefined;
+  /** It is set while the bytes have yet to be validated, which `Table.validate` does. */
+  isDeferred = false;
+
+  constructor(
+    /**
+     * Its bytes as a Latin-1 string. A view would pin the whole response, and a small Buffer pins
+     * the 8 kB pool that it was cut from.
+     */
+    readonly bytes: string,
+    private decoded: T | undefined,
+    /** It is set if no value was kept, since one takes several times the memory of its bytes. */
+    readonly decoder?: Decoder<T>,
+  ) {}
+
+  get value(): T {
+    return (this.decoded = this.peek());
+  }
+
+  /** Gives the value to a reader of every resource, without keeping it. */
+  peek(): T {
+    const { decoded, decoder } = this;
+    return decoder ? (decoded ?? decoder.decodeAgain(this.bytes)) : (decoded as T);
+  }
 }
 
 interface Lifetime {
@@ -93,6 +116,7 @@ export class Entry<T> implements ResourceState<T> {
   ) {}
 
   get value(): T | undefined {
+    if (this.held?.isDeferred) this.table.validate(this);
     return this.held?.value;
   }
 

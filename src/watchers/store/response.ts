@@ -1,24 +1,18 @@
 import type { Delivered, RepeatHolder, ReportedError, Update } from '../../resources/delivery';
-import { worthWarning } from '../../resources/listener/gateways';
 import { isSameType, wrongType } from '../../resources/type-url';
-import {
-  FieldError,
-  kindOfPath,
-  Validation,
-  type ValidationContext,
-} from '../../resources/validation';
+import { EAGER_ITEMS, FieldError } from '../../resources/validation';
 import { canonicalName } from '../../resources/xdstp';
 import { throwIfShort } from '../../util/descriptors';
 import { messageOf } from '../../util/errors';
 import { statusName } from '../../util/protocol';
-import { listSome, printable, quote, truncate, truncateMiddle } from '../../util/text';
-import type { Entry, Held } from './entry';
+import { printable, quote, truncate } from '../../util/text';
+import { Decoder } from './decoder';
+import { type Entry, Held } from './entry';
 import { Aliases, UniqueKeys } from './indexes';
 import type { Table } from './table';
 
 /** Keeps a NACK far below the 4 MiB that servers accept. */
 const MAX_NACK_LENGTH = 100_000;
-const MAX_PROBLEM_LENGTH = 1000;
 
 type Body = NonNullable<Delivered['body']>;
 
@@ -33,7 +27,7 @@ export class ResponseHandler<T> implements RepeatHolder {
   private readonly at = Date.now();
   private heartbeats = 0;
   private sawUnnamed = false;
-  private context: ValidationContext | undefined;
+  private decoder: Decoder<T> | undefined;
   /** Valid values of a type with unique keys, which wait until the whole response has been read. */
   private offered: Map<Entry<T>, Held<T>> | undefined;
   /** What the response says by real name, which reaches the aliases that it does not mention. */
@@ -216,7 +210,7 @@ export class ResponseHandler<T> implements RepeatHolder {
     held.version = version;
     held.updatedAt = this.at;
     held.ttl = ttl;
-    held.freshness = this.ttlOf({ ttlMs: this.table.type.staleAfter?.(held.value) });
+    held.freshness = this.ttlOf({ ttlMs: held.staleAfterMs });
     if (this.table.type.keyOf) (this.offered ??= new Map()).set(entry, held);
     else this.accept(entry, held);
   }
@@ -226,31 +220,20 @@ export class ResponseHandler<T> implements RepeatHolder {
     this.table.accept(entry, held);
   }
 
-  private decode({ name, held }: Entry<T>, body: Buffer, bytes: string): Held<T> {
-    const { type, context, env } = this.table;
+  private decode(entry: Entry<T>, body: Buffer, bytes: string): Held<T> {
+    const { table } = this;
+    const { context } = table;
     const isAds = context.server !== undefined && !context.source;
-    this.context ??= isAds ? { ...context, adsIsDelta: !this.update.stateOfTheWorld } : context;
-    const check = new Validation(this.context, name);
-    check.previous = held?.value;
-    const value = type.decode(body, check);
-    throwIfShort();
-    const { skipped } = check;
-    const news = worthWarning(check).filter(path =>
-      env.log.isNew(`${type.label} ${kindOfPath(path)}`),
-    );
-    if (news.length > 0) {
-      const settings = listSome(news, String);
-      env.log.warn(`${type.label} ${quote(name)} has settings that are skipped: ${settings}`);
+    const decoder = (this.decoder ??= new Decoder(
+      table,
+      isAds ? { ...context, adsIsDelta: !this.update.stateOfTheWorld } : context,
+    ));
+    if (this.bodies > EAGER_ITEMS && decoder.mayDefer(entry)) {
+      const held = new Held<T>(bytes, undefined, decoder);
+      held.isDeferred = true;
+      return held;
     }
-    return {
-      value,
-      bytes,
-      skipped,
-      version: '',
-      updatedAt: this.at,
-      ttl: undefined,
-      freshness: undefined,
-    };
+    return decoder.validate(entry, body, bytes, true);
   }
 
   private reject(
@@ -259,14 +242,8 @@ export class ResponseHandler<T> implements RepeatHolder {
     bytes: string,
     cause: unknown,
   ): void {
-    throwIfShort(cause);
-    const { table } = this;
-    const problem = truncateMiddle(messageOf(cause), MAX_PROBLEM_LENGTH);
-    const text = `from ${table.origin} was rejected: ${problem}`;
-    const error = table.error('RESOURCE_INVALID', entry, text, cause);
-    table.fail(entry, 'NACKED', error, table.context.features.failOnDataErrors);
-    if (!entry.held) table.env.log.warn(error.message);
-    entry.rejected = { bytes, problem, version, at: this.at };
+    const drops = this.table.context.features.failOnDataErrors;
+    const problem = this.table.reject(entry, { bytes, version, at: this.at }, cause, drops);
     this.refuse(entry, problem);
   }
 
