@@ -5,6 +5,7 @@ const assert = require('node:assert/strict');
 const fs = require('node:fs');
 const path = require('node:path');
 const { Field, Root, Type, Writer } = require('protobufjs');
+const protobuf = require('protobufjs');
 const t = require('tap');
 const { root } = require('../../dist/wire/json');
 const { MessageReader } = require('../../dist/wire/runtime');
