@@ -7,6 +7,7 @@ import type { Cluster } from '../resources/model/clusters';
 import type { FilterChain } from '../resources/model/listener';
 import { ClusterType } from '../resources/types';
 import { NONE } from '../resources/validation';
+import { HOP_BY_HOP } from '../routing/hop-by-hop';
 import type { RoutePlan } from '../routing/route-plan';
 import type { Refusal } from '../routing/stream';
 import { SERVICE_TIME } from '../upstream/forward/envoy-headers';
@@ -18,8 +19,7 @@ import type { Ends } from './caller';
 import type { Connection } from './connection';
 import { type InboundRequest, NOT_SERVED } from './request';
 
-/** They are about the caller's connection, which ends at a sidecar. */
-const CONNECTION_HEADERS = ['connection', 'keep-alive', 'proxy-connection'];
+const DECORATOR = 'x-envoy-decorator-operation';
 /** Envoy's default for each circuit breaker, and the value by which istiod turns one off. */
 const DEFAULT_LIMIT = 1024;
 const UNLIMITED = 2 ** 32 - 1;
@@ -59,6 +59,16 @@ export function endpointsOf({ discovery }: Cluster): string[] | undefined {
   if (discovery.kind !== 'static') return undefined;
   const localities = discovery.endpoints.priorities.flat();
   return localities.flatMap(({ endpoints }) => endpoints.map(({ address }) => address));
+}
+
+/** They are about the caller's connection, which ends at a sidecar. Node needs the body's framing. */
+function dropConnectionHeaders(headers: InboundRequest['headers']): void {
+  const { flat } = headers;
+  for (let i = flat.length - 2; i >= 0; i -= 2) {
+    const name = flat[i];
+    if (name === undefined || !HOP_BY_HOP.has(name) || name === 'transfer-encoding') continue;
+    if (name !== 'te' || flat[i + 1] !== 'trailers') headers.remove(name);
+  }
 }
 
 export class ApplicationCluster {
@@ -127,10 +137,30 @@ export class ApplicationCluster {
     return true;
   }
 
+  /** Takes a request that has its route, and has yet to meet the filters. */
+  receive(request: InboundRequest, { route, router }: RoutePlan): void {
+    const { headers, upgrade } = request;
+    const { traces, settings } = router.table.http;
+    // A caller that has named the operation itself is not told of the route's name for it.
+    const isNamed = traces && headers.get(DECORATOR) !== undefined;
+    const operation = traces && !isNamed ? route.operation : undefined;
+    if (isNamed) headers.remove(DECORATOR);
+    if (!upgrade && request.protocol !== 'HTTP/2') dropConnectionHeaders(headers);
+    request.editResponse(({ headers: sent }) => {
+      const { forwardedAt } = request;
+      if (operation) sent.set(DECORATOR, operation);
+      // Node dates only the responses that it writes itself.
+      if (upgrade) return void (sent.get('date') ?? sent.set('date', new Date().toUTCString()));
+      if (forwardedAt !== undefined && !settings?.suppressEnvoyHeaders && request.isReceived) {
+        sent.set(SERVICE_TIME, `${Math.floor(this.env.clock.now() - forwardedAt)}`);
+      }
+    });
+  }
+
   /** Takes a request that has passed every filter. It may have to wait for its turn. */
-  forward(request: InboundRequest, plan: RoutePlan): Verdict {
+  forward(request: InboundRequest): Verdict {
     if (this.problem) return NOT_SERVED;
-    this.mark(request, plan);
+    request.forwardedAt = this.env.clock.now();
     const cluster = this.resource.value;
     if (!cluster || Math.min(cluster.maxRequests, this.maxConnections) >= UNLIMITED) {
       return undefined;
@@ -189,22 +219,5 @@ export class ApplicationCluster {
   private freeConnection(): void {
     this.load.connections--;
     this.wake();
-  }
-
-  private mark(request: InboundRequest, { router }: RoutePlan): void {
-    const { headers, upgrade } = request;
-    // To Envoy, a request for an upgrade is never complete, and so has no service time.
-    if (upgrade) return;
-    if (headers.get('connection') !== undefined) {
-      for (const name of CONNECTION_HEADERS) headers.remove(name);
-    }
-    if (router.table.http.settings?.suppressEnvoyHeaders) return;
-    const { clock } = this.env;
-    const startedAt = clock.now();
-    request.editResponse(response => {
-      if (request.isServed) {
-        response.headers.set(SERVICE_TIME, `${Math.floor(clock.now() - startedAt)}`);
-      }
-    });
   }
 }

@@ -7,11 +7,10 @@ import {
   ClientRequest,
   type IncomingHttpHeaders,
   type IncomingMessage,
-  type OutgoingHttpHeaders,
   type ServerResponse,
 } from 'node:http';
 import type { ServerHttp2Stream } from 'node:http2';
-import { Duplex } from 'node:stream';
+import { Duplex, type DuplexOptions } from 'node:stream';
 import { HOP_BY_HOP, tokensOf } from '../routing/hop-by-hop';
 import { HeaderList } from '../routing/http-headers';
 import { onEndStream } from '../util/http2';
@@ -37,10 +36,7 @@ export class Bridge extends Agent {
   }
 
   override createConnection(): Duplex {
-    // Only a request's head is written as text, and each of its characters stands for a byte.
-    const [near, far] = [new Pipe({ allowHalfOpen: false, defaultEncoding: 'latin1' }), new Pipe()];
-    near.other = far;
-    far.other = near;
+    const [near, far] = Pipe.pair(callback => process.nextTick(callback));
     const { remoteAddress, remotePort, localAddress, localPort } = this.ends;
     const address = (): object => ({ address: localAddress, port: localPort });
     this.connect(
@@ -197,7 +193,7 @@ function requestHeaders(inbound: Http2Request, hasBody: boolean): string[] {
   return headers;
 }
 
-function endToEnd(headers: IncomingHttpHeaders): OutgoingHttpHeaders {
+export function endToEnd(headers: IncomingHttpHeaders): IncomingHttpHeaders {
   const named = tokensOf(headers.connection);
   return Object.fromEntries(
     Object.entries(headers).filter(([name]) => !NOT_BRIDGED.has(name) && !named.includes(name)),
@@ -215,6 +211,23 @@ export class Pipe extends Duplex {
   private written: (() => void) | undefined;
   private idle: NodeJS.Timeout | undefined;
 
+  /** Gives a client's end and a server's. `defer` runs each delivery of bytes. */
+  static pair(defer: Pipe['defer']): [Pipe, Pipe] {
+    // Only a request's head is written as text, and each of its characters stands for a byte.
+    const near = new Pipe(defer, { allowHalfOpen: false, defaultEncoding: 'latin1' });
+    const far = new Pipe(defer);
+    near.other = far;
+    far.other = near;
+    return [near, far];
+  }
+
+  private constructor(
+    private readonly defer: (callback: () => void) => unknown,
+    options?: DuplexOptions,
+  ) {
+    super(options);
+  }
+
   override _read(): void {
     const { written } = this.other;
     this.other.written = undefined;
@@ -227,7 +240,7 @@ export class Pipe extends Duplex {
     // The writer may fill its buffer again once it is called back, before the reader has read it.
     const copy = Buffer.from(chunk);
     // Neither parser may be entered from inside itself.
-    process.nextTick(() => {
+    this.defer(() => {
       if (this.other.isPooled && copy.length > 0) this.other.destroy();
       if (copy.length === 0 || this.other.destroyed || this.other.push(copy)) done();
       else this.written = done;
@@ -241,7 +254,7 @@ export class Pipe extends Duplex {
 
   override _destroy(error: Error | null, done: (error: Error | null) => void): void {
     clearTimeout(this.idle);
-    process.nextTick(() => {
+    this.defer(() => {
       this.other.push(null);
       this.other.read(0);
       this._read();

@@ -135,7 +135,7 @@ export class ChainGuard implements Guard {
 
   private limits(): ConnectionLimits {
     const { served, config, version } = this.chain;
-    if (served?.tcp) return served.tcp;
+    if (served?.tcp) return { ...served.tcp, isOpaque: true };
     const settings = config.http?.settings?.gateway;
     const { keepalive, maxConcurrentStreams: streams = Infinity } = settings?.http2 ?? {};
     const maxConcurrentStreams = streams < this.owner.maxStreams ? streams : undefined;

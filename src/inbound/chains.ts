@@ -14,7 +14,6 @@ import { TlsAcceptor } from '../security/acceptor';
 import type { Certificates, TlsHandle } from '../security/certificates';
 import type { Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
-import { sidecarAddress } from '../util/protocol';
 import { quote } from '../util/text';
 import { Dependency } from '../watchers/graph/dependency';
 import { DiscoveredFilters } from '../watchers/graph/extensions';
@@ -88,7 +87,7 @@ export class LiveChain {
       },
     };
     const { env } = services;
-    const isVirtual = version.listener.takesRedirected === 'all' && sidecarAddress(env.localNode);
+    const isVirtual = version.listener.takesRedirected === 'all' && env.podAddress;
     const name = isVirtual && clusterOf(config);
     if (name) this.cluster = new ApplicationCluster(name, owner, env, version.reaches);
     if (typeof routes === 'string') {

@@ -36,6 +36,8 @@ export interface ConnectionLimits extends Pick<
   | 'maxHeaderBytes'
   | 'http1'
 > {
+  /** It is set under a TCP proxy, which leaves the keeping of HTTP connections to the application. */
+  readonly isOpaque?: boolean;
   readonly keepalive?: Http2Keepalive | undefined;
   readonly maxConcurrentStreams?: number | undefined;
 }

@@ -6,20 +6,23 @@ import {
   type SecureServerOptions,
   type ServerHttp2Session,
 } from 'node:http2';
+import type { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import { Server as TlsServer, type TLSSocket } from 'node:tls';
 import { type Marked, SERVED } from '../routing/served-request';
 import { isGrpcListener } from '../rpc/grpc-internals';
 import { outliveStreams, ROOMY_SESSION } from '../util/http2';
 import { Bridge, Pipe } from './bridge';
+import type { Ends } from './caller';
 import type { Connection } from './connection';
 import { serveCall } from './grpc-server';
 import { Http1Request, Http1Session } from './http1';
 import { forHttp2, guardSession, guardStreams, type Http2Request } from './http2';
 import type { Emit } from './intercept';
-import { guardNodeServer, type Original } from './node-server';
+import { guardNodeServer, maskSocket, type Original } from './node-server';
 import type { Application, ApplicationEvents } from './port';
 import { BAD_REQUEST } from './request';
+import { ReverseBridge } from './reverse-bridge';
 
 /** Every event by which a request can reach the application. */
 const REQUEST_EVENTS = new Set<unknown>([
@@ -92,15 +95,38 @@ export function guardHttp2Server(server: Http2Server, events: ApplicationEvents)
     const emitRequest = guardRequests(original.emit);
     /** Node makes a session as soon as it is given the socket. */
     let arriving: Connection | undefined;
+    /** What is to hear of the next session, whose requests have been judged as HTTP/1. */
+    let bridging: ((session: ServerHttp2Session) => void) | undefined;
+
+    function bridgeHttp1(connection: Connection, mask: Ends): void {
+      const bridge = new ReverseBridge(pipe => {
+        bridging = session => {
+          // A session hides the socket that it has put over the pipe, but binds methods to it.
+          maskSocket(session.socket.valueOf() as Socket, mask, false);
+          session.prependListener('stream', stream => {
+            (stream as Marked)[SERVED] = (bridge.request as Marked | undefined)?.[SERVED];
+          });
+        };
+        original.deliver(pipe);
+      });
+      connection.onClose(() => bridge.destroy());
+      const front = new Server((request, response) => bridge.carry(request, response));
+      const emit = front.emit.bind(front) as Emit;
+      const guarded = guardRequests(emit);
+      front.emit = (event: string, ...given: unknown[]) => guarded(event, given);
+      serveHttp1(front, { emit, deliver: socket => void emit('connection', socket) }, connection);
+    }
+
     return {
       kind: isGrpc ? 'grpc' : 'http2',
       emit(event, given) {
         if (event !== 'session') return emitRequest(event, given);
         const session = given[0] as ServerHttp2Session;
         outliveStreams(session);
-        if (!arriving) session.destroy();
+        if (bridging) bridging(session);
+        else if (!arriving) session.destroy();
         else guardSession(arriving, session, isGrpc ? serveCall : serveStream);
-        arriving = undefined;
+        arriving = bridging = undefined;
         return original.emit(event, session);
       },
       serve(connection, protocol) {
@@ -116,6 +142,7 @@ export function guardHttp2Server(server: Http2Server, events: ApplicationEvents)
           Object.assign(socket, { alpnProtocol: 'http/1.1' });
           serveHttp1(server, original, connection);
         } else if (protocol === 'tls') connection.destroy();
+        else if (connection.mask && !connection.limits.isOpaque) bridgeHttp1(connection, connection.mask);
         else throw new Error('it spoke HTTP/1 to an HTTP/2 server that lacks `allowHTTP1`');
       },
     };
@@ -130,7 +157,8 @@ function serveStream(request: Http2Request, emit: () => void): undefined {
 function serveHttp1(server: object, original: Original, connection: Connection): void {
   const { socket, limits } = connection;
   // Other proxies expect a connection to last as long as the Listener says, where Node allows 5 s.
-  if (limits.idleTimeoutMs !== undefined) Object.assign(server, { keepAliveTimeout: 0 });
+  const isKept = limits.idleTimeoutMs !== undefined && !limits.isOpaque;
+  if (isKept) Object.assign(server, { keepAliveTimeout: 0 });
   const session = new Http1Session(connection);
   sessions.set(socket, session);
   connection.establishedHttp1(session);
@@ -170,6 +198,8 @@ function guardRequests(emit: Emit): (event: string | symbol, given: unknown[]) =
     if (socket instanceof Pipe) {
       // What comes over a bridge was judged as a stream.
       message[SERVED] = socket.request;
+      // Node's client has added that, where a sidecar sends none.
+      if (socket.request?.connection.mask && !socket.request.upgrade) delete message.headers.connection;
       socket.response = reply instanceof ServerResponse ? reply : undefined;
     }
     const session = sessions.get(socket);

@@ -28,7 +28,7 @@ import { Countdown, FLUSH_MS, onPush, onWrite, timeout } from './timeouts';
 /** A connection is not read while this many of its requests wait for their turn. */
 const MAX_WAITING = 32;
 /** After these, what the caller sends next may not be the start of a request. */
-const ENDS_CONNECTION = new Set([400, 408, 431]);
+const ENDS_CONNECTION = new Set([400, 408, 426, 431]);
 /** The headers of an offer that the application is not to see. */
 const DECLINED = ['upgrade', 'http2-settings', 'connection'];
 const HEAD_END = '\r\n\r\n';
@@ -312,9 +312,17 @@ export class Http1Request extends InboundRequest {
       if (given && typeof given === 'object') setHeaders(response, given);
       const headers = new ResponseHeaders(response);
       if (!this.applyResponseEdits({ status, headers })) response.destroy();
+      if (this.connection.mask) this.omitKeepAlive(response);
       return writeHead(status, text);
     };
     response.writeHead = intercepted;
+  }
+
+  /** A sidecar does not say what HTTP/1.1 implies. Node may yet decide to close in the cases left out. */
+  private omitKeepAlive(response: ServerResponse): void {
+    if (!response.shouldKeepAlive || this.protocol !== 'HTTP/1.1' || this.awaitsContinue) return;
+    const isLast = (response as { maxRequestsOnConnectionReached?: boolean }).maxRequestsOnConnectionReached;
+    if (!isLast && !response.hasHeader('connection')) response.removeHeader('connection');
   }
 
   protected refuse(refusal: Refusal): void {

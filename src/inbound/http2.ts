@@ -50,6 +50,11 @@ export class Http2Request extends InboundRequest {
     return !headersSent ? 'none' : writableEnded ? 'ended' : 'begun';
   }
 
+  get isReceived(): boolean {
+    const { stream } = this;
+    return stream.endAfterHeaders || stream.readableEnded || stream.state.remoteClose === 1;
+  }
+
   async readBody(limit: number): Promise<Body> {
     const { stream, headers } = this;
     if (stream.endAfterHeaders || this.upgrade) return bodyOf(Buffer.alloc(0), limit);

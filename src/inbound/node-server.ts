@@ -111,7 +111,7 @@ export function guardNodeServer(
 }
 
 /** Applications decide by these whom to take for a proxy, and whether a caller came by HTTPS. */
-function maskSocket(socket: Socket, ends: Ends, hasTls: boolean): void {
+export function maskSocket(socket: Socket, ends: Ends, hasTls: boolean): void {
   const isMapped = socket.localAddress?.startsWith('::ffff:');
   const shown = (ip: string): string => (isMapped && !ip.includes(':') ? `::ffff:${ip}` : ip);
   Object.defineProperties(socket, {

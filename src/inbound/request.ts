@@ -117,8 +117,8 @@ export abstract class InboundRequest implements StreamRequest {
   filtered:
     (Pick<Stream, 'metadata' | 'traffic'> & { readonly pace: Pace | undefined }) | undefined =
     undefined;
-  /** Whether its response is the application's, as against a refusal. */
-  isServed = false;
+  /** When it went to an `ApplicationCluster`. It is unset again if the answer is to be ours. */
+  forwardedAt: number | undefined = undefined;
   /** In Envoy's spelling. */
   abstract readonly protocol: string;
   protected responseEdits: ResponseEdit[] | undefined = undefined;
@@ -146,6 +146,8 @@ export abstract class InboundRequest implements StreamRequest {
 
   /** How much of its response the application has written. */
   abstract get progress(): 'none' | 'begun' | 'ended';
+  /** Whether the last of it has come. */
+  abstract get isReceived(): boolean;
   abstract readBody(limit: number): Promise<Body>;
   abstract onEnd(listener: (outcome: Outcome) => void): void;
   /** Has its bytes counted in `traffic` by the time that it ends. It is called before any filter runs. */
@@ -288,10 +290,9 @@ export abstract class InboundRequest implements StreamRequest {
   ): void {
     if (!verdict && !this.isOver) this.applyLimits(true);
     if (this.isOver) return;
-    this.isServed = !verdict;
     const refusal = verdict ?? serve(this);
     if (!refusal) return;
-    this.isServed = false;
+    this.forwardedAt = undefined;
     this.filtered?.traffic?.flag(refusal.responseFlag);
     this.refuse(refusal);
   }

@@ -62,6 +62,7 @@ export class ChainRouter {
     if (this.http.settings?.localReplies) this.mapTimeouts(request);
     const router = this.routerFor(request.authority);
     const plan = router?.route(request, env);
+    if (plan) this.cluster?.receive(request, plan);
     const refusal = this.checkRoute(request, plan);
     if (refusal) return this.refuseEarly(request, plan, refusal);
     const filters = this.filtersOf(plan, env);
@@ -155,7 +156,7 @@ export class ChainRouter {
   }
 
   private finish(request: InboundRequest, plan: RoutePlan | undefined, refusal?: Refusal): Verdict {
-    return this.conclude(request, plan, refusal) ?? (plan && this.cluster?.forward(request, plan));
+    return this.conclude(request, plan, refusal) ?? this.cluster?.forward(request);
   }
 
   private act(request: InboundRequest, plan: RoutePlan): Refusal | undefined {

@@ -102,7 +102,7 @@ export class Countdown implements Timeout {
 
 interface TimedRequest {
   readonly limits: RequestLimits | undefined;
-  isServed: boolean;
+  forwardedAt: number | undefined;
   /** How much of its response the application has written. */
   readonly progress: 'none' | 'begun' | 'ended';
   readonly filtered?: Pick<Stream, 'traffic'> | undefined;
@@ -139,7 +139,7 @@ export class RequestTimeout implements Timeout {
     const dueAt = Math.min(idle, total, upload, response);
     if (now < dueAt) return dueAt;
     this.isOver = true;
-    request.isServed = false;
+    request.forwardedAt = undefined;
     // The statuses and the words are Envoy's, which blames the caller only for an unfinished request.
     const httpStatus = isReceived ? 504 : 408;
     request.filtered?.traffic?.flag(dueAt === total ? 'DT' : dueAt === response ? 'UT' : 'SI');

@@ -1,5 +1,6 @@
 // Callers that no sidecar would see, such as a pod's own on loopback, go straight to the application.
 import type { Socket } from 'node:net';
+import { isLoopbackIp } from '../resources/address';
 import { unmapped } from './caller';
 import type { Connection, Guard } from './connection';
 import type { Application } from './port';
@@ -18,6 +19,11 @@ export function isOverLoopback({ remoteAddress = '', localAddress = '' }: Socket
 }
 
 export function serveUnjudged(connection: Connection, application: Application): void {
+  const { ends } = connection;
   connection.guard = OPEN;
+  // A call to the pod's own address comes from loopback only so that it can be told apart.
+  if (ends.remoteAddress !== ends.localAddress && !isLoopbackIp(ends.localAddress)) {
+    connection.mask = { ...ends, remoteAddress: ends.localAddress };
+  }
   application.serve(connection, application.ownTls ? 'tls' : PROTOCOLS[application.kind]);
 }

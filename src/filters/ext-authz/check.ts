@@ -53,9 +53,18 @@ export function askByHttp(
   stream: Stream,
 ): Promise<Answer | undefined> {
   const { retry } = service;
+  const { podAddress, clock } = stream.env;
+  const startedAt = clock.now();
+  // An Istio sidecar sends the check through its own router, which leaves its marks both ways.
+  if (podAddress) {
+    request.headers.set('x-envoy-internal', 'true');
+    if (service.timeoutMs) request.headers.set('x-envoy-expected-rq-timeout-ms', `${service.timeoutMs}`);
+  }
   return ask(service, stream, (timeoutMs, done) =>
     stream.services.http(service.cluster, { ...request, timeoutMs }, result => {
       if (result instanceof Error) return done(failureOf(result), coversError(retry, result));
+      const serviceMs = Math.floor(clock.now() - startedAt);
+      if (podAddress) result.headers.set('x-envoy-upstream-service-time', `${serviceMs}`);
       const policy = retry && { conditions: retry.conditions, statuses: [], responseHeaders: [] };
       const isCovered = !!policy && coversResponse(policy, result.status, result.headers);
       done(readHttpAnswer(result, service), isCovered);

@@ -16,4 +16,22 @@ const ALLOWED = {
   },
 };
 
+/** A case that shows one of these names it in `differs`, and says what it expects of each pod. */
+for (const [name, reason] of Object.entries({
+  'Ambiguous paths':
+    'A path that a policy and the application could read differently gets 400, where Envoy passes it on.',
+  'Other spellings in a DENY':
+    'Express and others route `/ADMIN` as `/admin`, so a DENY rule covers such spellings too.',
+  'Unproven client addresses':
+    'Anyone can write `x-forwarded-for`, so that of a caller with no certificate earns no ALLOW.',
+  'Greeting before a denial':
+    "Envoy judges a TCP connection at the caller's first byte, so a denied caller still hears a server that speaks first.",
+  'A connection that the application breaks':
+    "It is the caller's own connection, so there is nothing left on which to answer 503. The caller's sidecar does that.",
+  'HTTP/1 framing':
+    'Node writes the responses, so the order and case of headers, and the answer to bytes that are not HTTP, are its own.',
+})) {
+  ALLOWED[name] = { reason, matches: (_, { request }) => request.differs === name };
+}
+
 module.exports = { ALLOWED };
