@@ -322,6 +322,7 @@ export class FilterRunner implements Stream {
   private followRematch(passed: number): void {
     this.isRouteStale = false;
     const before = this.route?.filters;
+    this.request.dynamicMetadata = this.shared;
     this.route = this.rematch();
     // With no route the old filters carry on, so that a caller whom they deny learns nothing.
     if (!this.route || this.route.filters === before) return;

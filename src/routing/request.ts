@@ -17,6 +17,8 @@ export interface RouteRequest {
   readonly clientAddress?: string | undefined;
   /** The address that Envoy would take from `x-forwarded-for`, where nothing shows it to be true. */
   readonly doubtedAddress?: string | undefined;
+  /** What its filters have left, once one of them has had it routed again. */
+  dynamicMetadata?: ReadonlyMap<string, unknown> | undefined;
   /** `name` is in lower case. Repeated headers are joined with commas. */
   header(name: string): string | undefined;
   /** The matchers of an HTTP request take each line of a repeated header by itself. */

@@ -161,6 +161,8 @@ function whyNot(match: RouteMatch, request: RouteRequest): string | undefined {
   if (header) return unmet('header', header, request.header(header.name));
   const query = match.query.find(each => !matchesValue(each, request.queryParameter(each.name)));
   if (query) return unmet('query', query, request.queryParameter(query.name));
+  const condition = match.conditions?.find(each => !each.matches(request));
+  if (condition) return `it needs that ${condition.description}`;
   if (match.grpcOnly && !request.isGrpc) return 'it takes only gRPC calls';
   if (match.httpOnly && request.isCall) return 'gRPC calls pass over it';
   return 'the request meets `require_tls`';

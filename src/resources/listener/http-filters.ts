@@ -5,7 +5,7 @@ import * as wire from '../../wire/config';
 import { readName } from '../../wire/fields';
 import { typeNameOf } from '../../wire/scalars';
 import type { ChainMatcher, Side } from '../model/listener';
-import type { FilterConfig, FilterOverrides, HttpFilter } from '../model/routes';
+import type { FilterConfig, FilterOverrides, HttpFilter, RouteCondition } from '../model/routes';
 import { isV2, TYPED_STRUCTS, wrongType } from '../type-url';
 import { NONE, type Validation } from '../validation';
 import { validateDiscoveredFilter } from './extension-config';
@@ -35,6 +35,8 @@ export interface FilterTable {
   get(type: string): FilterParser | undefined;
   /** Reads a Listener's `filter_chain_matcher`, which runs on the filters' own matching. */
   parseChainMatcher(bytes: Uint8Array, check: Validation): ChainMatcher;
+  /** Reads one of a route's `dynamic_metadata`, which is about what a filter leaves. */
+  parseClaimCondition(bytes: Uint8Array, check: Validation): RouteCondition;
 }
 
 /** Where a configuration is: on one side, in any connection manager, or on a route. */

@@ -163,7 +163,11 @@ export interface RouteMatch {
 export interface RouteCondition {
   /** For people, such as `method is GET`. */
   readonly description: string;
-  matches(request: { readonly path: string; header(name: string): string | undefined }): boolean;
+  matches(request: {
+    readonly path: string;
+    readonly dynamicMetadata?: ReadonlyMap<string, unknown> | undefined;
+    header(name: string): string | undefined;
+  }): boolean;
 }
 
 export type RouteAction =

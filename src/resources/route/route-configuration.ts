@@ -6,7 +6,7 @@ import { asBuffer } from '../../wire/scalars';
 import { NO_OVERRIDES, unsupportedFilter, validateOverrides } from '../listener/http-filters';
 import { textMatcher, validateHeader, validateQueryParameter, validateRegex } from '../matchers';
 import type { PathMatcher, ValueMatcher } from '../model/matchers';
-import type { Route, RouteConfiguration, RouteMatch, VirtualHost } from '../model/routes';
+import type { Route, RouteCondition, RouteConfiguration, RouteMatch, VirtualHost } from '../model/routes';
 import { validateConfigSource } from '../transports';
 import type { Validation } from '../validation';
 import type { HostReader, HostValidator } from './large-configuration';
@@ -22,6 +22,7 @@ import { type RouteScope, validateAction } from './route-action';
 export const ROUTE_PARTS =
   /^(?:.*?virtual_hosts\[\d+\](?:\.routes\[\d+\](?:\.match(?:\.(?:headers|query_parameters)\[\d+\])?)?)?|)/;
 /** It opens the field `metadata` of a Route. */
+const DYNAMIC_METADATA = 13;
 const METADATA_TAG = 0x22;
 const HOST_PARTS = /^(?:routes\[\d+\](?:\.match(?:\.(?:headers|query_parameters)\[\d+\])?)?|)/;
 /** This many bytes hold about 130 of Istio's virtual hosts. */
@@ -173,7 +174,7 @@ function validateRoute(
   check: Validation,
 ): Route | undefined {
   const wireMatch = message.match ?? check.reject('match', 'is required');
-  const { match, problem: doubt } = check.within('match', () => validateMatch(wireMatch, check));
+  const { match, problem: doubt } = check.within('match', () => validateMatch(wireMatch, check, true));
   const { value, problem = doubt } = check.contain(() => {
     // A field that we lack may stand in place of one that would otherwise be required.
     check.rethrow(check.refused);
@@ -238,6 +239,7 @@ function concernsHttp(message: wire.Route, scope: RouteScope): boolean {
 export function validateMatch(
   message: wire.RouteMatch,
   check: Validation,
+  isRoute = false,
 ): { match: RouteMatch; problem: string | undefined } {
   const { runtimeFraction, prefix, path, pathSeparatedPrefix, safeRegex } = message;
   let problem = check.refused;
@@ -255,6 +257,8 @@ export function validateMatch(
   };
   const lacksPath = problem && (prefix ?? path ?? pathSeparatedPrefix ?? safeRegex) == null;
   const headers = conditions('headers', message.headers, validateHeader);
+  const claims = message.deferred.length > 0 ? validateClaims(message, isRoute, check) : undefined;
+  problem ??= claims?.problem;
   const match = {
     path: lacksPath ? ANY_REQUEST.path : validatePath(message, check),
     headers: problem?.includes('.connect_matcher ') ? [CONNECT, ...headers] : headers,
@@ -264,8 +268,22 @@ export function validateMatch(
       ? check.fraction('runtime_fraction.default_value', runtimeFraction.defaultValue)
       : 1,
     ...(runtimeFraction?.runtimeKey && { fractionKey: runtimeFraction.runtimeKey }),
+    ...(claims?.value && { conditions: claims.value }),
   };
   return { match, problem };
+}
+
+function validateClaims(
+  { deferred }: wire.RouteMatch,
+  isRoute: boolean,
+  check: Validation,
+): Contained<readonly RouteCondition[]> {
+  return check.contain(() => {
+    if (!isRoute || !check.rules.validatesProxySettings) check.refuse('dynamic_metadata');
+    return check.each('dynamic_metadata', fieldsAt(Buffer.concat(deferred), DYNAMIC_METADATA), bytes =>
+      check.context.filters.parseClaimCondition(bytes, check),
+    );
+  });
 }
 
 function validatePath(message: wire.RouteMatch, check: Validation): PathMatcher {

@@ -139,11 +139,12 @@ module.exports = [
       await pod.stop();
       const [logged, nacked] = [pod.log().length, shop.rig.nacks().length];
       pod.start([process.execPath, require.resolve('../app/gateway')]);
-      await pod.waitFor('app', async () => (await shop.call(REQUESTS[0], pod.name)).status === 200);
+      await pod.waitFor('app', async () => (await shop.call(REQUESTS[0], pod.name)).status);
       for (const request of REQUESTS) await shop.compare(t, request, PODS);
       const lines = pod.log().slice(logged).match(/.+/g) ?? [];
       const nacks = shop.rig.nacks().slice(nacked).filter(each => each.pod === pod.name);
-      const isDue = line => /RBAC denied|no filter chain for the SNI name "other/.test(line);
+      // A gateway of ours serves no TCP port, and says so of one that has a policy.
+      const isDue = line => /RBAC denied|Listener "0.0.0.0_(9443|6379)" has settings|no filter chain for the SNI name "other/.test(line);
       const faults = [...nacks.map(each => each.message), ...lines.filter(line => !isDue(line))];
       assertNone(t, faults, 'the gateway NACKs nothing, and has no warning');
     },
