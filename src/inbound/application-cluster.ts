@@ -10,7 +10,7 @@ import { NONE } from '../resources/validation';
 import { HOP_BY_HOP } from '../routing/hop-by-hop';
 import type { RoutePlan } from '../routing/route-plan';
 import type { Refusal } from '../routing/stream';
-import { SERVICE_TIME } from '../upstream/forward/envoy-headers';
+import { OPERATION, SERVICE_TIME } from '../upstream/forward/envoy-headers';
 import type { Environment } from '../util/environment';
 import { quote } from '../util/text';
 import { Dependency, type DependencyOwner } from '../watchers/graph/dependency';
@@ -19,7 +19,6 @@ import type { Ends } from './caller';
 import type { Connection } from './connection';
 import { type InboundRequest, NOT_SERVED } from './request';
 
-const DECORATOR = 'x-envoy-decorator-operation';
 /** Envoy's default for each circuit breaker, and the value by which istiod turns one off. */
 const DEFAULT_LIMIT = 1024;
 const UNLIMITED = 2 ** 32 - 1;
@@ -142,13 +141,13 @@ export class ApplicationCluster {
     const { headers, upgrade } = request;
     const { traces, settings } = router.table.http;
     // A caller that has named the operation itself is not told of the route's name for it.
-    const isNamed = traces && headers.get(DECORATOR) !== undefined;
+    const isNamed = traces && headers.get(OPERATION) !== undefined;
     const operation = traces && !isNamed ? route.operation : undefined;
-    if (isNamed) headers.remove(DECORATOR);
+    if (isNamed) headers.remove(OPERATION);
     if (!upgrade && request.protocol !== 'HTTP/2') dropConnectionHeaders(headers);
     request.editResponse(({ headers: sent }) => {
       const { forwardedAt } = request;
-      if (operation) sent.set(DECORATOR, operation);
+      if (operation) sent.set(OPERATION, operation);
       // Node dates only the responses that it writes itself.
       if (upgrade) return void (sent.get('date') ?? sent.set('date', new Date().toUTCString()));
       if (forwardedAt !== undefined && !settings?.suppressEnvoyHeaders && request.isReceived) {

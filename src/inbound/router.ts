@@ -62,9 +62,9 @@ export class ChainRouter {
     if (this.http.settings?.localReplies) this.mapTimeouts(request);
     const router = this.routerFor(request.authority);
     const plan = router?.route(request, env);
-    if (plan) this.cluster?.receive(request, plan);
     const refusal = this.checkRoute(request, plan);
     if (refusal) return this.refuseEarly(request, plan, refusal);
+    if (plan) this.cluster?.receive(request, plan);
     const filters = this.filtersOf(plan, env);
     if (filters.length === 0 && !plan?.responseEdits.length) return this.finish(request, plan);
     if (this.role === 'sidecar') {

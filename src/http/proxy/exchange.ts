@@ -16,6 +16,7 @@ import type { HeaderList } from '../../routing/http-headers';
 import { HttpRequest } from '../../routing/http-request';
 import type { Failure, Flow, ResponseSink } from '../../routing/http-response';
 import type { Peer } from '../../routing/request';
+import { OPERATION } from '../../upstream/forward/envoy-headers';
 import { STREAM_IDLE_MS } from '../../upstream/forward/timeouts';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
@@ -58,6 +59,7 @@ export class ProxyExchange implements ResponseSink {
   private flow: Flow | undefined;
   private body: IncomingBody | undefined;
   private timer: Timer | undefined;
+  private traces = false;
   private paused = false;
   private over = false;
 
@@ -217,6 +219,7 @@ export class ProxyExchange implements ResponseSink {
     const { settings = NO_SETTINGS } = http;
     const { req, res, gateway } = this;
     this.settings = settings.gateway ?? DEFAULTS;
+    this.traces = http.traces === true;
     this.idleMs = settings.streamIdleMs ?? STREAM_IDLE_MS;
     this.localReplies = settings.localReplies;
     this.writer.capitalizes = this.settings.http1?.headerCase === 'proper';
@@ -267,6 +270,8 @@ export class ProxyExchange implements ResponseSink {
   }
 
   private sign(headers: HeaderList): void {
+    // An endpoint's sidecar names its Service there, for the gateway alone.
+    if (this.traces) headers.remove(OPERATION);
     signResponse(headers, this.settings, this.requestId, 'xds-mesh');
   }
 

@@ -73,6 +73,7 @@ class RoutedRunner extends FilterRunner {
   protected override rematch(): HttpPlan | undefined {
     const plan = this.router.route(this.request, this.env);
     this.reply.plan = plan?.route.action.kind === 'forward' ? plan : undefined;
+    if (plan) nameOperation(this.reply.request, plan);
     return plan;
   }
 }
@@ -252,7 +253,7 @@ function route(
   if (!plan) return found.explain(router.noRoute(request));
   // As in Envoy, the edits of a route that forwards go on local replies too.
   if (plan.route.action.kind === 'forward') reply.plan = plan;
-  if (settings) nameOperation(request, plan);
+  nameOperation(request, plan);
   const failure = checkUpgrade(found, plan, request, context);
   if (!failure) return plan;
   measureRefusal(context, table, reply);

@@ -5,8 +5,7 @@ import type { HeaderList } from '../../routing/http-headers';
 import type { HttpRequest } from '../../routing/http-request';
 import type { Peer } from '../../routing/request';
 import type { RoutePlan } from '../../routing/route-plan';
-
-const OPERATION = 'x-envoy-decorator-operation';
+import { OPERATION } from '../../upstream/forward/envoy-headers';
 
 /** The application, as its sidecar would see it. */
 export function ownPeer(podAddress: string): Peer {

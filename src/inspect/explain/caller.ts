@@ -114,6 +114,7 @@ export class Caller implements Asked {
 class UnsentRequest extends InboundRequest {
   protocol = 'HTTP/1.1';
   readonly progress = 'none';
+  readonly isReceived = true;
 
   readBody(): Promise<Body> {
     return Promise.resolve({ bytes: Buffer.alloc(0), isWhole: true });

@@ -8,7 +8,7 @@ import { textMatcher, validateHeader, validateQueryParameter, validateRegex } fr
 import type { PathMatcher, ValueMatcher } from '../model/matchers';
 import type { Route, RouteCondition, RouteConfiguration, RouteMatch, VirtualHost } from '../model/routes';
 import { validateConfigSource } from '../transports';
-import type { Validation } from '../validation';
+import type { Contained, Validation } from '../validation';
 import type { HostReader, HostValidator } from './large-configuration';
 import { extendRoute, validateConfiguration, validateHost } from './levels';
 import { ANY_REQUEST, tlsRedirect, unsupportedAction } from './local-actions';

@@ -14,6 +14,7 @@ import { wholeNumber } from '../../routing/retry-conditions';
 import type { Forwarding } from './index';
 
 export const EXPECTED_TIMEOUT = 'x-envoy-expected-rq-timeout-ms';
+export const OPERATION = 'x-envoy-decorator-operation';
 export const SERVICE_TIME = 'x-envoy-upstream-service-time';
 
 function suppressesHeaders({ table, settings }: Forwarding): boolean {

@@ -61,15 +61,18 @@ const to = (host, number) => [{ destination: { host, port: { number } } }];
 
 const ask = (scheme, host, path, expect, { headers, tls, ...fields } = {}) => ({
   from: 'legacy',
+  isGateway: true,
   url: `${scheme}://{ip}:${scheme === 'https' ? 8443 : 8080}${path}`,
   headers: { host, ...headers },
   tls: { servername: host, ca: authority.cert, rejectUnauthorized: true, ...tls },
-  name: `${scheme}://${host}${path} ${JSON.stringify(expect)}`,
+  name: `${scheme}://${host}${path} at a gateway`,
   expect,
   ...fields,
 });
 const reached = (pod, headers) => ({ ...OK, seen: [{ pod, ...(headers && { headers }) }] });
 const as = claims => ({ headers: bearer(login.sign(claims)) });
+
+const OWN = { differs: "A gateway's own answers" };
 
 const REQUESTS = [
   ask('http', 'open.example', '/', reached(/^cart/, { 'x-forwarded-client-cert': /sa\/edge$/ })),
@@ -83,11 +86,11 @@ const REQUESTS = [
   ask('https', 'shop.example', '/', reached(/^cart/), as({ groups: ['other'] })),
   ask('https', 'shop.example', '/', { status: 401, body: 'Jwt is expired' }, as({ exp: 1 })),
   ask('https', 'shop.example', '/private', DENIED),
-  ask('https', 'shop.example', '/down', { status: 503, seen: [] }),
+  ask('https', 'shop.example', '/down', { status: 503, seen: [] }, OWN),
   ask('https', 'shop.example', '/', { status: 404, seen: [] }, { headers: { host: 'staff.example' } }),
   ask('https', 'other.example', '/', { ending: 'closed', seen: [] }),
   ask('https', 'staff.example', '/', reached(/^cart/), { tls: staff.issue({ commonName: 'ann' }) }),
-  ask('https', 'staff.example', '/', { ending: /closed|CERTIFICATE_REQUIRED/, seen: [] }),
+  ask('https', 'staff.example', '/', { ending: /closed|CERTIFICATE_REQUIRED/, seen: [] }, { ...OWN, expectOurs: { ending: 'complete', status: 403 } }),
 ];
 
 module.exports = [
