@@ -3,6 +3,7 @@ import { pipeline } from 'node:stream/promises';
 import { type MeshClient, meshOf } from '../client/base-client';
 import { meshOrDefault, registration } from '../client/default-client';
 import type { Mesh } from '../client/mesh';
+import { PROMETHEUS_TEXT, upToDate } from '../filters/istio/registry';
 import { dumpSteps } from '../inspect/dump';
 import { inChunks } from '../util/chunks';
 import { messageOf } from '../util/errors';
@@ -32,7 +33,8 @@ interface Followed {
 const MAX_REASONS = 20;
 /** A dump is split deeply enough to reach each resource, target's route and cluster's endpoint. */
 const SPLIT_DEPTH = 6;
-const NOT_FOUND = 'Not found. The paths under this handler are /, /ready and /config_dump.\n';
+const NOT_FOUND =
+  'Not found. The paths under this handler are /, /ready, /config_dump and /stats/prometheus.\n';
 const PAGE_HEADERS = {
   'content-type': 'text/html; charset=utf-8',
   'content-security-policy': policy,
@@ -46,8 +48,8 @@ const HEADERS = {
 };
 
 /**
- * Serves `/ready`, `/config_dump` and a live page at `/`, under whatever path it is mounted at. It
- * changes nothing, and checks nobody's identity: keep it off public ports.
+ * Serves `/ready`, `/config_dump`, `/stats/prometheus` and a live page at `/`, under whatever path it
+ * is mounted at. It changes nothing, and checks nobody's identity: keep it off public ports.
  */
 export function createAdminHandler({ client, targets = [] }: AdminOptions = {}): AdminHandler {
   if (client !== undefined) meshOf(client);
@@ -86,6 +88,10 @@ async function serve(
   const route = routeOf(request, path, parameters);
   if (!route) return send(response, 404, NOT_FOUND);
   if (route === 'page') return send(response, 200, html, PAGE_HEADERS);
+  if (route === 'prometheus') {
+    const headers = { ...HEADERS, 'content-type': PROMETHEUS_TEXT };
+    return pipeline(inChunks(upToDate().text()), response.writeHead(200, headers));
+  }
   // A new watch tells what the client already holds in a microtask.
   const followed = await Promise.resolve(follow());
   const { mesh, readiness } = followed;
@@ -114,9 +120,10 @@ function routeOf(
   { baseUrl, headers }: IncomingMessage & { baseUrl?: string },
   path: string,
   parameters: URLSearchParams,
-): 'ready' | 'config_dump' | 'page' | 'view' | undefined {
+): 'ready' | 'config_dump' | 'prometheus' | 'page' | 'view' | undefined {
   const last = path.split('/').findLast(Boolean);
   if (last === 'ready' || last === 'config_dump') return last;
+  if (path.endsWith('/stats/prometheus')) return 'prometheus';
   if (baseUrl && last) return undefined;
   if (parameters.has('view')) return 'view';
   return path.endsWith('/') || headers.accept?.includes('text/html') ? 'page' : undefined;

@@ -7,7 +7,7 @@ import { type Principals, principalOf } from '../../security/peer-certificate';
 import { isObject } from '../../util/collections';
 import type { Environment, IstioCluster } from '../../util/environment';
 import { DOWNSTREAM_PEER, UPSTREAM_PEER } from './peer-metadata';
-import { type Family, labelText, registry, type Values } from './registry';
+import { type Family, labelText, registry, shorten, type Values } from './registry';
 import { type Metric, METRICS, type StatsConfig } from './stats-config';
 import {
   cached,
@@ -33,8 +33,8 @@ const BOUNDS = [
   1_800_000, 3_600_000,
 ];
 const BUCKETS_ANNOTATION = 'sidecar.istio.io/statsHistogramBuckets';
-/** Callers choose hosts and statuses, so each cache below starts again once it has this many. */
-const MAX_CACHED = 1024;
+/** Callers choose hosts and labels, so the cache starts again once it has this many sets of series. */
+const MAX_CACHED = 8192;
 const MAX_EDGES_PER_HOST = 16;
 
 type Label = readonly [name: string, value: string];
@@ -59,6 +59,7 @@ export class Edge {
     readonly identity: Identity,
     private readonly labels: readonly Label[],
     readonly families: Record<Metric, Family>,
+    private readonly grew: () => void,
   ) {}
 
   /** The labels that end the list of a request's or a connection's. */
@@ -75,7 +76,10 @@ export class Edge {
   keyOf(outcome: number | string, stream: Stream): number | string {
     const { expressions } = this.identity.config;
     if (expressions.length === 0) return outcome;
-    return JSON.stringify([outcome, expressions.map(evaluate => evaluate(stream))]);
+    return JSON.stringify([
+      outcome,
+      expressions.map(evaluate => shorten(String(evaluate(stream) ?? UNKNOWN))),
+    ]);
   }
 
   find(key: number | string): SeriesSet | undefined {
@@ -102,7 +106,7 @@ export class Edge {
       }
       set[metric] = registry.series(this.families[metric], labels ? labelText(labels) : plain);
     }
-    if (this.sets.size >= MAX_CACHED) this.sets.clear();
+    this.grew();
     this.sets.set(key, set);
     return set;
   }
@@ -147,7 +151,7 @@ export class Edges {
       ? (ROUTE_CLUSTERS.get(route.route.name) ?? route.cluster)
       : traffic.cluster;
     const service = this.env.findCluster?.(cluster)?.istio;
-    const host = (!service?.host && config.usesHost && request.header(':authority')) || '';
+    const host = shorten((!service?.host && config.usesHost && request.header(':authority')) || '');
     const { local: localPrincipal, peer: peerPrincipal } =
       (isServer ? callerOf(request.peer) : traffic.upstream?.connection.principals) ??
       NO_PRINCIPALS;
@@ -167,13 +171,16 @@ export class Edges {
       if (isSame) return edge;
     }
     const identity = { config, isServer, cluster, service, localPrincipal, peerPrincipal };
-    const edge = new Edge(identity, this.labelsOf(identity, peer, host), this.families);
-    if (++this.size > MAX_CACHED * 4) [this.byPeer, this.size] = [new WeakMap(), 0];
+    const edge = new Edge(identity, this.labelsOf(identity, peer, host), this.families, this.grew);
     const byHost = this.byPeer.get(peer) ?? new Map<string, Edge[]>();
     byHost.set(key, [edge, ...(known?.slice(0, MAX_EDGES_PER_HOST - 1) ?? [])]);
     this.byPeer.set(peer, byHost);
     return edge;
   }
+
+  private readonly grew = (): void => {
+    if (++this.size > MAX_CACHED) [this.byPeer, this.size] = [new WeakMap(), 0];
+  };
 
   private labelsOf(identity: Identity, peer: Workload, host: string): Label[] {
     const { isServer, cluster, localPrincipal, peerPrincipal } = identity;

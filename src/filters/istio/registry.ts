@@ -14,17 +14,24 @@ export type Values = number[];
 /** What some series have gained. */
 export type Increase = readonly [Family, readonly (readonly [labels: string, Values])[]];
 
+export const PROMETHEUS_TEXT = 'text/plain; version=0.0.4; charset=utf-8';
 /** A histogram's series takes about 20 kB of the page, so this is what bounds a scrape. */
 const MAX_SERIES = 2000;
+/** Past that limit, this many more keep their `BOUNDED` labels. */
+const MAX_OVERFLOW_SERIES = 200;
 const MAX_LABEL_LENGTH = 256;
 const OVERFLOW = '#other';
-/** These have few values whatever a peer sends, so they outlast the limit. */
+/** These have few values, and are all that an error rate needs. */
 const BOUNDED = /^(reporter|request_protocol|response_code|authz_\w+)$/;
 const LABEL = /(\w+)="(?:[^"\\]|\\.)*"/g;
 
+/** A label's value has at most this much of any text. */
+export function shorten(value: string): string {
+  return truncate(value, MAX_LABEL_LENGTH);
+}
+
 export function labelText(labels: Iterable<readonly [name: string, value: string]>): string {
-  const escape = (value: string): string =>
-    printable(truncate(value, MAX_LABEL_LENGTH)).replace(/["\\]/g, '\\$&');
+  const escape = (value: string): string => printable(shorten(value)).replace(/["\\]/g, '\\$&');
   return Array.from(labels, ([name, value]) => `${name}="${escape(value)}"`).join();
 }
 
@@ -40,13 +47,20 @@ export class Registry {
   /** What each series had at the last `takeIncreases`. */
   private readonly taken = new Map<Values, Values>();
 
+  get isEmpty(): boolean {
+    return this.families.size === 0;
+  }
+
   /** Gives undefined if the family is known already, with other buckets. */
   series(family: Family, labels: string): Values | undefined {
     let known = this.families.get(family.name);
     if (!known) this.families.set(family.name, (known = { family, series: new Map() }));
     if (String(known.family.bounds) !== String(family.bounds)) return undefined;
     const { series } = known;
-    const key = series.size < MAX_SERIES || series.has(labels) ? labels : overflowOf(labels);
+    let key = labels;
+    if (series.size >= MAX_SERIES && !series.has(key)) key = overflowOf(labels, BOUNDED);
+    if (series.size >= MAX_SERIES + MAX_OVERFLOW_SERIES && !series.has(key))
+      key = overflowOf(labels);
     let values = series.get(key);
     if (!values) {
       values = new Array<number>(family.bounds ? family.bounds.length + 2 : 1).fill(0);
@@ -101,9 +115,9 @@ export class Registry {
   }
 }
 
-function overflowOf(labels: string): string {
+function overflowOf(labels: string, kept?: RegExp): string {
   return labels.replace(LABEL, (label, name: string) =>
-    BOUNDED.test(name) ? label : `${name}="${OVERFLOW}"`,
+    kept?.test(name) ? label : `${name}="${OVERFLOW}"`,
   );
 }
 
@@ -113,7 +127,8 @@ export const registry = new Registry();
 /** Each counts what a connection or a stream that is still open has carried so far. */
 export const openStreams = new Map<object, () => void>();
 
-export function takeIncreases(): Increase[] {
+/** Gives the registry once it has all that open streams have carried. */
+export function upToDate(): Registry {
   for (const report of openStreams.values()) report();
-  return registry.takeIncreases();
+  return registry;
 }

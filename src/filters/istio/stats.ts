@@ -173,12 +173,15 @@ const dryRuns = new Map<number, Values | undefined>();
 function dryRunSeries(port: number, action: string, result: string): Values | undefined {
   const key = port * 4 + (action === 'deny' ? 2 : 0) + (result === 'denied' ? 1 : 0);
   if (!dryRuns.has(key)) {
+    // These names are what the tag rules of Istio's bootstrap make of Envoy's counters.
     const labels = labelText([
-      ...(port ? [['http_conn_manager_prefix', `inbound_0.0.0.0_${port}`] as const] : []),
+      port
+        ? ['http_conn_manager_prefix', `inbound_0.0.0.0_${port}`]
+        : ['tcp_prefix', `rbac.istio_dry_run_${action}_`],
       ['authz_dry_run_action', action],
       ['authz_dry_run_result', result],
     ]);
-    const name = port ? 'envoy_http_rbac' : 'envoy_tcp_rbac';
+    const name = port ? 'envoy_http_rbac' : 'envoy_tcp';
     dryRuns.set(key, registry.series({ name, type: 'counter' }, labels));
   }
   return dryRuns.get(key);

@@ -1,7 +1,7 @@
 // Gathers readiness and metrics from every process of the pod, in the one that has the status ports.
 // The others send only what they have counted since they last did, so the totals outlive them.
 import type { Socket } from 'node:net';
-import { labelText, Registry, takeIncreases } from '../../filters/istio/registry';
+import { labelText, Registry, upToDate } from '../../filters/istio/registry';
 import { printable, truncate } from '../../util/text';
 import { Link, type Question, type Report } from './link';
 import { type ProcessStatus, RANKS, type State } from './process';
@@ -25,6 +25,8 @@ export class Collector {
   /** In the order in which they came. */
   private readonly members = new Set<Member>();
   private newestAt = performance.now();
+  /** Once the pod has been ready to serve, no process without a server can speak for it. */
+  private hasServed = false;
   private questions = 0;
   private readonly waiting = new Map<number, { left: Set<Member>; done: () => void }>();
 
@@ -32,7 +34,8 @@ export class Collector {
 
   /** Whether any process has used the mesh, so that there may be something to lose. */
   get isInUse(): boolean {
-    return !this.own.isIdle || [...this.members].some(({ state }) => state.rank > RANKS.idle);
+    const isActive = [...this.members].some(({ state }) => state.rank > RANKS.idle);
+    return isActive || !this.own.isIdle || !this.totals.isEmpty;
   }
 
   admit(socket: Socket, head: Buffer): void {
@@ -54,22 +57,25 @@ export class Collector {
 
   /** Why the pod is not ready. The list is empty if it is. */
   async problems(): Promise<string[]> {
-    if (!this.isInUse && performance.now() - this.newestAt > IDLE_MS) {
+    if (!this.hasServed && !this.isInUse && performance.now() - this.newestAt > IDLE_MS) {
       const newest = [...this.members].at(-1);
       if (newest) await this.ask([newest], { joins: true });
       else this.own.join();
     }
     const states = await this.gather(false);
     const rank = Math.max(...states.map(state => state.rank));
+    if (this.hasServed && rank < RANKS.server)
+      return ['no process of the application is listening'];
     if (rank === RANKS.idle) return ['the application has not listened or connected yet'];
     const problems = states.flatMap(state => (state.rank === rank && state.problem) || []);
+    this.hasServed ||= rank === RANKS.server && problems.length === 0;
     return [...new Set(problems)].map(text => printable(truncate(text, MAX_PROBLEM_LENGTH)));
   }
 
   /** The page of metrics, in pieces. */
   async metrics(): Promise<Iterable<string>[]> {
     const states = await this.gather(true);
-    this.totals.add(takeIncreases());
+    this.totals.add(upToDate().takeIncreases());
     const version = states.find(state => state.version)?.version;
     const labels = version && labelText(Object.entries({ component: 'proxy', tag: version }));
     const build = labels ? [`# TYPE istio_build gauge\nistio_build{${labels}} 1\n`] : [];

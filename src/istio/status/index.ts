@@ -3,7 +3,7 @@
 import { ClientRequest } from 'node:http';
 import { connect } from 'node:net';
 import { isMainThread } from 'node:worker_threads';
-import { takeIncreases } from '../../filters/istio/registry';
+import { upToDate } from '../../filters/istio/registry';
 import { messageOf } from '../../util/errors';
 import { Log } from '../../util/log';
 import { Collector } from './collector';
@@ -78,7 +78,10 @@ export class PodStatus {
       .on('response', () => socket.destroy())
       .on('upgrade', (_, __, head) => {
         this.failures = 0;
-        this.link = new Link(socket, head, question => void this.report(question));
+        this.link = new Link(socket, head, question => {
+          if (question.joins) this.own.join();
+          void this.report(question);
+        });
         this.timer = setInterval(
           () => this.link?.isStalled || this.sendIncreases(),
           REPORT_MS,
@@ -104,7 +107,6 @@ export class PodStatus {
 
   private async report(question?: Question): Promise<void> {
     if (!this.link) return;
-    if (question?.joins) this.own.join();
     const state = await this.own.state();
     if (question?.wantsMetrics) this.sendIncreases();
     this.link?.send({ answers: question?.id, state });
@@ -113,6 +115,7 @@ export class PodStatus {
   /** While it has no link, what it counts is kept for the next. */
   private sendIncreases(): void {
     const { link } = this;
-    if (link) for (const increase of takeIncreases()) link.send({ increases: [increase] });
+    if (link)
+      for (const increase of upToDate().takeIncreases()) link.send({ increases: [increase] });
   }
 }

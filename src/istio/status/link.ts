@@ -1,6 +1,7 @@
 // The connection between the process that has the status ports and each other process of its pod.
 // It is a socket of our own, since the application's listeners would see a message sent by IPC.
 import type { Socket } from 'node:net';
+import { StringDecoder } from 'node:string_decoder';
 import type { Increase } from '../../filters/istio/registry';
 import type { State } from './process';
 
@@ -36,10 +37,11 @@ export class Link<Sent, Received> {
     receive: (message: Received) => void,
   ) {
     if (head.length > 0) socket.unshift(head);
-    socket.setNoDelay().setEncoding('utf8').unref();
+    socket.setNoDelay().unref();
     socket.on('error', () => socket.destroy()).on('end', () => socket.destroy());
-    socket.on('data', (text: string) => {
-      const lines = text.split('\n');
+    const decoder = new StringDecoder();
+    socket.on('data', (chunk: Buffer) => {
+      const lines = decoder.write(chunk).split('\n');
       lines[0] = this.line + lines[0];
       this.line = lines.pop() ?? '';
       try {

@@ -2,6 +2,7 @@
 import { EventEmitter } from 'node:events';
 import { createServer, type IncomingMessage, type Server, type ServerResponse } from 'node:http';
 import type { Socket } from 'node:net';
+import { PROMETHEUS_TEXT } from '../../filters/istio/registry';
 import { OWN_LISTEN } from '../../inbound/served-port';
 import { messageOf } from '../../util/errors';
 import type { Log } from '../../util/log';
@@ -10,7 +11,7 @@ import { POD_HEADER, PROTOCOL } from './link';
 import type { StatusSettings } from './settings';
 
 const TEXT = { 'content-type': 'text/plain; charset=utf-8', 'x-content-type-options': 'nosniff' };
-const METRICS = { ...TEXT, 'content-type': 'text/plain; version=0.0.4; charset=utf-8' };
+const METRICS = { ...TEXT, 'content-type': PROMETHEUS_TEXT };
 const LOOPBACK = /^(::ffff:)?127\.0\.0\.1$|^::1$/;
 /** Anybody can call these ports, and none may hold a connection for long without using it. */
 const IDLE_MS = 30_000;

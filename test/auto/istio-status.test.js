@@ -1,0 +1,324 @@
+'use strict';
+
+// The ports of Istio's agent, in a pod whose mesh allows no caller in plaintext. Each pod has two free
+// ports in place of 15020 and 15021. The mesh's callers dial 127.0.0.2, since 127.0.0.1 is not judged.
+
+const { once } = require('node:events');
+const http = require('node:http');
+const https = require('node:https');
+const net = require('node:net');
+const grpc = require('@grpc/grpc-js');
+const t = require('tap');
+const { cluster } = require('xds-mesh/testing');
+const { until } = require('../support/caller');
+const { request } = require('../support/gateway');
+const { inboundExchange, stats } = require('../support/istio-telemetry');
+const { createPod, startIstiod } = require('../support/istiod');
+const { freePort, launch, serverTls } = require('../support/pod');
+const { Page } = require('../support/prometheus');
+const sidecar = require('../support/sidecar');
+
+const APP = require.resolve('./fixtures/status-app');
+const host = '127.0.0.2';
+const closed = () => ({ status: 'closed' });
+
+function configure({ controlPlane }) {
+  const transport_socket = sidecar.downstreamTls({ alpn: ['http/1.1'] });
+  const filters = [sidecar.manager('in', { filters: [inboundExchange(), stats()] })];
+  return controlPlane.push(
+    cluster('app', {
+      type: 'ORIGINAL_DST',
+      lb_policy: 'CLUSTER_PROVIDED',
+      eds_cluster_config: undefined,
+    }),
+    sidecar.inboundListener('virtualInbound', 15006, {
+      listener_filters: [sidecar.originalDst(), sidecar.tlsInspector()],
+      filter_chains: [{ transport_socket, filters }],
+    }),
+  );
+}
+
+/** `variables(port)` gives more of the pod's, for an application on `port`. */
+async function startPod(t, { isConfigured = true, variables } = {}) {
+  const istiod = await startIstiod(t);
+  if (isConfigured) await configure(istiod);
+  const ports = new Set();
+  while (ports.size < 3) ports.add(await freePort());
+  const [port, statsPort, readyPort] = ports;
+  const { env } = createPod(t, istiod, {
+    env: {
+      PORT: port,
+      XDS_MESH_STATUS_PORTS: `${statsPort},${readyPort}`,
+      NODE_OPTIONS: `--require ${JSON.stringify(require.resolve('xds-mesh/auto'))}`,
+      ...variables?.(port),
+    },
+  });
+  const get = (to, path, init) => request(to, path, { host, agent: false, ...init }).catch(closed);
+  const readiness = () => get(readyPort, '/healthz/ready');
+  const scrape = async () => new Page((await get(statsPort, '/stats/prometheus')).body ?? '');
+  return {
+    istiod,
+    port,
+    statsPort,
+    readyPort,
+    get,
+    readiness,
+    scrape,
+    run: (...args) => launch(t, [process.execPath, APP, ...args], { env }),
+    ready: () => until(async () => (await readiness()).status === 200),
+    requests: async () => (await scrape()).sum('istio_requests_total'),
+    async call(path = '/') {
+      const { body } = await get(port, path, { transport: https, ...sidecar.callerTls('cart') });
+      return JSON.parse(body);
+    },
+  };
+}
+
+t.test(
+  'a pod is not ready, and says why, until it has its configuration, and then stays so',
+  async t => {
+    const pod = await startPod(t, { isConfigured: false });
+    pod.istiod.stop();
+    await pod.run().line();
+    t.match(await pod.readiness(), { status: 503, body: /certificate/ });
+    await configure(pod.istiod);
+    await pod.istiod.start();
+    await pod.ready();
+    t.equal((await pod.get(pod.statsPort, '/healthz/ready')).status, 200);
+    t.equal((await pod.get(pod.port, '/')).status, 'closed', 'the application takes no plaintext');
+    pod.istiod.stop();
+    await pod.call();
+    t.equal((await pod.readiness()).status, 200);
+    t.equal((await pod.scrape()).sum('istio_build', { component: 'proxy' }), 1);
+    t.equal((await pod.get(pod.readyPort, '/stats/prometheus')).status, 404);
+    t.equal((await pod.get(pod.statsPort, '/quitquitquit', { method: 'POST' })).status, 405);
+  },
+);
+
+for (const launcher of ['spawn', 'spawnSync', 'thread']) {
+  t.test(`the ports cover an application that is started by ${launcher}`, async t => {
+    const pod = await startPod(t);
+    const run = pod.run(launcher);
+    await run.line();
+    await pod.ready();
+    await pod.call();
+    await until(async () => (await pod.requests()) === 1);
+    t.equal(pod.istiod.callsOf('certificate').length, 1, 'the launcher has made no client');
+    t.equal(run.stderr, '');
+  });
+}
+
+t.test('a cluster’s workers are summed, and what they counted outlives them', async t => {
+  const pod = await startPod(t);
+  const run = pod.run('cluster');
+  const [first, second] = [await run.line(), await run.line()];
+  await pod.ready();
+  const answers = [];
+  await until(
+    async () => answers.push(await pod.call()) && new Set(answers.map(({ pid }) => pid)).size === 2,
+  );
+  await until(async () => (await pod.requests()) === answers.length);
+  t.equal((await pod.scrape()).find('istio_requests_total').length, 1, 'they share a series');
+  t.same(
+    answers.flatMap(({ messages }) => messages),
+    [],
+    'no worker has had a message',
+  );
+
+  process.kill(first.pid, 'SIGSTOP');
+  t.equal(await pod.requests(), answers.length, 'a worker that hangs does not hold up a scrape');
+  process.kill(first.pid, 'SIGKILL');
+  const isAlive = pid => {
+    try {
+      return process.kill(pid, 0);
+    } catch {
+      return false;
+    }
+  };
+  await until(() => !isAlive(first.pid));
+  t.equal(await pod.requests(), answers.length);
+  t.equal((await pod.readiness()).status, 200);
+  t.equal(run.stderr, '', 'nor has the primary');
+  process.kill(second.pid, 'SIGKILL');
+  await until(async () => (await pod.readiness()).status === 503);
+  t.equal(await pod.requests(), answers.length);
+});
+
+t.test(
+  'a process reports what it has counted as it exits, and the ports keep none alive',
+  async t => {
+    const pod = await startPod(t);
+    const holder = pod.run('idle');
+    await holder.line();
+    t.match(await pod.readiness(), { status: 503, body: /has not listened or connected/ });
+    const app = pod.run();
+    await app.line();
+    await pod.ready();
+    await pod.call('/exit');
+    await app.ended;
+    t.equal(await pod.requests(), 1);
+
+    const idle = net.connect(pod.statsPort, host).on('error', () => {});
+    t.teardown(() => idle.destroy());
+    const next = pod.run();
+    await next.line();
+    await pod.ready();
+    holder.child.stdin.end();
+    t.equal(await holder.ended, 0, 'it ends with a caller and another process connected');
+    await pod.call();
+    await until(async () => (await pod.requests()) === 1);
+    await pod.ready();
+    t.equal(next.stderr, '', 'the one that is left has taken the ports');
+  },
+);
+
+t.test('an application that neither listens nor connects becomes ready all the same', async t => {
+  const pod = await startPod(t);
+  await pod.run('idle').line();
+  await t.resolves(pod.ready());
+});
+
+t.test('a port that another program has is named, and is taken once it is free', async t => {
+  const pod = await startPod(t);
+  const other = http.createServer((_, response) => response.end());
+  await once(other.listen(pod.statsPort), 'listening');
+  t.teardown(() => void other.close());
+  const run = pod.run();
+  await until(() => run.stderr);
+  t.match(run.stderr, `port ${pod.statsPort} cannot be opened: another program has it`);
+  t.ok(await pod.call(), 'the application serves meanwhile');
+  other.close().closeAllConnections();
+  await pod.ready();
+  t.equal(await pod.requests(), 1);
+});
+
+t.test('only a process of the same pod can report to the port', async t => {
+  const pod = await startPod(t);
+  await pod.run().line();
+  async function upgrade(name, localAddress, line = '') {
+    const socket = net.connect({ port: pod.statsPort, host: '127.0.0.1', localAddress });
+    const head = `host: x\r\nconnection: upgrade\r\nupgrade: xds-mesh-status/1\r\nxds-mesh-pod: ${name}`;
+    socket.on('error', () => {}).write(`GET / HTTP/1.1\r\n${head}\r\n\r\n${line}`);
+    return Buffer.concat(await socket.toArray())
+      .toString()
+      .slice(9, 12);
+  }
+  t.equal(await upgrade('shop/web-0', host), '');
+  t.equal(await upgrade('shop/web-1', '127.0.0.1'), '');
+  t.equal(
+    await upgrade('shop/web-0', '127.0.0.1', '{"increases":7}\n'),
+    '101',
+    'nonsense ends its link',
+  );
+  await pod.ready();
+});
+
+async function startOthers(t) {
+  const secure = https.createServer({ ...serverTls('app'), requestCert: false }, (_, response) =>
+    response.end('tls'),
+  );
+  await once(secure.listen(0, '127.0.0.1'), 'listening');
+  t.teardown(() => void secure.close());
+  const server = new grpc.Server();
+  t.teardown(() => server.forceShutdown());
+  const asIs = bytes => bytes;
+  const check = (call, reply) =>
+    reply(null, Buffer.from([8, call.request.includes('down') ? 2 : 1]));
+  server.register('/grpc.health.v1.Health/Check', check, asIs, asIs, 'unary');
+  const credentials = grpc.ServerCredentials.createInsecure();
+  const rpc = await new Promise(resolve =>
+    server.bindAsync('127.0.0.1:0', credentials, (_, port) => resolve(port)),
+  );
+  return { secure: secure.address().port, rpc, unused: await freePort() };
+}
+
+t.test(
+  'the kubelet’s probes reach the application past the mesh, and only as they are configured',
+  async t => {
+    const { secure, rpc, unused } = await startOthers(t);
+    const probers = port => ({
+      ok: { httpGet: { path: 'up?x=1', port, httpHeaders: [{ name: 'X-Probe', value: 'yes' }] } },
+      failing: { httpGet: { path: '/503', port } },
+      moved: { httpGet: { path: '/302', port } },
+      slow: { httpGet: { path: '/hang', port }, timeoutSeconds: 1 },
+      tls: { httpGet: { port: secure, scheme: 'HTTPS' } },
+      open: { tcpSocket: { port } },
+      shut: { tcpSocket: { port: unused } },
+      serving: { grpc: { port: rpc } },
+      down: { grpc: { port: rpc, service: 'down' } },
+    });
+    const pathOf = name => `/app-health/${name}/readyz`;
+    const variables = port => ({
+      ISTIO_KUBE_APP_PROBERS: JSON.stringify(
+        Object.fromEntries(
+          Object.entries(probers(port)).map(([name, probe]) => [pathOf(name), probe]),
+        ),
+      ),
+    });
+    // With no configuration, as in an outage, a liveness probe must still pass.
+    const pod = await startPod(t, { variables, isConfigured: false });
+    await pod.run().line();
+    const names = [...Object.keys(probers()), 'other'];
+    const answers = await Promise.all(names.map(name => pod.get(pod.statsPort, pathOf(name))));
+    t.same(
+      answers.map(({ status }) => status),
+      [200, 503, 200, 500, 200, 200, 500, 200, 500, 400],
+    );
+
+    const headers = { 'user-agent': 'kube-probe/1.34', 'x-forwarded-client-cert': 'forged' };
+    const seen = JSON.parse(
+      (await pod.get(pod.statsPort, `${pathOf('ok')}?admin`, { headers })).body,
+    );
+    t.match(seen, {
+      url: /^\/up\?x=1$/,
+      headers: { 'x-probe': 'yes', 'user-agent': 'kube-probe/1.34' },
+    });
+    t.equal(seen.headers['x-forwarded-client-cert'], undefined);
+    t.equal(await pod.requests(), 0, 'no probe is counted');
+  },
+);
+
+t.test(
+  'the application’s own metrics follow the mesh’s, which come even if they do not',
+  async t => {
+    const variables = port => ({
+      ISTIO_PROMETHEUS_ANNOTATIONS: JSON.stringify({
+        scrape: 'true',
+        targets: [{ port: String(port) }, { port: String(port), path: '/500' }],
+      }),
+    });
+    const pod = await startPod(t, { variables });
+    const run = pod.run();
+    await run.line();
+    await pod.call();
+    await until(async () => (await pod.requests()) === 1);
+    t.equal((await pod.scrape()).sum('orders_total'), 7);
+    t.match(
+      await until(() => run.stderr),
+      /^[^\n]*are left out: it answered with HTTP status 500\n$/,
+    );
+  },
+);
+
+t.test('an unusable setting stops the process, with a line that names it', async t => {
+  const cases = [
+    [{ XDS_MESH_STATUS_PORTS: '15020' }, 'XDS_MESH_STATUS_PORTS is "15020"'],
+    [
+      { ISTIO_KUBE_APP_PROBERS: '{' },
+      'ISTIO_KUBE_APP_PROBERS is unusable: it must be a JSON object',
+    ],
+    [
+      { ISTIO_KUBE_APP_PROBERS: '{"/app-health/app/livez":{"httpGet":{"port":"http"}}}' },
+      'and not a name',
+    ],
+    [
+      { ISTIO_PROMETHEUS_ANNOTATIONS: '{"port":"2"}', XDS_MESH_STATUS_PORTS: '2,3' },
+      'would call itself',
+    ],
+  ];
+  for (const [given, message] of cases) {
+    const run = (await startPod(t, { variables: () => given })).run();
+    t.equal(await run.ended, 1);
+    t.match(run.stderr, message);
+  }
+});
