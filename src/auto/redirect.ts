@@ -46,9 +46,8 @@ export function redirect(call: Call, mesh: Mesh, waitMs: number): void {
   const hold = (): boolean => (isAdoptable ??= markConnecting(call));
   const isKnown = outbound.find(dialled, socket, waitMs, found => {
     if (found === 'outside') {
-      return isAdoptable === undefined
-        ? void call.native(socket, options)
-        : connectNatively(call, options);
+      const to = fromLoopbackIfOwn(call, mesh.env.podAddress);
+      return isAdoptable === undefined ? void call.native(socket, to) : connectNatively(call, to);
     }
     const adopts = hold();
     if (found instanceof XdsError) {
@@ -65,6 +64,16 @@ export function redirect(call: Call, mesh: Mesh, waitMs: number): void {
     });
   });
   if (!isKnown) hold();
+}
+
+/** A pod's call to its own address meets no sidecar. Our ports know it by its source, as they cannot by its end. */
+function fromLoopbackIfOwn(
+  { options, lookup }: Call,
+  podAddress: string | undefined,
+): ConnectOptions {
+  const addresses = [options.host, ...lookup.addresses.map(({ address }) => address)];
+  if (!podAddress || !addresses.map(canonicalHost).includes(podAddress)) return options;
+  return { ...options, localAddress: isIP(podAddress) === 6 ? '::1' : '127.0.0.1' };
 }
 
 function adopt(call: Call): MeshSocket {

@@ -1,5 +1,6 @@
 // Joins a socket that needs a descriptor, as a TLS socket does, to a MeshSocket.
 import { type AddressInfo, createServer, type Socket, type TcpSocketConnectOpts } from 'node:net';
+import { OWN_LISTEN } from '../inbound/served-port';
 import { MeshSocket, type SocketEnds } from '../upstream/mesh-socket';
 
 const LOOPBACK = '127.0.0.1';
@@ -30,9 +31,9 @@ export function relayTo(
   };
   function join(): void {
     if (socket.connecting) return;
-    const { localAddress, localPort } = socket;
+    const { localPort } = socket;
     const own = [...callers].find(
-      it => it.remotePort === localPort && it.remoteAddress === localAddress,
+      it => it.remotePort === localPort && it.remoteAddress === LOOPBACK,
     );
     if (!own) return;
     callers.delete(own);
@@ -48,7 +49,8 @@ export function relayTo(
   }
   const fail = (error: Error): void => void socket.destroy(error);
   carrier.on('error', fail).once('connect', () => {
-    server.on('error', fail).listen({ host: LOOPBACK, port: 0, exclusive: true }, () => {
+    const options = { host: LOOPBACK, port: 0, exclusive: true, [OWN_LISTEN]: true };
+    server.on('error', fail).listen(options, () => {
       const { port } = server.address() as AddressInfo;
       if (socket.destroyed) return void server.close();
       disguise(socket, { ...ends, remoteAddress: carrier.remoteAddress ?? ends.remoteAddress });

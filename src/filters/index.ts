@@ -41,6 +41,7 @@ FILTERS.set(
   'istio.envoy.config.filter.http.alpn.v2alpha1',
   lazy<FilterType>(() => (require('./istio-alpn') as typeof import('./istio-alpn')).istioAlpn),
 );
+const protocols = () => require('./istio/protocols') as typeof import('./istio/protocols');
 for (const [name, load] of Object.entries({
   'io.istio.http.peer_metadata': () =>
     (require('./istio/peer-metadata') as typeof import('./istio/peer-metadata')).peerMetadata,
@@ -49,6 +50,9 @@ for (const [name, load] of Object.entries({
     (require('./istio/inert') as typeof import('./istio/inert')).grpcStats,
   'envoy.tcp.metadataexchange.config': () =>
     (require('./istio/inert') as typeof import('./istio/inert')).metadataExchange,
+  'envoy.extensions.filters.network.mongo_proxy.v3': () => protocols().mongoProxy,
+  'envoy.extensions.filters.http.dynamic_forward_proxy.v3': () => protocols().dynamicForwardProxy,
+  'envoy.extensions.filters.http.grpc_web.v3': () => protocols().grpcWeb,
 })) {
   FILTERS.set(name, lazy<FilterType>(load));
 }

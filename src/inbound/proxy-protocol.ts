@@ -2,6 +2,7 @@
 // of HAProxy's PROXY protocol, versions 1 and 2.
 import { isIPv4, isIPv6, SocketAddress } from 'node:net';
 import type { ProxyProtocol } from '../resources/model/listener';
+import { PROXY_V2_SIGNATURE } from '../security/proxy-header';
 import { type Ends, unmapped } from './caller';
 
 export interface ProxyHeader {
@@ -14,7 +15,7 @@ export interface ProxyHeader {
 
 const SIGNATURES = {
   1: Buffer.from('PROXY '),
-  2: Buffer.from('\r\n\r\n\0\r\nQUIT\n'),
+  2: Buffer.from(PROXY_V2_SIGNATURE),
 };
 const MAX_V1_BYTES = 107;
 const V1 = /^PROXY (?:UNKNOWN(?: .*)?|TCP([46]) (\S+) (\S+) (0|[1-9]\d*) (0|[1-9]\d*))$/;

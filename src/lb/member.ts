@@ -2,8 +2,10 @@ import { isUsable } from '../resources/cluster/endpoints';
 import { clusterLabel, endpointsLabel } from '../resources/labels';
 import type { Cluster, Endpoints } from '../resources/model/clusters';
 import { NONE } from '../resources/validation';
+import type { Clock } from '../util/clock';
 import type { Environment } from '../util/environment';
 import { messageOf, XdsError } from '../util/errors';
+import { SlidingCount } from '../util/sliding-count';
 import { quote } from '../util/text';
 import type { Host } from './host';
 import { HostSet } from './host-set';
@@ -94,7 +96,9 @@ export class Member<C extends Connection> implements ClusterUser {
     attempt.admitted = true;
     this.set.checks?.used();
     const { requests } = this.share;
-    const retries = attempt.isRetry ? retryLimit(cluster, requests) : undefined;
+    const retries = attempt.isRetry
+      ? retryLimit(cluster, requests, this.owner.env.clock)
+      : undefined;
     if (retries !== undefined && requests.retries >= retries) {
       const field = cluster.http?.retryBudget ? 'retry_budget' : 'max_retries';
       return this.overflow('being retried', field, retries);
@@ -123,6 +127,11 @@ export class Member<C extends Connection> implements ClusterUser {
   lease(host: Host<C>, connection: C, { isRetry }: Attempt): Lease<C> {
     const { requests } = this.share;
     const lease = new Lease(host, connection, requests, this.observers);
+    const intervalMs = host.cluster.http?.retryBudget?.intervalMs;
+    if (intervalMs) {
+      if (requests.recent?.windowMs !== intervalMs) requests.recent = new SlidingCount(intervalMs);
+      requests.recent.add(1, this.owner.env.clock.now());
+    }
     if (isRetry) {
       requests.retries++;
       lease.onRelease = () => requests.retries--;
@@ -194,11 +203,13 @@ const toPolicy: CallObserver = {
 /** How many retries may be under way. Undefined if the cluster sets no limit. */
 export function retryLimit(
   { http }: Cluster,
-  { active, pending }: ClusterShare['requests'],
+  { active, pending, recent }: ClusterShare['requests'],
+  clock: Clock,
 ): number | undefined {
   const budget = http?.retryBudget;
   if (!budget) return http?.maxRetries;
-  return Math.max(Math.floor(budget.share * (active + pending)), budget.minimum);
+  const counted = budget.intervalMs && recent ? recent.add(0, clock.now()) : active + pending;
+  return Math.max(Math.floor(budget.share * counted), budget.minimum);
 }
 
 /** Why a cluster can take no call. `hosts` are those that its policies pick among, out of `all`. */

@@ -1,6 +1,7 @@
 // What a cluster's balancers share, across all the channels of one client.
 import type { Cluster, Endpoint, Locality } from '../resources/model/clusters';
 import type { OwnTls } from '../resources/model/health-checks';
+import type { SlidingCount } from '../util/sliding-count';
 import type { Host } from './host';
 import type { CallObserver } from './lease';
 
@@ -65,7 +66,14 @@ export interface ClusterMonitor {
 
 export interface ClusterShare {
   /** What the circuit breaker limits: calls in flight, those waiting to connect, retries, and a TCP proxy's connections. */
-  readonly requests: { active: number; pending: number; retries: number; connections: number };
+  readonly requests: {
+    active: number;
+    pending: number;
+    retries: number;
+    connections: number;
+    /** The requests that began lately, where a retry budget goes by those. */
+    recent?: SlidingCount;
+  };
   /** This is set if the cluster asks for load reports. */
   readonly load: LoadRecorder | undefined;
   /** Calls in flight may still end afterwards. */

@@ -249,7 +249,7 @@ class ProxiedConnection implements Receiver {
     this.unsubscribe = found.subscribe(() => this.routesChanged());
     // What the application's listeners throw must be an exception, and not a rejection of ours.
     void endpoint
-      .dial()
+      .dial(tcp.tunnelTo)
       .then(dialled => process.nextTick(() => this.dialled(dialled, endpoint, found, tcp)));
   }
 

@@ -10,6 +10,7 @@ import type { Table } from './route-plan';
 import type { Refusal, StreamRequest } from './stream';
 
 const RESOURCE_EXHAUSTED = 8;
+const PATH_RULES = { sidecar: { keepsEmptySegments: true }, own: { isOwn: true } };
 
 type Request = StreamRequest & { scheme?: string; setTarget(target: string): void };
 
@@ -50,7 +51,9 @@ export function admit(
   }
   const settings = http.settings?.gateway;
   if (!settings) return undefined;
-  const refusal = request.peer ? undefined : checkRequest(request, settings);
+  const refusal = request.peer
+    ? undefined
+    : checkRequest(request, settings, env.podAddress ? 'own' : undefined);
   if (refusal) return refusal;
   if (settings.scheme && !request.isCall) {
     request.scheme = settings.scheme;
@@ -65,7 +68,7 @@ export function admit(
 export function checkRequest(
   request: Request,
   settings: GatewaySettings,
-  role?: 'sidecar',
+  role?: 'sidecar' | 'own',
 ): Refusal | undefined {
   const { headers, path, search, peer } = request;
   // Over HTTP/2, a served port's headers have the path among them.
@@ -77,13 +80,14 @@ export function checkRequest(
   // grpc-js finds a method by its exact path, and a process trusts its own, so a path is left alone
   // unless the Listener asks. An escaped slash from another process is then refused by default.
   const { normalize = false, mergeSlashes = false, escapedSlashes: asked } = settings;
-  if (!role && !normalize && !mergeSlashes && (asked ?? 'keep') === 'keep') return undefined;
+  if (role !== 'sidecar' && !normalize && !mergeSlashes && (asked ?? 'keep') === 'keep')
+    return undefined;
   // An application gets the slashes that a sidecar would give it, and its routes may depend on them.
   const escapedSlashes = asked ?? (peer && !role ? 'reject' : 'keep');
   const verdict = normalizePath(
     path,
     { normalize, mergeSlashes, escapedSlashes },
-    role !== undefined,
+    role && PATH_RULES[role],
   );
   if ('problem' in verdict) return invalid(`is for ${quote(path)}, which has ${verdict.problem}`);
   const target = verdict.path + search;

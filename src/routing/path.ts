@@ -21,16 +21,19 @@ const DOT_SEGMENT = /\/\.\.?($|[/;]|%3b)/i;
 
 const decode = (escape: string): string => String.fromCharCode(parseInt(escape.slice(1), 16));
 
-/** `given` begins with a slash, and has no query or fragment. */
+/**
+ * `given` begins with a slash, and has no query or fragment. A path that `isOwn` is on its way out of
+ * an application that had a sidecar, and its endpoint is left to judge it.
+ */
 export function normalizePath(
   given: string,
   settings: PathSettings,
-  keepsEmptySegments = false,
+  { keepsEmptySegments = false, isOwn = false } = {},
 ): PathVerdict {
   if (!SUSPECT.test(given)) return { path: given, redirect: false };
   const { normalize, mergeSlashes, escapedSlashes = 'reject' } = settings;
   if (/[^!-~]|%00/.test(given)) return { problem: 'a character that is not allowed' };
-  if (!normalize && ESCAPED_ALPHANUMERIC.test(given)) {
+  if (!normalize && !isOwn && ESCAPED_ALPHANUMERIC.test(given)) {
     return { problem: 'an escaped letter or digit, and `normalize_path` is not set' };
   }
   let path = given.replace(ESCAPE, escape => {
@@ -49,6 +52,8 @@ export function normalizePath(
   if (normalize) path = removeDotSegments(path.replaceAll('\\', '/').replace(UNSAFE, encodeURI));
   if (mergeSlashes) path = path.replace(/\/{2,}/g, '/');
 
+  const verdict = { path, redirect: hasEscapedSlash && escapedSlashes === 'redirect' };
+  if (isOwn) return verdict;
   if (path.includes('\\')) return { problem: 'a backslash, and `normalize_path` is not set' };
   // To a URL parser, what follows two slashes at the start is a host.
   if (keepsEmptySegments ? path.startsWith('//') : path.includes('//'))
@@ -56,7 +61,7 @@ export function normalizePath(
   if (DOT_SEGMENT.test(path.replace(ESCAPED_SLASH, '/'))) {
     return { problem: 'a dot segment that `normalize_path` has not resolved' };
   }
-  return { path, redirect: hasEscapedSlash && escapedSlashes === 'redirect' };
+  return verdict;
 }
 
 /** RFC 3986, section 5.2.4. */

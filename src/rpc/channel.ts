@@ -33,6 +33,7 @@ export interface ChannelTarget {
   /** Without it, the channel is in plaintext. */
   readonly tls?: ClientTls | undefined;
   readonly tcpKeepalive?: TcpKeepalive | undefined;
+  readonly proxyProtocol?: 1 | 2 | undefined;
 }
 
 /** Its connections do not keep the process alive. */
@@ -114,7 +115,7 @@ export class RpcChannel extends Channel {
  * lets credentials see the socket.
  */
 function backgroundConnector(target: ChannelTarget, sockets: Set<Socket>): Connector {
-  const connector = new Connector(target.tls, target.tcpKeepalive);
+  const connector = new Connector(target.tls, target);
   const connect = connector.connect.bind(connector);
   connector.connect = async socket => {
     sockets.add(socket.unref().once('close', () => sockets.delete(socket)));

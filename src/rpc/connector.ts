@@ -6,9 +6,9 @@ import {
 } from '@grpc/grpc-js';
 import type { Socket } from 'node:net';
 import { setImmediate as nextTurn } from 'node:timers/promises';
-import type { TcpKeepalive } from '../resources/model/connections';
 import type { ClientTls, Handshake } from '../security/client-tls';
-import { abandon, keepTcpAlive } from '../security/tcp';
+import { sendProxyHeader } from '../security/proxy-header';
+import { abandon, keepTcpAlive, type SocketSettings } from '../security/tcp';
 import type { Clock } from '../util/clock';
 import { messageOf } from '../util/errors';
 
@@ -29,7 +29,7 @@ export class Connector implements experimental.SecureConnector {
   /** @param carriesTls Whether `own` makes a handshake. */
   constructor(
     private readonly tls: ClientTls | undefined,
-    private readonly tcpKeepalive: TcpKeepalive | undefined,
+    private readonly settings: SocketSettings,
     private readonly own?: experimental.SecureConnector,
     private readonly carriesTls = false,
   ) {
@@ -50,10 +50,12 @@ export class Connector implements experimental.SecureConnector {
   async connect(socket: Socket): Promise<experimental.SecureConnectResult> {
     // A subchannel that was let go during its backoff still dials, and nothing would close it.
     if (this.isDestroyed) throw new Error('the connection is no longer wanted');
-    const { tls, own, tcpKeepalive } = this;
+    const { tls, own } = this;
+    const { tcpKeepalive, proxyProtocol } = this.settings;
     if (tcpKeepalive) keepTcpAlive(socket, tcpKeepalive);
     this.shaking = socket;
     try {
+      if (proxyProtocol) await sendProxyHeader(socket, proxyProtocol);
       const result = await (tls ? this.secure(socket, tls) : own?.connect(socket));
       this.hasConnected = true;
       return result ?? { socket, secure: false };

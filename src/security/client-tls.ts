@@ -161,7 +161,7 @@ export function serviceTls(
 ): ClientTls {
   const named = forRequests(wanted, requestName(authority));
   const { verifiesHost = 'unlessMatched' } = named;
-  return new ClusterTls(certificates, { ...named, verifiesHost });
+  return new ClusterTls(certificates, { ...named, verifiesHost, isAnyone: false });
 }
 
 /** Mutual TLS to an endpoint for which discovery gave an identity. */

@@ -13,6 +13,7 @@ import type { Certificates } from './certificates';
 import { type ClientTls, ClusterTls, type ConnectionUse, PeerTls } from './client-tls';
 import { handshakeError, lateRefusal } from './handshake';
 import type { Principals } from './peer-certificate';
+import { sendProxyHeader } from './proxy-header';
 import { abandon, connectToAny, type SocketSettings } from './tcp';
 
 /** Looking for new certificates costs too much to do for every request. */
@@ -59,6 +60,7 @@ export function plainDialer(
     async dial({ signal, isOpaque = false }) {
       const socket = await connectToAny(addresses, signal, clock, settings);
       socket.allowHalfOpen = isOpaque;
+      if (settings?.proxyProtocol) await sendProxyHeader(socket, settings.proxyProtocol);
       return socket;
     },
     close: () => undefined,

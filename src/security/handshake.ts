@@ -30,7 +30,7 @@ export function clientOptions(
     // SNI cannot be an address (RFC 6066, 3). Empty also stops Node from choosing a name.
     servername: isIP(expected.serverName) ? '' : expected.serverName,
     // This is explicit so that NODE_TLS_REJECT_UNAUTHORIZED cannot turn it off.
-    rejectUnauthorized: true,
+    rejectUnauthorized: !expected.isAnyone,
     checkServerIdentity: (host, peer) => {
       try {
         return (

@@ -18,7 +18,10 @@ const OPTIONS = {
   highWaterMark: 64 * 1024,
 };
 
-export type SocketSettings = Pick<ConnectionSettings, 'tcpKeepalive' | 'sourceAddresses'>;
+export type SocketSettings = Pick<
+  ConnectionSettings,
+  'tcpKeepalive' | 'sourceAddresses' | 'proxyProtocol'
+>;
 
 /** Older versions of Node ignore the interval and the count, and send ten probes a second apart. */
 export function keepTcpAlive(socket: Socket, { timeMs, intervalMs, probes }: TcpKeepalive): void {

@@ -2,7 +2,7 @@
 import type { Side } from '../../resources/model/listener';
 import type { FilterType } from '../filter';
 
-function inert(type: string, sides: readonly Side[]): FilterType<undefined> {
+export function inert(type: string, sides: readonly Side[]): FilterType<undefined> {
   return { type, sides, isTelemetry: true, parse: () => undefined, create: () => undefined };
 }
 

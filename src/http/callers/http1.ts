@@ -247,6 +247,8 @@ class Exchange implements ResponseSink {
   /** Throws an XdsError if the request cannot be routed as it was written. */
   send(router: HttpRouter, dialled: string): void {
     const { head } = this;
+    const needsHost = router.answersFailures && !head.isHttp10;
+    if (needsHost && !head.headers.get('host')) throw invalid('has no host');
     const expectation = head.headers.get('expect');
     if (expectation !== undefined && expectation.toLowerCase() !== '100-continue') {
       throw invalid(`expects ${quote(expectation)}, which the mesh cannot promise`);

@@ -36,7 +36,8 @@ export class Http2Exchange implements ResponseSink {
     private readonly stream: ServerHttp2Stream,
     fields: IncomingHttpHeaders,
     raw: readonly string[],
-    private readonly explainReset: ExplainReset,
+    /** It is unset for a caller that is to see a sidecar's bare resets. */
+    private readonly explainReset: ExplainReset | undefined,
   ) {
     const { ':method': method = '', ':path': path = '', ':authority': authority } = fields;
     const headers = headersOf(raw, fields.cookie);
@@ -128,12 +129,12 @@ export class Http2Exchange implements ResponseSink {
     const response = { status, grpcStatus, headers, body: Buffer.from(error.message) };
     const { headersSent } = stream;
     this.held = undefined;
-    if (request.isGrpc && headersSent) {
+    if (request.isGrpc && headersSent && this.explainReset) {
       const trailers = new HeaderList();
       setGrpcStatus(trailers, response);
       return this.end(trailers);
     }
-    const isExplained = !request.isGrpc && this.explainReset(stream.id ?? 0, error);
+    const isExplained = !request.isGrpc && this.explainReset?.(stream.id ?? 0, error);
     if (isExplained || headersSent) return resetStream(stream, constants.NGHTTP2_INTERNAL_ERROR);
     const answer = framed(response, request, flagOf(failure));
     this.start(answer.status, answer.headers);

@@ -80,7 +80,12 @@ function serveSession(
   // Node's types leave out the last argument.
   type Arrival = [ServerHttp2Stream, IncomingHttpHeaders, flags: number, raw?: string[]];
   session.on('stream', (...[stream, fields, , raw = []]: Arrival) => {
-    const exchange = new Http2Exchange(stream, fields, raw, explainReset);
+    const exchange = new Http2Exchange(
+      stream,
+      fields,
+      raw,
+      router.answersFailures ? undefined : explainReset,
+    );
     if (stream.destroyed) return;
     if (streams++ === 0) socket.ref();
     stream.on('close', streamClosed);

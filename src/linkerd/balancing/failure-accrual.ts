@@ -3,7 +3,7 @@ import type { Host } from '../../lb/host';
 import { isLocalFailure, type Outcome, type Trailers } from '../../lb/lease';
 import type { Timer } from '../../util/clock';
 import type { Environment } from '../../util/environment';
-import { SlidingCount } from './sliding-count';
+import { SlidingCount } from '../../util/sliding-count';
 
 export interface Backoff {
   readonly minMs: number;

@@ -2,9 +2,9 @@
 // used, and a sidecar does without each of them, so we do too.
 import type { Route, RouteCondition, RouteMatch } from '../../resources/model/routes';
 import { NONE } from '../../resources/validation';
+import { SlidingCount } from '../../util/sliding-count';
 import { listSome, quote } from '../../util/text';
 import { GRPC_FAILURES } from '../balancing/failure-accrual';
-import { SlidingCount } from '../balancing/sliding-count';
 import type { Backends } from './backends';
 import { type Check, readMethod, readStatus } from './check';
 import { ANY_REQUEST, methodIs } from './match';

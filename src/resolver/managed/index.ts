@@ -145,7 +145,7 @@ function manage(
   const real = subchannel.getRealSubchannel();
   if (tls && !securedBy.has(real)) securedBy.set(real, tls);
   wrapConnectors(subchannel, own => ({
-    secureConnector: new Connector(tls, settings.tcpKeepalive, own, carriesTls),
+    secureConnector: new Connector(tls, settings, own, carriesTls),
     address: address => withSource(address, settings),
     connected: (original, session) => applySettings(original, session, plan),
   }));

@@ -31,7 +31,7 @@ export function applySettings(
   session: Http2Session,
   plan: TransportPlan,
 ): TransportMethods | undefined {
-  const { tcpKeepalive: _, sourceAddresses: __, ...rest } = plan.settings;
+  const { tcpKeepalive: _, sourceAddresses: __, proxyProtocol: ___, ...rest } = plan.settings;
   if (!plan.naming && !Object.values(rest).some(Boolean)) return undefined;
   return new ManagedTransport(original, session, plan);
 }

@@ -5,6 +5,7 @@ import * as wire from '../../wire/config';
 import type { envoy } from '../../wire/generated/upstream-http';
 import { asBuffer, typeNameOf } from '../../wire/scalars';
 import { MAY_AUTHORIZE, parseFilter } from '../listener/http-filters';
+import { validateHeader } from '../matchers';
 import type { Cluster, ClusterHttp, HttpProtocol, OutlierDetection } from '../model/clusters';
 import type { ConnectionSettings } from '../model/connections';
 import type { HttpFilter } from '../model/routes';
@@ -40,7 +41,7 @@ const { USE_DOWNSTREAM_PROTOCOL } = wire.cluster.Cluster.ClusterProtocolSelectio
 const HTTP_OPTIONS = 'envoy.extensions.upstreams.http.v3.HttpProtocolOptions';
 const CODEC_FILTER = 'envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec';
 const EXTENSIONS = 'typed_extension_protocol_options';
-const BUDGET_PERCENT = 'circuit_breakers.thresholds.retry_budget.budget_percent';
+const BUDGET = 'circuit_breakers.thresholds.retry_budget';
 const HTTP3 = `${EXTENSIONS}.explicit_http_config.http3_protocol_options`;
 /** The fields of the cluster itself that are read here. */
 const OWN_FIELDS = [
@@ -110,12 +111,17 @@ export function validateSettings(
 ): Pick<Cluster, 'connection' | 'http' | 'hashPolicies' | 'filters'> | undefined {
   if (!extension && !ejection && !OWN_FIELDS.some(field => message[field])) return undefined;
   const overrides =
-    extension && check.within(EXTENSIONS, () => validateRouteOverrides(extension, ejection, check));
+    extension && check.within(EXTENSIONS, () => validateRouteOverrides(extension, check));
   const options = protocolOptionsOf(message, extension, check);
   const connection = validateConnection(message, options, check);
   let http: ClusterHttp;
   try {
     http = validateHttp(message, options, ejection, check);
+    const matcher = extension?.outlierDetection?.errorMatcher;
+    if (matcher) {
+      const field = `${EXTENSIONS}.outlier_detection.error_matcher`;
+      http = { ...http, errors: check.within(field, () => validateErrors(matcher, check)) };
+    }
   } catch (error) {
     // Other gRPC clients read none of this, and would accept the cluster.
     if (check.rules.validatesProxySettings || !(error instanceof FieldError)) throw error;
@@ -127,14 +133,12 @@ export function validateSettings(
 /** Reads what a cluster lays over the routes of its requests. */
 function validateRouteOverrides(
   options: HttpOptions,
-  ejection: OutlierDetection | undefined,
   check: Validation,
 ): Pick<Cluster, 'hashPolicies' | 'filters'> {
   const filters = validateHttpFilters(options, check);
   const onRoutes = 'is supported only on a route';
   if (options.retryPolicy) check.lacks('retry_policy', onRoutes);
   if (options.requestMirrorPolicies.length > 0) check.lacks('request_mirror_policies', onRoutes);
-  if (options.outlierDetection && ejection) check.lacks('outlier_detection.error_matcher');
   const hashPolicies = validateOwnHashPolicies(options.hashPolicy, check);
   return { ...(hashPolicies && { hashPolicies }), ...(filters.length > 0 && { filters }) };
 }
@@ -264,14 +268,29 @@ function validateHttp(
     maxPendingRequests: limits?.maxPendingRequests?.value,
     maxRetries: limits?.maxRetries?.value,
     retryBudget: budget && {
-      share: check.percent(BUDGET_PERCENT, budget.budgetPercent?.value ?? 20),
+      share: check.percent(`${BUDGET}.budget_percent`, budget.budgetPercent?.value ?? 20),
       minimum: budget.minRetryConcurrency?.value ?? 3,
+      intervalMs: check.duration(`${BUDGET}.budget_interval`, budget.budgetInterval) ?? 0,
     },
     outlierDetection:
       ejection && outliers
         ? check.within('outlier_detection', () => validateEnvoyEjection(outliers, ejection, check))
         : ejection,
   };
+}
+
+function validateErrors(
+  { orMatch, httpResponseHeadersMatch: match }: envoy.config.common.matcher.v3.MatchPredicate,
+  check: Validation,
+): NonNullable<ClusterHttp['errors']> {
+  if (orMatch)
+    return check.each('or_match.rules', orMatch.rules, rule => validateErrors(rule, check)).flat();
+  if (!match) check.reject('', 'needs a rule');
+  return [
+    check.each('http_response_headers_match.headers', match.headers, header =>
+      validateHeader(header, check),
+    ),
+  ];
 }
 
 function validateProtocol(

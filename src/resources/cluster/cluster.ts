@@ -20,6 +20,7 @@ import { changesLabels, healthOf, noEndpoints, spillsByHealth } from './endpoint
 import { readIstioMetadata } from './istio-metadata';
 import { validatePolicy } from './lb-policy';
 import { validateOutlierDetection } from './outlier-detection';
+import { unwrapProxyProtocol } from './proxy-protocol';
 import { digestOf } from './socket-match';
 
 const MAX_REQUESTS = 1024;
@@ -132,6 +133,7 @@ function validateCluster(
     refusals.find(fields) ? undefined : refusals.read(read);
   const discovery = readUnless(DISCOVERY_FIELDS, () => validateDiscovery(message, check));
   const isAggregate = discovery?.kind === 'aggregate';
+  const proxyProtocol = readUnless(TLS_FIELDS, () => unwrapProxyProtocol(message, check));
   const security = readUnless(TLS_FIELDS, () => validateTls(message, options, isAggregate, check));
   const policy =
     discovery?.kind === 'original_dst'
@@ -171,6 +173,7 @@ function validateCluster(
     affinityHealth: common?.overrideHostStatus?.statuses.map(healthOf) ?? AFFINITY_HEALTH,
     ...(security && { security }),
     ...settings,
+    ...(proxyProtocol && { connection: { ...settings?.connection, proxyProtocol } }),
     ...(healthChecks && { healthChecks }),
     ...(istio && { istio }),
     ...(common?.closeConnectionsOnHostSetChange && { reconnectsOnHostChange: true }),

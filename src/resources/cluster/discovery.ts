@@ -50,7 +50,11 @@ export function validateDiscovery(message: wire.Cluster, check: Validation): Dis
   // gRPC has no such cluster (gRFC A37), nor any Listener that a connection is redirected to.
   if (type === DiscoveryType.ORIGINAL_DST && !check.rules.nacksUnsupported) {
     if (message.loadAssignment) check.reject('load_assignment', 'cannot be set with ORIGINAL_DST');
-    return { kind: 'original_dst' };
+    const port = message.originalDstLbConfig?.upstreamPortOverride?.value;
+    if (port && port > 65_535) {
+      check.reject('original_dst_lb_config.upstream_port_override', `is ${port}, above 65535`);
+    }
+    return { kind: 'original_dst', ...(port && { port }) };
   }
   switch (type) {
     case DiscoveryType.EDS:

@@ -72,6 +72,7 @@ function expectServer(tls: UpstreamTls, { hostname }: Endpoint): EndpointTls {
   const names = isReplaced ? [] : tls.trust.names;
   return {
     tls,
+    isAnyone: tls.skipsVerification,
     serverName,
     names,
     hosts: known ? [known] : undefined,

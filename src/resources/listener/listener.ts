@@ -40,6 +40,8 @@ export function unsupportedBy(
   { http }: Pick<Listener, 'http'>,
 ): string | undefined {
   if (http?.tcp && role === 'gateway') return 'it has no HTTP connection manager, only a TCP proxy';
+  if (http?.tcp?.tunnelTo)
+    return 'its TCP proxy has tunneling_config, which only a connection can follow';
   const settings = http?.settings;
   if (!settings || role === 'channel') return undefined;
   if (settings.problem || role === 'dispatcher') return settings.problem;

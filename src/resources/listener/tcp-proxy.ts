@@ -11,6 +11,7 @@ const BY_SOURCE = [{ kind: 'source_ip', terminal: false }] as const;
 
 export function validateTcpProxy(bytes: Uint8Array, check: Validation): TcpProxy {
   const message = decode(bytes, check);
+  if (message.tunnelingConfig) check.refuse('tunneling_config');
   return { ...settingsOf(message, check), cluster: message.cluster || undefined };
 }
 
@@ -18,7 +19,11 @@ export function validateTcpProxy(bytes: Uint8Array, check: Validation): TcpProxy
  * On the way out, a TCP proxy stands as a connection manager with one route. It then warms, and is
  * explained, as any other, and a request that meets it goes to its cluster unchanged.
  */
-export function validateOutboundTcpProxy(bytes: Uint8Array, networkFilters: readonly HttpFilter[], check: Validation): ConnectionManager {
+export function validateOutboundTcpProxy(
+  bytes: Uint8Array,
+  networkFilters: readonly HttpFilter[],
+  check: Validation,
+): ConnectionManager {
   const message = decode(bytes, check);
   const { hashPolicy, backoffOptions } = message;
   const connectAttempts = message.maxConnectAttempts?.value ?? 1;
@@ -27,6 +32,10 @@ export function validateOutboundTcpProxy(bytes: Uint8Array, networkFilters: read
   const backoff = backoffOptions
     ? check.within('backoff_options', () => validateBackoff(backoffOptions, check))
     : undefined;
+  const tunnelTo = message.tunnelingConfig?.hostname;
+  if (tunnelTo !== undefined && !/^[\w.:[\]-]+$/.test(tunnelTo)) {
+    check.refuse('tunneling_config.hostname', 'must be a host and a port');
+  }
   const route: Route = {
     name: '',
     match: {
@@ -53,7 +62,7 @@ export function validateOutboundTcpProxy(bytes: Uint8Array, networkFilters: read
     routes: { name, virtualHosts, ignorePort: true, ignoreCase: true, filterOverrides: {} },
     filters: NONE,
     timeoutMs: 0,
-    tcp: { ...settingsOf(message, check), connectAttempts, backoff, networkFilters },
+    tcp: { ...settingsOf(message, check), connectAttempts, tunnelTo, backoff, networkFilters },
   };
 }
 

@@ -3,6 +3,7 @@ import type { ConfigSource } from './config-source';
 import type { ConnectionSettings, Http1Options, Http2Keepalive } from './connections';
 import type { ClusterChecks, EndpointChecks } from './health-checks';
 import type { HttpHashPolicy } from './http';
+import type { ValueMatcher } from './matchers';
 import type { HttpFilter } from './routes';
 import type { MeshedPeer, UpstreamTls } from './tls';
 
@@ -65,8 +66,14 @@ export interface ClusterHttp {
   readonly maxConnectionsPerHost?: number | undefined;
   readonly maxPendingRequests?: number | undefined;
   readonly maxRetries?: number | undefined;
-  /** In place of `maxRetries`: a share, from 0 to 1, of the requests that are under way. */
-  readonly retryBudget?: { readonly share: number; readonly minimum: number } | undefined;
+  /**
+   * In place of `maxRetries`: a share, from 0 to 1, of the requests that are under way, or of those
+   * that began in the last `intervalMs` unless that is zero.
+   */
+  readonly retryBudget?:
+    { readonly share: number; readonly minimum: number; readonly intervalMs: number } | undefined;
+  /** If it is set, a response counts against its endpoint exactly when it matches all of one list. */
+  readonly errors?: readonly (readonly ValueMatcher[])[];
   readonly outlierDetection?: OutlierDetection | undefined;
   /** Why it can take no HTTP request: a setting that we lack or, under `grpc`, an invalid one. */
   readonly problem?: string;
@@ -106,8 +113,8 @@ export type Discovery =
     }
   | { readonly kind: 'static'; readonly endpoints: Endpoints }
   | DnsDiscovery
-  /** The one endpoint is whatever host and port the target names. */
-  | { readonly kind: 'original_dst' }
+  /** The one endpoint is whatever host and port the target names, unless it has a port of its own. */
+  | { readonly kind: 'original_dst'; readonly port?: number }
   /** Other clusters, most preferred first. */
   | { readonly kind: 'aggregate'; readonly clusters: readonly string[] };
 

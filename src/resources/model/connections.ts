@@ -5,6 +5,8 @@ import type { StringMatcher } from './matchers';
 export interface ConnectionSettings extends HttpLimits {
   readonly http2Keepalive?: Http2Keepalive | undefined;
   readonly tcpKeepalive?: TcpKeepalive | undefined;
+  /** The version of the PROXY header that each connection begins with. */
+  readonly proxyProtocol?: 1 | 2 | undefined;
   /** The local address to connect from, by the IP version of the endpoint's. */
   readonly sourceAddresses?: { readonly 4?: string; readonly 6?: string } | undefined;
 }

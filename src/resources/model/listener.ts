@@ -147,6 +147,8 @@ export type TcpProxy = Pick<
   GatewaySettings,
   'idleTimeoutMs' | 'maxConnectionMs' | 'maxConnectionJitter'
 > & {
+  /** If it is set, each endpoint is an HTTP proxy, which is asked to connect to this host and port. */
+  readonly tunnelTo?: string | undefined;
   /** On a served port, the Cluster that stands for the application. It is unset if there are several. */
   readonly cluster?: string | undefined;
   /** How many endpoints an outbound connection may try. Unset is one. */

@@ -114,6 +114,8 @@ export interface AlpnOverrides {
 export interface UpstreamTls extends CommonTls {
   /** It is set if `AlpnOverrides` do not apply. */
   readonly keepsAlpn?: true;
+  /** It is set if any server will do. Filters' services are still held to `trust`, since we obey them. */
+  readonly skipsVerification?: true;
   readonly trust: Trust;
   /** No SNI is sent if this is empty. */
   readonly sni: string;
@@ -137,6 +139,7 @@ export interface AutoName {
 
 /** What one connection sends, and whom it accepts. */
 export interface ExpectedServer {
+  readonly isAnyone?: boolean | undefined;
   /** No SNI is sent if this is empty. */
   readonly serverName: string;
   /** One must match, if there are any. They replace the usual check of the host name (gRFC A29). */

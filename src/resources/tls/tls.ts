@@ -41,14 +41,16 @@ export function validateUpstreamTls(
   if (!/^[!-~]{0,255}$/.test(sni)) check.reject('sni', `is ${quote(sni)}, not a host name`);
   const { trust, ...common } = validateCommon(message.commonTlsContext, scope, check);
   // Envoy would connect to anyone at all; gRPC refuses (gRFC A29).
-  if (!trust) {
+  // istiod leaves it out only for a DestinationRule that says `insecureSkipVerify`.
+  if (!trust && !check.context.isIstioProxy) {
     const field = 'common_tls_context.validation_context.trusted_ca';
     check.refuse(field, 'is required, or the server could not be verified');
   }
   return {
     ...common,
     alpn: common.alpn.filter(isOffered),
-    trust,
+    trust: trust ?? { roots: { kind: 'system' }, names: [] },
+    ...(!trust && { skipsVerification: true }),
     sni,
     sniFromHost: message.autoHostSni,
     verifiesSni: message.autoSniSanValidation,

@@ -2,6 +2,7 @@ import { constants } from 'node:http2';
 import type { Duplex } from 'node:stream';
 import { GRPC_SERVER_ERRORS, type Lease, NO_TRAILERS, type Trailers } from '../../lb/lease';
 import { CONNECTION_HEADERS, HeaderList } from '../../routing/http-headers';
+import { matchesHeader } from '../../routing/match';
 import type { TappedExchange } from '../../util/tap';
 import type { HttpConnection } from '../http/connection';
 import type { RequestController, ResponseHandler } from '../http/sender';
@@ -58,7 +59,8 @@ export class Attempt implements ResponseHandler {
     this.tap?.end(this.status === 101 ? {} : { resetCode });
     const { lease, headers } = this;
     if (!lease.observed) return lease.release();
-    const status = GRPC_SERVER_ERRORS.get(Number(this.grpcStatus(trailers))) ?? this.status;
+    const status =
+      this.asMatched() ?? GRPC_SERVER_ERRORS.get(Number(this.grpcStatus(trailers))) ?? this.status;
     if (blamed) lease.end(false, NO_TRAILERS, 'local_failure');
     else lease.end((status ?? 0) < 500, loadReportsIn(headers, trailers), status);
   }
@@ -118,6 +120,16 @@ export class Attempt implements ResponseHandler {
     if (!this.lease.observed && !this.tap) return;
     const headers = (this.headers = new HeaderList(flat.slice()));
     this.tap?.response(status, () => headers.pairs());
+  }
+
+  /** The status that a response counts as, where the cluster says which responses are errors. */
+  private asMatched(): number | undefined {
+    const { status, headers } = this;
+    const errors = this.lease.cluster.http?.errors;
+    if (!errors || !status || !headers) return undefined;
+    const header = (name: string) => (name === ':status' ? `${status}` : headers.get(name));
+    const isError = errors.some(all => all.every(each => matchesHeader(each, { header })));
+    return isError ? Math.max(status, 500) : 200;
   }
 
   private grpcStatus(trailers: HeaderList | undefined): string {

@@ -60,6 +60,9 @@ export function attemptHeaders(
     headers.set('x-envoy-original-host', request.authority);
   }
   if (tellsTimeout) headers.set(EXPECTED_TIMEOUT, `${expectedMs}`);
+  if (tellsTimeout && settings.grpcTimeout?.replaces === 'timeout' && request.isGrpc) {
+    headers.set(GRPC_TIMEOUT, formatGrpcTimeout(expectedMs));
+  }
   if (options?.attemptCountInRequest) headers.set('x-envoy-attempt-count', `${attempts}`);
   if (options?.timeoutRetryHeader && attempts > 1) {
     headers.set('x-envoy-is-timeout-retry', `${followsTimeout}`);

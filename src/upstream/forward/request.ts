@@ -328,6 +328,8 @@ export class ForwardedRequest implements Flow {
       trailers: this.stream?.trailers,
       upgrade: request.upgrade,
       version: versionFor(forwarding, connection.leaf.cluster),
+      // Istio's mutual TLS is hidden from the applications at both of its ends.
+      scheme: this.env.podAddress && request.scheme,
       alpn: forwarding.table.http.alpn,
       scope: request.scope,
     };

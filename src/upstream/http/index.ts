@@ -68,7 +68,9 @@ export class Upstreams {
     const share = this.context.services.join({ ...cluster, loadReporting: undefined });
     const { requests } = share;
     // The default guards servers against a storm of retries, so it spares those that add no load.
-    const limit = retryLimit(cluster, requests) ?? (reachedServer ? MAX_RETRIES : Infinity);
+    const limit =
+      retryLimit(cluster, requests, this.context.env.clock) ??
+      (reachedServer ? MAX_RETRIES : Infinity);
     if (requests.retries >= limit) {
       share.close();
       const field = cluster.http?.retryBudget ? 'retry_budget' : 'max_retries';

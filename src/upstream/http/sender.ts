@@ -26,6 +26,8 @@ export interface Outgoing {
   readonly upgrade: string | undefined;
   /** It is set if the request is not to use the version of HTTP that its cluster names. */
   readonly version?: 'http1' | 'http2' | undefined;
+  /** It is unset for that of the connection. */
+  readonly scheme?: string | undefined;
   readonly alpn?: AlpnOverrides | undefined;
   readonly scope: AsyncResource | undefined;
 }

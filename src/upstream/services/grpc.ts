@@ -172,7 +172,7 @@ class ClusterUpstream extends Upstream<ServiceConnection> {
 
   open(
     endpoint: Endpoint,
-    { security, connectTimeoutMs }: Cluster,
+    { security, connection, connectTimeoutMs }: Cluster,
     listener: ConnectionListener,
     locality: Locality,
   ): ServiceConnection {
@@ -181,6 +181,7 @@ class ClusterUpstream extends Upstream<ServiceConnection> {
     const addresses = [endpoint.address, ...endpoint.additionalAddresses];
     const target = {
       ...clusterTarget({ addresses, family: 'all', authority }),
+      proxyProtocol: connection?.proxyProtocol,
       tls: wanted && serviceTls(this.context.certificates, wanted, authority),
     };
     return new ServiceConnection(target, connectTimeoutMs, this.client, listener);

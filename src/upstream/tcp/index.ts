@@ -19,6 +19,7 @@ import {
   withEnvoyDefaults,
 } from '../cluster';
 import { cannotConnect, isOurFault, NO_ANSWER } from '../http/sender';
+import { openTunnel } from './tunnel';
 
 /** This is Envoy's default. */
 const MAX_CONNECTIONS = 1024;
@@ -183,7 +184,7 @@ export class EndpointConnection {
   }
 
   /** Gives a socket that may be half closed, and keeps no process alive. It never rejects. */
-  async dial(): Promise<Socket | XdsError> {
+  async dial(tunnelTo: string | undefined): Promise<Socket | XdsError> {
     const { lease, abort } = this;
     const { cluster } = lease;
     const timer = this.upstream.env.clock.after(cluster.connectTimeoutMs, () =>
@@ -191,6 +192,7 @@ export class EndpointConnection {
     );
     try {
       const { socket, dialer } = await lease.connection.dial(abort.signal);
+      if (tunnelTo) await openTunnel(socket, tunnelTo, abort.signal);
       if (this.state === 'ended' || socket.destroyed) {
         throw socket.destroy().errored ?? new Error('the connection closed');
       }

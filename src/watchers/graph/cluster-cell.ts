@@ -213,7 +213,10 @@ class ClusterSource {
       this.endpoints = new DnsEndpoints(cell, discovery, owner.env, previous?.endpoints);
     } else if (discovery.kind === 'original_dst') {
       const destination = owner.isLeaf ? undefined : owner.resources.destination;
-      this.endpoints = originalDestination(cluster, destination);
+      const address = discovery.port
+        ? destination?.replace(/\d+$/, `${discovery.port}`)
+        : destination;
+      this.endpoints = originalDestination(cluster, address);
     }
   }
 
@@ -284,7 +287,7 @@ function originalDestination(cluster: Cluster, address: string | undefined): End
 }
 
 function keyOf(discovery: Discovery): string {
-  if ('family' in discovery) return JSON.stringify(discovery);
+  if ('family' in discovery || 'port' in discovery) return JSON.stringify(discovery);
   return discovery.kind === 'eds'
     ? `eds ${discovery.source?.key} ${discovery.name}`
     : discovery.kind;

@@ -15,7 +15,7 @@ import type { OutboundListeners } from './listeners';
 /** What a request stands for where there is no connection to inspect. */
 export const AS_HTTP: Inspected = { ...UNINSPECTED, applicationProtocols: ['http/1.1', 'h2c'] };
 
-/** Istio puts these on every chain. They guard nothing, so they keep no outside host in the mesh. */
+/** These guard nothing and count nothing, so they keep no outside host in the mesh. */
 const HARMLESS = /^envoy\.extensions\.filters\.http\.(cors|fault|router)\./;
 
 /** A Listener that takes connections, and where one of them was going. */
@@ -75,6 +75,8 @@ export function passesThrough(
   if (chain instanceof XdsError || chain.targetProblem) return false;
   const manager = chain.http ?? (chain.isSelective ? undefined : chain.tcp);
   if (!manager?.filters.every(({ type, waived }) => waived || HARMLESS.test(type))) return false;
+  // Istio's metrics count the connections that pass through.
+  if (manager.tcp?.networkFilters?.length) return false;
   const routes = listeners.routesOf(manager);
   if (routes === undefined) return undefined;
   if (!routes || routes instanceof XdsError || routes.vhds || !isPlain(routes)) return false;
@@ -112,6 +114,7 @@ function isPassthrough({
   unsupported,
   connection,
 }: Cluster): boolean {
-  const setting = security ?? filters ?? unsupported ?? connection?.sourceAddresses;
-  return discovery.kind === 'original_dst' && !setting;
+  const setting =
+    security ?? filters ?? unsupported ?? connection?.sourceAddresses ?? connection?.proxyProtocol;
+  return discovery.kind === 'original_dst' && !discovery.port && !setting;
 }

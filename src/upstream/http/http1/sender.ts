@@ -135,7 +135,8 @@ export class Http1Sender implements Sender {
     const { connect, settings, env } = this.to;
     connect('http1').then(
       socket => {
-        connection.guard = new SocketGuard(socket.ref(), settings.http1?.headerCase === 'proper');
+        const capitalizes = settings.http1?.headerCase === 'proper';
+        connection.guard = new SocketGuard(socket.ref(), capitalizes, Boolean(env.podAddress));
         connection.isExpired = false;
         if (settings.maxConnectionDurationMs) {
           connection.expiry = env.clock.after(settings.maxConnectionDurationMs, () => {

@@ -15,6 +15,7 @@ const STATUS_START = 9;
 const STATUS_END = 12;
 const EMPTY = Buffer.alloc(0);
 const REQUEST_LINE = /^\S+ \S+ HTTP\/1\.1\r\n/;
+const KEEP_ALIVE = '\r\nconnection: keep-alive\r\n';
 const LAST_CHUNK = '\r\n0\r\n\r\n';
 const END_OF_HEAD = /(?<=\n)(content-length: 0\r\n)?\r\n$/;
 
@@ -29,6 +30,7 @@ type Written = (error?: NodeJS.ErrnoException | null) => void;
  * - It takes a reset for the end of a body that has no length (RFC 9112, 8).
  * - It decodes a status text as UTF-8, and keeps only the part that came in the last read.
  * - It cannot send a request's trailers.
+ * - It adds `connection: keep-alive`, by which an endpoint could tell us from a sidecar.
  */
 export class SocketGuard {
   /** The current response's reason phrase has a character for each byte. */
@@ -45,8 +47,9 @@ export class SocketGuard {
   constructor(
     readonly socket: Socket,
     private readonly capitalizes: boolean,
+    private readonly isSidecar: boolean,
   ) {
-    if (capitalizes) this.editWrites();
+    if (capitalizes || isSidecar) this.editWrites();
     this.watchReads();
     // Such a write never ends, so that undici sends no more.
     catchWritesToClosedPeer(socket, (error, done) => {
@@ -119,7 +122,8 @@ export class SocketGuard {
   }
 
   private edited(given: string): string {
-    const text = this.trailers ? withTrailers(given, this.trailers) : given;
+    const plain = this.isSidecar ? given.replace(KEEP_ALIVE, '\r\n') : given;
+    const text = this.trailers ? withTrailers(plain, this.trailers) : plain;
     // undici names some headers itself, so they cannot be given to it with capitals.
     const isCapitalized = this.capitalizes && REQUEST_LINE.test(text);
     return isCapitalized ? text.replace(/\n[^:\n]+:/g, withCapitals) : text;

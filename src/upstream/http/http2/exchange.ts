@@ -93,7 +93,7 @@ export class StreamExchange implements RequestController {
     if (upgrade && !session.http2.remoteSettings.enableConnectProtocol) {
       throw new Error('the cluster asks for HTTP/2, and the server takes no upgrades over it');
     }
-    const fields = requestFields(this.request, to.scheme);
+    const fields = requestFields(this.request, this.request.scheme ?? to.scheme);
     const isTunnel = fields[':method'] === 'CONNECT';
     const payload = isTunnel ? undefined : payloadOf(body, fields);
     const endStream = !payload && !isTunnel;

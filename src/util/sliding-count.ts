@@ -9,7 +9,7 @@ export class SlidingCount {
   private total = 0;
 
   constructor(
-    windowMs: number,
+    readonly windowMs: number,
     private readonly start = 0,
   ) {
     this.sliceMs = Math.max(windowMs / SLICES, 1);
