@@ -110,6 +110,14 @@ class Rig {
     return names.map(name => this.pod(name));
   }
 
+  /** Tells Kubernetes that a Pod is ready at an address, whether or not anything runs there. */
+  async setRunning(metadata, ip) {
+    const conditions = [{ type: 'Ready', status: 'True' }];
+    const status = { phase: 'Running', podIP: ip, podIPs: [{ ip }], hostIP: HUB_IP, conditions };
+    const path = await this.kubernetes.pathOf({ apiVersion: 'v1', kind: 'Pod', metadata });
+    await this.kubernetes.patch(`${path}/status`, { status });
+  }
+
   /** Gives DNS these names outside the cluster, each with pods or addresses, in place of the last. */
   setNames(names = {}) {
     const addressOf = target => (/^[\d.]+$/.test(target) ? target : this.pod(target).ip);

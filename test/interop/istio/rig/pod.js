@@ -161,7 +161,7 @@ class Pod {
 
   /** Makes the pod's namespaces, marks it ready and starts its agent, but not its application. */
   async create(object, number) {
-    const { processes, kubernetes } = this.#rig;
+    const { processes } = this.#rig;
     const ip = HUB_IP.replace(/\d+$/, number);
     fs.mkdirSync(this.folder, { recursive: true });
     this.#save(object);
@@ -192,9 +192,7 @@ class Pod {
     this.#write('/etc/hosts', `127.0.0.1 localhost\n${ip} ${this.name}\n`);
     this.#write('/etc/resolv.conf', `nameserver ${HUB_IP}\nsearch ${search}\noptions ndots:5\n`);
 
-    const conditions = [{ type: 'Ready', status: 'True' }];
-    const status = { phase: 'Running', podIP: ip, podIPs: [{ ip }], hostIP: HUB_IP, conditions };
-    await kubernetes.patch(`${this.#apiPath}/status`, { status });
+    await this.#rig.setRunning(object.metadata, ip);
     await this.refreshVolumes();
     if (this.hasAgent) await this.#startAgent();
   }
