@@ -3,41 +3,34 @@
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { XdsChannelCredentials } = require('xds-mesh');
-const { DEFAULT_PATH, startBackend, startBackends } = require('../support/backend');
+const { DEFAULT_PATH } = require('../support/backend');
 const { until } = require('../support/caller');
 const { createAuthority } = require('../support/certificates');
 const { startIstio } = require('../support/istio');
 const { testBothVariants } = require('../support/mesh');
-const { scratch } = require('../support/scratch');
 
 const { status } = grpc;
-const ALWAYS = { numerator: 1_000_000, denominator: 'MILLION' };
-const when = (name, exact) => ({ headers: [{ name, string_match: { exact } }] });
+const [V1, V2, V3] = ['orders-v1', 'orders-v2', 'orders-v3'];
 
-/** The service `orders`, with a backend and a subset for each of `versions`. */
-async function startOrders(t, apiType, versions, settings, options) {
-  const backends = await startBackends(t, ...versions);
-  const endpoints = backends.map(backend => ({ backend, version: backend.name }));
-  const service = { name: 'orders', port: 7070, endpoints, subsets: versions, ...settings };
-  const istio = await startIstio(t, apiType, [service], options);
-  return { ...istio, service, backends, caller: istio.dial('orders.shop.svc.cluster.local:7070') };
+/** The Service `orders` in one phase of the recording, with its first `backend` and a `caller`. */
+async function startOrders(t, apiType, phase, options) {
+  const istio = await startIstio(t, apiType, { orders: phase }, options);
+  const caller = istio.dial('orders.shop.svc.cluster.local:7070');
+  return { ...istio, backend: istio.backends[V1], caller };
 }
 
 testBothVariants(t, 'subsets are chosen by header and by weight', async (t, apiType) => {
-  const { caller } = await startOrders(t, apiType, ['v1', 'v2', 'v3'], {
-    routes: [{ match: when('user', 'tester'), to: { v3: 100 } }, { to: { v1: 80, v2: 20 } }],
-  });
-  t.strictSame(await caller.tally(10, { metadata: { user: 'tester' } }), { v3: 10 });
-  const { v1, v2 } = await caller.tally(200);
+  const { caller } = await startOrders(t, apiType, 'canary');
+  t.strictSame(await caller.tally(10, { metadata: { user: 'tester' } }), { [V3]: 10 });
+  const { [V1]: v1, [V2]: v2 } = await caller.tally(200);
   t.equal(v1 + v2, 200);
   t.ok(v2 > 18 && v2 < 62, `${v2} is within four standard deviations of 40`);
 });
 
 testBothVariants(t, 'the default route retries UNAVAILABLE twice', async (t, apiType) => {
-  const { caller, backends } = await startOrders(t, apiType, ['v1']);
-  const [backend] = backends;
+  const { caller, backend } = await startOrders(t, apiType, 'default');
   backend.failWith(status.UNAVAILABLE, { times: 2 });
-  t.equal(await caller.whoAnswers(), 'v1');
+  t.equal(await caller.whoAnswers(), V1);
   backend.failWith(status.UNAVAILABLE);
   t.equal((await caller.failure()).code, status.UNAVAILABLE);
   t.equal(backend.calls.length, 6);
@@ -47,62 +40,46 @@ testBothVariants(t, 'the default route retries UNAVAILABLE twice', async (t, api
 });
 
 testBothVariants(t, "a route's timeout ends a call, and zero means none", async (t, apiType) => {
-  const { caller, backends } = await startOrders(t, apiType, ['v1'], {
-    routes: [{ match: when('hurry', 'yes'), timeout: '0.050s' }, {}],
-  });
+  const { caller, backend } = await startOrders(t, apiType, 'timeout-and-faults');
   await caller.whoAnswers({ timeoutMs: Infinity });
-  t.equal(backends[0].lastCall.deadline, Infinity);
-  backends[0].hold();
+  t.equal(backend.lastCall.deadline, Infinity);
+  backend.hold();
   const { code } = await caller.failure({ metadata: { hurry: 'yes' }, timeoutMs: Infinity });
   t.equal(code, status.DEADLINE_EXCEEDED);
 });
 
 testBothVariants(t, 'faults abort and delay the calls of their own route', async (t, apiType) => {
-  const faults = {
-    grpc: { abort: { grpc_status: status.NOT_FOUND, percentage: ALWAYS } },
-    http: { abort: { http_status: 403, percentage: ALWAYS } },
-    delay: { delay: { fixed_delay: '60s', percentage: ALWAYS } },
-  };
-  const routes = Object.entries(faults).map(([kind, fault]) => ({
-    match: when('fault', kind),
-    fault,
-  }));
-  const { caller, backends } = await startOrders(t, apiType, ['v1'], { routes: [...routes, {}] });
-  t.equal(await caller.whoAnswers(), 'v1');
+  const { caller, backend } = await startOrders(t, apiType, 'timeout-and-faults');
+  t.equal(await caller.whoAnswers(), V1);
   const codeOf = async (fault, timeoutMs) =>
     (await caller.failure({ metadata: { fault }, timeoutMs })).code;
   t.equal(await codeOf('grpc'), status.NOT_FOUND);
   t.equal(await codeOf('http'), status.PERMISSION_DENIED);
   t.equal(await codeOf('delay', 100), status.DEADLINE_EXCEEDED);
-  t.equal(backends[0].calls.length, 1);
+  t.equal(backend.calls.length, 1);
 });
 
 testBothVariants(t, 'round robin takes turns', async (t, apiType) => {
-  const { caller } = await startOrders(t, apiType, ['a', 'b']);
-  await caller.untilAnswers(['a', 'b']);
-  t.strictSame(await caller.tally(20), { a: 10, b: 10 });
+  const { caller } = await startOrders(t, apiType, 'round-robin');
+  await caller.untilAnswers([V1, V2, V3]);
+  t.strictSame(await caller.tally(30), { [V1]: 10, [V2]: 10, [V3]: 10 });
 });
 
 testBothVariants(t, 'LEAST_REQUEST spares a busy backend', async (t, apiType) => {
-  const { caller, backends } = await startOrders(t, apiType, ['busy', 'free'], {
-    policy: { lb: 'LEAST_REQUEST' },
-  });
-  await caller.untilAnswers(['busy', 'free']);
-  const [busy] = backends;
+  const { caller, backend: busy } = await startOrders(t, apiType, 'least-request');
+  await caller.untilAnswers([V1, V2, V3]);
   busy.hold();
-  for (let i = 0; i < 80; i++) {
+  for (let i = 0; i < 120; i++) {
     const held = busy.heldCalls;
     const call = caller.call();
     await until(() => call.settled || busy.heldCalls > held);
   }
-  t.ok(busy.heldCalls < 34, `${busy.heldCalls} of 80, where a quarter is expected`);
+  t.ok(busy.heldCalls < 27, `${busy.heldCalls} of 120, where a ninth is expected`);
 });
 
-for (const lb of ['RING_HASH', 'MAGLEV']) {
+for (const lb of ['ring-hash', 'maglev']) {
   testBothVariants(t, `${lb} keeps each header value on one backend`, async (t, apiType) => {
-    const { caller } = await startOrders(t, apiType, ['a', 'b', 'c'], {
-      policy: { lb, hashOn: { header: { header_name: 'user' } } },
-    });
+    const { caller } = await startOrders(t, apiType, lb);
     const owners = async () => {
       const users = Array.from({ length: 30 }, (_, i) => `user-${i}`);
       return Promise.all(users.map(user => caller.whoAnswers({ metadata: { user } })));
@@ -114,33 +91,23 @@ for (const lb of ['RING_HASH', 'MAGLEV']) {
 }
 
 t.test('a hash on the source address keeps a process on one endpoint', async t => {
-  const { caller } = await startOrders(t, 'GRPC', ['a', 'b', 'c'], {
-    policy: { lb: 'RING_HASH', hashOn: { connection_properties: { source_ip: true } } },
-  });
+  const { caller } = await startOrders(t, 'GRPC', 'source-hash');
   t.strictSame(Object.values(await caller.tally(20)), [20]);
 });
 
 testBothVariants(t, 'http2MaxRequests caps the calls in flight', async (t, apiType) => {
-  const { caller, backends } = await startOrders(t, apiType, ['v1'], {
-    policy: { maxRequests: 2 },
-  });
-  backends[0].hold();
+  const { caller, backend } = await startOrders(t, apiType, 'two-requests');
+  backend.hold();
   const held = [caller.whoAnswers(), caller.whoAnswers()];
-  await until(() => backends[0].heldCalls === 2);
+  await until(() => backend.heldCalls === 2);
   t.equal((await caller.failure()).code, status.UNAVAILABLE);
-  backends[0].release();
-  t.strictSame(await Promise.all(held), ['v1', 'v1']);
+  backend.release();
+  t.strictSame(await Promise.all(held), [V1, V1]);
 });
 
 testBothVariants(t, 'a session cookie keeps calls on one backend', async (t, apiType) => {
-  // Through a subset: istiod crashes building the default cluster of a service with sessions.
-  const { caller, service } = await startOrders(t, apiType, ['a', 'b'], {
-    sessionCookie: 'session',
-    subsets: ['v1'],
-    routes: [{ to: { v1: 100 } }],
-  });
-  for (const endpoint of service.endpoints) endpoint.version = 'v1';
-  await caller.untilAnswers(['a', 'b']);
+  const { caller } = await startOrders(t, apiType, 'session');
+  await caller.untilAnswers([V1, V2, V3]);
   const same = bytes => bytes;
   let headers;
   const name = await new Promise((resolve, reject) => {
@@ -155,19 +122,16 @@ testBothVariants(t, 'a session cookie keeps calls on one backend', async (t, api
 });
 
 testBothVariants(t, 'calls leave the nearest zone only while it is down', async (t, apiType) => {
-  const { caller, service, istiod } = await startOrders(t, apiType, ['near', 'far']);
-  const [near, far] = service.endpoints;
-  Object.assign(near, { zone: 'eu-a', priority: 0 });
-  Object.assign(far, { zone: 'eu-b', priority: 1 });
-  t.strictSame(await caller.tally(10), { near: 10 });
-  near.health = 'UNHEALTHY';
+  const { caller, services, istiod, backend: near } = await startOrders(t, apiType, 'two-zones');
+  t.strictSame(await caller.tally(10), { [V1]: 10 });
+  services.orders = 'far-zone';
   istiod.push();
-  await caller.untilAnswers('far');
-  near.health = 'HEALTHY';
+  await caller.untilAnswers(V2);
+  services.orders = 'two-zones';
   istiod.push();
-  await caller.untilAnswers('near');
-  await near.backend.stop();
-  await caller.untilAnswers('far');
+  await caller.untilAnswers(V1);
+  await near.stop();
+  await caller.untilAnswers(V2);
 });
 
 testBothVariants(
@@ -178,22 +142,13 @@ testBothVariants(
     const accountOf = name => ca.issue({ uri: [`spiffe://cluster.local/ns/shop/sa/${name}`] });
     const { cert, key } = accountOf('orders');
     const pairs = [{ cert_chain: Buffer.from(cert), private_key: Buffer.from(key) }];
-    const backend = await startBackend(t, 'v1', {
+    const services = { orders: 'mutual-tls', billing: 'mutual-tls' };
+    const { dial, istiod } = await startIstio(t, apiType, services, {
       credentials: grpc.ServerCredentials.createSsl(Buffer.from(ca.cert), pairs, true),
+      identity: { ...accountOf('front'), roots: ca.cert },
     });
-    const file = scratch(t);
-    const own = accountOf('web');
-    const edit = bootstrap =>
-      Object.assign(bootstrap.certificate_providers.default.config, {
-        certificate_file: file('cert-chain.pem', own.cert),
-        private_key_file: file('key.pem', own.key),
-        ca_certificate_file: file('root-cert.pem', ca.cert),
-      });
-    const settings = { port: 7070, endpoints: [{ backend }], policy: { mutualTls: true } };
-    const services = ['orders', 'billing'].map(name => ({ name, ...settings }));
-    const { dial, istiod } = await startIstio(t, apiType, services, { edit });
     const credentials = new XdsChannelCredentials(grpc.credentials.createInsecure());
-    t.equal(await dial('orders:7070', { credentials }).whoAnswers(), 'v1');
+    t.equal(await dial('orders:7070', { credentials }).whoAnswers(), V1);
     t.match(
       (await dial('billing:7070', { credentials }).failure()).details,
       /it has URI ".*sa.orders"; expected ".*sa.billing"/,
@@ -206,18 +161,14 @@ t.test(
   'ISTIO_MUTUAL with no certificate provider leaves the last good cluster serving',
   async t => {
     const edit = bootstrap => delete bootstrap.certificate_providers;
-    const { caller, service, istiod, warnings } = await startOrders(
-      t,
-      'GRPC',
-      ['v1'],
-      {},
-      { edit },
-    );
+    const { caller, services, istiod, warnings } = await startOrders(t, 'GRPC', 'default', {
+      edit,
+    });
     await caller.whoAnswers();
-    service.policy = { mutualTls: true };
+    services.orders = 'mutual-tls';
     istiod.push();
     await until(() => istiod.nacks[0]);
     t.match(warnings.at(-1), /transport_socket.*the last good version is still in use/);
-    t.equal(await caller.whoAnswers(), 'v1');
+    t.equal(await caller.whoAnswers(), V1);
   },
 );

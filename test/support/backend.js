@@ -74,8 +74,9 @@ class Backend extends Port {
   #failure;
   #trailers = {};
 
-  constructor(name, { host, credentials, serverOptions } = {}) {
+  constructor(name, { host, port = 0, credentials, serverOptions } = {}) {
     super(host);
+    this.port = port;
     this.name = name;
     this.#server = new grpc.Server({ 'grpc.enable_channelz': 0, ...serverOptions });
     this.#injector = this.#server.createConnectionInjector(
@@ -165,7 +166,7 @@ class Backend extends Port {
   }
 }
 
-/** Options: `host`, `credentials` and `serverOptions`. */
+/** Options: `host`, `port`, `credentials` and `serverOptions`. */
 async function startBackend(t, name, options) {
   const backend = new Backend(name, options);
   t.teardown(() => backend.close());

@@ -144,6 +144,26 @@ function certify(options, isAuthority, issuer) {
   return { ...subject, cert };
 }
 
+/** A revocation list in PEM, which `signer` issues against these certificates. */
+function revocationList(signer, certs) {
+  const yesterday = time(Date.now() - DAY_MS);
+  const serialOf = cert => Buffer.from(new crypto.X509Certificate(cert).serialNumber, 'hex');
+  const body = sequence(
+    signer.signature,
+    signer.name,
+    yesterday,
+    time(Date.now() + DAY_MS),
+    sequence(...certs.map(cert => sequence(der(0x02, serialOf(cert)), yesterday))),
+  );
+  const list = sequence(
+    body,
+    signer.signature,
+    der(0x03, [0], crypto.sign('sha256', body, signer.key)),
+  );
+  const lines = list.toString('base64').replace(/.{1,64}/g, '$&\n');
+  return `-----BEGIN X509 CRL-----\n${lines}-----END X509 CRL-----\n`;
+}
+
 function authority(options, issuer) {
   const self = certify({ commonName: 'Test CA', ...options }, true, issuer);
   self.chain = issuer ? self.cert + issuer.chain : '';
@@ -158,6 +178,8 @@ function authority(options, issuer) {
       const { cert, key } = certify({ commonName: 'test', ...leaf }, false, self);
       return { cert: cert + self.chain, key };
     },
+    /** Gives a revocation list for certificates in PEM. */
+    revoke: (...certs) => revocationList(self, certs),
     /** @param {CertificateOptions} [child] */
     intermediate: child => authority({ commonName: 'Test intermediate CA', ...child }, self),
   };

@@ -95,4 +95,13 @@ function fold(responses) {
   return state;
 }
 
-module.exports = { DELTA_METHOD, RECORDINGS, TYPES, fold, loadRecording, namesIn, readResponse, typeOf };
+module.exports = {
+  DELTA_METHOD,
+  RECORDINGS,
+  TYPES,
+  fold,
+  loadRecording,
+  namesIn,
+  readResponse,
+  typeOf,
+};

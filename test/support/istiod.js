@@ -214,9 +214,9 @@ function createPod(t, istiod, { account = 'web', namespace = 'shop', ...pod } = 
   return { env, paths, write };
 }
 
-/** `options` are those of its `controlPlane`. */
-async function startIstiod(t, options) {
-  const istiod = new Istiod(await ControlPlane.start(options));
+/** `options` are those of a new ControlPlane, unless they give a `controlPlane` to stand before. */
+async function startIstiod(t, { controlPlane, ...options } = {}) {
+  const istiod = new Istiod(controlPlane ?? (await ControlPlane.start(options)));
   t.teardown(() => {
     istiod.stop();
     return istiod.controlPlane.close();

@@ -121,7 +121,8 @@ class Shop {
     fs.rmSync(socketPath, { force: true });
     const { GRPC_XDS_BOOTSTRAP: bootstrap } = pod.asApplication([]).env;
     // The kubelet would restart the application until the agent had written this.
-    if (bootstrap) await pod.waitFor('agent', () => JSON.parse(fs.readFileSync(pod.path(bootstrap))));
+    if (bootstrap)
+      await pod.waitFor('agent', () => JSON.parse(fs.readFileSync(pod.path(bootstrap))));
     const preload = appModeOf(pod) === 'auto' ? ['-r', 'xds-mesh/auto'] : [];
     const settings = {
       CONTROL_SOCKET: socketPath,

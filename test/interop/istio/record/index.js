@@ -9,7 +9,13 @@ const fs = require('node:fs');
 const path = require('node:path');
 const zlib = require('node:zlib');
 const grpc = require('@grpc/grpc-js');
-const { DELTA_METHOD, RECORDINGS, TYPES, namesIn, readResponse } = require('../../../support/istio-recording');
+const {
+  DELTA_METHOD,
+  RECORDINGS,
+  TYPES,
+  namesIn,
+  readResponse,
+} = require('../../../support/istio-recording');
 const { encode } = require('../../../support/scripted-server');
 const { Rig, toObjects } = require('../rig');
 const { Shop } = require('../shop');
@@ -79,9 +85,11 @@ async function apply(shop, objects) {
   }
 }
 
-async function record(shop, { objects, phases, listeners, meshConfig }) {
+async function record(shop, { objects, phases, listeners, meshConfig, istiodEnv }) {
   const { rig } = shop;
   await shop.replace([]);
+  await rig.stopIstiod();
+  await rig.startIstiod(istiodEnv);
   await rig.setMeshConfig(meshConfig);
   await apply(shop, objects);
   const [pod] = await rig.startPods('front');
@@ -107,7 +115,14 @@ async function record(shop, { objects, phases, listeners, meshConfig }) {
   recorder?.close();
   const pods = { ...BACKENDS, front: pod.ip };
   const { istioVersion } = rig;
-  return { istioVersion, bootstrap, pods, ports: PORTS, coordinates: COORDINATES, phases: recorded };
+  return {
+    istioVersion,
+    bootstrap,
+    pods,
+    ports: PORTS,
+    coordinates: COORDINATES,
+    phases: recorded,
+  };
 }
 
 async function main(names) {

@@ -51,7 +51,8 @@ function client(annotations, ports) {
 }
 
 const subsets = VERSIONS.map(version => ({ name: version, labels: { version } }));
-const rule = (host, trafficPolicy) => object('DestinationRule', host, { host, subsets, trafficPolicy });
+const rule = (host, trafficPolicy) =>
+  object('DestinationRule', host, { host, subsets, trafficPolicy });
 const routes = (host, ...http) => object('VirtualService', host, { hosts: [host], http });
 const to = (host, subset, weight) => ({ destination: { host, subset }, weight });
 const when = (name, exact) => [{ headers: { [name]: { exact } } }];
@@ -97,7 +98,9 @@ const sidecar = {
           },
         ],
       }),
-      policy('staff', 'ALLOW', [{ when: [{ key: 'request.auth.claims[group]', values: ['staff'] }] }]),
+      policy('staff', 'ALLOW', [
+        { when: [{ key: 'request.auth.claims[group]', values: ['staff'] }] },
+      ]),
     ],
     custom: [
       sidecarBase,
@@ -158,7 +161,10 @@ const sidecar = {
   },
 };
 
-const gatewayObjects = client({ 'inject.istio.io/templates': 'gateway' }, [port('http', 80), port('https', 443)]);
+const gatewayObjects = client({ 'inject.istio.io/templates': 'gateway' }, [
+  port('http', 80),
+  port('https', 443),
+]);
 gatewayObjects.at(-1).spec.containers = [{ name: 'istio-proxy', image: 'auto' }];
 const gateway = {
   objects: gatewayObjects,
@@ -218,9 +224,15 @@ const VARIANTS = {
       app,
       ...[
         { match: when('hurry', 'yes'), timeout: '0.05s' },
-        { match: when('fault', 'grpc'), fault: { abort: { grpcStatus: 'NOT_FOUND', percentage: ALWAYS } } },
+        {
+          match: when('fault', 'grpc'),
+          fault: { abort: { grpcStatus: 'NOT_FOUND', percentage: ALWAYS } },
+        },
         { match: when('fault', 'http'), fault: { abort: { httpStatus: 403, percentage: ALWAYS } } },
-        { match: when('fault', 'delay'), fault: { delay: { fixedDelay: '60s', percentage: ALWAYS } } },
+        {
+          match: when('fault', 'delay'),
+          fault: { delay: { fixedDelay: '60s', percentage: ALWAYS } },
+        },
         {},
       ].map(each => ({ ...each, route: [to(app)] })),
     ),
@@ -230,7 +242,10 @@ const VARIANTS = {
   'ring-hash': balanced({ consistentHash: { httpHeaderName: 'user' } }),
   maglev: balanced({ consistentHash: { httpHeaderName: 'user', maglev: {} } }),
   'source-hash': balanced({ consistentHash: { useSourceIp: true } }),
-  'two-requests': app => [backends(app, ['v1']), rule(app, { connectionPool: { http: { http2MaxRequests: 2 } } })],
+  'two-requests': app => [
+    backends(app, ['v1']),
+    rule(app, { connectionPool: { http: { http2MaxRequests: 2 } } }),
+  ],
   // It goes through a subset, since istiod crashes as it builds such a Service's default cluster.
   session: app => [
     backends(app, VERSIONS, { labels: { 'istio.io/persistent-session': 'session' } }),
@@ -242,10 +257,15 @@ const VARIANTS = {
   'mutual-tls': app => [backends(app, ['v1']), rule(app, { tls: { mode: 'ISTIO_MUTUAL' } })],
 };
 const grpcClient = {
+  istiodEnv: { PILOT_ENABLE_PERSISTENT_SESSION_FILTER: 'true' },
   objects: client(PROXYLESS, SERVED),
   listeners: () =>
-    SERVICES.flatMap(app => ['', '.shop', '.shop.svc.cluster.local'].map(domain => `${app}${domain}:7070`)),
-  phases: Object.fromEntries(Object.entries(VARIANTS).map(([name, of]) => [name, SERVICES.map(of)])),
+    SERVICES.flatMap(app =>
+      ['', '.shop', '.shop.svc.cluster.local'].map(domain => `${app}${domain}:7070`),
+    ),
+  phases: Object.fromEntries(
+    Object.entries(VARIANTS).map(([name, of]) => [name, SERVICES.map(of)]),
+  ),
 };
 
 const grpcServer = {
