@@ -35,7 +35,8 @@ interface Config {
   readonly additionalLabels: readonly string[];
 }
 
-const readHeader = cached(fromHeader);
+const readCaller = cached(fromHeader);
+const readEndpoint = cached(fromHeader);
 const readBaggage = cached(fromBaggage);
 /** Every chain has one of very few configurations, and every route of a chain the same filter. */
 const filters = new WeakMap<Config, Filter>();
@@ -166,7 +167,8 @@ function discover(
     headers.remove(METADATA);
     // Base64 has no comma, so one divides the lines of a repeated header.
     const comma = value.indexOf(',');
-    if (value) workload ??= readHeader(comma < 0 ? value : value.slice(0, comma));
+    const read = namespace === DOWNSTREAM_PEER ? readCaller : readEndpoint;
+    if (value) workload ??= read(comma < 0 ? value : value.slice(0, comma));
   }
   if (workload) stream.metadata.set(namespace, workload);
   return received;

@@ -153,7 +153,11 @@ export function cached(
 ): (value: string) => Workload | undefined {
   const known = new Map<string, Workload | null>();
   let size = 0;
+  /** To compare with the last text costs far less than to hash a new string of this length. */
+  let lastValue: string | undefined;
+  let last: Workload | undefined;
   return value => {
+    if (value === lastValue) return last;
     let workload = known.get(value);
     if (workload === undefined) {
       size += value.length + ENTRY_OVERHEAD;
@@ -163,6 +167,7 @@ export function cached(
       }
       known.set(value, (workload = read(value) ?? null));
     }
-    return workload ?? undefined;
+    lastValue = value;
+    return (last = workload ?? undefined);
   };
 }
