@@ -4,8 +4,7 @@
 const assert = require('node:assert/strict');
 const fs = require('node:fs');
 const path = require('node:path');
-const { Field, Root, Type, Writer } = require('protobufjs');
-const protobuf = require('protobufjs');
+const { Field, Root, Type, Writer, loadSync } = require('protobufjs');
 const t = require('tap');
 const { root } = require('../../dist/wire/json');
 const { MessageReader } = require('../../dist/wire/runtime');
@@ -13,9 +12,7 @@ const { readName, splitRepeated } = require('../../dist/wire/fields');
 const { root: linkerdRoot } = require('../support/linkerd/wire');
 const { seededRandom } = require('../support/mesh');
 
-const istioCaRoot = protobuf
-  .loadSync(path.join(__dirname, '../../proto/istio-ca/ca.proto'))
-  .resolveAll();
+const istioCaRoot = loadSync(path.join(__dirname, '../../proto/istio-ca/ca.proto')).resolveAll();
 const MODULES = path.join(__dirname, '../../proto/modules');
 const ROUNDS = 12;
 
