@@ -147,6 +147,8 @@ export class IstioProvider extends XdsProvider {
       const inbound = store.tableOf(ListenerType).entries.get('virtualInbound');
       if (inbound?.ownError && !inbound.held) return inbound.ownError.message;
       for (const { type, entries } of store.tables.values()) {
+        // A Cluster or Listener that is asked for by name, and was not among them all, may never come.
+        if (type.fullState) continue;
         const awaited = [...entries.values()].filter(
           ({ name, status }) => status === 'REQUESTED' && name !== WILDCARD,
         );

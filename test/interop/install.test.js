@@ -12,6 +12,8 @@ const manifest = require('xds-mesh/package.json');
 const { service } = require('xds-mesh/testing');
 const { startBackend } = require('../support/backend');
 const { startHttpBackend } = require('../support/http');
+const { secured, startPeer } = require('../support/istio-workload');
+const { createPod, spiffeId, startIstiod } = require('../support/istiod');
 const { startLinkerd } = require('../support/linkerd');
 const { startGoControlPlane } = require('./support/control-plane');
 
@@ -31,6 +33,7 @@ const PROGRAMS = {
     'serves fetch, a gateway and the admin page',
     'fetch red\ngateway red\nadmin connected\npage true\n',
   ],
+  'istio.cjs': ['calls an Istio pod over mutual TLS', `URI:${spiffeId('web')} ready\n`],
   'linkerd.cjs': ['calls a Linkerd pod over mutual TLS', 'pod pod ready\n'],
   'testing.cjs': ['runs a control plane and an XdsServer', 'green\n'],
 };
@@ -110,7 +113,11 @@ async function startMeshes(t) {
   const linkerd = await startLinkerd(t);
   const pod = await linkerd.startBackend('pod');
   linkerd.setEndpoints('orders.shop.svc.cluster.local:8080', [pod.endpoint]);
+  const istiod = await startIstiod(t);
+  const tls = { ...istiod.authority.issue({ uri: [spiffeId('cart')] }), ca: istiod.roots };
+  await istiod.controlPlane.push(secured('cart', await startPeer(t, tls)));
   return {
+    ...createPod(t, istiod).env,
     GRPC_XDS_BOOTSTRAP_CONFIG: JSON.stringify(controlPlane.bootstrap()),
     ...linkerd.env(),
     // A proxy that npm needs must not be given loopback calls.
