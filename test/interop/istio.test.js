@@ -14,6 +14,8 @@ t.setTimeout(1_200_000);
 const CASES = path.join(__dirname, 'istio/cases');
 const { AREA = '', PHASE = '', CASE = '', ISTIO_BIN } = process.env;
 const skip = !ISTIO_BIN && "set ISTIO_BIN to a folder with Istio's pilot-discovery and pilot-agent";
+/** Repeats of a warning are counted, and the count may be logged in a later phase than they were. */
+const LATE_COUNT = / \d+ more .*in the last minute/;
 const isWhole = !AREA && !PHASE && !CASE;
 const isChosen = request => new RegExp(CASE).test(JSON.stringify(request));
 
@@ -36,14 +38,15 @@ t.test('a pod with no sidecar cannot be told from one that has it', { skip }, as
 
   for (const phase of phases) {
     await t.test(phase.name, { timeout: 300_000 }, async t => {
-      await shop.enter(phase);
-      for (const request of phase.requests?.filter(isChosen) ?? []) {
-        await shop.compare(t, request, phase.pods);
+      try {
+        await shop.enter(phase);
+        await shop.compareAll(t, phase.requests?.filter(isChosen) ?? [], phase.pods);
+        await phase.run?.(t, shop);
+      } finally {
+        const due = [LATE_COUNT, ...(phase.warnings ?? [])];
+        const complaints = shop.complaints().filter(line => !due.some(each => each.test(line)));
+        assertNone(t, complaints, 'nothing is NACKed, and there is no warning');
       }
-      await phase.run?.(t, shop);
-      const isExpected = line => phase.warnings?.some(pattern => pattern.test(line));
-      const complaints = shop.complaints().filter(line => !isExpected(line));
-      assertNone(t, complaints, 'nothing is NACKed, and there is no warning');
     });
   }
 

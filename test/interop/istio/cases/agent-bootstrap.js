@@ -47,6 +47,7 @@ module.exports = [
       }),
     ],
     pods,
+    warnings: [/RBAC denied/, /no filter chain for a plaintext connection/],
     requests: [
       { from: 'cart-v1', url: 'http://{pod}:8080/', expect: { status: 200 } },
       { from: 'cart-v1', url: 'http://{pod}:8080/admin', expect: { status: 403, seen: [] } },

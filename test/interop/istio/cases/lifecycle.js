@@ -37,7 +37,9 @@ const IN_AND_OUT = [
   ...everyProtocol('cart-v1', '{pod}', AS_CART),
   ...everyProtocol('{pod}', 'cart', AS_WEB, { http: 80 }),
 ];
-const OUTAGE = [/istiod\.istio-system\.svc:15012/];
+const OUTAGE = /istiod\.istio-system\.svc:15012/;
+const REFUSALS = [/RBAC denied/, /no filter chain for a plaintext connection/];
+const NO_CERTIFICATE = /the caller sent no certificate/;
 
 async function readinessOf(shop, pod) {
   const request = { from: 'legacy', url: 'http://{ip}:15021/healthz/ready' };
@@ -58,7 +60,7 @@ module.exports = [
     name: 'while istiod is down, policy holds and a new process lets nobody in',
     objects: [NEW_POD, STRICT, deny('/old'), routeTo('v1')],
     requests: policyIs('/old', '/new', 'v1'),
-    warnings: OUTAGE,
+    warnings: [OUTAGE, ...REFUSALS],
     async run(t, shop) {
       const { rig } = shop;
       t.teardown(() => rig.startIstiod());
@@ -105,6 +107,7 @@ module.exports = [
   {
     name: 'a certificate is renewed well before it expires, and no request fails',
     objects: [podLike('web-mesh', 'web-brief', { env: { SECRET_TTL: '8s' } }), STRICT],
+    warnings: [NO_CERTIFICATE],
     async run(t, shop) {
       const certificates = [await certificateOf(shop, 'web-brief')];
       const arrivals = new Set();
@@ -138,7 +141,7 @@ module.exports = [
       { apiVersion: 'v1', kind: 'ServiceAccount', metadata: { name: 'brief' } },
       podLike('web-mesh', 'web-token', { serviceAccount: 'brief', env: { SECRET_TTL: '8s' } }),
     ],
-    warnings: [...OUTAGE, /token/],
+    warnings: [OUTAGE, NO_CERTIFICATE, /token/],
     async run(t, shop) {
       const { rig } = shop;
       const pod = rig.pod('web-token');
@@ -175,6 +178,7 @@ module.exports = [
       deny('/old'),
       routeTo('v1'),
     ],
+    warnings: REFUSALS,
     async run(t, shop) {
       const pods = ['web-sidecar', 'web-workers'];
       const open = new Set();
