@@ -1,10 +1,12 @@
 // Which mesh the environment names.
 import { loadBootstrap } from '../bootstrap';
+import { agentConfigOf } from '../bootstrap/istio-agent';
 import { meshOf } from '../client/base-client';
 import type { Mesh } from '../client/mesh';
 import { createXdsMesh } from '../client/xds-provider';
 import { hasMounts, mountsOf } from '../istio/mounts';
 import type { Pod } from '../istio/pod';
+import type { StatusPod } from '../istio/status/settings';
 import { XdsError } from '../util/errors';
 import { Log } from '../util/log';
 import { sidecarAddress } from '../util/protocol';
@@ -14,12 +16,29 @@ const LINKERD = ['DESTINATION', 'POLICY', 'IDENTITY'].map(
   controller => `LINKERD2_PROXY_${controller}_SVC_ADDR`,
 );
 
+const ENVOY_PROMETHEUS_PORT = 15090;
+
 interface FoundMesh {
   /** It is set if the mesh is Istio, found by its mounts. */
   readonly pod?: Pod;
+  /** It is set if the process is to answer on an Istio proxy's status ports. */
+  readonly status?: { readonly pod: StatusPod; readonly statsPort?: number } | undefined;
   /** The pod's address, if the process is to stand in for an Istio sidecar by either way. */
   readonly sidecarAddress?: string | undefined;
   create(options: { readonly skipFilters: readonly string[] }): Mesh;
+}
+
+/** An agent that has the usual port for metrics fetches them from its Envoy's, and merges them. */
+function statusBesideAgent(
+  ip: string,
+  metadata: Record<string, unknown> = {},
+): FoundMesh['status'] {
+  const agent = agentConfigOf(metadata);
+  if (!agent) return undefined;
+  const [name, namespace] = [String(metadata.NAME), String(metadata.NAMESPACE)];
+  const pod = { ip, name, namespace, env: process.env };
+  const statsPort = Number(metadata.ENVOY_PROMETHEUS_PORT) || ENVOY_PROMETHEUS_PORT;
+  return agent.hasStatusPort ? { pod, statsPort } : { pod };
 }
 
 /**
@@ -36,8 +55,10 @@ export function findMesh(): FoundMesh {
   const log = new Log();
   if (xds) {
     const bootstrap = loadBootstrap(undefined, log);
+    const address = bootstrap.envoy && sidecarAddress(bootstrap.node.id);
     return {
-      sidecarAddress: bootstrap.envoy && sidecarAddress(bootstrap.node.id),
+      sidecarAddress: address,
+      status: address ? statusBesideAgent(address, bootstrap.node.metadata) : undefined,
       create: options => createXdsMesh(bootstrap, options, log),
     };
   }
@@ -56,6 +77,7 @@ export function findMesh(): FoundMesh {
     const pod = (require('../istio/pod') as typeof import('../istio/pod')).readPod(process.env);
     return {
       pod,
+      status: { pod },
       sidecarAddress: pod.ip,
       create(options) {
         const { createIstioMesh } =

@@ -30,7 +30,7 @@ function checkRuntime(): void {
 function join(): void {
   checkRuntime();
   const found = findMesh();
-  const settings = readSettings(found.pod?.annotations);
+  const settings = readSettings(found.pod?.annotations, found.status?.statsPort);
   // It is a function, which makes the client when something first needs it.
   const mesh = lazy(() => {
     const made = found.create({ skipFilters: settings.skipFilters });
@@ -39,9 +39,13 @@ function join(): void {
   });
   const { statusPorts } = settings;
   const status: ProcessStatus | undefined =
-    found.pod &&
+    found.status &&
     statusPorts &&
-    (require('./status') as typeof import('./status')).serveStatus(found.pod, statusPorts, mesh);
+    (require('./status') as typeof import('./status')).serveStatus(
+      found.status.pod,
+      statusPorts,
+      mesh,
+    );
   setJoined(mesh);
   captureSockets(mesh, settings.outbound);
   forwardReferences();

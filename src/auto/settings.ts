@@ -50,7 +50,7 @@ export interface Settings {
 }
 
 /** Throws an XdsError that names the variable or annotation at fault. */
-export function readSettings(annotations: Strings = {}): Settings {
+export function readSettings(annotations: Strings = {}, statsPort = 15020): Settings {
   checkSpelling();
   const capture = readCapture(annotations);
   const isExcludedInbound = readPorts('XDS_MESH_EXCLUDE_INBOUND_PORTS');
@@ -74,7 +74,7 @@ export function readSettings(annotations: Strings = {}): Settings {
           : undefined,
     },
     skipFilters: readList('XDS_MESH_SKIP_FILTERS'),
-    statusPorts: readStatusPorts('XDS_MESH_STATUS_PORTS'),
+    statusPorts: readStatusPorts('XDS_MESH_STATUS_PORTS', statsPort),
   };
 }
 
@@ -143,10 +143,10 @@ function portTest(origin: string, items: readonly string[]): PortTest {
   return port => ranges.some(({ low, high }) => port >= low && port <= high);
 }
 
-function readStatusPorts(variable: Variable): StatusPorts | undefined {
+function readStatusPorts(variable: Variable, statsPort: number): StatusPorts | undefined {
   const items = readList(variable);
   if (items.join() === 'off') return undefined;
-  if (items.length === 0) return { stats: 15020, ready: 15021 };
+  if (items.length === 0) return { stats: statsPort, ready: 15021 };
   const [stats = 0, ready = 0] = items.map(item => (/^\d+$/.test(item) ? Number(item) : 0));
   const isValid = [stats, ready].every(port => port >= 1 && port <= 65535);
   if (isValid && stats !== ready && items.length === 2) return { stats, ready };

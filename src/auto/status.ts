@@ -1,13 +1,12 @@
 // Under Istio, the process answers on the ports where the kubelet and Prometheus expect a sidecar.
 import childProcess from 'node:child_process';
 import { syncBuiltinESMExports } from 'node:module';
-import type { Pod } from '../istio/pod';
 import { PodStatus } from '../istio/status';
 import { ProcessStatus } from '../istio/status/process';
-import { readStatusSettings, type StatusPorts } from '../istio/status/settings';
+import { readStatusSettings, type StatusPod, type StatusPorts } from '../istio/status/settings';
 
 /** `join` makes the client. Throws an XdsError if a setting is unusable. */
-export function serveStatus(pod: Pod, ports: StatusPorts, join: () => void): ProcessStatus {
+export function serveStatus(pod: StatusPod, ports: StatusPorts, join: () => void): ProcessStatus {
   const own = new ProcessStatus(join);
   const status = new PodStatus(readStatusSettings(pod, ports), own);
   // A launcher that waits for its child by one of these would hold the ports and never answer.

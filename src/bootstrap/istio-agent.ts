@@ -33,11 +33,20 @@ function isOnly(list: unknown, path: string, value: unknown): boolean {
   return Array.isArray(list) && list.every(item => at(item, path) === value);
 }
 
+/** The agent's own settings, which only a bootstrap that it wrote has in its node's metadata. */
+export function agentConfigOf(
+  metadata: unknown,
+): { readonly configPath: string; readonly hasStatusPort: boolean } | undefined {
+  const configPath = at(metadata, 'PROXY_CONFIG.configPath');
+  if (typeof configPath !== 'string' || !at(metadata, 'ISTIO_VERSION')) return undefined;
+  return { configPath, hasStatusPort: Boolean(at(metadata, 'PROXY_CONFIG.statusPort')) };
+}
+
 /** Returns `root` itself unless the agent wrote it. `file` is where it was read from. */
 export function adaptAgentBootstrap(root: Field, file: string | undefined): Field {
   const metadata = at(root.value, 'node.metadata');
-  const configPath = at(metadata, 'PROXY_CONFIG.configPath');
-  if (typeof configPath !== 'string' || !at(metadata, 'ISTIO_VERSION')) return root;
+  const agent = agentConfigOf(metadata);
+  if (!agent) return root;
 
   const document = { ...root.object() };
   for (const name of PROCESS_SETTINGS) delete document[name];
@@ -68,7 +77,7 @@ export function adaptAgentBootstrap(root: Field, file: string | undefined): Fiel
     document.static_resources = {
       ...statics,
       listeners: without(statics.listeners, isOwn),
-      clusters: anchorPipes(clusters, agentDirectory(file, configPath)),
+      clusters: anchorPipes(clusters, agentDirectory(file, agent.configPath)),
     };
   }
   return new Field(document);
@@ -81,7 +90,9 @@ export function adaptAgentBootstrap(root: Field, file: string | undefined): Fiel
 function agentDirectory(file: string | undefined, configPath: string): string {
   const directory = file ? dirname(resolve(file)) : '';
   const suffix = normalize(`${sep}${configPath}${sep}`).slice(0, -1);
-  return (directory.endsWith(suffix) && directory.slice(0, -suffix.length)) || sep;
+  return (
+    (directory.endsWith(suffix) && directory.slice(0, directory.length - suffix.length)) || sep
+  );
 }
 
 function anchorPipes(clusters: unknown, directory: string): unknown {

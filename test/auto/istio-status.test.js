@@ -12,10 +12,12 @@ const t = require('tap');
 const { cluster } = require('xds-mesh/testing');
 const { until } = require('../support/caller');
 const { request } = require('../support/gateway');
+const { loadRecording } = require('../support/istio-recording');
 const { inboundExchange, stats } = require('../support/istio-telemetry');
 const { createPod, startIstiod } = require('../support/istiod');
 const { freePort, launch, serverTls } = require('../support/pod');
 const { Page } = require('../support/prometheus');
+const { scratch } = require('../support/scratch');
 const sidecar = require('../support/sidecar');
 
 const APP = require.resolve('./fixtures/status-app');
@@ -94,6 +96,19 @@ t.test(
     t.equal((await pod.get(pod.statsPort, '/quitquitquit', { method: 'POST' })).status, 405);
   },
 );
+
+t.test("under the agent's bootstrap the ports open too, and wait for the agent", async t => {
+  const { bootstrap } = loadRecording('sidecar');
+  const file = scratch(t);
+  // The agent's sockets are then looked for in this directory, where there are none.
+  bootstrap.node.metadata.PROXY_CONFIG.configPath = './';
+  const GRPC_XDS_BOOTSTRAP = file('envoy-rev.json', JSON.stringify(bootstrap));
+  const pod = await startPod(t, { variables: () => ({ GRPC_XDS_BOOTSTRAP }) });
+  await pod.run().line();
+  await until(async () => (await pod.readiness()).body?.includes(file('etc/istio/proxy/XDS')));
+  t.equal((await pod.readiness()).status, 503);
+  t.equal((await pod.get(pod.statsPort, '/stats/prometheus')).status, 200);
+});
 
 for (const launcher of ['spawn', 'spawnSync', 'thread']) {
   t.test(`the ports cover an application that is started by ${launcher}`, async t => {

@@ -23,6 +23,9 @@ export interface StatusPorts {
   readonly ready: number;
 }
 
+/** What the status ports need to know of their pod. */
+export type StatusPod = Pick<Pod, 'name' | 'namespace' | 'ip' | 'env'>;
+
 export interface StatusSettings {
   readonly ports: StatusPorts;
   readonly podIp: string;
@@ -39,7 +42,7 @@ const PROBE_TIMEOUT_SECONDS = 10;
 const TEXT_FORMAT = { accept: 'text/plain;version=0.0.4' };
 
 /** Throws an XdsError that names the variable at fault. */
-export function readStatusSettings(pod: Pod, ports: StatusPorts): StatusSettings {
+export function readStatusSettings(pod: StatusPod, ports: StatusPorts): StatusSettings {
   const own = [ports.stats, ports.ready];
   const probes = readVariable(pod, 'ISTIO_KUBE_APP_PROBERS', json =>
     Object.entries(json).map(([path, probe]) => [path, readProbe(path, probe, own)] as const),
@@ -54,7 +57,7 @@ export function readStatusSettings(pod: Pod, ports: StatusPorts): StatusSettings
 }
 
 function readVariable<T>(
-  pod: Pod,
+  pod: StatusPod,
   name: string,
   read: (json: Record<string, unknown>) => T[],
 ): T[] {

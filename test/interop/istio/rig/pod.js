@@ -36,12 +36,14 @@ function fieldOf(object, fieldPath) {
 const expand = (text, env) => text.replace(/\$\((\w+)\)/g, (whole, name) => env[name] ?? whole);
 
 /** Replaces a volume's files at once, as the kubelet does, by moving the link `..data`. */
-function project(folder, files) {
+function project(folder, files, mode) {
   const data = path.join(folder, '..data');
   const old = fs.existsSync(data) && fs.readlinkSync(data);
   const version = `..${process.hrtime.bigint()}`;
   fs.mkdirSync(path.join(folder, version));
-  for (const [name, content] of files) fs.writeFileSync(path.join(folder, version, name), content);
+  for (const [name, content] of files) {
+    fs.writeFileSync(path.join(folder, version, name), content, { mode });
+  }
   fs.symlinkSync(version, `${data}_tmp`);
   fs.renameSync(`${data}_tmp`, data);
   for (const [name] of files) {
@@ -155,7 +157,7 @@ class Pod {
       if (volume.emptyDir) continue;
       const sources = volume.projected?.sources ?? [volume];
       const files = await Promise.all(sources.map(source => this.#filesOf(source)));
-      project(this.path(place), files.flat());
+      project(this.path(place), files.flat(), volume.configMap?.defaultMode);
     }
   }
 
