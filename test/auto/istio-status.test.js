@@ -41,13 +41,14 @@ function configure({ controlPlane }) {
 }
 
 /** `variables(port)` gives more of the pod's, for an application on `port`. */
-async function startPod(t, { isConfigured = true, variables } = {}) {
+async function startPod(t, { isConfigured = true, variables, annotations } = {}) {
   const istiod = await startIstiod(t);
   if (isConfigured) await configure(istiod);
   const ports = new Set();
   while (ports.size < 3) ports.add(await freePort());
   const [port, statsPort, readyPort] = ports;
   const { env } = createPod(t, istiod, {
+    annotations,
     env: {
       PORT: port,
       XDS_MESH_STATUS_PORTS: `${statsPort},${readyPort}`,
@@ -314,6 +315,22 @@ t.test(
     );
   },
 );
+
+t.test('the pod’s annotation gives histograms their buckets', async t => {
+  const buckets = JSON.stringify({ 'istiocustom.istio_request_bytes': [9000, 1] });
+  const pod = await startPod(t, {
+    annotations: { 'sidecar.istio.io/statsHistogramBuckets': buckets },
+  });
+  await pod.run().line();
+  await pod.call();
+  await until(async () => (await pod.requests()) === 1);
+  const page = await pod.scrape();
+  t.same(
+    page.find('istio_request_bytes_bucket').map(({ labels, value }) => `${labels.le}:${value}`),
+    ['1:0', '9000:1', '+Inf:1'],
+  );
+  t.equal(page.find('istio_response_bytes_bucket').length, 20);
+});
 
 t.test('an unusable setting stops the process, with a line that names it', async t => {
   const cases = [
