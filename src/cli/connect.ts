@@ -1,4 +1,6 @@
 import { XdsClient } from '../client/xds-client';
+import { IstioClient } from '../istio';
+import { hasMounts } from '../istio/mounts';
 import { LinkerdClient } from '../linkerd/client';
 import { XdsError } from '../util/errors';
 import type { Terminal } from './terminal';
@@ -48,7 +50,10 @@ function createClient({ bootstrap, skipFilter }: ConnectOptions, terminal: Termi
     if (isReadingBootstrap) terminal.note(line);
   };
   try {
-    return new XdsClient({ bootstrap, skipFilters: skipFilter, logger: { warn } });
+    const options = { skipFilters: skipFilter, logger: { warn } };
+    const { GRPC_XDS_BOOTSTRAP: path, GRPC_XDS_BOOTSTRAP_CONFIG: text } = process.env;
+    const isIstio = bootstrap === undefined && !path && !text && hasMounts(process.env);
+    return isIstio ? new IstioClient(options) : new XdsClient({ bootstrap, ...options });
   } catch (error) {
     if (!(error instanceof XdsError)) throw error;
     const message = error.message

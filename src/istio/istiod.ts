@@ -41,7 +41,13 @@ export function serverConfig(pod: Pod, server: Server, headerPrefix: string): Se
     nodeOnFirstMessageOnly: true,
     features: BOOTSTRAP_FEATURES,
     advise({ connected, code }) {
-      if (!connected) return `Check that istiod is running, and its address (${server.setting})`;
+      if (!connected) {
+        const roots = server.rootsFile ?? "the system's store";
+        return (
+          `Check that istiod is running, and its address (${server.setting}). Its certificate ` +
+          `must be for ${server.name}, under a root in ${roots}`
+        );
+      }
       if (code === status.UNAUTHENTICATED) return explainRefusal(pod);
       if (code !== status.PERMISSION_DENIED) return undefined;
       return "Check that POD_NAMESPACE and SERVICE_ACCOUNT are the pod's own";

@@ -3,7 +3,8 @@ import { networkInterfaces } from 'node:os';
 import type { NodeIdentity } from '../rpc/server-config';
 import { isObject } from '../util/collections';
 import type { Log } from '../util/log';
-import type { Pod, Strings } from './pod';
+import { quote } from '../util/text';
+import { DEFAULT_ADDRESS, isTrue, type Pod, type Strings } from './pod';
 
 export type NodeType = 'sidecar' | 'router';
 
@@ -32,12 +33,7 @@ const READ_BY_ISTIOD = ['proxyHeaders', 'gatewayTopology', 'tracing', 'connectio
 
 export function nodeOf(pod: Pod, type: NodeType, log: Log): NodeIdentity {
   const { name, namespace, env, proxyConfig } = pod;
-  if (type === 'sidecar' && pod.labels[TLS_MODE] === undefined) {
-    log.warn(
-      `The pod lacks the label ${TLS_MODE}, so callers in the mesh reach it in plaintext, with no ` +
-        `identity, and STRICT mode refuses them: add the label ${TLS_MODE}: istio to its template`,
-    );
-  }
+  warnOfOmissions(pod, type, log);
   const given = metadataOf(pod, log);
   const owner = ownerOf(pod);
   const workload =
@@ -71,6 +67,29 @@ export function nodeOf(pod: Pod, type: NodeType, log: Log): NodeIdentity {
       ANNOTATIONS: annotations,
     },
   };
+}
+
+/** The injector or the agent would have seen to these, and the pod works without them, but worse. */
+function warnOfOmissions({ labels, discovery, env }: Pod, type: NodeType, log: Log): void {
+  if (type === 'sidecar' && labels[TLS_MODE] === undefined) {
+    log.warn(
+      `The pod lacks the label ${TLS_MODE}, so callers in the mesh reach it in plaintext, with no ` +
+        `identity, and STRICT mode refuses them: add the label ${TLS_MODE}: istio to its template`,
+    );
+  }
+  const revision = labels['istio.io/rev'] ?? 'default';
+  if (revision !== 'default' && discovery.address === DEFAULT_ADDRESS) {
+    log.warn(
+      `The pod's label istio.io/rev is ${quote(revision)}, but it dials the default istiod: set ` +
+        `${discovery.setting} to that revision's`,
+    );
+  }
+  if (isTrue(env.PROXY_CONFIG_XDS_AGENT)) {
+    log.warn(
+      "PROXY_CONFIG_XDS_AGENT needs Istio's agent, so the mesh config's caCertificates are not " +
+        "trusted: add them to the root bundle of Istio's certificate authority",
+    );
+  }
 }
 
 /** Each `ISTIO_META_*` variable is one entry, and each `ISTIO_METAJSON_*` holds an object of them. */

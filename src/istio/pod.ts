@@ -49,6 +49,7 @@ export interface Pod {
 }
 
 const ISTIOD = 'istiod.istio-system.svc';
+export const DEFAULT_ADDRESS = `${ISTIOD}:15012`;
 const CONFIG_ANNOTATION = 'proxy.istio.io/config';
 
 /** The field of the pod that each required variable comes from. */
@@ -89,7 +90,7 @@ export function readPod(variables: Variables): Pod {
   const configured = proxyConfig.discoveryAddress as string | undefined;
   const address = annotations['sidecar.istio.io/discoveryAddress'] || configured;
   const setting = `discoveryAddress in PROXY_CONFIG or the annotation ${CONFIG_ANNOTATION}`;
-  const discovery = readServer(address || `${ISTIOD}:15012`, setting, env.ISTIOD_SAN);
+  const discovery = readServer(address || DEFAULT_ADDRESS, setting, env.ISTIOD_SAN);
   const ca = env.CA_ADDR ? readServer(env.CA_ADDR, 'CA_ADDR') : discovery;
   return {
     name: readName(env, 'POD_NAME'),
@@ -232,7 +233,7 @@ function readServer(given: string, setting: string, name?: string): Omit<Server,
   const port = Number(/^(?:[\w.-]+|\[[\da-f:.]+\]):(\d+)$/i.exec(address)?.[1]);
   const place = port >= 1 && port <= 65535 && parseAddress(address);
   if (!place || !('host' in place)) {
-    throw invalid(`${setting} is ${quote(address)}, not a host and port like ${ISTIOD}:15012`);
+    throw invalid(`${setting} is ${quote(address)}, not a host and port like ${DEFAULT_ADDRESS}`);
   }
   // As in the agent, this is taken for a forwarded port.
   const host = place.host === 'localhost' ? ISTIOD : place.host;

@@ -57,6 +57,17 @@ t.test('a bootstrap wins over the mounts, as it must behind the agent', async t 
   t.same(istiod.calls, []);
 });
 
+t.test('the command asks istiod in a pod that has no bootstrap', async t => {
+  const istiod = await startIstiod(t);
+  await istiod.controlPlane.push(service('cart', ['127.0.0.1:1']));
+  const command = [process.execPath, require.resolve('../../dist/cli/main'), 'dump', 'cart'];
+  const run = launch(t, command, { env: createPod(t, istiod).env });
+  let stdout = '';
+  run.child.stdout.on('data', text => (stdout += text));
+  t.equal(await run.ended, 0);
+  t.match(stdout, /sidecar~127.0.0.1~web-0.shop[^]*127.0.0.1:1\b/);
+});
+
 t.test('the client neither connects unasked nor keeps a process alive', async t => {
   const istiod = await startIstiod(t);
   const { env } = createPod(t, istiod);

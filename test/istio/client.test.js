@@ -158,6 +158,21 @@ t.test('a variable that would make istiod leave policy out is not passed on', as
   t.match(warnings, [/ISTIO_META_GENERATOR needs Istio's sidecar, and is ignored/]);
 });
 
+t.test('a revision or roots that the pod would go without are warned of', async t => {
+  const istiod = await startIstiod(t);
+  const cases = [
+    [{ labels: { 'istio.io/rev': 'canary' }, env: { PROXY_CONFIG: '' } }, /set discoveryAddress/],
+    [{ env: { PROXY_CONFIG_XDS_AGENT: 'true' } }, /caCertificates are not trusted/],
+  ];
+  for (const [pod, message] of cases) {
+    const warnings = [];
+    const logger = { warn: warning => warnings.push(warning) };
+    // It is never used, and so dials nothing.
+    await new IstioClient({ env: createPod(t, istiod, pod).env, logger }).close();
+    t.match(warnings, [message]);
+  }
+});
+
 t.test('a pod that cannot join is told the fix', async t => {
   const istiod = await startIstiod(t);
   const missing = [
