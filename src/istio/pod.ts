@@ -182,6 +182,11 @@ function readName(env: Variables, variable: keyof typeof FIELD_PATHS): string {
 const ESCAPE = /\\(?:x([\da-f]{2})|u([\da-f]{4})|U(00(?:0[\da-f]|10)[\da-f]{4})|(.))/g;
 const CONTROLS: Strings = { a: '\x07', b: '\b', f: '\f', n: '\n', r: '\r', t: '\t', v: '\v' };
 
+function unescape(_: string, x?: string, u?: string, U?: string, other = ''): string {
+  const code = x ?? u ?? U;
+  return code ? String.fromCodePoint(parseInt(code, 16)) : (CONTROLS[other] ?? other);
+}
+
 /** The kubelet writes one `key="value"` on each line, with the value quoted as Go does. */
 function readDownwardApi(path: string): Strings {
   let text: string;
@@ -196,11 +201,7 @@ function readDownwardApi(path: string): Strings {
     if (key === undefined || quoted === undefined) {
       throw invalid(`line ${index + 1} of ${path} is not key="value": ${POD_INFO_FIX}`);
     }
-    const value = quoted.replace(ESCAPE, (_, x?: string, u?: string, U?: string, other = '') => {
-      const code = x ?? u ?? U;
-      return code ? String.fromCodePoint(parseInt(code, 16)) : (CONTROLS[other] ?? other);
-    });
-    return [[key, value]];
+    return [[key, quoted.replace(ESCAPE, unescape)]];
   });
   return Object.fromEntries(entries);
 }

@@ -1,3 +1,4 @@
+import type { status } from '@grpc/grpc-js';
 import type { DnsDiscovery } from '../resources/model/clusters';
 import type { ServerFeatures } from '../resources/model/config-source';
 import type { TcpKeepalive } from '../resources/model/connections';
@@ -63,7 +64,7 @@ export interface ServerConfig {
   /** What to do about a stream that has failed, where a bootstrap's fields are not the answer. */
   readonly advise?: (end: {
     readonly connected: boolean;
-    readonly code: number;
+    readonly code: status;
   }) => string | undefined;
 }
 

@@ -148,7 +148,10 @@ t.test('a mounted revocation list refuses the peers on it, both ways', async t =
   await served.ready();
   t.same([await visit(served.port, bad), await call('ads')], [200, AS_WEB]);
 
-  pod.write('crl', createAuthority({ commonName: 'X' }).revoke() + istiod.authority.revoke(bad.cert));
+  pod.write(
+    'crl',
+    createAuthority({ commonName: 'X' }).revoke() + istiod.authority.revoke(bad.cert),
+  );
   t.same([await visit(served.port, good), await visit(served.port, bad)], [200, 'closed']);
   t.notMatch(await call('ads'), /^200/);
   t.equal(await call(), AS_WEB);

@@ -47,7 +47,10 @@ t.test('it tells istiod what the injector and the agent would', async t => {
     },
   });
   pod.write('resolver', 'nameserver 127.0.0.1\nsearch shop.svc.k8s.test svc.k8s.test\n');
-  pod.write('labels', `\uFEFF${fs.readFileSync(pod.paths.labels, 'utf8').replace(/\n/g, '\r\n')}\r\n`);
+  pod.write(
+    'labels',
+    `\uFEFF${fs.readFileSync(pod.paths.labels, 'utf8').replace(/\n/g, '\r\n')}\r\n`,
+  );
   const { node, apiType, warnings } = await join(t, istiod, pod);
   t.equal(apiType, 'DELTA_GRPC');
   t.equal(node.id, 'sidecar~2001:db8::5~shop-web-6f7c9d-x2x4z.shop~shop.svc.k8s.test');
@@ -187,7 +190,10 @@ t.test('a pod that cannot join is told the fix', async t => {
     t.throws(() => new IstioClient({ env }), { code: 'BOOTSTRAP_MISSING', message });
   }
   const cases = [
-    [{ env: { POD_NAME: undefined, INSTANCE_IP: '' } }, /metadata.name\. INSTANCE_IP .*status.podIP/],
+    [
+      { env: { POD_NAME: undefined, INSTANCE_IP: '' } },
+      /metadata.name\. INSTANCE_IP .*status.podIP/,
+    ],
     [{ env: { POD_NAMESPACE: undefined } }, /POD_NAMESPACE is not set: .*metadata.namespace/],
     [{ env: { SERVICE_ACCOUNT: undefined } }, /not set: .*spec.serviceAccountName/],
     [{ env: { POD_NAME: 'a~b' } }, /POD_NAME is "a~b", which is no Kubernetes name/],

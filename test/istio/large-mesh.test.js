@@ -37,7 +37,8 @@ async function startLargeMesh(t, ...changes) {
   await controlPlane.waitForSubscription(RouteConfigurationType, '80');
   // Its answer follows those to everything before it.
   await controlPlane.push(endpoints('service-0', [backend]));
-  const nacks = () => controlPlane.requests.flatMap(({ errorDetail }) => errorDetail?.message ?? []);
+  const nacks = () =>
+    controlPlane.requests.flatMap(({ errorDetail }) => errorDetail?.message ?? []);
   const call = async name => (await workload.call(name)).replace(/\{"backend":"(\w+)".*/s, '$1');
   return { ...workload, controlPlane, nacks, call };
 }

@@ -6,7 +6,13 @@ import { asBuffer } from '../../wire/scalars';
 import { NO_OVERRIDES, unsupportedFilter, validateOverrides } from '../listener/http-filters';
 import { textMatcher, validateHeader, validateQueryParameter, validateRegex } from '../matchers';
 import type { PathMatcher, ValueMatcher } from '../model/matchers';
-import type { Route, RouteCondition, RouteConfiguration, RouteMatch, VirtualHost } from '../model/routes';
+import type {
+  Route,
+  RouteCondition,
+  RouteConfiguration,
+  RouteMatch,
+  VirtualHost,
+} from '../model/routes';
 import { validateConfigSource } from '../transports';
 import type { Contained, Validation } from '../validation';
 import type { HostReader, HostValidator } from './large-configuration';
@@ -174,7 +180,9 @@ function validateRoute(
   check: Validation,
 ): Route | undefined {
   const wireMatch = message.match ?? check.reject('match', 'is required');
-  const { match, problem: doubt } = check.within('match', () => validateMatch(wireMatch, check, true));
+  const { match, problem: doubt } = check.within('match', () =>
+    validateMatch(wireMatch, check, true),
+  );
   const { value, problem = doubt } = check.contain(() => {
     // A field that we lack may stand in place of one that would otherwise be required.
     check.rethrow(check.refused);
@@ -280,8 +288,10 @@ function validateClaims(
 ): Contained<readonly RouteCondition[]> {
   return check.contain(() => {
     if (!isRoute || !check.rules.validatesProxySettings) check.refuse('dynamic_metadata');
-    return check.each('dynamic_metadata', fieldsAt(Buffer.concat(deferred), DYNAMIC_METADATA), bytes =>
-      check.context.filters.parseClaimCondition(bytes, check),
+    return check.each(
+      'dynamic_metadata',
+      fieldsAt(Buffer.concat(deferred), DYNAMIC_METADATA),
+      bytes => check.context.filters.parseClaimCondition(bytes, check),
     );
   });
 }

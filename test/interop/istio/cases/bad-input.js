@@ -66,7 +66,8 @@ module.exports = [
       }),
     ],
     async run(t, shop) {
-      const both = fix => [`certificate authority.*${fix}`, `xDS server.*${fix}`].map(text => new RegExp(text));
+      const both = fix =>
+        [`certificate authority.*${fix}`, `xDS server.*${fix}`].map(text => new RegExp(text));
       const cases = {
         'no-token': [/cannot start: .*istio-token does not exist: mount a projected/],
         'no-root': [/cannot start: .*mount the ConfigMap istio-ca-root-cert/],
