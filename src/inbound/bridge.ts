@@ -212,10 +212,10 @@ export class Pipe extends Duplex {
   private idle: NodeJS.Timeout | undefined;
 
   /** Gives a client's end and a server's. `defer` runs each delivery of bytes. */
-  static pair(defer: Pipe['defer']): [Pipe, Pipe] {
+  static pair(defer: Pipe['defer'], options?: DuplexOptions): [Pipe, Pipe] {
     // Only a request's head is written as text, and each of its characters stands for a byte.
-    const near = new Pipe(defer, { allowHalfOpen: false, defaultEncoding: 'latin1' });
-    const far = new Pipe(defer);
+    const near = new Pipe(defer, { ...options, allowHalfOpen: false, defaultEncoding: 'latin1' });
+    const far = new Pipe(defer, options);
     near.other = far;
     far.other = near;
     return [near, far];

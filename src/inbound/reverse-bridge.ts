@@ -53,8 +53,9 @@ export class ReverseBridge {
 
   private open(): ClientHttp2Session {
     if (this.session && !this.session.closed && !this.session.destroyed) return this.session;
-    // nghttp2 must not be entered from inside itself, which it still is on the next tick.
-    const [near, far] = Pipe.pair(setImmediate);
+    // nghttp2 must not be entered from inside itself, which it still is on the next tick. A session
+    // does not read while it writes, so two would wait for each other. Flow control bounds the bytes.
+    const [near, far] = Pipe.pair(setImmediate, { readableHighWaterMark: 2 ** 30 });
     this.deliver(far);
     this.session = connect('http://localhost', { ...ROOMY_SESSION, createConnection: () => near });
     outliveStreams(this.session);

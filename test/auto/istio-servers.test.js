@@ -11,7 +11,8 @@ const net = require('node:net');
 const { text } = require('node:stream/consumers');
 const tls = require('node:tls');
 const t = require('tap');
-const { cluster } = require('xds-mesh/testing');
+const { getPeerIdentity } = require('xds-mesh');
+const { cluster, endpoints } = require('xds-mesh/testing');
 const { until } = require('../support/caller');
 const { request } = require('../support/gateway');
 const { createPod, startIstiod } = require('../support/istiod');
@@ -43,9 +44,9 @@ async function configure(port, { limits, to, isTcp, chain, settings, fields } = 
     limits?.[limit] ?? UNLIMITED,
   ]);
   const address = to?.path ? { pipe: to } : { socket_address: { address: '127.0.0.1', ...to } };
-  const endpoints = [{ lb_endpoints: [{ endpoint: { address } }] }];
+  const lb_endpoints = [{ endpoint: { address } }];
   const where = to
-    ? { type: 'STATIC', load_assignment: { cluster_name: name, endpoints } }
+    ? { type: 'STATIC', load_assignment: { cluster_name: name, endpoints: [{ lb_endpoints }] } }
     : {
         type: 'ORIGINAL_DST',
         lb_policy: 'CLUSTER_PROVIDED',
@@ -85,9 +86,10 @@ function describe({ socket, headers }, response) {
   response.end(JSON.stringify({ remoteAddress, localPort, encrypted, headers }));
 }
 
+const CALLERS = { web: callerTls('web'), ads: callerTls('ads') };
 const closed = () => ({ status: 'closed' });
 const ask = (port, path = '/', { as = 'web', ...init } = {}) =>
-  request(port, path, { host: POD, transport: https, ...callerTls(as), ...init }).catch(closed);
+  request(port, path, { host: POD, transport: https, ...(!init.agent && CALLERS[as]), ...init }).catch(closed);
 const askPlainly = (port, host, init) => request(port, '/', { host, ...init }).catch(closed);
 
 async function askOverHttp2(t, port, path = '/') {
@@ -129,6 +131,91 @@ t.test("only the application's own answers have a service time", async t => {
   t.match((await ask(port)).headers[TIME], /^\d+$/);
   t.match((await askOverHttp2(t, port)).headers[TIME], /^\d+$/);
   t.equal((await ask(port, '/', { as: 'ads' })).headers[TIME], undefined);
+});
+
+t.test("a route's operation is named to callers that have not named one", async t => {
+  const server = http.createServer(describe).on('upgrade', (_, socket) => {
+    socket.end('HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: a\r\n\r\n');
+  });
+  const port = await listening(t, server, 0);
+  const OPERATION = 'x-envoy-decorator-operation';
+  await configure(port, { settings: { upgrade_configs: [{ upgrade_type: 'a' }] } });
+  t.equal((await ask(port)).headers[OPERATION], `web:${port}/*`);
+  t.equal((await ask(port, '/', { as: 'ads' })).headers[OPERATION], `web:${port}/*`);
+  const { headers, seen } = await ask(port, '/', { headers: { [OPERATION]: 'mine' } });
+  t.same([headers[OPERATION], seen.headers[OPERATION]], [undefined, undefined]);
+
+  const offer = { connection: 'upgrade', upgrade: 'a' };
+  const upgrade = https.get({ host: POD, port, headers: offer, ...callerTls('web') });
+  const [response, socket] = await once(upgrade, 'upgrade');
+  socket.destroy();
+  t.match(response.headers, { [OPERATION]: `web:${port}/*`, date: /GMT$/ });
+});
+
+t.test("a connection's headers are the sidecar's, unless it is proxied as TCP", async t => {
+  const agent = new https.Agent({ ...CALLERS.web, keepAlive: true });
+  t.teardown(() => agent.destroy());
+  const server = http.createServer(describe);
+  let connections = 0;
+  const port = await listening(t, server.on('connection', () => connections++), 0);
+  await configure(port);
+  const hops = { connection: 'x-hop', 'keep-alive': 'timeout=9', te: 'gzip' };
+  const { headers, seen } = await ask(port, '/', { agent, headers: hops });
+  t.same(Object.keys({ ...headers, ...seen.headers }).filter(name => name in hops), []);
+  t.equal((await ask(port, '/', { agent })).status, 200);
+  t.equal(connections, 1);
+  t.equal(JSON.parse((await askOverHttp2(t, port)).body).headers.connection, undefined);
+
+  const other = await listening(t, http.createServer(describe), 0);
+  await configure(other, { isTcp: true });
+  t.equal((await ask(other, '/', { agent })).headers['keep-alive'], 'timeout=5');
+});
+
+t.test('a server that speaks only HTTP/2 answers HTTP/1 callers', async t => {
+  const agent = new https.Agent({ ...CALLERS.web, keepAlive: true, maxSockets: 1 });
+  t.teardown(() => agent.destroy());
+  let abandoned;
+  const server = http2.createServer().on('stream', (stream, { ':path': path }) => {
+    stream.on('error', () => {});
+    if (path === '/refused') return stream.close(http2.constants.NGHTTP2_INTERNAL_ERROR);
+    if (path === '/empty') return stream.respond({ ':status': 204 });
+    const who = `${getPeerIdentity(stream).spiffeId} ${stream.session.socket.remoteAddress}`;
+    stream.respond({ ':status': 200, 'x-who': who, 'set-cookie': ['a=1', 'b=2'] });
+    if (path === '/cut') return stream.write('half', () => stream.session.destroy());
+    if (path === '/endless') return void (abandoned = once(stream, 'close'), stream.write('a'));
+    stream.pipe(stream);
+  });
+  const port = await listening(t, server, 0, '0.0.0.0');
+  await configure(port);
+  const body = 'x'.repeat(1_000_000);
+  const echo = await ask(port, '/', { agent, method: 'POST', body });
+  t.ok(echo.body === body);
+  t.match(echo.headers, { 'x-who': 'spiffe://shop/web 127.0.0.6', 'set-cookie': ['a=1', 'b=2'] });
+  t.equal((await ask(port, '/empty', { agent })).status, 204);
+  t.equal((await ask(port, '/', { as: 'ads' })).status, 403);
+  t.equal((await ask(port, '/refused', { agent })).status, 'closed');
+  t.equal((await ask(port, '/cut', { agent })).status, 'closed', 'half never looks whole');
+
+  const endless = https.get({ host: POD, port, path: '/endless', ...callerTls('web') });
+  await once(endless.on('error', () => {}), 'response');
+  endless.destroy();
+  await t.resolves(abandoned, 'the stream ends when its caller goes');
+});
+
+t.test("a check by HTTP has the marks of the sidecar's router", async t => {
+  const checks = [];
+  const service = http.createServer((request, response) => {
+    checks.push(request.headers);
+    response.writeHead(403).end();
+  });
+  const backend = `127.0.0.1:${await listening(t, service, 0, '127.0.0.1')}`;
+  const port = await listening(t, http.createServer(describe), 0);
+  const server_uri = { uri: 'http://authz', cluster: 'authz', timeout: '9s' };
+  const check = named('authz', 'filters.http.ext_authz.v3.ExtAuthz', { http_service: { server_uri } });
+  await controlPlane.push(cluster('authz'), endpoints('authz', [backend]));
+  await configure(port, { settings: { filters: [check] } });
+  t.match(await ask(port), { status: 403, headers: { 'x-envoy-upstream-service-time': /^\d+$/ } });
+  t.match(checks, [{ 'x-envoy-internal': 'true', 'x-envoy-expected-rq-timeout-ms': '9000' }]);
 });
 
 t.test("requests wait, and then overflow, at the limits of the port's Cluster", async t => {

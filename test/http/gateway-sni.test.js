@@ -3,12 +3,16 @@
 // A Listener as Istio gives it to an ingress gateway: a chain, routes and a secret for each SNI name.
 
 const { once } = require('node:events');
+const http = require('node:http');
 const https = require('node:https');
 const tls = require('node:tls');
 const t = require('tap');
-const { routes } = require('xds-mesh/testing');
+const { createProxyHandler } = require('xds-mesh/http');
+const { IstioClient } = require('xds-mesh/istio');
+const { cluster, endpoints, route, routes } = require('xds-mesh/testing');
 const { createAuthority } = require('../support/certificates');
-const { chainOf, socketListener, startGateway, typed } = require('../support/gateway');
+const { chainOf, listen, request, socketListener, startGateway, typed } = require('../support/gateway');
+const { createPod, startIstiod } = require('../support/istiod');
 const { tlsInspector } = require('../support/sidecar');
 
 const TLS = 'envoy.extensions.transport_sockets.tls.v3';
@@ -103,4 +107,24 @@ t.test("a server that has not taken the Listener's certificates serves nothing",
   const { ask, errors } = await start(t, () => shop.issue({ dns: ['www.shop'] }));
   t.equal(await ask('www.shop'), 503);
   t.match(errors[0].message, /tlsOptions\(\)/);
+});
+
+t.test("Istio's gateway names a route's operation to the endpoint, and not to the caller", async t => {
+  const OPERATION = 'x-envoy-decorator-operation';
+  const istiod = await startIstiod(t);
+  const client = new IstioClient({ env: createPod(t, istiod).env, nodeType: 'router' });
+  t.teardown(() => client.close());
+  const backend = http.createServer(({ headers }, response) =>
+    response.setHeader(OPERATION, 'inner').end(headers[OPERATION]),
+  );
+  await istiod.controlPlane.push(
+    socketListener(chainOf({ tracing: {} })),
+    routes('edge', [route('edge', { decorator: { operation: 'cart/*' } })]),
+    cluster('edge'),
+    endpoints('edge', [`127.0.0.1:${await listen(t, backend)}`]),
+  );
+  const handler = createProxyHandler({ client, listener: 'edge' });
+  t.teardown(() => handler.close());
+  const { headers, body } = await request(await listen(t, http.createServer(handler)), '/');
+  t.same([body, headers[OPERATION]], ['cart/*', undefined]);
 });

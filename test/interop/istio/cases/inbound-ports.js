@@ -2,6 +2,8 @@
 
 // Which callers reach which ports, and what the application sees of them.
 
+const fs = require('node:fs');
+const { createAuthority } = require('../../../support/certificates');
 const { CALLED, CLOSED, DENIED, ECHOED, OK, cart, plain, policy } = require('../callers');
 const { WEB, object } = require('../objects');
 const { until } = require('../rig');
@@ -171,6 +173,50 @@ module.exports = [
       plain('http:9092/admin', seeing({ port: 9092, peer: '127.0.0.6' })),
       plain('tcp:8179', { ...ECHOED, seen: [{ port: 9093 }] }),
       plain('grpc:8170', CALLED),
+    ],
+  },
+  {
+    name: "a Sidecar's ingress ends TLS with the pod's own certificate files",
+    warnings: [/refused a TLS handshake/, /istiod|xDS server/],
+    async run(t, shop) {
+      const { rig } = shop;
+      const authority = createAuthority();
+      const { cert, key } = authority.issue({ dns: ['shop.example'] });
+      const files = { serverCertificate: cert, privateKey: key, caCertificates: authority.cert };
+      const tls = { mode: 'MUTUAL' };
+      for (const [field, pem] of Object.entries(files)) {
+        tls[field] = `/etc/${field}.pem`;
+        for (const pod of PODS) fs.writeFileSync(rig.pod(pod).path(tls[field]), pem);
+      }
+      const port = { number: 8143, protocol: 'HTTPS', name: 'outside' };
+      const ingress = [{ port, defaultEndpoint: '127.0.0.1:8080', tls }];
+      const restart = env => rig.stopIstiod().then(() => rig.startIstiod(env));
+      await restart({ ENABLE_TLS_ON_SIDECAR_INGRESS: 'true' });
+      await shop.enter({ objects: [sidecar({ ingress }), mtls('DISABLE')] });
+      const trusting = { ca: authority.cert, servername: 'shop.example', rejectUnauthorized: true };
+      const ann = { ...trusting, ...authority.issue({ commonName: 'ann' }) };
+      const seen = seeing({ port: 8080, encrypted: false, headers: { [XFCC]: /CN=ann/ } });
+      const refused = { ending: /closed|CERTIFICATE_REQUIRED/, seen: [] };
+      await shop.compare(t, plain('https:8143/', seen, { tls: ann, name: 'with a certificate' }));
+      await shop.compare(t, plain('https:8143/', refused, { tls: trusting, name: 'with none' }));
+      await restart();
+      await shop.settle();
+    },
+  },
+  {
+    name: "the mesh's own settings for TLS and trust domains hold",
+    meshConfig: {
+      meshMTLS: { minProtocolVersion: 'TLSV1_3' },
+      trustDomainAliases: ['old.example'],
+    },
+    objects: [
+      policy('alias', 'ALLOW', [{ from: [{ source: { principals: ['old.example/ns/shop/sa/cart'] } }] }]),
+    ],
+    warnings: [/refused a TLS handshake/],
+    requests: [
+      cart('http:8080/', OK),
+      cart('tcp:6379', ECHOED),
+      plain('tls:8080', { ending: /PROTOCOL_VERSION|EPROTO/ }, { tls: { maxVersion: 'TLSv1.2', ALPNProtocols: ['istio'] } }),
     ],
   },
   {
