@@ -80,7 +80,10 @@ export function createFilterTable(skipFilters: unknown = []): FilterTable {
         check,
       ),
     parseClaimCondition: (bytes, check) =>
-      (require('./claim-conditions') as typeof import('./claim-conditions')).validateClaimCondition(bytes, check),
+      (require('./claim-conditions') as typeof import('./claim-conditions')).validateClaimCondition(
+        bytes,
+        check,
+      ),
     get(type): FilterParser | undefined {
       const filter = findFilter(type);
       if (!skipped.has(type) && !skipped.has(filter?.type ?? type)) return filter;

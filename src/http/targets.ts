@@ -175,7 +175,8 @@ export class HttpTargets {
     if (only === undefined) throw new TypeError('There is no `listener` option');
     const key = chain === undefined ? only : `${only}\n${chain}`;
     return (
-      this.listeners.get(key) ?? this.open(key, { ...parseTargetName(only), isListener: true, chain })
+      this.listeners.get(key) ??
+      this.open(key, { ...parseTargetName(only), isListener: true, chain })
     );
   }
 

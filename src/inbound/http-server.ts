@@ -142,7 +142,8 @@ export function guardHttp2Server(server: Http2Server, events: ApplicationEvents)
           Object.assign(socket, { alpnProtocol: 'http/1.1' });
           serveHttp1(server, original, connection);
         } else if (protocol === 'tls') connection.destroy();
-        else if (connection.mask && !connection.limits.isOpaque) bridgeHttp1(connection, connection.mask);
+        else if (connection.mask && !connection.limits.isOpaque)
+          bridgeHttp1(connection, connection.mask);
         else throw new Error('it spoke HTTP/1 to an HTTP/2 server that lacks `allowHTTP1`');
       },
     };
@@ -199,7 +200,8 @@ function guardRequests(emit: Emit): (event: string | symbol, given: unknown[]) =
       // What comes over a bridge was judged as a stream.
       message[SERVED] = socket.request;
       // Node's client has added that, where a sidecar sends none.
-      if (socket.request?.connection.mask && !socket.request.upgrade) delete message.headers.connection;
+      if (socket.request?.connection.mask && !socket.request.upgrade)
+        delete message.headers.connection;
       socket.response = reply instanceof ServerResponse ? reply : undefined;
     }
     const session = sessions.get(socket);

@@ -321,7 +321,8 @@ export class Http1Request extends InboundRequest {
   /** A sidecar does not say what HTTP/1.1 implies. Node may yet decide to close in the cases left out. */
   private omitKeepAlive(response: ServerResponse): void {
     if (!response.shouldKeepAlive || this.protocol !== 'HTTP/1.1' || this.awaitsContinue) return;
-    const isLast = (response as { maxRequestsOnConnectionReached?: boolean }).maxRequestsOnConnectionReached;
+    const isLast = (response as { maxRequestsOnConnectionReached?: boolean })
+      .maxRequestsOnConnectionReached;
     if (!isLast && !response.hasHeader('connection')) response.removeHeader('connection');
   }
 

@@ -107,7 +107,13 @@ export class IngressPorts {
           ...application,
           listener: createServer({ noDelay: true }, socket => events.accept(socket)).unref(),
         }),
-        { host, port: number, listenerName: () => undefined, drainGraceMs: DRAIN_GRACE_MS, reaches },
+        {
+          host,
+          port: number,
+          listenerName: () => undefined,
+          drainGraceMs: DRAIN_GRACE_MS,
+          reaches,
+        },
       );
       this.ports.set(number, port);
       port.listen().catch(failed);

@@ -178,7 +178,8 @@ export class ListenerPort {
     if (!this.serving) return connection.destroy();
     const chain = this.serving.chainFor(connection, inspected);
     const problem =
-      chain && (chain.problem ?? chain.cluster?.problem ?? this.tlsProblem(chain, connection, inspected));
+      chain &&
+      (chain.problem ?? chain.cluster?.problem ?? this.tlsProblem(chain, connection, inspected));
     if (!chain || problem) {
       const caller = describe(connection.peer.remoteAddress, inspected, this.serving);
       this.warn(problem ? `refused a connection: ${problem}` : `has no filter chain for ${caller}`);
@@ -228,7 +229,14 @@ export class ListenerPort {
     if (socket !== (this.warming ?? this.serving)?.listener) {
       const { warming, number, application, client, changed } = this;
       const { reaches } = this.options;
-      this.warming = new ListenerVersion(socket, number, application.kind, client, changed, reaches);
+      this.warming = new ListenerVersion(
+        socket,
+        number,
+        application.kind,
+        client,
+        changed,
+        reaches,
+      );
       for (const { http } of chainsForPort(socket, number)) {
         if (http) prepareFilters(http.filters, client.env);
       }

@@ -89,7 +89,12 @@ function describe({ socket, headers }, response) {
 const CALLERS = { web: callerTls('web'), ads: callerTls('ads') };
 const closed = () => ({ status: 'closed' });
 const ask = (port, path = '/', { as = 'web', ...init } = {}) =>
-  request(port, path, { host: POD, transport: https, ...(!init.agent && CALLERS[as]), ...init }).catch(closed);
+  request(port, path, {
+    host: POD,
+    transport: https,
+    ...(!init.agent && CALLERS[as]),
+    ...init,
+  }).catch(closed);
 const askPlainly = (port, host, init) => request(port, '/', { host, ...init }).catch(closed);
 
 async function askOverHttp2(t, port, path = '/') {
@@ -157,11 +162,18 @@ t.test("a connection's headers are the sidecar's, unless it is proxied as TCP", 
   t.teardown(() => agent.destroy());
   const server = http.createServer(describe);
   let connections = 0;
-  const port = await listening(t, server.on('connection', () => connections++), 0);
+  const port = await listening(
+    t,
+    server.on('connection', () => connections++),
+    0,
+  );
   await configure(port);
   const hops = { connection: 'x-hop', 'keep-alive': 'timeout=9', te: 'gzip' };
   const { headers, seen } = await ask(port, '/', { agent, headers: hops });
-  t.same(Object.keys({ ...headers, ...seen.headers }).filter(name => name in hops), []);
+  t.same(
+    Object.keys({ ...headers, ...seen.headers }).filter(name => name in hops),
+    [],
+  );
   t.equal((await ask(port, '/', { agent })).status, 200);
   t.equal(connections, 1);
   t.equal(JSON.parse((await askOverHttp2(t, port)).body).headers.connection, undefined);
@@ -182,7 +194,7 @@ t.test('a server that speaks only HTTP/2 answers HTTP/1 callers', async t => {
     const who = `${getPeerIdentity(stream).spiffeId} ${stream.session.socket.remoteAddress}`;
     stream.respond({ ':status': 200, 'x-who': who, 'set-cookie': ['a=1', 'b=2'] });
     if (path === '/cut') return stream.write('half', () => stream.session.destroy());
-    if (path === '/endless') return void (abandoned = once(stream, 'close'), stream.write('a'));
+    if (path === '/endless') return void ((abandoned = once(stream, 'close')), stream.write('a'));
     stream.pipe(stream);
   });
   const port = await listening(t, server, 0, '0.0.0.0');
@@ -197,7 +209,10 @@ t.test('a server that speaks only HTTP/2 answers HTTP/1 callers', async t => {
   t.equal((await ask(port, '/cut', { agent })).status, 'closed', 'half never looks whole');
 
   const endless = https.get({ host: POD, port, path: '/endless', ...callerTls('web') });
-  await once(endless.on('error', () => {}), 'response');
+  await once(
+    endless.on('error', () => {}),
+    'response',
+  );
   endless.destroy();
   await t.resolves(abandoned, 'the stream ends when its caller goes');
 });
@@ -211,7 +226,9 @@ t.test("a check by HTTP has the marks of the sidecar's router", async t => {
   const backend = `127.0.0.1:${await listening(t, service, 0, '127.0.0.1')}`;
   const port = await listening(t, http.createServer(describe), 0);
   const server_uri = { uri: 'http://authz', cluster: 'authz', timeout: '9s' };
-  const check = named('authz', 'filters.http.ext_authz.v3.ExtAuthz', { http_service: { server_uri } });
+  const check = named('authz', 'filters.http.ext_authz.v3.ExtAuthz', {
+    http_service: { server_uri },
+  });
   await controlPlane.push(cluster('authz'), endpoints('authz', [backend]));
   await configure(port, { settings: { filters: [check] } });
   t.match(await ask(port), { status: 403, headers: { 'x-envoy-upstream-service-time': /^\d+$/ } });
@@ -254,7 +271,12 @@ t.test('a TCP port takes only so many connections, and never agrees to peer exch
     const ALPNProtocols = ['istio-peer-exchange', 'istio'];
     const socket = tls.connect(port, POD, callerTls('web', { ALPNProtocols }));
     t.teardown(() => socket.destroy());
-    const said = await new Promise(resolve => socket.on('data', resolve).on('close', resolve).on('error', () => {}));
+    const said = await new Promise(resolve =>
+      socket
+        .on('data', resolve)
+        .on('close', resolve)
+        .on('error', () => {}),
+    );
     return { socket, said: Buffer.isBuffer(said) ? String(said) : 'closed' };
   };
   const first = await greeting();

@@ -11,7 +11,14 @@ const { createProxyHandler } = require('xds-mesh/http');
 const { IstioClient } = require('xds-mesh/istio');
 const { cluster, endpoints, route, routes } = require('xds-mesh/testing');
 const { createAuthority } = require('../support/certificates');
-const { chainOf, listen, request, socketListener, startGateway, typed } = require('../support/gateway');
+const {
+  chainOf,
+  listen,
+  request,
+  socketListener,
+  startGateway,
+  typed,
+} = require('../support/gateway');
 const { createPod, startIstiod } = require('../support/istiod');
 const { tlsInspector } = require('../support/sidecar');
 
@@ -51,23 +58,35 @@ const listenerOf = (...chains) => ({
 });
 
 function routesOf(host) {
-  const answer = { match: { prefix: '/' }, direct_response: { status: 200, body: { inline_string: host } } };
+  const answer = {
+    match: { prefix: '/' },
+    direct_response: { status: 200, body: { inline_string: host } },
+  };
   return routes(host, [], { virtual_hosts: [{ name: host, domains: [host], routes: [answer] }] });
 }
 
 async function start(t, optionsOf = handler => handler.tlsOptions()) {
   const serve = handler =>
-    https.createServer({ ...optionsOf(handler), requestCert: true, rejectUnauthorized: false }, handler);
+    https.createServer(
+      { ...optionsOf(handler), requestCert: true, rejectUnauthorized: false },
+      handler,
+    );
   const listener = listenerOf(chainFor('www.shop'), chainFor('admin.shop', true));
   const gateway = await startGateway(t, listener, { serve, profile: 'envoy' });
   await gateway.controlPlane.push([
-    ...['www.shop', 'admin.shop', 'new.shop'].flatMap(host => [routesOf(host), certificateFor(host)]),
+    ...['www.shop', 'admin.shop', 'new.shop'].flatMap(host => [
+      routesOf(host),
+      certificateFor(host),
+    ]),
     secret('staff-cacert', { validation_context: { trusted_ca: { inline_string: staff.cert } } }),
   ]);
   const ask = (servername, { host = servername, ...init } = {}) =>
     gateway
       .send('/', { transport: https, ca: shop.cert, servername, headers: { host }, ...init })
-      .then(({ status, body }) => (status === 200 ? body : status), () => 'closed');
+      .then(
+        ({ status, body }) => (status === 200 ? body : status),
+        () => 'closed',
+      );
   return { ...gateway, ask };
 }
 
@@ -109,22 +128,25 @@ t.test("a server that has not taken the Listener's certificates serves nothing",
   t.match(errors[0].message, /tlsOptions\(\)/);
 });
 
-t.test("Istio's gateway names a route's operation to the endpoint, and not to the caller", async t => {
-  const OPERATION = 'x-envoy-decorator-operation';
-  const istiod = await startIstiod(t);
-  const client = new IstioClient({ env: createPod(t, istiod).env, nodeType: 'router' });
-  t.teardown(() => client.close());
-  const backend = http.createServer(({ headers }, response) =>
-    response.setHeader(OPERATION, 'inner').end(headers[OPERATION]),
-  );
-  await istiod.controlPlane.push(
-    socketListener(chainOf({ tracing: {} })),
-    routes('edge', [route('edge', { decorator: { operation: 'cart/*' } })]),
-    cluster('edge'),
-    endpoints('edge', [`127.0.0.1:${await listen(t, backend)}`]),
-  );
-  const handler = createProxyHandler({ client, listener: 'edge' });
-  t.teardown(() => handler.close());
-  const { headers, body } = await request(await listen(t, http.createServer(handler)), '/');
-  t.same([body, headers[OPERATION]], ['cart/*', undefined]);
-});
+t.test(
+  "Istio's gateway names a route's operation to the endpoint, and not to the caller",
+  async t => {
+    const OPERATION = 'x-envoy-decorator-operation';
+    const istiod = await startIstiod(t);
+    const client = new IstioClient({ env: createPod(t, istiod).env, nodeType: 'router' });
+    t.teardown(() => client.close());
+    const backend = http.createServer(({ headers }, response) =>
+      response.setHeader(OPERATION, 'inner').end(headers[OPERATION]),
+    );
+    await istiod.controlPlane.push(
+      socketListener(chainOf({ tracing: {} })),
+      routes('edge', [route('edge', { decorator: { operation: 'cart/*' } })]),
+      cluster('edge'),
+      endpoints('edge', [`127.0.0.1:${await listen(t, backend)}`]),
+    );
+    const handler = createProxyHandler({ client, listener: 'edge' });
+    t.teardown(() => handler.close());
+    const { headers, body } = await request(await listen(t, http.createServer(handler)), '/');
+    t.same([body, headers[OPERATION]], ['cart/*', undefined]);
+  },
+);

@@ -58,7 +58,8 @@ export function askByHttp(
   // An Istio sidecar sends the check through its own router, which leaves its marks both ways.
   if (podAddress) {
     request.headers.set('x-envoy-internal', 'true');
-    if (service.timeoutMs) request.headers.set('x-envoy-expected-rq-timeout-ms', `${service.timeoutMs}`);
+    if (service.timeoutMs)
+      request.headers.set('x-envoy-expected-rq-timeout-ms', `${service.timeoutMs}`);
   }
   return ask(service, stream, (timeoutMs, done) =>
     stream.services.http(service.cluster, { ...request, timeoutMs }, result => {

@@ -55,7 +55,10 @@ export class GatewayChains {
   /** As `TlsGuard.check`. */
   checkTls(id: ChainId, socket: Socket, tls: CallerTls): Failure | Promise<void> | undefined {
     if (tls.isWaived || this.givesCertificates) return this.guardOf(id).check(socket, tls);
-    const error = new XdsError('RESOURCE_INVALID', `A gateway cannot serve the Listener: ${OWN_TLS}`);
+    const error = new XdsError(
+      'RESOURCE_INVALID',
+      `A gateway cannot serve the Listener: ${OWN_TLS}`,
+    );
     return { status: 503, error };
   }
 
@@ -85,7 +88,8 @@ export class GatewayChains {
   private chooseBy(serverName: string | undefined): ChainId | XdsError {
     const { bySni } = this;
     if (!bySni) return undefined;
-    const isSeen = serverName !== undefined && bySni.inspection?.filters.some(f => f.kind === 'tls');
+    const isSeen =
+      serverName !== undefined && bySni.inspection?.filters.some(f => f.kind === 'tls');
     const inspected = isSeen
       ? { ...UNINSPECTED, serverName: serverName.toLowerCase(), transportProtocol: 'tls' as const }
       : UNINSPECTED;
@@ -107,7 +111,9 @@ export class GatewayChains {
     if (this.listener || this.isClosed || mesh.isClosed) return;
     try {
       const { listenerName } = mesh.provider.locate({ ...this.name, isListener: true }, undefined);
-      this.listener = mesh.resources.subscribe(ListenerType, listenerName, { changed: this.update });
+      this.listener = mesh.resources.subscribe(ListenerType, listenerName, {
+        changed: this.update,
+      });
       this.update();
     } catch (error) {
       // Each request finds the same fault in the Listener's name, and is answered with it.
@@ -122,7 +128,8 @@ export class GatewayChains {
     this.bySni = bySni;
     this.chosen = new WeakMap();
     const ids = new Set<ChainId>(bySni ? chainsOf(bySni).map(each => each.matchId) : [undefined]);
-    for (const [id, guard] of this.guards) if (!ids.has(id) && this.guards.delete(id)) guard.close();
+    for (const [id, guard] of this.guards)
+      if (!ids.has(id) && this.guards.delete(id)) guard.close();
     this.targets.keepChains(ids);
   };
 }

@@ -224,7 +224,8 @@ export class ProxyExchange implements ResponseSink {
     this.localReplies = settings.localReplies;
     this.writer.capitalizes = this.settings.http1?.headerCase === 'proper';
     const tls = settings.connection?.tls;
-    const refusal = whyUnservable(http) ?? (tls && gateway.chains.checkTls(this.chain, req.socket, tls));
+    const refusal =
+      whyUnservable(http) ?? (tls && gateway.chains.checkTls(this.chain, req.socket, tls));
     // The Listener may have changed by the time that its roots have come.
     if (refusal instanceof Promise) return void refusal.then(() => this.findListener(peer));
     if (refusal) return this.fail({ ...refusal, error: gateway.explain(refusal.error) });

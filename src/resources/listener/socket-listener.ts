@@ -55,7 +55,11 @@ export function validateSocketListener(
     isInbound ? check.contain(read) : check.containAll(read);
 
   const restores = listenerFilters.some(each => listenerFilterOf(each, check) === 'original_dst');
-  const takesRedirected = message.useOriginalDst?.value ? 'unclaimed' : restores ? 'all' : undefined;
+  const takesRedirected = message.useOriginalDst?.value
+    ? 'unclaimed'
+    : restores
+      ? 'all'
+      : undefined;
   const shared = check.contain(() => {
     if (isGrpc) forServers().checkGrpcListener(message, check);
     check.each('listener_filters', listenerFilters, filter => {
@@ -109,7 +113,8 @@ export function validateSocketListener(
             check,
           )
         : { value: undefined, ...OUTBOUND };
-      const target = isHttp && !isGrpc ? check.contain(() => validateAhead(chain, check)) : undefined;
+      const target =
+        isHttp && !isGrpc ? check.contain(() => validateAhead(chain, check)) : undefined;
       const proxy = isHttp || isInbound ? undefined : check.containAll(() => tcpOf(chain, check));
       return { match, end, served, tcp: proxy?.value, targetProblem: (target ?? proxy)?.problem };
     });

@@ -20,7 +20,8 @@ const ALLOWED = {
     matches: ({ what }, { request }) => request.messages && what.endsWith('upstream-service-time'),
   },
   'Checks by HTTP': {
-    reason: 'A GET to an authorization service has no `content-length: 0`, which undici leaves out.',
+    reason:
+      'A GET to an authorization service has no `content-length: 0`, which undici leaves out.',
     matches: ({ what, sidecar }, { ours }) =>
       what === 'seen.0.headers.content-length' &&
       sidecar === '0' &&
@@ -28,7 +29,8 @@ const ALLOWED = {
   },
   "A gateway's connections": {
     reason: 'They belong to your own server, so Node writes their `connection` and `keep-alive`.',
-    matches: ({ what }, { request }) => request.isGateway && /\.(connection|keep-alive)$/.test(what),
+    matches: ({ what }, { request }) =>
+      request.isGateway && /\.(connection|keep-alive)$/.test(what),
   },
 };
 

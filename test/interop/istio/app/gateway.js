@@ -8,7 +8,8 @@ const { createProxyHandler } = require('xds-mesh/http');
 const { IstioClient } = require('xds-mesh/istio');
 
 const client = new IstioClient({ nodeType: 'router' });
-const handlerFor = port => createProxyHandler({ client, listener: `0.0.0.0_${port}`, onError() {} });
+const handlerFor = port =>
+  createProxyHandler({ client, listener: `0.0.0.0_${port}`, onError() {} });
 
 const plain = handlerFor(8080);
 http.createServer(plain).on('upgrade', plain.upgrade).listen(8080);

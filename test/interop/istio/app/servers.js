@@ -61,7 +61,8 @@ async function onRequest(request, response) {
     return response.end(isAllowed ? '' : 'refused by authz');
   }
   // istiod can be given a URL to fetch, but no header.
-  if (request.url.startsWith('/say/')) return response.end(Buffer.from(request.url.slice(5), 'hex'));
+  if (request.url.startsWith('/say/'))
+    return response.end(Buffer.from(request.url.slice(5), 'hex'));
   const cut = () => (request.stream ? request.stream.close(2) : request.socket.destroy());
   if (reply.reset === true) return cut();
   const answer = reply.bytes ? 'x'.repeat(reply.bytes) : (reply.body ?? 'ok');

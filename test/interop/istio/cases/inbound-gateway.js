@@ -78,7 +78,10 @@ const REQUESTS = [
   ask('http', 'open.example', '/', reached(/^cart/, { 'x-forwarded-client-cert': /sa\/edge$/ })),
   ask('http', 'open.example', '/', OK, { headers: { 'x-forwarded-for': '203.0.113.7' } }),
   ask('ws', 'open.example', '/chat', { status: 101, body: 'hello' }),
-  ask('http', 'shop.example', '/a?b', { status: 301, headers: { location: 'https://shop.example/a?b' } }),
+  ask('http', 'shop.example', '/a?b', {
+    status: 301,
+    headers: { location: 'https://shop.example/a?b' },
+  }),
   ask('http', 'other.example', '/', { status: 404 }),
   ask('https', 'shop.example', '/', reached(/^cart/, { 'x-forwarded-proto': 'https' })),
   ask('https', 'shop.example', '/', { seen: [{ body: 'new' }] }, { method: 'POST', body: 'new' }),
@@ -87,10 +90,22 @@ const REQUESTS = [
   ask('https', 'shop.example', '/', { status: 401, body: 'Jwt is expired' }, as({ exp: 1 })),
   ask('https', 'shop.example', '/private', DENIED),
   ask('https', 'shop.example', '/down', { status: 503, seen: [] }, OWN),
-  ask('https', 'shop.example', '/', { status: 404, seen: [] }, { headers: { host: 'staff.example' } }),
+  ask(
+    'https',
+    'shop.example',
+    '/',
+    { status: 404, seen: [] },
+    { headers: { host: 'staff.example' } },
+  ),
   ask('https', 'other.example', '/', { ending: 'closed', seen: [] }),
   ask('https', 'staff.example', '/', reached(/^cart/), { tls: staff.issue({ commonName: 'ann' }) }),
-  ask('https', 'staff.example', '/', { ending: /closed|CERTIFICATE_REQUIRED/, seen: [] }, { ...OWN, expectOurs: { ending: 'complete', status: 403 } }),
+  ask(
+    'https',
+    'staff.example',
+    '/',
+    { ending: /closed|CERTIFICATE_REQUIRED/, seen: [] },
+    { ...OWN, expectOurs: { ending: 'complete', status: 403 } },
+  ),
 ];
 
 module.exports = [
@@ -107,7 +122,10 @@ module.exports = [
           server(8080, 'HTTP', 'open.example'),
           server(8080, 'HTTP', 'shop.example', { httpsRedirect: true }),
           server(8443, 'HTTPS', 'shop.example', { mode: 'SIMPLE', credentialName: 'shop.example' }),
-          server(8443, 'HTTPS', 'staff.example', { mode: 'MUTUAL', credentialName: 'staff.example' }),
+          server(8443, 'HTTPS', 'staff.example', {
+            mode: 'MUTUAL',
+            credentialName: 'staff.example',
+          }),
           server(9443, 'TLS', 'pass.example', { mode: 'PASSTHROUGH' }),
           server(6379, 'TCP', 'tcp.example'),
         ],
@@ -134,7 +152,9 @@ module.exports = [
         selector: EDGE,
         jwtRules: [{ issuer: 'login', jwks: keySet(login.jwk) }],
       }),
-      policy('edge', 'DENY', [{ to: [{ operation: { paths: ['/private'] } }] }], { selector: EDGE }),
+      policy('edge', 'DENY', [{ to: [{ operation: { paths: ['/private'] } }] }], {
+        selector: EDGE,
+      }),
       ...gatewayPods(),
     ],
     async run(t, shop) {
@@ -145,9 +165,15 @@ module.exports = [
       await pod.waitFor('app', async () => (await shop.call(REQUESTS[0], pod.name)).status);
       for (const request of REQUESTS) await shop.compare(t, request, PODS);
       const lines = pod.log().slice(logged).match(/.+/g) ?? [];
-      const nacks = shop.rig.nacks().slice(nacked).filter(each => each.pod === pod.name);
+      const nacks = shop.rig
+        .nacks()
+        .slice(nacked)
+        .filter(each => each.pod === pod.name);
       // A gateway of ours serves no TCP port, and says so of one that has a policy.
-      const isDue = line => /RBAC denied|Listener "0.0.0.0_(9443|6379)" has settings|no filter chain for the SNI name "other/.test(line);
+      const isDue = line =>
+        /RBAC denied|Listener "0.0.0.0_(9443|6379)" has settings|no filter chain for the SNI name "other/.test(
+          line,
+        );
       const faults = [...nacks.map(each => each.message), ...lines.filter(line => !isDue(line))];
       assertNone(t, faults, 'the gateway NACKs nothing, and has no warning');
     },

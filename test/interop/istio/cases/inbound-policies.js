@@ -19,7 +19,9 @@ const at = (path, rule) => to({ paths: [path] }, rule);
 const source = fields => ({ from: [{ source: fields }] });
 const when = (key, values, field = 'values') => ({ when: [{ key, [field]: values }] });
 const seeing = headers => ({ ...OK, seen: [{ headers }] });
-const as = (claims, issuer = login) => ({ headers: bearer(issuer.sign({ aud: 'shop', ...claims })) });
+const as = (claims, issuer = login) => ({
+  headers: bearer(issuer.sign({ aud: 'shop', ...claims })),
+});
 const refused = (body, status = 401) => ({ status, body, seen: [] });
 const authentication = (...jwtRules) =>
   object('RequestAuthentication', 'web', { selector: WEB, jwtRules });
@@ -60,7 +62,15 @@ module.exports = [
       cart('ws:8080/', DENIED),
       cart('grpc:7070', CALL_DENIED),
       cart('tcp:6379', CLOSED),
-      cart('tcp:2525', { body: '220 ready\n', seen: [] }, { serverFirst: true, expectOurs: { ...CLOSED, body: '' }, differs: 'Greeting before a denial' }),
+      cart(
+        'tcp:2525',
+        { body: '220 ready\n', seen: [] },
+        {
+          serverFirst: true,
+          expectOurs: { ...CLOSED, body: '' },
+          differs: 'Greeting before a denial',
+        },
+      ),
       cart('https:8443/', CLOSED),
       plain('http:8080/', DENIED, { method: 'DELETE' }),
       plain('ws:8080/', DENIED),
@@ -114,7 +124,10 @@ module.exports = [
           { methods: ['PATCH'], notPaths: ['/open/*'] },
         ].map(operation => to({ ports: ['8080', '8081', '7070'], ...operation })),
         to({ ports: ['8080'] }, when('request.headers[x-tier]', ['free*'])),
-        to({ ports: ['8080'], paths: ['/paid'] }, when('request.headers[x-tier]', ['gold'], 'notValues')),
+        to(
+          { ports: ['8080'], paths: ['/paid'] },
+          when('request.headers[x-tier]', ['gold'], 'notValues'),
+        ),
         to({ ports: ['8080'], paths: ['/here'] }, when('destination.ip', ['10.244.0.0/16'])),
         when('destination.port', ['9093']),
         to({ ports: ['8443'] }, when('connection.sni', ['admin.example'])),
@@ -172,7 +185,10 @@ module.exports = [
     const pass = { headers: { 'x-pass': 'yes' } };
     const checked = [{ pod: 'legacy' }, { headers: { 'x-checked': 'yes' } }];
     const refusal = { status: 403, body: 'refused by authz', seen: [{ pod: 'legacy' }] };
-    const rules = [to({ ports: ['8080', '7070'], paths: ['/pay*', '*/Admin'] }), to({ ports: ['6379'] })];
+    const rules = [
+      to({ ports: ['8080', '7070'], paths: ['/pay*', '*/Admin'] }),
+      to({ ports: ['6379'] }),
+    ];
     return {
       name: `CUSTOM asks a provider over ${kind}`,
       objects: [policy('custom', 'CUSTOM', rules, { provider: { name: `authz-${kind}` } })],
@@ -195,10 +211,23 @@ module.exports = [
     name: 'CUSTOM refuses what a provider fails to judge',
     meshConfig: {
       extensionProviders: [
-        { name: 'slow', envoyExtAuthzHttp: { service: 'legacy.shop.svc.cluster.local', port: 8080, timeout: '0.2s', statusOnError: '502', includeRequestHeadersInCheck: ['x-reply'], includeAdditionalHeadersInCheck: { 'x-from': 'web' }, includeRequestBodyInCheck: { maxRequestBytes: 8 } } },
+        {
+          name: 'slow',
+          envoyExtAuthzHttp: {
+            service: 'legacy.shop.svc.cluster.local',
+            port: 8080,
+            timeout: '0.2s',
+            statusOnError: '502',
+            includeRequestHeadersInCheck: ['x-reply'],
+            includeAdditionalHeadersInCheck: { 'x-from': 'web' },
+            includeRequestBodyInCheck: { maxRequestBytes: 8 },
+          },
+        },
       ],
     },
-    objects: [policy('custom', 'CUSTOM', [to({ ports: ['8080'] })], { provider: { name: 'slow' } })],
+    objects: [
+      policy('custom', 'CUSTOM', [to({ ports: ['8080'] })], { provider: { name: 'slow' } }),
+    ],
     warnings: [/authoriz/i],
     requests: [
       cart('http:8080/', OK),
@@ -234,13 +263,18 @@ module.exports = [
     warnings: [/token/i],
     requests: [
       cart('http:8080/', seeing({ 'x-sub': undefined })),
-      cart('http:8080/', seeing({ 'x-sub': undefined }), { headers: { 'x-sub': 'root', 'x-payload': 'e30' } }),
+      cart('http:8080/', seeing({ 'x-sub': undefined }), {
+        headers: { 'x-sub': 'root', 'x-payload': 'e30' },
+      }),
       cart(
         'http:8080/',
         seeing({ authorization: undefined, 'x-sub': 'ann', 'x-team': 'red', 'x-payload': /^ey/ }),
         as({ org: { team: 'red' }, groups: ['a', 'b'] }),
       ),
-      plain(`http:8080/?a=1&access_token=${login.sign({ aud: 'shop' })}`, seeing({ 'x-sub': 'ann' })),
+      plain(
+        `http:8080/?a=1&access_token=${login.sign({ aud: 'shop' })}`,
+        seeing({ 'x-sub': 'ann' }),
+      ),
       cart('grpc:7070', { code: 0, seen: [{ headers: { 'x-sub': 'ann' } }] }, as()),
       cart('http:8080/', refused('Jwt is expired'), as({ exp: 1 })),
       cart('http:8080/', refused('Jwt not yet valid'), as({ nbf: 2 ** 32 })),
@@ -249,14 +283,24 @@ module.exports = [
       plain('h2:8081/a?b', refused('Jwt verification fails'), as({}, forger)),
       plain('http:8080/', refused(/^Jwt is not in the form/), { headers: bearer('nonsense') }),
       cart('grpc:7070', { code: 16, details: 'Jwt is expired' }, as({ exp: 1 })),
-      cart('http:8080/', seeing({ authorization: 'Basic YTpi' }), { headers: { authorization: 'Basic YTpi' } }),
-      cart('http:8080/', seeing({ 'x-token': /^Key ey/ }), { headers: { 'x-token': `Key ${partner.sign()}` } }),
+      cart('http:8080/', seeing({ authorization: 'Basic YTpi' }), {
+        headers: { authorization: 'Basic YTpi' },
+      }),
+      cart('http:8080/', seeing({ 'x-token': /^Key ey/ }), {
+        headers: { 'x-token': `Key ${partner.sign()}` },
+      }),
       cart(`http:8080/?token=${partner.sign()}`, OK),
       cart('http:8080/', OK, { headers: { cookie: `a=1; session=${partner.sign()}` } }),
-      cart('http:8080/', refused('Jwt is expired'), { headers: { cookie: `session=${partner.sign({ exp: 1 })}` } }),
+      cart('http:8080/', refused('Jwt is expired'), {
+        headers: { cookie: `session=${partner.sign({ exp: 1 })}` },
+      }),
       cart('http:8080/', OK, {
         method: 'OPTIONS',
-        headers: { ...bearer('nonsense'), origin: 'https://a.example', 'access-control-request-method': 'PUT' },
+        headers: {
+          ...bearer('nonsense'),
+          origin: 'https://a.example',
+          'access-control-request-method': 'PUT',
+        },
       }),
     ],
   },
@@ -276,7 +320,9 @@ module.exports = [
         at('/audience', when('request.auth.audiences', ['till'])),
         at('/presenter', when('request.auth.presenter', ['kiosk'])),
       ]),
-      policy('banned', 'DENY', [to({ ports: ['8080'] }, when('request.auth.claims[groups]', ['banned']))]),
+      policy('banned', 'DENY', [
+        to({ ports: ['8080'] }, when('request.auth.claims[groups]', ['banned'])),
+      ]),
     ],
     warnings,
     requests: [
@@ -309,7 +355,10 @@ module.exports = [
     'NONE',
     plain('http:8080/shop/admin', DENIED),
     plain('http:8080/shop//x', { ...OK, seen: [{ url: '/shop//x' }] }),
-    plain('http:8080/x/../shop/admin', OK, { expectOurs: refused('', 400), differs: 'Ambiguous paths' }),
+    plain('http:8080/x/../shop/admin', OK, {
+      expectOurs: refused('', 400),
+      differs: 'Ambiguous paths',
+    }),
   ),
   normalization(
     'MERGE_SLASHES',

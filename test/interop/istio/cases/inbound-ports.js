@@ -16,10 +16,15 @@ const BROKEN = { reply: { reset: true }, differs: 'A connection that the applica
 const UNREACHED = { status: 503, seen: [] };
 
 const seeing = fields => ({ ...OK, seen: [fields] });
-const own = (url, expect) => ({ url, expect, headers: url.startsWith('http') ? { connection: 'close' } : {} });
+const own = (url, expect) => ({
+  url,
+  expect,
+  headers: url.startsWith('http') ? { connection: 'close' } : {},
+});
 const mtls = (mode, portLevelMtls) =>
   object('PeerAuthentication', 'web', { selector: WEB, mtls: { mode }, portLevelMtls });
-const sidecar = spec => object('Sidecar', 'web', { workloadSelector: { labels: WEB.matchLabels }, ...spec });
+const sidecar = spec =>
+  object('Sidecar', 'web', { workloadSelector: { labels: WEB.matchLabels }, ...spec });
 
 /** Makes three slow requests at once, and gives their statuses in order. */
 async function burst(shop, pod, request) {
@@ -54,9 +59,15 @@ module.exports = [
       plain('h2:8080/items', seeing({ httpVersion: '1.1' })),
       plain('http:8081/items', seeing({ httpVersion: '2.0' })),
       plain('http:8081/items', seeing({ body: 'new' }), { method: 'POST', body: 'new' }),
-      plain('http:8080/', seeing({ headers: { [XFCC]: undefined } }), { headers: { [XFCC]: 'URI=x' } }),
+      plain('http:8080/', seeing({ headers: { [XFCC]: undefined } }), {
+        headers: { [XFCC]: 'URI=x' },
+      }),
       plain('http:8080/', seeing({ headers: { 'x-request-id': 'mine' } }), {
-        headers: { 'x-request-id': 'mine', 'x-forwarded-for': '10.9.9.9', 'x-forwarded-proto': 'https' },
+        headers: {
+          'x-request-id': 'mine',
+          'x-forwarded-for': '10.9.9.9',
+          'x-forwarded-proto': 'https',
+        },
       }),
       plain('http:8080/', seeing({ headers: { 'x-envoy-retry-on': undefined } }), {
         headers: {
@@ -72,14 +83,38 @@ module.exports = [
         headers: { connection: 'x-hop', 'x-hop': '1', 'keep-alive': 'timeout=9', te: 'gzip' },
       }),
       plain('http:8080/', OK, { headers: { connection: 'close' } }),
-      plain('http:8080/', seeing({ body: 'new' }), { method: 'PUT', body: 'new', headers: { expect: '100-continue' } }),
-      plain('http:8080/', { status: 200, body: '' }, { method: 'HEAD', reply: { headers: { 'content-length': 2 } } }),
+      plain('http:8080/', seeing({ body: 'new' }), {
+        method: 'PUT',
+        body: 'new',
+        headers: { expect: '100-continue' },
+      }),
+      plain(
+        'http:8080/',
+        { status: 200, body: '' },
+        { method: 'HEAD', reply: { headers: { 'content-length': 2 } } },
+      ),
       plain('http:8080/', { status: 204 }, { reply: { status: 204 } }),
-      plain('http:8080/', { status: 500, headers: { server: 'istio-envoy' } }, { reply: { status: 500, headers: { server: 'mine' } } }),
-      plain('http:8080/', { status: 403, seen: [] }, { headers: { connection: 'upgrade', upgrade: 'other' } }),
-      plain('tcp:8080', { body: /^HTTP\/1.1 426 / }, { send: 'GET / HTTP/1.0\r\nhost: web\r\n\r\n', ...RAW }),
+      plain(
+        'http:8080/',
+        { status: 500, headers: { server: 'istio-envoy' } },
+        { reply: { status: 500, headers: { server: 'mine' } } },
+      ),
+      plain(
+        'http:8080/',
+        { status: 403, seen: [] },
+        { headers: { connection: 'upgrade', upgrade: 'other' } },
+      ),
+      plain(
+        'tcp:8080',
+        { body: /^HTTP\/1.1 426 / },
+        { send: 'GET / HTTP/1.0\r\nhost: web\r\n\r\n', ...RAW },
+      ),
       plain('tcp:8080', { body: /^HTTP\/1.1 400 / }, { send: 'not HTTP\r\n\r\n', ...RAW }),
-      plain('http:8080/', { status: 503 }, { ...BROKEN, expectOurs: { status: undefined, ending: 'closed' } }),
+      plain(
+        'http:8080/',
+        { status: 503 },
+        { ...BROKEN, expectOurs: { status: undefined, ending: 'closed' } },
+      ),
       cart('http:8080/', { status: 503, body: /connection termination$/, seen: [{}] }, BROKEN),
       cart('http:8080/', { status: 200, ending: 'closed' }, { reply: { reset: 'midway' } }),
       cart('http:8080/', { body: body => body.length === 300_000 }, { reply: { bytes: 300_000 } }),
@@ -106,7 +141,10 @@ module.exports = [
       plain('tcp:6379', CLOSED),
       plain('http:9092/', CLOSED),
       plain('https:8443/', { ending: /closed|CERTIFICATE_REQUIRED/, seen: [] }),
-      own('http://127.0.0.1:8080/', seeing({ peer: '127.0.0.1', headers: { 'x-request-id': undefined } })),
+      own(
+        'http://127.0.0.1:8080/',
+        seeing({ peer: '127.0.0.1', headers: { 'x-request-id': undefined } }),
+      ),
       own('tcp://{ip}:6379', ECHOED),
       own('grpc://127.0.0.1:7070', CALLED),
       own('tcp://127.0.0.1:6379', ECHOED),
@@ -115,7 +153,13 @@ module.exports = [
   },
   {
     name: 'DISABLE takes only plaintext, and a port may have a mode of its own',
-    objects: [mtls('DISABLE', { 8081: { mode: 'STRICT' }, 9092: { mode: 'STRICT' }, 6379: { mode: 'PERMISSIVE' } })],
+    objects: [
+      mtls('DISABLE', {
+        8081: { mode: 'STRICT' },
+        9092: { mode: 'STRICT' },
+        6379: { mode: 'PERMISSIVE' },
+      }),
+    ],
     warnings: [/has no filter chain for a plaintext connection/],
     requests: [
       cart('http:8080/', seeing({ headers: { [XFCC]: undefined } })),
@@ -136,13 +180,22 @@ module.exports = [
     async run(t, shop) {
       const kept = { keepAlive: true };
       const check = async (plaintext, title) => {
-        await shop.compare(t, plain('http:8080/', plaintext, { ...kept, name: `plaintext ${title}` }));
+        await shop.compare(
+          t,
+          plain('http:8080/', plaintext, { ...kept, name: `plaintext ${title}` }),
+        );
         await shop.compare(t, cart('http:8080/', OK, { ...kept, name: `mutual TLS ${title}` }));
       };
       await check(OK, 'under PERMISSIVE');
-      const slow = PODS.map(pod => shop.call(plain('http:8080/', OK, { reply: { delayMs: 800 } }), pod));
+      const slow = PODS.map(pod =>
+        shop.call(plain('http:8080/', OK, { reply: { delayMs: 800 } }), pod),
+      );
       await shop.enter({ objects: [mtls('STRICT')] });
-      t.match(await Promise.all(slow), [{ status: 200 }, { status: 200 }], 'requests in flight end');
+      t.match(
+        await Promise.all(slow),
+        [{ status: 200 }, { status: 200 }],
+        'requests in flight end',
+      );
       await check(CLOSED, 'under STRICT');
       await shop.enter({ objects: [mtls('DISABLE')] });
       await check(OK, 'under DISABLE');
@@ -210,13 +263,19 @@ module.exports = [
       trustDomainAliases: ['old.example'],
     },
     objects: [
-      policy('alias', 'ALLOW', [{ from: [{ source: { principals: ['old.example/ns/shop/sa/cart'] } }] }]),
+      policy('alias', 'ALLOW', [
+        { from: [{ source: { principals: ['old.example/ns/shop/sa/cart'] } }] },
+      ]),
     ],
     warnings: [/refused a TLS handshake/],
     requests: [
       cart('http:8080/', OK),
       cart('tcp:6379', ECHOED),
-      plain('tls:8080', { ending: /PROTOCOL_VERSION|EPROTO/ }, { tls: { maxVersion: 'TLSv1.2', ALPNProtocols: ['istio'] } }),
+      plain(
+        'tls:8080',
+        { ending: /PROTOCOL_VERSION|EPROTO/ },
+        { tls: { maxVersion: 'TLSv1.2', ALPNProtocols: ['istio'] } },
+      ),
     ],
   },
   {
@@ -230,7 +289,11 @@ module.exports = [
       for (const pod of PODS) {
         // Envoy counts a request as pending until it has a connection, so one is opened first.
         await shop.call(plain('http:8080/'), pod);
-        const overflow = { status: 503, body: /overflow$/, headers: { 'x-envoy-overloaded': 'true' } };
+        const overflow = {
+          status: 503,
+          body: /overflow$/,
+          headers: { 'x-envoy-overloaded': 'true' },
+        };
         t.match(await burst(shop, pod, plain('http:8080/')), [OK, OK, overflow], pod);
       }
     },
@@ -240,7 +303,9 @@ module.exports = [
     objects: ['web', ...PODS].map(host =>
       object('DestinationRule', host, {
         host,
-        trafficPolicy: { connectionPool: { tcp: { maxConnections: 1 }, http: { http2MaxRequests: 2 } } },
+        trafficPolicy: {
+          connectionPool: { tcp: { maxConnections: 1 }, http: { http2MaxRequests: 2 } },
+        },
       }),
     ),
     warnings: [/has all that `max_connections` allows/],
