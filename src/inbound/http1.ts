@@ -390,6 +390,7 @@ export class Http1Request extends InboundRequest {
 /** Answers on the bare connection, and closes it. */
 function answerOn(socket: Duplex, { status, headers, body }: LocalReply): void {
   headers.set('connection', 'close');
+  if (!headers.get('date')) headers.add('date', new Date().toUTCString());
   // Node checks the headers only of a response that it writes itself.
   if (headers.flat.some(text => /[\0\r\n]/.test(text))) return void socket.destroy();
   const head = `HTTP/1.1 ${status} ${STATUS_CODES[status] ?? ''}\r\n${headerLines(headers.flat)}\r\n`;

@@ -155,6 +155,8 @@ t.test("a route's operation is named to callers that have not named one", async 
   const [response, socket] = await once(upgrade, 'upgrade');
   socket.destroy();
   t.match(response.headers, { [OPERATION]: `web:${port}/*`, date: /GMT$/ });
+  const refused = await ask(port, '/', { headers: { ...offer, upgrade: 'b' } });
+  t.match(refused, { status: 403, headers: { date: /GMT$/ } });
 });
 
 t.test("a connection's headers are the sidecar's, unless it is proxied as TCP", async t => {
@@ -295,6 +297,17 @@ t.test("a rule on SNI holds for the application's own TLS", async t => {
   t.match(await ask(port, '/', { servername: 'www.shop' }), { seen: { encrypted: true } });
   t.equal((await ask(port, '/', { servername: 'admin.shop' })).status, 'closed');
 });
+
+t.test(
+  'a caller that speaks HTTP/1.0 is told to upgrade, and its connection is closed',
+  async t => {
+    const port = await listening(t, http.createServer(describe), 0);
+    await configure(port);
+    const socket = tls.connect(port, POD, callerTls('web'));
+    socket.write('GET / HTTP/1.0\r\nhost: web\r\nconnection: keep-alive\r\n\r\n');
+    t.match(await text(socket), /^HTTP\/1.1 426 .*connection: close/is);
+  },
+);
 
 t.test('a pod with both families of addresses is served', async t => {
   const port = await listening(t, http.createServer(describe), 0);
