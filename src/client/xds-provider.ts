@@ -329,8 +329,6 @@ function validationContext(
     },
     isIstioProxy: isIstioProxy(bootstrap, profile),
     tls: tlsScopeOf(bootstrap),
-    // istiod sends a proxy every service of the mesh.
-    defersUnused: bootstrap.envoy && /^(sidecar|router)~/.test(bootstrap.node.id),
     defaultAlpn: bootstrap.node.metadata?.GENERATOR ? SIDECAR_ALPN : undefined,
     // It is unknown if there is no ADS server, or if it depends on which one a name goes to.
     adsIsDelta: variants.size === 1 && !bootstrap.authorities ? !variants.has('GRPC') : undefined,

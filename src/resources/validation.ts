@@ -22,8 +22,6 @@ export interface ValidationContext {
   readonly admit?: (transport: Transport, features: ServerFeatures) => void;
   /** It is set where resources are only checked, perhaps far from the files that they name. */
   readonly isOffline?: boolean;
-  /** Whether the bulk of a large first delivery is validated only as something comes to use it. */
-  readonly defersUnused?: boolean;
   /** Set only for a resource that came over ADS. */
   readonly adsIsDelta?: boolean;
   /** Whether the client takes the place of an Istio sidecar or gateway. */
@@ -62,8 +60,6 @@ const MAX_NESTING = 100;
 const MAX_SKIPPED = 100;
 const MAX_DURATION_MS = 315_576_000_000_000;
 const DENOMINATORS = [100, 10_000, 1_000_000];
-/** So many of a list are never deferred, so that a fault which they all share is NACKed. */
-export const EAGER_ITEMS = 100;
 export const NONE: readonly never[] = Object.freeze([]);
 
 /** One resource being validated: it knows which field it is in, and what it has skipped. */
@@ -71,10 +67,11 @@ export class Validation {
   rules: Rules;
   /** What holds the value in use, if this is a new version of a resource. */
   held: { readonly value: unknown } | undefined;
-  /** Whether the same bytes might read otherwise later, for our variables, directory or user's code. */
+  /**
+   * Whether the same bytes might read otherwise later, because of the process's variables, its
+   * directory, a user's code or the version in use.
+   */
   dependsOnProcess = false;
-  /** It is set if a part may be left until it is used, and then gives that part a Validation. */
-  later: (<T>(read: (check: Validation) => T) => T) | undefined;
   /** How many settings have been skipped, of whatever kinds. */
   skips = 0;
   /** The first setting that is valid, and yet beyond us. It begins with the field's path. */
@@ -97,6 +94,7 @@ export class Validation {
 
   /** The value in use, which may have to be decoded again for this. */
   get previous(): unknown {
+    if (this.held) this.dependsOnProcess = true;
     return this.held?.value;
   }
 

@@ -8,7 +8,7 @@ const { until } = require('../support/caller');
 const { startHttpBackend } = require('../support/http');
 const { startWorkload } = require('../support/istio-workload');
 
-const COUNT = 300;
+const COUNT = 1000;
 const NAMES = Array.from({ length: COUNT }, (_, i) => `service-${i}`);
 const LAST = NAMES.at(-1);
 const INVALID = { connect_timeout: '-1s' };
@@ -57,19 +57,21 @@ t.test('any service can be called, with or without istiod, and is listed in the 
   t.same(nacks(), []);
 });
 
-t.test('a fault among the first hundred clusters is NACKed at once', async t => {
-  const { nacks } = await startLargeMesh(t, cluster('service-1', INVALID));
-  t.match(nacks(), [/Cluster "service-1": connect_timeout is negative/]);
-});
-
-t.test('a fault further on is found by its first user, and fails only that', async t => {
-  const { call, warnings, nacks, controlPlane } = await startLargeMesh(t, cluster(LAST, INVALID));
-  t.same(nacks(), []);
+t.test('a fault in the first version of the thousandth Cluster is NACKed', async t => {
+  const { call, nacks, controlPlane } = await startLargeMesh(t, cluster(LAST, INVALID));
+  t.match(nacks(), [/Cluster "service-999": connect_timeout is negative/]);
   t.notMatch(await call(LAST), /^200/);
-  t.match(warnings.join(), /Cluster "service-299" .* was rejected: connect_timeout is negative/);
-  t.equal(await call('service-298'), '200 blue');
+  t.equal(await call('service-998'), '200 blue');
   await controlPlane.push(cluster(LAST));
   t.equal(await call(LAST), '200 blue');
+});
+
+t.test('a fault in the first version of the thousandth assignment is NACKed', async t => {
+  const { nacks } = await startLargeMesh(t, {
+    ...endpoints(LAST, []),
+    policy: { endpoint_stale_after: '-1s' },
+  });
+  t.match(nacks(), [/ClusterLoadAssignment "service-999": policy.endpoint_stale_after/]);
 });
 
 t.test('a watch of every cluster is told of such a fault, and of no value for it', async t => {
@@ -79,16 +81,16 @@ t.test('a watch of every cluster is told of such a fault, and of no value for it
     .watch(ClusterType, '*')
     .on('update', (_, name) => names.add(name))
     .on('error', error => errors.push(error.message));
-  await until(() => names.has('service-298') && errors.length > 0);
+  await until(() => names.has('service-998') && errors.length > 0);
   t.notOk(names.has(LAST));
-  t.match(errors, [/"service-299" .* connect_timeout is negative/]);
+  t.match(errors, [/"service-999" .* connect_timeout is negative/]);
 });
 
 t.test('a bad update to an unused cluster is NACKed, and the last good one serves', async t => {
   const { controlPlane, call } = await startLargeMesh(t);
   for (const fields of [INVALID, { lb_subset_config: { subset_selectors: [{ keys: ['a'] }] } }]) {
     const { errorDetail } = await controlPlane.push(cluster(LAST, fields));
-    t.match(errorDetail?.message, 'Cluster "service-299"');
+    t.match(errorDetail?.message, 'Cluster "service-999"');
   }
   t.equal(await call(LAST), '200 blue');
 });
@@ -101,11 +103,9 @@ t.test('an unused cluster follows its updates, and its removal', async t => {
   await until(() => !controlPlane.subscriptions(EndpointsType).includes('service-200'));
 });
 
-t.test('an invalid virtual host in the first routes fails alone, by name', async t => {
-  const { call, warnings } = await startLargeMesh(t, routesWith({ [LAST]: [NO_PATH] }));
-  t.notMatch(await call(LAST), /^200/);
-  t.match(warnings.join(), /RouteConfiguration "80" .*virtual_hosts\[299\].routes\[0\].match/);
-  t.equal(await call('service-298'), '200 blue');
+t.test('a fault in the first version of the thousandth virtual host is NACKed', async t => {
+  const { nacks } = await startLargeMesh(t, routesWith({ [LAST]: [NO_PATH] }));
+  t.match(nacks(), [/RouteConfiguration "80": virtual_hosts\[999\].routes\[0\].match needs/]);
 });
 
 t.test('an update of the routes is validated at once, but only where it differs', async t => {
@@ -113,7 +113,7 @@ t.test('an update of the routes is validated at once, but only where it differs'
   const versions = [];
   client.watch(RouteConfigurationType, '80').on('update', value => versions.push(value));
   const { errorDetail } = await controlPlane.push(routesWith({ [LAST]: [NO_PATH] }));
-  t.match(errorDetail?.message, 'virtual_hosts[299].routes[0].match needs one of');
+  t.match(errorDetail?.message, 'virtual_hosts[999].routes[0].match needs one of');
   t.equal(await call(LAST), '200 blue');
 
   await controlPlane.push(

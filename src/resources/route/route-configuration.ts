@@ -56,14 +56,11 @@ function hostReaderOf(bytes: Uint8Array): HostReader {
   return new HostReader(asBuffer(bytes));
 }
 
-/** It is made apart from the rest, since a virtual host may keep it. */
 function hostValidator(outer: Pick<RouteScope, 'plugins' | 'maxBodyBytes'>): HostValidator {
   return {
     scope: JSON.stringify([[...outer.plugins], outer.maxBodyBytes]),
     parts: HOST_PARTS,
     host: (message, check) => validateVirtualHost(message, outer, check),
-    domain: validateDomain,
-    failing: failingHost,
   };
 }
 

@@ -40,9 +40,7 @@ export function* dumpTable(
   const { typeUrl, version, wildcard, type } = table;
   const now = table.env.clock.now();
   const resources: ResourceDump[] = [];
-  for (const entry of [...table.entries.values()]) {
-    table.validate(entry);
-    const { name, status, held, rejected, ownError } = entry;
+  for (const { name, status, held, rejected, ownError } of [...table.entries.values()]) {
     resources.push({
       name,
       state: status,

@@ -1,10 +1,10 @@
 // One resource of a table, and what its subscribers see of it.
 import { WILDCARD } from '../../resources/delivery';
-import { NONE, type ValidationContext } from '../../resources/validation';
+import type { ResourceType } from '../../resources/resource-type';
+import { NONE, Validation, type ValidationContext } from '../../resources/validation';
 import type { Timer } from '../../util/clock';
 import type { XdsError } from '../../util/errors';
 import { INSPECT } from '../../util/log';
-import type { Decoder } from './decoder';
 import type { ResourceStatus } from './dump';
 import type { Table } from './table';
 
@@ -55,8 +55,6 @@ export class Held<T> {
   skipped: readonly string[] = NONE;
   /** This is the value's own `endpoint_stale_after`. */
   staleAfterMs: number | undefined;
-  /** It is set while the bytes have yet to be validated, which `Table.validate` does. */
-  isDeferred = false;
 
   constructor(
     /**
@@ -64,9 +62,10 @@ export class Held<T> {
      * the 8 kB pool that it was cut from.
      */
     readonly bytes: string,
+    private readonly type: ResourceType<T>,
+    private readonly context: ValidationContext,
+    /** It is let go while nothing reads it, since it takes several times the memory of its bytes. */
     private decoded: T | undefined,
-    /** It is set if no value was kept, since one takes several times the memory of its bytes. */
-    readonly decoder?: Decoder<T>,
   ) {}
 
   get value(): T {
@@ -75,8 +74,9 @@ export class Held<T> {
 
   /** Gives the value to a reader of every resource, without keeping it. */
   peek(): T {
-    const { decoded, decoder } = this;
-    return decoder ? (decoded ?? decoder.decodeAgain(this.bytes)) : (decoded as T);
+    const { decoded, type, bytes, context } = this;
+    if (decoded !== undefined || !type.isMostlyUnused) return decoded as T;
+    return type.decode(Buffer.from(bytes, 'latin1'), new Validation(context));
   }
 }
 
@@ -116,7 +116,6 @@ export class Entry<T> implements ResourceState<T> {
   ) {}
 
   get value(): T | undefined {
-    if (this.held?.isDeferred) this.table.validate(this);
     return this.held?.value;
   }
 

@@ -1,18 +1,24 @@
 import type { Delivered, RepeatHolder, ReportedError, Update } from '../../resources/delivery';
+import { worthWarning } from '../../resources/listener/gateways';
 import { isSameType, wrongType } from '../../resources/type-url';
-import { EAGER_ITEMS, FieldError } from '../../resources/validation';
+import {
+  FieldError,
+  kindOfPath,
+  Validation,
+  type ValidationContext,
+} from '../../resources/validation';
 import { canonicalName } from '../../resources/xdstp';
 import { throwIfShort } from '../../util/descriptors';
 import { messageOf } from '../../util/errors';
 import { statusName } from '../../util/protocol';
-import { printable, quote, truncate } from '../../util/text';
-import { Decoder } from './decoder';
+import { listSome, printable, quote, truncate, truncateMiddle } from '../../util/text';
 import { type Entry, Held } from './entry';
 import { Aliases, UniqueKeys } from './indexes';
 import type { Table } from './table';
 
 /** Keeps a NACK far below the 4 MiB that servers accept. */
 const MAX_NACK_LENGTH = 100_000;
+const MAX_PROBLEM_LENGTH = 1000;
 
 type Body = NonNullable<Delivered['body']>;
 
@@ -27,7 +33,7 @@ export class ResponseHandler<T> implements RepeatHolder {
   private readonly at = Date.now();
   private heartbeats = 0;
   private sawUnnamed = false;
-  private decoder: Decoder<T> | undefined;
+  private context: ValidationContext | undefined;
   /** Valid values of a type with unique keys, which wait until the whole response has been read. */
   private offered: Map<Entry<T>, Held<T>> | undefined;
   /** What the response says by real name, which reaches the aliases that it does not mention. */
@@ -221,19 +227,27 @@ export class ResponseHandler<T> implements RepeatHolder {
   }
 
   private decode(entry: Entry<T>, body: Buffer, bytes: string): Held<T> {
-    const { table } = this;
-    const { context } = table;
+    const { name } = entry;
+    const { type, context, env } = this.table;
     const isAds = context.server !== undefined && !context.source;
-    const decoder = (this.decoder ??= new Decoder(
-      table,
-      isAds ? { ...context, adsIsDelta: !this.update.stateOfTheWorld } : context,
-    ));
-    if (this.bodies > EAGER_ITEMS && decoder.mayDefer(entry)) {
-      const held = new Held<T>(bytes, undefined, decoder);
-      held.isDeferred = true;
-      return held;
+    this.context ??= isAds ? { ...context, adsIsDelta: !this.update.stateOfTheWorld } : context;
+    const check = new Validation(this.context, name);
+    check.held = entry.held;
+    const value = type.decode(body, check);
+    throwIfShort();
+    const { skipped } = check;
+    const news = worthWarning(check).filter(path =>
+      env.log.isNew(`${type.label} ${kindOfPath(path)}`),
+    );
+    if (news.length > 0) {
+      const settings = listSome(news, String);
+      env.log.warn(`${type.label} ${quote(name)} has settings that are skipped: ${settings}`);
     }
-    return decoder.validate(entry, body, bytes, true);
+    const isKept = !type.isMostlyUnused || check.dependsOnProcess || this.table.isRead(entry);
+    const held = new Held(bytes, type, this.context, isKept ? value : undefined);
+    held.skipped = skipped;
+    held.staleAfterMs = type.staleAfter?.(value);
+    return held;
   }
 
   private reject(
@@ -242,8 +256,14 @@ export class ResponseHandler<T> implements RepeatHolder {
     bytes: string,
     cause: unknown,
   ): void {
-    const drops = this.table.context.features.failOnDataErrors;
-    const problem = this.table.reject(entry, { bytes, version, at: this.at }, cause, drops);
+    throwIfShort(cause);
+    const { table } = this;
+    const problem = truncateMiddle(messageOf(cause), MAX_PROBLEM_LENGTH);
+    const text = `from ${table.origin} was rejected: ${problem}`;
+    const error = table.error('RESOURCE_INVALID', entry, text, cause);
+    table.fail(entry, 'NACKED', error, table.context.features.failOnDataErrors);
+    if (!entry.held) table.env.log.warn(error.message);
+    entry.rejected = { bytes, problem, version, at: this.at };
     this.refuse(entry, problem);
   }
 

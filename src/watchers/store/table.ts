@@ -2,11 +2,10 @@ import { type Feed, type Inbox, type Update, WILDCARD } from '../../resources/de
 import type { ResourceType } from '../../resources/resource-type';
 import type { ValidationContext } from '../../resources/validation';
 import { canonicalName } from '../../resources/xdstp';
-import { throwIfShort } from '../../util/descriptors';
 import type { Environment } from '../../util/environment';
-import { isOutage, messageOf, XdsError, type XdsErrorCode } from '../../util/errors';
+import { isOutage, XdsError, type XdsErrorCode } from '../../util/errors';
 import { INSPECT } from '../../util/log';
-import { quote, truncateMiddle } from '../../util/text';
+import { quote } from '../../util/text';
 import {
   type Change,
   Entry,
@@ -20,7 +19,6 @@ import { type Aliases, Globs, RecentlyDropped, type UniqueKeys } from './indexes
 import { ResponseHandler } from './response';
 import type { Store } from './store';
 
-const MAX_PROBLEM_LENGTH = 1000;
 const ABSENCE_MS = 15_000;
 const TRANSIENT_ABSENCE_MS = 30_000;
 /** How long the server has to send a resource afresh before its remembered value is served. */
@@ -93,9 +91,6 @@ export class Table<T> implements Inbox {
       name === WILDCARD
         ? (this.everything ??= new Entry(name, this))
         : (this.entries.get(name) ?? this.addEntry(name));
-    if (!subscriber.isPassive) {
-      for (const each of name === WILDCARD ? this.entries.values() : [entry]) this.validate(each);
-    }
     const subscription = new TableSubscription(asked, entry);
     const isFirst = !entry.subscriptions;
     // Most entries only ever have one, and a push sets aside room for many.
@@ -248,40 +243,6 @@ export class Table<T> implements Inbox {
     this.settle(entry, 'ACKED', undefined);
     this.hold(entry, held);
     if (isNew) this.notify('update', entry);
-  }
-
-  /** Validates a resource that was accepted unread. It is too late for a NACK, so a fault is only logged. */
-  validate(entry: Entry<T>): void {
-    const deferred = entry.held;
-    if (!deferred?.isDeferred || !deferred.decoder) return;
-    const { bytes, version, updatedAt, ttl } = deferred;
-    let held: Held<T>;
-    try {
-      held = deferred.decoder.validate(entry, Buffer.from(bytes, 'latin1'), bytes, false);
-    } catch (error) {
-      return void this.reject(entry, { bytes, version, at: updatedAt }, error, true);
-    }
-    const ms = held.staleAfterMs;
-    const deliveredAt = this.env.clock.now() - (Date.now() - updatedAt);
-    const freshness = ms === undefined ? undefined : { ms, expiresAt: deliveredAt + ms };
-    this.hold(entry, Object.assign(held, { version, updatedAt, ttl, freshness }));
-  }
-
-  /** Records that a version is invalid, and returns what is wrong with it. */
-  reject(
-    entry: Entry<T>,
-    rejected: { bytes: string; version: string; at: number },
-    cause: unknown,
-    drop: boolean,
-  ): string {
-    throwIfShort(cause);
-    const problem = truncateMiddle(messageOf(cause), MAX_PROBLEM_LENGTH);
-    const text = `from ${this.origin} was rejected: ${problem}`;
-    const error = this.error('RESOURCE_INVALID', entry, text, cause);
-    this.fail(entry, 'NACKED', error, drop);
-    if (!entry.held) this.env.log.warn(error.message);
-    entry.rejected = { ...rejected, problem };
-    return problem;
   }
 
   /** Records what is wrong with a resource. Its value goes only if `drop` is set. */
@@ -489,8 +450,6 @@ export class Table<T> implements Inbox {
   }
 
   private drop(entry: Entry<T>): void {
-    // Only a valid value may be remembered.
-    this.validate(entry);
     this.evict(entry);
     if (!entry.held || entry.status === 'DOES_NOT_EXIST') return;
     if (this.type.isSecret) {
