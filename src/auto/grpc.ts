@@ -11,9 +11,11 @@ import {
 import { Socket } from 'node:net';
 import type { MeshLease } from '../client/default-client';
 import type { Mesh } from '../client/mesh';
+import type { RoutedCall } from '../resolver/call';
 import { ORDINARY_TARGET_OPTION } from '../resolver/connection';
 import { XdsResolver } from '../resolver/resolver';
 import { registerScheme } from '../resolver/scheme';
+import type { CallMaker } from '../resolver/sidecar-call';
 import { canonicalHost, isLoopback, parseHostPort } from '../resources/address';
 import { UNINSPECTED } from '../resources/listener/chain-match';
 import type { ConnectionRoute, Destination, Dialled } from '../resources/model/destination';
@@ -29,6 +31,11 @@ const SCHEME = 'xds-mesh-auto';
 const TARGET_OPTION = `${experimental.SUBCHANNEL_ARGS_EXCLUDE_KEY_PREFIX}.${SCHEME}`;
 const GRPC_PORT = 443;
 const H2C: Inspected = { ...UNINSPECTED, applicationProtocols: ['h2c'] };
+/** A sidecar dials for each call, so an endpoint that is back must not wait out gRPC's long backoff. */
+const SIDECAR_OPTIONS = {
+  'grpc.initial_reconnect_backoff_ms': 100,
+  'grpc.max_reconnect_backoff_ms': 2000,
+};
 const OUTSIDE: ConnectionRoute = { kind: 'outside' };
 
 /** A host and port that may be in the mesh. */
@@ -164,9 +171,7 @@ class OrdinaryResolver implements experimental.Resolver {
     const proxy = route?.kind === 'outside' ? target.proxy : undefined;
     this.retry.reset();
     if (!proxy || !this.isProxied) {
-      // A channel has gRPC's own retries, timeouts and statuses, and a sidecar has those of HTTP.
-      const isRoutable = target.isRoutable && !target.mesh().env.podAddress;
-      const isRouted = route?.kind === 'http' && isRoutable && !this.chosen;
+      const isRouted = route?.kind === 'http' && target.isRoutable && !this.chosen;
       const extra = proxy?.extraOptions;
       this.isProxied = proxy !== undefined;
       this.chosen?.destroy();
@@ -205,6 +210,7 @@ function routeOf(destination: Destination, target: OrdinaryTarget): ConnectionRo
 
 class JoinedResolver extends XdsResolver {
   private readonly mesh: Mesh;
+  private readonly sidecarCall: CallMaker | undefined;
 
   constructor(
     dialled: string,
@@ -215,10 +221,20 @@ class JoinedResolver extends XdsResolver {
     const { authority, name } = mesh().provider.targetOfHost(dialled);
     super({ scheme: SCHEME, authority, path: encodeURIComponent(name) }, listener, {
       ...options,
+      ...(mesh().env.podAddress && SIDECAR_OPTIONS),
       'grpc.default_authority': host,
       [ORDINARY_TARGET_OPTION]: 1,
     });
     this.mesh = mesh();
+    const { env } = this.mesh;
+    if (!env.podAddress) return;
+    const { sidecarCalls } =
+      require('../resolver/sidecar-call') as typeof import('../resolver/sidecar-call');
+    this.sidecarCall = sidecarCalls(env.podAddress, env);
+  }
+
+  protected override newCall(...given: ConstructorParameters<typeof RoutedCall>): RoutedCall {
+    return this.sidecarCall?.(...given) ?? super.newCall(...given);
   }
 
   protected override lease(): MeshLease {

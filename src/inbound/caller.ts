@@ -26,7 +26,7 @@ const ORDERS =
 const UNIX_SOCKET = { remoteAddress: '', remotePort: 0, localAddress: '', localPort: 0 };
 
 /** What `identify` reads and sets of a request. */
-interface Identified {
+export interface Identified {
   readonly headers: EditableHeaders;
   peer?: Peer | undefined;
   clientAddress?: string | undefined;

@@ -64,6 +64,7 @@ export function prepareAttempt(
     }
     open = editRequests(open, call, metadata, transportOf(subchannel));
   }
+  open = call.markAttempts(open);
   const retry = plan?.retry;
   const isLast = retried >= Math.min(retry?.retries ?? 0, maxRetriesOf(channel.options));
   // Linkerd lets the last attempt take all the time that is left.

@@ -88,12 +88,14 @@ function delayAfter(
 function covers(
   result: StreamStatus,
   headers: MetadataHeaders,
-  { plan, timeouts }: RoutedCall,
+  { plan, timeouts, hasSidecar }: RoutedCall,
   policy: HttpRetry,
 ): boolean {
   // As in every gRPC client, a status counts whether the backend sent it or it was made up here.
-  if (plan?.action?.retry?.grpcCodes.includes(result.code)) return true;
+  // Envoy goes by the backend's alone, and so does not repeat a call that may have been served.
   const type = headers.get('content-type');
+  const counts = !hasSidecar || type !== undefined;
+  if (counts && plan?.action?.retry?.grpcCodes.includes(result.code)) return true;
   // A backend's own status has those words too, if it passes on the error of a call that it made.
   const httpStatus = !type?.startsWith('application/grpc') && NOT_GRPC.exec(result.details)?.[1];
   if (httpStatus) return coversResponse(policy, Number(httpStatus), headers);

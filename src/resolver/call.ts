@@ -22,7 +22,7 @@ import {
   type StreamResponse,
 } from '../routing/stream';
 import type { Traffic } from '../routing/traffic';
-import { isTrailersOnly } from '../rpc/grpc-internals';
+import { isTrailersOnly, type OpenStream } from '../rpc/grpc-internals';
 import type { Chance, Environment } from '../util/environment';
 import { XdsError } from '../util/errors';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
@@ -38,7 +38,7 @@ type CallConfig = ReturnType<experimental.ConfigSelector['invoke']>;
 type Outgoing = Parameters<experimental.Filter['sendMessage']>[0];
 
 /** grpc-js sets it on a retry, and on the response to one. */
-const PREVIOUS_ATTEMPTS = 'grpc-previous-rpc-attempts';
+export const PREVIOUS_ATTEMPTS = 'grpc-previous-rpc-attempts';
 /** These are grpc-js's words for a call that its caller has ended, and one that lost its stream. */
 const GIVEN_UP = /^(Cancelled (on client|by parent)|Deadline exceeded after)/;
 const CUT_OFF = /^(Connection dropped|Received RST_STREAM)/;
@@ -105,7 +105,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
   private wasAdmitted = false;
   /** It is set if a filter has thrown on the response, which must not reach the caller. */
   private broken: Refusal | undefined;
-  private responded = false;
+  protected responded = false;
   private hashed: { policies: unknown; hash: bigint | undefined; cookies: string[] } | undefined;
   private lastHeader: string | undefined;
   private lastValue: string | undefined;
@@ -117,6 +117,16 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
     /** The channel's authority, since grpc-js does not show a call's own. */
     readonly authority = '',
   ) {}
+
+  /** Whether it must end as it would behind a sidecar, and not by gRPC's own rules. */
+  get hasSidecar(): boolean {
+    return false;
+  }
+
+  /** What a policy hashes for the caller's address. */
+  protected get source(): string {
+    return SELF;
+  }
 
   get isGrpc(): boolean {
     return true;
@@ -214,8 +224,9 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
   private lastStep({ route: { action }, settings, problem }: CallPlan): Filter | undefined {
     if (problem) return undefined;
     if (action.kind === 'directResponse') {
-      const message = Buffer.from(action.body).toString() || answersItself(action);
-      return refusing(() => ({ httpStatus: action.status, message }));
+      const body = Buffer.from(action.body).toString();
+      const message = body || answersItself(action);
+      return refusing(() => ({ httpStatus: action.status, message, body }));
     }
     const policies = settings.hashPolicies;
     const onRequest = async (): Promise<undefined> => {
@@ -223,6 +234,11 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
       this.hash = policies && this.hashBy(policies);
     };
     return policies && { onRequest };
+  }
+
+  /** Wraps the streams of its attempts, once their deadline is known and ahead of the route's edits. */
+  markAttempts(open: OpenStream): OpenStream {
+    return open;
   }
 
   startTimeouts(plan: CallPlan, source: PickSource): CallTimeouts {
@@ -256,7 +272,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
         header: (name: string) => this.header(name),
         queryParameter: () => undefined,
       };
-      const hash = hashRequest(policies, request, SELF, cookie => cookies.push(cookie));
+      const hash = hashRequest(policies, request, this.source, cookie => cookies.push(cookie));
       this.hashed = { policies, hash, cookies };
     }
     return this.hashed?.hash;
@@ -389,7 +405,7 @@ export class RoutedCall implements CallConfig, experimental.Filter, StreamReques
     if (this.broken) headers.removeWhere(() => true);
   }
 
-  private statusOf(refusal: Refusal): StatusObject {
+  protected statusOf(refusal: Refusal): StatusObject {
     const metadata = new Metadata();
     for (const [name, value] of refusal.headers ?? NONE) {
       if (fitsMetadata(name, value)) metadata.add(name, value);

@@ -10,7 +10,12 @@ import type { Environment } from '../util/environment';
 import type { ClusterCell } from '../watchers/graph/cluster-cell';
 import type { KeyedRequest, Scopes } from '../watchers/graph/scopes';
 import type { TargetHandle } from '../watchers/graph/target';
-import { type GrpcChannel, type GrpcConnection, openEndpoint } from './connection';
+import {
+  type GrpcChannel,
+  type GrpcConnection,
+  openEndpoint,
+  ORDINARY_TARGET_OPTION,
+} from './connection';
 import { type PickSource, XdsPicker } from './picker';
 import { Router } from './route-plan';
 
@@ -136,7 +141,9 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
   }
 
   private state(): connectivityState {
-    if (this.ready) return connectivityState.READY;
+    // An application's channel to its sidecar is ready whatever has become of the endpoints.
+    const hasSidecar = this.env.podAddress && this.channel.options[ORDINARY_TARGET_OPTION];
+    if (this.ready ?? (hasSidecar && this.router)) return connectivityState.READY;
     const { table, scopes, error } = this.handle.target;
     if (error) return connectivityState.TRANSIENT_FAILURE;
     const cells = (table ?? scopes)?.cells;

@@ -69,7 +69,8 @@ export class XdsPicker implements experimental.Picker {
     if (result.stage === 'endpoint' && cell?.resolved?.cluster?.failFastMs) {
       return refuse(TRANSIENT_FAILURE, message, status.DEADLINE_EXCEEDED);
     }
-    return refuse(result.stage === 'policy' ? DROP : TRANSIENT_FAILURE, message);
+    const isFinal = result.stage === 'policy' || call.hasSidecar;
+    return refuse(isFinal ? DROP : TRANSIENT_FAILURE, message);
   }
 
   private started(call: RoutedCall, lease: Lease<GrpcConnection>): void {

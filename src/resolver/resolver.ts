@@ -85,7 +85,7 @@ export class XdsResolver
   }
 
   invoke(method: string, metadata: Metadata, channelId: number): RoutedCall {
-    const call = new RoutedCall(method, metadata, channelId, this.authority);
+    const call = this.newCall(method, metadata, channelId, this.authority);
     const { channel, lastRouter } = this;
     const router = channel?.routerFor(call);
     if (channel && router && call.begin(router, channel.env)) return call;
@@ -108,6 +108,10 @@ export class XdsResolver
     this.active?.lease.release?.();
     this.channel = this.active = this.failure = undefined;
     this.waitingRoom?.dismiss(() => true);
+  }
+
+  protected newCall(...given: ConstructorParameters<typeof RoutedCall>): RoutedCall {
+    return new RoutedCall(...given);
   }
 
   protected lease(): MeshLease {

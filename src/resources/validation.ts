@@ -190,7 +190,7 @@ export class Validation {
 
   /** Notes a setting that has no effect here. */
   skip(field: string): void {
-    // Under Istio, an application's own gRPC calls are routed as HTTP requests.
+    // istiod sends a port's gRPC calls every route of a VirtualService, those for HTTP included.
     if (this.context.isIstioProxy && field.endsWith(FOR_GRPC)) return;
     this.skipPath(this.pathTo(field));
   }

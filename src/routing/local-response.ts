@@ -22,7 +22,9 @@ export interface LocalResponse {
   readonly isFinal?: boolean;
 }
 
-type Located = Pick<HttpRequest, 'scheme' | 'authority' | 'path' | 'search' | 'headers'>;
+type Located = Pick<HttpRequest, 'scheme' | 'authority' | 'path' | 'search'> & {
+  readonly headers: Pick<HeaderList, 'get'>;
+};
 
 const EMPTY = Buffer.alloc(0);
 const DEFAULT_PORTS: Readonly<Record<string, string | undefined>> = { http: ':80', https: ':443' };

@@ -1,11 +1,11 @@
 import type { Mesh } from '../../client/mesh';
+import { ownPeer } from '../../inbound/own-requests';
 import type { HttpRequest } from '../../routing/http-request';
 import type { Flow, ResponseSink } from '../../routing/http-response';
 import { Upstreams } from '../../upstream/http';
 import type { Clock } from '../../util/clock';
 import { HttpTargets } from '../targets';
 import { RoutedRequest, type RouterContext } from './routed-request';
-import { ownPeer } from './sidecar';
 
 const MAX_RETRY_BODY_BYTES = 1024 * 1024;
 

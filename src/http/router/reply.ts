@@ -1,6 +1,7 @@
 import { Socket } from 'node:net';
 import type { Duplex } from 'node:stream';
 import type { FilterRunner } from '../../filters/runner';
+import { signAsSidecar } from '../../inbound/own-requests';
 import type { Host } from '../../lb/host';
 import type { GatewaySettings } from '../../resources/model/http-settings';
 import { editResponse } from '../../routing/header-edits';
@@ -20,7 +21,6 @@ import {
   refusalResponse,
 } from '../../routing/local-response';
 import type { RouterContext } from './routed-request';
-import { signAsSidecar } from './sidecar';
 
 const NO_SETTINGS: GatewaySettings = {};
 /** What a request's first line and `host` take besides their values, and a usual status line. */

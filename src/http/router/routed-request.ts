@@ -6,6 +6,7 @@ import {
   FilterRunner,
   measures,
 } from '../../filters/runner';
+import { identifyOwn, nameOperation } from '../../inbound/own-requests';
 import type { Host } from '../../lb/host';
 import { hashRequest, loadXxhash } from '../../lb/request-hash';
 import { unsupportedBy } from '../../resources/listener/listener';
@@ -31,7 +32,6 @@ import type { Found, HttpTargets } from '../targets';
 import { actionResponse } from '../../routing/local-response';
 import { relay } from './relay';
 import { Reply } from './reply';
-import { identifyOwn, nameOperation } from './sidecar';
 
 /** What all the requests of one dispatcher or gateway share. */
 export interface RouterContext {

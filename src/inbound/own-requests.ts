@@ -1,11 +1,11 @@
-// The headers that an Istio sidecar edits on the way out, whatever the route says.
-import { identify, identifyAsSidecar, signResponse } from '../../inbound/caller';
-import type { GatewaySettings } from '../../resources/model/http-settings';
-import type { HeaderList } from '../../routing/http-headers';
-import type { HttpRequest } from '../../routing/http-request';
-import type { Peer } from '../../routing/request';
-import type { RoutePlan } from '../../routing/route-plan';
-import { OPERATION } from '../../upstream/forward/envoy-headers';
+// An application is one more caller to its Istio sidecar, which edits these headers on the way out
+// whatever the route says.
+import type { GatewaySettings } from '../resources/model/http-settings';
+import type { EditableHeaders } from '../routing/header-edits';
+import type { Peer } from '../routing/request';
+import type { RoutePlan } from '../routing/route-plan';
+import { OPERATION } from '../upstream/forward/envoy-headers';
+import { type Identified, identify, identifyAsSidecar, signResponse } from './caller';
 
 /** The application, as its sidecar would see it. */
 export function ownPeer(podAddress: string): Peer {
@@ -14,7 +14,7 @@ export function ownPeer(podAddress: string): Peer {
 }
 
 /** A sidecar takes its application for any other caller, so it obeys no `x-envoy-*` header of its. */
-export function identifyOwn(request: HttpRequest, peer: Peer, settings: GatewaySettings): void {
+export function identifyOwn(request: Identified, peer: Peer, settings: GatewaySettings): void {
   (settings.useRemoteAddress ? identify : identifyAsSidecar)(request, peer, settings);
   // A process has no reason to doubt its own `x-forwarded-for`.
   request.clientAddress = request.doubtedAddress ?? request.clientAddress;
@@ -23,13 +23,13 @@ export function identifyOwn(request: HttpRequest, peer: Peer, settings: GatewayS
 }
 
 /** It comes ahead of the route's own edits, by which operators keep it from outside hosts. */
-export function nameOperation({ headers }: HttpRequest, { route, router }: RoutePlan): void {
+export function nameOperation({ headers }: Identified, { route, router }: RoutePlan): void {
   if (route.operation && router.table.http.traces) headers.set(OPERATION, route.operation);
 }
 
 /** The endpoint's sidecar names its own operation for ours alone. */
 export function signAsSidecar(
-  headers: HeaderList,
+  headers: EditableHeaders,
   { serverName = '', serverHeader = 'overwrite' }: GatewaySettings,
 ): void {
   headers.remove(OPERATION);
