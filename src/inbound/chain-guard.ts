@@ -173,6 +173,7 @@ export class ChainGuard implements Guard {
       this.runner.traffic = undefined;
     } else if (runner?.traffic) {
       runner.traffic.cluster = this.chain.served?.tcp?.cluster ?? '';
+      runner.traffic.noteCaller(connection.peer);
       runner.traffic.follow(connection.socket, 'caller');
     }
     this.runner?.end({});

@@ -31,6 +31,8 @@ const MAX_WAITING = 32;
 const ENDS_CONNECTION = new Set([400, 408, 426, 431]);
 /** The headers of an offer that the application is not to see. */
 const DECLINED = ['upgrade', 'http2-settings', 'connection'];
+/** The errors of a connection that its caller has broken, or has sent nonsense on. */
+const FROM_CALLER = /^(ECONNRESET|EPIPE|ETIMEDOUT|HPE_|ERR_SSL_)/;
 const HEAD_END = '\r\n\r\n';
 
 /** Node has no event for either moment. If a release lacks these, they are never called. */
@@ -265,7 +267,7 @@ export class Http1Request extends InboundRequest {
     this.next = undefined;
     super.ended();
     this.stopPacing?.();
-    if (this.traffic) this.connection.measureRequest(this.traffic);
+    if (this.traffic) this.noteEnd(this.traffic);
     if (this.endListeners) {
       const outcome = this.outcome ?? this.describeEnd();
       for (const listener of this.endListeners) listener(outcome);
@@ -336,6 +338,15 @@ export class Http1Request extends InboundRequest {
     } catch {
       response.destroy();
     }
+  }
+
+  private noteEnd(traffic: Traffic): void {
+    const { connection } = this;
+    connection.measureRequest(traffic);
+    if (this.outcome || this.response?.writableFinished) return;
+    const { readableEnded, errored } = connection.socket;
+    const hasLeft = readableEnded || FROM_CALLER.test(String(errored?.code));
+    traffic.cutShortBy(hasLeft ? 'caller' : 'endpoint');
   }
 
   private describeEnd(): Outcome {

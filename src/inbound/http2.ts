@@ -143,6 +143,8 @@ export class Http2Request extends InboundRequest {
     stream.push = measuredPush;
     stream._write = measuredWrite;
     stream._writev = measuredWritev;
+    stream.close = measuredClose;
+    stream._destroy = measuredDestroy;
   }
 
   onEnd(listener: (outcome: Outcome) => void): void {
@@ -155,6 +157,8 @@ export class Http2Request extends InboundRequest {
         this.isCall || this.isGrpc
           ? grpcStatus !== undefined
           : stream.headersSent && !stream.aborted && !stream.rstCode;
+      const { [TRAFFIC]: traffic, [CLOSED_HERE]: isClosedHere } = stream as Partial<MeasuredStream>;
+      if (!isWhole && isClosedHere) traffic?.cutShortBy('endpoint');
       const error = isWhole ? undefined : new Error('The call was cut short');
       listener({ httpStatus, grpcStatus, error });
     };
@@ -226,12 +230,17 @@ export class Http2Request extends InboundRequest {
 const numberOf = (code: unknown): number | undefined =>
   code === undefined ? undefined : Number(code);
 
-// Every measured stream shares these three, which would otherwise be closures for each request.
+// Every measured stream shares these functions, which would otherwise be closures for each request.
 
-type MeasuredStream = ServerHttp2Stream & { [TRAFFIC]: Traffic; readableBuffer: Iterable<Buffer> };
+type MeasuredStream = ServerHttp2Stream & {
+  [TRAFFIC]: Traffic;
+  [CLOSED_HERE]?: boolean;
+  readableBuffer: Iterable<Buffer>;
+};
 type Written = (error?: Error | null) => void;
 
 const TRAFFIC = Symbol('xds-mesh.traffic');
+const CLOSED_HERE = Symbol('xds-mesh.closedHere');
 const original = (stream: MeasuredStream): ServerHttp2Stream =>
   Object.getPrototypeOf(stream) as ServerHttp2Stream;
 
@@ -261,6 +270,23 @@ function measuredWritev(
 ): void {
   for (const { chunk, encoding } of chunks) this[TRAFFIC].response.count(chunk, encoding);
   original(this)._writev?.call(this, chunks, done);
+}
+
+function measuredClose(this: MeasuredStream, code?: number, done?: () => void): void {
+  noteClosing(this);
+  original(this).close.call(this, code, done);
+}
+
+function measuredDestroy(this: MeasuredStream, error: Error | null, done: Written): void {
+  noteClosing(this);
+  original(this)._destroy.call(this, error, done);
+}
+
+/** Node does not say which end reset a stream, but one that the caller has reset is closed already. */
+function noteClosing(stream: MeasuredStream): void {
+  const { session } = stream;
+  if (stream.closed || !session || session.destroyed || session.socket.destroyed) return;
+  stream[CLOSED_HERE] = true;
 }
 
 /** Copies headers from an object, or from names and values in turn, which Node 24 takes too. */

@@ -253,6 +253,7 @@ class InboundRunner extends FilterRunner {
   }
 
   run(): Verdict {
+    this.traffic?.noteCaller(this.call.peer);
     if (this.traffic) this.call.measure?.(this.traffic);
     if (this.route?.responseEdits.length || this.first.some(seesResponseOrEnd)) this.watch();
     const verdict = this.start();

@@ -1,8 +1,9 @@
 // What an adapter notes of a request or a connection, if one of its filters reports on it.
 import type { Socket } from 'node:net';
 import type { Endpoint } from '../resources/model/clusters';
-import type { Principals } from '../security/peer-certificate';
+import { principalOf, type Principals } from '../security/peer-certificate';
 import type { HeaderList } from './http-headers';
+import type { Peer } from './request';
 
 /** A gRPC message follows a flag for compression and its own length. */
 const PREFIX_BYTES = 5;
@@ -11,6 +12,7 @@ const LINE_BYTES = 4;
 
 type Counts = Pick<Socket, 'bytesRead' | 'bytesWritten'>;
 const NOTHING: Counts = { bytesRead: 0, bytesWritten: 0 };
+const callers = new WeakMap<Peer, Principals>();
 
 /** Counts what goes one way. */
 export class Meter {
@@ -65,6 +67,8 @@ export class Traffic {
   flags = '';
   /** The cluster of a TCP proxy's connection. A request's is in its route. */
   cluster = '';
+  /** They are set if it came to a served port over TLS. */
+  caller: Principals | undefined = undefined;
   /** Where the last attempt went. */
   upstream:
     | {
@@ -83,6 +87,23 @@ export class Traffic {
   flag(flag: string | undefined): void {
     if (!flag || this.flags.split(',').includes(flag)) return;
     this.flags = this.flags ? `${this.flags},${flag}` : flag;
+  }
+
+  /** Notes which end broke it off, unless a flag says why already. A fault's delay does not. */
+  cutShortBy(end: 'caller' | 'endpoint'): void {
+    if (this.flags === '' || this.flags === 'DI') this.flag(end === 'caller' ? 'DC' : 'UC');
+  }
+
+  /** It must come before any filter can refuse the caller, since a closed socket has no certificate. */
+  noteCaller(peer: Peer | undefined): void {
+    if (!peer?.secure) return;
+    this.caller = callers.get(peer);
+    if (this.caller) return;
+    this.caller = {
+      local: principalOf(peer.localCertificate),
+      peer: principalOf(peer.certificate),
+    };
+    callers.set(peer, this.caller);
   }
 
   /** Counts all that `socket` carries after the counts in `from`. `side` says whose connection it is. */

@@ -275,17 +275,19 @@ t.test(
       encodePeer({ WORKLOAD_NAME: odd }),
       encodePeer({ WORKLOAD_NAME: 'x'.repeat(9000) }),
     );
+    values.push(encodePeer({ WORKLOAD_NAME: '\0'.repeat(256) }));
     values.push(encodePeer({ WORKLOAD_NAME: 'cart' }).replace(/=+$/, ''));
     for (const value of values) {
       t.equal((await ask('/', { headers: { [ID]: 'cart', [METADATA]: value } })).status, 200);
     }
-    const page = await counted(6);
+    const page = await counted(7);
     t.same(
       page.find(REQUESTS).map(({ labels, value }) => [labels.source_workload, value]),
       [
         ['unknown', 3],
         [odd.replace('\n', '\\u000a'), 1],
         [`${'x'.repeat(256)}...`, 1],
+        [`${'\\u0000'.repeat(256).slice(0, 256)}...`, 1],
         ['cart', 1],
       ],
     );
@@ -359,6 +361,110 @@ t.test(
         ['allowed', 1],
       ],
     );
+  },
+);
+
+t.test('an application that hangs up is told from a caller that does', async t => {
+  const server = http2.createServer(({ url, stream }, response) => {
+    if (url.endsWith('midway')) response.write('half');
+    if (url.startsWith('/destroy')) setImmediate(() => response.destroy());
+    if (url.startsWith('/close')) stream.close(http2.constants.NGHTTP2_CANCEL);
+  });
+  const metrics = [{ dimensions: { path: 'request.path' } }];
+  const upgrade_configs = [{ upgrade_type: 'websocket' }];
+  const filters = [manager('in', { filters: [stats({ metrics })], upgrade_configs })];
+  const outcomes = page =>
+    page
+      .find(REQUESTS)
+      .map(({ labels: { path, response_code, grpc_response_status, response_flags } }) =>
+        [path, response_code, grpc_response_status, response_flags].filter(Boolean).join(' '),
+      )
+      .sort();
+
+  for (const isSecure of [false, true]) {
+    const server1 = http.createServer(({ url }, response) => {
+      if (url.endsWith('midway')) response.write('half');
+      if (url.startsWith('/destroy')) setImmediate(() => response.destroy(new Error('crash')));
+    });
+    server1.on('upgrade', (_, socket) => socket.destroy());
+    const { port, counted } = await startInbound(t, server1, filters, { isSecure });
+    const send = async (path, more = '') => {
+      const tcp = net.connect(port, '127.0.0.1').on('error', () => {});
+      const socket = isSecure ? tls.connect({ socket: tcp, ...callerTls('cart') }) : tcp;
+      socket.on('error', () => {}).resume();
+      socket.write(`GET ${path} HTTP/1.1\r\nhost: web\r\n${more}\r\n`);
+      await once(server1, more ? 'upgrade' : 'request');
+      return { tcp, socket };
+    };
+    await send('/destroy');
+    await send('/destroy-midway');
+    await send('/upgrade', 'connection: upgrade\r\nupgrade: websocket\r\n');
+    (await send('/end')).socket.end();
+    (await send('/reset')).tcp.resetAndDestroy();
+    t.same(outcomes(await counted(5)), [
+      '/destroy 503 UC',
+      '/destroy-midway 200 UC',
+      '/end 0 DC',
+      '/reset 0 DC',
+      '/upgrade 503 UC',
+    ]);
+  }
+
+  const { port, counted } = await startInbound(t, server, filters);
+  const session = http2.connect(`http://127.0.0.1:${port}`);
+  t.teardown(() => session.destroy());
+  const open = async (path, headers) => {
+    const stream = session.request({ ':path': path, ...headers }).on('error', () => {});
+    await once(server, 'request');
+    return stream.resume();
+  };
+  await open('/destroy');
+  await open('/destroy-call', { 'content-type': 'application/grpc' });
+  await open('/close');
+  await open('/destroy-midway');
+  (await open('/reset')).close(http2.constants.NGHTTP2_INTERNAL_ERROR);
+  await counted(5);
+  await open('/lost');
+  session.destroy();
+  t.same(outcomes(await counted(6)), [
+    '/close 503 UC',
+    '/destroy 503 UC',
+    '/destroy-call 200 14 UC',
+    '/destroy-midway 200 UC',
+    '/lost 0 DC',
+    '/reset 0 DC',
+  ]);
+});
+
+t.test(
+  'a caller that is refused, and whose connection closes, is still known to be secure',
+  async t => {
+    const rbac = named('rbac', 'filters.http.rbac.v3.RBAC', { rules: {} });
+    const secure = {
+      connection_security_policy: 'mutual_tls',
+      destination_principal: 'spiffe://shop/app',
+    };
+    const upgrade_configs = [{ upgrade_type: 'websocket' }];
+    const filters = [manager('in', { filters: [rbac, stats()], upgrade_configs })];
+    const web = await startInbound(
+      t,
+      echo().on('upgrade', () => {}),
+      filters,
+      { isSecure: true },
+    );
+    await web.ask('/', { headers: { connection: 'upgrade', upgrade: 'websocket' } });
+    t.equal((await web.counted(1)).sum(REQUESTS, secure), 1);
+
+    const denying = [sidecar.networkRbac({ rules: {} }), stats(), tcpProxy()];
+    const { port, counted } = await startInbound(t, net.createServer(), denying, {
+      isSecure: true,
+    });
+    tls
+      .connect(port, '127.0.0.1', callerTls('cart'))
+      .on('error', () => {})
+      .resume();
+    const closed = 'istio_tcp_connections_closed_total';
+    t.equal((await counted(1, closed)).sum(closed, secure), 1);
   },
 );
 

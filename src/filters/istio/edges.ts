@@ -1,9 +1,8 @@
 // The labels of Istio's standard metrics. Most of them depend only on who called which service, so
 // they are worked out once for each such edge of the mesh's graph.
-import type { Peer } from '../../routing/request';
 import type { Stream } from '../../routing/stream';
 import type { Traffic } from '../../routing/traffic';
-import { type Principals, principalOf } from '../../security/peer-certificate';
+import type { Principals } from '../../security/peer-certificate';
 import { isObject } from '../../util/collections';
 import type { Environment, IstioCluster } from '../../util/environment';
 import { DOWNSTREAM_PEER, UPSTREAM_PEER } from './peer-metadata';
@@ -114,7 +113,6 @@ export class Edge {
 
 const byEnvironment = new WeakMap<Environment, Edges>();
 const readEndpoint = cached(fromEndpoint);
-const callers = new WeakMap<Peer, Principals>();
 
 /** The edges of one client. */
 export class Edges {
@@ -153,8 +151,7 @@ export class Edges {
     const service = this.env.findCluster?.(cluster)?.istio;
     const host = shorten((!service?.host && config.usesHost && request.header(':authority')) || '');
     const { local: localPrincipal, peer: peerPrincipal } =
-      (isServer ? callerOf(request.peer) : traffic.upstream?.connection.principals) ??
-      NO_PRINCIPALS;
+      (isServer ? traffic.caller : traffic.upstream?.connection.principals) ?? NO_PRINCIPALS;
     const peer = peerOf(stream, traffic, isServer);
     const key = host || cluster;
     const known = this.byPeer.get(peer)?.get(key);
@@ -232,21 +229,6 @@ function peerOf({ metadata }: Stream, { upstream }: Traffic, isServer: boolean):
   if (told) return told;
   const listed = upstream?.host.endpoint.workload;
   return (listed && readEndpoint(listed)) || NO_WORKLOAD;
-}
-
-function callerOf(peer: Peer | undefined): Principals | undefined {
-  if (!peer?.secure) return undefined;
-  let principals = callers.get(peer);
-  if (!principals) {
-    principals = { local: principalOf(peer.localCertificate), peer: principalOf(peer.certificate) };
-    callers.set(peer, principals);
-  }
-  return principals;
-}
-
-/** Reads a connection's principals while its socket still has them. */
-export function noteCaller({ request }: Stream): void {
-  callerOf(request.peer);
 }
 
 /** Gives the pod's own bounds, each with the start of the names that it is for. */

@@ -1,5 +1,6 @@
 // The series of Istio's metrics. A series goes by the text of its labels, which is written once, and
 // is all that one process needs to add its counts to another's.
+import { isObject } from '../../util/collections';
 import { printable, truncate } from '../../util/text';
 
 export interface Family {
@@ -15,7 +16,7 @@ export type Values = number[];
 export type Increase = readonly [Family, readonly (readonly [labels: string, Values])[]];
 
 export const PROMETHEUS_TEXT = 'text/plain; version=0.0.4; charset=utf-8';
-/** A histogram's series takes about 20 kB of the page, so this is what bounds a scrape. */
+/** A histogram's series usually takes about 20 kB of the page, so this is what bounds a scrape. */
 const MAX_SERIES = 2000;
 /** Past that limit, this many more keep their `BOUNDED` labels. */
 const MAX_OVERFLOW_SERIES = 200;
@@ -23,7 +24,7 @@ const MAX_LABEL_LENGTH = 256;
 const OVERFLOW = '#other';
 /** These have few values, and are all that an error rate needs. */
 const BOUNDED = /^(reporter|request_protocol|response_code|authz_\w+)$/;
-const LABEL = /(\w+)="(?:[^"\\]|\\.)*"/g;
+const LABEL = /\b(\w+)="(?:[^"\\\n]|\\.)*"/g;
 
 /** A label's value has at most this much of any text. */
 export function shorten(value: string): string {
@@ -31,8 +32,28 @@ export function shorten(value: string): string {
 }
 
 export function labelText(labels: Iterable<readonly [name: string, value: string]>): string {
-  const escape = (value: string): string => printable(shorten(value)).replace(/["\\]/g, '\\$&');
+  // An escaped control character is six times as long, so the value is cut again.
+  const escape = (value: string): string =>
+    shorten(printable(shorten(value))).replace(/["\\]/g, '\\$&');
   return Array.from(labels, ([name, value]) => `${name}="${escape(value)}"`).join();
+}
+
+/** Checks what another process has sent. */
+export function isIncrease(value: unknown): value is Increase {
+  const isListOf = (list: unknown, isItem: (item: unknown) => boolean): boolean =>
+    Array.isArray(list) && list.every(isItem);
+  const isAmount = (amount: unknown): boolean => Number.isFinite(amount) && (amount as number) >= 0;
+  const isSeries = (series: unknown): boolean => {
+    const [labels, values] = Array.isArray(series) ? (series as unknown[]) : [];
+    const isText = typeof labels === 'string' && /^,*$/.test(labels.replace(LABEL, ''));
+    return isText && isListOf(values, isAmount);
+  };
+  const [family, changed] = Array.isArray(value) ? (value as unknown[]) : [];
+  const { name, type, bounds } = isObject(family) ? family : {};
+  const isShaped = bounds
+    ? type === 'histogram' && isListOf(bounds, Number.isFinite)
+    : type === 'counter';
+  return typeof name === 'string' && /^\w+$/.test(name) && isShaped && isListOf(changed, isSeries);
 }
 
 export function observe(values: Values, bounds: readonly number[], value: number): void {

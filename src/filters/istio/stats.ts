@@ -2,7 +2,7 @@
 import { grpcStatusOf, type Stream } from '../../routing/stream';
 import type { Traffic } from '../../routing/traffic';
 import type { Filter, FilterType } from '../filter';
-import { type Edge, Edges, noteCaller, type SeriesSet } from './edges';
+import { type Edge, Edges, type SeriesSet } from './edges';
 import { type Family, labelText, observe, openStreams, registry, type Values } from './registry';
 import { METRICS, type StatsConfig, validateStats } from './stats-config';
 
@@ -13,6 +13,7 @@ const OF_CONNECTIONS = METRICS.slice(6);
 const MESSAGES = -1;
 const LAST_GRPC_STATUS = 16;
 const UNKNOWN_STATUS = 2;
+const UNAVAILABLE = 503;
 
 export const istioStats: FilterType<StatsConfig> = {
   type: 'stats.PluginConfig',
@@ -43,7 +44,6 @@ class StatsFilter implements Filter {
   /** One that a filter ahead of this has refused is counted all the same, as it ends. */
   onRequest(stream: Stream): undefined {
     const { traffic, request } = stream;
-    if (this.isServer) noteCaller(stream);
     if (!traffic || !(traffic.isGrpc || request.isConnection)) return;
     openStreams.set(traffic, () => {
       // The labels stay as they are first reported, so they wait until the peer is known.
@@ -73,15 +73,19 @@ class StatsFilter implements Filter {
 
   private countRequest(stream: Stream, traffic: Traffic, edge: Edge): void {
     const { outcome = {}, timings } = stream;
-    const { httpStatus = 0, error } = outcome;
+    const { error } = outcome;
+    // A failure of the mesh's own, or of the application, has a flag already.
+    if (error && error.name !== 'XdsError') traffic.cutShortBy('caller');
+    const { flags } = traffic;
+    // A sidecar answers for an application that hangs up, so dashboards count that among the errors.
+    const isUnanswered = this.isServer && !outcome.httpStatus && flags.endsWith('UC');
+    const httpStatus = isUnanswered ? UNAVAILABLE : (outcome.httpStatus ?? 0);
     // The mesh's own answer to a gRPC call has status 200, whatever status it stands for.
-    const isOwn = traffic.isGrpc && httpStatus > 0 && !this.isServer && !stream.response?.upstream;
-    const code = isOwn ? 200 : httpStatus;
-    const given = traffic.isGrpc ? grpcStatusOf(outcome) : -1;
+    const isOwn = isUnanswered || (httpStatus > 0 && !this.isServer && !stream.response?.upstream);
+    const code = traffic.isGrpc && isOwn ? 200 : httpStatus;
+    const given = traffic.isGrpc ? grpcStatusOf(isUnanswered ? { httpStatus } : outcome) : -1;
     const isValid = !traffic.isGrpc || (given >= 0 && given <= LAST_GRPC_STATUS);
     const grpcStatus = isValid ? Math.trunc(given) : UNKNOWN_STATUS;
-    // A failure of the mesh's own has a flag already, so any other is the caller's leaving.
-    const flags = traffic.flags || (error && error.name !== 'XdsError' ? 'DC' : '');
     const statuses = code * 32 + grpcStatus + 1;
     const key = edge.keyOf(flags ? `${statuses} ${flags}` : statuses, stream);
     const series =
