@@ -11,9 +11,9 @@ export function serveStatus(pod: StatusPod, ports: StatusPorts, join: () => void
   const status = new PodStatus(readStatusSettings(pod, ports), own);
   // A launcher that waits for its child by one of these would hold the ports and never answer.
   for (const name of ['spawnSync', 'execSync', 'execFileSync'] as const) {
-    const original = childProcess[name] as (...given: unknown[]) => unknown;
-    const blocking = (...given: unknown[]): unknown =>
-      status.whileBlocked(() => original(...given));
+    const blocking = new Proxy(childProcess[name], {
+      apply: (...call) => status.whileBlocked((): unknown => Reflect.apply(...call)),
+    });
     Object.assign(childProcess, { [name]: blocking });
   }
   syncBuiltinESMExports();

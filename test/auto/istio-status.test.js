@@ -7,6 +7,7 @@ const { once } = require('node:events');
 const http = require('node:http');
 const https = require('node:https');
 const net = require('node:net');
+const { text } = require('node:stream/consumers');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
 const { cluster } = require('xds-mesh/testing');
@@ -57,7 +58,7 @@ async function startPod(t, { isConfigured = true, variables, annotations } = {})
     },
   });
   const get = (to, path, init) => request(to, path, { host, agent: false, ...init }).catch(closed);
-  const readiness = () => get(readyPort, '/healthz/ready');
+  const readiness = () => get(readyPort, '/healthz/ready', { host: '127.0.0.1' });
   const scrape = async () => new Page((await get(statsPort, '/stats/prometheus')).body ?? '');
   return {
     istiod,
@@ -84,6 +85,11 @@ t.test(
     pod.istiod.stop();
     await pod.run().line();
     t.match(await pod.readiness(), { status: 503, body: /certificate/ });
+    t.match(
+      await pod.get(pod.readyPort, '/healthz/ready', { localAddress: host }),
+      { status: 503, body: /^[^\n]*on loopback[^\n]*\n$/ },
+      'another pod is not told why',
+    );
     await configure(pod.istiod);
     await pod.istiod.start();
     await pod.ready();
@@ -123,6 +129,20 @@ for (const launcher of ['spawn', 'spawnSync', 'thread']) {
     t.equal(run.stderr, '');
   });
 }
+
+t.test(
+  'a launcher that has used the mesh leaves the ports to the child that it waits for',
+  async t => {
+    const pod = await startPod(t);
+    await pod.run('spawnSync from the mesh').line();
+    await pod.call();
+    t.equal(
+      (await pod.get(pod.statsPort, '/metrics', { signal: AbortSignal.timeout(9000) })).status,
+      200,
+    );
+    await pod.ready();
+  },
+);
 
 t.test('a cluster’s workers are summed, and what they counted outlives them', async t => {
   const pod = await startPod(t);
@@ -190,8 +210,11 @@ t.test(
 
 t.test('an application that neither listens nor connects becomes ready all the same', async t => {
   const pod = await startPod(t);
-  await pod.run('idle').line();
+  const run = pod.run('idle');
+  await run.line();
   await t.resolves(pod.ready());
+  run.child.stdin.end();
+  t.equal(await run.ended, 0, 'the client that the probe has made does not keep it alive');
 });
 
 t.test('a port that another program has is named, and is taken once it is free', async t => {
@@ -208,25 +231,128 @@ t.test('a port that another program has is named, and is taken once it is free',
   t.equal(await pod.requests(), 1);
 });
 
-t.test('only a process of the same pod can report to the port', async t => {
+t.test('a program that has the port and never answers is named too', async t => {
+  const pod = await startPod(t);
+  const silent = net.createServer(socket => socket.on('error', () => {}).resume());
+  await once(silent.listen(pod.statsPort), 'listening');
+  t.teardown(() => void silent.close());
+  const run = pod.run();
+  t.match(await until(() => run.stderr), 'another program has it, and does not answer');
+});
+
+t.test('an application that wants a status port for itself is told how to move them', async t => {
+  const variables = port => ({
+    XDS_MESH_STATUS_PORTS: `${port},${port === 65535 ? port - 1 : port + 1}`,
+  });
+  const run = (await startPod(t, { variables })).run();
+  t.equal(await run.ended, 1);
+  t.match(run.stderr, /one of Istio's status ports.*XDS_MESH_STATUS_PORTS[^]*EADDRINUSE/);
+});
+
+t.test(
+  'only a process of the same pod can report to the port, and only what makes sense',
+  async t => {
+    const pod = await startPod(t, { isConfigured: false });
+    await pod.run().line();
+    async function report(name, localAddress, line = '') {
+      const socket = net.connect({ port: pod.statsPort, host: '127.0.0.1', localAddress });
+      const head = `CONNECT xds-mesh-status:1 HTTP/1.1\r\nhost: x\r\nxds-mesh-pod: ${name}`;
+      socket.on('error', () => {}).write(`${head}\r\n\r\n${line}\n`);
+      return (await text(socket)).slice(9, 12);
+    }
+    t.equal(await report('shop/web-0', host), '');
+    t.equal(await report('shop/web-1', '127.0.0.1'), '');
+    const counter = { name: 'istio_requests_total', type: 'counter' };
+    const nonsense = [
+      { increases: 7 },
+      { state: {} },
+      { state: { rank: 3 } },
+      { state: { rank: 2, problem: 7 } },
+      { increases: [[counter, [['a="b"', ['1']]]]] },
+      { increases: [[counter, [['a="b"', [-1]]]]] },
+      { increases: [[counter, [['} 1\nforged{', [1]]]]] },
+      { increases: [[{ ...counter, name: 'two words' }, [['a="b"', [1]]]]] },
+    ];
+    for (const message of nonsense) {
+      const line = JSON.stringify(message);
+      t.equal(await report('shop/web-0', '127.0.0.1', line), '200', `${line} ends its link`);
+    }
+    t.equal((await pod.readiness()).status, 503);
+    t.same(
+      (await pod.scrape()).samples.map(({ name }) => name),
+      ['istio_build'],
+    );
+  },
+);
+
+t.test('a caller that offers an upgrade is answered as if it had not', async t => {
   const pod = await startPod(t);
   await pod.run().line();
-  async function upgrade(name, localAddress, line = '') {
-    const socket = net.connect({ port: pod.statsPort, host: '127.0.0.1', localAddress });
-    const head = `host: x\r\nconnection: upgrade\r\nupgrade: xds-mesh-status/1\r\nxds-mesh-pod: ${name}`;
-    socket.on('error', () => {}).write(`GET / HTTP/1.1\r\n${head}\r\n\r\n${line}`);
-    return Buffer.concat(await socket.toArray())
-      .toString()
-      .slice(9, 12);
+  const headers = { connection: 'upgrade', upgrade: 'h2c' };
+  t.equal((await pod.get(pod.statsPort, '/metrics', { headers })).status, 200);
+});
+
+t.test('callers cannot pile up requests, pages or connections', async t => {
+  const variables = port => ({
+    ISTIO_KUBE_APP_PROBERS: `{"/app-health/app/livez":{"httpGet":{"path":"/hang","port":${port}},"timeoutSeconds":60}}`,
+    ISTIO_PROMETHEUS_ANNOTATIONS: JSON.stringify({ port, path: '/large' }),
+  });
+  const pod = await startPod(t, { variables });
+  await pod.run().line();
+  function send(requests) {
+    const socket = net.connect(pod.statsPort, host).on('error', () => {});
+    t.teardown(() => socket.destroy());
+    socket.write(
+      requests
+        .map(
+          path =>
+            `GET ${path} HTTP/1.1\r\nhost: x\r\nconnection: ${requests.length > 1 ? 'keep-alive' : 'close'}\r\n\r\n`,
+        )
+        .join(''),
+    );
+    return socket;
   }
-  t.equal(await upgrade('shop/web-0', host), '');
-  t.equal(await upgrade('shop/web-1', '127.0.0.1'), '');
-  t.equal(
-    await upgrade('shop/web-0', '127.0.0.1', '{"increases":7}\n'),
-    '101',
-    'nonsense ends its link',
-  );
+  const pipelined = send(Array(100).fill('/app-health/app/livez')).resume();
+  await until(() => pipelined.destroyed);
+
+  const unread = [];
+  while (unread.length < 9) {
+    unread.push(send(['/metrics']));
+    await once(unread.at(-1), 'readable');
+  }
+  t.ok((await text(unread[0]).catch(() => '')).length < 9_000_000, 'the oldest page is cut off');
+  t.ok((await text(unread[8])).length > 9_000_000, 'the newest is whole');
+
+  const idle = Array.from({ length: 200 }, () => send([]).resume());
+  await until(() => idle.filter(socket => !socket.destroyed).length <= 128);
+  await t.resolves(pod.ready(), 'the kubelet still gets in');
+});
+
+t.test('a hasty scrape does not cost another the application’s metrics', async t => {
+  const variables = port => ({
+    ISTIO_PROMETHEUS_ANNOTATIONS: JSON.stringify({ port, path: '/late' }),
+  });
+  const pod = await startPod(t, { variables });
+  await pod.run().line();
+  const headers = { 'x-prometheus-scrape-timeout-seconds': '0.1' };
+  const [, page] = await Promise.all([
+    pod.get(pod.statsPort, '/metrics', { headers }),
+    pod.scrape(),
+  ]);
+  t.equal(page.sum('late_total'), 1);
+});
+
+t.test('the application’s readiness probe passes only once the mesh is ready too', async t => {
+  const variables = port => ({
+    ISTIO_KUBE_APP_PROBERS: JSON.stringify({ '/app-health/app/readyz': { tcpSocket: { port } } }),
+  });
+  const pod = await startPod(t, { variables, isConfigured: false });
+  await pod.run().line();
+  const probe = async () => (await pod.get(pod.statsPort, '/app-health/app/readyz')).status;
+  t.equal(await probe(), 503);
+  await configure(pod.istiod);
   await pod.ready();
+  t.equal(await probe(), 200);
 });
 
 async function startOthers(t) {
@@ -263,7 +389,7 @@ t.test(
       serving: { grpc: { port: rpc } },
       down: { grpc: { port: rpc, service: 'down' } },
     });
-    const pathOf = name => `/app-health/${name}/readyz`;
+    const pathOf = name => `/app-health/${name}/livez`;
     const variables = port => ({
       ISTIO_KUBE_APP_PROBERS: JSON.stringify(
         Object.fromEntries(

@@ -3,7 +3,7 @@
 import type { Socket } from 'node:net';
 import { labelText, Registry, upToDate } from '../../filters/istio/registry';
 import { printable, truncate } from '../../util/text';
-import { Link, type Question, type Report } from './link';
+import { isReport, Link, type Question } from './link';
 import { type ProcessStatus, RANKS, type State } from './process';
 
 /** A busy process is taken at its last word after this long, since the kubelet waits only a second. */
@@ -16,7 +16,7 @@ const IDLE_MS = 3000;
 const MAX_PROBLEM_LENGTH = 2000;
 
 interface Member {
-  readonly link: Link<Question, Report>;
+  readonly link: Link<Question, unknown>;
   state: State;
 }
 
@@ -32,8 +32,13 @@ export class Collector {
 
   constructor(private readonly own: ProcessStatus) {}
 
-  /** Whether any process has used the mesh, so that there may be something to lose. */
-  get isInUse(): boolean {
+  /** Whether any process has a server in the mesh. */
+  get isServing(): boolean {
+    return this.own.isServing || [...this.members].some(({ state }) => state.rank === RANKS.server);
+  }
+
+  /** Whether any process has used the mesh. */
+  private get isInUse(): boolean {
     const isActive = [...this.members].some(({ state }) => state.rank > RANKS.idle);
     return isActive || !this.own.isIdle || !this.totals.isEmpty;
   }
@@ -41,7 +46,9 @@ export class Collector {
   admit(socket: Socket, head: Buffer): void {
     const member: Member = {
       state: { rank: RANKS.idle },
-      link: new Link(socket, head, ({ answers, state, increases }) => {
+      link: new Link(socket, head, message => {
+        if (!isReport(message)) throw new TypeError('The report is malformed');
+        const { answers, state, increases } = message;
         if (increases) this.totals.add(increases);
         if (state) member.state = state;
         if (answers !== undefined) this.heard(answers, member);

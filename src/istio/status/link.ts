@@ -2,11 +2,15 @@
 // It is a socket of our own, since the application's listeners would see a message sent by IPC.
 import type { Socket } from 'node:net';
 import { StringDecoder } from 'node:string_decoder';
-import type { Increase } from '../../filters/istio/registry';
-import type { State } from './process';
+import { isIncrease, type Increase } from '../../filters/istio/registry';
+import { isObject } from '../../util/collections';
+import { isState, type State } from './process';
 
-/** A link begins as an upgrade to this protocol, from loopback, with the pod's name in `POD_HEADER`. */
-export const PROTOCOL = 'xds-mesh-status/1';
+/**
+ * A link begins as a CONNECT to this, from loopback, with the pod's name in `POD_HEADER`. Unlike an
+ * upgrade, that is not something which an application's reverse proxy passes on for its callers.
+ */
+export const TARGET = 'xds-mesh-status:1';
 export const POD_HEADER = 'xds-mesh-pod';
 
 export interface Question {
@@ -21,6 +25,14 @@ export interface Report {
   readonly answers?: number | undefined;
   readonly state?: State;
   readonly increases?: readonly Increase[];
+}
+
+/** One report that made no sense would spoil the page, or the pod's readiness, for good. */
+export function isReport(message: unknown): message is Report {
+  if (!isObject(message)) return false;
+  const { state, increases = [] } = message;
+  const hasIncreases = Array.isArray(increases) && increases.every(isIncrease);
+  return hasIncreases && (state === undefined || isState(state));
 }
 
 /** One family's series fit in this, at their limits. */

@@ -2,6 +2,7 @@
 import type { Server } from 'node:net';
 import type { Mesh } from '../../client/mesh';
 import type { ServedPort } from '../../inbound/served-port';
+import { isObject } from '../../util/collections';
 import { messageOf } from '../../util/errors';
 
 /** The processes of the highest rank decide whether the pod is ready. */
@@ -13,6 +14,13 @@ export interface State {
   readonly problem?: string | undefined;
   /** The version of Istio that it tells istiod. */
   readonly version?: string | undefined;
+}
+
+export function isState(value: unknown): value is State {
+  if (!isObject(value)) return false;
+  const { rank, problem = '', version = '' } = value;
+  const isRank = Object.values<unknown>(RANKS).includes(rank);
+  return isRank && typeof problem === 'string' && typeof version === 'string';
 }
 
 export class ProcessStatus {
@@ -27,6 +35,11 @@ export class ProcessStatus {
 
   get isIdle(): boolean {
     return !this.mesh;
+  }
+
+  get isServing(): boolean {
+    this.forgetClosed();
+    return this.ports.size > 0;
   }
 
   joined(mesh: Mesh): void {
@@ -44,10 +57,9 @@ export class ProcessStatus {
   async state(): Promise<State> {
     const { mesh } = this;
     if (!mesh) return { rank: RANKS.idle };
-    this.forgetClosed();
     const version = mesh.env.localMetadata?.ISTIO_VERSION;
     return {
-      rank: this.ports.size > 0 ? RANKS.server : RANKS.client,
+      rank: this.isServing ? RANKS.server : RANKS.client,
       version: typeof version === 'string' ? version : undefined,
       problem: await this.findProblem(mesh).catch(messageOf),
     };
