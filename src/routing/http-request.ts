@@ -34,6 +34,8 @@ export class HttpRequest implements StreamRequest {
   protocol = 'HTTP/1.1';
   /** The protocol that it asks to upgrade to. */
   upgrade: string | undefined = undefined;
+  /** How its `connection` header spelt the word `upgrade`. */
+  upgradeOption: string | undefined = undefined;
   /** The host and port that name its Listener, if they are not its `authority`. */
   dialled: string | undefined = undefined;
   /** Set on a gateway. */

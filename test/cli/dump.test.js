@@ -22,7 +22,7 @@ const B = '127.0.0.1:2';
 const canary = [
   listener('orders'),
   routes('orders', [route('v2', { match: { path: '/new' } }), route({ v1: 9, v2: 1 })]),
-  cluster('v1', { alt_stat_name: 'one' }),
+  cluster('v1', { track_timeout_budgets: true }),
   cluster('v2'),
   endpoints('v1', [A, { address: B, health: 'DRAINING' }]),
   withTtl(endpoints('v2', [B]), 600_000),
@@ -54,7 +54,7 @@ Target orders  ready
          │        └─ 100% 127.0.0.1:2  /zone-0
          └─ Route any path
             ├─ 90% Cluster v1  ACKED version 1  eds, round_robin
-            │  ├─ skipped: alt_stat_name
+            │  ├─ skipped: track_timeout_budgets
             │  └─ ClusterLoadAssignment v1  ACKED version 1
             │     ├─ 100% 127.0.0.1:1  /zone-0
             │     └─ 0% 127.0.0.1:2  /zone-0  DRAINING

@@ -113,13 +113,13 @@ t.test('every error is listed with its path, and the nearest name', async t => {
 });
 
 t.test('skipped settings are listed once for each kind, and do not fail the file', async t => {
-  const fields = { alt_stat_name: 'x', protocol_selection: 'use_configured_protocol' };
+  const fields = { track_timeout_budgets: true, protocol_selection: 'use_configured_protocol' };
   const resources = [cluster('a', { ...fields, 'colour\x1b[2m': 1 }), cluster('b', fields)];
   const { code, lines } = await check(t, { 'f.yaml': { resources } });
   t.equal(code, 0);
   t.same(lines, [
     'f.yaml: skipped: resources[0].colour\\u001b[2m is not a known field',
-    'f.yaml: skipped: resources[0].alt_stat_name (and 1 more like it)',
+    'f.yaml: skipped: resources[0].track_timeout_budgets (and 1 more like it)',
     'f.yaml: ok (2 resources, 2 settings skipped)',
   ]);
 });
@@ -251,7 +251,7 @@ t.test("the manual's examples print what it says", async t => {
 
 t.test('--json gives the findings of all files as one document', async t => {
   const files = {
-    'good.yaml': { resources: [cluster('a', { alt_stat_name: 'a' })] },
+    'good.yaml': { resources: [cluster('a', { track_timeout_budgets: true })] },
     'bad.yaml': { resources: [cluster('b', { conect_timeout: '1s' })] },
   };
   const { code, stdout } = await check(t, files, '--json');
@@ -259,7 +259,7 @@ t.test('--json gives the findings of all files as one document', async t => {
   t.match(JSON.parse(stdout), {
     ok: false,
     files: [
-      { file: 'good.yaml', ok: true, skipped: ['resources[0].alt_stat_name'] },
+      { file: 'good.yaml', ok: true, skipped: ['resources[0].track_timeout_budgets'] },
       { file: 'bad.yaml', ok: false, errors: [/did you mean connect_timeout/] },
     ],
   });

@@ -168,7 +168,7 @@ t.test('an aggregate that has failed over is a warning, until its last member fa
 t.test('a rejected update and a lost control plane are warnings while calls go on', async t => {
   const { controlPlane, xds, client } = await startMesh(t);
   const blue = await startBackend(t, 'blue');
-  await controlPlane.push(service('orders', [blue], { cluster: { alt_stat_name: 'x' } }));
+  await controlPlane.push(service('orders', [blue], { cluster: { track_timeout_budgets: true } }));
   await client.whoAnswers('orders');
   await controlPlane.push(endpoints('orders', [blue, blue]));
   await controlPlane.stop();

@@ -291,7 +291,7 @@ t.test('what cannot be served fails by name, and never falls through to the catc
     virtualOutbound(),
     at('127.0.0.2', {
       filter_chains: [
-        { filters: [named('x', 'filters.network.mongo_proxy.v3.MongoProxy'), proxy] },
+        { filters: [named('x', 'filters.network.kafka_broker.v3.KafkaBroker'), proxy] },
       ],
     }),
     at('127.0.0.3', { filter_chains: [{ filters: [denyAll, proxy] }] }),
@@ -301,7 +301,7 @@ t.test('what cannot be served fails by name, and never falls through to the catc
       listener_filters: [{ name: 'x' }],
     }),
   );
-  t.match(await say(`127.0.0.2:${outside.port}`), 'MongoProxy');
+  t.match(await say(`127.0.0.2:${outside.port}`), 'KafkaBroker');
   t.match(await say(`127.0.0.3:${outside.port}`), 'RBAC');
   t.match(await say(`127.0.0.4:${outside.port}`), 'duplicates a match');
   t.match(

@@ -259,11 +259,11 @@ t.test('a setting that is skipped is warned of once, and listed in the dump', as
   const { controlPlane, warnings, resource, client } = await startServing(t);
   t.same(warnings, [], 'a plain service has nothing to warn of');
   for (const connect_timeout of ['1s', '2s']) {
-    await controlPlane.push(cluster(NAME, { connect_timeout, alt_stat_name: 'other' }));
+    await controlPlane.push(cluster(NAME, { connect_timeout, track_timeout_budgets: true }));
   }
   t.equal(warnings.length, 1);
-  t.match(warnings[0], /Cluster "orders".*alt_stat_name/);
-  t.match(resource(ClusterType, NAME).skipped, ['alt_stat_name']);
+  t.match(warnings[0], /Cluster "orders".*track_timeout_budgets/);
+  t.match(resource(ClusterType, NAME).skipped, ['track_timeout_budgets']);
 
   const bytes = encode([
     [1, NAME],

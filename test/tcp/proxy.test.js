@@ -358,7 +358,7 @@ t.test(
 t.test('a setting that we lack fails connections by its name, and dials nothing', async t => {
   const [blue] = await startGreeters(t, 'blue');
   const lacking = {
-    tunneling_config: { proxy: { tunneling_config: { hostname: 'db:5432' } } },
+    tunneling_config: { proxy: { tunneling_config: { hostname: 'db:5432', use_post: true } } },
     lb_subset_config: { cluster: { lb_subset_config: { fallback_policy: 'NO_FALLBACK' } } },
   };
   for (const [field, fields] of Object.entries(lacking)) {

@@ -254,8 +254,10 @@ class Exchange implements ResponseSink {
       throw invalid(`expects ${quote(expectation)}, which the mesh cannot promise`);
     }
     this.offer = this.options.includes('upgrade') ? offerOf(head) : undefined;
+    const option = this.offer && upgradeOptionOf(head.headers);
     const request = toRequest(head, dialled);
     request.upgrade = this.offer;
+    request.upgradeOption = option;
     if (head.length !== 0) request.body = this.readBody(expectation !== undefined);
     if (expectation !== undefined && !this.isUploading) this.inform(100, new HeaderList());
     this.flow = router.send(request, this);
@@ -338,8 +340,9 @@ class Exchange implements ResponseSink {
     this.backend = backend.on('error', () => undefined).pause();
     backend.allowHalfOpen = true;
     const protocol = headers.get('upgrade') ?? this.offer ?? '';
+    const option = upgradeOptionOf(headers);
     removeHopByHop(headers);
-    headers.flat.push('connection', 'upgrade', 'upgrade', protocol);
+    headers.flat.push('connection', option, 'upgrade', protocol);
     response.closes = false;
     try {
       response.start(status, headers);
@@ -446,6 +449,11 @@ function toRequest(head: RequestHead, dialled: string): HttpRequest {
 function offerOf({ headers, isHttp10, length }: RequestHead): string | undefined {
   const offer = headers.get('upgrade');
   return !offer || isHttp10 || length !== 0 || tokensOf(offer).includes('h2c') ? undefined : offer;
+}
+
+/** A sidecar keeps the sender's spelling, and some WebSocket libraries know only `Upgrade`. */
+function upgradeOptionOf(headers: HeaderList): string {
+  return /\bupgrade\b/i.exec(headers.get('connection') ?? '')?.[0] ?? 'upgrade';
 }
 
 const cutShort = (): XdsError => invalid('was cut short by the end of its connection');

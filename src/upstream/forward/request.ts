@@ -327,6 +327,7 @@ export class ForwardedRequest implements Flow {
       body: request.body,
       trailers: this.stream?.trailers,
       upgrade: request.upgrade,
+      upgradeOption: request.upgradeOption,
       version: versionFor(forwarding, connection.leaf.cluster),
       // Istio's mutual TLS is hidden from the applications at both of its ends.
       scheme: this.env.podAddress && request.scheme,

@@ -24,6 +24,7 @@ export interface Outgoing {
   /** Gives names and values in turn, once the body has ended. Unset if there can be none. */
   readonly trailers: (() => readonly string[]) | undefined;
   readonly upgrade: string | undefined;
+  readonly upgradeOption?: string | undefined;
   /** It is set if the request is not to use the version of HTTP that its cluster names. */
   readonly version?: 'http1' | 'http2' | undefined;
   /** It is unset for that of the connection. */

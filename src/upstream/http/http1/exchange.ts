@@ -87,7 +87,7 @@ export class Http1Exchange implements Dispatcher.DispatchHandler, RequestControl
   onConnect(abort: (reason: Error) => void): void {
     this.stop = abort;
     this.guard = this.connection?.guard;
-    this.guard?.requestStarted();
+    this.guard?.requestStarted(this.request.upgradeOption);
     this.handler.onRequestStart(this);
   }
 

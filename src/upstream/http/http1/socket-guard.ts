@@ -43,6 +43,7 @@ export class SocketGuard {
   private writeFailure: string | undefined = undefined;
   private trailers: readonly string[] | undefined = undefined;
   private editsWrites = false;
+  private upgradeOption: string | undefined = undefined;
 
   constructor(
     readonly socket: Socket,
@@ -58,7 +59,9 @@ export class SocketGuard {
     });
   }
 
-  requestStarted(): void {
+  /** `upgradeOption` is the caller's spelling of that word, if the request asks for an upgrade. */
+  requestStarted(upgradeOption: string | undefined): void {
+    this.upgradeOption = upgradeOption;
     this.awaitsStatus = this.isStatusLine = true;
     this.column = 0;
     this.trailers = undefined;
@@ -122,11 +125,17 @@ export class SocketGuard {
   }
 
   private edited(given: string): string {
-    const plain = this.isSidecar ? given.replace(KEEP_ALIVE, '\r\n') : given;
+    const plain = this.isSidecar ? this.asSidecar(given) : given;
     const text = this.trailers ? withTrailers(plain, this.trailers) : plain;
     // undici names some headers itself, so they cannot be given to it with capitals.
     const isCapitalized = this.capitalizes && REQUEST_LINE.test(text);
     return isCapitalized ? text.replace(/\n[^:\n]+:/g, withCapitals) : text;
+  }
+
+  private asSidecar(text: string): string {
+    const { upgradeOption: option } = this;
+    if (!option) return text.replace(KEEP_ALIVE, '\r\n');
+    return text.replace('\r\nconnection: upgrade\r\n', `\r\nconnection: ${option}\r\n`);
   }
 
   /** Reads to the end of the final status line, past the heads of any interim responses. */
