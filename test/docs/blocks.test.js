@@ -24,6 +24,7 @@ const manifest = require('../../package.json');
 const { startBackend } = require('../support/backend');
 const { until } = require('../support/caller');
 const { startHttpBackend } = require('../support/http');
+const { startWorkload, visit } = require('../support/istio-workload');
 const { startLinkerd } = require('../support/linkerd');
 const { startMesh } = require('../support/mesh');
 const { scratch } = require('../support/scratch');
@@ -41,6 +42,7 @@ const RUN_ELSEWHERE = [
   'docs/frameworks.md',
 ];
 /** test/examples runs it under its own Listener. */
+const needsPod = text => text.includes('new IstioClient()');
 const EXAMPLE = 'examples/express/app.js';
 /** A file that is wrong on purpose. test/cli/validate.test.js compares what is said of it. */
 const FAULTY = 'clusters.yaml';
@@ -115,7 +117,7 @@ t.test('every block is in a language that is checked', async t => {
 t.test('every program runs, and prints what its comments say', async t => {
   const { env } = await startWorld(t);
   for (const { page, where, language, text } of blocksIn('js', 'diff')) {
-    if (RUN_ELSEWHERE.includes(page) || text === read(EXAMPLE)) continue;
+    if (RUN_ELSEWHERE.includes(page) || text === read(EXAMPLE) || needsPod(text)) continue;
     const port = await freePort();
     const source = language === 'diff' ? text.replace(/^-.*\n|^[+ ]/gm, '') : text;
     const program = source.replaceAll(SERVING_PORT, port).replaceAll(':50051', `:${port}`);
@@ -134,6 +136,17 @@ t.test('every program runs, and prints what its comments say', async t => {
       t.match(run.stdout, line, `${where} prints ${line}`);
     }
   }
+});
+
+t.test('the program for an Istio pod takes mutual TLS, and calls out as the pod', async t => {
+  const { pod, tlsOf, cart } = await startWorkload(t);
+  const { text } = blocksIn('js').find(block => needsPod(block.text));
+  const port = await freePort();
+  const env = { ...pod.env, PORT: port };
+  const run = startNode(t, ['--input-type=module', '-e', text], { env });
+  await until(async () => run.stderr || (await visit(port, tlsOf('checkout'))) === 200);
+  t.equal(run.stderr, '');
+  t.match(cart.callers, [{ subjectaltname: /sa\/web$/ }]);
 });
 
 const ROUTER = {
