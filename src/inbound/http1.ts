@@ -344,8 +344,8 @@ export class Http1Request extends InboundRequest {
     const { connection } = this;
     connection.measureRequest(traffic);
     if (this.outcome || this.response?.writableFinished) return;
-    const { readableEnded, errored } = connection.socket;
-    const hasLeft = readableEnded || FROM_CALLER.test(String(errored?.code));
+    const error: NodeJS.ErrnoException | null = connection.socket.errored;
+    const hasLeft = connection.socket.readableEnded || FROM_CALLER.test(String(error?.code));
     traffic.cutShortBy(hasLeft ? 'caller' : 'endpoint');
   }
 
