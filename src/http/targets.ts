@@ -175,6 +175,7 @@ export class HttpTargets {
     if (only === undefined) throw new TypeError('There is no `listener` option');
     const key = chain === undefined ? only : `${only}\n${chain}`;
     return (
+      this.closed ??
       this.listeners.get(key) ??
       this.open(key, { ...parseTargetName(only), isListener: true, chain })
     );

@@ -4,6 +4,8 @@ import { messageOf, XdsError } from '../util/errors';
 import type { Verdict } from './services';
 import type { Connection, ConnectionListener, ConnectionState, Transport } from './transport';
 
+export const EJECTED = 'ejected by outlier detection';
+
 /** What the hosts of one cluster share. */
 export interface HostOwner<C extends Connection> {
   readonly cluster: Cluster;
@@ -71,7 +73,7 @@ export class Host<C extends Connection = Connection> implements ConnectionListen
 
   /** Why it last failed. */
   get failure(): string | XdsError {
-    if (this.ejected) return this.ejection ?? 'ejected by outlier detection';
+    if (this.ejected) return this.ejection ?? EJECTED;
     const failure = this.connectionState === 'failed' ? undefined : this.check?.failure;
     return failure === undefined ? this.connectionFailure : `health check failed: ${failure}`;
   }

@@ -57,10 +57,11 @@ export function refusalResponse(refusal: Refusal): LocalResponse {
   };
 }
 
+export const NO_HEALTHY_UPSTREAM = 'no healthy upstream';
 const FAILURE_TEXTS: Partial<Record<XdsErrorCode, string>> = {
-  DNS_FAILED: 'no healthy upstream',
-  NO_ENDPOINTS: 'no healthy upstream',
-  NO_HEALTHY_ENDPOINTS: 'no healthy upstream',
+  DNS_FAILED: NO_HEALTHY_UPSTREAM,
+  NO_ENDPOINTS: NO_HEALTHY_UPSTREAM,
+  NO_HEALTHY_ENDPOINTS: NO_HEALTHY_UPSTREAM,
   DROPPED: 'drop overload',
 };
 

@@ -307,8 +307,9 @@ t.test("only the statuses that a cluster's matcher names eject an endpoint", asy
   };
   const port = await serviceOf([await listening(t, http.createServer(asked))], { cluster });
   const statuses = [];
-  for (const path of ['/500', '/429', '/200']) statuses.push((await get(port, { path })).status);
-  t.same(statuses, [500, 429, 503]);
+  for (const path of ['/500', '/429']) statuses.push((await get(port, { path })).status);
+  t.same(statuses, [500, 429]);
+  t.match(await get(port, { path: '/200' }), { status: 503, body: 'no healthy upstream' });
 });
 
 t.test('a retry budget with an interval counts the requests that have ended', async t => {
@@ -360,4 +361,22 @@ t.test('an upgrade keeps its spelling, and only one that is listed is allowed', 
   socket.destroy();
   t.equal(headers.connection, 'Upgrade');
   t.equal((await get(port, offering('other'))).status, 403);
+});
+
+t.test('a server outside the mesh is not told the name of the route that led to it', async t => {
+  const cluster = { ...HTTP2, metadata: { filter_metadata: { istio: { external: true } } } };
+  const port = await serviceOf([await listening(t, http2.createServer(echo))], { cluster });
+  for (const seen of [JSON.parse((await get(port)).body), (await call(port)).seen]) {
+    t.match(seen, { 'x-request-id': UUID, 'x-envoy-decorator-operation': undefined });
+  }
+});
+
+t.test("REGISTRY_ONLY lets nothing out, and does not concern the pod's own address", async t => {
+  const { port, sockets } = await outbound.startTcpBackend(t, 'own');
+  await controlPlane.push(outbound.blackHole(), outbound.virtualOutbound('blackhole'));
+  for (const host of ['cart', '192.0.2.99']) {
+    await t.rejects(outbound.exchange(net.connect(port, host)), { code: 'ECONNRESET' });
+  }
+  t.equal(sockets.size, 0);
+  t.equal(await outbound.exchange(net.connect(port, POD)), 'own:hi');
 });

@@ -1,7 +1,9 @@
 // Why a request has no response, and the status that Envoy gives for it.
+import { EJECTED } from '../../lb/host';
 import type { Loss } from '../../resources/model/http';
 import { HeaderList } from '../../routing/http-headers';
 import type { Failure } from '../../routing/http-response';
+import { NO_HEALTHY_UPSTREAM } from '../../routing/local-response';
 import { messageOf, XdsError } from '../../util/errors';
 import { connectFailures, MalformedResponse, NO_ANSWER, UnprocessedRequest } from '../http/sender';
 import type { TimeoutKind } from './timeouts';
@@ -102,7 +104,10 @@ export function pickFailure(error: XdsError, clusterNotFoundStatus = 503): Attem
     // Envoy would try such an endpoint again and fail to connect, which a policy may retry.
     case 'ENDPOINTS_UNREACHABLE':
     case 'HANDSHAKE_FAILED':
-      return connectFailure(error);
+      return {
+        ...connectFailure(error),
+        ...(error.message.includes(EJECTED) && { text: NO_HEALTHY_UPSTREAM }),
+      };
     case 'CIRCUIT_OPEN': {
       const headers = new HeaderList(['x-envoy-overloaded', 'true']);
       return { error, status: 503, headers, resetReason: 'overflow' };

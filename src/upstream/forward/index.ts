@@ -125,7 +125,8 @@ export class Mirrors {
       // Envoy marks a copy as its own request. Its control headers are still not obeyed.
       headers.set('x-envoy-internal', 'true');
       const { podAddress } = this.env;
-      if (podAddress) append(headers, 'x-forwarded-for', podAddress);
+      const isInMesh = cluster.resolved?.cluster?.istio?.isExternal === false;
+      if (podAddress && isInMesh) append(headers, 'x-forwarded-for', podAddress);
       copy.internal = false;
       copy.protocol = request.protocol;
       const forwarding = unrouted(copy, cluster, { timeoutMs }, original.table);

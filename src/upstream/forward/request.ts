@@ -14,7 +14,13 @@ import type { HttpConnection } from '../http/connection';
 import { asError, isOurFault, type Outgoing, UnprocessedRequest } from '../http/sender';
 import { Attempt } from './attempt';
 import { isOneShot, sizeOf, StreamedBody } from './body';
-import { attemptHeaders, type Controls, markResponse, takeControls } from './envoy-headers';
+import {
+  attemptHeaders,
+  type Controls,
+  markResponse,
+  OPERATION,
+  takeControls,
+} from './envoy-headers';
 import {
   attemptFailure,
   type AttemptFailure,
@@ -308,6 +314,8 @@ export class ForwardedRequest implements Flow {
     const expectedMs = this.timeouts.expectedMs(this.attempts++ > 0);
     const usesHostname = settings.hostRewrite?.kind === 'endpoint';
     const hostname = usesHostname ? host.endpoint.hostname : undefined;
+    // A route's operation can have the name of a VirtualService, which is nobody else's business.
+    if (connection.leaf.cluster.istio?.isExternal) request.headers.remove(OPERATION);
     let headers = attemptHeaders(forwarding, hostname, this, expectedMs);
     let edited = request;
     this.filters = forwarding.clusterFilters?.(connection.leaf.cluster);

@@ -14,6 +14,12 @@ const ALLOWED = {
       /headers\.x-envoy-peer-metadata(-id)?$|trailers\.x-envoy-peer-metadata(-id)?$/.test(what) &&
       sidecar === undefined,
   },
+  'Operations outside the mesh': {
+    reason:
+      '`x-envoy-decorator-operation` can name a VirtualService, so a `MESH_EXTERNAL` host is not sent it.',
+    matches: ({ what, sidecar, ours }) =>
+      what.endsWith('.x-envoy-decorator-operation') && /^[^:]*\.example:/.test(sidecar) && !ours,
+  },
   'Service time of streams': {
     reason:
       'It is told only if the request has ended before the response begins, which on a stream is a race.',

@@ -1,6 +1,6 @@
 'use strict';
 
-const { object } = require('../objects');
+const { WEB, object } = require('../objects');
 const { AS_WEB } = require('../requests');
 const { until } = require('../rig');
 
@@ -331,6 +331,42 @@ module.exports = [
       const url = `http://${ip.replaceAll('.', '-')}.pods.shop.svc.cluster.local:9092/`;
       await shop.compare(t, { url, expect: { seen: [{ ...overMutualTls[0], pod: 'cart-v2' }] } });
     },
+  },
+  {
+    name: "a filter's own calls reach a service that takes only mutual TLS",
+    meshConfig: {
+      extensionProviders: [
+        {
+          name: 'by-grpc',
+          envoyExtAuthzGrpc: { service: 'cart.shop.svc.cluster.local', port: 7070 },
+        },
+      ],
+    },
+    objects: [
+      object('PeerAuthentication', 'cart', {
+        selector: { matchLabels: { app: 'cart' } },
+        mtls: { mode: 'STRICT' },
+      }),
+      object('AuthorizationPolicy', 'asks', {
+        selector: WEB,
+        action: 'CUSTOM',
+        provider: { name: 'by-grpc' },
+        rules: [{ to: [{ operation: { ports: ['8080'] } }] }],
+      }),
+    ],
+    requests: [
+      {
+        from: 'cart-v1',
+        url: 'http://{pod}:8080/',
+        headers: { 'x-pass': 'yes' },
+        expect: { status: 200 },
+      },
+      {
+        from: 'cart-v1',
+        url: 'http://{pod}:8080/',
+        expect: { status: 403, body: 'refused by authz' },
+      },
+    ],
   },
   {
     name: "nothing slips past a Sidecar's REGISTRY_ONLY and egress hosts",
