@@ -538,15 +538,13 @@ t.test(
   },
 );
 
-t.test('an external cluster gets no metadata if the filter skips those', async t => {
+t.test('a cluster outside the mesh is never told of the pod', async t => {
   const port = await listening(t, echo());
   const external = { metadata: serviceOf('cart', { external: true }) };
-  const exchange = outboundExchange({ skip_external_clusters: true });
   const isSent = async options =>
     METADATA in (await (await (await startOutbound(t, port, options)).ask()).json());
-  t.equal(await isSent({ exchange, fields: external }), false);
-  t.equal(await isSent({ exchange }), true);
-  t.equal(await isSent({ fields: external }), true);
+  t.equal(await isSent({}), true);
+  t.equal(await isSent({ fields: external }), false);
   t.equal(await isSent({ fields: { metadata: serviceOf('cart', { disable_mx: true }) } }), false);
 });
 

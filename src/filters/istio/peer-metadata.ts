@@ -17,21 +17,18 @@ export const UPSTREAM_PEER = 'xds_mesh.upstream_peer';
 const RECEIVED = 'xds_mesh.peer_headers';
 const ID = 'x-envoy-peer-metadata-id';
 const METADATA = 'x-envoy-peer-metadata';
+/** istiod's clusters for hosts that it does not know. */
+const TO_ANY_HOST = ['PassthroughCluster', 'AllowAnyDynamicDNSCluster'];
 const [HAS_ID, HAS_METADATA] = [1, 2];
 
 type Method = 'headers' | 'baggage';
-
-interface Propagation {
-  readonly methods: readonly Method[];
-  readonly skipsExternal: boolean;
-}
 
 interface Config {
   /** The first method that finds the peer decides. */
   readonly downstreamDiscovery: readonly Method[];
   readonly upstreamDiscovery: readonly Method[];
-  readonly downstreamPropagation: Propagation;
-  readonly upstreamPropagation: Propagation;
+  readonly downstreamPropagation: readonly Method[];
+  readonly upstreamPropagation: readonly Method[];
   readonly additionalLabels: readonly string[];
 }
 
@@ -71,18 +68,12 @@ function validate(message: object, spell: (name: string) => string, check: Valid
     list(name).flatMap(method =>
       field(method, 'istioHeaders') ? 'headers' : field(method, 'baggage') ? 'baggage' : [],
     );
-  const propagation = (name: string): Propagation => ({
-    methods: methods(name),
-    skipsExternal: list(name).some(
-      method => field(field(method, 'istioHeaders'), 'skipExternalClusters') === true,
-    ),
-  });
   return {
     downstreamDiscovery: methods('downstreamDiscovery'),
     // Envoy reads baggage only from a caller.
     upstreamDiscovery: methods('upstreamDiscovery').filter(method => method === 'headers'),
-    downstreamPropagation: propagation('downstreamPropagation'),
-    upstreamPropagation: propagation('upstreamPropagation'),
+    downstreamPropagation: methods('downstreamPropagation'),
+    upstreamPropagation: methods('upstreamPropagation'),
     additionalLabels: list('additionalLabels').map(String),
   };
 }
@@ -97,26 +88,28 @@ class PeerMetadataFilter implements Filter {
     const { headers } = stream.request;
     const received = discover(downstreamDiscovery, headers, stream, DOWNSTREAM_PEER);
     if (received) stream.metadata.set(RECEIVED, received);
+    if (upstreamPropagation.length === 0 || !staysInMesh(stream)) return;
     this.propagate(upstreamPropagation, headers, stream, HAS_ID | HAS_METADATA);
   }
 
   /** The request keeps its headers, unless its new cluster must not have them. */
   onReroute(stream: Stream): undefined {
-    const { methods, skipsExternal } = this.config.upstreamPropagation;
-    if (!methods.includes('headers') || takesHeaders(stream, skipsExternal)) return;
-    for (const name of [ID, METADATA]) stream.request.headers.remove(name);
+    if (this.config.upstreamPropagation.length === 0 || staysInMesh(stream)) return;
+    const { headers } = stream.request;
+    for (const name of [ID, METADATA]) headers.remove(name);
+    if (headers.get('baggage') === this.ownValues(stream.env).baggage) headers.remove('baggage');
   }
 
   onResponse(stream: Stream, { headers }: { headers: EditableHeaders }): void {
     const { upstreamDiscovery, downstreamPropagation } = this.config;
     discover(upstreamDiscovery, headers, stream, UPSTREAM_PEER);
-    if (downstreamPropagation.methods.length === 0) return;
+    if (downstreamPropagation.length === 0) return;
     const received = stream.metadata.get(RECEIVED) as number | undefined;
     this.propagate(downstreamPropagation, headers, stream, received ?? 0);
   }
 
   private propagate(
-    { methods, skipsExternal }: Propagation,
+    methods: readonly Method[],
     headers: EditableHeaders,
     stream: Stream,
     wanted: number,
@@ -124,7 +117,7 @@ class PeerMetadataFilter implements Filter {
     for (const method of methods) {
       const own = this.ownValues(stream.env);
       if (method === 'baggage') replace(headers, 'baggage', own.baggage);
-      else if (wanted && takesHeaders(stream, skipsExternal)) {
+      else {
         if (wanted & HAS_ID) replace(headers, ID, own.id);
         if (wanted & HAS_METADATA) replace(headers, METADATA, own.metadata);
       }
@@ -174,15 +167,15 @@ function discover(
   return received;
 }
 
-/** A cluster that has not come yet may be an external one. */
-function takesHeaders({ route, env }: Stream, skipsExternal: boolean): boolean {
+/**
+ * Whether a request's cluster may be told the pod's name, address and labels. Istio's proxy tells
+ * third parties too, unless it is set not to. A cluster that has not come yet may be one of theirs.
+ */
+function staysInMesh({ route, env }: Stream): boolean {
   if (!route?.cluster) return true;
   const cluster = env.findCluster?.(route.cluster);
-  if (cluster?.istio?.disablesExchange) return false;
-  if (!skipsExternal) return true;
-  return (
-    cluster !== undefined && !cluster.istio?.isExternal && cluster.name !== 'PassthroughCluster'
-  );
+  if (!cluster || TO_ANY_HOST.includes(cluster.name)) return false;
+  return !cluster.istio?.isExternal && !cluster.istio?.disablesExchange;
 }
 
 /** To remove a header takes a gRPC call off its fast path, so one that is absent is only added. */
