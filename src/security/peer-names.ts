@@ -3,6 +3,7 @@ import { matchesString } from '../resources/matchers';
 import type { ExpectedServer, SanMatcher, SanType } from '../resources/model/tls';
 import { listSome, quote } from '../util/text';
 import type { TlsMaterial } from './certificates';
+import { membersOf, split, type Value } from './der';
 
 const EXTENSIONS = 0xa3;
 const OTHER_NAME = 0xa0;
@@ -80,29 +81,6 @@ export interface AltName {
   /** Only an `OTHER_NAME` has one. */
   readonly oid?: string;
 }
-
-interface Value {
-  readonly tag: number;
-  readonly body: Buffer;
-}
-
-/** The values that lie side by side in `bytes`. None, if their framing is broken. */
-function split(bytes: Buffer | undefined): Value[] {
-  const values: Value[] = [];
-  for (let at = 0; bytes && at < bytes.length;) {
-    const [tag = 0, first = 0x80] = bytes.subarray(at, at + 2);
-    const digits = first < 0x80 ? 0 : first - 0x80;
-    const start = at + 2 + digits;
-    if ((tag & 0x1f) === 0x1f || first === 0x80 || digits > 4 || start > bytes.length) return [];
-    at = start + (digits ? bytes.readUIntBE(start - digits, digits) : first);
-    if (at > bytes.length) return [];
-    values.push({ tag, body: bytes.subarray(start, at) });
-  }
-  return values;
-}
-
-/** The members of the one constructed value in `bytes`. */
-const membersOf = (bytes: Buffer | undefined): Value[] => split(split(bytes)[0]?.body);
 
 function formatOid(bytes: Buffer): string {
   const arcs: bigint[] = [];

@@ -65,14 +65,14 @@ function routesOf(host) {
   return routes(host, [], { virtual_hosts: [{ name: host, domains: [host], routes: [answer] }] });
 }
 
-async function start(t, optionsOf = handler => handler.tlsOptions()) {
+async function start(t, optionsOf = handler => handler.tlsOptions(), options = {}) {
   const serve = handler =>
     https.createServer(
       { ...optionsOf(handler), requestCert: true, rejectUnauthorized: false },
       handler,
     );
   const listener = listenerOf(chainFor('www.shop'), chainFor('admin.shop', true));
-  const gateway = await startGateway(t, listener, { serve, profile: 'envoy' });
+  const gateway = await startGateway(t, listener, { serve, profile: 'envoy', ...options });
   await gateway.controlPlane.push([
     ...['www.shop', 'admin.shop', 'new.shop'].flatMap(host => [
       routesOf(host),
@@ -120,6 +120,33 @@ t.test('chains and certificates are followed as they change', async t => {
   t.equal(await ask('www.shop', { agent }), 'closed');
   await controlPlane.push(listenerOf(chainFor('www.shop')));
   t.equal(await ask('www.shop'), 'www.shop');
+});
+
+t.test('a revoked caller is refused, whoever made the handshake and though it resumes', async t => {
+  const own = () => ({ ...shop.issue({ dns: ['admin.shop'] }), ca: staff.cert });
+  const skipFilters = [`${TLS}.DownstreamTlsContext`];
+  const branch = staff.intermediate();
+  const [alice, bob] = ['alice', 'bob'].map(commonName => staff.issue({ commonName }));
+  const carol = branch.issue({ commonName: 'carol' });
+  for (const way of [[], [own, { skipFilters }]]) {
+    const { ask, controlPlane } = await start(t, ...way);
+    // It keeps no connection, but does keep each caller's session.
+    const agent = new https.Agent();
+    const askAll = () =>
+      Promise.all([alice, bob, carol].map(caller => ask('admin.shop', { agent, ...caller })));
+    const revoke = inline_string => {
+      const trusted_ca = { inline_string: staff.cert };
+      const validation_context = { trusted_ca, crl: { inline_string } };
+      return controlPlane.push(secret('staff-cacert', { validation_context }));
+    };
+    t.same(await askAll(), ['admin.shop', 'admin.shop', 'admin.shop']);
+    await revoke(staff.revoke(bob.cert) + branch.revoke());
+    t.same(await askAll(), ['admin.shop', 403, 'admin.shop']);
+    await revoke(staff.revoke(branch.cert) + branch.revoke());
+    t.same((await askAll())[2], 403, 'its issuer is revoked');
+    await revoke(branch.revoke());
+    t.same((await askAll())[0], 403, 'no list covers it');
+  }
 });
 
 t.test("a server that has not taken the Listener's certificates serves nothing", async t => {

@@ -147,6 +147,8 @@ t.test('a mounted revocation list refuses the peers on it, both ways', async t =
   const served = await listen();
   await served.ready();
   t.same([await visit(served.port, bad), await call('ads')], [200, AS_WEB]);
+  pod.write('crl', '\r\n');
+  t.equal(await visit(served.port, bad), 200, 'a blank file is no list');
 
   pod.write(
     'crl',

@@ -8,6 +8,8 @@ import type { DownstreamTls, Trust } from '../../resources/model/tls';
 import type { Failure } from '../../routing/http-response';
 import { needsCertificate } from '../../security/acceptor';
 import type { Certificates, TlsHandle, TlsMaterial } from '../../security/certificates';
+import type { Authorities } from '../../security/certificates/files';
+import { whyRevoked } from '../../security/certificates/revocation';
 import { leadsTo } from '../../security/certificates/spiffe';
 import { certificateOf } from '../../security/peer-certificate';
 import { checkPeerNames } from '../../security/peer-names';
@@ -113,7 +115,9 @@ function whyUntrusted(
 ): string | undefined {
   try {
     if (!leadsTo(rootsOf(material), chain)) return 'no root that it trusts vouches for it';
-    return (material.checkPeer(chain) ?? checkPeerNames(chain.raw, names))?.message;
+    const { crl } = material.options as Pick<Authorities, 'crl'>;
+    const error = material.checkPeer(chain) ?? checkPeerNames(chain.raw, names);
+    return error?.message ?? (crl && whyRevoked(chain, crl));
   } catch (error) {
     return messageOf(error);
   }

@@ -167,7 +167,7 @@ function cached<T>(cache: WeakMap<object, T>, key: object, create: () => T): T {
 function pemAuthorities(text: PemText, revocations?: PemText): Authorities {
   const ca = parseRoots(text);
   // Istio mounts an empty file where there is no list, which Envoy reads as none.
-  const crl = revocations?.text ? parseAs(revocations, parseRevocationLists) : undefined;
+  const crl = revocations?.text.trim() ? parseAs(revocations, parseRevocationLists) : undefined;
   // A file such as /etc/ssl/certs/ca-certificates.crt is the system's roots by another name.
   publicRoots ??= new Set(tls.rootCertificates.flatMap(bodiesOf));
   return { ca, crl, isPublic: bodiesOf(text.text).some(body => publicRoots?.has(body)) };
