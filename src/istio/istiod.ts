@@ -25,7 +25,7 @@ export function serverConfig(pod: Pod, server: Server, headerPrefix: string): Se
     .filter(([name]) => name.startsWith(headerPrefix))
     .map(
       ([name, value = '']) =>
-        [name.slice(headerPrefix.length).toLowerCase(), new Secret(value)] as const,
+        [name.slice(headerPrefix.length).toLowerCase(), new Secret(value.trim())] as const,
     );
   return {
     uri: address,

@@ -83,6 +83,7 @@ export function readPod(variables: Variables): Pod {
   const set = [...inherited, ...Object.entries(variables)].filter(([, value]) => value != null);
   const env: Variables = Object.fromEntries(set.map(([name, value]) => [name, String(value)]));
   checkSupported(env, proxyConfig);
+  checkHeaders(env);
 
   const namespace = readName(env, 'POD_NAMESPACE');
   const ip = env.INSTANCE_IP?.trim() ?? '';
@@ -166,6 +167,15 @@ function checkSupported(env: Variables, proxyConfig: Pod['proxyConfig']): void {
   };
   const [setting] = Object.entries(unsupported).find(([, isSet]) => isSet) ?? [];
   if (setting) throw invalid(`${setting} is not supported: remove it, or keep this pod's sidecar`);
+}
+
+/** A header that cannot be sent would fail every call, and look like a refusal of the token. */
+function checkHeaders(env: Variables): void {
+  for (const [variable, value = ''] of Object.entries(env)) {
+    const name = /^(?:XDS|CA)_HEADER_(.*)/.exec(variable)?.[1];
+    if (name === undefined || (/^[\w.-]+$/.test(name) && /^[ -~]*$/.test(value.trim()))) continue;
+    throw invalid(`${quote(variable)} has a name or a value that no header can hold`);
+  }
 }
 
 /** As Go reads a boolean. */

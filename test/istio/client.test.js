@@ -128,7 +128,7 @@ t.test('a revision is reached by the variables that the agent takes', async t =>
       ISTIO_META_CLUSTER_ID: 'west',
       CA_ADDR: ca.address,
       CA_ROOT_CA: createPod(t, ca).paths.roots,
-      CA_HEADER_Tenant: 'blue',
+      CA_HEADER_Tenant: 'blue\n',
     },
   });
   t.equal((await join(t, canary, pod)).node.metadata.CLUSTER_ID, 'west');
@@ -201,6 +201,7 @@ t.test('a pod that cannot join is told the fix', async t => {
     [{ env: { CA_ADDR: 'https://ca' } }, /CA_ADDR is "https:\/\/ca", not a host and port/],
     [{ env: { PROXY_CONFIG: '{"discoveryAddress":' } }, /PROXY_CONFIG has an error at line 1/],
     [{ env: { PROXY_CONFIG: '[]' } }, /PROXY_CONFIG must be a ProxyConfig/],
+    [{ env: { CA_HEADER_KEY: 'a\nb' } }, /"CA_HEADER_KEY" has a name or a value that no header/],
     [{ env: { SECRET_TTL: '1d' } }, /SECRET_TTL is "1d", which is not a duration/],
     [{ env: { XDS_ROOT_CA: '/absent' } }, /XDS_ROOT_CA must be SYSTEM or the path of a file/],
     [{ env: { FILE_MOUNTED_CERTS: 'true' } }, /FILE_MOUNTED_CERTS is not supported/],
