@@ -2,7 +2,7 @@
 import { type AddressInfo, type ListenOptions, Server, type Socket } from 'node:net';
 import type { Mesh } from '../client/mesh';
 import { intercept } from '../inbound/intercept';
-import { OWN_LISTEN, type ServedPort } from '../inbound/served-port';
+import { type CapturedPod, OWN_LISTEN, type ServedPort } from '../inbound/served-port';
 import type { ProcessStatus } from '../istio/status/process';
 import { canonicalHost, formatAddress, isLoopbackIp } from '../resources/address';
 import { messageOf, XdsError } from '../util/errors';
@@ -33,6 +33,7 @@ export function captureServers(
   podAddress?: string,
   status?: ProcessStatus,
 ): void {
+  const pod = podAddress ? { address: podAddress, isExcluded: rules.isExcluded } : undefined;
   const listen = Reflect.get(Server.prototype, 'listen') as (...given: unknown[]) => Server;
   Server.prototype.listen = function (this: Server, ...given: unknown[]): Server {
     const wasListening = this.listening;
@@ -47,12 +48,12 @@ export function captureServers(
       const isInMesh = isExposed(address) && !rules.isExcluded(address.port);
       release(this, isInMesh);
       if (!isInMesh) {
-        if (podAddress && address) awaitIngress(this, mesh(), podAddress);
+        if (pod && address) awaitIngress(this, mesh(), pod);
         return announce();
       }
       // With no host, Node listens on `::`, which Listeners know as 0.0.0.0.
       const host = hasHost || address.address !== '::' ? address.address : undefined;
-      serve(this, { host, port: address.port }, { mesh, rules, podAddress, status, announce });
+      serve(this, { host, port: address.port }, { mesh, rules, pod, status, announce });
     });
     return this;
   };
@@ -116,17 +117,17 @@ function release(server: Server, isServedAgain: boolean): void {
 }
 
 /** A server that is outside the mesh may yet be the `defaultEndpoint` of a port that is in it. */
-function awaitIngress(server: Server, mesh: Mesh, podAddress: string): void {
+function awaitIngress(server: Server, mesh: Mesh, pod: CapturedPod): void {
   const { IngressPorts } =
     require('../inbound/ingress-ports') as typeof import('../inbound/ingress-ports');
-  const ports = new IngressPorts(mesh, podAddress, server, undefined);
+  const ports = new IngressPorts(mesh, pod, server, undefined);
   services.set(server, { port: { close: async options => ports.close(options?.graceMs ?? 0) } });
 }
 
 interface Capture {
   readonly mesh: () => Mesh;
   readonly rules: Rules;
-  readonly podAddress: string | undefined;
+  readonly pod: CapturedPod | undefined;
   readonly status: ProcessStatus | undefined;
   readonly announce: () => void;
 }
@@ -134,12 +135,12 @@ interface Capture {
 function serve(
   server: Server,
   address: { host: string | undefined; port: number },
-  { mesh, rules, podAddress, status, announce }: Capture,
+  { mesh, rules, pod, status, announce }: Capture,
 ): void {
   const name = `The server on ${formatAddress(address.host ?? '0.0.0.0', address.port)}`;
   // The guard is on by the time that this returns, unless it is going to reject.
   const serving = (async () =>
-    mesh().provider.serve(server, { ...address, holdMs: rules.waitMs, podAddress }))();
+    mesh().provider.serve(server, { ...address, holdMs: rules.waitMs, pod }))();
   status?.serves(server, serving);
 
   const { next, stop: stopHolding } = intercept(server, (event, given) => {
@@ -153,7 +154,7 @@ function serve(
 
   /** Istio's sidecar never sees the pod's own callers on loopback, so they wait for no configuration. */
   function isSpared(socket: Socket): boolean {
-    if (!service.port || !podAddress) return false;
+    if (!service.port || !pod) return false;
     const { isOverLoopback } =
       require('../inbound/unjudged') as typeof import('../inbound/unjudged');
     return isOverLoopback(socket);
@@ -165,7 +166,7 @@ function serve(
     const signal = AbortSignal.timeout(rules.waitMs);
     const port = await serving.catch(() => undefined);
     // If the configuration is unusable, the guard refuses the caller and says why.
-    await port?.ready({ signal }).then(stopHolding, () => undefined);
+    if (!isSpared(socket)) await port?.ready({ signal }).then(stopHolding, () => undefined);
     if (signal.aborted) {
       const problem = `had no configuration within ${rules.waitMs} ms (XDS_MESH_WAIT_MS)`;
       mesh().log.warn(`${name} closed a connection, since it ${problem}`);

@@ -107,7 +107,13 @@ export function guardHttp2Server(server: Http2Server, events: ApplicationEvents)
             (stream as Marked)[SERVED] = (bridge.request as Marked | undefined)?.[SERVED];
           });
         };
-        original.deliver(pipe);
+        maskSocket(pipe, mask, false);
+        try {
+          original.deliver(pipe);
+        } finally {
+          // If a listener threw before Node made the session, another caller's would go unjudged.
+          bridging = undefined;
+        }
       });
       connection.onClose(() => bridge.destroy());
       const front = new Server((request, response) => bridge.carry(request, response));

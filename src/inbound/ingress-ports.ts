@@ -1,5 +1,6 @@
 // An Istio Sidecar's `ingress` can lead a port of the pod to a server that listens somewhere else,
 // even on loopback or a Unix socket. This opens such ports for one server, and follows their changes.
+import type { Server as HttpServer } from 'node:http';
 import { createServer, type Server } from 'node:net';
 import { formatAddress, parseHostPort } from '../resources/address';
 import type { Cluster } from '../resources/model/clusters';
@@ -12,6 +13,7 @@ import { anyEndsOf } from './caller';
 import { isEveryAddress, type ListenerWatch, watchListener } from './find-listener';
 import { DRAIN_GRACE_MS, ListenerPort, type PortClient } from './listener-port';
 import { type Application, Port } from './port';
+import type { CapturedPod } from './served-port';
 import { serveUnjudged } from './unjudged';
 
 /** Whether a connection to one of `endpoints` would reach `server`, which is listening. */
@@ -31,22 +33,25 @@ export class IngressPorts {
   private readonly reaches: ReturnType<typeof reacherOf>;
   private clusters = new Map<string, Dependency<Cluster>>();
   private readonly ports = new Map<number, ListenerPort>();
+  /** Those ports, and any that are no longer wanted but still have connections. */
+  private readonly unfinished = new Set<ListenerPort>();
   private application: Application | undefined;
   /** The callers of a server that is not served on its own address, from when it needs a guard. */
   private direct: Port | undefined;
   private isDue = false;
   private isClosed = false;
 
-  /** `host` is the pod's address. `served` is the server's own port, if that is in the mesh. */
+  /** `served` is the server's own port, if that is in the mesh. */
   constructor(
     private readonly client: PortClient,
-    private readonly host: string,
+    private readonly pod: CapturedPod,
     private readonly server: Server,
     private readonly served: ListenerPort | undefined,
   ) {
     this.application = served?.application;
     this.reaches = reacherOf(server);
-    this.listener = watchListener(client.resources, undefined, { host, port: 0 }, this.changed);
+    const address = { host: pod.address, port: 0 };
+    this.listener = watchListener(client.resources, undefined, address, this.changed);
     this.changed();
   }
 
@@ -55,8 +60,15 @@ export class IngressPorts {
     this.isClosed = true;
     for (const cluster of this.clusters.values()) cluster.cancel();
     this.clusters.clear();
-    const all = [...this.ports.values(), this.direct];
+    const all = [...this.unfinished, this.direct];
     await Promise.all(all.map(async port => port?.close(graceMs)));
+  }
+
+  /** A server that has been closed waits only for the connections that it accepted itself. */
+  whenDrained(done: () => void): void {
+    if (!this.isClosed || this.unfinished.size === 0) return done();
+    const finishing = [...this.unfinished].map(port => port.finished);
+    void Promise.all(finishing).then(() => process.nextTick(done));
   }
 
   private readonly changed = (): void => {
@@ -76,7 +88,7 @@ export class IngressPorts {
     this.clusters = new Map();
     for (const chain of chains) {
       const [port, name] = [chain.match?.destinationPort, clusterOf(chain)];
-      if (!port || !name || port === this.served?.number) continue;
+      if (!port || !name || port === this.served?.number || this.pod.isExcluded(port)) continue;
       const cluster =
         this.clusters.get(name) ??
         old.get(name) ??
@@ -93,7 +105,8 @@ export class IngressPorts {
   }
 
   private open(number: number): void {
-    const { client, host, reaches } = this;
+    const { client, reaches } = this;
+    const host = this.pod.address;
     const failed = (error: unknown): void => {
       const problem = `cannot be opened for a Sidecar's defaultEndpoint: ${messageOf(error)}`;
       client.env.log.warn(`${formatAddress(host, number)} ${problem}`);
@@ -116,6 +129,8 @@ export class IngressPorts {
         },
       );
       this.ports.set(number, port);
+      this.unfinished.add(port);
+      void port.finished.then(() => this.unfinished.delete(port));
       port.listen().catch(failed);
     } catch (error) {
       failed(error);
@@ -129,8 +144,15 @@ export class IngressPorts {
     }));
     const application = guardServer(this.server, {
       accept: socket => direct.accept(socket, anyEndsOf(socket)),
-      stopped: () => void this.close(Infinity),
+      stopped: () => void this.close(Infinity).then(() => this.closeUnguarded()),
+      whenDrained: done => this.whenDrained(done),
     });
     return application;
+  }
+
+  /** The guard keeps Node from closing idle connections, but knows none from before it was put on. */
+  private closeUnguarded(): void {
+    const server: Server & Partial<Pick<HttpServer, 'closeIdleConnections'>> = this.server;
+    if (!server.listening) server.closeIdleConnections?.();
   }
 }

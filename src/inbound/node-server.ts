@@ -1,5 +1,6 @@
 // Takes over one of Node's own servers, all of which are net.Servers, and guards a plain TCP one.
-import type { Server, Socket } from 'node:net';
+import { isIPv4, type Server, type Socket } from 'node:net';
+import type { Duplex } from 'node:stream';
 import { Server as TlsServer, type TLSSocket } from 'node:tls';
 import { type Marked, SERVED } from '../routing/served-request';
 import type { Ends } from './caller';
@@ -70,7 +71,10 @@ export function guardNodeServer(
   }
 
   function handOver(connection: Connection, protocol: Protocol): void {
-    if (connection.mask) maskSocket(connection.socket, connection.mask, hasTls);
+    if (connection.mask) {
+      connection.mask = asShownBy(server, connection.mask);
+      maskSocket(connection.socket, connection.mask, hasTls);
+    }
     adapter.serve(connection, protocol);
   }
 
@@ -110,13 +114,23 @@ export function guardNodeServer(
   };
 }
 
+/** A server on an IPv6 address shows those of IPv4 in their mapped form. */
+function asShownBy(server: Server, ends: Ends): Ends {
+  const own = server.address();
+  if (typeof own === 'string' || own?.family !== 'IPv6') return ends;
+  const shown = (ip: string): string => (isIPv4(ip) ? `::ffff:${ip}` : ip);
+  return {
+    ...ends,
+    remoteAddress: shown(ends.remoteAddress),
+    localAddress: shown(ends.localAddress),
+  };
+}
+
 /** Applications decide by these whom to take for a proxy, and whether a caller came by HTTPS. */
-export function maskSocket(socket: Socket, ends: Ends, hasTls: boolean): void {
-  const isMapped = socket.localAddress?.startsWith('::ffff:');
-  const shown = (ip: string): string => (isMapped && !ip.includes(':') ? `::ffff:${ip}` : ip);
+export function maskSocket(socket: Duplex, ends: Ends, hasTls: boolean): void {
   Object.defineProperties(socket, {
-    remoteAddress: { value: shown(ends.remoteAddress), configurable: true },
-    localAddress: { value: shown(ends.localAddress), configurable: true },
+    remoteAddress: { value: ends.remoteAddress, configurable: true },
+    localAddress: { value: ends.localAddress, configurable: true },
     localPort: { value: ends.localPort, configurable: true },
   });
   if (!hasTls && 'encrypted' in socket) {

@@ -5,6 +5,7 @@ import { XdsError } from '../util/errors';
 import { guardServer } from './application';
 import { IngressPorts, reacherOf } from './ingress-ports';
 import { checkGrace, DRAIN_GRACE_MS, ListenerPort, type PortClient } from './listener-port';
+import type { Application, ApplicationEvents } from './port';
 import type { ServedPort, ServeOptions } from './served-port';
 
 const CLOSE_GRACE_MS = 30_000;
@@ -23,7 +24,7 @@ export async function serveListener(
   options: ServeOptions,
 ): Promise<ServedPort> {
   const { host, listener, drainGraceMs = DRAIN_GRACE_MS } = options;
-  const { podAddress, allowLoopback = podAddress !== undefined } = options;
+  const { pod, allowLoopback = pod !== undefined } = options;
   if (typeof allowLoopback !== 'boolean') throw new TypeError('`allowLoopback` must be a boolean');
   if (listener !== undefined && (typeof listener !== 'string' || ['', '*'].includes(listener))) {
     throw new TypeError('`listener` must be the name of a Listener');
@@ -32,9 +33,13 @@ export async function serveListener(
     const problem = 'server_listener_resource_name_template in the bootstrap, or a `listener`';
     throw new XdsError('BOOTSTRAP_INVALID', `\`serve\` needs ${problem}`);
   }
-  const isAtEndpoint = podAddress ? reacherOf(server as Server) : undefined;
+  const isAtEndpoint = pod ? reacherOf(server as Server) : undefined;
   const waiters = new Set<() => void>();
-  const port: ListenerPort = new ListenerPort(client, events => guardServer(server, events), {
+  const whenDrained = (done: () => void): void => (ingress ? ingress.whenDrained(done) : done());
+  const guard = (events: ApplicationEvents): Application =>
+    guardServer(server, pod ? { ...events, whenDrained } : events);
+  let ingress: IngressPorts | undefined = undefined;
+  const port: ListenerPort = new ListenerPort(client, guard, {
     host,
     port: options.port,
     listenerName: address => listener ?? (template && fillTemplate(template, address)),
@@ -51,10 +56,7 @@ export async function serveListener(
     port.application.release();
     throw error;
   }
-  const ingress =
-    podAddress && !port.isClosed
-      ? new IngressPorts(client, podAddress, server as Server, port)
-      : undefined;
+  if (pod && !port.isClosed) ingress = new IngressPorts(client, pod, server as Server, port);
 
   function ready({ signal }: { signal?: AbortSignal } = {}): Promise<void> {
     return new Promise((resolve, reject) => {

@@ -25,8 +25,14 @@ export interface ServeOptions {
   allowLoopback?: boolean;
   /** @internal How long early callers of Linkerd's inbound port wait. Without it they are refused. */
   holdMs?: number;
-  /** @internal The pod's address, where `xds-mesh/auto` stands in for Istio's sidecar. */
-  podAddress?: string | undefined;
+  /** @internal It is set where `xds-mesh/auto` stands in for Istio's sidecar. */
+  pod?: CapturedPod | undefined;
+}
+
+/** @internal What Istio's redirection would send to a sidecar. */
+export interface CapturedPod {
+  readonly address: string;
+  readonly isExcluded: (port: number) => boolean;
 }
 
 /** A server that is being served in the mesh. */

@@ -22,7 +22,7 @@ export function serveUnjudged(connection: Connection, application: Application):
   const { ends } = connection;
   connection.guard = OPEN;
   // A call to the pod's own address comes from loopback only so that it can be told apart.
-  if (ends.remoteAddress !== ends.localAddress && !isLoopbackIp(ends.localAddress)) {
+  if (isLoopbackIp(ends.remoteAddress) && !isLoopbackIp(ends.localAddress)) {
     connection.mask = { ...ends, remoteAddress: ends.localAddress };
   }
   application.serve(connection, application.ownTls ? 'tls' : PROTOCOLS[application.kind]);

@@ -26,12 +26,17 @@ const { allowing, callerTls, downstreamTls, manager, named, networkRbac, tcpProx
 const web = allowing({ authenticated: { principal_name: { exact: 'spiffe://shop/web' } } });
 
 let controlPlane;
+/** The pod's annotation keeps it outside the mesh. */
+let excluded;
 const cleanups = [];
 t.before(async () => {
   const suite = { teardown: cleanup => cleanups.push(cleanup) };
   const istiod = await startIstiod(suite);
   ({ controlPlane } = istiod);
-  Object.assign(process.env, createPod(suite, istiod, { env: { INSTANCE_IP: POD } }).env);
+  excluded = await freePort();
+  const annotations = { 'traffic.sidecar.istio.io/excludeInboundPorts': `${excluded}` };
+  const { env } = createPod(suite, istiod, { annotations, env: { INSTANCE_IP: POD } });
+  Object.assign(process.env, env);
   require('xds-mesh/auto');
 });
 t.teardown(() => Promise.all(cleanups.map(cleanup => cleanup())));
@@ -97,8 +102,20 @@ const ask = (port, path = '/', { as = 'web', ...init } = {}) =>
   }).catch(closed);
 const askPlainly = (port, host, init) => request(port, '/', { host, ...init }).catch(closed);
 
-async function askOverHttp2(t, port, path = '/') {
-  const session = http2.connect(`https://${POD}:${port}`, callerTls('web'));
+/** Gives a server a plaintext caller whose socket shows addresses that loopback cannot have. */
+async function askFrom(t, server, remoteAddress, localAddress) {
+  const front = net.createServer(socket => {
+    const ends = { remoteAddress, localAddress, localPort: server.address().port };
+    for (const [name, value] of Object.entries(ends)) {
+      Object.defineProperty(socket, name, { value, configurable: true });
+    }
+    server.emit('connection', socket);
+  });
+  return askPlainly(await listening(t, front, 0, '127.0.0.1'), '127.0.0.1');
+}
+
+async function askOverHttp2(t, port, path = '/', as = 'web') {
+  const session = http2.connect(`https://${POD}:${port}`, CALLERS[as]);
   t.teardown(() => session.destroy());
   const stream = session.request({ ':path': path });
   const [headers] = await once(stream, 'response');
@@ -122,6 +139,13 @@ t.test("an application sees its sidecar's connection, and not the caller's", asy
   t.match(seen, { remoteAddress: '127.0.0.6', localPort: port });
   t.same([seen.encrypted, seen.headers.connection], [undefined, undefined]);
   t.equal(JSON.parse((await askOverHttp2(t, port)).body).remoteAddress, '127.0.0.6');
+
+  const dual = http.createServer(describe);
+  await configure(await listening(t, dual, 0));
+  const { address, port: both } = dual.address();
+  const shown = address === '::' ? '::ffff:127.0.0.6' : '127.0.0.6';
+  t.equal((await ask(both)).seen.remoteAddress, shown);
+  t.equal(JSON.parse((await askOverHttp2(t, both)).body).remoteAddress, shown);
 
   const other = await listening(t, http2.createServer(describe), 0, '0.0.0.0');
   await configure(other);
@@ -347,4 +371,83 @@ t.test('a server gets no caller that its Cluster sends to another', async t => {
   t.equal((await ask(port)).status, 200);
   await configure(port, { to: { port_value: 1 } });
   t.equal((await ask(port)).status, 'closed');
+});
+
+t.test('only a caller from 127.0.0.1 or ::1 is spared, in any spelling', async t => {
+  const server = http.createServer(describe);
+  await configure(await listening(t, server, 0));
+  for (const [from, to, seen] of [
+    ['::1', '::1', '::1'],
+    ['::ffff:127.0.0.1', '::ffff:127.0.0.1', '::ffff:127.0.0.1'],
+    ['127.0.0.1', '192.0.2.1', '192.0.2.1'],
+    ['192.0.2.1', '192.0.2.1', undefined],
+    ['192.0.2.9', '127.0.0.1', undefined],
+    ['127.0.0.6', '192.0.2.1', undefined],
+  ]) {
+    const answer = await askFrom(t, server, from, to);
+    if (seen) t.match(answer.seen.remoteAddress, seen, `${from} to ${to}`);
+    else t.equal(answer.status, 'closed', `${from} to ${to}`);
+  }
+});
+
+t.test("an endpoint on an excluded port sees its direct callers' own addresses", async t => {
+  const server = http.createServer(describe);
+  await listening(t, server, excluded, '0.0.0.0');
+  const port = await freePort();
+  await configure(port, { to: { port_value: excluded } });
+  await until(async () => (await ask(port)).status === 200);
+  t.match(await askFrom(t, server, '192.0.2.9', '192.0.2.1'), {
+    seen: { remoteAddress: '192.0.2.9' },
+  });
+});
+
+t.test('an excluded port is not opened for a defaultEndpoint', async t => {
+  for (const host of ['127.0.0.1', '0.0.0.0']) {
+    const own = await listening(t, http.createServer(describe), 0, host);
+    await configure(excluded, { to: { port_value: own } });
+    t.equal((await ask(excluded)).status, 'closed', host);
+  }
+});
+
+t.test("a server's close waits for the requests that came by a Sidecar's port", async t => {
+  for (const host of ['127.0.0.1', '0.0.0.0']) {
+    let held;
+    const server = http.createServer(({ url }, response) =>
+      url === '/held' ? (held = response) : response.end(),
+    );
+    server.keepAliveTimeout = 0;
+    const own = await listening(t, server, 0, host);
+    // This connection is idle from before the Sidecar is known, and must not hold up the close.
+    const agent = new http.Agent({ keepAlive: true });
+    t.teardown(() => agent.destroy());
+    await askPlainly(own, '127.0.0.1', { agent });
+    const port = await freePort();
+    await configure(port, { to: { port_value: own } });
+    await until(async () => (await ask(port)).status === 200);
+    const answer = ask(port, '/held');
+    await until(() => held);
+    if (host === '0.0.0.0') agent.destroy();
+    let isClosed = false;
+    server.close(() => (isClosed = true));
+    t.equal((await ask(port)).status, 'closed');
+    await configure(port);
+    t.notOk(isClosed, host);
+    held.end();
+    t.equal((await answer).status, 200);
+    await until(() => isClosed, 'the close');
+  }
+});
+
+t.test('an HTTP/1 caller that an HTTP/2 server throws at lets nobody else in', async t => {
+  const server = http2.createServer(describe);
+  const port = await listening(t, server, 0, '0.0.0.0');
+  await configure(port);
+  const addresses = [];
+  server.prependOnceListener('connection', socket => {
+    addresses.push(socket.remoteAddress);
+    throw new Error('not now');
+  });
+  t.equal((await ask(port)).status, 'closed');
+  t.same(addresses, ['127.0.0.6']);
+  t.equal((await askOverHttp2(t, port, '/', 'ads')).status, 403);
 });
