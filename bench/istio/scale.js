@@ -1,6 +1,8 @@
 // How soon a process is ready, and how much memory it holds, as Services are added to the live rig.
 // node bench/istio/scale.js [--rounds N] [--ports http|tcp|unnamed|mixed]
+const fs = require('node:fs');
 const os = require('node:os');
+const path = require('node:path');
 const { parseArgs } = require('node:util');
 const { Rig, until } = require('../../test/interop/istio/rig');
 const { memoryOf } = require('../support/meter');
@@ -8,6 +10,7 @@ const { format, markdownTable, summarise } = require('../support/report');
 const { startWorker } = require('../support/worker');
 
 const SIZES = [10, 1000];
+const NODE = [process.execPath, '--max-old-space-size=512'];
 const GOALS = { times: 3, moreMb: 30 };
 /** The names that the Services give their one port, in turn. Istio takes its protocol from that. */
 const PORT_NAMES = {
@@ -54,13 +57,22 @@ async function growTo(rig, size, portNames) {
 async function measure(pod, watcher) {
   const startedAt = Date.now();
   const app = require.resolve('../processes/istio-app');
-  const pid = pod.start([process.execPath, '-r', 'xds-mesh/auto', app, 'http://cart', 'http']);
+  const preloads = ['-r', require.resolve('../processes/report-heap'), '-r', 'xds-mesh/auto'];
+  const scratch = fs.mkdtempSync(path.join(os.tmpdir(), 'xds-mesh-scale-'));
+  const env = { HEAP_REPORT: path.join(scratch, 'heap') };
+  const pid = pod.start([...NODE, ...preloads, app, 'http://cart', 'http'], { env });
   try {
     const readyAt = await watcher.whenOk(`http://${pod.ip}:15021/healthz/ready`);
     await watcher.whenOk(`http://${pod.ip}:8080/orders/1`);
-    return { ms: readyAt - startedAt, mb: memoryOf(pid, 'Rss') };
+    const mb = memoryOf(pid, 'Rss');
+    process.kill(pid, 'SIGUSR2');
+    const reported = () =>
+      fs.existsSync(env.HEAP_REPORT) && fs.readFileSync(env.HEAP_REPORT, 'utf8');
+    await until('the live heap', reported);
+    return { ms: readyAt - startedAt, mb, heapMb: reported() / 2 ** 20 };
   } finally {
     await pod.stop();
+    fs.rmSync(scratch, { recursive: true });
   }
 }
 
@@ -77,10 +89,12 @@ function report(rounds, rig, ports) {
     `≤ ${goal}${unit}${value <= goal ? '' : ', **missed**'}`,
   ];
   const [times, sizes] = [columns('ms', ' ms'), columns('mb', ' MB')];
+  const heaps = columns('heapMb', ' MB');
   const texts = cells => cells.map(({ text }) => text);
   const rows = [
     ['Until ready', ...texts(times), ...verdict(times[1].value / times[0].value, GOALS.times, '×')],
     ['Resident', ...texts(sizes), ...verdict(sizes[1].value - sizes[0].value, GOALS.moreMb, ' MB')],
+    ['Live heap', ...texts(heaps), `${format(heaps[1].value - heaps[0].value)} MB`, ''],
   ];
   const head = ['', ...SIZES.map(size => `${format(size)} Services`), 'Growth', 'Goal'];
   const machine = `${os.availableParallelism()} cores of ${os.cpus()[0].model.trim()}`;

@@ -58,24 +58,29 @@ interface DecodeOptions {
 
 const MAX_NESTING = 100;
 const MAX_SKIPPED = 100;
+const MAX_SHARED = 64;
 const MAX_DURATION_MS = 315_576_000_000_000;
 const DENOMINATORS = [100, 10_000, 1_000_000];
 export const NONE: readonly never[] = Object.freeze([]);
+
+/** What the resources of one response have in common: by the kind of part, and then by its key. */
+export type SharedParts = Map<string, Map<string, unknown>>;
 
 /** One resource being validated: it knows which field it is in, and what it has skipped. */
 export class Validation {
   rules: Rules;
   /** What holds the value in use, if this is a new version of a resource. */
   held: { readonly value: unknown } | undefined;
-  /**
-   * Whether the same bytes might read otherwise later, because of the process's variables, its
-   * directory, a user's code or the version in use.
-   */
-  dependsOnProcess = false;
+  /** Without it, `shared` reads every part afresh. */
+  parts: SharedParts | undefined;
+  /** It is false if the same bytes might give another value later, or in another resource. */
+  isRepeatable = true;
   /** How many settings have been skipped, of whatever kinds. */
   skips = 0;
   /** The first setting that is valid, and yet beyond us. It begins with the field's path. */
   unsupported: string | undefined;
+  /** Counts the times that a reader has used its place in the resource, or left a note on it. */
+  private ties = 0;
   private readonly path: (string | number)[] = [];
   /** The first path of each kind, keyed without its indices. */
   private skippedByKind: Map<string, string> | undefined;
@@ -86,15 +91,20 @@ export class Validation {
 
   constructor(
     readonly context: ValidationContext,
-    /** The resource's name, for state that outlives its versions. */
-    readonly resource = '',
+    private readonly resourceName = '',
   ) {
     this.rules = context.rules;
   }
 
+  /** The resource's name, for state that outlives its versions. */
+  get resource(): string {
+    this.noteUnrepeatable();
+    return this.resourceName;
+  }
+
   /** The value in use, which may have to be decoded again for this. */
   get previous(): unknown {
-    if (this.held) this.dependsOnProcess = true;
+    if (this.held) this.noteUnrepeatable();
     return this.held?.value;
   }
 
@@ -114,6 +124,7 @@ export class Validation {
 
   /** The path of a field of the message that is being read, from the top of the resource. */
   pathTo(field: string): string {
+    this.ties++;
     const steps = field ? [...this.path, field] : this.path;
     return steps
       .map((step, i) => (typeof step === 'number' ? `[${step}]` : i ? `.${step}` : step))
@@ -140,6 +151,29 @@ export class Validation {
     return this.within(field, () =>
       items.map((item, index) => this.within(index, () => read(item, index))),
     );
+  }
+
+  /**
+   * Reads a part once for all the resources of a response that repeat it, and gives them one value.
+   * `key` must hold all that `read` looks at, and is usually its bytes as Latin-1.
+   * A part that has anything to report, or rests on more than its key, is read for each resource.
+   */
+  shared<T>(kind: string, key: string | undefined, read: () => T): T {
+    const { parts, ties } = this;
+    if (!parts || key === undefined || this.refusedParts) return read();
+    const scope = `${kind} ${this.path.length} ${this.rules.nacksUnsupported}`;
+    const known = parts.get(scope) ?? new Map<string, unknown>();
+    if (known.has(key)) return known.get(key) as T;
+    const value = read();
+    if (known.size >= MAX_SHARED) known.clear();
+    if (this.ties === ties) parts.set(scope, known.set(key, value));
+    return value;
+  }
+
+  /** Says that the value rests on more than the bytes, such as a variable or a user's code. */
+  noteUnrepeatable(): void {
+    this.ties++;
+    this.isRepeatable = false;
   }
 
   /** Fails the resource. An empty `field` means the one we are in. */
@@ -180,12 +214,14 @@ export class Validation {
   /** Counts a setting towards `securityId`, with the filter chain or other part that it is in. */
   noteSecurity(setting: Uint8Array | string): void {
     const text = typeof setting === 'string' ? setting : asBuffer(setting).toString('latin1');
+    this.ties++;
     (this.securitySettings ??= []).push(`${this.path[0]} ${text}`);
   }
 
   /** Notes a valid setting that can be neither applied nor skipped, so that what needs it fails. */
   lacks(field: string, problem = 'is not supported'): void {
-    this.unsupported ??= `${this.pathTo(field)} ${problem}`;
+    const path = this.pathTo(field);
+    this.unsupported ??= `${path} ${problem}`;
   }
 
   /** Notes a setting that has no effect here. */
@@ -277,6 +313,7 @@ export class Validation {
   }
 
   private skipPath(path: string): void {
+    this.ties++;
     this.skips++;
     const kind = kindOfPath(path);
     this.skippedByKind ??= new Map();

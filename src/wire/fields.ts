@@ -66,6 +66,23 @@ function seek(reader: MessageReader, wanted: number): boolean {
   return false;
 }
 
+/** A valid message's bytes as Latin-1, less its fields with these numbers. */
+export function textWithout(bytes: Uint8Array, ...numbers: number[]): string {
+  const buffer = asBuffer(bytes);
+  const reader = new MessageReader(buffer);
+  let text = '';
+  let keptFrom = 0;
+  while (reader.pos < reader.len) {
+    const start = reader.pos;
+    const tag = reader.field();
+    reader.skipType(tag & 7, 0, tag >>> 3);
+    if (!numbers.includes(tag >>> 3)) continue;
+    text += buffer.toString('latin1', keptFrom, start);
+    keptFrom = reader.pos;
+  }
+  return text + buffer.toString('latin1', keptFrom);
+}
+
 const NAME_TAG = (1 << 3) | LENGTH_DELIMITED;
 
 /** The string in field 1, which is where every Envoy resource keeps its name. */

@@ -131,6 +131,8 @@ function parserOf(
   reader: Reader,
 ): Pick<FilterParser<Parsed>, 'type' | 'parse' | 'parseStruct'> {
   function parse(source: string, read: () => Record<string, unknown>, check: Validation): Parsed {
+    // What a user's `parse` makes may hold state, which each resource must have for itself.
+    check.noteUnrepeatable();
     try {
       const json = read();
       return new Parsed(reader.parse ? synchronous(reader.parse(json)) : json, source);

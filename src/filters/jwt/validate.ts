@@ -269,6 +269,7 @@ function validateLocalKeys(source: envoy.config.core.v3.DataSource, check: Valid
   if (local && !rules.trustsEveryServer && !features.trusted) {
     check.refuse(local, 'needs trusted_xds_server');
   }
+  if (local) check.noteUnrepeatable();
   if (source.watchedDirectory) check.skip('local_jwks.watched_directory');
   if (local && check.context.isOffline) return new KeySet(undefined);
   const text = variable

@@ -17,7 +17,7 @@ type Json = Record<string, unknown>;
 
 /** Reads a TypedStruct. Gives only the name if no such policy is registered or in grpc-js. */
 export function parseCustom(bytes: Uint8Array, check: Validation): PolicyConfig | string {
-  check.dependsOnProcess = true;
+  check.noteUnrepeatable();
   const { typeUrl, value } = check.decode(xds.type.v3.TypedStruct, bytes);
   const name = typeNameOf(typeUrl);
   const settings = value ? fromStruct(value) : {};

@@ -148,7 +148,7 @@ function validateHttpFilters({ httpFilters }: HttpOptions, check: Validation): H
   const filters = check.each('http_filters', httpFilters, message => {
     const { name, typedConfig: any, isOptional, disabled } = message;
     if (typeNameOf(any?.type_url ?? '') === CODEC_FILTER) return [];
-    check.dependsOnProcess = true;
+    check.noteUnrepeatable();
     const { value: config, problem } = check.containUnsupported(() => {
       if (message.configDiscovery && !isOptional) check.refuse('config_discovery');
       return check.within('typed_config', () => parseFilter(any, 'cluster', isOptional, check));

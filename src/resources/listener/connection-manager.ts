@@ -1,7 +1,7 @@
 import { isIP } from 'node:net';
 import { quote } from '../../util/text';
 import * as wire from '../../wire/config';
-import { fieldsAt } from '../../wire/fields';
+import { fieldsAt, textWithout } from '../../wire/fields';
 import { typeNameOf } from '../../wire/scalars';
 import {
   validateHttp1Options,
@@ -22,6 +22,8 @@ import { noteManagerSecurity } from './security-settings';
 export const CONNECTION_MANAGER =
   'envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager';
 
+const STAT_PREFIX = 2;
+const RDS = 3;
 const TRACING = 7;
 
 /** Throws as `check.refuse` does for a setting that would fail all of its requests. */
@@ -32,10 +34,14 @@ export function validateConnectionManager(
 ): ConnectionManager {
   const { HttpConnectionManager } = wire.connectionManager;
   const message = check.decode(HttpConnectionManager, bytes, { parts: ROUTE_PARTS });
-  noteManagerSecurity(message, bytes, check);
+  // A mesh has a Listener for each of many ports, whose managers differ only in these two fields.
+  const common = message.rds && !isServer ? textWithout(bytes, STAT_PREFIX, RDS) : undefined;
+  check.shared('guards', common, () => noteManagerSecurity(message, bytes, check));
   const timeout = message.commonHttpProtocolOptions?.maxStreamDuration;
   const routes = validateRoutes(message, check);
-  const filters = validateHttpFilters(message.httpFilters, isServer, check);
+  const filters = check.shared('filters', common, () =>
+    validateHttpFilters(message.httpFilters, isServer, check),
+  );
   check.rethrow(check.refused);
   const alpnFilter = filters.find(({ type, disabled }) => type === ISTIO_ALPN && !disabled);
   const alpn = (alpnFilter?.config as AlpnOverrides | undefined) ?? check.context.defaultAlpn;
@@ -48,7 +54,10 @@ export function validateConnectionManager(
     ...(fieldsAt(bytes, TRACING).length > 0 && { traces: true as const }),
   };
   if (filters.length === 0 && !hasSettings(message, check)) return manager;
-  const read = (): HttpSettings => validateSettings(message, bytes, filters, check);
+  // The settings may quote a filter's problem, which names its place.
+  const key = filters.some(filter => filter.unsupported) ? undefined : common;
+  const read = (): HttpSettings =>
+    check.shared('settings', key, () => validateSettings(message, bytes, filters, check));
   if (check.rules.validatesProxySettings) return { settings: read(), ...manager };
   // Other gRPC clients read none of these settings, and would accept the Listener.
   const { value, problem } = check.containAll(read);

@@ -111,7 +111,9 @@ export function throughChain(name: string, socket: SocketListener, chain: Filter
   if (tcp) return { name, http: undefined, tcp, unusable: whyNoChain([], [chain]), socket };
   if (discovery) return { name, http, discovery: { ...discovery, connection }, socket };
   if (!http || !connection) return { name, http, socket };
-  return { name, http: { ...http, settings: { ...http.settings, connection } }, socket };
+  // A spread would give each Listener's settings a hidden class of their own.
+  const settings = Object.assign({}, http.settings, { connection });
+  return { name, http: { ...http, settings }, socket };
 }
 
 /** The name tells a server's Listener from a proxy's, which may hold what a server must reject. */

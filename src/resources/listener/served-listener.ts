@@ -1,4 +1,5 @@
 // The parts of a Listener that only a connection meets: listener filters, TLS and network filters.
+import { trimmed } from '../../util/collections';
 import { Secret } from '../../util/secret';
 import { quote } from '../../util/text';
 import type * as wire from '../../wire/config';
@@ -77,7 +78,7 @@ export function validateInspection(
       const read = validateListenerFilter(filter, check);
       const { filterDisabled: given } = filter;
       const disabledFor = given && check.within('filter_disabled', () => predicate(given, check));
-      return read ? [{ ...read, disabledFor: disabledFor ?? undefined }] : [];
+      return read ? [{ disabledFor: disabledFor ?? undefined, ...read }] : [];
     })
     .flat();
   // This older spelling is on a chain, and yet holds for the whole Listener.
@@ -86,7 +87,7 @@ export function validateInspection(
   if (all.length === 0) return undefined;
   const timeoutMs = check.duration('listener_filters_timeout', message.listenerFiltersTimeout);
   return {
-    filters: all,
+    filters: trimmed(all),
     timeoutMs: timeoutMs ?? INSPECTION_TIMEOUT_MS,
     continuesOnTimeout: message.continueOnListenerFiltersTimeout,
   };

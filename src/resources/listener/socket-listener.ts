@@ -92,7 +92,8 @@ export function validateSocketListener(
     const matchBytes =
       chain === last ? undefined : Buffer.concat(fieldsAt(encoded, FILTER_CHAIN_MATCH));
     const isSelective = matchBytes !== undefined && (hasMatcher || matchBytes.length > 0);
-    const networkFilters = chain.filters.map(filter => typesOf(filter, check)[0] || filter.name);
+    const types = chain.filters.map(filter => typesOf(filter, check)[0] || filter.name);
+    const networkFilters = check.shared('types', JSON.stringify(types), () => types);
     const isHttp = chain.filters.some(each => typesOf(each, check).includes(CONNECTION_MANAGER));
     const use = check.within(path, () => {
       const match = check.within('filter_chain_match', () =>

@@ -3,7 +3,9 @@ import { envoy } from '../../wire/generated/served';
 import { validateBackoff } from '../backoff';
 import type { TcpProxy } from '../model/listener';
 import type { ConnectionManager, HttpFilter, Route, WeightedCluster } from '../model/routes';
+import { ANY_REQUEST } from '../route/local-actions';
 import { NONE, type Validation } from '../validation';
+import { NO_OVERRIDES as filterOverrides } from './http-filters';
 
 export const TCP_PROXY = 'envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy';
 const IDLE_MS = 3_600_000;
@@ -38,13 +40,7 @@ export function validateOutboundTcpProxy(
   }
   const route: Route = {
     name: '',
-    match: {
-      path: { kind: 'prefix', value: '', ignoreCase: false },
-      headers: NONE,
-      query: NONE,
-      grpcOnly: false,
-      fraction: 1,
-    },
+    match: ANY_REQUEST,
     action: {
       kind: 'forward',
       clusters: validateClusters(message, check),
@@ -54,15 +50,15 @@ export function validateOutboundTcpProxy(
       rewritesHost: false,
       http: { plain: true, ...(hashPolicy[0]?.sourceIp && { hashPolicies: BY_SOURCE }) },
     },
-    filterOverrides: {},
+    filterOverrides,
   };
   const name = 'tcp_proxy';
-  const virtualHosts = [{ name, domains: ['*'], routes: [route], filterOverrides: {} }];
+  const virtualHosts = [{ name, domains: ['*'], routes: [route], filterOverrides }];
   return {
-    routes: { name, virtualHosts, ignorePort: true, ignoreCase: true, filterOverrides: {} },
+    routes: { name, virtualHosts, ignorePort: true, ignoreCase: true, filterOverrides },
     filters: NONE,
     timeoutMs: 0,
-    tcp: { ...settingsOf(message, check), connectAttempts, tunnelTo, backoff, networkFilters },
+    tcp: { connectAttempts, tunnelTo, backoff, networkFilters, ...settingsOf(message, check) },
   };
 }
 
@@ -78,11 +74,11 @@ function decode(bytes: Uint8Array, check: Validation): Message {
 
 function validateClusters(message: Message, check: Validation): readonly WeightedCluster[] {
   const { cluster, weightedClusters: weighted } = message;
-  if (!weighted) return [{ name: check.name('cluster', cluster), weight: 1, filterOverrides: {} }];
+  if (!weighted) return [{ name: check.name('cluster', cluster), weight: 1, filterOverrides }];
   if (cluster) check.reject('weighted_clusters', 'cannot be set together with cluster');
   return check.each('weighted_clusters.clusters', weighted.clusters, ({ name, weight }) => {
     if (weight < 1) check.reject('weight', 'is 0, but must be at least 1');
-    return { name: check.name('name', name), weight, filterOverrides: {} };
+    return { name: check.name('name', name), weight, filterOverrides };
   });
 }
 

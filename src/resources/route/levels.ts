@@ -165,7 +165,8 @@ export function extendRoute(
     const clusterHeader = action.clusters.length ? undefined : forward?.clusterHeader.toLowerCase();
     const rewrites = defined({ pathRewrite, hostRewrite, appendForwardedHost });
     const settings = unlessEmpty({ ...value?.settings, ...rewrites });
-    action = { ...action, ...defined({ clusterHeader, http: settings }), ...limits };
+    // A spread would give each route's action a hidden class of its own.
+    action = Object.assign({}, action, defined({ clusterHeader, http: settings }), limits);
   }
   return { ...route, action, ...(http && { http }) };
 }

@@ -54,10 +54,11 @@ export function validateHttpRetry(
   return check.within('retry_policy', () => {
     const message = decodeDeferred(wire.route.RetryPolicy, outer, check);
     const { retriableHeaders, retriableRequestHeaders, rateLimitedRetryBackOff: limited } = message;
+    const { retryOn } = outer;
     const matcher = (header: main.HeaderMatcher) => validateHeader(header, check);
     const policy = {
       retries: outer.numRetries?.value ?? 1,
-      conditions: validateConditions(outer.retryOn, check),
+      conditions: check.shared('retry_on', retryOn, () => validateConditions(retryOn, check)),
       statuses: message.retriableStatusCodes,
       responseHeaders: check.each('retriable_headers', retriableHeaders, matcher),
       requestHeaders: check.each('retriable_request_headers', retriableRequestHeaders, matcher),
@@ -150,10 +151,14 @@ export function validateRetryPolicy(
       check.reject('num_retries', 'must be at least 1');
     }
     const backoff = check.within('retry_back_off', () => validateBackoff(message, check));
-    const conditions = new Set(message.retryOn.split(',').map(text => text.trim().toLowerCase()));
-    const grpcCodes = [...GRPC_CODES].flatMap(([name, code]) => (conditions.has(name) ? code : []));
+    const grpcCodes = check.shared('codes', message.retryOn, () => grpcCodesIn(message.retryOn));
     return retries > 0 && grpcCodes.length > 0 ? { retries, grpcCodes, ...backoff } : undefined;
   });
+}
+
+function grpcCodesIn(retryOn: string): number[] {
+  const conditions = new Set(retryOn.split(',').map(text => text.trim().toLowerCase()));
+  return [...GRPC_CODES].flatMap(([name, code]) => (conditions.has(name) ? code : []));
 }
 
 export function validateBackoff(

@@ -60,7 +60,7 @@ function validatePem(
   const { filename, environmentVariable: variable, inlineBytes, inlineString } = source ?? {};
   const local = filename || variable;
   if (local) {
-    check.dependsOnProcess = true;
+    check.noteUnrepeatable();
     const path = `${field}.${filename ? 'filename' : 'environment_variable'}`;
     const { rules, features } = check.context;
     if (!rules.trustsEveryServer && !features.trusted)

@@ -4,6 +4,7 @@ import { isSameType, wrongType } from '../../resources/type-url';
 import {
   FieldError,
   kindOfPath,
+  type SharedParts,
   Validation,
   type ValidationContext,
 } from '../../resources/validation';
@@ -33,6 +34,7 @@ export class ResponseHandler<T> implements RepeatHolder {
   private readonly at = Date.now();
   private heartbeats = 0;
   private sawUnnamed = false;
+  private readonly parts: SharedParts = new Map();
   private context: ValidationContext | undefined;
   /** Valid values of a type with unique keys, which wait until the whole response has been read. */
   private offered: Map<Entry<T>, Held<T>> | undefined;
@@ -233,6 +235,7 @@ export class ResponseHandler<T> implements RepeatHolder {
     this.context ??= isAds ? { ...context, adsIsDelta: !this.update.stateOfTheWorld } : context;
     const check = new Validation(this.context, name);
     check.held = entry.held;
+    check.parts = this.parts;
     const value = type.decode(body, check);
     throwIfShort();
     const { skipped } = check;
@@ -243,7 +246,7 @@ export class ResponseHandler<T> implements RepeatHolder {
       const settings = listSome(news, String);
       env.log.warn(`${type.label} ${quote(name)} has settings that are skipped: ${settings}`);
     }
-    const isKept = !type.isMostlyUnused || check.dependsOnProcess || this.table.isRead(entry);
+    const isKept = !type.isMostlyUnused || !check.isRepeatable || this.table.isRead(entry);
     const held = new Held(bytes, type, this.context, isKept ? value : undefined);
     held.skipped = skipped;
     held.staleAfterMs = type.staleAfter?.(value);
