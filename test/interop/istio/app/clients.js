@@ -21,6 +21,8 @@ const FAILURES = {
   UND_ERR_SOCKET: 'closed',
   ERR_STREAM_PREMATURE_CLOSE: 'closed',
   ERR_HTTP2_STREAM_CANCEL: 'closed',
+  // A reset may overtake this alert.
+  ERR_SSL_TLSV13_ALERT_CERTIFICATE_REQUIRED: 'closed',
   ECONNREFUSED: 'refused',
   ENOTFOUND: 'not found',
 };

@@ -103,7 +103,7 @@ const REQUESTS = [
     'https',
     'staff.example',
     '/',
-    { ending: /closed|CERTIFICATE_REQUIRED/, seen: [] },
+    { ending: 'closed', seen: [] },
     { ...OWN, expectOurs: { ending: 'complete', status: 403 } },
   ),
 ];

@@ -140,7 +140,7 @@ module.exports = [
       plain('h2:8081/', CLOSED),
       plain('tcp:6379', CLOSED),
       plain('http:9092/', CLOSED),
-      plain('https:8443/', { ending: /closed|CERTIFICATE_REQUIRED/, seen: [] }),
+      plain('https:8443/', { ending: 'closed', seen: [] }),
       own(
         'http://127.0.0.1:8080/',
         seeing({ peer: '127.0.0.1', headers: { 'x-request-id': undefined } }),
@@ -249,7 +249,7 @@ module.exports = [
       const trusting = { ca: authority.cert, servername: 'shop.example', rejectUnauthorized: true };
       const ann = { ...trusting, ...authority.issue({ commonName: 'ann' }) };
       const seen = seeing({ port: 8080, encrypted: false, headers: { [XFCC]: /CN=ann/ } });
-      const refused = { ending: /closed|CERTIFICATE_REQUIRED/, seen: [] };
+      const refused = { ending: 'closed', seen: [] };
       await shop.compare(t, plain('https:8143/', seen, { tls: ann, name: 'with a certificate' }));
       await shop.compare(t, plain('https:8143/', refused, { tls: trusting, name: 'with none' }));
       await restart();

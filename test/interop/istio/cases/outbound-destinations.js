@@ -130,7 +130,7 @@ module.exports = [
       ].flatMap(([name, ...rest]) => threePorts(shop, `${name}.example`, ...rest));
     },
     requests: [
-      spread('turns.example', 12, '8080,9090,9092'),
+      spread('turns.example', 40, '8080,9090,9092'),
       spread('random.example', 40, '8080,9090,9092'),
       ...['ann', 'bob', 'cat'].flatMap(user => [
         { url: 'http://header.example/', headers: { 'x-user': user }, expect: { status: 200 } },

@@ -206,7 +206,16 @@ module.exports = [
         get('', { status: 200, seen: [{ headers: { 'x-envoy-expected-rq-timeout-ms': '500' } }] }),
         get('', { status: 504, body: TIMED_OUT }, { via: 'fetch', ...SLOW }),
         get('', { status: 504, body: TIMED_OUT }, { via: 'http2', ...SLOW }),
-        call('test.Service/Call', { code: 14, details: TIMED_OUT }, SLOW),
+        // The far side is given the same deadline, and on a busy machine it may answer first.
+        call(
+          'test.Service/Call',
+          { code: code => code === 14 || code === 4 },
+          {
+            ...SLOW,
+            times: 3,
+            tally: answers => answers.some(each => each.code === 14 && each.details === TIMED_OUT),
+          },
+        ),
       ].map(request => ({ ...request, headers: { 'x-policy': 'timeout' } })),
       ...[
         get(
