@@ -17,7 +17,7 @@ export const istioAlpn: FilterType<AlpnOverrides> = {
       protocol: entry.upstreamProtocol,
       values: validateUpstreamAlpn('alpn_override', entry.alpnOverride, check),
     }));
-    const valuesFor = (wanted: number): readonly string[] | undefined => {
+    const valuesFor = (wanted: typeof HTTP11 | typeof HTTP2): readonly string[] | undefined => {
       const values = lists.find(({ protocol }) => protocol === wanted)?.values;
       return values?.length ? values : undefined;
     };

@@ -142,7 +142,7 @@ export class ChannelRouter implements PickSource, BalancerOwner<GrpcConnection> 
 
   private state(): connectivityState {
     // An application's channel to its sidecar is ready whatever has become of the endpoints.
-    const hasSidecar = this.env.podAddress && this.channel.options[ORDINARY_TARGET_OPTION];
+    const hasSidecar = this.env.podAddress && ORDINARY_TARGET_OPTION in this.channel.options;
     if (this.ready ?? (hasSidecar && this.router)) return connectivityState.READY;
     const { table, scopes, error } = this.handle.target;
     if (error) return connectivityState.TRANSIENT_FAILURE;
