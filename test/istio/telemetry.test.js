@@ -126,13 +126,9 @@ const inboundHttp = (config, ahead = [], exchange = inboundExchange()) => [
 ];
 
 /** The Listener `cart`, whose routes lead to the cluster `cart` at `port` unless `list` has others. */
-async function startOutbound(
-  t,
-  port,
-  { list, filters, fields, exchange = outboundExchange() } = {},
-) {
+async function startOutbound(t, port, { list, filters, fields } = {}) {
   const workload = await startWorkload(t);
-  const http_filters = [exchange, istio.grpcStats, ...(filters ?? []), stats(), ROUTER];
+  const http_filters = [outboundExchange(), istio.grpcStats, ...(filters ?? []), stats(), ROUTER];
   const metadata = { filter_metadata: { istio: { workload: 'cart-v1;stock;cart;v1;west' } } };
   const address = { socket_address: { address: '127.0.0.1', port_value: port } };
   await workload.controlPlane.push(

@@ -20,8 +20,8 @@ const inboundExchange = fields =>
     downstream_propagation: [{ istio_headers: {} }],
     ...fields,
   });
-const outboundExchange = (istio_headers = {}) =>
-  peerMetadata({ upstream_discovery: discovery, upstream_propagation: [{ istio_headers }] });
+const outboundExchange = () =>
+  peerMetadata({ upstream_discovery: discovery, upstream_propagation: [{ istio_headers: {} }] });
 const tcpExchange = inStruct(
   'istio.metadata_exchange',
   'envoy.tcp.metadataexchange.config.MetadataExchange',
