@@ -152,6 +152,22 @@ module.exports = [
     ],
   },
   {
+    name: "a call to the pod's own Service is judged, and one to its own address is not",
+    objects: [mtls('STRICT'), policy('nobody', 'DENY', [{}])],
+    warnings: [/RBAC denied/],
+    requests: [
+      own('http://{pod}.shop:8080/', DENIED),
+      { ...own('http://{pod}.shop:8080/', DENIED), via: 'fetch' },
+      own('grpc://{pod}.shop:7070', { code: 7, seen: [] }),
+      own('tcp://{pod}.shop:6379', CLOSED),
+      own('https://{pod}.shop:8443/', CLOSED),
+      own('http://{ip}:8080/', OK),
+      { ...own('http://{ip}:8080/', OK), via: 'fetch' },
+      own('grpc://{ip}:7070', CALLED),
+      own('https://{ip}:8443/', OK),
+    ],
+  },
+  {
     name: 'DISABLE takes only plaintext, and a port may have a mode of its own',
     objects: [
       mtls('DISABLE', {
