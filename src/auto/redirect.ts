@@ -3,7 +3,7 @@ import { type BlockList, isIP, Socket, type TcpSocketConnectOpts } from 'node:ne
 import { TLSSocket } from 'node:tls';
 import type { Mesh } from '../client/mesh';
 import { Outbound } from '../outbound';
-import { canonicalHost } from '../resources/address';
+import { canonicalHost, isLoopback } from '../resources/address';
 import type { Dialled } from '../resources/model/destination';
 import type { Inspected } from '../resources/model/listener';
 import { type Chunk, MeshSocket, type SocketEnds, socketError } from '../upstream/mesh-socket';
@@ -71,8 +71,11 @@ function fromLoopbackIfOwn(
   { options, lookup }: Call,
   podAddress: string | undefined,
 ): ConnectOptions {
-  const addresses = [options.host, ...lookup.addresses.map(({ address }) => address)];
-  if (!podAddress || !addresses.map(canonicalHost).includes(podAddress)) return options;
+  const hosts = isIP(options.host) ? [options.host] : lookup.addresses.map(each => each.address);
+  const addresses = hosts.map(canonicalHost);
+  if (!podAddress || !addresses.includes(podAddress)) return options;
+  // No other pod can be reached from loopback, and a headless Service's name may stand for several.
+  if (addresses.some(address => address !== podAddress && !isLoopback(address))) return options;
   return { ...options, localAddress: isIP(podAddress) === 6 ? '::1' : '127.0.0.1' };
 }
 

@@ -153,3 +153,24 @@ t.test('the annotations for outbound ports and ranges go by the address of a nam
     t.same(await run.line(), [expected, expected], JSON.stringify(given));
   }
 });
+
+t.test(
+  "a call is from loopback only if the pod's own address is all that it can reach",
+  async t => {
+    const istiod = await startIstiod(t);
+    await istiod.controlPlane.push(outbound(await startServices(t)));
+    const server = http.createServer(({ socket }, response) => response.end(socket.remoteAddress));
+    await once(server.listen(0, '127.0.0.1'), 'listening');
+    t.teardown(() => server.close().closeAllConnections());
+    const source = `
+    const ask = addresses => new Promise(done => http.get({
+      host: 'peers', port: ${server.address().port}, localAddress: '127.0.0.9', agent: false,
+      lookup: (_, __, found) => found(null, addresses.map(address => ({ address, family: 4 }))),
+    }, async response => done(String(await response.toArray()))));
+    Promise.all([['192.0.2.1'], ['192.0.2.7', '192.0.2.1']].map(ask))
+      .then(sources => console.log(JSON.stringify(sources)));`;
+    const annotations = { [`${TRAFFIC}/excludeOutboundIPRanges`]: '192.0.2.0/24' };
+    const { env } = createPod(t, istiod, { annotations, env: { INSTANCE_IP: '192.0.2.1' } });
+    t.same(await node(t, source, env).line(), ['127.0.0.1', '127.0.0.9']);
+  },
+);
