@@ -1,5 +1,11 @@
 // Joins a socket that needs a descriptor, as a TLS socket does, to a MeshSocket.
-import { type AddressInfo, createServer, type Socket, type TcpSocketConnectOpts } from 'node:net';
+import {
+  type AddressInfo,
+  createServer,
+  isIP,
+  type Socket,
+  type TcpSocketConnectOpts,
+} from 'node:net';
 import { OWN_LISTEN } from '../inbound/served-port';
 import { MeshSocket, type SocketEnds } from '../upstream/mesh-socket';
 
@@ -89,7 +95,15 @@ function holdWhileBehind(reader: Socket, writer: Socket): void {
 
 /** The application sees where its connection leads, and not the port that relays it. */
 function disguise(socket: Socket, ends: SocketEnds): void {
-  for (const [name, value] of Object.entries(ends)) {
+  const { localAddress } = ends;
+  const address = localAddress && {
+    address: () => ({
+      address: localAddress,
+      family: `IPv${isIP(localAddress)}`,
+      port: socket.localPort,
+    }),
+  };
+  for (const [name, value] of Object.entries({ ...ends, ...address })) {
     Object.defineProperty(socket, name, { value, configurable: true });
     socket.once('close', () => Reflect.deleteProperty(socket, name));
   }

@@ -19,8 +19,8 @@ export function isAgent(transport: Transport): boolean {
 
 const file = (path: string): Pem => ({ kind: 'file', path: resolve(path) });
 
-function trusting(name: string, roots: FixedRoots): Secret {
-  return { kind: 'validationContext', name, trust: { roots } };
+function trusting(name: string, roots: FixedRoots, crl?: Pem): Secret {
+  return { kind: 'validationContext', name, trust: { roots, ...(crl && { crl }) } };
 }
 
 /** Files are read again for each connection, so these values never change. */
@@ -79,7 +79,7 @@ export class AgentSecrets {
     if (current.roots.fingerprint !== this.credentials?.roots.fingerprint) {
       this.roots = {
         plain: trusting('ROOTCA', roots),
-        revocable: trusting('ROOTCA', { ...roots, crl: file(this.crlFile) }),
+        revocable: trusting('ROOTCA', roots, file(this.crlFile)),
       };
     }
     this.credentials = current;

@@ -12,7 +12,7 @@ import {
 } from '../rpc/grpc-internals';
 import type { AttemptTap, SentAttempt, TapHeaders } from '../util/tap';
 import type { RoutedCall } from './call';
-import { editRequests, filterAttempt } from './call-edits';
+import { editRequests, filterAttempt, leavingMesh } from './call-edits';
 import { mirrored } from './call-mirrors';
 import { judgeRetries } from './call-retries';
 import type { GrpcConnection } from './connection';
@@ -47,6 +47,7 @@ export function prepareAttempt(
   // Each step wraps the one before, so they act on a request from the last to the first.
   let open = streamsOf(subchannel);
   if (env.tap?.active) open = tapped(open, env.tap, host.endpoint, plan?.route);
+  if (cluster.istio?.isExternal) open = leavingMesh(open);
   if (filters) open = filterAttempt(open, lease, plan, env);
   const hostname = plan?.action?.rewritesHost && host.endpoint.hostname;
   if (hostname) {

@@ -16,6 +16,7 @@ import {
   type StreamListener,
   type Transport,
 } from '../rpc/grpc-internals';
+import { hideInnerNames } from '../upstream/forward/envoy-headers';
 import type { Environment } from '../util/environment';
 import { messageOf } from '../util/errors';
 import type { RoutedCall } from './call';
@@ -200,4 +201,12 @@ export class MetadataHeaders implements EditableHeaders {
   pairs(): [string, string][] {
     return pairsOf(Object.keys(this.metadata.getMap()), this);
   }
+}
+
+/** Wraps the streams to a server outside Istio's mesh. */
+export function leavingMesh(open: OpenStream): OpenStream {
+  return (metadata, ...rest) => {
+    hideInnerNames(metadata instanceof AttemptRequest ? metadata.headers : metadata);
+    return open(metadata, ...rest);
+  };
 }

@@ -18,7 +18,7 @@ import {
 import type { Clock, Timer } from '../util/clock';
 import { quote } from '../util/text';
 import type { RoutedCall } from './call';
-import { AttemptRequest, filterAttempt } from './call-edits';
+import { AttemptRequest, filterAttempt, leavingMesh } from './call-edits';
 import type { GrpcConnection } from './connection';
 import type { PickSource } from './picker';
 
@@ -58,7 +58,8 @@ export function mirrored(
         if (problem)
           env.log.warn(`Calls are not mirrored to cluster ${quote(cluster)}: ${problem}`);
         if (problem || !connection.subchannel) return undefined;
-        const streams = streamsOf(connection.subchannel);
+        const open = streamsOf(connection.subchannel);
+        const streams = lease.cluster.istio?.isExternal ? leavingMesh(open) : open;
         return lease.cluster.filters ? filterAttempt(streams, lease, plan, env) : streams;
       };
       return new MirroredCall(request, source.balancerFor(cell), env.clock, streamsFor);

@@ -9,7 +9,7 @@ import type { Peer } from '../routing/request';
 import { coversLoss } from '../routing/retry-conditions';
 import { grpcStatusOf, type Refusal } from '../routing/stream';
 import { isTrailersOnly, type OpenStream } from '../rpc/grpc-internals';
-import { EXPECTED_TIMEOUT, OPERATION, SERVICE_TIME } from '../upstream/forward/envoy-headers';
+import { EXPECTED_TIMEOUT, SERVICE_TIME } from '../upstream/forward/envoy-headers';
 import {
   type AttemptFailure,
   pickFailure,
@@ -91,7 +91,6 @@ class SidecarCall extends RoutedCall {
       const ms = Math.min(leftMs, this.plan?.settings.retry?.perTryMs || Infinity);
       if (ms < leftMs) metadata.set(GRPC_TIMEOUT, formatGrpcTimeout(ms));
       if (ms < Infinity && this.marks) metadata.set(EXPECTED_TIMEOUT, `${Math.ceil(ms)}`);
-      if (this.lease?.cluster.istio?.isExternal) metadata.remove(OPERATION);
       metadata.remove(PREVIOUS_ATTEMPTS);
       return open(metadata, ...rest);
     };

@@ -12,6 +12,9 @@ export const CONNECTION_HEADERS = [
 
 /** The headers of a request or a response, in order. Every name is given and kept in lower case. */
 export class HeaderList {
+  /** The names that its sender wrote with capitals, for `preserve_case`. */
+  spellings: string[] | undefined = undefined;
+
   /** `flat` alternates names and values, as undici and node:http take them. */
   constructor(readonly flat: string[] = []) {}
 
@@ -45,6 +48,13 @@ export class HeaderList {
     this.flat.push(name, value);
   }
 
+  /** Gives a name in lower case, and notes how it was written. */
+  nameOf(written: string): string {
+    const name = written.toLowerCase();
+    if (name !== written) (this.spellings ??= []).push(written);
+    return name;
+  }
+
   set(name: string, value: string): void {
     this.remove(name);
     this.add(name, value);
@@ -67,7 +77,9 @@ export class HeaderList {
   }
 
   copy(): HeaderList {
-    return new HeaderList(this.flat.slice());
+    const copy = new HeaderList(this.flat.slice());
+    copy.spellings = this.spellings;
+    return copy;
   }
 }
 
@@ -79,6 +91,12 @@ export function headerLines(flat: readonly string[]): string {
 /** A name as `proper_case_words` spells it. */
 export function withCapitals(name: string): string {
   return name.replace(/(?<![a-z\d])[a-z]/g, letter => letter.toUpperCase());
+}
+
+/** Writes the names in the head of an HTTP/1.1 message as `spellings` has them. */
+export function respelt(head: string, spellings: readonly string[]): string {
+  const written = new Map(spellings.map(name => [name.toLowerCase(), name]));
+  return head.replace(/(?<=\n)[^:\n]+(?=:)/g, name => written.get(name) ?? name);
 }
 
 /** Node throws if one of these is sent over HTTP/2, where they have no meaning. */

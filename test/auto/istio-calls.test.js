@@ -15,6 +15,7 @@ const { staticCluster } = require('../support/envoy');
 const { createPod, startIstiod } = require('../support/istiod');
 const outbound = require('../support/outbound');
 const { freePort } = require('../support/pod');
+const { scratch } = require('../support/scratch');
 const { manager, named, tcpProxy } = require('../support/sidecar');
 
 const POD = '192.0.2.1';
@@ -39,9 +40,15 @@ const ALPN = {
     ],
   }),
 };
+const AGENT = {
+  api_config_source: {
+    api_type: 'GRPC',
+    grpc_services: [{ envoy_grpc: { cluster_name: 'sds-grpc' } }],
+  },
+};
 const STATS = { name: 'istio.stats', typed_config: typed('stats.PluginConfig') };
 
-outbound.stubDns(t, { cart: '192.0.2.30' });
+outbound.stubDns(t, { cart: '192.0.2.30', dual: ['2001:db8::1', '192.0.2.30'] });
 require('./fixtures/network');
 
 let controlPlane;
@@ -133,7 +140,8 @@ async function call(port, options) {
   );
   sent.on('metadata', headers => (answer.headers = headers.getMap()));
   const { code, details } = await new Promise(resolve => sent.on('status', resolve));
-  client.close();
+  // A channel that closed now would take its mirrors with it.
+  cleanups.push(() => client.close());
   return { ...answer, code, details };
 }
 
@@ -251,9 +259,13 @@ t.test("an application's own TLS passes through, to the port that the cluster na
     original_dst_lb_config: { upstream_port_override: backend },
   };
   const port = await serviceOf([], { cluster, tcp: {}, ahead: [STATS] });
-  const request = https.get({ host: 'cart', port, agent: false, rejectUnauthorized: false });
-  const [response] = await once(request, 'response');
-  t.match(JSON.parse(await text(response)), { host: `cart:${port}` });
+  // The pod has no IPv6, and Node would have gone on to the second address of `dual`.
+  for (const host of ['cart', 'dual']) {
+    const request = https.get({ host, port, agent: false, rejectUnauthorized: false });
+    const [response] = await once(request, 'response');
+    t.match(response.socket.address(), { address: POD, family: 'IPv4' });
+    t.match(JSON.parse(await text(response)), { host: `${host}:${port}` });
+  }
 });
 
 t.test('a connection begins with the PROXY header that its cluster asks for', async t => {
@@ -369,6 +381,72 @@ t.test('a server outside the mesh is not told the name of the route that led to 
   for (const seen of [JSON.parse((await get(port)).body), (await call(port)).seen]) {
     t.match(seen, { 'x-request-id': UUID, 'x-envoy-decorator-operation': undefined });
   }
+});
+
+t.test('a mirror or a rewrite tells a server outside the mesh no inner name', async t => {
+  const server = http2.createServer(echo);
+  const cluster = { ...HTTP2, metadata: { filter_metadata: { istio: { external: true } } } };
+  const action = { host_rewrite_literal: 'pay.example' };
+  const outside = await serviceOf([await listening(t, server)], { cluster, action });
+  const mirrored = await serviceOf([await listening(t, http2.createServer(echo))], {
+    cluster: HTTP2,
+    action: { request_mirror_policies: [{ cluster: `outbound|${outside}||cart` }] },
+  });
+  for (const send of [get, call]) {
+    for (const port of [outside, mirrored]) {
+      const [[{ headers }]] = await Promise.all([once(server, 'request'), send(port)]);
+      const names = Object.keys(headers).filter(name => /operation|original-host/.test(name));
+      t.same(names, [], `${send.name} ${headers[':authority']}`);
+    }
+  }
+});
+
+t.test('header names keep their case both ways, if the mesh says so', async t => {
+  const server = http.createServer(({ rawHeaders }, response) => {
+    response.setHeader('X-ReplyID', '1').end(JSON.stringify(rawHeaders));
+  });
+  const backend = await listening(t, server);
+  const formatter = 'http.header_formatters.preserve_case.v3.PreserveCaseFormatterConfig';
+  const header_key_format = { stateful_formatter: named('preserve_case', formatter) };
+  const cluster = withOptions({
+    explicit_http_config: { http_protocol_options: { header_key_format } },
+  });
+  const headers = { SOAPAction: 'a', 'x-plain': 'b' };
+  const ours = names => names.filter(name => /^(soapaction|x-plain|x-replyid)$/i.test(name));
+  const namesAt = async port => {
+    const request = http.get({ host: 'cart', port, headers, agent: false });
+    const [response] = await once(request, 'response');
+    return ours([...JSON.parse(await text(response)), ...response.rawHeaders]);
+  };
+  const port = await serviceOf([backend], { cluster });
+  t.same(await namesAt(port), ['SOAPAction', 'x-plain', 'X-ReplyID']);
+  t.same(await namesAt(await serviceOf([backend])), ['soapaction', 'x-plain', 'x-replyid']);
+
+  const dispatcher = new (require('xds-mesh/http').MeshDispatcher)();
+  t.teardown(() => dispatcher.close());
+  const origin = `http://cart:${port}`;
+  const { body } = await dispatcher.request({ origin, path: '/', method: 'GET', headers });
+  t.same(ours(await body.json()), ['SOAPAction', 'x-plain']);
+});
+
+t.test("a DestinationRule's `caCrl` refuses the servers on its list", async t => {
+  const file = scratch(t);
+  const authority = createAuthority();
+  const [good, bad] = [authority.issue(), authority.issue()];
+  const filename = file('crl.pem', authority.revoke(bad.cert));
+  const statusOf = async (certificate, roots = file('ca.pem', authority.cert)) => {
+    const combined_validation_context = {
+      default_validation_context: { crl: { filename } },
+      validation_context_sds_secret_config: { name: `file-root:${roots}`, sds_config: AGENT },
+    };
+    const transport_socket = socketOf('tls.v3.UpstreamTlsContext', {
+      common_tls_context: { combined_validation_context },
+    });
+    const backend = await listening(t, https.createServer(certificate, echo));
+    return (await get(await serviceOf([backend], { cluster: { transport_socket } }))).status;
+  };
+  t.same([await statusOf(good), await statusOf(bad)], [200, 503]);
+  t.equal(await statusOf(good, 'system'), 503);
 });
 
 t.test("REGISTRY_ONLY lets nothing out, and does not concern the pod's own address", async t => {

@@ -83,7 +83,7 @@ export class RequestParser {
       if (!head) {
         if (line) this.head = parseRequestLine(line);
       } else if (line) {
-        addField(head.headers.flat, line);
+        addField(head.headers, line);
       } else {
         this.head = undefined;
         this.remaining = head.length = lengthOf(head);
@@ -111,7 +111,7 @@ export class RequestParser {
         if (line) throw invalid('has a chunk that is longer than its size');
         this.enter('chunk size');
       } else if (line) {
-        addField(this.trailers, line);
+        addField(new HeaderList(this.trailers), line);
       } else {
         this.enter('head');
       }
@@ -173,7 +173,7 @@ function parseRequestLine(line: string): RequestHead {
   return { method, target, isHttp10: match[3] === '0', headers: new HeaderList(), length: 0 };
 }
 
-function addField(flat: string[], line: string): void {
+function addField(fields: HeaderList, line: string): void {
   const colon = line.indexOf(':');
   const name = line.slice(0, colon);
   if (colon < 0 || !TOKEN.test(name)) throw invalid('has a header whose name is not valid');
@@ -184,7 +184,7 @@ function addField(flat: string[], line: string): void {
   while (end > start && isBlank(line[end - 1])) end--;
   const value = line.slice(start, end);
   if (NOT_IN_VALUE.test(value)) throw invalid(`has a control character in ${quote(name)}`);
-  flat.push(name.toLowerCase(), value);
+  fields.add(fields.nameOf(name), value);
 }
 
 const isBlank = (character: string | undefined): boolean => character === ' ' || character === '\t';

@@ -1,5 +1,5 @@
 import { STATUS_CODES } from 'node:http';
-import type { HeaderList } from '../../routing/http-headers';
+import { type HeaderList, respelt } from '../../routing/http-headers';
 import { NOT_IN_VALUE, TOKEN } from '../../util/protocol';
 import { quote } from '../../util/text';
 import { frameBody, hasNoBody } from '../framing';
@@ -50,7 +50,8 @@ export class ResponseEncoder {
     this.isChunked = isChunkable && !isSized;
     if (this.isChunked) headers.add('transfer-encoding', 'chunked');
     else if (!isSized && !this.isEmpty) this.closes = true;
-    this.head = statusLine(status, statusText) + fieldLines(headers);
+    const head = statusLine(status, statusText) + fieldLines(headers);
+    this.head = headers.spellings ? respelt(head, headers.spellings) : head;
   }
 
   write(chunk: Buffer): void {

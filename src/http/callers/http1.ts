@@ -171,12 +171,13 @@ class Http1Receiver implements Receiver {
         this.finish();
       }
     } catch (error) {
-      if (this.router.answersFailures) this.refuse();
+      if (this.router.answersFailures) this.refuse(asRefusal(error));
       else this.fail(asRefusal(error));
     }
   }
 
-  private refuse(): void {
+  private refuse({ message }: XdsError): void {
+    this.router.log.trace?.(`A request got 400: ${message}`);
     this.isOver = true;
     this.exchange = undefined;
     this.flushing = setImmediate(() => {

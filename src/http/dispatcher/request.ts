@@ -78,7 +78,7 @@ function isIterable(value: object): value is Iterable<unknown> {
 function add(headers: HeaderList, key: unknown, value: unknown): void {
   if (value === undefined) return;
   if (!isToken(key)) throw invalid('invalid header key');
-  const name = key.toLowerCase();
+  const name = headers.nameOf(key);
   if (!Array.isArray(value)) addOne(headers, name, value);
   else for (const each of value) addOne(headers, name, each);
 }

@@ -4,6 +4,7 @@ import type { HttpRequest } from '../../routing/http-request';
 import type { Flow, ResponseSink } from '../../routing/http-response';
 import { Upstreams } from '../../upstream/http';
 import type { Clock } from '../../util/clock';
+import type { Log } from '../../util/log';
 import { HttpTargets } from '../targets';
 import { RoutedRequest, type RouterContext } from './routed-request';
 
@@ -41,6 +42,10 @@ export class HttpRouter {
       self: podAddress && role === 'dispatcher' ? ownPeer(podAddress) : undefined,
       answersFailures,
     };
+  }
+
+  get log(): Log {
+    return this.context.env.log;
   }
 
   get clock(): Clock {

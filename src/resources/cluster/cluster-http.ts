@@ -258,7 +258,11 @@ function validateHttp(
   const perHost = thresholdsOf(message.circuitBreakers?.perHostThresholds);
   const budget = limits?.retryBudget ?? undefined;
   const protocol = validateProtocol(message, options, check);
-  const lacksCase = protocol.http1?.headerCase === 'preserve' && protocol.version !== 'http2';
+  // A gateway cannot keep it. istiod asks the Listener too, so there a gateway refuses for itself.
+  const lacksCase =
+    protocol.http1?.headerCase === 'preserve' &&
+    protocol.version !== 'http2' &&
+    !check.context.isIstioProxy;
   const formatter = `${options.versionPath}http_protocol_options.header_key_format.stateful_formatter`;
   return {
     ...(lacksCase && { problem: `${formatter} is not supported; the case of names is not kept` }),

@@ -61,6 +61,7 @@ export type FixedRoots = PemRoots | ProviderRef | SpiffeRoots | { readonly kind:
 /** One validation context. A combined context has several. */
 export interface TrustPart {
   readonly roots: FixedRoots | undefined;
+  readonly crl?: Pem;
   readonly typed?: readonly SanMatcher[];
   readonly plain?: readonly SanMatcher[];
   /** A setting of an SDS secret that we lack, with its path. No peer is then believed. */

@@ -13,6 +13,7 @@ import type {
   FixedRoots,
   KeyPair,
   Pem,
+  PemRoots,
   ProviderConfig,
   ProviderRef,
   SanMatcher,
@@ -192,8 +193,10 @@ export function validateTrust(
       const path = 'validation_context_certificate_provider_instance';
       found.push({ roots: validateProvider(path, provider, scope, check) });
     }
-    if (inline) found.push(check.within(field, () => validatePart(inline, scope, check)));
     const secret = others.validationContextSdsSecretConfig;
+    const isSds = Boolean(secret?.sdsConfig);
+    if (inline)
+      found.push(check.within(field, () => validatePart(inline, scope, check, { isSds })));
     if (secret) {
       found.push(
         check.within('validation_context_sds_secret_config', () =>
@@ -209,7 +212,7 @@ export function validateTrust(
   }
 }
 
-/** Envoy merges them as protobuf does: the last roots win, and lists are joined. */
+/** Envoy merges them as protobuf does: the last roots and the last revocations win, and lists are joined. */
 export function mergeTrust(parts: readonly TrustPart[]): {
   roots: FixedRoots | undefined;
   names: readonly SanMatcher[];
@@ -218,10 +221,10 @@ export function mergeTrust(parts: readonly TrustPart[]): {
   const typed = parts.flatMap(part => part.typed ?? []);
   const names = typed.length > 0 ? typed : parts.flatMap(part => part.plain ?? []);
   const spiffe = parts.findLast(part => part.roots?.kind === 'spiffe')?.roots;
-  if (!spiffe) return { roots: parts.findLast(part => part.roots)?.roots, names };
-  if (parts.some(({ roots }) => roots && 'crl' in roots)) {
-    throw new Error('validation_context.crl is not supported with the SPIFFE validator');
-  }
+  const roots = spiffe ?? parts.findLast(part => part.roots)?.roots;
+  const crl = parts.findLast(part => part.crl)?.crl;
+  if (crl) return { roots: withRevocations(roots, crl), names };
+  if (!spiffe) return { roots, names };
   // The SPIFFE validator replaces any trusted_ca, and matches only URIs. Where there are only other
   // matchers Envoy would accept any name, so they are kept.
   const uris = names.flatMap((name): SanMatcher | [] =>
@@ -230,13 +233,29 @@ export function mergeTrust(parts: readonly TrustPart[]): {
   return { roots: spiffe, names: uris.length > 0 ? uris : names };
 }
 
+/** Equal parts give the same object, by which the parsed roots and the last good list are kept. */
+const revocable = new WeakMap<Pem, { readonly plain: Pem; readonly roots: PemRoots }>();
+
+function withRevocations(plain: FixedRoots | undefined, crl: Pem): PemRoots {
+  if (plain?.kind !== 'file' && plain?.kind !== 'inline') {
+    throw new Error(
+      "validation_context.crl needs a trusted_ca, and cannot go with the system's roots or the SPIFFE validator",
+    );
+  }
+  const known = revocable.get(crl);
+  if (known?.plain === plain) return known.roots;
+  const roots = { ...plain, crl };
+  revocable.set(crl, { plain, roots });
+  return roots;
+}
+
 function validatePart(
   message: wire.ValidationContext,
   scope: TlsScope,
   check: Validation,
   { isSds = false } = {},
 ): TrustPart {
-  // A later part's roots replace an earlier part's, and would take its revocations away with them.
+  // Lists apply only to roots that come by SDS, which a management server's own never do.
   if (message.crl && !isSds) check.refuse('crl');
   if (message.requireSignedCertificateTimestamp?.value) {
     check.refuse('require_signed_certificate_timestamp');
@@ -247,7 +266,8 @@ function validatePart(
     check.refuse('trust_chain_verification', 'must be VERIFY_TRUST_CHAIN');
   }
   return {
-    roots: withRevocations(validateRoots(message, scope, check), message, check),
+    roots: validateRoots(message, scope, check),
+    ...(message.crl && { crl: validatePem('crl', message.crl, check) }),
     typed: check.each('match_typed_subject_alt_names', message.matchTypedSubjectAltNames, item =>
       validateSanMatcher(item, check),
     ),
@@ -255,18 +275,6 @@ function validatePart(
       matcher: validateString(item, check),
     })),
   };
-}
-
-function withRevocations(
-  roots: FixedRoots | undefined,
-  { crl: source }: wire.ValidationContext,
-  check: Validation,
-): FixedRoots | undefined {
-  if (!source) return roots;
-  if (roots?.kind !== 'file' && roots?.kind !== 'inline') {
-    check.refuse('crl', 'is supported only beside trusted_ca');
-  }
-  return { ...roots, crl: validatePem('crl', source, check) };
 }
 
 function validateRoots(

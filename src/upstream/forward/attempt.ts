@@ -77,12 +77,14 @@ export class Attempt implements ResponseHandler {
     this.owner.sent(this);
   }
 
-  onResponseStart(status: number, flat: string[], text: string): void {
+  onResponseStart(status: number, flat: string[], text: string, spellings?: string[]): void {
     // No request is sent with `expect`, so a 100 tells its caller nothing.
     if (this.over || status === 100) return;
     if (status < 200) return this.owner.informed(status, endToEnd(flat));
     this.note(status, flat);
-    this.owner.responded(this, status, endToEnd(flat), text);
+    const headers = endToEnd(flat);
+    headers.spellings = spellings;
+    this.owner.responded(this, status, headers, text);
   }
 
   onRequestUpgrade(status: number, flat: string[], socket: Duplex): void {

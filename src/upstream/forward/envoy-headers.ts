@@ -17,6 +17,12 @@ export const EXPECTED_TIMEOUT = 'x-envoy-expected-rq-timeout-ms';
 export const OPERATION = 'x-envoy-decorator-operation';
 export const SERVICE_TIME = 'x-envoy-upstream-service-time';
 
+/** These can name a VirtualService or a Service, which is no business of a server outside the mesh. */
+export function hideInnerNames(headers: { remove(name: string): void }): void {
+  headers.remove(OPERATION);
+  headers.remove('x-envoy-original-host');
+}
+
 function suppressesHeaders({ table, settings }: Forwarding): boolean {
   return settings.plain === true || table.http.settings?.suppressEnvoyHeaders === true;
 }

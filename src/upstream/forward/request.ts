@@ -17,8 +17,8 @@ import { isOneShot, sizeOf, StreamedBody } from './body';
 import {
   attemptHeaders,
   type Controls,
+  hideInnerNames,
   markResponse,
-  OPERATION,
   takeControls,
 } from './envoy-headers';
 import {
@@ -314,11 +314,11 @@ export class ForwardedRequest implements Flow {
     const expectedMs = this.timeouts.expectedMs(this.attempts++ > 0);
     const usesHostname = settings.hostRewrite?.kind === 'endpoint';
     const hostname = usesHostname ? host.endpoint.hostname : undefined;
-    // A route's operation can have the name of a VirtualService, which is nobody else's business.
-    if (connection.leaf.cluster.istio?.isExternal) request.headers.remove(OPERATION);
     let headers = attemptHeaders(forwarding, hostname, this, expectedMs);
+    const { cluster } = connection.leaf;
+    if (cluster.istio?.isExternal) hideInnerNames(new HeaderList(headers));
     let edited = request;
-    this.filters = forwarding.clusterFilters?.(connection.leaf.cluster);
+    this.filters = forwarding.clusterFilters?.(cluster);
     if (this.filters) {
       const own = new HeaderList(headers.slice(0, -2));
       edited = Object.assign(request.copy(), { headers: own, authority: headers.at(-1) });
@@ -336,7 +336,8 @@ export class ForwardedRequest implements Flow {
       trailers: this.stream?.trailers,
       upgrade: request.upgrade,
       upgradeOption: request.upgradeOption,
-      version: versionFor(forwarding, connection.leaf.cluster),
+      spellings: request.headers.spellings,
+      version: versionFor(forwarding, cluster),
       // Istio's mutual TLS is hidden from the applications at both of its ends.
       scheme: this.env.podAddress && request.scheme,
       alpn: forwarding.table.http.alpn,

@@ -25,6 +25,7 @@ export interface Outgoing {
   readonly trailers: (() => readonly string[]) | undefined;
   readonly upgrade: string | undefined;
   readonly upgradeOption?: string | undefined;
+  readonly spellings?: readonly string[] | undefined;
   /** It is set if the request is not to use the version of HTTP that its cluster names. */
   readonly version?: 'http1' | 'http2' | undefined;
   /** It is unset for that of the connection. */
@@ -48,7 +49,7 @@ export interface ResponseHandler {
   /** The request has its connection. It may fail without ever having one. */
   onRequestStart(controller: RequestController): void;
   /** It is also called for each 1xx response. */
-  onResponseStart(status: number, headers: string[], text: string): void;
+  onResponseStart(status: number, headers: string[], text: string, spellings?: string[]): void;
   onRequestUpgrade(status: number, headers: string[], socket: Duplex): void;
   onResponseData(chunk: Buffer): void;
   onResponseEnd(trailers: string[] | undefined): void;

@@ -54,13 +54,20 @@ export function findDialled(question: Question): Found | XdsError | undefined {
   if (typeof known === 'object') return arrive(known, host, known.ip ?? '', question);
   // The application's own lookup will give the error, or will lead nowhere near a sidecar.
   if (addresses?.every(each => isLoopback(each) || each === question.podAddress)) return 'outside';
-  const claim = listeners.findByAddress(addresses, port);
+  const ordered = addresses && ownFamilyFirst(addresses, question.podAddress);
+  const claim = listeners.findByAddress(ordered, port);
   if (claim === 'unclaimed') return listeners.unreadable ?? 'outside';
   if (claim === 'unresolved') return claim;
-  const address = claim.ip ?? addresses?.find(each => !isLoopback(each)) ?? '';
+  const address = claim.ip ?? ordered?.find(each => !isLoopback(each)) ?? '';
   const isPassed = !claim.ip && isOutside(claim, address, question);
   if (isPassed !== false) return isPassed && 'outside';
   return address ? arrive(claim, address, address, question) : 'unresolved';
+}
+
+/** We dial one address, where Node would go on from those that the pod has no way to reach. */
+function ownFamilyFirst(addresses: readonly string[], podAddress = ''): readonly string[] {
+  const rank = (address: string): number => Number(isIP(address) !== isIP(podAddress));
+  return addresses.toSorted((a, b) => rank(a) - rank(b));
 }
 
 /** `host` and the port make the target, by which the graph finds the same Listener. */

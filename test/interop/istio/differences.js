@@ -16,7 +16,7 @@ const ALLOWED = {
   },
   'Operations outside the mesh': {
     reason:
-      '`x-envoy-decorator-operation` can name a VirtualService, so a `MESH_EXTERNAL` host is not sent it.',
+      '`x-envoy-decorator-operation` and `x-envoy-original-host` can name the inside, so a `MESH_EXTERNAL` host is not sent them.',
     matches: ({ what, sidecar, ours }) =>
       what.endsWith('.x-envoy-decorator-operation') && /^[^:]*\.example:/.test(sidecar) && !ours,
   },

@@ -47,6 +47,10 @@ export class Http1Exchange implements Dispatcher.DispatchHandler, RequestControl
     return !socket || socket.destroyed ? Infinity : socket.writableLength;
   }
 
+  private get keepsCase(): boolean {
+    return this.pool.to.settings.http1?.headerCase === 'preserve';
+  }
+
   send(connection: PooledConnection, isReused: boolean): void {
     this.connection = connection;
     this.isReused = isReused;
@@ -87,7 +91,8 @@ export class Http1Exchange implements Dispatcher.DispatchHandler, RequestControl
   onConnect(abort: (reason: Error) => void): void {
     this.stop = abort;
     this.guard = this.connection?.guard;
-    this.guard?.requestStarted(this.request.upgradeOption);
+    const { upgradeOption, spellings } = this.request;
+    this.guard?.requestStarted(upgradeOption, this.keepsCase ? spellings : undefined);
     this.handler.onRequestStart(this);
   }
 
@@ -108,7 +113,8 @@ export class Http1Exchange implements Dispatcher.DispatchHandler, RequestControl
       return true;
     }
     this.proceed = resume;
-    this.handler.onResponseStart(status, headers, text);
+    const spellings = this.keepsCase ? raw.filter((_, i) => i % 2 === 0).map(String) : undefined;
+    this.handler.onResponseStart(status, headers, text, spellings);
     // Paused with no body to come, undici would take a close that follows for a response cut short.
     if (status !== 304) return !this.paused || status === 204 || this.bytesLeft === 0;
     if (this.bytesLeft === 0 || this.bytesLeft === Infinity) return true;

@@ -1,7 +1,7 @@
 import type { Socket } from 'node:net';
 import { TLSSocket } from 'node:tls';
 import { hasLostPeer } from '../../../security/tcp';
-import { headerLines, withCapitals } from '../../../routing/http-headers';
+import { headerLines, respelt, withCapitals } from '../../../routing/http-headers';
 
 /** The unassigned status that undici is shown in place of 100. */
 export const DISGUISED_CONTINUE = 109;
@@ -44,6 +44,7 @@ export class SocketGuard {
   private trailers: readonly string[] | undefined = undefined;
   private editsWrites = false;
   private upgradeOption: string | undefined = undefined;
+  private spellings: readonly string[] | undefined = undefined;
 
   constructor(
     readonly socket: Socket,
@@ -60,7 +61,12 @@ export class SocketGuard {
   }
 
   /** `upgradeOption` is the caller's spelling of that word, if the request asks for an upgrade. */
-  requestStarted(upgradeOption: string | undefined): void {
+  requestStarted(
+    upgradeOption: string | undefined,
+    spellings: readonly string[] | undefined,
+  ): void {
+    this.spellings = spellings;
+    if (spellings) this.editWrites();
     this.upgradeOption = upgradeOption;
     this.awaitsStatus = this.isStatusLine = true;
     this.column = 0;
@@ -128,6 +134,7 @@ export class SocketGuard {
     const plain = this.isSidecar ? this.asSidecar(given) : given;
     const text = this.trailers ? withTrailers(plain, this.trailers) : plain;
     // undici names some headers itself, so they cannot be given to it with capitals.
+    if (this.spellings && REQUEST_LINE.test(text)) return respelt(text, this.spellings);
     const isCapitalized = this.capitalizes && REQUEST_LINE.test(text);
     return isCapitalized ? text.replace(/\n[^:\n]+:/g, withCapitals) : text;
   }
