@@ -1,5 +1,5 @@
 // What a sidecar and xds-mesh each add to an Express service, in the live Istio rig.
-// node bench/istio/sidecar.js [--rounds N] [--library http|fetch]
+// node [flags for every application] bench/istio/sidecar.js [--rounds N] [--library http|fetch]
 const os = require('node:os');
 const { parseArgs } = require('node:util');
 const { Rig } = require('../../test/interop/istio/rig');
@@ -26,7 +26,7 @@ const sum = (pids, of) => pids.reduce((total, pid) => total + of(pid), 0);
 function startContenders(rig, library) {
   const start = (name, scheme, upstream, flags = []) => {
     const pod = rig.pod(name);
-    const node = [process.execPath, '--max-old-space-size=512', ...flags];
+    const node = [process.execPath, '--max-old-space-size=512', ...process.execArgv, ...flags];
     pod.start([...node, program('app'), upstream, library]);
     const pids = Object.values(pod.pids).filter(Boolean);
     return { pod, pids, origin: `${scheme}://${pod.ip}:8080`, cpus: [], latencies: [] };
