@@ -12,14 +12,16 @@ const { text } = require('node:stream/consumers');
 const tls = require('node:tls');
 const grpc = require('@grpc/grpc-js');
 const t = require('tap');
-const { XdsClient, connect, serve } = require('xds-mesh');
+const { XdsClient, connect, registerFilter, serve } = require('xds-mesh');
 const { MeshDispatcher, createProxyHandler } = require('xds-mesh/http');
 const { IstioClient } = require('xds-mesh/istio');
+const { toEntry } = require('../../dist/testing/resource');
 const { createCaller, until } = require('../support/caller');
 const { createAuthority } = require('../support/certificates');
 const { replayOf } = require('../support/istio');
 const { loadRecording } = require('../support/istio-recording');
 const { createPod, spiffeId, startIstiod } = require('../support/istiod');
+const { httpListener } = require('../support/outbound');
 const { scratch } = require('../support/scratch');
 const { bearer, createIssuer } = require('../support/tokens');
 
@@ -187,6 +189,34 @@ async function startSidecar(t, kind) {
     },
   };
 }
+
+// istiod says that no Listener has the target's name, at the end of the response that lists them all.
+// The client pauses in a slow response after every 16 steps, and here that removal is such a step.
+t.test('a first request finds its Listener in a response that is applied in slices', async t => {
+  const { istiod, client } = await start(t, 'IstioClient', 'sidecar');
+  const parse = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 10);
+  registerFilter('test.SlowToParse', { parse, onRequest() {} });
+  const typed_config = {
+    '@type': 'type.googleapis.com/xds.type.v3.TypedStruct',
+    type_url: 'test.SlowToParse',
+  };
+  const { LDS: listeners } = istiod.held();
+  const add = (port, filters) => {
+    const [listener] = httpListener('0.0.0.0', port, {}, { filters });
+    listeners.set(listener.name, toEntry(listener, false).bytes);
+  };
+  for (let port = 1000; listeners.size % 16 !== 14; port++) add(port);
+  add(999, [{ name: 'slow', typed_config }]);
+  const dispatcher = new MeshDispatcher({ client });
+  t.teardown(() => dispatcher.destroy());
+  t.equal((await fetch('http://orders/', { dispatcher })).status, 200);
+});
+
+t.test("explain takes Istio's own filters to refuse nobody", async t => {
+  const { client, ports } = await start(t, 'IstioClient', 'sidecar');
+  const { served } = await client.explain(String(ports.http), { caller: {}, method: 'GET' });
+  t.equal(served.filters.find(({ name }) => name === 'istio.stats').verdict, 'allows');
+});
 
 for (const kind of Object.keys(CLIENTS)) {
   t.test(`with ${kind}, each phase of a sidecar's configuration takes effect`, async t => {

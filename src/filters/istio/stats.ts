@@ -1,7 +1,7 @@
 // Istio's stats filter, which counts requests and TCP connections in its standard metrics.
 import { grpcStatusOf, type Stream } from '../../routing/stream';
 import type { Traffic } from '../../routing/traffic';
-import type { Filter, FilterType } from '../filter';
+import type { Filter, FilterType, Forecast } from '../filter';
 import { type Edge, Edges, type SeriesSet } from './edges';
 import { type Family, labelText, observe, openStreams, registry, type Values } from './registry';
 import { METRICS, type StatsConfig, validateStats } from './stats-config';
@@ -40,6 +40,10 @@ class StatsFilter implements Filter {
     private readonly config: StatsConfig,
     private readonly isServer: boolean,
   ) {}
+
+  foresee(): Forecast {
+    return {};
+  }
 
   /** One that a filter ahead of this has refused is counted all the same, as it ends. */
   onRequest(stream: Stream): undefined {

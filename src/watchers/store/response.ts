@@ -62,14 +62,13 @@ export class ResponseHandler<T> implements RepeatHolder {
       yield;
     }
     for (const [entry, resource] of this.byRealName) yield this.passOn(entry, resource);
-    if (table.type.keyOf) {
-      this.acceptOffered();
-      // With no pause, so that nobody sees a key that is on its way from one resource to another.
-      Array.from(this.removeAbsent());
-    } else {
-      yield* this.removeAbsent();
-    }
-    table.applied();
+    if (table.type.keyOf) this.acceptOffered();
+    // Whoever hears that a name is missing may look for its stand-in among the others.
+    const firstForWildcard = table.received();
+    // With no pause, so that nobody sees a key that is on its way from one resource to another.
+    if (table.type.keyOf) Array.from(this.removeAbsent());
+    else yield* this.removeAbsent();
+    table.applied(firstForWildcard);
     const { valid, invalid, unlistedFailures: more } = this;
     const { version } = update;
     const nack = more ? `${this.nack}; and ${more} more` : this.nack || undefined;

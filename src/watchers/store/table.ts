@@ -189,10 +189,15 @@ export class Table<T> implements Inbox {
     return new ResponseHandler(this, update, ++this.responses).run();
   }
 
-  /** A response has been taken in whole. */
-  applied(): void {
+  /** A response's resources have all been taken in. Gives whether it is the wildcard's first. */
+  received(): boolean {
     const firstForWildcard = this.wildcard && !this.wildcardAnswered;
     this.wildcardAnswered = this.wildcard;
+    return firstForWildcard;
+  }
+
+  /** Its removals have too. */
+  applied(firstForWildcard: boolean): void {
     this.hasExpiries = false;
     this.store.health.answered();
     this.store.monitor?.answered(this.typeUrl, firstForWildcard);
