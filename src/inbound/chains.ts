@@ -207,13 +207,16 @@ export class ListenerVersion {
   /** Why no caller at all can be served, if that is so. */
   get failure(): string | undefined {
     let first: string | undefined;
+    let lacking: string | undefined;
     // It stops at one that works, since each chain's certificates take milliseconds to load.
     for (const { failure, certificates } of this.chains.values()) {
       const material = failure ? undefined : certificates?.current();
-      if (!failure && !(material instanceof XdsError)) return undefined;
-      first ??= failure ?? (material as XdsError).message;
+      if (material instanceof XdsError) lacking ??= material.message;
+      else if (failure) first ??= failure;
+      else return undefined;
     }
-    return first ?? `its Listener has no filter chain for port ${this.port}`;
+    // A chain that has failed may be one that was never meant for this kind of server.
+    return lacking ?? first ?? `its Listener has no filter chain for port ${this.port}`;
   }
 
   chainFor({ restored, ends }: Connection, inspected: Inspected): LiveChain | undefined {

@@ -36,6 +36,7 @@ function fileSecret(name: string): Secret | undefined {
 export class AgentSecrets {
   /** The last that were issued. Their roots hold even once the certificate has expired. */
   private credentials: Credentials | undefined;
+  private isWanted = false;
   private own: Secret | undefined;
   private roots: { readonly plain: Secret; readonly revocable: Secret } | undefined;
 
@@ -91,6 +92,9 @@ export class AgentSecrets {
     read: () => Secret | undefined,
   ): Subscription<Secret> {
     const { identity } = this;
+    // A resource that names a secret shows that istiod is up, so no backoff need be sat out.
+    if (!this.isWanted && !this.credentials) identity.renewSoon();
+    this.isWanted = true;
     const subscription: Subscription<Secret> = {
       name,
       get value() {

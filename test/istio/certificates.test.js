@@ -5,6 +5,7 @@ const fs = require('node:fs');
 const { inspect } = require('node:util');
 const { Pkcs10CertificateRequest } = require('@peculiar/x509');
 const t = require('tap');
+const { ClusterType } = require('xds-mesh');
 const { stringAt } = require('../../dist/wire/fields');
 const { until } = require('../support/caller');
 const { createAuthority, DAY_MS } = require('../support/certificates');
@@ -76,6 +77,18 @@ t.test('a failed renewal is retried, and the last certificate serves until it ex
   istiod.failure = undefined;
   await until(() => (clock.advance(1000), identity().state === 'ready'));
   await until(async () => (clock.advance(1000), (await call()) === AS_WEB));
+});
+
+t.test('a first certificate is asked for again as soon as configuration comes', async t => {
+  const { istiod, client, listen, tlsOf, identity } = await startWorkload(t, TIMED);
+  istiod.failure = { code: 14, details: 'still starting' };
+  client.watch(ClusterType, '*');
+  await until(() => identity().error);
+  istiod.failure = undefined;
+  // The clock stands still, so no backoff ever ends.
+  const served = await listen();
+  await served.ready();
+  t.equal(await visit(served.port, tlsOf('cart')), 200);
 });
 
 t.test('an answer that could not serve is refused, with the reason', async t => {

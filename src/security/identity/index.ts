@@ -76,8 +76,10 @@ export class Identity<Credentials extends object> implements IssuedCertificate {
 
   /** Brings the next attempt forward, unless one is under way. */
   renewSoon(): void {
-    this.#next?.cancel();
-    if (this.#next) this.#next = this.env.clock.after(0, () => void this.renew());
+    if (!this.#next) return;
+    this.#next.cancel();
+    this.#next = undefined;
+    queueMicrotask(() => void this.renew());
   }
 
   settled(): Promise<void> {
