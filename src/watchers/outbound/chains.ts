@@ -102,7 +102,8 @@ function takesAll(route: Route): boolean {
   const { path, headers, query, grpcOnly, fraction, withoutTls } = route.match;
   const { action } = route;
   if (action.kind !== 'forward' || action.rateLimits || !isPlain(route)) return false;
-  if (action.http?.pathRewrite ?? action.http?.hostRewrite ?? withoutTls ?? route.match.conditions) return false;
+  if (action.http?.pathRewrite ?? action.http?.hostRewrite ?? withoutTls ?? route.match.conditions)
+    return false;
   const isAnyPath = path.kind === 'prefix' && path.value.length <= 1 && '/'.startsWith(path.value);
   return isAnyPath && headers.length + query.length === 0 && !grpcOnly && fraction === 1;
 }
