@@ -6,7 +6,7 @@ const path = require('node:path');
 const { parseArgs } = require('node:util');
 const { Rig, until } = require('../../test/interop/istio/rig');
 const { memoryOf } = require('../support/meter');
-const { format, markdownTable, summarise } = require('../support/report');
+const { MACHINE, format, markdownTable, summarise } = require('../support/report');
 const { startWorker } = require('../support/worker');
 
 const SIZES = [10, 1000];
@@ -97,9 +97,8 @@ function report(rounds, rig, ports) {
     ['Live heap', ...texts(heaps), `${format(heaps[1].value - heaps[0].value)} MB`, ''],
   ];
   const head = ['', ...SIZES.map(size => `${format(size)} Services`), 'Growth', 'Goal'];
-  const machine = `${os.availableParallelism()} cores of ${os.cpus()[0].model.trim()}`;
   const software = `Node ${process.versions.node} and Istio ${rig.istioVersion}`;
-  return `${markdownTable(head, rows)}\n\nMedians of ${rounds[0].length} rounds with ${ports} ports on ${machine}, with ${software}.`;
+  return `${markdownTable(head, rows)}\n\nMedians of ${rounds[0].length} rounds with ${ports} ports on ${MACHINE}, with ${software}.`;
 }
 
 async function main() {

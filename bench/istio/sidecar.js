@@ -1,10 +1,9 @@
 // What a sidecar and xds-mesh each add to an Express service, in the live Istio rig.
 // node [flags for every application] bench/istio/sidecar.js [--rounds N] [--library http|fetch]
-const os = require('node:os');
 const { parseArgs } = require('node:util');
 const { Rig } = require('../../test/interop/istio/rig');
 const { cpuOf, memoryOf } = require('../support/meter');
-const { markdownTable, summarise } = require('../support/report');
+const { MACHINE, markdownTable, summarise } = require('../support/report');
 const { median } = require('../support/rig');
 const { startWorker } = require('../support/worker');
 
@@ -86,9 +85,8 @@ function report(rounds, rig) {
     ];
   });
   const head = ['', 'With no mesh', 'The sidecar adds', 'xds-mesh adds', 'Ratio', 'Goal'];
-  const machine = `${os.availableParallelism()} cores of ${os.cpus()[0].model.trim()}`;
   const software = `Node ${process.versions.node} and Istio ${rig.istioVersion}`;
-  return `${markdownTable(head, rows)}\n\nMedians of ${rounds.length} rounds on ${machine}, with ${software}.`;
+  return `${markdownTable(head, rows)}\n\nMedians of ${rounds.length} rounds on ${MACHINE}, with ${software}.`;
 }
 
 async function main() {

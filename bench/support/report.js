@@ -3,6 +3,7 @@ const { METRICS } = require('./metrics');
 const { INCUMBENT, OURS, PLAIN, median } = require('./rig');
 
 const CONTENDERS = [PLAIN, INCUMBENT, OURS];
+const MACHINE = `${os.availableParallelism()} cores of ${os.cpus()[0].model.trim()}`;
 
 function format(value) {
   const rounded = Math.abs(value) >= 100 ? Math.round(value) : Number(value.toPrecision(3));
@@ -62,9 +63,17 @@ function markdownTable(head, rows) {
 
 function describeRun(rounds) {
   const version = name => require(`${name}/package.json`).version;
-  const machine = `${os.availableParallelism()} cores of ${os.cpus()[0].model.trim()}`;
   const software = `Node ${process.versions.node}, grpc-js ${version('@grpc/grpc-js')} and grpc-js-xds ${version('@grpc/grpc-js-xds')}`;
-  return `Medians of ${rounds} rounds, with the lowest and highest in brackets. ${os.type()} on ${machine}; ${software}.`;
+  return `Medians of ${rounds} rounds, with the lowest and highest in brackets. ${os.type()} on ${MACHINE}; ${software}.`;
 }
 
-module.exports = { CONTENDERS, describeRun, format, markdownTable, summarise, toRows, toTable };
+module.exports = {
+  CONTENDERS,
+  MACHINE,
+  describeRun,
+  format,
+  markdownTable,
+  summarise,
+  toRows,
+  toTable,
+};

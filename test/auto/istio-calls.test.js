@@ -10,6 +10,7 @@ const https = require('node:https');
 const net = require('node:net');
 const { text } = require('node:stream/consumers');
 const t = require('tap');
+const { listen } = require('../health/support');
 const { createAuthority } = require('../support/certificates');
 const { staticCluster } = require('../support/envoy');
 const { createPod, startIstiod } = require('../support/istiod');
@@ -88,16 +89,7 @@ async function serviceOf(ports, { cluster, action, rule, filters = [], tcp, ahea
   return port;
 }
 
-async function listening(t, server) {
-  const sockets = new Set();
-  server.on('connection', socket => sockets.add(socket.on('error', () => {})));
-  t.teardown(() => {
-    server.close();
-    for (const socket of sockets) socket.destroy();
-  });
-  await once(server.listen(0, '127.0.0.1'), 'listening');
-  return server.address().port;
-}
+const listening = async (t, server) => (await listen(t, server)).port;
 
 /** Answers with the request's headers and path, in gRPC's framing if it is a call. */
 function echo(request, response) {

@@ -16,6 +16,7 @@ const { connect, register, serve, XdsClient } = require('xds-mesh');
 const { createAdminHandler } = require('xds-mesh/admin');
 const { createProxyHandler, MeshDispatcher } = require('xds-mesh/http');
 const { cluster, ControlPlane, endpoints, listener, route, routes } = require('xds-mesh/testing');
+const { listen } = require('../health/support');
 const { ca, inline, typed } = require('../security/support');
 const { createCaller, until } = require('../support/caller');
 const { apiSource, managementClusters, inline: bare } = require('../support/envoy');
@@ -38,11 +39,7 @@ const serviceOf = (name, more) => ({
 });
 const peerHeaders = name => ({ [ID]: name, [METADATA]: encodePeer(nodeMetadata(name)) });
 
-async function listening(t, server) {
-  await once(server.listen(0, '127.0.0.1'), 'listening');
-  t.teardown(() => void server.close().closeAllConnections?.());
-  return server.address().port;
-}
+const listening = async (t, server) => (await listen(t, server)).port;
 
 let workloads = 0;
 
